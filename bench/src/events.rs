@@ -1,0 +1,78 @@
+//! The generated stream: 100 events a millisecond, each up to 1,023 ms out of order, and none late.
+
+use std::ops::Range;
+
+use panewise::Result;
+use panewise::prelude::*;
+use panewise::source::{Chunk, Read, Reader, Source, SourceInfo, SplitRequest, Watermark};
+
+use crate::digest::mix;
+
+/// 2024-01-01T00:00:00Z, in milliseconds.
+const START: i64 = 1_704_067_200_000;
+const EVENTS_PER_MS: u64 = 100;
+const MAX_DELAY: i64 = 1023;
+/// How many consecutive events go to the same split.
+const BLOCK: u64 = 4096;
+
+/// `count` pairs of a key below `keys` and a value below 1,024. Each is a function of its index alone.
+#[derive(Clone, Copy)]
+pub(crate) struct Events {
+    pub(crate) count: u64,
+    pub(crate) keys: u64,
+}
+
+/// The time of an event that is not delayed, in milliseconds.
+fn due(index: u64) -> i64 {
+    START + (index / EVENTS_PER_MS) as i64
+}
+
+impl Source for Events {
+    type Item = (u64, u64);
+    /// The first block, and how many blocks lie from one of this split's to the next.
+    type Split = (u64, u64);
+
+    fn info(&self) -> SourceInfo {
+        SourceInfo::unbounded(Watermark::Exact)
+    }
+
+    fn splits(&self, request: SplitRequest) -> Result<Vec<(u64, u64)>> {
+        let splits = request.parallelism as u64;
+        Ok((0..splits).map(|split| (split, splits)).collect())
+    }
+
+    fn open(&self, (first, stride): (u64, u64)) -> Result<Box<dyn Reader<(u64, u64)>>> {
+        Ok(Box::new(Generator {
+            events: *self,
+            block: first * BLOCK..(first + 1) * BLOCK,
+            stride: stride * BLOCK,
+        }))
+    }
+}
+
+struct Generator {
+    events: Events,
+    /// What is left of the current block.
+    block: Range<u64>,
+    stride: u64,
+}
+
+impl Reader<(u64, u64)> for Generator {
+    fn read(&mut self, chunk: &mut Chunk<'_, (u64, u64)>) -> Result<Read> {
+        let Events { count, keys } = self.events;
+        let end = self.block.end.min(self.block.start + chunk.room() as u64);
+        chunk.extend_at((self.block.start..end.min(count)).map(|index| {
+            let bits = mix(index);
+            (
+                (((bits >> 32) * keys) >> 32, (bits >> 10) & 1023),
+                Timestamp::from_millis(due(index) - (bits & 1023) as i64),
+            )
+        }));
+        self.block.start = end;
+        if self.block.is_empty() {
+            chunk.watermark(Timestamp::from_millis(due(end) - MAX_DELAY));
+            self.block = end - BLOCK + self.stride..end + self.stride;
+        }
+        Ok(if self.block.start < count { Read::More } else { Read::Done })
+    }
+}

@@ -1,0 +1,133 @@
+//! Windows real flights out of New York into panes, as a batch or as the stream that they once were.
+//!
+//! ```text
+//! cargo run --example flights -- hourly-late --panes
+//! cargo run --example flights -- rotations --stream --runner microbatch
+//! ```
+//!
+//! A flight's event time is when it was scheduled, and it arrives in the stream when it really left. So a
+//! delayed flight is a late element.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, ValueEnum};
+use panewise::Data;
+use panewise::prelude::*;
+use serde::{Deserialize, Serialize};
+
+/// Windows flights into panes, and prints them as CSV
+#[derive(Parser)]
+struct Args {
+    job: Job,
+    /// A CSV file of flights in order of departure, a pattern, or - (by default one week of 2013)
+    #[arg(long, value_name = "FILE")]
+    input: Option<PathBuf>,
+    /// Replay the file as a stream, with early and late panes
+    #[arg(long)]
+    stream: bool,
+    /// Print each pane and retraction as it fires, instead of the net result
+    #[arg(long)]
+    panes: bool,
+    /// Read at most this many rows a second
+    #[arg(long, value_name = "ROWS_PER_S")]
+    rate: Option<f64>,
+    #[command(flatten)]
+    run: RunOptions,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Job {
+    /// Flights and delays for each airport and hour
+    Hourly,
+    /// The same, always as a stream, with a hasty watermark and an hour's allowed lateness
+    HourlyLate,
+    /// Flights of each carrier in the last 24 hours, every 6 hours
+    Rolling,
+    /// Each aircraft's runs of flights with less than 12 hours between them
+    Rotations,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Flight {
+    scheduled: Timestamp,
+    departed: Timestamp,
+    origin: String,
+    carrier: String,
+    tailnum: String,
+    /// Minutes, negative when early.
+    dep_delay: i64,
+    /// Miles.
+    distance: u64,
+}
+
+fn hourly(flights: PCollection<Flight>) -> PCollection<(String, (u64, i64, Option<i64>))> {
+    flights
+        .map(|flight| (flight.origin, flight.dep_delay))
+        .window_into(Window::fixed(hours(1)))
+        .aggregate_per_key(|a| (a.count(), a.sum(|&delay| delay), a.max(|&delay| delay)))
+}
+
+fn rolling(flights: PCollection<Flight>) -> PCollection<(String, u64)> {
+    flights.map(|flight| flight.carrier).window_into(Window::sliding(hours(24), hours(6))).count_per_element()
+}
+
+fn rotations(flights: PCollection<Flight>) -> PCollection<(String, (u64, u64))> {
+    flights
+        .map(|flight| (flight.tailnum, flight.distance))
+        .window_into(Window::sessions(hours(12)))
+        .aggregate_per_key(|a| (a.count(), a.sum(|&distance| distance)))
+}
+
+/// The flights, with the settings that say when and how each job's panes fire. A batch ignores the trigger.
+fn read_flights(pipeline: &Pipeline, args: &Args) -> PCollection<Flight> {
+    let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/data/flights-week.csv.gz");
+    let mut source = Csv::new(args.input.as_deref().unwrap_or(sample.as_ref()))
+        .event_time(|flight: &Flight| flight.scheduled)
+        .clock(|flight| flight.departed);
+    let mut panes =
+        Window::inherited().trigger(AtWatermark.early(AtPeriod(hours(1))).late(AtCount(1))).retracting();
+
+    if args.job == Job::HourlyLate {
+        source = source.replay(mins(30));
+        panes = panes.allowed_lateness(hours(1)).too_late(TooLate::Drop);
+    } else if args.stream {
+        // No flight of 2013 was further out of order than this.
+        source = source.replay(hours(22));
+        panes = panes.too_late(TooLate::Fail);
+    }
+    if let Some(rate) = args.rate {
+        source = source.rate(rate);
+    }
+    pipeline.read(source).window_into(panes)
+}
+
+/// Prints either every pane or the net result.
+fn print<T: Data>(rows: PCollection<T>, columns: &str, args: &Args) {
+    if args.panes {
+        rows.with_panes()
+            .map(|pane| (pane.value, pane.timing, pane.index, pane.retraction))
+            .write(Csv::stdout().header(columns.split(',').chain(["timing", "index", "retraction"])));
+    } else {
+        rows.final_values().write(Csv::stdout().header(columns.split(',')));
+    }
+}
+
+fn print_by_window<T: Data>(results: PCollection<T>, columns: &str, args: &Args) {
+    let rows = results.map_with(|result, info| (info.window, result));
+    print(rows, &format!("window_start,window_end,{columns}"), args);
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    let pipeline = Pipeline::new();
+    let flights = read_flights(&pipeline, &args);
+    match args.job {
+        Job::Hourly | Job::HourlyLate => {
+            print_by_window(flights.apply(hourly), "origin,flights,total_delay,max_delay", &args)
+        }
+        Job::Rolling => print_by_window(flights.apply(rolling), "carrier,flights", &args),
+        Job::Rotations => print_by_window(flights.apply(rotations), "tailnum,flights,total_distance", &args),
+    }
+    pipeline.run_main(&args.run)
+}

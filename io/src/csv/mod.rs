@@ -1,0 +1,104 @@
+//! Comma-separated values, and their relatives with other separators.
+//!
+//! The `csv` crate splits and quotes fields. The mapping to serde is here, so that every fault names its
+//! column, headers match loosely, and nested records can be written.
+
+mod field;
+mod flatten;
+mod header;
+mod read;
+mod row;
+mod write;
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use crate::files::Files;
+
+/// CSV files, through serde. See [`Files`] for the constructors and the options that all formats have.
+///
+/// **Reading.** A struct's fields are found by name in the header, in any order, ignoring letter case, spaces
+/// and punctuation. The separator is whichever of `,` `;` tab and `|` makes them match. Lines above the
+/// header and empty rows are skipped. An empty field is `None`.
+///
+/// **Writing.** Nested structs and tuples are flattened into columns. If each column has a field name, those
+/// are the header; otherwise there is none unless it is [given](Files::header).
+///
+/// ```no_run
+/// # use panewise::prelude::*;
+/// #[derive(serde::Deserialize)]
+/// struct Sale {
+///     shop: String,
+///     cents: i64,
+/// }
+///
+/// # let pipeline = Pipeline::new();
+/// let sales = pipeline.read(Csv::<Sale>::new("sales.csv"));
+/// sales.map(|sale| (sale.shop, sale.cents)).sum_per_key().write(Csv::stdout().header(["shop", "cents"]));
+/// ```
+pub type Csv<T> = Files<CsvFormat, T>;
+
+/// The format of [`Csv`].
+#[derive(Clone, Debug, Default)]
+pub struct CsvFormat {
+    separator: Option<u8>,
+    has_header: Option<bool>,
+    header: Option<Vec<String>>,
+    /// The names of the columns of the first record written, which all others must have too.
+    columns: Arc<OnceLock<Vec<String>>>,
+}
+
+impl<T> Files<CsvFormat, T> {
+    /// Sets the field separator. By default it is detected when reading, and a comma when writing.
+    pub fn separator(mut self, separator: u8) -> Self {
+        self.format.separator = Some(separator);
+        self
+    }
+
+    /// Says whether there is a header. Without one, fields are matched by position. It must be said when
+    /// reading tuples, since nothing would show that the first row had been taken for a header.
+    pub fn has_header(mut self, has_header: bool) -> Self {
+        self.format.has_header = Some(has_header);
+        self
+    }
+
+    /// Names the columns to write. This header is written even if there are no records.
+    pub fn header(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.format.header = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+}
+
+/// What serde reports about one record.
+#[derive(Debug)]
+enum Fault {
+    Missing(&'static str),
+    Other(String),
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Missing(field) => write!(f, "the header has no column `{field}`"),
+            Self::Other(cause) => f.write_str(cause),
+        }
+    }
+}
+
+impl std::error::Error for Fault {}
+
+impl serde::de::Error for Fault {
+    fn custom<T: fmt::Display>(message: T) -> Self {
+        Self::Other(message.to_string())
+    }
+
+    fn missing_field(field: &'static str) -> Self {
+        Self::Missing(field)
+    }
+}
+
+impl serde::ser::Error for Fault {
+    fn custom<T: fmt::Display>(message: T) -> Self {
+        Self::Other(message.to_string())
+    }
+}

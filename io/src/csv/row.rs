@@ -1,0 +1,118 @@
+//! One row as a serde deserializer, which keeps track of the column that it has reached.
+
+use csv::ByteRecord;
+use serde::de::value::BorrowedStrDeserializer;
+use serde::de::{DeserializeOwned, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+
+use super::Fault;
+use super::field::Field;
+use super::header::Layout;
+use crate::files::format::NOT_UTF8;
+
+pub(super) struct Row<'a> {
+    fields: &'a ByteRecord,
+    /// All the fields end to end, unless they are not UTF-8.
+    text: Option<&'a str>,
+    layout: &'a Layout,
+    next: usize,
+    /// The column that was being decoded when a fault arose.
+    at_fault: Option<usize>,
+}
+
+impl<'a> Row<'a> {
+    /// The record, or the column at fault and the cause.
+    #[inline]
+    pub(super) fn decode<T: DeserializeOwned>(
+        fields: &'a ByteRecord,
+        layout: &'a Layout,
+    ) -> Result<T, (Option<usize>, Fault)> {
+        let (count, expected) = (fields.len(), layout.titles.len());
+        let is_blank_from = |column| fields.iter().skip(column).all(|field| field.trim_ascii().is_empty());
+        if count < expected || (count > expected && expected > 0 && !is_blank_from(expected)) {
+            let hint = if count > expected { "; quote any field that holds the separator" } else { "" };
+            let cause = format!("the row has {count} fields, and the header has {expected}{hint}");
+            return Err((Some(count.min(expected)), Fault::Other(cause)));
+        }
+        let mut row =
+            Self { fields, text: str::from_utf8(fields.as_slice()).ok(), layout, next: 0, at_fault: None };
+        let record = T::deserialize(&mut row).map_err(|fault| (row.at_fault, fault))?;
+        if layout.names.is_empty() && !is_blank_from(row.next) {
+            return Err((
+                Some(row.next),
+                Fault::Other(format!("the row has {count} fields, and the record type takes {}", row.next)),
+            ));
+        }
+        Ok(record)
+    }
+
+    #[inline]
+    fn decode_field<T>(&mut self, decode: impl FnOnce(Field<'a>) -> Result<T, Fault>) -> Result<T, Fault> {
+        let column = self.next;
+        self.next += 1;
+        let text = match self.text.zip(self.fields.range(column)).and_then(|(text, range)| text.get(range)) {
+            Some(text) => Ok(text),
+            None => str::from_utf8(self.fields.get(column).unwrap_or_default())
+                .map_err(|_| Fault::custom(NOT_UTF8)),
+        };
+        let decoded =
+            text.and_then(|text| decode(Field(if self.layout.padded { text.trim() } else { text })));
+        decoded.inspect_err(|_| self.at_fault = Some(column))
+    }
+}
+
+/// A record type that is a single value reads the one column.
+macro_rules! single {
+    ($($method:ident)*) => {$(
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+            self.decode_field(|field| field.$method(visitor))
+        }
+    )*};
+}
+
+impl<'de> Deserializer<'de> for &mut Row<'de> {
+    type Error = Fault;
+
+    #[inline]
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        if self.layout.names.is_empty() { visitor.visit_seq(self) } else { visitor.visit_map(self) }
+    }
+
+    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Result<V::Value, Fault> {
+        visitor.visit_newtype_struct(self)
+    }
+
+    single! {
+        deserialize_bool deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_u8 deserialize_u16
+        deserialize_u32 deserialize_u64 deserialize_f32 deserialize_f64 deserialize_str deserialize_string
+    }
+
+    serde::forward_to_deserialize_any! {
+        char bytes byte_buf option unit unit_struct seq tuple tuple_struct map struct enum identifier ignored_any
+    }
+}
+
+impl<'de> SeqAccess<'de> for Row<'de> {
+    type Error = Fault;
+
+    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
+        if self.next < self.fields.len() { self.next_value_seed(seed).map(Some) } else { Ok(None) }
+    }
+}
+
+impl<'de> MapAccess<'de> for Row<'de> {
+    type Error = Fault;
+
+    #[inline]
+    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
+        self.layout
+            .names
+            .get(self.next)
+            .map(|name| seed.deserialize(BorrowedStrDeserializer::new(name)))
+            .transpose()
+    }
+
+    #[inline]
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
+        self.decode_field(|field| seed.deserialize(field))
+    }
+}

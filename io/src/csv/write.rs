@@ -1,0 +1,52 @@
+//! Encodes records as CSV.
+
+use csv::{Writer, WriterBuilder};
+use panewise_sdk::{Error, Result};
+use serde::Serialize;
+
+use super::CsvFormat;
+use super::flatten::Flat;
+use crate::files::format::Encode;
+
+fn unfit(cause: impl std::fmt::Display) -> Error {
+    Error::failed(format_args!("cannot write a record as CSV: {cause}"))
+        .help("map records to a struct or tuple with a fixed number of plain fields, or write JSON Lines")
+}
+
+impl CsvFormat {
+    fn writer<'a>(&self, bytes: &'a mut Vec<u8>) -> Writer<&'a mut Vec<u8>> {
+        WriterBuilder::new().delimiter(self.separator.unwrap_or(b',')).from_writer(bytes)
+    }
+}
+
+impl<T: Serialize> Encode<T> for CsvFormat {
+    fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
+        let (mut writer, mut flat) = (self.writer(bytes), Flat::default());
+        for record in records {
+            flat.fill(record).map_err(unfit)?;
+            let columns = self.columns.get_or_init(|| flat.names().map(String::from).collect());
+            let (count, expected) = (flat.names().len(), self.header.as_ref().unwrap_or(columns).len());
+            if count != expected {
+                return Err(unfit(format_args!("it has {count} columns, and the file has {expected}")));
+            }
+            if let Some((name, expected)) =
+                flat.names().zip(columns).find(|(name, expected)| name != expected)
+            {
+                return Err(unfit(format_args!(
+                    "it has the column `{name}` where the file has `{expected}`"
+                )));
+            }
+            writer.write_record(flat.values()).map_err(unfit)?;
+        }
+        writer.flush().map_err(unfit)
+    }
+
+    fn header(&self) -> Result<Vec<u8>> {
+        let named = self.columns.get().filter(|names| names.iter().all(|name| !name.is_empty()));
+        let mut bytes = Vec::new();
+        if let Some(names) = self.header.as_ref().or(named).filter(|_| self.has_header != Some(false)) {
+            self.writer(&mut bytes).write_record(names).map_err(unfit)?;
+        }
+        Ok(bytes)
+    }
+}

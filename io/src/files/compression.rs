@@ -1,0 +1,70 @@
+//! Compression, as a file's name says.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
+use std::path::Path;
+
+use flate2::read::MultiGzDecoder;
+use flate2::write::GzEncoder;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Compression {
+    None,
+    Gzip,
+    Zstd,
+}
+
+impl Compression {
+    pub(super) fn of(path: &Path) -> Self {
+        match path
+            .extension()
+            .map(|extension| extension.to_ascii_lowercase())
+            .as_ref()
+            .and_then(|e| e.to_str())
+        {
+            Some("gz" | "gzip") => Self::Gzip,
+            Some("zst" | "zstd") => Self::Zstd,
+            _ => Self::None,
+        }
+    }
+
+    /// Reads every member of a file that is several archives joined together.
+    pub(super) fn reader(self, file: impl Read + Send + 'static) -> io::Result<Box<dyn Read + Send>> {
+        Ok(match self {
+            Self::None => Box::new(file),
+            Self::Gzip => Box::new(MultiGzDecoder::new(file)),
+            Self::Zstd => Box::new(zstd::Decoder::new(file)?),
+        })
+    }
+
+    pub(super) fn writer(self, file: File) -> io::Result<Box<dyn Finish>> {
+        Ok(match self {
+            Self::None => Box::new(BufWriter::new(file)),
+            Self::Gzip => Box::new(GzEncoder::new(file, flate2::Compression::default())),
+            Self::Zstd => Box::new(zstd::Encoder::new(file, 0)?),
+        })
+    }
+}
+
+/// A writer whose last bytes are written by a call that can fail, and not by its drop.
+pub(super) trait Finish: Write + Send {
+    fn finish(self: Box<Self>) -> io::Result<File>;
+}
+
+impl Finish for BufWriter<File> {
+    fn finish(self: Box<Self>) -> io::Result<File> {
+        self.into_inner().map_err(io::IntoInnerError::into_error)
+    }
+}
+
+impl Finish for GzEncoder<File> {
+    fn finish(self: Box<Self>) -> io::Result<File> {
+        GzEncoder::finish(*self)
+    }
+}
+
+impl Finish for zstd::Encoder<'static, File> {
+    fn finish(self: Box<Self>) -> io::Result<File> {
+        zstd::Encoder::finish(*self)
+    }
+}

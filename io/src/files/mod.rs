@@ -1,0 +1,77 @@
+//! Reading and writing files of records, whatever their format.
+//!
+//! ```text
+//! pattern -> pieces -> bytes (decompressed, UTF-8) -> blocks of whole records -> a format's decoder
+//! ```
+//!
+//! Large plain files are cut into pieces that workers read side by side. A piece that cannot be cut, or
+//! that must stay in order, has its blocks decoded on several threads and put back in order.
+
+pub(crate) mod blocks;
+mod compression;
+pub(crate) mod format;
+mod pieces;
+mod read;
+mod write;
+
+use std::marker::PhantomData;
+use std::path::{Path, PathBuf};
+
+/// The default limit on the size of one record: 16 MiB.
+pub const MAX_RECORD_BYTES: usize = 16 << 20;
+
+/// Files of records of type `T` in the format `F`, to read or to write. Use it as [`Text`](crate::Text),
+/// [`Csv`](crate::Csv) or [`Jsonl`](crate::Jsonl).
+///
+/// A name that ends in `.gz` or `.zst` is compressed, and `-` is standard input or output. Input is UTF-8,
+/// or UTF-16 with a byte-order mark. An output file appears, whole, only when the job has succeeded.
+#[derive(Debug)]
+#[must_use = "pass it to `read` or `write`"]
+pub struct Files<F, T> {
+    pub(crate) format: F,
+    path: PathBuf,
+    max_record_bytes: usize,
+    bounded: bool,
+    output: write::Output,
+    records: PhantomData<fn(T) -> T>,
+}
+
+impl<F: Default, T> Files<F, T> {
+    /// The file at `path`. To read, it may also be a pattern such as `logs/2013-*.csv.gz`.
+    pub fn new(path: impl AsRef<Path>) -> Self {
+        Self {
+            format: F::default(),
+            path: path.as_ref().into(),
+            max_record_bytes: MAX_RECORD_BYTES,
+            bounded: true,
+            output: write::Output::default(),
+            records: PhantomData,
+        }
+    }
+
+    /// Standard input. It is a bounded input unless it is made [`unbounded`](Self::unbounded) or replayed.
+    pub fn stdin() -> Self {
+        Self::new("-")
+    }
+
+    /// Standard output, which gets each record as soon as it is ready.
+    pub fn stdout() -> Self {
+        Self::new("-")
+    }
+}
+
+impl<F, T> Files<F, T> {
+    /// Reads it in order as a stream, so that triggers fire before it ends.
+    pub fn unbounded(self) -> Self {
+        Self { bounded: false, ..self }
+    }
+
+    /// Changes the size above which a record fails the job, from [`MAX_RECORD_BYTES`].
+    pub fn max_record_bytes(self, limit: usize) -> Self {
+        Self { max_record_bytes: limit, ..self }
+    }
+}
+
+fn is_standard(path: &Path) -> bool {
+    path == Path::new("-")
+}

@@ -1,0 +1,186 @@
+//! Finds the files of a pattern, and divides them into pieces that can be read side by side.
+#![allow(unreachable_pub)]
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use panewise_sdk::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use super::blocks::{Blocks, count_lines, unreadable};
+use super::compression::Compression;
+use super::format::Decode;
+use super::is_standard;
+
+/// Below this many bytes, a second worker costs more than it saves.
+pub(super) const SMALLEST_PIECE: u64 = 256 << 10;
+
+/// A range of one file that starts and ends between records.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Piece {
+    path: PathBuf,
+    start: u64,
+    /// `None` is the end of the file.
+    end: Option<u64>,
+    /// How many threads read and decode ahead of the stage. With none, the stage does that itself.
+    pub(super) threads: usize,
+}
+
+/// The files that a path or pattern names, in order of their names.
+fn expand(path: &Path) -> Result<Vec<PathBuf>> {
+    let about = |error: Error| error.context(path.display());
+    let pattern = path.to_str().filter(|text| text.contains(['*', '?', '[']) && !path.exists());
+    let Some(pattern) = pattern else {
+        if !is_standard(path) && path.metadata().map_err(unreadable).map_err(about)?.is_dir() {
+            let help =
+                format!("to read the files in it, give a pattern such as {}", path.join("*").display());
+            return Err(about(Error::failed("it is a folder").help(help)));
+        }
+        return Ok(vec![path.into()]);
+    };
+    // Files whose names start with a dot include outputs that are not finished.
+    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+    let invalid =
+        |error: glob::PatternError| Error::failed(error.msg).help("write patterns with *, **, ? and [a-z]");
+    let matches = glob::glob_with(pattern, options).map_err(invalid).map_err(about)?;
+    let mut paths = matches.collect::<Result<Vec<_>, _>>().map_err(Error::failed).map_err(about)?;
+    paths.retain(|path| !path.is_dir());
+    if paths.is_empty() {
+        return Err(about(
+            Error::failed("no file matches this pattern").help("check it against the working directory"),
+        ));
+    }
+    Ok(paths)
+}
+
+/// How the pieces of an input are wanted.
+pub(super) struct Division {
+    pub(super) workers: usize,
+    /// Whether they are read one after another, so that cutting files gains nothing.
+    pub(super) ordered: bool,
+    pub(super) smallest: u64,
+    pub(super) max_record_bytes: usize,
+}
+
+pub(super) fn divide<T, F: Decode<T>>(path: &Path, format: &F, division: &Division) -> Result<Vec<Piece>> {
+    // Pipes and devices have no size, and can be opened only once.
+    let size = |path: &Path| {
+        path.metadata().ok().filter(|file| file.is_file() && !is_standard(path)).map(|file| file.len())
+    };
+    let files: Vec<_> = expand(path)?.into_iter().map(|path| (size(&path), path)).collect();
+    let total: u64 = files.iter().filter_map(|&(size, _)| size).sum();
+    let share = total.div_ceil(division.workers as u64).max(division.smallest);
+    let spare = if division.ordered { division.workers } else { division.workers / files.len() };
+
+    let mut pieces = Vec::new();
+    for (size, path) in files {
+        let mut whole = Piece { path, start: 0, end: None, threads: 0 };
+        let cuts = match size {
+            Some(size)
+                if size > share && !division.ordered && Compression::of(&whole.path) == Compression::None =>
+            {
+                let parts = size.div_ceil(share);
+                let targets = (1..parts).map(|part| size / parts * part);
+                whole
+                    .cuts(format, targets, division.max_record_bytes)
+                    .map_err(|error| error.context(whole.name()))?
+            }
+            _ => Vec::new(),
+        };
+        whole.threads = match size {
+            None => spare.max(1),
+            Some(size) if cuts.is_empty() && spare > 1 && size > division.smallest => spare,
+            Some(_) => 0,
+        };
+        let (starts, ends) = ([0].into_iter().chain(cuts.clone()), cuts.into_iter().map(Some).chain([None]));
+        pieces.extend(starts.zip(ends).map(|(start, end)| Piece { start, end, ..whole.clone() }));
+    }
+    Ok(pieces)
+}
+
+impl Piece {
+    pub(super) fn name(&self) -> String {
+        if is_standard(&self.path) { "standard input".into() } else { self.path.display().to_string() }
+    }
+
+    /// The bytes from `start` to the end of the piece. From the start of a file they are made UTF-8.
+    fn bytes(&self, start: u64) -> io::Result<Box<dyn Read + Send>> {
+        let raw: Box<dyn Read + Send> = if is_standard(&self.path) {
+            Box::new(io::stdin())
+        } else {
+            let mut file = File::open(&self.path)?;
+            if start > 0 {
+                file.seek(SeekFrom::Start(start))?;
+            }
+            Compression::of(&self.path).reader(file.take(self.end.map_or(u64::MAX, |end| end - start)))?
+        };
+        Ok(if start > 0 {
+            raw
+        } else {
+            Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(raw))
+        })
+    }
+
+    /// The blocks of the piece, and the decoder that its file's header calls for.
+    pub(super) fn open<T, F: Decode<T>>(&self, format: &F, limit: usize) -> Result<(Blocks, F::Decoder)> {
+        let mut blocks = Blocks::new(self.bytes(0).map_err(unreadable)?, limit);
+        let decoder = format.begin(&mut blocks)?;
+        if self.start > 0 {
+            let separator = blocks.separator;
+            blocks = Blocks::new(self.bytes(self.start).map_err(unreadable)?, limit);
+            blocks.separator = separator;
+        }
+        Ok((blocks, decoder))
+    }
+
+    /// How many lines of the file precede the piece. It reads them, so ask only to report a fault.
+    pub(super) fn lines_before(&self) -> io::Result<u64> {
+        let mut lines = 0;
+        if self.start > 0 {
+            let mut file = BufReader::with_capacity(1 << 16, File::open(&self.path)?.take(self.start));
+            while let bytes @ [_, ..] = file.fill_buf()? {
+                lines += count_lines(bytes);
+                let count = bytes.len();
+                file.consume(count);
+            }
+        }
+        Ok(lines)
+    }
+
+    /// For each target, a place soon after it at which a record starts.
+    fn cuts<T, F: Decode<T>>(
+        &self,
+        format: &F,
+        targets: impl Iterator<Item = u64>,
+        limit: usize,
+    ) -> Result<Vec<u64>> {
+        let mut file = BufReader::new(File::open(&self.path).map_err(unreadable)?);
+        let mark = match file.fill_buf().map_err(unreadable)? {
+            [0xef, 0xbb, 0xbf, ..] => 3,
+            // Offsets in UTF-16 do not match those of the text that it becomes.
+            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => return Ok(Vec::new()),
+            _ => 0,
+        };
+        let mut cuts = Vec::new();
+        if F::MULTILINE {
+            // Only a scan from the start can tell which line breaks are inside quotes. A fault that stops it
+            // is met again, and reported with its line, by the reader of the last piece.
+            let (mut blocks, _) = self.open(format, limit)?;
+            for target in targets {
+                while blocks.offset + mark < target {
+                    let Ok(Some(_)) = blocks.next() else { return Ok(cuts) };
+                }
+                cuts.push(blocks.offset + mark);
+            }
+        } else {
+            for target in targets {
+                file.seek(SeekFrom::Start(target)).map_err(unreadable)?;
+                cuts.push(target + file.skip_until(b'\n').map_err(unreadable)? as u64);
+            }
+        }
+        cuts.dedup();
+        Ok(cuts)
+    }
+}

@@ -1,0 +1,178 @@
+//! Files as a sink.
+//!
+//! Workers encode side by side and append whole records to a hidden file beside the target. On success
+//! that is synced and renamed, so a reader sees the old file or the new one, and never a part.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::marker::PhantomData;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use panewise_sdk::batch::Batch;
+use panewise_sdk::sink::{Publish, Sink, SinkInfo, Writer};
+use panewise_sdk::{Element, Error, ErrorKind, Result};
+use tempfile::TempPath;
+
+use super::compression::{Compression, Finish};
+use super::format::Encode;
+use super::{Files, is_standard};
+
+/// What the writers of one sink share.
+#[derive(Clone, Default)]
+pub(super) struct Output {
+    /// It has a lock of its own, so that aborting never waits for a writer that is blocked.
+    staged: Arc<Mutex<Option<TempPath>>>,
+    open: Arc<Mutex<Open>>,
+}
+
+#[derive(Default)]
+struct Open {
+    /// `None` for standard output.
+    file: Option<Box<dyn Finish>>,
+    has_header: bool,
+}
+
+impl fmt::Debug for Output {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Output")
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn unwritable(path: &Path, error: io::Error) -> Error {
+    let name = if is_standard(path) { "standard output".into() } else { path.display().to_string() };
+    if error.kind() == io::ErrorKind::BrokenPipe {
+        return Error::new(ErrorKind::OutputClosed, format_args!("the reader of {name} has gone"));
+    }
+    Error::failed(format_args!("cannot write {name}: {error}"))
+        .help("check that it names a file in a folder that exists, may be written to and has space")
+}
+
+/// The file that a path leads to through any links, whether or not it exists yet.
+fn resolve(path: &Path) -> io::Result<PathBuf> {
+    path.canonicalize().or_else(|error| {
+        let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        Ok(folder.canonicalize()?.join(path.file_name().ok_or(error)?))
+    })
+}
+
+impl Output {
+    fn create(&self, path: &Path) -> io::Result<()> {
+        let existing = path.metadata().ok();
+        let file = if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
+            // A pipe or a device must be written, not replaced.
+            File::options().write(true).open(path)?
+        } else {
+            let target = resolve(path)?;
+            let create = |path: &Path| File::create_new(path);
+            let staged = tempfile::Builder::new()
+                .prefix(".panewise-")
+                .make_in(target.parent().unwrap_or(&target), create)?;
+            if let Some(existing) = existing {
+                staged.as_file().set_permissions(existing.permissions())?;
+            }
+            let (file, staged) = staged.into_parts();
+            *lock(&self.staged) = Some(staged);
+            file
+        };
+        lock(&self.open).file = Some(Compression::of(path).writer(file)?);
+        Ok(())
+    }
+
+    /// Appends whole records, after the header if they are the first.
+    fn append<T>(&self, path: &Path, format: &impl Encode<T>, records: &[u8]) -> Result<()> {
+        let mut open = lock(&self.open);
+        let header =
+            if std::mem::replace(&mut open.has_header, true) { Vec::new() } else { format.header()? };
+        let write = |to: &mut dyn Write| to.write_all(&header).and_then(|()| to.write_all(records));
+        let written = match &mut open.file {
+            Some(file) => write(file),
+            None => {
+                let mut stdout = io::stdout().lock();
+                if stdout.is_terminal() && io::stderr().is_terminal() {
+                    // The job's status line may be where the records are about to go.
+                    _ = io::stderr().write_all(b"\x1b[K");
+                }
+                write(&mut stdout).and_then(|()| stdout.flush())
+            }
+        };
+        written.map_err(|error| unwritable(path, error))
+    }
+}
+
+impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
+    fn prepare(&self) -> Result<()> {
+        lock(&self.output.open).has_header = false;
+        if is_standard(&self.path) {
+            Ok(())
+        } else {
+            self.output.create(&self.path).map_err(|error| unwritable(&self.path, error))
+        }
+    }
+
+    fn seal(&self) -> Result<()> {
+        match self.output.append(&self.path, &self.format, &[]) {
+            // With no record to write, nothing is lost on a reader that has gone.
+            Err(error) if error.kind() == ErrorKind::OutputClosed => {}
+            appended => appended?,
+        }
+        let Some(file) = lock(&self.output.open).file.take() else { return Ok(()) };
+        let is_staged = lock(&self.output.staged).is_some();
+        let synced = file.finish().and_then(|file| if is_staged { file.sync_all() } else { Ok(()) });
+        synced.map_err(|error| unwritable(&self.path, error))
+    }
+
+    fn commit(&self) -> Result<()> {
+        let Some(staged) = lock(&self.output.staged).take() else { return Ok(()) };
+        let publish = |target: PathBuf| {
+            staged.persist(&target)?;
+            // The new name is durable only once its folder is synced, which Windows has no call for.
+            target.parent().filter(|_| cfg!(unix)).map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+        };
+        resolve(&self.path).and_then(publish).map_err(|error| unwritable(&self.path, error))
+    }
+
+    fn abort(&self) {
+        lock(&self.output.staged).take();
+    }
+}
+
+impl<T: Element, F: Encode<T>> Sink<T> for Files<F, T> {
+    fn info(&self) -> SinkInfo {
+        let replaces =
+            !is_standard(&self.path) && self.path.metadata().map_or(true, |existing| existing.is_file());
+        let mut info = SinkInfo::default();
+        info.target =
+            resolve(&self.path).ok().filter(|_| replaces).map(|target| target.display().to_string());
+        info
+    }
+
+    fn writer(&self) -> Result<Box<dyn Writer<T>>> {
+        let (format, path, output) = (self.format.clone(), self.path.clone(), self.output.clone());
+        Ok(Box::new(FileWriter { format, path, output, bytes: Vec::new(), records: PhantomData }))
+    }
+}
+
+struct FileWriter<F, T> {
+    format: F,
+    path: PathBuf,
+    output: Output,
+    bytes: Vec<u8>,
+    records: PhantomData<fn(T)>,
+}
+
+impl<T, F: Encode<T>> Writer<T> for FileWriter<F, T> {
+    fn write(&mut self, batch: Batch<T>) -> Result<()> {
+        if batch.values.is_empty() {
+            return Ok(());
+        }
+        self.bytes.clear();
+        self.format.encode(&batch.values, &mut self.bytes)?;
+        self.output.append(&self.path, &self.format, &self.bytes)
+    }
+}

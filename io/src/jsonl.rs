@@ -1,0 +1,78 @@
+//! JSON Lines: one JSON value a line.
+
+use panewise_sdk::{Error, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::files::Files;
+use crate::files::blocks::{Block, Blocks};
+use crate::files::format::{BadRecord, Decode, Decoded, Decoder, Encode, NOT_UTF8};
+
+/// JSON Lines files, through serde. Blank lines are skipped, and a value nested 128 deep is a bad record.
+/// See [`Files`] for the constructors and options.
+///
+/// ```no_run
+/// # use panewise::prelude::*;
+/// #[derive(serde::Deserialize)]
+/// struct Click {
+///     page: String,
+/// }
+///
+/// # let pipeline = Pipeline::new();
+/// let clicks = pipeline.read(Jsonl::<Click>::new("clicks.jsonl"));
+/// clicks.map(|click| click.page).count_per_element().write(Jsonl::new("pages.jsonl"));
+/// ```
+pub type Jsonl<T> = Files<JsonlFormat, T>;
+
+/// The format of [`Jsonl`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct JsonlFormat;
+
+impl<T: DeserializeOwned> Decode<T> for JsonlFormat {
+    type Decoder = Self;
+
+    fn begin(&self, _: &mut Blocks) -> Result<Self> {
+        Ok(Self)
+    }
+}
+
+impl<T: DeserializeOwned> Decoder<T> for JsonlFormat {
+    fn decode(&self, block: &Block, decoded: &mut Decoded<T>) -> Result<()> {
+        for line in block.lines().filter(|line| !block.bytes[line.clone()].trim_ascii().is_empty()) {
+            let (column, cause) = match str::from_utf8(&block.bytes[line.clone()]).map(serde_json::from_str) {
+                Ok(Ok(record)) => {
+                    decoded.records.push(record);
+                    continue;
+                }
+                Ok(Err(error)) => (error.column(), describe(&error)),
+                Err(error) => (error.valid_up_to() + 1, NOT_UTF8.into()),
+            };
+            decoded.bad.push(BadRecord {
+                bytes: line,
+                column: (column > 0).then(|| column.to_string()),
+                cause,
+            });
+        }
+        Ok(())
+    }
+}
+
+/// serde_json's message, without its position, which takes the record for the whole file.
+fn describe(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+    if error.is_eof() { format!("{cause}; each line must hold one whole JSON value") } else { cause.into() }
+}
+
+impl<T: Serialize> Encode<T> for JsonlFormat {
+    fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
+        for record in records {
+            serde_json::to_writer(&mut *bytes, record).map_err(|error| {
+                Error::failed(format_args!("cannot write a record as JSON: {error}"))
+                    .help("map it to a type that JSON can hold")
+            })?;
+            bytes.push(b'\n');
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,58 @@
+//! Plain text, a line to a record.
+
+use std::fmt::Display;
+use std::io::Write;
+
+use panewise_sdk::{Error, Result};
+
+use crate::files::Files;
+use crate::files::blocks::{Block, Blocks};
+use crate::files::format::{BadRecord, Decode, Decoded, Decoder, Encode, NOT_UTF8};
+
+/// Text files. Each line is read as a `String` without its LF or CRLF, and anything that implements
+/// `Display` is written as a line. See [`Files`] for the constructors and options.
+///
+/// ```no_run
+/// # use panewise::prelude::*;
+/// # let pipeline = Pipeline::new();
+/// pipeline.read(Text::new("logs/*.gz")).filter(|line| line.contains("ERROR")).write(Text::stdout());
+/// ```
+pub type Text<T> = Files<TextFormat, T>;
+
+/// The format of [`Text`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TextFormat;
+
+impl Decode<String> for TextFormat {
+    type Decoder = Self;
+
+    fn begin(&self, _: &mut Blocks) -> Result<Self> {
+        Ok(Self)
+    }
+}
+
+impl Decoder<String> for TextFormat {
+    fn decode(&self, block: &Block, decoded: &mut Decoded<String>) -> Result<()> {
+        // Checking a whole block is several times faster than checking each of its lines.
+        let whole = str::from_utf8(&block.bytes);
+        for line in block.lines() {
+            match whole
+                .map(|text| &text[line.clone()])
+                .or_else(|_| str::from_utf8(&block.bytes[line.clone()]))
+            {
+                Ok(text) => decoded.records.push(text.into()),
+                Err(error) => {
+                    let column = Some((error.valid_up_to() + 1).to_string());
+                    decoded.bad.push(BadRecord { bytes: line, column, cause: NOT_UTF8.into() });
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<T: Display> Encode<T> for TextFormat {
+    fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
+        records.iter().try_for_each(|record| writeln!(bytes, "{record}")).map_err(Error::failed)
+    }
+}

@@ -1,0 +1,32 @@
+//! `--runner direct`: one thread, a fixed order of work, no fast paths, and checks on the user's code.
+
+use std::time::Duration;
+
+use panewise_sdk::Result;
+use panewise_sdk::operator::Tuning;
+use serde::{Deserialize, Serialize};
+
+use super::rounds;
+use crate::options::RunOptions;
+use crate::runner::{Execution, Runner};
+
+#[derive(Serialize, Deserialize)]
+struct Direct;
+
+#[typetag::serde(name = "direct")]
+impl Runner for Direct {
+    fn run(&self, execution: Execution) -> Result<()> {
+        rounds::run(execution.into_tasks()?, 1, |tasks, share| {
+            tasks.iter_mut().map(share).fold(false, |a, b| a | b)
+        });
+        Ok(())
+    }
+
+    fn tuning(&self, options: &RunOptions) -> Tuning {
+        Tuning { batch_size: options.batch_size, linger: Duration::ZERO, checked: true }
+    }
+
+    fn default_parallelism(&self) -> usize {
+        1
+    }
+}

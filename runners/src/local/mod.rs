@@ -1,0 +1,6 @@
+//! The runners that work within one process.
+
+mod direct;
+mod microbatch;
+mod rounds;
+mod streaming;

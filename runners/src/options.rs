@@ -1,0 +1,110 @@
+//! The flags that choose and tune a runner.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use clap::{Args, Parser};
+use panewise_sdk::{Error, KEY_GROUPS, Result};
+
+const HEADING: &str = "Run options";
+const BATCH_SIZE: usize = 4096;
+const BUFFER: usize = 16;
+
+/// How to run a pipeline. None of it changes the result.
+///
+/// Add it to a program's own arguments with `#[command(flatten)]`, read it with [`Self::from_args`], or
+/// build it in code:
+///
+/// ```
+/// # use panewise::prelude::*;
+/// let options = RunOptions::default().with_runner("streaming").with_parallelism(4);
+/// ```
+#[derive(Args, Clone, Debug, PartialEq, Eq)]
+#[command(about = None, long_about = None)]
+#[non_exhaustive]
+pub struct RunOptions {
+    /// direct, microbatch or streaming (by default microbatch for bounded input, otherwise streaming)
+    #[arg(long, value_name = "NAME", help_heading = HEADING)]
+    pub runner: Option<String>,
+
+    /// Workers, from 1 to 128 (by default one for each core, or 1 on direct)
+    #[arg(long, value_name = "N", help_heading = HEADING)]
+    pub parallelism: Option<usize>,
+
+    /// The most elements in a batch
+    #[arg(long, value_name = "N", default_value_t = BATCH_SIZE, help_heading = HEADING)]
+    pub batch_size: usize,
+
+    /// How long microbatch waits for a batch to fill
+    #[arg(long, value_name = "DURATION", default_value = "100ms", value_parser = humantime::parse_duration, help_heading = HEADING)]
+    pub batch_interval: Duration,
+
+    /// How many batches may queue between two workers before the sender waits
+    #[arg(long, value_name = "N", default_value_t = BUFFER, help_heading = HEADING)]
+    pub buffer: usize,
+}
+
+#[derive(Parser)]
+struct OnlyRunOptions {
+    #[command(flatten)]
+    options: RunOptions,
+}
+
+impl Default for RunOptions {
+    fn default() -> Self {
+        OnlyRunOptions::parse_from([""]).options
+    }
+}
+
+impl RunOptions {
+    /// Reads the command line of a program that has no arguments of its own. On a mistake, or for
+    /// `--help`, it prints the usage and exits.
+    pub fn from_args() -> Self {
+        OnlyRunOptions::parse().options
+    }
+
+    /// Sets [`runner`](Self::runner).
+    #[must_use]
+    pub fn with_runner(self, name: impl Into<String>) -> Self {
+        Self { runner: Some(name.into()), ..self }
+    }
+
+    /// Sets [`parallelism`](Self::parallelism).
+    #[must_use]
+    pub fn with_parallelism(self, workers: usize) -> Self {
+        Self { parallelism: Some(workers), ..self }
+    }
+
+    /// Sets [`batch_size`](Self::batch_size).
+    #[must_use]
+    pub fn with_batch_size(self, batch_size: usize) -> Self {
+        Self { batch_size, ..self }
+    }
+
+    /// Sets [`batch_interval`](Self::batch_interval).
+    #[must_use]
+    pub fn with_batch_interval(self, batch_interval: Duration) -> Self {
+        Self { batch_interval, ..self }
+    }
+
+    /// Sets [`buffer`](Self::buffer).
+    #[must_use]
+    pub fn with_buffer(self, buffer: usize) -> Self {
+        Self { buffer, ..self }
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let within = |flag: &str, value: usize, range: RangeInclusive<usize>| {
+            (!range.contains(&value)).then(|| {
+                Error::refused("invalid_option", format_args!("--{flag} cannot be {value}"))
+                    .help(format_args!("give a number from {} to {}", range.start(), range.end()))
+            })
+        };
+        let faults = [
+            within("parallelism", self.parallelism.unwrap_or(1), 1..=KEY_GROUPS),
+            within("batch-size", self.batch_size, 1..=1 << 24),
+            within("buffer", self.buffer, 1..=1 << 16),
+        ];
+        Error::all(faults.into_iter().flatten())
+    }
+}

@@ -1,0 +1,41 @@
+//! The status line that a long run shows on a terminal.
+
+use std::io::{IsTerminal, Write, stderr};
+use std::time::{Duration, Instant};
+
+use crate::plan::Plan;
+use crate::report::{Ending, Report, grouped};
+
+const QUIET_START: Duration = Duration::from_secs(1);
+const REFRESH: Duration = Duration::from_millis(200);
+const ERASE_LINE: &str = "\r\x1b[2K";
+
+/// Erases the line when the display ends, however that happens.
+struct Line;
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        _ = stderr().write_all(ERASE_LINE.as_bytes());
+    }
+}
+
+/// Keeps the line up to date until it is dropped. It does nothing unless standard error is a terminal.
+pub(crate) async fn show(plan: &Plan) -> std::convert::Infallible {
+    if !stderr().is_terminal() || std::env::var_os("TERM").is_some_and(|term| term == "dumb") {
+        return std::future::pending().await;
+    }
+    let began = Instant::now();
+    tokio::time::sleep(QUIET_START).await;
+    let _line = Line;
+    loop {
+        let (report, elapsed) = (Report::new(plan, Ending::Running), began.elapsed());
+        let rate = grouped((report.read as f64 / elapsed.as_secs_f64()) as u64);
+        let (read, written, seconds) = (grouped(report.read), grouped(report.written), elapsed.as_secs());
+        // Wrapping is turned off meanwhile, since a line that wraps cannot be erased.
+        let line = format!(
+            "{ERASE_LINE}\x1b[?7l{seconds} s: read {read} ({rate} a second), wrote {written}\x1b[?7h\r"
+        );
+        _ = stderr().write_all(line.as_bytes());
+        tokio::time::sleep(REFRESH).await;
+    }
+}

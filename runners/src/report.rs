@@ -1,0 +1,111 @@
+//! What a job has done.
+
+use panewise_sdk::StepLabel;
+use panewise_sdk::graph::Body;
+
+use crate::plan::Plan;
+
+/// How a job ended, if not by failing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ending {
+    /// It has not ended yet.
+    Running,
+    /// Its inputs ended or were drained, and its outputs are complete.
+    Completed,
+    /// It was stopped. Its outputs are incomplete, and its files were not published.
+    Stopped,
+    /// The reader of its only output went away, as `head` does.
+    OutputClosed,
+}
+
+/// The counts of a job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Report {
+    /// How it ended.
+    pub ending: Ending,
+    /// The elements that its sources gave.
+    pub read: u64,
+    /// The elements that its sinks took.
+    pub written: u64,
+    /// The counts of each step.
+    pub steps: Vec<StepReport>,
+}
+
+/// The counts of one step, over all workers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StepReport {
+    /// Its name and place.
+    pub label: StepLabel,
+    /// Elements taken in.
+    pub received: u64,
+    /// Elements sent on through its first output.
+    pub emitted: u64,
+    /// Elements dropped as too late, once for each window that they missed.
+    pub dropped: u64,
+    /// Elements more than the allowed lateness behind the watermark that were kept in a session, although
+    /// they may have belonged to one that had expired.
+    pub stragglers: u64,
+    /// Input records sent to the rejects output.
+    pub rejected: u64,
+}
+
+impl Report {
+    pub(crate) fn new(plan: &Plan, ending: Ending) -> Self {
+        let mut report = Self { ending, read: 0, written: 0, steps: Vec::new() };
+        for (step, counters) in plan.graph.steps().iter().zip(&plan.counters) {
+            let (received, emitted) = (counters.received.get(), counters.emitted.get());
+            report.read += if matches!(step.body, Body::Source(_)) { emitted } else { 0 };
+            report.written += if step.sink().is_some_and(|sink| !sink.discards) { received } else { 0 };
+            report.steps.push(StepReport {
+                label: step.label.clone(),
+                received,
+                emitted,
+                dropped: counters.dropped.get(),
+                stragglers: counters.stragglers.get(),
+                rejected: counters.rejected.get(),
+            });
+        }
+        report
+    }
+
+    /// The elements that were dropped as too late, over all steps.
+    pub fn dropped(&self) -> u64 {
+        self.steps.iter().map(|step| step.dropped).sum()
+    }
+
+    /// The input records that were rejected, over all sources.
+    pub fn rejected(&self) -> u64 {
+        self.steps.iter().map(|step| step.rejected).sum()
+    }
+
+    /// A sentence for each step at which something did not reach a pane in the usual way.
+    pub fn notes(&self) -> impl Iterator<Item = String> {
+        self.steps.iter().flat_map(|step| {
+            let notes = [
+                (step.dropped, "dropped", "too-late element", ""),
+                (step.stragglers, "kept", "element", " that may have missed an expired session"),
+                (step.rejected, "rejected", "bad record", ""),
+            ];
+            notes.into_iter().filter(|&(count, ..)| count > 0).map(|(count, verb, noun, rest)| {
+                format!(
+                    "step {} {verb} {} {noun}{}{rest}",
+                    step.label,
+                    grouped(count),
+                    if count == 1 { "" } else { "s" }
+                )
+            })
+        })
+    }
+}
+
+/// A number with commas between its thousands.
+pub(crate) fn grouped(number: u64) -> String {
+    if number < 1000 {
+        number.to_string()
+    } else {
+        format!("{},{:03}", grouped(number / 1000), number % 1000)
+    }
+}

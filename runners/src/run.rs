@@ -1,0 +1,89 @@
+//! The ways to run a pipeline.
+
+use std::io::{Write, stderr};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use panewise_sdk::{Pipeline, Result};
+
+use crate::control::JobControl;
+use crate::coordinator::Coordinator;
+use crate::job::Job;
+use crate::options::RunOptions;
+use crate::plan::Plan;
+use crate::report::{Ending, Report};
+use crate::runner::{self, Runner};
+
+/// Runs a [`Pipeline`]. Each method first reports every reason to refuse it, before any input is read.
+pub trait Run {
+    /// Runs it to the end.
+    fn run(&self, options: &RunOptions) -> Result<Report>;
+
+    /// Starts it in the background.
+    fn spawn(&self, options: &RunOptions) -> Result<Job>;
+
+    /// Runs it as the whole of a program, and returns the status for `main`.
+    ///
+    /// Errors and the counts of dropped and rejected elements go to standard error, a long run shows its
+    /// progress on a terminal, and Ctrl-C or SIGTERM stops it. The status is 0 on success, 1 on failure and
+    /// 130 when stopped.
+    #[must_use = "return it from `main`"]
+    fn run_main(&self, options: &RunOptions) -> ExitCode;
+
+    /// The stages that it would run as.
+    fn plan(&self, options: &RunOptions) -> Result<Plan>;
+}
+
+fn prepare(pipeline: &Pipeline, options: &RunOptions) -> Result<(Plan, Box<dyn Runner>)> {
+    options.validate()?;
+    let graph = pipeline.graph()?;
+    let runner = runner::choose(options, graph.is_bounded())?;
+    let parallelism = options.parallelism.unwrap_or_else(|| runner.default_parallelism());
+    let plan = Plan::new(graph, parallelism, runner.tuning(options), options)?;
+    runner.check(&plan)?;
+    Ok((plan, runner))
+}
+
+fn start(pipeline: &Pipeline, options: &RunOptions, owns_process: bool) -> Result<Job> {
+    let (plan, runner) = prepare(pipeline, options)?;
+    Job::start(Coordinator {
+        plan: Arc::new(plan),
+        runner: runner.into(),
+        control: JobControl::default(),
+        owns_process,
+    })
+}
+
+impl Run for Pipeline {
+    fn run(&self, options: &RunOptions) -> Result<Report> {
+        self.spawn(options)?.wait()
+    }
+
+    fn spawn(&self, options: &RunOptions) -> Result<Job> {
+        start(self, options, false)
+    }
+
+    fn run_main(&self, options: &RunOptions) -> ExitCode {
+        // Standard error may be a closed pipe too, on which `eprintln!` would panic.
+        let say = |line: String| _ = writeln!(stderr(), "{line}");
+        match start(self, options, true).and_then(Job::wait) {
+            Ok(report) if report.ending == Ending::OutputClosed => ExitCode::SUCCESS,
+            Ok(report) => {
+                report.notes().for_each(say);
+                if report.ending == Ending::Completed {
+                    return ExitCode::SUCCESS;
+                }
+                say("stopped before the end of the input: open windows did not fire, and no file was published".into());
+                ExitCode::from(130)
+            }
+            Err(error) => {
+                say(format!("error: {error}"));
+                ExitCode::FAILURE
+            }
+        }
+    }
+
+    fn plan(&self, options: &RunOptions) -> Result<Plan> {
+        prepare(self, options).map(|(plan, _)| plan)
+    }
+}

@@ -1,0 +1,288 @@
+//! One instance of a stage: fused operators, as a passive, single-threaded state machine.
+//!
+//! It has no clock, thread or channel. The operator furthest downstream always goes first, so each holds
+//! at most a batch or two however much one input expands.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::Waker;
+
+use panewise_sdk::batch::{AnyBatch, Mark};
+use panewise_sdk::graph::Cloner;
+use panewise_sdk::operator::{Context, Counters, Flow, Instance, Operator};
+use panewise_sdk::time::Timestamp;
+use panewise_sdk::{Error, Frontier, Result, StepLabel};
+
+use crate::plan::Plan;
+
+/// What one instance of a stage sends to one instance of another.
+pub enum Message {
+    /// Batches that must be taken in together, because they may hold parts of one firing.
+    Batches(Vec<AnyBatch>),
+    /// The sender has finished.
+    End,
+}
+
+/// Where a [`Stage`] stands after a piece of work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// It did something, and may have more to do.
+    Worked,
+    /// It has nothing to do until it is given a message, or until its deadline.
+    NeedsInput,
+    /// A source or sink is waiting, for the waker or until the deadline.
+    Waiting,
+    /// All its work is done. Its last messages may still have to be taken.
+    Finished,
+}
+
+/// One running instance of a stage of a [`Plan`].
+///
+/// Its *senders* are the instances of the stages that feed it, and its *links* the instances of the stages
+/// that it feeds. Both are numbered by stage and then by instance.
+pub struct Stage {
+    nodes: Vec<Running>,
+    frontier: Frontier,
+    /// How many senders have not ended.
+    senders: usize,
+    takes_firings: bool,
+    /// For each link, the batches that wait for the rest of their firing.
+    held: Vec<Vec<AnyBatch>>,
+    holding: bool,
+    outbox: VecDeque<(usize, Message)>,
+    emitted: Vec<(usize, AnyBatch)>,
+    watermark: Timestamp,
+    /// The operators in this range have been opened and not finished.
+    live: std::ops::Range<usize>,
+}
+
+struct Running {
+    operator: Box<dyn Operator>,
+    label: StepLabel,
+    counters: Arc<Counters>,
+    queue: VecDeque<(usize, AnyBatch)>,
+    flow: Flow,
+    destination: Destination,
+}
+
+enum Destination {
+    /// For each output: the nodes that read it with their input numbers, and the way to copy a batch.
+    Nodes(Vec<(Vec<(usize, usize)>, Option<Cloner>)>),
+    /// A router's outputs are consecutive links.
+    Links { first: usize, whole_firings: bool },
+}
+
+impl Stage {
+    /// Builds instance `index` of a stage.
+    pub fn new(plan: &Plan, stage: usize, index: usize) -> Result<Self> {
+        let (layout, senders) = (&plan.stages[stage], plan.senders(stage));
+        let (mut nodes, mut links) = (Vec::<Running>::new(), 0);
+        for (position, node) in layout.nodes.iter().enumerate() {
+            let (step, counters) = (&plan.graph.steps()[node.step], Arc::clone(&plan.counters[node.step]));
+            let count = plan.stages[node.exit.unwrap_or(stage)].instances;
+            let setup = step.setup(
+                node.inputs.len(),
+                Instance { index, count, tuning: plan.tuning, counters: Arc::clone(&counters) },
+            );
+            let operator =
+                Error::catch(|| (node.factory)(&setup)).map_err(|error| error.in_step(&step.label))?;
+            for (input, &(feeder, output)) in node.inputs.iter().enumerate() {
+                if let Destination::Nodes(outputs) = &mut nodes[feeder].destination {
+                    outputs[output].0.push((position, input));
+                }
+            }
+            let destination = if node.exit.is_some() {
+                links += count;
+                Destination::Links { first: links - count, whole_firings: step.input.arrives_in_firings() }
+            } else {
+                Destination::Nodes(step.outputs.iter().map(|&cloner| (Vec::new(), cloner)).collect())
+            };
+            let flow = if position == 0 && senders == 0 { Flow::More } else { Flow::Ready };
+            nodes.push(Running {
+                operator,
+                label: step.label.clone(),
+                counters,
+                queue: VecDeque::new(),
+                flow,
+                destination,
+            });
+        }
+        Ok(Self {
+            nodes,
+            frontier: Frontier::new(senders),
+            senders,
+            takes_firings: plan.root(stage).input.arrives_in_firings(),
+            held: std::iter::repeat_with(Vec::new).take(links).collect(),
+            holding: false,
+            outbox: VecDeque::new(),
+            emitted: Vec::new(),
+            watermark: Timestamp::MIN,
+            live: 0..0,
+        })
+    }
+
+    /// Gives it a message, after it has answered [`Activity::NeedsInput`].
+    pub fn push(&mut self, sender: usize, message: Message) {
+        let queue = &mut self.nodes[0].queue;
+        match message {
+            Message::Batches(batches) => {
+                let settles = self.takes_firings && batches.iter().any(|batch| !batch.is_empty());
+                for mut batch in batches {
+                    self.frontier.merge(sender, &mut batch.columns.marks);
+                    if !batch.is_blank() {
+                        queue.push_back((0, batch));
+                    }
+                }
+                if let Some((_, last)) = queue.back_mut().filter(|_| settles) {
+                    last.columns.marks.push((last.len(), Mark::Settled));
+                }
+            }
+            Message::End => {
+                self.senders -= 1;
+                queue.push_back((0, AnyBatch::of_marks(self.frontier.end(sender))));
+            }
+        }
+    }
+
+    /// The messages to send, each with its link. Empty this before asking for more work.
+    pub fn outbox(&mut self) -> &mut VecDeque<(usize, Message)> {
+        &mut self.outbox
+    }
+
+    /// The wall-clock time at which it wants to work even without input.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        let waiting = self.nodes.iter().rfind(|node| node.flow == Flow::Pending);
+        waiting.unwrap_or(&self.nodes[0]).operator.deadline()
+    }
+
+    /// The last watermark that its first step has emitted.
+    pub fn watermark(&self) -> Timestamp {
+        self.watermark
+    }
+
+    /// Does a bounded piece of work: about one batch, through all its steps. `draining` ends its source.
+    pub fn work(&mut self, now: Timestamp, waker: &Waker, draining: bool) -> Result<Activity> {
+        while let Some(node) = self.nodes.get_mut(self.live.end) {
+            Error::catch(|| node.operator.open()).map_err(|error| error.in_step(&node.label))?;
+            self.live.end += 1;
+        }
+        let mut worked = false;
+        loop {
+            let busy = self.nodes.iter().rposition(|node| node.flow != Flow::Ready || !node.queue.is_empty());
+            if busy.is_none_or(|position| position == 0) {
+                self.release();
+                if worked {
+                    return Ok(Activity::Worked);
+                }
+            }
+            let position = match busy {
+                Some(position) => position,
+                None if self.senders == 0 => return self.finish(),
+                None if self.deadline().is_some_and(|deadline| deadline <= now) => 0,
+                None => return Ok(Activity::NeedsInput),
+            };
+            match self.call(position, now, waker, draining)? {
+                (Flow::Pending, false) => return Ok(Activity::Waiting),
+                (Flow::More, _) if position > 0 => return Ok(Activity::Worked),
+                _ => worked = true,
+            }
+        }
+    }
+
+    /// Calls one operator and passes on what it emits. Returns its answer, and whether it emitted anything.
+    fn call(
+        &mut self,
+        position: usize,
+        now: Timestamp,
+        waker: &Waker,
+        draining: bool,
+    ) -> Result<(Flow, bool)> {
+        let (upstream, downstream) = self.nodes.split_at_mut(position + 1);
+        let node = &mut upstream[position];
+        let mut cx = Context { now, waker, draining, emitted: &mut self.emitted };
+        let input = if node.flow == Flow::Ready { node.queue.pop_front() } else { None };
+        // What a shuffle receives was counted by its routers.
+        node.counters
+            .received
+            .add(input.as_ref().filter(|_| position > 0).map_or(0, |(_, batch)| batch.len()));
+
+        let called = Error::catch(|| {
+            node.flow = match input {
+                Some((input, batch)) => node.operator.push(input, batch, &mut cx)?,
+                None => node.operator.resume(&mut cx)?,
+            };
+            let emitted = !cx.emitted.is_empty();
+            for (output, batch) in cx.emitted.drain(..) {
+                match &node.destination {
+                    Destination::Links { first, whole_firings: true } => {
+                        self.held[first + output].push(batch);
+                        self.holding = true;
+                    }
+                    Destination::Links { first, .. } => {
+                        self.outbox.push_back((first + output, Message::Batches(vec![batch])))
+                    }
+                    Destination::Nodes(outputs) => {
+                        node.counters.emitted.add(if output == 0 { batch.len() } else { 0 });
+                        if position == 0 && output == 0 {
+                            self.watermark = last_watermark(&batch).unwrap_or(self.watermark);
+                        }
+                        let (readers, cloner) = &outputs[output];
+                        let mut deliver = |&(reader, input): &(usize, usize), batch| {
+                            downstream[reader - position - 1].queue.push_back((input, batch));
+                        };
+                        // A collection has several readers only if its handle was cloned, which set the cloner.
+                        if let Some(clone) = cloner {
+                            readers.iter().skip(1).for_each(|reader| deliver(reader, clone(&batch)));
+                        }
+                        if let Some(reader) = readers.first() {
+                            deliver(reader, batch);
+                        }
+                    }
+                }
+            }
+            Ok((node.flow, emitted))
+        });
+        called.map_err(|error| error.in_step(&node.label))
+    }
+
+    /// Lets go of the batches that were held until their firing had passed through every step.
+    fn release(&mut self) {
+        if std::mem::take(&mut self.holding) {
+            let full = self.held.iter_mut().enumerate().filter(|(_, batches)| !batches.is_empty());
+            self.outbox.extend(full.map(|(link, batches)| (link, Message::Batches(std::mem::take(batches)))));
+        }
+    }
+
+    fn finish(&mut self) -> Result<Activity> {
+        if !self.live.is_empty() {
+            for position in &mut self.live {
+                let node = &mut self.nodes[position];
+                Error::catch(|| node.operator.finish()).map_err(|error| error.in_step(&node.label))?;
+            }
+            self.outbox.extend((0..self.held.len()).map(|link| (link, Message::End)));
+        }
+        Ok(Activity::Finished)
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        for (position, mut node) in self.nodes.drain(..).enumerate() {
+            // User code may panic again here. The job has its result already.
+            _ = Error::catch(|| {
+                if self.live.contains(&position) {
+                    node.operator.abandon();
+                }
+                drop(node);
+                Ok(())
+            });
+        }
+    }
+}
+
+fn last_watermark(batch: &AnyBatch) -> Option<Timestamp> {
+    batch.columns.marks.iter().rev().find_map(|(_, mark)| match mark {
+        Mark::Watermark(time) => Some(*time),
+        _ => None,
+    })
+}

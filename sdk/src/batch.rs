@@ -1,0 +1,237 @@
+//! The unit in which elements travel: a vector of values, columns that describe them, and the
+//! watermark and clock steps that fall between them.
+
+use std::any::{Any, type_name};
+use std::ops::Range;
+
+use crate::element::Element;
+use crate::error::{Error, Result};
+use crate::pane::PaneInfo;
+use crate::time::Timestamp;
+use crate::window::Interval;
+
+/// Something that happens between two elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mark {
+    /// The watermark rises. The end of the input takes it to [`Timestamp::MAX`].
+    Watermark(Timestamp),
+    /// The processing-time clock rises.
+    Clock(Timestamp),
+    /// What follows is caused by this step of a test script.
+    Step(u64),
+    /// No firing of an earlier grouping is half delivered: each retraction so far has its replacement.
+    Settled,
+}
+
+/// Everything in a batch but its values.
+///
+/// A column has one entry for each element, or is empty where it would say nothing.
+#[derive(Clone, Debug, Default)]
+pub struct Columns {
+    /// Event times.
+    pub times: Vec<Timestamp>,
+    /// Windows, once they are assigned.
+    pub windows: Vec<Interval>,
+    /// The panes that the elements come from.
+    pub panes: Vec<PaneInfo>,
+    /// Whether each element cancels an earlier one.
+    pub retractions: Vec<bool>,
+    /// Marks in order, each with the number of elements that precede it.
+    pub marks: Vec<(usize, Mark)>,
+}
+
+/// What is known about an element besides its value. A retraction's is that of the element it cancels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ElementInfo {
+    /// The event time, or [`Timestamp::MIN`] if the source gave none.
+    pub time: Timestamp,
+    /// The window.
+    pub window: Interval,
+    /// The pane that it comes from, after a grouping.
+    pub pane: Option<PaneInfo>,
+}
+
+impl Columns {
+    /// The event time of an element.
+    #[inline]
+    pub fn time(&self, row: usize) -> Timestamp {
+        self.times.get(row).copied().unwrap_or(Timestamp::MIN)
+    }
+
+    /// Whether an element is a retraction.
+    #[inline]
+    pub fn is_retraction(&self, row: usize) -> bool {
+        self.retractions.get(row).is_some_and(|&retraction| retraction)
+    }
+
+    /// The time, window and pane of an element.
+    #[inline]
+    pub fn info(&self, row: usize) -> ElementInfo {
+        let window = self.windows.get(row).copied().unwrap_or(Interval::GLOBAL);
+        ElementInfo { time: self.time(row), window, pane: self.panes.get(row).copied() }
+    }
+
+    /// The columns for a batch whose elements derive from these `rows`, which must not descend, with
+    /// every mark in its place among them.
+    pub fn select(&self, rows: &[u32]) -> Self {
+        self.select_with(rows, &self.marks)
+    }
+
+    pub(crate) fn select_with(&self, rows: &[u32], marks: &[(usize, Mark)]) -> Self {
+        fn pick<T: Copy>(column: &[T], rows: &[u32]) -> Vec<T> {
+            if column.is_empty() {
+                Vec::new()
+            } else {
+                rows.iter().map(|&row| column[row as usize]).collect()
+            }
+        }
+        let place = |&(at, mark): &(usize, Mark)| (rows.partition_point(|&row| (row as usize) < at), mark);
+        Self {
+            times: pick(&self.times, rows),
+            windows: pick(&self.windows, rows),
+            panes: pick(&self.panes, rows),
+            retractions: pick(&self.retractions, rows),
+            marks: marks.iter().map(place).collect(),
+        }
+    }
+}
+
+/// A run of elements with their columns.
+#[derive(Clone, Debug)]
+pub struct Batch<T> {
+    /// The elements, in order.
+    pub values: Vec<T>,
+    /// Their times, windows, panes and signs, and the marks between them.
+    pub columns: Columns,
+}
+
+impl<T> Default for Batch<T> {
+    fn default() -> Self {
+        Self { values: Vec::new(), columns: Columns::default() }
+    }
+}
+
+impl<T> Batch<T> {
+    /// Appends a mark after the elements so far.
+    #[inline]
+    pub fn mark(&mut self, mark: Mark) {
+        self.columns.marks.push((self.values.len(), mark));
+    }
+
+    /// Whether it holds neither an element nor a mark.
+    pub fn is_blank(&self) -> bool {
+        self.values.is_empty() && self.columns.marks.is_empty()
+    }
+}
+
+/// A batch whose element type is erased, as it travels between operators.
+pub struct AnyBatch {
+    /// A `Vec<T>`, or nothing in a batch of marks alone, which suits every element type.
+    values: Option<Box<dyn Any + Send>>,
+    len: usize,
+    /// The columns, which can be read and changed without knowing the type.
+    pub columns: Columns,
+}
+
+impl AnyBatch {
+    /// A batch without elements.
+    pub fn of_marks(marks: impl IntoIterator<Item = Mark>) -> Self {
+        let marks = marks.into_iter().map(|mark| (0, mark)).collect();
+        Self { values: None, len: 0, columns: Columns { marks, ..Columns::default() } }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it holds no element. It may still hold marks.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Whether it holds neither an element nor a mark.
+    pub fn is_blank(&self) -> bool {
+        self.is_empty() && self.columns.marks.is_empty()
+    }
+
+    pub(crate) fn holds<T: Element>(&self) -> bool {
+        self.values.as_ref().is_some_and(|values| values.is::<Vec<T>>())
+    }
+
+    /// Recovers the element type. It fails only if operators were wired wrongly.
+    pub fn typed<T: Element>(self) -> Result<Batch<T>> {
+        let values = match self.values.map(|values| values.downcast::<Vec<T>>()) {
+            None => Vec::new(),
+            Some(Ok(values)) => *values,
+            Some(Err(_)) => {
+                return Err(Error::failed(format_args!("got a batch that is not of `{}`", type_name::<T>())));
+            }
+        };
+        Ok(Batch { values, columns: self.columns })
+    }
+
+    pub(crate) fn clone_as<T: Element + Clone>(&self) -> Self {
+        let values = self.values.as_ref().and_then(|values| values.downcast_ref::<Vec<T>>());
+        Batch { values: values.cloned().unwrap_or_default(), columns: self.columns.clone() }.into()
+    }
+}
+
+impl<T: Element> From<Batch<T>> for AnyBatch {
+    fn from(Batch { values, columns }: Batch<T>) -> Self {
+        let len = values.len();
+        Self { values: (len > 0).then(|| Box::new(values) as _), len, columns }
+    }
+}
+
+/// A batch that an operator has begun, and may leave and come back to.
+pub(crate) struct Cursor<T> {
+    pub(crate) values: std::vec::IntoIter<T>,
+    pub(crate) columns: Columns,
+    len: usize,
+    marks_taken: usize,
+}
+
+impl<T> Default for Cursor<T> {
+    fn default() -> Self {
+        Batch::default().into()
+    }
+}
+
+impl<T> From<Batch<T>> for Cursor<T> {
+    fn from(Batch { values, columns }: Batch<T>) -> Self {
+        Self { len: values.len(), values: values.into_iter(), columns, marks_taken: 0 }
+    }
+}
+
+impl<T> Cursor<T> {
+    /// The number of elements taken so far, which is the row of the next.
+    #[inline]
+    pub(crate) fn row(&self) -> usize {
+        self.len - self.values.len()
+    }
+
+    /// The rows from here to the next mark, or to the end.
+    pub(crate) fn run(&self) -> Range<usize> {
+        self.row()..self.columns.marks.get(self.marks_taken).map_or(self.len, |&(at, _)| at)
+    }
+
+    /// Whether a mark precedes the next element.
+    pub(crate) fn at_mark(&self) -> bool {
+        self.columns.marks.get(self.marks_taken).is_some_and(|&(at, _)| at <= self.row())
+    }
+
+    pub(crate) fn take_mark(&mut self) -> Option<Mark> {
+        self.at_mark().then(|| {
+            self.marks_taken += 1;
+            self.columns.marks[self.marks_taken - 1].1
+        })
+    }
+
+    /// Takes the marks that follow at most `rows` elements, as a range of `columns.marks`.
+    pub(crate) fn take_marks(&mut self, rows: usize) -> Range<usize> {
+        let end = self.columns.marks.partition_point(|&(at, _)| at <= rows);
+        std::mem::replace(&mut self.marks_taken, end)..end
+    }
+}

@@ -1,0 +1,107 @@
+//! What a grouping computes: the [`CombineFn`] trait and the built-in combiners.
+
+mod aggregate;
+mod collect;
+mod exact_sum;
+mod laws;
+mod numeric;
+mod order;
+pub(crate) mod retained;
+
+use crate::element::Data;
+use crate::error::BoxError;
+
+pub use aggregate::{Aggregates, Over};
+pub use collect::{Distinct, Group, GroupIter, ToGroup};
+pub use laws::check_laws;
+pub use numeric::{Count, Mean, Number, Sum};
+pub use order::{Max, Min, Top};
+
+/// Reduces the values of one key and window to a result, a piece at a time.
+///
+/// # Laws
+/// The engine adds and merges in any order and grouping, so the result must depend on neither, and
+/// merging an [`empty`](Self::empty) accumulator must change nothing. [`check_laws`] tests this, as does the
+/// `direct` runner.
+///
+/// ```
+/// use panewise::prelude::*;
+///
+/// /// The bitwise or of all values.
+/// struct AnyBits;
+///
+/// impl CombineFn<u32> for AnyBits {
+///     type Accumulator = u32;
+///     type Output = u32;
+///
+///     fn empty(&self) -> u32 {
+///         0
+///     }
+///     fn add(&self, bits: &mut u32, value: &u32) {
+///         *bits |= value;
+///     }
+///     fn merge(&self, bits: &mut u32, other: u32) {
+///         *bits |= other;
+///     }
+///     fn result(&self, bits: &u32) -> Result<u32, BoxError> {
+///         Ok(*bits)
+///     }
+/// }
+///
+/// let pipeline = Pipeline::new();
+/// let bits = pipeline.create([1, 4, 5]).combine_globally(AnyBits).collect();
+/// pipeline.run(&RunOptions::default())?;
+/// assert_eq!(bits.take(), [5]);
+/// # Ok::<(), BoxError>(())
+/// ```
+pub trait CombineFn<V>: Send + Sync + 'static {
+    /// What is kept for each key and window.
+    type Accumulator: Data;
+    /// What a pane holds.
+    type Output: Data;
+
+    /// The accumulator of no values.
+    fn empty(&self) -> Self::Accumulator;
+
+    /// Adds a value.
+    fn add(&self, accumulator: &mut Self::Accumulator, value: &V);
+
+    /// Adds all the values of another accumulator.
+    fn merge(&self, accumulator: &mut Self::Accumulator, other: Self::Accumulator);
+
+    /// The result so far. A pane in discarding mode may ask for that of no values.
+    fn result(&self, accumulator: &Self::Accumulator) -> Result<Self::Output, BoxError>;
+
+    /// As [`add`](Self::add), for a combiner that would otherwise clone the value.
+    #[inline]
+    fn add_owned(&self, accumulator: &mut Self::Accumulator, value: V) {
+        self.add(accumulator, &value);
+    }
+
+    /// As [`result`](Self::result), for a combiner that would otherwise clone the accumulator.
+    #[inline]
+    fn finish(&self, accumulator: Self::Accumulator) -> Result<Self::Output, BoxError> {
+        self.result(&accumulator)
+    }
+
+    /// Whether [`retract`](Self::retract) is implemented. Without it, a grouping whose input has
+    /// retractions keeps every value of each window.
+    fn has_inverse(&self) -> bool {
+        false
+    }
+
+    /// Takes out a value that was added, leaving no trace of it in the result.
+    fn retract(&self, _accumulator: &mut Self::Accumulator, _value: &V) -> Result<(), BoxError> {
+        Err("the combiner says that it has an inverse, but does not implement `retract`".into())
+    }
+
+    /// Whether an accumulator is smaller than its values, so that combining before a shuffle pays.
+    fn shrinks(&self) -> bool {
+        true
+    }
+
+    /// Whether the laws hold to the last bit. Say no if order can show in rounding or in a tie.
+    fn is_exact(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,150 @@
+//! The graph while a program is still adding to it, and the naming of its steps.
+
+use std::panic::Location;
+
+use foldhash::HashMap;
+
+use super::{Body, Cloner, Graph, Kind, Needs, Port, Shape, Step, refusals, shape};
+use crate::error::{Error, Result, StepLabel};
+
+#[derive(Default)]
+pub(crate) struct Draft {
+    pub(crate) steps: Vec<DraftStep>,
+    /// The names of steps and of the composites around them.
+    names: Vec<Name>,
+    /// The composite that is being expanded.
+    scope: Option<usize>,
+    /// Misuses of the API, by the step that they concern.
+    pub(crate) faults: Vec<(usize, Fault)>,
+}
+
+pub(crate) type Fault = fn() -> Error;
+
+pub(crate) struct DraftStep {
+    name: usize,
+    kind: Kind,
+    inputs: Vec<Port>,
+    pub(crate) outputs: Vec<Option<Cloner>>,
+    body: Body,
+}
+
+struct Name {
+    text: String,
+    /// Whether the user chose it.
+    stated: bool,
+    scope: Option<usize>,
+    place: &'static Location<'static>,
+}
+
+impl Draft {
+    #[track_caller]
+    fn name(&mut self, text: &str) -> usize {
+        self.names.push(Name {
+            text: text.into(),
+            stated: false,
+            scope: self.scope,
+            place: Location::caller(),
+        });
+        self.names.len() - 1
+    }
+
+    #[track_caller]
+    pub(crate) fn add(
+        &mut self,
+        name: &str,
+        kind: Kind,
+        inputs: Vec<Port>,
+        outputs: usize,
+        body: Body,
+    ) -> usize {
+        let name = self.name(name);
+        self.steps.push(DraftStep { name, kind, inputs, outputs: vec![None; outputs], body });
+        self.steps.len() - 1
+    }
+
+    /// Nests the steps that follow under `name`, until [`Self::leave`].
+    #[track_caller]
+    pub(crate) fn enter(&mut self, name: &str) {
+        self.scope = Some(self.name(name));
+    }
+
+    pub(crate) fn leave(&mut self) {
+        self.scope = self.scope.and_then(|scope| self.names[scope].scope);
+    }
+
+    /// Renames a step, or the outermost finished composite that holds it.
+    pub(crate) fn rename(&mut self, step: usize, text: String) {
+        let outwards = |from| std::iter::successors(from, |&name: &usize| self.names[name].scope);
+        let open: Vec<usize> = outwards(self.scope).collect();
+        if let Some(name) =
+            outwards(Some(self.steps[step].name)).take_while(|name| !open.contains(name)).last()
+        {
+            (self.names[name].text, self.names[name].stated) = (text, true);
+        }
+    }
+
+    /// Makes the names unique. Default ones are numbered; those that the user chose must differ already.
+    fn labels(&self, errors: &mut Vec<Error>) -> Vec<StepLabel> {
+        let mut uses = HashMap::<(Option<usize>, String), usize>::default();
+        let stated = self.names.iter().filter(|name| name.stated);
+        let mut unclaimed: Vec<_> = stated.map(|name| (name.scope, name.text.clone())).collect();
+        uses.extend(unclaimed.iter().map(|key| (key.clone(), 1)));
+        unclaimed.sort();
+        unclaimed.dedup();
+
+        let mut labels: Vec<StepLabel> = Vec::new();
+        for name in &self.names {
+            let (mut text, key) = (name.text.clone(), (name.scope, name.text.clone()));
+            let repeated =
+                name.stated && unclaimed.binary_search(&key).map(|at| unclaimed.remove(at)).is_err();
+            while !name.stated && uses.contains_key(&(name.scope, text.clone())) {
+                let count = uses.entry(key.clone()).or_default();
+                *count += 1;
+                text = format!("{}-{count}", name.text);
+            }
+            uses.entry((name.scope, text.clone())).or_insert(1);
+            let path =
+                name.scope.map_or_else(|| text.clone(), |scope| format!("{}/{text}", labels[scope].name));
+            let label = StepLabel::new(path, name.place);
+            if repeated {
+                let error = Error::refused("duplicate_name", "an earlier step has the same name");
+                errors.push(error.help("give each a name of its own with `named`").in_step(&label));
+            }
+            labels.push(label);
+        }
+        labels
+    }
+
+    /// The graph so far, with what can be inferred about each collection.
+    fn infer(&self, errors: &mut Vec<Error>) -> Graph {
+        let labels = self.labels(errors);
+        let steps = self.steps.iter().map(|step| Step {
+            label: labels[step.name].clone(),
+            inputs: step.inputs.clone(),
+            outputs: step.outputs.clone(),
+            body: step.body.clone(),
+            input: Shape::default(),
+            needs: Needs::default(),
+            kind: step.kind.clone(),
+        });
+        let mut graph = Graph { steps: steps.collect() };
+        shape::infer(&mut graph.steps);
+        graph
+    }
+
+    /// What is known about a collection, for a transform whose steps depend on that.
+    pub(crate) fn shape(&self, port: Port) -> Shape {
+        shape::output(&self.infer(&mut Vec::new()).steps[port.step], port.output)
+    }
+
+    /// The graph, or every reason to refuse it.
+    pub(crate) fn finish(&self) -> Result<Graph> {
+        let mut errors = Vec::new();
+        let graph = self.infer(&mut errors);
+        errors.extend(self.faults.iter().map(|&(step, fault)| fault().in_step(&graph.steps[step].label)));
+        if errors.is_empty() {
+            errors = refusals::of(&graph);
+        }
+        Error::all(errors).map(|()| graph)
+    }
+}

@@ -1,0 +1,166 @@
+//! A pipeline as a runner sees it: steps in order, what is known about each collection, and the means to
+//! build each step's operators.
+
+mod describe;
+pub(crate) mod draft;
+mod refusals;
+mod shape;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::batch::AnyBatch;
+use crate::error::{Result, StepLabel};
+use crate::operator::{Instance, Operator};
+use crate::sink::{Publish, SinkInfo};
+use crate::source::{AnySource, SourceInfo};
+use crate::window::Window;
+
+pub use describe::{Description, StepDescription};
+pub use shape::{Needs, Shape};
+
+/// Builds one instance of an operator.
+pub type Factory = Arc<dyn Fn(&Setup<'_>) -> Result<Box<dyn Operator>> + Send + Sync>;
+
+/// Copies a batch of a collection that has several consumers.
+pub type Cloner = fn(&AnyBatch) -> AnyBatch;
+
+/// What a [`Factory`] is told.
+pub struct Setup<'a> {
+    /// The step's input.
+    pub input: &'a Shape,
+    /// What later steps need of its output.
+    pub needs: Needs,
+    /// How many inputs this instance has.
+    pub inputs: usize,
+    /// How many outputs the step has.
+    pub outputs: usize,
+    /// Which instance it is.
+    pub instance: Instance,
+}
+
+/// One output of one step, which is to say a collection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Port {
+    /// The position of the step in the graph.
+    pub step: usize,
+    /// The number of the output.
+    pub output: usize,
+}
+
+/// What a step means, as far as inference and validation care.
+#[derive(Clone, Debug)]
+pub(crate) enum Kind {
+    Source(SourceInfo),
+    /// Each output derives from one input element, and keeps its time, window, pane and sign.
+    Map {
+        reads_windows: bool,
+    },
+    /// Gives elements new times, at most `bound` earlier than their old ones.
+    Retime {
+        bound: Option<Duration>,
+    },
+    /// Turns panes and retractions into plain records.
+    Changelog,
+    /// Passes on an input that has no retractions, and wants only each window's last pane.
+    Finals,
+    Flatten,
+    Window(Window),
+    Reshuffle,
+    Grouping,
+    Sink(SinkInfo),
+}
+
+/// How a step runs.
+#[derive(Clone)]
+pub enum Body {
+    /// It has no input, and begins a stage.
+    Source(Arc<dyn AnySource>),
+    /// It runs wherever its input is.
+    Fused(Factory),
+    /// It begins a stage.
+    Shuffled {
+        /// Runs wherever the input is. Its outputs are the instances of `operator`.
+        router: Factory,
+        /// Takes what the routers send.
+        operator: Factory,
+    },
+    /// It runs wherever its input is, and its output is published when the job succeeds.
+    Sink(Factory, Arc<dyn Publish>),
+}
+
+/// One step of a [`Graph`].
+#[derive(Clone)]
+pub struct Step {
+    /// Its name and place.
+    pub label: StepLabel,
+    /// The collections that it reads, all of which come from earlier steps.
+    pub inputs: Vec<Port>,
+    /// For each output, the way to copy its batches if it has several consumers.
+    pub outputs: Vec<Option<Cloner>>,
+    /// How it runs.
+    pub body: Body,
+    /// What is known about its input.
+    pub input: Shape,
+    /// What later steps need of its output.
+    pub needs: Needs,
+    pub(crate) kind: Kind,
+}
+
+impl Step {
+    /// What to tell a factory of this step, for an instance with this many inputs.
+    pub fn setup(&self, inputs: usize, instance: Instance) -> Setup<'_> {
+        Setup { input: &self.input, needs: self.needs, inputs, outputs: self.outputs.len(), instance }
+    }
+
+    /// What the step says of itself, if it is a sink.
+    pub fn sink(&self) -> Option<&SinkInfo> {
+        match &self.kind {
+            Kind::Sink(info) => Some(info),
+            _ => None,
+        }
+    }
+}
+
+/// A pipeline that has passed validation.
+#[derive(Clone)]
+pub struct Graph {
+    steps: Vec<Step>,
+}
+
+impl Graph {
+    /// The steps, each after those that it reads.
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    /// The steps that read a collection, once for each time that they do.
+    pub fn consumers(&self, port: Port) -> impl Iterator<Item = usize> {
+        let steps = self.steps.iter().enumerate();
+        steps.flat_map(move |(index, step)| {
+            step.inputs.iter().filter(move |&&input| input == port).map(move |_| index)
+        })
+    }
+
+    /// Whether every source ends by itself.
+    pub fn is_bounded(&self) -> bool {
+        self.steps.iter().all(|step| step.input.bounded)
+    }
+
+    /// Inserts a reshuffle just after a source, so that the steps that follow run in parallel although
+    /// the source cannot. Later steps move up by one.
+    pub fn spread(&mut self, source: usize) {
+        let Body::Source(erased) = &self.steps[source].body else { return };
+        let (body, elements) = (erased.reshuffle(), Port { step: source, output: 0 });
+        for input in self.steps.iter_mut().flat_map(|step| &mut step.inputs) {
+            input.step += usize::from(input.step > source || *input == elements);
+        }
+        let mut step =
+            Step { inputs: vec![elements], body, kind: Kind::Reshuffle, ..self.steps[source].clone() };
+        step.label.name.push_str("/spread");
+        step.outputs.truncate(1);
+        self.steps.insert(source + 1, step);
+    }
+}

@@ -1,0 +1,309 @@
+//! The receiving side of a grouping: works through elements and marks in order, a bounded piece at a time.
+//!
+//! Output 0 carries the panes and output 1 the too-late elements. An output batch holds whole firings and
+//! has marks only at its end, which is what lets a later grouping take in a firing all at once.
+
+use std::sync::Arc;
+
+use super::Partial;
+use super::slices::Slices;
+use super::windows::Windows;
+use crate::batch::{AnyBatch, Batch, Cursor, Mark};
+use crate::combine::CombineFn;
+use crate::element::{Data, Key};
+use crate::error::{Error, ErrorKind, Result};
+use crate::graph::Setup;
+use crate::operator::{Context, Counters, Flow, Operator};
+use crate::pane::machine::{Arrival, PaneMachine, Rules};
+use crate::pane::{Pane, Timing};
+use crate::state::Lookup;
+use crate::time::Timestamp;
+use crate::window::{Grid, Interval, TooLate, WindowFn};
+
+/// How many keys are looked up ahead. Their entries must still be in the cache when they are used.
+const LOOK_AHEAD: usize = 256;
+
+/// What is left of the current step.
+#[derive(Clone, Copy)]
+enum Phase {
+    Reading,
+    Evaluating,
+    Assembling,
+    Visiting,
+}
+
+pub(super) struct Grouper<K, V, C: CombineFn<V>> {
+    windows: Windows<K, V, C>,
+    slices: Option<Slices<K, C::Accumulator>>,
+    function: Arc<dyn WindowFn>,
+    /// The grid, if each element has one window that arithmetic finds, and the last such window.
+    tumbling: Option<(Grid, Interval)>,
+    merges: bool,
+    /// `None` sends too-late elements to output 1.
+    policy: Option<TooLate>,
+    too_late: Batch<Pane<(K, V)>>,
+    wall_clock: bool,
+    input: Cursor<(K, V)>,
+    phase: Phase,
+    /// The watermark and the clock that were last sent on.
+    announced: [Timestamp; 2],
+    batch_size: usize,
+    counters: Arc<Counters>,
+    lookups: Vec<Lookup>,
+    assigned: Vec<Interval>,
+}
+
+impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
+    pub(super) fn new(setup: &Setup<'_>, combiner: Arc<C>, seed: Option<K>) -> Result<Self> {
+        let (input, strategy) = (setup.input, super::effective_strategy(setup));
+        let rules = Rules::new(&strategy, setup.needs.progress, input.has_retractions());
+        let merges = input.merges();
+        let wall_clock = input.wall_clock && rules.trigger.reads_clock();
+        let machine = PaneMachine { rules, combiner };
+        let mut windows =
+            Windows::new(machine, merges.then(|| Arc::clone(&strategy.window)), input.arrives_in_firings());
+        if let Some(key) = seed.filter(|_| !input.has_retractions()) {
+            let slot = windows.cells.slot(windows.cells.table.look_up(&key), &key);
+            let nothing = Arrival::Partial(windows.machine.combiner.empty());
+            windows.add(slot, Interval::GLOBAL, nothing, Timestamp::END)?;
+        }
+        let grid = super::fast_grid(setup);
+        Ok(Self {
+            windows,
+            slices: grid.filter(|grid| !grid.tumbles()).map(Slices::new),
+            function: strategy.window,
+            tumbling: grid.filter(Grid::tumbles).map(|grid| (grid, grid.slice_of(Timestamp::EPOCH))),
+            merges,
+            policy: (setup.outputs == 1).then_some(strategy.too_late.unwrap_or(TooLate::Fail)),
+            too_late: Batch::default(),
+            wall_clock,
+            input: Cursor::default(),
+            phase: Phase::Reading,
+            announced: [Timestamp::MIN; 2],
+            batch_size: setup.instance.tuning.batch_size,
+            counters: Arc::clone(&setup.instance.counters),
+            lookups: Vec::new(),
+            assigned: Vec::new(),
+        })
+    }
+
+    #[inline]
+    fn is_full(&self) -> bool {
+        self.windows.panes.values.len() + self.too_late.values.len() >= self.batch_size
+    }
+
+    fn add_partials(&mut self, batch: Batch<Partial<K, C::Accumulator>>) -> Result<()> {
+        let (windows, mut partials) = (&mut self.windows, Cursor::from(batch));
+        while partials.values.len() > 0 {
+            let ahead = partials.values.as_slice().iter().take(LOOK_AHEAD);
+            windows.cells.table.look_up_all(ahead.map(|partial| &partial.0), &mut self.lookups);
+            let slices = &partials.columns.windows[partials.row()..];
+            for ((&lookup, &slice), Partial(key, partial)) in
+                self.lookups.iter().zip(slices).zip(&mut partials.values)
+            {
+                if let Some(slices) = &mut self.slices {
+                    slices.add(&*windows.machine.combiner, &key, slice, partial);
+                } else {
+                    let slot = windows.cells.slot(lookup, &key);
+                    windows.add(slot, slice, Arrival::Partial(partial), slice.start)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds some of the elements before the next mark.
+    fn add_elements(&mut self) -> Result<()> {
+        let run = self.input.run();
+        let ahead = self.input.values.as_slice().iter().take(run.len().min(LOOK_AHEAD));
+        self.windows.cells.table.look_up_all(ahead.map(|(key, _)| key), &mut self.lookups);
+        for (index, row) in run.take(LOOK_AHEAD).enumerate() {
+            let Some((key, value)) = self.input.values.next() else { break };
+            let (lookup, time) = (self.lookups[index], self.input.columns.time(row));
+            let window = match (self.input.columns.windows.get(row), &mut self.tumbling) {
+                (Some(&window), _) => Some(window),
+                (None, Some((_, last))) if last.contains(time) => Some(*last),
+                (None, Some((grid, last))) if time != Timestamp::MAX => {
+                    *last = grid.slice_of(time);
+                    Some(*last)
+                }
+                (None, _) => {
+                    self.function.assign_checked(time, &mut self.assigned)?;
+                    for index in 1..self.assigned.len() {
+                        self.add_element(lookup, &key, value.clone(), self.assigned[index - 1], row)?;
+                    }
+                    self.assigned.last().copied()
+                }
+            };
+            if let Some(window) = window {
+                self.add_element(lookup, &key, value, window, row)?;
+            }
+            if self.is_full() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn add_element(&mut self, lookup: Lookup, key: &K, value: V, window: Interval, row: usize) -> Result<()> {
+        let (time, retraction) = (self.input.columns.time(row), self.input.columns.is_retraction(row));
+        let (watermark, rules) = (self.windows.now.watermark, &self.windows.machine.rules);
+        if watermark >= rules.expiry(window) {
+            return self.turn_away(key, value, window, row);
+        }
+        if self.merges && watermark > time.plus(rules.lateness) {
+            if self.policy == Some(TooLate::Fail) {
+                return Err(self.too_late_error(
+                    "an element",
+                    time,
+                    "may belong to a session that has expired",
+                ));
+            }
+            self.counters.stragglers.add(1);
+        }
+        let slot = self.windows.cells.slot(lookup, key);
+        self.windows.add(
+            slot,
+            window,
+            if retraction { Arrival::Retraction(value) } else { Arrival::Value(value) },
+            time,
+        )
+    }
+
+    #[cold]
+    fn turn_away(&mut self, key: &K, value: V, window: Interval, row: usize) -> Result<()> {
+        let (time, retraction) = (self.input.columns.time(row), self.input.columns.is_retraction(row));
+        match self.policy {
+            Some(TooLate::Drop) if !retraction => self.counters.dropped.add(1),
+            Some(_) => {
+                let what = if retraction { "a retraction, which is never dropped," } else { "an element" };
+                return Err(self.too_late_error(what, time, &format!("is too late for the window {window}")));
+            }
+            None => {
+                let value = (key.clone(), value);
+                self.too_late.values.push(Pane {
+                    value,
+                    window,
+                    time,
+                    timing: Timing::Late,
+                    index: 0,
+                    last: false,
+                    retraction,
+                });
+                self.too_late.columns.times.push(time);
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn too_late_error(&self, what: &str, time: Timestamp, fault: &str) -> Error {
+        let watermark = self.windows.now.watermark;
+        Error::new(ErrorKind::TooLate, format_args!("{what} at {time} {fault}: the watermark is {watermark}")).help(
+            "raise `allowed_lateness` or the watermark's lag, keep such elements with `with_too_late`, or drop \
+             and count them with `too_late(TooLate::Drop)`",
+        )
+    }
+
+    fn begin_clock_step(&mut self, clock: Timestamp) {
+        self.windows.advance_clock(clock);
+        self.phase = Phase::Evaluating;
+    }
+
+    fn begin_watermark_step(&mut self, watermark: Timestamp) {
+        if watermark > self.windows.now.watermark {
+            self.windows.now.watermark = watermark;
+            if let Some(slices) = &mut self.slices {
+                slices.state.advance(watermark);
+            }
+            self.phase = Phase::Assembling;
+        }
+    }
+
+    /// Takes the next window from the slices, or else moves on to visiting.
+    fn assemble_next(&mut self) -> Result<()> {
+        let combiner = &*self.windows.machine.combiner;
+        if let Some((key, window, total)) = self.slices.as_mut().and_then(|slices| slices.next_past(combiner))
+        {
+            return self.windows.add_assembled(key, window, total);
+        }
+        self.windows.cells.advance(self.windows.now.watermark);
+        self.phase = Phase::Visiting;
+        Ok(())
+    }
+
+    /// Sends on what has fired, followed by the progress made.
+    fn emit(&mut self, step: Option<Mark>, cx: &mut Context<'_>) {
+        let [watermark, clock] = &mut self.announced;
+        let risen = |announced: &mut Timestamp, now: Timestamp| {
+            (now > *announced).then(|| *announced = now).map(|()| now)
+        };
+        let marks = [
+            risen(clock, self.windows.now.clock).filter(|_| !self.wall_clock).map(Mark::Clock),
+            risen(watermark, self.windows.output_watermark()).map(Mark::Watermark),
+            (!self.windows.panes.values.is_empty() || !self.too_late.values.is_empty())
+                .then_some(Mark::Settled),
+            step,
+        ];
+        for mark in marks.into_iter().flatten() {
+            self.windows.panes.mark(mark);
+            self.too_late.mark(mark);
+        }
+        cx.emit(0, std::mem::take(&mut self.windows.panes));
+        let too_late = std::mem::take(&mut self.too_late);
+        if self.policy.is_none() {
+            cx.emit(1, too_late);
+        }
+    }
+}
+
+impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
+    fn push(&mut self, _: usize, mut batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
+        if batch.holds::<Partial<K, C::Accumulator>>() {
+            let marks = AnyBatch::of_marks(batch.columns.marks.drain(..).map(|(_, mark)| mark));
+            self.add_partials(std::mem::replace(&mut batch, marks).typed()?)?;
+        }
+        self.input = batch.typed()?.into();
+        self.resume(cx)
+    }
+
+    fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
+        while !self.is_full() {
+            match self.phase {
+                Phase::Evaluating if self.windows.evaluate_next()? => {}
+                Phase::Visiting if self.windows.visit_next()? => {}
+                Phase::Evaluating | Phase::Visiting => self.phase = Phase::Reading,
+                Phase::Assembling => self.assemble_next()?,
+                Phase::Reading
+                    if self.wall_clock && cx.now > self.windows.now.clock && self.windows.is_settled() =>
+                {
+                    self.begin_clock_step(cx.now);
+                }
+                Phase::Reading if !self.input.run().is_empty() => self.add_elements()?,
+                Phase::Reading if self.input.at_mark() && self.windows.settle() => {
+                    self.phase = Phase::Evaluating
+                }
+                Phase::Reading => match self.input.take_mark() {
+                    Some(Mark::Watermark(watermark)) => self.begin_watermark_step(watermark),
+                    Some(Mark::Clock(clock)) if !self.wall_clock => self.begin_clock_step(clock),
+                    Some(Mark::Clock(_) | Mark::Settled) => {}
+                    step @ Some(Mark::Step(_)) => {
+                        self.emit(step, cx);
+                        return Ok(Flow::More);
+                    }
+                    None => {
+                        self.emit(None, cx);
+                        return Ok(Flow::Ready);
+                    }
+                },
+            }
+        }
+        self.emit(None, cx);
+        Ok(Flow::More)
+    }
+
+    fn deadline(&self) -> Option<Timestamp> {
+        self.windows.deadline().filter(|_| self.wall_clock)
+    }
+}

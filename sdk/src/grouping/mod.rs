@@ -1,0 +1,75 @@
+//! Grouping by key and window, in two operators with a shuffle between them.
+//!
+//! ```text
+//! router:   thin the marks -> pre-combine -> scatter by key group
+//!                                               | elements, partials, marks
+//! grouper:  slices -> windows (the pane machine) -> panes, too-late elements
+//! ```
+//!
+//! The fast paths (`thin`, `precombine`, `slices`) sit in front of the pane machine and never show in the
+//! panes. The `direct` runner takes none of them and runs `audit` instead.
+
+mod audit;
+mod grouper;
+mod precombine;
+mod router;
+mod slices;
+mod thin;
+mod windows;
+
+use std::sync::Arc;
+
+use crate::codec;
+use crate::combine::CombineFn;
+use crate::combine::retained::Retained;
+use crate::element::{Data, Key};
+use crate::graph::{Factory, Setup};
+use crate::trigger::Trigger;
+use crate::window::{Grid, PaneTime, Strategy};
+use grouper::Grouper;
+use router::Router;
+
+/// On-time values of one key, combined ahead of the shuffle. Its batch's window column holds their slice.
+struct Partial<K, A>(K, A);
+
+/// The router and the grouper of one grouping.
+///
+/// The global window of a bounded input has a pane for the key `seed`, even if no element has that key.
+pub(crate) fn factories<K: Key, V: Data, C: CombineFn<V>>(
+    combiner: C,
+    seed: Option<fn() -> K>,
+) -> [Factory; 2] {
+    let combiner = Arc::new(combiner);
+    let shared = Arc::clone(&combiner);
+    let router: Factory = Arc::new(move |setup| Ok(Box::new(Router::<K, V, C>::new(setup, &shared))));
+    let grouper: Factory = Arc::new(move |setup| {
+        let input = setup.input;
+        let mut seed = seed.filter(|_| input.bounded && input.strategy.window.is_global()).map(|seed| seed());
+        if let Some(key) = &seed
+            && codec::owner(codec::key_group(key)?, setup.instance.count) != setup.instance.index
+        {
+            seed = None;
+        }
+        Ok(if input.has_retractions() && (setup.instance.tuning.checked || !combiner.has_inverse()) {
+            Box::new(Grouper::<K, V, _>::new(setup, Arc::new(Retained(Arc::clone(&combiner))), seed)?)
+        } else {
+            Box::new(Grouper::<K, V, C>::new(setup, Arc::clone(&combiner), seed)?)
+        })
+    });
+    [router, grouper]
+}
+
+/// The settings as they apply: a bounded input ignores its trigger.
+fn effective_strategy(setup: &Setup<'_>) -> Strategy {
+    let strategy = setup.input.strategy.clone();
+    if setup.input.bounded { Strategy { trigger: Trigger::Default, ..strategy } } else { strategy }
+}
+
+/// The grid of the windows, if the watermark matters only as it crosses one of their ends or expiries.
+fn fast_grid(setup: &Setup<'_>) -> Option<Grid> {
+    let strategy = &setup.input.strategy;
+    let fast = !setup.instance.tuning.checked
+        && strategy.timestamp == PaneTime::End
+        && !strategy.window.is_merging();
+    strategy.window.grid().filter(|_| fast)
+}

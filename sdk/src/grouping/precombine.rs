@@ -1,0 +1,178 @@
+//! Combines on-time elements by key and slice before they are shuffled.
+//!
+//! It applies where no pane can fire before the watermark passes its window, so nobody can tell when
+//! an on-time element was added. A slice's partials leave ahead of the mark that completes the slice. The
+//! receiver's watermark is never ahead of the sender's, so they are on time there too.
+
+use std::hash::BuildHasher;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+
+use super::Partial;
+use crate::batch::{Batch, Cursor, Mark};
+use crate::combine::CombineFn;
+use crate::element::{Data, Key};
+use crate::time::Timestamp;
+use crate::window::{Grid, Interval};
+
+/// The most partials that are held. Beyond it all are sent, so memory does not grow with the keys.
+const MAX_PARTIALS: usize = 1 << 19;
+/// How many elements pass between two checks of whether combining pays.
+const TRIAL: usize = 1 << 18;
+/// For how many trials' worth of elements it then stands aside, if it does not.
+const REST: usize = 16;
+
+type Partials<K, A> = HashTable<Partial<K, A>>;
+
+pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
+    combiner: Arc<C>,
+    grid: Grid,
+    watermark: Timestamp,
+    slices: Vec<(Interval, Partials<K, C::Accumulator>)>,
+    /// Where in `slices` the slice with each start is.
+    positions: HashMap<Timestamp, usize>,
+    /// An emptied table, kept for its capacity.
+    spare: Partials<K, C::Accumulator>,
+    earliest_end: Timestamp,
+    held: usize,
+    hasher: RandomState,
+    hashes: Vec<u64>,
+    /// The elements seen and the partials created in this trial.
+    trial: (usize, usize),
+    /// How many more elements to let through untouched.
+    resting: usize,
+    values: PhantomData<fn(V)>,
+}
+
+impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
+    pub(super) fn new(combiner: Arc<C>, grid: Grid) -> Self {
+        Self {
+            combiner,
+            grid,
+            watermark: Timestamp::MIN,
+            slices: Vec::new(),
+            positions: HashMap::default(),
+            spare: HashTable::new(),
+            earliest_end: Timestamp::MAX,
+            held: 0,
+            hasher: RandomState::default(),
+            hashes: Vec::new(),
+            trial: (0, 0),
+            resting: 0,
+            values: PhantomData,
+        }
+    }
+
+    /// Takes the on-time elements out of a batch, and returns the rest with the marks. Whatever
+    /// [`Self::release`] then gives must be sent first.
+    pub(super) fn absorb(&mut self, batch: Batch<(K, V)>) -> Batch<(K, V)> {
+        if self.resting > 0 || (!batch.columns.windows.is_empty() && !self.grid.tumbles()) {
+            self.resting = self.resting.saturating_sub(batch.values.len());
+            batch.columns.marks.iter().for_each(|&(_, mark)| self.pass(mark));
+            return batch;
+        }
+        let (count, held) = (batch.values.len(), self.held);
+        self.hashes.clear();
+        self.hashes.extend(batch.values.iter().map(|(key, _)| self.hasher.hash_one(key)));
+
+        let (mut input, mut values, mut rows) = (Cursor::from(batch), Vec::new(), Vec::new());
+        loop {
+            self.absorb_run(&mut input, |row, element| {
+                rows.push(row as u32);
+                values.push(element);
+            });
+            let Some(mark) = input.take_mark() else { break };
+            self.pass(mark);
+        }
+        self.review(count, self.held - held);
+        Batch { values, columns: input.columns.select(&rows) }
+    }
+
+    fn pass(&mut self, mark: Mark) {
+        if let Mark::Watermark(time) = mark {
+            self.watermark = self.watermark.max(time);
+        }
+    }
+
+    fn absorb_run(&mut self, input: &mut Cursor<(K, V)>, mut behind: impl FnMut(usize, (K, V))) {
+        let (mut slice, mut position) = (Interval::new(Timestamp::MAX, Timestamp::MAX), 0);
+        for (row, (key, value)) in input.run().zip(&mut input.values) {
+            // An element that has its window already may have been given another time since.
+            let time =
+                input.columns.windows.get(row).map_or_else(|| input.columns.time(row), |window| window.start);
+            if !slice.contains(time) {
+                let next = self.grid.slice_of(time);
+                if next.end <= self.watermark || time == Timestamp::MAX {
+                    behind(row, (key, value));
+                    continue;
+                }
+                (slice, position) = (next, self.position_of(next));
+            }
+            let (partials, hash) = (&mut self.slices[position].1, self.hashes[row]);
+            if let Some(partial) = partials.find_mut(hash, |partial| partial.0 == key) {
+                self.combiner.add_owned(&mut partial.1, value);
+            } else {
+                let mut accumulator = self.combiner.empty();
+                self.combiner.add_owned(&mut accumulator, value);
+                partials.insert_unique(hash, Partial(key, accumulator), |partial| {
+                    self.hasher.hash_one(&partial.0)
+                });
+                self.held += 1;
+            }
+        }
+    }
+
+    #[inline]
+    fn position_of(&mut self, slice: Interval) -> usize {
+        *self.positions.entry(slice.start).or_insert_with(|| {
+            self.earliest_end = self.earliest_end.min(slice.end);
+            self.slices.push((slice, std::mem::take(&mut self.spare)));
+            self.slices.len() - 1
+        })
+    }
+
+    /// Stands aside if nearly every element made a partial of its own. Overlapping windows gain from
+    /// slices even then.
+    fn review(&mut self, seen: usize, created: usize) {
+        self.trial = (self.trial.0 + seen, self.trial.1 + created);
+        if self.trial.0 >= TRIAL {
+            let (seen, created) = std::mem::take(&mut self.trial);
+            if created > seen / 4 * 3 && self.grid.tumbles() {
+                self.resting = REST * TRIAL;
+            }
+        }
+    }
+
+    /// Hands over the partials that are due, in batches of at most `size`.
+    pub(super) fn release(&mut self, size: usize) -> Vec<Batch<Partial<K, C::Accumulator>>> {
+        let until = if self.held > MAX_PARTIALS { Timestamp::MAX } else { self.watermark };
+        let (mut batches, mut batch) = (Vec::new(), Batch::default());
+        if until < self.earliest_end {
+            return batches;
+        }
+        for (slice, mut partials) in self.slices.extract_if(.., |(slice, _)| slice.end <= until) {
+            let count = partials.len();
+            self.held -= count;
+            for partial in partials.drain() {
+                batch.values.push(partial);
+                batch.columns.windows.push(slice);
+                if batch.values.len() == size {
+                    batches.push(std::mem::take(&mut batch));
+                }
+            }
+            // Draining costs a table's capacity, so only one that was well used is worth keeping.
+            if count * 4 >= partials.capacity() {
+                self.spare = partials;
+            }
+        }
+        batches.push(batch);
+        self.positions =
+            self.slices.iter().enumerate().map(|(position, (slice, _))| (slice.start, position)).collect();
+        self.earliest_end = self.slices.iter().map(|(slice, _)| slice.end).min().unwrap_or(Timestamp::MAX);
+        batches
+    }
+}

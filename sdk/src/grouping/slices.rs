@@ -1,0 +1,65 @@
+//! Keeps partials of overlapping windows once, by slice, and assembles each window as it becomes past.
+
+use crate::combine::CombineFn;
+use crate::element::Key;
+use crate::state::Windowed;
+use crate::time::Timestamp;
+use crate::window::{Grid, Interval};
+
+/// A key wakes at the end of the next window that has one of its slices.
+pub(super) struct Slices<K, A> {
+    grid: Grid,
+    pub(super) state: Windowed<K, A>,
+}
+
+impl<K: Key, A: Clone> Slices<K, A> {
+    pub(super) fn new(grid: Grid) -> Self {
+        Self { grid, state: Windowed::default() }
+    }
+
+    /// Adds a partial, all of whose windows lie ahead of the watermark.
+    pub(super) fn add<V>(
+        &mut self,
+        combiner: &impl CombineFn<V, Accumulator = A>,
+        key: &K,
+        slice: Interval,
+        partial: A,
+    ) {
+        let first = self.grid.next_to_end(slice.start);
+        if !first.contains(slice.start) {
+            return;
+        }
+        let slot = self.state.slot(self.state.table.look_up(key), key);
+        if let Some((_, state)) = self.state.table.get_mut(slot) {
+            match state.windows.get_mut(slice) {
+                Some(accumulator) => combiner.merge(accumulator, partial),
+                None => _ = state.windows.insert(slice, partial),
+            }
+        }
+        self.state.wake_by(slot, first.end);
+    }
+
+    /// The next window that the current watermark step makes past, with all that its slices hold.
+    pub(super) fn next_past<V>(
+        &mut self,
+        combiner: &impl CombineFn<V, Accumulator = A>,
+    ) -> Option<(K, Interval, A)> {
+        let (slot, key, state) = self.state.visiting()?;
+        let (key, window) = (key.clone(), self.grid.next_to_end(state.wake.plus(-1)));
+        let mut total = combiner.empty();
+        state.windows.visit_until(window.end, |partial| combiner.merge(&mut total, partial.clone()));
+
+        let mut next = self.grid.next_to_end(window.end);
+        while let Some(oldest) = state.windows.first() {
+            if oldest.start >= next.start && window.end != Timestamp::MAX {
+                if oldest.start >= next.end {
+                    next = self.grid.next_to_end(oldest.start);
+                }
+                break;
+            }
+            state.windows.remove(oldest);
+        }
+        self.state.sleep(slot, next.end);
+        Some((key, window, total))
+    }
+}

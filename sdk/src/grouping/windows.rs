@@ -1,0 +1,233 @@
+//! All the live windows of one grouper: finds or merges each element's window, keeps the timers, and
+//! drives the pane machine when one comes due.
+
+use std::sync::Arc;
+
+use crate::batch::Batch;
+use crate::combine::CombineFn;
+use crate::element::{Data, Key};
+use crate::error::Result;
+use crate::pane::machine::{Arrival, Cell, Clocks, Effects, Fate, PaneMachine};
+use crate::state::{Slot, Timers, WindowMap, Windowed};
+use crate::time::Timestamp;
+use crate::window::{Interval, WindowFn};
+
+pub(super) struct Windows<K, V, C: CombineFn<V>> {
+    pub(super) machine: PaneMachine<C>,
+    pub(super) cells: Windowed<K, Cell<C::Accumulator, C::Output>>,
+    pub(super) now: Clocks,
+    /// The panes fired and not yet sent on.
+    pub(super) panes: Batch<(K, C::Output)>,
+    /// The window function, if windows merge.
+    merging: Option<Arc<dyn WindowFn>>,
+    /// Whether evaluation waits for [`Self::settle`], so that an earlier grouping's firing arrives whole.
+    defers: bool,
+    /// Whether something was added since, and which windows were then ready.
+    is_settled: bool,
+    unsettled: Vec<(Slot, Interval)>,
+    deadlines: Timers<(Slot, Interval)>,
+    /// The windows left to evaluate in the current step, last first.
+    agenda: Vec<(Slot, Interval)>,
+    /// The watermark before the current step. Between steps it is the watermark.
+    before: Timestamp,
+    /// The last window of the key being visited that the current step has made past.
+    visited: Option<Interval>,
+    fx: Effects<C::Output>,
+}
+
+impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
+    pub(super) fn new(machine: PaneMachine<C>, merging: Option<Arc<dyn WindowFn>>, defers: bool) -> Self {
+        Self {
+            machine,
+            cells: Windowed::default(),
+            now: Clocks { watermark: Timestamp::MIN, clock: Timestamp::MIN },
+            panes: Batch::default(),
+            merging,
+            defers,
+            is_settled: true,
+            unsettled: Vec::new(),
+            deadlines: Timers::default(),
+            agenda: Vec::new(),
+            before: Timestamp::MIN,
+            visited: None,
+            fx: Effects::default(),
+        }
+    }
+
+    /// The watermark that later steps may see.
+    pub(super) fn output_watermark(&self) -> Timestamp {
+        self.before.min(self.fx.holds.earliest())
+    }
+
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        self.deadlines.next()
+    }
+
+    /// Adds something to a window that has not expired, after merging, and evaluates the trigger.
+    #[inline]
+    pub(super) fn add(
+        &mut self,
+        slot: Slot,
+        mut window: Interval,
+        arrival: Arrival<V, C::Accumulator>,
+        time: Timestamp,
+    ) -> Result<()> {
+        let (machine, fx) = (&self.machine, &mut self.fx);
+        let now = Clocks { watermark: self.before, ..self.now };
+        let Some((_, state)) = self.cells.table.get_mut(slot) else { return Ok(()) };
+        let merged = match &self.merging {
+            Some(function) => take_over(machine, &**function, &mut state.windows, &mut window, now, fx),
+            None => None,
+        };
+        let (cell, is_new) = match state.windows.get_mut(window) {
+            Some(cell) => (cell, false),
+            None => (
+                state.windows.insert(window, merged.unwrap_or_else(|| Cell::new(machine.combiner.empty()))),
+                true,
+            ),
+        };
+        machine.add(cell, window, (arrival, time), now, fx)?;
+        let ready = machine.is_ready(cell, window, now);
+
+        if is_new {
+            let past = now.watermark >= window.end;
+            self.cells.wake_by(slot, if past { machine.rules.expiry(window) } else { window.end });
+        }
+        while let Some(deadline) = self.fx.deadlines.pop() {
+            self.deadlines.set(deadline, (slot, window));
+        }
+        self.is_settled = !self.defers;
+        match (ready, self.defers) {
+            (true, true) => self.unsettled.push((slot, window)),
+            (true, false) => self.evaluate(slot, window)?,
+            (false, _) => {}
+        }
+        Ok(())
+    }
+
+    /// Takes all that the slices hold for a window that the current watermark step makes past.
+    pub(super) fn add_assembled(&mut self, key: K, window: Interval, total: C::Accumulator) -> Result<()> {
+        if self.cells.table.is_empty() && self.now.watermark >= self.machine.rules.expiry(window) {
+            self.machine.close(Cell::new(total), window, self.before, &mut self.fx)?;
+            emit(&key, &mut self.fx, &mut self.panes);
+            return Ok(());
+        }
+        let slot = self.cells.slot(self.cells.table.look_up(&key), &key);
+        self.add(slot, window, Arrival::Partial(total), window.start)
+    }
+
+    fn evaluate(&mut self, slot: Slot, window: Interval) -> Result<()> {
+        let Some((key, state)) = self.cells.table.get_mut(slot) else { return Ok(()) };
+        let Some(cell) = state.windows.get_mut(window) else { return Ok(()) };
+        let fate = self.machine.evaluate(cell, window, self.before, self.now, &mut self.fx)?;
+        emit(key, &mut self.fx, &mut self.panes);
+        if fate == Fate::Emptied {
+            state.windows.remove(window);
+            if state.windows.first().is_none() {
+                self.cells.table.remove(slot);
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts the windows whose evaluation was deferred on the agenda. Returns whether there were any.
+    pub(super) fn settle(&mut self) -> bool {
+        self.is_settled = true;
+        self.agenda.append(&mut self.unsettled);
+        self.order_agenda();
+        !self.agenda.is_empty()
+    }
+
+    /// Whether no firing of an earlier grouping can be half added.
+    pub(super) fn is_settled(&self) -> bool {
+        self.is_settled
+    }
+
+    /// Begins a clock step.
+    pub(super) fn advance_clock(&mut self, clock: Timestamp) {
+        let old = self.now.clock;
+        self.now.clock = old.max(clock);
+        self.deadlines.advance(clock, &mut self.agenda);
+        self.agenda.retain(|&(slot, window)| {
+            let cell = self.cells.table.get_mut(slot).and_then(|(_, state)| state.windows.get_mut(window));
+            cell.is_some_and(|cell| cell.has_deadline_in(old, clock))
+        });
+        self.order_agenda();
+    }
+
+    /// A window is evaluated at most once in a step.
+    fn order_agenda(&mut self) {
+        self.agenda.sort_unstable_by(|a, b| b.cmp(a));
+        self.agenda.dedup();
+    }
+
+    /// Evaluates the next window on the agenda. Returns false if there is none.
+    pub(super) fn evaluate_next(&mut self) -> Result<bool> {
+        let Some((slot, window)) = self.agenda.pop() else { return Ok(false) };
+        self.evaluate(slot, window).map(|()| true)
+    }
+
+    /// Deals with the next window that the current watermark step makes past or expired. Returns false,
+    /// and ends the step, if there is none.
+    pub(super) fn visit_next(&mut self) -> Result<bool> {
+        let (rules, watermark) = (&self.machine.rules, self.now.watermark);
+        let Some((slot, key, state)) = self.cells.visiting() else {
+            (self.before, self.is_settled) = (watermark, true);
+            return Ok(false);
+        };
+        let first = state.windows.first();
+        if let Some(window) = first.filter(|&window| watermark >= rules.expiry(window))
+            && let Some(cell) = state.windows.remove(window)
+        {
+            self.machine.close(cell, window, self.before, &mut self.fx)?;
+            emit(key, &mut self.fx, &mut self.panes);
+            return Ok(true);
+        }
+        match state.windows.after(self.visited.take().unwrap_or(Interval::new(Timestamp::MAX, self.before))) {
+            Some(window) if watermark >= window.end => {
+                self.evaluate(slot, window)?;
+                self.visited = self.cells.table.get(slot).map(|_| window);
+            }
+            ahead => {
+                let wakes = [ahead.map(|window| window.end), first.map(|window| rules.expiry(window))];
+                self.cells.sleep(slot, wakes.into_iter().flatten().min().unwrap_or(Timestamp::MAX));
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// Grows `window` over the live windows that it merges with, takes them out, and returns their content.
+/// If it merely falls within one of them, it becomes that one, which stays.
+#[inline]
+fn take_over<V, C: CombineFn<V>>(
+    machine: &PaneMachine<C>,
+    function: &dyn WindowFn,
+    live: &mut WindowMap<Cell<C::Accumulator, C::Output>>,
+    window: &mut Interval,
+    now: Clocks,
+    fx: &mut Effects<C::Output>,
+) -> Option<Cell<C::Accumulator, C::Output>> {
+    let mut content = None;
+    loop {
+        let neighbours = live.around(*window);
+        let same = neighbours[1].filter(|other| other == window);
+        let merges = |&other: &Interval| function.should_merge(other, *window);
+        let Some(other) = same.or_else(|| neighbours.into_iter().flatten().find(merges)) else { break };
+        *window = window.span(other);
+        if content.is_none() && *window == other {
+            return None;
+        }
+        match (&mut content, live.remove(other)) {
+            (Some(content), Some(cell)) => machine.merge(content, cell, fx),
+            (content, cell) => *content = cell,
+        }
+    }
+    machine.merged(content.as_mut()?, *window, now, fx);
+    content
+}
+
+#[inline]
+fn emit<K: Clone, O>(key: &K, fx: &mut Effects<O>, panes: &mut Batch<(K, O)>) {
+    fx.panes.drain(..).for_each(|pane| pane.map(|value| (key.clone(), value)).append_to(panes));
+}

@@ -1,0 +1,137 @@
+//! The interface between a step's code and whatever runs it.
+//!
+//! An operator is typed inside and object-safe outside, so its cost of erasure is one virtual call
+//! and one checked downcast for each batch. It has no clock, thread or channel. Its calls follow
+//! this grammar, where a call that does not answer [`Flow::Ready`] is followed by `resume`:
+//!
+//! ```text
+//! open (push resume* | resume)* (finish | abandon)
+//! ```
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::Waker;
+use std::time::Duration;
+
+use crate::batch::AnyBatch;
+use crate::error::Result;
+use crate::time::Timestamp;
+
+/// What an operator needs next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    /// It has dealt with all its input. For a source: it has ended.
+    Ready,
+    /// It has more to emit, once what it has emitted is out of the way.
+    More,
+    /// It can go on when the context's waker is woken, or at its deadline.
+    Pending,
+}
+
+/// One running instance of a step.
+pub trait Operator: Send {
+    /// Runs before anything else, on the thread pool.
+    fn open(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes a batch on a numbered input.
+    fn push(&mut self, input: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow>;
+
+    /// Carries on from where the last call stopped. A source is driven by this call alone.
+    fn resume(&mut self, _cx: &mut Context<'_>) -> Result<Flow> {
+        Ok(Flow::Ready)
+    }
+
+    /// The earliest processing time at which it has something to do.
+    fn deadline(&self) -> Option<Timestamp> {
+        None
+    }
+
+    /// Every input has ended, after a watermark of [`Timestamp::MAX`].
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The job has failed or been stopped, after `open` succeeded and before `finish`.
+    fn abandon(&mut self) {}
+}
+
+/// What an operator is lent during a call.
+pub struct Context<'a> {
+    /// The wall-clock time.
+    pub now: Timestamp,
+    /// To wake after answering [`Flow::Pending`].
+    pub waker: &'a Waker,
+    /// Whether sources should end now, as if their input had.
+    pub draining: bool,
+    /// The batches emitted so far, each with the number of its output.
+    pub emitted: &'a mut Vec<(usize, AnyBatch)>,
+}
+
+impl Context<'_> {
+    /// Sends a batch to a numbered output, unless it is blank.
+    pub fn emit(&mut self, output: usize, batch: impl Into<AnyBatch>) {
+        let batch = batch.into();
+        if !batch.is_blank() {
+            self.emitted.push((output, batch));
+        }
+    }
+}
+
+/// How a runner wants operators to behave. None of it shows in the panes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tuning {
+    /// The number of elements at which a batch is cut.
+    pub batch_size: usize,
+    /// How long a source holds a batch that is not full, in the hope of more input.
+    pub linger: Duration,
+    /// Takes no fast path, and checks the user's keys, values and combiners as it goes.
+    pub checked: bool,
+}
+
+/// Running totals of one step, over all its instances.
+#[derive(Debug, Default)]
+pub struct Counters {
+    /// Elements taken in.
+    pub received: Counter,
+    /// Elements sent on through the first output.
+    pub emitted: Counter,
+    /// Elements dropped as too late, once for each window that they missed.
+    pub dropped: Counter,
+    /// Elements kept in a merging window although they may have missed one that had expired.
+    pub stragglers: Counter,
+    /// Input records sent to a rejects output.
+    pub rejected: Counter,
+}
+
+/// A total that several threads add to.
+#[derive(Debug, Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    /// Adds to the total.
+    pub fn add(&self, count: usize) {
+        if count > 0 {
+            self.0.fetch_add(count as u64, Ordering::Relaxed);
+        }
+    }
+
+    /// The total so far.
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// Which instance of a step to build.
+#[derive(Clone, Debug)]
+pub struct Instance {
+    /// Its number, from 0.
+    pub index: usize,
+    /// How many there are. For a router: how many instances it sends to.
+    pub count: usize,
+    /// The runner's wishes.
+    pub tuning: Tuning,
+    /// Where the step counts.
+    pub counters: Arc<Counters>,
+}

@@ -1,0 +1,58 @@
+//! The handle on a graph under construction.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::error::Result;
+use crate::graph::Graph;
+use crate::graph::draft::Draft;
+
+/// A graph of steps from sources to sinks.
+///
+/// Building it does no work and returns no errors. Running it first reports every reason to refuse it,
+/// each with the line that added the step. Clones are handles on the same graph.
+///
+/// ```
+/// # use panewise::prelude::*;
+/// let pipeline = Pipeline::new();
+/// let total = pipeline.create(1..=100).sum_globally().collect();
+/// pipeline.run(&RunOptions::default())?;
+/// assert_eq!(total.take(), [5050]);
+/// # Ok::<(), BoxError>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct Pipeline(Arc<Mutex<Draft>>);
+
+impl Pipeline {
+    /// A pipeline without steps.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Validates the pipeline as it stands, and returns it as a runner sees it.
+    pub fn graph(&self) -> Result<Graph> {
+        self.draft().finish()
+    }
+
+    pub(crate) fn draft(&self) -> MutexGuard<'_, Draft> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Nests the steps that are added under `name`, for as long as the result lives.
+    #[track_caller]
+    pub(crate) fn nest(&self, name: &str) -> Nesting {
+        self.draft().enter(name);
+        Nesting(self.clone())
+    }
+}
+
+pub(crate) struct Nesting(Pipeline);
+
+impl Drop for Nesting {
+    fn drop(&mut self) {
+        self.0.draft().leave();
+    }
+}

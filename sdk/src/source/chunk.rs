@@ -1,0 +1,86 @@
+//! What a reader fills.
+
+use std::task::Waker;
+
+use super::Reject;
+use crate::batch::{Batch, Mark};
+use crate::error::{Error, ErrorKind, Result};
+use crate::time::Timestamp;
+
+/// Takes a [`Reader`](super::Reader)'s elements, and the watermark and clock steps between them.
+///
+/// A source that has event times adds elements with the `_at` methods, and any other without.
+pub struct Chunk<'a, T> {
+    pub(super) batch: &'a mut Batch<T>,
+    /// `None` if a bad record fails the job.
+    pub(super) rejects: Option<&'a mut Vec<Reject>>,
+    /// The length that the batch should not exceed.
+    pub(super) limit: usize,
+    pub(super) waker: &'a Waker,
+    pub(super) now: Timestamp,
+}
+
+impl<T> Chunk<'_, T> {
+    /// How many more elements it should be given.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.limit.saturating_sub(self.batch.values.len())
+    }
+
+    /// Adds an element without an event time.
+    #[inline]
+    pub fn push(&mut self, value: T) {
+        self.batch.values.push(value);
+    }
+
+    /// Adds elements without event times.
+    pub fn extend(&mut self, values: impl IntoIterator<Item = T>) {
+        self.batch.values.extend(values);
+    }
+
+    /// Adds an element with its event time.
+    #[inline]
+    pub fn push_at(&mut self, value: T, time: Timestamp) {
+        self.batch.values.push(value);
+        self.batch.columns.times.push(time);
+    }
+
+    /// Adds elements with their event times.
+    pub fn extend_at(&mut self, elements: impl IntoIterator<Item = (T, Timestamp)>) {
+        let mut columns =
+            (std::mem::take(&mut self.batch.values), std::mem::take(&mut self.batch.columns.times));
+        columns.extend(elements);
+        (self.batch.values, self.batch.columns.times) = columns;
+    }
+
+    /// Raises the split's watermark, after the elements so far. A lower value does nothing.
+    pub fn watermark(&mut self, time: Timestamp) {
+        self.batch.mark(Mark::Watermark(time));
+    }
+
+    /// Raises the clock of a source whose clock is [recorded](super::Clock::Recorded).
+    pub fn clock(&mut self, time: Timestamp) {
+        self.batch.mark(Mark::Clock(time));
+    }
+
+    /// Reports a record that could not be decoded. Pass the error on: it means that nobody wants rejects.
+    pub fn reject(&mut self, reject: Reject) -> Result<()> {
+        let Some(rejects) = &mut self.rejects else {
+            return Err(Error::new(ErrorKind::BadRecord, reject).help(
+                "correct the record, or read with `read_with_rejects` to set bad records aside and go on",
+            ));
+        };
+        rejects.push(reject);
+        Ok(())
+    }
+
+    /// What to wake when there is more, after answering [`Read::Pending`](super::Read::Pending).
+    pub fn waker(&self) -> &Waker {
+        self.waker
+    }
+
+    /// The wall-clock time.
+    pub fn now(&self) -> Timestamp {
+        self.now
+    }
+}

@@ -1,0 +1,129 @@
+//! Sources that the host program feeds: iterators and `futures` streams.
+
+use std::pin::Pin;
+use std::sync::{Mutex, PoisonError};
+use std::task::{Context, Poll};
+
+use futures::Stream;
+
+use super::{Chunk, Read, Reader, Source, SourceInfo, SplitRequest, Watermark};
+use crate::element::Element;
+use crate::error::{Error, Result};
+
+/// Holds an input that can be read only once.
+#[derive(Debug)]
+pub struct TakeOnce<T>(Mutex<Option<T>>);
+
+impl<T> TakeOnce<T> {
+    /// Holds `input`.
+    pub fn new(input: T) -> Self {
+        Self(Mutex::new(Some(input)))
+    }
+
+    /// The input, or an error that says that it has been read.
+    pub fn take(&self) -> Result<T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take().ok_or_else(|| {
+            Error::failed("its input was used up by an earlier run").help("build a new pipeline for each run")
+        })
+    }
+}
+
+/// The items of an iterator, as a bounded input. It is pulled a batch at a time, so an iterator that
+/// waits for its items belongs in `LiveIter`.
+#[derive(Debug)]
+pub struct FromIter<I>(TakeOnce<I>);
+
+impl<I: Iterator> FromIter<I> {
+    /// A source of these items.
+    pub fn new(items: impl IntoIterator<IntoIter = I>) -> Self {
+        Self(TakeOnce::new(items.into_iter()))
+    }
+}
+
+impl<I: Iterator<Item: Element> + Send + 'static> Source for FromIter<I> {
+    type Item = I::Item;
+    type Split = ();
+
+    fn info(&self) -> SourceInfo {
+        SourceInfo::bounded()
+    }
+
+    fn splits(&self, _: SplitRequest) -> Result<Vec<()>> {
+        Ok(vec![()])
+    }
+
+    fn open(&self, (): ()) -> Result<Box<dyn Reader<I::Item>>> {
+        Ok(Box::new(IterReader(self.0.take()?)))
+    }
+}
+
+struct IterReader<I>(I);
+
+impl<I: Iterator + Send> Reader<I::Item> for IterReader<I> {
+    fn read(&mut self, chunk: &mut Chunk<'_, I::Item>) -> Result<Read> {
+        let room = chunk.room();
+        chunk.extend(self.0.by_ref().take(room));
+        Ok(if chunk.room() > 0 { Read::Done } else { Read::More })
+    }
+}
+
+/// The items of a [`Stream`], as an unbounded input. It is polled within a tokio runtime, and only as fast
+/// as the job takes its items.
+///
+/// ```
+/// # use panewise::prelude::*;
+/// let (sender, readings) = futures::channel::mpsc::unbounded();
+/// let pipeline = Pipeline::new();
+/// let counts = pipeline
+///     .read(FromStream::new(readings).event_time(|&time| time).watermark_lag(secs(5)))
+///     .window_into(Window::fixed(mins(1)).too_late(TooLate::Drop))
+///     .count_globally()
+///     .collect();
+/// let job = pipeline.spawn(&RunOptions::default())?;
+/// sender.unbounded_send(at("12:00:10"))?;
+/// drop(sender);
+/// job.wait()?;
+/// assert_eq!(counts.take(), [1]);
+/// # Ok::<(), BoxError>(())
+/// ```
+#[derive(Debug)]
+pub struct FromStream<S>(TakeOnce<S>);
+
+impl<S: Stream> FromStream<S> {
+    /// A source of this stream's items.
+    pub fn new(stream: S) -> Self {
+        Self(TakeOnce::new(stream))
+    }
+}
+
+impl<S: Stream<Item: Element> + Send + 'static> Source for FromStream<S> {
+    type Item = S::Item;
+    type Split = ();
+
+    fn info(&self) -> SourceInfo {
+        SourceInfo::unbounded(Watermark::None)
+    }
+
+    fn splits(&self, _: SplitRequest) -> Result<Vec<()>> {
+        Ok(vec![()])
+    }
+
+    fn open(&self, (): ()) -> Result<Box<dyn Reader<S::Item>>> {
+        Ok(Box::new(StreamReader(Box::pin(self.0.take()?))))
+    }
+}
+
+struct StreamReader<S>(Pin<Box<S>>);
+
+impl<S: Stream + Send> Reader<S::Item> for StreamReader<S> {
+    fn read(&mut self, chunk: &mut Chunk<'_, S::Item>) -> Result<Read> {
+        while chunk.room() > 0 {
+            match self.0.as_mut().poll_next(&mut Context::from_waker(chunk.waker)) {
+                Poll::Ready(Some(item)) => chunk.push(item),
+                Poll::Ready(None) => return Ok(Read::Done),
+                Poll::Pending => return Ok(Read::Pending),
+            }
+        }
+        Ok(Read::More)
+    }
+}

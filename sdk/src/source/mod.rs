@@ -1,0 +1,232 @@
+//! Where elements come from.
+//!
+//! A [`Source`] divides its input into splits, which are data, and opens a [`Reader`] on each. A split's
+//! watermark must be a function of that split's data, so that a replay gives the same panes.
+
+mod chunk;
+mod memory;
+mod operator;
+mod test_stream;
+mod timed;
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::collection::PCollection;
+use crate::element::{Data, Element};
+use crate::error::Result;
+use crate::graph::{Body, Factory, Kind};
+use crate::pipeline::Pipeline;
+use crate::time::Timestamp;
+
+pub use chunk::Chunk;
+pub use memory::{FromIter, FromStream, TakeOnce};
+pub use test_stream::{ScriptStep, TestStream, at};
+pub use timed::{SourceExt, Timed};
+
+/// An input of a pipeline.
+///
+/// ```
+/// use panewise::prelude::*;
+/// use panewise::source::{Chunk, Read, Reader, Source, SourceInfo, SplitRequest};
+/// use std::ops::Range;
+///
+/// /// The numbers below a limit, counted in parallel.
+/// struct Below(u64);
+/// struct Counting(Range<u64>);
+///
+/// impl Source for Below {
+///     type Item = u64;
+///     type Split = Range<u64>;
+///
+///     fn info(&self) -> SourceInfo {
+///         SourceInfo::bounded()
+///     }
+///
+///     fn splits(&self, request: SplitRequest) -> panewise::Result<Vec<Range<u64>>> {
+///         let parts = if request.ordered { 1 } else { request.parallelism as u64 };
+///         Ok((0..parts).map(|part| self.0 * part / parts..self.0 * (part + 1) / parts).collect())
+///     }
+///
+///     fn open(&self, split: Range<u64>) -> panewise::Result<Box<dyn Reader<u64>>> {
+///         Ok(Box::new(Counting(split)))
+///     }
+/// }
+///
+/// impl Reader<u64> for Counting {
+///     fn read(&mut self, chunk: &mut Chunk<'_, u64>) -> panewise::Result<Read> {
+///         let room = chunk.room();
+///         chunk.extend(self.0.by_ref().take(room));
+///         Ok(if self.0.is_empty() { Read::Done } else { Read::More })
+///     }
+/// }
+///
+/// let pipeline = Pipeline::new();
+/// let count = pipeline.read(Below(10_000)).count_globally().collect();
+/// pipeline.run(&RunOptions::default())?;
+/// assert_eq!(count.take(), [10_000]);
+/// # Ok::<(), BoxError>(())
+/// ```
+pub trait Source: Send + Sync + 'static {
+    /// The elements that it gives.
+    type Item: Element;
+    /// A part of the input that can be read by itself.
+    type Split: Data + Sync;
+
+    /// What sort of input it is.
+    fn info(&self) -> SourceInfo;
+
+    /// Divides the input. It runs before the job starts, so it is the place to fail for a missing input.
+    fn splits(&self, request: SplitRequest) -> Result<Vec<Self::Split>>;
+
+    /// Starts to read one split.
+    fn open(&self, split: Self::Split) -> Result<Box<dyn Reader<Self::Item>>>;
+}
+
+/// Reads one split.
+pub trait Reader<T>: Send {
+    /// Adds what is at hand to `chunk`, within its [room](Chunk::room). It should not block for long.
+    fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read>;
+
+    /// The job is being drained. A reader that holds input which cannot be read again stops fetching more,
+    /// and returns true to be read on until it is [`Read::Done`].
+    fn drain(&mut self) -> bool {
+        false
+    }
+}
+
+/// How a [`Reader`] goes on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Read {
+    /// There may be more at once.
+    More,
+    /// There is nothing until it wakes the chunk's [waker](Chunk::waker).
+    Pending,
+    /// There is nothing until then, or until this wall-clock time.
+    PendingUntil(Timestamp),
+    /// The split has ended.
+    Done,
+}
+
+/// How a source is asked to divide itself.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct SplitRequest {
+    /// How many workers there are. The splits of a stream whose watermark is an estimate must not depend on it.
+    pub parallelism: usize,
+    /// Whether the splits will be read one after another, as the recording of a stream.
+    pub ordered: bool,
+}
+
+/// What the planner needs to know about a source.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SourceInfo {
+    /// Whether it ends by itself, and is to be processed as a batch.
+    pub bounded: bool,
+    /// Whether its elements have event times.
+    pub timed: bool,
+    /// How far its watermark can be trusted.
+    pub watermark: Watermark,
+    /// Where processing time comes from.
+    pub clock: Clock,
+}
+
+impl SourceInfo {
+    /// A finite input without event times.
+    pub fn bounded() -> Self {
+        Self { bounded: true, ..Self::unbounded(Watermark::None) }
+    }
+
+    /// A stream on the wall clock. If it has a watermark, its elements have event times.
+    pub fn unbounded(watermark: Watermark) -> Self {
+        Self { bounded: false, timed: watermark != Watermark::None, watermark, clock: Clock::Wall }
+    }
+}
+
+/// What sort of watermark a stream has, from the weakest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Watermark {
+    /// It does not move until the input ends.
+    #[default]
+    None,
+    /// Elements may come behind it, so a grouping must say what happens to those that are too late.
+    Estimated,
+    /// No element should come behind it. One that is too late fails the job, unless a grouping says otherwise.
+    Exact,
+}
+
+/// Where a stream's processing time comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Clock {
+    /// The machine.
+    Wall,
+    /// The source, through [`Chunk::clock`].
+    Recorded,
+}
+
+/// An input record that could not be decoded.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reject {
+    /// The file, or other input, that it is in.
+    pub input: String,
+    /// The line on which it starts, from 1.
+    pub line: u64,
+    /// The name or number of the column at fault, if that is known.
+    pub column: Option<String>,
+    /// What is wrong with it.
+    pub cause: String,
+    /// The record as it was, with any bytes that are not UTF-8 replaced.
+    pub record: String,
+}
+
+impl fmt::Display for Reject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, line {}", self.input, self.line)?;
+        if let Some(column) = &self.column {
+            write!(f, ", column {column}")?;
+        }
+        write!(f, ": {}", self.cause)
+    }
+}
+
+/// A [`Source`] whose types are erased, as a planner uses it.
+pub trait AnySource: Send + Sync {
+    /// Divides the input among at most `parallelism` instances. Returns how many, and their factory.
+    fn divide(self: Arc<Self>, parallelism: usize) -> Result<(usize, Factory)>;
+
+    /// The body of a step that reshuffles its elements.
+    fn reshuffle(&self) -> Body;
+}
+
+impl Pipeline {
+    #[track_caller]
+    fn add_source<S: Source>(&self, name: &str, source: S, outputs: usize) -> usize {
+        let kind = Kind::Source(source.info());
+        self.draft().add(name, kind, Vec::new(), outputs, Body::Source(Arc::new(source)))
+    }
+
+    /// The elements of a source. A record that cannot be decoded fails the job.
+    #[track_caller]
+    pub fn read<S: Source>(&self, source: S) -> PCollection<S::Item> {
+        PCollection::at(self, self.add_source("read", source, 1), 0)
+    }
+
+    /// The elements of a source, and the records that could not be decoded.
+    #[track_caller]
+    pub fn read_with_rejects<S: Source>(&self, source: S) -> (PCollection<S::Item>, PCollection<Reject>) {
+        let step = self.add_source("read", source, 2);
+        (PCollection::at(self, step, 0), PCollection::at(self, step, 1))
+    }
+
+    /// A bounded collection of an iterator's items, which are pulled as the job runs.
+    #[track_caller]
+    pub fn create<I>(&self, items: I) -> PCollection<I::Item>
+    where
+        I: IntoIterator<Item: Element, IntoIter: Send + 'static>,
+    {
+        PCollection::at(self, self.add_source("create", FromIter::new(items), 1), 0)
+    }
+}

@@ -1,0 +1,203 @@
+//! Gives any source event times, an estimated watermark, a recorded clock and a pace.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Chunk, Clock, Read, Reader, Source, SourceInfo, SplitRequest, Watermark};
+use crate::batch::Mark;
+use crate::error::{Error, Result};
+use crate::time::Timestamp;
+
+/// Appends a time for each of some elements. Erasing it by the slice keeps the user's closure inlined.
+type Times<T> = Arc<dyn Fn(&[T], &mut Vec<Timestamp>) + Send + Sync>;
+
+fn times<T>(time: impl Fn(&T) -> Timestamp + Send + Sync + 'static) -> Times<T> {
+    Arc::new(move |values, times| times.extend(values.iter().map(&time)))
+}
+
+/// Methods of every [`Source`].
+pub trait SourceExt: Source + Sized {
+    /// Takes each element's event time from the element.
+    fn event_time(self, time: impl Fn(&Self::Item) -> Timestamp + Send + Sync + 'static) -> Timed<Self> {
+        let timing = Timing { event_time: times(time), clock: None, lag: None, rate: None };
+        Timed { source: Arc::new(self), timing }
+    }
+}
+
+impl<S: Source> SourceExt for S {}
+
+/// A source whose elements have event times, and which can be turned into a stream with a watermark.
+///
+/// ```
+/// # use panewise::prelude::*;
+/// // Each is (happened, was logged). Replayed, the second comes 20 minutes behind the first.
+/// let log = FromIter::new([(at("12:30"), at("12:31")), (at("12:10"), at("12:32"))]);
+/// let replay = log.event_time(|entry| entry.0).replay(mins(5)).clock(|entry| entry.1);
+///
+/// let pipeline = Pipeline::new();
+/// pipeline.read(replay).window_into(Window::fixed(mins(10)).too_late(TooLate::Drop)).count_globally().discard();
+/// assert_eq!(pipeline.run(&RunOptions::default())?.dropped(), 1);
+/// # Ok::<(), BoxError>(())
+/// ```
+pub struct Timed<S: Source> {
+    source: Arc<S>,
+    timing: Timing<S::Item>,
+}
+
+struct Timing<T> {
+    event_time: Times<T>,
+    clock: Option<Times<T>>,
+    lag: Option<Duration>,
+    rate: Option<f64>,
+}
+
+impl<S: Source> Timed<S> {
+    /// Estimates a stream's watermark: after each element it is the greatest event time so far, less `lag`.
+    /// On a bounded source this is the same as [`replay`](Self::replay).
+    pub fn watermark_lag(mut self, lag: Duration) -> Self {
+        self.timing.lag = Some(lag);
+        self
+    }
+
+    /// Reads a bounded source in order, as the recording of a stream whose watermark trails the greatest
+    /// event time by `lag`. The panes are the same on every runner and at any parallelism.
+    pub fn replay(self, lag: Duration) -> Self {
+        self.watermark_lag(lag)
+    }
+
+    /// Takes a stream's processing time from its elements: each moves the clock, then arrives, then moves
+    /// the watermark. Triggers fire as they did at the time, however fast the replay runs.
+    pub fn clock(mut self, time: impl Fn(&S::Item) -> Timestamp + Send + Sync + 'static) -> Self {
+        self.timing.clock = Some(times(time));
+        self
+    }
+
+    /// Reads at most this many elements a second. A stream with several splits does so from each.
+    pub fn rate(mut self, per_second: f64) -> Self {
+        self.timing.rate = Some(per_second);
+        self
+    }
+
+    /// Whether the inner source's splits are read one after another.
+    fn is_ordered(&self) -> bool {
+        self.source.info().bounded && (self.timing.lag.is_some() || self.timing.rate.is_some())
+    }
+}
+
+impl<S: Source> Source for Timed<S> {
+    type Item = S::Item;
+    type Split = Vec<S::Split>;
+
+    fn info(&self) -> SourceInfo {
+        SourceInfo {
+            bounded: self.source.info().bounded && self.timing.lag.is_none(),
+            timed: true,
+            watermark: if self.timing.lag.is_some() { Watermark::Estimated } else { Watermark::None },
+            clock: if self.timing.clock.is_some() { Clock::Recorded } else { Clock::Wall },
+        }
+    }
+
+    fn splits(&self, request: SplitRequest) -> Result<Vec<Self::Split>> {
+        if let Some(rate) = self.timing.rate.filter(|rate| rate.is_nan() || *rate <= 0.0) {
+            return Err(Error::refused(
+                "invalid",
+                format_args!("a rate of {rate} would never deliver an element"),
+            )
+            .help("state a positive number of elements a second"));
+        }
+        let ordered = request.ordered || self.is_ordered();
+        let splits = self.source.splits(SplitRequest { ordered, ..request })?;
+        Ok(if ordered { vec![splits] } else { splits.into_iter().map(|split| vec![split]).collect() })
+    }
+
+    fn open(&self, splits: Self::Split) -> Result<Box<dyn Reader<S::Item>>> {
+        let Timing { event_time, clock, lag, rate } = &self.timing;
+        Ok(Box::new(TimedReader {
+            source: Arc::clone(&self.source),
+            timing: Timing {
+                event_time: Arc::clone(event_time),
+                clock: clock.clone(),
+                lag: *lag,
+                rate: *rate,
+            },
+            unopened: splits.into(),
+            reader: None,
+            latest: Timestamp::MIN,
+            clock: Timestamp::MIN,
+            pace: None,
+        }))
+    }
+}
+
+struct TimedReader<S: Source> {
+    source: Arc<S>,
+    timing: Timing<S::Item>,
+    unopened: VecDeque<S::Split>,
+    reader: Option<Box<dyn Reader<S::Item>>>,
+    /// The greatest event time so far.
+    latest: Timestamp,
+    clock: Timestamp,
+    /// When reading began, and how many elements it has given since.
+    pace: Option<(Timestamp, usize)>,
+}
+
+impl<S: Source> TimedReader<S> {
+    /// Gives the elements from `first` on their times, and the marks around them.
+    fn stamp(&mut self, chunk: &mut Chunk<'_, S::Item>, first: usize) {
+        let (values, columns) = (&chunk.batch.values[first..], &mut chunk.batch.columns);
+        columns.times.truncate(first);
+        (self.timing.event_time)(values, &mut columns.times);
+        let Some(lag) = self.timing.lag.or(self.timing.clock.as_ref().map(|_| Duration::MAX)) else { return };
+
+        let mut clocks = Vec::new();
+        self.timing.clock.iter().for_each(|clock| clock(values, &mut clocks));
+        for (row, &time) in columns.times.iter().enumerate().skip(first) {
+            if let Some(&clock) = clocks.get(row - first).filter(|&&clock| clock > self.clock) {
+                self.clock = clock;
+                columns.marks.push((row, Mark::Clock(clock)));
+            }
+            if time > self.latest && self.timing.lag.is_some() {
+                self.latest = time;
+                columns.marks.push((row + 1, Mark::Watermark((time - lag).min(Timestamp::END))));
+            }
+        }
+    }
+}
+
+impl<S: Source> Reader<S::Item> for TimedReader<S> {
+    fn read(&mut self, chunk: &mut Chunk<'_, S::Item>) -> Result<Read> {
+        let (first, marks) = (chunk.batch.values.len(), chunk.batch.columns.marks.len());
+        if let Some(rate) = self.timing.rate {
+            let (began, given) = *self.pace.get_or_insert((chunk.now, 0));
+            let elapsed = (chunk.now.as_micros() - began.as_micros()) as f64 / 1e6;
+            let due = ((elapsed * rate) as usize).saturating_add(1).saturating_sub(given);
+            if due == 0 {
+                return Ok(Read::PendingUntil(began.plus((given as f64 / rate * 1e6).ceil() as i64).plus(1)));
+            }
+            chunk.limit = chunk.limit.min(first.saturating_add(due));
+        }
+        let reader = match (&mut self.reader, self.unopened.front()) {
+            (Some(reader), _) => reader,
+            (None, Some(split)) => self.reader.insert(self.source.open(split.clone())?),
+            (None, None) => return Ok(Read::Done),
+        };
+        let read = reader.read(chunk)?;
+        chunk.batch.columns.marks.truncate(marks);
+        self.stamp(chunk, first);
+        if let Some((_, given)) = &mut self.pace {
+            *given += chunk.batch.values.len() - first;
+        }
+        if read == Read::Done {
+            self.unopened.pop_front();
+            self.reader = None;
+        }
+        Ok(if read == Read::Done && !self.unopened.is_empty() { Read::More } else { read })
+    }
+
+    fn drain(&mut self) -> bool {
+        self.unopened.truncate(1);
+        self.timing.rate = None;
+        self.reader.as_mut().is_some_and(|reader| reader.drain())
+    }
+}

@@ -1,0 +1,84 @@
+//! The union of several collections.
+//!
+//! It moves nothing: the steps that follow run beside each input. Only inputs that meet within one stage
+//! need this operator to merge their marks; across stages the next shuffle does that.
+
+use std::sync::Arc;
+
+use crate::batch::{AnyBatch, Mark};
+use crate::collection::PCollection;
+use crate::element::Element;
+use crate::error::{Error, Result};
+use crate::frontier::Frontier;
+use crate::graph::{Body, Kind};
+use crate::operator::{Context, Flow, Operator};
+use crate::pipeline::Pipeline;
+
+struct Flatten {
+    frontier: Frontier,
+    /// How many [`Mark::Settled`] each input has passed. A firing is whole once all have passed its mark.
+    settled: Vec<usize>,
+}
+
+impl Operator for Flatten {
+    fn push(&mut self, input: usize, mut batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
+        if self.settled.len() > 1 {
+            let (end, marks) = (batch.len(), &mut batch.columns.marks);
+            let before = self.settled.iter().copied().min();
+            self.settled[input] += marks.iter().filter(|(_, mark)| *mark == Mark::Settled).count();
+            self.frontier.merge(input, marks);
+            if self.settled.iter().copied().min() > before {
+                marks.insert(marks.partition_point(|&(at, _)| at < end), (end, Mark::Settled));
+            }
+        }
+        cx.emit(0, batch);
+        Ok(Flow::Ready)
+    }
+}
+
+impl Pipeline {
+    /// One collection with the elements of all. Its watermark is the least of theirs.
+    ///
+    /// Before a grouping, any window settings in which they differ must be restated.
+    ///
+    /// ```
+    /// # use panewise::prelude::*;
+    /// # let pipeline = Pipeline::new();
+    /// let parts = [pipeline.create([1, 2]), pipeline.create([3]), pipeline.create([4])];
+    /// let total = pipeline.flatten(parts).sum_globally().collect();
+    /// # pipeline.run(&RunOptions::default()).unwrap();
+    /// assert_eq!(total.take(), [10]);
+    /// ```
+    #[track_caller]
+    pub fn flatten<T: Element>(
+        &self,
+        collections: impl IntoIterator<Item = PCollection<T>>,
+    ) -> PCollection<T> {
+        let (ours, foreign): (Vec<_>, Vec<_>) =
+            collections.into_iter().partition(|other| self.is(&other.pipeline));
+        if ours.is_empty() && foreign.is_empty() {
+            return self.create([]);
+        }
+        let body = Body::Fused(Arc::new(|setup| {
+            Ok(Box::new(Flatten { frontier: Frontier::new(setup.inputs), settled: vec![0; setup.inputs] }))
+        }));
+        let mut draft = self.draft();
+        let step =
+            draft.add("flatten", Kind::Flatten, ours.iter().map(|input| input.port).collect(), 1, body);
+        if !foreign.is_empty() {
+            draft.faults.push((step, || {
+                Error::refused("foreign_collection", "one of its inputs belongs to another pipeline")
+                    .help("build all the collections from the same `Pipeline`")
+            }));
+        }
+        PCollection::at(self, step, 0)
+    }
+}
+
+impl<T: Element> PCollection<T> {
+    /// The elements of both collections. See [`Pipeline::flatten`].
+    #[track_caller]
+    pub fn flatten_with(self, other: Self) -> Self {
+        self.pipeline.clone().flatten([self, other])
+    }
+}

@@ -1,0 +1,17 @@
+//! The methods of [`PCollection`](crate::PCollection), a topic to a file, with their operators.
+
+mod composite;
+mod do_fn;
+mod emitter;
+mod flat_map;
+mod flatten;
+mod group;
+mod map;
+mod panes;
+pub(crate) mod reshuffle;
+mod timestamps;
+mod window_into;
+
+pub use composite::PTransform;
+pub use do_fn::DoFn;
+pub use emitter::{Emitter, Emitters};

@@ -1,0 +1,26 @@
+#![doc = include_str!("../README.md")]
+
+pub use panewise_io as io;
+pub use panewise_runners as runner;
+pub use panewise_sdk::{
+    BoxError, Data, Element, Error, ErrorKind, Key, PCollection, Pipeline, Result, StepLabel, batch, combine,
+    graph, operator, pane, sink, source, time, transforms, trigger, window,
+};
+pub use {chrono, clap, futures, serde, typetag};
+
+/// Everything that a typical job uses.
+pub mod prelude {
+    pub use std::time::Duration;
+
+    pub use panewise_io::{Csv, Jsonl, LiveIter, Text};
+    pub use panewise_runners::{Ending, Run, RunOptions};
+    pub use panewise_sdk::batch::ElementInfo;
+    pub use panewise_sdk::combine::{CombineFn, Group};
+    pub use panewise_sdk::pane::{Pane, Timing};
+    pub use panewise_sdk::source::{FromIter, FromStream, SourceExt, TestStream, at};
+    pub use panewise_sdk::time::{Timestamp, days, hours, millis, mins, secs};
+    pub use panewise_sdk::transforms::{DoFn, Emitter, PTransform};
+    pub use panewise_sdk::trigger::{AfterDelay, AtCount, AtPeriod, AtWatermark, Compose, Never, Trigger};
+    pub use panewise_sdk::window::{Emit, Interval, Mode, PaneTime, TooLate, Window};
+    pub use panewise_sdk::{BoxError, PCollection, Pipeline};
+}
