@@ -60,11 +60,6 @@ impl Task {
         self.reads_source
     }
 
-    /// Whether it has answered [`Turn::Done`].
-    pub fn is_done(&self) -> bool {
-        self.active.is_none()
-    }
-
     /// Works on about one batch. If it is pending, the waker is woken when that is worth trying again.
     pub fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Turn> {
         let Some(active) = &mut self.active else { return Poll::Ready(Turn::Done) };

@@ -16,9 +16,7 @@ struct Direct;
 #[typetag::serde(name = "direct")]
 impl Runner for Direct {
     fn run(&self, execution: Execution) -> Result<()> {
-        rounds::run(execution.into_tasks()?, 1, |tasks, share| {
-            tasks.iter_mut().map(share).fold(false, |a, b| a | b)
-        });
+        rounds::run(execution.into_tasks()?, 1, 1, |work| work(0));
         Ok(())
     }
 

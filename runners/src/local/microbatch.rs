@@ -3,7 +3,6 @@
 use panewise_sdk::operator::Tuning;
 use panewise_sdk::{Error, Result};
 use rayon::ThreadPoolBuilder;
-use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::rounds;
@@ -25,9 +24,9 @@ impl Runner for Microbatch {
             pool.map_err(|error| Error::failed(format_args!("cannot start {workers} workers: {error}")))?;
         let stages = execution.into_tasks()?;
         pool.install(|| {
-            rounds::run(stages, batches, |tasks, share| {
-                tasks.par_iter_mut().with_max_len(1).map(share).reduce(|| false, |a, b| a | b)
-            });
+            rounds::run(stages, workers, batches, |work| {
+                pool.broadcast(|worker| work(worker.index())).contains(&true)
+            })
         });
         Ok(())
     }

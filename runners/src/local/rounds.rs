@@ -1,7 +1,10 @@
-//! Scheduling in rounds: the sources read a share, and then each later stage deals with all that it was sent.
+//! Scheduling in rounds. In each, every worker reads its share of the input and then takes its partition
+//! of each later stage through all that has been sent to it.
+//!
+//! A partition stays with one worker, so that its state stays in one core's cache.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
@@ -25,27 +28,38 @@ impl Wake for Alarm {
 }
 
 /// Runs rounds until every task is done, and sleeps when none can work. A source reads at most `batches`
-/// in a round. `each` applies its second argument to all the tasks of one stage, and says if any worked.
+/// in a round. `round` calls its argument with each worker's number, and says whether any call did work.
 pub(super) fn run(
-    mut stages: Vec<Vec<Task>>,
+    stages: Vec<Vec<Task>>,
+    workers: usize,
     batches: usize,
-    each: impl Fn(&mut [Task], &(dyn Fn(&mut Task) -> bool + Sync)) -> bool,
+    round: impl Fn(&(dyn Fn(usize) -> bool + Sync)) -> bool,
 ) {
+    let mut shares: Vec<_> = (0..workers).map(|_| Vec::new()).collect();
+    for (number, task) in stages.into_iter().flatten().enumerate() {
+        shares[number % workers].push(task);
+    }
+    let shares: Vec<_> = shares.into_iter().map(Mutex::new).collect();
+    let share = |worker: usize| shares[worker].lock().unwrap_or_else(PoisonError::into_inner);
+
     let alarm = Arc::new(Alarm { rung: AtomicBool::new(false), sleeper: thread::current() });
     let waker = Waker::from(Arc::clone(&alarm));
-    let share = |task: &mut Task| {
-        let turns = if task.reads_source() { batches } else { MOST_TURNS };
-        let worked = (0..turns)
-            .take_while(|_| task.poll_turn(&mut Context::from_waker(&waker)) == Poll::Ready(Turn::Worked));
-        worked.count() > 0 || task.is_done()
-    };
-    while !stages.is_empty() {
-        let mut worked = false;
-        stages.retain_mut(|tasks| {
-            worked |= each(tasks, &share);
-            tasks.retain(|task| !task.is_done());
-            !tasks.is_empty()
+    let work = |worker: usize| {
+        let (mut cx, mut worked) = (Context::from_waker(&waker), false);
+        share(worker).retain_mut(|task| {
+            for _ in 0..if task.reads_source() { batches } else { MOST_TURNS } {
+                let Poll::Ready(turn) = task.poll_turn(&mut cx) else { break };
+                worked = true;
+                if turn == Turn::Done {
+                    return false;
+                }
+            }
+            true
         });
+        worked
+    };
+    while (0..workers).any(|worker| !share(worker).is_empty()) {
+        let worked = round(&work);
         while !worked && !alarm.rung.swap(false, SeqCst) {
             thread::park();
         }

@@ -2,6 +2,8 @@
 
 use std::any::type_name;
 
+use serde::{Deserialize, Serialize};
+
 use super::CombineFn;
 use super::exact_sum::ExactSum;
 use crate::element::Data;
@@ -28,33 +30,38 @@ pub trait Number: Data + Copy {
     fn to_f64(total: &Self::Total) -> f64;
 }
 
+/// A sum of integers. An `i128` by itself is aligned to 16 bytes, which would pad every table entry.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[repr(Rust, packed(8))]
+pub struct WideSum(i128);
+
 macro_rules! integers {
     ($($integer:ty)*) => {$(
         impl Number for $integer {
-            type Total = i128;
+            type Total = WideSum;
 
             #[inline]
-            fn add_to(self, total: &mut i128) {
-                *total += self as i128;
+            fn add_to(self, total: &mut WideSum) {
+                total.0 += self as i128;
             }
 
             #[inline]
-            fn take_from(self, total: &mut i128) {
-                *total -= self as i128;
+            fn take_from(self, total: &mut WideSum) {
+                total.0 -= self as i128;
             }
 
             #[inline]
-            fn merge(total: &mut i128, other: i128) {
-                *total += other;
+            fn merge(total: &mut WideSum, other: WideSum) {
+                total.0 += other.0;
             }
 
             #[inline]
-            fn from_total(total: &i128) -> Result<Self, BoxError> {
-                Self::try_from(*total).map_err(|_| overflow(*total, type_name::<Self>()))
+            fn from_total(&WideSum(total): &WideSum) -> Result<Self, BoxError> {
+                Self::try_from(total).map_err(|_| overflow(total, type_name::<Self>()))
             }
 
-            fn to_f64(total: &i128) -> f64 {
-                *total as f64
+            fn to_f64(total: &WideSum) -> f64 {
+                total.0 as f64
             }
         }
     )*};

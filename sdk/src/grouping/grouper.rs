@@ -16,12 +16,9 @@ use crate::graph::Setup;
 use crate::operator::{Context, Counters, Flow, Operator};
 use crate::pane::machine::{Arrival, PaneMachine, Rules};
 use crate::pane::{Pane, Timing};
-use crate::state::Lookup;
+use crate::state::{LOOK_AHEAD, Lookup};
 use crate::time::Timestamp;
 use crate::window::{Grid, Interval, TooLate, WindowFn};
-
-/// How many keys are looked up ahead. Their entries must still be in the cache when they are used.
-const LOOK_AHEAD: usize = 256;
 
 /// What is left of the current step.
 #[derive(Clone, Copy)]
@@ -95,14 +92,18 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     fn add_partials(&mut self, batch: Batch<Partial<K, C::Accumulator>>) -> Result<()> {
         let (windows, mut partials) = (&mut self.windows, Cursor::from(batch));
         while partials.values.len() > 0 {
-            let ahead = partials.values.as_slice().iter().take(LOOK_AHEAD);
-            windows.cells.table.look_up_all(ahead.map(|partial| &partial.0), &mut self.lookups);
+            let keys = partials.values.as_slice().iter().take(LOOK_AHEAD).map(|partial| &partial.0);
+            match &self.slices {
+                Some(slices) => slices.state.table.look_up_all(keys, &mut self.lookups),
+                None => windows.cells.table.look_up_all(keys, &mut self.lookups),
+            }
             let slices = &partials.columns.windows[partials.row()..];
             for ((&lookup, &slice), Partial(key, partial)) in
                 self.lookups.iter().zip(slices).zip(&mut partials.values)
             {
                 if let Some(slices) = &mut self.slices {
-                    slices.add(&*windows.machine.combiner, &key, slice, partial);
+                    let slot = slices.state.slot(lookup, &key);
+                    slices.add(&*windows.machine.combiner, slot, slice, partial);
                 } else {
                     let slot = windows.cells.slot(lookup, &key);
                     windows.add(slot, slice, Arrival::Partial(partial), slice.start)?;

@@ -98,41 +98,83 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
         }
     }
 
-    fn absorb_run(&mut self, input: &mut Cursor<(K, V)>, mut behind: impl FnMut(usize, (K, V))) {
-        let (mut slice, mut position) = (Interval::new(Timestamp::MAX, Timestamp::MAX), 0);
-        for (row, (key, value)) in input.run().zip(&mut input.values) {
-            // An element that has its window already may have been given another time since.
-            let time =
-                input.columns.windows.get(row).map_or_else(|| input.columns.time(row), |window| window.start);
-            if !slice.contains(time) {
-                let next = self.grid.slice_of(time);
-                if next.end <= self.watermark || time == Timestamp::MAX {
-                    behind(row, (key, value));
-                    continue;
-                }
-                (slice, position) = (next, self.position_of(next));
+    /// Absorbs the elements up to the next mark, and hands back those that are not on time.
+    fn absorb_run(&mut self, input: &mut Cursor<(K, V)>, mut pass: impl FnMut(usize, (K, V))) {
+        let (run, columns) = (input.run(), &input.columns);
+        // An element that has its window already may have been given another time since.
+        let time =
+            |row: usize| columns.windows.get(row).map_or_else(|| columns.time(row), |window| window.start);
+        let Some(first) = run.clone().next().map(|row| self.grid.slice_of(time(row))) else { return };
+        let in_one_slice = if columns.windows.is_empty() {
+            columns
+                .times
+                .get(run.clone())
+                .unwrap_or_default()
+                .iter()
+                .fold(true, |all, &time| all & first.contains(time))
+        } else {
+            columns.windows[run.clone()].iter().all(|&window| window == first)
+        };
+
+        if in_one_slice && let Some(position) = self.position_of(first) {
+            let partials = &mut self.slices[position].1;
+            for (&hash, element) in self.hashes[run].iter().zip(&mut input.values) {
+                self.held += usize::from(Self::add(&self.combiner, &self.hasher, partials, hash, element));
             }
-            let (partials, hash) = (&mut self.slices[position].1, self.hashes[row]);
-            if let Some(partial) = partials.find_mut(hash, |partial| partial.0 == key) {
-                self.combiner.add_owned(&mut partial.1, value);
-            } else {
-                let mut accumulator = self.combiner.empty();
-                self.combiner.add_owned(&mut accumulator, value);
-                partials.insert_unique(hash, Partial(key, accumulator), |partial| {
-                    self.hasher.hash_one(&partial.0)
-                });
-                self.held += 1;
+            return;
+        }
+        // Looking each slice up costs less than a branch on whether it is the last one, which is a toss-up.
+        for (row, element) in run.zip(&mut input.values) {
+            match self.position_of(self.grid.slice_of(time(row))) {
+                Some(position) => {
+                    let (partials, hash) = (&mut self.slices[position].1, self.hashes[row]);
+                    self.held +=
+                        usize::from(Self::add(&self.combiner, &self.hasher, partials, hash, element));
+                }
+                None => pass(row, element),
             }
         }
     }
 
-    #[inline]
-    fn position_of(&mut self, slice: Interval) -> usize {
-        *self.positions.entry(slice.start).or_insert_with(|| {
-            self.earliest_end = self.earliest_end.min(slice.end);
-            self.slices.push((slice, std::mem::take(&mut self.spare)));
-            self.slices.len() - 1
-        })
+    /// Adds an element to its partial, and says whether that is new.
+    #[inline(always)]
+    fn add(
+        combiner: &C,
+        hasher: &RandomState,
+        partials: &mut Partials<K, C::Accumulator>,
+        hash: u64,
+        (key, value): (K, V),
+    ) -> bool {
+        if let Some(partial) = partials.find_mut(hash, |partial| partial.0 == key) {
+            combiner.add_owned(&mut partial.1, value);
+            return false;
+        }
+        let mut accumulator = combiner.empty();
+        combiner.add_owned(&mut accumulator, value);
+        partials.insert_unique(hash, Partial(key, accumulator), |partial| hasher.hash_one(&partial.0));
+        true
+    }
+
+    /// Where a slice's partials are, unless its elements have to go through as they are.
+    #[inline(always)]
+    fn position_of(&mut self, slice: Interval) -> Option<usize> {
+        if slice.end <= self.watermark {
+            return None;
+        }
+        self.positions.get(&slice.start).copied().or_else(|| self.open(slice))
+    }
+
+    #[cold]
+    fn open(&mut self, slice: Interval) -> Option<usize> {
+        let is_clipped =
+            slice != Interval::GLOBAL && (slice.start == Timestamp::MIN || slice.end == Timestamp::MAX);
+        if is_clipped || !self.grid.next_to_end(slice.start).contains(slice.start) {
+            return None;
+        }
+        self.earliest_end = self.earliest_end.min(slice.end);
+        self.positions.insert(slice.start, self.slices.len());
+        self.slices.push((slice, std::mem::take(&mut self.spare)));
+        Some(self.slices.len() - 1)
     }
 
     /// Stands aside if nearly every element made a partial of its own. Overlapping windows gain from

@@ -2,7 +2,7 @@
 
 use crate::combine::CombineFn;
 use crate::element::Key;
-use crate::state::Windowed;
+use crate::state::{Slot, Windowed};
 use crate::time::Timestamp;
 use crate::window::{Grid, Interval};
 
@@ -21,22 +21,18 @@ impl<K: Key, A: Clone> Slices<K, A> {
     pub(super) fn add<V>(
         &mut self,
         combiner: &impl CombineFn<V, Accumulator = A>,
-        key: &K,
+        slot: Slot,
         slice: Interval,
         partial: A,
     ) {
-        let first = self.grid.next_to_end(slice.start);
-        if !first.contains(slice.start) {
-            return;
+        let Some((_, state)) = self.state.table.get_mut(slot) else { return };
+        if let Some(accumulator) = state.windows.get_mut(slice) {
+            return combiner.merge(accumulator, partial);
         }
-        let slot = self.state.slot(self.state.table.look_up(key), key);
-        if let Some((_, state)) = self.state.table.get_mut(slot) {
-            match state.windows.get_mut(slice) {
-                Some(accumulator) => combiner.merge(accumulator, partial),
-                None => _ = state.windows.insert(slice, partial),
-            }
+        state.windows.insert(slice, partial);
+        if state.wake > slice.end {
+            self.state.wake_by(slot, self.grid.next_to_end(slice.start).end);
         }
-        self.state.wake_by(slot, first.end);
     }
 
     /// The next window that the current watermark step makes past, with all that its slices hold.

@@ -9,3 +9,6 @@ pub(crate) use table::{Lookup, Slot};
 pub(crate) use timers::Timers;
 pub(crate) use window_map::WindowMap;
 pub(crate) use windowed::Windowed;
+
+/// How many keys are looked up ahead. Their entries must still be in the cache when they are used.
+pub(crate) const LOOK_AHEAD: usize = 256;

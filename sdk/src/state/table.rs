@@ -3,11 +3,17 @@
 //! Entries live in a slab, and a hash index points into it. A [`Slot`] therefore stays valid until its
 //! key is removed, so timers need no copy of the key, and iteration does not depend on the hasher's seed.
 //! Every change passes through `insert`, `get_mut` or `remove`.
+//!
+//! With many keys the cost is cache misses. The index is plain linear probing, and not hashbrown, so that
+//! a pass without branches can read a whole column's buckets and entries ahead and overlap their misses.
 
 use std::hash::{BuildHasher, Hash};
+use std::hint::black_box;
 
 use foldhash::fast::RandomState;
-use hashbrown::HashTable;
+
+/// The number of buckets from which reading ahead pays.
+const BEYOND_CACHE: usize = 1 << 15;
 
 /// Where a key's entry is. A slot is used again once its key has been removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,12 +23,16 @@ pub(crate) struct Slot(u32);
 #[derive(Clone, Copy)]
 pub(crate) struct Lookup {
     hash: u32,
-    slot: Option<Slot>,
+    slot: Slot,
 }
 
+/// The slot of an empty bucket, and of a key that was not found.
+const NONE: Slot = Slot(u32::MAX);
+const EMPTY: Lookup = Lookup { hash: 0, slot: NONE };
+
 pub(crate) struct Table<K, V> {
-    /// Each key's hash is kept here, so that growing the index touches no entry.
-    index: HashTable<(u32, Slot)>,
+    /// A power of two of buckets, at most three eighths of them full.
+    index: Vec<Lookup>,
     entries: Vec<Option<(K, V)>>,
     free: Vec<Slot>,
     hasher: RandomState,
@@ -30,19 +40,8 @@ pub(crate) struct Table<K, V> {
 
 impl<K, V> Default for Table<K, V> {
     fn default() -> Self {
-        Self {
-            index: HashTable::new(),
-            entries: Vec::new(),
-            free: Vec::new(),
-            hasher: RandomState::default(),
-        }
+        Self { index: vec![EMPTY; 8], entries: Vec::new(), free: Vec::new(), hasher: RandomState::default() }
     }
-}
-
-/// hashbrown reads the top and the bottom bits of a hash.
-#[inline]
-fn widen(hash: u32) -> u64 {
-    u64::from(hash) << 32 | u64::from(hash)
 }
 
 impl<K: Hash + Eq, V> Table<K, V> {
@@ -52,9 +51,25 @@ impl<K: Hash + Eq, V> Table<K, V> {
     }
 
     #[inline]
-    fn probe(&self, hash: u32, key: &K) -> Option<Slot> {
-        let holds_key = |&(_, slot): &(u32, Slot)| self.get(slot).is_some_and(|(other, _)| other == key);
-        self.index.find(widen(hash), holds_key).map(|&(_, slot)| slot)
+    fn wrap(&self, bucket: usize) -> usize {
+        bucket & (self.index.len() - 1)
+    }
+
+    /// The first bucket from the home of `hash` on that is empty or is the wanted one.
+    #[inline]
+    fn seek(&self, hash: u32, is_wanted: impl Fn(Lookup) -> bool) -> usize {
+        let mut bucket = self.wrap(hash as usize);
+        while self.index[bucket].slot != NONE && !is_wanted(self.index[bucket]) {
+            bucket = self.wrap(bucket + 1);
+        }
+        bucket
+    }
+
+    #[inline]
+    fn probe(&self, hash: u32, key: &K) -> Slot {
+        let holds_key =
+            |other: Lookup| other.hash == hash && self.get(other.slot).is_some_and(|(k, _)| k == key);
+        self.index[self.seek(hash, holds_key)].slot
     }
 
     #[inline]
@@ -63,33 +78,68 @@ impl<K: Hash + Eq, V> Table<K, V> {
         Lookup { hash, slot: self.probe(hash, key) }
     }
 
-    /// Looks up a column of keys: first all the hashes, then all the probes, whose cache misses overlap.
+    /// Looks up a column of keys.
     pub(crate) fn look_up_all<'k>(&self, keys: impl Iterator<Item = &'k K> + Clone, found: &mut Vec<Lookup>)
     where
         K: 'k,
     {
         found.clear();
-        found.extend(keys.clone().map(|key| Lookup { hash: self.hash(key), slot: None }));
+        found.extend(keys.clone().map(|key| Lookup { hash: self.hash(key), slot: NONE }));
+        if self.index.len() >= BEYOND_CACHE {
+            found
+                .iter_mut()
+                .for_each(|lookup| lookup.slot = self.index[self.wrap(lookup.hash as usize)].slot);
+            self.touch(found.iter().map(|lookup| lookup.slot));
+        }
         for (lookup, key) in found.iter_mut().zip(keys) {
             lookup.slot = self.probe(lookup.hash, key);
+        }
+    }
+
+    /// Brings entries into the cache. [`NONE`] reads the last entry, which spares a branch.
+    fn touch(&self, slots: impl Iterator<Item = Slot>) {
+        let Some(last) = self.entries.len().checked_sub(1) else { return };
+        black_box(slots.filter(|slot| self.entries[last.min(slot.0 as usize)].is_some()).count());
+    }
+
+    /// Brings into the cache the entries that are about to be visited, and the buckets that removing them needs.
+    pub(crate) fn read_ahead(&self, slots: &[Slot]) {
+        if self.index.len() >= BEYOND_CACHE {
+            self.touch(slots.iter().copied());
+            let keys = slots.iter().filter_map(|&slot| self.get(slot));
+            black_box(
+                keys.fold(0, |sum, (key, _)| sum ^ self.index[self.wrap(self.hash(key) as usize)].hash),
+            );
         }
     }
 
     /// The slot of a key that was looked up, unless it is still absent.
     #[inline]
     pub(crate) fn find(&self, lookup: Lookup, key: &K) -> Option<Slot> {
-        lookup.slot.or_else(|| self.probe(lookup.hash, key))
+        Some(if lookup.slot == NONE { self.probe(lookup.hash, key) } else { lookup.slot })
+            .filter(|&slot| slot != NONE)
     }
 
     /// Adds a key that [`Self::find`] did not find.
     pub(crate) fn insert(&mut self, lookup: Lookup, key: K, value: V) -> Slot {
         let slot = self.free.pop().unwrap_or_else(|| {
+            assert!(self.entries.len() < NONE.0 as usize, "one worker holds fewer than 2^32 keys");
             self.entries.push(None);
-            Slot(u32::try_from(self.entries.len() - 1).expect("one worker holds at most 2^32 keys"))
+            Slot(self.entries.len() as u32 - 1)
         });
         self.entries[slot.0 as usize] = Some((key, value));
-        self.index.insert_unique(widen(lookup.hash), (lookup.hash, slot), |&(hash, _)| widen(hash));
+        if self.entries.len() > self.index.len() / 8 * 3 {
+            let larger = vec![EMPTY; self.index.len() * 2];
+            let old = std::mem::replace(&mut self.index, larger);
+            old.into_iter().filter(|bucket| bucket.slot != NONE).for_each(|bucket| self.place(bucket));
+        }
+        self.place(Lookup { slot, ..lookup });
         slot
+    }
+
+    fn place(&mut self, lookup: Lookup) {
+        let bucket = self.seek(lookup.hash, |_| false);
+        self.index[bucket] = lookup;
     }
 
     #[inline]
@@ -104,10 +154,20 @@ impl<K: Hash + Eq, V> Table<K, V> {
 
     pub(crate) fn remove(&mut self, slot: Slot) {
         let Some((key, _)) = self.entries.get_mut(slot.0 as usize).and_then(Option::take) else { return };
-        if let Ok(indexed) = self.index.find_entry(widen(self.hash(&key)), |&(_, other)| other == slot) {
-            indexed.remove();
-        }
         self.free.push(slot);
+        let mut hole = self.seek(self.hash(&key), |bucket| bucket.slot == slot);
+        // Each later bucket of the run moves back into the hole, unless that lies before its home.
+        let mut next = self.wrap(hole + 1);
+        while self.index[hole].slot != NONE && self.index[next].slot != NONE {
+            if self.wrap(next.wrapping_sub(self.index[next].hash as usize))
+                >= self.wrap(next.wrapping_sub(hole))
+            {
+                self.index[hole] = self.index[next];
+                hole = next;
+            }
+            next = self.wrap(next + 1);
+        }
+        self.index[hole] = EMPTY;
     }
 
     /// Every slot that may be in use.
@@ -116,6 +176,35 @@ impl<K: Hash + Eq, V> Table<K, V> {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.index.is_empty()
+        self.entries.len() == self.free.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use rand::rngs::SmallRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_a_hash_map_and_reuses_its_slots() {
+        for keys in [3, 50, 30_000] {
+            let mut random = SmallRng::seed_from_u64(keys);
+            let (mut table, mut model, mut found) = (Table::default(), HashMap::new(), Vec::new());
+            for _ in 0..60_000 {
+                let key = random.random_range(0..keys);
+                table.look_up_all([&key].into_iter(), &mut found);
+                assert_eq!(table.find(found[0], &key), model.get(&key).copied());
+                match model.remove(&key) {
+                    Some(slot) => table.remove(slot),
+                    None => _ = model.insert(key, table.insert(found[0], key, ())),
+                }
+                assert_eq!(table.is_empty(), model.is_empty());
+            }
+            assert!(table.slots().count() as u64 <= keys);
+        }
     }
 }

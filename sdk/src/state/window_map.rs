@@ -44,7 +44,10 @@ impl<T> WindowMap<T> {
     #[inline]
     pub(crate) fn get_mut(&mut self, window: Interval) -> Option<&mut T> {
         match self {
-            Self::Few(few) => few.iter_mut().rfind(|(other, _)| *other == window).map(|(_, value)| value),
+            Self::Few(few) => {
+                let (other, value) = few.iter_mut().rfind(|(other, _)| rank(*other) <= rank(window))?;
+                (*other == window).then_some(value)
+            }
             Self::Many(many) => many.get_mut(&rank(window)),
         }
     }
@@ -70,7 +73,13 @@ impl<T> WindowMap<T> {
     #[inline]
     pub(crate) fn remove(&mut self, window: Interval) -> Option<T> {
         match self {
-            Self::Few(few) => few.iter().position(|(other, _)| *other == window).map(|at| few.remove(at).1),
+            Self::Few(few) => {
+                let (_, value) = few.remove(few.iter().position(|(other, _)| *other == window)?);
+                if few.len() == 1 {
+                    few.shrink_to_fit();
+                }
+                Some(value)
+            }
             Self::Many(many) => many.remove(&rank(window)),
         }
     }

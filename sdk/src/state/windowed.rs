@@ -3,7 +3,7 @@
 use std::hash::Hash;
 
 use super::table::{Lookup, Slot, Table};
-use super::{Timers, WindowMap};
+use super::{LOOK_AHEAD, Timers, WindowMap};
 use crate::time::Timestamp;
 
 pub(crate) struct PerKey<T> {
@@ -20,6 +20,8 @@ pub(crate) struct Windowed<K, T> {
     watermark: Timestamp,
     /// The keys left to visit in the current step, last first.
     due: Vec<Slot>,
+    /// How many of `due` have not been read ahead.
+    cold: usize,
 }
 
 impl<K, T> Default for Windowed<K, T> {
@@ -29,6 +31,7 @@ impl<K, T> Default for Windowed<K, T> {
             timers: Timers::default(),
             watermark: Timestamp::MIN,
             due: Vec::new(),
+            cold: 0,
         }
     }
 }
@@ -67,6 +70,7 @@ impl<K: Hash + Eq + Clone, T> Windowed<K, T> {
             self.timers.advance(watermark, &mut self.due);
             self.due.reverse();
         }
+        self.cold = self.due.len();
     }
 
     /// The key to visit now. It stays the same until it is put to [`Self::sleep`].
@@ -74,6 +78,10 @@ impl<K: Hash + Eq + Clone, T> Windowed<K, T> {
     pub(crate) fn visiting(&mut self) -> Option<(Slot, &K, &mut PerKey<T>)> {
         loop {
             let slot = *self.due.last()?;
+            if self.due.len() <= self.cold {
+                self.cold = self.due.len().saturating_sub(LOOK_AHEAD);
+                self.table.read_ahead(&self.due[self.cold..]);
+            }
             if self.table.get(slot).is_some_and(|(_, state)| state.wake <= self.watermark) {
                 return self.table.get_mut(slot).map(|(key, state)| (slot, key, state));
             }
