@@ -1,5 +1,8 @@
 #![doc = include_str!("../README.md")]
 
+#[cfg(doctest)]
+mod manual;
+
 pub use panewise_io as io;
 pub use panewise_runners as runner;
 pub use panewise_sdk::{

@@ -15,8 +15,8 @@ pub struct JobControl(Arc<Switches>);
 struct Switches {
     stopping: AtomicBool,
     draining: AtomicBool,
-    /// Tasks that have been created and have not done all their work.
-    unfinished: AtomicUsize,
+    /// The tasks that have done all their work.
+    finished: AtomicUsize,
     failure: Mutex<Option<Error>>,
     watchers: Mutex<Vec<Arc<AtomicWaker>>>,
     stopped: Notify,
@@ -66,19 +66,18 @@ impl JobControl {
         self.0.stopped.notified().await;
     }
 
-    /// Counts a new task, and returns what is woken when a switch is thrown.
+    /// A waker for a new task, which is woken when a switch is thrown.
     pub(crate) fn enrol(&self) -> Arc<AtomicWaker> {
-        self.0.unfinished.fetch_add(1, SeqCst);
         let watcher = Arc::default();
         lock(&self.0.watchers).push(Arc::clone(&watcher));
         watcher
     }
 
     pub(crate) fn task_finished(&self) {
-        self.0.unfinished.fetch_sub(1, SeqCst);
+        self.0.finished.fetch_add(1, SeqCst);
     }
 
-    pub(crate) fn all_finished(&self) -> bool {
-        self.0.unfinished.load(SeqCst) == 0
+    pub(crate) fn finished_tasks(&self) -> usize {
+        self.0.finished.load(SeqCst)
     }
 }

@@ -101,12 +101,13 @@ impl Coordinator {
     fn ending(&self) -> Result<Ending> {
         let outputs =
             self.plan.graph.steps().iter().filter(|step| step.sink().is_some_and(|sink| !sink.discards));
+        let tasks: usize = self.plan.stages.iter().map(|stage| stage.instances).sum();
         match self.control.take_failure() {
             Some(error) if error.kind() != ErrorKind::OutputClosed => Err(error),
             Some(_) if outputs.count() == 1 => Ok(Ending::OutputClosed),
             Some(error) => Err(error.context("the job's other outputs are incomplete")),
             None if self.control.is_stopping() => Ok(Ending::Stopped),
-            None if self.control.all_finished() => Ok(Ending::Completed),
+            None if self.control.finished_tasks() == tasks => Ok(Ending::Completed),
             None => Err(Error::failed("the runner returned before every task was done")),
         }
     }

@@ -50,7 +50,7 @@ pub(super) enum Aggregate {
 }
 
 #[derive(Clone, Deserialize)]
-#[serde(rename_all = "snake_case", expecting = "\"value\", or a map from old keys to new ones")]
+#[serde(rename_all = "snake_case", expecting = "rekey must be \"value\", or a map from old keys to new ones")]
 pub(super) enum Rekey {
     Value,
     #[serde(untagged)]

@@ -1,0 +1,10 @@
+//! Compiles and runs the examples in the manual.
+
+macro_rules! pages {
+    ($($page:ident)*) => {$(
+        #[doc = include_str!(concat!("../docs/", stringify!($page), ".md"))]
+        mod $page {}
+    )*};
+}
+
+pages!(errors io performance running transforms windows);

@@ -1,0 +1,11 @@
+//! The product as a user meets it, on every local runner. They share one binary, which links once.
+
+mod combiners;
+mod extension;
+mod failures;
+mod fast_paths;
+mod files;
+mod live;
+mod refusals;
+mod support;
+mod transforms;

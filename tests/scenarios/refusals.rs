@@ -1,0 +1,189 @@
+//! Each refusal with its message, and beside it the change that the message proposes.
+
+use panewise::ErrorKind;
+use panewise::prelude::*;
+
+use crate::support::message;
+
+type Points = PCollection<(char, i64)>;
+
+fn script(pipeline: &Pipeline) -> Points {
+    pipeline.read(TestStream::new().element(('a', 1), at("12:00")))
+}
+
+fn estimated(pipeline: &Pipeline) -> Points {
+    pipeline.read(FromIter::new([('a', 1)]).event_time(|_| at("12:00")).replay(mins(1)))
+}
+
+fn sum(points: Points, window: Window) -> Points {
+    points.window_into(window).sum_per_key()
+}
+
+fn minutes() -> Window {
+    Window::fixed(mins(1))
+}
+
+fn early() -> Window {
+    minutes().trigger(AtWatermark.early(AtCount(1)))
+}
+
+/// The message for `build(false)`, after checking that `build(true)` runs.
+#[track_caller]
+fn refusal(code: &'static str, build: impl Fn(&Pipeline, bool) -> Points) -> String {
+    let run = |mended| {
+        let pipeline = Pipeline::new();
+        build(&pipeline, mended).discard();
+        pipeline.run(&RunOptions::default())
+    };
+    run(true).unwrap();
+    let error = run(false).unwrap_err();
+    assert_eq!((error.kind(), error.others().len()), (ErrorKind::Refused(code), 0), "{error}");
+    format!("{code}\n{}\n\n", message(&error))
+}
+
+fn pick<T>(mended: bool, wrong: T, right: T) -> T {
+    if mended { right } else { wrong }
+}
+
+#[test]
+fn of_one_grouping() {
+    let window = |code, wrong: Window, right: Window| {
+        refusal(code, |p, mended| sum(script(p), pick(mended, &wrong, &right).clone()))
+    };
+    let lateness = || minutes().allowed_lateness(mins(1)).discarding();
+    let nested = |depth| (0..depth).fold(Trigger::Count(1), |trigger, _| trigger.repeat());
+    let texts = String::from_iter([
+        window("invalid", Window::fixed(Duration::from_nanos(9)), minutes()),
+        window("invalid", Window::sliding(days(30), secs(1)), Window::sliding(days(30), hours(1))),
+        window(
+            "invalid",
+            lateness().trigger(AtWatermark.late(AtCount(1).repeat())),
+            lateness().trigger(AtWatermark.late(AtCount(1))),
+        ),
+        window("invalid", lateness().trigger(nested(300)), lateness().trigger(nested(30))),
+        window("trigger_finishes", lateness().trigger(AtCount(2)), lateness().trigger(AtCount(2).repeat())),
+        window(
+            "trigger_finishes",
+            lateness().trigger(AtWatermark),
+            lateness().trigger(AtWatermark.late(Never)),
+        ),
+        window(
+            "global_default_trigger",
+            Window::global(),
+            Window::global().trigger(AtPeriod(secs(10)).repeat()).accumulating(),
+        ),
+        window("missing_mode", early(), early().accumulating()),
+        refusal("missing_too_late", |p, mended| {
+            sum(estimated(p), pick(mended, minutes(), minutes().too_late(TooLate::Drop)))
+        }),
+        refusal("no_event_time", |p, mended| {
+            let points = p.create([('a', 1)]);
+            sum(if mended { points.with_timestamps(|_| at("12:00")) } else { points }, minutes())
+        }),
+        refusal("no_watermark", |p, mended| {
+            let source = LiveIter::new([('a', 1)]).event_time(|_| at("12:00"));
+            sum(
+                p.read(if mended { source.watermark_lag(secs(1)) } else { source }),
+                minutes().too_late(TooLate::Fail),
+            )
+        }),
+        refusal("flatten_conflict", |p, mended| {
+            let both = script(p).window_into(early().discarding()).flatten_with(script(p));
+            sum(both, pick(mended, minutes(), early().discarding()))
+        }),
+    ]);
+    insta::assert_snapshot!(texts);
+}
+
+#[test]
+fn of_a_second_grouping() {
+    let chain = |code, first: Window, second: Window, mend: fn(Points) -> Points| {
+        refusal(code, |p, mended| {
+            let panes = sum(script(p), first.clone()).named("first");
+            sum(if mended { mend(panes) } else { panes }, second.clone())
+        })
+    };
+    let retime: fn(Points) -> Points = |panes| panes.with_timestamps_within(mins(1), |_| at("12:00"));
+    let running = || Window::global().trigger(AtCount(1).repeat()).retracting();
+    let texts = String::from_iter([
+        chain("accumulating_input", early().accumulating(), Window::inherited(), Points::final_values),
+        refusal("lateness_shrinks", |p, mended| {
+            let first = sum(script(p), minutes().allowed_lateness(mins(5)).retracting()).named("first");
+            sum(first, Window::inherited().allowed_lateness(mins(pick(mended, 4, 5))))
+        }),
+        chain("rewindow_global", running(), minutes().too_late(TooLate::Fail), retime),
+        chain(
+            "retractions_ignored",
+            early().retracting(),
+            Window::inherited().accumulating(),
+            Points::final_values,
+        ),
+        chain("merging_retractions", early().retracting(), Window::sessions(mins(1)), Points::final_values),
+        chain("partial_input", early().discarding(), Window::inherited(), |panes| {
+            panes.window_into(Window::inherited().timing_dependent())
+        }),
+        chain("rewindow_pane_time", minutes().pane_time(PaneTime::Latest), Window::fixed(secs(10)), retime),
+    ]);
+    insta::assert_snapshot!(texts);
+}
+
+#[test]
+fn of_other_steps() {
+    let folder = tempfile::tempdir().unwrap();
+    let messages = String::from_iter([
+        refusal("unbounded_time_shift", |p, mended| match mended {
+            false => script(p).with_timestamps(|_| at("11:00")),
+            true => script(p).with_timestamps_within(hours(1), |_| at("11:00")),
+        }),
+        refusal("sink_ignores_retractions", |p, mended| {
+            let panes = sum(script(p), early().retracting());
+            (if mended { panes.final_values() } else { panes }).for_each(drop);
+            script(p)
+        }),
+        refusal("final_values_shared", |p, mended| {
+            let panes = sum(script(p), early().mode(pick(mended, Mode::Accumulating, Mode::Retracting)));
+            panes.clone().with_panes().for_each(drop);
+            panes.final_values()
+        }),
+        refusal("unused_output", |p, mended| {
+            let (points, rejects) = p.read_with_rejects(FromIter::new([('a', 1)]));
+            mended.then(|| rejects.discard());
+            points
+        }),
+        refusal("duplicate_name", |p, mended| {
+            script(p).named("a").map(|point| point).named(pick(mended, "a", "b"))
+        }),
+        refusal("duplicate_output", |p, mended| {
+            script(p).write(Jsonl::new(folder.path().join("a")));
+            script(p).write(Csv::new(folder.path().join(pick(mended, "./a", "b"))));
+            script(p)
+        }),
+        refusal("foreign_collection", |p, mended| {
+            script(p).flatten_with(script(&pick(mended, Pipeline::new(), p.clone())))
+        }),
+        refusal("no_grouping", |p, mended| {
+            let (sums, late) = script(p).with_too_late(|points| {
+                sum(if mended { points } else { points.filter(|_| true) }, minutes())
+            });
+            late.discard();
+            sums
+        }),
+    ]);
+    insta::assert_snapshot!(
+        messages.replace(folder.path().canonicalize().unwrap().to_str().unwrap(), "FOLDER")
+    );
+}
+
+#[test]
+fn all_are_reported_at_once_and_before_any_input_is_read() {
+    let pipeline = Pipeline::new();
+    let untouched = std::iter::from_fn(|| -> Option<(char, i64)> { panic!("the input was read") });
+    sum(pipeline.create(untouched), minutes()).discard();
+    sum(script(&pipeline), early()).discard();
+    let error = pipeline.run(&RunOptions::default()).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Refused("no_event_time"));
+    assert_eq!(
+        Vec::from_iter(error.others().iter().map(|other| other.kind())),
+        [ErrorKind::Refused("missing_mode")]
+    );
+}
