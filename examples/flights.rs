@@ -61,7 +61,10 @@ struct Flight {
     distance: u64,
 }
 
-fn hourly(flights: PCollection<Flight>) -> PCollection<(String, (u64, i64, Option<i64>))> {
+/// The number of flights, and their total and greatest delay.
+type Delays = (u64, i64, Option<i64>);
+
+fn hourly(flights: PCollection<Flight>) -> PCollection<(String, Delays)> {
     flights
         .map(|flight| (flight.origin, flight.dep_delay))
         .window_into(Window::fixed(hours(1)))

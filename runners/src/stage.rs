@@ -65,11 +65,19 @@ struct Running {
     destination: Destination,
 }
 
+struct Output {
+    /// The nodes that read it, each with the number of its input.
+    readers: Vec<(usize, usize)>,
+    cloner: Option<Cloner>,
+}
+
 enum Destination {
-    /// For each output: the nodes that read it with their input numbers, and the way to copy a batch.
-    Nodes(Vec<(Vec<(usize, usize)>, Option<Cloner>)>),
+    Nodes(Vec<Output>),
     /// A router's outputs are consecutive links.
-    Links { first: usize, whole_firings: bool },
+    Links {
+        first: usize,
+        whole_firings: bool,
+    },
 }
 
 impl Stage {
@@ -88,14 +96,16 @@ impl Stage {
                 Error::catch(|| (node.factory)(&setup)).map_err(|error| error.in_step(&step.label))?;
             for (input, &(feeder, output)) in node.inputs.iter().enumerate() {
                 if let Destination::Nodes(outputs) = &mut nodes[feeder].destination {
-                    outputs[output].0.push((position, input));
+                    outputs[output].readers.push((position, input));
                 }
             }
             let destination = if node.exit.is_some() {
                 links += count;
                 Destination::Links { first: links - count, whole_firings: step.input.arrives_in_firings() }
             } else {
-                Destination::Nodes(step.outputs.iter().map(|&cloner| (Vec::new(), cloner)).collect())
+                Destination::Nodes(
+                    step.outputs.iter().map(|&cloner| Output { readers: Vec::new(), cloner }).collect(),
+                )
             };
             let flow = if position == 0 && senders == 0 { Flow::More } else { Flow::Ready };
             nodes.push(Running {
@@ -226,7 +236,7 @@ impl Stage {
                         if position == 0 && output == 0 {
                             self.watermark = last_watermark(&batch).unwrap_or(self.watermark);
                         }
-                        let (readers, cloner) = &outputs[output];
+                        let Output { readers, cloner } = &outputs[output];
                         let mut deliver = |&(reader, input): &(usize, usize), batch| {
                             downstream[reader - position - 1].queue.push_back((input, batch));
                         };

@@ -43,12 +43,15 @@ impl<S: Source> AnySource for S {
     }
 }
 
+/// A reader, with the number of its split in the frontier.
+type Open<T> = (usize, Box<dyn Reader<T>>);
+
 struct Reading<S: Source> {
     source: Arc<S>,
     info: SourceInfo,
     unopened: VecDeque<S::Split>,
-    /// Each with its number in `frontier`. A stream's splits are all open; a bounded input's one at a time.
-    readers: VecDeque<(usize, Box<dyn Reader<S::Item>>)>,
+    /// A stream's splits are all open; a bounded input's one at a time.
+    readers: VecDeque<Open<S::Item>>,
     frontier: Frontier,
     batch: Batch<S::Item>,
     rejects: Option<Vec<Reject>>,

@@ -6,12 +6,12 @@ use crate::collection::PCollection;
 use crate::combine::{Aggregates, CombineFn, Count, Group, Max, Mean, Min, Number, Sum, ToGroup, Top};
 use crate::element::{Data, Element, Key};
 use crate::error::Error;
-use crate::graph::{Body, Kind};
+use crate::graph::{Body, Kind, Port};
 use crate::grouping;
 use crate::pane::Pane;
 
 impl<K: Key, V: Data> PCollection<(K, V)> {
-    /// Adds a grouping. Returns its panes, and its too-late elements if `keeps_too_late`.
+    /// Adds a grouping, whose too-late elements are its output 1 if `keeps_too_late`.
     #[track_caller]
     fn grouping<C: CombineFn<V>>(
         self,
@@ -19,7 +19,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         combiner: C,
         seed: Option<fn() -> K>,
         keeps_too_late: bool,
-    ) -> (PCollection<(K, C::Output)>, Option<PCollection<Pane<(K, V)>>>) {
+    ) -> PCollection<(K, C::Output)> {
         let [router, operator] = grouping::factories(combiner, seed);
         let step = self.add_step(
             name,
@@ -27,10 +27,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
             1 + usize::from(keeps_too_late),
             Body::Shuffled { router, operator },
         );
-        (
-            PCollection::at(&self.pipeline, step, 0),
-            keeps_too_late.then(|| PCollection::at(&self.pipeline, step, 1)),
-        )
+        PCollection::at(&self.pipeline, step, 0)
     }
 
     #[track_caller]
@@ -40,8 +37,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         combiner: C,
     ) -> PCollection<(K, C::Output)> {
         let wanted = self.too_late.take();
-        let (panes, too_late) = self.grouping(name, combiner, None, wanted.is_some());
-        wanted.zip(too_late).map(|(wanted, too_late)| wanted.send(too_late.port));
+        let panes = self.grouping(name, combiner, None, wanted.is_some());
+        wanted.map(|wanted| wanted.send(Port { output: 1, ..panes.port }));
         panes
     }
 
@@ -135,14 +132,15 @@ impl<T: Data> PCollection<T> {
     #[track_caller]
     fn combine_paired<K: Key, V: Data, C: CombineFn<V>>(
         mut self,
-        (pair, unpair): (impl Fn(T) -> (K, V) + Send + Sync + 'static, fn((K, V)) -> T),
+        pair: impl Fn(T) -> (K, V) + Send + Sync + 'static,
+        unpair: fn((K, V)) -> T,
         combiner: C,
         seed: Option<fn() -> K>,
     ) -> PCollection<(K, C::Output)> {
         let wanted = self.too_late.take();
-        let (panes, too_late) =
-            self.map_as("pair", pair).grouping("combine", combiner, seed, wanted.is_some());
-        if let Some((wanted, too_late)) = wanted.zip(too_late) {
+        let panes = self.map_as("pair", pair).grouping("combine", combiner, seed, wanted.is_some());
+        if let Some(wanted) = wanted {
+            let too_late = PCollection::<Pane<(K, V)>>::at(&panes.pipeline, panes.port.step, 1);
             _ = wanted.send(too_late.map_as("unpair", move |element| element.map(unpair)).port);
         }
         panes
@@ -151,7 +149,7 @@ impl<T: Data> PCollection<T> {
     #[track_caller]
     fn combine_all_as<C: CombineFn<T>>(self, name: &str, combiner: C) -> PCollection<C::Output> {
         let _nesting = self.pipeline.nest(name);
-        self.combine_paired((|value| ((), value), |((), value)| value), combiner, Some(|| ())).values()
+        self.combine_paired(|value| ((), value), |((), value)| value, combiner, Some(|| ())).values()
     }
 
     /// Reduces all the elements of each window with a [`CombineFn`].
@@ -200,7 +198,7 @@ impl<T: Key> PCollection<T> {
     #[track_caller]
     pub fn count_per_element(self) -> PCollection<(T, u64)> {
         let _nesting = self.pipeline.nest("count_per_element");
-        self.combine_paired((|element| (element, ()), |(element, ())| element), Count, None)
+        self.combine_paired(|element| (element, ()), |(element, ())| element, Count, None)
     }
 
     /// Each different element once for each window, and for each pane in which it occurs.
