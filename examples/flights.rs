@@ -46,6 +46,8 @@ enum Job {
     Rolling,
     /// Each aircraft's runs of flights with less than 12 hours between them
     Rotations,
+    /// How many rotations there are of each size, which is right only if merged ones are retracted
+    RotationSizes,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -80,6 +82,10 @@ fn rotations(flights: PCollection<Flight>) -> PCollection<(String, (u64, u64))> 
         .map(|flight| (flight.tailnum, flight.distance))
         .window_into(Window::sessions(hours(12)))
         .aggregate_per_key(|a| (a.count(), a.sum(|&distance| distance)))
+}
+
+fn rotation_sizes(flights: PCollection<Flight>) -> PCollection<(u64, u64)> {
+    flights.apply(rotations).map(|(_, (size, _))| size).window_into(Window::global()).count_per_element()
 }
 
 /// The flights, with the settings that say when and how each job's panes fire. A batch ignores the trigger.
@@ -131,6 +137,7 @@ fn main() -> ExitCode {
         }
         Job::Rolling => print_by_window(flights.apply(rolling), "carrier,flights", &args),
         Job::Rotations => print_by_window(flights.apply(rotations), "tailnum,flights,total_distance", &args),
+        Job::RotationSizes => print(flights.apply(rotation_sizes), "flights,rotations", &args),
     }
     pipeline.run_main(&args.run)
 }

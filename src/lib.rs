@@ -5,6 +5,7 @@ mod manual;
 
 pub use panewise_io as io;
 pub use panewise_runners as runner;
+pub use panewise_runners::testing;
 pub use panewise_sdk::{
     BoxError, Data, Element, Error, ErrorKind, Key, PCollection, Pipeline, Result, StepLabel, batch, combine,
     graph, operator, pane, sink, source, time, transforms, trigger, window,
@@ -16,13 +17,14 @@ pub mod prelude {
     pub use std::time::Duration;
 
     pub use panewise_io::{Csv, Jsonl, LiveIter, Text};
+    pub use panewise_runners::testing::PanesOf;
     pub use panewise_runners::{Ending, Run, RunOptions};
     pub use panewise_sdk::batch::ElementInfo;
     pub use panewise_sdk::combine::{CombineFn, Group};
     pub use panewise_sdk::pane::{Pane, Timing};
     pub use panewise_sdk::source::{FromIter, FromStream, SourceExt, TestStream, at};
     pub use panewise_sdk::time::{Timestamp, days, hours, millis, mins, secs};
-    pub use panewise_sdk::transforms::{DoFn, Emitter, PTransform};
+    pub use panewise_sdk::transforms::{Change, DoFn, Emitter, PTransform, Upsert};
     pub use panewise_sdk::trigger::{AfterDelay, AtCount, AtPeriod, AtWatermark, Compose, Never, Trigger};
     pub use panewise_sdk::window::{Emit, Interval, Mode, PaneTime, TooLate, Window};
     pub use panewise_sdk::{BoxError, PCollection, Pipeline};

@@ -57,9 +57,9 @@ fn the_readmes_command_shows_every_sort_of_pane() {
 
 #[test]
 fn a_stream_has_the_net_result_of_the_batch() {
-    for job in ["hourly", "rolling", "rotations"] {
+    for job in ["hourly", "rolling", "rotations", "rotation-sizes"] {
         let batch = finish(example("flights", &[job]), "");
-        assert!(batch.0 == Some(0) && batch.1.len() > 20);
+        assert!(batch.0 == Some(0) && batch.1.len() > 5);
         assert_eq!(finish(example("flights", &[job, "--stream"]), ""), batch, "{job}");
     }
 }

@@ -15,7 +15,7 @@ pub(crate) fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
 
 /// Blocks until the channel can take an item, and returns false if it is closed.
 ///
-/// Fetching an item only after this means that a drain, which closes the channel, finds none in hand.
+/// Fetch an item only after this, so that none waits in hand behind a full channel when that is closed.
 pub(crate) fn wait_for_room<T>(sender: &mut Sender<T>) -> bool {
     block_on(poll_fn(|cx| sender.poll_ready(cx))).is_ok()
 }

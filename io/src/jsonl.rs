@@ -51,6 +51,7 @@ impl<T: DeserializeOwned> Decoder<T> for JsonlFormat {
                 bytes: line,
                 column: (column > 0).then(|| column.to_string()),
                 cause,
+                is_fatal: false,
             });
         }
         Ok(())

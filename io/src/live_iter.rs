@@ -1,11 +1,11 @@
 //! An iterator that waits for its items, as a stream.
 
-use std::task::{Context, Poll};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use futures::StreamExt;
-use futures::channel::mpsc::{Receiver, channel};
-use panewise_sdk::source::{Chunk, Read, Reader, Source, SourceInfo, SplitRequest, TakeOnce, Watermark};
-use panewise_sdk::{Element, Error, Result};
+use futures::channel::mpsc::channel;
+use panewise_sdk::source::{FromStream, Reader, Source, SourceInfo, SplitRequest, TakeOnce, Watermark};
+use panewise_sdk::{Element, Result};
 
 use crate::feed;
 
@@ -53,7 +53,7 @@ impl<I: Iterator<Item: Element> + Send + 'static> Source for LiveIter<I> {
         let (mut items, (mut sender, receiver)) = (self.0.take()?, channel(READ_AHEAD));
         feed::spawn(move || {
             while feed::wait_for_room(&mut sender)
-                && let Some(item) = Error::catch(|| Ok(items.next())).transpose()
+                && let Some(item) = catch_unwind(AssertUnwindSafe(|| items.next())).transpose()
             {
                 let failed = item.is_err();
                 if sender.start_send(item).is_err() || failed {
@@ -61,26 +61,7 @@ impl<I: Iterator<Item: Element> + Send + 'static> Source for LiveIter<I> {
                 }
             }
         })?;
-        Ok(Box::new(Fed(receiver)))
-    }
-}
-
-struct Fed<T>(Receiver<Result<T>>);
-
-impl<T: Send> Reader<T> for Fed<T> {
-    fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read> {
-        while chunk.room() > 0 {
-            match self.0.poll_next_unpin(&mut Context::from_waker(chunk.waker())) {
-                Poll::Ready(Some(item)) => chunk.push(item?),
-                Poll::Ready(None) => return Ok(Read::Done),
-                Poll::Pending => return Ok(Read::Pending),
-            }
-        }
-        Ok(Read::More)
-    }
-
-    fn drain(&mut self) -> bool {
-        self.0.close();
-        true
+        // A panic goes on in the stage, which reports it with the step.
+        FromStream::new(receiver.map(|item| item.unwrap_or_else(|panic| resume_unwind(panic)))).open(())
     }
 }

@@ -43,7 +43,12 @@ impl Decoder<String> for TextFormat {
                 Ok(text) => decoded.records.push(text.into()),
                 Err(error) => {
                     let column = Some((error.valid_up_to() + 1).to_string());
-                    decoded.bad.push(BadRecord { bytes: line, column, cause: NOT_UTF8.into() });
+                    decoded.bad.push(BadRecord {
+                        bytes: line,
+                        column,
+                        cause: NOT_UTF8.into(),
+                        is_fatal: false,
+                    });
                 }
             }
         }

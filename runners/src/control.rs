@@ -35,6 +35,9 @@ impl JobControl {
     }
 
     /// Stops reading, as if every input ended here. All windows fire, and the job succeeds.
+    ///
+    /// A stream that the host program feeds first gives what it has queued, up to about a million items and
+    /// with a quarter of a second's wait. To be sure of every item, close its sender instead.
     pub fn drain(&self) {
         self.0.draining.store(true, SeqCst);
         self.wake_all();

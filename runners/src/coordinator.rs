@@ -33,22 +33,38 @@ pub(crate) fn cannot_start(error: std::io::Error) -> Error {
     Error::failed(format_args!("cannot start the job: {error}"))
 }
 
+fn each_sink(plan: &Plan, act: impl Fn(&dyn Publish) -> Result<()>) -> Result<()> {
+    plan.sinks()
+        .try_for_each(|(label, sink)| Error::catch(|| act(sink)).map_err(|error| error.in_step(label)))
+}
+
+/// Everything that may block: preparing the sinks, running, and sealing them.
+fn execute(runner: &dyn Runner, execution: Execution) -> Result<()> {
+    let (plan, control) = (Arc::clone(&execution.plan), execution.control.clone());
+    each_sink(&plan, |sink| sink.prepare())?;
+    Error::catch(|| runner.run(execution))?;
+    if control.is_stopping() {
+        Ok(())
+    } else if control.finished_tasks() == plan.stages.iter().map(|stage| stage.instances).sum::<usize>() {
+        each_sink(&plan, |sink| sink.seal())
+    } else {
+        Err(Error::failed("the runner returned before every task was done"))
+    }
+}
+
 impl Coordinator {
     pub(crate) fn run(self) -> Result<Report> {
         let runtime = Builder::new_current_thread().enable_all().build().map_err(cannot_start)?;
-        let _context = runtime.enter();
+        let context = runtime.enter();
         // Signals are caught before any sink makes a file that would have to be removed.
         let interrupt = self.owns_process.then(interrupt).transpose().map_err(cannot_start)?;
-        let ending =
-            self.each_sink(|sink| sink.prepare()).and_then(|()| runtime.block_on(self.supervise(interrupt)));
-        let ending = ending.and_then(|ending| {
-            if ending == Ending::Completed {
-                self.each_sink(|sink| sink.seal())?;
-                self.each_sink(|sink| sink.commit())?;
+        let ending = runtime.block_on(self.supervise(interrupt)).and_then(|ending| match ending {
+            Ending::Completed | Ending::Drained => {
+                each_sink(&self.plan, |sink| sink.commit()).map(|()| ending)
             }
-            Ok(ending)
+            _ => Ok(ending),
         });
-        if !matches!(ending, Ok(Ending::Completed)) {
+        if !matches!(ending, Ok(Ending::Completed | Ending::Drained)) {
             for (_, sink) in self.plan.sinks() {
                 _ = Error::catch(|| {
                     sink.abort();
@@ -56,15 +72,9 @@ impl Coordinator {
                 });
             }
         }
-        drop(_context);
+        drop(context);
         runtime.shutdown_background();
         ending.map(|ending| Report::new(&self.plan, ending))
-    }
-
-    fn each_sink(&self, act: impl Fn(&dyn Publish) -> Result<()>) -> Result<()> {
-        self.plan
-            .sinks()
-            .try_for_each(|(label, sink)| Error::catch(|| act(sink)).map_err(|error| error.in_step(label)))
     }
 
     async fn supervise(&self, interrupt: Option<impl Future<Output = ()>>) -> Result<Ending> {
@@ -73,7 +83,7 @@ impl Coordinator {
             Execution { plan: Arc::clone(&self.plan), control: control.clone(), io: Handle::current() };
         let (returned, has_returned) = oneshot::channel();
         let run = move || {
-            Error::catch(|| runner.run(execution)).unwrap_or_else(|error| control.fail(error));
+            execute(&*runner, execution).unwrap_or_else(|error| control.fail(error));
             _ = returned.send(());
         };
         thread::Builder::new().name("panewise-runner".into()).spawn(run).map_err(cannot_start)?;
@@ -101,14 +111,13 @@ impl Coordinator {
     fn ending(&self) -> Result<Ending> {
         let outputs =
             self.plan.graph.steps().iter().filter(|step| step.sink().is_some_and(|sink| !sink.discards));
-        let tasks: usize = self.plan.stages.iter().map(|stage| stage.instances).sum();
         match self.control.take_failure() {
             Some(error) if error.kind() != ErrorKind::OutputClosed => Err(error),
             Some(_) if outputs.count() == 1 => Ok(Ending::OutputClosed),
             Some(error) => Err(error.context("the job's other outputs are incomplete")),
             None if self.control.is_stopping() => Ok(Ending::Stopped),
-            None if self.control.finished_tasks() == tasks => Ok(Ending::Completed),
-            None => Err(Error::failed("the runner returned before every task was done")),
+            None if self.control.is_draining() => Ok(Ending::Drained),
+            None => Ok(Ending::Completed),
         }
     }
 }

@@ -13,7 +13,8 @@ use crate::coordinator::{Coordinator, cannot_start};
 use crate::plan::Plan;
 use crate::report::{Ending, Report};
 
-/// A running job. Await it, or [`wait`](Self::wait) for it, to learn how it ended. Dropping it stops the job.
+/// A running job. Await it, or [`wait`](Self::wait) for it, to learn how it ended. Dropping it stops the job,
+/// and waits for that.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -22,7 +23,7 @@ use crate::report::{Ending, Report};
 /// pipeline.read(never_ends).for_each(|number| println!("{number}"));
 /// let job = pipeline.spawn(&RunOptions::default())?;
 /// job.drain();
-/// assert_eq!(job.wait()?.ending, Ending::Completed);
+/// assert_eq!(job.wait()?.ending, Ending::Drained);
 /// # Ok::<(), BoxError>(())
 /// ```
 #[must_use = "dropping a job stops it"]
@@ -85,5 +86,7 @@ impl Future for Job {
 impl Drop for Job {
     fn drop(&mut self) {
         self.control.stop();
+        // The program may be about to exit, and unfinished files must be gone by then.
+        self.thread.take().map(JoinHandle::join);
     }
 }

@@ -20,6 +20,7 @@ mod run;
 mod runner;
 mod stage;
 mod task;
+pub mod testing;
 
 pub use control::JobControl;
 pub use job::Job;

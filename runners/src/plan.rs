@@ -69,9 +69,9 @@ impl Plan {
     ) -> Result<Self> {
         // The step at which each stage begins, with its number of instances and its factory.
         let (mut roots, mut errors, mut step) = (Vec::new(), Vec::new(), 0);
-        while let Some(Step { body, label, .. }) = graph.steps().get(step) {
+        while let Some(Step { body, label, needs, .. }) = graph.steps().get(step) {
             match body.clone() {
-                Body::Source(source) => match Error::catch(|| source.divide(parallelism)) {
+                Body::Source(source) => match Error::catch(|| source.divide(parallelism, needs.order)) {
                     Ok((instances, factory)) => {
                         roots.push((step, instances, factory));
                         if instances < parallelism && gains_from_spreading(&graph, step) {
@@ -152,10 +152,11 @@ impl StagePlan {
     }
 }
 
-/// A bounded input has no order to keep, so its elements may be dealt out, unless they go straight to a sink.
+/// A bounded input may be dealt out, unless its order is needed or it goes straight to a sink.
 fn gains_from_spreading(graph: &Graph, source: usize) -> bool {
+    let Step { input, needs, .. } = &graph.steps()[source];
     let mut consumers = graph.consumers(Port { step: source, output: 0 });
-    graph.steps()[source].input.bounded && consumers.any(|step| graph.steps()[step].sink().is_none())
+    input.bounded && !needs.order && consumers.any(|step| graph.steps()[step].sink().is_none())
 }
 
 fn fuse(graph: &Graph, root: Node, stage_of: impl Fn(usize) -> Option<usize>) -> Vec<Node> {

@@ -11,8 +11,10 @@ use crate::plan::Plan;
 pub enum Ending {
     /// It has not ended yet.
     Running,
-    /// Its inputs ended or were drained, and its outputs are complete.
+    /// Its inputs ended, and its outputs are complete.
     Completed,
+    /// It was drained. Its outputs are published, and are complete for the input that it read.
+    Drained,
     /// It was stopped. Its outputs are incomplete, and its files were not published.
     Stopped,
     /// The reader of its only output went away, as `head` does.

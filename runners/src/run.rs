@@ -4,7 +4,7 @@ use std::io::{Write, stderr};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use panewise_sdk::{Pipeline, Result};
+use panewise_sdk::{Error, Pipeline, Result};
 
 use crate::control::JobControl;
 use crate::coordinator::Coordinator;
@@ -34,7 +34,7 @@ pub trait Run {
     fn plan(&self, options: &RunOptions) -> Result<Plan>;
 }
 
-fn prepare(pipeline: &Pipeline, options: &RunOptions) -> Result<(Plan, Box<dyn Runner>)> {
+pub(crate) fn prepare(pipeline: &Pipeline, options: &RunOptions) -> Result<(Plan, Box<dyn Runner>)> {
     options.validate()?;
     let graph = pipeline.graph()?;
     let runner = runner::choose(options, graph.is_bounded())?;
@@ -44,8 +44,22 @@ fn prepare(pipeline: &Pipeline, options: &RunOptions) -> Result<(Plan, Box<dyn R
     Ok((plan, runner))
 }
 
-fn start(pipeline: &Pipeline, options: &RunOptions, owns_process: bool) -> Result<Job> {
+fn run_to_end(pipeline: &Pipeline, options: &RunOptions, owns_process: bool) -> Result<Report> {
     let (plan, runner) = prepare(pipeline, options)?;
+    if let Some(step) =
+        plan.graph.steps().iter().find(|step| step.sink().is_some_and(|sink| sink.waits_for_host))
+    {
+        return Err(Error::refused(
+            "needs_spawn",
+            "the job would wait for its stream to be read, while the program waits for the job",
+        )
+        .help("start it with `spawn` and read the stream meanwhile, or use `collect`")
+        .in_step(&step.label));
+    }
+    launch(plan, runner, owns_process)?.wait()
+}
+
+pub(crate) fn launch(plan: Plan, runner: Box<dyn Runner>, owns_process: bool) -> Result<Job> {
     Job::start(Coordinator {
         plan: Arc::new(plan),
         runner: runner.into(),
@@ -56,17 +70,17 @@ fn start(pipeline: &Pipeline, options: &RunOptions, owns_process: bool) -> Resul
 
 impl Run for Pipeline {
     fn run(&self, options: &RunOptions) -> Result<Report> {
-        self.spawn(options)?.wait()
+        run_to_end(self, options, false)
     }
 
     fn spawn(&self, options: &RunOptions) -> Result<Job> {
-        start(self, options, false)
+        prepare(self, options).and_then(|(plan, runner)| launch(plan, runner, false))
     }
 
     fn run_main(&self, options: &RunOptions) -> ExitCode {
         // Standard error may be a closed pipe too, on which `eprintln!` would panic.
         let say = |line: String| _ = writeln!(stderr(), "{line}");
-        match start(self, options, true).and_then(Job::wait) {
+        match run_to_end(self, options, true) {
             Ok(report) if report.ending == Ending::OutputClosed => ExitCode::SUCCESS,
             Ok(report) => {
                 report.notes().for_each(say);

@@ -1,7 +1,8 @@
 //! One instance of a stage: fused operators, as a passive, single-threaded state machine.
 //!
 //! It has no clock, thread or channel. The operator furthest downstream always goes first, so each holds
-//! at most a batch or two however much one input expands.
+//! at most a batch or two however much one input expands. The exception is a shuffle that takes whole
+//! firings: all that one batch of panes expands to is held until the last of it is ready.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -45,7 +46,6 @@ pub struct Stage {
     frontier: Frontier,
     /// How many senders have not ended.
     senders: usize,
-    takes_firings: bool,
     /// For each link, the batches that wait for the rest of their firing.
     held: Vec<Vec<AnyBatch>>,
     holding: bool,
@@ -101,7 +101,7 @@ impl Stage {
             }
             let destination = if node.exit.is_some() {
                 links += count;
-                Destination::Links { first: links - count, whole_firings: step.input.arrives_in_firings() }
+                Destination::Links { first: links - count, whole_firings: step.takes_whole_firings() }
             } else {
                 Destination::Nodes(
                     step.outputs.iter().map(|&cloner| Output { readers: Vec::new(), cloner }).collect(),
@@ -121,7 +121,7 @@ impl Stage {
             nodes,
             frontier: Frontier::new(senders),
             senders,
-            takes_firings: plan.root(stage).input.arrives_in_firings(),
+
             held: std::iter::repeat_with(Vec::new).take(links).collect(),
             holding: false,
             outbox: VecDeque::new(),
@@ -136,7 +136,7 @@ impl Stage {
         let queue = &mut self.nodes[0].queue;
         match message {
             Message::Batches(batches) => {
-                let settles = self.takes_firings && batches.iter().any(|batch| !batch.is_empty());
+                let settles = batches.iter().any(|batch| !batch.is_empty());
                 for mut batch in batches {
                     self.frontier.merge(sender, &mut batch.columns.marks);
                     if !batch.is_blank() {
@@ -180,7 +180,10 @@ impl Stage {
         loop {
             let busy = self.nodes.iter().rposition(|node| node.flow != Flow::Ready || !node.queue.is_empty());
             if busy.is_none_or(|position| position == 0) {
-                self.release();
+                // The batches of one message stay together, so that a reshuffle keeps firings whole.
+                if self.nodes[0].flow != Flow::Ready || self.nodes[0].queue.is_empty() {
+                    self.release();
+                }
                 if worked {
                     return Ok(Activity::Worked);
                 }

@@ -17,9 +17,9 @@ pub enum Mark {
     Watermark(Timestamp),
     /// The processing-time clock rises.
     Clock(Timestamp),
-    /// What follows is caused by this step of a test script.
+    /// What follows is caused by this step of a test script. The first step, 0, has no mark.
     Step(u64),
-    /// No firing of an earlier grouping is half delivered: each retraction so far has its replacement.
+    /// All that a source or grouping emitted at once has passed, so each retraction has its replacement.
     Settled,
 }
 

@@ -5,7 +5,7 @@ use std::sync::mpsc::Sender;
 
 use crate::batch::AnyBatch;
 use crate::element::Element;
-use crate::graph::{Body, Kind, Port};
+use crate::graph::{Body, Kind, Port, Shape};
 use crate::pipeline::Pipeline;
 
 /// A bounded or unbounded collection of elements, each with an event time and a window.
@@ -53,6 +53,11 @@ impl<T> PCollection<T> {
     /// The pipeline that it belongs to.
     pub fn pipeline(&self) -> &Pipeline {
         &self.pipeline
+    }
+
+    /// What is known about it from the steps so far.
+    pub fn shape(&self) -> Shape {
+        self.pipeline.draft().shape(self.port)
     }
 
     /// Names the step or composite that produced it. Errors and reports use the name.

@@ -8,14 +8,18 @@
 //! open (push resume* | resume)* (finish | abandon)
 //! ```
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
+
 use crate::batch::AnyBatch;
+use crate::codec;
 use crate::error::Result;
 use crate::time::Timestamp;
+use crate::window::Interval;
 
 /// What an operator needs next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,6 +107,27 @@ pub struct Counters {
     pub stragglers: Counter,
     /// Input records sent to a rejects output.
     pub rejected: Counter,
+    /// Each too-late element, if a test has set this up.
+    pub missed: OnceLock<Mutex<Vec<Missed>>>,
+}
+
+/// An element that came too late for a window.
+#[derive(Clone, Debug)]
+pub struct Missed {
+    /// The script step that had been reached.
+    pub step: usize,
+    /// The window.
+    pub window: Interval,
+    /// The element's event time.
+    pub time: Timestamp,
+    pub(crate) encoded: Vec<u8>,
+}
+
+impl Missed {
+    /// The element's key and value, as any type that their serde form fits.
+    pub fn element<K: DeserializeOwned, V: DeserializeOwned>(&self) -> Result<(K, V)> {
+        codec::decode(&self.encoded)
+    }
 }
 
 /// A total that several threads add to.

@@ -73,13 +73,14 @@ fn a_closed_output_ends_the_job_and_is_an_error_only_if_another_is_left_incomple
     for options in setups() {
         let pipeline = Pipeline::new();
         drop(pipeline.create(0_u64..).into_stream());
-        assert_eq!(pipeline.run(&options).unwrap().ending, Ending::OutputClosed);
+        assert_eq!(pipeline.spawn(&options).unwrap().wait().unwrap().ending, Ending::OutputClosed);
 
         let pipeline = Pipeline::new();
         let numbers = pipeline.create(0_u64..);
         numbers.clone().for_each(drop);
         drop(numbers.into_stream());
-        assert_eq!(pipeline.run(&options).unwrap_err().kind(), ErrorKind::OutputClosed);
+        assert_eq!(pipeline.spawn(&options).unwrap().wait().unwrap_err().kind(), ErrorKind::OutputClosed);
+        assert_eq!(pipeline.run(&options).unwrap_err().kind(), ErrorKind::Refused("needs_spawn"));
     }
 }
 

@@ -62,7 +62,8 @@ const CLEAN: &str = "sold_at,shop,cents\n2013-01-31T09:00:00Z,Köln,250\n2013-02
 fn csv_as_people_save_it_reads_like_the_clean_file() {
     let utf16 = "\u{feff}".encode_utf16().chain(CLEAN.encode_utf16()).flat_map(u16::to_le_bytes).collect();
     let (front, back) = CLEAN.as_bytes().split_at(30);
-    let variants: [(&str, Vec<u8>); 13] = [
+    let variants: [(&str, Vec<u8>); 14] = [
+        ("joined.csv", CLEAN.replace("250\n", "250\nsold_at,shop,cents\n").into()),
         ("clean.csv", CLEAN.into()),
         ("crlf.csv", CLEAN.replace('\n', "\r\n").trim_end().into()),
         ("cr.csv", CLEAN.replace('\n', "\r").into()),
@@ -70,7 +71,7 @@ fn csv_as_people_save_it_reads_like_the_clean_file() {
         ("utf16.csv", utf16),
         ("semicolons.csv", format!("sep=;\n{}", CLEAN.replace(',', ";")).into()),
         ("tabs.csv", CLEAN.replace(',', "\t").into()),
-        ("typed.csv", CLEAN.replace(',', ", ").into()),
+        ("typed.csv", CLEAN.replace(',', ", ").replace("Ulm", "\"Ulm\"").into()),
         ("title.csv", format!("Sales, by shop\n\n,,\n{}", CLEAN.replace('\n', "\n,,\n\n")).into()),
         ("trailing.csv", CLEAN.replace('\n', ",\n").into()),
         (
@@ -130,6 +131,69 @@ fn a_bad_file_stops_the_job_with_its_place_and_cause() {
         missing("*.absent"),
     ]);
     insta::assert_snapshot!(texts);
+}
+
+#[test]
+fn a_row_is_taken_for_the_header_only_beyond_doubt() {
+    #[derive(Debug, Deserialize)]
+    struct Shop {
+        name: String,
+        city: Option<String>,
+    }
+    let folder = Folder::new();
+    let read = |content: &str, skipped: Option<usize>| {
+        let (pipeline, source) = (Pipeline::new(), Csv::<Shop>::new(folder.with("a.csv", content)));
+        let shops = pipeline.read(skipped.into_iter().fold(source, Csv::skip_lines));
+        let shops = shops.map(|shop| shop.name + &shop.city.unwrap_or_default()).collect();
+        pipeline
+            .run(&RunOptions::default().with_parallelism(1))
+            .map(|_| shops.take().join(" "))
+            .map_err(|error| error.to_string())
+    };
+    assert_eq!(read("name,town\na,x\nname,city\nb,y\n", None).unwrap(), "a name b");
+    assert!(
+        read("store,town\na,x\nname,y\nb,z\n", None).unwrap_err().contains("whether line 3 is its header")
+    );
+    let preamble = "Name,North\nPeriod,Jan\n\nname,town\na,x\n";
+    assert!(read(preamble, None).unwrap_err().contains("skip_lines"));
+    assert_eq!(read(preamble, Some(3)).unwrap(), "a");
+
+    let titled = folder.with("b.csv", "Sales report\na;b\n1;2\n");
+    assert!(
+        failure(|pipeline| pipeline.read(Csv::<BTreeMap<String, String>>::new(&titled)).discard())
+            .contains("skip_lines")
+    );
+    let sparse = folder.with("c.csv", "v\n1\n\"\"\n\n3\n");
+    assert_eq!(
+        output(|pipeline| pipeline.read(Csv::<(Option<u8>,)>::new(&sparse).has_header(true))),
+        [(None,), (Some(1),), (Some(3),)]
+    );
+}
+
+#[test]
+fn a_stray_quote_is_never_set_aside_with_the_rows_that_it_swallowed() {
+    let folder = Folder::new();
+    let path = folder.with("a.csv", format!("{CLEAN}2013-02-02,\"Ulm,1\n2013-02-03,Bonn,1\n"));
+    let message = failure(|pipeline| {
+        let (sales, rejects) = pipeline.read_with_rejects(Csv::<Sale>::new(&path));
+        sales.discard();
+        rejects.discard();
+    });
+    assert!(message.contains("line 4, column shop: a quote is never closed"), "{message}");
+}
+
+#[test]
+fn an_unbounded_pattern_is_read_one_file_after_another() {
+    let folder = Folder::new();
+    ["a", "b", "c"]
+        .into_iter()
+        .for_each(|name| drop(folder.with(name, format!("{name}1\n{name}2\n{name}3\n"))));
+    for options in setups() {
+        let pipeline = Pipeline::new();
+        let lines = pipeline.read(Text::new(folder.path("**")).unbounded()).collect();
+        pipeline.run(&options).unwrap();
+        assert_eq!(lines.take().concat(), "a1a2a3b1b2b3c1c2c3");
+    }
 }
 
 /// Large enough to be cut into pieces and blocks. Every row holds a line break, and one in a thousand is bad.

@@ -25,7 +25,7 @@ fn a_window_fires_while_the_input_is_still_open_and_a_drain_fires_the_rest() {
         assert_eq!(sums.next(), Some(3));
         job.drain();
         assert_eq!(Vec::from_iter(sums), [11]);
-        assert_eq!(job.wait().unwrap().ending, Ending::Completed);
+        assert_eq!(job.wait().unwrap().ending, Ending::Drained);
     }
 }
 
@@ -47,6 +47,19 @@ fn the_wall_clock_fires_a_trigger_without_further_input_and_a_stop_fires_nothing
         job.stop();
         assert_eq!(panes.next(), None);
         assert_eq!(job.wait().unwrap().ending, Ending::Stopped);
+    }
+}
+
+#[test]
+fn a_drain_takes_what_a_channel_has_queued() {
+    for runner in RUNNERS {
+        let (pipeline, (sender, receiver)) = (Pipeline::new(), futures::channel::mpsc::unbounded());
+        let numbers = pipeline.read(FromStream::new(receiver).event_time(|_| Timestamp::EPOCH)).collect();
+        let job = pipeline.spawn(&RunOptions::default().with_runner(runner)).unwrap();
+        (0..9_000).for_each(|number| sender.unbounded_send(number).unwrap());
+        job.drain();
+        job.wait().unwrap();
+        assert_eq!(numbers.take().len(), 9_000);
     }
 }
 
@@ -83,9 +96,13 @@ fn a_slow_reader_holds_the_source_back() {
 fn an_element_can_expand_without_end() {
     for options in setups() {
         let pipeline = Pipeline::new();
-        let output = pipeline.create([0_u64]).flat_map(|first| first..).into_stream();
+        let one_pane = pipeline
+            .read(TestStream::new().element(0_u64, at("12:00")))
+            .window_into(Window::fixed(secs(1)))
+            .sum_globally();
+        let output = one_pane.flat_map(|first| first..).reshuffle().into_stream();
         let job = pipeline.spawn(&options).unwrap();
-        assert_eq!(block_on_stream(output).nth(100), Some(100));
+        assert!(block_on_stream(output).any(|number| number == 100));
         assert_eq!(job.wait().unwrap().ending, Ending::OutputClosed);
     }
 }

@@ -130,6 +130,14 @@ fn of_a_second_grouping() {
 #[test]
 fn of_other_steps() {
     let folder = tempfile::tempdir().unwrap();
+    let upserts = |window: Window, between: fn(Points) -> Points| {
+        refusal("upserts_need_retractions", |p, mended| {
+            between(sum(script(p), pick(mended, window.clone(), window.clone().retracting())))
+                .upserts()
+                .discard();
+            script(p)
+        })
+    };
     let messages = String::from_iter([
         refusal("unbounded_time_shift", |p, mended| match mended {
             false => script(p).with_timestamps(|_| at("11:00")),
@@ -144,6 +152,22 @@ fn of_other_steps() {
             let panes = sum(script(p), early().mode(pick(mended, Mode::Accumulating, Mode::Retracting)));
             panes.clone().with_panes().for_each(drop);
             panes.final_values()
+        }),
+        refusal("upserts_not_unique", |p, mended| {
+            let sums = sum(script(p), early().retracting());
+            (if mended { sums.map_values(|n| -n) } else { sums.map(|(_, n)| ('x', n)) }).upserts().discard();
+            script(p)
+        }),
+        upserts(early().discarding(), |sums| sums),
+        upserts(Window::sessions(mins(1)).trigger(AtCount(1).repeat()).accumulating(), |sums| sums),
+        upserts(early().accumulating(), |sums| sums.filter(|&(_, n)| n < 9)),
+        refusal("sink_needs_retractions", |p, mended| {
+            drop(sum(script(p), early().mode(pick(mended, Mode::Accumulating, Mode::Retracting))).view());
+            script(p)
+        }),
+        refusal("retractions_ignored", |p, mended| {
+            let sums = sum(script(p), early().retracting());
+            (if mended { sums.final_values() } else { sums }).map(Change::Insert).apply_changes()
         }),
         refusal("unused_output", |p, mended| {
             let (points, rejects) = p.read_with_rejects(FromIter::new([('a', 1)]));

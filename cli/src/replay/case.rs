@@ -30,7 +30,7 @@ pub(super) struct Case {
     #[serde(default)]
     bounded: bool,
     #[serde(default)]
-    pub(super) steps: Vec<Step>,
+    steps: Vec<Step>,
     #[serde(rename = "note")]
     _note: Option<IgnoredAny>,
     #[serde(rename = "source")]
@@ -62,7 +62,7 @@ pub(super) enum Rekey {
 #[serde(
     expecting = "a step must be {\"key\", \"value\", \"time\"}, {\"watermark\"} or {\"clock\"}, with whole numbers"
 )]
-pub(super) enum Step {
+enum Step {
     Element { key: String, value: i64, time: i64 },
     Watermark { watermark: i64 },
     Clock { clock: i64 },

@@ -3,15 +3,20 @@
 mod case;
 mod outcome;
 mod pipeline;
-mod table;
+mod sheet;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use panewise::prelude::*;
+use panewise::testing::picture;
 use panewise::{Error, ErrorKind, Result};
 
 use case::Case;
+use outcome::Outcome;
+
+/// The most cases in one picture.
+const MOST_DRAWN: usize = 50;
 
 /// Runs scripted cases through a window and trigger, and prints the panes
 ///
@@ -23,17 +28,21 @@ use case::Case;
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// A JSON Lines file of cases, a pattern, or - for standard input
-    file: PathBuf,
+    #[arg(required_unless_present = "svg")]
+    file: Option<PathBuf>,
     /// Print one line of JSON for each case, instead of a table
     #[arg(long)]
     json: bool,
+    /// Draw the panes as SVG instead: to this file, or to standard output if only the cases are named
+    #[arg(long, value_name = "OUTPUT", num_args = 0..=1, default_missing_value = "-", conflicts_with = "json")]
+    svg: Option<PathBuf>,
     #[command(flatten)]
     run: RunOptions,
 }
 
-fn read_cases(args: &Args) -> Result<Vec<Case>> {
+fn read_cases(file: &Path) -> Result<Vec<Case>> {
     let pipeline = Pipeline::new();
-    let (cases, rejects) = pipeline.read_with_rejects(Jsonl::<Case>::new(&args.file));
+    let (cases, rejects) = pipeline.read_with_rejects(Jsonl::<Case>::new(file));
     let (cases, rejects) = (cases.collect(), rejects.collect());
     pipeline.run(&RunOptions::default().with_parallelism(1))?;
     let faults = rejects.take().into_iter().take(10);
@@ -44,24 +53,54 @@ fn read_cases(args: &Args) -> Result<Vec<Case>> {
     Ok(cases.take())
 }
 
+fn print(text: impl std::fmt::Display) -> Result<()> {
+    writeln!(io::stdout(), "{text}").map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => Error::new(ErrorKind::OutputClosed, error),
+        _ => Error::failed(format_args!("cannot write standard output: {error}")),
+    })
+}
+
+fn write(text: &str, output: &Path) -> Result<()> {
+    let pipeline = Pipeline::new();
+    pipeline.create([text.trim_end().to_owned()]).write(Text::new(output));
+    pipeline.run(&RunOptions::default()).map(drop)
+}
+
 pub(crate) fn run(args: &Args) -> Result<()> {
     // A mistake in the options is the command's, and must not pass for a refusal of each case.
     Pipeline::new().plan(&args.run)?;
-    let mut failures = Vec::new();
-    for (number, case) in (1..).zip(read_cases(args)?) {
-        let title = case.name.clone().unwrap_or_else(|| format!("case {number}"));
-        let text = match pipeline::run(&case, &args.run) {
-            Ok(outcome) if args.json => outcome.to_json(&case).to_string(),
-            Ok(outcome) => table::render(&title, &case, &outcome),
-            Err(error) => {
-                failures.push(error.context(title));
-                continue;
-            }
-        };
-        writeln!(io::stdout(), "{text}").map_err(|error| match error.kind() {
-            io::ErrorKind::BrokenPipe => Error::new(ErrorKind::OutputClosed, error),
-            _ => Error::failed(format_args!("cannot write standard output: {error}")),
-        })?;
+    let standard = Path::new("-");
+    let (cases, drawing) = match (&args.file, args.svg.as_deref()) {
+        (Some(file), output) => (read_cases(file)?, output),
+        (None, file) => (read_cases(file.unwrap_or(standard))?, Some(standard)),
+    };
+    if drawing.is_some() && cases.len() > MOST_DRAWN {
+        return Err(Error::failed(format_args!(
+            "one picture holds {MOST_DRAWN} cases, and there are {}",
+            cases.len()
+        ))
+        .help("pick some with `grep` or `head`, and give - as the file"));
     }
-    Error::all(failures)
+
+    let (mut failures, mut sheets) = (Vec::new(), Vec::new());
+    for (number, case) in (1..).zip(cases) {
+        let title = case
+            .name
+            .as_ref()
+            .map_or_else(|| format!("case {number}"), |name| name.escape_debug().to_string());
+        match pipeline::run(&case, &args.run) {
+            Err(error) => failures.push(error.context(title)),
+            Ok(outcome) if args.json => print(outcome.to_json(&case))?,
+            Ok(Outcome::Refused(_, error)) if drawing.is_some() => failures.push(error.context(title)),
+            Ok(Outcome::Refused(code, error)) => print(format_args!("{title}: refused ({code})\n{error}\n"))?,
+            Ok(Outcome::Ran(records)) if drawing.is_some() => {
+                sheets.push((title, sheet::of(&case, &records)))
+            }
+            Ok(Outcome::Ran(records)) => print(format_args!("{title}\n{}", sheet::of(&case, &records)))?,
+        }
+    }
+    Error::all(failures)?;
+    drawing.map_or(Ok(()), |output| {
+        write(&picture(sheets.iter().map(|(title, sheet)| (title.as_str(), sheet))), output)
+    })
 }

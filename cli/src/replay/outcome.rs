@@ -29,11 +29,13 @@ pub(super) type Record = Recorded<(String, Value)>;
 
 pub(super) enum Outcome {
     Refused(&'static str, Error),
-    /// Each list is in order of step and key, and otherwise as it was emitted.
-    Ran {
-        panes: Vec<Record>,
-        too_late: Vec<Record>,
-    },
+    Ran(Records),
+}
+
+/// Each list is in order of step and key, and otherwise as it was emitted.
+pub(super) struct Records {
+    pub(super) panes: Vec<Record>,
+    pub(super) too_late: Vec<Record>,
 }
 
 impl Outcome {
@@ -46,13 +48,13 @@ impl Outcome {
         for records in [&mut panes, &mut too_late] {
             records.sort_by(|a, b| (a.step, &a.pane.value.0).cmp(&(b.step, &b.pane.value.0)));
         }
-        Self::Ran { panes, too_late }
+        Self::Ran(Records { panes, too_late })
     }
 
     pub(super) fn to_json(&self, case: &Case) -> serde_json::Value {
         let (panes, too_late) = match self {
             Self::Refused(code, _) => return json!({"name": case.name, "refused": code}),
-            Self::Ran { panes, too_late } => (panes, too_late),
+            Self::Ran(Records { panes, too_late }) => (panes, too_late),
         };
         let element = |Recorded { step, pane }: &Record| json!({"step": step, "key": pane.value.0, "window": window(pane.window), "value": pane.value.1, "time": time(pane.time)});
         let pane = |record: &Record| {
@@ -81,6 +83,6 @@ fn window(window: Interval) -> serde_json::Value {
     }
 }
 
-pub(super) fn time(time: Timestamp) -> serde_json::Value {
+fn time(time: Timestamp) -> serde_json::Value {
     if time == Timestamp::END { json!("end") } else { json!(time.as_millis()) }
 }

@@ -26,6 +26,8 @@ impl Field<'_> {
         }
         let hint = if text.contains(',') && text.replace([',', '.'], "").parse::<i128>().is_ok() {
             "; a comma could mark decimals or thousands, so write numbers without one"
+        } else if ["na", "n/a", "null", "none", "-"].contains(&&*text.to_lowercase()) {
+            "; leave a missing value empty, or read the column as text"
         } else {
             ""
         };

@@ -1,6 +1,7 @@
 //! Finds a file's header and separator, by what the record type asks for.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use csv::ByteRecord;
 use panewise_sdk::{Error, ErrorKind, Result};
@@ -73,7 +74,9 @@ struct Candidate {
     titles: Vec<String>,
     /// The offset of the byte after it.
     end: usize,
+    /// How many fields it names, and how many of those to the letter.
     matches: usize,
+    exact: usize,
 }
 
 /// The field that a column is for: the one spelt the same, or else the same but for case and punctuation.
@@ -88,32 +91,69 @@ fn field_for(title: &str, titles: &[String], fields: &[&'static str]) -> Option<
         .copied()
 }
 
-/// The likeliest header among the first rows. With no fields to look for, that is the first that is not empty.
-fn best(head: &[u8], separators: &[u8], fields: &[&'static str]) -> Option<Candidate> {
-    let mut candidates = Vec::new();
-    for &separator in separators {
-        let (mut rows, mut row) = (tokenizer(head, separator), ByteRecord::new());
-        for _ in 0..ROWS {
-            if !rows.read_byte_record(&mut row).unwrap_or(false) {
-                break;
-            }
+/// The first `count` rows that are not empty under each separator, up to one that names every field.
+fn candidates(head: &[u8], separators: &[u8], fields: &[&'static str], count: usize) -> Vec<Vec<Candidate>> {
+    let under = |&separator: &u8| {
+        let (mut rows, mut row, mut found) =
+            (tokenizer(head, separator), ByteRecord::new(), Vec::<Candidate>::new());
+        while found.len() < count
+            && found.last().is_none_or(|last| fields.is_empty() || last.matches < fields.len())
+            && rows.read_byte_record(&mut row).unwrap_or(false)
+        {
             let mut titles: Vec<String> =
                 row.iter().map(|title| String::from_utf8_lossy(title).into()).collect();
             titles.truncate(
                 titles.iter().rposition(|title| !title.trim().is_empty()).map_or(0, |last| last + 1),
             );
-            if titles.is_empty() {
-                continue;
-            }
-            let matches = titles.iter().filter_map(|title| field_for(title, &titles, fields));
-            let matches = std::collections::BTreeSet::from_iter(matches).len();
-            candidates.push(Candidate { separator, titles, end: rows.position().byte() as usize, matches });
-            if fields.is_empty() || matches == fields.len() {
-                break;
-            }
+            let matches =
+                BTreeSet::from_iter(titles.iter().filter_map(|title| field_for(title, &titles, fields)))
+                    .len();
+            let exact =
+                fields.iter().filter(|&field| titles.iter().any(|title| title.trim() == *field)).count();
+            let end = rows.position().byte() as usize;
+            found.extend((!titles.is_empty()).then_some(Candidate {
+                separator,
+                titles,
+                end,
+                matches,
+                exact,
+            }));
         }
+        found
+    };
+    separators.iter().map(under).collect()
+}
+
+/// The likeliest header, and whether it could be a row of data or have one above it.
+fn choose<'c>(candidates: &'c [Vec<Candidate>], fields: &[&str]) -> Option<(&'c Candidate, bool)> {
+    let searched = candidates.iter().flat_map(|rows| {
+        rows.iter().take(if fields.is_empty() { 1 } else { ROWS }).map(move |row| (row, rows))
+    });
+    let (best, rows) =
+        searched.min_by_key(|(row, _)| (Reverse((row.matches, row.exact, row.titles.len())), row.end))?;
+    let is_as_wide = |row: &&Candidate| row.titles.len() >= best.titles.len();
+    if fields.is_empty() {
+        // With no names to look for, a title shows only by having one column where later rows have more.
+        return Some((
+            best,
+            best.titles.len() == 1 && candidates.iter().flatten().any(|row| row.titles.len() > 1),
+        ));
     }
-    candidates.into_iter().min_by_key(|row| (Reverse(row.matches), Reverse(row.titles.len()), row.end))
+    if let Some(first) = rows.first().filter(is_as_wide).filter(|first| first.exact > 0) {
+        return Some((first, false));
+    }
+    let mut tabular_above = rows.iter().take_while(|row| row.end < best.end).filter(is_as_wide);
+    Some((best, tabular_above.any(|row| row.matches > 0 || best.matches < fields.len())))
+}
+
+fn skip_lines(blocks: &mut Blocks, count: usize) -> Result<()> {
+    for _ in 0..count {
+        while !blocks.head().contains(&b'\n') && blocks.read_more()? {}
+        let head = blocks.head();
+        let Some(line) = head.split_inclusive(|&byte| byte == b'\n').next() else { break };
+        blocks.take(line.len());
+    }
+    Ok(())
 }
 
 /// Reads up to the end of the header, if there is one.
@@ -135,19 +175,26 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
         _ => &[],
     };
     let separators = format.separator.as_ref().map_or(SEPARATORS, std::slice::from_ref);
-    let found = loop {
-        let more = blocks.read_more()?;
-        let found = best(blocks.head(), separators, fields);
+    skip_lines(blocks, format.skip_lines.unwrap_or(0))?;
+    let is_placed =
+        format.skip_lines.is_some() || !has_header || (fields.is_empty() && format.separator.is_some());
+    let mut more = true;
+    let rows = loop {
+        let rows = candidates(blocks.head(), separators, fields, if is_placed { 1 } else { ROWS });
         // A live input must not wait for rows that could only confirm a good match.
-        let is_good = found.as_ref().is_some_and(|row| fields.is_empty() || row.matches * 2 > fields.len());
-        if is_good || !more || count_lines(blocks.head()) >= ROWS as u64 {
-            break found;
+        let is_good = choose(&rows, fields)
+            .is_some_and(|(row, _)| is_placed || fields.is_empty() || row.matches * 2 > fields.len());
+        if is_good || !more || rows.iter().any(|rows| rows.len() == ROWS) {
+            break rows;
         }
+        more = blocks.read_more()?;
     };
+    let found = choose(&rows, fields);
 
-    let separator = found.as_ref().map_or(separators[0], |row| row.separator);
+    let separator = found.map_or(separators[0], |(row, _)| row.separator);
     blocks.separator = Some(separator);
-    let Some(Candidate { titles, end, matches, .. }) = found.filter(|_| has_header) else {
+    let Some((&Candidate { ref titles, end, matches, .. }, is_doubtful)) = found.filter(|_| has_header)
+    else {
         return Ok(Layout { separator, titles: Vec::new(), names: Vec::new(), padded: false });
     };
     if matches == 0 && !fields.is_empty() {
@@ -160,12 +207,17 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
              and compressed only if its name ends in .gz or .zst",
         ));
     }
+    if is_doubtful {
+        let line = count_lines(blocks.head()[..end].trim_ascii_end()) + 1;
+        let cause = format!("it is not clear whether line {line} is its header, and so which rows are data");
+        return Err(Error::new(ErrorKind::BadRecord, cause).help("say how many lines come before the header with `skip_lines`, and state `separator` if there is one column"));
+    }
     blocks.take(end);
     let names = match wanted {
         Wanted::Positions => Vec::new(),
         _ => titles
             .iter()
-            .map(|title| field_for(title, &titles, fields).unwrap_or(title.trim()).to_owned())
+            .map(|title| field_for(title, titles, fields).unwrap_or(title.trim()).to_owned())
             .collect(),
     };
     let mut used: Vec<_> =
@@ -178,5 +230,10 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
         )
         .help("rename one of them"));
     }
-    Ok(Layout { separator, padded: titles.iter().any(|title| title.trim() != title), titles, names })
+    Ok(Layout {
+        separator,
+        padded: titles.iter().any(|title| title.trim() != title),
+        titles: titles.clone(),
+        names,
+    })
 }

@@ -19,7 +19,7 @@ use crate::files::Files;
 ///
 /// **Reading.** A struct's fields are found by name in the header, in any order, ignoring letter case, spaces
 /// and punctuation. The separator is whichever of `,` `;` tab and `|` makes them match. Lines above the
-/// header and empty rows are skipped. An empty field is `None`.
+/// header, repeats of it and empty rows are skipped. An empty field is `None`. Fields are not nested.
 ///
 /// **Writing.** Nested structs and tuples are flattened into columns. If each column has a field name, those
 /// are the header; otherwise there is none unless it is [given](Files::header).
@@ -43,6 +43,7 @@ pub type Csv<T> = Files<CsvFormat, T>;
 pub struct CsvFormat {
     separator: Option<u8>,
     has_header: Option<bool>,
+    skip_lines: Option<usize>,
     header: Option<Vec<String>>,
     /// The names of the columns of the first record written, which all others must have too.
     columns: Arc<OnceLock<Vec<String>>>,
@@ -59,6 +60,13 @@ impl<T> Files<CsvFormat, T> {
     /// reading tuples, since nothing would show that the first row had been taken for a header.
     pub fn has_header(mut self, has_header: bool) -> Self {
         self.format.has_header = Some(has_header);
+        self
+    }
+
+    /// Says how many lines come before the header, or before the data if there is none. By default the
+    /// header is searched for.
+    pub fn skip_lines(mut self, lines: usize) -> Self {
+        self.format.skip_lines = Some(lines);
         self
     }
 

@@ -42,9 +42,10 @@ impl<T: DeserializeOwned> Decoder<T> for CsvDecoder {
                 first..end - block.bytes[first..end].iter().rev().take_while(is_break).count()
             };
             let misquoted = if has_quotes { misquoted(&block.bytes[bare()], layout) } else { None };
+            let is_fatal = misquoted.is_some() && memchr(b'\n', &block.bytes[bare()]).is_some();
             let (column, fault) = match misquoted {
                 Some((column, cause)) => (Some(column), Fault::Other(cause.into())),
-                None if fields.as_slice().trim_ascii().is_empty() => continue,
+                None if holds_no_record(&fields, layout) => continue,
                 None => match Row::decode(&fields, layout) {
                     Ok(record) => {
                         decoded.records.push(record);
@@ -61,10 +62,28 @@ impl<T: DeserializeOwned> Decoder<T> for CsvDecoder {
             let name = |column: usize| {
                 layout.titles.get(column).map_or((column + 1).to_string(), |title| title.trim().into())
             };
-            decoded.bad.push(BadRecord { bytes: bare(), column: column.map(name), cause: fault.to_string() });
+            decoded.bad.push(BadRecord {
+                bytes: bare(),
+                column: column.map(name),
+                cause: fault.to_string(),
+                is_fatal,
+            });
         }
         Ok(())
     }
+}
+
+/// An empty row, or the header again, as where files have been joined. With one column there is no
+/// telling a header from a value, and `""` is how an empty value is written.
+#[inline]
+fn holds_no_record(fields: &ByteRecord, layout: &Layout) -> bool {
+    let (text, titles) = (fields.as_slice(), &layout.titles);
+    if fields.len() == 1 && titles.len() <= 1 {
+        return !text.is_empty() && text.trim_ascii().is_empty();
+    }
+    let is_title = |(field, title): (&[u8], &String)| field == title.as_bytes();
+    text.trim_ascii().is_empty()
+        || (!titles.is_empty() && fields.len() >= titles.len() && fields.iter().zip(titles).all(is_title))
 }
 
 /// The column and the fault, if a row's quotes do not pair up. The `csv` crate accepts any quoting, so

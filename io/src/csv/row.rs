@@ -55,8 +55,18 @@ impl<'a> Row<'a> {
                 .map_err(|_| Fault::custom(NOT_UTF8)),
         };
         let decoded =
-            text.and_then(|text| decode(Field(if self.layout.padded { text.trim() } else { text })));
+            text.and_then(|text| decode(Field(if self.layout.padded { unpadded(text)? } else { text })));
         decoded.inspect_err(|_| self.at_fault = Some(column))
+    }
+}
+
+/// A field without its padding. A quote after padding is not one to the tokenizer, so it is dealt with here.
+fn unpadded(field: &str) -> Result<&str, Fault> {
+    let text = field.trim();
+    match text.strip_prefix('"').filter(|_| !field.starts_with('"')).map(|rest| rest.strip_suffix('"')) {
+        None => Ok(text),
+        Some(Some(inner)) if !inner.contains('"') => Ok(inner),
+        Some(_) => Err(Fault::custom("a space comes before its opening quote; remove that space")),
     }
 }
 

@@ -1,5 +1,7 @@
 //! Encodes records as CSV.
 
+use std::collections::HashMap;
+
 use csv::{Writer, WriterBuilder};
 use panewise_sdk::{Error, Result};
 use serde::Serialize;
@@ -29,14 +31,19 @@ impl<T: Serialize> Encode<T> for CsvFormat {
             if count != expected {
                 return Err(unfit(format_args!("it has {count} columns, and the file has {expected}")));
             }
-            if let Some((name, expected)) =
-                flat.names().zip(columns).find(|(name, expected)| name != expected)
-            {
-                return Err(unfit(format_args!(
-                    "it has the column `{name}` where the file has `{expected}`"
-                )));
+            if flat.names().eq(columns) {
+                writer.write_record(flat.values()).map_err(unfit)?;
+                continue;
             }
-            writer.write_record(flat.values()).map_err(unfit)?;
+            // A map may list the same columns in another order.
+            let values = HashMap::<_, _>::from_iter(flat.names().zip(flat.values()));
+            let value = |name: &String| {
+                values
+                    .get(&**name)
+                    .filter(|_| values.len() == count)
+                    .ok_or_else(|| unfit(format_args!("it lacks the file's column `{name}`")))
+            };
+            writer.write_record(columns.iter().map(value).collect::<Result<Vec<_>>>()?).map_err(unfit)?;
         }
         writer.flush().map_err(unfit)
     }

@@ -41,6 +41,8 @@ pub(crate) struct BadRecord {
     pub(crate) bytes: std::ops::Range<usize>,
     pub(crate) column: Option<String>,
     pub(crate) cause: String,
+    /// Whether it may have swallowed good records, so that it cannot be set aside.
+    pub(crate) is_fatal: bool,
 }
 
 pub(crate) const NOT_UTF8: &str = "the text is not UTF-8; save the file as UTF-8";

@@ -44,7 +44,9 @@ fn expand(path: &Path) -> Result<Vec<PathBuf>> {
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
     let invalid =
         |error: glob::PatternError| Error::failed(error.msg).help("write patterns with *, **, ? and [a-z]");
-    let matches = glob::glob_with(pattern, options).map_err(invalid).map_err(about)?;
+    // By itself a final `**` matches only folders.
+    let pattern = format!("{pattern}{}", if pattern.ends_with("**") { "/*" } else { "" });
+    let matches = glob::glob_with(&pattern, options).map_err(invalid).map_err(about)?;
     let mut paths = matches.collect::<Result<Vec<_>, _>>().map_err(Error::failed).map_err(about)?;
     paths.retain(|path| !path.is_dir());
     if paths.is_empty() {

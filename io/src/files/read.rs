@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use futures::channel::{mpsc, oneshot};
 use futures::{FutureExt, StreamExt};
 use panewise_sdk::source::{Chunk, Read, Reader, Reject, Source, SourceInfo, SplitRequest, Watermark};
-use panewise_sdk::{Element, Error, Result};
+use panewise_sdk::{Element, Error, ErrorKind, Result};
 
 use super::Files;
 use super::blocks::{Block, Blocks, count_lines, unreadable};
@@ -22,7 +22,10 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
     type Split = Piece;
 
     fn info(&self) -> SourceInfo {
-        if self.bounded { SourceInfo::bounded() } else { SourceInfo::unbounded(Watermark::None) }
+        let mut info =
+            if self.bounded { SourceInfo::bounded() } else { SourceInfo::unbounded(Watermark::None) };
+        info.sequential = !self.bounded;
+        info
     }
 
     fn splits(&self, request: SplitRequest) -> Result<Vec<Piece>> {
@@ -93,13 +96,18 @@ impl<D> Parser<D> {
             lines +=
                 count_lines(&block.bytes[std::mem::replace(&mut counted, bad.bytes.start)..bad.bytes.start]);
             let record = String::from_utf8_lossy(&block.bytes[bad.bytes]).into_owned();
-            Ok(Reject {
+            let reject = Reject {
                 input: self.piece.name(),
                 line: self.line(lines)?,
                 column: bad.column,
                 cause: bad.cause,
                 record,
-            })
+            };
+            if bad.is_fatal {
+                let help = "correct the quoting; until then the rows that follow cannot be told apart";
+                return Err(Error::new(ErrorKind::BadRecord, reject).help(help));
+            }
+            Ok(reject)
         });
         Ok((decoded.records, rejects.collect::<Result<_>>()?))
     }

@@ -61,19 +61,24 @@ fn resolve(path: &Path) -> io::Result<PathBuf> {
     })
 }
 
+/// A pipe, a device or a name for an open descriptor must be written to, and not replaced.
+fn is_replaced(path: &Path) -> bool {
+    let is_descriptor =
+        ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|name| path.starts_with(name));
+    !is_standard(path) && !is_descriptor && path.metadata().map_or(true, |existing| existing.is_file())
+}
+
 impl Output {
     fn create(&self, path: &Path) -> io::Result<()> {
-        let existing = path.metadata().ok();
-        let file = if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
-            // A pipe or a device must be written, not replaced.
-            File::options().write(true).open(path)?
+        let file = if !is_replaced(path) {
+            File::options().append(true).open(path)?
         } else {
             let target = resolve(path)?;
             let create = |path: &Path| File::create_new(path);
             let staged = tempfile::Builder::new()
                 .prefix(".panewise-")
                 .make_in(target.parent().unwrap_or(&target), create)?;
-            if let Some(existing) = existing {
+            if let Ok(existing) = path.metadata() {
                 staged.as_file().set_permissions(existing.permissions())?;
             }
             let (file, staged) = staged.into_parts();
@@ -144,11 +149,11 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
 
 impl<T: Element, F: Encode<T>> Sink<T> for Files<F, T> {
     fn info(&self) -> SinkInfo {
-        let replaces =
-            !is_standard(&self.path) && self.path.metadata().map_or(true, |existing| existing.is_file());
         let mut info = SinkInfo::default();
-        info.target =
-            resolve(&self.path).ok().filter(|_| replaces).map(|target| target.display().to_string());
+        info.target = resolve(&self.path)
+            .ok()
+            .filter(|_| is_replaced(&self.path))
+            .map(|target| target.display().to_string());
         info
     }
 

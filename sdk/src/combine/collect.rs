@@ -1,6 +1,7 @@
 //! Combiners that keep the values themselves.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
@@ -13,9 +14,18 @@ use crate::pane::machine::unmatched_retraction;
 ///
 /// It is an iterable and not a slice, so that code written against it does not assume that a group is
 /// in memory.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Group<V>(Vec<V>);
+
+/// Lists the values by the length and then the order of their text, so that equal groups print alike.
+impl<V: fmt::Debug> fmt::Debug for Group<V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut texts = Vec::from_iter(self.0.iter().map(|value| format!("{value:?}")));
+        texts.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
+        write!(f, "[{}]", texts.join(", "))
+    }
+}
 
 impl<V> Group<V> {
     /// The number of values.

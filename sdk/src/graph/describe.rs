@@ -37,9 +37,10 @@ impl Graph {
         let steps = self.steps.iter().map(|step| {
             let kind = match step.kind {
                 Kind::Source(_) => "source",
-                Kind::Map { .. } => "map",
+                Kind::Map(_) => "map",
                 Kind::Retime { .. } => "timestamps",
-                Kind::Changelog => "changelog",
+                Kind::Changelog | Kind::Upserts => "changelog",
+                Kind::Changes => "changes",
                 Kind::Finals => "final_values",
                 Kind::Flatten => "flatten",
                 Kind::Window(_) => "window",

@@ -4,7 +4,7 @@ use std::panic::Location;
 
 use foldhash::HashMap;
 
-use super::{Body, Cloner, Graph, Kind, Needs, Port, Shape, Step, refusals, shape};
+use super::{Body, Cloner, Graph, Kind, Needs, Port, Shape, Step, needs, refusals, shape};
 use crate::error::{Error, Result, StepLabel};
 
 #[derive(Default)]
@@ -128,6 +128,7 @@ impl Draft {
             kind: step.kind.clone(),
         });
         let mut graph = Graph { steps: steps.collect() };
+        needs::infer(&mut graph.steps);
         shape::infer(&mut graph.steps);
         graph
     }

@@ -3,6 +3,7 @@
 
 mod describe;
 pub(crate) mod draft;
+mod needs;
 mod refusals;
 mod shape;
 
@@ -19,7 +20,8 @@ use crate::source::{AnySource, SourceInfo};
 use crate::window::Window;
 
 pub use describe::{Description, StepDescription};
-pub use shape::{Needs, Shape};
+pub use needs::Needs;
+pub use shape::Shape;
 
 /// Builds one instance of an operator.
 pub type Factory = Arc<dyn Fn(&Setup<'_>) -> Result<Box<dyn Operator>> + Send + Sync>;
@@ -55,15 +57,17 @@ pub struct Port {
 pub(crate) enum Kind {
     Source(SourceInfo),
     /// Each output derives from one input element, and keeps its time, window, pane and sign.
-    Map {
-        reads_windows: bool,
-    },
+    Map(Mapping),
     /// Gives elements new times, at most `bound` earlier than their old ones.
     Retime {
         bound: Option<Duration>,
     },
     /// Turns panes and retractions into plain records.
     Changelog,
+    /// The same, as upserts and deletes by key and window.
+    Upserts,
+    /// Turns plain records into insertions and retractions.
+    Changes,
     /// Passes on an input that has no retractions, and wants only each window's last pane.
     Finals,
     Flatten,
@@ -71,6 +75,21 @@ pub(crate) enum Kind {
     Reshuffle,
     Grouping,
     Sink(SinkInfo),
+}
+
+/// What an element-wise step does, beyond which the planner assumes nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mapping {
+    /// Changes the value of each pair, and nothing else.
+    Values,
+    /// Leaves some elements out.
+    Filter,
+    /// Anything that depends on the element alone.
+    Any,
+    /// Anything that depends on the element, its time, window and pane.
+    WithInfo,
+    /// As `WithInfo`, for a later step that goes by the order of arrival.
+    InOrder,
 }
 
 /// How a step runs.
@@ -113,6 +132,15 @@ impl Step {
     /// What to tell a factory of this step, for an instance with this many inputs.
     pub fn setup(&self, inputs: usize, instance: Instance) -> Setup<'_> {
         Setup { input: &self.input, needs: self.needs, inputs, outputs: self.outputs.len(), instance }
+    }
+
+    /// Whether all that one earlier firing sends to an instance of this step must reach it in one piece,
+    /// lest an update show as a dip.
+    pub fn takes_whole_firings(&self) -> bool {
+        match self.kind {
+            Kind::Grouping => self.input.arrives_in_firings() && self.input.strategy.is_multi_pane(),
+            _ => self.input.has_several_panes(),
+        }
     }
 
     /// What the step says of itself, if it is a sink.

@@ -1,7 +1,7 @@
 //! The pipelines that are refused before they read any input, because they would lose data, count it
 //! twice or never answer. Each rule says what would go wrong and how to mend it.
 
-use super::shape::Origin;
+use super::shape::{Origin, Rows};
 use super::{Graph, Kind, Port, Shape, Step};
 use crate::error::{Error, Result};
 use crate::sink::SinkInfo;
@@ -43,6 +43,11 @@ fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
                 &format!("other steps read every pane of {}, and without retractions its final values cannot be told from them", origin.step),
                 "make that grouping `retracting()`",
             )
+        })?,
+        Kind::Upserts => upserts(&step.input)?,
+        Kind::Changes => step.input.retracting_origin().map_or(Ok(()), |origin| {
+            let cause = format!("it would take the retractions of {} for changes", origin.step);
+            Err(Error::refused("retractions_ignored", cause).help("put `with_panes()` or `final_values()` before it"))
         })?,
         Kind::Sink(info) => sink(info, &step.input, &graph.steps[..index])?,
         _ => {}
@@ -207,13 +212,55 @@ fn statements(input: &Shape, keeps_too_late: bool) -> Result<()> {
     )
 }
 
+fn upserts(input: &Shape) -> Result<()> {
+    let [Origin { step: name, strategy, multi_pane, rows: rows @ (Rows::Intact | Rows::Filtered), .. }] =
+        &input.origins[..]
+    else {
+        let cause =
+            "several elements could share a key and window, and their upserts would overwrite each other";
+        return Err(Error::refused("upserts_not_unique", cause).help(
+            "call it on the result of a grouping by key or of `latest_per_key`, with at most `map_values` and \
+             `filter` between, and reshape the upserts afterwards",
+        ));
+    };
+    let accumulates = *multi_pane == Some(Mode::Accumulating);
+    let faults = [
+        (
+            *multi_pane == Some(Mode::Discarding),
+            "each discarding pane is only a part, and would overwrite the parts before it",
+        ),
+        (
+            accumulates && strategy.window.is_merging(),
+            "a window that merges into another would never be deleted",
+        ),
+        (
+            accumulates && *rows == Rows::Filtered,
+            "a row that stops passing the filter would never be deleted",
+        ),
+    ];
+    faults.into_iter().try_for_each(|(applies, fault)| {
+        refuse_if(
+            applies,
+            "upserts_need_retractions",
+            &format!("{name} does not retract, so {fault}"),
+            "make that grouping `retracting()`",
+        )
+    })
+}
+
 fn sink(info: &SinkInfo, input: &Shape, earlier: &[Step]) -> Result<()> {
     if let Some(origin) = input.retracting_origin().filter(|_| !info.applies_retractions) {
         let cause =
             format!("it cannot apply the retractions of {}, and would take them for data", origin.step);
         return Err(Error::refused("sink_ignores_retractions", cause).help(
-            "before it, call `with_panes()` for a log of changes, or `final_values()` for the net result",
+            "before it, call `with_panes()` for a log of changes, `upserts()` for a table, or `final_values()` for the net result",
         ));
+    }
+    let repeats = |origin: &&Origin| matches!(origin.multi_pane, Some(Mode::Accumulating | Mode::Discarding));
+    if let Some(origin) = input.origins.iter().find(repeats).filter(|_| info.needs_retractions) {
+        let cause =
+            format!("{} does not retract, so its outdated panes would stay beside the new ones", origin.step);
+        return Err(Error::refused("sink_needs_retractions", cause).help("make that grouping `retracting()`"));
     }
     let same_target = |step: &&Step| step.sink().is_some_and(|other| other.target == info.target);
     match (&info.target, earlier.iter().find(same_target)) {

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::{Kind, Step};
+use super::{Kind, Mapping, Step};
 use crate::error::StepLabel;
 use crate::source::{Clock, SourceInfo, Watermark};
 use crate::trigger::Trigger;
-use crate::window::{Mode, Strategy};
+use crate::window::{Mode, PaneTime, Strategy};
 
 /// What is known about a collection.
 #[derive(Clone, Debug, Default)]
@@ -37,7 +37,38 @@ pub(crate) struct Origin {
     pub(crate) bounded: bool,
     /// The mode, while elements are still several panes for one window and not plain records.
     pub(crate) multi_pane: Option<Mode>,
+    /// Whether the order of the elements matters, even as plain records.
+    pub(crate) is_ordered: bool,
     pub(crate) retimed: bool,
+    pub(crate) rows: Rows,
+}
+
+impl Origin {
+    /// That of a step which groups `input`.
+    fn of(step: &Step, input: &Shape) -> Self {
+        let (strategy, bounded) = (input.strategy.clone(), input.bounded);
+        let multi_pane = strategy.mode.filter(|_| strategy.is_multi_pane());
+        let is_ordered = multi_pane.is_some() && !bounded;
+        Self {
+            step: step.label.clone(),
+            strategy,
+            bounded,
+            multi_pane,
+            is_ordered,
+            retimed: false,
+            rows: Rows::Intact,
+        }
+    }
+}
+
+/// How far elements are still the one result of their key and window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Rows {
+    /// Keys or windows may have changed, or several elements may share them.
+    Reshaped,
+    /// They are, but some may have been left out.
+    Filtered,
+    Intact,
 }
 
 impl Shape {
@@ -50,19 +81,23 @@ impl Shape {
         self.origins.iter().find(|origin| origin.multi_pane == Some(Mode::Retracting) && !origin.bounded)
     }
 
-    /// Whether it comes in firings, each of which must cross a shuffle in one piece.
-    pub fn arrives_in_firings(&self) -> bool {
+    /// Whether it comes in firings, each of which a grouping must add whole before it evaluates its trigger.
+    pub(crate) fn arrives_in_firings(&self) -> bool {
         self.origins.iter().any(|origin| !origin.bounded)
     }
 
     /// Whether it can hold several panes of one window, or records of them, whose order then matters.
     pub(crate) fn has_several_panes(&self) -> bool {
-        self.origins.iter().any(|origin| !origin.bounded && origin.strategy.is_multi_pane())
+        self.origins.iter().any(|origin| origin.is_ordered)
     }
 
     /// Whether a grouping of it merges windows.
     pub(crate) fn merges(&self) -> bool {
         self.strategy.window.is_merging() && !self.keeps_windows
+    }
+
+    fn degrade(&mut self, rows: Rows) {
+        self.origins.iter_mut().for_each(|origin| origin.rows = origin.rows.min(rows));
     }
 
     fn of_source(info: &SourceInfo) -> Self {
@@ -101,44 +136,8 @@ impl Shape {
     }
 }
 
-/// What the steps after a collection need of it.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Needs {
-    /// A grouping follows, so the watermark must be held back for panes that are still to come.
-    pub(crate) progress: bool,
-    /// A step other than a grouping can tell whether windows have been assigned.
-    pub(crate) windows: bool,
-    /// A step can tell a window's earlier panes from their absence.
-    every_pane: bool,
-    /// A step wants only each window's last pane.
-    last_pane: bool,
-}
-
-/// Fills in the input and the needs of each step.
+/// Fills in the input of each step, whose needs must be known.
 pub(super) fn infer(steps: &mut [Step]) {
-    for index in (0..steps.len()).rev() {
-        let Step { kind, needs, inputs, .. } = &steps[index];
-        let progress = needs.progress || matches!(kind, Kind::Grouping);
-        let windows = match kind {
-            Kind::Grouping => false,
-            Kind::Map { reads_windows: false } | Kind::Flatten | Kind::Reshuffle => needs.windows,
-            Kind::Window(window) if window.function.is_none() => needs.windows,
-            _ => true,
-        };
-        let (every_pane, wants_last) = match kind {
-            Kind::Finals => (false, true),
-            Kind::Grouping | Kind::Changelog | Kind::Sink(_) => (true, false),
-            _ => (needs.every_pane, needs.last_pane),
-        };
-        for port in inputs.clone() {
-            let Step { kind, needs, .. } = &mut steps[port.step];
-            let is_too_late = matches!(kind, Kind::Grouping) && port.output == 1;
-            needs.progress |= progress;
-            needs.windows |= windows;
-            needs.every_pane |= every_pane && !is_too_late;
-            needs.last_pane |= wants_last && !is_too_late;
-        }
-    }
     for index in 0..steps.len() {
         let Step { kind, needs, inputs, .. } = &steps[index];
         let mut input = match kind {
@@ -162,6 +161,12 @@ pub(super) fn infer(steps: &mut [Step]) {
 /// The shape of one of a step's outputs.
 pub(super) fn output(step: &Step, output: usize) -> Shape {
     let mut shape = step.input.clone();
+    shape.degrade(match &step.kind {
+        Kind::Map(Mapping::Values) | Kind::Retime { .. } | Kind::Reshuffle => Rows::Intact,
+        Kind::Window(window) if window.function.is_none() => Rows::Intact,
+        Kind::Map(Mapping::Filter) => Rows::Filtered,
+        _ => Rows::Reshaped,
+    });
     match &step.kind {
         // Rejected records have no time.
         Kind::Source(info) if output == 1 => {
@@ -174,16 +179,34 @@ pub(super) fn output(step: &Step, output: usize) -> Shape {
         }
         Kind::Retime { .. } => {
             // The panes of a global window can come back from the end of time to any time at all.
-            if !shape.bounded && shape.origins.iter().any(|origin| origin.strategy.window.is_global()) {
+            if !shape.bounded
+                && shape.origins.iter().any(|origin| origin.strategy.window.is_global() && !origin.retimed)
+            {
                 shape.watermark = shape.watermark.min(Watermark::Estimated);
             }
             shape.timed = true;
             shape.origins.iter_mut().for_each(|origin| origin.retimed = true);
         }
-        Kind::Changelog => shape.origins.iter_mut().for_each(|origin| origin.multi_pane = None),
-        Kind::Finals => {
-            shape.origins.iter_mut().for_each(|origin| origin.multi_pane = None);
-            shape.strategy.trigger = Trigger::Never;
+        Kind::Changelog | Kind::Upserts => {
+            shape.origins.iter_mut().for_each(|origin| origin.multi_pane = None)
+        }
+        Kind::Changes => {
+            shape.strategy.mode = Some(Mode::Retracting);
+            shape.origins.push(Origin {
+                step: step.label.clone(),
+                strategy: Strategy::default(),
+                bounded: false,
+                multi_pane: Some(Mode::Retracting),
+                is_ordered: true,
+                retimed: true,
+                rows: Rows::Reshaped,
+            });
+        }
+        // As the grouping that nets out retractions leaves them, so that batch and stream are refused alike.
+        Kind::Finals if !shape.origins.is_empty() => {
+            (shape.strategy.trigger, shape.strategy.timestamp) = (Trigger::Never, PaneTime::End);
+            shape.origins = vec![Origin { rows: Rows::Reshaped, ..Origin::of(step, &shape) }];
+            (shape.keeps_windows, shape.timing_dependent) = (true, false);
         }
         Kind::Window(window) => {
             window.stated().for_each(|setting| _ = shape.conflicts.remove(setting));
@@ -199,18 +222,10 @@ pub(super) fn output(step: &Step, output: usize) -> Shape {
             shape.keeps_windows = false;
         }
         Kind::Grouping => {
-            let strategy = shape.strategy.clone();
-            let multi_pane = strategy.mode.filter(|_| strategy.is_multi_pane());
-            if strategy.trigger.validate().is_ok() {
-                shape.strategy.trigger = strategy.trigger.continuation();
+            shape.origins = vec![Origin::of(step, &shape)];
+            if shape.strategy.trigger.validate().is_ok() {
+                shape.strategy.trigger = shape.strategy.trigger.continuation();
             }
-            shape.origins = vec![Origin {
-                step: step.label.clone(),
-                strategy,
-                bounded: shape.bounded,
-                multi_pane,
-                retimed: false,
-            }];
             // Holds make sure that no pane is too late downstream.
             if shape.watermark == Watermark::Estimated {
                 shape.watermark = Watermark::Exact;
@@ -218,7 +233,7 @@ pub(super) fn output(step: &Step, output: usize) -> Shape {
             (shape.timed, shape.keeps_windows, shape.timing_dependent) = (true, true, false);
             shape.conflicts.clear();
         }
-        Kind::Source(_) | Kind::Map { .. } | Kind::Flatten | Kind::Reshuffle | Kind::Sink(_) => {}
+        Kind::Source(_) | Kind::Map(_) | Kind::Finals | Kind::Flatten | Kind::Reshuffle | Kind::Sink(_) => {}
     }
     shape
 }

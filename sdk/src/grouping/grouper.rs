@@ -3,17 +3,18 @@
 //! Output 0 carries the panes and output 1 the too-late elements. An output batch holds whole firings and
 //! has marks only at its end, which is what lets a later grouping take in a firing all at once.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::Partial;
 use super::slices::Slices;
 use super::windows::Windows;
 use crate::batch::{AnyBatch, Batch, Cursor, Mark};
+use crate::codec;
 use crate::combine::CombineFn;
 use crate::element::{Data, Key};
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::Setup;
-use crate::operator::{Context, Counters, Flow, Operator};
+use crate::operator::{Context, Counters, Flow, Missed, Operator};
 use crate::pane::machine::{Arrival, PaneMachine, Rules};
 use crate::pane::{Pane, Timing};
 use crate::state::{LOOK_AHEAD, Lookup};
@@ -42,6 +43,8 @@ pub(super) struct Grouper<K, V, C: CombineFn<V>> {
     wall_clock: bool,
     input: Cursor<(K, V)>,
     phase: Phase,
+    /// The script step that has been reached.
+    step: usize,
     /// The watermark and the clock that were last sent on.
     announced: [Timestamp; 2],
     batch_size: usize,
@@ -76,6 +79,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             wall_clock,
             input: Cursor::default(),
             phase: Phase::Reading,
+            step: 0,
             announced: [Timestamp::MIN; 2],
             batch_size: setup.instance.tuning.batch_size,
             counters: Arc::clone(&setup.instance.counters),
@@ -175,6 +179,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     #[cold]
     fn turn_away(&mut self, key: &K, value: V, window: Interval, row: usize) -> Result<()> {
         let (time, retraction) = (self.input.columns.time(row), self.input.columns.is_retraction(row));
+        if let Some(Ok(mut missed)) = self.counters.missed.get().map(Mutex::lock) {
+            missed.push(Missed { step: self.step, window, time, encoded: codec::encode(&(key, &value))? });
+        }
         match self.policy {
             Some(TooLate::Drop) if !retraction => self.counters.dropped.add(1),
             Some(_) => {
@@ -289,7 +296,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
                     Some(Mark::Watermark(watermark)) => self.begin_watermark_step(watermark),
                     Some(Mark::Clock(clock)) if !self.wall_clock => self.begin_clock_step(clock),
                     Some(Mark::Clock(_) | Mark::Settled) => {}
-                    step @ Some(Mark::Step(_)) => {
+                    step @ Some(Mark::Step(number)) => {
+                        self.step = number as usize;
                         self.emit(step, cx);
                         return Ok(Flow::More);
                     }

@@ -9,6 +9,7 @@
 //! The fast paths (`thin`, `precombine`, `slices`) sit in front of the pane machine and never show in the
 //! panes. The `direct` runner takes none of them and runs `audit` instead.
 
+mod alarms;
 mod audit;
 mod grouper;
 mod precombine;

@@ -3,12 +3,13 @@
 
 use std::sync::Arc;
 
+use super::alarms::Alarms;
 use crate::batch::Batch;
 use crate::combine::CombineFn;
 use crate::element::{Data, Key};
 use crate::error::Result;
 use crate::pane::machine::{Arrival, Cell, Clocks, Effects, Fate, PaneMachine};
-use crate::state::{Slot, Timers, WindowMap, Windowed};
+use crate::state::{Slot, WindowMap, Windowed};
 use crate::time::Timestamp;
 use crate::window::{Interval, WindowFn};
 
@@ -25,7 +26,7 @@ pub(super) struct Windows<K, V, C: CombineFn<V>> {
     /// Whether something was added since, and which windows were then ready.
     is_settled: bool,
     unsettled: Vec<(Slot, Interval)>,
-    deadlines: Timers<(Slot, Interval)>,
+    alarms: Alarms,
     /// The windows left to evaluate in the current step, last first.
     agenda: Vec<(Slot, Interval)>,
     /// The watermark before the current step. Between steps it is the watermark.
@@ -46,7 +47,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
             defers,
             is_settled: true,
             unsettled: Vec::new(),
-            deadlines: Timers::default(),
+            alarms: Alarms::default(),
             agenda: Vec::new(),
             before: Timestamp::MIN,
             visited: None,
@@ -60,7 +61,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
     }
 
     pub(super) fn deadline(&self) -> Option<Timestamp> {
-        self.deadlines.next()
+        self.alarms.next()
     }
 
     /// Adds something to a window that has not expired, after merging, and evaluates the trigger.
@@ -75,10 +76,19 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         let (machine, fx) = (&self.machine, &mut self.fx);
         let now = Clocks { watermark: self.before, ..self.now };
         let Some((_, state)) = self.cells.table.get_mut(slot) else { return Ok(()) };
-        let merged = match &self.merging {
-            Some(function) => take_over(machine, &**function, &mut state.windows, &mut window, now, fx),
+        let mut merged = match &self.merging {
+            Some(function) => {
+                take_over(&**function, &mut state.windows, &mut window, |content, other, mut cell| {
+                    self.alarms.cancel(slot, other, &mut cell);
+                    match content {
+                        Some(content) => machine.merge(content, cell, fx),
+                        None => *content = Some(cell),
+                    }
+                })
+            }
             None => None,
         };
+        merged.iter_mut().for_each(|cell| machine.merged(cell, window, now));
         let (cell, is_new) = match state.windows.get_mut(window) {
             Some(cell) => (cell, false),
             None => (
@@ -87,14 +97,12 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
             ),
         };
         machine.add(cell, window, (arrival, time), now, fx)?;
+        self.alarms.reset(slot, window, cell, now.clock);
         let ready = machine.is_ready(cell, window, now);
 
         if is_new {
             let past = now.watermark >= window.end;
             self.cells.wake_by(slot, if past { machine.rules.expiry(window) } else { window.end });
-        }
-        while let Some(deadline) = self.fx.deadlines.pop() {
-            self.deadlines.set(deadline, (slot, window));
         }
         self.is_settled = !self.defers;
         match (ready, self.defers) {
@@ -121,7 +129,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         let Some(cell) = state.windows.get_mut(window) else { return Ok(()) };
         let fate = self.machine.evaluate(cell, window, self.before, self.now, &mut self.fx)?;
         emit(key, &mut self.fx, &mut self.panes);
+        self.alarms.reset(slot, window, cell, self.now.clock);
         if fate == Fate::Emptied {
+            self.alarms.cancel(slot, window, cell);
             state.windows.remove(window);
             if state.windows.first().is_none() {
                 self.cells.table.remove(slot);
@@ -145,13 +155,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
 
     /// Begins a clock step.
     pub(super) fn advance_clock(&mut self, clock: Timestamp) {
-        let old = self.now.clock;
-        self.now.clock = old.max(clock);
-        self.deadlines.advance(clock, &mut self.agenda);
-        self.agenda.retain(|&(slot, window)| {
-            let cell = self.cells.table.get_mut(slot).and_then(|(_, state)| state.windows.get_mut(window));
-            cell.is_some_and(|cell| cell.has_deadline_in(old, clock))
-        });
+        self.now.clock = self.now.clock.max(clock);
+        self.agenda.extend(std::iter::from_fn(|| self.alarms.take_due(clock)));
         self.order_agenda();
     }
 
@@ -177,8 +182,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         };
         let first = state.windows.first();
         if let Some(window) = first.filter(|&window| watermark >= rules.expiry(window))
-            && let Some(cell) = state.windows.remove(window)
+            && let Some(mut cell) = state.windows.remove(window)
         {
+            self.alarms.cancel(slot, window, &mut cell);
             self.machine.close(cell, window, self.before, &mut self.fx)?;
             emit(key, &mut self.fx, &mut self.panes);
             return Ok(true);
@@ -197,17 +203,15 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
     }
 }
 
-/// Grows `window` over the live windows that it merges with, takes them out, and returns their content.
-/// If it merely falls within one of them, it becomes that one, which stays.
+/// Grows `window` over the live windows that it merges with, takes them out, and returns what `absorb`
+/// makes of them. If it merely falls within one of them, it becomes that one, which stays.
 #[inline]
-fn take_over<V, C: CombineFn<V>>(
-    machine: &PaneMachine<C>,
+fn take_over<T>(
     function: &dyn WindowFn,
-    live: &mut WindowMap<Cell<C::Accumulator, C::Output>>,
+    live: &mut WindowMap<T>,
     window: &mut Interval,
-    now: Clocks,
-    fx: &mut Effects<C::Output>,
-) -> Option<Cell<C::Accumulator, C::Output>> {
+    mut absorb: impl FnMut(&mut Option<T>, Interval, T),
+) -> Option<T> {
     let mut content = None;
     loop {
         let neighbours = live.around(*window);
@@ -218,12 +222,8 @@ fn take_over<V, C: CombineFn<V>>(
         if content.is_none() && *window == other {
             return None;
         }
-        match (&mut content, live.remove(other)) {
-            (Some(content), Some(cell)) => machine.merge(content, cell, fx),
-            (content, cell) => *content = cell,
-        }
+        absorb(&mut content, other, live.remove(other)?);
     }
-    machine.merged(content.as_mut()?, *window, now, fx);
     content
 }
 

@@ -38,6 +38,8 @@ struct History<O> {
     values: u64,
     /// What this window has put in [`Holds`]. Merge: released, and computed afresh.
     hold: Timestamp,
+    /// The clock time at which the caller will evaluate the window. Merge: cancelled, and set afresh.
+    alarm: Timestamp,
 }
 
 impl<O> Default for History<O> {
@@ -52,6 +54,7 @@ impl<O> Default for History<O> {
             standing_since: Timestamp::MAX,
             values: 0,
             hold: Timestamp::MAX,
+            alarm: Timestamp::MAX,
         }
     }
 }
@@ -61,11 +64,14 @@ impl<A, O> Cell<A, O> {
         Self { accumulator, history: None }
     }
 
-    /// Whether the trigger holds a deadline that a clock step from `old` to `new` reaches.
-    pub(crate) fn has_deadline_in(&self, old: Timestamp, new: Timestamp) -> bool {
-        self.history
-            .as_ref()
-            .is_some_and(|history| history.trigger.deadlines().any(|at| old < at && at <= new))
+    /// Moves the window's alarm to the trigger's first deadline after `clock`. Returns the old time and the
+    /// new, where [`Timestamp::MAX`] stands for none.
+    #[inline]
+    pub(crate) fn reset_alarm(&mut self, clock: Timestamp) -> [Timestamp; 2] {
+        let Some(history) = &mut self.history else { return [Timestamp::MAX; 2] };
+        let next =
+            history.trigger.deadlines().filter(|&deadline| deadline > clock).min().unwrap_or(Timestamp::MAX);
+        [std::mem::replace(&mut history.alarm, next), next]
     }
 }
 
@@ -80,14 +86,12 @@ pub(crate) struct Clocks {
 pub(crate) struct Effects<O> {
     /// Panes and retractions to emit, in order.
     pub(crate) panes: Vec<Pane<O>>,
-    /// Clock times at which to evaluate the window.
-    pub(crate) deadlines: Vec<Timestamp>,
     pub(crate) holds: Holds,
 }
 
 impl<O> Default for Effects<O> {
     fn default() -> Self {
-        Self { panes: Vec::new(), deadlines: Vec::new(), holds: Holds::default() }
+        Self { panes: Vec::new(), holds: Holds::default() }
     }
 }
 
@@ -178,7 +182,7 @@ impl Rules {
         if self.tracks_pending && time >= now.watermark {
             history.pending = self.merge_pending(history.pending, Some(time));
         }
-        self.trigger.observe(&mut history.trigger, now.clock, |deadline| fx.deadlines.push(deadline));
+        self.trigger.observe(&mut history.trigger, now.clock);
         self.renew_hold(history, window, &mut fx.holds);
     }
 }
@@ -251,17 +255,10 @@ impl<C> PaneMachine<C> {
 
     /// Makes `cell` that of a new window, which has taken over from one or more others.
     #[inline]
-    pub(crate) fn merged<A, O>(
-        &self,
-        cell: &mut Cell<A, O>,
-        window: Interval,
-        now: Clocks,
-        fx: &mut Effects<O>,
-    ) {
+    pub(crate) fn merged<A, O>(&self, cell: &mut Cell<A, O>, window: Interval, now: Clocks) {
         if let Some(history) = &mut cell.history {
             history.index = 0;
             self.rules.trigger.merged(&mut history.trigger, now.watermark >= window.end);
-            fx.deadlines.extend(history.trigger.deadlines());
         }
     }
 

@@ -75,6 +75,12 @@ impl<T> Pane<T> {
         Self { value, window: info.window, time: info.time, timing, index, last, retraction }
     }
 
+    /// The same record around a reference to its value.
+    pub fn as_ref(&self) -> Pane<&T> {
+        let Self { ref value, window, time, timing, index, last, retraction } = *self;
+        Pane { value, window, time, timing, index, last, retraction }
+    }
+
     /// The same record around another value.
     pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Pane<U> {
         let Self { value, window, time, timing, index, last, retraction } = self;

@@ -112,6 +112,10 @@ impl<T: Element> Publish for Channel<T> {
 }
 
 impl<T: Element> Sink<T> for Channel<T> {
+    fn info(&self) -> SinkInfo {
+        SinkInfo { waits_for_host: true, ..SinkInfo::default() }
+    }
+
     fn writer(&self) -> Result<Box<dyn Writer<T>>> {
         Ok(Box::new(self.sender().clone()))
     }

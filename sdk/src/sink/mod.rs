@@ -4,6 +4,7 @@
 //! every sink is committed. Otherwise every sink is aborted.
 
 mod memory;
+mod view;
 
 use std::sync::Arc;
 use std::task::{Poll, Waker};
@@ -16,6 +17,7 @@ use crate::graph::{Body, Factory, Kind};
 use crate::operator::{Context, Flow, Operator};
 
 pub use memory::{Collected, OutputStream, Recorded};
+pub use view::View;
 
 /// An output of a pipeline.
 ///
@@ -102,6 +104,10 @@ pub trait Writer<T>: Send {
 pub struct SinkInfo {
     /// Whether its writers look at the signs of their batches. If not, retractions are refused.
     pub applies_retractions: bool,
+    /// Whether it keeps what stands, so that several panes of one window are refused unless they retract.
+    pub needs_retractions: bool,
+    /// Whether the job waits for the host program to read it, which a program that waits for the job cannot.
+    pub waits_for_host: bool,
     /// The place that it replaces, such as a file, which no other sink may name.
     pub target: Option<String>,
     /// Whether it throws its elements away, so that nothing is lost if the job ends early.

@@ -3,12 +3,18 @@
 use std::pin::Pin;
 use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures::Stream;
 
 use super::{Chunk, Read, Reader, Source, SourceInfo, SplitRequest, Watermark};
 use crate::element::Element;
 use crate::error::{Error, Result};
+use crate::time::Timestamp;
+
+/// A drain takes what a stream has queued, but must end even if the stream keeps giving.
+const DRAIN_ITEMS: usize = 1 << 20;
+const DRAIN_WAIT: Duration = Duration::from_millis(250);
 
 /// Holds an input that can be read only once.
 #[derive(Debug)]
@@ -109,21 +115,47 @@ impl<S: Stream<Item: Element> + Send + 'static> Source for FromStream<S> {
     }
 
     fn open(&self, (): ()) -> Result<Box<dyn Reader<S::Item>>> {
-        Ok(Box::new(StreamReader(Box::pin(self.0.take()?))))
+        Ok(Box::new(StreamReader {
+            stream: Box::pin(self.0.take()?),
+            left: usize::MAX,
+            draining: false,
+            last_call: None,
+        }))
     }
 }
 
-struct StreamReader<S>(Pin<Box<S>>);
+struct StreamReader<S> {
+    stream: Pin<Box<S>>,
+    /// How many more items it may take.
+    left: usize,
+    draining: bool,
+    /// When a drain stops waiting for items that are on their way.
+    last_call: Option<Timestamp>,
+}
 
 impl<S: Stream + Send> Reader<S::Item> for StreamReader<S> {
     fn read(&mut self, chunk: &mut Chunk<'_, S::Item>) -> Result<Read> {
-        while chunk.room() > 0 {
-            match self.0.as_mut().poll_next(&mut Context::from_waker(chunk.waker)) {
+        while chunk.room() > 0 && self.left > 0 {
+            match self.stream.as_mut().poll_next(&mut Context::from_waker(chunk.waker)) {
                 Poll::Ready(Some(item)) => chunk.push(item),
                 Poll::Ready(None) => return Ok(Read::Done),
+                Poll::Pending if self.draining => {
+                    let last_call = *self.last_call.get_or_insert(chunk.now + DRAIN_WAIT);
+                    return Ok(if chunk.now < last_call {
+                        Read::PendingUntil(last_call)
+                    } else {
+                        Read::Done
+                    });
+                }
                 Poll::Pending => return Ok(Read::Pending),
             }
+            self.left -= usize::from(self.draining);
         }
-        Ok(Read::More)
+        Ok(if self.left == 0 { Read::Done } else { Read::More })
+    }
+
+    fn drain(&mut self) -> bool {
+        (self.draining, self.left) = (true, DRAIN_ITEMS);
+        true
     }
 }

@@ -6,6 +6,7 @@
 mod chunk;
 mod memory;
 mod operator;
+mod script;
 mod test_stream;
 mod timed;
 
@@ -23,6 +24,7 @@ use crate::time::Timestamp;
 
 pub use chunk::Chunk;
 pub use memory::{FromIter, FromStream, TakeOnce};
+pub use script::{Input, Inputs, Script};
 pub use test_stream::{ScriptStep, TestStream, at};
 pub use timed::{SourceExt, Timed};
 
@@ -132,6 +134,8 @@ pub struct SourceInfo {
     pub watermark: Watermark,
     /// Where processing time comes from.
     pub clock: Clock,
+    /// Whether a stream's splits follow one another, and are not read side by side.
+    pub sequential: bool,
 }
 
 impl SourceInfo {
@@ -142,7 +146,13 @@ impl SourceInfo {
 
     /// A stream on the wall clock. If it has a watermark, its elements have event times.
     pub fn unbounded(watermark: Watermark) -> Self {
-        Self { bounded: false, timed: watermark != Watermark::None, watermark, clock: Clock::Wall }
+        Self {
+            bounded: false,
+            timed: watermark != Watermark::None,
+            watermark,
+            clock: Clock::Wall,
+            sequential: false,
+        }
     }
 }
 
@@ -195,7 +205,8 @@ impl fmt::Display for Reject {
 /// A [`Source`] whose types are erased, as a planner uses it.
 pub trait AnySource: Send + Sync {
     /// Divides the input among at most `parallelism` instances. Returns how many, and their factory.
-    fn divide(self: Arc<Self>, parallelism: usize) -> Result<(usize, Factory)>;
+    /// An `ordered` bounded input is read by one.
+    fn divide(self: Arc<Self>, parallelism: usize, ordered: bool) -> Result<(usize, Factory)>;
 
     /// The body of a step that reshuffles its elements.
     fn reshuffle(&self) -> Body;

@@ -15,9 +15,10 @@ use crate::time::Timestamp;
 use crate::transforms::reshuffle;
 
 impl<S: Source> AnySource for S {
-    fn divide(self: Arc<Self>, parallelism: usize) -> Result<(usize, Factory)> {
-        let splits = self.splits(SplitRequest { parallelism, ordered: false })?;
-        let instances = splits.len().clamp(1, parallelism);
+    fn divide(self: Arc<Self>, parallelism: usize, ordered: bool) -> Result<(usize, Factory)> {
+        let ordered = (ordered && self.info().bounded) || self.info().sequential;
+        let splits = self.splits(SplitRequest { parallelism, ordered })?;
+        let instances = if ordered { 1 } else { splits.len().clamp(1, parallelism) };
         let factory: Factory = Arc::new(move |setup| {
             let Instance { index, count, .. } = setup.instance;
             let own: VecDeque<_> = splits.iter().skip(index).step_by(count).cloned().collect();
@@ -70,6 +71,16 @@ impl<S: Source> Reading<S> {
         self.batch.values.len().max(self.batch.columns.marks.len() / 4).max(rejects)
     }
 
+    fn open_due(&mut self) -> Result<()> {
+        let one_at_a_time = self.info.bounded || self.info.sequential;
+        while (self.readers.is_empty() || !one_at_a_time)
+            && let Some(split) = self.unopened.pop_front()
+        {
+            self.readers.push_back((self.unopened.len(), self.source.open(split)?));
+        }
+        Ok(())
+    }
+
     /// Asks the reader at `position` once.
     fn read(&mut self, position: usize, cx: &Context<'_>) -> Result<Read> {
         let (split, reader) = &mut self.readers[position];
@@ -109,11 +120,7 @@ impl<S: Source> Reading<S> {
         self.readers.make_contiguous().sort_by_key(|&(split, _)| self.frontier.watermark_of(split));
         let mut waiting = 0;
         while self.filled() < self.instance.tuning.batch_size {
-            while (self.readers.is_empty() || !self.info.bounded)
-                && let Some(split) = self.unopened.pop_front()
-            {
-                self.readers.push_back((self.unopened.len(), self.source.open(split)?));
-            }
+            self.open_due()?;
             if waiting == self.readers.len() {
                 return Ok(true);
             }
@@ -139,6 +146,10 @@ impl<S: Source> Reading<S> {
             values: self.rejects.as_mut().map(std::mem::take).unwrap_or_default(),
             ..Batch::default()
         };
+        if !self.batch.values.is_empty() || !rejects.values.is_empty() {
+            self.batch.mark(Mark::Settled);
+            rejects.mark(Mark::Settled);
+        }
         if ended {
             self.batch.mark(Mark::Watermark(Timestamp::MAX));
             rejects.mark(Mark::Watermark(Timestamp::MAX));
@@ -159,6 +170,8 @@ impl<S: Source> Operator for Reading<S> {
 
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
         if cx.draining && !std::mem::replace(&mut self.draining, true) {
+            // A stream that has not been opened may have queued items all the same.
+            self.open_due()?;
             self.unopened.clear();
             self.readers.retain_mut(|(_, reader)| reader.drain());
         }

@@ -52,6 +52,23 @@ pub enum ScriptStep<T> {
     Clock(Timestamp),
 }
 
+impl<T> ScriptStep<T> {
+    /// The same step, with another value if it is an element.
+    pub fn map<U>(&self, change: impl FnOnce(&T) -> U) -> ScriptStep<U> {
+        match self {
+            Self::Element(value, time) => ScriptStep::Element(change(value), *time),
+            Self::Watermark(time) => ScriptStep::Watermark(*time),
+            Self::Clock(time) => ScriptStep::Clock(*time),
+        }
+    }
+}
+
+impl<T> FromIterator<ScriptStep<T>> for TestStream<T> {
+    fn from_iter<I: IntoIterator<Item = ScriptStep<T>>>(steps: I) -> Self {
+        steps.into_iter().fold(Self::new(), Self::step)
+    }
+}
+
 impl<T> Default for TestStream<T> {
     fn default() -> Self {
         Self { steps: Vec::new(), clock: Timestamp::EPOCH, bounded: false }
@@ -99,6 +116,11 @@ impl<T> TestStream<T> {
         Self { bounded: true, ..self }
     }
 
+    /// Whether it is played as a batch.
+    pub fn is_bounded(&self) -> bool {
+        self.bounded
+    }
+
     /// The steps so far.
     pub fn steps(&self) -> &[ScriptStep<T>] {
         &self.steps
@@ -122,29 +144,32 @@ impl<T: Element + Clone + Sync> Source for TestStream<T> {
     }
 
     fn open(&self, (): ()) -> Result<Box<dyn Reader<T>>> {
-        Ok(Box::new(Playing { steps: self.steps.clone().into_iter(), number: 0 }))
+        Ok(Box::new(Playing { steps: self.steps.clone().into_iter(), number: 0, started: false }))
     }
 }
 
 struct Playing<T> {
     steps: std::vec::IntoIter<ScriptStep<T>>,
     number: u64,
+    started: bool,
 }
 
 impl<T: Send> Reader<T> for Playing<T> {
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read> {
-        if self.number == 0 {
+        // The clock starts in a batch of its own, so that every branch of a fork has it before any element.
+        if !std::mem::replace(&mut self.started, true) {
             chunk.clock(Timestamp::EPOCH);
+            return Ok(Read::More);
         }
         for _ in 0..chunk.room() {
-            chunk.batch.mark(Mark::Step(self.number));
-            self.number += 1;
             match self.steps.next() {
                 Some(ScriptStep::Element(value, time)) => chunk.push_at(value, time),
                 Some(ScriptStep::Watermark(time)) => chunk.watermark(time),
                 Some(ScriptStep::Clock(time)) => chunk.clock(time),
                 None => return Ok(Read::Done),
             }
+            self.number += 1;
+            chunk.batch.mark(Mark::Step(self.number));
         }
         Ok(Read::More)
     }

@@ -9,6 +9,9 @@ use crate::batch::Mark;
 use crate::error::{Error, Result};
 use crate::time::Timestamp;
 
+/// The most that a paced reader makes up at once.
+const CATCH_UP: Duration = Duration::from_millis(50);
+
 /// Appends a time for each of some elements. Erasing it by the slice keeps the user's closure inlined.
 type Times<T> = Arc<dyn Fn(&[T], &mut Vec<Timestamp>) + Send + Sync>;
 
@@ -81,7 +84,8 @@ impl<S: Source> Timed<S> {
 
     /// Whether the inner source's splits are read one after another.
     fn is_ordered(&self) -> bool {
-        self.source.info().bounded && (self.timing.lag.is_some() || self.timing.rate.is_some())
+        let inner = self.source.info();
+        inner.sequential || (inner.bounded && (self.timing.lag.is_some() || self.timing.rate.is_some()))
     }
 }
 
@@ -95,6 +99,7 @@ impl<S: Source> Source for Timed<S> {
             timed: true,
             watermark: if self.timing.lag.is_some() { Watermark::Estimated } else { Watermark::None },
             clock: if self.timing.clock.is_some() { Clock::Recorded } else { Clock::Wall },
+            sequential: false,
         }
     }
 
@@ -113,6 +118,7 @@ impl<S: Source> Source for Timed<S> {
 
     fn open(&self, splits: Self::Split) -> Result<Box<dyn Reader<S::Item>>> {
         let Timing { event_time, clock, lag, rate } = &self.timing;
+        let mut unopened = VecDeque::from(splits);
         Ok(Box::new(TimedReader {
             source: Arc::clone(&self.source),
             timing: Timing {
@@ -121,8 +127,8 @@ impl<S: Source> Source for Timed<S> {
                 lag: *lag,
                 rate: *rate,
             },
-            unopened: splits.into(),
-            reader: None,
+            reader: unopened.pop_front().map(|split| self.source.open(split)).transpose()?,
+            unopened,
             latest: Timestamp::MIN,
             clock: Timestamp::MIN,
             pace: None,
@@ -148,7 +154,9 @@ impl<S: Source> TimedReader<S> {
         let (values, columns) = (&chunk.batch.values[first..], &mut chunk.batch.columns);
         columns.times.truncate(first);
         (self.timing.event_time)(values, &mut columns.times);
-        let Some(lag) = self.timing.lag.or(self.timing.clock.as_ref().map(|_| Duration::MAX)) else { return };
+        if self.timing.lag.is_none() && self.timing.clock.is_none() {
+            return;
+        }
 
         let mut clocks = Vec::new();
         self.timing.clock.iter().for_each(|clock| clock(values, &mut clocks));
@@ -157,7 +165,7 @@ impl<S: Source> TimedReader<S> {
                 self.clock = clock;
                 columns.marks.push((row, Mark::Clock(clock)));
             }
-            if time > self.latest && self.timing.lag.is_some() {
+            if let Some(lag) = self.timing.lag.filter(|_| time > self.latest) {
                 self.latest = time;
                 columns.marks.push((row + 1, Mark::Watermark((time - lag).min(Timestamp::END))));
             }
@@ -169,7 +177,13 @@ impl<S: Source> Reader<S::Item> for TimedReader<S> {
     fn read(&mut self, chunk: &mut Chunk<'_, S::Item>) -> Result<Read> {
         let (first, marks) = (chunk.batch.values.len(), chunk.batch.columns.marks.len());
         if let Some(rate) = self.timing.rate {
-            let (began, given) = *self.pace.get_or_insert((chunk.now, 0));
+            let (began, given) = self.pace.get_or_insert((chunk.now, 0));
+            // Time spent waiting, for input or for the job, is made up for only so far.
+            let behind = chunk.now - CATCH_UP;
+            if began.plus((*given as f64 / rate * 1e6) as i64) < behind {
+                (*began, *given) = (behind, 0);
+            }
+            let (began, given) = (*began, *given);
             let elapsed = (chunk.now.as_micros() - began.as_micros()) as f64 / 1e6;
             let due = ((elapsed * rate) as usize).saturating_add(1).saturating_sub(given);
             if due == 0 {
@@ -177,26 +191,22 @@ impl<S: Source> Reader<S::Item> for TimedReader<S> {
             }
             chunk.limit = chunk.limit.min(first.saturating_add(due));
         }
-        let reader = match (&mut self.reader, self.unopened.front()) {
-            (Some(reader), _) => reader,
-            (None, Some(split)) => self.reader.insert(self.source.open(split.clone())?),
-            (None, None) => return Ok(Read::Done),
-        };
+        let Some(reader) = &mut self.reader else { return Ok(Read::Done) };
         let read = reader.read(chunk)?;
         chunk.batch.columns.marks.truncate(marks);
         self.stamp(chunk, first);
         if let Some((_, given)) = &mut self.pace {
             *given += chunk.batch.values.len() - first;
         }
-        if read == Read::Done {
-            self.unopened.pop_front();
-            self.reader = None;
+        if read != Read::Done {
+            return Ok(read);
         }
-        Ok(if read == Read::Done && !self.unopened.is_empty() { Read::More } else { read })
+        self.reader = self.unopened.pop_front().map(|split| self.source.open(split)).transpose()?;
+        Ok(if self.reader.is_some() { Read::More } else { Read::Done })
     }
 
     fn drain(&mut self) -> bool {
-        self.unopened.truncate(1);
+        self.unopened.clear();
         self.timing.rate = None;
         self.reader.as_mut().is_some_and(|reader| reader.drain())
     }

@@ -6,7 +6,6 @@ mod window_map;
 mod windowed;
 
 pub(crate) use table::{Lookup, Slot};
-pub(crate) use timers::Timers;
 pub(crate) use window_map::WindowMap;
 pub(crate) use windowed::Windowed;
 

@@ -77,15 +77,6 @@ impl<T> Timers<T> {
             }
         }
     }
-
-    /// A time in the future that no timer precedes, if there are timers. Advancing to it again and again
-    /// reaches the earliest in at most eleven steps.
-    pub(crate) fn next(&self) -> Option<Timestamp> {
-        let level = self.occupied.iter().position(|&buckets| buckets != 0)?;
-        let above = (self.now >> (level * BITS)) & !((1 << BITS) - 1);
-        let start = (above | u64::from(self.occupied[level].trailing_zeros())) << (level * BITS);
-        Some(Timestamp::from_micros((start ^ (1 << 63)).cast_signed()))
-    }
 }
 
 #[cfg(test)]
@@ -106,15 +97,11 @@ mod tests {
                 wheel.set(Timestamp::from_micros(at), at);
                 list.push(at);
                 list.sort();
-                let next = wheel.next().unwrap().as_micros();
-                assert!(next <= list[0], "seed {seed}");
-
-                now = if random.random() { next.max(now) } else { now + random.random_range(0..scale) };
+                now += random.random_range(0..scale);
                 let mut due = Vec::new();
                 wheel.advance(Timestamp::from_micros(now), &mut due);
                 due.sort();
                 assert_eq!(due, Vec::from_iter(list.extract_if(.., |at| *at <= now)), "seed {seed}");
-                assert!(wheel.next().is_none_or(|next| next.as_micros() > now), "seed {seed}");
             }
         }
     }

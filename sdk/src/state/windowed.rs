@@ -3,7 +3,8 @@
 use std::hash::Hash;
 
 use super::table::{Lookup, Slot, Table};
-use super::{LOOK_AHEAD, Timers, WindowMap};
+use super::timers::Timers;
+use super::{LOOK_AHEAD, WindowMap};
 use crate::time::Timestamp;
 
 pub(crate) struct PerKey<T> {

@@ -8,7 +8,7 @@ use crate::batch::{AnyBatch, Cursor, ElementInfo};
 use crate::collection::PCollection;
 use crate::element::Element;
 use crate::error::{BoxError, Error, Result};
-use crate::graph::{Body, Kind};
+use crate::graph::{Body, Kind, Mapping};
 use crate::operator::{Context, Flow, Operator};
 
 /// A function over elements that needs more than a closure gives. Each worker runs its own clone.
@@ -158,13 +158,13 @@ impl<T: Element> PCollection<T> {
         name: &str,
         process: impl Fn(T, &mut O) -> Result<(), BoxError> + Send + Sync + 'static,
     ) -> O::Collections {
-        self.add_do_fn(name, Kind::Map { reads_windows: false }, Closure(Arc::new(process), PhantomData))
+        self.add_do_fn(name, Kind::Map(Mapping::Any), Closure(Arc::new(process), PhantomData))
     }
 
     /// Runs a [`DoFn`], and returns a collection for each of its outputs.
     #[track_caller]
     pub fn par_do<D: DoFn<Input = T>>(self, function: D) -> <D::Output as Emitters>::Collections {
-        self.add_do_fn("par_do", Kind::Map { reads_windows: true }, function)
+        self.add_do_fn("par_do", Kind::Map(Mapping::WithInfo), function)
     }
 
     /// Replaces each element with those that the closure emits. Unlike an iterator that

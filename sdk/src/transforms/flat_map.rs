@@ -7,7 +7,7 @@ use crate::batch::{AnyBatch, Cursor};
 use crate::collection::PCollection;
 use crate::element::Element;
 use crate::error::{BoxError, Result};
-use crate::graph::{Body, Kind};
+use crate::graph::{Body, Kind, Mapping};
 use crate::operator::{Context, Flow, Operator};
 
 struct FlatMap<T, I: Iterator, F> {
@@ -66,11 +66,7 @@ impl<T: Element> PCollection<T> {
     where
         I: IntoIterator<Item: Element, IntoIter: Send + 'static>,
     {
-        self.then(
-            "flat_map",
-            Kind::Map { reads_windows: false },
-            body(move |element| Ok(expand(element).into_iter())),
-        )
+        self.then("flat_map", Kind::Map(Mapping::Any), body(move |element| Ok(expand(element).into_iter())))
     }
 
     /// As [`flat_map`](Self::flat_map), where an error fails the job.
@@ -84,7 +80,7 @@ impl<T: Element> PCollection<T> {
         E: Into<BoxError>,
     {
         let expand = move |element| expand(element).map(I::into_iter).map_err(E::into);
-        self.then("try_flat_map", Kind::Map { reads_windows: false }, body(expand))
+        self.then("try_flat_map", Kind::Map(Mapping::Any), body(expand))
     }
 }
 

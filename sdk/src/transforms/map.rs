@@ -6,10 +6,10 @@ use crate::batch::{AnyBatch, Batch, ElementInfo};
 use crate::collection::PCollection;
 use crate::element::Element;
 use crate::error::{BoxError, Result};
-use crate::graph::{Body, Kind};
+use crate::graph::{Body, Kind, Mapping};
 use crate::operator::{Context, Flow, Operator};
 
-const PLAIN: Kind = Kind::Map { reads_windows: false };
+const PLAIN: Kind = Kind::Map(Mapping::Any);
 
 /// Applies a function to each batch. The function is erased, so this exists once in a binary.
 #[derive(Clone)]
@@ -122,7 +122,7 @@ impl<T: Element> PCollection<T> {
         self,
         change: impl Fn(T, ElementInfo) -> U + Send + Sync + 'static,
     ) -> PCollection<U> {
-        self.each_batch("map_with", Kind::Map { reads_windows: true }, move |Batch { values, columns }| {
+        self.each_batch("map_with", Kind::Map(Mapping::WithInfo), move |Batch { values, columns }| {
             let values =
                 values.into_iter().enumerate().map(|(row, value)| change(value, columns.info(row))).collect();
             Ok(Batch { values, columns })
@@ -132,7 +132,9 @@ impl<T: Element> PCollection<T> {
     /// Keeps the elements that pass a test.
     #[track_caller]
     pub fn filter(self, keep: impl Fn(&T) -> bool + Send + Sync + 'static) -> Self {
-        self.each_batch("filter", PLAIN, move |batch| retain(batch, |value| Ok(keep(value))))
+        self.each_batch("filter", Kind::Map(Mapping::Filter), move |batch| {
+            retain(batch, |value| Ok(keep(value)))
+        })
     }
 
     /// As [`filter`](Self::filter), where an error fails the job.
@@ -141,7 +143,9 @@ impl<T: Element> PCollection<T> {
         self,
         keep: impl Fn(&T) -> Result<bool, E> + Send + Sync + 'static,
     ) -> Self {
-        self.each_batch("try_filter", PLAIN, move |batch| Ok(retain(batch, &keep).map_err(E::into)?))
+        self.each_batch("try_filter", Kind::Map(Mapping::Filter), move |batch| {
+            Ok(retain(batch, &keep).map_err(E::into)?)
+        })
     }
 
     /// Pairs each element with a key, ready for a grouping.
@@ -166,7 +170,12 @@ impl<K: Element, V: Element> PCollection<(K, V)> {
         self,
         change: impl Fn(V) -> U + Send + Sync + 'static,
     ) -> PCollection<(K, U)> {
-        self.map_as("map_values", move |(key, value)| (key, change(value)))
+        self.each_batch("map_values", Kind::Map(Mapping::Values), move |Batch { values, columns }| {
+            Ok(Batch {
+                values: values.into_iter().map(|(key, value)| (key, change(value))).collect(),
+                columns,
+            })
+        })
     }
 
     /// The key of each pair.

@@ -1,5 +1,6 @@
 //! The methods of [`PCollection`](crate::PCollection), a topic to a file, with their operators.
 
+mod changes;
 mod composite;
 mod do_fn;
 mod emitter;
@@ -12,6 +13,8 @@ pub(crate) mod reshuffle;
 mod timestamps;
 mod window_into;
 
+pub use changes::Change;
 pub use composite::PTransform;
 pub use do_fn::DoFn;
 pub use emitter::{Emitter, Emitters};
+pub use panes::Upsert;

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::map::EachBatch;
-use crate::batch::{AnyBatch, Batch};
+use crate::batch::{AnyBatch, Batch, Mark};
 use crate::collection::PCollection;
 use crate::element::{Data, Element};
 use crate::error::Result;
@@ -23,7 +23,8 @@ struct Deal<T> {
 
 impl<T: Element> Operator for Deal<T> {
     fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
-        let Batch { values, columns } = batch.typed::<T>()?;
+        let Batch { values, mut columns } = batch.typed::<T>()?;
+        columns.marks.retain(|&(_, mark)| mark != Mark::Settled);
         let (count, mut values) = (values.len(), values.into_iter());
         let share = if self.keeps_order { count } else { count.div_ceil(self.receivers) };
         for turn in 0..self.receivers {
@@ -41,7 +42,8 @@ impl<T: Element> Operator for Deal<T> {
 pub(crate) fn body<T: Element>() -> Body {
     Body::Shuffled {
         router: Arc::new(|setup| {
-            let (receivers, keeps_order) = (setup.instance.count, setup.input.has_several_panes());
+            let (receivers, keeps_order) =
+                (setup.instance.count, setup.input.has_several_panes() || setup.needs.order);
             Ok(Box::new(Deal::<T> {
                 receivers,
                 next: setup.instance.index % receivers,

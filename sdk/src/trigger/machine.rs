@@ -131,8 +131,8 @@ impl TriggerMachine {
         &mut state.0
     }
 
-    /// Takes note of an element, and reports each deadline that it sets.
-    pub(crate) fn observe(&self, state: &mut TriggerState, clock: Timestamp, mut set: impl FnMut(Timestamp)) {
+    /// Takes note of an element.
+    pub(crate) fn observe(&self, state: &mut TriggerState, clock: Timestamp) {
         for &node in &self.observers {
             let slot = &mut self.slots(state)[node];
             slot.count += 1;
@@ -144,7 +144,7 @@ impl TriggerMachine {
                 }
                 _ => continue,
             };
-            set(*slot.deadline.insert(clock.plus(wait)));
+            slot.deadline = Some(clock.plus(wait));
         }
     }
 

@@ -89,23 +89,20 @@ impl fmt::Debug for Interval {
 /// use panewise::window::WindowFn;
 /// use serde::{Deserialize, Serialize};
 ///
-/// /// Sessions with a gap of ten minutes that never grow beyond an hour.
+/// /// Sessions with a gap of ten minutes, which end at midnight at the latest.
 /// #[derive(Debug, Serialize, Deserialize)]
 /// struct Visits;
 ///
 /// #[typetag::serde(name = "visits")]
 /// impl WindowFn for Visits {
 ///     fn assign(&self, time: Timestamp, windows: &mut Vec<Interval>) {
-///         windows.push(Interval::new(time, time + mins(10)));
+///         let day = time.as_millis().div_euclid(86_400_000);
+///         let midnight = Timestamp::from_millis(day * 86_400_000) + days(1);
+///         windows.push(Interval::new(time, midnight.min(time + mins(10))));
 ///     }
 ///
 ///     fn is_merging(&self) -> bool {
 ///         true
-///     }
-///
-///     fn should_merge(&self, a: Interval, b: Interval) -> bool {
-///         let both = a.span(b);
-///         a.overlaps(b) && both.end <= both.start + hours(1)
 ///     }
 /// }
 ///

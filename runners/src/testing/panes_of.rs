@@ -1,0 +1,144 @@
+//! Runs a script on every local runner, and holds them to one answer.
+
+use std::fmt::Debug;
+
+use panewise_sdk::source::{Inputs, Script, ScriptStep, TestStream};
+use panewise_sdk::{Element, Error, PCollection, Pipeline, Result};
+use serde_json::Value;
+
+use super::sheet::{Cause, Entry, Line, Sheet, TimeStyle};
+use super::text::{difference, key_and_value, unquoted};
+use super::transcript::Transcript;
+use super::trial::{Build, Net, Trial, flags, options};
+use crate::options::RunOptions;
+
+/// Runs a script through a transform.
+pub trait PanesOf {
+    /// What the transform is given: a collection, or for a [`Script`] its [`Inputs`].
+    type Input;
+
+    /// The transcript of the direct runner, which the other local runners must agree with.
+    ///
+    /// They must give the same panes. If the transform has several groupings, a flatten or a reshuffle, its
+    /// panes are not fixed, and they must give the same net result. If it then also uses `with_panes` or
+    /// `upserts`, which have no net result, they must only succeed.
+    ///
+    /// # Panics
+    /// If the pipeline is refused or fails, or if the runners disagree.
+    #[track_caller]
+    fn panes_of<U: Element + Debug>(
+        &self,
+        transform: impl Fn(Self::Input) -> PCollection<U>,
+    ) -> Transcript<U> {
+        match self.try_panes_of(transform) {
+            Ok(transcript) => transcript,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    /// As [`panes_of`](Self::panes_of), with an error in place of a panic.
+    fn try_panes_of<U: Element + Debug>(
+        &self,
+        transform: impl Fn(Self::Input) -> PCollection<U>,
+    ) -> Result<Transcript<U>>;
+}
+
+fn cause(input: Option<&'static str>, step: &ScriptStep<String>) -> Cause {
+    Cause { input, step: step.map(|text| key_and_value(text)) }
+}
+
+impl<T: Element + Clone + Debug + Sync> PanesOf for TestStream<T> {
+    type Input = PCollection<T>;
+
+    fn try_panes_of<U: Element + Debug>(
+        &self,
+        transform: impl Fn(PCollection<T>) -> PCollection<U>,
+    ) -> Result<Transcript<U>> {
+        // The steps that a batch skips are not shown.
+        let elements = self.steps().iter().filter(|step| matches!(step, ScriptStep::Element(..)));
+        let script =
+            if self.is_bounded() { Self::from_iter(elements.cloned()).bounded() } else { self.clone() };
+        let causes = script.steps().iter().map(|step| cause(None, &step.map(|value| format!("{value:?}"))));
+        agree(&|pipeline: &Pipeline| transform(pipeline.read(script.clone())), causes.collect())
+    }
+}
+
+impl PanesOf for Script {
+    type Input = Inputs;
+
+    fn try_panes_of<U: Element + Debug>(
+        &self,
+        transform: impl Fn(Inputs) -> PCollection<U>,
+    ) -> Result<Transcript<U>> {
+        let causes = self.steps().map(|(input, step)| cause(input, &step));
+        agree(&|pipeline: &Pipeline| transform(self.read(pipeline)), causes.collect())
+    }
+}
+
+fn sheet<U: Debug>(trial: &Trial<U>, causes: &[Cause], is_sorted: bool) -> Sheet {
+    let too_late = trial.missed.iter().map(|missed| {
+        let [key, value] = <[Value; 2]>::from(missed.element().unwrap_or_default());
+        let [key, value] =
+            [key, value].map(|part| if part.is_null() { String::new() } else { part.to_string() });
+        let entry = Entry::TooLate { value, time: missed.time, window: missed.window };
+        Line { step: missed.step, key: unquoted(&key).into(), entry }
+    });
+    let panes = trial.records.iter().map(|record| {
+        let (key, value) = key_and_value(&format!("{:?}", record.pane.value));
+        Line { step: record.step, key, entry: Entry::Pane(record.pane.as_ref().map(|_| value)) }
+    });
+    let mut sheet =
+        Sheet { causes: causes.into(), lines: too_late.chain(panes).collect(), times: TimeStyle::Clock };
+    if is_sorted {
+        sheet.sort();
+    } else {
+        sheet.lines.sort_by(|a, b| (a.step, &a.key).cmp(&(b.step, &b.key)));
+    }
+    sheet
+}
+
+fn agree<U: Element + Debug>(build: Build<'_, U>, causes: Vec<Cause>) -> Result<Transcript<U>> {
+    let reference = options("direct", 1, 1);
+    let trial = Trial::run(build, &reference)?;
+    let count =
+        |kinds: &[&str]| trial.description.steps.iter().filter(|step| kinds.contains(&&*step.kind)).count();
+    let is_exact = count(&["grouping"]) <= 1 && count(&["flatten", "reshuffle"]) == 0;
+    // With larger batches, one branch of a flatten could overtake the other's watermark.
+    let large = if count(&["flatten"]) == 0 { RunOptions::default().batch_size } else { 1 };
+    let others =
+        [("microbatch", 1, 1), ("microbatch", 3, large), ("streaming", 1, large), ("streaming", 3, 1)];
+
+    let (expected, net) = (sheet(&trial, &causes, is_exact), Net::run(build, &reference));
+    for options in others.map(|(runner, workers, batch_size)| options(runner, workers, batch_size)) {
+        let failed = |error: Error| error.context(format_args!("under {} only", flags(&options)));
+        let (what, direct, other) = match &net {
+            Ok(net) if !is_exact && count(&["changelog"]) == 0 => {
+                ("net results", net.text(), Net::run(build, &options).map_err(failed)?.text())
+            }
+            _ => {
+                let other = sheet(&Trial::run(build, &options).map_err(failed)?, &causes, is_exact);
+                ("panes", expected.to_string(), if is_exact { other } else { expected.clone() }.to_string())
+            }
+        };
+        if direct != other {
+            let cause = format!(
+                "the runners give different {what}\n- --runner direct\n+ {}\n{}",
+                flags(&options),
+                difference(&direct, &other)
+            );
+            return Err(Error::failed(cause.trim_end())
+                .help("look for a closure or combiner that depends on order, chance or the machine's time"));
+        }
+    }
+    // A retraction that matches nothing is a fault of the transform. A net result that is refused is only absent.
+    let net = match net {
+        Err(error) if !matches!(error.kind(), panewise_sdk::ErrorKind::Refused(_)) => return Err(error),
+        net => net,
+    };
+    // Records of changes are shown in their own order, which their signs no longer tell.
+    Ok(Transcript {
+        sheet: sheet(&trial, &causes, is_exact && count(&["changelog"]) == 0),
+        records: trial.records,
+        net,
+    })
+}

@@ -1,0 +1,93 @@
+//! One run of a transform under test.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::sync::PoisonError;
+use std::time::Duration;
+
+use panewise_sdk::graph::Description;
+use panewise_sdk::operator::Missed;
+use panewise_sdk::sink::Recorded;
+use panewise_sdk::window::Interval;
+use panewise_sdk::{Element, Error, PCollection, Pipeline, Result};
+
+use super::sheet::TimeStyle;
+use crate::options::RunOptions;
+use crate::run;
+
+/// Adds a script and a transform to a pipeline.
+pub(super) type Build<'a, U> = &'a dyn Fn(&Pipeline) -> PCollection<U>;
+
+pub(super) fn options(runner: &str, workers: usize, batch_size: usize) -> RunOptions {
+    RunOptions::default()
+        .with_runner(runner)
+        .with_parallelism(workers)
+        .with_batch_size(batch_size)
+        .with_batch_interval(Duration::ZERO)
+}
+
+/// The options as their flags.
+pub(super) fn flags(options: &RunOptions) -> String {
+    let (runner, workers) = (options.runner.as_deref().unwrap_or_default(), options.parallelism.unwrap_or(1));
+    format!("--runner {runner} --parallelism {workers} --batch-size {}", options.batch_size)
+}
+
+pub(super) struct Trial<U> {
+    pub(super) records: Vec<Recorded<U>>,
+    pub(super) missed: Vec<Missed>,
+    pub(super) description: Description,
+}
+
+impl<U: Element + Debug> Trial<U> {
+    pub(super) fn run(build: Build<'_, U>, options: &RunOptions) -> Result<Self> {
+        let pipeline = Pipeline::new();
+        let records = build(&pipeline).record();
+        let (plan, runner) = run::prepare(&pipeline, options)?;
+        let (counters, description) = (plan.counters.clone(), plan.graph.describe());
+        counters.iter().for_each(|counters| _ = counters.missed.set(Vec::new().into()));
+        run::launch(plan, runner, false)?.wait()?;
+        let missed = counters.iter().filter_map(|counters| counters.missed.get());
+        let missed = missed.flat_map(|missed| missed.lock().unwrap_or_else(PoisonError::into_inner).clone());
+        Ok(Self { records: records.take(), missed: missed.collect(), description })
+    }
+}
+
+/// What stands at the end of a run, in order of window and `Debug` text.
+pub(super) struct Net<U>(pub(super) Vec<(Interval, U)>);
+
+impl<U: Element + Debug> Net<U> {
+    /// Runs the transform, and cancels its retractions or else takes only its closing panes.
+    pub(super) fn run(build: Build<'_, U>, options: &RunOptions) -> Result<Self> {
+        let build = |pipeline: &Pipeline| {
+            let output = build(pipeline);
+            if output.shape().has_retractions() { output } else { output.closing_panes() }
+        };
+        let mut standing = BTreeMap::<_, Vec<U>>::new();
+        for Recorded { pane, .. } in Trial::run(&build, options)?.records {
+            let copies = standing.entry((pane.window, format!("{:?}", pane.value))).or_default();
+            if !pane.retraction {
+                copies.push(pane.value);
+            } else if copies.pop().is_none() {
+                return Err(Error::failed(format_args!(
+                    "the retraction of {:?} in {} matches no pane",
+                    pane.value, pane.window
+                ))
+                .help("every closure after a retracting step must be deterministic"));
+            }
+        }
+        Ok(Self(
+            standing
+                .into_iter()
+                .flat_map(|((window, _), copies)| copies.into_iter().map(move |value| (window, value)))
+                .collect(),
+        ))
+    }
+
+    /// A line for each value.
+    pub(super) fn text(&self) -> String {
+        self.0
+            .iter()
+            .map(|(window, value)| format!("{}  {value:?}\n", TimeStyle::Clock.window(*window)))
+            .collect()
+    }
+}

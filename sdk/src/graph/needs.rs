@@ -1,0 +1,49 @@
+//! What each step's consumers need of it, which is inferred from the sinks backwards.
+
+use super::{Kind, Mapping, Step};
+
+/// What the steps after a collection need of it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Needs {
+    /// A step goes by the order of arrival, so the input must be read in order and stay so.
+    pub order: bool,
+    /// A grouping follows, so the watermark must be held back for panes that are still to come.
+    pub(crate) progress: bool,
+    /// A step other than a grouping can tell whether windows have been assigned.
+    pub(crate) windows: bool,
+    /// A step can tell a window's earlier panes from their absence.
+    pub(super) every_pane: bool,
+    /// A step wants only each window's last pane.
+    pub(super) last_pane: bool,
+}
+
+/// What a step needs of its input, given what is needed of its output.
+fn of_input(kind: &Kind, output: Needs) -> Needs {
+    let whole = Needs { windows: true, every_pane: true, last_pane: false, ..output };
+    match kind {
+        Kind::Grouping => Needs { progress: true, every_pane: true, ..Needs::default() },
+        Kind::Changelog | Kind::Upserts | Kind::Sink(_) | Kind::Source(_) => whole,
+        Kind::Changes => Needs { order: true, ..whole },
+        Kind::Finals => Needs { every_pane: false, last_pane: true, ..whole },
+        Kind::Map(Mapping::InOrder) => Needs { order: true, windows: true, ..output },
+        Kind::Map(Mapping::WithInfo) | Kind::Retime { .. } => Needs { windows: true, ..output },
+        Kind::Window(window) => Needs { windows: output.windows || window.function.is_some(), ..output },
+        Kind::Map(_) | Kind::Flatten | Kind::Reshuffle => output,
+    }
+}
+
+/// Fills in the needs of each step.
+pub(super) fn infer(steps: &mut [Step]) {
+    for index in (0..steps.len()).rev() {
+        let needed = of_input(&steps[index].kind, steps[index].needs);
+        for port in steps[index].inputs.clone() {
+            let Step { kind, needs, .. } = &mut steps[port.step];
+            let carries_panes = !matches!(kind, Kind::Grouping) || port.output == 0;
+            needs.order |= needed.order;
+            needs.progress |= needed.progress;
+            needs.windows |= needed.windows;
+            needs.every_pane |= needed.every_pane && carries_panes;
+            needs.last_pane |= needed.last_pane && carries_panes;
+        }
+    }
+}

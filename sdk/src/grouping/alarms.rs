@@ -1,0 +1,45 @@
+//! The clock time at which each window is next evaluated. A window has at most one.
+
+use std::collections::BTreeSet;
+
+use crate::pane::machine::Cell;
+use crate::state::Slot;
+use crate::time::Timestamp;
+use crate::window::Interval;
+
+#[derive(Default)]
+pub(super) struct Alarms(BTreeSet<(Timestamp, Slot, Interval)>);
+
+impl Alarms {
+    /// Brings a window's alarm up to date with its trigger.
+    #[inline]
+    pub(super) fn reset<A, O>(
+        &mut self,
+        slot: Slot,
+        window: Interval,
+        cell: &mut Cell<A, O>,
+        clock: Timestamp,
+    ) {
+        let [old, new] = cell.reset_alarm(clock);
+        if old != new {
+            self.0.remove(&(old, slot, window));
+            self.0.extend((new != Timestamp::MAX).then_some((new, slot, window)));
+        }
+    }
+
+    /// Cancels the alarm of a window that is merged away or forgotten.
+    #[inline]
+    pub(super) fn cancel<A, O>(&mut self, slot: Slot, window: Interval, cell: &mut Cell<A, O>) {
+        self.reset(slot, window, cell, Timestamp::MAX);
+    }
+
+    pub(super) fn next(&self) -> Option<Timestamp> {
+        self.0.first().map(|&(time, ..)| time)
+    }
+
+    /// Takes an alarm that `clock` has reached.
+    pub(super) fn take_due(&mut self, clock: Timestamp) -> Option<(Slot, Interval)> {
+        self.next().filter(|&time| time <= clock)?;
+        self.0.pop_first().map(|(_, slot, window)| (slot, window))
+    }
+}
