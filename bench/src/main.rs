@@ -11,6 +11,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
+use panewise::combine::{Max, Sum};
 use panewise::prelude::*;
 
 #[global_allocator]
@@ -22,7 +23,7 @@ const UNSUPPORTED: u8 = 3;
 /// Runs one benchmark workload, and prints its time and checksum as JSON
 #[derive(Parser)]
 struct Args {
-    /// tumble, slide, sessions, group, wordcount or csv
+    /// tumble, slide, sessions, group, wordcount, csv, hot-sum or hot-max
     workload: String,
     /// How many events to generate, or how many the input holds
     #[arg(long)]
@@ -47,6 +48,8 @@ fn main() -> ExitCode {
         "group" => workloads::group(&pipeline, events),
         "wordcount" => workloads::wordcount(&pipeline, &input),
         "csv" => workloads::csv(&pipeline, &input),
+        "hot-sum" => workloads::hot_key(&pipeline, events, Sum),
+        "hot-max" => workloads::hot_key(&pipeline, events, Max),
         other => {
             eprintln!("there is no workload `{other}`");
             return ExitCode::from(UNSUPPORTED);

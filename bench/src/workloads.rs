@@ -81,3 +81,20 @@ pub(crate) fn csv(pipeline: &Pipeline, input: &Path) -> PCollection<u64> {
         .aggregate_per_key(|a| (a.count(), a.sum(|&value| value)))
         .map_with(|(key, (count, sum)), info| hash_row([ms(info.window.start), fnv(&key), count, sum]))
 }
+
+/// One key in one window, with a pane for each element. Every third retracts the greatest value.
+pub(crate) fn hot_key<C: CombineFn<u64, Output: Into<Option<u64>>>>(
+    pipeline: &Pipeline,
+    count: u64,
+    combiner: C,
+) -> PCollection<u64> {
+    let changes = (0..count)
+        .map(|index| if index % 3 == 2 { Change::Retract(index - 1) } else { Change::Insert(index) });
+    pipeline
+        .read(FromStream::new(panewise::futures::stream::iter(changes)))
+        .apply_changes()
+        .window_into(Window::global().trigger(AtCount(1).repeat()))
+        .combine_globally(combiner)
+        .with_panes()
+        .map(|pane| hash_row([pane.value.into().unwrap_or(0), pane.index, pane.retraction.into()]))
+}

@@ -148,3 +148,16 @@ fn mistakes_are_named_with_their_lines() {
     let output = replay(&[CASES, "--json", "--runner", "nope"], "");
     assert_eq!((output.status.code(), output.stdout.len()), (Some(1), 0));
 }
+
+#[test]
+fn a_picture_goes_to_a_file_or_to_standard_output() {
+    let case = r#"{"window":{"fixed":{"size":10}},"steps":[{"key":"a","value":3,"time":1},{"watermark":10},{"key":"a","value":7,"time":5}]}"#;
+    let printed = String::from_utf8(replay(&["--svg", "-"], case).stdout).unwrap();
+    assert!(
+        printed.starts_with("<svg") && printed.contains(">3 on time<") && printed.contains(">7 too late<")
+    );
+
+    let path = format!("{}/panes.svg", env!("CARGO_TARGET_TMPDIR"));
+    assert!(replay(&["-", "--svg", &path], case).status.success());
+    assert_eq!(std::fs::read_to_string(path).unwrap(), printed);
+}

@@ -16,6 +16,7 @@
 //! ```
 
 mod axis;
+mod canvas;
 mod late_data;
 mod panes_of;
 mod picture;
