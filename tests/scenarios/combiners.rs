@@ -31,12 +31,16 @@ fn the_built_in_combiners_give_their_results_in_one_pass() {
 }
 
 #[test]
-fn an_empty_batch_has_a_global_result_and_no_other() {
+fn an_empty_input_has_a_global_result_and_no_other() {
     assert_eq!(
         output(|pipeline| pipeline.create(0..0).aggregate_globally(|a| (a.count(), a.max(|&n| n)))),
         [(0, None)]
     );
     assert_eq!(output(|pipeline| pipeline.create(0..0).count_per_element()), []);
+    let running = Window::global().trigger(AtCount(1).repeat()).retracting();
+    TestStream::<u8>::new()
+        .panes_of(|nothing| nothing.window_into(running.clone()).count_globally())
+        .assert_net([0]);
     assert_eq!(output(|pipeline| pipeline.flatten::<u8>([]).count_globally()), [0]);
 }
 

@@ -157,3 +157,23 @@ fn a_picture_keeps_users_text_as_text() {
     assert!(svg.contains("&lt;script&gt;&amp;") && !svg.contains("<script"));
     assert!(TestStream::new().panes_of(totals(Mode::Retracting)).to_svg().ends_with("</svg>\n"));
 }
+
+#[test]
+fn the_search_keeps_a_log_of_changes_in_order_and_refuses_one_as_a_result() {
+    let changes =
+        [Change::Insert(1), Change::Insert(2), Change::Retract(2)].map(|change| (change, at("12:00")));
+    assert_survives_late_data(changes, mins(1), |changes| {
+        changes.apply_changes().window_into(Window::fixed(mins(5)).allowed_lateness(mins(1))).sum_globally()
+    });
+    let error =
+        find_late_data_failure(sample(), mins(1), |scores| scores.apply(totals(Mode::Retracting)).upserts())
+            .unwrap_err();
+    assert!(error.to_string().contains("has no net result"), "{error}");
+
+    let drops_late_data =
+        Window::fixed(mins(2)).trigger(AtWatermark).allowed_lateness(mins(9)).accumulating();
+    let error = find_late_data_failure(sample(), mins(1), |scores| {
+        scores.window_into(drops_late_data.clone()).sum_per_key()
+    });
+    assert_eq!(error.unwrap_err().kind(), panewise::ErrorKind::Refused("trigger_finishes"));
+}

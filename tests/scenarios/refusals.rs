@@ -169,6 +169,27 @@ fn of_other_steps() {
             let sums = sum(script(p), early().retracting());
             (if mended { sums.final_values() } else { sums }).map(Change::Insert).apply_changes()
         }),
+        refusal("final_values_rewindowed", |p, mended| {
+            let (sums, sessions) = (sum(script(p), minutes()), Window::sessions(mins(5)));
+            if mended {
+                sums.final_values().window_into(sessions)
+            } else {
+                sums.window_into(sessions).final_values()
+            }
+        }),
+        refusal("global_default_trigger", |p, mended| {
+            let finals = sum(script(p), early().retracting()).final_values();
+            sum(finals, pick(mended, Window::global(), Window::global().trigger(AtWatermark)))
+        }),
+        refusal("lateness_shrinks", |p, mended| {
+            let patient = sum(script(p), minutes().trigger(Never).allowed_lateness(mins(9)));
+            let finals = sum(script(p), minutes()).flatten_with(patient).final_values();
+            sum(finals, Window::inherited().trigger(Never).allowed_lateness(mins(pick(mended, 0, 9))))
+        }),
+        refusal("changes_out_of_order", |p, mended| {
+            let changes = script(p).map(Change::Insert);
+            (if mended { changes } else { changes.clone().flatten_with(changes) }).apply_changes()
+        }),
         refusal("unused_output", |p, mended| {
             let (points, rejects) = p.read_with_rejects(FromIter::new([('a', 1)]));
             mended.then(|| rejects.discard());

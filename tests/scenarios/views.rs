@@ -130,6 +130,17 @@ fn a_table_keeps_the_latest_value_by_event_time_and_then_by_arrival() {
         output(|pipeline| pipeline.create((0..99).map(|n| (n % 2, n))).latest_per_key()),
         [(0, 98), (1, 97)]
     );
+
+    let changes = [Change::Insert('a'), Change::Insert('b'), Change::Retract('a'), Change::Insert('c')];
+    assert_eq!(
+        output(|pipeline| pipeline
+            .create(changes)
+            .apply_changes()
+            .key_by(|_| 0)
+            .latest_per_key()
+            .final_values()),
+        [(0, 'c')]
+    );
 }
 
 #[test]

@@ -59,7 +59,8 @@ impl<T: Debug> Debug for Counterexample<T> {
 
 /// Asserts that a transform's net result is its batch answer, in a hundred seeded runs that vary the order
 /// of the sample, the watermark, the clock, the runner and the batch size. An element may arrive up to
-/// `lateness` behind the watermark.
+/// `lateness` behind the watermark. A transform that goes by the order of arrival, through `apply_changes` or
+/// `latest_per_key`, gets the sample in its own order.
 ///
 /// ```
 /// use panewise::prelude::*;
@@ -97,8 +98,18 @@ pub fn find_late_data_failure<T: Element + Clone + Debug + Sync, U: Element + De
         Net::run(&|pipeline: &Pipeline| transform(pipeline.read(script.clone())), options)
             .map(|net| net.text())
     };
+    let elements =
+        Vec::from_iter(sample.iter().map(|(value, time)| ScriptStep::Element(value.clone(), *time)));
+    let pipeline = Pipeline::new();
+    transform(pipeline.read(TestStream::new())).discard();
+    let is_ordered = pipeline.graph()?.steps().iter().any(|step| step.needs.order);
     // The batch has its elements in order of time, so that a result that depends on their order shows.
-    let batch = |steps: &[ScriptStep<T>]| net(TestStream::from_iter(in_time_order(steps)).bounded(), &direct);
+    let batch = |steps: &[ScriptStep<T>]| {
+        net(
+            TestStream::from_iter(if is_ordered { steps.to_vec() } else { in_time_order(steps) }).bounded(),
+            &direct,
+        )
+    };
     let compare = |steps: &[ScriptStep<T>], expected: &str, options: &RunOptions| match net(
         steps.iter().cloned().collect(),
         options,
@@ -109,11 +120,11 @@ pub fn find_late_data_failure<T: Element + Clone + Debug + Sync, U: Element + De
         Err(error) => Ok(Some(format!("the stream fails: {error}"))),
     };
 
-    let expected =
-        batch(&Vec::from_iter(sample.iter().map(|(value, time)| ScriptStep::Element(value.clone(), *time))))?;
+    let expected = batch(&elements)?;
     for seed in 0..SEEDS {
         let mut random = SmallRng::seed_from_u64(seed);
-        let steps = random_script(sample.clone(), lateness, &mut random);
+        let arrivals = if is_ordered { sample.clone() } else { disordered(sample.clone(), &mut random) };
+        let steps = random_script(arrivals, lateness, &mut random);
         let runner = ["direct", "microbatch", "streaming"][seed as usize % 3];
         let mut options =
             options(runner, random.random_range(1..=3), [1, 3, 4096][random.random_range(0..3_usize)]);
@@ -138,16 +149,19 @@ fn in_time_order<T: Clone>(steps: &[ScriptStep<T>]) -> Vec<ScriptStep<T>> {
     steps
 }
 
-fn random_script<T>(
-    mut sample: Vec<(T, Timestamp)>,
-    lateness: Duration,
-    random: &mut SmallRng,
-) -> Vec<ScriptStep<T>> {
-    // Disorder within runs, which span anything from two elements to all.
+/// Disorder within runs, which span anything from two elements to all.
+fn disordered<T>(mut sample: Vec<(T, Timestamp)>, random: &mut SmallRng) -> Vec<(T, Timestamp)> {
     sample.sort_by_key(|&(_, time)| time);
     let run = random.random_range(2..=sample.len().max(1) * 2);
     sample.chunks_mut(run).for_each(|run| run.shuffle(random));
+    sample
+}
 
+fn random_script<T>(
+    sample: Vec<(T, Timestamp)>,
+    lateness: Duration,
+    random: &mut SmallRng,
+) -> Vec<ScriptStep<T>> {
     let mut earliest_to_come = vec![Timestamp::MAX; sample.len() + 1];
     for (position, &(_, time)) in sample.iter().enumerate().rev() {
         earliest_to_come[position] = earliest_to_come[position + 1].min(time);

@@ -20,8 +20,8 @@ pub trait PanesOf {
     /// The transcript of the direct runner, which the other local runners must agree with.
     ///
     /// They must give the same panes. If the transform has several groupings, a flatten or a reshuffle, its
-    /// panes are not fixed, and they must give the same net result. If it then also uses `with_panes` or
-    /// `upserts`, which have no net result, they must only succeed.
+    /// panes are not fixed, and they must give the same net result. If it has none, as after `with_panes` or
+    /// `upserts`, they must only succeed.
     ///
     /// # Panics
     /// If the pipeline is refused or fails, or if the runners disagree.
@@ -76,10 +76,17 @@ impl PanesOf for Script {
 }
 
 fn sheet<U: Debug>(trial: &Trial<U>, causes: &[Cause], is_sorted: bool) -> Sheet {
+    let is_keyed =
+        trial.records.iter().all(|record| !key_and_value(&format!("{:?}", record.pane.value)).0.is_empty());
     let too_late = trial.missed.iter().map(|missed| {
         let [key, value] = <[Value; 2]>::from(missed.element().unwrap_or_default());
         let [key, value] =
             [key, value].map(|part| if part.is_null() { String::new() } else { part.to_string() });
+        let (key, value) = if is_keyed {
+            (key, value)
+        } else {
+            (String::new(), format!("{} {value}", unquoted(&key)).trim().into())
+        };
         let entry = Entry::TooLate { value, time: missed.time, window: missed.window };
         Line { step: missed.step, key: unquoted(&key).into(), entry }
     });
@@ -103,8 +110,9 @@ fn agree<U: Element + Debug>(build: Build<'_, U>, causes: Vec<Cause>) -> Result<
     let count =
         |kinds: &[&str]| trial.description.steps.iter().filter(|step| kinds.contains(&&*step.kind)).count();
     let is_exact = count(&["grouping"]) <= 1 && count(&["flatten", "reshuffle"]) == 0;
-    // With larger batches, one branch of a flatten could overtake the other's watermark.
-    let large = if count(&["flatten"]) == 0 { RunOptions::default().batch_size } else { 1 };
+    // In larger batches, an element that is too late behind a flatten could get ahead of the watermark.
+    let large =
+        if count(&["flatten"]) == 0 || !trial.was_overtaken { RunOptions::default().batch_size } else { 1 };
     let others =
         [("microbatch", 1, 1), ("microbatch", 3, large), ("streaming", 1, large), ("streaming", 3, 1)];
 
@@ -112,7 +120,7 @@ fn agree<U: Element + Debug>(build: Build<'_, U>, causes: Vec<Cause>) -> Result<
     for options in others.map(|(runner, workers, batch_size)| options(runner, workers, batch_size)) {
         let failed = |error: Error| error.context(format_args!("under {} only", flags(&options)));
         let (what, direct, other) = match &net {
-            Ok(net) if !is_exact && count(&["changelog"]) == 0 => {
+            Ok(net) if !is_exact => {
                 ("net results", net.text(), Net::run(build, &options).map_err(failed)?.text())
             }
             _ => {
@@ -127,7 +135,7 @@ fn agree<U: Element + Debug>(build: Build<'_, U>, causes: Vec<Cause>) -> Result<
                 difference(&direct, &other)
             );
             return Err(Error::failed(cause.trim_end())
-                .help("look for a closure or combiner that depends on order, chance or the machine's time"));
+                .help("values are compared by their `Debug` text; look for a closure or combiner that depends on order, chance or the machine's time, for a `HashMap`, or for floats that need rounding"));
         }
     }
     // A retraction that matches nothing is a fault of the transform. A net result that is refused is only absent.

@@ -81,6 +81,11 @@ impl<'a> Layout<'a> {
         self.floors.push(taken.iter().map(|other| other.3).fold(floor, usize::max) + 1);
     }
 
+    /// The most characters of a value that are shown, which take under half of a panel.
+    fn longest_label(&self) -> usize {
+        (self.panel_width() / 2.0 / width_of("x")) as usize - 9
+    }
+
     /// How far a time is from the left of its panel.
     fn x(&self, time: Timestamp) -> f64 {
         (self.panel_width() * self.axis.fraction(time)).round()
@@ -88,7 +93,14 @@ impl<'a> Layout<'a> {
 
     fn bar(&self, pane: &Pane<String>) -> ((f64, f64), Label) {
         let span = (self.x(pane.window.start), self.x(pane.window.end));
-        (span, Label::new(format!("{} {}", clipped(&pane.value, 24), pane.timing), span, self.panel_width()))
+        (
+            span,
+            Label::new(
+                format!("{} {}", clipped(&pane.value, self.longest_label()), pane.timing),
+                span,
+                self.panel_width(),
+            ),
+        )
     }
 
     fn panel_width(&self) -> f64 {
@@ -216,7 +228,8 @@ impl Panel<'_> {
                 .any(|(line, _)| line.step == step && matches!(line.entry, Entry::TooLate { .. }));
             let (x, y) = (self.x(*time), y(floors[step]));
             canvas.element((x, y), too_late);
-            let label = clipped(label.trim_start(), 24) + if too_late { " too late" } else { "" };
+            let label = clipped(label.trim_start(), self.layout.longest_label())
+                + if too_late { " too late" } else { "" };
             let span = (x - self.left - 5.0, x - self.left + 5.0);
             Label::new(label, span, self.right - self.left).draw(self.left, y, "", canvas);
         }

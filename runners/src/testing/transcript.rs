@@ -32,10 +32,11 @@ impl<U> Transcript<U> {
         self.sheet.lines.iter().filter(|line| matches!(line.entry, Entry::TooLate { .. })).count()
     }
 
-    /// What stands at the end: the final values of each window.
+    /// What stands at the end: the final values of each window, as `final_values` gives them. For discarding
+    /// panes, that is what the transform makes of a window's whole content.
     ///
     /// # Panics
-    /// If the transform's output has no final values, as `final_values` would refuse it.
+    /// If the output has none: it is a log of changes, or `final_values` would refuse it.
     #[track_caller]
     pub fn net(&self) -> &[(Interval, U)] {
         match &self.net {

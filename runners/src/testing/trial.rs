@@ -35,6 +35,8 @@ pub(super) fn flags(options: &RunOptions) -> String {
 pub(super) struct Trial<U> {
     pub(super) records: Vec<Recorded<U>>,
     pub(super) missed: Vec<Missed>,
+    /// Whether an element came more than the allowed lateness behind the watermark, and that showed.
+    pub(super) was_overtaken: bool,
     pub(super) description: Description,
 }
 
@@ -48,7 +50,10 @@ impl<U: Element + Debug> Trial<U> {
         run::launch(plan, runner, false)?.wait()?;
         let missed = counters.iter().filter_map(|counters| counters.missed.get());
         let missed = missed.flat_map(|missed| missed.lock().unwrap_or_else(PoisonError::into_inner).clone());
-        Ok(Self { records: records.take(), missed: missed.collect(), description })
+        let missed = Vec::from_iter(missed);
+        let was_overtaken =
+            !missed.is_empty() || counters.iter().any(|counters| counters.stragglers.get() > 0);
+        Ok(Self { records: records.take(), missed, was_overtaken, description })
     }
 }
 
@@ -58,12 +63,29 @@ pub(super) struct Net<U>(pub(super) Vec<(Interval, U)>);
 impl<U: Element + Debug> Net<U> {
     /// Runs the transform, and cancels its retractions or else takes only its closing panes.
     pub(super) fn run(build: Build<'_, U>, options: &RunOptions) -> Result<Self> {
-        let build = |pipeline: &Pipeline| {
-            let output = build(pipeline);
-            if output.shape().has_retractions() { output } else { output.closing_panes() }
-        };
+        let shape = build(&Pipeline::new()).shape();
+        if shape.has_retractions() && shape.has_unretracted_panes() {
+            return Err(Error::refused(
+                "no_net_result",
+                "the output mixes panes that retract with panes that do not",
+            )
+            .help("make every grouping `retracting()`"));
+        }
+        // The transform runs as it is in any case, since asking for closing panes hides faults of its trigger.
+        let mut trial = Trial::run(build, options)?;
+        if shape.has_unretracted_panes() {
+            trial = Trial::run(&|pipeline: &Pipeline| build(pipeline).closing_panes(), options)?;
+        }
+        if let Some(step) = trial.description.steps.iter().find(|step| step.kind == "changelog") {
+            return Err(Error::refused(
+                "no_net_result",
+                "its records are a log of changes, which has no net result",
+            )
+            .help("test the transform without this step")
+            .in_step(&step.label));
+        }
         let mut standing = BTreeMap::<_, Vec<U>>::new();
-        for Recorded { pane, .. } in Trial::run(&build, options)?.records {
+        for Recorded { pane, .. } in trial.records {
             let copies = standing.entry((pane.window, format!("{:?}", pane.value))).or_default();
             if !pane.retraction {
                 copies.push(pane.value);

@@ -23,9 +23,9 @@ pub(crate) struct Retained<C>(pub(crate) Arc<C>);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Multiset<V, A> {
-    /// The leaves of the tree. A retraction leaves a hole for the next value.
+    /// The leaves of the tree, in order of arrival. A retraction leaves a hole.
     values: Vec<Option<V>>,
-    holes: Vec<usize>,
+    holes: usize,
     /// Where the values with each encoding are.
     positions: HashMap<Vec<u8>, SmallVec<[usize; 2]>>,
     /// The accumulators of the nodes that have not changed, by level from the bottom.
@@ -34,6 +34,19 @@ pub(crate) struct Multiset<V, A> {
 }
 
 impl<V, A> Multiset<V, A> {
+    fn close_holes(&mut self) {
+        let holes_before = self
+            .values
+            .iter()
+            .scan(0, |holes, value| Some(std::mem::replace(holes, *holes + usize::from(value.is_none()))));
+        let holes_before = Vec::from_iter(holes_before);
+        self.positions.shrink_to_fit();
+        self.positions.values_mut().flatten().for_each(|position| *position -= holes_before[*position]);
+        self.values.retain(Option::is_some);
+        self.holes = 0;
+        self.cache.get_mut().clear();
+    }
+
     fn set(&mut self, position: usize, value: Option<V>) {
         self.values[position] = value;
         let mut node = position;
@@ -82,12 +95,7 @@ impl<V: Data, C: CombineFn<V>> CombineFn<V> for Retained<C> {
     type Output = C::Output;
 
     fn empty(&self) -> Self::Accumulator {
-        Multiset {
-            values: Vec::new(),
-            holes: Vec::new(),
-            positions: HashMap::default(),
-            cache: RefCell::default(),
-        }
+        Multiset { values: Vec::new(), holes: 0, positions: HashMap::default(), cache: RefCell::default() }
     }
 
     fn add(&self, set: &mut Self::Accumulator, value: &V) {
@@ -95,10 +103,8 @@ impl<V: Data, C: CombineFn<V>> CombineFn<V> for Retained<C> {
     }
 
     fn add_owned(&self, set: &mut Self::Accumulator, value: V) {
-        let position = set.holes.pop().unwrap_or_else(|| {
-            set.values.push(None);
-            set.values.len() - 1
-        });
+        let position = set.values.len();
+        set.values.push(None);
         // A value that cannot be encoded is reported if it is ever retracted.
         if let Ok(encoding) = codec::encode(&value) {
             set.positions.entry(encoding).or_default().push(position);
@@ -138,8 +144,11 @@ impl<V: Data, C: CombineFn<V>> CombineFn<V> for Retained<C> {
         if positions.is_empty() {
             set.positions.remove(&encoding);
         }
-        set.holes.push(position);
+        set.holes += 1;
         set.set(position, None);
+        if set.holes > set.values.len() / 2 {
+            set.close_holes();
+        }
         Ok(())
     }
 }

@@ -23,6 +23,12 @@ pub struct Shape {
     /// Whether elements keep the windows that an earlier grouping gave them.
     pub(crate) keeps_windows: bool,
     pub(crate) timing_dependent: bool,
+    /// Whether the trigger is the one that `final_values` leaves, which the user never chose.
+    pub(crate) trigger_is_implied: bool,
+    /// The sources and groupings that it comes from.
+    feeders: BTreeSet<String>,
+    /// Whether branches of one of those have met again, so that its order is lost.
+    pub(crate) is_rejoined: bool,
     /// The settings that differ between flattened inputs and have not been restated.
     pub(crate) conflicts: BTreeSet<&'static str>,
     /// The nearest groupings upstream.
@@ -43,24 +49,6 @@ pub(crate) struct Origin {
     pub(crate) rows: Rows,
 }
 
-impl Origin {
-    /// That of a step which groups `input`.
-    fn of(step: &Step, input: &Shape) -> Self {
-        let (strategy, bounded) = (input.strategy.clone(), input.bounded);
-        let multi_pane = strategy.mode.filter(|_| strategy.is_multi_pane());
-        let is_ordered = multi_pane.is_some() && !bounded;
-        Self {
-            step: step.label.clone(),
-            strategy,
-            bounded,
-            multi_pane,
-            is_ordered,
-            retimed: false,
-            rows: Rows::Intact,
-        }
-    }
-}
-
 /// How far elements are still the one result of their key and window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Rows {
@@ -75,6 +63,17 @@ impl Shape {
     /// Whether some of its elements can be retractions.
     pub fn has_retractions(&self) -> bool {
         self.retracting_origin().is_some()
+    }
+
+    /// Whether it can hold several panes of one window that do not retract each other.
+    pub fn has_unretracted_panes(&self) -> bool {
+        self.unretracting_origin().is_some()
+    }
+
+    pub(crate) fn unretracting_origin(&self) -> Option<&Origin> {
+        self.origins
+            .iter()
+            .find(|origin| matches!(origin.multi_pane, Some(Mode::Accumulating | Mode::Discarding)))
     }
 
     pub(crate) fn retracting_origin(&self) -> Option<&Origin> {
@@ -115,6 +114,8 @@ impl Shape {
         if self.strategy.window.is_merging() && self.keeps_windows != other.keeps_windows {
             self.conflicts.insert("window");
         }
+        self.is_rejoined |= other.is_rejoined || !self.feeders.is_disjoint(&other.feeders);
+        self.feeders.extend(other.feeders);
         for origin in other.origins {
             let same = |known: &Origin| {
                 (&known.step, known.multi_pane, known.retimed)
@@ -131,6 +132,7 @@ impl Shape {
             wall_clock: self.wall_clock || other.wall_clock,
             keeps_windows: self.keeps_windows && other.keeps_windows,
             timing_dependent: self.timing_dependent && other.timing_dependent,
+            trigger_is_implied: self.trigger_is_implied || other.trigger_is_implied,
             ..self
         }
     }
@@ -202,15 +204,18 @@ pub(super) fn output(step: &Step, output: usize) -> Shape {
                 rows: Rows::Reshaped,
             });
         }
-        // As the grouping that nets out retractions leaves them, so that batch and stream are refused alike.
         Kind::Finals if !shape.origins.is_empty() => {
             (shape.strategy.trigger, shape.strategy.timestamp) = (Trigger::Never, PaneTime::End);
-            shape.origins = vec![Origin { rows: Rows::Reshaped, ..Origin::of(step, &shape) }];
-            (shape.keeps_windows, shape.timing_dependent) = (true, false);
+            shape.trigger_is_implied = true;
+            for origin in &mut shape.origins {
+                (origin.multi_pane, origin.is_ordered, origin.retimed) = (None, false, false);
+                origin.strategy.timestamp = PaneTime::End;
+            }
         }
         Kind::Window(window) => {
             window.stated().for_each(|setting| _ = shape.conflicts.remove(setting));
             shape.keeps_windows &= window.function.is_none();
+            shape.trigger_is_implied &= window.trigger.is_none();
             shape.timing_dependent |= window.timing_dependent;
             shape.strategy = shape.strategy.restated(window.clone());
         }
@@ -222,7 +227,18 @@ pub(super) fn output(step: &Step, output: usize) -> Shape {
             shape.keeps_windows = false;
         }
         Kind::Grouping => {
-            shape.origins = vec![Origin::of(step, &shape)];
+            let (strategy, bounded) = (shape.strategy.clone(), shape.bounded);
+            let multi_pane = strategy.mode.filter(|_| strategy.is_multi_pane());
+            let is_ordered = multi_pane.is_some() && !bounded;
+            shape.origins = vec![Origin {
+                step: step.label.clone(),
+                strategy,
+                bounded,
+                multi_pane,
+                is_ordered,
+                retimed: false,
+                rows: Rows::Intact,
+            }];
             if shape.strategy.trigger.validate().is_ok() {
                 shape.strategy.trigger = shape.strategy.trigger.continuation();
             }
@@ -234,6 +250,9 @@ pub(super) fn output(step: &Step, output: usize) -> Shape {
             shape.conflicts.clear();
         }
         Kind::Source(_) | Kind::Map(_) | Kind::Finals | Kind::Flatten | Kind::Reshuffle | Kind::Sink(_) => {}
+    }
+    if matches!(step.kind, Kind::Source(_) | Kind::Grouping) {
+        (shape.feeders, shape.is_rejoined) = ([step.label.name.clone()].into(), false);
     }
     shape
 }

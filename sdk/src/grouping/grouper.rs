@@ -33,6 +33,8 @@ enum Phase {
 pub(super) struct Grouper<K, V, C: CombineFn<V>> {
     windows: Windows<K, V, C>,
     slices: Option<Slices<K, C::Accumulator>>,
+    /// The key that gets an empty pane at the end of the input, unless an element comes.
+    seed: Option<K>,
     function: Arc<dyn WindowFn>,
     /// The grid, if each element has one window that arithmetic finds, and the last such window.
     tumbling: Option<(Grid, Interval)>,
@@ -54,22 +56,18 @@ pub(super) struct Grouper<K, V, C: CombineFn<V>> {
 }
 
 impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
-    pub(super) fn new(setup: &Setup<'_>, combiner: Arc<C>, seed: Option<K>) -> Result<Self> {
+    pub(super) fn new(setup: &Setup<'_>, combiner: Arc<C>, seed: Option<K>) -> Self {
         let (input, strategy) = (setup.input, super::effective_strategy(setup));
         let rules = Rules::new(&strategy, setup.needs.progress, input.has_retractions());
         let merges = input.merges();
         let wall_clock = input.wall_clock && rules.trigger.reads_clock();
         let machine = PaneMachine { rules, combiner };
-        let mut windows =
+        let windows =
             Windows::new(machine, merges.then(|| Arc::clone(&strategy.window)), input.arrives_in_firings());
-        if let Some(key) = seed.filter(|_| !input.has_retractions()) {
-            let slot = windows.cells.slot(windows.cells.table.look_up(&key), &key);
-            let nothing = Arrival::Partial(windows.machine.combiner.empty());
-            windows.add(slot, Interval::GLOBAL, nothing, Timestamp::END)?;
-        }
         let grid = super::fast_grid(setup);
-        Ok(Self {
+        Self {
             windows,
+            seed,
             slices: grid.filter(|grid| !grid.tumbles()).map(Slices::new),
             function: strategy.window,
             tumbling: grid.filter(Grid::tumbles).map(|grid| (grid, grid.slice_of(Timestamp::EPOCH))),
@@ -85,7 +83,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             counters: Arc::clone(&setup.instance.counters),
             lookups: Vec::new(),
             assigned: Vec::new(),
-        })
+        }
     }
 
     #[inline]
@@ -185,8 +183,13 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         match self.policy {
             Some(TooLate::Drop) if !retraction => self.counters.dropped.add(1),
             Some(_) => {
-                let what = if retraction { "a retraction, which is never dropped," } else { "an element" };
-                return Err(self.too_late_error(what, time, &format!("is too late for the window {window}")));
+                let fault = format!("is too late for the window {window}");
+                return Err(match retraction {
+                    false => self.too_late_error("an element", time, &fault),
+                    true => self.too_late_error("a retraction, which is never dropped,", time, &fault).help(
+                        "raise `allowed_lateness`, use the global window, or keep it with `with_too_late`",
+                    ),
+                });
             }
             None => {
                 let value = (key.clone(), value);
@@ -236,6 +239,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         {
             return self.windows.add_assembled(key, window, total);
         }
+        if let Some(key) = self.seed.take_if(|_| self.windows.now.watermark == Timestamp::MAX) {
+            self.windows.add_assembled(key, Interval::GLOBAL, combiner.empty())?;
+        }
         self.windows.cells.advance(self.windows.now.watermark);
         self.phase = Phase::Visiting;
         Ok(())
@@ -268,6 +274,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
 
 impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
     fn push(&mut self, _: usize, mut batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
+        self.seed.take_if(|_| !batch.is_empty());
         if batch.holds::<Partial<K, C::Accumulator>>() {
             let marks = AnyBatch::of_marks(batch.columns.marks.drain(..).map(|(_, mark)| mark));
             self.add_partials(std::mem::replace(&mut batch, marks).typed()?)?;

@@ -35,7 +35,7 @@ struct Partial<K, A>(K, A);
 
 /// The router and the grouper of one grouping.
 ///
-/// The global window of a bounded input has a pane for the key `seed`, even if no element has that key.
+/// The global window has a pane for the key `seed`, even if no element has that key.
 pub(crate) fn factories<K: Key, V: Data, C: CombineFn<V>>(
     combiner: C,
     seed: Option<fn() -> K>,
@@ -45,16 +45,16 @@ pub(crate) fn factories<K: Key, V: Data, C: CombineFn<V>>(
     let router: Factory = Arc::new(move |setup| Ok(Box::new(Router::<K, V, C>::new(setup, &shared))));
     let grouper: Factory = Arc::new(move |setup| {
         let input = setup.input;
-        let mut seed = seed.filter(|_| input.bounded && input.strategy.window.is_global()).map(|seed| seed());
+        let mut seed = seed.filter(|_| input.strategy.window.is_global()).map(|seed| seed());
         if let Some(key) = &seed
             && codec::owner(codec::key_group(key)?, setup.instance.count) != setup.instance.index
         {
             seed = None;
         }
         Ok(if input.has_retractions() && (setup.instance.tuning.checked || !combiner.has_inverse()) {
-            Box::new(Grouper::<K, V, _>::new(setup, Arc::new(Retained(Arc::clone(&combiner))), seed)?)
+            Box::new(Grouper::<K, V, _>::new(setup, Arc::new(Retained(Arc::clone(&combiner))), seed))
         } else {
-            Box::new(Grouper::<K, V, C>::new(setup, Arc::clone(&combiner), seed)?)
+            Box::new(Grouper::<K, V, C>::new(setup, Arc::clone(&combiner), seed))
         })
     });
     [router, grouper]

@@ -20,7 +20,8 @@ use crate::window::Interval;
 
 /// The pairs that stand in a collection: those emitted and not retracted. Clones share them.
 ///
-/// All that one firing changes appears at once, so an update never shows as a gap. The results of expired
+/// A pane replaces those that it retracts in one step, so an update never shows as a gap. Different keys may
+/// be updated at different moments. The results of expired
 /// windows stay until [`forget_until`](Self::forget_until) removes them.
 ///
 /// ```

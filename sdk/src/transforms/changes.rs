@@ -49,7 +49,10 @@ impl<T: Element> PCollection<Change<T>> {
 }
 
 /// The value with the greatest time, and of those the last to arrive.
-struct Latest;
+struct Latest {
+    /// Without retractions it would be combined ahead of the shuffle, which loses the order of arrival.
+    shrinks: bool,
+}
 
 impl<V: Data> CombineFn<(Timestamp, V)> for Latest {
     type Accumulator = Option<(Timestamp, V)>;
@@ -77,9 +80,8 @@ impl<V: Data> CombineFn<(Timestamp, V)> for Latest {
         Ok(latest.as_ref().ok_or("a key has no value")?.1.clone())
     }
 
-    /// Combining ahead of the shuffle would lose the order of arrival.
     fn shrinks(&self) -> bool {
-        false
+        self.shrinks
     }
 
     fn is_exact(&self) -> bool {
@@ -91,7 +93,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// A table of each key's latest value, in the global window. Each update retracts the value before it.
     ///
     /// The latest is the one with the greatest event time, and of those the last to arrive. Every key is kept
-    /// until the input ends. For deletions, make the value an `Option` and filter the table.
+    /// until the input ends, and if the input retracts so is every value that stands.
+    /// For deletions, make the value an `Option` and filter the table.
     ///
     /// ```
     /// # use panewise::prelude::*;
@@ -104,6 +107,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     #[track_caller]
     pub fn latest_per_key(self) -> Self {
         let _nesting = self.pipeline.nest("latest_per_key");
+        let latest = Latest { shrinks: self.shape().has_retractions() };
         let table = Window::global().trigger(AtCount(1).repeat()).retracting().pane_time(PaneTime::End);
         let stamped = self.each_batch("stamp", Kind::Map(Mapping::InOrder), |Batch { values, columns }| {
             let values =
@@ -112,6 +116,6 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         });
         stamped
             .window_into(table.on_time_pane(Emit::IfNonempty).closing_pane(Emit::IfNonempty))
-            .combine_as("combine", Latest)
+            .combine_as("combine", latest)
     }
 }

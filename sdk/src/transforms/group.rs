@@ -154,7 +154,7 @@ impl<T: Data> PCollection<T> {
 
     /// Reduces all the elements of each window with a [`CombineFn`].
     ///
-    /// A window without elements has no result, except the global window of a bounded collection: the
+    /// A window without elements has no result, except the global window when the input ends: the
     /// count of an empty file is 0.
     #[track_caller]
     pub fn combine_globally<C: CombineFn<T>>(self, combiner: C) -> PCollection<C::Output> {

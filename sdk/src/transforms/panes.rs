@@ -128,5 +128,6 @@ impl<T: Data> PCollection<T> {
             .window_into(Window::inherited().trigger(Never).pane_time(PaneTime::End))
             .group_by_key()
             .flat_map(|(_, standing)| standing)
+            .closing_panes()
     }
 }

@@ -1,0 +1,75 @@
+//! The pipelines that are refused before they read any input, because they would lose data, count it
+//! twice or never answer. Each rule says what would go wrong and how to mend it.
+
+mod groupings;
+mod views;
+
+use super::{Graph, Kind, Port, Step};
+use crate::error::{Error, Result};
+use crate::trigger::Trigger;
+use crate::window::Window;
+use groupings::{chained, grouping, statements};
+use views::{changes, finals, sink, upserts};
+
+/// The first refusal of each step, in the order of the steps.
+pub(super) fn of(graph: &Graph) -> Vec<Error> {
+    let steps = graph.steps.iter().enumerate();
+    steps
+        .filter_map(|(index, step)| check(graph, index, step).err().map(|error| error.in_step(&step.label)))
+        .collect()
+}
+
+fn refuse_if(condition: bool, code: &'static str, cause: &str, help: &str) -> Result<()> {
+    if condition { Err(Error::refused(code, cause).help(help)) } else { Ok(()) }
+}
+
+fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
+    match &step.kind {
+        Kind::Window(window) => settings(window)?,
+        Kind::Grouping => {
+            grouping(&step.input)?;
+            step.input.origins.iter().try_for_each(|origin| chained(origin, &step.input))?;
+            statements(&step.input, step.outputs.len() > 1)?;
+        }
+        Kind::Retime { bound } => refuse_if(
+            bound.is_none() && !step.input.bounded,
+            "unbounded_time_shift",
+            "it could move a stream's elements behind the watermark, where they would be too late",
+            "use `with_timestamps_within`, which holds the watermark back by a bound that you state, or set the \
+             time at the source with `event_time`",
+        )?,
+        Kind::Finals => finals(&step.input)?,
+        Kind::Upserts => upserts(&step.input)?,
+        Kind::Changes => changes(&step.input)?,
+        Kind::Sink(info) => sink(info, &step.input, &graph.steps[..index])?,
+        _ => {}
+    }
+    let Some(output) = (0..step.outputs.len())
+        .find(|&output| graph.consumers(Port { step: index, output }).next().is_none())
+    else {
+        return Ok(());
+    };
+    let which = if step.outputs.len() == 1 {
+        "its output".into()
+    } else {
+        format!("its output number {}", output + 1)
+    };
+    Err(Error::refused(
+        "unused_output",
+        format_args!("nothing reads {which}, so those elements would be lost"),
+    )
+    .help("send the collection to `write`, `collect` or `for_each`, or call `discard` if it is not wanted"))
+}
+
+fn settings(window: &Window) -> Result<()> {
+    let invalid = |what: &str, fault| {
+        Error::refused("invalid", format_args!("the {what} is not valid: {fault}"))
+            .help(format_args!("correct the {what} that is passed to `window_into`"))
+    };
+    window
+        .function
+        .iter()
+        .try_for_each(|function| function.validate())
+        .map_err(|fault| invalid("window", fault))?;
+    window.trigger.iter().try_for_each(Trigger::validate).map_err(|fault| invalid("trigger", fault))
+}
