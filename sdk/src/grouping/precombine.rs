@@ -26,6 +26,9 @@ const TRIAL: usize = 1 << 18;
 /// For how many trials' worth of elements it then stands aside, if it does not.
 const REST: usize = 16;
 
+/// How many consecutive slices are found by arithmetic.
+const NEARBY: usize = 32;
+
 type Partials<K, A> = HashTable<Partial<K, A>>;
 
 pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
@@ -41,6 +44,8 @@ pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
     held: usize,
     hasher: RandomState,
     hashes: Vec<u64>,
+    /// For each element of a run, the position of its slice, or `usize::MAX` if it goes through.
+    targets: Vec<usize>,
     /// The elements seen and the partials created in this trial.
     trial: (usize, usize),
     /// How many more elements to let through untouched.
@@ -61,6 +66,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             held: 0,
             hasher: RandomState::default(),
             hashes: Vec::new(),
+            targets: Vec::new(),
             trial: (0, 0),
             resting: 0,
             values: PhantomData,
@@ -105,17 +111,11 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
         let time =
             |row: usize| columns.windows.get(row).map_or_else(|| columns.time(row), |window| window.start);
         let Some(first) = run.clone().next().map(|row| self.grid.slice_of(time(row))) else { return };
-        let in_one_slice = if columns.windows.is_empty() {
-            columns
-                .times
-                .get(run.clone())
-                .unwrap_or_default()
-                .iter()
-                .fold(true, |all, &time| all & first.contains(time))
-        } else {
-            columns.windows[run.clone()].iter().all(|&window| window == first)
+        let times = if columns.windows.is_empty() { columns.times.get(run.clone()) } else { None };
+        let in_one_slice = match times {
+            Some(times) => times.iter().fold(true, |all, &time| all & first.contains(time)),
+            None => columns.windows.iter().take(run.end).skip(run.start).all(|&window| window == first),
         };
-
         if in_one_slice && let Some(position) = self.position_of(first) {
             let partials = &mut self.slices[position].1;
             for (&hash, element) in self.hashes[run].iter().zip(&mut input.values) {
@@ -123,17 +123,49 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             }
             return;
         }
-        // Looking each slice up costs less than a branch on whether it is the last one, which is a toss-up.
-        for (row, element) in run.zip(&mut input.values) {
-            match self.position_of(self.grid.slice_of(time(row))) {
-                Some(position) => {
-                    let (partials, hash) = (&mut self.slices[position].1, self.hashes[row]);
-                    self.held +=
-                        usize::from(Self::add(&self.combiner, &self.hasher, partials, hash, element));
+
+        // Which slice an element is in is a toss-up, so that is worked out for all before any table is probed.
+        let mut targets = std::mem::take(&mut self.targets);
+        targets.clear();
+        if times.and_then(|times| self.locate_nearby(times, &mut targets)).is_none() {
+            targets.extend(
+                run.clone().map(|row| self.position_of(self.grid.slice_of(time(row))).unwrap_or(usize::MAX)),
+            );
+        }
+        for (((row, &hash), &target), element) in
+            run.clone().zip(&self.hashes[run]).zip(&targets).zip(&mut input.values)
+        {
+            match self.slices.get_mut(target) {
+                Some((_, partials)) => {
+                    self.held += usize::from(Self::add(&self.combiner, &self.hasher, partials, hash, element))
                 }
                 None => pass(row, element),
             }
         }
+        self.targets = targets;
+    }
+
+    /// Appends the position of each time's slice, without a branch or a hash, if they span only a few.
+    fn locate_nearby(&mut self, times: &[Timestamp], targets: &mut Vec<usize>) -> Option<()> {
+        let (earliest, latest) = times
+            .iter()
+            .fold((Timestamp::MAX, Timestamp::MIN), |(low, high), &time| (low.min(time), high.max(time)));
+        let mut slice = self.grid.slice_of(earliest);
+        let (start, width) =
+            (slice.start.as_micros(), slice.end.as_micros().abs_diff(slice.start.as_micros()));
+        let last = latest.as_micros().abs_diff(start).checked_div(width)?;
+        if last >= NEARBY.min(times.len()) as u64 || slice.start == Timestamp::MIN {
+            return None;
+        }
+        let mut nearby = [usize::MAX; NEARBY];
+        for position in &mut nearby[..=last as usize] {
+            *position = self.position_of(slice).unwrap_or(usize::MAX);
+            slice = self.grid.slice_of(slice.end);
+        }
+        targets.extend(
+            times.iter().map(|time| nearby[(time.as_micros().abs_diff(start) / width) as usize % NEARBY]),
+        );
+        Some(())
     }
 
     /// Adds an element to its partial, and says whether that is new.

@@ -30,6 +30,7 @@ impl<K: Key, A: Clone> Slices<K, A> {
             return combiner.merge(accumulator, partial);
         }
         state.windows.insert(slice, partial);
+        // A key that wakes before the first window of the slice ends needs no new timer.
         if state.wake > slice.end {
             self.state.wake_by(slot, self.grid.next_to_end(slice.start).end);
         }
@@ -41,11 +42,10 @@ impl<K: Key, A: Clone> Slices<K, A> {
         combiner: &impl CombineFn<V, Accumulator = A>,
     ) -> Option<(K, Interval, A)> {
         let (slot, key, state) = self.state.visiting()?;
-        let (key, window) = (key.clone(), self.grid.next_to_end(state.wake.plus(-1)));
+        let (key, [window, mut next]) = (key.clone(), self.grid.ending_at(state.wake));
         let mut total = combiner.empty();
         state.windows.visit_until(window.end, |partial| combiner.merge(&mut total, partial.clone()));
 
-        let mut next = self.grid.next_to_end(window.end);
         while let Some(oldest) = state.windows.first() {
             if oldest.start >= next.start && window.end != Timestamp::MAX {
                 if oldest.start >= next.end {

@@ -73,6 +73,12 @@ impl Grid {
         })
     }
 
+    /// The window that ends at `end`, which must be the end of one, and the window after it.
+    #[inline]
+    pub(crate) fn ending_at(&self, end: Timestamp) -> [Interval; 2] {
+        [end, end.plus(self.period)].map(|end| Interval::new(end.plus(-self.size), end))
+    }
+
     /// The first window that ends after `time`.
     #[inline]
     pub(crate) fn next_to_end(&self, time: Timestamp) -> Interval {
@@ -101,6 +107,8 @@ mod tests {
                 let containing: Vec<_> = all.iter().copied().filter(|w| w.contains(time)).collect();
                 assert_eq!(Vec::from_iter(grid.windows_of(time)), containing);
                 assert_eq!(Some(&grid.next_to_end(time)), all.iter().find(|w| w.end > time));
+                let next = grid.next_to_end(time);
+                assert_eq!(grid.ending_at(next.end), [next, grid.next_to_end(next.end)]);
                 let slice = grid.slice_of(time);
                 assert!(slice.contains(time));
                 assert!(all.iter().all(|w| !w.overlaps(slice) || w.span(slice) == *w));
