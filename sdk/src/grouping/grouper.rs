@@ -17,7 +17,7 @@ use crate::graph::Setup;
 use crate::operator::{Context, Counters, Flow, Missed, Operator};
 use crate::pane::machine::{Arrival, PaneMachine, Rules};
 use crate::pane::{Pane, Timing};
-use crate::state::{LOOK_AHEAD, Lookup};
+use crate::state::{LOOK_AHEAD, Lookup, Slot};
 use crate::time::Timestamp;
 use crate::window::{Grid, Interval, TooLate, WindowFn};
 
@@ -96,8 +96,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         while partials.values.len() > 0 {
             let keys = partials.values.as_slice().iter().take(LOOK_AHEAD).map(|partial| &partial.0);
             match &self.slices {
-                Some(slices) => slices.state.table.look_up_all(keys, &mut self.lookups),
-                None => windows.cells.table.look_up_all(keys, &mut self.lookups),
+                Some(slices) => slices.state.look_up_all(keys, &mut self.lookups),
+                None => windows.cells.look_up_all(keys, &mut self.lookups),
             }
             let slices = &partials.columns.windows[partials.row()..];
             for ((&lookup, &slice), Partial(key, partial)) in
@@ -115,15 +115,17 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         Ok(())
     }
 
-    /// Adds some of the elements before the next mark.
-    fn add_elements(&mut self) -> Result<()> {
-        let run = self.input.run();
-        let ahead = self.input.values.as_slice().iter().take(run.len().min(LOOK_AHEAD));
-        self.windows.cells.table.look_up_all(ahead.map(|(key, _)| key), &mut self.lookups);
+    /// Adds some of the elements before the next mark. A key is only ever borrowed from its batch, since moving
+    /// one out costs more than looking it up.
+    fn add_elements(&mut self, input: &mut Cursor<(K, V)>) -> Result<()> {
+        let run = input.run();
+        let ahead = input.values.as_slice().iter().take(run.len().min(LOOK_AHEAD));
+        self.windows.cells.look_up_all(ahead.map(|(key, _)| key), &mut self.lookups);
         for (index, row) in run.take(LOOK_AHEAD).enumerate() {
-            let Some((key, value)) = self.input.values.next() else { break };
-            let (lookup, time) = (self.lookups[index], self.input.columns.time(row));
-            let window = match (self.input.columns.windows.get(row), &mut self.tumbling) {
+            let (element, lookup) = (&input.values.as_slice()[0], self.lookups[index]);
+            let (time, retraction) = (input.columns.time(row), input.columns.is_retraction(row));
+            let arrival = |value| if retraction { Arrival::Retraction(value) } else { Arrival::Value(value) };
+            let last_window = match (input.columns.windows.get(row), &mut self.tumbling) {
                 (Some(&window), _) => Some(window),
                 (None, Some((_, last))) if last.contains(time) => Some(*last),
                 (None, Some((grid, last))) if time != Timestamp::MAX => {
@@ -133,13 +135,22 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                 (None, _) => {
                     self.function.assign_checked(time, &mut self.assigned)?;
                     for index in 1..self.assigned.len() {
-                        self.add_element(lookup, &key, value.clone(), self.assigned[index - 1], row)?;
+                        let window = self.assigned[index - 1];
+                        if let Some(slot) = self.admit(element, lookup, window, time, retraction)? {
+                            self.windows.add(slot, window, arrival(element.1.clone()), time)?;
+                        }
                     }
                     self.assigned.last().copied()
                 }
             };
-            if let Some(window) = window {
-                self.add_element(lookup, &key, value, window, row)?;
+            let place = match last_window {
+                Some(window) => {
+                    self.admit(element, lookup, window, time, retraction)?.map(|slot| (slot, window))
+                }
+                None => None,
+            };
+            if let Some(((slot, window), value)) = place.zip(input.values.next().map(|(_, value)| value)) {
+                self.windows.add(slot, window, arrival(value), time)?;
             }
             if self.is_full() {
                 break;
@@ -148,12 +159,19 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         Ok(())
     }
 
+    /// The slot of an element's key, unless it is too late for `window`.
     #[inline(always)]
-    fn add_element(&mut self, lookup: Lookup, key: &K, value: V, window: Interval, row: usize) -> Result<()> {
-        let (time, retraction) = (self.input.columns.time(row), self.input.columns.is_retraction(row));
+    fn admit(
+        &mut self,
+        element: &(K, V),
+        lookup: Lookup,
+        window: Interval,
+        time: Timestamp,
+        retraction: bool,
+    ) -> Result<Option<Slot>> {
         let (watermark, rules) = (self.windows.now.watermark, &self.windows.machine.rules);
         if watermark >= rules.expiry(window) {
-            return self.turn_away(key, value, window, row);
+            return self.turn_away(element, window, time, retraction).map(|()| None);
         }
         if self.merges && watermark > time.plus(rules.lateness) {
             if self.policy == Some(TooLate::Fail) {
@@ -165,20 +183,19 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             }
             self.counters.stragglers.add(1);
         }
-        let slot = self.windows.cells.slot(lookup, key);
-        self.windows.add(
-            slot,
-            window,
-            if retraction { Arrival::Retraction(value) } else { Arrival::Value(value) },
-            time,
-        )
+        Ok(Some(self.windows.cells.slot(lookup, &element.0)))
     }
 
     #[cold]
-    fn turn_away(&mut self, key: &K, value: V, window: Interval, row: usize) -> Result<()> {
-        let (time, retraction) = (self.input.columns.time(row), self.input.columns.is_retraction(row));
+    fn turn_away(
+        &mut self,
+        element: &(K, V),
+        window: Interval,
+        time: Timestamp,
+        retraction: bool,
+    ) -> Result<()> {
         if let Some(Ok(mut missed)) = self.counters.missed.get().map(Mutex::lock) {
-            missed.push(Missed { step: self.step, window, time, encoded: codec::encode(&(key, &value))? });
+            missed.push(Missed { step: self.step, window, time, encoded: codec::encode(element)? });
         }
         match self.policy {
             Some(TooLate::Drop) if !retraction => self.counters.dropped.add(1),
@@ -192,7 +209,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                 });
             }
             None => {
-                let value = (key.clone(), value);
+                let value = element.clone();
                 self.too_late.values.push(Pane {
                     value,
                     window,
@@ -295,7 +312,11 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
                 {
                     self.begin_clock_step(cx.now);
                 }
-                Phase::Reading if !self.input.run().is_empty() => self.add_elements()?,
+                Phase::Reading if !self.input.run().is_empty() => {
+                    let mut input = std::mem::take(&mut self.input);
+                    self.add_elements(&mut input)?;
+                    self.input = input;
+                }
                 Phase::Reading if self.input.at_mark() && self.windows.settle() => {
                     self.phase = Phase::Evaluating
                 }

@@ -65,7 +65,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
     }
 
     /// Adds something to a window that has not expired, after merging, and evaluates the trigger.
-    #[inline]
+    #[inline(always)]
     pub(super) fn add(
         &mut self,
         slot: Slot,

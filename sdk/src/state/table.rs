@@ -13,7 +13,7 @@ use std::hint::black_box;
 use foldhash::fast::RandomState;
 
 /// The number of buckets from which reading ahead pays.
-const BEYOND_CACHE: usize = 1 << 15;
+const BEYOND_CACHE: usize = 1 << 13;
 
 /// Where a key's entry is. A slot is used again once its key has been removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,6 +102,18 @@ impl<K: Hash + Eq, V> Table<K, V> {
         black_box(slots.filter(|slot| self.entries[last.min(slot.0 as usize)].is_some()).count());
     }
 
+    /// Brings into the cache whatever `read` reaches from the entries that were found.
+    pub(crate) fn warm(&self, found: &[Lookup], read: impl Fn(&V) -> i64) {
+        if self.index.len() >= BEYOND_CACHE {
+            black_box(
+                found
+                    .iter()
+                    .filter_map(|lookup| self.get(lookup.slot))
+                    .fold(0, |sum, (_, value)| sum ^ read(value)),
+            );
+        }
+    }
+
     /// Brings into the cache the entries that are about to be visited, and the buckets that removing them needs.
     pub(crate) fn read_ahead(&self, slots: &[Slot]) {
         if self.index.len() >= BEYOND_CACHE {
@@ -114,7 +126,7 @@ impl<K: Hash + Eq, V> Table<K, V> {
     }
 
     /// The slot of a key that was looked up, unless it is still absent.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(&self, lookup: Lookup, key: &K) -> Option<Slot> {
         Some(if lookup.slot == NONE { self.probe(lookup.hash, key) } else { lookup.slot })
             .filter(|&slot| slot != NONE)

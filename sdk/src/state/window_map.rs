@@ -93,6 +93,15 @@ impl<T> WindowMap<T> {
         }
     }
 
+    /// The window that ends last, if that is at hand without a search.
+    #[inline]
+    pub(super) fn peek_last(&self) -> Option<Interval> {
+        match self {
+            Self::Few(few) => few.last().map(|&(window, _)| window),
+            Self::Many(_) => None,
+        }
+    }
+
     /// The first window that comes after `window`.
     #[inline]
     pub(crate) fn after(&self, window: Interval) -> Option<Interval> {

@@ -38,6 +38,15 @@ impl<K, T> Default for Windowed<K, T> {
 }
 
 impl<K: Hash + Eq + Clone, T> Windowed<K, T> {
+    /// Looks up a column of keys, and brings the last window of each into the cache.
+    pub(crate) fn look_up_all<'k>(&self, keys: impl Iterator<Item = &'k K> + Clone, found: &mut Vec<Lookup>)
+    where
+        K: 'k,
+    {
+        self.table.look_up_all(keys, found);
+        self.table.warm(found, |state| state.windows.peek_last().map_or(0, |window| window.end.as_micros()));
+    }
+
     /// The slot of a key that was looked up, which is added if it is new.
     #[inline]
     pub(crate) fn slot(&mut self, lookup: Lookup, key: &K) -> Slot {
