@@ -13,7 +13,8 @@ use panewise_sdk::time::Timestamp;
 
 /// What a reader shows to the others.
 pub(crate) struct Position {
-    /// Its watermark in microseconds, or `i64::MAX` while nobody should wait for it.
+    /// Its watermark in microseconds, or `i64::MAX` while nobody should wait for it. Until its first turn,
+    /// everybody should.
     watermark: AtomicI64,
     paused: AtomicBool,
     waker: Arc<AtomicWaker>,
@@ -21,7 +22,7 @@ pub(crate) struct Position {
 
 impl Position {
     pub(crate) fn new(waker: Arc<AtomicWaker>) -> Arc<Self> {
-        Arc::new(Self { watermark: AtomicI64::new(i64::MAX), paused: AtomicBool::new(false), waker })
+        Arc::new(Self { watermark: AtomicI64::new(i64::MIN), paused: AtomicBool::new(false), waker })
     }
 }
 
