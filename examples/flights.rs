@@ -3,7 +3,10 @@
 //! ```text
 //! cargo run --example flights -- hourly-late --panes
 //! cargo run --example flights -- rotations --stream --runner microbatch
+//! cargo run --example flights -- rotations --stream --rate 500 --output panes --checkpoint-dir checkpoints
 //! ```
+//!
+//! Kill the last of these at any moment and run it again: `panes` ends up with each row once.
 //!
 //! A flight's event time is when it was scheduled, and it arrives in the stream when it really left. So a
 //! delayed flight is a late element.
@@ -29,6 +32,9 @@ struct Args {
     /// Print each pane and retraction as it fires, instead of the net result
     #[arg(long)]
     panes: bool,
+    /// Write the rows of --panes into this folder, as part files
+    #[arg(long, value_name = "DIR")]
+    output: Option<PathBuf>,
     /// Read at most this many rows a second
     #[arg(long, value_name = "ROWS_PER_S")]
     rate: Option<f64>,
@@ -111,15 +117,18 @@ fn read_flights(pipeline: &Pipeline, args: &Args) -> PCollection<Flight> {
     pipeline.read(source).window_into(panes)
 }
 
-/// Prints either every pane or the net result.
+/// Writes either every pane or the net result.
 fn print<T: Data>(rows: PCollection<T>, columns: &str, args: &Args) {
-    if args.panes {
-        rows.with_panes()
-            .map(|pane| (pane.value, pane.timing, pane.index, pane.retraction))
-            .write(Csv::stdout().header(columns.split(',').chain(["timing", "index", "retraction"])));
-    } else {
+    if !args.panes && args.output.is_none() {
         rows.final_values().write(Csv::stdout().header(columns.split(',')));
+        return;
     }
+    let panes = rows.with_panes().map(|pane| (pane.value, pane.timing, pane.index, pane.retraction));
+    let header = columns.split(',').chain(["timing", "index", "retraction"]);
+    match &args.output {
+        Some(folder) => panes.write(Csv::new(folder).header(header).parts()),
+        None => panes.write(Csv::stdout().header(header)),
+    };
 }
 
 fn print_by_window<T: Data>(results: PCollection<T>, columns: &str, args: &Args) {

@@ -7,8 +7,8 @@ pub use panewise_io as io;
 pub use panewise_runners as runner;
 pub use panewise_runners::testing;
 pub use panewise_sdk::{
-    BoxError, Data, Element, Error, ErrorKind, Key, PCollection, Pipeline, Result, StepLabel, batch, combine,
-    graph, operator, pane, sink, source, time, transforms, trigger, window,
+    BoxError, Data, Element, Error, ErrorKind, Key, PCollection, Pipeline, Result, StepLabel, batch,
+    checkpoint, combine, graph, operator, pane, sink, source, time, transforms, trigger, window,
 };
 pub use {chrono, clap, futures, serde, typetag};
 
@@ -20,6 +20,7 @@ pub mod prelude {
     pub use panewise_runners::testing::PanesOf;
     pub use panewise_runners::{Ending, Run, RunOptions};
     pub use panewise_sdk::batch::ElementInfo;
+    pub use panewise_sdk::checkpoint::Guarantee;
     pub use panewise_sdk::combine::{CombineFn, Group};
     pub use panewise_sdk::pane::{Pane, Timing};
     pub use panewise_sdk::source::{FromIter, FromStream, SourceExt, TestStream, at};

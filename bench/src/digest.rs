@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use panewise::Result;
 use panewise::batch::Batch;
+use panewise::checkpoint::Attempt;
 use panewise::sink::{Publish, Sink, Writer};
 
 /// The first output of SplitMix64 from the seed `x`.
@@ -40,7 +41,7 @@ impl Digest {
 impl Publish for Digest {}
 
 impl Sink<u64> for Digest {
-    fn writer(&self) -> Result<Box<dyn Writer<u64>>> {
+    fn writer(&self, _: &Attempt) -> Result<Box<dyn Writer<u64>>> {
         Ok(Box::new(self.clone()))
     }
 }

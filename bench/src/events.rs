@@ -27,26 +27,24 @@ fn due(index: u64) -> i64 {
     START + (index / EVENTS_PER_MS) as i64
 }
 
+/// What is left of one block, and how many events lie from each of a split's blocks to the next.
+type Blocks = (Range<u64>, u64);
+
 impl Source for Events {
     type Item = (u64, u64);
-    /// The first block, and how many blocks lie from one of this split's to the next.
-    type Split = (u64, u64);
+    type Split = Blocks;
 
     fn info(&self) -> SourceInfo {
         SourceInfo::unbounded(Watermark::Exact)
     }
 
-    fn splits(&self, request: SplitRequest) -> Result<Vec<(u64, u64)>> {
-        let splits = request.parallelism as u64;
-        Ok((0..splits).map(|split| (split, splits)).collect())
+    fn splits(&self, request: SplitRequest) -> Result<Vec<Blocks>> {
+        let stride = request.parallelism as u64 * BLOCK;
+        Ok((0..stride).step_by(BLOCK as usize).map(|first| (first..first + BLOCK, stride)).collect())
     }
 
-    fn open(&self, (first, stride): (u64, u64)) -> Result<Box<dyn Reader<(u64, u64)>>> {
-        Ok(Box::new(Generator {
-            events: *self,
-            block: first * BLOCK..(first + 1) * BLOCK,
-            stride: stride * BLOCK,
-        }))
+    fn open(&self, (block, stride): Blocks) -> Result<Box<dyn Reader<(u64, u64), Blocks>>> {
+        Ok(Box::new(Generator { events: *self, block, stride }))
     }
 }
 
@@ -57,7 +55,7 @@ struct Generator {
     stride: u64,
 }
 
-impl Reader<(u64, u64)> for Generator {
+impl Reader<(u64, u64), Blocks> for Generator {
     fn read(&mut self, chunk: &mut Chunk<'_, (u64, u64)>) -> Result<Read> {
         let Events { count, keys } = self.events;
         let end = self.block.end.min(self.block.start + chunk.room() as u64);
@@ -74,5 +72,9 @@ impl Reader<(u64, u64)> for Generator {
             self.block = end - BLOCK + self.stride..end + self.stride;
         }
         Ok(if self.block.start < count { Read::More } else { Read::Done })
+    }
+
+    fn rest(&self) -> Blocks {
+        (self.block.clone(), self.stride)
     }
 }

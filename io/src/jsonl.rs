@@ -66,6 +66,8 @@ fn describe(error: &serde_json::Error) -> String {
 }
 
 impl<T: Serialize> Encode<T> for JsonlFormat {
+    const EXTENSION: &'static str = "jsonl";
+
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
         for record in records {
             serde_json::to_writer(&mut *bytes, record).map_err(|error| {

@@ -10,7 +10,7 @@ mod live_iter;
 mod text;
 
 pub use csv::{Csv, CsvFormat};
-pub use files::{Files, MAX_RECORD_BYTES};
+pub use files::{Files, MAX_RECORD_BYTES, Parts};
 pub use jsonl::{Jsonl, JsonlFormat};
 pub use live_iter::LiveIter;
 pub use text::{Text, TextFormat};

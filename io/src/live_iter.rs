@@ -4,7 +4,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use futures::StreamExt;
 use futures::channel::mpsc::channel;
-use panewise_sdk::source::{FromStream, Reader, Source, SourceInfo, SplitRequest, TakeOnce, Watermark};
+use panewise_sdk::source::{
+    FromStream, Reader, Rereading, Source, SourceInfo, SplitRequest, TakeOnce, Watermark,
+};
 use panewise_sdk::{Element, Result};
 
 use crate::feed;
@@ -42,14 +44,16 @@ impl<I: Iterator<Item: Element> + Send + 'static> Source for LiveIter<I> {
     type Split = ();
 
     fn info(&self) -> SourceInfo {
-        SourceInfo::unbounded(Watermark::None)
+        let mut info = SourceInfo::unbounded(Watermark::None);
+        info.rereading = Rereading::Never;
+        info
     }
 
     fn splits(&self, _: SplitRequest) -> Result<Vec<()>> {
         Ok(vec![()])
     }
 
-    fn open(&self, (): ()) -> Result<Box<dyn Reader<I::Item>>> {
+    fn open(&self, (): ()) -> Result<Box<dyn Reader<I::Item, ()>>> {
         let (mut items, (mut sender, receiver)) = (self.0.take()?, channel(READ_AHEAD));
         feed::spawn(move || {
             while feed::wait_for_room(&mut sender)

@@ -57,6 +57,8 @@ impl Decoder<String> for TextFormat {
 }
 
 impl<T: Display> Encode<T> for TextFormat {
+    const EXTENSION: &'static str = "txt";
+
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
         records.iter().try_for_each(|record| writeln!(bytes, "{record}")).map_err(Error::failed)
     }

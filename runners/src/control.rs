@@ -1,60 +1,97 @@
-//! The switches of a running job, which its tasks watch and which bypass their queues.
+//! What a job can be told from outside. It bypasses the queues.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
+use futures::channel::oneshot;
 use futures::task::AtomicWaker;
-use panewise_sdk::Error;
+use panewise_sdk::{Error, Result};
 use tokio::sync::Notify;
 
-/// Stops or drains a job from anywhere. See [`Job::control`](crate::Job::control).
+/// Stops, drains or saves a job from anywhere. See [`Job::control`](crate::Job::control).
 #[derive(Clone, Default)]
-pub struct JobControl(Arc<Switches>);
+pub struct JobControl(Arc<Orders>);
 
 #[derive(Default)]
-struct Switches {
+struct Orders {
     stopping: AtomicBool,
     draining: AtomicBool,
-    /// The tasks that have done all their work.
-    finished: AtomicUsize,
-    failure: Mutex<Option<Error>>,
+    /// The stop has taken too long, or has been insisted on.
+    halted: AtomicBool,
+    has_ended: AtomicBool,
+    savepoints: Mutex<Vec<SavepointRequest>>,
+    /// The wakers of the current attempt's tasks.
     watchers: Mutex<Vec<Arc<AtomicWaker>>>,
     stopped: Notify,
+    /// Whether the coordinator has something to look at.
+    bell: (Mutex<bool>, Condvar),
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) struct SavepointRequest {
+    /// `None` is a new folder in `--savepoint-dir`.
+    pub(crate) location: Option<String>,
+    pub(crate) reply: oneshot::Sender<Result<()>>,
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl JobControl {
-    /// Ends the job as soon as it can. Open windows do not fire, and no output file is published.
+    /// Ends the job as soon as it can. Open windows do not fire.
+    ///
+    /// With `--checkpoint-dir` it first takes a checkpoint and commits its output, and can be resumed from there.
+    /// Without, what waits to be published is thrown away.
     pub fn stop(&self) {
         self.0.stopping.store(true, SeqCst);
         self.0.stopped.notify_one();
-        self.wake_all();
+        self.ring();
     }
 
-    /// Stops reading, as if every input ended here. All windows fire, and the job succeeds.
+    /// Stops reading, as if every input ended here. All windows fire, and the job succeeds and is finished.
     ///
     /// A stream that the host program feeds first gives what it has queued, up to about a million items and
     /// with a quarter of a second's wait. To be sure of every item, close its sender instead.
     pub fn drain(&self) {
         self.0.draining.store(true, SeqCst);
-        self.wake_all();
+        self.wake_tasks();
     }
 
-    fn wake_all(&self) {
-        lock(&self.0.watchers).iter().for_each(|watcher| watcher.wake());
+    /// Takes a checkpoint, commits its output, and copies it to a new path or URL, while the job goes on.
+    /// The request is made at once, so it can be followed by [`stop`](Self::stop) before it is awaited.
+    pub fn savepoint(&self, location: &str) -> impl Future<Output = Result<()>> + Send + use<> {
+        let outcome = self.request_savepoint(Some(location.into()));
+        async {
+            outcome.await.unwrap_or_else(|_| {
+                Err(Error::failed("the job ended or failed before the savepoint was taken"))
+            })
+        }
     }
 
-    /// Stops the job. Only its first failure is kept, since the others follow from that one.
-    pub(crate) fn fail(&self, error: Error) {
-        lock(&self.0.failure).get_or_insert(error);
+    pub(crate) fn request_savepoint(&self, location: Option<String>) -> oneshot::Receiver<Result<()>> {
+        let ((reply, outcome), mut requests) = (oneshot::channel(), lock(&self.0.savepoints));
+        if !self.0.has_ended.load(SeqCst) {
+            requests.push(SavepointRequest { location, reply });
+        }
+        self.ring();
+        outcome
+    }
+
+    pub(crate) fn take_savepoint_requests(&self) -> Vec<SavepointRequest> {
+        std::mem::take(&mut lock(&self.0.savepoints))
+    }
+
+    /// Stops the tasks where they are, without a checkpoint.
+    pub(crate) fn halt(&self) {
+        self.0.halted.store(true, SeqCst);
         self.stop();
+        self.wake_tasks();
     }
 
-    pub(crate) fn take_failure(&self) -> Option<Error> {
-        lock(&self.0.failure).take()
+    pub(crate) fn end(&self) {
+        self.0.has_ended.store(true, SeqCst);
+        self.take_savepoint_requests();
     }
 
     pub(crate) fn is_stopping(&self) -> bool {
@@ -65,22 +102,31 @@ impl JobControl {
         self.0.draining.load(SeqCst)
     }
 
+    pub(crate) fn is_halted(&self) -> bool {
+        self.0.halted.load(SeqCst)
+    }
+
+    /// Ends at each call of `stop` or `halt`.
     pub(crate) async fn stopped(&self) {
         self.0.stopped.notified().await;
     }
 
-    /// A waker for a new task, which is woken when a switch is thrown.
-    pub(crate) fn enrol(&self) -> Arc<AtomicWaker> {
-        let watcher = Arc::default();
-        lock(&self.0.watchers).push(Arc::clone(&watcher));
-        watcher
+    pub(crate) fn watchers(&self) -> MutexGuard<'_, Vec<Arc<AtomicWaker>>> {
+        lock(&self.0.watchers)
     }
 
-    pub(crate) fn task_finished(&self) {
-        self.0.finished.fetch_add(1, SeqCst);
+    pub(crate) fn wake_tasks(&self) {
+        self.watchers().iter().for_each(|watcher| watcher.wake());
     }
 
-    pub(crate) fn finished_tasks(&self) -> usize {
-        self.0.finished.load(SeqCst)
+    pub(crate) fn ring(&self) {
+        *lock(&self.0.bell.0) = true;
+        self.0.bell.1.notify_one();
+    }
+
+    /// Blocks until the bell has rung, or for `limit`.
+    pub(crate) fn wait(&self, limit: Duration) {
+        let waited = self.0.bell.1.wait_timeout_while(lock(&self.0.bell.0), limit, |rung| !*rung);
+        *waited.unwrap_or_else(PoisonError::into_inner).0 = false;
     }
 }

@@ -9,9 +9,9 @@ use panewise_sdk::{Error, Result};
 use tokio::sync::oneshot;
 
 use crate::control::JobControl;
-use crate::coordinator::{Coordinator, cannot_start};
 use crate::plan::Plan;
 use crate::report::{Ending, Report};
+use crate::supervisor::{Supervisor, cannot_start};
 
 /// A running job. Await it, or [`wait`](Self::wait) for it, to learn how it ended. Dropping it stops the job,
 /// and waits for that.
@@ -28,23 +28,23 @@ use crate::report::{Ending, Report};
 /// ```
 #[must_use = "dropping a job stops it"]
 pub struct Job {
-    plan: Arc<Plan>,
+    pub(crate) plan: Arc<Plan>,
     control: JobControl,
     thread: Option<JoinHandle<()>>,
     result: oneshot::Receiver<Result<Report>>,
 }
 
 fn vanished<E>(_: E) -> Result<Report> {
-    Err(Error::failed("the job's coordinator ended without a result"))
+    Err(Error::failed("the job's thread ended without a result"))
 }
 
 impl Job {
-    pub(crate) fn start(coordinator: Coordinator) -> Result<Self> {
-        let (plan, control) = (Arc::clone(&coordinator.plan), coordinator.control.clone());
+    pub(crate) fn start(supervisor: Supervisor) -> Result<Self> {
+        let (plan, control) = (Arc::clone(&supervisor.plan), supervisor.control.clone());
         let (sender, result) = oneshot::channel();
         let thread = thread::Builder::new()
             .name("panewise-job".into())
-            .spawn(move || _ = sender.send(coordinator.run()));
+            .spawn(move || _ = sender.send(supervisor.run()));
         Ok(Self { plan, control, thread: Some(thread.map_err(cannot_start)?), result })
     }
 
@@ -62,6 +62,11 @@ impl Job {
     /// See [`JobControl::drain`].
     pub fn drain(&self) {
         self.control.drain();
+    }
+
+    /// Blocks until a savepoint has been written. See [`JobControl::savepoint`].
+    pub fn savepoint(&self, location: &str) -> Result<()> {
+        futures::executor::block_on(self.control.savepoint(location))
     }
 
     /// A handle that can stop or drain the job while this one is being awaited.

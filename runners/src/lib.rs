@@ -7,8 +7,11 @@
 //! All the semantics are in the operators that a [`Stage`] holds. A [`Runner`] only decides which [`Task`]
 //! works next, and on which thread. Programs depend on the `panewise` crate, which re-exports this one.
 
+mod checkpoint;
 mod control;
 mod coordinator;
+mod disk;
+mod guarantee;
 mod job;
 mod local;
 mod options;
@@ -18,16 +21,22 @@ mod progress;
 mod report;
 mod run;
 mod runner;
+mod signals;
 mod stage;
+mod supervisor;
+mod switches;
+mod tally;
 mod task;
 pub mod testing;
 
+pub use checkpoint::{CheckpointSummary, FORMAT_VERSION, Inspector, KeyState, StepSummary, WindowState};
 pub use control::JobControl;
+pub use guarantee::Promise;
 pub use job::Job;
-pub use options::RunOptions;
+pub use options::{CheckpointOptions, RunOptions};
 pub use plan::{Plan, PlanDescription, StageDescription};
-pub use report::{Ending, Report, StepReport};
+pub use report::{CheckpointReport, Ending, Report, StepReport};
 pub use run::Run;
 pub use runner::{Execution, Runner};
-pub use stage::{Activity, Message, Stage};
+pub use stage::{Activity, Message, Stage, StageSnapshot};
 pub use task::{Task, Turn};

@@ -6,22 +6,25 @@
 use std::sync::Arc;
 
 use panewise_sdk::graph::{Body, Description, Factory, Graph, Port, Step};
-use panewise_sdk::operator::{Counters, Tuning};
-use panewise_sdk::sink::Publish;
-use panewise_sdk::{Error, Result, StepLabel};
+use panewise_sdk::operator::Tuning;
+use panewise_sdk::source::SplitRequest;
+use panewise_sdk::{Error, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::guarantee::{self, Promise};
 use crate::options::RunOptions;
+use crate::report::Ending;
+use crate::tally::Tally;
 
 /// A validated pipeline, divided into stages for a runner.
 pub struct Plan {
     pub(crate) graph: Graph,
     pub(crate) stages: Vec<StagePlan>,
     pub(crate) tuning: Tuning,
-    /// One for each step.
-    pub(crate) counters: Vec<Arc<Counters>>,
+    pub(crate) options: RunOptions,
+    pub(crate) tally: Tally,
+    promises: Vec<Promise>,
     parallelism: usize,
-    buffer: usize,
 }
 
 pub(crate) struct StagePlan {
@@ -69,17 +72,19 @@ impl Plan {
     ) -> Result<Self> {
         // The step at which each stage begins, with its number of instances and its factory.
         let (mut roots, mut errors, mut step) = (Vec::new(), Vec::new(), 0);
-        while let Some(Step { body, label, needs, .. }) = graph.steps().get(step) {
+        while let Some(current @ Step { body, label, .. }) = graph.steps().get(step) {
             match body.clone() {
-                Body::Source(source) => match Error::catch(|| source.divide(parallelism, needs.order)) {
-                    Ok((instances, factory)) => {
-                        roots.push((step, instances, factory));
-                        if instances < parallelism && gains_from_spreading(&graph, step) {
-                            graph.spread(step);
+                Body::Source(source) => {
+                    match Error::catch(|| source.divide(split_request(current, parallelism, options))) {
+                        Ok((instances, factory)) => {
+                            roots.push((step, instances, factory));
+                            if instances < parallelism && gains_from_spreading(&graph, step) {
+                                graph.spread(step);
+                            }
                         }
+                        Err(error) => errors.push(error.in_step(label)),
                     }
-                    Err(error) => errors.push(error.in_step(label)),
-                },
+                }
                 Body::Shuffled { operator, .. } => roots.push((step, parallelism, operator)),
                 Body::Fused(_) | Body::Sink(..) => {}
             }
@@ -92,8 +97,16 @@ impl Plan {
             let root = Node { step: *step, factory: Arc::clone(factory), inputs: Vec::new(), exit: None };
             StagePlan { instances: *instances, nodes: fuse(&graph, root, stage_of) }
         });
-        let (stages, counters) = (stages.collect(), graph.steps().iter().map(|_| Arc::default()).collect());
-        Ok(Self { graph, stages, tuning, counters, parallelism, buffer: options.buffer })
+        let (stages, promises) = (stages.collect(), guarantee::promises(&graph, &options.checkpoints)?);
+        Ok(Self {
+            graph,
+            stages,
+            tuning,
+            options: options.clone(),
+            tally: Tally::default(),
+            promises,
+            parallelism,
+        })
     }
 
     /// The steps.
@@ -108,7 +121,12 @@ impl Plan {
 
     /// How many batches may queue between two instances.
     pub fn buffer(&self) -> usize {
-        self.buffer
+        self.options.buffer
+    }
+
+    /// What each output is like after a crash.
+    pub fn promises(&self) -> &[Promise] {
+        &self.promises
     }
 
     /// The plan as plain data.
@@ -137,11 +155,36 @@ impl Plan {
             .sum()
     }
 
-    pub(crate) fn sinks(&self) -> impl Iterator<Item = (&StepLabel, &dyn Publish)> {
-        self.graph.steps().iter().filter_map(|step| match &step.body {
-            Body::Sink(_, publish) => Some((&step.label, &**publish)),
-            _ => None,
-        })
+    pub(crate) fn split_request(&self, source: &Step) -> SplitRequest {
+        split_request(source, self.parallelism, &self.options)
+    }
+
+    /// Whether a stop has anything to save or to publish first.
+    pub(crate) fn stops_at_barrier(&self) -> bool {
+        self.options.checkpoints.checkpoint_dir.is_some()
+            || self.promises.iter().any(|promise| promise.commits_early)
+    }
+
+    /// How the job has ended if it was stopped without a barrier.
+    pub(crate) fn halted(&self) -> Result<Ending> {
+        if !self.stops_at_barrier() {
+            return Ok(Ending::Stopped);
+        }
+        Err(Error::failed("the job was stopped before it could finish its last checkpoint").help(
+            "a new run starts as after a crash; look for a step, sink or store that is stuck, or raise --stop-timeout",
+        ))
+    }
+
+    pub(crate) fn close_sinks(&self) {
+        for step in self.graph.steps() {
+            if let Body::Sink(_, sink) = &step.body {
+                // The job has its result already.
+                _ = Error::catch(|| {
+                    sink.close();
+                    Ok(())
+                });
+            }
+        }
     }
 }
 
@@ -149,6 +192,14 @@ impl StagePlan {
     /// The stages that it sends to.
     pub(crate) fn exits(&self) -> impl Iterator<Item = usize> {
         self.nodes.iter().filter_map(|node| node.exit)
+    }
+}
+
+fn split_request(source: &Step, parallelism: usize, options: &RunOptions) -> SplitRequest {
+    SplitRequest {
+        parallelism,
+        ordered: source.needs.order,
+        is_durable: options.checkpoints.checkpoint_dir.is_some(),
     }
 }
 

@@ -19,9 +19,19 @@ impl Drop for Line {
     }
 }
 
+/// Writes a line to standard error, in place of the status line.
+pub(crate) fn say(line: &str) {
+    // Standard error may be a closed pipe, on which `eprintln!` would panic.
+    _ = stderr().write_all(format!("{}{line}\n", if is_shown() { ERASE_LINE } else { "" }).as_bytes());
+}
+
+fn is_shown() -> bool {
+    stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+}
+
 /// Keeps the line up to date until it is dropped. It does nothing unless standard error is a terminal.
 pub(crate) async fn show(plan: &Plan) -> std::convert::Infallible {
-    if !stderr().is_terminal() || std::env::var_os("TERM").is_some_and(|term| term == "dumb") {
+    if !is_shown() {
         return std::future::pending().await;
     }
     let began = Instant::now();
@@ -29,7 +39,9 @@ pub(crate) async fn show(plan: &Plan) -> std::convert::Infallible {
     let _line = Line;
     loop {
         let (report, elapsed) = (Report::new(plan, Ending::Running), began.elapsed());
-        let rate = grouped((report.read as f64 / elapsed.as_secs_f64()) as u64);
+        let sources = plan.graph.steps().iter().enumerate().filter(|(_, step)| step.source().is_some());
+        let before: u64 = sources.map(|(step, _)| plan.tally.lock().restored(step).emitted).sum();
+        let rate = grouped((report.read.saturating_sub(before) as f64 / elapsed.as_secs_f64()) as u64);
         let (read, written, seconds) = (grouped(report.read), grouped(report.written), elapsed.as_secs());
         // Wrapping is turned off meanwhile, since a line that wraps cannot be erased.
         let line = format!(

@@ -1,9 +1,12 @@
 //! What a job has done.
 
+use std::time::Duration;
+
 use panewise_sdk::StepLabel;
 use panewise_sdk::graph::Body;
 
 use crate::plan::Plan;
+use crate::tally::Counts;
 
 /// How a job ended, if not by failing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,13 +18,16 @@ pub enum Ending {
     Completed,
     /// It was drained. Its outputs are published, and are complete for the input that it read.
     Drained,
-    /// It was stopped. Its outputs are incomplete, and its files were not published.
+    /// It was stopped, with its windows open. It can be resumed if it has checkpoints, and if not, what
+    /// waited to be published was thrown away.
     Stopped,
+    /// Its checkpoints show that an earlier run completed or drained it, so this one did nothing.
+    AlreadyFinished,
     /// The reader of its only output went away, as `head` does.
     OutputClosed,
 }
 
-/// The counts of a job.
+/// The counts of a job. Those of one that has resumed include the runs before.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Report {
@@ -33,6 +39,43 @@ pub struct Report {
     pub written: u64,
     /// The counts of each step.
     pub steps: Vec<StepReport>,
+    /// The checkpoints of this run.
+    pub checkpoints: CheckpointReport,
+}
+
+/// What one run has done with checkpoints.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CheckpointReport {
+    /// The checkpoint that it last resumed from.
+    pub resumed_from: Option<u64>,
+    /// How long it took to load that.
+    pub restore_time: Duration,
+    /// How often it has restarted.
+    pub restarts: u32,
+    /// How many checkpoints it has taken.
+    pub count: u64,
+    /// The number of the latest.
+    pub latest: Option<u64>,
+    /// The bytes that the latest wrote.
+    pub latest_bytes: u64,
+    /// The bytes that they all wrote.
+    pub total_bytes: u64,
+    /// The longest that a worker has been kept from its input by taking a snapshot.
+    pub longest_pause: Duration,
+}
+
+impl CheckpointReport {
+    pub(crate) fn resumed(&mut self, id: u64, time: Duration) {
+        if id > 0 {
+            (self.resumed_from, self.restore_time) = (Some(id), time);
+        }
+    }
+
+    pub(crate) fn took(&mut self, id: u64, bytes: u64, pause: Duration) {
+        (self.count, self.latest, self.latest_bytes) = (self.count + 1, Some(id), bytes);
+        (self.total_bytes, self.longest_pause) = (self.total_bytes + bytes, self.longest_pause.max(pause));
+    }
 }
 
 /// The counts of one step, over all workers.
@@ -56,18 +99,20 @@ pub struct StepReport {
 
 impl Report {
     pub(crate) fn new(plan: &Plan, ending: Ending) -> Self {
-        let mut report = Self { ending, read: 0, written: 0, steps: Vec::new() };
-        for (step, counters) in plan.graph.steps().iter().zip(&plan.counters) {
-            let (received, emitted) = (counters.received.get(), counters.emitted.get());
+        let totals = plan.tally.lock();
+        let mut report =
+            Self { ending, read: 0, written: 0, steps: Vec::new(), checkpoints: totals.checkpoints.clone() };
+        for (index, step) in plan.graph.steps().iter().enumerate() {
+            let Counts { received, emitted, dropped, stragglers, rejected } = totals.of(index);
             report.read += if matches!(step.body, Body::Source(_)) { emitted } else { 0 };
             report.written += if step.sink().is_some_and(|sink| !sink.discards) { received } else { 0 };
             report.steps.push(StepReport {
                 label: step.label.clone(),
                 received,
                 emitted,
-                dropped: counters.dropped.get(),
-                stragglers: counters.stragglers.get(),
-                rejected: counters.rejected.get(),
+                dropped,
+                stragglers,
+                rejected,
             });
         }
         report

@@ -1,18 +1,18 @@
 //! The ways to run a pipeline.
 
-use std::io::{Write, stderr};
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use panewise_sdk::{Error, Pipeline, Result};
 
 use crate::control::JobControl;
-use crate::coordinator::Coordinator;
 use crate::job::Job;
 use crate::options::RunOptions;
 use crate::plan::Plan;
+use crate::progress::say;
 use crate::report::{Ending, Report};
 use crate::runner::{self, Runner};
+use crate::supervisor::Supervisor;
 
 /// Runs a [`Pipeline`]. Each method first reports every reason to refuse it, before any input is read.
 pub trait Run {
@@ -24,9 +24,9 @@ pub trait Run {
 
     /// Runs it as the whole of a program, and returns the status for `main`.
     ///
-    /// Errors and the counts of dropped and rejected elements go to standard error, a long run shows its
-    /// progress on a terminal, and Ctrl-C or SIGTERM stops it. The status is 0 on success, 1 on failure and
-    /// 130 when stopped.
+    /// Errors, its guarantee and the counts of dropped and rejected elements go to standard error, and a long
+    /// run shows its progress on a terminal. Ctrl-C or SIGTERM stops it, SIGUSR1 takes a savepoint and SIGUSR2
+    /// drains it. The status is 0 on success, 1 on failure and 130 when stopped.
     #[must_use = "return it from `main`"]
     fn run_main(&self, options: &RunOptions) -> ExitCode;
 
@@ -60,7 +60,7 @@ fn run_to_end(pipeline: &Pipeline, options: &RunOptions, owns_process: bool) -> 
 }
 
 pub(crate) fn launch(plan: Plan, runner: Box<dyn Runner>, owns_process: bool) -> Result<Job> {
-    Job::start(Coordinator {
+    Job::start(Supervisor {
         plan: Arc::new(plan),
         runner: runner.into(),
         control: JobControl::default(),
@@ -78,23 +78,30 @@ impl Run for Pipeline {
     }
 
     fn run_main(&self, options: &RunOptions) -> ExitCode {
-        // Standard error may be a closed pipe too, on which `eprintln!` would panic.
-        let say = |line: String| _ = writeln!(stderr(), "{line}");
-        match run_to_end(self, options, true) {
-            Ok(report) if report.ending == Ending::OutputClosed => ExitCode::SUCCESS,
-            Ok(report) => {
-                report.notes().for_each(say);
-                if report.ending == Ending::Completed {
-                    return ExitCode::SUCCESS;
-                }
-                say("stopped before the end of the input: open windows did not fire, and no file was published".into());
-                ExitCode::from(130)
-            }
+        let report = match run_to_end(self, options, true) {
+            Ok(report) => report,
             Err(error) => {
-                say(format!("error: {error}"));
-                ExitCode::FAILURE
+                say(&format!("error: {error}"));
+                return ExitCode::FAILURE;
             }
+        };
+        if !matches!(report.ending, Ending::OutputClosed | Ending::AlreadyFinished) {
+            report.notes().for_each(|note| say(&note));
         }
+        match (report.ending, report.checkpoints.latest) {
+            (Ending::Stopped, Some(id)) => say(&format!(
+                "stopped at checkpoint {id}, with its windows open: run the same command to resume"
+            )),
+            (Ending::Stopped, None) => say(
+                "stopped before the end of the input: open windows did not fire, and no unfinished file was published",
+            ),
+            (Ending::Drained, _) => say("drained: every window has fired, and the job is finished"),
+            (Ending::AlreadyFinished, _) => say(
+                "the job has already finished, so nothing was written: to run it again, give it a new --checkpoint-dir",
+            ),
+            _ => {}
+        }
+        if report.ending == Ending::Stopped { ExitCode::from(130) } else { ExitCode::SUCCESS }
     }
 
     fn plan(&self, options: &RunOptions) -> Result<Plan> {

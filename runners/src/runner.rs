@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use panewise_sdk::operator::Tuning;
 use panewise_sdk::{Error, KEY_GROUPS, Result};
-use tokio::runtime::Handle;
 
-use crate::control::JobControl;
 use crate::options::RunOptions;
 use crate::plan::Plan;
-use crate::task::{self, Task};
+use crate::stage::Stage;
+use crate::switches::Switches;
+use crate::task::{self, Clock, Task};
 
 /// A way of scheduling a plan's stages.
 ///
@@ -47,7 +47,7 @@ pub trait Runner: Send + Sync {
 
     /// How operators should behave under it.
     fn tuning(&self, options: &RunOptions) -> Tuning {
-        Tuning { batch_size: options.batch_size, linger: Duration::ZERO, checked: false }
+        Tuning { batch_size: options.batch_size, linger: Duration::ZERO, checked: false, repeatable: false }
     }
 
     /// The parallelism when none is given.
@@ -78,9 +78,10 @@ pub(crate) fn choose(options: &RunOptions, bounded: bool) -> Result<Box<dyn Runn
 /// One run of a plan, as it is handed to a [`Runner`].
 pub struct Execution {
     pub(crate) plan: Arc<Plan>,
-    pub(crate) control: JobControl,
-    /// The runtime for timers and for the I/O of users' streams.
-    pub(crate) io: Handle,
+    /// The instances of each stage, restored already.
+    pub(crate) stages: Vec<Vec<Stage>>,
+    pub(crate) switches: Arc<Switches>,
+    pub(crate) clock: Clock,
 }
 
 impl Execution {
@@ -91,6 +92,6 @@ impl Execution {
 
     /// The tasks of each stage, connected by their queues. Every stage comes after those that feed it.
     pub fn into_tasks(self) -> Result<Vec<Vec<Task>>> {
-        task::connect(&self.plan, &self.control, &self.io)
+        Ok(task::connect(&self.plan, self.stages, &self.switches, &self.clock))
     }
 }

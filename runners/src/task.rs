@@ -6,6 +6,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, SystemTime};
 
@@ -17,20 +18,44 @@ use panewise_sdk::time::Timestamp;
 use tokio::runtime::Handle;
 use tokio::time::Sleep;
 
-use crate::control::JobControl;
 use crate::pace::{Pace, Position};
 use crate::plan::Plan;
-use crate::stage::{Activity, Message, Stage};
+use crate::stage::{Activity, Message, Stage, StageSnapshot};
+use crate::switches::Switches;
 
 /// The longest sleep. Looking at the wall clock again after it bounds the harm of that clock being set.
 const LONGEST_SLEEP: Duration = Duration::from_secs(10);
+
+/// How long to sleep towards `deadline`.
+pub(crate) fn time_until(deadline: Timestamp, now: Timestamp) -> Duration {
+    let micros = deadline.as_micros().saturating_sub(now.as_micros()).max(0).unsigned_abs();
+    Duration::from_micros(micros).min(LONGEST_SLEEP)
+}
+
+/// Where a task gets the time.
+#[derive(Clone)]
+pub(crate) enum Clock {
+    /// The machine, with the runtime for timers and for the I/O of users' streams.
+    Machine(Handle),
+    /// Microseconds that a simulator sets. It polls tasks unasked, so they need no timers.
+    Simulated(Arc<AtomicI64>),
+}
+
+impl Clock {
+    fn now(&self) -> Timestamp {
+        match self {
+            Self::Machine(_) => SystemTime::now().into(),
+            Self::Simulated(micros) => Timestamp::from_micros(micros.load(SeqCst)),
+        }
+    }
+}
 
 /// The outcome of [`Task::poll_turn`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Turn {
     /// It did something, and should be given another turn.
     Worked,
-    /// It has finished or failed, or the job is stopping.
+    /// It has finished or failed, or the job has stopped.
     Done,
 }
 
@@ -39,13 +64,15 @@ pub struct Task {
     /// `None` once it is done.
     active: Option<Active>,
     reads_source: bool,
-    control: JobControl,
+    switches: Arc<Switches>,
+    clock: Clock,
     watcher: Arc<AtomicWaker>,
-    io: Handle,
 }
 
 struct Active {
     stage: Stage,
+    /// Its number among all the job's tasks.
+    number: usize,
     /// Each with its sender's number, until that ends. The one that was read last is at the back.
     inbound: VecDeque<(usize, Receiver<Message>)>,
     outbound: Vec<Sender<Message>>,
@@ -60,16 +87,34 @@ impl Task {
         self.reads_source
     }
 
+    /// How many steps of a test script its source has played, if the batches are of one element.
+    pub(crate) fn script_step(&self) -> u64 {
+        self.active.as_ref().map_or(0, |active| active.stage.script_step)
+    }
+
+    /// Whether a checkpoint has been asked for that it has not yet passed on.
+    pub(crate) fn has_barrier(&self) -> bool {
+        self.active.as_ref().is_some_and(|Active { stage, .. }| {
+            stage.is_checkpointing()
+                || stage.has_unsent()
+                || self.switches.requested(stage.checkpoint()).is_some()
+        })
+    }
+
+    pub(crate) fn is_halted(&self) -> bool {
+        self.switches.is_halted()
+    }
+
     /// Works on about one batch. If it is pending, the waker is woken when that is worth trying again.
     pub fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Turn> {
         let Some(active) = &mut self.active else { return Poll::Ready(Turn::Done) };
-        let _runtime = self.io.enter();
+        let _runtime = if let Clock::Machine(io) = &self.clock { Some(io.enter()) } else { None };
         self.watcher.register(cx.waker());
-        if !self.control.is_stopping() {
-            match ready!(active.poll_turn(cx, &self.control)) {
+        if !self.switches.is_halted() {
+            match ready!(active.poll_turn(cx, &self.switches, &self.clock)) {
                 Ok(Turn::Worked) => return Poll::Ready(Turn::Worked),
                 Ok(Turn::Done) => {}
-                Err(error) => self.control.fail(error),
+                Err(error) => self.switches.fail(error),
             }
         }
         self.active.take().and_then(|active| active.pace).inspect(Pace::stand_aside);
@@ -90,22 +135,32 @@ impl Future for Task {
 }
 
 impl Active {
-    fn poll_turn(&mut self, cx: &mut Context<'_>, control: &JobControl) -> Poll<Result<Turn>> {
+    fn poll_turn(&mut self, cx: &mut Context<'_>, switches: &Switches, clock: &Clock) -> Poll<Result<Turn>> {
         // A queue breaks only when the task at its other end has gone, for a reason that is reported there.
         if ready!(self.poll_send(cx)).is_none() {
             return Poll::Ready(Ok(Turn::Done));
         }
         if self.finished {
-            control.task_finished();
             return Poll::Ready(Ok(Turn::Done));
         }
-        let draining = control.is_draining();
-        if !draining && self.pace.as_ref().is_some_and(Pace::is_ahead) {
+        if let Some(barrier) =
+            switches.requested(self.stage.checkpoint()).filter(|_| self.stage.reads_source())
+        {
+            self.stage.begin_checkpoint(barrier);
+        }
+        let draining = switches.control.is_draining();
+        if !draining && !self.stage.is_checkpointing() && self.pace.as_ref().is_some_and(Pace::is_ahead) {
             return Poll::Pending;
         }
-        let now = SystemTime::now().into();
+        let now = clock.now();
         loop {
-            match self.stage.work(now, cx.waker(), draining)? {
+            let activity = self.stage.work(now, cx.waker(), draining)?;
+            if let Some(snapshot) = self.stage.take_snapshot() {
+                let micros = clock.now().as_micros().saturating_sub(now.as_micros()).max(0).unsigned_abs();
+                switches
+                    .report(self.number, StageSnapshot { pause: Duration::from_micros(micros), ..snapshot });
+            }
+            match activity {
                 Activity::Worked => {
                     self.pace.iter_mut().for_each(|pace| pace.advance(self.stage.watermark()))
                 }
@@ -113,7 +168,7 @@ impl Active {
                 Activity::Waiting => {
                     self.pace.iter().for_each(Pace::stand_aside);
                     _ = self.poll_send(cx);
-                    ready!(self.poll_deadline(now, cx));
+                    ready!(self.poll_deadline(now, clock, cx));
                 }
                 Activity::NeedsInput => match self.poll_receive(cx) {
                     Poll::Ready(Some((sender, message))) => {
@@ -121,7 +176,7 @@ impl Active {
                         continue;
                     }
                     Poll::Ready(None) => return Poll::Ready(Ok(Turn::Done)),
-                    Poll::Pending => ready!(self.poll_deadline(now, cx)),
+                    Poll::Pending => ready!(self.poll_deadline(now, clock, cx)),
                 },
             }
             _ = self.poll_send(cx);
@@ -147,7 +202,10 @@ impl Active {
     fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<Option<(usize, Message)>> {
         for _ in 0..self.inbound.len() {
             let (sender, queue) = &mut self.inbound[0];
-            let (sender, polled) = (*sender, queue.poll_next_unpin(cx));
+            let (sender, polled) = (
+                *sender,
+                if self.stage.takes_from(*sender) { queue.poll_next_unpin(cx) } else { Poll::Pending },
+            );
             match polled {
                 Poll::Ready(Some(Message::End)) => drop(self.inbound.pop_front()),
                 _ => self.inbound.rotate_left(1),
@@ -159,13 +217,14 @@ impl Active {
         Poll::Pending
     }
 
-    fn poll_deadline(&mut self, now: Timestamp, cx: &mut Context<'_>) -> Poll<()> {
-        let Some(deadline) = self.stage.deadline() else { return Poll::Pending };
+    fn poll_deadline(&mut self, now: Timestamp, clock: &Clock, cx: &mut Context<'_>) -> Poll<()> {
+        let (Some(deadline), Clock::Machine(_)) = (self.stage.deadline(), clock) else {
+            return Poll::Pending;
+        };
         self.timer.take_if(|(set_for, _)| *set_for != deadline);
-        let (_, sleep) = self.timer.get_or_insert_with(|| {
-            let micros = deadline.as_micros().saturating_sub(now.as_micros()).max(0).unsigned_abs();
-            (deadline, Box::pin(tokio::time::sleep(Duration::from_micros(micros).min(LONGEST_SLEEP))))
-        });
+        let (_, sleep) = self
+            .timer
+            .get_or_insert_with(|| (deadline, Box::pin(tokio::time::sleep(time_until(deadline, now)))));
         ready!(sleep.as_mut().poll(cx));
         self.timer = None;
         Poll::Ready(())
@@ -173,13 +232,18 @@ impl Active {
 }
 
 /// Builds every stage's tasks, and the queues between them.
-pub(crate) fn connect(plan: &Plan, control: &JobControl, io: &Handle) -> Result<Vec<Vec<Task>>> {
+pub(crate) fn connect(
+    plan: &Plan,
+    instances: Vec<Vec<Stage>>,
+    switches: &Arc<Switches>,
+    clock: &Clock,
+) -> Vec<Vec<Task>> {
     let mut inbound: Vec<Vec<Vec<_>>> =
         plan.stages.iter().map(|stage| (0..stage.instances).map(|_| Vec::new()).collect()).collect();
-    let mut stages = Vec::new();
-    for (number, layout) in plan.stages.iter().enumerate() {
+    let (mut stages, mut count) = (Vec::new(), 0);
+    for (number, (layout, instances)) in plan.stages.iter().zip(instances).enumerate() {
         let mut tasks = Vec::new();
-        for index in 0..layout.instances {
+        for (index, stage) in instances.into_iter().enumerate() {
             let mut outbound = Vec::new();
             for exit in layout.exits() {
                 for queues in &mut inbound[exit] {
@@ -190,20 +254,23 @@ pub(crate) fn connect(plan: &Plan, control: &JobControl, io: &Handle) -> Result<
                 }
             }
             let inbound: VecDeque<_> = inbound[number][index].drain(..).enumerate().collect();
-            let (stage, reads_source) = (Stage::new(plan, number, index)?, inbound.is_empty());
-            let active = Active { stage, inbound, outbound, timer: None, pace: None, finished: false };
+            let (reads_source, watcher) = (stage.reads_source(), Arc::default());
+            switches.control.watchers().push(Arc::clone(&watcher));
+            let active =
+                Active { stage, number: count, inbound, outbound, timer: None, pace: None, finished: false };
             tasks.push(Task {
                 active: Some(active),
                 reads_source,
-                control: control.clone(),
-                watcher: control.enrol(),
-                io: io.clone(),
+                switches: Arc::clone(switches),
+                clock: clock.clone(),
+                watcher,
             });
+            count += 1;
         }
         stages.push(tasks);
     }
     pace_streams(plan, &mut stages);
-    Ok(stages)
+    stages
 }
 
 /// Lets each reader of a stream watch those whose elements meet its own.

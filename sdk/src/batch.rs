@@ -160,6 +160,11 @@ impl AnyBatch {
         self.values.as_ref().is_some_and(|values| values.is::<Vec<T>>())
     }
 
+    /// The elements, if they are of this type.
+    pub(crate) fn values<T: Element>(&self) -> &[T] {
+        self.values.as_ref().and_then(|values| values.downcast_ref::<Vec<T>>()).map_or(&[], Vec::as_slice)
+    }
+
     /// Recovers the element type. It fails only if operators were wired wrongly.
     pub fn typed<T: Element>(self) -> Result<Batch<T>> {
         let values = match self.values.map(|values| values.downcast::<Vec<T>>()) {
@@ -173,8 +178,7 @@ impl AnyBatch {
     }
 
     pub(crate) fn clone_as<T: Element + Clone>(&self) -> Self {
-        let values = self.values.as_ref().and_then(|values| values.downcast_ref::<Vec<T>>());
-        Batch { values: values.cloned().unwrap_or_default(), columns: self.columns.clone() }.into()
+        Batch { values: self.values::<T>().to_vec(), columns: self.columns.clone() }.into()
     }
 }
 

@@ -60,7 +60,7 @@ impl<T> PCollection<T> {
         self.pipeline.draft().shape(self.port)
     }
 
-    /// Names the step or composite that produced it. Errors and reports use the name.
+    /// Names the step or composite that produced it. Errors, reports and checkpoints use the name.
     ///
     /// ```
     /// # use panewise::prelude::*;

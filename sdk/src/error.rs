@@ -38,6 +38,10 @@ pub enum ErrorKind {
     Panicked,
     /// Whoever read an output has gone, as `head` does.
     OutputClosed,
+    /// A stored value does not fit the type that it is read as.
+    Undecodable,
+    /// Another copy of the job has taken over its checkpoints.
+    Superseded,
     /// User code, an input or an output failed.
     Failed,
 }
@@ -84,6 +88,13 @@ impl Error {
     #[must_use]
     pub fn help(mut self, way_out: impl fmt::Display) -> Self {
         self.0.help = Some(way_out.to_string());
+        self
+    }
+
+    /// Makes it a refusal under `code`, in place of its kind.
+    #[must_use]
+    pub fn into_refusal(mut self, code: &'static str) -> Self {
+        self.0.kind = ErrorKind::Refused(code);
         self
     }
 

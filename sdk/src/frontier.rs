@@ -44,6 +44,11 @@ impl Frontier {
         [step, clock, watermark].into_iter().flatten()
     }
 
+    /// The clock of one sender, unless it has ended.
+    pub(crate) fn clock_of(&self, sender: usize) -> Option<Timestamp> {
+        self.clock.each[sender]
+    }
+
     /// The watermark of one sender.
     pub fn watermark_of(&self, sender: usize) -> Timestamp {
         self.watermark.each[sender].unwrap_or(Timestamp::MAX)

@@ -5,6 +5,7 @@
 //! thread or I/O of its own.
 
 pub mod batch;
+pub mod checkpoint;
 mod codec;
 mod collection;
 pub mod combine;

@@ -5,7 +5,7 @@
 //! this grammar, where a call that does not answer [`Flow::Ready`] is followed by `resume`:
 //!
 //! ```text
-//! open (push resume* | resume)* (finish | abandon)
+//! restore? open (push resume* | resume | flush+ snapshot)* (finish snapshot | abandon)
 //! ```
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -16,6 +16,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use crate::batch::AnyBatch;
+use crate::checkpoint::{Attempt, Barrier, Saved, Snapshot};
 use crate::codec;
 use crate::error::Result;
 use crate::time::Timestamp;
@@ -34,7 +35,12 @@ pub enum Flow {
 
 /// One running instance of a step.
 pub trait Operator: Send {
-    /// Runs before anything else, on the thread pool.
+    /// Takes over what a checkpoint holds for its step. An operator that begins a stage is then resumed.
+    fn restore(&mut self, _saved: &Saved<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Runs before any input, on the thread pool.
     fn open(&mut self) -> Result<()> {
         Ok(())
     }
@@ -50,6 +56,16 @@ pub trait Operator: Send {
     /// The earliest processing time at which it has something to do.
     fn deadline(&self) -> Option<Timestamp> {
         None
+    }
+
+    /// Emits what it holds that is not part of its state. It is called until it answers [`Flow::Ready`].
+    fn flush(&mut self, _barrier: Barrier, _cx: &mut Context<'_>) -> Result<Flow> {
+        Ok(Flow::Ready)
+    }
+
+    /// Gives its state to a checkpoint. Nothing has been pushed since `flush` or `finish`.
+    fn snapshot(&mut self, _snapshot: &mut Snapshot) -> Result<()> {
+        Ok(())
     }
 
     /// Every input has ended, after a watermark of [`Timestamp::MAX`].
@@ -69,6 +85,8 @@ pub struct Context<'a> {
     pub waker: &'a Waker,
     /// Whether sources should end now, as if their input had.
     pub draining: bool,
+    /// Whether a grouping's next batch is wanted as a [sample](crate::graph::Sampler), and should be small.
+    pub sampling: bool,
     /// The batches emitted so far, each with the number of its output.
     pub emitted: &'a mut Vec<(usize, AnyBatch)>,
 }
@@ -92,9 +110,11 @@ pub struct Tuning {
     pub linger: Duration,
     /// Takes no fast path, and checks the user's keys, values and combiners as it goes.
     pub checked: bool,
+    /// Lets no random seed decide the order of work, so that a simulation replays exactly.
+    pub repeatable: bool,
 }
 
-/// Running totals of one step, over all its instances.
+/// Running totals of one instance of a step.
 #[derive(Debug, Default)]
 pub struct Counters {
     /// Elements taken in.
@@ -149,7 +169,7 @@ impl Counter {
 }
 
 /// Which instance of a step to build.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Instance {
     /// Its number, from 0.
     pub index: usize,
@@ -157,6 +177,8 @@ pub struct Instance {
     pub count: usize,
     /// The runner's wishes.
     pub tuning: Tuning,
-    /// Where the step counts.
+    /// Where it counts.
     pub counters: Arc<Counters>,
+    /// The run that it is part of.
+    pub attempt: Attempt,
 }

@@ -139,17 +139,21 @@ impl Source for DenseAndSparse {
         Ok(vec![0, 1])
     }
 
-    fn open(&self, split: usize) -> panewise::Result<Box<dyn Reader<()>>> {
+    fn open(&self, split: usize) -> panewise::Result<Box<dyn Reader<(), usize>>> {
         Ok(Box::new(Self(Arc::clone(&self.0), split)))
     }
 }
 
-impl Reader<()> for DenseAndSparse {
+impl Reader<(), usize> for DenseAndSparse {
     fn read(&mut self, chunk: &mut Chunk<'_, ()>) -> panewise::Result<Read> {
         let time = Timestamp::from_secs(self.0[self.1].fetch_add(1, SeqCst) as i64 * [1, 1000][self.1]);
         chunk.push_at((), time);
         chunk.watermark(time);
         Ok(Read::More)
+    }
+
+    fn rest(&self) -> usize {
+        self.1
     }
 }
 

@@ -5,13 +5,13 @@ mod outcome;
 mod pipeline;
 mod sheet;
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use panewise::prelude::*;
 use panewise::testing::picture;
 use panewise::{Error, ErrorKind, Result};
 
+use crate::print;
 use case::Case;
 use outcome::Outcome;
 
@@ -51,13 +51,6 @@ fn read_cases(file: &Path) -> Result<Vec<Case>> {
             .map(|reject| Error::new(ErrorKind::BadRecord, reject).help("see docs/replay.md for the format")),
     )?;
     Ok(cases.take())
-}
-
-fn print(text: impl std::fmt::Display) -> Result<()> {
-    writeln!(io::stdout(), "{text}").map_err(|error| match error.kind() {
-        io::ErrorKind::BrokenPipe => Error::new(ErrorKind::OutputClosed, error),
-        _ => Error::failed(format_args!("cannot write standard output: {error}")),
-    })
 }
 
 fn write(text: &str, output: &Path) -> Result<()> {

@@ -7,14 +7,16 @@ use std::ops::Range;
 use memchr::{memchr, memchr_iter, memrchr, memrchr2};
 use panewise_sdk::{Error, ErrorKind, Result};
 
+use super::progress::{Place, changed};
+
 /// How much is read at a time. A block and its records should fit in a core's cache.
 const BLOCK_BYTES: usize = 128 << 10;
 
 /// Whole records.
 pub struct Block {
     pub(crate) bytes: Vec<u8>,
-    /// How many lines of its piece come before it.
-    pub(crate) lines_before: u64,
+    /// Where in its piece it starts and ends.
+    pub(crate) span: [Place; 2],
 }
 
 impl Block {
@@ -42,9 +44,11 @@ pub struct Blocks {
     scan: Scan,
     /// The field separator, if fields can be quoted and hold line breaks.
     pub(crate) separator: Option<u8>,
-    /// The bytes and lines that have been handed out or skipped.
-    pub(crate) offset: u64,
-    pub(crate) lines: u64,
+    /// What has been handed out or skipped. Its CRC is kept only if `is_durable`.
+    pub(crate) place: Place,
+    is_durable: bool,
+    /// Where the next block must end, because a checkpoint counts its records.
+    pub(super) forced_end: Option<Place>,
     /// Whether a record has exceeded the limit.
     pub(crate) overflowed: bool,
 }
@@ -84,7 +88,7 @@ impl Scan {
 }
 
 impl Blocks {
-    pub(crate) fn new(source: Box<dyn Read + Send>, limit: usize) -> Self {
+    pub(crate) fn new(source: Box<dyn Read + Send>, limit: usize, is_durable: bool) -> Self {
         let scan = Scan::default();
         Self {
             source,
@@ -93,8 +97,9 @@ impl Blocks {
             ended: false,
             scan,
             separator: None,
-            offset: 0,
-            lines: 0,
+            place: Place::default(),
+            is_durable,
+            forced_end: None,
             overflowed: false,
         }
     }
@@ -143,14 +148,32 @@ impl Blocks {
     /// Takes bytes that end at the end of a record.
     pub(crate) fn take(&mut self, count: usize) -> Block {
         let rest = self.buffer.split_off(count);
-        let block = Block { bytes: std::mem::replace(&mut self.buffer, rest), lines_before: self.lines };
+        let (bytes, start) = (std::mem::replace(&mut self.buffer, rest), self.place);
         self.scan = Scan::default();
-        self.offset += count as u64;
-        self.lines += count_lines(&block.bytes);
-        block
+        self.place.offset += count as u64;
+        self.place.lines += count_lines(&bytes);
+        if self.is_durable {
+            let mut crc = crc32fast::Hasher::new_with_initial(start.crc);
+            crc.update(&bytes);
+            self.place.crc = crc.finalize();
+        }
+        Block { bytes, span: [start, self.place] }
+    }
+
+    /// Reads up to a place that an earlier run reached, and fails unless the input is the same that far.
+    pub(super) fn read_until(&mut self, place: Place, mut take: impl FnMut(Vec<u8>)) -> Result<()> {
+        while self.place.offset < place.offset && (!self.buffer.is_empty() || self.read_more()?) {
+            let left = usize::try_from(place.offset - self.place.offset).unwrap_or(usize::MAX);
+            take(self.take(left.min(self.buffer.len())).bytes);
+        }
+        if self.place == place { Ok(()) } else { Err(changed()) }
     }
 
     pub(crate) fn next(&mut self) -> Result<Option<Block>> {
+        if let Some(end) = self.forced_end.take() {
+            let mut block = Block { bytes: Vec::new(), span: [self.place, end] };
+            return self.read_until(end, |bytes| block.bytes.extend(bytes)).map(|()| Some(block));
+        }
         loop {
             self.scan.advance(&self.buffer, self.separator);
             if self.scan.boundary > 0 {

@@ -21,6 +21,9 @@ pub trait Decoder<T>: Send + Sync + 'static {
 }
 
 pub trait Encode<T>: Clone + Send + Sync + 'static {
+    /// What the names of part files end in.
+    const EXTENSION: &'static str;
+
     /// Appends whole records.
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()>;
 

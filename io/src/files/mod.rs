@@ -11,11 +11,16 @@ pub(crate) mod blocks;
 mod compression;
 pub(crate) mod format;
 mod pieces;
+mod progress;
 mod read;
+mod staged;
+mod supply;
 mod write;
 
 use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
+
+pub use staged::Parts;
 
 /// The default limit on the size of one record: 16 MiB.
 pub const MAX_RECORD_BYTES: usize = 16 << 20;
@@ -24,7 +29,8 @@ pub const MAX_RECORD_BYTES: usize = 16 << 20;
 /// [`Csv`](crate::Csv) or [`Jsonl`](crate::Jsonl).
 ///
 /// A name that ends in `.gz` or `.zst` is compressed, and `-` is standard input or output. Input is UTF-8,
-/// or UTF-16 with a byte-order mark. An output file appears, whole, only when the job has succeeded.
+/// or UTF-16 with a byte-order mark. An output file appears, whole, only when the job has succeeded. For
+/// output that appears as the job goes on, see [`parts`](Self::parts).
 #[derive(Debug)]
 #[must_use = "pass it to `read` or `write`"]
 pub struct Files<F, T> {

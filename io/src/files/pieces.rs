@@ -13,6 +13,7 @@ use super::blocks::{Blocks, count_lines, unreadable};
 use super::compression::Compression;
 use super::format::Decode;
 use super::is_standard;
+use super::progress::{Progress, Stamp, changed};
 
 /// Below this many bytes, a second worker costs more than it saves.
 pub(super) const SMALLEST_PIECE: u64 = 256 << 10;
@@ -26,6 +27,8 @@ pub struct Piece {
     end: Option<u64>,
     /// How many threads read and decode ahead of the stage. With none, the stage does that itself.
     pub(super) threads: usize,
+    /// How far it has been read, if that is stored. The piece is then a whole file.
+    pub(super) progress: Option<Progress>,
 }
 
 /// The files that a path or pattern names, in order of their names.
@@ -62,6 +65,9 @@ pub(super) struct Division {
     pub(super) workers: usize,
     /// Whether they are read one after another, so that cutting files gains nothing.
     pub(super) ordered: bool,
+    /// Whether positions in them are stored. Files are then not cut, since a cut depends on the parallelism,
+    /// and would move if an unread record were corrected.
+    pub(super) is_durable: bool,
     pub(super) smallest: u64,
     pub(super) max_record_bytes: usize,
 }
@@ -78,11 +84,11 @@ pub(super) fn divide<T, F: Decode<T>>(path: &Path, format: &F, division: &Divisi
 
     let mut pieces = Vec::new();
     for (size, path) in files {
-        let mut whole = Piece { path, start: 0, end: None, threads: 0 };
+        let progress =
+            division.is_durable.then(|| Progress { stamp: Stamp::of(&path), ..Progress::default() });
+        let mut whole = Piece { path, start: 0, end: None, threads: 0, progress };
         let cuts = match size {
-            Some(size)
-                if size > share && !division.ordered && Compression::of(&whole.path) == Compression::None =>
-            {
+            Some(size) if size > share && !division.ordered && !division.is_durable => {
                 let parts = size.div_ceil(share);
                 let targets = (1..parts).map(|part| size / parts * part);
                 whole
@@ -127,14 +133,59 @@ impl Piece {
 
     /// The blocks of the piece, and the decoder that its file's header calls for.
     pub(super) fn open<T, F: Decode<T>>(&self, format: &F, limit: usize) -> Result<(Blocks, F::Decoder)> {
-        let mut blocks = Blocks::new(self.bytes(0).map_err(unreadable)?, limit);
+        let mut blocks = self.blocks(0, limit)?;
         let decoder = format.begin(&mut blocks)?;
+        let separator = blocks.separator;
         if self.start > 0 {
-            let separator = blocks.separator;
-            blocks = Blocks::new(self.bytes(self.start).map_err(unreadable)?, limit);
-            blocks.separator = separator;
+            blocks = self.blocks(self.start, limit)?;
+        } else if let Some(Progress { start, end, stamp, .. }) =
+            self.progress.as_ref().filter(|progress| progress.end.offset > 0)
+        {
+            match stamp.as_ref().map(|_| self.text_start()).transpose()?.flatten() {
+                Some(text_start) => {
+                    (blocks, blocks.place) = (self.blocks(text_start + start.offset, limit)?, *start)
+                }
+                None => blocks.read_until(*start, drop)?,
+            }
+            blocks.forced_end = (end != start).then_some(*end);
         }
+        blocks.separator = separator;
         Ok((blocks, decoder))
+    }
+
+    fn blocks(&self, start: u64, limit: usize) -> Result<Blocks> {
+        Ok(Blocks::new(self.bytes(start).map_err(unreadable)?, limit, self.progress.is_some()))
+    }
+
+    /// Where a file's text starts, if offsets in that are offsets in the file. In UTF-16 they are not.
+    fn text_start(&self) -> Result<Option<u64>> {
+        let mut file = BufReader::new(File::open(&self.path).map_err(unreadable)?);
+        Ok(match file.fill_buf().map_err(unreadable)? {
+            _ if Compression::of(&self.path) != Compression::None => None,
+            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => None,
+            [0xef, 0xbb, 0xbf, ..] => Some(3),
+            _ => Some(0),
+        })
+    }
+
+    /// Carries on from a checkpoint's piece, if what that had read is the same here. The file may have moved.
+    pub(super) fn resume(&mut self, earlier: &Self, is_done: bool, limit: usize) -> Result<()> {
+        let (Some(fresh), Some(progress)) = (self.progress.clone(), &earlier.progress) else { return Ok(()) };
+        // A pipe can be read only once, so its reader checks it, if it is to have one.
+        let is_checked = if fresh.stamp.is_none() {
+            !is_done
+        } else {
+            (&self.path, &fresh.stamp) == (&earlier.path, &progress.stamp)
+        };
+        if !is_checked {
+            let mut blocks = self.blocks(0, limit)?;
+            blocks.read_until(progress.end, drop)?;
+            if is_done && blocks.next()?.is_some() {
+                return Err(changed());
+            }
+        }
+        self.progress = Some(Progress { stamp: fresh.stamp, ..progress.clone() });
+        Ok(())
     }
 
     /// How many lines of the file precede the piece. It reads them, so ask only to report a fault.
@@ -158,25 +209,20 @@ impl Piece {
         targets: impl Iterator<Item = u64>,
         limit: usize,
     ) -> Result<Vec<u64>> {
-        let mut file = BufReader::new(File::open(&self.path).map_err(unreadable)?);
-        let mark = match file.fill_buf().map_err(unreadable)? {
-            [0xef, 0xbb, 0xbf, ..] => 3,
-            // Offsets in UTF-16 do not match those of the text that it becomes.
-            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => return Ok(Vec::new()),
-            _ => 0,
-        };
+        let Some(mark) = self.text_start()? else { return Ok(Vec::new()) };
         let mut cuts = Vec::new();
         if F::MULTILINE {
             // Only a scan from the start can tell which line breaks are inside quotes. A fault that stops it
             // is met again, and reported with its line, by the reader of the last piece.
             let (mut blocks, _) = self.open(format, limit)?;
             for target in targets {
-                while blocks.offset + mark < target {
+                while blocks.place.offset + mark < target {
                     let Ok(Some(_)) = blocks.next() else { return Ok(cuts) };
                 }
-                cuts.push(blocks.offset + mark);
+                cuts.push(blocks.place.offset + mark);
             }
         } else {
+            let mut file = BufReader::new(File::open(&self.path).map_err(unreadable)?);
             for target in targets {
                 file.seek(SeekFrom::Start(target)).map_err(unreadable)?;
                 cuts.push(target + file.skip_until(b'\n').map_err(unreadable)? as u64);

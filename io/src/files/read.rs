@@ -1,21 +1,28 @@
 //! Files as a source.
 
-use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll};
 
-use futures::channel::{mpsc, oneshot};
-use futures::{FutureExt, StreamExt};
-use panewise_sdk::source::{Chunk, Read, Reader, Reject, Source, SourceInfo, SplitRequest, Watermark};
-use panewise_sdk::{Element, Error, ErrorKind, Result};
+use panewise_sdk::source::{
+    Chunk, Position, Read, Reader, Rereading, Source, SourceInfo, SplitRequest, Watermark,
+};
+use panewise_sdk::{Element, Error, Result};
 
 use super::Files;
-use super::blocks::{Block, Blocks, count_lines, unreadable};
-use super::format::{Decode, Decoded, Decoder};
+use super::format::{Decode, Decoder};
 use super::pieces::{self, Division, Piece, SMALLEST_PIECE};
-use crate::feed;
+use super::progress::Progress;
+use super::supply::{Parsed, Supply};
 
-/// The records and the rejects of one block.
-type Parsed<T> = (Vec<T>, Vec<Reject>);
+impl<F, T> Files<F, T> {
+    fn is_pipe(&self) -> bool {
+        super::is_standard(&self.path) || self.path.metadata().is_ok_and(|file| !file.is_file())
+    }
+
+    /// Whether it gives new data each time that it is opened. A bounded pipe is taken to give the same again.
+    fn is_live(&self) -> bool {
+        !self.bounded && self.is_pipe()
+    }
+}
 
 impl<T: Element, F: Decode<T>> Source for Files<F, T> {
     type Item = T;
@@ -24,7 +31,13 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
     fn info(&self) -> SourceInfo {
         let mut info =
             if self.bounded { SourceInfo::bounded() } else { SourceInfo::unbounded(Watermark::None) };
-        info.sequential = !self.bounded;
+        (info.sequential, info.finite) = (!self.bounded, !self.is_live());
+        info.target = Some(self.path.display().to_string());
+        if self.is_live() {
+            info.rereading = Rereading::Never;
+        } else if self.is_pipe() {
+            info.rereading = Rereading::InNewRun;
+        }
         info
     }
 
@@ -32,257 +45,79 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
         let division = Division {
             workers: request.parallelism,
             ordered: request.ordered || !self.bounded,
+            is_durable: request.is_durable && !self.is_live(),
             smallest: SMALLEST_PIECE,
             max_record_bytes: self.max_record_bytes,
         };
         pieces::divide(&self.path, &self.format, &division)
     }
 
-    fn open(&self, piece: Piece) -> Result<Box<dyn Reader<T>>> {
-        let (format, limit, threads) = (self.format.clone(), self.max_record_bytes, piece.threads);
-        let open = move || {
-            let (blocks, decoder) =
-                piece.open(&format, limit).map_err(|error| error.context(piece.name()))?;
-            Ok((blocks, Parser { piece, decoder, lines_before: OnceLock::new() }))
-        };
-        let supply = if threads == 0 {
-            let (blocks, parser) = open()?;
-            Supply::Here(blocks, parser)
-        } else {
-            Supply::Ahead(read_ahead(open, threads)?, None)
-        };
-        Ok(Box::new(PieceReader { supply, records: Vec::new().into_iter() }))
-    }
-}
-
-/// Decodes the blocks of one piece, and says where in the file its faults are.
-struct Parser<D> {
-    piece: Piece,
-    decoder: D,
-    lines_before: OnceLock<u64>,
-}
-
-impl<D> Parser<D> {
-    /// The number in the file of the line that follows `lines` of the piece.
-    fn line(&self, lines: u64) -> Result<u64> {
-        let before = match self.lines_before.get() {
-            Some(&before) => before,
-            None => {
-                self.piece.lines_before().map_err(|error| unreadable(error).context(self.piece.name()))?
-            }
-        };
-        Ok(self.lines_before.get_or_init(|| before) + lines + 1)
+    fn open(&self, piece: Piece) -> Result<Box<dyn Reader<T, Piece>>> {
+        let supply = Supply::new(piece.clone(), self.format.clone(), self.max_record_bytes)?;
+        let is_resuming = piece.progress.as_ref().is_some_and(|progress| progress.start != progress.end);
+        Ok(Box::new(PieceReader { piece, supply, records: Vec::new().into_iter(), is_resuming }))
     }
 
-    fn next_block(&self, blocks: &mut Blocks) -> Result<Option<Block>> {
-        blocks.next().or_else(|error| {
-            let line = if blocks.overflowed {
-                format!(", line {}", self.line(blocks.lines)?)
-            } else {
-                String::new()
-            };
-            Err(error.context(format_args!("{}{line}", self.piece.name())))
-        })
-    }
-
-    fn parse<T>(&self, block: &Block) -> Result<Parsed<T>>
-    where
-        D: Decoder<T>,
-    {
-        let mut decoded = Decoded { records: Vec::new(), bad: Vec::new() };
-        self.decoder.decode(block, &mut decoded).map_err(|error| error.context(self.piece.name()))?;
-        let (mut counted, mut lines) = (0, block.lines_before);
-        let rejects = decoded.bad.into_iter().map(|bad| {
-            lines +=
-                count_lines(&block.bytes[std::mem::replace(&mut counted, bad.bytes.start)..bad.bytes.start]);
-            let record = String::from_utf8_lossy(&block.bytes[bad.bytes]).into_owned();
-            let reject = Reject {
-                input: self.piece.name(),
-                line: self.line(lines)?,
-                column: bad.column,
-                cause: bad.cause,
-                record,
-            };
-            if bad.is_fatal {
-                let help = "correct the quoting; until then the rows that follow cannot be told apart";
-                return Err(Error::new(ErrorKind::BadRecord, reject).help(help));
-            }
-            Ok(reject)
-        });
-        Ok((decoded.records, rejects.collect::<Result<_>>()?))
-    }
-}
-
-/// A block that some thread is decoding.
-type Promise<T> = oneshot::Receiver<Result<Parsed<T>>>;
-
-/// Starts threads that take turns to cut a block and queue its promise, and then decode side by side.
-fn read_ahead<T: Element, D: Decoder<T>>(
-    open: impl FnOnce() -> Result<(Blocks, Parser<D>)> + Send + 'static,
-    threads: usize,
-) -> Result<mpsc::Receiver<Promise<T>>> {
-    let (mut queue, promises) = mpsc::channel(2 * threads);
-    feed::spawn(move || match Error::catch(open) {
-        Err(error) => {
-            let (keep, promise) = oneshot::channel();
-            _ = (keep.send(Err(error)), queue.start_send(promise));
+    fn resume(&self, splits: &mut Vec<Position<Piece>>, request: SplitRequest) -> Result<()> {
+        let pieces = self.splits(request)?;
+        if pieces.len() != splits.len() {
+            let (pattern, now, then) = (self.path.display(), pieces.len(), splits.len());
+            let cause = format!("the number of files that match {pattern} has changed from {then} to {now}");
+            return Err(Error::refused("input_changed", cause)
+                .help("put the input back as it was, or start again with a new --checkpoint-dir"));
         }
-        Ok((blocks, parser)) => {
-            let shared = Arc::new((Mutex::new((blocks, queue)), parser));
-            let work = move || while decode_next(&shared.0, &shared.1).is_some() {};
-            // Fewer threads than were wanted are only slower.
-            (1..threads).for_each(|_| _ = feed::spawn(work.clone()));
-            work();
+        for (mut piece, Position { rest, is_done }) in pieces.into_iter().zip(splits) {
+            piece
+                .resume(rest, *is_done, self.max_record_bytes)
+                .map_err(|error| error.context(piece.name()))?;
+            *rest = piece;
         }
-    })?;
-    Ok(promises)
-}
-
-fn decode_next<T, D: Decoder<T>>(
-    turn: &Mutex<(Blocks, mpsc::Sender<Promise<T>>)>,
-    parser: &Parser<D>,
-) -> Option<()> {
-    let (keep, promise) = oneshot::channel();
-    let block = {
-        let (blocks, queue) = &mut *turn.lock().ok()?;
-        feed::wait_for_room(queue).then_some(())?;
-        let block = Error::catch(|| parser.next_block(blocks)).transpose()?;
-        queue.start_send(promise).ok()?;
-        if block.is_err() {
-            queue.close_channel();
-        }
-        block
-    };
-    keep.send(block.and_then(|block| Error::catch(|| parser.parse(&block)))).ok()
-}
-
-enum Supply<T, D> {
-    Here(Blocks, Parser<D>),
-    /// The queue of promises, and the one that is being waited for.
-    Ahead(mpsc::Receiver<Promise<T>>, Option<Promise<T>>),
-}
-
-impl<T, D: Decoder<T>> Supply<T, D> {
-    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Parsed<T>>>> {
-        match self {
-            Self::Here(blocks, parser) => {
-                Poll::Ready(parser.next_block(blocks).transpose().map(|block| parser.parse(&block?)))
-            }
-            Self::Ahead(promises, awaited) => {
-                if awaited.is_none() {
-                    *awaited = std::task::ready!(promises.poll_next_unpin(cx));
-                }
-                let Some(promise) = awaited else { return Poll::Ready(None) };
-                let kept = std::task::ready!(promise.poll_unpin(cx));
-                *awaited = None;
-                Poll::Ready(Some(
-                    kept.unwrap_or_else(|_| Err(Error::failed("a thread that read the input has died"))),
-                ))
-            }
-        }
+        Ok(())
     }
 }
 
 struct PieceReader<T, D> {
+    piece: Piece,
     supply: Supply<T, D>,
     /// What is left of the last block.
     records: std::vec::IntoIter<T>,
+    /// Whether the next block is one that an earlier run had begun to give out.
+    is_resuming: bool,
 }
 
-impl<T: Element, D: Decoder<T>> Reader<T> for PieceReader<T, D> {
+impl<T: Element, D: Decoder<T>> Reader<T, Piece> for PieceReader<T, D> {
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read> {
+        let mut unused = Progress::default();
+        let progress = self.piece.progress.as_mut().unwrap_or(&mut unused);
         if self.records.len() == 0 {
-            let (records, rejects) = match self.supply.poll_next(&mut Context::from_waker(chunk.waker())) {
-                Poll::Ready(Some(parsed)) => parsed?,
-                Poll::Ready(None) => return Ok(Read::Done),
-                Poll::Pending => return Ok(Read::Pending),
-            };
-            rejects.into_iter().try_for_each(|reject| chunk.reject(reject))?;
+            let Parsed { records, rejects, span } =
+                match self.supply.poll_next(&mut Context::from_waker(chunk.waker())) {
+                    Poll::Ready(Some(parsed)) => parsed?,
+                    Poll::Ready(None) => return Ok(Read::Done),
+                    Poll::Pending => return Ok(Read::Pending),
+                };
             self.records = records.into_iter();
+            if std::mem::take(&mut self.is_resuming) {
+                self.records.by_ref().take(progress.given).for_each(drop);
+            } else {
+                rejects.into_iter().try_for_each(|reject| chunk.reject(reject))?;
+                ([progress.start, progress.end], progress.given) = (span, 0);
+            }
         }
-        let room = chunk.room();
-        chunk.extend(self.records.by_ref().take(room));
+        let count = chunk.room().min(self.records.len());
+        chunk.extend(self.records.by_ref().take(count));
+        progress.given += count;
+        if self.records.len() == 0 {
+            (progress.start, progress.given) = (progress.end, 0);
+        }
         Ok(Read::More)
     }
 
+    fn rest(&self) -> Piece {
+        self.piece.clone()
+    }
+
     fn drain(&mut self) -> bool {
-        let Supply::Ahead(promises, _) = &mut self.supply else { return false };
-        promises.close();
-        true
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::io::Write;
-
-    use rand::rngs::SmallRng;
-    use rand::seq::IndexedRandom;
-    use rand::{Rng, SeedableRng};
-
-    use super::*;
-    use crate::{Csv, Text};
-
-    /// Reads a file in as many pieces as it allows, with blocks no larger than `limit`.
-    fn read_in_pieces<T, F: Decode<T>>(
-        format: &F,
-        content: &[u8],
-        workers: usize,
-        limit: usize,
-    ) -> (usize, Parsed<T>) {
-        let mut file = tempfile::NamedTempFile::new().unwrap();
-        file.write_all(content).unwrap();
-        let division = Division { workers, ordered: false, smallest: 1, max_record_bytes: limit };
-        let pieces = pieces::divide(file.path(), format, &division).unwrap();
-        let (count, mut all) = (pieces.len(), (Vec::new(), Vec::new()));
-        for piece in pieces {
-            let (mut blocks, decoder) = piece.open(format, limit).unwrap();
-            let parser = Parser { piece, decoder, lines_before: OnceLock::new() };
-            while let Some(block) = parser.next_block(&mut blocks).unwrap() {
-                let (records, rejects) = parser.parse(&block).unwrap();
-                all.0.extend(records);
-                all.1.extend(rejects);
-            }
-        }
-        (count, all)
-    }
-
-    #[test]
-    fn crlf_lines_appear_once_wherever_the_file_is_cut() {
-        let content = b"\xef\xbb\xbfone\r\n\r\ntwo\r\nb\xffd\r\nthree\r\nfour";
-        for (workers, limit) in
-            (1..=content.len()).flat_map(|workers| (5..12).map(move |limit| (workers, limit)))
-        {
-            let (_, (lines, rejects)) =
-                read_in_pieces(&Text::<String>::new("").format, content, workers, limit);
-            assert_eq!(lines, ["one", "", "two", "three", "four"], "{workers} workers, limit {limit}");
-            assert_eq!(Vec::from_iter(rejects.iter().map(|reject| reject.line)), [4]);
-        }
-    }
-
-    #[test]
-    fn quoted_line_breaks_give_the_same_rows_for_any_number_of_workers() {
-        let format = Csv::<(u32, String)>::new("").has_header(true).format;
-        for seed in 0..60 {
-            let mut random = SmallRng::seed_from_u64(seed);
-            let (mut content, mut rows) = (String::from("\u{feff}\"id\",text\r\n"), Vec::new());
-            for id in 0..40 {
-                let parts = ["\n", "\r\n", "\"", ",", "7,", "x"];
-                let mut text = String::from_iter(
-                    (0..random.random_range(0..5)).map(|_| *parts.choose(&mut random).unwrap()),
-                );
-                if random.random_ratio(1, 5) {
-                    text = "5\" disk".into();
-                    content += &format!("{id},{text}\n");
-                } else {
-                    content += &format!("{id},\"{}\"\r\n", text.replace('"', "\"\""));
-                }
-                rows.push((id, text));
-            }
-            let (workers, limit) = (random.random_range(2..30), random.random_range(20..60));
-            let (pieces, read) = read_in_pieces(&format, content.as_bytes(), workers, limit);
-            assert!(pieces > 1);
-            assert_eq!(read, (rows, Vec::new()), "seed {seed}");
-        }
+        self.supply.close()
     }
 }

@@ -1,30 +1,35 @@
 //! Files as a sink.
 //!
 //! Workers encode side by side and append whole records to a hidden file beside the target. On success
-//! that is synced and renamed, so a reader sees the old file or the new one, and never a part.
+//! that is synced and renamed, so a reader sees the old file or the new one, and never a part. With
+//! checkpoints the records must outlive the process, and `staged` keeps them.
 
 use std::fmt;
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use panewise_sdk::batch::Batch;
-use panewise_sdk::sink::{Publish, Sink, SinkInfo, Writer};
+use panewise_sdk::checkpoint::Attempt;
+use panewise_sdk::sink::{Delivery, Epoch, Publish, Sink, SinkInfo, Writer};
 use panewise_sdk::{Element, Error, ErrorKind, Result};
 use tempfile::TempPath;
 
 use super::compression::{Compression, Finish};
 use super::format::Encode;
+use super::staged::Whole;
 use super::{Files, is_standard};
 
 /// What the writers of one sink share.
 #[derive(Clone, Default)]
 pub(super) struct Output {
-    /// It has a lock of its own, so that aborting never waits for a writer that is blocked.
+    /// It has a lock of its own, so that closing never waits for a writer that is blocked.
     staged: Arc<Mutex<Option<TempPath>>>,
     open: Arc<Mutex<Open>>,
+    serials: Arc<AtomicU64>,
 }
 
 #[derive(Default)]
@@ -110,54 +115,84 @@ impl Output {
     }
 }
 
-impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
-    fn prepare(&self) -> Result<()> {
-        lock(&self.output.open).has_header = false;
-        if is_standard(&self.path) {
-            Ok(())
-        } else {
-            self.output.create(&self.path).map_err(|error| unwritable(&self.path, error))
+impl<F, T> Files<F, T> {
+    /// The staging of a file whose rows must outlive the process.
+    fn durable(&self, attempt: &Attempt) -> Result<Option<Whole>> {
+        if !attempt.is_durable || !is_replaced(&self.path) {
+            return Ok(None);
         }
+        let target = resolve(&self.path).map_err(|error| unwritable(&self.path, error))?;
+        Ok(Some(Whole::new(target, Compression::of(&self.path), Arc::clone(&self.output.serials))))
+    }
+}
+
+impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
+    fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
+        if let Some(whole) = self.durable(epoch.attempt)? {
+            return whole.prepare(epoch);
+        }
+        // After a restart, a pipe is open already and has had its header.
+        if is_standard(&self.path) || lock(&self.output.open).file.is_some() {
+            return Ok(());
+        }
+        self.output.create(&self.path).map_err(|error| unwritable(&self.path, error))
     }
 
-    fn seal(&self) -> Result<()> {
+    fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
+        if let Some(whole) = self.durable(epoch.attempt)? {
+            return whole.seal(epoch);
+        }
+        if !epoch.is_last {
+            let flushed = lock(&self.output.open).file.as_mut().map_or(Ok(()), |file| file.flush());
+            return flushed.map_err(|error| unwritable(&self.path, error));
+        }
         match self.output.append(&self.path, &self.format, &[]) {
             // With no record to write, nothing is lost on a reader that has gone.
             Err(error) if error.kind() == ErrorKind::OutputClosed => {}
             appended => appended?,
         }
-        let Some(file) = lock(&self.output.open).file.take() else { return Ok(()) };
+        let Some(file) = std::mem::take(&mut *lock(&self.output.open)).file else { return Ok(()) };
         let is_staged = lock(&self.output.staged).is_some();
         let synced = file.finish().and_then(|file| if is_staged { file.sync_all() } else { Ok(()) });
         synced.map_err(|error| unwritable(&self.path, error))
     }
 
-    fn commit(&self) -> Result<()> {
+    fn commit(&self, epoch: &Epoch<'_>) -> Result<()> {
+        if let Some(whole) = self.durable(epoch.attempt)? {
+            return whole.commit::<T>(&self.format, epoch);
+        }
         let Some(staged) = lock(&self.output.staged).take() else { return Ok(()) };
         let publish = |target: PathBuf| {
             staged.persist(&target)?;
-            // The new name is durable only once its folder is synced, which Windows has no call for.
-            target.parent().filter(|_| cfg!(unix)).map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+            target.parent().map_or(Ok(()), |folder| epoch.attempt.disk.sync_folder(folder))
         };
         resolve(&self.path).and_then(publish).map_err(|error| unwritable(&self.path, error))
     }
 
-    fn abort(&self) {
+    fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
+        self.durable(epoch.attempt)?.map_or(Ok(()), |whole| whole.sweep(epoch))
+    }
+
+    fn close(&self) {
         lock(&self.output.staged).take();
+        _ = self.output.open.try_lock().map(|mut open| *open = Open::default());
     }
 }
 
 impl<T: Element, F: Encode<T>> Sink<T> for Files<F, T> {
     fn info(&self) -> SinkInfo {
         let mut info = SinkInfo::default();
-        info.target = resolve(&self.path)
-            .ok()
-            .filter(|_| is_replaced(&self.path))
-            .map(|target| target.display().to_string());
+        if is_replaced(&self.path) {
+            info.target = resolve(&self.path).ok().map(|target| target.display().to_string());
+            info.delivery = Delivery::Whole;
+        }
         info
     }
 
-    fn writer(&self) -> Result<Box<dyn Writer<T>>> {
+    fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>> {
+        if let Some(whole) = self.durable(attempt)? {
+            return Ok(whole.writer(&self.format, attempt));
+        }
         let (format, path, output) = (self.format.clone(), self.path.clone(), self.output.clone());
         Ok(Box::new(FileWriter { format, path, output, bytes: Vec::new(), records: PhantomData }))
     }

@@ -21,7 +21,7 @@ impl Runner for Direct {
     }
 
     fn tuning(&self, options: &RunOptions) -> Tuning {
-        Tuning { batch_size: options.batch_size, linger: Duration::ZERO, checked: true }
+        Tuning { batch_size: options.batch_size, linger: Duration::ZERO, checked: true, repeatable: true }
     }
 
     fn default_parallelism(&self) -> usize {

@@ -32,6 +32,11 @@ impl Runner for Microbatch {
     }
 
     fn tuning(&self, options: &RunOptions) -> Tuning {
-        Tuning { batch_size: options.batch_size, linger: options.batch_interval, checked: false }
+        Tuning {
+            batch_size: options.batch_size,
+            linger: options.batch_interval,
+            checked: false,
+            repeatable: false,
+        }
     }
 }

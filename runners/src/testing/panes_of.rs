@@ -7,6 +7,7 @@ use panewise_sdk::{Element, Error, PCollection, Pipeline, Result};
 use serde_json::Value;
 
 use super::sheet::{Cause, Entry, Line, Sheet, TimeStyle};
+use super::simulation::stepwise;
 use super::text::{difference, key_and_value, unquoted};
 use super::transcript::Transcript;
 use super::trial::{Build, Net, Trial, flags, options};
@@ -40,7 +41,44 @@ pub trait PanesOf {
     fn try_panes_of<U: Element + Debug>(
         &self,
         transform: impl Fn(Self::Input) -> PCollection<U>,
-    ) -> Result<Transcript<U>>;
+    ) -> Result<Transcript<U>> {
+        let (read, causes) = self.played();
+        agree(&|pipeline: &Pipeline| transform(read(pipeline)), causes)
+    }
+
+    /// Crashes the job after every step of the script, and restores it from a checkpoint on another runner and
+    /// parallelism. Its panes, or its net result if those are not fixed, must be an unbroken run's.
+    ///
+    /// It finds state that a checkpoint does not hold, such as a field that serde skips or a count in a `DoFn`.
+    ///
+    /// ```
+    /// # use panewise::prelude::*;
+    /// let visits = TestStream::new().element('a', at("12:00")).watermark(at("12:20")).element('a', at("12:05"));
+    /// let sessions = Window::sessions(mins(10)).allowed_lateness(hours(1)).retracting();
+    /// visits.assert_survives_crashes(|visits| visits.window_into(sessions.clone()).count_per_element());
+    /// ```
+    ///
+    /// # Panics
+    /// If the pipeline is refused or fails, or if the crashes change its output.
+    #[track_caller]
+    fn assert_survives_crashes<U: Element + Debug>(&self, transform: impl Fn(Self::Input) -> PCollection<U>) {
+        if let Err(error) = self.try_survive_crashes(transform) {
+            panic!("{error}");
+        }
+    }
+
+    /// As [`assert_survives_crashes`](Self::assert_survives_crashes), with an error in place of a panic.
+    fn try_survive_crashes<U: Element + Debug>(
+        &self,
+        transform: impl Fn(Self::Input) -> PCollection<U>,
+    ) -> Result<()> {
+        let (read, causes) = self.played();
+        survive(&|pipeline: &Pipeline| transform(read(pipeline)), &causes)
+    }
+
+    /// The means to add the script to a pipeline, and its steps as a transcript shows them.
+    #[doc(hidden)]
+    fn played(&self) -> (impl Fn(&Pipeline) -> Self::Input, Vec<Cause>);
 }
 
 fn cause(input: Option<&'static str>, step: &ScriptStep<String>) -> Cause {
@@ -50,28 +88,23 @@ fn cause(input: Option<&'static str>, step: &ScriptStep<String>) -> Cause {
 impl<T: Element + Clone + Debug + Sync> PanesOf for TestStream<T> {
     type Input = PCollection<T>;
 
-    fn try_panes_of<U: Element + Debug>(
-        &self,
-        transform: impl Fn(PCollection<T>) -> PCollection<U>,
-    ) -> Result<Transcript<U>> {
+    fn played(&self) -> (impl Fn(&Pipeline) -> PCollection<T>, Vec<Cause>) {
         // The steps that a batch skips are not shown.
         let elements = self.steps().iter().filter(|step| matches!(step, ScriptStep::Element(..)));
         let script =
             if self.is_bounded() { Self::from_iter(elements.cloned()).bounded() } else { self.clone() };
         let causes = script.steps().iter().map(|step| cause(None, &step.map(|value| format!("{value:?}"))));
-        agree(&|pipeline: &Pipeline| transform(pipeline.read(script.clone())), causes.collect())
+        let causes = causes.collect();
+        (move |pipeline: &Pipeline| pipeline.read(script.clone()), causes)
     }
 }
 
 impl PanesOf for Script {
     type Input = Inputs;
 
-    fn try_panes_of<U: Element + Debug>(
-        &self,
-        transform: impl Fn(Inputs) -> PCollection<U>,
-    ) -> Result<Transcript<U>> {
+    fn played(&self) -> (impl Fn(&Pipeline) -> Inputs, Vec<Cause>) {
         let causes = self.steps().map(|(input, step)| cause(input, &step));
-        agree(&|pipeline: &Pipeline| transform(self.read(pipeline)), causes.collect())
+        (|pipeline: &Pipeline| self.read(pipeline), causes.collect())
     }
 }
 
@@ -104,15 +137,38 @@ fn sheet<U: Debug>(trial: &Trial<U>, causes: &[Cause], is_sorted: bool) -> Sheet
     sheet
 }
 
+fn survive<U: Element + Debug>(build: Build<'_, U>, causes: &[Cause]) -> Result<()> {
+    let reference = options("direct", 1, 1);
+    let (unbroken, crashed) = (Trial::run(build, &reference)?, stepwise::run(build)?);
+    let (what, [unbroken, crashed]) = match Net::run(build, &reference) {
+        _ if unbroken.is_exact() => (
+            "panes",
+            [unbroken, crashed]
+                .map(|trial| sheet(&Trial { missed: Vec::new(), ..trial }, causes, true).to_string()),
+        ),
+        Ok(net) => ("net result", [net.text(), Net::of(build, &stepwise::run)?.text()]),
+        Err(_) => return Ok(()),
+    };
+    if unbroken == crashed {
+        return Ok(());
+    }
+    let cause = format!(
+        "crashes change the {what}\n- unbroken\n+ crashed after every step\n{}",
+        difference(&unbroken, &crashed)
+    );
+    Err(Error::failed(cause.trim_end()).help("a checkpoint holds only accumulators and panes, as serde sees them; look for a skipped field, or for state in a closure or `DoFn`"))
+}
+
 fn agree<U: Element + Debug>(build: Build<'_, U>, causes: Vec<Cause>) -> Result<Transcript<U>> {
     let reference = options("direct", 1, 1);
     let trial = Trial::run(build, &reference)?;
-    let count =
-        |kinds: &[&str]| trial.description.steps.iter().filter(|step| kinds.contains(&&*step.kind)).count();
-    let is_exact = count(&["grouping"]) <= 1 && count(&["flatten", "reshuffle"]) == 0;
+    let is_exact = trial.is_exact();
     // In larger batches, an element that is too late behind a flatten could get ahead of the watermark.
-    let large =
-        if count(&["flatten"]) == 0 || !trial.was_overtaken { RunOptions::default().batch_size } else { 1 };
+    let large = if trial.count(&["flatten"]) == 0 || !trial.was_overtaken {
+        RunOptions::default().batch_size
+    } else {
+        1
+    };
     let others =
         [("microbatch", 1, 1), ("microbatch", 3, large), ("streaming", 1, large), ("streaming", 3, 1)];
 
@@ -145,7 +201,7 @@ fn agree<U: Element + Debug>(build: Build<'_, U>, causes: Vec<Cause>) -> Result<
     };
     // Records of changes are shown in their own order, which their signs no longer tell.
     Ok(Transcript {
-        sheet: sheet(&trial, &causes, is_exact && count(&["changelog"]) == 0),
+        sheet: sheet(&trial, &causes, is_exact && trial.count(&["changelog"]) == 0),
         records: trial.records,
         net,
     })

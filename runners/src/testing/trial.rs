@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
-use std::sync::PoisonError;
+use std::sync::Arc;
 use std::time::Duration;
 
 use panewise_sdk::graph::Description;
@@ -45,15 +45,23 @@ impl<U: Element + Debug> Trial<U> {
         let pipeline = Pipeline::new();
         let records = build(&pipeline).record();
         let (plan, runner) = run::prepare(&pipeline, options)?;
-        let (counters, description) = (plan.counters.clone(), plan.graph.describe());
-        counters.iter().for_each(|counters| _ = counters.missed.set(Vec::new().into()));
-        run::launch(plan, runner, false)?.wait()?;
-        let missed = counters.iter().filter_map(|counters| counters.missed.get());
-        let missed = missed.flat_map(|missed| missed.lock().unwrap_or_else(PoisonError::into_inner).clone());
-        let missed = Vec::from_iter(missed);
-        let was_overtaken =
-            !missed.is_empty() || counters.iter().any(|counters| counters.stragglers.get() > 0);
+        plan.tally.lock().keeps_missed = true;
+        let job = run::launch(plan, runner, false)?;
+        let (plan, report) = (Arc::clone(&job.plan), job.wait()?);
+        let (missed, description) = (plan.tally.lock().missed(), plan.graph.describe());
+        let was_overtaken = !missed.is_empty() || report.steps.iter().any(|step| step.stragglers > 0);
         Ok(Self { records: records.take(), missed, was_overtaken, description })
+    }
+}
+
+impl<U> Trial<U> {
+    pub(super) fn count(&self, kinds: &[&str]) -> usize {
+        self.description.steps.iter().filter(|step| kinds.contains(&&*step.kind)).count()
+    }
+
+    /// Whether the transform's panes are fixed, and not only their net result.
+    pub(super) fn is_exact(&self) -> bool {
+        self.count(&["grouping"]) <= 1 && self.count(&["flatten", "reshuffle"]) == 0
     }
 }
 
@@ -63,6 +71,11 @@ pub(super) struct Net<U>(pub(super) Vec<(Interval, U)>);
 impl<U: Element + Debug> Net<U> {
     /// Runs the transform, and cancels its retractions or else takes only its closing panes.
     pub(super) fn run(build: Build<'_, U>, options: &RunOptions) -> Result<Self> {
+        Self::of(build, &|build| Trial::run(build, options))
+    }
+
+    /// The same, with another way to run it.
+    pub(super) fn of(build: Build<'_, U>, run: &dyn Fn(Build<'_, U>) -> Result<Trial<U>>) -> Result<Self> {
         let shape = build(&Pipeline::new()).shape();
         if shape.has_retractions() && shape.has_unretracted_panes() {
             return Err(Error::refused(
@@ -72,9 +85,9 @@ impl<U: Element + Debug> Net<U> {
             .help("make every grouping `retracting()`"));
         }
         // The transform runs as it is in any case, since asking for closing panes hides faults of its trigger.
-        let mut trial = Trial::run(build, options)?;
+        let mut trial = run(build)?;
         if shape.has_unretracted_panes() {
-            trial = Trial::run(&|pipeline: &Pipeline| build(pipeline).closing_panes(), options)?;
+            trial = run(&|pipeline: &Pipeline| build(pipeline).closing_panes())?;
         }
         if let Some(step) = trial.description.steps.iter().find(|step| step.kind == "changelog") {
             return Err(Error::refused(

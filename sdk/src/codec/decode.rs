@@ -24,8 +24,21 @@ impl<'de> Decoder<'de> {
         self.0.strip_prefix(&[tag]).map(|rest| self.0 = rest).is_some()
     }
 
+    #[inline]
+    fn leb128(&mut self) -> Result<u64, Fault> {
+        let mut number = 0;
+        for shift in (0..64).step_by(7) {
+            let [byte] = self.take()?;
+            number |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return Ok(number);
+            }
+        }
+        Err(damaged())
+    }
+
     fn bytes(&mut self) -> Result<&'de [u8], Fault> {
-        let len = usize::try_from(u64::from_le_bytes(self.take()?)).map_err(|_| damaged())?;
+        let len = usize::try_from(self.leb128()?).map_err(|_| damaged())?;
         self.0.split_off(..len).ok_or_else(damaged)
     }
 
@@ -50,8 +63,8 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
             tag::SOME => visitor.visit_some(self),
             tag::FALSE => visitor.visit_bool(false),
             tag::TRUE => visitor.visit_bool(true),
-            tag::UNSIGNED => visitor.visit_u64(u64::from_le_bytes(self.take()?)),
-            tag::NEGATIVE => visitor.visit_i64(i64::from_le_bytes(self.take()?)),
+            tag::UNSIGNED => visitor.visit_u64(self.leb128()?),
+            tag::NEGATIVE => visitor.visit_i64(!self.leb128()?.cast_signed()),
             tag::WIDE_UNSIGNED => visitor.visit_u128(u128::from_le_bytes(self.take()?)),
             tag::WIDE_NEGATIVE => visitor.visit_i128(i128::from_le_bytes(self.take()?)),
             tag::F32 => visitor.visit_f32(f32::from_bits(u64::from_le_bytes(self.take()?) as u32)),

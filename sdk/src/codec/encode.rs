@@ -11,10 +11,12 @@ pub(super) trait Output {
 
     fn raw(&mut self, bytes: &[u8]);
 
+    /// An integer of at most 64 bits, in two's complement.
+    fn integer(&mut self, tag: u8, bits: u64);
+
     #[inline]
     fn sized(&mut self, tag: u8, bytes: &[u8]) {
-        self.tag(tag);
-        self.raw(&(bytes.len() as u64).to_le_bytes());
+        self.integer(tag, bytes.len() as u64);
         self.raw(bytes);
     }
 
@@ -24,7 +26,7 @@ pub(super) trait Output {
     }
 }
 
-impl Output for Vec<u8> {
+impl Output for &mut Vec<u8> {
     #[inline]
     fn tag(&mut self, tag: u8) {
         self.push(tag);
@@ -33,6 +35,17 @@ impl Output for Vec<u8> {
     #[inline]
     fn raw(&mut self, bytes: &[u8]) {
         self.extend_from_slice(bytes);
+    }
+
+    #[inline]
+    fn integer(&mut self, tag: u8, bits: u64) {
+        self.push(tag);
+        let mut rest = if tag == tag::NEGATIVE { !bits } else { bits };
+        while rest >= 0x80 {
+            self.push(rest as u8 | 0x80);
+            rest >>= 7;
+        }
+        self.push(rest as u8);
     }
 }
 
@@ -89,12 +102,14 @@ impl<'a, O: Output> Serializer for &'a mut Encoder<O> {
 
     #[inline]
     fn serialize_i64(self, value: i64) -> Done {
-        self.put(if value < 0 { tag::NEGATIVE } else { tag::UNSIGNED }, &value.to_le_bytes())
+        self.0.integer(if value < 0 { tag::NEGATIVE } else { tag::UNSIGNED }, value.cast_unsigned());
+        Ok(())
     }
 
     #[inline]
     fn serialize_u64(self, value: u64) -> Done {
-        self.put(tag::UNSIGNED, &value.to_le_bytes())
+        self.0.integer(tag::UNSIGNED, value);
+        Ok(())
     }
 
     fn serialize_i128(self, value: i128) -> Done {
@@ -248,7 +263,7 @@ nest!(
 /// A map, whose entries are held back and written in the order of their bytes.
 pub(super) struct SortedMap<'a, O> {
     nest: Nest<'a, O>,
-    entries: Vec<Encoder<Vec<u8>>>,
+    entries: Vec<Vec<u8>>,
 }
 
 impl<O: Output> ser::SerializeMap for SortedMap<'_, O> {
@@ -256,17 +271,19 @@ impl<O: Output> ser::SerializeMap for SortedMap<'_, O> {
     type Error = Fault;
 
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Done {
-        self.entries.push(Encoder(Vec::new()));
+        self.entries.push(Vec::new());
         self.serialize_value(key)
     }
 
     fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
-        value.serialize(self.entries.last_mut().ok_or_else(|| Fault("a map value has no key".into()))?)
+        value.serialize(&mut Encoder(
+            self.entries.last_mut().ok_or_else(|| Fault("a map value has no key".into()))?,
+        ))
     }
 
     fn end(mut self) -> Done {
-        self.entries.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-        self.entries.iter().for_each(|entry| self.nest.encoder.0.raw(&entry.0));
+        self.entries.sort_unstable();
+        self.entries.iter().for_each(|entry| self.nest.encoder.0.raw(entry));
         self.nest.close()
     }
 }

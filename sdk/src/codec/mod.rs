@@ -7,9 +7,10 @@
 //! | Tag | Payload |
 //! | --- | --- |
 //! | unit, none, false, true | nothing |
-//! | unsigned, negative, f32, f64 | 8 bytes, little-endian |
-//! | wide unsigned, wide negative | 16 bytes, for integers that 8 do not hold |
-//! | text, bytes | an 8-byte length, then that many bytes |
+//! | unsigned, negative | the number, or −1 less the number, as LEB128 |
+//! | wide unsigned, wide negative | 16 bytes, little-endian, for integers that 8 do not hold |
+//! | f32, f64 | 8 bytes, little-endian |
+//! | text, bytes | the length as LEB128, then that many bytes |
 //! | some | a value |
 //! | sequence, map | values, or keys and values, then the tag *end* |
 //!
@@ -26,7 +27,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use encode::{Encoder, Output};
 
 /// The number of parts into which keys are hashed, and so the greatest parallelism.
@@ -53,13 +54,27 @@ mod tag {
 
 /// The canonical encoding of a value.
 pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
-    let mut encoder = Encoder(Vec::with_capacity(32));
-    value.serialize(&mut encoder).map_err(|fault| fault.about::<T>("encoded"))?;
-    Ok(encoder.0)
+    let mut bytes = Vec::with_capacity(32);
+    append(&mut bytes, value).map(|()| bytes)
 }
 
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    T::deserialize(&mut decode::Decoder(bytes)).map_err(|fault| fault.about::<T>("decoded after encoding"))
+#[inline]
+pub(crate) fn append<T: Serialize + ?Sized>(bytes: &mut Vec<u8>, value: &T) -> Result<()> {
+    value.serialize(&mut Encoder(bytes)).map_err(|fault| fault.about::<T>(ErrorKind::Failed, "encoded"))
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T> {
+    take(&mut bytes)
+}
+
+/// Decodes the value at the start of `bytes`, and moves past it.
+#[inline]
+pub(crate) fn take<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
+    let mut decoder = decode::Decoder(bytes);
+    let value =
+        T::deserialize(&mut decoder).map_err(|fault| fault.about::<T>(ErrorKind::Undecodable, "decoded"))?;
+    *bytes = decoder.0;
+    Ok(value)
 }
 
 /// Checks that a value comes back from its encoding, and then encodes the same. Returns the copy.
@@ -82,7 +97,7 @@ pub(crate) fn round_trip<T: Serialize + DeserializeOwned>(value: &T) -> Result<T
 #[inline]
 pub(crate) fn key_group<K: Serialize>(key: &K) -> Result<usize> {
     let mut encoder = Encoder(Chain(0));
-    key.serialize(&mut encoder).map_err(|fault| fault.about::<K>("encoded"))?;
+    key.serialize(&mut encoder).map_err(|fault| fault.about::<K>(ErrorKind::Failed, "encoded"))?;
     Ok((encoder.0.0 % KEY_GROUPS as u64) as usize)
 }
 
@@ -104,6 +119,11 @@ impl Output for Chain {
     }
 
     #[inline]
+    fn integer(&mut self, _: u8, bits: u64) {
+        self.raw(&bits.to_le_bytes());
+    }
+
+    #[inline]
     fn sized(&mut self, _: u8, bytes: &[u8]) {
         self.raw(bytes);
     }
@@ -118,9 +138,9 @@ struct Fault(Box<str>);
 
 impl Fault {
     #[cold]
-    fn about<T: ?Sized>(self, verb: &str) -> Error {
-        Error::failed(format_args!("a `{}` cannot be {verb}: {self}", type_name::<T>()))
-            .help("keys and values that are grouped must survive Serialize followed by Deserialize")
+    fn about<T: ?Sized>(self, kind: ErrorKind, verb: &str) -> Error {
+        Error::new(kind, format_args!("a `{}` cannot be {verb}: {self}", type_name::<T>()))
+            .help("keys and values that are grouped or stored must survive Serialize followed by Deserialize")
     }
 }
 

@@ -98,6 +98,10 @@ impl<V, P, C: CombineFn<P>, F: Fn(&V) -> P + Send + Sync + 'static> CombineFn<V>
     fn is_exact(&self) -> bool {
         self.combiner.is_exact()
     }
+
+    fn name(&self) -> String {
+        self.combiner.name()
+    }
 }
 
 macro_rules! tuple {
@@ -138,6 +142,10 @@ macro_rules! tuple {
 
             fn is_exact(&self) -> bool {
                 $(self.$i.is_exact())&&+
+            }
+
+            fn name(&self) -> String {
+                format!("({})", [$(self.$i.name()),+].join(", "))
             }
         }
     };

@@ -104,4 +104,11 @@ pub trait CombineFn<V>: Send + Sync + 'static {
     fn is_exact(&self) -> bool {
         true
     }
+
+    /// What a checkpoint knows it by. A restore refuses the accumulators of a combiner with another name.
+    /// The default is the name of the type.
+    fn name(&self) -> String {
+        let path = std::any::type_name::<Self>();
+        path.split('<').next().and_then(|path| path.rsplit("::").next()).unwrap_or(path).into()
+    }
 }

@@ -81,6 +81,10 @@ impl<V: Data + PartialOrd> CombineFn<V> for Top {
     type Accumulator = Vec<V>;
     type Output = Vec<V>;
 
+    fn name(&self) -> String {
+        format!("Top({})", self.0)
+    }
+
     fn empty(&self) -> Vec<V> {
         Vec::new()
     }

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smallvec::SmallVec;
 
 use super::CombineFn;
@@ -21,7 +21,8 @@ const FAN_OUT: usize = 16;
 
 pub(crate) struct Retained<C>(pub(crate) Arc<C>);
 
-#[derive(Clone, Serialize, Deserialize)]
+/// It is stored as `{"retained": [values]}`, so that a value whose type has gained a field still matches.
+#[derive(Clone)]
 pub(crate) struct Multiset<V, A> {
     /// The leaves of the tree, in order of arrival. A retraction leaves a hole.
     values: Vec<Option<V>>,
@@ -29,11 +30,44 @@ pub(crate) struct Multiset<V, A> {
     /// Where the values with each encoding are.
     positions: HashMap<Vec<u8>, SmallVec<[usize; 2]>>,
     /// The accumulators of the nodes that have not changed, by level from the bottom.
-    #[serde(skip, default = "RefCell::default")]
     cache: RefCell<Vec<Vec<Option<A>>>>,
 }
 
-impl<V, A> Multiset<V, A> {
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Stored<V> {
+    Retained(Vec<V>),
+}
+
+impl<V: Serialize, A> Serialize for Multiset<V, A> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Stored::Retained(self.values.iter().flatten().collect()).serialize(serializer)
+    }
+}
+
+impl<'de, V: Data, A> Deserialize<'de> for Multiset<V, A> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (Stored::Retained(values), mut set) = (Stored::deserialize(deserializer)?, Self::new());
+        values.into_iter().for_each(|value| set.insert(value));
+        Ok(set)
+    }
+}
+
+impl<V: Data, A> Multiset<V, A> {
+    fn new() -> Self {
+        Self { values: Vec::new(), holes: 0, positions: HashMap::default(), cache: RefCell::default() }
+    }
+
+    fn insert(&mut self, value: V) {
+        let position = self.values.len();
+        self.values.push(None);
+        // A value that cannot be encoded is reported if it is ever retracted.
+        if let Ok(encoding) = codec::encode(&value) {
+            self.positions.entry(encoding).or_default().push(position);
+        }
+        self.set(position, Some(value));
+    }
+
     fn close_holes(&mut self) {
         let holes_before = self
             .values
@@ -95,7 +129,7 @@ impl<V: Data, C: CombineFn<V>> CombineFn<V> for Retained<C> {
     type Output = C::Output;
 
     fn empty(&self) -> Self::Accumulator {
-        Multiset { values: Vec::new(), holes: 0, positions: HashMap::default(), cache: RefCell::default() }
+        Multiset::new()
     }
 
     fn add(&self, set: &mut Self::Accumulator, value: &V) {
@@ -103,13 +137,7 @@ impl<V: Data, C: CombineFn<V>> CombineFn<V> for Retained<C> {
     }
 
     fn add_owned(&self, set: &mut Self::Accumulator, value: V) {
-        let position = set.values.len();
-        set.values.push(None);
-        // A value that cannot be encoded is reported if it is ever retracted.
-        if let Ok(encoding) = codec::encode(&value) {
-            set.positions.entry(encoding).or_default().push(position);
-        }
-        set.set(position, Some(value));
+        set.insert(value);
     }
 
     fn merge(&self, set: &mut Self::Accumulator, other: Self::Accumulator) {

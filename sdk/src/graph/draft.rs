@@ -4,7 +4,7 @@ use std::panic::Location;
 
 use foldhash::HashMap;
 
-use super::{Body, Cloner, Graph, Kind, Needs, Port, Shape, Step, needs, refusals, shape};
+use super::{Body, Cloner, Graph, GroupingInfo, Kind, Needs, Port, Shape, Step, needs, refusals, shape};
 use crate::error::{Error, Result, StepLabel};
 
 #[derive(Default)]
@@ -22,7 +22,8 @@ pub(crate) type Fault = fn() -> Error;
 
 pub(crate) struct DraftStep {
     name: usize,
-    kind: Kind,
+    pub(crate) kind: Kind,
+    pub(crate) grouping: Option<GroupingInfo>,
     inputs: Vec<Port>,
     pub(crate) outputs: Vec<Option<Cloner>>,
     body: Body,
@@ -58,7 +59,7 @@ impl Draft {
         body: Body,
     ) -> usize {
         let name = self.name(name);
-        self.steps.push(DraftStep { name, kind, inputs, outputs: vec![None; outputs], body });
+        self.steps.push(DraftStep { name, kind, grouping: None, inputs, outputs: vec![None; outputs], body });
         self.steps.len() - 1
     }
 
@@ -115,6 +116,13 @@ impl Draft {
         labels
     }
 
+    /// See [`Step::family`].
+    fn family(&self, name: usize) -> String {
+        let Name { text, stated, scope, .. } = &self.names[name];
+        let own = if *stated { format!("\"{text}\"") } else { text.clone() };
+        scope.map_or_else(|| own.clone(), |scope| format!("{}/{own}", self.family(scope)))
+    }
+
     /// The graph so far, with what can be inferred about each collection.
     fn infer(&self, errors: &mut Vec<Error>) -> Graph {
         let labels = self.labels(errors);
@@ -125,6 +133,8 @@ impl Draft {
             body: step.body.clone(),
             input: Shape::default(),
             needs: Needs::default(),
+            family: self.family(step.name),
+            grouping: step.grouping.clone(),
             kind: step.kind.clone(),
         });
         let mut graph = Graph { steps: steps.collect() };

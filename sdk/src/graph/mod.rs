@@ -17,8 +17,9 @@ use crate::error::{Result, StepLabel};
 use crate::operator::{Instance, Operator};
 use crate::sink::{Publish, SinkInfo};
 use crate::source::{AnySource, SourceInfo};
-use crate::window::Window;
+use crate::window::{Mode, Window};
 
+pub use crate::grouping::Sampler;
 pub use describe::{Description, StepDescription};
 pub use needs::Needs;
 pub use shape::Shape;
@@ -39,6 +40,8 @@ pub struct Setup<'a> {
     pub inputs: usize,
     /// How many outputs the step has.
     pub outputs: usize,
+    /// What the step says of itself, if it is a sink.
+    pub sink: Option<&'a SinkInfo>,
     /// Which instance it is.
     pub instance: Instance,
 }
@@ -106,7 +109,7 @@ pub enum Body {
         /// Takes what the routers send.
         operator: Factory,
     },
-    /// It runs wherever its input is, and its output is published when the job succeeds.
+    /// It runs wherever its input is, and its output is published with checkpoints or at the end.
     Sink(Factory, Arc<dyn Publish>),
 }
 
@@ -125,13 +128,34 @@ pub struct Step {
     pub input: Shape,
     /// What later steps need of its output.
     pub needs: Needs,
+    /// Its name without the numbers that tell unnamed steps apart, and with the parts that the user chose
+    /// in quotes. Steps that share this may swap their names when the program is edited.
+    pub family: String,
+    /// More about it, if it is a grouping.
+    pub grouping: Option<GroupingInfo>,
     pub(crate) kind: Kind,
+}
+
+/// What checkpoints need to know about a grouping, besides its input.
+#[derive(Clone)]
+pub struct GroupingInfo {
+    /// The [name](crate::combine::CombineFn::name) of its combiner.
+    pub combiner: String,
+    /// The means to sample its input and output.
+    pub sampler: Sampler,
 }
 
 impl Step {
     /// What to tell a factory of this step, for an instance with this many inputs.
     pub fn setup(&self, inputs: usize, instance: Instance) -> Setup<'_> {
-        Setup { input: &self.input, needs: self.needs, inputs, outputs: self.outputs.len(), instance }
+        Setup {
+            input: &self.input,
+            needs: self.needs,
+            inputs,
+            outputs: self.outputs.len(),
+            sink: self.sink(),
+            instance,
+        }
     }
 
     /// Whether all that one earlier firing sends to an instance of this step must reach it in one piece,
@@ -140,6 +164,23 @@ impl Step {
         match self.kind {
             Kind::Grouping => self.input.arrives_in_firings() && self.input.strategy.is_multi_pane(),
             _ => self.input.has_several_panes(),
+        }
+    }
+
+    /// Whether it is a grouping whose panes are retracted later.
+    pub fn retracts(&self) -> bool {
+        let Shape { strategy, bounded, .. } = &self.input;
+        self.grouping.is_some()
+            && !bounded
+            && strategy.is_multi_pane()
+            && strategy.mode == Some(Mode::Retracting)
+    }
+
+    /// What the step says of itself, if it is a source.
+    pub fn source(&self) -> Option<&SourceInfo> {
+        match &self.kind {
+            Kind::Source(info) => Some(info),
+            _ => None,
         }
     }
 
@@ -170,6 +211,18 @@ impl Graph {
         steps.flat_map(move |(index, step)| {
             step.inputs.iter().filter(move |&&input| input == port).map(move |_| index)
         })
+    }
+
+    /// The steps that a step's elements come from, directly or not, latest first.
+    pub fn upstream(&self, step: usize) -> impl Iterator<Item = usize> + use<> {
+        let mut feeds = vec![false; step + 1];
+        feeds[step] = true;
+        for index in (0..=step).rev() {
+            if feeds[index] {
+                self.steps[index].inputs.iter().for_each(|port| feeds[port.step] = true);
+            }
+        }
+        (0..step).rev().filter(move |&index| feeds[index])
     }
 
     /// Whether every source ends by itself.

@@ -49,6 +49,12 @@ pub(crate) struct Origin {
     pub(crate) rows: Rows,
 }
 
+impl Origin {
+    fn retracts(&self) -> bool {
+        self.multi_pane == Some(Mode::Retracting) && !self.bounded
+    }
+}
+
 /// How far elements are still the one result of their key and window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Rows {
@@ -65,6 +71,11 @@ impl Shape {
         self.retracting_origin().is_some()
     }
 
+    /// The names of the steps whose retractions it has.
+    pub fn retracting_steps(&self) -> impl Iterator<Item = &str> {
+        self.origins.iter().filter(|origin| origin.retracts()).map(|origin| &*origin.step.name)
+    }
+
     /// Whether it can hold several panes of one window that do not retract each other.
     pub fn has_unretracted_panes(&self) -> bool {
         self.unretracting_origin().is_some()
@@ -77,7 +88,7 @@ impl Shape {
     }
 
     pub(crate) fn retracting_origin(&self) -> Option<&Origin> {
-        self.origins.iter().find(|origin| origin.multi_pane == Some(Mode::Retracting) && !origin.bounded)
+        self.origins.iter().find(|origin| origin.retracts())
     }
 
     /// Whether it comes in firings, each of which a grouping must add whole before it evaluates its trigger.
@@ -91,7 +102,7 @@ impl Shape {
     }
 
     /// Whether a grouping of it merges windows.
-    pub(crate) fn merges(&self) -> bool {
+    pub fn merges(&self) -> bool {
         self.strategy.window.is_merging() && !self.keeps_windows
     }
 

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use crate::pane::machine::Cell;
-use crate::state::Slot;
+use crate::element::Key;
+use crate::pane::cell::Cell;
+use crate::state::{Slot, Windowed};
 use crate::time::Timestamp;
 use crate::window::Interval;
 
@@ -31,6 +32,18 @@ impl Alarms {
     #[inline]
     pub(super) fn cancel<A, O>(&mut self, slot: Slot, window: Interval, cell: &mut Cell<A, O>) {
         self.reset(slot, window, cell, Timestamp::MAX);
+    }
+
+    /// Sets the alarms afresh, after a restore or a change of slots.
+    pub(super) fn rebuild<K: Key, A, O>(&mut self, cells: &mut Windowed<K, Cell<A, O>>, clock: Timestamp) {
+        self.0.clear();
+        for slot in cells.table.slots() {
+            let Some((_, state)) = cells.table.get_mut(slot) else { continue };
+            state.windows.visit_mut(|window, cell| {
+                let [_, time] = cell.reset_alarm(clock);
+                self.0.extend((time != Timestamp::MAX).then_some((time, slot, window)));
+            });
+        }
     }
 
     pub(super) fn next(&self) -> Option<Timestamp> {

@@ -14,6 +14,7 @@ mod audit;
 mod grouper;
 mod precombine;
 mod router;
+mod sample;
 mod slices;
 mod thin;
 mod windows;
@@ -29,6 +30,7 @@ use crate::trigger::Trigger;
 use crate::window::{Grid, PaneTime, Strategy};
 use grouper::Grouper;
 use router::Router;
+pub use sample::Sampler;
 
 /// On-time values of one key, combined ahead of the shuffle. Its batch's window column holds their slice.
 struct Partial<K, A>(K, A);
@@ -51,7 +53,9 @@ pub(crate) fn factories<K: Key, V: Data, C: CombineFn<V>>(
         {
             seed = None;
         }
-        Ok(if input.has_retractions() && (setup.instance.tuning.checked || !combiner.has_inverse()) {
+        // Keeping the values checks each retraction, but stored state must have one form on every runner.
+        let checks = setup.instance.tuning.checked && !setup.instance.attempt.is_durable;
+        Ok(if input.has_retractions() && (checks || !combiner.has_inverse()) {
             Box::new(Grouper::<K, V, _>::new(setup, Arc::new(Retained(Arc::clone(&combiner))), seed))
         } else {
             Box::new(Grouper::<K, V, C>::new(setup, Arc::clone(&combiner), seed))

@@ -9,7 +9,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use foldhash::fast::RandomState;
+use foldhash::fast::SeedableRandomState;
 use hashbrown::HashTable;
 
 use super::Partial;
@@ -42,7 +42,7 @@ pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
     spare: Partials<K, C::Accumulator>,
     earliest_end: Timestamp,
     held: usize,
-    hasher: RandomState,
+    hasher: SeedableRandomState,
     hashes: Vec<u64>,
     /// For each element of a run, the position of its slice, or `usize::MAX` if it goes through.
     targets: Vec<usize>,
@@ -54,7 +54,8 @@ pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
 }
 
 impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
-    pub(super) fn new(combiner: Arc<C>, grid: Grid) -> Self {
+    /// The order in which partials leave depends on the hasher, which is random unless `repeatable`.
+    pub(super) fn new(combiner: Arc<C>, grid: Grid, repeatable: bool) -> Self {
         Self {
             combiner,
             grid,
@@ -64,7 +65,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             spare: HashTable::new(),
             earliest_end: Timestamp::MAX,
             held: 0,
-            hasher: RandomState::default(),
+            hasher: if repeatable { SeedableRandomState::fixed() } else { SeedableRandomState::random() },
             hashes: Vec::new(),
             targets: Vec::new(),
             trial: (0, 0),
@@ -98,7 +99,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
         Batch { values, columns: input.columns.select(&rows) }
     }
 
-    fn pass(&mut self, mark: Mark) {
+    pub(super) fn pass(&mut self, mark: Mark) {
         if let Mark::Watermark(time) = mark {
             self.watermark = self.watermark.max(time);
         }
@@ -172,7 +173,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
     #[inline(always)]
     fn add(
         combiner: &C,
-        hasher: &RandomState,
+        hasher: &SeedableRandomState,
         partials: &mut Partials<K, C::Accumulator>,
         hash: u64,
         (key, value): (K, V),
@@ -221,9 +222,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
         }
     }
 
-    /// Hands over the partials that are due, in batches of at most `size`.
-    pub(super) fn release(&mut self, size: usize) -> Vec<Batch<Partial<K, C::Accumulator>>> {
-        let until = if self.held > MAX_PARTIALS { Timestamp::MAX } else { self.watermark };
+    /// Hands over the partials that are due, or `all`, in batches of at most `size`.
+    pub(super) fn release(&mut self, all: bool, size: usize) -> Vec<Batch<Partial<K, C::Accumulator>>> {
+        let until = if all || self.held > MAX_PARTIALS { Timestamp::MAX } else { self.watermark };
         let (mut batches, mut batch) = (Vec::new(), Batch::default());
         if until < self.earliest_end {
             return batches;

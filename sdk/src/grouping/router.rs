@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::audit::Audit;
 use super::precombine::Precombiner;
 use super::thin::Thinner;
-use crate::batch::{AnyBatch, Batch};
+use crate::batch::{AnyBatch, Batch, Mark};
+use crate::checkpoint::{Barrier, Saved};
 use crate::codec;
 use crate::combine::CombineFn;
 use crate::element::{Data, Element, Key};
@@ -33,8 +34,15 @@ impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
             batch_size: tuning.batch_size,
             thinner: Thinner::new(setup),
             audit: tuning.checked.then(|| Audit::new(Arc::clone(combiner))),
-            precombiner: grid.map(|grid| Precombiner::new(Arc::clone(combiner), grid)),
+            precombiner: grid.map(|grid| Precombiner::new(Arc::clone(combiner), grid, tuning.repeatable)),
         }
+    }
+
+    /// Sends the partials that are due, or `all`.
+    fn release(&mut self, all: bool, cx: &mut Context<'_>) -> Result<()> {
+        let size = self.batch_size.saturating_mul(self.receivers);
+        let mut partials = self.precombiner.iter_mut().flat_map(|precombiner| precombiner.release(all, size));
+        partials.try_for_each(|partials| scatter(partials, |partial| &partial.0, self.receivers, cx))
     }
 }
 
@@ -48,12 +56,22 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Router<K, V, C> {
         }
         if let Some(precombiner) = &mut self.precombiner {
             batch = precombiner.absorb(batch);
-            for partials in precombiner.release(self.batch_size.saturating_mul(self.receivers)) {
-                scatter(partials, |partial| &partial.0, self.receivers, cx)?;
-            }
+            self.release(false, cx)?;
         }
         scatter(batch, |(key, _)| key, self.receivers, cx)?;
         Ok(Flow::Ready)
+    }
+
+    fn flush(&mut self, _: Barrier, cx: &mut Context<'_>) -> Result<Flow> {
+        self.release(true, cx).map(|()| Flow::Ready)
+    }
+
+    /// An input that is new, or has not announced its watermark yet, is behind the grouper.
+    fn restore(&mut self, saved: &Saved<'_>) -> Result<()> {
+        self.precombiner
+            .iter_mut()
+            .for_each(|precombiner| precombiner.pass(Mark::Watermark(saved.watermark)));
+        Ok(())
     }
 
     fn finish(&mut self) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Keeps partials of overlapping windows once, by slice, and assembles each window as it becomes past.
 
 use crate::combine::CombineFn;
-use crate::element::Key;
+use crate::element::{Data, Key};
 use crate::state::{Slot, Windowed};
 use crate::time::Timestamp;
 use crate::window::{Grid, Interval};
@@ -12,9 +12,23 @@ pub(super) struct Slices<K, A> {
     pub(super) state: Windowed<K, A>,
 }
 
-impl<K: Key, A: Clone> Slices<K, A> {
-    pub(super) fn new(grid: Grid) -> Self {
-        Self { grid, state: Windowed::default() }
+impl<K: Key, A: Data> Slices<K, A> {
+    pub(super) fn new(grid: Grid, is_durable: bool) -> Self {
+        Self { grid, state: Windowed::new(is_durable) }
+    }
+
+    /// The slices that end by this are in no window that `watermark` leaves to come.
+    pub(super) fn floor(&self, watermark: Timestamp) -> Timestamp {
+        if watermark == Timestamp::MAX { watermark } else { self.grid.next_to_end(watermark).start }
+    }
+
+    /// Carries on with the slices that were loaded.
+    pub(super) fn restored(&mut self, watermark: Timestamp) {
+        self.state.restored(|slices| {
+            slices
+                .first()
+                .map_or(Timestamp::MAX, |oldest| self.grid.next_to_end(oldest.start.max(watermark)).end)
+        });
     }
 
     /// Adds a partial, all of whose windows lie ahead of the watermark.
@@ -25,6 +39,7 @@ impl<K: Key, A: Clone> Slices<K, A> {
         slice: Interval,
         partial: A,
     ) {
+        self.state.note_change(slot, slice.end);
         let Some((_, state)) = self.state.table.get_mut(slot) else { return };
         if let Some(accumulator) = state.windows.get_mut(slice) {
             return combiner.merge(accumulator, partial);

@@ -8,7 +8,8 @@ use crate::batch::Batch;
 use crate::combine::CombineFn;
 use crate::element::{Data, Key};
 use crate::error::Result;
-use crate::pane::machine::{Arrival, Cell, Clocks, Effects, Fate, PaneMachine};
+use crate::pane::cell::Cell;
+use crate::pane::machine::{Arrival, Clocks, Effects, Fate, PaneMachine, Rules};
 use crate::state::{Slot, WindowMap, Windowed};
 use crate::time::Timestamp;
 use crate::window::{Interval, WindowFn};
@@ -17,6 +18,8 @@ pub(super) struct Windows<K, V, C: CombineFn<V>> {
     pub(super) machine: PaneMachine<C>,
     pub(super) cells: Windowed<K, Cell<C::Accumulator, C::Output>>,
     pub(super) now: Clocks,
+    /// The windows that end by this have expired. It never falls, even if a restore raises the lateness.
+    pub(super) expired: Timestamp,
     /// The panes fired and not yet sent on.
     pub(super) panes: Batch<(K, C::Output)>,
     /// The window function, if windows merge.
@@ -37,10 +40,16 @@ pub(super) struct Windows<K, V, C: CombineFn<V>> {
 }
 
 impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
-    pub(super) fn new(machine: PaneMachine<C>, merging: Option<Arc<dyn WindowFn>>, defers: bool) -> Self {
+    pub(super) fn new(
+        machine: PaneMachine<C>,
+        merging: Option<Arc<dyn WindowFn>>,
+        defers: bool,
+        is_durable: bool,
+    ) -> Self {
         Self {
             machine,
-            cells: Windowed::default(),
+            cells: Windowed::new(is_durable),
+            expired: Timestamp::MIN,
             now: Clocks { watermark: Timestamp::MIN, clock: Timestamp::MIN },
             panes: Batch::default(),
             merging,
@@ -53,6 +62,24 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
             visited: None,
             fx: Effects::default(),
         }
+    }
+
+    /// Carries on with the cells that were loaded. A step to the same watermark must follow, which closes the
+    /// windows that a lower lateness has expired.
+    pub(super) fn restored(&mut self, now: Clocks, expired: Timestamp) {
+        (self.now, self.before, self.expired) = (now, now.watermark, expired);
+        let rules = &self.machine.rules;
+        self.cells.restored(|windows| {
+            windows.visit_mut(|window, cell| rules.restored(cell, window, &mut self.fx.holds));
+            next_visit(rules, windows.first(), windows.after(Interval::new(Timestamp::MAX, now.watermark)))
+        });
+        self.alarms.rebuild(&mut self.cells, now.clock);
+    }
+
+    /// Begins a watermark step.
+    pub(super) fn advance_watermark(&mut self, watermark: Timestamp) {
+        let lateness = if watermark == Timestamp::MAX { 0 } else { self.machine.rules.lateness };
+        (self.now.watermark, self.expired) = (watermark, self.expired.max(watermark.plus(-lateness)));
     }
 
     /// The watermark that later steps may see.
@@ -100,6 +127,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         self.alarms.reset(slot, window, cell, now.clock);
         let ready = machine.is_ready(cell, window, now);
 
+        self.cells.note_change(slot, if self.merging.is_some() { window.start } else { window.end });
         if is_new {
             let past = now.watermark >= window.end;
             self.cells.wake_by(slot, if past { machine.rules.expiry(window) } else { window.end });
@@ -132,10 +160,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         self.alarms.reset(slot, window, cell, self.now.clock);
         if fate == Fate::Emptied {
             self.alarms.cancel(slot, window, cell);
-            state.windows.remove(window);
-            if state.windows.first().is_none() {
-                self.cells.table.remove(slot);
-            }
+            self.cells.forget(slot, window);
+        } else {
+            self.cells.note_change(slot, window.end);
         }
         Ok(())
     }
@@ -178,6 +205,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         let (rules, watermark) = (&self.machine.rules, self.now.watermark);
         let Some((slot, key, state)) = self.cells.visiting() else {
             (self.before, self.is_settled) = (watermark, true);
+            if self.unsettled.is_empty() && self.cells.shrink() {
+                self.alarms.rebuild(&mut self.cells, self.now.clock);
+            }
             return Ok(false);
         };
         let first = state.windows.first();
@@ -194,13 +224,17 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
                 self.evaluate(slot, window)?;
                 self.visited = self.cells.table.get(slot).map(|_| window);
             }
-            ahead => {
-                let wakes = [ahead.map(|window| window.end), first.map(|window| rules.expiry(window))];
-                self.cells.sleep(slot, wakes.into_iter().flatten().min().unwrap_or(Timestamp::MAX));
-            }
+            ahead => self.cells.sleep(slot, next_visit(rules, first, ahead)),
         }
         Ok(true)
     }
+}
+
+/// When a key next needs a visit, given its first window and the first that is not past.
+#[inline]
+fn next_visit(rules: &Rules, first: Option<Interval>, ahead: Option<Interval>) -> Timestamp {
+    let wakes = [ahead.map(|window| window.end), first.map(|window| rules.expiry(window))];
+    wakes.into_iter().flatten().min().unwrap_or(Timestamp::MAX)
 }
 
 /// Grows `window` over the live windows that it merges with, takes them out, and returns what `absorb`

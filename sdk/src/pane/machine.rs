@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use super::cell::{Cell, History};
 use super::holds::Holds;
 use super::{Pane, Timing};
 use crate::combine::CombineFn;
@@ -12,68 +13,6 @@ use crate::error::{Error, Result};
 use crate::time::{Timestamp, in_micros};
 use crate::trigger::machine::{Moment, TriggerMachine, TriggerState};
 use crate::window::{Emit, Interval, Mode, PaneTime, Strategy};
-
-/// The state of one key's window. All of it is freed when the window expires.
-pub(crate) struct Cell<A, O> {
-    /// The elements of the next pane. Merge: by the combiner.
-    accumulator: A,
-    /// Allocated on first need. Most windows take elements, close once and never need it.
-    history: Option<Box<History<O>>>,
-}
-
-struct History<O> {
-    /// Merge: node by node.
-    trigger: TriggerState,
-    /// Whether an element was added since the previous firing. Merge: true, as an element caused it.
-    fresh: bool,
-    /// Panes emitted. Merge: back to 0.
-    index: u64,
-    /// The next pane's time, if there are pending times. Merge: by [`PaneTime`]. Freed: at each firing.
-    pending: Option<Timestamp>,
-    /// Panes emitted and not yet retracted. Merge: concatenate.
-    standing: Vec<Pane<O>>,
-    /// The least time among `standing`. Merge: the least.
-    standing_since: Timestamp,
-    /// Insertions less retractions, if the input has retractions. Merge: add.
-    values: u64,
-    /// What this window has put in [`Holds`]. Merge: released, and computed afresh.
-    hold: Timestamp,
-    /// The clock time at which the caller will evaluate the window. Merge: cancelled, and set afresh.
-    alarm: Timestamp,
-}
-
-impl<O> Default for History<O> {
-    /// That of a window that has had elements and nothing else.
-    fn default() -> Self {
-        Self {
-            trigger: TriggerState::default(),
-            fresh: true,
-            index: 0,
-            pending: None,
-            standing: Vec::new(),
-            standing_since: Timestamp::MAX,
-            values: 0,
-            hold: Timestamp::MAX,
-            alarm: Timestamp::MAX,
-        }
-    }
-}
-
-impl<A, O> Cell<A, O> {
-    pub(crate) fn new(accumulator: A) -> Self {
-        Self { accumulator, history: None }
-    }
-
-    /// Moves the window's alarm to the trigger's first deadline after `clock`. Returns the old time and the
-    /// new, where [`Timestamp::MAX`] stands for none.
-    #[inline]
-    pub(crate) fn reset_alarm(&mut self, clock: Timestamp) -> [Timestamp; 2] {
-        let Some(history) = &mut self.history else { return [Timestamp::MAX; 2] };
-        let next =
-            history.trigger.deadlines().filter(|&deadline| deadline > clock).min().unwrap_or(Timestamp::MAX);
-        [std::mem::replace(&mut history.alarm, next), next]
-    }
-}
 
 /// The two times that a grouping knows.
 #[derive(Clone, Copy)]
@@ -166,6 +105,15 @@ impl Rules {
                 history.standing_since.plus(self.lateness)
             };
             holds.replace(&mut history.hold, pending.min(standing));
+        }
+    }
+
+    /// Works out what a checkpoint leaves out of a window's history.
+    pub(crate) fn restored<A, O>(&self, cell: &mut Cell<A, O>, window: Interval, holds: &mut Holds) {
+        if let Some(history) = &mut cell.history {
+            history.standing_since =
+                history.standing.iter().map(|pane| pane.time).min().unwrap_or(Timestamp::MAX);
+            self.renew_hold(history, window, holds);
         }
     }
 

@@ -1,5 +1,6 @@
 //! Panes: what a grouping emits for one key and window each time it fires.
 
+pub(crate) mod cell;
 pub(crate) mod holds;
 pub(crate) mod machine;
 

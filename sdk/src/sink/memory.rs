@@ -7,8 +7,9 @@ use std::task::{Context, Poll, Waker};
 use futures::channel::mpsc;
 use futures::{Stream, StreamExt, stream};
 
-use super::{Publish, Sink, SinkInfo, Writer};
+use super::{Epoch, Publish, Sink, SinkInfo, Writer, Written};
 use crate::batch::{Batch, Cursor, Mark};
+use crate::checkpoint::{Attempt, Snapshot};
 use crate::collection::PCollection;
 use crate::element::Element;
 use crate::error::{Error, ErrorKind, Result};
@@ -25,7 +26,7 @@ impl<T, F: FnMut(Batch<T>) + Clone + Send + Sync + 'static> Sink<T> for EachWork
         self.0.clone()
     }
 
-    fn writer(&self) -> Result<Box<dyn Writer<T>>> {
+    fn writer(&self, _: &Attempt) -> Result<Box<dyn Writer<T>>> {
         Ok(Box::new(self.clone()))
     }
 }
@@ -37,10 +38,15 @@ impl<T, F: FnMut(Batch<T>) + Send> Writer<T> for EachWorker<F> {
     }
 }
 
-/// The elements that a job has produced so far. They are complete once it has succeeded.
+/// The elements that a job has produced so far in this process. They are complete once it has succeeded.
+///
+/// A restart withdraws those that it will produce again, unless they have been taken.
 #[derive(Debug)]
 #[must_use = "call `take` after the job has run"]
-pub struct Collected<T>(Arc<Mutex<Vec<T>>>);
+pub struct Collected<T>(Arc<Mutex<Vec<Covered<T>>>>);
+
+/// Elements, with the number of the checkpoint that covers them.
+type Covered<T> = (u64, Vec<T>);
 
 impl<T> Clone for Collected<T> {
     fn clone(&self) -> Self {
@@ -49,13 +55,21 @@ impl<T> Clone for Collected<T> {
 }
 
 impl<T> Collected<T> {
-    fn elements(&self) -> MutexGuard<'_, Vec<T>> {
+    fn elements(&self) -> MutexGuard<'_, Vec<Covered<T>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Takes the elements out, in the order in which the workers delivered them.
     pub fn take(&self) -> Vec<T> {
-        std::mem::take(&mut self.elements())
+        self.take_until(u64::MAX)
+    }
+
+    /// Takes out those that this checkpoint covers, which no restart withdraws.
+    pub fn take_until(&self, checkpoint: u64) -> Vec<T> {
+        self.elements()
+            .extract_if(.., |(covering, _)| *covering <= checkpoint)
+            .flat_map(|(_, elements)| elements)
+            .collect()
     }
 
     /// Takes the elements out, in ascending order.
@@ -66,6 +80,51 @@ impl<T> Collected<T> {
         let mut elements = self.take();
         elements.sort();
         elements
+    }
+}
+
+/// A sink, and each of its writers, that keeps what a closure makes of the batches.
+struct Collecting<U, F> {
+    collected: Collected<U>,
+    info: SinkInfo,
+    convert: F,
+    checkpoint: u64,
+}
+
+impl<U: Element, F: Send + Sync + 'static> Publish for Collecting<U, F> {
+    fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
+        self.collected.elements().retain(|&(checkpoint, _)| checkpoint <= epoch.attempt.restored);
+        Ok(())
+    }
+}
+
+impl<T, U: Element, F: FnMut(Batch<T>) -> Vec<U> + Clone + Send + Sync + 'static> Sink<T>
+    for Collecting<U, F>
+{
+    fn info(&self) -> SinkInfo {
+        self.info.clone()
+    }
+
+    fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>> {
+        let (collected, info, convert) = (self.collected.clone(), self.info.clone(), self.convert.clone());
+        Ok(Box::new(Self { collected, info, convert, checkpoint: attempt.number + 1 }))
+    }
+}
+
+impl<T, U: Element, F: FnMut(Batch<T>) -> Vec<U> + Send> Writer<T> for Collecting<U, F> {
+    fn write(&mut self, batch: Batch<T>) -> Result<()> {
+        let (new, mut elements) = ((self.convert)(batch), self.collected.elements());
+        match elements.last_mut() {
+            Some((checkpoint, last)) if *checkpoint == self.checkpoint => last.extend(new),
+            _ if new.is_empty() => {}
+            _ => elements.push((self.checkpoint, new)),
+        }
+        Ok(())
+    }
+
+    fn stage(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        self.checkpoint = snapshot.barrier.id + 1;
+        Ok(())
     }
 }
 
@@ -101,12 +160,7 @@ impl<T> Channel<T> {
 }
 
 impl<T: Element> Publish for Channel<T> {
-    fn commit(&self) -> Result<()> {
-        self.sender().close_channel();
-        Ok(())
-    }
-
-    fn abort(&self) {
+    fn close(&self) {
         self.sender().close_channel();
     }
 }
@@ -116,7 +170,7 @@ impl<T: Element> Sink<T> for Channel<T> {
         SinkInfo { waits_for_host: true, ..SinkInfo::default() }
     }
 
-    fn writer(&self) -> Result<Box<dyn Writer<T>>> {
+    fn writer(&self, _: &Attempt) -> Result<Box<dyn Writer<T>>> {
         Ok(Box::new(self.sender().clone()))
     }
 }
@@ -136,50 +190,54 @@ impl<T: Element> Writer<T> for mpsc::Sender<Vec<T>> {
 }
 
 impl<T: Element> PCollection<T> {
+    #[track_caller]
+    fn collect_as<U: Element>(
+        self,
+        name: &str,
+        info: SinkInfo,
+        convert: impl FnMut(Batch<T>) -> Vec<U> + Clone + Send + Sync + 'static,
+    ) -> Collected<U> {
+        let collected = Collected(Arc::default());
+        self.write_as(name, Collecting { collected: collected.clone(), info, convert, checkpoint: 0 });
+        collected
+    }
+
     /// Keeps the elements in memory, for the program to take after the job.
     #[track_caller]
     pub fn collect(self) -> Collected<T> {
-        let collected = Collected(Arc::default());
-        let shared = collected.clone();
-        self.write_as(
-            "collect",
-            EachWorker(SinkInfo::default(), move |batch: Batch<T>| shared.elements().extend(batch.values)),
-        );
-        collected
+        self.collect_as("collect", SinkInfo::default(), |batch| batch.values)
     }
 
     /// Keeps every pane and retraction in memory, with the script step that caused it.
     #[track_caller]
     pub fn record(self) -> Collected<Recorded<T>> {
-        let collected = Collected(Arc::default());
-        let (shared, mut step) = (collected.clone(), 0);
-        let record = move |batch: Batch<T>| {
-            let (mut input, mut records) = (Cursor::from(batch), shared.elements());
-            loop {
-                let run = input.run().zip(&mut input.values);
-                records.extend(
-                    run.map(|(row, value)| Recorded { step, pane: Pane::of(value, &input.columns, row) }),
-                );
-                match input.take_mark() {
-                    Some(Mark::Step(number)) => step = number as usize,
-                    Some(_) => {}
-                    None => break,
-                }
-            }
-        };
-        self.write_as(
+        let mut step = 0;
+        self.collect_as(
             "record",
-            EachWorker(SinkInfo { applies_retractions: true, ..SinkInfo::default() }, record),
-        );
-        collected
+            SinkInfo { applies_retractions: true, ..SinkInfo::default() },
+            move |batch| {
+                let (mut input, mut records) = (Cursor::from(batch), Vec::new());
+                loop {
+                    let run = input.run().zip(&mut input.values);
+                    records.extend(
+                        run.map(|(row, value)| Recorded { step, pane: Pane::of(value, &input.columns, row) }),
+                    );
+                    match input.take_mark() {
+                        Some(Mark::Step(number)) => step = number as usize,
+                        Some(_) => {}
+                        None => break records,
+                    }
+                }
+            },
+        )
     }
 
     /// Calls a closure with each element, from several workers at once. While it blocks, the job waits.
     #[track_caller]
-    pub fn for_each(self, consume: impl Fn(T) + Send + Sync + 'static) {
+    pub fn for_each(self, consume: impl Fn(T) + Send + Sync + 'static) -> Written {
         let consume = Arc::new(consume);
         let each = move |batch: Batch<T>| batch.values.into_iter().for_each(&*consume);
-        self.write_as("for_each", EachWorker(SinkInfo::default(), each));
+        self.write_as("for_each", EachWorker(SinkInfo::default(), each))
     }
 
     /// Says that the elements are not wanted. A collection that nothing reads is refused.

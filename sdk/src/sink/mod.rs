@@ -1,20 +1,31 @@
 //! Where elements end.
 //!
-//! A [`Sink`] makes a [`Writer`] for each worker. If the whole job succeeds, every sink is sealed and then
-//! every sink is committed. Otherwise every sink is aborted.
+//! A [`Sink`] makes a [`Writer`] for each worker. Output that must appear exactly once takes three steps for
+//! each checkpoint, of which the end of the job is the last, or the only one:
+//!
+//! ```text
+//! Writer::stage -> Publish::seal -> the checkpoint becomes durable -> Publish::commit
+//! ```
+//!
+//! A sink that does this gets the weaker guarantees from the engine, which takes the same steps earlier.
 
+mod deferred;
 mod memory;
 mod view;
+mod writing;
 
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use crate::batch::{AnyBatch, Batch};
+use crate::batch::Batch;
+use crate::checkpoint::{Attempt, Disk, Encoded, Guarantee, Snapshot};
 use crate::collection::PCollection;
 use crate::element::Element;
 use crate::error::Result;
 use crate::graph::{Body, Factory, Kind};
-use crate::operator::{Context, Flow, Operator};
+use crate::pipeline::Pipeline;
+use deferred::Deferred;
+use writing::Writing;
 
 pub use memory::{Collected, OutputStream, Recorded};
 pub use view::View;
@@ -23,6 +34,7 @@ pub use view::View;
 ///
 /// ```
 /// use panewise::batch::Batch;
+/// use panewise::checkpoint::Attempt;
 /// use panewise::prelude::*;
 /// use panewise::sink::{Publish, Sink, Writer};
 /// use std::sync::mpsc::{Sender, channel};
@@ -33,7 +45,7 @@ pub use view::View;
 /// impl Publish for Channel {}
 ///
 /// impl Sink<u32> for Channel {
-///     fn writer(&self) -> panewise::Result<Box<dyn Writer<u32>>> {
+///     fn writer(&self, _: &Attempt) -> panewise::Result<Box<dyn Writer<u32>>> {
 ///         Ok(Box::new(self.clone()))
 ///     }
 /// }
@@ -58,28 +70,55 @@ pub trait Sink<T>: Publish {
     }
 
     /// A writer for one worker.
-    fn writer(&self) -> Result<Box<dyn Writer<T>>>;
+    fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>>;
 }
 
 /// What a sink does once for the whole job, whatever its elements are.
 pub trait Publish: Send + Sync + 'static {
-    /// Runs before any input is read, so it is the place to fail for an output that cannot be written.
-    fn prepare(&self) -> Result<()> {
+    /// The number of the latest checkpoint whose output is visible, or 0 if there is none or it cannot tell.
+    /// A job that would start from an earlier one is refused, unless the user accepts duplicates.
+    fn published(&self, _disk: &dyn Disk) -> Result<u64> {
+        Ok(0)
+    }
+
+    /// Runs before each attempt reads any input, so it is the place to fail for an output that cannot be
+    /// written. The epoch is that of the checkpoint that the attempt resumes from.
+    fn prepare(&self, _epoch: &Epoch<'_>) -> Result<()> {
         Ok(())
     }
 
-    /// Every writer has finished: make the output durable, but not yet visible. Whatever can fail belongs here.
-    fn seal(&self) -> Result<()> {
+    /// Makes what the writers have staged durable, but not yet visible. Whatever can fail belongs here.
+    fn seal(&self, _epoch: &Epoch<'_>) -> Result<()> {
         Ok(())
     }
 
-    /// Every sink is sealed: make the output visible.
-    fn commit(&self) -> Result<()> {
+    /// Makes the output of the receipts visible. After a crash it is called again with the same ones, maybe
+    /// in two processes at once, and must not repeat what is visible already.
+    fn commit(&self, _epoch: &Epoch<'_>) -> Result<()> {
         Ok(())
     }
 
-    /// The job has failed or been stopped: remove what is not visible yet.
-    fn abort(&self) {}
+    /// Removes what earlier attempts staged, apart from the epoch's items, and in the last epoch what this one
+    /// did too. It follows an attempt's first and last commit. It must spare later attempts' output.
+    fn sweep(&self, _epoch: &Epoch<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// The job has ended, in whatever way. A writer may still be blocked, so this must not wait for one.
+    fn close(&self) {}
+}
+
+/// What the writers of one sink gave to one checkpoint.
+#[derive(Clone, Copy)]
+pub struct Epoch<'a> {
+    /// The run that is asking.
+    pub attempt: &'a Attempt,
+    /// See [`Snapshot::commit`].
+    pub receipts: &'a [Encoded],
+    /// See [`Snapshot::keep`].
+    pub items: &'a [Encoded],
+    /// Whether the job ends with it, for good.
+    pub is_last: bool,
 }
 
 /// Writes one worker's share of an output.
@@ -92,7 +131,18 @@ pub trait Writer<T>: Send {
         Poll::Ready(Ok(()))
     }
 
-    /// There are no more batches.
+    /// At a checkpoint: hands over what it has written since the last, as receipts to commit or items to keep.
+    /// A writer that stages nothing must not return until what it has written is safe.
+    fn stage(&mut self, _snapshot: &mut Snapshot) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes over the items of all the sink's writers in the checkpoint. One writer is asked, before any batch.
+    fn inherit(&mut self, _items: &[Encoded]) -> Result<()> {
+        Ok(())
+    }
+
+    /// There are no more batches. One more `stage` follows.
     fn finish(&mut self) -> Result<()> {
         Ok(())
     }
@@ -112,51 +162,90 @@ pub struct SinkInfo {
     pub target: Option<String>,
     /// Whether it throws its elements away, so that nothing is lost if the job ends early.
     pub discards: bool,
+    /// When its output becomes visible.
+    pub delivery: Delivery,
+    /// The guarantee that is wanted of it, in place of the job's.
+    pub guarantee: Option<Guarantee>,
 }
 
-struct Writing<T> {
-    sink: Arc<dyn Sink<T>>,
-    writer: Option<Box<dyn Writer<T>>>,
+impl SinkInfo {
+    /// The guarantee that it is run for, in a job with this one.
+    pub fn aim(&self, job: Guarantee) -> Guarantee {
+        match (self.delivery, self.guarantee.unwrap_or(job)) {
+            (Delivery::Whole, _) => Guarantee::ExactlyOnce,
+            (Delivery::Immediate, Guarantee::ExactlyOnce) => Guarantee::AtLeastOnce,
+            (_, wanted) => wanted,
+        }
+    }
 }
 
-impl<T: Element> Operator for Writing<T> {
-    fn open(&mut self) -> Result<()> {
-        self.writer = Some(self.sink.writer()?);
-        Ok(())
+/// When a sink's output becomes visible.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Delivery {
+    /// As it is written, so it cannot be exactly once.
+    #[default]
+    Immediate,
+    /// When its receipts are committed.
+    Staged,
+    /// It is one thing, such as a single file, that checkpoints keep as items until the job ends.
+    Whole,
+}
+
+/// The step that [`write`](PCollection::write) has added.
+///
+/// ```no_run
+/// # use panewise::prelude::*;
+/// # let alerts = Pipeline::new().create(["fire"]);
+/// alerts.write(Text::new("alerts").parts()).named("alerts").guarantee(Guarantee::AtLeastOnce);
+/// ```
+pub struct Written {
+    pipeline: Pipeline,
+    step: usize,
+}
+
+impl Written {
+    /// Names the step. Errors, reports and checkpoints use the name.
+    pub fn named(self, name: impl Into<String>) -> Self {
+        self.pipeline.draft().rename(self.step, name.into());
+        self
     }
 
-    fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
-        if let Some(writer) = &mut self.writer {
-            writer.write(batch.typed()?)?;
+    /// Asks this sink for another guarantee than the job's.
+    pub fn guarantee(self, guarantee: Guarantee) -> Self {
+        if let Kind::Sink(info) = &mut self.pipeline.draft().steps[self.step].kind {
+            info.guarantee = Some(guarantee);
         }
-        self.resume(cx)
-    }
-
-    fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
-        match self.writer.as_mut().map(|writer| writer.poll_ready(cx.waker)) {
-            Some(Poll::Pending) => Ok(Flow::Pending),
-            Some(Poll::Ready(ready)) => ready.map(|()| Flow::Ready),
-            None => Ok(Flow::Ready),
-        }
-    }
-
-    fn finish(&mut self) -> Result<()> {
-        self.writer.take().map_or(Ok(()), |mut writer| writer.finish())
+        self
     }
 }
 
 impl<T: Element> PCollection<T> {
     #[track_caller]
-    pub(crate) fn write_as(self, name: &str, sink: impl Sink<T>) {
-        let (info, sink) = (sink.info(), Arc::new(sink));
+    pub(crate) fn write_as(self, name: &str, sink: impl Sink<T>) -> Written {
+        let (info, sink): (_, Arc<dyn Sink<T>>) = (sink.info(), Arc::new(sink));
         let publish: Arc<dyn Publish> = sink.clone();
-        let factory: Factory = Arc::new(move |_| Ok(Box::new(Writing { sink: sink.clone(), writer: None })));
-        self.add_step(name, Kind::Sink(info), 0, Body::Sink(factory, publish));
+        let factory: Factory = Arc::new(move |setup| {
+            let (attempt, info) = (&setup.instance.attempt, setup.sink.cloned().unwrap_or_default());
+            let (sink, aim) = (Arc::clone(&sink), info.aim(attempt.guarantee));
+            Ok(if aim == Guarantee::AtMostOnce && attempt.is_durable && !info.discards {
+                Box::new(Deferred::new(Writing::new(sink, attempt, true), setup.instance.tuning.batch_size))
+            } else {
+                Box::new(Writing::new(
+                    sink,
+                    attempt,
+                    aim != Guarantee::ExactlyOnce && info.delivery == Delivery::Staged,
+                ))
+            })
+        });
+        Written {
+            step: self.add_step(name, Kind::Sink(info), 0, Body::Sink(factory, publish)),
+            pipeline: self.pipeline,
+        }
     }
 
     /// Sends the elements to a sink.
     #[track_caller]
-    pub fn write(self, sink: impl Sink<T>) {
-        self.write_as("write", sink);
+    pub fn write(self, sink: impl Sink<T>) -> Written {
+        self.write_as("write", sink)
     }
 }

@@ -1,13 +1,13 @@
 //! Sources that the host program feeds: iterators and `futures` streams.
 
 use std::pin::Pin;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures::Stream;
 
-use super::{Chunk, Read, Reader, Source, SourceInfo, SplitRequest, Watermark};
+use super::{Chunk, Position, Read, Reader, Rereading, Source, SourceInfo, SplitRequest, Watermark};
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::time::Timestamp;
@@ -26,9 +26,13 @@ impl<T> TakeOnce<T> {
         Self(Mutex::new(Some(input)))
     }
 
+    fn lock(&self) -> MutexGuard<'_, Option<T>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// The input, or an error that says that it has been read.
     pub fn take(&self) -> Result<T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).take().ok_or_else(|| {
+        self.lock().take().ok_or_else(|| {
             Error::failed("its input was used up by an earlier run").help("build a new pipeline for each run")
         })
     }
@@ -36,40 +40,87 @@ impl<T> TakeOnce<T> {
 
 /// The items of an iterator, as a bounded input. It is pulled a batch at a time, so an iterator that
 /// waits for its items belongs in `LiveIter`.
+///
+/// A job that resumes skips the items that it has read, so the iterator must give the same ones again.
 #[derive(Debug)]
-pub struct FromIter<I>(TakeOnce<I>);
+pub struct FromIter<I> {
+    items: TakeOnce<I>,
+    copy: Option<fn(&I) -> I>,
+}
 
 impl<I: Iterator> FromIter<I> {
     /// A source of these items.
     pub fn new(items: impl IntoIterator<IntoIter = I>) -> Self {
-        Self(TakeOnce::new(items.into_iter()))
+        Self { items: TakeOnce::new(items.into_iter()), copy: None }
+    }
+
+    /// A source that clones the iterator each time that it is read, as `--restarts` needs.
+    pub fn repeatable(items: impl IntoIterator<IntoIter = I>) -> Self
+    where
+        I: Clone,
+    {
+        Self { copy: Some(I::clone), ..Self::new(items) }
+    }
+
+    /// The items after the first `read`.
+    fn after(&self, read: usize) -> Result<I> {
+        let copied = self.copy.and_then(|copy| self.items.lock().as_ref().map(copy));
+        let mut items = copied.map_or_else(|| self.items.take(), Ok)?;
+        if read.checked_sub(1).is_some_and(|last| items.nth(last).is_none()) {
+            return Err(changed(format_args!("fewer than the {read} items that were read before")));
+        }
+        Ok(items)
     }
 }
 
 impl<I: Iterator<Item: Element> + Send + 'static> Source for FromIter<I> {
     type Item = I::Item;
-    type Split = ();
+    /// How many items have been read.
+    type Split = usize;
 
     fn info(&self) -> SourceInfo {
-        SourceInfo::bounded()
+        let rereading = if self.copy.is_some() { Rereading::Always } else { Rereading::InNewRun };
+        SourceInfo { rereading, ..SourceInfo::bounded() }
     }
 
-    fn splits(&self, _: SplitRequest) -> Result<Vec<()>> {
-        Ok(vec![()])
+    fn splits(&self, _: SplitRequest) -> Result<Vec<usize>> {
+        Ok(vec![0])
     }
 
-    fn open(&self, (): ()) -> Result<Box<dyn Reader<I::Item>>> {
-        Ok(Box::new(IterReader(self.0.take()?)))
+    fn open(&self, read: usize) -> Result<Box<dyn Reader<I::Item, usize>>> {
+        Ok(Box::new(IterReader { items: self.after(read)?, read }))
+    }
+
+    fn resume(&self, splits: &mut Vec<Position<usize>>, _: SplitRequest) -> Result<()> {
+        match splits[..] {
+            [Position { rest, is_done: true }] if self.after(rest)?.next().is_some() => {
+                Err(changed(format_args!("more than the {rest} items that it ended with")))
+            }
+            _ => Ok(()),
+        }
     }
 }
 
-struct IterReader<I>(I);
+fn changed(count: std::fmt::Arguments<'_>) -> Error {
+    Error::refused("input_changed", format_args!("its iterator has {count}"))
+        .help("give it the same items, or start again with a new --checkpoint-dir")
+}
 
-impl<I: Iterator + Send> Reader<I::Item> for IterReader<I> {
+struct IterReader<I> {
+    items: I,
+    read: usize,
+}
+
+impl<I: Iterator + Send> Reader<I::Item, usize> for IterReader<I> {
     fn read(&mut self, chunk: &mut Chunk<'_, I::Item>) -> Result<Read> {
         let room = chunk.room();
-        chunk.extend(self.0.by_ref().take(room));
+        chunk.extend(self.items.by_ref().take(room));
+        self.read += room - chunk.room();
         Ok(if chunk.room() > 0 { Read::Done } else { Read::More })
+    }
+
+    fn rest(&self) -> usize {
+        self.read
     }
 }
 
@@ -107,14 +158,14 @@ impl<S: Stream<Item: Element> + Send + 'static> Source for FromStream<S> {
     type Split = ();
 
     fn info(&self) -> SourceInfo {
-        SourceInfo::unbounded(Watermark::None)
+        SourceInfo { rereading: Rereading::Never, ..SourceInfo::unbounded(Watermark::None) }
     }
 
     fn splits(&self, _: SplitRequest) -> Result<Vec<()>> {
         Ok(vec![()])
     }
 
-    fn open(&self, (): ()) -> Result<Box<dyn Reader<S::Item>>> {
+    fn open(&self, (): ()) -> Result<Box<dyn Reader<S::Item, ()>>> {
         Ok(Box::new(StreamReader {
             stream: Box::pin(self.0.take()?),
             left: usize::MAX,
@@ -133,7 +184,7 @@ struct StreamReader<S> {
     last_call: Option<Timestamp>,
 }
 
-impl<S: Stream + Send> Reader<S::Item> for StreamReader<S> {
+impl<S: Stream + Send> Reader<S::Item, ()> for StreamReader<S> {
     fn read(&mut self, chunk: &mut Chunk<'_, S::Item>) -> Result<Read> {
         while chunk.room() > 0 && self.left > 0 {
             match self.stream.as_mut().poll_next(&mut Context::from_waker(chunk.waker)) {
@@ -153,6 +204,8 @@ impl<S: Stream + Send> Reader<S::Item> for StreamReader<S> {
         }
         Ok(if self.left == 0 { Read::Done } else { Read::More })
     }
+
+    fn rest(&self) {}
 
     fn drain(&mut self) -> bool {
         (self.draining, self.left) = (true, DRAIN_ITEMS);

@@ -1,12 +1,14 @@
 //! Where elements come from.
 //!
 //! A [`Source`] divides its input into splits, which are data, and opens a [`Reader`] on each. A split's
-//! watermark must be a function of that split's data, so that a replay gives the same panes.
+//! watermark must be a function of that split's data, so that a replay gives the same panes. A position is
+//! a split too: what is left of the one that was opened.
 
 mod chunk;
 mod memory;
 mod operator;
 mod script;
+mod splits;
 mod test_stream;
 mod timed;
 
@@ -15,6 +17,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::checkpoint::Encoded;
 use crate::collection::PCollection;
 use crate::element::{Data, Element};
 use crate::error::Result;
@@ -52,16 +55,20 @@ pub use timed::{SourceExt, Timed};
 ///         Ok((0..parts).map(|part| self.0 * part / parts..self.0 * (part + 1) / parts).collect())
 ///     }
 ///
-///     fn open(&self, split: Range<u64>) -> panewise::Result<Box<dyn Reader<u64>>> {
+///     fn open(&self, split: Range<u64>) -> panewise::Result<Box<dyn Reader<u64, Range<u64>>>> {
 ///         Ok(Box::new(Counting(split)))
 ///     }
 /// }
 ///
-/// impl Reader<u64> for Counting {
+/// impl Reader<u64, Range<u64>> for Counting {
 ///     fn read(&mut self, chunk: &mut Chunk<'_, u64>) -> panewise::Result<Read> {
 ///         let room = chunk.room();
 ///         chunk.extend(self.0.by_ref().take(room));
 ///         Ok(if self.0.is_empty() { Read::Done } else { Read::More })
+///     }
+///
+///     fn rest(&self) -> Range<u64> {
+///         self.0.clone()
 ///     }
 /// }
 ///
@@ -84,15 +91,38 @@ pub trait Source: Send + Sync + 'static {
     fn splits(&self, request: SplitRequest) -> Result<Vec<Self::Split>>;
 
     /// Starts to read one split.
-    fn open(&self, split: Self::Split) -> Result<Box<dyn Reader<Self::Item>>>;
+    fn open(&self, split: Self::Split) -> Result<Box<dyn Reader<Self::Item, Self::Split>>>;
+
+    /// Compares a checkpoint's splits with the input as it is now, before any is opened. It may update them
+    /// and append new ones. It should fail if what has been read is no longer what the input holds.
+    fn resume(&self, _splits: &mut Vec<Position<Self::Split>>, _request: SplitRequest) -> Result<()> {
+        Ok(())
+    }
+
+    /// A checkpoint with this position is durable, so the input before it will not be asked for again.
+    fn acknowledge(&self, _rest: &Self::Split) -> Result<()> {
+        Ok(())
+    }
 }
 
-/// Reads one split.
-pub trait Reader<T>: Send {
+/// How far one split has been read.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Position<S> {
+    /// What is left of it.
+    pub rest: S,
+    /// Whether it has been read to its end.
+    pub is_done: bool,
+}
+
+/// Reads one split, of type `S`.
+pub trait Reader<T, S>: Send {
     /// Adds what is at hand to `chunk`, within its [room](Chunk::room). It should not block for long.
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read>;
 
-    /// The job is being drained. A reader that holds input which cannot be read again stops fetching more,
+    /// A split that gives just what this reader has not given yet. Checkpoints store it.
+    fn rest(&self) -> S;
+
+    /// The job is being drained or stopped. A reader that holds input which cannot be read again stops fetching more,
     /// and returns true to be read on until it is [`Read::Done`].
     fn drain(&mut self) -> bool {
         false
@@ -114,12 +144,13 @@ pub enum Read {
 
 /// How a source is asked to divide itself.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct SplitRequest {
     /// How many workers there are. The splits of a stream whose watermark is an estimate must not depend on it.
     pub parallelism: usize,
     /// Whether the splits will be read one after another, as the recording of a stream.
     pub ordered: bool,
+    /// Whether their positions will be stored.
+    pub is_durable: bool,
 }
 
 /// What the planner needs to know about a source.
@@ -136,12 +167,29 @@ pub struct SourceInfo {
     pub clock: Clock,
     /// Whether a stream's splits follow one another, and are not read side by side.
     pub sequential: bool,
+    /// Whether it is known to end, as the recording of a stream does.
+    pub finite: bool,
+    /// Whether it can be read again from a position.
+    pub rereading: Rereading,
+    /// What it reads, such as a file, which tells it from other sources in a checkpoint.
+    pub target: Option<String>,
+}
+
+/// When a source can go back to a position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rereading {
+    /// Whenever it is asked to.
+    Always,
+    /// Only when the program is run again, as with an iterator.
+    InNewRun,
+    /// Never: it gives what comes next, so a crash loses what was read since the last checkpoint.
+    Never,
 }
 
 impl SourceInfo {
     /// A finite input without event times.
     pub fn bounded() -> Self {
-        Self { bounded: true, ..Self::unbounded(Watermark::None) }
+        Self { bounded: true, finite: true, ..Self::unbounded(Watermark::None) }
     }
 
     /// A stream on the wall clock. If it has a watermark, its elements have event times.
@@ -152,6 +200,9 @@ impl SourceInfo {
             watermark,
             clock: Clock::Wall,
             sequential: false,
+            finite: false,
+            rereading: Rereading::Always,
+            target: None,
         }
     }
 }
@@ -206,7 +257,10 @@ impl fmt::Display for Reject {
 pub trait AnySource: Send + Sync {
     /// Divides the input among at most `parallelism` instances. Returns how many, and their factory.
     /// An `ordered` bounded input is read by one.
-    fn divide(self: Arc<Self>, parallelism: usize, ordered: bool) -> Result<(usize, Factory)>;
+    fn divide(self: Arc<Self>, request: SplitRequest) -> Result<(usize, Factory)>;
+
+    /// Brings the items that its instances gave to a checkpoint up to date with the input.
+    fn update(&self, items: &[Encoded], request: SplitRequest) -> Result<Vec<Encoded>>;
 
     /// The body of a step that reshuffles its elements.
     fn reshuffle(&self) -> Body;

@@ -5,54 +5,27 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{AnySource, Chunk, Read, Reader, Reject, Source, SourceInfo, SplitRequest};
+use super::splits::{Split, Status};
+use super::{Chunk, Read, Reader, Reject, Rereading, Source, SourceInfo};
 use crate::batch::{AnyBatch, Batch, Mark};
+use crate::checkpoint::{Barrier, Encoded, Saved, Snapshot};
 use crate::error::{Error, Result};
 use crate::frontier::Frontier;
-use crate::graph::{Body, Factory};
+use crate::graph::Setup;
 use crate::operator::{Context, Flow, Instance, Operator};
 use crate::time::Timestamp;
-use crate::transforms::reshuffle;
 
-impl<S: Source> AnySource for S {
-    fn divide(self: Arc<Self>, parallelism: usize, ordered: bool) -> Result<(usize, Factory)> {
-        let ordered = (ordered && self.info().bounded) || self.info().sequential;
-        let splits = self.splits(SplitRequest { parallelism, ordered })?;
-        let instances = if ordered { 1 } else { splits.len().clamp(1, parallelism) };
-        let factory: Factory = Arc::new(move |setup| {
-            let Instance { index, count, .. } = setup.instance;
-            let own: VecDeque<_> = splits.iter().skip(index).step_by(count).cloned().collect();
-            Ok(Box::new(Reading {
-                source: Arc::clone(&self),
-                info: self.info(),
-                frontier: Frontier::new(own.len()),
-                unopened: own,
-                readers: VecDeque::new(),
-                batch: Batch::default(),
-                rejects: (setup.outputs > 1).then(Vec::new),
-                cut_at: None,
-                wake_at: None,
-                draining: false,
-                instance: setup.instance.clone(),
-            }))
-        });
-        Ok((instances, factory))
-    }
+/// A reader, with the position of its split in `splits` and in the frontier.
+type Open<S> = (usize, Box<dyn Reader<<S as Source>::Item, <S as Source>::Split>>);
 
-    fn reshuffle(&self) -> Body {
-        reshuffle::body::<S::Item>()
-    }
-}
-
-/// A reader, with the number of its split in the frontier.
-type Open<T> = (usize, Box<dyn Reader<T>>);
-
-struct Reading<S: Source> {
+pub(super) struct Reading<S: Source> {
     source: Arc<S>,
     info: SourceInfo,
-    unopened: VecDeque<S::Split>,
+    /// This instance's share. Those that have a reader are brought up to date for each snapshot.
+    splits: Vec<Split<S::Split>>,
+    unopened: VecDeque<usize>,
     /// A stream's splits are all open; a bounded input's one at a time.
-    readers: VecDeque<Open<S::Item>>,
+    readers: VecDeque<Open<S>>,
     frontier: Frontier,
     batch: Batch<S::Item>,
     rejects: Option<Vec<Reject>>,
@@ -60,11 +33,70 @@ struct Reading<S: Source> {
     cut_at: Option<Timestamp>,
     /// When a waiting reader wants to be asked again.
     wake_at: Option<Timestamp>,
-    draining: bool,
+    /// What becomes of a split whose reader ends: anything but `Done` once the readers are winding down.
+    ending: Status,
+    /// Whether `batch` holds the marks that say where a restore has left the splits.
+    is_restored: bool,
     instance: Instance,
 }
 
 impl<S: Source> Reading<S> {
+    pub(super) fn new(source: Arc<S>, splits: &[Split<S::Split>], setup: &Setup<'_>) -> Self {
+        let mut reading = Self {
+            info: source.info(),
+            source,
+            splits: Vec::new(),
+            unopened: VecDeque::new(),
+            readers: VecDeque::new(),
+            frontier: Frontier::new(0),
+            batch: Batch::default(),
+            rejects: (setup.outputs > 1).then(Vec::new),
+            cut_at: None,
+            wake_at: None,
+            ending: Status::Done,
+            is_restored: false,
+            instance: setup.instance.clone(),
+        };
+        reading.take_share(splits);
+        reading
+    }
+
+    /// Takes this instance's splits, and marks how far they have come.
+    fn take_share(&mut self, all: &[Split<S::Split>]) {
+        self.splits = all.iter().skip(self.instance.index).step_by(self.instance.count).cloned().collect();
+        self.unopened =
+            (0..self.splits.len()).filter(|&own| self.splits[own].status == Status::Open).collect();
+        self.frontier = Frontier::new(self.splits.len());
+        for (own, split) in self.splits.iter().enumerate().filter(|_| !self.info.bounded) {
+            let mut marks = vec![(0, Mark::Clock(split.clock)), (0, Mark::Watermark(split.watermark))];
+            self.frontier.merge(own, &mut marks);
+            if split.status != Status::Open {
+                marks.extend(self.frontier.end(own).map(|mark| (0, mark)));
+            }
+            self.batch.columns.marks.append(&mut marks);
+        }
+    }
+
+    /// Lets the readers give only what could not be read again, and then leaves every split with this status.
+    fn wind_down(&mut self, status: Status) -> Result<()> {
+        // A stream that has not been opened may have queued items all the same.
+        self.open_due()?;
+        self.ending = status;
+        self.unopened.drain(..).for_each(|own| self.splits[own].status = status);
+        for position in (0..self.readers.len()).rev() {
+            if !self.readers[position].1.drain() {
+                self.close(position);
+            }
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, position: usize) {
+        if let Some((own, reader)) = self.readers.remove(position) {
+            (self.splits[own].rest, self.splits[own].status) = (reader.rest(), self.ending);
+        }
+    }
+
     /// How full the batch is. Marks and rejects take memory too.
     fn filled(&self) -> usize {
         let rejects = self.rejects.as_ref().map_or(0, Vec::len);
@@ -74,9 +106,9 @@ impl<S: Source> Reading<S> {
     fn open_due(&mut self) -> Result<()> {
         let one_at_a_time = self.info.bounded || self.info.sequential;
         while (self.readers.is_empty() || !one_at_a_time)
-            && let Some(split) = self.unopened.pop_front()
+            && let Some(own) = self.unopened.pop_front()
         {
-            self.readers.push_back((self.unopened.len(), self.source.open(split)?));
+            self.readers.push_back((own, self.source.open(self.splits[own].rest.clone())?));
         }
         Ok(())
     }
@@ -105,7 +137,7 @@ impl<S: Source> Reading<S> {
             marks.retain(|(_, mark)| matches!(mark, Mark::Step(_)));
         } else {
             self.frontier.merge(*split, &mut marks);
-            if read == Read::Done {
+            if read == Read::Done && self.ending != Status::Open {
                 marks.extend(self.frontier.end(*split).map(|mark| (self.batch.values.len(), mark)));
             }
         }
@@ -133,7 +165,7 @@ impl<S: Source> Reading<S> {
                     self.wake_at = Some(self.wake_at.map_or(time, |other| other.min(time)));
                     waiting += 1;
                 }
-                Read::Done => drop(self.readers.remove(waiting)),
+                Read::Done => self.close(waiting),
             }
         }
         // Splits whose watermarks are equal take turns.
@@ -169,11 +201,13 @@ impl<S: Source> Operator for Reading<S> {
     }
 
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
-        if cx.draining && !std::mem::replace(&mut self.draining, true) {
-            // A stream that has not been opened may have queued items all the same.
-            self.open_due()?;
-            self.unopened.clear();
-            self.readers.retain_mut(|(_, reader)| reader.drain());
+        // These marks leave in a batch of their own, so that every branch of a fork has them before any element.
+        if std::mem::take(&mut self.is_restored) {
+            self.cut(false, cx);
+            return Ok(Flow::More);
+        }
+        if cx.draining && self.ending == Status::Done {
+            self.wind_down(Status::Drained)?;
         }
         let waiting = self.fill(cx)?;
         let ended = self.readers.is_empty() && self.unopened.is_empty();
@@ -195,5 +229,43 @@ impl<S: Source> Operator for Reading<S> {
 
     fn deadline(&self) -> Option<Timestamp> {
         self.cut_at.into_iter().chain(self.wake_at).min()
+    }
+
+    fn flush(&mut self, barrier: Barrier, cx: &mut Context<'_>) -> Result<Flow> {
+        if !barrier.stops || self.info.rereading != Rereading::Never {
+            self.cut(false, cx);
+            return Ok(Flow::Ready);
+        }
+        // What has been fetched ahead would be lost, so it goes into the checkpoint.
+        if self.ending == Status::Done {
+            self.wind_down(Status::Open)?;
+        }
+        let waiting = self.fill(cx)?;
+        self.cut(false, cx);
+        Ok(match (self.readers.is_empty(), waiting) {
+            (true, _) => Flow::Ready,
+            (false, true) => Flow::Pending,
+            (false, false) => Flow::More,
+        })
+    }
+
+    fn snapshot(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        self.readers.iter().for_each(|(own, reader)| self.splits[*own].rest = reader.rest());
+        for (own, split) in self.splits.iter_mut().enumerate().filter(|_| self.instance.attempt.is_durable) {
+            split.clock = self.frontier.clock_of(own).unwrap_or(split.clock);
+            split.watermark =
+                if split.status == Status::Open { self.frontier.watermark_of(own) } else { Timestamp::MAX };
+            snapshot.keep(split)?;
+        }
+        snapshot.watermark = self.splits.iter().map(|split| split.watermark).min();
+        let (source, splits) = (Arc::clone(&self.source), self.splits.clone());
+        snapshot.then(move || splits.iter().try_for_each(|split| source.acknowledge(&split.rest)));
+        Ok(())
+    }
+
+    fn restore(&mut self, saved: &Saved<'_>) -> Result<()> {
+        self.take_share(&Encoded::decode_all(saved.items)?);
+        self.is_restored = true;
+        Ok(())
     }
 }

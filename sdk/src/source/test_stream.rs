@@ -129,22 +129,25 @@ impl<T> TestStream<T> {
 
 impl<T: Element + Clone + Sync> Source for TestStream<T> {
     type Item = T;
-    type Split = ();
+    /// How many steps have been played.
+    type Split = usize;
 
     fn info(&self) -> SourceInfo {
         SourceInfo {
             bounded: self.bounded,
             clock: Clock::Recorded,
+            finite: true,
             ..SourceInfo::unbounded(Watermark::Exact)
         }
     }
 
-    fn splits(&self, _: SplitRequest) -> Result<Vec<()>> {
-        Ok(vec![()])
+    fn splits(&self, _: SplitRequest) -> Result<Vec<usize>> {
+        Ok(vec![0])
     }
 
-    fn open(&self, (): ()) -> Result<Box<dyn Reader<T>>> {
-        Ok(Box::new(Playing { steps: self.steps.clone().into_iter(), number: 0, started: false }))
+    fn open(&self, played: usize) -> Result<Box<dyn Reader<T, usize>>> {
+        let steps = self.steps.get(played..).unwrap_or_default().to_vec();
+        Ok(Box::new(Playing { steps: steps.into_iter(), number: played as u64, started: false }))
     }
 }
 
@@ -154,11 +157,14 @@ struct Playing<T> {
     started: bool,
 }
 
-impl<T: Send> Reader<T> for Playing<T> {
+impl<T: Send> Reader<T, usize> for Playing<T> {
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read> {
         // The clock starts in a batch of its own, so that every branch of a fork has it before any element.
         if !std::mem::replace(&mut self.started, true) {
             chunk.clock(Timestamp::EPOCH);
+            if self.number > 0 {
+                chunk.batch.mark(Mark::Step(self.number));
+            }
             return Ok(Read::More);
         }
         for _ in 0..chunk.room() {
@@ -172,5 +178,9 @@ impl<T: Send> Reader<T> for Playing<T> {
             chunk.batch.mark(Mark::Step(self.number));
         }
         Ok(Read::More)
+    }
+
+    fn rest(&self) -> usize {
+        self.number as usize
     }
 }

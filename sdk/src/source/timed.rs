@@ -1,10 +1,9 @@
 //! Gives any source event times, an estimated watermark, a recorded clock and a pace.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Chunk, Clock, Read, Reader, Source, SourceInfo, SplitRequest, Watermark};
+use super::{Chunk, Clock, Position, Read, Reader, Source, SourceInfo, SplitRequest, Watermark};
 use crate::batch::Mark;
 use crate::error::{Error, Result};
 use crate::time::Timestamp;
@@ -91,7 +90,8 @@ impl<S: Source> Timed<S> {
 
 impl<S: Source> Source for Timed<S> {
     type Item = S::Item;
-    type Split = Vec<S::Split>;
+    /// Splits of the inner source, which are read one after another.
+    type Split = Vec<Position<S::Split>>;
 
     fn info(&self) -> SourceInfo {
         SourceInfo {
@@ -100,6 +100,7 @@ impl<S: Source> Source for Timed<S> {
             watermark: if self.timing.lag.is_some() { Watermark::Estimated } else { Watermark::None },
             clock: if self.timing.clock.is_some() { Clock::Recorded } else { Clock::Wall },
             sequential: false,
+            ..self.source.info()
         }
     }
 
@@ -112,14 +113,31 @@ impl<S: Source> Source for Timed<S> {
             .help("state a positive number of elements a second"));
         }
         let ordered = request.ordered || self.is_ordered();
-        let splits = self.source.splits(SplitRequest { ordered, ..request })?;
-        Ok(if ordered { vec![splits] } else { splits.into_iter().map(|split| vec![split]).collect() })
+        let parts = self.source.splits(SplitRequest { ordered, ..request })?.into_iter();
+        let parts = parts.map(|rest| Position { rest, is_done: false });
+        Ok(if ordered { vec![parts.collect()] } else { parts.map(|part| vec![part]).collect() })
     }
 
-    fn open(&self, splits: Self::Split) -> Result<Box<dyn Reader<S::Item>>> {
+    fn resume(&self, splits: &mut Vec<Position<Self::Split>>, request: SplitRequest) -> Result<()> {
+        let ordered = request.ordered || self.is_ordered();
+        let mut parts = splits.iter().flat_map(|split| split.rest.clone()).collect();
+        self.source.resume(&mut parts, SplitRequest { ordered, ..request })?;
+        let mut parts = parts.into_iter();
+        splits.iter_mut().flat_map(|split| &mut split.rest).zip(&mut parts).for_each(|(old, new)| *old = new);
+        match splits.last_mut().filter(|last| ordered && !last.is_done) {
+            Some(last) => last.rest.extend(parts),
+            None => splits.extend(parts.map(|part| Position { rest: vec![part], is_done: false })),
+        }
+        Ok(())
+    }
+
+    fn acknowledge(&self, parts: &Self::Split) -> Result<()> {
+        parts.iter().try_for_each(|part| self.source.acknowledge(&part.rest))
+    }
+
+    fn open(&self, parts: Self::Split) -> Result<Box<dyn Reader<S::Item, Self::Split>>> {
         let Timing { event_time, clock, lag, rate } = &self.timing;
-        let mut unopened = VecDeque::from(splits);
-        Ok(Box::new(TimedReader {
+        let mut reader = TimedReader {
             source: Arc::clone(&self.source),
             timing: Timing {
                 event_time: Arc::clone(event_time),
@@ -127,20 +145,27 @@ impl<S: Source> Source for Timed<S> {
                 lag: *lag,
                 rate: *rate,
             },
-            reader: unopened.pop_front().map(|split| self.source.open(split)).transpose()?,
-            unopened,
+            parts,
+            current: 0,
+            reader: None,
+            draining: false,
             latest: Timestamp::MIN,
             clock: Timestamp::MIN,
             pace: None,
-        }))
+        };
+        reader.open_next()?;
+        Ok(Box::new(reader))
     }
 }
 
 struct TimedReader<S: Source> {
     source: Arc<S>,
     timing: Timing<S::Item>,
-    unopened: VecDeque<S::Split>,
-    reader: Option<Box<dyn Reader<S::Item>>>,
+    parts: Vec<Position<S::Split>>,
+    /// The part that is being read, and its reader.
+    current: usize,
+    reader: Option<Box<dyn Reader<S::Item, S::Split>>>,
+    draining: bool,
     /// The greatest event time so far.
     latest: Timestamp,
     clock: Timestamp,
@@ -149,6 +174,13 @@ struct TimedReader<S: Source> {
 }
 
 impl<S: Source> TimedReader<S> {
+    fn open_next(&mut self) -> Result<()> {
+        self.current += self.parts[self.current..].iter().take_while(|part| part.is_done).count();
+        self.reader =
+            self.parts.get(self.current).map(|part| self.source.open(part.rest.clone())).transpose()?;
+        Ok(())
+    }
+
     /// Gives the elements from `first` on their times, and the marks around them.
     fn stamp(&mut self, chunk: &mut Chunk<'_, S::Item>, first: usize) {
         let (values, columns) = (&chunk.batch.values[first..], &mut chunk.batch.columns);
@@ -173,7 +205,7 @@ impl<S: Source> TimedReader<S> {
     }
 }
 
-impl<S: Source> Reader<S::Item> for TimedReader<S> {
+impl<S: Source> Reader<S::Item, Vec<Position<S::Split>>> for TimedReader<S> {
     fn read(&mut self, chunk: &mut Chunk<'_, S::Item>) -> Result<Read> {
         let (first, marks) = (chunk.batch.values.len(), chunk.batch.columns.marks.len());
         if let Some(rate) = self.timing.rate {
@@ -193,21 +225,30 @@ impl<S: Source> Reader<S::Item> for TimedReader<S> {
         }
         let Some(reader) = &mut self.reader else { return Ok(Read::Done) };
         let read = reader.read(chunk)?;
+        let is_done = read == Read::Done && !self.draining;
+        if is_done {
+            self.parts[self.current] = Position { rest: reader.rest(), is_done };
+        }
         chunk.batch.columns.marks.truncate(marks);
         self.stamp(chunk, first);
         if let Some((_, given)) = &mut self.pace {
             *given += chunk.batch.values.len() - first;
         }
-        if read != Read::Done {
+        if !is_done {
             return Ok(read);
         }
-        self.reader = self.unopened.pop_front().map(|split| self.source.open(split)).transpose()?;
+        self.open_next()?;
         Ok(if self.reader.is_some() { Read::More } else { Read::Done })
     }
 
+    fn rest(&self) -> Vec<Position<S::Split>> {
+        let mut parts = self.parts.clone();
+        self.reader.iter().for_each(|reader| parts[self.current].rest = reader.rest());
+        parts
+    }
+
     fn drain(&mut self) -> bool {
-        self.unopened.clear();
-        self.timing.rate = None;
+        (self.draining, self.timing.rate) = (true, None);
         self.reader.as_mut().is_some_and(|reader| reader.drain())
     }
 }

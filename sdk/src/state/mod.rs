@@ -1,5 +1,6 @@
 //! The containers in which operators keep keyed state and timers.
 
+mod journal;
 mod table;
 mod timers;
 mod window_map;

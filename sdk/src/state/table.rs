@@ -2,7 +2,6 @@
 //!
 //! Entries live in a slab, and a hash index points into it. A [`Slot`] therefore stays valid until its
 //! key is removed, so timers need no copy of the key, and iteration does not depend on the hasher's seed.
-//! Every change passes through `insert`, `get_mut` or `remove`.
 //!
 //! With many keys the cost is cache misses. The index is plain linear probing, and not hashbrown, so that
 //! a pass without branches can read a whole column's buckets and entries ahead and overlap their misses.
@@ -18,6 +17,18 @@ const BEYOND_CACHE: usize = 1 << 13;
 /// Where a key's entry is. A slot is used again once its key has been removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Slot(u32);
+
+impl Slot {
+    #[inline]
+    pub(super) fn at(index: usize) -> Self {
+        Self(index as u32)
+    }
+
+    #[inline]
+    pub(super) fn index(self) -> usize {
+        self.0 as usize
+    }
+}
 
 /// The result of looking a key up ahead of its use. It holds until a key is removed.
 #[derive(Clone, Copy)]
@@ -183,12 +194,23 @@ impl<K: Hash + Eq, V> Table<K, V> {
     }
 
     /// Every slot that may be in use.
-    pub(crate) fn slots(&self) -> impl DoubleEndedIterator<Item = Slot> + use<K, V> {
+    pub(crate) fn slots(&self) -> impl DoubleEndedIterator<Item = Slot> + ExactSizeIterator + use<K, V> {
         (0..self.entries.len() as u32).map(Slot)
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len() - self.free.len()
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
-        self.entries.len() == self.free.len()
+        self.len() == 0
+    }
+
+    /// Gives back the memory of the keys that have gone. Every slot changes.
+    pub(super) fn compact(&mut self) {
+        for (key, value) in std::mem::take(self).entries.into_iter().flatten() {
+            self.insert(self.look_up(&key), key, value);
+        }
     }
 }
 

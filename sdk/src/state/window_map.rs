@@ -126,6 +126,34 @@ impl<T> WindowMap<T> {
         }
     }
 
+    /// The windows that end at or after `end`, in order.
+    #[inline]
+    pub(super) fn since(&self, end: Timestamp) -> impl Iterator<Item = (Interval, &T)> {
+        let (few, many) = match self {
+            Self::Few(few) => (&few[..], None),
+            Self::Many(many) => (&[][..], Some(many.range((end, Timestamp::MIN)..))),
+        };
+        let few =
+            few.iter().filter(move |(window, _)| window.end >= end).map(|(window, value)| (*window, value));
+        few.chain(many.into_iter().flatten().map(|entry| (unrank(entry), entry.1)))
+    }
+
+    /// Removes the windows that end at or after `end`.
+    pub(super) fn truncate(&mut self, end: Timestamp) {
+        match self {
+            Self::Few(few) => few.retain(|(window, _)| window.end < end),
+            Self::Many(many) => drop(many.split_off(&(end, Timestamp::MIN))),
+        }
+    }
+
+    /// Visits every window, in order.
+    pub(crate) fn visit_mut(&mut self, mut visit: impl FnMut(Interval, &mut T)) {
+        match self {
+            Self::Few(few) => few.iter_mut().for_each(|(window, value)| visit(*window, value)),
+            Self::Many(many) => many.iter_mut().for_each(|(rank, value)| visit(unrank((rank, ())), value)),
+        }
+    }
+
     /// Visits the windows that end by `end`, in order.
     #[inline]
     pub(crate) fn visit_until(&self, end: Timestamp, mut visit: impl FnMut(&T)) {

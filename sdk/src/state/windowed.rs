@@ -2,10 +2,22 @@
 
 use std::hash::Hash;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::journal::Journal;
 use super::table::{Lookup, Slot, Table};
 use super::timers::Timers;
 use super::{LOOK_AHEAD, WindowMap};
+use crate::checkpoint::{Record, RecordWriter};
+use crate::codec;
+use crate::element::Key;
+use crate::error::{Error, ErrorKind, Result};
 use crate::time::Timestamp;
+use crate::window::Interval;
+
+/// A table with fewer slots than this keeps them when it empties, since it is likely to fill again.
+const SMALL_TABLE: usize = 1 << 16;
 
 pub(crate) struct PerKey<T> {
     pub(crate) windows: WindowMap<T>,
@@ -15,6 +27,9 @@ pub(crate) struct PerKey<T> {
 }
 
 /// A key is removed as soon as [`Self::sleep`] finds it without windows.
+///
+/// Whoever changes a window must call [`Self::note_change`]. One that expires needs no note, since a
+/// checkpoint says up to which time windows are dead.
 pub(crate) struct Windowed<K, T> {
     pub(crate) table: Table<K, PerKey<T>>,
     timers: Timers<Slot>,
@@ -23,16 +38,27 @@ pub(crate) struct Windowed<K, T> {
     due: Vec<Slot>,
     /// How many of `due` have not been read ahead.
     cold: usize,
+    /// Absent unless the job has checkpoints.
+    journal: Option<Box<Journal<K>>>,
 }
 
-impl<K, T> Default for Windowed<K, T> {
-    fn default() -> Self {
+impl<K, T> Windowed<K, T> {
+    pub(crate) fn new(is_durable: bool) -> Self {
         Self {
             table: Table::default(),
             timers: Timers::default(),
             watermark: Timestamp::MIN,
             due: Vec::new(),
             cold: 0,
+            journal: is_durable.then(|| Box::new(Journal::new(0))),
+        }
+    }
+
+    /// Notes that windows of a key that end at or after `from` have been changed, added or merged away.
+    #[inline]
+    pub(crate) fn note_change(&mut self, slot: Slot, from: Timestamp) {
+        if let Some(journal) = &mut self.journal {
+            journal.change(slot, from);
         }
     }
 }
@@ -81,6 +107,39 @@ impl<K: Hash + Eq + Clone, T> Windowed<K, T> {
             self.due.reverse();
         }
         self.cold = self.due.len();
+        if let Some(journal) = self.journal.as_mut().filter(|_| self.cold > 0) {
+            journal.expire();
+        }
+    }
+
+    /// Removes a window before it expires, and its key if that has no other.
+    pub(crate) fn forget(&mut self, slot: Slot, window: Interval) {
+        let keys = self.table.len();
+        let Some((key, state)) = self.table.get_mut(slot) else { return };
+        state.windows.remove(window);
+        if let Some(journal) = &mut self.journal {
+            journal.remove(key.clone(), window.end, keys);
+            journal.change(slot, window.end);
+        }
+        if state.windows.first().is_none() {
+            self.table.remove(slot);
+        }
+    }
+
+    /// Between watermark steps: gives back the memory of a large table that is nearly empty. If it says that
+    /// it did, every slot has changed.
+    pub(crate) fn shrink(&mut self) -> bool {
+        let slots = self.table.slots().len();
+        if slots < SMALL_TABLE || self.table.len() > slots / 8 {
+            return false;
+        }
+        self.table.compact();
+        (self.timers, self.due) = Default::default();
+        self.journal.iter_mut().for_each(|journal| journal.start_over());
+        for slot in self.table.slots() {
+            self.table.get(slot).inspect(|(_, state)| self.timers.set(state.wake, slot));
+        }
+        true
     }
 
     /// The key to visit now. It stays the same until it is put to [`Self::sleep`].
@@ -109,5 +168,45 @@ impl<K: Hash + Eq + Clone, T> Windowed<K, T> {
             }
             _ => self.table.remove(slot),
         }
+    }
+}
+
+impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
+    /// Writes the records for checkpoint `id`, and returns the oldest checkpoint whose records are needed.
+    pub(crate) fn save(&mut self, id: u64, batch_size: usize, mut records: RecordWriter<'_>) -> Result<u64> {
+        self.journal
+            .as_mut()
+            .map_or(Ok(id), |journal| journal.save(&self.table, id, batch_size, &mut records))
+    }
+
+    /// Applies a record, without its windows that end by `floor`. [`Self::restored`] must follow the last.
+    pub(crate) fn load(&mut self, mut record: Record<'_>, floor: Timestamp) -> Result<()> {
+        let (key, from) = record.key::<K>()?;
+        if codec::key_group(&key)? != record.group {
+            return Err(Error::new(
+                ErrorKind::Undecodable,
+                "its keys have other fields than they had, and so would be other keys",
+            ));
+        }
+        let slot = self.slot(self.table.look_up(&key), &key);
+        let Some((_, state)) = self.table.get_mut(slot) else { return Ok(()) };
+        state.windows.truncate(from);
+        while let Some((window, content)) = record.next_window(floor)? {
+            state.windows.insert(window, content);
+        }
+        if state.windows.first().is_none() {
+            self.table.remove(slot);
+        }
+        Ok(())
+    }
+
+    /// Asks when each key is to be visited.
+    pub(crate) fn restored(&mut self, mut wake: impl FnMut(&mut WindowMap<T>) -> Timestamp) {
+        for slot in self.table.slots() {
+            if let Some(time) = self.table.get_mut(slot).map(|(_, state)| wake(&mut state.windows)) {
+                self.wake_by(slot, time);
+            }
+        }
+        self.journal = Some(Box::new(Journal::new(self.table.slots().len())));
     }
 }

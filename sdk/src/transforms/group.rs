@@ -6,7 +6,7 @@ use crate::collection::PCollection;
 use crate::combine::{Aggregates, CombineFn, Count, Group, Max, Mean, Min, Number, Sum, ToGroup, Top};
 use crate::element::{Data, Element, Key};
 use crate::error::Error;
-use crate::graph::{Body, Kind, Port};
+use crate::graph::{Body, GroupingInfo, Kind, Port, Sampler};
 use crate::grouping;
 use crate::pane::Pane;
 
@@ -20,6 +20,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         seed: Option<fn() -> K>,
         keeps_too_late: bool,
     ) -> PCollection<(K, C::Output)> {
+        let info =
+            GroupingInfo { combiner: combiner.name(), sampler: Sampler::new::<(K, V), (K, C::Output)>() };
         let [router, operator] = grouping::factories(combiner, seed);
         let step = self.add_step(
             name,
@@ -27,6 +29,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
             1 + usize::from(keeps_too_late),
             Body::Shuffled { router, operator },
         );
+        self.pipeline.draft().steps[step].grouping = Some(info);
         PCollection::at(&self.pipeline, step, 0)
     }
 

@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::Trigger;
 use crate::time::{Timestamp, in_micros};
 
@@ -44,10 +46,11 @@ enum Kind {
 }
 
 /// One window's progress through its trigger. It is empty until a slot is first written.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct TriggerState(Vec<Slot>);
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(from = "(u64, Option<Timestamp>, bool)", into = "(u64, Option<Timestamp>, bool)")]
 struct Slot {
     /// Elements observed since it was cleared. Merge: add.
     count: u64,
@@ -55,6 +58,18 @@ struct Slot {
     deadline: Option<Timestamp>,
     /// Merge: in all and still past for `Watermark`, otherwise in any.
     marked: bool,
+}
+
+impl From<(u64, Option<Timestamp>, bool)> for Slot {
+    fn from((count, deadline, marked): (u64, Option<Timestamp>, bool)) -> Self {
+        Self { count, deadline, marked }
+    }
+}
+
+impl From<Slot> for (u64, Option<Timestamp>, bool) {
+    fn from(slot: Slot) -> Self {
+        (slot.count, slot.deadline, slot.marked)
+    }
 }
 
 impl TriggerState {

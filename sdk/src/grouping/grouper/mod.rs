@@ -3,18 +3,21 @@
 //! Output 0 carries the panes and output 1 the too-late elements. An output batch holds whole firings and
 //! has marks only at its end, which is what lets a later grouping take in a firing all at once.
 
+mod saving;
+
 use std::sync::{Arc, Mutex};
 
-use super::Partial;
 use super::slices::Slices;
 use super::windows::Windows;
+use super::{Partial, sample};
 use crate::batch::{AnyBatch, Batch, Cursor, Mark};
+use crate::checkpoint::{Saved, Snapshot};
 use crate::codec;
 use crate::combine::CombineFn;
 use crate::element::{Data, Key};
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::Setup;
-use crate::operator::{Context, Counters, Flow, Missed, Operator};
+use crate::operator::{Context, Counters, Flow, Missed, Operator, Tuning};
 use crate::pane::machine::{Arrival, PaneMachine, Rules};
 use crate::pane::{Pane, Timing};
 use crate::state::{LOOK_AHEAD, Lookup, Slot};
@@ -49,7 +52,9 @@ pub(super) struct Grouper<K, V, C: CombineFn<V>> {
     step: usize,
     /// The watermark and the clock that were last sent on.
     announced: [Timestamp; 2],
+    /// The size at which the batch that is being filled is cut.
     batch_size: usize,
+    tuning: Tuning,
     counters: Arc<Counters>,
     lookups: Vec<Lookup>,
     assigned: Vec<Interval>,
@@ -62,13 +67,16 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         let merges = input.merges();
         let wall_clock = input.wall_clock && rules.trigger.reads_clock();
         let machine = PaneMachine { rules, combiner };
-        let windows =
-            Windows::new(machine, merges.then(|| Arc::clone(&strategy.window)), input.arrives_in_firings());
+        let (merging, is_durable) =
+            (merges.then(|| Arc::clone(&strategy.window)), setup.instance.attempt.is_durable);
+        let windows = Windows::new(machine, merging, input.arrives_in_firings(), is_durable);
+        // A runner without fast paths may be restored from one with them.
+        let overlapping = strategy.window.grid().filter(|grid| !grid.tumbles() && !merges);
         let grid = super::fast_grid(setup);
         Self {
             windows,
             seed,
-            slices: grid.filter(|grid| !grid.tumbles()).map(Slices::new),
+            slices: overlapping.map(|grid| Slices::new(grid, is_durable)),
             function: strategy.window,
             tumbling: grid.filter(Grid::tumbles).map(|grid| (grid, grid.slice_of(Timestamp::EPOCH))),
             merges,
@@ -80,6 +88,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             step: 0,
             announced: [Timestamp::MIN; 2],
             batch_size: setup.instance.tuning.batch_size,
+            tuning: setup.instance.tuning,
             counters: Arc::clone(&setup.instance.counters),
             lookups: Vec::new(),
             assigned: Vec::new(),
@@ -169,11 +178,10 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         time: Timestamp,
         retraction: bool,
     ) -> Result<Option<Slot>> {
-        let (watermark, rules) = (self.windows.now.watermark, &self.windows.machine.rules);
-        if watermark >= rules.expiry(window) {
+        if window.end <= self.windows.expired {
             return self.turn_away(element, window, time, retraction).map(|()| None);
         }
-        if self.merges && watermark > time.plus(rules.lateness) {
+        if self.merges && time < self.windows.expired {
             if self.policy == Some(TooLate::Fail) {
                 return Err(self.too_late_error(
                     "an element",
@@ -240,13 +248,11 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     }
 
     fn begin_watermark_step(&mut self, watermark: Timestamp) {
-        if watermark > self.windows.now.watermark {
-            self.windows.now.watermark = watermark;
-            if let Some(slices) = &mut self.slices {
-                slices.state.advance(watermark);
-            }
-            self.phase = Phase::Assembling;
+        self.windows.advance_watermark(watermark);
+        if let Some(slices) = &mut self.slices {
+            slices.state.advance(watermark);
         }
+        self.phase = Phase::Assembling;
     }
 
     /// Takes the next window from the slices, or else moves on to visiting.
@@ -259,6 +265,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         if let Some(key) = self.seed.take_if(|_| self.windows.now.watermark == Timestamp::MAX) {
             self.windows.add_assembled(key, Interval::GLOBAL, combiner.empty())?;
         }
+        self.slices.iter_mut().for_each(|slices| _ = slices.state.shrink());
         self.windows.cells.advance(self.windows.now.watermark);
         self.phase = Phase::Visiting;
         Ok(())
@@ -301,6 +308,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
     }
 
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
+        self.batch_size = self.tuning.batch_size.min(if cx.sampling { sample::PANES } else { usize::MAX });
         while !self.is_full() {
             match self.phase {
                 Phase::Evaluating if self.windows.evaluate_next()? => {}
@@ -321,9 +329,11 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
                     self.phase = Phase::Evaluating
                 }
                 Phase::Reading => match self.input.take_mark() {
-                    Some(Mark::Watermark(watermark)) => self.begin_watermark_step(watermark),
+                    Some(Mark::Watermark(watermark)) if watermark > self.windows.now.watermark => {
+                        self.begin_watermark_step(watermark)
+                    }
                     Some(Mark::Clock(clock)) if !self.wall_clock => self.begin_clock_step(clock),
-                    Some(Mark::Clock(_) | Mark::Settled) => {}
+                    Some(Mark::Watermark(_) | Mark::Clock(_) | Mark::Settled) => {}
                     step @ Some(Mark::Step(number)) => {
                         self.step = number as usize;
                         self.emit(step, cx);
@@ -342,5 +352,13 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
 
     fn deadline(&self) -> Option<Timestamp> {
         self.windows.deadline().filter(|_| self.wall_clock)
+    }
+
+    fn snapshot(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        self.save(snapshot)
+    }
+
+    fn restore(&mut self, saved: &Saved<'_>) -> Result<()> {
+        self.load(saved)
     }
 }

@@ -1,10 +1,14 @@
 //! The flags that choose and tune a runner.
 
+mod checkpoints;
+
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use clap::{Args, Parser};
 use panewise_sdk::{Error, KEY_GROUPS, Result};
+
+pub use checkpoints::CheckpointOptions;
 
 const HEADING: &str = "Run options";
 const BATCH_SIZE: usize = 4096;
@@ -42,6 +46,10 @@ pub struct RunOptions {
     /// How many batches may queue between two workers before the sender waits
     #[arg(long, value_name = "N", default_value_t = BUFFER, help_heading = HEADING)]
     pub buffer: usize,
+
+    /// Checkpoints, savepoints, restarts and guarantees.
+    #[command(flatten)]
+    pub checkpoints: CheckpointOptions,
 }
 
 #[derive(Parser)]
@@ -105,6 +113,6 @@ impl RunOptions {
             within("batch-size", self.batch_size, 1..=1 << 24),
             within("buffer", self.buffer, 1..=1 << 16),
         ];
-        Error::all(faults.into_iter().flatten())
+        Error::all(faults.into_iter().flatten().chain(self.checkpoints.faults()))
     }
 }

@@ -4,22 +4,32 @@
 //! at most a batch or two however much one input expands. The exception is a shuffle that takes whole
 //! firings: all that one batch of panes expands to is held until the last of it is ready.
 
+mod barriers;
+mod samples;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 
 use panewise_sdk::batch::{AnyBatch, Mark};
+use panewise_sdk::checkpoint::{Attempt, Barrier, KeyGroups};
 use panewise_sdk::graph::Cloner;
 use panewise_sdk::operator::{Context, Counters, Flow, Instance, Operator};
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Frontier, Result, StepLabel};
 
 use crate::plan::Plan;
+use barriers::Alignment;
+pub use barriers::StageSnapshot;
+pub(crate) use samples::Sample;
+use samples::Sampling;
 
 /// What one instance of a stage sends to one instance of another.
 pub enum Message {
     /// Batches that must be taken in together, because they may hold parts of one firing.
     Batches(Vec<AnyBatch>),
+    /// A checkpoint covers all that the sender has sent so far.
+    Barrier(Barrier),
     /// The sender has finished.
     End,
 }
@@ -33,7 +43,7 @@ pub enum Activity {
     NeedsInput,
     /// A source or sink is waiting, for the waker or until the deadline.
     Waiting,
-    /// All its work is done. Its last messages may still have to be taken.
+    /// All its work is done, or a barrier has stopped it. Its last messages may still have to be taken.
     Finished,
 }
 
@@ -44,6 +54,7 @@ pub enum Activity {
 pub struct Stage {
     nodes: Vec<Running>,
     frontier: Frontier,
+    reads_source: bool,
     /// How many senders have not ended.
     senders: usize,
     /// For each link, the batches that wait for the rest of their firing.
@@ -51,13 +62,18 @@ pub struct Stage {
     holding: bool,
     outbox: VecDeque<(usize, Message)>,
     emitted: Vec<(usize, AnyBatch)>,
+    /// The last watermark and script step that its first operator has emitted.
     watermark: Timestamp,
+    pub(crate) script_step: u64,
     /// The operators in this range have been opened and not finished.
     live: std::ops::Range<usize>,
+    alignment: Alignment,
+    sampling: Option<Sampling>,
 }
 
 struct Running {
     operator: Box<dyn Operator>,
+    step: usize,
     label: StepLabel,
     counters: Arc<Counters>,
     queue: VecDeque<(usize, AnyBatch)>,
@@ -82,15 +98,26 @@ enum Destination {
 
 impl Stage {
     /// Builds instance `index` of a stage.
-    pub fn new(plan: &Plan, stage: usize, index: usize) -> Result<Self> {
+    pub fn new(plan: &Plan, stage: usize, index: usize, attempt: &Attempt) -> Result<Self> {
+        let (built, mut totals) = (Self::build(plan, stage, index, attempt)?, plan.tally.lock());
+        built.nodes.iter().for_each(|node| totals.enrol(node.step, &node.counters));
+        Ok(built)
+    }
+
+    fn build(plan: &Plan, stage: usize, index: usize, attempt: &Attempt) -> Result<Self> {
         let (layout, senders) = (&plan.stages[stage], plan.senders(stage));
         let (mut nodes, mut links) = (Vec::<Running>::new(), 0);
         for (position, node) in layout.nodes.iter().enumerate() {
-            let (step, counters) = (&plan.graph.steps()[node.step], Arc::clone(&plan.counters[node.step]));
+            let (step, counters) = (&plan.graph.steps()[node.step], Arc::default());
+            let promise = plan.promises().iter().find(|promise| promise.index == node.step);
+            let attempt = Attempt {
+                guarantee: promise.map_or(attempt.guarantee, |promise| promise.aim),
+                ..attempt.clone()
+            };
             let count = plan.stages[node.exit.unwrap_or(stage)].instances;
             let setup = step.setup(
                 node.inputs.len(),
-                Instance { index, count, tuning: plan.tuning, counters: Arc::clone(&counters) },
+                Instance { index, count, tuning: plan.tuning, counters: Arc::clone(&counters), attempt },
             );
             let operator =
                 Error::catch(|| (node.factory)(&setup)).map_err(|error| error.in_step(&step.label))?;
@@ -110,6 +137,7 @@ impl Stage {
             let flow = if position == 0 && senders == 0 { Flow::More } else { Flow::Ready };
             nodes.push(Running {
                 operator,
+                step: node.step,
                 label: step.label.clone(),
                 counters,
                 queue: VecDeque::new(),
@@ -120,15 +148,23 @@ impl Stage {
         Ok(Self {
             nodes,
             frontier: Frontier::new(senders),
+            reads_source: senders == 0,
             senders,
-
             held: std::iter::repeat_with(Vec::new).take(links).collect(),
             holding: false,
             outbox: VecDeque::new(),
             emitted: Vec::new(),
             watermark: Timestamp::MIN,
+            script_step: 0,
             live: 0..0,
+            alignment: Alignment::new(attempt.number, KeyGroups::of_instance(index, layout.instances)),
+            sampling: Sampling::new(plan, stage).filter(|_| attempt.is_durable),
         })
+    }
+
+    /// Whether it begins at a source.
+    pub fn reads_source(&self) -> bool {
+        self.reads_source
     }
 
     /// Gives it a message, after it has answered [`Activity::NeedsInput`].
@@ -147,6 +183,7 @@ impl Stage {
                     last.columns.marks.push((last.len(), Mark::Settled));
                 }
             }
+            Message::Barrier(barrier) => self.alignment.arrive(sender, barrier),
             Message::End => {
                 self.senders -= 1;
                 queue.push_back((0, AnyBatch::of_marks(self.frontier.end(sender))));
@@ -159,10 +196,15 @@ impl Stage {
         &mut self.outbox
     }
 
+    pub(crate) fn has_unsent(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
     /// The wall-clock time at which it wants to work even without input.
     pub fn deadline(&self) -> Option<Timestamp> {
-        let waiting = self.nodes.iter().rfind(|node| node.flow == Flow::Pending);
-        waiting.unwrap_or(&self.nodes[0]).operator.deadline()
+        // The operators before one that waits cannot work until it has.
+        let waiting = self.nodes.iter().rposition(|node| node.flow == Flow::Pending);
+        self.nodes[waiting.unwrap_or(0)..].iter().filter_map(|node| node.operator.deadline()).min()
     }
 
     /// The last watermark that its first step has emitted.
@@ -176,9 +218,21 @@ impl Stage {
             Error::catch(|| node.operator.open()).map_err(|error| error.in_step(&node.label))?;
             self.live.end += 1;
         }
+        if self.alignment.is_stopped {
+            return Ok(Activity::Finished);
+        }
+        for node in self.nodes.iter_mut().skip(1).filter(|node| node.flow == Flow::Ready) {
+            if node.operator.deadline().is_some_and(|deadline| deadline <= now) {
+                node.flow = Flow::More;
+            }
+        }
+        // A source always has more to do, and leaves that until the barrier has passed.
+        let barrier = self.alignment.due(self.senders);
+        let first = usize::from(barrier.is_some() && self.reads_source);
         let mut worked = false;
         loop {
             let busy = self.nodes.iter().rposition(|node| node.flow != Flow::Ready || !node.queue.is_empty());
+            let busy = busy.filter(|&position| position >= first);
             if busy.is_none_or(|position| position == 0) {
                 // The batches of one message stay together, so that a reshuffle keeps firings whole.
                 if self.nodes[0].flow != Flow::Ready || self.nodes[0].queue.is_empty() {
@@ -188,13 +242,22 @@ impl Stage {
                     return Ok(Activity::Worked);
                 }
             }
-            let position = match busy {
-                Some(position) => position,
-                None if self.senders == 0 => return self.finish(),
-                None if self.deadline().is_some_and(|deadline| deadline <= now) => 0,
-                None => return Ok(Activity::NeedsInput),
+            let (position, flush) = match (busy, barrier) {
+                (Some(position), _) => (position, None),
+                (None, Some(_)) if self.alignment.flushed < self.nodes.len() => {
+                    (self.alignment.flushed, barrier)
+                }
+                (None, Some(barrier)) => return self.pass(barrier, now).map(|()| Activity::Worked),
+                (None, None) if self.senders == 0 => return self.finish(now),
+                (None, None) if self.nodes[0].operator.deadline().is_some_and(|deadline| deadline <= now) => {
+                    (0, None)
+                }
+                (None, None) => return Ok(Activity::NeedsInput),
             };
-            match self.call(position, now, waker, draining)? {
+            match self.call(position, flush, now, waker, draining)? {
+                (Flow::Ready, emitted) if flush.is_some() => {
+                    (self.alignment.flushed, worked) = (position + 1, worked || emitted)
+                }
                 (Flow::Pending, false) => return Ok(Activity::Waiting),
                 (Flow::More, _) if position > 0 => return Ok(Activity::Worked),
                 _ => worked = true,
@@ -202,17 +265,20 @@ impl Stage {
         }
     }
 
-    /// Calls one operator and passes on what it emits. Returns its answer, and whether it emitted anything.
+    /// Calls one operator, or flushes it for a barrier, and passes on what it emits. Returns its answer, and
+    /// whether it emitted anything.
     fn call(
         &mut self,
         position: usize,
+        flush: Option<Barrier>,
         now: Timestamp,
         waker: &Waker,
         draining: bool,
     ) -> Result<(Flow, bool)> {
         let (upstream, downstream) = self.nodes.split_at_mut(position + 1);
         let node = &mut upstream[position];
-        let mut cx = Context { now, waker, draining, emitted: &mut self.emitted };
+        let sampling = self.sampling.as_ref().is_some_and(Sampling::is_wanted);
+        let mut cx = Context { now, waker, draining, sampling, emitted: &mut self.emitted };
         let input = if node.flow == Flow::Ready { node.queue.pop_front() } else { None };
         // What a shuffle receives was counted by its routers.
         node.counters
@@ -220,10 +286,20 @@ impl Stage {
             .add(input.as_ref().filter(|_| position > 0).map_or(0, |(_, batch)| batch.len()));
 
         let called = Error::catch(|| {
-            node.flow = match input {
-                Some((input, batch)) => node.operator.push(input, batch, &mut cx)?,
-                None => node.operator.resume(&mut cx)?,
+            let flow = match (input, flush) {
+                (Some((input, batch)), _) => {
+                    self.sampling
+                        .iter_mut()
+                        .try_for_each(|sampling| sampling.reached(position, &node.label.name, &batch))?;
+                    node.operator.push(input, batch, &mut cx)?
+                }
+                (None, Some(barrier)) => node.operator.flush(barrier, &mut cx)?,
+                (None, None) => node.operator.resume(&mut cx)?,
             };
+            node.flow = if flush.is_some() { node.flow } else { flow };
+            if let Some(sampling) = self.sampling.as_mut().filter(|_| position == 0) {
+                sampling.root_emitted(cx.emitted)?;
+            }
             let emitted = !cx.emitted.is_empty();
             for (output, batch) in cx.emitted.drain(..) {
                 match &node.destination {
@@ -238,6 +314,12 @@ impl Stage {
                         node.counters.emitted.add(if output == 0 { batch.len() } else { 0 });
                         if position == 0 && output == 0 {
                             self.watermark = last_watermark(&batch).unwrap_or(self.watermark);
+                            let mut last = batch.columns.marks.iter().rev().take(2);
+                            if let Some(&(_, Mark::Step(step))) =
+                                last.find(|(_, mark)| *mark != Mark::Settled)
+                            {
+                                self.script_step = step;
+                            }
                         }
                         let Output { readers, cloner } = &outputs[output];
                         let mut deliver = |&(reader, input): &(usize, usize), batch| {
@@ -253,7 +335,7 @@ impl Stage {
                     }
                 }
             }
-            Ok((node.flow, emitted))
+            Ok((flow, emitted))
         });
         called.map_err(|error| error.in_step(&node.label))
     }
@@ -266,12 +348,13 @@ impl Stage {
         }
     }
 
-    fn finish(&mut self) -> Result<Activity> {
+    fn finish(&mut self, now: Timestamp) -> Result<Activity> {
         if !self.live.is_empty() {
             for position in &mut self.live {
                 let node = &mut self.nodes[position];
                 Error::catch(|| node.operator.finish()).map_err(|error| error.in_step(&node.label))?;
             }
+            self.snapshot(None, now)?;
             self.outbox.extend((0..self.held.len()).map(|link| (link, Message::End)));
         }
         Ok(Activity::Finished)

@@ -1,5 +1,7 @@
 //! What stands in a retracting collection, for the host program to query while the job runs.
 
+mod updating;
+
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::future::poll_fn;
@@ -8,21 +10,19 @@ use std::task::{Poll, Waker};
 
 use foldhash::HashMap;
 
-use super::{Publish, Sink, SinkInfo, Writer};
-use crate::batch::{Batch, Cursor, Mark};
-use crate::codec;
 use crate::collection::PCollection;
 use crate::element::{Data, Key};
 use crate::error::Result;
 use crate::pane::machine::unmatched_retraction;
 use crate::time::Timestamp;
 use crate::window::Interval;
+use updating::ViewSink;
 
 /// The pairs that stand in a collection: those emitted and not retracted. Clones share them.
 ///
 /// A pane replaces those that it retracts in one step, so an update never shows as a gap. Different keys may
 /// be updated at different moments. The results of expired
-/// windows stay until [`forget_until`](Self::forget_until) removes them.
+/// windows stay until [`forget_until`](Self::forget_until) removes them. Each checkpoint holds all of it.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -164,62 +164,6 @@ impl<K: Key, V> Standing<K, V> {
             self.keys.remove(&key);
         }
         Ok(())
-    }
-}
-
-struct Updating<K, V> {
-    view: View<K, V>,
-    /// What waits for the rest of its firing.
-    unsettled: Vec<Update<K, V>>,
-}
-
-impl<K: Key, V: Data> Writer<(K, V)> for Updating<K, V> {
-    fn write(&mut self, batch: Batch<(K, V)>) -> Result<()> {
-        let mut input = Cursor::from(batch);
-        loop {
-            for (row, (key, value)) in input.run().zip(&mut input.values) {
-                let (window, retraction) = (input.columns.info(row).window, input.columns.is_retraction(row));
-                self.unsettled.push(Update {
-                    key,
-                    encoding: codec::encode(&value)?,
-                    value,
-                    window,
-                    retraction,
-                });
-            }
-            match input.take_mark() {
-                Some(Mark::Settled) => self.finish()?,
-                Some(_) => {}
-                None => return Ok(()),
-            }
-        }
-    }
-
-    fn finish(&mut self) -> Result<()> {
-        self.view.update(|standing| self.unsettled.drain(..).try_for_each(|update| standing.apply(update)))
-    }
-}
-
-struct ViewSink<K, V>(View<K, V>);
-
-impl<K: Key, V: Data> Publish for ViewSink<K, V> {
-    fn commit(&self) -> Result<()> {
-        self.abort();
-        Ok(())
-    }
-
-    fn abort(&self) {
-        self.0.update(|standing| standing.ended = true);
-    }
-}
-
-impl<K: Key, V: Data> Sink<(K, V)> for ViewSink<K, V> {
-    fn info(&self) -> SinkInfo {
-        SinkInfo { applies_retractions: true, needs_retractions: true, ..SinkInfo::default() }
-    }
-
-    fn writer(&self) -> Result<Box<dyn Writer<(K, V)>>> {
-        Ok(Box::new(Updating { view: self.0.clone(), unsettled: Vec::new() }))
     }
 }
 

@@ -1,0 +1,150 @@
+//! Output that commits with checkpoints. Each worker appends to hidden files of its own, called segments,
+//! and a checkpoint records how long each was at the barrier.
+//!
+//! A segment that an earlier attempt left open may be longer than that, and may still be growing if that
+//! attempt is alive. So it is never renamed or cut: its recorded bytes are copied.
+
+mod parts;
+mod whole;
+mod writer;
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use panewise_sdk::checkpoint::{Attempt, Disk, Encoded};
+use panewise_sdk::sink::Epoch;
+use panewise_sdk::window::Interval;
+use panewise_sdk::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+pub use parts::Parts;
+pub(super) use whole::Whole;
+
+const COPY_BYTES: u64 = 4 << 20;
+
+/// What tells one hidden file from every other.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Id {
+    attempt: u64,
+    token: u32,
+    serial: u64,
+}
+
+/// A hidden file as a checkpoint knows it.
+#[derive(Clone, Serialize, Deserialize)]
+struct Segment {
+    id: Id,
+    length: u64,
+    /// The last checkpoint that its writer gave it to.
+    checkpoint: u64,
+    /// Whether its writer has finished with it.
+    is_closed: bool,
+    /// The window of its records, if parts are cut by window.
+    window: Option<Interval>,
+    /// What must precede its records, if it does not start with that itself.
+    header: String,
+}
+
+/// The hidden files of one sink.
+#[derive(Clone, Debug)]
+struct Staging {
+    folder: PathBuf,
+    /// How their names start.
+    prefix: String,
+    serials: Arc<AtomicU64>,
+}
+
+impl Staging {
+    fn new_id(&self, attempt: &Attempt) -> Id {
+        Id { attempt: attempt.number, token: attempt.token, serial: self.serials.fetch_add(1, Relaxed) }
+    }
+
+    fn path(&self, Id { attempt, token, serial }: Id) -> PathBuf {
+        self.folder.join(format!("{}{attempt}-{token:08x}-{serial}", self.prefix))
+    }
+
+    fn failed(&self, error: io::Error) -> Error {
+        Error::failed(format_args!("cannot write in {}: {error}", self.folder.display()))
+            .help("check that it is a folder that may be written to and has space")
+    }
+
+    fn missing(&self, segment: &Segment) -> Error {
+        let path = self.path(segment.id);
+        let cause = format!(
+            "{}, which holds rows that the checkpoint covers, is missing or cut short",
+            path.display()
+        );
+        Error::refused("staged_output_missing", cause).help(
+            "write to the place that the job had and put the file back, or give --drop-state with this step's name \
+             if those rows have been taken or are not wanted",
+        )
+    }
+
+    /// Fails now if no file can be made.
+    fn try_out(&self, attempt: &Attempt) -> io::Result<()> {
+        let path = self.path(self.new_id(attempt));
+        attempt.disk.create(&path, &[]).and_then(|()| attempt.disk.remove(&path))
+    }
+
+    fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
+        let Attempt { number, disk, .. } = epoch.attempt;
+        let mut segments = Encoded::decode_all::<Segment>(&[epoch.receipts, epoch.items].concat())?;
+        segments.retain(|segment| segment.id.attempt == *number);
+        if segments.is_empty() {
+            return Ok(());
+        }
+        let synced = segments.iter().try_for_each(|segment| disk.sync(&self.path(segment.id)));
+        synced.and_then(|()| disk.sync_folder(&self.folder)).map_err(|error| self.failed(error))
+    }
+
+    /// Makes a durable hidden file of `start` and the recorded bytes of each segment.
+    fn join(&self, attempt: &Attempt, start: &[u8], segments: &[Segment]) -> Result<PathBuf> {
+        let (disk, joined, failed) =
+            (&attempt.disk, self.path(self.new_id(attempt)), |error| self.failed(error));
+        disk.create(&joined, start).map_err(failed)?;
+        for segment in segments {
+            let mut file = disk.open(&self.path(segment.id)).map_err(failed)?;
+            let (mut left, mut bytes) = (segment.length, Vec::new());
+            while left > 0 {
+                bytes.clear();
+                if file.by_ref().take(left.min(COPY_BYTES)).read_to_end(&mut bytes).map_err(failed)? == 0 {
+                    return Err(self.missing(segment));
+                }
+                left -= bytes.len() as u64;
+                disk.append(&joined, &bytes).map_err(failed)?;
+            }
+        }
+        disk.sync(&joined).map_err(failed).map(|()| joined)
+    }
+
+    /// See [`Publish::sweep`](panewise_sdk::sink::Publish::sweep).
+    fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
+        let Attempt { number, token, disk, .. } = epoch.attempt;
+        let kept = Encoded::decode_all::<Segment>(if epoch.is_last { &[] } else { epoch.items })?;
+        let kept = Vec::from_iter(kept.iter().map(|segment| self.path(segment.id)));
+        let is_finished_with = |name: &&String| {
+            let mut fields = name.strip_prefix(&self.prefix).into_iter().flat_map(|id| id.split('-'));
+            let (Some(Ok(attempt)), Some(Ok(owner))) = (
+                fields.next().map(str::parse::<u64>),
+                fields.next().map(|token| u32::from_str_radix(token, 16)),
+            ) else {
+                return false;
+            };
+            attempt <= *number && (epoch.is_last || (attempt, owner) != (*number, *token))
+        };
+        let names = names_in(&**disk, &self.folder).map_err(|error| self.failed(error))?;
+        let paths = names.iter().filter(is_finished_with).map(|name| self.folder.join(name));
+        paths
+            .filter(|path| !kept.contains(path))
+            .try_for_each(|path| disk.remove(&path))
+            .map_err(|error| self.failed(error))
+    }
+}
+
+/// The names in a folder, which need not exist.
+fn names_in(disk: &dyn Disk, folder: &Path) -> io::Result<Vec<String>> {
+    disk.list(folder)
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(Vec::new()) } else { Err(error) })
+}

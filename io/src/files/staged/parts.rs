@@ -1,0 +1,205 @@
+//! A folder of part files, each of which appears whole when a checkpoint covers it.
+
+use std::collections::HashSet;
+use std::io;
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use panewise_sdk::checkpoint::{Attempt, Disk, Encoded};
+use panewise_sdk::sink::{Delivery, Epoch, Publish, Sink, SinkInfo, Writer};
+use panewise_sdk::time::Timestamp;
+use panewise_sdk::{Element, Error, Result};
+
+use super::writer::{Rules, SegmentWriter};
+use super::{Id, Segment, Staging, names_in};
+use crate::files::compression::Compression;
+use crate::files::format::Encode;
+use crate::files::{Files, is_standard};
+
+/// A folder of part files, which [`Files::parts`] makes. Readers never see a part of a file, or a row twice.
+///
+/// Each worker writes parts of its own, each with the format's header. By default every checkpoint
+/// publishes them all. With one of the rules below, a part stays hidden until a checkpoint at which a rule
+/// closes it, or until the job stops or ends. Names that start with a dot are not finished.
+///
+/// ```no_run
+/// # use panewise::prelude::*;
+/// # let counts = Pipeline::new().create([("red", 3)]);
+/// counts.write(Csv::new("counts").header(["team", "count"]).parts().max_bytes(64 << 20).max_age(mins(5)).gzip());
+/// ```
+#[derive(Debug)]
+#[must_use = "pass it to `write`"]
+pub struct Parts<F, T> {
+    format: F,
+    staging: Staging,
+    compression: Compression,
+    rules: Rules,
+    records: PhantomData<fn(T)>,
+}
+
+impl<F, T> Files<F, T> {
+    /// Takes the path for a folder, and writes [`Parts`] into it as the job goes on. The folder is made if it
+    /// is missing, and belongs to this sink alone.
+    pub fn parts(self) -> Parts<F, T> {
+        let staging = Staging { folder: self.path, prefix: ".part-".into(), serials: Default::default() };
+        Parts {
+            format: self.format,
+            staging,
+            compression: Compression::None,
+            rules: Rules::default(),
+            records: PhantomData,
+        }
+    }
+}
+
+impl<F, T> Parts<F, T> {
+    /// Gives each window parts of its own, whose names start with its bounds. They close once the watermark has
+    /// passed the window, so late panes go into further ones. Those of the global window close at once.
+    pub fn by_window(self) -> Self {
+        Self { rules: Rules { by_window: true, ..self.rules }, ..self }
+    }
+
+    /// Closes a part before the record that would take it over this size, measured before compression.
+    pub fn max_bytes(self, bytes: u64) -> Self {
+        Self { rules: Rules { max_bytes: Some(bytes), ..self.rules }, ..self }
+    }
+
+    /// Closes a part at the first checkpoint at which it is this old by the wall clock.
+    pub fn max_age(self, age: Duration) -> Self {
+        Self { rules: Rules { max_age: Some(age), ..self.rules }, ..self }
+    }
+
+    /// Compresses the parts, whose names then end in `.gz`.
+    pub fn gzip(self) -> Self {
+        Self { compression: Compression::Gzip, ..self }
+    }
+
+    /// Compresses the parts, whose names then end in `.zst`.
+    pub fn zstd(self) -> Self {
+        Self { compression: Compression::Zstd, ..self }
+    }
+}
+
+/// The checkpoint, the token and the serial number in the name of a part.
+fn parse(name: &str) -> Option<(u64, u32, u64)> {
+    let mut fields = name.rsplit_once("part-").filter(|_| !name.starts_with('.'))?.1.split(['-', '.']);
+    Some((
+        fields.next()?.parse().ok()?,
+        u32::from_str_radix(fields.next()?, 16).ok()?,
+        fields.next()?.parse().ok()?,
+    ))
+}
+
+impl<F: Encode<T>, T: Element> Parts<F, T> {
+    /// In order of name, the parts of one window hold each key's records in the order of their writing.
+    fn name(&self, segment: &Segment) -> String {
+        let plain = |time: Timestamp| time.to_string().replace(['-', ':'], "");
+        let window = segment.window.map(|window| format!("{}-{}-", plain(window.start), plain(window.end)));
+        let (checkpoint, Id { token, serial, .. }) = (segment.checkpoint, segment.id);
+        let (format, compression) = (F::EXTENSION, self.compression.extension());
+        format!(
+            "{}part-{checkpoint:08}-{token:08x}-{serial:08}.{format}{compression}",
+            window.unwrap_or_default()
+        )
+    }
+
+    fn names(&self, disk: &dyn Disk) -> Result<Vec<String>> {
+        names_in(disk, &self.staging.folder).map_err(|error| self.staging.failed(error))
+    }
+
+    /// Makes sure that each segment is there, hidden or as a part. After a rollback, that part may be longer.
+    fn find(&self, disk: &dyn Disk, segments: &[Segment]) -> Result<()> {
+        let names = if segments.is_empty() { Vec::new() } else { self.names(disk)? };
+        let parts = HashSet::<_>::from_iter(
+            names.iter().filter_map(|name| parse(name)).map(|(_, token, serial)| (token, serial)),
+        );
+        let paths = HashSet::<_>::from_iter(names.iter().map(|name| self.staging.folder.join(name)));
+        let is_missing = |&&Segment { id, .. }: &&Segment| {
+            !parts.contains(&(id.token, id.serial)) && !paths.contains(&self.staging.path(id))
+        };
+        segments.iter().find(is_missing).map_or(Ok(()), |segment| Err(self.staging.missing(segment)))
+    }
+
+    /// Returns false if the hidden file has gone.
+    fn publish(&self, attempt: &Attempt, segment: &Segment) -> Result<bool> {
+        let (disk, mut hidden) = (&attempt.disk, self.staging.path(segment.id));
+        if !segment.is_closed {
+            match disk.open(&hidden) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+                _ => hidden = self.staging.join(attempt, &[], std::slice::from_ref(segment))?,
+            }
+        }
+        let renamed = match disk.rename(&hidden, &self.staging.folder.join(self.name(segment))) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => disk.remove(&hidden),
+            renamed => renamed,
+        };
+        renamed.map(|()| true).map_err(|error| self.staging.failed(error))
+    }
+}
+
+impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
+    fn published(&self, disk: &dyn Disk) -> Result<u64> {
+        Ok(self
+            .names(disk)?
+            .iter()
+            .filter_map(|name| parse(name))
+            .map(|(checkpoint, ..)| checkpoint)
+            .max()
+            .unwrap_or(0))
+    }
+
+    fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
+        if is_standard(&self.staging.folder) {
+            return Err(Error::refused("invalid", "standard output cannot hold part files")
+                .help("name a folder, or leave out `parts()`"));
+        }
+        let created = epoch.attempt.disk.create_folder(&self.staging.folder);
+        created
+            .and_then(|()| self.staging.try_out(epoch.attempt))
+            .map_err(|error| self.staging.failed(error))?;
+        self.find(&*epoch.attempt.disk, &Encoded::decode_all(epoch.items)?)
+    }
+
+    fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
+        self.staging.seal(epoch)
+    }
+
+    fn commit(&self, epoch: &Epoch<'_>) -> Result<()> {
+        if epoch.receipts.is_empty() {
+            return Ok(());
+        }
+        let mut gone = Vec::new();
+        for segment in Encoded::decode_all(epoch.receipts)? {
+            if !self.publish(epoch.attempt, &segment)? {
+                gone.push(segment);
+            }
+        }
+        self.find(&*epoch.attempt.disk, &gone)?;
+        epoch.attempt.disk.sync_folder(&self.staging.folder).map_err(|error| self.staging.failed(error))
+    }
+
+    fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
+        self.staging.sweep(epoch)
+    }
+}
+
+impl<F: Encode<T>, T: Element> Sink<T> for Parts<F, T> {
+    fn info(&self) -> SinkInfo {
+        let mut info = SinkInfo::default();
+        let folder = std::path::absolute(&self.staging.folder).ok();
+        info.target = folder.map(|folder| folder.components().as_path().display().to_string());
+        info.delivery = Delivery::Staged;
+        info
+    }
+
+    fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>> {
+        Ok(Box::new(SegmentWriter::new(
+            &self.format,
+            &self.staging,
+            self.compression,
+            Some(self.rules),
+            attempt,
+        )))
+    }
+}

@@ -1,0 +1,76 @@
+//! A single output file in a job with checkpoints. Its segments outlive crashes, and are joined at the end.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use panewise_sdk::checkpoint::{Attempt, Encoded};
+use panewise_sdk::sink::{Epoch, Writer};
+use panewise_sdk::{Element, Error, Result};
+
+use super::writer::SegmentWriter;
+use super::{Segment, Staging, names_in};
+use crate::files::compression::Compression;
+use crate::files::format::Encode;
+
+pub(in crate::files) struct Whole {
+    target: PathBuf,
+    compression: Compression,
+    staging: Staging,
+}
+
+impl Whole {
+    /// `target` must have a folder and a name.
+    pub(in crate::files) fn new(target: PathBuf, compression: Compression, serials: Arc<AtomicU64>) -> Self {
+        let prefix = format!(".{}.part-", target.file_name().unwrap_or_default().display());
+        let staging = Staging { folder: target.parent().unwrap_or(&target).into(), prefix, serials };
+        Self { target, compression, staging }
+    }
+
+    pub(in crate::files) fn writer<T: Element>(
+        &self,
+        format: &impl Encode<T>,
+        attempt: &Attempt,
+    ) -> Box<dyn Writer<T>> {
+        Box::new(SegmentWriter::new(format, &self.staging, self.compression, None, attempt))
+    }
+
+    pub(in crate::files) fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
+        let Staging { folder, .. } = &self.staging;
+        let names = self.staging.try_out(epoch.attempt).and_then(|()| names_in(&*epoch.attempt.disk, folder));
+        let paths = Vec::from_iter(
+            names.map_err(|error| self.staging.failed(error))?.iter().map(|name| folder.join(name)),
+        );
+        let segments = Encoded::decode_all::<Segment>(epoch.items)?;
+        let missing = segments.iter().find(|segment| !paths.contains(&self.staging.path(segment.id)));
+        missing.map_or(Ok(()), |segment| Err(self.staging.missing(segment)))
+    }
+
+    pub(in crate::files) fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
+        let segments = Encoded::decode_all::<Segment>(epoch.items)?;
+        if segments.windows(2).any(|pair| pair[0].header != pair[1].header) {
+            let cause = format!("the rows that are staged for {} have other columns", self.target.display());
+            return Err(Error::refused("state_mismatch", cause)
+                .help("write the same columns, or use a new --checkpoint-dir"));
+        }
+        self.staging.seal(epoch)
+    }
+
+    pub(in crate::files) fn commit<T>(&self, format: &impl Encode<T>, epoch: &Epoch<'_>) -> Result<()> {
+        if !epoch.is_last {
+            return Ok(());
+        }
+        let (segments, disk) = (Encoded::decode_all::<Segment>(epoch.items)?, &epoch.attempt.disk);
+        let header =
+            segments.first().map_or_else(|| format.header(), |segment| Ok(segment.header.clone().into()))?;
+        let header = self.compression.compress(header).map_err(|error| self.staging.failed(error))?;
+        let joined = self.staging.join(epoch.attempt, &header, &segments)?;
+        let published =
+            disk.replace(&joined, &self.target).and_then(|()| disk.sync_folder(&self.staging.folder));
+        published.map_err(|error| self.staging.failed(error))
+    }
+
+    pub(in crate::files) fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
+        self.staging.sweep(epoch)
+    }
+}

@@ -1,0 +1,190 @@
+//! One worker's segments: fills them, and closes them by size, age or window.
+
+use std::collections::BTreeMap;
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use panewise_sdk::Result;
+use panewise_sdk::batch::{Batch, Mark};
+use panewise_sdk::checkpoint::{Attempt, Encoded, Snapshot};
+use panewise_sdk::sink::Writer;
+use panewise_sdk::time::Timestamp;
+use panewise_sdk::window::Interval;
+
+use super::{Segment, Staging};
+use crate::files::compression::Compression;
+use crate::files::format::Encode;
+
+/// How many bytes wait in memory, over all of a writer's segments. No file stays open, so there can be many.
+const BUFFERED: usize = 1 << 20;
+
+/// When a segment becomes a part. With no rule, that is at every checkpoint.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Rules {
+    pub(super) by_window: bool,
+    pub(super) max_bytes: Option<u64>,
+    pub(super) max_age: Option<Duration>,
+}
+
+struct Filling {
+    segment: Segment,
+    buffer: Vec<u8>,
+    /// Its bytes before compression, with those in the buffer.
+    size: u64,
+    /// The checkpoint before its first record, or else the one after.
+    born: Option<Timestamp>,
+}
+
+pub(super) struct SegmentWriter<F, T> {
+    format: F,
+    staging: Staging,
+    compression: Compression,
+    /// `None` if the segments are never parts, and are joined when the job ends.
+    rules: Option<Rules>,
+    attempt: Attempt,
+    filling: BTreeMap<Option<Interval>, Filling>,
+    buffered: usize,
+    /// Those that take no more records, and have not been given up for commit.
+    full: Vec<Segment>,
+    watermark: Timestamp,
+    last_checkpoint: Option<Timestamp>,
+    records: PhantomData<fn(T)>,
+}
+
+impl<F: Encode<T>, T> SegmentWriter<F, T> {
+    pub(super) fn new(
+        format: &F,
+        staging: &Staging,
+        compression: Compression,
+        rules: Option<Rules>,
+        attempt: &Attempt,
+    ) -> Self {
+        Self {
+            format: format.clone(),
+            staging: staging.clone(),
+            compression,
+            rules,
+            attempt: attempt.clone(),
+            filling: BTreeMap::new(),
+            buffered: 0,
+            full: Vec::new(),
+            watermark: Timestamp::MIN,
+            last_checkpoint: None,
+            records: PhantomData,
+        }
+    }
+
+    fn begin(&self, window: Option<Interval>) -> Result<Filling> {
+        let (header, id) = (self.format.header()?, self.staging.new_id(&self.attempt));
+        let (buffer, header) = if self.rules.is_some() { (header, Vec::new()) } else { (Vec::new(), header) };
+        let header = String::from_utf8_lossy(&header).into();
+        let segment = Segment { id, length: 0, checkpoint: 0, is_closed: false, window, header };
+        Ok(Filling { segment, size: buffer.len() as u64, buffer, born: self.last_checkpoint })
+    }
+
+    /// Adds records of one window. A part exceeds its size only if one record does.
+    fn add(&mut self, window: Option<Interval>, records: &[T]) -> Result<()> {
+        let mut bytes = Vec::new();
+        self.format.encode(records, &mut bytes)?;
+        let (mut filling, is_new) = match self.filling.remove(&window) {
+            Some(filling) => (filling, false),
+            None => (self.begin(window)?, true),
+        };
+        let limit = self.rules.and_then(|rules| rules.max_bytes).unwrap_or(u64::MAX);
+        if filling.size + bytes.len() as u64 > limit && !(is_new && records.len() == 1) {
+            if records.len() == 1 {
+                self.close(filling)?;
+                return self.add(window, records);
+            }
+            self.filling.extend((!is_new).then_some((window, filling)));
+            return records.chunks(records.len().div_ceil(2)).try_for_each(|half| self.add(window, half));
+        }
+        (filling.size, self.buffered) = (filling.size + bytes.len() as u64, self.buffered + bytes.len());
+        filling.buffer.append(&mut bytes);
+        self.filling.insert(window, filling);
+        if self.buffered > BUFFERED { self.flush_all() } else { Ok(()) }
+    }
+
+    /// A compressed segment is a row of whole archives, so it can be cut wherever it has been flushed.
+    fn flush(&self, Filling { segment, buffer, .. }: &mut Filling) -> Result<()> {
+        if buffer.is_empty() {
+            return Ok(());
+        }
+        let (disk, path) = (&self.attempt.disk, self.staging.path(segment.id));
+        let written = self.compression.compress(std::mem::take(buffer)).and_then(|bytes| {
+            segment.length += bytes.len() as u64;
+            if segment.length == bytes.len() as u64 {
+                disk.create(&path, &bytes)
+            } else {
+                disk.append(&path, &bytes)
+            }
+        });
+        written.map_err(|error| self.staging.failed(error))
+    }
+
+    fn flush_all(&mut self) -> Result<()> {
+        let mut filling = std::mem::take(&mut self.filling);
+        filling.values_mut().try_for_each(|filling| self.flush(filling))?;
+        (self.filling, self.buffered) = (filling, 0);
+        Ok(())
+    }
+
+    fn close(&mut self, mut filling: Filling) -> Result<()> {
+        self.flush(&mut filling)?;
+        self.full.push(Segment { is_closed: true, ..filling.segment });
+        Ok(())
+    }
+}
+
+impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
+    fn write(&mut self, Batch { values, columns }: Batch<T>) -> Result<()> {
+        for (_, mark) in &columns.marks {
+            if let Mark::Watermark(watermark) = *mark {
+                self.watermark = watermark;
+            }
+        }
+        if columns.windows.is_empty() || !self.rules.is_some_and(|rules| rules.by_window) {
+            return if values.is_empty() { Ok(()) } else { self.add(None, &values) };
+        }
+        let mut start = 0;
+        columns.windows.chunk_by(|a, b| a == b).try_for_each(|run| {
+            start += run.len();
+            self.add(
+                Some(run[0]).filter(|&window| window != Interval::GLOBAL),
+                &values[start - run.len()..start],
+            )
+        })
+    }
+
+    fn stage(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        self.flush_all()?;
+        self.last_checkpoint = Some(snapshot.now);
+        for (window, mut filling) in std::mem::take(&mut self.filling) {
+            let born = *filling.born.get_or_insert(snapshot.now);
+            let is_due = |rules: Rules| {
+                snapshot.barrier.closes
+                    || rules == Rules::default()
+                    || rules.max_age.is_some_and(|age| born + age <= snapshot.now)
+                    || (rules.by_window && window.is_none_or(|window| window.end <= self.watermark))
+            };
+            if self.rules.is_some_and(is_due) {
+                self.close(filling)?;
+            } else {
+                snapshot.keep(&Segment { checkpoint: snapshot.barrier.id, ..filling.segment.clone() })?;
+                self.filling.insert(window, filling);
+            }
+        }
+        if self.rules.is_none() {
+            return self.full.iter().try_for_each(|segment| snapshot.keep(segment));
+        }
+        self.full.drain(..).try_for_each(|segment| {
+            let checkpoint = if segment.is_closed { snapshot.barrier.id } else { segment.checkpoint };
+            snapshot.commit(&Segment { checkpoint, ..segment })
+        })
+    }
+
+    fn inherit(&mut self, items: &[Encoded]) -> Result<()> {
+        self.full = Encoded::decode_all(items)?;
+        Ok(())
+    }
+}

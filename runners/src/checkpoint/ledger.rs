@@ -1,0 +1,237 @@
+//! The checkpoints in one store.
+//!
+//! ```text
+//! checkpoints/00000007.manifest     created only if absent, which is what fences a second writer
+//! checkpoints/00000007.committed    its output has been published
+//! state/00000007-5f3a90c1-0.state   records, which later manifests may name too
+//! ```
+
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind::AlreadyExists, ErrorKind::NotFound};
+use std::sync::Arc;
+
+use panewise_sdk::checkpoint::{Disk, Encoded, KeyGroups, Record, Replay};
+use panewise_sdk::{Error, ErrorKind, Result};
+
+use super::frame::{self, damaged};
+use super::manifest::{Manifest, Piece};
+use super::store::{self, Store};
+
+const CHECKPOINTS: &str = "checkpoints";
+const STATE: &str = "state";
+const MANIFEST: &str = ".manifest";
+const COMMITTED: &str = ".committed";
+
+pub(crate) struct Ledger {
+    store: Box<dyn Store>,
+    location: String,
+}
+
+/// The names on the shelf of manifests, at one moment.
+pub(crate) struct Listing(Vec<String>);
+
+/// A state file that has yet to be written.
+pub(crate) type Unwritten = (String, Vec<u8>);
+
+/// The checkpoint for which a file was written.
+fn id_of(name: &str) -> Option<u64> {
+    name.split(['.', '-']).next()?.parse().ok()
+}
+
+impl Listing {
+    fn ids(&self, ending: &str) -> BTreeSet<u64> {
+        self.0.iter().filter_map(|name| name.strip_suffix(ending)?.parse().ok()).collect()
+    }
+
+    /// The checkpoints, with those of which only the mark of their commit is left.
+    pub(crate) fn checkpoints(&self) -> BTreeSet<u64> {
+        &self.ids(MANIFEST) | &self.ids(COMMITTED)
+    }
+
+    pub(crate) fn latest(&self) -> Option<u64> {
+        self.checkpoints().pop_last()
+    }
+
+    pub(crate) fn is_committed(&self, id: u64) -> bool {
+        self.ids(COMMITTED).contains(&id)
+    }
+}
+
+impl Piece {
+    /// The piece for these records, and its file. `number` tells it from the others of its manifest.
+    pub(crate) fn new(
+        manifest: &Manifest,
+        number: usize,
+        groups: KeyGroups,
+        mut records: Vec<u8>,
+    ) -> (Self, Unwritten) {
+        let (checkpoint, checksum) = (manifest.id, frame::seal(&mut records));
+        let file = format!("{checkpoint:08}-{:08x}-{number}.state", manifest.token);
+        (
+            Self { file: file.clone(), checkpoint, groups, bytes: records.len() as u64, checksum },
+            (file, records),
+        )
+    }
+}
+
+impl Ledger {
+    pub(crate) fn open(location: &str, disk: Arc<dyn Disk>) -> Result<Self> {
+        Ok(Self { store: store::open(location, disk)?, location: location.trim_end_matches('/').into() })
+    }
+
+    /// Opens a savepoint or a checkpoint folder, or the one that holds a manifest. Returns that one's number too.
+    pub(crate) fn open_at(location: &str, disk: Arc<dyn Disk>) -> Result<(Self, Option<u64>)> {
+        let manifest = location.strip_suffix(MANIFEST).and_then(|path| {
+            let (shelf, id) = path.rsplit_once(['/', '\\'])?;
+            Some((shelf.strip_suffix(CHECKPOINTS)?, id.parse().ok()?))
+        });
+        Ok((Self::open(manifest.map_or(location, |(root, _)| root), disk)?, manifest.map(|(_, id)| id)))
+    }
+
+    pub(crate) fn location(&self) -> &str {
+        &self.location
+    }
+
+    pub(crate) fn manifest_path(&self, id: u64) -> String {
+        format!("{}/{CHECKPOINTS}/{id:08}{MANIFEST}", self.location)
+    }
+
+    fn failed(&self, verb: &str, error: io::Error) -> Error {
+        Error::failed(format_args!("cannot {verb} the checkpoints in {}: {error}", self.location))
+            .help("check that it can be reached, may be written to and has space, and run the job again")
+    }
+
+    pub(crate) fn superseded(&self) -> Error {
+        Error::new(ErrorKind::Superseded, format_args!("another copy of the job is using {}", self.location))
+            .help("this one has changed nothing that matters; give each job a --checkpoint-dir of its own")
+    }
+
+    pub(crate) fn listing(&self) -> Result<Listing> {
+        self.store.list(CHECKPOINTS).map(Listing).map_err(|error| self.failed("list", error))
+    }
+
+    pub(crate) fn state_files(&self) -> Result<BTreeSet<String>> {
+        let names = self.store.list(STATE).map_err(|error| self.failed("list", error))?;
+        Ok(names.into_iter().filter(|name| name.ends_with(".state")).collect())
+    }
+
+    /// Fails if there are state files, which shows that a store without manifests has lost them.
+    pub(crate) fn check_unused(&self) -> Result<()> {
+        let orphan = self.state_files()?.pop_last();
+        orphan.map_or(Ok(()), |name| {
+            Err(damaged(&format!("{}/{STATE}/{name}", self.location), "has no manifest"))
+        })
+    }
+
+    fn read(&self, shelf: &str, name: &str) -> Result<(Vec<u8>, u64)> {
+        let path = format!("{}/{shelf}/{name}", self.location);
+        let mut bytes = self.store.get(shelf, name).map_err(|error| match error.kind() {
+            NotFound => damaged(&path, "is missing"),
+            _ => self.failed("read", error),
+        })?;
+        let (length, checksum) =
+            frame::open(&bytes, &path).map(|(content, checksum)| (content.len(), checksum))?;
+        bytes.truncate(length);
+        Ok((bytes, checksum))
+    }
+
+    pub(crate) fn manifest(&self, id: u64) -> Result<Manifest> {
+        let (bytes, _) = self.read(CHECKPOINTS, &format!("{id:08}{MANIFEST}"))?;
+        let manifest = Encoded(bytes).decode::<Manifest>().ok().filter(|manifest| manifest.id == id);
+        manifest.ok_or_else(|| damaged(&self.manifest_path(id), "is not the manifest that its name says"))
+    }
+
+    pub(crate) fn records(&self, piece: &Piece) -> Result<Vec<u8>> {
+        match self.read(STATE, &piece.file)? {
+            (records, checksum) if checksum == piece.checksum => Ok(records),
+            _ => Err(damaged(
+                &format!("{}/{STATE}/{}", self.location, piece.file),
+                "is not the one that its manifest names",
+            )),
+        }
+    }
+
+    /// Gives the records of some key groups in a log, oldest first.
+    pub(crate) fn replay(&self, pieces: &[Piece], groups: KeyGroups, visit: Replay<'_>) -> Result<()> {
+        let mut wanted =
+            pieces.iter().map(|piece| (piece, piece.groups.0 & groups.0)).filter(|&(_, groups)| groups != 0);
+        wanted.try_for_each(|(piece, groups)| {
+            Record::each(&self.records(piece)?, KeyGroups(groups), &mut *visit)
+        })
+    }
+
+    pub(crate) fn put_state(&self, files: Vec<Unwritten>) -> Result<()> {
+        if files.is_empty() {
+            Ok(())
+        } else {
+            self.store.put(STATE, files).map_err(|error| self.failed("write", error))
+        }
+    }
+
+    /// Copies a manifest's state files from another store, and makes it name the copies.
+    pub(crate) fn import(&self, manifest: &mut Manifest, from: &Self) -> Result<()> {
+        let mut steps = std::mem::take(&mut manifest.steps);
+        for (number, piece) in steps.values_mut().flat_map(|step| &mut step.pieces).enumerate() {
+            let (copy, file) = Piece::new(manifest, number, piece.groups, from.records(piece)?);
+            self.put_state(vec![file])?;
+            *piece = copy;
+        }
+        manifest.steps = steps;
+        Ok(())
+    }
+
+    /// Makes a checkpoint real, unless another writer has got there or beyond. Returns the manifest's size.
+    pub(crate) fn append(&self, manifest: &Manifest) -> Result<(u64, Listing)> {
+        let (name, Encoded(mut bytes)) = (format!("{:08}{MANIFEST}", manifest.id), Encoded::new(manifest)?);
+        let (checksum, size) = (frame::seal(&mut bytes), bytes.len() as u64);
+        match self.store.create(CHECKPOINTS, &name, &format!("{:08x}", manifest.token), bytes) {
+            Ok(()) => {}
+            // A request that was retried can collide with itself.
+            Err(error)
+                if error.kind() == AlreadyExists
+                    && self.read(CHECKPOINTS, &name).is_ok_and(|(_, stored)| stored == checksum) => {}
+            Err(error) if error.kind() == AlreadyExists => return Err(self.superseded()),
+            Err(error) => return Err(self.failed("write", error)),
+        }
+        // A writer that was paused for long finds its number free again, because that has been pruned.
+        let listing = self.listing()?;
+        if listing.latest() > Some(manifest.id) { Err(self.superseded()) } else { Ok((size, listing)) }
+    }
+
+    pub(crate) fn mark_committed(&self, id: u64) -> Result<()> {
+        let mut bytes = Vec::new();
+        frame::seal(&mut bytes);
+        match self.store.put(CHECKPOINTS, vec![(format!("{id:08}{COMMITTED}"), bytes)]) {
+            Err(error) if error.kind() != AlreadyExists => Err(self.failed("write", error)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Removes the checkpoints before those that are kept, and the files among `stored` that only they name.
+    /// Whatever is newer may be a successor's, and stays.
+    pub(crate) fn prune(
+        &self,
+        kept: &[&Manifest],
+        listing: Listing,
+        stored: &mut BTreeSet<String>,
+    ) -> Result<()> {
+        let ids = || kept.iter().map(|manifest| manifest.id);
+        let (mut old, needed) = (
+            listing.0,
+            BTreeSet::from_iter(kept.iter().flat_map(|manifest| manifest.pieces()).map(|piece| &piece.file)),
+        );
+        old.retain(|name| id_of(name).is_some_and(|id| Some(id) < ids().min()));
+        // A mark goes before its manifest, which would otherwise look lost.
+        old.sort();
+        let unused = Vec::from_iter(
+            stored.iter().filter(|name| id_of(name) <= ids().max() && !needed.contains(name)).cloned(),
+        );
+        let mut files =
+            old.iter().map(|name| (CHECKPOINTS, name)).chain(unused.iter().map(|name| (STATE, name)));
+        files
+            .try_for_each(|(shelf, name)| self.store.remove(shelf, name))
+            .map_err(|error| self.failed("prune", error))?;
+        unused.iter().for_each(|name| _ = stored.remove(name));
+        Ok(())
+    }
+}

@@ -1,0 +1,114 @@
+//! The one file that makes a checkpoint real. Its fields are stored by name, so their names are the format.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use panewise_sdk::checkpoint::{Encoded, KeyGroups};
+use panewise_sdk::time::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::identity::Identity;
+use crate::stage::Sample;
+use crate::tally::Counts;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    pub(crate) id: u64,
+    /// The checkpoint whose state it holds, or 0 for none. That is an earlier one if this is a *claim*: the
+    /// copy with which an attempt begins, and which fences off any other.
+    pub(crate) taken: u64,
+    /// That of the process that wrote it.
+    pub(crate) token: u32,
+    pub(crate) time: Timestamp,
+    pub(crate) phase: Phase,
+    pub(crate) is_savepoint: bool,
+    /// The flags that act once, such as `--drop-state x`, and have.
+    pub(crate) orders: BTreeSet<String>,
+    /// How many elements have ever gone to sinks, which shows whether a rollback would repeat any.
+    pub(crate) written: u64,
+    pub(crate) steps: BTreeMap<String, StepState>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Phase {
+    Running,
+    Draining,
+    Drained,
+    Completed,
+}
+
+impl Phase {
+    pub(crate) fn is_last(self) -> bool {
+        matches!(self, Self::Drained | Self::Completed)
+    }
+}
+
+/// What all the instances of one step gave. See [`Snapshot`](panewise_sdk::checkpoint::Snapshot).
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct StepState {
+    /// Absent for a step that can have no state.
+    pub(crate) identity: Option<Identity>,
+    pub(crate) counts: Counts,
+    pub(crate) watermark: Option<Timestamp>,
+    pub(crate) floors: Vec<Timestamp>,
+    pub(crate) items: Vec<Encoded>,
+    pub(crate) receipts: Vec<Encoded>,
+    /// The log of its keyed state, oldest first.
+    pub(crate) pieces: Vec<Piece>,
+    pub(crate) samples: Vec<Sample>,
+}
+
+/// A file of records.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Piece {
+    pub(crate) file: String,
+    pub(crate) checkpoint: u64,
+    /// The key groups whose records in it still count.
+    pub(crate) groups: KeyGroups,
+    pub(crate) bytes: u64,
+    pub(crate) checksum: u64,
+}
+
+impl Manifest {
+    /// That of a job that has not begun.
+    pub(crate) fn empty() -> Self {
+        Self {
+            id: 0,
+            taken: 0,
+            token: 0,
+            time: Timestamp::EPOCH,
+            phase: Phase::Running,
+            is_savepoint: false,
+            orders: BTreeSet::new(),
+            written: 0,
+            steps: BTreeMap::new(),
+        }
+    }
+
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = &Piece> {
+        self.steps.values().flat_map(|step| &step.pieces)
+    }
+
+    /// Whether its commit leaves a mark, without which a restore commits it again.
+    pub(crate) fn publishes(&self) -> bool {
+        self.phase.is_last() || self.steps.values().any(|step| !step.receipts.is_empty())
+    }
+
+    pub(crate) fn forget_receipts(&mut self) {
+        self.steps.values_mut().for_each(|step| step.receipts.clear());
+    }
+}
+
+impl StepState {
+    pub(crate) fn holds_state(&self) -> bool {
+        !(self.items.is_empty() && self.receipts.is_empty() && self.pieces.is_empty())
+    }
+
+    /// Drops the records of these groups from before a checkpoint.
+    pub(crate) fn trim(&mut self, groups: KeyGroups, needs_since: u64) {
+        let old = self.pieces.iter_mut().filter(|piece| piece.checkpoint < needs_since);
+        old.for_each(|piece| piece.groups.0 &= !groups.0);
+        self.pieces.retain(|piece| piece.groups.0 != 0);
+    }
+}

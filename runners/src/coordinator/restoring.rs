@@ -1,0 +1,104 @@
+//! Builds an attempt's stages, and gives each operator its share of a checkpoint.
+
+use std::thread;
+
+use panewise_sdk::checkpoint::{KeyGroups, Saved};
+use panewise_sdk::graph::{Body, Step};
+use panewise_sdk::time::Timestamp;
+use panewise_sdk::{Error, ErrorKind, Result};
+
+use super::Coordinator;
+use super::recovery::Recovery;
+use crate::checkpoint::matching::start_empty;
+use crate::stage::Stage;
+
+/// State that the program cannot take over is a refusal. Other errors say for themselves what to do.
+fn unfit(error: Error, step: &Step) -> Error {
+    let help = format!("give a new field a serde default; otherwise {}", start_empty(step));
+    error
+        .context("its state in the checkpoint does not fit")
+        .into_refusal("state_mismatch")
+        .help(help)
+        .in_step(&step.label)
+}
+
+impl Coordinator<'_> {
+    /// Has each source compare its positions with its input.
+    pub(super) fn update_sources(&self, recovery: &mut Recovery) -> Result<()> {
+        for (step, state) in self.plan.graph.steps().iter().zip(&mut recovery.matched.steps) {
+            if let (Body::Source(source), true) = (&step.body, state.holds_state()) {
+                let updated = Error::catch(|| source.update(&state.items, self.plan.split_request(step)));
+                state.items = updated.map_err(|error| match error.kind() {
+                    ErrorKind::Undecodable => unfit(error, step),
+                    _ => error.in_step(&step.label),
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The instances of each stage, restored side by side.
+    pub(super) fn stages(&self, recovery: &Recovery) -> Result<Vec<Vec<Stage>>> {
+        let stages = self.plan.stages.iter().enumerate().map(|(stage, layout)| {
+            let instances =
+                (0..layout.instances).map(|index| Stage::new(self.plan, stage, index, &recovery.attempt));
+            let mut instances = instances.collect::<Result<Vec<_>>>()?;
+            let restore = |(index, instance)| self.restore(instance, stage, index, recovery);
+            if self.host.has_threads() && !recovery.matched.steps[layout.nodes[0].step].pieces.is_empty() {
+                thread::scope(|scope| {
+                    let threads = Vec::from_iter(
+                        instances
+                            .iter_mut()
+                            .enumerate()
+                            .map(|instance| scope.spawn(move || restore(instance))),
+                    );
+                    threads.into_iter().try_for_each(|thread| {
+                        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                    })
+                })?;
+            } else {
+                instances.iter_mut().enumerate().try_for_each(restore)?;
+            }
+            Ok(instances)
+        });
+        stages.collect()
+    }
+
+    fn restore(&self, instance: &mut Stage, stage: usize, index: usize, recovery: &Recovery) -> Result<()> {
+        let (Some(ledger), plan, matched) = (&self.ledger, self.plan, &recovery.matched) else {
+            return Ok(());
+        };
+        let (layout, steps) = (&plan.stages[stage], plan.graph.steps());
+        let explain = |error: Error, step: usize| {
+            if error.kind() == ErrorKind::Undecodable { unfit(error, &steps[step]) } else { error }
+        };
+        for (position, node) in
+            layout.nodes.iter().enumerate().filter(|(_, node)| matched.steps[node.step].holds_state())
+        {
+            // A step after a flatten is in several stages.
+            let is_first = plan.stages[..stage]
+                .iter()
+                .flat_map(|earlier| &earlier.nodes)
+                .all(|other| other.step != node.step);
+            let state = &matched.steps[node.step];
+            let saved = Saved {
+                items: &state.items,
+                is_heir: index == 0 && is_first,
+                watermark: state.watermark.unwrap_or(Timestamp::MIN),
+                floors: &state.floors,
+                replay: &|visit| {
+                    ledger.replay(&state.pieces, KeyGroups::of_instance(index, layout.instances), visit)
+                },
+            };
+            instance.restore(position, &saved).map_err(|error| explain(error, node.step))?;
+        }
+        let root = layout.nodes[0].step;
+        let depends = |step: usize| {
+            matched.steps[step].holds_state() && !matched.vouched.contains(&steps[step].label.name)
+        };
+        let samples = if index == 0 { &matched.steps[root].samples[..] } else { &[] };
+        instance
+            .inherit_samples(plan, stage, &recovery.attempt, samples, depends)
+            .map_err(|error| explain(error, root))
+    }
+}

@@ -1,0 +1,140 @@
+//! A stage's part in checkpoints: aligns barriers, takes snapshots, and restores.
+//!
+//! Once a sender's barrier has come, nothing more is taken from that sender until all have sent theirs or
+//! ended. Then each operator is flushed in turn, all are snapshotted, and the barrier is sent on.
+
+use std::time::Duration;
+
+use panewise_sdk::checkpoint::{Barrier, KeyGroups, Saved, Snapshot};
+use panewise_sdk::operator::Flow;
+use panewise_sdk::time::Timestamp;
+use panewise_sdk::{Error, Result};
+
+use super::samples::{Sample, Sampling};
+use super::{Message, Stage};
+use crate::tally::Counts;
+
+/// What one instance of a stage gives to one checkpoint.
+pub struct StageSnapshot {
+    /// Whether the stage has finished, so that this stands for it in all later checkpoints too.
+    pub is_final: bool,
+    /// The key groups that it owns.
+    pub groups: KeyGroups,
+    /// The snapshot of each operator, with the position of its step in the graph.
+    pub steps: Vec<(usize, Snapshot)>,
+    pub(crate) counts: Vec<Counts>,
+    pub(crate) samples: Vec<Sample>,
+    /// How long the turn took in which it was made.
+    pub(crate) pause: Duration,
+}
+
+pub(super) struct Alignment {
+    /// The barrier that is on its way through, and the senders from which it has come.
+    barrier: Option<Barrier>,
+    arrived: Vec<usize>,
+    /// How many operators have been flushed for it.
+    pub(super) flushed: usize,
+    /// The last checkpoint that the stage has given a snapshot to.
+    passed: u64,
+    /// Whether that one stopped the job.
+    pub(super) is_stopped: bool,
+    groups: KeyGroups,
+    taken: Option<StageSnapshot>,
+}
+
+impl Alignment {
+    pub(super) fn new(attempt: u64, groups: KeyGroups) -> Self {
+        Self {
+            barrier: None,
+            arrived: Vec::new(),
+            flushed: 0,
+            passed: attempt,
+            is_stopped: false,
+            groups,
+            taken: None,
+        }
+    }
+
+    pub(super) fn arrive(&mut self, sender: usize, barrier: Barrier) {
+        self.barrier = Some(barrier);
+        self.arrived.push(sender);
+    }
+
+    /// The barrier, if it has come from all the `senders` that have not ended.
+    pub(super) fn due(&self, senders: usize) -> Option<Barrier> {
+        self.barrier.filter(|_| self.arrived.len() == senders)
+    }
+}
+
+impl Stage {
+    /// Begins a checkpoint at a stage that reads a source.
+    pub fn begin_checkpoint(&mut self, barrier: Barrier) {
+        self.alignment.barrier = Some(barrier);
+    }
+
+    /// The last checkpoint that it has begun or passed.
+    pub fn checkpoint(&self) -> u64 {
+        self.alignment.barrier.map_or(self.alignment.passed, |barrier| barrier.id)
+    }
+
+    /// Whether a checkpoint is on its way through it.
+    pub fn is_checkpointing(&self) -> bool {
+        self.alignment.barrier.is_some()
+    }
+
+    /// Whether it may be given this sender's next message, which is not while it waits for other barriers.
+    pub fn takes_from(&self, sender: usize) -> bool {
+        !self.alignment.arrived.contains(&sender)
+    }
+
+    /// The snapshot that its last piece of work has made, if it made one.
+    pub fn take_snapshot(&mut self) -> Option<StageSnapshot> {
+        self.alignment.taken.take()
+    }
+
+    /// Before any work: gives the operator at `position` the state of its step.
+    pub fn restore(&mut self, position: usize, saved: &Saved<'_>) -> Result<()> {
+        let node = &mut self.nodes[position];
+        if position == 0 {
+            node.flow = Flow::More;
+        }
+        Error::catch(|| node.operator.restore(saved)).map_err(|error| error.in_step(&node.label))
+    }
+
+    /// Takes the snapshot for a barrier that every operator has been flushed for, and sends the barrier on.
+    pub(super) fn pass(&mut self, barrier: Barrier, now: Timestamp) -> Result<()> {
+        self.release();
+        self.snapshot(Some(barrier), now)?;
+        self.outbox.extend((0..self.held.len()).map(|link| (link, Message::Barrier(barrier))));
+        let alignment = &mut self.alignment;
+        (alignment.barrier, alignment.flushed, alignment.passed) = (None, 0, barrier.id);
+        alignment.is_stopped = barrier.stops;
+        alignment.arrived.clear();
+        Ok(())
+    }
+
+    /// Without a barrier it is the final one, which the next checkpoint is the first to use.
+    pub(super) fn snapshot(&mut self, barrier: Option<Barrier>, now: Timestamp) -> Result<()> {
+        let last = Barrier { id: self.alignment.passed + 1, closes: true, stops: false };
+        let steps = self.nodes.iter_mut().map(|node| {
+            let mut snapshot = Snapshot::new(barrier.unwrap_or(last), now);
+            Error::catch(|| node.operator.snapshot(&mut snapshot))
+                .map_err(|error| error.in_step(&node.label))?;
+            Ok((node.step, snapshot))
+        });
+        self.alignment.taken = Some(StageSnapshot {
+            is_final: barrier.is_none(),
+            groups: self.alignment.groups,
+            steps: steps.collect::<Result<_>>()?,
+            counts: self.nodes.iter().map(|node| Counts::from(&*node.counters)).collect(),
+            samples: self
+                .sampling
+                .as_mut()
+                .filter(|_| barrier.is_some())
+                .map(Sampling::snapshot)
+                .unwrap_or_default(),
+            pause: Duration::ZERO,
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,151 @@
+//! Runs a job on this machine: gives its coordinator a thread, a clock and the disk, and attends to signals.
+//!
+//! It has a runtime of its own, for timers, signals and the I/O of users' streams. Nothing that can block runs
+//! there, so neither a closure, a sink nor a store can keep the job from being stopped.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, SystemTime};
+
+use panewise_sdk::checkpoint::Disk;
+use panewise_sdk::time::Timestamp;
+use panewise_sdk::{Error, Result};
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
+
+use crate::control::JobControl;
+use crate::coordinator::{self, GRACE, Host};
+use crate::disk::LocalDisk;
+use crate::plan::Plan;
+use crate::report::Report;
+use crate::runner::{Execution, Runner};
+use crate::stage::Stage;
+use crate::switches::Switches;
+use crate::task::{Clock, time_until};
+use crate::{progress, signals};
+
+#[derive(Clone)]
+pub(crate) struct Supervisor {
+    pub(crate) plan: Arc<Plan>,
+    pub(crate) runner: Arc<dyn Runner>,
+    pub(crate) control: JobControl,
+    /// Whether the job is the whole program, and so may take its signals and its terminal.
+    pub(crate) owns_process: bool,
+}
+
+pub(crate) fn cannot_start(error: std::io::Error) -> Error {
+    Error::failed(format_args!("cannot start the job: {error}"))
+}
+
+impl Supervisor {
+    pub(crate) fn run(self) -> Result<Report> {
+        let runtime = Builder::new_current_thread().enable_all().build().map_err(cannot_start);
+        let ending = runtime.and_then(|runtime| {
+            let ending = runtime.block_on(self.supervise());
+            runtime.shutdown_background();
+            ending
+        });
+        self.control.end();
+        self.plan.close_sinks();
+        ending.map(|ending| Report::new(&self.plan, ending))
+    }
+
+    async fn supervise(&self) -> Result<crate::Ending> {
+        // Signals are caught before any sink makes a file that would have to be removed.
+        let signals = self
+            .owns_process
+            .then(|| signals::obey(self.control.clone()))
+            .transpose()
+            .map_err(cannot_start)?;
+        let machine = Machine {
+            job: self.clone(),
+            io: Handle::current(),
+            token: RandomState::new().hash_one(()) as u32,
+        };
+        let (ended, ending) = oneshot::channel();
+        let coordinate = move || {
+            _ = ended
+                .send(Error::catch(|| coordinator::run(&machine.job.plan, &machine.job.control, &machine)))
+        };
+        thread::Builder::new().name("panewise-coordinator".into()).spawn(coordinate).map_err(cannot_start)?;
+
+        let attend = async {
+            let Some(signals) = signals else { return std::future::pending().await };
+            tokio::select! {
+                never = signals => never,
+                never = progress::show(&self.plan) => never,
+            }
+        };
+        let give_up = async {
+            self.control.stopped().await;
+            let halted = async {
+                while !self.control.is_halted() {
+                    self.control.stopped().await;
+                }
+            };
+            let patience = if self.plan.stops_at_barrier() {
+                self.plan.options.checkpoints.stop_timeout
+            } else {
+                Duration::ZERO
+            };
+            _ = timeout(patience, halted).await;
+            self.control.halt();
+            // The coordinator has its own grace for the tasks, and needs a moment after that.
+            sleep(GRACE + GRACE / 4).await;
+        };
+        tokio::select! {
+            ending = ending => ending.map_err(Error::failed)?,
+            () = give_up => self.plan.halted(),
+            never = attend => match never {},
+        }
+    }
+}
+
+struct Machine {
+    job: Supervisor,
+    io: Handle,
+    token: u32,
+}
+
+impl Host for Machine {
+    fn now(&self) -> Timestamp {
+        SystemTime::now().into()
+    }
+
+    fn disk(&self) -> Arc<dyn Disk> {
+        Arc::new(LocalDisk)
+    }
+
+    fn token(&self) -> u32 {
+        self.token
+    }
+
+    fn has_threads(&self) -> bool {
+        true
+    }
+
+    fn start(&self, stages: Vec<Vec<Stage>>, switches: Arc<Switches>) -> Result<()> {
+        let (plan, runner) = (Arc::clone(&self.job.plan), Arc::clone(&self.job.runner));
+        let execution = Execution {
+            plan,
+            stages,
+            switches: Arc::clone(&switches),
+            clock: Clock::Machine(self.io.clone()),
+        };
+        let run = move || switches.runner_returned(Error::catch(|| runner.run(execution)));
+        thread::Builder::new().name("panewise-runner".into()).spawn(run).map(drop).map_err(cannot_start)
+    }
+
+    fn wait(&self, until: Timestamp) -> Result<()> {
+        self.job.control.wait(time_until(until, self.now()));
+        Ok(())
+    }
+
+    fn say(&self, notice: &str) {
+        if self.job.owns_process {
+            progress::say(notice);
+        }
+    }
+}

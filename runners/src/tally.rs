@@ -1,0 +1,94 @@
+//! A job's counts: those that a checkpoint gave it, and those of each instance since.
+
+use std::ops::AddAssign;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use panewise_sdk::operator::{Counters, Missed};
+use serde::{Deserialize, Serialize};
+
+use crate::report::CheckpointReport;
+
+/// [`Counters`] at one moment.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Counts {
+    pub(crate) received: u64,
+    pub(crate) emitted: u64,
+    pub(crate) dropped: u64,
+    pub(crate) stragglers: u64,
+    pub(crate) rejected: u64,
+}
+
+impl From<&Counters> for Counts {
+    fn from(counters: &Counters) -> Self {
+        Self {
+            received: counters.received.get(),
+            emitted: counters.emitted.get(),
+            dropped: counters.dropped.get(),
+            stragglers: counters.stragglers.get(),
+            rejected: counters.rejected.get(),
+        }
+    }
+}
+
+impl AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.received += other.received;
+        self.emitted += other.emitted;
+        self.dropped += other.dropped;
+        self.stragglers += other.stragglers;
+        self.rejected += other.rejected;
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Tally(Mutex<Totals>);
+
+#[derive(Default)]
+pub(crate) struct Totals {
+    /// By step. It may be short.
+    restored: Vec<Counts>,
+    /// Each with the position of its step.
+    instances: Vec<(usize, Arc<Counters>)>,
+    /// Whether too-late elements are kept, for the test kit.
+    pub(crate) keeps_missed: bool,
+    pub(crate) checkpoints: CheckpointReport,
+}
+
+impl Tally {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Totals> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Totals {
+    /// Begins an attempt, with the counts of each step so far.
+    pub(crate) fn restart(&mut self, restored: Vec<Counts>) {
+        (self.restored, self.instances) = (restored, Vec::new());
+    }
+
+    pub(crate) fn enrol(&mut self, step: usize, counters: &Arc<Counters>) {
+        if self.keeps_missed {
+            counters.missed.get_or_init(Mutex::default);
+        }
+        self.instances.push((step, Arc::clone(counters)));
+    }
+
+    pub(crate) fn restored(&self, step: usize) -> Counts {
+        self.restored.get(step).copied().unwrap_or_default()
+    }
+
+    pub(crate) fn of(&self, step: usize) -> Counts {
+        let mut counts = self.restored(step);
+        self.instances
+            .iter()
+            .filter(|(own, _)| *own == step)
+            .for_each(|(_, counters)| counts += Counts::from(&**counters));
+        counts
+    }
+
+    pub(crate) fn missed(&self) -> Vec<Missed> {
+        let lists = self.instances.iter().filter_map(|(_, counters)| counters.missed.get());
+        lists.flat_map(|missed| missed.lock().unwrap_or_else(PoisonError::into_inner).clone()).collect()
+    }
+}

@@ -1,0 +1,205 @@
+//! What operators and sinks give to a checkpoint, and get back from one.
+//!
+//! A step's state has two parts, neither of which belongs to a runner or a parallelism:
+//!
+//! - **Items** are small, and are written whole each time: source positions, unfinished files.
+//! - **Records** are changes to keyed state. They form a log for each key group, which a restore replays.
+
+mod disk;
+mod records;
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::de::{DeserializeOwned, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::codec;
+use crate::error::Result;
+use crate::time::Timestamp;
+
+pub use disk::Disk;
+pub(crate) use records::RecordWriter;
+pub use records::{KeyGroups, Record};
+
+/// A value in the encoding of checkpoints, which describes itself.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Encoded(pub Vec<u8>);
+
+impl Encoded {
+    /// Encodes a value.
+    pub fn new<T: Serialize + ?Sized>(value: &T) -> Result<Self> {
+        codec::encode(value).map(Self)
+    }
+
+    /// The value, as any type that its serde form fits.
+    pub fn decode<T: DeserializeOwned>(&self) -> Result<T> {
+        codec::decode(&self.0)
+    }
+
+    /// Each of several values.
+    pub fn decode_all<T: DeserializeOwned>(values: &[Self]) -> Result<Vec<T>> {
+        values.iter().map(Self::decode).collect()
+    }
+
+    /// Encodes a value, and fails now if a restore would.
+    fn checked<T: Serialize + DeserializeOwned>(value: &T) -> Result<Self> {
+        let encoded = Self::new(value)?;
+        encoded.decode::<T>().map(|_| encoded)
+    }
+}
+
+impl Serialize for Encoded {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for Encoded {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Bytes;
+
+        impl Visitor<'_> for Bytes {
+            type Value = Encoded;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("an encoded value")
+            }
+
+            fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Encoded, E> {
+                Ok(Encoded(bytes.into()))
+            }
+        }
+
+        deserializer.deserialize_bytes(Bytes)
+    }
+}
+
+/// How often an element shows in an output if the job crashes and resumes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Guarantee {
+    /// Output appears when the checkpoint that covers it is durable.
+    #[default]
+    ExactlyOnce,
+    /// Output appears without waiting. After a crash, that since the last checkpoint appears again.
+    AtLeastOnce,
+    /// Output asks for a checkpoint at once, and appears after it. A crash between the two loses it.
+    AtMostOnce,
+}
+
+impl fmt::Display for Guarantee {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::ExactlyOnce => "exactly once",
+            Self::AtLeastOnce => "at least once",
+            Self::AtMostOnce => "at most once",
+        })
+    }
+}
+
+/// One run of a job, from its start or a restore until it ends or fails.
+#[derive(Clone)]
+pub struct Attempt {
+    /// It is greater than that of every earlier attempt on the same checkpoints. The attempt's own
+    /// checkpoints are numbered from the next.
+    pub number: u64,
+    /// A random number, which tells it from attempts that share no checkpoints with it.
+    pub token: u32,
+    /// The checkpoint that it resumes from, or 0.
+    pub restored: u64,
+    /// Whether the job's state is stored or restored. If not, its only checkpoint is its end.
+    pub is_durable: bool,
+    /// The guarantee of the sinks that state none.
+    pub guarantee: Guarantee,
+    /// The local files. A sink that writes through this can be put through simulated faults.
+    pub disk: Arc<dyn Disk>,
+}
+
+/// The line between what one checkpoint covers and what the next does. It travels behind the batches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Barrier {
+    /// The number of the checkpoint.
+    pub id: u64,
+    /// Whether sinks should leave nothing unfinished that they could publish.
+    pub closes: bool,
+    /// Whether the job stops here, with its windows open.
+    pub stops: bool,
+}
+
+/// Work for when a checkpoint is durable. It never runs if the job crashes first.
+pub type Sequel = Box<dyn FnOnce() -> Result<()> + Send>;
+
+/// What one instance of a step gives to one checkpoint.
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The checkpoint.
+    pub barrier: Barrier,
+    /// The wall-clock time.
+    pub now: Timestamp,
+    /// See [`Self::keep`].
+    pub items: Vec<Encoded>,
+    /// See [`Self::commit`].
+    pub receipts: Vec<Encoded>,
+    /// See [`Self::then`].
+    pub sequels: Vec<Sequel>,
+    /// The [`Record`]s of what has changed since its last snapshot.
+    pub records: Vec<u8>,
+    /// Records of its key groups from checkpoints before this one are no longer needed.
+    pub needs_since: u64,
+    /// For each of its tables, the time by which a window must end to be dead. No record deletes those.
+    pub floors: Vec<Timestamp>,
+    /// Its watermark, if it has one.
+    pub watermark: Option<Timestamp>,
+}
+
+impl Snapshot {
+    /// An empty snapshot.
+    pub fn new(barrier: Barrier, now: Timestamp) -> Self {
+        Self {
+            barrier,
+            now,
+            items: Vec::new(),
+            receipts: Vec::new(),
+            sequels: Vec::new(),
+            records: Vec::new(),
+            needs_since: 0,
+            floors: Vec::new(),
+            watermark: None,
+        }
+    }
+
+    /// Stores an item, which a restore from this checkpoint gives back.
+    pub fn keep<T: Serialize + DeserializeOwned>(&mut self, item: &T) -> Result<()> {
+        self.items.push(Encoded::checked(item)?);
+        Ok(())
+    }
+
+    /// Stores a receipt for staged output. The sink is asked to commit it once the checkpoint is durable,
+    /// by a later attempt if this one fails first.
+    pub fn commit<T: Serialize + DeserializeOwned>(&mut self, receipt: &T) -> Result<()> {
+        self.receipts.push(Encoded::checked(receipt)?);
+        Ok(())
+    }
+
+    /// Runs `sequel` once the checkpoint is durable and committed, away from the workers.
+    pub fn then(&mut self, sequel: impl FnOnce() -> Result<()> + Send + 'static) {
+        self.sequels.push(Box::new(sequel));
+    }
+}
+
+/// Takes one [`Record`] after another.
+pub type Replay<'a> = &'a mut dyn FnMut(Record<'_>) -> Result<()>;
+
+/// What a checkpoint holds for one instance of a step.
+pub struct Saved<'a> {
+    /// The items of all the step's instances.
+    pub items: &'a [Encoded],
+    /// Whether it is the one instance that takes over the items that need a single owner.
+    pub is_heir: bool,
+    /// The step's watermark.
+    pub watermark: Timestamp,
+    /// See [`Snapshot::floors`].
+    pub floors: &'a [Timestamp],
+    /// Gives the records of the instance's key groups, oldest first.
+    pub replay: &'a dyn Fn(Replay<'_>) -> Result<()>,
+}

@@ -1,0 +1,99 @@
+//! The operator that drives one writer, for exactly once or at least once.
+
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use super::{Epoch, Sink, Writer};
+use crate::batch::AnyBatch;
+use crate::checkpoint::{Attempt, Barrier, Encoded, Saved, Snapshot};
+use crate::element::Element;
+use crate::error::Result;
+use crate::operator::{Context, Flow, Operator};
+use crate::time::Timestamp;
+
+/// How long output that does not wait for a checkpoint is gathered before it is committed.
+const EARLY_COMMIT: Duration = Duration::from_millis(500);
+
+pub(super) struct Writing<T> {
+    sink: Arc<dyn Sink<T>>,
+    attempt: Attempt,
+    /// `None` until it is opened.
+    writer: Option<Box<dyn Writer<T>>>,
+    inheritance: Vec<Encoded>,
+    /// Whether it commits its own output, without waiting for a checkpoint.
+    commits_early: bool,
+    /// When it next does.
+    due: Option<Timestamp>,
+    /// The checkpoint that will cover what is written now.
+    next: u64,
+}
+
+impl<T: Element> Writing<T> {
+    pub(super) fn new(sink: Arc<dyn Sink<T>>, attempt: &Attempt, commits_early: bool) -> Self {
+        let (attempt, next) = (attempt.clone(), attempt.number + 1);
+        Self { sink, attempt, writer: None, inheritance: Vec::new(), commits_early, due: None, next }
+    }
+
+    pub(super) fn write(&mut self, batch: AnyBatch) -> Result<()> {
+        self.writer.as_mut().map_or(Ok(()), |writer| writer.write(batch.typed()?))
+    }
+
+    pub(super) fn poll_ready(&mut self, waker: &Waker) -> Poll<Result<()>> {
+        self.writer.as_mut().map_or(Poll::Ready(Ok(())), |writer| writer.poll_ready(waker))
+    }
+
+    fn commit_early(&mut self, barrier: Barrier, now: Timestamp) -> Result<()> {
+        let mut snapshot = Snapshot::new(barrier, now);
+        self.writer.iter_mut().try_for_each(|writer| writer.stage(&mut snapshot))?;
+        self.due = (!snapshot.items.is_empty()).then(|| now + EARLY_COMMIT);
+        let epoch =
+            Epoch { attempt: &self.attempt, receipts: &snapshot.receipts, items: &[], is_last: false };
+        self.sink.seal(&epoch)?;
+        self.sink.commit(&epoch)?;
+        snapshot.sequels.into_iter().try_for_each(|sequel| sequel())
+    }
+}
+
+impl<T: Element> Operator for Writing<T> {
+    fn restore(&mut self, saved: &Saved<'_>) -> Result<()> {
+        self.inheritance = if saved.is_heir { saved.items.into() } else { Vec::new() };
+        Ok(())
+    }
+
+    fn open(&mut self) -> Result<()> {
+        self.writer.insert(self.sink.writer(&self.attempt)?).inherit(&std::mem::take(&mut self.inheritance))
+    }
+
+    fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
+        if self.commits_early && !batch.is_empty() {
+            self.due.get_or_insert(cx.now + EARLY_COMMIT);
+        }
+        self.write(batch)?;
+        self.resume(cx)
+    }
+
+    fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
+        if self.due.is_some_and(|due| due <= cx.now) {
+            self.commit_early(Barrier { id: self.next, closes: false, stops: false }, cx.now)?;
+        }
+        Ok(if self.poll_ready(cx.waker)?.is_ready() { Flow::Ready } else { Flow::Pending })
+    }
+
+    fn deadline(&self) -> Option<Timestamp> {
+        self.due
+    }
+
+    fn snapshot(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        self.next = snapshot.barrier.id + 1;
+        if self.commits_early {
+            // The checkpoint can then hold nothing that a later early commit would take away.
+            return self.commit_early(Barrier { closes: true, ..snapshot.barrier }, snapshot.now);
+        }
+        self.writer.iter_mut().try_for_each(|writer| writer.stage(snapshot))
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.writer.iter_mut().try_for_each(|writer| writer.finish())
+    }
+}

@@ -1,0 +1,80 @@
+//! A source's splits before they are read: divided among instances, or taken from a checkpoint.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::operator::Reading;
+use super::{AnySource, Position, Source, SplitRequest};
+use crate::checkpoint::Encoded;
+use crate::error::{Error, Result};
+use crate::graph::{Body, Factory};
+use crate::time::Timestamp;
+use crate::transforms::reshuffle;
+
+/// One split, as an item of a checkpoint.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Split<S> {
+    /// Its place among the source's splits.
+    pub(super) number: usize,
+    pub(super) rest: S,
+    pub(super) status: Status,
+    pub(super) watermark: Timestamp,
+    pub(super) clock: Timestamp,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Status {
+    Open,
+    Done,
+    /// A drain ended it, wherever it was.
+    Drained,
+}
+
+impl<S> Split<S> {
+    fn new(number: usize, rest: S) -> Self {
+        Self { number, rest, status: Status::Open, watermark: Timestamp::MIN, clock: Timestamp::MIN }
+    }
+}
+
+fn in_order(source: &impl Source, request: SplitRequest) -> SplitRequest {
+    let info = source.info();
+    SplitRequest { ordered: (request.ordered && info.bounded) || info.sequential, ..request }
+}
+
+impl<S: Source> AnySource for S {
+    fn divide(self: Arc<Self>, request: SplitRequest) -> Result<(usize, Factory)> {
+        let request = in_order(&*self, request);
+        let splits = self.splits(request)?.into_iter().enumerate();
+        let splits = Vec::from_iter(splits.map(|(number, split)| Split::new(number, split)));
+        let instances = if request.ordered { 1 } else { splits.len().clamp(1, request.parallelism) };
+        Ok((instances, Arc::new(move |setup| Ok(Box::new(Reading::new(Arc::clone(&self), &splits, setup))))))
+    }
+
+    fn update(&self, items: &[Encoded], request: SplitRequest) -> Result<Vec<Encoded>> {
+        let mut splits = Encoded::decode_all::<Split<S::Split>>(items)?;
+        splits.sort_by_key(|split| split.number);
+        let position = |split: &Split<S::Split>| Position {
+            rest: split.rest.clone(),
+            is_done: split.status == Status::Done,
+        };
+        let mut positions = splits.iter().map(position).collect();
+        self.resume(&mut positions, in_order(self, request))?;
+        if positions.len() > splits.len() && splits.iter().all(|split| split.status != Status::Open) {
+            return Err(Error::refused("input_changed", "its input has grown since it was read to its end")
+                .help("start again with a new --checkpoint-dir"));
+        }
+        for (number, Position { rest, .. }) in positions.into_iter().enumerate() {
+            match splits.get_mut(number) {
+                Some(split) => split.rest = rest,
+                None => splits.push(Split::new(number, rest)),
+            }
+        }
+        splits.iter().map(Encoded::new).collect()
+    }
+
+    fn reshuffle(&self) -> Body {
+        reshuffle::body::<S::Item>()
+    }
+}

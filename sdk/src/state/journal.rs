@@ -1,0 +1,162 @@
+//! Tracks the changes to a table, and writes them to checkpoints.
+//!
+//! A snapshot holds each changed key's windows from the first that changed. It also rewrites a few other
+//! keys whole, going round the table. When a round is complete, the records from before it are not needed.
+//! So the log is compacted a little at each checkpoint, and no pause is long unless much has changed.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::table::{Slot, Table};
+use super::windowed::PerKey;
+use crate::checkpoint::RecordWriter;
+use crate::element::Key;
+use crate::error::Result;
+use crate::time::Timestamp;
+
+/// The bytes rewritten for each byte of change. The log is then at most about three times the state.
+const REWRITES_PER_CHANGE: usize = 2;
+/// However little has changed, a snapshot rewrites about a batch's worth, at this many bytes an element, and a
+/// round takes at most so many snapshots.
+const ELEMENT_BYTES: usize = 16;
+const LONGEST_ROUND: usize = 128;
+/// Up to this many removals are remembered even if the table has fewer keys.
+const FEW_REMOVALS: usize = 4096;
+
+pub(super) struct Journal<K> {
+    /// A bit for each slot that has changed since the last snapshot.
+    changed: Vec<u64>,
+    /// For each such slot, a time before the end of every window that has.
+    from: Vec<Timestamp>,
+    /// The keys that lost a window before it expired, each with that window's end.
+    removed: Vec<(K, Timestamp)>,
+    /// Whether the next snapshot writes every key, and so needs none of the above.
+    starts_over: bool,
+    /// Whether anything has changed or expired since the last round began.
+    is_stale: bool,
+    /// The checkpoint at which the current round began, and the next slot to rewrite.
+    round: Option<(u64, usize)>,
+    /// The checkpoint at which the last complete round began.
+    needs_since: u64,
+    /// The most keys that the table has had in the checkpoints since then.
+    peak: usize,
+}
+
+impl<K> Journal<K> {
+    /// `logged` is the number of keys in the records that the table was restored from.
+    pub(super) fn new(logged: usize) -> Self {
+        Self {
+            changed: Vec::new(),
+            from: Vec::new(),
+            removed: Vec::new(),
+            starts_over: false,
+            is_stale: true,
+            round: None,
+            needs_since: 0,
+            peak: logged,
+        }
+    }
+
+    /// Notes a change to windows of a slot that end at or after `from`.
+    #[inline]
+    pub(super) fn change(&mut self, slot: Slot, from: Timestamp) {
+        let index = slot.index();
+        if index >= self.from.len() {
+            self.from.resize((index + 1).next_multiple_of(64), Timestamp::MAX);
+            self.changed.resize(self.from.len() / 64, 0);
+        }
+        self.changed[index / 64] |= 1 << (index % 64);
+        self.from[index] = self.from[index].min(from);
+    }
+
+    /// Notes that a key has lost a window that had not expired, in a table of `keys`.
+    pub(super) fn remove(&mut self, key: K, end: Timestamp, keys: usize) {
+        if self.removed.len() > keys.max(FEW_REMOVALS) {
+            self.start_over();
+        } else if !self.starts_over {
+            self.removed.push((key, end));
+        }
+    }
+
+    /// Notes that windows may have expired.
+    pub(super) fn expire(&mut self) {
+        self.is_stale = true;
+    }
+
+    /// Forgets the changes and the slots, and makes up for that at the next snapshot.
+    pub(super) fn start_over(&mut self) {
+        *self = Self { starts_over: true, ..Self::new(0) };
+    }
+}
+
+impl<K: Key> Journal<K> {
+    /// Writes the records for checkpoint `id`, and returns the oldest checkpoint whose records are needed.
+    pub(super) fn save<T: Serialize + DeserializeOwned>(
+        &mut self,
+        table: &Table<K, PerKey<T>>,
+        id: u64,
+        batch_size: usize,
+        records: &mut RecordWriter<'_>,
+    ) -> Result<u64> {
+        // Most of the log is then about keys that have gone, and what is left is cheap to write.
+        if table.len() * 4 < self.peak {
+            self.start_over();
+        }
+        self.peak = self.peak.max(table.len());
+        let (before, starts_over) = (records.len(), std::mem::take(&mut self.starts_over));
+        if starts_over {
+            (self.changed, self.from) = Default::default();
+        }
+        self.save_changes(table, records)?;
+        self.is_stale |= records.len() > before;
+        if self.round.is_none() && std::mem::take(&mut self.is_stale) {
+            self.round = Some((id, 0));
+        }
+
+        if let Some((began, next)) = &mut self.round {
+            let bytes = ((records.len() - before) * REWRITES_PER_CHANGE).max(batch_size * ELEMENT_BYTES);
+            let until = if starts_over { usize::MAX } else { records.len() + bytes };
+            let least = *next + table.slots().len() / LONGEST_ROUND;
+            for slot in (*next..table.slots().len()).map(Slot::at) {
+                let is_written =
+                    self.changed.get(*next / 64).is_some_and(|bits| bits >> (*next % 64) & 1 == 1);
+                if let Some((key, state)) = table.get(slot).filter(|_| !is_written) {
+                    if records.len() >= until && *next >= least {
+                        break;
+                    }
+                    records.write(key, None, state.windows.since(Timestamp::MIN))?;
+                }
+                *next += 1;
+            }
+            if *next == table.slots().len() {
+                (self.needs_since, self.peak, self.round) = (*began, table.len(), None);
+            }
+        }
+        self.changed.fill(0);
+        Ok(self.needs_since)
+    }
+
+    /// Leaves set only the bits of the keys that it has written whole.
+    fn save_changes<T: Serialize + DeserializeOwned>(
+        &mut self,
+        table: &Table<K, PerKey<T>>,
+        records: &mut RecordWriter<'_>,
+    ) -> Result<()> {
+        for (key, end) in self.removed.drain(..) {
+            records.write::<K, T>(&key, Some(end), std::iter::empty())?;
+        }
+        for (word, bits) in self.changed.iter_mut().enumerate() {
+            let mut left = *bits;
+            while left != 0 {
+                let bit = left.trailing_zeros() as usize;
+                left &= left - 1;
+                let from = std::mem::replace(&mut self.from[word * 64 + bit], Timestamp::MAX);
+                let Some((key, state)) = table.get(Slot::at(word * 64 + bit)) else { continue };
+                let is_part = state.windows.first().is_some_and(|first| first.end < from);
+                *bits ^= u64::from(is_part) << bit;
+                records.write(key, is_part.then_some(from), state.windows.since(from))?;
+            }
+        }
+        Ok(())
+    }
+}
