@@ -4,6 +4,7 @@
 
 mod digest;
 mod events;
+mod large_state;
 mod workloads;
 
 use std::path::PathBuf;
@@ -23,7 +24,7 @@ const UNSUPPORTED: u8 = 3;
 /// Runs one benchmark workload, and prints its time and checksum as JSON
 #[derive(Parser)]
 struct Args {
-    /// tumble, slide, sessions, group, wordcount, csv, hot-sum or hot-max
+    /// tumble, slide, sessions, group, wordcount, csv, hot-sum, hot-max or large-state
     workload: String,
     /// How many events to generate, or how many the input holds
     #[arg(long)]
@@ -50,6 +51,7 @@ fn main() -> ExitCode {
         "csv" => workloads::csv(&pipeline, &input),
         "hot-sum" => workloads::hot_key(&pipeline, events, Sum),
         "hot-max" => workloads::hot_key(&pipeline, events, Max),
+        "large-state" => return large_state::run(events, &run.with_parallelism(workers)),
         other => {
             eprintln!("there is no workload `{other}`");
             return ExitCode::from(UNSUPPORTED);

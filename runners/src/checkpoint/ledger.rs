@@ -198,6 +198,11 @@ impl Ledger {
         if listing.latest() > Some(manifest.id) { Err(self.superseded()) } else { Ok((size, listing)) }
     }
 
+    /// Makes what is listed durable. Its writer may have crashed before it could.
+    pub(crate) fn settle(&self) -> Result<()> {
+        self.store.put(CHECKPOINTS, Vec::new()).map_err(|error| self.failed("write", error))
+    }
+
     pub(crate) fn mark_committed(&self, id: u64) -> Result<()> {
         let mut bytes = Vec::new();
         frame::seal(&mut bytes);

@@ -91,7 +91,8 @@ impl Coordinator<'_> {
         let is_over = manifest.phase.is_last() && is_committed;
         match &self.ledger {
             None => manifest.id = floor,
-            Some(_) if is_over && origin.is_none() => {}
+            // No checkpoint will follow, so there is nothing to fence, and any copy may finish the commit.
+            Some(ledger) if manifest.phase.is_last() && origin.is_none() => ledger.settle()?,
             Some(ledger) => {
                 (manifest.id, manifest.token, manifest.time) =
                     (latest_id + 1, self.host.token(), self.host.now());

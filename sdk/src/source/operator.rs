@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::splits::{Split, Status};
 use super::{Chunk, Read, Reader, Reject, Rereading, Source, SourceInfo};
@@ -14,6 +15,10 @@ use crate::frontier::Frontier;
 use crate::graph::Setup;
 use crate::operator::{Context, Flow, Instance, Operator};
 use crate::time::Timestamp;
+
+/// For how long a stop reads on from an input that cannot be read again. One that keeps giving must not cost
+/// the job its last checkpoint.
+const LONGEST_STOP: Duration = Duration::from_secs(5);
 
 /// A reader, with the position of its split in `splits` and in the frontier.
 type Open<S> = (usize, Box<dyn Reader<<S as Source>::Item, <S as Source>::Split>>);
@@ -35,6 +40,8 @@ pub(super) struct Reading<S: Source> {
     wake_at: Option<Timestamp>,
     /// What becomes of a split whose reader ends: anything but `Done` once the readers are winding down.
     ending: Status,
+    /// When a stop gives up reading.
+    stop_at: Option<Timestamp>,
     /// Whether `batch` holds the marks that say where a restore has left the splits.
     is_restored: bool,
     instance: Instance,
@@ -54,6 +61,7 @@ impl<S: Source> Reading<S> {
             cut_at: None,
             wake_at: None,
             ending: Status::Done,
+            stop_at: None,
             is_restored: false,
             instance: setup.instance.clone(),
         };
@@ -232,7 +240,8 @@ impl<S: Source> Operator for Reading<S> {
     }
 
     fn flush(&mut self, barrier: Barrier, cx: &mut Context<'_>) -> Result<Flow> {
-        if !barrier.stops || self.info.rereading != Rereading::Never {
+        let reads_on = barrier.stops && self.info.rereading == Rereading::Never;
+        if !reads_on || *self.stop_at.get_or_insert(cx.now + LONGEST_STOP) < cx.now {
             self.cut(false, cx);
             return Ok(Flow::Ready);
         }

@@ -14,9 +14,9 @@ use crate::element::Key;
 use crate::error::Result;
 use crate::time::Timestamp;
 
-/// The bytes rewritten for each byte of change. The log is then at most about three times the state.
-const REWRITES_PER_CHANGE: usize = 2;
-/// However little has changed, a snapshot rewrites about a batch's worth, at this many bytes an element, and a
+/// A snapshot rewrites as many bytes as have changed, so the log is at most about this many times the state.
+pub(super) const LONGEST_LOG: usize = 4;
+/// However little has changed, it rewrites about a batch's worth, at this many bytes an element, and a
 /// round takes at most so many snapshots.
 const ELEMENT_BYTES: usize = 16;
 const LONGEST_ROUND: usize = 128;
@@ -43,8 +43,7 @@ pub(super) struct Journal<K> {
 }
 
 impl<K> Journal<K> {
-    /// `logged` is the number of keys in the records that the table was restored from.
-    pub(super) fn new(logged: usize) -> Self {
+    pub(super) fn new() -> Self {
         Self {
             changed: Vec::new(),
             from: Vec::new(),
@@ -53,7 +52,7 @@ impl<K> Journal<K> {
             is_stale: true,
             round: None,
             needs_since: 0,
-            peak: logged,
+            peak: 0,
         }
     }
 
@@ -85,7 +84,7 @@ impl<K> Journal<K> {
 
     /// Forgets the changes and the slots, and makes up for that at the next snapshot.
     pub(super) fn start_over(&mut self) {
-        *self = Self { starts_over: true, ..Self::new(0) };
+        *self = Self { starts_over: true, ..Self::new() };
     }
 }
 
@@ -99,7 +98,7 @@ impl<K: Key> Journal<K> {
         records: &mut RecordWriter<'_>,
     ) -> Result<u64> {
         // Most of the log is then about keys that have gone, and what is left is cheap to write.
-        if table.len() * 4 < self.peak {
+        if table.len() * LONGEST_LOG < self.peak {
             self.start_over();
         }
         self.peak = self.peak.max(table.len());
@@ -114,7 +113,7 @@ impl<K: Key> Journal<K> {
         }
 
         if let Some((began, next)) = &mut self.round {
-            let bytes = ((records.len() - before) * REWRITES_PER_CHANGE).max(batch_size * ELEMENT_BYTES);
+            let bytes = (records.len() - before).max(batch_size * ELEMENT_BYTES);
             let until = if starts_over { usize::MAX } else { records.len() + bytes };
             let least = *next + table.slots().len() / LONGEST_ROUND;
             for slot in (*next..table.slots().len()).map(Slot::at) {

@@ -5,7 +5,7 @@ use std::hash::Hash;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::journal::Journal;
+use super::journal::{Journal, LONGEST_LOG};
 use super::table::{Lookup, Slot, Table};
 use super::timers::Timers;
 use super::{LOOK_AHEAD, WindowMap};
@@ -40,6 +40,8 @@ pub(crate) struct Windowed<K, T> {
     cold: usize,
     /// Absent unless the job has checkpoints.
     journal: Option<Box<Journal<K>>>,
+    /// How many keys and windows a restore has read.
+    loaded: usize,
 }
 
 impl<K, T> Windowed<K, T> {
@@ -50,7 +52,8 @@ impl<K, T> Windowed<K, T> {
             watermark: Timestamp::MIN,
             due: Vec::new(),
             cold: 0,
-            journal: is_durable.then(|| Box::new(Journal::new(0))),
+            journal: is_durable.then(|| Box::new(Journal::new())),
+            loaded: 0,
         }
     }
 
@@ -191,8 +194,10 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         let slot = self.slot(self.table.look_up(&key), &key);
         let Some((_, state)) = self.table.get_mut(slot) else { return Ok(()) };
         state.windows.truncate(from);
+        self.loaded += 1;
         while let Some((window, content)) = record.next_window(floor)? {
             state.windows.insert(window, content);
+            self.loaded += 1;
         }
         if state.windows.first().is_none() {
             self.table.remove(slot);
@@ -207,6 +212,107 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
                 self.wake_by(slot, time);
             }
         }
-        self.journal = Some(Box::new(Journal::new(self.table.slots().len())));
+        // A job that is restarted often never completes a round of rewriting, and its log would only grow.
+        let keys = self.table.slots().filter_map(|slot| self.table.get(slot));
+        let live: usize = keys.map(|(_, state)| 1 + state.windows.since(Timestamp::MIN).count()).sum();
+        if let Some(journal) = self.journal.as_mut().filter(|_| self.loaded > live * LONGEST_LOG) {
+            journal.start_over();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use rand::rngs::SmallRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+    use crate::checkpoint::KeyGroups;
+
+    fn window(end: i64) -> Interval {
+        Interval::new(Timestamp::from_secs(end - 1), Timestamp::from_secs(end))
+    }
+
+    fn set(state: &mut Windowed<u32, u64>, key: u32, end: i64, value: u64) {
+        let slot = state.slot(state.table.look_up(&key), &key);
+        let windows = &mut state.table.get_mut(slot).unwrap().1.windows;
+        windows.remove(window(end));
+        windows.insert(window(end), value);
+        state.note_change(slot, window(end).end);
+        state.wake_by(slot, window(end).end);
+    }
+
+    fn expire(state: &mut Windowed<u32, u64>, time: Timestamp) {
+        state.advance(time);
+        while let Some((slot, _, key)) = state.visiting() {
+            while let Some(first) = key.windows.first().filter(|first| first.end <= time) {
+                key.windows.remove(first);
+            }
+            let wake = key.windows.first().map_or(Timestamp::MAX, |first| first.end);
+            state.sleep(slot, wake);
+        }
+    }
+
+    fn content(state: &Windowed<u32, u64>) -> BTreeMap<(u32, Interval), u64> {
+        let keys = state.table.slots().filter_map(|slot| state.table.get(slot));
+        keys.flat_map(|(key, state)| {
+            state.windows.since(Timestamp::MIN).map(|(window, value)| ((*key, window), *value))
+        })
+        .collect()
+    }
+
+    #[test]
+    fn the_trimmed_log_replays_to_the_table_and_stays_in_proportion_to_it() {
+        for seed in 0..12 {
+            let mut random = SmallRng::seed_from_u64(seed);
+            let (mut state, mut log, mut now) = (Windowed::new(true), Vec::<(u64, Vec<u8>)>::new(), 0);
+            let (keys, span, mut largest) = ([5, 300][seed as usize % 2], [3, 60, 900][seed as usize % 3], 0);
+            for id in 1..150 {
+                for _ in 0..random.random_range(0..60) {
+                    let (key, end) = (random.random_range(0..keys), now + random.random_range(1..span));
+                    set(&mut state, key, end, random.random());
+                    if random.random_ratio(1, 6) {
+                        let slot = state.slot(state.table.look_up(&key), &key);
+                        let first = state.table.get(slot).unwrap().1.windows.first().unwrap();
+                        state.forget(slot, if random.random() { first } else { window(end) });
+                    }
+                }
+                now += random.random_range(0..2);
+                expire(&mut state, window(now).end);
+                let mut records = Vec::new();
+                let since = state.save(id, 1, RecordWriter::new(&mut records, 0, false)).unwrap();
+                log.push((id, records));
+                log.retain(|&(id, _)| id >= since);
+
+                let mut restored = Windowed::new(true);
+                for (_, records) in &log {
+                    Record::each(records, KeyGroups::ALL, |record| restored.load(record, window(now).end))
+                        .unwrap();
+                }
+                assert_eq!(content(&restored), content(&state), "seed {seed}, checkpoint {id}");
+                largest = largest.max(content(&state).len());
+                assert!(
+                    log.iter().map(|(_, records)| records.len()).sum::<usize>()
+                        < LONGEST_LOG * 35 * (largest + 60)
+                );
+                if id % [40, 2][seed as usize / 6] == 0 {
+                    restored.restored(|windows| windows.first().unwrap().end);
+                    state = restored;
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_table_that_empties_gives_its_memory_back_and_keeps_its_timers() {
+        let mut state = Windowed::new(true);
+        (0..1_000_000).for_each(|key| set(&mut state, key, if key % 100_000 == 7 { 20 } else { 10 }, 0));
+        assert!(!state.shrink());
+        expire(&mut state, window(10).end);
+        assert!(state.shrink() && state.table.slots().len() == 10);
+        expire(&mut state, window(20).end);
+        assert!(state.table.is_empty());
     }
 }

@@ -1,0 +1,12 @@
+//! Checkpoints as a user meets them: on the real disk, across runners, edits and failures.
+
+mod damage;
+mod edits;
+mod format;
+mod guarantees;
+mod inputs;
+mod kit;
+mod parts;
+mod savepoints;
+mod state;
+mod support;
