@@ -7,6 +7,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::LOOK_AHEAD;
 use super::table::{Slot, Table};
 use super::windowed::PerKey;
 use crate::checkpoint::RecordWriter;
@@ -24,6 +25,8 @@ const LONGEST_ROUND: usize = 128;
 const FEW_REMOVALS: usize = 4096;
 
 pub(super) struct Journal<K> {
+    /// Changes are entered in bursts, so that their cache misses overlap.
+    recent: Vec<(Slot, Timestamp)>,
     /// A bit for each slot that has changed since the last snapshot.
     changed: Vec<u64>,
     /// For each such slot, a time before the end of every window that has.
@@ -45,6 +48,7 @@ pub(super) struct Journal<K> {
 impl<K> Journal<K> {
     pub(super) fn new() -> Self {
         Self {
+            recent: Vec::new(),
             changed: Vec::new(),
             from: Vec::new(),
             removed: Vec::new(),
@@ -59,13 +63,20 @@ impl<K> Journal<K> {
     /// Notes a change to windows of a slot that end at or after `from`.
     #[inline]
     pub(super) fn change(&mut self, slot: Slot, from: Timestamp) {
-        let index = slot.index();
-        if index >= self.from.len() {
-            self.from.resize((index + 1).next_multiple_of(64), Timestamp::MAX);
-            self.changed.resize(self.from.len() / 64, 0);
+        self.recent.push((slot, from));
+        if self.recent.len() == LOOK_AHEAD {
+            self.enter_recent();
         }
-        self.changed[index / 64] |= 1 << (index % 64);
-        self.from[index] = self.from[index].min(from);
+    }
+
+    fn enter_recent(&mut self) {
+        let slots = self.recent.iter().map(|(slot, _)| slot.index() + 1).fold(self.from.len(), usize::max);
+        self.from.resize(slots.next_multiple_of(64), Timestamp::MAX);
+        self.changed.resize(self.from.len() / 64, 0);
+        for (slot, from) in self.recent.drain(..) {
+            self.changed[slot.index() / 64] |= 1 << (slot.index() % 64);
+            self.from[slot.index()] = self.from[slot.index()].min(from);
+        }
     }
 
     /// Notes that a key has lost a window that had not expired, in a table of `keys`.
@@ -97,6 +108,7 @@ impl<K: Key> Journal<K> {
         batch_size: usize,
         records: &mut RecordWriter<'_>,
     ) -> Result<u64> {
+        self.enter_recent();
         // Most of the log is then about keys that have gone, and what is left is cheap to write.
         if table.len() * LONGEST_LOG < self.peak {
             self.start_over();
