@@ -13,7 +13,7 @@ use panewise::{Error, ErrorKind, Result};
 #[derive(Parser)]
 #[command(name = "panewise", version)]
 enum Command {
-    Replay(replay::Args),
+    Replay(Box<replay::Args>),
     Inspect(inspect::Args),
 }
 

@@ -6,6 +6,8 @@ mod format;
 mod guarantees;
 mod inputs;
 mod kit;
+#[cfg(feature = "object-store")]
+mod object_store;
 mod parts;
 mod savepoints;
 mod state;

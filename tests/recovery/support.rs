@@ -4,7 +4,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use panewise::prelude::*;
 use panewise::runner::{Inspector, Job, Report};
-use panewise::source::{Chunk, Read, Reader, ScriptStep, Source, SourceInfo, SplitRequest};
+use panewise::source::{Chunk, Read, Reader, Source, SourceInfo, SplitRequest};
 use panewise::{Element, Error, ErrorKind, Result};
 use tempfile::TempDir;
 
@@ -55,7 +55,7 @@ pub(crate) fn endless<T: Element + Clone + Sync>(
 }
 
 pub(crate) fn first<T: Clone>(script: &TestStream<T>, steps: usize) -> TestStream<T> {
-    script.steps()[..steps].iter().cloned().collect::<Vec<ScriptStep<T>>>().into_iter().collect()
+    script.steps()[..steps].iter().cloned().collect()
 }
 
 /// A folder for one job's checkpoints and output, with the options of its next run.

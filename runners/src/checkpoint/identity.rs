@@ -33,8 +33,10 @@ static BUILD: LazyLock<Option<u64>> = LazyLock::new(|| {
     file.take(16 << 10).read_to_end(&mut bytes).ok().map(|_| xxh3_64(&bytes))
 });
 
+type Settings = Vec<(&'static str, String)>;
+
 /// The kind, the settings and the target of a step that can have state.
-fn describe(step: &Step) -> Option<(&'static str, Vec<(&'static str, String)>, Option<&String>)> {
+fn describe(step: &Step) -> Option<(&'static str, Settings, Option<&String>)> {
     let input = ("input", if step.input.bounded { "bounded" } else { "a stream" }.into());
     if let Some(source) = step.source() {
         let clock = if source.clock == Clock::Wall { "the machine's" } else { "recorded" };

@@ -14,6 +14,7 @@ mod memory;
 mod view;
 mod writing;
 
+use std::fmt;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
@@ -201,6 +202,12 @@ pub enum Delivery {
 pub struct Written {
     pipeline: Pipeline,
     step: usize,
+}
+
+impl fmt::Debug for Written {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Written").field("step", &self.step).finish_non_exhaustive()
+    }
 }
 
 impl Written {
