@@ -8,7 +8,8 @@ pub use panewise_runners as runner;
 pub use panewise_runners::testing;
 pub use panewise_sdk::{
     BoxError, Data, Element, Error, ErrorKind, Key, PCollection, Pipeline, Result, StepLabel, batch,
-    checkpoint, combine, graph, operator, pane, sink, source, time, transforms, trigger, window,
+    checkpoint, combine, graph, join, metrics, operator, pane, pattern, side, sink, source, stateful, time,
+    transforms, trigger, window,
 };
 pub use {chrono, clap, futures, serde, typetag};
 
@@ -23,9 +24,11 @@ pub mod prelude {
     pub use panewise_sdk::checkpoint::Guarantee;
     pub use panewise_sdk::combine::{CombineFn, Group};
     pub use panewise_sdk::pane::{Pane, Timing};
-    pub use panewise_sdk::source::{FromIter, FromStream, SourceExt, TestStream, at};
+    pub use panewise_sdk::pattern::{Pattern, Skip};
+    pub use panewise_sdk::source::{FromIter, FromStream, SourceExt, TestStream, Ticks, at};
+    pub use panewise_sdk::stateful::{Bag, StateContext, StateMap};
     pub use panewise_sdk::time::{Timestamp, days, hours, millis, mins, secs};
-    pub use panewise_sdk::transforms::{Change, DoFn, Emitter, PTransform, Upsert};
+    pub use panewise_sdk::transforms::{Calls, Change, DoFn, Emitter, PTransform, Upsert};
     pub use panewise_sdk::trigger::{AfterDelay, AtCount, AtPeriod, AtWatermark, Compose, Never, Trigger};
     pub use panewise_sdk::window::{Emit, Interval, Mode, PaneTime, TooLate, Window};
     pub use panewise_sdk::{BoxError, PCollection, Pipeline};

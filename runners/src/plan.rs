@@ -8,7 +8,7 @@ use std::sync::Arc;
 use panewise_sdk::graph::{Body, Description, Factory, Graph, Port, Step};
 use panewise_sdk::operator::Tuning;
 use panewise_sdk::source::SplitRequest;
-use panewise_sdk::{Error, Result};
+use panewise_sdk::{Error, KEY_GROUPS, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::guarantee::{self, Promise};
@@ -23,6 +23,8 @@ pub struct Plan {
     pub(crate) tuning: Tuning,
     pub(crate) options: RunOptions,
     pub(crate) tally: Tally,
+    /// Whether a stage takes the steps of a test script in their order, whichever senders they come from.
+    pub(crate) in_lockstep: bool,
     promises: Vec<Promise>,
     parallelism: usize,
 }
@@ -38,8 +40,9 @@ pub(crate) struct Node {
     pub(crate) factory: Factory,
     /// For each of its inputs in this stage: the node and the output that feed it.
     pub(crate) inputs: Vec<(usize, usize)>,
-    /// For a router: the stage that it sends to.
+    /// For a router: the stage that it sends to, and which input of that stage's first step it carries.
     pub(crate) exit: Option<usize>,
+    pub(crate) side: usize,
 }
 
 /// A [`Plan`] as plain data, which survives any serde format that describes itself.
@@ -73,19 +76,33 @@ impl Plan {
         // The step at which each stage begins, with its number of instances and its factory.
         let (mut roots, mut errors, mut step) = (Vec::new(), Vec::new(), 0);
         while let Some(current @ Step { body, label, .. }) = graph.steps().get(step) {
+            let is_root = matches!(body, Body::Source(_) | Body::Shuffled { .. });
+            let stated = if is_root { stated_parallelism(&graph, step)? } else { None };
+            let wanted = stated.map_or(parallelism, |(wanted, _)| wanted);
             match body.clone() {
                 Body::Source(source) => {
-                    match Error::catch(|| source.divide(split_request(current, parallelism, options))) {
+                    match Error::catch(|| source.divide(split_request(current, wanted, options))) {
                         Ok((instances, factory)) => {
                             roots.push((step, instances, factory));
-                            if instances < parallelism && gains_from_spreading(&graph, step) {
+                            if instances < wanted && gains_from_spreading(&graph, step) {
                                 graph.spread(step);
+                            } else if let Some((_, asker)) =
+                                stated.filter(|(_, asker)| instances < wanted && asker.source().is_none())
+                            {
+                                let cause = format!(
+                                    "it asks for {wanted} workers, and runs together with {label}, which can use {instances}"
+                                );
+                                errors.push(
+                                    Error::refused("invalid_parallelism", cause)
+                                        .help("put `reshuffle()` before it")
+                                        .in_step(&asker.label),
+                                );
                             }
                         }
                         Err(error) => errors.push(error.in_step(label)),
                     }
                 }
-                Body::Shuffled { operator, .. } => roots.push((step, parallelism, operator)),
+                Body::Shuffled { operator, .. } => roots.push((step, wanted, operator)),
                 Body::Fused(_) | Body::Sink(..) => {}
             }
             step += 1;
@@ -94,7 +111,8 @@ impl Plan {
 
         let stage_of = |step: usize| roots.iter().position(|&(root, ..)| root == step);
         let stages = roots.iter().map(|(step, instances, factory)| {
-            let root = Node { step: *step, factory: Arc::clone(factory), inputs: Vec::new(), exit: None };
+            let root =
+                Node { step: *step, factory: Arc::clone(factory), inputs: Vec::new(), exit: None, side: 0 };
             StagePlan { instances: *instances, nodes: fuse(&graph, root, stage_of) }
         });
         let (stages, promises) = (stages.collect(), guarantee::promises(&graph, &options.checkpoints)?);
@@ -104,6 +122,7 @@ impl Plan {
             tuning,
             options: options.clone(),
             tally: Tally::default(),
+            in_lockstep: false,
             promises,
             parallelism,
         })
@@ -114,9 +133,9 @@ impl Plan {
         &self.graph
     }
 
-    /// How many workers it is for.
+    /// How many workers it needs: the most that it was asked for, as a whole or by a step.
     pub fn parallelism(&self) -> usize {
-        self.parallelism
+        self.stages.iter().map(|stage| stage.instances).fold(self.parallelism, usize::max)
     }
 
     /// How many batches may queue between two instances.
@@ -146,13 +165,11 @@ impl Plan {
         &self.graph.steps()[self.stages[stage].nodes[0].step]
     }
 
-    /// How many instances send to each instance of a stage.
-    pub(crate) fn senders(&self, stage: usize) -> usize {
-        self.stages
-            .iter()
-            .filter(|other| other.exits().any(|exit| exit == stage))
-            .map(|other| other.instances)
-            .sum()
+    /// For each instance that sends to an instance of a stage, the input that it feeds.
+    pub(crate) fn senders(&self, stage: usize) -> Vec<usize> {
+        let instances =
+            self.stages.iter().flat_map(|other| std::iter::repeat_n(&other.nodes, other.instances));
+        instances.flatten().filter(|node| node.exit == Some(stage)).map(|node| node.side).collect()
     }
 
     pub(crate) fn split_request(&self, source: &Step) -> SplitRequest {
@@ -215,17 +232,64 @@ fn fuse(graph: &Graph, root: Node, stage_of: impl Fn(usize) -> Option<usize>) ->
     node_of[root.step] = Some(0);
     let mut nodes = vec![root];
     for (index, step) in graph.steps().iter().enumerate() {
-        let inputs: Vec<_> =
-            step.inputs.iter().filter_map(|port| Some((node_of[port.step]?, port.output))).collect();
-        let (factory, exit) = match &step.body {
-            Body::Fused(factory) | Body::Sink(factory, _) if !inputs.is_empty() => {
-                node_of[index] = Some(nodes.len());
-                (factory, None)
+        let feeder = |port: &Port| Some((node_of[port.step]?, port.output));
+        match &step.body {
+            Body::Fused(factory) | Body::Sink(factory, _) => {
+                let inputs = Vec::from_iter(step.inputs.iter().filter_map(feeder));
+                if !inputs.is_empty() {
+                    node_of[index] = Some(nodes.len());
+                    nodes.push(Node {
+                        step: index,
+                        factory: Arc::clone(factory),
+                        inputs,
+                        exit: None,
+                        side: 0,
+                    });
+                }
             }
-            Body::Shuffled { router, .. } if !inputs.is_empty() => (router, stage_of(index)),
-            _ => continue,
-        };
-        nodes.push(Node { step: index, factory: Arc::clone(factory), inputs, exit });
+            Body::Shuffled { router, .. } => {
+                nodes.extend(step.inputs.iter().enumerate().filter_map(|(side, port)| {
+                    Some(Node {
+                        step: index,
+                        factory: Arc::clone(router),
+                        inputs: vec![feeder(port)?],
+                        exit: stage_of(index),
+                        side,
+                    })
+                }))
+            }
+            Body::Source(_) => {}
+        }
     }
     nodes
+}
+
+/// The parallelism that steps ask for, among those that run in the stage that begins at `root`.
+fn stated_parallelism(graph: &Graph, root: usize) -> Result<Option<(usize, &Step)>> {
+    let mut is_inside = vec![false; graph.steps().len()];
+    let mut stated: Option<(usize, &Step)> = None;
+    for (index, step) in graph.steps().iter().enumerate().skip(root) {
+        let is_fused = matches!(step.body, Body::Fused(_) | Body::Sink(..));
+        is_inside[index] = index == root || (is_fused && step.inputs.iter().any(|port| is_inside[port.step]));
+        let refuse = |cause: String, help: &str| {
+            Err(Error::refused("invalid_parallelism", cause).help(help).in_step(&step.label))
+        };
+        match (step.parallelism.filter(|_| is_inside[index]), stated) {
+            (Some(own), _) if !(1..=KEY_GROUPS).contains(&own) => {
+                return refuse(format!("its parallelism cannot be {own}"), "give a number from 1 to 128");
+            }
+            (Some(own), Some((other, first))) if own != other => {
+                return refuse(
+                    format!(
+                        "it asks for {own} workers, and runs together with {}, which asks for {other}",
+                        first.label
+                    ),
+                    "put `reshuffle()` between them",
+                );
+            }
+            (Some(own), _) => stated = Some((own, step)),
+            (None, _) => {}
+        }
+    }
+    Ok(stated)
 }

@@ -1,9 +1,11 @@
 //! What a job has done.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use panewise_sdk::StepLabel;
 use panewise_sdk::graph::Body;
+use panewise_sdk::metrics::Reading;
 
 use crate::plan::Plan;
 use crate::tally::Counts;
@@ -28,7 +30,7 @@ pub enum Ending {
 }
 
 /// The counts of a job. Those of one that has resumed include the runs before.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Report {
     /// How it ended.
@@ -41,6 +43,10 @@ pub struct Report {
     pub steps: Vec<StepReport>,
     /// The checkpoints of this run.
     pub checkpoints: CheckpointReport,
+    /// The last hundred lines that it has logged, such as why a watermark waits. They also go to `tracing`.
+    pub notices: Vec<String>,
+    /// The user's own metrics, by name.
+    pub metrics: BTreeMap<String, Reading>,
 }
 
 /// What one run has done with checkpoints.
@@ -95,15 +101,24 @@ pub struct StepReport {
     pub stragglers: u64,
     /// Input records sent to the rejects output.
     pub rejected: u64,
+    /// Elements that were kept, but were stamped too far ahead of the wall clock to move the watermark.
+    pub premature: u64,
 }
 
 impl Report {
     pub(crate) fn new(plan: &Plan, ending: Ending) -> Self {
         let totals = plan.tally.lock();
-        let mut report =
-            Self { ending, read: 0, written: 0, steps: Vec::new(), checkpoints: totals.checkpoints.clone() };
+        let mut report = Self {
+            ending,
+            read: 0,
+            written: 0,
+            steps: Vec::new(),
+            checkpoints: totals.checkpoints.clone(),
+            notices: totals.notices.clone(),
+            metrics: plan.graph.metrics().read(),
+        };
         for (index, step) in plan.graph.steps().iter().enumerate() {
-            let Counts { received, emitted, dropped, stragglers, rejected } = totals.of(index);
+            let Counts { received, emitted, dropped, stragglers, rejected, premature } = totals.of(index);
             report.read += if matches!(step.body, Body::Source(_)) { emitted } else { 0 };
             report.written += if step.sink().is_some_and(|sink| !sink.discards) { received } else { 0 };
             report.steps.push(StepReport {
@@ -113,6 +128,7 @@ impl Report {
                 dropped,
                 stragglers,
                 rejected,
+                premature,
             });
         }
         report
@@ -134,6 +150,12 @@ impl Report {
             let notes = [
                 (step.dropped, "dropped", "too-late element", ""),
                 (step.stragglers, "kept", "element", " that may have missed an expired session"),
+                (
+                    step.premature,
+                    "read",
+                    "element",
+                    " stamped too far in the future to move the watermark; see `max_ahead`",
+                ),
                 (step.rejected, "rejected", "bad record", ""),
             ];
             notes.into_iter().filter(|&(count, ..)| count > 0).map(|(count, verb, noun, rest)| {

@@ -144,6 +144,8 @@ impl Host for Machine {
     }
 
     fn say(&self, notice: &str) {
+        tracing::info!("{notice}");
+        self.job.plan.tally.lock().note(notice);
         if self.job.owns_process {
             progress::say(notice);
         }

@@ -21,6 +21,7 @@ pub(crate) struct Switches {
     barrier_id: AtomicU64,
     /// Each with the number of its task.
     snapshots: Mutex<Vec<(usize, StageSnapshot)>>,
+    notices: Mutex<Vec<String>>,
 }
 
 impl Switches {
@@ -74,6 +75,15 @@ impl Switches {
     pub(crate) fn report(&self, task: usize, snapshot: StageSnapshot) {
         lock(&self.snapshots).push((task, snapshot));
         self.control.ring();
+    }
+
+    pub(crate) fn notify(&self, notice: String) {
+        lock(&self.notices).push(notice);
+        self.control.ring();
+    }
+
+    pub(crate) fn take_notices(&self) -> Vec<String> {
+        std::mem::take(&mut lock(&self.notices))
     }
 
     pub(crate) fn take_snapshots(&self) -> Vec<(usize, StageSnapshot)> {

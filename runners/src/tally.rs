@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::report::CheckpointReport;
 
+const KEPT_NOTICES: usize = 100;
+
 /// [`Counters`] at one moment.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -17,6 +19,7 @@ pub(crate) struct Counts {
     pub(crate) dropped: u64,
     pub(crate) stragglers: u64,
     pub(crate) rejected: u64,
+    pub(crate) premature: u64,
 }
 
 impl From<&Counters> for Counts {
@@ -27,6 +30,7 @@ impl From<&Counters> for Counts {
             dropped: counters.dropped.get(),
             stragglers: counters.stragglers.get(),
             rejected: counters.rejected.get(),
+            premature: counters.premature.get(),
         }
     }
 }
@@ -38,6 +42,7 @@ impl AddAssign for Counts {
         self.dropped += other.dropped;
         self.stragglers += other.stragglers;
         self.rejected += other.rejected;
+        self.premature += other.premature;
     }
 }
 
@@ -53,6 +58,7 @@ pub(crate) struct Totals {
     /// Whether too-late elements are kept, for the test kit.
     pub(crate) keeps_missed: bool,
     pub(crate) checkpoints: CheckpointReport,
+    pub(crate) notices: Vec<String>,
 }
 
 impl Tally {
@@ -65,6 +71,11 @@ impl Totals {
     /// Begins an attempt, with the counts of each step so far.
     pub(crate) fn restart(&mut self, restored: Vec<Counts>) {
         (self.restored, self.instances) = (restored, Vec::new());
+    }
+
+    pub(crate) fn note(&mut self, notice: &str) {
+        self.notices.drain(..self.notices.len().saturating_sub(KEPT_NOTICES - 1));
+        self.notices.push(notice.into());
     }
 
     pub(crate) fn enrol(&mut self, step: usize, counters: &Arc<Counters>) {

@@ -160,6 +160,7 @@ impl Active {
                 switches
                     .report(self.number, StageSnapshot { pause: Duration::from_micros(micros), ..snapshot });
             }
+            self.stage.notices().drain(..).for_each(|notice| switches.notify(notice));
             match activity {
                 Activity::Worked => {
                     self.pace.iter_mut().for_each(|pace| pace.advance(self.stage.watermark()))
@@ -277,8 +278,11 @@ pub(crate) fn connect(
 fn pace_streams(plan: &Plan, stages: &mut [Vec<Task>]) {
     let mut reach = vec![BTreeSet::new(); stages.len()];
     for stage in (0..stages.len()).rev() {
-        reach[stage] =
-            plan.stages[stage].exits().flat_map(|exit| reach[exit].iter().copied().chain([exit])).collect();
+        let paced = plan.stages[stage]
+            .nodes
+            .iter()
+            .filter_map(|node| node.exit.filter(|&exit| plan.root(exit).keeps_pace_with(node.side)));
+        reach[stage] = paced.flat_map(|exit| reach[exit].iter().copied().chain([exit])).collect();
     }
     let streams = stages.iter_mut().enumerate().filter(|(stage, _)| !plan.root(*stage).input.bounded);
     let readers = streams.flat_map(|(stage, tasks)| {

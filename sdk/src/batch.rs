@@ -4,6 +4,8 @@
 use std::any::{Any, type_name};
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::pane::PaneInfo;
@@ -21,6 +23,10 @@ pub enum Mark {
     Step(u64),
     /// All that a source or grouping emitted at once has passed, so each retraction has its replacement.
     Settled,
+    /// The sender falls silent, so that its watermark holds nobody back, or it stirs again.
+    Idle(bool),
+    /// The sources have given all that they had when they were opened.
+    CaughtUp,
 }
 
 /// Everything in a batch but its values.
@@ -52,7 +58,33 @@ pub struct ElementInfo {
     pub pane: Option<PaneInfo>,
 }
 
+/// One element's entries in the columns that its batch has, for an operator that keeps it beyond that batch.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Facts {
+    time: Option<Timestamp>,
+    window: Option<Interval>,
+    pane: Option<PaneInfo>,
+    pub(crate) is_retraction: bool,
+}
+
+impl Facts {
+    pub(crate) fn time(self) -> Timestamp {
+        self.time.unwrap_or(Timestamp::MIN)
+    }
+
+    pub(crate) fn window(self) -> Interval {
+        self.window.unwrap_or(Interval::GLOBAL)
+    }
+}
+
 impl Columns {
+    #[inline]
+    pub(crate) fn facts(&self, row: usize) -> Facts {
+        let (time, window, pane) =
+            (self.times.get(row).copied(), self.windows.get(row).copied(), self.panes.get(row).copied());
+        Facts { time, window, pane, is_retraction: self.is_retraction(row) }
+    }
+
     /// The event time of an element.
     #[inline]
     pub fn time(&self, row: usize) -> Timestamp {
@@ -117,6 +149,28 @@ impl<T> Batch<T> {
     #[inline]
     pub fn mark(&mut self, mark: Mark) {
         self.columns.marks.push((self.values.len(), mark));
+    }
+
+    /// Whether an element has the same columns as those so far.
+    #[inline]
+    pub(crate) fn fits(&self, facts: Facts) -> bool {
+        let (own, other) = (self.columns.facts(0), facts);
+        let has = |facts: Facts| [facts.time.is_some(), facts.window.is_some(), facts.pane.is_some()];
+        self.values.is_empty() || has(own) == has(other)
+    }
+
+    /// Appends an element that [fits](Self::fits).
+    #[inline]
+    pub(crate) fn push(&mut self, value: T, facts: Facts) {
+        let columns = &mut self.columns;
+        if facts.is_retraction || !columns.retractions.is_empty() {
+            columns.retractions.resize(self.values.len(), false);
+            columns.retractions.push(facts.is_retraction);
+        }
+        columns.times.extend(facts.time);
+        columns.windows.extend(facts.window);
+        columns.panes.extend(facts.pane);
+        self.values.push(value);
     }
 
     /// Whether it holds neither an element nor a mark.

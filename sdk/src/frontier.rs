@@ -1,47 +1,124 @@
 //! The progress of several inputs taken together.
 
-use crate::batch::Mark;
+use crate::batch::{AnyBatch, Mark};
 use crate::time::Timestamp;
 
-/// Merges the marks of several senders: the watermark, the clock and the script step are each the
-/// least over the senders that have not ended.
+/// Merges the marks of several senders: the clock and the script step are each the least over the senders that
+/// have not ended, and the watermark the least over those that are not idle either.
+///
+/// When all that are left are idle, the watermark is the greatest that any sender has had. So it does not depend
+/// on the order in which they fell silent, and never runs ahead of the data.
 #[derive(Debug)]
 pub struct Frontier {
-    watermark: Least<Timestamp>,
+    /// Each sender's watermark, and whether it is idle.
+    watermarks: Vec<(Timestamp, bool)>,
+    watermark: Timestamp,
+    /// The greatest watermark of any sender, short of its end.
+    peak: Timestamp,
+    is_idle: bool,
     clock: Least<Timestamp>,
     step: Least<Option<u64>>,
+    caught_up: Least<bool>,
 }
 
 impl Frontier {
     /// The frontier of `senders` inputs that have sent nothing.
     pub fn new(senders: usize) -> Self {
         Self {
-            watermark: Least::new(senders, Timestamp::MIN),
+            watermarks: vec![(Timestamp::MIN, false); senders],
+            watermark: Timestamp::MIN,
+            peak: Timestamp::MIN,
+            is_idle: false,
             clock: Least::new(senders, Timestamp::MIN),
             step: Least::new(senders, None),
+            caught_up: Least::new(senders, false),
         }
     }
 
     /// Rewrites one sender's marks as those of the merged input, dropping the ones that move nothing.
     /// [`Mark::Settled`] is dropped too, since it says nothing about the other senders.
     pub fn merge(&mut self, sender: usize, marks: &mut Vec<(usize, Mark)>) {
-        marks.retain_mut(|(_, mark)| {
+        // One mark can change the idleness as well as the watermark, which then takes a second.
+        let (mut kept, mut seconds) = (0, Vec::new());
+        marks.retain_mut(|(at, mark)| {
+            let was_idle = self.is_idle;
             let merged = match *mark {
-                Mark::Watermark(time) => self.watermark.raise(sender, time).map(Mark::Watermark),
+                Mark::Watermark(time) => self.raise(sender, time),
+                Mark::Idle(is_idle) => {
+                    self.watermarks[sender].1 = is_idle;
+                    self.recompute()
+                }
                 Mark::Clock(time) => self.clock.raise(sender, time).map(Mark::Clock),
                 Mark::Step(step) => self.step.raise(sender, Some(step)).flatten().map(Mark::Step),
+                Mark::CaughtUp => self.caught_up.raise(sender, true).map(|_| Mark::CaughtUp),
                 Mark::Settled => None,
             };
+            kept += usize::from(merged.is_some());
+            if self.is_idle != was_idle {
+                seconds.push((kept, (*at, Mark::Idle(self.is_idle))));
+            }
             merged.map(|merged| *mark = merged).is_some()
         });
+        seconds.into_iter().rev().for_each(|(position, mark)| marks.insert(position, mark));
+    }
+
+    /// As [`Self::merge`], for an operator's own input, whose only sign of its end is its last watermark.
+    pub(crate) fn merge_input(&mut self, input: usize, batch: &mut AnyBatch) {
+        let (len, marks) = (batch.len(), &mut batch.columns.marks);
+        let has_ended = marks.iter().any(|&(_, mark)| mark == Mark::Watermark(Timestamp::MAX));
+        self.merge(input, marks);
+        if has_ended {
+            marks.extend(self.end(input).map(|mark| (len, mark)));
+        }
+    }
+
+    #[inline]
+    fn raise(&mut self, sender: usize, to: Timestamp) -> Option<Mark> {
+        let (own, is_idle) = &mut self.watermarks[sender];
+        let was = std::mem::replace(own, to.max(*own));
+        if to != Timestamp::MAX && was != Timestamp::MAX {
+            self.peak = self.peak.max(to);
+        }
+        if to > was && (was <= self.watermark || *is_idle) { self.recompute() } else { None }
+    }
+
+    /// The new watermark, if it has risen.
+    fn recompute(&mut self) -> Option<Mark> {
+        let live = || self.watermarks.iter().filter(|&&(watermark, _)| watermark != Timestamp::MAX);
+        let least = live().filter(|(_, is_idle)| !is_idle).map(|&(watermark, _)| watermark).min();
+        self.is_idle = least.is_none() && live().next().is_some();
+        let now = least.unwrap_or(if self.is_idle { self.peak } else { Timestamp::MAX });
+        (now > self.watermark).then(|| self.watermark = now).map(|()| Mark::Watermark(now))
     }
 
     /// Leaves a sender out from now on, and returns the marks that only it was holding back.
     pub fn end(&mut self, sender: usize) -> impl Iterator<Item = Mark> + use<> {
         let step = self.step.leave(sender).flatten().map(Mark::Step);
         let clock = self.clock.leave(sender).map(Mark::Clock);
-        let watermark = self.watermark.raise(sender, Timestamp::MAX).map(Mark::Watermark);
-        [step, clock, watermark].into_iter().flatten()
+        let caught_up = self.caught_up.leave(sender).map(|_| Mark::CaughtUp);
+        let (was_idle, watermark) = (self.is_idle, self.raise(sender, Timestamp::MAX));
+        let idle = (self.is_idle && !was_idle).then_some(Mark::Idle(true));
+        [step, clock, caught_up, watermark, idle].into_iter().flatten()
+    }
+
+    /// Before any mark: takes no notice of one sender's clock.
+    pub(crate) fn ignore_clock(&mut self, sender: usize) {
+        self.clock.leave(sender);
+    }
+
+    /// Before any mark: takes no notice of one sender's watermark.
+    pub(crate) fn ignore_watermark(&mut self, sender: usize) {
+        self.watermarks[sender].0 = Timestamp::MAX;
+    }
+
+    /// The merged watermark.
+    pub fn watermark(&self) -> Timestamp {
+        self.watermark
+    }
+
+    /// Whether all the senders that have not ended are idle.
+    pub fn is_idle(&self) -> bool {
+        self.is_idle
     }
 
     /// The clock of one sender, unless it has ended.
@@ -51,7 +128,7 @@ impl Frontier {
 
     /// The watermark of one sender.
     pub fn watermark_of(&self, sender: usize) -> Timestamp {
-        self.watermark.each[sender].unwrap_or(Timestamp::MAX)
+        self.watermarks[sender].0
     }
 }
 
@@ -105,5 +182,25 @@ mod tests {
 
         assert_eq!(Vec::from_iter(frontier.end(1)), [Mark::Clock(at(7)), Mark::Watermark(at(9))]);
         assert_eq!(Vec::from_iter(frontier.end(0)), [Mark::Watermark(Timestamp::MAX)]);
+    }
+
+    #[test]
+    fn an_idle_sender_holds_nobody_back_and_all_idle_is_no_end() {
+        let mut frontier = Frontier::new(3);
+        let mut send = |sender, marks: &[Mark]| {
+            let mut marks = Vec::from_iter(marks.iter().map(|&mark| (0, mark)));
+            frontier.merge(sender, &mut marks);
+            Vec::from_iter(marks.into_iter().map(|(_, mark)| mark))
+        };
+        assert_eq!(send(0, &[Mark::Watermark(at(9)), Mark::Idle(true)]), []);
+        assert_eq!(send(1, &[Mark::Watermark(Timestamp::MAX)]), []);
+        assert_eq!(
+            send(2, &[Mark::Watermark(at(2)), Mark::Idle(true)]),
+            [Mark::Watermark(at(2)), Mark::Watermark(at(9)), Mark::Idle(true)]
+        );
+        assert_eq!(
+            send(2, &[Mark::Idle(false), Mark::Watermark(at(5)), Mark::Watermark(at(11))]),
+            [Mark::Idle(false), Mark::Watermark(at(11))]
+        );
     }
 }

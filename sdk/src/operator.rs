@@ -87,6 +87,8 @@ pub struct Context<'a> {
     pub draining: bool,
     /// Whether a grouping's next batch is wanted as a [sample](crate::graph::Sampler), and should be small.
     pub sampling: bool,
+    /// Sentences for whoever operates the job. The runner adds the step's name.
+    pub notices: &'a mut Vec<String>,
     /// The batches emitted so far, each with the number of its output.
     pub emitted: &'a mut Vec<(usize, AnyBatch)>,
 }
@@ -127,6 +129,8 @@ pub struct Counters {
     pub stragglers: Counter,
     /// Input records sent to a rejects output.
     pub rejected: Counter,
+    /// Elements whose event times were too far ahead of the wall clock to move the watermark.
+    pub premature: Counter,
     /// Each too-late element, if a test has set this up.
     pub missed: OnceLock<Mutex<Vec<Missed>>>,
 }
@@ -175,6 +179,8 @@ pub struct Instance {
     pub index: usize,
     /// How many there are. For a router: how many instances it sends to.
     pub count: usize,
+    /// For a router: how many routers send to the same instances, with this one.
+    pub senders: usize,
     /// The runner's wishes.
     pub tuning: Tuning,
     /// Where it counts.

@@ -47,6 +47,12 @@ impl Pipeline {
         self.draft().enter(name);
         Nesting(self.clone())
     }
+
+    /// The same, in the composite that holds a step.
+    pub(crate) fn reenter(&self, step: usize) -> Nesting {
+        self.draft().reenter(step);
+        Nesting(self.clone())
+    }
 }
 
 pub(crate) struct Nesting(Pipeline);

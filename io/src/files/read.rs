@@ -55,7 +55,13 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
     fn open(&self, piece: Piece) -> Result<Box<dyn Reader<T, Piece>>> {
         let supply = Supply::new(piece.clone(), self.format.clone(), self.max_record_bytes)?;
         let is_resuming = piece.progress.as_ref().is_some_and(|progress| progress.start != progress.end);
-        Ok(Box::new(PieceReader { piece, supply, records: Vec::new().into_iter(), is_resuming }))
+        Ok(Box::new(PieceReader {
+            piece,
+            supply,
+            records: Vec::new().into_iter(),
+            is_resuming,
+            is_pipe: self.is_pipe(),
+        }))
     }
 
     fn resume(&self, splits: &mut Vec<Position<Piece>>, request: SplitRequest) -> Result<()> {
@@ -83,6 +89,8 @@ struct PieceReader<T, D> {
     records: std::vec::IntoIter<T>,
     /// Whether the next block is one that an earlier run had begun to give out.
     is_resuming: bool,
+    /// Whether a wait for its input means that there is none.
+    is_pipe: bool,
 }
 
 impl<T: Element, D: Decoder<T>> Reader<T, Piece> for PieceReader<T, D> {
@@ -94,7 +102,8 @@ impl<T: Element, D: Decoder<T>> Reader<T, Piece> for PieceReader<T, D> {
                 match self.supply.poll_next(&mut Context::from_waker(chunk.waker())) {
                     Poll::Ready(Some(parsed)) => parsed?,
                     Poll::Ready(None) => return Ok(Read::Done),
-                    Poll::Pending => return Ok(Read::Pending),
+                    Poll::Pending if self.is_pipe && !self.supply.is_decoding() => return Ok(Read::Pending),
+                    Poll::Pending => return Ok(Read::Fetching(None)),
                 };
             self.records = records.into_iter();
             if std::mem::take(&mut self.is_resuming) {

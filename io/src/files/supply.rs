@@ -143,6 +143,10 @@ impl<T: Element, D: Decoder<T>> Supply<T, D> {
         }
     }
 
+    pub(super) fn is_decoding(&self) -> bool {
+        matches!(self, Self::Ahead(_, Some(_)))
+    }
+
     /// Stops reading ahead, and says whether anything may have been.
     pub(super) fn close(&mut self) -> bool {
         let Self::Ahead(promises, _) = self else { return false };

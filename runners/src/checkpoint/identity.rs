@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Read;
 use std::sync::LazyLock;
 
-use panewise_sdk::graph::{Graph, Step};
+use panewise_sdk::graph::{Graph, StateInfo, Step};
 use panewise_sdk::sink::Delivery;
 use panewise_sdk::source::Clock;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Identity {
-    /// `source`, `grouping` or `sink`.
+    /// `source`, `grouping`, `keyed`, `side input`, `clock` or `sink`.
     pub(crate) kind: String,
     /// What gives its state its meaning, and so may not change.
     pub(crate) settings: BTreeMap<String, String>,
@@ -46,6 +46,11 @@ fn describe(step: &Step) -> Option<(&'static str, Settings, Option<&String>)> {
     if let Some(sink) = step.sink().filter(|sink| sink.delivery != Delivery::Immediate) {
         let output = if sink.delivery == Delivery::Staged { "in parts" } else { "whole" };
         return Some(("sink", vec![("output", output.into())], sink.target.as_ref()));
+    }
+    if let Some(StateInfo { kind, settings, has_windows }) = &step.state {
+        let windows = step.sides.iter().zip(["window", "second window"]).filter(|_| *has_windows);
+        let windows = windows.map(|(side, name)| (name, json!(side.strategy.window).to_string()));
+        return Some((kind, settings.iter().cloned().chain(windows).chain([input]).collect(), None));
     }
     let (grouping, strategy) = (step.grouping.as_ref()?, &step.input.strategy);
     let mut settings = vec![

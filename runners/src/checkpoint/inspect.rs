@@ -46,7 +46,7 @@ pub struct CheckpointSummary {
 pub struct StepSummary {
     /// Its name.
     pub name: String,
-    /// `source`, `grouping` or `sink`.
+    /// Such as `source`, `grouping`, `keyed` or `sink`.
     pub kind: String,
     /// The settings that a restore must keep.
     pub settings: BTreeMap<String, String>,
@@ -74,7 +74,8 @@ fn summarise(id: u64, name: &str, step: &StepState) -> Option<Result<StepSummary
                 .map(|piece| piece.bytes)
                 .sum::<u64>()
     };
-    let positions = Encoded::decode_all::<Json>(if identity.kind == "grouping" { &[] } else { &items });
+    let positions =
+        Encoded::decode_all::<Json>(if ["source", "sink"].contains(&&*identity.kind) { &items } else { &[] });
     Some(positions.map(|positions| StepSummary {
         name: name.into(),
         kind: identity.kind.clone(),

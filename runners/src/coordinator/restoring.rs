@@ -86,9 +86,8 @@ impl Coordinator<'_> {
                 is_heir: index == 0 && is_first,
                 watermark: state.watermark.unwrap_or(Timestamp::MIN),
                 floors: &state.floors,
-                replay: &|visit| {
-                    ledger.replay(&state.pieces, KeyGroups::of_instance(index, layout.instances), visit)
-                },
+                groups: KeyGroups::of_instance(index, layout.instances),
+                replay: &|groups, visit| ledger.replay(&state.pieces, groups, visit),
             };
             instance.restore(position, &saved).map_err(|error| explain(error, node.step))?;
         }

@@ -108,6 +108,7 @@ impl Coordinator<'_> {
                 .take_snapshots()
                 .into_iter()
                 .for_each(|(task, snapshot)| queues[task].push_back(snapshot));
+            switches.take_notices().iter().for_each(|notice| self.host.say(notice));
             switches.check()?;
             let is_stopping = self.control.is_stopping();
             if self.control.is_halted() || (is_stopping && !self.plan.stops_at_barrier()) {

@@ -84,7 +84,9 @@ impl Stage {
 
     /// Whether it may be given this sender's next message, which is not while it waits for other barriers.
     pub fn takes_from(&self, sender: usize) -> bool {
+        let is_ahead = |own: &Option<u64>| self.steps.iter().any(|other| other.is_some() && other < own);
         !self.alignment.arrived.contains(&sender)
+            && (self.is_checkpointing() || !self.steps.get(sender).is_some_and(is_ahead))
     }
 
     /// The snapshot that its last piece of work has made, if it made one.

@@ -53,7 +53,13 @@ pub enum Activity {
 /// that it feeds. Both are numbered by stage and then by instance.
 pub struct Stage {
     nodes: Vec<Running>,
-    frontier: Frontier,
+    /// One for each input of the first step.
+    frontiers: Vec<Frontier>,
+    /// For each sender, its input and its number among that one's senders.
+    sides: Vec<(usize, usize)>,
+    /// For each sender that has not ended, the script step that it has reached, if those are taken in order.
+    steps: Vec<Option<u64>>,
+    notices: Vec<String>,
     reads_source: bool,
     /// How many senders have not ended.
     senders: usize,
@@ -105,7 +111,14 @@ impl Stage {
     }
 
     fn build(plan: &Plan, stage: usize, index: usize, attempt: &Attempt) -> Result<Self> {
-        let (layout, senders) = (&plan.stages[stage], plan.senders(stage));
+        let (layout, inputs) = (&plan.stages[stage], plan.senders(stage));
+        let count = |senders: &[usize], input: usize| senders.iter().filter(|&&other| other == input).count();
+        let sides = Vec::from_iter(
+            inputs.iter().enumerate().map(|(sender, &input)| (input, count(&inputs[..sender], input))),
+        );
+        let frontiers =
+            (0..plan.root(stage).inputs.len()).map(|input| Frontier::new(count(&inputs, input))).collect();
+        let senders = inputs.len();
         let (mut nodes, mut links) = (Vec::<Running>::new(), 0);
         for (position, node) in layout.nodes.iter().enumerate() {
             let (step, counters) = (&plan.graph.steps()[node.step], Arc::default());
@@ -117,7 +130,15 @@ impl Stage {
             let count = plan.stages[node.exit.unwrap_or(stage)].instances;
             let setup = step.setup(
                 node.inputs.len(),
-                Instance { index, count, tuning: plan.tuning, counters: Arc::clone(&counters), attempt },
+                node.side,
+                Instance {
+                    index,
+                    count,
+                    senders: node.exit.map_or(0, |exit| plan.senders(exit).len()),
+                    tuning: plan.tuning,
+                    counters: Arc::clone(&counters),
+                    attempt,
+                },
             );
             let operator =
                 Error::catch(|| (node.factory)(&setup)).map_err(|error| error.in_step(&step.label))?;
@@ -147,7 +168,10 @@ impl Stage {
         }
         Ok(Self {
             nodes,
-            frontier: Frontier::new(senders),
+            frontiers,
+            sides,
+            steps: vec![None; if plan.in_lockstep { senders } else { 0 }],
+            notices: Vec::new(),
             reads_source: senders == 0,
             senders,
             held: std::iter::repeat_with(Vec::new).take(links).collect(),
@@ -169,14 +193,17 @@ impl Stage {
 
     /// Gives it a message, after it has answered [`Activity::NeedsInput`].
     pub fn push(&mut self, sender: usize, message: Message) {
-        let queue = &mut self.nodes[0].queue;
+        let (queue, (input, own)) = (&mut self.nodes[0].queue, self.sides[sender]);
         match message {
             Message::Batches(batches) => {
                 let settles = batches.iter().any(|batch| !batch.is_empty());
                 for mut batch in batches {
-                    self.frontier.merge(sender, &mut batch.columns.marks);
+                    if let Some(reached) = self.steps.get_mut(sender) {
+                        *reached = last_step(&batch).or(*reached);
+                    }
+                    self.frontiers[input].merge(own, &mut batch.columns.marks);
                     if !batch.is_blank() {
-                        queue.push_back((0, batch));
+                        queue.push_back((input, batch));
                     }
                 }
                 if let Some((_, last)) = queue.back_mut().filter(|_| settles) {
@@ -186,7 +213,8 @@ impl Stage {
             Message::Barrier(barrier) => self.alignment.arrive(sender, barrier),
             Message::End => {
                 self.senders -= 1;
-                queue.push_back((0, AnyBatch::of_marks(self.frontier.end(sender))));
+                self.steps.get_mut(sender).map(Option::take);
+                queue.push_back((input, AnyBatch::of_marks(self.frontiers[input].end(own))));
             }
         }
     }
@@ -194,6 +222,11 @@ impl Stage {
     /// The messages to send, each with its link. Empty this before asking for more work.
     pub fn outbox(&mut self) -> &mut VecDeque<(usize, Message)> {
         &mut self.outbox
+    }
+
+    /// What its steps have to say to whoever operates the job.
+    pub fn notices(&mut self) -> &mut Vec<String> {
+        &mut self.notices
     }
 
     pub(crate) fn has_unsent(&self) -> bool {
@@ -277,8 +310,10 @@ impl Stage {
     ) -> Result<(Flow, bool)> {
         let (upstream, downstream) = self.nodes.split_at_mut(position + 1);
         let node = &mut upstream[position];
+        let mut notices = Vec::new();
         let sampling = self.sampling.as_ref().is_some_and(Sampling::is_wanted);
-        let mut cx = Context { now, waker, draining, sampling, emitted: &mut self.emitted };
+        let mut cx =
+            Context { now, waker, draining, sampling, notices: &mut notices, emitted: &mut self.emitted };
         let input = if node.flow == Flow::Ready { node.queue.pop_front() } else { None };
         // What a shuffle receives was counted by its routers.
         node.counters
@@ -314,12 +349,7 @@ impl Stage {
                         node.counters.emitted.add(if output == 0 { batch.len() } else { 0 });
                         if position == 0 && output == 0 {
                             self.watermark = last_watermark(&batch).unwrap_or(self.watermark);
-                            let mut last = batch.columns.marks.iter().rev().take(2);
-                            if let Some(&(_, Mark::Step(step))) =
-                                last.find(|(_, mark)| *mark != Mark::Settled)
-                            {
-                                self.script_step = step;
-                            }
+                            self.script_step = last_step(&batch).unwrap_or(self.script_step);
                         }
                         let Output { readers, cloner } = &outputs[output];
                         let mut deliver = |&(reader, input): &(usize, usize), batch| {
@@ -337,6 +367,7 @@ impl Stage {
             }
             Ok((flow, emitted))
         });
+        self.notices.extend(notices.into_iter().map(|notice| format!("step {}: {notice}", node.label)));
         called.map_err(|error| error.in_step(&node.label))
     }
 
@@ -374,6 +405,17 @@ impl Drop for Stage {
             });
         }
     }
+}
+
+/// The script step that a batch ends with, if it is the batch of one step.
+fn last_step(batch: &AnyBatch) -> Option<u64> {
+    batch
+        .columns
+        .marks
+        .iter()
+        .rev()
+        .take(3)
+        .find_map(|(_, mark)| if let Mark::Step(step) = mark { Some(*step) } else { None })
 }
 
 fn last_watermark(batch: &AnyBatch) -> Option<Timestamp> {

@@ -164,7 +164,7 @@ fn agree<U: Element + Debug>(build: Build<'_, U>, causes: Vec<Cause>) -> Result<
     let trial = Trial::run(build, &reference)?;
     let is_exact = trial.is_exact();
     // In larger batches, an element that is too late behind a flatten could get ahead of the watermark.
-    let large = if trial.count(&["flatten"]) == 0 || !trial.was_overtaken {
+    let large = if !trial.has_two_inputs() && (trial.count(&["flatten"]) == 0 || !trial.was_overtaken) {
         RunOptions::default().batch_size
     } else {
         1

@@ -44,8 +44,9 @@ impl<U: Element + Debug> Trial<U> {
     pub(super) fn run(build: Build<'_, U>, options: &RunOptions) -> Result<Self> {
         let pipeline = Pipeline::new();
         let records = build(&pipeline).record();
-        let (plan, runner) = run::prepare(&pipeline, options)?;
+        let (mut plan, runner) = run::prepare(&pipeline, options)?;
         plan.tally.lock().keeps_missed = true;
+        plan.in_lockstep = options.batch_size == 1;
         let job = run::launch(plan, runner, false)?;
         let (plan, report) = (Arc::clone(&job.plan), job.wait()?);
         let (missed, description) = (plan.tally.lock().missed(), plan.graph.describe());
@@ -61,7 +62,14 @@ impl<U> Trial<U> {
 
     /// Whether the transform's panes are fixed, and not only their net result.
     pub(super) fn is_exact(&self) -> bool {
-        self.count(&["grouping"]) <= 1 && self.count(&["flatten", "reshuffle"]) == 0
+        self.count(&["grouping", "keyed"]) <= 1
+            && self.count(&["flatten", "reshuffle", "async"]) == 0
+            && !self.has_two_inputs()
+    }
+
+    /// Whether a join or a side input reads two collections, whose order then matters.
+    pub(super) fn has_two_inputs(&self) -> bool {
+        self.description.steps.iter().any(|step| step.inputs.len() > 1 && step.kind != "flatten")
     }
 }
 

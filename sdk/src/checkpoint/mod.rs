@@ -43,7 +43,7 @@ impl Encoded {
     }
 
     /// Encodes a value, and fails now if a restore would.
-    fn checked<T: Serialize + DeserializeOwned>(value: &T) -> Result<Self> {
+    pub(crate) fn checked<T: Serialize + DeserializeOwned>(value: &T) -> Result<Self> {
         let encoded = Self::new(value)?;
         encoded.decode::<T>().map(|_| encoded)
     }
@@ -200,6 +200,8 @@ pub struct Saved<'a> {
     pub watermark: Timestamp,
     /// See [`Snapshot::floors`].
     pub floors: &'a [Timestamp],
-    /// Gives the records of the instance's key groups, oldest first.
-    pub replay: &'a dyn Fn(Replay<'_>) -> Result<()>,
+    /// The key groups that the instance owns.
+    pub groups: KeyGroups,
+    /// Gives the records of some key groups, oldest first.
+    pub replay: &'a dyn Fn(KeyGroups, Replay<'_>) -> Result<()>,
 }

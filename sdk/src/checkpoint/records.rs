@@ -5,7 +5,8 @@
 //! body   = key, from, (end, width, content)*
 //! ```
 //!
-//! The parts of a body are encoded values. Times are microseconds, and `from` is none for all windows.
+//! The parts of a body are encoded values. Times are microseconds, and `from` is none for all windows. From table 2
+//! on, a record has one window and says nothing of the others, and its content is a patch: see `state::entries`.
 
 use std::any::type_name;
 
@@ -13,7 +14,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 use crate::codec::{self, KEY_GROUPS};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::time::Timestamp;
 use crate::window::Interval;
 
@@ -76,6 +77,18 @@ impl<'a> Record<'a> {
         Ok((key, from.map_or(Timestamp::MIN, Timestamp::from_micros)))
     }
 
+    /// As [`Self::key`], for the operator that is to own the key.
+    pub(crate) fn own_key<K: Serialize + DeserializeOwned>(&mut self) -> Result<(K, Timestamp)> {
+        let (key, from) = self.key()?;
+        if codec::key_group(&key)? != self.group {
+            return Err(Error::new(
+                ErrorKind::Undecodable,
+                "its keys have other fields than they had, and so would be other keys",
+            ));
+        }
+        Ok((key, from))
+    }
+
     /// After the key: takes the next window that ends after `floor`, with its content.
     pub fn next_window<T: DeserializeOwned>(&mut self, floor: Timestamp) -> Result<Option<(Interval, T)>> {
         while !self.body.is_empty() {
@@ -109,9 +122,9 @@ impl<'a> RecordWriter<'a> {
         self.bytes.len()
     }
 
-    /// `from` is `None` if `windows` are all that the key has.
+    /// `from` is `None` if `windows` are all that the key has. `Read` is the type that their content is read as.
     #[inline]
-    pub(crate) fn write<'t, K, T>(
+    pub(crate) fn write<'t, K, T, Read>(
         &mut self,
         key: &K,
         from: Option<Timestamp>,
@@ -119,7 +132,8 @@ impl<'a> RecordWriter<'a> {
     ) -> Result<()>
     where
         K: Serialize + DeserializeOwned,
-        T: Serialize + DeserializeOwned + 't,
+        T: Serialize + 't,
+        Read: DeserializeOwned,
     {
         let (start, bytes) = (self.len(), &mut *self.bytes);
         bytes.extend_from_slice(&[codec::key_group(key)? as u8, self.table, 0, 0, 0, 0]);
@@ -137,7 +151,7 @@ impl<'a> RecordWriter<'a> {
         if start < self.checked_until || self.count.is_multiple_of(CHECKED_STRIDE) {
             let mut record = Record { group: 0, table: 0, body: &bytes[start + HEAD..] };
             record.key::<K>()?;
-            while record.next_window::<T>(Timestamp::MIN)?.is_some() {}
+            while record.next_window::<Read>(Timestamp::MIN)?.is_some() {}
         }
         Ok(())
     }

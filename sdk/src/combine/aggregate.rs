@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::{CombineFn, Count, Distinct, Max, Mean, Min, Sum, Top};
+use super::{ApproxDistinct, ApproxQuantiles, CombineFn, Count, Distinct, Max, Mean, Min, Sample, Sum, Top};
 use crate::error::BoxError;
 
 /// Builds combiners over values of type `V`, so that their closures need no annotations. See
@@ -53,6 +53,25 @@ impl<V> Aggregates<V> {
     /// See [`Distinct`].
     pub fn distinct<P, F: Fn(&V) -> P>(&self, part: F) -> Over<Distinct, F> {
         self.combine(Distinct, part)
+    }
+
+    /// See [`ApproxDistinct`].
+    pub fn approx_distinct<P, F: Fn(&V) -> P>(&self, part: F) -> Over<ApproxDistinct, F> {
+        self.combine(ApproxDistinct, part)
+    }
+
+    /// See [`ApproxQuantiles`].
+    pub fn approx_quantiles<F: Fn(&V) -> f64>(
+        &self,
+        fractions: impl Into<Vec<f64>>,
+        part: F,
+    ) -> Over<ApproxQuantiles, F> {
+        self.combine(ApproxQuantiles(fractions.into()), part)
+    }
+
+    /// See [`Sample`].
+    pub fn sample<P, F: Fn(&V) -> P>(&self, count: usize, part: F) -> Over<Sample, F> {
+        self.combine(Sample(count), part)
     }
 }
 

@@ -28,6 +28,10 @@ impl<V: fmt::Debug> fmt::Debug for Group<V> {
 }
 
 impl<V> Group<V> {
+    pub(crate) fn of(values: Vec<V>) -> Self {
+        Self(values)
+    }
+
     /// The number of values.
     pub fn len(&self) -> usize {
         self.0.len()

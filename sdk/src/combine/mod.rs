@@ -7,6 +7,7 @@ mod laws;
 mod numeric;
 mod order;
 pub(crate) mod retained;
+mod sketches;
 
 use crate::element::Data;
 use crate::error::BoxError;
@@ -16,6 +17,7 @@ pub use collect::{Distinct, Group, GroupIter, ToGroup};
 pub use laws::check_laws;
 pub use numeric::{Count, Mean, Number, Sum};
 pub use order::{Max, Min, Top};
+pub use sketches::{ApproxDistinct, ApproxQuantiles, Cardinality, Histogram, Sample};
 
 /// Reduces the values of one key and window to a result, a piece at a time.
 ///

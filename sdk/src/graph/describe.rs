@@ -46,6 +46,10 @@ impl Graph {
                 Kind::Window(_) => "window",
                 Kind::Reshuffle => "reshuffle",
                 Kind::Grouping => "grouping",
+                Kind::Keyed(..) => "keyed",
+                Kind::Side { .. } => "side_input",
+                Kind::Async => "async",
+                Kind::Stamp => "timestamps",
                 Kind::Sink(_) => "sink",
             };
             StepDescription {

@@ -4,26 +4,32 @@ use std::panic::Location;
 
 use foldhash::HashMap;
 
-use super::{Body, Cloner, Graph, GroupingInfo, Kind, Needs, Port, Shape, Step, needs, refusals, shape};
+use super::{
+    Body, Cloner, Graph, GroupingInfo, Kind, Needs, Port, Shape, StateInfo, Step, needs, refusals, shape,
+};
 use crate::error::{Error, Result, StepLabel};
+use crate::metrics::Metrics;
 
 #[derive(Default)]
 pub(crate) struct Draft {
     pub(crate) steps: Vec<DraftStep>,
     /// The names of steps and of the composites around them.
     names: Vec<Name>,
+    pub(crate) metrics: Metrics,
     /// The composite that is being expanded.
     scope: Option<usize>,
     /// Misuses of the API, by the step that they concern.
-    pub(crate) faults: Vec<(usize, Fault)>,
+    faults: Vec<(usize, Fault)>,
 }
 
-pub(crate) type Fault = fn() -> Error;
+pub(crate) type Fault = Box<dyn Fn() -> Error + Send>;
 
 pub(crate) struct DraftStep {
     name: usize,
     pub(crate) kind: Kind,
     pub(crate) grouping: Option<GroupingInfo>,
+    pub(crate) state: Option<StateInfo>,
+    pub(crate) parallelism: Option<usize>,
     inputs: Vec<Port>,
     pub(crate) outputs: Vec<Option<Cloner>>,
     body: Body,
@@ -59,14 +65,45 @@ impl Draft {
         body: Body,
     ) -> usize {
         let name = self.name(name);
-        self.steps.push(DraftStep { name, kind, grouping: None, inputs, outputs: vec![None; outputs], body });
+        self.steps.push(DraftStep {
+            name,
+            kind,
+            grouping: None,
+            state: None,
+            parallelism: None,
+            inputs,
+            outputs: vec![None; outputs],
+            body,
+        });
         self.steps.len() - 1
+    }
+
+    /// Has the pipeline refused for a misuse of a step.
+    pub(crate) fn refuse(
+        &mut self,
+        step: usize,
+        code: &'static str,
+        cause: impl Into<String>,
+        help: &'static str,
+    ) {
+        let cause = cause.into();
+        self.faults.push((step, Box::new(move || Error::refused(code, &cause).help(help))));
     }
 
     /// Nests the steps that follow under `name`, until [`Self::leave`].
     #[track_caller]
     pub(crate) fn enter(&mut self, name: &str) {
         self.scope = Some(self.name(name));
+    }
+
+    /// Nests the steps that follow in the composite that holds a step, until [`Self::leave`].
+    pub(crate) fn reenter(&mut self, step: usize) {
+        self.scope = self.names[self.steps[step].name].scope;
+    }
+
+    /// Gives a step another place in the user's source.
+    pub(crate) fn move_to(&mut self, step: usize, place: &'static Location<'static>) {
+        self.names[self.steps[step].name].place = place;
     }
 
     pub(crate) fn leave(&mut self) {
@@ -132,12 +169,15 @@ impl Draft {
             outputs: step.outputs.clone(),
             body: step.body.clone(),
             input: Shape::default(),
+            sides: Vec::new(),
+            parallelism: step.parallelism,
+            state: step.state.clone(),
             needs: Needs::default(),
             family: self.family(step.name),
             grouping: step.grouping.clone(),
             kind: step.kind.clone(),
         });
-        let mut graph = Graph { steps: steps.collect() };
+        let mut graph = Graph { steps: steps.collect(), metrics: self.metrics.clone() };
         needs::infer(&mut graph.steps);
         shape::infer(&mut graph.steps);
         graph
@@ -152,7 +192,11 @@ impl Draft {
     pub(crate) fn finish(&self) -> Result<Graph> {
         let mut errors = Vec::new();
         let graph = self.infer(&mut errors);
-        errors.extend(self.faults.iter().map(|&(step, fault)| fault().in_step(&graph.steps[step].label)));
+        errors.extend(self.faults.iter().map(|(step, fault)| fault().in_step(&graph.steps[*step].label)));
+        let clash = self.metrics.clash.iter().map(|name| format!("metrics of two sorts are named `{name}`"));
+        errors.extend(
+            clash.map(|cause| Error::refused("duplicate_name", cause).help("give each a name of its own")),
+        );
         if errors.is_empty() {
             errors = refusals::of(&graph);
         }

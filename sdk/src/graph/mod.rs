@@ -14,6 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::batch::AnyBatch;
 use crate::error::{Result, StepLabel};
+use crate::keyed::Conduct;
+use crate::metrics::Metrics;
 use crate::operator::{Instance, Operator};
 use crate::sink::{Publish, SinkInfo};
 use crate::source::{AnySource, SourceInfo};
@@ -34,6 +36,10 @@ pub type Cloner = fn(&AnyBatch) -> AnyBatch;
 pub struct Setup<'a> {
     /// The step's input.
     pub input: &'a Shape,
+    /// Each of its inputs, if it tells them apart.
+    pub sides: &'a [Shape],
+    /// For a router: which of those it carries.
+    pub side: usize,
     /// What later steps need of its output.
     pub needs: Needs,
     /// How many inputs this instance has.
@@ -77,6 +83,16 @@ pub(crate) enum Kind {
     Window(Window),
     Reshuffle,
     Grouping,
+    /// Keeps state by key. For each input, whether its too-late elements go to output 1.
+    Keyed(Conduct, [bool; 2]),
+    /// Maps its first input with a view of its second.
+    Side {
+        is_list: bool,
+    },
+    /// As a map whose results may come later and in another order, and may differ each time.
+    Async,
+    /// Gives elements the processing time as their event time, with a watermark to match.
+    Stamp,
     Sink(SinkInfo),
 }
 
@@ -124,8 +140,14 @@ pub struct Step {
     pub outputs: Vec<Option<Cloner>>,
     /// How it runs.
     pub body: Body,
-    /// What is known about its input.
+    /// What is known about its input, or about all of them together.
     pub input: Shape,
+    /// What is known about each, if it is not a flatten.
+    pub sides: Vec<Shape>,
+    /// How many instances the user wants of it.
+    pub parallelism: Option<usize>,
+    /// What its state is, if it has any and is not a source, a grouping or a sink.
+    pub state: Option<StateInfo>,
     /// What later steps need of its output.
     pub needs: Needs,
     /// Its name without the numbers that tell unnamed steps apart, and with the parts that the user chose
@@ -134,6 +156,17 @@ pub struct Step {
     /// More about it, if it is a grouping.
     pub grouping: Option<GroupingInfo>,
     pub(crate) kind: Kind,
+}
+
+/// What gives a step's state its meaning.
+#[derive(Clone)]
+pub struct StateInfo {
+    /// What sort of step it is.
+    pub kind: &'static str,
+    /// What a restore must find unchanged.
+    pub settings: Vec<(&'static str, String)>,
+    /// Whether the windows of its inputs are among that.
+    pub has_windows: bool,
 }
 
 /// What checkpoints need to know about a grouping, besides its input.
@@ -146,10 +179,12 @@ pub struct GroupingInfo {
 }
 
 impl Step {
-    /// What to tell a factory of this step, for an instance with this many inputs.
-    pub fn setup(&self, inputs: usize, instance: Instance) -> Setup<'_> {
+    /// What to tell a factory of this step, for an instance with this many inputs. `side` is for a router.
+    pub fn setup(&self, inputs: usize, side: usize, instance: Instance) -> Setup<'_> {
         Setup {
             input: &self.input,
+            sides: &self.sides,
+            side,
             needs: self.needs,
             inputs,
             outputs: self.outputs.len(),
@@ -165,6 +200,15 @@ impl Step {
             Kind::Grouping => self.input.arrives_in_firings() && self.input.strategy.is_multi_pane(),
             _ => self.input.has_several_panes(),
         }
+    }
+
+    /// Whether it waits for the watermark of an input, so that reading that ahead of the others only adds to its state.
+    pub fn keeps_pace_with(&self, side: usize) -> bool {
+        side == 0
+            || match &self.kind {
+                Kind::Keyed(conduct, _) => !conduct.waits_for_table && !conduct.retracts,
+                _ => !self.sides[side].strategy.window.is_global(),
+            }
     }
 
     /// Whether it is a grouping whose panes are retracted later.
@@ -197,12 +241,18 @@ impl Step {
 #[derive(Clone)]
 pub struct Graph {
     steps: Vec<Step>,
+    metrics: Metrics,
 }
 
 impl Graph {
     /// The steps, each after those that it reads.
     pub fn steps(&self) -> &[Step] {
         &self.steps
+    }
+
+    /// The user's own metrics.
+    pub fn metrics(&self) -> &Metrics {
+        &self.metrics
     }
 
     /// The steps that read a collection, once for each time that they do.
@@ -240,6 +290,7 @@ impl Graph {
         }
         let mut step =
             Step { inputs: vec![elements], body, kind: Kind::Reshuffle, ..self.steps[source].clone() };
+        (step.sides, step.parallelism) = (vec![step.input.clone()], None);
         step.label.name.push_str("/spread");
         step.outputs.truncate(1);
         self.steps.insert(source + 1, step);

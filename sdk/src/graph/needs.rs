@@ -18,11 +18,14 @@ pub struct Needs {
 }
 
 /// What a step needs of its input, given what is needed of its output.
-fn of_input(kind: &Kind, output: Needs) -> Needs {
+fn of_input(kind: &Kind, side: usize, output: Needs) -> Needs {
     let whole = Needs { windows: true, every_pane: true, last_pane: false, ..output };
     match kind {
         Kind::Grouping => Needs { progress: true, every_pane: true, ..Needs::default() },
         Kind::Changelog | Kind::Upserts | Kind::Sink(_) | Kind::Source(_) => whole,
+        Kind::Keyed(conduct, _) => Needs { order: conduct.needs_order[side], progress: true, ..whole },
+        Kind::Side { .. } => Needs { order: output.order && side == 0, progress: true, ..whole },
+        Kind::Async | Kind::Stamp => whole,
         Kind::Changes => Needs { order: true, ..whole },
         Kind::Finals => Needs { every_pane: false, last_pane: true, ..whole },
         Kind::Map(Mapping::InOrder) => Needs { order: true, windows: true, ..output },
@@ -35,8 +38,8 @@ fn of_input(kind: &Kind, output: Needs) -> Needs {
 /// Fills in the needs of each step.
 pub(super) fn infer(steps: &mut [Step]) {
     for index in (0..steps.len()).rev() {
-        let needed = of_input(&steps[index].kind, steps[index].needs);
-        for port in steps[index].inputs.clone() {
+        for (side, port) in steps[index].inputs.clone().into_iter().enumerate() {
+            let needed = of_input(&steps[index].kind, side, steps[index].needs);
             let Step { kind, needs, .. } = &mut steps[port.step];
             let carries_panes = !matches!(kind, Kind::Grouping) || port.output == 0;
             needs.order |= needed.order;

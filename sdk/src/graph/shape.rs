@@ -1,12 +1,14 @@
 //! What can be known about each collection before the job runs.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::{Kind, Mapping, Step};
 use crate::error::StepLabel;
+use crate::keyed::{Conduct, Order};
 use crate::source::{Clock, SourceInfo, Watermark};
 use crate::trigger::Trigger;
-use crate::window::{Mode, PaneTime, Strategy};
+use crate::window::{Global, Mode, PaneTime, Strategy};
 
 /// What is known about a collection.
 #[derive(Clone, Debug, Default)]
@@ -120,6 +122,20 @@ impl Shape {
         }
     }
 
+    /// Whether, as a side input, a window of it can change after it is first read.
+    pub(crate) fn changes(&self) -> bool {
+        !self.bounded && (self.strategy.window.is_global() || self.strategy.allows_lateness())
+    }
+
+    /// The two inputs of a join together. The settings and the clock are the first's, but for what concerns lateness.
+    fn join(self, other: Self) -> Self {
+        let Self { mut strategy, conflicts, timed, wall_clock, keeps_windows, bounded, .. } = self.clone();
+        strategy.lateness = strategy.lateness.max(other.strategy.lateness);
+        strategy.too_late = strategy.too_late.or(other.strategy.too_late);
+        let wall_clock = wall_clock || (bounded && !other.bounded);
+        Self { strategy, conflicts, timed, wall_clock, keeps_windows, ..self.flatten(other) }
+    }
+
     fn flatten(mut self, other: Self) -> Self {
         self.conflicts.extend(self.strategy.differences(&other.strategy).chain(other.conflicts));
         if self.strategy.window.is_merging() && self.keeps_windows != other.keeps_windows {
@@ -153,13 +169,12 @@ impl Shape {
 pub(super) fn infer(steps: &mut [Step]) {
     for index in 0..steps.len() {
         let Step { kind, needs, inputs, .. } = &steps[index];
+        let sides = Vec::from_iter(inputs.iter().map(|port| output(&steps[port.step], port.output)));
         let mut input = match kind {
             Kind::Source(info) => Shape::of_source(info),
-            _ => inputs
-                .iter()
-                .map(|port| output(&steps[port.step], port.output))
-                .reduce(Shape::flatten)
-                .unwrap_or_default(),
+            Kind::Flatten => sides.iter().cloned().reduce(Shape::flatten).unwrap_or_default(),
+            Kind::Side { .. } => sides[0].clone(),
+            _ => sides.iter().cloned().reduce(Shape::join).unwrap_or_default(),
         };
         // Panes that do not retract cannot be netted out later, so only the closing one is fired.
         let strategy = &mut input.strategy;
@@ -167,7 +182,7 @@ pub(super) fn infer(steps: &mut [Step]) {
         if only_last && strategy.is_multi_pane() && strategy.mode != Some(Mode::Retracting) {
             strategy.trigger = Trigger::Never;
         }
-        steps[index].input = input;
+        (steps[index].input, steps[index].sides) = (input, sides);
     }
 }
 
@@ -231,7 +246,7 @@ pub(super) fn output(step: &Step, output: usize) -> Shape {
             shape.strategy = shape.strategy.restated(window.clone());
         }
         // Too-late elements are plain records behind the watermark, in the window that never expires.
-        Kind::Grouping if output == 1 => {
+        Kind::Grouping | Kind::Keyed(..) if output == 1 => {
             shape.strategy = Strategy::default();
             shape.origins.clear();
             shape.watermark = shape.watermark.min(Watermark::Estimated);
@@ -260,10 +275,57 @@ pub(super) fn output(step: &Step, output: usize) -> Shape {
             (shape.timed, shape.keeps_windows, shape.timing_dependent) = (true, true, false);
             shape.conflicts.clear();
         }
-        Kind::Source(_) | Kind::Map(_) | Kind::Finals | Kind::Flatten | Kind::Reshuffle | Kind::Sink(_) => {}
+        Kind::Keyed(conduct, _) => keyed(&mut shape, conduct, step),
+        Kind::Side { .. } => {
+            // It cannot end before its side input is ready, and a stream's readiness shows only as it goes on.
+            shape.wall_clock |= shape.bounded && !step.sides[1].bounded;
+            shape.bounded &= step.sides[1].bounded;
+        }
+        Kind::Stamp => {
+            (shape.timed, shape.watermark) = (true, Watermark::Exact);
+            shape.origins.iter_mut().for_each(|origin| origin.retimed = true);
+        }
+        Kind::Async
+        | Kind::Source(_)
+        | Kind::Map(_)
+        | Kind::Finals
+        | Kind::Flatten
+        | Kind::Reshuffle
+        | Kind::Sink(_) => {}
     }
-    if matches!(step.kind, Kind::Source(_) | Kind::Grouping) {
+    if matches!(step.kind, Kind::Source(_) | Kind::Grouping | Kind::Keyed(..)) {
         (shape.feeders, shape.is_rejoined) = ([step.label.name.clone()].into(), false);
     }
     shape
+}
+
+/// Turns the shape of a keyed step's input into that of its results, which are plain elements.
+fn keyed(shape: &mut Shape, conduct: &Conduct, step: &Step) {
+    if conduct.ignores_windows {
+        shape.strategy.window = Arc::new(Global);
+        shape.conflicts.remove("window");
+    }
+    if conduct.waits_for_table {
+        shape.watermark = step.sides[0].watermark;
+    } else if conduct.order != Order::Arrival || conduct.retracts {
+        shape.watermark = Watermark::Exact;
+    }
+    // The panes of a global window keep the end of time as their time, which later windows must know.
+    shape
+        .origins
+        .retain(|origin| origin.strategy.window.is_global() && !origin.retimed && !conduct.ignores_windows);
+    shape.origins.iter_mut().for_each(|origin| (origin.multi_pane, origin.is_ordered) = (None, false));
+    shape.keeps_windows = !shape.strategy.window.is_global() || !shape.origins.is_empty();
+    if conduct.retracts {
+        (shape.strategy.mode, shape.timed, shape.keeps_windows) = (Some(Mode::Retracting), true, true);
+        shape.origins = vec![Origin {
+            step: step.label.clone(),
+            strategy: Strategy::default(),
+            bounded: false,
+            multi_pane: Some(Mode::Retracting),
+            is_ordered: true,
+            retimed: false,
+            rows: Rows::Reshaped,
+        }];
+    }
 }

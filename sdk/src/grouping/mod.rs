@@ -30,6 +30,7 @@ use crate::trigger::Trigger;
 use crate::window::{Grid, PaneTime, Strategy};
 use grouper::Grouper;
 use router::Router;
+pub(crate) use router::scatter;
 pub use sample::Sampler;
 
 /// On-time values of one key, combined ahead of the shuffle. Its batch's window column holds their slice.

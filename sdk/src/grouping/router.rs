@@ -16,6 +16,8 @@ use crate::operator::{Context, Flow, Operator};
 
 pub(super) struct Router<K, V, C: CombineFn<V>> {
     receivers: usize,
+    /// Whether the grouper has other senders.
+    has_rivals: bool,
     batch_size: usize,
     thinner: Thinner,
     audit: Option<Audit<K, V, C>>,
@@ -31,6 +33,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
         let grid = super::fast_grid(setup).filter(|_| precombines);
         Self {
             receivers: setup.instance.count,
+            has_rivals: setup.instance.senders > 1,
             batch_size: tuning.batch_size,
             thinner: Thinner::new(setup),
             audit: tuning.checked.then(|| Audit::new(Arc::clone(combiner))),
@@ -53,6 +56,11 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Router<K, V, C> {
         self.thinner.thin(&mut batch.columns.marks);
         if let Some(audit) = &mut self.audit {
             batch.values.iter().try_for_each(|element| audit.check(element))?;
+        }
+        // Other senders now take the grouper's watermark beyond this one's, so its partials could be late there.
+        if self.has_rivals && batch.columns.marks.iter().any(|&(_, mark)| mark == Mark::Idle(true)) {
+            self.release(true, cx)?;
+            self.precombiner = None;
         }
         if let Some(precombiner) = &mut self.precombiner {
             batch = precombiner.absorb(batch);
@@ -80,7 +88,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Router<K, V, C> {
 }
 
 /// Sends each element to the owner of its key, and every mark to all.
-fn scatter<T: Element, K: Key>(
+pub(crate) fn scatter<T: Element, K: Key>(
     batch: Batch<T>,
     key: impl Fn(&T) -> &K,
     receivers: usize,

@@ -40,7 +40,7 @@ impl Thinner {
             let matters = match mark {
                 Mark::Watermark(time) => self.crosses(time),
                 Mark::Clock(_) => self.keeps_clock,
-                Mark::Step(_) => true,
+                Mark::Step(_) | Mark::Idle(_) | Mark::CaughtUp => true,
                 Mark::Settled => false,
             };
             matters || lasts.contains(&Some(mark))

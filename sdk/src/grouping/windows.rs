@@ -87,6 +87,11 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         self.before.min(self.fx.holds.earliest())
     }
 
+    /// Whether a window holds the output watermark.
+    pub(super) fn holds(&self) -> bool {
+        self.fx.holds.earliest() != Timestamp::MAX
+    }
+
     pub(super) fn deadline(&self) -> Option<Timestamp> {
         self.alarms.next()
     }

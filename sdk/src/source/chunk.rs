@@ -5,6 +5,7 @@ use std::task::Waker;
 use super::Reject;
 use crate::batch::{Batch, Mark};
 use crate::error::{Error, ErrorKind, Result};
+use crate::operator::Counters;
 use crate::time::Timestamp;
 
 /// Takes a [`Reader`](super::Reader)'s elements, and the watermark and clock steps between them.
@@ -18,6 +19,7 @@ pub struct Chunk<'a, T> {
     pub(super) limit: usize,
     pub(super) waker: &'a Waker,
     pub(super) now: Timestamp,
+    pub(super) counters: &'a Counters,
 }
 
 impl<T> Chunk<'_, T> {

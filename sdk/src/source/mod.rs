@@ -7,13 +7,16 @@
 mod chunk;
 mod memory;
 mod operator;
+mod quiet;
 mod script;
 mod splits;
 mod test_stream;
+mod ticks;
 mod timed;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +32,7 @@ pub use chunk::Chunk;
 pub use memory::{FromIter, FromStream, TakeOnce};
 pub use script::{Input, Inputs, Script};
 pub use test_stream::{ScriptStep, TestStream, at};
+pub use ticks::Ticks;
 pub use timed::{SourceExt, Timed};
 
 /// An input of a pipeline.
@@ -134,10 +138,13 @@ pub trait Reader<T, S>: Send {
 pub enum Read {
     /// There may be more at once.
     More,
-    /// There is nothing until it wakes the chunk's [waker](Chunk::waker).
+    /// It has caught up with its input, and there is nothing until it wakes the chunk's [waker](Chunk::waker).
     Pending,
     /// There is nothing until then, or until this wall-clock time.
     PendingUntil(Timestamp),
+    /// There is input that it cannot give yet, so it has not caught up and is not idle. It wakes the waker, or
+    /// is asked again at this time.
+    Fetching(Option<Timestamp>),
     /// The split has ended.
     Done,
 }
@@ -171,6 +178,11 @@ pub struct SourceInfo {
     pub finite: bool,
     /// Whether it can be read again from a position.
     pub rereading: Rereading,
+    /// How long a split may be caught up and silent before the watermark goes on without it. The default is ten
+    /// seconds, and `None` waits for ever.
+    pub idle_after: Option<Duration>,
+    /// Whether such a split's watermark moves on by the time for which it has been silent, and it is not left out.
+    pub advances_when_idle: bool,
     /// What it reads, such as a file, which tells it from other sources in a checkpoint.
     pub target: Option<String>,
 }
@@ -202,6 +214,8 @@ impl SourceInfo {
             sequential: false,
             finite: false,
             rereading: Rereading::Always,
+            idle_after: Some(Duration::from_secs(10)),
+            advances_when_idle: false,
             target: None,
         }
     }

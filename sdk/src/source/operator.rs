@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::quiet::Quiet;
 use super::splits::{Split, Status};
 use super::{Chunk, Read, Reader, Reject, Rereading, Source, SourceInfo};
 use crate::batch::{AnyBatch, Batch, Mark};
@@ -20,6 +21,9 @@ use crate::time::Timestamp;
 /// the job its last checkpoint.
 const LONGEST_STOP: Duration = Duration::from_secs(5);
 
+/// The least time between two notices of one sort.
+const EXPLANATIONS: Duration = Duration::from_secs(60);
+
 /// A reader, with the position of its split in `splits` and in the frontier.
 type Open<S> = (usize, Box<dyn Reader<<S as Source>::Item, <S as Source>::Split>>);
 
@@ -32,6 +36,10 @@ pub(super) struct Reading<S: Source> {
     /// A stream's splits are all open; a bounded input's one at a time.
     readers: VecDeque<Open<S>>,
     frontier: Frontier,
+    /// By split.
+    quiet: Vec<Quiet>,
+    /// When it last said why the watermark does what it does.
+    explained: [Timestamp; 2],
     batch: Batch<S::Item>,
     rejects: Option<Vec<Reject>>,
     /// When the batch leaves even if it is not full.
@@ -56,6 +64,8 @@ impl<S: Source> Reading<S> {
             unopened: VecDeque::new(),
             readers: VecDeque::new(),
             frontier: Frontier::new(0),
+            quiet: Vec::new(),
+            explained: [Timestamp::MIN; 2],
             batch: Batch::default(),
             rejects: (setup.outputs > 1).then(Vec::new),
             cut_at: None,
@@ -74,7 +84,8 @@ impl<S: Source> Reading<S> {
         self.splits = all.iter().skip(self.instance.index).step_by(self.instance.count).cloned().collect();
         self.unopened =
             (0..self.splits.len()).filter(|&own| self.splits[own].status == Status::Open).collect();
-        self.frontier = Frontier::new(self.splits.len());
+        (self.frontier, self.quiet) =
+            (Frontier::new(self.splits.len()), vec![Quiet::default(); self.splits.len()]);
         for (own, split) in self.splits.iter().enumerate().filter(|_| !self.info.bounded) {
             let mut marks = vec![(0, Mark::Clock(split.clock)), (0, Mark::Watermark(split.watermark))];
             self.frontier.merge(own, &mut marks);
@@ -122,9 +133,9 @@ impl<S: Source> Reading<S> {
     }
 
     /// Asks the reader at `position` once.
-    fn read(&mut self, position: usize, cx: &Context<'_>) -> Result<Read> {
+    fn read(&mut self, position: usize, cx: &mut Context<'_>) -> Result<Read> {
         let (split, reader) = &mut self.readers[position];
-        let known = self.batch.columns.marks.len();
+        let (first, known) = (self.batch.values.len(), self.batch.columns.marks.len());
         let limit = self.instance.tuning.batch_size;
         let read = reader.read(&mut Chunk {
             batch: &mut self.batch,
@@ -132,6 +143,7 @@ impl<S: Source> Reading<S> {
             limit,
             waker: cx.waker,
             now: cx.now,
+            counters: &self.instance.counters,
         })?;
         if self.batch.columns.times.len() != if self.info.timed { self.batch.values.len() } else { 0 } {
             return Err(Error::failed(
@@ -144,17 +156,50 @@ impl<S: Source> Reading<S> {
         if self.info.bounded {
             marks.retain(|(_, mark)| matches!(mark, Mark::Step(_)));
         } else {
-            self.frontier.merge(*split, &mut marks);
+            let (split, is_waiting) = (*split, matches!(read, Read::Pending | Read::PendingUntil(_)));
+            let has_given = self.batch.values.len() > first || !marks.is_empty();
+            if let Some(stirred) =
+                (has_given || !is_waiting).then(|| self.quiet[split].stir(cx.now)).flatten()
+            {
+                marks.insert(0, (first, stirred));
+            }
+            self.frontier.merge(split, &mut marks);
+            if is_waiting {
+                marks.append(&mut self.wait(split, cx));
+            }
             if read == Read::Done && self.ending != Status::Open {
-                marks.extend(self.frontier.end(*split).map(|mark| (self.batch.values.len(), mark)));
+                marks.extend(self.frontier.end(split).map(|mark| (self.batch.values.len(), mark)));
             }
         }
         self.batch.columns.marks.append(&mut marks);
         Ok(read)
     }
 
+    /// The marks that follow from a split's having nothing to give.
+    fn wait(&mut self, split: usize, cx: &mut Context<'_>) -> Vec<(usize, Mark)> {
+        let mut marks = Vec::new();
+        let again = self.quiet[split].wait(&self.info, self.frontier.watermark_of(split), cx.now, &mut marks);
+        self.wake_at = self.wake_at.into_iter().chain(again).min();
+        let falls_idle = marks.contains(&Mark::Idle(true));
+        let mut marks = Vec::from_iter(marks.into_iter().map(|mark| (self.batch.values.len(), mark)));
+        self.frontier.merge(split, &mut marks);
+
+        let (is_last, silence) = (self.frontier.is_idle(), self.info.idle_after.unwrap_or_default());
+        if falls_idle && self.explained[usize::from(is_last)] + EXPLANATIONS <= cx.now {
+            self.explained[usize::from(is_last)] = cx.now;
+            let (number, silence, watermark) =
+                (self.splits[split].number, humantime::format_duration(silence), self.frontier.watermark());
+            cx.notices.push(match is_last {
+                false => format!("split {number} has been silent for {silence}, so the watermark goes on without it"),
+                true if self.instance.count > 1 => format!("split {number} and any others of its worker have been silent for {silence}, so the watermark waits for input, or goes on with the splits that have some"),
+                true => format!("its input has been silent for {silence}, so its watermark waits at {watermark} for more"),
+            });
+        }
+        marks
+    }
+
     /// Reads until the batch is full or nothing is at hand. Returns whether every reader is waiting.
-    fn fill(&mut self, cx: &Context<'_>) -> Result<bool> {
+    fn fill(&mut self, cx: &mut Context<'_>) -> Result<bool> {
         self.wake_at = None;
         // The split that is furthest behind goes first, so that state downstream stays small.
         self.readers.make_contiguous().sort_by_key(|&(split, _)| self.frontier.watermark_of(split));
@@ -168,9 +213,9 @@ impl<S: Source> Reading<S> {
             match self.read(waiting, cx)? {
                 Read::More if self.filled() == filled => break,
                 Read::More => {}
-                Read::Pending => waiting += 1,
-                Read::PendingUntil(time) => {
-                    self.wake_at = Some(self.wake_at.map_or(time, |other| other.min(time)));
+                Read::Pending | Read::Fetching(None) => waiting += 1,
+                Read::PendingUntil(time) | Read::Fetching(Some(time)) => {
+                    self.wake_at = self.wake_at.into_iter().chain([time]).min();
                     waiting += 1;
                 }
                 Read::Done => self.close(waiting),

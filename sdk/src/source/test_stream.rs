@@ -162,6 +162,8 @@ impl<T: Send> Reader<T, usize> for Playing<T> {
         // The clock starts in a batch of its own, so that every branch of a fork has it before any element.
         if !std::mem::replace(&mut self.started, true) {
             chunk.clock(Timestamp::EPOCH);
+            // A script says for itself in which order a table and a stream arrive.
+            chunk.batch.mark(Mark::CaughtUp);
             if self.number > 0 {
                 chunk.batch.mark(Mark::Step(self.number));
             }

@@ -11,6 +11,9 @@ use crate::time::Timestamp;
 /// The most that a paced reader makes up at once.
 const CATCH_UP: Duration = Duration::from_millis(50);
 
+/// How far ahead of the wall clock an event time may be, by default, and still move the watermark.
+const MAX_AHEAD: Duration = Duration::from_secs(15 * 60);
+
 /// Appends a time for each of some elements. Erasing it by the slice keeps the user's closure inlined.
 type Times<T> = Arc<dyn Fn(&[T], &mut Vec<Timestamp>) + Send + Sync>;
 
@@ -22,8 +25,9 @@ fn times<T>(time: impl Fn(&T) -> Timestamp + Send + Sync + 'static) -> Times<T> 
 pub trait SourceExt: Source + Sized {
     /// Takes each element's event time from the element.
     fn event_time(self, time: impl Fn(&Self::Item) -> Timestamp + Send + Sync + 'static) -> Timed<Self> {
-        let timing = Timing { event_time: times(time), clock: None, lag: None, rate: None };
-        Timed { source: Arc::new(self), timing }
+        let timing =
+            Timing { event_time: times(time), clock: None, lag: None, rate: None, max_ahead: MAX_AHEAD };
+        Timed { info: self.info(), source: Arc::new(self), timing }
     }
 }
 
@@ -44,6 +48,8 @@ impl<S: Source> SourceExt for S {}
 /// ```
 pub struct Timed<S: Source> {
     source: Arc<S>,
+    /// That of the source, with the settings for idle splits.
+    info: SourceInfo,
     timing: Timing<S::Item>,
 }
 
@@ -52,6 +58,7 @@ struct Timing<T> {
     clock: Option<Times<T>>,
     lag: Option<Duration>,
     rate: Option<f64>,
+    max_ahead: Duration,
 }
 
 impl<S: Source> Timed<S> {
@@ -81,6 +88,28 @@ impl<S: Source> Timed<S> {
         self
     }
 
+    /// Sets how far ahead of the wall clock an element may be and still move the watermark, from 15 minutes. One
+    /// that is further ahead is kept and counted, and does not make the elements after it late. For times that are
+    /// meant to be in the future, give `Duration::MAX`.
+    pub fn max_ahead(mut self, limit: Duration) -> Self {
+        self.timing.max_ahead = limit;
+        self
+    }
+
+    /// Sets how long a split may be caught up and silent before the watermark goes on without it, from ten seconds.
+    /// With `None` the watermark waits for every split, for ever.
+    pub fn idle_after(mut self, silence: impl Into<Option<Duration>>) -> Self {
+        self.info.idle_after = silence.into();
+        self
+    }
+
+    /// Once a split is idle, moves its watermark on by the time for which it has been silent, so that windows close
+    /// without further input. Elements that were only held up on their way are then late.
+    pub fn advance_when_idle(mut self) -> Self {
+        self.info.advances_when_idle = true;
+        self
+    }
+
     /// Whether the inner source's splits are read one after another.
     fn is_ordered(&self) -> bool {
         let inner = self.source.info();
@@ -100,7 +129,7 @@ impl<S: Source> Source for Timed<S> {
             watermark: if self.timing.lag.is_some() { Watermark::Estimated } else { Watermark::None },
             clock: if self.timing.clock.is_some() { Clock::Recorded } else { Clock::Wall },
             sequential: false,
-            ..self.source.info()
+            ..self.info.clone()
         }
     }
 
@@ -136,7 +165,7 @@ impl<S: Source> Source for Timed<S> {
     }
 
     fn open(&self, parts: Self::Split) -> Result<Box<dyn Reader<S::Item, Self::Split>>> {
-        let Timing { event_time, clock, lag, rate } = &self.timing;
+        let Timing { event_time, clock, lag, rate, max_ahead } = &self.timing;
         let mut reader = TimedReader {
             source: Arc::clone(&self.source),
             timing: Timing {
@@ -144,6 +173,7 @@ impl<S: Source> Source for Timed<S> {
                 clock: clock.clone(),
                 lag: *lag,
                 rate: *rate,
+                max_ahead: *max_ahead,
             },
             parts,
             current: 0,
@@ -190,7 +220,7 @@ impl<S: Source> TimedReader<S> {
             return;
         }
 
-        let mut clocks = Vec::new();
+        let (mut clocks, limit) = (Vec::new(), chunk.now + self.timing.max_ahead);
         self.timing.clock.iter().for_each(|clock| clock(values, &mut clocks));
         for (row, &time) in columns.times.iter().enumerate().skip(first) {
             if let Some(&clock) = clocks.get(row - first).filter(|&&clock| clock > self.clock) {
@@ -198,6 +228,10 @@ impl<S: Source> TimedReader<S> {
                 columns.marks.push((row, Mark::Clock(clock)));
             }
             if let Some(lag) = self.timing.lag.filter(|_| time > self.latest) {
+                if time > limit {
+                    chunk.counters.premature.add(1);
+                    continue;
+                }
                 self.latest = time;
                 columns.marks.push((row + 1, Mark::Watermark((time - lag).min(Timestamp::END))));
             }
@@ -219,7 +253,9 @@ impl<S: Source> Reader<S::Item, Vec<Position<S::Split>>> for TimedReader<S> {
             let elapsed = (chunk.now.as_micros() - began.as_micros()) as f64 / 1e6;
             let due = ((elapsed * rate) as usize).saturating_add(1).saturating_sub(given);
             if due == 0 {
-                return Ok(Read::PendingUntil(began.plus((given as f64 / rate * 1e6).ceil() as i64).plus(1)));
+                return Ok(Read::Fetching(Some(
+                    began.plus((given as f64 / rate * 1e6).ceil() as i64).plus(1),
+                )));
             }
             chunk.limit = chunk.limit.min(first.saturating_add(due));
         }

@@ -4,14 +4,11 @@
 //! keys whole, going round the table. When a round is complete, the records from before it are not needed.
 //! So the log is compacted a little at each checkpoint, and no pause is long unless much has changed.
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use std::hash::Hash;
 
 use super::LOOK_AHEAD;
 use super::table::{Slot, Table};
-use super::windowed::PerKey;
 use crate::checkpoint::RecordWriter;
-use crate::element::Key;
 use crate::error::Result;
 use crate::time::Timestamp;
 
@@ -23,6 +20,15 @@ const ELEMENT_BYTES: usize = 16;
 const LONGEST_ROUND: usize = 128;
 /// Up to this many removals are remembered even if the table has fewer keys.
 const FEW_REMOVALS: usize = 4096;
+
+/// What a table holds for a key, as it goes into records.
+pub(super) trait Logged<K> {
+    /// Writes what has changed in the windows that end at or after `from`, or without that, everything.
+    /// Returns whether the record needs no earlier one.
+    fn write(&mut self, key: &K, from: Option<Timestamp>, records: &mut RecordWriter<'_>) -> Result<bool>;
+
+    fn write_removal(key: &K, end: Timestamp, records: &mut RecordWriter<'_>) -> Result<()>;
+}
 
 pub(super) struct Journal<K> {
     /// Changes are entered in bursts, so that their cache misses overlap.
@@ -43,6 +49,10 @@ pub(super) struct Journal<K> {
     needs_since: u64,
     /// The most keys that the table has had in the checkpoints since then.
     peak: usize,
+    /// The bytes that were rewritten beyond what was due, as for one large key. Later snapshots make up for them.
+    debt: usize,
+    /// How much of that each one makes up at least, so that the log has a bounded number of files.
+    instalment: usize,
 }
 
 impl<K> Journal<K> {
@@ -57,6 +67,8 @@ impl<K> Journal<K> {
             round: None,
             needs_since: 0,
             peak: 0,
+            debt: 0,
+            instalment: 0,
         }
     }
 
@@ -99,11 +111,11 @@ impl<K> Journal<K> {
     }
 }
 
-impl<K: Key> Journal<K> {
+impl<K: Hash + Eq> Journal<K> {
     /// Writes the records for checkpoint `id`, and returns the oldest checkpoint whose records are needed.
-    pub(super) fn save<T: Serialize + DeserializeOwned>(
+    pub(super) fn save<V: Logged<K>>(
         &mut self,
-        table: &Table<K, PerKey<T>>,
+        table: &mut Table<K, V>,
         id: u64,
         batch_size: usize,
         records: &mut RecordWriter<'_>,
@@ -120,52 +132,61 @@ impl<K: Key> Journal<K> {
         }
         self.save_changes(table, records)?;
         self.is_stale |= records.len() > before;
-        if self.round.is_none() && std::mem::take(&mut self.is_stale) {
+
+        let due = (records.len() - before).max(batch_size * ELEMENT_BYTES).max(self.instalment);
+        let (credit, debt) = (due.saturating_sub(self.debt), self.debt.saturating_sub(due));
+        self.debt = debt;
+        if credit > 0 && self.round.is_none() && std::mem::take(&mut self.is_stale) {
             self.round = Some((id, 0));
         }
-
-        if let Some((began, next)) = &mut self.round {
-            let bytes = (records.len() - before).max(batch_size * ELEMENT_BYTES);
-            let until = if starts_over { usize::MAX } else { records.len() + bytes };
-            let least = *next + table.slots().len() / LONGEST_ROUND;
-            for slot in (*next..table.slots().len()).map(Slot::at) {
-                let is_written =
-                    self.changed.get(*next / 64).is_some_and(|bits| bits >> (*next % 64) & 1 == 1);
-                if let Some((key, state)) = table.get(slot).filter(|_| !is_written) {
-                    if records.len() >= until && *next >= least {
-                        break;
-                    }
-                    records.write(key, None, state.windows.since(Timestamp::MIN))?;
-                }
-                *next += 1;
-            }
-            if *next == table.slots().len() {
-                (self.needs_since, self.peak, self.round) = (*began, table.len(), None);
-            }
+        if credit > 0 {
+            self.rewrite(table, if starts_over { usize::MAX } else { records.len() + credit }, records)?;
         }
         self.changed.fill(0);
         Ok(self.needs_since)
     }
 
-    /// Leaves set only the bits of the keys that it has written whole.
-    fn save_changes<T: Serialize + DeserializeOwned>(
+    /// Carries the round on until the records have this length.
+    fn rewrite<V: Logged<K>>(
         &mut self,
-        table: &Table<K, PerKey<T>>,
+        table: &mut Table<K, V>,
+        until: usize,
         records: &mut RecordWriter<'_>,
     ) -> Result<()> {
-        for (key, end) in self.removed.drain(..) {
-            records.write::<K, T>(&key, Some(end), std::iter::empty())?;
+        let (Some((began, next)), slots) = (&mut self.round, table.slots().len()) else { return Ok(()) };
+        let least = *next + slots / LONGEST_ROUND;
+        while *next < slots {
+            let is_written = self.changed.get(*next / 64).is_some_and(|bits| bits >> (*next % 64) & 1 == 1);
+            if let Some((key, state)) = table.get_mut(Slot::at(*next)).filter(|_| !is_written) {
+                let before = records.len();
+                if before >= until && *next >= least {
+                    return Ok(());
+                }
+                state.write(key, None, records)?;
+                self.debt = records.len().saturating_sub(until.max(before));
+                self.instalment = self.debt / LONGEST_ROUND;
+            }
+            *next += 1;
         }
+        (self.needs_since, self.peak, self.round) = (*began, table.len(), None);
+        Ok(())
+    }
+
+    /// Leaves set only the bits of the keys that it has written whole.
+    fn save_changes<V: Logged<K>>(
+        &mut self,
+        table: &mut Table<K, V>,
+        records: &mut RecordWriter<'_>,
+    ) -> Result<()> {
+        self.removed.drain(..).try_for_each(|(key, end)| V::write_removal(&key, end, records))?;
         for (word, bits) in self.changed.iter_mut().enumerate() {
             let mut left = *bits;
             while left != 0 {
                 let bit = left.trailing_zeros() as usize;
                 left &= left - 1;
                 let from = std::mem::replace(&mut self.from[word * 64 + bit], Timestamp::MAX);
-                let Some((key, state)) = table.get(Slot::at(word * 64 + bit)) else { continue };
-                let is_part = state.windows.first().is_some_and(|first| first.end < from);
-                *bits ^= u64::from(is_part) << bit;
-                records.write(key, is_part.then_some(from), state.windows.since(from))?;
+                let Some((key, state)) = table.get_mut(Slot::at(word * 64 + bit)) else { continue };
+                *bits ^= u64::from(!state.write(key, Some(from), records)?) << bit;
             }
         }
         Ok(())

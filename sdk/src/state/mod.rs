@@ -1,11 +1,15 @@
 //! The containers in which operators keep keyed state and timers.
 
+mod entries;
 mod journal;
+mod rows;
 mod table;
 mod timers;
 mod window_map;
 mod windowed;
 
+pub(crate) use entries::{Entries, Entry};
+pub(crate) use rows::Rows;
 pub(crate) use table::{Lookup, Slot};
 pub(crate) use window_map::WindowMap;
 pub(crate) use windowed::Windowed;

@@ -14,6 +14,9 @@ use foldhash::fast::RandomState;
 /// The number of buckets from which reading ahead pays.
 const BEYOND_CACHE: usize = 1 << 13;
 
+/// A table with fewer slots than this keeps them when it empties, since it is likely to fill again.
+const SMALL_TABLE: usize = 1 << 16;
+
 /// Where a key's entry is. A slot is used again once its key has been removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Slot(u32);
@@ -206,11 +209,15 @@ impl<K: Hash + Eq, V> Table<K, V> {
         self.len() == 0
     }
 
-    /// Gives back the memory of the keys that have gone. Every slot changes.
-    pub(super) fn compact(&mut self) {
+    /// Gives back the memory of a large table that is nearly empty. If it says that it did, every slot has changed.
+    pub(super) fn shrink(&mut self) -> bool {
+        if self.entries.len() < SMALL_TABLE || self.len() > self.entries.len() / 8 {
+            return false;
+        }
         for (key, value) in std::mem::take(self).entries.into_iter().flatten() {
             self.insert(self.look_up(&key), key, value);
         }
+        true
     }
 }
 

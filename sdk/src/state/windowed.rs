@@ -5,25 +5,34 @@ use std::hash::Hash;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::journal::{Journal, LONGEST_LOG};
+use super::journal::{Journal, LONGEST_LOG, Logged};
 use super::table::{Lookup, Slot, Table};
 use super::timers::Timers;
 use super::{LOOK_AHEAD, WindowMap};
 use crate::checkpoint::{Record, RecordWriter};
-use crate::codec;
 use crate::element::Key;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::time::Timestamp;
 use crate::window::Interval;
-
-/// A table with fewer slots than this keeps them when it empties, since it is likely to fill again.
-const SMALL_TABLE: usize = 1 << 16;
 
 pub(crate) struct PerKey<T> {
     pub(crate) windows: WindowMap<T>,
     /// No window of the key needs a visit before this watermark. A growing session leaves it too early,
     /// which costs one idle visit instead of a timer for each element.
     pub(crate) wake: Timestamp,
+}
+
+impl<K: Key, T: Serialize + DeserializeOwned> Logged<K> for PerKey<T> {
+    #[inline]
+    fn write(&mut self, key: &K, from: Option<Timestamp>, records: &mut RecordWriter<'_>) -> Result<bool> {
+        let from = from.filter(|&from| self.windows.first().is_some_and(|first| first.end < from));
+        records.write::<K, T, T>(key, from, self.windows.since(from.unwrap_or(Timestamp::MIN)))?;
+        Ok(from.is_none())
+    }
+
+    fn write_removal(key: &K, end: Timestamp, records: &mut RecordWriter<'_>) -> Result<()> {
+        records.write::<K, T, T>(key, Some(end), std::iter::empty())
+    }
 }
 
 /// A key is removed as soon as [`Self::sleep`] finds it without windows.
@@ -132,11 +141,9 @@ impl<K: Hash + Eq + Clone, T> Windowed<K, T> {
     /// Between watermark steps: gives back the memory of a large table that is nearly empty. If it says that
     /// it did, every slot has changed.
     pub(crate) fn shrink(&mut self) -> bool {
-        let slots = self.table.slots().len();
-        if slots < SMALL_TABLE || self.table.len() > slots / 8 {
+        if !self.table.shrink() {
             return false;
         }
-        self.table.compact();
         (self.timers, self.due) = Default::default();
         self.journal.iter_mut().for_each(|journal| journal.start_over());
         for slot in self.table.slots() {
@@ -179,18 +186,12 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
     pub(crate) fn save(&mut self, id: u64, batch_size: usize, mut records: RecordWriter<'_>) -> Result<u64> {
         self.journal
             .as_mut()
-            .map_or(Ok(id), |journal| journal.save(&self.table, id, batch_size, &mut records))
+            .map_or(Ok(id), |journal| journal.save(&mut self.table, id, batch_size, &mut records))
     }
 
     /// Applies a record, without its windows that end by `floor`. [`Self::restored`] must follow the last.
     pub(crate) fn load(&mut self, mut record: Record<'_>, floor: Timestamp) -> Result<()> {
-        let (key, from) = record.key::<K>()?;
-        if codec::key_group(&key)? != record.group {
-            return Err(Error::new(
-                ErrorKind::Undecodable,
-                "its keys have other fields than they had, and so would be other keys",
-            ));
-        }
+        let (key, from) = record.own_key::<K>()?;
         let slot = self.slot(self.table.look_up(&key), &key);
         let Some((_, state)) = self.table.get_mut(slot) else { return Ok(()) };
         state.windows.truncate(from);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::batch::{AnyBatch, Mark};
 use crate::collection::PCollection;
 use crate::element::Element;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::frontier::Frontier;
 use crate::graph::{Body, Kind};
 use crate::operator::{Context, Flow, Operator};
@@ -66,12 +66,22 @@ impl Pipeline {
         let step =
             draft.add("flatten", Kind::Flatten, ours.iter().map(|input| input.port).collect(), 1, body);
         if !foreign.is_empty() {
-            draft.faults.push((step, || {
-                Error::refused("foreign_collection", "one of its inputs belongs to another pipeline")
-                    .help("build all the collections from the same `Pipeline`")
-            }));
+            draft.refuse(
+                step,
+                "foreign_collection",
+                "one of its inputs belongs to another pipeline",
+                "build all the collections from the same `Pipeline`",
+            );
         }
         PCollection::at(self, step, 0)
+    }
+}
+
+impl Pipeline {
+    /// The collection, as an input for a step of this pipeline, which is refused if it belongs to another.
+    #[track_caller]
+    pub(crate) fn own<T: Element>(&self, collection: PCollection<T>) -> PCollection<T> {
+        if self.is(&collection.pipeline) { collection } else { self.flatten([collection]) }
     }
 }
 

@@ -5,7 +5,6 @@ use std::sync::mpsc;
 use crate::collection::PCollection;
 use crate::combine::{Aggregates, CombineFn, Count, Group, Max, Mean, Min, Number, Sum, ToGroup, Top};
 use crate::element::{Data, Element, Key};
-use crate::error::Error;
 use crate::graph::{Body, GroupingInfo, Kind, Port, Sampler};
 use crate::grouping;
 use crate::pane::Pane;
@@ -13,7 +12,7 @@ use crate::pane::Pane;
 impl<K: Key, V: Data> PCollection<(K, V)> {
     /// Adds a grouping, whose too-late elements are its output 1 if `keeps_too_late`.
     #[track_caller]
-    fn grouping<C: CombineFn<V>>(
+    pub(crate) fn grouping<C: CombineFn<V>>(
         self,
         name: &str,
         combiner: C,
@@ -238,10 +237,13 @@ impl<T: Element> PCollection<T> {
             handed_over.try_iter().map(|port| PCollection::at(&pipeline, port.step, port.output)).collect();
         if outputs.is_empty() {
             let nothing = pipeline.create([]).named("with_too_late");
-            pipeline.draft().faults.push((nothing.port.step, || {
-                Error::refused("no_grouping", "its closure does not group the collection that it is given")
-                    .help("only `window_into` may come before the grouping; move other steps ahead of `with_too_late`")
-            }));
+            let help = "only `window_into` may come before the grouping or join; move other steps ahead of `with_too_late`";
+            pipeline.draft().refuse(
+                nothing.port.step,
+                "no_grouping",
+                "its closure does not group the collection that it is given",
+                help,
+            );
             outputs.push(nothing);
         }
         (result, if outputs.len() == 1 { outputs.remove(0) } else { pipeline.flatten(outputs) })

@@ -1,6 +1,9 @@
 //! The methods of [`PCollection`](crate::PCollection), a topic to a file, with their operators.
 
+mod batches;
+mod calls;
 mod changes;
+mod clock;
 mod composite;
 mod do_fn;
 mod emitter;
@@ -10,9 +13,12 @@ mod group;
 mod map;
 mod panes;
 pub(crate) mod reshuffle;
+mod sequences;
+mod thinning;
 mod timestamps;
 mod window_into;
 
+pub use calls::{Calls, DeadLetter};
 pub use changes::Change;
 pub use composite::PTransform;
 pub use do_fn::DoFn;

@@ -1,4 +1,4 @@
-//! Spreads elements evenly over the workers.
+//! Says where elements go, and on how many workers steps run.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -6,9 +6,10 @@ use std::sync::Arc;
 use super::map::EachBatch;
 use crate::batch::{AnyBatch, Batch, Mark};
 use crate::collection::PCollection;
-use crate::element::{Data, Element};
+use crate::element::{Data, Element, Key};
 use crate::error::Result;
-use crate::graph::{Body, Kind};
+use crate::graph::{Body, Factory, Kind, Setup};
+use crate::keyed::ByKey;
 use crate::operator::{Context, Flow, Operator};
 
 /// Cuts each batch into a run for each receiver.
@@ -39,19 +40,31 @@ impl<T: Element> Operator for Deal<T> {
     }
 }
 
+/// A router that deals batches out, or that `keeps_order` by sending all to one receiver.
+pub(crate) fn deal<T: Element>(setup: &Setup<'_>, keeps_order: bool) -> Box<dyn Operator> {
+    let receivers = setup.instance.count;
+    Box::new(Deal::<T> {
+        receivers,
+        next: setup.instance.index % receivers,
+        keeps_order,
+        elements: PhantomData,
+    })
+}
+
+fn routed_by(router: Factory) -> Body {
+    Body::Shuffled { router, operator: Arc::new(|_| Ok(Box::new(EachBatch::new(Ok)))) }
+}
+
 pub(crate) fn body<T: Element>() -> Body {
-    Body::Shuffled {
-        router: Arc::new(|setup| {
-            let (receivers, keeps_order) =
-                (setup.instance.count, setup.input.has_several_panes() || setup.needs.order);
-            Ok(Box::new(Deal::<T> {
-                receivers,
-                next: setup.instance.index % receivers,
-                keeps_order,
-                elements: PhantomData,
-            }))
-        }),
-        operator: Arc::new(|_| Ok(Box::new(EachBatch::new(Ok)))),
+    routed_by(Arc::new(|setup| Ok(deal::<T>(setup, setup.input.has_several_panes() || setup.needs.order))))
+}
+
+impl<K: Key, V: Data> PCollection<(K, V)> {
+    /// Sends all the elements of one key to one worker, in the order in which each sender has them. So a `DoFn` that follows
+    /// can keep a cache by key.
+    #[track_caller]
+    pub fn reshuffle_by_key(self) -> Self {
+        self.then("reshuffle_by_key", Kind::Reshuffle, routed_by(ByKey::<K, V>::factory()))
     }
 }
 
@@ -64,5 +77,37 @@ impl<T: Data> PCollection<T> {
     #[track_caller]
     pub fn reshuffle(self) -> Self {
         self.then("reshuffle", Kind::Reshuffle, body::<T>())
+    }
+
+    /// Hands each worker's elements, in order, to one worker of the steps that follow. So those run beside the steps before, or
+    /// on [fewer workers](Self::parallelism), and no batch is taken apart.
+    #[track_caller]
+    pub fn reshuffle_locally(self) -> Self {
+        self.then(
+            "reshuffle_locally",
+            Kind::Reshuffle,
+            routed_by(Arc::new(|setup| Ok(deal::<T>(setup, true)))),
+        )
+    }
+}
+
+impl<T> PCollection<T> {
+    /// Runs the step that produced it on this many workers, in place of `--parallelism`.
+    ///
+    /// Steps run together from one source, grouping or reshuffle to the next, so this applies to all of those. Put a reshuffle
+    /// before and after a step that alone should differ.
+    ///
+    /// ```
+    /// # use panewise::prelude::*;
+    /// # let pipeline = Pipeline::new();
+    /// # let fetch = |page: u32| page;
+    /// pipeline.create(0..100).reshuffle().map(fetch).parallelism(16).reshuffle_locally().parallelism(1).discard();
+    /// let stages = pipeline.plan(&RunOptions::default().with_parallelism(1))?.describe().stages;
+    /// assert_eq!(Vec::from_iter(stages.iter().map(|stage| stage.parallelism)), [1, 16, 1]);
+    /// # Ok::<(), BoxError>(())
+    /// ```
+    pub fn parallelism(self, workers: usize) -> Self {
+        self.pipeline.draft().steps[self.port.step].parallelism = Some(workers);
+        self
     }
 }

@@ -4,15 +4,16 @@
 //! could tell. A sliding window then costs one element in the shuffle, and not one for each window.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::map::EachBatch;
 use crate::batch::{AnyBatch, Batch, Cursor};
 use crate::collection::PCollection;
 use crate::element::Element;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::graph::{Body, Factory, Kind};
 use crate::operator::{Context, Flow, Operator};
-use crate::window::{Interval, Window, WindowFn};
+use crate::window::{ByElement, Interval, Window, WindowFn};
 
 /// Gives each element its window, with a copy for each further one.
 struct Assign<T> {
@@ -80,6 +81,45 @@ impl<T: Element + Clone> PCollection<T> {
         });
         let too_late = self.too_late.clone();
         let mut windowed = self.then("window_into", Kind::Window(window), Body::Fused(factory));
+        windowed.too_late = too_late;
+        windowed
+    }
+
+    /// Puts each element in a window from its time until its own gap has passed. A key's windows merge where they overlap, as
+    /// [sessions](Window::sessions) do. State the other settings with [`Window::inherited`].
+    ///
+    /// ```
+    /// # use panewise::prelude::*;
+    /// # let pipeline = Pipeline::new();
+    /// let visits = TestStream::new().element("film".to_string(), at("12:00")).element("page".into(), at("13:00"));
+    /// let sessions = pipeline.read(visits).sessions_by(|page| if page == "film" { hours(2) } else { mins(5) });
+    /// let sizes = sessions.count_globally().collect();
+    /// # pipeline.run(&RunOptions::default()).unwrap();
+    /// assert_eq!(sizes.take(), [2]);
+    /// ```
+    #[track_caller]
+    pub fn sessions_by(self, gap: impl Fn(&T) -> Duration + Send + Sync + 'static) -> Self {
+        let too_late = self.too_late.clone();
+        let mut windowed = self.each_batch(
+            "sessions_by",
+            Kind::Window(Window::new(ByElement)),
+            move |mut batch: Batch<T>| {
+                let times = (0..).map(|row| batch.columns.time(row));
+                let windows = Vec::from_iter(
+                    batch
+                        .values
+                        .iter()
+                        .zip(times)
+                        .map(|(value, time)| Interval::new(time, time + gap(value))),
+                );
+                if let Some(empty) = windows.iter().find(|window| window.start >= window.end) {
+                    return Err(Error::failed(format_args!("the element at {} has no gap", empty.start))
+                        .help("give at least a microsecond"));
+                }
+                batch.columns.windows = windows;
+                Ok(batch)
+            },
+        );
         windowed.too_late = too_late;
         windowed
     }

@@ -111,6 +111,21 @@ impl WindowFn for Sessions {
     }
 }
 
+/// Sessions whose gaps the elements give. The step that states them assigns them.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct ByElement;
+
+#[typetag::serde(name = "sessions_by")]
+impl WindowFn for ByElement {
+    fn assign(&self, time: Timestamp, windows: &mut Vec<Interval>) {
+        windows.push(Interval::new(time, time.plus(1)));
+    }
+
+    fn is_merging(&self) -> bool {
+        true
+    }
+}
+
 fn positive(name: &str, duration: Duration) -> Result<(), String> {
     if in_micros(duration) > 0 { Ok(()) } else { Err(format!("the {name} must be at least a microsecond")) }
 }

@@ -1,6 +1,7 @@
 //! Where in event time elements are grouped, and the settings that say when and how panes come out.
 
 mod builtin;
+mod calendar;
 mod grid;
 mod settings;
 mod strategy;
@@ -12,7 +13,9 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::time::Timestamp;
 
+pub(crate) use builtin::ByElement;
 pub use builtin::{Fixed, Global, Sessions, Sliding};
+pub use calendar::Calendar;
 pub use grid::Grid;
 pub use settings::{Emit, Mode, PaneTime, TooLate, Window};
 pub use strategy::Strategy;

@@ -29,6 +29,9 @@ use crate::task::{self, Clock, Task, Turn};
 /// A process that waits more often than this is taken to hang.
 const MOST_WAITS: u32 = 1_000_000;
 
+/// Simulated time starts in the year 2100, so that no real data seems to come from the future.
+const START: i64 = 4_102_444_800_000_000;
+
 /// What the processes of one simulation share.
 pub(super) struct World {
     state: Mutex<State>,
@@ -64,7 +67,7 @@ impl World {
             power_cuts: 0,
             running: Vec::new(),
         };
-        Arc::new(Self { state: Mutex::new(state), handover: Condvar::new(), micros: Arc::default() })
+        Arc::new(Self { state: Mutex::new(state), handover: Condvar::new(), micros: Arc::new(START.into()) })
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {

@@ -43,7 +43,8 @@ pub(in crate::testing) fn run<U: Element + Debug>(build: Build<'_, U>) -> Result
         let options = options(RUNNERS[step % 3], workers, 1)
             .with_checkpoint_dir(CHECKPOINTS)
             .with_checkpoint_interval(INTERVAL);
-        let (plan, _) = run::prepare(&pipeline, &options)?;
+        let (mut plan, _) = run::prepare(&pipeline, &options)?;
+        plan.in_lockstep = true;
         let process = Process::new(
             &world,
             plan,

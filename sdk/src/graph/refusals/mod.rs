@@ -2,6 +2,7 @@
 //! twice or never answer. Each rule says what would go wrong and how to mend it.
 
 mod groupings;
+mod keyed;
 mod views;
 
 use super::{Graph, Kind, Port, Step};
@@ -38,6 +39,9 @@ fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
             "use `with_timestamps_within`, which holds the watermark back by a bound that you state, or set the \
              time at the source with `event_time`",
         )?,
+        Kind::Keyed(conduct, keeps_too_late) => keyed::keyed(conduct, *keeps_too_late, step)?,
+        Kind::Side { is_list } => keyed::side(*is_list, step)?,
+        Kind::Async | Kind::Stamp => keyed::plain(&step.input)?,
         Kind::Finals => finals(&step.input)?,
         Kind::Upserts => upserts(&step.input)?,
         Kind::Changes => changes(&step.input)?,

@@ -20,6 +20,7 @@ use crate::graph::Setup;
 use crate::operator::{Context, Counters, Flow, Missed, Operator, Tuning};
 use crate::pane::machine::{Arrival, PaneMachine, Rules};
 use crate::pane::{Pane, Timing};
+use crate::progress::Progress;
 use crate::state::{LOOK_AHEAD, Lookup, Slot};
 use crate::time::Timestamp;
 use crate::window::{Grid, Interval, TooLate, WindowFn};
@@ -50,8 +51,7 @@ pub(super) struct Grouper<K, V, C: CombineFn<V>> {
     phase: Phase,
     /// The script step that has been reached.
     step: usize,
-    /// The watermark and the clock that were last sent on.
-    announced: [Timestamp; 2],
+    progress: Progress,
     /// The size at which the batch that is being filled is cut.
     batch_size: usize,
     tuning: Tuning,
@@ -86,7 +86,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             input: Cursor::default(),
             phase: Phase::Reading,
             step: 0,
-            announced: [Timestamp::MIN; 2],
+            progress: Progress::default(),
             batch_size: setup.instance.tuning.batch_size,
             tuning: setup.instance.tuning,
             counters: Arc::clone(&setup.instance.counters),
@@ -273,18 +273,13 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
 
     /// Sends on what has fired, followed by the progress made.
     fn emit(&mut self, step: Option<Mark>, cx: &mut Context<'_>) {
-        let [watermark, clock] = &mut self.announced;
-        let risen = |announced: &mut Timestamp, now: Timestamp| {
-            (now > *announced).then(|| *announced = now).map(|()| now)
-        };
-        let marks = [
-            risen(clock, self.windows.now.clock).filter(|_| !self.wall_clock).map(Mark::Clock),
-            risen(watermark, self.windows.output_watermark()).map(Mark::Watermark),
-            (!self.windows.panes.values.is_empty() || !self.too_late.values.is_empty())
-                .then_some(Mark::Settled),
-            step,
-        ];
-        for mark in marks.into_iter().flatten() {
+        let has_elements = !self.windows.panes.values.is_empty() || !self.too_late.values.is_empty();
+        let woken = self.progress.wake(has_elements).map(|mark| (0, mark));
+        self.windows.panes.columns.marks.extend(woken);
+        self.too_late.columns.marks.extend(woken);
+        let clock = (!self.wall_clock).then_some(self.windows.now.clock);
+        let marks = self.progress.marks(self.windows.output_watermark(), clock, self.windows.holds());
+        for mark in marks.into_iter().chain([has_elements.then_some(Mark::Settled), step]).flatten() {
             self.windows.panes.mark(mark);
             self.too_late.mark(mark);
         }
@@ -333,12 +328,13 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
                         self.begin_watermark_step(watermark)
                     }
                     Some(Mark::Clock(clock)) if !self.wall_clock => self.begin_clock_step(clock),
-                    Some(Mark::Watermark(_) | Mark::Clock(_) | Mark::Settled) => {}
+
                     step @ Some(Mark::Step(number)) => {
                         self.step = number as usize;
                         self.emit(step, cx);
                         return Ok(Flow::More);
                     }
+                    Some(mark) => self.progress.note(mark),
                     None => {
                         self.emit(None, cx);
                         return Ok(Flow::Ready);

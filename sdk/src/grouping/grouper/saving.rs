@@ -39,13 +39,15 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     }
 
     pub(super) fn load(&mut self, saved: &Saved<'_>) -> Result<()> {
-        (saved.replay)(
-            &mut |record| match (record.table, saved.floors.get(record.table), &mut self.slices) {
-                (0, Some(&floor), _) => self.windows.cells.load(record, floor),
-                (1, Some(&floor), Some(slices)) => slices.state.load(record, floor),
-                _ => Err(Error::failed("it has state for windows of another kind")),
-            },
-        )?;
+        (saved.replay)(saved.groups, &mut |record| match (
+            record.table,
+            saved.floors.get(record.table),
+            &mut self.slices,
+        ) {
+            (0, Some(&floor), _) => self.windows.cells.load(record, floor),
+            (1, Some(&floor), Some(slices)) => slices.state.load(record, floor),
+            _ => Err(Error::failed("it has state for windows of another kind")),
+        })?;
         let progress = Encoded::decode_all::<Progress>(saved.items)?;
         self.seed.take_if(|_| !progress.iter().any(|instance| instance.awaits_seed));
         let clock = progress.iter().filter_map(|instance| instance.clock).max().unwrap_or(Timestamp::MIN);

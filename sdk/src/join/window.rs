@@ -1,0 +1,120 @@
+//! Co-groups and the join by window: a flatten and a grouping, whose groups are then taken apart.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Join, Row, Side};
+use crate::collection::PCollection;
+use crate::combine::{Group, ToGroup};
+use crate::element::{Data, Key};
+use crate::pane::Pane;
+use crate::pipeline::Pipeline;
+use crate::window::Mode;
+
+#[track_caller]
+pub(super) fn join<K: Key, L: Data, R: Data>(
+    join: Join<K, L, R>,
+    keeps: [bool; 2],
+) -> PCollection<(K, Row<L, R>)> {
+    let (pipeline, wanted) =
+        (join.left.pipeline.clone(), [join.left.too_late.clone(), join.right.too_late.clone()]);
+    let (left, right) = join.tagged();
+    let both = left.flatten_with(right);
+    let (shape, keeps_too_late) = (both.shape(), wanted.iter().any(Option::is_some));
+    let groups = both.grouping("match", ToGroup, None, keeps_too_late);
+    let step = groups.port.step;
+    if keeps_too_late {
+        Join::<K, L, R>::hand_over(PCollection::<Pane<_>>::at(&pipeline, step, 1), &wanted);
+    }
+    if keeps_too_late && wanted.iter().any(Option::is_none) {
+        let cause = "the too-late elements of only one input are kept, and those of the other would be lost";
+        pipeline.draft().refuse(
+            step,
+            "missing_too_late",
+            cause,
+            "call `with_too_late` on both inputs, or on neither",
+        );
+    } else if !shape.bounded
+        && shape.strategy.is_multi_pane()
+        && shape.strategy.mode.is_some_and(|mode| mode != Mode::Retracting)
+    {
+        let cause = "its windows have several panes that do not retract, so rows would be missed or repeated";
+        pipeline.draft().refuse(
+            step,
+            "join_needs_retractions",
+            cause,
+            "make the windows `retracting()`, or leave out early firings and lateness",
+        );
+    }
+
+    groups.flat_map(move |(key, group)| {
+        let (mut lefts, mut rights) = (Vec::new(), Vec::new());
+        group.into_iter().for_each(|side| match side {
+            Side::Left(left) => lefts.push(left),
+            Side::Right(right) => rights.push(right),
+        });
+        // A side without values counts as one that is absent, if the other is kept.
+        let [height, width] = [lefts.len().max(keeps[1].into()), rights.len().max(keeps[0].into())];
+        let count = if lefts.is_empty() && rights.is_empty() { 0 } else { height * width };
+        (0..count).map(move |row| {
+            (key.clone(), (lefts.get(row / width).cloned(), rights.get(row % width).cloned()))
+        })
+    })
+}
+
+/// A tuple of two to five collections with one type of key. See [`Pipeline::co_group`].
+pub trait CoGroup {
+    /// Each key with a tuple of groups.
+    type Output;
+
+    #[doc(hidden)]
+    fn co_group(self, pipeline: &Pipeline) -> Self::Output;
+}
+
+macro_rules! tuple {
+    ($OneOf:ident $($V:ident $i:tt)+) => {
+        #[derive(Clone, Serialize, Deserialize)]
+        enum $OneOf<$($V),+> {
+            $($V($V)),+
+        }
+
+        impl<K: Key, $($V: Data),+> CoGroup for ($(PCollection<(K, $V)>,)+) {
+            type Output = PCollection<(K, ($(Group<$V>,)+))>;
+
+            #[track_caller]
+            fn co_group(self, pipeline: &Pipeline) -> Self::Output {
+                let inputs = [$(self.$i.map_as("tag", |(key, value)| (key, $OneOf::$V(value)))),+];
+                pipeline.flatten(inputs).group_by_key().map_values(|group| {
+                    let mut parts = ($(Vec::<$V>::new(),)+);
+                    group.into_iter().for_each(|value| match value {
+                        $($OneOf::$V(value) => parts.$i.push(value)),+
+                    });
+                    ($(Group::of(parts.$i),)+)
+                })
+            }
+        }
+    };
+}
+
+tuple!(OneOf2 A 0 B 1);
+tuple!(OneOf3 A 0 B 1 C 2);
+tuple!(OneOf4 A 0 B 1 C 2 D 3);
+tuple!(OneOf5 A 0 B 1 C 2 D 3 E 4);
+
+impl Pipeline {
+    /// The values of each key and window in each of several collections. It is a grouping like
+    /// [`group_by_key`](PCollection::group_by_key) in every other way.
+    ///
+    /// ```
+    /// # use panewise::prelude::*;
+    /// # let pipeline = Pipeline::new();
+    /// let (names, visits) = (pipeline.create([(1, 'a')]), pipeline.create([(1, ()), (1, ()), (2, ())]));
+    /// let users = pipeline.co_group((names, visits)).map_values(|(names, visits)| (names.into_vec(), visits.into_iter().count())).collect();
+    /// # pipeline.run(&RunOptions::default()).unwrap();
+    /// assert_eq!(users.take_sorted(), [(1, (vec!['a'], 2)), (2, (vec![], 1))]);
+    /// ```
+    #[track_caller]
+    pub fn co_group<C: CoGroup>(&self, collections: C) -> C::Output {
+        let _nesting = self.nest("co_group");
+        collections.co_group(self)
+    }
+}

@@ -1,0 +1,289 @@
+//! Works through elements and marks in order, a bounded piece at a time.
+//!
+//! Output 0 carries the results and output 1 the too-late elements. Marks leave at the end of each batch.
+
+use std::sync::{Arc, Mutex};
+
+use super::call::{Domain, Occasion};
+use super::schedule::{Head, Schedule};
+use super::{Conduct, Logic, Order};
+use crate::batch::{AnyBatch, Batch, Cursor, Mark};
+use crate::checkpoint::{Saved, Snapshot};
+use crate::codec;
+use crate::error::{Error, ErrorKind, Result};
+use crate::frontier::Frontier;
+use crate::graph::Setup;
+use crate::operator::{Context, Counters, Flow, Missed, Operator, Tuning};
+use crate::pane::{Pane, Timing};
+use crate::progress::Progress;
+use crate::state::{Entries, Entry, Slot};
+use crate::time::{Timestamp, in_micros};
+use crate::window::{Interval, TooLate, WindowFn};
+
+pub(super) type EntryOf<L> =
+    Entry<Head<<L as Logic>::State>, <L as Logic>::Path, <L as Logic>::Row, <L as Logic>::Input>;
+type Pair<L> = (<L as Logic>::Key, <L as Logic>::Input);
+
+/// Where processing time comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Clock {
+    Wall,
+    Recorded,
+    /// The input is bounded: the time is the machine's, and timers wait for the end.
+    Stopped,
+}
+
+/// A call that has more to do, and whether its entry's state is to be thrown away after it.
+pub(super) struct Unfinished<R> {
+    pub(super) slot: Slot,
+    pub(super) occasion: Occasion,
+    pub(super) rest: R,
+    pub(super) expires: bool,
+}
+
+pub(super) struct Keyed<L: Logic> {
+    pub(super) logic: Arc<L>,
+    pub(super) conduct: Conduct,
+    pub(super) entries: Entries<L::Key, EntryOf<L>>,
+    pub(super) schedule: Schedule,
+    pub(super) unfinished: Option<Unfinished<L::Rest>>,
+    /// At the end of the input: the entries that are left to close, last first.
+    pub(super) closing: Vec<Slot>,
+
+    pub(super) watermark: Timestamp,
+    /// The watermark less the lateness. It never falls, even if a restore raises the lateness.
+    pub(super) horizon: Timestamp,
+    pub(super) lateness: i64,
+    /// The event time up to which everything that was due has been done.
+    pub(super) done_until: Timestamp,
+    pub(super) clock: Timestamp,
+    pub(super) clock_kind: Clock,
+    /// Whether the second input has been loaded, if the first waits for that.
+    pub(super) is_loaded: bool,
+    /// Whether the batch in hand says that it has.
+    is_loading_done: bool,
+    frontier: Frontier,
+    pub(super) progress: Progress,
+
+    /// The batch in hand, and the number of its input.
+    input: (Cursor<Pair<L>>, usize),
+    /// The window function, unless there is only the global window.
+    function: Option<Arc<dyn WindowFn>>,
+    assigned: Vec<Interval>,
+    /// For each input. `None` sends too-late elements to output 1.
+    policies: [Option<TooLate>; 2],
+    pub(super) output: Batch<L::Output>,
+    too_late: Batch<Pane<Pair<L>>>,
+    step: usize,
+    pub(super) tuning: Tuning,
+    counters: Arc<Counters>,
+}
+
+impl<L: Logic> Keyed<L> {
+    pub(super) fn new(setup: &Setup<'_>, logic: Arc<L>, conduct: Conduct, keeps_too_late: [bool; 2]) -> Self {
+        let (input, strategy, mut frontier) =
+            (setup.input, &setup.input.strategy, Frontier::new(setup.sides.len()));
+        if setup.sides.len() > 1 {
+            frontier.ignore_clock(1);
+        }
+        if conduct.waits_for_table {
+            frontier.ignore_watermark(1);
+        }
+        let clock_kind = match (input.bounded, input.wall_clock) {
+            (true, _) => Clock::Stopped,
+            (_, true) => Clock::Wall,
+            _ => Clock::Recorded,
+        };
+        Self {
+            logic,
+            conduct,
+            entries: Entries::new(setup.instance.attempt.is_durable),
+            schedule: Schedule::default(),
+            unfinished: None,
+            closing: Vec::new(),
+            watermark: Timestamp::MIN,
+            horizon: Timestamp::MIN,
+            lateness: in_micros(strategy.lateness),
+            done_until: Timestamp::MIN,
+            clock: Timestamp::MIN,
+            clock_kind,
+            is_loaded: !conduct.waits_for_table,
+            is_loading_done: false,
+            frontier,
+            progress: Progress::default(),
+            input: (Cursor::default(), 0),
+            function: (!conduct.ignores_windows && !strategy.window.is_global())
+                .then(|| Arc::clone(&strategy.window)),
+            assigned: Vec::new(),
+            policies: keeps_too_late
+                .map(|keeps| (!keeps).then_some(strategy.too_late.unwrap_or(TooLate::Fail))),
+            output: Batch::default(),
+            too_late: Batch::default(),
+            step: 0,
+            tuning: setup.instance.tuning,
+            counters: Arc::clone(&setup.instance.counters),
+        }
+    }
+
+    pub(super) fn advance(&mut self, watermark: Timestamp) {
+        let lateness = if watermark == Timestamp::MAX { 0 } else { self.lateness };
+        (self.watermark, self.horizon) =
+            (self.watermark.max(watermark), self.horizon.max(watermark.plus(-lateness)));
+        self.begin_closing();
+    }
+
+    fn begin_closing(&mut self) {
+        if self.watermark == Timestamp::MAX && self.is_loaded {
+            self.closing = self.entries.slots().rev().collect();
+        }
+    }
+
+    /// Takes the next element of the batch in hand, for each of its windows.
+    fn take_element(&mut self) -> Result<()> {
+        let (cursor, input) = (&mut self.input.0, self.input.1);
+        let row = cursor.row();
+        let (time, is_retraction) = (cursor.columns.time(row), cursor.columns.is_retraction(row));
+        if self.assigned.is_empty() {
+            match (&self.function, cursor.columns.windows.get(row)) {
+                (None, _) => self.assigned.push(Interval::GLOBAL),
+                (_, Some(&window)) => self.assigned.push(window),
+                (Some(function), None) => function.assign_checked(time, &mut self.assigned)?,
+            }
+            self.assigned.reverse();
+        }
+        // One window at a time, since a call may have to be resumed.
+        let window = self.assigned.pop();
+        let element = if self.assigned.is_empty() {
+            cursor.values.next()
+        } else {
+            cursor.values.as_slice().first().cloned()
+        };
+        let Some((window, element)) = window.zip(element) else { return Ok(()) };
+        let has_expired = window.end <= self.horizon && window != Interval::GLOBAL;
+        if has_expired || (self.conduct.order != Order::Arrival && time < self.horizon) {
+            return self.turn_away(element, window, time);
+        }
+        let slot = self.entries.slot((element.0, window));
+        if self.conduct.order == Order::EventTime || (input == 0 && !self.is_loaded) {
+            self.enqueue(slot, element.1, time, input);
+            return Ok(());
+        }
+        self.deliver(slot, element.1, time, is_retraction)
+    }
+
+    #[cold]
+    fn turn_away(&mut self, value: Pair<L>, window: Interval, time: Timestamp) -> Result<()> {
+        if let Some(Ok(mut missed)) = self.counters.missed.get().map(Mutex::lock) {
+            missed.push(Missed { step: self.step, window, time, encoded: codec::encode(&value)? });
+        }
+        match self.policies[self.input.1] {
+            Some(TooLate::Drop) => self.counters.dropped.add(1),
+            Some(TooLate::Fail) => return Err(too_late(time, self.watermark)),
+            None => {
+                self.too_late.values.push(Pane {
+                    value,
+                    window,
+                    time,
+                    timing: Timing::Late,
+                    index: 0,
+                    last: false,
+                    retraction: false,
+                });
+                self.too_late.columns.times.push(time);
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends on the results, followed by the progress made.
+    fn emit(&mut self, step: Option<Mark>, cx: &mut Context<'_>) {
+        let (held, has_elements) = (
+            self.schedule.holds.earliest(),
+            !self.output.values.is_empty() || !self.too_late.values.is_empty(),
+        );
+        let woken = self.progress.wake(has_elements).map(|mark| (0, mark));
+        self.output.columns.marks.extend(woken);
+        self.too_late.columns.marks.extend(woken);
+        let clock = (self.clock_kind == Clock::Recorded).then_some(self.clock);
+        let marks = self.progress.marks(self.done_until.min(held), clock, held != Timestamp::MAX);
+        for mark in marks.into_iter().chain([has_elements.then_some(Mark::Settled), step]).flatten() {
+            self.output.mark(mark);
+            self.too_late.mark(mark);
+        }
+        cx.emit(0, std::mem::take(&mut self.output));
+        let too_late = std::mem::take(&mut self.too_late);
+        if self.policies.contains(&None) {
+            cx.emit(1, too_late);
+        }
+    }
+}
+
+pub(crate) fn too_late(time: Timestamp, watermark: Timestamp) -> Error {
+    Error::new(ErrorKind::TooLate, format_args!("an element at {time} is too late: the watermark is {watermark}")).help(
+        "raise `allowed_lateness` or the watermark's lag, keep such elements with `with_too_late`, or drop and count them \
+         with `too_late(TooLate::Drop)`",
+    )
+}
+
+impl<L: Logic> Operator for Keyed<L> {
+    fn push(&mut self, input: usize, mut batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
+        let is_loaded =
+            |&(_, mark): &(usize, Mark)| matches!(mark, Mark::CaughtUp | Mark::Watermark(Timestamp::MAX));
+        self.is_loading_done = !self.is_loaded && input == 1 && batch.columns.marks.iter().any(is_loaded);
+        self.frontier.merge_input(input, &mut batch);
+        self.input = (batch.typed()?.into(), input);
+        self.resume(cx)
+    }
+
+    fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
+        if self.clock_kind != Clock::Recorded {
+            self.clock = self.clock.max(cx.now);
+        }
+        // A visit may emit nothing, so a turn is bounded by the work too.
+        for _ in 0..self.tuning.batch_size.max(256) * 4 {
+            if self.output.values.len() + self.too_late.values.len() >= self.tuning.batch_size {
+                break;
+            } else if self.work_on_what_is_due()? {
+                continue;
+            } else if !self.input.0.run().is_empty() {
+                self.take_element()?;
+                continue;
+            }
+            match self.input.0.take_mark() {
+                Some(Mark::Watermark(watermark)) => self.advance(watermark),
+                Some(Mark::Clock(clock)) if self.clock_kind == Clock::Recorded => {
+                    self.clock = self.clock.max(clock)
+                }
+                step @ Some(Mark::Step(number)) => {
+                    self.step = number as usize;
+                    self.emit(step, cx);
+                    return Ok(Flow::More);
+                }
+                Some(mark) => self.progress.note(mark),
+                None if std::mem::take(&mut self.is_loading_done) => {
+                    self.is_loaded = true;
+                    self.book_all();
+                    self.begin_closing();
+                }
+                None => {
+                    self.emit(None, cx);
+                    return Ok(Flow::Ready);
+                }
+            }
+        }
+        self.emit(None, cx);
+        Ok(Flow::More)
+    }
+
+    fn deadline(&self) -> Option<Timestamp> {
+        self.schedule.next(Domain::Clock).filter(|_| self.clock_kind == Clock::Wall).map(|(time, _)| time)
+    }
+
+    fn snapshot(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        self.save(snapshot)
+    }
+
+    fn restore(&mut self, saved: &Saved<'_>) -> Result<()> {
+        self.load(saved)
+    }
+}

@@ -1,0 +1,40 @@
+//! The keyed operator's part in checkpoints. Its entries are table 2. The schedule follows from them.
+
+use serde::{Deserialize, Serialize};
+
+use super::Logic;
+use super::operator::{Clock, Keyed};
+use crate::checkpoint::{Encoded, RecordWriter, Saved, Snapshot};
+use crate::error::Result;
+use crate::time::Timestamp;
+
+/// The item of one instance.
+#[derive(Serialize, Deserialize)]
+struct Reached {
+    horizon: Timestamp,
+    /// The clock, if that comes with the input.
+    clock: Option<Timestamp>,
+    is_loaded: bool,
+}
+
+impl<L: Logic> Keyed<L> {
+    pub(super) fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        let records = RecordWriter::new(&mut snapshot.records, 2, self.tuning.checked);
+        snapshot.needs_since = self.entries.save(snapshot.barrier.id, self.tuning.batch_size, records)?;
+        snapshot.watermark = Some(self.watermark);
+        let clock = (self.clock_kind == Clock::Recorded).then_some(self.clock);
+        snapshot.keep(&Reached { horizon: self.horizon, clock, is_loaded: self.is_loaded })
+    }
+
+    pub(super) fn load(&mut self, saved: &Saved<'_>) -> Result<()> {
+        (saved.replay)(saved.groups, &mut |record| self.entries.load(record))?;
+        self.entries.restored();
+        for Reached { horizon, clock, is_loaded } in Encoded::decode_all(saved.items)? {
+            (self.horizon, self.is_loaded) = (self.horizon.max(horizon), self.is_loaded || is_loaded);
+            self.clock = self.clock.max(clock.unwrap_or(Timestamp::MIN));
+        }
+        self.advance(saved.watermark);
+        self.book_all();
+        Ok(())
+    }
+}

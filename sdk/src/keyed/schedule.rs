@@ -1,0 +1,99 @@
+//! When each key and window next needs a visit, and which times they hold the watermark at.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::call::{Domain, Timer};
+use crate::pane::holds::Holds;
+use crate::state::Slot;
+use crate::time::Timestamp;
+
+/// The part of a key and window's state that is stored whole.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Head<S> {
+    pub(super) state: Option<S>,
+    pub(super) timers: Vec<Timer>,
+    pub(super) sequence: u64,
+    /// The event time and the clock of the last element, from which a lifetime counts.
+    #[serde(with = "micros")]
+    pub(super) last_seen: [Timestamp; 2],
+    #[serde(skip)]
+    pub(super) booked: Booking,
+}
+
+mod micros {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use crate::time::Timestamp;
+
+    pub(super) fn serialize<S: Serializer>(times: &[Timestamp; 2], serializer: S) -> Result<S::Ok, S::Error> {
+        times.map(Timestamp::as_micros).serialize(serializer)
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<[Timestamp; 2], D::Error> {
+        <[i64; 2]>::deserialize(deserializer).map(|times| times.map(Timestamp::from_micros))
+    }
+}
+
+impl<S> Default for Head<S> {
+    fn default() -> Self {
+        Self {
+            state: None,
+            timers: Vec::new(),
+            sequence: 0,
+            last_seen: [Timestamp::MIN; 2],
+            booked: Booking::default(),
+        }
+    }
+}
+
+impl<S> Head<S> {
+    /// The position and time of the first timer of a domain. Of those that are set for one time, it is the oldest.
+    pub(super) fn first_timer(&self, domain: Domain) -> Option<(usize, Timestamp)> {
+        let timers = self.timers.iter().enumerate().filter(|(_, timer)| timer.domain == domain);
+        timers.map(|(position, timer)| (position, timer.time)).min_by_key(|&(_, time)| time)
+    }
+}
+
+/// What one entry has in the [`Schedule`]. [`Timestamp::MAX`] stands for nothing.
+#[derive(Clone, Copy)]
+pub(super) struct Booking {
+    /// By domain.
+    pub(super) due: [Timestamp; 2],
+    pub(super) hold: Timestamp,
+}
+
+impl Default for Booking {
+    fn default() -> Self {
+        Self { due: [Timestamp::MAX; 2], hold: Timestamp::MAX }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Schedule {
+    visits: [BTreeSet<(Timestamp, Slot)>; 2],
+    pub(super) holds: Holds,
+}
+
+impl Schedule {
+    /// Brings an entry's booking up to date. A visit that has moved to later stays, and is moved when it comes.
+    #[inline]
+    pub(super) fn book(&mut self, slot: Slot, booked: &mut Booking, wanted: Booking, now: [Timestamp; 2]) {
+        for domain in 0..2 {
+            let (old, new) = (booked.due[domain], wanted.due[domain]);
+            if new < old || (new > old && (old <= now[domain] || new == Timestamp::MAX)) {
+                self.visits[domain].remove(&(old, slot));
+                self.visits[domain].extend((new != Timestamp::MAX).then_some((new, slot)));
+                booked.due[domain] = new;
+            }
+        }
+        self.holds.replace(&mut booked.hold, wanted.hold);
+    }
+
+    pub(super) fn next(&self, domain: Domain) -> Option<(Timestamp, Slot)> {
+        self.visits[domain as usize].first().copied()
+    }
+}

@@ -1,0 +1,66 @@
+//! What it means that a stream's split has nothing to give: it has caught up, and after a while it is idle.
+
+use std::time::Duration;
+
+use super::SourceInfo;
+use crate::batch::Mark;
+use crate::time::Timestamp;
+
+/// For this long after it is opened, a reader without input may only be connecting.
+const WARM_UP: Duration = Duration::from_millis(250);
+/// The longest between two moves of the watermark of a split that advances while it is idle.
+const LONGEST_TICK: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Default)]
+pub(super) struct Quiet {
+    opened: Option<Timestamp>,
+    has_caught_up: bool,
+    /// When its silence began, with its watermark then, and when it was last asked.
+    silence: Option<(Timestamp, Timestamp, Timestamp)>,
+    pub(super) is_idle: bool,
+}
+
+impl Quiet {
+    /// The split has input. Returns the mark that must precede that.
+    pub(super) fn stir(&mut self, now: Timestamp) -> Option<Mark> {
+        self.opened.get_or_insert(now);
+        self.silence = None;
+        std::mem::take(&mut self.is_idle).then_some(Mark::Idle(false))
+    }
+
+    /// The split has none. Appends any marks, and returns when to ask it again.
+    pub(super) fn wait(
+        &mut self,
+        info: &SourceInfo,
+        watermark: Timestamp,
+        now: Timestamp,
+        marks: &mut Vec<Mark>,
+    ) -> Option<Timestamp> {
+        let warm = *self.opened.get_or_insert(now) + WARM_UP;
+        if now >= warm && !std::mem::replace(&mut self.has_caught_up, true) {
+            marks.push(Mark::CaughtUp);
+        }
+        let warming = (!self.has_caught_up).then_some(warm);
+        let Some(limit) =
+            info.idle_after.filter(|_| !self.is_idle && info.watermark != super::Watermark::None)
+        else {
+            return warming;
+        };
+
+        // While the job was held up, nobody asked, so that time says nothing about the input.
+        let tick = (limit / 4).clamp(Duration::from_millis(1), LONGEST_TICK);
+        let (began, base, _) = self
+            .silence
+            .filter(|&(.., asked)| now <= asked + tick * 2 + WARM_UP / 10)
+            .unwrap_or((now, watermark, now));
+        self.silence = Some((began, base, now));
+        if now >= began + limit && info.advances_when_idle && base > Timestamp::MIN {
+            marks.push(Mark::Watermark(base.plus(now.as_micros() - began.as_micros()).min(Timestamp::END)));
+        } else if now >= began + limit {
+            self.is_idle = true;
+            marks.push(Mark::Idle(true));
+            return warming;
+        }
+        Some(warming.map_or(now + tick, |warm| warm.min(now + tick)))
+    }
+}

@@ -1,0 +1,61 @@
+//! Gathers a key's values into batches, as for a service that takes many in one request.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use crate::collection::PCollection;
+use crate::element::{Data, Key};
+use crate::keyed::{Cell, Conduct, Domain, Logic, Outcome};
+
+struct Batching<K, V> {
+    size: usize,
+    wait: Duration,
+    types: PhantomData<fn(K, V)>,
+}
+
+impl<K: Key, V: Data> Logic for Batching<K, V> {
+    type Key = K;
+    type Input = V;
+    type Output = (K, Vec<V>);
+    type State = Vec<V>;
+    type Path = ();
+    type Row = ();
+    type Rest = ();
+
+    fn element(&self, cell: &mut Cell<'_, Self>, value: V) -> Outcome<Self> {
+        let batch = cell.state.get_or_insert_default();
+        batch.push(value);
+        if batch.len() >= self.size {
+            cell.call.clear_timer("wait");
+            return self.timer(cell, "");
+        } else if batch.len() == 1 {
+            cell.call.set_timer("wait", Domain::Clock, cell.call.clock + self.wait)?;
+        }
+        Ok(None)
+    }
+
+    fn timer(&self, cell: &mut Cell<'_, Self>, _: &str) -> Outcome<Self> {
+        cell.state.take().into_iter().for_each(|batch| cell.call.emit((cell.call.key.clone(), batch)));
+        Ok(None)
+    }
+}
+
+impl<K: Key, V: Data> PCollection<(K, V)> {
+    /// The values of each key and window in batches, which leave when they have `size` values, or `wait` by the clock after
+    /// their first. Which values share one depends on timing. For batches regardless of key, key by a few numbers.
+    ///
+    /// A batch is on time for later steps. A value whose window has expired is too late, and retractions are refused.
+    ///
+    /// ```
+    /// # use panewise::prelude::*;
+    /// # let pipeline = Pipeline::new();
+    /// let batches = pipeline.create((1..=5).map(|n| ((), n))).batched(2, secs(1)).values().collect();
+    /// # pipeline.run(&RunOptions::default()).unwrap();
+    /// assert_eq!(batches.take(), [vec![1, 2], vec![3, 4], vec![5]]);
+    /// ```
+    #[track_caller]
+    pub fn batched(self, size: usize, wait: Duration) -> PCollection<(K, Vec<V>)> {
+        let conduct = Conduct { takes_panes: true, ..Conduct::default() };
+        self.keyed("batched", "batches".into(), conduct, Batching { size, wait, types: PhantomData })
+    }
+}
