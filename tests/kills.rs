@@ -74,7 +74,12 @@ fn survives_kills(job: &str, net: bool) {
     let input_rows = if std::env::var_os("KILLS_INPUT").is_some() { 320_000 } else { 6000 };
     let rate = format!("--rate={}", input_rows * 4 / kills);
     let mut seen = BTreeMap::new();
-    for _ in 0..kills {
+    // On a slow machine it takes more kills before one comes after a commit.
+    for kill in 0.. {
+        if kill >= kills && !seen.is_empty() {
+            break;
+        }
+        assert!(kill < kills + 100, "no run has committed anything");
         let runner = ["direct", "microbatch", "streaming"].choose(&mut random).unwrap();
         let workers = random.random_range(1..=5).to_string();
         let mut child = durable(job, &folder, &[&rate, "--runner", runner, "--parallelism", &workers]);

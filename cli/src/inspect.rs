@@ -71,7 +71,7 @@ fn describe(checkpoint: &CheckpointSummary) -> String {
                 "    split {} ({}) at {}",
                 split["number"],
                 split["status"].as_str().unwrap_or_default(),
-                split["rest"]
+                split["summary"].as_str().map_or(split["rest"].to_string(), String::from)
             );
         }
         if positions.len() > MOST_POSITIONS {

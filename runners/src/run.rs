@@ -97,7 +97,7 @@ impl Run for Pipeline {
             ),
             (Ending::Drained, _) => say("drained: every window has fired, and the job is finished"),
             (Ending::AlreadyFinished, _) => say(
-                "the job has already finished, so nothing was written: to run it again, give it a new --checkpoint-dir",
+                "the job had already finished, so no output is repeated: to run it again, give it a new --checkpoint-dir",
             ),
             _ => {}
         }

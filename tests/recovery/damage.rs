@@ -131,6 +131,8 @@ fn a_damaged_checkpoint_is_named_and_never_passed_over() {
         site.options = site.options.with_savepoint(&checkpoints[0].manifest);
         assert_eq!(code(site.finish(&points(), to_parts(&site))), "output_ahead");
         site.options.checkpoints.allow_duplicates = true;
+        // The same command goes on working, although the manifest that it names is then pruned.
+        site.stop_after(&first(&points(), 5), to_parts(&site)).unwrap();
         site.finish(&points(), to_parts(&site)).unwrap();
         assert_eq!(site.lines("out"), ["a,1", "a,1", "a,12", "b,16", "b,2", "b,2"]);
     }
@@ -166,9 +168,45 @@ fn a_copy_that_is_refused_leaves_the_running_one_alone() {
     site.stop_after(&first(&points(), 3), to_parts(&site)).unwrap();
     let (running, ()) = site.start(&points(), to_parts(&site)).unwrap();
     assert_eq!(code(site.finish(&points(), |points| points.discard())), "orphaned_state");
+    let other_keys = |points: PCollection<(char, i64)>| {
+        points.map(|(_, points)| (7, points)).window_into(Window::fixed(mins(5))).sum_per_key().discard()
+    };
+    assert_eq!(code(site.finish(&points(), other_keys)), "state_mismatch");
     running.drain();
     assert_eq!(
         (running.wait().unwrap().ending, site.lines("out")),
         (Ending::Drained, SUMS.map(String::from).into())
+    );
+}
+
+#[test]
+fn two_jobs_with_their_own_checkpoints_cannot_both_publish_in_one_folder() {
+    let (site, other) = (Site::new(), Site::new());
+    let (slower, ()) = other.start(&first(&points(), 3), to_parts(&site)).unwrap();
+    site.finish(&points(), to_parts(&site)).unwrap();
+    slower.drain();
+    assert_eq!((code(slower.wait()), site.lines("out")), ("output_ahead", SUMS.map(String::from).into()));
+}
+
+#[test]
+fn other_files_beside_the_checkpoints_are_left_alone() {
+    let site = Site::new();
+    let others = ["state/checkpoints/0001-model.pt", "state/state/notes.state"].map(|name| site.path(name));
+    others.iter().for_each(|file| {
+        fs::create_dir_all(file.parent().unwrap()).and_then(|()| fs::write(file, "mine")).unwrap()
+    });
+    site.finish(&points(), to_parts(&site)).unwrap();
+    assert!(others.iter().all(|file| file.exists()));
+}
+
+#[test]
+fn damage_to_staged_rows_is_not_published() {
+    let site = Site::new();
+    let build = |points| sums(points).write(Csv::new(site.path("sums.csv")));
+    site.stop_after(&first(&points(), 4), build).unwrap();
+    let staged = site.path(&names(&site.path(""))[0]);
+    fs::write(&staged, fs::read_to_string(&staged).unwrap().replace(',', ";")).unwrap();
+    assert!(
+        code(site.finish(&points(), build)) == "staged_output_missing" && !site.path("sums.csv").exists()
     );
 }

@@ -190,6 +190,7 @@ fn a_changed_lateness_holds_for_the_windows_that_are_still_open() {
     // The first window has gone for good, although the new lateness would have kept it.
     assert_eq!(resumed(0, 60), (vec![('a', 12), ('a', 212), ('b', 16)], 1));
     assert_eq!(resumed(30, 60), (vec![('a', 12), ('a', 101), ('a', 212), ('b', 16)], 0));
+    assert_eq!(resumed(60, 0), (vec![('a', 12), ('b', 16)], 2));
     assert_eq!(resumed(60, 2), (vec![('a', 12), ('a', 212), ('b', 16)], 1));
 }
 
@@ -259,4 +260,53 @@ fn a_new_step_that_would_get_retractions_of_what_it_never_saw_is_refused() {
     assert_eq!(code(site.finish(&points(), |points| running(points).view())), "state_mismatch");
     site.options.checkpoints.drop_state.push("running".into());
     assert_eq!(site.finish(&points(), build).unwrap().take(), [24]);
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Renamed {
+    #[serde(default)]
+    amount: i64,
+}
+
+#[test]
+fn a_stored_field_is_not_dropped_without_consent() {
+    let mut site = stopped(|points| {
+        points
+            .map_values(|points| Old { points })
+            .window_into(Window::fixed(mins(5)))
+            .group_by_key()
+            .discard()
+    });
+    let build = |points: Points| {
+        let groups =
+            points.map_values(|amount| Renamed { amount }).window_into(Window::fixed(mins(5))).group_by_key();
+        groups.flat_map(|(_, group)| group).map(|renamed| renamed.amount).collect()
+    };
+    assert_eq!(code(site.finish(&points(), build)), "state_mismatch");
+    site.options.checkpoints.keep_state.push("group_by_key".into());
+    _ = site.stop_after(&first(&points(), 4), build).unwrap();
+    assert_eq!(site.finish(&points(), build).unwrap().take_sorted(), [0, 8, 16]);
+}
+
+#[test]
+fn dropping_state_that_others_depend_on_needs_a_further_word() {
+    let build = |points| running(points).keys().count_per_element().named("rows").final_values().collect();
+    let mut site = stopped(build);
+    site.options.checkpoints.drop_state.push("running".into());
+    assert_eq!(code(site.finish(&points(), build)), "state_mismatch");
+
+    let mut site = stopped(|points| sums(points).collect());
+    site.options.checkpoints.drop_state.push("read".into());
+    assert_eq!(code(site.finish(&points(), |points| sums(points).collect())), "output_ahead");
+}
+
+#[test]
+fn a_changed_format_does_not_reach_rows_that_are_staged() {
+    let site = Site::new();
+    site.stop_after(&first(&points(), 4), |points| sums(points).write(Jsonl::new(site.path("sums"))))
+        .unwrap();
+    assert_eq!(
+        code(site.finish(&points(), |points| sums(points).keys().write(Text::new(site.path("sums"))))),
+        "state_mismatch"
+    );
 }

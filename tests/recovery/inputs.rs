@@ -154,3 +154,22 @@ fn a_live_input_that_never_pauses_does_not_keep_a_stop_from_its_checkpoint() {
     job.stop();
     assert_eq!(job.wait().unwrap().checkpoints.count, 1);
 }
+
+#[test]
+fn a_file_with_only_a_header_is_the_same_when_it_is_saved_again() {
+    let site = Site::new();
+    let run = |text, seconds| {
+        fs::write(site.path("in.csv"), text).unwrap();
+        fs::File::open(site.path("in.csv"))
+            .unwrap()
+            .set_modified(std::time::UNIX_EPOCH + secs(seconds))
+            .unwrap();
+        site.run(|pipeline| pipeline.read(Csv::<Row>::new(site.path("in.csv"))).discard())
+            .map(|(report, ())| report.ending)
+    };
+    assert_eq!(
+        (run("id,note\n", 1).unwrap(), run("id,note\n", 2).unwrap()),
+        (Ending::Completed, Ending::AlreadyFinished)
+    );
+    assert_eq!(code(run("id,note\n1,x\n", 3)), "input_changed");
+}

@@ -89,3 +89,30 @@ fn a_savepoint_that_nothing_has_been_written_after_needs_none() {
     site.options = site.options.clone().with_savepoint(site.path("nowhere"));
     assert_eq!(code(site.finish(&points(), to_parts(&site))), "invalid_option");
 }
+
+#[test]
+fn another_jobs_checkpoints_are_taken_once_although_that_job_goes_on() {
+    let (other, mut site) = (Site::new(), Site::new());
+    other.stop_after(&first(&points(), 3), to_parts(&other)).unwrap();
+    site.options = site.options.with_savepoint(other.path("state"));
+    site.stop_after(&first(&points(), 3), to_parts(&site)).unwrap();
+    other.stop_after(&first(&points(), 5), to_parts(&other)).unwrap();
+    site.finish(&points(), to_parts(&site)).unwrap();
+    assert_eq!(site.lines("out"), SUMS);
+}
+
+#[test]
+fn a_savepoint_holds_the_rows_that_wait_for_a_single_file() {
+    let (old, mut new) = (Site::new(), Site::new());
+    let build = |site: &Site, points| sums(points).write(Csv::new(site.path("sums.csv")));
+    let (job, _) = old.start(&first(&points(), 4), |points| build(&old, points)).unwrap();
+    job.savepoint(&new.text("saved")).unwrap();
+    drop((job, old));
+    new.options = new.options.clone().with_savepoint(new.path("saved"));
+    new.finish(&points(), |points| build(&new, points)).unwrap();
+    let text = fs::read_to_string(new.path("sums.csv")).unwrap();
+    assert!(
+        text.lines().count() == 4 && SUMS.iter().all(|row| text.lines().any(|line| line == *row)),
+        "{text}"
+    );
+}

@@ -232,6 +232,7 @@ fn a_view_is_restored_with_the_job() {
     assert_eq!((view.latest(&'a'), view.latest(&'b')), (Some(5), Some(2)));
     let view = site.on("microbatch", 5).finish(&script, build).unwrap();
     assert_eq!((view.get(&'a'), view.latest(&'b')), (vec![(Interval::GLOBAL, 45)], Some(18)));
+    assert_eq!(site.finish(&script, build).unwrap().latest(&'a'), Some(45));
 }
 
 /// A sink that never takes a second batch.

@@ -58,7 +58,7 @@ fn check(seed: u64) -> Result<Simulated, String> {
             Guarantee::ExactlyOnce if job.has_fixed_panes() => has == wants,
             Guarantee::ExactlyOnce => net(&found) == net(&expected),
             Guarantee::AtLeastOnce => covers(&has, &wants) && has.len() == wants.len(),
-            Guarantee::AtMostOnce => covers(&wants, &has),
+            Guarantee::AtMostOnce => covers(&wants, &has) && (simulated.faults > 0 || has == wants),
         };
         if !is_right {
             return Err(format!(

@@ -28,11 +28,12 @@ impl Compression {
         }
     }
 
-    pub(super) fn extension(self) -> &'static str {
+    /// How the name of a file in this format ends.
+    pub(super) fn name(self, format: &str) -> String {
         match self {
-            Self::None => "",
-            Self::Gzip => ".gz",
-            Self::Zstd => ".zst",
+            Self::None => format.into(),
+            Self::Gzip => format!("{format}.gz"),
+            Self::Zstd => format!("{format}.zst"),
         }
     }
 

@@ -169,7 +169,13 @@ impl Piece {
     }
 
     /// Carries on from a checkpoint's piece, if what that had read is the same here. The file may have moved.
-    pub(super) fn resume(&mut self, earlier: &Self, is_done: bool, limit: usize) -> Result<()> {
+    pub(super) fn resume<T>(
+        &mut self,
+        earlier: &Self,
+        is_done: bool,
+        format: &impl Decode<T>,
+        limit: usize,
+    ) -> Result<()> {
         let (Some(fresh), Some(progress)) = (self.progress.clone(), &earlier.progress) else { return Ok(()) };
         // A pipe can be read only once, so its reader checks it, if it is to have one.
         let is_checked = if fresh.stamp.is_none() {
@@ -178,8 +184,15 @@ impl Piece {
             (&self.path, &fresh.stamp) == (&earlier.path, &progress.stamp)
         };
         if !is_checked {
-            let mut blocks = self.blocks(0, limit)?;
-            blocks.read_until(progress.end, drop)?;
+            // A file that had no record has no position either, although it may have a header.
+            let mut blocks = if is_done && progress.end.offset == 0 {
+                self.open(format, limit)?.0
+            } else {
+                self.blocks(0, limit)?
+            };
+            if progress.end.offset > 0 {
+                blocks.read_until(progress.end, drop)?;
+            }
             if is_done && blocks.next()?.is_some() {
                 return Err(changed());
             }

@@ -64,6 +64,11 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
         }))
     }
 
+    fn summary(&self, piece: &Piece) -> Option<String> {
+        let Progress { start, given, .. } = piece.progress.as_ref()?;
+        Some(format!("{}, {given} records after line {}", piece.name(), start.lines))
+    }
+
     fn resume(&self, splits: &mut Vec<Position<Piece>>, request: SplitRequest) -> Result<()> {
         let pieces = self.splits(request)?;
         if pieces.len() != splits.len() {
@@ -74,7 +79,7 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
         }
         for (mut piece, Position { rest, is_done }) in pieces.into_iter().zip(splits) {
             piece
-                .resume(rest, *is_done, self.max_record_bytes)
+                .resume(rest, *is_done, &self.format, self.max_record_bytes)
                 .map_err(|error| error.context(piece.name()))?;
             *rest = piece;
         }
@@ -127,6 +132,6 @@ impl<T: Element, D: Decoder<T>> Reader<T, Piece> for PieceReader<T, D> {
     }
 
     fn drain(&mut self) -> bool {
-        self.supply.close()
+        self.is_pipe && self.supply.close()
     }
 }

@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use panewise_sdk::batch::Batch;
-use panewise_sdk::checkpoint::Attempt;
+use panewise_sdk::checkpoint::{Attempt, Encoded};
 use panewise_sdk::sink::{Delivery, Epoch, Publish, Sink, SinkInfo, Writer};
 use panewise_sdk::{Element, Error, ErrorKind, Result};
 use tempfile::TempPath;
@@ -132,7 +132,7 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
             return whole.prepare(epoch);
         }
         // After a restart, a pipe is open already and has had its header.
-        if is_standard(&self.path) || lock(&self.output.open).file.is_some() {
+        if epoch.is_last || is_standard(&self.path) || lock(&self.output.open).file.is_some() {
             return Ok(());
         }
         self.output.create(&self.path).map_err(|error| unwritable(&self.path, error))
@@ -167,6 +167,14 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
             target.parent().map_or(Ok(()), |folder| epoch.attempt.disk.sync_folder(folder))
         };
         resolve(&self.path).and_then(publish).map_err(|error| unwritable(&self.path, error))
+    }
+
+    fn check(&self, epoch: &Epoch<'_>) -> Result<()> {
+        self.durable(epoch.attempt)?.map_or(Ok(()), |whole| whole.check(F::EXTENSION, epoch))
+    }
+
+    fn detach(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
+        self.durable(epoch.attempt)?.map_or(Ok(Vec::new()), |whole| whole.detach(epoch))
     }
 
     fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {

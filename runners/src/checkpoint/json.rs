@@ -7,6 +7,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Number, Value};
 
 /// What JSON lacks becomes text: a key that is not text, a very large integer, a float that is not finite.
+#[derive(serde::Serialize)]
 pub(super) struct Json(pub(super) Value);
 
 impl<'de> Deserialize<'de> for Json {

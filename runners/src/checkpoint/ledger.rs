@@ -33,14 +33,22 @@ pub(crate) struct Listing(Vec<String>);
 /// A state file that has yet to be written.
 pub(crate) type Unwritten = (String, Vec<u8>);
 
-/// The checkpoint for which a file was written.
+/// The checkpoint for which a file was written, if its name is one that a job gives. Other files are left alone.
 fn id_of(name: &str) -> Option<u64> {
-    name.split(['.', '-']).next()?.parse().ok()
+    let is_token = |text: &str| text.len() == 8 && u32::from_str_radix(text, 16).is_ok();
+    let parts = Vec::from_iter(name.split(['.', '-']));
+    let is_own = match parts[1..] {
+        ["manifest" | "committed"] => true,
+        ["manifest", token, "tmp"] => is_token(token),
+        [token, number, "state"] => is_token(token) && number.parse::<u64>().is_ok(),
+        _ => false,
+    };
+    parts[0].parse().ok().filter(|_| is_own && parts[0].len() >= 8)
 }
 
 impl Listing {
     fn ids(&self, ending: &str) -> BTreeSet<u64> {
-        self.0.iter().filter_map(|name| name.strip_suffix(ending)?.parse().ok()).collect()
+        self.0.iter().filter_map(|name| id_of(name).filter(|_| name.ends_with(ending))).collect()
     }
 
     /// The checkpoints, with those of which only the mark of their commit is left.
@@ -112,7 +120,7 @@ impl Ledger {
 
     pub(crate) fn state_files(&self) -> Result<BTreeSet<String>> {
         let names = self.store.list(STATE).map_err(|error| self.failed("list", error))?;
-        Ok(names.into_iter().filter(|name| name.ends_with(".state")).collect())
+        Ok(names.into_iter().filter(|name| id_of(name).is_some()).collect())
     }
 
     /// Fails if there are state files, which shows that a store without manifests has lost them.
@@ -173,6 +181,8 @@ impl Ledger {
         let mut steps = std::mem::take(&mut manifest.steps);
         for (number, piece) in steps.values_mut().flat_map(|step| &mut step.pieces).enumerate() {
             let (copy, file) = Piece::new(manifest, number, piece.groups, from.records(piece)?);
+            // An earlier try may have left the name in use.
+            self.store.remove(STATE, &copy.file).map_err(|error| self.failed("write", error))?;
             self.put_state(vec![file])?;
             *piece = copy;
         }
@@ -191,6 +201,10 @@ impl Ledger {
                 if error.kind() == AlreadyExists
                     && self.read(CHECKPOINTS, &name).is_ok_and(|(_, stored)| stored == checksum) => {}
             Err(error) if error.kind() == AlreadyExists => return Err(self.superseded()),
+            // A running copy prunes the temporary file of one that it has outrun.
+            Err(error) if error.kind() == NotFound && self.listing()?.latest() >= Some(manifest.id) => {
+                return Err(self.superseded());
+            }
             Err(error) => return Err(self.failed("write", error)),
         }
         // A writer that was paused for long finds its number free again, because that has been pruned.

@@ -97,8 +97,11 @@ fn compare(step: &Step, old: &Identity, new: &Identity) -> Result<()> {
             format_args!("it is a {}, and its state is that of a {}", new.kind, old.kind),
         ));
     }
-    let Some((name, was)) = old.settings.iter().find(|&(name, was)| new.settings.get(name) != Some(was))
-    else {
+    // A window that has lost its lateness has no mode. That matters only to panes that are still to be retracted.
+    let differs = |&(name, was): &(&String, &String)| {
+        new.settings.get(name).map_or(name != "mode" || was.contains("retracting"), |is| is != was)
+    };
+    let Some((name, was)) = old.settings.iter().find(differs) else {
         return Ok(());
     };
     let is = new.settings.get(name).map_or("gone", String::as_str);
@@ -138,6 +141,45 @@ fn check_new(graph: &Graph, index: usize, steps: &[StepState], phase: Phase) -> 
     Err(Error::refused("state_mismatch", format_args!("it starts empty, and would get retractions of what `{name}` gave before the checkpoint"))
         .help(format_args!("start that empty too with --drop-state '{name}', or use a new --checkpoint-dir; if this step was renamed, use --keep-state OLD=NEW"))
         .in_step(&step.label))
+}
+
+/// Fails for a step that starts again from nothing, where later steps or the output still have what it gave before.
+fn check_dropped(
+    graph: &Graph,
+    index: usize,
+    manifest: &Manifest,
+    matched: &Matched,
+    options: &CheckpointOptions,
+) -> Result<()> {
+    let step @ Step { label, .. } = &graph.steps()[index];
+    if !manifest.steps.get(&label.name).is_some_and(StepState::holds_state) {
+        return Ok(());
+    } else if step.source().is_some() && manifest.written > 0 && !options.allow_duplicates {
+        let cause =
+            "without its state it reads its input from the start, and the job would repeat its output";
+        return Err(Error::refused("output_ahead", cause)
+            .help("accept that with --allow-duplicates")
+            .in_step(label));
+    }
+    let mut later = graph
+        .steps()
+        .iter()
+        .zip(&matched.steps)
+        .filter(|(other, state)| state.holds_state() && !matched.vouched.contains(&other.label.name));
+    let Some((other, _)) =
+        later.find(|(other, _)| other.input.retracting_steps().any(|name| name == label.name))
+    else {
+        return Ok(());
+    };
+    let name = &other.label.name;
+    Err(Error::refused(
+        "state_mismatch",
+        format_args!("it starts empty, so its earlier panes would stand in `{name}` for ever"),
+    )
+    .help(format_args!(
+        "start that empty too with --drop-state '{name}', or let them stand with --keep-state '{name}'"
+    ))
+    .in_step(label))
 }
 
 /// Reports every reason to refuse at once. `identities` are those of the graph's steps.
@@ -184,11 +226,11 @@ pub(crate) fn of(
             .help(format_args!("if it was renamed, give --keep-state '{name}=NEW'{hint}; if it was removed, give --drop-state '{name}'"))
     }));
     if errors.is_empty() {
-        errors.extend(
-            fresh
-                .into_iter()
-                .filter_map(|index| check_new(graph, index, &matched.steps, manifest.phase).err()),
-        );
+        errors.extend(fresh.into_iter().filter_map(|index| {
+            check_new(graph, index, &matched.steps, manifest.phase)
+                .and_then(|()| check_dropped(graph, index, manifest, &matched, options))
+                .err()
+        }));
     }
     Error::all(errors).map(|()| matched)
 }

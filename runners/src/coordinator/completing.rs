@@ -9,6 +9,8 @@
 use std::collections::BTreeSet;
 
 use panewise_sdk::checkpoint::Sequel;
+use panewise_sdk::graph::{Body, Step};
+use panewise_sdk::sink::Epoch;
 use panewise_sdk::{Error, Result};
 
 use super::Coordinator;
@@ -27,6 +29,8 @@ pub(super) struct Chain<'a> {
     pieces: Vec<Vec<Piece>>,
     /// The state files that exist.
     stored: BTreeSet<String>,
+    /// What each sink had published at the start, until this attempt has published too.
+    published: Option<Vec<u64>>,
 }
 
 /// The snapshots of all tasks, by step.
@@ -40,7 +44,14 @@ impl<'a> Chain<'a> {
     pub(super) fn new(coordinator: &'a Coordinator<'a>, recovery: &'a Recovery) -> Result<Self> {
         let stored = coordinator.ledger.as_ref().map(Ledger::state_files).transpose()?.unwrap_or_default();
         let pieces = recovery.matched.steps.iter().map(|step| step.pieces.clone()).collect();
-        Ok(Self { coordinator, recovery, latest: recovery.manifest.clone(), pieces, stored })
+        Ok(Self {
+            coordinator,
+            recovery,
+            latest: recovery.manifest.clone(),
+            pieces,
+            stored,
+            published: Some(coordinator.published()?),
+        })
     }
 
     pub(super) fn next_id(&self) -> u64 {
@@ -131,6 +142,9 @@ impl<'a> Chain<'a> {
             .collect();
 
         coordinator.each_sink(attempt, &steps, is_last, |sink, epoch| sink.seal(epoch))?;
+        self.published
+            .take_if(|_| manifest.publishes())
+            .map_or(Ok(()), |before| coordinator.check_alone(&before))?;
         let mut listing = None;
         if let Some(ledger) = ledger {
             let bytes: u64 = files.iter().map(|(_, bytes)| bytes.len() as u64).sum();
@@ -195,6 +209,17 @@ impl<'a> Chain<'a> {
         }
         let mut savepoint = Manifest { is_savepoint: true, ..self.latest.clone() };
         savepoint.forget_receipts();
+        for Step { body, label, .. } in plan.graph.steps() {
+            if let (Body::Sink(_, sink), Some(state)) = (body, savepoint.steps.get_mut(&label.name)) {
+                let epoch = Epoch {
+                    attempt: &self.recovery.attempt,
+                    receipts: &[],
+                    items: &state.items,
+                    is_last: savepoint.phase.is_last(),
+                };
+                state.items = Error::catch(|| sink.detach(&epoch)).map_err(|error| error.in_step(label))?;
+            }
+        }
         target.import(&mut savepoint, ledger)?;
         target.append(&savepoint)?;
         host.say(&format!("wrote the savepoint {}", target.location()));

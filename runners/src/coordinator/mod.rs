@@ -6,6 +6,7 @@
 mod completing;
 mod recovery;
 mod restoring;
+mod rollback;
 mod running;
 
 use std::sync::Arc;
@@ -75,6 +76,11 @@ pub(crate) fn run(plan: &Plan, control: &JobControl, host: &dyn Host) -> Result<
     let options = &plan.options.checkpoints;
     let ledger =
         options.checkpoint_dir.as_ref().map(|location| Ledger::open(location, host.disk())).transpose()?;
+    // A stop is too late to find out that its savepoint has nowhere to go.
+    options
+        .savepoint_dir
+        .iter()
+        .try_for_each(|location| Ledger::open(location, host.disk())?.listing().map(drop))?;
     let coordinator = Coordinator { plan, control, host, ledger };
     let (mut standing, mut failures) = (Standing::default(), 0);
     loop {

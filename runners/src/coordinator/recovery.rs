@@ -1,18 +1,20 @@
 //! Chooses the checkpoint that an attempt starts from, checks that it may, and claims the store.
 //!
-//! Nothing is written until the checks have passed, so a program that is refused leaves a running copy alone.
+//! Nothing is written until the checks have passed and the state has been loaded, so a program that is refused leaves a running copy alone.
 
 use std::collections::BTreeSet;
 
-use panewise_sdk::checkpoint::{Attempt, Guarantee};
+use panewise_sdk::checkpoint::Attempt;
 use panewise_sdk::graph::Body;
 use panewise_sdk::{Error, ErrorKind, Result};
 
+use super::rollback::SAVEPOINT;
 use super::{Coordinator, Standing};
 use crate::checkpoint::identity::{self, Identity};
 use crate::checkpoint::ledger::Ledger;
 use crate::checkpoint::manifest::Manifest;
 use crate::checkpoint::matching::{self, Matched};
+use crate::stage::Stage;
 
 /// How often a new copy of a job races a running one for the next manifest.
 const CLAIMS: usize = 20;
@@ -28,56 +30,62 @@ pub(super) struct Recovery {
     pub(super) identities: Vec<Option<Identity>>,
     /// The flags that act once, for its checkpoints to remember.
     pub(super) orders: BTreeSet<String>,
+    /// The number of the store's latest checkpoint before the claim, or 0.
+    latest: u64,
+    /// The savepoint that holds the state files, until the claim has copied them.
+    pub(super) origin: Option<Ledger>,
 }
 
 /// A manifest, and whether its output has been published.
-struct Found(Manifest, bool);
-
-fn repeats(cause: impl std::fmt::Display) -> Error {
-    Error::refused("output_ahead", cause)
-        .help("write to a new place, resume from a later checkpoint, or accept that with --allow-duplicates")
-}
+pub(super) struct Found(pub(super) Manifest, pub(super) bool);
 
 impl Coordinator<'_> {
-    pub(super) fn recover(&self, standing: &mut Standing) -> Result<Recovery> {
-        let mut tries_left = if standing.has_claimed { 1 } else { CLAIMS };
-        loop {
-            tries_left -= 1;
-            match self.try_to_recover(standing) {
-                Err(error)
-                    if error.kind() == ErrorKind::Superseded && tries_left > 0 && !standing.has_claimed => {}
-                result => return result,
+    /// Returns where the attempt starts, and its stages with their state.
+    pub(super) fn recover(&self, standing: &mut Standing) -> Result<(Recovery, Vec<Vec<Stage>>)> {
+        let mut result = self.try_to_recover(standing, true);
+        // A running copy is quicker than a load, so once the state is known to fit, the claim goes first.
+        for _ in 0..CLAIMS {
+            if standing.has_claimed
+                || !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Superseded)
+            {
+                break;
             }
+            result = self.try_to_recover(standing, false);
         }
+        result
     }
 
-    fn try_to_recover(&self, standing: &mut Standing) -> Result<Recovery> {
+    fn try_to_recover(
+        &self,
+        standing: &mut Standing,
+        loads_first: bool,
+    ) -> Result<(Recovery, Vec<Vec<Stage>>)> {
+        let mut recovery = self.choose(standing)?;
+        let loaded = loads_first.then(|| self.load(&mut recovery)).transpose().map_err(|error| {
+            // A running copy may have pruned or published what was being read.
+            let is_missing =
+                matches!(error.kind(), ErrorKind::Refused("damaged_checkpoint" | "staged_output_missing"));
+            let has_moved = |ledger: &&Ledger| {
+                is_missing && ledger.listing().is_ok_and(|now| now.latest() > Some(recovery.latest))
+            };
+            self.ledger.as_ref().filter(has_moved).map_or(error, Ledger::superseded)
+        })?;
+        self.claim(&mut recovery, standing)?;
+        let stages = loaded.map_or_else(|| self.load(&mut recovery), Ok)?;
+        Ok((recovery, stages))
+    }
+
+    fn choose(&self, standing: &Standing) -> Result<Recovery> {
         let (options, graph) = (&self.plan.options.checkpoints, &self.plan.graph);
         // The sinks are asked first, so that what a running copy commits meanwhile does not seem to be ahead.
         let published = self.published()?;
-        let (latest_id, latest) = self.latest(standing)?;
-        let mut orders = BTreeSet::from_iter(matching::orders(options));
-
-        let mut origin = None;
-        let Found(mut manifest, is_committed) = match self.savepoint()? {
-            None => latest?,
-            Some((ledger, mut savepoint)) => {
-                let order = format!("--from-savepoint {}-{:08x}", savepoint.0.id, savepoint.0.token);
-                orders.insert(order.clone());
-                match latest {
-                    Ok(latest) if latest.0.orders.contains(&order) => latest,
-                    Err(error) if error.kind() != ErrorKind::Refused("damaged_checkpoint") => {
-                        return Err(error);
-                    }
-                    latest => {
-                        self.check_rollback(&savepoint.0, latest_id, latest)?;
-                        (savepoint.0.orders, savepoint.0.is_savepoint, origin) =
-                            ([order].into(), false, Some(ledger));
-                        savepoint
-                    }
-                }
-            }
-        };
+        let (latest, found) = self.latest(standing)?;
+        let (Found(mut manifest, is_committed), origin) = self.or_savepoint(latest, found)?;
+        let from_savepoint = manifest
+            .orders
+            .iter()
+            .filter(|order| options.from_savepoint.is_some() && order.starts_with(SAVEPOINT));
+        let orders = matching::orders(options).chain(from_savepoint.cloned()).collect();
         if is_committed {
             manifest.forget_receipts();
         }
@@ -88,49 +96,65 @@ impl Coordinator<'_> {
 
         // Later parts must be numbered above all that exist.
         let floor = published.into_iter().fold(manifest.taken, u64::max);
-        let is_over = manifest.phase.is_last() && is_committed;
-        match &self.ledger {
-            None => manifest.id = floor,
-            // No checkpoint will follow, so there is nothing to fence, and any copy may finish the commit.
-            Some(ledger) if manifest.phase.is_last() && origin.is_none() => ledger.settle()?,
-            Some(ledger) => {
-                (manifest.id, manifest.token, manifest.time) =
-                    (latest_id + 1, self.host.token(), self.host.now());
-                origin.iter().try_for_each(|origin| ledger.import(&mut manifest, origin))?;
-                ledger.append(&manifest)?;
-                standing.has_claimed = true;
-                if floor > manifest.id {
-                    manifest.id = floor;
-                    ledger.append(&manifest)?;
-                }
-                if is_over {
-                    ledger.mark_committed(manifest.id)?;
-                }
-            }
-        }
-        // An import has renamed the state files.
-        let matched =
-            if origin.is_some() { matching::of(&manifest, graph, &identities, options)? } else { matched };
-        let attempt = Attempt {
-            number: manifest.id,
-            token: self.host.token(),
-            restored: manifest.taken,
-            is_durable: self.ledger.is_some(),
-            guarantee: options.guarantee,
-            disk: self.host.disk(),
+        let number = match &self.ledger {
+            None => floor,
+            Some(_) if manifest.phase.is_last() && origin.is_none() => latest,
+            Some(_) => floor.max(latest + 1),
         };
-        Ok(Recovery {
-            attempt,
-            is_committed: is_over || !manifest.publishes(),
-            manifest,
-            matched,
-            identities,
-            orders,
-        })
+        let (token, is_durable, disk) = (self.host.token(), self.ledger.is_some(), self.host.disk());
+        let attempt = Attempt {
+            number,
+            token,
+            restored: manifest.taken,
+            is_durable,
+            guarantee: options.guarantee,
+            disk,
+        };
+        let is_committed = is_committed || !manifest.publishes();
+        Ok(Recovery { attempt, manifest, is_committed, matched, identities, orders, latest, origin })
+    }
+
+    fn claim(&self, recovery: &mut Recovery, standing: &mut Standing) -> Result<()> {
+        let Recovery { manifest, attempt, matched, .. } = recovery;
+        let Some(ledger) = &self.ledger else {
+            manifest.id = attempt.number;
+            return Ok(());
+        };
+        if attempt.number == recovery.latest {
+            // No checkpoint will follow, so there is nothing to fence, and any copy may finish the commit.
+            return ledger.settle();
+        }
+        (manifest.id, manifest.token, manifest.time) = (recovery.latest + 1, attempt.token, self.host.now());
+        if let Some(origin) = recovery.origin.take() {
+            ledger.import(manifest, &origin)?;
+            let imported = matching::of(
+                manifest,
+                &self.plan.graph,
+                &recovery.identities,
+                &self.plan.options.checkpoints,
+            )?;
+            matched
+                .steps
+                .iter_mut()
+                .zip(imported.steps)
+                .for_each(|(step, imported)| step.pieces = imported.pieces);
+        }
+        // Only the very next number fences a running copy, so a leap takes a second manifest.
+        ledger.append(manifest)?;
+        standing.has_claimed = true;
+        if attempt.number > manifest.id {
+            manifest.id = attempt.number;
+            ledger.append(manifest)?;
+        }
+        if manifest.phase.is_last() && recovery.is_committed {
+            ledger.mark_committed(manifest.id)
+        } else {
+            Ok(())
+        }
     }
 
     /// For each step, the latest checkpoint whose output it has made visible.
-    fn published(&self) -> Result<Vec<u64>> {
+    pub(super) fn published(&self) -> Result<Vec<u64>> {
         let steps = self.plan.graph.steps().iter().map(|step| match &step.body {
             Body::Sink(_, sink) => Error::catch(|| sink.published(&*self.host.disk()))
                 .map_err(|error| error.in_step(&step.label)),
@@ -164,58 +188,5 @@ impl Coordinator<'_> {
             }
             _ => Ok((id, manifest.map(|manifest| Found(manifest, listing.is_committed(id))))),
         }
-    }
-
-    fn savepoint(&self) -> Result<Option<(Ledger, Found)>> {
-        let Some(location) = &self.plan.options.checkpoints.from_savepoint else { return Ok(None) };
-        let (ledger, id) = Ledger::open_at(location, self.host.disk())?;
-        let listing = ledger.listing()?;
-        let Some(id) = id.or(listing.latest()) else {
-            return Err(Error::refused("invalid_option", format_args!("there is no savepoint at {location}"))
-                .help("give the folder that holds `checkpoints`, or leave the flag out to resume from --checkpoint-dir"));
-        };
-        let manifest = ledger.manifest(id)?;
-        let is_committed = manifest.is_savepoint || listing.is_committed(id);
-        Ok(Some((ledger, Found(manifest, is_committed))))
-    }
-
-    /// Refuses to go back to a savepoint if the job's own checkpoints show that it has written more since.
-    fn check_rollback(&self, savepoint: &Manifest, id: u64, latest: Result<Found>) -> Result<()> {
-        let has_written = match latest {
-            Ok(Found(latest, _)) => latest.written > savepoint.written,
-            Err(damage) => {
-                self.host.say(&format!(
-                    "passing over checkpoint {id}: {}",
-                    damage.to_string().lines().next().unwrap_or_default()
-                ));
-                self.ledger
-                    .as_ref()
-                    .map(Ledger::listing)
-                    .transpose()?
-                    .is_some_and(|listing| listing.is_committed(id))
-            }
-        };
-        if has_written && !self.plan.options.checkpoints.allow_duplicates {
-            return Err(repeats(format_args!(
-                "by checkpoint {id} the job had written more than at the savepoint, and it would write that again"
-            )));
-        }
-        Ok(())
-    }
-
-    /// Refuses to start behind what a sink has published, unless duplicates are expected of it.
-    fn check_sinks(&self, manifest: &Manifest, published: &[u64]) -> Result<()> {
-        let strict = self.plan.promises().iter().filter(|promise| promise.aim != Guarantee::AtLeastOnce);
-        // Without checkpoints, only a source that is read from its start again can repeat anything.
-        let strict = strict
-            .filter(|promise| self.ledger.is_some() || promise.guarantee != Some(Guarantee::AtMostOnce));
-        Error::all(strict.filter(|_| !self.plan.options.checkpoints.allow_duplicates).filter_map(|promise| {
-            let cause = match (manifest.taken, published[promise.index]) {
-                (taken, published) if published <= manifest.id.max(taken) => return None,
-                (0, _) => "it has output from an earlier run, and the job is starting from nothing, so it would repeat that".into(),
-                (taken, published) => format!("it has published the output of checkpoint {published}, and the job would go back to {taken} and repeat that"),
-            };
-            Some(repeats(cause).in_step(&promise.step))
-        }))
     }
 }

@@ -14,7 +14,11 @@ use crate::stage::Stage;
 
 /// State that the program cannot take over is a refusal. Other errors say for themselves what to do.
 fn unfit(error: Error, step: &Step) -> Error {
-    let help = format!("give a new field a serde default; otherwise {}", start_empty(step));
+    let help = format!(
+        "a new field needs a serde default, a renamed one an alias, and a removed one --keep-state '{}'; otherwise {}",
+        step.label.name,
+        start_empty(step)
+    );
     error
         .context("its state in the checkpoint does not fit")
         .into_refusal("state_mismatch")
@@ -23,8 +27,21 @@ fn unfit(error: Error, step: &Step) -> Error {
 }
 
 impl Coordinator<'_> {
+    /// Does all that could show the checkpoint not to fit, and changes nothing outside. Returns the stages.
+    pub(super) fn load(&self, recovery: &mut Recovery) -> Result<Vec<Vec<Stage>>> {
+        self.plan.tally.lock().restart(recovery.matched.steps.iter().map(|step| step.counts).collect());
+        self.update_sources(recovery)?;
+        let is_last = recovery.manifest.phase.is_last();
+        if !(is_last && recovery.is_committed) {
+            self.each_sink(&recovery.attempt, &recovery.matched.steps, is_last, |sink, epoch| {
+                sink.check(epoch)
+            })?;
+        }
+        if is_last { Ok(Vec::new()) } else { self.stages(recovery) }
+    }
+
     /// Has each source compare its positions with its input.
-    pub(super) fn update_sources(&self, recovery: &mut Recovery) -> Result<()> {
+    fn update_sources(&self, recovery: &mut Recovery) -> Result<()> {
         for (step, state) in self.plan.graph.steps().iter().zip(&mut recovery.matched.steps) {
             if let (Body::Source(source), true) = (&step.body, state.holds_state()) {
                 let updated = Error::catch(|| source.update(&state.items, self.plan.split_request(step)));
@@ -38,7 +55,7 @@ impl Coordinator<'_> {
     }
 
     /// The instances of each stage, restored side by side.
-    pub(super) fn stages(&self, recovery: &Recovery) -> Result<Vec<Vec<Stage>>> {
+    fn stages(&self, recovery: &Recovery) -> Result<Vec<Vec<Stage>>> {
         let stages = self.plan.stages.iter().enumerate().map(|(stage, layout)| {
             let instances =
                 (0..layout.instances).map(|index| Stage::new(self.plan, stage, index, &recovery.attempt));
@@ -65,7 +82,9 @@ impl Coordinator<'_> {
     }
 
     fn restore(&self, instance: &mut Stage, stage: usize, index: usize, recovery: &Recovery) -> Result<()> {
-        let (Some(ledger), plan, matched) = (&self.ledger, self.plan, &recovery.matched) else {
+        let (Some(ledger), plan, matched) =
+            (recovery.origin.as_ref().or(self.ledger.as_ref()), self.plan, &recovery.matched)
+        else {
             return Ok(());
         };
         let (layout, steps) = (&plan.stages[stage], plan.graph.steps());
@@ -87,7 +106,12 @@ impl Coordinator<'_> {
                 watermark: state.watermark.unwrap_or(Timestamp::MIN),
                 floors: &state.floors,
                 groups: KeyGroups::of_instance(index, layout.instances),
-                replay: &|groups, visit| ledger.replay(&state.pieces, groups, visit),
+                replay: &|groups, visit| {
+                    let is_vouched = matched.vouched.contains(&steps[node.step].label.name);
+                    ledger.replay(&state.pieces, groups, &mut |record| {
+                        visit(if is_vouched { record.dropping_unknown_fields() } else { record })
+                    })
+                },
             };
             instance.restore(position, &saved).map_err(|error| explain(error, node.step))?;
         }

@@ -24,11 +24,8 @@ const HASTE: Duration = Duration::from_millis(100);
 
 impl Coordinator<'_> {
     pub(super) fn attempt(&self, standing: &mut Standing) -> Result<Ending> {
-        let (began, mut recovery) = (self.host.now(), self.recover(standing)?);
+        let (began, (recovery, stages)) = (self.host.now(), self.recover(standing)?);
         let (phase, restored) = (recovery.manifest.phase, recovery.attempt.restored);
-        self.plan.tally.lock().restart(recovery.matched.steps.iter().map(|step| step.counts).collect());
-        self.update_sources(&mut recovery)?;
-        let stages = if phase.is_last() { Vec::new() } else { self.stages(&recovery)? };
         let taken = self.host.now().as_micros().saturating_sub(began.as_micros()).max(0).unsigned_abs();
         self.plan.tally.lock().checkpoints.resumed(restored, Duration::from_micros(taken));
 
@@ -63,9 +60,7 @@ impl Coordinator<'_> {
         Recovery { attempt, manifest, is_committed, matched, .. }: &Recovery,
     ) -> Result<()> {
         let (steps, is_last) = (&matched.steps, manifest.phase.is_last());
-        if !(is_last && *is_committed) {
-            self.each_sink(attempt, steps, is_last, |sink, epoch| sink.prepare(epoch))?;
-        }
+        self.each_sink(attempt, steps, is_last, |sink, epoch| sink.prepare(epoch))?;
         if let Some(ledger) = self.ledger.as_ref().filter(|_| !is_committed) {
             self.each_sink(attempt, steps, is_last, |sink, epoch| sink.commit(epoch))?;
             ledger.mark_committed(manifest.id)?;

@@ -59,7 +59,8 @@ pub trait PanesOf {
     /// ```
     ///
     /// # Panics
-    /// If the pipeline is refused or fails, or if the crashes change its output.
+    /// If the pipeline is refused or fails, if the crashes change its output, or if it has neither fixed panes nor a
+    /// net result.
     #[track_caller]
     fn assert_survives_crashes<U: Element + Debug>(&self, transform: impl Fn(Self::Input) -> PCollection<U>) {
         if let Err(error) = self.try_survive_crashes(transform) {
@@ -147,7 +148,9 @@ fn survive<U: Element + Debug>(build: Build<'_, U>, causes: &[Cause]) -> Result<
                 .map(|trial| sheet(&Trial { missed: Vec::new(), ..trial }, causes, true).to_string()),
         ),
         Ok(net) => ("net result", [net.text(), Net::of(build, &stepwise::run)?.text()]),
-        Err(_) => return Ok(()),
+        Err(error) => {
+            return Err(error.context("its panes are not fixed, so only a net result could be compared"));
+        }
     };
     if unbroken == crashed {
         return Ok(());

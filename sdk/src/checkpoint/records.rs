@@ -49,6 +49,8 @@ pub struct Record<'a> {
     /// Which of its step's tables it changes.
     pub table: usize,
     body: &'a [u8],
+    /// Whether a stored field that the type lacks is dropped, and is no error.
+    pub(crate) is_lenient: bool,
 }
 
 impl<'a> Record<'a> {
@@ -65,10 +67,16 @@ impl<'a> Record<'a> {
             let body;
             (body, bytes) = rest.split_at_checked(u32::from_le_bytes(length) as usize).ok_or_else(damaged)?;
             if groups.0.checked_shr(group.into()).ok_or_else(damaged)? & 1 == 1 {
-                visit(Self { group: group.into(), table: table.into(), body })?;
+                visit(Self { group: group.into(), table: table.into(), body, is_lenient: false })?;
             }
         }
         Ok(())
+    }
+
+    /// Lets a restore drop the stored fields that the types no longer have.
+    #[must_use]
+    pub fn dropping_unknown_fields(self) -> Self {
+        Self { is_lenient: true, ..self }
     }
 
     /// Takes the key, and the time from which the record replaces its windows.
@@ -90,12 +98,22 @@ impl<'a> Record<'a> {
     }
 
     /// After the key: takes the next window that ends after `floor`, with its content.
-    pub fn next_window<T: DeserializeOwned>(&mut self, floor: Timestamp) -> Result<Option<(Interval, T)>> {
+    pub fn next_window<T: Serialize + DeserializeOwned>(
+        &mut self,
+        floor: Timestamp,
+    ) -> Result<Option<(Interval, T)>> {
         while !self.body.is_empty() {
             let (end, width): (i64, u64) = (codec::take(&mut self.body)?, codec::take(&mut self.body)?);
             let [start, end] = [end.wrapping_sub_unsigned(width), end].map(Timestamp::from_micros);
             if end > floor {
-                return Ok(Some((Interval::new(start, end), codec::take(&mut self.body)?)));
+                return Ok(Some((
+                    Interval::new(start, end),
+                    if self.is_lenient {
+                        codec::take(&mut self.body)
+                    } else {
+                        codec::take_whole(&mut self.body)
+                    }?,
+                )));
             }
             codec::take::<IgnoredAny>(&mut self.body)?;
         }
@@ -133,7 +151,7 @@ impl<'a> RecordWriter<'a> {
     where
         K: Serialize + DeserializeOwned,
         T: Serialize + 't,
-        Read: DeserializeOwned,
+        Read: Serialize + DeserializeOwned,
     {
         let (start, bytes) = (self.len(), &mut *self.bytes);
         bytes.extend_from_slice(&[codec::key_group(key)? as u8, self.table, 0, 0, 0, 0]);
@@ -149,7 +167,7 @@ impl<'a> RecordWriter<'a> {
 
         self.count += 1;
         if start < self.checked_until || self.count.is_multiple_of(CHECKED_STRIDE) {
-            let mut record = Record { group: 0, table: 0, body: &bytes[start + HEAD..] };
+            let mut record = Record { group: 0, table: 0, body: &bytes[start + HEAD..], is_lenient: true };
             record.key::<K>()?;
             while record.next_window::<Read>(Timestamp::MIN)?.is_some() {}
         }

@@ -5,8 +5,8 @@ use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 
 use super::{Fault, tag};
 
-/// The bytes that are left.
-pub(super) struct Decoder<'de>(pub(super) &'de [u8]);
+/// The bytes that are left, and whether any value has been passed over.
+pub(super) struct Decoder<'de>(pub(super) &'de [u8], pub(super) bool);
 
 fn damaged() -> Fault {
     Fault("the bytes are damaged, or hold more than the type reads".into())
@@ -89,9 +89,14 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
         }
     }
 
+    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        self.1 = true;
+        self.deserialize_any(visitor)
+    }
+
     serde::forward_to_deserialize_any! {
         bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf option unit
-        unit_struct seq tuple tuple_struct map struct identifier ignored_any
+        unit_struct seq tuple tuple_struct map struct identifier
     }
 }
 

@@ -70,10 +70,29 @@ pub(crate) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T> {
 /// Decodes the value at the start of `bytes`, and moves past it.
 #[inline]
 pub(crate) fn take<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
-    let mut decoder = decode::Decoder(bytes);
+    take_noting(bytes).map(|(value, _)| value)
+}
+
+/// The same, and says whether the type has passed over any part of the value.
+#[inline]
+fn take_noting<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<(T, bool)> {
+    let mut decoder = decode::Decoder(bytes, false);
     let value =
         T::deserialize(&mut decoder).map_err(|fault| fault.about::<T>(ErrorKind::Undecodable, "decoded"))?;
     *bytes = decoder.0;
+    Ok((value, decoder.1))
+}
+
+/// As [`take`], and fails if the value has a field that the type no longer has. One that it writes and does not read is
+/// no loss.
+#[inline]
+pub(crate) fn take_whole<T: Serialize + DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
+    let (value, has_skipped) = take_noting(bytes)?;
+    if has_skipped && !take_noting::<T>(&mut &*encode(&value)?)?.1 {
+        return Err(
+            Fault("it has a field that would be lost".into()).about::<T>(ErrorKind::Undecodable, "decoded")
+        );
+    }
     Ok(value)
 }
 
@@ -139,7 +158,11 @@ struct Fault(Box<str>);
 impl Fault {
     #[cold]
     fn about<T: ?Sized>(self, kind: ErrorKind, verb: &str) -> Error {
-        Error::new(kind, format_args!("a `{}` cannot be {verb}: {self}", type_name::<T>()))
+        // The paths of the types only hide their names.
+        let parts = type_name::<T>()
+            .split_inclusive(|letter: char| !letter.is_alphanumeric() && !"_:".contains(letter));
+        let name = String::from_iter(parts.filter_map(|part| part.rsplit("::").next()));
+        Error::new(kind, format_args!("a `{name}` cannot be {verb}: {self}"))
             .help("keys and values that are grouped or stored must survive Serialize followed by Deserialize")
     }
 }

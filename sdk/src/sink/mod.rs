@@ -75,11 +75,73 @@ pub trait Sink<T>: Publish {
 }
 
 /// What a sink does once for the whole job, whatever its elements are.
+///
+/// This one is exactly once. Its receipts hold the rows themselves, under an id that makes a second commit harmless.
+///
+/// ```
+/// use panewise::batch::Batch;
+/// use panewise::checkpoint::{Attempt, Encoded, Snapshot};
+/// use panewise::prelude::*;
+/// use panewise::sink::{Delivery, Epoch, Publish, Sink, SinkInfo, Writer};
+/// use std::collections::BTreeMap;
+/// use std::sync::{Arc, Mutex};
+///
+/// /// It stands for a database, with the rows of each checkpoint.
+/// #[derive(Clone, Default)]
+/// struct Table(Arc<Mutex<BTreeMap<u64, Vec<u32>>>>);
+/// struct Gathering(Vec<u32>);
+///
+/// impl Sink<u32> for Table {
+///     fn info(&self) -> SinkInfo {
+///         let mut info = SinkInfo::default();
+///         info.delivery = Delivery::Staged;
+///         info
+///     }
+///
+///     fn writer(&self, _: &Attempt) -> panewise::Result<Box<dyn Writer<u32>>> {
+///         Ok(Box::new(Gathering(Vec::new())))
+///     }
+/// }
+///
+/// impl Writer<u32> for Gathering {
+///     fn write(&mut self, batch: Batch<u32>) -> panewise::Result<()> {
+///         Ok(self.0.extend(batch.values))
+///     }
+///
+///     fn stage(&mut self, snapshot: &mut Snapshot) -> panewise::Result<()> {
+///         snapshot.commit(&(snapshot.barrier.id, std::mem::take(&mut self.0)))
+///     }
+/// }
+///
+/// impl Publish for Table {
+///     fn commit(&self, epoch: &Epoch<'_>) -> panewise::Result<()> {
+///         let receipts = Encoded::decode_all::<(u64, Vec<u32>)>(epoch.receipts)?;
+///         if let Some(&(id, _)) = receipts.first() {
+///             self.0.lock().unwrap().entry(id).or_insert(receipts.into_iter().flat_map(|(_, rows)| rows).collect());
+///         }
+///         Ok(())
+///     }
+/// }
+///
+/// let table = Table::default();
+/// panewise::testing::simulate(7, |pipeline| _ = pipeline.read(FromIter::repeatable(0..100)).write(table.clone()))?;
+/// assert_eq!(table.0.lock().unwrap().values().flatten().sum::<u32>(), 4950);
+/// # Ok::<(), BoxError>(())
+/// ```
+///
+/// Under the weaker guarantees each writer commits by itself, several times for one checkpoint, so a sink that is to
+/// be used so gives each receipt an id of its own.
 pub trait Publish: Send + Sync + 'static {
     /// The number of the latest checkpoint whose output is visible, or 0 if there is none or it cannot tell.
     /// A job that would start from an earlier one is refused, unless the user accepts duplicates.
     fn published(&self, _disk: &dyn Disk) -> Result<u64> {
         Ok(0)
+    }
+
+    /// Fails if the checkpoint's staged output cannot be carried on with. It must change nothing, since another copy of
+    /// the job may still be running.
+    fn check(&self, _epoch: &Epoch<'_>) -> Result<()> {
+        Ok(())
     }
 
     /// Runs before each attempt reads any input, so it is the place to fail for an output that cannot be
@@ -103,6 +165,11 @@ pub trait Publish: Send + Sync + 'static {
     /// did too. It follows an attempt's first and last commit. It must spare later attempts' output.
     fn sweep(&self, _epoch: &Epoch<'_>) -> Result<()> {
         Ok(())
+    }
+
+    /// The items for a savepoint, which must not depend on anything that the job may yet remove.
+    fn detach(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
+        Ok(epoch.items.into())
     }
 
     /// The job has ended, in whatever way. A writer may still be blocked, so this must not wait for one.

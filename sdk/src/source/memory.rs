@@ -93,7 +93,10 @@ impl<I: Iterator<Item: Element> + Send + 'static> Source for FromIter<I> {
 
     fn resume(&self, splits: &mut Vec<Position<usize>>, _: SplitRequest) -> Result<()> {
         match splits[..] {
-            [Position { rest, is_done: true }] if self.after(rest)?.next().is_some() => {
+            // The check uses the iterator up, so it is made once.
+            [Position { rest, is_done: true }]
+                if self.items.lock().is_some() && self.after(rest)?.next().is_some() =>
+            {
                 Err(changed(format_args!("more than the {rest} items that it ended with")))
             }
             _ => Ok(()),

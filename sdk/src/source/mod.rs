@@ -103,6 +103,11 @@ pub trait Source: Send + Sync + 'static {
         Ok(())
     }
 
+    /// A position in a few words, for `panewise inspect`, if its serde form is too long to read.
+    fn summary(&self, _rest: &Self::Split) -> Option<String> {
+        None
+    }
+
     /// A checkpoint with this position is durable, so the input before it will not be asked for again.
     fn acknowledge(&self, _rest: &Self::Split) -> Result<()> {
         Ok(())
@@ -120,7 +125,8 @@ pub struct Position<S> {
 
 /// Reads one split, of type `S`.
 pub trait Reader<T, S>: Send {
-    /// Adds what is at hand to `chunk`, within its [room](Chunk::room). It should not block for long.
+    /// Adds what is at hand to `chunk`, within its [room](Chunk::room). It should not block for long,
+    /// since a checkpoint or a stop may wait for sixteen calls.
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read>;
 
     /// A split that gives just what this reader has not given yet. Checkpoints store it.

@@ -21,6 +21,9 @@ use crate::time::Timestamp;
 /// the job its last checkpoint.
 const LONGEST_STOP: Duration = Duration::from_secs(5);
 
+/// How often the readers are called in one turn, which a barrier has to wait for.
+const MOST_READS: usize = 16;
+
 /// The least time between two notices of one sort.
 const EXPLANATIONS: Duration = Duration::from_secs(60);
 
@@ -203,7 +206,7 @@ impl<S: Source> Reading<S> {
         self.wake_at = None;
         // The split that is furthest behind goes first, so that state downstream stays small.
         self.readers.make_contiguous().sort_by_key(|&(split, _)| self.frontier.watermark_of(split));
-        let mut waiting = 0;
+        let (mut waiting, mut reads) = (0, 0);
         while self.filled() < self.instance.tuning.batch_size {
             self.open_due()?;
             if waiting == self.readers.len() {
@@ -212,7 +215,18 @@ impl<S: Source> Reading<S> {
             let filled = self.filled();
             match self.read(waiting, cx)? {
                 Read::More if self.filled() == filled => break,
-                Read::More => {}
+                Read::More => {
+                    reads += 1;
+                    if reads == MOST_READS && !self.instance.tuning.checked {
+                        // The batch stays open a little longer, so that a reader of single elements still fills it.
+                        self.cut_at.get_or_insert(
+                            cx.now + self.instance.tuning.linger.max(Duration::from_millis(1)),
+                        );
+                        return Ok(false);
+                    } else if reads == MOST_READS {
+                        break;
+                    }
+                }
                 Read::Pending | Read::Fetching(None) => waiting += 1,
                 Read::PendingUntil(time) | Read::Fetching(Some(time)) => {
                     self.wake_at = self.wake_at.into_iter().chain([time]).min();
@@ -309,6 +323,7 @@ impl<S: Source> Operator for Reading<S> {
             split.clock = self.frontier.clock_of(own).unwrap_or(split.clock);
             split.watermark =
                 if split.status == Status::Open { self.frontier.watermark_of(own) } else { Timestamp::MAX };
+            split.summary = self.source.summary(&split.rest);
             snapshot.keep(split)?;
         }
         snapshot.watermark = self.splits.iter().map(|split| split.watermark).min();

@@ -18,6 +18,8 @@ pub(super) struct Split<S> {
     /// Its place among the source's splits.
     pub(super) number: usize,
     pub(super) rest: S,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) summary: Option<String>,
     pub(super) status: Status,
     pub(super) watermark: Timestamp,
     pub(super) clock: Timestamp,
@@ -34,7 +36,14 @@ pub(super) enum Status {
 
 impl<S> Split<S> {
     fn new(number: usize, rest: S) -> Self {
-        Self { number, rest, status: Status::Open, watermark: Timestamp::MIN, clock: Timestamp::MIN }
+        Self {
+            number,
+            rest,
+            summary: None,
+            status: Status::Open,
+            watermark: Timestamp::MIN,
+            clock: Timestamp::MIN,
+        }
     }
 }
 

@@ -160,6 +160,10 @@ impl<S: Source> Source for Timed<S> {
         Ok(())
     }
 
+    fn summary(&self, parts: &Self::Split) -> Option<String> {
+        self.source.summary(&parts.iter().find(|part| !part.is_done).or(parts.last())?.rest)
+    }
+
     fn acknowledge(&self, parts: &Self::Split) -> Result<()> {
         parts.iter().try_for_each(|part| self.source.acknowledge(&part.rest))
     }

@@ -137,6 +137,8 @@ impl<K: Key, H: Default + Serialize + DeserializeOwned, P: Data + Ord, R: Data, 
 
     /// Applies a record. [`Self::restored`] must follow the last.
     pub(crate) fn load(&mut self, mut record: Record<'_>) -> Result<()> {
+        // The log must not keep fields that have been dropped, or the next restore would be refused for them.
+        self.journal.iter_mut().filter(|_| record.is_lenient).for_each(|journal| journal.start_over());
         let (key, _) = record.own_key::<K>()?;
         let Some((window, stored)) = record.next_window::<Option<Stored<H, P, R, W>>>(Timestamp::MIN)? else {
             return Ok(());

@@ -191,6 +191,8 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
 
     /// Applies a record, without its windows that end by `floor`. [`Self::restored`] must follow the last.
     pub(crate) fn load(&mut self, mut record: Record<'_>, floor: Timestamp) -> Result<()> {
+        // The log must not keep fields that have been dropped, or the next restore would be refused for them.
+        self.journal.iter_mut().filter(|_| record.is_lenient).for_each(|journal| journal.start_over());
         let (key, from) = record.own_key::<K>()?;
         let slot = self.slot(self.table.look_up(&key), &key);
         let Some((_, state)) = self.table.get_mut(slot) else { return Ok(()) };

@@ -2,7 +2,7 @@
 //! and a checkpoint records how long each was at the barrier.
 //!
 //! A segment that an earlier attempt left open may be longer than that, and may still be growing if that
-//! attempt is alive. So it is never renamed or cut: its recorded bytes are copied.
+//! attempt is alive. So it is never renamed or cut: its recorded bytes are copied, and the copy is what is committed.
 
 mod parts;
 mod whole;
@@ -36,15 +36,23 @@ struct Id {
 #[derive(Clone, Serialize, Deserialize)]
 struct Segment {
     id: Id,
+    /// The first file that held its rows, after which its part is named.
+    origin: Id,
     length: u64,
-    /// The last checkpoint that its writer gave it to.
+    crc: u32,
+    /// The checkpoint that its part is named after, or 0 for the one that is to commit it.
     checkpoint: u64,
-    /// Whether its writer has finished with it.
-    is_closed: bool,
     /// The window of its records, if parts are cut by window.
     window: Option<Interval>,
+    /// Its format and compression, as its part's name ends.
+    extension: String,
     /// What must precede its records, if it does not start with that itself.
     header: String,
+    /// The sink's folder, as the program gave it.
+    folder: String,
+    /// Its bytes, in a savepoint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    content: Option<Encoded>,
 }
 
 /// The hidden files of one sink.
@@ -72,10 +80,8 @@ impl Staging {
 
     fn missing(&self, segment: &Segment) -> Error {
         let path = self.path(segment.id);
-        let cause = format!(
-            "{}, which holds rows that the checkpoint covers, is missing or cut short",
-            path.display()
-        );
+        let cause =
+            format!("{}, which holds rows that the checkpoint covers, is missing or damaged", path.display());
         Error::refused("staged_output_missing", cause).help(
             "write to the place that the job had and put the file back, or give --drop-state with this step's name \
              if those rows have been taken or are not wanted",
@@ -99,24 +105,40 @@ impl Staging {
         synced.and_then(|()| disk.sync_folder(&self.folder)).map_err(|error| self.failed(error))
     }
 
-    /// Makes a durable hidden file of `start` and the recorded bytes of each segment.
-    fn join(&self, attempt: &Attempt, start: &[u8], segments: &[Segment]) -> Result<PathBuf> {
-        let (disk, joined, failed) =
-            (&attempt.disk, self.path(self.new_id(attempt)), |error| self.failed(error));
-        disk.create(&joined, start).map_err(failed)?;
-        for segment in segments {
-            let mut file = disk.open(&self.path(segment.id)).map_err(failed)?;
-            let (mut left, mut bytes) = (segment.length, Vec::new());
-            while left > 0 {
-                bytes.clear();
-                if file.by_ref().take(left.min(COPY_BYTES)).read_to_end(&mut bytes).map_err(failed)? == 0 {
-                    return Err(self.missing(segment));
-                }
-                left -= bytes.len() as u64;
-                disk.append(&joined, &bytes).map_err(failed)?;
-            }
+    /// Gives a segment's recorded bytes, a few megabytes at a time, and fails if they are not what was written.
+    fn read(
+        &self,
+        disk: &dyn Disk,
+        segment: &Segment,
+        mut take: impl FnMut(&[u8]) -> io::Result<()>,
+    ) -> Result<()> {
+        let failed = |error: io::Error| {
+            if error.kind() == io::ErrorKind::NotFound { self.missing(segment) } else { self.failed(error) }
+        };
+        if let Some(Encoded(content)) = &segment.content {
+            return take(content).map_err(|error| self.failed(error));
         }
-        disk.sync(&joined).map_err(failed).map(|()| joined)
+        let (mut file, mut crc) = (
+            disk.open(&self.path(segment.id)).map_err(failed)?.take(segment.length),
+            crc32fast::Hasher::new(),
+        );
+        let mut bytes = Vec::new();
+        while file.by_ref().take(COPY_BYTES).read_to_end(&mut bytes).map_err(failed)? > 0 {
+            crc.update(&bytes);
+            take(&bytes).map_err(|error| self.failed(error))?;
+            bytes.clear();
+        }
+        if file.limit() == 0 && crc.finalize() == segment.crc { Ok(()) } else { Err(self.missing(segment)) }
+    }
+
+    /// Makes a hidden file of `start` and the recorded bytes of each segment.
+    fn join(&self, attempt: &Attempt, start: &[u8], segments: &[Segment]) -> Result<Id> {
+        let (disk, id) = (&*attempt.disk, self.new_id(attempt));
+        disk.create(&self.path(id), start).map_err(|error| self.failed(error))?;
+        segments
+            .iter()
+            .try_for_each(|segment| self.read(disk, segment, |bytes| disk.append(&self.path(id), bytes)))
+            .map(|()| id)
     }
 
     /// See [`Publish::sweep`](panewise_sdk::sink::Publish::sweep).

@@ -90,19 +90,19 @@ fn parse(name: &str) -> Option<(u64, u32, u64)> {
     ))
 }
 
-impl<F: Encode<T>, T: Element> Parts<F, T> {
-    /// In order of name, the parts of one window hold each key's records in the order of their writing.
-    fn name(&self, segment: &Segment) -> String {
-        let plain = |time: Timestamp| time.to_string().replace(['-', ':'], "");
-        let window = segment.window.map(|window| format!("{}-{}-", plain(window.start), plain(window.end)));
-        let (checkpoint, Id { token, serial, .. }) = (segment.checkpoint, segment.id);
-        let (format, compression) = (F::EXTENSION, self.compression.extension());
-        format!(
-            "{}part-{checkpoint:08}-{token:08x}-{serial:08}.{format}{compression}",
-            window.unwrap_or_default()
-        )
-    }
+/// The token and the serial number of each part.
+pub(super) fn parts_among(names: &[String]) -> HashSet<(u32, u64)> {
+    names.iter().filter_map(|name| parse(name)).map(|(_, token, serial)| (token, serial)).collect()
+}
 
+/// In order of name, the parts of one window hold each key's records in the order of their writing.
+fn name(Segment { origin: Id { token, serial, .. }, checkpoint, window, extension, .. }: &Segment) -> String {
+    let plain = |time: Timestamp| time.to_string().replace(['-', ':'], "");
+    let window = window.map(|window| format!("{}-{}-", plain(window.start), plain(window.end)));
+    format!("{}part-{checkpoint:08}-{token:08x}-{serial:08}.{extension}", window.unwrap_or_default())
+}
+
+impl<F, T> Parts<F, T> {
     fn names(&self, disk: &dyn Disk) -> Result<Vec<String>> {
         names_in(disk, &self.staging.folder).map_err(|error| self.staging.failed(error))
     }
@@ -110,31 +110,14 @@ impl<F: Encode<T>, T: Element> Parts<F, T> {
     /// Makes sure that each segment is there, hidden or as a part. After a rollback, that part may be longer.
     fn find(&self, disk: &dyn Disk, segments: &[Segment]) -> Result<()> {
         let names = if segments.is_empty() { Vec::new() } else { self.names(disk)? };
-        let parts = HashSet::<_>::from_iter(
-            names.iter().filter_map(|name| parse(name)).map(|(_, token, serial)| (token, serial)),
+        let (parts, paths) = (
+            parts_among(&names),
+            HashSet::<_>::from_iter(names.iter().map(|name| self.staging.folder.join(name))),
         );
-        let paths = HashSet::<_>::from_iter(names.iter().map(|name| self.staging.folder.join(name)));
-        let is_missing = |&&Segment { id, .. }: &&Segment| {
-            !parts.contains(&(id.token, id.serial)) && !paths.contains(&self.staging.path(id))
+        let is_missing = |&&Segment { id, origin, .. }: &&Segment| {
+            !parts.contains(&(origin.token, origin.serial)) && !paths.contains(&self.staging.path(id))
         };
         segments.iter().find(is_missing).map_or(Ok(()), |segment| Err(self.staging.missing(segment)))
-    }
-
-    /// Returns false if the hidden file has gone.
-    fn publish(&self, attempt: &Attempt, segment: &Segment) -> Result<bool> {
-        let (disk, mut hidden) = (&attempt.disk, self.staging.path(segment.id));
-        if !segment.is_closed {
-            match disk.open(&hidden) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-                _ => hidden = self.staging.join(attempt, &[], std::slice::from_ref(segment))?,
-            }
-        }
-        let renamed = match disk.rename(&hidden, &self.staging.folder.join(self.name(segment))) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => disk.remove(&hidden),
-            renamed => renamed,
-        };
-        renamed.map(|()| true).map_err(|error| self.staging.failed(error))
     }
 }
 
@@ -155,10 +138,15 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
                 .help("name a folder, or leave out `parts()`"));
         }
         let created = epoch.attempt.disk.create_folder(&self.staging.folder);
-        created
-            .and_then(|()| self.staging.try_out(epoch.attempt))
-            .map_err(|error| self.staging.failed(error))?;
-        self.find(&*epoch.attempt.disk, &Encoded::decode_all(epoch.items)?)
+        created.and_then(|()| self.staging.try_out(epoch.attempt)).map_err(|error| self.staging.failed(error))
+    }
+
+    /// A file of a receipt goes only by being published, and a reader may then have taken it. So that is no fault, as long as
+    /// this is the folder that it was in.
+    fn check(&self, epoch: &Epoch<'_>) -> Result<()> {
+        let mut needed = Encoded::decode_all::<Segment>(epoch.receipts)?;
+        needed.retain(|segment| segment.folder != self.staging.folder.display().to_string());
+        self.find(&*epoch.attempt.disk, &[needed, Encoded::decode_all(epoch.items)?].concat())
     }
 
     fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
@@ -169,13 +157,22 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
         if epoch.receipts.is_empty() {
             return Ok(());
         }
-        let mut gone = Vec::new();
-        for segment in Encoded::decode_all(epoch.receipts)? {
-            if !self.publish(epoch.attempt, &segment)? {
-                gone.push(segment);
+        let (disk, mut gone) = (&epoch.attempt.disk, Vec::new());
+        for segment in Encoded::decode_all::<Segment>(epoch.receipts)? {
+            let hidden = self.staging.path(segment.id);
+            match disk.rename(&hidden, &self.staging.folder.join(name(&segment))) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => gone.push(segment),
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                    disk.remove(&hidden).map_err(|error| self.staging.failed(error))?
+                }
+                renamed => renamed.map_err(|error| self.staging.failed(error))?,
             }
         }
-        self.find(&*epoch.attempt.disk, &gone)?;
+        // An attempt commits its own files once, so nobody should have taken those.
+        gone.retain(|segment| {
+            (segment.id.attempt, segment.id.token) == (epoch.attempt.number, epoch.attempt.token)
+        });
+        self.find(&**disk, &gone)?;
         epoch.attempt.disk.sync_folder(&self.staging.folder).map_err(|error| self.staging.failed(error))
     }
 

@@ -1,5 +1,6 @@
 //! A single output file in a job with checkpoints. Its segments outlive crashes, and are joined at the end.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -36,14 +37,38 @@ impl Whole {
     }
 
     pub(in crate::files) fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
-        let Staging { folder, .. } = &self.staging;
-        let names = self.staging.try_out(epoch.attempt).and_then(|()| names_in(&*epoch.attempt.disk, folder));
-        let paths = Vec::from_iter(
-            names.map_err(|error| self.staging.failed(error))?.iter().map(|name| folder.join(name)),
-        );
-        let segments = Encoded::decode_all::<Segment>(epoch.items)?;
-        let missing = segments.iter().find(|segment| !paths.contains(&self.staging.path(segment.id)));
+        self.staging.try_out(epoch.attempt).map_err(|error| self.staging.failed(error))
+    }
+
+    pub(in crate::files) fn check(&self, format: &str, epoch: &Epoch<'_>) -> Result<()> {
+        let (segments, folder) = (Encoded::decode_all::<Segment>(epoch.items)?, &self.staging.folder);
+        if let Some(Segment { extension, .. }) =
+            segments.iter().find(|segment| segment.extension != self.compression.name(format))
+        {
+            let cause = format!(
+                "the rows that are staged for {} are in another format, {extension}",
+                self.target.display()
+            );
+            return Err(Error::refused("state_mismatch", cause)
+                .help("write the same format, or use a new --checkpoint-dir"));
+        }
+        let names = names_in(&*epoch.attempt.disk, folder).map_err(|error| self.staging.failed(error))?;
+        let paths = Vec::from_iter(names.iter().map(|name| folder.join(name)));
+        let missing = segments
+            .iter()
+            .find(|segment| segment.content.is_none() && !paths.contains(&self.staging.path(segment.id)));
         missing.map_or(Ok(()), |segment| Err(self.staging.missing(segment)))
+    }
+
+    /// The items with their bytes inside them.
+    pub(in crate::files) fn detach(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
+        let segments = Encoded::decode_all::<Segment>(if epoch.is_last { &[] } else { epoch.items })?;
+        let detach = |segment: Segment| {
+            let mut content = Vec::new();
+            self.staging.read(&*epoch.attempt.disk, &segment, |bytes| content.write_all(bytes))?;
+            Encoded::new(&Segment { content: Some(Encoded(content)), ..segment })
+        };
+        segments.into_iter().map(detach).collect()
     }
 
     pub(in crate::files) fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
@@ -64,9 +89,11 @@ impl Whole {
         let header =
             segments.first().map_or_else(|| format.header(), |segment| Ok(segment.header.clone().into()))?;
         let header = self.compression.compress(header).map_err(|error| self.staging.failed(error))?;
-        let joined = self.staging.join(epoch.attempt, &header, &segments)?;
-        let published =
-            disk.replace(&joined, &self.target).and_then(|()| disk.sync_folder(&self.staging.folder));
+        let joined = self.staging.path(self.staging.join(epoch.attempt, &header, &segments)?);
+        let published = disk
+            .sync(&joined)
+            .and_then(|()| disk.replace(&joined, &self.target))
+            .and_then(|()| disk.sync_folder(&self.staging.folder));
         published.map_err(|error| self.staging.failed(error))
     }
 

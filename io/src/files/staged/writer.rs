@@ -11,7 +11,8 @@ use panewise_sdk::sink::Writer;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::window::Interval;
 
-use super::{Segment, Staging};
+use super::parts::parts_among;
+use super::{Segment, Staging, names_in};
 use crate::files::compression::Compression;
 use crate::files::format::Encode;
 
@@ -78,7 +79,20 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
         let (header, id) = (self.format.header()?, self.staging.new_id(&self.attempt));
         let (buffer, header) = if self.rules.is_some() { (header, Vec::new()) } else { (Vec::new(), header) };
         let header = String::from_utf8_lossy(&header).into();
-        let segment = Segment { id, length: 0, checkpoint: 0, is_closed: false, window, header };
+        let (extension, folder) =
+            (self.compression.name(F::EXTENSION), self.staging.folder.display().to_string());
+        let segment = Segment {
+            id,
+            origin: id,
+            length: 0,
+            crc: 0,
+            checkpoint: 0,
+            window,
+            extension,
+            header,
+            folder,
+            content: None,
+        };
         Ok(Filling { segment, size: buffer.len() as u64, buffer, born: self.last_checkpoint })
     }
 
@@ -112,7 +126,9 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
         }
         let (disk, path) = (&self.attempt.disk, self.staging.path(segment.id));
         let written = self.compression.compress(std::mem::take(buffer)).and_then(|bytes| {
-            segment.length += bytes.len() as u64;
+            let mut crc = crc32fast::Hasher::new_with_initial(segment.crc);
+            crc.update(&bytes);
+            (segment.length, segment.crc) = (segment.length + bytes.len() as u64, crc.finalize());
             if segment.length == bytes.len() as u64 {
                 disk.create(&path, &bytes)
             } else {
@@ -131,7 +147,7 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
 
     fn close(&mut self, mut filling: Filling) -> Result<()> {
         self.flush(&mut filling)?;
-        self.full.push(Segment { is_closed: true, ..filling.segment });
+        self.full.push(filling.segment);
         Ok(())
     }
 }
@@ -178,13 +194,35 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
             return self.full.iter().try_for_each(|segment| snapshot.keep(segment));
         }
         self.full.drain(..).try_for_each(|segment| {
-            let checkpoint = if segment.is_closed { snapshot.barrier.id } else { segment.checkpoint };
+            let checkpoint = if segment.checkpoint == 0 { snapshot.barrier.id } else { segment.checkpoint };
             snapshot.commit(&Segment { checkpoint, ..segment })
         })
     }
 
     fn inherit(&mut self, items: &[Encoded]) -> Result<()> {
-        self.full = Encoded::decode_all(items)?;
+        let segments = Encoded::decode_all::<Segment>(items)?;
+        let names = if segments.is_empty() {
+            Vec::new()
+        } else {
+            names_in(&*self.attempt.disk, &self.staging.folder).map_err(|error| self.staging.failed(error))?
+        };
+        let published = parts_among(&names);
+        for segment in segments {
+            if self.rules.is_none() && segment.content.is_none() {
+                self.full.push(segment);
+            // After a rollback, its rows may be in a part already.
+            } else if self.rules.is_none()
+                || !published.contains(&(segment.origin.token, segment.origin.serial))
+            {
+                let id = self.staging.join(&self.attempt, &[], std::slice::from_ref(&segment))?;
+                self.full.push(Segment {
+                    id,
+                    folder: self.staging.folder.display().to_string(),
+                    content: None,
+                    ..segment
+                });
+            }
+        }
         Ok(())
     }
 }

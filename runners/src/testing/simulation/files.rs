@@ -1,6 +1,6 @@
 //! Files in memory, which a power cut treats as a real disk may.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{ErrorKind, Result};
 use std::path::{Path, PathBuf};
 
@@ -27,6 +27,10 @@ pub(super) struct Files {
     unsynced: Vec<Change>,
     /// What a reader found in each file whose name is not hidden, when it first appeared.
     pub(super) seen: BTreeMap<PathBuf, Vec<u8>>,
+    /// The files that a reader has taken away.
+    pub(super) taken: BTreeSet<PathBuf>,
+    /// One of those that has appeared again.
+    pub(super) repeated: Option<PathBuf>,
     /// A file that a reader has found in two states.
     pub(super) torn: Option<PathBuf>,
 }
@@ -55,6 +59,8 @@ impl Files {
     fn change(&mut self, change: Change) {
         change.apply(&mut self.names);
         change.1.iter().for_each(|(name, _)| self.look_at(name));
+        self.repeated =
+            self.repeated.take().or(change.1.as_ref().and_then(|(name, _)| self.taken.get(name)).cloned());
         self.unsynced.push(change);
     }
 
@@ -124,6 +130,17 @@ impl Files {
 
     pub(super) fn remove(&mut self, file: &Path) {
         self.change(Change(Some(file.into()), None));
+    }
+
+    /// A reader moves the first part file elsewhere, durably.
+    pub(super) fn take_part(&mut self) {
+        let is_part =
+            |file: &&PathBuf| self.names.contains_key(*file) && file.to_string_lossy().contains("part-");
+        if let Some(part) = self.seen.keys().find(is_part).cloned() {
+            self.remove(&part);
+            self.sync_folder(part.parent().unwrap_or(&part));
+            self.taken.insert(part);
+        }
     }
 
     /// Keeps any subset of the changes to folders that were not synced, and any part of such writes.

@@ -35,14 +35,16 @@ pub struct Simulated {
     pub files: BTreeMap<PathBuf, Vec<u8>>,
     /// How often a process crashed, or the power was cut.
     pub crashes: u32,
+    /// How often anything went wrong, those included.
+    pub faults: u32,
     /// How often two copies of the job ran at once.
     pub rivalries: u32,
     /// A hash of everything that was done to the disk. It is the same whenever the seed is.
     pub trace: u64,
 }
 
-/// Runs a job to its end through crashes, power cuts, failing writes and syncs, stops, savepoints, and second
-/// copies of itself. Each process builds the pipeline afresh, and has another runner, parallelism and batch size.
+/// Runs a job to its end through crashes, power cuts, failing writes and syncs, stops, savepoints, readers that take its
+/// files, and second copies of itself. Each process builds the pipeline afresh, and has another runner, parallelism and batch size.
 ///
 /// Nothing touches the real disk: [part files](https://docs.rs/panewise/latest/panewise/io/struct.Parts.html), and
 /// any sink that writes through [`Attempt::disk`](panewise_sdk::checkpoint::Attempt::disk), end up in the result.
@@ -67,7 +69,9 @@ pub struct Simulated {
 pub fn simulate(seed: u64, build: impl Fn(&Pipeline)) -> Result<Simulated> {
     let world = World::new(SmallRng::seed_from_u64(seed));
     let mut state = world.state();
-    state.faults_left = state.random.random_range(1..=12);
+    let most_faults = state.random.random_range(1..=12);
+    state.faults_left = most_faults;
+    state.has_reader = state.random.random_ratio(1, 3);
     state.fault_rate = 0.1_f64.powf(state.random.random_range(1.0..3.0));
     drop(state);
     let rivalries =
@@ -91,16 +95,22 @@ pub fn simulate(seed: u64, build: impl Fn(&Pipeline)) -> Result<Simulated> {
         return faulty("was left behind", hidden);
     }
     state.cut_power();
-    if let Some(torn) = &state.files.torn {
+    if let Some(repeated) = state.files.repeated.as_ref().filter(|_| is_strict) {
+        return faulty("appeared again after a reader had taken it", repeated);
+    } else if let Some(torn) = &state.files.torn {
         return faulty("changed after a reader could see it", torn);
-    } else if let Some(lost) =
-        state.files.seen.keys().find(|file| is_strict && state.files.read(file).is_err())
+    } else if let Some(lost) = state
+        .files
+        .seen
+        .keys()
+        .find(|file| is_strict && state.files.read(file).is_err() && !state.files.taken.contains(*file))
     {
         return faulty("was visible, and has been lost", lost);
     }
     Ok(Simulated {
         files: state.files.seen.clone(),
         crashes: state.crashes,
+        faults: most_faults - state.faults_left,
         rivalries,
         trace: state.trace.finish(),
     })

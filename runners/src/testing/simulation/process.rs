@@ -48,6 +48,8 @@ pub(super) struct State {
     /// How many more things may go wrong, and the chance of that at each point.
     pub(super) faults_left: u32,
     pub(super) fault_rate: f64,
+    /// Whether somebody takes part files away as they appear.
+    pub(super) has_reader: bool,
     pub(super) crashes: u32,
     power_cuts: u32,
     /// The processes that take turns. The first is the one that runs.
@@ -63,6 +65,7 @@ impl World {
             trace,
             faults_left: 0,
             fault_rate: 0.0,
+            has_reader: false,
             crashes: 0,
             power_cuts: 0,
             running: Vec::new(),
@@ -204,6 +207,9 @@ impl Process {
             drop(state);
             self.world.wait_for_turn(self.token);
             state = self.world.state();
+        }
+        if state.has_reader && state.random.random_ratio(1, 4) {
+            state.files.take_part();
         }
         let (rate, kind) = (state.fault_rate, state.random.random_range(0..10));
         let is_faulty = state.faults_left > 0 && state.random.random_bool(rate);

@@ -1,0 +1,120 @@
+//! Starting from a savepoint, and the consent that going back behind published output needs.
+
+use panewise_sdk::checkpoint::Guarantee;
+use panewise_sdk::{Error, ErrorKind, Result};
+
+use super::Coordinator;
+use super::recovery::Found;
+use crate::checkpoint::ledger::Ledger;
+use crate::checkpoint::manifest::Manifest;
+
+/// How the orders start with which manifests remember the savepoint that they descend from.
+pub(super) const SAVEPOINT: &str = "--from-savepoint";
+
+fn repeats(cause: impl std::fmt::Display) -> Error {
+    Error::refused("output_ahead", cause)
+        .help("use a new place for the output and a new --checkpoint-dir, or accept the duplicates with --allow-duplicates")
+}
+
+impl Coordinator<'_> {
+    /// The savepoint and its store, unless none is given or the latest checkpoint descends from it.
+    ///
+    /// A place that has acted is not used again, although it may since have gone or got later checkpoints. The
+    /// exception is another savepoint that has been put there.
+    pub(super) fn or_savepoint(&self, id: u64, latest: Result<Found>) -> Result<(Found, Option<Ledger>)> {
+        let Some(location) = &self.plan.options.checkpoints.from_savepoint else {
+            return Ok((latest?, None));
+        };
+        let (by_place, savepoint) =
+            (format!("{SAVEPOINT} {}", location.trim_end_matches('/')), self.savepoint(location));
+        let by_number =
+            |manifest: &Manifest| format!("{SAVEPOINT} number {}-{:08x}", manifest.id, manifest.token);
+        let has_acted = |latest: &Manifest| match &savepoint {
+            Ok((_, Found(savepoint, _))) if savepoint.is_savepoint => {
+                latest.orders.contains(&by_number(savepoint))
+            }
+            _ => latest.orders.contains(&by_place),
+        };
+        match latest {
+            Ok(latest) if has_acted(&latest.0) => Ok((latest, None)),
+            Err(error) if error.kind() != ErrorKind::Refused("damaged_checkpoint") => Err(error),
+            latest => {
+                let (ledger, Found(savepoint, is_committed)) = savepoint?;
+                self.check_rollback(&savepoint, id, latest)?;
+                let orders = [by_place, by_number(&savepoint)].into();
+                Ok((Found(Manifest { orders, is_savepoint: false, ..savepoint }, is_committed), Some(ledger)))
+            }
+        }
+    }
+
+    fn savepoint(&self, location: &str) -> Result<(Ledger, Found)> {
+        let (ledger, id) = Ledger::open_at(location, self.host.disk())?;
+        let listing = ledger.listing()?;
+        let Some(id) = id.or(listing.latest()) else {
+            return Err(Error::refused("invalid_option", format_args!("there is no savepoint at {location}"))
+                .help("give the folder that holds `checkpoints`, or leave the flag out to resume from --checkpoint-dir"));
+        };
+        let manifest = ledger.manifest(id)?;
+        let is_committed = manifest.is_savepoint || listing.is_committed(id);
+        Ok((ledger, Found(manifest, is_committed)))
+    }
+
+    /// Refuses to go back to a savepoint if the job's own checkpoints show that it has written more since, or if
+    /// they are too damaged to show that it has not.
+    fn check_rollback(&self, savepoint: &Manifest, id: u64, latest: Result<Found>) -> Result<()> {
+        let has_written = match (latest, &self.ledger) {
+            (Ok(Found(latest, _)), _) => latest.written > savepoint.written,
+            (Err(damage), Some(ledger)) if id > 0 => {
+                self.host.say(&format!(
+                    "passing over checkpoint {id}: {}",
+                    damage.to_string().lines().next().unwrap_or_default()
+                ));
+                let listing = ledger.listing()?;
+                let sound = listing.checkpoints().into_iter().rev().find_map(|id| ledger.manifest(id).ok());
+                sound.is_none_or(|sound| {
+                    sound.written > savepoint.written
+                        || (sound.id + 1..=id).any(|id| listing.is_committed(id))
+                })
+            }
+            (Err(_), _) => false,
+        };
+        if has_written && !self.plan.options.checkpoints.allow_duplicates {
+            return Err(repeats(format_args!(
+                "by checkpoint {id} the job had written more than at the savepoint, and it would write that again"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Before an attempt first publishes: fails if a sink's place has gained output since `before`, which can only
+    /// be that of a job with other checkpoints.
+    pub(super) fn check_alone(&self, before: &[u64]) -> Result<()> {
+        let (now, mut sinks) = (
+            self.published()?,
+            self.plan.promises().iter().filter(|promise| promise.aim == Guarantee::ExactlyOnce),
+        );
+        let Some(shared) = sinks.find(|sink| now[sink.index] > before[sink.index]) else { return Ok(()) };
+        Err(Error::refused(
+            "output_ahead",
+            "another job has published output in the same place since this one started",
+        )
+        .help("give each job a place of its own, and each copy of one job the same --checkpoint-dir")
+        .in_step(&shared.step))
+    }
+
+    /// Refuses to start behind what a sink has published, unless duplicates are expected of it.
+    pub(super) fn check_sinks(&self, manifest: &Manifest, published: &[u64]) -> Result<()> {
+        let strict = self.plan.promises().iter().filter(|promise| promise.aim != Guarantee::AtLeastOnce);
+        // Without checkpoints, only a source that is read from its start again can repeat anything.
+        let strict = strict
+            .filter(|promise| self.ledger.is_some() || promise.guarantee != Some(Guarantee::AtMostOnce));
+        Error::all(strict.filter(|_| !self.plan.options.checkpoints.allow_duplicates).filter_map(|promise| {
+            let cause = match (manifest.taken, published[promise.index]) {
+                (taken, published) if published <= manifest.id.max(taken) => return None,
+                (0, _) => "it has output from an earlier run, and the job is starting from nothing, so it would repeat that".into(),
+                (taken, published) => format!("it has published the output of checkpoint {published}, and the job would go back to {taken} and repeat that"),
+            };
+            Some(repeats(cause).in_step(&promise.step))
+        }))
+    }
+}
