@@ -57,10 +57,37 @@ fn the_readmes_command_shows_every_sort_of_pane() {
 
 #[test]
 fn a_stream_has_the_net_result_of_the_batch() {
-    for job in ["hourly", "rolling", "rotations", "rotation-sizes"] {
+    for job in [
+        "hourly",
+        "rolling",
+        "rotations",
+        "rotation-sizes",
+        "daily-local",
+        "weather",
+        "airline-names",
+        "turnarounds",
+    ] {
         let batch = finish(example("flights", &[job]), "");
         assert!(batch.0 == Some(0) && batch.1.len() > 5);
         assert_eq!(finish(example("flights", &[job, "--stream"]), ""), batch, "{job}");
+    }
+}
+
+#[test]
+fn commands_fold_into_balances() {
+    let (status, lines, _) = finish(example("balances", &[]), "");
+    assert_eq!(status, Some(0));
+    insta::assert_snapshot!(lines.join("\n"));
+}
+
+#[test]
+fn the_game_drops_its_robots_and_finishes_with_the_smallest_buffer() {
+    let usual = finish(example("game", &[]), "");
+    assert!(usual.0 == Some(0) && usual.2.contains("suspect scores"), "{usual:?}");
+    insta::assert_snapshot!(usual.1.join("\n"));
+    for runner in ["direct", "microbatch", "streaming"] {
+        let args = ["--buffer=1", "--batch-size=8", "--parallelism=3", "--runner", runner];
+        assert_eq!(finish(example("game", &args), ""), usual, "{runner}");
     }
 }
 

@@ -1,6 +1,7 @@
 //! The `flights` example as a process that is killed and signalled. A plain `cargo test` builds it first.
 //!
-//! For the long form: `KILLS=50 KILLS_INPUT=flights.csv cargo test --profile checked --examples --test kills`.
+//! For the long form: `cargo build --profile checked --examples`, and then
+//! `KILLS=50 KILLS_INPUT=/path/to/flights.csv cargo test --profile checked --test kills`.
 #![cfg(unix)]
 
 use std::collections::BTreeMap;

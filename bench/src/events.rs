@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use panewise::Result;
 use panewise::prelude::*;
 use panewise::source::{Chunk, Read, Reader, Source, SourceInfo, SplitRequest, Watermark};
+use panewise::{Element, Result};
 
 use crate::digest::mix;
 
@@ -15,11 +15,13 @@ const MAX_DELAY: i64 = 1023;
 /// How many consecutive events go to the same split.
 const BLOCK: u64 = 4096;
 
-/// `count` pairs of a key below `keys` and a value below 1,024. Each is a function of its index alone.
+/// `count` events, each with a key below `keys` and a value below 1,024. Each is a function of its index alone.
 #[derive(Clone, Copy)]
-pub(crate) struct Events {
+pub(crate) struct Events<F> {
     pub(crate) count: u64,
     pub(crate) keys: u64,
+    /// Makes an element of an index, a key and a value.
+    pub(crate) element: F,
 }
 
 /// The time of an event that is not delayed, in milliseconds.
@@ -30,8 +32,8 @@ fn due(index: u64) -> i64 {
 /// What is left of one block, and how many events lie from each of a split's blocks to the next.
 type Blocks = (Range<u64>, u64);
 
-impl Source for Events {
-    type Item = (u64, u64);
+impl<T: Element, F: Fn(u64, u64, u64) -> T + Copy + Send + Sync + 'static> Source for Events<F> {
+    type Item = T;
     type Split = Blocks;
 
     fn info(&self) -> SourceInfo {
@@ -43,26 +45,26 @@ impl Source for Events {
         Ok((0..stride).step_by(BLOCK as usize).map(|first| (first..first + BLOCK, stride)).collect())
     }
 
-    fn open(&self, (block, stride): Blocks) -> Result<Box<dyn Reader<(u64, u64), Blocks>>> {
+    fn open(&self, (block, stride): Blocks) -> Result<Box<dyn Reader<T, Blocks>>> {
         Ok(Box::new(Generator { events: *self, block, stride }))
     }
 }
 
-struct Generator {
-    events: Events,
+struct Generator<F> {
+    events: Events<F>,
     /// What is left of the current block.
     block: Range<u64>,
     stride: u64,
 }
 
-impl Reader<(u64, u64), Blocks> for Generator {
-    fn read(&mut self, chunk: &mut Chunk<'_, (u64, u64)>) -> Result<Read> {
-        let Events { count, keys } = self.events;
+impl<T, F: Fn(u64, u64, u64) -> T + Copy + Send> Reader<T, Blocks> for Generator<F> {
+    fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read> {
+        let Events { count, keys, element } = self.events;
         let end = self.block.end.min(self.block.start + chunk.room() as u64);
         chunk.extend_at((self.block.start..end.min(count)).map(|index| {
             let bits = mix(index);
             (
-                (((bits >> 32) * keys) >> 32, (bits >> 10) & 1023),
+                element(index, ((bits >> 32) * keys) >> 32, (bits >> 10) & 1023),
                 Timestamp::from_millis(due(index) - (bits & 1023) as i64),
             )
         }));

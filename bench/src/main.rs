@@ -2,6 +2,7 @@
 //!
 //! docs/performance.md defines the workloads and the protocol.
 
+mod churn;
 mod digest;
 mod events;
 mod large_state;
@@ -24,7 +25,7 @@ const UNSUPPORTED: u8 = 3;
 /// Runs one benchmark workload, and prints its time and checksum as JSON
 #[derive(Parser)]
 struct Args {
-    /// tumble, slide, sessions, group, wordcount, csv, hot-sum, hot-max or large-state
+    /// tumble, slide, sessions, group, join, wordcount, csv, hot-sum, hot-max, large-state or churn-TRANSFORM
     workload: String,
     /// How many events to generate, or how many the input holds
     #[arg(long)]
@@ -47,15 +48,19 @@ fn main() -> ExitCode {
         "slide" => workloads::slide(&pipeline, events),
         "sessions" => workloads::sessions(&pipeline, events),
         "group" => workloads::group(&pipeline, events),
+        "join" => workloads::join(&pipeline, events),
         "wordcount" => workloads::wordcount(&pipeline, &input),
         "csv" => workloads::csv(&pipeline, &input),
         "hot-sum" => workloads::hot_key(&pipeline, events, Sum),
         "hot-max" => workloads::hot_key(&pipeline, events, Max),
         "large-state" => return large_state::run(events, &run.with_parallelism(workers)),
-        other => {
-            eprintln!("there is no workload `{other}`");
-            return ExitCode::from(UNSUPPORTED);
-        }
+        other => match other.strip_prefix("churn-").and_then(|name| churn::build(&pipeline, name, events)) {
+            Some(rows) => rows,
+            None => {
+                eprintln!("there is no workload `{other}`");
+                return ExitCode::from(UNSUPPORTED);
+            }
+        },
     };
     let digest = digest::Digest::default();
     row_hashes.write(digest.clone());

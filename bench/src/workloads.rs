@@ -10,7 +10,12 @@ use crate::digest::{fnv, hash_row};
 use crate::events::Events;
 
 const KEYS: u64 = 10_000;
+const JOIN_KEYS: u64 = 500_000;
 const SESSION_KEYS: u64 = 1_000_000;
+
+fn pair(_index: u64, key: u64, value: u64) -> (u64, u64) {
+    (key, value)
+}
 
 fn ms(time: Timestamp) -> u64 {
     time.as_millis() as u64
@@ -18,7 +23,7 @@ fn ms(time: Timestamp) -> u64 {
 
 pub(crate) fn tumble(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
     pipeline
-        .read(Events { count, keys: KEYS })
+        .read(Events { count, keys: KEYS, element: pair })
         .map_values(|value| 3 * value + 1)
         .filter(|(_, amount)| amount % 5 != 0)
         .window_into(Window::fixed(secs(10)))
@@ -28,7 +33,7 @@ pub(crate) fn tumble(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
 
 pub(crate) fn slide(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
     pipeline
-        .read(Events { count, keys: KEYS })
+        .read(Events { count, keys: KEYS, element: pair })
         .window_into(Window::sliding(secs(10), secs(1)))
         .count_per_key()
         .map_with(|(key, count), info| hash_row([ms(info.window.start), key, count]))
@@ -36,7 +41,7 @@ pub(crate) fn slide(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
 
 pub(crate) fn sessions(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
     pipeline
-        .read(Events { count, keys: SESSION_KEYS })
+        .read(Events { count, keys: SESSION_KEYS, element: pair })
         .keys()
         .window_into(Window::sessions(secs(10)))
         .count_per_element()
@@ -46,7 +51,7 @@ pub(crate) fn sessions(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
 pub(crate) fn group(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
     let names: Vec<CompactString> = (0..KEYS).map(|key| format_compact!("user-{key}")).collect();
     pipeline
-        .read(Events { count, keys: KEYS })
+        .read(Events { count, keys: KEYS, element: pair })
         .map(move |(key, value)| (names[key as usize].clone(), value as u32))
         .window_into(Window::fixed(secs(10)))
         .group_by_key()
@@ -56,6 +61,16 @@ pub(crate) fn group(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
             let lower_median = *values.select_nth_unstable(middle).1;
             hash_row([ms(info.window.start), fnv(&name), lower_median.into()])
         })
+}
+
+pub(crate) fn join(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
+    let element =
+        |index, key, value| if index % 2 == 0 { Ok((key, value as u32)) } else { Err((key, value as u32)) };
+    let events = pipeline.read(Events { count, keys: JOIN_KEYS, element });
+    let (even, odd) = events.window_into(Window::fixed(secs(10))).split_results();
+    even.join(odd).by_window().inner().map_with(|(key, (left, right)), info| {
+        hash_row([ms(info.window.start), key, left.into(), right.into()])
+    })
 }
 
 pub(crate) fn wordcount(pipeline: &Pipeline, input: &Path) -> PCollection<u64> {

@@ -46,7 +46,7 @@ fn describe(checkpoint: &CheckpointSummary) -> String {
 
     let width = steps.iter().map(|step| step.name.chars().count()).fold("step".len(), usize::max);
     let row = |[name, kind, bytes, new, elements, watermark]: [&str; 6]| {
-        format!("  {name:width$}  {kind:8}  {bytes:>10}  {new:>10}  {elements:>12}  {watermark}")
+        format!("  {name:width$}  {kind:10}  {bytes:>10}  {new:>10}  {elements:>12}  {watermark}")
             .trim_end()
             .to_owned()
             + "\n"

@@ -24,7 +24,7 @@ pub trait Run {
 
     /// Runs it as the whole of a program, and returns the status for `main`.
     ///
-    /// Errors, its guarantee and the counts of dropped and rejected elements go to standard error, and a long
+    /// Errors, its guarantee, its metrics and the counts of dropped and rejected elements go to standard error, and a long
     /// run shows its progress on a terminal. Ctrl-C or SIGTERM stops it, SIGUSR1 takes a savepoint and SIGUSR2
     /// drains it. The status is 0 on success, 1 on failure and 130 when stopped.
     #[must_use = "return it from `main`"]
@@ -87,6 +87,7 @@ impl Run for Pipeline {
         };
         if !matches!(report.ending, Ending::OutputClosed | Ending::AlreadyFinished) {
             report.notes().for_each(|note| say(&note));
+            report.metrics.iter().for_each(|(name, reading)| say(&format!("{name}: {reading}")));
         }
         match (report.ending, report.checkpoints.latest) {
             (Ending::Stopped, Some(id)) => say(&format!(

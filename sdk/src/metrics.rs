@@ -4,6 +4,7 @@
 //! checkpoints do not hold them.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -100,6 +101,25 @@ pub enum Reading {
     Gauge(Option<f64>),
     /// That of a [`Distribution`].
     Distribution(Summary),
+}
+
+impl fmt::Display for Reading {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Counter(total) => write!(f, "{total}"),
+            Self::Gauge(Some(value)) => write!(f, "{value}"),
+            Self::Distribution(summary) if summary.count > 0 => {
+                let [median, high] =
+                    [0.5, 0.99].map(|fraction| summary.quantile(fraction).unwrap_or_default());
+                let (count, mean) = (summary.count, summary.sum / summary.count as f64);
+                write!(
+                    f,
+                    "{count} values with the mean {mean}, the median {median} and the 99th percentile {high}"
+                )
+            }
+            _ => f.write_str("no value"),
+        }
+    }
 }
 
 #[derive(Clone)]

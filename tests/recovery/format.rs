@@ -32,6 +32,29 @@ fn script() -> TestStream<(String, i64)> {
         .watermark(at("12:11"))
 }
 
+fn text(value: impl std::fmt::Debug) -> String {
+    format!("{value:?}")
+}
+
+/// A state, a bag, a map, and a timer of each kind.
+fn marks(points: PCollection<(String, i64)>) -> PCollection<(String, i64, Vec<i64>, usize)> {
+    const ALL: Bag<i64> = Bag::named("all");
+    const SEEN: StateMap<i64, Timestamp> = StateMap::named("seen");
+    let marks = points.stateful(|sum: &mut i64, points, cx| {
+        *sum += points;
+        ALL.push(cx, &points)?;
+        SEEN.insert(cx, &points, &cx.time())?;
+        cx.set_clock_timer("soon", cx.clock() + secs(65))?;
+        cx.set_timer("later", cx.time() + mins(2))
+    });
+    let marks = marks.on_timer(|sum, name, cx| {
+        let all = ALL.take(cx)?;
+        cx.emit((name.into(), *sum, all, SEEN.len(cx)));
+        Ok(())
+    });
+    marks.outputs()
+}
+
 /// It has every kind of stored state. Its output is what does not depend on timing.
 fn job(site: &Site, points: PCollection<(String, i64)>) -> panewise::sink::View<String, String> {
     let late = |window: Window| window.allowed_lateness(mins(30)).too_late(TooLate::Fail);
@@ -44,6 +67,15 @@ fn job(site: &Site, points: PCollection<(String, i64)>) -> panewise::sink::View<
     let stats = sliding
         .aggregate_per_key(|a| (a.count(), a.mean(|&points| points as f64), a.min(|&points| points)))
         .named("stats");
+    let alone = points.clone().window_into(late(Window::global()));
+    let (pairs, marks) =
+        (alone.clone().join(alone.clone()).within(mins(2), mins(3)).full_outer(), marks(alone.clone()));
+    let rising = Pattern::begin("low", |&points| points < 6).followed_by("high", |&points| points > 4);
+    let found = alone.clone().find(rising.within(hours(1)));
+    let tens = alone.clone().window_into(Window::fixed(mins(10)));
+    let beside = tens.clone().map_with_side(tens.values().as_list(), |points, all| (points, all.len()));
+    let others = [pairs.map(text), marks.map(text), found.map(text), beside.map(text)];
+    points.pipeline().flatten(others).write(Text::new(site.path("others.txt"))).named("others file");
     let groups = points
         .window_into(Window::fixed(hours(1)))
         .group_by_key()
@@ -58,7 +90,8 @@ fn job(site: &Site, points: PCollection<(String, i64)>) -> panewise::sink::View<
 
 fn outcome(site: &Site) -> Vec<String> {
     let view = site.finish(&script(), |points| job(site, points)).unwrap();
-    let files = ["stats.jsonl", "groups.jsonl"].map(|name| std::fs::read_to_string(site.path(name)).unwrap());
+    let files = ["stats.jsonl", "groups.jsonl", "others.txt"]
+        .map(|name| std::fs::read_to_string(site.path(name)).unwrap());
     let mut lines = Vec::from_iter(files.concat().lines().map(String::from).chain(site.lines("out")));
     lines.extend(view.snapshot().iter().map(|row| format!("{row:?}")));
     lines.sort();

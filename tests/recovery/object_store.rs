@@ -40,7 +40,7 @@ fn a_job_resumes_fences_prunes_and_saves() {
         Vec::from_iter(inspector.checkpoints().unwrap().iter().map(|checkpoint| checkpoint.faults.len())),
         [0, 0]
     );
-    assert_eq!(inspector.key_state("a").unwrap()[0].windows[0].accumulator, 12);
+    assert_eq!(inspector.key_state("a").unwrap()[0].windows[0].held["accumulator"], 12);
     site.finish(&points(), build).unwrap();
     assert_eq!(site.lines("out"), SUMS);
 

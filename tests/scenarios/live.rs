@@ -173,3 +173,31 @@ fn a_split_that_runs_ahead_in_event_time_is_paused() {
         assert!(source.0[1].load(SeqCst) < 200, "{options:?} read {:?}", source.0);
     }
 }
+
+/// A client that has nothing to give, and cannot be closed until the test lets it.
+struct Unreachable(mpsc::Receiver<()>);
+
+impl Drop for Unreachable {
+    fn drop(&mut self) {
+        _ = self.0.recv();
+    }
+}
+
+#[test]
+fn a_stop_keeps_its_deadline_although_closing_a_client_blocks() {
+    for mut options in setups() {
+        let (pipeline, (_release, blocked), (polled, was_polled)) =
+            (Pipeline::new(), mpsc::channel(), mpsc::channel());
+        let client = Unreachable(blocked);
+        let silent = stream::poll_fn(move |_| {
+            _ = (&client, polled.send(()));
+            std::task::Poll::<Option<u8>>::Pending
+        });
+        pipeline.read(FromStream::new(silent)).discard();
+        options.checkpoints.stop_timeout = millis(50);
+        let job = pipeline.spawn(&options).unwrap();
+        was_polled.recv().unwrap();
+        job.stop();
+        assert_eq!(job.wait().unwrap().ending, Ending::Stopped);
+    }
+}

@@ -232,3 +232,68 @@ fn all_are_reported_at_once_and_before_any_input_is_read() {
         [ErrorKind::Refused("missing_mode")]
     );
 }
+
+#[test]
+fn of_state_joins_and_side_inputs() {
+    let stateful = |points: Points| {
+        points.stateful(|(), points, cx| {
+            cx.emit((*cx.key(), points));
+            Ok(())
+        })
+    };
+    let retracting = |p: &Pipeline, mended| {
+        let sums = sum(script(p), early().retracting());
+        if mended { sums.final_values() } else { sums }
+    };
+    let beside = |main: Points, side: Points| main.map_with_side(side.as_map(), |point, _| point);
+    let first = |(left, _): (i64, i64)| left;
+    let find = |p: &Pipeline, pattern| script(p).find(pattern).map_values(|_| 0);
+    let absent = || Pattern::begin("a", |_| true).not_followed_by("b", |_| true);
+    let texts = String::from_iter([
+        refusal("retractions_ignored", |p, mended| stateful(retracting(p, mended)).outputs()),
+        refusal("retractions_ignored", |p, mended| {
+            retracting(p, mended)
+                .map_async(Calls::at_once(1), |point| async move { Ok::<_, BoxError>(point) })
+        }),
+        refusal("retractions_ignored", |p, mended| beside(retracting(p, mended), script(p))),
+        refusal("merging_state", |p, mended| {
+            stateful(script(p).window_into(pick(mended, Window::sessions(mins(1)), minutes()))).outputs()
+        }),
+        refusal("missing_too_late", |p, mended| {
+            let window = pick(mended, Window::inherited(), Window::inherited().too_late(TooLate::Drop));
+            stateful(estimated(p).window_into(window)).in_event_time_order().outputs()
+        }),
+        refusal("no_event_time", |p, mended| {
+            let points = p.create([('a', 1)]);
+            let points = if mended { points.with_timestamps(|_| at("12:00")) } else { points };
+            points.clone().join(points).between(mins(0), mins(1)).inner().map_values(first)
+        }),
+        refusal("join_needs_retractions", |p, mended| {
+            let points = script(p).window_into(pick(mended, early().accumulating(), early().retracting()));
+            points.clone().join(points).by_window().inner().map_values(first)
+        }),
+        refusal("partial_input", |p, mended| {
+            let sums = sum(script(p), pick(mended, early().accumulating(), early().retracting()));
+            sums.join(script(p)).tables().inner().map_values(first)
+        }),
+        refusal("side_window", |p, mended| {
+            let main = script(p).window_into(pick(mended, Window::global(), minutes()));
+            beside(main, script(p).window_into(minutes()))
+        }),
+        refusal("side_panes", |p, mended| {
+            beside(
+                script(p).window_into(minutes()),
+                sum(script(p), pick(mended, early().discarding(), early().retracting())),
+            )
+        }),
+        refusal("invalid", |p, mended| find(p, pick(mended, absent(), absent().within(mins(1))))),
+        refusal("invalid", |p, mended| {
+            sum(script(p), Window::calendar_days(pick(mended, "New York", "america/new_york")))
+        }),
+        refusal("invalid_parallelism", |p, mended| sum(script(p), minutes()).parallelism(pick(mended, 0, 2))),
+        refusal("invalid_parallelism", |p, mended| {
+            sum(script(p), minutes()).parallelism(2).map(|point| point).parallelism(pick(mended, 3, 2))
+        }),
+    ]);
+    insta::assert_snapshot!(texts);
+}

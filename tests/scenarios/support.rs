@@ -54,3 +54,9 @@ pub(crate) fn message(error: &Error) -> String {
     let first = parts.next().unwrap().to_owned();
     parts.fold(first, |text, part| format!("{text}(HERE){}", part.split_once(')').unwrap().1))
 }
+
+/// Waits for something that a running job is sure to do.
+#[track_caller]
+pub(crate) fn eventually(holds: impl Fn() -> bool) {
+    assert!((0..30_000).any(|_| holds() || (std::thread::sleep(millis(2)), false).1), "it never happened");
+}

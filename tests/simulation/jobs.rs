@@ -23,6 +23,12 @@ enum Shape {
     Chain,
     /// Two sources, of which one ends early, and a path that skips a grouping.
     Diamond,
+    /// State, a bag, timers of both kinds and a time to live, by arrival or in order.
+    Stateful,
+    /// Two sources in a join by time, whose rows are then joined as tables.
+    Joins,
+    /// A side input in windows, for which elements wait.
+    Side,
 }
 
 pub(crate) struct Job {
@@ -56,8 +62,10 @@ impl Job {
     pub(crate) fn generate(seed: u64) -> Self {
         use Shape::*;
         let random = &mut SmallRng::seed_from_u64(!seed);
-        let shape = *[Sessions, Sliding, Counting, Batch, Chain, Diamond].choose(random).unwrap();
-        let has_fixed_panes = !matches!(shape, Chain | Diamond);
+        let shape = *[Sessions, Sliding, Counting, Batch, Chain, Diamond, Stateful, Joins, Side]
+            .choose(random)
+            .unwrap();
+        let has_fixed_panes = !matches!(shape, Chain | Diamond | Joins | Side);
         let disorder = if has_fixed_panes { 40 } else { 15 };
         let guarantee = match random.random_range(0..6) {
             0 if has_fixed_panes => Guarantee::AtLeastOnce,
@@ -69,7 +77,7 @@ impl Job {
     }
 
     pub(crate) fn has_fixed_panes(&self) -> bool {
-        !matches!(self.shape, Shape::Chain | Shape::Diamond)
+        !matches!(self.shape, Shape::Chain | Shape::Diamond | Shape::Joins | Shape::Side)
     }
 
     pub(crate) fn rows(&self, pipeline: &Pipeline) -> PCollection<Row> {
@@ -120,6 +128,52 @@ impl Job {
                 );
                 let sums = first.clone().sum_per_key().map(|(key, sum)| (key % 2, sum));
                 pipeline.flatten([sums, first, second]).window_into(window).sum_per_key()
+            }
+            Shape::Stateful => {
+                const WAITING: Bag<i64> = Bag::named("waiting");
+                let values = pipeline.read(first).window_into(late(Window::global()));
+                let sums = values.stateful(|sum: &mut i64, value, cx| {
+                    *sum += value;
+                    WAITING.push(cx, &value)?;
+                    cx.set_clock_timer("clock", cx.clock() + secs(9))?;
+                    cx.set_timer("event", cx.time() + secs(4))
+                });
+                let sums = sums.time_to_live(secs(6)).on_timer(|sum, _, cx| {
+                    let oldest = WAITING.pop(cx)?.unwrap_or(0);
+                    cx.emit((*cx.key(), *sum * 100 + oldest));
+                    Ok(())
+                });
+                if self.rules % 13 < 6 { sums.in_event_time_order() } else { sums }.outputs()
+            }
+            Shape::Joins => {
+                let [first, second] =
+                    [first, second].map(|script| pipeline.read(script).window_into(late(Window::global())));
+                let sum =
+                    |(left, right): (Option<i64>, Option<i64>)| left.unwrap_or(0) * 100 + right.unwrap_or(0);
+                let pairs = first.join(second.clone()).within(secs(3), secs(9)).full_outer().map_values(sum);
+                pairs
+                    .filter(|(_, sum)| sum % 4 == 0)
+                    .join(second.filter(|(_, value)| value % 3 == 0))
+                    .tables()
+                    .full_outer()
+                    .map_values(sum)
+            }
+            Shape::Side => {
+                let window = Window::fixed(secs(10));
+                // In order, it has no late elements, which would change it under its readers.
+                let all = pipeline.read(second).window_into(late(Window::global()));
+                let all = all
+                    .stateful(|(), value, cx| {
+                        cx.emit(value);
+                        Ok(())
+                    })
+                    .in_event_time_order()
+                    .outputs();
+                let all = all.window_into(window.clone()).as_list();
+                pipeline
+                    .read(first)
+                    .window_into(late(window))
+                    .map_with_side(all, |(key, value), all| (key, value * 10_000 + all.iter().sum::<i64>()))
             }
         };
         results

@@ -126,7 +126,7 @@ impl<K, O> Call<'_, K, O> {
             return Err(Error::failed(format_args!(
                 "one key has more than the limit of {MAX_TIMERS} timers"
             ))
-            .help("keep the times in a `Map`, with one timer for the earliest"));
+            .help("keep the times in a `StateMap`, with one timer for the earliest"));
         }
         let hold = match (domain, self.occasion.firing) {
             (Domain::Event, _) => time.min(self.window.last()),

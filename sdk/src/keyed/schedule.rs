@@ -82,9 +82,9 @@ impl Schedule {
     /// Brings an entry's booking up to date. A visit that has moved to later stays, and is moved when it comes.
     #[inline]
     pub(super) fn book(&mut self, slot: Slot, booked: &mut Booking, wanted: Booking, now: [Timestamp; 2]) {
-        for domain in 0..2 {
+        for (domain, now) in now.into_iter().enumerate() {
             let (old, new) = (booked.due[domain], wanted.due[domain]);
-            if new < old || (new > old && (old <= now[domain] || new == Timestamp::MAX)) {
+            if new < old || (new > old && (old <= now || new == Timestamp::MAX)) {
                 self.visits[domain].remove(&(old, slot));
                 self.visits[domain].extend((new != Timestamp::MAX).then_some((new, slot)));
                 booked.due[domain] = new;

@@ -72,12 +72,12 @@ pub(super) fn keyed(conduct: &Conduct, keeps_too_late: [bool; 2], step: &Step) -
             );
             return Err(Error::refused("partial_input", cause).help("put `final_values()` between them, or make that grouping `retracting()` where this step takes that"));
         }
-        let conflicts = input
+        let mut conflicts = input
             .conflicts
             .iter()
             .filter(|&&setting| ["window", "allowed_lateness", "too_late"].contains(&setting));
         if let Some(setting) =
-            conflicts.filter(|&&setting| by_time && (setting != "window" || !conduct.ignores_windows)).next()
+            conflicts.find(|&&setting| by_time && (setting != "window" || !conduct.ignores_windows))
         {
             return Err(Error::refused(
                 "flatten_conflict",

@@ -1,4 +1,4 @@
-//! Windows real flights out of New York into panes, as a batch or as the stream that they once were.
+//! Windows, joins and searches real flights out of New York, as a batch or as the stream that they once were.
 //!
 //! ```text
 //! cargo run --example flights -- hourly-late --panes
@@ -11,21 +11,30 @@
 //! A flight's event time is when it was scheduled, and it arrives in the stream when it really left. So a
 //! delayed flight is a late element.
 
-use std::path::PathBuf;
+mod jobs;
+
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum};
 use panewise::Data;
 use panewise::prelude::*;
-use serde::{Deserialize, Serialize};
 
-/// Windows flights into panes, and prints them as CSV
+use jobs::{Flight, Observation};
+
+/// Runs one job on flights, and prints its results as CSV
 #[derive(Parser)]
 struct Args {
     job: Job,
     /// A CSV file of flights in order of departure, a pattern, or - (by default one week of 2013)
     #[arg(long, value_name = "FILE")]
     input: Option<PathBuf>,
+    /// For weather: a CSV file of observations in order of time (by default those of the same week)
+    #[arg(long, value_name = "FILE")]
+    weather: Option<PathBuf>,
+    /// For airline-names: a CSV file of carriers and their names (by default those of 2013)
+    #[arg(long, value_name = "FILE")]
+    airlines: Option<PathBuf>,
     /// Replay the file as a stream, with early and late panes
     #[arg(long)]
     stream: bool,
@@ -54,50 +63,26 @@ enum Job {
     Rotations,
     /// How many rotations there are of each size, which is right only if merged ones are retracted
     RotationSizes,
+    /// Flights and delays for each airport and day of New York's calendar
+    DailyLocal,
+    /// Flights and delays by the visibility that was last observed when each was scheduled
+    Weather,
+    /// Flights and miles of each airline, by its name
+    AirlineNames,
+    /// Pairs of one aircraft's flights that are from 3 to 8 hours apart
+    Turnarounds,
+    /// Three flights of one aircraft in a row, within two days, that each left over an hour late
+    DelayStreaks,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-struct Flight {
-    scheduled: Timestamp,
-    departed: Timestamp,
-    origin: String,
-    carrier: String,
-    tailnum: String,
-    /// Minutes, negative when early.
-    dep_delay: i64,
-    /// Miles.
-    distance: u64,
-}
-
-/// The number of flights, and their total and greatest delay.
-type Delays = (u64, i64, Option<i64>);
-
-fn hourly(flights: PCollection<Flight>) -> PCollection<(String, Delays)> {
-    flights
-        .map(|flight| (flight.origin, flight.dep_delay))
-        .window_into(Window::fixed(hours(1)))
-        .aggregate_per_key(|a| (a.count(), a.sum(|&delay| delay), a.max(|&delay| delay)))
-}
-
-fn rolling(flights: PCollection<Flight>) -> PCollection<(String, u64)> {
-    flights.map(|flight| flight.carrier).window_into(Window::sliding(hours(24), hours(6))).count_per_element()
-}
-
-fn rotations(flights: PCollection<Flight>) -> PCollection<(String, (u64, u64))> {
-    flights
-        .map(|flight| (flight.tailnum, flight.distance))
-        .window_into(Window::sessions(hours(12)))
-        .aggregate_per_key(|a| (a.count(), a.sum(|&distance| distance)))
-}
-
-fn rotation_sizes(flights: PCollection<Flight>) -> PCollection<(u64, u64)> {
-    flights.apply(rotations).map(|(_, (size, _))| size).window_into(Window::global()).count_per_element()
+/// The file that the user has named, or else one of the samples.
+fn file_or(file: &Option<PathBuf>, sample: &str) -> PathBuf {
+    file.clone().unwrap_or_else(|| Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/data").join(sample))
 }
 
 /// The flights, with the settings that say when and how each job's panes fire. A batch ignores the trigger.
 fn read_flights(pipeline: &Pipeline, args: &Args) -> PCollection<Flight> {
-    let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/data/flights-week.csv.gz");
-    let mut source = Csv::new(args.input.as_deref().unwrap_or(sample.as_ref()))
+    let mut source = Csv::new(file_or(&args.input, "flights-week.csv.gz"))
         .event_time(|flight: &Flight| flight.scheduled)
         .clock(|flight| flight.departed);
     let mut panes =
@@ -115,6 +100,12 @@ fn read_flights(pipeline: &Pipeline, args: &Args) -> PCollection<Flight> {
         source = source.rate(rate);
     }
     pipeline.read(source).window_into(panes)
+}
+
+fn read_weather(pipeline: &Pipeline, args: &Args) -> PCollection<Observation> {
+    let source = Csv::new(file_or(&args.weather, "weather-week.csv.gz"))
+        .event_time(|seen: &Observation| seen.observed);
+    pipeline.read(if args.stream { source.replay(Duration::ZERO) } else { source })
 }
 
 /// Writes either every pane or the net result.
@@ -142,11 +133,32 @@ fn main() -> ExitCode {
     let flights = read_flights(&pipeline, &args);
     match args.job {
         Job::Hourly | Job::HourlyLate => {
-            print_by_window(flights.apply(hourly), "origin,flights,total_delay,max_delay", &args)
+            print_by_window(flights.apply(jobs::hourly), "origin,flights,total_delay,max_delay", &args)
         }
-        Job::Rolling => print_by_window(flights.apply(rolling), "carrier,flights", &args),
-        Job::Rotations => print_by_window(flights.apply(rotations), "tailnum,flights,total_distance", &args),
-        Job::RotationSizes => print(flights.apply(rotation_sizes), "flights,rotations", &args),
+        Job::Rolling => print_by_window(flights.apply(jobs::rolling), "carrier,flights", &args),
+        Job::Rotations => {
+            print_by_window(flights.apply(jobs::rotations), "tailnum,flights,total_distance", &args)
+        }
+        Job::RotationSizes => print(flights.apply(jobs::rotation_sizes), "flights,rotations", &args),
+        Job::DailyLocal => {
+            print_by_window(flights.apply(jobs::daily_local), "origin,flights,total_delay", &args)
+        }
+        Job::Weather => {
+            let rows = jobs::weather(flights, read_weather(&pipeline, &args));
+            print(rows, "origin,visibility,flights,total_delay,total_age", &args);
+        }
+        Job::AirlineNames => {
+            let airlines = pipeline.read(Csv::new(file_or(&args.airlines, "airlines.csv")));
+            print(jobs::airline_names(flights, airlines), "name,flights,total_distance", &args);
+        }
+        Job::Turnarounds => {
+            print(flights.apply(jobs::turnarounds), "first_origin,second_origin,pairs,total_minutes", &args)
+        }
+        Job::DelayStreaks => print(
+            flights.apply(jobs::delay_streaks),
+            "tailnum,first_scheduled,last_scheduled,total_delay",
+            &args,
+        ),
     }
     pipeline.run_main(&args.run)
 }

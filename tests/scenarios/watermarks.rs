@@ -1,0 +1,179 @@
+//! What silent splits, blocked sinks and wrong clocks do to the watermark. Each test waits for an outcome.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, mpsc};
+use std::task::Waker;
+
+use futures::executor::block_on_stream;
+use panewise::prelude::*;
+use panewise::runner::Job;
+use panewise::source::{Chunk, Read, Reader, Source, SourceInfo, SplitRequest, Timed, Watermark};
+
+use crate::support::{RUNNERS, eventually, setups};
+
+/// The seconds that have been written to a partition, and whoever waits for more.
+type Partition = Mutex<(VecDeque<i64>, Option<Waker>)>;
+
+#[derive(Clone, Default)]
+struct Topic(Arc<[Partition; 3]>, usize);
+
+impl Topic {
+    fn write(&self, partition: usize, seconds: impl IntoIterator<Item = i64>) {
+        let (queue, waker) = &mut *self.0[partition].lock().unwrap();
+        queue.extend(seconds);
+        waker.take().into_iter().for_each(Waker::wake);
+    }
+
+    fn timed(&self) -> Timed<Self> {
+        self.clone()
+            .event_time(|&second| Timestamp::from_secs(second))
+            .watermark_lag(secs(0))
+            .idle_after(millis(40))
+    }
+}
+
+impl Source for Topic {
+    type Item = i64;
+    type Split = usize;
+
+    fn info(&self) -> SourceInfo {
+        SourceInfo::unbounded(Watermark::None)
+    }
+
+    fn splits(&self, _: SplitRequest) -> panewise::Result<Vec<usize>> {
+        Ok(vec![0, 1, 2])
+    }
+
+    fn open(&self, partition: usize) -> panewise::Result<Box<dyn Reader<i64, usize>>> {
+        Ok(Box::new(Self(Arc::clone(&self.0), partition)))
+    }
+}
+
+impl Reader<i64, usize> for Topic {
+    fn read(&mut self, chunk: &mut Chunk<'_, i64>) -> panewise::Result<Read> {
+        let (queue, waker) = &mut *self.0[self.1].lock().unwrap();
+        *waker = Some(chunk.waker().clone());
+        Ok(queue.pop_front().map(|second| chunk.push(second)).map_or(Read::Pending, |()| Read::More))
+    }
+
+    fn rest(&self) -> usize {
+        self.1
+    }
+}
+
+fn counts(seconds: PCollection<i64>) -> PCollection<u64> {
+    seconds.window_into(Window::fixed(secs(10)).too_late(TooLate::Fail)).count_globally()
+}
+
+fn says(job: &Job, text: &str) -> bool {
+    job.report().notices.iter().any(|notice| notice.contains(text))
+}
+
+#[test]
+fn windows_close_although_two_partitions_have_never_had_a_record() {
+    for options in setups() {
+        let (pipeline, topic) = (Pipeline::new(), Topic::default());
+        topic.write(1, [1, 2, 11]);
+        let mut counts = block_on_stream(pipeline.read(topic.timed()).apply(counts).into_stream());
+        let job = pipeline.spawn(&options).unwrap();
+        assert_eq!(counts.next(), Some(2));
+        eventually(|| says(&job, "silent for 40ms"));
+    }
+}
+
+#[test]
+fn when_every_partition_is_quiet_the_watermark_stays_and_the_job_says_why() {
+    for options in setups() {
+        let (pipeline, topic) = (Pipeline::new(), Topic::default());
+        (0..3).for_each(|partition| topic.write(partition, [1]));
+        let counts = pipeline.read(topic.timed()).apply(counts).collect();
+        let job = pipeline.spawn(&options).unwrap();
+        eventually(|| says(&job, "watermark waits"));
+        // Had the watermark gone on, this would fail the job.
+        topic.write(2, [2]);
+        eventually(|| job.report().read == 4);
+        job.drain();
+        job.wait().unwrap();
+        assert_eq!(counts.take(), [4]);
+    }
+}
+
+#[test]
+fn a_source_can_move_event_time_on_by_its_silence_and_not_to_the_wall_clock() {
+    for runner in RUNNERS {
+        let (pipeline, topic) = (Pipeline::new(), Topic::default());
+        (0..3).for_each(|partition| topic.write(partition, [0, 3600]));
+        let seconds = topic.timed().watermark_lag(hours(1)).advance_when_idle();
+        let counts = pipeline
+            .read(seconds)
+            .window_into(Window::fixed(millis(100)).too_late(TooLate::Fail))
+            .count_globally();
+        let mut counts = block_on_stream(counts.into_stream());
+        let job = pipeline.spawn(&RunOptions::default().with_runner(runner)).unwrap();
+        assert_eq!(counts.next(), Some(3));
+        topic.write(0, [3600]);
+        eventually(|| job.report().read == 7);
+        job.drain();
+        assert_eq!(Vec::from_iter(counts), [4]);
+    }
+}
+
+#[test]
+fn a_blocked_sink_makes_no_split_idle_and_no_record_late() {
+    for options in setups() {
+        let (pipeline, topic, (open, gate)) = (Pipeline::new(), Topic::default(), mpsc::channel::<()>());
+        // The first partition is far ahead, so it is paused, and would make the others late if they were left out.
+        topic.write(0, 5000..6000);
+        (1..3).for_each(|partition| topic.write(partition, 0..6000));
+        let (gate, (blocked, is_blocked)) = (Mutex::new(gate), mpsc::channel());
+        let counts = pipeline.read(topic.timed()).apply(counts).map(move |count| {
+            _ = (blocked.send(()), gate.lock().unwrap().recv());
+            count
+        });
+        let (total, job) = (counts.collect(), pipeline.spawn(&options.with_batch_size(8)).unwrap());
+        is_blocked.recv().unwrap();
+        std::thread::sleep(millis(150));
+        drop(open);
+        eventually(|| job.report().read == 13_000);
+        job.drain();
+        job.wait().unwrap();
+        assert_eq!(total.take().iter().sum::<u64>(), 13_000);
+    }
+}
+
+#[test]
+fn a_record_from_the_future_does_not_move_the_watermark() {
+    let now = Timestamp::from(chrono::DateTime::<chrono::Utc>::from(std::time::SystemTime::now()));
+    for options in setups() {
+        let (pipeline, times) = (Pipeline::new(), [now - hours(2), now + hours(5), now - hours(1), now]);
+        let times = pipeline.read(FromIter::new(times).event_time(|&time| time).watermark_lag(secs(1)));
+        let counts =
+            times.window_into(Window::fixed(mins(1)).too_late(TooLate::Fail)).count_globally().collect();
+        let report = pipeline.run(&options).unwrap();
+        assert_eq!(counts.take(), [1; 4]);
+        assert!(report.notes().any(|note| note.contains("1 element stamped too far in the future")));
+    }
+}
+
+#[test]
+fn processing_time_windows_close_without_further_input() {
+    for options in setups() {
+        let (pipeline, topic) = (Pipeline::new(), Topic::default());
+        topic.write(0, [7]);
+        let sums =
+            pipeline.read(topic).with_processing_time().window_into(Window::fixed(millis(20))).sum_globally();
+        let (mut sums, _job) = (block_on_stream(sums.into_stream()), pipeline.spawn(&options).unwrap());
+        assert_eq!(sums.next(), Some(7));
+    }
+}
+
+#[test]
+fn a_day_in_new_york_lasts_23_hours_when_the_clocks_go_forward() {
+    let times =
+        ["2026-03-08T04:59:59Z", "2026-03-08T05:00:00Z", "2026-03-09T03:59:59Z", "2026-03-09T04:00:00Z"];
+    let script = times.iter().fold(TestStream::new(), |script, time| script.element((), at(time)));
+    let days =
+        script.panes_of(|all| all.window_into(Window::calendar_days("America/New_York")).count_globally());
+    let day = |start, length, count| (Interval::new(at(start), at(start) + hours(length)), count);
+    assert_eq!(days.net(), [day("2026-03-07T05:00:00Z", 24, 1), day(times[1], 23, 2), day(times[3], 24, 1)]);
+}
