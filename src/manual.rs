@@ -7,4 +7,4 @@ macro_rules! pages {
     )*};
 }
 
-pages!(checkpoints errors io performance retractions running testing transforms windows);
+pages!(checkpoints errors io joins patterns performance retractions running state testing transforms windows);

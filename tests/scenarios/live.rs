@@ -185,7 +185,7 @@ impl Drop for Unreachable {
 
 #[test]
 fn a_stop_keeps_its_deadline_although_closing_a_client_blocks() {
-    for mut options in setups() {
+    let stop = |mut options: RunOptions| {
         let (pipeline, (_release, blocked), (polled, was_polled)) =
             (Pipeline::new(), mpsc::channel(), mpsc::channel());
         let client = Unreachable(blocked);
@@ -199,5 +199,6 @@ fn a_stop_keeps_its_deadline_although_closing_a_client_blocks() {
         was_polled.recv().unwrap();
         job.stop();
         assert_eq!(job.wait().unwrap().ending, Ending::Stopped);
-    }
+    };
+    std::thread::scope(|scope| setups().for_each(|options| drop(scope.spawn(move || stop(options)))));
 }
