@@ -113,11 +113,13 @@ impl<K, O> Call<'_, K, O> {
         domain: Domain,
         time: Timestamp,
     ) -> Result<()> {
-        let name = name.into();
-        self.clear_timer(&name);
+        // A timer that is left must still fire, so it stays as it is.
         if self.occasion.is_closing {
             return Ok(());
-        } else if self.occasion.firing.is_some_and(|(firing, at)| firing == domain && time <= at) {
+        }
+        let name = name.into();
+        self.clear_timer(&name);
+        if self.occasion.firing.is_some_and(|(firing, at)| firing == domain && time <= at) {
             let cause = format!(
                 "the timer `{name}` is set for {time} by a timer that is no earlier, which could go on for ever"
             );

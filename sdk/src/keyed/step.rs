@@ -179,9 +179,9 @@ impl<L: Logic> Keyed<L> {
         let next_timer = event_timer.map_or(Timestamp::MAX, |(_, time)| time);
 
         let has_waited = self.conduct.waits_for_table && self.is_loaded;
-        if release.is_some_and(|release| {
-            has_waited || release <= now.min(next_timer).min(lifetime) || expiry <= now.min(next_timer)
-        }) {
+        if release
+            .is_some_and(|release| has_waited || release.min(expiry) <= now.min(next_timer).min(lifetime))
+        {
             let first = self.entries.get_mut(slot).and_then(|(_, entry)| entry.queue.pop_first());
             return first.map_or(Ok(()), |((micros, ..), input)| {
                 self.deliver(slot, input, Timestamp::from_micros(micros), false)

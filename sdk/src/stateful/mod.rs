@@ -77,7 +77,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
 }
 
 impl<K: Key, V: Data, S: Data + Default, O: Element> Stateful<K, V, S, O> {
-    /// Calls a closure with the name of each timer that fires.
+    /// Calls a closure with the name of each timer that fires. Timers with one time fire in the order in which they were set.
     ///
     /// When the state expires, the input ends or the job is drained, the timers that are left fire once, those of
     /// event time first, and can set no more.
@@ -103,7 +103,8 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> Stateful<K, V, S, O> {
     }
 
     /// Gives each key's elements and event-time timers in order of time, with equal elements in order of arrival
-    /// and after the timers. The result is then the same in a batch and a stream.
+    /// and after the timers. The result is then the same in a batch and a stream, except that the timers which are left
+    /// when the input ends can [set no more](Self::on_timer).
     ///
     /// An element waits in state until the watermark is the allowed lateness beyond it. One that comes later than
     /// that is too late.
