@@ -32,7 +32,7 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
     ///
     /// Left values wait in state until the table has been loaded, which is when its sources have ended or first caught
     /// up. They never wait for its watermark, and nothing is late. The table is kept for ever, and may retract. The left
-    /// input may not.
+    /// input may not. Of equal right values, a retraction takes out the last that has its event time, or else the latest.
     pub fn latest(self) -> Lookup<K, L, R> {
         Lookup { join: self, is_as_of: false }
     }
@@ -114,8 +114,10 @@ impl<K: Key, L: Data, R: Data> Logic for Looking<K, L, R> {
             let encoding = codec::encode(&right)?;
             let same = standing
                 .iter()
-                .rposition(|(_, other)| codec::encode(other).is_ok_and(|other| other == encoding));
-            standing.remove(same.ok_or_else(unmatched_retraction)?);
+                .enumerate()
+                .filter(|(_, (_, other))| codec::encode(other).is_ok_and(|other| other == encoding))
+                .max_by_key(|&(_, &(other, _))| other == time);
+            standing.remove(same.ok_or_else(unmatched_retraction)?.0);
         } else {
             standing.insert(standing.partition_point(|&(other, _)| other <= time), (time, right));
             standing.drain(..if self.retracts { 0 } else { standing.len() - 1 });

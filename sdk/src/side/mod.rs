@@ -27,9 +27,11 @@ pub use views::SideView;
 /// | a stream, in windows | when its watermark has passed the window | Late panes change it for later elements |
 /// | a stream, in the global window | when its sources have caught up, and for a value when there is one | Each element sees it as it is then |
 ///
-/// Every worker holds a copy. A window of it is kept until the main input's watermark is the allowed lateness beyond
-/// it, and an element that comes later than that is too late. The side input's retractions are applied. The main input's
-/// pass through, unless the side input can change.
+/// Every worker holds a copy. A window of it is kept until it is ready and the main input's watermark is the allowed
+/// lateness beyond it. If the side input is in windows, an element of either input is too late once its own window has expired.
+///
+/// The side input's retractions are applied: of equal elements, one takes out the last that has its event time, or else
+/// the latest. The main input's pass through, unless the side input can change.
 #[must_use = "pass it to `map_with_side` or the like"]
 pub struct SideInput<V: SideView>(PCollection<V::Item>);
 

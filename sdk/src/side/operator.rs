@@ -125,9 +125,11 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> Beside<T, V, I> {
         Ok(true)
     }
 
-    /// The side windows that end by this have no reader left.
+    /// The side windows that end by this have no reader left. One that is not ready may have readers waiting at another
+    /// instance, which after a restore get it from what the first has stored.
     fn floor(&self) -> Timestamp {
-        self.pending.first().map_or(Timestamp::MAX, |(end, _)| end.plus(-1)).min(self.watermarks[0].1)
+        let ready = if self.is_ready { Timestamp::MAX } else { self.watermarks[1].0 };
+        self.pending.first().map_or(ready, |(end, _)| end.plus(-1).min(ready)).min(self.watermarks[0].1)
     }
 
     fn take_side(&mut self, batch: Batch<V::Item>) -> Result<()> {
@@ -280,17 +282,23 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator for Besid
             _ if saved.groups.0 >> record.group & 1 == 1 => self.waiting.load(record),
             _ => Ok(()),
         })?;
-        self.side.restored();
-        self.waiting.restored();
-        for (slot, ((_, window), entry)) in
-            self.waiting.slots().filter_map(|slot| Some((slot, self.waiting.get(slot)?)))
-        {
-            self.pending.insert((window.end, slot));
-            self.holds.replace(&mut { Timestamp::MAX }, entry.head.1.unwrap_or(Timestamp::MAX));
-        }
         for Reached { watermarks, is_ready } in Encoded::decode_all(saved.items)? {
             (self.watermarks, self.is_ready) = (watermarks, self.is_ready || is_ready);
         }
+        for slot in self.waiting.slots() {
+            let Some(&((_, window), Entry { head: (_, least), .. })) = self.waiting.get(slot) else {
+                continue;
+            };
+            // Elements that were ready have left. Their records can outlast them in pieces that the side input still needs.
+            if self.is_ready_until(window.end) {
+                self.waiting.remove(slot);
+            } else {
+                self.pending.insert((window.end, slot));
+                self.holds.replace(&mut { Timestamp::MAX }, least.unwrap_or(Timestamp::MAX));
+            }
+        }
+        self.side.restored();
+        self.waiting.restored();
         Ok(())
     }
 }

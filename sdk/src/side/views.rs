@@ -140,7 +140,8 @@ impl<V: SideView> Windows<V> {
             let encoding = Encoded::new(item)?;
             let same = rows
                 .range(all.clone())
-                .rfind(|(_, other)| Encoded::new(other).is_ok_and(|other| other == encoding));
+                .filter(|(_, other)| Encoded::new(other).is_ok_and(|other| other == encoding))
+                .max_by_key(|(path, _)| path.1 == time.as_micros());
             let path = same.map(|(path, _)| path.clone()).ok_or_else(unmatched_retraction)?;
             rows.remove(&path);
             view.take_if(|view| !view.take_out(item));
