@@ -38,12 +38,10 @@ impl<K: Key, T: Data> Logic for FirstOnly<K, T> {
         };
         let (kept, near) =
             (cell.state.get_or_insert_default(), [time.plus(-self.horizon), time.plus(self.horizon)]);
+        kept.drain(..kept.partition_point(|&other| other < now.plus(-self.horizon).as_micros()));
         let position = kept.partition_point(|&other| other < near[0].as_micros());
         if kept.get(position).is_none_or(|&other| other > near[1].as_micros()) {
             kept.insert(position, time.as_micros());
-            kept.drain(
-                ..kept.partition_point(|&other| other < now.plus(-self.horizon).as_micros()).min(position),
-            );
             cell.call.emit(element);
         }
         Ok(None)
@@ -54,9 +52,9 @@ impl<T: Data> PCollection<T> {
     /// Leaves out an element if one with the same id and window has been kept, whose event time is at most `horizon` from its
     /// own. The first to arrive is kept, at once.
     ///
-    /// An id is remembered until the watermark is the horizon and the allowed lateness beyond it, so a copy that comes later
-    /// than that passes. A stream without a watermark goes by the clock instead, and a batch without event times remembers
-    /// every id. Retractions are refused.
+    /// An id is remembered until the watermark is more than the horizon and the allowed lateness beyond it, so a copy that
+    /// comes later than that passes. A stream without a watermark goes by the clock instead, and a batch without event times
+    /// remembers every id. Retractions are refused.
     ///
     /// ```
     /// # use panewise::prelude::*;
