@@ -97,7 +97,8 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
     ///
     /// A pair comes out as soon as both are there, at the later one's time, in the global window. A value is kept until
     /// the watermark of both inputs is the allowed lateness beyond its last possible match, and only then can it be
-    /// found unmatched. One that comes more than the lateness behind is too late. Retractions are refused.
+    /// found unmatched. It then has the time of that match, or its own if that is later. One that comes more than the
+    /// lateness behind is too late. Retractions are refused.
     pub fn between(self, least: Duration, most: Duration) -> Pairing<K, L, R> {
         Pairing(self, Rule::Interval(in_micros(least), in_micros(most)))
     }

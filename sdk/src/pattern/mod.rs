@@ -163,7 +163,7 @@ impl<V: Data> Pattern<V> {
     }
 
     /// What to give up after each match. Of matches that are found at once, the one that began first goes first, and
-    /// then the longest.
+    /// then the longest, and then the one with the earlier step, or else the earlier event, where they first differ.
     pub fn skip(self, skip: Skip) -> Self {
         Self { skip, ..self }
     }
@@ -256,7 +256,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     }
 
     /// As [`find`](Self::find), and also the partial matches that time out, or that are left when their window or the
-    /// input ends. Those that fail or are skipped are not among them.
+    /// input ends. Each has the time at which its time was up, or else the last instant of its window. Those that fail,
+    /// are skipped or are matches as they stand are not among them.
     #[track_caller]
     pub fn find_with_timeouts(self, pattern: Pattern<V>) -> (Matches<K, V>, Matches<K, V>) {
         let _nesting = self.pipeline.nest("find");

@@ -118,7 +118,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     }
 
     /// Each key's values in windows of `size`, of which one starts every `step` values. Each has the time of its last.
-    /// Values that are in no full window when the input or its window ends come out as a shorter one, at that end.
+    /// When the input or its window of time ends, the first window that is not full comes out at that end, if it has a value
+    /// that no full one has.
     ///
     /// Values go in order of event time, once the watermark is the allowed lateness beyond them, and one that comes later than
     /// that is too late. Without event times or a watermark they go in order of arrival. A key keeps fewer than `size`, for as
