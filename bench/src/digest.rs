@@ -10,7 +10,7 @@ use panewise::sink::{Publish, Sink, Writer};
 
 /// The first output of SplitMix64 from the seed `x`.
 #[inline]
-pub(crate) fn mix(x: u64) -> u64 {
+pub fn mix(x: u64) -> u64 {
     let z = x.wrapping_add(0x9E37_79B9_7F4A_7C15);
     let z = (z ^ (z >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     let z = (z ^ (z >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
@@ -18,12 +18,14 @@ pub(crate) fn mix(x: u64) -> u64 {
 }
 
 /// 64-bit FNV-1a, which stands for a text field in a row.
-pub(crate) fn fnv(text: &str) -> u64 {
+#[inline]
+pub fn fnv(text: &str) -> u64 {
     text.bytes()
         .fold(0xCBF2_9CE4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01B3))
 }
 
-pub(crate) fn hash_row<const N: usize>(fields: [u64; N]) -> u64 {
+/// The hash of one row of a result.
+pub fn hash_row<const N: usize>(fields: [u64; N]) -> u64 {
     fields.into_iter().fold(0, |hash, field| mix(hash ^ field))
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use panewise::prelude::*;
-use panewise::source::{Chunk, Read, Reader, Source, SourceInfo, SplitRequest, Watermark};
+use panewise::source::{Chunk, Clock, Read, Reader, Source, SourceInfo, SplitRequest, Watermark};
 use panewise::{Element, Result};
 
 use crate::digest::mix;
@@ -17,14 +17,32 @@ const BLOCK: u64 = 4096;
 
 /// `count` events, each with a key below `keys` and a value below 1,024. Each is a function of its index alone.
 #[derive(Clone, Copy)]
-pub(crate) struct Events<F> {
-    pub(crate) count: u64,
-    pub(crate) keys: u64,
+pub struct Events<F> {
+    count: u64,
+    keys: u64,
     /// Makes an element of an index, a key and a value.
-    pub(crate) element: F,
+    element: F,
+    has_stragglers: bool,
+    clock: Clock,
+}
+
+impl<F> Events<F> {
+    /// A stream without late events, on the machine's clock.
+    pub fn new<T>(count: u64, keys: u64, element: F) -> Self
+    where
+        F: Fn(u64, u64, u64) -> T,
+    {
+        Self { count, keys, element, has_stragglers: false, clock: Clock::Wall }
+    }
+
+    /// Sets every twentieth event back by twelve seconds. A recorded clock shows the time at which each event was due.
+    pub fn with_stragglers(self, clock: Clock) -> Self {
+        Self { has_stragglers: true, clock, ..self }
+    }
 }
 
 /// The time of an event that is not delayed, in milliseconds.
+#[inline]
 fn due(index: u64) -> i64 {
     START + (index / EVENTS_PER_MS) as i64
 }
@@ -37,7 +55,9 @@ impl<T: Element, F: Fn(u64, u64, u64) -> T + Copy + Send + Sync + 'static> Sourc
     type Split = Blocks;
 
     fn info(&self) -> SourceInfo {
-        SourceInfo::unbounded(Watermark::Exact)
+        let mut info = SourceInfo::unbounded(Watermark::Exact);
+        info.clock = self.clock;
+        info
     }
 
     fn splits(&self, request: SplitRequest) -> Result<Vec<Blocks>> {
@@ -59,15 +79,27 @@ struct Generator<F> {
 
 impl<T, F: Fn(u64, u64, u64) -> T + Copy + Send> Reader<T, Blocks> for Generator<F> {
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read> {
-        let Events { count, keys, element } = self.events;
+        let Events { count, keys, element, has_stragglers, clock } = self.events;
+        if clock == Clock::Recorded {
+            chunk.clock(Timestamp::from_millis(due(self.block.start)));
+        }
         let end = self.block.end.min(self.block.start + chunk.room() as u64);
-        chunk.extend_at((self.block.start..end.min(count)).map(|index| {
+        let indices = self.block.start..end.min(count);
+        let events = indices.clone().map(|index| {
             let bits = mix(index);
             (
                 element(index, ((bits >> 32) * keys) >> 32, (bits >> 10) & 1023),
                 Timestamp::from_millis(due(index) - (bits & 1023) as i64),
             )
-        }));
+        });
+        if has_stragglers {
+            let set_back = |((element, time), index): ((T, Timestamp), u64)| {
+                (element, time - secs(if index % 20 == 0 { 12 } else { 0 }))
+            };
+            chunk.extend_at(events.zip(indices).map(set_back));
+        } else {
+            chunk.extend_at(events);
+        }
         self.block.start = end;
         if self.block.is_empty() {
             chunk.watermark(Timestamp::from_millis(due(end) - MAX_DELAY));

@@ -22,6 +22,7 @@ mod report;
 mod run;
 mod runner;
 mod signals;
+mod spill;
 mod stage;
 mod supervisor;
 mod switches;

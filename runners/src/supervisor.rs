@@ -9,6 +9,7 @@ use std::thread;
 use std::time::{Duration, SystemTime};
 
 use panewise_sdk::checkpoint::Disk;
+use panewise_sdk::spill::Budget;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Result};
 use tokio::runtime::{Builder, Handle};
@@ -21,6 +22,7 @@ use crate::disk::LocalDisk;
 use crate::plan::Plan;
 use crate::report::Report;
 use crate::runner::{Execution, Runner};
+use crate::spill;
 use crate::stage::Stage;
 use crate::switches::Switches;
 use crate::task::{Clock, time_until};
@@ -116,6 +118,13 @@ impl Host for Machine {
 
     fn disk(&self) -> Arc<dyn Disk> {
         Arc::new(LocalDisk)
+    }
+
+    fn budget(&self) -> Arc<Budget> {
+        let options = &self.job.plan.options;
+        let memory = options.memory_limit.unwrap_or_else(|| spill::memory() / 4 * 3);
+        let folder = spill::Folder(options.spill_dir.clone().unwrap_or_else(std::env::temp_dir));
+        Budget::new(memory.try_into().unwrap_or(usize::MAX), Box::new(folder))
     }
 
     fn token(&self) -> u32 {

@@ -173,6 +173,24 @@ impl<T> Batch<T> {
         self.values.push(value);
     }
 
+    /// Takes all that follows the mark with this position.
+    pub(crate) fn split_off(&mut self, mark: usize) -> Self {
+        fn rest<C>(column: &mut Vec<C>, row: usize) -> Vec<C> {
+            column.split_off(row.min(column.len()))
+        }
+        let Columns { times, windows, panes, retractions, marks } = &mut self.columns;
+        let row = marks[mark].0;
+        let marks = marks.drain(mark + 1..).map(|(at, mark)| (at - row, mark)).collect();
+        let columns = Columns {
+            times: rest(times, row),
+            windows: rest(windows, row),
+            panes: rest(panes, row),
+            retractions: rest(retractions, row),
+            marks,
+        };
+        Self { values: rest(&mut self.values, row), columns }
+    }
+
     /// Whether it holds neither an element nor a mark.
     pub fn is_blank(&self) -> bool {
         self.values.is_empty() && self.columns.marks.is_empty()

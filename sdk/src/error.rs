@@ -137,7 +137,9 @@ impl Error {
 
     /// Runs user code, and turns a panic in it into an error.
     pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-        catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| Err(Self::panicked(&*payload)))
+        catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
+            Err(payload.downcast().map_or_else(|payload| Self::panicked(&*payload), |error| *error))
+        })
     }
 
     fn panicked(payload: &(dyn Any + Send)) -> Self {

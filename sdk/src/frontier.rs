@@ -4,30 +4,37 @@ use crate::batch::{AnyBatch, Mark};
 use crate::time::Timestamp;
 
 /// Merges the marks of several senders: the clock and the script step are each the least over the senders that
-/// have not ended, and the watermark the least over those that are not idle either.
+/// have not ended, and the watermark the least over those that have not been left out either.
 ///
-/// When all that are left are idle, the watermark is the greatest that any sender has had. So it does not depend
-/// on the order in which they fell silent, and never runs ahead of the data.
+/// An idle sender is left out once another moves on, or at once if it has never had a watermark. So when all fall silent
+/// together, in whatever order, the watermark stays.
 #[derive(Debug)]
 pub struct Frontier {
-    /// Each sender's watermark, and whether it is idle.
-    watermarks: Vec<(Timestamp, bool)>,
+    watermarks: Vec<(Timestamp, Activity)>,
     watermark: Timestamp,
-    /// The greatest watermark of any sender, short of its end.
-    peak: Timestamp,
+    /// Whether any sender is [`Activity::Quiet`].
+    has_quiet: bool,
     is_idle: bool,
     clock: Least<Timestamp>,
     step: Least<Option<u64>>,
     caught_up: Least<bool>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Activity {
+    Active,
+    /// It is idle, and still counts.
+    Quiet,
+    LeftOut,
+}
+
 impl Frontier {
     /// The frontier of `senders` inputs that have sent nothing.
     pub fn new(senders: usize) -> Self {
         Self {
-            watermarks: vec![(Timestamp::MIN, false); senders],
+            watermarks: vec![(Timestamp::MIN, Activity::Active); senders],
             watermark: Timestamp::MIN,
-            peak: Timestamp::MIN,
+            has_quiet: false,
             is_idle: false,
             clock: Least::new(senders, Timestamp::MIN),
             step: Least::new(senders, None),
@@ -45,7 +52,12 @@ impl Frontier {
             let merged = match *mark {
                 Mark::Watermark(time) => self.raise(sender, time),
                 Mark::Idle(is_idle) => {
-                    self.watermarks[sender].1 = is_idle;
+                    let (watermark, activity) = &mut self.watermarks[sender];
+                    *activity = match is_idle {
+                        false => Activity::Active,
+                        true if *watermark == Timestamp::MIN => Activity::LeftOut,
+                        true => Activity::Quiet,
+                    };
                     self.recompute()
                 }
                 Mark::Clock(time) => self.clock.raise(sender, time).map(Mark::Clock),
@@ -74,20 +86,30 @@ impl Frontier {
 
     #[inline]
     fn raise(&mut self, sender: usize, to: Timestamp) -> Option<Mark> {
-        let (own, is_idle) = &mut self.watermarks[sender];
+        let (own, activity) = &mut self.watermarks[sender];
         let was = std::mem::replace(own, to.max(*own));
-        if to != Timestamp::MAX && was != Timestamp::MAX {
-            self.peak = self.peak.max(to);
+        let leaves_out = self.has_quiet && *activity == Activity::Active && to > was && to != Timestamp::MAX;
+        if leaves_out {
+            let quiet = self.watermarks.iter_mut().filter(|(_, activity)| *activity == Activity::Quiet);
+            quiet.for_each(|(_, activity)| *activity = Activity::LeftOut);
         }
-        if to > was && (was <= self.watermark || *is_idle) { self.recompute() } else { None }
+        if to > was && (was <= self.watermark || leaves_out || to == Timestamp::MAX) {
+            self.recompute()
+        } else {
+            None
+        }
     }
 
     /// The new watermark, if it has risen.
     fn recompute(&mut self) -> Option<Mark> {
         let live = || self.watermarks.iter().filter(|&&(watermark, _)| watermark != Timestamp::MAX);
-        let least = live().filter(|(_, is_idle)| !is_idle).map(|&(watermark, _)| watermark).min();
-        self.is_idle = least.is_none() && live().next().is_some();
-        let now = least.unwrap_or(if self.is_idle { self.peak } else { Timestamp::MAX });
+        let least = live()
+            .filter(|(_, activity)| *activity != Activity::LeftOut)
+            .map(|&(watermark, _)| watermark)
+            .min();
+        self.is_idle = live().next().is_some() && live().all(|(_, activity)| *activity != Activity::Active);
+        self.has_quiet = live().any(|(_, activity)| *activity == Activity::Quiet);
+        let now = least.unwrap_or(if self.is_idle { self.watermark } else { Timestamp::MAX });
         (now > self.watermark).then(|| self.watermark = now).map(|()| Mark::Watermark(now))
     }
 
@@ -196,11 +218,11 @@ mod tests {
         assert_eq!(send(1, &[Mark::Watermark(Timestamp::MAX)]), []);
         assert_eq!(
             send(2, &[Mark::Watermark(at(2)), Mark::Idle(true)]),
-            [Mark::Watermark(at(2)), Mark::Watermark(at(9)), Mark::Idle(true)]
+            [Mark::Watermark(at(2)), Mark::Idle(true)]
         );
         assert_eq!(
             send(2, &[Mark::Idle(false), Mark::Watermark(at(5)), Mark::Watermark(at(11))]),
-            [Mark::Idle(false), Mark::Watermark(at(11))]
+            [Mark::Idle(false), Mark::Watermark(at(5)), Mark::Watermark(at(11))]
         );
     }
 }

@@ -25,6 +25,7 @@ mod progress;
 pub mod side;
 pub mod sink;
 pub mod source;
+pub mod spill;
 mod state;
 pub mod stateful;
 pub mod time;

@@ -1,6 +1,10 @@
 //! The marks with which an operator that takes in marks tells the next how far it has come.
 
+use std::time::Duration;
+
 use crate::batch::Mark;
+use crate::graph::Setup;
+use crate::operator::Context;
 use crate::time::Timestamp;
 
 /// It has the news that passes straight through, and what has been sent on.
@@ -9,16 +13,52 @@ pub(crate) struct Progress {
     clock: Timestamp,
     /// Whether the input is idle, and whether the output has been said to be.
     is_idle: [bool; 2],
-    has_caught_up: bool,
+    /// Whether the input has caught up, and whether all that came before has been sent on too.
+    has_caught_up: [bool; 2],
+    /// Whether a later step waits for its watermark.
+    is_awaited: bool,
+    /// Why it waits, and when that is next to be said.
+    reason: Option<(&'static str, Timestamp)>,
 }
 
-impl Default for Progress {
-    fn default() -> Self {
-        Self { watermark: Timestamp::MIN, clock: Timestamp::MIN, is_idle: [false; 2], has_caught_up: false }
-    }
-}
+/// How long a step waits before it says why, if a short wait is usual, and how long before it says so again.
+const PATIENCE: Duration = Duration::from_secs(10);
+const REMINDER: Duration = Duration::from_secs(60);
+const IDLE: &str =
+    "its input is idle while it has windows, elements or timers that wait for more, so later steps wait too";
 
 impl Progress {
+    pub(crate) fn new(setup: &Setup<'_>) -> Self {
+        Self {
+            watermark: Timestamp::MIN,
+            clock: Timestamp::MIN,
+            is_idle: [false; 2],
+            has_caught_up: [false; 2],
+            is_awaited: setup.needs.progress,
+            reason: None,
+        }
+    }
+
+    /// Says why elements wait, or else with `None` that they do not. It is said once that has lasted.
+    pub(crate) fn explain(&mut self, reason: Option<&'static str>, cx: &mut Context<'_>) {
+        let Some(reason) = reason else {
+            self.reason.take_if(|(old, _)| *old != IDLE);
+            return;
+        };
+        self.reason.take_if(|(old, _)| *old != reason);
+        let (_, next) =
+            self.reason.get_or_insert((reason, if reason == IDLE { cx.now } else { cx.now + PATIENCE }));
+        if cx.now >= *next {
+            *next = cx.now + REMINDER;
+            cx.notices.push(reason.into());
+        }
+    }
+
+    /// All that follows from the input so far is about to be sent on.
+    pub(crate) fn finish_input(&mut self) {
+        self.has_caught_up = [false, self.has_caught_up[0]];
+    }
+
     /// The watermark that was last sent on.
     pub(crate) fn watermark(&self) -> Timestamp {
         self.watermark
@@ -28,7 +68,7 @@ impl Progress {
     pub(crate) fn note(&mut self, mark: Mark) {
         match mark {
             Mark::Idle(is_idle) => self.is_idle[0] = is_idle,
-            Mark::CaughtUp => self.has_caught_up = true,
+            Mark::CaughtUp => self.has_caught_up[0] = true,
             _ => {}
         }
     }
@@ -40,22 +80,26 @@ impl Progress {
             .map(|()| Mark::Idle(false))
     }
 
-    /// The marks that follow a batch. An operator that `holds` the watermark is not idle, since later steps would
+    /// The marks that follow a batch. An operator that `holds` anything for a later watermark is not idle, since later steps would
     /// move on, and what it holds would be too late for them.
     pub(crate) fn marks(
         &mut self,
         watermark: Timestamp,
         clock: Option<Timestamp>,
         holds: bool,
+        cx: &mut Context<'_>,
     ) -> [Option<Mark>; 4] {
         let risen = |sent: &mut Timestamp, now: Timestamp| (now > *sent).then(|| *sent = now).map(|()| now);
         let falls_idle = self.is_idle == [true, false] && !holds;
+        if self.is_idle == [true, false] && holds && self.is_awaited {
+            self.explain(Some(IDLE), cx);
+        }
         self.is_idle[1] |= falls_idle;
         [
             clock.and_then(|clock| risen(&mut self.clock, clock)).map(Mark::Clock),
             risen(&mut self.watermark, watermark).map(Mark::Watermark),
             falls_idle.then_some(Mark::Idle(true)),
-            std::mem::take(&mut self.has_caught_up).then_some(Mark::CaughtUp),
+            std::mem::take(&mut self.has_caught_up[1]).then_some(Mark::CaughtUp),
         ]
     }
 }

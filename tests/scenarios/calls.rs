@@ -179,3 +179,22 @@ fn sketches_and_samples_are_within_their_stated_errors() {
     assert!(sample.len() == 1000 && is_near(sample.iter().sum::<u32>().into(), 1e7, 0.15));
     assert!(is_near(tenth.take()[0] as f64, 4000.0, 0.1));
 }
+
+#[test]
+fn the_time_for_which_a_later_step_blocks_does_not_count_against_a_call() {
+    for runner in RUNNERS {
+        let pipeline = Pipeline::new();
+        let results =
+            pipeline.create([0, 3]).map_async(Calls::at_once(2).timeout(millis(400)), |naps| async move {
+                for _ in 0..naps {
+                    tokio::time::sleep(millis(1)).await;
+                }
+                Ok::<_, BoxError>(naps)
+            });
+        let results = results
+            .map(|naps| (std::thread::sleep(millis(if naps == 0 { 500 } else { 0 })), naps).1)
+            .collect();
+        pipeline.run(&one_worker(runner)).unwrap();
+        assert_eq!(results.take(), [0, 3]);
+    }
+}

@@ -14,12 +14,13 @@ fn random_window(random: &mut SmallRng) -> Window {
         Window::sliding(millis(40), millis(10)),
         Window::sessions(ms(1..12)),
     ];
-    let triggers: [Trigger; 5] = [
+    let triggers: [Trigger; 6] = [
         Trigger::Default,
         Never.into(),
         AtWatermark.late(AtCount(2)).into(),
         AtWatermark.late(AfterDelay(ms(0..20))).into(),
         AtWatermark.early(AtPeriod(ms(1..20))).late(Never).into(),
+        AtWatermark.early(AtPeriod(ms(1..40))).late(AtCount(2)).into(),
     ];
     let lateness = [Duration::ZERO, ms(1..70)];
     (windows.choose(random).unwrap().clone())
@@ -32,7 +33,7 @@ fn random_window(random: &mut SmallRng) -> Window {
 
 #[test]
 fn one_ordered_input_gives_the_same_panes_and_drops_on_every_runner() {
-    for seed in 0..150 {
+    for seed in 0..200 {
         let mut random = SmallRng::seed_from_u64(seed);
         let (window, is_stream, reads_windows) =
             (random_window(&mut random), random.random_ratio(4, 5), random.random_ratio(1, 5));
@@ -55,8 +56,14 @@ fn one_ordered_input_gives_the_same_panes_and_drops_on_every_runner() {
                 .read(if is_stream { source.replay(millis(5)) } else { source })
                 .window_into(window.clone());
             let events = if reads_windows { events.map_with(|event, _| event) } else { events };
-            let sums = events.map(|(key, time, _)| (key, time.as_millis())).sum_per_key();
-            let panes = sums.with_panes().map(|pane| format!("{pane:?}")).collect();
+            let values = events.map(|(key, time, _)| (key, time.as_millis()));
+            let sums = values.clone().sum_per_key().with_panes().map(|pane| format!("{pane:?}"));
+            let groups = values
+                .group_by_key()
+                .map_values(Group::into_vec)
+                .with_panes()
+                .map(|pane| format!("{pane:?}"));
+            let panes = sums.flatten_with(groups).collect();
             (pipeline.run(options).unwrap().dropped(), panes.take_sorted())
         };
         let expected = panes(&RunOptions::default().with_runner("direct"));

@@ -185,3 +185,47 @@ fn in_a_backfill_the_sparse_side_of_a_join_waits_for_the_dense_one() {
         assert!(pulled.load(SeqCst) < 500, "{options:?} read {pulled:?}");
     }
 }
+
+#[test]
+fn a_table_may_be_slow_to_open_come_from_another_join_and_outlive_its_stream() {
+    for runner in RUNNERS {
+        let (pipeline, (changes, table)) = (Pipeline::new(), mpsc::channel());
+        let keys = || pipeline.create((0..500).map(|key| (key, ())));
+        let table = keys().join(pipeline.read(LiveIter::new(table)).latest_per_key()).latest().inner();
+        let rows = keys().join(table).latest().inner().into_stream();
+        let job = pipeline.spawn(&RunOptions::default().with_runner(runner).with_batch_size(50)).unwrap();
+        std::thread::sleep(millis(300));
+        (0..500).for_each(|key| changes.send((key, 'a')).unwrap());
+        let mut rows = block_on_stream(rows);
+        assert_eq!(rows.by_ref().take(500).count(), 500);
+        changes.send((0, 'b')).unwrap();
+        drop(changes);
+        assert_eq!((rows.count(), job.wait().unwrap().ending), (0, Ending::Completed));
+    }
+}
+
+#[test]
+fn panes_that_wait_for_a_side_input_meet_their_retractions_after_a_restore() {
+    let script = (0..12)
+        .fold(Script::new(), |script, n| script.element(LEFT, (['a', 'b', 'c', 'd'][n % 4], 1), at("12:00")));
+    script.element(RIGHT, ('a', 0), at("12:00")).assert_survives_crashes(|inputs| {
+        let side = inputs.get(RIGHT).window_into(Window::fixed(hours(1))).as_list();
+        let sums = inputs
+            .get(LEFT)
+            .window_into(Window::fixed(hours(1)).trigger(AtCount(1).repeat()).retracting())
+            .sum_per_key();
+        sums.map_with_side(side, |sum, _| sum).max_per_key()
+    });
+}
+
+#[test]
+fn each_input_of_a_join_has_its_own_policy_for_what_is_too_late() {
+    let script = Script::new().watermark(LEFT, at("13:00")).watermark(RIGHT, at("13:00"));
+    let join = |inputs: Inputs| {
+        let policy = |input, policy| inputs.get(input).window_into(Window::inherited().too_late(policy));
+        policy(LEFT, TooLate::Drop).join(policy(RIGHT, TooLate::Fail)).within(mins(1), mins(1)).inner()
+    };
+    assert_eq!(script.clone().element(LEFT, ('a', 1), at("12:00")).panes_of(join).too_late(), 1);
+    let error = script.element(RIGHT, ('a', 1), at("12:00")).try_panes_of(join).unwrap_err();
+    assert_eq!(error.kind(), panewise::ErrorKind::TooLate);
+}

@@ -11,6 +11,7 @@ mod kit;
 mod live;
 mod refusals;
 mod retractions;
+mod spilling;
 mod support;
 mod timers;
 mod transforms;

@@ -276,6 +276,19 @@ fn of_state_joins_and_side_inputs() {
             let sums = sum(script(p), pick(mended, early().accumulating(), early().retracting()));
             sums.join(script(p)).tables().inner().map_values(first)
         }),
+        refusal("partial_input", |p, mended| {
+            let sums = sum(script(p), early().accumulating());
+            if mended { sums.final_values() } else { sums }.join(script(p)).latest().inner().map_values(first)
+        }),
+        refusal("overlapping_windows", |p, mended| {
+            let points =
+                script(p).window_into(pick(mended, Window::sliding(mins(2), mins(1)), Window::global()));
+            points.join(script(p)).as_of().inner().map_values(first)
+        }),
+        refusal("rewindow_global", |p, mended| {
+            let points = script(p).window_into(pick(mended, Window::global(), minutes()));
+            sum(points.windows_of(2).map_values(|pair| pair[0]), Window::fixed(hours(1)))
+        }),
         refusal("side_window", |p, mended| {
             let main = script(p).window_into(pick(mended, Window::global(), minutes()));
             beside(main, script(p).window_into(minutes()))

@@ -194,3 +194,38 @@ fn a_pattern_shows_its_matches_and_its_time_outs() {
         found.map_values(values).map_values(Ok).flatten_with(timed_out.map_values(values).map_values(Err))
     }));
 }
+
+#[test]
+fn a_batch_and_an_expiry_are_on_time_for_later_steps() {
+    let strict = || Window::fixed(hours(1)).allowed_lateness(secs(0)).too_late(TooLate::Fail);
+    let script = TestStream::new()
+        .watermark(at("12:00"))
+        .element(('a', 1), at("12:30"))
+        .element(('a', 2), at("11:00"));
+    script
+        .panes_of(|points| points.batched(2, hours(1)).window_into(strict()).count_globally())
+        .assert_net([1]);
+
+    let expiries = |points: Points| {
+        let points =
+            points.window_into(Window::fixed(mins(5)).allowed_lateness(hours(2))).stateful(|(), _, _| Ok(()));
+        let expiries = points.on_expiry(|(), cx| {
+            cx.emit(());
+            Ok(())
+        });
+        expiries.outputs().window_into(strict()).count_globally()
+    };
+    one_point().watermark(at("13:20")).watermark(at("15:00")).panes_of(expiries).assert_net([1]);
+}
+
+#[test]
+fn duplicates_that_are_too_late_can_be_kept() {
+    let script =
+        one_point().element(('a', 2), at("12:01")).watermark(at("14:00")).element(('a', 3), at("12:02"));
+    let kept = output(|pipeline| {
+        let points = pipeline.read(script.clone()).window_into(Window::fixed(hours(1)));
+        let (firsts, too_late) = points.with_too_late(|points| points.deduplicate(hours(1), |point| point.0));
+        firsts.flatten_with(too_late.map(|missed| missed.value))
+    });
+    assert_eq!(kept, [('a', 1), ('a', 3)]);
+}

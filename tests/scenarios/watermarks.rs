@@ -82,19 +82,37 @@ fn windows_close_although_two_partitions_have_never_had_a_record() {
 }
 
 #[test]
-fn when_every_partition_is_quiet_the_watermark_stays_and_the_job_says_why() {
+fn a_partition_that_has_fallen_silent_is_left_out_as_another_goes_on() {
     for options in setups() {
         let (pipeline, topic) = (Pipeline::new(), Topic::default());
         (0..3).for_each(|partition| topic.write(partition, [1]));
+        let counts = pipeline
+            .read(topic.timed())
+            .window_into(Window::fixed(days(1)).too_late(TooLate::Fail))
+            .count_globally();
+        let (_counts, job, next) =
+            (counts.collect(), pipeline.spawn(&options).unwrap(), std::cell::Cell::new(90_000));
+        eventually(|| {
+            topic.write(0, [next.replace(next.get() + 1)]);
+            job.report().written == 1
+        });
+    }
+}
+
+#[test]
+fn when_every_partition_is_quiet_the_watermark_stays_and_the_job_says_why() {
+    for options in setups() {
+        let (pipeline, topic) = (Pipeline::new(), Topic::default());
+        (0..3).for_each(|partition| topic.write(partition, [[1, 1, 100][partition]]));
         let counts = pipeline.read(topic.timed()).apply(counts).collect();
         let job = pipeline.spawn(&options).unwrap();
         eventually(|| says(&job, "watermark waits"));
         // Had the watermark gone on, this would fail the job.
-        topic.write(2, [2]);
+        topic.write(1, [2]);
         eventually(|| job.report().read == 4);
         job.drain();
         job.wait().unwrap();
-        assert_eq!(counts.take(), [4]);
+        assert_eq!(counts.take(), [3, 1]);
     }
 }
 
@@ -176,4 +194,35 @@ fn a_day_in_new_york_lasts_23_hours_when_the_clocks_go_forward() {
         script.panes_of(|all| all.window_into(Window::calendar_days("America/New_York")).count_globally());
     let day = |start, length, count| (Interval::new(at(start), at(start) + hours(length)), count);
     assert_eq!(days.net(), [day("2026-03-07T05:00:00Z", 24, 1), day(times[1], 23, 2), day(times[3], 24, 1)]);
+}
+
+#[test]
+fn a_branch_that_falls_idle_with_work_pending_is_waited_for() {
+    type Seconds = PCollection<i64>;
+    let in_order = |seconds: Seconds| {
+        let seconds = seconds.key_by(|_| ()).window_into(Window::inherited().too_late(TooLate::Fail));
+        let ones = seconds.stateful(|(), _, cx| {
+            cx.emit(1);
+            Ok(())
+        });
+        ones.in_event_time_order().outputs().window_into(Window::fixed(secs(10)))
+    };
+    let branches: [fn(Seconds) -> PCollection<u64>; 2] = [counts, in_order];
+    for (branch, options) in branches.into_iter().cycle().zip(setups()) {
+        let (pipeline, topics) = (Pipeline::new(), [Topic::default(), Topic::default()]);
+        topics.iter().for_each(|topic| topic.write(0, [5]));
+        let sums = pipeline
+            .flatten(topics.each_ref().map(|topic| branch(pipeline.read(topic.timed()))))
+            .sum_globally();
+        let (sums, job) = (sums.collect(), pipeline.spawn(&options).unwrap());
+        let waiting =
+            || job.report().notices.into_iter().filter(|notice| notice.contains("later steps wait too"));
+        eventually(|| waiting().count() >= 2);
+        topics[1].write(0, [100, 200]);
+        eventually(|| job.report().read == 4);
+        std::thread::sleep(millis(30));
+        job.drain();
+        job.wait().unwrap();
+        assert_eq!(sums.take_sorted(), [1, 1, 2]);
+    }
 }

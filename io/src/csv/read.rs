@@ -1,13 +1,15 @@
 //! Decodes blocks of CSV.
 #![allow(unreachable_pub)]
 
+use std::ops::Range;
+
 use csv::{ByteRecord, Reader, ReaderBuilder};
-use memchr::memchr;
+use memchr::{memchr, memchr3_iter};
 use panewise_sdk::{Error, ErrorKind, Result};
 use serde::de::DeserializeOwned;
 
 use super::header::{self, Layout};
-use super::row::Row;
+use super::row::{Fields, Row};
 use super::{CsvFormat, Fault};
 use crate::files::blocks::{Block, Blocks};
 use crate::files::format::{BadRecord, Decode, Decoded, Decoder};
@@ -30,60 +32,105 @@ impl<T: DeserializeOwned> Decode<T> for CsvFormat {
 
 impl<T: DeserializeOwned> Decoder<T> for CsvDecoder {
     fn decode(&self, block: &Block, decoded: &mut Decoded<T>) -> Result<()> {
-        let (layout, has_quotes) = (&self.0, memchr(b'"', &block.bytes).is_some());
-        let (mut rows, mut fields, mut start) =
-            (tokenizer(&block.bytes, layout.separator), ByteRecord::new(), 0);
-        while rows.read_byte_record(&mut fields).map_err(Error::failed)? {
-            let end = rows.position().byte() as usize;
-            let span = std::mem::replace(&mut start, end)..end;
-            let bare = || {
-                let is_break = |byte: &&u8| matches!(byte, b'\r' | b'\n');
-                let first = span.start + block.bytes[span.clone()].iter().take_while(is_break).count();
-                first..end - block.bytes[first..end].iter().rev().take_while(is_break).count()
+        let (bytes, separator, mut bounds) = (&block.bytes[..], self.0.separator, Vec::new());
+        if memchr(b'"', bytes).is_some() {
+            return self.decode_quoted(bytes, decoded);
+        }
+        // Without quotes, the fields can be read where they are.
+        let (text, mut start) = (str::from_utf8(bytes).ok(), 0);
+        for end in memchr3_iter(separator, b'\n', b'\r', bytes).chain([bytes.len()]) {
+            bounds.push(std::mem::replace(&mut start, end + 1)..end);
+            if bytes.get(end) != Some(&separator) {
+                let line = bounds[0].start..end;
+                if !line.is_empty() {
+                    self.decode_row(Fields { bytes, text, bounds: &bounds }, line, decoded)?;
+                }
+                bounds.clear();
+            }
+        }
+        Ok(())
+    }
+}
+
+impl CsvDecoder {
+    fn decode_quoted<T: DeserializeOwned>(&self, bytes: &[u8], decoded: &mut Decoded<T>) -> Result<()> {
+        let (mut rows, mut record, mut bounds, mut start) =
+            (tokenizer(bytes, self.0.separator), ByteRecord::new(), Vec::new(), 0);
+        while rows.read_byte_record(&mut record).map_err(Error::failed)? {
+            let (end, is_break) =
+                (rows.position().byte() as usize, |byte: &&u8| matches!(byte, b'\r' | b'\n'));
+            let first = start + bytes[start..end].iter().take_while(is_break).count();
+            let line = first..end - bytes[first..end].iter().rev().take_while(is_break).count();
+            start = end;
+            if let Some((column, cause)) = misquoted(&bytes[line.clone()], &self.0) {
+                let is_fatal = memchr(b'\n', &bytes[line.clone()]).is_some();
+                decoded.bad.push(BadRecord {
+                    bytes: line,
+                    column: Some(self.name(column)),
+                    cause: cause.into(),
+                    is_fatal,
+                });
+                continue;
+            }
+            bounds.clear();
+            bounds.extend((0..record.len()).filter_map(|column| record.range(column)));
+            let fields = Fields {
+                bytes: record.as_slice(),
+                text: str::from_utf8(record.as_slice()).ok(),
+                bounds: &bounds,
             };
-            let misquoted = if has_quotes { misquoted(&block.bytes[bare()], layout) } else { None };
-            let is_fatal = misquoted.is_some() && memchr(b'\n', &block.bytes[bare()]).is_some();
-            let (column, fault) = match misquoted {
-                Some((column, cause)) => (Some(column), Fault::Other(cause.into())),
-                None if holds_no_record(&fields, layout) => continue,
-                None => match Row::decode(&fields, layout) {
-                    Ok(record) => {
-                        decoded.records.push(record);
-                        continue;
-                    }
-                    Err(failure) => failure,
-                },
-            };
-            if let Fault::Missing(_) = fault {
-                let cause = format!("{fault}; it has {}", layout.titles.join(", "));
+            self.decode_row(fields, line, decoded)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn decode_row<T: DeserializeOwned>(
+        &self,
+        fields: Fields<'_>,
+        line: Range<usize>,
+        decoded: &mut Decoded<T>,
+    ) -> Result<()> {
+        if holds_no_record(fields, &self.0) {
+            return Ok(());
+        }
+        match Row::decode(fields, &self.0) {
+            Ok(record) => decoded.records.push(record),
+            Err((_, fault @ Fault::Missing(_))) => {
+                let cause = format!("{fault}; it has {}", self.0.titles.join(", "));
                 return Err(Error::new(ErrorKind::BadRecord, cause)
                     .help("rename the column or the field, or make the field an `Option`"));
             }
-            let name = |column: usize| {
-                layout.titles.get(column).map_or((column + 1).to_string(), |title| title.trim().into())
-            };
-            decoded.bad.push(BadRecord {
-                bytes: bare(),
-                column: column.map(name),
-                cause: fault.to_string(),
-                is_fatal,
-            });
+            Err((column, fault)) => {
+                let (column, cause) = (column.map(|column| self.name(column)), fault.to_string());
+                decoded.bad.push(BadRecord { bytes: line, column, cause, is_fatal: false });
+            }
         }
         Ok(())
+    }
+
+    fn name(&self, column: usize) -> String {
+        self.0.titles.get(column).map_or((column + 1).to_string(), |title| title.trim().into())
     }
 }
 
 /// An empty row, or the header again, as where files have been joined. With one column there is no
 /// telling a header from a value, and `""` is how an empty value is written.
 #[inline]
-fn holds_no_record(fields: &ByteRecord, layout: &Layout) -> bool {
-    let (text, titles) = (fields.as_slice(), &layout.titles);
-    if fields.len() == 1 && titles.len() <= 1 {
-        return !text.is_empty() && text.trim_ascii().is_empty();
+fn holds_no_record(fields: Fields<'_>, layout: &Layout) -> bool {
+    let (count, titles) = (fields.bounds.len(), &layout.titles);
+    let first = fields.iter().next().and_then(<[u8]>::first);
+    if first.is_some_and(|first| {
+        !first.is_ascii_whitespace()
+            && titles.first().and_then(|title| title.as_bytes().first()) != Some(first)
+    }) {
+        return false;
+    } else if count == 1 && titles.len() <= 1 {
+        return !fields.bounds[0].is_empty() && fields.are_blank_from(0);
     }
     let is_title = |(field, title): (&[u8], &String)| field == title.as_bytes();
-    text.trim_ascii().is_empty()
-        || (!titles.is_empty() && fields.len() >= titles.len() && fields.iter().zip(titles).all(is_title))
+    fields.are_blank_from(0)
+        || (!titles.is_empty() && count >= titles.len() && fields.iter().zip(titles).all(is_title))
 }
 
 /// The column and the fault, if a row's quotes do not pair up. The `csv` crate accepts any quoting, so

@@ -1,6 +1,7 @@
 //! One row as a serde deserializer, which keeps track of the column that it has reached.
 
-use csv::ByteRecord;
+use std::ops::Range;
+
 use serde::de::value::BorrowedStrDeserializer;
 use serde::de::{DeserializeOwned, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
@@ -9,10 +10,30 @@ use super::field::Field;
 use super::header::Layout;
 use crate::files::format::NOT_UTF8;
 
+/// The fields of one row, without their quotes.
+#[derive(Clone, Copy)]
+pub(super) struct Fields<'a> {
+    pub(super) bytes: &'a [u8],
+    /// The same, if they are all UTF-8.
+    pub(super) text: Option<&'a str>,
+    /// Where in those each field is.
+    pub(super) bounds: &'a [Range<usize>],
+}
+
+impl<'a> Fields<'a> {
+    #[inline]
+    pub(super) fn iter(self) -> impl Iterator<Item = &'a [u8]> {
+        self.bounds.iter().map(move |bounds| &self.bytes[bounds.clone()])
+    }
+
+    #[inline]
+    pub(super) fn are_blank_from(self, column: usize) -> bool {
+        self.iter().skip(column).flatten().all(u8::is_ascii_whitespace)
+    }
+}
+
 pub(super) struct Row<'a> {
-    fields: &'a ByteRecord,
-    /// All the fields end to end, unless they are not UTF-8.
-    text: Option<&'a str>,
+    fields: Fields<'a>,
     layout: &'a Layout,
     next: usize,
     /// The column that was being decoded when a fault arose.
@@ -23,20 +44,18 @@ impl<'a> Row<'a> {
     /// The record, or the column at fault and the cause.
     #[inline]
     pub(super) fn decode<T: DeserializeOwned>(
-        fields: &'a ByteRecord,
+        fields: Fields<'a>,
         layout: &'a Layout,
     ) -> Result<T, (Option<usize>, Fault)> {
-        let (count, expected) = (fields.len(), layout.titles.len());
-        let is_blank_from = |column| fields.iter().skip(column).all(|field| field.trim_ascii().is_empty());
-        if count < expected || (count > expected && expected > 0 && !is_blank_from(expected)) {
+        let (count, expected) = (fields.bounds.len(), layout.titles.len());
+        if count < expected || (count > expected && expected > 0 && !fields.are_blank_from(expected)) {
             let hint = if count > expected { "; quote any field that holds the separator" } else { "" };
             let cause = format!("the row has {count} fields, and the header has {expected}{hint}");
             return Err((Some(count.min(expected)), Fault::Other(cause)));
         }
-        let mut row =
-            Self { fields, text: str::from_utf8(fields.as_slice()).ok(), layout, next: 0, at_fault: None };
+        let mut row = Self { fields, layout, next: 0, at_fault: None };
         let record = T::deserialize(&mut row).map_err(|fault| (row.at_fault, fault))?;
-        if layout.names.is_empty() && !is_blank_from(row.next) {
+        if layout.names.is_empty() && !fields.are_blank_from(row.next) {
             return Err((
                 Some(row.next),
                 Fault::Other(format!("the row has {count} fields, and the record type takes {}", row.next)),
@@ -45,19 +64,24 @@ impl<'a> Row<'a> {
         Ok(record)
     }
 
-    #[inline]
+    #[inline(always)]
     fn decode_field<T>(&mut self, decode: impl FnOnce(Field<'a>) -> Result<T, Fault>) -> Result<T, Fault> {
         let column = self.next;
         self.next += 1;
-        let text = match self.text.zip(self.fields.range(column)).and_then(|(text, range)| text.get(range)) {
+        let bounds = self.fields.bounds.get(column).cloned().unwrap_or_default();
+        let text = match self.fields.text.and_then(|text| text.get(bounds.clone())) {
             Some(text) => Ok(text),
-            None => str::from_utf8(self.fields.get(column).unwrap_or_default())
-                .map_err(|_| Fault::custom(NOT_UTF8)),
+            None => checked(&self.fields.bytes[bounds]),
         };
         let decoded =
             text.and_then(|text| decode(Field(if self.layout.padded { unpadded(text)? } else { text })));
         decoded.inspect_err(|_| self.at_fault = Some(column))
     }
+}
+
+#[cold]
+fn checked(field: &[u8]) -> Result<&str, Fault> {
+    str::from_utf8(field).map_err(|_| Fault::custom(NOT_UTF8))
 }
 
 /// A field without its padding. A quote after padding is not one to the tokenizer, so it is dealt with here.
@@ -105,14 +129,14 @@ impl<'de> SeqAccess<'de> for Row<'de> {
     type Error = Fault;
 
     fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
-        if self.next < self.fields.len() { self.next_value_seed(seed).map(Some) } else { Ok(None) }
+        if self.next < self.fields.bounds.len() { self.next_value_seed(seed).map(Some) } else { Ok(None) }
     }
 }
 
 impl<'de> MapAccess<'de> for Row<'de> {
     type Error = Fault;
 
-    #[inline]
+    #[inline(always)]
     fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
         self.layout
             .names
@@ -121,7 +145,7 @@ impl<'de> MapAccess<'de> for Row<'de> {
             .transpose()
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
         self.decode_field(|field| seed.deserialize(field))
     }

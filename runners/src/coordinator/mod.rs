@@ -15,6 +15,7 @@ use std::time::Duration;
 use panewise_sdk::checkpoint::{Attempt, Disk};
 use panewise_sdk::graph::Body;
 use panewise_sdk::sink::{Epoch, Publish};
+use panewise_sdk::spill::Budget;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, ErrorKind, Result};
 
@@ -37,6 +38,9 @@ pub(crate) trait Host: Sync {
     fn now(&self) -> Timestamp;
 
     fn disk(&self) -> Arc<dyn Disk>;
+
+    /// The memory of one attempt, and where it spills.
+    fn budget(&self) -> Arc<Budget>;
 
     /// A random number that stands for this process.
     fn token(&self) -> u32;

@@ -109,6 +109,7 @@ impl Coordinator<'_> {
             is_durable,
             guarantee: options.guarantee,
             disk,
+            budget: self.host.budget(),
         };
         let is_committed = is_committed || !manifest.publishes();
         Ok(Recovery { attempt, manifest, is_committed, matched, identities, orders, latest, origin })

@@ -3,6 +3,7 @@
 mod checkpoints;
 
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser};
@@ -47,9 +48,23 @@ pub struct RunOptions {
     #[arg(long, value_name = "N", default_value_t = BUFFER, help_heading = HEADING)]
     pub buffer: usize,
 
+    /// The memory beyond which state goes to disk, such as 4GiB (by default three quarters of the machine's or container's)
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = HEADING)]
+    pub memory_limit: Option<u64>,
+
+    /// Where that state goes (by default the folder for temporary files)
+    #[arg(long, value_name = "DIR", help_heading = HEADING)]
+    pub spill_dir: Option<PathBuf>,
+
     /// Checkpoints, savepoints, restarts and guarantees.
     #[command(flatten)]
     pub checkpoints: CheckpointOptions,
+}
+
+/// A bare number is refused, since it is more likely to mean megabytes than bytes.
+fn parse_size(text: &str) -> Result<u64, String> {
+    let size = text.parse::<bytesize::ByteSize>().ok().filter(|_| text.ends_with(char::is_alphabetic));
+    size.map(|size| size.as_u64()).ok_or("give a number and a unit, such as 512MiB or 4GB".into())
 }
 
 #[derive(Parser)]
@@ -99,6 +114,18 @@ impl RunOptions {
     #[must_use]
     pub fn with_buffer(self, buffer: usize) -> Self {
         Self { buffer, ..self }
+    }
+
+    /// Sets [`memory_limit`](Self::memory_limit), in bytes.
+    #[must_use]
+    pub fn with_memory_limit(self, bytes: u64) -> Self {
+        Self { memory_limit: Some(bytes), ..self }
+    }
+
+    /// Sets [`spill_dir`](Self::spill_dir).
+    #[must_use]
+    pub fn with_spill_dir(self, folder: impl Into<PathBuf>) -> Self {
+        Self { spill_dir: Some(folder.into()), ..self }
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

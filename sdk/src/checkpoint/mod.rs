@@ -16,6 +16,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::codec;
 use crate::error::Result;
+use crate::spill::Budget;
 use crate::time::Timestamp;
 
 pub use disk::Disk;
@@ -113,6 +114,8 @@ pub struct Attempt {
     pub guarantee: Guarantee,
     /// The local files. A sink that writes through this can be put through simulated faults.
     pub disk: Arc<dyn Disk>,
+    /// The memory that its steps share, and where they keep the rest.
+    pub budget: Arc<Budget>,
 }
 
 /// The line between what one checkpoint covers and what the next does. It travels behind the batches.

@@ -97,17 +97,21 @@ impl<'a> Record<'a> {
         Ok((key, from))
     }
 
+    /// After the key: the next window, which is left in place.
+    pub(crate) fn peek_window(&self) -> Result<Interval> {
+        take_window(&mut { self.body })
+    }
+
     /// After the key: takes the next window that ends after `floor`, with its content.
     pub fn next_window<T: Serialize + DeserializeOwned>(
         &mut self,
         floor: Timestamp,
     ) -> Result<Option<(Interval, T)>> {
         while !self.body.is_empty() {
-            let (end, width): (i64, u64) = (codec::take(&mut self.body)?, codec::take(&mut self.body)?);
-            let [start, end] = [end.wrapping_sub_unsigned(width), end].map(Timestamp::from_micros);
-            if end > floor {
+            let window = take_window(&mut self.body)?;
+            if window.end > floor {
                 return Ok(Some((
-                    Interval::new(start, end),
+                    window,
                     if self.is_lenient {
                         codec::take(&mut self.body)
                     } else {
@@ -119,6 +123,12 @@ impl<'a> Record<'a> {
         }
         Ok(None)
     }
+}
+
+#[inline]
+fn take_window(body: &mut &[u8]) -> Result<Interval> {
+    let (end, width): (i64, u64) = (codec::take(body)?, codec::take(body)?);
+    Ok(Interval::new(Timestamp::from_micros(end.wrapping_sub_unsigned(width)), Timestamp::from_micros(end)))
 }
 
 /// Appends the records of one table to a snapshot's.
@@ -134,6 +144,16 @@ impl<'a> RecordWriter<'a> {
     pub(crate) fn new(bytes: &'a mut Vec<u8>, table: u8, checks_all: bool) -> Self {
         let checked_until = if checks_all { usize::MAX } else { bytes.len() + CHECKED_BYTES };
         Self { bytes, table, count: 0, checked_until }
+    }
+
+    /// For records that go to a checkpoint only with others that are checked.
+    pub(crate) fn unchecked(bytes: &'a mut Vec<u8>, table: u8) -> Self {
+        Self { bytes, table, count: 0, checked_until: 0 }
+    }
+
+    /// Appends whole records of the same table.
+    pub(crate) fn copy(&mut self, records: &[u8]) {
+        self.bytes.extend_from_slice(records);
     }
 
     pub(crate) fn len(&self) -> usize {

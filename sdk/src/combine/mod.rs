@@ -1,8 +1,9 @@
 //! What a grouping computes: the [`CombineFn`] trait and the built-in combiners.
 
 mod aggregate;
-mod collect;
+mod distinct;
 mod exact_sum;
+mod group;
 mod laws;
 mod numeric;
 mod order;
@@ -11,9 +12,11 @@ mod sketches;
 
 use crate::element::Data;
 use crate::error::BoxError;
+use crate::spill::Shelf;
 
 pub use aggregate::{Aggregates, Over};
-pub use collect::{Distinct, Group, GroupIter, ToGroup};
+pub use distinct::Distinct;
+pub use group::{Group, GroupIter, ToGroup};
 pub use laws::check_laws;
 pub use numeric::{Count, Mean, Number, Sum};
 pub use order::{Max, Min, Top};
@@ -80,6 +83,19 @@ pub trait CombineFn<V>: Send + Sync + 'static {
         self.add(accumulator, &value);
     }
 
+    /// As [`merge`](Self::merge), where the other's values came later, for a combiner that keeps their order.
+    #[doc(hidden)]
+    #[inline]
+    fn append(&self, accumulator: &mut Self::Accumulator, later: Self::Accumulator) {
+        self.merge(accumulator, later);
+    }
+
+    /// Moves values out of memory, if it can do without them there.
+    #[doc(hidden)]
+    fn shelve(&self, _accumulator: &mut Self::Accumulator, _shelf: &mut Shelf) -> crate::Result<()> {
+        Ok(())
+    }
+
     /// As [`result`](Self::result), for a combiner that would otherwise clone the accumulator.
     #[inline]
     fn finish(&self, accumulator: Self::Accumulator) -> Result<Self::Output, BoxError> {
@@ -97,7 +113,7 @@ pub trait CombineFn<V>: Send + Sync + 'static {
         Err("the combiner says that it has an inverse, but does not implement `retract`".into())
     }
 
-    /// Whether an accumulator is smaller than its values, so that combining before a shuffle pays.
+    /// Whether an accumulator is smaller than its values, so that combining early saves memory.
     fn shrinks(&self) -> bool {
         true
     }

@@ -315,6 +315,18 @@ fn keyed(shape: &mut Shape, conduct: &Conduct, step: &Step) {
         .origins
         .retain(|origin| origin.strategy.window.is_global() && !origin.retimed && !conduct.ignores_windows);
     shape.origins.iter_mut().for_each(|origin| (origin.multi_pane, origin.is_ordered) = (None, false));
+    // So has what is left of a state that lasts as long as the global window.
+    if conduct.emits_on_expiry && conduct.lifetime.is_none() && shape.strategy.window.is_global() {
+        shape.origins.push(Origin {
+            step: step.label.clone(),
+            strategy: Strategy::default(),
+            bounded: true,
+            multi_pane: None,
+            is_ordered: false,
+            retimed: false,
+            rows: Rows::Reshaped,
+        });
+    }
     shape.keeps_windows = !shape.strategy.window.is_global() || !shape.origins.is_empty();
     if conduct.retracts {
         (shape.strategy.mode, shape.timed, shape.keeps_windows) = (Some(Mode::Retracting), true, true);

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use crate::element::Key;
+use crate::element::{Data, Key};
 use crate::pane::cell::Cell;
-use crate::state::{Slot, Windowed};
+use crate::state::{Slot, WindowMap, Windowed};
 use crate::time::Timestamp;
 use crate::window::Interval;
 
@@ -34,11 +34,26 @@ impl Alarms {
         self.reset(slot, window, cell, Timestamp::MAX);
     }
 
-    /// Sets the alarms afresh, after a restore or a change of slots.
-    pub(super) fn rebuild<K: Key, A, O>(&mut self, cells: &mut Windowed<K, Cell<A, O>>, clock: Timestamp) {
+    /// Cancels the alarms of a key that leaves memory, and returns the first.
+    pub(super) fn release<A, O>(&mut self, slot: Slot, windows: &mut WindowMap<Cell<A, O>>) -> Timestamp {
+        let mut first = Timestamp::MAX;
+        windows.visit_mut(|window, cell| {
+            let [time, _] = cell.reset_alarm(Timestamp::MAX);
+            self.0.remove(&(time, slot, window));
+            first = first.min(time);
+        });
+        first
+    }
+
+    /// Sets the alarms afresh, after a change of slots.
+    pub(super) fn rebuild<K: Key, A: Data, O: Data>(
+        &mut self,
+        cells: &mut Windowed<K, Cell<A, O>>,
+        clock: Timestamp,
+    ) {
         self.0.clear();
-        for slot in cells.table.slots() {
-            let Some((_, state)) = cells.table.get_mut(slot) else { continue };
+        for slot in cells.store.table.slots() {
+            let Some((_, state)) = cells.store.table.get_mut(slot) else { continue };
             state.windows.visit_mut(|window, cell| {
                 let [_, time] = cell.reset_alarm(clock);
                 self.0.extend((time != Timestamp::MAX).then_some((time, slot, window)));

@@ -3,15 +3,17 @@
 //! ```text
 //! router:   thin the marks -> pre-combine -> scatter by key group
 //!                                               | elements, partials, marks
-//! grouper:  slices -> windows (the pane machine) -> panes, too-late elements
+//! grouper:  buffer or slices -> windows (the pane machine) -> panes, too-late elements
 //! ```
 //!
-//! The fast paths (`thin`, `precombine`, `slices`) sit in front of the pane machine and never show in the
+//! The fast paths (`thin`, `precombine`, `buffer`, `slices`) sit in front of the pane machine and never show in the
 //! panes. The `direct` runner takes none of them and runs `audit` instead.
 
 mod alarms;
 mod audit;
+mod buffer;
 mod grouper;
+mod periods;
 mod precombine;
 mod router;
 mod sample;
@@ -21,11 +23,14 @@ mod windows;
 
 use std::sync::Arc;
 
+use foldhash::fast::SeedableRandomState;
+
 use crate::codec;
 use crate::combine::CombineFn;
 use crate::combine::retained::Retained;
 use crate::element::{Data, Key};
 use crate::graph::{Factory, Setup};
+use crate::operator::Tuning;
 use crate::trigger::Trigger;
 use crate::window::{Grid, PaneTime, Strategy};
 use grouper::Grouper;
@@ -78,4 +83,15 @@ fn fast_grid(setup: &Setup<'_>) -> Option<Grid> {
         && strategy.timestamp == PaneTime::End
         && !strategy.window.is_merging();
     strategy.window.grid().filter(|_| fast)
+}
+
+/// The same, if nobody can tell when an on-time element was added to its window.
+fn on_time_grid(setup: &Setup<'_>) -> Option<Grid> {
+    fast_grid(setup)
+        .filter(|_| !setup.input.has_retractions() && effective_strategy(setup).first_fires_on_time())
+}
+
+/// The order in which keys leave a fast path depends on this.
+fn hasher(tuning: Tuning) -> SeedableRandomState {
+    if tuning.repeatable { SeedableRandomState::fixed() } else { SeedableRandomState::random() }
 }

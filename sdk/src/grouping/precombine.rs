@@ -1,10 +1,12 @@
 //! Combines on-time elements by key and slice before they are shuffled.
 //!
 //! It applies where no pane can fire before the watermark passes its window, so nobody can tell when
-//! an on-time element was added. A slice's partials leave ahead of the mark that completes the slice. The
+//! an on-time element was added, and with [periods](super::periods) where early panes go by the clock.
+//! A slice's partials leave ahead of the mark that completes the slice. The
 //! receiver's watermark is never ahead of the sender's, so they are on time there too.
 
 use std::hash::BuildHasher;
+use std::hint::black_box;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -16,11 +18,15 @@ use super::Partial;
 use crate::batch::{Batch, Cursor, Mark};
 use crate::combine::CombineFn;
 use crate::element::{Data, Key};
+use crate::spill::{sampled_weight, weight};
+use crate::state::LOOK_AHEAD;
 use crate::time::Timestamp;
 use crate::window::{Grid, Interval};
 
 /// The most partials that are held. Beyond it all are sent, so memory does not grow with the keys.
 const MAX_PARTIALS: usize = 1 << 19;
+/// The same in bytes, for partials that hold their values.
+const MAX_BYTES: usize = 4 << 20;
 /// How many elements pass between two checks of whether combining pays.
 const TRIAL: usize = 1 << 18;
 /// For how many trials' worth of elements it then stands aside, if it does not.
@@ -29,7 +35,11 @@ const REST: usize = 16;
 /// How many consecutive slices are found by arithmetic.
 const NEARBY: usize = 32;
 
-type Partials<K, A> = HashTable<Partial<K, A>>;
+/// A table of more than this many bytes is beyond the cache, and is read ahead.
+const CACHED: usize = 1 << 20;
+
+/// Every entry is `Some`. Asking whether it is brings it into the cache, without the cost of comparing its key.
+type Partials<K, A> = HashTable<Option<Partial<K, A>>>;
 
 pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
     combiner: Arc<C>,
@@ -42,6 +52,8 @@ pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
     spare: Partials<K, C::Accumulator>,
     earliest_end: Timestamp,
     held: usize,
+    /// About how many bytes of values have gone into the partials, if those do not shrink them.
+    bytes: usize,
     hasher: SeedableRandomState,
     hashes: Vec<u64>,
     /// For each element of a run, the position of its slice, or `usize::MAX` if it goes through.
@@ -54,8 +66,7 @@ pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
 }
 
 impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
-    /// The order in which partials leave depends on the hasher, which is random unless `repeatable`.
-    pub(super) fn new(combiner: Arc<C>, grid: Grid, repeatable: bool) -> Self {
+    pub(super) fn new(combiner: Arc<C>, grid: Grid, hasher: SeedableRandomState) -> Self {
         Self {
             combiner,
             grid,
@@ -65,7 +76,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             spare: HashTable::new(),
             earliest_end: Timestamp::MAX,
             held: 0,
-            hasher: if repeatable { SeedableRandomState::fixed() } else { SeedableRandomState::random() },
+            hasher,
+            bytes: 0,
             hashes: Vec::new(),
             targets: Vec::new(),
             trial: (0, 0),
@@ -83,6 +95,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             return batch;
         }
         let (count, held) = (batch.values.len(), self.held);
+        if !self.combiner.shrinks() {
+            self.bytes += sampled_weight(&batch.values, self.trial.0 >> 3, |(_, value)| weight(value));
+        }
         self.hashes.clear();
         self.hashes.extend(batch.values.iter().map(|(key, _)| self.hasher.hash_one(key)));
 
@@ -114,14 +129,23 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
         let Some(first) = run.clone().next().map(|row| self.grid.slice_of(time(row))) else { return };
         let times = if columns.windows.is_empty() { columns.times.get(run.clone()) } else { None };
         let in_one_slice = match times {
-            Some(times) => times.iter().fold(true, |all, &time| all & first.contains(time)),
+            Some(times) => are_all_in(first, times),
             None => columns.windows.iter().take(run.end).skip(run.start).all(|&window| window == first),
         };
         if in_one_slice && let Some(position) = self.position_of(first) {
-            let partials = &mut self.slices[position].1;
-            for (&hash, element) in self.hashes[run].iter().zip(&mut input.values) {
-                self.held += usize::from(Self::add(&self.combiner, &self.hasher, partials, hash, element));
+            let (partials, mut values) = (&mut self.slices[position].1, std::mem::take(&mut input.values));
+            let before = partials.len();
+            for hashes in self.hashes[run].chunks(LOOK_AHEAD) {
+                if partials.allocation_size() > CACHED {
+                    black_box(
+                        hashes.iter().filter(|&&hash| partials.find(hash, Option::is_some).is_some()).count(),
+                    );
+                }
+                for (&hash, element) in hashes.iter().zip(&mut values) {
+                    Self::add(&self.combiner, &self.hasher, partials, hash, element);
+                }
             }
+            (self.held, input.values) = (self.held + partials.len() - before, values);
             return;
         }
 
@@ -133,17 +157,19 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
                 run.clone().map(|row| self.position_of(self.grid.slice_of(time(row))).unwrap_or(usize::MAX)),
             );
         }
+        let (slices, mut values, mut held) =
+            (&mut self.slices[..], std::mem::take(&mut input.values), self.held);
         for (((row, &hash), &target), element) in
-            run.clone().zip(&self.hashes[run]).zip(&targets).zip(&mut input.values)
+            run.clone().zip(&self.hashes[run]).zip(&targets).zip(&mut values)
         {
-            match self.slices.get_mut(target) {
+            match slices.get_mut(target) {
                 Some((_, partials)) => {
-                    self.held += usize::from(Self::add(&self.combiner, &self.hasher, partials, hash, element))
+                    held += usize::from(Self::add(&self.combiner, &self.hasher, partials, hash, element))
                 }
                 None => pass(row, element),
             }
         }
-        self.targets = targets;
+        (self.targets, self.held, input.values) = (targets, held, values);
     }
 
     /// Appends the position of each time's slice, without a branch or a hash, if they span only a few.
@@ -163,9 +189,14 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             *position = self.position_of(slice).unwrap_or(usize::MAX);
             slice = self.grid.slice_of(slice.end);
         }
-        targets.extend(
-            times.iter().map(|time| nearby[(time.as_micros().abs_diff(start) / width) as usize % NEARBY]),
-        );
+        let offsets = times.iter().map(|time| time.as_micros().wrapping_sub(start).cast_unsigned());
+        if last < 3 {
+            targets.extend(
+                offsets.map(|offset| nearby[usize::from(offset >= width) + usize::from(offset / 2 >= width)]),
+            );
+        } else {
+            targets.extend(offsets.map(|offset| nearby[(offset / width) as usize % NEARBY]));
+        }
         Some(())
     }
 
@@ -178,13 +209,17 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
         hash: u64,
         (key, value): (K, V),
     ) -> bool {
-        if let Some(partial) = partials.find_mut(hash, |partial| partial.0 == key) {
+        if let Some(Some(partial)) =
+            partials.find_mut(hash, |entry| entry.as_ref().is_some_and(|partial| partial.0 == key))
+        {
             combiner.add_owned(&mut partial.1, value);
             return false;
         }
         let mut accumulator = combiner.empty();
         combiner.add_owned(&mut accumulator, value);
-        partials.insert_unique(hash, Partial(key, accumulator), |partial| hasher.hash_one(&partial.0));
+        let rehash =
+            |entry: &Option<Partial<K, _>>| entry.as_ref().map_or(0, |partial| hasher.hash_one(&partial.0));
+        partials.insert_unique(hash, Some(Partial(key, accumulator)), rehash);
         true
     }
 
@@ -214,9 +249,10 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
     /// slices even then.
     fn review(&mut self, seen: usize, created: usize) {
         self.trial = (self.trial.0 + seen, self.trial.1 + created);
-        if self.trial.0 >= TRIAL {
+        let (length, quarters) = if self.combiner.shrinks() { (TRIAL, 3) } else { (TRIAL / 4, 2) };
+        if self.trial.0 >= length {
             let (seen, created) = std::mem::take(&mut self.trial);
-            if created > seen / 4 * 3 && self.grid.tumbles() {
+            if created > seen / 4 * quarters && self.grid.tumbles() {
                 self.resting = REST * TRIAL;
             }
         }
@@ -224,30 +260,47 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
 
     /// Hands over the partials that are due, or `all`, in batches of at most `size`.
     pub(super) fn release(&mut self, all: bool, size: usize) -> Vec<Batch<Partial<K, C::Accumulator>>> {
-        let until = if all || self.held > MAX_PARTIALS { Timestamp::MAX } else { self.watermark };
+        // The elements that go through while it rests must not get ahead of any.
+        let all = all || self.held > MAX_PARTIALS || self.bytes > MAX_BYTES || self.resting > 0;
+        let (until, held) = (if all { Timestamp::MAX } else { self.watermark }, self.held);
         let (mut batches, mut batch) = (Vec::new(), Batch::default());
-        if until < self.earliest_end {
+        if until < self.earliest_end || self.slices.is_empty() {
             return batches;
         }
         for (slice, mut partials) in self.slices.extract_if(.., |(slice, _)| slice.end <= until) {
             let count = partials.len();
             self.held -= count;
-            for partial in partials.drain() {
-                batch.values.push(partial);
-                batch.columns.windows.push(slice);
+            let mut rest = partials.drain();
+            while rest.len() > 0 {
+                batch.values.reserve(rest.len().min(size - batch.values.len()));
+                batch.values.extend(rest.by_ref().take(size - batch.values.len()).flatten());
+                batch.columns.windows.resize(batch.values.len(), slice);
                 if batch.values.len() == size {
                     batches.push(std::mem::take(&mut batch));
                 }
             }
+            drop(rest);
             // Draining costs a table's capacity, so only one that was well used is worth keeping.
             if count * 4 >= partials.capacity() {
                 self.spare = partials;
             }
         }
         batches.push(batch);
+        self.bytes = self.bytes / held.max(1) * self.held;
         self.positions =
             self.slices.iter().enumerate().map(|(position, (slice, _))| (slice.start, position)).collect();
         self.earliest_end = self.slices.iter().map(|(slice, _)| slice.end).min().unwrap_or(Timestamp::MAX);
         batches
     }
+}
+
+/// It works on signs alone, so that it compiles to vector instructions.
+fn are_all_in(slice: Interval, times: &[Timestamp]) -> bool {
+    let (first, last) = (slice.start.as_micros(), slice.end.as_micros().saturating_sub(1));
+    if last.checked_sub(first).is_none() {
+        return times.iter().all(|&time| slice.contains(time));
+    }
+    let signs =
+        times.iter().map(|time| time.as_micros().wrapping_sub(first) | last.wrapping_sub(time.as_micros()));
+    signs.fold(0, |all, sign| all | sign) >= 0
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::audit::Audit;
+use super::periods::Periods;
 use super::precombine::Precombiner;
 use super::thin::Thinner;
 use crate::batch::{AnyBatch, Batch, Mark};
@@ -13,6 +14,8 @@ use crate::element::{Data, Element, Key};
 use crate::error::Result;
 use crate::graph::Setup;
 use crate::operator::{Context, Flow, Operator};
+use crate::time::Timestamp;
+use crate::window::Grid;
 
 pub(super) struct Router<K, V, C: CombineFn<V>> {
     receivers: usize,
@@ -22,23 +25,34 @@ pub(super) struct Router<K, V, C: CombineFn<V>> {
     thinner: Thinner,
     audit: Option<Audit<K, V, C>>,
     precombiner: Option<Precombiner<K, V, C>>,
+    periods: Option<Periods>,
 }
 
 impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
     pub(super) fn new(setup: &Setup<'_>, combiner: &Arc<C>) -> Self {
         let tuning = setup.instance.tuning;
-        let precombines = combiner.shrinks()
-            && !setup.input.has_retractions()
-            && super::effective_strategy(setup).first_fires_on_time();
-        let grid = super::fast_grid(setup).filter(|_| precombines);
+        // Slices would put the values of a group out of their order.
+        let grid = super::on_time_grid(setup).filter(|grid| combiner.shrinks() || grid.tumbles());
+        let periodic = super::fast_grid(setup).filter(Grid::tumbles).zip(Periods::of(setup));
+        let (grid, periods) = periodic.map_or((grid, None), |(grid, periods)| (Some(grid), Some(periods)));
         Self {
+            periods,
             receivers: setup.instance.count,
             has_rivals: setup.instance.senders > 1,
             batch_size: tuning.batch_size,
             thinner: Thinner::new(setup),
             audit: tuning.checked.then(|| Audit::new(Arc::clone(combiner))),
-            precombiner: grid.map(|grid| Precombiner::new(Arc::clone(combiner), grid, tuning.repeatable)),
+            precombiner: grid.map(|grid| Precombiner::new(Arc::clone(combiner), grid, super::hasher(tuning))),
         }
+    }
+
+    /// Sends what is left of a batch, behind the partials that are due, or `all`.
+    fn route(&mut self, mut batch: Batch<(K, V)>, all: bool, cx: &mut Context<'_>) -> Result<()> {
+        if let Some(precombiner) = &mut self.precombiner {
+            batch = precombiner.absorb(batch);
+            self.release(all, cx)?;
+        }
+        scatter(batch, |(key, _)| key, self.receivers, cx)
     }
 
     /// Sends the partials that are due, or `all`.
@@ -53,21 +67,34 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Router<K, V, C> {
     fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
         let mut batch = batch.typed::<(K, V)>()?;
         batch.columns.panes = Vec::new();
-        self.thinner.thin(&mut batch.columns.marks);
+        self.thinner.thin(&mut batch.columns.marks, cx.now);
         if let Some(audit) = &mut self.audit {
             batch.values.iter().try_for_each(|element| audit.check(element))?;
         }
-        // Other senders now take the grouper's watermark beyond this one's, so its partials could be late there.
-        if self.has_rivals && batch.columns.marks.iter().any(|&(_, mark)| mark == Mark::Idle(true)) {
+        // The grouper must know of its open windows before it falls idle.
+        let falls_idle = batch.columns.marks.iter().any(|&(_, mark)| mark == Mark::Idle(true));
+        // Other senders may then take its watermark beyond this one's, so later partials could be late there.
+        if falls_idle && self.has_rivals {
             self.release(true, cx)?;
             self.precombiner = None;
         }
-        if let Some(precombiner) = &mut self.precombiner {
-            batch = precombiner.absorb(batch);
-            self.release(false, cx)?;
+        let Some(periods) = self.periods.as_mut().filter(|_| self.precombiner.is_some()) else {
+            return self.route(batch, falls_idle, cx).map(|()| Flow::Ready);
+        };
+        let (is_due, mut pieces) = (periods.is_due(cx.now), periods.cut(batch).into_iter());
+        while let Some(piece) = pieces.next() {
+            self.route(piece, falls_idle || is_due || pieces.len() > 0, cx)?;
         }
-        scatter(batch, |(key, _)| key, self.receivers, cx)?;
         Ok(Flow::Ready)
+    }
+
+    fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
+        let is_due = self.periods.as_mut().is_some_and(|periods| periods.is_due(cx.now));
+        self.release(is_due, cx).map(|()| Flow::Ready)
+    }
+
+    fn deadline(&self) -> Option<Timestamp> {
+        self.periods.as_ref()?.deadline()
     }
 
     fn flush(&mut self, _: Barrier, cx: &mut Context<'_>) -> Result<Flow> {
@@ -98,26 +125,21 @@ pub(crate) fn scatter<T: Element, K: Key>(
         cx.emit(0, batch);
         return Ok(());
     }
-    let mut owners = vec![0_u8; batch.values.len()];
+    let (mut owners, mut counts) = (vec![0_u8; batch.values.len()], [0; 256]);
     for (owner, element) in owners.iter_mut().zip(&batch.values) {
         *owner = codec::owner(codec::key_group(key(element))?, receivers) as u8;
+        counts[usize::from(*owner)] += 1;
     }
-    let rows = rows_by_owner(&owners, receivers);
-    let mut parts: Vec<_> = rows.iter().map(|rows| Vec::with_capacity(rows.len())).collect();
-    for (element, owner) in batch.values.into_iter().zip(owners) {
-        parts[usize::from(owner)].push(element);
+    let mut parts = Vec::from_iter(
+        counts[..receivers].iter().map(|&count| (Vec::with_capacity(count), Vec::with_capacity(count))),
+    );
+    for ((row, element), owner) in (0..).zip(batch.values).zip(owners) {
+        let (values, rows) = &mut parts[usize::from(owner)];
+        values.push(element);
+        rows.push(row);
     }
-    for (receiver, (values, rows)) in parts.into_iter().zip(rows).enumerate() {
+    for (receiver, (values, rows)) in parts.into_iter().enumerate() {
         cx.emit(receiver, Batch { values, columns: batch.columns.select(&rows) });
     }
     Ok(())
-}
-
-fn rows_by_owner(owners: &[u8], receivers: usize) -> Vec<Vec<u32>> {
-    let share = owners.len() / receivers;
-    let mut rows: Vec<_> = (0..receivers).map(|_| Vec::with_capacity(share + share / 4)).collect();
-    for (row, &owner) in (0..).zip(owners) {
-        rows[usize::from(owner)].push(row);
-    }
-    rows
 }

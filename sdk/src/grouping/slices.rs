@@ -2,7 +2,8 @@
 
 use crate::combine::CombineFn;
 use crate::element::{Data, Key};
-use crate::state::{Slot, Windowed};
+use crate::error::Result;
+use crate::state::{Backing, Slot, Windowed};
 use crate::time::Timestamp;
 use crate::window::{Grid, Interval};
 
@@ -13,8 +14,8 @@ pub(super) struct Slices<K, A> {
 }
 
 impl<K: Key, A: Data> Slices<K, A> {
-    pub(super) fn new(grid: Grid, is_durable: bool) -> Self {
-        Self { grid, state: Windowed::new(is_durable) }
+    pub(super) fn new(grid: Grid, backing: Backing<'_>) -> Self {
+        Self { grid, state: Windowed::new(backing) }
     }
 
     /// The slices that end by this are in no window that `watermark` leaves to come.
@@ -23,12 +24,23 @@ impl<K: Key, A: Data> Slices<K, A> {
     }
 
     /// Carries on with the slices that were loaded.
-    pub(super) fn restored(&mut self, watermark: Timestamp) {
-        self.state.restored(|slices| {
-            slices
-                .first()
-                .map_or(Timestamp::MAX, |oldest| self.grid.next_to_end(oldest.start.max(watermark)).end)
-        });
+    pub(super) fn restored(&mut self, watermark: Timestamp) -> Result<()> {
+        let wake = |oldest: Interval| self.grid.next_to_end(oldest.start.max(watermark)).end;
+        self.state.restored(
+            &mut (),
+            |(), _, slices| slices.first().map_or(Timestamp::MAX, wake),
+            |(), _, _| Timestamp::MAX,
+        )
+    }
+
+    pub(super) fn relieve(&mut self) -> Result<()> {
+        self.state.relieve(|_, _| Timestamp::MAX)
+    }
+
+    /// When no key in memory is left to visit: thaws some that are due. Returns false if there are none.
+    pub(super) fn thaw_due(&mut self) -> Result<bool> {
+        self.relieve()?;
+        Ok(!self.state.thaw_due(None)?.is_empty())
     }
 
     /// Adds a partial, all of whose windows lie ahead of the watermark.
@@ -39,8 +51,8 @@ impl<K: Key, A: Data> Slices<K, A> {
         slice: Interval,
         partial: A,
     ) {
-        self.state.note_change(slot, slice.end);
-        let Some((_, state)) = self.state.table.get_mut(slot) else { return };
+        self.state.store.note_change(slot, slice.end);
+        let Some((_, state)) = self.state.store.table.get_mut(slot) else { return };
         if let Some(accumulator) = state.windows.get_mut(slice) {
             return combiner.merge(accumulator, partial);
         }

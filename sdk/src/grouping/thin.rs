@@ -1,10 +1,14 @@
 //! Drops the marks that a grouping could not tell from their absence.
 
+use std::time::Duration;
+
 use crate::batch::Mark;
 use crate::graph::Setup;
 use crate::time::{Timestamp, in_micros};
 use crate::trigger::machine::TriggerMachine;
 use crate::window::Grid;
+
+const BEAT: Duration = Duration::from_millis(20);
 
 pub(super) struct Thinner {
     /// Without a grid, every watermark may matter.
@@ -15,6 +19,9 @@ pub(super) struct Thinner {
     keeps_clock: bool,
     /// Whether a later grouping needs to see time pass, which the last mark of each batch shows.
     keeps_last: bool,
+    /// When the last watermark of a batch is next kept in any case, if there are other senders. It shows that this one is
+    /// active, which is what lets the receiver go on without those that are idle.
+    next_beat: Timestamp,
 }
 
 impl Thinner {
@@ -27,12 +34,22 @@ impl Thinner {
             keeps_clock: setup.instance.tuning.checked
                 || TriggerMachine::new(&strategy.trigger).reads_clock(),
             keeps_last: setup.needs.progress,
+            next_beat: if setup.instance.senders > 1 && !setup.input.bounded {
+                Timestamp::MIN
+            } else {
+                Timestamp::MAX
+            },
         }
     }
 
-    pub(super) fn thin(&mut self, marks: &mut Vec<(usize, Mark)>) {
+    pub(super) fn thin(&mut self, marks: &mut Vec<(usize, Mark)>, now: Timestamp) {
+        let is_beat =
+            now >= self.next_beat && marks.iter().any(|(_, mark)| matches!(mark, Mark::Watermark(_)));
+        if is_beat {
+            self.next_beat = now + BEAT;
+        }
         let last = |kind: fn(&Mark) -> bool| {
-            if self.keeps_last { marks.iter().map(|&(_, mark)| mark).rfind(kind) } else { None }
+            if self.keeps_last || is_beat { marks.iter().map(|&(_, mark)| mark).rfind(kind) } else { None }
         };
         let lasts =
             [last(|mark| matches!(mark, Mark::Watermark(_))), last(|mark| matches!(mark, Mark::Clock(_)))];

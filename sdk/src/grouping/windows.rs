@@ -9,8 +9,9 @@ use crate::combine::CombineFn;
 use crate::element::{Data, Key};
 use crate::error::Result;
 use crate::pane::cell::Cell;
+use crate::pane::holds::Holds;
 use crate::pane::machine::{Arrival, Clocks, Effects, Fate, PaneMachine, Rules};
-use crate::state::{Slot, WindowMap, Windowed};
+use crate::state::{Backing, Lookup, Slot, WindowMap, Windowed};
 use crate::time::Timestamp;
 use crate::window::{Interval, WindowFn};
 
@@ -32,6 +33,8 @@ pub(super) struct Windows<K, V, C: CombineFn<V>> {
     alarms: Alarms,
     /// The windows left to evaluate in the current step, last first.
     agenda: Vec<(Slot, Interval)>,
+    /// The clock before the current step, up to which every alarm has gone off.
+    rung_until: Timestamp,
     /// The watermark before the current step. Between steps it is the watermark.
     before: Timestamp,
     /// The last window of the key being visited that the current step has made past.
@@ -44,11 +47,11 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         machine: PaneMachine<C>,
         merging: Option<Arc<dyn WindowFn>>,
         defers: bool,
-        is_durable: bool,
+        backing: Backing<'_>,
     ) -> Self {
         Self {
             machine,
-            cells: Windowed::new(is_durable),
+            cells: Windowed::new(backing),
             expired: Timestamp::MIN,
             now: Clocks { watermark: Timestamp::MIN, clock: Timestamp::MIN },
             panes: Batch::default(),
@@ -58,6 +61,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
             unsettled: Vec::new(),
             alarms: Alarms::default(),
             agenda: Vec::new(),
+            rung_until: Timestamp::MIN,
             before: Timestamp::MIN,
             visited: None,
             fx: Effects::default(),
@@ -66,14 +70,64 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
 
     /// Carries on with the cells that were loaded. A step to the same watermark must follow, which closes the
     /// windows that a lower lateness has expired.
-    pub(super) fn restored(&mut self, now: Clocks, expired: Timestamp) {
-        (self.now, self.before, self.expired) = (now, now.watermark, expired);
+    pub(super) fn restored(&mut self, now: Clocks, expired: Timestamp) -> Result<()> {
+        (self.now, self.before, self.rung_until, self.expired) = (now, now.watermark, now.clock, expired);
         let rules = &self.machine.rules;
-        self.cells.restored(|windows| {
-            windows.visit_mut(|window, cell| rules.restored(cell, window, &mut self.fx.holds));
-            next_visit(rules, windows.first(), windows.after(Interval::new(Timestamp::MAX, now.watermark)))
+        self.cells.restored(
+            &mut (&mut self.alarms, &mut self.fx.holds),
+            |(alarms, holds), slot, windows| {
+                windows.visit_mut(|window, cell| {
+                    rules.restored(cell, window, holds);
+                    alarms.reset(slot, window, cell, now.clock);
+                });
+                next_visit(
+                    rules,
+                    windows.first(),
+                    windows.after(Interval::new(Timestamp::MAX, now.watermark)),
+                )
+            },
+            |(alarms, _), slot, windows| alarms.release(slot, windows),
+        )
+    }
+
+    /// The slot of a key that was looked up, which is added if it is new.
+    #[inline(always)]
+    pub(super) fn slot(&mut self, lookup: Lookup, key: &K) -> Result<Slot> {
+        let (slot, is_thawed) = self.cells.slot(lookup, key)?;
+        if is_thawed {
+            self.revive(slot);
+        }
+        Ok(slot)
+    }
+
+    /// Sets the alarms of a key that was cold. Its holds have stayed in force.
+    #[cold]
+    fn revive(&mut self, slot: Slot) {
+        let Some((_, state)) = self.cells.store.table.get_mut(slot) else { return };
+        state.windows.visit_mut(|window, cell| {
+            self.machine.rules.restored(cell, window, &mut Holds::default());
+            self.alarms.reset(slot, window, cell, self.rung_until);
         });
-        self.alarms.rebuild(&mut self.cells, now.clock);
+    }
+
+    /// Evicts keys if the job is over its budget, unless some are being worked on.
+    #[inline]
+    pub(super) fn relieve(&mut self) -> Result<()> {
+        if self.cells.store.is_unchecked() && self.agenda.is_empty() && self.unsettled.is_empty() {
+            self.cells.relieve(|slot, windows| self.alarms.release(slot, windows))?;
+        }
+        Ok(())
+    }
+
+    /// As [`Windowed::thaw_due`].
+    fn thaw_due(&mut self, clock: Option<Timestamp>) -> Result<bool> {
+        if !self.cells.store.has_cold() {
+            return Ok(false);
+        }
+        self.relieve()?;
+        let slots = self.cells.thaw_due(clock)?;
+        slots.iter().for_each(|&slot| self.revive(slot));
+        Ok(!slots.is_empty())
     }
 
     /// Begins a watermark step.
@@ -93,7 +147,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
     }
 
     pub(super) fn deadline(&self) -> Option<Timestamp> {
-        self.alarms.next()
+        self.alarms.next().into_iter().chain(self.cells.store.next_cold(1)).min()
     }
 
     /// Adds something to a window that has not expired, after merging, and evaluates the trigger.
@@ -107,7 +161,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
     ) -> Result<()> {
         let (machine, fx) = (&self.machine, &mut self.fx);
         let now = Clocks { watermark: self.before, ..self.now };
-        let Some((_, state)) = self.cells.table.get_mut(slot) else { return Ok(()) };
+        let Some((_, state)) = self.cells.store.table.get_mut(slot) else { return Ok(()) };
         let mut merged = match &self.merging {
             Some(function) => {
                 take_over(&**function, &mut state.windows, &mut window, |content, other, mut cell| {
@@ -132,7 +186,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         self.alarms.reset(slot, window, cell, now.clock);
         let ready = machine.is_ready(cell, window, now);
 
-        self.cells.note_change(slot, if self.merging.is_some() { window.start } else { window.end });
+        self.cells.store.note_change(slot, if self.merging.is_some() { window.start } else { window.end });
         if is_new {
             let past = now.watermark >= window.end;
             self.cells.wake_by(slot, if past { machine.rules.expiry(window) } else { window.end });
@@ -146,19 +200,33 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         Ok(())
     }
 
-    /// Takes all that the slices hold for a window that the current watermark step makes past.
+    /// Takes on-time values that were kept apart until the current watermark step, or until a checkpoint.
+    #[inline(always)]
     pub(super) fn add_assembled(&mut self, key: K, window: Interval, total: C::Accumulator) -> Result<()> {
-        if self.cells.table.is_empty() && self.now.watermark >= self.machine.rules.expiry(window) {
-            self.machine.close(Cell::new(total), window, self.before, &mut self.fx)?;
-            emit(&key, &mut self.fx, &mut self.panes);
+        let store = &self.cells.store;
+        let is_absent = || {
+            store.is_empty()
+                || (!store.has_cold() && store.table.find(store.table.look_up(&key), &key).is_none())
+        };
+        if self.now.watermark >= self.machine.rules.expiry(window) && is_absent() {
+            self.machine
+                .only_pane(total, window, self.before)?
+                .map(|value| (key, value))
+                .append_to(&mut self.panes);
             return Ok(());
         }
-        let slot = self.cells.slot(self.cells.table.look_up(&key), &key);
-        self.add(slot, window, Arrival::Partial(total), window.start)
+        self.keep_assembled(&key, window, total)
+    }
+
+    #[inline(never)]
+    fn keep_assembled(&mut self, key: &K, window: Interval, total: C::Accumulator) -> Result<()> {
+        let slot = self.slot(self.cells.store.table.look_up(key), key)?;
+        self.add(slot, window, Arrival::Partial(total), window.start)?;
+        self.relieve()
     }
 
     fn evaluate(&mut self, slot: Slot, window: Interval) -> Result<()> {
-        let Some((key, state)) = self.cells.table.get_mut(slot) else { return Ok(()) };
+        let Some((key, state)) = self.cells.store.table.get_mut(slot) else { return Ok(()) };
         let Some(cell) = state.windows.get_mut(window) else { return Ok(()) };
         let fate = self.machine.evaluate(cell, window, self.before, self.now, &mut self.fx)?;
         emit(key, &mut self.fx, &mut self.panes);
@@ -167,7 +235,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
             self.alarms.cancel(slot, window, cell);
             self.cells.forget(slot, window);
         } else {
-            self.cells.note_change(slot, window.end);
+            self.cells.store.note_change(slot, window.end);
         }
         Ok(())
     }
@@ -200,7 +268,15 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
 
     /// Evaluates the next window on the agenda. Returns false if there is none.
     pub(super) fn evaluate_next(&mut self) -> Result<bool> {
-        let Some((slot, window)) = self.agenda.pop() else { return Ok(false) };
+        let Some((slot, window)) = self.agenda.pop() else {
+            let has_thawed = self.thaw_due(Some(self.now.clock))?;
+            if has_thawed {
+                self.advance_clock(self.now.clock)
+            } else {
+                self.rung_until = self.now.clock
+            }
+            return Ok(has_thawed);
+        };
         self.evaluate(slot, window).map(|()| true)
     }
 
@@ -209,6 +285,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
     pub(super) fn visit_next(&mut self) -> Result<bool> {
         let (rules, watermark) = (&self.machine.rules, self.now.watermark);
         let Some((slot, key, state)) = self.cells.visiting() else {
+            if self.thaw_due(None)? {
+                return Ok(true);
+            }
             (self.before, self.is_settled) = (watermark, true);
             if self.unsettled.is_empty() && self.cells.shrink() {
                 self.alarms.rebuild(&mut self.cells, self.now.clock);
@@ -227,7 +306,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         match state.windows.after(self.visited.take().unwrap_or(Interval::new(Timestamp::MAX, self.before))) {
             Some(window) if watermark >= window.end => {
                 self.evaluate(slot, window)?;
-                self.visited = self.cells.table.get(slot).map(|_| window);
+                self.visited = self.cells.store.table.get(slot).map(|_| window);
             }
             ahead => self.cells.sleep(slot, next_visit(rules, first, ahead)),
         }

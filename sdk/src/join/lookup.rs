@@ -53,8 +53,12 @@ impl<K: Key, L: Data, R: Data> Lookup<K, L, R> {
                 logic,
             );
         }
-        let conduct =
-            Conduct { waits_for_table: true, takes_retractions: [false, true], takes_panes: true, ..conduct };
+        let conduct = Conduct {
+            waits_for_table: true,
+            takes_retractions: [false, true],
+            takes_panes: [false, true],
+            ..conduct
+        };
         let rows = self.join.keyed(
             format!("a join to the latest {}", if retracts { "standing value" } else { "value" }),
             conduct,

@@ -176,10 +176,14 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
 impl<K: Key, L: Data, R: Data> Pairing<K, L, R> {
     /// `keeps` says for each input whether its values come out without a match.
     #[track_caller]
-    fn rows<T: Data>(self, keeps: [bool; 2], shape: fn(Row<L, R>) -> Option<T>) -> PCollection<(K, T)> {
+    fn rows<T: Data>(
+        self,
+        keeps: [bool; 2],
+        shape: impl Fn(Row<L, R>) -> Option<T> + Copy + Send + Sync + 'static,
+    ) -> PCollection<(K, T)> {
         let _nesting = self.0.left.pipeline.nest("join");
         let rows = match self.1 {
-            Rule::Window => window::join(self.0, keeps),
+            Rule::Window => return window::join(self.0, keeps, shape),
             Rule::Interval(least, most) => interval::join(self.0, [least, most], keeps),
             Rule::Tables => tables::join(self.0, keeps),
         };

@@ -11,15 +11,16 @@ use crate::pipeline::Pipeline;
 use crate::window::Mode;
 
 #[track_caller]
-pub(super) fn join<K: Key, L: Data, R: Data>(
+pub(super) fn join<K: Key, L: Data, R: Data, T: Data>(
     join: Join<K, L, R>,
     keeps: [bool; 2],
-) -> PCollection<(K, Row<L, R>)> {
+    shape: impl Fn(Row<L, R>) -> Option<T> + Copy + Send + Sync + 'static,
+) -> PCollection<(K, T)> {
     let (pipeline, wanted) =
         (join.left.pipeline.clone(), [join.left.too_late.clone(), join.right.too_late.clone()]);
     let (left, right) = join.tagged();
     let both = left.flatten_with(right);
-    let (shape, keeps_too_late) = (both.shape(), wanted.iter().any(Option::is_some));
+    let (input, keeps_too_late) = (both.shape(), wanted.iter().any(Option::is_some));
     let groups = both.grouping("match", ToGroup, None, keeps_too_late);
     let step = groups.port.step;
     if keeps_too_late {
@@ -33,9 +34,9 @@ pub(super) fn join<K: Key, L: Data, R: Data>(
             cause,
             "call `with_too_late` on both inputs, or on neither",
         );
-    } else if !shape.bounded
-        && shape.strategy.is_multi_pane()
-        && shape.strategy.mode.is_some_and(|mode| mode != Mode::Retracting)
+    } else if !input.bounded
+        && input.strategy.is_multi_pane()
+        && input.strategy.mode.is_some_and(|mode| mode != Mode::Retracting)
     {
         let cause = "its windows have several panes that do not retract, so rows would be missed or repeated";
         pipeline.draft().refuse(
@@ -47,16 +48,25 @@ pub(super) fn join<K: Key, L: Data, R: Data>(
     }
 
     groups.flat_map(move |(key, group)| {
-        let (mut lefts, mut rights) = (Vec::new(), Vec::new());
-        group.into_iter().for_each(|side| match side {
-            Side::Left(left) => lefts.push(left),
-            Side::Right(right) => rights.push(right),
-        });
+        let mut sides = group.into_vec();
+        // The left ones go to the front, without a branch.
+        let mut lefts = 0;
+        for next in 0..sides.len() {
+            sides.swap(lefts, next);
+            lefts += 1 - sides[lefts].index();
+        }
         // A side without values counts as one that is absent, if the other is kept.
-        let [height, width] = [lefts.len().max(keeps[1].into()), rights.len().max(keeps[0].into())];
-        let count = if lefts.is_empty() && rights.is_empty() { 0 } else { height * width };
-        (0..count).map(move |row| {
-            (key.clone(), (lefts.get(row / width).cloned(), rights.get(row % width).cloned()))
+        let [height, width] = [lefts.max(keeps[1].into()), (sides.len() - lefts).max(keeps[0].into())];
+        let mut count = if sides.is_empty() { 0 } else { height * width };
+        let (mut left, mut right) = (0, 0);
+        std::iter::from_fn(move || {
+            count = count.checked_sub(1)?;
+            let row = (
+                sides[..lefts].get(left).and_then(|side| side.clone().alone().0),
+                sides.get(lefts + right).and_then(|side| side.clone().alone().1),
+            );
+            (left, right) = if right + 1 == width { (left + 1, 0) } else { (left, right + 1) };
+            Some((key.clone(), shape(row)?))
         })
     })
 }

@@ -93,8 +93,10 @@ pub(crate) struct Conduct {
     pub(crate) ignores_windows: bool,
     /// For each input, whether it applies retractions.
     pub(crate) takes_retractions: [bool; 2],
-    /// Whether several panes of one window, which do not retract, mean something to it as plain elements.
-    pub(crate) takes_panes: bool,
+    /// For each input, whether several panes of one window, which do not retract, mean something to it as plain elements.
+    pub(crate) takes_panes: [bool; 2],
+    /// Whether it emits what is left of a key's state as that expires.
+    pub(crate) emits_on_expiry: bool,
     pub(crate) retracts: bool,
     /// Whether the first input waits until the second has been loaded, and never for its watermark.
     pub(crate) waits_for_table: bool,

@@ -16,7 +16,7 @@ use crate::graph::Setup;
 use crate::operator::{Context, Counters, Flow, Missed, Operator, Tuning};
 use crate::pane::{Pane, Timing};
 use crate::progress::Progress;
-use crate::state::{Entries, Entry, Slot};
+use crate::state::{Backing, Entries, Entry, Slot};
 use crate::time::{Timestamp, in_micros};
 use crate::window::{Interval, TooLate, WindowFn};
 
@@ -97,7 +97,7 @@ impl<L: Logic> Keyed<L> {
         Self {
             logic,
             conduct,
-            entries: Entries::new(setup.instance.attempt.is_durable),
+            entries: Entries::new(Backing::of(&setup.instance.attempt, 2)),
             schedule: Schedule::default(),
             unfinished: None,
             closing: Vec::new(),
@@ -110,13 +110,16 @@ impl<L: Logic> Keyed<L> {
             is_loaded: !conduct.waits_for_table,
             is_loading_done: false,
             frontier,
-            progress: Progress::default(),
+            progress: Progress::new(setup),
             input: (Cursor::default(), 0),
             function: (!conduct.ignores_windows && !strategy.window.is_global())
                 .then(|| Arc::clone(&strategy.window)),
             assigned: Vec::new(),
-            policies: keeps_too_late
-                .map(|keeps| (!keeps).then_some(strategy.too_late.unwrap_or(TooLate::Fail))),
+            policies: [0, 1].map(|side| {
+                let stated =
+                    setup.sides.get(side).and_then(|own| own.strategy.too_late).or(strategy.too_late);
+                (!keeps_too_late[side]).then_some(stated.unwrap_or(TooLate::Fail))
+            }),
             output: Batch::default(),
             too_late: Batch::default(),
             step: 0,
@@ -132,8 +135,8 @@ impl<L: Logic> Keyed<L> {
         self.begin_closing();
     }
 
-    fn begin_closing(&mut self) {
-        if self.watermark == Timestamp::MAX && self.is_loaded {
+    pub(super) fn begin_closing(&mut self) {
+        if self.watermark == Timestamp::MAX && !self.conduct.waits_for_table {
             self.closing = self.entries.slots().rev().collect();
         }
     }
@@ -163,7 +166,8 @@ impl<L: Logic> Keyed<L> {
         if has_expired || (self.conduct.order != Order::Arrival && time < self.horizon) {
             return self.turn_away(element, window, time);
         }
-        let slot = self.entries.slot((element.0, window));
+        let (slot, ticket) = self.entries.slot((element.0, window))?;
+        ticket.into_iter().for_each(|ticket| self.revive(slot, ticket));
         if self.conduct.order == Order::EventTime || (input == 0 && !self.is_loaded) {
             self.enqueue(slot, element.1, time, input);
             return Ok(());
@@ -195,6 +199,15 @@ impl<L: Logic> Keyed<L> {
         Ok(())
     }
 
+    fn next_visit(&self, domain: Domain) -> Option<Timestamp> {
+        self.schedule
+            .next(domain)
+            .map(|(time, _)| time)
+            .into_iter()
+            .chain(self.entries.next_cold(domain as usize))
+            .min()
+    }
+
     /// Sends on the results, followed by the progress made.
     fn emit(&mut self, step: Option<Mark>, cx: &mut Context<'_>) {
         let (held, has_elements) = (
@@ -205,7 +218,8 @@ impl<L: Logic> Keyed<L> {
         self.output.columns.marks.extend(woken);
         self.too_late.columns.marks.extend(woken);
         let clock = (self.clock_kind == Clock::Recorded).then_some(self.clock);
-        let marks = self.progress.marks(self.done_until.min(held), clock, held != Timestamp::MAX);
+        let holds = held != Timestamp::MAX || self.next_visit(Domain::Event).is_some();
+        let marks = self.progress.marks(self.done_until.min(held), clock, holds, cx);
         for mark in marks.into_iter().chain([has_elements.then_some(Mark::Settled), step]).flatten() {
             self.output.mark(mark);
             self.too_late.mark(mark);
@@ -260,12 +274,16 @@ impl<L: Logic> Operator for Keyed<L> {
                     return Ok(Flow::More);
                 }
                 Some(mark) => self.progress.note(mark),
-                None if std::mem::take(&mut self.is_loading_done) => {
-                    self.is_loaded = true;
-                    self.book_all();
-                    self.begin_closing();
-                }
+                None if std::mem::take(&mut self.is_loading_done) => self.is_loaded = true,
                 None => {
+                    let waits = !self.is_loaded && self.schedule.holds.earliest() != Timestamp::MAX;
+                    self.progress.explain(
+                        waits.then_some(
+                            "elements wait for its table, whose sources have neither ended nor caught up",
+                        ),
+                        cx,
+                    );
+                    self.progress.finish_input();
                     self.emit(None, cx);
                     return Ok(Flow::Ready);
                 }
@@ -276,7 +294,7 @@ impl<L: Logic> Operator for Keyed<L> {
     }
 
     fn deadline(&self) -> Option<Timestamp> {
-        self.schedule.next(Domain::Clock).filter(|_| self.clock_kind == Clock::Wall).map(|(time, _)| time)
+        self.next_visit(Domain::Clock).filter(|_| self.clock_kind == Clock::Wall)
     }
 
     fn snapshot(&mut self, snapshot: &mut Snapshot) -> Result<()> {

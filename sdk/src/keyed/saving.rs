@@ -6,6 +6,7 @@ use super::Logic;
 use super::operator::{Clock, Keyed};
 use crate::checkpoint::{Encoded, RecordWriter, Saved, Snapshot};
 use crate::error::Result;
+use crate::state::Store;
 use crate::time::Timestamp;
 
 /// The item of one instance.
@@ -27,14 +28,23 @@ impl<L: Logic> Keyed<L> {
     }
 
     pub(super) fn load(&mut self, saved: &Saved<'_>) -> Result<()> {
-        (saved.replay)(saved.groups, &mut |record| self.entries.load(record))?;
-        self.entries.restored();
+        (saved.replay)(saved.groups, &mut |record| {
+            self.entries.load_entry(record).and_then(|()| self.entries.relieve_unseen())
+        })?;
         for Reached { horizon, clock, is_loaded } in Encoded::decode_all(saved.items)? {
             (self.horizon, self.is_loaded) = (self.horizon.max(horizon), self.is_loaded || is_loaded);
             self.clock = self.clock.max(clock.unwrap_or(Timestamp::MIN));
         }
         self.advance(saved.watermark);
-        self.book_all();
+        Store::restored(
+            self,
+            |this| &mut this.entries,
+            |this, slots| {
+                slots.iter().for_each(|&slot| this.book(slot));
+                this.relieve()
+            },
+        )?;
+        self.begin_closing();
         Ok(())
     }
 }

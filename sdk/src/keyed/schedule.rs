@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::call::{Domain, Timer};
 use crate::pane::holds::Holds;
-use crate::state::Slot;
+use crate::state::{Slot, Ticket};
 use crate::time::Timestamp;
 
 /// The part of a key and window's state that is stored whole.
@@ -18,8 +18,9 @@ pub(super) struct Head<S> {
     /// The event time and the clock of the last element, from which a lifetime counts.
     #[serde(with = "micros")]
     pub(super) last_seen: [Timestamp; 2],
+    /// What it has in the [`Schedule`].
     #[serde(skip)]
-    pub(super) booked: Booking,
+    pub(super) booked: Ticket,
 }
 
 mod micros {
@@ -45,7 +46,7 @@ impl<S> Default for Head<S> {
             timers: Vec::new(),
             sequence: 0,
             last_seen: [Timestamp::MIN; 2],
-            booked: Booking::default(),
+            booked: Ticket::default(),
         }
     }
 }
@@ -58,20 +59,6 @@ impl<S> Head<S> {
     }
 }
 
-/// What one entry has in the [`Schedule`]. [`Timestamp::MAX`] stands for nothing.
-#[derive(Clone, Copy)]
-pub(super) struct Booking {
-    /// By domain.
-    pub(super) due: [Timestamp; 2],
-    pub(super) hold: Timestamp,
-}
-
-impl Default for Booking {
-    fn default() -> Self {
-        Self { due: [Timestamp::MAX; 2], hold: Timestamp::MAX }
-    }
-}
-
 #[derive(Default)]
 pub(super) struct Schedule {
     visits: [BTreeSet<(Timestamp, Slot)>; 2],
@@ -81,7 +68,7 @@ pub(super) struct Schedule {
 impl Schedule {
     /// Brings an entry's booking up to date. A visit that has moved to later stays, and is moved when it comes.
     #[inline]
-    pub(super) fn book(&mut self, slot: Slot, booked: &mut Booking, wanted: Booking, now: [Timestamp; 2]) {
+    pub(super) fn book(&mut self, slot: Slot, booked: &mut Ticket, wanted: Ticket, now: [Timestamp; 2]) {
         for (domain, now) in now.into_iter().enumerate() {
             let (old, new) = (booked.due[domain], wanted.due[domain]);
             if new < old || (new > old && (old <= now || new == Timestamp::MAX)) {
@@ -91,6 +78,12 @@ impl Schedule {
             }
         }
         self.holds.replace(&mut booked.hold, wanted.hold);
+    }
+
+    /// Cancels the visits of an entry that leaves memory. Its hold stays in force.
+    pub(super) fn release(&mut self, slot: Slot, booked: Ticket) -> Ticket {
+        self.visits.iter_mut().zip(booked.due).for_each(|(visits, due)| _ = visits.remove(&(due, slot)));
+        booked
     }
 
     pub(super) fn next(&self, domain: Domain) -> Option<(Timestamp, Slot)> {

@@ -2,10 +2,10 @@
 
 use super::call::{Call, Domain, Occasion};
 use super::operator::{Clock, Keyed, Unfinished};
-use super::schedule::{Booking, Head, Schedule};
+use super::schedule::{Head, Schedule};
 use super::{Cell, Lifetime, Logic, Order, Outcome};
 use crate::error::Result;
-use crate::state::Slot;
+use crate::state::{Slot, Ticket};
 use crate::time::Timestamp;
 use crate::window::Interval;
 
@@ -14,12 +14,19 @@ fn release_of(micros: i64) -> Timestamp {
     Timestamp::from_micros(micros).plus(1)
 }
 
+/// The least event time once a table has been loaded.
+const LOADED: Timestamp = Timestamp::from_micros(i64::MIN + 1);
+
 impl<L: Logic> Keyed<L> {
     /// The time that event-time timers go by, and the clock if timers go by that.
     fn now(&self) -> [Timestamp; 2] {
         let event = if self.conduct.order == Order::Arrival { self.watermark } else { self.horizon };
         [
-            if self.is_loaded { event } else { Timestamp::MIN },
+            match (self.conduct.waits_for_table, self.is_loaded) {
+                (false, _) => event,
+                (true, false) => Timestamp::MIN,
+                (true, true) => event.max(LOADED),
+            },
             if self.clock_kind == Clock::Stopped { Timestamp::MIN } else { self.clock },
         ]
     }
@@ -37,27 +44,65 @@ impl<L: Logic> Keyed<L> {
         (lifetimes, window.end.plus(slack))
     }
 
+    /// The event time of what is emitted as a state expires. It is the same in a batch and a stream.
+    fn time_of_expiry(&self, head: &Head<L::State>, window: Interval) -> Timestamp {
+        let by_lifetime = self.conduct.lifetime.map(|Lifetime(domain, lifetime)| match domain {
+            Domain::Event => head.last_seen[0] + lifetime,
+            Domain::Clock => head.last_seen[0].max(self.done_until),
+        });
+        by_lifetime.map_or(window.last(), |time| time.min(window.last()))
+    }
+
+    /// Takes an entry that was cold back into the schedule, where its hold has stayed.
+    #[cold]
+    pub(super) fn revive(&mut self, slot: Slot, ticket: Ticket) {
+        self.entries.get_mut(slot).into_iter().for_each(|(_, entry)| entry.head.booked.hold = ticket.hold);
+        self.book(slot);
+    }
+
+    /// Evicts entries if the job is over its budget.
+    #[inline]
+    pub(super) fn relieve(&mut self) -> Result<()> {
+        if self.entries.is_unchecked() {
+            self.entries.relieve(|slot, entry| self.schedule.release(slot, entry.head.booked))?;
+        }
+        Ok(())
+    }
+
+    /// Thaws some entries that are due. Returns false if there are none.
+    #[cold]
+    fn thaw_due(&mut self, [event, clock]: [Timestamp; 2]) -> Result<bool> {
+        let event = if self.conduct.waits_for_table { event.min(Timestamp::END) } else { event };
+        let mut thawed = self.entries.thaw_due(0, event)?;
+        if thawed.is_empty() {
+            thawed = self.entries.thaw_due(1, clock)?;
+        }
+        thawed.iter().for_each(|&(slot, ticket)| self.revive(slot, ticket));
+        self.closing.extend(thawed.iter().map(|&(slot, _)| slot).filter(|_| event == Timestamp::MAX));
+        Ok(!thawed.is_empty())
+    }
+
     /// After any change to an entry: removes it if it is empty, and otherwise books its next visits and its hold.
     #[inline]
-    fn book(&mut self, slot: Slot) {
+    pub(super) fn book(&mut self, slot: Slot) {
         let (now, Some(((_, window), entry))) = (self.now(), self.entries.get(slot)) else { return };
         let (head, first) = (&entry.head, entry.queue.first().map(|(&(micros, ..), _)| micros));
         let is_empty =
             head.state.is_none() && head.timers.is_empty() && entry.rows.is_empty() && first.is_none();
-        let mut wanted = Booking::default();
+        let mut wanted = Ticket::default();
         if !is_empty {
             let ([event, clock], expiry) = self.expiries(head, *window);
             // Elements that waited for a table are due as soon as it is loaded, and hold the watermark until they go.
             let waited = first.filter(|_| self.conduct.waits_for_table).map(Timestamp::from_micros);
-            let release = if waited.is_some() && self.is_loaded {
-                Timestamp::MIN
-            } else {
-                first.map_or(Timestamp::MAX, release_of)
-            };
-            wanted = Booking {
+            let release = waited.map_or(first.map_or(Timestamp::MAX, release_of), |_| LOADED);
+            wanted = Ticket {
                 due: [event.min(expiry).min(release), clock],
                 hold: waited.unwrap_or(Timestamp::MAX),
             };
+            // State that outlasts its end by the lateness must still be on time when it is emitted.
+            if self.conduct.emits_on_expiry && self.conduct.order == Order::Arrival && self.lateness > 0 {
+                wanted.hold = wanted.hold.min(self.time_of_expiry(head, *window));
+            }
             for timer in &head.timers {
                 wanted.due[timer.domain as usize] = wanted.due[timer.domain as usize].min(timer.time);
                 if timer.domain == Domain::Clock || timer.hold < timer.time {
@@ -73,14 +118,14 @@ impl<L: Logic> Keyed<L> {
         }
     }
 
-    /// Books everything afresh, after a restore or a change of slots.
-    pub(super) fn book_all(&mut self) {
+    /// Books everything afresh, after a change of slots.
+    fn book_all(&mut self) {
         self.schedule = Schedule::default();
         for slot in self.entries.slots() {
             self.entries
                 .get_mut(slot)
                 .into_iter()
-                .for_each(|(_, entry)| entry.head.booked = Booking::default());
+                .for_each(|(_, entry)| entry.head.booked = Ticket::default());
             self.book(slot);
         }
     }
@@ -161,6 +206,10 @@ impl<L: Logic> Keyed<L> {
             }
             self.closing.pop();
         }
+        self.relieve()?;
+        if self.entries.has_cold() && self.thaw_due(now)? {
+            return Ok(true);
+        }
         if std::mem::replace(&mut self.done_until, now[0]) < now[0] && self.entries.shrink() {
             self.book_all();
         }
@@ -188,6 +237,11 @@ impl<L: Logic> Keyed<L> {
             });
         }
 
+        // A table outlives the stream that reads it, since it may yet have retractions.
+        if self.conduct.waits_for_table {
+            self.book(slot);
+            return Ok(());
+        }
         // At the end of the input a key's timers act as they would in a stream, until its last element has gone.
         let is_ending = now == Timestamp::MAX && release.is_none();
         let ends_at = if release.is_none() { lifetime.min(expiry) } else { lifetime };
@@ -207,12 +261,7 @@ impl<L: Logic> Keyed<L> {
             };
             self.call(slot, occasion, false, |logic, cell| logic.timer(cell, &timer.name))
         } else if is_over {
-            // A lifetime ends at a time that is the same in a batch and a stream.
-            let by_lifetime = self.conduct.lifetime.map(|Lifetime(domain, lifetime)| match domain {
-                Domain::Event => head.last_seen[0] + lifetime,
-                Domain::Clock => head.last_seen[0].max(self.done_until),
-            });
-            let time = by_lifetime.map_or(window.last(), |time| time.min(window.last()));
+            let time = self.time_of_expiry(head, window);
             let occasion = Occasion { time, is_retraction: false, is_closing: true, firing: None };
             self.call(slot, occasion, true, |logic, cell| logic.expire(cell))
         } else {

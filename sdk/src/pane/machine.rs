@@ -175,7 +175,7 @@ impl<C> PaneMachine<C> {
         match arrival {
             Arrival::Value(value) => self.combiner.add_owned(&mut cell.accumulator, value),
             Arrival::Retraction(value) => self.combiner.retract(&mut cell.accumulator, &value)?,
-            Arrival::Partial(partial) => self.combiner.merge(&mut cell.accumulator, partial),
+            Arrival::Partial(partial) => self.combiner.append(&mut cell.accumulator, partial),
         }
         Ok(())
     }
@@ -293,11 +293,25 @@ impl<C> PaneMachine<C> {
             }
             (index, pending) = (history.index, history.pending);
         }
-        let value =
-            self.combiner.finish(cell.accumulator).map_err(|error| in_window(error.into(), window))?;
-        let time = rules.time_of(window, pending);
-        fx.panes.push(Pane { value, window, time, timing, index, last: true, retraction: false });
+        let pane = self.only_pane(cell.accumulator, window, before)?;
+        fx.panes.push(Pane { time: rules.time_of(window, pending), index, ..pane });
         Ok(())
+    }
+
+    /// The closing pane of a window that has had elements and nothing else.
+    #[inline(always)]
+    pub(crate) fn only_pane<V>(
+        &self,
+        total: C::Accumulator,
+        window: Interval,
+        before: Timestamp,
+    ) -> Result<Pane<C::Output>>
+    where
+        C: CombineFn<V>,
+    {
+        let value = self.combiner.finish(total).map_err(|error| in_window(error.into(), window))?;
+        let (time, timing) = (window.last(), timing(window, before, Timestamp::MAX));
+        Ok(Pane { value, window, time, timing, index: 0, last: true, retraction: false })
     }
 }
 

@@ -89,7 +89,7 @@ impl<T> Pane<T> {
     }
 
     /// Appends it to a batch of panes. The batch gains its column of signs with its first retraction.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn append_to(self, batch: &mut Batch<T>) {
         let columns = &mut batch.columns;
         if self.retraction || !columns.retractions.is_empty() {

@@ -213,7 +213,7 @@ impl<V: Data> Pattern<V> {
                 "add `within`",
             ),
             (self.within == Some(Duration::ZERO), "its time limit is zero", "give a longer one"),
-            (skips_to_none, "it skips to a step that takes no event", "name one of its steps"),
+            (skips_to_none, "its `skip` rule names no step that takes an event", "check the spelling"),
         ];
         faults.into_iter().find(|&(applies, ..)| applies).map(|(_, cause, help)| (cause, help))
     }

@@ -12,6 +12,7 @@ use crate::element::{Data, Element, Key};
 use crate::error::{BoxError, Result};
 use crate::graph::{Body, Factory, Kind, StateInfo};
 use crate::operator::{Context, Flow, Operator};
+use crate::transforms::map::EachBatch;
 use crate::transforms::reshuffle;
 use operator::Beside;
 pub use views::SideView;
@@ -86,7 +87,9 @@ impl<T: Data> PCollection<T> {
         let (side, expand) = (self.pipeline.own(side), Arc::new(expand));
         let router: Factory = Arc::new(|setup| {
             Ok(if setup.side == 0 {
-                reshuffle::deal::<T>(setup, true)
+                // A pane that waits in a checkpoint must be where its retraction goes, at any parallelism.
+                let is_pinned = setup.sides[0].has_several_panes() && setup.instance.attempt.is_durable;
+                if is_pinned { Box::new(EachBatch::new(Ok)) } else { reshuffle::deal::<T>(setup, true) }
             } else {
                 Box::new(Broadcast(setup.instance.count, AnyBatch::clone_as::<V::Item>))
             })

@@ -19,7 +19,7 @@ use crate::keyed::too_late;
 use crate::operator::{Context, Flow, Instance, Operator};
 use crate::pane::holds::Holds;
 use crate::progress::Progress;
-use crate::state::{Entries, Entry, Slot};
+use crate::state::{Backing, Entries, Entry, Slot, Store};
 use crate::time::{Timestamp, in_micros};
 use crate::window::{Interval, Strategy, TooLate};
 
@@ -45,9 +45,10 @@ pub(super) struct Beside<T, V: SideView, I: Iterator> {
     is_live: bool,
     has_caught_up: bool,
     is_ready: bool,
+    is_side_idle: bool,
 
     waiting: Entries<u32, Waiting<T>>,
-    /// A key that this instance owns.
+    /// A key that this instance owns. That of the first is the first's at any parallelism.
     key: u32,
     /// The entries of `waiting`, by the end of their window.
     pending: BTreeSet<(Timestamp, Slot)>,
@@ -84,19 +85,27 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> Beside<T, V, I> {
             strategies: [0, 1].map(|input| setup.sides[input].strategy.clone()),
             side: Windows::new(
                 key_in(KeyGroups(1)),
-                instance.attempt.is_durable && instance.index == 0,
+                Backing {
+                    is_durable: instance.attempt.is_durable && instance.index == 0,
+                    ..Backing::of(&instance.attempt, 2)
+                },
                 rivals,
             ),
             watermarks: [(Timestamp::MIN, Timestamp::MIN); 2],
             is_live: !side.bounded && side.strategy.window.is_global(),
             has_caught_up: false,
             is_ready: false,
-            waiting: Entries::new(instance.attempt.is_durable),
-            key: key_in(KeyGroups::of_instance(instance.index, instance.count)),
+            is_side_idle: false,
+            waiting: Entries::new(Backing::of(&instance.attempt, 3)),
+            key: key_in(if instance.index == 0 {
+                KeyGroups(1)
+            } else {
+                KeyGroups::of_instance(instance.index, instance.count)
+            }),
             pending: BTreeSet::new(),
             holds: Holds::default(),
             frontier,
-            progress: Progress::default(),
+            progress: Progress::new(setup),
             clock: None,
             input: Cursor::default(),
             rest: None,
@@ -145,6 +154,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> Beside<T, V, I> {
             }
             match input.take_mark() {
                 Some(Mark::Watermark(watermark)) => self.advance(1, watermark),
+                Some(Mark::Idle(is_idle)) => self.is_side_idle = is_idle,
                 Some(mark) => self.has_caught_up |= mark == Mark::CaughtUp,
                 None => break,
             }
@@ -174,7 +184,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> Beside<T, V, I> {
         if self.is_ready_until(window.end) {
             return self.begin(element, facts, window);
         }
-        let slot = self.waiting.slot((self.key, window));
+        let (slot, _) = self.waiting.slot((self.key, window))?;
         if let Some((_, Entry { head: (number, least), queue, .. })) = self.waiting.change(slot) {
             *number += 1;
             queue.insert((0, 0, *number), (element, facts));
@@ -206,7 +216,8 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> Beside<T, V, I> {
         self.side.forget_until(self.floor());
         let (held, has_elements) = (self.holds.earliest(), !self.output.values.is_empty());
         self.output.columns.marks.extend(self.progress.wake(has_elements).map(|mark| (0, mark)));
-        let marks = self.progress.marks(self.watermarks[0].0.min(held), self.clock, held != Timestamp::MAX);
+        let marks =
+            self.progress.marks(self.watermarks[0].0.min(held), self.clock, held != Timestamp::MAX, cx);
         marks.into_iter().chain([last]).flatten().for_each(|mark| self.output.mark(mark));
         cx.emit(0, std::mem::take(&mut self.output));
     }
@@ -250,6 +261,15 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator for Besid
                     }
                     Some(mark) => self.progress.note(mark),
                     None => {
+                        let waits = !self.pending.is_empty()
+                            && (self.strategies[1].window.is_global() || self.is_side_idle);
+                        self.progress.explain(
+                            waits.then_some(
+                                "elements wait for its side input, which is idle or has not been loaded",
+                            ),
+                            cx,
+                        );
+                        self.progress.finish_input();
                         self.emit(Some(Mark::Settled), cx);
                         return Ok(Flow::Ready);
                     }
@@ -279,7 +299,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator for Besid
     fn restore(&mut self, saved: &Saved<'_>) -> Result<()> {
         (saved.replay)(KeyGroups(saved.groups.0 | 1), &mut |record| match record.table {
             2 => self.side.load(record),
-            _ if saved.groups.0 >> record.group & 1 == 1 => self.waiting.load(record),
+            _ if saved.groups.0 >> record.group & 1 == 1 => self.waiting.load_entry(record),
             _ => Ok(()),
         })?;
         for Reached { watermarks, is_ready } in Encoded::decode_all(saved.items)? {
@@ -297,8 +317,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator for Besid
                 self.holds.replace(&mut { Timestamp::MAX }, least.unwrap_or(Timestamp::MAX));
             }
         }
-        self.side.restored();
-        self.waiting.restored();
-        Ok(())
+        self.side.restored()?;
+        Store::restored(&mut self.waiting, |waiting| waiting, |_, _| Ok(()))
     }
 }

@@ -6,7 +6,7 @@ use crate::checkpoint::{Encoded, Record, RecordWriter};
 use crate::element::{Data, Key};
 use crate::error::{Error, Result};
 use crate::pane::machine::unmatched_retraction;
-use crate::state::{Entries, Entry, Slot};
+use crate::state::{Backing, Entries, Entry, Slot, Store};
 use crate::time::Timestamp;
 use crate::window::Interval;
 
@@ -109,8 +109,8 @@ pub(super) struct Windows<V: SideView> {
 }
 
 impl<V: SideView> Windows<V> {
-    pub(super) fn new(key: u32, is_stored: bool, rivals: Rivals) -> Self {
-        Self { entries: Entries::new(is_stored), key, views: BTreeMap::new(), rivals, empty: V::default() }
+    pub(super) fn new(key: u32, backing: Backing<'_>, rivals: Rivals) -> Self {
+        Self { entries: Entries::new(backing), key, views: BTreeMap::new(), rivals, empty: V::default() }
     }
 
     pub(super) fn has(&self, window: Interval) -> bool {
@@ -125,10 +125,8 @@ impl<V: SideView> Windows<V> {
         time: Timestamp,
         is_retraction: bool,
     ) -> Result<()> {
-        let (slot, view) = self
-            .views
-            .entry((window.end, window.start))
-            .or_insert_with(|| (self.entries.slot((self.key, window)), None));
+        let (slot, _) = self.entries.slot((self.key, window))?;
+        let (slot, view) = self.views.entry((window.end, window.start)).or_insert((slot, None));
         let (Some((_, Entry { head: number, rows, .. })), place) =
             (self.entries.change(*slot), V::place(item)?)
         else {
@@ -188,14 +186,14 @@ impl<V: SideView> Windows<V> {
     }
 
     pub(super) fn load(&mut self, record: Record<'_>) -> Result<()> {
-        self.entries.load(record)
+        self.entries.load_entry(record)
     }
 
-    pub(super) fn restored(&mut self) {
-        self.entries.restored();
+    pub(super) fn restored(&mut self) -> Result<()> {
         let windows = self.entries.slots().filter_map(|slot| {
             self.entries.get(slot).map(|((_, window), _)| ((window.end, window.start), (slot, None)))
         });
         self.views = windows.collect();
+        Store::restored(&mut self.entries, |entries| entries, |_, _| Ok(()))
     }
 }

@@ -193,9 +193,9 @@ impl<S: Source> Reading<S> {
             let (number, silence, watermark) =
                 (self.splits[split].number, humantime::format_duration(silence), self.frontier.watermark());
             cx.notices.push(match is_last {
-                false => format!("split {number} has been silent for {silence}, so the watermark goes on without it"),
+                false => format!("split {number} has been silent for {silence}, so the watermark goes on without it as others have input"),
                 true if self.instance.count > 1 => format!("split {number} and any others of its worker have been silent for {silence}, so the watermark waits for input, or goes on with the splits that have some"),
-                true => format!("its input has been silent for {silence}, so its watermark waits at {watermark} for more"),
+                true => format!("its input has been silent for {silence}, so its watermark waits at {watermark} for more; a step that has another input goes on with that"),
             });
         }
         marks

@@ -6,14 +6,17 @@ use super::SourceInfo;
 use crate::batch::Mark;
 use crate::time::Timestamp;
 
-/// For this long after it is opened, a reader without input may only be connecting.
+/// For this long after its first input, a reader without more may only be fetching the rest.
 const WARM_UP: Duration = Duration::from_millis(250);
+/// For this long after it is opened, a reader without any may only be connecting, unless its source has an idle time.
+const CONNECTING: Duration = Duration::from_secs(10);
 /// The longest between two moves of the watermark of a split that advances while it is idle.
 const LONGEST_TICK: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default)]
 pub(super) struct Quiet {
     opened: Option<Timestamp>,
+    first_input: Option<Timestamp>,
     has_caught_up: bool,
     /// When its silence began, with its watermark then, and when it was last asked.
     silence: Option<(Timestamp, Timestamp, Timestamp)>,
@@ -23,7 +26,7 @@ pub(super) struct Quiet {
 impl Quiet {
     /// The split has input. Returns the mark that must precede that.
     pub(super) fn stir(&mut self, now: Timestamp) -> Option<Mark> {
-        self.opened.get_or_insert(now);
+        self.first_input.get_or_insert(now);
         self.silence = None;
         std::mem::take(&mut self.is_idle).then_some(Mark::Idle(false))
     }
@@ -36,7 +39,8 @@ impl Quiet {
         now: Timestamp,
         marks: &mut Vec<Mark>,
     ) -> Option<Timestamp> {
-        let warm = *self.opened.get_or_insert(now) + WARM_UP;
+        let connected = *self.opened.get_or_insert(now) + info.idle_after.unwrap_or(CONNECTING);
+        let warm = self.first_input.map_or(connected, |first| first + WARM_UP);
         if now >= warm && !std::mem::replace(&mut self.has_caught_up, true) {
             marks.push(Mark::CaughtUp);
         }

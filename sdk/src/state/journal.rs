@@ -7,8 +7,9 @@
 use std::hash::Hash;
 
 use super::LOOK_AHEAD;
+use super::cold::Cold;
 use super::table::{Slot, Table};
-use crate::checkpoint::RecordWriter;
+use crate::checkpoint::{Record, RecordWriter};
 use crate::error::Result;
 use crate::time::Timestamp;
 
@@ -22,7 +23,22 @@ const LONGEST_ROUND: usize = 128;
 const FEW_REMOVALS: usize = 4096;
 
 /// What a table holds for a key, as it goes into records.
-pub(super) trait Logged<K> {
+pub(crate) trait Logged<K>: Sized {
+    fn empty() -> Self;
+
+    /// Applies the rest of a record, which replaces the windows that end at or after `from`, without those that end by
+    /// `floor`. Returns how many parts it has read, unless nothing is left.
+    fn read(&mut self, record: &mut Record<'_>, from: Timestamp, floor: Timestamp) -> Result<Option<usize>>;
+
+    /// How many windows or rows it has.
+    fn parts(&self) -> usize;
+
+    /// About how many bytes it takes.
+    fn weight(&self) -> usize;
+
+    /// Forgets which of its parts have changed, so that all are written.
+    fn change_all(&mut self) {}
+
     /// Writes what has changed in the windows that end at or after `from`, or without that, everything.
     /// Returns whether the record needs no earlier one.
     fn write(&mut self, key: &K, from: Option<Timestamp>, records: &mut RecordWriter<'_>) -> Result<bool>;
@@ -39,12 +55,14 @@ pub(super) struct Journal<K> {
     from: Vec<Timestamp>,
     /// The keys that lost a window before it expired, each with that window's end.
     removed: Vec<(K, Timestamp)>,
+    /// The records of the keys that have been evicted since, with the removals that came before them.
+    evicted: Vec<u8>,
     /// Whether the next snapshot writes every key, and so needs none of the above.
     starts_over: bool,
     /// Whether anything has changed or expired since the last round began.
     is_stale: bool,
-    /// The checkpoint at which the current round began, and the next slot to rewrite.
-    round: Option<(u64, usize)>,
+    /// The checkpoint at which the current round began, the next cold key to rewrite, and after those the next slot.
+    round: Option<(u64, Option<Vec<u8>>, usize)>,
     /// The checkpoint at which the last complete round began.
     needs_since: u64,
     /// The most keys that the table has had in the checkpoints since then.
@@ -62,6 +80,7 @@ impl<K> Journal<K> {
             changed: Vec::new(),
             from: Vec::new(),
             removed: Vec::new(),
+            evicted: Vec::new(),
             starts_over: false,
             is_stale: true,
             round: None,
@@ -100,6 +119,14 @@ impl<K> Journal<K> {
         }
     }
 
+    /// Takes the whole record of a key that leaves memory, since a round may have passed its new place and not its old.
+    pub(super) fn evict<V: Logged<K>>(&mut self, record: &[u8], table: u8) -> Result<()> {
+        let mut records = RecordWriter::unchecked(&mut self.evicted, table);
+        self.removed.drain(..).try_for_each(|(key, end)| V::write_removal(&key, end, &mut records))?;
+        records.copy(if self.starts_over { &[] } else { record });
+        Ok(())
+    }
+
     /// Notes that windows may have expired.
     pub(super) fn expire(&mut self) {
         self.is_stale = true;
@@ -116,16 +143,18 @@ impl<K: Hash + Eq> Journal<K> {
     pub(super) fn save<V: Logged<K>>(
         &mut self,
         table: &mut Table<K, V>,
+        cold: Option<&mut Cold>,
         id: u64,
         batch_size: usize,
         records: &mut RecordWriter<'_>,
     ) -> Result<u64> {
         self.enter_recent();
         // Most of the log is then about keys that have gone, and what is left is cheap to write.
-        if table.len() * LONGEST_LOG < self.peak {
+        let keys = table.len() + cold.as_ref().map_or(0, |cold| cold.len());
+        if keys * LONGEST_LOG < self.peak {
             self.start_over();
         }
-        self.peak = self.peak.max(table.len());
+        self.peak = self.peak.max(keys);
         let (before, starts_over) = (records.len(), std::mem::take(&mut self.starts_over));
         if starts_over {
             (self.changed, self.from) = Default::default();
@@ -137,10 +166,15 @@ impl<K: Hash + Eq> Journal<K> {
         let (credit, debt) = (due.saturating_sub(self.debt), self.debt.saturating_sub(due));
         self.debt = debt;
         if credit > 0 && self.round.is_none() && std::mem::take(&mut self.is_stale) {
-            self.round = Some((id, 0));
+            self.round = Some((id, Some(Vec::new()), 0));
         }
         if credit > 0 {
-            self.rewrite(table, if starts_over { usize::MAX } else { records.len() + credit }, records)?;
+            self.rewrite(
+                table,
+                cold,
+                if starts_over { usize::MAX } else { records.len() + credit },
+                records,
+            )?;
         }
         self.changed.fill(0);
         Ok(self.needs_since)
@@ -150,10 +184,24 @@ impl<K: Hash + Eq> Journal<K> {
     fn rewrite<V: Logged<K>>(
         &mut self,
         table: &mut Table<K, V>,
+        cold: Option<&mut Cold>,
         until: usize,
         records: &mut RecordWriter<'_>,
     ) -> Result<()> {
-        let (Some((began, next)), slots) = (&mut self.round, table.slots().len()) else { return Ok(()) };
+        let (Some((began, next_cold, next)), slots) = (&mut self.round, table.slots().len()) else {
+            return Ok(());
+        };
+        let cold_keys = cold.as_ref().map_or(0, |cold| cold.len());
+        if let Some((from, cold)) = next_cold.take().zip(cold) {
+            let mut least = cold_keys / LONGEST_ROUND;
+            *next_cold = cold.records(&from, |record| {
+                least = least.saturating_sub(1);
+                (records.len() < until || least > 0).then(|| records.copy(record)).is_some()
+            })?;
+            if next_cold.is_some() {
+                return Ok(());
+            }
+        }
         let least = *next + slots / LONGEST_ROUND;
         while *next < slots {
             let is_written = self.changed.get(*next / 64).is_some_and(|bits| bits >> (*next % 64) & 1 == 1);
@@ -168,7 +216,7 @@ impl<K: Hash + Eq> Journal<K> {
             }
             *next += 1;
         }
-        (self.needs_since, self.peak, self.round) = (*began, table.len(), None);
+        (self.needs_since, self.peak, self.round) = (*began, table.len() + cold_keys, None);
         Ok(())
     }
 
@@ -178,6 +226,7 @@ impl<K: Hash + Eq> Journal<K> {
         table: &mut Table<K, V>,
         records: &mut RecordWriter<'_>,
     ) -> Result<()> {
+        records.copy(&std::mem::take(&mut self.evicted));
         self.removed.drain(..).try_for_each(|(key, end)| V::write_removal(&key, end, records))?;
         for (word, bits) in self.changed.iter_mut().enumerate() {
             let mut left = *bits;

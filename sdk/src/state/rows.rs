@@ -5,6 +5,8 @@ use std::ops::RangeBounds;
 
 use serde::{Serialize, Serializer};
 
+use crate::spill::weight;
+
 pub(crate) struct Rows<P, V> {
     map: BTreeMap<P, V>,
     /// `None` if a checkpoint must write every row. So rows that are never stored cost nothing to track.
@@ -69,6 +71,18 @@ impl<P: Ord + Clone, V> Rows<P, V> {
 
     pub(crate) fn clear(&mut self) {
         *self = Self::default();
+    }
+
+    /// About how many bytes it takes, going by its first and last rows. A tree's nodes are about two thirds full.
+    pub(super) fn weight(&self) -> usize
+    where
+        P: Serialize,
+        V: Serialize,
+    {
+        let ends = self.map.iter().take(2).chain(self.map.iter().rev().take(2));
+        let each = ends.map(|(path, value)| weight(path) + weight(value)).sum::<usize>()
+            / (2 * self.len()).clamp(1, 4);
+        if self.is_empty() { 0 } else { (each * self.len() * 3 / 2).max(11 * size_of::<(P, V)>()) }
     }
 
     /// Makes the next patch hold every row.

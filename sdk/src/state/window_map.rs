@@ -41,6 +41,13 @@ impl<T> Default for WindowMap<T> {
 }
 
 impl<T> WindowMap<T> {
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Few(few) => few.len(),
+            Self::Many(many) => many.len(),
+        }
+    }
+
     #[inline]
     pub(crate) fn get_mut(&mut self, window: Interval) -> Option<&mut T> {
         match self {
@@ -63,7 +70,11 @@ impl<T> WindowMap<T> {
         match self {
             Self::Few(few) => {
                 let at = position(few, window);
-                few.insert(at, (window, value));
+                if at == few.len() {
+                    few.push((window, value))
+                } else {
+                    few.insert(at, (window, value))
+                }
                 &mut few[at].1
             }
             Self::Many(many) => many.entry(rank(window)).or_insert(value),
@@ -74,7 +85,11 @@ impl<T> WindowMap<T> {
     pub(crate) fn remove(&mut self, window: Interval) -> Option<T> {
         match self {
             Self::Few(few) => {
-                let (_, value) = few.remove(few.iter().position(|(other, _)| *other == window)?);
+                let at = few.iter().position(|(other, _)| *other == window)?;
+                if few.len() == 1 {
+                    return few.pop().map(|(_, value)| value);
+                }
+                let (_, value) = few.remove(at);
                 if few.len() == 1 {
                     few.shrink_to_fit();
                 }

@@ -70,7 +70,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         + Sync
         + 'static,
     ) -> Stateful<K, V, S, O> {
-        let conduct = Conduct { takes_panes: true, needs_order: [true; 2], ..Conduct::default() };
+        let conduct = Conduct { takes_panes: [true; 2], needs_order: [true; 2], ..Conduct::default() };
         let callbacks = Callbacks { element: Box::new(process), timer: None, expiry: None };
         Stateful { input: self, conduct, callbacks, place: Location::caller() }
     }
@@ -98,6 +98,7 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> Stateful<K, V, S, O> {
         mut self,
         expire: impl Fn(S, &mut StateContext<'_, '_, K, O>) -> Result<(), BoxError> + Send + Sync + 'static,
     ) -> Self {
+        self.conduct.emits_on_expiry = true;
         self.callbacks.expiry = Some(Box::new(move |state, (), cx| expire(std::mem::take(state), cx)));
         self
     }

@@ -62,12 +62,60 @@ impl FromStr for Timestamp {
 
     #[inline]
     fn from_str(text: &str) -> Result<Self, Self::Err> {
+        parse_utc(text.as_bytes()).map_or_else(|| Self::parse(text), Ok)
+    }
+}
+
+impl Timestamp {
+    #[inline(never)]
+    fn parse(text: &str) -> Result<Self, ParseTimestampError> {
         if let Ok(time) = DateTime::parse_from_rfc3339(text) {
             return Ok(time.into());
         }
         let text = text.trim();
         parse_loosely(text).ok_or_else(|| ParseTimestampError { text: text.chars().take(64).collect() })
     }
+}
+
+/// The spelling that programs write, such as `2013-01-31T14:30:00.5Z`. The general parser is much slower.
+#[inline]
+fn parse_utc(text: &[u8]) -> Option<Timestamp> {
+    let number = |digits: &[u8]| {
+        digits
+            .iter()
+            .try_fold(0, |sum, digit| digit.is_ascii_digit().then(|| sum * 10 + u32::from(digit - b'0')))
+    };
+    let (head @ [_, _, _, _, b'-', _, _, b'-', _, _, b'T', _, _, b':', _, _, b':', _, _], rest) =
+        text.split_first_chunk()?
+    else {
+        return None;
+    };
+    let micros = match rest {
+        [b'Z'] => 0,
+        [b'.', digits @ .., b'Z'] if (1..=6).contains(&digits.len()) => {
+            number(digits)? * [100_000, 10_000, 1000, 100, 10, 1][digits.len() - 1]
+        }
+        _ => return None,
+    };
+    let digits = head.map(|letter| u32::from(letter.wrapping_sub(b'0')));
+    let pair = |at: usize| digits[at] * 10 + digits[at + 1];
+    let (year, month, day, hour, minute, second) =
+        (pair(0) * 100 + pair(2), pair(5), pair(8), pair(11), pair(14), pair(17));
+    let is_digits = [0, 2, 5, 8, 11, 14, 17]
+        .iter()
+        .fold(true, |all, &at| all & (digits[at] < 10) & (digits[at + 1] < 10));
+    // The 29th of February, like a leap second, is left to the general parser.
+    let last_day = *[31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31].get((month as usize).wrapping_sub(1))?;
+    if !is_digits || year == 0 || !(1..=last_day).contains(&day) || hour > 23 || minute > 59 || second > 59 {
+        return None;
+    }
+    // Years are counted from March, so that a leap day is the last of its year.
+    let (year, month) = if month > 2 { (year, month - 3) } else { (year - 1, month + 9) };
+    let days =
+        i64::from(year * 365 + year / 4 - year / 100 + year / 400 + (153 * month + 2) / 5 + day) - 719_469;
+    Some(Timestamp(
+        (days * 86_400 + i64::from(hour * 3600 + minute * 60 + second)) * 1_000_000 + i64::from(micros),
+    ))
 }
 
 fn parse_loosely(text: &str) -> Option<Timestamp> {
@@ -190,6 +238,25 @@ mod tests {
     fn every_timestamp_survives_being_printed() {
         for micros in [i64::MIN, i64::MIN + 1, -1 << 56, -1, 0, 1, 1_000, 1 << 60, i64::MAX - 1, i64::MAX] {
             assert_eq!(Timestamp(micros).to_string().parse(), Ok(Timestamp(micros)));
+        }
+    }
+
+    #[test]
+    fn the_quick_parser_agrees_with_the_general_one_whichever_letter_is_changed() {
+        for text in [
+            "2024-02-28T23:59:59Z",
+            "2100-03-01T00:00:00Z",
+            "1969-12-31T00:10:09.05Z",
+            "0001-01-01T12:00:00.123456Z",
+        ] {
+            assert!(parse_utc(text.as_bytes()).is_some());
+            for (at, letter) in
+                (0..text.len()).flat_map(|at| "01369:-.TZ ".chars().map(move |letter| (at, letter)))
+            {
+                let text = format!("{}{letter}{}", &text[..at], &text[at + 1..]);
+                let general = DateTime::parse_from_rfc3339(&text).ok().map(Timestamp::from);
+                assert!(parse_utc(text.as_bytes()).is_none_or(|quick| Some(quick) == general), "{text}");
+            }
         }
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::collection::PCollection;
 use crate::element::{Data, Key};
 use crate::keyed::{Cell, Conduct, Domain, Logic, Outcome};
+use crate::time::Timestamp;
 
 struct Batching<K, V> {
     size: usize,
@@ -17,13 +18,15 @@ impl<K: Key, V: Data> Logic for Batching<K, V> {
     type Key = K;
     type Input = V;
     type Output = (K, Vec<V>);
-    type State = Vec<V>;
+    /// The values, and the greatest of their times, which the batch gets.
+    type State = (Vec<V>, Timestamp);
     type Path = ();
     type Row = ();
     type Rest = ();
 
     fn element(&self, cell: &mut Cell<'_, Self>, value: V) -> Outcome<Self> {
-        let batch = cell.state.get_or_insert_default();
+        let (batch, time) = cell.state.get_or_insert((Vec::new(), Timestamp::MIN));
+        *time = cell.call.occasion.time.max(*time);
         batch.push(value);
         if batch.len() >= self.size {
             cell.call.clear_timer("wait");
@@ -35,7 +38,10 @@ impl<K: Key, V: Data> Logic for Batching<K, V> {
     }
 
     fn timer(&self, cell: &mut Cell<'_, Self>, _: &str) -> Outcome<Self> {
-        cell.state.take().into_iter().for_each(|batch| cell.call.emit((cell.call.key.clone(), batch)));
+        cell.state
+            .take()
+            .into_iter()
+            .for_each(|(batch, time)| cell.call.emit_signed((cell.call.key.clone(), batch), time, false));
         Ok(None)
     }
 }
@@ -44,7 +50,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// The values of each key and window in batches, which leave when they have `size` values, or `wait` by the clock after
     /// their first. Which values share one depends on timing. For batches regardless of key, key by a few numbers.
     ///
-    /// A batch is on time for later steps. A value whose window has expired is too late, and retractions are refused.
+    /// A batch has the greatest time of its values, and is on time for later steps if any of them is.
+    /// A value whose window has expired is too late, and retractions are refused.
     ///
     /// ```
     /// # use panewise::prelude::*;
@@ -55,7 +62,20 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// ```
     #[track_caller]
     pub fn batched(self, size: usize, wait: Duration) -> PCollection<(K, Vec<V>)> {
-        let conduct = Conduct { takes_panes: true, ..Conduct::default() };
-        self.keyed("batched", "batches".into(), conduct, Batching { size, wait, types: PhantomData })
+        let batches = self.keyed(
+            "batched",
+            "batches".into(),
+            Conduct::default(),
+            Batching { size, wait, types: PhantomData },
+        );
+        if size == 0 {
+            batches.pipeline.draft().refuse(
+                batches.port.step,
+                "invalid",
+                "its size is zero",
+                "give at least 1",
+            );
+        }
+        batches
     }
 }

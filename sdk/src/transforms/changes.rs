@@ -49,10 +49,7 @@ impl<T: Element> PCollection<Change<T>> {
 }
 
 /// The value with the greatest time, and of those the last to arrive.
-struct Latest {
-    /// Without retractions it would be combined ahead of the shuffle, which loses the order of arrival.
-    shrinks: bool,
-}
+struct Latest;
 
 impl<V: Data> CombineFn<(Timestamp, V)> for Latest {
     type Accumulator = Option<(Timestamp, V)>;
@@ -80,10 +77,6 @@ impl<V: Data> CombineFn<(Timestamp, V)> for Latest {
         Ok(latest.as_ref().ok_or("a key has no value")?.1.clone())
     }
 
-    fn shrinks(&self) -> bool {
-        self.shrinks
-    }
-
     fn is_exact(&self) -> bool {
         false
     }
@@ -107,7 +100,6 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     #[track_caller]
     pub fn latest_per_key(self) -> Self {
         let _nesting = self.pipeline.nest("latest_per_key");
-        let latest = Latest { shrinks: self.shape().has_retractions() };
         let table = Window::global().trigger(AtCount(1).repeat()).retracting().pane_time(PaneTime::End);
         let stamped = self.each_batch("stamp", Kind::Map(Mapping::InOrder), |Batch { values, columns }| {
             let values =
@@ -116,6 +108,6 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         });
         stamped
             .window_into(table.on_time_pane(Emit::IfNonempty).closing_pane(Emit::IfNonempty))
-            .combine_as("combine", latest)
+            .combine_as("combine", Latest)
     }
 }

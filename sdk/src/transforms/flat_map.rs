@@ -39,7 +39,11 @@ where
                     (self.expand)(element)?
                 }
             };
-            self.output.extend(items.by_ref().take(self.batch_size - self.output.buffered()));
+            while self.output.buffered() < self.batch_size
+                && let Some(item) = items.next()
+            {
+                self.output.emit(item);
+            }
             if self.output.buffered() == self.batch_size {
                 self.rest = Some(items);
                 break;

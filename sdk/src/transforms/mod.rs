@@ -10,7 +10,7 @@ mod emitter;
 mod flat_map;
 mod flatten;
 mod group;
-mod map;
+pub(crate) mod map;
 mod panes;
 pub(crate) mod reshuffle;
 mod sequences;

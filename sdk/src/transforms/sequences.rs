@@ -146,7 +146,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         let windows = self.keyed(
             name,
             format!("windows of {size} every {step}"),
-            Conduct { order, needs_order: [true; 2], ..Conduct::default() },
+            Conduct { order, emits_on_expiry: true, needs_order: [true; 2], ..Conduct::default() },
             logic,
         );
         if size == 0 || step == 0 {

@@ -9,6 +9,7 @@ use crate::codec;
 use crate::collection::PCollection;
 use crate::element::{Data, Key};
 use crate::keyed::{Cell, Conduct, Domain, Lifetime, Logic, Outcome};
+use crate::pane::Pane;
 use crate::source::Watermark;
 use crate::time::{Timestamp, in_micros};
 
@@ -66,7 +67,7 @@ impl<T: Data> PCollection<T> {
     /// ```
     #[track_caller]
     pub fn deduplicate<K: Key>(
-        self,
+        mut self,
         horizon: Duration,
         id: impl Fn(&T) -> K + Send + Sync + 'static,
     ) -> Self {
@@ -86,7 +87,15 @@ impl<T: Data> PCollection<T> {
             types: PhantomData,
         };
         let conduct = Conduct { needs_order: [true; 2], lifetime, ..Conduct::default() };
-        self.key_by(id).keyed("first", format!("ids by {domain:?}"), conduct, logic)
+        let (wanted, (handing_over, handed_over)) = (self.too_late.take(), std::sync::mpsc::channel());
+        let mut by_id = self.key_by(id);
+        by_id.too_late = wanted.is_some().then_some(handing_over);
+        let firsts = by_id.keyed("first", format!("ids by {domain:?}"), conduct, logic);
+        if let Some((wanted, port)) = wanted.zip(handed_over.try_recv().ok()) {
+            let too_late = PCollection::<Pane<(K, T)>>::at(&firsts.pipeline, port.step, port.output);
+            _ = wanted.send(too_late.map(|missed| missed.map(|(_, element)| element)).port);
+        }
+        firsts
     }
 
     /// Keeps about this fraction of the elements. The choice is a hash of the element, so it is the same in every run, for

@@ -3,6 +3,7 @@
 
 mod files;
 mod process;
+mod space;
 pub(super) mod stepwise;
 
 use std::collections::BTreeMap;
@@ -44,7 +45,8 @@ pub struct Simulated {
 }
 
 /// Runs a job to its end through crashes, power cuts, failing writes and syncs, stops, savepoints, readers that take its
-/// files, and second copies of itself. Each process builds the pipeline afresh, and has another runner, parallelism and batch size.
+/// files, and second copies of itself. Each process builds the pipeline afresh, and has another runner, parallelism, batch size
+/// and memory limit.
 ///
 /// Nothing touches the real disk: [part files](https://docs.rs/panewise/latest/panewise/io/struct.Parts.html), and
 /// any sink that writes through [`Attempt::disk`](panewise_sdk::checkpoint::Attempt::disk), end up in the result.
@@ -125,6 +127,7 @@ fn new_process(world: &Arc<World>, build: &dyn Fn(&Pipeline)) -> Result<Process>
         .with_batch_interval(Duration::from_millis(3))
         .with_checkpoint_dir(CHECKPOINTS)
         .with_checkpoint_interval(Duration::from_millis(pick(&[5, 50, 200, 2000]) as u64))
+        .with_memory_limit(pick(&[1, 3000, usize::MAX, usize::MAX]) as u64)
         .with_restarts(pick(&[0, 2]) as u32);
     options.checkpoints.restart_delay = Duration::from_millis(5);
     drop(state);

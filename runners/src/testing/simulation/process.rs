@@ -11,6 +11,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 
 use panewise_sdk::checkpoint::Disk;
+use panewise_sdk::spill::Budget;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Result};
 use rand::Rng;
@@ -18,6 +19,7 @@ use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 
 use super::files::Files;
+use super::space::InMemory;
 use crate::control::{JobControl, lock};
 use crate::coordinator::{self, Host};
 use crate::plan::Plan;
@@ -270,6 +272,13 @@ impl Host for Process {
 
     fn disk(&self) -> Arc<dyn Disk> {
         Arc::new(self.clone())
+    }
+
+    fn budget(&self) -> Arc<Budget> {
+        Budget::new(
+            self.plan.options.memory_limit.map_or(usize::MAX, |bytes| bytes as usize),
+            Box::new(InMemory),
+        )
     }
 
     fn token(&self) -> u32 {

@@ -41,6 +41,7 @@ pub(in crate::testing) fn run<U: Element + Debug>(build: Build<'_, U>) -> Result
         let recorded = build(&pipeline).record();
         let workers = [1, 3, 2, 5][step % 4];
         let options = options(RUNNERS[step % 3], workers, 1)
+            .with_memory_limit([1, u64::MAX, 1, 2000, u64::MAX][step % 5])
             .with_checkpoint_dir(CHECKPOINTS)
             .with_checkpoint_interval(INTERVAL);
         let (mut plan, _) = run::prepare(&pipeline, &options)?;

@@ -65,13 +65,21 @@ pub(super) fn keyed(conduct: &Conduct, keeps_too_late: [bool; 2], step: &Step) -
             plain(input)?;
         }
         if let Some(Origin { step, .. }) =
-            input.unretracting_origin().filter(|_| !conduct.takes_panes && !input.bounded)
+            input.unretracting_origin().filter(|_| !conduct.takes_panes[side] && !input.bounded)
         {
             let cause = format!(
                 "{step} gives several panes for a window, and it would take each for an element of its own"
             );
             return Err(Error::refused("partial_input", cause).help("put `final_values()` between them, or make that grouping `retracting()` where this step takes that"));
         }
+        refuse_if(
+            conduct.ignores_windows
+                && !input.keeps_windows
+                && input.strategy.window.grid().is_some_and(|grid| grid.overlap() > 1),
+            "overlapping_windows",
+            "it ignores windows, and would take each element once for every sliding window that it is in",
+            "call `window_into` after the join, and not before it",
+        )?;
         let mut conflicts = input
             .conflicts
             .iter()

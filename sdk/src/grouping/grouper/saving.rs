@@ -23,14 +23,15 @@ struct Progress {
 
 impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     pub(super) fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        self.empty_buffer()?;
         let (Clocks { watermark, clock }, id) = (self.windows.now, snapshot.barrier.id);
         let records = RecordWriter::new(&mut snapshot.records, 0, self.tuning.checked);
-        snapshot.needs_since = self.windows.cells.save(id, self.tuning.batch_size, records)?;
+        snapshot.needs_since = self.windows.cells.store.save(id, self.tuning.batch_size, records)?;
         snapshot.floors.push(self.windows.expired);
         if let Some(slices) = &mut self.slices {
             let records = RecordWriter::new(&mut snapshot.records, 1, self.tuning.checked);
             snapshot.needs_since =
-                snapshot.needs_since.min(slices.state.save(id, self.tuning.batch_size, records)?);
+                snapshot.needs_since.min(slices.state.store.save(id, self.tuning.batch_size, records)?);
             snapshot.floors.push(slices.floor(watermark));
         }
         snapshot.watermark = Some(watermark);
@@ -53,8 +54,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         let clock = progress.iter().filter_map(|instance| instance.clock).max().unwrap_or(Timestamp::MIN);
 
         let expired = saved.floors.first().copied().unwrap_or(Timestamp::MIN);
-        self.windows.restored(Clocks { watermark: saved.watermark, clock }, expired);
-        self.slices.iter_mut().for_each(|slices| slices.restored(saved.watermark));
+        self.windows.restored(Clocks { watermark: saved.watermark, clock }, expired)?;
+        self.slices.iter_mut().try_for_each(|slices| slices.restored(saved.watermark))?;
         self.begin_watermark_step(saved.watermark);
         Ok(())
     }

@@ -7,6 +7,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::{self, Poll, Wake, Waker};
+use std::time::Duration;
 
 use futures::future::{AbortHandle, Abortable, BoxFuture, abortable};
 use futures::stream::FuturesUnordered;
@@ -27,6 +28,10 @@ type Try<U> = Abortable<BoxFuture<'static, (usize, Result<U, BoxError>)>>;
 
 /// How many places the line has for each call at once. Results and marks wait in them behind a slow call.
 const PLACES: usize = 16;
+
+/// How often it asks to be resumed while calls are under way. A longer gap means that the job was held up and nothing was
+/// polled, so that time does not count against them.
+const TICK: Duration = Duration::from_millis(50);
 
 enum Place<T, U> {
     Mark(Mark),
@@ -69,6 +74,9 @@ pub(super) struct Calling<T, U> {
     alarms: BTreeSet<(Timestamp, usize)>,
     tries: FuturesUnordered<Try<U>>,
     bell: Arc<Bell>,
+    /// When it was last resumed, and for how many microseconds it has been held up. Alarms go by the time less that.
+    resumed: Timestamp,
+    lost: i64,
     has_ended: bool,
     results: Batch<U>,
     /// `None` if a dead letter fails the job.
@@ -90,11 +98,17 @@ impl<T: Element + Clone, U: Element> Calling<T, U> {
             alarms,
             tries,
             bell,
+            resumed: Timestamp::MAX,
+            lost: 0,
             has_ended: false,
             results,
             dead_letters,
             batch_size,
         }
+    }
+
+    fn now(&self) -> Timestamp {
+        self.resumed.plus(-self.lost)
     }
 
     /// Takes what input there is room for. Returns whether it took any.
@@ -130,7 +144,7 @@ impl<T: Element + Clone, U: Element> Calling<T, U> {
         outcome: Option<Result<U, BoxError>>,
         cx: &mut Context<'_>,
     ) -> Result<()> {
-        let place = &mut self.line[number - self.first];
+        let (now, place) = (self.now(), &mut self.line[number - self.first]);
         let Place::Open(mut open) = std::mem::replace(place, Place::Gone) else { return Ok(()) };
         self.alarms.remove(&(open.alarm, number));
         open.running.take().inspect(AbortHandle::abort);
@@ -156,7 +170,7 @@ impl<T: Element + Clone, U: Element> Calling<T, U> {
                     self.tries.push(call);
                     (open.running, open.tries, wait) = (Some(handle), open.tries + 1, self.calls.timeout);
                 }
-                open.alarm = cx.now + wait;
+                open.alarm = now + wait;
                 self.alarms.insert((open.alarm, number));
                 *place = Place::Open(open);
                 return Ok(());
@@ -192,7 +206,7 @@ impl<T: Element + Clone, U: Element> Calling<T, U> {
 
     /// Does what can be done without waiting. Returns whether anything was.
     fn turn(&mut self, cx: &mut Context<'_>) -> Result<bool> {
-        let (mut has_moved, waker) = (self.admit(cx.now), Waker::from(Arc::clone(&self.bell)));
+        let (mut has_moved, waker) = (self.admit(self.now()), Waker::from(Arc::clone(&self.bell)));
         // A call that has finished is taken before its time-out, which may be due only because the job was held up.
         while let Poll::Ready(Some(finished)) =
             self.tries.poll_next_unpin(&mut task::Context::from_waker(&waker))
@@ -200,7 +214,7 @@ impl<T: Element + Clone, U: Element> Calling<T, U> {
             finished.map_or(Ok(()), |(number, outcome)| self.advance(number, Some(outcome), cx))?;
             has_moved = true;
         }
-        while let Some(&(_, number)) = self.alarms.first().filter(|&&(alarm, _)| alarm <= cx.now) {
+        while let Some(&(_, number)) = self.alarms.first().filter(|&&(alarm, _)| alarm <= self.now()) {
             let is_running =
                 matches!(&self.line[number - self.first], Place::Open(open) if open.running.is_some());
             let timeout = || {
@@ -231,6 +245,12 @@ impl<T: Element + Clone, U: Element> Operator for Calling<T, U> {
     }
 
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
+        let expected = std::mem::replace(&mut self.resumed, cx.now) + 2 * TICK;
+        self.lost += if self.alarms.is_empty() {
+            0
+        } else {
+            cx.now.as_micros().saturating_sub(expected.as_micros()).max(0)
+        };
         self.bell.stage.register(cx.waker);
         self.bell.has_rung.store(false, SeqCst);
         let mut is_full = false;
@@ -251,7 +271,7 @@ impl<T: Element + Clone, U: Element> Operator for Calling<T, U> {
         if self.bell.has_rung.load(SeqCst) {
             Some(Timestamp::MIN)
         } else {
-            self.alarms.first().map(|&(alarm, _)| alarm)
+            self.alarms.first().map(|&(alarm, _)| alarm.plus(self.lost).min(self.resumed + TICK))
         }
     }
 

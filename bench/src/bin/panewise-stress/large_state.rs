@@ -10,8 +10,7 @@ use panewise::prelude::*;
 use panewise::runner::{CheckpointReport, Inspector, Job, Report};
 use panewise::source::{Chunk, Read, Reader, Source, SourceInfo, SplitRequest, Watermark};
 use panewise::{Error, Result};
-
-use crate::digest::mix;
+use panewise_bench::mix;
 
 /// Each key holds twelve numbers, which take about 130 bytes in a checkpoint.
 type Row = [u64; 12];

@@ -1,15 +1,14 @@
 //! Each transform that promises bounded state, on a stream whose keys are ever new. Its memory should stay level.
 
 use panewise::prelude::*;
-
-use crate::events::Events;
+use panewise_bench::Events;
 
 /// How many events have the same key.
 const RUN: u64 = 4;
 
 /// The transform of this name, if there is one.
 pub(crate) fn build(pipeline: &Pipeline, name: &str, count: u64) -> Option<PCollection<u64>> {
-    let events = pipeline.read(Events { count, keys: 1, element: |index, _, value| (index / RUN, value) });
+    let events = pipeline.read(Events::new(count, 1, |index, _, value| (index / RUN, value)));
     let windowed = || events.clone().window_into(Window::fixed(secs(1)));
     let add = |sum: &mut u64, value, cx: &mut StateContext<'_, '_, u64, u64>| {
         *sum += value;

@@ -1,0 +1,67 @@
+//! When partials must leave, for a grouping whose early panes fire at each period of the clock.
+//!
+//! Such a trigger cannot tell when within a period an element was added, or how many there were.
+
+use std::time::Duration;
+
+use crate::batch::{Batch, Mark};
+use crate::graph::Setup;
+use crate::time::Timestamp;
+use crate::trigger::Trigger;
+use crate::window::Grid;
+
+/// The longest that an element is held back by the machine's clock. It may then count as having come in the next period.
+const LONGEST_WAIT: Duration = Duration::from_millis(10);
+
+pub(super) struct Periods {
+    grid: Grid,
+    /// Absent if the clock comes with the input.
+    wait: Option<Duration>,
+    /// The clock at which the partials that are held must have left.
+    due: Option<Timestamp>,
+}
+
+impl Periods {
+    pub(super) fn of(setup: &Setup<'_>) -> Option<Self> {
+        let (input, Trigger::Watermark { early: Some(early), .. }) =
+            (setup.input, super::effective_strategy(setup).trigger)
+        else {
+            return None;
+        };
+        let Trigger::Aligned { period, offset } = *early else { return None };
+        let wait = input.wall_clock.then(|| LONGEST_WAIT.min(period / 10));
+        let grid = Grid::new(period, period, offset)
+            .filter(|_| !input.has_retractions() && !input.arrives_in_firings());
+        grid.map(|grid| Self { grid, wait, due: None })
+    }
+
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        self.wait.and(self.due)
+    }
+
+    /// By the machine's clock: whether all partials must leave now, given that some are held.
+    pub(super) fn is_due(&mut self, now: Timestamp) -> bool {
+        let Some(wait) = self.wait else { return false };
+        self.due.get_or_insert(now + wait);
+        self.due.take_if(|due| *due <= now).is_some()
+    }
+
+    /// By a recorded clock: cuts a batch after each mark that begins a period. All partials must leave ahead of each piece but
+    /// the last.
+    pub(super) fn cut<T>(&mut self, mut batch: Batch<T>) -> Vec<Batch<T>> {
+        let mut begins_period = |mark: Mark| match mark {
+            Mark::Clock(clock) if self.wait.is_none() && self.due.is_none_or(|due| due <= clock) => {
+                self.due = Some(self.grid.next_to_end(clock).end);
+                true
+            }
+            _ => false,
+        };
+        let cuts = Vec::from_iter(
+            (0..batch.columns.marks.len()).filter(|&mark| begins_period(batch.columns.marks[mark].1)),
+        );
+        let mut pieces = Vec::from_iter(cuts.into_iter().rev().map(|mark| batch.split_off(mark)));
+        pieces.push(batch);
+        pieces.reverse();
+        pieces
+    }
+}

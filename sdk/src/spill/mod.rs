@@ -1,0 +1,102 @@
+//! What lets a job's state be larger than its memory: a shared [`Budget`], and the [`Space`] that takes the rest.
+//!
+//! Steps estimate what they hold. While the total is within the budget that is all they do, and nothing is created.
+
+mod shelf;
+mod weigh;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crate::error::Result;
+pub use shelf::{Extent, Shelf};
+pub(crate) use weigh::{sampled_weight, weight};
+
+/// Where a runner lets steps keep what does not fit in memory. None of it outlives the process.
+pub trait Space: Send + Sync {
+    /// An empty file, which is gone when the last handle is.
+    fn file(&self) -> Result<Arc<dyn Scratch>>;
+
+    /// An empty store, which may use this many bytes of memory.
+    fn store(&self, cache: usize) -> Result<Box<dyn ColdStore>>;
+}
+
+/// A temporary file.
+pub trait Scratch: Send + Sync {
+    /// Writes all of `bytes`, from an offset.
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()>;
+
+    /// Fills `bytes`, from an offset.
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()>;
+}
+
+/// A temporary map of bytes, in order of its keys.
+pub trait ColdStore: Send {
+    /// Adds entries, which are in order.
+    fn insert(&mut self, entries: &mut dyn Iterator<Item = (&[u8], &[u8])>) -> Result<()>;
+
+    /// Removes an entry, and returns its value.
+    fn take(&mut self, key: &[u8]) -> Result<Option<Vec<u8>>>;
+
+    /// Visits the entries from a key on, until `visit` returns false.
+    fn scan(&mut self, from: &[u8], visit: &mut dyn FnMut(&[u8], &[u8]) -> bool) -> Result<()>;
+}
+
+/// The memory that the steps of one job share.
+pub struct Budget {
+    /// The bytes of state at which steps begin to spill.
+    limit: usize,
+    used: AtomicUsize,
+    meters: AtomicUsize,
+    space: Box<dyn Space>,
+}
+
+impl Budget {
+    /// A budget for a job that should stay within `memory` bytes. State gets two thirds, since an estimate is rough, and
+    /// batches and tables that grow need room too.
+    pub fn new(memory: usize, space: Box<dyn Space>) -> Arc<Self> {
+        Arc::new(Self { limit: memory / 3 * 2, used: 0.into(), meters: 0.into(), space })
+    }
+}
+
+/// One container's part of a [`Budget`].
+pub(crate) struct Meter {
+    budget: Arc<Budget>,
+    bytes: usize,
+}
+
+impl Meter {
+    pub(crate) fn new(budget: &Arc<Budget>) -> Self {
+        budget.meters.fetch_add(1, Relaxed);
+        Self { budget: Arc::clone(budget), bytes: 0 }
+    }
+
+    pub(crate) fn space(&self) -> &dyn Space {
+        &*self.budget.space
+    }
+
+    /// What each container could have, if they were all alike.
+    pub(crate) fn share(&self) -> usize {
+        self.budget.limit / self.budget.meters.load(Relaxed).max(1)
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(crate) fn set(&mut self, bytes: usize) {
+        self.budget.used.fetch_add(bytes.wrapping_sub(std::mem::replace(&mut self.bytes, bytes)), Relaxed);
+    }
+
+    /// Whether this container should spill. One that is small need not, since that would be slow and gain little.
+    pub(crate) fn is_over(&self) -> bool {
+        self.bytes > self.share() / 4 && self.budget.used.load(Relaxed) > self.budget.limit
+    }
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        self.set(0);
+        self.budget.meters.fetch_sub(1, Relaxed);
+    }
+}
