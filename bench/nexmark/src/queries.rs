@@ -1,0 +1,214 @@
+//! Beam's Nexmark queries 0 to 12. README.md lists where they depart from Beam's.
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+
+use nexmark::event::{Auction, Bid, Event, Person};
+use panewise::combine::Max;
+use panewise::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use crate::events::time;
+
+type Events = PCollection<Event>;
+type Id = usize;
+type Cents = usize;
+
+fn bids(events: Events) -> PCollection<Bid> {
+    events.filter_map(|event| if let Event::Bid(bid) = event { Some(bid) } else { None })
+}
+
+/// Gives people under their ids, and auctions under their sellers'.
+#[derive(Clone)]
+struct BySeller;
+
+impl DoFn for BySeller {
+    type Input = Event;
+    type Output = (Emitter<(Id, Person)>, Emitter<(Id, Auction)>);
+
+    fn process(&mut self, event: Event, _: ElementInfo, output: &mut Self::Output) -> Result<(), BoxError> {
+        match event {
+            Event::Person(person) => output.0.emit((person.id, person)),
+            Event::Auction(auction) => output.1.emit((auction.seller, auction)),
+            Event::Bid(_) => {}
+        }
+        Ok(())
+    }
+}
+
+/// Query 0: every event, unchanged.
+pub(crate) fn pass_through(events: Events) -> Events {
+    events
+}
+
+/// Query 1: each bid, with its price in euros.
+pub(crate) fn currency_conversion(events: Events) -> PCollection<Bid> {
+    events.apply(bids).map(|bid| Bid { price: bid.price * 89 / 100, ..bid })
+}
+
+/// Query 2: the auction and price of each bid on every 123rd auction.
+pub(crate) fn selection(events: Events) -> PCollection<(Id, Cents)> {
+    events.apply(bids).filter(|bid| bid.auction % 123 == 0).map(|bid| (bid.auction, bid.price))
+}
+
+/// Query 3: the seller's name, city and state for each auction in category 10 from Oregon, Idaho or California.
+pub(crate) fn local_item_suggestion(events: Events) -> PCollection<(String, String, String, Id)> {
+    let (people, auctions) = events.par_do(BySeller);
+    people
+        .filter(|(_, person)| ["or", "id", "ca"].contains(&person.state.as_str()))
+        .join(auctions.filter(|(_, auction)| auction.category == 10))
+        .within(mins(10), mins(10))
+        .inner()
+        .map(|(_, (person, auction))| (person.name, person.city, person.state, auction.id))
+}
+
+/// Query 4: the mean winning price of each category, in sliding windows.
+pub(crate) fn average_price_for_category(events: Events, size: Duration) -> PCollection<(i64, Id, Cents)> {
+    events
+        .apply(winning_bids)
+        .map(|(auction, bid)| (auction.category, bid.price as u64))
+        .window_into(Window::sliding(size, size / 2))
+        .mean_per_key()
+        .map_with(|(category, mean), info| (start(info), category, mean.unwrap_or(0.0).round() as Cents))
+}
+
+/// Query 5: the auctions with the most bids, and how many, in sliding windows.
+pub(crate) fn hot_items(events: Events, size: Duration) -> PCollection<(i64, Id, u64)> {
+    let windows = Window::sliding(size, size / 2);
+    let counts = events.apply(bids).map(|bid| bid.auction).window_into(windows).count_per_element();
+    let most = counts.clone().values().combine_globally(Max).as_value();
+    counts
+        .filter_with_side(most, |&(_, count), most| most.flatten() == Some(count))
+        .map_with(|(auction, count), info| (start(info), auction, count))
+}
+
+/// Query 6: as each auction closes, the mean price of its seller's last ten sales.
+pub(crate) fn average_selling_price_by_seller(events: Events) -> PCollection<(Id, Cents)> {
+    events
+        .apply(winning_bids)
+        .map(|(auction, bid)| (auction.seller, (auction.id, bid.price)))
+        // Auctions that close at the same instant are gathered, so that they can go in order of id.
+        .window_into(Window::fixed(millis(1)))
+        .group_by_key()
+        .window_into(Window::global())
+        .stateful(|prices: &mut VecDeque<Cents>, sales, cx| {
+            let mut sales = sales.into_vec();
+            sales.sort_unstable();
+            for (_, price) in sales {
+                prices.push_front(price);
+                prices.truncate(10);
+                let mean = prices.iter().sum::<Cents>() as f64 / prices.len() as f64;
+                cx.emit((*cx.key(), mean.round() as Cents));
+            }
+            Ok(())
+        })
+        .in_event_time_order()
+        .outputs()
+}
+
+/// Query 7: the bids with the highest price of each fixed window.
+pub(crate) fn highest_bid(events: Events, size: Duration) -> PCollection<Bid> {
+    let bids = events.apply(bids).window_into(Window::fixed(size));
+    let highest = bids.clone().map(|bid| bid.price).combine_globally(Max).as_value();
+    bids.filter_with_side(highest, |bid, highest| highest.flatten() == Some(bid.price))
+}
+
+/// Query 8: the id, name and reserve price for each auction that a person opens in the window in which they joined.
+pub(crate) fn monitor_new_users(events: Events, size: Duration) -> PCollection<(Id, String, Cents)> {
+    let (people, auctions) = events.window_into(Window::fixed(size)).par_do(BySeller);
+    people
+        .join(auctions)
+        .by_window()
+        .inner()
+        .map(|(id, (person, auction))| (id, person.name, auction.reserve))
+}
+
+/// Query 9: as each auction closes, the earliest of its highest bids, if that meets the reserve.
+pub(crate) fn winning_bids(events: Events) -> PCollection<(Auction, Bid)> {
+    events
+        .filter_map(|event| match &event {
+            Event::Auction(auction) => Some((auction.id, event)),
+            Event::Bid(bid) => Some((bid.auction, event)),
+            Event::Person(_) => None,
+        })
+        .stateful(|(open, bids): &mut (Option<Auction>, Vec<Bid>), event, cx| {
+            match event {
+                Event::Auction(auction) => cx.set_timer("close", time(open.insert(auction).expires))?,
+                Event::Bid(bid) => bids.push(bid),
+                Event::Person(_) => {}
+            }
+            Ok(())
+        })
+        .on_timer(|(open, bids), _name, cx| {
+            let auction = open.take().ok_or("an auction closed twice")?;
+            let valid =
+                bids.drain(..).filter(|bid| bid.date_time < auction.expires && bid.price >= auction.reserve);
+            if let Some(best) = valid.min_by_key(|bid| (Reverse(bid.price), bid.date_time, bid.bidder)) {
+                cx.emit((auction, best));
+            }
+            cx.clear();
+            Ok(())
+        })
+        .time_to_live(secs(1)) // for bids on an auction that has closed; none lasts this long
+        .outputs()
+}
+
+/// What an index says of one file of the log.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct LogFile {
+    shard: u64,
+    index: u64,
+    is_early: bool,
+    events: usize,
+    latest: u64,
+}
+
+/// Query 10: gathers events into files by shard and fixed window, and gives each window's index of files.
+pub(crate) fn log_to_sharded_files(events: Events, size: Duration) -> PCollection<(i64, Vec<LogFile>)> {
+    const SHARDS: u64 = 10;
+    let full = || AtCount(4_000);
+    let trigger = AtWatermark.early(full()).late(full().or(AfterDelay(secs(10))));
+    events
+        .key_by(|event| event.timestamp() % SHARDS)
+        .window_into(Window::fixed(size).trigger(trigger).allowed_lateness(days(1)).discarding())
+        .group_by_key()
+        .with_panes()
+        .filter_map(|Pane { value: (shard, group), index, timing, .. }| {
+            let (events, is_early) = (group.len(), timing == Timing::Early);
+            let latest = group.into_iter().map(|event| event.timestamp()).max()?;
+            Some(((), LogFile { shard, index, is_early, events, latest }))
+        })
+        .window_into(Window::inherited().trigger(Trigger::Default).timing_dependent())
+        .group_by_key()
+        .map_with(|((), files), info| {
+            let mut files = files.into_vec();
+            files.sort_unstable();
+            (start(info), files)
+        })
+}
+
+/// Query 11: the number of bids in each session of a bidder, in parts of at most 100,000.
+pub(crate) fn user_sessions(events: Events, gap: Duration) -> PCollection<(i64, Id, u64)> {
+    events
+        .apply(bids)
+        .map(|bid| bid.bidder)
+        .window_into(Window::sessions(gap).trigger(AtCount(100_000).repeat()).discarding())
+        .count_per_element()
+        .map_with(|(bidder, count), info| (start(info), bidder, count))
+}
+
+/// Query 12: the number of each bidder's bids in spans of processing time, each of which starts with a bid.
+pub(crate) fn processing_time_windows(events: Events, size: Duration) -> PCollection<(Id, u64)> {
+    events
+        .apply(bids)
+        .map(|bid| bid.bidder)
+        .window_into(
+            Window::global().trigger(AfterDelay(size).repeat()).discarding().on_time_pane(Emit::IfNonempty),
+        )
+        .count_per_element()
+}
+
+/// The start of an element's window, in milliseconds.
+fn start(info: ElementInfo) -> i64 {
+    info.window.start.as_millis()
+}
