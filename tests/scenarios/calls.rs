@@ -80,9 +80,7 @@ fn a_call_is_retried_and_then_is_a_dead_letter_or_an_error() {
     });
     let dead = |element, cause: &str| Err(DeadLetter { element, cause: cause.into(), tries: 3 });
     assert_eq!(outcomes, [Ok(1), Ok(2), Ok(3), dead(0, "it took longer than 30ms"), dead(4, "busy")]);
-    insta::assert_snapshot!(failure(
-        |pipeline| _ = pipeline.create([4]).map_async(calls, service()).discard()
-    ));
+    insta::assert_snapshot!(failure(|pipeline| pipeline.create([4]).map_async(calls, service()).discard()));
 }
 
 #[test]

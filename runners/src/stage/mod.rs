@@ -170,7 +170,7 @@ impl Stage {
             nodes,
             frontiers,
             sides,
-            steps: vec![None; if plan.in_lockstep { senders } else { 0 }],
+            steps: vec![Some(0); if plan.in_lockstep { senders } else { 0 }],
             notices: Vec::new(),
             reads_source: senders == 0,
             senders,

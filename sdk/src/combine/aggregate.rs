@@ -2,7 +2,9 @@
 
 use std::marker::PhantomData;
 
-use super::{ApproxDistinct, ApproxQuantiles, CombineFn, Count, Distinct, Max, Mean, Min, Sample, Sum, Top};
+use super::{
+    AllMaxBy, ApproxDistinct, ApproxQuantiles, CombineFn, Count, Distinct, Max, Mean, Min, Sample, Sum, Top,
+};
 use crate::error::BoxError;
 
 /// Builds combiners over values of type `V`, so that their closures need no annotations. See
@@ -43,6 +45,20 @@ impl<V> Aggregates<V> {
     /// See [`Max`].
     pub fn max<P, F: Fn(&V) -> P>(&self, part: F) -> Over<Max, F> {
         self.combine(Max, part)
+    }
+
+    /// The whole values whose part is the greatest, with all that tie. For the least, wrap the part in [`std::cmp::Reverse`].
+    ///
+    /// ```
+    /// # use panewise::prelude::*;
+    /// # let pipeline = Pipeline::new();
+    /// let bids = pipeline.create([('a', 5), ('b', 9), ('c', 2), ('d', 9)]);
+    /// let highest = bids.aggregate_globally(|a| a.all_max_by(|bid| bid.1)).flat_map(|bids| bids).collect();
+    /// # pipeline.run(&RunOptions::default()).unwrap();
+    /// assert_eq!(highest.take_sorted(), [('b', 9), ('d', 9)]);
+    /// ```
+    pub fn all_max_by<P, F: Fn(&V) -> P>(&self, part: F) -> AllMaxBy<F> {
+        AllMaxBy(part)
     }
 
     /// See [`Top`].

@@ -19,7 +19,7 @@ pub use distinct::Distinct;
 pub use group::{Group, GroupIter, ToGroup};
 pub use laws::check_laws;
 pub use numeric::{Count, Mean, Number, Sum};
-pub use order::{Max, Min, Top};
+pub use order::{AllMaxBy, Max, Min, Top};
 pub use sketches::{ApproxDistinct, ApproxQuantiles, Cardinality, Histogram, Sample};
 
 /// Reduces the values of one key and window to a result, a piece at a time.

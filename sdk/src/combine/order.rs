@@ -117,3 +117,53 @@ impl<V: Data + PartialOrd> CombineFn<V> for Top {
         false
     }
 }
+
+/// All the values for which a function gives the greatest result, in no particular order.
+#[derive(Clone, Copy, Debug)]
+pub struct AllMaxBy<F>(pub F);
+
+impl<F> AllMaxBy<F> {
+    /// Whether a value belongs among the best, which are forgotten if it is better.
+    #[inline]
+    fn admits<V, P: PartialOrd>(&self, best: &mut Vec<V>, value: &V) -> bool
+    where
+        F: Fn(&V) -> P,
+    {
+        let order = best
+            .first()
+            .map_or(Ordering::Equal, |best| towards(Ordering::Greater, &self.0(value), &self.0(best)));
+        if order.is_gt() {
+            best.clear();
+        }
+        order.is_ge()
+    }
+}
+
+impl<V: Data, P: PartialOrd, F: Fn(&V) -> P + Send + Sync + 'static> CombineFn<V> for AllMaxBy<F> {
+    type Accumulator = Vec<V>;
+    type Output = Vec<V>;
+
+    fn empty(&self) -> Vec<V> {
+        Vec::new()
+    }
+
+    fn add(&self, best: &mut Vec<V>, value: &V) {
+        if self.admits(best, value) {
+            best.push(value.clone());
+        }
+    }
+
+    fn merge(&self, best: &mut Vec<V>, mut other: Vec<V>) {
+        if other.first().is_some_and(|value| self.admits(best, value)) {
+            best.append(&mut other);
+        }
+    }
+
+    fn result(&self, best: &Vec<V>) -> Result<Vec<V>, BoxError> {
+        Ok(best.clone())
+    }
+
+    fn is_exact(&self) -> bool {
+        false
+    }
+}

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Join, Row, Side};
+use super::{Join, Row};
 use crate::collection::PCollection;
 use crate::combine::{Group, ToGroup};
 use crate::element::{Data, Key};

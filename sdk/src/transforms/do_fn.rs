@@ -189,6 +189,32 @@ impl<T: Element> PCollection<T> {
         })
     }
 
+    /// As [`flat_map_into`](Self::flat_map_into), with a tuple of emitters, and a collection of its own type for each.
+    ///
+    /// ```
+    /// # use panewise::prelude::*;
+    /// # let pipeline = Pipeline::new();
+    /// let (numbers, words) = pipeline.create(["7", "x"]).split_into(|text, (numbers, words): &mut (Emitter<_>, Emitter<_>)| {
+    ///     match text.parse::<u8>() {
+    ///         Ok(number) => numbers.emit(number),
+    ///         Err(_) => words.emit(text),
+    ///     }
+    /// });
+    /// # let (numbers, words) = (numbers.collect(), words.collect());
+    /// # pipeline.run(&RunOptions::default()).unwrap();
+    /// assert_eq!((numbers.take(), words.take()), (vec![7], vec!["x"]));
+    /// ```
+    #[track_caller]
+    pub fn split_into<O: Emitters>(
+        self,
+        split: impl Fn(T, &mut O) + Send + Sync + 'static,
+    ) -> O::Collections {
+        self.emit_with("split_into", move |element, outputs: &mut O| {
+            split(element, outputs);
+            Ok(())
+        })
+    }
+
     /// Replaces each element, or leaves it out.
     #[track_caller]
     pub fn filter_map<U: Element>(
