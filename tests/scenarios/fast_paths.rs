@@ -58,11 +58,12 @@ fn one_ordered_input_gives_the_same_panes_and_drops_on_every_runner() {
             let events = if reads_windows { events.map_with(|event, _| event) } else { events };
             let values = events.map(|(key, time, _)| (key, time.as_millis()));
             let sums = values.clone().sum_per_key().with_panes().map(|pane| format!("{pane:?}"));
-            let groups = values
-                .group_by_key()
-                .map_values(Group::into_vec)
-                .with_panes()
-                .map(|pane| format!("{pane:?}"));
+            // A batch is read in parallel, so only a stream's groups have one order.
+            let text = move |group: Group<i64>| match is_stream {
+                true => format!("{:?}", group.into_vec()),
+                false => format!("{group:?}"),
+            };
+            let groups = values.group_by_key().map_values(text).with_panes().map(|pane| format!("{pane:?}"));
             let panes = sums.flatten_with(groups).collect();
             (pipeline.run(options).unwrap().dropped(), panes.take_sorted())
         };

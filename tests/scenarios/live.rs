@@ -202,3 +202,25 @@ fn a_stop_keeps_its_deadline_although_closing_a_client_blocks() {
     };
     std::thread::scope(|scope| setups().for_each(|options| drop(scope.spawn(move || stop(options)))));
 }
+
+/// The pause lets the combined elements reach the grouping before the input ends.
+#[test]
+fn an_early_pane_waits_for_the_end_of_its_period_by_the_wall_clock() {
+    for options in setups() {
+        let (pipeline, (events, receiver)) = (Pipeline::new(), mpsc::channel());
+        let source =
+            LiveIter::new(receiver).event_time(|&second| Timestamp::from_secs(second)).watermark_lag(secs(1));
+        let window = Window::fixed(secs(10)).trigger(AtWatermark.early(AtPeriod(days(100_000))).late(Never));
+        let window = window.mode(Mode::Accumulating).too_late(TooLate::Fail);
+        let panes = pipeline.read(source).window_into(window).sum_globally().with_panes();
+        let panes = panes.map(|pane| (pane.timing == Timing::OnTime, pane.value)).collect();
+        let job = pipeline.spawn(&options).unwrap();
+        for second in [1, 2] {
+            events.send(second).unwrap();
+            std::thread::sleep(millis(30));
+        }
+        drop(events);
+        job.wait().unwrap();
+        assert_eq!(panes.take(), [(true, 3)]);
+    }
+}

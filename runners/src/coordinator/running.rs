@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use panewise_sdk::checkpoint::{Barrier, Guarantee};
+use panewise_sdk::spill::Budget;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Result};
 
@@ -21,6 +22,8 @@ use crate::switches::Switches;
 
 /// How soon after the last a checkpoint is taken for output that is held for at most once.
 const HASTE: Duration = Duration::from_millis(100);
+/// How often it asks whether a checkpoint is wanted to free memory.
+const MEMORY_CHECK: Duration = Duration::from_millis(500);
 
 impl Coordinator<'_> {
     pub(super) fn attempt(&self, standing: &mut Standing) -> Result<Ending> {
@@ -40,7 +43,7 @@ impl Coordinator<'_> {
                 (Arc::new(Switches::new(self.control)), stages.iter().map(Vec::len).sum());
             let chain = Chain::new(self, &recovery)?;
             self.host.start(stages, Arc::clone(&switches))?;
-            let ending = self.supervise(&switches, tasks, chain);
+            let ending = self.supervise(&switches, tasks, chain, &recovery.attempt.budget);
             switches.halt();
             self.wait_for(GRACE, || switches.has_returned())?;
             standing.has_stragglers = !switches.has_returned();
@@ -91,7 +94,13 @@ impl Coordinator<'_> {
         sinks.map(|promise| self.plan.tally.lock().of(promise.index).received).reduce(|a, b| a + b)
     }
 
-    fn supervise(&self, switches: &Switches, tasks: usize, mut chain: Chain<'_>) -> Result<Ending> {
+    fn supervise(
+        &self,
+        switches: &Switches,
+        tasks: usize,
+        mut chain: Chain<'_>,
+        budget: &Budget,
+    ) -> Result<Ending> {
         // Each task's snapshots that no checkpoint has used yet. A final one stays for good.
         let mut queues = Vec::from_iter((0..tasks).map(|_| VecDeque::<StageSnapshot>::new()));
         let (mut under_way, mut savepoints) = (None::<Barrier>, Vec::<SavepointRequest>::new());
@@ -145,6 +154,8 @@ impl Coordinator<'_> {
                     last_began = last_began.min(now);
                     until = last_began + self.plan.options.checkpoints.checkpoint_interval;
                     is_due |= now >= until || (now >= last_began + HASTE && self.deferred() > deferred);
+                    is_due |= budget.wants_checkpoint();
+                    until = until.min(now + MEMORY_CHECK);
                     until = until.min(deferred.map_or(until, |_| (last_began + HASTE).max(now + HASTE / 4)));
                 } else if !is_stopping {
                     chain.save(std::mem::take(&mut savepoints), false)?;
@@ -158,6 +169,7 @@ impl Coordinator<'_> {
                     };
                     (under_way, last_began, deferred, until) =
                         (Some(barrier), now, self.deferred(), Timestamp::MAX);
+                    budget.note_checkpoint();
                     switches.request(barrier);
                 }
             }

@@ -6,6 +6,7 @@ use super::{
     AllMaxBy, ApproxDistinct, ApproxQuantiles, CombineFn, Count, Distinct, Max, Mean, Min, Sample, Sum, Top,
 };
 use crate::error::BoxError;
+use crate::spill::Shelf;
 
 /// Builds combiners over values of type `V`, so that their closures need no annotations. See
 /// [`aggregate_per_key`](crate::PCollection::aggregate_per_key).
@@ -114,6 +115,18 @@ impl<V, P, C: CombineFn<P>, F: Fn(&V) -> P + Send + Sync + 'static> CombineFn<V>
         self.combiner.merge(accumulator, other);
     }
 
+    fn append(&self, accumulator: &mut C::Accumulator, later: C::Accumulator) {
+        self.combiner.append(accumulator, later);
+    }
+
+    fn shelve(&self, accumulator: &mut C::Accumulator, shelf: &mut Shelf) -> crate::Result<()> {
+        self.combiner.shelve(accumulator, shelf)
+    }
+
+    fn finish(&self, accumulator: C::Accumulator) -> Result<C::Output, BoxError> {
+        self.combiner.finish(accumulator)
+    }
+
     fn result(&self, accumulator: &C::Accumulator) -> Result<C::Output, BoxError> {
         self.combiner.result(accumulator)
     }
@@ -156,6 +169,19 @@ macro_rules! tuple {
 
             fn merge(&self, accumulator: &mut Self::Accumulator, other: Self::Accumulator) {
                 $(self.$i.merge(&mut accumulator.$i, other.$i);)+
+            }
+
+            fn append(&self, accumulator: &mut Self::Accumulator, later: Self::Accumulator) {
+                $(self.$i.append(&mut accumulator.$i, later.$i);)+
+            }
+
+            fn shelve(&self, accumulator: &mut Self::Accumulator, shelf: &mut Shelf) -> crate::Result<()> {
+                $(self.$i.shelve(&mut accumulator.$i, shelf)?;)+
+                Ok(())
+            }
+
+            fn finish(&self, accumulator: Self::Accumulator) -> Result<Self::Output, BoxError> {
+                Ok(($(self.$i.finish(accumulator.$i)?,)+))
             }
 
             fn result(&self, accumulator: &Self::Accumulator) -> Result<Self::Output, BoxError> {

@@ -76,10 +76,11 @@ impl<V: Serialize> Serialize for Group<V> {
     #[inline]
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         use serde::ser::SerializeSeq;
-        let mut sequence = serializer.serialize_seq(Some(self.len()))?;
-        if self.shelved.is_some() {
-            self.read_back().try_for_each(|value| sequence.serialize_element(&value))?;
+        if self.shelved.is_none() {
+            return self.values.serialize(serializer);
         }
+        let mut sequence = serializer.serialize_seq(Some(self.len()))?;
+        self.read_back().try_for_each(|value| sequence.serialize_element(&value))?;
         self.values.iter().try_for_each(|value| sequence.serialize_element(value))?;
         sequence.end()
     }

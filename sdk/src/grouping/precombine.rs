@@ -27,6 +27,8 @@ use crate::window::{Grid, Interval};
 const MAX_PARTIALS: usize = 1 << 19;
 /// The same in bytes, for partials that hold their values.
 const MAX_BYTES: usize = 4 << 20;
+/// And for those that are meant to shrink them, but may grow, as a set does.
+const MAX_GROWN_BYTES: usize = 64 << 20;
 /// How many elements pass between two checks of whether combining pays.
 const TRIAL: usize = 1 << 18;
 /// For how many trials' worth of elements it then stands aside, if it does not.
@@ -52,7 +54,7 @@ pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
     spare: Partials<K, C::Accumulator>,
     earliest_end: Timestamp,
     held: usize,
-    /// About how many bytes of values have gone into the partials, if those do not shrink them.
+    /// About how many bytes of values have gone into the partials since they were last weighed, if they can grow.
     bytes: usize,
     hasher: SeedableRandomState,
     hashes: Vec<u64>,
@@ -95,7 +97,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             return batch;
         }
         let (count, held) = (batch.values.len(), self.held);
-        if !self.combiner.shrinks() {
+        if std::mem::needs_drop::<C::Accumulator>() {
             self.bytes += sampled_weight(&batch.values, self.trial.0 >> 3, |(_, value)| weight(value));
         }
         self.hashes.clear();
@@ -258,10 +260,23 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
         }
     }
 
+    fn is_heavy(&mut self) -> bool {
+        if self.bytes <= MAX_BYTES || !self.combiner.shrinks() {
+            return self.bytes > MAX_BYTES;
+        }
+        self.bytes = 0;
+        let stride = self.slices.len().div_ceil(NEARBY);
+        let weights = self.slices.iter().step_by(stride.max(1)).map(|(_, partials)| {
+            let sample = partials.iter().flatten().take(LOOK_AHEAD).map(|partial| weight(&partial.1));
+            sample.sum::<usize>() * partials.len().max(LOOK_AHEAD) / LOOK_AHEAD
+        });
+        weights.sum::<usize>() * stride > MAX_GROWN_BYTES
+    }
+
     /// Hands over the partials that are due, or `all`, in batches of at most `size`.
     pub(super) fn release(&mut self, all: bool, size: usize) -> Vec<Batch<Partial<K, C::Accumulator>>> {
         // The elements that go through while it rests must not get ahead of any.
-        let all = all || self.held > MAX_PARTIALS || self.bytes > MAX_BYTES || self.resting > 0;
+        let all = all || self.held > MAX_PARTIALS || self.is_heavy() || self.resting > 0;
         let (until, held) = (if all { Timestamp::MAX } else { self.watermark }, self.held);
         let (mut batches, mut batch) = (Vec::new(), Batch::default());
         if until < self.earliest_end || self.slices.is_empty() {

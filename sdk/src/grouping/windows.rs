@@ -220,8 +220,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
 
     #[inline(never)]
     fn keep_assembled(&mut self, key: &K, window: Interval, total: C::Accumulator) -> Result<()> {
-        let slot = self.slot(self.cells.store.table.look_up(key), key)?;
+        let (slot, is_settled) = (self.slot(self.cells.store.table.look_up(key), key)?, self.is_settled);
         self.add(slot, window, Arrival::Partial(total), window.start)?;
+        self.is_settled = is_settled;
         self.relieve()
     }
 

@@ -48,6 +48,8 @@ pub struct Budget {
     limit: usize,
     used: AtomicUsize,
     meters: AtomicUsize,
+    /// The bytes of evicted state that stay in memory until the next checkpoint.
+    unsaved: AtomicUsize,
     space: Box<dyn Space>,
 }
 
@@ -55,7 +57,17 @@ impl Budget {
     /// A budget for a job that should stay within `memory` bytes. State gets two thirds, since an estimate is rough, and
     /// batches and tables that grow need room too.
     pub fn new(memory: usize, space: Box<dyn Space>) -> Arc<Self> {
-        Arc::new(Self { limit: memory / 3 * 2, used: 0.into(), meters: 0.into(), space })
+        Arc::new(Self { limit: memory / 3 * 2, used: 0.into(), meters: 0.into(), unsaved: 0.into(), space })
+    }
+
+    /// Whether a checkpoint would free enough memory to be worth taking early.
+    pub fn wants_checkpoint(&self) -> bool {
+        self.unsaved.load(Relaxed) > (self.limit / 16).max(16 << 20)
+    }
+
+    /// Notes that a checkpoint has begun.
+    pub fn note_checkpoint(&self) {
+        self.unsaved.store(0, Relaxed);
     }
 }
 
@@ -86,6 +98,10 @@ impl Meter {
 
     pub(crate) fn set(&mut self, bytes: usize) {
         self.budget.used.fetch_add(bytes.wrapping_sub(std::mem::replace(&mut self.bytes, bytes)), Relaxed);
+    }
+
+    pub(crate) fn add_unsaved(&self, bytes: usize) {
+        self.budget.unsaved.fetch_add(bytes, Relaxed);
     }
 
     /// Whether this container should spill. One that is small need not, since that would be slow and gain little.

@@ -85,6 +85,18 @@ impl Serializer for Scale {
         Ok(12)
     }
 
+    #[inline]
+    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, values: I) -> Result<usize, fmt::Error> {
+        Parts::sampled(values.into_iter(), |value| weigh(&value))
+    }
+
+    fn collect_map<K: Serialize, V: Serialize, I: IntoIterator<Item = (K, V)>>(
+        self,
+        entries: I,
+    ) -> Result<usize, fmt::Error> {
+        Parts::sampled(entries.into_iter(), |(key, value)| weigh(&key) + weigh(&value))
+    }
+
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<usize, fmt::Error> {
         value.serialize(self)
     }
@@ -116,6 +128,21 @@ struct Parts {
 }
 
 impl Parts {
+    /// The weight of a collection, without going through all of one that knows its length.
+    #[inline]
+    fn sampled<T>(
+        mut values: impl Iterator<Item = T>,
+        weigh: impl Fn(T) -> usize,
+    ) -> Result<usize, fmt::Error> {
+        let (count, bytes) = (values.by_ref().take(SAMPLE))
+            .fold((0, 0), |(count, bytes), value| (count + 1, bytes + weigh(value)));
+        let rest = match values.size_hint() {
+            (least, Some(most)) if least == most => least,
+            _ => values.count(),
+        };
+        Self { is_allocated: true, count: count + rest, bytes }.total()
+    }
+
     #[inline]
     fn add<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), fmt::Error> {
         self.count += 1;

@@ -110,7 +110,7 @@ impl<K> Journal<K> {
         }
     }
 
-    /// Notes that a key has lost a window that had not expired, in a table of `keys`.
+    /// Notes that a key has lost a window that had not expired. Writing every key costs as much as `keys` such notes.
     pub(super) fn remove(&mut self, key: K, end: Timestamp, keys: usize) {
         if self.removed.len() > keys.max(FEW_REMOVALS) {
             self.start_over();
@@ -132,7 +132,8 @@ impl<K> Journal<K> {
         self.is_stale = true;
     }
 
-    /// Forgets the changes and the slots, and makes up for that at the next snapshot.
+    /// Forgets the changes and the slots, and makes up for that at the next snapshot. That holds all the state at once, so
+    /// it is for tables without cold keys.
     pub(super) fn start_over(&mut self) {
         *self = Self { starts_over: true, ..Self::new() };
     }
@@ -151,7 +152,7 @@ impl<K: Hash + Eq> Journal<K> {
         self.enter_recent();
         // Most of the log is then about keys that have gone, and what is left is cheap to write.
         let keys = table.len() + cold.as_ref().map_or(0, |cold| cold.len());
-        if keys * LONGEST_LOG < self.peak {
+        if keys * LONGEST_LOG < self.peak && cold.is_none() {
             self.start_over();
         }
         self.peak = self.peak.max(keys);

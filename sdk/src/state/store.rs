@@ -110,12 +110,9 @@ impl<K, V> Store<K, V> {
 impl<K: Key, V: Logged<K>> Store<K, V> {
     /// Notes that a key is about to lose a window that has not expired.
     pub(super) fn note_removal(&mut self, slot: Slot, end: Timestamp) {
+        let keys = if self.has_cold() { usize::MAX } else { self.table.len() };
         if let Some((journal, (key, _))) = self.journal.as_mut().zip(self.table.get(slot)) {
-            journal.remove(
-                key.clone(),
-                end,
-                self.table.len() + self.cold.as_ref().map_or(0, |cold| cold.0.len()),
-            );
+            journal.remove(key.clone(), end, keys);
         }
     }
 
@@ -194,6 +191,7 @@ impl<K: Key, V: Logged<K>> Store<K, V> {
         let order =
             self.table.slots().filter(|slot| !is_used(slot)).chain(self.table.slots().filter(is_used));
         let (mut left, mut encoded, mut bytes) = (self.meter.bytes(), Vec::new(), Vec::new());
+        let mut unsaved = 0;
         for slot in order {
             if left <= self.meter.bytes() / 2 {
                 break;
@@ -209,13 +207,17 @@ impl<K: Key, V: Logged<K>> Store<K, V> {
             [&mut encoded, &mut bytes].into_iter().for_each(Vec::clear);
             codec::append(&mut encoded, key)?;
             state.write(key, None, &mut RecordWriter::unchecked(&mut bytes, self.number))?;
-            self.journal.iter_mut().try_for_each(|journal| journal.evict::<V>(&bytes, self.number))?;
+            if let Some(journal) = &mut self.journal {
+                journal.evict::<V>(&bytes, self.number)?;
+                unsaved += bytes.len();
+            }
             cold.put(&encoded, ticket, &bytes)?;
             self.table.remove(slot);
         }
         cold.flush()?;
         self.cold = Some(Box::new((cold, Vec::new())));
         self.meter.set(left);
+        self.meter.add_unsaved(unsaved);
         Ok(true)
     }
 
@@ -296,12 +298,9 @@ impl<K: Key, V: Logged<K>> Store<K, V> {
         }
         // A job that is restarted often never completes a round of rewriting, and its log would only grow.
         let store = store(owner);
+        let is_long = store.loaded > live * LONGEST_LOG && !store.has_cold();
         store.journal = journal;
-        store
-            .journal
-            .iter_mut()
-            .filter(|_| store.loaded > live * LONGEST_LOG)
-            .for_each(|journal| journal.start_over());
+        store.journal.iter_mut().filter(|_| is_long).for_each(|journal| journal.start_over());
         Ok(())
     }
 }

@@ -49,6 +49,8 @@ pub(super) struct Grouper<K, V, C: CombineFn<V>> {
     policy: Option<TooLate>,
     too_late: Batch<Pane<(K, V)>>,
     wall_clock: bool,
+    /// These come ahead of the input.
+    partials: Option<Batch<Partial<K, C::Accumulator>>>,
     input: Cursor<(K, V)>,
     phase: Phase,
     /// The script step that has been reached.
@@ -88,6 +90,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             policy: (setup.outputs == 1).then_some(strategy.too_late.unwrap_or(TooLate::Fail)),
             too_late: Batch::default(),
             wall_clock,
+            partials: None,
             input: Cursor::default(),
             phase: Phase::Reading,
             step: 0,
@@ -200,7 +203,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
         self.seed.take_if(|_| !batch.is_empty());
         if batch.holds::<Partial<K, C::Accumulator>>() {
             let marks = AnyBatch::of_marks(batch.columns.marks.drain(..).map(|(_, mark)| mark));
-            self.add_partials(std::mem::replace(&mut batch, marks).typed()?)?;
+            self.partials = Some(std::mem::replace(&mut batch, marks).typed()?);
         }
         self.input = batch.typed()?.into();
         self.buffer.iter_mut().for_each(|buffer| buffer.weigh(self.input.values.as_slice()));
@@ -221,6 +224,10 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
                 {
                     self.begin_clock_step(cx.now);
                 }
+                Phase::Reading if self.partials.is_some() => {
+                    self.partials.take().map_or(Ok(()), |partials| self.add_partials(partials))?;
+                    self.relieve()?;
+                }
                 Phase::Reading if !self.input.run().is_empty() => {
                     let mut input = std::mem::take(&mut self.input);
                     self.add_elements(&mut input)?;
@@ -234,7 +241,6 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
                         self.begin_watermark_step(watermark)
                     }
                     Some(Mark::Clock(clock)) if !self.wall_clock => self.begin_clock_step(clock),
-
                     step @ Some(Mark::Step(number)) => {
                         self.step = number as usize;
                         self.emit(step, cx);
