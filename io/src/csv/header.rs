@@ -24,6 +24,8 @@ pub(super) struct Layout {
     pub(super) names: Vec<String>,
     /// Whether the header has spaces around its names, so that those around values are padding too.
     pub(super) padded: bool,
+    /// Whether the columns are just the record type's fields, in their order, so that no names need be matched.
+    pub(super) is_in_order: bool,
 }
 
 /// What a type asks a deserializer for.
@@ -195,7 +197,13 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
     blocks.separator = Some(separator);
     let Some((&Candidate { ref titles, end, matches, .. }, is_doubtful)) = found.filter(|_| has_header)
     else {
-        return Ok(Layout { separator, titles: Vec::new(), names: Vec::new(), padded: false });
+        return Ok(Layout {
+            separator,
+            titles: Vec::new(),
+            names: Vec::new(),
+            padded: false,
+            is_in_order: false,
+        });
     };
     if matches == 0 && !fields.is_empty() {
         let cause = format!(
@@ -233,6 +241,7 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
     Ok(Layout {
         separator,
         padded: titles.iter().any(|title| title.trim() != title),
+        is_in_order: !fields.is_empty() && names == fields,
         titles: titles.clone(),
         names,
     })

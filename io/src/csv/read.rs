@@ -4,9 +4,10 @@
 use std::ops::Range;
 
 use csv::{ByteRecord, Reader, ReaderBuilder};
-use memchr::{memchr, memchr3_iter};
+use memchr::memchr;
 use panewise_sdk::{Error, ErrorKind, Result};
 use serde::de::DeserializeOwned;
+use wide::u8x16;
 
 use super::header::{self, Layout};
 use super::row::{Fields, Row};
@@ -16,6 +17,31 @@ use crate::files::format::{BadRecord, Decode, Decoded, Decoder};
 
 pub(super) fn tokenizer(bytes: &[u8], separator: u8) -> Reader<&[u8]> {
     ReaderBuilder::new().has_headers(false).flexible(true).delimiter(separator).from_reader(bytes)
+}
+
+/// Where each separator and line break is, and then the end. Fields are too short for `memchr`, which starts afresh for each.
+#[inline]
+fn field_ends(bytes: &[u8], separator: u8) -> impl Iterator<Item = usize> {
+    let wanted = [separator, b'\n', b'\r'].map(u8x16::splat);
+    let bits_of = move |chunk: &[u8; 64]| {
+        chunk.as_chunks().0.iter().rfold(0, |bits, &part: &[u8; 16]| {
+            let [separators, feeds, returns] = wanted.map(|wanted| u8x16::new(part).cmp_eq(wanted));
+            bits << 16 | u64::from((separators | feeds | returns).move_mask() as u16)
+        })
+    };
+    let ((chunks, rest), mut last) = (bytes.as_chunks(), [0; 64]);
+    last[..rest.len()].copy_from_slice(rest);
+    let last = (bits_of(&last) & !(u64::MAX << rest.len())) | 1 << rest.len();
+    let (mut next, mut bits) = (0, 0_u64);
+    std::iter::from_fn(move || {
+        while bits == 0 {
+            bits = chunks.get(next).map(bits_of).or((next == chunks.len()).then_some(last))?;
+            next += 1;
+        }
+        let end = (next - 1) * 64 + bits.trailing_zeros() as usize;
+        bits &= bits - 1;
+        Some(end)
+    })
 }
 
 pub struct CsvDecoder(Layout);
@@ -38,7 +64,7 @@ impl<T: DeserializeOwned> Decoder<T> for CsvDecoder {
         }
         // Without quotes, the fields can be read where they are.
         let (text, mut start) = (str::from_utf8(bytes).ok(), 0);
-        for end in memchr3_iter(separator, b'\n', b'\r', bytes).chain([bytes.len()]) {
+        for end in field_ends(bytes, separator) {
             bounds.push(std::mem::replace(&mut start, end + 1)..end);
             if bytes.get(end) != Some(&separator) {
                 let line = bounds[0].start..end;

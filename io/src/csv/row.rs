@@ -35,6 +35,7 @@ impl<'a> Fields<'a> {
 pub(super) struct Row<'a> {
     fields: Fields<'a>,
     layout: &'a Layout,
+    by_position: bool,
     next: usize,
     /// The column that was being decoded when a fault arose.
     at_fault: Option<usize>,
@@ -53,7 +54,15 @@ impl<'a> Row<'a> {
             let cause = format!("the row has {count} fields, and the header has {expected}{hint}");
             return Err((Some(count.min(expected)), Fault::Other(cause)));
         }
-        let mut row = Self { fields, layout, next: 0, at_fault: None };
+        // Whatever goes wrong here is met again below, where types that need the names get them.
+        let mut row = Self { fields, layout, by_position: true, next: 0, at_fault: None };
+        if layout.is_in_order
+            && let Ok(record) = T::deserialize(&mut row)
+            && row.next == expected
+        {
+            return Ok(record);
+        }
+        let mut row = Self { by_position: layout.names.is_empty(), next: 0, at_fault: None, ..row };
         let record = T::deserialize(&mut row).map_err(|fault| (row.at_fault, fault))?;
         if layout.names.is_empty() && !fields.are_blank_from(row.next) {
             return Err((
@@ -108,7 +117,7 @@ impl<'de> Deserializer<'de> for &mut Row<'de> {
 
     #[inline]
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        if self.layout.names.is_empty() { visitor.visit_seq(self) } else { visitor.visit_map(self) }
+        if self.by_position { visitor.visit_seq(self) } else { visitor.visit_map(self) }
     }
 
     fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Result<V::Value, Fault> {
@@ -128,6 +137,7 @@ impl<'de> Deserializer<'de> for &mut Row<'de> {
 impl<'de> SeqAccess<'de> for Row<'de> {
     type Error = Fault;
 
+    #[inline(always)]
     fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
         if self.next < self.fields.bounds.len() { self.next_value_seed(seed).map(Some) } else { Ok(None) }
     }

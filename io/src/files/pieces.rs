@@ -3,9 +3,12 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use memchr::memchr;
 use panewise_sdk::{Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -90,9 +93,9 @@ pub(super) fn divide<T, F: Decode<T>>(path: &Path, format: &F, division: &Divisi
         let cuts = match size {
             Some(size) if size > share && !division.ordered && !division.is_durable => {
                 let parts = size.div_ceil(share);
-                let targets = (1..parts).map(|part| size / parts * part);
+                let targets = Vec::from_iter((1..parts).map(|part| size / parts * part));
                 whole
-                    .cuts(format, targets, division.max_record_bytes)
+                    .cuts(format, &targets, division.max_record_bytes)
                     .map_err(|error| error.context(whole.name()))?
             }
             _ => Vec::new(),
@@ -216,32 +219,61 @@ impl Piece {
     }
 
     /// For each target, a place soon after it at which a record starts.
-    fn cuts<T, F: Decode<T>>(
-        &self,
-        format: &F,
-        targets: impl Iterator<Item = u64>,
-        limit: usize,
-    ) -> Result<Vec<u64>> {
+    fn cuts<T, F: Decode<T>>(&self, format: &F, targets: &[u64], limit: usize) -> Result<Vec<u64>> {
         let Some(mark) = self.text_start()? else { return Ok(Vec::new()) };
-        let mut cuts = Vec::new();
-        if F::MULTILINE {
-            // Only a scan from the start can tell which line breaks are inside quotes. A fault that stops it
-            // is met again, and reported with its line, by the reader of the last piece.
-            let (mut blocks, _) = self.open(format, limit)?;
-            for target in targets {
-                while blocks.place.offset + mark < target {
-                    let Ok(Some(_)) = blocks.next() else { return Ok(cuts) };
-                }
-                cuts.push(blocks.place.offset + mark);
+        if !F::MULTILINE {
+            return self.line_starts(targets, 0).map_err(unreadable);
+        }
+        let (mut blocks, _) = self.open(format, limit)?;
+        let header_end = blocks.place.offset + mark;
+        let mut cuts = self.line_starts(targets, header_end).map_err(unreadable)?;
+        if cuts.last().is_some_and(|&last| self.has_no_quote(header_end..last, targets.len() as u64 + 1)) {
+            return Ok(cuts);
+        }
+        // Only a scan from the start can tell which line breaks are inside quotes. A fault that stops it
+        // is met again, and reported with its line, by the reader of the last piece.
+        cuts.clear();
+        for &target in targets {
+            while blocks.place.offset + mark < target {
+                let Ok(Some(_)) = blocks.next() else { return Ok(cuts) };
             }
-        } else {
-            let mut file = BufReader::new(File::open(&self.path).map_err(unreadable)?);
-            for target in targets {
-                file.seek(SeekFrom::Start(target)).map_err(unreadable)?;
-                cuts.push(target + file.skip_until(b'\n').map_err(unreadable)? as u64);
-            }
+            cuts.push(blocks.place.offset + mark);
         }
         cuts.dedup();
         Ok(cuts)
+    }
+
+    /// For each target, where the next line starts, from `least` on.
+    fn line_starts(&self, targets: &[u64], least: u64) -> io::Result<Vec<u64>> {
+        let (mut file, mut cuts) = (BufReader::new(File::open(&self.path)?), Vec::new());
+        for &target in targets {
+            let target = file.seek(SeekFrom::Start(target.max(least)))?;
+            cuts.push(target + file.skip_until(b'\n')? as u64);
+        }
+        cuts.dedup();
+        Ok(cuts)
+    }
+
+    /// Searches a range of the file on several threads. It says no if anything fails.
+    fn has_no_quote(&self, range: Range<u64>, threads: u64) -> bool {
+        let share = (range.end - range.start).div_ceil(threads);
+        let search = |start: u64| -> io::Result<bool> {
+            let mut file = File::open(&self.path)?;
+            file.seek(SeekFrom::Start(start))?;
+            let mut file =
+                BufReader::with_capacity(1 << 17, file.take(share.min(range.end.saturating_sub(start))));
+            while memchr(b'"', file.fill_buf()?).is_none() && !file.buffer().is_empty() {
+                file.consume(file.buffer().len());
+            }
+            Ok(file.buffer().is_empty())
+        };
+        thread::scope(|scope| {
+            let start =
+                |part| thread::Builder::new().spawn_scoped(scope, move || search(range.start + part * share));
+            let searches = Vec::from_iter((0..threads).map(start));
+            searches
+                .into_iter()
+                .all(|search| search.is_ok_and(|search| matches!(search.join(), Ok(Ok(true)))))
+        })
     }
 }

@@ -226,6 +226,18 @@ mod tests {
     }
 
     #[test]
+    fn rows_without_quotes_appear_once_wherever_the_file_is_cut() {
+        let format = Csv::<(usize, String)>::new("").has_header(true).format;
+        let rows = Vec::from_iter((0..140).map(|length| (length, "x".repeat(length))));
+        for (workers, ending) in (1..40).zip(["\n", "\r\n", "\r"].into_iter().cycle()) {
+            let lines = rows[..100 + workers].iter().map(|(id, text)| format!("{ending}{id},{text}"));
+            let content = format!("\"id\",{}", "t".repeat(900)) + &String::from_iter(lines);
+            let (_, read) = read_in_pieces(&format, content.as_bytes(), workers, 1000);
+            assert_eq!(read, (rows[..100 + workers].to_vec(), Vec::new()), "{workers} workers");
+        }
+    }
+
+    #[test]
     fn quoted_line_breaks_give_the_same_rows_for_any_number_of_workers() {
         let format = Csv::<(u32, String)>::new("").has_header(true).format;
         for seed in 0..60 {
