@@ -145,6 +145,29 @@ impl<T> Default for Batch<T> {
 }
 
 impl<T> Batch<T> {
+    /// An empty batch with room for this many panes.
+    pub(crate) fn of_panes(count: usize) -> Self {
+        let (times, windows, panes) =
+            (Vec::with_capacity(count), Vec::with_capacity(count), Vec::with_capacity(count));
+        Self {
+            values: Vec::with_capacity(count),
+            columns: Columns { times, windows, panes, ..Columns::default() },
+        }
+    }
+
+    /// Gives the values that have no entries in the columns those of the last that has.
+    pub(crate) fn repeat_last_row(&mut self) {
+        fn repeat<C: Copy>(column: &mut Vec<C>, length: usize) {
+            column.last().copied().into_iter().for_each(|last| column.resize(length, last));
+        }
+        let (Columns { times, windows, panes, retractions, .. }, length) =
+            (&mut self.columns, self.values.len());
+        repeat(times, length);
+        repeat(windows, length);
+        repeat(panes, length);
+        repeat(retractions, length);
+    }
+
     /// Appends a mark after the elements so far.
     #[inline]
     pub fn mark(&mut self, mark: Mark) {

@@ -10,12 +10,14 @@ use crate::time::Timestamp;
 use crate::trigger::Trigger;
 use crate::window::Grid;
 
-/// The longest that an element is held back by the machine's clock. It may then count as having come in the next period.
-const LONGEST_WAIT: Duration = Duration::from_millis(10);
+/// By the machine's clock, partials are held for half of what is left of the period, within these bounds. So an element that
+/// comes just before its end may count as having come in the next.
+const SHORTEST_WAIT: Duration = Duration::from_millis(10);
+const LONGEST_WAIT: Duration = Duration::from_millis(500);
 
 pub(super) struct Periods {
     grid: Grid,
-    /// Absent if the clock comes with the input.
+    /// The shortest wait. Absent if the clock comes with the input.
     wait: Option<Duration>,
     /// The clock at which the partials that are held must have left.
     due: Option<Timestamp>,
@@ -29,7 +31,7 @@ impl Periods {
             return None;
         };
         let Trigger::Aligned { period, offset } = *early else { return None };
-        let wait = input.wall_clock.then(|| LONGEST_WAIT.min(period / 10));
+        let wait = input.wall_clock.then(|| SHORTEST_WAIT.min(period / 10));
         let grid = Grid::new(period, period, offset)
             .filter(|_| !input.has_retractions() && !input.arrives_in_firings());
         grid.map(|grid| Self { grid, wait, due: None })
@@ -42,7 +44,10 @@ impl Periods {
     /// By the machine's clock: whether all partials must leave now, given that some are held.
     pub(super) fn is_due(&mut self, now: Timestamp) -> bool {
         let Some(wait) = self.wait else { return false };
-        self.due.get_or_insert(now + wait);
+        self.due.get_or_insert_with(|| {
+            let left = self.grid.next_to_end(now).end.as_micros().abs_diff(now.as_micros());
+            now + Duration::from_micros(left / 2).clamp(wait, LONGEST_WAIT)
+        });
         self.due.take_if(|due| *due <= now).is_some()
     }
 

@@ -40,8 +40,7 @@ const NEARBY: usize = 32;
 /// A table of more than this many bytes is beyond the cache, and is read ahead.
 const CACHED: usize = 1 << 20;
 
-/// Every entry is `Some`. Asking whether it is brings it into the cache, without the cost of comparing its key.
-type Partials<K, A> = HashTable<Option<Partial<K, A>>>;
+type Partials<K, A> = HashTable<Partial<K, A>>;
 
 pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
     combiner: Arc<C>,
@@ -139,8 +138,13 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             let before = partials.len();
             for hashes in self.hashes[run].chunks(LOOK_AHEAD) {
                 if partials.allocation_size() > CACHED {
+                    let ahead = hashes.iter().zip(values.as_slice());
                     black_box(
-                        hashes.iter().filter(|&&hash| partials.find(hash, Option::is_some).is_some()).count(),
+                        ahead
+                            .filter(|&(&hash, (key, _))| {
+                                partials.find(hash, |partial| touch(&partial.0, key)).is_some()
+                            })
+                            .count(),
                     );
                 }
                 for (&hash, element) in hashes.iter().zip(&mut values) {
@@ -211,17 +215,13 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
         hash: u64,
         (key, value): (K, V),
     ) -> bool {
-        if let Some(Some(partial)) =
-            partials.find_mut(hash, |entry| entry.as_ref().is_some_and(|partial| partial.0 == key))
-        {
+        if let Some(partial) = partials.find_mut(hash, |partial| partial.0 == key) {
             combiner.add_owned(&mut partial.1, value);
             return false;
         }
         let mut accumulator = combiner.empty();
         combiner.add_owned(&mut accumulator, value);
-        let rehash =
-            |entry: &Option<Partial<K, _>>| entry.as_ref().map_or(0, |partial| hasher.hash_one(&partial.0));
-        partials.insert_unique(hash, Some(Partial(key, accumulator)), rehash);
+        partials.insert_unique(hash, Partial(key, accumulator), |partial| hasher.hash_one(&partial.0));
         true
     }
 
@@ -267,7 +267,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
         self.bytes = 0;
         let stride = self.slices.len().div_ceil(NEARBY);
         let weights = self.slices.iter().step_by(stride.max(1)).map(|(_, partials)| {
-            let sample = partials.iter().flatten().take(LOOK_AHEAD).map(|partial| weight(&partial.1));
+            let sample = partials.iter().take(LOOK_AHEAD).map(|partial| weight(&partial.1));
             sample.sum::<usize>() * partials.len().max(LOOK_AHEAD) / LOOK_AHEAD
         });
         weights.sum::<usize>() * stride > MAX_GROWN_BYTES
@@ -288,7 +288,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             let mut rest = partials.drain();
             while rest.len() > 0 {
                 batch.values.reserve(rest.len().min(size - batch.values.len()));
-                batch.values.extend(rest.by_ref().take(size - batch.values.len()).flatten());
+                batch.values.extend(rest.by_ref().take(size - batch.values.len()));
                 batch.columns.windows.resize(batch.values.len(), slice);
                 if batch.values.len() == size {
                     batches.push(std::mem::take(&mut batch));
@@ -307,6 +307,12 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
         self.earliest_end = self.slices.iter().map(|(slice, _)| slice.end).min().unwrap_or(Timestamp::MAX);
         batches
     }
+}
+
+/// Brings a table's key into the cache. One that owns memory is only measured, since comparing it is slow.
+#[inline(always)]
+fn touch<K: Key>(held: &K, wanted: &K) -> bool {
+    if std::mem::needs_drop::<K>() { black_box(weight(held)) > 0 } else { held == wanted }
 }
 
 /// It works on signs alone, so that it compiles to vector instructions.

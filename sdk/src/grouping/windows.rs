@@ -218,6 +218,25 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         self.keep_assembled(&key, window, total)
     }
 
+    /// The same for several keys of one window.
+    pub(super) fn add_all_assembled(
+        &mut self,
+        window: Interval,
+        mut totals: impl ExactSizeIterator<Item = (K, C::Accumulator)>,
+    ) -> Result<()> {
+        if self.now.watermark < self.machine.rules.expiry(window) || !self.cells.store.is_empty() {
+            return totals.try_for_each(|(key, total)| self.add_assembled(key, window, total));
+        }
+        let Some((key, total)) = totals.next() else { return Ok(()) };
+        self.add_assembled(key, window, total)?;
+        self.panes.values.reserve(totals.len());
+        for (key, total) in totals {
+            self.panes.values.push((key, self.machine.only_pane(total, window, self.before)?.value));
+        }
+        self.panes.repeat_last_row();
+        Ok(())
+    }
+
     #[inline(never)]
     fn keep_assembled(&mut self, key: &K, window: Interval, total: C::Accumulator) -> Result<()> {
         let (slot, is_settled) = (self.slot(self.cells.store.table.look_up(key), key)?, self.is_settled);

@@ -1,14 +1,73 @@
 //! Co-groups and the join by window: a flatten and a grouping, whose groups are then taken apart.
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::{Join, Row};
 use crate::collection::PCollection;
-use crate::combine::{Group, ToGroup};
+use crate::combine::{CombineFn, Group, ToGroup};
 use crate::element::{Data, Key};
+use crate::error::BoxError;
 use crate::pane::Pane;
 use crate::pipeline::Pipeline;
 use crate::window::Mode;
+
+/// The values of both sides. Most keys have few, which then need no allocation.
+type Values<V> = SmallVec<[V; 4]>;
+
+/// As [`ToGroup`], and stored alike, for groups that must be in memory anyway.
+struct ToValues;
+
+impl<V: Data> CombineFn<V> for ToValues {
+    type Accumulator = Values<V>;
+    type Output = Values<V>;
+
+    #[inline]
+    fn empty(&self) -> Values<V> {
+        Values::new()
+    }
+
+    fn add(&self, values: &mut Values<V>, value: &V) {
+        values.push(value.clone());
+    }
+
+    #[inline]
+    fn add_owned(&self, values: &mut Values<V>, value: V) {
+        values.push(value);
+    }
+
+    fn merge(&self, values: &mut Values<V>, mut other: Values<V>) {
+        if values.len() < other.len() {
+            std::mem::swap(values, &mut other);
+        }
+        values.extend(other);
+    }
+
+    fn append(&self, values: &mut Values<V>, later: Values<V>) {
+        values.extend(later);
+    }
+
+    fn result(&self, values: &Values<V>) -> Result<Values<V>, BoxError> {
+        Ok(values.clone())
+    }
+
+    #[inline]
+    fn finish(&self, values: Values<V>) -> Result<Values<V>, BoxError> {
+        Ok(values)
+    }
+
+    fn shrinks(&self) -> bool {
+        false
+    }
+
+    fn is_exact(&self) -> bool {
+        false
+    }
+
+    fn name(&self) -> String {
+        CombineFn::<V>::name(&ToGroup)
+    }
+}
 
 #[track_caller]
 pub(super) fn join<K: Key, L: Data, R: Data, T: Data>(
@@ -21,7 +80,7 @@ pub(super) fn join<K: Key, L: Data, R: Data, T: Data>(
     let (left, right) = join.tagged();
     let both = left.flatten_with(right);
     let (input, keeps_too_late) = (both.shape(), wanted.iter().any(Option::is_some));
-    let groups = both.grouping("match", ToGroup, None, keeps_too_late);
+    let groups = both.grouping("match", ToValues, None, keeps_too_late);
     let step = groups.port.step;
     if keeps_too_late {
         Join::<K, L, R>::hand_over(PCollection::<Pane<_>>::at(&pipeline, step, 1), &wanted);
@@ -47,13 +106,12 @@ pub(super) fn join<K: Key, L: Data, R: Data, T: Data>(
         );
     }
 
-    groups.flat_map(move |(key, group)| {
-        let mut sides = group.into_vec();
+    groups.flat_map(move |(key, mut sides)| {
         // The left ones go to the front, without a branch.
-        let mut lefts = 0;
-        for next in 0..sides.len() {
-            sides.swap(lefts, next);
-            lefts += 1 - sides[lefts].index();
+        let (mut lefts, all) = (0, &mut sides[..]);
+        for next in 0..all.len() {
+            all.swap(lefts, next);
+            lefts += 1 - all[lefts].index();
         }
         // A side without values counts as one that is absent, if the other is kept.
         let [height, width] = [lefts.max(keeps[1].into()), (sides.len() - lefts).max(keeps[0].into())];

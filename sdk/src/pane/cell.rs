@@ -1,6 +1,7 @@
 //! What is kept for one key and window, and how it is stored.
 
 use serde::{Deserialize, Serialize, Serializer};
+use smallvec::SmallVec;
 
 use super::Pane;
 use crate::time::Timestamp;
@@ -29,7 +30,7 @@ pub(super) struct History<O> {
     /// The next pane's time, if there are pending times. Merge: by [`PaneTime`]. Freed: at each firing.
     pub(super) pending: Option<Timestamp>,
     /// Panes emitted and not yet retracted. Merge: concatenate.
-    pub(super) standing: Vec<Pane<O>>,
+    pub(super) standing: SmallVec<[Pane<O>; 1]>,
     /// The least time among `standing`. Merge: the least.
     #[serde(skip, default = "never")]
     pub(super) standing_since: Timestamp,
@@ -51,7 +52,7 @@ impl<O> Default for History<O> {
             fresh: true,
             index: 0,
             pending: None,
-            standing: Vec::new(),
+            standing: SmallVec::new(),
             standing_since: Timestamp::MAX,
             values: 0,
             hold: Timestamp::MAX,

@@ -128,14 +128,15 @@ impl<K: Hash + Eq, V> Table<K, V> {
         }
     }
 
-    /// Brings into the cache the entries that are about to be visited, and the buckets that removing them needs.
-    pub(crate) fn read_ahead(&self, slots: &[Slot]) {
+    /// Brings into the cache the entries that are about to be visited, what `read` reaches from them, and the buckets that
+    /// removing them needs.
+    pub(crate) fn read_ahead(&self, slots: &[Slot], read: impl Fn(&V) -> i64) {
         if self.index.len() >= BEYOND_CACHE {
             self.touch(slots.iter().copied());
             let keys = slots.iter().filter_map(|&slot| self.get(slot));
-            black_box(
-                keys.fold(0, |sum, (key, _)| sum ^ self.index[self.wrap(self.hash(key) as usize)].hash),
-            );
+            black_box(keys.fold(0, |sum, (key, value)| {
+                sum ^ read(value) ^ i64::from(self.index[self.wrap(self.hash(key) as usize)].hash)
+            }));
         }
     }
 

@@ -117,6 +117,15 @@ impl<T> WindowMap<T> {
         }
     }
 
+    /// A number that takes reading the windows to work out, if they are at hand without a search.
+    #[inline]
+    pub(super) fn touch(&self) -> i64 {
+        match self {
+            Self::Few(few) => few.iter().step_by(2).fold(0, |sum, (window, _)| sum ^ window.end.as_micros()),
+            Self::Many(_) => 0,
+        }
+    }
+
     /// The first window that comes after `window`.
     #[inline]
     pub(crate) fn after(&self, window: Interval) -> Option<Interval> {

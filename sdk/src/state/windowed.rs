@@ -226,7 +226,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
             let slot = *self.due.last()?;
             if self.due.len() <= self.unread {
                 self.unread = self.due.len().saturating_sub(LOOK_AHEAD);
-                self.store.table.read_ahead(&self.due[self.unread..]);
+                self.store.table.read_ahead(&self.due[self.unread..], |state| state.windows.touch());
             }
             if self.store.table.get(slot).is_some_and(|(_, state)| state.wake <= self.watermark) {
                 return self.store.table.get_mut(slot).map(|(key, state)| (slot, key, state));

@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use smallvec::{SmallVec, smallvec};
 
 use super::Trigger;
 use crate::time::{Timestamp, in_micros};
@@ -45,9 +46,10 @@ enum Kind {
     Until,
 }
 
-/// One window's progress through its trigger. It is empty until a slot is first written.
+/// One window's progress through its trigger. It is empty until a slot is first written. That of a trigger with early
+/// and late firings is inline, which spares each element a cache miss.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct TriggerState(Vec<Slot>);
+pub(crate) struct TriggerState(SmallVec<[Slot; 3]>);
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(from = "(u64, Option<Timestamp>, bool)", into = "(u64, Option<Timestamp>, bool)")]
@@ -141,7 +143,7 @@ impl TriggerMachine {
 
     fn slots<'s>(&self, state: &'s mut TriggerState) -> &'s mut [Slot] {
         if state.0.is_empty() {
-            state.0 = vec![Slot::default(); self.nodes.len()];
+            state.0 = smallvec![Slot::default(); self.nodes.len()];
         }
         &mut state.0
     }

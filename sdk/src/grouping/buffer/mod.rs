@@ -38,6 +38,8 @@ fn rank<K: Key>(hasher: &SeedableRandomState, key: &K) -> u64 {
     hasher.hash_one(key).rotate_left(24)
 }
 
+type Totals<K, A> = std::vec::IntoIter<(K, A)>;
+
 struct Content<K, V, A> {
     /// One, or [`LOGS`].
     logs: Vec<Log<K, V, A>>,
@@ -72,7 +74,7 @@ pub(super) struct Buffer<K, V, C: CombineFn<V>> {
     windows: BTreeMap<Interval, Content<K, V, C::Accumulator>>,
     /// The window that is being taken out, its next keys, and the rest.
     closing: Interval,
-    ready: std::vec::IntoIter<(K, C::Accumulator)>,
+    ready: Totals<K, C::Accumulator>,
     rest: Rest<K, V, C::Accumulator>,
     /// The bytes that all the logs hold, and that have been merged from runs since a batch was cut.
     bytes: usize,
@@ -174,11 +176,13 @@ impl<K: Key, V: Data, C: CombineFn<V>> Buffer<K, V, C> {
         Ok(false)
     }
 
-    /// Takes out the next key of the windows that end by `time`, earliest window first.
-    #[inline]
-    pub(super) fn next_past(&mut self, time: Timestamp) -> Result<Option<(K, Interval, C::Accumulator)>> {
+    /// The earliest window that ends by `time`, and its next keys to be taken out.
+    pub(super) fn next_past(
+        &mut self,
+        time: Timestamp,
+    ) -> Result<Option<(Interval, &mut Totals<K, C::Accumulator>)>> {
         while self.ready.len() == 0 && self.refill(time)? {}
-        Ok(self.ready.next().map(|(key, total)| (key, self.closing, total)))
+        Ok((self.ready.len() > 0).then_some((self.closing, &mut self.ready)))
     }
 
     fn refill(&mut self, time: Timestamp) -> Result<bool> {

@@ -120,8 +120,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     /// Between steps: moves all that the buffer holds into the table.
     fn empty_buffer(&mut self) -> Result<()> {
         let Some(buffer) = &mut self.buffer else { return Ok(()) };
-        while let Some((key, window, total)) = buffer.next_past(Timestamp::MAX)? {
-            self.windows.add_assembled(key, window, total)?;
+        while let Some((window, totals)) = buffer.next_past(Timestamp::MAX)? {
+            self.windows.add_all_assembled(window, totals)?;
         }
         Ok(())
     }
@@ -151,18 +151,21 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     /// to visiting.
     fn assemble(&mut self) -> Result<()> {
         loop {
-            let next = match (&mut self.buffer, &mut self.slices) {
-                (Some(buffer), _) => buffer.next_past(self.windows.now.watermark)?,
-                (_, Some(slices)) => slices.next_past(&*self.windows.machine.combiner),
-                _ => None,
-            };
-            match next {
-                Some((key, window, total)) => self.windows.add_assembled(key, window, total)?,
-                None if self.slices.as_mut().map_or(Ok(false), Slices::thaw_due)? => {}
-                None => break,
-            }
-            if self.buffer.as_mut().is_some_and(Buffer::is_heavy) {
-                self.batch_size = 0;
+            let room = self.batch_size.saturating_sub(self.windows.panes.values.len()).max(1);
+            if let Some(buffer) = &mut self.buffer {
+                let Some((window, totals)) = buffer.next_past(self.windows.now.watermark)? else { break };
+                self.windows.add_all_assembled(window, totals.take(room))?;
+                if buffer.is_heavy() {
+                    self.batch_size = 0;
+                }
+            } else if let Some(slices) = &mut self.slices {
+                match slices.next_past(&*self.windows.machine.combiner) {
+                    Some((key, window, total)) => self.windows.add_assembled(key, window, total)?,
+                    None if slices.thaw_due()? => {}
+                    None => break,
+                }
+            } else {
+                break;
             }
             if self.is_full() {
                 return Ok(());
@@ -190,7 +193,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             self.windows.panes.mark(mark);
             self.too_late.mark(mark);
         }
-        cx.emit(0, std::mem::take(&mut self.windows.panes));
+        // A full batch is likely to be followed by another.
+        let next = Batch::of_panes(if self.is_full() { self.windows.panes.values.len() } else { 0 });
+        cx.emit(0, std::mem::replace(&mut self.windows.panes, next));
         let too_late = std::mem::take(&mut self.too_late);
         if self.policy.is_none() {
             cx.emit(1, too_late);
