@@ -110,7 +110,7 @@ impl CsvDecoder {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn decode_row<T: DeserializeOwned>(
         &self,
         fields: Fields<'_>,
@@ -120,6 +120,20 @@ impl CsvDecoder {
         if holds_no_record(fields, &self.0) {
             return Ok(());
         }
+        match Row::decode_in_order(fields, &self.0) {
+            Some(record) => decoded.records.push(record),
+            None => self.decode_any_row(fields, line, decoded)?,
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn decode_any_row<T: DeserializeOwned>(
+        &self,
+        fields: Fields<'_>,
+        line: Range<usize>,
+        decoded: &mut Decoded<T>,
+    ) -> Result<()> {
         match Row::decode(fields, &self.0) {
             Ok(record) => decoded.records.push(record),
             Err((_, fault @ Fault::Missing(_))) => {

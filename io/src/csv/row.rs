@@ -42,8 +42,17 @@ pub(super) struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
+    /// The record, if its fields are the row's in their order and nothing is amiss. Otherwise [`Self::decode`] must be asked.
+    #[inline(always)]
+    pub(super) fn decode_in_order<T: DeserializeOwned>(fields: Fields<'a>, layout: &'a Layout) -> Option<T> {
+        if !layout.is_in_order || fields.bounds.len() != layout.titles.len() {
+            return None;
+        }
+        let mut row = Self { fields, layout, by_position: true, next: 0, at_fault: None };
+        T::deserialize(&mut row).ok().filter(|_| row.next == fields.bounds.len())
+    }
+
     /// The record, or the column at fault and the cause.
-    #[inline]
     pub(super) fn decode<T: DeserializeOwned>(
         fields: Fields<'a>,
         layout: &'a Layout,
@@ -54,15 +63,7 @@ impl<'a> Row<'a> {
             let cause = format!("the row has {count} fields, and the header has {expected}{hint}");
             return Err((Some(count.min(expected)), Fault::Other(cause)));
         }
-        // Whatever goes wrong here is met again below, where types that need the names get them.
-        let mut row = Self { fields, layout, by_position: true, next: 0, at_fault: None };
-        if layout.is_in_order
-            && let Ok(record) = T::deserialize(&mut row)
-            && row.next == expected
-        {
-            return Ok(record);
-        }
-        let mut row = Self { by_position: layout.names.is_empty(), next: 0, at_fault: None, ..row };
+        let mut row = Self { fields, layout, by_position: layout.names.is_empty(), next: 0, at_fault: None };
         let record = T::deserialize(&mut row).map_err(|fault| (row.at_fault, fault))?;
         if layout.names.is_empty() && !fields.are_blank_from(row.next) {
             return Err((

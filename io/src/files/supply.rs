@@ -55,7 +55,8 @@ impl<D> Parser<D> {
     where
         D: Decoder<T>,
     {
-        let mut decoded = Decoded { records: Vec::new(), bad: Vec::new() };
+        let room = ((block.span[1].lines - block.span[0].lines) as usize + 1).min(block.bytes.len() / 8);
+        let mut decoded = Decoded { records: Vec::with_capacity(room), bad: Vec::new() };
         self.decoder.decode(block, &mut decoded).map_err(|error| error.context(self.piece.name()))?;
         let (mut counted, mut lines) = (0, block.span[0].lines);
         let rejects = decoded.bad.into_iter().map(|bad| {

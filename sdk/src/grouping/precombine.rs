@@ -18,17 +18,16 @@ use super::Partial;
 use crate::batch::{Batch, Cursor, Mark};
 use crate::combine::CombineFn;
 use crate::element::{Data, Key};
+use crate::operator::Instance;
 use crate::spill::{sampled_weight, weight};
 use crate::state::LOOK_AHEAD;
 use crate::time::Timestamp;
 use crate::window::{Grid, Interval};
 
-/// The most partials that are held. Beyond it all are sent, so memory does not grow with the keys.
-const MAX_PARTIALS: usize = 1 << 19;
-/// The same in bytes, for partials that hold their values.
+/// Bounds on the bytes of partials that are held. Beyond those all are sent, so memory does not grow with the keys.
+const ROOM: [usize; 2] = [1 << 20, 64 << 20];
+/// The most for partials that hold their values, which gain little from waiting. Others are weighed after so many.
 const MAX_BYTES: usize = 4 << 20;
-/// And for those that are meant to shrink them, but may grow, as a set does.
-const MAX_GROWN_BYTES: usize = 64 << 20;
 /// How many elements pass between two checks of whether combining pays.
 const TRIAL: usize = 1 << 18;
 /// For how many trials' worth of elements it then stands aside, if it does not.
@@ -53,6 +52,7 @@ pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
     spare: Partials<K, C::Accumulator>,
     earliest_end: Timestamp,
     held: usize,
+    room: usize,
     /// About how many bytes of values have gone into the partials since they were last weighed, if they can grow.
     bytes: usize,
     hasher: SeedableRandomState,
@@ -67,7 +67,7 @@ pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
 }
 
 impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
-    pub(super) fn new(combiner: Arc<C>, grid: Grid, hasher: SeedableRandomState) -> Self {
+    pub(super) fn new(combiner: Arc<C>, grid: Grid, instance: &Instance) -> Self {
         Self {
             combiner,
             grid,
@@ -77,7 +77,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             spare: HashTable::new(),
             earliest_end: Timestamp::MAX,
             held: 0,
-            hasher,
+            room: (instance.attempt.budget.limit() / 32 / instance.senders.max(1)).clamp(ROOM[0], ROOM[1]),
+            hasher: super::hasher(instance.tuning),
             bytes: 0,
             hashes: Vec::new(),
             targets: Vec::new(),
@@ -261,8 +262,12 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
     }
 
     fn is_heavy(&mut self) -> bool {
-        if self.bytes <= MAX_BYTES || !self.combiner.shrinks() {
-            return self.bytes > MAX_BYTES;
+        if self.held * size_of::<Partial<K, C::Accumulator>>() > self.room {
+            return true;
+        } else if self.bytes <= MAX_BYTES.min(self.room) {
+            return false;
+        } else if !self.combiner.shrinks() {
+            return true;
         }
         self.bytes = 0;
         let stride = self.slices.len().div_ceil(NEARBY);
@@ -270,13 +275,13 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             let sample = partials.iter().take(LOOK_AHEAD).map(|partial| weight(&partial.1));
             sample.sum::<usize>() * partials.len().max(LOOK_AHEAD) / LOOK_AHEAD
         });
-        weights.sum::<usize>() * stride > MAX_GROWN_BYTES
+        weights.sum::<usize>() * stride > self.room
     }
 
     /// Hands over the partials that are due, or `all`, in batches of at most `size`.
     pub(super) fn release(&mut self, all: bool, size: usize) -> Vec<Batch<Partial<K, C::Accumulator>>> {
         // The elements that go through while it rests must not get ahead of any.
-        let all = all || self.held > MAX_PARTIALS || self.is_heavy() || self.resting > 0;
+        let all = all || self.is_heavy() || self.resting > 0;
         let (until, held) = (if all { Timestamp::MAX } else { self.watermark }, self.held);
         let (mut batches, mut batch) = (Vec::new(), Batch::default());
         if until < self.earliest_end || self.slices.is_empty() {

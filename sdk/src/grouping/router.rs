@@ -42,7 +42,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
             batch_size: tuning.batch_size,
             thinner: Thinner::new(setup),
             audit: tuning.checked.then(|| Audit::new(Arc::clone(combiner))),
-            precombiner: grid.map(|grid| Precombiner::new(Arc::clone(combiner), grid, super::hasher(tuning))),
+            precombiner: grid.map(|grid| Precombiner::new(Arc::clone(combiner), grid, &setup.instance)),
         }
     }
 

@@ -60,6 +60,10 @@ impl Budget {
         Arc::new(Self { limit: memory / 3 * 2, used: 0.into(), meters: 0.into(), unsaved: 0.into(), space })
     }
 
+    pub(crate) fn limit(&self) -> usize {
+        self.limit
+    }
+
     /// Whether a checkpoint would free enough memory to be worth taking early.
     pub fn wants_checkpoint(&self) -> bool {
         self.unsaved.load(Relaxed) > (self.limit / 16).max(16 << 20)

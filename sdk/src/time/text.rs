@@ -77,6 +77,16 @@ impl Timestamp {
     }
 }
 
+/// If eight letters have a digit wherever `pattern` has `0`, and are the same elsewhere: in each byte, the two-digit number
+/// that starts there.
+#[inline(always)]
+fn pairs(letters: u64, pattern: &[u8; 8]) -> Option<u64> {
+    let digits = letters ^ u64::from_le_bytes(*pattern);
+    let room = u64::from_le_bytes(pattern.map(|letter| if letter == b'0' { 0x7f - 9 } else { 0x7f }));
+    let is_valid = (digits | digits.wrapping_add(room)) & u64::from_le_bytes([0x80; 8]) == 0;
+    is_valid.then(|| digits * 10 + (digits >> 8))
+}
+
 /// The spelling that programs write, such as `2013-01-31T14:30:00.5Z`. The general parser is much slower.
 #[inline]
 fn parse_utc(text: &[u8]) -> Option<Timestamp> {
@@ -85,11 +95,7 @@ fn parse_utc(text: &[u8]) -> Option<Timestamp> {
             .iter()
             .try_fold(0, |sum, digit| digit.is_ascii_digit().then(|| sum * 10 + u32::from(digit - b'0')))
     };
-    let (head @ [_, _, _, _, b'-', _, _, b'-', _, _, b'T', _, _, b':', _, _, b':', _, _], rest) =
-        text.split_first_chunk()?
-    else {
-        return None;
-    };
+    let (head, rest) = text.split_first_chunk::<19>()?;
     let micros = match rest {
         [b'Z'] => 0,
         [b'.', digits @ .., b'Z'] if (1..=6).contains(&digits.len()) => {
@@ -97,16 +103,15 @@ fn parse_utc(text: &[u8]) -> Option<Timestamp> {
         }
         _ => return None,
     };
-    let digits = head.map(|letter| u32::from(letter.wrapping_sub(b'0')));
-    let pair = |at: usize| digits[at] * 10 + digits[at + 1];
-    let (year, month, day, hour, minute, second) =
-        (pair(0) * 100 + pair(2), pair(5), pair(8), pair(11), pair(14), pair(17));
-    let is_digits = [0, 2, 5, 8, 11, 14, 17]
-        .iter()
-        .fold(true, |all, &at| all & (digits[at] < 10) & (digits[at + 1] < 10));
+    let word = |at: usize| head[at..].first_chunk().copied().map(u64::from_le_bytes);
+    let (date, day, time) =
+        (pairs(word(0)?, b"0000-00-")?, pairs(word(8)?, b"00T00:00")?, pairs(word(11)?, b"00:00:00")?);
+    let pair = |pairs: u64, at: usize| (pairs >> (8 * at)) as u32 & 0xff;
+    let (year, month, day) = (pair(date, 0) * 100 + pair(date, 2), pair(date, 5), pair(day, 0));
+    let (hour, minute, second) = (pair(time, 0), pair(time, 3), pair(time, 6));
     // The 29th of February, like a leap second, is left to the general parser.
     let last_day = *[31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31].get((month as usize).wrapping_sub(1))?;
-    if !is_digits || year == 0 || !(1..=last_day).contains(&day) || hour > 23 || minute > 59 || second > 59 {
+    if year == 0 || !(1..=last_day).contains(&day) || hour > 23 || minute > 59 || second > 59 {
         return None;
     }
     // Years are counted from March, so that a leap day is the last of its year.
