@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use panewise_sdk::spill::{ColdStore, Scratch, Space};
 use panewise_sdk::{Error, Result};
@@ -21,6 +21,9 @@ pub(crate) fn memory() -> u64 {
 #[derive(Clone, Debug)]
 pub(crate) struct Folder(pub(crate) PathBuf);
 
+/// A folder that says so when it is first used.
+pub(crate) struct Announced<F>(pub(crate) Folder, pub(crate) LazyLock<(), F>);
+
 impl Folder {
     fn failed(&self, error: impl std::fmt::Display) -> Error {
         Error::failed(format_args!(
@@ -34,12 +37,6 @@ impl Folder {
         let file = std::fs::create_dir_all(&self.0).and_then(|()| tempfile::tempfile_in(&self.0));
         Ok(Temporary(Mutex::new(file.map_err(|error| self.failed(error))?), self.clone()))
     }
-}
-
-impl Space for Folder {
-    fn file(&self) -> Result<Arc<dyn Scratch>> {
-        Ok(Arc::new(self.create()?))
-    }
 
     fn store(&self, cache: usize) -> Result<Box<dyn ColdStore>> {
         let database =
@@ -47,6 +44,18 @@ impl Space for Folder {
         let database = database.map_err(|error| self.failed(error))?;
         let transaction = database.begin_write().map_err(|error| self.failed(error))?;
         Ok(Box::new(Tree { transaction, _database: database, folder: self.clone() }))
+    }
+}
+
+impl<F: FnOnce() + Send> Space for Announced<F> {
+    fn file(&self) -> Result<Arc<dyn Scratch>> {
+        LazyLock::force(&self.1);
+        Ok(Arc::new(self.0.create()?))
+    }
+
+    fn store(&self, cache: usize) -> Result<Box<dyn ColdStore>> {
+        LazyLock::force(&self.1);
+        self.0.store(cache)
     }
 }
 

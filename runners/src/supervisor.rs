@@ -4,10 +4,11 @@
 //! there, so neither a closure, a sink nor a store can keep the job from being stopped.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
+use bytesize::ByteSize;
 use panewise_sdk::checkpoint::Disk;
 use panewise_sdk::spill::Budget;
 use panewise_sdk::time::Timestamp;
@@ -42,6 +43,14 @@ pub(crate) fn cannot_start(error: std::io::Error) -> Error {
 }
 
 impl Supervisor {
+    fn say(&self, notice: &str) {
+        tracing::info!("{notice}");
+        self.plan.tally.lock().note(notice);
+        if self.owns_process {
+            progress::say(notice);
+        }
+    }
+
     pub(crate) fn run(self) -> Result<Report> {
         let runtime = Builder::new_current_thread().enable_all().build().map_err(cannot_start);
         let ending = runtime.and_then(|runtime| {
@@ -123,8 +132,14 @@ impl Host for Machine {
     fn budget(&self) -> Arc<Budget> {
         let options = &self.job.plan.options;
         let memory = options.memory_limit.unwrap_or_else(|| spill::memory() / 4 * 3);
-        let folder = spill::Folder(options.spill_dir.clone().unwrap_or_else(std::env::temp_dir));
-        Budget::new(memory.try_into().unwrap_or(usize::MAX), Box::new(folder))
+        let (folder, job) = (options.spill_dir.clone().unwrap_or_else(std::env::temp_dir), self.job.clone());
+        let notice = format!(
+            "the state has outgrown --memory-limit {}, and part of it now goes to {}, which is slower",
+            ByteSize(memory),
+            folder.display()
+        );
+        let space = spill::Announced(spill::Folder(folder), LazyLock::new(move || job.say(&notice)));
+        Budget::new(memory.try_into().unwrap_or(usize::MAX), Box::new(space))
     }
 
     fn token(&self) -> u32 {
@@ -153,10 +168,6 @@ impl Host for Machine {
     }
 
     fn say(&self, notice: &str) {
-        tracing::info!("{notice}");
-        self.job.plan.tally.lock().note(notice);
-        if self.job.owns_process {
-            progress::say(notice);
-        }
+        self.job.say(notice);
     }
 }

@@ -27,7 +27,9 @@ fn assert_same_under_a_limit<T: Element + Debug>(build: impl Fn(&Pipeline) -> PC
     let panes = |options: RunOptions| {
         let pipeline = Pipeline::new();
         let panes = build(&pipeline).with_panes().map(|pane| format!("{pane:?}")).collect();
-        pipeline.run(&options.with_batch_size(100)).unwrap();
+        let notices = pipeline.run(&options.clone().with_batch_size(100)).unwrap().notices;
+        let said = notices.iter().filter(|notice| notice.contains("outgrown --memory-limit"));
+        assert_eq!(said.count(), usize::from(options.memory_limit.is_some()));
         panes.take_sorted()
     };
     let expected = panes(RunOptions::default().with_spill_dir(folder.path().join("unused")));
@@ -133,13 +135,18 @@ fn a_folder_that_cannot_be_written_is_an_error() {
     for runner in RUNNERS {
         let pipeline = Pipeline::new();
         pipeline.create(0..5000).count_per_element().discard();
-        let options =
-            RunOptions::default().with_runner(runner).with_memory_limit(1000).with_spill_dir(file.path());
-        let text = message(&pipeline.run(&options).unwrap_err());
+        let options = RunOptions::default().with_runner(runner).with_memory_limit(1000);
+        let text = message(&pipeline.run(&options.with_spill_dir(file.path().join("inside"))).unwrap_err());
         let cause = format!(
             "(HERE): its state is over the memory limit, and cannot be spilled in {}",
             file.path().display()
         );
         assert!(text.contains(&cause) && text.contains("--spill-dir"), "{text}");
     }
+    let pipeline = Pipeline::new();
+    pipeline.create([1]).discard();
+    assert!(
+        message(&pipeline.run(&RunOptions::default().with_spill_dir(file.path())).unwrap_err())
+            .contains("is a file")
+    );
 }

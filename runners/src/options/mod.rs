@@ -139,6 +139,10 @@ impl RunOptions {
             within("parallelism", self.parallelism.unwrap_or(1), 1..=KEY_GROUPS),
             within("batch-size", self.batch_size, 1..=1 << 24),
             within("buffer", self.buffer, 1..=1 << 16),
+            self.spill_dir.as_ref().filter(|path| path.is_file()).map(|path| {
+                Error::refused("invalid_option", format_args!("--spill-dir {} is a file", path.display()))
+                    .help("name a folder")
+            }),
         ];
         Error::all(faults.into_iter().flatten().chain(self.checkpoints.faults()))
     }
