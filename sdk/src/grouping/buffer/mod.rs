@@ -39,6 +39,7 @@ fn rank<K: Key>(hasher: &SeedableRandomState, key: &K) -> u64 {
 }
 
 type Totals<K, A> = std::vec::IntoIter<(K, A)>;
+type Closing<'a, K, A> = (Interval, &'a mut Totals<K, A>);
 
 struct Content<K, V, A> {
     /// One, or [`LOGS`].
@@ -177,10 +178,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Buffer<K, V, C> {
     }
 
     /// The earliest window that ends by `time`, and its next keys to be taken out.
-    pub(super) fn next_past(
-        &mut self,
-        time: Timestamp,
-    ) -> Result<Option<(Interval, &mut Totals<K, C::Accumulator>)>> {
+    pub(super) fn next_past(&mut self, time: Timestamp) -> Result<Option<Closing<'_, K, C::Accumulator>>> {
         while self.ready.len() == 0 && self.refill(time)? {}
         Ok((self.ready.len() > 0).then_some((self.closing, &mut self.ready)))
     }
