@@ -138,7 +138,7 @@ impl Host for Machine {
             ByteSize(memory),
             folder.display()
         );
-        let space = spill::Announced(spill::Folder(folder), LazyLock::new(move || job.say(&notice)));
+        let space = spill::Folder(folder, LazyLock::new(move || job.say(&notice)));
         Budget::new(memory.try_into().unwrap_or(usize::MAX), Box::new(space))
     }
 

@@ -3,6 +3,7 @@
 //! Steps estimate what they hold. While the total is within the budget that is all they do, and nothing is created.
 
 mod shelf;
+pub(crate) mod sorted;
 mod weigh;
 
 use std::sync::Arc;
@@ -16,9 +17,6 @@ pub(crate) use weigh::{sampled_weight, weight};
 pub trait Space: Send + Sync {
     /// An empty file, which is gone when the last handle is.
     fn file(&self) -> Result<Arc<dyn Scratch>>;
-
-    /// An empty store, which may use this many bytes of memory.
-    fn store(&self, cache: usize) -> Result<Box<dyn ColdStore>>;
 }
 
 /// A temporary file.
@@ -28,18 +26,6 @@ pub trait Scratch: Send + Sync {
 
     /// Fills `bytes`, from an offset.
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()>;
-}
-
-/// A temporary map of bytes, in order of its keys.
-pub trait ColdStore: Send {
-    /// Adds entries, which are in order.
-    fn insert(&mut self, entries: &mut dyn Iterator<Item = (&[u8], &[u8])>) -> Result<()>;
-
-    /// Removes an entry, and returns its value.
-    fn take(&mut self, key: &[u8]) -> Result<Option<Vec<u8>>>;
-
-    /// Visits the entries from a key on, until `visit` returns false.
-    fn scan(&mut self, from: &[u8], visit: &mut dyn FnMut(&[u8], &[u8]) -> bool) -> Result<()>;
 }
 
 /// The memory that the steps of one job share.
@@ -62,6 +48,10 @@ impl Budget {
 
     pub(crate) fn limit(&self) -> usize {
         self.limit
+    }
+
+    pub(crate) fn file(&self) -> Result<Arc<dyn Scratch>> {
+        self.space.file()
     }
 
     /// Whether a checkpoint would free enough memory to be worth taking early.
@@ -87,8 +77,8 @@ impl Meter {
         Self { budget: Arc::clone(budget), bytes: 0 }
     }
 
-    pub(crate) fn space(&self) -> &dyn Space {
-        &*self.budget.space
+    pub(crate) fn budget(&self) -> &Arc<Budget> {
+        &self.budget
     }
 
     /// What each container could have, if they were all alike.
@@ -118,5 +108,41 @@ impl Drop for Meter {
     fn drop(&mut self) {
         self.set(0);
         self.budget.meters.fetch_sub(1, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Memory(Mutex<Vec<u8>>);
+
+    impl Space for Memory {
+        fn file(&self) -> Result<Arc<dyn Scratch>> {
+            Ok(Arc::new(Self::default()))
+        }
+    }
+
+    impl Scratch for Memory {
+        fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+            let mut file = self.0.lock().unwrap();
+            assert_eq!(offset as usize, file.len());
+            file.extend(bytes);
+            Ok(())
+        }
+
+        fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+            bytes.copy_from_slice(&self.0.lock().unwrap()[offset as usize..][..bytes.len()]);
+            Ok(())
+        }
+    }
+
+    impl Budget {
+        pub(crate) fn in_memory(memory: usize) -> Arc<Self> {
+            Self::new(memory, Box::new(Memory::default()))
+        }
     }
 }

@@ -40,7 +40,7 @@ impl Shelf {
         let open = self.file.take().filter(|&(_, length)| length < LARGEST_FILE);
         let (file, start) = match open.and_then(|(file, length)| Some((file.upgrade()?, length))) {
             Some(open) => open,
-            None => (self.budget.space.file()?, 0),
+            None => (self.budget.file()?, 0),
         };
         let (mut values, mut block, mut end) = (values.into_iter().peekable(), vec![0; HEAD], start);
         while let Some(value) = values.next() {

@@ -61,8 +61,8 @@ pub(super) struct Journal<K> {
     starts_over: bool,
     /// Whether anything has changed or expired since the last round began.
     is_stale: bool,
-    /// The checkpoint at which the current round began, the next cold key to rewrite, and after those the next slot.
-    round: Option<(u64, Option<Vec<u8>>, usize)>,
+    /// The checkpoint at which the current round began, the hash of the next cold key to rewrite, and after those the next slot.
+    round: Option<(u64, Option<u64>, usize)>,
     /// The checkpoint at which the last complete round began.
     needs_since: u64,
     /// The most keys that the table has had in the checkpoints since then.
@@ -144,14 +144,14 @@ impl<K: Hash + Eq> Journal<K> {
     pub(super) fn save<V: Logged<K>>(
         &mut self,
         table: &mut Table<K, V>,
-        cold: Option<&mut Cold>,
+        cold: Option<&Cold>,
         id: u64,
         batch_size: usize,
         records: &mut RecordWriter<'_>,
     ) -> Result<u64> {
         self.enter_recent();
         // Most of the log is then about keys that have gone, and what is left is cheap to write.
-        let keys = table.len() + cold.as_ref().map_or(0, |cold| cold.len());
+        let keys = table.len() + cold.map_or(0, Cold::len);
         if keys * LONGEST_LOG < self.peak && cold.is_none() {
             self.start_over();
         }
@@ -167,7 +167,7 @@ impl<K: Hash + Eq> Journal<K> {
         let (credit, debt) = (due.saturating_sub(self.debt), self.debt.saturating_sub(due));
         self.debt = debt;
         if credit > 0 && self.round.is_none() && std::mem::take(&mut self.is_stale) {
-            self.round = Some((id, Some(Vec::new()), 0));
+            self.round = Some((id, Some(0), 0));
         }
         if credit > 0 {
             self.rewrite(
@@ -185,19 +185,20 @@ impl<K: Hash + Eq> Journal<K> {
     fn rewrite<V: Logged<K>>(
         &mut self,
         table: &mut Table<K, V>,
-        cold: Option<&mut Cold>,
+        cold: Option<&Cold>,
         until: usize,
         records: &mut RecordWriter<'_>,
     ) -> Result<()> {
         let (Some((began, next_cold, next)), slots) = (&mut self.round, table.slots().len()) else {
             return Ok(());
         };
-        let cold_keys = cold.as_ref().map_or(0, |cold| cold.len());
+        let cold_keys = cold.map_or(0, Cold::len);
         if let Some((from, cold)) = next_cold.take().zip(cold) {
             let mut least = cold_keys / LONGEST_ROUND;
-            *next_cold = cold.records(&from, |record| {
+            *next_cold = cold.records(from, |record| {
                 least = least.saturating_sub(1);
-                (records.len() < until || least > 0).then(|| records.copy(record)).is_some()
+                records.copy(record);
+                records.len() < until || least > 0
             })?;
             if next_cold.is_some() {
                 return Ok(());

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::LOOK_AHEAD;
-use super::cold::{Cold, Ticket};
+use super::cold::{Cold, Taken, Ticket};
 use super::journal::{Journal, LONGEST_LOG, Logged};
 use super::table::{Lookup, Slot, Table};
 use crate::checkpoint::{Attempt, KeyGroups, Record, RecordWriter};
@@ -119,21 +119,19 @@ impl<K: Key, V: Logged<K>> Store<K, V> {
     /// The slot of a key that is not in memory, with its ticket if it was cold and not new.
     #[inline]
     pub(super) fn admit(&mut self, lookup: Lookup, key: K) -> Result<(Slot, Option<Ticket>)> {
-        if self.has_cold()
-            && let Some((slot, ticket)) = self.thaw(&codec::encode(&key)?)?
+        if let Some(cold) = &mut self.cold
+            && let Some(taken) = cold.0.take(&codec::encode(&key)?)?
         {
-            return Ok((slot, Some(ticket)));
+            return self.thaw(taken).map(|(slot, ticket)| (slot, Some(ticket)));
         }
         Ok((self.table.insert(lookup, key, V::empty()), None))
     }
 
     #[cold]
-    fn thaw(&mut self, encoded: &[u8]) -> Result<Option<(Slot, Ticket)>> {
-        let taken = self.cold.as_mut().map(|cold| cold.0.take(encoded)).transpose()?.flatten();
-        let Some((ticket, bytes)) = taken else { return Ok(None) };
+    fn thaw(&mut self, Taken { ticket, key, record }: Taken) -> Result<(Slot, Ticket)> {
         self.cold.take_if(|cold| cold.0.len() == 0);
-        let (key, mut state) = (codec::decode::<K>(encoded)?, V::empty());
-        Record::each(&bytes, KeyGroups::ALL, |record| {
+        let (key, mut state) = (codec::decode::<K>(&key)?, V::empty());
+        Record::each(&record, KeyGroups::ALL, |record| {
             let mut record = record.dropping_unknown_fields();
             record.key::<serde::de::IgnoredAny>()?;
             state.read(&mut record, Timestamp::MIN, Timestamp::MIN).map(drop)
@@ -142,21 +140,20 @@ impl<K: Key, V: Logged<K>> Store<K, V> {
         state.change_all();
         let slot = self.table.insert(self.table.look_up(&key), key, state);
         self.note_change(slot, Timestamp::MIN);
-        Ok(Some((slot, ticket)))
+        Ok((slot, ticket))
     }
 
     /// Thaws some of the cold keys that are due by `time`, or at the end of time any. There are none only if none is left.
     pub(crate) fn thaw_due(&mut self, domain: usize, time: Timestamp) -> Result<Vec<(Slot, Ticket)>> {
-        let Some(cold) = self.cold.as_mut().filter(|cold| cold.0.next(domain) <= time) else {
-            return Ok(Vec::new());
-        };
         let (mut thawed, mut room) = (Vec::new(), self.meter.share() / 8 + 1);
-        for key in cold.0.due(domain, time, LOOK_AHEAD)? {
-            thawed.extend(self.thaw(&key)?);
-            room = room.saturating_sub(thawed.last().map_or(0, |&(slot, _)| self.weight_of(slot)));
-            if room == 0 {
-                break;
-            }
+        while room > 0
+            && thawed.len() < LOOK_AHEAD
+            && let Some(cold) = self.cold.as_mut().filter(|cold| cold.0.next(domain) <= time)
+            && let Some(taken) = cold.0.take_due(domain, time)?
+        {
+            let (slot, ticket) = self.thaw(taken)?;
+            room = room.saturating_sub(self.weight_of(slot));
+            thawed.push((slot, ticket));
         }
         Ok(thawed)
     }
@@ -185,7 +182,7 @@ impl<K: Key, V: Logged<K>> Store<K, V> {
 
         let (mut cold, used) = match self.cold.take() {
             Some(cold) => *cold,
-            None => (Cold::new(&self.meter)?, Vec::new()),
+            None => (Cold::new(&self.meter), Vec::new()),
         };
         let is_used = |slot: &Slot| used.get(slot.index()).is_some_and(|&is_used| is_used);
         let order =
@@ -233,7 +230,7 @@ impl<K: Key, V: Logged<K>> Store<K, V> {
 
     /// Writes the records for checkpoint `id`, and returns the oldest checkpoint whose records are needed.
     pub(crate) fn save(&mut self, id: u64, batch_size: usize, mut records: RecordWriter<'_>) -> Result<u64> {
-        let (table, cold) = (&mut self.table, self.cold.as_mut().map(|cold| &mut cold.0));
+        let (table, cold) = (&mut self.table, self.cold.as_ref().map(|cold| &cold.0));
         self.journal
             .as_mut()
             .map_or(Ok(id), |journal| journal.save(table, cold, id, batch_size, &mut records))

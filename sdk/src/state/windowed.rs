@@ -251,34 +251,17 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeMap;
-    use std::sync::Arc;
 
     use rand::rngs::SmallRng;
     use rand::{Rng, SeedableRng};
 
     use super::*;
     use crate::checkpoint::KeyGroups;
-    use crate::spill::{Budget, ColdStore, Scratch, Space};
+    use crate::spill::Budget;
     use crate::state::journal::LONGEST_LOG;
 
-    struct Nowhere;
-
-    impl Space for Nowhere {
-        fn file(&self) -> Result<Arc<dyn Scratch>> {
-            unreachable!()
-        }
-
-        fn store(&self, _: usize) -> Result<Box<dyn ColdStore>> {
-            unreachable!()
-        }
-    }
-
     fn windowed() -> Windowed<u32, u64> {
-        Windowed::new(Backing {
-            table: 0,
-            is_durable: true,
-            budget: &Budget::new(usize::MAX, Box::new(Nowhere)),
-        })
+        Windowed::new(Backing { table: 0, is_durable: true, budget: &Budget::in_memory(usize::MAX) })
     }
 
     fn window(end: i64) -> Interval {
