@@ -16,8 +16,8 @@ use crate::error::Result;
 use crate::spill::{Budget, Meter, weight};
 use crate::time::Timestamp;
 
-/// What a key takes in the index and among the timers.
-const OVERHEAD: usize = 48;
+/// What a key takes in the index and among the timers, which both grow by doubling.
+const OVERHEAD: usize = 80;
 /// The most changes between two estimates of the memory, and how many keys each one weighs.
 const CHECK_EVERY: usize = 1 << 14;
 const SAMPLE: usize = 64;
