@@ -1,5 +1,8 @@
 //! Compiles and runs the examples in the manual.
 
+#[doc = include_str!("../docs/writing-a-connector.md")]
+mod writing_a_connector {}
+
 macro_rules! pages {
     ($($page:ident)*) => {$(
         #[doc = include_str!(concat!("../docs/", stringify!($page), ".md"))]

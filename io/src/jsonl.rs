@@ -1,9 +1,10 @@
 //! JSON Lines: one JSON value a line.
 
-use panewise_sdk::{Error, Result};
+use panewise_sdk::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::codec::{Encode as _, Json};
 use crate::files::Files;
 use crate::files::blocks::{Block, Blocks};
 use crate::files::format::{BadRecord, Decode, Decoded, Decoder, Encode, NOT_UTF8};
@@ -70,10 +71,7 @@ impl<T: Serialize> Encode<T> for JsonlFormat {
 
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
         for record in records {
-            serde_json::to_writer(&mut *bytes, record).map_err(|error| {
-                Error::failed(format_args!("cannot write a record as JSON: {error}"))
-                    .help("map it to a type that JSON can hold")
-            })?;
+            Json.encode("", record, bytes)?;
             bytes.push(b'\n');
         }
         Ok(())

@@ -2,15 +2,42 @@
 //!
 //! Programs depend on the `panewise` crate, which re-exports this one.
 
+#[cfg(any(feature = "amqp", feature = "mqtt", feature = "tcp"))]
+mod brokers;
+#[cfg(feature = "object-store")]
+#[doc(hidden)]
+pub mod bucket;
+pub mod codec;
 mod csv;
 mod feed;
 mod files;
 mod jsonl;
+#[cfg(feature = "kafka")]
+pub mod kafka;
 mod live_iter;
+#[cfg(feature = "parquet")]
+pub mod parquet;
+#[cfg(feature = "postgres")]
+pub mod postgres;
+// Each connector uses a part of it.
+#[cfg(feature = "service")]
+#[cfg_attr(
+    not(all(feature = "kafka", feature = "postgres", feature = "mqtt")),
+    allow(dead_code, unused_imports)
+)]
+mod service;
 mod text;
 
+#[cfg(feature = "amqp")]
+pub use brokers::amqp;
+#[cfg(feature = "mqtt")]
+pub use brokers::mqtt;
+#[cfg(feature = "tcp")]
+pub use brokers::tcp;
+#[cfg(any(feature = "amqp", feature = "mqtt", feature = "tcp"))]
+pub use brokers::{Publication, Subscription};
 pub use csv::{Csv, CsvFormat};
-pub use files::{Files, MAX_RECORD_BYTES, Parts};
+pub use files::{Files, MAX_RECORD_BYTES, Parts, Watch};
 pub use jsonl::{Jsonl, JsonlFormat};
 pub use live_iter::LiveIter;
 pub use text::{Text, TextFormat};

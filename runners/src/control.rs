@@ -94,6 +94,10 @@ impl JobControl {
         self.take_savepoint_requests();
     }
 
+    pub(crate) fn has_ended(&self) -> bool {
+        self.0.has_ended.load(SeqCst)
+    }
+
     pub(crate) fn is_stopping(&self) -> bool {
         self.0.stopping.load(SeqCst)
     }

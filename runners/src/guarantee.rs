@@ -38,20 +38,20 @@ impl fmt::Display for Promise {
 }
 
 fn promise(graph: &Graph, index: usize, sink: &SinkInfo, options: &CheckpointOptions) -> Result<Promise> {
-    let source = |is_it: fn(&SourceInfo) -> bool| {
+    let source = |is_it: &dyn Fn(&SourceInfo) -> bool| {
         graph.upstream(index).map(|step| &graph.steps()[step]).find(|step| step.source().is_some_and(is_it))
     };
     let (step, is_durable) = (graph.steps()[index].label.clone(), options.checkpoint_dir.is_some());
     let (mut aim, mut reasons) = (sink.aim(options.guarantee), Vec::new());
     if !is_durable && aim == Guarantee::ExactlyOnce && sink.delivery == Delivery::Staged {
         if let Some(Step { label, .. }) =
-            source(|source| !source.finite && source.rereading != Rereading::Never)
+            source(&|source| !source.finite && source.rereading != Rereading::Never)
         {
             let cause = format!("{label} never ends, so without checkpoints nothing would ever be committed");
             let help =
                 "give --checkpoint-dir, or accept duplicates after a crash with --guarantee at-least-once";
             return Err(Error::refused("needs_checkpoints", cause).help(help).in_step(&step));
-        } else if source(|source| !source.finite).is_some() {
+        } else if source(&|source| !source.finite).is_some() {
             aim = Guarantee::AtMostOnce;
         }
     }
@@ -60,17 +60,24 @@ fn promise(graph: &Graph, index: usize, sink: &SinkInfo, options: &CheckpointOpt
     if repeats && sink.guarantee.unwrap_or(options.guarantee) == Guarantee::ExactlyOnce {
         reasons.push("it cannot hold its output back for a checkpoint".into());
     }
-    if aim == Guarantee::AtMostOnce
-        && !is_durable
-        && source(|source| source.rereading != Rereading::Never).is_some()
-    {
+    if aim == Guarantee::AtMostOnce && !is_durable && source(&|source| !source.forgets(false)).is_some() {
         repeats = true;
         reasons.push("without --checkpoint-dir each run reads its input from the start".into());
     }
     let mut loses = aim == Guarantee::AtMostOnce && !repeats;
-    if let Some(Step { label, .. }) = source(|source| source.rereading == Rereading::Never) {
+    if let Some(Step { label, .. }) = source(&|source| source.forgets(is_durable)) {
         loses = true;
         reasons.push(format!("{label} cannot read its input again"));
+    }
+    if let Some(Step { label, .. }) =
+        source(&|source| is_durable && source.rereading == Rereading::Redelivery)
+    {
+        repeats = true;
+        reasons.push(format!("{label} may be sent a message again"));
+    }
+    if sink.may_lose {
+        loses = true;
+        reasons.push("nothing confirms what it sends".into());
     }
     let guarantee = match (loses, repeats) {
         (false, false) => Some(Guarantee::ExactlyOnce),
@@ -86,7 +93,11 @@ fn promise(graph: &Graph, index: usize, sink: &SinkInfo, options: &CheckpointOpt
 pub(crate) fn promises(graph: &Graph, options: &CheckpointOptions) -> Result<Vec<Promise>> {
     let (mut promises, mut errors) = (Vec::new(), Vec::new());
     for (index, step) in graph.steps().iter().enumerate() {
-        if options.restarts > 0 && step.source().is_some_and(|source| source.rereading != Rereading::Always) {
+        if options.restarts > 0
+            && step
+                .source()
+                .is_some_and(|source| matches!(source.rereading, Rereading::InNewRun | Rereading::Never))
+        {
             let help = "leave out --restarts and run the program again when it fails, or use `FromIter::repeatable` for an iterator";
             errors.push(
                 Error::refused("cannot_restart", "it cannot go back to a checkpoint within one run")

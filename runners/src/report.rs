@@ -103,6 +103,8 @@ pub struct StepReport {
     pub rejected: u64,
     /// Elements that were kept, but were stamped too far ahead of the wall clock to move the watermark.
     pub premature: u64,
+    /// For a source that knows, how much input waits for it: in records, unless the source says otherwise.
+    pub lag: Option<u64>,
 }
 
 impl Report {
@@ -129,6 +131,7 @@ impl Report {
                 stragglers,
                 rejected,
                 premature,
+                lag: totals.lag(index),
             });
         }
         report

@@ -9,7 +9,7 @@ use std::thread;
 use std::time::{Duration, SystemTime};
 
 use bytesize::ByteSize;
-use panewise_sdk::checkpoint::Disk;
+use panewise_sdk::checkpoint::{Disk, Voice};
 use panewise_sdk::spill::Budget;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Result};
@@ -169,5 +169,10 @@ impl Host for Machine {
 
     fn say(&self, notice: &str) {
         self.job.say(notice);
+    }
+
+    fn voice(&self) -> Voice {
+        let job = self.job.clone();
+        Arc::new(move |notice| job.say(notice))
     }
 }

@@ -98,6 +98,11 @@ impl Totals {
         counts
     }
 
+    pub(crate) fn lag(&self, step: usize) -> Option<u64> {
+        let own = self.instances.iter().filter(|(own, _)| *own == step);
+        own.filter_map(|(_, counters)| *counters.lag.lock().ok()?).reduce(u64::saturating_add)
+    }
+
     pub(crate) fn missed(&self) -> Vec<Missed> {
         let lists = self.instances.iter().filter_map(|(_, counters)| counters.missed.get());
         lists.flat_map(|missed| missed.lock().unwrap_or_else(PoisonError::into_inner).clone()).collect()

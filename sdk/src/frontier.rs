@@ -113,6 +113,14 @@ impl Frontier {
         (now > self.watermark).then(|| self.watermark = now).map(|()| Mark::Watermark(now))
     }
 
+    /// Adds a sender that has sent nothing, and so holds the watermark where it is. Its number follows the last.
+    pub(crate) fn add(&mut self) {
+        self.watermarks.push((Timestamp::MIN, Activity::Active));
+        self.clock.add();
+        self.step.add();
+        self.caught_up.add();
+    }
+
     /// Leaves a sender out from now on, and returns the marks that only it was holding back.
     pub fn end(&mut self, sender: usize) -> impl Iterator<Item = Mark> + use<> {
         let step = self.step.leave(sender).flatten().map(Mark::Step);
@@ -169,6 +177,10 @@ impl<T: Copy + Ord> Least<T> {
     fn raise(&mut self, index: usize, to: T) -> Option<T> {
         let value = self.each[index].as_mut().filter(|value| **value < to)?;
         if std::mem::replace(value, to) == self.least { self.recompute() } else { None }
+    }
+
+    fn add(&mut self) {
+        self.each.push(Some(self.least));
     }
 
     fn leave(&mut self, index: usize) -> Option<T> {

@@ -131,6 +131,8 @@ pub struct Counters {
     pub rejected: Counter,
     /// Elements whose event times were too far ahead of the wall clock to move the watermark.
     pub premature: Counter,
+    /// How far a source is behind its input, once it has said.
+    pub lag: Mutex<Option<u64>>,
     /// Each too-late element, if a test has set this up.
     pub missed: OnceLock<Mutex<Vec<Missed>>>,
 }

@@ -98,9 +98,9 @@ impl Source for Acknowledged {
         self.0.open(played)
     }
 
-    fn acknowledge(&self, &played: &usize) -> panewise::Result<()> {
+    fn acknowledge(&self, played: &[usize]) -> panewise::Result<()> {
         let parts = crate::support::names(&self.1).iter().filter(|name| name.starts_with("part-")).count();
-        self.2.lock().unwrap().push((played, parts));
+        self.2.lock().unwrap().push((played[0], parts));
         Ok(())
     }
 }

@@ -54,7 +54,7 @@ fn every_sort_of_file_resumes_in_the_middle_of_a_block_with_each_row_and_reject_
             }
             job.wait().unwrap();
             ids.extend(rows.take());
-            lines.extend(rejects.take().into_iter().map(|reject| reject.line));
+            lines.extend(rejects.take().into_iter().map(|reject| reject.line.unwrap()));
         }
         ids.sort();
         assert_eq!(ids, Vec::from_iter((0..14_000).filter(|id| id % 1000 != 999)));

@@ -1,13 +1,12 @@
 //! Checkpoints as a user meets them: on the real disk, across runners, edits and failures.
 
+mod connectors;
 mod damage;
 mod edits;
 mod format;
 mod guarantees;
 mod inputs;
 mod kit;
-#[cfg(feature = "object-store")]
-mod object_store;
 mod parts;
 mod savepoints;
 mod state;

@@ -295,3 +295,20 @@ fn barriers_pass_queues_of_one_batch_and_an_input_that_is_silent() {
         assert_eq!(job.wait().unwrap().written, site.lines("out").len() as u64);
     }
 }
+
+#[test]
+fn heavy_eviction_brings_a_checkpoint_forward_which_has_every_key() {
+    let (mut site, script) = (Site::new(), TestStream::new().element((), at("12:00")));
+    let text = |key: u32| format!("{key:>50}").repeat(1000);
+    let build = |start: PCollection<()>| {
+        let texts = start.flat_map(move |()| (0..800).map(move |key| (key, text(key))));
+        let longest = texts.window_into(Window::sessions(mins(1))).max_per_key();
+        longest.filter(move |(key, found)| *found == Some(text(*key))).keys().collect()
+    };
+    site.options = site.options.with_memory_limit(1 << 20).with_batch_size(10);
+    let (job, _) = site.start(&script, build).unwrap();
+    eventually(|| job.report().checkpoints.count > 0);
+    job.stop();
+    job.wait().unwrap();
+    assert_eq!(site.finish(&script, build).unwrap().take_sorted(), Vec::from_iter(0..800));
+}

@@ -223,7 +223,7 @@ fn a_file_read_in_parallel_gives_each_row_and_each_reject_once_with_its_line() {
         let ids =
             rows.filter(|row| row.text == format!("line\r\n\"{}\",end", row.id)).map(|row| row.id).collect();
         let rejects = rejects
-            .map(|reject| (reject.line, reject.column.unwrap(), reject.record.starts_with("x,")))
+            .map(|reject| (reject.line.unwrap(), reject.column.unwrap(), reject.record.starts_with("x,")))
             .collect();
         let report = pipeline.run(&RunOptions::default().with_runner(runner).with_parallelism(3)).unwrap();
         assert_eq!(ids.take_sorted(), Vec::from_iter((0..40_000).filter(|id| id % 1000 != 999)));

@@ -16,4 +16,5 @@ mod support;
 mod timers;
 mod transforms;
 mod views;
+mod watching;
 mod watermarks;

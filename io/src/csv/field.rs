@@ -8,7 +8,7 @@ use serde::de::{Deserializer, Error, Visitor};
 
 use super::Fault;
 
-pub(super) struct Field<'a>(pub(super) &'a str);
+pub(crate) struct Field<'a>(pub(crate) &'a str);
 
 impl Field<'_> {
     #[inline]

@@ -9,52 +9,91 @@ use super::Fault;
 
 type Done = Result<(), Fault>;
 
+/// What a column's text stands for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sort {
+    /// A number or a truth value.
+    Plain,
+    Text,
+    /// It is empty.
+    Null,
+    /// Two hexadecimal digits for each byte.
+    Bytes,
+    Json,
+}
+
 /// The columns of one record. Its buffers serve for one record after another.
 #[derive(Default)]
-pub(super) struct Flat {
+pub(crate) struct Flat {
     text: String,
     /// Where each column's name and value are in `text`.
-    columns: Vec<[Range<usize>; 2]>,
+    columns: Vec<([Range<usize>; 2], Sort)>,
+    /// The names under which a value is not taken apart, and becomes JSON.
+    pub(crate) whole: Vec<String>,
     /// The names of the fields that enclose the current value, joined by `_`.
     path: String,
     in_tuple: bool,
 }
 
 impl Flat {
-    pub(super) fn fill(&mut self, record: &impl Serialize) -> Done {
+    pub(crate) fn fill(&mut self, record: &impl Serialize) -> Done {
         self.text.clear();
         self.columns.clear();
+        self.append(record)
+    }
+
+    /// Adds the columns of another record.
+    pub(crate) fn append(&mut self, record: &impl Serialize) -> Done {
         record.serialize(self)
     }
 
     /// The name of each column, which is empty for a part of a tuple or list.
-    pub(super) fn names(&self) -> impl ExactSizeIterator<Item = &str> {
-        self.columns.iter().map(|[name, _]| &self.text[name.clone()])
+    pub(crate) fn names(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.columns.iter().map(|([name, _], _)| &self.text[name.clone()])
     }
 
-    pub(super) fn values(&self) -> impl Iterator<Item = &str> {
-        self.columns.iter().map(|[_, value]| &self.text[value.clone()])
+    pub(crate) fn value(&self, column: usize) -> (&str, Sort) {
+        let ([_, value], sort) = &self.columns[column];
+        (&self.text[value.clone()], *sort)
     }
 
-    fn column(&mut self, value: impl Display) -> Done {
+    fn column(&mut self, value: impl Display, sort: Sort) -> Done {
         let start = self.text.len();
         self.text.push_str(if self.in_tuple { "" } else { &self.path });
         let middle = self.text.len();
         write!(self.text, "{value}").map_err(Fault::custom)?;
-        self.columns.push([start..middle, middle..self.text.len()]);
+        self.columns.push(([start..middle, middle..self.text.len()], sort));
         Ok(())
     }
 
     /// Lays out a part of the record: a field with a name, or an item without.
-    fn part<T: Serialize + ?Sized>(&mut self, name: Option<&str>, value: &T) -> Done {
+    pub(crate) fn part<T: Serialize + ?Sized>(&mut self, name: Option<&str>, value: &T) -> Done {
         let outer = (self.path.len(), std::mem::replace(&mut self.in_tuple, name.is_none()));
         if let Some(name) = name {
             self.path.extend([if self.path.is_empty() { "" } else { "_" }, name]);
         }
-        let done = value.serialize(&mut *self);
+        let done = if name.is_some() && self.whole.contains(&self.path) {
+            json(value).and_then(|json| self.column(json, Sort::Json))
+        } else {
+            value.serialize(&mut *self)
+        };
         self.path.truncate(outer.0);
         self.in_tuple = outer.1;
         done
+    }
+}
+
+/// A value as JSON, unless it has a float that would become `null`.
+fn json<T: Serialize + ?Sized>(value: &T) -> Result<String, Fault> {
+    let (json, mut parts) = (serde_json::to_string(value).map_err(Fault::custom)?, Flat::default());
+    if json.contains("null") {
+        _ = parts.fill(&value);
+    }
+    match (0..parts.columns.len())
+        .any(|part| matches!(parts.value(part), ("NaN" | "inf" | "-inf", Sort::Plain)))
+    {
+        true => Err(Fault::custom("a list or a JSON value has a number that is not finite")),
+        false => Ok(json),
     }
 }
 
@@ -65,7 +104,7 @@ fn has_fields<T>(variant: &str) -> Result<T, Fault> {
 macro_rules! displayed {
     ($($method:ident $type:ty),*) => {$(
         fn $method(self, value: $type) -> Done {
-            self.column(value)
+            self.column(value, Sort::Plain)
         }
     )*};
 }
@@ -84,19 +123,27 @@ impl<'a> Serializer for &'a mut Flat {
     displayed!(
         serialize_bool bool, serialize_i8 i8, serialize_i16 i16, serialize_i32 i32, serialize_i64 i64,
         serialize_i128 i128, serialize_u8 u8, serialize_u16 u16, serialize_u32 u32, serialize_u64 u64,
-        serialize_u128 u128, serialize_f32 f32, serialize_f64 f64, serialize_char char, serialize_str &str
+        serialize_u128 u128, serialize_f32 f32, serialize_f64 f64
     );
 
+    fn serialize_char(self, value: char) -> Done {
+        self.collect_str(&value)
+    }
+
+    fn serialize_str(self, value: &str) -> Done {
+        self.collect_str(value)
+    }
+
     fn collect_str<T: Display + ?Sized>(self, value: &T) -> Done {
-        self.column(value)
+        self.column(value, Sort::Text)
     }
 
     fn serialize_bytes(self, value: &[u8]) -> Done {
-        self.column(str::from_utf8(value).map_err(Fault::custom)?)
+        self.column(hex::encode(value), Sort::Bytes)
     }
 
     fn serialize_none(self) -> Done {
-        self.column("")
+        self.column("", Sort::Null)
     }
 
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Done {
@@ -104,15 +151,15 @@ impl<'a> Serializer for &'a mut Flat {
     }
 
     fn serialize_unit(self) -> Done {
-        self.column("")
+        self.column("", Sort::Null)
     }
 
     fn serialize_unit_struct(self, name: &str) -> Done {
-        self.column(name)
+        self.column(name, Sort::Text)
     }
 
     fn serialize_unit_variant(self, _: &str, _: u32, variant: &str) -> Done {
-        self.column(variant)
+        self.column(variant, Sort::Text)
     }
 
     fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &str, value: &T) -> Done {
@@ -201,7 +248,7 @@ impl ser::SerializeStruct for &mut Flat {
 }
 
 /// A map, whose keys name its columns.
-pub(super) struct Entries<'a> {
+pub(crate) struct Entries<'a> {
     flat: &'a mut Flat,
     key: Flat,
 }

@@ -3,8 +3,8 @@
 //! The `csv` crate splits and quotes fields. The mapping to serde is here, so that every fault names its
 //! column, headers match loosely, and nested records can be written.
 
-mod field;
-mod flatten;
+pub(crate) mod field;
+pub(crate) mod flatten;
 mod header;
 mod read;
 mod row;
@@ -45,6 +45,7 @@ pub struct CsvFormat {
     has_header: Option<bool>,
     skip_lines: Option<usize>,
     header: Option<Vec<String>>,
+    is_for_spreadsheet: bool,
     /// The names of the columns of the first record written, which all others must have too.
     columns: Arc<OnceLock<Vec<String>>>,
 }
@@ -70,6 +71,13 @@ impl<T> Files<CsvFormat, T> {
         self
     }
 
+    /// Writes text so that a spreadsheet does not take it for a formula. Where it starts with `=`, `+`, `-` or `@`, or has one
+    /// after another separator or a line break, that gets a `'` in front. Numbers stay as they are.
+    pub fn for_spreadsheet(mut self) -> Self {
+        self.format.is_for_spreadsheet = true;
+        self
+    }
+
     /// Names the columns to write. This header is written even if there are no records.
     pub fn header(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
         self.format.header = Some(names.into_iter().map(Into::into).collect());
@@ -79,7 +87,7 @@ impl<T> Files<CsvFormat, T> {
 
 /// What serde reports about one record.
 #[derive(Debug)]
-enum Fault {
+pub(crate) enum Fault {
     Missing(&'static str),
     Other(String),
 }

@@ -1,5 +1,6 @@
 //! Encodes records as CSV.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use csv::{Writer, WriterBuilder};
@@ -7,7 +8,7 @@ use panewise_sdk::{Error, Result};
 use serde::Serialize;
 
 use super::CsvFormat;
-use super::flatten::Flat;
+use super::flatten::{Flat, Sort};
 use crate::files::format::Encode;
 
 fn unfit(cause: impl std::fmt::Display) -> Error {
@@ -18,6 +19,19 @@ fn unfit(cause: impl std::fmt::Display) -> Error {
 impl CsvFormat {
     fn writer<'a>(&self, bytes: &'a mut Vec<u8>) -> Writer<&'a mut Vec<u8>> {
         WriterBuilder::new().delimiter(self.separator.unwrap_or(b',')).from_writer(bytes)
+    }
+
+    /// A spreadsheet may split at another separator than the file's, and then starts cells within a field.
+    fn field<'a>(&self, (text, sort): (&'a str, Sort)) -> Cow<'a, [u8]> {
+        if !self.is_for_spreadsheet || sort != Sort::Text {
+            return text.as_bytes().into();
+        }
+        let own = char::from(self.separator.unwrap_or(b','));
+        let cells = text.split_inclusive(|letter| letter != own && ",;\t\r\n".contains(letter));
+        let guard = |cell: &str| {
+            if cell.trim_start_matches([' ', '\t', '"']).starts_with(['=', '+', '-', '@']) { "'" } else { "" }
+        };
+        String::from_iter(cells.flat_map(|cell| [guard(cell), cell])).into_bytes().into()
     }
 }
 
@@ -33,12 +47,13 @@ impl<T: Serialize> Encode<T> for CsvFormat {
             if count != expected {
                 return Err(unfit(format_args!("it has {count} columns, and the file has {expected}")));
             }
+            let fields = (0..count).map(|column| self.field(flat.value(column)));
             if flat.names().eq(columns) {
-                writer.write_record(flat.values()).map_err(unfit)?;
+                writer.write_record(fields).map_err(unfit)?;
                 continue;
             }
             // A map may list the same columns in another order.
-            let values = HashMap::<_, _>::from_iter(flat.names().zip(flat.values()));
+            let values = HashMap::<_, _>::from_iter(flat.names().zip(fields));
             let value = |name: &String| {
                 values
                     .get(&**name)
@@ -54,7 +69,9 @@ impl<T: Serialize> Encode<T> for CsvFormat {
         let named = self.columns.get().filter(|names| names.iter().all(|name| !name.is_empty()));
         let mut bytes = Vec::new();
         if let Some(names) = self.header.as_ref().or(named).filter(|_| self.has_header != Some(false)) {
-            self.writer(&mut bytes).write_record(names).map_err(unfit)?;
+            self.writer(&mut bytes)
+                .write_record(names.iter().map(|name| self.field((name, Sort::Text))))
+                .map_err(unfit)?;
         }
         Ok(bytes)
     }

@@ -49,6 +49,8 @@ pub struct Blocks {
     is_durable: bool,
     /// Where the next block must end, because a checkpoint counts its records.
     pub(super) forced_end: Option<Place>,
+    /// Whether what follows the last whole record is left for later.
+    pub(super) is_growing: bool,
     /// Whether a record has exceeded the limit.
     pub(crate) overflowed: bool,
 }
@@ -100,6 +102,7 @@ impl Blocks {
             place: Place::default(),
             is_durable,
             forced_end: None,
+            is_growing: false,
             overflowed: false,
         }
     }
@@ -180,7 +183,9 @@ impl Blocks {
                 return Ok(Some(self.take(self.scan.boundary)));
             }
             if !self.read_more()? {
-                return Ok((!self.buffer.is_empty()).then(|| self.take(self.buffer.len())));
+                return Ok(
+                    (!self.buffer.is_empty() && !self.is_growing).then(|| self.take(self.buffer.len()))
+                );
             }
         }
     }

@@ -1,6 +1,8 @@
 //! What a file format provides. The traits are public in name only, which keeps the set of formats closed.
 #![allow(unreachable_pub)]
 
+use std::io;
+
 use panewise_sdk::Result;
 
 use super::blocks::{Block, Blocks};
@@ -24,6 +26,9 @@ pub trait Encode<T>: Clone + Send + Sync + 'static {
     /// What the names of part files end in.
     const EXTENSION: &'static str;
 
+    /// Whether what it encodes must be [packed](Self::packer) to become a file.
+    const IS_PACKED: bool = false;
+
     /// Appends whole records.
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()>;
 
@@ -31,6 +36,23 @@ pub trait Encode<T>: Clone + Send + Sync + 'static {
     fn header(&self) -> Result<Vec<u8>> {
         Ok(Vec::new())
     }
+
+    /// For a packed format, a checksum of what its encoded records depend on.
+    fn schema(&self) -> Result<Option<u32>> {
+        Ok(None)
+    }
+
+    fn packer(&self) -> Result<Option<Box<dyn Pack>>> {
+        Ok(None)
+    }
+}
+
+/// Makes a file of encoded records. Each call returns the next of its bytes.
+pub trait Pack {
+    /// Takes some of what was encoded, cut anywhere.
+    fn push(&mut self, staged: &[u8]) -> io::Result<Vec<u8>>;
+
+    fn finish(self: Box<Self>) -> io::Result<Vec<u8>>;
 }
 
 /// The content of one block.

@@ -14,19 +14,22 @@ mod pieces;
 mod progress;
 mod read;
 mod staged;
+pub(crate) mod stored;
 mod supply;
+mod watch;
 mod write;
 
 use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 
 pub use staged::Parts;
+pub use watch::Watch;
 
 /// The default limit on the size of one record: 16 MiB.
 pub const MAX_RECORD_BYTES: usize = 16 << 20;
 
 /// Files of records of type `T` in the format `F`, to read or to write. Use it as [`Text`](crate::Text),
-/// [`Csv`](crate::Csv) or [`Jsonl`](crate::Jsonl).
+/// [`Csv`](crate::Csv) or [`Jsonl`](crate::Jsonl). With the feature `object-store`, a path may be `s3://bucket/path`.
 ///
 /// A name that ends in `.gz` or `.zst` is compressed, and `-` is standard input or output. Input is UTF-8,
 /// or UTF-16 with a byte-order mark. An output file appears, whole, only when the job has succeeded. For

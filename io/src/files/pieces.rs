@@ -1,7 +1,6 @@
-//! Finds the files of a pattern, and divides them into pieces that can be read side by side.
+//! Divides the files of a pattern into pieces that can be read side by side.
 #![allow(unreachable_pub)]
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -9,14 +8,15 @@ use std::thread;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use memchr::memchr;
-use panewise_sdk::{Error, Result};
+use panewise_sdk::Result;
 use serde::{Deserialize, Serialize};
 
 use super::blocks::{Blocks, count_lines, unreadable};
 use super::compression::Compression;
 use super::format::Decode;
 use super::is_standard;
-use super::progress::{Progress, Stamp, changed};
+use super::progress::{Progress, changed};
+use super::stored::{self, Stamp, Stored, expand};
 
 /// Below this many bytes, a second worker costs more than it saves.
 pub(super) const SMALLEST_PIECE: u64 = 256 << 10;
@@ -24,7 +24,7 @@ pub(super) const SMALLEST_PIECE: u64 = 256 << 10;
 /// A range of one file that starts and ends between records.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Piece {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     start: u64,
     /// `None` is the end of the file.
     end: Option<u64>,
@@ -32,35 +32,9 @@ pub struct Piece {
     pub(super) threads: usize,
     /// How far it has been read, if that is stored. The piece is then a whole file.
     pub(super) progress: Option<Progress>,
-}
-
-/// The files that a path or pattern names, in order of their names.
-fn expand(path: &Path) -> Result<Vec<PathBuf>> {
-    let about = |error: Error| error.context(path.display());
-    let pattern = path.to_str().filter(|text| text.contains(['*', '?', '[']) && !path.exists());
-    let Some(pattern) = pattern else {
-        if !is_standard(path) && path.metadata().map_err(unreadable).map_err(about)?.is_dir() {
-            let help =
-                format!("to read the files in it, give a pattern such as {}", path.join("*").display());
-            return Err(about(Error::failed("it is a folder").help(help)));
-        }
-        return Ok(vec![path.into()]);
-    };
-    // Files whose names start with a dot include outputs that are not finished.
-    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-    let invalid =
-        |error: glob::PatternError| Error::failed(error.msg).help("write patterns with *, **, ? and [a-z]");
-    // By itself a final `**` matches only folders.
-    let pattern = format!("{pattern}{}", if pattern.ends_with("**") { "/*" } else { "" });
-    let matches = glob::glob_with(&pattern, options).map_err(invalid).map_err(about)?;
-    let mut paths = matches.collect::<Result<Vec<_>, _>>().map_err(Error::failed).map_err(about)?;
-    paths.retain(|path| !path.is_dir());
-    if paths.is_empty() {
-        return Err(about(
-            Error::failed("no file matches this pattern").help("check it against the working directory"),
-        ));
-    }
-    Ok(paths)
+    /// Whether its last line may yet get longer.
+    #[serde(skip)]
+    is_growing: bool,
 }
 
 /// How the pieces of an input are wanted.
@@ -77,19 +51,19 @@ pub(super) struct Division {
 
 pub(super) fn divide<T, F: Decode<T>>(path: &Path, format: &F, division: &Division) -> Result<Vec<Piece>> {
     // Pipes and devices have no size, and can be opened only once.
-    let size = |path: &Path| {
-        path.metadata().ok().filter(|file| file.is_file() && !is_standard(path)).map(|file| file.len())
+    let stamped = |path: PathBuf| {
+        Ok((Stored::at(&path).map_err(|error| unreadable(error).context(path.display()))?.stamp, path))
     };
-    let files: Vec<_> = expand(path)?.into_iter().map(|path| (size(&path), path)).collect();
-    let total: u64 = files.iter().filter_map(|&(size, _)| size).sum();
+    let files = expand(path)?.into_iter().map(stamped).collect::<Result<Vec<_>>>()?;
+    let total: u64 = files.iter().filter_map(|(stamp, _)| Some(stamp.as_ref()?.bytes)).sum();
     let share = total.div_ceil(division.workers as u64).max(division.smallest);
     let spare = if division.ordered { division.workers } else { division.workers / files.len() };
 
     let mut pieces = Vec::new();
-    for (size, path) in files {
-        let progress =
-            division.is_durable.then(|| Progress { stamp: Stamp::of(&path), ..Progress::default() });
-        let mut whole = Piece { path, start: 0, end: None, threads: 0, progress };
+    for (stamp, path) in files {
+        let size = stamp.as_ref().map(|stamp| stamp.bytes);
+        let progress = division.is_durable.then(|| Progress { stamp, ..Progress::default() });
+        let mut whole = Piece { progress, ..Piece::whole(path) };
         let cuts = match size {
             Some(size) if size > share && !division.ordered && !division.is_durable => {
                 let parts = size.div_ceil(share);
@@ -112,6 +86,19 @@ pub(super) fn divide<T, F: Decode<T>>(path: &Path, format: &F, division: &Divisi
 }
 
 impl Piece {
+    pub(super) fn whole(path: PathBuf) -> Self {
+        Self { path, start: 0, end: None, threads: 0, progress: None, is_growing: false }
+    }
+
+    /// What is left of a file that may grow, within its first `size` bytes.
+    pub(super) fn up_to(&self, size: u64, is_complete: bool) -> Self {
+        let progress = Some(Progress {
+            stamp: Some(Stamp::new(size, None)),
+            ..self.progress.clone().unwrap_or_default()
+        });
+        Self { end: Some(size), progress, is_growing: !is_complete, ..self.clone() }
+    }
+
     pub(super) fn name(&self) -> String {
         if is_standard(&self.path) { "standard input".into() } else { self.path.display().to_string() }
     }
@@ -121,7 +108,7 @@ impl Piece {
         let raw: Box<dyn Read + Send> = if is_standard(&self.path) {
             Box::new(io::stdin())
         } else {
-            let mut file = File::open(&self.path)?;
+            let mut file = stored::open(&self.path)?;
             if start > 0 {
                 file.seek(SeekFrom::Start(start))?;
             }
@@ -152,7 +139,7 @@ impl Piece {
             }
             blocks.forced_end = (end != start).then_some(*end);
         }
-        blocks.separator = separator;
+        (blocks.separator, blocks.is_growing) = (separator, self.is_growing);
         Ok((blocks, decoder))
     }
 
@@ -162,7 +149,7 @@ impl Piece {
 
     /// Where a file's text starts, if offsets in that are offsets in the file. In UTF-16 they are not.
     fn text_start(&self) -> Result<Option<u64>> {
-        let mut file = BufReader::new(File::open(&self.path).map_err(unreadable)?);
+        let mut file = BufReader::new(stored::open(&self.path).map_err(unreadable)?);
         Ok(match file.fill_buf().map_err(unreadable)? {
             _ if Compression::of(&self.path) != Compression::None => None,
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => None,
@@ -208,7 +195,7 @@ impl Piece {
     pub(super) fn lines_before(&self) -> io::Result<u64> {
         let mut lines = 0;
         if self.start > 0 {
-            let mut file = BufReader::with_capacity(1 << 16, File::open(&self.path)?.take(self.start));
+            let mut file = BufReader::with_capacity(1 << 16, stored::open(&self.path)?.take(self.start));
             while let bytes @ [_, ..] = file.fill_buf()? {
                 lines += count_lines(bytes);
                 let count = bytes.len();
@@ -245,7 +232,7 @@ impl Piece {
 
     /// For each target, where the next line starts, from `least` on.
     fn line_starts(&self, targets: &[u64], least: u64) -> io::Result<Vec<u64>> {
-        let (mut file, mut cuts) = (BufReader::new(File::open(&self.path)?), Vec::new());
+        let (mut file, mut cuts) = (BufReader::new(stored::open(&self.path)?), Vec::new());
         for &target in targets {
             let target = file.seek(SeekFrom::Start(target.max(least)))?;
             cuts.push(target + file.skip_until(b'\n')? as u64);
@@ -258,7 +245,7 @@ impl Piece {
     fn has_no_quote(&self, range: Range<u64>, threads: u64) -> bool {
         let share = (range.end - range.start).div_ceil(threads);
         let search = |start: u64| -> io::Result<bool> {
-            let mut file = File::open(&self.path)?;
+            let mut file = stored::open(&self.path)?;
             file.seek(SeekFrom::Start(start))?;
             let mut file =
                 BufReader::with_capacity(1 << 17, file.take(share.min(range.end.saturating_sub(start))));

@@ -2,11 +2,10 @@
 //!
 //! Offsets count the text as it is after decompression, in UTF-8. So one form serves every kind of file.
 
-use std::path::Path;
-use std::time::SystemTime;
-
 use panewise_sdk::Error;
 use serde::{Deserialize, Serialize};
+
+use super::stored::Stamp;
 
 /// A place between two records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,22 +23,8 @@ pub(super) struct Progress {
     pub(super) end: Place,
     /// How many of its records have been given. Its rejects all have.
     pub(super) given: usize,
-    /// While this is the same, the file is taken to be the same without being read. A pipe has none.
+    /// A pipe has none.
     pub(super) stamp: Option<Stamp>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Stamp {
-    bytes: u64,
-    modified: Option<(u64, u32)>,
-}
-
-impl Stamp {
-    pub(super) fn of(path: &Path) -> Option<Self> {
-        let file = path.metadata().ok().filter(|file| file.is_file() && !super::is_standard(path))?;
-        let modified = file.modified().ok().and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
-        Some(Self { bytes: file.len(), modified: modified.map(|time| (time.as_secs(), time.subsec_nanos())) })
-    }
 }
 
 pub(super) fn changed() -> Error {

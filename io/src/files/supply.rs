@@ -65,7 +65,7 @@ impl<D> Parser<D> {
             let record = String::from_utf8_lossy(&block.bytes[bad.bytes]).into_owned();
             let reject = Reject {
                 input: self.piece.name(),
-                line: self.line(lines)?,
+                line: Some(self.line(lines)?),
                 column: bad.column,
                 cause: bad.cause,
                 record,
@@ -222,7 +222,7 @@ mod tests {
             let (_, (lines, rejects)) =
                 read_in_pieces(&Text::<String>::new("").format, content, workers, limit);
             assert_eq!(lines, ["one", "", "two", "three", "four"], "{workers} workers, limit {limit}");
-            assert_eq!(Vec::from_iter(rejects.iter().map(|reject| reject.line)), [4]);
+            assert_eq!(Vec::from_iter(rejects.iter().map(|reject| reject.line)), [Some(4)]);
         }
     }
 

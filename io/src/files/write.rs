@@ -21,6 +21,7 @@ use tempfile::TempPath;
 use super::compression::{Compression, Finish};
 use super::format::Encode;
 use super::staged::Whole;
+use super::stored::{is_remote, remote};
 use super::{Files, is_standard};
 
 /// What the writers of one sink share.
@@ -60,6 +61,9 @@ fn unwritable(path: &Path, error: io::Error) -> Error {
 
 /// The file that a path leads to through any links, whether or not it exists yet.
 fn resolve(path: &Path) -> io::Result<PathBuf> {
+    if is_remote(path) {
+        return Ok(path.into());
+    }
     path.canonicalize().or_else(|error| {
         let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
         Ok(folder.canonicalize()?.join(path.file_name().ok_or(error)?))
@@ -116,9 +120,18 @@ impl Output {
 }
 
 impl<F, T> Files<F, T> {
-    /// The staging of a file whose rows must outlive the process.
-    fn durable(&self, attempt: &Attempt) -> Result<Option<Whole>> {
-        if !attempt.is_durable || !is_replaced(&self.path) {
+    /// The staging of a file whose rows must outlive the process, or that cannot be written as they come.
+    fn durable(&self, attempt: &Attempt) -> Result<Option<Whole>>
+    where
+        F: Encode<T>,
+    {
+        if F::IS_PACKED && !is_replaced(&self.path) {
+            return Err(
+                Error::refused("invalid", "its format cannot be written to a pipe").help("name a file")
+            );
+        } else if !(attempt.is_durable || F::IS_PACKED || remote(&self.path)?.is_some())
+            || !is_replaced(&self.path)
+        {
             return Ok(None);
         }
         let target = resolve(&self.path).map_err(|error| unwritable(&self.path, error))?;
@@ -129,7 +142,7 @@ impl<F, T> Files<F, T> {
 impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
     fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
         if let Some(whole) = self.durable(epoch.attempt)? {
-            return whole.prepare(epoch);
+            return whole.prepare(&self.format, epoch);
         }
         // After a restart, a pipe is open already and has had its header.
         if epoch.is_last || is_standard(&self.path) || lock(&self.output.open).file.is_some() {
@@ -170,7 +183,7 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
     }
 
     fn check(&self, epoch: &Epoch<'_>) -> Result<()> {
-        self.durable(epoch.attempt)?.map_or(Ok(()), |whole| whole.check(F::EXTENSION, epoch))
+        self.durable(epoch.attempt)?.map_or(Ok(()), |whole| whole.check(&self.format, epoch))
     }
 
     fn detach(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {

@@ -12,7 +12,7 @@ mod running;
 use std::sync::Arc;
 use std::time::Duration;
 
-use panewise_sdk::checkpoint::{Attempt, Disk};
+use panewise_sdk::checkpoint::{Attempt, Disk, Voice};
 use panewise_sdk::graph::Body;
 use panewise_sdk::sink::{Epoch, Publish};
 use panewise_sdk::spill::Budget;
@@ -56,6 +56,9 @@ pub(crate) trait Host: Sync {
 
     /// Tells whoever operates the job.
     fn say(&self, notice: &str);
+
+    /// The same for steps, which outlive a borrow.
+    fn voice(&self) -> Voice;
 }
 
 pub(crate) struct Coordinator<'a> {

@@ -110,6 +110,8 @@ impl Coordinator<'_> {
             guarantee: options.guarantee,
             disk,
             budget: self.host.budget(),
+            allows_duplicates: options.allow_duplicates,
+            say: self.host.voice(),
         };
         let is_committed = is_committed || !manifest.publishes();
         Ok(Recovery { attempt, manifest, is_committed, matched, identities, orders, latest, origin })

@@ -20,10 +20,9 @@ use crate::report::Ending;
 use crate::stage::StageSnapshot;
 use crate::switches::Switches;
 
-/// How soon after the last a checkpoint is taken for output that is held for at most once.
+/// How soon after the last a checkpoint is taken for output that is held for at most once, and how often it looks whether a step
+/// wants one.
 const HASTE: Duration = Duration::from_millis(100);
-/// How often it asks whether a checkpoint is wanted to free memory.
-const MEMORY_CHECK: Duration = Duration::from_millis(500);
 
 impl Coordinator<'_> {
     pub(super) fn attempt(&self, standing: &mut Standing) -> Result<Ending> {
@@ -153,9 +152,10 @@ impl Coordinator<'_> {
                 if self.ledger.is_some() {
                     last_began = last_began.min(now);
                     until = last_began + self.plan.options.checkpoints.checkpoint_interval;
-                    is_due |= now >= until || (now >= last_began + HASTE && self.deferred() > deferred);
-                    is_due |= budget.wants_checkpoint();
-                    until = until.min(now + MEMORY_CHECK);
+                    is_due |= now >= until
+                        || (now >= last_began + HASTE
+                            && (self.deferred() > deferred || budget.wants_checkpoint()));
+                    until = until.min(now + HASTE);
                     until = until.min(deferred.map_or(until, |_| (last_began + HASTE).max(now + HASTE / 4)));
                 } else if !is_stopping {
                     chain.save(std::mem::take(&mut savepoints), false)?;

@@ -17,6 +17,7 @@
 
 mod axis;
 mod canvas;
+mod connectors;
 mod late_data;
 mod panes_of;
 mod picture;
@@ -26,6 +27,7 @@ mod text;
 mod transcript;
 mod trial;
 
+pub use connectors::{check_sink, check_source};
 pub use late_data::{Counterexample, assert_survives_late_data, find_late_data_failure};
 pub use panes_of::PanesOf;
 pub use panewise_sdk::combine::check_laws;

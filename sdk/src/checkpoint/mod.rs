@@ -24,7 +24,7 @@ pub(crate) use records::RecordWriter;
 pub use records::{KeyGroups, Record};
 
 /// A value in the encoding of checkpoints, which describes itself.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Encoded(pub Vec<u8>);
 
 impl Encoded {
@@ -116,6 +116,21 @@ pub struct Attempt {
     pub disk: Arc<dyn Disk>,
     /// The memory that its steps share, and where they keep the rest.
     pub budget: Arc<Budget>,
+    /// Whether the user accepts that output which has been published is written again.
+    pub allows_duplicates: bool,
+    /// Tells whoever operates the job, at once.
+    pub say: Voice,
+}
+
+/// Takes a sentence for whoever operates the job.
+pub type Voice = Arc<dyn Fn(&str) + Send + Sync>;
+
+impl Attempt {
+    /// Brings the next checkpoint forward, to a tenth of a second after the last at the earliest. It is for a source that gets
+    /// no more input until it acknowledges, or a sink that holds much.
+    pub fn ask_for_checkpoint(&self) {
+        self.budget.demand_checkpoint();
+    }
 }
 
 /// The line between what one checkpoint covers and what the next does. It travels behind the batches.

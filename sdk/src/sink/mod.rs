@@ -230,6 +230,8 @@ pub struct SinkInfo {
     pub target: Option<String>,
     /// Whether it throws its elements away, so that nothing is lost if the job ends early.
     pub discards: bool,
+    /// Whether nothing confirms its output, so that a lost connection can lose some.
+    pub may_lose: bool,
     /// When its output becomes visible.
     pub delivery: Delivery,
     /// The guarantee that is wanted of it, in place of the job's.

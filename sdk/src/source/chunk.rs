@@ -4,6 +4,7 @@ use std::task::Waker;
 
 use super::Reject;
 use crate::batch::{Batch, Mark};
+use crate::checkpoint::Attempt;
 use crate::error::{Error, ErrorKind, Result};
 use crate::operator::Counters;
 use crate::time::Timestamp;
@@ -20,6 +21,8 @@ pub struct Chunk<'a, T> {
     pub(super) waker: &'a Waker,
     pub(super) now: Timestamp,
     pub(super) counters: &'a Counters,
+    pub(super) attempt: &'a Attempt,
+    pub(super) notices: &'a mut Vec<String>,
 }
 
 impl<T> Chunk<'_, T> {
@@ -79,6 +82,16 @@ impl<T> Chunk<'_, T> {
     /// What to wake when there is more, after answering [`Read::Pending`](super::Read::Pending).
     pub fn waker(&self) -> &Waker {
         self.waker
+    }
+
+    /// The run that is reading.
+    pub fn attempt(&self) -> &Attempt {
+        self.attempt
+    }
+
+    /// Tells whoever operates the job. The step's name is added.
+    pub fn say(&mut self, notice: impl Into<String>) {
+        self.notices.push(notice.into());
     }
 
     /// The wall-clock time.

@@ -4,7 +4,9 @@
 //! watermark must be a function of that split's data, so that a replay gives the same panes. A position is
 //! a split too: what is left of the one that was opened.
 
+mod backfill;
 mod chunk;
+mod growth;
 mod memory;
 mod operator;
 mod quiet;
@@ -28,6 +30,7 @@ use crate::graph::{Body, Factory, Kind};
 use crate::pipeline::Pipeline;
 use crate::time::Timestamp;
 
+pub use backfill::Backfill;
 pub use chunk::Chunk;
 pub use memory::{FromIter, FromStream, TakeOnce};
 pub use script::{Input, Inputs, Script};
@@ -103,13 +106,19 @@ pub trait Source: Send + Sync + 'static {
         Ok(())
     }
 
+    /// For a stream that [grows](SourceInfo::grows): its splits besides the `known` ones, whose positions may be out of date. One
+    /// worker asks every second and whenever one of its splits ends, and reads what it is given. It should not block.
+    fn discover(&self, _known: &[Position<Self::Split>]) -> Result<Vec<Self::Split>> {
+        Ok(Vec::new())
+    }
+
     /// A position in a few words, for `panewise inspect`, if its serde form is too long to read.
     fn summary(&self, _rest: &Self::Split) -> Option<String> {
         None
     }
 
-    /// A checkpoint with this position is durable, so the input before it will not be asked for again.
-    fn acknowledge(&self, _rest: &Self::Split) -> Result<()> {
+    /// A checkpoint with these positions, which are one worker's, is durable, so the input before them will not be asked for again.
+    fn acknowledge(&self, _rests: &[Self::Split]) -> Result<()> {
         Ok(())
     }
 }
@@ -131,6 +140,16 @@ pub trait Reader<T, S>: Send {
 
     /// A split that gives just what this reader has not given yet. Checkpoints store it.
     fn rest(&self) -> S;
+
+    /// Whether [`rest`](Self::rest) is true now, which it need not be within a transaction. A checkpoint reads on until it is.
+    fn can_pause(&self) -> bool {
+        true
+    }
+
+    /// How much input waits for it, if it knows: in records, unless the source says otherwise.
+    fn lag(&self) -> Option<u64> {
+        None
+    }
 
     /// The job is being drained or stopped. A reader that holds input which cannot be read again stops fetching more,
     /// and returns true to be read on until it is [`Read::Done`].
@@ -180,8 +199,12 @@ pub struct SourceInfo {
     pub clock: Clock,
     /// Whether a stream's splits follow one another, and are not read side by side.
     pub sequential: bool,
+    /// Whether its splits were written side by side, so that a replay reads them so too, although it is bounded.
+    pub is_partitioned: bool,
     /// Whether it is known to end, as the recording of a stream does.
     pub finite: bool,
+    /// Whether it may [discover](Source::discover) more splits while it is read. It still ends when all that it has do.
+    pub grows: bool,
     /// Whether it can be read again from a position.
     pub rereading: Rereading,
     /// How long a split may be caught up and silent before the watermark goes on without it. The default is ten
@@ -200,6 +223,9 @@ pub enum Rereading {
     Always,
     /// Only when the program is run again, as with an iterator.
     InNewRun,
+    /// Its server sends again what was not [acknowledged](Source::acknowledge), so a crash may repeat some. Without checkpoints
+    /// it acknowledges at once, and is as [`Self::Never`].
+    Redelivery,
     /// Never: it gives what comes next, so a crash loses what was read since the last checkpoint.
     Never,
 }
@@ -208,6 +234,11 @@ impl SourceInfo {
     /// A finite input without event times.
     pub fn bounded() -> Self {
         Self { bounded: true, finite: true, ..Self::unbounded(Watermark::None) }
+    }
+
+    /// Whether what it has given is gone for good, in a job with or without checkpoints.
+    pub fn forgets(&self, is_durable: bool) -> bool {
+        self.rereading == Rereading::Never || (self.rereading == Rereading::Redelivery && !is_durable)
     }
 
     /// A stream on the wall clock. If it has a watermark, its elements have event times.
@@ -219,6 +250,8 @@ impl SourceInfo {
             clock: Clock::Wall,
             sequential: false,
             finite: false,
+            grows: false,
+            is_partitioned: false,
             rereading: Rereading::Always,
             idle_after: Some(Duration::from_secs(10)),
             advances_when_idle: false,
@@ -251,10 +284,10 @@ pub enum Clock {
 /// An input record that could not be decoded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reject {
-    /// The file, or other input, that it is in.
+    /// The file that it is in, or the topic, partition and offset or the like.
     pub input: String,
-    /// The line on which it starts, from 1.
-    pub line: u64,
+    /// The line on which it starts, from 1, if its input has lines.
+    pub line: Option<u64>,
     /// The name or number of the column at fault, if that is known.
     pub column: Option<String>,
     /// What is wrong with it.
@@ -265,7 +298,10 @@ pub struct Reject {
 
 impl fmt::Display for Reject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, line {}", self.input, self.line)?;
+        f.write_str(&self.input)?;
+        if let Some(line) = self.line {
+            write!(f, ", line {line}")?;
+        }
         if let Some(column) = &self.column {
             write!(f, ", column {column}")?;
         }

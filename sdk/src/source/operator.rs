@@ -6,9 +6,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::growth::Growth;
 use super::quiet::Quiet;
 use super::splits::{Split, Status};
-use super::{Chunk, Read, Reader, Reject, Rereading, Source, SourceInfo};
+use super::{Chunk, Position, Read, Reader, Reject, Source, SourceInfo};
 use crate::batch::{AnyBatch, Batch, Mark};
 use crate::checkpoint::{Barrier, Encoded, Saved, Snapshot};
 use crate::error::{Error, Result};
@@ -38,6 +39,8 @@ pub(super) struct Reading<S: Source> {
     unopened: VecDeque<usize>,
     /// A stream's splits are all open; a bounded input's one at a time.
     readers: VecDeque<Open<S>>,
+    /// Present in the one instance that takes new splits.
+    growth: Option<Growth<S::Split>>,
     frontier: Frontier,
     /// By split.
     quiet: Vec<Quiet>,
@@ -66,6 +69,7 @@ impl<S: Source> Reading<S> {
             splits: Vec::new(),
             unopened: VecDeque::new(),
             readers: VecDeque::new(),
+            growth: None,
             frontier: Frontier::new(0),
             quiet: Vec::new(),
             explained: [Timestamp::MIN; 2],
@@ -85,6 +89,7 @@ impl<S: Source> Reading<S> {
     /// Takes this instance's splits, and marks how far they have come.
     fn take_share(&mut self, all: &[Split<S::Split>]) {
         self.splits = all.iter().skip(self.instance.index).step_by(self.instance.count).cloned().collect();
+        self.growth = (self.info.grows && self.instance.index == 0).then(|| Growth::new(all));
         self.unopened =
             (0..self.splits.len()).filter(|&own| self.splits[own].status == Status::Open).collect();
         (self.frontier, self.quiet) =
@@ -97,6 +102,20 @@ impl<S: Source> Reading<S> {
             }
             self.batch.columns.marks.append(&mut marks);
         }
+    }
+
+    /// Takes the splits that have appeared, if it is time to look or one of its own has ended.
+    fn grow(&mut self, ended: Option<Position<S::Split>>, own: usize, now: Timestamp) -> Result<()> {
+        let Some(growth) = self.growth.as_mut().filter(|_| self.ending == Status::Done) else {
+            return Ok(());
+        };
+        for split in growth.look(&*self.source, ended.map(|ended| (self.splits[own].number, ended)), now)? {
+            self.unopened.push_back(self.splits.len());
+            self.splits.push(split);
+            self.quiet.push(Quiet::default());
+            self.frontier.add();
+        }
+        Ok(())
     }
 
     /// Lets the readers give only what could not be read again, and then leaves every split with this status.
@@ -135,11 +154,10 @@ impl<S: Source> Reading<S> {
         Ok(())
     }
 
-    /// Asks the reader at `position` once.
-    fn read(&mut self, position: usize, cx: &mut Context<'_>) -> Result<Read> {
+    /// Asks the reader at `position` once, to fill the batch up to `limit`.
+    fn read(&mut self, position: usize, limit: usize, cx: &mut Context<'_>) -> Result<Read> {
         let (split, reader) = &mut self.readers[position];
         let (first, known) = (self.batch.values.len(), self.batch.columns.marks.len());
-        let limit = self.instance.tuning.batch_size;
         let read = reader.read(&mut Chunk {
             batch: &mut self.batch,
             rejects: self.rejects.as_mut(),
@@ -147,6 +165,8 @@ impl<S: Source> Reading<S> {
             waker: cx.waker,
             now: cx.now,
             counters: &self.instance.counters,
+            attempt: &self.instance.attempt,
+            notices: cx.notices,
         })?;
         if self.batch.columns.times.len() != if self.info.timed { self.batch.values.len() } else { 0 } {
             return Err(Error::failed(
@@ -171,6 +191,11 @@ impl<S: Source> Reading<S> {
                 marks.append(&mut self.wait(split, cx));
             }
             if read == Read::Done && self.ending != Status::Open {
+                self.grow(
+                    Some(Position { rest: self.readers[position].1.rest(), is_done: true }),
+                    split,
+                    cx.now,
+                )?;
                 marks.extend(self.frontier.end(split).map(|mark| (self.batch.values.len(), mark)));
             }
         }
@@ -203,7 +228,8 @@ impl<S: Source> Reading<S> {
 
     /// Reads until the batch is full or nothing is at hand. Returns whether every reader is waiting.
     fn fill(&mut self, cx: &mut Context<'_>) -> Result<bool> {
-        self.wake_at = None;
+        self.grow(None, 0, cx.now)?;
+        self.wake_at = self.growth.as_ref().filter(|_| self.ending == Status::Done).map(Growth::due);
         // The split that is furthest behind goes first, so that state downstream stays small.
         self.readers.make_contiguous().sort_by_key(|&(split, _)| self.frontier.watermark_of(split));
         let (mut waiting, mut reads) = (0, 0);
@@ -213,7 +239,7 @@ impl<S: Source> Reading<S> {
                 return Ok(true);
             }
             let filled = self.filled();
-            match self.read(waiting, cx)? {
+            match self.read(waiting, self.instance.tuning.batch_size, cx)? {
                 Read::More if self.filled() == filled => break,
                 Read::More => {
                     reads += 1;
@@ -238,6 +264,25 @@ impl<S: Source> Reading<S> {
         // Splits whose watermarks are equal take turns.
         self.readers.rotate_left(self.readers.len().min(1));
         Ok(false)
+    }
+
+    /// Reads element by element from those that cannot pause, until they can or the batch is full.
+    fn reach_pause(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
+        self.wake_at = None;
+        while let Some(position) = self.readers.iter().position(|(_, reader)| !reader.can_pause()) {
+            match self.read(position, self.batch.values.len() + 1, cx)? {
+                Read::Done => self.close(position),
+                Read::More if self.filled() < self.instance.tuning.batch_size => {}
+                Read::More => return Ok(Flow::More),
+                _ if self.readers[position].1.can_pause() => {}
+                Read::Pending | Read::Fetching(None) => return Ok(Flow::Pending),
+                Read::PendingUntil(time) | Read::Fetching(Some(time)) => {
+                    self.wake_at = Some(time);
+                    return Ok(Flow::Pending);
+                }
+            }
+        }
+        Ok(Flow::Ready)
     }
 
     fn cut(&mut self, ended: bool, cx: &mut Context<'_>) {
@@ -277,6 +322,10 @@ impl<S: Source> Operator for Reading<S> {
             self.wind_down(Status::Drained)?;
         }
         let waiting = self.fill(cx)?;
+        if let Ok(mut lag) = self.instance.counters.lag.lock() {
+            let known = self.readers.iter().filter_map(|(_, reader)| reader.lag());
+            *lag = known.reduce(u64::saturating_add).or(lag.and(Some(0)));
+        }
         let ended = self.readers.is_empty() && self.unopened.is_empty();
         if self.filled() > 0 || !self.batch.is_blank() {
             self.cut_at.get_or_insert(cx.now + self.instance.tuning.linger);
@@ -299,10 +348,11 @@ impl<S: Source> Operator for Reading<S> {
     }
 
     fn flush(&mut self, barrier: Barrier, cx: &mut Context<'_>) -> Result<Flow> {
-        let reads_on = barrier.stops && self.info.rereading == Rereading::Never;
+        let reads_on = barrier.stops && self.info.forgets(self.instance.attempt.is_durable);
         if !reads_on || *self.stop_at.get_or_insert(cx.now + LONGEST_STOP) < cx.now {
+            let flow = self.reach_pause(cx)?;
             self.cut(false, cx);
-            return Ok(Flow::Ready);
+            return Ok(flow);
         }
         // What has been fetched ahead would be lost, so it goes into the checkpoint.
         if self.ending == Status::Done {
@@ -327,8 +377,9 @@ impl<S: Source> Operator for Reading<S> {
             snapshot.keep(split)?;
         }
         snapshot.watermark = self.splits.iter().map(|split| split.watermark).min();
-        let (source, splits) = (Arc::clone(&self.source), self.splits.clone());
-        snapshot.then(move || splits.iter().try_for_each(|split| source.acknowledge(&split.rest)));
+        let (source, rests) =
+            (Arc::clone(&self.source), Vec::from_iter(self.splits.iter().map(|split| split.rest.clone())));
+        snapshot.then(move || source.acknowledge(&rests));
         Ok(())
     }
 

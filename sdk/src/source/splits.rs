@@ -35,7 +35,14 @@ pub(super) enum Status {
 }
 
 impl<S> Split<S> {
-    fn new(number: usize, rest: S) -> Self {
+    pub(super) fn position(&self) -> Position<S>
+    where
+        S: Clone,
+    {
+        Position { rest: self.rest.clone(), is_done: self.status == Status::Done }
+    }
+
+    pub(super) fn new(number: usize, rest: S) -> Self {
         Self {
             number,
             rest,
@@ -64,11 +71,7 @@ impl<S: Source> AnySource for S {
     fn update(&self, items: &[Encoded], request: SplitRequest) -> Result<Vec<Encoded>> {
         let mut splits = Encoded::decode_all::<Split<S::Split>>(items)?;
         splits.sort_by_key(|split| split.number);
-        let position = |split: &Split<S::Split>| Position {
-            rest: split.rest.clone(),
-            is_done: split.status == Status::Done,
-        };
-        let mut positions = splits.iter().map(position).collect();
+        let mut positions = splits.iter().map(Split::position).collect();
         self.resume(&mut positions, in_order(self, request))?;
         if positions.len() > splits.len() && splits.iter().all(|split| split.status != Status::Open) {
             return Err(Error::refused("input_changed", "its input has grown since it was read to its end")

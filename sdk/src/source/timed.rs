@@ -113,7 +113,8 @@ impl<S: Source> Timed<S> {
     /// Whether the inner source's splits are read one after another.
     fn is_ordered(&self) -> bool {
         let inner = self.source.info();
-        inner.sequential || (inner.bounded && (self.timing.lag.is_some() || self.timing.rate.is_some()))
+        let is_replay = inner.bounded && !inner.is_partitioned;
+        inner.sequential || (is_replay && (self.timing.lag.is_some() || self.timing.rate.is_some()))
     }
 }
 
@@ -160,12 +161,18 @@ impl<S: Source> Source for Timed<S> {
         Ok(())
     }
 
+    fn discover(&self, known: &[Position<Self::Split>]) -> Result<Vec<Self::Split>> {
+        let found =
+            self.source.discover(&Vec::from_iter(known.iter().flat_map(|split| split.rest.clone())))?;
+        Ok(found.into_iter().map(|rest| vec![Position { rest, is_done: false }]).collect())
+    }
+
     fn summary(&self, parts: &Self::Split) -> Option<String> {
         self.source.summary(&parts.iter().find(|part| !part.is_done).or(parts.last())?.rest)
     }
 
-    fn acknowledge(&self, parts: &Self::Split) -> Result<()> {
-        parts.iter().try_for_each(|part| self.source.acknowledge(&part.rest))
+    fn acknowledge(&self, splits: &[Self::Split]) -> Result<()> {
+        self.source.acknowledge(&Vec::from_iter(splits.iter().flatten().map(|part| part.rest.clone())))
     }
 
     fn open(&self, parts: Self::Split) -> Result<Box<dyn Reader<S::Item, Self::Split>>> {
@@ -285,6 +292,14 @@ impl<S: Source> Reader<S::Item, Vec<Position<S::Split>>> for TimedReader<S> {
         let mut parts = self.parts.clone();
         self.reader.iter().for_each(|reader| parts[self.current].rest = reader.rest());
         parts
+    }
+
+    fn can_pause(&self) -> bool {
+        self.reader.as_ref().is_none_or(|reader| reader.can_pause())
+    }
+
+    fn lag(&self) -> Option<u64> {
+        self.reader.as_ref()?.lag()
     }
 
     fn drain(&mut self) -> bool {

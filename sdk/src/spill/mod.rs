@@ -2,6 +2,7 @@
 //!
 //! Steps estimate what they hold. While the total is within the budget that is all they do, and nothing is created.
 
+mod pile;
 mod shelf;
 pub(crate) mod sorted;
 mod weigh;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::error::Result;
+pub use pile::Pile;
 pub use shelf::{Extent, Shelf};
 pub(crate) use weigh::{sampled_weight, weight};
 
@@ -54,9 +56,13 @@ impl Budget {
         self.space.file()
     }
 
-    /// Whether a checkpoint would free enough memory to be worth taking early.
+    /// Whether a checkpoint has been asked for, or would free enough memory to be worth taking early.
     pub fn wants_checkpoint(&self) -> bool {
         self.unsaved.load(Relaxed) > (self.limit / 16).max(16 << 20)
+    }
+
+    pub(crate) fn demand_checkpoint(&self) {
+        self.unsaved.store(usize::MAX / 2, Relaxed);
     }
 
     /// Notes that a checkpoint has begun.

@@ -4,6 +4,7 @@
 //! A segment that an earlier attempt left open may be longer than that, and may still be growing if that
 //! attempt is alive. So it is never renamed or cut: its recorded bytes are copied, and the copy is what is committed.
 
+mod fields;
 mod parts;
 mod whole;
 mod writer;
@@ -19,6 +20,9 @@ use panewise_sdk::window::Interval;
 use panewise_sdk::{Error, Result};
 use serde::{Deserialize, Serialize};
 
+use super::compression::Compression;
+use super::format::{Encode, Pack};
+use super::stored::{explain, is_remote, remote};
 pub use parts::Parts;
 pub(super) use whole::Whole;
 
@@ -44,8 +48,14 @@ struct Segment {
     checkpoint: u64,
     /// The window of its records, if parts are cut by window.
     window: Option<Interval>,
+    /// The folders within the sink's that its part goes into, each followed by a slash.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    within: String,
     /// Its format and compression, as its part's name ends.
     extension: String,
+    /// See [`Encode::schema`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    schema: Option<u32>,
     /// What must precede its records, if it does not start with that itself.
     header: String,
     /// The sink's folder, as the program gave it.
@@ -65,6 +75,12 @@ struct Staging {
 }
 
 impl Staging {
+    /// The attempt's own, unless the folder is in an object store.
+    fn disk(&self, local: &Arc<dyn Disk>) -> Result<Arc<dyn Disk>> {
+        let Some(remote) = remote(&self.folder)? else { return Ok(Arc::clone(local)) };
+        Ok(remote)
+    }
+
     fn new_id(&self, attempt: &Attempt) -> Id {
         Id { attempt: attempt.number, token: attempt.token, serial: self.serials.fetch_add(1, Relaxed) }
     }
@@ -74,8 +90,8 @@ impl Staging {
     }
 
     fn failed(&self, error: io::Error) -> Error {
-        Error::failed(format_args!("cannot write in {}: {error}", self.folder.display()))
-            .help("check that it is a folder that may be written to and has space")
+        let error = Error::failed(format_args!("cannot write in {}: {error}", self.folder.display()));
+        explain(&self.folder, error.help("check that it is a folder that may be written to and has space"))
     }
 
     fn missing(&self, segment: &Segment) -> Error {
@@ -88,14 +104,31 @@ impl Staging {
         )
     }
 
-    /// Fails now if no file can be made.
-    fn try_out(&self, attempt: &Attempt) -> io::Result<()> {
-        let path = self.path(self.new_id(attempt));
-        attempt.disk.create(&path, &[]).and_then(|()| attempt.disk.remove(&path))
+    /// Fails unless this format can pack the rows that are staged, or leave them as they are.
+    fn check_schema<T>(&self, format: &impl Encode<T>, epoch: &Epoch<'_>) -> Result<()> {
+        let schema = format.schema()?;
+        if Encoded::decode_all::<Segment>(epoch.items)?.iter().all(|segment| segment.schema == schema) {
+            return Ok(());
+        }
+        Err(Error::refused("state_mismatch", format_args!("the rows that are staged in {} have another format or schema", self.folder.display()))
+.help("run the old program until it has published them, which for parts a stop does, or use a new --checkpoint-dir"))
+    }
+
+    /// Fails now if no file can be made in this format.
+    fn try_out<T>(&self, format: &impl Encode<T>, compression: Compression, attempt: &Attempt) -> Result<()> {
+        if format.packer()?.is_some() && compression != Compression::None {
+            return Err(
+                Error::refused("invalid", "its format is compressed already").help("leave out gzip or zstd")
+            );
+        }
+        let (disk, path) = (self.disk(&attempt.disk)?, self.path(self.new_id(attempt)));
+        let tried =
+            disk.create(&path, &[]).and_then(|()| if is_remote(&path) { disk.sync(&path) } else { Ok(()) });
+        tried.and_then(|()| disk.remove(&path)).map_err(|error| self.failed(error))
     }
 
     fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
-        let Attempt { number, disk, .. } = epoch.attempt;
+        let (number, disk) = (&epoch.attempt.number, self.disk(&epoch.attempt.disk)?);
         let mut segments = Encoded::decode_all::<Segment>(&[epoch.receipts, epoch.items].concat())?;
         segments.retain(|segment| segment.id.attempt == *number);
         if segments.is_empty() {
@@ -131,19 +164,32 @@ impl Staging {
         if file.limit() == 0 && crc.finalize() == segment.crc { Ok(()) } else { Err(self.missing(segment)) }
     }
 
-    /// Makes a hidden file of `start` and the recorded bytes of each segment.
-    fn join(&self, attempt: &Attempt, start: &[u8], segments: &[Segment]) -> Result<Id> {
-        let (disk, id) = (&*attempt.disk, self.new_id(attempt));
+    /// Makes a hidden file of `start` and the recorded bytes of each segment, as they are or packed.
+    fn join(
+        &self,
+        attempt: &Attempt,
+        start: &[u8],
+        segments: &[Segment],
+        mut packer: Option<Box<dyn Pack>>,
+    ) -> Result<Id> {
+        let (disk, id) = (&*self.disk(&attempt.disk)?, self.new_id(attempt));
+        let append = |bytes: &[u8]| disk.append(&self.path(id), bytes);
         disk.create(&self.path(id), start).map_err(|error| self.failed(error))?;
-        segments
-            .iter()
-            .try_for_each(|segment| self.read(disk, segment, |bytes| disk.append(&self.path(id), bytes)))
+        for segment in segments {
+            self.read(disk, segment, |bytes| match &mut packer {
+                Some(packer) => append(&packer.push(bytes)?),
+                None => append(bytes),
+            })?;
+        }
+        packer
+            .map_or(Ok(()), |packer| append(&packer.finish()?))
             .map(|()| id)
+            .map_err(|error| self.failed(error))
     }
 
     /// See [`Publish::sweep`](panewise_sdk::sink::Publish::sweep).
     fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
-        let Attempt { number, token, disk, .. } = epoch.attempt;
+        let (Attempt { number, token, .. }, disk) = (epoch.attempt, &self.disk(&epoch.attempt.disk)?);
         let kept = Encoded::decode_all::<Segment>(if epoch.is_last { &[] } else { epoch.items })?;
         let kept = Vec::from_iter(kept.iter().map(|segment| self.path(segment.id)));
         let is_finished_with = |name: &&String| {
@@ -169,4 +215,17 @@ impl Staging {
 fn names_in(disk: &dyn Disk, folder: &Path) -> io::Result<Vec<String>> {
     disk.list(folder)
         .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(Vec::new()) } else { Err(error) })
+}
+
+/// The same, with the names in its folders by field.
+fn names_under(disk: &dyn Disk, folder: &Path) -> io::Result<Vec<String>> {
+    let mut names = Vec::new();
+    for name in names_in(disk, folder)? {
+        match (name.contains('=') && !name.starts_with('.')).then(|| names_under(disk, &folder.join(&name))) {
+            Some(Ok(inner)) => names.extend(inner),
+            Some(Err(error)) if error.kind() != io::ErrorKind::NotADirectory => return Err(error),
+            _ => names.push(name),
+        }
+    }
+    Ok(names)
 }

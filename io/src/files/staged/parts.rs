@@ -1,8 +1,8 @@
 //! A folder of part files, each of which appears whole when a checkpoint covers it.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io;
-use std::marker::PhantomData;
+use std::sync::Arc;
 use std::time::Duration;
 
 use panewise_sdk::checkpoint::{Attempt, Disk, Encoded};
@@ -10,10 +10,12 @@ use panewise_sdk::sink::{Delivery, Epoch, Publish, Sink, SinkInfo, Writer};
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Element, Error, Result};
 
+use super::fields::Fields;
 use super::writer::{Rules, SegmentWriter};
-use super::{Id, Segment, Staging, names_in};
+use super::{Id, Segment, Staging, names_under};
 use crate::files::compression::Compression;
 use crate::files::format::Encode;
+use crate::files::stored::{is_remote, remote};
 use crate::files::{Files, is_standard};
 
 /// A folder of part files, which [`Files::parts`] makes. Readers never see a part of a file, or a row twice.
@@ -34,7 +36,7 @@ pub struct Parts<F, T> {
     staging: Staging,
     compression: Compression,
     rules: Rules,
-    records: PhantomData<fn(T)>,
+    fields: Fields<T>,
 }
 
 impl<F, T> Files<F, T> {
@@ -47,7 +49,7 @@ impl<F, T> Files<F, T> {
             staging,
             compression: Compression::None,
             rules: Rules::default(),
-            records: PhantomData,
+            fields: Fields(Vec::new()),
         }
     }
 }
@@ -57,6 +59,17 @@ impl<F, T> Parts<F, T> {
     /// passed the window, so late panes go into further ones. Those of the global window close at once.
     pub fn by_window(self) -> Self {
         Self { rules: Rules { by_window: true, ..self.rules }, ..self }
+    }
+
+    /// Puts each record's part in the folder `field=value`, which query engines read as a column. Each further call adds a
+    /// level. Punctuation in a value is escaped as in a URL.
+    pub fn folder_by<V: ToString>(
+        mut self,
+        field: &str,
+        value: impl Fn(&T) -> V + Send + Sync + 'static,
+    ) -> Self {
+        self.fields.0.push((field.into(), Arc::new(move |record| value(record).to_string())));
+        self
     }
 
     /// Closes a part before the record that would take it over this size, measured before compression.
@@ -96,15 +109,17 @@ pub(super) fn parts_among(names: &[String]) -> HashSet<(u32, u64)> {
 }
 
 /// In order of name, the parts of one window hold each key's records in the order of their writing.
-fn name(Segment { origin: Id { token, serial, .. }, checkpoint, window, extension, .. }: &Segment) -> String {
+fn name(
+    Segment { origin: Id { token, serial, .. }, checkpoint, window, within, extension, .. }: &Segment,
+) -> String {
     let plain = |time: Timestamp| time.to_string().replace(['-', ':'], "");
     let window = window.map(|window| format!("{}-{}-", plain(window.start), plain(window.end)));
-    format!("{}part-{checkpoint:08}-{token:08x}-{serial:08}.{extension}", window.unwrap_or_default())
+    format!("{within}{}part-{checkpoint:08}-{token:08x}-{serial:08}.{extension}", window.unwrap_or_default())
 }
 
 impl<F, T> Parts<F, T> {
     fn names(&self, disk: &dyn Disk) -> Result<Vec<String>> {
-        names_in(disk, &self.staging.folder).map_err(|error| self.staging.failed(error))
+        names_under(disk, &self.staging.folder).map_err(|error| self.staging.failed(error))
     }
 
     /// Makes sure that each segment is there, hidden or as a part. After a rollback, that part may be longer.
@@ -123,8 +138,9 @@ impl<F, T> Parts<F, T> {
 
 impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
     fn published(&self, disk: &dyn Disk) -> Result<u64> {
+        let remote = remote(&self.staging.folder)?;
         Ok(self
-            .names(disk)?
+            .names(remote.as_deref().map_or(disk, |remote| remote))?
             .iter()
             .filter_map(|name| parse(name))
             .map(|(checkpoint, ..)| checkpoint)
@@ -137,16 +153,21 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
             return Err(Error::refused("invalid", "standard output cannot hold part files")
                 .help("name a folder, or leave out `parts()`"));
         }
-        let created = epoch.attempt.disk.create_folder(&self.staging.folder);
-        created.and_then(|()| self.staging.try_out(epoch.attempt)).map_err(|error| self.staging.failed(error))
+        let created = self.staging.disk(&epoch.attempt.disk)?.create_folder(&self.staging.folder);
+        created.map_err(|error| self.staging.failed(error))?;
+        self.staging.try_out(&self.format, self.compression, epoch.attempt)
     }
 
     /// A file of a receipt goes only by being published, and a reader may then have taken it. So that is no fault, as long as
     /// this is the folder that it was in.
     fn check(&self, epoch: &Epoch<'_>) -> Result<()> {
+        self.staging.check_schema(&self.format, epoch)?;
         let mut needed = Encoded::decode_all::<Segment>(epoch.receipts)?;
         needed.retain(|segment| segment.folder != self.staging.folder.display().to_string());
-        self.find(&*epoch.attempt.disk, &[needed, Encoded::decode_all(epoch.items)?].concat())
+        self.find(
+            &*self.staging.disk(&epoch.attempt.disk)?,
+            &[needed, Encoded::decode_all(epoch.items)?].concat(),
+        )
     }
 
     fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
@@ -157,8 +178,15 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
         if epoch.receipts.is_empty() {
             return Ok(());
         }
-        let (disk, mut gone) = (&epoch.attempt.disk, Vec::new());
-        for segment in Encoded::decode_all::<Segment>(epoch.receipts)? {
+        let (disk, mut gone) = (&self.staging.disk(&epoch.attempt.disk)?, Vec::new());
+        let segments = Encoded::decode_all::<Segment>(epoch.receipts)?;
+        let inner = segments.iter().filter(|segment| !segment.within.is_empty());
+        let inner = BTreeSet::from_iter(inner.map(|segment| self.staging.folder.join(&segment.within)));
+        inner
+            .iter()
+            .try_for_each(|folder| disk.create_folder(folder))
+            .map_err(|error| self.staging.failed(error))?;
+        for segment in segments {
             let hidden = self.staging.path(segment.id);
             match disk.rename(&hidden, &self.staging.folder.join(name(&segment))) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => gone.push(segment),
@@ -173,7 +201,8 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
             (segment.id.attempt, segment.id.token) == (epoch.attempt.number, epoch.attempt.token)
         });
         self.find(&**disk, &gone)?;
-        epoch.attempt.disk.sync_folder(&self.staging.folder).map_err(|error| self.staging.failed(error))
+        let mut folders = inner.iter().chain([&self.staging.folder]);
+        folders.try_for_each(|folder| disk.sync_folder(folder)).map_err(|error| self.staging.failed(error))
     }
 
     fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
@@ -184,7 +213,8 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
 impl<F: Encode<T>, T: Element> Sink<T> for Parts<F, T> {
     fn info(&self) -> SinkInfo {
         let mut info = SinkInfo::default();
-        let folder = std::path::absolute(&self.staging.folder).ok();
+        let folder = &self.staging.folder;
+        let folder = if is_remote(folder) { Some(folder.clone()) } else { std::path::absolute(folder).ok() };
         info.target = folder.map(|folder| folder.components().as_path().display().to_string());
         info.delivery = Delivery::Staged;
         info
@@ -196,6 +226,7 @@ impl<F: Encode<T>, T: Element> Sink<T> for Parts<F, T> {
             &self.staging,
             self.compression,
             Some(self.rules),
+            self.fields.clone(),
             attempt,
         )))
     }

@@ -9,6 +9,7 @@ use panewise_sdk::checkpoint::{Attempt, Encoded};
 use panewise_sdk::sink::{Epoch, Writer};
 use panewise_sdk::{Element, Error, Result};
 
+use super::fields::Fields;
 use super::writer::SegmentWriter;
 use super::{Segment, Staging, names_in};
 use crate::files::compression::Compression;
@@ -33,17 +34,25 @@ impl Whole {
         format: &impl Encode<T>,
         attempt: &Attempt,
     ) -> Box<dyn Writer<T>> {
-        Box::new(SegmentWriter::new(format, &self.staging, self.compression, None, attempt))
+        Box::new(SegmentWriter::new(
+            format,
+            &self.staging,
+            self.compression,
+            None,
+            Fields(Vec::new()),
+            attempt,
+        ))
     }
 
-    pub(in crate::files) fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
-        self.staging.try_out(epoch.attempt).map_err(|error| self.staging.failed(error))
+    pub(in crate::files) fn prepare<T>(&self, format: &impl Encode<T>, epoch: &Epoch<'_>) -> Result<()> {
+        self.staging.try_out(format, self.compression, epoch.attempt)
     }
 
-    pub(in crate::files) fn check(&self, format: &str, epoch: &Epoch<'_>) -> Result<()> {
+    pub(in crate::files) fn check<T, F: Encode<T>>(&self, format: &F, epoch: &Epoch<'_>) -> Result<()> {
+        self.staging.check_schema(format, epoch)?;
         let (segments, folder) = (Encoded::decode_all::<Segment>(epoch.items)?, &self.staging.folder);
         if let Some(Segment { extension, .. }) =
-            segments.iter().find(|segment| segment.extension != self.compression.name(format))
+            segments.iter().find(|segment| segment.extension != self.compression.name(F::EXTENSION))
         {
             let cause = format!(
                 "the rows that are staged for {} are in another format, {extension}",
@@ -52,7 +61,8 @@ impl Whole {
             return Err(Error::refused("state_mismatch", cause)
                 .help("write the same format, or use a new --checkpoint-dir"));
         }
-        let names = names_in(&*epoch.attempt.disk, folder).map_err(|error| self.staging.failed(error))?;
+        let names = names_in(&*self.staging.disk(&epoch.attempt.disk)?, folder)
+            .map_err(|error| self.staging.failed(error))?;
         let paths = Vec::from_iter(names.iter().map(|name| folder.join(name)));
         let missing = segments
             .iter()
@@ -65,7 +75,9 @@ impl Whole {
         let segments = Encoded::decode_all::<Segment>(if epoch.is_last { &[] } else { epoch.items })?;
         let detach = |segment: Segment| {
             let mut content = Vec::new();
-            self.staging.read(&*epoch.attempt.disk, &segment, |bytes| content.write_all(bytes))?;
+            self.staging.read(&*self.staging.disk(&epoch.attempt.disk)?, &segment, |bytes| {
+                content.write_all(bytes)
+            })?;
             Encoded::new(&Segment { content: Some(Encoded(content)), ..segment })
         };
         segments.into_iter().map(detach).collect()
@@ -85,11 +97,13 @@ impl Whole {
         if !epoch.is_last {
             return Ok(());
         }
-        let (segments, disk) = (Encoded::decode_all::<Segment>(epoch.items)?, &epoch.attempt.disk);
+        let (segments, disk) =
+            (Encoded::decode_all::<Segment>(epoch.items)?, &self.staging.disk(&epoch.attempt.disk)?);
         let header =
             segments.first().map_or_else(|| format.header(), |segment| Ok(segment.header.clone().into()))?;
         let header = self.compression.compress(header).map_err(|error| self.staging.failed(error))?;
-        let joined = self.staging.path(self.staging.join(epoch.attempt, &header, &segments)?);
+        let joined =
+            self.staging.path(self.staging.join(epoch.attempt, &header, &segments, format.packer()?)?);
         let published = disk
             .sync(&joined)
             .and_then(|()| disk.replace(&joined, &self.target))

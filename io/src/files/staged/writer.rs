@@ -1,7 +1,6 @@
 //! One worker's segments: fills them, and closes them by size, age or window.
 
 use std::collections::BTreeMap;
-use std::marker::PhantomData;
 use std::time::Duration;
 
 use panewise_sdk::Result;
@@ -11,8 +10,9 @@ use panewise_sdk::sink::Writer;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::window::Interval;
 
+use super::fields::Fields;
 use super::parts::parts_among;
-use super::{Segment, Staging, names_in};
+use super::{Segment, Staging, names_under};
 use crate::files::compression::Compression;
 use crate::files::format::Encode;
 
@@ -26,6 +26,9 @@ pub(super) struct Rules {
     pub(super) max_bytes: Option<u64>,
     pub(super) max_age: Option<Duration>,
 }
+
+/// The window and the folders that a segment's records share.
+type Place = (Option<Interval>, String);
 
 struct Filling {
     segment: Segment,
@@ -43,13 +46,13 @@ pub(super) struct SegmentWriter<F, T> {
     /// `None` if the segments are never parts, and are joined when the job ends.
     rules: Option<Rules>,
     attempt: Attempt,
-    filling: BTreeMap<Option<Interval>, Filling>,
+    filling: BTreeMap<Place, Filling>,
     buffered: usize,
     /// Those that take no more records, and have not been given up for commit.
     full: Vec<Segment>,
     watermark: Timestamp,
     last_checkpoint: Option<Timestamp>,
-    records: PhantomData<fn(T)>,
+    fields: Fields<T>,
 }
 
 impl<F: Encode<T>, T> SegmentWriter<F, T> {
@@ -58,6 +61,7 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
         staging: &Staging,
         compression: Compression,
         rules: Option<Rules>,
+        fields: Fields<T>,
         attempt: &Attempt,
     ) -> Self {
         Self {
@@ -71,11 +75,11 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
             full: Vec::new(),
             watermark: Timestamp::MIN,
             last_checkpoint: None,
-            records: PhantomData,
+            fields,
         }
     }
 
-    fn begin(&self, window: Option<Interval>) -> Result<Filling> {
+    fn begin(&self, (window, within): Place) -> Result<Filling> {
         let (header, id) = (self.format.header()?, self.staging.new_id(&self.attempt));
         let (buffer, header) = if self.rules.is_some() { (header, Vec::new()) } else { (Vec::new(), header) };
         let header = String::from_utf8_lossy(&header).into();
@@ -88,7 +92,9 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
             crc: 0,
             checkpoint: 0,
             window,
+            within,
             extension,
+            schema: self.format.schema()?,
             header,
             folder,
             content: None,
@@ -96,26 +102,26 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
         Ok(Filling { segment, size: buffer.len() as u64, buffer, born: self.last_checkpoint })
     }
 
-    /// Adds records of one window. A part exceeds its size only if one record does.
-    fn add(&mut self, window: Option<Interval>, records: &[T]) -> Result<()> {
+    /// Adds records of one place. A part exceeds its size only if one record does.
+    fn add(&mut self, place: &Place, records: &[T]) -> Result<()> {
         let mut bytes = Vec::new();
         self.format.encode(records, &mut bytes)?;
-        let (mut filling, is_new) = match self.filling.remove(&window) {
+        let (mut filling, is_new) = match self.filling.remove(place) {
             Some(filling) => (filling, false),
-            None => (self.begin(window)?, true),
+            None => (self.begin(place.clone())?, true),
         };
         let limit = self.rules.and_then(|rules| rules.max_bytes).unwrap_or(u64::MAX);
         if filling.size + bytes.len() as u64 > limit && !(is_new && records.len() == 1) {
             if records.len() == 1 {
                 self.close(filling)?;
-                return self.add(window, records);
+                return self.add(place, records);
             }
-            self.filling.extend((!is_new).then_some((window, filling)));
-            return records.chunks(records.len().div_ceil(2)).try_for_each(|half| self.add(window, half));
+            self.filling.extend((!is_new).then(|| (place.clone(), filling)));
+            return records.chunks(records.len().div_ceil(2)).try_for_each(|half| self.add(place, half));
         }
         (filling.size, self.buffered) = (filling.size + bytes.len() as u64, self.buffered + bytes.len());
         filling.buffer.append(&mut bytes);
-        self.filling.insert(window, filling);
+        self.filling.insert(place.clone(), filling);
         if self.buffered > BUFFERED { self.flush_all() } else { Ok(()) }
     }
 
@@ -124,7 +130,7 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
         if buffer.is_empty() {
             return Ok(());
         }
-        let (disk, path) = (&self.attempt.disk, self.staging.path(segment.id));
+        let (disk, path) = (self.staging.disk(&self.attempt.disk)?, self.staging.path(segment.id));
         let written = self.compression.compress(std::mem::take(buffer)).and_then(|bytes| {
             let mut crc = crc32fast::Hasher::new_with_initial(segment.crc);
             crc.update(&bytes);
@@ -159,41 +165,47 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
                 self.watermark = watermark;
             }
         }
-        if columns.windows.is_empty() || !self.rules.is_some_and(|rules| rules.by_window) {
-            return if values.is_empty() { Ok(()) } else { self.add(None, &values) };
+        let by_window = self.rules.is_some_and(|rules| rules.by_window);
+        if !by_window && self.fields.0.is_empty() {
+            return if values.is_empty() { Ok(()) } else { self.add(&Place::default(), &values) };
         }
-        let mut start = 0;
-        columns.windows.chunk_by(|a, b| a == b).try_for_each(|run| {
-            start += run.len();
-            self.add(
-                Some(run[0]).filter(|&window| window != Interval::GLOBAL),
-                &values[start - run.len()..start],
-            )
-        })
+        let mut places = BTreeMap::<Place, Vec<T>>::new();
+        for (row, value) in values.into_iter().enumerate() {
+            let window =
+                columns.windows.get(row).copied().filter(|&window| by_window && window != Interval::GLOBAL);
+            places.entry((window, self.fields.folders(&value)?)).or_default().push(value);
+        }
+        places.iter().try_for_each(|(place, values)| self.add(place, values))
     }
 
     fn stage(&mut self, snapshot: &mut Snapshot) -> Result<()> {
         self.flush_all()?;
         self.last_checkpoint = Some(snapshot.now);
-        for (window, mut filling) in std::mem::take(&mut self.filling) {
+        for (place, mut filling) in std::mem::take(&mut self.filling) {
             let born = *filling.born.get_or_insert(snapshot.now);
             let is_due = |rules: Rules| {
                 snapshot.barrier.closes
                     || rules == Rules::default()
                     || rules.max_age.is_some_and(|age| born + age <= snapshot.now)
-                    || (rules.by_window && window.is_none_or(|window| window.end <= self.watermark))
+                    || (rules.by_window && place.0.is_none_or(|window| window.end <= self.watermark))
             };
             if self.rules.is_some_and(is_due) {
                 self.close(filling)?;
             } else {
                 snapshot.keep(&Segment { checkpoint: snapshot.barrier.id, ..filling.segment.clone() })?;
-                self.filling.insert(window, filling);
+                self.filling.insert(place, filling);
             }
         }
         if self.rules.is_none() {
             return self.full.iter().try_for_each(|segment| snapshot.keep(segment));
         }
-        self.full.drain(..).try_for_each(|segment| {
+        self.full.drain(..).try_for_each(|mut segment| {
+            if let packer @ Some(_) = self.format.packer()? {
+                // The last checkpoint may need the rows as they are, until this one is durable.
+                let (disk, staged) = (self.staging.disk(&self.attempt.disk)?, self.staging.path(segment.id));
+                segment.id = self.staging.join(&self.attempt, &[], std::slice::from_ref(&segment), packer)?;
+                snapshot.then(move || Ok(disk.remove(&staged)?));
+            }
             let checkpoint = if segment.checkpoint == 0 { snapshot.barrier.id } else { segment.checkpoint };
             snapshot.commit(&Segment { checkpoint, ..segment })
         })
@@ -204,7 +216,8 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
         let names = if segments.is_empty() {
             Vec::new()
         } else {
-            names_in(&*self.attempt.disk, &self.staging.folder).map_err(|error| self.staging.failed(error))?
+            names_under(&*self.staging.disk(&self.attempt.disk)?, &self.staging.folder)
+                .map_err(|error| self.staging.failed(error))?
         };
         let published = parts_among(&names);
         for segment in segments {
@@ -214,7 +227,7 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
             } else if self.rules.is_none()
                 || !published.contains(&(segment.origin.token, segment.origin.serial))
             {
-                let id = self.staging.join(&self.attempt, &[], std::slice::from_ref(&segment))?;
+                let id = self.staging.join(&self.attempt, &[], std::slice::from_ref(&segment), None)?;
                 self.full.push(Segment {
                     id,
                     folder: self.staging.folder.display().to_string(),

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 
-use panewise_sdk::checkpoint::Disk;
+use panewise_sdk::checkpoint::{Disk, Voice};
 use panewise_sdk::spill::Budget;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Result};
@@ -308,6 +308,10 @@ impl Host for Process {
     }
 
     fn say(&self, _: &str) {}
+
+    fn voice(&self) -> Voice {
+        Arc::new(|_| ())
+    }
 }
 
 impl Disk for Process {

@@ -1,4 +1,8 @@
-//! Checkpoints in a real S3 server: `.ci/with-services cargo test --features object-store --test recovery object_store`.
+//! Checkpoints in a real S3 server: `tests/services/servers run cargo test -p panewise-service-tests`.
+
+#[allow(dead_code)]
+#[path = "../../recovery/support.rs"]
+mod support;
 
 use panewise::ErrorKind;
 use panewise::prelude::*;
@@ -13,7 +17,7 @@ fn site() -> (Site, String) {
         std::env::var("AWS_ENDPOINT").is_ok_and(|endpoint| endpoint.starts_with("http://127.0.0.1:"));
     assert!(
         is_local && std::env::var_os("AWS_ACCESS_KEY_ID").is_some(),
-        "run this test under .ci/with-services"
+        "run this test under `tests/services/servers run`"
     );
     let mut site = Site::new();
     let url = format!("s3://tests/jobs/{}", site.path("").file_name().unwrap().display());

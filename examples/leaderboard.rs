@@ -1,0 +1,52 @@
+//! Keeps each team's points for each hour in a table, which scores that arrive up to a day late still correct.
+//!
+//! ```text
+//! psql -c 'CREATE TABLE leaderboard (team text, window_start timestamptz, points bigint, PRIMARY KEY (team, window_start))'
+//! cargo run --features kafka,postgres --example leaderboard -- \
+//!     kafka://localhost/scores postgres://me@localhost/me --checkpoint-dir checkpoints --checkpoint-interval 1s
+//! ```
+//!
+//! A record is `{"team": "red", "points": 3, "at": "2026-05-01T12:00:30Z"}`.
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use panewise::io::codec::Json;
+use panewise::io::kafka::KafkaSource;
+use panewise::io::postgres::PostgresSink;
+use panewise::prelude::*;
+
+/// Sums the scores in a Kafka topic into the table `leaderboard`
+#[derive(Parser)]
+struct Args {
+    /// Such as kafka://localhost/scores
+    scores: String,
+    /// Such as postgres://user@localhost/database
+    database: String,
+    #[command(flatten)]
+    run: RunOptions,
+}
+
+#[derive(serde::Deserialize)]
+struct Score {
+    team: String,
+    points: i64,
+    at: Timestamp,
+}
+
+fn main() -> ExitCode {
+    let (args, pipeline) = (Args::parse(), Pipeline::new());
+    let hourly = Window::fixed(hours(1))
+        .trigger(AtWatermark.early(AtPeriod(secs(1))).late(AtCount(1)))
+        .allowed_lateness(days(1))
+        .too_late(TooLate::Drop)
+        .retracting();
+    pipeline
+        .read(KafkaSource::new(args.scores, Json).event_time(|score: &Score| score.at).watermark_lag(mins(1)))
+        .map(|score| (score.team, score.points))
+        .window_into(hourly)
+        .sum_per_key()
+        .upserts()
+        .write(PostgresSink::upserts(args.database, "leaderboard"));
+    pipeline.run_main(&args.run)
+}

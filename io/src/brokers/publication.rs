@@ -1,0 +1,104 @@
+//! A sink that waits until the server has taken each batch, so that a checkpoint never covers a message that could be lost.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use panewise_sdk::batch::Batch;
+use panewise_sdk::checkpoint::{Attempt, Voice};
+use panewise_sdk::sink::{Publish, Sink, SinkInfo, Writer};
+use panewise_sdk::{Element, Result};
+
+use super::Publisher;
+use crate::codec::Encode;
+use crate::service::{Address, PATIENCE, TIMEOUT, Url, block_on, persist};
+
+type Topic<T> = Option<Arc<dyn Fn(&T) -> String + Send + Sync>>;
+
+/// Sends each element to a server at once, so a crash or a lost connection may repeat some. Use it as `MqttSink`, `AmqpSink` or
+/// `TcpSink`.
+#[must_use = "pass it to `write`"]
+pub struct Publication<B, T> {
+    url: Url,
+    codec: Arc<dyn Encode<T>>,
+    topic: Topic<T>,
+    protocol: PhantomData<fn() -> B>,
+}
+
+impl<B: Publisher, T> Publication<B, T> {
+    /// Sends to where the URL says, as `codec` writes.
+    pub fn new(url: impl Into<String>, codec: impl Encode<T>) -> Self {
+        Self { url: Url::new(url, B::DIALECT), codec: Arc::new(codec), topic: None, protocol: PhantomData }
+    }
+
+    /// Gives each message a topic or routing key of its own.
+    pub fn topic(self, topic: impl Fn(&T) -> String + Send + Sync + 'static) -> Self {
+        Self { topic: Some(Arc::new(topic)), ..self }
+    }
+}
+
+impl<B: Publisher, T: 'static> Publish for Publication<B, T> {}
+
+impl<B: Publisher, T: Element> Sink<T> for Publication<B, T> {
+    fn info(&self) -> SinkInfo {
+        let mut info = SinkInfo::default();
+        info.may_lose = !B::CONFIRMS;
+        info
+    }
+
+    fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>> {
+        let address = self.url.parse()?;
+        let connection = Some(block_on(async || address.in_time(B::connect(&address)).await)?);
+        let (codec, topic, say) = (Arc::clone(&self.codec), self.topic.clone(), attempt.say.clone());
+        Ok(Box::new(Sending::<B, T> { address, connection, codec, topic, say }))
+    }
+}
+
+struct Sending<B, T> {
+    address: Address,
+    connection: Option<B>,
+    codec: Arc<dyn Encode<T>>,
+    topic: Topic<T>,
+    say: Voice,
+}
+
+impl<B: Publisher, T: 'static> Writer<T> for Sending<B, T> {
+    fn write(&mut self, batch: Batch<T>) -> Result<()> {
+        let (address, mut messages) = (&self.address, Vec::new());
+        for element in &batch.values {
+            let topic = self.topic.as_ref().map_or_else(|| B::topic(address).into(), |topic| topic(element));
+            let mut payload = Vec::new();
+            self.codec.encode(&topic, element, &mut payload)?;
+            messages.push((topic, payload));
+        }
+        if messages.is_empty() {
+            return Ok(());
+        }
+        let mut idle = self.connection.take();
+        self.connection = Some(persist(&*self.say, || {
+            block_on(async || {
+                let mut connection = if let Some(idle) = idle.take() {
+                    idle
+                } else {
+                    address.in_time(B::connect(address)).await?
+                };
+                let overdue = async {
+                    tokio::time::sleep(TIMEOUT * 2).await;
+                    (self.say)(&format!("messages wait for {address}"));
+                    tokio::time::sleep(PATIENCE).await;
+                };
+                tokio::select! {
+                published = connection.publish(address, &mut messages) => published.map(|()| connection),
+                () = overdue => Err(address.unreachable("it takes no messages")),
+                }
+            })
+        })?);
+        Ok(())
+    }
+}
+
+impl<B, T> fmt::Debug for Publication<B, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Publication").field("url", &self.url).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,278 @@
+//! A source that acknowledges each message once a checkpoint covers it.
+//!
+//! The count in its position means nothing to a later reader: the server sends again
+//! what was not acknowledged. The connection outlives the reader, since the last checkpoint follows that one's end.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::marker::PhantomData;
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use panewise_sdk::source::{Position, Reader, Rereading, Source, SourceInfo, SplitRequest, Watermark};
+use panewise_sdk::{Element, ErrorKind, Result};
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc::{Receiver, UnboundedReceiver, UnboundedSender, channel, unbounded_channel};
+
+use super::{Event, Subscriber, WINDOW};
+use crate::codec::Decode;
+use crate::service::fed::{self, Feeder, Item};
+use crate::service::{Address, Url, lock, reject};
+
+/// How long a checkpoint waits for its acknowledgements to leave. If they do not, messages are only repeated.
+const ACKNOWLEDGING: Duration = Duration::from_secs(1);
+
+/// A connection that has lasted this long starts the back-off afresh.
+const LASTING: Duration = Duration::from_secs(5);
+/// The bytes of messages at which they go to the reader, however few they are.
+const HEAVY: usize = 1 << 20;
+
+/// A position: a random name for the job at the server, and how many messages this reader has given.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Session {
+    name: u64,
+    count: u64,
+}
+
+/// A count of messages to acknowledge, and something to drop when that is done.
+type Order = (u64, std::sync::mpsc::Sender<()>);
+
+/// The messages from a server, as a stream. Use it as `MqttSource`, `AmqpSource` or `TcpSource`.
+#[must_use = "pass it to `read`"]
+pub struct Subscription<B, T> {
+    url: Url,
+    codec: Arc<dyn Decode<T>>,
+    is_durable: AtomicBool,
+    is_resumed: AtomicBool,
+    orders: Mutex<Option<UnboundedSender<Order>>>,
+    protocol: PhantomData<fn() -> B>,
+}
+
+impl<B: Subscriber, T> Subscription<B, T> {
+    /// The messages that the URL names, as `codec` reads them.
+    pub fn new(url: impl Into<String>, codec: impl Decode<T>) -> Self {
+        let (url, codec) = (Url::new(url, B::DIALECT), Arc::new(codec));
+        Self {
+            url,
+            codec,
+            is_durable: false.into(),
+            is_resumed: false.into(),
+            orders: Mutex::default(),
+            protocol: PhantomData,
+        }
+    }
+}
+
+impl<B: Subscriber, T: Element> Source for Subscription<B, T> {
+    type Item = T;
+    type Split = Session;
+
+    fn info(&self) -> SourceInfo {
+        let mut info = SourceInfo::unbounded(Watermark::None);
+        (info.rereading, info.target) = (B::REREADING, Some(self.url.path()));
+        info
+    }
+
+    fn splits(&self, request: SplitRequest) -> Result<Vec<Session>> {
+        self.is_durable.store(request.is_durable, SeqCst);
+        self.url.parse().map(|_| vec![Session { name: RandomState::new().hash_one(()), count: 0 }])
+    }
+
+    fn resume(&self, splits: &mut Vec<Position<Session>>, _: SplitRequest) -> Result<()> {
+        self.is_resumed.store(true, SeqCst);
+        splits.iter_mut().for_each(|split| split.rest.count = 0);
+        Ok(())
+    }
+
+    fn open(&self, session: Session) -> Result<Box<dyn Reader<T, Session>>> {
+        let (address, codec, (sender, orders)) =
+            (self.url.parse()?, Arc::clone(&self.codec), unbounded_channel());
+        let (is_durable, is_resumed) = (self.is_durable.load(SeqCst), self.is_resumed.load(SeqCst));
+        let forgets = self.info().forgets(is_durable);
+        *lock(&self.orders) = Some(sender).filter(|_| !forgets);
+        fed::reader(session, forgets, async move |feeder| {
+            let mut inbox = Inbox::<B, T> {
+                address,
+                codec,
+                orders,
+                forgets,
+                name: session.name,
+                count: 0,
+                bytes: 0,
+                unacknowledged: VecDeque::new(),
+                early: VecDeque::new(),
+            };
+            if !forgets && !is_resumed {
+                // The server keeps messages under the name, so a checkpoint must have that first.
+                feeder.push(Item::WantsCheckpoint);
+                feeder.wait(false, inbox.orders.recv()).await?;
+            }
+            let (mut connection, mut back_off) = (inbox.connect(is_resumed).await, None);
+            loop {
+                let error = match connection {
+                    Ok(connection) => {
+                        let (began, error) = (Instant::now(), inbox.follow(connection, feeder).await);
+                        back_off = Some(back_off.filter(|_| began.elapsed() < LASTING).unwrap_or_default());
+                        error
+                    }
+                    Err(error) => error,
+                };
+                let Some(back_off) = &mut back_off else { return Err(error) };
+                feeder.back_off(back_off, error).await?;
+                connection = inbox.connect(true).await;
+            }
+        })
+    }
+
+    fn acknowledge(&self, sessions: &[Session]) -> Result<()> {
+        let (done, wait) = std::sync::mpsc::channel();
+        lock(&self.orders)
+            .as_ref()
+            .zip(sessions.first())
+            .map(|(orders, session)| orders.send((session.count, done.clone())));
+        drop(done);
+        _ = wait.recv_timeout(ACKNOWLEDGING);
+        Ok(())
+    }
+}
+
+struct Inbox<B: Subscriber, T> {
+    address: Address,
+    codec: Arc<dyn Decode<T>>,
+    orders: UnboundedReceiver<Order>,
+    /// Whether each message is acknowledged at once.
+    forgets: bool,
+    name: u64,
+    count: u64,
+    /// Those of the messages that have been pushed since the last flush for their size.
+    bytes: usize,
+    /// The tags of the last messages, on the current connection.
+    unacknowledged: VecDeque<B::Tag>,
+    /// What has come while acknowledgements were leaving.
+    early: VecDeque<Result<Event<B::Tag>>>,
+}
+
+type Connection<B> = (B, Receiver<Result<Event<<B as Subscriber>::Tag>>>);
+
+impl<B: Subscriber, T: 'static> Inbox<B, T> {
+    async fn connect(&mut self, has_history: bool) -> Result<Connection<B>> {
+        self.unacknowledged.clear();
+        self.early.clear();
+        let (sender, events) =
+            channel(if B::REREADING == Rereading::Never { 256 } else { usize::from(WINDOW) * 2 });
+        Ok((
+            self.address
+                .in_time(B::subscribe(
+                    &self.address,
+                    (!self.forgets).then_some(self.name),
+                    has_history,
+                    sender,
+                ))
+                .await?,
+            events,
+        ))
+    }
+
+    /// A broker may send more than its window, and its connection would then wait for room and send nothing.
+    async fn acknowledge(&mut self, (broker, events): &mut Connection<B>, count: u64) -> Result<()> {
+        let due = self.unacknowledged.len().saturating_sub(self.count.saturating_sub(count) as usize);
+        if due == 0 {
+            return Ok(());
+        }
+        let mut sent =
+            pin!(self.address.in_time(broker.acknowledge(self.unacknowledged.drain(..due).collect())));
+        loop {
+            tokio::select! {
+                biased;
+                sent = &mut sent => return sent,
+                Some(event) = events.recv() => self.early.push_back(event),
+            }
+        }
+    }
+
+    /// Feeds the messages until that fails.
+    async fn follow(
+        &mut self,
+        mut connection: Connection<B>,
+        feeder: &mut Feeder<T, Session>,
+    ) -> panewise_sdk::Error {
+        let error = loop {
+            if let Err(error) = self.step(&mut connection, feeder).await {
+                break error;
+            }
+        };
+        if error.kind() == ErrorKind::OutputClosed {
+            while let Some((count, _done)) = self.orders.recv().await {
+                _ = self.acknowledge(&mut connection, count).await;
+            }
+        }
+        error
+    }
+
+    async fn step(&mut self, connection: &mut Connection<B>, feeder: &mut Feeder<T, Session>) -> Result<()> {
+        if self.bytes > HEAVY {
+            self.bytes = 0;
+            feeder.flush().await?;
+        }
+        let is_due = self.unacknowledged.len() >= if connection.1.is_empty() { 1 } else { B::HASTY_AT };
+        if self.forgets && is_due {
+            // A stop gives what the reader has, and no more.
+            feeder.flush().await?;
+            self.acknowledge(connection, self.count).await?;
+        }
+        // The server may be holding more back, so silence does not mean that there is none.
+        let is_held_up = !self.forgets && self.unacknowledged.len() >= B::HASTY_AT;
+        let next = async {
+            tokio::select! {
+                biased;
+                Some(order) = self.orders.recv() => Err(order),
+                event = async { if self.early.is_empty() { connection.1.recv().await } else { self.early.pop_front() } } => Ok(event),
+            }
+        };
+        match feeder.wait(!is_held_up, next).await? {
+            Err((count, _done)) => {
+                self.acknowledge(connection, count).await?;
+                if self.unacknowledged.len() >= B::HASTY_AT {
+                    feeder.push(Item::WantsCheckpoint);
+                }
+            }
+            Ok(event) => match event.ok_or_else(|| self.address.unreachable("the connection has ended"))?? {
+                Event::Lag(lag) => feeder.push(Item::Lag(lag)),
+                Event::Notice(notice) => feeder.push(Item::Notice(notice)),
+                Event::Message { topic, payload, tag } => {
+                    feeder.push(match self.codec.decode(&topic, &payload) {
+                        Ok(record) => Item::Record(record),
+                        Err(error) => {
+                            let input = format!(
+                                "message {} of this run, from `{topic}` at {}",
+                                self.count + 1,
+                                self.address.hosts
+                            );
+                            Item::Reject(
+                                reject(error, input, &payload)
+                                    .map_err(|error| error.into_refusal("refused_by_server"))?
+                                    .into(),
+                            )
+                        }
+                    });
+                    (self.count, self.bytes) = (self.count + 1, self.bytes + payload.len());
+                    self.unacknowledged.push_back(tag);
+                    feeder.push(Item::Place(Session { name: self.name, count: self.count }));
+                    if !self.forgets && self.unacknowledged.len() == B::HASTY_AT {
+                        feeder.push(Item::WantsCheckpoint);
+                    }
+                }
+            },
+        }
+        Ok(())
+    }
+}
+
+impl<B, T> fmt::Debug for Subscription<B, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Subscription").field("url", &self.url).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,95 @@
+//! A client for Amazon S3 and its like, Google Cloud Storage or Azure Blob Storage, which files and checkpoints share.
+
+pub(crate) mod files;
+
+use std::io;
+use std::time::Duration;
+
+use object_store::aws::AmazonS3Builder;
+use object_store::azure::MicrosoftAzureBuilder;
+use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::path::Path;
+use object_store::{ObjectStore, ObjectStoreExt, ObjectStoreScheme, RetryConfig, WriteMultipart};
+use panewise_sdk::{Error, Result};
+use url::Url;
+
+/// A request is retried for this long. After that `--restarts` decides.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// A request has 30 seconds by default, so a large file travels in parts of this size.
+pub const PART: usize = 16 << 20;
+
+/// The store that a URL names, and the path in it. Credentials, region and endpoint come from the environment, as each service's
+/// own tools take them.
+pub fn connect(url: &Url) -> Result<(Box<dyn ObjectStore>, Path)> {
+    let invalid = |cause: &dyn std::fmt::Display| {
+        Error::refused("invalid_option", format_args!("cannot use {url}: {cause}"))
+            .help("give a path, or an s3://, gs:// or az:// URL with its settings in the environment")
+    };
+    let (scheme, prefix) = ObjectStoreScheme::parse(url).map_err(|error| invalid(&error))?;
+    let retry = RetryConfig { retry_timeout: PATIENCE, ..RetryConfig::default() };
+    macro_rules! build {
+        ($builder:ty) => {
+            Box::new(
+                <$builder>::from_env()
+                    .with_url(url.as_str())
+                    .with_retry(retry)
+                    .build()
+                    .map_err(|error| invalid(&error))?,
+            )
+        };
+    }
+    let store: Box<dyn ObjectStore> = match scheme {
+        ObjectStoreScheme::AmazonS3 => build!(AmazonS3Builder),
+        ObjectStoreScheme::GoogleCloudStorage => build!(GoogleCloudStorageBuilder),
+        ObjectStoreScheme::MicrosoftAzure => build!(MicrosoftAzureBuilder),
+        _ => {
+            return Err(invalid(
+                &"it is not a store that outlives the job and can create a file if it is absent",
+            ));
+        }
+    };
+    Ok((store, prefix))
+}
+
+/// Waits for some requests.
+pub fn run<T: Send>(requests: impl AsyncFnOnce() -> object_store::Result<T> + Send) -> io::Result<T> {
+    crate::service::block_on(async || Ok(requests().await)).map_err(io::Error::other)?.map_err(|error| {
+        match error {
+            object_store::Error::NotFound { .. } => io::Error::new(io::ErrorKind::NotFound, error),
+            object_store::Error::AlreadyExists { .. } => io::Error::new(io::ErrorKind::AlreadyExists, error),
+            _ => io::Error::other(error),
+        }
+    })
+}
+
+/// Writes one object of the pieces that `next` gives. A store keeps the parts of an upload that fails, so that is aborted.
+pub async fn upload(
+    store: &dyn ObjectStore,
+    path: &Path,
+    mut next: impl AsyncFnMut() -> object_store::Result<Option<Vec<u8>>>,
+) -> object_store::Result<()> {
+    let mut start = Vec::new();
+    while start.len() <= PART {
+        let Some(piece) = next().await? else { return store.put(path, start.into()).await.map(drop) };
+        start = if start.is_empty() { piece } else { [start, piece].concat() };
+    }
+    let mut upload = WriteMultipart::new_with_chunk_size(store.put_multipart(path).await?, PART);
+    let sent = async {
+        let mut piece = Some(start);
+        while let Some(bytes) = piece {
+            for part in bytes.chunks(PART) {
+                upload.wait_for_capacity(2).await?;
+                upload.write(part);
+            }
+            piece = next().await?;
+        }
+        Ok(())
+    };
+    match sent.await {
+        Ok(()) => upload.finish().await.map(drop),
+        Err(error) => {
+            _ = upload.abort().await;
+            Err(error)
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Finds and opens files, on this machine or, where a path is a URL, in an object store.
+#![allow(unreachable_pub)]
+
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use panewise_sdk::checkpoint::Disk;
+use panewise_sdk::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use super::blocks::unreadable;
+use super::is_standard;
+
+/// Files whose names start with a dot include outputs that are not finished.
+const MATCHING: glob::MatchOptions = glob::MatchOptions {
+    case_sensitive: true,
+    require_literal_separator: true,
+    require_literal_leading_dot: true,
+};
+
+pub trait Seekable: Read + Seek + Send {}
+
+impl<F: Read + Seek + Send> Seekable for F {}
+
+/// While this is the same, a file is taken to be the same without being read.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Stamp {
+    pub(crate) bytes: u64,
+    modified: Option<(u64, u32)>,
+}
+
+impl Stamp {
+    pub(crate) fn new(bytes: u64, modified: Option<SystemTime>) -> Self {
+        let modified = modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+        Self { bytes, modified: modified.map(|time| (time.as_secs(), time.subsec_nanos())) }
+    }
+}
+
+/// A file that exists.
+pub(crate) struct Stored {
+    /// A pipe has none.
+    pub(crate) stamp: Option<Stamp>,
+    pub(crate) open: Box<dyn Fn() -> io::Result<Box<dyn Seekable>> + Send + Sync>,
+}
+
+/// What is asked of an object store.
+pub(crate) trait Remote: Disk {
+    fn find(self: Arc<Self>, file: &Path) -> io::Result<Stored>;
+
+    /// The files under a folder, at any depth.
+    fn files_under(&self, folder: &Path) -> io::Result<Vec<PathBuf>>;
+}
+
+pub(crate) fn is_remote(path: &Path) -> bool {
+    let scheme = path.to_str().and_then(|path| path.split_once("://"));
+    scheme.is_some_and(|(scheme, _)| {
+        scheme.len() > 1 && scheme.bytes().all(|letter| letter.is_ascii_alphanumeric())
+    })
+}
+
+/// The store that a path is in, unless it is local.
+pub(crate) fn remote(path: &Path) -> Result<Option<Arc<dyn Remote>>> {
+    if !is_remote(path) {
+        return Ok(None);
+    }
+    #[cfg(feature = "object-store")]
+    return crate::bucket::files::of(path).map(Some);
+    #[cfg(not(feature = "object-store"))]
+    Err(Error::refused("invalid_url", "its path is a URL")
+        .help("give a local path, or build with the feature `object-store`"))
+}
+
+impl Stored {
+    pub(crate) fn at(path: &Path) -> io::Result<Self> {
+        if let Some(remote) = remote(path).map_err(io::Error::other)? {
+            return remote.find(path);
+        }
+        let file = (!is_standard(path)).then(|| path.metadata()).transpose()?.filter(|file| file.is_file());
+        let (stamp, path) = (file.map(|file| Stamp::new(file.len(), file.modified().ok())), path.to_owned());
+        Ok(Self { stamp, open: Box::new(move || Ok(Box::new(File::open(&path)?))) })
+    }
+}
+
+/// Gives an error about a path in an object store the help that fits there.
+pub(super) fn explain(path: &Path, error: Error) -> Error {
+    let help = "check the bucket, the name, and the endpoint and credentials in the environment; read a folder by a pattern such as FOLDER/**";
+    if is_remote(path) { error.help(help) } else { error }
+}
+
+pub(crate) fn open(path: &Path) -> io::Result<Box<dyn Seekable>> {
+    (Stored::at(path)?.open)()
+}
+
+/// The files that a path or pattern names, of which there must be one, in order of their names.
+pub(crate) fn expand(path: &Path) -> Result<Vec<PathBuf>> {
+    let (paths, about) = (matches(path)?, |error: Error| error.context(path.display()));
+    if paths.is_empty() {
+        return Err(about(
+            Error::failed("no file matches this pattern").help("check it against the working directory"),
+        ));
+    } else if path.is_dir() && !is_standard(path) {
+        let is_nested = path
+            .read_dir()
+            .is_ok_and(|mut entries| entries.any(|entry| entry.is_ok_and(|entry| entry.path().is_dir())));
+        let help = format!(
+            "to read the files in it, give a pattern such as {}",
+            path.join(if is_nested { "**" } else { "*" }).display()
+        );
+        return Err(about(Error::failed("it is a folder").help(help)));
+    } else if paths == [path] {
+        Stored::at(path).map_err(|error| about(explain(path, unreadable(error))))?;
+    }
+    Ok(paths)
+}
+
+pub(super) fn is_pattern(path: &Path) -> bool {
+    path.to_string_lossy().contains(['*', '?', '['])
+}
+
+/// The files that a pattern matches, or the path itself if it is none.
+pub(super) fn matches(path: &Path) -> Result<Vec<PathBuf>> {
+    let (remote, about) = (remote(path)?, |error: Error| error.context(path.display()));
+    let Some(pattern) = path.to_str().filter(|_| is_pattern(path) && !path.exists()) else {
+        return Ok(vec![path.into()]);
+    };
+    let invalid = |error: glob::PatternError| {
+        about(Error::failed(error.msg).help("write patterns with *, **, ? and [a-z]"))
+    };
+    // By itself a final `**` matches only folders.
+    let pattern = format!("{pattern}{}", if pattern.ends_with("**") { "/*" } else { "" });
+    let Some(remote) = remote else {
+        let matches = glob::glob_with(&pattern, MATCHING).map_err(invalid)?;
+        let mut paths = matches.collect::<Result<Vec<_>, _>>().map_err(Error::failed).map_err(about)?;
+        paths.retain(|path| !path.is_dir());
+        return Ok(paths);
+    };
+    let (pattern, folder) =
+        (glob::Pattern::new(&pattern).map_err(invalid)?, path.ancestors().find(|folder| !is_pattern(folder)));
+    let mut paths = remote
+        .files_under(folder.unwrap_or(path))
+        .map_err(|error| about(explain(path, unreadable(error))))?;
+    paths.retain(|path| pattern.matches_path_with(path, MATCHING));
+    paths.sort();
+    Ok(paths)
+}

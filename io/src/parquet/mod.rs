@@ -1,0 +1,35 @@
+//! Apache Parquet files, through serde.
+//!
+//! | Rust | Parquet |
+//! | --- | --- |
+//! | Numbers, `bool`, `String`, an enum without fields | The same, and text |
+//! | `Option`, `Vec`, a map, a struct or tuple | Null, a list, a map, a group. `Vec<u8>` is binary |
+//! | `Timestamp` and its like | A timestamp, written in microseconds. Any unit, and a date, can be read |
+//! | `String`, or a type that is stored as one | A decimal of up to 38 digits, which [`decimal`](crate::Files::decimal) writes |
+//!
+//! ```no_run
+//! use panewise::io::parquet::{ParquetSink, ParquetSource};
+//! use panewise::prelude::*;
+//!
+//! #[derive(serde::Serialize, serde::Deserialize)]
+//! struct Sale {
+//!     at: Timestamp,
+//!     price: String,
+//!     tags: Vec<String>,
+//! }
+//!
+//! # let pipeline = Pipeline::new();
+//! let sales = pipeline.read(ParquetSource::<Sale>::new("sales/*.parquet"));
+//! sales.filter(|sale| !sale.tags.is_empty()).write(ParquetSink::new("tagged.parquet").decimal("price", 12, 2));
+//! ```
+
+mod assemble;
+mod columns;
+mod shape;
+mod shred;
+mod source;
+mod trace;
+mod write;
+
+pub use source::ParquetSource;
+pub use write::{ParquetFormat, ParquetSink};

@@ -1,0 +1,42 @@
+//! PostgreSQL 12 or later: a table as a sink, a query as a bounded input, and a table's changes as a stream.
+//!
+//! The URL is `postgres://user:password@host:5432/database`. Without a password in it, `PGPASSWORD` is used. TLS is on, and the
+//! server's certificate and name are verified, unless the host is loopback or the URL has `sslmode=disable`. The other options are
+//! `sslrootcert`, `sslcert` and `sslkey`. A table's name is as in SQL: `scores`, `games.scores` or `"Scores"`.
+//!
+//! ```no_run
+//! use panewise::io::postgres::{PostgresChanges, PostgresSink};
+//! use panewise::prelude::*;
+//!
+//! #[derive(serde::Deserialize)]
+//! struct Account {
+//!     branch: i32,
+//!     balance: i64,
+//! }
+//!
+//! # let pipeline = Pipeline::new();
+//! let url = "postgres://app@localhost/bank";
+//! pipeline
+//!     .read(PostgresChanges::<Account>::new(url, "accounts"))
+//!     .apply_changes()
+//!     .map(|account| (account.branch, account.balance))
+//!     .window_into(Window::global().trigger(AtCount(1).repeat()).retracting())
+//!     .sum_per_key()
+//!     .upserts()
+//!     .write(PostgresSink::upserts(url, "branch_totals"));
+//! ```
+
+mod cells;
+mod changes;
+mod connection;
+mod copy;
+mod link;
+mod log;
+mod query;
+mod sink;
+mod slot;
+mod table;
+
+pub use changes::PostgresChanges;
+pub use query::PostgresQuery;
+pub use sink::PostgresSink;

@@ -1,0 +1,90 @@
+//! What the catalog says about a table.
+
+use panewise_sdk::Result;
+use tokio_postgres::Client;
+
+use super::connection::explain;
+use crate::service::{Address, refused};
+
+pub(super) struct Table {
+    pub(super) oid: u32,
+    /// These two are quoted, and the name has the schema in front.
+    pub(super) schema: String,
+    pub(super) name: String,
+    pub(super) is_plain: bool,
+    /// Whether the log has the whole old row of an update or a delete.
+    pub(super) logs_old_rows: bool,
+    /// Without those that are computed from others.
+    pub(super) columns: Vec<Column>,
+    /// The columns of each unique index that `ON CONFLICT` can use, in order of name.
+    pub(super) keys: Vec<Vec<String>>,
+}
+
+/// A type and its modifier, such as a length.
+pub(super) type Declared = (u32, i32);
+
+pub(super) struct Column {
+    pub(super) name: String,
+    pub(super) declared: Declared,
+    pub(super) is_json: bool,
+    pub(super) is_array: bool,
+    pub(super) is_bytes: bool,
+    /// Whether a sequence fills it.
+    pub(super) is_serial: bool,
+    /// Whether a row must give it a value.
+    pub(super) is_required: bool,
+    pub(super) takes_null: bool,
+}
+
+const TABLE: &str = "SELECT c.oid, quote_ident(nspname), format('%I.%I', nspname, relname), relkind = 'r', relreplident = 'f' \
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = to_regclass($1)";
+const COLUMNS: &str = "SELECT attname::text, typname IN ('json', 'jsonb'), typcategory = 'A', typname = 'bytea', \
+    attidentity <> '' OR coalesce(pg_get_expr(adbin, adrelid) LIKE 'nextval(%', false), \
+    attnotnull AND NOT atthasdef AND attidentity = '', NOT attnotnull, atttypid, atttypmod \
+    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum) \
+    WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum";
+const KEYS: &str = "SELECT ARRAY(SELECT attname::text FROM pg_attribute \
+    WHERE attrelid = indrelid AND attnum = ANY ((indkey::int2[])[0:indnkeyatts - 1]) ORDER BY attname) \
+    FROM pg_index WHERE indrelid = $1 AND indisunique AND indimmediate AND indisvalid AND indpred IS NULL AND indexprs IS NULL";
+
+impl Table {
+    pub(super) async fn describe(client: &Client, address: &Address, name: &str) -> Result<Self> {
+        if name.contains("://") {
+            return Err(refused("it has a URL for the name of its table")
+                .help("give the URL first, and then the name"));
+        }
+        let fault = |error| explain(address, error);
+        let Some(row) = client.query_opt(TABLE, &[&name]).await.map_err(fault)? else {
+            return Err(refused(format_args!("there is no table `{name}` in {address}")).help(
+                "create it, or name it with its schema; capital letters need double quotes, as in SQL",
+            ));
+        };
+        let oid: u32 = row.get(0);
+        let columns = client.query(COLUMNS, &[&oid]).await.map_err(fault)?.into_iter().map(|row| Column {
+            name: row.get(0),
+            is_json: row.get(1),
+            is_array: row.get(2),
+            is_bytes: row.get(3),
+            is_serial: row.get(4),
+            is_required: row.get(5),
+            takes_null: row.get(6),
+            declared: (row.get(7), row.get(8)),
+        });
+        let columns = columns.collect();
+        let keys = client.query(KEYS, &[&oid]).await.map_err(fault)?.iter().map(|row| row.get(0)).collect();
+        Ok(Self {
+            oid,
+            schema: row.get(1),
+            name: row.get(2),
+            is_plain: row.get(3),
+            logs_old_rows: row.get(4),
+            columns,
+            keys,
+        })
+    }
+
+    pub(super) fn position(&self, column: &str) -> Option<usize> {
+        let find = |name: &str| self.columns.iter().position(|column| column.name == name);
+        find(column).or_else(|| find(&column.to_lowercase()))
+    }
+}

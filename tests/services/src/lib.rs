@@ -1,0 +1,108 @@
+//! The servers that `servers` starts, as their own clients reach them. Whatever needs one that is missing fails.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use rdkafka::ClientConfig;
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::config::FromClientConfig;
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/connectors.md")]
+mod manual {}
+
+pub const BROKER: &str = "127.0.0.1:19092";
+pub const LOGIN: &str = "panewise:only-for-tests";
+pub const DATABASE: &str = "postgres://panewise:only-for-tests@127.0.0.1:15432/postgres";
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// One of the servers' files, such as `ca.pem`.
+pub fn file(name: &str) -> String {
+    let home = std::env::var_os("PANEWISE_SERVERS")
+        .map_or(std::env::temp_dir().join("panewise-servers"), PathBuf::from);
+    home.join(name).display().to_string()
+}
+
+pub fn output(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().trim_end().into()
+}
+
+pub fn servers(args: &[&str]) -> String {
+    output(Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("servers")).args(args))
+}
+
+pub fn psql(sql: &str) -> String {
+    output(Command::new("psql").args([DATABASE, "-XAtq", "-F,", "-vON_ERROR_STOP=1", "-c", sql]))
+}
+
+/// A name that no earlier run has used.
+pub fn fresh(stem: &str) -> String {
+    format!("{stem}_{:08x}", RandomState::new().hash_one(()) as u32)
+}
+
+pub fn table(columns: &str) -> String {
+    let name = fresh("t");
+    psql(&format!("CREATE TABLE {name} ({columns}); ALTER TABLE {name} REPLICA IDENTITY FULL"));
+    name
+}
+
+#[track_caller]
+pub fn until(mut is_so: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !is_so() {
+        assert!(began.elapsed() < PATIENCE, "it has not happened");
+        std::thread::sleep(Duration::from_millis(25));
+    }
+}
+
+pub fn client<C: FromClientConfig>(settings: &[(&str, &str)]) -> C {
+    let all = [("bootstrap.servers", BROKER)].into_iter().chain(settings.iter().copied());
+    ClientConfig::from_iter(all.map(|(name, value)| (name.to_owned(), value.to_owned()))).create().unwrap()
+}
+
+pub fn admin() -> (AdminClient<DefaultClientContext>, AdminOptions) {
+    (
+        client(&[]),
+        AdminOptions::new().request_timeout(Some(PATIENCE / 3)).operation_timeout(Some(PATIENCE / 3)),
+    )
+}
+
+pub fn create_topic(name: &str, partitions: i32) {
+    let ((admin, options), topic) = (admin(), NewTopic::new(name, partitions, TopicReplication::Fixed(1)));
+    futures::executor::block_on(admin.create_topics([&topic], &options)).unwrap().remove(0).unwrap();
+    until(|| {
+        (0..partitions)
+            .all(|partition| admin.inner().fetch_watermarks(name, partition, PATIENCE / 30).is_ok())
+    });
+}
+
+pub fn topic(partitions: i32) -> String {
+    let name = fresh("topic");
+    create_topic(&name, partitions);
+    name
+}
+
+pub fn kafka(topic: &str) -> String {
+    format!("kafka://{BROKER}/{topic}")
+}
+
+/// Sends values to their partitions.
+pub fn send(producer: &BaseProducer, topic: &str, records: impl IntoIterator<Item = (i32, impl ToString)>) {
+    for (partition, value) in records {
+        let value = value.to_string();
+        while producer.send(BaseRecord::<(), _>::to(topic).partition(partition).payload(&value)).is_err() {
+            producer.poll(Duration::from_millis(5));
+        }
+    }
+    producer.flush(PATIENCE).unwrap();
+}
+
+pub fn produce(topic: &str, records: impl IntoIterator<Item = (i32, impl ToString)>) {
+    send(&client(&[("enable.idempotence", "true")]), topic, records);
+}

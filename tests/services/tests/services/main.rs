@@ -1,0 +1,8 @@
+//! The connectors against real servers: `tests/services/servers run cargo test -p panewise-service-tests`.
+
+mod brokers;
+mod kafka;
+mod kills;
+mod kit;
+mod postgres;
+mod support;
