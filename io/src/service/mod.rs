@@ -5,6 +5,7 @@
 
 mod address;
 pub(crate) mod fed;
+#[cfg(any(feature = "kafka", feature = "postgres"))]
 pub(crate) mod outbox;
 
 use std::fmt::Display;
