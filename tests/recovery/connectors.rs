@@ -21,7 +21,7 @@ fn files_pass_it() {
     };
     check_sink(
         numbers.clone(),
-        || Jsonl::new(&parts).parts().folder_by("rest", |number| number % 3).max_bytes(40),
+        || Jsonl::new(&parts).parts().folder_by("rest", |number: &u32| number % 3).max_bytes(40),
         read_back,
     );
     check_source(|| Jsonl::<u32>::new(&pattern), &numbers);
