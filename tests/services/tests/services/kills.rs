@@ -161,7 +161,7 @@ fn flights_go_from_kafka_to_a_table_and_a_topic_exactly_once() {
 
     let (mut job, everything) =
         (Victim::new(&["rotation-sizes", &input, &sizes, &changelog]), format!("TABLE {sizes} ORDER BY 1"));
-    let rate = format!("--rate={}", rows / (kills * 3 + 60));
+    let rate = format!("--rate={}", rows / (kills * 3 + 200));
     for kill in 0..kills {
         job.start(&[&rate]);
         job.progress(&everything);

@@ -15,6 +15,9 @@ use panewise::testing::{check_sink, check_source};
 use crate::brokers::{amqp, declare, mqtt, publish};
 use crate::support::*;
 
+/// The kit's first crash falls between a checkpoint and its acknowledgement, and with these the broker's window is full then.
+const OVER_A_WINDOW: std::ops::Range<u32> = 0..10_000;
+
 fn numbers() -> Vec<u32> {
     Vec::from_iter(0..300)
 }
@@ -81,8 +84,8 @@ fn mqtt_passes() {
         || (publish(&topic, &[], [u32::MAX]), job.at_least(302), until_last(job)).2,
     );
     // The session is there now, and keeps these.
-    publish(&topic, &[], numbers());
-    check_source(source, numbers());
+    publish(&topic, &[], OVER_A_WINDOW);
+    check_source(source, OVER_A_WINDOW);
 }
 
 #[test]
@@ -95,8 +98,8 @@ fn amqp_passes() {
         write(vec![u32::MAX], sink(), &RunOptions::default()).unwrap();
         until_last(Watched::new(&durable(&folder), |pipeline| pipeline.read(source())))
     });
-    write(numbers(), sink(), &RunOptions::default()).unwrap();
-    check_source(source, numbers());
+    write(Vec::from_iter(OVER_A_WINDOW), sink(), &RunOptions::default()).unwrap();
+    check_source(source, OVER_A_WINDOW);
 }
 
 #[test]
