@@ -26,6 +26,9 @@ fn files_pass_it() {
     );
     check_source(|| Jsonl::<u32>::new(&pattern), &numbers);
     check_source(|| Jsonl::<u32>::new(&pattern).watch(), &numbers);
+    let log = folder.path().join("log");
+    std::fs::write(&log, String::from_iter(numbers.iter().map(|number| format!("{number}\n")))).unwrap();
+    check_source(|| Jsonl::<u32>::new(&log).follow(), &numbers);
 }
 
 /// Its position is always where it began.

@@ -93,7 +93,7 @@ fn each_new_file_is_read_from_its_start_whatever_it_shares_with_another() {
     let folder = TempDir::new().unwrap();
     let (file, rows) =
         (|name: &str| folder.path().join(name), |all: &[u32]| Vec::from_iter(all.iter().map(|&n| Row { n })));
-    let job = start(Csv::<Row>::new(file("*.csv*")).watch(), &folder);
+    let job = start(Csv::<Row>::new(file("*.csv*")).watch().whole_files(), &folder);
     append(&file("a.csv"), "n\n1\n2\n");
     job.expect(rows(&[1, 2]));
     append(&file("b.csv"), "n\n1\n2\n3");
@@ -105,7 +105,7 @@ fn each_new_file_is_read_from_its_start_whatever_it_shares_with_another() {
 
     fs::rename(file("b.csv"), file("c.csv")).unwrap();
     fs::write(file("d.csv.zst"), zstd::encode_all(&b"x;N\n;6\n"[..], 0).unwrap()).unwrap();
-    let job = start(Csv::<Row>::new(file("*.csv*")).watch(), &folder);
+    let job = start(Csv::<Row>::new(file("*.csv*")).watch().whole_files(), &folder);
     job.expect(rows(&[6]));
     append(&file("c.csv"), "4\n");
     assert!(job.0.wait().unwrap_err().to_string().contains("c.csv has grown since it was read"));
@@ -151,4 +151,21 @@ fn text_for_a_spreadsheet_is_no_formula() {
         .write(Csv::new(&path).header(["+h", "n"]).for_spreadsheet());
     pipeline.run(&RunOptions::default().with_parallelism(1)).unwrap();
     assert_eq!(fs::read_to_string(path).unwrap(), "'+h,n\n'=1+1,-2\n' @x,3\na;'=b,4\n'-5,5\n");
+}
+
+#[test]
+fn a_line_that_a_stalled_writer_has_left_half_done_waits_and_the_job_says_so() {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("slow.txt");
+    append(&path, "1\n12");
+    let job = start(Text::new(folder.path().join("*.txt")).watch(), &folder);
+    job.expect(["1"]);
+    let began = std::time::Instant::now();
+    while !job.0.report().notices.iter().any(|notice| notice.contains("waits for its line break")) {
+        assert!(began.elapsed() < secs(60));
+        std::thread::sleep(millis(20));
+    }
+    append(&path, "34\n");
+    job.expect(["1234"]);
+    stop(job);
 }

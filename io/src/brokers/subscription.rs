@@ -101,6 +101,7 @@ impl<B: Subscriber, T: Element> Source for Subscription<B, T> {
                 forgets,
                 name: session.name,
                 count: 0,
+                at_server: 0,
                 bytes: 0,
                 unacknowledged: VecDeque::new(),
                 early: VecDeque::new(),
@@ -147,6 +148,8 @@ struct Inbox<B: Subscriber, T> {
     forgets: bool,
     name: u64,
     count: u64,
+    /// How many messages the server has said that it holds.
+    at_server: u64,
     /// Those of the messages that have been pushed since the last flush for their size.
     bytes: usize,
     /// The tags of the last messages, on the current connection.
@@ -240,7 +243,10 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
                 }
             }
             Ok(event) => match event.ok_or_else(|| self.address.unreachable("the connection has ended"))?? {
-                Event::Lag(lag) => feeder.push(Item::Lag(lag)),
+                Event::Lag(lag) => {
+                    self.at_server = lag;
+                    feeder.push(Item::Lag(lag + (connection.1.len() + self.early.len()) as u64));
+                }
                 Event::Notice(notice) => feeder.push(Item::Notice(notice)),
                 Event::Message { topic, payload, tag } => {
                     feeder.push(match self.codec.decode(&topic, &payload) {
@@ -260,6 +266,10 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
                     });
                     (self.count, self.bytes) = (self.count + 1, self.bytes + payload.len());
                     self.unacknowledged.push_back(tag);
+                    let here = (connection.1.len() + self.early.len()) as u64;
+                    if here == 0 || self.count.is_multiple_of(256) {
+                        feeder.push(Item::Lag(self.at_server + here));
+                    }
                     feeder.push(Item::Place(Session { name: self.name, count: self.count }));
                     if !self.forgets && self.unacknowledged.len() == B::HASTY_AT {
                         feeder.push(Item::WantsCheckpoint);

@@ -22,7 +22,7 @@ use super::pieces::Piece;
 use super::stored::{expand, is_pattern, matches};
 
 const POLL: Duration = Duration::from_millis(250);
-/// A file that has not changed for this long is taken to be complete, unless it is a log that is being followed.
+/// A file that has not changed for this long is taken to be complete, if it is compressed, rotated or said to appear whole.
 const SETTLED: Duration = Duration::from_secs(2);
 /// A file that is missing is remembered for this long, since it may only be on its way to another name.
 const MISSED: Duration = Duration::from_secs(60);
@@ -35,19 +35,28 @@ const SAMPLE: u64 = 4096;
 pub struct Watch<F, T> {
     files: Files<F, T>,
     follows: bool,
+    are_whole: bool,
 }
 
 impl<F, T> Files<F, T> {
-    /// Reads each file that matches the pattern, now or later, as a stream. A last line without a line break, and a compressed
-    /// file, are read when the file has not changed for two seconds, so write a slow one under a name that starts with a dot.
+    /// Reads each file that matches the pattern, now or later, as a stream. A compressed file is read when it has not changed for
+    /// two seconds. A last line without a line break may be half written, so it waits and the job says so, unless the files
+    /// [appear whole](Watch::whole_files).
     pub fn watch(self) -> Watch<F, T> {
-        Watch { files: self, follows: false }
+        Watch { files: self, follows: false, are_whole: false }
     }
 
     /// Reads a log from its start and as it grows. When it is renamed or copied within its folder, the rest is read from there,
     /// and then the new log. A line is read when it has its line break. The path must not match the rotated files.
     pub fn follow(self) -> Watch<F, T> {
-        Watch { files: self, follows: true }
+        Watch { files: self, follows: true, are_whole: false }
+    }
+}
+
+impl<F, T> Watch<F, T> {
+    /// Says that each file is complete when it appears, as when it is renamed into place, so its last line needs no line break.
+    pub fn whole_files(self) -> Self {
+        Self { are_whole: true, ..self }
     }
 }
 
@@ -75,6 +84,14 @@ fn sample(path: &Path, size: u64) -> io::Result<Option<u32>> {
     Ok((bytes.len() as u64 == 2 * size.min(SAMPLE)).then(|| crc32fast::hash(&bytes)))
 }
 
+fn lacks_line_break(path: &Path, size: u64) -> bool {
+    let mut last = [b'\n'];
+    _ = File::open(path).and_then(|mut file| {
+        file.seek(SeekFrom::Start(size.saturating_sub(1))).and_then(|_| file.read(&mut last))
+    });
+    !b"\r\n\0".contains(&last[0])
+}
+
 /// Whether a line of a plain file goes on past its first `size` bytes.
 fn is_cut_at(path: &Path, size: u64) -> io::Result<bool> {
     let (mut file, mut bytes) = (File::open(path)?, Vec::new());
@@ -100,6 +117,9 @@ pub struct Seen {
     is_read: [bool; 2],
     /// Whether it matched the path when it was last found.
     is_live: bool,
+    /// The size at which its last line was last looked at.
+    #[serde(skip)]
+    reviewed: u64,
     /// Its size and date at the last look, or none if it was missing, and since when by the job's own clock.
     #[serde(skip)]
     steady: Option<(Option<(u64, Timestamp)>, Timestamp)>,
@@ -188,6 +208,7 @@ impl<T: Element, F: Decode<T>> Source for Watch<F, T> {
             next_look,
             is_unsettled: false,
             has_said: false,
+            are_whole: self.are_whole,
         }))
     }
 
@@ -202,6 +223,7 @@ type Current<T> = (usize, bool, Box<dyn Reader<T, Piece>>);
 struct Watcher<F, T> {
     files: Files<F, T>,
     follows: bool,
+    are_whole: bool,
     seen: Vec<Seen>,
     /// The files with something to read, last first: the position in `seen`, the file, and whether it is complete.
     due: Vec<(usize, Found, bool)>,
@@ -313,12 +335,27 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
                 is_read: [true; 2],
                 is_live,
                 steady: None,
+                reviewed: 0,
             });
         }
         self.is_unsettled = false;
         for (index, found) in present.into_iter().rev() {
             let is_settled = now >= self.seen[index].note(Some(&found), now) + SETTLED;
-            let (is_complete, seen) = (is_settled && !(self.follows && found.is_wanted), &self.seen[index]);
+            let has_ended =
+                self.are_whole || !found.is_wanted || Compression::of(&found.path) != Compression::None;
+            let (is_complete, seen) = (is_settled && has_ended, &mut self.seen[index]);
+            if is_settled
+                && !has_ended
+                && !self.follows
+                && seen.is_read[0]
+                && std::mem::replace(&mut seen.reviewed, found.size) != found.size
+                && lacks_line_break(&found.path, found.size)
+            {
+                chunk.say(format!(
+                    "the last line of {} waits for its line break; if files appear whole, call `whole_files`",
+                    found.path.display()
+                ));
+            }
             let has_news = found.size > seen.size || !seen.is_read[usize::from(is_complete)];
             if has_news && !is_settled && Compression::of(&found.path) != Compression::None {
                 self.is_unsettled = true;
@@ -343,7 +380,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
             _ if !is_same(seen) => self.due.clear(),
             _ if seen.is_read[1] && is_cut_at(path, seen.size).is_ok_and(|is_cut| is_cut) => {
                 return Err(Error::refused("input_changed", format_args!("the last line of {} has grown since it was read as a whole record", path.display()))
-.help("correct the output for that record and move the file away; write slow files under a name that starts with a dot, or read them with `follow`"));
+.help("correct the output for that record and move the file away; write slow files under a name that starts with a dot, or leave out `whole_files`"));
             }
             Err(_) if now < seen.note(Some(&found), now) + SETTLED => self.is_unsettled = true,
             reader => {

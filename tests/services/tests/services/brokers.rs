@@ -147,6 +147,7 @@ fn tcp_reconnects_as_a_client_and_sends_lines() {
     for text in ["a\r\n\nb", "c\n"] {
         server.accept().unwrap().0.write_all(text.as_bytes()).unwrap();
     }
+    until(|| job.0.report().steps[0].lag == Some(0));
     assert_eq!((job.at_least(4), job.stop()).1, ["a", "", "b", "c"]);
 
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
