@@ -196,6 +196,11 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
         }
     }
 
+    /// How many events have come and are not yet taken.
+    fn waiting(&self, (_, events): &Connection<B>) -> u64 {
+        (events.len() + self.early.len()) as u64
+    }
+
     /// Feeds the messages until that fails.
     async fn follow(
         &mut self,
@@ -207,6 +212,8 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
                 break error;
             }
         };
+        // The error was counted among what waited, and the rest of that goes with the connection.
+        feeder.push(Item::Lag(self.at_server));
         if error.kind() == ErrorKind::OutputClosed {
             while let Some((count, _done)) = self.orders.recv().await {
                 _ = self.acknowledge(&mut connection, count).await;
@@ -245,9 +252,12 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
             Ok(event) => match event.ok_or_else(|| self.address.unreachable("the connection has ended"))?? {
                 Event::Lag(lag) => {
                     self.at_server = lag;
-                    feeder.push(Item::Lag(lag + (connection.1.len() + self.early.len()) as u64));
+                    feeder.push(Item::Lag(lag + self.waiting(connection)));
                 }
-                Event::Notice(notice) => feeder.push(Item::Notice(notice)),
+                Event::Notice(notice) => {
+                    feeder.push(Item::Notice(notice));
+                    feeder.push(Item::Lag(self.at_server + self.waiting(connection)));
+                }
                 Event::Message { topic, payload, tag } => {
                     feeder.push(match self.codec.decode(&topic, &payload) {
                         Ok(record) => Item::Record(record),
@@ -266,7 +276,7 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
                     });
                     (self.count, self.bytes) = (self.count + 1, self.bytes + payload.len());
                     self.unacknowledged.push_back(tag);
-                    let here = (connection.1.len() + self.early.len()) as u64;
+                    let here = self.waiting(connection);
                     if here == 0 || self.count.is_multiple_of(256) {
                         feeder.push(Item::Lag(self.at_server + here));
                     }

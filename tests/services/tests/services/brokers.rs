@@ -147,8 +147,9 @@ fn tcp_reconnects_as_a_client_and_sends_lines() {
     for text in ["a\r\n\nb", "c\n"] {
         server.accept().unwrap().0.write_all(text.as_bytes()).unwrap();
     }
+    job.at_least(4);
     until(|| job.0.report().steps[0].lag == Some(0));
-    assert_eq!((job.at_least(4), job.stop()).1, ["a", "", "b", "c"]);
+    assert_eq!(job.stop(), ["a", "", "b", "c"]);
 
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("tcp://{}", server.local_addr().unwrap());
