@@ -23,6 +23,7 @@ pub mod prelude {
     pub use panewise_sdk::batch::ElementInfo;
     pub use panewise_sdk::checkpoint::Guarantee;
     pub use panewise_sdk::combine::{CombineFn, Group};
+    pub use panewise_sdk::join::Either;
     pub use panewise_sdk::pane::{Pane, Timing};
     pub use panewise_sdk::pattern::{Pattern, Skip};
     pub use panewise_sdk::source::{FromIter, FromStream, SourceExt, TestStream, Ticks, at};

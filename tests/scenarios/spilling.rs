@@ -150,3 +150,20 @@ fn a_folder_that_cannot_be_written_is_an_error() {
             .contains("is a file")
     );
 }
+
+#[test]
+fn heavy_eviction_brings_checkpoints_forward_and_holds_the_source_until_them() {
+    let (pipeline, folder) = (Pipeline::new(), TempDir::new().unwrap());
+    let rows = pipeline.create(0..4000_u32).map(|n| (n, "x".repeat(64 << 10)));
+    let keep = |kept: &mut String, row, cx: &mut StateContext<_, _>| {
+        *kept = row;
+        cx.emit(kept.len());
+        Ok(())
+    };
+    let bytes = rows.stateful(keep).outputs().sum_globally().collect();
+    let options = RunOptions::default().with_checkpoint_dir(&folder).with_checkpoint_interval(hours(1));
+    let options = options.with_parallelism(1).with_batch_size(16).with_buffer(1).with_memory_limit(4 << 20);
+    let checkpoints = pipeline.run(&options).unwrap().checkpoints;
+    assert_eq!(bytes.take(), [4000 << 16]);
+    assert!(checkpoints.count >= 4, "250 MiB went through {} checkpoints", checkpoints.count);
+}

@@ -225,3 +225,26 @@ fn steps_are_named_after_their_composites_and_fused_between_shuffles() {
     4 x lengths/tally/combine, keys, next/map, discard
     ");
 }
+
+#[test]
+fn ties_go_by_rank_into_the_last_few_values() {
+    let sums = output(|pipeline| {
+        let numbers = (0..200).map(|n| n * 73 % 200);
+        let halves = [0, 1].map(|half| pipeline.create(numbers.clone().filter(move |n| n % 2 == half)));
+        let keyed = pipeline.flatten(halves).with_timestamps(|&n| second(n / 50)).key_by(|_| ());
+        let keyed = keyed.window_into(Window::fixed(secs(2))).break_ties_by(|&n| n);
+        let sums = keyed.trailing_count(3, |a| a.sum(|&n| n)).values();
+        sums.filter_map_with(|(n, sum), info| (n % 10 < 3).then_some((n, sum, info.time)))
+    });
+    let expected = |n: i64| (n, ((n - 2).max(n / 100 * 100)..=n).sum::<i64>(), second(n / 50));
+    assert_eq!(sums, Vec::from_iter((0..200).filter(|n| n % 10 < 3).map(expected)));
+}
+
+#[test]
+fn each_combiner_has_a_global_form() {
+    let numbers = |pipeline: &Pipeline| pipeline.create([4_i64, 9, 2]);
+    assert_eq!(output(|pipeline| numbers(pipeline).min_globally()), [Some(2)]);
+    assert_eq!(output(|pipeline| numbers(pipeline).max_globally()), [Some(9)]);
+    assert_eq!(output(|pipeline| numbers(pipeline).top_globally(2)), [[9, 4]]);
+    assert_eq!(output(|pipeline| numbers(pipeline).mean_globally().map(|mean| mean == Some(5.0))), [true]);
+}

@@ -1,7 +1,6 @@
 //! Beam's Nexmark queries 0 to 12. README.md lists where they depart from Beam's.
 
 use std::cmp::Reverse;
-use std::collections::VecDeque;
 
 use nexmark::event::{Auction, Bid, Event, Person};
 use panewise::prelude::*;
@@ -80,23 +79,9 @@ pub(crate) fn average_selling_price_by_seller(events: Events) -> PCollection<(Id
     events
         .apply(winning_bids)
         .map(|(auction, bid)| (auction.seller, (auction.id, bid.price)))
-        // Auctions that close at the same instant are gathered, so that they can go in order of id.
-        .window_into(Window::fixed(millis(1)))
-        .group_by_key()
-        .window_into(Window::global())
-        .stateful(|prices: &mut VecDeque<Cents>, sales, cx| {
-            let mut sales = sales.into_vec();
-            sales.sort_unstable();
-            for (_, price) in sales {
-                prices.push_front(price);
-                prices.truncate(10);
-                let mean = prices.iter().sum::<Cents>() as f64 / prices.len() as f64;
-                cx.emit((*cx.key(), mean.round() as Cents));
-            }
-            Ok(())
-        })
-        .in_event_time_order()
-        .outputs()
+        .break_ties_by(|&(auction, _)| auction)
+        .trailing_count(10, |a| a.mean(|&(_, price)| price as u64))
+        .map_values(|(_, mean)| mean.unwrap_or(0.0).round() as Cents)
 }
 
 /// Query 7: the bids with the highest price of each fixed window.
@@ -117,17 +102,19 @@ pub(crate) fn monitor_new_users(events: Events, size: Duration) -> PCollection<(
 
 /// Query 9: as each auction closes, the earliest of its highest bids, if that meets the reserve.
 pub(crate) fn winning_bids(events: Events) -> PCollection<(Auction, Bid)> {
-    events
-        .filter_map(|event| match &event {
-            Event::Auction(auction) => Some((auction.id, event)),
-            Event::Bid(bid) => Some((bid.auction, event)),
-            Event::Person(_) => None,
-        })
+    let (auctions, bids) =
+        events.split_into(|event, (auctions, bids): &mut (Emitter<_>, Emitter<_>)| match event {
+            Event::Auction(auction) => auctions.emit((auction.id, auction)),
+            Event::Bid(bid) => bids.emit((bid.auction, bid)),
+            Event::Person(_) => {}
+        });
+    auctions
+        .join(bids)
+        .either()
         .stateful(|(open, bids): &mut (Option<Auction>, Vec<Bid>), event, cx| {
             match event {
-                Event::Auction(auction) => cx.set_timer("close", time(open.insert(auction).expires))?,
-                Event::Bid(bid) => bids.push(bid),
-                Event::Person(_) => {}
+                Either::Left(auction) => cx.set_timer("close", time(open.insert(auction).expires))?,
+                Either::Right(bid) => bids.push(bid),
             }
             Ok(())
         })
@@ -164,9 +151,9 @@ pub(crate) fn log_to_sharded_files(events: Events, size: Duration) -> PCollectio
         .key_by(|event| event.timestamp() % SHARDS)
         .window_into(Window::fixed(size).trigger(trigger).allowed_lateness(days(1)).discarding())
         .group_by_key()
-        .with_panes()
-        .filter_map(|Pane { value: (shard, group), index, timing, .. }| {
-            let (events, is_early) = (group.len(), timing == Timing::Early);
+        .filter_map_with(|(shard, group), info| {
+            let (events, index, is_early) =
+                (group.len(), info.pane?.index, info.pane?.timing == Timing::Early);
             let latest = group.into_iter().map(|event| event.timestamp()).max()?;
             Some(((), LogFile { shard, index, is_early, events, latest }))
         })

@@ -15,6 +15,7 @@ use panewise_sdk::batch::{AnyBatch, Mark};
 use panewise_sdk::checkpoint::{Attempt, Barrier, KeyGroups};
 use panewise_sdk::graph::Cloner;
 use panewise_sdk::operator::{Context, Counters, Flow, Instance, Operator};
+use panewise_sdk::spill::Budget;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Frontier, Result, StepLabel};
 
@@ -75,6 +76,7 @@ pub struct Stage {
     live: std::ops::Range<usize>,
     alignment: Alignment,
     sampling: Option<Sampling>,
+    budget: Arc<Budget>,
 }
 
 struct Running {
@@ -183,6 +185,7 @@ impl Stage {
             live: 0..0,
             alignment: Alignment::new(attempt.number, KeyGroups::of_instance(index, layout.instances)),
             sampling: Sampling::new(plan, stage).filter(|_| attempt.is_durable),
+            budget: Arc::clone(&attempt.budget),
         })
     }
 
@@ -262,6 +265,9 @@ impl Stage {
         // A source always has more to do, and leaves that until the barrier has passed.
         let barrier = self.alignment.due(self.senders);
         let first = usize::from(barrier.is_some() && self.reads_source);
+        if self.reads_source && barrier.is_none() && !draining && self.budget.awaits_checkpoint() {
+            return Ok(Activity::Waiting);
+        }
         let mut worked = false;
         loop {
             let busy = self.nodes.iter().rposition(|node| node.flow != Flow::Ready || !node.queue.is_empty());

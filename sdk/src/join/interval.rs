@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::{Join, Row, Side};
+use super::{Either, Join, Row};
 use crate::collection::PCollection;
 use crate::element::{Data, Key};
 use crate::keyed::{Cell, Conduct, Domain, Logic, Order, Outcome};
@@ -99,15 +99,15 @@ impl<K: Key, L: Data, R: Data> ByInterval<K, L, R> {
 
 impl<K: Key, L: Data, R: Data> Logic for ByInterval<K, L, R> {
     type Key = K;
-    type Input = Side<L, R>;
+    type Input = Either<L, R>;
     type Output = (K, Row<L, R>);
     type State = ();
     type Path = Path;
     /// A value, and whether it has met any.
-    type Row = (Side<L, R>, bool);
+    type Row = (Either<L, R>, bool);
     type Rest = Rest;
 
-    fn element(&self, cell: &mut Cell<'_, Self>, value: Side<L, R>) -> Outcome<Self> {
+    fn element(&self, cell: &mut Cell<'_, Self>, value: Either<L, R>) -> Outcome<Self> {
         let own = (value.index(), cell.call.occasion.time.as_micros(), cell.call.next_number());
         cell.rows.insert(own, (value, false));
         self.meet(cell, own, (1 - own.0, own.1.saturating_add(self.reach[own.0][0]), 0))

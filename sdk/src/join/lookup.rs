@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::{Join, Side};
+use super::{Either, Join};
 use crate::codec;
 use crate::collection::PCollection;
 use crate::element::{Data, Key};
@@ -95,7 +95,7 @@ struct Looking<K, L, R> {
 
 impl<K: Key, L: Data, R: Data> Logic for Looking<K, L, R> {
     type Key = K;
-    type Input = Side<L, R>;
+    type Input = Either<L, R>;
     type Output = (K, (L, Option<R>));
     /// The right values that may yet be the latest, in order, each with its time in microseconds.
     type State = Vec<(i64, R)>;
@@ -103,10 +103,10 @@ impl<K: Key, L: Data, R: Data> Logic for Looking<K, L, R> {
     type Row = ();
     type Rest = ();
 
-    fn element(&self, cell: &mut Cell<'_, Self>, value: Side<L, R>) -> Outcome<Self> {
+    fn element(&self, cell: &mut Cell<'_, Self>, value: Either<L, R>) -> Outcome<Self> {
         let right = match value {
-            Side::Right(right) => right,
-            Side::Left(left) => {
+            Either::Right(right) => right,
+            Either::Left(left) => {
                 let right =
                     cell.state.as_ref().and_then(|standing| standing.last()).map(|(_, right)| right.clone());
                 cell.call.emit((cell.call.key.clone(), (left, right)));

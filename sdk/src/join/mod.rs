@@ -19,10 +19,12 @@ pub use lookup::Lookup;
 pub use window::CoGroup;
 
 /// A value of either input.
-#[derive(Clone, Serialize, Deserialize)]
-enum Side<L, R> {
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Either<L, R> {
+    /// One of the first.
     #[serde(rename = "l")]
     Left(L),
+    /// One of the second.
     #[serde(rename = "r")]
     Right(R),
 }
@@ -30,7 +32,7 @@ enum Side<L, R> {
 /// A row of a join. At least one side is there.
 type Row<L, R> = (Option<L>, Option<R>);
 
-impl<L: Clone, R: Clone> Side<L, R> {
+impl<L: Clone, R: Clone> Either<L, R> {
     fn index(&self) -> usize {
         usize::from(matches!(self, Self::Right(_)))
     }
@@ -117,9 +119,35 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
         Pairing(self, Rule::Tables)
     }
 
+    /// Pairs nothing, and gives each value with its side. So a [`stateful`](PCollection::stateful) step can keep one state for both.
+    ///
+    /// ```
+    /// # use panewise::prelude::*;
+    /// # let pipeline = Pipeline::new();
+    /// let (limits, amounts) = (pipeline.create([('a', 5)]), pipeline.create([('a', 2.5), ('a', 7.5)]));
+    /// let (limits, amounts) = (limits.with_timestamps(|_| at("12:00")), amounts.with_timestamps(|_| at("12:01")));
+    /// let excesses = limits.join(amounts).either().stateful(|limit: &mut f64, value, cx| {
+    ///     match value {
+    ///         Either::Left(new) => *limit = new.into(),
+    ///         Either::Right(amount) if amount > *limit => cx.emit(amount),
+    ///         Either::Right(_) => {}
+    ///     }
+    ///     Ok(())
+    /// });
+    /// let excesses = excesses.in_event_time_order().outputs().collect();
+    /// # pipeline.run(&RunOptions::default()).unwrap();
+    /// assert_eq!(excesses.take(), [7.5]);
+    /// ```
+    #[track_caller]
+    pub fn either(self) -> PCollection<(K, Either<L, R>)> {
+        let _nesting = self.left.pipeline.nest("either");
+        let (left, right) = self.tagged();
+        left.flatten_with(right)
+    }
+
     /// Both inputs under one type, and a keyed step that reads them.
     #[track_caller]
-    fn keyed<J: Logic<Key = K, Input = Side<L, R>>>(
+    fn keyed<J: Logic<Key = K, Input = Either<L, R>>>(
         self,
         form: String,
         conduct: Conduct,
@@ -144,9 +172,9 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
 
     #[track_caller]
     #[allow(clippy::type_complexity)]
-    fn tagged(self) -> (PCollection<(K, Side<L, R>)>, PCollection<(K, Side<L, R>)>) {
-        let left = self.left.map_as("left", |(key, left)| (key, Side::Left(left)));
-        let right = self.right.map_as("right", |(key, right)| (key, Side::Right(right)));
+    fn tagged(self) -> (PCollection<(K, Either<L, R>)>, PCollection<(K, Either<L, R>)>) {
+        let left = self.left.map_as("left", |(key, left)| (key, Either::Left(left)));
+        let right = self.right.map_as("right", |(key, right)| (key, Either::Right(right)));
         let right = left.pipeline.own(right);
         (left, right)
     }
@@ -154,11 +182,11 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
     /// Gives each input's too-late elements to whoever wants them.
     #[track_caller]
     fn hand_over(
-        missed: PCollection<Pane<(K, Side<L, R>)>>,
+        missed: PCollection<Pane<(K, Either<L, R>)>>,
         wanted: &[Option<std::sync::mpsc::Sender<crate::graph::Port>>; 2],
     ) {
         fn part<K, V, L: Clone, R: Clone>(
-            pane: Pane<(K, Side<L, R>)>,
+            pane: Pane<(K, Either<L, R>)>,
             pick: fn(Row<L, R>) -> Option<V>,
         ) -> Option<Pane<(K, V)>> {
             let Pane { value: (key, side), window, time, timing, index, last, retraction } = pane;

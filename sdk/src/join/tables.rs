@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::{Join, Row, Side};
+use super::{Either, Join, Row};
 use crate::checkpoint::Encoded;
 use crate::collection::PCollection;
 use crate::element::{Data, Key};
@@ -19,7 +19,7 @@ struct OfTables<K, L, R> {
 }
 
 /// A value that has come or gone, whether it is the first or last of its input, and the next that it meets.
-struct Change<L, R>(Side<L, R>, bool, Path);
+struct Change<L, R>(Either<L, R>, bool, Path);
 
 #[track_caller]
 pub(super) fn join<K: Key, L: Data, R: Data>(
@@ -36,15 +36,15 @@ pub(super) fn join<K: Key, L: Data, R: Data>(
 
 impl<K: Key, L: Data, R: Data> Logic for OfTables<K, L, R> {
     type Key = K;
-    type Input = Side<L, R>;
+    type Input = Either<L, R>;
     type Output = (K, Row<L, R>);
     /// How many values each input has.
     type State = [u64; 2];
     type Path = Path;
-    type Row = Side<L, R>;
+    type Row = Either<L, R>;
     type Rest = Change<L, R>;
 
-    fn element(&self, cell: &mut Cell<'_, Self>, value: Side<L, R>) -> Outcome<Self> {
+    fn element(&self, cell: &mut Cell<'_, Self>, value: Either<L, R>) -> Outcome<Self> {
         let (own, encoding, is_retraction) =
             (value.index(), Encoded::new(&value)?, cell.call.occasion.is_retraction);
         let mut counts = cell.state.unwrap_or_default();

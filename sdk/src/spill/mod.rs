@@ -8,7 +8,7 @@ pub(crate) mod sorted;
 mod weigh;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use crate::error::Result;
 pub use pile::Pile;
@@ -38,6 +38,7 @@ pub struct Budget {
     meters: AtomicUsize,
     /// The bytes of evicted state that stay in memory until the next checkpoint.
     unsaved: AtomicUsize,
+    is_checkpoint_demanded: AtomicBool,
     space: Box<dyn Space>,
 }
 
@@ -45,7 +46,14 @@ impl Budget {
     /// A budget for a job that should stay within `memory` bytes. State gets two thirds, since an estimate is rough, and
     /// batches and tables that grow need room too.
     pub fn new(memory: usize, space: Box<dyn Space>) -> Arc<Self> {
-        Arc::new(Self { limit: memory / 3 * 2, used: 0.into(), meters: 0.into(), unsaved: 0.into(), space })
+        Arc::new(Self {
+            limit: memory / 3 * 2,
+            used: 0.into(),
+            meters: 0.into(),
+            unsaved: 0.into(),
+            is_checkpoint_demanded: false.into(),
+            space,
+        })
     }
 
     pub(crate) fn limit(&self) -> usize {
@@ -58,16 +66,26 @@ impl Budget {
 
     /// Whether a checkpoint has been asked for, or would free enough memory to be worth taking early.
     pub fn wants_checkpoint(&self) -> bool {
-        self.unsaved.load(Relaxed) > (self.limit / 16).max(16 << 20)
+        self.is_checkpoint_demanded.load(Relaxed) || self.unsaved.load(Relaxed) > self.worth_saving()
+    }
+
+    /// Whether so much waits for the next checkpoint that the sources should pause until it begins.
+    pub fn awaits_checkpoint(&self) -> bool {
+        self.unsaved.load(Relaxed) > self.worth_saving() * 2
+    }
+
+    fn worth_saving(&self) -> usize {
+        (self.limit / 16).max(16 << 20)
     }
 
     pub(crate) fn demand_checkpoint(&self) {
-        self.unsaved.store(usize::MAX / 2, Relaxed);
+        self.is_checkpoint_demanded.store(true, Relaxed);
     }
 
     /// Notes that a checkpoint has begun.
     pub fn note_checkpoint(&self) {
         self.unsaved.store(0, Relaxed);
+        self.is_checkpoint_demanded.store(false, Relaxed);
     }
 }
 

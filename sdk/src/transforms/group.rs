@@ -185,6 +185,32 @@ impl<N: Number> PCollection<N> {
     pub fn sum_globally(self) -> Self {
         self.combine_all_as("sum_globally", Sum)
     }
+
+    /// The [`Mean`] of each window. It is `None` only in a pane without elements.
+    #[track_caller]
+    pub fn mean_globally(self) -> PCollection<Option<f64>> {
+        self.combine_all_as("mean_globally", Mean)
+    }
+}
+
+impl<T: Data + PartialOrd> PCollection<T> {
+    /// The least element of each window. It is `None` only in a pane without elements.
+    #[track_caller]
+    pub fn min_globally(self) -> PCollection<Option<T>> {
+        self.combine_all_as("min_globally", Min)
+    }
+
+    /// The greatest element of each window. It is `None` only in a pane without elements.
+    #[track_caller]
+    pub fn max_globally(self) -> PCollection<Option<T>> {
+        self.combine_all_as("max_globally", Max)
+    }
+
+    /// The `count` greatest elements of each window, greatest first.
+    #[track_caller]
+    pub fn top_globally(self, count: usize) -> PCollection<Vec<T>> {
+        self.combine_all_as("top_globally", Top(count))
+    }
 }
 
 impl<T: Key> PCollection<T> {

@@ -129,6 +129,19 @@ impl<T: Element> PCollection<T> {
         })
     }
 
+    /// As [`filter_map`](Self::filter_map), with the element's time, window and pane.
+    #[track_caller]
+    pub fn filter_map_with<U: Element>(
+        self,
+        change: impl Fn(T, ElementInfo) -> Option<U> + Send + Sync + 'static,
+    ) -> PCollection<U> {
+        self.each_batch("filter_map_with", Kind::Map(Mapping::WithInfo), move |Batch { values, columns }| {
+            let changed = |(row, value): (u32, T)| Some((row, change(value, columns.info(row as usize))?));
+            let (rows, values): (Vec<_>, _) = (0..).zip(values).filter_map(changed).unzip();
+            Ok(Batch { values, columns: columns.select(&rows) })
+        })
+    }
+
     /// Keeps the elements that pass a test.
     #[track_caller]
     pub fn filter(self, keep: impl Fn(&T) -> bool + Send + Sync + 'static) -> Self {

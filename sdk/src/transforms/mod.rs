@@ -15,6 +15,7 @@ mod panes;
 pub(crate) mod reshuffle;
 mod sequences;
 mod thinning;
+mod ties;
 mod timestamps;
 mod window_into;
 

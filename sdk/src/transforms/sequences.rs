@@ -60,7 +60,9 @@ impl<K: Key, V: Data> Logic for ByCount<K, V> {
 
 /// The elements are a queue of two stacks, so each costs a few merges whatever the window holds, and none needs an inverse.
 struct Trailing<K, V, C> {
+    /// In elements if it goes `by_count`, and otherwise in microseconds.
     length: i64,
+    by_count: bool,
     combiner: C,
     types: PhantomData<fn(K, V)>,
 }
@@ -72,13 +74,17 @@ impl<K: Key, V: Data, C: CombineFn<V>> Logic for Trailing<K, V, C> {
     /// The total of the newer elements, which have no totals of their own.
     type State = C::Accumulator;
     type Path = u64;
-    /// An element's time in microseconds, its own accumulator, and for an older one the total from it to the last of those.
+    /// An element's time or number, its own accumulator, and for an older one the total from it to the last of those.
     type Row = (i64, C::Accumulator, Option<C::Accumulator>);
     type Rest = ();
 
     fn element(&self, cell: &mut Cell<'_, Self>, value: V) -> Outcome<Self> {
-        let (combiner, time, mut is_stale) = (&self.combiner, cell.call.occasion.time.as_micros(), false);
-        while cell.rows.first().is_some_and(|(_, row)| row.0 <= time.saturating_sub(self.length)) {
+        let (combiner, mut is_stale) = (&self.combiner, false);
+        let place = match self.by_count {
+            true => cell.rows.range(..).next_back().map_or(0, |(_, row)| row.0 + 1),
+            false => cell.call.occasion.time.as_micros(),
+        };
+        while cell.rows.first().is_some_and(|(_, row)| row.0 <= place.saturating_sub(self.length)) {
             is_stale |= cell.rows.pop_first().is_some_and(|(_, row)| row.2.is_none());
         }
         // Totals that are as large as their values would take quadratic space, so such a combiner starts again instead.
@@ -104,7 +110,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Logic for Trailing<K, V, C> {
         let mut total =
             cell.rows.first().and_then(|(_, row)| row.2.clone()).unwrap_or_else(|| combiner.empty());
         combiner.merge(&mut total, newer.clone());
-        cell.rows.insert(cell.call.next_number(), (time, own, None));
+        cell.rows.insert(cell.call.next_number(), (place, own, None));
         cell.call.emit((cell.call.key.clone(), (value, combiner.finish(total)?)));
         Ok(None)
     }
@@ -137,11 +143,14 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         self.by_count("sliding_windows_of", size, step)
     }
 
+    fn counting_order(&self) -> Order {
+        let shape = self.shape();
+        if shape.timed && shape.watermark != Watermark::None { Order::EventTime } else { Order::Arrival }
+    }
+
     #[track_caller]
     fn by_count(self, name: &str, size: usize, step: usize) -> PCollection<(K, Vec<V>)> {
-        let shape = self.shape();
-        let order =
-            if shape.timed && shape.watermark != Watermark::None { Order::EventTime } else { Order::Arrival };
+        let order = self.counting_order();
         let logic = ByCount { size: size as u64, step: step as u64, types: PhantomData };
         let windows = self.keyed(
             name,
@@ -181,8 +190,12 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         length: Duration,
         build: impl FnOnce(Aggregates<V>) -> C,
     ) -> PCollection<(K, (V, C::Output))> {
-        let logic =
-            Trailing { length: in_micros(length), combiner: build(Aggregates::new()), types: PhantomData };
+        let logic = Trailing {
+            length: in_micros(length),
+            by_count: false,
+            combiner: build(Aggregates::new()),
+            types: PhantomData,
+        };
         let lifetime = Some(Lifetime(Domain::Event, length));
         let conduct =
             Conduct { order: Order::EventTime, needs_order: [true; 2], lifetime, ..Conduct::default() };
@@ -197,6 +210,39 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
                 "invalid",
                 "its length is zero",
                 "give at least a microsecond",
+            );
+        }
+        results
+    }
+
+    /// Each value with the results over the last `count` of its key: itself, and those just before it. They go in the order of
+    /// [`sliding_windows_of`](Self::sliding_windows_of), and a key keeps `count` for as long as its window of time lasts.
+    ///
+    /// ```
+    /// # use panewise::prelude::*;
+    /// # let pipeline = Pipeline::new();
+    /// let sums = pipeline.create([1, 2, 4].map(|n| ((), n))).trailing_count(2, |a| a.sum(|&n| n)).values().collect();
+    /// # pipeline.run(&RunOptions::default()).unwrap();
+    /// assert_eq!(sums.take(), [(1, 1), (2, 3), (4, 6)]);
+    /// ```
+    #[track_caller]
+    #[allow(clippy::type_complexity)]
+    pub fn trailing_count<C: CombineFn<V>>(
+        self,
+        count: usize,
+        build: impl FnOnce(Aggregates<V>) -> C,
+    ) -> PCollection<(K, (V, C::Output))> {
+        let (length, combiner) = (count.try_into().unwrap_or(i64::MAX), build(Aggregates::new()));
+        let form = format!("{} over the last {count} values", combiner.name());
+        let conduct = Conduct { order: self.counting_order(), needs_order: [true; 2], ..Conduct::default() };
+        let logic = Trailing { length, by_count: true, combiner, types: PhantomData };
+        let results = self.keyed("trailing_count", form, conduct, logic);
+        if count == 0 {
+            results.pipeline.draft().refuse(
+                results.port.step,
+                "invalid",
+                "its count is zero",
+                "give at least 1",
             );
         }
         results
