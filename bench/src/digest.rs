@@ -1,12 +1,11 @@
 //! The checksum of a result: the wrapping sum of its rows' hashes, so that their order plays no part.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-
-use panewise::Result;
 use panewise::batch::Batch;
 use panewise::checkpoint::Attempt;
+use panewise::metrics::{Counter, Reading};
+use panewise::runner::Report;
 use panewise::sink::{Publish, Sink, Writer};
+use panewise::{Pipeline, Result};
 
 /// The first output of SplitMix64 from the seed `x`.
 #[inline]
@@ -29,14 +28,20 @@ pub fn hash_row<const N: usize>(fields: [u64; N]) -> u64 {
     fields.into_iter().fold(0, |hash, field| mix(hash ^ field))
 }
 
-/// A sink for the hashes of rows.
-#[derive(Clone, Default)]
-pub(crate) struct Digest(Arc<[AtomicU64; 2]>);
+/// A sink for the hashes of rows. It keeps their number and sum as metrics, which add up over a cluster's workers too.
+#[derive(Clone)]
+pub(crate) struct Digest([Counter; 2]);
+
+const METRICS: [&str; 2] = ["rows", "checksum"];
 
 impl Digest {
+    pub(crate) fn new(pipeline: &Pipeline) -> Self {
+        Self(METRICS.map(|name| pipeline.counter(name)))
+    }
+
     /// The number of rows, and the checksum.
-    pub(crate) fn totals(&self) -> (u64, u64) {
-        (self.0[0].load(Relaxed), self.0[1].load(Relaxed))
+    pub(crate) fn totals(report: &Report) -> [u64; 2] {
+        METRICS.map(|name| if let Reading::Counter(total) = report.metrics[name] { total } else { 0 })
     }
 }
 
@@ -50,8 +55,8 @@ impl Sink<u64> for Digest {
 
 impl Writer<u64> for Digest {
     fn write(&mut self, batch: Batch<u64>) -> Result<()> {
-        self.0[0].fetch_add(batch.values.len() as u64, Relaxed);
-        self.0[1].fetch_add(batch.values.into_iter().fold(0, u64::wrapping_add), Relaxed);
+        self.0[0].add(batch.values.len() as u64);
+        self.0[1].add(batch.values.into_iter().fold(0, u64::wrapping_add));
         Ok(())
     }
 }

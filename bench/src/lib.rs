@@ -11,6 +11,7 @@ use std::time::Instant;
 
 use panewise::prelude::*;
 
+use digest::Digest;
 pub use digest::{fnv, hash_row, mix};
 pub use events::Events;
 
@@ -46,21 +47,23 @@ impl Args {
 
     /// Builds and runs a workload, which ends in the hash of each row of its result, unless there is none of that name.
     pub fn measure(&self, build: impl FnOnce(&Pipeline) -> Option<PCollection<u64>>) -> ExitCode {
-        let (began, pipeline, digest) = (Instant::now(), Pipeline::new(), digest::Digest::default());
+        let (began, pipeline) = (Instant::now(), Pipeline::new());
         let Some(row_hashes) = build(&pipeline) else {
             eprintln!("there is no workload `{}`", self.workload);
             return ExitCode::from(UNSUPPORTED);
         };
-        row_hashes.write(digest.clone());
-        let status = pipeline.run_main(&self.options());
-        if status == ExitCode::SUCCESS {
-            let (events, (rows, checksum), seconds) =
-                (self.events, digest.totals(), began.elapsed().as_secs_f64());
-            println!(
-                r#"{{"events":{events},"seconds":{seconds:.6},"rows":{rows},"checksum":"{checksum:016x}"}}"#
-            );
-        }
-        status
+        row_hashes.write(Digest::new(&pipeline));
+        let Ok(report) = pipeline.run(&self.options()).inspect_err(|error| eprintln!("error: {error}"))
+        else {
+            return ExitCode::FAILURE;
+        };
+        report.notices.iter().for_each(|notice| eprintln!("{notice}"));
+        let (events, [rows, checksum]) = (self.events, Digest::totals(&report));
+        let seconds = (began.elapsed() - report.start_up).as_secs_f64();
+        println!(
+            r#"{{"events":{events},"seconds":{seconds:.6},"rows":{rows},"checksum":"{checksum:016x}"}}"#
+        );
+        ExitCode::SUCCESS
     }
 }
 

@@ -45,7 +45,7 @@ impl<I: Iterator<Item: Element> + Send + 'static> Source for LiveIter<I> {
 
     fn info(&self) -> SourceInfo {
         let mut info = SourceInfo::unbounded(Watermark::None);
-        info.rereading = Rereading::Never;
+        (info.rereading, info.is_local) = (Rereading::Never, true);
         info
     }
 

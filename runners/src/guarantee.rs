@@ -8,7 +8,7 @@ use panewise_sdk::sink::{Delivery, SinkInfo};
 use panewise_sdk::source::{Rereading, SourceInfo};
 use panewise_sdk::{Error, Result, StepLabel};
 
-use crate::options::CheckpointOptions;
+use crate::options::RunOptions;
 
 /// What one sink's output is like after a crash. It prints as the sentence that a job starts with.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,11 +37,12 @@ impl fmt::Display for Promise {
     }
 }
 
-fn promise(graph: &Graph, index: usize, sink: &SinkInfo, options: &CheckpointOptions) -> Result<Promise> {
+fn promise(graph: &Graph, index: usize, sink: &SinkInfo, run: &RunOptions) -> Result<Promise> {
     let source = |is_it: &dyn Fn(&SourceInfo) -> bool| {
         graph.upstream(index).map(|step| &graph.steps()[step]).find(|step| step.source().is_some_and(is_it))
     };
-    let (step, is_durable) = (graph.steps()[index].label.clone(), options.checkpoint_dir.is_some());
+    let (step, is_durable) = (graph.steps()[index].label.clone(), run.is_durable());
+    let options = &run.checkpoints;
     let (mut aim, mut reasons) = (sink.aim(options.guarantee), Vec::new());
     if !is_durable && aim == Guarantee::ExactlyOnce && sink.delivery == Delivery::Staged {
         if let Some(Step { label, .. }) =
@@ -90,10 +91,12 @@ fn promise(graph: &Graph, index: usize, sink: &SinkInfo, options: &CheckpointOpt
 }
 
 /// The promise of each sink that has an output, or every reason why the job cannot be run so.
-pub(crate) fn promises(graph: &Graph, options: &CheckpointOptions) -> Result<Vec<Promise>> {
+pub(crate) fn promises(graph: &Graph, options: &RunOptions) -> Result<Vec<Promise>> {
     let (mut promises, mut errors) = (Vec::new(), Vec::new());
     for (index, step) in graph.steps().iter().enumerate() {
-        if options.restarts > 0
+        // On Flink a restart is a new run of the program.
+        if options.checkpoints.restarts > 0
+            && !options.is_flink()
             && step
                 .source()
                 .is_some_and(|source| matches!(source.rereading, Rereading::InNewRun | Rereading::Never))

@@ -1,4 +1,4 @@
-//! The planner and the local runners of [Panewise](https://docs.rs/panewise).
+//! The planner and the runners of [Panewise](https://docs.rs/panewise).
 //!
 //! ```text
 //! Graph -> Plan (fused stages) -> Stage x parallelism -> Task (a stage with its queues) <- Runner
@@ -11,6 +11,7 @@ mod checkpoint;
 mod control;
 mod coordinator;
 mod disk;
+mod flink;
 mod guarantee;
 mod job;
 mod local;
@@ -32,9 +33,10 @@ pub mod testing;
 
 pub use checkpoint::{CheckpointSummary, FORMAT_VERSION, Inspector, KeyState, StepSummary, WindowState};
 pub use control::JobControl;
+pub use flink::worker_payload;
 pub use guarantee::Promise;
 pub use job::Job;
-pub use options::{CheckpointOptions, RunOptions};
+pub use options::{CheckpointOptions, FlinkOptions, RunOptions};
 pub use plan::{Plan, PlanDescription, StageDescription};
 pub use report::{CheckpointReport, Ending, Report, StepReport};
 pub use run::Run;

@@ -3,9 +3,10 @@
 //! A stage begins at a source or just after a shuffle, and takes in every step that can be reached from
 //! there without crossing another. A step after a flatten is therefore copied into the stage of each input.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use panewise_sdk::graph::{Body, Description, Factory, Graph, Port, Step};
+use panewise_sdk::graph::{Body, Description, Factory, Graph, Port, Setup, Step};
 use panewise_sdk::operator::Tuning;
 use panewise_sdk::source::SplitRequest;
 use panewise_sdk::{Error, KEY_GROUPS, Result};
@@ -67,11 +68,14 @@ pub struct StageDescription {
 }
 
 impl Plan {
+    /// `readers` is how many instances each source has, by step, if the sources are not to be asked until they are read. One that it
+    /// leaves out has as many as are wanted.
     pub(crate) fn new(
         mut graph: Graph,
         parallelism: usize,
         tuning: Tuning,
         options: &RunOptions,
+        readers: Option<&BTreeMap<usize, usize>>,
     ) -> Result<Self> {
         // The step at which each stage begins, with its number of instances and its factory.
         let (mut roots, mut errors, mut step) = (Vec::new(), Vec::new(), 0);
@@ -81,10 +85,23 @@ impl Plan {
             let wanted = stated.map_or(parallelism, |(wanted, _)| wanted);
             match body.clone() {
                 Body::Source(source) => {
-                    match Error::catch(|| source.divide(split_request(current, wanted, options))) {
+                    let request = split_request(current, wanted, options);
+                    let divided = match readers
+                        .map(|readers| readers.get(&step).map_or(wanted, |&count| count))
+                    {
+                        Some(count) => Ok((
+                            count,
+                            Arc::new(move |setup: &Setup<'_>| Arc::clone(&source).divide(request)?.1(setup))
+                                as _,
+                        )),
+                        None => Error::catch(|| source.divide(request)),
+                    };
+                    match divided {
                         Ok((instances, factory)) => {
                             roots.push((step, instances, factory));
-                            if instances < wanted && gains_from_spreading(&graph, step) {
+                            // Its elements may lack serde, so they cannot be spread over processes.
+                            if instances < wanted && !options.is_flink() && gains_from_spreading(&graph, step)
+                            {
                                 graph.spread(step);
                             } else if let Some((_, asker)) =
                                 stated.filter(|(_, asker)| instances < wanted && asker.source().is_none())
@@ -115,7 +132,7 @@ impl Plan {
                 Node { step: *step, factory: Arc::clone(factory), inputs: Vec::new(), exit: None, side: 0 };
             StagePlan { instances: *instances, nodes: fuse(&graph, root, stage_of) }
         });
-        let (stages, promises) = (stages.collect(), guarantee::promises(&graph, &options.checkpoints)?);
+        let (stages, promises) = (stages.collect(), guarantee::promises(&graph, options)?);
         Ok(Self {
             graph,
             stages,
@@ -172,14 +189,18 @@ impl Plan {
         instances.flatten().filter(|node| node.exit == Some(stage)).map(|node| node.side).collect()
     }
 
-    pub(crate) fn split_request(&self, source: &Step) -> SplitRequest {
-        split_request(source, self.parallelism, &self.options)
+    pub(crate) fn split_request(&self, source: usize) -> SplitRequest {
+        let stated = stated_parallelism(&self.graph, source).ok().flatten();
+        split_request(
+            &self.graph.steps()[source],
+            stated.map_or(self.parallelism, |(own, _)| own),
+            &self.options,
+        )
     }
 
     /// Whether a stop has anything to save or to publish first.
     pub(crate) fn stops_at_barrier(&self) -> bool {
-        self.options.checkpoints.checkpoint_dir.is_some()
-            || self.promises.iter().any(|promise| promise.commits_early)
+        self.options.is_durable() || self.promises.iter().any(|promise| promise.commits_early)
     }
 
     /// How the job has ended if it was stopped without a barrier.
@@ -213,11 +234,7 @@ impl StagePlan {
 }
 
 fn split_request(source: &Step, parallelism: usize, options: &RunOptions) -> SplitRequest {
-    SplitRequest {
-        parallelism,
-        ordered: source.needs.order,
-        is_durable: options.checkpoints.checkpoint_dir.is_some(),
-    }
+    SplitRequest { parallelism, ordered: source.needs.order, is_durable: options.is_durable() }
 }
 
 /// A bounded input may be dealt out, unless its order is needed or it goes straight to a sink.

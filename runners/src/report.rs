@@ -27,6 +27,8 @@ pub enum Ending {
     AlreadyFinished,
     /// The reader of its only output went away, as `head` does.
     OutputClosed,
+    /// It was left to a cluster, or written as a jar, so nothing is known of its result.
+    Detached,
 }
 
 /// The counts of a job. Those of one that has resumed include the runs before.
@@ -47,6 +49,8 @@ pub struct Report {
     pub notices: Vec<String>,
     /// The user's own metrics, by name.
     pub metrics: BTreeMap<String, Reading>,
+    /// On a cluster, how long it took from submitting until the workers were told to start.
+    pub start_up: Duration,
 }
 
 /// What one run has done with checkpoints.
@@ -118,7 +122,9 @@ impl Report {
             checkpoints: totals.checkpoints.clone(),
             notices: totals.notices.clone(),
             metrics: plan.graph.metrics().read(),
+            start_up: totals.start_up,
         };
+        report.metrics.extend(totals.remote.metrics.clone());
         for (index, step) in plan.graph.steps().iter().enumerate() {
             let Counts { received, emitted, dropped, stragglers, rejected, premature } = totals.of(index);
             report.read += if matches!(step.body, Body::Source(_)) { emitted } else { 0 };

@@ -11,8 +11,8 @@ use crate::options::RunOptions;
 use crate::plan::Plan;
 use crate::progress::say;
 use crate::report::{Ending, Report};
-use crate::runner::{self, Runner};
-use crate::supervisor::Supervisor;
+use crate::supervisor::{Supervisor, Venue};
+use crate::{flink, runner};
 
 /// Runs a [`Pipeline`]. Each method first reports every reason to refuse it, before any input is read.
 pub trait Run {
@@ -34,18 +34,21 @@ pub trait Run {
     fn plan(&self, options: &RunOptions) -> Result<Plan>;
 }
 
-pub(crate) fn prepare(pipeline: &Pipeline, options: &RunOptions) -> Result<(Plan, Box<dyn Runner>)> {
+pub(crate) fn prepare(pipeline: &Pipeline, options: &RunOptions) -> Result<(Plan, Venue)> {
     options.validate()?;
     let graph = pipeline.graph()?;
+    if options.is_flink() {
+        return flink::plan(graph, options).map(|plan| (plan, Venue::Flink(0)));
+    }
     let runner = runner::choose(options, graph.is_bounded())?;
     let parallelism = options.parallelism.unwrap_or_else(|| runner.default_parallelism());
-    let plan = Plan::new(graph, parallelism, runner.tuning(options), options)?;
+    let plan = Plan::new(graph, parallelism, runner.tuning(options), options, None)?;
     runner.check(&plan)?;
-    Ok((plan, runner))
+    Ok((plan, Venue::Local(runner.into())))
 }
 
 fn run_to_end(pipeline: &Pipeline, options: &RunOptions, owns_process: bool) -> Result<Report> {
-    let (plan, runner) = prepare(pipeline, options)?;
+    let (plan, venue) = prepare(pipeline, options)?;
     if let Some(step) =
         plan.graph.steps().iter().find(|step| step.sink().is_some_and(|sink| sink.waits_for_host))
     {
@@ -56,16 +59,16 @@ fn run_to_end(pipeline: &Pipeline, options: &RunOptions, owns_process: bool) -> 
         .help("start it with `spawn` and read the stream meanwhile, or use `collect`")
         .in_step(&step.label));
     }
-    launch(plan, runner, owns_process)?.wait()
+    launch(plan, venue, owns_process)?.wait()
 }
 
-pub(crate) fn launch(plan: Plan, runner: Box<dyn Runner>, owns_process: bool) -> Result<Job> {
-    Job::start(Supervisor {
-        plan: Arc::new(plan),
-        runner: runner.into(),
-        control: JobControl::default(),
-        owns_process,
-    })
+pub(crate) fn launch(plan: Plan, venue: Venue, owns_process: bool) -> Result<Job> {
+    let venue = match venue {
+        Venue::Flink(_) => flink::enter(&plan).map_or(Venue::Nowhere, Venue::Flink),
+        _ if flink::leaves_out(&plan) => Venue::Nowhere,
+        venue => venue,
+    };
+    Job::start(Supervisor { plan: Arc::new(plan), venue, control: JobControl::default(), owns_process })
 }
 
 impl Run for Pipeline {
@@ -74,7 +77,7 @@ impl Run for Pipeline {
     }
 
     fn spawn(&self, options: &RunOptions) -> Result<Job> {
-        prepare(self, options).and_then(|(plan, runner)| launch(plan, runner, false))
+        prepare(self, options).and_then(|(plan, venue)| launch(plan, venue, false))
     }
 
     fn run_main(&self, options: &RunOptions) -> ExitCode {
@@ -85,11 +88,13 @@ impl Run for Pipeline {
                 return ExitCode::FAILURE;
             }
         };
-        if !matches!(report.ending, Ending::OutputClosed | Ending::AlreadyFinished) {
+        if !matches!(report.ending, Ending::OutputClosed | Ending::AlreadyFinished | Ending::Detached) {
             report.notes().for_each(|note| say(&note));
             report.metrics.iter().for_each(|(name, reading)| say(&format!("{name}: {reading}")));
         }
         match (report.ending, report.checkpoints.latest) {
+            // It has said where its savepoint is.
+            (Ending::Stopped, _) if options.is_flink() => {}
             (Ending::Stopped, Some(id)) => say(&format!(
                 "stopped at checkpoint {id}, with its windows open: run the same command to resume"
             )),

@@ -70,7 +70,7 @@ pub(crate) fn choose(options: &RunOptions, bounded: bool) -> Result<Box<dyn Runn
         refusal.help(
             error
                 .rsplit_once(", expected ")
-                .map_or(error.clone(), |(_, known)| format!("give --runner {known}")),
+                .map_or(error.clone(), |(_, known)| format!("give --runner {known} or `flink`")),
         )
     })
 }

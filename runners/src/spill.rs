@@ -6,11 +6,32 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
-use panewise_sdk::spill::{Scratch, Space};
+use bytesize::ByteSize;
+use panewise_sdk::checkpoint::Voice;
+use panewise_sdk::spill::{Budget, Scratch, Space};
 use panewise_sdk::{Error, Result};
 
+use crate::options::RunOptions;
+
+/// The default limit of a worker on a cluster, which shares its machine with an unknown number of others.
+const WORKER: u64 = 1 << 30;
+
+/// The memory of one attempt in this process, and where it spills.
+pub(crate) fn budget(options: &RunOptions, say: Voice) -> Arc<Budget> {
+    let memory =
+        options.memory_limit.unwrap_or_else(|| if options.is_flink() { WORKER } else { memory() / 4 * 3 });
+    let folder = options.spill_dir.clone().unwrap_or_else(std::env::temp_dir);
+    let notice = format!(
+        "the state has outgrown --memory-limit {}, and part of it now goes to {}, which is slower",
+        ByteSize(memory),
+        folder.display()
+    );
+    let space = Folder(folder, LazyLock::new(move || say(&notice)));
+    Budget::new(memory.try_into().unwrap_or(usize::MAX), Box::new(space))
+}
+
 /// The memory of this machine or its container.
-pub(crate) fn memory() -> u64 {
+fn memory() -> u64 {
     let mut system = sysinfo::System::new();
     system.refresh_memory_specifics(sysinfo::MemoryRefreshKind::nothing().with_ram());
     let known = [Some(system.total_memory()), system.cgroup_limits().map(|limits| limits.total_memory)];
@@ -18,7 +39,7 @@ pub(crate) fn memory() -> u64 {
 }
 
 /// A folder, and what to do when it is first used.
-pub(crate) struct Folder<F>(pub(crate) PathBuf, pub(crate) LazyLock<(), F>);
+struct Folder<F>(PathBuf, LazyLock<(), F>);
 
 fn failed(folder: &Path, error: io::Error) -> Error {
     Error::failed(format_args!(

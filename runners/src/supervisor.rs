@@ -4,11 +4,10 @@
 //! there, so neither a closure, a sink nor a store can keep the job from being stopped.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use bytesize::ByteSize;
 use panewise_sdk::checkpoint::{Disk, Voice};
 use panewise_sdk::spill::Budget;
 use panewise_sdk::time::Timestamp;
@@ -21,18 +20,28 @@ use crate::control::JobControl;
 use crate::coordinator::{self, GRACE, Host};
 use crate::disk::LocalDisk;
 use crate::plan::Plan;
-use crate::report::Report;
+use crate::report::{Ending, Report};
 use crate::runner::{Execution, Runner};
 use crate::spill;
 use crate::stage::Stage;
 use crate::switches::Switches;
 use crate::task::{Clock, time_until};
-use crate::{progress, signals};
+use crate::{flink, progress, signals};
+
+/// Where a job runs.
+#[derive(Clone)]
+pub(crate) enum Venue {
+    Local(Arc<dyn Runner>),
+    /// With how many jobs the program has sent there before.
+    Flink(u64),
+    /// This process is a worker on its way to another of the program's jobs.
+    Nowhere,
+}
 
 #[derive(Clone)]
 pub(crate) struct Supervisor {
     pub(crate) plan: Arc<Plan>,
-    pub(crate) runner: Arc<dyn Runner>,
+    pub(crate) venue: Venue,
     pub(crate) control: JobControl,
     /// Whether the job is the whole program, and so may take its signals and its terminal.
     pub(crate) owns_process: bool,
@@ -51,6 +60,11 @@ impl Supervisor {
         }
     }
 
+    fn voice(&self) -> Voice {
+        let job = self.clone();
+        Arc::new(move |notice| job.say(notice))
+    }
+
     pub(crate) fn run(self) -> Result<Report> {
         let runtime = Builder::new_current_thread().enable_all().build().map_err(cannot_start);
         let ending = runtime.and_then(|runtime| {
@@ -63,23 +77,25 @@ impl Supervisor {
         ending.map(|ending| Report::new(&self.plan, ending))
     }
 
-    async fn supervise(&self) -> Result<crate::Ending> {
+    async fn supervise(&self) -> Result<Ending> {
         // Signals are caught before any sink makes a file that would have to be removed.
         let signals = self
             .owns_process
             .then(|| signals::obey(self.control.clone()))
             .transpose()
             .map_err(cannot_start)?;
-        let machine = Machine {
-            job: self.clone(),
-            io: Handle::current(),
-            token: RandomState::new().hash_one(()) as u32,
+        let (job, io) = (self.clone(), Handle::current());
+        let see_through = move || match job.venue.clone() {
+            Venue::Local(runner) => {
+                let machine =
+                    Machine { job: job.clone(), runner, io, token: RandomState::new().hash_one(()) as u32 };
+                coordinator::run(&job.plan, &job.control, &machine)
+            }
+            Venue::Flink(ordinal) => flink::submit(&job.plan, ordinal, &job.control, &job.voice()),
+            Venue::Nowhere => Ok(Ending::Detached),
         };
         let (ended, ending) = oneshot::channel();
-        let coordinate = move || {
-            _ = ended
-                .send(Error::catch(|| coordinator::run(&machine.job.plan, &machine.job.control, &machine)))
-        };
+        let coordinate = move || _ = ended.send(Error::catch(see_through));
         thread::Builder::new().name("panewise-coordinator".into()).spawn(coordinate).map_err(cannot_start)?;
 
         let attend = async {
@@ -116,6 +132,7 @@ impl Supervisor {
 
 struct Machine {
     job: Supervisor,
+    runner: Arc<dyn Runner>,
     io: Handle,
     token: u32,
 }
@@ -130,16 +147,7 @@ impl Host for Machine {
     }
 
     fn budget(&self) -> Arc<Budget> {
-        let options = &self.job.plan.options;
-        let memory = options.memory_limit.unwrap_or_else(|| spill::memory() / 4 * 3);
-        let (folder, job) = (options.spill_dir.clone().unwrap_or_else(std::env::temp_dir), self.job.clone());
-        let notice = format!(
-            "the state has outgrown --memory-limit {}, and part of it now goes to {}, which is slower",
-            ByteSize(memory),
-            folder.display()
-        );
-        let space = spill::Folder(folder, LazyLock::new(move || job.say(&notice)));
-        Budget::new(memory.try_into().unwrap_or(usize::MAX), Box::new(space))
+        spill::budget(&self.job.plan.options, self.voice())
     }
 
     fn token(&self) -> u32 {
@@ -151,7 +159,7 @@ impl Host for Machine {
     }
 
     fn start(&self, stages: Vec<Vec<Stage>>, switches: Arc<Switches>) -> Result<()> {
-        let (plan, runner) = (Arc::clone(&self.job.plan), Arc::clone(&self.job.runner));
+        let (plan, runner) = (Arc::clone(&self.job.plan), Arc::clone(&self.runner));
         let execution = Execution {
             plan,
             stages,
@@ -172,7 +180,6 @@ impl Host for Machine {
     }
 
     fn voice(&self) -> Voice {
-        let job = self.job.clone();
-        Arc::new(move |notice| job.say(notice))
+        self.job.voice()
     }
 }

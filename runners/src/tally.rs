@@ -1,8 +1,11 @@
 //! A job's counts: those that a checkpoint gave it, and those of each instance since.
 
+use std::collections::BTreeMap;
 use std::ops::AddAssign;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
+use panewise_sdk::metrics::Reading;
 use panewise_sdk::operator::{Counters, Missed};
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +14,7 @@ use crate::report::CheckpointReport;
 const KEPT_NOTICES: usize = 100;
 
 /// [`Counters`] at one moment.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Counts {
     pub(crate) received: u64,
@@ -59,6 +62,30 @@ pub(crate) struct Totals {
     pub(crate) keeps_missed: bool,
     pub(crate) checkpoints: CheckpointReport,
     pub(crate) notices: Vec<String>,
+    /// What the workers on a cluster have said.
+    pub(crate) remote: Figures,
+    pub(crate) start_up: Duration,
+}
+
+/// What one or several processes have counted since their attempt began.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Figures {
+    /// By step: its counts, and its lag.
+    pub(crate) steps: BTreeMap<usize, (Counts, Option<u64>)>,
+    pub(crate) metrics: BTreeMap<String, Reading>,
+}
+
+impl AddAssign<&Self> for Figures {
+    fn add_assign(&mut self, other: &Self) {
+        for (&step, &(counts, lag)) in &other.steps {
+            let own = self.steps.entry(step).or_default();
+            own.0 += counts;
+            own.1 = own.1.into_iter().chain(lag).reduce(u64::saturating_add);
+        }
+        for (name, reading) in &other.metrics {
+            self.metrics.entry(name.clone()).and_modify(|own| own.merge(reading)).or_insert(reading.clone());
+        }
+    }
 }
 
 impl Tally {
@@ -70,7 +97,7 @@ impl Tally {
 impl Totals {
     /// Begins an attempt, with the counts of each step so far.
     pub(crate) fn restart(&mut self, restored: Vec<Counts>) {
-        (self.restored, self.instances) = (restored, Vec::new());
+        (self.restored, self.instances, self.remote) = (restored, Vec::new(), Figures::default());
     }
 
     pub(crate) fn note(&mut self, notice: &str) {
@@ -91,6 +118,7 @@ impl Totals {
 
     pub(crate) fn of(&self, step: usize) -> Counts {
         let mut counts = self.restored(step);
+        self.remote.steps.get(&step).into_iter().for_each(|&(remote, _)| counts += remote);
         self.instances
             .iter()
             .filter(|(own, _)| *own == step)
@@ -100,7 +128,8 @@ impl Totals {
 
     pub(crate) fn lag(&self, step: usize) -> Option<u64> {
         let own = self.instances.iter().filter(|(own, _)| *own == step);
-        own.filter_map(|(_, counters)| *counters.lag.lock().ok()?).reduce(u64::saturating_add)
+        let remote = self.remote.steps.get(&step).and_then(|&(_, lag)| lag);
+        own.filter_map(|(_, counters)| *counters.lag.lock().ok()?).chain(remote).reduce(u64::saturating_add)
     }
 
     pub(crate) fn missed(&self) -> Vec<Missed> {

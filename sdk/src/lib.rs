@@ -32,6 +32,7 @@ pub mod time;
 pub mod transforms;
 pub mod trigger;
 pub mod window;
+mod wire;
 
 pub use codec::KEY_GROUPS;
 pub use collection::PCollection;

@@ -8,6 +8,8 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use serde::{Deserialize, Serialize};
+
 use crate::combine::Histogram;
 use crate::pipeline::Pipeline;
 
@@ -76,7 +78,7 @@ impl Distribution {
 }
 
 /// What a [`Distribution`] has recorded.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
     /// How many numbers there are.
     pub count: u64,
@@ -90,10 +92,15 @@ impl Summary {
     pub fn quantile(&self, fraction: f64) -> Option<f64> {
         self.histogram.quantile(fraction)
     }
+
+    fn merge(&mut self, other: &Self) {
+        (self.count, self.sum) = (self.count + other.count, self.sum + other.sum);
+        self.histogram.merge(&other.histogram);
+    }
 }
 
 /// The value of a metric at one moment.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reading {
     /// That of a [`Counter`].
     Counter(u64),
@@ -101,6 +108,20 @@ pub enum Reading {
     Gauge(Option<f64>),
     /// That of a [`Distribution`].
     Distribution(Summary),
+}
+
+impl Reading {
+    /// Takes in the same metric of another process. Of two gauges it keeps the greater.
+    pub fn merge(&mut self, other: &Self) {
+        match (self, other) {
+            (Self::Counter(own), Self::Counter(other)) => *own = own.wrapping_add(*other),
+            (Self::Gauge(own), Self::Gauge(other)) => {
+                *own = own.iter().chain(other).copied().reduce(f64::max)
+            }
+            (Self::Distribution(own), Self::Distribution(other)) => own.merge(other),
+            _ => {}
+        }
+    }
 }
 
 impl fmt::Display for Reading {
@@ -149,10 +170,7 @@ impl Metrics {
             }
             Metric::Distribution(Distribution(shards)) => {
                 let mut all = Summary::default();
-                for part in shards.iter().map(|shard| lock(&shard.0)) {
-                    (all.count, all.sum) = (all.count + part.count, all.sum + part.sum);
-                    all.histogram.merge(&part.histogram);
-                }
+                shards.iter().for_each(|shard| all.merge(&lock(&shard.0)));
                 Reading::Distribution(all)
             }
         };

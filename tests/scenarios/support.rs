@@ -19,7 +19,7 @@ pub(crate) fn output<T: Element + Ord + Debug>(build: impl Fn(&Pipeline) -> PCol
     let mut agreed = None;
     for options in setups() {
         let pipeline = Pipeline::new();
-        let output = build(&pipeline).collect();
+        let output = build(&pipeline).collect_local();
         pipeline.run(&options).unwrap();
         let output = output.take_sorted();
         match &agreed {

@@ -1,6 +1,7 @@
 //! `panewise replay`: runs scripted cases through the public API, and prints their panes.
 
 mod case;
+mod cluster;
 mod outcome;
 mod pipeline;
 mod sheet;
@@ -9,10 +10,12 @@ use std::path::{Path, PathBuf};
 
 use panewise::prelude::*;
 use panewise::testing::picture;
-use panewise::{Error, ErrorKind, Result};
+use panewise::{Element, Error, ErrorKind, Result};
+use serde::de::DeserializeOwned;
 
 use crate::print;
 use case::Case;
+use cluster::Line;
 use outcome::Outcome;
 
 /// The most cases in one picture.
@@ -40,10 +43,10 @@ pub(crate) struct Args {
     run: RunOptions,
 }
 
-fn read_cases(file: &Path) -> Result<Vec<Case>> {
+fn read_cases<T: DeserializeOwned + Element>(file: &Path) -> Result<Vec<T>> {
     let pipeline = Pipeline::new();
-    let (cases, rejects) = pipeline.read_with_rejects(Jsonl::<Case>::new(file));
-    let (cases, rejects) = (cases.collect(), rejects.collect());
+    let (cases, rejects) = pipeline.read_with_rejects(Jsonl::<T>::new(file));
+    let (cases, rejects) = (cases.collect_local(), rejects.collect());
     pipeline.run(&RunOptions::default().with_parallelism(1))?;
     let faults = rejects.take().into_iter().take(10);
     Error::all(
@@ -60,12 +63,19 @@ fn write(text: &str, output: &Path) -> Result<()> {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
+    if let Some(payload) = panewise::runner::worker_payload() {
+        return cluster::serve(payload, &args.run);
+    }
     // A mistake in the options is the command's, and must not pass for a refusal of each case.
     Pipeline::new().plan(&args.run)?;
     let standard = Path::new("-");
-    let (cases, drawing) = match (&args.file, args.svg.as_deref()) {
-        (Some(file), output) => (read_cases(file)?, output),
-        (None, file) => (read_cases(file.unwrap_or(standard))?, Some(standard)),
+    let (file, drawing) = match (&args.file, args.svg.as_deref()) {
+        (Some(file), output) => (&**file, output),
+        (None, file) => (file.unwrap_or(standard), Some(standard)),
+    };
+    let (cases, texts): (Vec<Case>, _) = match args.run.is_flink() {
+        true => read_cases(file)?.into_iter().map(|Line(case, text)| (case, text)).unzip(),
+        false => (read_cases(file)?, Vec::new()),
     };
     if drawing.is_some() && cases.len() > MOST_DRAWN {
         return Err(Error::failed(format_args!(
@@ -75,21 +85,20 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         .help("pick some with `grep` or `head`, and give - as the file"));
     }
 
+    let mut ran = cluster::run(&cases, &texts, &args.run)?.into_iter();
     let (mut failures, mut sheets) = (Vec::new(), Vec::new());
-    for (number, case) in (1..).zip(cases) {
+    for (number, case) in (1..).zip(&cases) {
         let title = case
             .name
             .as_ref()
             .map_or_else(|| format!("case {number}"), |name| name.escape_debug().to_string());
-        match pipeline::run(&case, &args.run) {
+        match ran.next().map_or_else(|| pipeline::run(case, &args.run), Ok) {
             Err(error) => failures.push(error.context(title)),
-            Ok(outcome) if args.json => print(outcome.to_json(&case))?,
+            Ok(outcome) if args.json => print(outcome.to_json(case))?,
             Ok(Outcome::Refused(_, error)) if drawing.is_some() => failures.push(error.context(title)),
             Ok(Outcome::Refused(code, error)) => print(format_args!("{title}: refused ({code})\n{error}\n"))?,
-            Ok(Outcome::Ran(records)) if drawing.is_some() => {
-                sheets.push((title, sheet::of(&case, &records)))
-            }
-            Ok(Outcome::Ran(records)) => print(format_args!("{title}\n{}", sheet::of(&case, &records)))?,
+            Ok(Outcome::Ran(records)) if drawing.is_some() => sheets.push((title, sheet::of(case, &records))),
+            Ok(Outcome::Ran(records)) => print(format_args!("{title}\n{}", sheet::of(case, &records)))?,
         }
     }
     Error::all(failures)?;

@@ -3,13 +3,13 @@
 use panewise::Error;
 use panewise::prelude::*;
 use panewise::sink::Recorded;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::case::Case;
 
 /// The value of a pane.
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(untagged)]
 pub(super) enum Value {
     Number(Option<i64>),

@@ -1,7 +1,7 @@
-//! Builds and runs the pipeline of one case.
+//! Builds and runs the pipelines of cases.
 
 use panewise::prelude::*;
-use panewise::{ErrorKind, Result};
+use panewise::{Error, ErrorKind, Result};
 
 use super::case::{Aggregate, Case, Rekey};
 use super::outcome::{Outcome, Value};
@@ -35,8 +35,9 @@ fn carry_over(panes: PCollection<(String, Value)>, rekey: Option<Rekey>) -> Elem
     })
 }
 
-fn attempt(case: &Case, options: &RunOptions) -> Result<Outcome> {
-    let (pipeline, mut too_late) = (Pipeline::new(), Vec::new());
+/// Adds a case, and returns the means to take its outcome after the run.
+fn add(pipeline: &Pipeline, case: &Case, options: &RunOptions) -> Result<impl FnOnce() -> Outcome + use<>> {
+    let mut too_late = Vec::new();
     let mut group = |elements: Elements, window: Window, case: &Case| {
         let (panes, late) =
             elements.window_into(window).with_too_late(|elements| aggregate(elements, case.aggregate));
@@ -58,14 +59,33 @@ fn attempt(case: &Case, options: &RunOptions) -> Result<Outcome> {
         panes = group(carry_over(panes, next.rekey.clone()), window, next);
     }
     let (panes, too_late) = (panes.record(), pipeline.flatten(too_late).record());
-    pipeline.run(options)?;
-    Ok(Outcome::ran(panes.take(), too_late.take()))
+    Ok(move || Outcome::ran(panes.take(), too_late.take()))
+}
+
+fn refused(error: Error) -> Result<Outcome> {
+    match error.kind() {
+        ErrorKind::Refused(code) => Ok(Outcome::Refused(code, error)),
+        _ => Err(error),
+    }
 }
 
 /// The panes of a case, or its refusal.
 pub(super) fn run(case: &Case, options: &RunOptions) -> Result<Outcome> {
-    attempt(case, options).or_else(|error| match error.kind() {
-        ErrorKind::Refused(code) => Ok(Outcome::Refused(code, error)),
-        _ => Err(error),
-    })
+    let pipeline = Pipeline::new();
+    add(&pipeline, case, options).and_then(|take| pipeline.run(options).map(|_| take())).or_else(refused)
+}
+
+/// The same for several cases in one job.
+pub(super) fn run_together(cases: &[Case], options: &RunOptions) -> Result<Vec<Outcome>> {
+    let pipeline = Pipeline::new();
+    let added = Vec::from_iter(cases.iter().map(|case| {
+        let alone = Pipeline::new();
+        add(&alone, case, options)
+            .and_then(|_| alone.plan(options))
+            .and_then(|_| add(&pipeline, case, options))
+    }));
+    if added.iter().any(Result::is_ok) {
+        pipeline.run(options)?;
+    }
+    added.into_iter().map(|added| added.map(|take| take()).or_else(refused)).collect()
 }

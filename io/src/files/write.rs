@@ -13,8 +13,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use panewise_sdk::batch::Batch;
-use panewise_sdk::checkpoint::{Attempt, Encoded};
-use panewise_sdk::sink::{Delivery, Epoch, Publish, Sink, SinkInfo, Writer};
+use panewise_sdk::checkpoint::{Attempt, Encoded, Remote};
+use panewise_sdk::sink::{Delivery, Epoch, Publish, Reach, Sink, SinkInfo, Writer};
 use panewise_sdk::{Element, Error, ErrorKind, Result};
 use tempfile::TempPath;
 
@@ -194,6 +194,10 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
         self.durable(epoch.attempt)?.map_or(Ok(()), |whole| whole.sweep(epoch))
     }
 
+    fn receive(&self, records: Vec<u8>) -> Result<()> {
+        self.output.append(&self.path, &self.format, &records)
+    }
+
     fn close(&self) {
         lock(&self.output.staged).take();
         _ = self.output.open.try_lock().map(|mut open| *open = Open::default());
@@ -206,6 +210,8 @@ impl<T: Element, F: Encode<T>> Sink<T> for Files<F, T> {
         if is_replaced(&self.path) {
             info.target = resolve(&self.path).ok().map(|target| target.display().to_string());
             info.delivery = Delivery::Whole;
+        } else {
+            info.reach = Reach::Console;
         }
         info
     }
@@ -215,7 +221,14 @@ impl<T: Element, F: Encode<T>> Sink<T> for Files<F, T> {
             return Ok(whole.writer(&self.format, attempt));
         }
         let (format, path, output) = (self.format.clone(), self.path.clone(), self.output.clone());
-        Ok(Box::new(FileWriter { format, path, output, bytes: Vec::new(), records: PhantomData }))
+        Ok(Box::new(FileWriter {
+            format,
+            path,
+            output,
+            remote: attempt.remote.clone(),
+            bytes: Vec::new(),
+            records: PhantomData,
+        }))
     }
 }
 
@@ -223,6 +236,7 @@ struct FileWriter<F, T> {
     format: F,
     path: PathBuf,
     output: Output,
+    remote: Option<Remote>,
     bytes: Vec<u8>,
     records: PhantomData<fn(T)>,
 }
@@ -234,6 +248,9 @@ impl<T, F: Encode<T>> Writer<T> for FileWriter<F, T> {
         }
         self.bytes.clear();
         self.format.encode(&batch.values, &mut self.bytes)?;
-        self.output.append(&self.path, &self.format, &self.bytes)
+        match &self.remote {
+            Some(remote) => remote.relay(std::mem::take(&mut self.bytes)),
+            None => self.output.append(&self.path, &self.format, &self.bytes),
+        }
     }
 }

@@ -29,6 +29,10 @@ pub(super) struct Database {
 
 impl Database {
     pub(super) fn table(&self) -> Result<Arc<Table>> {
+        // A worker on a cluster has a sink of its own, which nothing has prepared.
+        if lock(&self.table).is_none() {
+            self.check()?;
+        }
         lock(&self.table).clone().ok_or_else(|| Error::failed("the sink has not been prepared"))
     }
 }

@@ -156,10 +156,10 @@ impl<D: Destination> Outbox<D> {
     pub(crate) fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
         *lock(&self.shared) = Shared { claim: None, pile: None };
         self.destination.check()?;
-        let pending = epoch.receipts.first().map(Encoded::decode::<Receipt>).transpose()?;
+        let pending =
+            Encoded::decode_all::<Receipt>(epoch.receipts)?.iter().map(|receipt| receipt.checkpoint).min();
         let staged = Encoded::decode_all::<Staged>(epoch.items)?.into_iter().flatten();
-        let committed =
-            staged.filter(|&id| pending.as_ref().is_none_or(|receipt| receipt.checkpoint != id)).max();
+        let committed = staged.filter(|&id| pending.is_none_or(|pending| id < pending)).max();
         committed
             .or(pending.map(|_| 0))
             .map_or(Ok(()), |committed| self.check_marker(epoch.attempt, committed))
@@ -199,7 +199,11 @@ impl<D: Destination> Outbox<D> {
             });
         }
         let receipts = Encoded::decode_all::<Receipt>(epoch.receipts)?;
-        let Some(&Receipt { checkpoint, token, .. }) = receipts.first() else { return Ok(()) };
+        let Some(&Receipt { checkpoint, token, .. }) =
+            receipts.iter().max_by_key(|receipt| receipt.checkpoint)
+        else {
+            return Ok(());
+        };
         let blocks = Vec::from_iter(receipts.iter().flat_map(|receipt| &receipt.blocks));
         self.claimed(epoch.attempt, |link, marker| {
             let begun = marker.filter(|marker| (marker.checkpoint, marker.token) == (checkpoint, token));
@@ -219,7 +223,8 @@ impl<D: Destination> Outbox<D> {
         encode: impl FnMut(Batch<T>, &mut Unsent) -> Result<()> + Send + 'static,
     ) -> Result<Box<dyn Writer<T>>> {
         let is_exact = attempt.guarantee == Guarantee::ExactlyOnce;
-        if is_exact && lock(&self.shared).claim.is_none() {
+        // On a cluster the claim is that of the one process which commits.
+        if is_exact && attempt.remote.is_none() && lock(&self.shared).claim.is_none() {
             self.check_marker(attempt, 0)?;
         }
         Ok(Box::new(Gathering {

@@ -9,7 +9,7 @@ pub const FORMAT_VERSION: u32 = 1;
 const MAGIC: &[u8; 8] = b"PANEWISE";
 
 /// Appends the trailer, and returns the checksum.
-pub(super) fn seal(bytes: &mut Vec<u8>) -> u64 {
+pub(crate) fn seal(bytes: &mut Vec<u8>) -> u64 {
     bytes.extend(MAGIC.iter().chain(&FORMAT_VERSION.to_le_bytes()));
     let checksum = xxh3_64(bytes);
     bytes.extend(checksum.to_le_bytes());
@@ -17,7 +17,7 @@ pub(super) fn seal(bytes: &mut Vec<u8>) -> u64 {
 }
 
 /// The content of the file with this name, and its checksum.
-pub(super) fn open<'a>(bytes: &'a [u8], name: &str) -> Result<(&'a [u8], u64)> {
+pub(crate) fn open<'a>(bytes: &'a [u8], name: &str) -> Result<(&'a [u8], u64)> {
     let verified = || {
         let (checked, checksum) = bytes.split_last_chunk()?;
         let (rest, version) = checked.split_last_chunk()?;
@@ -34,7 +34,7 @@ pub(super) fn open<'a>(bytes: &'a [u8], name: &str) -> Result<(&'a [u8], u64)> {
     Ok((content, checksum))
 }
 
-pub(super) fn damaged(name: &str, fault: impl std::fmt::Display) -> Error {
+pub(crate) fn damaged(name: &str, fault: impl std::fmt::Display) -> Error {
     Error::refused("damaged_checkpoint", format_args!("the checkpoint file {name} {fault}")).help(
         "put back a good copy; or find a sound checkpoint with `panewise inspect`, and give its manifest or a \
          savepoint to --from-savepoint",

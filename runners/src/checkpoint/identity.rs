@@ -47,7 +47,7 @@ fn describe(step: &Step) -> Option<(&'static str, Settings, Option<&String>)> {
         let output = if sink.delivery == Delivery::Staged { "in parts" } else { "whole" };
         return Some(("sink", vec![("output", output.into())], sink.target.as_ref()));
     }
-    if let Some(StateInfo { kind, settings, has_windows }) = &step.state {
+    if let Some(StateInfo { kind, settings, has_windows, .. }) = &step.state {
         let windows = step.sides.iter().zip(["window", "second window"]).filter(|_| *has_windows);
         let windows = windows.map(|(side, name)| (name, json!(side.strategy.window).to_string()));
         return Some((kind, settings.iter().cloned().chain(windows).chain([input]).collect(), None));

@@ -76,7 +76,14 @@ impl Piece {
         let (checkpoint, checksum) = (manifest.id, frame::seal(&mut records));
         let file = format!("{checkpoint:08}-{:08x}-{number}.state", manifest.token);
         (
-            Self { file: file.clone(), checkpoint, groups, bytes: records.len() as u64, checksum },
+            Self {
+                file: file.clone(),
+                checkpoint,
+                groups,
+                bytes: records.len() as u64,
+                checksum,
+                shared: None,
+            },
             (file, records),
         )
     }

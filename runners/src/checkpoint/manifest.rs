@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use panewise_sdk::checkpoint::{Encoded, KeyGroups};
+use panewise_sdk::checkpoint::{Encoded, KeyGroups, Snapshot};
 use panewise_sdk::time::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -68,6 +68,9 @@ pub(crate) struct Piece {
     pub(crate) groups: KeyGroups,
     pub(crate) bytes: u64,
     pub(crate) checksum: u64,
+    /// Where Flink has the records, and `file` is the name of their step there: a copy of those that every instance needs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) shared: Option<Encoded>,
 }
 
 impl Manifest {
@@ -103,6 +106,23 @@ impl Manifest {
 impl StepState {
     pub(crate) fn holds_state(&self) -> bool {
         !(self.items.is_empty() && self.receipts.is_empty() && self.pieces.is_empty())
+    }
+
+    /// Takes one instance's part, but for its records. It leaves there only what would hold for a later checkpoint too.
+    pub(crate) fn absorb(&mut self, part: &mut Self) {
+        self.counts += part.counts;
+        self.watermark = self.watermark.into_iter().chain(part.watermark).min();
+        self.floors = std::mem::take(&mut self.floors).max(part.floors.clone());
+        self.items.extend_from_slice(&part.items);
+        self.receipts.append(&mut part.receipts);
+        self.samples.append(&mut part.samples);
+    }
+
+    /// One instance's part, with its receipts taken out of its snapshot.
+    pub(crate) fn part(snapshot: &mut Snapshot, counts: Counts) -> Self {
+        let (floors, items, receipts) =
+            (snapshot.floors.clone(), snapshot.items.clone(), std::mem::take(&mut snapshot.receipts));
+        Self { counts, watermark: snapshot.watermark, floors, items, receipts, ..Self::default() }
     }
 
     /// Drops the records of these groups from before a checkpoint.

@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use panewise_sdk::graph::{Graph, Step};
 use panewise_sdk::{Error, Result};
+use serde::{Deserialize, Serialize};
 
 use super::identity::Identity;
 use super::manifest::{Manifest, Phase, StepState};
 use crate::options::CheckpointOptions;
 
 /// A checkpoint's state, in the order of a graph's steps.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Matched {
     /// A step that starts empty has at most its counts.
     pub(crate) steps: Vec<StepState>,

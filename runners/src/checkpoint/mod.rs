@@ -4,7 +4,7 @@
 
 #[cfg(feature = "object-store")]
 mod bucket;
-mod frame;
+pub(crate) mod frame;
 pub(crate) mod identity;
 mod inspect;
 mod json;

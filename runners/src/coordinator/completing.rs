@@ -9,8 +9,6 @@
 use std::collections::BTreeSet;
 
 use panewise_sdk::checkpoint::Sequel;
-use panewise_sdk::graph::{Body, Step};
-use panewise_sdk::sink::Epoch;
 use panewise_sdk::{Error, Result};
 
 use super::Coordinator;
@@ -50,7 +48,7 @@ impl<'a> Chain<'a> {
             latest: recovery.manifest.clone(),
             pieces,
             stored,
-            published: Some(coordinator.published()?),
+            published: Some(coordinator.plan.published(&*coordinator.host.disk())?),
         })
     }
 
@@ -75,11 +73,7 @@ impl<'a> Chain<'a> {
             all.steps[steps[0].0].samples.append(samples);
             for ((step, snapshot), counts) in steps.iter_mut().zip(counts) {
                 let state = &mut all.steps[*step];
-                state.counts += *counts;
-                state.watermark = state.watermark.into_iter().chain(snapshot.watermark).min();
-                state.floors = std::mem::take(&mut state.floors).max(snapshot.floors.clone());
-                state.items.extend_from_slice(&snapshot.items);
-                state.receipts.append(&mut snapshot.receipts);
+                state.absorb(&mut StepState::part(snapshot, *counts));
                 all.sequels.extend(snapshot.sequels.drain(..).map(|sequel| (*step, sequel)));
                 state.trim(*groups, snapshot.needs_since);
                 if !snapshot.records.is_empty() {
@@ -101,10 +95,8 @@ impl<'a> Chain<'a> {
         is_last: bool,
         stops: bool,
     ) -> Result<Phase> {
-        let (
-            coordinator @ Coordinator { plan, control, host, ledger },
-            Recovery { attempt, orders, matched, .. },
-        ) = (self.coordinator, self.recovery);
+        let (Coordinator { plan, control, host, ledger }, Recovery { attempt, orders, matched, .. }) =
+            (self.coordinator, self.recovery);
         let phase = match (is_last, control.is_draining()) {
             (false, false) => Phase::Running,
             (false, true) => Phase::Draining,
@@ -141,10 +133,10 @@ impl<'a> Chain<'a> {
             .zip(steps.iter().cloned())
             .collect();
 
-        coordinator.each_sink(attempt, &steps, is_last, |sink, epoch| sink.seal(epoch))?;
+        plan.each_sink(attempt, &steps, is_last, |sink, epoch| sink.seal(epoch))?;
         self.published
             .take_if(|_| manifest.publishes())
-            .map_or(Ok(()), |before| coordinator.check_alone(&before))?;
+            .map_or(Ok(()), |before| plan.check_alone(&*attempt.disk, &before))?;
         let mut listing = None;
         if let Some(ledger) = ledger {
             let bytes: u64 = files.iter().map(|(_, bytes)| bytes.len() as u64).sum();
@@ -154,7 +146,7 @@ impl<'a> Chain<'a> {
             plan.tally.lock().checkpoints.took(id, bytes + size, pause.unwrap_or_default());
             listing = Some(listed);
         }
-        coordinator.each_sink(attempt, &steps, is_last, |sink, epoch| sink.commit(epoch))?;
+        plan.each_sink(attempt, &steps, is_last, |sink, epoch| sink.commit(epoch))?;
         if let Some(ledger) = ledger.as_ref().filter(|_| manifest.publishes()) {
             ledger.mark_committed(id)?;
         }
@@ -163,7 +155,7 @@ impl<'a> Chain<'a> {
         }
 
         if is_last || stops || self.latest.id == attempt.number {
-            coordinator.each_sink(attempt, &steps, is_last, |sink, epoch| sink.sweep(epoch))?;
+            plan.each_sink(attempt, &steps, is_last, |sink, epoch| sink.sweep(epoch))?;
         }
         if let Some((ledger, listing)) = ledger.as_ref().zip(listing) {
             let kept = [&manifest, &self.latest];
@@ -209,17 +201,7 @@ impl<'a> Chain<'a> {
         }
         let mut savepoint = Manifest { is_savepoint: true, ..self.latest.clone() };
         savepoint.forget_receipts();
-        for Step { body, label, .. } in plan.graph.steps() {
-            if let (Body::Sink(_, sink), Some(state)) = (body, savepoint.steps.get_mut(&label.name)) {
-                let epoch = Epoch {
-                    attempt: &self.recovery.attempt,
-                    receipts: &[],
-                    items: &state.items,
-                    is_last: savepoint.phase.is_last(),
-                };
-                state.items = Error::catch(|| sink.detach(&epoch)).map_err(|error| error.in_step(label))?;
-            }
-        }
+        plan.detach(&self.recovery.attempt, &mut savepoint)?;
         target.import(&mut savepoint, ledger)?;
         target.append(&savepoint)?;
         host.say(&format!("wrote the savepoint {}", target.location()));

@@ -5,22 +5,20 @@
 
 mod completing;
 mod recovery;
-mod restoring;
+pub(crate) mod restoring;
 mod rollback;
 mod running;
+mod sinks;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use panewise_sdk::checkpoint::{Attempt, Disk, Voice};
-use panewise_sdk::graph::Body;
-use panewise_sdk::sink::{Epoch, Publish};
+use panewise_sdk::checkpoint::{Disk, Voice};
 use panewise_sdk::spill::Budget;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, ErrorKind, Result};
 
 use crate::checkpoint::ledger::Ledger;
-use crate::checkpoint::manifest::StepState;
 use crate::control::JobControl;
 use crate::plan::Plan;
 use crate::report::Ending;
@@ -138,20 +136,5 @@ impl Coordinator<'_> {
         let ledger = self.ledger.as_ref().filter(|_| standing.has_claimed && !self.control.is_halted())?;
         let latest = ledger.manifest(ledger.listing().ok()?.latest()?).ok()?;
         (latest.token != self.host.token()).then(|| ledger.superseded())
-    }
-
-    /// Calls each sink with its part of a checkpoint.
-    fn each_sink(
-        &self,
-        attempt: &Attempt,
-        steps: &[StepState],
-        is_last: bool,
-        act: fn(&dyn Publish, &Epoch<'_>) -> Result<()>,
-    ) -> Result<()> {
-        self.plan.graph.steps().iter().zip(steps).try_for_each(|(step, StepState { receipts, items, .. })| {
-            let Body::Sink(_, sink) = &step.body else { return Ok(()) };
-            Error::catch(|| act(&**sink, &Epoch { attempt, receipts, items, is_last }))
-                .map_err(|error| error.in_step(&step.label))
-        })
     }
 }

@@ -5,7 +5,6 @@
 use std::collections::BTreeSet;
 
 use panewise_sdk::checkpoint::Attempt;
-use panewise_sdk::graph::Body;
 use panewise_sdk::{Error, ErrorKind, Result};
 
 use super::rollback::SAVEPOINT;
@@ -78,7 +77,7 @@ impl Coordinator<'_> {
     fn choose(&self, standing: &Standing) -> Result<Recovery> {
         let (options, graph) = (&self.plan.options.checkpoints, &self.plan.graph);
         // The sinks are asked first, so that what a running copy commits meanwhile does not seem to be ahead.
-        let published = self.published()?;
+        let published = self.plan.published(&*self.host.disk())?;
         let (latest, found) = self.latest(standing)?;
         let (Found(mut manifest, is_committed), origin) = self.or_savepoint(latest, found)?;
         let from_savepoint = manifest
@@ -92,7 +91,7 @@ impl Coordinator<'_> {
         let identities =
             if self.ledger.is_some() { identity::of(graph) } else { vec![None; graph.steps().len()] };
         let matched = matching::of(&manifest, graph, &identities, options)?;
-        self.check_sinks(&manifest, &published)?;
+        self.plan.check_sinks(&manifest, &published)?;
 
         // Later parts must be numbered above all that exist.
         let floor = published.into_iter().fold(manifest.taken, u64::max);
@@ -112,6 +111,7 @@ impl Coordinator<'_> {
             budget: self.host.budget(),
             allows_duplicates: options.allow_duplicates,
             say: self.host.voice(),
+            remote: None,
         };
         let is_committed = is_committed || !manifest.publishes();
         Ok(Recovery { attempt, manifest, is_committed, matched, identities, orders, latest, origin })
@@ -154,16 +154,6 @@ impl Coordinator<'_> {
         } else {
             Ok(())
         }
-    }
-
-    /// For each step, the latest checkpoint whose output it has made visible.
-    pub(super) fn published(&self) -> Result<Vec<u64>> {
-        let steps = self.plan.graph.steps().iter().map(|step| match &step.body {
-            Body::Sink(_, sink) => Error::catch(|| sink.published(&*self.host.disk()))
-                .map_err(|error| error.in_step(&step.label)),
-            _ => Ok(0),
-        });
-        steps.collect()
     }
 
     /// The number of the latest checkpoint, or 0, and the attempt to read it. Only an empty store is a new start.

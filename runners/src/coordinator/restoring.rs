@@ -2,14 +2,16 @@
 
 use std::thread;
 
-use panewise_sdk::checkpoint::{KeyGroups, Saved};
+use panewise_sdk::checkpoint::{Attempt, KeyGroups, Replay, Saved};
 use panewise_sdk::graph::{Body, Step};
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, ErrorKind, Result};
 
 use super::Coordinator;
 use super::recovery::Recovery;
-use crate::checkpoint::matching::start_empty;
+use crate::checkpoint::manifest::StepState;
+use crate::checkpoint::matching::{Matched, start_empty};
+use crate::plan::Plan;
 use crate::stage::Stage;
 
 /// State that the program cannot take over is a refusal. Other errors say for themselves what to do.
@@ -30,28 +32,14 @@ impl Coordinator<'_> {
     /// Does all that could show the checkpoint not to fit, and changes nothing outside. Returns the stages.
     pub(super) fn load(&self, recovery: &mut Recovery) -> Result<Vec<Vec<Stage>>> {
         self.plan.tally.lock().restart(recovery.matched.steps.iter().map(|step| step.counts).collect());
-        self.update_sources(recovery)?;
+        update_sources(self.plan, &mut recovery.matched.steps)?;
         let is_last = recovery.manifest.phase.is_last();
         if !(is_last && recovery.is_committed) {
-            self.each_sink(&recovery.attempt, &recovery.matched.steps, is_last, |sink, epoch| {
+            self.plan.each_sink(&recovery.attempt, &recovery.matched.steps, is_last, |sink, epoch| {
                 sink.check(epoch)
             })?;
         }
         if is_last { Ok(Vec::new()) } else { self.stages(recovery) }
-    }
-
-    /// Has each source compare its positions with its input.
-    fn update_sources(&self, recovery: &mut Recovery) -> Result<()> {
-        for (step, state) in self.plan.graph.steps().iter().zip(&mut recovery.matched.steps) {
-            if let (Body::Source(source), true) = (&step.body, state.holds_state()) {
-                let updated = Error::catch(|| source.update(&state.items, self.plan.split_request(step)));
-                state.items = updated.map_err(|error| match error.kind() {
-                    ErrorKind::Undecodable => unfit(error, step),
-                    _ => error.in_step(&step.label),
-                })?;
-            }
-        }
-        Ok(())
     }
 
     /// The instances of each stage, restored side by side.
@@ -82,46 +70,70 @@ impl Coordinator<'_> {
     }
 
     fn restore(&self, instance: &mut Stage, stage: usize, index: usize, recovery: &Recovery) -> Result<()> {
-        let (Some(ledger), plan, matched) =
-            (recovery.origin.as_ref().or(self.ledger.as_ref()), self.plan, &recovery.matched)
-        else {
-            return Ok(());
-        };
-        let (layout, steps) = (&plan.stages[stage], plan.graph.steps());
-        let explain = |error: Error, step: usize| {
-            if error.kind() == ErrorKind::Undecodable { unfit(error, &steps[step]) } else { error }
-        };
-        for (position, node) in
-            layout.nodes.iter().enumerate().filter(|(_, node)| matched.steps[node.step].holds_state())
-        {
-            // A step after a flatten is in several stages.
-            let is_first = plan.stages[..stage]
-                .iter()
-                .flat_map(|earlier| &earlier.nodes)
-                .all(|other| other.step != node.step);
-            let state = &matched.steps[node.step];
-            let saved = Saved {
-                items: &state.items,
-                is_heir: index == 0 && is_first,
-                watermark: state.watermark.unwrap_or(Timestamp::MIN),
-                floors: &state.floors,
-                groups: KeyGroups::of_instance(index, layout.instances),
-                replay: &|groups, visit| {
-                    let is_vouched = matched.vouched.contains(&steps[node.step].label.name);
-                    ledger.replay(&state.pieces, groups, &mut |record| {
-                        visit(if is_vouched { record.dropping_unknown_fields() } else { record })
-                    })
-                },
-            };
-            instance.restore(position, &saved).map_err(|error| explain(error, node.step))?;
-        }
-        let root = layout.nodes[0].step;
-        let depends = |step: usize| {
-            matched.steps[step].holds_state() && !matched.vouched.contains(&steps[step].label.name)
-        };
-        let samples = if index == 0 { &matched.steps[root].samples[..] } else { &[] };
-        instance
-            .inherit_samples(plan, stage, &recovery.attempt, samples, depends)
-            .map_err(|error| explain(error, root))
+        let Some(ledger) = recovery.origin.as_ref().or(self.ledger.as_ref()) else { return Ok(()) };
+        let replay =
+            |state: &StepState, groups, visit: Replay<'_>| ledger.replay(&state.pieces, groups, visit);
+        restore(self.plan, instance, (stage, index), &recovery.matched, &recovery.attempt, &replay)
     }
+}
+
+/// Has each source compare its positions with its input.
+pub(crate) fn update_sources(plan: &Plan, steps: &mut [StepState]) -> Result<()> {
+    for (index, (step, state)) in plan.graph.steps().iter().zip(steps).enumerate() {
+        if let (Body::Source(source), true) = (&step.body, state.holds_state()) {
+            let updated = Error::catch(|| source.update(&state.items, plan.split_request(index)));
+            state.items = updated.map_err(|error| match error.kind() {
+                ErrorKind::Undecodable => unfit(error, step),
+                _ => error.in_step(&step.label),
+            })?;
+        }
+    }
+    Ok(())
+}
+
+/// Gives the records of some key groups in a step's log, oldest first.
+type Log<'a> = &'a dyn Fn(&StepState, KeyGroups, Replay<'_>) -> Result<()>;
+
+/// Gives each operator of one instance its share.
+pub(crate) fn restore(
+    plan: &Plan,
+    instance: &mut Stage,
+    (stage, index): (usize, usize),
+    matched: &Matched,
+    attempt: &Attempt,
+    replay: Log<'_>,
+) -> Result<()> {
+    let (layout, steps) = (&plan.stages[stage], plan.graph.steps());
+    let explain = |error: Error, step: usize| {
+        if error.kind() == ErrorKind::Undecodable { unfit(error, &steps[step]) } else { error }
+    };
+    for (position, node) in
+        layout.nodes.iter().enumerate().filter(|(_, node)| matched.steps[node.step].holds_state())
+    {
+        // A step after a flatten is in several stages.
+        let is_first = plan.stages[..stage]
+            .iter()
+            .flat_map(|earlier| &earlier.nodes)
+            .all(|other| other.step != node.step);
+        let state = &matched.steps[node.step];
+        let saved = Saved {
+            items: &state.items,
+            is_heir: index == 0 && is_first,
+            watermark: state.watermark.unwrap_or(Timestamp::MIN),
+            floors: &state.floors,
+            groups: KeyGroups::of_instance(index, layout.instances),
+            replay: &|groups, visit| {
+                let is_vouched = matched.vouched.contains(&steps[node.step].label.name);
+                replay(state, groups, &mut |record| {
+                    visit(if is_vouched { record.dropping_unknown_fields() } else { record })
+                })
+            },
+        };
+        instance.restore(position, &saved).map_err(|error| explain(error, node.step))?;
+    }
+    let root = layout.nodes[0].step;
+    let depends =
+        |step: usize| matched.steps[step].holds_state() && !matched.vouched.contains(&steps[step].label.name);
+    let samples = if index == 0 { &matched.steps[root].samples[..] } else { &[] };
+    instance.inherit_samples(plan, stage, attempt, samples, depends).map_err(|error| explain(error, root))
 }

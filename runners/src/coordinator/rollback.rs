@@ -1,20 +1,15 @@
 //! Starting from a savepoint, and the consent that going back behind published output needs.
 
-use panewise_sdk::checkpoint::Guarantee;
 use panewise_sdk::{Error, ErrorKind, Result};
 
 use super::Coordinator;
 use super::recovery::Found;
+use super::sinks::repeats;
 use crate::checkpoint::ledger::Ledger;
 use crate::checkpoint::manifest::Manifest;
 
 /// How the orders start with which manifests remember the savepoint that they descend from.
 pub(super) const SAVEPOINT: &str = "--from-savepoint";
-
-fn repeats(cause: impl std::fmt::Display) -> Error {
-    Error::refused("output_ahead", cause)
-        .help("use a new place for the output and a new --checkpoint-dir, or accept the duplicates with --allow-duplicates")
-}
 
 impl Coordinator<'_> {
     /// The savepoint and its store, unless none is given or the latest checkpoint descends from it.
@@ -84,37 +79,5 @@ impl Coordinator<'_> {
             )));
         }
         Ok(())
-    }
-
-    /// Before an attempt first publishes: fails if a sink's place has gained output since `before`, which can only
-    /// be that of a job with other checkpoints.
-    pub(super) fn check_alone(&self, before: &[u64]) -> Result<()> {
-        let (now, mut sinks) = (
-            self.published()?,
-            self.plan.promises().iter().filter(|promise| promise.aim == Guarantee::ExactlyOnce),
-        );
-        let Some(shared) = sinks.find(|sink| now[sink.index] > before[sink.index]) else { return Ok(()) };
-        Err(Error::refused(
-            "output_ahead",
-            "another job has published output in the same place since this one started",
-        )
-        .help("give each job a place of its own, and each copy of one job the same --checkpoint-dir")
-        .in_step(&shared.step))
-    }
-
-    /// Refuses to start behind what a sink has published, unless duplicates are expected of it.
-    pub(super) fn check_sinks(&self, manifest: &Manifest, published: &[u64]) -> Result<()> {
-        let strict = self.plan.promises().iter().filter(|promise| promise.aim != Guarantee::AtLeastOnce);
-        // Without checkpoints, only a source that is read from its start again can repeat anything.
-        let strict = strict
-            .filter(|promise| self.ledger.is_some() || promise.guarantee != Some(Guarantee::AtMostOnce));
-        Error::all(strict.filter(|_| !self.plan.options.checkpoints.allow_duplicates).filter_map(|promise| {
-            let cause = match (manifest.taken, published[promise.index]) {
-                (taken, published) if published <= manifest.id.max(taken) => return None,
-                (0, _) => "it has output from an earlier run, and the job is starting from nothing, so it would repeat that".into(),
-                (taken, published) => format!("it has published the output of checkpoint {published}, and the job would go back to {taken} and repeat that"),
-            };
-            Some(repeats(cause).in_step(&promise.step))
-        }))
     }
 }

@@ -51,6 +51,7 @@ impl Coordinator<'_> {
         if self.ledger.is_none() && !matches!(result, Ok(Ending::Completed | Ending::Drained)) {
             // Nothing will resume what was staged. The reason for the ending is the error to report.
             _ = self
+                .plan
                 .each_sink(&recovery.attempt, &recovery.matched.steps, true, |sink, epoch| sink.sweep(epoch));
         }
         result
@@ -62,13 +63,13 @@ impl Coordinator<'_> {
         Recovery { attempt, manifest, is_committed, matched, .. }: &Recovery,
     ) -> Result<()> {
         let (steps, is_last) = (&matched.steps, manifest.phase.is_last());
-        self.each_sink(attempt, steps, is_last, |sink, epoch| sink.prepare(epoch))?;
+        self.plan.each_sink(attempt, steps, is_last, |sink, epoch| sink.prepare(epoch))?;
         if let Some(ledger) = self.ledger.as_ref().filter(|_| !is_committed) {
-            self.each_sink(attempt, steps, is_last, |sink, epoch| sink.commit(epoch))?;
+            self.plan.each_sink(attempt, steps, is_last, |sink, epoch| sink.commit(epoch))?;
             ledger.mark_committed(manifest.id)?;
         }
         if let Some(ledger) = self.ledger.as_ref().filter(|_| is_last) {
-            self.each_sink(attempt, steps, true, |sink, epoch| sink.sweep(epoch))?;
+            self.plan.each_sink(attempt, steps, true, |sink, epoch| sink.sweep(epoch))?;
             ledger.prune(&[manifest], ledger.listing()?, &mut ledger.state_files()?)?;
         }
         Ok(())

@@ -78,7 +78,7 @@ fn guarantees() -> impl TypedValueParser<Value = Guarantee> {
 }
 
 impl CheckpointOptions {
-    pub(super) fn faults(&self) -> impl Iterator<Item = Error> {
+    pub(super) fn faults(&self, is_durable: bool) -> impl Iterator<Item = Error> {
         let needs_checkpoints = [
             ("restarts", self.restarts > 0),
             ("savepoint-dir", self.savepoint_dir.is_some()),
@@ -86,8 +86,7 @@ impl CheckpointOptions {
             ("drop-state", !self.drop_state.is_empty()),
             ("keep-state", !self.keep_state.is_empty()),
         ];
-        let lacking =
-            needs_checkpoints.into_iter().filter(|&(_, is_given)| is_given && self.checkpoint_dir.is_none());
+        let lacking = needs_checkpoints.into_iter().filter(move |&(_, is_given)| is_given && !is_durable);
         let lacking =
             lacking.map(|(flag, _)| (format!("--{flag} needs checkpoints"), "give --checkpoint-dir too"));
         let places = [

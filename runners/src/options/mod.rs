@@ -1,6 +1,7 @@
 //! The flags that choose and tune a runner.
 
 mod checkpoints;
+mod flink;
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -10,6 +11,7 @@ use clap::{Args, Parser};
 use panewise_sdk::{Error, KEY_GROUPS, Result};
 
 pub use checkpoints::CheckpointOptions;
+pub use flink::FlinkOptions;
 
 const HEADING: &str = "Run options";
 const BATCH_SIZE: usize = 4096;
@@ -28,11 +30,11 @@ const BUFFER: usize = 16;
 #[command(about = None, long_about = None)]
 #[non_exhaustive]
 pub struct RunOptions {
-    /// direct, microbatch or streaming (by default microbatch for bounded input, otherwise streaming)
+    /// direct, microbatch, streaming or flink (by default microbatch for bounded input, otherwise streaming)
     #[arg(long, value_name = "NAME", help_heading = HEADING)]
     pub runner: Option<String>,
 
-    /// Workers, from 1 to 128 (by default one for each core, or 1 on direct)
+    /// Workers, from 1 to 128 (by default one for each core, 1 on direct, or the cluster's default)
     #[arg(long, value_name = "N", help_heading = HEADING)]
     pub parallelism: Option<usize>,
 
@@ -48,7 +50,7 @@ pub struct RunOptions {
     #[arg(long, value_name = "N", default_value_t = BUFFER, help_heading = HEADING)]
     pub buffer: usize,
 
-    /// The memory beyond which state goes to disk, such as 4GiB (by default three quarters of the machine's or container's)
+    /// The memory beyond which state goes to disk, such as 4GiB (by default three quarters of the machine's or container's, or 1GiB for each worker on flink)
     #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = HEADING)]
     pub memory_limit: Option<u64>,
 
@@ -59,6 +61,10 @@ pub struct RunOptions {
     /// Checkpoints, savepoints, restarts and guarantees.
     #[command(flatten)]
     pub checkpoints: CheckpointOptions,
+
+    /// Where `--runner flink` sends the job.
+    #[command(flatten)]
+    pub flink: FlinkOptions,
 }
 
 /// A bare number is refused, since it is more likely to mean megabytes than bytes.
@@ -128,6 +134,11 @@ impl RunOptions {
         Self { spill_dir: Some(folder.into()), ..self }
     }
 
+    /// Whether the job's state is stored. On Flink it always is.
+    pub(crate) fn is_durable(&self) -> bool {
+        self.checkpoints.checkpoint_dir.is_some() || self.is_flink()
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         let within = |flag: &str, value: usize, range: RangeInclusive<usize>| {
             (!range.contains(&value)).then(|| {
@@ -144,6 +155,12 @@ impl RunOptions {
                     .help("name a folder")
             }),
         ];
-        Error::all(faults.into_iter().flatten().chain(self.checkpoints.faults()))
+        Error::all(
+            faults
+                .into_iter()
+                .flatten()
+                .chain(self.checkpoints.faults(self.is_durable()))
+                .chain(self.flink_faults()),
+        )
     }
 }

@@ -32,6 +32,8 @@ pub(super) struct Alignment {
     /// The barrier that is on its way through, and the senders from which it has come.
     barrier: Option<Barrier>,
     arrived: Vec<usize>,
+    /// Whether a runner has begun it here, so that no sender is waited for.
+    is_begun: bool,
     /// How many operators have been flushed for it.
     pub(super) flushed: usize,
     /// The last checkpoint that the stage has given a snapshot to.
@@ -47,6 +49,7 @@ impl Alignment {
         Self {
             barrier: None,
             arrived: Vec::new(),
+            is_begun: false,
             flushed: 0,
             passed: attempt,
             is_stopped: false,
@@ -62,14 +65,14 @@ impl Alignment {
 
     /// The barrier, if it has come from all the `senders` that have not ended.
     pub(super) fn due(&self, senders: usize) -> Option<Barrier> {
-        self.barrier.filter(|_| self.arrived.len() == senders)
+        self.barrier.filter(|_| self.is_begun || self.arrived.len() == senders)
     }
 }
 
 impl Stage {
-    /// Begins a checkpoint at a stage that reads a source.
+    /// Begins a checkpoint at a stage that reads a source, or whose senders the runner has aligned.
     pub fn begin_checkpoint(&mut self, barrier: Barrier) {
-        self.alignment.barrier = Some(barrier);
+        (self.alignment.barrier, self.alignment.is_begun) = (Some(barrier), true);
     }
 
     /// The last checkpoint that it has begun or passed.
@@ -110,7 +113,7 @@ impl Stage {
         self.outbox.extend((0..self.held.len()).map(|link| (link, Message::Barrier(barrier))));
         let alignment = &mut self.alignment;
         (alignment.barrier, alignment.flushed, alignment.passed) = (None, 0, barrier.id);
-        alignment.is_stopped = barrier.stops;
+        (alignment.is_stopped, alignment.is_begun) = (barrier.stops, false);
         alignment.arrived.clear();
         Ok(())
     }

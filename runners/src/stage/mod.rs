@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use panewise_sdk::batch::{AnyBatch, Mark};
-use panewise_sdk::checkpoint::{Attempt, Barrier, KeyGroups};
+use panewise_sdk::checkpoint::{Attempt, Barrier, KeyGroups, Remote};
 use panewise_sdk::graph::Cloner;
 use panewise_sdk::operator::{Context, Counters, Flow, Instance, Operator};
 use panewise_sdk::spill::Budget;
@@ -127,6 +127,7 @@ impl Stage {
             let promise = plan.promises().iter().find(|promise| promise.index == node.step);
             let attempt = Attempt {
                 guarantee: promise.map_or(attempt.guarantee, |promise| promise.aim),
+                remote: attempt.remote.clone().map(|remote| Remote { step: node.step, ..remote }),
                 ..attempt.clone()
             };
             let count = plan.stages[node.exit.unwrap_or(stage)].instances;

@@ -43,7 +43,7 @@ pub(super) struct Trial<U> {
 impl<U: Element + Debug> Trial<U> {
     pub(super) fn run(build: Build<'_, U>, options: &RunOptions) -> Result<Self> {
         let pipeline = Pipeline::new();
-        let records = build(&pipeline).record();
+        let records = build(&pipeline).record_local();
         let (mut plan, runner) = run::prepare(&pipeline, options)?;
         plan.tally.lock().keeps_missed = true;
         plan.in_lockstep = options.batch_size == 1;

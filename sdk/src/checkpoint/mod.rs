@@ -120,6 +120,27 @@ pub struct Attempt {
     pub allows_duplicates: bool,
     /// Tells whoever operates the job, at once.
     pub say: Voice,
+    /// Present on a cluster, where each process has sources and sinks of its own, and no memory is shared.
+    pub remote: Option<Remote>,
+}
+
+/// What an [`Attempt`] has in one process of a cluster.
+#[derive(Clone)]
+#[allow(clippy::type_complexity)]
+pub struct Remote {
+    /// A number that no other process of the attempt has.
+    pub process: u32,
+    /// The position of the step that has been given this.
+    pub step: usize,
+    /// See [`Self::relay`].
+    pub send: Arc<dyn Fn(usize, Vec<u8>) -> Result<()> + Send + Sync>,
+}
+
+impl Remote {
+    /// Has [`Publish::receive`](crate::sink::Publish::receive) called with these bytes in the program that submitted the job.
+    pub fn relay(&self, bytes: Vec<u8>) -> Result<()> {
+        (self.send)(self.step, bytes)
+    }
 }
 
 /// Takes a sentence for whoever operates the job.

@@ -73,6 +73,13 @@ impl<'a> Record<'a> {
         Ok(())
     }
 
+    /// Appends it as [`Self::each`] reads it, unless a part has been taken.
+    pub fn append_to(&self, bytes: &mut Vec<u8>) {
+        bytes.extend([self.group as u8, self.table as u8]);
+        bytes.extend((self.body.len() as u32).to_le_bytes());
+        bytes.extend_from_slice(self.body);
+    }
+
     /// Lets a restore drop the stored fields that the types no longer have.
     #[must_use]
     pub fn dropping_unknown_fields(self) -> Self {

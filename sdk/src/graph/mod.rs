@@ -22,6 +22,7 @@ use crate::source::{AnySource, SourceInfo};
 use crate::window::{Mode, Window};
 
 pub use crate::grouping::Sampler;
+pub use crate::wire::Wire;
 pub use describe::{Description, StepDescription};
 pub use needs::Needs;
 pub use shape::Shape;
@@ -124,6 +125,8 @@ pub enum Body {
         router: Factory,
         /// Takes what the routers send.
         operator: Factory,
+        /// Encodes that. Only a reshuffle that the planner has added lacks it.
+        wire: Option<Wire>,
     },
     /// It runs wherever its input is, and its output is published with checkpoints or at the end.
     Sink(Factory, Arc<dyn Publish>),
@@ -167,6 +170,8 @@ pub struct StateInfo {
     pub settings: Vec<(&'static str, String)>,
     /// Whether the windows of its inputs are among that.
     pub has_windows: bool,
+    /// The table whose records, which are in key group 0, every instance restores.
+    pub shared_table: Option<usize>,
 }
 
 /// What checkpoints need to know about a grouping, besides its input.

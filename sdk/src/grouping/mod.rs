@@ -24,12 +24,13 @@ mod windows;
 use std::sync::Arc;
 
 use foldhash::fast::SeedableRandomState;
+use serde::{Deserialize, Serialize};
 
 use crate::codec;
 use crate::combine::CombineFn;
 use crate::combine::retained::Retained;
 use crate::element::{Data, Key};
-use crate::graph::{Factory, Setup};
+use crate::graph::{Body, Factory, Setup, Wire};
 use crate::operator::Tuning;
 use crate::trigger::Trigger;
 use crate::window::{Grid, PaneTime, Strategy};
@@ -39,15 +40,13 @@ pub(crate) use router::scatter;
 pub use sample::Sampler;
 
 /// On-time values of one key, combined ahead of the shuffle. Its batch's window column holds their slice.
+#[derive(Clone, Serialize, Deserialize)]
 struct Partial<K, A>(K, A);
 
 /// The router and the grouper of one grouping.
 ///
 /// The global window has a pane for the key `seed`, even if no element has that key.
-pub(crate) fn factories<K: Key, V: Data, C: CombineFn<V>>(
-    combiner: C,
-    seed: Option<fn() -> K>,
-) -> [Factory; 2] {
+pub(crate) fn body<K: Key, V: Data, C: CombineFn<V>>(combiner: C, seed: Option<fn() -> K>) -> Body {
     let combiner = Arc::new(combiner);
     let shared = Arc::clone(&combiner);
     let router: Factory = Arc::new(move |setup| Ok(Box::new(Router::<K, V, C>::new(setup, &shared))));
@@ -67,7 +66,8 @@ pub(crate) fn factories<K: Key, V: Data, C: CombineFn<V>>(
             Box::new(Grouper::<K, V, C>::new(setup, Arc::clone(&combiner), seed))
         })
     });
-    [router, grouper]
+    let wire = Some(Wire::of::<(K, V), Partial<K, C::Accumulator>>());
+    Body::Shuffled { router, operator: grouper, wire }
 }
 
 /// The settings as they apply: a bounded input ignores its trigger.

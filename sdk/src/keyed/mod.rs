@@ -18,7 +18,7 @@ use crate::batch::AnyBatch;
 use crate::collection::PCollection;
 use crate::element::{Data, Element, Key};
 use crate::error::Result;
-use crate::graph::{Body, Factory, Kind, Port, StateInfo};
+use crate::graph::{Body, Factory, Kind, Port, StateInfo, Wire};
 use crate::grouping::scatter;
 use crate::operator::{Context, Flow, Operator};
 use crate::pane::Pane;
@@ -137,14 +137,19 @@ pub(crate) fn add<L: Logic>(
     let (logic, has_second) = (Arc::new(logic), keeps_too_late.contains(&true));
     let operator: Factory =
         Arc::new(move |setup| Ok(Box::new(Keyed::new(setup, Arc::clone(&logic), conduct, keeps_too_late))));
-    let body = Body::Shuffled { router: ByKey::<L::Key, L::Input>::factory(), operator };
+    let wire = Some(Wire::of::<(L::Key, L::Input), ()>());
+    let body = Body::Shuffled { router: ByKey::<L::Key, L::Input>::factory(), operator, wire };
     let mut draft = pipeline.draft();
     let step =
         draft.add(name, Kind::Keyed(conduct, keeps_too_late), inputs, 1 + usize::from(has_second), body);
     let order = if conduct.order == Order::EventTime { "by event time" } else { "by arrival" };
     let settings = vec![("transform", form), ("order", order.into())];
-    draft.steps[step].state =
-        Some(StateInfo { kind: "keyed", settings, has_windows: !conduct.ignores_windows });
+    draft.steps[step].state = Some(StateInfo {
+        kind: "keyed",
+        settings,
+        has_windows: !conduct.ignores_windows,
+        shared_table: None,
+    });
     (PCollection::at(pipeline, step, 0), has_second.then(|| PCollection::at(pipeline, step, 1)))
 }
 

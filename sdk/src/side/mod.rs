@@ -10,7 +10,7 @@ use crate::batch::AnyBatch;
 use crate::collection::PCollection;
 use crate::element::{Data, Element, Key};
 use crate::error::{BoxError, Result};
-use crate::graph::{Body, Factory, Kind, StateInfo};
+use crate::graph::{Body, Factory, Kind, StateInfo, Wire};
 use crate::operator::{Context, Flow, Operator};
 use crate::transforms::map::EachBatch;
 use crate::transforms::reshuffle;
@@ -102,12 +102,13 @@ impl<T: Data> PCollection<T> {
             Kind::Side { is_list: V::FORM == "list" },
             vec![self.port, side.port],
             1,
-            Body::Shuffled { router, operator },
+            Body::Shuffled { router, operator, wire: Some(Wire::of::<T, V::Item>()) },
         );
         draft.steps[step].state = Some(StateInfo {
             kind: "side input",
             settings: vec![("form", V::FORM.into())],
             has_windows: true,
+            shared_table: Some(2),
         });
         PCollection::at(&self.pipeline, step, 0)
     }

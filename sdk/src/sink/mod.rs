@@ -9,6 +9,7 @@
 //!
 //! A sink that does this gets the weaker guarantees from the engine, which takes the same steps earlier.
 
+mod collected;
 mod deferred;
 mod memory;
 mod view;
@@ -28,7 +29,8 @@ use crate::pipeline::Pipeline;
 use deferred::Deferred;
 use writing::Writing;
 
-pub use memory::{Collected, OutputStream, Recorded};
+pub use collected::{Collected, Recorded};
+pub use memory::OutputStream;
 pub use view::View;
 
 /// An output of a pipeline.
@@ -131,6 +133,9 @@ pub trait Sink<T>: Publish {
 ///
 /// Under the weaker guarantees each writer commits by itself, several times for one checkpoint, so a sink that is to
 /// be used so gives each receipt an id of its own.
+///
+/// On a cluster these calls and each writer are in different processes, which share only receipts and items. A writer's process
+/// also seals what it has staged, and one commit may have the receipts of several checkpoints, oldest first.
 pub trait Publish: Send + Sync + 'static {
     /// The number of the latest checkpoint whose output is visible, or 0 if there is none or it cannot tell.
     /// A job that would start from an earlier one is refused, unless the user accepts duplicates.
@@ -170,6 +175,11 @@ pub trait Publish: Send + Sync + 'static {
     /// The items for a savepoint, which must not depend on anything that the job may yet remove.
     fn detach(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
         Ok(epoch.items.into())
+    }
+
+    /// Takes what a writer on a cluster has [relayed](crate::checkpoint::Remote::relay). See [`Reach`].
+    fn receive(&self, _bytes: Vec<u8>) -> Result<()> {
+        Ok(())
     }
 
     /// The job has ended, in whatever way. A writer may still be blocked, so this must not wait for one.
@@ -234,6 +244,8 @@ pub struct SinkInfo {
     pub may_lose: bool,
     /// When its output becomes visible.
     pub delivery: Delivery,
+    /// From where its output can be written.
+    pub reach: Reach,
     /// The guarantee that is wanted of it, in place of the job's.
     pub guarantee: Option<Guarantee>,
 }
@@ -247,6 +259,21 @@ impl SinkInfo {
             (_, wanted) => wanted,
         }
     }
+}
+
+/// Whether a sink can be written from a cluster. For the two that are relayed, [`Publish`] acts in the program that has
+/// submitted the job.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Reach {
+    /// Any process can write it.
+    #[default]
+    Anywhere,
+    /// It is the program's standard output or the like, to which writers relay.
+    Console,
+    /// It is in the program's memory, to which writers relay.
+    Memory,
+    /// It is in the program's memory, and its writers must be too. A cluster refuses it.
+    Local,
 }
 
 /// When a sink's output becomes visible.

@@ -63,6 +63,7 @@ impl<H: Source, L: Source<Item = H::Item>> Source for Backfill<H, L> {
         let is_weaker = live.rereading == Rereading::Always;
         SourceInfo {
             grows: true,
+            is_local: history.is_local || live.is_local,
             rereading: if is_weaker { history.rereading } else { live.rereading },
             ..live
         }

@@ -161,7 +161,7 @@ impl<S: Stream<Item: Element> + Send + 'static> Source for FromStream<S> {
     type Split = ();
 
     fn info(&self) -> SourceInfo {
-        SourceInfo { rereading: Rereading::Never, ..SourceInfo::unbounded(Watermark::None) }
+        SourceInfo { rereading: Rereading::Never, is_local: true, ..SourceInfo::unbounded(Watermark::None) }
     }
 
     fn splits(&self, _: SplitRequest) -> Result<Vec<()>> {

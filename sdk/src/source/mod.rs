@@ -95,6 +95,8 @@ pub trait Source: Send + Sync + 'static {
     fn info(&self) -> SourceInfo;
 
     /// Divides the input. It runs before the job starts, so it is the place to fail for a missing input.
+    ///
+    /// On a cluster every reading process calls it, and [`resume`](Self::resume) too, but only one's answers count.
     fn splits(&self, request: SplitRequest) -> Result<Vec<Self::Split>>;
 
     /// Starts to read one split.
@@ -205,6 +207,8 @@ pub struct SourceInfo {
     pub finite: bool,
     /// Whether it may [discover](Source::discover) more splits while it is read. It still ends when all that it has do.
     pub grows: bool,
+    /// Whether only the process that has built it can read it, as with standard input. A cluster refuses it.
+    pub is_local: bool,
     /// Whether it can be read again from a position.
     pub rereading: Rereading,
     /// How long a split may be caught up and silent before the watermark goes on without it. The default is ten
@@ -251,6 +255,7 @@ impl SourceInfo {
             sequential: false,
             finite: false,
             grows: false,
+            is_local: false,
             is_partitioned: false,
             rereading: Rereading::Always,
             idle_after: Some(Duration::from_secs(10)),
@@ -314,6 +319,9 @@ pub trait AnySource: Send + Sync {
     /// Divides the input among at most `parallelism` instances. Returns how many, and their factory.
     /// An `ordered` bounded input is read by one.
     fn divide(self: Arc<Self>, request: SplitRequest) -> Result<(usize, Factory)>;
+
+    /// The items of a checkpoint before any input, from which instances in several processes get the same splits.
+    fn begin(&self, request: SplitRequest) -> Result<Vec<Encoded>>;
 
     /// Brings the items that its instances gave to a checkpoint up to date with the input.
     fn update(&self, items: &[Encoded], request: SplitRequest) -> Result<Vec<Encoded>>;

@@ -68,6 +68,11 @@ impl<S: Source> AnySource for S {
         Ok((instances, Arc::new(move |setup| Ok(Box::new(Reading::new(Arc::clone(&self), &splits, setup))))))
     }
 
+    fn begin(&self, request: SplitRequest) -> Result<Vec<Encoded>> {
+        let splits = self.splits(in_order(self, request))?.into_iter().enumerate();
+        splits.map(|(number, split)| Encoded::checked(&Split::new(number, split))).collect()
+    }
+
     fn update(&self, items: &[Encoded], request: SplitRequest) -> Result<Vec<Encoded>> {
         let mut splits = Encoded::decode_all::<Split<S::Split>>(items)?;
         splits.sort_by_key(|split| split.number);
@@ -87,6 +92,6 @@ impl<S: Source> AnySource for S {
     }
 
     fn reshuffle(&self) -> Body {
-        reshuffle::body::<S::Item>()
+        reshuffle::body::<S::Item>(None)
     }
 }

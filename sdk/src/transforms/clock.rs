@@ -97,7 +97,7 @@ impl<T: Element> PCollection<T> {
         }));
         let stamped = self.then("with_processing_time", Kind::Stamp, body);
         stamped.pipeline.draft().steps[stamped.port.step].state =
-            Some(StateInfo { kind: "clock", settings: Vec::new(), has_windows: false });
+            Some(StateInfo { kind: "clock", settings: Vec::new(), has_windows: false, shared_table: None });
         stamped
     }
 }

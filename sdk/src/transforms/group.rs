@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use crate::collection::PCollection;
 use crate::combine::{Aggregates, CombineFn, Count, Group, Max, Mean, Min, Number, Sum, ToGroup, Top};
 use crate::element::{Data, Element, Key};
-use crate::graph::{Body, GroupingInfo, Kind, Port, Sampler};
+use crate::graph::{GroupingInfo, Kind, Port, Sampler};
 use crate::grouping;
 use crate::pane::Pane;
 
@@ -21,13 +21,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     ) -> PCollection<(K, C::Output)> {
         let info =
             GroupingInfo { combiner: combiner.name(), sampler: Sampler::new::<(K, V), (K, C::Output)>() };
-        let [router, operator] = grouping::factories(combiner, seed);
-        let step = self.add_step(
-            name,
-            Kind::Grouping,
-            1 + usize::from(keeps_too_late),
-            Body::Shuffled { router, operator },
-        );
+        let body = grouping::body(combiner, seed);
+        let step = self.add_step(name, Kind::Grouping, 1 + usize::from(keeps_too_late), body);
         self.pipeline.draft().steps[step].grouping = Some(info);
         PCollection::at(&self.pipeline, step, 0)
     }

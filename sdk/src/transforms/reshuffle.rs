@@ -8,7 +8,7 @@ use crate::batch::{AnyBatch, Batch, Mark};
 use crate::collection::PCollection;
 use crate::element::{Data, Element, Key};
 use crate::error::Result;
-use crate::graph::{Body, Factory, Kind, Setup};
+use crate::graph::{Body, Factory, Kind, Setup, Wire};
 use crate::keyed::ByKey;
 use crate::operator::{Context, Flow, Operator};
 
@@ -51,12 +51,15 @@ pub(crate) fn deal<T: Element>(setup: &Setup<'_>, keeps_order: bool) -> Box<dyn 
     })
 }
 
-fn routed_by(router: Factory) -> Body {
-    Body::Shuffled { router, operator: Arc::new(|_| Ok(Box::new(EachBatch::new(Ok)))) }
+fn routed_by(router: Factory, wire: Option<Wire>) -> Body {
+    Body::Shuffled { router, operator: Arc::new(|_| Ok(Box::new(EachBatch::new(Ok)))), wire }
 }
 
-pub(crate) fn body<T: Element>() -> Body {
-    routed_by(Arc::new(|setup| Ok(deal::<T>(setup, setup.input.has_several_panes() || setup.needs.order))))
+pub(crate) fn body<T: Element>(wire: Option<Wire>) -> Body {
+    routed_by(
+        Arc::new(|setup| Ok(deal::<T>(setup, setup.input.has_several_panes() || setup.needs.order))),
+        wire,
+    )
 }
 
 impl<K: Key, V: Data> PCollection<(K, V)> {
@@ -64,7 +67,11 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// can keep a cache by key.
     #[track_caller]
     pub fn reshuffle_by_key(self) -> Self {
-        self.then("reshuffle_by_key", Kind::Reshuffle, routed_by(ByKey::<K, V>::factory()))
+        self.then(
+            "reshuffle_by_key",
+            Kind::Reshuffle,
+            routed_by(ByKey::<K, V>::factory(), Some(Wire::of::<(K, V), ()>())),
+        )
     }
 }
 
@@ -76,7 +83,7 @@ impl<T: Data> PCollection<T> {
     /// panes of a multi-pane grouping, which are spread by key already, stay together and in order.
     #[track_caller]
     pub fn reshuffle(self) -> Self {
-        self.then("reshuffle", Kind::Reshuffle, body::<T>())
+        self.then("reshuffle", Kind::Reshuffle, body::<T>(Some(Wire::of::<T, ()>())))
     }
 
     /// Hands each worker's elements, in order, to one worker of the steps that follow. So those run beside the steps before, or
@@ -86,7 +93,7 @@ impl<T: Data> PCollection<T> {
         self.then(
             "reshuffle_locally",
             Kind::Reshuffle,
-            routed_by(Arc::new(|setup| Ok(deal::<T>(setup, true)))),
+            routed_by(Arc::new(|setup| Ok(deal::<T>(setup, true))), Some(Wire::of::<T, ()>())),
         )
     }
 }

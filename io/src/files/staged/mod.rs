@@ -27,6 +27,8 @@ pub use parts::Parts;
 pub(super) use whole::Whole;
 
 const COPY_BYTES: u64 = 4 << 20;
+/// How many serial numbers each process of a cluster has.
+const SERIALS: u64 = 10_000_000_000;
 
 /// What tells one hidden file from every other.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -82,7 +84,12 @@ impl Staging {
     }
 
     fn new_id(&self, attempt: &Attempt) -> Id {
-        Id { attempt: attempt.number, token: attempt.token, serial: self.serials.fetch_add(1, Relaxed) }
+        let first = attempt.remote.as_ref().map_or(0, |remote| u64::from(remote.process) * SERIALS);
+        Id {
+            attempt: attempt.number,
+            token: attempt.token,
+            serial: first + self.serials.fetch_add(1, Relaxed),
+        }
     }
 
     fn path(&self, Id { attempt, token, serial }: Id) -> PathBuf {

@@ -38,7 +38,7 @@ pub(in crate::testing) fn run<U: Element + Debug>(build: Build<'_, U>) -> Result
     loop {
         step += 1;
         let pipeline = Pipeline::new();
-        let recorded = build(&pipeline).record();
+        let recorded = build(&pipeline).record_local();
         let workers = [1, 3, 2, 5][step % 4];
         let options = options(RUNNERS[step % 3], workers, 1)
             .with_memory_limit([1, u64::MAX, 1, 2000, u64::MAX][step % 5])

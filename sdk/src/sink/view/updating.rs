@@ -139,6 +139,7 @@ impl<K: Key, V: Data> Sink<(K, V)> for ViewSink<K, V> {
             applies_retractions: true,
             needs_retractions: true,
             delivery: Delivery::Whole,
+            reach: crate::sink::Reach::Local,
             ..SinkInfo::default()
         }
     }

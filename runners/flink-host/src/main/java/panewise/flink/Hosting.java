@@ -1,0 +1,182 @@
+package panewise.flink;
+
+import java.util.HashMap;
+import java.util.Map;
+import java.util.concurrent.ArrayBlockingQueue;
+import java.util.concurrent.BlockingQueue;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.LinkedBlockingQueue;
+import java.util.concurrent.RejectedExecutionException;
+import java.util.concurrent.atomic.AtomicBoolean;
+import org.apache.flink.api.common.operators.MailboxExecutor;
+import org.apache.flink.runtime.execution.Environment;
+import org.apache.flink.runtime.io.network.api.writer.ResultPartitionWriter;
+import org.apache.flink.streaming.api.operators.AbstractStreamOperator;
+import org.apache.flink.streaming.api.operators.BoundedOneInput;
+import org.apache.flink.streaming.api.operators.OneInputStreamOperator;
+import org.apache.flink.streaming.api.operators.StreamOperatorParameters;
+import org.apache.flink.streaming.api.watermark.Watermark;
+import org.apache.flink.streaming.runtime.streamrecord.StreamRecord;
+
+/**
+ * An operator whose work a child does. One thread reads its frames and one writes them, and only the task's thread acts
+ * on them. That never just blocks: it yields to its mailbox, so the child's output drains while its input waits.
+ */
+abstract class Hosting extends AbstractStreamOperator<byte[]>
+        implements OneInputStreamOperator<byte[], byte[]>, BoundedOneInput {
+    /** The roles that are not the number of a stage. */
+    static final int LEADER = -1;
+    static final int PLANNER = -2;
+    private static final int QUEUED = 16;
+
+    protected final Environment environment;
+    protected Child child;
+    private final MailboxExecutor mailbox;
+    private final BlockingQueue<Frame> incoming = new ArrayBlockingQueue<>(QUEUED);
+    private final BlockingQueue<Frame> outgoing = new LinkedBlockingQueue<>();
+    private final Map<Integer, CompletableFuture<byte[]>> replies = new HashMap<>();
+    private final AtomicBoolean isPosted = new AtomicBoolean();
+    private volatile RuntimeException failure;
+    private volatile boolean waitsForRoom;
+    private Thread[] threads = {};
+    private int requests;
+
+    Hosting(StreamOperatorParameters<byte[]> parameters) {
+        super(parameters);
+        environment = parameters.getContainingTask().getEnvironment();
+        mailbox = parameters.getMailboxExecutor();
+    }
+
+    /** Acts on a frame, in the task's thread. */
+    abstract void handle(Frame frame) throws Exception;
+
+    /** Returns true if it has dealt with a frame in the reader's thread. */
+    boolean intercept(Frame frame) {
+        return false;
+    }
+
+    void launch(int role, byte[] layout) throws Exception {
+        child = Child.ofBundle(environment.getTaskManagerInfo().getTmpWorkingDirectory().toPath(), role == LEADER);
+        outgoing.add(new Frame(Frame.Tag.OPEN, role, environment.getTaskInfo().getIndexOfThisSubtask(), layout));
+        threads = new Thread[] {Child.daemon("reader", this::read), Child.daemon("writer", this::write)};
+    }
+
+    private void read() {
+        try {
+            while (true) {
+                Frame frame = child.read();
+                if (!intercept(frame)) {
+                    incoming.put(frame);
+                    post();
+                }
+            }
+        } catch (RuntimeException | Error error) {
+            failure = error instanceof RuntimeException known ? known : new IllegalStateException(error);
+            post();
+        } catch (InterruptedException closed) {
+            Thread.currentThread().interrupt();
+        }
+    }
+
+    private void write() {
+        try {
+            while (true) {
+                child.write(outgoing.take());
+                if (waitsForRoom && outgoing.size() <= QUEUED / 2) {
+                    post();
+                }
+            }
+        } catch (InterruptedException closed) {
+            Thread.currentThread().interrupt();
+        }
+    }
+
+    private void post() {
+        if (!isPosted.getAndSet(true)) {
+            repost();
+        }
+    }
+
+    private void repost() {
+        try {
+            mailbox.execute(this::drain, "Frames from a worker");
+        } catch (RejectedExecutionException closed) {
+            LOG.debug("A frame came after its task had ended", closed);
+        }
+    }
+
+    private void drain() throws Exception {
+        // Blocking on a full output would keep barriers out, and hide the back pressure from Flink.
+        for (ResultPartitionWriter writer : environment.getAllWriters()) {
+            if (!writer.isAvailable()) {
+                writer.getAvailableFuture().thenRun(this::repost);
+                return;
+            }
+        }
+        isPosted.set(false);
+        for (int left = incoming.size(); left > 0; left--) {
+            Frame frame = incoming.remove();
+            if (frame.tag() == Frame.Tag.DONE) {
+                replies.remove(frame.a()).complete(frame.payload());
+            } else {
+                handle(frame);
+            }
+        }
+        if (failure != null && incoming.isEmpty()) {
+            throw failure;
+        }
+    }
+
+    /** Sends a request behind the input, or past it if it {@code overtakes}. */
+    CompletableFuture<byte[]> ask(Frame.Tag tag, long number, byte[] payload, boolean overtakes) {
+        Frame frame = new Frame(tag, ++requests, number, payload);
+        CompletableFuture<byte[]> reply = new CompletableFuture<>();
+        replies.put(frame.a(), reply);
+        if (overtakes) {
+            child.signal(frame);
+        } else {
+            outgoing.add(frame);
+        }
+        return reply;
+    }
+
+    byte[] await(CompletableFuture<byte[]> reply) throws InterruptedException {
+        while (!reply.isDone()) {
+            mailbox.yield();
+        }
+        return reply.join();
+    }
+
+    byte[] call(Frame.Tag tag, long number, byte... payload) throws InterruptedException {
+        return await(ask(tag, number, payload, false));
+    }
+
+    @Override
+    public void processElement(StreamRecord<byte[]> element) throws InterruptedException {
+        // Flink has counted the batch as one record.
+        environment.getMetricGroup().getIOMetricGroup().getNumRecordsInCounter()
+                .inc(Routes.elements(element.getValue()) - 1);
+        outgoing.add(new Frame(Frame.Tag.DATA, 0, 0, element.getValue()));
+        waitsForRoom = outgoing.size() > QUEUED;
+        while (waitsForRoom && outgoing.size() > QUEUED / 2) {
+            mailbox.yield();
+        }
+        waitsForRoom = false;
+    }
+
+    /** The watermarks that count are within the batches. */
+    @Override
+    public void processWatermark(Watermark shown) {
+    }
+
+    @Override
+    public void close() throws Exception {
+        for (Thread thread : threads) {
+            thread.interrupt();
+        }
+        if (child != null) {
+            child.close();
+        }
+        super.close();
+    }
+}

@@ -1,0 +1,125 @@
+package panewise.flink;
+
+import java.util.HashMap;
+import java.util.Iterator;
+import java.util.Map;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.atomic.AtomicLong;
+import org.apache.flink.api.common.state.MapState;
+import org.apache.flink.api.common.state.MapStateDescriptor;
+import org.apache.flink.api.common.typeinfo.Types;
+import org.apache.flink.runtime.checkpoint.CheckpointOptions;
+import org.apache.flink.runtime.checkpoint.SavepointType;
+import org.apache.flink.runtime.state.CheckpointStreamFactory;
+import org.apache.flink.runtime.state.StateInitializationContext;
+import org.apache.flink.streaming.api.operators.OperatorSnapshotFutures;
+import org.apache.flink.streaming.api.operators.StreamOperatorParameters;
+import org.apache.flink.streaming.api.watermark.Watermark;
+
+/** One instance of a stage. Flink keeps the log of its keyed state, as numbered entries for each key group. */
+final class Stage extends Hosting {
+    private final Layout layout;
+    private final byte[] plan;
+    private final Map<String, AtomicLong> gauges = new HashMap<>();
+    private MapState<Long, byte[]> log;
+    /** Whether its input has ended, or a savepoint has stopped it. */
+    private boolean isOver;
+
+    Stage(StreamOperatorParameters<byte[]> parameters, Layout layout, byte[] plan) {
+        super(parameters);
+        this.layout = layout;
+        this.plan = plan;
+    }
+
+    @Override
+    public void initializeState(StateInitializationContext context) {
+        if (layout.isKeyed()) {
+            log = context.getKeyedStateStore().getMapState(new MapStateDescriptor<>("log", Types.LONG, Routes.BYTES));
+        }
+    }
+
+    @Override
+    public void open() throws Exception {
+        int instances = environment.getTaskInfo().getNumberOfParallelSubtasks();
+        if (instances != layout.instances()) {
+            throw Failure.fatal("step `" + layout.name() + "` is planned for " + layout.instances() + " workers, and has "
+                    + instances + "\n  help: rescale by stopping the job and submitting it with another parallelism");
+        }
+        launch(layout.number(), plan);
+    }
+
+    @Override
+    void handle(Frame frame) throws Exception {
+        switch (frame.tag()) {
+            case DATA -> {
+                if (!isOver) {
+                    Routes.emit(frame, output, environment);
+                }
+            }
+            case WATERMARK -> {
+                if (!isOver) {
+                    output.emitWatermark(new Watermark(frame.b()));
+                }
+            }
+            case GAUGE -> gauges.computeIfAbsent(frame.text(), this::gauge).set(frame.b());
+            case PUT -> logOf(frame).put(frame.b(), frame.payload());
+            case TRIM -> {
+                for (Iterator<Map.Entry<Long, byte[]>> entries = logOf(frame).iterator(); entries.hasNext();) {
+                    if (entries.next().getKey() < frame.b()) {
+                        entries.remove();
+                    }
+                }
+            }
+            case FETCH -> {
+                for (Map.Entry<Long, byte[]> entry : logOf(frame).entries()) {
+                    child.signal(new Frame(Frame.Tag.ENTRY, 1, entry.getKey(), entry.getValue()));
+                }
+                child.signal(new Frame(Frame.Tag.ENTRY, 0, 0, Frame.EMPTY));
+            }
+            default -> throw new IllegalStateException("a stage has sent " + frame.tag());
+        }
+    }
+
+    private MapState<Long, byte[]> logOf(Frame frame) {
+        setCurrentKey(Routes.key(frame.a()));
+        return log;
+    }
+
+    private AtomicLong gauge(String name) {
+        AtomicLong value = new AtomicLong();
+        getMetricGroup().gauge(name, value::get);
+        return value;
+    }
+
+    /** The child then waits, so that nothing comes between this and the snapshot. */
+    @Override
+    public void prepareSnapshotPreBarrier(long checkpoint) throws InterruptedException {
+        call(Frame.Tag.BARRIER, checkpoint);
+    }
+
+    @Override
+    public OperatorSnapshotFutures snapshotState(long checkpoint, long time, CheckpointOptions options,
+            CheckpointStreamFactory streams) throws Exception {
+        if (options.getCheckpointType() instanceof SavepointType savepoint && savepoint.isSynchronous()) {
+            isOver = true;
+        } else {
+            child.signal(new Frame(Frame.Tag.GO, 0, 0, Frame.EMPTY));
+        }
+        return super.snapshotState(checkpoint, time, options, streams);
+    }
+
+    @Override
+    public void notifyCheckpointComplete(long checkpoint) throws Exception {
+        super.notifyCheckpointComplete(checkpoint);
+        CompletableFuture<byte[]> done = ask(Frame.Tag.COMPLETE, checkpoint, Frame.EMPTY, true);
+        if (isOver) {
+            await(done);
+        }
+    }
+
+    @Override
+    public void endInput() throws InterruptedException {
+        call(Frame.Tag.END, 0);
+        isOver = true;
+    }
+}

@@ -1,0 +1,88 @@
+//! What is asked of all the sinks at once, by the coordinator here or by the leader on a cluster.
+
+use panewise_sdk::checkpoint::{Attempt, Disk, Guarantee};
+use panewise_sdk::graph::{Body, Step};
+use panewise_sdk::sink::{Epoch, Publish, Reach};
+use panewise_sdk::{Error, Result};
+
+use crate::checkpoint::manifest::{Manifest, StepState};
+use crate::plan::Plan;
+
+pub(super) fn repeats(cause: impl std::fmt::Display) -> Error {
+    Error::refused("output_ahead", cause)
+        .help("use a new place for the output and a new --checkpoint-dir, or accept the duplicates with --allow-duplicates")
+}
+
+impl Plan {
+    /// Calls each sink with its part of a checkpoint. On a cluster it leaves out those that act in the submitting program.
+    pub(crate) fn each_sink(
+        &self,
+        attempt: &Attempt,
+        steps: &[StepState],
+        is_last: bool,
+        act: fn(&dyn Publish, &Epoch<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.graph.steps().iter().zip(steps).try_for_each(|(step, StepState { receipts, items, .. })| {
+            let is_here =
+                attempt.remote.is_none() || step.sink().is_some_and(|sink| sink.reach == Reach::Anywhere);
+            let (Body::Sink(_, sink), true) = (&step.body, is_here) else { return Ok(()) };
+            Error::catch(|| act(&**sink, &Epoch { attempt, receipts, items, is_last }))
+                .map_err(|error| error.in_step(&step.label))
+        })
+    }
+
+    /// Makes a manifest's items independent of what the job may yet remove.
+    pub(crate) fn detach(&self, attempt: &Attempt, savepoint: &mut Manifest) -> Result<()> {
+        for Step { body, label, .. } in self.graph.steps() {
+            if let (Body::Sink(_, sink), Some(state)) = (body, savepoint.steps.get_mut(&label.name)) {
+                let epoch =
+                    Epoch { attempt, receipts: &[], items: &state.items, is_last: savepoint.phase.is_last() };
+                state.items = Error::catch(|| sink.detach(&epoch)).map_err(|error| error.in_step(label))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// For each step, the latest checkpoint whose output it has made visible.
+    pub(crate) fn published(&self, disk: &dyn Disk) -> Result<Vec<u64>> {
+        let steps = self.graph.steps().iter().map(|step| match &step.body {
+            Body::Sink(_, sink) => {
+                Error::catch(|| sink.published(disk)).map_err(|error| error.in_step(&step.label))
+            }
+            _ => Ok(0),
+        });
+        steps.collect()
+    }
+
+    /// Before an attempt first publishes: fails if a sink's place has gained output since `before`, which can only
+    /// be that of a job with other checkpoints.
+    pub(crate) fn check_alone(&self, disk: &dyn Disk, before: &[u64]) -> Result<()> {
+        let (now, mut sinks) = (
+            self.published(disk)?,
+            self.promises().iter().filter(|promise| promise.aim == Guarantee::ExactlyOnce),
+        );
+        let Some(shared) = sinks.find(|sink| now[sink.index] > before[sink.index]) else { return Ok(()) };
+        Err(Error::refused(
+            "output_ahead",
+            "another job has published output in the same place since this one started",
+        )
+        .help("give each job a place of its own, and each copy of one job the same --checkpoint-dir")
+        .in_step(&shared.step))
+    }
+
+    /// Refuses to start behind what a sink has published, unless duplicates are expected of it.
+    pub(crate) fn check_sinks(&self, manifest: &Manifest, published: &[u64]) -> Result<()> {
+        let strict = self.promises().iter().filter(|promise| promise.aim != Guarantee::AtLeastOnce);
+        // Without checkpoints, only a source that is read from its start again can repeat anything.
+        let strict = strict
+            .filter(|promise| self.options.is_durable() || promise.guarantee != Some(Guarantee::AtMostOnce));
+        Error::all(strict.filter(|_| !self.options.checkpoints.allow_duplicates).filter_map(|promise| {
+            let cause = match (manifest.taken, published[promise.index]) {
+                (taken, published) if published <= manifest.id.max(taken) => return None,
+                (0, _) => "it has output from an earlier run, and the job is starting from nothing, so it would repeat that".into(),
+                (taken, published) => format!("it has published the output of checkpoint {published}, and the job would go back to {taken} and repeat that"),
+            };
+            Some(repeats(cause).in_step(&promise.step))
+        }))
+    }
+}

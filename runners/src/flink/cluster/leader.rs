@@ -1,0 +1,333 @@
+//! Does for a job on Flink what the coordinator does for a local one, apart from storing: starts the workers, makes a manifest of their
+//! snapshots, and commits the sinks.
+//!
+//! Flink may give a checkpoint up, or not say that one is complete. Receipts therefore stay pending, and all are committed together
+//! when the latest snapshot is complete. So each stored manifest has just the receipts of one commit, and a restore can repeat that.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::{Duration, Instant, SystemTime};
+
+use panewise_sdk::checkpoint::{Attempt, Remote, Voice};
+use panewise_sdk::sink::Reach;
+use panewise_sdk::{Error, Result};
+
+use super::courier::Courier;
+use super::frames::{Frame, Inlet, Outlet, Tag, gone};
+use super::messages::{self, Note, Order, Summary};
+use super::recovery::{Recovery, Stored};
+use super::reporting::PERIOD;
+use crate::checkpoint::manifest::{Manifest, Phase, StepState};
+use crate::checkpoint::matching;
+use crate::flink::home::{self, Home};
+use crate::flink::post::{CHECKPOINT, CLOSE, DIVERTED, DRAIN, News};
+use crate::plan::Plan;
+use crate::tally::Figures;
+
+const TICK: Duration = Duration::from_millis(50);
+
+struct Leader<'a> {
+    plan: &'a Plan,
+    outlet: &'a Outlet,
+    attempt: Attempt,
+    recovery: Recovery,
+    courier: Courier,
+    /// Takes the news if no program follows the job.
+    home: Home<'a>,
+    /// By worker, its latest snapshot and figures.
+    summaries: BTreeMap<u32, Summary>,
+    figures: BTreeMap<u32, Figures>,
+    figures_due: Option<Instant>,
+    /// By step: its log, and the receipts that have not been committed.
+    pending: Vec<StepState>,
+    latest: Option<Latest>,
+    /// What each sink had published at the start, until this attempt has published too.
+    published: Option<Vec<u64>>,
+    has_swept: bool,
+    /// The wishes that the workers have been told.
+    granted: u8,
+    has_input_ended: bool,
+    /// Flink's first checkpoint after that.
+    closing: Option<u64>,
+}
+
+/// The latest snapshot.
+struct Latest {
+    /// Flink's number for the first checkpoint that has it.
+    checkpoint: u64,
+    stored: Stored,
+    steps: Vec<StepState>,
+    bytes: u64,
+}
+
+pub(super) fn run(plan: &Plan, outlet: &Outlet, Inlet { input, signals, .. }: Inlet) -> Result<()> {
+    let token = RandomState::new().hash_one(()) as u32;
+    let courier = Courier::start(token, plan.options.follows_flink(), outlet.clone(), signals)?;
+    let (own, log): (_, Voice) = (courier.clone(), Arc::new(crate::progress::say));
+    let say: Voice = Arc::new(move |notice| match own.is_followed() {
+        true => _ = own.send(&News::Notice(notice.into())),
+        false => crate::progress::say(notice),
+    });
+    let remote = Remote { process: 0, step: 0, send: Arc::new(|_, _| Ok(())) };
+    let mut attempt = Attempt { token, remote: Some(remote), ..home::attempt(plan, &say) };
+    let request = input.recv().map_err(gone)?;
+    let recovery = Recovery::new(plan, &mut attempt, request.b, &request.payload)?;
+    let log_of = |step: &StepState| if recovery.origin.is_some() { Vec::new() } else { step.pieces.clone() };
+    let mut leader = Leader {
+        plan,
+        outlet,
+        pending: recovery
+            .matched
+            .steps
+            .iter()
+            .map(|step| StepState { pieces: log_of(step), ..StepState::default() })
+            .collect(),
+        published: Some(plan.published(&*attempt.disk)?),
+        attempt,
+        recovery,
+        courier,
+        home: Home::new(plan, &log),
+        summaries: BTreeMap::new(),
+        figures: BTreeMap::new(),
+        figures_due: None,
+        latest: None,
+        has_swept: false,
+        granted: 0,
+        has_input_ended: false,
+        closing: None,
+    };
+    leader.start()?;
+    outlet.done(&request, &[])?;
+    loop {
+        match input.recv_timeout(TICK) {
+            Ok(frame) => leader.take(frame)?,
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return Ok(()),
+        }
+        leader.grant(leader.courier.wishes())?;
+        if leader.figures_due.is_some_and(|due| due <= Instant::now()) {
+            leader.tell_figures()?;
+        }
+    }
+}
+
+impl Leader<'_> {
+    fn start(&mut self) -> Result<()> {
+        let (Recovery { stored, matched, numbers, .. }, plan) = (&self.recovery, self.plan);
+        let (phase, restored, counts) = (
+            stored.manifest.phase,
+            numbers.restored,
+            Vec::from_iter(matched.steps.iter().map(|step| step.counts)),
+        );
+        if restored > 0 {
+            (self.attempt.say)(&format!("resuming from checkpoint {restored}"));
+        }
+        self.tell(News::Started(restored, counts.clone()))?;
+        self.courier.wait_until(0);
+        if plan.options.follows_flink() && !self.courier.is_followed() {
+            self.tell(News::Started(restored, counts))?;
+        }
+        for stage in 0..plan.stages.len() {
+            Order::Start((!phase.is_last()).then(|| self.recovery.start(plan, stage))).send(
+                plan,
+                stage,
+                self.outlet,
+            )?;
+        }
+        if phase.is_last() {
+            let (stored, steps) = (
+                Stored { manifest: self.recovery.stored.manifest.clone(), is_committed: true },
+                self.recovery.matched.steps.clone(),
+            );
+            self.latest = Some(Latest { checkpoint: 0, stored, steps, bytes: 0 });
+            return self.outlet.send(Tag::Finish, 0, 0, &[]);
+        }
+        self.courier.set(CHECKPOINT, plan.stages.is_empty());
+        self.grant(if phase == Phase::Draining { DRAIN } else { 0 })
+    }
+
+    fn grant(&mut self, wishes: u8) -> Result<()> {
+        for (flag, order) in [(DRAIN, Order::Drain), (CLOSE, Order::Close)] {
+            if wishes & !self.granted & flag != 0 {
+                self.granted |= flag;
+                (0..self.plan.stages.len())
+                    .try_for_each(|stage| order.send(self.plan, stage, self.outlet))?;
+                self.courier.set(flag, true);
+            }
+        }
+        Ok(())
+    }
+
+    fn tell(&mut self, news: News) -> Result<()> {
+        if self.courier.is_followed() {
+            return self.courier.send(&news);
+        } else if let News::Output(step, _) = &news
+            && let step = &self.plan.graph.steps()[*step]
+            && step.sink().is_some_and(|sink| sink.reach == Reach::Memory)
+        {
+            let cause = "the program that submitted the job has gone, and nothing else can take its elements";
+            return Err(Error::refused("needs_one_process", cause)
+                .help("run the program again")
+                .in_step(&step.label));
+        }
+        if self.plan.options.follows_flink() && matches!(news, News::Output(..) | News::Printed(_)) {
+            self.courier.set(DIVERTED, true);
+        }
+        self.home.take(news)
+    }
+
+    fn tell_figures(&mut self) -> Result<()> {
+        if self.figures_due.take().is_none() {
+            return Ok(());
+        }
+        let mut all = Figures::default();
+        self.figures.values().for_each(|figures| all += figures);
+        self.tell(News::Figures(all))
+    }
+
+    fn take(&mut self, frame: Frame) -> Result<()> {
+        let mut reply = Vec::new();
+        match frame.tag {
+            Tag::Data => return self.note(messages::content(frame.payload)?),
+            Tag::Barrier => reply = self.snapshot(frame.b, frame.payload == [1])?,
+            Tag::Complete => self.complete(frame.b)?,
+            _ => self.has_input_ended = true,
+        }
+        self.outlet.done(&frame, &reply)
+    }
+
+    fn note(&mut self, note: Note) -> Result<()> {
+        match note {
+            Note::News(news) => self.tell(news)?,
+            Note::WantsCheckpoint => self.courier.set(CHECKPOINT, !self.has_input_ended),
+            Note::Figures(worker, figures) => {
+                self.figures.insert(worker, figures);
+                self.figures_due.get_or_insert(Instant::now() + PERIOD);
+            }
+            Note::Snapshot(worker, mut summary) => {
+                for (step, part, needs_since) in &mut summary.parts {
+                    let pending = &mut self.pending[*step];
+                    pending.pieces.append(&mut part.pieces);
+                    pending.trim(summary.groups, *needs_since);
+                    pending.receipts.append(&mut part.receipts);
+                }
+                self.summaries.insert(worker, summary);
+                if self.have_all_finished() {
+                    self.courier.set(CHECKPOINT, true);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn have_all_finished(&self) -> bool {
+        let workers: usize = self.plan.stages.iter().map(|stage| stage.instances).sum();
+        self.summaries.len() == workers && self.summaries.values().all(|summary| summary.is_final)
+    }
+
+    /// The leader's state for one of Flink's checkpoints.
+    fn snapshot(&mut self, checkpoint: u64, is_savepoint: bool) -> Result<Vec<u8>> {
+        // What has come back is not sent again after a restore.
+        self.tell_figures()?;
+        self.courier.wait_until(0);
+        self.closing = self.closing.or(self.has_input_ended.then_some(checkpoint));
+        // Flink does not say when a savepoint is complete, unless the job stops there. So the next checkpoint commits its output.
+        self.courier.set(CHECKPOINT, is_savepoint && !self.has_input_ended && self.granted & CLOSE == 0);
+        let latest = match self.latest.take() {
+            Some(last) if last.stored.manifest.phase.is_last() => last,
+            _ => self.gather(checkpoint)?,
+        };
+        let latest = self.latest.insert(latest);
+        if !is_savepoint {
+            return latest.stored.encode();
+        }
+        let mut manifest = latest.stored.manifest.clone();
+        if !manifest.phase.is_last() {
+            self.plan.detach(&self.attempt, &mut manifest)?;
+        }
+        Stored { manifest, ..latest.stored }.encode()
+    }
+
+    fn gather(&mut self, checkpoint: u64) -> Result<Latest> {
+        let (Recovery { stored, matched, identities, numbers, .. }, plan) = (&self.recovery, self.plan);
+        let (mut steps, id) = (self.pending.clone(), numbers.of(checkpoint));
+        for ((step, restored), identity) in steps.iter_mut().zip(&matched.steps).zip(identities) {
+            (step.counts, step.identity) = (restored.counts, identity.clone());
+        }
+        for (step, part, _) in self.summaries.values_mut().flat_map(|summary| &mut summary.parts) {
+            steps[*step].absorb(part);
+        }
+        let phase = match (
+            self.have_all_finished(),
+            self.granted & DRAIN != 0 || self.summaries.values().any(|summary| summary.is_draining),
+        ) {
+            (false, false) => Phase::Running,
+            (false, true) => Phase::Draining,
+            (true, true) => Phase::Drained,
+            (true, false) => Phase::Completed,
+        };
+        plan.each_sink(&self.attempt, &steps, phase.is_last(), |sink, epoch| sink.seal(epoch))?;
+        let written = plan
+            .promises()
+            .iter()
+            .map(|sink| steps[sink.index].counts.received - matched.steps[sink.index].counts.received);
+        let manifest = Manifest {
+            id,
+            taken: id,
+            token: numbers.token,
+            time: SystemTime::now().into(),
+            phase,
+            is_savepoint: false,
+            orders: matching::orders(&plan.options.checkpoints).collect(),
+            written: stored.manifest.written + written.sum::<u64>(),
+            steps: plan
+                .graph
+                .steps()
+                .iter()
+                .map(|step| step.label.name.clone())
+                .zip(steps.iter().cloned())
+                .collect(),
+        };
+        self.published
+            .take_if(|_| manifest.publishes())
+            .map_or(Ok(()), |before| plan.check_alone(&*self.attempt.disk, &before))?;
+        let bytes = manifest.pieces().filter(|piece| piece.checkpoint == id).map(|piece| piece.bytes).sum();
+        Ok(Latest { checkpoint, stored: Stored { manifest, is_committed: false }, steps, bytes })
+    }
+
+    fn complete(&mut self, checkpoint: u64) -> Result<()> {
+        let Some(latest) = self.latest.as_mut().filter(|latest| latest.checkpoint <= checkpoint) else {
+            return Ok(());
+        };
+        let (plan, Manifest { id, phase, .. }, mut news) = (self.plan, &latest.stored.manifest, Vec::new());
+        if !std::mem::replace(&mut latest.stored.is_committed, true) {
+            plan.each_sink(&self.attempt, &latest.steps, phase.is_last(), |sink, epoch| sink.commit(epoch))?;
+            self.pending
+                .iter_mut()
+                .zip(&latest.steps)
+                .for_each(|(pending, done)| drop(pending.receipts.drain(..done.receipts.len())));
+            news.push(News::Checkpoint(*id, latest.bytes));
+            if phase.is_last() {
+                self.outlet.send(Tag::Finish, 0, 0, &[])?;
+            } else if !std::mem::replace(&mut self.has_swept, true) {
+                plan.each_sink(&self.attempt, &latest.steps, false, |sink, epoch| sink.sweep(epoch))?;
+            }
+        }
+        // What is staged goes only once a checkpoint says that it has been published.
+        let has_ended = phase.is_last() && self.closing.is_some_and(|closing| closing <= checkpoint);
+        if has_ended {
+            plan.each_sink(&self.attempt, &latest.steps, true, |sink, epoch| sink.sweep(epoch))?;
+            news.push(News::Ended(Some(*phase).filter(|_| latest.checkpoint > 0)));
+        }
+        let is_last = phase.is_last();
+        news.into_iter().try_for_each(|news| self.tell(news))?;
+        if has_ended {
+            self.courier.wait_until(0);
+        } else if self.have_all_finished() {
+            self.courier.set(CHECKPOINT, !is_last);
+        }
+        Ok(())
+    }
+}
