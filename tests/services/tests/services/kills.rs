@@ -98,7 +98,7 @@ impl Drop for Victim {
 }
 
 /// What Kafka's own consumer reads.
-fn committed(topic: &str) -> String {
+pub fn committed(topic: &str) -> String {
     let flags = [
         "--bootstrap-server",
         BROKER,

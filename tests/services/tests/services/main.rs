@@ -1,6 +1,7 @@
 //! The connectors against real servers: `tests/services/servers run cargo test -p panewise-service-tests`.
 
 mod brokers;
+mod flink;
 mod kafka;
 mod kills;
 mod kit;
