@@ -99,10 +99,9 @@ impl Output {
     }
 
     /// Appends whole records, after the header if they are the first.
-    fn append<T>(&self, path: &Path, format: &impl Encode<T>, records: &[u8]) -> Result<()> {
+    fn append(&self, path: &Path, header: impl FnOnce() -> Result<Vec<u8>>, records: &[u8]) -> Result<()> {
         let mut open = lock(&self.open);
-        let header =
-            if std::mem::replace(&mut open.has_header, true) { Vec::new() } else { format.header()? };
+        let header = if std::mem::replace(&mut open.has_header, true) { Vec::new() } else { header()? };
         let write = |to: &mut dyn Write| to.write_all(&header).and_then(|()| to.write_all(records));
         let written = match &mut open.file {
             Some(file) => write(file),
@@ -159,7 +158,7 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
             let flushed = lock(&self.output.open).file.as_mut().map_or(Ok(()), |file| file.flush());
             return flushed.map_err(|error| unwritable(&self.path, error));
         }
-        match self.output.append(&self.path, &self.format, &[]) {
+        match self.output.append(&self.path, || self.format.header(), &[]) {
             // With no record to write, nothing is lost on a reader that has gone.
             Err(error) if error.kind() == ErrorKind::OutputClosed => {}
             appended => appended?,
@@ -194,8 +193,9 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
         self.durable(epoch.attempt)?.map_or(Ok(()), |whole| whole.sweep(epoch))
     }
 
-    fn receive(&self, records: Vec<u8>) -> Result<()> {
-        self.output.append(&self.path, &self.format, &records)
+    fn receive(&self, bytes: Vec<u8>) -> Result<()> {
+        let [header, records]: [Encoded; 2] = Encoded(bytes).decode()?;
+        self.output.append(&self.path, || Ok(header.0), &records.0)
     }
 
     fn close(&self) {
@@ -249,8 +249,11 @@ impl<T, F: Encode<T>> Writer<T> for FileWriter<F, T> {
         self.bytes.clear();
         self.format.encode(&batch.values, &mut self.bytes)?;
         match &self.remote {
-            Some(remote) => remote.relay(std::mem::take(&mut self.bytes)),
-            None => self.output.append(&self.path, &self.format, &self.bytes),
+            // Only a process that has seen a record may know the header.
+            Some(remote) => remote.relay(
+                Encoded::new(&[self.format.header()?, std::mem::take(&mut self.bytes)].map(Encoded))?.0,
+            ),
+            None => self.output.append(&self.path, || self.format.header(), &self.bytes),
         }
     }
 }

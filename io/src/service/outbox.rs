@@ -206,7 +206,10 @@ impl<D: Destination> Outbox<D> {
         };
         let blocks = Vec::from_iter(receipts.iter().flat_map(|receipt| &receipt.blocks));
         self.claimed(epoch.attempt, |link, marker| {
-            let begun = marker.filter(|marker| (marker.checkpoint, marker.token) == (checkpoint, token));
+            // An earlier commit may have had just the first of these receipts.
+            let begun = marker.filter(|marker| {
+                receipts.iter().any(|own| (own.checkpoint, own.token) == (marker.checkpoint, marker.token))
+            });
             for run in runs(begun.map_or(0, |marker| marker.blocks), blocks.len()) {
                 let step =
                     Move { sink: &self.id, from: *marker, to: Marker { checkpoint, token, blocks: run.end } };
@@ -280,10 +283,14 @@ impl<T, E: FnMut(Batch<T>, &mut Unsent) -> Result<()> + Send, L: Link> Writer<T>
         self.pass_on(false)
     }
 
-    /// It waits only for a checkpoint whose barrier it has passed, since any other would be waiting for it.
+    /// It waits only for a checkpoint whose barrier it has passed, since any other would be waiting for it. A cluster need not
+    /// complete that one, and holds the writer back at the next barrier instead.
     fn poll_ready(&mut self, waker: &Waker) -> Poll<Result<()>> {
         self.uncommitted.1.register(waker);
-        if self.unsent.full.len() >= HEAVY && self.uncommitted.0.load(SeqCst) > 0 {
+        if self.unsent.full.len() >= HEAVY
+            && self.uncommitted.0.load(SeqCst) > 0
+            && self.attempt.remote.is_none()
+        {
             Poll::Pending
         } else {
             Poll::Ready(Ok(()))

@@ -32,7 +32,7 @@ impl Plan {
     }
 
     /// Makes a manifest's items independent of what the job may yet remove.
-    pub(crate) fn detach(&self, attempt: &Attempt, savepoint: &mut Manifest) -> Result<()> {
+    pub(super) fn detach(&self, attempt: &Attempt, savepoint: &mut Manifest) -> Result<()> {
         for Step { body, label, .. } in self.graph.steps() {
             if let (Body::Sink(_, sink), Some(state)) = (body, savepoint.steps.get_mut(&label.name)) {
                 let epoch =

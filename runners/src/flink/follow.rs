@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::home::Home;
 use super::jar;
-use super::post::{CLOSE, DIVERTED, DRAIN, Letter, News, SILENCE};
+use super::post::{CLOSE, DRAIN, Letter, News, SILENCE};
 use super::rest::{Rest, failure};
 use super::settings::{Settings, place};
 use crate::control::{JobControl, SavepointRequest};
@@ -40,15 +40,22 @@ pub(crate) fn submit(plan: &Plan, ordinal: u64, control: &JobControl, say: &Voic
     }
     let rest = Rest::new(options.flink.url.as_deref().unwrap_or_default())?;
     let jobs = rest.call("GET", "/jobs/overview")?;
+    let own = settings.roots.first().map(|place| format!(" in {place}"));
     let is_copy = |job: &&Value| {
-        !settings.roots.is_empty() && job["name"] == settings.name && !has_ended(&job["state"])
+        job["name"].as_str().zip(own.as_ref()).is_some_and(|(name, own)| name.ends_with(own))
+            && !has_ended(&job["state"])
     };
     if let Some(copy) = jobs["jobs"].as_array().into_iter().flatten().find(is_copy) {
         let cause = format!("the job {} is running there with the same --checkpoint-dir", copy["jid"]);
         return Err(Error::new(ErrorKind::Superseded, cause)
             .help("stop it first, or give each job a place of its own"));
     }
-    let job = rest.run(jar::pack(plan, ordinal, &settings)?)?;
+    let job = match rest.run(jar::pack(plan, ordinal, &settings)?) {
+        Err(error) if error.kind() == ErrorKind::Refused("already_finished") => {
+            return Ok(Ending::AlreadyFinished);
+        }
+        job => job?,
+    };
     say(&format!("submitted the job {job} to {}", rest.address()));
     if options.checkpoints.checkpoint_dir.is_some() {
         plan.promises().iter().for_each(|promise| say(&promise.to_string()));
@@ -97,14 +104,9 @@ pub(crate) fn submit(plan: &Plan, ordinal: u64, control: &JobControl, say: &Voic
         {
             Ok(Ending::Completed)
         }
-        Ok(())
-            if follower.leader.flags & DIVERTED != 0
-                || (home.ending.is_none() && follower.silence > SILENCE / 2) =>
-        {
-            Err(Error::failed(
-                "the job has ended, but was out of reach for so long that output may be missing here",
-            )
-            .help("look for the rest in the standard output of the TaskManager that ran `commits`"))
+        Ok(()) if home.ending.is_none() && follower.silence > SILENCE / 2 => {
+            Err(Error::failed("the job has ended while it was out of reach")
+                .help("Flink's pages say whether it completed or was stopped"))
         }
         Ok(()) if home.ending.is_none() && !follower.is_stopping => {
             say("the job has been stopped on the cluster");
@@ -235,11 +237,7 @@ impl Follower<'_> {
         }
         let number = |answer: Value| answer["request-id"].as_str().unwrap_or_default().to_owned();
         for request in self.control.take_savepoint_requests() {
-            let target = request
-                .location
-                .as_deref()
-                .or(self.plan.options.checkpoints.savepoint_dir.as_deref())
-                .map(place);
+            let target = request.location.as_deref().or(self.settings.savepoints.as_deref()).map(place);
             let ask =
                 |target| self.rest.post(&self.path("/savepoints"), &json!({ "target-directory": target }));
             match target.transpose().and_then(ask) {

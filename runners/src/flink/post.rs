@@ -20,8 +20,6 @@ pub(super) const CHECKPOINT: u8 = 1;
 /// A stop is coming, so sinks should publish all that they can. The leader repeats it once the workers have been told.
 pub(super) const CLOSE: u8 = 2;
 pub(super) const DRAIN: u8 = 4;
-/// In the leader's: the program was silent for so long that output has gone elsewhere.
-pub(super) const DIVERTED: u8 = 8;
 
 #[derive(Default)]
 pub(super) struct Letter {

@@ -27,6 +27,7 @@ pub(super) struct Deferred<T> {
     size: usize,
     limit: usize,
     is_finished: bool,
+    is_remote: bool,
 }
 
 struct Shared<T> {
@@ -44,7 +45,7 @@ impl<T> Shared<T> {
 
 impl<T> Deferred<T> {
     /// `writing` must commit early.
-    pub(super) fn new(writing: Writing<T>, batch_size: usize) -> Self {
+    pub(super) fn new(writing: Writing<T>, batch_size: usize, is_remote: bool) -> Self {
         let shared =
             Shared { writing: Mutex::new(writing), behind: AtomicUsize::new(0), waker: AtomicWaker::new() };
         Self {
@@ -53,6 +54,7 @@ impl<T> Deferred<T> {
             size: 0,
             limit: MOST_HELD * batch_size,
             is_finished: false,
+            is_remote,
         }
     }
 }
@@ -87,8 +89,11 @@ impl<T: Element> Operator for Deferred<T> {
             (Arc::clone(&self.shared), std::mem::take(&mut self.held), self.is_finished);
         let mut later = Snapshot::new(snapshot.barrier, snapshot.now);
         self.size = 0;
-        shared.behind.fetch_add(1, SeqCst);
+        // A cluster need not complete this checkpoint, so there it counts only while it is being written.
+        let is_remote = self.is_remote;
+        shared.behind.fetch_add(usize::from(!is_remote), SeqCst);
         snapshot.then(move || {
+            shared.behind.fetch_add(usize::from(is_remote), SeqCst);
             let mut writing = shared.writing();
             for batch in held {
                 writing.write(batch)?;

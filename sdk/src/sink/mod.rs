@@ -331,7 +331,11 @@ impl<T: Element> PCollection<T> {
             let (attempt, info) = (&setup.instance.attempt, setup.sink.cloned().unwrap_or_default());
             let (sink, aim) = (Arc::clone(&sink), info.aim(attempt.guarantee));
             Ok(if aim == Guarantee::AtMostOnce && attempt.is_durable && !info.discards {
-                Box::new(Deferred::new(Writing::new(sink, attempt, true), setup.instance.tuning.batch_size))
+                Box::new(Deferred::new(
+                    Writing::new(sink, attempt, true),
+                    setup.instance.tuning.batch_size,
+                    attempt.remote.is_some(),
+                ))
             } else {
                 Box::new(Writing::new(
                     sink,

@@ -17,6 +17,12 @@ struct Args {
     run: RunOptions,
 }
 
+#[derive(serde::Serialize)]
+struct Size {
+    sum: i64,
+    sessions: u64,
+}
+
 /// Half of the numbers below 20,000, each a second after the one before.
 fn numbers(pipeline: &Pipeline, half: i64, rate: f64) -> PCollection<i64> {
     let numbers = FromIter::new((half..20_000).step_by(2)).event_time(|&n| Timestamp::from_secs(n));
@@ -76,7 +82,7 @@ fn main() -> ExitCode {
         }
         "stored" => {
             let sizes = sizes(&pipeline, numbers(&pipeline, 0, rate)).final_values();
-            sizes.write(Jsonl::stdout());
+            sizes.map(|(sum, sessions)| Size { sum, sessions }).write(Csv::stdout());
         }
         "watch" => {
             let lines = Text::new(place.join("in/*")).watch();

@@ -21,7 +21,7 @@ fn duckdb(sql: &str) -> String {
 
 fn read<S: Source>(source: S) -> panewise::Result<Vec<S::Item>> {
     let pipeline = Pipeline::new();
-    let items = pipeline.read(source).collect();
+    let items = pipeline.read(source).collect_local();
     pipeline.run(&RunOptions::default().with_parallelism(1)).map(|_| items.take())
 }
 
@@ -143,7 +143,7 @@ fn we_read_duckdbs_parquet_in_each_compression_and_unit_of_time() {
     }
     let pipeline = Pipeline::new();
     let (parts, rejects) = pipeline.read_with_rejects(ParquetSource::<Part>::new(&path));
-    let (parts, rejects) = (parts.collect(), rejects.map(|reject| reject.to_string()).collect());
+    let (parts, rejects) = (parts.collect_local(), rejects.map(|reject| reject.to_string()).collect_local());
     pipeline.run(&RunOptions::default().with_parallelism(1)).unwrap();
     assert_eq!(parts.take(), [Part { id: 2, lines: None }, Part { id: 3, lines: Some(Vec::new()) }]);
     assert!(rejects.take()[0].contains("theirs.parquet, row 1, column id: "));

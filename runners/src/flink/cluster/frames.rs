@@ -34,7 +34,7 @@ pub(super) enum Tag {
     Barrier,
     /// A request to finish, since there is no more input.
     End,
-    /// A request that says that Flink's checkpoint `b` is durable.
+    /// A request that says that Flink's checkpoint `b` is durable. The leader's answer has a byte if the job has ended for good.
     Complete,
     /// Flink has its snapshot, and the job goes on.
     Go,

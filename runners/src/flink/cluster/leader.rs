@@ -4,14 +4,15 @@
 //! Flink may give a checkpoint up, or not say that one is complete. Receipts therefore stay pending, and all are committed together
 //! when the latest snapshot is complete. So each stored manifest has just the receipts of one commit, and a restore can repeat that.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant, SystemTime};
 
 use panewise_sdk::checkpoint::{Attempt, Remote, Voice};
-use panewise_sdk::sink::Reach;
+use panewise_sdk::graph::Body;
+use panewise_sdk::sink::{Epoch, Reach};
 use panewise_sdk::{Error, Result};
 
 use super::courier::Courier;
@@ -22,7 +23,7 @@ use super::reporting::PERIOD;
 use crate::checkpoint::manifest::{Manifest, Phase, StepState};
 use crate::checkpoint::matching;
 use crate::flink::home::{self, Home};
-use crate::flink::post::{CHECKPOINT, CLOSE, DIVERTED, DRAIN, News};
+use crate::flink::post::{CHECKPOINT, CLOSE, DRAIN, News};
 use crate::plan::Plan;
 use crate::tally::Figures;
 
@@ -45,7 +46,8 @@ struct Leader<'a> {
     latest: Option<Latest>,
     /// What each sink had published at the start, until this attempt has published too.
     published: Option<Vec<u64>>,
-    has_swept: bool,
+    /// The sinks that have removed what earlier attempts staged.
+    swept: BTreeSet<usize>,
     /// The wishes that the workers have been told.
     granted: u8,
     has_input_ended: bool,
@@ -93,7 +95,7 @@ pub(super) fn run(plan: &Plan, outlet: &Outlet, Inlet { input, signals, .. }: In
         figures: BTreeMap::new(),
         figures_due: None,
         latest: None,
-        has_swept: false,
+        swept: BTreeSet::new(),
         granted: 0,
         has_input_ended: false,
         closing: None,
@@ -106,6 +108,7 @@ pub(super) fn run(plan: &Plan, outlet: &Outlet, Inlet { input, signals, .. }: In
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
         }
+        leader.check_followed()?;
         leader.grant(leader.courier.wishes())?;
         if leader.figures_due.is_some_and(|due| due <= Instant::now()) {
             leader.tell_figures()?;
@@ -124,17 +127,13 @@ impl Leader<'_> {
         if restored > 0 {
             (self.attempt.say)(&format!("resuming from checkpoint {restored}"));
         }
-        self.tell(News::Started(restored, counts.clone()))?;
-        self.courier.wait_until(0);
-        if plan.options.follows_flink() && !self.courier.is_followed() {
-            self.tell(News::Started(restored, counts))?;
-        }
-        for stage in 0..plan.stages.len() {
-            Order::Start((!phase.is_last()).then(|| self.recovery.start(plan, stage))).send(
-                plan,
-                stage,
-                self.outlet,
-            )?;
+        self.tell(News::Started(restored, counts))?;
+        self.deliver()?;
+        for (stage, layout) in plan.stages.iter().enumerate() {
+            for index in 0..layout.instances {
+                let start = (!phase.is_last()).then(|| self.recovery.start(plan, stage, index));
+                Order::Start(start).send(plan, stage, index..index + 1, self.outlet)?;
+            }
         }
         if phase.is_last() {
             let (stored, steps) = (
@@ -152,30 +151,41 @@ impl Leader<'_> {
         for (flag, order) in [(DRAIN, Order::Drain), (CLOSE, Order::Close)] {
             if wishes & !self.granted & flag != 0 {
                 self.granted |= flag;
-                (0..self.plan.stages.len())
-                    .try_for_each(|stage| order.send(self.plan, stage, self.outlet))?;
+                let mut stages = self.plan.stages.iter().enumerate();
+                stages.try_for_each(|(stage, layout)| {
+                    order.send(self.plan, stage, 0..layout.instances, self.outlet)
+                })?;
                 self.courier.set(flag, true);
             }
         }
         Ok(())
     }
 
+    /// Fails if output is to go to a program that has gone.
+    fn check_followed(&self) -> Result<()> {
+        let is_deserted = self.plan.options.follows_flink() && !self.courier.is_followed();
+        let mut steps = self.plan.graph.steps().iter().filter(|_| is_deserted);
+        let Some(step) = steps.find(|step| step.sink().is_some_and(|sink| sink.reach != Reach::Anywhere))
+        else {
+            return Ok(());
+        };
+        Err(Error::refused(
+            "needs_one_process",
+            "the program that takes its output has been silent for a minute",
+        )
+        .help("run the program again, or write to files or a server")
+        .in_step(&step.label))
+    }
+
     fn tell(&mut self, news: News) -> Result<()> {
-        if self.courier.is_followed() {
-            return self.courier.send(&news);
-        } else if let News::Output(step, _) = &news
-            && let step = &self.plan.graph.steps()[*step]
-            && step.sink().is_some_and(|sink| sink.reach == Reach::Memory)
-        {
-            let cause = "the program that submitted the job has gone, and nothing else can take its elements";
-            return Err(Error::refused("needs_one_process", cause)
-                .help("run the program again")
-                .in_step(&step.label));
-        }
-        if self.plan.options.follows_flink() && matches!(news, News::Output(..) | News::Printed(_)) {
-            self.courier.set(DIVERTED, true);
-        }
-        self.home.take(news)
+        self.check_followed()?;
+        if self.courier.is_followed() { self.courier.send(&news) } else { self.home.take(news) }
+    }
+
+    /// Waits until the program has all that it has been told.
+    fn deliver(&self) -> Result<()> {
+        self.courier.wait_until(0);
+        self.check_followed()
     }
 
     fn tell_figures(&mut self) -> Result<()> {
@@ -192,7 +202,7 @@ impl Leader<'_> {
         match frame.tag {
             Tag::Data => return self.note(messages::content(frame.payload)?),
             Tag::Barrier => reply = self.snapshot(frame.b, frame.payload == [1])?,
-            Tag::Complete => self.complete(frame.b)?,
+            Tag::Complete => reply.extend(self.complete(frame.b)?.then_some(1)),
             _ => self.has_input_ended = true,
         }
         self.outlet.done(&frame, &reply)
@@ -231,7 +241,7 @@ impl Leader<'_> {
     fn snapshot(&mut self, checkpoint: u64, is_savepoint: bool) -> Result<Vec<u8>> {
         // What has come back is not sent again after a restore.
         self.tell_figures()?;
-        self.courier.wait_until(0);
+        self.deliver()?;
         self.closing = self.closing.or(self.has_input_ended.then_some(checkpoint));
         // Flink does not say when a savepoint is complete, unless the job stops there. So the next checkpoint commits its output.
         self.courier.set(CHECKPOINT, is_savepoint && !self.has_input_ended && self.granted & CLOSE == 0);
@@ -239,15 +249,7 @@ impl Leader<'_> {
             Some(last) if last.stored.manifest.phase.is_last() => last,
             _ => self.gather(checkpoint)?,
         };
-        let latest = self.latest.insert(latest);
-        if !is_savepoint {
-            return latest.stored.encode();
-        }
-        let mut manifest = latest.stored.manifest.clone();
-        if !manifest.phase.is_last() {
-            self.plan.detach(&self.attempt, &mut manifest)?;
-        }
-        Stored { manifest, ..latest.stored }.encode()
+        self.latest.insert(latest).stored.encode()
     }
 
     fn gather(&mut self, checkpoint: u64) -> Result<Latest> {
@@ -297,9 +299,10 @@ impl Leader<'_> {
         Ok(Latest { checkpoint, stored: Stored { manifest, is_committed: false }, steps, bytes })
     }
 
-    fn complete(&mut self, checkpoint: u64) -> Result<()> {
+    /// Returns whether the job has ended for good.
+    fn complete(&mut self, checkpoint: u64) -> Result<bool> {
         let Some(latest) = self.latest.as_mut().filter(|latest| latest.checkpoint <= checkpoint) else {
-            return Ok(());
+            return Ok(false);
         };
         let (plan, Manifest { id, phase, .. }, mut news) = (self.plan, &latest.stored.manifest, Vec::new());
         if !std::mem::replace(&mut latest.stored.is_committed, true) {
@@ -311,8 +314,18 @@ impl Leader<'_> {
             news.push(News::Checkpoint(*id, latest.bytes));
             if phase.is_last() {
                 self.outlet.send(Tag::Finish, 0, 0, &[])?;
-            } else if !std::mem::replace(&mut self.has_swept, true) {
-                plan.each_sink(&self.attempt, &latest.steps, false, |sink, epoch| sink.sweep(epoch))?;
+            }
+            // A later savepoint may need what an earlier attempt has staged, until this one's output makes that one too old to use.
+            for (index, (step, StepState { receipts, items, .. })) in
+                plan.graph.steps().iter().zip(&latest.steps).enumerate()
+            {
+                if let Body::Sink(_, sink) = &step.body
+                    && !receipts.is_empty()
+                    && self.swept.insert(index)
+                {
+                    let epoch = Epoch { attempt: &self.attempt, receipts, items, is_last: false };
+                    Error::catch(|| sink.sweep(&epoch)).map_err(|error| error.in_step(&step.label))?;
+                }
             }
         }
         // What is staged goes only once a checkpoint says that it has been published.
@@ -324,10 +337,10 @@ impl Leader<'_> {
         let is_last = phase.is_last();
         news.into_iter().try_for_each(|news| self.tell(news))?;
         if has_ended {
-            self.courier.wait_until(0);
+            self.deliver()?;
         } else if self.have_all_finished() {
             self.courier.set(CHECKPOINT, !is_last);
         }
-        Ok(())
+        Ok(has_ended)
     }
 }

@@ -6,6 +6,8 @@
 //!
 //! The content of a sender's record is a row of batches, or nothing for its end. That of another is an [`Order`] or a [`Note`].
 
+use std::ops::Range;
+
 use panewise_sdk::checkpoint::{Encoded, KeyGroups};
 use panewise_sdk::graph::{Body, Wire};
 use panewise_sdk::{Error, Result};
@@ -159,9 +161,15 @@ pub(super) fn content<T: DeserializeOwned>(mut record: Vec<u8>) -> Result<T> {
 }
 
 impl Order {
-    pub(super) fn send(&self, plan: &Plan, stage: usize, outlet: &Outlet) -> Result<()> {
+    pub(super) fn send(
+        &self,
+        plan: &Plan,
+        stage: usize,
+        mut instances: Range<usize>,
+        outlet: &Outlet,
+    ) -> Result<()> {
         let mut record = [head(0, 0, NO_SENDER), Encoded::new(self)?.0].concat();
-        (0..plan.stages[stage].instances).try_for_each(|index| {
+        instances.try_for_each(|index| {
             record[0] = first_group(plan, stage, index);
             outlet.send(Tag::Data, stage as i32, 0, &record)
         })

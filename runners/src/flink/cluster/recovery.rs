@@ -142,11 +142,12 @@ impl Recovery {
         Ok(Self { numbers, stored, matched, identities, fresh, origin })
     }
 
-    /// What the workers of a stage need.
-    pub(super) fn start(&self, plan: &Plan, stage: usize) -> Start {
+    /// What one worker needs.
+    pub(super) fn start(&self, plan: &Plan, stage: usize, index: usize) -> Start {
         let (nodes, mut steps) =
             (&plan.stages[stage].nodes, vec![StepState::default(); self.matched.steps.len()]);
-        for node in nodes {
+        // A sink has one heir, and in a savepoint its items can be large.
+        for node in nodes.iter().filter(|node| index == 0 || plan.graph.steps()[node.step].sink().is_none()) {
             steps[node.step] =
                 StepState { identity: None, receipts: Vec::new(), ..self.matched.steps[node.step].clone() };
         }

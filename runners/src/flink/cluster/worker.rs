@@ -209,7 +209,7 @@ impl<'a> Worker<'a> {
                     stops: false,
                 });
                 self.attempt.budget.note_checkpoint();
-                (self.request, self.has_asked_for_checkpoint) = (Some(frame), false);
+                self.request = Some(frame);
             }
             _ => (self.request, self.is_draining) = (Some(frame), true),
         }
@@ -247,6 +247,7 @@ impl<'a> Worker<'a> {
         self.outlet.done(&request, &[])?;
         if request.tag == Tag::Barrier {
             signals.recv().map_err(gone)?;
+            self.has_asked_for_checkpoint = false;
         }
         Ok(Activity::Worked)
     }

@@ -30,8 +30,7 @@ fn get(path: &str) -> Value {
 }
 
 fn task_manager(number: usize) -> String {
-    let home =
-        std::env::var_os("PANEWISE_FLINK").map_or(std::env::temp_dir().join("panewise-flink"), PathBuf::from);
+    let home = std::env::temp_dir().join("panewise-flink");
     fs::read_to_string(home.join(format!("taskmanager-{number}.pid"))).unwrap().trim().into()
 }
 
@@ -198,6 +197,7 @@ fn output_is_exact_through_a_move_kills_and_rescaling() {
     program.stop();
     assert!(lines(&folder.path().join("copy")).len() < 20_000, "the kills came too late");
     on_flink(&["--parallelism=1"]).ends_with(0).said("resuming from checkpoint");
+    on_flink(&[]).ends_with(0).said("the job had already finished");
 
     for output in ["copy", "sums.txt"] {
         let (found, expected) = (lines(&folder.path().join(output)), lines(&clean.path().join(output)));

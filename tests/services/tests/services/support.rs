@@ -32,7 +32,7 @@ pub fn durable(folder: &TempDir) -> RunOptions {
 
 pub fn read<S: Source>(source: S) -> panewise::Result<Vec<S::Item>> {
     let pipeline = Pipeline::new();
-    let items = pipeline.read(source).collect();
+    let items = pipeline.read(source).collect_local();
     pipeline.run(&RunOptions::default()).map(|_| items.take())
 }
 

@@ -105,8 +105,8 @@ final class Child implements AutoCloseable {
     private static RuntimeException unfit(String cause) {
         String machine = System.getProperty("os.name") + " on " + System.getProperty("os.arch");
         return Failure.fatal("the program cannot run on the cluster, which has " + machine + ": " + cause
-                + "\n  help: build it for that system and its libraries and name that build with --flink-binary; it must"
-                + " reach the same `run` there, from its arguments alone");
+                + "\n  help: build it for that system and its libraries and name that build with --flink-binary; it"
+                + " must reach the same `run` there, from its arguments alone");
     }
 
     private void log() {

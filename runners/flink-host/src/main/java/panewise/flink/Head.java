@@ -8,7 +8,7 @@ import org.apache.flink.streaming.api.operators.StreamOperatorParameters;
 import org.apache.flink.streaming.api.watermark.Watermark;
 import org.apache.flink.streaming.runtime.streamrecord.StreamRecord;
 
-/** The one operator before all stages. It passes on the leader's orders, so that all get each before the same barrier. */
+/** The one operator before all stages. All get each of the leader's orders from it before the same barrier. */
 final class Head extends AbstractStreamOperator<byte[]>
         implements OneInputStreamOperator<byte[], byte[]>, BoundedOneInput {
     private final MailboxExecutor mailbox;

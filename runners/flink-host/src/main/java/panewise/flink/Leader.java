@@ -12,7 +12,7 @@ import org.apache.flink.streaming.api.operators.OperatorSnapshotFutures;
 import org.apache.flink.streaming.api.operators.StreamOperatorParameters;
 import org.apache.flink.util.SerializedValue;
 
-/** The one operator behind all stages. Its child starts them, keeps each checkpoint's manifest, and commits the sinks. */
+/** The one operator behind all stages. Its child starts them, keeps the manifest, and commits the sinks. */
 final class Leader extends Hosting {
     static final String UID = "panewise";
 
@@ -85,7 +85,10 @@ final class Leader extends Hosting {
     @Override
     public void notifyCheckpointComplete(long checkpoint) throws Exception {
         super.notifyCheckpointComplete(checkpoint);
-        call(Frame.Tag.COMPLETE, checkpoint);
+        boolean hasFinished = call(Frame.Tag.COMPLETE, checkpoint).length > 0;
+        if (hasFinished) {
+            Snapshots.markFinished(Bundle.list("roots"), Bundle.map("settings").get("lineage"));
+        }
     }
 
     @Override

@@ -13,6 +13,8 @@ import org.apache.flink.core.fs.Path;
 final class Snapshots {
     /** From the folder of all runs: a lineage, a job, a checkpoint. */
     private static final int DEPTH = 3;
+    /** Flink removes a finished job's checkpoints, so this file keeps those of earlier runs from being the latest. */
+    private static final String FINISHED = "_finished";
 
     private Snapshots() {
     }
@@ -22,11 +24,23 @@ final class Snapshots {
      * keep theirs in each root's folder {@code lineage}.
      */
     static Optional<String> choose(List<String> roots, String lineage, String savepoint) throws IOException {
-        boolean isUnused = savepoint != null && latest(roots.stream().map(root -> root + "/" + lineage).toList()).isEmpty();
-        return latest(isUnused ? List.of(savepoint) : roots);
+        List<String> own = roots.stream().map(root -> root + "/" + lineage).toList();
+        Optional<Path> latest = latest(savepoint != null && latest(own).isEmpty() ? List.of(savepoint) : roots);
+        if (latest.filter(path -> path.getName().equals(FINISHED)).isPresent()) {
+            throw new Failure("the job has finished already\n  help: to run it again, give it a new --checkpoint-dir"
+                    + "\n  kind: Refused(\"already_finished\")");
+        }
+        return latest.map(metadata -> metadata.getParent().toString());
     }
 
-    private static Optional<String> latest(List<String> places) throws IOException {
+    static void markFinished(List<String> roots, String lineage) throws IOException {
+        if (!roots.isEmpty()) {
+            Path mark = new Path(roots.get(0) + "/" + lineage, FINISHED);
+            mark.getFileSystem().create(mark, FileSystem.WriteMode.OVERWRITE).close();
+        }
+    }
+
+    private static Optional<Path> latest(List<String> places) throws IOException {
         List<FileStatus> found = new ArrayList<>();
         for (String place : places) {
             Path path = new Path(place);
@@ -34,13 +48,12 @@ final class Snapshots {
                 search(path.getFileSystem(), path.getFileSystem().getFileStatus(path), DEPTH, found);
             }
         }
-        return found.stream().max(Comparator.comparingLong(FileStatus::getModificationTime))
-                .map(metadata -> metadata.getPath().getParent().toString());
+        return found.stream().max(Comparator.comparingLong(FileStatus::getModificationTime)).map(FileStatus::getPath);
     }
 
     private static void search(FileSystem files, FileStatus at, int depth, List<FileStatus> found) throws IOException {
         String name = at.getPath().getName();
-        if (name.equals("_metadata")) {
+        if (name.equals("_metadata") || name.equals(FINISHED)) {
             found.add(at);
         } else if (at.isDir() && depth >= 0 && (depth == DEPTH || !name.equals("shared"))) {
             FileStatus[] inner = files.listStatus(at.getPath());

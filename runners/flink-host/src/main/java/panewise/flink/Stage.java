@@ -42,8 +42,8 @@ final class Stage extends Hosting {
     public void open() throws Exception {
         int instances = environment.getTaskInfo().getNumberOfParallelSubtasks();
         if (instances != layout.instances()) {
-            throw Failure.fatal("step `" + layout.name() + "` is planned for " + layout.instances() + " workers, and has "
-                    + instances + "\n  help: rescale by stopping the job and submitting it with another parallelism");
+            throw Failure.fatal("step `" + layout.name() + "` is planned for " + layout.instances() + " workers,"
+                    + " and has " + instances + "\n  help: to rescale, stop the job and submit it again");
         }
         launch(layout.number(), plan);
     }

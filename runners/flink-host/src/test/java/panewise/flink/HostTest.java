@@ -43,8 +43,8 @@ class HostTest {
     @Test
     void aLayoutKeepsEmptyTextsAndNamesEachExitOnce() {
         String texts = String.join("\0", "read", "a, b", "1", "false", "1 1", "sum", "", "3", "true", "", "");
-        assertEquals(
-                List.of(new Layout(0, "read", "a, b", 1, false, List.of(1)), new Layout(1, "sum", "", 3, true, List.of())),
+        Layout first = new Layout(0, "read", "a, b", 1, false, List.of(1));
+        assertEquals(List.of(first, new Layout(1, "sum", "", 3, true, List.of())),
                 Layout.parse(Bundle.texts(texts.getBytes(StandardCharsets.UTF_8))));
     }
 
@@ -75,6 +75,8 @@ class HostTest {
         metadata(root.resolve("all/from-1/k/chk-2"), 3);
         Files.createDirectories(root.resolve("all/from-1/k/chk-3"));
         assertTrue(Snapshots.choose(all, lineage, saved).orElseThrow().endsWith("chk-2"));
+        Snapshots.markFinished(all, lineage);
+        assertThrows(Failure.class, () -> Snapshots.choose(all, lineage, saved));
     }
 
     private static void metadata(Path folder, int second) throws Exception {
@@ -87,6 +89,6 @@ class HostTest {
         ProcessBuilder program = new ProcessBuilder("sh", "-c", "echo no such library >&2; exit 127");
         String text = assertThrows(SuppressRestartsException.class, () -> new Child().start(program))
                 .getCause().getMessage();
-        assertTrue(text.contains("cannot run on the cluster") && text.contains("127, and said:\nno such library"), text);
+        assertTrue(text.contains("cannot run on the") && text.contains("127, and said:\nno such library"), text);
     }
 }
