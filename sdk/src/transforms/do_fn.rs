@@ -43,7 +43,7 @@ use crate::operator::{Context, Flow, Operator};
 ///
 /// let pipeline = Pipeline::new();
 /// let (known, unknown) = pipeline.create([1, 7]).par_do(Decode::default());
-/// let (known, unknown) = (known.collect(), unknown.collect());
+/// let (known, unknown) = (known.collect_local(), unknown.collect_local());
 /// pipeline.run(&RunOptions::default())?;
 /// assert_eq!((known.take(), unknown.take()), (vec!["one"], vec![7]));
 /// # Ok::<(), BoxError>(())
@@ -200,7 +200,7 @@ impl<T: Element> PCollection<T> {
     ///         Err(_) => words.emit(text),
     ///     }
     /// });
-    /// # let (numbers, words) = (numbers.collect(), words.collect());
+    /// # let (numbers, words) = (numbers.collect_local(), words.collect_local());
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!((numbers.take(), words.take()), (vec![7], vec!["x"]));
     /// ```
@@ -261,7 +261,7 @@ impl<T: Element, E: Element> PCollection<Result<T, E>> {
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
     /// let (numbers, bad) = pipeline.create(["7", "x"]).map(|text| text.parse::<u8>().map_err(|_| text)).split_results();
-    /// let (numbers, bad) = (numbers.collect(), bad.collect());
+    /// let (numbers, bad) = (numbers.collect_local(), bad.collect_local());
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!((numbers.take(), bad.take()), (vec![7], vec!["x"]));
     /// ```

@@ -166,7 +166,7 @@ impl<T: Element> PCollection<T> {
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
-    /// let by_length = pipeline.create(["pane"]).key_by(|word| word.len()).collect();
+    /// let by_length = pipeline.create(["pane"]).key_by(|word| word.len()).collect_local();
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!(by_length.take(), [(4, "pane")]);
     /// ```
