@@ -8,11 +8,15 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 RELEASE = Path(__file__).resolve().parent.parent / "target/release"
 RUNNERS = ("streaming", "microbatch")
+PAGE = "127.0.0.1:18090"
 
 
 @dataclass
@@ -38,6 +42,7 @@ FIGURES = {
     ],
     "rich": [[job("tumble", 400), job("rich", 100), job("rich-replayed", 30)]],
     "checkpoints": [with_checkpoints(job("tumble", 600)), with_checkpoints(job("sessions", 50))],
+    "page": [[job("tumble", 800), f"{job('tumble', 800)} --ui {PAGE}"]],
     "memory": [
         [f"{job(workload, millions, program='stress')} --memory-limit {limit}" for limit in ("64GiB", "1GiB")]
         for workload, millions in (("big-group", 60), ("one-group", 20), ("many-keys", 40))
@@ -75,15 +80,35 @@ def compare(commands: list[str], runner: str, runs: int) -> None:
             sys.exit("the results differ")
 
 
+@contextmanager
+def browser() -> Iterator[None]:
+    """Keeps Chromium on the page, which follows whichever job is at its address."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
+        first = subprocess.Popen([RELEASE / "panewise-bench", *job("tumble", 100000).split()[1:], "--ui", PAGE])
+        flags = ["--headless", "--disable-gpu", "--remote-debugging-port=0", "--window-size=1360,1000"]
+        flags += [f"--user-data-dir={profile}", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        flags += ["--no-sandbox"] if os.geteuid() == 0 else []
+        chromium = subprocess.Popen(["chromium", *flags, f"http://{PAGE}/"], stderr=subprocess.DEVNULL)
+        try:
+            time.sleep(15)
+            first.kill()
+            first.wait()
+            yield
+        finally:
+            first.kill()
+            chromium.terminate()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figure", choices=FIGURES)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--runner", choices=RUNNERS, help="default: both")
     args = parser.parse_args()
-    for commands in FIGURES[args.figure]:
-        for runner in [args.runner] if args.runner else RUNNERS:
-            compare(commands, runner, args.runs)
+    with browser() if args.figure == "page" else nullcontext():
+        for commands in FIGURES[args.figure]:
+            for runner in [args.runner] if args.runner else RUNNERS:
+                compare(commands, runner, args.runs)
 
 
 if __name__ == "__main__":

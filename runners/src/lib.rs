@@ -30,6 +30,7 @@ mod switches;
 mod tally;
 mod task;
 pub mod testing;
+mod watch;
 
 pub use checkpoint::{CheckpointSummary, FORMAT_VERSION, Inspector, KeyState, StepSummary, WindowState};
 pub use control::JobControl;
@@ -43,3 +44,5 @@ pub use run::Run;
 pub use runner::{Execution, Runner};
 pub use stage::{Activity, Message, Stage, StageSnapshot};
 pub use task::{Task, Turn};
+pub use watch::explain::Explain;
+pub use watch::{Finding, Symptom};

@@ -6,16 +6,20 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use panewise_sdk::checkpoint::{Attempt, Voice};
 use panewise_sdk::graph::{Body, Description, Factory, Graph, Port, Setup, Step};
 use panewise_sdk::operator::Tuning;
 use panewise_sdk::source::SplitRequest;
 use panewise_sdk::{Error, KEY_GROUPS, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::disk::LocalDisk;
 use crate::guarantee::{self, Promise};
 use crate::options::RunOptions;
 use crate::report::Ending;
+use crate::spill;
 use crate::tally::Tally;
+use crate::watch::trace::Tracer;
 
 /// A validated pipeline, divided into stages for a runner.
 pub struct Plan {
@@ -24,6 +28,7 @@ pub struct Plan {
     pub(crate) tuning: Tuning,
     pub(crate) options: RunOptions,
     pub(crate) tally: Tally,
+    pub(crate) tracer: Arc<Tracer>,
     /// Whether a stage takes the steps of a test script in their order, whichever senders they come from.
     pub(crate) in_lockstep: bool,
     promises: Vec<Promise>,
@@ -139,6 +144,7 @@ impl Plan {
             tuning,
             options: options.clone(),
             tally: Tally::default(),
+            tracer: Arc::default(),
             in_lockstep: false,
             promises,
             parallelism,
@@ -176,6 +182,22 @@ impl Plan {
             }
         });
         PlanDescription { pipeline: self.graph.describe(), stages: stages.collect() }
+    }
+
+    /// An attempt in this process, with no number yet.
+    pub(crate) fn blank_attempt(&self, say: &Voice) -> Attempt {
+        Attempt {
+            number: 0,
+            token: 0,
+            restored: 0,
+            is_durable: self.options.is_durable(),
+            guarantee: self.options.checkpoints.guarantee,
+            disk: Arc::new(LocalDisk),
+            budget: spill::budget(&self.options, Arc::clone(say)),
+            allows_duplicates: self.options.checkpoints.allow_duplicates,
+            say: Arc::clone(say),
+            remote: None,
+        }
     }
 
     pub(crate) fn root(&self, stage: usize) -> &Step {

@@ -39,15 +39,16 @@ pub(crate) async fn show(plan: &Plan) -> std::convert::Infallible {
     let _line = Line;
     loop {
         let (report, elapsed) = (Report::new(plan, Ending::Running), began.elapsed());
-        let sources = plan.graph.steps().iter().enumerate().filter(|(_, step)| step.source().is_some());
-        let before: u64 = sources.map(|(step, _)| plan.tally.lock().restored(step).emitted).sum();
-        let rate = grouped((report.read.saturating_sub(before) as f64 / elapsed.as_secs_f64()) as u64);
+        let rate = grouped(plan.tally.lock().live.latest().map_or(0, |point| point.read as u64));
         let (read, written, seconds) = (grouped(report.read), grouped(report.written), elapsed.as_secs());
         let lag = report.steps.iter().filter_map(|step| step.lag).max();
         let lag = lag.map_or(String::new(), |lag| format!(", lag {}", grouped(lag)));
+        let finding =
+            report.findings.first().map(|finding| format!("; `{}`: {}", finding.step.name, finding.text));
+        let rest = lag + &finding.unwrap_or_default().replace(char::is_control, " ");
         // Wrapping is turned off meanwhile, since a line that wraps cannot be erased.
         let line = format!(
-            "{ERASE_LINE}\x1b[?7l{seconds} s: read {read} ({rate} a second), wrote {written}{lag}\x1b[?7h\r"
+            "{ERASE_LINE}\x1b[?7l{seconds} s: read {read} ({rate} a second), wrote {written}{rest}\x1b[?7h\r"
         );
         _ = stderr().write_all(line.as_bytes());
         tokio::time::sleep(REFRESH).await;

@@ -1,6 +1,7 @@
 //! What a job has done.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use panewise_sdk::StepLabel;
@@ -9,6 +10,7 @@ use panewise_sdk::metrics::Reading;
 
 use crate::plan::Plan;
 use crate::tally::Counts;
+use crate::watch::Finding;
 
 /// How a job ended, if not by failing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +31,8 @@ pub enum Ending {
     OutputClosed,
     /// It was left to a cluster, or written as a jar, so nothing is known of its result.
     Detached,
+    /// Its plan was printed, and it was not run.
+    Explained,
 }
 
 /// The counts of a job. Those of one that has resumed include the runs before.
@@ -51,6 +55,10 @@ pub struct Report {
     pub metrics: BTreeMap<String, Reading>,
     /// On a cluster, how long it took from submitting until the workers were told to start.
     pub start_up: Duration,
+    /// Its diagnosis, at most a second old, with problems first.
+    pub findings: Vec<Finding>,
+    /// Where `--ui` listens.
+    pub page: Option<SocketAddr>,
 }
 
 /// What one run has done with checkpoints.
@@ -65,6 +73,8 @@ pub struct CheckpointReport {
     pub restarts: u32,
     /// How many checkpoints it has taken.
     pub count: u64,
+    /// How many could not be stored or committed.
+    pub failures: u64,
     /// The number of the latest.
     pub latest: Option<u64>,
     /// The bytes that the latest wrote.
@@ -98,6 +108,8 @@ pub struct StepReport {
     pub received: u64,
     /// Elements sent on through its first output.
     pub emitted: u64,
+    /// Elements that came behind their input's watermark, whether they were kept or not.
+    pub late: u64,
     /// Elements dropped as too late, once for each window that they missed.
     pub dropped: u64,
     /// Elements more than the allowed lateness behind the watermark that were kept in a session, although
@@ -123,16 +135,20 @@ impl Report {
             notices: totals.notices.clone(),
             metrics: plan.graph.metrics().read(),
             start_up: totals.start_up,
+            findings: totals.live.findings.clone(),
+            page: totals.page,
         };
         report.metrics.extend(totals.remote.metrics.clone());
         for (index, step) in plan.graph.steps().iter().enumerate() {
-            let Counts { received, emitted, dropped, stragglers, rejected, premature } = totals.of(index);
+            let Counts { received, emitted, late, dropped, stragglers, rejected, premature } =
+                totals.of(index);
             report.read += if matches!(step.body, Body::Source(_)) { emitted } else { 0 };
             report.written += if step.sink().is_some_and(|sink| !sink.discards) { received } else { 0 };
             report.steps.push(StepReport {
                 label: step.label.clone(),
                 received,
                 emitted,
+                late,
                 dropped,
                 stragglers,
                 rejected,
@@ -141,6 +157,18 @@ impl Report {
             });
         }
         report
+    }
+
+    /// The elements that came late, over all steps.
+    pub fn late(&self) -> u64 {
+        self.steps.iter().map(|step| step.late).sum()
+    }
+
+    /// Its totals in one line.
+    pub fn summary(&self) -> String {
+        let [read, written, late, dropped, rejected] =
+            [self.read, self.written, self.late(), self.dropped(), self.rejected()].map(grouped);
+        format!("read {read}, wrote {written}, late {late}, dropped {dropped}, rejected {rejected}")
     }
 
     /// The elements that were dropped as too late, over all steps.

@@ -1,5 +1,6 @@
 //! The ways to run a pipeline.
 
+use std::io::Write;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -12,6 +13,8 @@ use crate::plan::Plan;
 use crate::progress::say;
 use crate::report::{Ending, Report};
 use crate::supervisor::{Supervisor, Venue};
+use crate::watch::Symptom;
+use crate::watch::server::Server;
 use crate::{flink, runner};
 
 /// Runs a [`Pipeline`]. Each method first reports every reason to refuse it, before any input is read.
@@ -24,7 +27,7 @@ pub trait Run {
 
     /// Runs it as the whole of a program, and returns the status for `main`.
     ///
-    /// Errors, its guarantee, its metrics and the counts of dropped and rejected elements go to standard error, and a long
+    /// Errors, its guarantee, its metrics, lasting problems and a closing summary go to standard error, and a long
     /// run shows its progress on a terminal. Ctrl-C or SIGTERM stops it, SIGUSR1 takes a savepoint and SIGUSR2
     /// drains it. The status is 0 on success, 1 on failure and 130 when stopped.
     #[must_use = "return it from `main`"]
@@ -64,11 +67,26 @@ fn run_to_end(pipeline: &Pipeline, options: &RunOptions, owns_process: bool) -> 
 
 pub(crate) fn launch(plan: Plan, venue: Venue, owns_process: bool) -> Result<Job> {
     let venue = match venue {
+        _ if plan.options.explain.is_some() => Venue::Nowhere,
         Venue::Flink(_) => flink::enter(&plan).map_or(Venue::Nowhere, Venue::Flink),
         _ if flink::leaves_out(&plan) => Venue::Nowhere,
         venue => venue,
     };
-    Job::start(Supervisor { plan: Arc::new(plan), venue, control: JobControl::default(), owns_process })
+    if let Some(format) = plan.options.explain {
+        // Its reader may have seen enough.
+        _ = std::io::stdout().write_all(plan.explain(format)?.as_bytes());
+    }
+    let is_served = !matches!(venue, Venue::Nowhere) && flink::worker_payload().is_none();
+    let server =
+        plan.options.ui.as_deref().filter(|_| is_served).map(Server::bind).transpose()?.map(Arc::new);
+    plan.tally.lock().page = server.as_ref().map(|server| server.address);
+    Job::start(Supervisor {
+        plan: Arc::new(plan),
+        venue,
+        control: JobControl::default(),
+        server,
+        owns_process,
+    })
 }
 
 impl Run for Pipeline {
@@ -88,9 +106,18 @@ impl Run for Pipeline {
                 return ExitCode::FAILURE;
             }
         };
-        if !matches!(report.ending, Ending::OutputClosed | Ending::AlreadyFinished | Ending::Detached) {
+        if !matches!(
+            report.ending,
+            Ending::OutputClosed | Ending::AlreadyFinished | Ending::Detached | Ending::Explained
+        ) {
             report.notes().for_each(|note| say(&note));
             report.metrics.iter().for_each(|(name, reading)| say(&format!("{name}: {reading}")));
+            let lost = report
+                .findings
+                .iter()
+                .filter(|finding| finding.symptom == Symptom::LateData && finding.is_problem);
+            lost.for_each(|finding| say(&finding.to_string()));
+            say(&report.summary());
         }
         match (report.ending, report.checkpoints.latest) {
             // It has said where its savepoint is.

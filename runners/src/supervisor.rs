@@ -26,7 +26,8 @@ use crate::spill;
 use crate::stage::Stage;
 use crate::switches::Switches;
 use crate::task::{Clock, time_until};
-use crate::{flink, progress, signals};
+use crate::watch::server::Server;
+use crate::{flink, progress, signals, watch};
 
 /// Where a job runs.
 #[derive(Clone)]
@@ -34,7 +35,7 @@ pub(crate) enum Venue {
     Local(Arc<dyn Runner>),
     /// With how many jobs the program has sent there before.
     Flink(u64),
-    /// This process is a worker on its way to another of the program's jobs.
+    /// The job is only explained, or this process is a worker on its way to another of the program's jobs.
     Nowhere,
 }
 
@@ -43,6 +44,7 @@ pub(crate) struct Supervisor {
     pub(crate) plan: Arc<Plan>,
     pub(crate) venue: Venue,
     pub(crate) control: JobControl,
+    pub(crate) server: Option<Arc<Server>>,
     /// Whether the job is the whole program, and so may take its signals and its terminal.
     pub(crate) owns_process: bool,
 }
@@ -61,11 +63,11 @@ impl Supervisor {
     }
 
     fn voice(&self) -> Voice {
-        let job = self.clone();
+        let job = Self { server: None, ..self.clone() };
         Arc::new(move |notice| job.say(notice))
     }
 
-    pub(crate) fn run(self) -> Result<Report> {
+    pub(crate) fn run(mut self) -> Result<Report> {
         let runtime = Builder::new_current_thread().enable_all().build().map_err(cannot_start);
         let ending = runtime.and_then(|runtime| {
             let ending = runtime.block_on(self.supervise());
@@ -73,7 +75,9 @@ impl Supervisor {
             ending
         });
         self.control.end();
+        self.server = None;
         self.plan.close_sinks();
+        watch::refresh(&self.plan);
         ending.map(|ending| Report::new(&self.plan, ending))
     }
 
@@ -84,7 +88,7 @@ impl Supervisor {
             .then(|| signals::obey(self.control.clone()))
             .transpose()
             .map_err(cannot_start)?;
-        let (job, io) = (self.clone(), Handle::current());
+        let (job, io) = (Self { server: None, ..self.clone() }, Handle::current());
         let see_through = move || match job.venue.clone() {
             Venue::Local(runner) => {
                 let machine =
@@ -92,10 +96,12 @@ impl Supervisor {
                 coordinator::run(&job.plan, &job.control, &machine)
             }
             Venue::Flink(ordinal) => flink::submit(&job.plan, ordinal, &job.control, &job.voice()),
+            Venue::Nowhere if job.plan.options.explain.is_some() => Ok(Ending::Explained),
             Venue::Nowhere => Ok(Ending::Detached),
         };
         let (ended, ending) = oneshot::channel();
-        let coordinate = move || _ = ended.send(Error::catch(see_through));
+        let coordinate =
+            move || _ = ended.send(tracing::info_span!("job").in_scope(|| Error::catch(see_through)));
         thread::Builder::new().name("panewise-coordinator".into()).spawn(coordinate).map_err(cannot_start)?;
 
         let attend = async {
@@ -104,6 +110,12 @@ impl Supervisor {
                 never = signals => never,
                 never = progress::show(&self.plan) => never,
             }
+        };
+        let voice = self.voice();
+        let serve = async {
+            let Some(server) = self.server.clone() else { return std::future::pending().await };
+            self.say(&format!("the job's page is at http://{}/", server.address));
+            server.serve(&self.plan, &self.control).await
         };
         let give_up = async {
             self.control.stopped().await;
@@ -125,6 +137,11 @@ impl Supervisor {
         tokio::select! {
             ending = ending => ending.map_err(Error::failed)?,
             () = give_up => self.plan.halted(),
+            never = watch::observe(&self.plan, &self.control, &voice) => match never {},
+            failure = serve => {
+                self.control.halt();
+                failure.map(|never| match never {})
+            }
             never = attend => match never {},
         }
     }

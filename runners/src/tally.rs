@@ -1,17 +1,25 @@
 //! A job's counts: those that a checkpoint gave it, and those of each instance since.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
 use std::ops::AddAssign;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use panewise_sdk::Error;
 use panewise_sdk::metrics::Reading;
 use panewise_sdk::operator::{Counters, Missed};
+use panewise_sdk::sight::Sight;
+use panewise_sdk::time::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::control::lock;
 use crate::report::CheckpointReport;
+use crate::stage::Probe;
+use crate::watch::live::Live;
 
 const KEPT_NOTICES: usize = 100;
+const LISTED: usize = 20;
 
 /// [`Counters`] at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -19,6 +27,7 @@ const KEPT_NOTICES: usize = 100;
 pub(crate) struct Counts {
     pub(crate) received: u64,
     pub(crate) emitted: u64,
+    pub(crate) late: u64,
     pub(crate) dropped: u64,
     pub(crate) stragglers: u64,
     pub(crate) rejected: u64,
@@ -30,6 +39,7 @@ impl From<&Counters> for Counts {
         Self {
             received: counters.received.get(),
             emitted: counters.emitted.get(),
+            late: counters.late.get(),
             dropped: counters.dropped.get(),
             stragglers: counters.stragglers.get(),
             rejected: counters.rejected.get(),
@@ -42,6 +52,7 @@ impl AddAssign for Counts {
     fn add_assign(&mut self, other: Self) {
         self.received += other.received;
         self.emitted += other.emitted;
+        self.late += other.late;
         self.dropped += other.dropped;
         self.stragglers += other.stragglers;
         self.rejected += other.rejected;
@@ -65,6 +76,22 @@ pub(crate) struct Totals {
     /// What the workers on a cluster have said.
     pub(crate) remote: Figures,
     pub(crate) start_up: Duration,
+    /// One for each instance of a stage.
+    pub(crate) probes: Vec<Arc<Probe>>,
+    pub(crate) live: Live,
+    /// Whether the tasks have their state, and have not failed.
+    pub(crate) is_running: bool,
+    pub(crate) page: Option<SocketAddr>,
+    /// The latest checkpoints, each with its time and bytes, and the latest errors.
+    pub(crate) checkpoint_list: VecDeque<(u64, Timestamp, u64)>,
+    pub(crate) failures: VecDeque<Failure>,
+}
+
+pub(crate) struct Failure {
+    pub(crate) time: Timestamp,
+    pub(crate) step: Option<String>,
+    pub(crate) kind: String,
+    pub(crate) text: String,
 }
 
 /// What one or several processes have counted since their attempt began.
@@ -72,6 +99,7 @@ pub(crate) struct Totals {
 pub(crate) struct Figures {
     /// By step: its counts, and its lag.
     pub(crate) steps: BTreeMap<usize, (Counts, Option<u64>)>,
+    pub(crate) sights: BTreeMap<usize, Sight>,
     pub(crate) metrics: BTreeMap<String, Reading>,
 }
 
@@ -82,6 +110,7 @@ impl AddAssign<&Self> for Figures {
             own.0 += counts;
             own.1 = own.1.into_iter().chain(lag).reduce(u64::saturating_add);
         }
+        other.sights.iter().for_each(|(&step, sight)| self.sights.entry(step).or_default().merge(sight));
         for (name, reading) in &other.metrics {
             self.metrics.entry(name.clone()).and_modify(|own| own.merge(reading)).or_insert(reading.clone());
         }
@@ -90,7 +119,7 @@ impl AddAssign<&Self> for Figures {
 
 impl Tally {
     pub(crate) fn lock(&self) -> MutexGuard<'_, Totals> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 
@@ -98,6 +127,45 @@ impl Totals {
     /// Begins an attempt, with the counts of each step so far.
     pub(crate) fn restart(&mut self, restored: Vec<Counts>) {
         (self.restored, self.instances, self.remote) = (restored, Vec::new(), Figures::default());
+        self.probes.clear();
+        self.live.restart();
+    }
+
+    pub(crate) fn took(&mut self, id: u64, bytes: u64, pause: Duration) {
+        self.checkpoints.took(id, bytes, pause);
+        self.checkpoint_list.drain(..self.checkpoint_list.len().saturating_sub(LISTED - 1));
+        self.checkpoint_list.push_back((id, SystemTime::now().into(), bytes));
+    }
+
+    /// Notes an error that the job outlives.
+    pub(crate) fn failed(&mut self, error: &Error) {
+        let (step, kind) = (error.step().map(|step| step.name.clone()), format!("{:?}", error.kind()));
+        self.failures.drain(..self.failures.len().saturating_sub(LISTED - 1));
+        self.failures.push_back(Failure {
+            time: SystemTime::now().into(),
+            step,
+            kind,
+            text: error.to_string(),
+        });
+    }
+
+    /// The counts of each of this many steps.
+    pub(crate) fn all(&self, steps: usize) -> Vec<Counts> {
+        let mut all = Vec::from_iter((0..steps).map(|step| self.restored(step)));
+        self.remote.steps.iter().for_each(|(&step, &(counts, _))| all[step] += counts);
+        self.instances.iter().for_each(|(step, counters)| all[*step] += Counts::from(&**counters));
+        all
+    }
+
+    /// What each has last shown.
+    pub(crate) fn sights(&self, steps: usize) -> Vec<Sight> {
+        let mut all =
+            Vec::from_iter((0..steps).map(|step| self.remote.sights.get(&step).cloned().unwrap_or_default()));
+        self.probes
+            .iter()
+            .flat_map(|probe| &probe.nodes)
+            .for_each(|spot| all[spot.step].merge(&lock(&spot.sight)));
+        all
     }
 
     pub(crate) fn note(&mut self, notice: &str) {

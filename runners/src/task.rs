@@ -17,6 +17,7 @@ use panewise_sdk::Result;
 use panewise_sdk::time::Timestamp;
 use tokio::runtime::Handle;
 use tokio::time::Sleep;
+use tracing::Span;
 
 use crate::pace::{Pace, Position};
 use crate::plan::Plan;
@@ -67,6 +68,7 @@ pub struct Task {
     switches: Arc<Switches>,
     clock: Clock,
     watcher: Arc<AtomicWaker>,
+    span: Span,
 }
 
 struct Active {
@@ -109,6 +111,7 @@ impl Task {
     pub fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Turn> {
         let Some(active) = &mut self.active else { return Poll::Ready(Turn::Done) };
         let _runtime = if let Clock::Machine(io) = &self.clock { Some(io.enter()) } else { None };
+        let _span = self.span.enter();
         self.watcher.register(cx.waker());
         if !self.switches.is_halted() {
             match ready!(active.poll_turn(cx, &self.switches, &self.clock)) {
@@ -136,6 +139,7 @@ impl Future for Task {
 
 impl Active {
     fn poll_turn(&mut self, cx: &mut Context<'_>, switches: &Switches, clock: &Clock) -> Poll<Result<Turn>> {
+        self.stage.answer();
         // A queue breaks only when the task at its other end has gone, for a reason that is reported there.
         if ready!(self.poll_send(cx)).is_none() {
             return Poll::Ready(Ok(Turn::Done));
@@ -189,8 +193,13 @@ impl Active {
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<Option<()>> {
         let outbox = self.stage.outbox();
         while let Some(&(link, _)) = outbox.front() {
-            if ready!(self.outbound[link].poll_ready(cx)).is_err() {
-                return Poll::Ready(None);
+            match self.outbound[link].poll_ready(cx) {
+                Poll::Ready(Ok(())) => {}
+                Poll::Ready(Err(_)) => return Poll::Ready(None),
+                Poll::Pending => {
+                    self.stage.note_blocked();
+                    return Poll::Pending;
+                }
             }
             if let Some((_, message)) = outbox.pop_front() {
                 _ = self.outbound[link].start_send(message);
@@ -265,6 +274,7 @@ pub(crate) fn connect(
                 switches: Arc::clone(switches),
                 clock: clock.clone(),
                 watcher,
+                span: tracing::debug_span!("stage", step = plan.root(number).label.name, worker = index),
             });
             count += 1;
         }

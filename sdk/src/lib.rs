@@ -23,6 +23,7 @@ pub mod pattern;
 mod pipeline;
 mod progress;
 pub mod side;
+pub mod sight;
 pub mod sink;
 pub mod source;
 pub mod spill;

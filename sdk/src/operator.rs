@@ -19,6 +19,7 @@ use crate::batch::AnyBatch;
 use crate::checkpoint::{Attempt, Barrier, Saved, Snapshot};
 use crate::codec;
 use crate::error::Result;
+use crate::sight::Sight;
 use crate::time::Timestamp;
 use crate::window::Interval;
 
@@ -67,6 +68,9 @@ pub trait Operator: Send {
     fn snapshot(&mut self, _snapshot: &mut Snapshot) -> Result<()> {
         Ok(())
     }
+
+    /// Shows what it waits for and holds, about twice a second, between any two other calls. It must be quick.
+    fn look(&mut self, _sight: &mut Sight) {}
 
     /// Every input has ended, after a watermark of [`Timestamp::MAX`].
     fn finish(&mut self) -> Result<()> {
@@ -123,6 +127,8 @@ pub struct Counters {
     pub received: Counter,
     /// Elements sent on through the first output.
     pub emitted: Counter,
+    /// Elements that came behind their input's watermark, and so needed some allowed lateness.
+    pub late: Counter,
     /// Elements dropped as too late, once for each window that they missed.
     pub dropped: Counter,
     /// Elements kept in a merging window although they may have missed one that had expired.

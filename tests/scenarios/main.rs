@@ -2,6 +2,7 @@
 
 mod calls;
 mod combiners;
+mod diagnosis;
 mod extension;
 mod failures;
 mod fast_paths;
@@ -11,6 +12,7 @@ mod kit;
 mod live;
 mod refusals;
 mod retractions;
+mod serving;
 mod spilling;
 mod support;
 mod timers;

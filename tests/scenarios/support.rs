@@ -1,7 +1,7 @@
 use std::fmt::Debug;
 
+use panewise::Element;
 use panewise::prelude::*;
-use panewise::{Element, Error};
 
 pub(crate) const RUNNERS: [&str; 3] = ["direct", "microbatch", "streaming"];
 
@@ -48,7 +48,7 @@ pub(crate) fn failure_on(options: &RunOptions, build: impl Fn(&Pipeline)) -> Str
 
 /// An error's text with its source lines blanked, so that editing a test leaves snapshots alone. A place
 /// outside the tests stays, and shows up as a difference.
-pub(crate) fn message(error: &Error) -> String {
+pub(crate) fn message(error: &impl ToString) -> String {
     let text = error.to_string().replace('\\', "/");
     let mut parts = text.split("(tests/scenarios/");
     let first = parts.next().unwrap().to_owned();

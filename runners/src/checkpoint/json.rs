@@ -8,7 +8,7 @@ use serde_json::{Map, Number, Value};
 
 /// What JSON lacks becomes text: a key that is not text, a very large integer, a float that is not finite.
 #[derive(serde::Serialize)]
-pub(super) struct Json(pub(super) Value);
+pub(crate) struct Json(pub(crate) Value);
 
 impl<'de> Deserialize<'de> for Json {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

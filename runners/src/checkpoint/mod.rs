@@ -7,7 +7,7 @@ mod bucket;
 pub(crate) mod frame;
 pub(crate) mod identity;
 mod inspect;
-mod json;
+pub(crate) mod json;
 mod key_state;
 pub(crate) mod ledger;
 pub(crate) mod manifest;

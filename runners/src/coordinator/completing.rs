@@ -107,6 +107,7 @@ impl<'a> Chain<'a> {
             self.next_id(),
             snapshots.iter().filter(|snapshot| !snapshot.is_final).map(|snapshot| snapshot.pause).max(),
         );
+        let _span = tracing::info_span!("checkpoint", id).entered();
         let mut manifest = Manifest {
             id,
             taken: id,
@@ -143,7 +144,7 @@ impl<'a> Chain<'a> {
             self.stored.extend(files.iter().map(|(name, _)| name.clone()));
             ledger.put_state(files)?;
             let (size, listed) = ledger.append(&manifest)?;
-            plan.tally.lock().checkpoints.took(id, bytes + size, pause.unwrap_or_default());
+            plan.tally.lock().took(id, bytes + size, pause.unwrap_or_default());
             listing = Some(listed);
         }
         plan.each_sink(attempt, &steps, is_last, |sink, epoch| sink.commit(epoch))?;

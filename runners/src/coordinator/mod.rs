@@ -107,6 +107,7 @@ pub(crate) fn run(plan: &Plan, control: &JobControl, host: &dyn Host) -> Result<
         if is_hopeless || failures > options.restarts || control.is_stopping() {
             return Err(error);
         }
+        plan.tally.lock().failed(&error);
         let longest = LONGEST_BACK_OFF.max(options.restart_delay);
         let delay = options.restart_delay.saturating_mul(2_u32.saturating_pow(failures - 1)).min(longest);
         host.say(&format!(

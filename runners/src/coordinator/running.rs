@@ -26,7 +26,9 @@ const HASTE: Duration = Duration::from_millis(100);
 
 impl Coordinator<'_> {
     pub(super) fn attempt(&self, standing: &mut Standing) -> Result<Ending> {
-        let (began, (recovery, stages)) = (self.host.now(), self.recover(standing)?);
+        let _span = tracing::info_span!("attempt").entered();
+        let (began, (recovery, stages)) =
+            (self.host.now(), tracing::info_span!("restore").in_scope(|| self.recover(standing))?);
         let (phase, restored) = (recovery.manifest.phase, recovery.attempt.restored);
         let taken = self.host.now().as_micros().saturating_sub(began.as_micros()).max(0).unsigned_abs();
         self.plan.tally.lock().checkpoints.resumed(restored, Duration::from_micros(taken));
@@ -42,7 +44,9 @@ impl Coordinator<'_> {
                 (Arc::new(Switches::new(self.control)), stages.iter().map(Vec::len).sum());
             let chain = Chain::new(self, &recovery)?;
             self.host.start(stages, Arc::clone(&switches))?;
+            self.plan.tally.lock().is_running = true;
             let ending = self.supervise(&switches, tasks, chain, &recovery.attempt.budget);
+            self.plan.tally.lock().is_running = false;
             switches.halt();
             self.wait_for(GRACE, || switches.has_returned())?;
             standing.has_stragglers = !switches.has_returned();
@@ -130,7 +134,8 @@ impl Coordinator<'_> {
                     Vec::from_iter(queues.iter_mut().flat_map(VecDeque::front_mut)),
                     is_last,
                     stops,
-                )?;
+                );
+                let phase = phase.inspect_err(|_| self.plan.tally.lock().checkpoints.failures += 1)?;
                 queues
                     .iter_mut()
                     .filter(|queue| !queue[0].is_final)

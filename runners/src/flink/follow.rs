@@ -189,7 +189,9 @@ impl Follower<'_> {
             self.plan.tally.lock().start_up = self.began.elapsed();
         } else if letter.sign != 0 && letter.sign != self.leader.sign {
             self.plan.tally.lock().checkpoints.restarts += 1;
-            (self.say)(&format!("error: {}\nFlink has restarted the job", self.last_failure()));
+            let error = self.last_failure();
+            self.plan.tally.lock().failed(&error);
+            (self.say)(&format!("error: {error}\nFlink has restarted the job"));
         }
         if letter.sign != 0 {
             self.leader = Letter { content: Vec::new(), ..letter };

@@ -1,7 +1,6 @@
 //! Takes a job's news: writes the sinks whose output comes back, and keeps the report.
 
 use std::io::{ErrorKind::BrokenPipe, Write};
-use std::sync::Arc;
 use std::time::Duration;
 
 use panewise_sdk::checkpoint::{Attempt, Voice};
@@ -11,10 +10,8 @@ use panewise_sdk::{Error, ErrorKind, Result};
 
 use super::post::News;
 use crate::checkpoint::manifest::Phase;
-use crate::disk::LocalDisk;
 use crate::plan::Plan;
 use crate::report::Ending;
-use crate::spill;
 
 pub(super) struct Home<'a> {
     plan: &'a Plan,
@@ -22,25 +19,9 @@ pub(super) struct Home<'a> {
     pub(super) ending: Option<Ending>,
 }
 
-/// An attempt in this process, with no number yet.
-pub(super) fn attempt(plan: &Plan, say: &Voice) -> Attempt {
-    Attempt {
-        number: 0,
-        token: 0,
-        restored: 0,
-        is_durable: true,
-        guarantee: plan.options.checkpoints.guarantee,
-        disk: Arc::new(LocalDisk),
-        budget: spill::budget(&plan.options, Arc::clone(say)),
-        allows_duplicates: plan.options.checkpoints.allow_duplicates,
-        say: Arc::clone(say),
-        remote: None,
-    }
-}
-
 impl<'a> Home<'a> {
     pub(super) fn new(plan: &'a Plan, say: &Voice) -> Self {
-        Self { plan, attempt: attempt(plan, say), ending: None }
+        Self { plan, attempt: plan.blank_attempt(say), ending: None }
     }
 
     fn each_sink(
@@ -65,6 +46,7 @@ impl<'a> Home<'a> {
                 self.attempt.restored = restored;
                 self.plan.tally.lock().restart(counts);
                 self.plan.tally.lock().checkpoints.resumed(restored, Duration::ZERO);
+                self.plan.tally.lock().is_running = true;
                 self.each_sink(false, |_, sink, epoch| sink.prepare(epoch))?;
             }
             News::Output(step, bytes) => {
@@ -81,7 +63,7 @@ impl<'a> Home<'a> {
             })?,
             News::Notice(notice) => (self.attempt.say)(&notice),
             News::Figures(figures) => self.plan.tally.lock().remote = figures,
-            News::Checkpoint(id, bytes) => self.plan.tally.lock().checkpoints.took(id, bytes, Duration::ZERO),
+            News::Checkpoint(id, bytes) => self.plan.tally.lock().took(id, bytes, Duration::ZERO),
             // A restart after the last commit says it again.
             News::Ended(_) if self.ending.is_some() => {}
             News::Ended(None) => self.ending = Some(Ending::AlreadyFinished),

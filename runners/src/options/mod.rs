@@ -10,6 +10,7 @@ use std::time::Duration;
 use clap::{Args, Parser};
 use panewise_sdk::{Error, KEY_GROUPS, Result};
 
+use crate::watch::explain::Explain;
 pub use checkpoints::CheckpointOptions;
 pub use flink::FlinkOptions;
 
@@ -57,6 +58,14 @@ pub struct RunOptions {
     /// Where that state goes (by default the folder for temporary files)
     #[arg(long, value_name = "DIR", help_heading = HEADING)]
     pub spill_dir: Option<PathBuf>,
+
+    /// Serve a web page and /metrics, at a port or HOST:PORT. Beyond loopback it needs the variable PANEWISE_UI_TOKEN
+    #[arg(long, value_name = "ADDRESS", num_args = 0..=1, default_missing_value = "127.0.0.1:8090", help_heading = HEADING)]
+    pub ui: Option<String>,
+
+    /// Print the fused plan, and do not run it
+    #[arg(long, value_name = "FORMAT", num_args = 0..=1, default_missing_value = "text", help_heading = HEADING)]
+    pub explain: Option<Explain>,
 
     /// Checkpoints, savepoints, restarts and guarantees.
     #[command(flatten)]
@@ -132,6 +141,12 @@ impl RunOptions {
     #[must_use]
     pub fn with_spill_dir(self, folder: impl Into<PathBuf>) -> Self {
         Self { spill_dir: Some(folder.into()), ..self }
+    }
+
+    /// Sets [`ui`](Self::ui). With the port 0, the job's [report](crate::Report::page) has the one that was chosen.
+    #[must_use]
+    pub fn with_ui(self, address: impl Into<String>) -> Self {
+        Self { ui: Some(address.into()), ..self }
     }
 
     /// Whether the job's state is stored. On Flink it always is.

@@ -5,23 +5,31 @@
 //! firings: all that one batch of panes expands to is held until the last of it is ready.
 
 mod barriers;
+mod calling;
+mod probe;
 mod samples;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use panewise_sdk::batch::{AnyBatch, Mark};
 use panewise_sdk::checkpoint::{Attempt, Barrier, KeyGroups, Remote};
 use panewise_sdk::graph::Cloner;
-use panewise_sdk::operator::{Context, Counters, Flow, Instance, Operator};
+use panewise_sdk::operator::{Counters, Flow, Instance, Operator};
+use panewise_sdk::sight::Sight;
 use panewise_sdk::spill::Budget;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Frontier, Result, StepLabel};
 
+use crate::control::lock;
 use crate::plan::Plan;
 use barriers::Alignment;
 pub use barriers::StageSnapshot;
+use calling::last_step;
+pub(crate) use probe::{BLOCKED, Probe};
+use probe::{IDLE, Spot};
 pub(crate) use samples::Sample;
 use samples::Sampling;
 
@@ -77,6 +85,7 @@ pub struct Stage {
     alignment: Alignment,
     sampling: Option<Sampling>,
     budget: Arc<Budget>,
+    probe: Arc<Probe>,
 }
 
 struct Running {
@@ -109,7 +118,15 @@ impl Stage {
     pub fn new(plan: &Plan, stage: usize, index: usize, attempt: &Attempt) -> Result<Self> {
         let (built, mut totals) = (Self::build(plan, stage, index, attempt)?, plan.tally.lock());
         built.nodes.iter().for_each(|node| totals.enrol(node.step, &node.counters));
+        totals.probes.push(Arc::clone(&built.probe));
         Ok(built)
+    }
+
+    /// What each operator of a stage shows before any input, with its step.
+    pub(crate) fn sights(plan: &Plan, stage: usize, attempt: &Attempt) -> Result<Vec<(usize, Sight)>> {
+        let mut built = Self::build(plan, stage, 0, attempt)?;
+        built.look();
+        Ok(built.probe.nodes.iter().map(|spot| (spot.step, lock(&spot.sight).clone())).collect())
     }
 
     fn build(plan: &Plan, stage: usize, index: usize, attempt: &Attempt) -> Result<Self> {
@@ -169,7 +186,12 @@ impl Stage {
                 destination,
             });
         }
+        let spots = layout
+            .nodes
+            .iter()
+            .map(|node| Spot::new(node.step, node.exit.is_some(), plan.graph.steps()[node.step].peek));
         Ok(Self {
+            probe: Probe::new(spots.collect(), &plan.tracer),
             nodes,
             frontiers,
             sides,
@@ -251,6 +273,15 @@ impl Stage {
 
     /// Does a bounded piece of work: about one batch, through all its steps. `draining` ends its source.
     pub fn work(&mut self, now: Timestamp, waker: &Waker, draining: bool) -> Result<Activity> {
+        let activity = self.advance(now, waker, draining);
+        // Waiting for a sink or a service counts as that step's time, and waiting for input as nobody's.
+        let waits_for =
+            self.nodes.iter().rposition(|node| node.flow == Flow::Pending).filter(|&position| position > 0);
+        self.probe.doing.store(waits_for.unwrap_or(IDLE), Relaxed);
+        activity
+    }
+
+    fn advance(&mut self, now: Timestamp, waker: &Waker, draining: bool) -> Result<Activity> {
         while let Some(node) = self.nodes.get_mut(self.live.end) {
             Error::catch(|| node.operator.open()).map_err(|error| error.in_step(&node.label))?;
             self.live.end += 1;
@@ -305,79 +336,6 @@ impl Stage {
         }
     }
 
-    /// Calls one operator, or flushes it for a barrier, and passes on what it emits. Returns its answer, and
-    /// whether it emitted anything.
-    fn call(
-        &mut self,
-        position: usize,
-        flush: Option<Barrier>,
-        now: Timestamp,
-        waker: &Waker,
-        draining: bool,
-    ) -> Result<(Flow, bool)> {
-        let (upstream, downstream) = self.nodes.split_at_mut(position + 1);
-        let node = &mut upstream[position];
-        let mut notices = Vec::new();
-        let sampling = self.sampling.as_ref().is_some_and(Sampling::is_wanted);
-        let mut cx =
-            Context { now, waker, draining, sampling, notices: &mut notices, emitted: &mut self.emitted };
-        let input = if node.flow == Flow::Ready { node.queue.pop_front() } else { None };
-        // What a shuffle receives was counted by its routers.
-        node.counters
-            .received
-            .add(input.as_ref().filter(|_| position > 0).map_or(0, |(_, batch)| batch.len()));
-
-        let called = Error::catch(|| {
-            let flow = match (input, flush) {
-                (Some((input, batch)), _) => {
-                    self.sampling
-                        .iter_mut()
-                        .try_for_each(|sampling| sampling.reached(position, &node.label.name, &batch))?;
-                    node.operator.push(input, batch, &mut cx)?
-                }
-                (None, Some(barrier)) => node.operator.flush(barrier, &mut cx)?,
-                (None, None) => node.operator.resume(&mut cx)?,
-            };
-            node.flow = if flush.is_some() { node.flow } else { flow };
-            if let Some(sampling) = self.sampling.as_mut().filter(|_| position == 0) {
-                sampling.root_emitted(cx.emitted)?;
-            }
-            let emitted = !cx.emitted.is_empty();
-            for (output, batch) in cx.emitted.drain(..) {
-                match &node.destination {
-                    Destination::Links { first, whole_firings: true } => {
-                        self.held[first + output].push(batch);
-                        self.holding = true;
-                    }
-                    Destination::Links { first, .. } => {
-                        self.outbox.push_back((first + output, Message::Batches(vec![batch])))
-                    }
-                    Destination::Nodes(outputs) => {
-                        node.counters.emitted.add(if output == 0 { batch.len() } else { 0 });
-                        if position == 0 && output == 0 {
-                            self.watermark = last_watermark(&batch).unwrap_or(self.watermark);
-                            self.script_step = last_step(&batch).unwrap_or(self.script_step);
-                        }
-                        let Output { readers, cloner } = &outputs[output];
-                        let mut deliver = |&(reader, input): &(usize, usize), batch| {
-                            downstream[reader - position - 1].queue.push_back((input, batch));
-                        };
-                        // A collection has several readers only if its handle was cloned, which set the cloner.
-                        if let Some(clone) = cloner {
-                            readers.iter().skip(1).for_each(|reader| deliver(reader, clone(&batch)));
-                        }
-                        if let Some(reader) = readers.first() {
-                            deliver(reader, batch);
-                        }
-                    }
-                }
-            }
-            Ok((flow, emitted))
-        });
-        self.notices.extend(notices.into_iter().map(|notice| format!("step {}: {notice}", node.label)));
-        called.map_err(|error| error.in_step(&node.label))
-    }
-
     /// Lets go of the batches that were held until their firing had passed through every step.
     fn release(&mut self) {
         if std::mem::take(&mut self.holding) {
@@ -401,6 +359,8 @@ impl Stage {
 
 impl Drop for Stage {
     fn drop(&mut self) {
+        self.look();
+        self.probe.doing.store(IDLE, Relaxed);
         for (position, mut node) in self.nodes.drain(..).enumerate() {
             // User code may panic again here. The job has its result already.
             _ = Error::catch(|| {
@@ -412,22 +372,4 @@ impl Drop for Stage {
             });
         }
     }
-}
-
-/// The script step that a batch ends with, if it is the batch of one step.
-fn last_step(batch: &AnyBatch) -> Option<u64> {
-    batch
-        .columns
-        .marks
-        .iter()
-        .rev()
-        .take(3)
-        .find_map(|(_, mark)| if let Mark::Step(step) = mark { Some(*step) } else { None })
-}
-
-fn last_watermark(batch: &AnyBatch) -> Option<Timestamp> {
-    batch.columns.marks.iter().rev().find_map(|(_, mark)| match mark {
-        Mark::Watermark(time) => Some(*time),
-        _ => None,
-    })
 }

@@ -17,13 +17,13 @@ text{font:12px sans-serif;fill:#1f2328}.head{font-weight:bold}.note{fill:#59636e
 @media(prefers-color-scheme:dark){text,.dot{fill:#f0f6fc}.note{fill:#9198a1}.page{fill:#0d1117}.grid{stroke:#3d444d}\
 .mark{stroke:#f0f6fc}.halo{stroke:#0d1117}}";
 
-fn escaped(text: &str) -> String {
+pub(crate) fn escaped(text: &str) -> String {
     let legal = text
         .replace(|letter: char| letter.is_control() || matches!(letter, '\u{fffe}' | '\u{ffff}'), "\u{fffd}");
     legal.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
-pub(super) fn clipped(text: &str, most: usize) -> String {
+pub(crate) fn clipped(text: &str, most: usize) -> String {
     if text.chars().count() <= most {
         text.into()
     } else {

@@ -27,6 +27,7 @@ mod text;
 mod transcript;
 mod trial;
 
+pub(crate) use canvas::{clipped, escaped};
 pub use connectors::{check_sink, check_source};
 pub use late_data::{Counterexample, assert_survives_late_data, find_late_data_failure};
 pub use panes_of::PanesOf;

@@ -33,12 +33,14 @@ struct Layout<'a> {
     floors: Vec<usize>,
     /// What was left out.
     omissions: Vec<String>,
+    /// Whether the end of the input is drawn.
+    ends: bool,
 }
 
 impl<'a> Layout<'a> {
-    fn new(sheet: &'a Sheet) -> Self {
+    fn new(sheet: &'a Sheet, ends: bool) -> Self {
         let mut keys = Vec::from_iter(BTreeSet::from_iter(sheet.lines.iter().map(|line| &*line.key)));
-        let steps = sheet.causes.len() + 1;
+        let steps = sheet.causes.len() + usize::from(ends);
         let excess = [(keys.len(), MOST_KEYS, "keys"), (steps, MOST_STEPS, "steps")]
             .into_iter()
             .filter(|(count, most, _)| count > most);
@@ -53,8 +55,15 @@ impl<'a> Layout<'a> {
         });
         let bounds = drawn().flat_map(|line| [line.entry.window().start, line.entry.window().end]);
         let axis = Axis::covering(scripted.chain(bounds));
-        let mut layout =
-            Self { sheet, axis, keys: keys.clone(), lines: Vec::new(), floors: vec![0], omissions };
+        let mut layout = Self {
+            sheet,
+            axis,
+            keys: keys.clone(),
+            lines: Vec::new(),
+            floors: vec![0],
+            omissions,
+            ends: ends && steps <= MOST_STEPS,
+        };
         for step in 0..steps.min(MOST_STEPS) {
             layout.stack(step, drawn().filter(|line| line.step == step).take(MOST_STEPS));
         }
@@ -132,9 +141,7 @@ impl<'a> Layout<'a> {
                 );
             }
         }
-        if let Some(&floor) =
-            self.floors.get(self.sheet.causes.len()).filter(|_| self.sheet.causes.len() < MOST_STEPS)
-        {
+        if let Some(&floor) = self.floors.get(self.sheet.causes.len()).filter(|_| self.ends) {
             canvas.text((LEFT - 8.0, y(floor)), "end", "note", "end of input");
         }
         for (number, key) in self.keys.iter().enumerate() {
@@ -192,7 +199,7 @@ impl Panel<'_> {
                 climb(step, watermarks.values().copied().fold(Timestamp::MAX, Timestamp::min));
             }
         }
-        if sheet.causes.len() < MOST_STEPS {
+        if self.layout.ends {
             climb(sheet.causes.len(), Timestamp::MAX);
         }
         canvas.path("passed", format_args!("{stairs}V{}H{}Z", self.top, self.left));
@@ -238,6 +245,10 @@ impl Panel<'_> {
 
 /// Several sheets in one SVG image, each under its title. See [`Sheet::to_svg`].
 pub fn picture<'a>(sheets: impl IntoIterator<Item = (&'a str, &'a Sheet)>) -> String {
+    draw(sheets, true)
+}
+
+fn draw<'a>(sheets: impl IntoIterator<Item = (&'a str, &'a Sheet)>, ends: bool) -> String {
     let (mut canvas, mut width, mut height) = (Canvas::default(), WIDTH, 38.0);
     canvas.legend((LEFT, 18.0));
     for (title, sheet) in sheets {
@@ -245,7 +256,7 @@ pub fn picture<'a>(sheets: impl IntoIterator<Item = (&'a str, &'a Sheet)>) -> St
             canvas.text((8.0, height + 10.0), "start", "head", &clipped(title, 100));
             height += LANE;
         }
-        let layout = Layout::new(sheet);
+        let layout = Layout::new(sheet, ends);
         width = width.max(LEFT + layout.keys.len() as f64 * (layout.panel_width() + GUTTER));
         height = layout.draw(height, &mut canvas);
     }
@@ -260,5 +271,10 @@ impl Sheet {
     /// panel for each of the first four keys, and draws the first 300 steps.
     pub fn to_svg(&self) -> String {
         picture([("", self)])
+    }
+
+    /// The same for an input that has not ended.
+    pub(crate) fn to_live_svg(&self) -> String {
+        draw([("", self)], false)
     }
 }

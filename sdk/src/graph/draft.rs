@@ -9,6 +9,7 @@ use super::{
 };
 use crate::error::{Error, Result, StepLabel};
 use crate::metrics::Metrics;
+use crate::sight::Peek;
 
 #[derive(Default)]
 pub(crate) struct Draft {
@@ -29,6 +30,7 @@ pub(crate) struct DraftStep {
     pub(crate) kind: Kind,
     pub(crate) grouping: Option<GroupingInfo>,
     pub(crate) state: Option<StateInfo>,
+    pub(crate) peek: Option<Peek>,
     pub(crate) parallelism: Option<usize>,
     inputs: Vec<Port>,
     pub(crate) outputs: Vec<Option<Cloner>>,
@@ -70,6 +72,7 @@ impl Draft {
             kind,
             grouping: None,
             state: None,
+            peek: None,
             parallelism: None,
             inputs,
             outputs: vec![None; outputs],
@@ -172,6 +175,7 @@ impl Draft {
             sides: Vec::new(),
             parallelism: step.parallelism,
             state: step.state.clone(),
+            peek: step.peek,
             needs: Needs::default(),
             family: self.family(step.name),
             grouping: step.grouping.clone(),

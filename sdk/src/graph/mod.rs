@@ -17,9 +17,10 @@ use crate::error::{Result, StepLabel};
 use crate::keyed::Conduct;
 use crate::metrics::Metrics;
 use crate::operator::{Instance, Operator};
+use crate::sight::Peek;
 use crate::sink::{Publish, SinkInfo};
 use crate::source::{AnySource, SourceInfo};
-use crate::window::{Mode, Window};
+use crate::window::{Mode, Window, WindowFn};
 
 pub use crate::grouping::Sampler;
 pub use crate::wire::Wire;
@@ -158,6 +159,8 @@ pub struct Step {
     pub family: String,
     /// More about it, if it is a grouping.
     pub grouping: Option<GroupingInfo>,
+    /// The means to look at its data, if it goes by key.
+    pub peek: Option<Peek>,
     pub(crate) kind: Kind,
 }
 
@@ -214,6 +217,25 @@ impl Step {
                 Kind::Keyed(conduct, _) => !conduct.waits_for_table && !conduct.retracts,
                 _ => !self.sides[side].strategy.window.is_global(),
             }
+    }
+
+    /// The windows that it states, or else those of its input.
+    pub fn window(&self) -> &Arc<dyn WindowFn> {
+        match &self.kind {
+            Kind::Window(Window { function: Some(function), .. }) => function,
+            _ => &self.input.strategy.window,
+        }
+    }
+
+    /// Whether it states windows, and leaves it to the next grouping to assign them.
+    pub fn defers_windows(&self) -> bool {
+        let is_stated = |window: &Window| {
+            window
+                .function
+                .as_ref()
+                .is_some_and(|function| !function.is_global() && function.typetag_name() != "sessions_by")
+        };
+        !self.needs.windows && matches!(&self.kind, Kind::Window(window) if is_stated(window))
     }
 
     /// Whether it is a grouping whose panes are retracted later.

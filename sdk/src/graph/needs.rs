@@ -8,7 +8,7 @@ pub struct Needs {
     /// A step goes by the order of arrival, so the input must be read in order and stay so.
     pub order: bool,
     /// A grouping follows, so the watermark must be held back for panes that are still to come.
-    pub(crate) progress: bool,
+    pub progress: bool,
     /// A step other than a grouping can tell whether windows have been assigned.
     pub(crate) windows: bool,
     /// A step can tell a window's earlier panes from their absence.

@@ -19,6 +19,7 @@ use crate::batch::{Batch, Cursor, Mark};
 use crate::combine::CombineFn;
 use crate::element::{Data, Key};
 use crate::operator::Instance;
+use crate::sight::Sight;
 use crate::spill::{sampled_weight, weight};
 use crate::state::LOOK_AHEAD;
 use crate::time::Timestamp;
@@ -67,6 +68,15 @@ pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
 }
 
 impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
+    pub(super) fn look(&self, sight: &mut Sight) {
+        sight.next = (self.held > 0).then_some(self.earliest_end);
+        sight.add_state((0, self.held * size_of::<Partial<K, C::Accumulator>>()));
+        sight.add_fast_paths([
+            ("pre-combining", self.resting == 0),
+            ("slicing", self.resting == 0 && !self.grid.tumbles()),
+        ]);
+    }
+
     pub(super) fn new(combiner: Arc<C>, grid: Grid, instance: &Instance) -> Self {
         Self {
             combiner,

@@ -14,6 +14,7 @@ use crate::element::{Data, Element, Key};
 use crate::error::Result;
 use crate::graph::Setup;
 use crate::operator::{Context, Flow, Operator};
+use crate::sight::{Judge, Sight};
 use crate::time::Timestamp;
 use crate::window::Grid;
 
@@ -26,6 +27,7 @@ pub(super) struct Router<K, V, C: CombineFn<V>> {
     audit: Option<Audit<K, V, C>>,
     precombiner: Option<Precombiner<K, V, C>>,
     periods: Option<Periods>,
+    judge: Option<Judge>,
 }
 
 impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
@@ -37,6 +39,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
         let (grid, periods) = periodic.map_or((grid, None), |(grid, periods)| (Some(grid), Some(periods)));
         Self {
             periods,
+            judge: Judge::new(setup, true),
             receivers: setup.instance.count,
             has_rivals: setup.instance.senders > 1,
             batch_size: tuning.batch_size,
@@ -67,6 +70,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Router<K, V, C> {
     fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
         let mut batch = batch.typed::<(K, V)>()?;
         batch.columns.panes = Vec::new();
+        self.judge.iter_mut().for_each(|judge| judge.note(&batch.columns));
         self.thinner.thin(&mut batch.columns.marks, cx.now);
         if let Some(audit) = &mut self.audit {
             batch.values.iter().try_for_each(|element| audit.check(element))?;
@@ -95,6 +99,12 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Router<K, V, C> {
 
     fn deadline(&self) -> Option<Timestamp> {
         self.periods.as_ref()?.deadline()
+    }
+
+    fn look(&mut self, sight: &mut Sight) {
+        self.precombiner.iter().for_each(|precombiner| precombiner.look(sight));
+        self.judge.iter().for_each(|judge| sight.delays = judge.delays.clone());
+        sight.add_fast_paths([("thinning", self.thinner.has_grid())]);
     }
 
     fn flush(&mut self, _: Barrier, cx: &mut Context<'_>) -> Result<Flow> {

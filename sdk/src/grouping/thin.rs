@@ -42,6 +42,10 @@ impl Thinner {
         }
     }
 
+    pub(super) fn has_grid(&self) -> bool {
+        self.grid.is_some()
+    }
+
     pub(super) fn thin(&mut self, marks: &mut Vec<(usize, Mark)>, now: Timestamp) {
         let is_beat =
             now >= self.next_beat && marks.iter().any(|(_, mark)| matches!(mark, Mark::Watermark(_)));

@@ -11,6 +11,7 @@ use crate::error::Result;
 use crate::pane::cell::Cell;
 use crate::pane::holds::Holds;
 use crate::pane::machine::{Arrival, Clocks, Effects, Fate, PaneMachine, Rules};
+use crate::sight::{Sight, width};
 use crate::state::{Backing, Lookup, Slot, WindowMap, Windowed};
 use crate::time::Timestamp;
 use crate::window::{Interval, WindowFn};
@@ -40,6 +41,8 @@ pub(super) struct Windows<K, V, C: CombineFn<V>> {
     /// The last window of the key being visited that the current step has made past.
     visited: Option<Interval>,
     fx: Effects<C::Output>,
+    /// The longest merged window that has been added to, with its key and the window that was added.
+    longest: Option<(Slot, [Interval; 2])>,
 }
 
 impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
@@ -65,6 +68,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
             before: Timestamp::MIN,
             visited: None,
             fx: Effects::default(),
+            longest: None,
         }
     }
 
@@ -146,6 +150,20 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         self.fx.holds.earliest() != Timestamp::MAX
     }
 
+    pub(super) fn look(&mut self, sight: &mut Sight) {
+        let (table, watermark) = (&self.cells.store.table, self.now.watermark);
+        self.longest.take_if(|(slot, [whole, _])| {
+            whole.end <= watermark
+                || table.get(*slot).is_none_or(|(_, state)| state.windows.around(*whole)[1] != Some(*whole))
+        });
+        (sight.input_watermark, sight.watermark) = (Some(watermark), Some(self.output_watermark()));
+        (sight.session, sight.next) = (self.longest.map(|(_, windows)| windows), self.cells.next_wake());
+        let what =
+            if self.merging.is_some() { "an open session" } else { "a window with a pane still to come" };
+        sight.add_hold(self.fx.holds.earliest(), what);
+        sight.add_state(self.cells.store.size());
+    }
+
     pub(super) fn deadline(&self) -> Option<Timestamp> {
         self.alarms.next().into_iter().chain(self.cells.store.next_cold(1)).min()
     }
@@ -162,6 +180,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         let (machine, fx) = (&self.machine, &mut self.fx);
         let now = Clocks { watermark: self.before, ..self.now };
         let Some((_, state)) = self.cells.store.table.get_mut(slot) else { return Ok(()) };
+        let own = window;
         let mut merged = match &self.merging {
             Some(function) => {
                 take_over(&**function, &mut state.windows, &mut window, |content, other, mut cell| {
@@ -174,6 +193,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
             }
             None => None,
         };
+        if window != own && self.longest.is_none_or(|(_, [longest, _])| width(window) > width(longest)) {
+            self.longest = Some((slot, [window, own]));
+        }
         merged.iter_mut().for_each(|cell| machine.merged(cell, window, now));
         let (cell, is_new) = match state.windows.get_mut(window) {
             Some(cell) => (cell, false),

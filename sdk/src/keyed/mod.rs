@@ -23,6 +23,7 @@ use crate::grouping::scatter;
 use crate::operator::{Context, Flow, Operator};
 use crate::pane::Pane;
 use crate::pipeline::Pipeline;
+use crate::sight::{Judge, Peek, Sight};
 use crate::state::Rows;
 pub use call::MAX_TIMERS;
 pub(crate) use call::{Call, Domain};
@@ -106,17 +107,32 @@ pub(crate) struct Conduct {
 }
 
 /// Sends each element to the owner of its key.
-pub(crate) struct ByKey<K, V>(usize, PhantomData<fn(K, V)>);
+pub(crate) struct ByKey<K, V>(usize, Option<Judge>, PhantomData<fn(K, V)>);
 
 impl<K: Key, V: Element> Operator for ByKey<K, V> {
     fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
+        self.1.iter_mut().for_each(|judge| judge.note(&batch.columns));
         scatter(batch.typed::<(K, V)>()?, |(key, _)| key, self.0, cx).map(|()| Flow::Ready)
+    }
+
+    fn look(&mut self, sight: &mut Sight) {
+        self.1.iter().for_each(|judge| sight.delays = judge.delays.clone());
     }
 }
 
 impl<K: Key, V: Element> ByKey<K, V> {
-    pub(crate) fn factory() -> Factory {
-        Arc::new(|setup| Ok(Box::new(Self(setup.instance.count, PhantomData))))
+    /// For a step with this conduct, or for one to which nothing is late.
+    pub(crate) fn factory(conduct: Option<Conduct>) -> Factory {
+        let by_window = conduct
+            .filter(|conduct| conduct.order != Order::Arrival || !conduct.ignores_windows)
+            .map(|conduct| conduct.order == Order::Arrival);
+        Arc::new(move |setup| {
+            Ok(Box::new(Self(
+                setup.instance.count,
+                by_window.and_then(|by_window| Judge::new(setup, by_window)),
+                PhantomData,
+            )))
+        })
     }
 }
 
@@ -138,12 +154,13 @@ pub(crate) fn add<L: Logic>(
     let operator: Factory =
         Arc::new(move |setup| Ok(Box::new(Keyed::new(setup, Arc::clone(&logic), conduct, keeps_too_late))));
     let wire = Some(Wire::of::<(L::Key, L::Input), ()>());
-    let body = Body::Shuffled { router: ByKey::<L::Key, L::Input>::factory(), operator, wire };
+    let body = Body::Shuffled { router: ByKey::<L::Key, L::Input>::factory(Some(conduct)), operator, wire };
     let mut draft = pipeline.draft();
     let step =
         draft.add(name, Kind::Keyed(conduct, keeps_too_late), inputs, 1 + usize::from(has_second), body);
     let order = if conduct.order == Order::EventTime { "by event time" } else { "by arrival" };
     let settings = vec![("transform", form), ("order", order.into())];
+    draft.steps[step].peek = Some(Peek::of_keys::<L::Key, L::Input>());
     draft.steps[step].state = Some(StateInfo {
         kind: "keyed",
         settings,

@@ -16,6 +16,7 @@ use crate::graph::Setup;
 use crate::operator::{Context, Counters, Flow, Missed, Operator, Tuning};
 use crate::pane::{Pane, Timing};
 use crate::progress::Progress;
+use crate::sight::Sight;
 use crate::state::{Backing, Entries, Entry, Slot};
 use crate::time::{Timestamp, in_micros};
 use crate::window::{Interval, TooLate, WindowFn};
@@ -295,6 +296,17 @@ impl<L: Logic> Operator for Keyed<L> {
 
     fn deadline(&self) -> Option<Timestamp> {
         self.next_visit(Domain::Clock).filter(|_| self.clock_kind == Clock::Wall)
+    }
+
+    fn look(&mut self, sight: &mut Sight) {
+        (sight.input_watermark, sight.watermark) = (Some(self.watermark), Some(self.progress.watermark()));
+        let waits = if self.conduct.order == Order::Arrival { 0 } else { self.lateness };
+        sight.next = self.next_visit(Domain::Event).filter(|_| self.is_loaded).map(|time| time.plus(waits));
+        sight.add_hold(
+            self.schedule.holds.earliest(),
+            if self.is_loaded { "a timer" } else { "an element that waits for the table to load" },
+        );
+        sight.add_state(self.entries.size());
     }
 
     fn snapshot(&mut self, snapshot: &mut Snapshot) -> Result<()> {

@@ -19,6 +19,7 @@ use crate::keyed::too_late;
 use crate::operator::{Context, Flow, Instance, Operator};
 use crate::pane::holds::Holds;
 use crate::progress::Progress;
+use crate::sight::Sight;
 use crate::state::{Backing, Entries, Entry, Slot, Store};
 use crate::time::{Timestamp, in_micros};
 use crate::window::{Interval, Strategy, TooLate};
@@ -278,6 +279,13 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator for Besid
         }
         self.emit(None, cx);
         Ok(Flow::More)
+    }
+
+    fn look(&mut self, sight: &mut Sight) {
+        (sight.input_watermark, sight.watermark) =
+            (Some(self.watermarks[0].0), Some(self.progress.watermark()));
+        sight.add_hold(self.holds.earliest(), "an element that waits for the side input");
+        sight.add_state(self.waiting.size());
     }
 
     fn snapshot(&mut self, snapshot: &mut Snapshot) -> Result<()> {

@@ -16,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::frontier::Frontier;
 use crate::graph::Setup;
 use crate::operator::{Context, Flow, Instance, Operator};
+use crate::sight::{Laggard, Sight};
 use crate::time::Timestamp;
 
 /// For how long a stop reads on from an input that cannot be read again. One that keeps giving must not cost
@@ -181,6 +182,7 @@ impl<S: Source> Reading<S> {
         } else {
             let (split, is_waiting) = (*split, matches!(read, Read::Pending | Read::PendingUntil(_)));
             let has_given = self.batch.values.len() > first || !marks.is_empty();
+            self.quiet[split].note(has_given, read, cx.now);
             if let Some(stirred) =
                 (has_given || !is_waiting).then(|| self.quiet[split].stir(cx.now)).flatten()
             {
@@ -345,6 +347,32 @@ impl<S: Source> Operator for Reading<S> {
 
     fn deadline(&self) -> Option<Timestamp> {
         self.cut_at.into_iter().chain(self.wake_at).min()
+    }
+
+    fn look(&mut self, sight: &mut Sight) {
+        if self.info.bounded {
+            return;
+        }
+        let watermark = |own: &usize| self.frontier.watermark_of(*own);
+        let slowest = self.readers.iter().min_by_key(|(own, _)| (self.quiet[*own].is_idle, watermark(own)));
+        sight.laggard = slowest.map(|(own, reader)| {
+            let (quiet, summary) = (&self.quiet[*own], self.source.summary(&reader.rest()));
+            Laggard {
+                name: format!(
+                    "split {}{}",
+                    self.splits[*own].number,
+                    summary.map_or(String::new(), |summary| format!(" ({summary})"))
+                ),
+                watermark: watermark(own),
+                silent_since: quiet.lull.map(|(since, _)| since),
+                is_caught_up: quiet.lull.is_some_and(|(_, is_caught_up)| is_caught_up),
+                is_idle: quiet.is_idle,
+            }
+        });
+        (sight.lead, sight.watermark) =
+            (self.readers.iter().map(|(own, _)| watermark(own)).max(), Some(self.frontier.watermark()));
+        // An idle worker holds no later step back.
+        sight.watermark.take_if(|_| self.frontier.is_idle() && self.instance.count > 1);
     }
 
     fn flush(&mut self, barrier: Barrier, cx: &mut Context<'_>) -> Result<Flow> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::SourceInfo;
+use super::{Read, SourceInfo};
 use crate::batch::Mark;
 use crate::time::Timestamp;
 
@@ -21,9 +21,21 @@ pub(super) struct Quiet {
     /// When its silence began, with its watermark then, and when it was last asked.
     silence: Option<(Timestamp, Timestamp, Timestamp)>,
     pub(super) is_idle: bool,
+    /// If it had nothing when it was last asked: since when, and whether it has caught up.
+    pub(super) lull: Option<(Timestamp, bool)>,
 }
 
 impl Quiet {
+    /// Notes a read that has given nothing or something, and whether the reader has caught up.
+    pub(super) fn note(&mut self, has_given: bool, read: Read, now: Timestamp) {
+        let since = self.lull.filter(|_| !has_given).map_or(now, |(since, _)| since);
+        self.lull = match read {
+            Read::Pending | Read::PendingUntil(_) => Some((since, true)),
+            Read::Fetching(_) => Some((since, false)),
+            Read::More | Read::Done => None,
+        };
+    }
+
     /// The split has input. Returns the mark that must precede that.
     pub(super) fn stir(&mut self, now: Timestamp) -> Option<Mark> {
         self.first_input.get_or_insert(now);

@@ -162,16 +162,21 @@ impl<K: Key, V: Logged<K>> Store<K, V> {
         self.table.get(slot).map_or(0, |(key, state)| OVERHEAD + weight(key) + state.weight())
     }
 
+    /// How many keys it has, and an estimate of their bytes in memory.
+    pub(crate) fn size(&self) -> (usize, usize) {
+        let stride = self.table.slots().len().div_ceil(SAMPLE) | 1;
+        let sample =
+            (xxhash_rust::xxh3::xxh3_64(&self.changes[1].to_le_bytes()) as usize % stride..).step_by(stride);
+        let bytes = sample.take(SAMPLE).map(|index| self.weight_of(Slot::at(index))).sum::<usize>() * stride;
+        (self.table.len() + self.cold.as_ref().map_or(0, |cold| cold.0.len()), bytes)
+    }
+
     /// Estimates its memory, and if the job is over its budget evicts half, the keys that have not been used first.
     /// `release` lets go of each. Returns whether any was evicted.
     pub(crate) fn relieve(&mut self, mut release: impl FnMut(Slot, &mut V) -> Ticket) -> Result<bool> {
         self.changes = [0, self.changes[0].wrapping_add(self.changes[1])];
         self.check_after = (self.meter.share() >> 14).min(CHECK_EVERY);
-        let stride = self.table.slots().len().div_ceil(SAMPLE) | 1;
-        let sample =
-            (xxhash_rust::xxh3::xxh3_64(&self.changes[1].to_le_bytes()) as usize % stride..).step_by(stride);
-        self.meter
-            .set(sample.take(SAMPLE).map(|index| self.weight_of(Slot::at(index))).sum::<usize>() * stride);
+        self.meter.set(self.size().1);
         // One huge key in the sample would count for many.
         if self.meter.is_over() {
             self.meter.set(self.table.slots().map(|slot| self.weight_of(slot)).sum());

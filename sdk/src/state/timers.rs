@@ -56,6 +56,13 @@ impl<T> Timers<T> {
         self.buckets[(level << BITS) + digit(at, level)].push((at, timer));
     }
 
+    /// The time of the first timer.
+    pub(crate) fn earliest(&self) -> Option<Timestamp> {
+        let level = self.occupied.iter().position(|&bits| bits != 0)?;
+        let bucket = &self.buckets[(level << BITS) + self.occupied[level].trailing_zeros() as usize];
+        bucket.iter().map(|&(at, _)| Timestamp::from_micros((at ^ (1 << 63)).cast_signed())).min()
+    }
+
     /// Moves the present to `time`, and appends the timers that it reaches to `due`.
     pub(crate) fn advance(&mut self, time: Timestamp, due: &mut Vec<T>) {
         let to = ticks(time);

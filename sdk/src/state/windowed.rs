@@ -12,6 +12,7 @@ use super::{LOOK_AHEAD, WindowMap};
 use crate::checkpoint::{Record, RecordWriter};
 use crate::element::Key;
 use crate::error::Result;
+use crate::sight::least;
 use crate::spill::weight;
 use crate::time::Timestamp;
 use crate::window::Interval;
@@ -79,6 +80,11 @@ pub(crate) struct Windowed<K, T> {
 }
 
 impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
+    /// No key needs a visit before this watermark.
+    pub(crate) fn next_wake(&self) -> Option<Timestamp> {
+        least(self.timers.earliest(), self.store.next_cold(0)).filter(|_| !self.store.is_empty())
+    }
+
     pub(crate) fn new(backing: Backing<'_>) -> Self {
         Self {
             store: Store::new(backing),

@@ -8,6 +8,7 @@ use crate::element::{Data, Element, Key};
 use crate::graph::{GroupingInfo, Kind, Port, Sampler};
 use crate::grouping;
 use crate::pane::Pane;
+use crate::sight::Peek;
 
 impl<K: Key, V: Data> PCollection<(K, V)> {
     /// Adds a grouping, whose too-late elements are its output 1 if `keeps_too_late`.
@@ -24,6 +25,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         let body = grouping::body(combiner, seed);
         let step = self.add_step(name, Kind::Grouping, 1 + usize::from(keeps_too_late), body);
         self.pipeline.draft().steps[step].grouping = Some(info);
+        self.pipeline.draft().steps[step].peek = Some(Peek::of_grouping::<K, V, C::Output>());
         PCollection::at(&self.pipeline, step, 0)
     }
 

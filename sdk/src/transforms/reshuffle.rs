@@ -70,7 +70,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         self.then(
             "reshuffle_by_key",
             Kind::Reshuffle,
-            routed_by(ByKey::<K, V>::factory(), Some(Wire::of::<(K, V), ()>())),
+            routed_by(ByKey::<K, V>::factory(None), Some(Wire::of::<(K, V), ()>())),
         )
     }
 }

@@ -22,7 +22,7 @@ use super::recovery::{Recovery, Stored};
 use super::reporting::PERIOD;
 use crate::checkpoint::manifest::{Manifest, Phase, StepState};
 use crate::checkpoint::matching;
-use crate::flink::home::{self, Home};
+use crate::flink::home::Home;
 use crate::flink::post::{CHECKPOINT, CLOSE, DRAIN, News};
 use crate::plan::Plan;
 use crate::tally::Figures;
@@ -73,7 +73,7 @@ pub(super) fn run(plan: &Plan, outlet: &Outlet, Inlet { input, signals, .. }: In
         false => crate::progress::say(notice),
     });
     let remote = Remote { process: 0, step: 0, send: Arc::new(|_, _| Ok(())) };
-    let mut attempt = Attempt { token, remote: Some(remote), ..home::attempt(plan, &say) };
+    let mut attempt = Attempt { token, remote: Some(remote), ..plan.blank_attempt(&say) };
     let request = input.recv().map_err(gone)?;
     let recovery = Recovery::new(plan, &mut attempt, request.b, &request.payload)?;
     let log_of = |step: &StepState| if recovery.origin.is_some() { Vec::new() } else { step.pieces.clone() };

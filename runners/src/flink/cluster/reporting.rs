@@ -13,6 +13,7 @@ use super::frames::{Outlet, Tag};
 use super::messages::Note;
 use crate::flink::post::News;
 use crate::plan::Plan;
+use crate::stage::Stage;
 use crate::tally::Figures;
 
 pub(super) const PERIOD: Duration = Duration::from_millis(250);
@@ -46,7 +47,7 @@ impl<'a> Reporter<'a> {
 
     /// Sends what has been printed, and the figures if they are due or wanted `now`. Returns whether output has begun to wait for a
     /// checkpoint.
-    pub(super) fn report(&mut self, watermark: Timestamp, now: bool) -> Result<bool> {
+    pub(super) fn report(&mut self, stage: &mut Stage, now: bool) -> Result<bool> {
         if now {
             stdout().flush()?;
         }
@@ -62,6 +63,8 @@ impl<'a> Reporter<'a> {
             return Ok(false);
         }
         self.due = Instant::now() + PERIOD;
+        stage.look();
+        let watermark = stage.watermark();
         if std::mem::replace(&mut self.told.1, watermark) < watermark {
             let millis = if watermark == Timestamp::MAX { i64::MAX } else { watermark.as_millis() };
             self.outlet.send(Tag::Watermark, 0, millis.cast_unsigned(), &[])?;
@@ -71,7 +74,16 @@ impl<'a> Reporter<'a> {
             .nodes
             .iter()
             .map(|node| (node.step, (totals.of(node.step), totals.lag(node.step))));
-        let figures = Figures { steps: steps.collect(), metrics: self.plan.graph.metrics().read() };
+        let sights = totals
+            .sights(self.plan.graph.steps().len())
+            .into_iter()
+            .enumerate()
+            .filter(|(_, sight)| *sight != Default::default());
+        let figures = Figures {
+            sights: sights.collect(),
+            steps: steps.collect(),
+            metrics: self.plan.graph.metrics().read(),
+        };
         drop(totals);
         if figures == self.told.0 {
             return Ok(false);

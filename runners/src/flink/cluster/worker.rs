@@ -23,7 +23,6 @@ use crate::checkpoint::ledger::Ledger;
 use crate::checkpoint::manifest::StepState;
 use crate::control::{JobControl, lock};
 use crate::coordinator::restoring;
-use crate::flink::home;
 use crate::flink::post::News;
 use crate::plan::Plan;
 use crate::stage::{Activity, Stage, StageSnapshot};
@@ -137,7 +136,7 @@ impl<'a> Worker<'a> {
             token: numbers.token,
             restored: numbers.restored,
             remote: Some(Remote { process: number + 1, step: 0, send }),
-            ..home::attempt(plan, &say)
+            ..plan.blank_attempt(&say)
         };
         Ok(Self {
             plan,
@@ -228,7 +227,7 @@ impl<'a> Worker<'a> {
         }
         self.stage.notices().drain(..).for_each(|notice| (self.attempt.say)(&notice));
         let snapshot = self.stage.take_snapshot();
-        let waits = self.reporter.report(self.stage.watermark(), snapshot.is_some())? && snapshot.is_none();
+        let waits = self.reporter.report(&mut self.stage, snapshot.is_some())? && snapshot.is_none();
         snapshot.map_or(Ok(()), |snapshot| self.hand_over(snapshot))?;
         if (waits || self.attempt.budget.wants_checkpoint())
             && !std::mem::replace(&mut self.has_asked_for_checkpoint, true)

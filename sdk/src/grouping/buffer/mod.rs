@@ -18,6 +18,7 @@ use crate::combine::CombineFn;
 use crate::element::{Data, Key};
 use crate::error::Result;
 use crate::operator::Instance;
+use crate::sight::{Sight, least};
 use crate::spill::{Extent, Meter, Shelf, sampled_weight, weight};
 use crate::time::Timestamp;
 use crate::window::{Grid, Interval};
@@ -104,6 +105,11 @@ impl<K: Key, V: Data, C: CombineFn<V>> Buffer<K, V, C> {
             shelf: Shelf::new(&instance.attempt.budget),
             is_durable: instance.attempt.is_durable,
         }
+    }
+
+    pub(super) fn look(&self, sight: &mut Sight) {
+        sight.next = least(sight.next, self.windows.keys().next().map(|window| window.end));
+        sight.add_state((0, self.bytes));
     }
 
     pub(super) fn is_empty(&self) -> bool {

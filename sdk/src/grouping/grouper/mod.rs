@@ -22,6 +22,7 @@ use crate::operator::{Context, Counters, Flow, Operator, Tuning};
 use crate::pane::Pane;
 use crate::pane::machine::{PaneMachine, Rules};
 use crate::progress::Progress;
+use crate::sight::{Sight, least};
 use crate::state::{Backing, Lookup};
 use crate::time::Timestamp;
 use crate::window::{Grid, Interval, TooLate, WindowFn};
@@ -266,6 +267,16 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
 
     fn deadline(&self) -> Option<Timestamp> {
         self.windows.deadline().filter(|_| self.wall_clock)
+    }
+
+    fn look(&mut self, sight: &mut Sight) {
+        self.windows.look(sight);
+        self.buffer.iter().for_each(|buffer| buffer.look(sight));
+        if let Some(slices) = &self.slices {
+            sight.next = least(sight.next, slices.state.next_wake());
+            sight.add_state(slices.state.store.size());
+        }
+        sight.add_fast_paths([("buffering", self.buffer.is_some())]);
     }
 
     fn snapshot(&mut self, snapshot: &mut Snapshot) -> Result<()> {

@@ -1,0 +1,273 @@
+//! Answers "why is nothing coming out?" in sentences. Each rule looks at one step's figures.
+
+use std::fmt;
+use std::time::Duration;
+
+use panewise_sdk::StepLabel;
+use panewise_sdk::graph::Step as Planned;
+use panewise_sdk::source::Watermark;
+use panewise_sdk::time::Timestamp;
+use panewise_sdk::window::Interval;
+use serde::Serialize;
+
+use super::live::{Live, Step, between, is_finite, now};
+use crate::plan::Plan;
+use crate::report::grouped;
+
+/// How long a split must be silent, or a hold stay where it is.
+const STILL: Duration = Duration::from_secs(2);
+/// At how many times its gap a session is thought never to end.
+const ENDLESS: u32 = 20;
+/// A key is hot if it has this share of this many samples or more, and this many times the mean share of the others.
+const HOT: (f64, usize, f64) = (0.25, 100, 4.0);
+
+/// What sort of [`Finding`] it is, from the most telling.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Symptom {
+    /// A sink takes most of the time, so the steps before it wait.
+    SlowSink,
+    /// Another step does.
+    Bottleneck,
+    /// A split of a source gives nothing.
+    SilentSplit,
+    /// A step's state, such as a timer, keeps its watermark behind its input's.
+    HeldWatermark,
+    /// A session keeps growing.
+    OpenSession,
+    /// Elements come behind the watermark.
+    LateData,
+    /// One key has much of a step's input.
+    HotKey,
+    /// What a step's next window waits for.
+    NextWindow,
+}
+
+/// One sentence of a job's diagnosis. It quotes none of the user's data.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// What sort it is.
+    pub symptom: Symptom,
+    /// The step that it is about.
+    pub step: StepLabel,
+    /// What has been seen.
+    pub text: String,
+    /// What could be done about it.
+    pub help: Option<String>,
+    /// Whether it delays or loses output, and does not just describe a healthy job.
+    pub is_problem: bool,
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "step {}: {}", self.step, self.text)?;
+        self.help.iter().try_for_each(|help| write!(f, "\n  help: {help}"))
+    }
+}
+
+/// A duration, rounded up to what a person would write.
+pub(super) fn about(duration: Duration) -> String {
+    let unit: u128 = match duration.as_secs() {
+        0 => 1,
+        1..600 => 1000,
+        600..86_400 => 60_000,
+        _ => 3_600_000,
+    };
+    let millis = duration.as_micros().div_ceil(unit * 1000) * unit;
+    match millis / 86_400_000 {
+        days @ 3.. => {
+            format!("{} days", grouped(days as u64 + u64::from(!millis.is_multiple_of(86_400_000))))
+        }
+        _ => humantime::format_duration(Duration::from_millis(millis as u64)).to_string(),
+    }
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.*}%", if share < 0.1 { 2 } else { 0 }, share * 100.0)
+}
+
+fn at(watermark: Timestamp) -> String {
+    if watermark == Timestamp::MIN { "its start".into() } else { watermark.to_string() }
+}
+
+/// The text, the help, and whether it is a problem.
+type Seen = Option<(String, Option<String>, bool)>;
+
+fn silent_split(planned: &Planned, step: &Step, is_awaited: bool) -> Seen {
+    let (source, split) = (planned.source()?, step.sight.laggard.as_ref()?);
+    let silence = Some(between(split.silent_since?, now())).filter(|&silence| silence >= STILL)?;
+    let (name, silence, watermark) = (&split.name, about(silence), at(split.watermark));
+    Some(match step.sight.lead.filter(|&lead| lead > split.watermark && !split.is_idle) {
+        _ if !split.is_caught_up => (
+            format!("{name} has input that has not come for {silence}"),
+            Some("check that its server can be reached, or raise its `rate`".into()),
+            true,
+        ),
+        Some(lead) => (
+            format!("{name} has been silent for {silence}, and holds the watermark at {watermark} while others have reached {lead}"),
+            Some(source.idle_after.map_or("let the watermark go on without it, with `idle_after`".into(), |limit| {
+                format!("the watermark goes on without it after {}, which `idle_after` changes", about(limit))
+            })),
+            true,
+        ),
+        None if source.watermark == Watermark::None => (format!("it has had no input for {silence}"), None, false),
+        None => (
+            format!("it has had no input for {silence}, so its watermark waits at {watermark}"),
+            is_awaited.then(|| "windows wait for later events; to fire them by the clock, add an early trigger or `advance_when_idle`".into()),
+            is_awaited,
+        ),
+    })
+}
+
+fn held_watermark(_: &Planned, step: &Step) -> Seen {
+    let ((hold, what), held) = (step.sight.hold.as_ref()?, step.held_since?.elapsed());
+    let input = step.watermarks[0]
+        .filter(is_finite)
+        .map_or(String::new(), |input| format!(", although its input has reached {input}"));
+    let text = format!("{what} has held its watermark at {} for {}{input}", at(*hold), about(held));
+    (held >= STILL).then(|| (text, Some("later windows wait until that is done with".into()), true))
+}
+
+fn open_session(_: &Planned, step: &Step) -> Seen {
+    let length = |window: Interval| between(window.start, window.end);
+    let [whole, last] =
+        step.sight.session.filter(|&[whole, last]| length(whole) / ENDLESS >= length(last))?;
+    let (start, whole, gap) = (whole.start, about(length(whole)), about(length(last)));
+    let text = format!(
+        "a session has grown to {whole} since {start}, and cannot close, since its key is never silent for {gap}"
+    );
+    Some((
+        text,
+        Some("shorten the gap, filter that key out, or give the sessions an early trigger".into()),
+        true,
+    ))
+}
+
+fn late_data(planned: &Planned, step: &Step) -> Seen {
+    let (delays, dropped) = (Some(&step.sight.delays).filter(|delays| delays.late > 0)?, step.counts.dropped);
+    let (share, [most, nearly_all]) = (
+        percent(delays.late as f64 / delays.judged as f64),
+        [0.99, 0.999].map(|share| about(delays.lateness_for(share))),
+    );
+    let text = format!(
+        "{} of {} elements ({share}) came late, with {} dropped under its allowed lateness of {}; {most} would have kept 99% of all, and {nearly_all} 99.9%",
+        grouped(delays.late),
+        grouped(delays.judged),
+        grouped(dropped),
+        about(planned.input.strategy.lateness),
+    );
+    Some((
+        text,
+        (dropped > 0).then(|| "raise `allowed_lateness`, or the watermark's lag".into()),
+        dropped > 0,
+    ))
+}
+
+fn hot_key(_: &Planned, step: &Step) -> Seen {
+    let (keys, samples) = step.keys();
+    let (&(_, share), others) =
+        keys.split_first().filter(|(_, others)| samples >= HOT.1 && !others.is_empty())?;
+    let is_hot = share >= HOT.0 && share >= HOT.2 * (1.0 - share) / others.len() as f64;
+    let is_spread = step.sight.fast_paths.contains("pre-combining");
+    let (rest, help) = match is_spread {
+        true => ("which is combined before the shuffle", None),
+        false => (
+            "and one worker must take all that",
+            Some("if it is too much, use a combiner and the default trigger, or split the key".into()),
+        ),
+    };
+    is_hot.then(|| {
+        (
+            format!("one key has {} of its input, {rest}", percent(share)),
+            help,
+            !is_spread && step.workers > 1 && step.busy >= 0.25,
+        )
+    })
+}
+
+fn next_window(planned: &Planned, step: &Step) -> Seen {
+    let watermark = step.watermarks[0].filter(|&watermark| watermark < Timestamp::END)?;
+    let what = if planned.grouping.is_some() { "window" } else { "element or timer" };
+    let waits_for_end =
+        planned.input.bounded || (planned.window().is_global() && !planned.input.strategy.is_multi_pane());
+    let text = match step.sight.next.filter(is_finite) {
+        _ if waits_for_end && step.counts.received > 0 && planned.grouping.is_some() => {
+            "it fires only when its input ends".into()
+        }
+        None => return None,
+        Some(next) if watermark == Timestamp::MIN => {
+            format!("its next {what} waits for the watermark to reach {next}, and that has not moved yet")
+        }
+        Some(next) => format!(
+            "its next {what} waits for the watermark to reach {next}, which is {} away",
+            about(between(watermark, next))
+        ),
+    };
+    Some((text, None, false))
+}
+
+/// The step that takes the most time, if the job is short of that.
+fn bottleneck(plan: &Plan, live: &Live) -> Option<Finding> {
+    let (planned, step) =
+        plan.graph.steps().iter().zip(&live.steps).max_by(|a, b| a.1.busy.total_cmp(&b.1.busy))?;
+    let is_saturated = live.load >= 0.8 || live.steps.iter().any(|step| step.blocked >= 0.5);
+    let (symptom, rest, help) = match (planned.sink(), planned.source()) {
+        (Some(_), _) => (
+            Symptom::SlowSink,
+            "writing, so input and watermarks wait before it",
+            "give it more workers, or a faster place to write",
+        ),
+        (_, Some(_)) => {
+            (Symptom::Bottleneck, "reading", "give it more splits, or a format that is quicker to decode")
+        }
+        _ => (
+            Symptom::Bottleneck,
+            "there",
+            "profile it, put `reshuffle()` before it, or move its waiting into `map_async`",
+        ),
+    };
+    (is_saturated && step.busy >= 0.25).then(|| Finding {
+        symptom,
+        step: planned.label.clone(),
+        text: format!("it is the bottleneck: a worker spends {} of its time {rest}", percent(step.busy)),
+        help: Some(help.into()),
+        // A batch is always as fast as its slowest step, and that is no fault.
+        is_problem: step.busy >= 0.6
+            && (planned.sink().is_some() || !(planned.input.bounded || planned.source().is_some())),
+    })
+}
+
+/// All that can be said, problems first.
+pub(super) fn of(plan: &Plan, live: &Live) -> Vec<Finding> {
+    let (graph, mut findings) = (&plan.graph, Vec::from_iter(bottleneck(plan, live)));
+    // A source that is held back is not asked, so its silence says nothing.
+    let is_held_back = findings.iter().any(|finding| finding.is_problem);
+    for (index, (planned, step)) in graph.steps().iter().zip(&live.steps).enumerate() {
+        let waits = |later: usize| {
+            live.steps[later].sight.next.is_some_and(|next| is_finite(&next))
+                && graph.upstream(later).any(|step| step == index)
+        };
+        let is_awaited = planned.source().is_some() && (index..live.steps.len()).any(waits);
+        let seen = [
+            (Symptom::SilentSplit, silent_split(planned, step, is_awaited).filter(|_| !is_held_back)),
+            (Symptom::HeldWatermark, held_watermark(planned, step)),
+            (Symptom::OpenSession, open_session(planned, step)),
+            (Symptom::LateData, late_data(planned, step)),
+            (Symptom::HotKey, hot_key(planned, step)),
+            (Symptom::NextWindow, next_window(planned, step)),
+        ];
+        findings.extend(seen.into_iter().filter_map(|(symptom, seen)| {
+            seen.map(|(text, help, is_problem)| Finding {
+                symptom,
+                step: planned.label.clone(),
+                text,
+                help,
+                is_problem,
+            })
+        }));
+    }
+    findings.sort_by_key(|finding| (!finding.is_problem, finding.symptom));
+    findings
+}

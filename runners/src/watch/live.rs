@@ -1,0 +1,196 @@
+//! Turns samples of what the stages do into figures for each step, and keeps some minutes of the job's.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant, SystemTime};
+
+use panewise_sdk::checkpoint::Encoded;
+use panewise_sdk::sight::Sight;
+use panewise_sdk::time::Timestamp;
+use serde::Serialize;
+
+use super::Finding;
+use crate::control::lock;
+use crate::plan::Plan;
+use crate::stage::BLOCKED;
+use crate::tally::{Counts, Totals};
+
+/// Shares of time are over this many samples, and rates over this many rolls: two seconds.
+const SAMPLES: usize = 80;
+const ROLLS: usize = 4;
+/// How many keys a router picks between two samples, and how many a step keeps.
+const PICKED: usize = 8;
+const KEYS: usize = 1024;
+/// A longer key is counted by its start, and not shown.
+const LONGEST_KEY: usize = 256;
+const HISTORY: usize = 600;
+
+#[derive(Default)]
+pub(crate) struct Live {
+    pub(crate) steps: Vec<Step>,
+    /// How many threads' time the stages take.
+    pub(super) load: f64,
+    pub(crate) findings: Vec<Finding>,
+    pub(super) history: VecDeque<Point>,
+    /// What each probe was doing, latest last.
+    doings: Vec<VecDeque<usize>>,
+    rolls: VecDeque<(Instant, Vec<Counts>)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Step {
+    pub(super) sight: Sight,
+    pub(super) counts: Counts,
+    /// Elements a second, in and out.
+    pub(super) rates: [f64; 2],
+    /// The watermark that comes in, and the one that goes out. That of a step without state is that of the step before.
+    pub(super) watermarks: [Option<Timestamp>; 2],
+    /// The greatest share of its time that any worker spends in it, and spends unable to send its results on.
+    pub(super) busy: f64,
+    pub(super) blocked: f64,
+    pub(super) workers: usize,
+    /// Since when its hold has not moved.
+    pub(super) held_since: Option<Instant>,
+    keys: VecDeque<Encoded>,
+}
+
+/// The whole job at one moment.
+#[derive(Clone, Copy, Serialize)]
+pub(crate) struct Point {
+    /// Milliseconds since the epoch.
+    time: i64,
+    pub(crate) read: f64,
+    written: f64,
+    /// How many seconds the least watermark is behind the machine's clock.
+    watermark_lag: Option<f64>,
+    source_lag: Option<u64>,
+}
+
+pub(super) fn now() -> Timestamp {
+    SystemTime::now().into()
+}
+
+/// Nothing if `from` is later.
+pub(super) fn between(from: Timestamp, to: Timestamp) -> Duration {
+    Duration::from_micros(to.as_micros().saturating_sub(from.as_micros()).max(0).unsigned_abs())
+}
+
+/// Whether a watermark has begun to move, and has not ended.
+pub(super) fn is_finite(time: &Timestamp) -> bool {
+    Timestamp::MIN < *time && *time < Timestamp::END
+}
+
+impl Step {
+    /// The sampled keys with their shares, most frequent first, and how many samples there are.
+    pub(super) fn keys(&self) -> (Vec<(&Encoded, f64)>, usize) {
+        let mut shares = BTreeMap::<_, f64>::new();
+        self.keys.iter().for_each(|key| *shares.entry(key).or_default() += 1.0 / self.keys.len() as f64);
+        let mut shares = Vec::from_iter(shares);
+        shares.sort_by(|a, b| b.1.total_cmp(&a.1));
+        (shares, self.keys.len())
+    }
+}
+
+impl Live {
+    pub(crate) fn latest(&self) -> Option<Point> {
+        self.history.back().copied()
+    }
+
+    /// Begins an attempt.
+    pub(crate) fn restart(&mut self) {
+        (self.doings, self.rolls) = Default::default();
+    }
+}
+
+impl Totals {
+    /// Notes what each stage is doing, and has it pick some keys. If it `asks`, each will also show its operators.
+    pub(super) fn sample(&mut self, asks: bool) {
+        self.live.doings.resize_with(self.probes.len(), VecDeque::new);
+        for (probe, doings) in self.probes.iter().zip(&mut self.live.doings) {
+            doings.drain(..doings.len().saturating_sub(SAMPLES - 1));
+            doings.push_back(probe.doing.load(Relaxed));
+            probe.wants_look.fetch_or(asks, Relaxed);
+            probe.nodes.iter().for_each(|spot| _ = spot.wanted.fetch_max(PICKED, Relaxed));
+        }
+    }
+
+    pub(super) fn roll(&mut self, plan: &Plan) {
+        let (graph, moment) = (plan.graph.steps(), Instant::now());
+        let (counts, sights) = (self.all(graph.len()), self.sights(graph.len()));
+        let lags = Vec::from_iter((0..graph.len()).map(|step| self.lag(step)));
+        let Live { steps, load, history, doings, rolls, .. } = &mut self.live;
+        steps.resize_with(graph.len(), Step::default);
+        for (index, sight) in sights.into_iter().enumerate() {
+            let inputs = graph[index].inputs.iter().filter_map(|port| steps[port.step].watermarks[1]).min();
+            // A grouping is told only of the watermarks that matter to it.
+            let input =
+                inputs.filter(|&input| sight.next.is_none_or(|next| input < next)).max(sight.input_watermark);
+            let is_held = sight.hold.as_ref().is_some_and(|&(hold, _)| Some(hold) < input);
+            let is_behind = is_held || graph[index].grouping.is_none() || graph[index].needs.progress;
+            let output = if is_behind { sight.watermark.or(input) } else { input };
+            let step = &mut steps[index];
+            step.held_since =
+                is_held.then(|| step.held_since.filter(|_| step.sight.hold == sight.hold).unwrap_or(moment));
+            let rate = |count: fn(&Counts) -> u64| {
+                let since = |(then, old): &(Instant, Vec<Counts>)| {
+                    count(&counts[index]).saturating_sub(count(&old[index])) as f64
+                        / (moment - *then).as_secs_f64().max(1e-3)
+                };
+                rolls.front().map_or(0.0, since)
+            };
+            let (rates, keys) = (
+                [rate(|counts| counts.received), rate(|counts| counts.emitted)],
+                std::mem::take(&mut step.keys),
+            );
+            let (counts, watermarks) = (counts[index], [input, output]);
+            *step = Step {
+                sight,
+                counts,
+                rates,
+                watermarks,
+                keys,
+                held_since: step.held_since,
+                ..Step::default()
+            };
+        }
+        rolls.drain(..rolls.len().saturating_sub(ROLLS - 1));
+        rolls.push_back((moment, counts));
+
+        *load = 0.0;
+        for (probe, doings) in self.probes.iter().zip(doings) {
+            let share = |what: usize| {
+                doings.iter().filter(|&&doing| doing == what).count() as f64
+                    / doings.len().max(SAMPLES / 2) as f64
+            };
+            let blocked = share(BLOCKED);
+            for (position, spot) in probe.nodes.iter().enumerate() {
+                let (step, busy) = (&mut steps[spot.step], share(position));
+                (step.busy, *load) = (step.busy.max(busy), *load + busy);
+                if !spot.is_router {
+                    (step.blocked, step.workers) = (step.blocked.max(blocked), step.workers + 1);
+                }
+                step.keys.extend(
+                    lock(&spot.keys)
+                        .drain(..)
+                        .map(|Encoded(key)| Encoded(key[..key.len().min(LONGEST_KEY)].into())),
+                );
+                step.keys.drain(..step.keys.len().saturating_sub(KEYS));
+            }
+        }
+
+        let own = || graph.iter().zip(&*steps);
+        let least = steps.iter().filter_map(|step| step.watermarks[1]).filter(is_finite).min();
+        history.drain(..history.len().saturating_sub(HISTORY - 1));
+        history.push_back(Point {
+            time: now().as_millis(),
+            read: own()
+                .filter(|(step, _)| step.source().is_some())
+                .fold(0.0, |sum, (_, live)| sum + live.rates[1]),
+            written: own()
+                .filter(|(step, _)| step.sink().is_some_and(|sink| !sink.discards))
+                .fold(0.0, |sum, (_, live)| sum + live.rates[0]),
+            watermark_lag: least.map(|least| between(least, now()).as_secs_f64()),
+            source_lag: lags.into_iter().flatten().max(),
+        });
+    }
+}

@@ -1,0 +1,77 @@
+//! All that the page shows, as JSON. Users' data is in it only while sampling is on.
+
+use panewise_sdk::metrics::Reading;
+use panewise_sdk::time::Timestamp;
+use serde_json::{Value, json};
+
+use super::explain::windowing;
+use super::live::{is_finite, now};
+use super::{layout, trace};
+use crate::control::JobControl;
+use crate::plan::Plan;
+use crate::report::{Ending, Report};
+
+/// How many of a step's most frequent keys are listed.
+const KEYS: usize = 8;
+
+pub(super) fn status(plan: &Plan, control: &JobControl) -> &'static str {
+    let totals = plan.tally.lock();
+    match totals.is_running {
+        _ if control.is_stopping() => "stopping",
+        false if totals.failures.is_empty() => "starting",
+        false => "restarting",
+        true if control.is_draining() => "draining",
+        true => "running",
+    }
+}
+
+fn watermark(time: Option<Timestamp>) -> Value {
+    match time {
+        Some(time) if time >= Timestamp::END => "ended".into(),
+        _ => json!(time.filter(is_finite)),
+    }
+}
+
+pub(super) fn of(plan: &Plan, control: &JobControl) -> Value {
+    let (report, status, is_sampling) =
+        (Report::new(plan, Ending::Running), status(plan, control), plan.tracer.is_sampling());
+    let (totals, places, unseen) = (plan.tally.lock(), layout::places(&plan.graph), Default::default());
+    let steps = plan.graph.steps().iter().zip(plan.graph.describe().steps).enumerate().map(|(index, (step, described))| {
+        let (live, counts) = (totals.live.steps.get(index).unwrap_or(&unseen), &report.steps[index]);
+        let keys = live.keys().0.into_iter().take(KEYS).map(|(key, share)| {
+            json!({ "share": share, "text": trace::text(key).filter(|_| is_sampling) })
+        });
+        json!({
+            "name": step.label.name, "place": step.label.place, "kind": described.kind, "windowing": windowing(step),
+            "row": places[index].0, "lane": places[index].1, "stage": plan.stage_of(index) + 1, "workers": live.workers,
+            "received": counts.received, "emitted": counts.emitted, "late": counts.late, "dropped": counts.dropped, "rejected": counts.rejected,
+            "rate_in": live.rates[0], "rate_out": live.rates[1], "busy": live.busy, "blocked": live.blocked, "lag": counts.lag,
+            "watermark": watermark(live.watermarks[1]), "state_keys": live.sight.keys, "state_bytes": live.sight.bytes,
+            "fast_paths": live.sight.fast_paths, "keys": Vec::from_iter(keys),
+            "has_panes": step.grouping.is_some() && !plan.options.is_flink(),
+        })
+    });
+    // An error may quote a record.
+    let failures = totals.failures.iter().map(|failure| {
+        json!({ "time": failure.time.as_millis(), "step": failure.step, "kind": failure.kind, "text": is_sampling.then_some(&failure.text) })
+    });
+    let checkpoints = totals
+        .checkpoint_list
+        .iter()
+        .map(|&(id, time, bytes)| json!({ "id": id, "time": time.as_millis(), "bytes": bytes }));
+    let metrics = report
+        .metrics
+        .iter()
+        .map(|(name, reading): (_, &Reading)| json!({ "name": name, "value": reading.to_string() }));
+    let trace = plan.tracer.sheet().filter(|_| is_sampling).map(|(step, key, sheet)| {
+        json!({ "step": step, "key": key, "svg": (!sheet.causes.is_empty()).then(|| sheet.to_live_svg()), "table": sheet.to_string() })
+    });
+    json!({
+        "name": std::env::current_exe().ok().and_then(|path| Some(path.file_stem()?.to_str()?.to_owned())),
+        "status": status, "time": now().as_millis(), "sampling": is_sampling, "has_checkpoints": plan.options.is_durable(),
+        "read": report.read, "written": report.written, "late": report.late(), "dropped": report.dropped(), "rejected": report.rejected(),
+        "steps": Vec::from_iter(steps), "edges": Vec::from_iter(plan.edges()), "findings": report.findings, "history": totals.live.history,
+        "checkpoints": Vec::from_iter(checkpoints), "errors": Vec::from_iter(failures), "metrics": Vec::from_iter(metrics), "trace": trace,
+        "notices": Vec::from_iter(report.notices.iter().filter(|notice| is_sampling || !notice.starts_with("error: "))),
+    })
+}

@@ -1,0 +1,225 @@
+//! What operators show of themselves, from which a runner tells why a job does what it does.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::batch::{AnyBatch, Columns, Mark};
+use crate::checkpoint::Encoded;
+use crate::combine::Histogram;
+use crate::element::{Data, Key};
+use crate::error::Result;
+use crate::graph::Setup;
+use crate::operator::Counters;
+use crate::pane::Pane;
+use crate::source::Watermark;
+use crate::time::Timestamp;
+use crate::window::{Interval, WindowFn};
+
+/// One or several instances of a step, at one moment. It holds none of the user's data.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Sight {
+    /// The watermark that has reached it.
+    pub input_watermark: Option<Timestamp>,
+    /// The watermark that it has sent on.
+    pub watermark: Option<Timestamp>,
+    /// The earliest time at which its state holds that back, and what that state is.
+    pub hold: Option<(Timestamp, String)>,
+    /// The watermark at which it next has a window to fire or expire, or a timer.
+    pub next: Option<Timestamp>,
+    /// For a stream's source: the split that its watermark waits for.
+    pub laggard: Option<Laggard>,
+    /// The greatest watermark of any split.
+    pub lead: Option<Timestamp>,
+    /// The longest merged window that is open, and the window of the element that last extended it.
+    pub session: Option<[Interval; 2]>,
+    /// How many keys have state.
+    pub keys: u64,
+    /// An estimate of the bytes of state in memory.
+    pub bytes: u64,
+    /// How late its input has been.
+    pub delays: Delays,
+    /// The fast paths that it takes.
+    pub fast_paths: BTreeSet<String>,
+}
+
+/// A split that has not ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Laggard {
+    /// Its number, and its source's words for it.
+    pub name: String,
+    /// Its watermark.
+    pub watermark: Timestamp,
+    /// If it had nothing when it was last asked: the wall-clock time of its last input.
+    pub silent_since: Option<Timestamp>,
+    /// Whether that was because it has read all there is.
+    pub is_caught_up: bool,
+    /// Whether the watermark goes on without it.
+    pub is_idle: bool,
+}
+
+pub(crate) fn least<T: Ord>(one: Option<T>, other: Option<T>) -> Option<T> {
+    one.into_iter().chain(other).min()
+}
+
+impl Sight {
+    /// Takes in that of another instance.
+    pub fn merge(&mut self, other: &Self) {
+        self.input_watermark = least(self.input_watermark, other.input_watermark);
+        self.watermark = least(self.watermark, other.watermark);
+        (self.hold, self.next) = (least(self.hold.take(), other.hold.clone()), least(self.next, other.next));
+        let splits = self.laggard.take().into_iter().chain(other.laggard.clone());
+        self.laggard = splits.min_by_key(|split| (split.is_idle, split.watermark));
+        self.lead = self.lead.max(other.lead);
+        self.session = self.session.into_iter().chain(other.session).max_by_key(|[whole, _]| width(*whole));
+        (self.keys, self.bytes) = (self.keys + other.keys, self.bytes + other.bytes);
+        (self.delays.judged, self.delays.late) =
+            (self.delays.judged + other.delays.judged, self.delays.late + other.delays.late);
+        self.delays.needs.merge(&other.delays.needs);
+        self.fast_paths.extend(other.fast_paths.iter().cloned());
+    }
+
+    pub(crate) fn add_state(&mut self, (keys, bytes): (usize, usize)) {
+        (self.keys, self.bytes) = (self.keys + keys as u64, self.bytes + bytes as u64);
+    }
+
+    pub(crate) fn add_fast_paths<const N: usize>(&mut self, paths: [(&str, bool); N]) {
+        self.fast_paths
+            .extend(paths.into_iter().filter(|&(_, is_taken)| is_taken).map(|(name, _)| name.into()));
+    }
+
+    /// Notes a hold, unless it is none.
+    pub(crate) fn add_hold(&mut self, time: Timestamp, what: &str) {
+        self.hold = (time != Timestamp::MAX).then(|| (time, what.into()));
+    }
+}
+
+/// In microseconds.
+#[inline]
+pub(crate) fn width(window: Interval) -> u64 {
+    window.end.as_micros().abs_diff(window.start.as_micros())
+}
+
+/// How far the elements of this run were behind the watermark of their own input.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Delays {
+    /// How many elements were looked at.
+    pub judged: u64,
+    /// How many of them needed some lateness.
+    pub late: u64,
+    /// The microseconds that each of those needed.
+    needs: Histogram,
+}
+
+impl Delays {
+    /// An allowed lateness that would have kept at least this fraction of the elements. It is at most 2% more than the least such.
+    pub fn lateness_for(&self, fraction: f64) -> Duration {
+        let to_keep = (self.judged as f64 * fraction).ceil() - (self.judged - self.late) as f64;
+        let micros = self.needs.quantile((to_keep - 0.5) / self.late as f64).filter(|_| to_keep > 0.0);
+        Duration::from_micros((micros.unwrap_or(0.0) * 1.01).ceil() as u64)
+    }
+}
+
+/// Measures [`Delays`] ahead of a shuffle, where no watermark has been dropped yet.
+pub(crate) struct Judge {
+    /// An element is late by the end of its window, or without this by its own time.
+    function: Option<Arc<dyn WindowFn>>,
+    watermark: Timestamp,
+    assigned: Vec<Interval>,
+    counters: Arc<Counters>,
+    pub(crate) delays: Delays,
+}
+
+impl Judge {
+    /// There is none if no element can be late.
+    pub(crate) fn new(setup: &Setup<'_>, by_window: bool) -> Option<Self> {
+        let input = setup.sides.get(setup.side).unwrap_or(setup.input);
+        let can_be_late =
+            !input.bounded && (input.watermark == Watermark::Estimated || input.strategy.allows_lateness());
+        (can_be_late && !(by_window && input.strategy.window.is_global())).then(|| Self {
+            function: by_window.then(|| Arc::clone(&input.strategy.window)),
+            watermark: Timestamp::MIN,
+            assigned: Vec::new(),
+            counters: Arc::clone(&setup.instance.counters),
+            delays: Delays::default(),
+        })
+    }
+
+    pub(crate) fn note(&mut self, columns: &Columns) {
+        let (before, mut first) = (self.delays.late, 0);
+        for &(at, mark) in &columns.marks {
+            if let Mark::Watermark(watermark) = mark {
+                self.note_rows(columns, std::mem::replace(&mut first, at)..at);
+                self.watermark = watermark;
+            }
+        }
+        self.note_rows(columns, first..columns.times.len());
+        self.delays.judged += columns.times.len() as u64;
+        self.counters.late.add((self.delays.late - before) as usize);
+    }
+
+    fn note_rows(&mut self, columns: &Columns, rows: std::ops::Range<usize>) {
+        let watermark = self.watermark;
+        for (row, &time) in rows
+            .clone()
+            .zip(columns.times.get(rows).unwrap_or_default())
+            .filter(|&(_, &time)| time < watermark)
+        {
+            let end = match (&self.function, columns.windows.get(row)) {
+                (None, _) => time.plus(1),
+                (_, Some(window)) => window.end,
+                (Some(function), None) => {
+                    self.assigned.clear();
+                    function.assign(time, &mut self.assigned);
+                    self.assigned.iter().map(|window| window.end).min().unwrap_or(Timestamp::MAX)
+                }
+            };
+            if end <= watermark {
+                self.delays.late += 1;
+                self.delays.needs.add(width(Interval::new(end, watermark)) as f64 + 1.0);
+            }
+        }
+    }
+}
+
+/// The values with a key in a batch, each with its row. The key is the first of several that fits the type.
+pub type Find = fn(&AnyBatch, &[Encoded]) -> Result<Vec<(usize, Pane<Encoded>)>>;
+
+/// The means to look at the data of a step that goes by key, without knowing its types.
+#[derive(Clone, Copy)]
+pub struct Peek {
+    /// The key in one row of its input.
+    pub key: fn(&AnyBatch, usize) -> Result<Encoded>,
+    /// For a grouping: finds a key's elements, and its panes.
+    pub find: Option<[Find; 2]>,
+}
+
+impl Peek {
+    pub(crate) fn of_keys<K: Key, V: Data>() -> Self {
+        let key = |batch: &AnyBatch, row| {
+            batch.values::<(K, V)>().get(row).map_or(Encoded::new(&()), |(key, _): &(K, V)| Encoded::new(key))
+        };
+        Self { key, find: None }
+    }
+
+    pub(crate) fn of_grouping<K: Key, V: Data, Output: Data>() -> Self {
+        Self { find: Some([find::<K, V>, find::<K, Output>]), ..Self::of_keys::<K, V>() }
+    }
+}
+
+fn find<K: Key, V: Data>(batch: &AnyBatch, keys: &[Encoded]) -> Result<Vec<(usize, Pane<Encoded>)>> {
+    let (Some(wanted), mut found) = (keys.iter().find_map(|key| key.decode::<K>().ok()), Vec::new()) else {
+        return Ok(Vec::new());
+    };
+    for (row, (key, value)) in batch.values::<(K, V)>().iter().enumerate() {
+        if *key == wanted {
+            found.push((row, Pane::of(Encoded::new(value)?, &batch.columns, row)));
+        }
+    }
+    Ok(found)
+}
