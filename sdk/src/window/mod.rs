@@ -142,7 +142,8 @@ pub trait WindowFn: fmt::Debug + Send + Sync + 'static {
 }
 
 impl dyn WindowFn {
-    pub(crate) fn is_global(&self) -> bool {
+    /// Whether all elements fall into the one global window.
+    pub fn is_global(&self) -> bool {
         self.grid() == Some(Grid::GLOBAL)
     }
 
