@@ -2,6 +2,12 @@
 groups:
   - name: panewise
     rules:
+      # It also covers a job whose watermark has never moved, or whose first checkpoint is stuck.
+      - alert: LastingProblem
+        expr: panewise_problem > 0
+        for: 10m
+        annotations:
+          summary: "{{ $labels.step }} has the symptom {{ $labels.symptom }}. Its page says more."
       - alert: WatermarkLags
         expr: time() - min without (step) (panewise_step_watermark_timestamp_seconds) > 600
         for: 5m

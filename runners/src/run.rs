@@ -115,7 +115,7 @@ impl Run for Pipeline {
             let lost = report
                 .findings
                 .iter()
-                .filter(|finding| finding.symptom == Symptom::LateData && finding.is_problem);
+                .filter(|finding| finding.symptom == Symptom::LateData && finding.help.is_some());
             lost.for_each(|finding| say(&finding.to_string()));
             say(&report.summary());
         }

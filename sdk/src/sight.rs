@@ -187,8 +187,9 @@ impl Judge {
     }
 }
 
-/// The values with a key in a batch, each with its row. The key is the first of several that fits the type.
-pub type Find = fn(&AnyBatch, &[Encoded]) -> Result<Vec<(usize, Pane<Encoded>)>>;
+/// The last so many values with a key in a batch, each with its row and as the start of its JSON. The key is the first of several
+/// that fits the type.
+pub type Find = fn(&AnyBatch, &[Encoded], usize) -> Vec<(usize, Pane<String>)>;
 
 /// The means to look at the data of a step that goes by key, without knowing its types.
 #[derive(Clone, Copy)]
@@ -212,14 +213,25 @@ impl Peek {
     }
 }
 
-fn find<K: Key, V: Data>(batch: &AnyBatch, keys: &[Encoded]) -> Result<Vec<(usize, Pane<Encoded>)>> {
-    let (Some(wanted), mut found) = (keys.iter().find_map(|key| key.decode::<K>().ok()), Vec::new()) else {
-        return Ok(Vec::new());
-    };
-    for (row, (key, value)) in batch.values::<(K, V)>().iter().enumerate() {
-        if *key == wanted {
-            found.push((row, Pane::of(Encoded::new(value)?, &batch.columns, row)));
-        }
-    }
-    Ok(found)
+fn find<K: Key, V: Data>(batch: &AnyBatch, keys: &[Encoded], most: usize) -> Vec<(usize, Pane<String>)> {
+    let wanted = keys.iter().find_map(|key| key.decode::<K>().ok());
+    let rows = batch
+        .values::<(K, V)>()
+        .iter()
+        .enumerate()
+        .rev()
+        .filter(|(_, (key, _))| Some(key) == wanted.as_ref());
+    let mut found = Vec::from_iter(
+        rows.take(most).map(|(row, (_, value))| (row, Pane::of(start_of(value), &batch.columns, row))),
+    );
+    found.reverse();
+    found
+}
+
+/// It stops when the buffer is full, since a group can be larger than memory.
+fn start_of(value: &impl Serialize) -> String {
+    let mut text = std::io::Cursor::new([0; 80]);
+    let is_whole = serde_json::to_writer(&mut text, value).is_ok();
+    let start = String::from_utf8_lossy(&text.get_ref()[..text.position() as usize]);
+    serde_json::from_str(&start).unwrap_or_else(|_| format!("{start}{}", if is_whole { "" } else { "…" }))
 }

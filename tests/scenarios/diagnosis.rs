@@ -152,9 +152,29 @@ fn a_timer_holds_the_watermark() {
                     }
                 },
             );
-            waits.on_timer(|_, _, _| Ok(())).outputs().discard();
+            waits
+                .on_timer(|_, _, _| Ok(()))
+                .outputs()
+                .window_into(Window::fixed(mins(1)))
+                .count_globally()
+                .discard();
         },
     );
+}
+
+#[test]
+fn a_checkpoint_that_is_stuck_is_found() {
+    let (pipeline, folder, (release, released)) =
+        (Pipeline::new(), tempfile::tempdir().unwrap(), std::sync::mpsc::channel::<()>());
+    let released = std::sync::Mutex::new(released);
+    seconds(&pipeline).for_each(move |_| _ = released.lock().unwrap().recv());
+    let job = pipeline.spawn(&RunOptions::default().with_checkpoint_dir(folder.path())).unwrap();
+    let mut seen = std::iter::repeat_with(|| (std::thread::sleep(millis(50)), job.report().findings).1)
+        .take(1200)
+        .flatten();
+    let found = seen.any(|finding| finding.symptom == Symptom::SlowCheckpoint && finding.is_problem);
+    drop(release);
+    assert!(found);
 }
 
 #[test]

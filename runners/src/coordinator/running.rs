@@ -135,6 +135,7 @@ impl Coordinator<'_> {
                     is_last,
                     stops,
                 );
+                self.plan.tally.lock().live.checkpoint_began = None;
                 let phase = phase.inspect_err(|_| self.plan.tally.lock().checkpoints.failures += 1)?;
                 queues
                     .iter_mut()
@@ -176,6 +177,7 @@ impl Coordinator<'_> {
                     (under_way, last_began, deferred, until) =
                         (Some(barrier), now, self.deferred(), Timestamp::MAX);
                     budget.note_checkpoint();
+                    self.plan.tally.lock().live.checkpoint_began = Some(std::time::Instant::now());
                     switches.request(barrier);
                 }
             }

@@ -161,7 +161,10 @@ impl Follower<'_> {
                 looked = Instant::now();
                 match self.rest.call("GET", &self.path("/status")) {
                     Ok(status) if has_ended(&status["status"]) => return self.end(&status["status"]),
-                    Ok(_) => reached = looked,
+                    Ok(status) => {
+                        reached = looked;
+                        self.plan.tally.lock().is_running &= status["status"] != "RESTARTING";
+                    }
                     Err(error) if reached.elapsed() > OUTAGE => {
                         return Err(error.context(format_args!("the job {} may still be running", self.job)));
                     }
@@ -189,6 +192,7 @@ impl Follower<'_> {
             self.plan.tally.lock().start_up = self.began.elapsed();
         } else if letter.sign != 0 && letter.sign != self.leader.sign {
             self.plan.tally.lock().checkpoints.restarts += 1;
+            self.plan.tally.lock().is_running = false;
             let error = self.last_failure();
             self.plan.tally.lock().failed(&error);
             (self.say)(&format!("error: {error}\nFlink has restarted the job"));

@@ -42,7 +42,7 @@ impl Stage {
                     self.sampling
                         .iter_mut()
                         .try_for_each(|sampling| sampling.reached(position, &node.label.name, &batch))?;
-                    self.probe.see_input(position, &batch)?;
+                    self.probe.see_input(position, &batch);
                     node.operator.push(input, batch, &mut cx)?
                 }
                 (None, Some(barrier)) => node.operator.flush(barrier, &mut cx)?,
@@ -65,7 +65,7 @@ impl Stage {
                     Destination::Nodes(outputs) => {
                         node.counters.emitted.add(if output == 0 { batch.len() } else { 0 });
                         if position == 0 && output == 0 {
-                            self.probe.see_output(&batch)?;
+                            self.probe.see_output(&batch);
                             self.watermark = last_watermark(&batch).unwrap_or(self.watermark);
                             self.script_step = last_step(&batch).unwrap_or(self.script_step);
                         }

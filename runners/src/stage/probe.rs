@@ -3,10 +3,10 @@
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use panewise_sdk::Error;
 use panewise_sdk::batch::AnyBatch;
 use panewise_sdk::checkpoint::Encoded;
 use panewise_sdk::sight::{Peek, Sight};
-use panewise_sdk::{Error, Result};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Stage;
@@ -47,9 +47,9 @@ impl Probe {
     }
 
     /// Takes note of a batch that an operator is about to be given.
-    pub(super) fn see_input(&self, position: usize, batch: &AnyBatch) -> Result<()> {
+    pub(super) fn see_input(&self, position: usize, batch: &AnyBatch) {
         let spot = &self.nodes[position];
-        let Some(peek) = spot.peek.filter(|_| spot.is_router) else { return Ok(()) };
+        let Some(peek) = spot.peek.filter(|_| spot.is_router) else { return };
         let count = spot.wanted.load(Relaxed).min(batch.len());
         if count > 0 {
             spot.wanted.fetch_sub(count, Relaxed);
@@ -62,13 +62,16 @@ impl Probe {
             }
         }
         let sender = std::ptr::from_ref(spot).addr();
-        peek.find.map_or(Ok(()), |[elements, _]| self.tracer.see_elements(spot.step, sender, elements, batch))
+        if let Some([elements, _]) = peek.find {
+            self.tracer.see_elements(spot.step, sender, elements, batch);
+        }
     }
 
     /// Takes note of a batch from the first operator.
-    pub(super) fn see_output(&self, batch: &AnyBatch) -> Result<()> {
-        let find = self.nodes[0].peek.and_then(|peek| peek.find);
-        find.map_or(Ok(()), |[_, panes]| self.tracer.see_panes(self.nodes[0].step, panes, batch))
+    pub(super) fn see_output(&self, batch: &AnyBatch) {
+        if let Some([_, panes]) = self.nodes[0].peek.and_then(|peek| peek.find) {
+            self.tracer.see_panes(self.nodes[0].step, panes, batch);
+        }
     }
 }
 

@@ -4,9 +4,11 @@ use std::fmt;
 use std::time::Duration;
 
 use panewise_sdk::StepLabel;
+use panewise_sdk::checkpoint::Encoded;
 use panewise_sdk::graph::Step as Planned;
 use panewise_sdk::source::Watermark;
 use panewise_sdk::time::Timestamp;
+use panewise_sdk::trigger::Trigger;
 use panewise_sdk::window::Interval;
 use serde::Serialize;
 
@@ -16,6 +18,9 @@ use crate::report::grouped;
 
 /// How long a split must be silent, or a hold stay where it is.
 const STILL: Duration = Duration::from_secs(2);
+/// How long a checkpoint may take, and for how long a drop is a problem.
+const SLOW: Duration = Duration::from_secs(5);
+const RECENT: Duration = Duration::from_secs(300);
 /// At how many times its gap a session is thought never to end.
 const ENDLESS: u32 = 20;
 /// A key is hot if it has this share of this many samples or more, and this many times the mean share of the others.
@@ -30,6 +35,8 @@ pub enum Symptom {
     SlowSink,
     /// Another step does.
     Bottleneck,
+    /// A checkpoint or its commit takes long, so exactly-once output waits.
+    SlowCheckpoint,
     /// A split of a source gives nothing.
     SilentSplit,
     /// A step's state, such as a timer, keeps its watermark behind its input's.
@@ -99,19 +106,22 @@ fn silent_split(planned: &Planned, step: &Step, is_awaited: bool) -> Seen {
     let (source, split) = (planned.source()?, step.sight.laggard.as_ref()?);
     let silence = Some(between(split.silent_since?, now())).filter(|&silence| silence >= STILL)?;
     let (name, silence, watermark) = (&split.name, about(silence), at(split.watermark));
-    Some(match step.sight.lead.filter(|&lead| lead > split.watermark && !split.is_idle) {
+    let others_flow = step.rates[1] > 0.0;
+    Some(match step.sight.lead.filter(|&lead| lead > split.watermark && !split.is_idle && others_flow) {
         _ if !split.is_caught_up => (
             format!("{name} has input that has not come for {silence}"),
             Some("check that its server can be reached, or raise its `rate`".into()),
             true,
         ),
+        _ if source.advances_when_idle => (format!("{name} has been silent for {silence}, and its watermark will follow the clock"), None, false),
         Some(lead) => (
             format!("{name} has been silent for {silence}, and holds the watermark at {watermark} while others have reached {lead}"),
             Some(source.idle_after.map_or("let the watermark go on without it, with `idle_after`".into(), |limit| {
                 format!("the watermark goes on without it after {}, which `idle_after` changes", about(limit))
             })),
-            true,
+            is_awaited,
         ),
+        None if others_flow => (format!("{name} has been silent for {silence}"), None, false),
         None if source.watermark == Watermark::None => (format!("it has had no input for {silence}"), None, false),
         None => (
             format!("it has had no input for {silence}, so its watermark waits at {watermark}"),
@@ -121,16 +131,18 @@ fn silent_split(planned: &Planned, step: &Step, is_awaited: bool) -> Seen {
     })
 }
 
-fn held_watermark(_: &Planned, step: &Step) -> Seen {
+fn held_watermark(planned: &Planned, step: &Step) -> Seen {
     let ((hold, what), held) = (step.sight.hold.as_ref()?, step.held_since?.elapsed());
     let input = step.watermarks[0]
         .filter(is_finite)
         .map_or(String::new(), |input| format!(", although its input has reached {input}"));
     let text = format!("{what} has held its watermark at {} for {}{input}", at(*hold), about(held));
-    (held >= STILL).then(|| (text, Some("later windows wait until that is done with".into()), true))
+    let is_awaited = planned.needs.progress;
+    (held >= STILL)
+        .then(|| (text, is_awaited.then(|| "later windows wait until that is done with".into()), is_awaited))
 }
 
-fn open_session(_: &Planned, step: &Step) -> Seen {
+fn open_session(planned: &Planned, step: &Step) -> Seen {
     let length = |window: Interval| between(window.start, window.end);
     let [whole, last] =
         step.sight.session.filter(|&[whole, last]| length(whole) / ENDLESS >= length(last))?;
@@ -138,15 +150,23 @@ fn open_session(_: &Planned, step: &Step) -> Seen {
     let text = format!(
         "a session has grown to {whole} since {start}, and cannot close, since its key is never silent for {gap}"
     );
+    let trigger = &planned.input.strategy.trigger;
+    let waits = !planned.input.bounded && (trigger.waits_for_watermark() || *trigger == Trigger::Never);
     Some((
         text,
-        Some("shorten the gap, filter that key out, or give the sessions an early trigger".into()),
-        true,
+        waits.then(|| "shorten the gap, filter that key out, or give the sessions an early trigger".into()),
+        waits,
     ))
 }
 
 fn late_data(planned: &Planned, step: &Step) -> Seen {
-    let (delays, dropped) = (Some(&step.sight.delays).filter(|delays| delays.late > 0)?, step.counts.dropped);
+    let (delays, dropped) = (&step.sight.delays, step.drops.map_or(0, |(count, _)| count));
+    let help = (dropped > 0).then(|| "raise `allowed_lateness`, or the watermark's lag".into());
+    let is_problem = step.drops.is_some_and(|(_, last)| last.elapsed() < RECENT);
+    if delays.late == 0 {
+        return (dropped > 0)
+            .then(|| (format!("{} elements were dropped as too late", grouped(dropped)), help, is_problem));
+    }
     let (share, [most, nearly_all]) = (
         percent(delays.late as f64 / delays.judged as f64),
         [0.99, 0.999].map(|share| about(delays.lateness_for(share))),
@@ -158,18 +178,15 @@ fn late_data(planned: &Planned, step: &Step) -> Seen {
         grouped(dropped),
         about(planned.input.strategy.lateness),
     );
-    Some((
-        text,
-        (dropped > 0).then(|| "raise `allowed_lateness`, or the watermark's lag".into()),
-        dropped > 0,
-    ))
+    Some((text, help, is_problem))
 }
 
 fn hot_key(_: &Planned, step: &Step) -> Seen {
     let (keys, samples) = step.keys();
+    let is_global = |key: &Encoded| Encoded::new(&()).is_ok_and(|unit| unit == *key);
     let (&(_, share), others) =
-        keys.split_first().filter(|(_, others)| samples >= HOT.1 && !others.is_empty())?;
-    let is_hot = share >= HOT.0 && share >= HOT.2 * (1.0 - share) / others.len() as f64;
+        keys.split_first().filter(|((key, _), _)| samples >= HOT.1 && !is_global(key))?;
+    let is_hot = share >= HOT.0 && share >= HOT.2 * (1.0 - share) / others.len().max(1) as f64;
     let is_spread = step.sight.fast_paths.contains("pre-combining");
     let (rest, help) = match is_spread {
         true => ("which is combined before the shuffle", None),
@@ -239,11 +256,26 @@ fn bottleneck(plan: &Plan, live: &Live) -> Option<Finding> {
     })
 }
 
+fn slow_checkpoint(plan: &Plan, live: &Live) -> Option<Finding> {
+    let taken = Some(live.checkpoint_began?.elapsed()).filter(|&taken| taken >= SLOW)?;
+    Some(Finding {
+        symptom: Symptom::SlowCheckpoint,
+        step: plan.graph.steps().iter().find(|step| step.sink().is_some())?.label.clone(),
+        text: format!("its output waits for a checkpoint that has been under way for {}", about(taken)),
+        help: Some("look for a step that is stuck, and check that the checkpoints' storage and each sink's server can be reached".into()),
+        is_problem: true,
+    })
+}
+
 /// All that can be said, problems first.
 pub(super) fn of(plan: &Plan, live: &Live) -> Vec<Finding> {
     let (graph, mut findings) = (&plan.graph, Vec::from_iter(bottleneck(plan, live)));
     // A source that is held back is not asked, so its silence says nothing.
-    let is_held_back = findings.iter().any(|finding| finding.is_problem);
+    let is_slow = |step: &Planned| findings.iter().any(|found| found.is_problem && found.step == step.label);
+    let held_back = Vec::from_iter(
+        graph.steps().iter().position(is_slow).into_iter().flat_map(|slow| graph.upstream(slow)),
+    );
+    findings.extend(slow_checkpoint(plan, live));
     for (index, (planned, step)) in graph.steps().iter().zip(&live.steps).enumerate() {
         let waits = |later: usize| {
             live.steps[later].sight.next.is_some_and(|next| is_finite(&next))
@@ -251,7 +283,10 @@ pub(super) fn of(plan: &Plan, live: &Live) -> Vec<Finding> {
         };
         let is_awaited = planned.source().is_some() && (index..live.steps.len()).any(waits);
         let seen = [
-            (Symptom::SilentSplit, silent_split(planned, step, is_awaited).filter(|_| !is_held_back)),
+            (
+                Symptom::SilentSplit,
+                silent_split(planned, step, is_awaited).filter(|_| !held_back.contains(&index)),
+            ),
             (Symptom::HeldWatermark, held_watermark(planned, step)),
             (Symptom::OpenSession, open_session(planned, step)),
             (Symptom::LateData, late_data(planned, step)),

@@ -28,8 +28,10 @@ const HISTORY: usize = 600;
 #[derive(Default)]
 pub(crate) struct Live {
     pub(crate) steps: Vec<Step>,
-    /// How many threads' time the stages take.
+    /// The share of its time for which the busiest instance of a stage works, or the mean worker if that is more.
     pub(super) load: f64,
+    /// When the checkpoint that is not yet committed began.
+    pub(crate) checkpoint_began: Option<Instant>,
     pub(crate) findings: Vec<Finding>,
     pub(super) history: VecDeque<Point>,
     /// What each probe was doing, latest last.
@@ -51,6 +53,8 @@ pub(crate) struct Step {
     pub(super) workers: usize,
     /// Since when its hold has not moved.
     pub(super) held_since: Option<Instant>,
+    /// How many elements this attempt has dropped, and when it last did.
+    pub(super) drops: Option<(u64, Instant)>,
     keys: VecDeque<Encoded>,
 }
 
@@ -98,7 +102,7 @@ impl Live {
 
     /// Begins an attempt.
     pub(crate) fn restart(&mut self) {
-        (self.doings, self.rolls) = Default::default();
+        (self.doings, self.rolls, self.checkpoint_began) = Default::default();
     }
 }
 
@@ -118,6 +122,8 @@ impl Totals {
         let (graph, moment) = (plan.graph.steps(), Instant::now());
         let (counts, sights) = (self.all(graph.len()), self.sights(graph.len()));
         let lags = Vec::from_iter((0..graph.len()).map(|step| self.lag(step)));
+        let dropped =
+            Vec::from_iter((0..graph.len()).map(|step| counts[step].dropped - self.restored(step).dropped));
         let Live { steps, load, history, doings, rolls, .. } = &mut self.live;
         steps.resize_with(graph.len(), Step::default);
         for (index, sight) in sights.into_iter().enumerate() {
@@ -150,22 +156,27 @@ impl Totals {
                 watermarks,
                 keys,
                 held_since: step.held_since,
+                drops: step
+                    .drops
+                    .filter(|&(count, _)| count == dropped[index])
+                    .or((dropped[index] > 0).then_some((dropped[index], moment))),
                 ..Step::default()
             };
         }
         rolls.drain(..rolls.len().saturating_sub(ROLLS - 1));
         rolls.push_back((moment, counts));
 
-        *load = 0.0;
+        let (mut busiest, mut total) = (0.0_f64, 0.0);
         for (probe, doings) in self.probes.iter().zip(doings) {
             let share = |what: usize| {
                 doings.iter().filter(|&&doing| doing == what).count() as f64
                     / doings.len().max(SAMPLES / 2) as f64
             };
-            let blocked = share(BLOCKED);
+            let (blocked, own) = (share(BLOCKED), (0..probe.nodes.len()).map(share).sum());
+            (busiest, total) = (busiest.max(own), total + own);
             for (position, spot) in probe.nodes.iter().enumerate() {
                 let (step, busy) = (&mut steps[spot.step], share(position));
-                (step.busy, *load) = (step.busy.max(busy), *load + busy);
+                step.busy = step.busy.max(busy);
                 if !spot.is_router {
                     (step.blocked, step.workers) = (step.blocked.max(blocked), step.workers + 1);
                 }
@@ -177,6 +188,8 @@ impl Totals {
                 step.keys.drain(..step.keys.len().saturating_sub(KEYS));
             }
         }
+
+        *load = busiest.max(total / steps.iter().fold(1, |most, step| step.workers.max(most)) as f64);
 
         let own = || graph.iter().zip(&*steps);
         let least = steps.iter().filter_map(|step| step.watermarks[1]).filter(is_finite).min();

@@ -51,7 +51,11 @@ pub(super) fn of(plan: &Plan, control: &JobControl) -> Value {
             "has_panes": step.grouping.is_some() && !plan.options.is_flink(),
         })
     });
-    // An error may quote a record.
+    // An error may quote a record, and a notice may quote an error.
+    let notices = match report.notices.len() {
+        count @ 1.. if !is_sampling => vec![format!("Notices: {count}. They show while data is sampled.")],
+        _ => report.notices.clone(),
+    };
     let failures = totals.failures.iter().map(|failure| {
         json!({ "time": failure.time.as_millis(), "step": failure.step, "kind": failure.kind, "text": is_sampling.then_some(&failure.text) })
     });
@@ -72,6 +76,6 @@ pub(super) fn of(plan: &Plan, control: &JobControl) -> Value {
         "read": report.read, "written": report.written, "late": report.late(), "dropped": report.dropped(), "rejected": report.rejected(),
         "steps": Vec::from_iter(steps), "edges": Vec::from_iter(plan.edges()), "findings": report.findings, "history": totals.live.history,
         "checkpoints": Vec::from_iter(checkpoints), "errors": Vec::from_iter(failures), "metrics": Vec::from_iter(metrics), "trace": trace,
-        "notices": Vec::from_iter(report.notices.iter().filter(|notice| is_sampling || !notice.starts_with("error: "))),
+        "notices": notices,
     })
 }

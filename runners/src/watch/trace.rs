@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use panewise_sdk::Result;
 use panewise_sdk::batch::{AnyBatch, Mark};
 use panewise_sdk::checkpoint::Encoded;
 use panewise_sdk::pane::Pane;
@@ -19,7 +18,6 @@ use crate::testing::{Cause, Entry, Line, Sheet, TimeStyle};
 
 /// How many of the latest elements are kept, and how many of the latest panes.
 const EVENTS: usize = 6;
-const LONGEST_TEXT: usize = 80;
 
 #[derive(Default)]
 pub(crate) struct Tracer {
@@ -38,7 +36,7 @@ struct Trace {
     /// By sender.
     watermarks: BTreeMap<usize, Timestamp>,
     /// Each with the watermark at the time, and whether it is a pane and not an element.
-    events: VecDeque<(Timestamp, bool, Pane<Encoded>)>,
+    events: VecDeque<(Timestamp, bool, Pane<String>)>,
 }
 
 /// A value as JSON, where text by itself has no quotes.
@@ -52,7 +50,7 @@ impl Trace {
         self.watermarks.values().copied().min().unwrap_or(Timestamp::MIN)
     }
 
-    fn add(&mut self, is_pane: bool, event: Pane<Encoded>) {
+    fn add(&mut self, is_pane: bool, event: Pane<String>) {
         let mut alike = (0..self.events.len()).filter(|&index| self.events[index].1 == is_pane);
         if let Some(oldest) = alike.next().filter(|_| alike.count() + 1 == EVENTS) {
             self.events.remove(oldest);
@@ -83,18 +81,12 @@ impl Tracer {
         self.step.store(step + 1, Relaxed);
     }
 
-    pub(crate) fn see_elements(
-        &self,
-        step: usize,
-        sender: usize,
-        find: Find,
-        batch: &AnyBatch,
-    ) -> Result<()> {
+    pub(crate) fn see_elements(&self, step: usize, sender: usize, find: Find, batch: &AnyBatch) {
         if self.step.load(Relaxed) != step + 1 {
-            return Ok(());
+            return;
         }
         let keys = lock(&self.trace).keys.clone();
-        let (found, mut marks) = (find(batch, &keys)?, batch.columns.marks.iter().peekable());
+        let (found, mut marks) = (find(batch, &keys, EVENTS), batch.columns.marks.iter().peekable());
         let mut trace = lock(&self.trace);
         for (row, element) in
             found.into_iter().map(|(row, element)| (row, Some(element))).chain([(usize::MAX, None)])
@@ -106,15 +98,13 @@ impl Tracer {
             }
             element.into_iter().for_each(|element| trace.add(false, element));
         }
-        Ok(())
     }
 
-    pub(crate) fn see_panes(&self, step: usize, find: Find, batch: &AnyBatch) -> Result<()> {
+    pub(crate) fn see_panes(&self, step: usize, find: Find, batch: &AnyBatch) {
         if self.step.load(Relaxed) == step + 1 {
             let keys = lock(&self.trace).keys.clone();
-            find(batch, &keys)?.into_iter().for_each(|(_, pane)| lock(&self.trace).add(true, pane));
+            find(batch, &keys, EVENTS).into_iter().for_each(|(_, pane)| lock(&self.trace).add(true, pane));
         }
-        Ok(())
     }
 
     /// The step, the key and what has happened to it, if one is chosen.
@@ -122,8 +112,6 @@ impl Tracer {
         let (step, trace) = (self.step.load(Relaxed).checked_sub(1)?, lock(&self.trace));
         let (mut sheet, mut drawn) =
             (Sheet { causes: Vec::new(), lines: Vec::new(), times: TimeStyle::Clock }, Timestamp::MIN);
-        let short =
-            |value: &Encoded| String::from_iter(text(value).unwrap_or_default().chars().take(LONGEST_TEXT));
         for (watermark, is_pane, event) in &trace.events {
             if std::mem::replace(&mut drawn, *watermark) != *watermark
                 || (*is_pane && sheet.causes.is_empty())
@@ -131,11 +119,10 @@ impl Tracer {
                 sheet.causes.push(Cause { input: None, step: ScriptStep::Watermark(*watermark) });
             }
             if *is_pane {
-                let entry = Entry::Pane(event.clone().map(|value| short(&value)));
+                let entry = Entry::Pane(event.clone());
                 sheet.lines.push(Line { step: sheet.causes.len() - 1, key: String::new(), entry });
             } else {
-                let value =
-                    format!("{}{}", if event.retraction { "retract " } else { "" }, short(&event.value));
+                let value = format!("{}{}", if event.retraction { "retract " } else { "" }, event.value);
                 sheet.causes.push(Cause {
                     input: None,
                     step: ScriptStep::Element((String::new(), value), event.time),

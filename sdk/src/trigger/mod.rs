@@ -128,7 +128,7 @@ impl Trigger {
     }
 
     /// Whether it is ready when the watermark passes the window's end, and never before.
-    pub(crate) fn waits_for_watermark(&self) -> bool {
+    pub fn waits_for_watermark(&self) -> bool {
         matches!(self, Self::Default | Self::Watermark { early: None, .. })
     }
 
