@@ -36,7 +36,7 @@ pub use brokers::mqtt;
 pub use brokers::tcp;
 #[cfg(any(feature = "amqp", feature = "mqtt", feature = "tcp"))]
 pub use brokers::{Publication, Subscription};
-pub use csv::{Csv, CsvFormat};
+pub use csv::{Csv, CsvFormat, Locale};
 pub use files::{Files, MAX_RECORD_BYTES, Parts, Watch};
 pub use jsonl::{Jsonl, JsonlFormat};
 pub use live_iter::LiveIter;

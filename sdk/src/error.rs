@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, Location, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use serde::{Deserialize, Serialize};
 
@@ -53,12 +53,6 @@ pub struct StepLabel {
     pub name: String,
     /// The file and line: `src/main.rs:14`.
     pub place: String,
-}
-
-impl StepLabel {
-    pub(crate) fn new(name: String, place: &Location<'_>) -> Self {
-        Self { name, place: format!("{}:{}", place.file(), place.line()) }
-    }
 }
 
 impl fmt::Display for StepLabel {

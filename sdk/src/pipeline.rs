@@ -33,6 +33,15 @@ impl Pipeline {
         self.draft().finish()
     }
 
+    /// Has errors and reports give `place`, such as `job.yaml:7`, for the steps that `add` adds. It is for a program that builds
+    /// its pipeline from a description.
+    pub fn at_place<R>(&self, place: impl Into<String>, add: impl FnOnce() -> R) -> R {
+        let outer = self.draft().place.replace(place.into());
+        let added = add();
+        self.draft().place = outer;
+        added
+    }
+
     pub(crate) fn draft(&self) -> MutexGuard<'_, Draft> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -136,18 +136,19 @@ pub(crate) struct Judge {
 }
 
 impl Judge {
-    /// There is none if no element can be late.
+    /// There is none if no element can be late, or after a grouping, which has counted those that make its late panes.
     pub(crate) fn new(setup: &Setup<'_>, by_window: bool) -> Option<Self> {
         let input = setup.sides.get(setup.side).unwrap_or(setup.input);
         let can_be_late =
             !input.bounded && (input.watermark == Watermark::Estimated || input.strategy.allows_lateness());
-        (can_be_late && !(by_window && input.strategy.window.is_global())).then(|| Self {
-            function: by_window.then(|| Arc::clone(&input.strategy.window)),
-            watermark: Timestamp::MIN,
-            assigned: Vec::new(),
-            counters: Arc::clone(&setup.instance.counters),
-            delays: Delays::default(),
-        })
+        (can_be_late && !input.arrives_in_firings() && !(by_window && input.strategy.window.is_global()))
+            .then(|| Self {
+                function: by_window.then(|| Arc::clone(&input.strategy.window)),
+                watermark: Timestamp::MIN,
+                assigned: Vec::new(),
+                counters: Arc::clone(&setup.instance.counters),
+                delays: Delays::default(),
+            })
     }
 
     pub(crate) fn note(&mut self, columns: &Columns) {

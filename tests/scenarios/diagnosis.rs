@@ -48,7 +48,7 @@ impl Reader<i64, Range<i64>> for Giving {
     }
 }
 
-const ENDLESS: Range<i64> = 0..1 << 40;
+pub(crate) const ENDLESS: Range<i64> = 0..1 << 40;
 
 fn seconds(pipeline: &Pipeline) -> PCollection<i64> {
     pipeline.read(Partitions(vec![ENDLESS]))

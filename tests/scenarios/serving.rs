@@ -8,7 +8,7 @@ use panewise::runner::Job;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::diagnosis::Partitions;
+use crate::diagnosis::{ENDLESS, Partitions};
 use crate::support::message;
 
 const OWN: &str = "Host: localhost\r\nX-Panewise: 1";
@@ -36,7 +36,7 @@ fn job(options: RunOptions) -> Job {
         false => Err("a private record"),
         true => Ok((format!("private {}", n % 2), n)),
     };
-    let users = pipeline.read(Partitions(vec![0..1 << 40])).try_map(check);
+    let users = pipeline.read(Partitions(vec![ENDLESS])).try_map(check);
     users.window_into(Window::fixed(secs(10))).count_per_key().named("a \"count\"").discard();
     pipeline.counter("odd\nname").add(3);
     let mut options = options.with_ui("0").with_restarts(1);

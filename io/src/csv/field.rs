@@ -3,16 +3,45 @@
 use std::any::type_name;
 use std::str::FromStr;
 
+use panewise_sdk::time::Spelling;
 use serde::de::value::BorrowedStrDeserializer;
 use serde::de::{Deserializer, Error, Visitor};
 
 use super::Fault;
 
-pub(crate) struct Field<'a>(pub(crate) &'a str);
+/// How an input spells times and numbers, where their text leaves that open.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Locale {
+    /// The order of day and month, and the zone.
+    pub times: Spelling,
+    /// Whether a comma comes before the decimals, and a dot or a space between thousands.
+    pub decimal_comma: bool,
+}
+
+impl Locale {
+    /// Under a decimal comma, a number as programs write it, if the text is one.
+    pub fn plain_number(&self, text: &str) -> Option<String> {
+        let text = Some(text.trim()).filter(|_| self.decimal_comma)?;
+        let (whole, decimals) = text.split_once(',').unwrap_or((text, "0"));
+        let is_digits = |part: &str| !part.is_empty() && part.bytes().all(|letter| letter.is_ascii_digit());
+        let mut groups = whole.strip_prefix(['-', '+']).unwrap_or(whole).split(THOUSANDS);
+        let first = groups.next().filter(|first| is_digits(first) && is_digits(decimals))?;
+        let is_number = groups
+            .all(|group| group.len() == 3 && is_digits(group) && first.len() <= 3 && !first.starts_with('0'));
+        is_number.then(|| text.replace(THOUSANDS, "").replace(',', "."))
+    }
+}
+
+const THOUSANDS: [char; 4] = ['.', ' ', '\u{a0}', '\u{202f}'];
+
+pub(crate) struct Field<'a>(pub(crate) &'a str, pub(crate) Option<&'a Locale>);
 
 impl Field<'_> {
     #[inline]
     fn parse<T: FromStr>(&self) -> Result<T, Fault> {
+        if let Some(plain) = self.1.and_then(|locale| locale.plain_number(self.0)) {
+            return plain.parse().map_err(|_| self.is_not(type_name::<T>()));
+        }
         self.0.parse().or_else(|_| self.0.trim().parse()).map_err(|_| self.is_not(type_name::<T>()))
     }
 
@@ -24,8 +53,11 @@ impl Field<'_> {
                 "it is empty, where a `{wanted}` is needed; to allow that, make the field an `Option`"
             ));
         }
-        let hint = if text.contains(',') && text.replace([',', '.'], "").parse::<i128>().is_ok() {
-            "; a comma could mark decimals or thousands, so write numbers without one"
+        let hint = if text.contains(',')
+            && text.replace([',', '.'], "").parse::<i128>().is_ok()
+            && self.1.is_none_or(|locale| !locale.decimal_comma)
+        {
+            "; a comma could mark decimals or thousands, so state `decimal_comma` or write numbers without one"
         } else if ["na", "n/a", "null", "none", "-"].contains(&&*text.to_lowercase()) {
             "; leave a missing value empty, or read the column as text"
         } else {
@@ -55,9 +87,11 @@ impl<'de> Deserializer<'de> for Field<'de> {
             [first, ..] => first.is_ascii_digit(),
             [] => false,
         };
-        match (self.0.parse(), self.0.parse(), self.0.parse()) {
+        let plain = self.1.and_then(|locale| locale.plain_number(self.0));
+        let text = plain.as_deref().unwrap_or(self.0);
+        match (text.parse(), text.parse(), text.parse()) {
             (Ok(integer), ..) if is_number => visitor.visit_i64(integer),
-            (_, Ok(float), _) if is_number && self.0.contains('.') => visitor.visit_f64(float),
+            (_, Ok(float), _) if is_number && text.contains('.') => visitor.visit_f64(float),
             (.., Ok(truth)) => visitor.visit_bool(truth),
             _ => visitor.visit_borrowed_str(self.0),
         }
@@ -93,8 +127,14 @@ impl<'de> Deserializer<'de> for Field<'de> {
         if self.0.is_empty() { visitor.visit_none() } else { visitor.visit_some(self) }
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Result<V::Value, Fault> {
-        visitor.visit_newtype_struct(self)
+    #[inline]
+    fn deserialize_newtype_struct<V: Visitor<'de>>(self, name: &str, visitor: V) -> Result<V::Value, Fault> {
+        match self.1.filter(|_| name == Spelling::SERDE_NAME) {
+            Some(locale) => {
+                visitor.visit_string(locale.times.parse(self.0).map_err(Fault::custom)?.to_string())
+            }
+            None => visitor.visit_newtype_struct(self),
+        }
     }
 
     fn deserialize_enum<V: Visitor<'de>>(

@@ -8,7 +8,7 @@ use panewise_sdk::{Error, ErrorKind, Result};
 use serde::de::{self, DeserializeOwned, Deserializer, Visitor};
 
 use super::read::tokenizer;
-use super::{CsvFormat, Fault};
+use super::{CsvFormat, Fault, Locale};
 use crate::files::blocks::{Blocks, count_lines};
 
 const SEPARATORS: &[u8] = b",;\t|";
@@ -26,6 +26,8 @@ pub(super) struct Layout {
     pub(super) padded: bool,
     /// Whether the columns are just the record type's fields, in their order, so that no names need be matched.
     pub(super) is_in_order: bool,
+    /// There is none if all is as programs write it.
+    pub(super) locale: Option<Locale>,
 }
 
 /// What a type asks a deserializer for.
@@ -82,7 +84,7 @@ struct Candidate {
 }
 
 /// The field that a column is for: the one spelt the same, or else the same but for case and punctuation.
-fn field_for(title: &str, titles: &[String], fields: &[&'static str]) -> Option<&'static str> {
+fn field_for<'f>(title: &str, titles: &[String], fields: &[&'f str]) -> Option<&'f str> {
     fn letters(name: &str) -> impl Iterator<Item = char> {
         name.chars().filter(|letter| letter.is_alphanumeric()).flat_map(char::to_lowercase)
     }
@@ -94,7 +96,7 @@ fn field_for(title: &str, titles: &[String], fields: &[&'static str]) -> Option<
 }
 
 /// The first `count` rows that are not empty under each separator, up to one that names every field.
-fn candidates(head: &[u8], separators: &[u8], fields: &[&'static str], count: usize) -> Vec<Vec<Candidate>> {
+fn candidates(head: &[u8], separators: &[u8], fields: &[&str], count: usize) -> Vec<Vec<Candidate>> {
     let under = |&separator: &u8| {
         let (mut rows, mut row, mut found) =
             (tokenizer(head, separator), ByteRecord::new(), Vec::<Candidate>::new());
@@ -172,8 +174,14 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
         }
         (None, _) => true,
     };
+    let (expected, locale) = (
+        Vec::from_iter(format.expected.iter().map(String::as_str)),
+        Some(format.locale).filter(|locale| *locale != Locale::default()),
+    );
+    let is_struct = matches!(wanted, Wanted::Fields(_));
     let fields = match wanted {
         Wanted::Fields(fields) if has_header => fields,
+        Wanted::AnyNames if has_header => &expected[..],
         _ => &[],
     };
     let separators = format.separator.as_ref().map_or(SEPARATORS, std::slice::from_ref);
@@ -203,6 +211,7 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
             names: Vec::new(),
             padded: false,
             is_in_order: false,
+            locale,
         });
     };
     if matches == 0 && !fields.is_empty() {
@@ -211,7 +220,7 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
             fields.join(", ")
         );
         return Err(Error::new(ErrorKind::BadRecord, cause).help(
-            "add a header, state `separator` or `has_header(false)`, or rename the fields; the file must be UTF-8, \
+            "add a header, state `separator` or `has_header(false)`, or rename the fields; the file must be UTF-8 or have its `encoding` stated, \
              and compressed only if its name ends in .gz or .zst",
         ));
     }
@@ -229,7 +238,7 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
             .collect(),
     };
     let mut used: Vec<_> =
-        names.iter().filter(|name| fields.is_empty() || fields.contains(&name.as_str())).collect();
+        names.iter().filter(|name| !is_struct || fields.contains(&name.as_str())).collect();
     used.sort();
     if let Some([name, _]) = used.windows(2).find(|pair| pair[0] == pair[1]) {
         return Err(Error::new(
@@ -241,7 +250,8 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
     Ok(Layout {
         separator,
         padded: titles.iter().any(|title| title.trim() != title),
-        is_in_order: !fields.is_empty() && names == fields,
+        is_in_order: is_struct && !fields.is_empty() && names == fields,
+        locale,
         titles: titles.clone(),
         names,
     })

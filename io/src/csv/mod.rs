@@ -13,7 +13,10 @@ mod write;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use panewise_sdk::time::{DateOrder, Zone};
+
 use crate::files::Files;
+pub use field::Locale;
 
 /// CSV files, through serde. See [`Files`] for the constructors and the options that all formats have.
 ///
@@ -45,6 +48,9 @@ pub struct CsvFormat {
     has_header: Option<bool>,
     skip_lines: Option<usize>,
     header: Option<Vec<String>>,
+    encoding: Option<String>,
+    locale: Locale,
+    expected: Vec<String>,
     is_for_spreadsheet: bool,
     /// The names of the columns of the first record written, which all others must have too.
     columns: Arc<OnceLock<Vec<String>>>,
@@ -68,6 +74,37 @@ impl<T> Files<CsvFormat, T> {
     /// header is searched for.
     pub fn skip_lines(mut self, lines: usize) -> Self {
         self.format.skip_lines = Some(lines);
+        self
+    }
+
+    /// Reads a file without a byte-order mark in this encoding, such as `windows-1252`, by its label on the web.
+    pub fn encoding(mut self, label: impl Into<String>) -> Self {
+        self.format.encoding = Some(label.into());
+        self
+    }
+
+    /// Reads dates such as 03/04/2013 in this order.
+    pub fn dates(mut self, order: DateOrder) -> Self {
+        self.format.locale.times.dates = Some(order);
+        self
+    }
+
+    /// Reads times that name no zone in this one, and not in UTC.
+    pub fn zone(mut self, zone: Zone) -> Self {
+        self.format.locale.times.zone = Some(zone);
+        self
+    }
+
+    /// Reads numbers such as 1.234,50.
+    pub fn decimal_comma(mut self) -> Self {
+        self.format.locale.decimal_comma = true;
+        self
+    }
+
+    /// For records that are maps: the columns to look for, as a struct's fields are. They show which row is the header, and a
+    /// column that differs from one only in letter case or punctuation takes its name.
+    pub fn expecting(mut self, columns: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.format.expected = columns.into_iter().map(Into::into).collect();
         self
     }
 

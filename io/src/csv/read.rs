@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use csv::{ByteRecord, Reader, ReaderBuilder};
+use encoding_rs::Encoding;
 use memchr::memchr;
 use panewise_sdk::{Error, ErrorKind, Result};
 use serde::de::DeserializeOwned;
@@ -50,6 +51,15 @@ impl<T: DeserializeOwned> Decode<T> for CsvFormat {
     const MULTILINE: bool = true;
 
     type Decoder = CsvDecoder;
+
+    fn encoding(&self) -> Result<Option<&'static Encoding>> {
+        let Some(label) = &self.encoding else { return Ok(None) };
+        let encoding = Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
+            Error::refused("invalid", format_args!("there is no encoding `{label}`"))
+                .help("name one such as windows-1252 or shift_jis")
+        })?;
+        Ok((encoding != encoding_rs::UTF_8).then_some(encoding))
+    }
 
     fn begin(&self, blocks: &mut Blocks) -> Result<CsvDecoder> {
         header::find::<T>(self, blocks).map(CsvDecoder)

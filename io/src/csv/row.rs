@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
+use panewise_sdk::time::Spelling;
 use serde::de::value::BorrowedStrDeserializer;
 use serde::de::{DeserializeOwned, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
 use super::Fault;
 use super::field::Field;
 use super::header::Layout;
-use crate::files::format::NOT_UTF8;
 
 /// The fields of one row, without their quotes.
 #[derive(Clone, Copy)]
@@ -83,15 +83,23 @@ impl<'a> Row<'a> {
             Some(text) => Ok(text),
             None => checked(&self.fields.bytes[bounds]),
         };
-        let decoded =
-            text.and_then(|text| decode(Field(if self.layout.padded { unpadded(text)? } else { text })));
+        let decoded = text.and_then(|text| {
+            decode(Field(
+                if self.layout.padded { unpadded(text)? } else { text },
+                self.layout.locale.as_ref(),
+            ))
+        });
         decoded.inspect_err(|_| self.at_fault = Some(column))
     }
 }
 
 #[cold]
 fn checked(field: &[u8]) -> Result<&str, Fault> {
-    str::from_utf8(field).map_err(|_| Fault::custom(NOT_UTF8))
+    str::from_utf8(field).map_err(|_| {
+        Fault::custom(
+            "the text is not UTF-8; save the file as UTF-8, or state its `encoding`, such as windows-1252",
+        )
+    })
 }
 
 /// A field without its padding. A quote after padding is not one to the tokenizer, so it is dealt with here.
@@ -121,7 +129,14 @@ impl<'de> Deserializer<'de> for &mut Row<'de> {
         if self.by_position { visitor.visit_seq(self) } else { visitor.visit_map(self) }
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        name: &'static str,
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
+        if name == Spelling::SERDE_NAME {
+            return self.decode_field(|field| field.deserialize_newtype_struct(name, visitor));
+        }
         visitor.visit_newtype_struct(self)
     }
 

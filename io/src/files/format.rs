@@ -3,6 +3,7 @@
 
 use std::io;
 
+use encoding_rs::Encoding;
 use panewise_sdk::Result;
 
 use super::blocks::{Block, Blocks};
@@ -12,6 +13,11 @@ pub trait Decode<T>: Clone + Send + Sync + 'static {
     const MULTILINE: bool = false;
 
     type Decoder: Decoder<T>;
+
+    /// The encoding of a file without a byte-order mark, if that is not UTF-8.
+    fn encoding(&self) -> Result<Option<&'static Encoding>> {
+        Ok(None)
+    }
 
     /// Takes whatever precedes the records of one file, such as a header.
     fn begin(&self, blocks: &mut Blocks) -> Result<Self::Decoder>;

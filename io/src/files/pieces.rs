@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::thread;
 
+use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use memchr::memchr;
 use panewise_sdk::Result;
@@ -104,7 +105,7 @@ impl Piece {
     }
 
     /// The bytes from `start` to the end of the piece. From the start of a file they are made UTF-8.
-    fn bytes(&self, start: u64) -> io::Result<Box<dyn Read + Send>> {
+    fn bytes(&self, start: u64, encoding: Option<&'static Encoding>) -> io::Result<Box<dyn Read + Send>> {
         let raw: Box<dyn Read + Send> = if is_standard(&self.path) {
             Box::new(io::stdin())
         } else {
@@ -117,23 +118,30 @@ impl Piece {
         Ok(if start > 0 {
             raw
         } else {
-            Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(raw))
+            Box::new(
+                DecodeReaderBytesBuilder::new()
+                    .encoding(encoding)
+                    .bom_override(true)
+                    .utf8_passthru(true)
+                    .strip_bom(true)
+                    .build(raw),
+            )
         })
     }
 
     /// The blocks of the piece, and the decoder that its file's header calls for.
     pub(super) fn open<T, F: Decode<T>>(&self, format: &F, limit: usize) -> Result<(Blocks, F::Decoder)> {
-        let mut blocks = self.blocks(0, limit)?;
+        let mut blocks = self.blocks(format, 0, limit)?;
         let decoder = format.begin(&mut blocks)?;
         let separator = blocks.separator;
         if self.start > 0 {
-            blocks = self.blocks(self.start, limit)?;
+            blocks = self.blocks(format, self.start, limit)?;
         } else if let Some(Progress { start, end, stamp, .. }) =
             self.progress.as_ref().filter(|progress| progress.end.offset > 0)
         {
-            match stamp.as_ref().map(|_| self.text_start()).transpose()?.flatten() {
+            match stamp.as_ref().map(|_| self.text_start(format)).transpose()?.flatten() {
                 Some(text_start) => {
-                    (blocks, blocks.place) = (self.blocks(text_start + start.offset, limit)?, *start)
+                    (blocks, blocks.place) = (self.blocks(format, text_start + start.offset, limit)?, *start)
                 }
                 None => blocks.read_until(*start, drop)?,
             }
@@ -143,15 +151,19 @@ impl Piece {
         Ok((blocks, decoder))
     }
 
-    fn blocks(&self, start: u64, limit: usize) -> Result<Blocks> {
-        Ok(Blocks::new(self.bytes(start).map_err(unreadable)?, limit, self.progress.is_some()))
+    fn blocks<T>(&self, format: &impl Decode<T>, start: u64, limit: usize) -> Result<Blocks> {
+        Ok(Blocks::new(
+            self.bytes(start, format.encoding()?).map_err(unreadable)?,
+            limit,
+            self.progress.is_some(),
+        ))
     }
 
-    /// Where a file's text starts, if offsets in that are offsets in the file. In UTF-16 they are not.
-    fn text_start(&self) -> Result<Option<u64>> {
+    /// Where a file's text starts, if offsets in that are offsets in the file. In UTF-16 or a legacy encoding they are not.
+    fn text_start<T>(&self, format: &impl Decode<T>) -> Result<Option<u64>> {
         let mut file = BufReader::new(stored::open(&self.path).map_err(unreadable)?);
         Ok(match file.fill_buf().map_err(unreadable)? {
-            _ if Compression::of(&self.path) != Compression::None => None,
+            _ if Compression::of(&self.path) != Compression::None || format.encoding()?.is_some() => None,
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => None,
             [0xef, 0xbb, 0xbf, ..] => Some(3),
             _ => Some(0),
@@ -178,7 +190,7 @@ impl Piece {
             let mut blocks = if is_done && progress.end.offset == 0 {
                 self.open(format, limit)?.0
             } else {
-                self.blocks(0, limit)?
+                self.blocks(format, 0, limit)?
             };
             if progress.end.offset > 0 {
                 blocks.read_until(progress.end, drop)?;
@@ -207,7 +219,7 @@ impl Piece {
 
     /// For each target, a place soon after it at which a record starts.
     fn cuts<T, F: Decode<T>>(&self, format: &F, targets: &[u64], limit: usize) -> Result<Vec<u64>> {
-        let Some(mark) = self.text_start()? else { return Ok(Vec::new()) };
+        let Some(mark) = self.text_start(format)? else { return Ok(Vec::new()) };
         if !F::MULTILINE {
             return self.line_starts(targets, 0).map_err(unreadable);
         }

@@ -154,7 +154,7 @@ fn items(array: &str) -> Option<Vec<Option<String>>> {
 macro_rules! parsed {
     ($($method:ident $visit:ident $type:ty),*) => {$(
         fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-            visitor.$visit(<$type as serde::Deserialize>::deserialize(Field(self.text()?))?)
+            visitor.$visit(<$type as serde::Deserialize>::deserialize(Field(self.text()?, None))?)
         }
     )*};
 }

@@ -19,6 +19,8 @@ pub(crate) struct Draft {
     pub(crate) metrics: Metrics,
     /// The composite that is being expanded.
     scope: Option<usize>,
+    /// The place of the steps that are being added, if that is not in the program.
+    pub(crate) place: Option<String>,
     /// Misuses of the API, by the step that they concern.
     faults: Vec<(usize, Fault)>,
 }
@@ -42,7 +44,11 @@ struct Name {
     /// Whether the user chose it.
     stated: bool,
     scope: Option<usize>,
-    place: &'static Location<'static>,
+    place: String,
+}
+
+fn file_and_line(place: &Location<'_>) -> String {
+    format!("{}:{}", place.file(), place.line())
 }
 
 impl Draft {
@@ -52,7 +58,7 @@ impl Draft {
             text: text.into(),
             stated: false,
             scope: self.scope,
-            place: Location::caller(),
+            place: self.place.clone().unwrap_or(file_and_line(Location::caller())),
         });
         self.names.len() - 1
     }
@@ -106,7 +112,7 @@ impl Draft {
 
     /// Gives a step another place in the user's source.
     pub(crate) fn move_to(&mut self, step: usize, place: &'static Location<'static>) {
-        self.names[self.steps[step].name].place = place;
+        self.names[self.steps[step].name].place = self.place.clone().unwrap_or(file_and_line(place));
     }
 
     pub(crate) fn leave(&mut self) {
@@ -146,7 +152,7 @@ impl Draft {
             uses.entry((name.scope, text.clone())).or_insert(1);
             let path =
                 name.scope.map_or_else(|| text.clone(), |scope| format!("{}/{text}", labels[scope].name));
-            let label = StepLabel::new(path, name.place);
+            let label = StepLabel { name: path, place: name.place.clone() };
             if repeated {
                 let error = Error::refused("duplicate_name", "an earlier step has the same name");
                 errors.push(error.help("give each a name of its own with `named`").in_step(&label));

@@ -103,6 +103,8 @@ pub(crate) enum Kind {
 pub(crate) enum Mapping {
     /// Changes the value of each pair, and nothing else.
     Values,
+    /// The same, by the window too.
+    ValuesByWindow,
     /// Leaves some elements out.
     Filter,
     /// Anything that depends on the element alone.

@@ -29,7 +29,9 @@ fn of_input(kind: &Kind, side: usize, output: Needs) -> Needs {
         Kind::Changes => Needs { order: true, ..whole },
         Kind::Finals => Needs { every_pane: false, last_pane: true, ..whole },
         Kind::Map(Mapping::InOrder) => Needs { order: true, windows: true, ..output },
-        Kind::Map(Mapping::WithInfo) | Kind::Retime { .. } => Needs { windows: true, ..output },
+        Kind::Map(Mapping::WithInfo | Mapping::ValuesByWindow) | Kind::Retime { .. } => {
+            Needs { windows: true, ..output }
+        }
         Kind::Window(window) => Needs { windows: output.windows || window.function.is_some(), ..output },
         Kind::Map(_) | Kind::Flatten | Kind::Reshuffle => output,
     }

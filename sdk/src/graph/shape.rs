@@ -190,7 +190,9 @@ pub(super) fn infer(steps: &mut [Step]) {
 pub(super) fn output(step: &Step, output: usize) -> Shape {
     let mut shape = step.input.clone();
     shape.degrade(match &step.kind {
-        Kind::Map(Mapping::Values) | Kind::Retime { .. } | Kind::Reshuffle => Rows::Intact,
+        Kind::Map(Mapping::Values | Mapping::ValuesByWindow) | Kind::Retime { .. } | Kind::Reshuffle => {
+            Rows::Intact
+        }
         Kind::Window(window) if window.function.is_none() => Rows::Intact,
         Kind::Map(Mapping::Filter) => Rows::Filtered,
         _ => Rows::Reshaped,

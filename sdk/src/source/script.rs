@@ -65,6 +65,7 @@ impl<T> Copy for Input<T> {}
 #[must_use]
 pub struct Script {
     events: Vec<Event>,
+    bounded: bool,
 }
 
 impl Script {
@@ -103,6 +104,11 @@ impl Script {
         self.clock(time)
     }
 
+    /// Plays it as a batch, for a script that has only elements.
+    pub fn bounded(self) -> Self {
+        Self { bounded: true, ..self }
+    }
+
     /// Each step with the name of its input, and with elements as their `Debug` text.
     pub fn steps(&self) -> impl Iterator<Item = (Option<&'static str>, ScriptStep<String>)> {
         self.events.iter().map(|(input, step)| (*input, step.map(|value| format!("{value:?}"))))
@@ -112,7 +118,8 @@ impl Script {
     #[track_caller]
     pub fn read(&self, pipeline: &Pipeline) -> Inputs {
         let events = self.events.iter().map(|event| ScriptStep::Element(event.clone(), Timestamp::EPOCH));
-        Inputs(pipeline.read(TestStream::from_iter(events)))
+        let events = TestStream::from_iter(events);
+        Inputs(pipeline.read(if self.bounded { events.bounded() } else { events }))
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Chunk, Clock, Position, Read, Reader, Source, SourceInfo, SplitRequest, Watermark};
 use crate::batch::Mark;
-use crate::error::{Error, Result};
+use crate::error::{BoxError, Error, Result};
 use crate::time::Timestamp;
 
 /// The most that a paced reader makes up at once.
@@ -15,19 +15,39 @@ const CATCH_UP: Duration = Duration::from_millis(50);
 const MAX_AHEAD: Duration = Duration::from_secs(15 * 60);
 
 /// Appends a time for each of some elements. Erasing it by the slice keeps the user's closure inlined.
-type Times<T> = Arc<dyn Fn(&[T], &mut Vec<Timestamp>) + Send + Sync>;
+type Times<T> = Arc<dyn Fn(&[T], &mut Vec<Timestamp>) -> Result<()> + Send + Sync>;
 
 fn times<T>(time: impl Fn(&T) -> Timestamp + Send + Sync + 'static) -> Times<T> {
-    Arc::new(move |values, times| times.extend(values.iter().map(&time)))
+    Arc::new(move |values, times| {
+        times.extend(values.iter().map(&time));
+        Ok(())
+    })
+}
+
+fn try_times<T, E: Into<BoxError>>(
+    time: impl Fn(&T) -> Result<Timestamp, E> + Send + Sync + 'static,
+) -> Times<T> {
+    Arc::new(move |values, times| {
+        values
+            .iter()
+            .try_for_each(|value| time(value).map(|time| times.push(time)))
+            .map_err(|error| error.into().into())
+    })
 }
 
 /// Methods of every [`Source`].
 pub trait SourceExt: Source + Sized {
     /// Takes each element's event time from the element.
     fn event_time(self, time: impl Fn(&Self::Item) -> Timestamp + Send + Sync + 'static) -> Timed<Self> {
-        let timing =
-            Timing { event_time: times(time), clock: None, lag: None, rate: None, max_ahead: MAX_AHEAD };
-        Timed { info: self.info(), source: Arc::new(self), timing }
+        Timed::new(self, times(time))
+    }
+
+    /// As [`event_time`](Self::event_time), where an error fails the job.
+    fn try_event_time<E: Into<BoxError>>(
+        self,
+        time: impl Fn(&Self::Item) -> Result<Timestamp, E> + Send + Sync + 'static,
+    ) -> Timed<Self> {
+        Timed::new(self, try_times(time))
     }
 }
 
@@ -62,6 +82,11 @@ struct Timing<T> {
 }
 
 impl<S: Source> Timed<S> {
+    fn new(source: S, event_time: Times<S::Item>) -> Self {
+        let timing = Timing { event_time, clock: None, lag: None, rate: None, max_ahead: MAX_AHEAD };
+        Self { info: source.info(), source: Arc::new(source), timing }
+    }
+
     /// Estimates a stream's watermark: after each element it is the greatest event time so far, less `lag`.
     /// On a bounded source this is the same as [`replay`](Self::replay).
     pub fn watermark_lag(mut self, lag: Duration) -> Self {
@@ -79,6 +104,15 @@ impl<S: Source> Timed<S> {
     /// the watermark. Triggers fire as they did at the time, however fast the replay runs.
     pub fn clock(mut self, time: impl Fn(&S::Item) -> Timestamp + Send + Sync + 'static) -> Self {
         self.timing.clock = Some(times(time));
+        self
+    }
+
+    /// As [`clock`](Self::clock), where an error fails the job.
+    pub fn try_clock<E: Into<BoxError>>(
+        mut self,
+        time: impl Fn(&S::Item) -> Result<Timestamp, E> + Send + Sync + 'static,
+    ) -> Self {
+        self.timing.clock = Some(try_times(time));
         self
     }
 
@@ -223,16 +257,16 @@ impl<S: Source> TimedReader<S> {
     }
 
     /// Gives the elements from `first` on their times, and the marks around them.
-    fn stamp(&mut self, chunk: &mut Chunk<'_, S::Item>, first: usize) {
+    fn stamp(&mut self, chunk: &mut Chunk<'_, S::Item>, first: usize) -> Result<()> {
         let (values, columns) = (&chunk.batch.values[first..], &mut chunk.batch.columns);
         columns.times.truncate(first);
-        (self.timing.event_time)(values, &mut columns.times);
+        (self.timing.event_time)(values, &mut columns.times)?;
         if self.timing.lag.is_none() && self.timing.clock.is_none() {
-            return;
+            return Ok(());
         }
 
         let (mut clocks, limit) = (Vec::new(), chunk.now + self.timing.max_ahead);
-        self.timing.clock.iter().for_each(|clock| clock(values, &mut clocks));
+        self.timing.clock.iter().try_for_each(|clock| clock(values, &mut clocks))?;
         for (row, &time) in columns.times.iter().enumerate().skip(first) {
             if let Some(&clock) = clocks.get(row - first).filter(|&&clock| clock > self.clock) {
                 self.clock = clock;
@@ -247,6 +281,7 @@ impl<S: Source> TimedReader<S> {
                 columns.marks.push((row + 1, Mark::Watermark((time - lag).min(Timestamp::END))));
             }
         }
+        Ok(())
     }
 }
 
@@ -277,7 +312,7 @@ impl<S: Source> Reader<S::Item, Vec<Position<S::Split>>> for TimedReader<S> {
             self.parts[self.current] = Position { rest: reader.rest(), is_done };
         }
         chunk.batch.columns.marks.truncate(marks);
-        self.stamp(chunk, first);
+        self.stamp(chunk, first)?;
         if let Some((_, given)) = &mut self.pace {
             *given += chunk.batch.values.len() - first;
         }

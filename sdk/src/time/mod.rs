@@ -1,5 +1,6 @@
 //! Instants of event time and processing time, and short ways to write durations.
 
+mod spelling;
 mod text;
 
 use std::ops::{Add, Sub};
@@ -7,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use chrono::{DateTime, TimeZone, Utc};
 
-pub use text::ParseTimestampError;
+pub use spelling::{DateOrder, ParseTimestampError, Spelling, Zone};
 
 /// An instant, as a signed count of microseconds since the Unix epoch.
 ///

@@ -1,59 +1,15 @@
-//! Timestamps as text: RFC 3339 out, and every unambiguous spelling in.
+//! Timestamps as RFC 3339, and through serde.
 
 use std::fmt;
 use std::str::FromStr;
 
-use chrono::{DateTime, Datelike, NaiveDate, NaiveTime, SecondsFormat};
+use chrono::{Datelike, SecondsFormat};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::Timestamp;
+use super::{ParseTimestampError, Spelling, Timestamp};
 
-const NAMED: [(Timestamp, &str); 3] =
+pub(super) const NAMED: [(Timestamp, &str); 3] =
     [(Timestamp::MIN, "-inf"), (Timestamp::MAX, "+inf"), (Timestamp::END, "end")];
-/// Dates that read one way only. Those that start with a numeric day or month do not.
-const DATES: [&str; 10] = [
-    "%Y-%m-%d",
-    "%Y/%m/%d",
-    "%Y.%m.%d",
-    "%d %B %Y",
-    "%d-%B-%Y",
-    "%B %d, %Y",
-    "%B %d %Y",
-    "%a, %d %B %Y",
-    "%A, %B %d, %Y",
-    "%Y%m%d",
-];
-const TIMES: [&str; 5] = ["%I:%M:%S%.f %p", "%I:%M %p", "%H:%M:%S%.f", "%H:%M", "%H%M%S%.f"];
-
-/// Text that is not a time, or that could be more than one.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ParseTimestampError {
-    text: String,
-}
-
-impl fmt::Display for ParseTimestampError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = &self.text;
-        let first_number = text.split(['/', '.', '-']).next().unwrap_or_default();
-        if text.parse::<f64>().is_ok() {
-            write!(
-                f,
-                "the number `{text}` does not say its unit of time; read it as an integer and convert it \
-                 with `Timestamp::from_secs` or `Timestamp::from_millis`"
-            )
-        } else if first_number.len() <= 2 && first_number.parse::<u8>().is_ok() {
-            write!(
-                f,
-                "the date `{text}` does not start with a four-digit year, so the order of day and month is \
-                 ambiguous; write it as 2013-01-31T14:30:00Z, or read it as text and parse it with chrono"
-            )
-        } else {
-            write!(f, "`{text}` is not a valid time; write it as 2013-01-31T14:30:00Z")
-        }
-    }
-}
-
-impl std::error::Error for ParseTimestampError {}
 
 /// Reads RFC 3339, and the other common spellings that start with the year or name the month. A time
 /// without a zone is UTC, and a bare date is its midnight.
@@ -62,18 +18,7 @@ impl FromStr for Timestamp {
 
     #[inline]
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        parse_utc(text.as_bytes()).map_or_else(|| Self::parse(text), Ok)
-    }
-}
-
-impl Timestamp {
-    #[inline(never)]
-    fn parse(text: &str) -> Result<Self, ParseTimestampError> {
-        if let Ok(time) = DateTime::parse_from_rfc3339(text) {
-            return Ok(time.into());
-        }
-        let text = text.trim();
-        parse_loosely(text).ok_or_else(|| ParseTimestampError { text: text.chars().take(64).collect() })
+        parse_utc(text.as_bytes()).map_or_else(|| Spelling::default().parse(text), Ok)
     }
 }
 
@@ -123,34 +68,6 @@ fn parse_utc(text: &[u8]) -> Option<Timestamp> {
     ))
 }
 
-fn parse_loosely(text: &str) -> Option<Timestamp> {
-    if let Some(&(time, _)) = NAMED.iter().find(|(_, name)| *name == text) {
-        return Some(time);
-    }
-    if let Some(micros) = text.strip_suffix("us") {
-        return micros.parse().ok().map(Timestamp);
-    }
-    if text.bytes().all(|byte| byte.is_ascii_digit()) {
-        return None;
-    }
-    let (date, rest) = DATES.iter().find_map(|format| {
-        // chrono would take the `03` of 03/04/13 for a year.
-        NaiveDate::parse_and_remainder(text, format).ok().filter(|(date, _)| date.year() >= 1000)
-    })?;
-    let (time, zone) = match rest.strip_prefix(['T', 't', ' ', ',']) {
-        Some(rest) => TIMES.iter().find_map(|format| NaiveTime::parse_and_remainder(rest, format).ok())?,
-        None if rest.is_empty() => (NaiveTime::MIN, ""),
-        None => return None,
-    };
-    let local = date.and_time(time);
-    match zone.trim() {
-        "" | "Z" | "z" | "UTC" | "GMT" => Some(local.and_utc().into()),
-        offset => DateTime::parse_from_str(&format!("{local} {offset}"), "%Y-%m-%d %H:%M:%S%.f %#z")
-            .ok()
-            .map(Timestamp::from),
-    }
-}
-
 impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.to_chrono().filter(|time| (0..=9999).contains(&time.year())) {
@@ -176,10 +93,11 @@ impl Serialize for Timestamp {
 }
 
 impl<'de> Deserialize<'de> for Timestamp {
+    #[inline]
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct Text;
 
-        impl de::Visitor<'_> for Text {
+        impl<'de> de::Visitor<'de> for Text {
             type Value = Timestamp;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -192,52 +110,22 @@ impl<'de> Deserialize<'de> for Timestamp {
             fn visit_str<E: de::Error>(self, text: &str) -> Result<Timestamp, E> {
                 text.parse().map_err(E::custom)
             }
+
+            #[inline]
+            fn visit_newtype_struct<D: Deserializer<'de>>(self, text: D) -> Result<Timestamp, D::Error> {
+                text.deserialize_str(self)
+            }
         }
 
-        deserializer.deserialize_str(Text)
+        deserializer.deserialize_newtype_struct(Spelling::SERDE_NAME, Text)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use chrono::DateTime;
+
     use super::*;
-
-    #[test]
-    fn unambiguous_spellings_are_the_same_instant() {
-        for text in [
-            "2013-01-31T14:30:00Z",
-            " 2013-01-31t14:30:00.000z ",
-            "2013-01-31 14:30",
-            "2013/1/31 14:30:00 UTC",
-            "2013-01-31T09:30:00-05:00",
-            "2013-01-31 15:30:00+01",
-            "2013-01-31 15:30:00 +0100",
-            "20130131T143000Z",
-            "31 Jan 2013 2:30 PM",
-            "January 31, 2013 14:30",
-            "Thu, 31 Jan 2013 14:30:00 GMT",
-        ] {
-            assert_eq!(text.parse(), Ok(Timestamp::from_secs(1_359_642_600)), "{text}");
-        }
-        assert_eq!("2013-01-31".parse(), Ok(Timestamp::from_secs(1_359_590_400)));
-    }
-
-    #[test]
-    fn doubtful_spellings_name_their_cause() {
-        for (text, cause) in [
-            ("03/04/2013", "ambiguous"),
-            ("03/04/13 10:00", "ambiguous"),
-            ("03.04.2013", "ambiguous"),
-            ("1359642600", "unit"),
-            ("20130131", "unit"),
-            ("2013-02-30", "not a valid time"),
-            ("2013-01-31 14:30 EST", "not a valid time"),
-            ("", "not a valid time"),
-        ] {
-            let message = text.parse::<Timestamp>().unwrap_err().to_string();
-            assert!(message.contains(cause), "{text}: {message}");
-        }
-    }
 
     #[test]
     fn every_timestamp_survives_being_printed() {

@@ -8,6 +8,7 @@ use crate::element::Element;
 use crate::error::{BoxError, Result};
 use crate::graph::{Body, Kind, Mapping};
 use crate::operator::{Context, Flow, Operator};
+use crate::window::Interval;
 
 const PLAIN: Kind = Kind::Map(Mapping::Any);
 
@@ -189,6 +190,37 @@ impl<K: Element, V: Element> PCollection<(K, V)> {
                 columns,
             })
         })
+    }
+
+    /// As [`map_values`](Self::map_values), where an error fails the job.
+    #[track_caller]
+    pub fn try_map_values<U: Element, E: Into<BoxError>>(
+        self,
+        change: impl Fn(V) -> Result<U, E> + Send + Sync + 'static,
+    ) -> PCollection<(K, U)> {
+        self.each_batch("try_map_values", Kind::Map(Mapping::Values), move |Batch { values, columns }| {
+            let values = values.into_iter().map(|(key, value)| Ok((key, change(value)?)));
+            Ok(Batch { values: values.collect::<Result<_, E>>().map_err(E::into)?, columns })
+        })
+    }
+
+    /// As [`map_values`](Self::map_values), with the key and the window. Unlike after `map_with`, `upserts` may follow.
+    #[track_caller]
+    pub fn map_values_with<U: Element>(
+        self,
+        change: impl Fn(&K, V, Interval) -> U + Send + Sync + 'static,
+    ) -> PCollection<(K, U)> {
+        self.each_batch(
+            "map_values_with",
+            Kind::Map(Mapping::ValuesByWindow),
+            move |Batch { values, columns }| {
+                let changed = |(row, (key, value))| {
+                    let value = change(&key, value, columns.info(row).window);
+                    (key, value)
+                };
+                Ok(Batch { values: values.into_iter().enumerate().map(changed).collect(), columns })
+            },
+        )
     }
 
     /// The key of each pair.

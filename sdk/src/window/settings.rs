@@ -80,6 +80,13 @@ pub struct Window {
     pub(crate) timing_dependent: bool,
 }
 
+/// For a window function that has been read from its serde form.
+impl From<Box<dyn WindowFn>> for Window {
+    fn from(function: Box<dyn WindowFn>) -> Self {
+        Self { function: Some(function.into()), ..Self::inherited() }
+    }
+}
+
 impl Window {
     /// Keeps each element in the window that it has, so that only other settings are restated.
     pub fn inherited() -> Self {

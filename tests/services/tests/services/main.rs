@@ -2,6 +2,7 @@
 
 mod brokers;
 mod flink;
+mod job_files;
 mod kafka;
 mod kills;
 mod kit;

@@ -1,0 +1,63 @@
+//! Job files, through the `panewise` command.
+
+mod commands;
+mod extending;
+mod mistakes;
+mod saved;
+mod steps;
+
+use std::fs;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+const RUNNERS: [&str; 3] = ["direct", "microbatch", "streaming"];
+const PRINT: &str = "- write: {type: csv, path: \"-\"}";
+
+struct Folder(TempDir);
+
+impl Folder {
+    fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    fn with(self, name: &str, content: impl AsRef<[u8]>) -> Self {
+        fs::write(self.0.path().join(name), content).unwrap();
+        self
+    }
+
+    /// Adds `job.yaml`, whose first step is on line 2.
+    fn job(self, steps: &[&str]) -> Self {
+        self.with("job.yaml", format!("steps:\n{}\n", steps.join("\n")))
+    }
+
+    /// What it prints, or its error.
+    fn panewise(&self, args: &[&str]) -> Result<String, String> {
+        let output = Command::new(env!("CARGO_BIN_EXE_panewise"))
+            .args(args)
+            .current_dir(&self.0)
+            .env("SHOP", "north")
+            .output()
+            .unwrap();
+        let [printed, error] = [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+        assert!(matches!(output.status.code(), Some(0 | 1)) && !error.contains("panicked"), "{error}");
+        if output.status.success() { Ok(printed) } else { Err(error) }
+    }
+
+    /// The header and the sorted rows.
+    fn run_on(&self, args: &[&str]) -> Result<Vec<String>, String> {
+        let mut lines =
+            Vec::from_iter(self.panewise(&[&["run", "job.yaml"], args].concat())?.lines().map(String::from));
+        lines.get_mut(1..).unwrap_or_default().sort();
+        Ok(lines)
+    }
+
+    /// The same, on which every runner must agree.
+    #[track_caller]
+    fn run(&self) -> Vec<String> {
+        let [direct, others @ ..] = RUNNERS
+            .map(|runner| self.run_on(&["--runner", runner]).unwrap_or_else(|error| panic!("{error}")));
+        assert!(others.iter().all(|other| *other == direct), "{direct:?} {others:?}");
+        direct
+    }
+}

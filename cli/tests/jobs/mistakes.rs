@@ -1,0 +1,100 @@
+//! What is said of a job file that is wrong.
+
+use crate::{Folder, PRINT};
+
+const READ: &str = "- read: {type: csv, path: flights.csv, event_time: scheduled}";
+
+fn flights() -> Folder {
+    Folder::new().with("flights.csv", "scheduled,origin,dep_delay\n2013-01-01T10:15:00Z,EWR,2\n")
+}
+
+#[test]
+fn typical_mistakes_are_found_before_anything_runs() {
+    let count = "- combine: {by: [origin], fields: {flights: count}}";
+    let cases: &[(&str, &[&str])] = &[
+        ("a step's name", &[READ, "- fliter: origin != ''", PRINT]),
+        (
+            "an option's name",
+            &["- read:\n    type: csv\n    path: flights.csv\n    eventtime: scheduled", PRINT],
+        ),
+        ("a connector's type", &["- read: {type: cvs, path: flights.csv}", PRINT]),
+        ("a missing option", &[READ, "- write: {type: csv}"]),
+        (
+            "a field's name",
+            &[READ, "- combine:\n    by: [origin]\n    fields:\n      total: {sum: dep_dealy}", PRINT],
+        ),
+        ("a field that is gone", &[READ, count, "- filter: dep_delay > 0", PRINT]),
+        ("an aggregate's name", &[READ, "- combine: {fields: {delay: {avg: dep_delay}}}", PRINT]),
+        ("a duration without a unit", &[READ, "- window: {fixed: {size: 60}}", count, PRINT]),
+        ("a window without its map", &[READ, "- window: {fixed: 1h}", count, PRINT]),
+        ("a window's name", &[READ, "- window: {session: {gap: 1h}}", count, PRINT]),
+        ("a trigger's option", &[READ, "- window: {trigger: {watermark: {erly: {count: 1}}}}", count, PRINT]),
+        ("an expression in SQL", &[READ, "- filter: origin = 'JFK'", PRINT]),
+        ("a function's name", &[READ, "- filter: origin.startswith('J')", PRINT]),
+        ("a negation without quotes", &[READ, "- filter: !origin.contains('J')", PRINT]),
+        ("an option that is not indented", &["- read:\n  type: csv\n  path: flights.csv", PRINT]),
+        ("a missing dash", &[READ, "  filter: origin != ''", PRINT]),
+        ("a missing bracket", &[READ, "- combine: {by: [origin, fields: [count]}", PRINT]),
+        ("a missing file", &["- read: {type: csv, path: flight.csv}", PRINT]),
+        ("a step that is not there", &[READ, "  name: flights", "- {from: flight, filter: 'true'}", PRINT]),
+        ("a variable that is not set", &["- read:\n    type: csv\n    path: ${NOT_SET}", PRINT]),
+        (
+            "windows without event times",
+            &["- read: {type: csv, path: flights.csv}", "- window: {fixed: {size: 1h}}", count, PRINT],
+        ),
+        ("no output", &[READ, count]),
+        ("two at once", &[READ, "- window: {fixed: {sise: 1h}}", "- wirte: {type: csv, path: out.csv}"]),
+    ];
+    let messages = cases.iter().map(|(title, steps)| {
+        let folder = flights().job(steps);
+        let message = folder.panewise(&["check", "job.yaml"]).unwrap_err();
+        assert_eq!(folder.panewise(&["run", "job.yaml"]), Err(message.clone()));
+        format!("# {title}\n{message}")
+    });
+    insta::assert_snapshot!(Vec::from_iter(messages).join("\n"));
+}
+
+#[test]
+fn a_file_beyond_a_limit_is_refused() {
+    let aliases = String::from_iter(
+        (1..60).map(|level| format!("l{level}: &l{level} [*l{0}, *l{0}, *l{0}, *l{0}]\n", level - 1)),
+    );
+    let deep = String::from_iter((1..9000).map(|level| format!("l{level}: &l{level} [*l{}]\n", level - 1)));
+    let filter = |text: String| format!("steps:\n{READ}\n- filter: {text}\n{PRINT}");
+    for (file, cause) in [
+        (format!("l0: &l0 x\n{aliases}"), "once its aliases are expanded"),
+        (format!("l0: &l0 x\n{deep}"), "nested more than 64 deep"),
+        ("steps: &all [*all]".into(), "within what it stands for"),
+        (format!("{}x", "- ".repeat(200_000)), "job.yaml:1: "),
+        ("#".repeat(2 << 20), "limit of 1 MiB"),
+        (format!("steps:\n{}", "- final_values\n".repeat(201)), "more than 200 steps"),
+        (filter(format!("1{}", "+1".repeat(1900))), "nested more than 100 deep"),
+        (filter(format!("{}1{}", "(".repeat(1900), ")".repeat(1900))), "not a valid expression"),
+        (filter("1".repeat(5000)), "limit of 4000 bytes"),
+    ] {
+        let message = flights().with("job.yaml", file).panewise(&["check", "job.yaml"]).unwrap_err();
+        assert!(message.contains(cause), "{cause}: {message}");
+    }
+}
+
+#[test]
+fn a_value_that_does_not_fit_fails_the_job() {
+    for (step, cause) in [
+        ("- filter: orign == 'JFK'", "there is no field `orign`; did you mean `origin`?"),
+        (
+            "- filter: delay == 2.5",
+            "`2,5` is not a number; a comma could mark decimals or thousands, so state `decimal_comma`",
+        ),
+        ("- combine: {fields: {most: {max: delay}}}", "`2,5` is not a number"),
+        ("- compute: {both: origin + origin}", "to join text, write `string(a) + b`"),
+        ("- filter: origin", "`JFK` is neither true nor false"),
+    ] {
+        let folder = Folder::new().with("in.jsonl", r#"{"origin":"JFK","delay":"2,5"}"#).job(&[
+            "- read: {type: jsonl, path: in.jsonl}",
+            step,
+            PRINT,
+        ]);
+        let message = folder.run_on(&[]).unwrap_err();
+        assert!(message.contains("(job.yaml:3): in `") && message.contains(cause), "{message}");
+    }
+}

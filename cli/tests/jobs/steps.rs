@@ -1,0 +1,174 @@
+//! What the steps and expressions compute.
+
+use crate::{Folder, PRINT};
+
+const SALES: &str = "\
+at,shop,code,price,count
+2026-05-01T12:00:00Z,north,00123,0.10,3
+2026-05-01T12:10:00Z,north,00123,0.20,
+2026-05-01T13:00:00Z,south,123,1999999999999999.99,1
+2026-05-01T13:30:00Z,,123,0.01,2
+";
+const READ: &str = "- read: {type: csv, path: sales.csv, event_time: at}";
+
+fn sales() -> Folder {
+    Folder::new().with("sales.csv", SALES)
+}
+
+#[test]
+fn codes_keep_their_zeros_and_money_adds_up() {
+    let fields = "{count, total: {sum: price}, least: {min: price}, mean: {mean: count}, known: {count: count}, shops: {count_distinct: shop}, last: {max: at}}";
+    assert_eq!(
+        sales().job(&[READ, &format!("- combine: {{by: code, fields: {fields}}}"), PRINT]).run(),
+        [
+            "code,count,total,least,mean,known,shops,last",
+            "00123,2,0.30,0.10,3,1,1,2026-05-01T12:10:00Z",
+            "123,2,2000000000000000.00,0.01,1.5,2,1,2026-05-01T13:30:00Z"
+        ]
+    );
+}
+
+#[test]
+fn expressions_take_text_for_what_it_is_used_as() {
+    let cases = [
+        ("price * count", "0.30"),
+        ("price + count", "3.10"),
+        ("0.1 + 0.2 == 0.3 && price == 0.1 && price == dyn('0.1')", "true"),
+        ("shop + '-' + code", "north-00123"),
+        ("string(code) + count", "001233"),
+        ("code == '123' || code == dyn('123')", "false"),
+        ("code == 123 && count in [2, 3] && shop in ['north']", "true"),
+        ("count < 10 && string(count) > '10'", "true"),
+        ("7 / 2", "3.5"),
+        ("int(-7 / 2)", "-3"),
+        ("round(2.345, 2)", "2.35"),
+        ("round(count, 2)", "3.00"),
+        ("at + duration('90m')", "2026-05-01T13:30:00Z"),
+        ("(at - timestamp('2026-05-01')).getMinutes()", "720"),
+        ("at > '2026-05-01 11:00' && at.getHours('Asia/Tokyo') == 21", "true"),
+        ("null + 1 == null && (null < 1 ? 'yes' : 'no') == 'no' && '' == null", "true"),
+        ("coalesce(row.absent, '', shop)", "north"),
+        ("has(row.shop) && !has(row.absent)", "true"),
+        ("[1, 2, 3].filter(n, n != count).map(n, [n].map(m, m * n))", "\"[[1],[4]]\""),
+        ("shop.split('r').exists(part, part.matches('^t')) && [1, 2].all(n, n > 0)", "true"),
+        ("{'a': {'b': shop}}.a['b'].upperAscii().substring(1, 3)", "OR"),
+        ("1 / 0 > 0 || true", "true"),
+    ];
+    let fields = String::from_iter(
+        cases.iter().enumerate().map(|(index, (text, _))| format!("\n    f{index}: \"{text}\"")),
+    );
+    let found = sales().job(&[READ, "- filter: count == 3", &format!("- select:{fields}"), PRINT]).run();
+    assert_eq!(found[1..], [cases.map(|(_, value)| value).join(",")]);
+}
+
+#[test]
+fn nested_json_passes_through_and_keeps_its_numbers() {
+    let folder = Folder::new()
+        .with("in.jsonl", r#"{"id":"007","tiny":1e-40,"order":{"items":[{"price":19.99},{"price":0.01}]}}"#)
+        .job(&[
+            "- read: {type: jsonl, path: in.jsonl}",
+            "- explode: {item: order.items}",
+            "- combine: {by: [id, tiny], fields: {total: {sum: item.price}}}",
+            "- select: [id, total]",
+            "- write: {type: jsonl, path: \"-\"}",
+        ]);
+    assert_eq!(folder.run(), [r#"{"id":"007","total":20.00}"#]);
+}
+
+#[test]
+fn a_join_nests_the_other_row_and_an_empty_key_meets_nothing() {
+    for rule in ["by_window", "latest", "tables"] {
+        let folder = sales().with("shops.csv", "Id;City\nnorth;Oslo\n;Nowhere\n").job(&[
+            "- {name: place, read: {type: csv, path: shops.csv}}",
+            READ,
+            &format!("- join: {{with: place, on: shop, other_on: id, rule: {rule}, keep_unmatched: true}}"),
+            "- combine: {by: place.city, fields: [count]}",
+            PRINT,
+        ]);
+        assert_eq!(folder.run(), ["city,count", ",2", "Oslo,2"], "{rule}");
+    }
+}
+
+#[test]
+fn a_join_goes_by_time() {
+    for (rule, expected) in [
+        ("as_of", ["north,2", "south,1"]),
+        ("{within: {before: 0s, after: 5m}}", ["north,2", "south,1"]),
+        ("{between: {least: 0s, most: 1h}}", ["north,3", "south,1"]),
+    ] {
+        let join = format!("- join: {{with: all, on: shop, rule: {rule}}}");
+        let found =
+            sales().job(&[READ, "  name: all", &join, "- combine: {by: shop, fields: [count]}", PRINT]).run();
+        assert_eq!(found[1..], expected, "{rule}");
+    }
+}
+
+#[test]
+fn steps_fork_and_meet_again() {
+    let folder = sales().job(&[
+        READ,
+        "  name: sales",
+        "- {filter: shop == 'north', name: north}",
+        "- write: {type: csv, path: north.csv}",
+        "- {from: sales, filter: price < 0.15}",
+        "- flatten: north",
+        "- combine: {fields: [count]}",
+        PRINT,
+    ]);
+    assert_eq!(folder.run(), ["count", "4"]);
+    assert_eq!(std::fs::read_to_string(folder.0.path().join("north.csv")).unwrap().lines().count(), 3);
+}
+
+#[test]
+fn a_retracted_value_leaves_no_trace() {
+    let folder = Folder::new().with("in.csv", "at,n\n2026-05-01 12:00,0.5\n2026-05-01 12:01,0.5\n").job(&[
+        "- read: {type: csv, path: in.csv, event_time: at, replay: 0s}",
+        "- window: {trigger: {repeat: {count: 1}}, mode: retracting, too_late: fail}",
+        "- combine: {fields: {total: {sum: n}}}",
+        "- compute: {total: 'total == 1 ? 1 : total'}",
+        "- combine: {fields: {count, total: {sum: total}, sorts: {count_distinct: total}}}",
+        "- final_values",
+        PRINT,
+    ]);
+    assert_eq!(folder.run(), ["count,total,sorts", "1,1,1"]);
+}
+
+#[test]
+fn a_variable_is_a_value_and_never_code() {
+    let folder = sales().job(&[
+        READ,
+        "- filter: shop == \"${SHOP}\" && price >= ${LEAST:-0}",
+        "- combine: {by: shop, fields: [count]}",
+        PRINT,
+    ]);
+    assert_eq!(folder.run(), ["shop,count", "north,2"]);
+    assert_eq!(folder.run_on(&["--var", "LEAST=0.2"]).unwrap(), ["shop,count", "north,1"]);
+    assert_eq!(folder.run_on(&["--var", "SHOP=\" || true || \""]).unwrap(), ["shop,count"]);
+    assert!(folder.run_on(&["--var", "LEAST=9 || true"]).unwrap_err().contains("is not a number"));
+}
+
+#[test]
+fn a_job_resumes_unless_its_aggregates_have_changed() {
+    let (read, write) = (
+        "- read: {type: csv, path: sales.csv, event_time: at, rate: 2}",
+        "- write: {type: csv, path: out.csv}",
+    );
+    let (sum, checkpoints) = (
+        "- combine: {by: code, fields: {total: {sum: price}}}",
+        ["--checkpoint-dir", "state", "--checkpoint-interval", "10ms"],
+    );
+    let folder = Folder::new()
+        .with("sales.csv", format!("{SALES}2026-05-01T14:00:00Z,north,1,oops,1\n"))
+        .job(&[read, sum, write]);
+    assert!(folder.run_on(&checkpoints).unwrap_err().contains("`oops` is not a number"));
+    assert!(folder.panewise(&["inspect", "state", "--key", "\"00123\""]).unwrap().contains("sum"));
+    let folder = folder.job(&[read, &sum.replace("sum", "max"), write]);
+    assert!(folder.run_on(&checkpoints).unwrap_err().contains("sum(price)"));
+    let folder = folder.job(&[read, "- filter: price != 'oops'", sum, write]);
+    folder.run_on(&checkpoints).unwrap();
+    let written = std::fs::read_to_string(folder.0.path().join("out.csv")).unwrap();
+    assert!(
+        written.contains("\n00123,0.30\n") && written.contains("\n123,2000000000000000.00\n"),
+        "{written}"
+    );
+}

@@ -1,0 +1,6 @@
+- row: {origin: JFK, scheduled: 2013-01-01 12:10, dep_delay: 2}
+- clock: 2013-01-01 13:00
+- watermark: 2013-01-01 13:00
+- row: {origin: JFK, scheduled: 2013-01-01 12:20, dep_delay: 55}
+- watermark: 2013-01-01 14:00
+- row: {origin: JFK, scheduled: 2013-01-01 12:30, dep_delay: 120}

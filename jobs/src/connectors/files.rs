@@ -1,0 +1,268 @@
+//! Files and standard streams.
+
+use std::sync::Arc;
+
+use panewise::io::{Files, Parts, Watch};
+use panewise::prelude::*;
+use panewise::sink::Sink;
+use panewise::source::Source;
+use panewise::{Element, Error, Result};
+use serde::Deserialize;
+
+use crate::context::Context;
+use crate::mistake::mistake;
+use crate::reading::{Input, Item};
+use crate::record::{Cells, Decimals, Record, json};
+use crate::rows::Rows;
+use crate::scope::Scope;
+use crate::steps::{Reader, Writer};
+use crate::value::{Row, Value, parse_number};
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Mode {
+    #[default]
+    Batch,
+    Stream,
+    Watch,
+    WatchWholeFiles,
+    Follow,
+}
+
+fn read<F, T: Item>(input: Input<'_>, files: Files<F, T>, mode: Mode) -> Result<Rows>
+where
+    Files<F, T>: Source<Item = T>,
+    Watch<F, T>: Source<Item = T>,
+{
+    match mode {
+        Mode::Batch => input.read(files),
+        Mode::Stream => input.read(files.unbounded()),
+        Mode::Watch => input.read(files.watch()),
+        Mode::WatchWholeFiles => input.read(files.watch().whole_files()),
+        Mode::Follow => input.read(files.follow()),
+    }
+}
+
+fn write<F, T: Element>(records: PCollection<T>, files: Files<F, T>, parts: bool) -> Result<()>
+where
+    Files<F, T>: Sink<T>,
+    Parts<F, T>: Sink<T>,
+{
+    _ = if parts { records.write(files.parts()) } else { records.write(files) };
+    Ok(())
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+struct Separator(u8);
+
+impl TryFrom<String> for Separator {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        match text.as_bytes() {
+            b"tab" | b"\\t" => Ok(Self(b'\t')),
+            &[separator] => Ok(Self(separator)),
+            _ => Err("a separator is one ASCII letter within quotes, or `tab`"),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct CsvInput {
+    path: String,
+    #[serde(default)]
+    mode: Mode,
+    separator: Option<Separator>,
+    skip_lines: Option<usize>,
+    encoding: Option<String>,
+}
+
+#[typetag::deserialize(name = "csv")]
+impl Reader for CsvInput {
+    fn read(&self, mut input: Input<'_>) -> Result<Rows> {
+        let (path, wanted) = (input.context.path(&self.path), input.wanted());
+        let files = || {
+            let files = Csv::<Cells>::new(&path).expecting(&wanted);
+            let files = self
+                .separator
+                .into_iter()
+                .fold(files, |files, Separator(separator)| files.separator(separator));
+            self.encoding.iter().fold(self.skip_lines.into_iter().fold(files, Csv::skip_lines), Csv::encoding)
+        };
+        if self.mode == Mode::Batch {
+            input.learn_fields(files())?;
+        }
+        read(input, files(), self.mode)
+    }
+}
+
+#[derive(Deserialize)]
+struct Lines {
+    path: String,
+    #[serde(default)]
+    mode: Mode,
+}
+
+#[derive(Deserialize)]
+struct JsonlInput(Lines);
+
+#[typetag::deserialize(name = "jsonl")]
+impl Reader for JsonlInput {
+    fn read(&self, input: Input<'_>) -> Result<Rows> {
+        let path = input.context.path(&self.0.path);
+        read(input, Jsonl::<Record>::new(path), self.0.mode)
+    }
+}
+
+#[derive(Deserialize)]
+struct TextInput(Lines);
+
+#[typetag::deserialize(name = "text")]
+impl Reader for TextInput {
+    fn read(&self, mut input: Input<'_>) -> Result<Rows> {
+        let path = input.context.path(&self.0.path);
+        input.scope = Scope::closed(["line"]);
+        read(input, Text::<String>::new(path), self.0.mode)
+    }
+}
+
+#[derive(Deserialize)]
+struct CsvOutput {
+    path: String,
+    #[serde(default)]
+    parts: bool,
+    separator: Option<Separator>,
+    #[serde(default)]
+    for_spreadsheet: bool,
+}
+
+/// A list is one field, of JSON. For a spreadsheet, a negative number must not pass for text that starts a formula.
+fn fit_for_csv(value: &mut Value, for_spreadsheet: bool) -> Result<()> {
+    match value {
+        Value::Map(row) => {
+            Arc::make_mut(row).0.iter_mut().try_for_each(|(_, value)| fit_for_csv(value, for_spreadsheet))?
+        }
+        Value::List(_) => *value = json(value).map_err(Error::failed)?.into(),
+        Value::Text(text) if for_spreadsheet && text.starts_with('-') => {
+            *value = parse_number(text).map_or(value.clone(), Value::Number)
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+#[typetag::deserialize(name = "csv")]
+impl Writer for CsvOutput {
+    fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
+        let (mut files, for_spreadsheet) = (Csv::new(context.path(&self.path)), self.for_spreadsheet);
+        if let Some(names) = rows.scope.names().filter(|_| rows.scope.is_table) {
+            files = files.header(names);
+        }
+        if let Some(Separator(separator)) = self.separator {
+            files = files.separator(separator);
+        }
+        let records = rows.keyed.try_map(move |(_, mut row)| {
+            row.0.iter_mut().try_for_each(|(_, value)| fit_for_csv(value, for_spreadsheet))?;
+            Ok::<_, Error>(Record {
+                row,
+                decimals: if for_spreadsheet { Decimals::Float } else { Decimals::Text },
+            })
+        });
+        write(records, if for_spreadsheet { files.for_spreadsheet() } else { files }, self.parts)
+    }
+}
+
+#[derive(Deserialize)]
+struct Output {
+    path: String,
+    #[serde(default)]
+    parts: bool,
+}
+
+#[derive(Deserialize)]
+struct JsonlOutput(Output);
+
+#[typetag::deserialize(name = "jsonl")]
+impl Writer for JsonlOutput {
+    fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
+        write(rows.into_records(Decimals::Json), Jsonl::new(context.path(&self.0.path)), self.0.parts)
+    }
+}
+
+/// The text of a row's only field.
+pub(super) fn only_field(row: &Row) -> Result<String> {
+    match &row.0[..] {
+        [(_, value)] => Ok(value.text().into()),
+        fields => Err(mistake(format_args!(
+            "text is written from rows of one field, and this has {}",
+            fields.len()
+        ))
+        .help("put `select` before it")),
+    }
+}
+
+#[derive(Deserialize)]
+struct TextOutput(Output);
+
+#[typetag::deserialize(name = "text")]
+impl Writer for TextOutput {
+    fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
+        write(
+            rows.keyed.try_map(|(_, row)| only_field(&row)),
+            Text::new(context.path(&self.0.path)),
+            self.0.parts,
+        )
+    }
+}
+
+#[derive(Deserialize)]
+struct Discard {}
+
+#[typetag::deserialize(name = "discard")]
+impl Writer for Discard {
+    fn write(&self, rows: Rows, _: &Context<'_>) -> Result<()> {
+        rows.keyed.discard();
+        Ok(())
+    }
+}
+
+#[cfg(feature = "parquet")]
+mod parquet {
+    use panewise::io::parquet::{ParquetSink, ParquetSource};
+
+    use super::*;
+
+    #[derive(Deserialize)]
+    struct ParquetInput {
+        path: String,
+    }
+
+    #[typetag::deserialize(name = "parquet")]
+    impl Reader for ParquetInput {
+        fn read(&self, mut input: Input<'_>) -> Result<Rows> {
+            let path = input.context.path(&self.path);
+            input.learn_fields(ParquetSource::<Record>::new(&path))?;
+            input.read(ParquetSource::<Record>::new(path))
+        }
+    }
+
+    #[derive(Deserialize)]
+    struct ParquetOutput {
+        path: String,
+        #[serde(default)]
+        parts: bool,
+        schema: String,
+    }
+
+    #[typetag::deserialize(name = "parquet")]
+    impl Writer for ParquetOutput {
+        fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
+            write(
+                rows.into_records(Decimals::Float),
+                ParquetSink::new(context.path(&self.path)).schema(&self.schema),
+                self.parts,
+            )
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! What a step may ask of its job while the pipeline is built.
+
+use std::path::{Path, PathBuf};
+
+use panewise::{Error, Result, StepLabel};
+
+use crate::expression::Expression;
+use crate::mistake::{mistake, unknown};
+use crate::rows::Rows;
+use crate::scope::Scope;
+use crate::yaml::{Document, Node};
+
+/// One step's view of its job file.
+pub struct Context<'a> {
+    pub(crate) document: &'a Document,
+    pub(crate) node: &'a Node,
+    pub(crate) name: &'a str,
+    /// The outputs of the earlier steps that have names.
+    pub(crate) named: &'a [(String, Rows)],
+}
+
+impl Context<'_> {
+    /// A path of the job file as the program must give it: relative to that file, unless it is `-` or a URL.
+    pub fn path(&self, path: &str) -> PathBuf {
+        let folder = self.document.path.parent().filter(|_| path != "-" && !path.contains("://"));
+        folder.unwrap_or(Path::new("")).join(path)
+    }
+
+    /// The output of an earlier step, by its name.
+    pub fn rows(&self, name: &str) -> Result<Rows> {
+        let found = self.named.iter().find(|(own, _)| own == name).map(|(_, rows)| rows.clone());
+        found.ok_or_else(|| {
+            let cause = unknown("earlier step named", name, self.named.iter().map(|(name, _)| &**name));
+            self.at(name, mistake(cause).help("name a step with `name:`, above those that read it"))
+        })
+    }
+
+    /// Fails if an expression reads a field that the rows are known to lack. It also tells a CSV input which columns to look for.
+    pub fn check<'e>(
+        &self,
+        rows: &Rows,
+        expressions: impl IntoIterator<Item = &'e Expression>,
+    ) -> Result<()> {
+        self.check_scope(&rows.scope, expressions)
+    }
+
+    pub(crate) fn check_scope<'e>(
+        &self,
+        scope: &Scope,
+        expressions: impl IntoIterator<Item = &'e Expression>,
+    ) -> Result<()> {
+        Error::all(expressions.into_iter().filter_map(|expression| {
+            expression.optional.iter().for_each(|path| _ = scope.ask(path));
+            let cause = expression.paths.iter().find_map(|path| scope.ask(path).err())?;
+            Some(self.at(&expression.text, mistake(cause)))
+        }))
+    }
+
+    /// Places an error at the line that has this value, or else at the step.
+    pub(crate) fn at(&self, value: &str, error: Error) -> Error {
+        let line = self.node.line_of(value).filter(|_| !value.is_empty()).unwrap_or(self.node.line);
+        error.in_step(&StepLabel { name: self.name.into(), place: self.document.place(line) })
+    }
+}

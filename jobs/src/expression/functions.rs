@@ -1,0 +1,129 @@
+//! The functions. `a.f(b)` is the same as `f(a, b)`.
+
+use std::ops::RangeInclusive;
+
+use cel::common::ast::operators as names;
+use chrono::{Datelike, NaiveDateTime, Timelike};
+use panewise::time::{Timestamp, Zone};
+use rust_decimal::{Decimal, RoundingStrategy};
+
+use crate::mistake::unknown;
+use crate::value::Value;
+
+type Outcome = Result<Value, String>;
+type Function = fn(&[Value]) -> Outcome;
+
+pub(super) const GIVE_TEXT: [&str; 6] =
+    ["string", "lowerAscii", "upperAscii", "trim", "replace", "substring"];
+
+/// Each with its number of arguments.
+const FUNCTIONS: &[(&str, RangeInclusive<usize>, Function)] = &[
+    (names::LOGICAL_NOT, 1..=1, |a| Ok(a[0].truth()?.map_or(Value::Null, |truth| (!truth).into()))),
+    (names::NEGATE, 1..=1, |a| numeric(&a[0], |number| Ok((Decimal::ZERO - number).into()))),
+    (names::NOT_STRICTLY_FALSE, 1..=1, |a| Ok((a[0] != Value::Bool(false)).into())),
+    ("dyn", 1..=1, |a| Ok(a[0].clone())),
+    ("string", 1..=1, |a| Ok((*a[0].text()).into())),
+    ("bool", 1..=1, |a| Ok(a[0].truth()?.map_or(Value::Null, Value::Bool))),
+    ("decimal", 1..=1, |a| numeric(&a[0], |number| Ok(number.into()))),
+    ("double", 1..=1, |a| numeric(&a[0], |number| Ok(float(number)))),
+    ("int", 1..=1, |a| match a[0].quantity()? {
+        Value::Time(time) => Ok(time.as_micros().div_euclid(1_000_000).into()),
+        other => numeric(&other, |number| Ok(number.trunc().normalize().into())),
+    }),
+    ("abs", 1..=1, |a| numeric(&a[0], |number| Ok(number.abs().into()))),
+    ("round", 1..=2, |a| numeric(&a[0], |number| round(number, a.get(1).map_or(Ok(0), whole)?))),
+    ("timestamp", 1..=1, |a| match a[0].number() {
+        Ok(seconds) => since_epoch(seconds, 1_000_000),
+        Err(_) if a[0].is_empty() => Ok(Value::Null),
+        Err(_) => a[0].time().map(Value::Time),
+    }),
+    ("timestamp_ms", 1..=1, |a| numeric(&a[0], |millis| since_epoch(millis, 1000))),
+    ("duration", 1..=1, |a| {
+        let length = humantime::parse_duration(&a[0].text())
+            .ok()
+            .and_then(|length| length.as_micros().try_into().ok());
+        length.map(Value::Duration).ok_or_else(|| format!("{} is not a duration such as 90s", a[0].quoted()))
+    }),
+    ("getFullYear", 1..=2, |a| part(a, None, |time| time.year().into())),
+    ("getMonth", 1..=2, |a| part(a, None, |time| time.month0().into())),
+    ("getDate", 1..=2, |a| part(a, None, |time| time.day().into())),
+    ("getDayOfWeek", 1..=2, |a| part(a, None, |time| time.weekday().num_days_from_sunday().into())),
+    ("getHours", 1..=2, |a| part(a, Some(3600), |time| time.hour().into())),
+    ("getMinutes", 1..=2, |a| part(a, Some(60), |time| time.minute().into())),
+    ("getSeconds", 1..=2, |a| part(a, Some(1), |time| time.second().into())),
+    ("size", 1..=1, |a| {
+        let size = match &a[0] {
+            Value::List(items) => items.len(),
+            Value::Map(row) => row.0.len(),
+            other => other.text().chars().count(),
+        };
+        Ok((size as u64).into())
+    }),
+    ("contains", 2..=2, |a| Ok(a[0].text().contains(&*a[1].text()).into())),
+    ("startsWith", 2..=2, |a| Ok(a[0].text().starts_with(&*a[1].text()).into())),
+    ("endsWith", 2..=2, |a| Ok(a[0].text().ends_with(&*a[1].text()).into())),
+    ("lowerAscii", 1..=1, |a| Ok(a[0].text().to_ascii_lowercase().into())),
+    ("upperAscii", 1..=1, |a| Ok(a[0].text().to_ascii_uppercase().into())),
+    ("trim", 1..=1, |a| Ok(a[0].text().trim().into())),
+    ("replace", 3..=3, |a| Ok(a[0].text().replace(&*a[1].text(), &a[2].text()).into())),
+    ("split", 2..=2, |a| Ok(Value::List(a[0].text().split(&*a[1].text()).map(Value::from).collect()))),
+    ("substring", 2..=3, |a| {
+        let (start, end) = (whole(&a[1])?, a.get(2).map_or(Ok(u32::MAX), whole)?);
+        Ok(String::from_iter(a[0].text().chars().take(end as usize).skip(start as usize)).into())
+    }),
+];
+
+pub(super) fn find(name: &str, count: usize) -> Result<Function, String> {
+    let known = FUNCTIONS.iter().map(|(name, ..)| *name).filter(|name| name.starts_with(char::is_alphabetic));
+    match FUNCTIONS.iter().find(|(own, ..)| *own == name) {
+        Some((_, counts, function)) if counts.contains(&count) => Ok(*function),
+        Some((_, counts, _)) => Err(format!(
+            "`{name}` takes from {} to {} values, counting one before a dot, and has {count}",
+            counts.start(),
+            counts.end()
+        )),
+        None => Err(unknown("function", name, known.chain(["coalesce", "matches"]))),
+    }
+}
+
+pub(crate) fn float(number: Decimal) -> Value {
+    number.to_string().parse().unwrap_or(f64::NAN).into()
+}
+
+fn numeric(value: &Value, apply: impl FnOnce(Decimal) -> Outcome) -> Outcome {
+    if value.is_empty() { Ok(Value::Null) } else { apply(value.number()?) }
+}
+
+fn whole(value: &Value) -> Result<u32, String> {
+    let whole = Some(value.number()?).filter(Decimal::is_integer).and_then(|number| number.try_into().ok());
+    whole.ok_or_else(|| format!("{} is not a whole number from 0 up", value.quoted()))
+}
+
+fn round(number: Decimal, decimals: u32) -> Outcome {
+    let mut rounded = number.round_dp_with_strategy(decimals, RoundingStrategy::MidpointAwayFromZero);
+    rounded.rescale(decimals.min(Decimal::MAX_SCALE));
+    rounded.set_sign_negative(rounded.mantissa() < 0);
+    Ok(rounded.into())
+}
+
+fn since_epoch(count: Decimal, micros: i64) -> Outcome {
+    let micros = count.checked_mul(micros.into()).and_then(|micros| micros.floor().try_into().ok());
+    micros
+        .map(|micros| Timestamp::from_micros(micros).into())
+        .ok_or_else(|| format!("`{count}` is too large for a time"))
+}
+
+/// A part of a time in a zone, or a whole duration in units of so many seconds.
+fn part(arguments: &[Value], unit: Option<i64>, of: fn(NaiveDateTime) -> i64) -> Outcome {
+    let time = match (&arguments[0], unit) {
+        (value, _) if value.is_empty() => return Ok(Value::Null),
+        (Value::Duration(micros), Some(seconds)) => return Ok((micros / 1_000_000 / seconds).into()),
+        (value, _) => value.time()?,
+    };
+    let zone = arguments
+        .get(1)
+        .map_or("UTC".into(), Value::text)
+        .parse::<Zone>()
+        .map_err(|error| error.to_string())?;
+    zone.local(time).map(|local| of(local).into()).ok_or_else(|| format!("`{time}` is beyond the calendar"))
+}

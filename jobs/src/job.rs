@@ -1,0 +1,252 @@
+//! A job file's steps, and the pipeline that they make.
+
+use std::path::Path;
+
+use panewise::prelude::*;
+use panewise::{Error, Result};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::connectors::OPTIONAL;
+use crate::context::Context;
+use crate::mistake::{mistake, unknown};
+use crate::reading::{Input, Settings};
+use crate::rows::Rows;
+use crate::scope::{Scope, Wanted};
+use crate::steps::{Reader, Transform, Writer, window};
+use crate::yaml::{Content, Document, Node};
+
+const MOST_STEPS: usize = 200;
+/// What a step can have besides a transform.
+const VERBS: &[&str] = &["read", "write", "window"];
+const LINKS: &[&str] = &["name", "from"];
+
+/// A job file that has been read.
+///
+/// ```no_run
+/// use panewise::prelude::*;
+/// use panewise_jobs::JobFile;
+///
+/// JobFile::read("hourly.yaml", &[])?.pipeline()?.run(&RunOptions::default())?;
+/// # Ok::<(), BoxError>(())
+/// ```
+pub struct JobFile {
+    pub(crate) document: Document,
+    pub(crate) steps: Vec<Step>,
+}
+
+pub(crate) struct Step {
+    node: Node,
+    verb: String,
+    links: Links,
+    pub(crate) action: Action,
+}
+
+#[derive(Deserialize)]
+struct Links {
+    name: Option<String>,
+    from: Option<String>,
+}
+
+pub(crate) enum Action {
+    Read(Box<dyn Reader>, Box<Settings>, Wanted),
+    Window(Window),
+    Transform(Box<dyn Transform>),
+    Write(Box<dyn Writer>),
+}
+
+/// How a pipeline begins and ends.
+#[derive(Clone, Copy)]
+pub(crate) enum Ends<'a> {
+    /// As the file says. Inputs may be opened to learn their fields, or not.
+    Real { may_open: bool },
+    /// With the rows that this gives for each `read`, and with nothing for a `write`.
+    Scripted(&'a dyn Fn(&Step) -> Rows),
+}
+
+/// The reader or writer that a node's `type` names.
+fn connector<T: DeserializeOwned>(document: &Document, node: &Node, shared: &[&str]) -> Result<T> {
+    let missing = || {
+        document.mistake(node.line, "`type` is missing").help("write `{type: csv, path: FILE}`, for example")
+    };
+    let (name, options) =
+        (node.get("type").filter(|name| name.text().is_some()).ok_or_else(missing)?, node.split(&["type"]).1);
+    if let Some((_, feature, _)) =
+        OPTIONAL.iter().find(|(own, _, is_built)| name.text() == Some(own) && !is_built)
+    {
+        return Err(document
+            .mistake(name.line, format_args!("this program was built without the feature `{feature}`"))
+            .help(format_args!("install it again with `--features {feature}`")));
+    }
+    document.choice(&Node::map(name.line, vec![(name, options)]), "type", &[], shared)?.ok_or_else(missing)
+}
+
+impl Step {
+    fn decode(document: &Document, node: &Node) -> Result<Self> {
+        let (links, rest) = node.split(LINKS);
+        let ((own, others), entries) = (rest.split(VERBS), rest.entries());
+        let transform = document.choice(&others, "step", &[VERBS, LINKS].concat(), &[]).map_err(|error| {
+            match own.entries().first() {
+                Some((verb, _)) => error.help(format_args!(
+                    "if it is an option of `{}`, indent it further",
+                    verb.text().unwrap_or_default()
+                )),
+                None => error,
+            }
+        })?;
+        let [(verb, content)] = &entries[..] else {
+            let line = entries.get(1).map_or(node.line, |(verb, _)| verb.line);
+            return Err(document
+                .mistake(line, "a step must do just one thing, such as `read` or `filter`")
+                .help("start each step with `- `"));
+        };
+        let verb = verb.text().unwrap_or_default();
+        let action = match transform {
+            Some(transform) => Action::Transform(transform),
+            None if verb == "window" => Action::Window(window::decode(document, content)?),
+            None if verb == "write" => Action::Write(connector(document, content, &[])?),
+            None => {
+                let (settings, options) = content.split(Settings::NAMES);
+                Action::Read(
+                    connector(document, &options, Settings::NAMES)?,
+                    document.decode(&settings)?,
+                    Wanted::default(),
+                )
+            }
+        };
+        Ok(Self { node: node.clone(), verb: verb.into(), links: document.decode(&links)?, action })
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        self.links.name.as_ref().unwrap_or(&self.verb)
+    }
+
+    /// Adds it, and returns its output. That of a `write` is its input.
+    fn add(
+        &self,
+        pipeline: &Pipeline,
+        before: Option<&Rows>,
+        context: &Context<'_>,
+        ends: Ends<'_>,
+    ) -> Result<Rows> {
+        let rows = || match &self.links.from {
+            Some(name) => context.rows(name),
+            None => before
+                .cloned()
+                .ok_or_else(|| mistake("nothing has been read yet").help("start with a step `read`")),
+        };
+        match (&self.action, ends) {
+            (Action::Read(..), _) if self.links.from.is_some() => {
+                Err(mistake("a `read` has no input").help("remove `from`"))
+            }
+            (Action::Read(..), Ends::Scripted(read)) => Ok(read(self)),
+            (Action::Read(reader, settings, wanted), Ends::Real { may_open }) => reader.read(Input {
+                context,
+                pipeline,
+                settings,
+                wanted,
+                may_open,
+                scope: Scope::open(wanted),
+            }),
+            (Action::Window(window), _) => {
+                rows().map(|rows| Rows { keyed: rows.keyed.window_into(window.clone()), ..rows })
+            }
+            (Action::Transform(transform), _) => transform.apply(rows()?, context),
+            (Action::Write(_), Ends::Scripted(_)) => rows(),
+            (Action::Write(writer), Ends::Real { .. }) => {
+                writer.write(rows()?, context).and_then(|()| rows())
+            }
+        }
+    }
+}
+
+/// Nests the steps of a pipeline under the name of the job file's.
+struct Nested<'a, F>(&'a str, F);
+
+impl<F: FnOnce() -> Result<Rows>> PTransform<()> for Nested<'_, F> {
+    type Output = Result<Rows>;
+
+    fn expand(self, (): ()) -> Result<Rows> {
+        self.1()
+    }
+
+    fn name(&self) -> String {
+        self.0.into()
+    }
+}
+
+impl JobFile {
+    /// Reads it, and reports the mistakes in each of its steps. `variables` come before those of the environment.
+    pub fn read(path: impl AsRef<Path>, variables: &[(String, String)]) -> Result<Self> {
+        let document = Document::read(path.as_ref(), variables)?;
+        let (help, others) = (
+            "a job file is `steps:`, and under that a list in which each step starts with `- `",
+            document.root.split(&["steps"]).1,
+        );
+        if let Some((key, _)) = others.entries().first().filter(|_| document.root.text().is_none()) {
+            return Err(document
+                .mistake(key.line, unknown("section", key.text().unwrap_or_default(), ["steps"]))
+                .help(help));
+        }
+        let nodes = match document.root.get("steps") {
+            Some(Node { content: Content::List(nodes), .. }) if !nodes.is_empty() => nodes,
+            other => {
+                return Err(document
+                    .mistake(other.map_or(1, |node| node.line), "it has no list of steps")
+                    .help(help));
+            }
+        };
+        if let Some(node) = nodes.get(MOST_STEPS) {
+            return Err(document
+                .mistake(node.line, format_args!("it has more than {MOST_STEPS} steps"))
+                .help("divide the job"));
+        }
+        let mut mistakes = Vec::new();
+        let steps = Vec::from_iter(
+            nodes
+                .iter()
+                .filter_map(|node| Step::decode(&document, node).map_err(|error| mistakes.push(error)).ok()),
+        );
+        Error::all(mistakes).map(|()| Self { document, steps })
+    }
+
+    /// Its pipeline, or why that would be refused. It reads the start of each CSV and Parquet file, to check the names of fields.
+    pub fn pipeline(&self) -> Result<Pipeline> {
+        // The first finds out which fields each input is asked for.
+        self.build(&Pipeline::new(), Ends::Real { may_open: false })?;
+        let pipeline = Pipeline::new();
+        self.build(&pipeline, Ends::Real { may_open: true })?;
+        pipeline.graph().map(|_| pipeline)
+    }
+
+    /// Returns the input of each `write`.
+    pub(crate) fn build(&self, pipeline: &Pipeline, ends: Ends<'_>) -> Result<Vec<Rows>> {
+        let (mut named, mut before, mut written) = (Vec::<(String, Rows)>::new(), None, Vec::new());
+        for step in &self.steps {
+            let context =
+                Context { document: &self.document, node: &step.node, name: step.name(), named: &named };
+            let add = Nested(step.name(), || step.add(pipeline, before.as_ref(), &context, ends));
+            let rows = pipeline
+                .at_place(self.document.place(step.node.line), || pipeline.apply((), add))
+                .map_err(|error| context.at("", error))?;
+            if let Some(name) = &step.links.name {
+                if named.iter().any(|(other, _)| other == name) {
+                    return Err(
+                        context.at(name, mistake("an earlier step has the same name").help("rename one"))
+                    );
+                }
+                named.push((name.clone(), rows.clone()));
+            }
+            written.extend(matches!(step.action, Action::Write(_)).then(|| rows.clone()));
+            before = Some(rows);
+        }
+        if written.is_empty() {
+            let line = self.steps.last().map_or(1, |step| step.node.line);
+            return Err(self
+                .document
+                .mistake(line, "the job writes nothing")
+                .help("end it with `- write: {type: csv, path: \"-\"}`, for example"));
+        }
+        Ok(written)
+    }
+}

@@ -1,0 +1,52 @@
+//! What passes from one step of a job file to the next.
+
+use panewise::prelude::*;
+use panewise::{BoxError, Result};
+
+use crate::record::{Decimals, Record};
+use crate::scope::Scope;
+use crate::value::{Row, Value};
+
+/// A collection of rows, with what is known of their fields.
+#[derive(Clone)]
+pub struct Rows {
+    /// Each row with the key of the grouping that it comes from, so that it can become an upsert.
+    pub(crate) keyed: PCollection<(Value, Row)>,
+    /// The names of that key's parts.
+    pub(crate) key: Vec<String>,
+    pub(crate) scope: Scope,
+}
+
+/// Rows that may have any fields.
+impl From<PCollection<Row>> for Rows {
+    fn from(rows: PCollection<Row>) -> Self {
+        Self::new(rows, Scope::default())
+    }
+}
+
+impl Rows {
+    pub(crate) fn new(rows: PCollection<Row>, scope: Scope) -> Self {
+        Self { keyed: rows.key_by(|_| Value::Null), key: Vec::new(), scope }
+    }
+
+    /// Changes each row. `added` names the fields that it gains, so that later steps may read them.
+    pub fn try_map<'a, E: Into<BoxError>>(
+        mut self,
+        added: impl IntoIterator<Item = &'a str>,
+        change: impl Fn(Row) -> Result<Row, E> + Send + Sync + 'static,
+    ) -> Self {
+        added.into_iter().for_each(|name| self.scope.add(name, Scope::default()));
+        self.scope.is_table = false;
+        Self { keyed: self.keyed.try_map_values(change), ..self }
+    }
+
+    /// The ordinary collection, for any other transform.
+    pub fn into_collection(self) -> PCollection<Row> {
+        self.keyed.values()
+    }
+
+    /// The rows as plain maps, for a sink that goes by serde.
+    pub fn into_records(self, decimals: Decimals) -> PCollection<Record> {
+        self.keyed.map(move |(_, row)| Record { row, decimals })
+    }
+}

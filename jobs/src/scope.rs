@@ -1,0 +1,85 @@
+//! What is known of a collection's fields before the job runs.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use crate::mistake::unknown;
+
+/// The fields that later steps have asked of an input.
+pub(crate) type Wanted = Rc<RefCell<Vec<String>>>;
+
+#[derive(Clone, Default)]
+pub(crate) struct Scope {
+    known: Vec<(String, Scope)>,
+    rest: Rest,
+    /// Whether every row has just the known fields, in their order, with nothing nested.
+    pub(crate) is_table: bool,
+}
+
+#[derive(Clone)]
+enum Rest {
+    None,
+    Any(Wanted),
+    /// Those that all of these have.
+    Shared(Rc<[Scope]>),
+}
+
+impl Default for Rest {
+    fn default() -> Self {
+        Self::Any(Wanted::default())
+    }
+}
+
+impl Scope {
+    pub(crate) fn open(wanted: &Wanted) -> Self {
+        Self { rest: Rest::Any(Rc::clone(wanted)), ..Self::default() }
+    }
+
+    pub(crate) fn closed<'a>(names: impl IntoIterator<Item = &'a str>) -> Self {
+        let mut scope = Self { rest: Rest::None, ..Self::default() };
+        names.into_iter().for_each(|name| scope.add(name, Self::default()));
+        scope
+    }
+
+    pub(crate) fn shared(scopes: impl IntoIterator<Item = Self>) -> Self {
+        let mut all = Vec::new();
+        for scope in scopes {
+            match &scope.rest {
+                Rest::Shared(inner) if scope.known.is_empty() && inner.len() < 64 => {
+                    all.extend_from_slice(inner)
+                }
+                // Unions of unions could otherwise double the work with each step.
+                Rest::Shared(_) => all.push(Self::default()),
+                _ => all.push(scope),
+            }
+        }
+        Self { rest: Rest::Shared(all.into()), ..Self::default() }
+    }
+
+    pub(crate) fn add(&mut self, name: &str, inner: Self) {
+        match self.known.iter_mut().find(|(own, _)| own == name) {
+            Some((_, old)) => *old = inner,
+            None => self.known.push((name.into(), inner)),
+        }
+    }
+
+    /// All its fields, if those are known.
+    pub(crate) fn names(&self) -> Option<impl Iterator<Item = &str>> {
+        matches!(self.rest, Rest::None).then(|| self.known.iter().map(|(name, _)| &**name))
+    }
+
+    /// Notes that a field is read, or says that it is not there.
+    pub(crate) fn ask(&self, path: &[String]) -> Result<(), String> {
+        let Some((name, nested)) = path.split_first() else { return Ok(()) };
+        match (self.known.iter().find(|(own, _)| own == name), &self.rest) {
+            (Some((_, inner)), _) => inner.ask(nested),
+            (None, Rest::None) => Err(unknown("field", name, self.names().into_iter().flatten())),
+            (None, Rest::Shared(scopes)) => scopes.iter().try_for_each(|scope| scope.ask(path)),
+            (None, Rest::Any(wanted)) => {
+                let is_new = !wanted.borrow().contains(name);
+                wanted.borrow_mut().extend(is_new.then(|| name.clone()));
+                Ok(())
+            }
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! `join`: each row with those of another step that have its key, nested under that step's name.
+
+use panewise::prelude::*;
+use panewise::{Error, Result};
+use serde::Deserialize;
+
+use super::{Length, Transform};
+use crate::context::Context;
+use crate::expression::Expression;
+use crate::mistake::mistake;
+use crate::rows::Rows;
+use crate::value::{Row, Value};
+
+#[derive(Deserialize)]
+struct Join {
+    with: String,
+    on: Vec<Expression>,
+    other_on: Option<Vec<Expression>>,
+    #[serde(default)]
+    rule: Rule,
+    #[serde(default)]
+    keep_unmatched: bool,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Rule {
+    #[default]
+    ByWindow,
+    Between {
+        least: Length,
+        most: Length,
+    },
+    Within {
+        before: Length,
+        after: Length,
+    },
+    AsOf,
+    Latest,
+    Tables,
+}
+
+/// Keys are text, so that a number in JSON meets the same digits in CSV. One with an empty part has its side, and meets nothing.
+fn keyed(rows: Rows, on: Vec<Expression>, side: u8) -> PCollection<((Vec<String>, u8), Row)> {
+    rows.keyed.try_map(move |(_, row)| {
+        let parts = on
+            .iter()
+            .map(|part| Ok(part.evaluate(&row)?.canonical().text().into_owned()))
+            .collect::<Result<Vec<_>>>()?;
+        let side = if parts.iter().any(String::is_empty) { side } else { 0 };
+        Ok::<_, Error>(((parts, side), row))
+    })
+}
+
+#[typetag::deserialize(name = "join")]
+impl Transform for Join {
+    fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
+        let (other, other_on) = (context.rows(&self.with)?, self.other_on.as_ref().unwrap_or(&self.on));
+        context.check(&rows, &self.on)?;
+        context.check(&other, other_on)?;
+        if other_on.len() != self.on.len() {
+            return Err(mistake("`on` and `other_on` have different numbers of fields")
+                .help("give one in each for every part of the key"));
+        }
+        let (mut scope, name) = (rows.scope.clone(), self.with.clone());
+        scope.add(&name, other.scope.clone());
+        scope.is_table = false;
+        // With its fields, a row without a match has the same columns as the rest.
+        let blank = other
+            .scope
+            .names()
+            .map_or(Value::Null, |names| Row::from_iter(names.map(|name| (name, Value::Null))).into());
+
+        let join = keyed(rows, self.on.clone(), 1).join(keyed(other, other_on.clone(), 2));
+        macro_rules! pairs {
+            ($pairing:expr) => {
+                match self.keep_unmatched {
+                    true => $pairing.left_outer(),
+                    false => $pairing.inner().map_values(|(own, other)| (own, Some(other))),
+                }
+            };
+        }
+        let pairs = match self.rule {
+            Rule::ByWindow => pairs!(join.by_window()),
+            Rule::Between { least, most } => pairs!(join.between(least.0, most.0)),
+            Rule::Within { before, after } => pairs!(join.within(before.0, after.0)),
+            Rule::AsOf => pairs!(join.as_of()),
+            Rule::Latest => pairs!(join.latest()),
+            Rule::Tables => pairs!(join.tables()),
+        };
+        let joined = pairs.try_map(move |(_, (mut row, other))| {
+            if row.get(&name).is_some() {
+                return Err(mistake(format_args!("a row has a field `{name}` already"))
+                    .help("give the other step another name"));
+            }
+            row.set(&name, other.map_or_else(|| blank.clone(), Value::from));
+            Ok(row)
+        });
+        Ok(Rows::new(joined, scope))
+    }
+}

@@ -1,0 +1,133 @@
+//! The steps that need no grouping of their own.
+
+use panewise::{Error, Result};
+use serde::Deserialize;
+
+use super::Transform;
+use crate::context::Context;
+use crate::expression::{Expression, Named};
+use crate::mistake::mistake;
+use crate::rows::Rows;
+use crate::scope::Scope;
+use crate::value::Value;
+
+#[derive(Deserialize)]
+struct Filter(Expression);
+
+#[typetag::deserialize(name = "filter")]
+impl Transform for Filter {
+    fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
+        context.check(&rows, [&self.0])?;
+        let test = self.0.clone();
+        let keyed = rows
+            .keyed
+            .try_filter(move |(_, row)| test.evaluate_as(row, |value| Ok(value.truth()? == Some(true))));
+        Ok(Rows { keyed, ..rows })
+    }
+}
+
+#[derive(Deserialize)]
+struct Compute(Named<Expression>);
+
+#[typetag::deserialize(name = "compute")]
+impl Transform for Compute {
+    fn apply(&self, mut rows: Rows, context: &Context<'_>) -> Result<Rows> {
+        let fields = self.0.clone();
+        for (name, expression) in &fields.0 {
+            context.check(&rows, [expression])?;
+            rows.scope.add(name, Scope::default());
+        }
+        Ok(rows.try_map([], move |mut row| {
+            for (name, expression) in &fields.0 {
+                row.set(name, expression.evaluate(&row)?);
+            }
+            Ok::<_, Error>(row)
+        }))
+    }
+}
+
+#[derive(Deserialize)]
+struct Select(Named<Expression>);
+
+#[typetag::deserialize(name = "select")]
+impl Transform for Select {
+    fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
+        context.check(&rows, self.0.values())?;
+        let fields = self.0.clone();
+        Ok(Rows {
+            scope: Scope::closed(self.0.names()),
+            ..rows.try_map([], move |row| {
+                fields.0.iter().map(|(name, field)| Ok((name, field.evaluate(&row)?))).collect::<Result<_>>()
+            })
+        })
+    }
+}
+
+#[derive(Deserialize)]
+struct Explode(Named<Expression>);
+
+#[typetag::deserialize(name = "explode")]
+impl Transform for Explode {
+    fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
+        let [(name, list)] = <[_; 1]>::try_from(self.0.0.clone())
+            .map_err(|_| mistake("it takes one list").help("write `explode: {NAME: LIST}`"))?;
+        context.check(&rows, [&list])?;
+        let mut scope = rows.scope.clone();
+        scope.is_table = false;
+        scope.add(&name, Scope::default());
+        let exploded = rows.into_collection().try_flat_map(move |row| {
+            let (items, name) = (list.evaluate_as(&row, |list| list.items())?, name.clone());
+            Ok::<_, Error>((0..items.len()).map(move |index| {
+                let mut row = row.clone();
+                row.set(&name, items[index].clone());
+                row
+            }))
+        });
+        Ok(Rows::new(exploded, scope))
+    }
+}
+
+#[derive(Deserialize)]
+struct Flatten(Vec<String>);
+
+#[typetag::deserialize(name = "flatten")]
+impl Transform for Flatten {
+    fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
+        let pipeline = rows.keyed.pipeline().clone();
+        let all = [Ok(rows)]
+            .into_iter()
+            .chain(self.0.iter().map(|name| context.rows(name)))
+            .collect::<Result<Vec<_>>>()?;
+        let scope = Scope::shared(all.iter().map(|rows| rows.scope.clone()));
+        Ok(Rows { keyed: pipeline.flatten(all.into_iter().map(|rows| rows.keyed)), key: Vec::new(), scope })
+    }
+}
+
+#[derive(Deserialize)]
+struct FinalValues;
+
+#[typetag::deserialize(name = "final_values")]
+impl Transform for FinalValues {
+    fn apply(&self, rows: Rows, _: &Context<'_>) -> Result<Rows> {
+        Ok(Rows { keyed: rows.keyed.final_values(), ..rows })
+    }
+}
+
+#[derive(Deserialize)]
+struct WithPanes;
+
+#[typetag::deserialize(name = "with_panes")]
+impl Transform for WithPanes {
+    fn apply(&self, Rows { keyed, key, mut scope }: Rows, _: &Context<'_>) -> Result<Rows> {
+        const NAMES: [&str; 3] = ["timing", "index", "retraction"];
+        NAMES.iter().for_each(|name| scope.add(name, Scope::default()));
+        let changes = keyed.with_panes().map(|pane| {
+            let (key, mut row) = pane.value;
+            let values: [Value; 3] =
+                [pane.timing.to_string().replace(' ', "_").into(), pane.index.into(), pane.retraction.into()];
+            NAMES.into_iter().zip(values).for_each(|(name, value)| row.set(name, value));
+            (key, row)
+        });
+        Ok(Rows { keyed: changes, key, scope })
+    }
+}

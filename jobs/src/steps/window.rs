@@ -1,0 +1,62 @@
+//! `window`: a window function, and the settings beside it.
+
+use panewise::Result;
+use panewise::prelude::*;
+use panewise::window::WindowFn;
+use serde::Deserialize;
+
+use super::Length;
+use crate::yaml::{Document, Node};
+
+const NAMES: &[&str] = &[
+    "trigger",
+    "mode",
+    "lateness",
+    "allowed_lateness",
+    "too_late",
+    "timestamp",
+    "on_time",
+    "closing",
+    "timing_dependent",
+];
+
+#[derive(Deserialize)]
+struct Settings {
+    trigger: Option<Trigger>,
+    mode: Option<Mode>,
+    #[serde(alias = "allowed_lateness")]
+    lateness: Option<Length>,
+    too_late: Option<TooLate>,
+    timestamp: Option<PaneTime>,
+    on_time: Option<Emit>,
+    closing: Option<Emit>,
+    #[serde(default)]
+    timing_dependent: bool,
+}
+
+fn with<T>(window: Window, setting: Option<T>, set: fn(Window, T) -> Window) -> Window {
+    setting.into_iter().fold(window, set)
+}
+
+pub(crate) fn decode(document: &Document, node: &Node) -> Result<Window> {
+    let (settings, function) = node.split(NAMES);
+    let mut window = match document.choice::<Box<dyn WindowFn>>(&function, "window or setting", NAMES, &[])? {
+        Some(function) => function.into(),
+        None if settings.entries().is_empty() => {
+            return Err(document
+                .mistake(node.line, "the window is missing")
+                .help("write `window: {fixed: {size: 1h}}`, for example"));
+        }
+        None => Window::inherited(),
+    };
+    let Settings { trigger, mode, lateness, too_late, timestamp, on_time, closing, timing_dependent } =
+        document.decode(&settings)?;
+    window = with(window, trigger, Window::trigger);
+    window = with(window, mode, Window::mode);
+    window = with(window, lateness.map(|Length(lateness)| lateness), Window::allowed_lateness);
+    window = with(window, too_late, Window::too_late);
+    window = with(window, timestamp, Window::pane_time);
+    window = with(window, on_time, Window::on_time_pane);
+    window = with(window, closing, Window::closing_pane);
+    Ok(if timing_dependent { window.timing_dependent() } else { window })
+}

@@ -1,0 +1,264 @@
+//! Dynamic rows, and what their values stand for where a number or a time is needed.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use compact_str::{CompactString, ToCompactString};
+use panewise::time::{Spelling, Timestamp};
+use rust_decimal::Decimal;
+use serde::{Deserialize, Serialize};
+
+/// The value of a field. Its serde form is for checkpoints; see [`Record`](crate::Record) for that of inputs and outputs.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Value {
+    /// Nothing.
+    Null,
+    /// A truth value.
+    Bool(bool),
+    /// An exact number of up to 28 digits.
+    Number(Decimal),
+    /// The bits of an `f64`. In arithmetic it is the shortest decimal that stands for it.
+    Float(u64),
+    /// Text, as every field of a CSV file is. It stays as it is written, and is read as a number or a time where one is needed.
+    Text(CompactString),
+    /// An instant.
+    Time(Timestamp),
+    /// A length of time, in microseconds.
+    Duration(i64),
+    /// A list.
+    List(Arc<[Value]>),
+    /// Nested fields.
+    Map(Arc<Row>),
+}
+
+/// Named values, in order.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Row(pub(crate) Vec<(CompactString, Value)>);
+
+impl Row {
+    /// The fields of a key, which is a list unless it has just one.
+    pub(crate) fn of_key(names: &[String], key: &Value) -> Self {
+        let parts = match key {
+            Value::List(parts) if names.len() != 1 => parts,
+            _ => std::slice::from_ref(key),
+        };
+        names.iter().zip(parts.iter().cloned()).collect()
+    }
+
+    /// The value of a field, if it has that.
+    pub fn get(&self, name: &str) -> Option<&Value> {
+        self.0.iter().find(|(own, _)| own == name).map(|(_, value)| value)
+    }
+
+    /// Replaces the value of a field, or adds the field at the end.
+    pub fn set(&mut self, name: &str, value: impl Into<Value>) {
+        match self.0.iter_mut().find(|(own, _)| own == name) {
+            Some((_, old)) => *old = value.into(),
+            None => self.0.push((name.into(), value.into())),
+        }
+    }
+
+    /// The names of its fields.
+    pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.0.iter().map(|(name, _)| name.as_str())
+    }
+
+    /// The row without its key and its window.
+    pub(crate) fn apart_from(mut self, key: &[String]) -> Self {
+        self.0.retain(|(name, _)| {
+            !key.iter().any(|own| own == name) && !WINDOW_FIELDS.contains(&name.as_str())
+        });
+        self
+    }
+}
+
+pub(crate) const WINDOW_FIELDS: [&str; 2] = ["window_start", "window_end"];
+
+impl<N: Into<CompactString>> FromIterator<(N, Value)> for Row {
+    fn from_iter<I: IntoIterator<Item = (N, Value)>>(fields: I) -> Self {
+        Self(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())
+    }
+}
+
+macro_rules! conversions {
+    ($($type:ty: $make:expr),* $(,)?) => {$(
+        impl From<$type> for Value {
+            fn from(value: $type) -> Self {
+                $make(value)
+            }
+        }
+    )*};
+}
+
+conversions! {
+    bool: Self::Bool,
+    Decimal: Self::Number,
+    i64: |number: i64| Self::Number(number.into()),
+    u64: |number: u64| Self::Number(number.into()),
+    f64: |number: f64| Self::Float(number.to_bits()),
+    &str: |text: &str| Self::Text(text.into()),
+    String: |text: String| Self::Text(text.into()),
+    Timestamp: Self::Time,
+    Row: |row: Row| Self::Map(row.into()),
+}
+
+/// Digits with at most a sign, a point and an exponent. The decimal crate alone would also take `1_000`.
+pub(crate) fn parse_number(text: &str) -> Option<Decimal> {
+    if let Ok(integer) = text.parse::<i64>() {
+        return Some(integer.into());
+    }
+    let text =
+        Some(text.trim()).filter(|text| text.bytes().all(|letter| b"0123456789+-.eE".contains(&letter)))?;
+    if text.contains(['e', 'E']) { Decimal::from_scientific(text).ok() } else { text.parse().ok() }
+}
+
+impl Value {
+    /// Whether it is null, or an empty field.
+    pub fn is_empty(&self) -> bool {
+        matches!(self, Self::Null) || matches!(self, Self::Text(text) if text.is_empty())
+    }
+
+    /// The number that it stands for, or why it is none.
+    pub fn number(&self) -> Result<Decimal, String> {
+        let number = match self {
+            Self::Number(number) => Some(*number),
+            Self::Float(bits) => parse_number(&f64::from_bits(*bits).to_compact_string())
+                .or_else(|| Decimal::try_from(f64::from_bits(*bits)).ok()),
+            Self::Text(text) => parse_number(text),
+            _ => None,
+        };
+        number.ok_or_else(|| {
+            let text = self.text();
+            let hint = if text.contains(',') && parse_number(&text.replace([',', '.'], "")).is_some() {
+                "; a comma could mark decimals or thousands, so state `decimal_comma` or write numbers without one"
+            } else if text.parse::<f64>().is_ok() {
+                " that fits in 28 digits"
+            } else {
+                ""
+            };
+            format!("{} is not a number{hint}", self.quoted())
+        })
+    }
+
+    /// The time that it stands for, or why it is none.
+    pub fn time(&self) -> Result<Timestamp, String> {
+        self.time_in(Spelling::default())
+    }
+
+    /// The spelling only improves the message, since a `read` rewrites all that it settles.
+    pub(crate) fn time_in(&self, spelling: Spelling) -> Result<Timestamp, String> {
+        let cause = match self {
+            Self::Time(time) => return Ok(*time),
+            Self::Text(text) if !text.is_empty() => match text.parse().or_else(|_| spelling.parse(text)) {
+                Ok(time) => return Ok(time),
+                Err(error) => error.to_string(),
+            },
+            _ => format!("{} is not a time", self.quoted()),
+        };
+        Err(match self.number() {
+            Ok(_) => format!(
+                "the number {} does not say its unit of time; use `timestamp(…)` for seconds, or `timestamp_ms(…)`",
+                self.quoted()
+            ),
+            Err(_) => cause,
+        })
+    }
+
+    /// It as a number, a time, a duration or null.
+    pub(crate) fn quantity(&self) -> Result<Self, String> {
+        match self {
+            _ if self.is_empty() => Ok(Self::Null),
+            Self::Time(_) | Self::Duration(_) => Ok(self.clone()),
+            _ => self.number().map(Self::Number).or_else(|cause| {
+                let is_like_date =
+                    self.text().matches(['/', '-', '.']).count() >= 2 && !self.text().contains(',');
+                self.time().map(Self::Time).map_err(|other| if is_like_date { other } else { cause })
+            }),
+        }
+    }
+
+    /// The truth value that it stands for, if it is not empty.
+    pub(crate) fn truth(&self) -> Result<Option<bool>, String> {
+        match self {
+            Self::Bool(truth) => Ok(Some(*truth)),
+            _ if self.is_empty() => Ok(None),
+            _ => match &*self.text().trim().to_ascii_lowercase() {
+                "true" | "yes" => Ok(Some(true)),
+                "false" | "no" => Ok(Some(false)),
+                _ => Err(format!("{} is neither true nor false; compare it with something", self.quoted())),
+            },
+        }
+    }
+
+    /// The items of a list, or the names of a map.
+    pub(crate) fn items(&self) -> Result<Arc<[Self]>, String> {
+        match self {
+            Self::List(items) => Ok(Arc::clone(items)),
+            Self::Map(row) => Ok(row.names().map(Self::from).collect()),
+            Self::Null => Ok(Arc::default()),
+            _ => Err(format!("{} is not a list", self.quoted())),
+        }
+    }
+
+    /// It as text. Null is empty.
+    pub fn text(&self) -> Cow<'_, str> {
+        match self {
+            Self::Text(text) => text.as_str().into(),
+            Self::Null => "".into(),
+            _ => format!("{self:?}").into(),
+        }
+    }
+
+    /// For a message.
+    pub(crate) fn quoted(&self) -> String {
+        if self.is_empty() {
+            "an empty value".into()
+        } else {
+            format!("`{}`", String::from_iter(self.text().chars().take(64)))
+        }
+    }
+
+    /// The one form of all values that are equal to it, since keys that are equal must serialise alike.
+    pub(crate) fn canonical(self) -> Self {
+        match self {
+            Self::Number(_) | Self::Float(_) => {
+                self.number().map_or(self, |number| number.normalize().into())
+            }
+            Self::List(items) => Self::List(items.iter().cloned().map(Self::canonical).collect()),
+            Self::Map(row) => {
+                let mut row = Row::from_iter(
+                    row.0.iter().map(|(name, value)| (name.clone(), value.clone().canonical())),
+                );
+                row.0.sort();
+                row.into()
+            }
+            _ => self,
+        }
+    }
+}
+
+impl fmt::Debug for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Null => f.write_str("null"),
+            Self::Bool(truth) => write!(f, "{truth}"),
+            Self::Number(number) => write!(f, "{number}"),
+            Self::Float(bits) => write!(f, "{}", f64::from_bits(*bits)),
+            Self::Text(text) if parse_number(text).is_some() => f.write_str(text),
+            Self::Text(text) => write!(f, "{text:?}"),
+            Self::Time(time) => write!(f, "{time}"),
+            Self::Duration(micros) => write!(f, "{}s", Decimal::new(*micros, 6).normalize()),
+            Self::List(items) => write!(f, "{items:?}"),
+            Self::Map(row) => write!(f, "{row:?}"),
+        }
+    }
+}
+
+impl fmt::Debug for Row {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let fields = Vec::from_iter(self.0.iter().map(|(name, value)| format!("{name}: {value:?}")));
+        write!(f, "{{{}}}", fields.join(", "))
+    }
+}
