@@ -26,6 +26,15 @@ impl Context<'_> {
         folder.unwrap_or(Path::new("")).join(path)
     }
 
+    /// The same for a path to read, which may be a pattern. The job file's own folder is none.
+    pub fn pattern(&self, pattern: &str) -> PathBuf {
+        let (path, folder) = (self.path(pattern), self.path(""));
+        match path.strip_prefix(&folder).ok().filter(|_| pattern.contains(['*', '?', '['])) {
+            Some(rest) => Path::new(&glob::Pattern::escape(&folder.to_string_lossy())).join(rest),
+            None => path,
+        }
+    }
+
     /// The output of an earlier step, by its name.
     pub fn rows(&self, name: &str) -> Result<Rows> {
         let found = self.named.iter().find(|(own, _)| own == name).map(|(_, rows)| rows.clone());
@@ -50,8 +59,14 @@ impl Context<'_> {
         expressions: impl IntoIterator<Item = &'e Expression>,
     ) -> Result<()> {
         Error::all(expressions.into_iter().filter_map(|expression| {
-            expression.optional.iter().for_each(|path| _ = scope.ask(path));
-            let cause = expression.paths.iter().find_map(|path| scope.ask(path).err())?;
+            // A field that may be missing is a mistake only if it is nearly another's name.
+            let misspelt = expression
+                .optional
+                .iter()
+                .filter_map(|path| scope.ask(path).err())
+                .filter(|cause| cause.ends_with('?'));
+            let cause =
+                expression.paths.iter().filter_map(|path| scope.ask(path).err()).chain(misspelt).next()?;
             Some(self.at(&expression.text, mistake(cause)))
         }))
     }

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use crate::connectors::OPTIONAL;
 use crate::context::Context;
-use crate::mistake::{mistake, unknown};
+use crate::mistake::{mistake, reworded, unknown};
 use crate::reading::{Input, Settings};
 use crate::rows::Rows;
 use crate::scope::{Scope, Wanted};
@@ -216,7 +216,27 @@ impl JobFile {
         self.build(&Pipeline::new(), Ends::Real { may_open: false })?;
         let pipeline = Pipeline::new();
         self.build(&pipeline, Ends::Real { may_open: true })?;
-        pipeline.graph().map(|_| pipeline)
+        self.spares_its_inputs()?;
+        pipeline.graph().map(|_| pipeline).map_err(reworded)
+    }
+
+    fn spares_its_inputs(&self) -> Result<()> {
+        let file = |step: &Step, verb: &str| {
+            let path: String = self.document.decode(&step.node.get(verb)?.get("path")?).ok()?;
+            self.document.path.with_file_name(path).canonicalize().ok().filter(|path| path.is_file())
+        };
+        let inputs = Vec::from_iter(self.steps.iter().filter_map(|step| file(step, "read")));
+        match self
+            .steps
+            .iter()
+            .find(|step| file(step, "write").is_some_and(|output| inputs.contains(&output)))
+        {
+            Some(step) => Err(self
+                .document
+                .mistake(step.node.line, "it would replace the job's own input")
+                .help("write to another path")),
+            None => Ok(()),
+        }
     }
 
     /// Returns the input of each `write`.

@@ -1,6 +1,6 @@
-//! Messages about names that are not known.
+//! Messages about mistakes in a job file.
 
-use panewise::Error;
+use panewise::{Error, ErrorKind};
 
 /// How many names a message lists.
 const LISTED: usize = 24;
@@ -28,4 +28,25 @@ pub(crate) fn unknown<'a>(sort: &str, name: &str, known: impl IntoIterator<Item 
         None => "there are none here".into(),
     };
     format!("there is no {sort} `{name}`; {rest}")
+}
+
+/// A refusal with its way out in a job file's terms.
+pub(crate) fn reworded(error: Error) -> Error {
+    error.help_by_kind(|kind| {
+        let ErrorKind::Refused(code) = kind else { return None };
+        Some(match code {
+            "no_event_time" => "give the `read` an `event_time: FIELD`",
+            "no_watermark" => "give the `read` an `event_time` and a `watermark_lag`, such as 1m",
+            "missing_mode" => "give the `window` a `mode`: discarding, accumulating or retracting",
+            "missing_too_late" => "give the `window` a `too_late`: drop or fail",
+            "sink_ignores_retractions" => "put `- final_values` before it for the net result or `- with_panes` for every change, or write `upserts` to a server",
+            "retractions_ignored" => "put `- final_values` or `- with_panes` before it",
+            "unused_output" => "add a `write` after it, or name it in a later step's `from`, `join` or `flatten`",
+            "flatten_conflict" => "give both inputs the same `window`; to look rows up in a table, join with `rule: latest`",
+            "global_default_trigger" => "put a `window` before it, with windows or with a `trigger` such as `{repeat: {aligned: {period: 10s}}}`",
+            "upserts_not_unique" => "let only `filter`, `compute` and `select` come between the `combine` and this step",
+            "upserts_need_retractions" | "join_needs_retractions" => "give the `window` `mode: retracting`",
+            _ => return None,
+        })
+    })
 }

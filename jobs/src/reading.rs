@@ -7,7 +7,7 @@ use panewise::io::Locale;
 use panewise::prelude::*;
 use panewise::source::Source;
 use panewise::time::{DateOrder, Spelling, Zone};
-use panewise::{Element, Error, Result};
+use panewise::{Element, Result};
 use serde::Deserialize;
 
 use crate::context::Context;
@@ -101,40 +101,25 @@ pub(crate) struct Settings {
     rejects: Option<String>,
 }
 
-/// Rewrites the text that is a time or a number in the locale as programs spell those.
-fn localize(value: &mut Value, locale: &Locale) -> Result<()> {
+/// Has text remember its locale, if that could bear on it.
+fn localize(value: &mut Value, locale: Locale) {
     match value {
-        Value::Map(row) => {
-            Arc::make_mut(row).0.iter_mut().try_for_each(|(_, value)| localize(value, locale))?
-        }
-        Value::List(items) => {
-            Arc::make_mut(items).iter_mut().try_for_each(|value| localize(value, locale))?
-        }
-        Value::Text(text) => {
-            let has_year = || {
-                text.as_bytes().windows(4).any(|part| part.iter().all(u8::is_ascii_digit))
-                    && !text.ends_with("us")
-            };
-            if let Some(number) = locale.plain_number(text) {
-                *value = number.into();
-            } else if locale.times != Spelling::default() && has_year() {
-                match locale.times.parse(text) {
-                    Ok(time) => *value = time.into(),
-                    Err(error) if error.is_at_change_of_clocks() => return Err(Error::failed(error)),
-                    Err(_) => {}
-                }
-            }
+        Value::Map(row) => Arc::make_mut(row).0.iter_mut().for_each(|(_, value)| localize(value, locale)),
+        Value::List(items) => Arc::make_mut(items).iter_mut().for_each(|value| localize(value, locale)),
+        Value::Text(text, own)
+            if text.contains(|letter: char| letter.is_ascii_digit()) && text.parse::<i64>().is_err() =>
+        {
+            *own = locale
         }
         _ => {}
     }
-    Ok(())
 }
 
-fn localized<'a>(mut row: Cow<'a, Row>, locale: &Locale) -> Result<Cow<'a, Row>> {
-    if *locale != Locale::default() {
-        row.to_mut().0.iter_mut().try_for_each(|(_, value)| localize(value, locale))?;
+fn localized(mut row: Cow<'_, Row>, locale: Locale) -> Cow<'_, Row> {
+    if locale != Locale::default() {
+        row.to_mut().0.iter_mut().for_each(|(_, value)| localize(value, locale));
     }
-    Ok(row)
+    row
 }
 
 impl Settings {
@@ -159,17 +144,15 @@ impl Settings {
 
     fn time<T: Item>(&self, expression: &Expression) -> impl Fn(&T) -> Result<Timestamp> + use<T> {
         let (expression, locale) = (expression.clone(), self.locale());
-        move |item| {
-            expression.evaluate_as(&*localized(item.row(), &locale)?, |value| value.time_in(locale.times))
-        }
+        move |item| expression.evaluate_as(&localized(item.row(), locale), |value| value.time())
     }
 
     /// A row of a test's script as later steps see it, and its event time if it has one.
-    pub(crate) fn scripted(&self, row: &Row) -> Result<(Row, Option<Result<Timestamp>>)> {
-        Ok((
-            localized(Cow::Borrowed(row), &self.locale())?.into_owned(),
+    pub(crate) fn scripted(&self, row: &Row) -> (Row, Option<Result<Timestamp>>) {
+        (
+            localized(Cow::Borrowed(row), self.locale()).into_owned(),
             self.event_time.as_ref().map(|time| self.time(time)(row)),
-        ))
+        )
     }
 }
 
@@ -226,9 +209,10 @@ impl Input<'_> {
                 || rate.is_some()
                 || *advance_when_idle;
             if needs_time {
-                return Err(
-                    mistake("its settings for a stream need an event time").help("add `event_time: FIELD`")
-                );
+                return Err(mistake(
+                    "`watermark_lag`, `replay`, `clock`, `rate` and the like need an event time",
+                )
+                .help("add `event_time: FIELD`"));
             }
             return Ok(self.add(source));
         };
@@ -267,7 +251,7 @@ impl Input<'_> {
         };
         let (mut rows, locale) = (S::Item::rows(items), self.settings.locale());
         if locale != Locale::default() {
-            rows = rows.try_map(move |row| localized(Cow::Owned(row), &locale).map(Cow::into_owned));
+            rows = rows.map(move |row| localized(Cow::Owned(row), locale).into_owned());
         }
         Rows::new(rows, self.scope)
     }

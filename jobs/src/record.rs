@@ -63,7 +63,7 @@ impl Serialize for Plain<'_> {
             Value::Bool(truth) => serializer.serialize_bool(*truth),
             Value::Number(number) => write_number(*number, self.1, serializer),
             Value::Float(bits) => serializer.serialize_f64(f64::from_bits(*bits)),
-            Value::Text(_) | Value::Duration(_) => serializer.serialize_str(&self.0.text()),
+            Value::Text(..) | Value::Duration(_) => serializer.serialize_str(&self.0.text()),
             Value::Time(time) => time.serialize(serializer),
             Value::List(items) => serializer.collect_seq(items.iter().map(|item| Plain(item, self.1))),
             Value::Map(row) => write_row(row, self.1, serializer),
@@ -164,6 +164,6 @@ pub(crate) struct Cells(pub(crate) Row);
 
 impl<'de> Deserialize<'de> for Cells {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(RowVisitor::<CompactString>(Value::Text)).map(Self)
+        deserializer.deserialize_map(RowVisitor::<CompactString>(Value::from)).map(Self)
     }
 }

@@ -9,7 +9,7 @@ use panewise::{Error, Result};
 use serde::Deserialize;
 
 use crate::job::{Action, Ends, JobFile, Step};
-use crate::mistake::{mistake, unknown};
+use crate::mistake::{mistake, reworded, unknown};
 use crate::record::Record;
 use crate::rows::Rows;
 use crate::value::{Row, Value};
@@ -30,7 +30,9 @@ struct Shown(Option<Value>, Row);
 impl fmt::Debug for Shown {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self(Some(key @ Value::Text(text)), row) if !key.is_empty() => write!(f, "({text:?}, {row:?})"),
+            Self(Some(key @ Value::Text(text, _)), row) if !key.is_empty() => {
+                write!(f, "({text:?}, {row:?})")
+            }
             Self(Some(key), row) => write!(f, "({key:?}, {row:?})"),
             Self(None, row) => write!(f, "{row:?}"),
         }
@@ -61,7 +63,7 @@ fn push(script: Script, entry: Entry, reads: &Reads<'_>, is_batch: bool) -> Resu
             let &(Step { action: Action::Read(_, settings, _), .. }, input) = read()? else {
                 return Ok(script);
             };
-            let (row, own_time) = settings.scripted(row)?;
+            let (row, own_time) = settings.scripted(row);
             Ok(script.element(input, row, entry.time.map(Ok).or(own_time).unwrap_or(Ok(Timestamp::EPOCH))?))
         }
         _ => Err(mistake("an entry has just one of `row`, `watermark` and `clock`")),
@@ -74,7 +76,7 @@ impl JobFile {
     pub fn transcript(&self, script: impl AsRef<Path>) -> Result<String> {
         let real = Pipeline::new();
         self.build(&real, Ends::Real { may_open: false })?;
-        let is_batch = real.graph()?.is_bounded();
+        let is_batch = real.graph().map_err(reworded)?.is_bounded();
         let steps =
             |is_wanted: fn(&Action) -> bool| self.steps.iter().filter(move |step| is_wanted(&step.action));
         let mut reads = Vec::<(&Step, _)>::new();
@@ -83,8 +85,11 @@ impl JobFile {
             reads.push((step, Input::named(format!("{}{}", step.name(), "'".repeat(taken)).leak())));
         }
 
-        let document =
-            Document::read(script.as_ref(), &[]).map_err(|error| error.context("the test's script"))?;
+        if !script.as_ref().exists() {
+            return Err(mistake(format_args!("there is no script {}", script.as_ref().display()))
+                .help("write one, with entries such as `- row: {shop: north, price: 2.50}`"));
+        }
+        let document = Document::read(script.as_ref(), &[])?;
         let Node { content: Content::List(entries), .. } = &document.root else {
             return Err(document
                 .mistake(1, "a script is a list")

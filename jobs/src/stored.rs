@@ -1,11 +1,13 @@
 //! A value's own serde form, which checkpoints hold. It must not change.
 //!
-//! Null, a truth value, a whole number, text and a list are themselves, so that a key reads as it does in the data. Any other value is
+//! Null, a truth value, a whole number, text without a locale and a list are themselves, so that a key reads as it does in the data. Any other value is
 //! a map from its sort to its content.
 
 use std::fmt;
 use std::sync::Arc;
 
+use compact_str::CompactString;
+use panewise::io::Locale;
 use panewise::time::Timestamp;
 use rust_decimal::Decimal;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
@@ -20,6 +22,7 @@ enum Tagged {
     /// Its digits, and how many of them are decimals.
     Decimal(i128, u32),
     Float(u64),
+    Text(CompactString, Locale),
     Time(Timestamp),
     Duration(i64),
     Map(Arc<Row>),
@@ -30,7 +33,10 @@ impl Serialize for Value {
         let tagged = match self {
             Self::Null => return serializer.serialize_unit(),
             Self::Bool(truth) => return serializer.serialize_bool(*truth),
-            Self::Text(text) => return serializer.serialize_str(text),
+            Self::Text(text, locale) if *locale == Locale::default() => {
+                return serializer.serialize_str(text);
+            }
+            Self::Text(text, locale) => Tagged::Text(text.clone(), *locale),
             Self::List(items) => return items.serialize(serializer),
             Self::Number(number) => match (i64::try_from(number.mantissa()), number.scale()) {
                 (Ok(whole), 0) => return serializer.serialize_i64(whole),
@@ -84,6 +90,7 @@ impl<'de> Visitor<'de> for Stored {
                 Decimal::try_from_i128_with_scale(digits, scale).map_err(A::Error::custom)?.into()
             }
             Tagged::Float(bits) => Value::Float(bits),
+            Tagged::Text(text, locale) => Value::Text(text, locale),
             Tagged::Time(time) => time.into(),
             Tagged::Duration(micros) => Value::Duration(micros),
             Tagged::Map(row) => Value::Map(row),

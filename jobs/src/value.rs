@@ -5,7 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use compact_str::{CompactString, ToCompactString};
-use panewise::time::{Spelling, Timestamp};
+use panewise::io::Locale;
+use panewise::time::Timestamp;
 use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
 
@@ -21,8 +22,9 @@ pub enum Value {
     Number(Decimal),
     /// The bits of an `f64`. In arithmetic it is the shortest decimal that stands for it.
     Float(u64),
-    /// Text, as every field of a CSV file is. It stays as it is written, and is read as a number or a time where one is needed.
-    Text(CompactString),
+    /// Text, as every field of a CSV file is. It stays as it is written, and is read as a number or a time where one is needed,
+    /// in the locale of its input.
+    Text(CompactString, Locale),
     /// An instant.
     Time(Timestamp),
     /// A length of time, in microseconds.
@@ -98,8 +100,9 @@ conversions! {
     i64: |number: i64| Self::Number(number.into()),
     u64: |number: u64| Self::Number(number.into()),
     f64: |number: f64| Self::Float(number.to_bits()),
-    &str: |text: &str| Self::Text(text.into()),
-    String: |text: String| Self::Text(text.into()),
+    CompactString: |text| Self::Text(text, Locale::default()),
+    &str: |text: &str| CompactString::from(text).into(),
+    String: |text: String| CompactString::from(text).into(),
     Timestamp: Self::Time,
     Row: |row: Row| Self::Map(row.into()),
 }
@@ -117,7 +120,7 @@ pub(crate) fn parse_number(text: &str) -> Option<Decimal> {
 impl Value {
     /// Whether it is null, or an empty field.
     pub fn is_empty(&self) -> bool {
-        matches!(self, Self::Null) || matches!(self, Self::Text(text) if text.is_empty())
+        matches!(self, Self::Null) || matches!(self, Self::Text(text, _) if text.is_empty())
     }
 
     /// The number that it stands for, or why it is none.
@@ -126,12 +129,15 @@ impl Value {
             Self::Number(number) => Some(*number),
             Self::Float(bits) => parse_number(&f64::from_bits(*bits).to_compact_string())
                 .or_else(|| Decimal::try_from(f64::from_bits(*bits)).ok()),
-            Self::Text(text) => parse_number(text),
+            Self::Text(text, locale) if locale.decimal_comma => {
+                locale.plain_number(text).as_deref().and_then(parse_number)
+            }
+            Self::Text(text, _) => parse_number(text),
             _ => None,
         };
         number.ok_or_else(|| {
             let text = self.text();
-            let hint = if text.contains(',') && parse_number(&text.replace([',', '.'], "")).is_some() {
+            let hint = if self.locale().decimal_comma { " under `decimal_comma`" } else if text.contains(',') && parse_number(&text.replace([',', '.'], "")).is_some() {
                 "; a comma could mark decimals or thousands, so state `decimal_comma` or write numbers without one"
             } else if text.parse::<f64>().is_ok() {
                 " that fits in 28 digits"
@@ -144,17 +150,18 @@ impl Value {
 
     /// The time that it stands for, or why it is none.
     pub fn time(&self) -> Result<Timestamp, String> {
-        self.time_in(Spelling::default())
-    }
-
-    /// The spelling only improves the message, since a `read` rewrites all that it settles.
-    pub(crate) fn time_in(&self, spelling: Spelling) -> Result<Timestamp, String> {
         let cause = match self {
             Self::Time(time) => return Ok(*time),
-            Self::Text(text) if !text.is_empty() => match text.parse().or_else(|_| spelling.parse(text)) {
-                Ok(time) => return Ok(time),
-                Err(error) => error.to_string(),
-            },
+            Self::Text(text, locale) if !text.is_empty() => {
+                match if locale.times.zone.is_none() && locale.times.dates.is_none() {
+                    text.parse()
+                } else {
+                    locale.times.parse(text)
+                } {
+                    Ok(time) => return Ok(time),
+                    Err(error) => error.to_string(),
+                }
+            }
             _ => format!("{} is not a time", self.quoted()),
         };
         Err(match self.number() {
@@ -172,11 +179,20 @@ impl Value {
             _ if self.is_empty() => Ok(Self::Null),
             Self::Time(_) | Self::Duration(_) => Ok(self.clone()),
             _ => self.number().map(Self::Number).or_else(|cause| {
-                let is_like_date =
-                    self.text().matches(['/', '-', '.']).count() >= 2 && !self.text().contains(',');
-                self.time().map(Self::Time).map_err(|other| if is_like_date { other } else { cause })
+                self.time().map(Self::Time).map_err(|other| if self.is_like_date() { other } else { cause })
             }),
         }
+    }
+
+    /// Whether it is text that starts as a date in numbers does.
+    pub(crate) fn is_like_date(&self) -> bool {
+        let Self::Text(text, _) = self else { return false };
+        let parts = text.split([' ', 'T']).next().unwrap_or_default().split(['/', '-', '.']);
+        parts.clone().count() == 3 && parts.into_iter().all(|part| part.parse::<u16>().is_ok())
+    }
+
+    pub(crate) fn locale(&self) -> Locale {
+        if let Self::Text(_, locale) = self { *locale } else { Locale::default() }
     }
 
     /// The truth value that it stands for, if it is not empty.
@@ -205,7 +221,7 @@ impl Value {
     /// It as text. Null is empty.
     pub fn text(&self) -> Cow<'_, str> {
         match self {
-            Self::Text(text) => text.as_str().into(),
+            Self::Text(text, _) => text.as_str().into(),
             Self::Null => "".into(),
             _ => format!("{self:?}").into(),
         }
@@ -220,12 +236,24 @@ impl Value {
         }
     }
 
+    /// It as a key, unless JSON has rounded it, and so may have made it the same as another.
+    pub(crate) fn key(self) -> Result<Self, String> {
+        match self {
+            Self::Float(bits) if f64::from_bits(bits).abs() >= 2_f64.powi(53) => Err(format!(
+                "{} is too long to be exact as a key; have the input give it as text",
+                self.quoted()
+            )),
+            _ => Ok(self.canonical()),
+        }
+    }
+
     /// The one form of all values that are equal to it, since keys that are equal must serialise alike.
     pub(crate) fn canonical(self) -> Self {
         match self {
-            Self::Number(_) | Self::Float(_) => {
-                self.number().map_or(self, |number| number.normalize().into())
-            }
+            _ if self.is_empty() => Self::Null,
+            Self::Number(number) => number.normalize().into(),
+            Self::Float(bits) => Decimal::from_str_exact(&f64::from_bits(bits).to_string())
+                .map_or(self, |number| number.normalize().into()),
             Self::List(items) => Self::List(items.iter().cloned().map(Self::canonical).collect()),
             Self::Map(row) => {
                 let mut row = Row::from_iter(
@@ -246,8 +274,8 @@ impl fmt::Debug for Value {
             Self::Bool(truth) => write!(f, "{truth}"),
             Self::Number(number) => write!(f, "{number}"),
             Self::Float(bits) => write!(f, "{}", f64::from_bits(*bits)),
-            Self::Text(text) if parse_number(text).is_some() => f.write_str(text),
-            Self::Text(text) => write!(f, "{text:?}"),
+            Self::Text(text, _) if parse_number(text).is_some() => f.write_str(text),
+            Self::Text(text, _) => write!(f, "{text:?}"),
             Self::Time(time) => write!(f, "{time}"),
             Self::Duration(micros) => write!(f, "{}s", Decimal::new(*micros, 6).normalize()),
             Self::List(items) => write!(f, "{items:?}"),

@@ -85,6 +85,14 @@ impl Error {
         self
     }
 
+    /// Replaces the way out, of this and of each further error, where `way_out` has one for its kind.
+    #[must_use]
+    pub fn help_by_kind(mut self, way_out: fn(ErrorKind) -> Option<&'static str>) -> Self {
+        self.0.help = way_out(self.0.kind).map(String::from).or(self.0.help);
+        self.0.others = self.0.others.into_iter().map(|other| other.help_by_kind(way_out)).collect();
+        self
+    }
+
     /// Makes it a refusal under `code`, in place of its kind.
     #[must_use]
     pub fn into_refusal(mut self, code: &'static str) -> Self {

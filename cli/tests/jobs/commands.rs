@@ -105,7 +105,11 @@ fn the_manuals_job_files_run() {
         let folder = Folder::new()
             .with("sales.csv", "sold_at,shop,price,count\n2026-05-01 12:00,north,2.50,2\n")
             .with("shops.csv", "shop,city\nnorth,Oslo\n");
-        assert!(folder.with("job.yaml", job).run().len() > 1, "{job}");
+        let lines = folder
+            .with("job.yaml", job.replace("examples/", concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/")))
+            .run();
+        let mut shown = manual.lines().filter(|line| line.starts_with("2013-") && job.contains("flights"));
+        assert!(lines.len() > 1 && shown.all(|line| lines.contains(&line.into())), "{job}");
     }
 }
 

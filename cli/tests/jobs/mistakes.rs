@@ -42,6 +42,8 @@ fn typical_mistakes_are_found_before_anything_runs() {
             "windows without event times",
             &["- read: {type: csv, path: flights.csv}", "- window: {fixed: {size: 1h}}", count, PRINT],
         ),
+        ("the input as output", &[READ, "- write: {type: csv, path: ./flights.csv}"]),
+        ("a name that may be missing", &[READ, "- filter: coalesce(dep_dely, 0) > 0", PRINT]),
         ("no output", &[READ, count]),
         ("two at once", &[READ, "- window: {fixed: {sise: 1h}}", "- wirte: {type: csv, path: out.csv}"]),
     ];
@@ -68,7 +70,7 @@ fn a_file_beyond_a_limit_is_refused() {
         (format!("{}x", "- ".repeat(200_000)), "job.yaml:1: "),
         ("#".repeat(2 << 20), "limit of 1 MiB"),
         (format!("steps:\n{}", "- final_values\n".repeat(201)), "more than 200 steps"),
-        (filter(format!("1{}", "+1".repeat(1900))), "nested more than 100 deep"),
+        (filter(format!("1{}", "+1".repeat(1900))), "Recursion limit"),
         (filter(format!("{}1{}", "(".repeat(1900), ")".repeat(1900))), "not a valid expression"),
         (filter("1".repeat(5000)), "limit of 4000 bytes"),
     ] {

@@ -39,6 +39,7 @@ fn expressions_take_text_for_what_it_is_used_as() {
         ("code == '123' || code == dyn('123')", "false"),
         ("code == 123 && count in [2, 3] && shop in ['north']", "true"),
         ("count < 10 && string(count) > '10'", "true"),
+        ("count < '10' && shop < 'o' && at == '2026/05/01 12:00' && ('' < 'a') == null", "true"),
         ("7 / 2", "3.5"),
         ("int(-7 / 2)", "-3"),
         ("round(2.345, 2)", "2.35"),
@@ -59,6 +60,47 @@ fn expressions_take_text_for_what_it_is_used_as() {
     );
     let found = sales().job(&[READ, "- filter: count == 3", &format!("- select:{fields}"), PRINT]).run();
     assert_eq!(found[1..], [cases.map(|(_, value)| value).join(",")]);
+}
+
+#[test]
+fn a_locale_applies_only_where_a_field_is_used_as_a_time_or_a_number() {
+    let with = |step| {
+        let read =
+            "- read: {type: csv, path: in.csv, zone: Europe/Berlin, dates: day_first, decimal_comma: true}";
+        Folder::new().with("in.csv", "day;price;host;odd\n01.04.2013;1.234,5;192.168.100.200;1.50\n").job(&[
+            read,
+            "- filter: day == '2013-04-01' && day >= '2013-04-01'",
+            step,
+            PRINT,
+        ])
+    };
+    let select = "- select: {day, host, at: timestamp(day), month: day.getMonth(), twice: price * 2}";
+    assert_eq!(with(select).run()[1], "01.04.2013,192.168.100.200,2013-03-31T22:00:00Z,3,2469.0");
+    assert_eq!(with("- combine: {by: day, fields: {total: {sum: price}}}").run()[1], "01.04.2013,1234.5");
+    assert!(
+        with("- filter: odd > 1")
+            .run_on(&[])
+            .unwrap_err()
+            .contains("`1.50` is not a number under `decimal_comma`")
+    );
+}
+
+#[test]
+fn a_row_of_data_is_never_taken_for_the_header() {
+    let with = |step| {
+        Folder::new().with("in.csv", "kind,n\na,1\nnote,3\nb,4\n").job(&[
+            "- read: {type: csv, path: in.csv}",
+            step,
+            PRINT,
+        ])
+    };
+    assert_eq!(with("- filter: '!has(row.note)'").run().len(), 4);
+    assert!(
+        with("- combine: {by: note}")
+            .run_on(&[])
+            .unwrap_err()
+            .contains("there is no field `note`; there are kind, n")
+    );
 }
 
 #[test]

@@ -6,11 +6,12 @@ use std::str::FromStr;
 use panewise_sdk::time::Spelling;
 use serde::de::value::BorrowedStrDeserializer;
 use serde::de::{Deserializer, Error, Visitor};
+use serde::{Deserialize, Serialize};
 
 use super::Fault;
 
 /// How an input spells times and numbers, where their text leaves that open.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Locale {
     /// The order of day and month, and the zone.
     pub times: Spelling,
@@ -39,8 +40,11 @@ pub(crate) struct Field<'a>(pub(crate) &'a str, pub(crate) Option<&'a Locale>);
 impl Field<'_> {
     #[inline]
     fn parse<T: FromStr>(&self) -> Result<T, Fault> {
-        if let Some(plain) = self.1.and_then(|locale| locale.plain_number(self.0)) {
-            return plain.parse().map_err(|_| self.is_not(type_name::<T>()));
+        if let Some(locale) = self.1.filter(|locale| locale.decimal_comma) {
+            return locale
+                .plain_number(self.0)
+                .and_then(|plain| plain.parse().ok())
+                .ok_or_else(|| self.is_not(type_name::<T>()));
         }
         self.0.parse().or_else(|_| self.0.trim().parse()).map_err(|_| self.is_not(type_name::<T>()))
     }
@@ -53,10 +57,9 @@ impl Field<'_> {
                 "it is empty, where a `{wanted}` is needed; to allow that, make the field an `Option`"
             ));
         }
-        let hint = if text.contains(',')
-            && text.replace([',', '.'], "").parse::<i128>().is_ok()
-            && self.1.is_none_or(|locale| !locale.decimal_comma)
-        {
+        let hint = if self.1.is_some_and(|locale| locale.decimal_comma) {
+            " under `decimal_comma`"
+        } else if text.contains(',') && text.replace([',', '.'], "").parse::<i128>().is_ok() {
             "; a comma could mark decimals or thousands, so state `decimal_comma` or write numbers without one"
         } else if ["na", "n/a", "null", "none", "-"].contains(&&*text.to_lowercase()) {
             "; leave a missing value empty, or read the column as text"

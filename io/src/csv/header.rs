@@ -199,7 +199,24 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
         }
         more = blocks.read_more()?;
     };
-    let found = choose(&rows, fields);
+    let mut found = choose(&rows, fields);
+    // A map need not have the columns that are expected, so one match may be a value in a row of data.
+    if let Some((best, is_doubtful)) = found.filter(|_| !is_struct) {
+        let first = choose(&rows, &[]);
+        let is_title = |row: &Candidate| {
+            row.titles.len() < best.titles.len()
+                || row.titles.iter().any(|title| title.trim().parse::<i64>().is_ok())
+        };
+        if best.matches == 0
+            || ((best.matches < 2 || is_doubtful) && first.is_some_and(|(first, _)| !is_title(first)))
+        {
+            found = first;
+        } else if best.matches < 2
+            && first.is_some_and(|(first, _)| first.end < best.end && first.titles.len() >= best.titles.len())
+        {
+            found = Some((best, true));
+        }
+    }
 
     let separator = found.map_or(separators[0], |(row, _)| row.separator);
     blocks.separator = Some(separator);
@@ -214,7 +231,7 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
             locale,
         });
     };
-    if matches == 0 && !fields.is_empty() {
+    if matches == 0 && is_struct && !fields.is_empty() {
         let cause = format!(
             "none of its first {ROWS} rows is a header with any of the columns {}",
             fields.join(", ")

@@ -16,7 +16,7 @@ use crate::record::{Cells, Decimals, Record, json};
 use crate::rows::Rows;
 use crate::scope::Scope;
 use crate::steps::{Reader, Writer};
-use crate::value::{Row, Value, parse_number};
+use crate::value::{Row, Value};
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -81,7 +81,7 @@ struct CsvInput {
 #[typetag::deserialize(name = "csv")]
 impl Reader for CsvInput {
     fn read(&self, mut input: Input<'_>) -> Result<Rows> {
-        let (path, wanted) = (input.context.path(&self.path), input.wanted());
+        let (path, wanted) = (input.context.pattern(&self.path), input.wanted());
         let files = || {
             let files = Csv::<Cells>::new(&path).expecting(&wanted);
             let files = self
@@ -110,7 +110,7 @@ struct JsonlInput(Lines);
 #[typetag::deserialize(name = "jsonl")]
 impl Reader for JsonlInput {
     fn read(&self, input: Input<'_>) -> Result<Rows> {
-        let path = input.context.path(&self.0.path);
+        let path = input.context.pattern(&self.0.path);
         read(input, Jsonl::<Record>::new(path), self.0.mode)
     }
 }
@@ -121,7 +121,7 @@ struct TextInput(Lines);
 #[typetag::deserialize(name = "text")]
 impl Reader for TextInput {
     fn read(&self, mut input: Input<'_>) -> Result<Rows> {
-        let path = input.context.path(&self.0.path);
+        let path = input.context.pattern(&self.0.path);
         input.scope = Scope::closed(["line"]);
         read(input, Text::<String>::new(path), self.0.mode)
     }
@@ -144,8 +144,8 @@ fn fit_for_csv(value: &mut Value, for_spreadsheet: bool) -> Result<()> {
             Arc::make_mut(row).0.iter_mut().try_for_each(|(_, value)| fit_for_csv(value, for_spreadsheet))?
         }
         Value::List(_) => *value = json(value).map_err(Error::failed)?.into(),
-        Value::Text(text) if for_spreadsheet && text.starts_with('-') => {
-            *value = parse_number(text).map_or(value.clone(), Value::Number)
+        Value::Text(text, _) if for_spreadsheet && text.starts_with('-') => {
+            *value = value.number().map_or(value.clone(), Value::Number)
         }
         _ => {}
     }
@@ -241,7 +241,7 @@ mod parquet {
     #[typetag::deserialize(name = "parquet")]
     impl Reader for ParquetInput {
         fn read(&self, mut input: Input<'_>) -> Result<Rows> {
-            let path = input.context.path(&self.path);
+            let path = input.context.pattern(&self.path);
             input.learn_fields(ParquetSource::<Record>::new(&path))?;
             input.read(ParquetSource::<Record>::new(path))
         }

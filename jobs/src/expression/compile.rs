@@ -8,7 +8,7 @@ use cel::common::ast::{
 
 use super::Fault;
 use super::functions;
-use super::operators::{self, member};
+use super::operators::{self, Textual, member};
 use crate::value::{Row, Value};
 
 /// How deep a tree may be, which a chain of operators also counts towards.
@@ -49,13 +49,13 @@ fn constant(tree: &IdedExpr) -> Option<&str> {
     if let Expr::Literal(LiteralValue::String(text)) = &tree.expr { Some(text.inner()) } else { None }
 }
 
-/// Whether it is text whatever the row holds. Such text is never taken for a number.
-fn is_text(tree: &IdedExpr) -> bool {
-    match &tree.expr {
-        Expr::Call(call) if call.func_name == names::ADD => call.args.iter().any(is_text),
-        Expr::Call(call) => functions::GIVE_TEXT.contains(&&*call.func_name),
-        _ => constant(tree).is_some(),
-    }
+fn textual<'a>(trees: impl IntoIterator<Item = &'a IdedExpr>) -> Textual {
+    let of = |tree: &IdedExpr| match &tree.expr {
+        Expr::Call(call) if call.func_name == names::ADD => textual(&call.args),
+        Expr::Call(call) if functions::GIVE_TEXT.contains(&&*call.func_name) => Textual::Stated,
+        _ => constant(tree).map_or(Textual::No, |_| Textual::Quoted),
+    };
+    trees.into_iter().map(of).max().unwrap_or(Textual::No)
 }
 
 fn or_null(result: Result<Value, Fault>) -> Result<Value, Fault> {
@@ -203,10 +203,10 @@ impl Compiler {
                 values.find(|value| !value.as_ref().is_ok_and(Value::is_empty)).unwrap_or(Ok(Value::Null))
             }));
         }
-        let (parts, has_text) = (self.all(trees.iter().copied())?, trees.iter().any(|tree| is_text(tree)));
+        let (parts, textual) = (self.all(trees.iter().copied())?, textual(trees.iter().copied()));
         if let (Some(apply), [left, right]) = (operators::binary(name), &parts[..]) {
             let (left, right) = (left.clone(), right.clone());
-            return Ok(code(move |frame| apply(&left(frame)?, &right(frame)?, has_text)));
+            return Ok(code(move |frame| apply(&left(frame)?, &right(frame)?, textual)));
         }
         Ok(match (name, &parts[..]) {
             (names::CONDITIONAL, [test, yes, no]) => {

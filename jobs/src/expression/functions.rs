@@ -120,10 +120,11 @@ fn part(arguments: &[Value], unit: Option<i64>, of: fn(NaiveDateTime) -> i64) ->
         (Value::Duration(micros), Some(seconds)) => return Ok((micros / 1_000_000 / seconds).into()),
         (value, _) => value.time()?,
     };
-    let zone = arguments
-        .get(1)
-        .map_or("UTC".into(), Value::text)
-        .parse::<Zone>()
-        .map_err(|error| error.to_string())?;
+    let zone = match (arguments.get(1), arguments[0].locale().times.zone) {
+        (None, Some(own)) => own,
+        (name, _) => {
+            name.map_or("UTC".into(), Value::text).parse::<Zone>().map_err(|error| error.to_string())?
+        }
+    };
     zone.local(time).map(|local| of(local).into()).ok_or_else(|| format!("`{time}` is beyond the calendar"))
 }

@@ -16,8 +16,10 @@ use crate::yaml::EXPRESSION;
 use compile::{Code, Compiler, Frame};
 pub(crate) use functions::float;
 
+/// How much of a row an error shows.
+const SHOWN: usize = 200;
 const LONGEST: usize = 4000;
-const DEEPEST: u16 = 24;
+const DEEPEST: u16 = 64;
 /// The parser recurses for each operator of a chain.
 const STACK: usize = 256 << 20;
 
@@ -97,8 +99,13 @@ impl Expression {
     ) -> Result<T> {
         (self.code)(&Frame { row, local: None }).and_then(|value| Ok(convert(value)?)).map_err(|fault| {
             match fault {
-                Fault::Missing(cause) => Error::failed(format_args!("in `{}`: {cause}", self.text))
-                    .help("if only some rows have it, write `coalesce(FIELD, DEFAULT)`"),
+                Fault::Missing(cause) => {
+                    let row = String::from_iter(format!("{row:?}").chars().take(SHOWN));
+                    Error::failed(format_args!("in `{}`: {cause}", self.text)).help(format_args!(
+                        "correct the input, or test for such values first; the row is {row}"
+                    ))
+                }
+                .help("if only some rows have it, write `coalesce(FIELD, DEFAULT)`"),
                 Fault::Other(cause) => Error::failed(format_args!("in `{}`: {cause}", self.text)),
             }
         })

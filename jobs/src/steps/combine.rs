@@ -55,10 +55,12 @@ impl Aggregate {
         let Some(expression) = self.expression() else { return Ok(true.into()) };
         expression.evaluate_as(row, |value| match self {
             _ if value.is_empty() => Ok(Value::Null),
-            Self::Count(_) => Ok(if value == Value::Bool(false) { Value::Null } else { true.into() }),
+            Self::Count(_) => {
+                Ok(if value.text().eq_ignore_ascii_case("false") { Value::Null } else { true.into() })
+            }
             Self::Sum(_) | Self::Mean(_) => value.number().map(Value::Number),
             Self::Min(_) | Self::Max(_) => value.quantity(),
-            Self::CountDistinct(_) => Ok(value.canonical()),
+            Self::CountDistinct(_) => value.key(),
         })
     }
 }
@@ -216,23 +218,25 @@ impl Transform for Combine {
     fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
         context
             .check(&rows, self.by.values().chain(self.fields.values().filter_map(Aggregate::expression)))?;
-        if let Some(name) = self.by.names().find(|name| self.fields.names().any(|other| other == *name)) {
-            return Err(mistake(format_args!("`{name}` is both a key and a field")).help("rename one"));
+        let window_fields =
+            if rows.keyed.shape().strategy.window.is_global() { &[][..] } else { &WINDOW_FIELDS };
+        let names =
+            Vec::from_iter(window_fields.iter().copied().chain(self.by.names()).chain(self.fields.names()));
+        if let Some((_, name)) = names.iter().enumerate().find(|(at, name)| names[..*at].contains(name)) {
+            return Err(mistake(format_args!("its rows would have two fields `{name}`"))
+                .help("rename one, as in `by: {NAME: FIELD}`"));
         } else if self.by.0.is_empty() && self.fields.0.is_empty() {
             return Err(mistake("it has nothing to compute")
                 .help("write `combine: {by: [KEY], fields: {rows: count}}`, for example"));
         }
-        let window_fields =
-            if rows.keyed.shape().strategy.window.is_global() { &[][..] } else { &WINDOW_FIELDS };
-        let mut scope =
-            Scope::closed(window_fields.iter().copied().chain(self.by.names()).chain(self.fields.names()));
+        let mut scope = Scope::closed(names);
         scope.is_table = true;
 
         let (by, fields) = (self.by.clone(), self.fields.clone());
         let inputs = rows.keyed.try_map(move |(_, row)| {
             let inputs =
                 fields.values().map(|aggregate| aggregate.input(&row)).collect::<Result<Vec<_>>>()?;
-            let part = |part: &Expression| part.evaluate(&row).map(Value::canonical);
+            let part = |part: &Expression| part.evaluate_as(&row, Value::key);
             let key = match &by.0[..] {
                 [(_, only)] => part(only)?,
                 _ => Value::List(by.values().map(part).collect::<Result<_>>()?),

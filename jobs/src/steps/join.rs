@@ -40,13 +40,18 @@ enum Rule {
     Tables,
 }
 
-/// Keys are text, so that a number in JSON meets the same digits in CSV. One with an empty part has its side, and meets nothing.
+/// Keys are text, so that a number in JSON meets the same one in CSV. As under `==`, 1.50 is 1.5, and 007 is not 7.
+fn text(part: Value) -> Result<String, String> {
+    let has_decimals =
+        part.text().contains(['.', ',']) && !matches!(part.text().as_bytes(), [b'0', b'0'..=b'9', ..]);
+    let number = (has_decimals && matches!(part, Value::Text(..))).then(|| part.number().ok()).flatten();
+    Ok(number.map_or(part, Value::Number).key()?.text().into_owned())
+}
+
+/// A key with an empty part has its side, and meets nothing.
 fn keyed(rows: Rows, on: Vec<Expression>, side: u8) -> PCollection<((Vec<String>, u8), Row)> {
     rows.keyed.try_map(move |(_, row)| {
-        let parts = on
-            .iter()
-            .map(|part| Ok(part.evaluate(&row)?.canonical().text().into_owned()))
-            .collect::<Result<Vec<_>>>()?;
+        let parts = on.iter().map(|part| part.evaluate_as(&row, text)).collect::<Result<Vec<_>>>()?;
         let side = if parts.iter().any(String::is_empty) { side } else { 0 };
         Ok::<_, Error>(((parts, side), row))
     })

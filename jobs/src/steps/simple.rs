@@ -121,12 +121,16 @@ impl Transform for WithPanes {
     fn apply(&self, Rows { keyed, key, mut scope }: Rows, _: &Context<'_>) -> Result<Rows> {
         const NAMES: [&str; 3] = ["timing", "index", "retraction"];
         NAMES.iter().for_each(|name| scope.add(name, Scope::default()));
-        let changes = keyed.with_panes().map(|pane| {
+        let changes = keyed.with_panes().try_map(|pane| {
             let (key, mut row) = pane.value;
+            if let Some(name) = NAMES.iter().find(|name| row.get(name).is_some()) {
+                return Err(mistake(format_args!("a row has a field `{name}` already"))
+                    .help("rename that with `select`"));
+            }
             let values: [Value; 3] =
                 [pane.timing.to_string().replace(' ', "_").into(), pane.index.into(), pane.retraction.into()];
             NAMES.into_iter().zip(values).for_each(|(name, value)| row.set(name, value));
-            (key, row)
+            Ok((key, row))
         });
         Ok(Rows { keyed: changes, key, scope })
     }

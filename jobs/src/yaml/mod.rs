@@ -11,7 +11,7 @@ use std::rc::Rc;
 use panewise::{Error, Result};
 use saphyr_parser::{Event, Parser, ScalarStyle};
 
-use crate::mistake::mistake;
+use crate::mistake::{mistake, unknown};
 pub(crate) use de::EXPRESSION;
 
 const MOST_BYTES: u64 = 1 << 20;
@@ -106,6 +106,13 @@ impl Document {
             return Err(document
                 .mistake(1, "the file is larger than the limit of 1 MiB")
                 .help("name the job file, and not its data"));
+        }
+        if let Some((name, _)) = variables
+            .iter()
+            .find(|(name, _)| !["}", ":-"].iter().any(|end| text.contains(&format!("${{{name}{end}"))))
+        {
+            let known = text.split("${").skip(1).filter_map(|rest| rest.split([':', '}']).next());
+            return Err(mistake(unknown("variable", name, known)).context(path.display()));
         }
         document.root = document.parse(text.trim_start_matches('\u{feff}'))?;
         Ok(document)

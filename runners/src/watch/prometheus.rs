@@ -51,7 +51,9 @@ const OF_STEPS: [(&str, &str, OfStep); 11] = [
         "The greatest share of a worker's time in which it cannot send.",
         |_, live| Some(live.blocked),
     ),
-    ("step_state_keys", "Keys that have state.", |_, live| Some(live.sight.keys as f64)),
+    ("step_state_keys", "Keys that have state, not counting elements that are only buffered.", |_, live| {
+        Some(live.sight.keys as f64)
+    }),
     ("step_state_bytes", "An estimate of the state in memory.", |_, live| Some(live.sight.bytes as f64)),
 ];
 

@@ -72,7 +72,7 @@ impl<T> Chunk<'_, T> {
     pub fn reject(&mut self, reject: Reject) -> Result<()> {
         let Some(rejects) = &mut self.rejects else {
             return Err(Error::new(ErrorKind::BadRecord, reject).help(
-                "correct the record, or read with `read_with_rejects` to set bad records aside and go on",
+                "correct the record, or set bad records aside with `read_with_rejects`, or `rejects` in a job file",
             ));
         };
         rejects.push(reject);

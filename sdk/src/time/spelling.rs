@@ -1,5 +1,6 @@
 //! Times as people write them.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
 
@@ -29,7 +30,7 @@ const MONTH_FIRST: [&str; 3] = ["%m/%d/%Y", "%m.%d.%Y", "%m-%d-%Y"];
 const TIMES: [&str; 5] = ["%I:%M:%S%.f %p", "%I:%M %p", "%H:%M:%S%.f", "%H:%M", "%H%M%S%.f"];
 
 /// What 03/04/2013 means.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DateOrder {
     /// The third of April.
@@ -39,8 +40,8 @@ pub enum DateOrder {
 }
 
 /// A time zone of the IANA database. Parse it from its name, such as `Europe/Berlin`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Zone(Tz);
 
 impl FromStr for Zone {
@@ -67,6 +68,25 @@ impl TryFrom<String> for Zone {
     }
 }
 
+impl From<Zone> for String {
+    fn from(zone: Zone) -> Self {
+        zone.0.name().into()
+    }
+}
+
+/// By name.
+impl Ord for Zone {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.0.name().cmp(other.0.name())
+    }
+}
+
+impl PartialOrd for Zone {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
 impl Zone {
     /// What its clocks show at a time, unless that is beyond the calendar.
     pub fn local(self, time: Timestamp) -> Option<NaiveDateTime> {
@@ -85,7 +105,7 @@ impl Zone {
 /// assert_eq!(german.parse("03.04.2013 14:30")?.to_string(), "2013-04-03T12:30:00Z");
 /// # Ok::<(), panewise::BoxError>(())
 /// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Spelling {
     /// Without it, a date must start with its year or name its month.
     pub dates: Option<DateOrder>,
@@ -158,13 +178,6 @@ pub struct ParseTimestampError {
     zone: Option<Tz>,
 }
 
-impl ParseTimestampError {
-    /// Whether it is a time, but one that the zone's clocks skip or show twice.
-    pub fn is_at_change_of_clocks(&self) -> bool {
-        self.zone.is_some()
-    }
-}
-
 impl fmt::Display for ParseTimestampError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = &self.text;
@@ -188,7 +201,7 @@ impl fmt::Display for ParseTimestampError {
             write!(
                 f,
                 "the date `{text}` does not start with a four-digit year, so the order of day and month is \
-                 ambiguous; state that with the option `dates`, or write it as 2013-01-31T14:30:00Z"
+                 ambiguous; state `dates` as day_first or month_first, or write it as 2013-01-31T14:30:00Z"
             )
         }
     }
