@@ -116,3 +116,12 @@ fn a_savepoint_holds_the_rows_that_wait_for_a_single_file() {
         "{text}"
     );
 }
+
+#[test]
+fn a_local_runner_does_not_start_over_where_the_job_has_gone_on_under_flink() {
+    let (pipeline, folder) = (Pipeline::new(), tempfile::tempdir().unwrap());
+    std::fs::create_dir_all(folder.path().join("runs/0f3a/chk-1")).unwrap();
+    pipeline.create([1]).discard();
+    let error = pipeline.run(&RunOptions::default().with_checkpoint_dir(folder.path())).unwrap_err();
+    assert!(error.to_string().contains("resume the job with --runner flink"), "{error}");
+}

@@ -124,6 +124,7 @@ impl Inspector {
                 .filter(|&id| self.only.is_none_or(|only| only == id)),
         );
         if ids.is_empty() {
+            self.ledger.check_not_on_flink()?;
             self.ledger.check_unused()?;
             let place = self.only.map_or(self.ledger.location().into(), |id| self.ledger.manifest_path(id));
             return Err(Error::failed(format_args!("there is no checkpoint at {place}"))

@@ -19,6 +19,8 @@ use super::store::{self, Store};
 
 const CHECKPOINTS: &str = "checkpoints";
 const STATE: &str = "state";
+/// Where Flink keeps its own.
+pub(crate) const FLINK_RUNS: &str = "runs";
 const MANIFEST: &str = ".manifest";
 const COMMITTED: &str = ".committed";
 
@@ -119,6 +121,18 @@ impl Ledger {
     pub(crate) fn superseded(&self) -> Error {
         Error::new(ErrorKind::Superseded, format_args!("another copy of the job is using {}", self.location))
             .help("this one has changed nothing that matters; give each job a --checkpoint-dir of its own")
+    }
+
+    /// Fails if the job has gone on under Flink, since it would start over here.
+    pub(crate) fn check_not_on_flink(&self) -> Result<()> {
+        if self.store.list(FLINK_RUNS).is_ok_and(|runs| !runs.is_empty()) {
+            return Err(Error::refused(
+                "invalid_option",
+                format_args!("{} holds checkpoints of Flink's, which only Flink reads", self.location),
+            )
+            .help("resume the job with --runner flink, or give a new --checkpoint-dir to start over"));
+        }
+        Ok(())
     }
 
     pub(crate) fn listing(&self) -> Result<Listing> {

@@ -86,6 +86,7 @@ pub(crate) fn run(plan: &Plan, control: &JobControl, host: &dyn Host) -> Result<
         .savepoint_dir
         .iter()
         .try_for_each(|location| Ledger::open(location, host.disk())?.listing().map(drop))?;
+    ledger.iter().try_for_each(Ledger::check_not_on_flink)?;
     let coordinator = Coordinator { plan, control, host, ledger };
     let (mut standing, mut failures) = (Standing::default(), 0);
     loop {

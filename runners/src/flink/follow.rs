@@ -23,7 +23,7 @@ const POLLS: [Duration; 2] = [Duration::from_millis(4), Duration::from_millis(20
 const LOOKS: Duration = Duration::from_secs(1);
 /// For how long the JobManager may be out of reach.
 const OUTAGE: Duration = Duration::from_secs(120);
-const SLOW_START: Duration = Duration::from_secs(30);
+const SLOW_START: Duration = Duration::from_secs(15);
 
 fn has_ended(state: &Value) -> bool {
     ["FINISHED", "FAILED", "CANCELED"].iter().any(|ended| state == ended)
@@ -176,6 +176,11 @@ impl Follower<'_> {
                 && !std::mem::replace(&mut is_slow, true)
             {
                 (self.say)("the job has not started yet: it needs as many free slots as its parallelism");
+            }
+            if is_slow && self.leader.sign == 0 && self.control.is_stopping() {
+                self.cancel();
+                return Err(Error::failed("the job has been cancelled before it started")
+                    .help("free some slots, or lower --parallelism"));
             }
             self.save().inspect_err(|_| self.cancel())?;
             self.control.wait(pause);

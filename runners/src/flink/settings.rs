@@ -5,6 +5,7 @@ use std::time::Duration;
 use panewise_sdk::Result;
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::checkpoint::ledger::FLINK_RUNS;
 use crate::options::RunOptions;
 
 /// How often Flink restarts a job whose worker or machine is lost, unless `--restarts` is given.
@@ -46,7 +47,8 @@ impl Settings {
                 .map(|given| given.as_deref().map(place).transpose());
         let (checkpoints, savepoints, from_savepoint) = (checkpoints?, savepoints?, from_savepoint?);
         let short = |place: &String| format!("{:08x}", xxh3_64(place.as_bytes()) as u32);
-        let lineage = from_savepoint.as_ref().map_or("runs".into(), |place| format!("from-{}", short(place)));
+        let lineage =
+            from_savepoint.as_ref().map_or(FLINK_RUNS.into(), |place| format!("from-{}", short(place)));
         // Other jobs may have the same --savepoint-dir.
         let own_savepoints = savepoints
             .as_ref()
