@@ -1,7 +1,6 @@
 # Flights and miles of each airline, by its name.
 steps:
-    - read: {type: csv, path: ../data/airlines.csv}
-
+  - read: {type: csv, path: ../data/airlines.csv}
     name: airline
   - read:
       type: csv
