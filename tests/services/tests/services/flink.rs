@@ -124,6 +124,12 @@ impl Drop for Program {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("{}", self.text("err"));
+            if let Some((_, rest)) = self.text("err").split_once("submitted the job ") {
+                let job = format!("{URL}/jobs/{}", &rest[..32]);
+                _ = Command::new("curl")
+                    .args(["-s", "--noproxy", "*", &format!("{job}/checkpoints"), &job])
+                    .status();
+            }
             // The second has it cancel its job.
             for _ in (0..2).take_while(|_| is_alive(&self.0.id().to_string())) {
                 signal("TERM", &self.0.id().to_string());

@@ -21,8 +21,9 @@ fn start(folder: &TempDir, steps: &[&str]) -> Job {
 
 #[test]
 fn money_stays_exact_through_postgres_parquet_and_kafka() {
+    // The registry's database locks up when two schemas come at once.
     let (_servers, folder, [json, avro]) =
-        (shared(), TempDir::new().unwrap(), [topic(1), topic(1)].map(|topic| kafka(&topic)));
+        (alone(), TempDir::new().unwrap(), [topic(1), topic(1)].map(|topic| kafka(&topic)));
     let totals =
         table("code text, window_start timestamptz, total numeric, PRIMARY KEY (code, window_start)");
     let query = "SELECT '007'::text AS code, price, timestamptz '2026-05-01 12:10Z' AS at FROM unnest(array[0.10, 0.20]) AS price";
