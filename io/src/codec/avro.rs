@@ -57,12 +57,14 @@ impl Avro {
         Self { schema: Some(schema.into()), by_subject: Arc::default(), ..self }
     }
 
-    /// Once the registry has answered, it is waited for while it is away.
+    /// Once the registry has answered, it is waited for while it is away. Before that only a registration is tried again, since
+    /// it can collide with another job's.
     fn ask(&self, path: &str, body: Option<&str>) -> Result<Option<Answer>> {
-        let mut back_off = BackOff::default();
+        let (mut back_off, mut spare_tries) = (BackOff::default(), 0..if body.is_some() { 3 } else { 0 });
+        let has_answered = || !self.by_number.read().unwrap_or_else(PoisonError::into_inner).is_empty();
         loop {
             match self.ask_once(path, body) {
-                Err(error) if !self.by_number.read().unwrap_or_else(PoisonError::into_inner).is_empty() => {
+                Err(error) if has_answered() || spare_tries.next().is_some() => {
                     std::thread::sleep(back_off.within_patience(error, &|_| ())?)
                 }
                 answer => return answer,
@@ -121,6 +123,11 @@ impl Avro {
         if let Some(&number) = self.by_subject.read().unwrap_or_else(PoisonError::into_inner).get(subject) {
             return Ok(number);
         }
+        // A registry may fail when several workers register one schema at once.
+        let mut known = self.by_subject.write().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&number) = known.get(subject) {
+            return Ok(number);
+        }
         let schema = self
             .schema
             .as_ref()
@@ -132,7 +139,7 @@ impl Avro {
         let number = answer.and_then(|answer| answer.id);
         let number =
             number.ok_or_else(|| refused("the registry gave the schema no number").help("check its URL"))?;
-        self.by_subject.write().unwrap_or_else(PoisonError::into_inner).insert(subject.into(), number);
+        known.insert(subject.into(), number);
         Ok(number)
     }
 }

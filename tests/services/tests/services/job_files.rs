@@ -21,7 +21,7 @@ fn start(folder: &TempDir, steps: &[&str]) -> Job {
 
 #[test]
 fn money_stays_exact_through_postgres_parquet_and_kafka() {
-    // The registry's database locks up when two schemas come at once.
+    // The registry's database may lock up when two schemas come at once.
     let (_servers, folder, [json, avro]) =
         (alone(), TempDir::new().unwrap(), [topic(1), topic(1)].map(|topic| kafka(&topic)));
     let totals =
