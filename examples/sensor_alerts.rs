@@ -1,7 +1,7 @@
 //! Raises an alert for each sensor whose mean temperature over ten seconds is too high.
 //!
 //! ```text
-//! cargo run --features mqtt --example sensor_alerts -- mqtt://localhost/home
+//! cargo run --features mqtt --example sensor_alerts -- mqtt://localhost/home --checkpoint-dir alerts
 //! mosquitto_sub -t 'home/alerts' &
 //! mosquitto_pub -q 1 -t home/sensors/oven -m 71.5
 //! ```

@@ -5,7 +5,7 @@ mod manual;
 
 pub use panewise_io as io;
 pub use panewise_runners as runner;
-pub use panewise_runners::testing;
+pub use panewise_runners::{main, testing};
 pub use panewise_sdk::{
     BoxError, Data, Element, Error, ErrorKind, Key, PCollection, Pipeline, Result, StepLabel, batch,
     checkpoint, combine, graph, join, metrics, pane, pattern, side, sink, source, stateful, time, transforms,

@@ -160,3 +160,35 @@ fn the_manuals_links_lead_somewhere() {
         }
     }
 }
+
+#[cfg(unix)]
+#[test]
+fn the_service_resumes_after_sigterm_with_every_vote_that_it_has_accepted() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut accepted = 0;
+    for _ in 0..3 {
+        let args = ["--listen", "127.0.0.1:0", "--checkpoint-dir", folder.path().to_str().unwrap()];
+        let mut service = example("vote_service", &args);
+        let said = BufReader::new(service.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        let address = said.strip_prefix("listening at http://").unwrap();
+        let ask = |request: &str| {
+            let mut socket = std::net::TcpStream::connect(address)?;
+            write!(socket, "{request} HTTP/1.0\r\n\r\n")?;
+            std::io::read_to_string(socket)
+        };
+        assert!(ask("GET /health").unwrap().ends_with("running\n"));
+        assert!(ask("GET /votes/red").unwrap().ends_with(&format!("\n{accepted}\n")));
+
+        for sent in 0.. {
+            if sent == 200 {
+                assert!(Command::new("kill").arg(service.id().to_string()).status().unwrap().success());
+            }
+            if !ask("POST /votes/red").is_ok_and(|answer| answer.contains("202 Accepted")) {
+                break;
+            }
+            accepted += 1;
+        }
+        assert!(service.wait().unwrap().success());
+    }
+    assert!(accepted >= 600);
+}

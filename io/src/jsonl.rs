@@ -77,6 +77,10 @@ fn describe(error: &serde_json::Error, line: &[u8]) -> String {
 impl<T: Serialize> Encode<T> for JsonlFormat {
     const EXTENSION: &'static str = "jsonl";
 
+    fn show(record: &T) -> String {
+        crate::rejects::json_text(record)
+    }
+
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
         for record in records {
             Json.encode("", record, bytes)?;

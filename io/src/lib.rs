@@ -10,15 +10,18 @@ pub mod bucket;
 pub mod codec;
 mod csv;
 mod feed;
+mod fields;
 mod files;
 mod jsonl;
 #[cfg(feature = "kafka")]
 pub mod kafka;
 mod live_iter;
+mod local_text;
 #[cfg(feature = "parquet")]
 pub mod parquet;
 #[cfg(feature = "postgres")]
 pub mod postgres;
+mod rejects;
 // Each connector uses a part of it.
 #[cfg(feature = "service")]
 #[cfg_attr(
@@ -39,7 +42,8 @@ pub use brokers::tcp;
 #[cfg(any(feature = "amqp", feature = "mqtt", feature = "tcp"))]
 pub use brokers::{Publication, Subscription};
 pub use csv::{Csv, CsvFormat, Locale};
-pub use files::{Files, MAX_RECORD_BYTES, Origin, Parts, Watch};
+pub use files::{Files, MAX_RECORD_BYTES, Origin, Parts, Watch, would_read};
 pub use jsonl::{Jsonl, JsonlFormat};
 pub use live_iter::LiveIter;
+pub use local_text::{LocalMeaning, LocalText};
 pub use text::{Text, TextFormat};

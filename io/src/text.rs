@@ -59,6 +59,12 @@ impl Decoder<String> for TextFormat {
 impl<T: Display> Encode<T> for TextFormat {
     const EXTENSION: &'static str = "txt";
 
+    fn show(record: &T) -> String {
+        let mut text = String::new();
+        _ = std::fmt::Write::write_fmt(&mut text, format_args!("{record}"));
+        text
+    }
+
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
         records.iter().try_for_each(|record| writeln!(bytes, "{record}")).map_err(Error::failed)
     }

@@ -1,13 +1,16 @@
 //! What a step may ask of its job while the pipeline is built.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 
+use panewise::prelude::{Csv, PCollection};
+use panewise::sink::OutputFiles;
+use panewise::source::Reject;
 use panewise::{Error, Result, StepLabel};
 
 use crate::expression::Expression;
 use crate::mistake::{mistake, unknown};
-use crate::paths::{Output, Paths};
+use crate::paths::Paths;
 use crate::rows::Rows;
 use crate::scope::Scope;
 use crate::yaml::{Document, Node};
@@ -20,6 +23,8 @@ pub struct Context<'a> {
     /// The outputs of the earlier steps that have names.
     pub(crate) named: &'a [(String, Rows)],
     pub(crate) paths: &'a RefCell<Paths>,
+    /// Whether an earlier step reads an input that does not end.
+    pub(crate) is_endless: &'a Cell<bool>,
 }
 
 impl Context<'_> {
@@ -42,12 +47,29 @@ impl Context<'_> {
     /// The same for a file to write, or a folder of them. The job is refused if it would read there.
     pub fn output(&self, path: &str, is_folder: bool) -> PathBuf {
         let path = self.path(path);
-        self.paths.borrow_mut().outputs.push(Output { path: path.clone(), is_folder, line: self.node.line });
+        let output = OutputFiles { path: path.clone(), is_folder };
+        self.paths.borrow_mut().outputs.push((output, self.node.line));
         path
+    }
+
+    /// Writes a step's rejects as CSV: to a file, or if the job does not end, to a folder of parts.
+    pub(crate) fn write_rejects(&self, rejects: PCollection<Reject>, path: &str, is_endless: bool) {
+        let is_folder = is_endless && path != "-";
+        let file = Csv::new(self.output(path, is_folder));
+        if is_folder {
+            rejects.write(file.parts());
+        } else {
+            rejects.write(file);
+        }
     }
 
     /// The output of an earlier step, by its name.
     pub fn rows(&self, name: &str) -> Result<Rows> {
+        self.earlier_rows(name).inspect(|rows| rows.scope.ask_for_all())
+    }
+
+    /// The same for a step that asks for each field that it uses.
+    pub(crate) fn earlier_rows(&self, name: &str) -> Result<Rows> {
         let found = self.named.iter().find(|(own, _)| own == name).map(|(_, rows)| rows.clone());
         found.ok_or_else(|| {
             let cause = unknown("earlier step named", name, self.named.iter().map(|(name, _)| &**name));

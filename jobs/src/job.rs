@@ -1,6 +1,6 @@
 //! A job file's steps, and the pipeline that they make.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::path::Path;
 
@@ -27,6 +27,12 @@ const LINKS: &[&str] = &["name", "from"];
 /// The steps that give the same rows in any window.
 const WINDOW_BLIND: &[&str] =
     &["read", "write", "window", "filter", "compute", "select", "explode", "with_panes", "final_values"];
+
+/// The steps that ask for each field that they use, and store no others.
+const SELECTIVE: &[&str] =
+    &["window", "filter", "compute", "select", "explode", "flatten", "combine", "with_panes"];
+/// The options that do not decide what a step gives. They may hold secrets too.
+const INCIDENTAL: &[&str] = &["url", "registry", "rejects"];
 
 /// A job file that has been read.
 ///
@@ -60,7 +66,17 @@ pub(crate) enum Action {
     Read(Box<dyn Reader>, Box<Settings>, Wanted),
     Window(window::Windowing),
     Transform(Box<dyn Transform>),
-    Write(Box<dyn Writer>),
+    Write(Box<dyn Writer>, WriteSettings),
+}
+
+/// What every `write` has.
+#[derive(Deserialize)]
+pub(crate) struct WriteSettings {
+    rejects: Option<String>,
+}
+
+impl WriteSettings {
+    const NAMES: &[&str] = &["rejects"];
 }
 
 /// How a pipeline begins and ends.
@@ -112,7 +128,13 @@ impl Step {
         let action = match transform {
             Some(transform) => Action::Transform(transform),
             None if verb == "window" => Action::Window(window::decode(document, content)?),
-            None if verb == "write" => Action::Write(connector(document, content, &[])?),
+            None if verb == "write" => {
+                let (settings, options) = content.split(WriteSettings::NAMES);
+                Action::Write(
+                    connector(document, &options, WriteSettings::NAMES)?,
+                    document.decode(&settings)?,
+                )
+            }
             None => {
                 let (settings, options) = content.split(Settings::NAMES);
                 Action::Read(
@@ -143,11 +165,18 @@ impl Step {
         context: &Context<'_>,
         ends: Ends<'_>,
     ) -> Result<Rows> {
-        let rows = || match &self.links.from {
-            Some(name) => context.rows(name),
-            None => before
-                .cloned()
-                .ok_or_else(|| mistake("nothing has been read yet").help("start with a step `read`")),
+        let rows = || {
+            let rows = match (&self.links.from, before) {
+                (Some(name), _) => context.earlier_rows(name)?,
+                (None, Some(before)) => before.clone(),
+                (None, None) => {
+                    return Err(mistake("nothing has been read yet").help("start with a step `read`"));
+                }
+            };
+            if !SELECTIVE.contains(&&*self.verb) {
+                rows.scope.ask_for_all();
+            }
+            Ok(rows)
         };
         match (&self.action, ends) {
             (Action::Read(..), _) if self.links.from.is_some() => {
@@ -165,9 +194,36 @@ impl Step {
             }),
             (Action::Window(windowing), _) => windowing.apply(rows()?),
             (Action::Transform(transform), _) => transform.apply(rows()?, context),
-            (Action::Write(_), Ends::Scripted(_)) => rows(),
-            (Action::Write(writer), Ends::Real(_)) => writer.write(rows()?, context).and_then(|()| rows()),
+            (Action::Write(..), Ends::Scripted(_)) => rows(),
+            (Action::Write(writer, settings), Ends::Real(_)) => {
+                let (written, mut sinks) = pipeline.sinks_added_by(|| writer.write(rows()?, context));
+                written?;
+                if let Some(path) = &settings.rejects {
+                    let (Some(sink), None) = (sinks.pop(), sinks.pop()) else {
+                        return Err(
+                            mistake("`rejects` needs a `write` that has one output").help("remove `rejects`")
+                        );
+                    };
+                    context.write_rejects(sink.rejects(), path, context.is_endless.get());
+                }
+                rows()
+            }
         }
+    }
+
+    /// All that defines it, as text that does not depend on how the file is laid out.
+    fn definition(&self) -> String {
+        let mut text = String::new();
+        for (key, value) in self.node.entries() {
+            key.write_plain(&mut text);
+            match self.action {
+                Action::Read(..) | Action::Write(..) if value.text().is_none() => {
+                    value.split(INCIDENTAL).1.write_plain(&mut text)
+                }
+                _ => value.write_plain(&mut text),
+            }
+        }
+        text
     }
 }
 
@@ -290,7 +346,7 @@ impl JobFile {
     /// Returns the input of each `write`.
     pub(crate) fn build(&self, pipeline: &Pipeline, ends: Ends<'_>) -> Result<Vec<Rows>> {
         let (mut named, mut before, mut written) = (Vec::<(String, Rows)>::new(), None, Vec::new());
-        let paths = &RefCell::default();
+        let (paths, is_endless) = (&RefCell::default(), &Cell::new(false));
         for step in &self.steps {
             let context = Context {
                 document: &self.document,
@@ -298,10 +354,13 @@ impl JobFile {
                 name: step.name(),
                 named: &named,
                 paths,
+                is_endless,
             };
             let add = Nested(step.name(), || step.add(pipeline, before.as_ref(), &context, ends));
             let rows = pipeline
-                .at_place(self.document.place(step.node.line), || pipeline.apply((), add))
+                .at_place(self.document.place(step.node.line), || {
+                    pipeline.described_by(&step.definition(), || pipeline.apply((), add))
+                })
                 .map_err(|error| context.at("", error))?;
             if let Some(name) = &step.links.name {
                 if named.iter().any(|(other, _)| other == name) {
@@ -311,7 +370,7 @@ impl JobFile {
                 }
                 named.push((name.clone(), rows.clone()));
             }
-            written.extend(matches!(step.action, Action::Write(_)).then(|| rows.clone()));
+            written.extend(matches!(step.action, Action::Write(..)).then(|| rows.clone()));
             before = Some(rows);
         }
         if let Some(line) = paths.borrow().overlap() {

@@ -45,6 +45,7 @@ pub(crate) fn reworded(error: Error) -> Error {
             "flatten_conflict" => "give both inputs the same `window`; to look rows up in a table, join with `rule: latest`, and put the `window` below that",
             "global_default_trigger" => "put a `window` before it, with windows or with a `trigger` such as `{repeat: {aligned: {period: 10s}}}`",
             "rewindow_global" => "put the `window` above that step; to look rows up in a table, join with `rule: latest`",
+            "rewindow_sliding" => "put a `combine` between the two, or remove the first `window`",
             "overlapping_windows" => "put the `window` below the `join`",
             "final_values_rewindowed" => "put `- final_values` above the `window` or the `flatten`",
             "upserts_not_unique" => "let only `filter`, `compute` and `select` come between the `combine` and this step",

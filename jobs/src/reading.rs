@@ -199,7 +199,7 @@ impl Input<'_> {
     /// The fields that the job's steps read from this input, and those that it has stated. A pipeline is built several times, and
     /// the first time there are none yet.
     pub fn wanted(&self) -> Vec<String> {
-        let (stated, wanted) = (self.stated.get().and_then(Option::as_ref), self.wanted.borrow());
+        let (stated, wanted) = (self.stated.get().and_then(Option::as_ref), self.wanted.fields.borrow());
         let all = BTreeSet::from_iter(stated.into_iter().flatten());
         wanted
             .iter()
@@ -207,6 +207,11 @@ impl Input<'_> {
             .chain(stated.into_iter().flatten())
             .cloned()
             .collect()
+    }
+
+    /// The only fields that the job's steps use of this input, unless some step takes whole rows.
+    pub fn only_wanted(&self) -> Option<Vec<String>> {
+        (!self.wanted.takes_whole_rows.get()).then(|| self.wanted.fields.borrow().clone())
     }
 
     /// Reads a source, with the step's settings for event time, the watermark and so on. If the source knows its
@@ -261,16 +266,12 @@ impl Input<'_> {
 
     fn add<S: Source<Item: Item>>(self, source: S) -> Rows {
         let is_endless = !source.info().finite;
+        self.context.is_endless.set(self.context.is_endless.get() || is_endless);
         let items = match &self.settings.rejects {
             None => self.pipeline.read(source),
             Some(path) => {
-                let ((items, rejects), parts) =
-                    (self.pipeline.read_with_rejects(source), is_endless && path != "-");
-                let file = Csv::new(self.context.output(path, parts));
-                match parts {
-                    true => rejects.write(file.parts()),
-                    false => rejects.write(file),
-                };
+                let (items, rejects) = self.pipeline.read_with_rejects(source);
+                self.context.write_rejects(rejects, path, is_endless);
                 items
             }
         };

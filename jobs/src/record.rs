@@ -3,6 +3,7 @@
 use std::fmt;
 
 use compact_str::CompactString;
+use panewise::io::LocalText;
 use rust_decimal::Decimal;
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::ser::{Error as _, Serialize, Serializer};
@@ -30,10 +31,34 @@ pub struct Record {
     pub decimals: Decimals,
 }
 
-struct Plain<'a>(&'a Value, Decimals);
+/// A row for a table with typed columns. Its text is marked where that depends on the locale of its input.
+#[cfg(feature = "postgres")]
+#[derive(Clone)]
+pub(crate) struct TableRow(pub(crate) Row);
 
-fn write_row<S: Serializer>(row: &Row, decimals: Decimals, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(row.fields.iter().map(|(name, value)| (name, Plain(value, decimals))))
+#[cfg(feature = "postgres")]
+impl Serialize for TableRow {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        write_row(&self.0, Style { decimals: Decimals::Text, marks_local_text: true }, serializer)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Style {
+    decimals: Decimals,
+    marks_local_text: bool,
+}
+
+impl From<Decimals> for Style {
+    fn from(decimals: Decimals) -> Self {
+        Self { decimals, marks_local_text: false }
+    }
+}
+
+struct Plain<'a>(&'a Value, Style);
+
+fn write_row<S: Serializer>(row: &Row, style: Style, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(row.fields.iter().map(|(name, value)| (name, Plain(value, style))))
 }
 
 fn write_number<S: Serializer>(
@@ -62,8 +87,12 @@ impl Serialize for Plain<'_> {
         match self.0 {
             Value::Null => serializer.serialize_none(),
             Value::Bool(truth) => serializer.serialize_bool(*truth),
-            Value::Number(number) => write_number(*number, self.1, serializer),
+            Value::Number(number) => write_number(*number, self.1.decimals, serializer),
             Value::Float(bits) => serializer.serialize_f64(f64::from_bits(*bits)),
+            Value::Text(text, _) if self.1.marks_local_text => match self.0.local_meaning() {
+                Some(meaning) => LocalText(text, meaning).serialize(serializer),
+                None => serializer.serialize_str(text),
+            },
             Value::Text(..) | Value::Duration(_) => serializer.serialize_str(&self.0.text()),
             Value::Time(time) => time.serialize(serializer),
             Value::List(items) => serializer.collect_seq(items.iter().map(|item| Plain(item, self.1))),
@@ -73,12 +102,12 @@ impl Serialize for Plain<'_> {
 }
 
 pub(crate) fn json(value: &Value) -> serde_json::Result<String> {
-    serde_json::to_string(&Plain(value, Decimals::Json))
+    serde_json::to_string(&Plain(value, Decimals::Json.into()))
 }
 
 impl Serialize for Record {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        write_row(&self.row, self.decimals, serializer)
+        write_row(&self.row, self.decimals.into(), serializer)
     }
 }
 

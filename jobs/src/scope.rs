@@ -1,6 +1,6 @@
 //! What is known of a collection's fields before the job runs.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -13,8 +13,15 @@ use crate::value::Value;
 /// Joins of joins can double the fields with each step.
 const MOST_FIELDS: usize = 100_000;
 
-/// The fields that later steps have asked of an input.
-pub(crate) type Wanted = Rc<RefCell<Vec<String>>>;
+/// What later steps have asked of an input.
+#[derive(Default)]
+pub(crate) struct Demand {
+    pub(crate) fields: RefCell<Vec<String>>,
+    /// Whether some step writes or stores its rows with all their fields.
+    pub(crate) takes_whole_rows: Cell<bool>,
+}
+
+pub(crate) type Wanted = Rc<Demand>;
 
 /// The fields that an input has, if it states them, once it has been asked.
 pub(crate) type Stated = OnceCell<Option<Vec<String>>>;
@@ -58,7 +65,10 @@ impl Scope {
                     all.extend_from_slice(inner)
                 }
                 // Unions of unions could otherwise double the work with each step.
-                Rest::Shared(_) => all.push(Self::default()),
+                Rest::Shared(_) => {
+                    scope.ask_for_all();
+                    all.push(Self::default());
+                }
                 _ => all.push(scope),
             }
         }
@@ -147,10 +157,21 @@ impl Scope {
             ),
             (None, Rest::Shared(scopes)) => scopes.iter().try_for_each(|scope| scope.ask(path)),
             (None, Rest::Any(wanted)) => {
-                let is_new = !wanted.borrow().contains(name);
-                wanted.borrow_mut().extend(is_new.then(|| name.clone()));
+                let mut fields = wanted.fields.borrow_mut();
+                if !fields.contains(name) {
+                    fields.push(name.clone());
+                }
                 Ok(())
             }
+        }
+    }
+
+    /// Notes that the rows are used with all their fields.
+    pub(crate) fn ask_for_all(&self) {
+        match &self.rest {
+            Rest::None => {}
+            Rest::Any(wanted) => wanted.takes_whole_rows.set(true),
+            Rest::Shared(scopes) => scopes.iter().for_each(Self::ask_for_all),
         }
     }
 }

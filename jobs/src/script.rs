@@ -103,7 +103,7 @@ impl JobFile {
         })?;
         let (script, mut text) = (if is_batch { script.bounded() } else { script }, String::new());
 
-        for (index, write) in steps(|action| matches!(action, Action::Write(_))).enumerate() {
+        for (index, write) in steps(|action| matches!(action, Action::Write(..))).enumerate() {
             let fault = std::cell::Cell::new(None::<Error>);
             let transcript = script.try_panes_of(|inputs: Inputs| {
                 let all = Vec::from_iter(reads.iter().map(|&(step, input)| (step, inputs.get(input))));

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use chrono::{Datelike, NaiveDate};
 use compact_str::{CompactString, ToCompactString};
-use panewise::io::Locale;
-use panewise::time::Timestamp;
+use panewise::io::{LocalMeaning, Locale};
+use panewise::time::{Spelling, Timestamp};
 use rust_decimal::Decimal;
 
 use crate::row::Row;
@@ -146,6 +146,27 @@ impl Value {
         let Self::Text(text, _) = self else { return false };
         let parts = text.split([' ', 'T']).next().unwrap_or_default().split(['/', '-', '.']);
         parts.clone().count() == 3 && parts.into_iter().all(|part| part.parse::<u16>().is_ok())
+    }
+
+    /// How its input's locale makes it mean something else than the same text would elsewhere, if it does.
+    pub(crate) fn local_meaning(&self) -> Option<LocalMeaning> {
+        let Self::Text(text, locale) = self else { return None };
+        if locale.plain_number(text).is_some_and(|plain| plain != text.trim()) {
+            return Some(LocalMeaning::Number);
+        } else if locale.times == Spelling::default()
+            || !text.contains(|letter: char| letter.is_ascii_digit())
+        {
+            return None;
+        }
+        let time = locale.times.parse(text).ok()?;
+        let without_zone = Spelling { zone: None, ..locale.times }.parse(text).ok();
+        if Spelling::default().parse(text).ok() != without_zone {
+            Some(LocalMeaning::Date)
+        } else if without_zone != Some(time) {
+            Some(LocalMeaning::Zone)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn locale(&self) -> Locale {

@@ -9,13 +9,16 @@ use futures::task::AtomicWaker;
 use panewise_sdk::{Error, Result};
 use tokio::sync::Notify;
 
-/// Stops, drains or saves a job from anywhere. See [`Job::control`](crate::Job::control).
+use crate::status::{JobStatus, SharedStatus};
+
+/// Watches, stops, drains or saves a job from anywhere. See [`Job::control`](crate::Job::control).
 #[derive(Clone, Default)]
 pub struct JobControl(Arc<Orders>);
 
 #[derive(Default)]
 struct Orders {
-    stopping: AtomicBool,
+    status: SharedStatus,
+    stopping: Arc<AtomicBool>,
     draining: AtomicBool,
     /// The stop has taken too long, or has been insisted on.
     halted: AtomicBool,
@@ -39,7 +42,37 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl JobControl {
-    /// Ends the job as soon as it can. Open windows do not fire.
+    /// What the job is doing.
+    pub fn status(&self) -> JobStatus {
+        match self.0.status.get() {
+            status if status.has_ended() => status,
+            _ if self.is_stopping() => JobStatus::Stopping,
+            JobStatus::Running if self.is_draining() => JobStatus::Draining,
+            status => status,
+        }
+    }
+
+    /// Waits until the job has restored its state and its views, and takes input. It returns an error if the job has failed.
+    pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let status = self.0.status.clone();
+        async move {
+            match status.started().await {
+                JobStatus::Failed(error) => Err(Error::failed(error)),
+                _ => Ok(()),
+            }
+        }
+    }
+
+    pub(crate) fn set_status(&self, status: JobStatus) {
+        self.0.status.set(status);
+    }
+
+    /// The flag that is set when the job is told to stop.
+    pub(crate) fn stopping(&self) -> Arc<AtomicBool> {
+        Arc::clone(&self.0.stopping)
+    }
+
+    /// Ends the job as soon as it has processed what the host program has fed it. Open windows do not fire.
     ///
     /// With `--checkpoint-dir` it first takes a checkpoint and commits its output, and can be resumed from there.
     /// Without, what waits to be published is thrown away.
@@ -51,8 +84,7 @@ impl JobControl {
 
     /// Stops reading, as if every input ended here. All windows fire, and the job succeeds and is finished.
     ///
-    /// A stream that the host program feeds first gives what it has queued, up to about a million items and
-    /// with a quarter of a second's wait. To be sure of every item, close its sender instead.
+    /// What the host program has fed it is processed first.
     pub fn drain(&self) {
         self.0.draining.store(true, SeqCst);
         self.wake_tasks();

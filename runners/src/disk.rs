@@ -5,6 +5,7 @@ use std::io::{ErrorKind, Read, Result, Write};
 use std::path::Path;
 
 use panewise_sdk::checkpoint::Disk;
+use panewise_sdk::time::Timestamp;
 use tempfile::TempPath;
 
 pub(crate) struct LocalDisk;
@@ -18,6 +19,13 @@ impl Disk for LocalDisk {
         let missing = folder.ancestors().take_while(|folder| !or_here(folder).exists()).count();
         fs::create_dir_all(or_here(folder))?;
         folder.ancestors().skip(1).take(missing).try_for_each(|parent| self.sync_folder(parent))
+    }
+
+    fn is_created_after(&self, folder: &Path, time: Timestamp) -> bool {
+        match or_here(folder).metadata() {
+            Ok(folder) => folder.created().is_ok_and(|created| Timestamp::from(created) > time),
+            Err(error) => error.kind() == ErrorKind::NotFound,
+        }
     }
 
     fn list(&self, folder: &Path) -> Result<Vec<String>> {

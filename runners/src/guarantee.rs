@@ -44,6 +44,17 @@ fn promise(graph: &Graph, index: usize, sink: &SinkInfo, run: &RunOptions) -> Re
     let (step, is_durable) = (graph.steps()[index].label.clone(), run.is_durable());
     let options = &run.checkpoints;
     let (mut aim, mut reasons) = (sink.aim(options.guarantee), Vec::new());
+    if !is_durable
+        && sink.guarantee.unwrap_or(options.guarantee) != Guarantee::AtMostOnce
+        && let Some(Step { label, .. }) = source(&|source| source.rereading == Rereading::Redelivery)
+    {
+        let cause = format!(
+            "without checkpoints {label} acknowledges each message on receipt, so a stop or a crash would lose those that have \
+             not been written yet"
+        );
+        let help = "give --checkpoint-dir, or accept such losses with --guarantee at-most-once";
+        return Err(Error::refused("needs_checkpoints", cause).help(help).in_step(&step));
+    }
     if !is_durable && aim == Guarantee::ExactlyOnce && sink.delivery == Delivery::Staged {
         if let Some(Step { label, .. }) =
             source(&|source| !source.finite && source.rereading != Rereading::Never)
@@ -75,6 +86,10 @@ fn promise(graph: &Graph, index: usize, sink: &SinkInfo, run: &RunOptions) -> Re
     {
         repeats = true;
         reasons.push(format!("{label} may be sent a message again"));
+    }
+    if graph.steps()[index].takes_rejects && is_durable {
+        repeats = true;
+        reasons.push("a server may reject a record again".into());
     }
     if sink.may_lose {
         loses = true;

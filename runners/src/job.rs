@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 use crate::control::JobControl;
 use crate::plan::Plan;
 use crate::report::{Ending, Report};
+use crate::status::JobStatus;
 use crate::supervisor::{Supervisor, cannot_start};
 
 /// A running job. Await it, or [`wait`](Self::wait) for it, to learn how it ended. Dropping it stops the job,
@@ -74,9 +75,24 @@ impl Job {
         self.control.clone()
     }
 
-    /// The counts so far.
+    /// What the job is doing. A [`JobControl`] can tell that too, from anywhere.
+    pub fn status(&self) -> JobStatus {
+        self.control.status()
+    }
+
+    /// See [`JobControl::ready`].
+    pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        self.control.ready()
+    }
+
+    /// The counts so far, and how the job has ended if it has.
     pub fn report(&self) -> Report {
-        Report::new(&self.plan, Ending::Running)
+        let ending = match self.status() {
+            JobStatus::Ended(ending) => ending,
+            JobStatus::Failed(_) => Ending::Failed,
+            _ => Ending::Running,
+        };
+        Report::new(&self.plan, ending)
     }
 }
 

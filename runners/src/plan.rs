@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use panewise_sdk::checkpoint::{Attempt, Voice};
 use panewise_sdk::graph::{Body, Description, Factory, Graph, Port, Setup, Step};
@@ -20,6 +21,8 @@ use crate::report::Ending;
 use crate::spill;
 use crate::tally::Tally;
 use crate::watch::trace::Tracer;
+
+const UNREAD_STREAM_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A validated pipeline, divided into stages for a runner.
 pub struct Plan {
@@ -194,7 +197,11 @@ impl Plan {
             guarantee: self.options.checkpoints.guarantee,
             disk: Arc::new(LocalDisk),
             budget: spill::budget(&self.options, Arc::clone(say)),
+            wakeup_replies: Arc::default(),
             allows_duplicates: self.options.checkpoints.allow_duplicates,
+            allows_data_loss: self.options.checkpoints.allow_data_loss,
+            stopping: Arc::default(),
+            rejects: None,
             say: Arc::clone(say),
             remote: None,
         }
@@ -211,6 +218,17 @@ impl Plan {
         instances.flatten().filter(|node| node.exit == Some(stage)).map(|node| node.side).collect()
     }
 
+    /// The number by which the receivers know the router at `position` in one instance of a stage, as an index into
+    /// their [`senders`](Self::senders).
+    pub(crate) fn sender_number(&self, stage: usize, index: usize, position: usize) -> usize {
+        let nodes = &self.stages[stage].nodes;
+        let Some(exit) = nodes[position].exit else { return 0 };
+        let routers = |nodes: &[Node]| nodes.iter().filter(|node| node.exit == Some(exit)).count();
+        let earlier: usize =
+            self.stages[..stage].iter().map(|other| other.instances * routers(&other.nodes)).sum();
+        earlier + index * routers(nodes) + routers(&nodes[..position])
+    }
+
     pub(crate) fn split_request(&self, source: usize) -> SplitRequest {
         let stated = stated_parallelism(&self.graph, source).ok().flatten();
         split_request(
@@ -221,13 +239,39 @@ impl Plan {
     }
 
     /// Whether a stop has anything to save or to publish first.
-    pub(crate) fn stops_at_barrier(&self) -> bool {
+    fn saves_at_stop(&self) -> bool {
         self.options.is_durable() || self.promises.iter().any(|promise| promise.commits_early)
+    }
+
+    /// Whether a source holds input that cannot be read again, which a stop processes first.
+    pub(crate) fn reads_on_at_stop(&self) -> bool {
+        self.graph
+            .steps()
+            .iter()
+            .filter_map(Step::source)
+            .any(|source| source.forgets(self.options.is_durable()))
+    }
+
+    pub(crate) fn stops_at_barrier(&self) -> bool {
+        self.saves_at_stop() || self.reads_on_at_stop()
+    }
+
+    /// For how long a stop waits for its barrier while no element moves.
+    pub(crate) fn stop_timeout(&self) -> Duration {
+        let waits_for_host = self.graph.steps().iter().filter_map(Step::sink).any(|sink| sink.waits_for_host);
+        if self.saves_at_stop() || (self.reads_on_at_stop() && !waits_for_host) {
+            self.options.checkpoints.stop_timeout
+        } else if self.reads_on_at_stop() {
+            // A program that drops its job has often stopped reading that job's stream.
+            UNREAD_STREAM_TIMEOUT
+        } else {
+            Duration::ZERO
+        }
     }
 
     /// How the job has ended if it was stopped without a barrier.
     pub(crate) fn halted(&self) -> Result<Ending> {
-        if !self.stops_at_barrier() {
+        if !self.saves_at_stop() {
             return Ok(Ending::Stopped);
         }
         Err(Error::failed("the job was stopped before it could finish its last checkpoint").help(
@@ -235,15 +279,18 @@ impl Plan {
         ))
     }
 
-    pub(crate) fn close_sinks(&self) {
+    /// Tells the sources and the sinks that the job has ended.
+    pub(crate) fn close(&self) {
         for step in self.graph.steps() {
-            if let Body::Sink(_, sink) = &step.body {
-                // The job has its result already.
-                _ = Error::catch(|| {
-                    sink.close();
-                    Ok(())
-                });
-            }
+            // The job has its result already.
+            _ = Error::catch(|| {
+                match &step.body {
+                    Body::Source(source) => source.job_ended(),
+                    Body::Sink(_, sink) => sink.close(),
+                    Body::Fused(_) | Body::Shuffled { .. } => {}
+                }
+                Ok(())
+            });
         }
     }
 }
@@ -256,7 +303,12 @@ impl StagePlan {
 }
 
 fn split_request(source: &Step, parallelism: usize, options: &RunOptions) -> SplitRequest {
-    SplitRequest { parallelism, ordered: source.needs.order, is_durable: options.is_durable() }
+    SplitRequest {
+        parallelism,
+        ordered: source.needs.order,
+        is_durable: options.is_durable(),
+        allows_data_loss: options.checkpoints.allow_data_loss,
+    }
 }
 
 /// A bounded input may be dealt out, unless its order is needed or it goes straight to a sink.

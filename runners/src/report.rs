@@ -12,7 +12,7 @@ use crate::plan::Plan;
 use crate::tally::Counts;
 use crate::watch::Finding;
 
-/// How a job ended, if not by failing.
+/// How a job ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Ending {
@@ -31,6 +31,8 @@ pub enum Ending {
     OutputClosed,
     /// It was left to a cluster, or written as a jar, so nothing is known of its result.
     Detached,
+    /// It has failed. Only [`Job::report`](crate::Job::report) says so, since waiting for the job gives the error.
+    Failed,
     /// Its plan was printed, and it was not run.
     Explained,
 }
@@ -43,7 +45,7 @@ pub struct Report {
     pub ending: Ending,
     /// The elements that its sources gave.
     pub read: u64,
-    /// The elements that its sinks took.
+    /// The elements that its sinks took, without those that they rejected.
     pub written: u64,
     /// The counts of each step.
     pub steps: Vec<StepReport>,
@@ -59,6 +61,8 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// Where `--ui` listens.
     pub page: Option<SocketAddr>,
+    /// The URL that opens the page. It has the token, unless that is from `PANEWISE_UI_TOKEN`, so keep it secret.
+    pub page_url: Option<String>,
 }
 
 /// What one run has done with checkpoints.
@@ -108,17 +112,21 @@ pub struct StepReport {
     pub received: u64,
     /// Elements sent on through its first output.
     pub emitted: u64,
-    /// Elements that came behind their input's watermark, whether they were kept or not.
+    /// Elements that came behind their input's watermark, whether they were kept or not, once for each window that
+    /// they were late for.
     pub late: u64,
     /// Elements dropped as too late, once for each window that they missed.
     pub dropped: u64,
     /// Elements more than the allowed lateness behind the watermark that were kept in a session, although
     /// they may have belonged to one that had expired.
     pub stragglers: u64,
-    /// Input records sent to the rejects output.
+    /// Records that a source or a sink sent to its rejects.
     pub rejected: u64,
-    /// Elements that were kept, but were stamped too far ahead of the wall clock to move the watermark.
+    /// Elements that were kept, but were stamped too far ahead, of the wall clock or of their neighbours, to move the
+    /// watermark.
     pub premature: u64,
+    /// Timers that never fired, because they were set while their state was closing.
+    pub discarded_timers: u64,
     /// For a source that knows, how much input waits for it: in records, unless the source says otherwise.
     pub lag: Option<u64>,
 }
@@ -137,13 +145,24 @@ impl Report {
             start_up: totals.start_up,
             findings: totals.live.findings.clone(),
             page: totals.page,
+            page_url: totals.page_url.clone(),
         };
         report.metrics.extend(totals.remote.metrics.clone());
         for (index, step) in plan.graph.steps().iter().enumerate() {
-            let Counts { received, emitted, late, dropped, stragglers, rejected, premature } =
-                totals.of(index);
+            let Counts {
+                received,
+                emitted,
+                late,
+                dropped,
+                stragglers,
+                rejected,
+                premature,
+                discarded_timers,
+            } = totals.of(index);
             report.read += if matches!(step.body, Body::Source(_)) { emitted } else { 0 };
-            report.written += if step.sink().is_some_and(|sink| !sink.discards) { received } else { 0 };
+            if step.sink().is_some_and(|sink| !sink.discards) && !step.takes_rejects {
+                report.written += received.saturating_sub(rejected);
+            }
             report.steps.push(StepReport {
                 label: step.label.clone(),
                 received,
@@ -153,6 +172,7 @@ impl Report {
                 stragglers,
                 rejected,
                 premature,
+                discarded_timers,
                 lag: totals.lag(index),
             });
         }
@@ -176,7 +196,7 @@ impl Report {
         self.steps.iter().map(|step| step.dropped).sum()
     }
 
-    /// The input records that were rejected, over all sources.
+    /// The records that were rejected, over all sources and sinks.
     pub fn rejected(&self) -> u64 {
         self.steps.iter().map(|step| step.rejected).sum()
     }
@@ -191,8 +211,9 @@ impl Report {
                     step.premature,
                     "read",
                     "element",
-                    " stamped too far in the future to move the watermark; see `max_ahead`",
+                    " stamped too far in the future to move the watermark: beyond `max_ahead`, or far ahead of the next element",
                 ),
+                (step.discarded_timers, "discarded", "timer", " set as the input ended or the state expired; see `is_closing`"),
                 (step.rejected, "rejected", "bad record", ""),
             ];
             notes.into_iter().filter(|&(count, ..)| count > 0).map(|(count, verb, noun, rest)| {

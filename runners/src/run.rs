@@ -6,7 +6,10 @@ use std::sync::Arc;
 
 use panewise_sdk::{Error, Pipeline, Result};
 
+use crate::checkpoint::finished;
+use crate::checkpoint::ledger::Ledger;
 use crate::control::JobControl;
+use crate::disk::LocalDisk;
 use crate::job::Job;
 use crate::options::RunOptions;
 use crate::plan::Plan;
@@ -22,7 +25,7 @@ pub trait Run {
     /// Runs it to the end.
     fn run(&self, options: &RunOptions) -> Result<Report>;
 
-    /// Starts it in the background.
+    /// Starts it in the background. It is an error if the job has an endless input, and its checkpoints show that it has finished.
     fn spawn(&self, options: &RunOptions) -> Result<Job>;
 
     /// Runs it as the whole of a program, and returns the status for `main`.
@@ -65,6 +68,23 @@ fn run_to_end(pipeline: &Pipeline, options: &RunOptions, owns_process: bool) -> 
     launch(plan, venue, owns_process)?.wait()
 }
 
+/// Refuses a job that would end at once, while the program takes it to be reading an endless input.
+fn check_unfinished(plan: &Plan) -> Result<()> {
+    let options = &plan.options.checkpoints;
+    let Err(error) = finished::check_live_input(&plan.graph, |source| !source.finite) else { return Ok(()) };
+    // Any fault of the store is left for the job to report.
+    let has_finished = || {
+        let ledger = Ledger::open(options.checkpoint_dir.as_ref()?, Arc::new(LocalDisk)).ok()?;
+        let listing = ledger.listing().ok()?;
+        let id = listing.latest()?;
+        Some(listing.is_committed(id) && ledger.manifest(id).ok()?.phase.is_last())
+    };
+    if options.from_savepoint.is_none() && plan.options.explain.is_none() && has_finished() == Some(true) {
+        return Err(error);
+    }
+    Ok(())
+}
+
 pub(crate) fn launch(plan: Plan, venue: Venue, owns_process: bool) -> Result<Job> {
     let venue = match venue {
         _ if plan.options.explain.is_some() => Venue::Nowhere,
@@ -79,7 +99,11 @@ pub(crate) fn launch(plan: Plan, venue: Venue, owns_process: bool) -> Result<Job
     let is_served = !matches!(venue, Venue::Nowhere) && flink::worker_payload().is_none();
     let server =
         plan.options.ui.as_deref().filter(|_| is_served).map(Server::bind).transpose()?.map(Arc::new);
-    plan.tally.lock().page = server.as_ref().map(|server| server.address);
+    if let Some(server) = &server {
+        let mut totals = plan.tally.lock();
+        totals.page = Some(server.address);
+        totals.page_url = Some(server.url());
+    }
     Job::start(Supervisor {
         plan: Arc::new(plan),
         venue,
@@ -95,7 +119,12 @@ impl Run for Pipeline {
     }
 
     fn spawn(&self, options: &RunOptions) -> Result<Job> {
-        prepare(self, options).and_then(|(plan, venue)| launch(plan, venue, false))
+        let (plan, venue) = prepare(self, options)?;
+        if let Err(error) = check_unfinished(&plan) {
+            plan.close();
+            return Err(error);
+        }
+        launch(plan, venue, false)
     }
 
     fn run_main(&self, options: &RunOptions) -> ExitCode {

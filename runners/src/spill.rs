@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use bytesize::ByteSize;
-use panewise_sdk::checkpoint::Voice;
+use panewise_sdk::checkpoint::{Voice, help_for};
 use panewise_sdk::spill::{Budget, Scratch, Space};
 use panewise_sdk::{Error, Result};
 
@@ -46,7 +46,7 @@ fn failed(folder: &Path, error: io::Error) -> Error {
         "its state is over the memory limit, and cannot be spilled in {}: {error}",
         folder.display()
     ))
-    .help("make room there, name another folder with --spill-dir, or raise --memory-limit")
+    .help(help_for(&error, "make room there, name another folder with --spill-dir, or raise --memory-limit"))
 }
 
 impl<F: FnOnce() + Send> Space for Folder<F> {

@@ -4,9 +4,10 @@
 //! there, so neither a closure, a sink nor a store can keep the job from being stopped.
 
 use std::hash::{BuildHasher, RandomState};
+use std::pin::pin;
 use std::sync::Arc;
 use std::thread;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use panewise_sdk::checkpoint::{Disk, Voice};
 use panewise_sdk::spill::Budget;
@@ -24,6 +25,7 @@ use crate::report::{Ending, Report};
 use crate::runner::{Execution, Runner};
 use crate::spill;
 use crate::stage::Stage;
+use crate::status::JobStatus;
 use crate::switches::Switches;
 use crate::task::{Clock, time_until};
 use crate::watch::server::Server;
@@ -67,6 +69,11 @@ impl Supervisor {
         Arc::new(move |notice| job.say(notice))
     }
 
+    /// How many elements the steps have taken in so far.
+    fn elements_moved(&self) -> u64 {
+        self.plan.tally.lock().all(self.plan.graph.steps().len()).iter().map(|counts| counts.received).sum()
+    }
+
     pub(crate) fn run(mut self) -> Result<Report> {
         let runtime = Builder::new_current_thread().enable_all().build().map_err(cannot_start);
         let ending = runtime.and_then(|runtime| {
@@ -76,8 +83,12 @@ impl Supervisor {
         });
         self.control.end();
         self.server = None;
-        self.plan.close_sinks();
         watch::refresh(&self.plan);
+        self.control.set_status(match &ending {
+            Ok(ending) => JobStatus::Ended(*ending),
+            Err(error) => JobStatus::Failed(error.to_string()),
+        });
+        self.plan.close();
         ending.map(|ending| Report::new(&self.plan, ending))
     }
 
@@ -114,22 +125,29 @@ impl Supervisor {
         let voice = self.voice();
         let serve = async {
             let Some(server) = self.server.clone() else { return std::future::pending().await };
-            self.say(&format!("the job's page is at http://{}/", server.address));
+            // The token is for whoever has started the job, and stays out of the log.
+            tracing::info!("the job's page is at http://{}/", server.address);
+            if self.owns_process {
+                progress::say(&format!("the job's page is at {}", server.url()));
+            }
             server.serve(&self.plan, &self.control).await
         };
         let give_up = async {
             self.control.stopped().await;
-            let halted = async {
+            let mut halted = pin!(async {
                 while !self.control.is_halted() {
                     self.control.stopped().await;
                 }
-            };
-            let patience = if self.plan.stops_at_barrier() {
-                self.plan.options.checkpoints.stop_timeout
-            } else {
-                Duration::ZERO
-            };
-            _ = timeout(patience, halted).await;
+            });
+            // A queue of input that cannot be read again is processed, however long that takes.
+            let mut progress = self.elements_moved();
+            while timeout(self.plan.stop_timeout(), &mut halted).await.is_err()
+                && self.plan.reads_on_at_stop()
+            {
+                if std::mem::replace(&mut progress, self.elements_moved()) == progress {
+                    break;
+                }
+            }
             self.control.halt();
             // The coordinator has its own grace for the tasks, and needs a moment after that.
             sleep(GRACE + GRACE / 4).await;

@@ -32,6 +32,7 @@ pub(crate) struct Counts {
     pub(crate) stragglers: u64,
     pub(crate) rejected: u64,
     pub(crate) premature: u64,
+    pub(crate) discarded_timers: u64,
 }
 
 impl From<&Counters> for Counts {
@@ -44,6 +45,7 @@ impl From<&Counters> for Counts {
             stragglers: counters.stragglers.get(),
             rejected: counters.rejected.get(),
             premature: counters.premature.get(),
+            discarded_timers: counters.discarded_timers.get(),
         }
     }
 }
@@ -57,6 +59,7 @@ impl AddAssign for Counts {
         self.stragglers += other.stragglers;
         self.rejected += other.rejected;
         self.premature += other.premature;
+        self.discarded_timers += other.discarded_timers;
     }
 }
 
@@ -69,6 +72,8 @@ pub(crate) struct Totals {
     restored: Vec<Counts>,
     /// Each with the position of its step.
     instances: Vec<(usize, Arc<Counters>)>,
+    /// By sink: what its commits have counted in this attempt.
+    commits: BTreeMap<usize, Arc<Counters>>,
     /// Whether too-late elements are kept, for the test kit.
     pub(crate) keeps_missed: bool,
     pub(crate) checkpoints: CheckpointReport,
@@ -79,9 +84,8 @@ pub(crate) struct Totals {
     /// One for each instance of a stage.
     pub(crate) probes: Vec<Arc<Probe>>,
     pub(crate) live: Live,
-    /// Whether the tasks have their state, and have not failed.
-    pub(crate) is_running: bool,
     pub(crate) page: Option<SocketAddr>,
+    pub(crate) page_url: Option<String>,
     /// The latest checkpoints, each with its time and bytes, and the latest errors.
     pub(crate) checkpoint_list: VecDeque<(u64, Timestamp, u64)>,
     pub(crate) failures: VecDeque<Failure>,
@@ -128,6 +132,7 @@ impl Totals {
     pub(crate) fn restart(&mut self, restored: Vec<Counts>) {
         (self.restored, self.instances, self.remote) = (restored, Vec::new(), Figures::default());
         self.probes.clear();
+        self.commits.clear();
         self.live.restart();
     }
 
@@ -178,6 +183,21 @@ impl Totals {
             counters.missed.get_or_init(Mutex::default);
         }
         self.instances.push((step, Arc::clone(counters)));
+    }
+
+    /// Where a sink's commits count the records that its server rejects.
+    pub(crate) fn commit_counters(&mut self, step: usize) -> Arc<Counters> {
+        if !self.commits.contains_key(&step) {
+            let counters = Arc::default();
+            self.enrol(step, &counters);
+            self.commits.insert(step, counters);
+        }
+        Arc::clone(&self.commits[&step])
+    }
+
+    /// What a sink's commits have counted so far.
+    pub(crate) fn of_commits(&self, step: usize) -> Counts {
+        self.commits.get(&step).map(|counters| Counts::from(&**counters)).unwrap_or_default()
     }
 
     pub(crate) fn restored(&self, step: usize) -> Counts {

@@ -178,6 +178,7 @@ impl Active {
                 Activity::NeedsInput => match self.poll_receive(cx) {
                     Poll::Ready(Some((sender, message))) => {
                         self.stage.push(sender, message);
+                        self.stage.deliver_wakeup_replies();
                         continue;
                     }
                     Poll::Ready(None) => return Poll::Ready(Ok(Turn::Done)),

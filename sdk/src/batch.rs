@@ -27,6 +27,9 @@ pub enum Mark {
     Idle(bool),
     /// The sources have given all that they had when they were opened.
     CaughtUp,
+    /// The input has had an element with this event time. When the input ends, timers up to the greatest such time fire
+    /// as usual, whichever worker or branch that element has gone to.
+    GreatestTime(Timestamp),
 }
 
 /// Everything in a batch but its values.
@@ -89,6 +92,21 @@ impl Columns {
     #[inline]
     pub fn time(&self, row: usize) -> Timestamp {
         self.times.get(row).copied().unwrap_or(Timestamp::MIN)
+    }
+
+    /// Starts the marks with the greatest of the event times. The end of time, which a global window's panes have, is no
+    /// time of the input.
+    pub(crate) fn mark_greatest_time(&mut self) {
+        if let Some(greatest) = self.times.iter().copied().filter(|&time| time < Timestamp::END).max() {
+            self.marks.insert(0, (0, Mark::GreatestTime(greatest)));
+        }
+    }
+
+    /// Gives the elements new event times.
+    pub(crate) fn retime(&mut self, times: Vec<Timestamp>) {
+        self.times = times;
+        self.marks.retain(|(_, mark)| !matches!(mark, Mark::GreatestTime(_)));
+        self.mark_greatest_time();
     }
 
     /// Whether an element is a retraction.

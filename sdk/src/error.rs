@@ -30,7 +30,7 @@ struct Details {
 pub enum ErrorKind {
     /// The pipeline was refused before it read any input. The manual's page on refusals lists the codes.
     Refused(&'static str),
-    /// A record of the input could not be decoded.
+    /// A record of the input could not be decoded, or an output has rejected one.
     BadRecord,
     /// An element came too late, and the policy is to fail.
     TooLate,
@@ -78,6 +78,12 @@ impl Error {
         Self::new(ErrorKind::Refused(code), cause)
     }
 
+    /// A refusal to go on after input has gone that the job had not read.
+    pub fn data_loss(cause: impl fmt::Display) -> Self {
+        Self::refused("input_changed", cause)
+            .help("put it back if you can, or accept the loss by running the job once with --allow-data-loss")
+    }
+
     /// Says what the user can do about it.
     #[must_use]
     pub fn help(mut self, way_out: impl fmt::Display) -> Self {
@@ -117,6 +123,16 @@ impl Error {
     /// What sort of error this is. Where there are several, this describes the first.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    /// What went wrong, without the step and the way out.
+    pub fn cause_text(&self) -> &str {
+        &self.0.cause
+    }
+
+    /// What the user can do about it, if that is known.
+    pub fn way_out(&self) -> Option<&str> {
+        self.0.help.as_deref()
     }
 
     /// The step in which it occurred.

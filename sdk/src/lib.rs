@@ -32,6 +32,7 @@ pub mod stateful;
 pub mod time;
 pub mod transforms;
 pub mod trigger;
+mod wakeup;
 pub mod window;
 mod wire;
 
@@ -41,3 +42,4 @@ pub use element::{Data, Element, Key};
 pub use error::{BoxError, Error, ErrorKind, Result, StepLabel};
 pub use frontier::Frontier;
 pub use pipeline::Pipeline;
+pub use wakeup::{WakeupReplies, WakeupReply};

@@ -127,7 +127,7 @@ pub struct Counters {
     pub received: Counter,
     /// Elements sent on through the first output.
     pub emitted: Counter,
-    /// Elements that came behind their input's watermark, and so needed some allowed lateness.
+    /// Elements that came behind their input's watermark, once for each window that they were late for.
     pub late: Counter,
     /// Elements dropped as too late, once for each window that they missed.
     pub dropped: Counter,
@@ -135,8 +135,10 @@ pub struct Counters {
     pub stragglers: Counter,
     /// Input records sent to a rejects output.
     pub rejected: Counter,
-    /// Elements whose event times were too far ahead of the wall clock to move the watermark.
+    /// Elements whose event times were too far ahead, of the wall clock or of their neighbours, to move the watermark.
     pub premature: Counter,
+    /// Timers that were set while their state was closing, and so never fired.
+    pub discarded_timers: Counter,
     /// How far a source is behind its input, once it has said.
     pub lag: Mutex<Option<u64>>,
     /// Each too-late element, if a test has set this up.
@@ -189,6 +191,10 @@ pub struct Instance {
     pub count: usize,
     /// For a router: how many routers send to the same instances, with this one.
     pub senders: usize,
+    /// For a router: its number among those senders.
+    pub sender: usize,
+    /// The position of its step in the graph.
+    pub step: usize,
     /// The runner's wishes.
     pub tuning: Tuning,
     /// Where it counts.

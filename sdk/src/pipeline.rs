@@ -42,6 +42,15 @@ impl Pipeline {
         added
     }
 
+    /// Says that `text` is all that defines the steps that `add` adds, as a step of a job file does. A finished job that is run
+    /// again is then compared by that text, and not by its executable.
+    pub fn described_by<R>(&self, text: &str, add: impl FnOnce() -> R) -> R {
+        let outer = self.draft().description.replace(xxhash_rust::xxh3::xxh3_64(text.as_bytes()));
+        let added = add();
+        self.draft().description = outer;
+        added
+    }
+
     pub(crate) fn draft(&self) -> MutexGuard<'_, Draft> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -11,6 +11,8 @@ use crate::time::Timestamp;
 pub(crate) struct Progress {
     watermark: Timestamp,
     clock: Timestamp,
+    /// The greatest event time that the input has reported since the last marks were sent on.
+    greatest_time: Option<Timestamp>,
     /// Whether the input is idle, and whether the output has been said to be.
     is_idle: [bool; 2],
     /// Whether the input has caught up, and whether all that came before has been sent on too.
@@ -32,6 +34,7 @@ impl Progress {
         Self {
             watermark: Timestamp::MIN,
             clock: Timestamp::MIN,
+            greatest_time: None,
             is_idle: [false; 2],
             has_caught_up: [false; 2],
             is_awaited: setup.needs.progress,
@@ -64,11 +67,12 @@ impl Progress {
         self.watermark
     }
 
-    /// Takes note of a mark that says nothing about time.
+    /// Takes note of a mark that moves neither the watermark nor the clock.
     pub(crate) fn note(&mut self, mark: Mark) {
         match mark {
             Mark::Idle(is_idle) => self.is_idle[0] = is_idle,
             Mark::CaughtUp => self.has_caught_up[0] = true,
+            Mark::GreatestTime(time) => self.greatest_time = self.greatest_time.max(Some(time)),
             _ => {}
         }
     }
@@ -88,7 +92,7 @@ impl Progress {
         clock: Option<Timestamp>,
         holds: bool,
         cx: &mut Context<'_>,
-    ) -> [Option<Mark>; 4] {
+    ) -> [Option<Mark>; 5] {
         let risen = |sent: &mut Timestamp, now: Timestamp| (now > *sent).then(|| *sent = now).map(|()| now);
         let falls_idle = self.is_idle == [true, false] && !holds;
         if self.is_idle == [true, false] && holds && self.is_awaited {
@@ -96,6 +100,7 @@ impl Progress {
         }
         self.is_idle[1] |= falls_idle;
         [
+            self.greatest_time.take().map(Mark::GreatestTime),
             clock.and_then(|clock| risen(&mut self.clock, clock)).map(Mark::Clock),
             risen(&mut self.watermark, watermark).map(Mark::Watermark),
             falls_idle.then_some(Mark::Idle(true)),

@@ -12,9 +12,7 @@ use crate::combine::Histogram;
 use crate::element::{Data, Key};
 use crate::error::Result;
 use crate::graph::Setup;
-use crate::operator::Counters;
 use crate::pane::Pane;
-use crate::source::Watermark;
 use crate::time::Timestamp;
 use crate::window::{Interval, WindowFn};
 
@@ -34,6 +32,8 @@ pub struct Sight {
     pub laggard: Option<Laggard>,
     /// The greatest watermark of any split.
     pub lead: Option<Timestamp>,
+    /// For a stream's source: whether a split has given input after it had fallen idle.
+    pub has_left_idleness: bool,
     /// The longest merged window that is open, and the window of the element that last extended it.
     pub session: Option<[Interval; 2]>,
     /// How many keys have state.
@@ -75,6 +75,7 @@ impl Sight {
         let splits = self.laggard.take().into_iter().chain(other.laggard.clone());
         self.laggard = splits.min_by_key(|split| (split.is_idle, split.watermark));
         self.lead = self.lead.max(other.lead);
+        self.has_left_idleness |= other.has_left_idleness;
         self.session = self.session.into_iter().chain(other.session).max_by_key(|[whole, _]| width(*whole));
         (self.keys, self.bytes) = (self.keys + other.keys, self.bytes + other.bytes);
         (self.delays.judged, self.delays.late) =
@@ -131,28 +132,23 @@ pub(crate) struct Judge {
     function: Option<Arc<dyn WindowFn>>,
     watermark: Timestamp,
     assigned: Vec<Interval>,
-    counters: Arc<Counters>,
     pub(crate) delays: Delays,
 }
 
 impl Judge {
-    /// There is none if no element can be late, or after a grouping, which has counted those that make its late panes.
+    /// There is none if no element can be late.
     pub(crate) fn new(setup: &Setup<'_>, by_window: bool) -> Option<Self> {
         let input = setup.sides.get(setup.side).unwrap_or(setup.input);
-        let can_be_late =
-            !input.bounded && (input.watermark == Watermark::Estimated || input.strategy.allows_lateness());
-        (can_be_late && !input.arrives_in_firings() && !(by_window && input.strategy.window.is_global()))
-            .then(|| Self {
-                function: by_window.then(|| Arc::clone(&input.strategy.window)),
-                watermark: Timestamp::MIN,
-                assigned: Vec::new(),
-                counters: Arc::clone(&setup.instance.counters),
-                delays: Delays::default(),
-            })
+        (input.has_late_elements() && !(by_window && input.strategy.window.is_global())).then(|| Self {
+            function: by_window.then(|| Arc::clone(&input.strategy.window)),
+            watermark: Timestamp::MIN,
+            assigned: Vec::new(),
+            delays: Delays::default(),
+        })
     }
 
     pub(crate) fn note(&mut self, columns: &Columns) {
-        let (before, mut first) = (self.delays.late, 0);
+        let mut first = 0;
         for &(at, mark) in &columns.marks {
             if let Mark::Watermark(watermark) = mark {
                 self.note_rows(columns, std::mem::replace(&mut first, at)..at);
@@ -161,7 +157,6 @@ impl Judge {
         }
         self.note_rows(columns, first..columns.times.len());
         self.delays.judged += columns.times.len() as u64;
-        self.counters.late.add((self.delays.late - before) as usize);
     }
 
     fn note_rows(&mut self, columns: &Columns, rows: std::ops::Range<usize>) {

@@ -79,6 +79,7 @@ fn put_columns(
         Mark::Idle(is_idle) => [at as i64, 3, is_idle.into()],
         Mark::Settled => [at as i64, 4, 0],
         Mark::CaughtUp => [at as i64, 5, 0],
+        Mark::GreatestTime(time) => [at as i64, 6, time.as_micros()],
     };
     put(marks.iter().map(numbers), bytes);
     codec::append(bytes, &(panes, retractions))
@@ -95,7 +96,8 @@ fn take_columns(bytes: &mut &[u8]) -> Result<Columns> {
             2 => Mark::Step(number.cast_unsigned()),
             3 => Mark::Idle(number != 0),
             4 => Mark::Settled,
-            _ => Mark::CaughtUp,
+            5 => Mark::CaughtUp,
+            _ => Mark::GreatestTime(time(number)),
         };
         (at as usize, mark)
     })?;
@@ -110,7 +112,12 @@ mod tests {
 
     #[test]
     fn each_type_comes_back_with_every_column_and_mark() {
-        let marks = [Mark::Watermark(Timestamp::MAX), Mark::Clock(Timestamp::MIN), Mark::Step(7)];
+        let marks = [
+            Mark::Watermark(Timestamp::MAX),
+            Mark::Clock(Timestamp::MIN),
+            Mark::Step(7),
+            Mark::GreatestTime(Timestamp::EPOCH),
+        ];
         let marks =
             marks.into_iter().chain([Mark::Idle(true), Mark::Idle(false), Mark::Settled, Mark::CaughtUp]);
         let columns = Columns {
@@ -130,6 +137,6 @@ mod tests {
         let [first, second, third] = [(); 3].map(|()| (wire.decode)(&mut rest).unwrap());
         assert_eq!(format!("{:?}", first.typed::<String>().unwrap()), format!("{text:?}"));
         assert_eq!(format!("{:?}", second.typed::<Option<f64>>().unwrap()), format!("{number:?}"));
-        assert_eq!((third.len(), third.columns.marks.len(), rest.len()), (0, 7, 0));
+        assert_eq!((third.len(), third.columns.marks.len(), rest.len()), (0, 8, 0));
     }
 }

@@ -48,7 +48,7 @@ async function open(context, url) {
   const page = await browser.newPage({ viewport: { width: 1360, height: 1000 } });
   const faults = [];
   page.on("pageerror", (error) => faults.push(error.message));
-  page.on("request", (request) => request.url().startsWith(url) || request.url().startsWith("data:") || faults.push(request.url()));
+  page.on("request", (request) => request.url().startsWith(`${new URL(url).origin}/`) || request.url().startsWith("data:") || faults.push(request.url()));
   context.after(async () => {
     await page.close();
     assert.deepEqual(faults, []);

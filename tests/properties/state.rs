@@ -170,6 +170,9 @@ fn elements_timers_and_expiry_come_in_order_of_time() {
             case.generate(1);
             let (shape, actions) = (case.draw("windows", Shape::unmerging), actions(case));
             let lifetime = case.rotate("time to live", &[None, Some(1), None, Some(3), Some(5)]);
+            // After a key's last element, time runs on to the watermark or to the greatest time of the whole input.
+            let times = case.all_events().into_iter().map(|event| event.time);
+            let last_time = times.fold(case.horizon(&[0], case.end()), i64::max);
             let mut expected = Vec::new();
             for (window, key, events) in shape.partition(&case.timely_events()) {
                 let mut model = Model { key, last: window.last().as_micros(), ..Model::default() };
@@ -184,8 +187,7 @@ fn elements_timers_and_expiry_come_in_order_of_time() {
                         model.timers.iter().any(|timer| Some(timer.1) == next),
                     );
                     case.note("an expiry between elements", next.is_some_and(|next| next >= expiry));
-                    // After the last element, time runs on only as far as the watermark came before the input ended.
-                    model.fire_until(next.unwrap_or(case.horizon(&[0], case.end())).min(expiry), false);
+                    model.fire_until(next.unwrap_or(last_time).min(expiry), false);
                     if next.is_none_or(|next| next >= expiry) {
                         model.expire(expiry);
                     }

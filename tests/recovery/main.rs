@@ -3,6 +3,7 @@
 mod connectors;
 mod damage;
 mod edits;
+mod embedded;
 mod format;
 mod guarantees;
 mod inputs;

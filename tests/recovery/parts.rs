@@ -119,7 +119,22 @@ fn a_reader_may_take_parts_away() {
     let site = Site::new();
     let build = |points| sums(points).write(Csv::new(site.path("out")).parts());
     site.stop_after(&first(&points(), 4), build).unwrap();
-    fs::remove_dir_all(site.path("out")).unwrap();
+    for name in names(&site.path("out")) {
+        fs::remove_file(site.path("out").join(name)).unwrap();
+    }
+    site.finish(&points(), build).unwrap();
+    assert_eq!(site.lines("out"), ["a,12", "b,16"]);
+}
+
+#[test]
+fn a_clean_up_that_has_removed_the_folder_of_committed_parts_is_noticed() {
+    let mut site = Site::new();
+    let out = site.path("out");
+    let build = |points| sums(points).write(Csv::new(&out).parts());
+    site.stop_after(&first(&points(), 4), build).unwrap();
+    fs::remove_dir_all(&out).unwrap();
+    assert_eq!(code(site.finish(&points(), build)), "output_missing");
+    site.options.checkpoints.allow_data_loss = true;
     site.finish(&points(), build).unwrap();
     assert_eq!(site.lines("out"), ["a,12", "b,16"]);
 }

@@ -4,11 +4,12 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use flate2::write::GzEncoder;
+use panewise::io::Origin;
 use panewise::prelude::*;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::support::{RUNNERS, failure, output, setups};
+use crate::support::{RUNNERS, eventually, failure, output, setups};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Sale {
@@ -301,7 +302,9 @@ fn written<T: Serialize + Send + 'static>(
     build(&pipeline).write(sink(&folder.path("out.csv")));
     match pipeline.run(&RunOptions::default().with_parallelism(1)) {
         Ok(_) => fs::read_to_string(folder.path("out.csv")).unwrap() + "\n",
-        Err(error) => crate::support::message(&error) + "\n\n",
+        Err(error) => {
+            crate::support::message(&error).replace(folder.0.path().to_str().unwrap(), "DIR") + "\n\n"
+        }
     }
 }
 
@@ -366,4 +369,93 @@ fn replacing_a_file_keeps_its_permissions_and_the_links_to_it() {
     pipeline.run(&RunOptions::default()).unwrap();
     assert_eq!(fs::read_to_string(&private).unwrap(), "new\n");
     assert_eq!(private.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+}
+
+#[test]
+fn an_optional_field_that_is_nearly_a_columns_name_is_an_error_unless_that_column_is_read_too() {
+    #[derive(Deserialize)]
+    #[allow(dead_code)]
+    struct Misspelt {
+        shop: String,
+        discont: Option<u8>,
+    }
+
+    #[derive(Deserialize)]
+    struct Meant {
+        discont: Option<u8>,
+        discount: Option<serde::de::IgnoredAny>,
+    }
+
+    let folder = Folder::new();
+    let path = folder.with("sales.csv", "shop,discount\nUlm,5\n");
+    let message = failure(|pipeline| pipeline.read(Csv::<Misspelt>::new(&path)).discard());
+    assert!(message.contains("no column `discont`, but has `discount`"), "{message}");
+    let read = |pipeline: &Pipeline| {
+        pipeline.read(Csv::<Meant>::new(&path)).map(|row| (row.discont, row.discount.is_some()))
+    };
+    assert_eq!(output(read), [(None, true)]);
+}
+
+#[test]
+fn an_origin_survives_spilling_and_a_skipped_field_is_lost_on_the_direct_runner_too() {
+    #[derive(Clone, Serialize, Deserialize)]
+    struct Row {
+        n: u32,
+        #[serde(default)]
+        origin: Option<Origin>,
+        #[serde(skip)]
+        is_marked: bool,
+    }
+
+    let folder = Folder::new();
+    let path = folder.with("rows.csv", "n\n7\n8\n");
+    let run = |options: RunOptions| {
+        let pipeline = Pipeline::new();
+        let rows = pipeline.read(Csv::<Row>::new(&path).with_origin(|row, origin| row.origin = Some(origin)));
+        let groups = rows.map(|row| (row.n, Row { is_marked: true, ..row })).group_by_key();
+        let rows = groups
+            .flat_map(|(_, rows)| rows)
+            .map(|row| (row.origin.unwrap().line(), row.is_marked))
+            .collect();
+        pipeline.run(&options).unwrap();
+        rows.take_sorted()
+    };
+    assert_eq!(run(RunOptions::default().with_runner("direct")), [(Some(2), false), (Some(3), false)]);
+    for runner in RUNNERS {
+        let rows = run(RunOptions::default().with_runner(runner).with_memory_limit(1));
+        assert_eq!([rows[0].0, rows[1].0], [Some(2), Some(3)]);
+    }
+}
+
+#[test]
+fn a_partial_file_that_a_killed_job_has_left_is_removed_and_that_of_a_running_job_is_not() {
+    let (folder, pipeline) = (Folder::new(), Pipeline::new());
+    let (lines, received) = std::sync::mpsc::channel::<u8>();
+    pipeline.read(LiveIter::new(received)).write(Text::new(folder.path("slow.txt")));
+    let running = pipeline.spawn(&RunOptions::default()).unwrap();
+    lines.send(1).unwrap();
+    eventually(|| running.report().written == 1);
+
+    let abandoned = folder.with(".panewise-partial-abc123", "half");
+    let pipeline = Pipeline::new();
+    pipeline.create([2]).write(Text::new(folder.path("quick.txt")));
+    pipeline.run(&RunOptions::default()).unwrap();
+    assert!(!abandoned.exists());
+    drop(lines);
+    running.wait().unwrap();
+    assert_eq!(fs::read_to_string(folder.path("slow.txt")).unwrap(), "1\n");
+}
+
+#[test]
+fn a_record_that_a_file_cannot_hold_goes_to_the_rejects() {
+    for options in setups() {
+        let (folder, pipeline) = (Folder::new(), Pipeline::new());
+        let written = pipeline
+            .create([vec![1], vec![2, 3], vec![4]])
+            .write(Csv::new(folder.path("out.csv")).header(["n"]));
+        let rejects = written.rejects().map(|reject| reject.record).collect();
+        let report = pipeline.run(&options).unwrap();
+        assert_eq!((report.written, report.rejected(), rejects.take()), (2, 1, vec!["[2,3]".to_owned()]));
+        assert_eq!(fs::read_to_string(folder.path("out.csv")).unwrap().lines().count(), 3);
+    }
 }

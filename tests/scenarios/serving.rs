@@ -13,7 +13,14 @@ use crate::support::message;
 
 const OWN: &str = "Host: localhost\r\nX-Panewise: 1";
 
+/// Sends a request with the token that the page's URL holds.
 fn ask(job: &Job, request: &str, headers: &str) -> (u16, String) {
+    let url = job.report().page_url.unwrap();
+    let (_, token) = url.split_once("?token=").unwrap();
+    ask_without_token(job, request, &format!("{headers}\r\nAuthorization: Bearer {token}"))
+}
+
+fn ask_without_token(job: &Job, request: &str, headers: &str) -> (u16, String) {
     let (mut socket, mut answer) = (TcpStream::connect(job.report().page.unwrap()).unwrap(), String::new());
     socket
         .write_all(format!("{request} HTTP/1.1\r\n{headers}\r\nConnection: close\r\n\r\n").as_bytes())
@@ -22,9 +29,13 @@ fn ask(job: &Job, request: &str, headers: &str) -> (u16, String) {
     (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.into())
 }
 
+pub(crate) fn state_of(job: &Job) -> Value {
+    serde_json::from_str(&ask(job, "GET /api/state", OWN).1).unwrap()
+}
+
 #[track_caller]
-fn state_when(job: &Job, is_so: impl Fn(&Value) -> bool) -> Value {
-    let state = || serde_json::from_str(&ask(job, "GET /api/state", OWN).1).unwrap();
+pub(crate) fn state_when(job: &Job, is_so: impl Fn(&Value) -> bool) -> Value {
+    let state = || state_of(job);
     let mut states = std::iter::repeat_with(|| (std::thread::sleep(millis(50)), state()).1).take(1200);
     states.find(is_so).unwrap_or_else(|| panic!("{:#}", state()))
 }
@@ -69,6 +80,27 @@ fn data_shows_only_while_sampling_is_on() {
     assert!(state["steps"][3]["keys"][0]["text"].as_str().unwrap().starts_with("private "));
     ask(&job, "POST /api/sampling?on=false", OWN);
     assert!(!ask(&job, "GET /api/state", OWN).1.contains("private"));
+}
+
+#[test]
+fn another_user_of_the_machine_sees_health_and_metrics_but_no_data_and_cannot_act() {
+    let folders = [TempDir::new().unwrap(), TempDir::new().unwrap()];
+    let [job, other] =
+        folders.each_ref().map(|folder| job(RunOptions::default().with_checkpoint_dir(folder)));
+    let other_url = other.report().page_url.unwrap();
+    let (_, other_token) = other_url.split_once("?token=").unwrap();
+    assert_eq!(ask(&job, "POST /api/sampling?on=true", OWN).0, 200);
+    for headers in [OWN.to_owned(), format!("{OWN}\r\nAuthorization: Bearer {other_token}")] {
+        for request in ["GET /api/state", "POST /api/drain", "POST /api/stop", "POST /api/sampling?on=true"] {
+            assert_eq!(ask_without_token(&job, request, &headers).0, 401, "{request}");
+        }
+    }
+    state_when(&job, |state| state["status"] == "running" && state["steps"][3]["keys"][1].is_object());
+    for path in ["/", "/metrics", "/healthz", "/readyz"] {
+        let (status, body) = ask_without_token(&job, &format!("GET {path}"), OWN);
+        assert_eq!(status, 200, "{path}");
+        assert!(!body.contains("private"), "{body}");
+    }
 }
 
 #[test]

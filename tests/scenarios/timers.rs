@@ -229,3 +229,35 @@ fn duplicates_that_are_too_late_can_be_kept() {
     });
     assert_eq!(kept, [('a', 1), ('a', 3)]);
 }
+
+#[test]
+fn a_timer_that_a_timer_sets_fires_in_a_batch_as_in_a_stream_and_the_rest_are_counted() {
+    for (options, is_stream) in setups().flat_map(|options| [(options.clone(), false), (options, true)]) {
+        let pipeline = Pipeline::new();
+        let visits = FromIter::new([('a', at("09:00")), ('b', at("18:00"))]).event_time(|&(_, time)| time);
+        let visits = if is_stream { pipeline.read(visits.replay(secs(0))) } else { pipeline.read(visits) };
+        let step = visits.window_into(Window::global().too_late(TooLate::Fail));
+        let step =
+            step.stateful(|(), _, cx| cx.set_timer("first", cx.time() + mins(5))).on_timer(|(), name, cx| {
+                cx.emit(format!("{} {name}", cx.key()));
+                if name == "first" { cx.set_timer("second", cx.time() + mins(10)) } else { Ok(()) }
+            });
+        let fired = step.outputs().collect();
+        let report = pipeline.run(&options).unwrap();
+        assert_eq!(fired.take_sorted(), ["a first", "a second", "b first"], "{options:?}");
+        assert_eq!(report.steps.iter().map(|step| step.discarded_timers).sum::<u64>(), 1);
+    }
+}
+
+#[test]
+fn a_mistyped_step_of_a_pattern_is_an_error() {
+    let message = failure(|pipeline| {
+        let rise = Pattern::begin("low", |&points| points < 3);
+        pipeline
+            .read(one_point().bounded())
+            .find(rise)
+            .map(|(_, found)| found.first("lwo").copied())
+            .discard();
+    });
+    assert!(message.contains("`lwo`") && message.contains("low"), "{message}");
+}

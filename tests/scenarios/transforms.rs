@@ -130,7 +130,7 @@ fn too_late_elements_are_dropped_and_counted_or_kept_or_fatal() {
         |pipeline: &Pipeline| pipeline.read(script.clone()).window_into(window()).sum_globally().discard();
     insta::assert_snapshot!(failure(fatal), @r"
     step `sum_globally/combine` (HERE): an element at 1970-01-01T00:00:12Z is too late for the window [1970-01-01T00:00:00Z, 1970-01-01T00:00:20Z): the watermark is 1970-01-01T00:00:25Z
-      help: raise `allowed_lateness` or the watermark's lag, keep such elements with `with_too_late`, or drop and count them with `too_late(TooLate::Drop)`, or `too_late: drop` in a job file
+      help: raise the allowed lateness or the watermark's lag, or `idle_after` if a split had been silent; or drop and count such elements with `too_late(TooLate::Drop)`, which in a job file is `too_late: drop`; in Rust, `with_too_late` keeps them
     ");
 }
 

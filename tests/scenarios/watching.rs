@@ -6,11 +6,15 @@ use std::io::Write;
 use std::path::Path;
 use std::sync::mpsc::{Receiver, channel};
 
+use flate2::write::GzEncoder;
+use panewise::ErrorKind;
 use panewise::prelude::*;
 use panewise::runner::Job;
 use panewise::source::Source;
 use serde::Deserialize;
 use tempfile::TempDir;
+
+use crate::support::eventually;
 
 struct Running<T>(Job, Receiver<T>);
 
@@ -81,6 +85,67 @@ fn a_log_is_followed_through_both_sorts_of_rotation_even_while_the_job_is_stoppe
     let job = start(Text::new(&log).follow(), &folder);
     job.expect(["between", "last"]);
     stop(job);
+}
+
+#[test]
+fn a_log_that_is_renamed_compressed_and_removed_is_read_to_its_end_or_reported() {
+    let folder = TempDir::new().unwrap();
+    let log = folder.path().join("app.log");
+    let rotate = |number: u32, last_line: &str| {
+        append(&log, last_line);
+        let renamed = folder.path().join(format!("app.log.{number}"));
+        fs::rename(&log, &renamed).unwrap();
+        let archive = File::create(folder.path().join(format!("app.log.{number}.gz"))).unwrap();
+        GzEncoder::new(archive, Default::default()).write_all(&fs::read(&renamed).unwrap()).unwrap();
+        fs::remove_file(renamed).unwrap();
+    };
+    append(&log, "a\n");
+    let job = start(Text::new(&log).follow(), &folder);
+    job.expect(["a"]);
+    rotate(1, "b\n");
+    append(&log, "c\n");
+    job.expect(["b", "c"]);
+    stop(job);
+
+    rotate(2, "d\n");
+    append(&log, "e\n");
+    let job = start(Text::new(&log).follow(), &folder);
+    job.expect(["d", "e"]);
+    stop(job);
+
+    append(&log, "lost\n");
+    fs::remove_file(&log).unwrap();
+    append(&log, "another log\n");
+    let error = start(Text::new(&log).follow(), &folder).0.wait().unwrap_err().to_string();
+    assert!(error.contains("rotated out of reach") && error.contains("--allow-data-loss"), "{error}");
+}
+
+#[test]
+fn a_job_never_takes_its_own_output_for_input() {
+    let folder = TempDir::new().unwrap();
+    let pipeline = Pipeline::new();
+    pipeline.read(Text::new(folder.path().join("*")).watch()).write(Text::new(folder.path()).parts());
+    assert_eq!(pipeline.graph().err().unwrap().kind(), ErrorKind::Refused("reads_own_output"));
+
+    // A part that starts as the log did is no copy of the log.
+    let (log, pipeline) = (folder.path().join("app.log"), Pipeline::new());
+    append(&log, "a\n");
+    pipeline.read(Text::new(&log).follow()).write(Text::new(folder.path()).parts());
+    let options = RunOptions::default().with_checkpoint_dir(folder.path().join("state"));
+    let job = pipeline.spawn(&options.with_checkpoint_interval(millis(20))).unwrap();
+    let parts = || {
+        fs::read_dir(&folder)
+            .unwrap()
+            .filter(|entry| entry.as_ref().unwrap().file_name().to_string_lossy().starts_with("part"))
+            .count()
+    };
+    eventually(|| parts() == 1);
+    for (count, text) in [(2, "bb\n"), (3, "ccc\n")] {
+        fs::write(&log, text).unwrap();
+        eventually(|| parts() >= count);
+    }
+    job.drain();
+    assert_eq!(job.wait().unwrap().read, 3);
 }
 
 #[test]

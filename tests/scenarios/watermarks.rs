@@ -8,8 +8,10 @@ use futures::executor::block_on_stream;
 use panewise::prelude::*;
 use panewise::runner::Job;
 use panewise::source::{Chunk, Read, Reader, Source, SourceInfo, SplitRequest, Timed, Watermark};
+use serde_json::Value;
 
-use crate::support::{RUNNERS, eventually, setups};
+use crate::serving::{state_of, state_when};
+use crate::support::{RUNNERS, eventually, failure, output, setups};
 
 /// The seconds that have been written to a partition, and whoever waits for more.
 type Partition = Mutex<(VecDeque<i64>, Option<Waker>)>;
@@ -225,4 +227,115 @@ fn a_branch_that_falls_idle_with_work_pending_is_waited_for() {
         job.wait().unwrap();
         assert_eq!(sums.take_sorted(), [1, 1, 2]);
     }
+}
+
+#[test]
+fn one_mistyped_date_in_a_replay_makes_no_other_element_late() {
+    for (mistyped, options) in [0, 5, 99].into_iter().cycle().zip(setups()) {
+        let time =
+            move |&number: &u64| at("12:00") + mins(number) + days(if number == mistyped { 300 } else { 0 });
+        let pipeline = Pipeline::new();
+        let numbers = pipeline.read(FromIter::new(0..100).event_time(time).replay(secs(0)));
+        let counts =
+            numbers.window_into(Window::fixed(mins(1)).too_late(TooLate::Fail)).count_globally().collect();
+        let report = pipeline.run(&options).unwrap();
+        assert_eq!(counts.take(), [1; 100]);
+        assert_eq!(report.steps[0].premature, u64::from(mistyped < 99));
+    }
+}
+
+#[test]
+fn a_jump_that_the_next_element_confirms_moves_the_watermark_before_that_element() {
+    let times = [at("12:00"), at("12:01"), at("12:30") + days(9), at("12:10") + days(9)];
+    for options in setups() {
+        let pipeline = Pipeline::new();
+        let times = pipeline.read(FromIter::new(times).event_time(|&time| time).replay(mins(5)));
+        times.window_into(Window::fixed(mins(10)).too_late(TooLate::Drop)).count_globally().discard();
+        assert_eq!(pipeline.run(&options).unwrap().dropped(), 1);
+    }
+}
+
+/// Feeds the first partition alone, until the watermark has gone on without the others. Returns the next second.
+fn leave_partitions_behind(topic: &Topic, job: &Job) -> i64 {
+    (0..3).for_each(|partition| topic.write(partition, [1]));
+    let next = std::cell::Cell::new(100);
+    eventually(|| {
+        topic.write(0, [next.replace(next.get() + 1)]);
+        job.report().written > 0
+    });
+    next.get()
+}
+
+#[test]
+fn elements_that_idleness_has_made_late_are_counted_as_late_and_the_advice_names_the_timeout() {
+    for options in setups() {
+        let (pipeline, topic) = (Pipeline::new(), Topic::default());
+        let window = Window::sliding(secs(20), secs(10)).too_late(TooLate::Drop);
+        let _counts = pipeline.read(topic.timed()).window_into(window).count_globally().collect();
+        let job = pipeline.spawn(&options).unwrap();
+        leave_partitions_behind(&topic, &job);
+        topic.write(1, [2, 3]);
+        eventually(|| job.report().dropped() == 4);
+        job.drain();
+        let report = job.wait().unwrap();
+        assert_eq!((report.late(), report.dropped()), (4, 4));
+        assert!(report.findings.iter().any(|finding| finding.to_string().contains("raise `idle_after`")));
+    }
+}
+
+#[test]
+fn a_sender_that_has_been_idle_combines_again_but_not_what_is_late_at_its_receivers() {
+    for runner in ["microbatch", "streaming"] {
+        let (pipeline, topic) = (Pipeline::new(), Topic::default());
+        let window = Window::fixed(secs(10)).too_late(TooLate::Drop);
+        let counts = pipeline.read(topic.timed()).window_into(window).count_globally().collect();
+        let options =
+            RunOptions::default().with_runner(runner).with_parallelism(3).with_batch_interval(millis(1));
+        let job = pipeline.spawn(&options.with_ui("127.0.0.1:0")).unwrap();
+        let next = leave_partitions_behind(&topic, &job);
+        let combines = |state: &Value| state["steps"].to_string().contains("pre-combining");
+        state_when(&job, |state| !combines(state));
+
+        let late = std::cell::Cell::new(0);
+        eventually(|| {
+            topic.write(1, [2, next]);
+            late.set(late.get() + 1);
+            late.get() > 300 && combines(&state_of(&job))
+        });
+        job.drain();
+        let report = job.wait().unwrap();
+        assert_eq!(report.dropped(), late.get());
+        assert_eq!(counts.take().iter().sum::<u64>(), report.read - late.get());
+    }
+}
+
+#[test]
+fn a_watermark_that_only_a_later_grouping_needs_closes_its_window_in_the_same_step() {
+    let script = TestStream::new()
+        .element(1, Timestamp::from_secs(5))
+        .element(2, Timestamp::from_secs(12))
+        .watermark(Timestamp::from_secs(13))
+        .watermark(Timestamp::from_secs(15))
+        .element(4, Timestamp::from_secs(16));
+    let panes = script.panes_of(|numbers| {
+        let first = Window::fixed(secs(10)).allowed_lateness(secs(3)).retracting().too_late(TooLate::Fail);
+        let second = Window::fixed(secs(10))
+            .allowed_lateness(secs(4))
+            .trigger(Never)
+            .retracting()
+            .too_late(TooLate::Fail);
+        numbers.window_into(first).sum_globally().window_into(second).sum_globally()
+    });
+    assert!(panes.to_string().contains("watermark 00:00:15"), "{panes}");
+}
+
+#[test]
+fn a_new_window_straight_after_sliding_ones_is_refused_unless_the_copies_are_meant() {
+    let counts = |window: Window, pipeline: &Pipeline| {
+        let times = pipeline.read(FromIter::new([at("12:00")]).event_time(|&time| time));
+        times.window_into(Window::sliding(mins(3), mins(1))).window_into(window).count_globally()
+    };
+    let message = failure(|pipeline| counts(Window::fixed(hours(1)), pipeline).discard());
+    assert!(message.contains("keeping_copies"), "{message}");
+    assert_eq!(output(|pipeline| counts(Window::fixed(hours(1)).keeping_copies(), pipeline)), [3]);
 }

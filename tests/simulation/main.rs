@@ -3,14 +3,22 @@
 //! `SIMULATION_SEEDS=0..100000 cargo test --profile checked --test simulation` runs more seeds than the default.
 
 mod jobs;
+mod outages;
 
 use std::collections::BTreeMap;
 use std::io::Read;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use jobs::{Job, Row};
 use panewise::prelude::*;
 use panewise::testing::{Simulated, simulate};
+
+fn seeds(default: Range<u64>) -> Range<u64> {
+    let Ok(seeds) = std::env::var("SIMULATION_SEEDS") else { return default };
+    let (first, end) = seeds.split_once("..").unwrap();
+    first.parse().unwrap()..end.parse().unwrap()
+}
 
 fn counted(rows: impl IntoIterator<Item = Row>) -> BTreeMap<Row, i64> {
     let mut counts = BTreeMap::new();
@@ -73,9 +81,7 @@ fn check(seed: u64) -> Result<Simulated, String> {
 
 #[test]
 fn faults_lose_and_duplicate_nothing() {
-    let seeds = std::env::var("SIMULATION_SEEDS").unwrap_or("0..300".into());
-    let (first, end) =
-        seeds.split_once("..").map(|(a, b)| (a.parse().unwrap(), b.parse::<u64>().unwrap())).unwrap();
+    let Range { start: first, end } = seeds(0..300);
     let (next, crashes, rivalries) = (AtomicU64::new(first), AtomicU64::new(0), AtomicU64::new(0));
     let work = || {
         for seed in std::iter::repeat_with(|| next.fetch_add(1, SeqCst)).take_while(|&seed| seed < end) {

@@ -2,6 +2,7 @@
 
 mod commands;
 mod extending;
+mod losses;
 mod mistakes;
 mod saved;
 mod steps;

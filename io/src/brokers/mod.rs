@@ -11,8 +11,10 @@ mod subscription;
 #[cfg(feature = "tcp")]
 pub mod tcp;
 
-use panewise_sdk::Result;
+use std::sync::Arc;
+
 use panewise_sdk::source::Rereading;
+use panewise_sdk::{Error, Result};
 use tokio::sync::mpsc::Sender;
 
 use crate::service::{Address, Dialect};
@@ -25,7 +27,15 @@ const WINDOW: u16 = 8192;
 /// What a connection has to tell.
 #[allow(dead_code, reason = "each protocol uses some")]
 pub enum Event<Tag> {
-    Message { topic: String, payload: Vec<u8>, tag: Tag },
+    Message {
+        topic: String,
+        payload: Vec<u8>,
+        tag: Tag,
+    },
+    /// A message that is only to be acknowledged.
+    Unwanted(Tag),
+    /// The server sends no more than so many messages ahead of their acknowledgement.
+    Window(usize),
     Lag(u64),
     Notice(String),
 }
@@ -36,6 +46,27 @@ pub type Events<Tag> = Sender<Result<Event<Tag>>>;
 /// Each with its topic.
 pub type Messages = Vec<(String, Vec<u8>)>;
 
+/// A message that the server will never take.
+pub struct Rejection {
+    topic: String,
+    payload: Vec<u8>,
+    error: Error,
+    /// Whether every message with this topic would be rejected.
+    is_about_topic: bool,
+}
+
+/// What a new connection is told about the job's earlier ones.
+#[allow(dead_code, reason = "each protocol uses some")]
+pub struct History {
+    /// The job's name at the server, if it has checkpoints.
+    name: Option<u64>,
+    /// Whether the job has been resumed, or has lost a connection.
+    may_have_connected: bool,
+    /// The path of the URL that it last subscribed with, if that is known.
+    path: Option<Arc<str>>,
+    allows_data_loss: bool,
+}
+
 /// One connection that receives. The trait is public in name only. Dropping it ends the connection.
 pub trait Subscriber: Sized + 'static {
     const DIALECT: &'static Dialect;
@@ -45,16 +76,20 @@ pub trait Subscriber: Sized + 'static {
     /// What acknowledges a message on the connection that it came by.
     type Tag: 'static;
 
-    /// `name` is the job's, if it has checkpoints. `has_history` says whether the job has been connected before.
     fn subscribe(
         address: &Address,
-        name: Option<u64>,
-        has_history: bool,
+        history: History,
         events: Events<Self::Tag>,
     ) -> impl Future<Output = Result<Self>>;
 
     /// Acknowledges the oldest messages.
     fn acknowledge(&mut self, tags: Vec<Self::Tag>) -> impl Future<Output = Result<()>>;
+
+    /// For a protocol whose server cannot send again: passes on what has arrived, and then ends the events. It returns
+    /// whether it does.
+    fn close(&mut self) -> bool {
+        false
+    }
 }
 
 /// One connection that sends.
@@ -68,8 +103,14 @@ pub trait Publisher: Sized + Send + 'static {
     /// The topic of the messages that have none of their own.
     fn topic(address: &Address) -> &str;
 
-    /// Returns when the server has taken them all. If it fails, it may remove those that were taken.
-    fn publish(&mut self, address: &Address, messages: &mut Messages) -> impl Future<Output = Result<()>>;
+    /// Returns when the server has taken or rejected them all. If it fails, it removes those that were rejected, and may remove
+    /// those that were taken.
+    fn publish(
+        &mut self,
+        address: &Address,
+        messages: &mut Messages,
+        rejected: &mut Vec<Rejection>,
+    ) -> impl Future<Output = Result<()>>;
 }
 
 /// Trusts the system's authorities and the option `ca`, and shows the options `cert` and `key` if the server asks.

@@ -9,8 +9,9 @@ use panewise_sdk::checkpoint::{Attempt, Voice};
 use panewise_sdk::sink::{Publish, Sink, SinkInfo, Writer};
 use panewise_sdk::{Element, Result};
 
-use super::Publisher;
+use super::{Messages, Publisher, Rejection};
 use crate::codec::Encode;
+use crate::rejects::{Rejects, message_text};
 use crate::service::{Address, PATIENCE, TIMEOUT, Url, block_on, persist};
 
 type Topic<T> = Option<Arc<dyn Fn(&T) -> String + Send + Sync>>;
@@ -43,6 +44,7 @@ impl<B: Publisher, T: Element> Sink<T> for Publication<B, T> {
     fn info(&self) -> SinkInfo {
         let mut info = SinkInfo::default();
         info.may_lose = !B::CONFIRMS;
+        info.address = Some(self.url.names());
         info
     }
 
@@ -50,7 +52,14 @@ impl<B: Publisher, T: Element> Sink<T> for Publication<B, T> {
         let address = self.url.parse()?;
         let connection = Some(block_on(async || address.in_time(B::connect(&address)).await)?);
         let (codec, topic, say) = (Arc::clone(&self.codec), self.topic.clone(), attempt.say.clone());
-        Ok(Box::new(Sending::<B, T> { address, connection, codec, topic, say }))
+        Ok(Box::new(Sending::<B, T> {
+            address,
+            connection,
+            codec,
+            topic,
+            say,
+            rejects: Rejects::new(attempt),
+        }))
     }
 }
 
@@ -60,22 +69,44 @@ struct Sending<B, T> {
     codec: Arc<dyn Encode<T>>,
     topic: Topic<T>,
     say: Voice,
+    rejects: Rejects,
 }
 
 impl<B: Publisher, T: 'static> Writer<T> for Sending<B, T> {
     fn write(&mut self, batch: Batch<T>) -> Result<()> {
-        let (address, mut messages) = (&self.address, Vec::new());
+        let mut messages = Vec::new();
         for element in &batch.values {
-            let topic = self.topic.as_ref().map_or_else(|| B::topic(address).into(), |topic| topic(element));
+            let topic =
+                self.topic.as_ref().map_or_else(|| B::topic(&self.address).into(), |topic| topic(element));
             let mut payload = Vec::new();
-            self.codec.encode(&topic, element, &mut payload)?;
-            messages.push((topic, payload));
+            match self.codec.encode(&topic, element, &mut payload) {
+                Ok(()) => messages.push((topic, payload)),
+                Err(error) => {
+                    self.rejects.add_unencoded(format!("`{topic}`"), self.codec.show(element), error)?
+                }
+            }
         }
+        for Rejection { topic, payload, error, is_about_topic } in self.publish(messages)? {
+            // A topic that all messages share is a mistake in the job.
+            if is_about_topic && self.topic.is_none() {
+                return Err(error);
+            }
+            self.rejects.add(format!("`{topic}`"), message_text(&payload), &error)?;
+        }
+        self.rejects.report()
+    }
+}
+
+impl<B: Publisher, T> Sending<B, T> {
+    /// Waits until the server has taken the messages, and returns those that it rejects.
+    fn publish(&mut self, mut messages: Messages) -> Result<Vec<Rejection>> {
+        let (address, say) = (&self.address, &self.say);
+        let mut rejected = Vec::new();
         if messages.is_empty() {
-            return Ok(());
+            return Ok(rejected);
         }
         let mut idle = self.connection.take();
-        self.connection = Some(persist(&*self.say, || {
+        self.connection = Some(persist(&**say, || {
             block_on(async || {
                 let mut connection = if let Some(idle) = idle.take() {
                     idle
@@ -84,16 +115,16 @@ impl<B: Publisher, T: 'static> Writer<T> for Sending<B, T> {
                 };
                 let overdue = async {
                     tokio::time::sleep(TIMEOUT * 2).await;
-                    (self.say)(&format!("messages wait for {address}"));
+                    say(&format!("messages wait for {address}"));
                     tokio::time::sleep(PATIENCE).await;
                 };
                 tokio::select! {
-                published = connection.publish(address, &mut messages) => published.map(|()| connection),
+                published = connection.publish(address, &mut messages, &mut rejected) => published.map(|()| connection),
                 () = overdue => Err(address.unreachable("it takes no messages")),
                 }
             })
         })?);
-        Ok(())
+        Ok(rejected)
     }
 }
 

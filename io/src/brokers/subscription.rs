@@ -17,7 +17,7 @@ use panewise_sdk::{Element, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::{Receiver, UnboundedReceiver, UnboundedSender, channel, unbounded_channel};
 
-use super::{Event, Subscriber, WINDOW};
+use super::{Event, History, Subscriber, WINDOW};
 use crate::codec::Decode;
 use crate::service::fed::{self, Feeder, Item};
 use crate::service::{Address, Url, lock, reject};
@@ -31,10 +31,13 @@ const LASTING: Duration = Duration::from_secs(5);
 const HEAVY: usize = 1 << 20;
 
 /// A position: a random name for the job at the server, and how many messages this reader has given.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Session {
     name: u64,
     count: u64,
+    /// The path of the URL, once the job has subscribed with it. A position of format 1 may lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    path: Option<Arc<str>>,
 }
 
 /// A count of messages to acknowledge, and something to drop when that is done.
@@ -47,6 +50,7 @@ pub struct Subscription<B, T> {
     codec: Arc<dyn Decode<T>>,
     is_durable: AtomicBool,
     is_resumed: AtomicBool,
+    allows_data_loss: AtomicBool,
     orders: Mutex<Option<UnboundedSender<Order>>>,
     protocol: PhantomData<fn() -> B>,
 }
@@ -60,6 +64,7 @@ impl<B: Subscriber, T> Subscription<B, T> {
             codec,
             is_durable: false.into(),
             is_resumed: false.into(),
+            allows_data_loss: false.into(),
             orders: Mutex::default(),
             protocol: PhantomData,
         }
@@ -72,16 +77,22 @@ impl<B: Subscriber, T: Element> Source for Subscription<B, T> {
 
     fn info(&self) -> SourceInfo {
         let mut info = SourceInfo::unbounded(Watermark::None);
-        (info.rereading, info.target) = (B::REREADING, Some(self.url.path()));
+        info.rereading = B::REREADING;
+        info.target = Some(self.url.path());
+        info.address = Some(self.url.names());
         info
     }
 
     fn splits(&self, request: SplitRequest) -> Result<Vec<Session>> {
         self.is_durable.store(request.is_durable, SeqCst);
-        self.url.parse().map(|_| vec![Session { name: RandomState::new().hash_one(()), count: 0 }])
+        self.allows_data_loss.store(request.allows_data_loss, SeqCst);
+        self.url
+            .parse()
+            .map(|_| vec![Session { name: RandomState::new().hash_one(()), count: 0, path: None }])
     }
 
-    fn resume(&self, splits: &mut Vec<Position<Session>>, _: SplitRequest) -> Result<()> {
+    fn resume(&self, splits: &mut Vec<Position<Session>>, request: SplitRequest) -> Result<()> {
+        self.allows_data_loss.store(request.allows_data_loss, SeqCst);
         self.is_resumed.store(true, SeqCst);
         splits.iter_mut().for_each(|split| split.rest.count = 0);
         Ok(())
@@ -93,14 +104,16 @@ impl<B: Subscriber, T: Element> Source for Subscription<B, T> {
         let (is_durable, is_resumed) = (self.is_durable.load(SeqCst), self.is_resumed.load(SeqCst));
         let forgets = self.info().forgets(is_durable);
         *lock(&self.orders) = Some(sender).filter(|_| !forgets);
-        fed::reader(session, forgets, async move |feeder| {
+        let allows_data_loss = self.allows_data_loss.load(SeqCst);
+        fed::reader(session.clone(), forgets, async move |feeder| {
             let mut inbox = Inbox::<B, T> {
                 address,
                 codec,
                 orders,
                 forgets,
-                name: session.name,
-                count: 0,
+                allows_data_loss,
+                session,
+                hasty_at: B::HASTY_AT,
                 at_server: 0,
                 bytes: 0,
                 unacknowledged: VecDeque::new(),
@@ -138,6 +151,11 @@ impl<B: Subscriber, T: Element> Source for Subscription<B, T> {
         _ = wait.recv_timeout(ACKNOWLEDGING);
         Ok(())
     }
+
+    /// The connection ends, so that the server can give what it has not had acknowledged to another job.
+    fn close(&self) {
+        lock(&self.orders).take();
+    }
 }
 
 struct Inbox<B: Subscriber, T> {
@@ -146,8 +164,10 @@ struct Inbox<B: Subscriber, T> {
     orders: UnboundedReceiver<Order>,
     /// Whether each message is acknowledged at once.
     forgets: bool,
-    name: u64,
-    count: u64,
+    allows_data_loss: bool,
+    session: Session,
+    /// So many messages that wait for their acknowledgement bring a checkpoint forward.
+    hasty_at: usize,
     /// How many messages the server has said that it holds.
     at_server: u64,
     /// Those of the messages that have been pushed since the last flush for their size.
@@ -161,27 +181,25 @@ struct Inbox<B: Subscriber, T> {
 type Connection<B> = (B, Receiver<Result<Event<<B as Subscriber>::Tag>>>);
 
 impl<B: Subscriber, T: 'static> Inbox<B, T> {
-    async fn connect(&mut self, has_history: bool) -> Result<Connection<B>> {
+    async fn connect(&mut self, may_have_connected: bool) -> Result<Connection<B>> {
         self.unacknowledged.clear();
         self.early.clear();
         let (sender, events) =
             channel(if B::REREADING == Rereading::Never { 256 } else { usize::from(WINDOW) * 2 });
-        Ok((
-            self.address
-                .in_time(B::subscribe(
-                    &self.address,
-                    (!self.forgets).then_some(self.name),
-                    has_history,
-                    sender,
-                ))
-                .await?,
-            events,
-        ))
+        let history = History {
+            name: (!self.forgets).then_some(self.session.name),
+            may_have_connected,
+            path: self.session.path.clone(),
+            allows_data_loss: self.allows_data_loss,
+        };
+        let broker = self.address.in_time(B::subscribe(&self.address, history, sender)).await?;
+        self.session.path = Some(self.address.path.as_str().into());
+        Ok((broker, events))
     }
 
     /// A broker may send more than its window, and its connection would then wait for room and send nothing.
     async fn acknowledge(&mut self, (broker, events): &mut Connection<B>, count: u64) -> Result<()> {
-        let due = self.unacknowledged.len().saturating_sub(self.count.saturating_sub(count) as usize);
+        let due = self.unacknowledged.len().saturating_sub(self.session.count.saturating_sub(count) as usize);
         if due == 0 {
             return Ok(());
         }
@@ -207,6 +225,7 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
         mut connection: Connection<B>,
         feeder: &mut Feeder<T, Session>,
     ) -> panewise_sdk::Error {
+        feeder.push(Item::Place(self.session.clone()));
         let error = loop {
             if let Err(error) = self.step(&mut connection, feeder).await {
                 break error;
@@ -215,6 +234,10 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
         // The error was counted among what waited, and the rest of that goes with the connection.
         feeder.push(Item::Lag(self.at_server));
         if error.kind() == ErrorKind::OutputClosed {
+            if connection.0.close() {
+                feeder.wind_down();
+                while self.step(&mut connection, feeder).await.is_ok() {}
+            }
             while let Some((count, _done)) = self.orders.recv().await {
                 _ = self.acknowledge(&mut connection, count).await;
             }
@@ -227,14 +250,14 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
             self.bytes = 0;
             feeder.flush().await?;
         }
-        let is_due = self.unacknowledged.len() >= if connection.1.is_empty() { 1 } else { B::HASTY_AT };
+        let is_due = self.unacknowledged.len() >= if connection.1.is_empty() { 1 } else { self.hasty_at };
         if self.forgets && is_due {
             // A stop gives what the reader has, and no more.
             feeder.flush().await?;
-            self.acknowledge(connection, self.count).await?;
+            self.acknowledge(connection, self.session.count).await?;
         }
         // The server may be holding more back, so silence does not mean that there is none.
-        let is_held_up = !self.forgets && self.unacknowledged.len() >= B::HASTY_AT;
+        let is_held_up = !self.forgets && self.unacknowledged.len() >= self.hasty_at;
         let next = async {
             tokio::select! {
                 biased;
@@ -245,7 +268,7 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
         match feeder.wait(!is_held_up, next).await? {
             Err((count, _done)) => {
                 self.acknowledge(connection, count).await?;
-                if self.unacknowledged.len() >= B::HASTY_AT {
+                if self.unacknowledged.len() >= self.hasty_at {
                     feeder.push(Item::WantsCheckpoint);
                 }
             }
@@ -264,7 +287,7 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
                         Err(error) => {
                             let input = format!(
                                 "message {} of this run, from `{topic}` at {}",
-                                self.count + 1,
+                                self.session.count + 1,
                                 self.address.hosts
                             );
                             Item::Reject(
@@ -274,20 +297,33 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
                             )
                         }
                     });
-                    (self.count, self.bytes) = (self.count + 1, self.bytes + payload.len());
-                    self.unacknowledged.push_back(tag);
-                    let here = self.waiting(connection);
-                    if here == 0 || self.count.is_multiple_of(256) {
-                        feeder.push(Item::Lag(self.at_server + here));
-                    }
-                    feeder.push(Item::Place(Session { name: self.name, count: self.count }));
-                    if !self.forgets && self.unacknowledged.len() == B::HASTY_AT {
+                    self.bytes += payload.len();
+                    self.count(tag, connection, feeder);
+                }
+                Event::Unwanted(tag) => self.count(tag, connection, feeder),
+                Event::Window(window) => {
+                    self.hasty_at = window.min(B::HASTY_AT);
+                    if !self.forgets && self.unacknowledged.len() >= self.hasty_at {
                         feeder.push(Item::WantsCheckpoint);
                     }
                 }
             },
         }
         Ok(())
+    }
+
+    /// Moves the position past a message.
+    fn count(&mut self, tag: B::Tag, connection: &Connection<B>, feeder: &mut Feeder<T, Session>) {
+        self.session.count += 1;
+        self.unacknowledged.push_back(tag);
+        let here = self.waiting(connection);
+        if here == 0 || self.session.count.is_multiple_of(256) {
+            feeder.push(Item::Lag(self.at_server + here));
+        }
+        feeder.push(Item::Place(self.session.clone()));
+        if !self.forgets && self.unacknowledged.len() == self.hasty_at {
+            feeder.push(Item::WantsCheckpoint);
+        }
     }
 }
 

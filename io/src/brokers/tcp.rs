@@ -13,15 +13,17 @@
 //! ```
 
 use std::fmt;
+use std::time::{Duration, Instant};
 
 use panewise_sdk::source::Rereading;
 use panewise_sdk::{Error, Result};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_native_tls::{TlsAcceptor, TlsConnector};
 
-use super::{Event, Events, Messages, Publication, Publisher, Subscriber, Subscription};
+use super::{Event, Events, History, Messages, Publication, Publisher, Rejection, Subscriber, Subscription};
 use crate::service::{Address, Dialect, TIMEOUT, keep_alive, refused};
 
 /// The lines from a server, or from any client.
@@ -33,6 +35,13 @@ static TCP: Dialect =
     Dialect { schemes: &["tcp", "tls"], port: 0, options: Some(&["listen", "ca", "cert", "key"]) };
 const LONGEST_LINE: usize = 1 << 20;
 const MOST_CLIENTS: usize = 512;
+/// After a stop or a drain, a connection is read until it has been silent for this long in all, or has given this many bytes, which
+/// is more than the system holds for it.
+const LAST_WAIT: Duration = Duration::from_millis(100);
+const LAST_BYTES: usize = 16 << 20;
+
+/// Becomes true when the source is stopped or drained.
+type Closing = watch::Receiver<bool>;
 
 trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
 
@@ -43,6 +52,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin + Send> Socket for S {}
 pub struct Tcp {
     socket: Option<Box<dyn Socket>>,
     tasks: JoinSet<()>,
+    closing: watch::Sender<bool>,
 }
 
 fn endpoint(address: &Address) -> Result<(&str, u16)> {
@@ -62,12 +72,35 @@ async fn dial(address: &Address) -> Result<Box<dyn Socket>> {
     Ok(Box::new(secured.map_err(|error| address.unreachable(error))?))
 }
 
-/// Passes lines on until the peer closes the connection.
-async fn read_lines(socket: Box<dyn Socket>, peer: &str, events: &Events<()>) -> std::io::Result<()> {
+/// Passes lines on until the peer closes the connection, or the source is closing and has all that has arrived.
+async fn read_lines(
+    socket: Box<dyn Socket>,
+    peer: &str,
+    events: &Events<()>,
+    mut closing: Closing,
+) -> std::io::Result<()> {
     let mut reader = BufReader::with_capacity(64 << 10, socket);
+    let (mut last_wait, mut last_bytes) = (LAST_WAIT, LAST_BYTES);
     loop {
         let mut payload = Vec::new();
-        if (&mut reader).take(LONGEST_LINE as u64 + 2).read_until(b'\n', &mut payload).await? == 0 {
+        let mut line = (&mut reader).take(LONGEST_LINE as u64 + 2);
+        let is_closing = *closing.borrow()
+            || tokio::select! {
+                biased;
+                read = line.read_until(b'\n', &mut payload) => read.map(|_| false)?,
+                _ = closing.wait_for(|&is_closing| is_closing) => true,
+            };
+        if is_closing {
+            let began = Instant::now();
+            let is_at_hand = line.get_ref().buffer().contains(&b'\n');
+            let rest = tokio::task::unconstrained(line.read_until(b'\n', &mut payload));
+            let Ok(read) = tokio::time::timeout(last_wait, rest).await else { return Ok(()) };
+            last_bytes = last_bytes.saturating_sub(read?);
+            if !is_at_hand {
+                last_wait = last_wait.saturating_sub(began.elapsed());
+            }
+        }
+        if payload.is_empty() || last_bytes == 0 {
             return Ok(());
         }
         payload.pop_if(|last| *last == b'\n');
@@ -79,15 +112,28 @@ async fn read_lines(socket: Box<dyn Socket>, peer: &str, events: &Events<()>) ->
     }
 }
 
-async fn serve(listener: TcpListener, acceptor: Option<TlsAcceptor>, events: Events<()>) {
+async fn serve(
+    listener: TcpListener,
+    acceptor: Option<TlsAcceptor>,
+    events: Events<()>,
+    mut closing: Closing,
+) {
     let mut clients = JoinSet::new();
-    loop {
-        let Ok((socket, peer)) = listener.accept().await else {
+    // Those clients are still taken that may have been waiting when the source began to close.
+    let mut last_clients = 0..MOST_CLIENTS;
+    while !*closing.borrow() || last_clients.next().is_some() {
+        let accepted = tokio::select! {
+            biased;
+            accepted = listener.accept() => accepted,
+            _ = closing.wait_for(|&is_closing| is_closing) => break,
+        };
+        let Ok((socket, peer)) = accepted else {
             tokio::time::sleep(TIMEOUT / 50).await;
             continue;
         };
         while clients.try_join_next().is_some() {}
         let (acceptor, events, is_full) = (acceptor.clone(), events.clone(), clients.len() >= MOST_CLIENTS);
+        let closing = closing.clone();
         let client = async move |events: &Events<()>| -> std::io::Result<()> {
             let socket: Box<dyn Socket> = match acceptor {
                 _ if is_full => {
@@ -100,7 +146,7 @@ async fn serve(listener: TcpListener, acceptor: Option<TlsAcceptor>, events: Eve
                 ),
                 None => Box::new(keep_alive(socket)?),
             };
-            read_lines(socket, &peer.to_string(), events).await
+            read_lines(socket, &peer.to_string(), events, closing).await
         };
         clients.spawn(async move {
             if let Err(error) = client(&events).await {
@@ -110,6 +156,8 @@ async fn serve(listener: TcpListener, acceptor: Option<TlsAcceptor>, events: Eve
             }
         });
     }
+    drop(listener);
+    clients.join_all().await;
 }
 
 impl Subscriber for Tcp {
@@ -118,12 +166,13 @@ impl Subscriber for Tcp {
     const HASTY_AT: usize = 1024;
     type Tag = ();
 
-    async fn subscribe(address: &Address, _: Option<u64>, _: bool, events: Events<()>) -> Result<Self> {
+    async fn subscribe(address: &Address, _: History, events: Events<()>) -> Result<Self> {
         let mut tcp = Self::default();
+        let closing = tcp.closing.subscribe();
         if address.option("listen").is_none() {
             let (socket, address) = (dial(address).await?, address.clone());
             tcp.tasks.spawn(async move {
-                let error = match read_lines(socket, &address.hosts, &events).await {
+                let error = match read_lines(socket, &address.hosts, &events, closing).await {
                     Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
                         refused(error).help("send shorter lines")
                     }
@@ -148,12 +197,17 @@ impl Subscriber for Tcp {
         let listener = listener.map_err(|error| {
             Error::failed(format_args!("cannot listen at {address}: {error}")).help("choose another port")
         })?;
-        tcp.tasks.spawn(serve(listener, acceptor, events));
+        tcp.tasks.spawn(serve(listener, acceptor, events, closing));
         Ok(tcp)
     }
 
     async fn acknowledge(&mut self, _: Vec<()>) -> Result<()> {
         Ok(())
+    }
+
+    fn close(&mut self) -> bool {
+        self.closing.send_replace(true);
+        true
     }
 }
 
@@ -174,11 +228,16 @@ impl Publisher for Tcp {
         &address.hosts
     }
 
-    async fn publish(&mut self, address: &Address, messages: &mut Messages) -> Result<()> {
-        if messages.iter().any(|(_, line)| line.contains(&b'\n')) {
-            return Err(
-                refused("a record has a line break, and would arrive as two").help("write it as JSON")
-            );
+    async fn publish(
+        &mut self,
+        address: &Address,
+        messages: &mut Messages,
+        rejected: &mut Vec<Rejection>,
+    ) -> Result<()> {
+        for (topic, payload) in messages.extract_if(.., |(_, line)| line.contains(&b'\n')) {
+            let error =
+                refused("it has a line break, and would arrive as two records").help("write it as JSON");
+            rejected.push(Rejection { topic, payload, error, is_about_topic: false });
         }
         let lines = Vec::from_iter(messages.iter().flat_map(|(_, line)| line.iter().chain(b"\n")).copied());
         let socket = self.socket.as_mut().ok_or_else(|| address.unreachable("it is not connected"))?;

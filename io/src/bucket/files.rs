@@ -77,6 +77,15 @@ impl Bucket {
         Ok(objects)
     }
 
+    /// Whether an empty object of a listing is a marker such as `data/2026/`, which consoles make for a folder. The listing
+    /// has dropped its slash, so there is no object of the name that is left.
+    fn is_folder_marker(&self, key: &Key) -> io::Result<bool> {
+        match run(async || self.store.head(key).await) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(true),
+            found => found.map(|_| false),
+        }
+    }
+
     /// A file's chunks. One that has lost its first has been renamed, and was being removed.
     fn chunks(&self, file: &Path) -> io::Result<Vec<ObjectMeta>> {
         self.sync(file)?;
@@ -86,12 +95,13 @@ impl Bucket {
     }
 
     fn join(&self, chunks: Vec<ObjectMeta>, from: &Path, to: &Path) -> io::Result<()> {
+        let size = chunks.iter().map(|chunk| chunk.size).sum();
         let (mut chunks, to) = (chunks.into_iter(), self.key(to)?);
         let next = async || match chunks.next() {
             Some(chunk) => Ok(Some(self.store.get(&chunk.location).await?.bytes().await?.into())),
             None => Ok(None),
         };
-        run(async || upload(&*self.store, &to, next).await)?;
+        run(async || upload(&*self.store, &to, size, next).await)?;
         self.remove(from)
     }
 }
@@ -190,11 +200,13 @@ impl Remote for Bucket {
     }
 
     fn files_under(&self, folder: &Path) -> io::Result<Vec<PathBuf>> {
-        Ok(self
-            .under(folder)?
-            .iter()
-            .map(|object| format!("{}/{}", self.root, object.location).into())
-            .collect())
+        let mut files = Vec::new();
+        for object in self.under(folder)? {
+            if object.size > 0 || !self.is_folder_marker(&object.location)? {
+                files.push(format!("{}/{}", self.root, object.location).into());
+            }
+        }
+        Ok(files)
     }
 }
 

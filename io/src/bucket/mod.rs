@@ -62,10 +62,16 @@ pub fn run<T: Send>(requests: impl AsyncFnOnce() -> object_store::Result<T> + Se
     })
 }
 
-/// Writes one object of the pieces that `next` gives. A store keeps the parts of an upload that fails, so that is aborted.
+/// The size of the parts in which an object is uploaded. S3 takes at most 10,000, so those of a huge object are larger.
+fn part_size(object_size: u64) -> usize {
+    PART.max(usize::try_from(object_size.div_ceil(10_000)).unwrap_or(usize::MAX))
+}
+
+/// Writes one object of the pieces that `next` gives, which have `size` bytes in all. A store keeps the parts of an upload that fails, so that is aborted.
 pub async fn upload(
     store: &dyn ObjectStore,
     path: &Path,
+    size: u64,
     mut next: impl AsyncFnMut() -> object_store::Result<Option<Vec<u8>>>,
 ) -> object_store::Result<()> {
     let mut start = Vec::new();
@@ -73,7 +79,7 @@ pub async fn upload(
         let Some(piece) = next().await? else { return store.put(path, start.into()).await.map(drop) };
         start = if start.is_empty() { piece } else { [start, piece].concat() };
     }
-    let mut upload = WriteMultipart::new_with_chunk_size(store.put_multipart(path).await?, PART);
+    let mut upload = WriteMultipart::new_with_chunk_size(store.put_multipart(path).await?, part_size(size));
     let sent = async {
         let mut piece = Some(start);
         while let Some(bytes) = piece {
@@ -90,6 +96,19 @@ pub async fn upload(
         Err(error) => {
             _ = upload.abort().await;
             Err(error)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_object_of_any_size_has_at_most_ten_thousand_parts() {
+        assert_eq!(part_size(1 << 30), PART);
+        for size in [156 << 30, (157 << 30) + 1, 5 << 40] {
+            assert!(u64::div_ceil(size, part_size(size) as u64) <= 10_000);
         }
     }
 }

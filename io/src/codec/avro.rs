@@ -172,24 +172,40 @@ impl Read for CutShort {
     }
 }
 
-/// Whether the library has dropped the high bits of a number to make it an `int`, as it does without a word.
-fn is_cut(value: &Value, resolved: &Value) -> bool {
-    let field = |name: &String| match value {
-        Value::Record(fields) => fields.iter().find(|(own, _)| own == name).map(|(_, value)| value),
-        Value::Map(entries) => entries.get(name),
-        _ => None,
-    };
-    let is_entry_cut = |name, resolved| field(name).is_some_and(|value| is_cut(value, resolved));
+/// Says what the library has dropped or replaced to make a value fit its schema, which it does without a word.
+fn loss(value: &Value, resolved: &Value) -> Option<String> {
     match (value, resolved) {
-        (Value::Union(_, value), _) => is_cut(value, resolved),
-        (_, Value::Union(_, resolved)) => is_cut(value, resolved),
-        (Value::Long(wide), Value::Int(narrow)) => *wide != i64::from(*narrow),
-        (Value::Array(values), Value::Array(all)) => {
-            values.iter().zip(all).any(|(value, resolved)| is_cut(value, resolved))
+        (Value::Union(_, value), _) => loss(value, resolved),
+        (_, Value::Union(_, resolved)) => loss(value, resolved),
+        (Value::Long(wide), Value::Int(narrow)) if *wide != i64::from(*narrow) => {
+            Some("a number is too large for an `int`".into())
         }
-        (_, Value::Record(fields)) => fields.iter().any(|(name, resolved)| is_entry_cut(name, resolved)),
-        (_, Value::Map(entries)) => entries.iter().any(|(name, resolved)| is_entry_cut(name, resolved)),
-        _ => false,
+        (Value::String(given) | Value::Enum(_, given), Value::Enum(_, symbol)) if given != symbol => {
+            Some(format!("the schema has no symbol `{given}`"))
+        }
+        (Value::Array(values), Value::Array(all)) => {
+            values.iter().zip(all).find_map(|(value, resolved)| loss(value, resolved))
+        }
+        (Value::Record(fields), _) => {
+            fields.iter().find_map(|(name, value)| field_loss(name, value, resolved))
+        }
+        (Value::Map(entries), _) => {
+            entries.iter().find_map(|(name, value)| field_loss(name, value, resolved))
+        }
+        _ => None,
+    }
+}
+
+/// The same for one field of a value, given all that the value has become.
+fn field_loss(name: &str, value: &Value, resolved: &Value) -> Option<String> {
+    let kept = match resolved {
+        Value::Record(fields) => fields.iter().find(|(own, _)| own == name).map(|(_, kept)| kept),
+        Value::Map(entries) => entries.get(name),
+        _ => return None,
+    };
+    match kept {
+        Some(kept) => loss(value, kept),
+        None => Some(format!("the schema has no field `{name}`")),
     }
 }
 
@@ -201,19 +217,23 @@ impl<T: Serialize> Encode<T> for Avro {
     fn encode_key(&self, topic: &str, key: &T, bytes: &mut Vec<u8>) -> Result<()> {
         self.write(&format!("{topic}-key"), key, bytes)
     }
+
+    fn show(&self, value: &T) -> Option<String> {
+        serde_json::to_string(value).ok()
+    }
 }
 
 impl Avro {
     fn write(&self, subject: &str, value: &impl Serialize, bytes: &mut Vec<u8>) -> Result<()> {
         let number = self.register(subject)?;
         let (schema, unfit) = (self.schema(number)?, |cause: &dyn Display| {
-            Error::failed(format_args!("a record does not fit the Avro schema: {cause}"))
-                .help("give the type the schema's fields")
+            bad_record(format_args!("a record does not fit the Avro schema: {cause}"))
+                .help("give the record the schema's fields and symbols, and no others")
         });
         let value = apache_avro::to_value(value).map_err(|error| unfit(&error))?;
         let resolved = value.clone().resolve(&schema).map_err(|error| unfit(&error))?;
-        if is_cut(&value, &resolved) {
-            return Err(unfit(&"a number is too large for an `int`"));
+        if let Some(cause) = loss(&value, &resolved) {
+            return Err(unfit(&cause));
         }
         let datum = apache_avro::to_avro_datum(&schema, resolved).map_err(|error| unfit(&error))?;
         bytes.extend([0].into_iter().chain(number.to_be_bytes()).chain(datum));

@@ -42,6 +42,11 @@ pub trait Encode<T>: Send + Sync + 'static {
     fn encode_key(&self, topic: &str, key: &T, bytes: &mut Vec<u8>) -> Result<()> {
         self.encode(topic, key, bytes)
     }
+
+    /// A value as text. With this, a value that `encode` turns down as a [`bad_record`] can go to the sink's rejects.
+    fn show(&self, _value: &T) -> Option<String> {
+        None
+    }
 }
 
 /// The error for a message that is itself at fault.
@@ -65,6 +70,10 @@ impl<T: Serialize> Encode<T> for Json {
             Error::failed(format_args!("cannot write a record as JSON: {error}"))
                 .help("map it to a type that JSON can hold")
         })
+    }
+
+    fn show(&self, value: &T) -> Option<String> {
+        serde_json::to_string(value).ok()
     }
 }
 

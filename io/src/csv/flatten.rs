@@ -6,6 +6,7 @@ use std::ops::Range;
 use serde::ser::{self, Error, Impossible, Serialize, Serializer};
 
 use super::Fault;
+use crate::local_text::LocalMeaning;
 
 type Done = Result<(), Fault>;
 
@@ -28,6 +29,8 @@ pub(crate) struct Flat {
     text: String,
     /// Where each column's name and value are in `text`.
     columns: Vec<([Range<usize>; 2], Sort)>,
+    /// The columns that hold [`LocalText`](crate::LocalText).
+    pub(crate) local: Vec<(usize, LocalMeaning)>,
     /// The names under which a value is not taken apart, and becomes JSON.
     pub(crate) whole: Vec<String>,
     /// The names of the fields that enclose the current value, joined by `_`.
@@ -39,6 +42,7 @@ impl Flat {
     pub(crate) fn fill(&mut self, record: &impl Serialize) -> Done {
         self.text.clear();
         self.columns.clear();
+        self.local.clear();
         self.append(record)
     }
 
@@ -162,7 +166,10 @@ impl<'a> Serializer for &'a mut Flat {
         self.column(variant, Sort::Text)
     }
 
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &str, value: &T) -> Done {
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: &str, value: &T) -> Done {
+        if let Some(meaning) = LocalMeaning::of_marker(name) {
+            self.local.push((self.columns.len(), meaning));
+        }
         value.serialize(self)
     }
 

@@ -4,11 +4,12 @@ use std::cmp::Reverse;
 
 use csv::ByteRecord;
 use panewise_sdk::{Error, ErrorKind, Result};
-use serde::de::{self, DeserializeOwned, Deserializer, Visitor};
+use serde::de::DeserializeOwned;
 
 use super::names::Names;
 use super::read::tokenizer;
-use super::{CsvFormat, Fault, Locale};
+use super::{CsvFormat, Locale};
+use crate::fields::Wanted;
 use crate::files::blocks::{Blocks, count_lines};
 
 const SEPARATORS: &[u8] = b",;\t|";
@@ -32,48 +33,6 @@ pub(super) struct Layout {
     pub(super) is_in_order: bool,
     /// There is none if all is as programs write it.
     pub(super) locale: Option<Locale>,
-}
-
-/// What a type asks a deserializer for.
-#[derive(Clone, Copy)]
-enum Wanted {
-    Fields(&'static [&'static str]),
-    AnyNames,
-    Positions,
-}
-
-struct Probe<'a>(&'a mut Wanted);
-
-impl<'de> Deserializer<'de> for Probe<'_> {
-    type Error = Fault;
-
-    fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Fault> {
-        Err(de::Error::custom("only probing"))
-    }
-
-    fn deserialize_struct<V: Visitor<'de>>(
-        self,
-        _: &str,
-        fields: &'static [&str],
-        visitor: V,
-    ) -> Result<V::Value, Fault> {
-        *self.0 = Wanted::Fields(fields);
-        self.deserialize_any(visitor)
-    }
-
-    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        *self.0 = Wanted::AnyNames;
-        self.deserialize_any(visitor)
-    }
-
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Result<V::Value, Fault> {
-        visitor.visit_newtype_struct(self)
-    }
-
-    serde::forward_to_deserialize_any! {
-        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf option unit
-        unit_struct seq tuple tuple_struct enum identifier ignored_any
-    }
 }
 
 /// A row that could be the header.
@@ -174,8 +133,7 @@ fn skip_lines(blocks: &mut Blocks, count: usize) -> Result<()> {
 
 /// Reads up to the end of the header, if there is one.
 pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks) -> Result<Layout> {
-    let mut wanted = Wanted::Positions;
-    _ = T::deserialize(Probe(&mut wanted));
+    let wanted = Wanted::by::<T>();
     let has_header = match (format.has_header, wanted) {
         (Some(stated), _) => stated,
         (None, Wanted::Positions) => {
@@ -267,6 +225,7 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
         Wanted::Positions => Vec::new(),
         _ => fields.of_columns(titles, is_struct || format.expected.is_some())?,
     };
+    wanted.check_spelling(&Vec::from_iter(names.iter().map(String::as_str)))?;
     Ok(Layout {
         separator,
         padded: titles.iter().any(|title| title.trim() != title),

@@ -57,6 +57,10 @@ impl CsvFormat {
 impl<T: Serialize> Encode<T> for CsvFormat {
     const EXTENSION: &'static str = "csv";
 
+    fn show(record: &T) -> String {
+        crate::rejects::json_text(record)
+    }
+
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
         let (mut writer, mut flat) = (self.writer(bytes), Flat::default());
         for record in records {

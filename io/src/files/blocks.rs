@@ -196,5 +196,6 @@ pub(crate) fn unreadable(error: io::Error) -> Error {
         io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => "check the path and its permissions",
         _ => "check that the file is complete, and compressed only if its name ends in .gz or .zst",
     };
-    Error::failed(format_args!("cannot read it: {error}")).help(help)
+    Error::failed(format_args!("cannot read it: {error}"))
+        .help(panewise_sdk::checkpoint::help_for(&error, help))
 }

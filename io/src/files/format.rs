@@ -2,11 +2,14 @@
 #![allow(unreachable_pub)]
 
 use std::io;
+use std::path::Path;
 
 use encoding_rs::Encoding;
-use panewise_sdk::Result;
+use panewise_sdk::{ErrorKind, Result};
 
 use super::blocks::{Block, Blocks};
+use super::is_standard;
+use crate::rejects::Rejects;
 
 pub trait Decode<T>: Clone + Send + Sync + 'static {
     /// Whether a record can hold a line break, so that a file cannot be cut at just any.
@@ -43,6 +46,9 @@ pub trait Encode<T>: Clone + Send + Sync + 'static {
     /// Appends whole records.
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()>;
 
+    /// A record as text, for the sink's rejects.
+    fn show(record: &T) -> String;
+
     /// What precedes the records. It is asked for after the first have been encoded, if there are any.
     fn header(&self) -> Result<Vec<u8>> {
         Ok(Vec::new())
@@ -56,6 +62,32 @@ pub trait Encode<T>: Clone + Send + Sync + 'static {
     fn packer(&self) -> Result<Option<Box<dyn Pack>>> {
         Ok(None)
     }
+}
+
+/// Appends the records that the format can hold, and adds the others to `rejects`. Returns the positions of those others.
+pub(super) fn encode_or_reject<T, F: Encode<T>>(
+    format: &F,
+    records: &[T],
+    bytes: &mut Vec<u8>,
+    path: &Path,
+    rejects: &mut Rejects,
+) -> Result<Vec<usize>> {
+    let (start, mut positions) = (bytes.len(), Vec::new());
+    match format.encode(records, bytes) {
+        Err(error) if error.kind() == ErrorKind::Failed => bytes.truncate(start),
+        encoded => return encoded.map(|()| positions),
+    }
+    for (position, record) in records.iter().enumerate() {
+        let start = bytes.len();
+        if let Err(error) = format.encode(std::slice::from_ref(record), bytes) {
+            bytes.truncate(start);
+            let output =
+                if is_standard(path) { "standard output".into() } else { path.display().to_string() };
+            rejects.add(output, F::show(record), &error)?;
+            positions.push(position);
+        }
+    }
+    rejects.report().map(|()| positions)
 }
 
 /// Makes a file of encoded records. Each call returns the next of its bytes.

@@ -10,7 +10,10 @@
 pub(crate) mod blocks;
 mod compression;
 pub(crate) mod format;
+mod handle;
 mod origin;
+mod overlap;
+mod partial;
 mod pieces;
 mod progress;
 mod read;
@@ -23,6 +26,7 @@ mod write;
 use std::path::{Path, PathBuf};
 
 pub use origin::Origin;
+pub use overlap::would_read;
 pub use staged::Parts;
 pub use watch::Watch;
 

@@ -15,9 +15,10 @@ use serde::{Deserialize, Serialize};
 use super::blocks::{Blocks, count_lines, unreadable};
 use super::compression::Compression;
 use super::format::Decode;
+use super::handle::Handle;
 use super::is_standard;
 use super::progress::{Progress, changed};
-use super::stored::{self, Stamp, Stored, expand};
+use super::stored::{self, Seekable, Stamp, Stored, expand};
 
 /// Below this many bytes, a second worker costs more than it saves.
 pub(super) const SMALLEST_PIECE: u64 = 256 << 10;
@@ -36,6 +37,9 @@ pub struct Piece {
     /// Whether its last line may yet get longer.
     #[serde(skip)]
     is_growing: bool,
+    /// The file itself, if it is held open and so need no longer be at its path.
+    #[serde(skip)]
+    pub(super) handle: Option<Handle>,
 }
 
 /// How the pieces of an input are wanted.
@@ -88,7 +92,7 @@ pub(super) fn divide<T, F: Decode<T>>(path: &Path, format: &F, division: &Divisi
 
 impl Piece {
     pub(super) fn whole(path: PathBuf) -> Self {
-        Self { path, start: 0, end: None, threads: 0, progress: None, is_growing: false }
+        Self { path, start: 0, end: None, threads: 0, progress: None, is_growing: false, handle: None }
     }
 
     /// What is left of a file that may grow, within its first `size` bytes.
@@ -100,6 +104,14 @@ impl Piece {
         Self { end: Some(size), progress, is_growing: !is_complete, ..self.clone() }
     }
 
+    /// The file, as it is stored.
+    pub(super) fn file(&self) -> io::Result<Box<dyn Seekable>> {
+        match &self.handle {
+            Some(handle) => Ok(Box::new(handle.clone())),
+            None => stored::open(&self.path),
+        }
+    }
+
     pub(super) fn name(&self) -> String {
         if is_standard(&self.path) { "standard input".into() } else { self.path.display().to_string() }
     }
@@ -109,7 +121,7 @@ impl Piece {
         let raw: Box<dyn Read + Send> = if is_standard(&self.path) {
             Box::new(io::stdin())
         } else {
-            let mut file = stored::open(&self.path)?;
+            let mut file = self.file()?;
             if start > 0 {
                 file.seek(SeekFrom::Start(start))?;
             }
@@ -161,7 +173,7 @@ impl Piece {
 
     /// Where a file's text starts, if offsets in that are offsets in the file. In UTF-16 or a legacy encoding they are not.
     fn text_start<T>(&self, format: &impl Decode<T>) -> Result<Option<u64>> {
-        let mut file = BufReader::new(stored::open(&self.path).map_err(unreadable)?);
+        let mut file = BufReader::new(self.file().map_err(unreadable)?);
         Ok(match file.fill_buf().map_err(unreadable)? {
             _ if Compression::of(&self.path) != Compression::None || format.encoding()?.is_some() => None,
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => None,
@@ -207,7 +219,7 @@ impl Piece {
     pub(super) fn lines_before(&self) -> io::Result<u64> {
         let mut lines = 0;
         if self.start > 0 {
-            let mut file = BufReader::with_capacity(1 << 16, stored::open(&self.path)?.take(self.start));
+            let mut file = BufReader::with_capacity(1 << 16, self.file()?.take(self.start));
             while let bytes @ [_, ..] = file.fill_buf()? {
                 lines += count_lines(bytes);
                 let count = bytes.len();
@@ -244,7 +256,7 @@ impl Piece {
 
     /// For each target, where the next line starts, from `least` on.
     fn line_starts(&self, targets: &[u64], least: u64) -> io::Result<Vec<u64>> {
-        let (mut file, mut cuts) = (BufReader::new(stored::open(&self.path)?), Vec::new());
+        let (mut file, mut cuts) = (BufReader::new(self.file()?), Vec::new());
         for &target in targets {
             let target = file.seek(SeekFrom::Start(target.max(least)))?;
             cuts.push(target + file.skip_until(b'\n')? as u64);
@@ -257,7 +269,7 @@ impl Piece {
     fn has_no_quote(&self, range: Range<u64>, threads: u64) -> bool {
         let share = (range.end - range.start).div_ceil(threads);
         let search = |start: u64| -> io::Result<bool> {
-            let mut file = stored::open(&self.path)?;
+            let mut file = self.file()?;
             file.seek(SeekFrom::Start(start))?;
             let mut file =
                 BufReader::with_capacity(1 << 17, file.take(share.min(range.end.saturating_sub(start))));

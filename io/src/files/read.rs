@@ -34,6 +34,7 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
             if self.bounded { SourceInfo::bounded() } else { SourceInfo::unbounded(Watermark::None) };
         (info.sequential, info.finite) = (!self.bounded, !self.is_live());
         info.target = Some(self.path.display().to_string());
+        info.would_read = Some(super::would_read);
         info.is_local = self.is_pipe() && !self.path.is_dir();
         if self.is_live() {
             info.rereading = Rereading::Never;

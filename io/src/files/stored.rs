@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use panewise_sdk::checkpoint::Disk;
+use panewise_sdk::checkpoint::{Disk, help_for};
 use panewise_sdk::{Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,7 @@ use super::blocks::unreadable;
 use super::is_standard;
 
 /// Files whose names start with a dot include outputs that are not finished.
-const MATCHING: glob::MatchOptions = glob::MatchOptions {
+pub(super) const MATCHING: glob::MatchOptions = glob::MatchOptions {
     case_sensitive: true,
     require_literal_separator: true,
     require_literal_leading_dot: true,
@@ -132,8 +132,13 @@ pub(super) fn matches(path: &Path) -> Result<Vec<PathBuf>> {
     // By itself a final `**` matches only folders.
     let pattern = format!("{pattern}{}", if pattern.ends_with("**") { "/*" } else { "" });
     let Some(remote) = remote else {
+        glob::Pattern::new(&pattern).map_err(invalid)?;
+        check_folders(Path::new(&pattern)).map_err(about)?;
         let matches = glob::glob_with(&pattern, MATCHING).map_err(invalid)?;
-        let mut paths = matches.collect::<Result<Vec<_>, _>>().map_err(Error::failed).map_err(about)?;
+        let mut paths = Vec::new();
+        for found in matches {
+            paths.extend(unless_gone(found).map_err(about)?);
+        }
         paths.retain(|path| !path.is_dir());
         return Ok(paths);
     };
@@ -145,4 +150,63 @@ pub(super) fn matches(path: &Path) -> Result<Vec<PathBuf>> {
     paths.retain(|path| pattern.matches_path_with(path, MATCHING));
     paths.sort();
     Ok(paths)
+}
+
+/// A match, or nothing if its folder has been removed in the meantime.
+fn unless_gone(found: glob::GlobResult) -> Result<Option<PathBuf>> {
+    match found {
+        Ok(path) => Ok(Some(path)),
+        Err(error) if error.error().kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(cannot_enter(error.path(), error.error())),
+    }
+}
+
+fn cannot_enter(folder: &Path, error: &io::Error) -> Error {
+    Error::failed(format_args!("cannot look into {}: {error}", folder.display()))
+        .help(help_for(error, "check the folder's permissions, or write a pattern that leaves it out"))
+}
+
+/// Fails if a folder that a local pattern leads through cannot be entered. The `glob` crate takes that for a folder without
+/// matches. It cannot match a name that is not UTF-8 either.
+fn check_folders(pattern: &Path) -> Result<()> {
+    let mut parent = PathBuf::new();
+    for component in pattern.components() {
+        let component = Path::new(component.as_os_str());
+        let mut folders = Vec::new();
+        if is_pattern(&parent) {
+            for found in glob::glob_with(&parent.to_string_lossy(), MATCHING).into_iter().flatten() {
+                folders.extend(unless_gone(found)?);
+            }
+        } else if is_pattern(component) {
+            folders.push(parent.clone());
+        }
+        for folder in folders {
+            check_folder(&folder, component)?;
+        }
+        parent.push(component);
+    }
+    Ok(())
+}
+
+/// Checks one folder, in which `component` of a pattern is about to be looked for.
+fn check_folder(folder: &Path, component: &Path) -> Result<()> {
+    let inside = folder.join(".");
+    match inside.metadata() {
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+            return Ok(());
+        }
+        Err(error) => return Err(cannot_enter(folder, &error)),
+        Ok(_) if !is_pattern(component) => return Ok(()),
+        Ok(_) => {}
+    }
+    let pattern = glob::Pattern::new(&component.to_string_lossy()).map_err(Error::failed)?;
+    for name in inside.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name()) {
+        if name.to_str().is_none() && pattern.matches_with(&name.to_string_lossy(), MATCHING) {
+            let path = folder.join(name);
+            return Err(
+                Error::failed(format_args!("the name of {} is not UTF-8", path.display())).help("rename it")
+            );
+        }
+    }
+    Ok(())
 }

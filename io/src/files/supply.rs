@@ -50,7 +50,7 @@ impl<T, D: Decoder<T>> Parser<T, D> {
         if let (Some(note), Some(starts)) = (self.note_origin, decoded.starts) {
             let mut lines_before = line_counter(block);
             for (record, start) in decoded.records.iter_mut().zip(starts) {
-                note(record, Origin { file: Arc::clone(&self.file), lines: lines_before(start) });
+                note(record, Origin::new(Arc::clone(&self.file), lines_before(start)));
             }
         }
         let mut lines_before = line_counter(block);

@@ -13,22 +13,24 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use panewise_sdk::batch::Batch;
-use panewise_sdk::checkpoint::{Attempt, Encoded, Remote};
-use panewise_sdk::sink::{Delivery, Epoch, Publish, Reach, Sink, SinkInfo, Writer};
+use panewise_sdk::checkpoint::{Attempt, Encoded, Remote, help_for};
+use panewise_sdk::sink::{Delivery, Epoch, OutputFiles, Publish, Reach, Sink, SinkInfo, Writer};
+use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Element, Error, ErrorKind, Result};
-use tempfile::TempPath;
 
 use super::compression::{Compression, Finish};
-use super::format::Encode;
+use super::format::{Encode, encode_or_reject};
+use super::partial::Partial;
 use super::staged::Whole;
-use super::stored::{is_remote, remote};
+use super::stored::{Stored, is_remote, remote};
 use super::{Files, is_standard};
+use crate::rejects::Rejects;
 
 /// What the writers of one sink share.
 #[derive(Clone, Default)]
 pub(super) struct Output {
     /// It has a lock of its own, so that closing never waits for a writer that is blocked.
-    staged: Arc<Mutex<Option<TempPath>>>,
+    staged: Arc<Mutex<Option<Partial>>>,
     open: Arc<Mutex<Open>>,
     serials: Arc<AtomicU64>,
 }
@@ -55,8 +57,10 @@ fn unwritable(path: &Path, error: io::Error) -> Error {
     if error.kind() == io::ErrorKind::BrokenPipe {
         return Error::new(ErrorKind::OutputClosed, format_args!("the reader of {name} has gone"));
     }
-    Error::failed(format_args!("cannot write {name}: {error}"))
-        .help("check that it names a file in a folder that exists, may be written to and has space")
+    Error::failed(format_args!("cannot write {name}: {error}")).help(help_for(
+        &error,
+        "check that it names a file in a folder that exists, may be written to and has space",
+    ))
 }
 
 /// The file that a path leads to through any links, whether or not it exists yet.
@@ -83,14 +87,11 @@ impl Output {
             File::options().append(true).open(path)?
         } else {
             let target = resolve(path)?;
-            let create = |path: &Path| File::create_new(path);
-            let staged = tempfile::Builder::new()
-                .prefix(".panewise-")
-                .make_in(target.parent().unwrap_or(&target), create)?;
+            let staged = Partial::create(target.parent().unwrap_or(&target))?;
+            let file = staged.file().try_clone()?;
             if let Ok(existing) = path.metadata() {
-                staged.as_file().set_permissions(existing.permissions())?;
+                file.set_permissions(existing.permissions())?;
             }
-            let (file, staged) = staged.into_parts();
             *lock(&self.staged) = Some(staged);
             file
         };
@@ -175,7 +176,7 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
         }
         let Some(staged) = lock(&self.output.staged).take() else { return Ok(()) };
         let publish = |target: PathBuf| {
-            staged.persist(&target)?;
+            staged.publish(&target)?;
             target.parent().map_or(Ok(()), |folder| epoch.attempt.disk.sync_folder(folder))
         };
         resolve(&self.path).and_then(publish).map_err(|error| unwritable(&self.path, error))
@@ -191,6 +192,26 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
 
     fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
         self.durable(epoch.attempt)?.map_or(Ok(()), |whole| whole.sweep(epoch))
+    }
+
+    fn append(&self, epoch: &Epoch<'_>) -> Result<()> {
+        self.durable(epoch.attempt)?.map_or(Ok(()), |whole| whole.append(epoch))
+    }
+
+    fn vanished(&self, epoch: &Epoch<'_>, _: Timestamp) -> Option<String> {
+        let is_not_found = |error: &io::Error| error.kind() == io::ErrorKind::NotFound;
+        let is_missing = || match is_remote(&self.path) {
+            true => Stored::at(&self.path).as_ref().is_err_and(is_not_found),
+            // Opening a pipe would wait for its writer.
+            false if !is_replaced(&self.path) => false,
+            false => resolve(&self.path)
+                .and_then(|target| epoch.attempt.disk.open(&target))
+                .as_ref()
+                .is_err_and(is_not_found),
+        };
+        (epoch.is_last && is_missing()).then(|| {
+            format!("the job has finished, but its output {} has been removed since", self.path.display())
+        })
     }
 
     fn receive(&self, bytes: Vec<u8>) -> Result<()> {
@@ -209,6 +230,7 @@ impl<T: Element, F: Encode<T>> Sink<T> for Files<F, T> {
         let mut info = SinkInfo::default();
         if is_replaced(&self.path) {
             info.target = resolve(&self.path).ok().map(|target| target.display().to_string());
+            info.files = Some(OutputFiles { path: self.path.clone(), is_folder: false });
             info.delivery = Delivery::Whole;
         } else {
             info.reach = Reach::Console;
@@ -227,6 +249,7 @@ impl<T: Element, F: Encode<T>> Sink<T> for Files<F, T> {
             output,
             remote: attempt.remote.clone(),
             bytes: Vec::new(),
+            rejects: Rejects::new(attempt),
             records: PhantomData,
         }))
     }
@@ -238,6 +261,7 @@ struct FileWriter<F, T> {
     output: Output,
     remote: Option<Remote>,
     bytes: Vec<u8>,
+    rejects: Rejects,
     records: PhantomData<fn(T)>,
 }
 
@@ -247,7 +271,10 @@ impl<T, F: Encode<T>> Writer<T> for FileWriter<F, T> {
             return Ok(());
         }
         self.bytes.clear();
-        self.format.encode(&batch.values, &mut self.bytes)?;
+        encode_or_reject(&self.format, &batch.values, &mut self.bytes, &self.path, &mut self.rejects)?;
+        if self.bytes.is_empty() {
+            return Ok(());
+        }
         match &self.remote {
             // Only a process that has seen a record may know the header.
             Some(remote) => remote.relay(

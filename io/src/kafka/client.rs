@@ -27,8 +27,10 @@ pub(super) type Place = (String, i32);
 pub(super) struct Reports {
     /// The last trouble with a broker, and whether that was about logging in.
     pub(super) trouble: Mutex<Option<(String, bool)>>,
-    /// The first record that could not be delivered.
+    /// Why the first record that could not be delivered has failed, unless that was a fault of the records.
     pub(super) undelivered: Mutex<Option<KafkaError>>,
+    /// The id of each record in a batch that was rejected for what it holds, with the reason.
+    pub(super) rejected: Mutex<HashMap<usize, Code>>,
     /// For each partition whose broker is up, the offset up to which it can be read.
     pub(super) ends: Mutex<Option<HashMap<Place, i64>>>,
 }
@@ -54,12 +56,32 @@ impl ClientContext for Reports {
 
 impl ConsumerContext for Reports {}
 
-impl ProducerContext for Reports {
-    type DeliveryOpaque = ();
+impl Reports {
+    /// Notes that the record with this id has not been delivered.
+    pub(super) fn add_failure(&self, id: usize, error: &KafkaError) {
+        match error.rdkafka_error_code() {
+            Some(
+                code @ (Code::MessageSizeTooLarge
+                | Code::MessageBatchTooLarge
+                | Code::InvalidRecord
+                | Code::InvalidTimestamp),
+            ) => {
+                lock(&self.rejected).insert(id, code);
+            }
+            _ => {
+                lock(&self.undelivered).get_or_insert_with(|| error.clone());
+            }
+        }
+    }
+}
 
-    fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
+impl ProducerContext for Reports {
+    /// The record's id.
+    type DeliveryOpaque = usize;
+
+    fn delivery(&self, result: &DeliveryResult<'_>, id: usize) {
         if let Err((error, _)) = result {
-            lock(&self.undelivered).get_or_insert_with(|| error.clone());
+            self.add_failure(id, error);
         }
     }
 }

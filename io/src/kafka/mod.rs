@@ -25,12 +25,18 @@
 //!     .write(KafkaSink::upserts("kafka://localhost/counts", Json));
 //! ```
 
+mod background;
 mod client;
 mod markers;
+mod partitions;
 mod producer;
 mod reader;
+mod records;
+mod rules;
 mod sink;
 mod source;
+mod topic_ids;
 
+pub use partitions::Bound;
 pub use sink::KafkaSink;
-pub use source::{Bound, Header, KafkaSource, Message};
+pub use source::{Header, KafkaSource, Message};

@@ -1,6 +1,5 @@
 //! Reads one partition. A source's partitions share one client, and each has its own queue there, so each is paused by itself.
 
-use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -13,9 +12,10 @@ use rdkafka::consumer::base_consumer::PartitionQueue;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{BorrowedMessage, Message};
-use serde::{Deserialize, Serialize};
 
-use super::client::{Detached, Place, Reports, consumer, list};
+use super::background::Background;
+use super::client::{Detached, Reports, consumer, list};
+use super::partitions::{Partition, lacks_offset};
 use crate::service::{Address, lock, refused, reject};
 
 /// How often a reader looks at its broker's health and its partition's end.
@@ -25,32 +25,18 @@ const COMPLAINTS: Duration = Duration::from_secs(10);
 
 pub(super) type Decoder<T> = Arc<dyn Fn(&str, &BorrowedMessage<'_>) -> Result<T> + Send + Sync>;
 
-/// What is left of a partition.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Partition {
-    pub(super) place: Place,
-    /// Absent for whatever is its first offset.
-    pub(super) next: Option<i64>,
-    pub(super) end: Option<i64>,
-}
-
-impl fmt::Display for Partition {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "topic `{}`, partition {}", self.place.0, self.place.1)
-    }
-}
-
 pub(super) struct Fetcher {
     client: Detached<Arc<BaseConsumer<Reports>>>,
     address: Address,
-    notices: Arc<Mutex<Vec<String>>>,
+    background: Arc<Background>,
     complained: Mutex<Option<Instant>>,
 }
 
 impl Fetcher {
-    pub(super) fn new(address: &Address, notices: Arc<Mutex<Vec<String>>>) -> Result<Arc<Self>> {
+    pub(super) fn new(background: Arc<Background>) -> Result<Arc<Self>> {
+        let address = &background.cluster.address;
         let client = Detached::new(Arc::new(consumer(address, &[("statistics.interval.ms", "1000")])?));
-        Ok(Arc::new(Self { client, address: address.clone(), notices, complained: Mutex::default() }))
+        Ok(Arc::new(Self { client, address: address.clone(), background, complained: Mutex::default() }))
     }
 
     /// Takes what the client has reported about no partition in particular, and returns the notices.
@@ -71,7 +57,7 @@ impl Fetcher {
             }
         }
         let (mut notices, mut complained) =
-            (std::mem::take(&mut *lock(&self.notices)), lock(&self.complained));
+            (std::mem::take(&mut *lock(&self.background.notices)), lock(&self.complained));
         if let Some((reason, _)) = lock(&self.client.context().trouble).take()
             && complained.is_none_or(|at| at.elapsed() >= COMPLAINTS)
         {
@@ -101,7 +87,7 @@ pub(super) struct PartitionReader<T> {
 impl<T> PartitionReader<T> {
     pub(super) fn new(
         fetcher: Arc<Fetcher>,
-        partition: Partition,
+        mut partition: Partition,
         decode: Decoder<T>,
         wants_checkpoint: bool,
     ) -> Result<Self> {
@@ -113,7 +99,12 @@ impl<T> PartitionReader<T> {
         );
         let shared = Arc::clone(&waker);
         queue.set_nonempty_callback(move || shared.wake());
-        let start = list([(&partition.place, partition.next.map_or(Offset::Beginning, Offset::Offset))])?;
+        let start = match partition.next {
+            Some(next) if !partition.is_new => Offset::Offset(next),
+            _ => Offset::Beginning,
+        };
+        partition.is_new = false;
+        let start = list([(&partition.place, start)])?;
         fetcher.client.incremental_assign(&start).map_err(|error| fetcher.address.unreachable(error))?;
         let (is_at_end, is_served, readable_until, next_review) = (false, true, None, Timestamp::MIN);
         Ok(Self {
@@ -133,6 +124,9 @@ impl<T> PartitionReader<T> {
     fn review(&mut self, chunk: &mut Chunk<'_, T>) -> Result<()> {
         self.next_review = chunk.now() + REVIEW;
         self.fetcher.attend()?.into_iter().for_each(|notice| chunk.say(notice));
+        if let Some(loss) = self.fetcher.background.replacement(&self.partition)? {
+            return Err(lost(loss, chunk));
+        }
         if let Some(ends) = &*lock(&self.fetcher.client.context().ends) {
             let end = ends.get(&self.partition.place).copied();
             (self.is_served, self.readable_until) =
@@ -151,17 +145,20 @@ impl<T> PartitionReader<T> {
         Ok(())
     }
 
-    fn fault(&self, error: KafkaError) -> Error {
-        let Partition { next, .. } = &self.partition;
+    fn fault(&self, error: KafkaError, chunk: &Chunk<'_, T>) -> Error {
         match error.rdkafka_error_code() {
-            Some(Code::AutoOffsetReset | Code::OffsetOutOfRange) => Error::refused(
-                "input_changed",
-                format_args!("{} does not hold offset {}: its records have expired, or it has been cut or replaced", self.partition, next.unwrap_or(0)),
-            )
-            .help("accept the loss by starting with a new --checkpoint-dir or other offsets, and raise the topic's retention"),
-            _ => Error::failed(format_args!("cannot read {}: {error}", self.partition)).help("check the topic, and the user's rights"),
+            Some(Code::AutoOffsetReset | Code::OffsetOutOfRange) => {
+                lost(lacks_offset(&self.partition), chunk)
+            }
+            _ => Error::failed(format_args!("cannot read {}: {error}", self.partition))
+                .help("check the topic, and the user's rights"),
         }
     }
+}
+
+/// The error for records that have gone. If the user accepts such losses it restarts the job, which then moves past them.
+fn lost<T>(cause: String, chunk: &Chunk<'_, T>) -> Error {
+    if chunk.attempt().allows_data_loss { Error::failed(cause) } else { Error::data_loss(cause) }
 }
 
 impl<T> Reader<T, Partition> for PartitionReader<T> {
@@ -190,7 +187,7 @@ impl<T> Reader<T, Partition> for PartitionReader<T> {
                 // A bounded read ends no later than the partition did when the job began.
                 Some(Err(KafkaError::PartitionEOF(_))) if end < i64::MAX => self.partition.next = Some(end),
                 Some(Err(KafkaError::PartitionEOF(_))) => self.is_at_end = true,
-                Some(Err(error)) => return Err(self.fault(error)),
+                Some(Err(error)) => return Err(self.fault(error, chunk)),
                 None if self.is_at_end && self.is_served => return Ok(Read::PendingUntil(self.next_review)),
                 None => return Ok(Read::Fetching(Some(self.next_review))),
             }

@@ -1,42 +1,21 @@
-//! Which partitions are read, from where and to where. Each is a split.
+//! Kafka as a source. Each partition is a split.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::{Duration, Instant};
 
 use panewise_sdk::source::{Position, Reader, Source, SourceInfo, SplitRequest, Watermark};
 use panewise_sdk::time::Timestamp;
-use panewise_sdk::{Element, Error, Result};
+use panewise_sdk::{Element, Error, ErrorKind, Result};
 use rdkafka::Offset;
-use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::message::{BorrowedMessage, Headers, Message as _};
-use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
 
-use super::client::{Cluster, KAFKA, Place, list, within};
-use super::reader::{Decoder, Fetcher, Partition, PartitionReader};
+use super::background::Background;
+use super::client::{Cluster, KAFKA};
+use super::partitions::{Bound, Partition, known_places};
+use super::reader::{Decoder, Fetcher, PartitionReader};
 use crate::codec::{Decode, bad_record};
 use crate::service::{Url, lock, refused};
-
-/// How often it looks for new partitions.
-const DISCOVERY: Duration = Duration::from_secs(5);
-/// How long a checkpoint waits for the group to take its offsets, which only lag tools need.
-const COMMITTING: Duration = Duration::from_millis(500);
-
-/// A place in each partition.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Bound {
-    /// The oldest record that is kept.
-    Earliest,
-    /// The end, as it is when the job first starts.
-    Latest,
-    /// The first record whose Kafka timestamp is this or later, or else the end.
-    Time(Timestamp),
-    /// An offset for each topic and partition. One that is left out is read whole.
-    Offsets(BTreeMap<(String, i32), i64>),
-}
 
 /// A header's name and value.
 pub type Header = (String, Option<Vec<u8>>);
@@ -73,18 +52,6 @@ pub struct KafkaSource<T> {
     decode: Decoder<T>,
     background: OnceLock<Arc<Background>>,
     fetcher: Mutex<Weak<Fetcher>>,
-}
-
-/// What is done beside the reading, on threads that come and go.
-struct Background {
-    cluster: Cluster,
-    /// When partitions were last looked for, unless that is under way, and those that were found.
-    found: Mutex<(Option<Instant>, Vec<Place>)>,
-    /// Offsets for the group, each with whether it has been committed.
-    offsets: Mutex<BTreeMap<Place, (i64, bool)>>,
-    is_committing: AtomicBool,
-    notices: Arc<Mutex<Vec<String>>>,
-    has_complained: AtomicBool,
 }
 
 impl<T: 'static> KafkaSource<T> {
@@ -130,14 +97,7 @@ impl<T: 'static> KafkaSource<T> {
         if let Some(background) = self.background.get() {
             return Ok(background);
         }
-        let background = Background {
-            cluster: Cluster::new(self.url.parse()?, &[])?,
-            found: Mutex::new((Some(Instant::now()), Vec::new())),
-            offsets: Mutex::default(),
-            is_committing: false.into(),
-            notices: Arc::default(),
-            has_complained: false.into(),
-        };
+        let background = Background::new(Cluster::new(self.url.parse()?, &[])?);
         Ok(self.background.get_or_init(|| background.into()))
     }
 }
@@ -164,82 +124,6 @@ impl<T: 'static> KafkaSource<Message<T>> {
     }
 }
 
-impl Background {
-    fn partitions(&self, pattern: Option<&str>) -> Result<Vec<Place>> {
-        let mut places = BTreeSet::new();
-        for topic in self.cluster.address.path.split(',').map(str::trim).filter(|topic| !topic.is_empty()) {
-            places.extend(self.cluster.require(topic)?);
-        }
-        if let Some(pattern) = pattern {
-            let regex = Regex::new(&format!("^(?:{pattern})$")).map_err(|error| {
-                Error::refused("invalid", format_args!("`{pattern}` is no regular expression: {error}"))
-            })?;
-            let is_wanted = |topic: &str| {
-                regex.is_match(topic) && !topic.starts_with("__") && topic != super::markers::TOPIC
-            };
-            places.extend(self.cluster.partitions(None)?.into_iter().filter(|(topic, _)| is_wanted(topic)));
-        }
-        Ok(places.into_iter().collect())
-    }
-
-    /// A bound's offset in each partition, given their ends. One that is left out has none.
-    fn resolve(&self, bound: &Bound, places: &[Place], ends: &[Option<i64>]) -> Result<Vec<Option<i64>>> {
-        match bound {
-            Bound::Earliest => self.cluster.offsets(places, Offset::Beginning),
-            Bound::Latest => Ok(ends.into()),
-            Bound::Time(time) => {
-                let found = self.cluster.offsets(places, Offset::Offset(time.as_millis().max(0)))?;
-                Ok(found.into_iter().zip(ends).map(|(offset, end)| offset.or(*end)).collect())
-            }
-            Bound::Offsets(offsets) => {
-                let is_held = |place, &offset| {
-                    places
-                        .iter()
-                        .zip(ends)
-                        .any(|(own, end)| own == place && (0..=end.unwrap_or(0)).contains(&offset))
-                };
-                match offsets.iter().find(|(place, offset)| !is_held(*place, *offset)) {
-                    Some(((topic, partition), offset)) => Err(refused(format_args!(
-                        "its input has no offset {offset} in topic `{topic}`, partition {partition}"
-                    ))
-                    .help("state offsets up to the ends of the partitions that it reads")),
-                    None => Ok(places.iter().map(|place| offsets.get(place).copied()).collect()),
-                }
-            }
-        }
-    }
-
-    fn commit(&self) {
-        let due = Vec::from_iter(
-            lock(&self.offsets)
-                .iter()
-                .filter(|(_, (_, is_done))| !is_done)
-                .map(|(place, &(next, _))| (place.clone(), next)),
-        );
-        let offsets = list(due.iter().map(|(place, next)| (place, Offset::Offset(*next))));
-        match offsets
-            .and_then(|offsets| self.cluster.client.commit(&offsets, CommitMode::Sync).map_err(Error::failed))
-        {
-            Ok(()) => due.into_iter().for_each(|(place, next)| {
-                _ = lock(&self.offsets).entry(place).and_modify(|own| own.1 = own.0 == next)
-            }),
-            Err(error) if !self.has_complained.swap(true, SeqCst) => lock(&self.notices).push(format!(
-                "its group has not taken its offsets, which affects only tools that show lag: {error}"
-            )),
-            Err(_) => {}
-        }
-        self.cluster.trouble();
-        self.is_committing.store(false, SeqCst);
-    }
-}
-
-/// The partitions that are not among the `known` splits, from their starts.
-fn newcomers(places: &[Place], known: &[Position<Partition>]) -> Vec<Partition> {
-    let known = BTreeSet::from_iter(known.iter().map(|split| &split.rest.place));
-    let new = places.iter().filter(|place| !known.contains(place));
-    new.map(|place| Partition { place: place.clone(), next: None, end: None }).collect()
-}
-
 impl<T: Element> Source for KafkaSource<T> {
     type Item = T;
     type Split = Partition;
@@ -249,44 +133,69 @@ impl<T: Element> Source for KafkaSource<T> {
             if self.end.is_some() { SourceInfo::bounded() } else { SourceInfo::unbounded(Watermark::None) };
         (info.grows, info.is_partitioned) = (self.end.is_none(), true);
         info.target = Some(format!("{}{}", self.url.path(), self.pattern.as_deref().unwrap_or("")));
+        info.address = info.target.clone();
         info
     }
 
-    fn splits(&self, _: SplitRequest) -> Result<Vec<Partition>> {
-        let background = self.background()?;
-        let places = background.partitions(self.pattern.as_deref())?;
+    fn splits(&self, request: SplitRequest) -> Result<Vec<Partition>> {
+        let cluster = &self.background()?.cluster;
+        for topic in cluster.named_topics().filter(|_| !request.allows_data_loss) {
+            cluster.require(topic).map_err(|error| match error.kind() {
+                ErrorKind::Refused(_) if request.is_durable => error.help(
+                    "check its name and the user's rights, or create it; if it has been deleted on purpose, take it out of the URL \
+                     and run the job once with --allow-data-loss",
+                ),
+                _ => error,
+            })?;
+        }
+        let places = cluster.input(self.pattern.as_deref())?;
         if places.is_empty() {
-            return Err(refused(format_args!("it has no topic to read at {}", background.cluster.address))
+            return Err(refused(format_args!("it has no topic to read at {}", cluster.address))
                 .help("end the URL with /TOPIC, or give a pattern that some topic matches"));
         }
-        let ends = background.cluster.offsets(&places, Offset::End)?;
-        // The earliest records may expire before a partition is opened.
-        let starts = if self.start == Bound::Earliest {
-            vec![None; places.len()]
-        } else {
-            background.resolve(&self.start, &places, &ends)?
-        };
-        let stops = self.end.as_ref().map(|end| background.resolve(end, &places, &ends)).transpose()?;
-        let split = |(index, place): (usize, Place)| {
-            let end = stops.as_ref().and_then(|stops| stops[index].or(ends[index]));
-            Partition { place, next: starts[index], end }
-        };
-        lock(&background.found).1 = places.clone();
-        Ok(places.into_iter().enumerate().map(split).collect())
+        let mut splits = cluster.whole(&places)?;
+        let ends = cluster.offsets(&places, Offset::End)?;
+        if self.start != Bound::Earliest {
+            for (split, start) in splits.iter_mut().zip(cluster.resolve(&self.start, &places, &ends)?) {
+                split.next = start.or(split.next);
+                split.is_new = start.is_none();
+            }
+        }
+        if let Some(end) = &self.end {
+            for (index, stop) in cluster.resolve(end, &places, &ends)?.into_iter().enumerate() {
+                splits[index].end = stop.or(ends[index]);
+            }
+        }
+        Ok(splits)
     }
 
-    fn resume(&self, splits: &mut Vec<Position<Partition>>, _: SplitRequest) -> Result<()> {
-        let places = self.background()?.partitions(self.pattern.as_deref())?;
-        if let Some(gone) = splits.iter().find(|split| !split.is_done && !places.contains(&split.rest.place))
-        {
+    fn resume(&self, splits: &mut Vec<Position<Partition>>, request: SplitRequest) -> Result<()> {
+        let background = self.background()?;
+        let cluster = &background.cluster;
+        background.reset();
+        for topic in cluster.named_topics() {
+            if !splits.iter().any(|split| split.rest.place.0 == topic) {
+                cluster.require(topic)?;
+            }
+        }
+        let mut places = cluster.input(self.pattern.as_deref())?;
+        if places.is_empty() && self.end.is_none() {
             return Err(Error::refused(
                 "input_changed",
-                format_args!("it was reading {}, which is no longer part of its input", gone.rest),
+                format_args!("no topic that it reads is left at {}", cluster.address),
             )
-            .help("put the input back as it was, or start again with a new --checkpoint-dir"));
-        } else if self.end.is_none() {
-            splits
-                .extend(newcomers(&places, splits).into_iter().map(|rest| Position { rest, is_done: false }));
+            .help("check the URL, or create the topic again and run the job once with --allow-data-loss"));
+        }
+        for loss in cluster.catch_up(splits, &places)? {
+            if !request.allows_data_loss {
+                return Err(Error::data_loss(loss));
+            }
+            lock(&background.notices).push(format!("{loss}; going on, as --allow-data-loss is given"));
+        }
+        if self.end.is_none() {
+            let known = known_places(splits);
+            places.retain(|place| !known.contains(place));
+            splits.extend(cluster.whole(&places)?.into_iter().map(|rest| Position { rest, is_done: false }));
         }
         Ok(())
     }
@@ -295,23 +204,12 @@ impl<T: Element> Source for KafkaSource<T> {
         if self.end.is_some() {
             return Ok(Vec::new());
         }
-        let (background, pattern) = (self.background()?, self.pattern.clone());
-        let mut found = lock(&background.found);
-        if found.0.take_if(|looked| looked.elapsed() >= DISCOVERY).is_some() {
-            let background = Arc::clone(background);
-            // The readers report a cluster that is away.
-            crate::feed::spawn(move || {
-                let places = background.partitions(pattern.as_deref()).unwrap_or_default();
-                *lock(&background.found) = (Some(Instant::now()), places);
-            })?;
-        }
-        Ok(newcomers(&found.1, known))
+        self.background()?.discover(self.pattern.clone(), known_places(known))
     }
 
     fn open(&self, partition: Partition) -> Result<Box<dyn Reader<T, Partition>>> {
         let (background, mut shared) = (self.background()?, lock(&self.fetcher));
-        let new = || Fetcher::new(&background.cluster.address, Arc::clone(&background.notices));
-        let fetcher = shared.upgrade().map_or_else(new, Ok)?;
+        let fetcher = shared.upgrade().map_or_else(|| Fetcher::new(Arc::clone(background)), Ok)?;
         *shared = Arc::downgrade(&fetcher);
         // A crash before the first checkpoint would otherwise start at a later end.
         let is_urgent = self.start == Bound::Latest;
@@ -323,19 +221,7 @@ impl<T: Element> Source for KafkaSource<T> {
     }
 
     fn acknowledge(&self, partitions: &[Partition]) -> Result<()> {
-        let background = Arc::clone(self.background()?);
-        let mut offsets = lock(&background.offsets);
-        for (place, next) in
-            partitions.iter().filter_map(|partition| Some((&partition.place, partition.next?)))
-        {
-            let own = offsets.entry(place.clone()).or_insert((next, false));
-            *own = (next, own.1 && own.0 == next);
-        }
-        let is_due = offsets.values().any(|(_, is_done)| !is_done);
-        drop(offsets);
-        if is_due && !background.is_committing.swap(true, SeqCst) {
-            within(COMMITTING, move || background.commit());
-        }
+        self.background()?.acknowledge(partitions);
         Ok(())
     }
 }

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use serde_value::Value;
 
 use super::shape::{Kind, Meaning, Node};
+use crate::local_text::TIME_AS_DATE;
+
+const MILLIS_PER_DAY: i64 = 86_400_000;
 
 /// Some rows of one column.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -57,6 +60,10 @@ pub(super) fn shred(node: &Node, value: Value, repetition: i16, strips: &mut [St
             shred(node, Value::Seq(Vec::new()), repetition, strips)
         }
         (_, Value::Option(None) | Value::Unit) => unfit("has no value or is skipped, and is no `Option`"),
+        (Kind::Leaf(_, Meaning::Date), Value::String(text)) if is_instant(&text) => {
+            let (cause, remedy) = TIME_AS_DATE;
+            unfit(&format!("{cause}; {remedy}"))
+        }
         (&Kind::Leaf(physical, meaning), value) => {
             mark(node, node.defined, repetition, strips);
             leaf(physical, meaning, value, &mut strips[node.leaves.start])
@@ -96,6 +103,17 @@ pub(super) fn shred(node: &Node, value: Value, repetition: i16, strips: &mut [St
     }
 }
 
+/// Whether text is a time that does not start a day in UTC, and either names no local day or names another than UTC has.
+fn is_instant(text: &str) -> bool {
+    let Ok(time) = text.parse::<Timestamp>() else { return false };
+    if time.as_millis() % MILLIS_PER_DAY == 0 {
+        return false;
+    }
+    let day = |time: Timestamp| time.as_millis().div_euclid(MILLIS_PER_DAY);
+    let written_date = text.trim().split(['T', ' ']).next().and_then(|date| date.parse().ok());
+    text.ends_with('Z') || written_date.is_some_and(|date| day(date) != day(time))
+}
+
 /// A decimal's digits without the point, unless that would lose any.
 fn unscaled(value: Value, digits: i32, scale: i32) -> Option<i128> {
     let text = match value {
@@ -132,7 +150,7 @@ fn leaf(physical: Physical, meaning: Meaning, value: Value, strip: &mut Strip) -
                 .ok()?
         }
         (Physical::INT32, Meaning::Date, Value::String(text)) => {
-            text.parse::<Timestamp>().ok()?.as_millis().div_euclid(86_400_000)
+            text.parse::<Timestamp>().ok()?.as_millis().div_euclid(MILLIS_PER_DAY)
         }
         (Physical::BOOLEAN, _, Value::Bool(truth)) => truth.into(),
         (Physical::INT32, Meaning::Unsigned, value) => value.deserialize_into::<u32>().ok()?.into(),

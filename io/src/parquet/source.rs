@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::assemble::{Fault, Place};
 use super::columns::{Columns, Cursors};
 use super::shape::Node;
+use crate::fields::Wanted;
 use crate::files::stored::{self, Seekable};
 
 /// A file is known by its size and a checksum of so many of its last bytes, which describe its columns.
@@ -116,6 +117,7 @@ impl<T: Element + DeserializeOwned> Source for ParquetSource<T> {
     fn info(&self) -> SourceInfo {
         let mut info = SourceInfo::bounded();
         info.target = Some(self.path.display().to_string());
+        info.would_read = Some(crate::would_read);
         info
     }
 
@@ -161,6 +163,10 @@ impl<T: Element + DeserializeOwned> Source for ParquetSource<T> {
         if stamp != rest.stamp {
             return Err(changed(&rest.path));
         }
+        let columns = file.metadata().file_metadata().schema().get_fields();
+        Wanted::by::<T>()
+            .check_spelling(&Vec::from_iter(columns.iter().map(|column| column.name())))
+            .map_err(|error| error.context(rest.path.display()))?;
         let root =
             Node::of(file.metadata().file_metadata().schema()).map_err(|cause| damaged(&rest.path, cause))?;
         Ok(Box::new(Rows { file, root, cursors: Cursors::new(rest.groups.start), rest }))

@@ -1,5 +1,5 @@
 //! Parquet as a format to write. A file cannot be appended to, so its rows are staged as frames of [`Strip`]s, and packed when it
-//! is complete. Each frame has its length in front, .
+//! is complete. Each frame has its length in front.
 
 use std::io;
 use std::sync::{Arc, OnceLock};
@@ -16,7 +16,7 @@ use parquet::schema::types::Type;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::shape::Node;
+use super::shape::{Kind, Meaning, Node};
 use super::shred::{Strip, shred};
 use super::trace::{self, Decimals};
 use crate::Files;
@@ -57,6 +57,30 @@ impl<T> Files<ParquetFormat, T> {
         self.format.stated = Some(message.into());
         self
     }
+
+    /// The path of each column in the stated schema that parses text, and whether it holds timestamps.
+    #[doc(hidden)]
+    pub fn typed_columns(&self) -> Vec<(Vec<String>, bool)> {
+        let fields = self.format.stated.as_deref().map(parquet::schema::parser::parse_message_type);
+        let mut columns = Vec::new();
+        if let Some(root) = fields.and_then(|fields| Node::of(&fields.ok()?).ok()) {
+            add_typed_columns(&root, &[], &mut columns);
+        }
+        columns
+    }
+}
+
+fn add_typed_columns(node: &Node, path: &[String], columns: &mut Vec<(Vec<String>, bool)>) {
+    match &node.kind {
+        Kind::Leaf(_, Meaning::Time(_)) => columns.push((path.into(), true)),
+        Kind::Leaf(_, Meaning::Date | Meaning::Decimal(..)) => columns.push((path.into(), false)),
+        Kind::Group(nodes) => {
+            for node in nodes {
+                add_typed_columns(node, &[path, std::slice::from_ref(&node.name)].concat(), columns);
+            }
+        }
+        _ => {}
+    }
 }
 
 impl ParquetFormat {
@@ -85,6 +109,10 @@ impl ParquetFormat {
 impl<T: Serialize + DeserializeOwned> Encode<T> for ParquetFormat {
     const EXTENSION: &'static str = "parquet";
     const IS_PACKED: bool = true;
+
+    fn show(record: &T) -> String {
+        crate::rejects::json_text(record)
+    }
 
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
         let Schema { root, .. } = self.resolved::<T>()?;

@@ -11,9 +11,6 @@ use crate::csv::Fault;
 use crate::csv::field::Field;
 use crate::service::refused;
 
-/// Stands for a value that cannot be known, and is an error if it is read. No real text has this character.
-pub(super) const ALTERED: &str = "\0";
-
 /// The name and the type of each column.
 pub(super) type Columns = [(String, Type)];
 
@@ -98,9 +95,6 @@ impl Cell<'_> {
     fn text(&self) -> Result<&str, Fault> {
         match self.text.as_deref() {
             None => Err(Fault::custom("it is NULL; to allow that, make the field an `Option`")),
-            Some(ALTERED) => Err(Fault::custom(
-                "it has been dropped or retyped since the snapshot, so the job needs a new one",
-            )),
             Some(text) => Ok(text),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use panewise_sdk::{BoxError, Error, Result};
+use panewise_sdk::{BoxError, Error, ErrorKind, Result};
 use pgwire_replication::tls::rustls::maybe_upgrade_to_tls;
 use pgwire_replication::{PgWireError, ReplicationConfig, SslMode, TlsConfig};
 use tokio::net::TcpStream;
@@ -22,6 +22,9 @@ const SETTINGS: &str = "SET DateStyle = ISO; SET TimeZone = UTC; SET IntervalSty
 
 /// The starts of the SQLSTATEs that may pass: connections, deadlocks, resources, a slot or a lock in use, a shutdown, and a standby.
 const PASSING: [&str; 7] = ["08", "40", "53", "55006", "55P03", "57P0", "25006"];
+
+/// The starts of the SQLSTATEs that one row causes: its data, a constraint, a view's check, its size, and a trigger's exception.
+const ABOUT_A_ROW: [&str; 5] = ["22", "23", "44", "54000", "P0001"];
 
 fn tls(address: &Address) -> Result<TlsConfig> {
     let host = address.endpoint().0;
@@ -94,10 +97,6 @@ fn by_state(address: &Address, state: &str, message: String) -> Error {
             refused(cause).help("check the user, the password and the database in the URL")
         }
         "42501" => refused(cause).help("give the user that right"),
-        "23505" => refused(cause).help("delete the rows that are in the way or drop the index, and run the job again; for keys that repeat, use `upserts`"),
-_ if state.starts_with("22") || state.starts_with("23") => {
-            refused(cause).help("change the table so that it takes these rows, and run the job again")
-        }
         _ => refused(cause).help("correct that, and run the job again"),
     }
 }
@@ -108,6 +107,27 @@ pub(super) fn explain(address: &Address, error: tokio_postgres::Error) -> Error 
     };
     let parts = [Some(reported.message()), reported.detail(), reported.where_(), reported.hint()];
     by_state(address, reported.code().code(), Vec::from_iter(parts.into_iter().flatten()).join("; "))
+}
+
+/// The same for a statement that writes rows. If the server has rejected one of them, the error is of the kind `BadRecord`.
+pub(super) fn explain_write(address: &Address, error: tokio_postgres::Error) -> Error {
+    let Some(reported) = error.as_db_error() else { return explain(address, error) };
+    let state = reported.code().code();
+    // A row that row-level security turns down has the state of a missing right.
+    let breaks_policy = reported.routine() == Some("ExecWithCheckOptions");
+    if !breaks_policy && !ABOUT_A_ROW.iter().any(|start| state.starts_with(start)) {
+        return explain(address, error);
+    }
+    // The line that the server names is one of a statement that the user has never seen.
+    let column = reported.where_().and_then(|place| place.find(", column ").map(|start| &place[start + 2..]));
+    let parts = [Some(reported.message()), reported.detail(), column];
+    let error = Error::new(ErrorKind::BadRecord, Vec::from_iter(parts.into_iter().flatten()).join("; "));
+    error.help(match state {
+        "23505" => {
+            "delete the row that is in the way or drop the index, or for keys that repeat use `upserts`"
+        }
+        _ => "change the table so that it takes the row",
+    })
 }
 
 pub(super) fn explain_replication(address: &Address, error: PgWireError) -> Error {

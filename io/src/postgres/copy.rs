@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::table::{Column, Table};
+use super::values::ColumnType;
 use crate::csv::flatten::{Flat, Sort};
+use crate::rejects::Rejects;
 use crate::service::outbox::Unsent;
 
 const WINDOW: [&str; 2] = ["window_start", "window_end"];
@@ -19,10 +21,49 @@ pub(super) struct Layout {
     pub(super) columns: Vec<String>,
     /// Those that identify a row. If there are any, each line ends in whether its row is deleted.
     pub(super) keys: Vec<String>,
+    /// Whether each line has, before that, its key as the job spells it. That is null for a key in its usual spelling.
+    #[serde(default)]
+    pub(super) has_spellings: bool,
+}
+
+impl Layout {
+    /// A row as a JSON object, for the sink's rejects.
+    pub(super) fn show(&self, table: &Table, values: &[Option<&str>], is_deleted: bool) -> String {
+        let mut fields = Vec::new();
+        for (name, value) in self.columns.iter().zip(values) {
+            let column = table.position(name).map(|position| &table.columns[position]);
+            let holds_json = column.is_some_and(|column| {
+                let kind = ColumnType::of(column);
+                column.is_json || kind.is_number() || kind == ColumnType::Boolean
+            });
+            let json = match *value {
+                Some(text) if holds_json && is_json(text) => text.into(),
+                other => Value::from(other).to_string(),
+            };
+            fields.push(format!("{}:{json}", Value::from(name.as_str())));
+        }
+        if is_deleted {
+            fields.push(r#""panewise_deletes":true"#.into());
+        }
+        format!("{{{}}}", fields.join(","))
+    }
+
+    /// The same for a line of a block.
+    pub(super) fn show_line(&self, table: &Table, line: &[u8]) -> String {
+        let line = String::from_utf8_lossy(line);
+        let fields = line.trim_end_matches('\n').split('\t');
+        let values = Vec::from_iter(fields.map(|field| (field != "\\N").then(|| unescape(field))));
+        let is_deleted = !self.keys.is_empty() && line.ends_with("\tt\n");
+        self.show(table, &Vec::from_iter(values.iter().map(Option::as_deref)), is_deleted)
+    }
 }
 
 pub(super) struct Rows {
     table: Arc<Table>,
+    /// The type of each of the table's columns.
+    types: Vec<ColumnType>,
+    /// Whether the job's rows are spread over transactions, so that the server cannot compare all their keys.
+    commits_repeatedly: bool,
     flat: Flat,
     /// The names of the last element's parts, and how many of those were its key.
     names: (Vec<String>, usize),
@@ -32,12 +73,20 @@ pub(super) struct Rows {
 }
 
 impl Rows {
-    pub(super) fn new(table: Arc<Table>) -> Self {
+    pub(super) fn new(table: Arc<Table>, commits_repeatedly: bool) -> Self {
         let whole =
             table.columns.iter().filter(|column| column.is_json || column.is_array || column.is_bytes);
         let mut flat = Flat::default();
         flat.whole = whole.map(|column| column.name.clone()).collect();
-        Self { table, flat, names: (Vec::new(), usize::MAX), sources: Vec::new(), layout: Layout::default() }
+        Self {
+            types: table.columns.iter().map(ColumnType::of).collect(),
+            table,
+            commits_repeatedly,
+            flat,
+            names: (Vec::new(), usize::MAX),
+            sources: Vec::new(),
+            layout: Layout::default(),
+        }
     }
 
     fn unfit(&self, cause: impl std::fmt::Display) -> Error {
@@ -46,15 +95,21 @@ impl Rows {
             .help(format_args!("correct it in a `map` or change the table, whose columns are: {columns}"))
     }
 
-    pub(super) fn append(&mut self, element: &impl Serialize, unsent: &mut Unsent) -> Result<()> {
+    pub(super) fn append(
+        &mut self,
+        element: &impl Serialize,
+        unsent: &mut Unsent,
+        rejects: &mut Rejects,
+    ) -> Result<()> {
         self.flat.fill(element).map_err(|fault| self.unfit(fault))?;
-        self.write(0, b"\n", unsent)
+        self.write(0, None, unsent, rejects)
     }
 
     pub(super) fn upsert(
         &mut self,
         row: &panewise_sdk::transforms::Upsert<impl Serialize, impl Serialize>,
         unsent: &mut Unsent,
+        rejects: &mut Rejects,
     ) -> Result<()> {
         self.flat.fill(&row.key).map_err(|fault| self.unfit(fault))?;
         let mut has_window = false;
@@ -78,7 +133,7 @@ impl Rows {
         }
         let keys = self.flat.names().len();
         self.flat.append(&row.value).map_err(|fault| self.unfit(fault))?;
-        self.write(keys, if row.delete { b"\tt\n" } else { b"\tf\n" }, unsent)
+        self.write(keys, Some(row.delete), unsent, rejects)
     }
 
     /// Finds each part's column: by its name, or else the next of those that are left and that no sequence fills.
@@ -126,6 +181,7 @@ impl Rows {
         let mut layout = Layout {
             columns: sources.iter().map(name).collect(),
             keys: sources.iter().filter(|&&(_, part)| part < keys).map(name).collect(),
+            has_spellings: keys > 0,
         };
         layout.keys.sort();
         if keys > 0 && !table.keys.contains(&layout.keys) {
@@ -144,44 +200,143 @@ impl Rows {
         Ok(layout)
     }
 
-    /// What the server would refuse is refused here where that is cheap, since it is then not in a checkpoint.
-    fn write(&mut self, keys: usize, ending: &[u8], unsent: &mut Unsent) -> Result<()> {
+    /// Writes the element in `flat`, whose first parts are its key. `is_deleted` is absent for a row that is only appended.
+    fn write(
+        &mut self,
+        keys: usize,
+        is_deleted: Option<bool>,
+        unsent: &mut Unsent,
+        rejects: &mut Rejects,
+    ) -> Result<()> {
         if self.names.1 != keys || !self.flat.names().eq(&self.names.0) {
             let layout = self.lay_out(keys)?;
             unsent.cut(layout != self.layout);
             self.layout = layout;
         }
+        self.check_meaning(keys)?;
         let block = &mut unsent.open;
+        let start = block.len();
         if block.is_empty() {
             serde_json::to_writer(&mut *block, &self.layout).map_err(Error::failed)?;
             block.push(b'\n');
         }
-        for (position, &(column, part)) in self.sources.iter().enumerate() {
-            let (column, value) = (&self.table.columns[column], self.flat.value(part));
-            block.extend((position > 0).then_some(b'\t'));
-            let is_null = matches!(value, (_, Sort::Null) | ("null", Sort::Json));
-            if is_null && (part < keys || !column.takes_null) {
-                return Err(self.unfit(format_args!("its `{}` is null", column.name)));
-            } else if is_null {
-                block.extend(b"\\N");
-            } else {
-                cell(column, value, block)
-                    .map_err(|cause| self.unfit(format_args!("its `{}` {cause}", column.name)))?;
-            }
+        if let Err(cause) = self.write_values(keys, block) {
+            block.truncate(start);
+            let values = Vec::from_iter(self.sources.iter().map(|&(_, part)| self.text(part)));
+            let record = self.layout.show(&self.table, &values, is_deleted == Some(true));
+            let error = Error::failed(cause).help("correct the value or change the column");
+            return rejects.add(&self.table.name, record, &error);
         }
-        block.extend(ending);
+        if self.layout.has_spellings {
+            self.write_spelling(keys, block);
+        }
+        block.extend_from_slice(match is_deleted {
+            None => b"\n",
+            Some(true) => b"\tt\n",
+            Some(false) => b"\tf\n",
+        });
         unsent.cut(false);
         Ok(())
     }
+
+    /// The text of one of the element's parts, unless that is null.
+    fn text(&self, part: usize) -> Option<&str> {
+        match self.flat.value(part) {
+            (_, Sort::Null) | ("null", Sort::Json) => None,
+            (text, _) => Some(text),
+        }
+    }
+
+    /// Fails if the server would take a value and store something else. That is a mistake in the job, so it is no reject.
+    fn check_meaning(&self, keys: usize) -> Result<()> {
+        for &(position, part) in &self.sources {
+            let (column, kind) = (&self.table.columns[position], self.types[position]);
+            let Some(text) = self.text(part) else { continue };
+            let meaning = self.flat.local.iter().find(|(own, _)| *own == part).map(|&(_, meaning)| meaning);
+            let (cause, remedy) = if let Some(misreading) = kind.misreading(text, meaning) {
+                misreading
+            } else if column.is_bytes && (text.starts_with(r#""\\x"#) || text.starts_with(r"\x")) {
+                (
+                    "is text in the form that PostgreSQL shows bytes in, and would be encoded a second time",
+                    "read the column as `Vec<u8>`, or select `encode(column, 'hex')` and write that to a text column",
+                )
+            } else if part < keys
+                && self.commits_repeatedly
+                && kind.alters_key(text)
+                && kind.rejection(text).is_none()
+            {
+                (
+                    "is part of the key, and the column would round or respell it, so that two keys could become one row",
+                    "convert it to the column's type before grouping, or use a column that holds it as it is",
+                )
+            } else {
+                continue;
+            };
+            let cause =
+                format!("cannot write to {}: `{text:.64}` in `{}` {cause}", self.table.name, column.name);
+            return Err(Error::refused("value_would_change", cause).help(remedy));
+        }
+        Ok(())
+    }
+
+    /// Writes the row's values, or says why the server would reject it. The row then never reaches a checkpoint.
+    fn write_values(&self, keys: usize, block: &mut Vec<u8>) -> Result<(), String> {
+        for (index, &(position, part)) in self.sources.iter().enumerate() {
+            let (column, kind) = (&self.table.columns[position], self.types[position]);
+            if index > 0 {
+                block.push(b'\t');
+            }
+            let Some(text) = self.text(part) else {
+                if part < keys || !column.takes_null {
+                    return Err(format!("its `{}` is null", column.name));
+                }
+                block.extend(b"\\N");
+                continue;
+            };
+            if let Some(cause) = kind.rejection(text) {
+                return Err(format!("its `{}` {cause}", column.name));
+            }
+            // The server takes a year beyond 9999 only without its sign.
+            let text = if kind.is_temporal() { text.trim_start_matches('+') } else { text };
+            cell(column, (text, self.flat.value(part).1), block)
+                .map_err(|cause| format!("its `{}` {cause}", column.name))?;
+        }
+        Ok(())
+    }
+
+    /// Writes the key as the job has it, from which the server can tell whether two keys would become one row.
+    fn write_spelling(&self, keys: usize, block: &mut Vec<u8>) {
+        let parts = self.sources.iter().filter(|&&(_, part)| part < keys);
+        let is_usual = |&(position, part): &(usize, usize)| {
+            self.types[position].is_usual_spelling(&self.table.columns[position], self.flat.value(part))
+        };
+        if parts.clone().all(is_usual) {
+            block.extend(b"\t\\N");
+            return;
+        }
+        for (index, &(_, part)) in parts.enumerate() {
+            let (text, sort) = self.flat.value(part);
+            let quote = if sort == Sort::Plain { "" } else { "\"" };
+            block.extend(if index == 0 { "\t" } else { ", " }.bytes().chain(quote.bytes()));
+            // The same text has been written as a value, so it has no character that cannot be.
+            _ = escape(text, block);
+            block.extend(quote.bytes());
+        }
+    }
+}
+
+const NUL: &str = "has the character NUL, which PostgreSQL cannot store";
+
+fn is_json(text: &str) -> bool {
+    serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
 }
 
 fn cell(column: &Column, (text, sort): (&str, Sort), block: &mut Vec<u8>) -> Result<(), &'static str> {
-    const NUL: &str = "has the character NUL, which PostgreSQL cannot store";
     match sort {
         Sort::Plain | Sort::Text if column.is_array && !text.starts_with('{') => {
             return Err("is an array, which takes a list in a named field");
         }
-        Sort::Text if column.is_json && serde_json::from_str::<serde::de::IgnoredAny>(text).is_err() => {
+        Sort::Text if column.is_json && !is_json(text) => {
             return Err("is JSON, which takes a named field");
         }
         Sort::Plain => block.extend(text.as_bytes()),
@@ -197,24 +352,31 @@ fn cell(column: &Column, (text, sort): (&str, Sort), block: &mut Vec<u8>) -> Res
         }
         Sort::Json if text.replace("\\\\", "").contains("\\u0000") => return Err(NUL),
         Sort::Text if column.is_bytes => return cell(column, (&hex::encode(text), Sort::Bytes), block),
-        _ => {
-            for piece in
-                text.as_bytes().split_inclusive(|byte| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r' | 0))
-            {
-                let (escaped, plain): (&[u8], _) = match piece.split_last() {
-                    Some((b'\\', plain)) => (b"\\\\", plain),
-                    Some((b'\t', plain)) => (b"\\t", plain),
-                    Some((b'\n', plain)) => (b"\\n", plain),
-                    Some((b'\r', plain)) => (b"\\r", plain),
-                    Some((0, _)) => return Err(NUL),
-                    _ => (b"", piece),
-                };
-                block.extend_from_slice(plain);
-                block.extend_from_slice(escaped);
-            }
-        }
+        _ => return escape(text, block),
     }
     Ok(())
+}
+
+fn escape(text: &str, block: &mut Vec<u8>) -> Result<(), &'static str> {
+    for piece in text.as_bytes().split_inclusive(|byte| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r' | 0)) {
+        let (escaped, plain): (&[u8], _) = match piece.split_last() {
+            Some((b'\\', plain)) => (b"\\\\", plain),
+            Some((b'\t', plain)) => (b"\\t", plain),
+            Some((b'\n', plain)) => (b"\\n", plain),
+            Some((b'\r', plain)) => (b"\\r", plain),
+            Some((0, _)) => return Err(NUL),
+            _ => (b"", piece),
+        };
+        block.extend_from_slice(plain);
+        block.extend_from_slice(escaped);
+    }
+    Ok(())
+}
+
+fn unescape(field: &str) -> String {
+    let pieces =
+        field.split("\\\\").map(|piece| piece.replace("\\t", "\t").replace("\\n", "\n").replace("\\r", "\r"));
+    Vec::from_iter(pieces).join("\\")
 }
 
 fn array(value: &Value) -> String {

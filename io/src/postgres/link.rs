@@ -1,24 +1,19 @@
 //! Writes blocks of rows in transactions. Markers are in the table `panewise_commits`, in the schema of the sink's.
 
 use std::ops::Range;
-use std::pin::pin;
 use std::sync::{Arc, Mutex};
 
-use bytes::Bytes;
-use futures::SinkExt;
 use panewise_sdk::checkpoint::{Attempt, Guarantee, Voice};
-use panewise_sdk::{Error, Result};
+use panewise_sdk::{Error, ErrorKind, Result};
 use tokio_postgres::error::SqlState;
-use tokio_postgres::{Client, GenericClient, Transaction};
+use tokio_postgres::{Client, GenericClient};
 
-use super::connection::{connect, explain, quote};
-use super::copy::Layout;
+use super::connection::{connect, explain, explain_write};
+use super::load::Loader;
 use super::table::Table;
-use crate::service::outbox::{Blocks, Destination, Link, Marker, Move, fenced};
+use crate::rejects::Rejects;
+use crate::service::outbox::{Blocks, Destination, HELD, Link, Marker, Move, fenced};
 use crate::service::{Address, Url, block_on, lock, persist, refused};
-
-/// Under the weaker guarantees, the bytes at which a writer does not wait for the next flush.
-const HELD: usize = 16 << 20;
 
 pub(super) struct Database {
     pub(super) url: Url,
@@ -37,12 +32,18 @@ impl Database {
     }
 }
 
+/// Whether a job's rows are spread over several transactions.
+pub(super) fn commits_repeatedly(attempt: &Attempt) -> bool {
+    attempt.is_durable || attempt.guarantee != Guarantee::ExactlyOnce
+}
+
 /// A connection that waits for no lock for ever, and whose own locks go soon if this machine does.
 async fn writing(address: &Address) -> Result<Client> {
     let client = connect(address).await?;
     let set = client
         .batch_execute(
-            "SET lock_timeout = '20s'; SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 10",
+            "SET lock_timeout = '20s'; SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 10; \
+             SET idle_in_transaction_session_timeout = 0",
         )
         .await;
     set.map(|()| client).map_err(|error| explain(address, error))
@@ -147,6 +148,7 @@ impl Destination for Database {
             held: Vec::new(),
             say,
             may_repeat: attempt.guarantee == Guarantee::AtLeastOnce,
+            commits_repeatedly: commits_repeatedly(attempt),
         })
     }
 }
@@ -159,78 +161,18 @@ pub(super) struct Connection {
     say: Voice,
     /// Whether rows may be written twice, where no marker tells if a commit has happened.
     may_repeat: bool,
-}
-
-fn split(block: Vec<u8>) -> Result<(Layout, Bytes)> {
-    let rows = memchr::memchr(b'\n', &block).map_or(0, |end| end + 1);
-    Ok((serde_json::from_slice(&block[..rows]).map_err(refused)?, Bytes::from(block).slice(rows..)))
-}
-
-/// The SQL before a copy, that of the copy, and that after it. Of several changes to one row the last counts.
-fn statements(table: &Table, layout: &Layout) -> [String; 3] {
-    let list = |names: &[String], item: &dyn Fn(&str) -> String, joint| {
-        Vec::from_iter(names.iter().map(|name| item(&quote(name)))).join(joint)
-    };
-    let (name, columns, keys) =
-        (&table.name, list(&layout.columns, &str::to_owned, ", "), list(&layout.keys, &str::to_owned, ", "));
-    if keys.is_empty() {
-        return [String::new(), format!("COPY {name} ({columns}) FROM STDIN"), String::new()];
-    }
-    let values =
-        Vec::from_iter(layout.columns.iter().filter(|column| !layout.keys.contains(column)).cloned());
-    let updates = list(&values, &|column| format!("{column} = excluded.{column}"), ", ");
-    let action = if values.is_empty() { "NOTHING".into() } else { format!("UPDATE SET {updates}") };
-    let same_key = list(&layout.keys, &|key| format!("t.{key} = c.{key}"), " AND ");
-    let last = format!(
-        "(SELECT DISTINCT ON ({keys}) * FROM pg_temp.panewise_changes ORDER BY {keys}, panewise_order DESC) c"
-    );
-    [
-        format!(
-            "CREATE TEMPORARY TABLE panewise_changes AS SELECT {columns}, false AS panewise_deletes FROM {name} WITH NO DATA; \
-             ALTER TABLE pg_temp.panewise_changes ADD panewise_order bigserial"
-        ),
-        format!("COPY pg_temp.panewise_changes ({columns}, panewise_deletes) FROM STDIN"),
-        format!(
-            "ANALYZE pg_temp.panewise_changes; DELETE FROM {name} t USING {last} WHERE panewise_deletes AND {same_key}; \
-             INSERT INTO {name} ({columns}) SELECT {columns} FROM {last} WHERE NOT panewise_deletes ON CONFLICT ({keys}) DO {action}; \
-             DROP TABLE pg_temp.panewise_changes"
-        ),
-    ]
+    commits_repeatedly: bool,
 }
 
 impl Connection {
-    async fn copy(
-        &self,
-        transaction: &Transaction<'_>,
-        blocks: Blocks<'_>,
-        numbers: Range<usize>,
-    ) -> Result<()> {
-        let (fault, mut blocks) =
-            (|error| explain(&self.address, error), numbers.map(|number| split(blocks(number)?)));
-        let mut next = blocks.next().transpose()?;
-        while let Some((layout, mut rows)) = next {
-            let [before, copy, after] = statements(&self.table, &layout);
-            transaction.batch_execute(&before).await.map_err(fault)?;
-            let mut sink = pin!(transaction.copy_in(&copy).await.map_err(fault)?);
-            next = loop {
-                sink.send(rows).await.map_err(fault)?;
-                match blocks.next().transpose()? {
-                    Some((same, more)) if same == layout => rows = more,
-                    other => break other,
-                }
-            };
-            sink.finish().await.map_err(fault)?;
-            transaction.batch_execute(&after).await.map_err(fault)?;
-        }
-        Ok(())
-    }
-
+    /// With `rejects`, the rows that the server rejects go there. Without, one such row fails the transaction.
     async fn write(
         &self,
         client: &mut Client,
         blocks: Blocks<'_>,
         numbers: Range<usize>,
         step: Option<&Move<'_>>,
+        rejects: Option<&mut Rejects>,
     ) -> Result<()> {
         let fault = |error| explain(&self.address, error);
         let transaction = client.transaction().await.map_err(fault)?;
@@ -255,41 +197,78 @@ impl Connection {
                 .await
                 .map_err(fault)?;
         }
-        self.copy(&transaction, blocks, numbers).await?;
+        let loader = Loader {
+            transaction: &transaction,
+            address: &self.address,
+            table: &self.table,
+            commits_repeatedly: self.commits_repeatedly,
+        };
+        match rejects {
+            None => loader.load_all(blocks, numbers).await?,
+            Some(rejects) => {
+                loader.load_acceptable(blocks, numbers, rejects).await?;
+                // The sinks that take the rejects wait for their own servers, which a task of this runtime must not.
+                std::thread::scope(|scope| scope.spawn(|| rejects.report()).join())
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            }
+        }
         transaction.commit().await.map_err(|error| match error.as_db_error() {
             None if step.is_none() && !self.may_repeat => {
                 refused(format_args!("{} went away during the commit", self.address))
                     .help("look whether the table has the rows, of which it has all or none")
             }
-            _ => fault(error),
+            _ => explain_write(&self.address, error),
         })
     }
-}
 
-impl Link for Connection {
-    fn transact(&mut self, blocks: Blocks<'_>, numbers: Range<usize>, step: Option<&Move<'_>>) -> Result<()> {
+    /// Tries one transaction until the server has answered.
+    fn persist(
+        &mut self,
+        blocks: Blocks<'_>,
+        numbers: Range<usize>,
+        step: Option<&Move<'_>>,
+        mut rejects: Option<&mut Rejects>,
+    ) -> Result<()> {
         let mut idle = self.client.take().filter(|client| !client.is_closed());
         self.client = Some(persist(&*self.say, || {
             block_on(async || {
                 let mut client =
                     if let Some(client) = idle.take() { client } else { writing(&self.address).await? };
-                self.write(&mut client, blocks, numbers.clone(), step).await.map(|()| client)
+                self.write(&mut client, blocks, numbers.clone(), step, rejects.as_deref_mut())
+                    .await
+                    .map(|()| client)
             })
         })?);
         Ok(())
     }
+}
 
-    fn send(&mut self, block: Vec<u8>) -> Result<()> {
-        self.held.push(block);
-        if self.held.iter().map(Vec::len).sum::<usize>() > HELD { self.flush() } else { Ok(()) }
+impl Link for Connection {
+    fn transact(
+        &mut self,
+        blocks: Blocks<'_>,
+        numbers: Range<usize>,
+        step: Option<&Move<'_>>,
+        attempt: &Attempt,
+    ) -> Result<()> {
+        match self.persist(blocks, numbers.clone(), step, None) {
+            Err(error) if error.kind() == ErrorKind::BadRecord => {
+                self.persist(blocks, numbers, step, Some(&mut Rejects::new(attempt)))
+            }
+            outcome => outcome,
+        }
     }
 
-    fn flush(&mut self) -> Result<()> {
+    fn send(&mut self, block: Vec<u8>, attempt: &Attempt) -> Result<()> {
+        self.held.push(block);
+        if self.held.iter().map(Vec::len).sum::<usize>() > HELD { self.flush(attempt) } else { Ok(()) }
+    }
+
+    fn flush(&mut self, attempt: &Attempt) -> Result<()> {
         let held = std::mem::take(&mut self.held);
         if held.is_empty() {
-            Ok(())
-        } else {
-            self.transact(&|number| Ok(held[number].clone()), 0..held.len(), None)
+            return Ok(());
         }
+        self.transact(&|number| Ok(held[number].clone()), 0..held.len(), None, attempt)
     }
 }

@@ -1,37 +1,11 @@
 //! Reads the messages of `pgoutput`, version 1, in text form.
 
 use panewise_sdk::{Error, Result};
-use serde::{Deserialize, Serialize};
-use tokio_postgres::types::Type;
 
 use super::table::Declared;
 use crate::service::refused;
 
 pub(super) type Values<'a> = Vec<Option<&'a str>>;
-
-/// The table as the snapshot saw it. A retraction must equal its insertion, so rows from the log are read in this shape too.
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(unreachable_pub)]
-pub struct Shape {
-    pub(super) oid: u32,
-    /// Each with its type as it is declared, and as it is read, which for a domain is the one beneath.
-    pub(super) columns: Vec<(String, Declared, u32)>,
-}
-
-impl Shape {
-    /// Its columns, and where each is among those of the log, unless it has gone or has another type.
-    pub(super) fn within(&self, logged: &[(&str, Declared)]) -> (Vec<(String, Type)>, Vec<Option<usize>>) {
-        let columns = self.columns.iter().map(|(name, declared, kind)| {
-            let kind = Type::from_oid(*kind).unwrap_or(Type::TEXT);
-            // Another length changes no text.
-            let is_same =
-                |other: &Declared| other == declared || (kind == Type::VARCHAR && other.0 == declared.0);
-            let position = logged.iter().position(|(own, other)| own == name && is_same(other));
-            ((name.clone(), kind), position)
-        });
-        columns.collect()
-    }
-}
 
 pub(super) enum Entry<'a> {
     /// The columns that the rows after it have.

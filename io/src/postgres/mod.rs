@@ -1,4 +1,4 @@
-//! PostgreSQL 12 or later: a table as a sink, a query as a bounded input, and a table's changes as a stream.
+//! PostgreSQL 12 or later: a table as a sink, a query as a bounded input, and from version 14 a table's changes as a stream.
 //!
 //! The URL is `postgres://user:password@host:5432/database`. Without a password in it, `PGPASSWORD` is used. TLS is on, and the
 //! server's certificate and name are verified, unless the host is loopback or the URL has `sslmode=disable`. The other options are
@@ -26,16 +26,21 @@
 //!     .write(PostgresSink::upserts(url, "branch_totals"));
 //! ```
 
+mod capture;
+mod catalog;
 mod cells;
 mod changes;
 mod connection;
 mod copy;
 mod link;
+mod load;
 mod log;
 mod query;
+mod shape;
 mod sink;
 mod slot;
 mod table;
+mod values;
 
 pub use changes::PostgresChanges;
 pub use query::PostgresQuery;

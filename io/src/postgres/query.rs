@@ -11,6 +11,7 @@ use tokio_postgres::{Client, SimpleQueryMessage};
 
 use super::cells::decode;
 use super::connection::{POSTGRES, connect, explain};
+use crate::fields::Wanted;
 use crate::service::fed::{self, Feeder, Item};
 use crate::service::{Address, Url, block_on};
 
@@ -41,18 +42,20 @@ impl<T> PostgresQuery<T> {
     }
 }
 
-/// Feeds each row of a query, as `wrap` makes it an element. Returns the types of its columns.
+/// Feeds each row of a query, as `wrap` makes it an element.
 pub(super) async fn feed_rows<R: DeserializeOwned, T, S>(
     (client, address): (&Client, &Address),
     (input, sql): (&str, &str),
     feeder: &mut Feeder<T, S>,
     wrap: fn(R) -> T,
-) -> Result<Vec<u32>> {
+) -> Result<()> {
     let fault = |error| explain(address, error);
     let statement = feeder.wait(false, client.prepare(sql)).await?.map_err(fault)?;
     let columns = Vec::from_iter(
         statement.columns().iter().map(|column| (column.name().into(), column.type_().clone())),
     );
+    let names = Vec::from_iter(statement.columns().iter().map(|column| column.name()));
+    Wanted::by::<R>().check_spelling(&names).map_err(|error| error.context(input))?;
     let mut rows = pin!(client.simple_query_raw(sql).await.map_err(fault)?);
     while let Some(message) = feeder.wait(false, rows.next()).await? {
         if let SimpleQueryMessage::Row(row) = message.map_err(fault)? {
@@ -65,7 +68,7 @@ pub(super) async fn feed_rows<R: DeserializeOwned, T, S>(
             );
         }
     }
-    Ok(columns.iter().map(|(_, kind)| kind.oid()).collect())
+    Ok(())
 }
 
 impl<T: Element + DeserializeOwned> Source for PostgresQuery<T> {
@@ -74,7 +77,9 @@ impl<T: Element + DeserializeOwned> Source for PostgresQuery<T> {
     type Split = bool;
 
     fn info(&self) -> SourceInfo {
-        SourceInfo::bounded()
+        let mut info = SourceInfo::bounded();
+        info.address = Some(format!("{} {:08x}", self.url.names(), crc32fast::hash(self.sql.as_bytes())));
+        info
     }
 
     fn fields(&self) -> Result<Option<Vec<String>>> {

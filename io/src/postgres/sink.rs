@@ -12,9 +12,12 @@ use serde::Serialize;
 
 use super::connection::POSTGRES;
 use super::copy::Rows;
-use super::link::Database;
+use super::link::{Database, commits_repeatedly};
+use crate::rejects::Rejects;
 use crate::service::Url;
 use crate::service::outbox::{Outbox, Unsent, publish_by_outbox};
+
+type Encode<T> = fn(&mut Rows, &T, &mut Unsent, &mut Rejects) -> Result<()>;
 
 /// Writes to a table that exists, exactly once. Each checkpoint's rows appear in one transaction, with an entry in the table
 /// `panewise_commits`, which it creates. Without checkpoints all rows appear when the job has succeeded.
@@ -24,15 +27,11 @@ use crate::service::outbox::{Outbox, Unsent, publish_by_outbox};
 #[must_use = "pass it to `write`"]
 pub struct PostgresSink<T> {
     outbox: Outbox<Database>,
-    encode: fn(&mut Rows, &T, &mut Unsent) -> Result<()>,
+    encode: Encode<T>,
 }
 
 impl<T> PostgresSink<T> {
-    fn with(
-        url: impl Into<String>,
-        name: String,
-        encode: fn(&mut Rows, &T, &mut Unsent) -> Result<()>,
-    ) -> Self {
+    fn with(url: impl Into<String>, name: String, encode: Encode<T>) -> Self {
         let database =
             Database { url: Url::new(url, &POSTGRES), name: name.clone(), table: Mutex::default() };
         Self { outbox: Outbox::new(database, name), encode }
@@ -43,7 +42,7 @@ impl<T> PostgresSink<T> {
     where
         T: Serialize,
     {
-        Self::with(url, table.into(), |rows, element, unsent| rows.append(element, unsent))
+        Self::with(url, table.into(), Rows::append)
     }
 
     /// Names its entry in `panewise_commits`, in place of the table's name. Jobs that write to one table need different names.
@@ -57,7 +56,7 @@ impl<K: Serialize, V: Serialize> PostgresSink<Upsert<K, V>> {
     /// Keeps a row for each key and window: the key's columns, `window_start` and `window_end` if the table has them, and the value's
     /// columns. The key and the window need a unique index.
     pub fn upserts(url: impl Into<String>, table: impl Into<String>) -> Self {
-        Self::with(url, table.into(), |rows, row, unsent| rows.upsert(row, unsent))
+        Self::with(url, table.into(), Rows::upsert)
     }
 }
 
@@ -65,13 +64,15 @@ publish_by_outbox!(PostgresSink);
 
 impl<T: Element> Sink<T> for PostgresSink<T> {
     fn info(&self) -> SinkInfo {
-        self.outbox.info("PostgreSQL")
+        let Database { url, name, .. } = &self.outbox.destination;
+        self.outbox.info("PostgreSQL", format!("{} {name}", url.names()))
     }
 
     fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>> {
-        let (mut rows, encode) = (Rows::new(self.outbox.destination.table()?), self.encode);
-        self.outbox.writer(attempt, move |batch: Batch<T>, unsent: &mut Unsent| {
-            batch.values.iter().try_for_each(|element| encode(&mut rows, element, unsent))
+        let mut rows = Rows::new(self.outbox.destination.table()?, commits_repeatedly(attempt));
+        let encode = self.encode;
+        self.outbox.writer(attempt, move |batch: Batch<T>, unsent: &mut Unsent, rejects: &mut Rejects| {
+            batch.values.iter().try_for_each(|element| encode(&mut rows, element, unsent, rejects))
         })
     }
 }

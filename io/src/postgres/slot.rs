@@ -12,7 +12,11 @@ const SLOT: &str =
     "SELECT confirmed_flush_lsn, pg_current_wal_lsn() FROM pg_replication_slots WHERE slot_name = $1";
 /// From version 18 a server refuses updates of a published table whose replica identity has a column that is not published.
 const FACTS: &str = "SELECT current_setting('wal_level'), current_setting('server_version_num')::int >= 180000 \
-    AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = $1 AND attgenerated <> '' AND NOT attisdropped)";
+    AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = $1 AND attgenerated <> '' AND NOT attisdropped), \
+    current_setting('server_version_num')::int";
+const CHILD: &str = "SELECT inhrelid::regclass::text FROM pg_inherits WHERE inhparent = $1 LIMIT 1";
+/// The client asks the server for logical messages, which an older one does not know.
+const LEAST_VERSION: i32 = 140_000;
 /// Whether it has the table with every sort of change, and every row and column.
 const PUBLICATION: &str = "SELECT pubinsert AND pubupdate AND pubdelete AND pubtruncate AND EXISTS (\
     SELECT FROM pg_publication_tables t WHERE t.pubname = p.pubname AND format('%I.%I', schemaname, tablename) = $2) AND NOT EXISTS (\
@@ -44,7 +48,14 @@ impl Slot<'_> {
         let table = Table::describe(self.client, self.address, table).await?;
         let facts = self.client.query_one(FACTS, &[&table.oid]).await.map_err(|error| self.fault(error))?;
         let level: String = facts.get(0);
-        if level != "logical" {
+        let version: i32 = facts.get(2);
+        if version < LEAST_VERSION {
+            Err(refused(format_args!(
+                "change capture needs PostgreSQL 14, and the server has version {}",
+                version / 10_000
+            ))
+            .help("upgrade the server, or read the table with a query"))
+        } else if level != "logical" {
             Err(refused(format_args!("the server's wal_level is {level}"))
                 .help("set it to logical, and restart the server"))
         } else if facts.get(1) {
@@ -63,8 +74,19 @@ impl Slot<'_> {
             ))
             .help(format_args!("run ALTER TABLE {} REPLICA IDENTITY FULL", table.name)))
         } else {
-            Ok(table)
+            self.check_childless(&table).await.map(|()| table)
         }
+    }
+
+    /// Fails if another table inherits from this one. A query of the table has the child's rows, and its log does not.
+    async fn check_childless(&self, table: &Table) -> Result<()> {
+        let child = self.client.query_opt(CHILD, &[&table.oid]).await.map_err(|error| self.fault(error))?;
+        let Some(child) = child.map(|row| row.get::<_, String>(0)) else { return Ok(()) };
+        Err(refused(format_args!(
+            "{child} inherits from {}, whose changes would lack that table's rows",
+            table.name
+        ))
+        .help("read each table that holds rows and has no children, and flatten those"))
     }
 
     /// Creates the publication unless it exists.
@@ -84,12 +106,12 @@ impl Slot<'_> {
         }
     }
 
-    /// Fails unless the table is the one with this `oid`, and is still published.
+    /// Fails unless the table is the one with this `oid`, is still published, and has no children.
     pub(super) async fn check_published(&self, table: &Table, oid: u32) -> Result<()> {
         let sql = format!("SELECT ({PUBLICATION}) AND to_regclass($2) = $3::oid");
         let row = self.client.query_one(&sql, &[&self.name, &table.name, &oid]).await;
         if row.map_err(|error| self.fault(error))?.get::<_, Option<bool>>(0) == Some(true) {
-            return Ok(());
+            return self.check_childless(table).await;
         }
         Err(Error::refused(
             "input_changed",

@@ -34,14 +34,23 @@ pub(super) struct Column {
     /// Whether a row must give it a value.
     pub(super) is_required: bool,
     pub(super) takes_null: bool,
+    /// The declared type, or for a domain the type beneath.
+    pub(super) base: Declared,
+    /// Whether it holds text, as opposed to values that are parsed from text.
+    pub(super) is_text: bool,
+    /// Whether two texts that differ are different values, which they are not in `citext` or under some collations.
+    pub(super) compares_bytes: bool,
 }
 
 const TABLE: &str = "SELECT c.oid, quote_ident(nspname), format('%I.%I', nspname, relname), relkind = 'r', relreplident = 'f' \
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = to_regclass($1)";
-const COLUMNS: &str = "SELECT attname::text, typname IN ('json', 'jsonb'), typcategory = 'A', typname = 'bytea', \
+const COLUMNS: &str = "SELECT attname::text, t.typname IN ('json', 'jsonb'), t.typcategory = 'A', t.typname = 'bytea', \
     attidentity <> '' OR coalesce(pg_get_expr(adbin, adrelid) LIKE 'nextval(%', false), \
-    attnotnull AND NOT atthasdef AND attidentity = '', NOT attnotnull, atttypid, atttypmod \
-    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum) \
+    attnotnull AND NOT atthasdef AND attidentity = '', NOT attnotnull, atttypid, atttypmod, \
+    b.oid, greatest(atttypmod, t.typtypmod), b.typcategory IN ('S', 'E'), \
+    (b.typname IN ('text', 'varchar') OR b.typcategory = 'E') AND coalesce(collisdeterministic, true) \
+    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid JOIN pg_type b ON b.oid = coalesce(nullif(t.typbasetype, 0), t.oid) \
+    LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum) LEFT JOIN pg_collation c ON c.oid = attcollation \
     WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum";
 const KEYS: &str = "SELECT ARRAY(SELECT attname::text FROM pg_attribute \
     WHERE attrelid = indrelid AND attnum = ANY ((indkey::int2[])[0:indnkeyatts - 1]) ORDER BY attname) \
@@ -69,6 +78,9 @@ impl Table {
             is_required: row.get(5),
             takes_null: row.get(6),
             declared: (row.get(7), row.get(8)),
+            base: (row.get(9), row.get(10)),
+            is_text: row.get(11),
+            compares_bytes: row.get(12),
         });
         let columns = columns.collect();
         let keys = client.query(KEYS, &[&oid]).await.map_err(fault)?.iter().map(|row| row.get(0)).collect();

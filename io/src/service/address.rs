@@ -89,6 +89,15 @@ impl Url {
         })
     }
 
+    /// Its path and the options that name an input or output, which stay the same when the server moves.
+    pub(crate) fn names(&self) -> String {
+        let Ok(address) = self.parse() else { return String::new() };
+        let options = ["queue", "exchange", "routing_key"]
+            .map(|name| address.option(name).map(|value| format!("{name}={value}")));
+        let parts = std::iter::once(address.path.clone()).chain(options.into_iter().flatten());
+        Vec::from_iter(parts).join(" ")
+    }
+
     /// Its path, which names the input or output and stays the same when the server moves.
     pub(crate) fn path(&self) -> String {
         self.parse().map(|address| address.path).unwrap_or_default()

@@ -8,6 +8,7 @@ use futures::FutureExt;
 use panewise_sdk::source::{Chunk, Read, Reader, Reject};
 use panewise_sdk::{Error, ErrorKind, Result};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
+use tokio::sync::watch;
 
 use super::BackOff;
 
@@ -33,6 +34,8 @@ pub(crate) enum Item<T, S> {
 pub(crate) struct Feeder<T, S> {
     sender: Sender<Vec<Item<T, S>>>,
     parcel: Vec<Item<T, S>>,
+    /// Changes when a source that forgets is stopped or drained. It is absent once the feeder has taken note.
+    winding_down: Option<watch::Receiver<()>>,
 }
 
 fn gone() -> Error {
@@ -48,12 +51,21 @@ impl<T, S> Feeder<T, S> {
         self.sender.send(std::mem::take(&mut self.parcel)).await.map_err(|_| gone())
     }
 
-    /// Awaits anything that may take time. What has been pushed leaves first, unless more is at hand. It fails if the reader has gone.
+    /// Lets it go on after [`wait`](Self::wait) has failed for a stop or a drain, to give what it has fetched.
+    pub(crate) fn wind_down(&mut self) {
+        self.winding_down = None;
+    }
+
+    /// Awaits anything that may take time. What has been pushed leaves first, unless more is at hand. It fails if the reader
+    /// has gone or is winding down.
     pub(crate) async fn wait<O>(
         &mut self,
         means_caught_up: bool,
         future: impl Future<Output = O>,
     ) -> Result<O> {
+        if self.winding_down.as_ref().is_some_and(|signal| signal.has_changed().unwrap_or(true)) {
+            return Err(gone());
+        }
         if self.parcel.len() >= PARCEL {
             self.flush().await?;
         }
@@ -63,8 +75,10 @@ impl<T, S> Feeder<T, S> {
         }
         self.parcel.extend(means_caught_up.then_some(Item::CaughtUp));
         self.flush().await?;
+        let mut signal = self.winding_down.clone();
         tokio::select! {
             output = future => Ok(output),
+            Some(_) = async { Some(signal.as_mut()?.changed().await) } => Err(gone()),
             () = self.sender.closed() => Err(gone()),
         }
     }
@@ -84,8 +98,9 @@ pub(crate) fn reader<T: Send + 'static, S: Clone + Send + 'static>(
     feed: impl AsyncFnOnce(&mut Feeder<T, S>) -> Result<()> + Send + 'static,
 ) -> Result<Box<dyn Reader<T, S>>> {
     let ((sender, receiver), runtime) = (channel(PARCELS), super::runtime()?);
+    let (wind_down, winding_down) = watch::channel(());
     crate::feed::spawn(move || {
-        let mut feeder = Feeder { sender, parcel: Vec::new() };
+        let mut feeder = Feeder { sender, parcel: Vec::new(), winding_down: Some(winding_down) };
         // Each record that is at hand would otherwise count against tokio's budget, which then looks like a wait.
         let end = Error::catch(|| runtime.block_on(tokio::task::unconstrained(feed(&mut feeder))));
         feeder.push(Item::End(end));
@@ -101,6 +116,7 @@ pub(crate) fn reader<T: Send + 'static, S: Clone + Send + 'static>(
         lag: None,
         forgets,
         is_draining: false,
+        wind_down,
     }))
 }
 
@@ -113,6 +129,7 @@ struct Fed<T, S> {
     lag: Option<u64>,
     forgets: bool,
     is_draining: bool,
+    wind_down: watch::Sender<()>,
 }
 
 impl<T: Send, S: Clone + Send> Reader<T, S> for Fed<T, S> {
@@ -123,7 +140,7 @@ impl<T: Send, S: Clone + Send> Reader<T, S> for Fed<T, S> {
             self.items = match next {
                 Poll::Ready(Some(parcel)) => parcel.into_iter(),
                 Poll::Ready(None) => return Ok(Read::Done),
-                Poll::Pending if self.is_caught_up => return Ok(Read::Pending),
+                Poll::Pending if self.is_caught_up && !self.is_draining => return Ok(Read::Pending),
                 Poll::Pending => return Ok(Read::Fetching(None)),
             };
             self.is_caught_up = false;
@@ -139,6 +156,9 @@ impl<T: Send, S: Clone + Send> Reader<T, S> for Fed<T, S> {
                 Item::Lag(lag) => self.lag = Some(lag),
                 Item::WantsCheckpoint => chunk.attempt().ask_for_checkpoint(),
                 Item::CaughtUp => self.is_caught_up = true,
+                Item::End(Err(error)) if error.kind() == ErrorKind::OutputClosed && self.is_draining => {
+                    return Ok(Read::Done);
+                }
                 Item::End(end) => return end.map(|()| Read::Done),
             }
             if self.is_draining && self.is_at_place && !self.forgets {
@@ -163,7 +183,7 @@ impl<T: Send, S: Clone + Send> Reader<T, S> for Fed<T, S> {
     fn drain(&mut self) -> bool {
         self.is_draining = true;
         if self.forgets {
-            self.receiver.close();
+            self.wind_down.send_replace(());
         }
         self.forgets || !self.is_at_place
     }

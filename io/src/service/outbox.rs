@@ -6,6 +6,8 @@
 //!
 //! A job without checkpoints has no marker, and its blocks wait in a [`Pile`] until it has succeeded. Under the weaker guarantees
 //! each writer sends by itself.
+//!
+//! A record that the server rejects is left out of the transaction, and reported to the sink's rejects before that commits.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -21,11 +23,14 @@ use panewise_sdk::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::lock;
+use crate::rejects::Rejects;
 
 /// The size at which a block is full.
 const BLOCK: usize = 1 << 20;
 /// How many blocks a writer gathers before it asks for a checkpoint, and waits for the commit of the last.
 const HEAVY: usize = 64;
+/// Under the weaker guarantees, the bytes at which a link does not wait for the next flush.
+pub(crate) const HELD: usize = 16 << 20;
 
 /// How far a sink's output has been written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,7 +71,7 @@ pub(crate) trait Destination: Send + Sync + 'static {
     fn connect(&self, attempt: &Attempt) -> Result<Self::Link>;
 }
 
-/// A connection, which waits out a server's absence by itself.
+/// A connection, which waits out a server's absence by itself. It reports each record that the server rejects.
 pub(crate) trait Link: Send + 'static {
     /// Writes some blocks and moves the marker, all or nothing.
     fn transact(
@@ -74,12 +79,13 @@ pub(crate) trait Link: Send + 'static {
         blocks: Blocks<'_>,
         numbers: Range<usize>,
         marker: Option<&Move<'_>>,
+        attempt: &Attempt,
     ) -> Result<()>;
 
     /// Writes a block, now or by the next flush.
-    fn send(&mut self, block: Vec<u8>) -> Result<()>;
+    fn send(&mut self, block: Vec<u8>, attempt: &Attempt) -> Result<()>;
 
-    fn flush(&mut self) -> Result<()>;
+    fn flush(&mut self, attempt: &Attempt) -> Result<()>;
 }
 
 /// Encoded records. A block can be written without any other.
@@ -129,9 +135,11 @@ impl<D: Destination> Outbox<D> {
         Self { destination, id, shared: Arc::new(Mutex::new(Shared { claim: None, pile: None })) }
     }
 
-    pub(crate) fn info(&self, service: &str) -> SinkInfo {
+    pub(crate) fn info(&self, service: &str, address: String) -> SinkInfo {
         let mut info = SinkInfo::default();
-        (info.delivery, info.target) = (Delivery::Staged, Some(format!("the {service} sink `{}`", self.id)));
+        info.delivery = Delivery::Staged;
+        info.target = Some(format!("the {service} sink `{}`", self.id));
+        info.address = Some(address);
         info
     }
 
@@ -195,7 +203,10 @@ impl<D: Destination> Outbox<D> {
         let pile = lock(&self.shared).pile.take_if(|_| epoch.is_last);
         if let Some(pile) = pile {
             return self.claimed(epoch.attempt, |link, _| {
-                runs(0, pile.count()).try_for_each(|run| link.transact(&|number| pile.get(number), run, None))
+                for run in runs(0, pile.count()) {
+                    link.transact(&|number| pile.get(number), run, None, epoch.attempt)?;
+                }
+                Ok(())
             });
         }
         let receipts = Encoded::decode_all::<Receipt>(epoch.receipts)?;
@@ -213,7 +224,7 @@ impl<D: Destination> Outbox<D> {
             for run in runs(begun.map_or(0, |marker| marker.blocks), blocks.len()) {
                 let step =
                     Move { sink: &self.id, from: *marker, to: Marker { checkpoint, token, blocks: run.end } };
-                link.transact(&|number| Ok(blocks[number].0.clone()), run, Some(&step))?;
+                link.transact(&|number| Ok(blocks[number].0.clone()), run, Some(&step), epoch.attempt)?;
                 *marker = Some(step.to);
             }
             Ok(())
@@ -223,7 +234,7 @@ impl<D: Destination> Outbox<D> {
     pub(crate) fn writer<T>(
         &self,
         attempt: &Attempt,
-        encode: impl FnMut(Batch<T>, &mut Unsent) -> Result<()> + Send + 'static,
+        encode: impl FnMut(Batch<T>, &mut Unsent, &mut Rejects) -> Result<()> + Send + 'static,
     ) -> Result<Box<dyn Writer<T>>> {
         let is_exact = attempt.guarantee == Guarantee::ExactlyOnce;
         // On a cluster the claim is that of the one process which commits.
@@ -233,6 +244,7 @@ impl<D: Destination> Outbox<D> {
         Ok(Box::new(Gathering {
             encode,
             unsent: Unsent::default(),
+            rejects: Rejects::new(attempt),
             link: (!is_exact).then(|| self.destination.connect(attempt)).transpose()?,
             shared: Arc::clone(&self.shared),
             staged: [0; 2],
@@ -251,6 +263,7 @@ pub(crate) fn fenced(sink: &str) -> Error {
 struct Gathering<E, L> {
     encode: E,
     unsent: Unsent,
+    rejects: Rejects,
     /// Present under the weaker guarantees.
     link: Option<L>,
     shared: Arc<Mutex<Shared<L>>>,
@@ -265,7 +278,7 @@ impl<E, L: Link> Gathering<E, L> {
     fn pass_on(&mut self, all: bool) -> Result<()> {
         self.unsent.cut(all || self.link.is_some());
         match &mut self.link {
-            Some(link) => self.unsent.full.drain(..).try_for_each(|block| link.send(block)),
+            Some(link) => self.unsent.full.drain(..).try_for_each(|block| link.send(block, &self.attempt)),
             None if self.attempt.is_durable => Ok(()),
             None => self.unsent.full.drain(..).try_for_each(|block| {
                 lock(&self.shared).pile.get_or_insert_with(|| Pile::new(&self.attempt.budget)).push(block)
@@ -274,9 +287,12 @@ impl<E, L: Link> Gathering<E, L> {
     }
 }
 
-impl<T, E: FnMut(Batch<T>, &mut Unsent) -> Result<()> + Send, L: Link> Writer<T> for Gathering<E, L> {
+impl<T, E: FnMut(Batch<T>, &mut Unsent, &mut Rejects) -> Result<()> + Send, L: Link> Writer<T>
+    for Gathering<E, L>
+{
     fn write(&mut self, batch: Batch<T>) -> Result<()> {
-        (self.encode)(batch, &mut self.unsent)?;
+        (self.encode)(batch, &mut self.unsent, &mut self.rejects)?;
+        self.rejects.report()?;
         if self.unsent.full.len() >= HEAVY {
             self.attempt.ask_for_checkpoint();
         }
@@ -300,7 +316,7 @@ impl<T, E: FnMut(Batch<T>, &mut Unsent) -> Result<()> + Send, L: Link> Writer<T>
     fn stage(&mut self, snapshot: &mut Snapshot) -> Result<()> {
         self.pass_on(true)?;
         if let Some(link) = &mut self.link {
-            return link.flush();
+            return link.flush(&self.attempt);
         } else if !self.unsent.full.is_empty() {
             let (checkpoint, blocks) =
                 (snapshot.barrier.id, self.unsent.full.drain(..).map(Encoded).collect());

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use panewise::io::{Files, Parts, Watch};
+use panewise::io::{Files, MAX_RECORD_BYTES, Parts, Watch};
 use panewise::prelude::*;
 use panewise::sink::Sink;
 use panewise::source::Source;
@@ -31,11 +31,17 @@ enum Mode {
     Follow,
 }
 
-fn read<F, T: Item>(input: Input<'_>, files: Files<F, T>, mode: Mode) -> Result<Rows>
+fn read<F, T: Item>(
+    input: Input<'_>,
+    files: Files<F, T>,
+    mode: Mode,
+    max_record_bytes: Option<usize>,
+) -> Result<Rows>
 where
     Files<F, T>: Source<Item = T>,
     Watch<F, T>: Source<Item = T>,
 {
+    let files = files.max_record_bytes(max_record_bytes.unwrap_or(MAX_RECORD_BYTES));
     match mode {
         Mode::Batch => input.read(files),
         Mode::Stream => input.read(files.unbounded()),
@@ -75,6 +81,7 @@ struct CsvInput {
     path: String,
     #[serde(default)]
     mode: Mode,
+    max_record_bytes: Option<usize>,
     separator: Option<Separator>,
     skip_lines: Option<usize>,
     encoding: Option<String>,
@@ -90,7 +97,12 @@ impl Reader for CsvInput {
             .encoding
             .iter()
             .fold(self.skip_lines.into_iter().fold(files, Csv::skip_lines), Csv::encoding);
-        read(input, files.with_origin(|cells, origin| cells.0.origin = Some(origin)), self.mode)
+        read(
+            input,
+            files.with_origin(|cells, origin| cells.0.origin = Some(origin)),
+            self.mode,
+            self.max_record_bytes,
+        )
     }
 }
 
@@ -99,6 +111,7 @@ struct Lines {
     path: String,
     #[serde(default)]
     mode: Mode,
+    max_record_bytes: Option<usize>,
 }
 
 #[derive(Deserialize)]
@@ -109,7 +122,7 @@ impl Reader for JsonlInput {
     fn read(&self, input: Input<'_>) -> Result<Rows> {
         let path = input.context.pattern(&self.0.path);
         let files = Jsonl::<Record>::new(path).with_origin(|record, origin| record.row.origin = Some(origin));
-        read(input, files, self.0.mode)
+        read(input, files, self.0.mode, self.0.max_record_bytes)
     }
 }
 
@@ -121,7 +134,7 @@ impl Reader for TextInput {
     fn read(&self, mut input: Input<'_>) -> Result<Rows> {
         let path = input.context.pattern(&self.0.path);
         input.scope = Scope::closed(["line"]);
-        read(input, Text::<String>::new(path), self.0.mode)
+        read(input, Text::<String>::new(path), self.0.mode, self.0.max_record_bytes)
     }
 }
 
@@ -230,6 +243,7 @@ impl Writer for Discard {
 
 #[cfg(feature = "parquet")]
 mod parquet {
+    use panewise::io::LocalMeaning;
     use panewise::io::parquet::{ParquetSink, ParquetSource};
 
     use super::*;
@@ -259,7 +273,35 @@ mod parquet {
     impl Writer for ParquetOutput {
         fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
             let path = context.output(&self.path, self.parts);
-            write(rows.into_records(Decimals::Float), ParquetSink::new(path).schema(&self.schema), self.parts)
+            let files = ParquetSink::new(path).schema(&self.schema);
+            let typed = files.typed_columns();
+            let records = rows.into_records(Decimals::Float).try_map(move |record| {
+                for (path, is_time) in &typed {
+                    check_meaning(&record.row, path, *is_time)?;
+                }
+                Ok::<_, Error>(record)
+            });
+            write(records, files, self.parts)
+        }
+    }
+
+    /// Fails if a typed column would misread the text at the end of a path.
+    fn check_meaning(row: &Row, path: &[String], is_time: bool) -> Result<()> {
+        let Some((name, rest)) = path.split_first() else { return Ok(()) };
+        let Some(value) = row.get(name) else { return Ok(()) };
+        if let Value::Map(inner) = value {
+            return check_meaning(inner, rest, is_time);
+        }
+        match value.local_meaning() {
+            Some(meaning) if is_time || meaning != LocalMeaning::Zone => {
+                let (cause, remedy) = meaning.cause_and_remedy();
+                Err(Error::refused(
+                    "value_would_change",
+                    format_args!("{} in `{name}` {cause}", value.quoted()),
+                )
+                .help(remedy))
+            }
+            _ => Ok(()),
         }
     }
 }

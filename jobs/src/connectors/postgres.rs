@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::context::Context;
 use crate::reading::Input;
-use crate::record::{Decimals, Record};
+use crate::record::{Decimals, Record, TableRow};
 use crate::rows::Rows;
 use crate::steps::{Reader, Writer};
 
@@ -34,11 +34,14 @@ struct Changes {
 #[typetag::deserialize(name = "postgres_changes")]
 impl Reader for Changes {
     fn read(&self, input: Input<'_>) -> Result<Rows> {
-        input.read(
-            self.slot
-                .iter()
-                .fold(PostgresChanges::<Record>::new(&self.url, &self.table), PostgresChanges::slot),
-        )
+        let mut changes = PostgresChanges::<Record>::new(&self.url, &self.table);
+        if let Some(slot) = &self.slot {
+            changes = changes.slot(slot);
+        }
+        if let Some(fields) = input.only_wanted() {
+            changes = changes.columns(fields);
+        }
+        input.read(changes)
     }
 }
 
@@ -54,18 +57,19 @@ struct Table {
 #[typetag::deserialize(name = "postgres")]
 impl Writer for Table {
     fn write(&self, rows: Rows, _: &Context<'_>) -> Result<()> {
-        let (Self { url, table, id, .. }, record) = (self, |row| Record { row, decimals: Decimals::Text });
+        let Self { url, table, id, .. } = self;
         if self.upserts {
             let names = rows.key;
             let upserts = rows.keyed.upserts().map(move |Upsert { key, window, value, delete }| Upsert {
-                key: record(value.key(&names, &key)),
-                value: record(value.apart_from(&names)),
+                key: TableRow(value.key(&names, &key)),
+                value: TableRow(value.apart_from(&names)),
                 window,
                 delete,
             });
             upserts.write(id.iter().fold(PostgresSink::upserts(url, table), PostgresSink::id));
         } else {
             rows.into_records(Decimals::Text)
+                .map(|record| TableRow(record.row))
                 .write(id.iter().fold(PostgresSink::new(url, table), PostgresSink::id));
         }
         Ok(())

@@ -100,7 +100,7 @@ impl Transform for Flatten {
         let pipeline = rows.keyed.pipeline().clone();
         let all = [Ok(rows)]
             .into_iter()
-            .chain(self.0.iter().map(|name| context.rows(name)))
+            .chain(self.0.iter().map(|name| context.earlier_rows(name)))
             .collect::<Result<Vec<_>>>()?;
         let scope = Scope::shared(all.iter().map(|rows| rows.scope.clone()));
         let windows = all.iter().map(|rows| rows.windows).max().unwrap_or(Windows::Plain);

@@ -69,6 +69,22 @@ impl Node {
         (Self::map(self.line, named), Self::map(self.line, others))
     }
 
+    /// Appends it in one form for every layout.
+    pub(crate) fn write_plain(&self, text: &mut String) {
+        text.push('(');
+        match &self.content {
+            Content::Scalar(scalar, _) => *text += &format!("{scalar:?}"),
+            Content::List(items) => items.iter().for_each(|item| item.write_plain(text)),
+            Content::Map(entries) => {
+                for (key, value) in entries.iter() {
+                    key.write_plain(text);
+                    value.write_plain(text);
+                }
+            }
+        }
+        text.push(')');
+    }
+
     pub(crate) fn get(&self, name: &str) -> Option<Self> {
         self.entries().into_iter().find(|(key, _)| key.text() == Some(name)).map(|(_, value)| value)
     }

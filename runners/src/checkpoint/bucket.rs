@@ -28,8 +28,9 @@ impl Bucket {
     }
 
     async fn upload(&self, path: Path, bytes: Vec<u8>) -> object_store::Result<()> {
+        let size = bytes.len() as u64;
         let mut whole = Some(bytes);
-        upload(&*self.store, &path, async || Ok(whole.take())).await
+        upload(&*self.store, &path, size, async || Ok(whole.take())).await
     }
 
     async fn download(&self, path: &Path) -> object_store::Result<Vec<u8>> {

@@ -27,7 +27,7 @@ pub(crate) struct Identity {
 }
 
 /// A hash of the executable's size and first bytes, where linkers put a hash of the whole.
-static BUILD: LazyLock<Option<u64>> = LazyLock::new(|| {
+pub(super) static BUILD: LazyLock<Option<u64>> = LazyLock::new(|| {
     let file = std::fs::File::open(std::env::current_exe().ok()?).ok()?;
     let mut bytes = file.metadata().ok()?.len().to_le_bytes().to_vec();
     file.take(16 << 10).read_to_end(&mut bytes).ok().map(|_| xxh3_64(&bytes))

@@ -49,6 +49,9 @@ impl Phase {
 pub(crate) struct StepState {
     /// Absent for a step that can have no state.
     pub(crate) identity: Option<Identity>,
+    /// In a job's last manifest: a hash of what the step was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) definition: Option<u64>,
     pub(crate) counts: Counts,
     pub(crate) watermark: Option<Timestamp>,
     pub(crate) floors: Vec<Timestamp>,

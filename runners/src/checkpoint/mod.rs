@@ -4,6 +4,7 @@
 
 #[cfg(feature = "object-store")]
 mod bucket;
+pub(crate) mod finished;
 pub(crate) mod frame;
 pub(crate) mod identity;
 mod inspect;

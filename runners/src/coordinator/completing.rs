@@ -13,6 +13,7 @@ use panewise_sdk::{Error, Result};
 
 use super::Coordinator;
 use super::recovery::Recovery;
+use crate::checkpoint::finished;
 use crate::checkpoint::ledger::{Ledger, Unwritten};
 use crate::checkpoint::manifest::{Manifest, Phase, Piece, StepState};
 use crate::control::SavepointRequest;
@@ -69,6 +70,9 @@ impl<'a> Chain<'a> {
                 }
             });
         let mut all = Gathered { steps: steps.collect(), files: Vec::new(), sequels: Vec::new() };
+        for (index, state) in all.steps.iter_mut().enumerate() {
+            state.counts += self.coordinator.plan.tally.lock().of_commits(index);
+        }
         for StageSnapshot { groups, steps, counts, samples, .. } in snapshots {
             all.steps[steps[0].0].samples.append(samples);
             for ((step, snapshot), counts) in steps.iter_mut().zip(counts) {
@@ -134,7 +138,11 @@ impl<'a> Chain<'a> {
             .zip(steps.iter().cloned())
             .collect();
 
-        plan.each_sink(attempt, &steps, is_last, |sink, epoch| sink.seal(epoch))?;
+        if ledger.is_some() {
+            finished::record_definitions(&mut manifest, &plan.graph);
+        }
+
+        plan.seal_sinks(attempt, &steps, is_last)?;
         self.published
             .take_if(|_| manifest.publishes())
             .map_or(Ok(()), |before| plan.check_alone(&*attempt.disk, &before))?;
@@ -147,7 +155,7 @@ impl<'a> Chain<'a> {
             plan.tally.lock().took(id, bytes + size, pause.unwrap_or_default());
             listing = Some(listed);
         }
-        plan.each_sink(attempt, &steps, is_last, |sink, epoch| sink.commit(epoch))?;
+        plan.commit_sinks(attempt, &steps, is_last)?;
         if let Some(ledger) = ledger.as_ref().filter(|_| manifest.publishes()) {
             ledger.mark_committed(id)?;
         }

@@ -23,6 +23,7 @@ use crate::control::JobControl;
 use crate::plan::Plan;
 use crate::report::Ending;
 use crate::stage::Stage;
+use crate::status::JobStatus;
 use crate::switches::Switches;
 
 /// How long an attempt that is ending waits for user code that does not return, before leaving it behind.
@@ -108,6 +109,7 @@ pub(crate) fn run(plan: &Plan, control: &JobControl, host: &dyn Host) -> Result<
         if is_hopeless || failures > options.restarts || control.is_stopping() {
             return Err(error);
         }
+        control.set_status(JobStatus::Restarting);
         plan.tally.lock().failed(&error);
         let longest = LONGEST_BACK_OFF.max(options.restart_delay);
         let delay = options.restart_delay.saturating_mul(2_u32.saturating_pow(failures - 1)).min(longest);

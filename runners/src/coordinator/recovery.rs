@@ -100,18 +100,15 @@ impl Coordinator<'_> {
             Some(_) if manifest.phase.is_last() && origin.is_none() => latest,
             Some(_) => floor.max(latest + 1),
         };
-        let (token, is_durable, disk) = (self.host.token(), self.ledger.is_some(), self.host.disk());
         let attempt = Attempt {
             number,
-            token,
+            token: self.host.token(),
             restored: manifest.taken,
-            is_durable,
-            guarantee: options.guarantee,
-            disk,
+            is_durable: self.ledger.is_some(),
+            disk: self.host.disk(),
             budget: self.host.budget(),
-            allows_duplicates: options.allow_duplicates,
-            say: self.host.voice(),
-            remote: None,
+            stopping: self.control.stopping(),
+            ..self.plan.blank_attempt(&self.host.voice())
         };
         let is_committed = is_committed || !manifest.publishes();
         Ok(Recovery { attempt, manifest, is_committed, matched, identities, orders, latest, origin })

@@ -9,6 +9,7 @@ use panewise_sdk::{Error, ErrorKind, Result};
 
 use super::Coordinator;
 use super::recovery::Recovery;
+use crate::checkpoint::finished;
 use crate::checkpoint::manifest::StepState;
 use crate::checkpoint::matching::{Matched, start_empty};
 use crate::plan::Plan;
@@ -34,10 +35,15 @@ impl Coordinator<'_> {
         self.plan.tally.lock().restart(recovery.matched.steps.iter().map(|step| step.counts).collect());
         update_sources(self.plan, &mut recovery.matched.steps)?;
         let is_last = recovery.manifest.phase.is_last();
-        if !(is_last && recovery.is_committed) {
+        if is_last && recovery.is_committed {
+            finished::check_unchanged(&recovery.manifest, &self.plan.graph)?;
+        } else {
             self.plan.each_sink(&recovery.attempt, &recovery.matched.steps, is_last, |sink, epoch| {
                 sink.check(epoch)
             })?;
+        }
+        if recovery.is_committed || !is_last {
+            self.plan.check_output_kept(&recovery.attempt, &recovery.manifest, &recovery.matched.steps)?;
         }
         if is_last { Ok(Vec::new()) } else { self.stages(recovery) }
     }

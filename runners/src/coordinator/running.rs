@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use panewise_sdk::checkpoint::{Barrier, Guarantee};
+use panewise_sdk::source::Rereading;
 use panewise_sdk::spill::Budget;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Result};
@@ -14,10 +15,12 @@ use panewise_sdk::{Error, Result};
 use super::completing::Chain;
 use super::recovery::Recovery;
 use super::{Coordinator, GRACE, Standing};
+use crate::checkpoint::finished;
 use crate::checkpoint::manifest::Phase;
 use crate::control::SavepointRequest;
 use crate::report::Ending;
 use crate::stage::StageSnapshot;
+use crate::status::JobStatus;
 use crate::switches::Switches;
 
 /// How soon after the last a checkpoint is taken for output that is held for at most once, and how often it looks whether a step
@@ -35,7 +38,12 @@ impl Coordinator<'_> {
 
         let result = self.resume_sinks(&recovery).and_then(|()| {
             if phase.is_last() {
-                return Ok(Ending::AlreadyFinished);
+                finished::check_live_input(&self.plan.graph, |source| source.rereading == Rereading::Never)?;
+                return Ok(match phase {
+                    _ if recovery.is_committed => Ending::AlreadyFinished,
+                    Phase::Drained => Ending::Drained,
+                    _ => Ending::Completed,
+                });
             } else if phase == Phase::Draining {
                 self.control.drain();
             }
@@ -44,9 +52,8 @@ impl Coordinator<'_> {
                 (Arc::new(Switches::new(self.control)), stages.iter().map(Vec::len).sum());
             let chain = Chain::new(self, &recovery)?;
             self.host.start(stages, Arc::clone(&switches))?;
-            self.plan.tally.lock().is_running = true;
+            self.control.set_status(JobStatus::Running);
             let ending = self.supervise(&switches, tasks, chain, &recovery.attempt.budget);
-            self.plan.tally.lock().is_running = false;
             switches.halt();
             self.wait_for(GRACE, || switches.has_returned())?;
             standing.has_stragglers = !switches.has_returned();
@@ -69,7 +76,7 @@ impl Coordinator<'_> {
         let (steps, is_last) = (&matched.steps, manifest.phase.is_last());
         self.plan.each_sink(attempt, steps, is_last, |sink, epoch| sink.prepare(epoch))?;
         if let Some(ledger) = self.ledger.as_ref().filter(|_| !is_committed) {
-            self.plan.each_sink(attempt, steps, is_last, |sink, epoch| sink.commit(epoch))?;
+            self.plan.commit_sinks(attempt, steps, is_last)?;
             ledger.mark_committed(manifest.id)?;
         }
         if let Some(ledger) = self.ledger.as_ref().filter(|_| is_last) {

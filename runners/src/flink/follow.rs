@@ -16,6 +16,7 @@ use super::settings::{Settings, place};
 use crate::control::{JobControl, SavepointRequest};
 use crate::plan::Plan;
 use crate::report::Ending;
+use crate::status::JobStatus;
 
 /// The wait between two letters doubles from the first to the second while there is no news.
 const POLLS: [Duration; 2] = [Duration::from_millis(4), Duration::from_millis(200)];
@@ -65,7 +66,7 @@ pub(crate) fn submit(plan: &Plan, ordinal: u64, control: &JobControl, say: &Voic
         return Ok(Ending::Detached);
     }
 
-    let (mut home, (parcels, inbox)) = (Home::new(plan, say), sync_channel(1));
+    let (mut home, (parcels, inbox)) = (Home::new(plan, control.clone(), say), sync_channel(1));
     let own = Letter { is_from_program: true, ..Letter::default() };
     let (leader, saving) = (Letter::default(), Vec::new());
     let mut follower = Follower {
@@ -170,12 +171,18 @@ impl Follower<'_> {
                     Ok(status) if has_ended(&status["status"]) => return self.end(&status["status"]),
                     Ok(status) => {
                         reached = looked;
-                        self.plan.tally.lock().is_running &= status["status"] != "RESTARTING";
+                        if status["status"] == "RESTARTING" {
+                            self.control.set_status(JobStatus::Restarting);
+                        }
                     }
                     Err(error) if reached.elapsed() > OUTAGE => {
                         return Err(error.context(format_args!("the job {} may still be running", self.job)));
                     }
-                    Err(_) => self.is_cut_off |= std::mem::take(&mut self.plan.tally.lock().is_running),
+                    Err(_) if self.control.status() == JobStatus::Running => {
+                        self.is_cut_off = true;
+                        self.control.set_status(JobStatus::Restarting);
+                    }
+                    Err(_) => {}
                 }
             }
             if self.leader.sign == 0
@@ -204,14 +211,15 @@ impl Follower<'_> {
             self.plan.tally.lock().start_up = self.began.elapsed();
         } else if letter.sign != 0 && letter.sign != self.leader.sign {
             self.plan.tally.lock().checkpoints.restarts += 1;
-            self.plan.tally.lock().is_running = false;
+            self.control.set_status(JobStatus::Restarting);
             let error = self.last_failure();
             self.plan.tally.lock().failed(&error);
             (self.say)(&format!("error: {error}\nFlink has restarted the job"));
         }
         if letter.sign != 0 {
-            self.plan.tally.lock().is_running |=
-                std::mem::take(&mut self.is_cut_off) && letter.sign == self.leader.sign;
+            if std::mem::take(&mut self.is_cut_off) && letter.sign == self.leader.sign {
+                self.control.set_status(JobStatus::Running);
+            }
             self.leader = Letter { content: Vec::new(), ..letter };
         }
         let parcel = letter.parcel;

@@ -10,18 +10,21 @@ use panewise_sdk::{Error, ErrorKind, Result};
 
 use super::post::News;
 use crate::checkpoint::manifest::Phase;
+use crate::control::JobControl;
 use crate::plan::Plan;
 use crate::report::Ending;
+use crate::status::JobStatus;
 
 pub(super) struct Home<'a> {
     plan: &'a Plan,
+    control: JobControl,
     attempt: Attempt,
     pub(super) ending: Option<Ending>,
 }
 
 impl<'a> Home<'a> {
-    pub(super) fn new(plan: &'a Plan, say: &Voice) -> Self {
-        Self { plan, attempt: plan.blank_attempt(say), ending: None }
+    pub(super) fn new(plan: &'a Plan, control: JobControl, say: &Voice) -> Self {
+        Self { plan, control, attempt: plan.blank_attempt(say), ending: None }
     }
 
     fn each_sink(
@@ -46,8 +49,8 @@ impl<'a> Home<'a> {
                 self.attempt.restored = restored;
                 self.plan.tally.lock().restart(counts);
                 self.plan.tally.lock().checkpoints.resumed(restored, Duration::ZERO);
-                self.plan.tally.lock().is_running = true;
                 self.each_sink(false, |_, sink, epoch| sink.prepare(epoch))?;
+                self.control.set_status(JobStatus::Running);
             }
             News::Output(step, bytes) => {
                 if let Some((Body::Sink(_, sink), label)) =

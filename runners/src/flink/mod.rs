@@ -61,15 +61,8 @@ static BRIEF: LazyLock<Option<Brief>> = LazyLock::new(|| {
 
 /// In a worker of a Flink job, the job's [`payload`](crate::FlinkOptions::payload), which is empty if none was set. Otherwise `None`.
 ///
-/// Each worker runs `main` from its start until the job's `run`, which does not return there. So ask this before anything that
-/// should happen once.
-///
-/// ```no_run
-/// if panewise::runner::worker_payload().is_none() {
-///     std::fs::remove_dir_all("old-output")?;
-/// }
-/// # Ok::<(), std::io::Error>(())
-/// ```
+/// Each worker runs `main` from its start until the job's `run`, which does not return there. [`main`](crate::main) keeps
+/// workers from what should happen once. A program that cannot use that asks this function instead.
 pub fn worker_payload() -> Option<&'static [u8]> {
     BRIEF.as_ref().map(|brief| &*brief.payload.0)
 }

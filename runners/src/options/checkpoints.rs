@@ -60,6 +60,10 @@ pub struct CheckpointOptions {
     #[arg(long, help_heading = HEADING)]
     pub allow_duplicates: bool,
 
+    /// Go on even if unread input, or output that was committed, has gone
+    #[arg(long, help_heading = HEADING)]
+    pub allow_data_loss: bool,
+
     /// Throw away the stored state of this step or composite, once
     #[arg(long, value_name = "STEP", help_heading = HEADING)]
     pub drop_state: Vec<String>,

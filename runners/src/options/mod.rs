@@ -63,7 +63,7 @@ pub struct RunOptions {
     #[arg(long, value_name = "NAME", help_heading = HEADING)]
     pub job_name: Option<String>,
 
-    /// Serve a web page and /metrics, at a port or HOST:PORT. Beyond loopback it needs the variable PANEWISE_UI_TOKEN
+    /// Serve a web page and /metrics, at a port or HOST:PORT. Its token is printed, or is the variable PANEWISE_UI_TOKEN, which it needs beyond loopback
     #[arg(long, value_name = "ADDRESS", num_args = 0..=1, default_missing_value = "127.0.0.1:8090", help_heading = HEADING)]
     pub ui: Option<String>,
 

@@ -53,9 +53,16 @@ impl Stage {
                 sampling.root_emitted(cx.emitted)?;
             }
             let emitted = !cx.emitted.is_empty();
-            for (output, batch) in cx.emitted.drain(..) {
+            for (output, mut batch) in cx.emitted.drain(..) {
+                if let Destination::Links { round_trip: Some(wire), .. } = &node.destination
+                    && !batch.is_empty()
+                {
+                    let mut bytes = Vec::new();
+                    (wire.encode)(&batch, &mut bytes)?;
+                    batch = (wire.decode)(&mut &bytes[..])?;
+                }
                 match &node.destination {
-                    Destination::Links { first, whole_firings: true } => {
+                    Destination::Links { first, whole_firings: true, .. } => {
                         self.held[first + output].push(batch);
                         self.holding = true;
                     }

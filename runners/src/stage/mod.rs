@@ -15,16 +15,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use panewise_sdk::batch::{AnyBatch, Mark};
-use panewise_sdk::checkpoint::{Attempt, Barrier, KeyGroups, Remote};
-use panewise_sdk::graph::Cloner;
+use panewise_sdk::checkpoint::{Attempt, Barrier, KeyGroups};
+use panewise_sdk::graph::{Body, Cloner, Wire};
 use panewise_sdk::operator::{Counters, Flow, Instance, Operator};
 use panewise_sdk::sight::Sight;
-use panewise_sdk::spill::Budget;
 use panewise_sdk::time::Timestamp;
-use panewise_sdk::{Error, Frontier, Result, StepLabel};
+use panewise_sdk::{Error, Frontier, Result, StepLabel, WakeupReply};
 
 use crate::control::lock;
 use crate::plan::Plan;
+use crate::rejects;
 use barriers::Alignment;
 pub(crate) use barriers::StageSnapshot;
 use calling::last_step;
@@ -69,6 +69,9 @@ pub(crate) struct Stage {
     /// For each sender that has not ended, the script step that it has reached, if those are taken in order.
     steps: Vec<Option<u64>>,
     notices: Vec<String>,
+    wakeup_replies: Vec<WakeupReply>,
+    /// The wall-clock time of the latest piece of work.
+    now: Timestamp,
     reads_source: bool,
     /// How many senders have not ended.
     senders: usize,
@@ -84,7 +87,7 @@ pub(crate) struct Stage {
     live: std::ops::Range<usize>,
     alignment: Alignment,
     sampling: Option<Sampling>,
-    budget: Arc<Budget>,
+    attempt: Attempt,
     probe: Arc<Probe>,
 }
 
@@ -110,6 +113,8 @@ enum Destination {
     Links {
         first: usize,
         whole_firings: bool,
+        /// Present if elements are encoded and decoded on their way, so that whatever serde loses shows in tests.
+        round_trip: Option<Wire>,
     },
 }
 
@@ -135,8 +140,9 @@ impl Stage {
         let sides = Vec::from_iter(
             inputs.iter().enumerate().map(|(sender, &input)| (input, count(&inputs[..sender], input))),
         );
+        let frontiers = plan.root(stage).sides.iter().enumerate();
         let frontiers =
-            (0..plan.root(stage).inputs.len()).map(|input| Frontier::new(count(&inputs, input))).collect();
+            frontiers.map(|(input, shape)| Frontier::new(count(&inputs, input), shape.idle_after)).collect();
         let senders = inputs.len();
         let (mut nodes, mut links) = (Vec::<Running>::new(), 0);
         for (position, node) in layout.nodes.iter().enumerate() {
@@ -144,8 +150,7 @@ impl Stage {
             let promise = plan.promises().iter().find(|promise| promise.index == node.step);
             let attempt = Attempt {
                 guarantee: promise.map_or(attempt.guarantee, |promise| promise.aim),
-                remote: attempt.remote.clone().map(|remote| Remote { step: node.step, ..remote }),
-                ..attempt.clone()
+                ..rejects::attempt_for(&plan.graph, node.step, plan.tuning, attempt)
             };
             let count = plan.stages[node.exit.unwrap_or(stage)].instances;
             let setup = step.setup(
@@ -155,6 +160,8 @@ impl Stage {
                     index,
                     count,
                     senders: node.exit.map_or(0, |exit| plan.senders(exit).len()),
+                    sender: plan.sender_number(stage, index, position),
+                    step: node.step,
                     tuning: plan.tuning,
                     counters: Arc::clone(&counters),
                     attempt,
@@ -169,7 +176,15 @@ impl Stage {
             }
             let destination = if node.exit.is_some() {
                 links += count;
-                Destination::Links { first: links - count, whole_firings: step.takes_whole_firings() }
+                let round_trip = match step.body {
+                    Body::Shuffled { wire, .. } if plan.tuning.checked => wire,
+                    _ => None,
+                };
+                Destination::Links {
+                    first: links - count,
+                    whole_firings: step.takes_whole_firings(),
+                    round_trip,
+                }
             } else {
                 Destination::Nodes(
                     step.outputs.iter().map(|&cloner| Output { readers: Vec::new(), cloner }).collect(),
@@ -197,6 +212,8 @@ impl Stage {
             sides,
             steps: vec![Some(0); if plan.in_lockstep { senders } else { 0 }],
             notices: Vec::new(),
+            wakeup_replies: Vec::new(),
+            now: Timestamp::MIN,
             reads_source: senders == 0,
             senders,
             held: std::iter::repeat_with(Vec::new).take(links).collect(),
@@ -208,7 +225,7 @@ impl Stage {
             live: 0..0,
             alignment: Alignment::new(attempt.number, KeyGroups::of_instance(index, layout.instances)),
             sampling: Sampling::new(plan, stage).filter(|_| attempt.is_durable),
-            budget: Arc::clone(&attempt.budget),
+            attempt: attempt.clone(),
         })
     }
 
@@ -219,7 +236,8 @@ impl Stage {
 
     /// Gives it a message, after it has answered [`Activity::NeedsInput`].
     pub(crate) fn push(&mut self, sender: usize, message: Message) {
-        let (queue, (input, own)) = (&mut self.nodes[0].queue, self.sides[sender]);
+        let Running { queue, step, .. } = &mut self.nodes[0];
+        let (input, own) = self.sides[sender];
         match message {
             Message::Batches(batches) => {
                 let settles = batches.iter().any(|batch| !batch.is_empty());
@@ -227,7 +245,12 @@ impl Stage {
                     if let Some(reached) = self.steps.get_mut(sender) {
                         *reached = last_step(&batch).or(*reached);
                     }
-                    self.frontiers[input].merge(own, &mut batch.columns.marks);
+                    let wakeups =
+                        batch.columns.marks.iter().filter(|(_, mark)| *mark == Mark::Idle(false)).count();
+                    self.frontiers[input].merge(own, &mut batch.columns.marks, self.now);
+                    let reply =
+                        WakeupReply { step: *step, sender, watermark: self.frontiers[input].watermark() };
+                    self.wakeup_replies.extend(std::iter::repeat_n(reply, wakeups));
                     if !batch.is_blank() {
                         queue.push_back((input, batch));
                     }
@@ -255,6 +278,18 @@ impl Stage {
         &mut self.notices
     }
 
+    /// Its replies to senders that have stopped being idle, for the runner to deliver.
+    pub(crate) fn wakeup_replies(&mut self) -> &mut Vec<WakeupReply> {
+        &mut self.wakeup_replies
+    }
+
+    /// Delivers those replies, for a runner whose senders are all in this process.
+    pub(crate) fn deliver_wakeup_replies(&mut self) {
+        for reply in self.wakeup_replies.drain(..) {
+            self.attempt.wakeup_replies.add(reply);
+        }
+    }
+
     pub(crate) fn has_unsent(&self) -> bool {
         !self.outbox.is_empty()
     }
@@ -263,7 +298,9 @@ impl Stage {
     pub(crate) fn deadline(&self) -> Option<Timestamp> {
         // The operators before one that waits cannot work until it has.
         let waiting = self.nodes.iter().rposition(|node| node.flow == Flow::Pending);
-        self.nodes[waiting.unwrap_or(0)..].iter().filter_map(|node| node.operator.deadline()).min()
+        let operators = self.nodes[waiting.unwrap_or(0)..].iter().filter_map(|node| node.operator.deadline());
+        let frontiers = if waiting.is_none() { &self.frontiers[..] } else { &[] };
+        operators.chain(frontiers.iter().filter_map(Frontier::deadline)).min()
     }
 
     /// The last watermark that its first step has emitted.
@@ -273,6 +310,7 @@ impl Stage {
 
     /// Does a bounded piece of work: about one batch, through all its steps. `draining` ends its source.
     pub(crate) fn work(&mut self, now: Timestamp, waker: &Waker, draining: bool) -> Result<Activity> {
+        self.now = now;
         let activity = self.advance(now, waker, draining);
         // Waiting for a sink or a service counts as that step's time, and waiting for input as nobody's.
         let waits_for =
@@ -297,7 +335,7 @@ impl Stage {
         // A source always has more to do, and leaves that until the barrier has passed.
         let barrier = self.alignment.due(self.senders);
         let first = usize::from(barrier.is_some() && self.reads_source);
-        if self.reads_source && barrier.is_none() && !draining && self.budget.awaits_checkpoint() {
+        if self.reads_source && barrier.is_none() && !draining && self.attempt.budget.awaits_checkpoint() {
             return Ok(Activity::Waiting);
         }
         let mut worked = false;
@@ -323,6 +361,7 @@ impl Stage {
                 (None, None) if self.nodes[0].operator.deadline().is_some_and(|deadline| deadline <= now) => {
                     (0, None)
                 }
+                (None, None) if self.tick_frontiers(now) => continue,
                 (None, None) => return Ok(Activity::NeedsInput),
             };
             match self.call(position, flush, now, waker, draining)? {
@@ -334,6 +373,15 @@ impl Stage {
                 _ => worked = true,
             }
         }
+    }
+
+    /// Queues the watermarks that the end of a grace period has raised, and returns whether there are any.
+    fn tick_frontiers(&mut self, now: Timestamp) -> bool {
+        let queue = &mut self.nodes[0].queue;
+        for (input, frontier) in self.frontiers.iter_mut().enumerate() {
+            queue.extend(frontier.tick(now).map(|watermark| (input, AnyBatch::of_marks([watermark]))));
+        }
+        !queue.is_empty()
     }
 
     /// Lets go of the batches that were held until their firing had passed through every step.

@@ -159,11 +159,19 @@ fn open_session(planned: &Planned, step: &Step) -> Seen {
     ))
 }
 
-fn late_data(planned: &Planned, step: &Step) -> Seen {
+/// `was_idle` says whether a split upstream has given input after it had fallen idle.
+fn late_data(planned: &Planned, step: &Step, was_idle: bool) -> Seen {
     let (delays, dropped) = (&step.sight.delays, step.drops.map_or(0, |(count, _)| count));
-    let help = (dropped > 0).then(|| "raise `allowed_lateness`, or the watermark's lag".into());
+    let help = match was_idle {
+        true => {
+            "a split gave input after it had fallen idle, so raise `idle_after`, or else the allowed lateness or the watermark's lag"
+        }
+        false => "raise the allowed lateness, or the watermark's lag",
+    };
+    let help = (dropped > 0).then(|| help.into());
     let is_problem = step.drops.is_some_and(|(_, last)| last.elapsed() < RECENT);
-    if delays.late == 0 {
+    // Delays are measured for each element against its own worker's watermark, so they need not explain every drop.
+    if delays.late == 0 || delays.late < dropped {
         return (dropped > 0)
             .then(|| (format!("{} elements were dropped as too late", grouped(dropped)), help, is_problem));
     }
@@ -282,6 +290,7 @@ pub(super) fn of(plan: &Plan, live: &Live) -> Vec<Finding> {
                 && graph.upstream(later).any(|step| step == index)
         };
         let is_awaited = planned.source().is_some() && (index..live.steps.len()).any(waits);
+        let was_idle = graph.upstream(index).any(|step| live.steps[step].sight.has_left_idleness);
         let seen = [
             (
                 Symptom::SilentSplit,
@@ -289,7 +298,7 @@ pub(super) fn of(plan: &Plan, live: &Live) -> Vec<Finding> {
             ),
             (Symptom::HeldWatermark, held_watermark(planned, step)),
             (Symptom::OpenSession, open_session(planned, step)),
-            (Symptom::LateData, late_data(planned, step)),
+            (Symptom::LateData, late_data(planned, step, was_idle)),
             (Symptom::HotKey, hot_key(planned, step)),
             (Symptom::NextWindow, next_window(planned, step)),
         ];

@@ -1,7 +1,8 @@
 //! `--ui`: serves the page, its data and the metrics.
 //!
-//! Without a token it listens on loopback alone, and answers only requests that name a loopback host, so that another site's name cannot be
-//! pointed at it. An action needs a header that a browser sends across sites only with a permission, which is never given. There are no cookies.
+//! The job's data and all actions need a token. Unless the user has chosen one, it is generated, and the server then listens on
+//! loopback alone, answers only requests that name a loopback host, and serves its metrics to anyone there.
+//! An action needs a header that a browser sends across sites only with a permission, which is never given. There are no cookies.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -19,6 +20,7 @@ use tokio::task::JoinSet;
 use super::{prometheus, state};
 use crate::control::JobControl;
 use crate::plan::Plan;
+use crate::status::JobStatus;
 
 const TOKEN: &str = "PANEWISE_UI_TOKEN";
 const SHORTEST_TOKEN: usize = 16;
@@ -42,7 +44,8 @@ const FILES: [(&str, &str, &str); 7] = [
 pub(crate) struct Server {
     listener: TcpListener,
     pub(crate) address: SocketAddr,
-    token: Option<String>,
+    token: String,
+    is_token_generated: bool,
 }
 
 type Answer = (StatusCode, &'static str, String);
@@ -75,7 +78,20 @@ impl Server {
         let (address, listener) = bind().map_err(|error| {
             invalid(format!("--ui cannot listen at {address}: {error}"), "give another port, or 0 for any")
         })?;
-        Ok(Self { listener, address, token })
+        Ok(Self {
+            listener,
+            address,
+            is_token_generated: token.is_none(),
+            token: token.map_or_else(generate_token, Ok)?,
+        })
+    }
+
+    /// The URL that opens the page. A token that the user has chosen is not repeated.
+    pub(crate) fn url(&self) -> String {
+        match self.is_token_generated {
+            true => format!("http://{}/?token={}", self.address, self.token),
+            false => format!("http://{}/", self.address),
+        }
     }
 
     /// Serves for as long as it is polled.
@@ -116,10 +132,10 @@ impl Server {
         let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
         let refuse = |status, why: &str| (status, TEXT, format!("{why}\n"));
         let is_get = [Method::GET, Method::HEAD].contains(method);
-        if self.token.is_none() && !header("host").is_some_and(is_loopback) {
+        if self.is_token_generated && !header("host").is_some_and(is_loopback) {
             return refuse(
                 StatusCode::FORBIDDEN,
-                "without a token, the host must be localhost or a loopback address",
+                "without PANEWISE_UI_TOKEN, the host must be localhost or a loopback address",
             );
         } else if let Some((_, kind, text)) = FILES.iter().find(|(path, ..)| is_get && *path == uri.path()) {
             return (StatusCode::OK, kind, (*text).into());
@@ -128,11 +144,11 @@ impl Server {
             header("authorization").and_then(|value| value.strip_prefix("Bearer ")).unwrap_or_default();
         match uri.path() {
             "/healthz" if is_get => (StatusCode::OK, TEXT, "alive\n".into()),
-            "/readyz" if is_get => match state::status(plan, control) {
-                "running" => (StatusCode::OK, TEXT, "running\n".into()),
-                status => refuse(StatusCode::SERVICE_UNAVAILABLE, status),
+            "/readyz" if is_get => match control.status() {
+                JobStatus::Running => (StatusCode::OK, TEXT, "running\n".into()),
+                status => refuse(StatusCode::SERVICE_UNAVAILABLE, &status.to_string()),
             },
-            _ if self.token.as_ref().is_some_and(|token| !is_same(token, offered)) => {
+            path if !(is_same(&self.token, offered) || (path == "/metrics" && self.is_token_generated)) => {
                 refuse(StatusCode::UNAUTHORIZED, "send the header Authorization: Bearer TOKEN")
             }
             "/metrics" if is_get => (StatusCode::OK, "text/plain; version=0.0.4", prometheus::of(plan)),
@@ -156,6 +172,13 @@ impl Server {
             },
         }
     }
+}
+
+fn generate_token() -> Result<String> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Error::failed(format_args!("cannot generate a token for --ui: {error}")))?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
 
 fn is_loopback(host: &str) -> bool {
@@ -206,6 +229,7 @@ fn respond((status, kind, body): Answer) -> hyper::http::Result<Response<String>
         .header("Content-Security-Policy", POLICY)
         .header("X-Content-Type-Options", "nosniff")
         .header("Cross-Origin-Resource-Policy", "same-origin")
+        .header("Referrer-Policy", "no-referrer")
         .header("Cache-Control", "no-store")
         .body(body)
 }

@@ -14,17 +14,6 @@ use crate::report::{Ending, Report};
 /// How many of a step's most frequent keys are listed.
 const KEYS: usize = 8;
 
-pub(super) fn status(plan: &Plan, control: &JobControl) -> &'static str {
-    let totals = plan.tally.lock();
-    match totals.is_running {
-        _ if control.is_stopping() => "stopping",
-        false if totals.failures.is_empty() => "starting",
-        false => "restarting",
-        true if control.is_draining() => "draining",
-        true => "running",
-    }
-}
-
 fn watermark(time: Option<Timestamp>) -> Value {
     match time {
         Some(time) if time >= Timestamp::END => "ended".into(),
@@ -34,7 +23,7 @@ fn watermark(time: Option<Timestamp>) -> Value {
 
 pub(super) fn of(plan: &Plan, control: &JobControl) -> Value {
     let (report, status, is_sampling) =
-        (Report::new(plan, Ending::Running), status(plan, control), plan.tracer.is_sampling());
+        (Report::new(plan, Ending::Running), control.status().to_string(), plan.tracer.is_sampling());
     let (totals, places, unseen) = (plan.tally.lock(), layout::places(&plan.graph), Default::default());
     let steps = plan.graph.steps().iter().zip(plan.graph.describe().steps).enumerate().map(|(index, (step, described))| {
         let (live, counts) = (totals.live.steps.get(index).unwrap_or(&unseen), &report.steps[index]);

@@ -3,6 +3,8 @@
 use std::io::{Read, Result};
 use std::path::Path;
 
+use crate::time::Timestamp;
+
 /// A file system: the machine's, or the simulator's.
 ///
 /// A power cut may undo any write to a file until [`sync`](Self::sync) has returned, and any creation,
@@ -10,6 +12,11 @@ use std::path::Path;
 pub trait Disk: Send + Sync {
     /// Makes a folder and those above it, durably, unless they exist.
     fn create_folder(&self, folder: &Path) -> Result<()>;
+
+    /// Whether a folder is missing, or is known to have been made after this time.
+    fn is_created_after(&self, _folder: &Path, _time: Timestamp) -> bool {
+        false
+    }
 
     /// The names in a folder, in no order.
     fn list(&self, folder: &Path) -> Result<Vec<String>>;
@@ -37,4 +44,16 @@ pub trait Disk: Send + Sync {
 
     /// Removes a file, if it exists.
     fn remove(&self, file: &Path) -> Result<()>;
+}
+
+/// The advice for a failed file operation. It is `usual` unless the process has run out of file descriptors, which has
+/// nothing to do with the file.
+pub fn help_for(error: &std::io::Error, usual: &'static str) -> &'static str {
+    // These are ENFILE and EMFILE on every Unix.
+    match error.raw_os_error() {
+        Some(23 | 24) if cfg!(unix) => {
+            "raise the limit on open files with `ulimit -n`, or lower --parallelism"
+        }
+        _ => usual,
+    }
 }

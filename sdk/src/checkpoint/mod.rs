@@ -10,18 +10,24 @@ mod records;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use serde::de::{DeserializeOwned, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::codec;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
+use crate::source::Reject;
 use crate::spill::Budget;
 use crate::time::Timestamp;
+use crate::wakeup::WakeupReplies;
 
-pub use disk::Disk;
+pub use disk::{Disk, help_for};
 pub(crate) use records::RecordWriter;
 pub use records::{KeyGroups, Record};
+
+/// How many characters of a rejected record an error shows.
+const SHOWN_RECORD: usize = 500;
 
 /// A value in the encoding of checkpoints, which describes itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -116,8 +122,16 @@ pub struct Attempt {
     pub disk: Arc<dyn Disk>,
     /// The memory that its steps share, and where they keep the rest.
     pub budget: Arc<Budget>,
+    /// What its senders have been told by their receivers after being idle.
+    pub wakeup_replies: Arc<WakeupReplies>,
     /// Whether the user accepts that output which has been published is written again.
     pub allows_duplicates: bool,
+    /// Whether the user accepts that input or output which has gone is passed over.
+    pub allows_data_loss: bool,
+    /// Set once the job has been told to stop, ahead of its last checkpoint.
+    pub stopping: Arc<AtomicBool>,
+    /// For a sink whose [rejects](crate::sink::Written::rejects) are wanted: where they go. See [`Self::reject`].
+    pub rejects: Option<RejectHandler>,
     /// Tells whoever operates the job, at once.
     pub say: Voice,
     /// Present on a cluster, where each process has sources and sinks of its own, and no memory is shared.
@@ -146,7 +160,40 @@ impl Remote {
 /// Takes a sentence for whoever operates the job.
 pub type Voice = Arc<dyn Fn(&str) + Send + Sync>;
 
+/// Takes the records that a sink has rejected.
+pub type RejectHandler = Arc<dyn Fn(Vec<Reject>) -> Result<()> + Send + Sync>;
+
 impl Attempt {
+    /// For a sink: reports records that it cannot write, or that its server will never take. Pass the error on: it means
+    /// that nobody wants rejects, and names the first record.
+    ///
+    /// The records are safe when this returns, so in a commit call it before the transaction that leaves them out ends.
+    pub fn reject(&self, rejects: Vec<Reject>) -> Result<()> {
+        let Some(first) = rejects.first() else { return Ok(()) };
+        if let Some(handler) = &self.rejects {
+            return handler(rejects);
+        }
+        let shown = String::from_iter(first.record.chars().take(SHOWN_RECORD));
+        let ellipsis = if shown.len() < first.record.len() { "…" } else { "" };
+        Err(Error::new(ErrorKind::BadRecord, format_args!("{first}\n  record: {shown}{ellipsis}")).help(
+            "change the output so that it takes the record, or set such records aside with `rejects` on this `write`; \
+             then run the job again",
+        ))
+    }
+
+    /// Reports that input or output has gone for good. It is an error unless the user has accepted such losses.
+    pub fn report_loss(&self, cause: impl fmt::Display) -> Result<()> {
+        if !self.allows_data_loss {
+            return Err(Error::data_loss(cause));
+        }
+        (self.say)(&format!("{cause}; going on, as --allow-data-loss is given"));
+        Ok(())
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.stopping.load(SeqCst)
+    }
+
     /// Brings the next checkpoint forward, to a tenth of a second after the last at the earliest. It is for a source that gets
     /// no more input until it acknowledges, or a sink that holds much.
     pub fn ask_for_checkpoint(&self) {

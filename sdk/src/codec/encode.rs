@@ -3,6 +3,7 @@
 use serde::ser::{self, Serialize, Serializer};
 
 use super::{Fault, tag};
+use crate::time::Timestamp;
 
 type Done = Result<(), Fault>;
 
@@ -173,7 +174,13 @@ impl<'a, O: Output> Serializer for &'a mut Encoder<O> {
         self.serialize_str(variant)
     }
 
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &str, value: &T) -> Done {
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: &str, value: &T) -> Done {
+        // Format 1 has such a time as its microseconds, and keys are hashed and compared by their encoding.
+        if name == Timestamp::FAR_SERDE_NAME
+            && let Ok(time) = serde_json::to_value(value).and_then(serde_json::from_value::<Timestamp>)
+        {
+            return self.serialize_str(&format!("{}us", time.as_micros()));
+        }
         value.serialize(self)
     }
 

@@ -21,6 +21,8 @@ pub(crate) struct Draft {
     scope: Option<usize>,
     /// The place of the steps that are being added, if that is not in the program.
     pub(crate) place: Option<String>,
+    /// A hash of the text that describes the steps that are being added, if that is not the program.
+    pub(crate) description: Option<u64>,
     /// Misuses of the API, by the step that they concern.
     faults: Vec<(usize, Fault)>,
 }
@@ -29,6 +31,8 @@ pub(crate) type Fault = Box<dyn Fn() -> Error + Send>;
 
 pub(crate) struct DraftStep {
     name: usize,
+    takes_rejects: bool,
+    description: Option<u64>,
     pub(crate) kind: Kind,
     pub(crate) grouping: Option<GroupingInfo>,
     pub(crate) state: Option<StateInfo>,
@@ -72,9 +76,16 @@ impl Draft {
         outputs: usize,
         body: Body,
     ) -> usize {
-        let name = self.name(name);
+        let takes_rejects = inputs.iter().any(|port| {
+            let feeder = &self.steps[port.step];
+            feeder.takes_rejects || matches!(feeder.kind, Kind::Sink(_))
+        });
+        // These steps are numbered apart, so that adding them to a job that is stuck renames no step that has state.
+        let name = if takes_rejects { self.name(&format!("{name}_rejects")) } else { self.name(name) };
         self.steps.push(DraftStep {
             name,
+            takes_rejects,
+            description: self.description,
             kind,
             grouping: None,
             state: None,
@@ -185,6 +196,8 @@ impl Draft {
             needs: Needs::default(),
             family: self.family(step.name),
             grouping: step.grouping.clone(),
+            takes_rejects: step.takes_rejects,
+            description: step.description,
             kind: step.kind.clone(),
         });
         let mut graph = Graph { steps: steps.collect(), metrics: self.metrics.clone() };

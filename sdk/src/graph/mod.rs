@@ -163,6 +163,10 @@ pub struct Step {
     pub grouping: Option<GroupingInfo>,
     /// The means to look at its data, if it goes by key.
     pub peek: Option<Peek>,
+    /// Whether its input comes from a sink's [rejects](crate::sink::Written::rejects).
+    pub takes_rejects: bool,
+    /// A hash of the text that [describes](crate::Pipeline::described_by) it, if there is one.
+    pub description: Option<u64>,
     pub(crate) kind: Kind,
 }
 

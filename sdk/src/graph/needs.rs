@@ -9,6 +9,8 @@ pub struct Needs {
     pub order: bool,
     /// A grouping follows, so the watermark must be held back for panes that are still to come.
     pub progress: bool,
+    /// A step has timers of the user's, which at the end of the input go by its greatest event time.
+    pub(crate) greatest_time: bool,
     /// A step other than a grouping can tell whether windows have been assigned.
     pub(crate) windows: bool,
     /// A step can tell a window's earlier panes from their absence.
@@ -21,9 +23,19 @@ pub struct Needs {
 fn of_input(kind: &Kind, side: usize, output: Needs) -> Needs {
     let whole = Needs { windows: true, every_pane: true, last_pane: false, ..output };
     match kind {
-        Kind::Grouping => Needs { progress: true, every_pane: true, ..Needs::default() },
+        Kind::Grouping => Needs {
+            progress: true,
+            every_pane: true,
+            greatest_time: output.greatest_time,
+            ..Needs::default()
+        },
         Kind::Changelog | Kind::Upserts | Kind::Sink(_) | Kind::Source(_) => whole,
-        Kind::Keyed(conduct, _) => Needs { order: conduct.needs_order[side], progress: true, ..whole },
+        Kind::Keyed(conduct, _) => Needs {
+            order: conduct.needs_order[side],
+            progress: true,
+            greatest_time: output.greatest_time || conduct.has_user_timers,
+            ..whole
+        },
         Kind::Side { .. } => Needs { order: output.order && side == 0, progress: true, ..whole },
         Kind::Async | Kind::Stamp => whole,
         Kind::Changes => Needs { order: true, ..whole },
@@ -46,6 +58,7 @@ pub(super) fn infer(steps: &mut [Step]) {
             let carries_panes = !matches!(kind, Kind::Grouping) || port.output == 0;
             needs.order |= needed.order;
             needs.progress |= needed.progress;
+            needs.greatest_time |= needed.greatest_time;
             needs.windows |= needed.windows;
             needs.every_pane |= needed.every_pane && carries_panes;
             needs.last_pane |= needed.last_pane && carries_panes;

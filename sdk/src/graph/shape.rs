@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Kind, Mapping, Step};
 use crate::error::StepLabel;
@@ -17,6 +18,8 @@ pub struct Shape {
     pub bounded: bool,
     /// The settings that a grouping of it would use.
     pub strategy: Strategy,
+    /// The longest idle timeout among its sources, if any of them can fall idle.
+    pub idle_after: Option<Duration>,
     pub(crate) timed: bool,
     /// The weakest among its unbounded sources.
     pub(crate) watermark: Watermark,
@@ -25,6 +28,8 @@ pub struct Shape {
     /// Whether elements keep the windows that an earlier grouping gave them.
     pub(crate) keeps_windows: bool,
     pub(crate) timing_dependent: bool,
+    /// Whether each element has a copy in each of several overlapping windows, which no step has grouped yet.
+    pub(crate) has_copies: bool,
     /// Whether the trigger is the one that `final_values` leaves, which the user never chose.
     pub(crate) trigger_is_implied: bool,
     /// The sources and groupings that it comes from.
@@ -93,6 +98,13 @@ impl Shape {
         self.origins.iter().find(|origin| origin.retracts())
     }
 
+    /// Whether elements can come behind the watermark. The late panes of a grouping do not count, since that grouping
+    /// has counted the elements that caused them.
+    pub(crate) fn has_late_elements(&self) -> bool {
+        let can_be_late = self.watermark == Watermark::Estimated || self.strategy.allows_lateness();
+        !self.bounded && can_be_late && !self.arrives_in_firings()
+    }
+
     /// Whether it comes in firings, each of which a grouping must add whole before it evaluates its trigger.
     pub(crate) fn arrives_in_firings(&self) -> bool {
         self.origins.iter().any(|origin| !origin.bounded)
@@ -115,6 +127,7 @@ impl Shape {
     fn of_source(info: &SourceInfo) -> Self {
         Self {
             bounded: info.bounded,
+            idle_after: info.idle_timeout(),
             timed: info.timed,
             watermark: if info.bounded { Watermark::Exact } else { info.watermark },
             wall_clock: !info.bounded && info.clock == Clock::Wall,
@@ -154,10 +167,12 @@ impl Shape {
         }
         Self {
             bounded: self.bounded && other.bounded,
+            idle_after: self.idle_after.max(other.idle_after),
             timed: self.timed && other.timed,
             watermark: self.watermark.min(other.watermark),
             wall_clock: self.wall_clock || other.wall_clock,
             keeps_windows: self.keeps_windows && other.keeps_windows,
+            has_copies: self.has_copies || other.has_copies,
             timing_dependent: self.timing_dependent && other.timing_dependent,
             trigger_is_implied: self.trigger_is_implied || other.trigger_is_implied,
             ..self
@@ -207,6 +222,9 @@ pub(super) fn output(step: &Step, output: usize) -> Shape {
                 ..info.clone()
             });
         }
+        Kind::Sink(_) => {
+            shape = Shape { bounded: shape.bounded, wall_clock: !shape.bounded, ..Shape::default() }
+        }
         Kind::Retime { .. } => {
             // The panes of a global window can come back from the end of time to any time at all.
             if !shape.bounded
@@ -243,6 +261,9 @@ pub(super) fn output(step: &Step, output: usize) -> Shape {
         Kind::Window(window) => {
             window.stated().for_each(|setting| _ = shape.conflicts.remove(setting));
             shape.keeps_windows &= window.function.is_none();
+            if let Some(function) = &window.function {
+                shape.has_copies = function.grid().is_some_and(|grid| grid.overlap() > 1);
+            }
             shape.trigger_is_implied &= window.trigger.is_none();
             shape.timing_dependent |= window.timing_dependent;
             shape.strategy = shape.strategy.restated(window.clone());
@@ -287,16 +308,11 @@ pub(super) fn output(step: &Step, output: usize) -> Shape {
             (shape.timed, shape.watermark) = (true, Watermark::Exact);
             shape.origins.iter_mut().for_each(|origin| origin.retimed = true);
         }
-        Kind::Async
-        | Kind::Source(_)
-        | Kind::Map(_)
-        | Kind::Finals
-        | Kind::Flatten
-        | Kind::Reshuffle
-        | Kind::Sink(_) => {}
+        Kind::Async | Kind::Source(_) | Kind::Map(_) | Kind::Finals | Kind::Flatten | Kind::Reshuffle => {}
     }
     if matches!(step.kind, Kind::Source(_) | Kind::Grouping | Kind::Keyed(..)) {
         (shape.feeders, shape.is_rejoined) = ([step.label.name.clone()].into(), false);
+        shape.has_copies = false;
     }
     shape
 }

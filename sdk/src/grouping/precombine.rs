@@ -3,7 +3,7 @@
 //! It applies where no pane can fire before the watermark passes its window, so nobody can tell when
 //! an on-time element was added, and with [periods](super::periods) where early panes go by the clock.
 //! A slice's partials leave ahead of the mark that completes the slice. The
-//! receiver's watermark is never ahead of the sender's, so they are on time there too.
+//! receiver's watermark is never ahead of the one that is known here, so they are on time there too.
 
 use std::hash::BuildHasher;
 use std::hint::black_box;

@@ -13,19 +13,23 @@ use crate::combine::CombineFn;
 use crate::element::{Data, Element, Key};
 use crate::error::Result;
 use crate::graph::Setup;
-use crate::operator::{Context, Flow, Operator};
+use crate::operator::{Context, Flow, Instance, Operator};
 use crate::sight::{Judge, Sight};
 use crate::time::Timestamp;
 use crate::window::Grid;
 
 pub(super) struct Router<K, V, C: CombineFn<V>> {
     receivers: usize,
-    /// Whether the grouper has other senders.
-    has_rivals: bool,
+    instance: Instance,
     batch_size: usize,
     thinner: Thinner,
     audit: Option<Audit<K, V, C>>,
     precombiner: Option<Precombiner<K, V, C>>,
+    /// The precombiner, from when this sender falls idle until its receivers have replied to its waking up.
+    suspended: Option<Precombiner<K, V, C>>,
+    is_idle: bool,
+    /// How often this sender has stopped being idle.
+    wakeups: usize,
     periods: Option<Periods>,
     judge: Option<Judge>,
 }
@@ -41,11 +45,29 @@ impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
             periods,
             judge: Judge::new(setup, true),
             receivers: setup.instance.count,
-            has_rivals: setup.instance.senders > 1,
+            instance: setup.instance.clone(),
+            suspended: None,
+            is_idle: false,
+            wakeups: 0,
             batch_size: tuning.batch_size,
             thinner: Thinner::new(setup),
             audit: tuning.checked.then(|| Audit::new(Arc::clone(combiner))),
             precombiner: grid.map(|grid| Precombiner::new(Arc::clone(combiner), grid, &setup.instance)),
+        }
+    }
+
+    /// Resumes pre-combining, if the receivers' watermarks have become known since this sender was idle.
+    fn resume_precombining(&mut self) {
+        if self.suspended.is_none() || self.is_idle {
+            return;
+        }
+        let Instance { attempt, step, sender, .. } = &self.instance;
+        if let Some(watermark) =
+            attempt.wakeup_replies.watermark(*step, *sender, self.wakeups * self.receivers)
+            && let Some(mut precombiner) = self.suspended.take()
+        {
+            precombiner.pass(Mark::Watermark(watermark));
+            self.precombiner = Some(precombiner);
         }
     }
 
@@ -75,12 +97,25 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Router<K, V, C> {
         if let Some(audit) = &mut self.audit {
             batch.values.iter().try_for_each(|element| audit.check(element))?;
         }
+        self.resume_precombining();
         // The grouper must know of its open windows before it falls idle.
-        let falls_idle = batch.columns.marks.iter().any(|&(_, mark)| mark == Mark::Idle(true));
-        // Other senders may then take its watermark beyond this one's, so later partials could be late there.
-        if falls_idle && self.has_rivals {
+        let mut falls_idle = false;
+        for &(_, mark) in &batch.columns.marks {
+            if let Mark::Idle(is_idle) = mark {
+                self.is_idle = is_idle;
+                self.wakeups += usize::from(!is_idle);
+                falls_idle |= is_idle;
+            }
+        }
+        // Other senders may then take the grouper's watermark beyond this one's, so later partials could be late there.
+        if falls_idle && self.instance.senders > 1 && self.precombiner.is_some() {
             self.release(true, cx)?;
-            self.precombiner = None;
+            self.suspended = self.precombiner.take();
+        }
+        if let Some(suspended) = &mut self.suspended {
+            for &(_, mark) in &batch.columns.marks {
+                suspended.pass(mark);
+            }
         }
         let Some(periods) = self.periods.as_mut().filter(|_| self.precombiner.is_some()) else {
             return self.route(batch, falls_idle, cx).map(|()| Flow::Ready);

@@ -17,8 +17,9 @@ pub(super) struct Thinner {
     /// The next watermark that makes a window past or expired.
     boundary: Timestamp,
     keeps_clock: bool,
-    /// Whether a later grouping needs to see time pass, which the last mark of each batch shows.
+    /// Whether a later grouping needs to see time pass, which the last mark of each batch and of each script step shows.
     keeps_last: bool,
+    keeps_greatest_time: bool,
     /// When the last watermark of a batch is next kept in any case, if there are other senders. It shows that this one is
     /// active, which is what lets the receiver go on without those that are idle.
     next_beat: Timestamp,
@@ -34,6 +35,7 @@ impl Thinner {
             keeps_clock: setup.instance.tuning.checked
                 || TriggerMachine::new(&strategy.trigger).reads_clock(),
             keeps_last: setup.needs.progress,
+            keeps_greatest_time: setup.needs.greatest_time,
             next_beat: if setup.instance.senders > 1 && !setup.input.bounded {
                 Timestamp::MIN
             } else {
@@ -52,19 +54,19 @@ impl Thinner {
         if is_beat {
             self.next_beat = now + BEAT;
         }
-        let last = |kind: fn(&Mark) -> bool| {
-            if self.keeps_last || is_beat { marks.iter().map(|&(_, mark)| mark).rfind(kind) } else { None }
-        };
-        let lasts =
-            [last(|mark| matches!(mark, Mark::Watermark(_))), last(|mark| matches!(mark, Mark::Clock(_)))];
+        let mut lasts = if self.keeps_last || is_beat { last_positions(marks) } else { Vec::new() };
+        let mut position = 0;
         marks.retain(|&(_, mark)| {
             let matters = match mark {
                 Mark::Watermark(time) => self.crosses(time),
                 Mark::Clock(_) => self.keeps_clock,
+                Mark::GreatestTime(_) => self.keeps_greatest_time,
                 Mark::Step(_) | Mark::Idle(_) | Mark::CaughtUp => true,
                 Mark::Settled => false,
             };
-            matters || lasts.contains(&Some(mark))
+            let is_last = lasts.pop_if(|last| *last == position).is_some();
+            position += 1;
+            matters || is_last
         });
     }
 
@@ -77,4 +79,22 @@ impl Thinner {
         }
         crosses
     }
+}
+
+/// The positions of the last watermark and the last clock mark of a batch and of each script step in it, in descending order.
+fn last_positions(marks: &[(usize, Mark)]) -> Vec<usize> {
+    let mut positions = Vec::new();
+    let (mut wants_watermark, mut wants_clock) = (true, true);
+    for (position, (_, mark)) in marks.iter().enumerate().rev() {
+        match mark {
+            Mark::Watermark(_) if std::mem::take(&mut wants_watermark) => positions.push(position),
+            Mark::Clock(_) if std::mem::take(&mut wants_clock) => positions.push(position),
+            Mark::Step(_) => {
+                wants_watermark = true;
+                wants_clock = true;
+            }
+            _ => {}
+        }
+    }
+    positions
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::batch::Batch;
 use crate::error::{Error, Result};
+use crate::operator::Counter;
 use crate::time::Timestamp;
 use crate::window::Interval;
 
@@ -54,6 +55,8 @@ pub(crate) struct Call<'a, K, O> {
     pub(super) sequence: &'a mut u64,
     pub(super) output: &'a mut Batch<O>,
     pub(super) batch_size: usize,
+    /// Counts the timers that the user's code sets in vain, while its state is closing.
+    pub(super) discarded_timers: Option<&'a Counter>,
 }
 
 impl<K, O> Call<'_, K, O> {
@@ -115,6 +118,9 @@ impl<K, O> Call<'_, K, O> {
     ) -> Result<()> {
         // A timer that is left must still fire, so it stays as it is.
         if self.occasion.is_closing {
+            if let Some(discarded) = self.discarded_timers {
+                discarded.add(1);
+            }
             return Ok(());
         }
         let name = name.into();

@@ -99,6 +99,8 @@ pub(crate) struct Conduct {
     /// Whether it emits what is left of a key's state as that expires.
     pub(crate) emits_on_expiry: bool,
     pub(crate) retracts: bool,
+    /// Whether the user's code handles its timers, and so may set one from another.
+    pub(crate) has_user_timers: bool,
     /// Whether the first input waits until the second has been loaded, and never for its watermark.
     pub(crate) waits_for_table: bool,
     /// For each input, whether the result depends on the order of arrival, so that a bounded one must be read in order.

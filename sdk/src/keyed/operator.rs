@@ -12,11 +12,11 @@ use crate::checkpoint::{Saved, Snapshot};
 use crate::codec;
 use crate::error::{Error, ErrorKind, Result};
 use crate::frontier::Frontier;
-use crate::graph::Setup;
+use crate::graph::{Setup, Shape};
 use crate::operator::{Context, Counters, Flow, Missed, Operator, Tuning};
 use crate::pane::{Pane, Timing};
 use crate::progress::Progress;
-use crate::sight::Sight;
+use crate::sight::{Sight, least};
 use crate::state::{Backing, Entries, Entry, Slot};
 use crate::time::{Timestamp, in_micros};
 use crate::window::{Interval, TooLate, WindowFn};
@@ -57,6 +57,10 @@ pub(super) struct Keyed<L: Logic> {
     pub(super) lateness: i64,
     /// The event time up to which everything that was due has been done.
     pub(super) done_until: Timestamp,
+    /// The greatest event time of the whole input.
+    pub(super) greatest_time: Timestamp,
+    /// Whether the input has ended, and the timers up to `greatest_time` are firing before the rest are closed.
+    pub(super) is_finishing: bool,
     pub(super) clock: Timestamp,
     pub(super) clock_kind: Clock,
     /// Whether the second input has been loaded, if the first waits for that.
@@ -77,13 +81,15 @@ pub(super) struct Keyed<L: Logic> {
     too_late: Batch<Pane<Pair<L>>>,
     step: usize,
     pub(super) tuning: Tuning,
-    counters: Arc<Counters>,
+    pub(super) counters: Arc<Counters>,
+    /// For each input, whether its late elements are counted here.
+    counts_late: [bool; 2],
 }
 
 impl<L: Logic> Keyed<L> {
     pub(super) fn new(setup: &Setup<'_>, logic: Arc<L>, conduct: Conduct, keeps_too_late: [bool; 2]) -> Self {
         let (input, strategy, mut frontier) =
-            (setup.input, &setup.input.strategy, Frontier::new(setup.sides.len()));
+            (setup.input, &setup.input.strategy, Frontier::new(setup.sides.len(), setup.input.idle_after));
         if setup.sides.len() > 1 {
             frontier.ignore_clock(1);
         }
@@ -106,6 +112,8 @@ impl<L: Logic> Keyed<L> {
             horizon: Timestamp::MIN,
             lateness: in_micros(strategy.lateness),
             done_until: Timestamp::MIN,
+            greatest_time: Timestamp::MIN,
+            is_finishing: false,
             clock: Timestamp::MIN,
             clock_kind,
             is_loaded: !conduct.waits_for_table,
@@ -126,6 +134,7 @@ impl<L: Logic> Keyed<L> {
             step: 0,
             tuning: setup.instance.tuning,
             counters: Arc::clone(&setup.instance.counters),
+            counts_late: [0, 1].map(|side| setup.sides.get(side).is_some_and(Shape::has_late_elements)),
         }
     }
 
@@ -134,6 +143,18 @@ impl<L: Logic> Keyed<L> {
         (self.watermark, self.horizon) =
             (self.watermark.max(watermark), self.horizon.max(watermark.plus(-lateness)));
         self.begin_closing();
+    }
+
+    /// Takes a watermark from the input. The last one moves to the greatest event time first, as a stream's would have,
+    /// so that timers which set other timers give the same results in a batch.
+    fn take_watermark(&mut self, watermark: Timestamp) {
+        if watermark == Timestamp::MAX && self.conduct.has_user_timers && self.greatest_time > self.horizon {
+            self.watermark = self.watermark.max(self.greatest_time);
+            self.horizon = self.greatest_time;
+            self.is_finishing = true;
+        } else {
+            self.advance(watermark);
+        }
     }
 
     pub(super) fn begin_closing(&mut self) {
@@ -167,6 +188,13 @@ impl<L: Logic> Keyed<L> {
         if has_expired || (self.conduct.order != Order::Arrival && time < self.horizon) {
             return self.turn_away(element, window, time);
         }
+        let is_late = match self.conduct.order {
+            Order::Arrival => window.end <= self.watermark && window != Interval::GLOBAL,
+            Order::Timely | Order::EventTime => time < self.watermark,
+        };
+        if is_late && self.counts_late[input] {
+            self.counters.late.add(1);
+        }
         let (slot, ticket) = self.entries.slot((element.0, window))?;
         ticket.into_iter().for_each(|ticket| self.revive(slot, ticket));
         if self.conduct.order == Order::EventTime || (input == 0 && !self.is_loaded) {
@@ -178,6 +206,7 @@ impl<L: Logic> Keyed<L> {
 
     #[cold]
     fn turn_away(&mut self, value: Pair<L>, window: Interval, time: Timestamp) -> Result<()> {
+        self.counters.late.add(1);
         if let Some(Ok(mut missed)) = self.counters.missed.get().map(Mutex::lock) {
             missed.push(Missed { step: self.step, window, time, encoded: codec::encode(&value)? });
         }
@@ -246,7 +275,7 @@ impl<L: Logic> Operator for Keyed<L> {
         let is_loaded =
             |&(_, mark): &(usize, Mark)| matches!(mark, Mark::CaughtUp | Mark::Watermark(Timestamp::MAX));
         self.is_loading_done = !self.is_loaded && input == 1 && batch.columns.marks.iter().any(is_loaded);
-        self.frontier.merge_input(input, &mut batch);
+        self.frontier.merge_input(input, &mut batch, cx.now);
         self.input = (batch.typed()?.into(), input);
         self.resume(cx)
     }
@@ -265,8 +294,12 @@ impl<L: Logic> Operator for Keyed<L> {
                 self.take_element()?;
                 continue;
             }
-            match self.input.0.take_mark() {
-                Some(Mark::Watermark(watermark)) => self.advance(watermark),
+            match self.input.0.take_mark().or_else(|| self.frontier.tick(cx.now)) {
+                Some(Mark::Watermark(watermark)) => self.take_watermark(watermark),
+                Some(mark @ Mark::GreatestTime(time)) => {
+                    self.greatest_time = self.greatest_time.max(time);
+                    self.progress.note(mark);
+                }
                 Some(Mark::Clock(clock)) if self.clock_kind == Clock::Recorded => {
                     self.clock = self.clock.max(clock)
                 }
@@ -296,7 +329,8 @@ impl<L: Logic> Operator for Keyed<L> {
     }
 
     fn deadline(&self) -> Option<Timestamp> {
-        self.next_visit(Domain::Clock).filter(|_| self.clock_kind == Clock::Wall)
+        let timer = if self.clock_kind == Clock::Wall { self.next_visit(Domain::Clock) } else { None };
+        least(timer, self.frontier.deadline())
     }
 
     fn look(&mut self, sight: &mut Sight) {

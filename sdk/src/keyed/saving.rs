@@ -16,6 +16,8 @@ struct Reached {
     /// The clock, if that comes with the input.
     clock: Option<Timestamp>,
     is_loaded: bool,
+    #[serde(default)]
+    greatest_time: Option<Timestamp>,
 }
 
 impl<L: Logic> Keyed<L> {
@@ -24,14 +26,20 @@ impl<L: Logic> Keyed<L> {
         snapshot.needs_since = self.entries.save(snapshot.barrier.id, self.tuning.batch_size, records)?;
         snapshot.watermark = Some(self.watermark);
         let clock = (self.clock_kind == Clock::Recorded).then_some(self.clock);
-        snapshot.keep(&Reached { horizon: self.horizon, clock, is_loaded: self.is_loaded })
+        snapshot.keep(&Reached {
+            horizon: self.horizon,
+            clock,
+            is_loaded: self.is_loaded,
+            greatest_time: Some(self.greatest_time),
+        })
     }
 
     pub(super) fn load(&mut self, saved: &Saved<'_>) -> Result<()> {
         (saved.replay)(saved.groups, &mut |record| {
             self.entries.load_entry(record).and_then(|()| self.entries.relieve_unseen())
         })?;
-        for Reached { horizon, clock, is_loaded } in Encoded::decode_all(saved.items)? {
+        for Reached { horizon, clock, is_loaded, greatest_time } in Encoded::decode_all(saved.items)? {
+            self.greatest_time = self.greatest_time.max(greatest_time.unwrap_or(Timestamp::MIN));
             (self.horizon, self.is_loaded) = (self.horizon.max(horizon), self.is_loaded || is_loaded);
             self.clock = self.clock.max(clock.unwrap_or(Timestamp::MIN));
         }

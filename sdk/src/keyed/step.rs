@@ -153,6 +153,7 @@ impl<L: Logic> Keyed<L> {
             sequence,
             output,
             batch_size,
+            discarded_timers: self.conduct.has_user_timers.then_some(&self.counters.discarded_timers),
         };
         if let Some(rest) = act(&self.logic, &mut Cell { state, rows: &mut entry.rows, call })? {
             // Its booking stays as it was, and so does its hold.
@@ -208,6 +209,10 @@ impl<L: Logic> Keyed<L> {
         }
         self.relieve()?;
         if self.entries.has_cold() && self.thaw_due(now)? {
+            return Ok(true);
+        }
+        if std::mem::take(&mut self.is_finishing) {
+            self.advance(Timestamp::MAX);
             return Ok(true);
         }
         if std::mem::replace(&mut self.done_until, now[0]) < now[0] && self.entries.shrink() {

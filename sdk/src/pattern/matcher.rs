@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 
 use serde::{Deserialize, Serialize};
 
-use super::matches::{Match, SoFar, Taken};
+use super::matches::{Match, SoFar, StepNames, Taken};
 use super::{Link, Pattern, Skip, Step};
 use crate::element::{Data, Key};
 use crate::error::Error;
@@ -33,6 +33,7 @@ pub(super) struct Run {
 
 pub(super) struct Matcher<K, V> {
     pattern: Pattern<V>,
+    names: StepNames,
     keeps_timeouts: bool,
     /// The runs that have taken nothing.
     starts: Vec<Run>,
@@ -50,6 +51,7 @@ impl<K: Key, V: Data> Matcher<K, V> {
         let start =
             |target| Run { taken: Vec::new(), target, count: 0, is_adjacent: true, has_matched: false };
         Self {
+            names: StepNames::of(&pattern.steps),
             starts: reachable(&pattern.steps, 0).map(start).collect(),
             pattern,
             keeps_timeouts,
@@ -90,7 +92,8 @@ impl<K: Key, V: Data> Matcher<K, V> {
     fn emit(&self, cell: &mut Cell<'_, Self>, mut found: Vec<Taken>, runs: &mut Vec<Run>, time: Timestamp) {
         found.sort_by(|a, b| (b[0].1, a.len(), b).cmp(&(a[0].1, b.len(), a)));
         while let Some(taken) = found.pop() {
-            let so_far = SoFar { steps: &self.pattern.steps, taken: &taken, events: cell.rows };
+            let so_far =
+                SoFar { steps: &self.pattern.steps, names: &self.names, taken: &taken, events: cell.rows };
             cell.call.emit_signed(Ok((cell.call.key.clone(), so_far.to_match())), time, false);
             let (first, last) = (taken[0].1, taken[taken.len() - 1].1);
             let of = |name: &'static str| {
@@ -131,7 +134,7 @@ impl<K: Key, V: Data> Matcher<K, V> {
             .filter(|run| self.keeps_timeouts && !run.has_matched && !found.contains(&run.taken));
         let is_skipped = !found.is_empty() && self.pattern.skip != Skip::Nothing;
         for taken in BTreeSet::from_iter(unfinished.filter(|_| !is_skipped).map(|run| &run.taken)) {
-            let so_far = SoFar { steps: &self.pattern.steps, taken, events: cell.rows };
+            let so_far = SoFar { steps: &self.pattern.steps, names: &self.names, taken, events: cell.rows };
             cell.call.emit_signed(Err((cell.call.key.clone(), so_far.to_match())), time, false);
         }
         self.emit(cell, found, runs, time);
@@ -176,7 +179,7 @@ impl<K: Key, V: Data> Logic for Matcher<K, V> {
         let (steps, number, time) = (&self.pattern.steps, cell.call.next_number(), cell.call.occasion.time);
         let (mut runs, mut found, mut is_taken) = (Vec::new(), Vec::new(), false);
         for mut run in cell.state.take().into_iter().flatten().chain(self.starts.iter().cloned()) {
-            let so_far = SoFar { steps, taken: &run.taken, events: cell.rows };
+            let so_far = SoFar { steps, names: &self.names, taken: &run.taken, events: cell.rows };
             let passes = |step: &Step<V>| step.tests.iter().all(|test| test(&value, &so_far));
             let is_barred_by = |link| self.guards(&run).any(|guard| guard.link == link && passes(guard));
             if run.is_adjacent && is_barred_by(Link::Nothing) {

@@ -73,7 +73,8 @@ fn key_in(groups: KeyGroups) -> u32 {
 
 impl<T: Data, V: SideView, I: Iterator<Item: Element>> Beside<T, V, I> {
     pub(super) fn new(setup: &Setup<'_>, expand: Expand<T, V, I>) -> Self {
-        let (side, instance, mut frontier) = (&setup.sides[1], setup.instance.clone(), Frontier::new(2));
+        let (side, instance, mut frontier) =
+            (&setup.sides[1], setup.instance.clone(), Frontier::new(2, None));
         frontier.ignore_clock(1);
         frontier.ignore_watermark(1);
         let rivals = match (side.has_retractions(), side.changes() || side.has_several_panes()) {
@@ -131,6 +132,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> Beside<T, V, I> {
         } else if self.strategies[input].too_late != Some(TooLate::Drop) || facts.is_retraction {
             return Err(too_late(facts.time(), watermark));
         }
+        self.instance.counters.late.add(1);
         self.instance.counters.dropped.add(1);
         Ok(true)
     }
@@ -230,7 +232,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator for Besid
             let marks = AnyBatch::of_marks(batch.columns.marks.iter().map(|&(_, mark)| mark));
             self.take_side(std::mem::replace(&mut batch, marks).typed()?)?;
         }
-        self.frontier.merge_input(input, &mut batch);
+        self.frontier.merge_input(input, &mut batch, cx.now);
         self.input = batch.typed()?.into();
         self.resume(cx)
     }

@@ -16,6 +16,7 @@ mod view;
 mod writing;
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
@@ -23,9 +24,11 @@ use crate::batch::Batch;
 use crate::checkpoint::{Attempt, Disk, Encoded, Guarantee, Snapshot};
 use crate::collection::PCollection;
 use crate::element::Element;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::graph::{Body, Factory, Kind};
 use crate::pipeline::Pipeline;
+use crate::source::Reject;
+use crate::time::Timestamp;
 use deferred::Deferred;
 use writing::Writing;
 
@@ -177,6 +180,19 @@ pub trait Publish: Send + Sync + 'static {
         Ok(epoch.items.into())
     }
 
+    /// Before an attempt that resumes a job which has written to this place: says what has vanished of the output that was
+    /// committed by `taken_at`, as far as that can be told from what its readers may do.
+    fn vanished(&self, _epoch: &Epoch<'_>, _taken_at: Timestamp) -> Option<String> {
+        None
+    }
+
+    /// For [`Delivery::Whole`]: durably adds a writer's items, which no checkpoint has, to what the last commit publishes. It is
+    /// how such a sink takes the [rejects](Written::rejects) that another sink's commit has found.
+    fn append(&self, _epoch: &Epoch<'_>) -> Result<()> {
+        Err(Error::refused("rejects_need_sink", "it cannot take records between checkpoints")
+            .help("write the rejects to files or a server"))
+    }
+
     /// Takes what a writer on a cluster has [relayed](crate::checkpoint::Remote::relay). See [`Reach`].
     fn receive(&self, _bytes: Vec<u8>) -> Result<()> {
         Ok(())
@@ -238,6 +254,10 @@ pub struct SinkInfo {
     pub waits_for_host: bool,
     /// The place that it replaces, such as a file, which no other sink may name.
     pub target: Option<String>,
+    /// Where it writes at a server, in full but without secrets. A finished job is not taken to have written to another.
+    pub address: Option<String>,
+    /// The files that it writes, which no source of the pipeline may read.
+    pub files: Option<OutputFiles>,
     /// Whether it throws its elements away, so that nothing is lost if the job ends early.
     pub discards: bool,
     /// Whether nothing confirms its output, so that a lost connection can lose some.
@@ -248,6 +268,15 @@ pub struct SinkInfo {
     pub reach: Reach,
     /// The guarantee that is wanted of it, in place of the job's.
     pub guarantee: Option<Guarantee>,
+}
+
+/// A file that a sink writes, or a folder that it fills.
+#[derive(Clone, Debug)]
+pub struct OutputFiles {
+    /// The path, as the program has given it.
+    pub path: PathBuf,
+    /// Whether the path is that of a folder.
+    pub is_folder: bool,
 }
 
 impl SinkInfo {
@@ -313,12 +342,41 @@ impl Written {
         self
     }
 
+    /// The records that the sink cannot write, or that its server rejects, each with the cause. Without this, the first such
+    /// record fails the job. The other records keep the sink's guarantee.
+    ///
+    /// A server may reject a record only when a checkpoint is committed, or after the last. So only element-wise steps and
+    /// sinks may follow, and a crash during that commit can report the record again.
+    ///
+    /// ```no_run
+    /// # use panewise::prelude::*;
+    /// # let (orders, table) = (Pipeline::new().create([7]), Jsonl::new("orders.jsonl"));
+    /// orders.write(table).rejects().write(Csv::new("rejects").parts());
+    /// ```
+    pub fn rejects(self) -> PCollection<Reject> {
+        self.pipeline.draft().steps[self.step].outputs = vec![None];
+        PCollection::at(&self.pipeline, self.step, 0)
+    }
+
     /// Asks this sink for another guarantee than the job's.
     pub fn guarantee(self, guarantee: Guarantee) -> Self {
         if let Kind::Sink(info) = &mut self.pipeline.draft().steps[self.step].kind {
             info.guarantee = Some(guarantee);
         }
         self
+    }
+}
+
+impl Pipeline {
+    /// Calls `add`, and returns its result with the step of each sink that it has added. It is for a program that builds its
+    /// pipeline from a description.
+    pub fn sinks_added_by<R>(&self, add: impl FnOnce() -> R) -> (R, Vec<Written>) {
+        let first = self.draft().steps.len();
+        let result = add();
+        let draft = self.draft();
+        let sinks =
+            (first..draft.steps.len()).filter(|&step| matches!(draft.steps[step].kind, Kind::Sink(_)));
+        (result, sinks.map(|step| Written { pipeline: self.clone(), step }).collect())
     }
 }
 
@@ -332,14 +390,14 @@ impl<T: Element> PCollection<T> {
             let (sink, aim) = (Arc::clone(&sink), info.aim(attempt.guarantee));
             Ok(if aim == Guarantee::AtMostOnce && attempt.is_durable && !info.discards {
                 Box::new(Deferred::new(
-                    Writing::new(sink, attempt, true),
+                    Writing::new(sink, &setup.instance, true),
                     setup.instance.tuning.batch_size,
                     attempt.remote.is_some(),
                 ))
             } else {
                 Box::new(Writing::new(
                     sink,
-                    attempt,
+                    &setup.instance,
                     aim != Guarantee::ExactlyOnce && info.delivery == Delivery::Staged,
                 ))
             })

@@ -1,19 +1,30 @@
 //! The operator that drives one writer, for exactly once or at least once.
+//!
+//! Its output, if it has one, carries the records that the writer rejects.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use super::{Epoch, Sink, Writer};
-use crate::batch::AnyBatch;
+use crate::batch::{AnyBatch, Batch};
 use crate::checkpoint::{Attempt, Barrier, Encoded, Saved, Snapshot};
 use crate::element::Element;
 use crate::error::Result;
-use crate::operator::{Context, Flow, Operator};
+use crate::operator::{Context, Flow, Instance, Operator};
+use crate::source::Reject;
 use crate::time::Timestamp;
 
 /// How long output that does not wait for a checkpoint is gathered before it is committed.
 const EARLY_COMMIT: Duration = Duration::from_millis(500);
+
+/// The rejects of the batch that is being written, which leave as ordinary output. It is `None` at any other time, when no
+/// output can leave, and rejects are written at once.
+type Rejected = Arc<Mutex<Option<Vec<Reject>>>>;
+
+fn lock(rejected: &Rejected) -> MutexGuard<'_, Option<Vec<Reject>>> {
+    rejected.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub(super) struct Writing<T> {
     sink: Arc<dyn Sink<T>>,
@@ -27,12 +38,34 @@ pub(super) struct Writing<T> {
     due: Option<Timestamp>,
     /// The checkpoint that will cover what is written now.
     next: u64,
+    rejected: Rejected,
 }
 
 impl<T: Element> Writing<T> {
-    pub(super) fn new(sink: Arc<dyn Sink<T>>, attempt: &Attempt, commits_early: bool) -> Self {
-        let (attempt, next) = (attempt.clone(), attempt.number + 1);
-        Self { sink, attempt, writer: None, inheritance: Vec::new(), commits_early, due: None, next }
+    pub(super) fn new(sink: Arc<dyn Sink<T>>, instance: &Instance, commits_early: bool) -> Self {
+        let (mut attempt, rejected) = (instance.attempt.clone(), Rejected::default());
+        if let Some(write_now) = attempt.rejects.take() {
+            let (rejected, counters) = (Arc::clone(&rejected), Arc::clone(&instance.counters));
+            attempt.rejects = Some(Arc::new(move |rejects| {
+                counters.rejected.add(rejects.len());
+                if let Some(held) = &mut *lock(&rejected) {
+                    held.extend(rejects);
+                    return Ok(());
+                }
+                write_now(rejects)
+            }));
+        }
+        let next = attempt.number + 1;
+        Self {
+            sink,
+            attempt,
+            writer: None,
+            inheritance: Vec::new(),
+            commits_early,
+            due: None,
+            next,
+            rejected,
+        }
     }
 
     pub(super) fn write(&mut self, batch: AnyBatch) -> Result<()> {
@@ -69,7 +102,10 @@ impl<T: Element> Operator for Writing<T> {
         if self.commits_early && !batch.is_empty() {
             self.due.get_or_insert(cx.now + EARLY_COMMIT);
         }
+        *lock(&self.rejected) = Some(Vec::new());
         self.write(batch)?;
+        let values = lock(&self.rejected).take().unwrap_or_default();
+        cx.emit(0, Batch { values, ..Batch::default() });
         self.resume(cx)
     }
 

@@ -150,6 +150,11 @@ impl<H: Source, L: Source<Item = H::Item>> Source for Backfill<H, L> {
         self.history.acknowledge(&history)?;
         self.live.acknowledge(&live)
     }
+
+    fn close(&self) {
+        self.history.close();
+        self.live.close();
+    }
 }
 
 fn live_of<H, L: Clone>(splits: &[Position<Era<H, L>>]) -> Vec<Position<L>> {

@@ -3,6 +3,7 @@
 use std::task::Waker;
 
 use super::Reject;
+use super::estimator::Estimator;
 use crate::batch::{Batch, Mark};
 use crate::checkpoint::Attempt;
 use crate::error::{Error, ErrorKind, Result};
@@ -18,6 +19,7 @@ pub struct Chunk<'a, T> {
     pub(super) rejects: Option<&'a mut Vec<Reject>>,
     /// The length that the batch should not exceed.
     pub(super) limit: usize,
+    pub(super) estimator: &'a mut Estimator,
     pub(super) waker: &'a Waker,
     pub(super) now: Timestamp,
     pub(super) counters: &'a Counters,
@@ -92,6 +94,11 @@ impl<T> Chunk<'_, T> {
     /// Tells whoever operates the job. The step's name is added.
     pub fn say(&mut self, notice: impl Into<String>) {
         self.notices.push(notice.into());
+    }
+
+    /// Reports that input has gone unread. Pass the error on: it means that the user has not accepted such losses.
+    pub fn report_loss(&mut self, cause: impl std::fmt::Display) -> Result<()> {
+        self.attempt.report_loss(cause)
     }
 
     /// The wall-clock time.

@@ -1,20 +1,10 @@
-//! Sources that the host program feeds: iterators and `futures` streams.
+//! An iterator as a source.
 
-use std::pin::Pin;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll};
-use std::time::Duration;
 
-use futures::Stream;
-
-use super::{Chunk, Position, Read, Reader, Rereading, Source, SourceInfo, SplitRequest, Watermark};
+use super::{Chunk, Position, Read, Reader, Rereading, Source, SourceInfo, SplitRequest};
 use crate::element::Element;
 use crate::error::{Error, Result};
-use crate::time::Timestamp;
-
-/// A drain takes what a stream has queued, but must end even if the stream keeps giving.
-const DRAIN_ITEMS: usize = 1 << 20;
-const DRAIN_WAIT: Duration = Duration::from_millis(250);
 
 /// Holds an input that can be read only once.
 #[derive(Debug)]
@@ -124,94 +114,5 @@ impl<I: Iterator + Send> Reader<I::Item, usize> for IterReader<I> {
 
     fn rest(&self) -> usize {
         self.read
-    }
-}
-
-/// The items of a [`Stream`], as an unbounded input. It is polled within a tokio runtime, and only as fast
-/// as the job takes its items.
-///
-/// ```
-/// # use panewise::prelude::*;
-/// let (sender, readings) = futures::channel::mpsc::unbounded();
-/// let pipeline = Pipeline::new();
-/// let counts = pipeline
-///     .read(FromStream::new(readings).event_time(|&time| time).watermark_lag(secs(5)))
-///     .window_into(Window::fixed(mins(1)).too_late(TooLate::Drop))
-///     .count_globally()
-///     .collect();
-/// let job = pipeline.spawn(&RunOptions::default())?;
-/// sender.unbounded_send(at("12:00:10"))?;
-/// drop(sender);
-/// job.wait()?;
-/// assert_eq!(counts.take(), [1]);
-/// # Ok::<(), BoxError>(())
-/// ```
-#[derive(Debug)]
-pub struct FromStream<S>(TakeOnce<S>);
-
-impl<S: Stream> FromStream<S> {
-    /// A source of this stream's items.
-    pub fn new(stream: S) -> Self {
-        Self(TakeOnce::new(stream))
-    }
-}
-
-impl<S: Stream<Item: Element> + Send + 'static> Source for FromStream<S> {
-    type Item = S::Item;
-    type Split = ();
-
-    fn info(&self) -> SourceInfo {
-        SourceInfo { rereading: Rereading::Never, is_local: true, ..SourceInfo::unbounded(Watermark::None) }
-    }
-
-    fn splits(&self, _: SplitRequest) -> Result<Vec<()>> {
-        Ok(vec![()])
-    }
-
-    fn open(&self, (): ()) -> Result<Box<dyn Reader<S::Item, ()>>> {
-        Ok(Box::new(StreamReader {
-            stream: Box::pin(self.0.take()?),
-            left: usize::MAX,
-            draining: false,
-            last_call: None,
-        }))
-    }
-}
-
-struct StreamReader<S> {
-    stream: Pin<Box<S>>,
-    /// How many more items it may take.
-    left: usize,
-    draining: bool,
-    /// When a drain stops waiting for items that are on their way.
-    last_call: Option<Timestamp>,
-}
-
-impl<S: Stream + Send> Reader<S::Item, ()> for StreamReader<S> {
-    fn read(&mut self, chunk: &mut Chunk<'_, S::Item>) -> Result<Read> {
-        while chunk.room() > 0 && self.left > 0 {
-            match self.stream.as_mut().poll_next(&mut Context::from_waker(chunk.waker)) {
-                Poll::Ready(Some(item)) => chunk.push(item),
-                Poll::Ready(None) => return Ok(Read::Done),
-                Poll::Pending if self.draining => {
-                    let last_call = *self.last_call.get_or_insert(chunk.now + DRAIN_WAIT);
-                    return Ok(if chunk.now < last_call {
-                        Read::PendingUntil(last_call)
-                    } else {
-                        Read::Done
-                    });
-                }
-                Poll::Pending => return Ok(Read::Pending),
-            }
-            self.left -= usize::from(self.draining);
-        }
-        Ok(if self.left == 0 { Read::Done } else { Read::More })
-    }
-
-    fn rest(&self) {}
-
-    fn drain(&mut self) -> bool {
-        (self.draining, self.left) = (true, DRAIN_ITEMS);
-        true
     }
 }

@@ -6,12 +6,14 @@
 
 mod backfill;
 mod chunk;
+mod estimator;
 mod growth;
 mod memory;
 mod operator;
 mod quiet;
 mod script;
 mod splits;
+mod stream;
 mod test_stream;
 mod ticks;
 mod timed;
@@ -28,12 +30,14 @@ use crate::element::{Data, Element};
 use crate::error::Result;
 use crate::graph::{Body, Factory, Kind};
 use crate::pipeline::Pipeline;
+use crate::sink::OutputFiles;
 use crate::time::Timestamp;
 
 pub use backfill::Backfill;
 pub use chunk::Chunk;
-pub use memory::{FromIter, FromStream, TakeOnce};
+pub use memory::{FromIter, TakeOnce};
 pub use script::{Input, Inputs, Script};
+pub use stream::FromStream;
 pub use test_stream::{ScriptStep, TestStream, at};
 pub use ticks::Ticks;
 pub use timed::{SourceExt, Timed};
@@ -108,8 +112,8 @@ pub trait Source: Send + Sync + 'static {
     /// Starts to read one split.
     fn open(&self, split: Self::Split) -> Result<Box<dyn Reader<Self::Item, Self::Split>>>;
 
-    /// Compares a checkpoint's splits with the input as it is now, before any is opened. It may update them
-    /// and append new ones. It should fail if what has been read is no longer what the input holds.
+    /// Compares a checkpoint's splits with the input as it is now, before any is opened. It may update them,
+    /// end them and append new ones. It should fail if what has been read is no longer what the input holds.
     fn resume(&self, _splits: &mut Vec<Position<Self::Split>>, _request: SplitRequest) -> Result<()> {
         Ok(())
     }
@@ -129,6 +133,9 @@ pub trait Source: Send + Sync + 'static {
     fn acknowledge(&self, _rests: &[Self::Split]) -> Result<()> {
         Ok(())
     }
+
+    /// The job has ended, in whatever way. A source that the host program feeds lets go of its queue, so that no sender waits.
+    fn close(&self) {}
 }
 
 /// How far one split has been read.
@@ -160,7 +167,7 @@ pub trait Reader<T, S>: Send {
     }
 
     /// The job is being drained or stopped. A reader that holds input which cannot be read again stops fetching more,
-    /// and returns true to be read on until it is [`Read::Done`].
+    /// and returns true to be read on until it is [`Read::Done`], which it must soon be.
     fn drain(&mut self) -> bool {
         false
     }
@@ -191,6 +198,8 @@ pub struct SplitRequest {
     pub ordered: bool,
     /// Whether their positions will be stored.
     pub is_durable: bool,
+    /// Whether [`Source::resume`] may pass over input that has gone.
+    pub allows_data_loss: bool,
 }
 
 /// What the planner needs to know about a source.
@@ -224,6 +233,10 @@ pub struct SourceInfo {
     pub advances_when_idle: bool,
     /// What it reads, such as a file, which tells it from other sources in a checkpoint.
     pub target: Option<String>,
+    /// What it reads from a server, in full but without secrets. A finished job is not taken to have read another.
+    pub address: Option<String>,
+    /// For files: whether the path or pattern in `target` would take in a sink's files. The pipeline is then refused.
+    pub would_read: Option<fn(&str, &OutputFiles) -> bool>,
 }
 
 /// When a source can go back to a position.
@@ -234,7 +247,7 @@ pub enum Rereading {
     /// Only when the program is run again, as with an iterator.
     InNewRun,
     /// Its server sends again what was not [acknowledged](Source::acknowledge), so a crash may repeat some. Without checkpoints
-    /// it acknowledges at once, and is as [`Self::Never`].
+    /// it acknowledges at once, which the user must ask for with the guarantee at most once.
     Redelivery,
     /// Never: it gives what comes next, so a crash loses what was read since the last checkpoint.
     Never,
@@ -249,6 +262,11 @@ impl SourceInfo {
     /// Whether what it has given is gone for good, in a job with or without checkpoints.
     pub fn forgets(&self, is_durable: bool) -> bool {
         self.rereading == Rereading::Never || (self.rereading == Rereading::Redelivery && !is_durable)
+    }
+
+    /// How long a split must be silent to fall idle, if it can.
+    pub(crate) fn idle_timeout(&self) -> Option<Duration> {
+        if self.bounded || self.watermark == Watermark::None { None } else { self.idle_after }
     }
 
     /// A stream on the wall clock. If it has a watermark, its elements have event times.
@@ -267,6 +285,8 @@ impl SourceInfo {
             idle_after: Some(Duration::from_secs(10)),
             advances_when_idle: false,
             target: None,
+            address: None,
+            would_read: None,
         }
     }
 }
@@ -292,10 +312,10 @@ pub enum Clock {
     Recorded,
 }
 
-/// An input record that could not be decoded.
+/// An input record that could not be decoded, or a record that an output has rejected.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reject {
-    /// The file that it is in, or the topic, partition and offset or the like.
+    /// The file that it is in, or the topic, partition and offset or the like. For an output: the table, topic or file.
     pub input: String,
     /// The line on which it starts, from 1, if its input has lines.
     pub line: Option<u64>,
@@ -336,6 +356,9 @@ pub trait AnySource: Send + Sync {
 
     /// The body of a step that reshuffles its elements.
     fn reshuffle(&self) -> Body;
+
+    /// See [`Source::close`].
+    fn job_ended(&self);
 }
 
 impl Pipeline {

@@ -19,10 +19,6 @@ use crate::operator::{Context, Flow, Instance, Operator};
 use crate::sight::{Laggard, Sight};
 use crate::time::Timestamp;
 
-/// For how long a stop reads on from an input that cannot be read again. One that keeps giving must not cost
-/// the job its last checkpoint.
-const LONGEST_STOP: Duration = Duration::from_secs(5);
-
 /// How often the readers are called in one turn, which a barrier has to wait for.
 const MOST_READS: usize = 16;
 
@@ -55,10 +51,13 @@ pub(super) struct Reading<S: Source> {
     wake_at: Option<Timestamp>,
     /// What becomes of a split whose reader ends: anything but `Done` once the readers are winding down.
     ending: Status,
-    /// When a stop gives up reading.
-    stop_at: Option<Timestamp>,
+    /// Whether the readers have been told to wind down.
+    is_winding_down: bool,
     /// Whether `batch` holds the marks that say where a restore has left the splits.
     is_restored: bool,
+    /// Whether a split has given input after it had fallen idle.
+    has_left_idleness: bool,
+    marks_greatest_time: bool,
     instance: Instance,
 }
 
@@ -71,7 +70,7 @@ impl<S: Source> Reading<S> {
             unopened: VecDeque::new(),
             readers: VecDeque::new(),
             growth: None,
-            frontier: Frontier::new(0),
+            frontier: Frontier::new(0, None),
             quiet: Vec::new(),
             explained: [Timestamp::MIN; 2],
             batch: Batch::default(),
@@ -79,8 +78,10 @@ impl<S: Source> Reading<S> {
             cut_at: None,
             wake_at: None,
             ending: Status::Done,
-            stop_at: None,
+            is_winding_down: false,
             is_restored: false,
+            has_left_idleness: false,
+            marks_greatest_time: setup.needs.greatest_time,
             instance: setup.instance.clone(),
         };
         reading.take_share(splits);
@@ -93,11 +94,13 @@ impl<S: Source> Reading<S> {
         self.growth = (self.info.grows && self.instance.index == 0).then(|| Growth::new(all));
         self.unopened =
             (0..self.splits.len()).filter(|&own| self.splits[own].status == Status::Open).collect();
-        (self.frontier, self.quiet) =
-            (Frontier::new(self.splits.len()), vec![Quiet::default(); self.splits.len()]);
+        (self.frontier, self.quiet) = (
+            Frontier::new(self.splits.len(), self.info.idle_timeout()),
+            vec![Quiet::default(); self.splits.len()],
+        );
         for (own, split) in self.splits.iter().enumerate().filter(|_| !self.info.bounded) {
             let mut marks = vec![(0, Mark::Clock(split.clock)), (0, Mark::Watermark(split.watermark))];
-            self.frontier.merge(own, &mut marks);
+            self.frontier.merge(own, &mut marks, Timestamp::MIN);
             if split.status != Status::Open {
                 marks.extend(self.frontier.end(own).map(|mark| (0, mark)));
             }
@@ -121,6 +124,9 @@ impl<S: Source> Reading<S> {
 
     /// Lets the readers give only what could not be read again, and then leaves every split with this status.
     fn wind_down(&mut self, status: Status) -> Result<()> {
+        if std::mem::replace(&mut self.is_winding_down, true) {
+            return Ok(());
+        }
         // A stream that has not been opened may have queued items all the same.
         self.open_due()?;
         self.ending = status;
@@ -131,6 +137,12 @@ impl<S: Source> Reading<S> {
             }
         }
         Ok(())
+    }
+
+    /// Whether the job is stopping, and what the readers have fetched ahead must go into its last checkpoint.
+    fn reads_on_for_stop(&self) -> bool {
+        let attempt = &self.instance.attempt;
+        self.info.forgets(attempt.is_durable) && attempt.is_stopping()
     }
 
     fn close(&mut self, position: usize) {
@@ -158,17 +170,21 @@ impl<S: Source> Reading<S> {
     /// Asks the reader at `position` once, to fill the batch up to `limit`.
     fn read(&mut self, position: usize, limit: usize, cx: &mut Context<'_>) -> Result<Read> {
         let (split, reader) = &mut self.readers[position];
+        let split = *split;
         let (first, known) = (self.batch.values.len(), self.batch.columns.marks.len());
         let read = reader.read(&mut Chunk {
             batch: &mut self.batch,
             rejects: self.rejects.as_mut(),
             limit,
+            estimator: &mut self.splits[split].estimator,
             waker: cx.waker,
             now: cx.now,
             counters: &self.instance.counters,
             attempt: &self.instance.attempt,
             notices: cx.notices,
         })?;
+        // A program may close its sender just after it has asked for a stop, which must not finish the job for good.
+        let is_stop = read == Read::Done && self.reads_on_for_stop();
         if self.batch.columns.times.len() != if self.info.timed { self.batch.values.len() } else { 0 } {
             return Err(Error::failed(
                 "the source's elements do not agree with its `SourceInfo` about having event times",
@@ -180,17 +196,21 @@ impl<S: Source> Reading<S> {
         if self.info.bounded {
             marks.retain(|(_, mark)| matches!(mark, Mark::Step(_)));
         } else {
-            let (split, is_waiting) = (*split, matches!(read, Read::Pending | Read::PendingUntil(_)));
+            let is_waiting = matches!(read, Read::Pending | Read::PendingUntil(_));
             let has_given = self.batch.values.len() > first || !marks.is_empty();
             self.quiet[split].note(has_given, read, cx.now);
             if let Some(stirred) =
                 (has_given || !is_waiting).then(|| self.quiet[split].stir(cx.now)).flatten()
             {
                 marks.insert(0, (first, stirred));
+                self.has_left_idleness = true;
             }
-            self.frontier.merge(split, &mut marks);
+            self.frontier.merge(split, &mut marks, cx.now);
             if is_waiting {
                 marks.append(&mut self.wait(split, cx));
+            }
+            if is_stop {
+                self.ending = Status::Open;
             }
             if read == Read::Done && self.ending != Status::Open {
                 self.grow(
@@ -212,7 +232,7 @@ impl<S: Source> Reading<S> {
         self.wake_at = self.wake_at.into_iter().chain(again).min();
         let falls_idle = marks.contains(&Mark::Idle(true));
         let mut marks = Vec::from_iter(marks.into_iter().map(|mark| (self.batch.values.len(), mark)));
-        self.frontier.merge(split, &mut marks);
+        self.frontier.merge(split, &mut marks, cx.now);
 
         let (is_last, silence) = (self.frontier.is_idle(), self.info.idle_after.unwrap_or_default());
         if falls_idle && self.explained[usize::from(is_last)] + EXPLANATIONS <= cx.now {
@@ -296,6 +316,9 @@ impl<S: Source> Reading<S> {
             self.batch.mark(Mark::Settled);
             rejects.mark(Mark::Settled);
         }
+        if self.marks_greatest_time {
+            self.batch.columns.mark_greatest_time();
+        }
         if ended {
             self.batch.mark(Mark::Watermark(Timestamp::MAX));
             rejects.mark(Mark::Watermark(Timestamp::MAX));
@@ -322,13 +345,18 @@ impl<S: Source> Operator for Reading<S> {
         }
         if cx.draining && self.ending == Status::Done {
             self.wind_down(Status::Drained)?;
+        } else if self.reads_on_for_stop() {
+            self.wind_down(Status::Open)?;
         }
         let waiting = self.fill(cx)?;
+        if let Some(watermark) = self.frontier.tick(cx.now) {
+            self.batch.mark(watermark);
+        }
         if let Ok(mut lag) = self.instance.counters.lag.lock() {
             let known = self.readers.iter().filter_map(|(_, reader)| reader.lag());
             *lag = known.reduce(u64::saturating_add).or(lag.and(Some(0)));
         }
-        let ended = self.readers.is_empty() && self.unopened.is_empty();
+        let ended = self.readers.is_empty() && self.unopened.is_empty() && self.ending != Status::Open;
         if self.filled() > 0 || !self.batch.is_blank() {
             self.cut_at.get_or_insert(cx.now + self.instance.tuning.linger);
         }
@@ -346,13 +374,15 @@ impl<S: Source> Operator for Reading<S> {
     }
 
     fn deadline(&self) -> Option<Timestamp> {
-        self.cut_at.into_iter().chain(self.wake_at).min()
+        let grace = if self.readers.is_empty() { None } else { self.frontier.deadline() };
+        [self.cut_at, self.wake_at, grace].into_iter().flatten().min()
     }
 
     fn look(&mut self, sight: &mut Sight) {
         if self.info.bounded {
             return;
         }
+        sight.has_left_idleness = self.has_left_idleness;
         let watermark = |own: &usize| self.frontier.watermark_of(*own);
         let slowest = self.readers.iter().min_by_key(|(own, _)| (self.quiet[*own].is_idle, watermark(own)));
         sight.laggard = slowest.map(|(own, reader)| {
@@ -376,16 +406,13 @@ impl<S: Source> Operator for Reading<S> {
     }
 
     fn flush(&mut self, barrier: Barrier, cx: &mut Context<'_>) -> Result<Flow> {
-        let reads_on = barrier.stops && self.info.forgets(self.instance.attempt.is_durable);
-        if !reads_on || *self.stop_at.get_or_insert(cx.now + LONGEST_STOP) < cx.now {
+        if !(self.reads_on_for_stop() && barrier.closes) {
             let flow = self.reach_pause(cx)?;
             self.cut(false, cx);
             return Ok(flow);
         }
         // What has been fetched ahead would be lost, so it goes into the checkpoint.
-        if self.ending == Status::Done {
-            self.wind_down(Status::Open)?;
-        }
+        self.wind_down(Status::Open)?;
         let waiting = self.fill(cx)?;
         self.cut(false, cx);
         Ok(match (self.readers.is_empty(), waiting) {

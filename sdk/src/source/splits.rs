@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::estimator::Estimator;
 use super::operator::Reading;
 use super::{AnySource, Position, Source, SplitRequest};
 use crate::checkpoint::Encoded;
@@ -23,6 +24,8 @@ pub(super) struct Split<S> {
     pub(super) status: Status,
     pub(super) watermark: Timestamp,
     pub(super) clock: Timestamp,
+    #[serde(default)]
+    pub(super) estimator: Estimator,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,6 +53,7 @@ impl<S> Split<S> {
             status: Status::Open,
             watermark: Timestamp::MIN,
             clock: Timestamp::MIN,
+            estimator: Estimator::default(),
         }
     }
 }
@@ -82,10 +86,22 @@ impl<S: Source> AnySource for S {
             return Err(Error::refused("input_changed", "its input has grown since it was read to its end")
                 .help("start again with a new --checkpoint-dir"));
         }
-        for (number, Position { rest, .. }) in positions.into_iter().enumerate() {
+        for (number, Position { rest, is_done }) in positions.into_iter().enumerate() {
             match splits.get_mut(number) {
-                Some(split) => split.rest = rest,
+                Some(split) => {
+                    split.rest = rest;
+                    if is_done && split.status == Status::Open {
+                        split.status = Status::Done;
+                    }
+                }
                 None => splits.push(Split::new(number, rest)),
+            }
+        }
+        if self.info().grows {
+            // The first instance takes the splits that appear, so it must have one that holds its watermark back.
+            splits.sort_by_key(|split| split.status != Status::Open);
+            for (number, split) in splits.iter_mut().enumerate() {
+                split.number = number;
             }
         }
         splits.iter().map(Encoded::new).collect()
@@ -93,5 +109,9 @@ impl<S: Source> AnySource for S {
 
     fn reshuffle(&self) -> Body {
         reshuffle::body::<S::Item>(None)
+    }
+
+    fn job_ended(&self) {
+        self.close();
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::estimator::Verdict;
 use super::{Chunk, Clock, Position, Read, Reader, Reject, Source, SourceInfo, SplitRequest, Watermark};
 use crate::batch::{Batch, Mark};
 use crate::error::{BoxError, Error, Result};
@@ -86,6 +87,7 @@ impl<S: Source> Timed<S> {
     }
 
     /// Estimates a stream's watermark: after each element it is the greatest event time so far, less `lag`.
+    /// A jump of a day or more, to a time that is not near the wall clock, counts only if the next element confirms it.
     /// On a bounded source this is the same as [`replay`](Self::replay).
     pub fn watermark_lag(mut self, lag: Duration) -> Self {
         self.timing.lag = Some(lag);
@@ -211,6 +213,10 @@ impl<S: Source> Source for Timed<S> {
         self.source.acknowledge(&Vec::from_iter(splits.iter().flatten().map(|part| part.rest.clone())))
     }
 
+    fn close(&self) {
+        self.source.close();
+    }
+
     fn open(&self, parts: Self::Split) -> Result<Box<dyn Reader<S::Item, Self::Split>>> {
         let Timing { event_time, clock, lag, rate, max_ahead } = &self.timing;
         let mut reader = TimedReader {
@@ -226,7 +232,7 @@ impl<S: Source> Source for Timed<S> {
             current: 0,
             reader: None,
             draining: false,
-            latest: Timestamp::MIN,
+            is_finite: self.info.finite,
             clock: Timestamp::MIN,
             pace: None,
         };
@@ -243,8 +249,8 @@ struct TimedReader<S: Source> {
     current: usize,
     reader: Option<Box<dyn Reader<S::Item, S::Split>>>,
     draining: bool,
-    /// The greatest event time so far.
-    latest: Timestamp,
+    /// Whether the source is known to end, so that its watermarks must not depend on when its input arrives.
+    is_finite: bool,
     clock: Timestamp,
     /// When reading began, and how many elements it has given since.
     pace: Option<(Timestamp, usize)>,
@@ -274,22 +280,38 @@ impl<S: Source> TimedReader<S> {
         let (values, columns) = (&chunk.batch.values[first..], &mut chunk.batch.columns);
         let (mut clocks, limit) = (Vec::new(), chunk.now + self.timing.max_ahead);
         self.timing.clock.iter().try_for_each(|clock| clock(values, &mut clocks))?;
+        let mut estimator = *chunk.estimator;
         for (row, &time) in columns.times.iter().enumerate().skip(first) {
+            if let Some(lag) = self.timing.lag
+                && time <= limit
+            {
+                match estimator.judge(time, lag) {
+                    Verdict::NoJump => {}
+                    Verdict::Confirmed(jump) => columns.marks.push((row, watermark_behind(jump, lag))),
+                    Verdict::Outlier => chunk.counters.premature.add(1),
+                }
+            }
             if let Some(&clock) = clocks.get(row - first).filter(|&&clock| clock > self.clock) {
                 self.clock = clock;
                 columns.marks.push((row, Mark::Clock(clock)));
             }
-            if let Some(lag) = self.timing.lag.filter(|_| time > self.latest) {
+            if let Some(lag) = self.timing.lag
+                && estimator.is_beyond(time)
+            {
                 if time > limit {
                     chunk.counters.premature.add(1);
-                    continue;
+                } else if estimator.accept(time, lag, chunk.now) {
+                    columns.marks.push((row + 1, watermark_behind(time, lag)));
                 }
-                self.latest = time;
-                columns.marks.push((row + 1, Mark::Watermark((time - lag).min(Timestamp::END))));
             }
         }
+        *chunk.estimator = estimator;
         Ok(())
     }
+}
+
+fn watermark_behind(time: Timestamp, lag: Duration) -> Mark {
+    Mark::Watermark((time - lag).min(Timestamp::END))
 }
 
 impl<S: Source> Reader<S::Item, Vec<Position<S::Split>>> for TimedReader<S> {
@@ -313,13 +335,22 @@ impl<S: Source> Reader<S::Item, Vec<Position<S::Split>>> for TimedReader<S> {
             chunk.limit = chunk.limit.min(first.saturating_add(due));
         }
         let Some(reader) = &mut self.reader else { return Ok(Read::Done) };
+        // The inner source may estimate a watermark too, which this one replaces.
+        let estimator = *chunk.estimator;
         let read = reader.read(chunk)?;
+        *chunk.estimator = estimator;
         let is_done = read == Read::Done && !self.draining;
         if is_done {
             self.parts[self.current] = Position { rest: reader.rest(), is_done };
         }
         chunk.batch.columns.marks.truncate(marks);
         self.stamp(chunk, first)?;
+        if let (Read::Pending | Read::PendingUntil(_), Some(lag)) = (read, self.timing.lag)
+            && !self.is_finite
+            && let Some(time) = chunk.estimator.accept_only_element()
+        {
+            chunk.batch.mark(watermark_behind(time, lag));
+        }
         if let Some((_, given)) = &mut self.pace {
             *given += chunk.batch.values.len() - first;
         }

@@ -89,6 +89,7 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> Stateful<K, V, S, O> {
         + 'static,
     ) -> Self {
         self.callbacks.timer = Some(Box::new(fire));
+        self.conduct.has_user_timers = true;
         self
     }
 

@@ -9,7 +9,7 @@ use chrono_tz::Tz;
 use serde::{Deserialize, Serialize};
 
 use super::Timestamp;
-use super::text::NAMED;
+use super::text::{NAMED, parse_far};
 use crate::error::Error;
 
 /// Dates that read one way only. Those that start with a numeric day or month do not.
@@ -135,7 +135,8 @@ impl Spelling {
             zone,
         };
         let named = NAMED.iter().find(|(_, name)| *name == text).map(|&(time, _)| time);
-        if let Some(time) = named.or_else(|| text.strip_suffix("us")?.parse().ok().map(Timestamp)) {
+        let micros = || text.strip_suffix("us")?.parse().ok().map(Timestamp);
+        if let Some(time) = named.or_else(micros).or_else(|| parse_far(text)) {
             return Ok(time);
         }
         let (local, offset) = self.split(text).ok_or_else(|| error(None))?;

@@ -3,13 +3,18 @@
 use std::fmt;
 use std::str::FromStr;
 
-use chrono::{Datelike, SecondsFormat};
+use chrono::{DateTime, Datelike, SecondsFormat};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{ParseTimestampError, Spelling, Timestamp};
 
 pub(super) const NAMED: [(Timestamp, &str); 3] =
     [(Timestamp::MIN, "-inf"), (Timestamp::MAX, "+inf"), (Timestamp::END, "end")];
+
+/// The microseconds from the start of the year 0 to the end of 9999.
+const FOUR_DIGIT_YEARS: std::ops::Range<i64> = -62_167_219_200_000_000..253_402_300_800_000_000;
+/// The microseconds in 400 years, after which the calendar repeats.
+const CYCLE: i64 = 146_097 * 86_400_000_000;
 
 /// Reads RFC 3339, and the other common spellings that start with the year or name the month. A time
 /// without a zone is UTC, and a bare date is its midnight.
@@ -68,15 +73,40 @@ fn parse_utc(text: &[u8]) -> Option<Timestamp> {
     ))
 }
 
+impl Timestamp {
+    /// The name under which a time outside the years 0 to 9999 is serialised, as a newtype around its text.
+    pub(crate) const FAR_SERDE_NAME: &str = "$panewise::FarTimestamp";
+
+    /// Whether its year does not fit in the four digits of RFC 3339. The ends of time have names instead.
+    #[inline]
+    fn is_far(self) -> bool {
+        !FOUR_DIGIT_YEARS.contains(&self.0) && NAMED.iter().all(|&(named, _)| named != self)
+    }
+}
+
+/// Reads a time whose year has a sign, as ISO 8601 writes those outside 0 to 9999: `+10000-01-01T00:00:00Z`.
+pub(super) fn parse_far(text: &str) -> Option<Timestamp> {
+    let year_end = text.strip_prefix(['+', '-'])?.find('-')? + 1;
+    let year: i64 = text[..year_end].parse().ok()?;
+    let shifted = format!("{}{}", 2000 + year.rem_euclid(400), &text[year_end..]);
+    let shifted = Timestamp::from(DateTime::parse_from_rfc3339(&shifted).ok()?);
+    let cycles = i128::from(year.div_euclid(400) - 5);
+    i64::try_from(i128::from(shifted.0) + cycles * i128::from(CYCLE)).ok().map(Timestamp)
+}
+
 impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.to_chrono().filter(|time| (0..=9999).contains(&time.year())) {
-            Some(time) => f.pad(&time.to_rfc3339_opts(SecondsFormat::AutoSi, true)),
-            None => match NAMED.iter().find(|(time, _)| time == self) {
-                Some((_, name)) => f.pad(name),
-                None => f.pad(&format!("{}us", self.0)),
-            },
+        if let Some((_, name)) = NAMED.iter().find(|(time, _)| time == self) {
+            return f.pad(name);
         }
+        // Chrono does not reach every year, so a far time is written as one that is whole cycles nearer.
+        let cycles = if self.is_far() { self.0 / CYCLE } else { 0 };
+        let time = Self(self.0 - cycles * CYCLE).to_chrono().ok_or(fmt::Error)?;
+        let text = time.to_rfc3339_opts(SecondsFormat::AutoSi, true);
+        if cycles == 0 {
+            return f.pad(&text);
+        }
+        f.pad(&format!("{:+05}{}", i64::from(time.year()) + cycles * 400, &text[4..]))
     }
 }
 
@@ -88,6 +118,9 @@ impl fmt::Debug for Timestamp {
 
 impl Serialize for Timestamp {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if self.is_far() {
+            return serializer.serialize_newtype_struct(Self::FAR_SERDE_NAME, &self.to_string());
+        }
         serializer.collect_str(self)
     }
 }
@@ -123,8 +156,6 @@ impl<'de> Deserialize<'de> for Timestamp {
 
 #[cfg(test)]
 mod tests {
-    use chrono::DateTime;
-
     use super::*;
 
     #[test]
@@ -132,6 +163,18 @@ mod tests {
         for micros in [i64::MIN, i64::MIN + 1, -1 << 56, -1, 0, 1, 1_000, 1 << 60, i64::MAX - 1, i64::MAX] {
             assert_eq!(Timestamp(micros).to_string().parse(), Ok(Timestamp(micros)));
         }
+    }
+
+    #[test]
+    fn a_year_beyond_four_digits_is_written_as_a_time_and_stored_as_before() {
+        let time = "9999-12-31T23:59:59Z".parse::<Timestamp>().unwrap().plus(1_000_000);
+        assert_eq!(serde_json::to_string(&time).unwrap(), r#""+10000-01-01T00:00:00Z""#);
+        assert_eq!(Timestamp(FOUR_DIGIT_YEARS.start - 1_000_000).to_string(), "-0001-12-31T23:59:59Z");
+        assert_eq!(
+            crate::codec::encode(&time).unwrap(),
+            crate::codec::encode("253402300800000000us").unwrap()
+        );
+        assert_eq!(crate::codec::round_trip(&time).unwrap(), time);
     }
 
     #[test]

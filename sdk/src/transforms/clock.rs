@@ -41,7 +41,7 @@ impl Operator for Stamp {
                     self.is_live = false;
                     columns.marks.push((at, mark));
                 }
-                Mark::Watermark(_) | Mark::Idle(_) => {}
+                Mark::Watermark(_) | Mark::Idle(_) | Mark::GreatestTime(_) => {}
                 _ => columns.marks.push((at, mark)),
             }
         }

@@ -13,6 +13,7 @@ use crate::frontier::Frontier;
 use crate::graph::{Body, Kind};
 use crate::operator::{Context, Flow, Operator};
 use crate::pipeline::Pipeline;
+use crate::time::Timestamp;
 
 struct Flatten {
     frontier: Frontier,
@@ -26,13 +27,22 @@ impl Operator for Flatten {
             let (end, marks) = (batch.len(), &mut batch.columns.marks);
             let before = self.settled.iter().copied().min();
             self.settled[input] += marks.iter().filter(|(_, mark)| *mark == Mark::Settled).count();
-            self.frontier.merge(input, marks);
+            self.frontier.merge(input, marks, cx.now);
             if self.settled.iter().copied().min() > before {
                 marks.insert(marks.partition_point(|&(at, _)| at < end), (end, Mark::Settled));
             }
         }
         cx.emit(0, batch);
+        self.resume(cx)
+    }
+
+    fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
+        cx.emit(0, AnyBatch::of_marks(self.frontier.tick(cx.now)));
         Ok(Flow::Ready)
+    }
+
+    fn deadline(&self) -> Option<Timestamp> {
+        self.frontier.deadline()
     }
 }
 
@@ -60,7 +70,10 @@ impl Pipeline {
             return self.create([]);
         }
         let body = Body::Fused(Arc::new(|setup| {
-            Ok(Box::new(Flatten { frontier: Frontier::new(setup.inputs), settled: vec![0; setup.inputs] }))
+            Ok(Box::new(Flatten {
+                frontier: Frontier::new(setup.inputs, setup.input.idle_after),
+                settled: vec![0; setup.inputs],
+            }))
         }));
         let mut draft = self.draft();
         let step =

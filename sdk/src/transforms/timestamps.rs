@@ -18,7 +18,7 @@ impl<T: Element> PCollection<T> {
     #[track_caller]
     pub fn with_timestamps(self, time: impl Fn(&T) -> Timestamp + Send + Sync + 'static) -> Self {
         self.each_batch("with_timestamps", Kind::Retime { bound: None }, move |mut batch| {
-            batch.columns.times = batch.values.iter().map(&time).collect();
+            batch.columns.retime(batch.values.iter().map(&time).collect());
             Ok(batch)
         })
     }
@@ -53,7 +53,7 @@ impl<T: Element> PCollection<T> {
                     format!("it moved an element back from {old} to {new}, beyond the bound of {bound}");
                 return Err(Error::failed(cause).help("state a larger bound"));
             }
-            columns.times = times;
+            columns.retime(times);
             for (_, mark) in &mut columns.marks {
                 if let Mark::Watermark(watermark) = mark
                     && *watermark != Timestamp::MAX

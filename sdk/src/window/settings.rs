@@ -32,8 +32,9 @@ pub enum TooLate {
 }
 
 impl TooLate {
-    pub(crate) const WAYS_OUT: &str = "raise `allowed_lateness` or the watermark's lag, keep such elements with `with_too_late`, or drop and \
-        count them with `too_late(TooLate::Drop)`, or `too_late: drop` in a job file";
+    pub(crate) const WAYS_OUT: &str = "raise the allowed lateness or the watermark's lag, or `idle_after` if a split had been silent; \
+        or drop and count such elements with `too_late(TooLate::Drop)`, which in a job file is `too_late: drop`; in Rust, \
+        `with_too_late` keeps them";
 }
 
 /// The event time that a pane is given.
@@ -83,6 +84,7 @@ pub struct Window {
     pub(crate) on_time: Option<Emit>,
     pub(crate) closing: Option<Emit>,
     pub(crate) timing_dependent: bool,
+    pub(crate) keeps_copies: bool,
 }
 
 /// For a window function that has been read from its serde form.
@@ -105,6 +107,7 @@ impl Window {
             on_time: None,
             closing: None,
             timing_dependent: false,
+            keeps_copies: false,
         }
     }
 
@@ -192,5 +195,11 @@ impl Window {
     /// that it does not, as for a sum of discarding sums. It is not inherited.
     pub fn timing_dependent(self) -> Self {
         Self { timing_dependent: true, ..self }
+    }
+
+    /// Accepts input that is still in sliding windows. Each element then comes once for each sliding window that it was
+    /// in, as in Apache Beam. Without this, such a pipeline is refused.
+    pub fn keeping_copies(self) -> Self {
+        Self { keeps_copies: true, ..self }
     }
 }

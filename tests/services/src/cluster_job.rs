@@ -93,6 +93,19 @@ fn main() -> ExitCode {
                 .count_per_element()
                 .write(Jsonl::new(place.join("counts")).parts());
         }
+        "prepared" => {
+            let prepare = || {
+                let mut log =
+                    std::fs::File::options().create(true).append(true).open(place.join("prepared"))?;
+                Ok(std::io::Write::write_all(&mut log, b"once\n")?)
+            };
+            return panewise::main(&run, prepare, |pipeline| {
+                let rows =
+                    numbers(pipeline, 0, rate).reshuffle().map(|n| vec![n; if n == 4000 { 2 } else { 1 }]);
+                let written = rows.write(Csv::new(place.join("rows")).header(["n"]).parts());
+                written.rejects().map(|reject| reject.record).write(Text::new(place.join("rejects")).parts());
+            });
+        }
         "panic" => pipeline
             .create([1])
             .reshuffle()

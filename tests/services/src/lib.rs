@@ -77,8 +77,29 @@ pub fn admin() -> (AdminClient<DefaultClientContext>, AdminOptions) {
     )
 }
 
+/// Deletes a topic if it exists.
+pub fn delete_topic(name: &str) {
+    let (admin, options) = admin();
+    futures::executor::block_on(admin.delete_topics(&[name], &options)).unwrap();
+    until(|| {
+        admin
+            .inner()
+            .fetch_metadata(None, PATIENCE)
+            .unwrap()
+            .topics()
+            .iter()
+            .all(|topic| topic.name() != name)
+    });
+}
+
 pub fn create_topic(name: &str, partitions: i32) {
-    let ((admin, options), topic) = (admin(), NewTopic::new(name, partitions, TopicReplication::Fixed(1)));
+    create_topic_with(name, partitions, &[]);
+}
+
+pub fn create_topic_with(name: &str, partitions: i32, settings: &[(&str, &str)]) {
+    let (admin, options) = admin();
+    let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(1));
+    topic.config = settings.into();
     futures::executor::block_on(admin.create_topics([&topic], &options)).unwrap().remove(0).unwrap();
     until(|| {
         (0..partitions)

@@ -255,6 +255,28 @@ fn a_large_file_goes_to_s3_in_parts_and_is_read_in_pieces() {
 }
 
 #[test]
+fn a_folder_marker_in_s3_is_no_file() {
+    let folder = bucket();
+    write(vec![1], Text::new(format!("{folder}/data/2026/a.txt"))).unwrap();
+    let variable = |name| std::env::var(name).unwrap();
+    let marker = format!("{}/{}/data/2026/", variable("AWS_ENDPOINT"), folder.trim_start_matches("s3://"));
+    let login = format!("{}:{}", variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY"));
+    let put = [
+        "-fsS",
+        "--noproxy",
+        "*",
+        "-XPUT",
+        "-HContent-Length: 0",
+        "--aws-sigv4",
+        "aws:amz:us-east-1:s3",
+        "--user",
+        &login,
+    ];
+    output(Command::new("curl").args(put).args(["-Hx-amz-content-sha256: UNSIGNED-PAYLOAD", &marker]));
+    assert_eq!(read(Text::new(format!("{folder}/data/**"))).unwrap(), ["1"]);
+}
+
+#[test]
 fn rows_that_are_staged_are_never_packed_by_another_schema() {
     let folder = TempDir::new().unwrap();
     let (out, options) =

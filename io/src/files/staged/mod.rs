@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use panewise_sdk::checkpoint::{Attempt, Disk, Encoded};
+use panewise_sdk::checkpoint::{Attempt, Disk, Encoded, help_for};
 use panewise_sdk::sink::Epoch;
 use panewise_sdk::window::Interval;
 use panewise_sdk::{Error, Result};
@@ -24,6 +24,7 @@ use super::compression::Compression;
 use super::format::{Encode, Pack};
 use super::stored::{explain, is_remote, remote};
 pub use parts::Parts;
+pub(super) use parts::is_part;
 pub(super) use whole::Whole;
 
 const COPY_BYTES: u64 = 4 << 20;
@@ -70,6 +71,8 @@ struct Segment {
 /// The hidden files of one sink.
 #[derive(Clone, Debug)]
 struct Staging {
+    /// The file or the folder that they become.
+    output: PathBuf,
     folder: PathBuf,
     /// How their names start.
     prefix: String,
@@ -97,8 +100,9 @@ impl Staging {
     }
 
     fn failed(&self, error: io::Error) -> Error {
+        let help = help_for(&error, "check that it is a folder that may be written to and has space");
         let error = Error::failed(format_args!("cannot write in {}: {error}", self.folder.display()));
-        explain(&self.folder, error.help("check that it is a folder that may be written to and has space"))
+        explain(&self.folder, error.help(help))
     }
 
     fn missing(&self, segment: &Segment) -> Error {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use panewise_sdk::checkpoint::{Attempt, Disk, Encoded};
-use panewise_sdk::sink::{Delivery, Epoch, Publish, Sink, SinkInfo, Writer};
+use panewise_sdk::sink::{Delivery, Epoch, OutputFiles, Publish, Sink, SinkInfo, Writer};
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Element, Error, Result};
 
@@ -43,7 +43,12 @@ impl<F, T> Files<F, T> {
     /// Takes the path for a folder, and writes [`Parts`] into it as the job goes on. The folder is made if it
     /// is missing, and belongs to this sink alone.
     pub fn parts(self) -> Parts<F, T> {
-        let staging = Staging { folder: self.path, prefix: ".part-".into(), serials: Default::default() };
+        let staging = Staging {
+            output: self.path.clone(),
+            folder: self.path,
+            prefix: ".part-".into(),
+            serials: Default::default(),
+        };
         Parts {
             format: self.format,
             staging,
@@ -101,6 +106,11 @@ fn parse(name: &str) -> Option<(u64, u32, u64)> {
         u32::from_str_radix(fields.next()?, 16).ok()?,
         fields.next()?.parse().ok()?,
     ))
+}
+
+/// Whether a file has the name of a part, of any job.
+pub(in crate::files) fn is_part(name: &str) -> bool {
+    parse(name).is_some()
 }
 
 /// The token and the serial number of each part.
@@ -170,6 +180,21 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
         )
     }
 
+    /// Readers may take every part, but they have no reason to remove the folder.
+    fn vanished(&self, epoch: &Epoch<'_>, taken_at: Timestamp) -> Option<String> {
+        let folder = &self.staging.folder;
+        if is_remote(folder) || !epoch.attempt.disk.is_created_after(folder, taken_at) {
+            return None;
+        }
+        let is_empty = parts_among(&self.names(&*epoch.attempt.disk).ok()?).is_empty();
+        is_empty.then(|| {
+            format!(
+                "the folder {}, to which the job has committed output, has been removed since",
+                folder.display()
+            )
+        })
+    }
+
     fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
         self.staging.seal(epoch)
     }
@@ -216,6 +241,7 @@ impl<F: Encode<T>, T: Element> Sink<T> for Parts<F, T> {
         let folder = &self.staging.folder;
         let folder = if is_remote(folder) { Some(folder.clone()) } else { std::path::absolute(folder).ok() };
         info.target = folder.map(|folder| folder.components().as_path().display().to_string());
+        info.files = Some(OutputFiles { path: self.staging.folder.clone(), is_folder: true });
         info.delivery = Delivery::Staged;
         info
     }

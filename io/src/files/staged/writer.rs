@@ -14,7 +14,8 @@ use super::fields::Fields;
 use super::parts::parts_among;
 use super::{Segment, Staging, names_under};
 use crate::files::compression::Compression;
-use crate::files::format::Encode;
+use crate::files::format::{Encode, encode_or_reject};
+use crate::rejects::Rejects;
 
 /// How many bytes wait in memory, over all of a writer's segments. No file stays open, so there can be many.
 const BUFFERED: usize = 1 << 20;
@@ -53,6 +54,7 @@ pub(super) struct SegmentWriter<F, T> {
     watermark: Timestamp,
     last_checkpoint: Option<Timestamp>,
     fields: Fields<T>,
+    rejects: Rejects,
 }
 
 impl<F: Encode<T>, T> SegmentWriter<F, T> {
@@ -76,6 +78,7 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
             watermark: Timestamp::MIN,
             last_checkpoint: None,
             fields,
+            rejects: Rejects::new(attempt),
         }
     }
 
@@ -105,7 +108,18 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
     /// Adds records of one place. A part exceeds its size only if one record does.
     fn add(&mut self, place: &Place, records: &[T]) -> Result<()> {
         let mut bytes = Vec::new();
-        self.format.encode(records, &mut bytes)?;
+        let rejected =
+            encode_or_reject(&self.format, records, &mut bytes, &self.staging.output, &mut self.rejects)?;
+        if !rejected.is_empty() {
+            let mut start = 0;
+            for end in rejected.into_iter().chain([records.len()]) {
+                if start < end {
+                    self.add(place, &records[start..end])?;
+                }
+                start = end + 1;
+            }
+            return Ok(());
+        }
         let (mut filling, is_new) = match self.filling.remove(place) {
             Some(filling) => (filling, false),
             None => (self.begin(place.clone())?, true),

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant, SystemTime};
 
-use panewise_sdk::checkpoint::{Attempt, Remote, Voice};
+use panewise_sdk::checkpoint::{Attempt, Encoded, Remote, Voice};
 use panewise_sdk::graph::Body;
 use panewise_sdk::sink::{Epoch, Reach};
 use panewise_sdk::{Error, Result};
@@ -21,7 +21,8 @@ use super::messages::{self, Note, Order, Summary};
 use super::recovery::{Recovery, Stored};
 use super::reporting::PERIOD;
 use crate::checkpoint::manifest::{Manifest, Phase, StepState};
-use crate::checkpoint::matching;
+use crate::checkpoint::{finished, matching};
+use crate::control::JobControl;
 use crate::flink::home::Home;
 use crate::flink::post::{CHECKPOINT, CLOSE, DRAIN, News};
 use crate::plan::Plan;
@@ -72,7 +73,19 @@ pub(super) fn run(plan: &Plan, outlet: &Outlet, Inlet { input, signals, .. }: In
         true => _ = own.send(&News::Notice(notice.into())),
         false => crate::progress::say(notice),
     });
-    let remote = Remote { process: 0, step: 0, send: Arc::new(|_, _| Ok(())) };
+    // The leader itself writes only the rejects that a commit finds, which must have arrived before that commit ends.
+    let relay = courier.clone();
+    let sinks = plan.graph.clone();
+    let send = Arc::new(move |step: usize, bytes| {
+        if !relay.is_followed() {
+            let Body::Sink(_, sink) = &sinks.steps()[step].body else { return Ok(()) };
+            return sink.receive(bytes);
+        }
+        relay.send(&News::Output(step, Encoded(bytes)))?;
+        relay.wait_until(0);
+        Ok(())
+    });
+    let remote = Remote { process: 0, step: 0, send };
     let mut attempt = Attempt { token, remote: Some(remote), ..plan.blank_attempt(&say) };
     let request = input.recv().map_err(gone)?;
     let recovery = Recovery::new(plan, &mut attempt, request.b, &request.payload)?;
@@ -90,7 +103,7 @@ pub(super) fn run(plan: &Plan, outlet: &Outlet, Inlet { input, signals, .. }: In
         attempt,
         recovery,
         courier,
-        home: Home::new(plan, &log),
+        home: Home::new(plan, JobControl::default(), &log),
         summaries: BTreeMap::new(),
         figures: BTreeMap::new(),
         figures_due: None,
@@ -194,6 +207,9 @@ impl Leader<'_> {
         }
         let mut all = Figures::default();
         self.figures.values().for_each(|figures| all += figures);
+        for sink in self.plan.promises() {
+            all.steps.entry(sink.index).or_default().0 += self.plan.tally.lock().of_commits(sink.index);
+        }
         self.tell(News::Figures(all))
     }
 
@@ -212,6 +228,13 @@ impl Leader<'_> {
         match note {
             Note::News(news) => self.tell(news)?,
             Note::WantsCheckpoint => self.courier.set(CHECKPOINT, !self.has_input_ended),
+            Note::Wakeup(reply) => {
+                for (stage, layout) in self.plan.stages.iter().enumerate() {
+                    if layout.nodes.iter().any(|node| node.exit.is_some() && node.step == reply.step) {
+                        Order::Wakeup(reply).send(self.plan, stage, 0..layout.instances, self.outlet)?;
+                    }
+                }
+            }
             Note::Figures(worker, figures) => {
                 self.figures.insert(worker, figures);
                 self.figures_due.get_or_insert(Instant::now() + PERIOD);
@@ -258,6 +281,9 @@ impl Leader<'_> {
         for ((step, restored), identity) in steps.iter_mut().zip(&matched.steps).zip(identities) {
             (step.counts, step.identity) = (restored.counts, identity.clone());
         }
+        for (index, step) in steps.iter_mut().enumerate() {
+            step.counts += plan.tally.lock().of_commits(index);
+        }
         for (step, part, _) in self.summaries.values_mut().flat_map(|summary| &mut summary.parts) {
             steps[*step].absorb(part);
         }
@@ -270,12 +296,12 @@ impl Leader<'_> {
             (true, true) => Phase::Drained,
             (true, false) => Phase::Completed,
         };
-        plan.each_sink(&self.attempt, &steps, phase.is_last(), |sink, epoch| sink.seal(epoch))?;
+        plan.seal_sinks(&self.attempt, &steps, phase.is_last())?;
         let written = plan
             .promises()
             .iter()
             .map(|sink| steps[sink.index].counts.received - matched.steps[sink.index].counts.received);
-        let manifest = Manifest {
+        let mut manifest = Manifest {
             id,
             taken: id,
             token: numbers.token,
@@ -292,6 +318,7 @@ impl Leader<'_> {
                 .zip(steps.iter().cloned())
                 .collect(),
         };
+        finished::record_definitions(&mut manifest, &plan.graph);
         self.published
             .take_if(|_| manifest.publishes())
             .map_or(Ok(()), |before| plan.check_alone(&*self.attempt.disk, &before))?;
@@ -306,7 +333,8 @@ impl Leader<'_> {
         };
         let (plan, Manifest { id, phase, .. }, mut news) = (self.plan, &latest.stored.manifest, Vec::new());
         if !std::mem::replace(&mut latest.stored.is_committed, true) {
-            plan.each_sink(&self.attempt, &latest.steps, phase.is_last(), |sink, epoch| sink.commit(epoch))?;
+            plan.commit_sinks(&self.attempt, &latest.steps, phase.is_last())?;
+            self.figures_due = Some(Instant::now());
             self.pending
                 .iter_mut()
                 .zip(&latest.steps)
@@ -335,6 +363,7 @@ impl Leader<'_> {
             news.push(News::Ended(Some(*phase).filter(|_| latest.checkpoint > 0)));
         }
         let is_last = phase.is_last();
+        self.tell_figures()?;
         news.into_iter().try_for_each(|news| self.tell(news))?;
         if has_ended {
             self.deliver()?;

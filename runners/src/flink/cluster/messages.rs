@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use panewise_sdk::checkpoint::{Encoded, KeyGroups};
 use panewise_sdk::graph::{Body, Wire};
-use panewise_sdk::{Error, Result};
+use panewise_sdk::{Error, Result, WakeupReply};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -31,8 +31,9 @@ pub(super) enum Order {
     /// There is none if the job has finished already.
     Start(Option<Start>),
     Drain,
-    /// From now on, barriers leave nothing unpublished that could be.
+    /// The job is stopping. From now on, barriers leave nothing unpublished or unprocessed that would be lost.
     Close,
+    Wakeup(WakeupReply),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,6 +70,8 @@ pub(super) enum Note {
     Snapshot(u32, Summary),
     Figures(u32, Figures),
     WantsCheckpoint,
+    /// The leader passes it on to the workers that send to its step.
+    Wakeup(WakeupReply),
     News(News),
 }
 
@@ -107,14 +110,10 @@ fn wire(plan: &Plan, stage: usize) -> Result<Wire> {
 
 /// The links of one instance, in the order in which its stage numbers them.
 pub(super) fn links(plan: &Plan, (stage, index): (usize, usize)) -> Result<Vec<Link>> {
-    let (exits, mut links) = (Vec::from_iter(plan.stages[stage].exits()), Vec::new());
-    for (position, &exit) in exits.iter().enumerate() {
-        let routers = |exits: &mut dyn Iterator<Item = usize>| exits.filter(|&other| other == exit).count();
-        let earlier: usize =
-            plan.stages[..stage].iter().map(|other| other.instances * routers(&mut other.exits())).sum();
-        let own =
-            index * routers(&mut exits.iter().copied()) + routers(&mut exits[..position].iter().copied());
-        let (sender, wire) = ((earlier + own) as u32, wire(plan, exit)?);
+    let mut links = Vec::new();
+    for (position, node) in plan.stages[stage].nodes.iter().enumerate() {
+        let Some(exit) = node.exit else { continue };
+        let (sender, wire) = (plan.sender_number(stage, index, position) as u32, wire(plan, exit)?);
         let link = |receiver| Link { stage: exit, group: first_group(plan, exit, receiver), sender, wire };
         links.extend((0..plan.stages[exit].instances).map(link));
     }

@@ -57,7 +57,7 @@ fn act(own: &Plan, brief: &Brief, outlet: &Outlet, inlet: Inlet) -> Result<()> {
         LEADER => leader::run(&plan, outlet, inlet),
         stage => worker::run(&plan, (stage as usize, number), outlet, inlet),
     };
-    plan.close_sinks();
+    plan.close();
     result
 }
 

@@ -8,11 +8,11 @@ use panewise_sdk::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use super::messages::{Numbers, Start};
-use crate::checkpoint::frame;
 use crate::checkpoint::identity::{self, Identity};
 use crate::checkpoint::ledger::Ledger;
 use crate::checkpoint::manifest::{Manifest, StepState};
 use crate::checkpoint::matching::{self, Matched};
+use crate::checkpoint::{finished, frame};
 use crate::coordinator::restoring::update_sources;
 use crate::plan::Plan;
 
@@ -122,8 +122,13 @@ impl Recovery {
         }
 
         let is_last = manifest.phase.is_last();
-        if !(is_last && stored.is_committed) {
+        if is_last && stored.is_committed {
+            finished::check_unchanged(manifest, &plan.graph)?;
+        } else {
             plan.each_sink(attempt, &matched.steps, is_last, |sink, epoch| sink.check(epoch))?;
+        }
+        if stored.is_committed || !is_last {
+            plan.check_output_kept(attempt, manifest, &matched.steps)?;
         }
         if let Some(ledger) = origin.as_ref().filter(|_| options.from_savepoint.is_none() && !is_last) {
             // This fences a local copy that is still running.
@@ -131,7 +136,7 @@ impl Recovery {
         }
         plan.each_sink(attempt, &matched.steps, is_last, |sink, epoch| sink.prepare(epoch))?;
         if !std::mem::replace(&mut stored.is_committed, true) {
-            plan.each_sink(attempt, &matched.steps, is_last, |sink, epoch| sink.commit(epoch))?;
+            plan.commit_sinks(attempt, &matched.steps, is_last)?;
         }
         let numbers = Numbers {
             attempt: attempt.number,

@@ -4,6 +4,7 @@
 //! snapshot to the leader ahead of the barrier, and waits until Flink has taken its own snapshot.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
@@ -56,7 +57,6 @@ struct Worker<'a> {
     /// The `Barrier` or `End` that it is working on.
     request: Option<Frame>,
     is_draining: bool,
-    is_closing: bool,
     is_finished: bool,
     has_asked_for_checkpoint: bool,
 }
@@ -156,7 +156,6 @@ impl<'a> Worker<'a> {
             sequels,
             request: None,
             is_draining: false,
-            is_closing: false,
             is_finished: false,
             has_asked_for_checkpoint: false,
         })
@@ -198,13 +197,14 @@ impl<'a> Worker<'a> {
             }
             (Tag::Data, None) => match messages::content(frame.payload)? {
                 Order::Drain => self.is_draining = true,
-                Order::Close => self.is_closing = true,
+                Order::Close => self.attempt.stopping.store(true, SeqCst),
+                Order::Wakeup(reply) => self.attempt.wakeup_replies.add(reply),
                 Order::Start(_) => {}
             },
             (Tag::Barrier, _) => {
                 self.stage.begin_checkpoint(Barrier {
                     id: self.numbers.of(frame.b),
-                    closes: self.is_closing,
+                    closes: self.attempt.stopping.load(SeqCst),
                     stops: false,
                 });
                 self.attempt.budget.note_checkpoint();
@@ -226,6 +226,9 @@ impl<'a> Worker<'a> {
             self.links[link].send(self.plan, &message, self.outlet)?;
         }
         self.stage.notices().drain(..).for_each(|notice| (self.attempt.say)(&notice));
+        for reply in self.stage.wakeup_replies().drain(..) {
+            Note::Wakeup(reply).send(self.outlet)?;
+        }
         let snapshot = self.stage.take_snapshot();
         let waits = self.reporter.report(&mut self.stage, snapshot.is_some())? && snapshot.is_none();
         snapshot.map_or(Ok(()), |snapshot| self.hand_over(snapshot))?;

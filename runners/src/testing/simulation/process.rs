@@ -155,7 +155,7 @@ impl Process {
         let ending = self.is_alive().then_some(ending);
         self.is_dead.store(true, SeqCst);
         lock(&self.tasks).take();
-        self.plan.close_sinks();
+        self.plan.close();
         self.world.state().running.retain(|&token| token != self.token);
         self.world.handover.notify_all();
         ending

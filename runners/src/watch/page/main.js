@@ -9,6 +9,13 @@ import { byId, bytes, clock, element, figures, fill, whole, write } from "./text
 let state;
 let selected = -1;
 
+// The token from the printed URL is kept for this tab, and taken out of the address bar.
+const token = new URLSearchParams(location.search).get("token");
+if (token) {
+  sessionStorage.setItem("token", token);
+  history.replaceState(null, "", location.pathname);
+}
+
 /** @param {string} path @param {string} method */
 const request = (path, method) =>
   fetch(path, { method, headers: { "X-Panewise": "1", Authorization: `Bearer ${sessionStorage.getItem("token") ?? ""}` } });

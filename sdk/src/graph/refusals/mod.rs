@@ -7,6 +7,8 @@ mod views;
 
 use super::{Graph, Kind, Port, Step};
 use crate::error::{Error, Result};
+use crate::sink::OutputFiles;
+use crate::source::SourceInfo;
 use crate::trigger::Trigger;
 use crate::window::Window;
 use groupings::{chained, grouping, statements};
@@ -25,8 +27,26 @@ fn refuse_if(condition: bool, code: &'static str, cause: &str, help: &str) -> Re
 }
 
 fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
+    refuse_if(
+        step.takes_rejects
+            && !(matches!(step.kind, Kind::Map(_))
+                || step.sink().is_some_and(|sink| !sink.needs_retractions)),
+        "rejects_need_sink",
+        "it reads the rejects of a sink, which can come after the job's last checkpoint, when no step can keep state",
+        "let only element-wise steps, such as `map` and `filter`, come between `rejects` and its `write`",
+    )?;
     match &step.kind {
-        Kind::Window(window) => settings(window)?,
+        Kind::Window(window) => {
+            settings(window)?;
+            refuse_if(
+                step.input.has_copies && window.function.is_some() && !window.keeps_copies,
+                "rewindow_sliding",
+                "its input has a copy of each element in each of several sliding windows, so the new windows would count \
+                 elements several times",
+                "group the elements first, or branch off before the sliding windows; if the copies are wanted, call \
+                 `keeping_copies()` on this `Window`",
+            )?;
+        }
         Kind::Grouping => {
             grouping(&step.input)?;
             step.input.origins.iter().try_for_each(|origin| chained(origin, &step.input))?;
@@ -45,7 +65,10 @@ fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
         Kind::Finals => finals(&step.input)?,
         Kind::Upserts => upserts(&step.input)?,
         Kind::Changes => changes(&step.input)?,
-        Kind::Sink(info) => sink(info, &step.input, &graph.steps[..index])?,
+        Kind::Sink(info) => {
+            sink(info, &step.input, &graph.steps[..index])?;
+            info.files.as_ref().map_or(Ok(()), |files| own_output(graph, files))?;
+        }
         _ => {}
     }
     let Some(output) = (0..step.outputs.len())
@@ -63,6 +86,19 @@ fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
         format_args!("nothing reads {which}, so those elements would be lost"),
     )
     .help("send the collection to `write`, `collect` or `for_each`, or call `discard` if it is not wanted"))
+}
+
+/// Refuses a sink whose files are among the job's inputs, or would be on the next run.
+fn own_output(graph: &Graph, files: &OutputFiles) -> Result<()> {
+    for step in &graph.steps {
+        if let Some(SourceInfo { target: Some(pattern), would_read: Some(would_read), .. }) = step.source()
+            && would_read(pattern, files)
+        {
+            let cause = format!("its output would be among the job's own inputs, which {} reads", step.label);
+            return Err(Error::refused("reads_own_output", cause).help("write to another path"));
+        }
+    }
+    Ok(())
 }
 
 fn settings(window: &Window) -> Result<()> {

@@ -102,6 +102,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         if window.end <= self.windows.expired {
             return self.turn_away(element, window, time, retraction).map(|()| None);
         }
+        if window.end <= self.windows.now.watermark && self.counts_late {
+            self.counters.late.add(1);
+        }
         if self.merges && time < self.windows.expired {
             if self.policy == Some(TooLate::Fail) {
                 return Err(self.too_late_error(
@@ -123,6 +126,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         time: Timestamp,
         retraction: bool,
     ) -> Result<()> {
+        self.counters.late.add(1);
         if let Some(Ok(mut missed)) = self.counters.missed.get().map(Mutex::lock) {
             missed.push(Missed { step: self.step, window, time, encoded: codec::encode(element)? });
         }

@@ -46,6 +46,7 @@ pub(super) struct Grouper<K, V, C: CombineFn<V>> {
     /// The grid, if each element has one window that arithmetic finds, and the last such window.
     tumbling: Option<(Grid, Interval)>,
     merges: bool,
+    counts_late: bool,
     /// `None` sends too-late elements to output 1.
     policy: Option<TooLate>,
     too_late: Batch<Pane<(K, V)>>,
@@ -88,6 +89,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             function: strategy.window,
             tumbling: grid.filter(Grid::tumbles).map(|grid| (grid, grid.slice_of(Timestamp::EPOCH))),
             merges,
+            counts_late: input.has_late_elements(),
             policy: (setup.outputs == 1).then_some(strategy.too_late.unwrap_or(TooLate::Fail)),
             too_late: Batch::default(),
             wall_clock,

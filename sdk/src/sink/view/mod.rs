@@ -48,6 +48,7 @@ struct Standing<K, V> {
     keys: HashMap<K, Rows<V>>,
     forgotten: Timestamp,
     version: u64,
+    is_restored: bool,
     ended: bool,
     waiting: Vec<Waker>,
 }
@@ -100,14 +101,26 @@ impl<K: Key, V: Data> View<K, V> {
         });
     }
 
-    /// Waits until a condition holds, testing it after changes. Returns false if the job ends first.
+    /// Whether the view is up to date: the job has restored it from its checkpoint, and has not ended. Before that the view is
+    /// empty, and afterwards it keeps its last values.
+    pub fn is_live(&self) -> bool {
+        let standing = self.standing();
+        standing.is_restored && !standing.ended
+    }
+
+    /// Whether the job has ended, in whatever way, so that the view will not change again.
+    pub fn has_ended(&self) -> bool {
+        self.standing().ended
+    }
+
+    /// Waits until a condition holds, testing it once the view is restored and after each change. Returns false if the job ends first.
     pub async fn until(&self, mut holds: impl FnMut(&Self) -> bool) -> bool {
         loop {
-            let (version, ended) = {
+            let (version, is_restored, ended) = {
                 let standing = self.standing();
-                (standing.version, standing.ended)
+                (standing.version, standing.is_restored, standing.ended)
             };
-            if holds(self) {
+            if is_restored && holds(self) {
                 return true;
             } else if ended {
                 return false;
@@ -175,6 +188,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
             keys: HashMap::default(),
             forgotten: Timestamp::MIN,
             version: 0,
+            is_restored: false,
             ended: false,
             waiting: Vec::new(),
         };

@@ -111,6 +111,8 @@ impl<K: Key, V: Data> Publish for ViewSink<K, V> {
         let Share(restored) = Share::sum::<K, V>(items)?;
         self.0.update(|standing| {
             standing.keys.clear();
+            standing.is_restored = true;
+            standing.ended = false;
             standing.forgotten = standing.forgotten.max(forgotten);
             for ((window, pair), count) in restored {
                 for _ in 0..count {

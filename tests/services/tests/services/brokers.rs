@@ -1,13 +1,16 @@
+use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
 
 use lapin::options::QueueDeclareOptions;
+use lapin::types::{AMQPValue, FieldTable};
 use panewise::io::amqp::{AmqpSink, AmqpSource};
 use panewise::io::codec::{Json, Utf8, WithTopic};
 use panewise::io::mqtt::{MqttSink, MqttSource};
 use panewise::io::tcp::{TcpSink, TcpSource};
 use panewise::prelude::*;
+use panewise::source::Source;
 
 use crate::support::*;
 
@@ -33,8 +36,23 @@ pub fn publish(topic: &str, flags: &[&str], lines: impl IntoIterator<Item: ToStr
     assert!(child.wait().unwrap().success());
 }
 
+/// Reads without checkpoints, which a source that acknowledges allows only under at most once.
+fn read_once(source: impl Source) -> panewise::Result<()> {
+    let pipeline = Pipeline::new();
+    pipeline.read(source).for_each(drop);
+    pipeline.run(&RunOptions::default().with_guarantee(Guarantee::AtMostOnce)).map(drop)
+}
+
 /// Creates a queue unless it exists, and returns how many messages are ready in it.
 pub fn declare(queue: &str) -> u32 {
+    declare_with(queue, &[])
+}
+
+fn declare_with(queue: &str, arguments: &[(&str, AMQPValue)]) -> u32 {
+    let mut table = FieldTable::default();
+    for (name, value) in arguments {
+        table.insert((*name).into(), value.clone());
+    }
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let connection =
             lapin::Connection::connect(&format!("amqp://{LOGIN}@127.0.0.1:15672"), Default::default())
@@ -44,8 +62,7 @@ pub fn declare(queue: &str) -> u32 {
             connection.create_channel().await.unwrap(),
             QueueDeclareOptions { durable: true, ..Default::default() },
         );
-        let ready =
-            channel.queue_declare(queue.into(), options, Default::default()).await.unwrap().message_count();
+        let ready = channel.queue_declare(queue.into(), options, table).await.unwrap().message_count();
         connection.close(200, "".into()).await.map(|()| ready).unwrap()
     })
 }
@@ -120,7 +137,7 @@ fn mistakes_are_named() {
         (format!("mqtts://{LOGIN}@localhost:18883/a"), "certificate"),
         (mqtt("a/#/b"), "is no topic"),
     ] {
-        assert_fails(cause, || read(MqttSource::new(&url, Utf8)));
+        assert_fails(cause, || read_once(MqttSource::new(&url, Utf8)));
         assert_fails(cause, || write(vec![1], MqttSink::new(&url, Json), &options));
     }
     assert_fails("NotAuthorized", || write(vec![1], MqttSink::new(mqtt("forbidden"), Json), &options));
@@ -130,7 +147,7 @@ fn mistakes_are_named() {
         (format!("amqps://{LOGIN}@localhost:15671?queue=a"), "certificate"),
         (amqp("missing"), "no queue 'missing'"),
     ] {
-        assert_fails(cause, || read(AmqpSource::new(&url, Utf8)));
+        assert_fails(cause, || read_once(AmqpSource::new(&url, Utf8)));
         assert_fails(cause, || write(vec![1], AmqpSink::new(&url, Json), &options));
     }
     let unbound = format!("amqp://{LOGIN}@127.0.0.1:15672?exchange=amq.direct&routing_key=lost");
@@ -173,4 +190,127 @@ fn tcp_listens_on_loopback_with_tls_and_outlasts_a_bad_client() {
     until(|| job.0.report().notices.iter().any(|notice| notice.contains("longer than 1 MiB")));
     write(vec!["fine".to_owned()], sink(), &options).unwrap();
     assert_eq!((job.at_least(1), job.stop()).1, ["fine"]);
+}
+
+#[test]
+fn without_checkpoints_no_message_is_taken_unless_at_most_once_is_asked_for() {
+    let (_servers, queue) = (shared(), fresh("queue"));
+    declare(&queue);
+    write(vec![1, 2, 3], AmqpSink::new(amqp(&queue), Json), &RunOptions::default()).unwrap();
+    assert_fails("--checkpoint-dir", || read(AmqpSource::new(amqp(&queue), Utf8)));
+    assert_fails("--checkpoint-dir", || read(MqttSource::new(mqtt("tests/a"), Utf8)));
+    assert_eq!(declare(&queue), 3);
+
+    let options = RunOptions::default().with_guarantee(Guarantee::AtMostOnce);
+    let job = Watched::new(&options, |pipeline| pipeline.read(AmqpSource::new(amqp(&queue), Utf8)));
+    job.at_least(3);
+    assert_eq!(job.stop().len(), 3);
+}
+
+#[test]
+fn a_quorum_queue_drops_only_the_message_that_fails_the_job_again_and_again() {
+    let (_servers, queue, folder) = (shared(), fresh("queue"), TempDir::new().unwrap());
+    let arguments = [
+        ("x-queue-type", AMQPValue::LongString("quorum".into())),
+        ("x-delivery-limit", AMQPValue::LongInt(6)),
+    ];
+    declare_with(&queue, &arguments);
+    let messages = ["bad".to_owned()].into_iter().chain((0..40).map(|number| number.to_string()));
+    write(messages.collect(), AmqpSink::new(amqp(&queue), Utf8), &RunOptions::default().with_parallelism(1))
+        .unwrap();
+
+    let out = folder.path().join("out");
+    let start = || {
+        let pipeline = Pipeline::new();
+        pipeline.read(AmqpSource::<u32>::new(amqp(&queue), Json)).write(Jsonl::new(&out).parts());
+        pipeline.spawn(&RunOptions::default().with_checkpoint_dir(folder.path().join("state"))).unwrap()
+    };
+    for _ in 0..7 {
+        let job = start();
+        until(|| job.status().has_ended());
+        assert_fails("expected value", || job.wait());
+    }
+    let _job = start();
+    let written = || BTreeSet::from_iter(read(Jsonl::<u32>::new(out.join("part-*"))).unwrap_or_default());
+    until(|| written().into_iter().eq(0..40));
+}
+
+#[test]
+fn a_stream_queue_is_refused_and_a_single_active_consumer_is_not() {
+    let (_servers, stream, single, folder) =
+        (shared(), fresh("queue"), fresh("queue"), TempDir::new().unwrap());
+    declare_with(&stream, &[("x-queue-type", AMQPValue::LongString("stream".into()))]);
+    assert_fails("is a stream", || read_once(AmqpSource::new(amqp(&stream), Utf8)));
+
+    let quorum = ("x-queue-type", AMQPValue::LongString("quorum".into()));
+    declare_with(&single, &[quorum, ("x-single-active-consumer", AMQPValue::Boolean(true))]);
+    write(vec![1, 2], AmqpSink::new(amqp(&single), Json), &RunOptions::default().with_parallelism(1))
+        .unwrap();
+    let job = Watched::new(&durable(&folder), |pipeline| {
+        pipeline.read(AmqpSource::<u32>::new(amqp(&single), Json))
+    });
+    assert_eq!(job.at_least(2), [1, 2]);
+}
+
+#[test]
+fn mqtt_leaves_its_old_topic_behind_and_notices_a_lost_session() {
+    let (_servers, root, folder, client) =
+        (shared(), fresh("tests/t"), TempDir::new().unwrap(), fresh("client"));
+    let start = |topic: &str| {
+        let url = mqtt(&format!("{root}/{topic}?client_id={client}"));
+        Watched::new(&durable(&folder), |pipeline| pipeline.read(MqttSource::new(url, Utf8)))
+    };
+    let session = |flags: &[&str]| {
+        let mut command = Command::new("mosquitto_sub");
+        command
+            .args(["-L", &mqtt(&format!("{root}/other")), "-V", "5", "-i", &client, "-W", "1"])
+            .args(flags);
+        String::from_utf8(command.output().unwrap().stdout).unwrap()
+    };
+    for topic in ["old", "né/w"] {
+        publish(&format!("{root}/{topic}"), &["--retain"], [topic]);
+    }
+    let job = start("old");
+    job.at_least(1);
+    job.await_checkpoint();
+    job.stop();
+
+    publish(&format!("{root}/old"), &[], ["while it was stopped"]);
+    let job = start("né/+");
+    job.at_least(1);
+    job.await_checkpoint();
+    assert_eq!(job.stop(), ["né/w"]);
+    publish(&format!("{root}/old"), &[], ["after the change"]);
+    publish(&format!("{root}/né/x"), &[], ["kept"]);
+    assert_eq!(session(&["--disable-clean-session", "-q", "1"]), "kept\n");
+
+    session(&[]);
+    assert_fails("has no session for it", || start("né/+").0.wait());
+}
+
+#[test]
+fn a_stop_or_a_drain_takes_every_line_that_tcp_has_been_sent() {
+    for is_drain in [false, true] {
+        let (address, folder) = (nowhere(), TempDir::new().unwrap());
+        let options = durable(&folder).with_batch_size(100).with_buffer(1);
+        let job = Watched::new(&options, |pipeline| {
+            let lines = pipeline.read(TcpSource::new(format!("tcp://{address}?listen"), Utf8));
+            lines.filter(|line| {
+                std::thread::sleep(millis(u64::from(line.ends_with("00"))));
+                true
+            })
+        });
+        until(|| TcpStream::connect(&address).is_ok());
+        let mut client = TcpStream::connect(&address).unwrap();
+        client
+            .write_all(String::from_iter((0..30_000).map(|number| format!("{number}\n"))).as_bytes())
+            .unwrap();
+        job.at_least(1);
+        if is_drain {
+            job.0.drain()
+        } else {
+            job.0.stop()
+        }
+        assert_eq!(job.0.wait().unwrap().written, 30_000);
+    }
 }

@@ -253,6 +253,19 @@ fn results_come_back_once_and_flink_shows_the_steps_but_no_argument() {
 }
 
 #[test]
+fn a_job_is_prepared_once_whatever_its_workers_and_resumptions_and_keeps_its_rejects() {
+    let (_servers, folder) = (alone(), TempDir::new().unwrap());
+    let job = ["prepared", ".", "--checkpoint-dir=state", "--checkpoint-interval=300ms", "--parallelism=2"];
+    let mut program = Program::new(&folder, &[&job, &FLINK, &["--rate=200"]]);
+    program.progress();
+    program.stop();
+    Program::new(&folder, &[&job, &FLINK]).ends_with(0);
+    assert_eq!(fs::read_to_string(folder.path().join("prepared")).unwrap(), "once\n");
+    assert_eq!(lines(&folder.path().join("rows")).iter().filter(|line| *line != "n").count(), 9999);
+    assert_eq!(lines(&folder.path().join("rejects")), ["[4000,4000]"]);
+}
+
+#[test]
 fn mistakes_are_named() {
     let (_servers, folder) = (alone(), TempDir::new().unwrap());
     let fails = |args: &[&[&str]], cause: &str| Program::new(&folder, args).ends_with(1).said(cause);

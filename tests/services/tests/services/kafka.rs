@@ -297,3 +297,83 @@ fn a_marker_that_is_ahead_or_missing_is_refused_even_behind_an_open_transaction(
     assert_fails("would go back and repeat", || job.wait());
     assert_eq!(all(&output), [0, 1, 1, 2]);
 }
+
+#[test]
+fn a_topic_that_is_created_again_fails_the_job_until_the_loss_is_accepted() {
+    let (_servers, topic, folder) = (shared(), topic(1), TempDir::new().unwrap());
+    let start = |options| Watched::new(&options, |pipeline| pipeline.read(numbers(&topic)));
+    let replace = |values: std::ops::Range<i64>| {
+        delete_topic(&topic);
+        create_topic(&topic, 1);
+        produce(&topic, values.map(|value| (0, value)));
+    };
+    produce(&topic, (0..10).map(|value| (0, value)));
+    let job = start(durable(&folder));
+    job.at_least(10);
+    job.stop();
+
+    replace(100..130);
+    assert_fails("has been deleted and created again", || start(durable(&folder)).0.wait());
+    let job = start(accepting_loss(durable(&folder)));
+    assert!(job.at_least(30).into_iter().eq(100..130));
+    job.stop();
+
+    let job = start(durable(&folder));
+    job.await_checkpoint();
+    replace(200..290);
+    assert_fails(&topic, || job.0.wait());
+}
+
+#[test]
+fn records_that_expire_in_a_partition_that_was_empty_are_missed_only_on_request() {
+    let (_servers, topic, folder) = (shared(), topic(2), TempDir::new().unwrap());
+    let start = |options| Watched::new(&options, |pipeline| pipeline.read(numbers(&topic)));
+    produce(&topic, [(0, 1)]);
+    let job = start(durable(&folder));
+    job.at_least(1);
+    job.stop();
+
+    produce(&topic, [(1, 2), (1, 3)]);
+    let ((admin, options), mut first) = (admin(), TopicPartitionList::new());
+    first.add_partition_offset(&topic, 1, Offset::Offset(1)).unwrap();
+    block_on(admin.delete_records(&first, &options)).unwrap();
+    assert_fails("partition 1 does not hold offset 0", || start(durable(&folder)).0.wait());
+    assert_eq!(start(accepting_loss(durable(&folder))).at_least(1), [3]);
+}
+
+#[test]
+fn a_job_goes_on_after_a_deleted_topic_and_reads_it_if_it_returns() {
+    let (_servers, stem, folder) = (shared(), fresh("topic"), TempDir::new().unwrap());
+    let [gone, kept] = ["a", "b"].map(|ending| format!("{stem}_{ending}"));
+    let start = |options: RunOptions| {
+        Watched::new(&options.with_parallelism(2), |pipeline| {
+            let seconds =
+                numbers(&format!("{gone},{kept}")).event_time(|&second| Timestamp::from_secs(second));
+            let seconds = pipeline.read(seconds.watermark_lag(secs(0)));
+            let eager = Window::fixed(secs(100)).trigger(AtCount(1).repeat()).discarding();
+            seconds.window_into(eager.too_late(TooLate::Fail)).sum_globally()
+        })
+    };
+    for (topic, second) in [(&gone, 1), (&kept, 2)] {
+        create_topic(topic, 1);
+        produce(topic, [(0, second)]);
+    }
+    let job = start(durable(&folder));
+    job.at_least(2);
+    job.stop();
+
+    delete_topic(&gone);
+    let pipeline = Pipeline::new();
+    pipeline.read(numbers(&gone)).discard();
+    assert_fails("--allow-data-loss", || pipeline.run(&durable(&folder)));
+    let job = start(accepting_loss(durable(&folder)));
+    produce(&kept, [(0, 3)]);
+    job.at_least(1);
+    create_topic(&gone, 1);
+    produce(&gone, [(0, 4)]);
+    job.at_least(2);
+    assert_eq!(job.stop(), [3, 4]);
+    let job = start(durable(&folder));
+    produce(&gone, [(0, 5)]);
+    assert_eq!(job.at_least(1), [5]);
+}

@@ -231,7 +231,7 @@ fn change_capture_under_pgbench_ends_equal_to_the_database() {
         "SELECT bid, count(*), sum(abalance) FROM pgbench_accounts GROUP BY 1 ORDER BY 1",
     );
     let copying =
-        "SELECT count(*) FROM pg_stat_activity WHERE query LIKE 'SELECT \"aid\"%' AND backend_start > ";
+        "SELECT count(*) FROM pg_stat_activity WHERE query LIKE 'SELECT \"bid\"%' AND backend_start > ";
     for _ in 0..2 {
         let copying = format!("{copying}'{}'", psql("SELECT now()"));
         job.start(&["--rate=20000"]);

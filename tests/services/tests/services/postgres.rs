@@ -200,7 +200,6 @@ fn retractions_equal_their_insertions_whatever_becomes_of_the_table() {
     #[derive(Clone, Debug, PartialEq, Deserialize)]
     struct Visit {
         at: String,
-        added: Option<i32>,
     }
 
     let (_servers, domain) = (shared(), fresh("moment"));
@@ -214,11 +213,11 @@ fn retractions_equal_their_insertions_whatever_becomes_of_the_table() {
         job.at_least(1);
         (name, job)
     };
-    let ((name, job), visit) = (start(), Visit { at: "2020-01-01T00:00:00Z".into(), added: None });
+    let ((name, job), visit) = (start(), Visit { at: "2020-01-01T00:00:00Z".into() });
     psql(&format!("ALTER TABLE {name} DROP unread, ADD added int DEFAULT 5; DELETE FROM {name}"));
     assert_eq!(job.at_least(2), [Change::Insert(visit.clone()), Change::Retract(visit)]);
     psql(&format!("ALTER TABLE {name} ALTER at TYPE date; INSERT INTO {name} VALUES ('2020-01-02')"));
-    assert_fails("column at: it has been dropped or retyped", || job.0.wait());
+    assert_fails("has been given another type", || job.0.wait());
 
     let (name, job) = start();
     psql(&format!("ALTER TABLE {name} RENAME TO {name}_old; CREATE TABLE {name} (LIKE {name}_old)"));

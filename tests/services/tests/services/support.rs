@@ -94,3 +94,23 @@ pub fn assert_fails<T>(cause: &str, attempt: impl FnOnce() -> panewise::Result<T
 pub fn nowhere() -> String {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
 }
+
+/// Starts the job file of these steps in a folder, which keeps its checkpoints too.
+pub fn spawn_job_file(folder: &TempDir, steps: &[&str]) -> panewise::Result<Job> {
+    let path = folder.path().join("job.yaml");
+    std::fs::write(&path, format!("steps:\n- {}", steps.join("\n- "))).unwrap();
+    let options = RunOptions::default().with_checkpoint_dir(folder.path().join("state"));
+    panewise_jobs::JobFile::read(path, &[])?.pipeline()?.spawn(&options.with_checkpoint_interval(millis(200)))
+}
+
+pub fn accepting_loss(mut options: RunOptions) -> RunOptions {
+    options.checkpoints.allow_data_loss = true;
+    options
+}
+
+/// Drops the slot of a job that has ended, if there is one.
+pub fn drop_slot(table: &str) {
+    let own = format!("FROM pg_replication_slots WHERE slot_name = 'panewise_{table}'");
+    until(|| psql(&format!("SELECT active {own}")) != "t");
+    psql(&format!("SELECT pg_drop_replication_slot(slot_name) {own}"));
+}

@@ -1,13 +1,19 @@
 //! The progress of several inputs taken together.
 
+mod grace;
+
+use std::time::Duration;
+
 use crate::batch::{AnyBatch, Mark};
 use crate::time::Timestamp;
+use grace::Grace;
 
 /// Merges the marks of several senders: the clock and the script step are each the least over the senders that
 /// have not ended, and the watermark the least over those that have not been left out either.
 ///
 /// An idle sender is left out once another moves on, or at once if it has never had a watermark. So when all fall silent
-/// together, in whatever order, the watermark stays.
+/// together, in whatever order, the watermark stays. When one of them returns, the others get a grace period of one idle
+/// timeout to return too.
 #[derive(Debug)]
 pub struct Frontier {
     watermarks: Vec<(Timestamp, Activity)>,
@@ -15,6 +21,8 @@ pub struct Frontier {
     /// Whether any sender is [`Activity::Quiet`].
     has_quiet: bool,
     is_idle: bool,
+    /// Absent if no sender can fall idle.
+    grace: Option<Grace>,
     clock: Least<Timestamp>,
     step: Least<Option<u64>>,
     caught_up: Least<bool>,
@@ -29,13 +37,14 @@ enum Activity {
 }
 
 impl Frontier {
-    /// The frontier of `senders` inputs that have sent nothing.
-    pub fn new(senders: usize) -> Self {
+    /// The frontier of `senders` inputs that have sent nothing. `idle_after` is the idle timeout of their sources.
+    pub fn new(senders: usize, idle_after: Option<Duration>) -> Self {
         Self {
             watermarks: vec![(Timestamp::MIN, Activity::Active); senders],
             watermark: Timestamp::MIN,
             has_quiet: false,
             is_idle: false,
+            grace: idle_after.map(Grace::new),
             clock: Least::new(senders, Timestamp::MIN),
             step: Least::new(senders, None),
             caught_up: Least::new(senders, false),
@@ -44,7 +53,10 @@ impl Frontier {
 
     /// Rewrites one sender's marks as those of the merged input, dropping the ones that move nothing.
     /// [`Mark::Settled`] is dropped too, since it says nothing about the other senders.
-    pub fn merge(&mut self, sender: usize, marks: &mut Vec<(usize, Mark)>) {
+    pub fn merge(&mut self, sender: usize, marks: &mut Vec<(usize, Mark)>, now: Timestamp) {
+        if let Some(grace) = &mut self.grace {
+            grace.observe(now);
+        }
         // One mark can change the idleness as well as the watermark, which then takes a second.
         let (mut kept, mut seconds) = (0, Vec::new());
         marks.retain_mut(|(at, mark)| {
@@ -63,7 +75,8 @@ impl Frontier {
                 Mark::Clock(time) => self.clock.raise(sender, time).map(Mark::Clock),
                 Mark::Step(step) => self.step.raise(sender, Some(step)).flatten().map(Mark::Step),
                 Mark::CaughtUp => self.caught_up.raise(sender, true).map(|_| Mark::CaughtUp),
-                Mark::Settled => None,
+                Mark::GreatestTime(_) if self.watermarks[sender].0 != Timestamp::MAX => Some(*mark),
+                Mark::GreatestTime(_) | Mark::Settled => None,
             };
             kept += usize::from(merged.is_some());
             if self.is_idle != was_idle {
@@ -75,42 +88,90 @@ impl Frontier {
     }
 
     /// As [`Self::merge`], for an operator's own input, whose only sign of its end is its last watermark.
-    pub(crate) fn merge_input(&mut self, input: usize, batch: &mut AnyBatch) {
+    pub(crate) fn merge_input(&mut self, input: usize, batch: &mut AnyBatch, now: Timestamp) {
         let (len, marks) = (batch.len(), &mut batch.columns.marks);
         let has_ended = marks.iter().any(|&(_, mark)| mark == Mark::Watermark(Timestamp::MAX));
-        self.merge(input, marks);
+        self.merge(input, marks, now);
         if has_ended {
             marks.extend(self.end(input).map(|mark| (len, mark)));
         }
     }
 
+    /// Lets wall-clock time pass. Returns the new watermark, if the end of a grace period has raised it.
+    pub fn tick(&mut self, now: Timestamp) -> Option<Mark> {
+        let grace = self.grace.as_mut()?;
+        grace.observe(now);
+        if grace.expire() { self.recompute() } else { None }
+    }
+
+    /// When to call [`tick`](Self::tick) even without input.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        self.grace.as_ref()?.deadline()
+    }
+
     #[inline]
     fn raise(&mut self, sender: usize, to: Timestamp) -> Option<Mark> {
-        let (own, activity) = &mut self.watermarks[sender];
-        let was = std::mem::replace(own, to.max(*own));
-        let leaves_out = self.has_quiet && *activity == Activity::Active && to > was && to != Timestamp::MAX;
+        let (was, activity) = self.watermarks[sender];
+        if to <= was {
+            return None;
+        }
+        let moves_on = activity == Activity::Active && to != Timestamp::MAX;
+        if moves_on && self.watermarks.len() > 1 && self.grace.as_mut().is_some_and(Grace::ends_outage) {
+            self.begin_grace();
+        }
+        self.watermarks[sender].0 = to;
+        let leaves_out = moves_on && self.has_quiet;
         if leaves_out {
-            let quiet = self.watermarks.iter_mut().filter(|(_, activity)| *activity == Activity::Quiet);
-            quiet.for_each(|(_, activity)| *activity = Activity::LeftOut);
+            for (_, activity) in &mut self.watermarks {
+                if *activity == Activity::Quiet {
+                    *activity = Activity::LeftOut;
+                }
+            }
         }
-        if to > was && (was <= self.watermark || leaves_out || to == Timestamp::MAX) {
-            self.recompute()
-        } else {
-            None
+        if was <= self.watermark || leaves_out || to == Timestamp::MAX { self.recompute() } else { None }
+    }
+
+    #[cold]
+    fn begin_grace(&mut self) {
+        let watermark = self.least(|activity| activity != Activity::LeftOut).unwrap_or(self.watermark);
+        if let Some(grace) = &mut self.grace {
+            grace.begin(watermark);
         }
+    }
+
+    /// The least watermark among the senders that have not ended and whose activity is wanted.
+    fn least(&self, is_wanted: impl Fn(Activity) -> bool) -> Option<Timestamp> {
+        let wanted = self.watermarks.iter().filter(|&&(_, activity)| is_wanted(activity));
+        wanted.map(|&(watermark, _)| watermark).min().filter(|&least| least != Timestamp::MAX)
     }
 
     /// The new watermark, if it has risen.
     fn recompute(&mut self) -> Option<Mark> {
-        let live = || self.watermarks.iter().filter(|&&(watermark, _)| watermark != Timestamp::MAX);
-        let least = live()
-            .filter(|(_, activity)| *activity != Activity::LeftOut)
-            .map(|&(watermark, _)| watermark)
-            .min();
-        self.is_idle = live().next().is_some() && live().all(|(_, activity)| *activity != Activity::Active);
-        self.has_quiet = live().any(|(_, activity)| *activity == Activity::Quiet);
-        let now = least.unwrap_or(if self.is_idle { self.watermark } else { Timestamp::MAX });
-        (now > self.watermark).then(|| self.watermark = now).map(|()| Mark::Watermark(now))
+        let has = |wanted: Activity| self.least(|activity| activity == wanted).is_some();
+        let (has_active, has_quiet) = (has(Activity::Active), has(Activity::Quiet));
+        let left_out = self.least(|activity| activity == Activity::LeftOut);
+        self.has_quiet = has_quiet;
+        self.is_idle = !has_active && (has_quiet || left_out.is_some());
+        if let Some(grace) = &mut self.grace
+            && self.is_idle
+        {
+            // Every sender has now been silent for a whole idle timeout, which is all that a grace period gives.
+            grace.clear();
+        }
+
+        let mut merged = match self.least(|activity| activity != Activity::LeftOut) {
+            Some(least) => least,
+            None if self.is_idle => self.watermark,
+            None => Timestamp::MAX,
+        };
+        if let Some((left_out, limit)) = left_out.zip(self.grace.as_ref().and_then(Grace::limit)) {
+            merged = merged.min(left_out.max(limit));
+        }
+        if merged <= self.watermark {
+            return None;
+        }
+        self.watermark = merged;
+        Some(Mark::Watermark(merged))
     }
 
     /// Adds a sender that has sent nothing, and so holds the watermark where it is. Its number follows the last.
@@ -205,13 +266,13 @@ mod tests {
 
     #[test]
     fn the_slowest_sender_decides_until_it_ends() {
-        let mut frontier = Frontier::new(2);
+        let mut frontier = Frontier::new(2, None);
         let mut fast = vec![(0, Mark::Clock(at(7))), (3, Mark::Watermark(at(9)))];
-        frontier.merge(0, &mut fast);
+        frontier.merge(0, &mut fast, at(0));
         assert_eq!(fast, []);
 
         let mut slow = vec![(1, Mark::Watermark(at(4))), (2, Mark::Watermark(at(3)))];
-        frontier.merge(1, &mut slow);
+        frontier.merge(1, &mut slow, at(0));
         assert_eq!(slow, [(1, Mark::Watermark(at(4)))]);
 
         assert_eq!(Vec::from_iter(frontier.end(1)), [Mark::Clock(at(7)), Mark::Watermark(at(9))]);
@@ -220,10 +281,10 @@ mod tests {
 
     #[test]
     fn an_idle_sender_holds_nobody_back_and_all_idle_is_no_end() {
-        let mut frontier = Frontier::new(3);
+        let mut frontier = Frontier::new(3, None);
         let mut send = |sender, marks: &[Mark]| {
             let mut marks = Vec::from_iter(marks.iter().map(|&mark| (0, mark)));
-            frontier.merge(sender, &mut marks);
+            frontier.merge(sender, &mut marks, at(0));
             Vec::from_iter(marks.into_iter().map(|(_, mark)| mark))
         };
         assert_eq!(send(0, &[Mark::Watermark(at(9)), Mark::Idle(true)]), []);

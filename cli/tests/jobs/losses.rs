@@ -1,0 +1,126 @@
+//! Jobs that must not succeed with less than all their output, and advice that a job file can follow.
+
+use std::fs;
+
+use crate::{Folder, PRINT};
+
+#[test]
+fn a_finished_job_that_has_been_edited_is_an_error() {
+    let read = "- read: {type: csv, path: in.csv}";
+    let run = |folder: &Folder| folder.run_on(&["--checkpoint-dir", "state"]);
+    let mut folder = Folder::new().with("in.csv", "n\n1\n2\n").job(&[
+        read,
+        "- filter: n > 1",
+        "- write: {type: csv, path: a.csv}",
+    ]);
+    run(&folder).unwrap();
+    for steps in [
+        [read, "- filter: n > 0", "- write: {type: csv, path: a.csv}"],
+        [read, "- filter: n > 1", "- write: {type: csv, path: b.csv}"],
+    ] {
+        folder = folder.job(&steps);
+        let error = run(&folder).unwrap_err();
+        assert!(error.contains("finished") && error.contains("--checkpoint-dir"), "{error}");
+    }
+    run(&folder.job(&["# A comment", read, "- filter: n > 1", "- write:\n    type: csv\n    path: a.csv"]))
+        .unwrap();
+}
+
+#[cfg(unix)]
+#[test]
+fn a_folder_that_may_not_be_entered_is_an_error() {
+    use std::os::unix::fs::{MetadataExt, PermissionsExt};
+    use std::os::unix::process::CommandExt;
+
+    let folder = Folder::new().job(&["- read: {type: csv, path: 'in/*/a.csv'}", PRINT]);
+    let path = |name: &str| folder.0.path().join(name);
+    let set_mode =
+        |name: &str, mode| fs::set_permissions(path(name), PermissionsExt::from_mode(mode)).unwrap();
+    for name in ["in/open", "in/closed"] {
+        fs::create_dir_all(path(name)).unwrap();
+        fs::write(path(name).join("a.csv"), "n\n1\n").unwrap();
+    }
+    set_mode("", 0o755);
+    set_mode("in/closed", 0);
+
+    // Root may enter any folder, and another user may not reach the program where it was built.
+    assert!(
+        std::process::Command::new("cp")
+            .arg(env!("CARGO_BIN_EXE_panewise"))
+            .arg(path("panewise"))
+            .status()
+            .unwrap()
+            .success()
+    );
+    let mut command = std::process::Command::new(path("panewise"));
+    if path("").metadata().unwrap().uid() == 0 {
+        command.uid(65_534);
+    }
+    let output = command.args(["run", "job.yaml"]).current_dir(path("")).output().unwrap();
+    set_mode("in/closed", 0o755);
+    let error = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.code() == Some(1) && error.contains("in/closed"), "{error}");
+}
+
+#[test]
+fn a_long_record_can_be_allowed_as_the_advice_says() {
+    let job = |limit: u32| {
+        let read = format!("- read: {{type: csv, path: in.csv, max_record_bytes: {limit}}}");
+        Folder::new().with("in.csv", format!("n,text\n1,{}\n", "x".repeat(3_000_000))).job(&[
+            &read,
+            "- select: [n]",
+            PRINT,
+        ])
+    };
+    assert!(job(1_000_000).run_on(&[]).unwrap_err().contains("`max_record_bytes`"));
+    assert_eq!(job(4_000_000).run_on(&[]).unwrap(), ["n", "1"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn running_out_of_file_descriptors_is_not_taken_for_a_full_disk() {
+    let rows = String::from_iter((0..50_000).map(|number| format!("{number}\n")));
+    let steps = [
+        "- read: {type: csv, path: in.csv}",
+        "- combine: {by: n, fields: {rows: count}}",
+        "- write: {type: discard}",
+    ];
+    let folder = Folder::new().with("in.csv", format!("n\n{rows}")).job(&steps);
+    let script = "ulimit -n 24; exec \"$0\" run job.yaml --parallelism 64 --batch-size 500 --memory-limit 1B";
+    let mut command = std::process::Command::new("sh");
+    let output =
+        command.args(["-c", script, env!("CARGO_BIN_EXE_panewise")]).current_dir(&folder.0).output().unwrap();
+    let error = String::from_utf8(output.stderr).unwrap();
+    assert!(error.contains("Too many open files") && error.contains("ulimit -n"), "{error}");
+}
+
+#[test]
+fn a_window_that_ends_after_the_year_9999_is_written_as_a_time() {
+    let steps = [
+        "- read: {type: csv, path: in.csv, event_time: at}",
+        "- window: {fixed: {size: 1d}}",
+        "- combine: {by: [], fields: {rows: count}}",
+        "- with_panes",
+        "- select: [window_end]",
+        PRINT,
+    ];
+    assert_eq!(
+        Folder::new().with("in.csv", "at\n9999-12-31\n").job(&steps).run(),
+        ["window_end", "+10000-01-01T00:00:00Z"]
+    );
+}
+
+#[test]
+fn a_row_that_a_write_rejects_is_named_or_set_aside() {
+    let job = |options: &str| {
+        let write = format!("- write: {{type: csv, path: \"-\"{options}}}");
+        Folder::new()
+            .with("in.jsonl", "{\"a\":1}\n{\"a\":2,\"b\":3}\n{\"a\":4}\n")
+            .job(&["- read: {type: jsonl, path: in.jsonl}", &write])
+    };
+    assert!(job("").run_on(&[]).unwrap_err().contains(r#"record: {"a":2,"b":3}"#));
+    let folder = job(", rejects: rejects.csv");
+    assert_eq!(folder.run(), ["a", "1", "4"]);
+    let rejects = fs::read_to_string(folder.0.path().join("rejects.csv")).unwrap();
+    assert!(rejects.lines().count() == 2 && rejects.contains(r#"{""a"":2,""b"":3}"#), "{rejects}");
+}

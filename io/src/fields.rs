@@ -1,0 +1,95 @@
+//! The fields that a record type reads, and the check that none of them is a misspelling of a column.
+
+use panewise_sdk::{Error, ErrorKind, Result};
+use serde::de::{self, DeserializeOwned, Deserializer, Visitor};
+
+/// What a type asks a deserializer for.
+#[derive(Clone, Copy)]
+pub(crate) enum Wanted {
+    /// A struct's fields, with their aliases.
+    Fields(&'static [&'static str]),
+    AnyNames,
+    Positions,
+}
+
+impl Wanted {
+    pub(crate) fn by<T: DeserializeOwned>() -> Self {
+        let mut wanted = Self::Positions;
+        _ = T::deserialize(Probe(&mut wanted));
+        wanted
+    }
+
+    /// Fails if a field has no column, while a column that is not read has nearly the same name. An `Option` would
+    /// otherwise read as `None` in every row.
+    pub(crate) fn check_spelling(self, columns: &[&str]) -> Result<()> {
+        let Self::Fields(fields) = self else { return Ok(()) };
+        let is_among =
+            |name: &str, names: &[&str]| names.iter().any(|other| other.eq_ignore_ascii_case(name));
+        for field in fields.iter().filter(|field| !is_among(field, columns)) {
+            if let Some(column) =
+                columns.iter().find(|column| is_similar(field, column) && !is_among(column, fields))
+            {
+                let cause = format!("it has no column `{field}`, but has `{column}`, which no field reads");
+                return Err(Error::new(ErrorKind::BadRecord, cause).help(format_args!(
+                    "correct the name; if those are different columns, say so by giving the struct a field for `{column}` \
+                     too, such as an `Option<serde::de::IgnoredAny>`"
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether one name could be a slip of the finger for the other. Short names, and names that differ in a number, cannot be told so.
+fn is_similar(one: &str, other: &str) -> bool {
+    let keep = |name: &str, is_kept: fn(&char) -> bool| {
+        String::from_iter(name.to_lowercase().chars().filter(is_kept))
+    };
+    let [one_letters, other_letters] = [one, other].map(|name| keep(name, |letter| letter.is_alphabetic()));
+    let most_slips = match one_letters.len().max(other_letters.len()) {
+        0..4 => return false,
+        4..10 => 1,
+        _ => 2,
+    };
+    keep(one, char::is_ascii_digit) == keep(other, char::is_ascii_digit)
+        && one_letters.len().abs_diff(other_letters.len()) <= most_slips
+        && strsim::osa_distance(&one_letters, &other_letters) <= most_slips
+}
+
+struct Probe<'a>(&'a mut Wanted);
+
+impl<'de> Deserializer<'de> for Probe<'_> {
+    type Error = de::value::Error;
+
+    fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Self::Error> {
+        Err(de::Error::custom("only probing"))
+    }
+
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        fields: &'static [&str],
+        visitor: V,
+    ) -> Result<V::Value, Self::Error> {
+        *self.0 = Wanted::Fields(fields);
+        self.deserialize_any(visitor)
+    }
+
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Self::Error> {
+        *self.0 = Wanted::AnyNames;
+        self.deserialize_any(visitor)
+    }
+
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        visitor: V,
+    ) -> Result<V::Value, Self::Error> {
+        visitor.visit_newtype_struct(self)
+    }
+
+    serde::forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf option unit
+        unit_struct seq tuple tuple_struct enum identifier ignored_any
+    }
+}

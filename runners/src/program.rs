@@ -1,0 +1,67 @@
+//! The shape of a program's `main` that is safe on every runner.
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use panewise_sdk::{BoxError, Error, Pipeline};
+
+use crate::checkpoint::ledger::Ledger;
+use crate::disk::LocalDisk;
+use crate::flink::worker_payload;
+use crate::options::RunOptions;
+use crate::progress::say;
+use crate::run::Run;
+
+/// The whole of a program after its arguments are parsed. It builds the pipeline and runs it as [`Run::run_main`] does.
+///
+/// `main` runs again each time a job is resumed, and on a cluster in every worker. So anything with an effect, such as
+/// removing old output, belongs in `prepare`. That runs only in the program that you start, and only when the job starts
+/// from scratch. `build` runs everywhere, and must give the same pipeline each time.
+///
+/// ```no_run
+/// use panewise::prelude::*;
+///
+/// fn prepare() -> Result<(), BoxError> {
+///     Ok(std::fs::remove_dir_all("counts")?)
+/// }
+///
+/// fn build(pipeline: &Pipeline) {
+///     pipeline.read(Text::new("books/*.txt")).count_per_element().write(Csv::new("counts").parts());
+/// }
+///
+/// fn main() -> std::process::ExitCode {
+///     panewise::main(&RunOptions::from_args(), prepare, build)
+/// }
+/// ```
+#[must_use = "return it from `main`"]
+pub fn main(
+    options: &RunOptions,
+    prepare: impl FnOnce() -> Result<(), BoxError>,
+    build: impl FnOnce(&Pipeline),
+) -> ExitCode {
+    let pipeline = Pipeline::new();
+    build(&pipeline);
+    // A job that is refused must leave everything as it was.
+    if starts_from_scratch(options)
+        && options.validate().is_ok()
+        && pipeline.graph().is_ok()
+        && let Err(error) = prepare()
+    {
+        say(&format!("error: {}", Error::from(error).context("cannot prepare the job")));
+        return ExitCode::FAILURE;
+    }
+    pipeline.run_main(options)
+}
+
+/// Whether this process is about to start a job that has no state yet.
+fn starts_from_scratch(options: &RunOptions) -> bool {
+    let starts_a_job = worker_payload().is_none() && options.explain.is_none() && options.flink.jar.is_none();
+    if !starts_a_job || options.checkpoints.from_savepoint.is_some() {
+        return false;
+    }
+    let Some(location) = &options.checkpoints.checkpoint_dir else { return true };
+    // Any fault of the store is left for the job to report.
+    Ledger::open(location, Arc::new(LocalDisk)).is_ok_and(|ledger| {
+        ledger.listing().is_ok_and(|listing| listing.latest().is_none()) && ledger.check_unused().is_ok()
+    })
+}

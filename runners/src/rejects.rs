@@ -1,0 +1,135 @@
+//! Writes a sink's rejects at once, when they cannot travel with the job's other elements.
+//!
+//! A server rejects some records only at a commit, when the checkpoint is already durable and the workers may have
+//! finished. So the steps that read the rejects are run on the spot, and their sinks commit before the sink that has
+//! rejected the records does. A crash between the two repeats those rejects, and loses none.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::SystemTime;
+
+use futures::executor::block_on;
+use panewise_sdk::batch::{AnyBatch, Batch};
+use panewise_sdk::checkpoint::{Attempt, Barrier, Guarantee, RejectHandler, Remote, Snapshot};
+use panewise_sdk::graph::{Body, Graph, Port};
+use panewise_sdk::operator::{Context, Flow, Instance, Operator, Tuning};
+use panewise_sdk::sink::{Epoch, SinkInfo};
+use panewise_sdk::{Error, Result};
+
+/// Rejects belong to no checkpoint, so what they are written as is numbered below all.
+const BARRIER: Barrier = Barrier { id: 0, closes: true, stops: false };
+
+/// The attempt as one step gets it.
+pub(crate) fn attempt_for(graph: &Graph, step: usize, tuning: Tuning, attempt: &Attempt) -> Attempt {
+    let has_rejects = graph.steps()[step].sink().is_some() && !graph.steps()[step].outputs.is_empty();
+    let rejects = has_rejects.then(|| -> RejectHandler {
+        let branch = Branch { graph: graph.clone(), tuning, attempt: attempt.clone() };
+        Arc::new(move |values| {
+            branch.send(Port { step, output: 0 }, Batch { values, ..Batch::default() }.into())
+        })
+    });
+    Attempt {
+        rejects,
+        remote: attempt.remote.clone().map(|remote| Remote { step, ..remote }),
+        ..attempt.clone()
+    }
+}
+
+/// What the steps that read a sink's rejects are run with.
+struct Branch {
+    graph: Graph,
+    tuning: Tuning,
+    attempt: Attempt,
+}
+
+impl Branch {
+    /// Takes a batch through every step that reads a collection, and those after them.
+    fn send(&self, port: Port, batch: AnyBatch) -> Result<()> {
+        let consumers = Vec::from_iter(self.graph.consumers(port));
+        let Some((&last, others)) = consumers.split_last() else { return Ok(()) };
+        if let Some(clone) = self.graph.steps()[port.step].outputs[port.output] {
+            for &step in others {
+                self.run(step, clone(&batch))?;
+            }
+        }
+        self.run(last, batch)
+    }
+
+    fn run(&self, step: usize, batch: AnyBatch) -> Result<()> {
+        let outputs = Error::catch(|| self.run_operator(step, batch));
+        for (output, batch) in outputs.map_err(|error| error.in_step(&self.graph.steps()[step].label))? {
+            self.send(Port { step, output }, batch)?;
+        }
+        Ok(())
+    }
+
+    /// Gives one batch to an operator of its own, and returns what that emits.
+    fn run_operator(&self, index: usize, batch: AnyBatch) -> Result<Vec<(usize, AnyBatch)>> {
+        let step = &self.graph.steps()[index];
+        let (Body::Fused(factory) | Body::Sink(factory, _)) = &step.body else {
+            return Err(Error::failed("it cannot take the rejects of a sink"));
+        };
+        let attempt = attempt_for(&self.graph, index, self.tuning, &self.attempt);
+        let attempt = Attempt { guarantee: Guarantee::AtLeastOnce, ..attempt };
+        let instance = Instance {
+            index: 0,
+            count: 1,
+            senders: 0,
+            sender: 0,
+            step: index,
+            tuning: self.tuning,
+            counters: Arc::default(),
+            attempt: attempt.clone(),
+        };
+        let at_least_once = step.sink().map(|info| {
+            let mut info: SinkInfo = info.clone();
+            info.guarantee = Some(Guarantee::AtLeastOnce);
+            info
+        });
+        let mut setup = step.setup(1, 0, instance);
+        setup.sink = at_least_once.as_ref();
+
+        let mut operator = factory(&setup)?;
+        operator.open()?;
+        let emitted = process(&mut *operator, batch)?;
+        operator.finish()?;
+        let mut snapshot = Snapshot::new(BARRIER, SystemTime::now().into());
+        operator.snapshot(&mut snapshot)?;
+        if let Body::Sink(_, sink) = &step.body
+            && !snapshot.items.is_empty()
+        {
+            sink.append(&Epoch { attempt: &attempt, receipts: &[], items: &snapshot.items, is_last: false })?;
+        }
+        Ok(emitted)
+    }
+}
+
+/// Pushes a batch, and resumes the operator until it has dealt with that and holds nothing back.
+fn process(operator: &mut dyn Operator, batch: AnyBatch) -> Result<Vec<(usize, AnyBatch)>> {
+    let (mut input, mut emitted, mut is_flushing) = (Some(batch), Vec::new(), false);
+    block_on(poll_fn(|task| {
+        let mut cx = Context {
+            now: SystemTime::now().into(),
+            waker: task.waker(),
+            draining: false,
+            sampling: false,
+            notices: &mut Vec::new(),
+            emitted: &mut emitted,
+        };
+        loop {
+            let flow = match input.take() {
+                Some(batch) => operator.push(0, batch, &mut cx)?,
+                None if is_flushing => operator.flush(BARRIER, &mut cx)?,
+                None => operator.resume(&mut cx)?,
+            };
+            match flow {
+                Flow::Pending => return Poll::Pending,
+                Flow::Ready if is_flushing => return Poll::Ready(Ok::<(), Error>(())),
+                Flow::Ready => is_flushing = true,
+                Flow::More => {}
+            }
+        }
+    }))?;
+    Ok(emitted)
+}
