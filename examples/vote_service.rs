@@ -10,6 +10,7 @@
 //! ```
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{Path, State};
@@ -22,6 +23,7 @@ use panewise::prelude::*;
 use panewise::runner::{JobControl, JobStatus};
 use panewise::sink::View;
 use tokio::net::TcpListener;
+use tokio::sync::Mutex;
 
 /// Counts votes that are posted to /votes/CHOICE
 #[derive(Parser)]
@@ -35,14 +37,15 @@ struct Args {
 
 #[derive(Clone)]
 struct Service {
-    votes: Sender<String>,
+    /// Requests share one sender, since each clone of it would have room for a vote beyond the channel's limit.
+    votes: Arc<Mutex<Sender<String>>>,
     counts: View<String, u64>,
     job: JobControl,
 }
 
 /// A job that is ending closes its channel, so a vote is either counted or refused.
-async fn vote(State(mut service): State<Service>, Path(choice): Path<String>) -> StatusCode {
-    match service.votes.feed(choice).await {
+async fn vote(State(service): State<Service>, Path(choice): Path<String>) -> StatusCode {
+    match service.votes.lock().await.feed(choice).await {
         Ok(()) => StatusCode::ACCEPTED,
         Err(_) => StatusCode::SERVICE_UNAVAILABLE,
     }
@@ -102,7 +105,8 @@ async fn main() -> Result<(), BoxError> {
     job.ready().await?;
 
     // `votes` stays open until the job has ended. A closed channel is the end of the input, which finishes a job for good.
-    let service = Service { votes: votes.clone(), counts, job: job.control() };
+    let votes = Arc::new(Mutex::new(votes));
+    let service = Service { votes: Arc::clone(&votes), counts, job: job.control() };
     let routes = Router::new().route("/votes/{choice}", get(count).post(vote)).route("/health", get(health));
     println!("listening at http://{}", listener.local_addr()?);
     let server = tokio::spawn(axum::serve(listener, routes.with_state(service)).into_future());

@@ -24,7 +24,7 @@ const POLL: Duration = Duration::from_millis(20);
 /// The items of an iterator that may block or never end, as an unbounded input. It runs on a thread of its
 /// own, and each item enters the job as it comes.
 ///
-/// Give it a [`Receiver`] as it is. A stop or a drain then processes all that has been sent, and drops the receiver. Any other
+/// Give it a [`Receiver`] as it is. A stop or a drain then processes all that was sent before it, and drops the receiver. Any other
 /// iterator is read until it has nothing more, as by [`FromStream`].
 ///
 /// ```

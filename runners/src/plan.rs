@@ -10,6 +10,7 @@ use std::time::Duration;
 use panewise_sdk::checkpoint::{Attempt, Voice};
 use panewise_sdk::graph::{Body, Description, Factory, Graph, Port, Setup, Step};
 use panewise_sdk::operator::Tuning;
+use panewise_sdk::sink::Reach;
 use panewise_sdk::source::SplitRequest;
 use panewise_sdk::{Error, KEY_GROUPS, Result};
 use serde::{Deserialize, Serialize};
@@ -258,11 +259,12 @@ impl Plan {
 
     /// For how long a stop waits for its barrier while no element moves.
     pub(crate) fn stop_timeout(&self) -> Duration {
-        let waits_for_host = self.graph.steps().iter().filter_map(Step::sink).any(|sink| sink.waits_for_host);
-        if self.saves_at_stop() || (self.reads_on_at_stop() && !waits_for_host) {
+        let mut sinks = self.graph.steps().iter().filter_map(Step::sink);
+        let waits_for_reader = sinks.any(|sink| sink.waits_for_host || sink.reach == Reach::Console);
+        if self.saves_at_stop() || (self.reads_on_at_stop() && !waits_for_reader) {
             self.options.checkpoints.stop_timeout
         } else if self.reads_on_at_stop() {
-            // A program that drops its job has often stopped reading that job's stream.
+            // Whoever stops a job has often stopped reading its stream or its standard output.
             UNREAD_STREAM_TIMEOUT
         } else {
             Duration::ZERO

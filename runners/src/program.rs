@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use panewise_sdk::{BoxError, Error, Pipeline};
+use panewise_sdk::{BoxError, Error, ErrorKind, Pipeline};
 
 use crate::checkpoint::ledger::Ledger;
 use crate::disk::LocalDisk;
@@ -22,7 +22,10 @@ use crate::run::Run;
 /// use panewise::prelude::*;
 ///
 /// fn prepare() -> Result<(), BoxError> {
-///     Ok(std::fs::remove_dir_all("counts")?)
+///     if std::fs::exists("counts")? {
+///         std::fs::remove_dir_all("counts")?;
+///     }
+///     Ok(())
 /// }
 ///
 /// fn build(pipeline: &Pipeline) {
@@ -43,8 +46,7 @@ pub fn main(
     build(&pipeline);
     // A job that is refused must leave everything as it was.
     if starts_from_scratch(options)
-        && options.validate().is_ok()
-        && pipeline.graph().is_ok()
+        && !pipeline.plan(options).is_err_and(|error| matches!(error.kind(), ErrorKind::Refused(_)))
         && let Err(error) = prepare()
     {
         say(&format!("error: {}", Error::from(error).context("cannot prepare the job")));
@@ -60,8 +62,14 @@ fn starts_from_scratch(options: &RunOptions) -> bool {
         return false;
     }
     let Some(location) = &options.checkpoints.checkpoint_dir else { return true };
+    let Ok(ledger) = Ledger::open(location, Arc::new(LocalDisk)) else {
+        say(
+            "the job is not prepared, since this program cannot tell whether --checkpoint-dir has checkpoints",
+        );
+        return false;
+    };
     // Any fault of the store is left for the job to report.
-    Ledger::open(location, Arc::new(LocalDisk)).is_ok_and(|ledger| {
-        ledger.listing().is_ok_and(|listing| listing.latest().is_none()) && ledger.check_unused().is_ok()
-    })
+    ledger.listing().is_ok_and(|listing| listing.latest().is_none())
+        && ledger.check_unused().is_ok()
+        && ledger.check_not_on_flink().is_ok()
 }

@@ -94,10 +94,9 @@ impl Columns {
         self.times.get(row).copied().unwrap_or(Timestamp::MIN)
     }
 
-    /// Starts the marks with the greatest of the event times. The end of time, which a global window's panes have, is no
-    /// time of the input.
-    pub(crate) fn mark_greatest_time(&mut self) {
-        if let Some(greatest) = self.times.iter().copied().filter(|&time| time < Timestamp::END).max() {
+    /// Starts the marks with the greatest of the event times before `limit`.
+    pub(crate) fn mark_greatest_time(&mut self, limit: Timestamp) {
+        if let Some(greatest) = self.times.iter().copied().filter(|&time| time < limit).max() {
             self.marks.insert(0, (0, Mark::GreatestTime(greatest)));
         }
     }
@@ -106,7 +105,8 @@ impl Columns {
     pub(crate) fn retime(&mut self, times: Vec<Timestamp>) {
         self.times = times;
         self.marks.retain(|(_, mark)| !matches!(mark, Mark::GreatestTime(_)));
-        self.mark_greatest_time();
+        // The end of time, which a global window's panes have, is no time of the input.
+        self.mark_greatest_time(Timestamp::END);
     }
 
     /// Whether an element is a retraction.
@@ -351,4 +351,10 @@ impl<T> Cursor<T> {
         let end = self.columns.marks.partition_point(|&(at, _)| at <= rows);
         std::mem::replace(&mut self.marks_taken, end)..end
     }
+}
+
+/// The limit of a [`Mark::GreatestTime`]. A date that is further ahead of the wall clock is mistyped or stands for "never", and
+/// a timer that sets itself again would fire for hours to get there.
+pub(crate) fn greatest_time_limit(now: Timestamp) -> Timestamp {
+    now + crate::time::days(365)
 }

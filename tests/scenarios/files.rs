@@ -459,3 +459,14 @@ fn a_record_that_a_file_cannot_hold_goes_to_the_rejects() {
         assert_eq!(fs::read_to_string(folder.path("out.csv")).unwrap().lines().count(), 3);
     }
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_name_that_is_not_utf8_beside_the_input_does_no_harm() {
+    let folder = Folder::new();
+    let name = <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(b"caf\xe9.jpg");
+    fs::write(folder.0.path().join(name), "").unwrap();
+    folder.with("a.txt", "a\n");
+    folder.with(".hidden.txt", "hidden\n");
+    assert_eq!(output(|pipeline| pipeline.read(Text::new(folder.path("**/*.txt")))), ["a"]);
+}

@@ -261,3 +261,19 @@ fn a_mistyped_step_of_a_pattern_is_an_error() {
     });
     assert!(message.contains("`lwo`") && message.contains("low"), "{message}");
 }
+
+#[test]
+fn a_date_that_stands_for_never_does_not_keep_a_repeating_timer_going() {
+    let firings = output(|pipeline| {
+        let times = [('a', at("09:00")), ('a', at("09:10")), ('b', at("9999-12-31 00:00"))];
+        let visits = pipeline.read(FromIter::new(times).event_time(|&(_, time)| time));
+        let step =
+            visits.stateful(|(), _, cx| cx.set_timer("tick", cx.time() + mins(1))).in_event_time_order();
+        let step = step.on_timer(|(), _, cx| {
+            cx.emit(*cx.key());
+            cx.set_timer("tick", cx.time() + mins(1))
+        });
+        step.outputs().filter(|&key| key == 'a')
+    });
+    assert_eq!(firings.len(), 11);
+}

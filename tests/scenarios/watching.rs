@@ -121,6 +121,30 @@ fn a_log_that_is_renamed_compressed_and_removed_is_read_to_its_end_or_reported()
 }
 
 #[test]
+fn an_empty_log_that_is_rotated_brings_no_old_archive_back_and_a_moved_log_is_read_on() {
+    let folder = TempDir::new().unwrap();
+    let (log, moved) = (folder.path().join("app.log"), folder.path().join("old/app.log"));
+    let archive = File::create(folder.path().join("app.log.9.gz")).unwrap();
+    GzEncoder::new(&archive, Default::default()).write_all(b"ancient\n").unwrap();
+    archive.set_modified(std::time::UNIX_EPOCH + days(9000)).unwrap();
+    append(&log, "");
+    let job = start(Text::new(&log).follow(), &folder);
+    std::thread::sleep(millis(600));
+    stop(job);
+
+    fs::remove_file(&log).unwrap();
+    append(&log, "a\n");
+    let job = start(Text::new(&log).follow(), &folder);
+    job.expect(["a"]);
+    fs::create_dir(folder.path().join("old")).unwrap();
+    fs::rename(&log, &moved).unwrap();
+    std::thread::sleep(secs(3));
+    append(&moved, "b\n");
+    job.expect(["b"]);
+    stop(job);
+}
+
+#[test]
 fn a_job_never_takes_its_own_output_for_input() {
     let folder = TempDir::new().unwrap();
     let pipeline = Pipeline::new();

@@ -124,3 +124,25 @@ fn a_row_that_a_write_rejects_is_named_or_set_aside() {
     let rejects = fs::read_to_string(folder.0.path().join("rejects.csv")).unwrap();
     assert!(rejects.lines().count() == 2 && rejects.contains(r#"{""a"":2,""b"":3}"#), "{rejects}");
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_job_does_not_watch_the_file_that_it_prints_to() {
+    let steps = ["- read: {type: text, path: '*.txt', mode: watch}", "- write: {type: text, path: \"-\"}"];
+    let folder = Folder::new().with("a.txt", "a\n").job(&steps);
+    let printed = folder.0.path().join("out.txt");
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_panewise"));
+    command.args(["run", "job.yaml"]).current_dir(&folder.0).stdout(fs::File::create(&printed).unwrap());
+    let mut job = command.spawn().unwrap();
+    let has_printed = |line: &str| {
+        (0..3000).any(|_| {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+            fs::read_to_string(&printed).unwrap().contains(line)
+        })
+    };
+    let has_read_both =
+        has_printed("a") && fs::write(folder.0.path().join("z.txt"), "z\n").is_ok() && has_printed("z");
+    job.kill().and_then(|()| job.wait()).unwrap();
+    assert!(has_read_both);
+    assert_eq!(fs::read_to_string(&printed).unwrap(), "a\nz\n");
+}

@@ -13,6 +13,7 @@
 //! lines.filter(|line| line.contains("ERROR")).write(AmqpSink::new("amqp://app:secret@localhost?queue=errors", Utf8));
 //! ```
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -163,33 +164,41 @@ async fn consume(
 ) -> lapin::Result<()> {
     // An empty queue may yet get back what a run that has just died had fetched.
     let mut prefetch = first.as_ref().map_or(1, prefetch_after);
+    let mut next_tag = 1;
     if let Some(first) = first {
+        next_tag = first.delivery_tag + 1;
         _ = events.send(Ok(event(first))).await;
         if prefetch == 1 {
             _ = events.send(Ok(Event::Window(1))).await;
             acknowledged.notified().await;
         }
     }
-    loop {
+    let start = async |prefetch: u16| {
         _ = events.send(Ok(Event::Window(prefetch.into()))).await;
-        // A new prefetch holds only for a new consumer.
         channel.basic_qos(prefetch, Default::default()).await?;
-        let mut consumer =
-            channel.basic_consume(queue.clone(), "".into(), Default::default(), Default::default()).await?;
-        let mut is_cancelled = false;
-        while let Some(delivery) = consumer.next().await.transpose()? {
-            let wanted = prefetch_after(&delivery);
-            if wanted > prefetch && !is_cancelled {
-                channel.basic_cancel(consumer.tag(), Default::default()).await?;
-                is_cancelled = true;
-                prefetch = wanted;
+        channel.basic_consume(queue.clone(), "".into(), Default::default(), Default::default()).await
+    };
+    let mut consumer = start(prefetch).await?;
+    // An acknowledgement covers all earlier tags, so the messages of two consumers are passed on in order of their tags.
+    let mut by_tag = BTreeMap::new();
+    while let Some(delivery) = consumer.next().await.transpose()? {
+        let wanted = prefetch_after(&delivery);
+        by_tag.insert(delivery.delivery_tag, delivery);
+        if wanted > prefetch {
+            // A new prefetch holds only for a new consumer. That starts first, since a queue may be deleted when it has none.
+            prefetch = wanted;
+            let mut old = std::mem::replace(&mut consumer, start(prefetch).await?);
+            channel.basic_cancel(old.tag(), Default::default()).await?;
+            while let Some(delivery) = old.next().await.transpose()? {
+                by_tag.insert(delivery.delivery_tag, delivery);
             }
+        }
+        while let Some(delivery) = by_tag.remove(&next_tag) {
+            next_tag += 1;
             _ = events.send(Ok(event(delivery))).await;
         }
-        if !is_cancelled {
-            return Ok(());
-        }
     }
+    Ok(())
 }
 
 impl Subscriber for Amqp {

@@ -16,6 +16,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::time::Duration;
 
 use panewise_sdk::source::Rereading;
@@ -102,8 +103,8 @@ fn matches(filter: &str, topic: &str) -> bool {
 /// A source's side of a connection.
 struct Receiving {
     events: Events<Publish>,
-    /// Whether the session may hold messages from a subscription with another filter.
-    may_have_others: bool,
+    /// The filter that the job had before, of which the session may still hold messages.
+    old_filter: Option<Arc<str>>,
     /// The error to end with once the subscription stands, so that the broker keeps messages for the next run.
     loss: Option<Error>,
 }
@@ -150,10 +151,11 @@ impl Mqtt {
             let error = loop {
                 match traffic.poll().await {
                     Ok(Traffic::Incoming(Packet::Publish(mut tag))) => {
-                        let Some(Receiving { events, may_have_others, .. }) = &receiving else { continue };
+                        let Some(Receiving { events, old_filter, .. }) = &receiving else { continue };
                         let topic = String::from_utf8_lossy(&tag.topic).into_owned();
                         let payload = std::mem::take(&mut tag.payload).into();
-                        let is_wanted = !may_have_others || matches(&address.path, &topic);
+                        let is_old = old_filter.as_ref().is_some_and(|old| matches(old, &topic));
+                        let is_wanted = !is_old || matches(&address.path, &topic);
                         let event = if is_wanted {
                             Event::Message { topic, payload, tag }
                         } else {
@@ -251,17 +253,21 @@ impl Subscriber for Mqtt {
                 _ = events.send(Ok(Event::Notice(cause))).await;
             }
         }
-        if let Some(old) = history.path.filter(|old| **old != address.path) {
-            client.unsubscribe(&*old).await.map_err(|error| address.unreachable(error))?;
+        let old_filter = history.path.filter(|old| **old != address.path);
+        if let Some(old) = &old_filter {
+            client.unsubscribe(&**old).await.map_err(|error| address.unreachable(error))?;
+            _ = events
+                .send(Ok(Event::Notice(format!(
+                    "it has left `{old}`, and passes over what the broker has kept of that"
+                ))))
+                .await;
         }
         let filter = Filter {
             retain_forward_rule: RetainForwardRule::OnNewSubscribe,
             ..Filter::new(&address.path, QoS::AtLeastOnce)
         };
         client.subscribe_many([filter]).await.map_err(|error| address.unreachable(error))?;
-        // A broker's own syntax for filters starts with `$`, and cannot be matched here.
-        let is_standard = !address.path.starts_with('$') || address.path.starts_with("$share/");
-        let receiving = Receiving { events, may_have_others: answer.session_present && is_standard, loss };
+        let receiving = Receiving { events, old_filter, loss };
         Ok(Self::run(address, (client, traffic, answer), Some(receiving)))
     }
 

@@ -108,19 +108,25 @@ impl<B: Publisher, T> Sending<B, T> {
         let mut idle = self.connection.take();
         self.connection = Some(persist(&**say, || {
             block_on(async || {
-                let mut connection = if let Some(idle) = idle.take() {
-                    idle
-                } else {
-                    address.in_time(B::connect(address)).await?
-                };
-                let overdue = async {
-                    tokio::time::sleep(TIMEOUT * 2).await;
-                    say(&format!("messages wait for {address}"));
-                    tokio::time::sleep(PATIENCE).await;
-                };
-                tokio::select! {
-                published = connection.publish(address, &mut messages, &mut rejected) => published.map(|()| connection),
-                () = overdue => Err(address.unreachable("it takes no messages")),
+                loop {
+                    let mut connection = match idle.take() {
+                        Some(idle) => idle,
+                        None => address.in_time(B::connect(address)).await?,
+                    };
+                    let overdue = async {
+                        tokio::time::sleep(TIMEOUT * 2).await;
+                        say(&format!("messages wait for {address}"));
+                        tokio::time::sleep(PATIENCE).await;
+                    };
+                    let known = rejected.len();
+                    let published = tokio::select! {
+                        published = connection.publish(address, &mut messages, &mut rejected) => published,
+                        () = overdue => Err(address.unreachable("it takes no messages")),
+                    };
+                    // A server that ends the connection over one message is not away.
+                    if published.is_ok() || rejected.len() == known {
+                        return published.map(|()| connection);
+                    }
                 }
             })
         })?);

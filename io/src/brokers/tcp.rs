@@ -100,7 +100,7 @@ async fn read_lines(
                 last_wait = last_wait.saturating_sub(began.elapsed());
             }
         }
-        if payload.is_empty() || last_bytes == 0 {
+        if payload.is_empty() {
             return Ok(());
         }
         payload.pop_if(|last| *last == b'\n');
@@ -109,6 +109,12 @@ async fn read_lines(
             return Err(std::io::Error::new(std::io::ErrorKind::InvalidData, "a line is longer than 1 MiB"));
         }
         _ = events.send(Ok(Event::Message { topic: peer.into(), payload, tag: () })).await;
+        if last_bytes == 0 {
+            _ = events
+                .send(Ok(Event::Notice(format!("{peer} is still sending, and is not read any further"))))
+                .await;
+            return Ok(());
+        }
     }
 }
 

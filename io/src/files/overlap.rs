@@ -6,7 +6,7 @@ use glob::Pattern;
 use panewise_sdk::sink::OutputFiles;
 
 use super::is_standard;
-use super::stored::{MATCHING, is_pattern, is_remote};
+use super::stored::{MATCHING, is_pattern, is_remote, walk};
 
 /// Whether a path or pattern to read takes in a sink's files, now or on the next run.
 pub fn would_read(input: &str, output: &OutputFiles) -> bool {
@@ -36,7 +36,7 @@ fn reads_now(input: &Path, output: &Path) -> Option<bool> {
     let (file, (from, pattern)) =
         (output.canonicalize().ok().filter(|file| file.is_file())?, divided(input)?);
     let pattern = Path::new(&Pattern::escape(from.to_str()?)).join(pattern);
-    let found = glob::glob_with(pattern.to_str()?, MATCHING).into_iter().flatten().flatten();
+    let found = walk(pattern.to_str()?).flatten();
     Some(found.chain([input.into()]).any(|path| path.canonicalize().is_ok_and(|path| path == file)))
 }
 

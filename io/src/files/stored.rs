@@ -134,9 +134,8 @@ pub(super) fn matches(path: &Path) -> Result<Vec<PathBuf>> {
     let Some(remote) = remote else {
         glob::Pattern::new(&pattern).map_err(invalid)?;
         check_folders(Path::new(&pattern)).map_err(about)?;
-        let matches = glob::glob_with(&pattern, MATCHING).map_err(invalid)?;
         let mut paths = Vec::new();
-        for found in matches {
+        for found in walk(&pattern) {
             paths.extend(unless_gone(found).map_err(about)?);
         }
         paths.retain(|path| !path.is_dir());
@@ -150,6 +149,19 @@ pub(super) fn matches(path: &Path) -> Result<Vec<PathBuf>> {
     paths.retain(|path| pattern.matches_path_with(path, MATCHING));
     paths.sort();
     Ok(paths)
+}
+
+/// What a local pattern matches, without the hidden files and folders that it does not name.
+pub(super) fn walk(pattern: &str) -> impl Iterator<Item = glob::GlobResult> {
+    // Under `require_literal_leading_dot`, the `glob` crate panics in a folder that has a name which is not UTF-8.
+    let options = glob::MatchOptions { require_literal_leading_dot: false, ..MATCHING };
+    let is_hidden = move |path: &Path| {
+        path.iter().any(|name| {
+            name.as_encoded_bytes().starts_with(b".") && !Path::new(pattern).iter().any(|own| own == name)
+        })
+    };
+    let all = glob::glob_with(pattern, options).into_iter().flatten();
+    all.filter(move |found| !is_hidden(found.as_ref().map_or_else(glob::GlobError::path, PathBuf::as_path)))
 }
 
 /// A match, or nothing if its folder has been removed in the meantime.
@@ -174,7 +186,7 @@ fn check_folders(pattern: &Path) -> Result<()> {
         let component = Path::new(component.as_os_str());
         let mut folders = Vec::new();
         if is_pattern(&parent) {
-            for found in glob::glob_with(&parent.to_string_lossy(), MATCHING).into_iter().flatten() {
+            for found in walk(&parent.to_string_lossy()) {
                 folders.extend(unless_gone(found)?);
             }
         } else if is_pattern(component) {
@@ -203,6 +215,9 @@ fn check_folder(folder: &Path, component: &Path) -> Result<()> {
     for name in inside.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name()) {
         if name.to_str().is_none() && pattern.matches_with(&name.to_string_lossy(), MATCHING) {
             let path = folder.join(name);
+            if component == Path::new("**") && !path.is_dir() {
+                continue;
+            }
             return Err(
                 Error::failed(format_args!("the name of {} is not UTF-8", path.display())).help("rename it")
             );

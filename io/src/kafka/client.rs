@@ -64,7 +64,7 @@ impl Reports {
                 code @ (Code::MessageSizeTooLarge
                 | Code::MessageBatchTooLarge
                 | Code::InvalidRecord
-                | Code::InvalidTimestamp),
+                | Code::InvalidDifferentRecord),
             ) => {
                 lock(&self.rejected).insert(id, code);
             }

@@ -134,7 +134,13 @@ impl Cluster {
             let loss = rest
                 .replacement(&ids)
                 .or_else(|| (next < first || next > ends[index]).then(|| lacks_offset(rest)));
-            rest.next = if loss.is_some() { first } else { next };
+            let is_same_topic = rest.topic_id.is_some() && rest.topic_id == present[index].topic_id;
+            rest.next = match loss {
+                None => next,
+                // The partition has lost its last records, and those that it has kept have been read.
+                Some(_) if is_same_topic && next > ends[index] => ends[index],
+                Some(_) => first,
+            };
             rest.topic_id = present[index].topic_id;
             losses.extend(loss);
         }

@@ -152,6 +152,7 @@ impl Producer {
             Some(Code::TopicAuthorizationFailed | Code::UnknownTopicOrPartition | Code::UnknownTopic) => {
                 refused(cause).help("check that the topic exists, and that the user may write it")
             }
+            Some(Code::InvalidTimestamp) => refused(cause).help("set this machine's clock"),
             _ if fatal.is_some() => refused(cause).help("check the user's rights, and run the job again"),
             _ => Error::failed(cause).help("check that the cluster is running"),
         }
@@ -271,7 +272,8 @@ impl Producer {
             }
             let failure = outcome.err().map(|error| self.explain(error));
             let aborted = self.abort();
-            let reason = self.take_rejected().into_values().next();
+            let reason =
+                self.take_rejected().into_values().min_by_key(|&code| code == Code::InvalidDifferentRecord);
             match (aborted, failure) {
                 (Ok(Ok(())), Some(error)) if reason.is_none() => Err(error),
                 (Ok(Ok(())), _) => Ok(Ok(reason)),

@@ -17,7 +17,7 @@ pub(super) struct Rules {
     client_limit: usize,
     /// The most bytes in a batch that the topic takes, after compression.
     topic_limit: usize,
-    is_compacted: bool,
+    pub(super) is_compacted: bool,
 }
 
 impl Rules {

@@ -193,6 +193,12 @@ impl<T> Encoder<T> {
 
         let Some(record) = records(&block[start..]).next() else { return Ok(()) };
         if let Err(error) = rules.map_or_else(|| Err(no_topic(topic)), |rules| rules.check(&record)) {
+            // What is wrong with every record is a mistake in the job.
+            if own.is_none() && rules.is_none_or(|rules| rules.is_compacted && record.key.is_none()) {
+                return Err(error
+                    .context(format_args!("a record for `{topic}`"))
+                    .into_refusal("refused_by_server"));
+            }
             record.reject(&error, rejects)?;
             block.truncate(start);
         }

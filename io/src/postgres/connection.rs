@@ -26,6 +26,9 @@ const PASSING: [&str; 7] = ["08", "40", "53", "55006", "55P03", "57P0", "25006"]
 /// The starts of the SQLSTATEs that one row causes: its data, a constraint, a view's check, its size, and a trigger's exception.
 const ABOUT_A_ROW: [&str; 5] = ["22", "23", "44", "54000", "P0001"];
 
+/// The advice for a row that breaks a foreign key.
+pub(super) const ADD_REFERENCED_ROW: &str = "add the row that it refers to, or drop the foreign key";
+
 fn tls(address: &Address) -> Result<TlsConfig> {
     let host = address.endpoint().0;
     let is_local = host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback());
@@ -126,6 +129,7 @@ pub(super) fn explain_write(address: &Address, error: tokio_postgres::Error) -> 
         "23505" => {
             "delete the row that is in the way or drop the index, or for keys that repeat use `upserts`"
         }
+        "23503" => ADD_REFERENCED_ROW,
         _ => "change the table so that it takes the row",
     })
 }

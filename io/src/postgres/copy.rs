@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::window::Interval;
-use panewise_sdk::{Error, Result};
+use panewise_sdk::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -175,7 +175,10 @@ impl Rows {
         if let Some(at) =
             (0..table.columns.len()).find(|&at| table.columns[at].is_required && !is_written(at))
         {
-            return Err(self.unfit(format_args!("it has no value for `{}`", table.columns[at].name)));
+            let cause = format!("it has no value for `{}`", table.columns[at].name);
+            return Err(
+                Error::new(ErrorKind::BadRecord, cause).help("give it one, or give the column a default")
+            );
         }
         let name = |&(column, _): &(usize, usize)| table.columns[column].name.clone();
         let mut layout = Layout {
@@ -209,7 +212,21 @@ impl Rows {
         rejects: &mut Rejects,
     ) -> Result<()> {
         if self.names.1 != keys || !self.flat.names().eq(&self.names.0) {
-            let layout = self.lay_out(keys)?;
+            let layout = match self.lay_out(keys) {
+                Err(error) if error.kind() == ErrorKind::BadRecord => {
+                    let parts = Layout {
+                        columns: self.flat.names().map(String::from).collect(),
+                        ..Layout::default()
+                    };
+                    let values = Vec::from_iter((0..parts.columns.len()).map(|part| self.text(part)));
+                    return rejects.add(
+                        &self.table.name,
+                        parts.show(&self.table, &values, is_deleted == Some(true)),
+                        &error,
+                    );
+                }
+                layout => layout?,
+            };
             unsent.cut(layout != self.layout);
             self.layout = layout;
         }
@@ -308,19 +325,17 @@ impl Rows {
     fn write_spelling(&self, keys: usize, block: &mut Vec<u8>) {
         let parts = self.sources.iter().filter(|&&(_, part)| part < keys);
         let is_usual = |&(position, part): &(usize, usize)| {
-            self.types[position].is_usual_spelling(&self.table.columns[position], self.flat.value(part))
+            self.types[position].is_usual_spelling(&self.table.columns[position], self.flat.value(part).0)
         };
         if parts.clone().all(is_usual) {
             block.extend(b"\t\\N");
             return;
         }
         for (index, &(_, part)) in parts.enumerate() {
-            let (text, sort) = self.flat.value(part);
-            let quote = if sort == Sort::Plain { "" } else { "\"" };
-            block.extend(if index == 0 { "\t" } else { ", " }.bytes().chain(quote.bytes()));
+            block.extend(if index == 0 { "\t\"" } else { ", \"" }.bytes());
             // The same text has been written as a value, so it has no character that cannot be.
-            _ = escape(text, block);
-            block.extend(quote.bytes());
+            _ = escape(self.flat.value(part).0, block);
+            block.push(b'"');
         }
     }
 }

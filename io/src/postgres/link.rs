@@ -209,7 +209,9 @@ impl Connection {
                 loader.load_acceptable(blocks, numbers, rejects).await?;
                 // The sinks that take the rejects wait for their own servers, which a task of this runtime must not.
                 std::thread::scope(|scope| scope.spawn(|| rejects.report()).join())
-                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                    // Another try at this transaction would take the rows for reported, and commit without them.
+                    .map_err(|error| error.into_refusal("rejects_not_written"))?;
             }
         }
         transaction.commit().await.map_err(|error| match error.as_db_error() {

@@ -12,7 +12,7 @@ use futures::SinkExt;
 use panewise_sdk::{Error, ErrorKind, Result};
 use tokio_postgres::Transaction;
 
-use super::connection::{explain, explain_write, quote};
+use super::connection::{ADD_REFERENCED_ROW, explain, explain_write, quote};
 use super::copy::Layout;
 use super::table::Table;
 use crate::rejects::Rejects;
@@ -36,6 +36,14 @@ impl Block {
         let layout = serde_json::from_slice(&bytes[..start]).map_err(refused)?;
         Ok(Self { number, layout, rows: Bytes::from(bytes).slice(start..) })
     }
+}
+
+/// A row that the server has rejected.
+struct Rejected {
+    /// The number of its block, and of its line there.
+    position: (usize, usize),
+    row: Bytes,
+    error: Error,
 }
 
 /// Takes the next block if it has this layout.
@@ -145,10 +153,17 @@ impl Loader<'_> {
                 ))
                 .await?;
             }
-            self.bisect(&statements, &first, rejects).await?;
+            let mut reject = |Rejected { position, row, error }| {
+                if rejects.is_new(position.0, position.1) {
+                    rejects.add(&self.table.name, first.layout.show_line(self.table, &row), &error)?;
+                }
+                Ok(())
+            };
+            let mut orphans = self.bisect(&statements, &first, &mut reject).await?;
             while let Some(block) = next_with(&first.layout, &mut blocks) {
-                self.bisect(&statements, &block, rejects).await?;
+                orphans.extend(self.bisect(&statements, &block, &mut reject).await?);
             }
+            self.retry(&statements, orphans).await?.into_iter().try_for_each(reject)?;
             if has_keys {
                 self.check_keys(&first.layout, APPLIED).await?;
                 self.execute(&format!("DROP TABLE {CHANGES}, {APPLIED}")).await?;
@@ -157,8 +172,15 @@ impl Loader<'_> {
         Ok(())
     }
 
-    /// Loads a block's rows in order. A range of them that the server rejects is loaded as two halves.
-    async fn bisect(&self, statements: &Statements, block: &Block, rejects: &mut Rejects) -> Result<()> {
+    /// Loads a block's rows in order. A range of them that the server rejects is loaded as two halves. It returns the appended
+    /// rows that break a foreign key, since the rows that they refer to may yet follow.
+    async fn bisect(
+        &self,
+        statements: &Statements,
+        block: &Block,
+        reject: &mut impl FnMut(Rejected) -> Result<()>,
+    ) -> Result<Vec<Rejected>> {
+        let mut orphans = Vec::new();
         let line_ends = memchr::memchr_iter(b'\n', &block.rows).map(|end| end + 1);
         let offsets = Vec::from_iter(std::iter::once(0).chain(line_ends));
         let mut pending = Vec::new();
@@ -169,11 +191,33 @@ impl Loader<'_> {
             if lines.len() > 1 {
                 let middle = lines.start.midpoint(lines.end);
                 pending.extend([middle..lines.end, lines.start..middle]);
-            } else if rejects.is_new(block.number, lines.start) {
-                rejects.add(&self.table.name, block.layout.show_line(self.table, &rows), &error)?;
+                continue;
+            }
+            let rejected = Rejected { position: (block.number, lines.start), row: rows, error };
+            if block.layout.keys.is_empty() && rejected.error.way_out() == Some(ADD_REFERENCED_ROW) {
+                orphans.push(rejected);
+            } else {
+                reject(rejected)?;
             }
         }
-        Ok(())
+        Ok(orphans)
+    }
+
+    /// Tries rows again, last first, for as long as the server takes any. Returns the rest.
+    async fn retry(&self, statements: &Statements, mut rows: Vec<Rejected>) -> Result<Vec<Rejected>> {
+        loop {
+            let count = rows.len();
+            let mut left = Vec::new();
+            while let Some(rejected) = rows.pop() {
+                if self.try_rows(statements, rejected.row.clone()).await?.is_some() {
+                    left.push(rejected);
+                }
+            }
+            rows = left.into_iter().rev().collect();
+            if rows.len() == count {
+                return Ok(rows);
+            }
+        }
     }
 
     /// Loads some rows, or none of them if the server rejects one. It then returns the server's reason.
@@ -229,7 +273,8 @@ impl Loader<'_> {
         let cause =
             format!("the keys ({one}) and ({other}) differ in the job, and would be one row of {name}");
         Err(Error::refused("value_would_change", cause).help(format_args!(
-            "give ({keys}) types that tell them apart, such as text, or convert the key to the columns' types before grouping"
+            "give ({keys}) types that tell them apart, such as text, and run the job again; or convert the key to the columns' types \
+             before grouping, and start afresh"
         )))
     }
 }

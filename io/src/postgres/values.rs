@@ -3,7 +3,6 @@
 use tokio_postgres::types::Type;
 
 use super::table::Column;
-use crate::csv::flatten::Sort;
 use crate::local_text::LocalMeaning;
 
 /// What a type's modifier has on top of the length or the digits that it states.
@@ -99,9 +98,11 @@ impl ColumnType {
         meaning: Option<LocalMeaning>,
     ) -> Option<(&'static str, &'static str)> {
         match (self, meaning) {
-            (Self::Text(_), _) => None,
-            (_, Some(meaning @ (LocalMeaning::Number | LocalMeaning::Date)))
-            | (Self::Timestamp { has_zone: true, .. }, Some(meaning)) => Some(meaning.cause_and_remedy()),
+            (_, Some(meaning @ LocalMeaning::Number)) if self.is_number() => Some(meaning.cause_and_remedy()),
+            (Self::Date | Self::Timestamp { .. }, Some(meaning @ LocalMeaning::Date))
+            | (Self::Timestamp { has_zone: true, .. }, Some(meaning @ LocalMeaning::Zone)) => {
+                Some(meaning.cause_and_remedy())
+            }
             (Self::Date, _) if text.ends_with('Z') && has_time_of_day(text) => {
                 Some(crate::local_text::TIME_AS_DATE)
             }
@@ -116,7 +117,9 @@ impl ColumnType {
     /// Whether the column would round a key or respell it, so that it could not be told from another key.
     pub(super) fn alters_key(self, text: &str) -> bool {
         match self {
-            Self::Integer { .. } => text.parse::<i64>().ok().is_none_or(|number| number.to_string() != text),
+            Self::Boolean => !matches!(text, "true" | "false"),
+            Self::Integer { .. } => is_padded(text) || text == "-0" || text.parse::<i64>().is_err(),
+            Self::Numeric(_) | Self::Real | Self::Double if is_padded(text) => true,
             Self::Numeric(Some((_, decimals))) => {
                 significant_digits(text).is_some_and(|(_, own)| own > decimals)
             }
@@ -128,6 +131,12 @@ impl ColumnType {
             Self::Text(Some(most)) => text.chars().count() > most,
             Self::Date => has_time_of_day(text),
             Self::Time => text.contains('T'),
+            // The column would drop an offset.
+            Self::Timestamp { has_zone: false, .. }
+                if text.split_once(':').is_some_and(|(_, rest)| rest.contains(['+', '-'])) =>
+            {
+                true
+            }
             Self::Timestamp { decimals, .. } => {
                 let fraction = text.rsplit_once('.').map_or("", |(_, fraction)| fraction);
                 let digits =
@@ -140,17 +149,22 @@ impl ColumnType {
     }
 
     /// Whether a key is written in the one way that is usual for its value, so that no other such key can match it.
-    pub(super) fn is_usual_spelling(self, column: &Column, (text, sort): (&str, Sort)) -> bool {
-        match (self, sort) {
-            (Self::Boolean | Self::Integer { .. }, Sort::Plain) => true,
-            (Self::Text(_), Sort::Text) => column.compares_bytes && !text.ends_with(' '),
-            (Self::Timestamp { .. }, Sort::Text) => {
+    pub(super) fn is_usual_spelling(self, column: &Column, text: &str) -> bool {
+        match self {
+            Self::Boolean | Self::Integer { .. } => !self.alters_key(text),
+            Self::Text(_) => column.compares_bytes && !text.ends_with(' '),
+            Self::Timestamp { .. } => {
                 text.ends_with("infinity")
                     || (text.len() == "2026-01-01T00:00:00Z".len() && text.ends_with('Z'))
             }
             _ => false,
         }
     }
+}
+
+/// Whether a number starts with a plus sign, a space or a needless zero.
+fn is_padded(number: &str) -> bool {
+    matches!(number.trim_start_matches('-').as_bytes(), [b'+' | b' ', ..] | [b'0', b'0'..=b'9', ..])
 }
 
 /// How many digits a plain decimal has before its point and after it, without the zeros at either end.

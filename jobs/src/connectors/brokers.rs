@@ -70,6 +70,10 @@ impl Encode<Record> for Codec {
             Self::Avro(avro) => avro.encode(topic, record, bytes),
         }
     }
+
+    fn show(&self, record: &Record) -> Option<String> {
+        codec::Json.show(&Record { row: record.row.clone(), decimals: Decimals::Json })
+    }
 }
 
 macro_rules! broker {
@@ -173,6 +177,10 @@ mod kafka {
     impl Encode<(String, Record)> for Codec {
         fn encode(&self, topic: &str, (_, record): &(String, Record), bytes: &mut Vec<u8>) -> Result<()> {
             self.encode(topic, record, bytes)
+        }
+
+        fn show(&self, (_, record): &(String, Record)) -> Option<String> {
+            self.show(record)
         }
     }
 

@@ -42,8 +42,10 @@ pub(crate) fn check_unchanged(manifest: &Manifest, graph: &Graph) -> Result<()> 
     let changed = |how: &str| {
         Error::refused("job_changed", format_args!("the job has finished already, {how}")).help(START_AFRESH)
     };
+    // A manifest without definitions is of a release that may have made other element-wise steps of the same job.
+    let has_definitions = manifest.steps.values().any(|state| state.definition.is_some());
     for (step, identity) in graph.steps().iter().zip(identity::of(graph)) {
-        if is_planned(&step.label.name) || step.takes_rejects {
+        if is_planned(&step.label.name) || step.takes_rejects || (!has_definitions && identity.is_none()) {
             continue;
         }
         let Some(state) = manifest.steps.get(&step.label.name) else {
@@ -67,7 +69,7 @@ pub(crate) fn check_unchanged(manifest: &Manifest, graph: &Graph) -> Result<()> 
     }
     let is_gone =
         |name: &&String| !is_planned(name) && graph.steps().iter().all(|step| step.label.name != **name);
-    match manifest.steps.keys().find(is_gone) {
+    match manifest.steps.keys().find(is_gone).filter(|_| has_definitions) {
         Some(name) => Err(changed(&format!("with a step `{name}` that it no longer has"))),
         None => Ok(()),
     }

@@ -297,7 +297,9 @@ impl<L: Logic> Operator for Keyed<L> {
             match self.input.0.take_mark().or_else(|| self.frontier.tick(cx.now)) {
                 Some(Mark::Watermark(watermark)) => self.take_watermark(watermark),
                 Some(mark @ Mark::GreatestTime(time)) => {
-                    self.greatest_time = self.greatest_time.max(time);
+                    if time < crate::batch::greatest_time_limit(cx.now) {
+                        self.greatest_time = self.greatest_time.max(time);
+                    }
                     self.progress.note(mark);
                 }
                 Some(Mark::Clock(clock)) if self.clock_kind == Clock::Recorded => {

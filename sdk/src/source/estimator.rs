@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::time::Timestamp;
 
-/// The smallest jump that needs confirming, unless the watermark's lag is longer.
-const FAR: Duration = Duration::from_secs(24 * 3600);
+/// The smallest jump that needs confirming, unless the watermark's lag is longer. It is well short of a day, which is the least
+/// that a mistyped date is off by.
+const FAR: Duration = Duration::from_secs(12 * 3600);
 /// A time this close to the wall clock needs no confirming, since a live stream has such times after any pause.
 const NEAR_CLOCK: Duration = Duration::from_secs(3600);
 

@@ -317,7 +317,7 @@ impl<S: Source> Reading<S> {
             rejects.mark(Mark::Settled);
         }
         if self.marks_greatest_time {
-            self.batch.columns.mark_greatest_time();
+            self.batch.columns.mark_greatest_time(crate::batch::greatest_time_limit(cx.now));
         }
         if ended {
             self.batch.mark(Mark::Watermark(Timestamp::MAX));

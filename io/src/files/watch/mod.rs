@@ -15,15 +15,20 @@ use panewise_sdk::{Element, Error, Result};
 use super::Files;
 use super::blocks::unreadable;
 use super::format::Decode;
+use super::handle::Handle;
 use super::pieces::Piece;
 use super::stored::{expand, is_pattern, matches};
-use seen::{Found, Identity, Seen, find, identity};
+use seen::{Found, Identity, Seen, find, identity, standard_output};
 
 const POLL: Duration = Duration::from_millis(250);
 /// A file that has not changed for this long is taken to be complete, if it is compressed, rotated or said to appear whole.
 const SETTLED: Duration = Duration::from_secs(2);
 /// A file that is missing is remembered for this long, since it may only be on its way to another name.
 const MISSED: Duration = Duration::from_secs(60);
+
+/// So many of the latest logs are remembered in any case, since an archive of one may turn up with a later date. One that has been
+/// moved to another folder is held open for as long.
+const RECENT_LOGS: usize = 4;
 
 /// The records of files as they appear and grow, which [`Files::watch`] and [`Files::follow`] make. Its lag is in bytes.
 #[derive(Debug)]
@@ -141,6 +146,14 @@ struct Survey {
     rotations: Vec<(PathBuf, Timestamp)>,
 }
 
+/// Whether a file that is held open is still in some folder, so that its writer may go on and holding it wastes no space.
+fn has_a_name(handle: &Handle) -> bool {
+    #[cfg(unix)]
+    return handle.metadata().is_ok_and(|file| std::os::unix::fs::MetadataExt::nlink(&file) > 0);
+    #[cfg(not(unix))]
+    return handle.metadata().is_ok();
+}
+
 impl<T: Element, F: Decode<T>> Watcher<F, T> {
     fn unreadable(&self, error: io::Error) -> Error {
         unreadable(error).context(self.files.path.display())
@@ -162,7 +175,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
             return Ok(None);
         }
         for log in [self.files.path.clone(), seen.piece.path.clone()] {
-            for (identity, found) in rotation::rotated_logs(&log, seen.modified)? {
+            for (identity, found) in rotation::rotated_logs(&log, seen.date())? {
                 if found.is_compressed() && rotation::unpacks_to(&found, seen.size, seen.sample) {
                     // Positions count the text after decompression, so reading goes on where it was.
                     seen.restart_in_archive();
@@ -173,10 +186,18 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         Ok(None)
     }
 
+    /// The position in `seen` from which logs count as [recent](RECENT_LOGS).
+    fn first_recent(&self) -> usize {
+        let live = self.seen.iter().filter(|seen| seen.is_live).count();
+        if self.follows { self.seen.len().saturating_sub(RECENT_LOGS * live.max(1)) } else { usize::MAX }
+    }
+
     /// Finds each known file again, or reports what has been lost with it.
     fn trace_all(&mut self, survey: &mut Survey, chunk: &mut Chunk<'_, T>) -> Result<()> {
         let now = chunk.now();
-        for mut seen in std::mem::take(&mut self.seen) {
+        let first_recent = self.first_recent();
+        for (index, mut seen) in std::mem::take(&mut self.seen).into_iter().enumerate() {
+            let is_remembered = index >= first_recent && !seen.has_unread();
             let traced = self.trace(&mut seen, &mut survey.new).map_err(|error| self.unreadable(error))?;
             let name = seen.piece.name();
             if let Some((identity, found)) = traced {
@@ -191,7 +212,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
                 seen.is_live = found.is_wanted;
                 survey.present.push((self.seen.len(), found));
             } else if self.follows && seen.is_live {
-                survey.rotations.push((seen.piece.path.clone(), seen.modified));
+                survey.rotations.push((seen.piece.path.clone(), seen.date()));
                 if seen.has_unread() || (!seen.has_been_found() && seen.size > 0) {
                     chunk.report_loss(format_args!(
                         "{name} has been rotated out of reach, and may have had lines that were not read"
@@ -200,7 +221,9 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
                     chunk.say(format!("{name} has been emptied, and is read from its start"));
                 }
                 continue;
-            } else if survey.new.contains_key(&seen.identity) || now >= seen.note(None, now) + MISSED {
+            } else if survey.new.contains_key(&seen.identity)
+                || (now >= seen.note(None, now) + MISSED && !is_remembered)
+            {
                 if seen.has_unread() {
                     chunk.report_loss(format_args!(
                         "{name} has gone or been replaced before all of it was read"
@@ -246,7 +269,10 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
     }
 
     fn look(&mut self, chunk: &mut Chunk<'_, T>) -> Result<()> {
-        let new = find(matches(&self.files.path)?, true).map_err(|error| self.unreadable(error))?;
+        let mut new = find(matches(&self.files.path)?, true).map_err(|error| self.unreadable(error))?;
+        if let Some(printed) = standard_output() {
+            new.remove(&printed);
+        }
         let mut survey = Survey { new, ..Survey::default() };
         self.trace_all(&mut survey, chunk)?;
         self.add_missed_logs(&mut survey).map_err(|error| self.unreadable(error))?;
@@ -263,14 +289,15 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         }
 
         self.is_unsettled = false;
+        let first_recent = self.first_recent();
         for (index, found) in survey.present.into_iter().rev() {
-            self.schedule(index, found, chunk);
+            self.schedule(index, found, index >= first_recent, chunk);
         }
         Ok(())
     }
 
     /// Queues a file to be read ahead of those that are due already, if it has anything new.
-    fn schedule(&mut self, index: usize, mut found: Found, chunk: &mut Chunk<'_, T>) {
+    fn schedule(&mut self, index: usize, mut found: Found, is_recent: bool, chunk: &mut Chunk<'_, T>) {
         let (seen, now) = (&mut self.seen[index], chunk.now());
         let is_settled = now >= seen.note(Some(&found), now) + SETTLED;
         let has_ended = self.are_whole || !found.is_wanted || found.is_compressed();
@@ -289,7 +316,8 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
             ));
         }
         let has_news = found.size > seen.size || !seen.is_read[usize::from(is_complete)];
-        if is_complete && !has_news {
+        let is_moved_away = is_recent && found.handle.as_ref().is_some_and(has_a_name);
+        if is_complete && !has_news && !is_moved_away {
             seen.piece.handle = None;
         } else if self.follows && seen.piece.handle.is_none() {
             // A log is held open until all of it has been read, since it may be removed at any moment.

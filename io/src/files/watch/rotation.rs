@@ -6,7 +6,7 @@ use std::path::Path;
 
 use panewise_sdk::time::Timestamp;
 
-use super::seen::{Found, Identity, SAMPLE, Seen, beside, checksum, identity};
+use super::seen::{Found, Identity, SAMPLE, Seen, beside, checksum, standard_output};
 use crate::files::compression::Compression;
 use crate::files::staged::is_part;
 
@@ -17,8 +17,7 @@ fn name(path: &Path) -> String {
 /// Whether a file may be a job's output. One that copies a log starts just as the log did.
 fn is_output(own: &Identity, found: &Found) -> bool {
     let name = name(&found.path);
-    let is_printed = Path::new("/dev/stdout").metadata().is_ok_and(|stdout| identity(&stdout) == *own);
-    name.starts_with('.') || is_part(&name) || is_printed
+    name.starts_with('.') || is_part(&name) || standard_output() == Some(*own)
 }
 
 /// Where a log is now that has left its path, if it is still a plain file or is held open. `wanted` is what the path matches.

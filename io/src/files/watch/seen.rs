@@ -29,6 +29,11 @@ pub(super) fn identity(file: &Metadata) -> Identity {
     (inode, file.created().ok().map(Timestamp::from))
 }
 
+/// The file that the process prints to, if it is one.
+pub(super) fn standard_output() -> Option<Identity> {
+    Path::new("/dev/stdout").metadata().ok().filter(Metadata::is_file).map(|file| identity(&file))
+}
+
 /// A file that has been seen.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(unreachable_pub)]
@@ -62,12 +67,21 @@ impl Seen {
             identity,
             size: 0,
             sample: Some(crc32fast::hash(&[])),
-            modified: Timestamp::MIN,
+            modified: found.modified,
             is_read: [true; 2],
             is_live: found.is_wanted,
             reviewed: 0,
             found_size: None,
             steady: None,
+        }
+    }
+
+    /// When it was last written, as far as that is known. Format 1 has no date for a file that was empty.
+    pub(super) fn date(&self) -> Timestamp {
+        if self.modified == Timestamp::MIN {
+            self.identity.1.unwrap_or(Timestamp::MAX)
+        } else {
+            self.modified
         }
     }
 

@@ -44,7 +44,7 @@ fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
                 "its input has a copy of each element in each of several sliding windows, so the new windows would count \
                  elements several times",
                 "group the elements first, or branch off before the sliding windows; if the copies are wanted, call \
-                 `keeping_copies()` on this `Window`",
+                 `keeping_copies()` on this `Window`, or on one in between",
             )?;
         }
         Kind::Grouping => {

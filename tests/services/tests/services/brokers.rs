@@ -236,6 +236,24 @@ fn a_quorum_queue_drops_only_the_message_that_fails_the_job_again_and_again() {
 }
 
 #[test]
+fn a_queue_that_goes_with_its_last_consumer_outlasts_a_change_of_prefetch() {
+    let (_servers, queue, folder) = (shared(), fresh("queue"), TempDir::new().unwrap());
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let url = format!("amqp://{LOGIN}@127.0.0.1:15672");
+        let connection = lapin::Connection::connect(&url, Default::default()).await.unwrap();
+        let options = QueueDeclareOptions { auto_delete: true, ..Default::default() };
+        let channel = connection.create_channel().await.unwrap();
+        channel.queue_declare(queue.as_str().into(), options, Default::default()).await.unwrap();
+    });
+    let job =
+        Watched::new(&durable(&folder), |pipeline| pipeline.read(AmqpSource::<u32>::new(amqp(&queue), Json)));
+    job.await_checkpoint();
+    let options = RunOptions::default().with_parallelism(1);
+    write(Vec::from_iter(0..3000), AmqpSink::new(amqp(&queue), Json), &options).unwrap();
+    assert!(job.at_least(3000).into_iter().eq(0..3000));
+}
+
+#[test]
 fn a_stream_queue_is_refused_and_a_single_active_consumer_is_not() {
     let (_servers, stream, single, folder) =
         (shared(), fresh("queue"), fresh("queue"), TempDir::new().unwrap());

@@ -80,6 +80,43 @@ fn postgres_takes_every_row_but_those_that_break_a_rule() {
 }
 
 #[test]
+fn a_row_is_not_rejected_for_coming_before_the_row_that_it_refers_to() {
+    let (_servers, name) = (shared(), table("id int PRIMARY KEY CHECK (id <> 13), parent int"));
+    psql(&format!("ALTER TABLE {name} ADD FOREIGN KEY (parent) REFERENCES {name}"));
+    let rows = vec![(1, 2), (2, 3), (13, 3), (4, 9), (3, 3)];
+    let rejects =
+        rejects_of(rows, PostgresSink::new(DATABASE, &name), &RunOptions::default().with_parallelism(1));
+    assert_eq!(records(&rejects), [r#"{"id":13,"parent":3}"#, r#"{"id":4,"parent":9}"#]);
+}
+
+#[test]
+fn nothing_is_committed_if_the_rejects_cannot_be_written() {
+    let (_servers, name, pipeline) = (shared(), table("n int CHECK (n > 0)"), Pipeline::new());
+    let rejects = pipeline.create([1, 0, 2]).write(PostgresSink::new(DATABASE, &name)).rejects();
+    rejects.try_map(|_| Err::<(), _>("no room")).discard();
+    assert!(pipeline.run(&RunOptions::default()).unwrap_err().to_string().contains("no room"));
+    assert_eq!(psql(&format!("SELECT count(*) FROM {name}")), "0");
+}
+
+#[test]
+fn a_job_file_sets_aside_rows_that_lack_a_value_or_do_not_fit_a_schema() {
+    let (_servers, name, folder) = (alone(), table("id int, status text NOT NULL"), TempDir::new().unwrap());
+    fs::write(folder.path().join("in.jsonl"), "{\"id\":1,\"status\":\"NEW\"}\n{\"id\":2}\n").unwrap();
+    let schema = r#"{"type": "record", "name": "Order", "fields": [{"name": "id", "type": "long"}]}"#;
+    let format =
+        format!("{{avro: {{registry: 'http://127.0.0.1:18081/apis/ccompat/v6', schema: '{schema}'}}}}");
+    let steps = [
+        "read: {type: jsonl, path: in.jsonl}",
+        &format!("write: {{type: postgres, url: '{DATABASE}', table: {name}, rejects: table.csv}}"),
+        &format!("write: {{type: kafka, url: '{}', format: {format}, rejects: topic.csv}}", kafka(&topic(1))),
+    ];
+    assert_eq!(spawn_job_file(&folder, &steps).unwrap().wait().unwrap().written, 2);
+    let rejects = |file| read(Csv::<Reject>::new(folder.path().join(file))).unwrap();
+    assert_eq!(records(&rejects("table.csv")), [r#"{"id":2}"#]);
+    assert_eq!(records(&rejects("topic.csv")), [r#"{"id":1,"status":"NEW"}"#]);
+}
+
+#[test]
 fn a_rejected_upsert_leaves_the_others_in_their_order() {
     let (_servers, name) = (shared(), table("k int PRIMARY KEY, n int CHECK (n <> 13)"));
     let row = |key, value, delete| Upsert { key, window: Interval::GLOBAL, value, delete };
