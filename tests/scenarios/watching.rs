@@ -145,6 +145,23 @@ fn an_empty_log_that_is_rotated_brings_no_old_archive_back_and_a_moved_log_is_re
 }
 
 #[test]
+fn a_log_that_is_filled_copied_and_emptied_between_two_looks_is_read_from_its_copy() {
+    let folder = TempDir::new().unwrap();
+    let log = folder.path().join("app.log");
+    append(&log, "");
+    let job = start(Text::new(&log).follow(), &folder);
+    std::thread::sleep(millis(600));
+    stop(job);
+
+    append(&log, "a\n");
+    fs::copy(&log, folder.path().join("app.log.1")).unwrap();
+    fs::write(&log, "b\n").unwrap();
+    let job = start(Text::new(&log).follow(), &folder);
+    job.expect(["a", "b"]);
+    stop(job);
+}
+
+#[test]
 fn a_job_never_takes_its_own_output_for_input() {
     let folder = TempDir::new().unwrap();
     let pipeline = Pipeline::new();

@@ -264,11 +264,17 @@ impl Rows {
         }
     }
 
+    /// The same for a part that goes to a column. Empty text, as a CSV file has for a missing value, is no number or time.
+    fn text_for(&self, kind: ColumnType, part: usize) -> Option<&str> {
+        self.text(part)
+            .filter(|text| !text.is_empty() || matches!(kind, ColumnType::Text(_) | ColumnType::Other))
+    }
+
     /// Fails if the server would take a value and store something else. That is a mistake in the job, so it is no reject.
     fn check_meaning(&self, keys: usize) -> Result<()> {
         for &(position, part) in &self.sources {
             let (column, kind) = (&self.table.columns[position], self.types[position]);
-            let Some(text) = self.text(part) else { continue };
+            let Some(text) = self.text_for(kind, part) else { continue };
             let meaning = self.flat.local.iter().find(|(own, _)| *own == part).map(|&(_, meaning)| meaning);
             let (cause, remedy) = if let Some(misreading) = kind.misreading(text, meaning) {
                 misreading
@@ -303,7 +309,7 @@ impl Rows {
             if index > 0 {
                 block.push(b'\t');
             }
-            let Some(text) = self.text(part) else {
+            let Some(text) = self.text_for(kind, part) else {
                 if part < keys || !column.takes_null {
                     return Err(format!("its `{}` is null", column.name));
                 }

@@ -2,6 +2,7 @@
 
 use panewise_sdk::{Error, Result};
 
+use super::shape::NEW_SNAPSHOT;
 use super::table::Declared;
 use crate::service::refused;
 
@@ -69,7 +70,7 @@ pub(super) fn parse(message: &[u8], oid: u32) -> Result<Entry<'_>> {
             "input_changed",
             format_args!("{cause}, so the log does not say which rows to retract"),
         )
-        .help("start again with a new --checkpoint-dir, after dropping the slot")
+        .help(NEW_SNAPSHOT)
     };
     let mut bytes = Bytes(message);
     let entry = match (bytes.take(1).unwrap_or_default(), bytes.number(4)) {

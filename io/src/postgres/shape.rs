@@ -7,7 +7,9 @@ use tokio_postgres::types::Type;
 use super::catalog::{Alteration, Catalog, reads_the_same};
 use super::table::{Declared, Table};
 
-const NEW_SNAPSHOT: &str = "drop the slot, and start again with a new --checkpoint-dir, which takes a new snapshot, and with empty outputs";
+/// The advice for a job whose log no longer agrees with its table.
+pub(super) const NEW_SNAPSHOT: &str = "take a new snapshot: drop the slot if it exists, empty the job's outputs, and start it with a new \
+    --checkpoint-dir and --allow-duplicates";
 
 /// The table as the snapshot saw it. A retraction must equal its insertion, so rows from the log are read in this shape too.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

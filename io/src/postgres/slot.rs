@@ -5,6 +5,7 @@ use tokio_postgres::Client;
 use tokio_postgres::types::PgLsn;
 
 use super::connection::{explain, quote};
+use super::shape::NEW_SNAPSHOT;
 use super::table::Table;
 use crate::service::{Address, refused};
 
@@ -117,7 +118,7 @@ impl Slot<'_> {
             "input_changed",
             format_args!("{} has been replaced, or has left the publication `{}`", table.name, self.name),
         )
-        .help("drop the slot and the publication, and start again with a new --checkpoint-dir"))
+        .help(format_args!("drop the publication, and {NEW_SNAPSHOT}")))
     }
 
     /// How far the slot has been confirmed, and where the log ends, if the slot exists.
@@ -134,8 +135,11 @@ impl Slot<'_> {
             Some([_, end]) if end < position => "is in a log that ends before where the job would go on",
             Some(_) => return Ok(()),
         };
-        Err(Error::refused("input_changed", format_args!("the replication slot `{}` {cause}, so changes would be missed", self.name))
-            .help("drop the slot if it exists, and start again with a new --checkpoint-dir, which takes a new snapshot, and with empty outputs"))
+        Err(Error::refused(
+            "input_changed",
+            format_args!("the replication slot `{}` {cause}, so changes would be missed", self.name),
+        )
+        .help(NEW_SNAPSHOT))
     }
 
     pub(super) async fn check_free(&self) -> Result<()> {

@@ -204,6 +204,13 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
                 if !found.is_wanted && seen.is_live {
                     survey.rotations.push((seen.piece.path.clone(), found.modified));
                 }
+                // A log of which nothing has been read looks the same after it has been filled, copied and emptied.
+                if self.follows && found.is_wanted && seen.size == 0 && found.modified != seen.modified {
+                    survey.rotations.push((seen.piece.path.clone(), seen.date()));
+                    if found.size == 0 {
+                        seen.modified = found.modified;
+                    }
+                }
                 if identity != seen.identity {
                     seen.piece.handle = None;
                 }
@@ -242,9 +249,11 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
             for (identity, found) in rotation::rotated_logs(log, *rotated)? {
                 let is_new =
                     found.modified > *rotated && self.seen.iter().all(|seen| seen.identity != identity);
-                if is_new
-                    && !(found.is_compressed() && self.is_archive_of_known_log(&found, &survey.present)?)
-                {
+                let is_known = || match found.is_compressed() {
+                    true => self.is_archive_of_known_log(&found, &survey.present),
+                    false => rotation::is_being_copied(&found, log),
+                };
+                if is_new && !is_known()? {
                     survey.new.entry(identity).or_insert(found);
                 }
             }
@@ -290,6 +299,10 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
 
         self.is_unsettled = false;
         let first_recent = self.first_recent();
+        if self.follows {
+            // A log is read after those that have been rotated out of it.
+            survey.present.sort_by_key(|(_, found)| found.is_wanted);
+        }
         for (index, found) in survey.present.into_iter().rev() {
             self.schedule(index, found, index >= first_recent, chunk);
         }

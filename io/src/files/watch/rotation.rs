@@ -76,3 +76,10 @@ pub(super) fn unpacks_to(archive: &Found, size: u64, sample: Option<u32>) -> boo
 pub(super) fn is_being_packed(archive: &Found) -> bool {
     archive.path.with_extension("").is_file()
 }
+
+/// Whether a file is a copy of the start of a log that has not been emptied yet, which is read instead.
+pub(super) fn is_being_copied(copy: &Found, log: &Path) -> io::Result<bool> {
+    let Ok(file) = log.metadata() else { return Ok(false) };
+    let log = Found::new(log.into(), &file, true);
+    Ok(log.sample(copy.size)? == copy.sample(copy.size)?)
+}

@@ -131,6 +131,13 @@ fn a_local_day_is_not_stored_as_the_day_before() {
 }
 
 #[test]
+fn an_empty_field_is_null_in_a_typed_column() {
+    let (_servers, name) = (shared(), table("n int, day date, note text"));
+    write(vec![("", "", "")], PostgresSink::new(DATABASE, &name), &RunOptions::default()).unwrap();
+    assert_eq!(psql(&format!("SELECT n IS NULL, day IS NULL, note = '' FROM {name}")), "t,t,t");
+}
+
+#[test]
 fn bytes_are_not_encoded_twice() {
     let (_servers, copy, folder) = (shared(), table("b bytea"), TempDir::new().unwrap());
     let read = format!("read: {{type: postgres, url: '{DATABASE}', query: \"SELECT 'ab'::bytea AS b\"}}");
