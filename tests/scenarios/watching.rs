@@ -162,6 +162,28 @@ fn a_log_that_is_filled_copied_and_emptied_between_two_looks_is_read_from_its_co
 }
 
 #[test]
+fn a_new_log_brings_a_checkpoint_forward_and_one_that_comes_while_there_was_none_is_found() {
+    let folder = TempDir::new().unwrap();
+    let [log, first, second] = ["app.log", "app.log.1", "app.log.2"].map(|name| folder.path().join(name));
+    append(&log, "a\n");
+    let (pipeline, (sender, items)) = (Pipeline::new(), channel());
+    pipeline.read(Text::new(&log).follow()).for_each(move |item| _ = sender.send(item));
+    let options = RunOptions::default().with_checkpoint_dir(folder.path().join("state"));
+    let job = Running(pipeline.spawn(&options.with_checkpoint_interval(hours(1))).unwrap(), items);
+    job.expect(["a"]);
+    eventually(|| job.0.report().checkpoints.count > 0);
+    fs::rename(&log, &first).unwrap();
+    std::thread::sleep(millis(600));
+    stop(job);
+
+    append(&second, "b\n");
+    append(&log, "c\n");
+    let job = start(Text::new(&log).follow(), &folder);
+    job.expect(["b", "c"]);
+    stop(job);
+}
+
+#[test]
 fn a_job_never_takes_its_own_output_for_input() {
     let folder = TempDir::new().unwrap();
     let pipeline = Pipeline::new();

@@ -310,26 +310,6 @@ fn a_sender_that_has_been_idle_combines_again_but_not_what_is_late_at_its_receiv
 }
 
 #[test]
-fn a_watermark_that_only_a_later_grouping_needs_closes_its_window_in_the_same_step() {
-    let script = TestStream::new()
-        .element(1, Timestamp::from_secs(5))
-        .element(2, Timestamp::from_secs(12))
-        .watermark(Timestamp::from_secs(13))
-        .watermark(Timestamp::from_secs(15))
-        .element(4, Timestamp::from_secs(16));
-    let panes = script.panes_of(|numbers| {
-        let first = Window::fixed(secs(10)).allowed_lateness(secs(3)).retracting().too_late(TooLate::Fail);
-        let second = Window::fixed(secs(10))
-            .allowed_lateness(secs(4))
-            .trigger(Never)
-            .retracting()
-            .too_late(TooLate::Fail);
-        numbers.window_into(first).sum_globally().window_into(second).sum_globally()
-    });
-    assert!(panes.to_string().contains("watermark 00:00:15"), "{panes}");
-}
-
-#[test]
 fn a_new_window_straight_after_sliding_ones_is_refused_unless_the_copies_are_meant() {
     let counts = |window: Window, pipeline: &Pipeline| {
         let times = pipeline.read(FromIter::new([at("12:00")]).event_time(|&time| time));

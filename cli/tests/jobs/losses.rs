@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::{Folder, PRINT};
+use crate::{Folder, PRINT, RUNNERS};
 
 #[test]
 fn a_finished_job_that_has_been_edited_is_an_error() {
@@ -145,4 +145,22 @@ fn a_job_does_not_watch_the_file_that_it_prints_to() {
     job.kill().and_then(|()| job.wait()).unwrap();
     assert!(has_read_both);
     assert_eq!(fs::read_to_string(&printed).unwrap(), "a\nz\n");
+}
+
+#[test]
+fn a_watermark_that_only_a_later_grouping_needs_closes_its_window_in_the_same_step_on_every_runner() {
+    let case = r#"{"name": "two closings", "window": {"fixed": {"size": 100}}, "trigger": {"repeat": {"any": [{"delay": 9}, "watermark"]}},
+        "mode": "retracting", "lateness": 10, "closing": "always", "aggregate": "count",
+        "then": {"rekey": {"k": "all"}, "window": {"fixed": {"size": 100}}, "lateness": 12, "aggregate": "list"},
+        "steps": [{"clock": 1}, {"key": "k", "value": 1, "time": 50}, {"key": "k", "value": 1, "time": 105},
+        {"watermark": 110}, {"watermark": 115}, {"key": "k", "value": 1, "time": 120}]}"#;
+    let folder = Folder::new().with("case.jsonl", case.replace('\n', ""));
+    for runner in RUNNERS {
+        let panes = folder.panewise(&["replay", "case.jsonl", "--runner", runner]).unwrap();
+        let (before_the_end, _) = panes.split_once("end of input").unwrap();
+        assert!(
+            before_the_end.contains("watermark 115") && before_the_end.contains("last"),
+            "{runner}: {panes}"
+        );
+    }
 }

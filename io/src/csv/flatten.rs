@@ -31,6 +31,8 @@ pub(crate) struct Flat {
     columns: Vec<([Range<usize>; 2], Sort)>,
     /// The columns that hold [`LocalText`](crate::LocalText).
     pub(crate) local: Vec<(usize, LocalMeaning)>,
+    /// The names of the fields that hold lists, whose items have become columns without names.
+    pub(crate) lists: Vec<String>,
     /// The names under which a value is not taken apart, and becomes JSON.
     pub(crate) whole: Vec<String>,
     /// The names of the fields that enclose the current value, joined by `_`.
@@ -43,6 +45,7 @@ impl Flat {
         self.text.clear();
         self.columns.clear();
         self.local.clear();
+        self.lists.clear();
         self.append(record)
     }
 
@@ -198,6 +201,9 @@ impl<'a> Serializer for &'a mut Flat {
     }
 
     fn serialize_seq(self, _: Option<usize>) -> Result<Self, Fault> {
+        if !self.in_tuple && !self.path.is_empty() {
+            self.lists.push(self.path.clone());
+        }
         Ok(self)
     }
 

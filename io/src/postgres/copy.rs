@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::table::{Column, Table};
 use super::values::ColumnType;
 use crate::csv::flatten::{Flat, Sort};
-use crate::rejects::Rejects;
+use crate::rejects::{Rejects, json_text};
 use crate::service::outbox::Unsent;
 
 const WINDOW: [&str; 2] = ["window_start", "window_end"];
@@ -92,7 +92,7 @@ impl Rows {
     fn unfit(&self, cause: impl std::fmt::Display) -> Error {
         let columns = Vec::from_iter(self.table.columns.iter().map(|column| &*column.name)).join(", ");
         Error::failed(format_args!("a record does not fit {}: {cause}", self.table.name))
-            .help(format_args!("correct it in a `map` or change the table, whose columns are: {columns}"))
+            .help(format_args!("correct it in a `map`, or a job file's `select`, or change the table, whose columns are: {columns}"))
     }
 
     pub(super) fn append(
@@ -102,6 +102,9 @@ impl Rows {
         rejects: &mut Rejects,
     ) -> Result<()> {
         self.flat.fill(element).map_err(|fault| self.unfit(fault))?;
+        if let Err(error) = self.check_lists() {
+            return rejects.add(&self.table.name, json_text(element), &error);
+        }
         self.write(0, None, unsent, rejects)
     }
 
@@ -133,7 +136,21 @@ impl Rows {
         }
         let keys = self.flat.names().len();
         self.flat.append(&row.value).map_err(|fault| self.unfit(fault))?;
+        if let Err(error) = self.check_lists() {
+            return rejects.add(&self.table.name, json_text(&(&row.key, &row.value)), &error);
+        }
         self.write(keys, Some(row.delete), unsent, rejects)
+    }
+
+    /// Fails if a list is named after a column of single values. Its items would be spread over the other columns.
+    fn check_lists(&self) -> Result<()> {
+        match self.flat.lists.iter().find(|name| self.table.position(name).is_some()) {
+            Some(name) => {
+                Err(Error::failed(format_args!("its `{name}` is a list"))
+                    .help("use an array or a JSON column"))
+            }
+            None => Ok(()),
+        }
     }
 
     /// Finds each part's column: by its name, or else the next of those that are left and that no sequence fills.

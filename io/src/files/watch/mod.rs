@@ -283,6 +283,16 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
             new.remove(&printed);
         }
         let mut survey = Survey { new, ..Survey::default() };
+        // While there is no log, a new one may come and be rotated between two looks.
+        if self.follows && !self.seen.iter().any(|seen| seen.is_live) {
+            survey
+                .rotations
+                .extend(self.seen.iter().map(Seen::date).max().map(|date| (self.files.path.clone(), date)));
+        }
+        // After a crash, only a checkpoint can tell that the log has been rotated since.
+        if self.follows && self.seen.is_empty() && !survey.new.is_empty() {
+            chunk.attempt().ask_for_checkpoint();
+        }
         self.trace_all(&mut survey, chunk)?;
         self.add_missed_logs(&mut survey).map_err(|error| self.unreadable(error))?;
         if self.seen.is_empty() && survey.new.is_empty() && !std::mem::replace(&mut self.has_said, true) {

@@ -138,6 +138,15 @@ fn an_empty_field_is_null_in_a_typed_column() {
 }
 
 #[test]
+fn a_list_is_not_spread_over_other_columns() {
+    let (_servers, name) = (shared(), table("id int, note text, other text"));
+    let rows = vec![json!({"id": 2, "note": ["a", "b"]})];
+    assert_fails("its `note` is a list", || {
+        write(rows, PostgresSink::new(DATABASE, &name), &RunOptions::default())
+    });
+}
+
+#[test]
 fn bytes_are_not_encoded_twice() {
     let (_servers, copy, folder) = (shared(), table("b bytea"), TempDir::new().unwrap());
     let read = format!("read: {{type: postgres, url: '{DATABASE}', query: \"SELECT 'ab'::bytea AS b\"}}");
