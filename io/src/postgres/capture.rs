@@ -82,7 +82,8 @@ impl<T: DeserializeOwned> Capture<'_, T> {
     }
 
     fn reach(&mut self, progress: Progress) {
-        (self.progress, self.given) = (progress.clone(), 0);
+        self.progress = progress.clone();
+        self.given = 0;
         self.feeder.push(Item::Place(progress));
     }
 
@@ -281,7 +282,8 @@ impl<T: DeserializeOwned> Capture<'_, T> {
                 }
                 Event::XLogData { data, wal_start, .. } => self.give(&data, wal_start, &mut seen).await?,
                 Event::KeepAlive { wal_end, reply_requested, .. } => {
-                    (pleas, is_caught_up) = (pleas + usize::from(reply_requested), true);
+                    pleas += usize::from(reply_requested);
+                    is_caught_up = true;
                     if pleas > PLEAS {
                         return Err(self.address.unreachable("it is shutting down"));
                     }

@@ -67,9 +67,12 @@ pub(crate) fn check_unchanged(manifest: &Manifest, graph: &Graph) -> Result<()> 
             return Err(changed(how).in_step(&step.label));
         }
     }
+    if !has_definitions {
+        return Ok(());
+    }
     let is_gone =
         |name: &&String| !is_planned(name) && graph.steps().iter().all(|step| step.label.name != **name);
-    match manifest.steps.keys().find(is_gone).filter(|_| has_definitions) {
+    match manifest.steps.keys().find(is_gone) {
         Some(name) => Err(changed(&format!("with a step `{name}` that it no longer has"))),
         None => Ok(()),
     }

@@ -94,10 +94,8 @@ impl<S: Source> Reading<S> {
         self.growth = (self.info.grows && self.instance.index == 0).then(|| Growth::new(all));
         self.unopened =
             (0..self.splits.len()).filter(|&own| self.splits[own].status == Status::Open).collect();
-        (self.frontier, self.quiet) = (
-            Frontier::new(self.splits.len(), self.info.idle_timeout()),
-            vec![Quiet::default(); self.splits.len()],
-        );
+        self.frontier = Frontier::new(self.splits.len(), self.info.idle_timeout());
+        self.quiet = vec![Quiet::default(); self.splits.len()];
         for (own, split) in self.splits.iter().enumerate().filter(|_| !self.info.bounded) {
             let mut marks = vec![(0, Mark::Clock(split.clock)), (0, Mark::Watermark(split.watermark))];
             self.frontier.merge(own, &mut marks, Timestamp::MIN);

@@ -417,7 +417,9 @@ impl<T: Element, F: Decode<T>> Reader<T, Vec<Seen>> for Watcher<F, T> {
 
     fn rest(&self) -> Vec<Seen> {
         let mut all = self.seen.clone();
-        self.current.iter().for_each(|(index, _, reader)| all[*index].piece = reader.rest());
+        if let Some((index, _, reader)) = &self.current {
+            all[*index].piece = reader.rest();
+        }
         // A position must not keep a removed log's space from being freed.
         for seen in &mut all {
             seen.piece.handle = None;
