@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
+use panewise::io::codec::Utf8;
+use panewise::io::tcp::TcpSource;
 use panewise::prelude::*;
 
 #[derive(Parser)]
@@ -92,6 +94,15 @@ fn main() -> ExitCode {
                 .window_into(eager)
                 .count_per_element()
                 .write(Jsonl::new(place.join("counts")).parts());
+        }
+        "tcp" => {
+            let lines = pipeline.read(TcpSource::new(place.display().to_string(), Utf8));
+            let slowly = lines.map(|line: String| {
+                std::thread::sleep(millis(1));
+                line
+            });
+            let folder = std::path::absolute("lines").unwrap();
+            slowly.write(Text::new(folder).parts().max_age(hours(1)));
         }
         "prepared" => {
             let prepare = || {

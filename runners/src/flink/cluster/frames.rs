@@ -30,7 +30,8 @@ pub(super) enum Tag {
     Restore,
     /// A record for Flink to carry. From the child it has the receiving role `a`.
     Data,
-    /// A request for a snapshot for Flink's checkpoint `b`. The leader is told whether that is a savepoint.
+    /// A request for a snapshot for Flink's checkpoint `b`. The leader is told whether that is a savepoint, and a
+    /// worker whether the job stops there.
     Barrier,
     /// A request to finish, since there is no more input.
     End,

@@ -202,6 +202,9 @@ impl<'a> Worker<'a> {
                 Order::Start(_) => {}
             },
             (Tag::Barrier, _) => {
+                if frame.payload == [1] {
+                    self.attempt.stopping.store(true, SeqCst);
+                }
                 self.stage.begin_checkpoint(Barrier {
                     id: self.numbers.of(frame.b),
                     closes: self.attempt.stopping.load(SeqCst),

@@ -4,6 +4,8 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
+use std::io::Write;
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
@@ -320,6 +322,31 @@ fn a_jar_runs_by_flinks_own_command_is_stopped_finds_new_files_and_is_drained() 
     assert_eq!(vertex(&id, 2)["parallelism"], 2);
     cluster(&["flink", "stop", "--drain", "--savepointPath", saved.to_str().unwrap(), &id]);
     assert_eq!(lines(&path("counts")), [r#"["a",4]"#, r#"["b",2]"#]);
+}
+
+#[test]
+fn either_way_of_stopping_publishes_every_line_that_tcp_has_been_sent() {
+    let _servers = alone();
+    for is_stopped_by_flink in [true, false] {
+        let folder = TempDir::new().unwrap();
+        let server = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("tcp://{}", server.local_addr().unwrap());
+        let flags = ["tcp", &url, "--batch-size=20", "--parallelism=1", "--checkpoint-interval=300ms"];
+        let mut program = Program::new(&folder, &[&flags, &FLINK]);
+        program.progress();
+        let (mut client, _) = server.accept().unwrap();
+        let text = String::from_iter((0..3000).map(|number| format!("{number}\n")));
+        client.write_all(text.as_bytes()).unwrap();
+        if is_stopped_by_flink {
+            let stop = format!("{URL}{}/stop", program.job());
+            output(Command::new("curl").args(["-sS", "--noproxy", "*", "--data", "{}", &stop]));
+            program.ends_with(130);
+        } else {
+            program.stop();
+        }
+        let published = lines(&folder.path().join("lines"));
+        assert!(published == sorted(&text), "{} lines were published", published.len());
+    }
 }
 
 #[test]

@@ -1,8 +1,10 @@
 package panewise.flink;
 
+import java.lang.reflect.Method;
 import java.util.HashMap;
 import java.util.Iterator;
 import java.util.Map;
+import java.util.OptionalLong;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.atomic.AtomicLong;
 import org.apache.flink.api.common.state.MapState;
@@ -14,6 +16,7 @@ import org.apache.flink.runtime.state.StateInitializationContext;
 import org.apache.flink.streaming.api.operators.OperatorSnapshotFutures;
 import org.apache.flink.streaming.api.operators.StreamOperatorParameters;
 import org.apache.flink.streaming.api.watermark.Watermark;
+import org.apache.flink.streaming.runtime.tasks.StreamTask;
 
 /** One instance of a stage. Flink keeps the log of its keyed state, as numbered entries for each key group. */
 final class Stage extends Hosting {
@@ -94,8 +97,18 @@ final class Stage extends Hosting {
     @Override
     public void prepareSnapshotPreBarrier(long checkpoint) throws Exception {
         if (!isStopped) {
-            call(Frame.Tag.BARRIER, checkpoint);
+            call(Frame.Tag.BARRIER, checkpoint, (byte) (isStopBarrier(checkpoint) ? 1 : 0));
         }
+    }
+
+    /**
+     * Returns whether the job stops at this checkpoint. Flink's API tells an operator only after the barrier has gone
+     * downstream, which is too late to emit the input that a source has fetched. So this method asks the task.
+     */
+    private boolean isStopBarrier(long checkpoint) throws ReflectiveOperationException {
+        Method stopSavepoint = StreamTask.class.getDeclaredMethod("getSynchronousSavepointId");
+        stopSavepoint.setAccessible(true);
+        return OptionalLong.of(checkpoint).equals(stopSavepoint.invoke(getContainingTask()));
     }
 
     @Override
