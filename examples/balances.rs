@@ -34,7 +34,9 @@ fn events(commands: PCollection<Command>) -> PCollection<Event> {
         .deduplicate(hours(1), |command| command.id)
         .key_by(|command| command.account.clone())
         .stateful(|balance: &mut i64, command, cx| {
-            let after = balance.checked_add(command.cents).filter(|&after| after >= 0);
+            let after = balance
+                .checked_add(command.cents)
+                .filter(|&after| after >= 0);
             *balance = after.unwrap_or(*balance);
             cx.emit(Event {
                 account: command.account,
@@ -58,11 +60,19 @@ fn main() -> ExitCode {
         (5, "travel", "09:20", 900),
         (6, "rent", "09:18", -600),
     ];
-    let log =
-        log.map(|(id, account, time, cents)| Command { id, account: account.into(), at: at(time), cents });
+    let log = log.map(|(id, account, time, cents)| Command {
+        id,
+        account: account.into(),
+        at: at(time),
+        cents,
+    });
     let pipeline = Pipeline::new();
     pipeline
-        .read(FromIter::repeatable(log).event_time(|command| command.at).replay(mins(5)))
+        .read(
+            FromIter::repeatable(log)
+                .event_time(|command| command.at)
+                .replay(mins(5)),
+        )
         .window_into(Window::global().too_late(TooLate::Fail))
         .apply(events)
         .write(Csv::stdout());

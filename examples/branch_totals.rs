@@ -30,10 +30,17 @@ struct Account {
 fn main() -> ExitCode {
     let (args, pipeline) = (Args::parse(), Pipeline::new());
     pipeline
-        .read(PostgresChanges::<Account>::new(args.database, "pgbench_accounts"))
+        .read(PostgresChanges::<Account>::new(
+            args.database,
+            "pgbench_accounts",
+        ))
         .apply_changes()
         .map(|account| (account.bid, account.abalance))
-        .window_into(Window::global().trigger(AtPeriod(secs(1)).repeat()).retracting())
+        .window_into(
+            Window::global()
+                .trigger(AtPeriod(secs(1)).repeat())
+                .retracting(),
+        )
         .sum_per_key()
         .upserts()
         .map(|row| (row.key, if row.delete { None } else { Some(row.value) }))

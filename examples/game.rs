@@ -38,11 +38,17 @@ fn score(second: u64) -> Score {
 
 /// The players who are far above the mean in each window, with their totals.
 fn suspects(scores: PCollection<Score>) -> SideInput<HashMap<u64, u64>> {
-    let totals = scores.map(|score| (score.player, score.points)).sum_per_key();
-    let mean = totals.clone().aggregate_globally(|a| a.mean(|&(_, total)| total as f64)).as_value();
+    let totals = scores
+        .map(|score| (score.player, score.points))
+        .sum_per_key();
+    let mean = totals
+        .clone()
+        .aggregate_globally(|a| a.mean(|&(_, total)| total as f64))
+        .as_value();
     totals
         .filter_with_side(mean, |&(_, total), mean| {
-            mean.flatten().is_some_and(|mean| total as f64 > FAR_ABOVE * mean)
+            mean.flatten()
+                .is_some_and(|mean| total as f64 > FAR_ABOVE * mean)
         })
         .as_map()
 }
@@ -51,7 +57,11 @@ fn main() -> ExitCode {
     let pipeline = Pipeline::new();
     let left_out = pipeline.counter("suspect scores");
     let scores = pipeline
-        .read(FromIter::repeatable((0..10_000).map(score)).event_time(|score| score.at).replay(mins(1)))
+        .read(
+            FromIter::repeatable((0..10_000).map(score))
+                .event_time(|score| score.at)
+                .replay(mins(1)),
+        )
         .window_into(Window::fixed(hours(1)).too_late(TooLate::Fail));
     scores
         .clone()

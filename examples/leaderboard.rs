@@ -42,7 +42,11 @@ fn main() -> ExitCode {
         .too_late(TooLate::Drop)
         .retracting();
     pipeline
-        .read(KafkaSource::new(args.scores, Json).event_time(|score: &Score| score.at).watermark_lag(mins(1)))
+        .read(
+            KafkaSource::new(args.scores, Json)
+                .event_time(|score: &Score| score.at)
+                .watermark_lag(mins(1)),
+        )
         .map(|score| (score.team, score.points))
         .window_into(hourly)
         .sum_per_key()

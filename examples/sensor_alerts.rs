@@ -34,8 +34,10 @@ struct Alert {
 
 fn main() -> ExitCode {
     let (Args { url, limit, run }, pipeline) = (Args::parse(), Pipeline::new());
-    let (readings, rejects) = pipeline
-        .read_with_rejects(MqttSource::<(String, f64)>::new(format!("{url}/sensors/+"), WithTopic(Json)));
+    let (readings, rejects) = pipeline.read_with_rejects(MqttSource::<(String, f64)>::new(
+        format!("{url}/sensors/+"),
+        WithTopic(Json),
+    ));
     rejects.for_each(|reject| eprintln!("skipped {reject}"));
     readings
         .with_processing_time()

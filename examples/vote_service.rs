@@ -51,7 +51,10 @@ async fn vote(State(service): State<Service>, Path(choice): Path<String>) -> Sta
     }
 }
 
-async fn count(State(service): State<Service>, Path(choice): Path<String>) -> Result<String, StatusCode> {
+async fn count(
+    State(service): State<Service>,
+    Path(choice): Path<String>,
+) -> Result<String, StatusCode> {
     if !service.counts.is_live() {
         return Err(StatusCode::SERVICE_UNAVAILABLE);
     }
@@ -60,7 +63,11 @@ async fn count(State(service): State<Service>, Path(choice): Path<String>) -> Re
 
 async fn health(State(service): State<Service>) -> (StatusCode, String) {
     let status = service.job.status();
-    let code = if status == JobStatus::Running { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    let code = if status == JobStatus::Running {
+        StatusCode::OK
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    };
     (code, format!("{status}\n"))
 }
 
@@ -106,8 +113,14 @@ async fn main() -> Result<(), BoxError> {
 
     // `votes` stays open until the job has ended. A closed channel is the end of the input, which finishes a job for good.
     let votes = Arc::new(Mutex::new(votes));
-    let service = Service { votes: Arc::clone(&votes), counts, job: job.control() };
-    let routes = Router::new().route("/votes/{choice}", get(count).post(vote)).route("/health", get(health));
+    let service = Service {
+        votes: Arc::clone(&votes),
+        counts,
+        job: job.control(),
+    };
+    let routes = Router::new()
+        .route("/votes/{choice}", get(count).post(vote))
+        .route("/health", get(health));
     println!("listening at http://{}", listener.local_addr()?);
     let server = tokio::spawn(axum::serve(listener, routes.with_state(service)).into_future());
 

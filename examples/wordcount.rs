@@ -32,6 +32,9 @@ fn count_words(lines: PCollection<String>) -> PCollection<(String, u64)> {
 fn main() -> ExitCode {
     let args = Args::parse();
     let pipeline = Pipeline::new();
-    pipeline.read(Text::new(&args.file)).apply(count_words).write(Csv::stdout().header(["word", "count"]));
+    pipeline
+        .read(Text::new(&args.file))
+        .apply(count_words)
+        .write(Csv::stdout().header(["word", "count"]));
     pipeline.run_main(&args.run)
 }

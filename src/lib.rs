@@ -7,9 +7,9 @@ pub use panewise_io as io;
 pub use panewise_runners as runner;
 pub use panewise_runners::{main, testing};
 pub use panewise_sdk::{
-    BoxError, Data, Element, Error, ErrorKind, Key, PCollection, Pipeline, Result, StepLabel, batch,
-    checkpoint, combine, graph, join, metrics, pane, pattern, side, sink, source, stateful, time, transforms,
-    trigger, window,
+    BoxError, Data, Element, Error, ErrorKind, Key, PCollection, Pipeline, Result, StepLabel,
+    batch, checkpoint, combine, graph, join, metrics, pane, pattern, side, sink, source, stateful,
+    time, transforms, trigger, window,
 };
 pub use {chrono, clap, futures, serde, typetag};
 
@@ -30,7 +30,9 @@ pub mod prelude {
     pub use panewise_sdk::stateful::{Bag, StateContext, StateMap};
     pub use panewise_sdk::time::{Timestamp, days, hours, millis, mins, secs};
     pub use panewise_sdk::transforms::{Calls, Change, DoFn, Emitter, PTransform, Upsert};
-    pub use panewise_sdk::trigger::{AfterDelay, AtCount, AtPeriod, AtWatermark, Compose, Never, Trigger};
+    pub use panewise_sdk::trigger::{
+        AfterDelay, AtCount, AtPeriod, AtWatermark, Compose, Never, Trigger,
+    };
     pub use panewise_sdk::window::{Emit, Interval, Mode, PaneTime, TooLate, Window};
     pub use panewise_sdk::{BoxError, PCollection, Pipeline};
 }

@@ -19,21 +19,42 @@ use tempfile::TempDir;
 
 fn flights(job: &str, args: &[&str]) -> Command {
     let mut command = Command::new(
-        std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join("flights"),
+        std::env::current_exe()
+            .unwrap()
+            .parent()
+            .unwrap()
+            .with_file_name("examples")
+            .join("flights"),
     );
-    command.args([job, "--stream"]).args(args).stdout(Stdio::piped()).stderr(Stdio::piped());
-    command.args(std::env::var("KILLS_INPUT").iter().flat_map(|input| ["--input", input]));
+    command
+        .args([job, "--stream"])
+        .args(args)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    command.args(
+        std::env::var("KILLS_INPUT")
+            .iter()
+            .flat_map(|input| ["--input", input]),
+    );
     command
 }
 
 fn durable(job: &str, folder: &TempDir, args: &[&str]) -> Child {
     let places = ["--output", "out", "--checkpoint-dir", "state"];
-    flights(job, args).args(places).arg("--checkpoint-interval=40ms").current_dir(folder).spawn().unwrap()
+    flights(job, args)
+        .args(places)
+        .arg("--checkpoint-interval=40ms")
+        .current_dir(folder)
+        .spawn()
+        .unwrap()
 }
 
 fn finish(child: Child) -> (Option<i32>, String) {
     let output = child.wait_with_output().unwrap();
-    (output.status.code(), String::from_utf8(output.stderr).unwrap())
+    (
+        output.status.code(),
+        String::from_utf8(output.stderr).unwrap(),
+    )
 }
 
 /// The visible files, by name.
@@ -44,7 +65,12 @@ fn parts(folder: &Path) -> BTreeMap<String, String> {
         .map(|entry| entry.unwrap().file_name().into_string().unwrap());
     names
         .filter(|name| !name.starts_with('.'))
-        .map(|name| (name.clone(), fs::read_to_string(folder.join("out").join(name)).unwrap()))
+        .map(|name| {
+            (
+                name.clone(),
+                fs::read_to_string(folder.join("out").join(name)).unwrap(),
+            )
+        })
         .collect()
 }
 
@@ -53,7 +79,10 @@ fn rows<'a>(tables: impl IntoIterator<Item = &'a String>, net: bool) -> BTreeMap
     let mut counts = BTreeMap::new();
     for row in tables.into_iter().flat_map(|table| table.lines().skip(1)) {
         let (row, sign) = if net {
-            (row.rsplitn(4, ',').last().unwrap(), if row.ends_with("true") { -1 } else { 1 })
+            (
+                row.rsplitn(4, ',').last().unwrap(),
+                if row.ends_with("true") { -1 } else { 1 },
+            )
         } else {
             (row, 1)
         };
@@ -69,10 +98,17 @@ fn unbroken(job: &str) -> String {
 
 fn survives_kills(job: &str, net: bool) {
     let kills: u32 = std::env::var("KILLS").map_or(6, |kills| kills.parse().unwrap());
-    let (folder, expected, mut random) =
-        (TempDir::new().unwrap(), unbroken(job), SmallRng::seed_from_u64(job.len() as u64));
+    let (folder, expected, mut random) = (
+        TempDir::new().unwrap(),
+        unbroken(job),
+        SmallRng::seed_from_u64(job.len() as u64),
+    );
     // The kills should be spread over the input, and over before it is.
-    let input_rows = if std::env::var_os("KILLS_INPUT").is_some() { 320_000 } else { 6000 };
+    let input_rows = if std::env::var_os("KILLS_INPUT").is_some() {
+        320_000
+    } else {
+        6000
+    };
     let rate = format!("--rate={}", input_rows * 4 / kills);
     let mut seen = BTreeMap::new();
     // On a slow machine it takes more kills before one comes after a commit.
@@ -81,9 +117,15 @@ fn survives_kills(job: &str, net: bool) {
             break;
         }
         assert!(kill < kills + 100, "no run has committed anything");
-        let runner = ["direct", "microbatch", "streaming"].choose(&mut random).unwrap();
+        let runner = ["direct", "microbatch", "streaming"]
+            .choose(&mut random)
+            .unwrap();
         let workers = random.random_range(1..=5).to_string();
-        let mut child = durable(job, &folder, &[&rate, "--runner", runner, "--parallelism", &workers]);
+        let mut child = durable(
+            job,
+            &folder,
+            &[&rate, "--runner", runner, "--parallelism", &workers],
+        );
         sleep(Duration::from_millis(random.random_range(0..450)));
         child.kill().unwrap();
         let (status, errors) = finish(child);
@@ -94,9 +136,19 @@ fn survives_kills(job: &str, net: bool) {
     }
     let (status, errors) = finish(durable(job, &folder, &[]));
     let all = parts(folder.path());
-    println!("{job}: {kills} kills, {} of {} parts before the last run: {errors}", seen.len(), all.len());
-    assert!(status == Some(0) && rows(all.values(), net) == rows([&expected], net), "{errors}");
-    assert_eq!(fs::read_dir(folder.path().join("out")).unwrap().count(), all.len());
+    println!(
+        "{job}: {kills} kills, {} of {} parts before the last run: {errors}",
+        seen.len(),
+        all.len()
+    );
+    assert!(
+        status == Some(0) && rows(all.values(), net) == rows([&expected], net),
+        "{errors}"
+    );
+    assert_eq!(
+        fs::read_dir(folder.path().join("out")).unwrap().count(),
+        all.len()
+    );
 
     let (status, errors) = finish(durable(job, &folder, &[]));
     assert!(
@@ -134,25 +186,43 @@ fn signal(child: &Child, name: &str) {
 fn signals_stop_save_and_drain() {
     let folder = TempDir::new().unwrap();
     let slow = || {
-        let mut child = durable("hourly-late", &folder, &["--rate=200", "--savepoint-dir=saved"]);
-        let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let mut child = durable(
+            "hourly-late",
+            &folder,
+            &["--rate=200", "--savepoint-dir=saved"],
+        );
+        let mut lines = BufReader::new(child.stderr.take().unwrap())
+            .lines()
+            .map(Result::unwrap);
         assert!(lines.any(|line| line.ends_with("writes exactly once")));
         (child, lines)
     };
     for name in ["INT", "TERM"] {
         let (mut child, mut lines) = slow();
         signal(&child, "USR1");
-        assert!(lines.next().unwrap().starts_with("wrote the savepoint saved/savepoint-"));
+        assert!(
+            lines
+                .next()
+                .unwrap()
+                .starts_with("wrote the savepoint saved/savepoint-")
+        );
         signal(&child, name);
         assert!(
             lines.last().unwrap().starts_with("stopped at checkpoint")
                 && child.wait().unwrap().code() == Some(130)
         );
     }
-    assert_eq!(fs::read_dir(folder.path().join("saved")).unwrap().count(), 4);
+    assert_eq!(
+        fs::read_dir(folder.path().join("saved")).unwrap().count(),
+        4
+    );
 
     let (mut child, lines) = slow();
     signal(&child, "USR2");
     assert!(lines.last().unwrap().starts_with("drained") && child.wait().unwrap().success());
-    assert!(finish(durable("hourly-late", &folder, &[])).1.contains("already finished"));
+    assert!(
+        finish(durable("hourly-late", &folder, &[]))
+            .1
+            .contains("already finished")
+    );
 }

@@ -33,7 +33,9 @@ fn classic(scores: Scores) -> Scores {
 
 // <windowed>
 fn windowed(scores: Scores) -> Scores {
-    scores.window_into(Window::fixed(mins(2)).too_late(TooLate::Drop)).sum_per_key()
+    scores
+        .window_into(Window::fixed(mins(2)).too_late(TooLate::Drop))
+        .sum_per_key()
 }
 // </windowed>
 
@@ -118,7 +120,9 @@ const STOPS: [Stop; 5] = [
 ];
 
 fn code(name: &str) -> &'static str {
-    let (_, rest) = include_str!("tour.rs").split_once(&format!("// <{name}>")).unwrap();
+    let (_, rest) = include_str!("tour.rs")
+        .split_once(&format!("// <{name}>"))
+        .unwrap();
     rest.split_once(&format!("// </{name}>")).unwrap().0.trim()
 }
 
@@ -151,13 +155,29 @@ fn publish(name: &str, content: &str) {
 
 #[test]
 fn the_tour_shows_what_the_code_does() {
-    let mut page =
-        format!("{}\n\n```rust\n{}\n```\n\n{}\n", wrapped(INTRODUCTION), code("data"), wrapped(HOW_TO_READ));
-    for Stop { title, name, transform, is_batch, text } in STOPS {
-        let (script, call) =
-            if is_batch { (scores().bounded(), "scores().bounded()") } else { (scores(), "scores()") };
-        let (transcript, picture) =
-            (script.panes_of(transform), format!("tour/{}.svg", title.to_lowercase().replace(' ', "-")));
+    let mut page = format!(
+        "{}\n\n```rust\n{}\n```\n\n{}\n",
+        wrapped(INTRODUCTION),
+        code("data"),
+        wrapped(HOW_TO_READ)
+    );
+    for Stop {
+        title,
+        name,
+        transform,
+        is_batch,
+        text,
+    } in STOPS
+    {
+        let (script, call) = if is_batch {
+            (scores().bounded(), "scores().bounded()")
+        } else {
+            (scores(), "scores()")
+        };
+        let (transcript, picture) = (
+            script.panes_of(transform),
+            format!("tour/{}.svg", title.to_lowercase().replace(' ', "-")),
+        );
         publish(&picture, &transcript.to_svg());
         page += &format!(
             "\n## {title}\n\n{}\n\n```rust\n{}\n\nprintln!(\"{{}}\", {call}.panes_of({name}));\n```\n\n\
@@ -174,9 +194,20 @@ fn the_tours_claims_hold() {
     let red = |points| ("red".to_owned(), points);
     let batch = scores().bounded().panes_of(windowed);
     batch.assert_net([red(11), red(7), red(10)]);
-    scores().panes_of(windowed).assert_net([red(4), red(7), red(10)]);
+    scores()
+        .panes_of(windowed)
+        .assert_net([red(4), red(7), red(10)]);
     assert_eq!(scores().panes_of(early_and_late).net(), batch.net());
 
-    let signed = |pane: &Pane<(String, i64)>| if pane.retraction { -pane.value.1 } else { pane.value.1 };
-    assert_eq!(scores().panes_of(sessions).panes().map(signed).sum::<i64>(), 28);
+    let signed = |pane: &Pane<(String, i64)>| {
+        if pane.retraction {
+            -pane.value.1
+        } else {
+            pane.value.1
+        }
+    };
+    assert_eq!(
+        scores().panes_of(sessions).panes().map(signed).sum::<i64>(),
+        28
+    );
 }

@@ -19,8 +19,9 @@ pub fn mix(x: u64) -> u64 {
 /// 64-bit FNV-1a, which stands for a text field in a row.
 #[inline]
 pub fn fnv(text: &str) -> u64 {
-    text.bytes()
-        .fold(0xCBF2_9CE4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01B3))
+    text.bytes().fold(0xCBF2_9CE4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01B3)
+    })
 }
 
 /// The hash of one row of a result.
@@ -41,7 +42,13 @@ impl Digest {
 
     /// The number of rows, and the checksum.
     pub(crate) fn totals(report: &Report) -> [u64; 2] {
-        METRICS.map(|name| if let Reading::Counter(total) = report.metrics[name] { total } else { 0 })
+        METRICS.map(|name| {
+            if let Reading::Counter(total) = report.metrics[name] {
+                total
+            } else {
+                0
+            }
+        })
     }
 }
 

@@ -32,12 +32,22 @@ impl<F> Events<F> {
     where
         F: Fn(u64, u64, u64) -> T,
     {
-        Self { count, keys, element, has_stragglers: false, clock: Clock::Wall }
+        Self {
+            count,
+            keys,
+            element,
+            has_stragglers: false,
+            clock: Clock::Wall,
+        }
     }
 
     /// Sets every twentieth event back by twelve seconds. A recorded clock shows the time at which each event was due.
     pub fn with_stragglers(self, clock: Clock) -> Self {
-        Self { has_stragglers: true, clock, ..self }
+        Self {
+            has_stragglers: true,
+            clock,
+            ..self
+        }
     }
 }
 
@@ -62,11 +72,18 @@ impl<T: Element, F: Fn(u64, u64, u64) -> T + Copy + Send + Sync + 'static> Sourc
 
     fn splits(&self, request: SplitRequest) -> Result<Vec<Blocks>> {
         let stride = request.parallelism as u64 * BLOCK;
-        Ok((0..stride).step_by(BLOCK as usize).map(|first| (first..first + BLOCK, stride)).collect())
+        Ok((0..stride)
+            .step_by(BLOCK as usize)
+            .map(|first| (first..first + BLOCK, stride))
+            .collect())
     }
 
     fn open(&self, (block, stride): Blocks) -> Result<Box<dyn Reader<T, Blocks>>> {
-        Ok(Box::new(Generator { events: *self, block, stride }))
+        Ok(Box::new(Generator {
+            events: *self,
+            block,
+            stride,
+        }))
     }
 }
 
@@ -79,7 +96,13 @@ struct Generator<F> {
 
 impl<T, F: Fn(u64, u64, u64) -> T + Copy + Send> Reader<T, Blocks> for Generator<F> {
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read> {
-        let Events { count, keys, element, has_stragglers, clock } = self.events;
+        let Events {
+            count,
+            keys,
+            element,
+            has_stragglers,
+            clock,
+        } = self.events;
         if clock == Clock::Recorded {
             chunk.clock(Timestamp::from_millis(due(self.block.start)));
         }
@@ -105,7 +128,11 @@ impl<T, F: Fn(u64, u64, u64) -> T + Copy + Send> Reader<T, Blocks> for Generator
             chunk.watermark(Timestamp::from_millis(due(end) - MAX_DELAY));
             self.block = end - BLOCK + self.stride..end + self.stride;
         }
-        Ok(if self.block.start < count { Read::More } else { Read::Done })
+        Ok(if self.block.start < count {
+            Read::More
+        } else {
+            Read::Done
+        })
     }
 
     fn rest(&self) -> Blocks {

@@ -53,11 +53,16 @@ impl Args {
             return ExitCode::from(UNSUPPORTED);
         };
         row_hashes.write(Digest::new(&pipeline));
-        let Ok(report) = pipeline.run(&self.options()).inspect_err(|error| eprintln!("error: {error}"))
+        let Ok(report) = pipeline
+            .run(&self.options())
+            .inspect_err(|error| eprintln!("error: {error}"))
         else {
             return ExitCode::FAILURE;
         };
-        report.notices.iter().for_each(|notice| eprintln!("{notice}"));
+        report
+            .notices
+            .iter()
+            .for_each(|notice| eprintln!("{notice}"));
         let (events, [rows, checksum]) = (self.events, Digest::totals(&report));
         let seconds = (began.elapsed() - report.start_up).as_secs_f64();
         println!(

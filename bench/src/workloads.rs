@@ -29,13 +29,19 @@ fn hashes(sums: PCollection<(u64, u64)>) -> PCollection<u64> {
 }
 
 pub(crate) fn tumble(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
-    hashes(sums(pipeline.read(Events::new(count, KEYS, pair)), Window::fixed(secs(10))))
+    hashes(sums(
+        pipeline.read(Events::new(count, KEYS, pair)),
+        Window::fixed(secs(10)),
+    ))
 }
 
 /// `tumble`, where half of all events have one key.
 pub(crate) fn skewed(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
     let element = |_, key: u64, value| (key.saturating_sub(KEYS), value);
-    hashes(sums(pipeline.read(Events::new(count, 2 * KEYS, element)), Window::fixed(secs(10))))
+    hashes(sums(
+        pipeline.read(Events::new(count, 2 * KEYS, element)),
+        Window::fixed(secs(10)),
+    ))
 }
 
 /// `tumble` with an early pane each second by the clock, and one event in twenty so far behind that it is late and has a pane
@@ -46,10 +52,16 @@ pub(crate) fn rich(pipeline: &Pipeline, count: u64, clock: Clock) -> PCollection
         .allowed_lateness(secs(20))
         .retracting();
     let events = pipeline.read(Events::new(count, KEYS, pair).with_stragglers(clock));
-    let totals = sums(events, window).map(|(key, sum)| (key / 100, sum)).sum_per_key();
-    hashes(totals)
-        .with_panes()
-        .map(|pane| if pane.retraction { pane.value.wrapping_neg() } else { pane.value })
+    let totals = sums(events, window)
+        .map(|(key, sum)| (key / 100, sum))
+        .sum_per_key();
+    hashes(totals).with_panes().map(|pane| {
+        if pane.retraction {
+            pane.value.wrapping_neg()
+        } else {
+            pane.value
+        }
+    })
 }
 
 pub(crate) fn slide(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
@@ -66,7 +78,9 @@ pub(crate) fn sessions(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
         .keys()
         .window_into(Window::sessions(secs(10)))
         .count_per_element()
-        .map_with(|(key, count), info| hash_row([ms(info.window.start), ms(info.window.end), key, count]))
+        .map_with(|(key, count), info| {
+            hash_row([ms(info.window.start), ms(info.window.end), key, count])
+        })
 }
 
 pub(crate) fn group(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
@@ -85,19 +99,29 @@ pub(crate) fn group(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
 }
 
 pub(crate) fn join(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
-    let element =
-        |index, key, value| if index % 2 == 0 { Ok((key, value as u32)) } else { Err((key, value as u32)) };
+    let element = |index, key, value| {
+        if index % 2 == 0 {
+            Ok((key, value as u32))
+        } else {
+            Err((key, value as u32))
+        }
+    };
     let events = pipeline.read(Events::new(count, JOIN_KEYS, element));
     let (even, odd) = events.window_into(Window::fixed(secs(10))).split_results();
-    even.join(odd).by_window().inner().map_with(|(key, (left, right)), info| {
-        hash_row([ms(info.window.start), key, left.into(), right.into()])
-    })
+    even.join(odd)
+        .by_window()
+        .inner()
+        .map_with(|(key, (left, right)), info| {
+            hash_row([ms(info.window.start), key, left.into(), right.into()])
+        })
 }
 
 pub(crate) fn wordcount(pipeline: &Pipeline, input: &Path) -> PCollection<u64> {
     pipeline
         .read(Text::new(input))
-        .flat_map_into(|line, words| words.extend(line.split_ascii_whitespace().map(CompactString::new)))
+        .flat_map_into(|line, words| {
+            words.extend(line.split_ascii_whitespace().map(CompactString::new))
+        })
         .count_per_element()
         .map(|(word, count)| hash_row([fnv(&word), count]))
 }
@@ -115,5 +139,7 @@ pub(crate) fn csv(pipeline: &Pipeline, input: &Path) -> PCollection<u64> {
         .map(|reading| (reading.key, reading.value))
         .window_into(Window::fixed(hours(1)))
         .aggregate_per_key(|a| (a.count(), a.sum(|&value| value)))
-        .map_with(|(key, (count, sum)), info| hash_row([ms(info.window.start), fnv(&key), count, sum]))
+        .map_with(|(key, (count, sum)), info| {
+            hash_row([ms(info.window.start), fnv(&key), count, sum])
+        })
 }

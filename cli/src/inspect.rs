@@ -37,14 +37,34 @@ fn size(bytes: u64) -> String {
 }
 
 fn describe(checkpoint: &CheckpointSummary) -> String {
-    let CheckpointSummary { id, status, manifest, faults, steps, .. } = checkpoint;
-    let time = checkpoint.time.map(|time| format!(", written {}", Timestamp::from_millis(time.as_millis())));
-    let health = if faults.is_empty() { "checksums verified" } else { "DAMAGED" };
-    let mut text =
-        format!("checkpoint {id} ({status}){}: {health}\n  {manifest}\n", time.unwrap_or_default());
-    faults.iter().for_each(|fault| _ = writeln!(text, "  {fault}"));
+    let CheckpointSummary {
+        id,
+        status,
+        manifest,
+        faults,
+        steps,
+        ..
+    } = checkpoint;
+    let time = checkpoint
+        .time
+        .map(|time| format!(", written {}", Timestamp::from_millis(time.as_millis())));
+    let health = if faults.is_empty() {
+        "checksums verified"
+    } else {
+        "DAMAGED"
+    };
+    let mut text = format!(
+        "checkpoint {id} ({status}){}: {health}\n  {manifest}\n",
+        time.unwrap_or_default()
+    );
+    faults
+        .iter()
+        .for_each(|fault| _ = writeln!(text, "  {fault}"));
 
-    let width = steps.iter().map(|step| step.name.chars().count()).fold("step".len(), usize::max);
+    let width = steps
+        .iter()
+        .map(|step| step.name.chars().count())
+        .fold("step".len(), usize::max);
     let row = |[name, kind, bytes, new, elements, watermark]: [&str; 6]| {
         format!("  {name:width$}  {kind:10}  {bytes:>10}  {new:>10}  {elements:>12}  {watermark}")
             .trim_end()
@@ -55,7 +75,10 @@ fn describe(checkpoint: &CheckpointSummary) -> String {
         text += &row(["step", "kind", "size", "new", "elements", "watermark"]);
     }
     for step in steps {
-        let watermark = step.watermark.map(|time| time.to_string()).unwrap_or_default();
+        let watermark = step
+            .watermark
+            .map(|time| time.to_string())
+            .unwrap_or_default();
         text += &row([
             &step.name,
             &step.kind,
@@ -64,18 +87,28 @@ fn describe(checkpoint: &CheckpointSummary) -> String {
             &step.elements.to_string(),
             &watermark,
         ]);
-        let positions = if step.kind == "source" { &step.positions[..] } else { &[] };
+        let positions = if step.kind == "source" {
+            &step.positions[..]
+        } else {
+            &[]
+        };
         for split in positions.iter().take(MOST_POSITIONS) {
             _ = writeln!(
                 text,
                 "    split {} ({}) at {}",
                 split["number"],
                 split["status"].as_str().unwrap_or_default(),
-                split["summary"].as_str().map_or(split["rest"].to_string(), String::from)
+                split["summary"]
+                    .as_str()
+                    .map_or(split["rest"].to_string(), String::from)
             );
         }
         if positions.len() > MOST_POSITIONS {
-            _ = writeln!(text, "    and {} more, which --json shows", positions.len() - MOST_POSITIONS);
+            _ = writeln!(
+                text,
+                "    and {} more, which --json shows",
+                positions.len() - MOST_POSITIONS
+            );
         }
     }
     text
@@ -100,15 +133,30 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     if args.json {
         print_json(&checkpoints)?;
     } else {
-        print(Vec::from_iter(checkpoints.iter().map(describe)).join("\n").trim_end())?;
+        print(
+            Vec::from_iter(checkpoints.iter().map(describe))
+                .join("\n")
+                .trim_end(),
+        )?;
     }
-    let Some(damaged) = checkpoints.iter().rfind(|checkpoint| !checkpoint.faults.is_empty()) else {
+    let Some(damaged) = checkpoints
+        .iter()
+        .rfind(|checkpoint| !checkpoint.faults.is_empty())
+    else {
         return Ok(());
     };
-    let help = match checkpoints.iter().rfind(|checkpoint| checkpoint.faults.is_empty()) {
-        Some(sound) if sound.id > damaged.id => "the job resumes from a later one, which is sound".into(),
+    let help = match checkpoints
+        .iter()
+        .rfind(|checkpoint| checkpoint.faults.is_empty())
+    {
+        Some(sound) if sound.id > damaged.id => {
+            "the job resumes from a later one, which is sound".into()
+        }
         Some(sound) => {
-            format!("to go back to a sound one, run the job with --from-savepoint {}", sound.manifest)
+            format!(
+                "to go back to a sound one, run the job with --from-savepoint {}",
+                sound.manifest
+            )
         }
         None => "none is sound; put back a good copy, or start from a savepoint".into(),
     };

@@ -22,7 +22,9 @@ Examples:
 enum Command {
     #[command(flatten)]
     Job(panewise_jobs::Command),
-    #[command(after_help = "Example:\n  panewise new my-job && cd my-job && cargo test && cargo run")]
+    #[command(
+        after_help = "Example:\n  panewise new my-job && cd my-job && cargo test && cargo run"
+    )]
     New(new::Args),
     Replay(Box<replay::Args>),
     #[command(

@@ -7,8 +7,15 @@ const STATE: &str = "../tests/recovery/fixtures/v1/state";
 
 /// The exit status, and all that it printed.
 fn inspect(args: &[&str]) -> (Option<i32>, String) {
-    let output = Command::new(env!("CARGO_BIN_EXE_panewise")).arg("inspect").args(args).output().unwrap();
-    (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    let output = Command::new(env!("CARGO_BIN_EXE_panewise"))
+        .arg("inspect")
+        .args(args)
+        .output()
+        .unwrap();
+    (
+        output.status.code(),
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+    )
 }
 
 #[test]
@@ -26,7 +33,10 @@ fn it_prints_the_state_of_one_key() {
     insta::assert_snapshot!(Vec::from_iter(steps.iter().map(ToString::to_string)).join("\n"));
 
     let (status, text) = inspect(&[STATE, "--key", "green"]);
-    assert!(status == Some(1) && text.contains("no step holds state for the key green"), "{text}");
+    assert!(
+        status == Some(1) && text.contains("no step holds state for the key green"),
+        "{text}"
+    );
 }
 
 #[test]
@@ -35,8 +45,14 @@ fn it_names_a_damaged_file_and_fails() {
     let mut damaged = String::new();
     for folder in ["checkpoints", "state"] {
         fs::create_dir(copy.path().join(folder)).unwrap();
-        for file in fs::read_dir(format!("{STATE}/{folder}")).unwrap().map(Result::unwrap) {
-            let (name, mut bytes) = (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap());
+        for file in fs::read_dir(format!("{STATE}/{folder}"))
+            .unwrap()
+            .map(Result::unwrap)
+        {
+            let (name, mut bytes) = (
+                file.file_name().into_string().unwrap(),
+                fs::read(file.path()).unwrap(),
+            );
             if folder == "state" && damaged.is_empty() {
                 bytes[0] ^= 1;
                 damaged.clone_from(&name);
@@ -45,5 +61,8 @@ fn it_names_a_damaged_file_and_fails() {
         }
     }
     let (status, text) = inspect(&[copy.path().to_str().unwrap()]);
-    assert!(status == Some(1) && text.contains("DAMAGED") && text.contains(&damaged), "{text}");
+    assert!(
+        status == Some(1) && text.contains("DAMAGED") && text.contains(&damaged),
+        "{text}"
+    );
 }

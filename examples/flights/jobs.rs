@@ -41,7 +41,10 @@ pub(crate) fn hourly(flights: PCollection<Flight>) -> PCollection<(String, Delay
 }
 
 pub(crate) fn rolling(flights: PCollection<Flight>) -> PCollection<(String, u64)> {
-    flights.map(|flight| flight.carrier).window_into(Window::sliding(hours(24), hours(6))).count_per_element()
+    flights
+        .map(|flight| flight.carrier)
+        .window_into(Window::sliding(hours(24), hours(6)))
+        .count_per_element()
 }
 
 pub(crate) fn rotations(flights: PCollection<Flight>) -> PCollection<(String, (u64, u64))> {
@@ -52,7 +55,11 @@ pub(crate) fn rotations(flights: PCollection<Flight>) -> PCollection<(String, (u
 }
 
 pub(crate) fn rotation_sizes(flights: PCollection<Flight>) -> PCollection<(u64, u64)> {
-    flights.apply(rotations).map(|(_, (size, _))| size).window_into(Window::global()).count_per_element()
+    flights
+        .apply(rotations)
+        .map(|(_, (size, _))| size)
+        .window_into(Window::global())
+        .count_per_element()
 }
 
 pub(crate) fn daily_local(flights: PCollection<Flight>) -> PCollection<(String, (u64, i64))> {
@@ -82,14 +89,22 @@ pub(crate) fn weather(
         .map(|(origin, ((scheduled, delay), (observed, miles)))| {
             ((origin, miles), (delay, minutes(observed, scheduled)))
         })
-        .aggregate_per_key(|a| (a.count(), a.sum(|&(delay, _)| delay), a.sum(|&(_, age)| age)))
+        .aggregate_per_key(|a| {
+            (
+                a.count(),
+                a.sum(|&(delay, _)| delay),
+                a.sum(|&(_, age)| age),
+            )
+        })
 }
 
 pub(crate) fn airline_names(
     flights: PCollection<Flight>,
     airlines: PCollection<Airline>,
 ) -> PCollection<(String, (u64, u64))> {
-    let names = airlines.map(|airline| (airline.carrier, airline.name)).as_map();
+    let names = airlines
+        .map(|airline| (airline.carrier, airline.name))
+        .as_map();
     flights
         .map(|flight| (flight.carrier, flight.distance))
         .map_with_side(names, |(carrier, distance), names| {
@@ -121,10 +136,15 @@ pub(crate) fn delay_streaks(flights: PCollection<Flight>) -> PCollection<(String
         .consecutive()
         .within(hours(48))
         .skip(Skip::PastLast);
-    flights.map(|flight| (flight.tailnum, (flight.scheduled, flight.dep_delay))).find(streak).map_values(
-        |found| {
+    flights
+        .map(|flight| (flight.tailnum, (flight.scheduled, flight.dep_delay)))
+        .find(streak)
+        .map_values(|found| {
             let times = || found.all("delayed").map(|&(scheduled, _)| scheduled);
-            (times().min(), times().max(), found.all("delayed").map(|&(_, delay)| delay).sum())
-        },
-    )
+            (
+                times().min(),
+                times().max(),
+                found.all("delayed").map(|&(_, delay)| delay).sum(),
+            )
+        })
 }

@@ -77,7 +77,11 @@ enum Job {
 
 /// The file that the user has named, or else one of the samples.
 fn file_or(file: &Option<PathBuf>, sample: &str) -> PathBuf {
-    file.clone().unwrap_or_else(|| Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/data").join(sample))
+    file.clone().unwrap_or_else(|| {
+        Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("examples/data")
+            .join(sample)
+    })
 }
 
 /// The flights, with the settings that say when and how each job's panes fire. A batch ignores the trigger.
@@ -85,8 +89,9 @@ fn read_flights(pipeline: &Pipeline, args: &Args) -> PCollection<Flight> {
     let mut source = Csv::new(file_or(&args.input, "flights-week.csv.gz"))
         .event_time(|flight: &Flight| flight.scheduled)
         .clock(|flight| flight.departed);
-    let mut panes =
-        Window::inherited().trigger(AtWatermark.early(AtPeriod(hours(1))).late(AtCount(1))).retracting();
+    let mut panes = Window::inherited()
+        .trigger(AtWatermark.early(AtPeriod(hours(1))).late(AtCount(1)))
+        .retracting();
 
     if args.job == Job::HourlyLate {
         source = source.replay(mins(30));
@@ -105,16 +110,23 @@ fn read_flights(pipeline: &Pipeline, args: &Args) -> PCollection<Flight> {
 fn read_weather(pipeline: &Pipeline, args: &Args) -> PCollection<Observation> {
     let source = Csv::new(file_or(&args.weather, "weather-week.csv.gz"))
         .event_time(|seen: &Observation| seen.observed);
-    pipeline.read(if args.stream { source.replay(Duration::ZERO) } else { source })
+    pipeline.read(if args.stream {
+        source.replay(Duration::ZERO)
+    } else {
+        source
+    })
 }
 
 /// Writes either every pane or the net result.
 fn print<T: Data>(rows: PCollection<T>, columns: &str, args: &Args) {
     if !args.panes && args.output.is_none() {
-        rows.final_values().write(Csv::stdout().header(columns.split(',')));
+        rows.final_values()
+            .write(Csv::stdout().header(columns.split(',')));
         return;
     }
-    let panes = rows.with_panes().map(|pane| (pane.value, pane.timing, pane.index, pane.retraction));
+    let panes = rows
+        .with_panes()
+        .map(|pane| (pane.value, pane.timing, pane.index, pane.retraction));
     let header = columns.split(',').chain(["timing", "index", "retraction"]);
     match &args.output {
         Some(folder) => panes.write(Csv::new(folder).header(header).parts()),
@@ -132,28 +144,48 @@ fn main() -> ExitCode {
     let pipeline = Pipeline::new();
     let flights = read_flights(&pipeline, &args);
     match args.job {
-        Job::Hourly | Job::HourlyLate => {
-            print_by_window(flights.apply(jobs::hourly), "origin,flights,total_delay,max_delay", &args)
-        }
+        Job::Hourly | Job::HourlyLate => print_by_window(
+            flights.apply(jobs::hourly),
+            "origin,flights,total_delay,max_delay",
+            &args,
+        ),
         Job::Rolling => print_by_window(flights.apply(jobs::rolling), "carrier,flights", &args),
-        Job::Rotations => {
-            print_by_window(flights.apply(jobs::rotations), "tailnum,flights,total_distance", &args)
-        }
-        Job::RotationSizes => print(flights.apply(jobs::rotation_sizes), "flights,rotations", &args),
-        Job::DailyLocal => {
-            print_by_window(flights.apply(jobs::daily_local), "origin,flights,total_delay", &args)
-        }
+        Job::Rotations => print_by_window(
+            flights.apply(jobs::rotations),
+            "tailnum,flights,total_distance",
+            &args,
+        ),
+        Job::RotationSizes => print(
+            flights.apply(jobs::rotation_sizes),
+            "flights,rotations",
+            &args,
+        ),
+        Job::DailyLocal => print_by_window(
+            flights.apply(jobs::daily_local),
+            "origin,flights,total_delay",
+            &args,
+        ),
         Job::Weather => {
             let rows = jobs::weather(flights, read_weather(&pipeline, &args));
-            print(rows, "origin,visibility,flights,total_delay,total_age", &args);
+            print(
+                rows,
+                "origin,visibility,flights,total_delay,total_age",
+                &args,
+            );
         }
         Job::AirlineNames => {
             let airlines = pipeline.read(Csv::new(file_or(&args.airlines, "airlines.csv")));
-            print(jobs::airline_names(flights, airlines), "name,flights,total_distance", &args);
+            print(
+                jobs::airline_names(flights, airlines),
+                "name,flights,total_distance",
+                &args,
+            );
         }
-        Job::Turnarounds => {
-            print(flights.apply(jobs::turnarounds), "first_origin,second_origin,pairs,total_minutes", &args)
-        }
+        Job::Turnarounds => print(
+            flights.apply(jobs::turnarounds),
+            "first_origin,second_origin,pairs,total_minutes",
+            &args,
+        ),
         Job::DelayStreaks => print(
             flights.apply(jobs::delay_streaks),
             "tailnum,first_scheduled,last_scheduled,total_delay",

@@ -7,7 +7,9 @@ use futures::executor::block_on;
 use panewise_sdk::{Error, Result};
 
 pub(crate) fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
-    let thread = std::thread::Builder::new().name("panewise-reader".into()).spawn(work);
+    let thread = std::thread::Builder::new()
+        .name("panewise-reader".into())
+        .spawn(work);
     thread
         .map(drop)
         .map_err(|error| Error::failed(format_args!("cannot start a thread to read with: {error}")))

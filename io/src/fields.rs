@@ -22,14 +22,18 @@ impl Wanted {
     /// Fails if a field has no column, while a column that is not read has nearly the same name. An `Option` would
     /// otherwise read as `None` in every row.
     pub(crate) fn check_spelling(self, columns: &[&str]) -> Result<()> {
-        let Self::Fields(fields) = self else { return Ok(()) };
+        let Self::Fields(fields) = self else {
+            return Ok(());
+        };
         let is_among =
             |name: &str, names: &[&str]| names.iter().any(|other| other.eq_ignore_ascii_case(name));
         for field in fields.iter().filter(|field| !is_among(field, columns)) {
-            if let Some(column) =
-                columns.iter().find(|column| is_similar(field, column) && !is_among(column, fields))
+            if let Some(column) = columns
+                .iter()
+                .find(|column| is_similar(field, column) && !is_among(column, fields))
             {
-                let cause = format!("it has no column `{field}`, but has `{column}`, which no field reads");
+                let cause =
+                    format!("it has no column `{field}`, but has `{column}`, which no field reads");
                 return Err(Error::new(ErrorKind::BadRecord, cause).help(format_args!(
                     "correct the name; if those are different columns, say so by giving the struct a field for `{column}` \
                      too, such as an `Option<serde::de::IgnoredAny>`"
@@ -45,7 +49,8 @@ fn is_similar(one: &str, other: &str) -> bool {
     let keep = |name: &str, is_kept: fn(&char) -> bool| {
         String::from_iter(name.to_lowercase().chars().filter(is_kept))
     };
-    let [one_letters, other_letters] = [one, other].map(|name| keep(name, |letter| letter.is_alphabetic()));
+    let [one_letters, other_letters] =
+        [one, other].map(|name| keep(name, |letter| letter.is_alphabetic()));
     let most_slips = match one_letters.len().max(other_letters.len()) {
         0..4 => return false,
         4..10 => 1,

@@ -39,8 +39,13 @@ impl<T: DeserializeOwned> Decode<T> for JsonlFormat {
 
 impl<T: DeserializeOwned> Decoder<T> for JsonlFormat {
     fn decode(&self, block: &Block, decoded: &mut Decoded<T>) -> Result<()> {
-        for line in block.lines().filter(|line| !block.bytes[line.clone()].trim_ascii().is_empty()) {
-            let (column, cause) = match str::from_utf8(&block.bytes[line.clone()]).map(serde_json::from_str) {
+        for line in block
+            .lines()
+            .filter(|line| !block.bytes[line.clone()].trim_ascii().is_empty())
+        {
+            let (column, cause) = match str::from_utf8(&block.bytes[line.clone()])
+                .map(serde_json::from_str)
+            {
                 Ok(Ok(record)) => {
                     decoded.push(record, line.start);
                     continue;
@@ -62,7 +67,9 @@ impl<T: DeserializeOwned> Decoder<T> for JsonlFormat {
 /// serde_json's message, without its position, which takes the record for the whole file.
 fn describe(error: &serde_json::Error, line: &[u8]) -> String {
     let message = error.to_string();
-    let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+    let cause = message
+        .rsplit_once(" at line ")
+        .map_or(&*message, |(cause, _)| cause);
     match line.trim_ascii_start() {
         [b'[', rest @ ..] if matches!(rest.trim_ascii_start(), [] | [b'{', ..]) => {
             format!(

@@ -10,7 +10,8 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::channel::mpsc::channel;
 use panewise_sdk::source::{
-    Chunk, FromStream, Read, Reader, Rereading, Source, SourceInfo, SplitRequest, TakeOnce, Watermark,
+    Chunk, FromStream, Read, Reader, Rereading, Source, SourceInfo, SplitRequest, TakeOnce,
+    Watermark,
 };
 use panewise_sdk::{Element, Result};
 
@@ -50,9 +51,16 @@ impl<I: Iterator + 'static> LiveIter<I> {
     /// A source of these items.
     pub fn new(items: impl IntoIterator<IntoIter = I> + 'static) -> Self {
         let mut items = Some(items);
-        let receiver = (&mut items as &mut dyn Any).downcast_mut().and_then(Option::take);
-        let other =
-            || Items::Other(items.expect("the items are taken only if they are a channel").into_iter());
+        let receiver = (&mut items as &mut dyn Any)
+            .downcast_mut()
+            .and_then(Option::take);
+        let other = || {
+            Items::Other(
+                items
+                    .expect("the items are taken only if they are a channel")
+                    .into_iter(),
+            )
+        };
         Self(TakeOnce::new(receiver.map_or_else(other, Items::Channel)))
     }
 }
@@ -82,7 +90,10 @@ impl<I: Iterator<Item: Element> + Send + 'static> Source for LiveIter<I> {
         Ok(match self.0.take()? {
             Items::Channel(receiver) => {
                 let items = until_closing(receiver, Arc::clone(&is_closing));
-                Box::new(ChannelReader { reader: read_ahead(items)?, is_closing })
+                Box::new(ChannelReader {
+                    reader: read_ahead(items)?,
+                    is_closing,
+                })
             }
             Items::Other(items) => read_ahead(items)?,
         })

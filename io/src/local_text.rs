@@ -30,7 +30,9 @@ impl LocalMeaning {
     }
 
     pub(crate) fn of_marker(name: &str) -> Option<Self> {
-        [Self::Number, Self::Date, Self::Zone].into_iter().find(|meaning| meaning.marker() == name)
+        [Self::Number, Self::Date, Self::Zone]
+            .into_iter()
+            .find(|meaning| meaning.marker() == name)
     }
 
     /// Why such text is not written to a typed column, and what to do instead.

@@ -25,7 +25,12 @@ impl Rejects {
     }
 
     /// Sets a record aside, for the reason that `error` gives. If nobody wants rejects, it fails at once and names the record.
-    pub(crate) fn add(&mut self, output: impl Into<String>, record: String, error: &Error) -> Result<()> {
+    pub(crate) fn add(
+        &mut self,
+        output: impl Into<String>,
+        record: String,
+        error: &Error,
+    ) -> Result<()> {
         let reject = Reject {
             input: output.into(),
             line: None,
@@ -37,11 +42,14 @@ impl Rejects {
             self.records.push(reject);
             return Ok(());
         }
-        self.attempt.reject(vec![reject]).map_err(|named| match error.way_out() {
-            Some(way_out) => named
-                .help(format_args!("{way_out}; or set such records aside with `rejects` on this `write`")),
-            None => named,
-        })
+        self.attempt
+            .reject(vec![reject])
+            .map_err(|named| match error.way_out() {
+                Some(way_out) => named.help(format_args!(
+                    "{way_out}; or set such records aside with `rejects` on this `write`"
+                )),
+                None => named,
+            })
     }
 
     /// The same for a record that a codec has turned down. Any error but a bad record's, or one without `record`, is returned.
@@ -74,7 +82,8 @@ impl Rejects {
 
 /// A record as JSON, or a note if JSON cannot hold it.
 pub(crate) fn json_text(record: &impl Serialize) -> String {
-    serde_json::to_string(record).unwrap_or_else(|error| format!("(it cannot be shown as JSON: {error})"))
+    serde_json::to_string(record)
+        .unwrap_or_else(|error| format!("(it cannot be shown as JSON: {error})"))
 }
 
 /// A message as text. Bytes that are not UTF-8 are given in hexadecimal after `\x`, so that none is lost.

@@ -11,7 +11,10 @@ use crate::{Text, TextFormat, Watch};
 #[track_caller]
 fn keeps<T: Serialize + DeserializeOwned>(form: Value) {
     let stored = Encoded::new(&serde_json::from_value::<T>(form.clone()).unwrap()).unwrap();
-    assert_eq!(serde_json::to_value(stored.decode::<T>().unwrap()).unwrap(), form);
+    assert_eq!(
+        serde_json::to_value(stored.decode::<T>().unwrap()).unwrap(),
+        form
+    );
 }
 
 #[track_caller]
@@ -21,10 +24,14 @@ fn keeps_position<S: Source>(form: Value) {
 
 #[test]
 fn files() {
-    let (start, end) =
-        (json!({"offset": 4, "lines": 1, "crc": 7}), json!({"offset": 9, "lines": 2, "crc": 8}));
-    let progress = json!({"start": start, "end": end, "given": 1, "stamp": {"bytes": 9, "modified": [1, 2]}});
-    let piece = json!({"path": "a.txt", "start": 0, "end": null, "threads": 2, "progress": progress});
+    let (start, end) = (
+        json!({"offset": 4, "lines": 1, "crc": 7}),
+        json!({"offset": 9, "lines": 2, "crc": 8}),
+    );
+    let progress =
+        json!({"start": start, "end": end, "given": 1, "stamp": {"bytes": 9, "modified": [1, 2]}});
+    let piece =
+        json!({"path": "a.txt", "start": 0, "end": null, "threads": 2, "progress": progress});
     keeps_position::<Text<String>>(piece.clone());
     keeps_position::<Watch<TextFormat, String>>(json!([{
         "piece": piece, "identity": [5, "2026-05-01T00:00:00Z"], "size": 9, "sample": 3, "modified": "2026-05-02T00:00:00Z",
@@ -35,15 +42,16 @@ fn files() {
 #[cfg(feature = "parquet")]
 #[test]
 fn parquet() {
-    let groups =
-        json!({"path": "a.parquet", "stamp": [900, 7], "groups": {"start": 1, "end": 3}, "given": 20});
+    let groups = json!({"path": "a.parquet", "stamp": [900, 7], "groups": {"start": 1, "end": 3}, "given": 20});
     keeps_position::<crate::parquet::ParquetSource<u8>>(groups);
 }
 
 #[cfg(feature = "kafka")]
 #[test]
 fn kafka() {
-    keeps_position::<crate::kafka::KafkaSource<u8>>(json!({"place": ["sales", 2], "next": 40, "end": null}));
+    keeps_position::<crate::kafka::KafkaSource<u8>>(
+        json!({"place": ["sales", 2], "next": 40, "end": null}),
+    );
 }
 
 #[cfg(feature = "postgres")]

@@ -66,6 +66,9 @@ impl<T: Display> Encode<T> for TextFormat {
     }
 
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
-        records.iter().try_for_each(|record| writeln!(bytes, "{record}")).map_err(Error::failed)
+        records
+            .iter()
+            .try_for_each(|record| writeln!(bytes, "{record}"))
+            .map_err(Error::failed)
     }
 }

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use panewise_sdk::checkpoint::{Attempt, Voice};
-use panewise_sdk::graph::{Body, Description, Factory, Graph, Port, Setup, Step};
+use panewise_sdk::checkpoint::{Attempt, Notifier};
+use panewise_sdk::graph::{Description, Graph, OperatorFactory, OperatorSetup, Port, Step, StepBody};
 use panewise_sdk::operator::Tuning;
 use panewise_sdk::sink::Reach;
 use panewise_sdk::source::SplitRequest;
@@ -47,7 +47,7 @@ pub(crate) struct StagePlan {
 
 pub(crate) struct Node {
     pub(crate) step: usize,
-    pub(crate) factory: Factory,
+    pub(crate) factory: OperatorFactory,
     /// For each of its inputs in this stage: the node and the output that feed it.
     pub(crate) inputs: Vec<(usize, usize)>,
     /// For a router: the stage that it sends to, and which input of that stage's first step it carries.
@@ -89,22 +89,22 @@ impl Plan {
         // The step at which each stage begins, with its number of instances and its factory.
         let (mut roots, mut errors, mut step) = (Vec::new(), Vec::new(), 0);
         while let Some(current @ Step { body, label, .. }) = graph.steps().get(step) {
-            let is_root = matches!(body, Body::Source(_) | Body::Shuffled { .. });
+            let is_root = matches!(body, StepBody::Source(_) | StepBody::Shuffled { .. });
             let stated = if is_root { stated_parallelism(&graph, step)? } else { None };
             let wanted = stated.map_or(parallelism, |(wanted, _)| wanted);
             match body.clone() {
-                Body::Source(source) => {
+                StepBody::Source(source) => {
                     let request = split_request(current, wanted, options);
-                    let divided = match readers
-                        .map(|readers| readers.get(&step).map_or(wanted, |&count| count))
-                    {
-                        Some(count) => Ok((
-                            count,
-                            Arc::new(move |setup: &Setup<'_>| Arc::clone(&source).divide(request)?.1(setup))
-                                as _,
-                        )),
-                        None => Error::catch(|| source.divide(request)),
-                    };
+                    let divided =
+                        match readers.map(|readers| readers.get(&step).map_or(wanted, |&count| count)) {
+                            Some(count) => Ok((
+                                count,
+                                Arc::new(move |setup: &OperatorSetup<'_>| {
+                                    Arc::clone(&source).divide(request)?.1(setup)
+                                }) as _,
+                            )),
+                            None => Error::catch(|| source.divide(request)),
+                        };
                     match divided {
                         Ok((instances, factory)) => {
                             roots.push((step, instances, factory));
@@ -128,8 +128,8 @@ impl Plan {
                         Err(error) => errors.push(error.in_step(label)),
                     }
                 }
-                Body::Shuffled { operator, .. } => roots.push((step, wanted, operator)),
-                Body::Fused(_) | Body::Sink(..) => {}
+                StepBody::Shuffled { operator, .. } => roots.push((step, wanted, operator)),
+                StepBody::Fused(_) | StepBody::Sink(..) => {}
             }
             step += 1;
         }
@@ -189,7 +189,7 @@ impl Plan {
     }
 
     /// An attempt in this process, with no number yet.
-    pub(crate) fn blank_attempt(&self, say: &Voice) -> Attempt {
+    pub(crate) fn blank_attempt(&self, notify: &Notifier) -> Attempt {
         Attempt {
             number: 0,
             token: 0,
@@ -197,13 +197,13 @@ impl Plan {
             is_durable: self.options.is_durable(),
             guarantee: self.options.checkpoints.guarantee,
             disk: Arc::new(LocalDisk),
-            budget: spill::budget(&self.options, Arc::clone(say)),
+            budget: spill::budget(&self.options, Arc::clone(notify)),
             wakeup_replies: Arc::default(),
             allows_duplicates: self.options.checkpoints.allow_duplicates,
             allows_data_loss: self.options.checkpoints.allow_data_loss,
             stopping: Arc::default(),
             rejects: None,
-            say: Arc::clone(say),
+            notify: Arc::clone(notify),
             remote: None,
         }
     }
@@ -287,9 +287,9 @@ impl Plan {
             // The job has its result already.
             _ = Error::catch(|| {
                 match &step.body {
-                    Body::Source(source) => source.job_ended(),
-                    Body::Sink(_, sink) => sink.close(),
-                    Body::Fused(_) | Body::Shuffled { .. } => {}
+                    StepBody::Source(source) => source.job_ended(),
+                    StepBody::Sink(_, sink) => sink.close(),
+                    StepBody::Fused(_) | StepBody::Shuffled { .. } => {}
                 }
                 Ok(())
             });
@@ -327,7 +327,7 @@ fn fuse(graph: &Graph, root: Node, stage_of: impl Fn(usize) -> Option<usize>) ->
     for (index, step) in graph.steps().iter().enumerate() {
         let feeder = |port: &Port| Some((node_of[port.step]?, port.output));
         match &step.body {
-            Body::Fused(factory) | Body::Sink(factory, _) => {
+            StepBody::Fused(factory) | StepBody::Sink(factory, _) => {
                 let inputs = Vec::from_iter(step.inputs.iter().filter_map(feeder));
                 if !inputs.is_empty() {
                     node_of[index] = Some(nodes.len());
@@ -340,7 +340,7 @@ fn fuse(graph: &Graph, root: Node, stage_of: impl Fn(usize) -> Option<usize>) ->
                     });
                 }
             }
-            Body::Shuffled { router, .. } => {
+            StepBody::Shuffled { router, .. } => {
                 nodes.extend(step.inputs.iter().enumerate().filter_map(|(side, port)| {
                     Some(Node {
                         step: index,
@@ -351,7 +351,7 @@ fn fuse(graph: &Graph, root: Node, stage_of: impl Fn(usize) -> Option<usize>) ->
                     })
                 }))
             }
-            Body::Source(_) => {}
+            StepBody::Source(_) => {}
         }
     }
     nodes
@@ -362,7 +362,7 @@ fn stated_parallelism(graph: &Graph, root: usize) -> Result<Option<(usize, &Step
     let mut is_inside = vec![false; graph.steps().len()];
     let mut stated: Option<(usize, &Step)> = None;
     for (index, step) in graph.steps().iter().enumerate().skip(root) {
-        let is_fused = matches!(step.body, Body::Fused(_) | Body::Sink(..));
+        let is_fused = matches!(step.body, StepBody::Fused(_) | StepBody::Sink(..));
         is_inside[index] = index == root || (is_fused && step.inputs.iter().any(|port| is_inside[port.step]));
         let refuse = |cause: String, help: &str| {
             Err(Error::refused("invalid_parallelism", cause).help(help).in_step(&step.label))

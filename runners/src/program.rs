@@ -9,7 +9,7 @@ use crate::checkpoint::ledger::Ledger;
 use crate::disk::LocalDisk;
 use crate::flink::worker_payload;
 use crate::options::RunOptions;
-use crate::progress::say;
+use crate::progress::notify;
 use crate::run::Run;
 
 /// The whole of a program after its arguments are parsed. It builds the pipeline and runs it as [`Run::run_main`] does.
@@ -49,7 +49,7 @@ pub fn main(
         && !pipeline.plan(options).is_err_and(|error| matches!(error.kind(), ErrorKind::Refused(_)))
         && let Err(error) = prepare()
     {
-        say(&format!("error: {}", Error::from(error).context("cannot prepare the job")));
+        notify(&format!("error: {}", Error::from(error).context("cannot prepare the job")));
         return ExitCode::FAILURE;
     }
     pipeline.run_main(options)
@@ -63,7 +63,7 @@ fn starts_from_scratch(options: &RunOptions) -> bool {
     }
     let Some(location) = &options.checkpoints.checkpoint_dir else { return true };
     let Ok(ledger) = Ledger::open(location, Arc::new(LocalDisk)) else {
-        say(
+        notify(
             "the job is not prepared, since this program cannot tell whether --checkpoint-dir has checkpoints",
         );
         return false;

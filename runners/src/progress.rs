@@ -20,7 +20,7 @@ impl Drop for Line {
 }
 
 /// Writes a line to standard error, in place of the status line.
-pub(crate) fn say(line: &str) {
+pub(crate) fn notify(line: &str) {
     // Standard error may be a closed pipe, on which `eprintln!` would panic.
     _ = stderr().write_all(format!("{}{line}\n", if is_shown() { ERASE_LINE } else { "" }).as_bytes());
 }

@@ -12,8 +12,8 @@ use std::time::SystemTime;
 use futures::executor::block_on;
 use panewise_sdk::batch::{AnyBatch, Batch};
 use panewise_sdk::checkpoint::{Attempt, Barrier, Guarantee, RejectHandler, Remote, Snapshot};
-use panewise_sdk::graph::{Body, Graph, Port};
-use panewise_sdk::operator::{Context, Flow, Instance, Operator, Tuning};
+use panewise_sdk::graph::{Graph, Port, StepBody};
+use panewise_sdk::operator::{Context, Flow, Operator, OperatorInstance, Tuning};
 use panewise_sdk::sink::{Epoch, SinkInfo};
 use panewise_sdk::{Error, Result};
 
@@ -67,12 +67,12 @@ impl Branch {
     /// Gives one batch to an operator of its own, and returns what that emits.
     fn run_operator(&self, index: usize, batch: AnyBatch) -> Result<Vec<(usize, AnyBatch)>> {
         let step = &self.graph.steps()[index];
-        let (Body::Fused(factory) | Body::Sink(factory, _)) = &step.body else {
+        let (StepBody::Fused(factory) | StepBody::Sink(factory, _)) = &step.body else {
             return Err(Error::failed("it cannot take the rejects of a sink"));
         };
         let attempt = attempt_for(&self.graph, index, self.tuning, &self.attempt);
         let attempt = Attempt { guarantee: Guarantee::AtLeastOnce, ..attempt };
-        let instance = Instance {
+        let instance = OperatorInstance {
             index: 0,
             count: 1,
             senders: 0,
@@ -96,7 +96,7 @@ impl Branch {
         operator.finish()?;
         let mut snapshot = Snapshot::new(BARRIER, SystemTime::now().into());
         operator.snapshot(&mut snapshot)?;
-        if let Body::Sink(_, sink) = &step.body
+        if let StepBody::Sink(_, sink) = &step.body
             && !snapshot.items.is_empty()
         {
             sink.append(&Epoch { attempt: &attempt, receipts: &[], items: &snapshot.items, is_last: false })?;

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use panewise_sdk::StepLabel;
-use panewise_sdk::graph::Body;
+use panewise_sdk::graph::StepBody;
 use panewise_sdk::metrics::Reading;
 
 use crate::plan::Plan;
@@ -159,7 +159,7 @@ impl Report {
                 premature,
                 discarded_timers,
             } = totals.of(index);
-            report.read += if matches!(step.body, Body::Source(_)) { emitted } else { 0 };
+            report.read += if matches!(step.body, StepBody::Source(_)) { emitted } else { 0 };
             if step.sink().is_some_and(|sink| !sink.discards) && !step.takes_rejects {
                 report.written += received.saturating_sub(rejected);
             }

@@ -13,7 +13,7 @@ use crate::disk::LocalDisk;
 use crate::job::Job;
 use crate::options::RunOptions;
 use crate::plan::Plan;
-use crate::progress::say;
+use crate::progress::notify;
 use crate::report::{Ending, Report};
 use crate::supervisor::{Supervisor, Venue};
 use crate::watch::Symptom;
@@ -131,7 +131,7 @@ impl Run for Pipeline {
         let report = match run_to_end(self, options, true) {
             Ok(report) => report,
             Err(error) => {
-                say(&format!("error: {error}"));
+                notify(&format!("error: {error}"));
                 return ExitCode::FAILURE;
             }
         };
@@ -139,26 +139,26 @@ impl Run for Pipeline {
             report.ending,
             Ending::OutputClosed | Ending::AlreadyFinished | Ending::Detached | Ending::Explained
         ) {
-            report.notes().for_each(|note| say(&note));
-            report.metrics.iter().for_each(|(name, reading)| say(&format!("{name}: {reading}")));
+            report.notes().for_each(|note| notify(&note));
+            report.metrics.iter().for_each(|(name, reading)| notify(&format!("{name}: {reading}")));
             let lost = report
                 .findings
                 .iter()
                 .filter(|finding| finding.symptom == Symptom::LateData && finding.help.is_some());
-            lost.for_each(|finding| say(&finding.to_string()));
-            say(&report.summary());
+            lost.for_each(|finding| notify(&finding.to_string()));
+            notify(&report.summary());
         }
         match (report.ending, report.checkpoints.latest) {
             // It has said where its savepoint is.
             (Ending::Stopped, _) if options.is_flink() => {}
-            (Ending::Stopped, Some(id)) => say(&format!(
+            (Ending::Stopped, Some(id)) => notify(&format!(
                 "stopped at checkpoint {id}, with its windows open: run the same command to resume"
             )),
-            (Ending::Stopped, None) => say(
+            (Ending::Stopped, None) => notify(
                 "stopped before the end of the input: open windows did not fire, and no unfinished file was published",
             ),
-            (Ending::Drained, _) => say("drained: every window has fired, and the job is finished"),
-            (Ending::AlreadyFinished, _) => say(
+            (Ending::Drained, _) => notify("drained: every window has fired, and the job is finished"),
+            (Ending::AlreadyFinished, _) => notify(
                 "the job had already finished, so no output is repeated: to run it again, give it a new --checkpoint-dir",
             ),
             _ => {}

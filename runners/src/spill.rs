@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use bytesize::ByteSize;
-use panewise_sdk::checkpoint::{Voice, help_for};
-use panewise_sdk::spill::{Budget, Scratch, Space};
+use panewise_sdk::checkpoint::{Notifier, help_for};
+use panewise_sdk::spill::{MemoryBudget, SpillFile, SpillStorage};
 use panewise_sdk::{Error, Result};
 
 use crate::options::RunOptions;
@@ -17,7 +17,7 @@ use crate::options::RunOptions;
 const WORKER: u64 = 1 << 30;
 
 /// The memory of one attempt in this process, and where it spills.
-pub(crate) fn budget(options: &RunOptions, say: Voice) -> Arc<Budget> {
+pub(crate) fn budget(options: &RunOptions, notify: Notifier) -> Arc<MemoryBudget> {
     let memory =
         options.memory_limit.unwrap_or_else(|| if options.is_flink() { WORKER } else { memory() / 4 * 3 });
     let folder = options.spill_dir.clone().unwrap_or_else(std::env::temp_dir);
@@ -26,8 +26,8 @@ pub(crate) fn budget(options: &RunOptions, say: Voice) -> Arc<Budget> {
         ByteSize(memory),
         folder.display()
     );
-    let space = Folder(folder, LazyLock::new(move || say(&notice)));
-    Budget::new(memory.try_into().unwrap_or(usize::MAX), Box::new(space))
+    let space = Folder(folder, LazyLock::new(move || notify(&notice)));
+    MemoryBudget::new(memory.try_into().unwrap_or(usize::MAX), Box::new(space))
 }
 
 /// The memory of this machine or its container.
@@ -49,8 +49,8 @@ fn failed(folder: &Path, error: io::Error) -> Error {
     .help(help_for(&error, "make room there, name another folder with --spill-dir, or raise --memory-limit"))
 }
 
-impl<F: FnOnce() + Send> Space for Folder<F> {
-    fn file(&self) -> Result<Arc<dyn Scratch>> {
+impl<F: FnOnce() + Send> SpillStorage for Folder<F> {
+    fn file(&self) -> Result<Arc<dyn SpillFile>> {
         LazyLock::force(&self.1);
         let file = std::fs::create_dir_all(&self.0).and_then(|()| tempfile::tempfile_in(&self.0));
         Ok(Arc::new(Temporary(Mutex::new(file.map_err(|error| failed(&self.0, error))?), self.0.clone())))
@@ -68,7 +68,7 @@ impl Temporary {
     }
 }
 
-impl Scratch for Temporary {
+impl SpillFile for Temporary {
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.at(offset, |file| file.write_all(bytes))
     }

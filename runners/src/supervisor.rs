@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::thread;
 use std::time::SystemTime;
 
-use panewise_sdk::checkpoint::{Disk, Voice};
-use panewise_sdk::spill::Budget;
+use panewise_sdk::checkpoint::{Disk, Notifier};
+use panewise_sdk::spill::MemoryBudget;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Result};
 use tokio::runtime::{Builder, Handle};
@@ -56,17 +56,17 @@ pub(crate) fn cannot_start(error: std::io::Error) -> Error {
 }
 
 impl Supervisor {
-    fn say(&self, notice: &str) {
+    fn notify(&self, notice: &str) {
         tracing::info!("{notice}");
         self.plan.tally.lock().note(notice);
         if self.owns_process {
-            progress::say(notice);
+            progress::notify(notice);
         }
     }
 
-    fn voice(&self) -> Voice {
+    fn voice(&self) -> Notifier {
         let job = Self { server: None, ..self.clone() };
-        Arc::new(move |notice| job.say(notice))
+        Arc::new(move |notice| job.notify(notice))
     }
 
     /// How many elements the steps have taken in so far.
@@ -128,7 +128,7 @@ impl Supervisor {
             // The token is for whoever has started the job, and stays out of the log.
             tracing::info!("the job's page is at http://{}/", server.address);
             if self.owns_process {
-                progress::say(&format!("the job's page is at {}", server.url()));
+                progress::notify(&format!("the job's page is at {}", server.url()));
             }
             server.serve(&self.plan, &self.control).await
         };
@@ -181,7 +181,7 @@ impl Host for Machine {
         Arc::new(LocalDisk)
     }
 
-    fn budget(&self) -> Arc<Budget> {
+    fn budget(&self) -> Arc<MemoryBudget> {
         spill::budget(&self.job.plan.options, self.voice())
     }
 
@@ -210,11 +210,11 @@ impl Host for Machine {
         Ok(())
     }
 
-    fn say(&self, notice: &str) {
-        self.job.say(notice);
+    fn notify(&self, notice: &str) {
+        self.job.notify(notice);
     }
 
-    fn voice(&self) -> Voice {
+    fn voice(&self) -> Notifier {
         self.job.voice()
     }
 }

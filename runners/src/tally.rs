@@ -8,8 +8,8 @@ use std::time::{Duration, SystemTime};
 
 use panewise_sdk::Error;
 use panewise_sdk::metrics::Reading;
-use panewise_sdk::operator::{Counters, Missed};
-use panewise_sdk::sight::Sight;
+use panewise_sdk::operator::{Counters, DroppedElement};
+use panewise_sdk::status::OperatorStatus;
 use panewise_sdk::time::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -103,7 +103,7 @@ pub(crate) struct Failure {
 pub(crate) struct Figures {
     /// By step: its counts, and its lag.
     pub(crate) steps: BTreeMap<usize, (Counts, Option<u64>)>,
-    pub(crate) sights: BTreeMap<usize, Sight>,
+    pub(crate) statuses: BTreeMap<usize, OperatorStatus>,
     pub(crate) metrics: BTreeMap<String, Reading>,
 }
 
@@ -114,7 +114,10 @@ impl AddAssign<&Self> for Figures {
             own.0 += counts;
             own.1 = own.1.into_iter().chain(lag).reduce(u64::saturating_add);
         }
-        other.sights.iter().for_each(|(&step, sight)| self.sights.entry(step).or_default().merge(sight));
+        other
+            .statuses
+            .iter()
+            .for_each(|(&step, status)| self.statuses.entry(step).or_default().merge(status));
         for (name, reading) in &other.metrics {
             self.metrics.entry(name.clone()).and_modify(|own| own.merge(reading)).or_insert(reading.clone());
         }
@@ -163,13 +166,14 @@ impl Totals {
     }
 
     /// What each has last shown.
-    pub(crate) fn sights(&self, steps: usize) -> Vec<Sight> {
-        let mut all =
-            Vec::from_iter((0..steps).map(|step| self.remote.sights.get(&step).cloned().unwrap_or_default()));
+    pub(crate) fn statuses(&self, steps: usize) -> Vec<OperatorStatus> {
+        let mut all = Vec::from_iter(
+            (0..steps).map(|step| self.remote.statuses.get(&step).cloned().unwrap_or_default()),
+        );
         self.probes
             .iter()
             .flat_map(|probe| &probe.nodes)
-            .for_each(|spot| all[spot.step].merge(&lock(&spot.sight)));
+            .for_each(|spot| all[spot.step].merge(&lock(&spot.status)));
         all
     }
 
@@ -180,7 +184,7 @@ impl Totals {
 
     pub(crate) fn enrol(&mut self, step: usize, counters: &Arc<Counters>) {
         if self.keeps_missed {
-            counters.missed.get_or_init(Mutex::default);
+            counters.dropped_elements.get_or_init(Mutex::default);
         }
         self.instances.push((step, Arc::clone(counters)));
     }
@@ -220,8 +224,8 @@ impl Totals {
         own.filter_map(|(_, counters)| *counters.lag.lock().ok()?).chain(remote).reduce(u64::saturating_add)
     }
 
-    pub(crate) fn missed(&self) -> Vec<Missed> {
-        let lists = self.instances.iter().filter_map(|(_, counters)| counters.missed.get());
+    pub(crate) fn missed(&self) -> Vec<DroppedElement> {
+        let lists = self.instances.iter().filter_map(|(_, counters)| counters.dropped_elements.get());
         lists.flat_map(|missed| missed.lock().unwrap_or_else(PoisonError::into_inner).clone()).collect()
     }
 }

@@ -46,8 +46,17 @@ pub(crate) fn recipe(rng: &mut SmallRng) -> Recipe {
     let crowded = flow.retracts && rng.random_bool(0.3);
     steps.extend(crowded.then_some(Step::Each(Each::Rekey(1))));
     lead_in(rng, &mut flow, &mut steps);
-    let last = if crowded { pick(rng, &[Aggregate::Max, Aggregate::Top(6)]) } else { aggregate(rng) };
-    Recipe { script: script(rng, lateness, crowded), steps, last, last_mode: flow.mode }
+    let last = if crowded {
+        pick(rng, &[Aggregate::Max, Aggregate::Top(6)])
+    } else {
+        aggregate(rng)
+    };
+    Recipe {
+        script: script(rng, lateness, crowded),
+        steps,
+        last,
+        last_mode: flow.mode,
+    }
 }
 
 fn pick<T: Clone>(rng: &mut SmallRng, choices: &[T]) -> T {
@@ -58,8 +67,11 @@ fn pick<T: Clone>(rng: &mut SmallRng, choices: &[T]) -> T {
 fn script(rng: &mut SmallRng, lateness: i64, crowded: bool) -> Vec<Event> {
     let (mut watermark, mut clock) = (rng.random_range(-40..10), 0);
     let (stride, reach) = (pick(rng, &[3, 6, 12]), pick(rng, &[2, 5, 20]));
-    let (keys, length) =
-        if crowded { (40, 120) } else { (pick(rng, &[1, 2, 3, 5]), pick(rng, &[8, 25, 40, 60])) };
+    let (keys, length) = if crowded {
+        (40, 120)
+    } else {
+        (pick(rng, &[1, 2, 3, 5]), pick(rng, &[8, 25, 40, 60]))
+    };
     let events = (0..length).map(|_| match rng.random_range(0..10) {
         0..2 => {
             watermark += rng.random_range(0..=stride);
@@ -70,8 +82,15 @@ fn script(rng: &mut SmallRng, lateness: i64, crowded: bool) -> Vec<Event> {
             Event::Clock(clock)
         }
         kind => {
-            let ahead = if kind == 3 { -lateness } else { rng.random_range(-lateness..reach) };
-            Event::Element((rng.random_range(0..keys), rng.random_range(-5..20)), watermark + ahead)
+            let ahead = if kind == 3 {
+                -lateness
+            } else {
+                rng.random_range(-lateness..reach)
+            };
+            Event::Element(
+                (rng.random_range(0..keys), rng.random_range(-5..20)),
+                watermark + ahead,
+            )
         }
     });
     events.collect()
@@ -96,22 +115,32 @@ fn chain(rng: &mut SmallRng, flow: &mut Flow, mut groupings: usize) -> Vec<Step>
         steps.push(Step::Group(aggregate(rng)));
         element_wise(rng, &mut steps);
 
-        let waits = matches!(flow.trigger, Trigger::Default | Trigger::Watermark { early: None, .. });
+        let waits = matches!(
+            flow.trigger,
+            Trigger::Default | Trigger::Watermark { early: None, .. }
+        );
         let multi_pane = flow.trigger != Trigger::Never && (flow.lateness > 0 || !waits);
         (flow.grouped, flow.retracts) = (true, multi_pane && flow.mode == Mode::Retracting);
         if (multi_pane && !flow.retracts) || rng.random_bool(0.15) {
             steps.push(Step::FinalValues);
             (flow.trigger, flow.pane_time, flow.retracts) = (Trigger::Never, PaneTime::End, false);
         }
-        flow.can_rewindow = flow.windows != Some(Windows::Global) && flow.pane_time == PaneTime::End;
+        flow.can_rewindow =
+            flow.windows != Some(Windows::Global) && flow.pane_time == PaneTime::End;
     }
 }
 
 fn fork(rng: &mut SmallRng, flow: &mut Flow, groupings: [usize; 2]) -> Step {
     let mut other = flow.clone();
-    let branches = [chain(rng, flow, groupings[0]), chain(rng, &mut other, groupings[1])];
-    let half_merged = matches!(flow.windows, Some(Windows::Sessions { .. })) && flow.grouped != other.grouped;
-    flow.windows = flow.windows.filter(|_| flow.windows == other.windows && !half_merged);
+    let branches = [
+        chain(rng, flow, groupings[0]),
+        chain(rng, &mut other, groupings[1]),
+    ];
+    let half_merged =
+        matches!(flow.windows, Some(Windows::Sessions { .. })) && flow.grouped != other.grouped;
+    flow.windows = flow
+        .windows
+        .filter(|_| flow.windows == other.windows && !half_merged);
     flow.lateness = flow.lateness.max(other.lateness);
     flow.unsettled |= groupings != [0, 0];
     flow.grouped |= other.grouped;
@@ -175,7 +204,17 @@ fn settings(rng: &mut SmallRng, flow: &mut Flow) -> Step {
     if flow.retracts {
         flow.mode = Retracting;
     } else if mode {
-        flow.mode = pick(rng, &[Retracting, Retracting, Retracting, Retracting, Accumulating, Discarding]);
+        flow.mode = pick(
+            rng,
+            &[
+                Retracting,
+                Retracting,
+                Retracting,
+                Retracting,
+                Accumulating,
+                Discarding,
+            ],
+        );
     }
     if pane_time {
         flow.pane_time = pick(rng, &[End, End, End, End, Earliest, Latest]);
@@ -197,9 +236,15 @@ fn windows(rng: &mut SmallRng, flow: &Flow) -> Windows {
         _ if !flow.can_rewindow => Windows::Global,
         0 => Windows::Global,
         // Only a session that grows retracts a pane after that pane's own window would have expired.
-        1..5 if !flow.retracts => Windows::Sessions { gap: rng.random_range(1..=12) },
+        1..5 if !flow.retracts => Windows::Sessions {
+            gap: rng.random_range(1..=12),
+        },
         // The period can exceed the size, which leaves gaps.
-        5..8 => Windows::Sliding { size, period: rng.random_range(size / 3 + 1..=size + 1), offset },
+        5..8 => Windows::Sliding {
+            size,
+            period: rng.random_range(size / 3 + 1..=size + 1),
+            offset,
+        },
         _ => Windows::Fixed { size, offset },
     }
 }

@@ -49,13 +49,20 @@ fn check(seed: u64) -> Vec<String> {
             Ok(run) => run,
             Err(error) => match error.kind() {
                 // What one runner has accepted, the others must.
-                ErrorKind::Refused(code) if runner == "direct" => return vec![format!("refused: {code}")],
+                ErrorKind::Refused(code) if runner == "direct" => {
+                    return vec![format!("refused: {code}")];
+                }
                 _ => panic!("{error}\n{}", case()),
             },
         };
         let net = engine::net(run.panes, &recipe, expected.merged)
             .unwrap_or_else(|fault| panic!("{fault}\n{}", case()));
-        assert_eq!(net, expected.results, "the engine (left) differs from the oracle\n{}", case());
+        assert_eq!(
+            net,
+            expected.results,
+            "the engine (left) differs from the oracle\n{}",
+            case()
+        );
         retractions_flowed |= run.retractions_flowed;
     }
     // An empty result says too little to count.
@@ -64,7 +71,9 @@ fn check(seed: u64) -> Vec<String> {
     }
     let groupings = recipe.count(|step| matches!(step, Step::Group(_)));
     let mut traits = vec!["accepted".into(), format!("{groupings} groupings")];
-    traits.extend((recipe.count(|step| matches!(step, Step::Fork(_))) > 0).then(|| "a flatten".into()));
+    traits.extend(
+        (recipe.count(|step| matches!(step, Step::Fork(_))) > 0).then(|| "a flatten".into()),
+    );
     traits.extend(retractions_flowed.then(|| "retractions between groupings".into()));
     traits
 }
@@ -73,16 +82,22 @@ fn check(seed: u64) -> Vec<String> {
 fn the_net_result_of_a_random_pipeline_equals_a_recomputation() {
     let asked = std::env::var("CHAIN_SEEDS").unwrap_or(SEEDS.to_string());
     let (start, end) = asked.split_once("..").unwrap_or(("0", &asked));
-    let [start, end] = [start, end].map(|seed| seed.parse().expect("CHAIN_SEEDS is a count or a range"));
+    let [start, end] =
+        [start, end].map(|seed| seed.parse().expect("CHAIN_SEEDS is a count or a range"));
     let mut tally = BTreeMap::<String, u64>::new();
     for name in (start..end).flat_map(check) {
         *tally.entry(name).or_default() += 1;
     }
     println!("seeds {start}..{end}: {tally:#?}");
     // Shares mean nothing among a few seeds.
-    let Some(seeds) = end.checked_sub(start).filter(|&seeds| seeds >= SEEDS) else { return };
+    let Some(seeds) = end.checked_sub(start).filter(|&seeds| seeds >= SEEDS) else {
+        return;
+    };
     for (name, percent) in FLOORS {
         let count = tally.get(name).copied().unwrap_or(0);
-        assert!(count * 100 >= seeds * percent, "under {percent}% of the cases count as `{name}`");
+        assert!(
+            count * 100 >= seeds * percent,
+            "under {percent}% of the cases count as `{name}`"
+        );
     }
 }

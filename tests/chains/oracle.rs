@@ -3,7 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::recipe::{Aggregate, Event, GroupKey, Pair, Recipe, Results, Span, Step, Windows, spread};
+use crate::recipe::{
+    Aggregate, Event, GroupKey, Pair, Recipe, Results, Span, Step, Windows, spread,
+};
 
 const ALL_TIME: Span = (i64::MIN, i64::MAX);
 
@@ -26,24 +28,43 @@ pub(crate) fn evaluate(recipe: &Recipe) -> Expected {
         Event::Element(pair, time) => Some((pair, time, ALL_TIME)),
         _ => None,
     });
-    let table = recipe.steps.iter().fold(Table { rows: rows.collect(), merges: false }, apply);
-    Expected { merged: table.merges, results: group(table, recipe.last) }
+    let table = recipe.steps.iter().fold(
+        Table {
+            rows: rows.collect(),
+            merges: false,
+        },
+        apply,
+    );
+    Expected {
+        merged: table.merges,
+        results: group(table, recipe.last),
+    }
 }
 
 fn apply(table: Table, step: &Step) -> Table {
     let mut rows = Vec::new();
     let merges = match step {
         Step::Window(settings) => {
-            let Some(windows) = settings.windows else { return table };
+            let Some(windows) = settings.windows else {
+                return table;
+            };
             for (pair, time, _) in table.rows {
-                rows.extend(assign(windows, time).into_iter().map(|span| (pair, time, span)));
+                rows.extend(
+                    assign(windows, time)
+                        .into_iter()
+                        .map(|span| (pair, time, span)),
+                );
             }
             matches!(windows, Windows::Sessions { .. })
         }
         // Only `PaneTime::End` may be windowed by, so the other pane times never show.
         Step::Group(aggregate) => {
             for (key, span, values) in group(table, *aggregate) {
-                rows.extend(spread((key, values)).into_iter().map(|pair| (pair, span.1 - 1, span)));
+                rows.extend(
+                    spread((key, values))
+                        .into_iter()
+                        .map(|pair| (pair, span.1 - 1, span)),
+                );
             }
             false
         }
@@ -54,7 +75,9 @@ fn apply(table: Table, step: &Step) -> Table {
             table.merges
         }
         Step::Fork(branches) => {
-            let [left, right] = branches.each_ref().map(|steps| steps.iter().fold(table.clone(), apply));
+            let [left, right] = branches
+                .each_ref()
+                .map(|steps| steps.iter().fold(table.clone(), apply));
             rows = [left.rows, right.rows].concat();
             left.merges && right.merges
         }
@@ -66,8 +89,19 @@ fn apply(table: Table, step: &Step) -> Table {
 fn assign(windows: Windows, time: i64) -> Vec<Span> {
     match windows {
         Windows::Global => vec![ALL_TIME],
-        Windows::Fixed { size, offset } => assign(Windows::Sliding { size, period: size, offset }, time),
-        Windows::Sliding { size, period, offset } => (time - size + 1..=time)
+        Windows::Fixed { size, offset } => assign(
+            Windows::Sliding {
+                size,
+                period: size,
+                offset,
+            },
+            time,
+        ),
+        Windows::Sliding {
+            size,
+            period,
+            offset,
+        } => (time - size + 1..=time)
             .filter(|start| (start - offset) % period == 0)
             .map(|start| (start, start + size))
             .collect(),
@@ -84,14 +118,19 @@ fn group(table: Table, aggregate: Aggregate) -> Results {
     let mut groups = Results::new();
     for ((key, span), values) in cells {
         match groups.last_mut() {
-            Some((last_key, (_, end), all)) if table.merges && *last_key == key && span.0 < *end => {
+            Some((last_key, (_, end), all))
+                if table.merges && *last_key == key && span.0 < *end =>
+            {
                 *end = span.1.max(*end);
                 all.extend(values);
             }
             _ => groups.push((key, span, values)),
         }
     }
-    groups.into_iter().map(|(key, span, values)| (key, span, reduce(aggregate, values))).collect()
+    groups
+        .into_iter()
+        .map(|(key, span, values)| (key, span, reduce(aggregate, values)))
+        .collect()
 }
 
 pub(crate) fn reduce(aggregate: Aggregate, mut values: Vec<i64>) -> Vec<i64> {

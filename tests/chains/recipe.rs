@@ -86,14 +86,19 @@ impl Each {
             Self::Rekey(keys) => vec![((key + 1) % keys, value)],
             Self::KeyByValue(keys) => vec![(value.rem_euclid(keys), key + value)],
             Self::DropMultiplesOf(n) => Vec::from_iter((value % n != 0).then_some((key, value))),
-            Self::Expand(most) => (0..value.rem_euclid(most + 1)).map(|n| (key + n / 2, value - n)).collect(),
+            Self::Expand(most) => (0..value.rem_euclid(most + 1))
+                .map(|n| (key + n / 2, value - n))
+                .collect(),
         }
     }
 }
 
 /// Turns a result into the next step's elements: at most three, or chained groups would grow without bound.
 pub(crate) fn spread(((key, _), values): (GroupKey, Vec<i64>)) -> Vec<Pair> {
-    values.chunks(values.len().div_ceil(3).max(1)).map(|chunk| (key, chunk.iter().sum())).collect()
+    values
+        .chunks(values.len().div_ceil(3).max(1))
+        .map(|chunk| (key, chunk.iter().sum()))
+        .collect()
 }
 
 impl Recipe {
@@ -114,7 +119,9 @@ impl Recipe {
 impl fmt::Display for Recipe {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{:?}", self.script)?;
-        self.steps.iter().try_for_each(|step| writeln!(f, "  {step:?}"))?;
+        self.steps
+            .iter()
+            .try_for_each(|step| writeln!(f, "  {step:?}"))?;
         write!(f, "  Group({:?})", self.last)
     }
 }

@@ -13,7 +13,11 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use serde::{Deserialize, Serialize};
 
-const INPUTS: [Input<Event>; 3] = [Input::named("first"), Input::named("second"), Input::named("third")];
+const INPUTS: [Input<Event>; 3] = [
+    Input::named("first"),
+    Input::named("second"),
+    Input::named("third"),
+];
 
 /// The times that a script has. Some are before the epoch.
 pub(crate) const TIMES: RangeInclusive<i64> = -8..=24;
@@ -99,10 +103,17 @@ impl Case {
 
     fn fill(&mut self, inputs: usize, may_be_too_late: bool, is_one_stream: bool) {
         let rng = &mut self.rng;
-        let (length, keys) = (rng.random_range(14..=22) + 2 * inputs, rng.random_range(1..=2));
-        let (mut watermarks, mut clock, span) = (vec![*TIMES.start(); inputs], 0, rng.random_range(8..=24));
+        let (length, keys) = (
+            rng.random_range(14..=22) + 2 * inputs,
+            rng.random_range(1..=2),
+        );
+        let (mut watermarks, mut clock, span) =
+            (vec![*TIMES.start(); inputs], 0, rng.random_range(8..=24));
         for id in 0..length {
-            let (input, now) = (rng.random_range(0..inputs), span * id as i64 / length as i64 - 3);
+            let (input, now) = (
+                rng.random_range(0..inputs),
+                span * id as i64 / length as i64 - 3,
+            );
             let watermark = &mut watermarks[if is_one_stream { 0 } else { input }];
             self.steps.push(match rng.random_range(0..10) {
                 0 => {
@@ -114,10 +125,21 @@ impl Case {
                     Step::Watermark(input, *watermark)
                 }
                 _ => {
-                    let least = if may_be_too_late { i64::MIN } else { *watermark - self.lateness };
+                    let least = if may_be_too_late {
+                        i64::MIN
+                    } else {
+                        *watermark - self.lateness
+                    };
                     let time = least.max(now + rng.random_range(-5..=3));
                     let (key, value) = (rng.random_range(0..keys), rng.random_range(0..4));
-                    Step::Element(Event { time, id, input, key, value, is_retraction: false })
+                    Step::Element(Event {
+                        time,
+                        id,
+                        input,
+                        key,
+                        value,
+                        is_retraction: false,
+                    })
                 }
             });
         }
@@ -130,7 +152,11 @@ impl Case {
         for event in self.events(input) {
             if standing.len() > 1 && self.rng.random_bool(0.4) {
                 let earlier = standing.remove(self.rng.random_range(0..standing.len()));
-                self.steps[event.id] = Step::Element(Event { id: event.id, is_retraction: true, ..earlier });
+                self.steps[event.id] = Step::Element(Event {
+                    id: event.id,
+                    is_retraction: true,
+                    ..earlier
+                });
                 self.note("a retraction", true);
             } else {
                 standing.push(event);
@@ -140,7 +166,10 @@ impl Case {
 
     pub(crate) fn rekey(&mut self, key: impl Fn(&Event) -> u8) {
         for event in self.all_events() {
-            self.steps[event.id] = Step::Element(Event { key: key(&event), ..event });
+            self.steps[event.id] = Step::Element(Event {
+                key: key(&event),
+                ..event
+            });
         }
     }
 
@@ -154,7 +183,11 @@ impl Case {
     }
 
     /// Draws a setting of the transform.
-    pub(crate) fn draw<T: Debug>(&mut self, name: &str, draw: impl FnOnce(&mut SmallRng) -> T) -> T {
+    pub(crate) fn draw<T: Debug>(
+        &mut self,
+        name: &str,
+        draw: impl FnOnce(&mut SmallRng) -> T,
+    ) -> T {
         let choice = draw(&mut self.rng);
         self.choices.push(format!("{name}: {choice:?}"));
         choice
@@ -178,18 +211,29 @@ impl Case {
 
     /// The events of all inputs, in order of arrival.
     pub(crate) fn all_events(&self) -> Vec<Event> {
-        let event = |step: &Step| if let Step::Element(event) = step { Some(*event) } else { None };
+        let event = |step: &Step| {
+            if let Step::Element(event) = step {
+                Some(*event)
+            } else {
+                None
+            }
+        };
         self.steps.iter().filter_map(event).collect()
     }
 
     pub(crate) fn events(&self, input: usize) -> Vec<Event> {
-        self.all_events().into_iter().filter(|event| event.input == input).collect()
+        self.all_events()
+            .into_iter()
+            .filter(|event| event.input == input)
+            .collect()
     }
 
     /// An input's watermark just before a step. In a batch it does not move.
     pub(crate) fn watermark(&self, input: usize, step: usize) -> i64 {
         let marks = self.steps[..step].iter().filter_map(|step| match *step {
-            Step::Watermark(of, time) if (of == input || self.is_one_stream) && !self.is_batch => Some(time),
+            Step::Watermark(of, time) if (of == input || self.is_one_stream) && !self.is_batch => {
+                Some(time)
+            }
             _ => None,
         });
         marks.max().unwrap_or(i64::MIN)
@@ -197,7 +241,12 @@ impl Case {
 
     /// The least watermark of some inputs just before a step, less the lateness.
     pub(crate) fn horizon(&self, inputs: &[usize], step: usize) -> i64 {
-        inputs.iter().map(|&input| self.watermark(input, step)).min().unwrap().saturating_sub(self.lateness)
+        inputs
+            .iter()
+            .map(|&input| self.watermark(input, step))
+            .min()
+            .unwrap()
+            .saturating_sub(self.lateness)
     }
 
     /// The clock just before a step. In a batch it does not move.
@@ -212,8 +261,10 @@ impl Case {
     /// The events that are no more than the lateness behind the watermark of all inputs, by time and then by arrival.
     pub(crate) fn timely_events(&mut self) -> Vec<Event> {
         let inputs = Vec::from_iter(0..self.inputs);
-        let (mut timely, too_late): (Vec<Event>, Vec<Event>) =
-            self.all_events().iter().partition(|event| event.time >= self.horizon(&inputs, event.id));
+        let (mut timely, too_late): (Vec<Event>, Vec<Event>) = self
+            .all_events()
+            .iter()
+            .partition(|event| event.time >= self.horizon(&inputs, event.id));
         let is_late = |event: &Event| event.time - self.lateness < self.horizon(&inputs, event.id);
         self.note("late", timely.iter().any(is_late));
         self.note("too late", !too_late.is_empty());
@@ -223,7 +274,9 @@ impl Case {
 
     /// Windows with the case's lateness, which drop what is later.
     pub(crate) fn lenient(&self, window: Window) -> Window {
-        window.allowed_lateness(micros(self.lateness)).too_late(TooLate::Drop)
+        window
+            .allowed_lateness(micros(self.lateness))
+            .too_late(TooLate::Drop)
     }
 
     /// Asserts the net result of a transform on every runner, and that crashes do not change it.
@@ -244,14 +297,23 @@ impl Case {
             let split = |all: PCollection<Event>| {
                 std::array::from_fn(|input| all.clone().filter(move |event| event.input == input))
             };
-            let stream = if self.is_batch { stream.bounded() } else { stream };
+            let stream = if self.is_batch {
+                stream.bounded()
+            } else {
+                stream
+            };
             self.compare(&stream, |all| transform(split(all)), expected);
         } else {
-            let script = self.steps.iter().fold(Script::new(), |script, step| match *step {
-                Step::Element(event) => script.element(INPUTS[event.input], event, instant(event.time)),
-                Step::Watermark(input, time) => script.watermark(INPUTS[input], instant(time)),
-                Step::Clock(time) => script.clock(instant(time)),
-            });
+            let script = self
+                .steps
+                .iter()
+                .fold(Script::new(), |script, step| match *step {
+                    Step::Element(event) => {
+                        script.element(INPUTS[event.input], event, instant(event.time))
+                    }
+                    Step::Watermark(input, time) => script.watermark(INPUTS[input], instant(time)),
+                    Step::Clock(time) => script.clock(instant(time)),
+                });
             self.compare(
                 &script,
                 |all| transform(std::array::from_fn(|input| all.get(INPUTS[input]))),
@@ -270,7 +332,11 @@ impl Case {
         let mut net = Vec::from_iter(transcript.net());
         net.sort();
         expected.sort();
-        assert_eq!(net, Vec::from_iter(&expected), "the engine (left) differs from the oracle\n{transcript}");
+        assert_eq!(
+            net,
+            Vec::from_iter(&expected),
+            "the engine (left) differs from the oracle\n{transcript}"
+        );
         // Crashes take most of the time, and a batch has no watermarks or clock to lose.
         if !self.is_batch || self.seed.is_multiple_of(5) {
             script.assert_survives_crashes(&transform);
@@ -280,8 +346,17 @@ impl Case {
 
 impl Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "as a {}, lateness {}", if self.is_batch { "batch" } else { "stream" }, self.lateness)?;
-        self.choices.iter().try_for_each(|choice| writeln!(f, "{choice}"))?;
-        self.steps.iter().try_for_each(|step| writeln!(f, "  {step:?}"))
+        writeln!(
+            f,
+            "as a {}, lateness {}",
+            if self.is_batch { "batch" } else { "stream" },
+            self.lateness
+        )?;
+        self.choices
+            .iter()
+            .try_for_each(|choice| writeln!(f, "{choice}"))?;
+        self.steps
+            .iter()
+            .try_for_each(|step| writeln!(f, "  {step:?}"))
     }
 }

@@ -6,8 +6,17 @@ use crate::case::Event;
 
 /// Each key with its values, of which the retracted ones are taken out again.
 pub(crate) fn changes(events: PCollection<Event>) -> PCollection<(u8, i64)> {
-    let change = |Event { key, value, is_retraction, .. }| {
-        if is_retraction { Change::Retract((key, value)) } else { Change::Insert((key, value)) }
+    let change = |Event {
+                      key,
+                      value,
+                      is_retraction,
+                      ..
+                  }| {
+        if is_retraction {
+            Change::Retract((key, value))
+        } else {
+            Change::Insert((key, value))
+        }
     };
     events.map(change).apply_changes()
 }
@@ -16,8 +25,9 @@ pub(crate) fn changes(events: PCollection<Event>) -> PCollection<(u8, i64)> {
 pub(crate) fn standing(events: impl IntoIterator<Item = Event>) -> Vec<Event> {
     let mut standing = Vec::<Event>::new();
     for event in events {
-        let is_alike =
-            |other: &Event| (other.key, other.value, other.time) == (event.key, event.value, event.time);
+        let is_alike = |other: &Event| {
+            (other.key, other.value, other.time) == (event.key, event.value, event.time)
+        };
         if event.is_retraction {
             standing.remove(standing.iter().rposition(is_alike).unwrap());
         } else {

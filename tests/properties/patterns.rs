@@ -37,15 +37,40 @@ struct Step {
 
 impl Step {
     fn random(rng: &mut SmallRng, position: usize, may_negate: bool) -> Self {
-        let links = [Link::Next, Link::FollowedBy, Link::FollowedByAny, Link::NotNext, Link::NotFollowedBy];
+        let links = [
+            Link::Next,
+            Link::FollowedBy,
+            Link::FollowedByAny,
+            Link::NotNext,
+            Link::NotFollowedBy,
+        ];
         let link = *links[..if may_negate { 5 } else { 3 }].choose(rng).unwrap();
-        let unlike = rng.random_bool(0.25).then(|| rng.random_range(0..=position));
+        let unlike = rng
+            .random_bool(0.25)
+            .then(|| rng.random_range(0..=position));
         let values = 1 << rng.random_range(0..4);
-        let plain = Self { link, values, unlike, times: (1, 1), is_optional: false, is_consecutive: false };
+        let plain = Self {
+            link,
+            values,
+            unlike,
+            times: (1, 1),
+            is_optional: false,
+            is_consecutive: false,
+        };
         if plain.is_negated() {
             return plain;
         }
-        let times = [(1, 1), (1, 1), (1, 1), (1, 1), (2, 2), (0, 2), (1, 2), (2, 3), (1, usize::MAX)];
+        let times = [
+            (1, 1),
+            (1, 1),
+            (1, 1),
+            (1, 1),
+            (2, 2),
+            (0, 2),
+            (1, 2),
+            (2, 3),
+            (1, usize::MAX),
+        ];
         Self {
             values: values | rng.random_range(1..16),
             times: *times.choose(rng).unwrap(),
@@ -78,13 +103,26 @@ impl Recipe {
         while steps.len() < length {
             let is_anchored = steps.iter().any(Step::needs_an_event);
             let step = Step::random(rng, steps.len(), is_anchored);
-            steps.extend((is_anchored || step.needs_an_event() || steps.len() + 1 < length).then_some(step));
+            steps.extend(
+                (is_anchored || step.needs_an_event() || steps.len() + 1 < length).then_some(step),
+            );
         }
         let mut tail = steps.iter().rev().take_while(|step| !step.needs_an_event());
         let is_limited = tail.any(|step| step.link == Link::NotFollowedBy) || rng.random_bool(0.6);
-        let names = Vec::from_iter(NAMES.iter().zip(&steps).filter(|(_, step)| !step.is_negated()));
+        let names = Vec::from_iter(
+            NAMES
+                .iter()
+                .zip(&steps)
+                .filter(|(_, step)| !step.is_negated()),
+        );
         let name = *names.choose(rng).unwrap().0;
-        let skips = [Skip::Nothing, Skip::ToNext, Skip::PastLast, Skip::ToFirst(name), Skip::ToLast(name)];
+        let skips = [
+            Skip::Nothing,
+            Skip::ToNext,
+            Skip::PastLast,
+            Skip::ToFirst(name),
+            Skip::ToLast(name),
+        ];
         Self {
             within: is_limited.then(|| rng.random_range(2..=9)),
             skip: skips[skip as usize].clone(),
@@ -106,7 +144,9 @@ impl Recipe {
             };
             if let Some(other) = step.unlike {
                 longer = longer.and(move |event, so_far| {
-                    so_far.last(NAMES[other]).is_none_or(|last| last.value != event.value)
+                    so_far
+                        .last(NAMES[other])
+                        .is_none_or(|last| last.value != event.value)
                 });
             }
             longer = match step.times {
@@ -115,11 +155,23 @@ impl Recipe {
                 (least, most) if least == most => longer.times(least),
                 (least, most) => longer.times_between(least, most),
             };
-            longer = if step.is_optional { longer.optional() } else { longer };
-            pattern = Some(if step.is_consecutive { longer.consecutive() } else { longer });
+            longer = if step.is_optional {
+                longer.optional()
+            } else {
+                longer
+            };
+            pattern = Some(if step.is_consecutive {
+                longer.consecutive()
+            } else {
+                longer
+            });
         }
         let pattern = pattern.unwrap().skip(self.skip.clone());
-        if let Some(limit) = self.within { pattern.within(micros(limit)) } else { pattern }
+        if let Some(limit) = self.within {
+            pattern.within(micros(limit))
+        } else {
+            pattern
+        }
     }
 }
 
@@ -156,15 +208,25 @@ impl Search<'_> {
     /// Whether the next event that is taken may be the one at `event`, for `step`, if it passes. Either may be the end.
     fn may_follow(&self, picks: &Picks, step: usize, event: usize) -> bool {
         let (last_step, last_event) = picks[picks.len() - 1];
-        let (count, last) = (picks.iter().filter(|pick| pick.0 == last_step).count(), self.steps[last_step]);
+        let (count, last) = (
+            picks.iter().filter(|pick| pick.0 == last_step).count(),
+            self.steps[last_step],
+        );
         let is_adjacent = event == last_event + 1;
-        let none_between = |step| !(last_event + 1..event).any(|between| self.passes(step, between, picks));
+        let none_between =
+            |step| !(last_event + 1..event).any(|between| self.passes(step, between, picks));
         if step == last_step {
             return count < last.times.1
-                && if last.is_consecutive { is_adjacent } else { none_between(step) };
+                && if last.is_consecutive {
+                    is_adjacent
+                } else {
+                    none_between(step)
+                };
         }
         let may_be_passed_over = |over: usize| match self.steps[over].link {
-            Link::NotNext => last_event + 1 == self.events.len() || !self.passes(over, last_event + 1, picks),
+            Link::NotNext => {
+                last_event + 1 == self.events.len() || !self.passes(over, last_event + 1, picks)
+            }
             Link::NotFollowedBy => none_between(over),
             _ => !self.steps[over].needs_an_event(),
         };
@@ -181,15 +243,30 @@ impl Search<'_> {
     fn explore(&self, picks: &Picks, outcomes: &mut Vec<Outcome>) {
         let ((last_step, last_event), end) = (picks[picks.len() - 1], self.events.len());
         let mut settle = |is_timeout, by: Option<usize>| {
-            let (moment, time) =
-                by.map_or(((end, false), self.deadline), |by| ((by, true), self.events[by].time));
+            let (moment, time) = by.map_or(((end, false), self.deadline), |by| {
+                ((by, true), self.events[by].time)
+            });
             let (first, length) = (picks[0].1, Reverse(picks.len()));
-            outcomes.push(Outcome { moment, first, is_timeout, length, picks: picks.into(), time });
+            outcomes.push(Outcome {
+                moment,
+                first,
+                is_timeout,
+                length,
+                picks: picks.into(),
+                time,
+            });
         };
         if self.may_follow(picks, self.steps.len(), end) {
-            let ends_in = |link| self.steps[last_step + 1..].iter().any(|step| step.link == link);
+            let ends_in = |link| {
+                self.steps[last_step + 1..]
+                    .iter()
+                    .any(|step| step.link == link)
+            };
             let by = last_event + usize::from(ends_in(Link::NotNext));
-            settle(false, (by < end && !ends_in(Link::NotFollowedBy)).then_some(by));
+            settle(
+                false,
+                (by < end && !ends_in(Link::NotFollowedBy)).then_some(by),
+            );
         } else if (last_step..self.steps.len()).any(|step| self.may_follow(picks, step, end)) {
             settle(true, None);
         }
@@ -205,13 +282,22 @@ impl Search<'_> {
 
 /// Whether a match makes the skip rule give up what begins with the event at `first`.
 fn gives_up(skip: &Skip, found: &Picks, first: usize) -> bool {
-    let of = |name| found.iter().filter(move |pick| NAMES[pick.0] == name).map(|pick| pick.1);
+    let of = |name| {
+        found
+            .iter()
+            .filter(move |pick| NAMES[pick.0] == name)
+            .map(|pick| pick.1)
+    };
     match *skip {
         Skip::Nothing => false,
         Skip::ToNext => first == found[0].1,
         Skip::PastLast => found.iter().any(|pick| first <= pick.1),
-        Skip::ToFirst(name) => first <= found[0].1 || of(name).min().is_some_and(|taken| first < taken),
-        Skip::ToLast(name) => first <= found[0].1 || of(name).max().is_some_and(|taken| first < taken),
+        Skip::ToFirst(name) => {
+            first <= found[0].1 || of(name).min().is_some_and(|taken| first < taken)
+        }
+        Skip::ToLast(name) => {
+            first <= found[0].1 || of(name).max().is_some_and(|taken| first < taken)
+        }
     }
 }
 
@@ -220,8 +306,13 @@ fn outcomes(case: &mut Case, recipe: &Recipe, window: Interval, events: &[Event]
     for (first, event) in events.iter().enumerate() {
         let limit = recipe.within.map_or(i64::MAX, |within| event.time + within);
         let in_time = &events[..events.iter().filter(|event| event.time < limit).count()];
-        let search = Search { steps, events: in_time, deadline: limit.min(window.last().as_micros()) };
-        for step in (0..steps.len()).filter(|&step| !steps[..step].iter().any(Step::needs_an_event)) {
+        let search = Search {
+            steps,
+            events: in_time,
+            deadline: limit.min(window.last().as_micros()),
+        };
+        for step in (0..steps.len()).filter(|&step| !steps[..step].iter().any(Step::needs_an_event))
+        {
             if search.passes(step, first, &[]) {
                 search.explore(&[(step, first)], &mut all);
             }
@@ -230,8 +321,9 @@ fn outcomes(case: &mut Case, recipe: &Recipe, window: Interval, events: &[Event]
     all.sort();
     let mut kept = Vec::<Outcome>::new();
     for outcome in all {
-        let is_skipped =
-            kept.iter().any(|found| !found.is_timeout && gives_up(&recipe.skip, &found.picks, outcome.first));
+        let is_skipped = kept
+            .iter()
+            .any(|found| !found.is_timeout && gives_up(&recipe.skip, &found.picks, outcome.first));
         case.note("a skipped match", is_skipped && !outcome.is_timeout);
         kept.extend((!is_skipped).then_some(outcome));
     }
@@ -241,7 +333,14 @@ fn outcomes(case: &mut Case, recipe: &Recipe, window: Interval, events: &[Event]
 /// Whether it timed out, and the step and id of each event.
 fn summary(is_timeout: bool) -> impl Fn(Match<Event>) -> (bool, Vec<(String, usize)>) {
     move |found| {
-        (is_timeout, found.events.iter().map(|event| (event.step.to_string(), event.value.id)).collect())
+        (
+            is_timeout,
+            found
+                .events
+                .iter()
+                .map(|event| (event.step.to_string(), event.value.id))
+                .collect(),
+        )
     }
 }
 
@@ -267,19 +366,34 @@ fn a_pattern_finds_the_subsequences_that_fit() {
         case.generate(1);
         let (skip, keeps_timeouts) = (case.seed % 5, case.rotate("timeouts", &[true, true, false]));
         let recipe = case.draw("pattern", |rng| Recipe::random(rng, skip));
-        let shape =
-            case.rotate("windows", &[Shape::Global, Shape::Fixed(12), Shape::Global, Shape::Sliding(10, 5)]);
+        let shape = case.rotate(
+            "windows",
+            &[
+                Shape::Global,
+                Shape::Fixed(12),
+                Shape::Global,
+                Shape::Sliding(10, 5),
+            ],
+        );
         let mut expected = Vec::new();
         for (window, key, events) in shape.partition(&case.timely_events()) {
-            for Outcome { is_timeout, picks, time, moment, .. } in outcomes(case, &recipe, window, &events) {
+            for Outcome {
+                is_timeout,
+                picks,
+                time,
+                moment,
+                ..
+            } in outcomes(case, &recipe, window, &events)
+            {
                 if !is_timeout {
                     note_features(case, &recipe, &picks);
                     case.note("a match at its deadline", !moment.1);
                 }
                 if keeps_timeouts || !is_timeout {
                     case.note("a timeout", is_timeout);
-                    let taken =
-                        picks.iter().map(|&(step, event)| (NAMES[step].to_string(), events[event].id));
+                    let taken = picks
+                        .iter()
+                        .map(|&(step, event)| (NAMES[step].to_string(), events[event].id));
                     expected.push((window, ((key, (is_timeout, taken.collect())), time)));
                 }
             }
@@ -291,7 +405,11 @@ fn a_pattern_finds_the_subsequences_that_fit() {
                 return timed(events.find(recipe.pattern()).map_values(summary(false)));
             }
             let (found, timeouts) = events.find_with_timeouts(recipe.pattern());
-            timed(found.map_values(summary(false)).flatten_with(timeouts.map_values(summary(true))))
+            timed(
+                found
+                    .map_values(summary(false))
+                    .flatten_with(timeouts.map_values(summary(true))),
+            )
         };
         case.check(find, expected);
     });
@@ -301,8 +419,13 @@ fn a_pattern_finds_the_subsequences_that_fit() {
 fn note_features(case: &mut Case, recipe: &Recipe, picks: &Picks) {
     for (position, step) in recipe.steps.iter().enumerate().skip(1) {
         let count = picks.iter().filter(|pick| pick.0 == position).count();
-        let link =
-            ["next", "followed_by", "followed_by_any", "not_next", "not_followed_by"][step.link as usize];
+        let link = [
+            "next",
+            "followed_by",
+            "followed_by_any",
+            "not_next",
+            "not_followed_by",
+        ][step.link as usize];
         case.note(link, count > 0 || step.is_negated());
         case.note("and", count > 0 && step.unlike.is_some());
         case.note("a repetition", count > 1);

@@ -36,7 +36,10 @@ fn report(cause: String, count: u32, cx: &mut Context<'_, '_>) -> Result<(), Box
     let map = sorted(MAP.iter(cx).collect::<Result<Vec<_>, _>>()?);
     assert_eq!((BAG.len(cx), MAP.len(cx)), (bag.len(), map.len()));
     for key in 0..4 {
-        assert_eq!(MAP.get(cx, &key)?, map.iter().find(|entry| entry.0 == key).map(|entry| entry.1));
+        assert_eq!(
+            MAP.get(cx, &key)?,
+            map.iter().find(|entry| entry.0 == key).map(|entry| entry.1)
+        );
     }
     cx.emit((*cx.key(), cause, cx.is_closing(), count, bag, map));
     Ok(())
@@ -47,23 +50,29 @@ fn program(
     actions: Vec<Vec<Action>>,
     lifetime: Option<i64>,
 ) -> PCollection<Report> {
-    let step = events.key_by(|event| event.key).stateful(move |count: &mut u32, event, cx| {
-        *count += 1;
-        report(event.id.to_string(), *count, cx)?;
-        for &action in &actions[event.id] {
-            match action {
-                Action::Push => BAG.push(cx, &event.id)?,
-                Action::Pop => drop(BAG.pop(cx)?),
-                Action::Insert => MAP.insert(cx, &event.value, &event.id)?,
-                Action::Remove => drop(MAP.remove(cx, &event.value)?),
-                Action::SetTimer(name, delay) => cx.set_timer(name, cx.time() + micros(delay))?,
-                Action::ClearTimer => cx.clear_timer("flush"),
-                Action::Clear => cx.clear(),
+    let step = events
+        .key_by(|event| event.key)
+        .stateful(move |count: &mut u32, event, cx| {
+            *count += 1;
+            report(event.id.to_string(), *count, cx)?;
+            for &action in &actions[event.id] {
+                match action {
+                    Action::Push => BAG.push(cx, &event.id)?,
+                    Action::Pop => drop(BAG.pop(cx)?),
+                    Action::Insert => MAP.insert(cx, &event.value, &event.id)?,
+                    Action::Remove => drop(MAP.remove(cx, &event.value)?),
+                    Action::SetTimer(name, delay) => {
+                        cx.set_timer(name, cx.time() + micros(delay))?
+                    }
+                    Action::ClearTimer => cx.clear_timer("flush"),
+                    Action::Clear => cx.clear(),
+                }
             }
-        }
-        Ok(())
-    });
-    let step = step.in_event_time_order().on_expiry(|count, cx| report("expiry".into(), count, cx));
+            Ok(())
+        });
+    let step = step
+        .in_event_time_order()
+        .on_expiry(|count, cx| report("expiry".into(), count, cx));
     let step = step.on_timer(|count, name, cx| {
         report(name.into(), *count, cx)?;
         if name == "forget" {
@@ -73,7 +82,11 @@ fn program(
         BAG.take(cx)?;
         cx.set_timer("forget", cx.time() + micros(FORGET_AFTER))
     });
-    if let Some(lifetime) = lifetime { step.time_to_live(micros(lifetime)).outputs() } else { step.outputs() }
+    if let Some(lifetime) = lifetime {
+        step.time_to_live(micros(lifetime)).outputs()
+    } else {
+        step.outputs()
+    }
 }
 
 /// One key and window of the program.
@@ -92,9 +105,15 @@ struct Model {
 
 impl Model {
     fn report(&mut self, cause: &str, is_closing: bool, time: i64) {
-        let (count, bag, map) =
-            (*self.count.get_or_insert(0), self.bag.clone().into(), sorted(self.map.clone()));
-        self.reports.push(((self.key, cause.into(), is_closing, count, bag, map), time.min(self.last)));
+        let (count, bag, map) = (
+            *self.count.get_or_insert(0),
+            self.bag.clone().into(),
+            sorted(self.map.clone()),
+        );
+        self.reports.push((
+            (self.key, cause.into(), is_closing, count, bag, map),
+            time.min(self.last),
+        ));
     }
 
     fn set_timer(&mut self, name: &'static str, time: i64) {
@@ -119,8 +138,12 @@ impl Model {
     }
 
     fn fire_until(&mut self, time: i64, is_closing: bool) {
-        while let Some((name, due)) =
-            self.timers.iter().copied().filter(|timer| timer.1 <= time).min_by_key(|timer| timer.1)
+        while let Some((name, due)) = self
+            .timers
+            .iter()
+            .copied()
+            .filter(|timer| timer.1 <= time)
+            .min_by_key(|timer| timer.1)
         {
             self.timers.retain(|timer| timer.0 != name);
             self.report(name, is_closing, due);
@@ -165,7 +188,12 @@ fn actions(case: &mut Case) -> Vec<Vec<Action>> {
 fn elements_timers_and_expiry_come_in_order_of_time() {
     for_seeds(
         20,
-        &["late", "too late", "a timer at an element's time", "an expiry between elements"],
+        &[
+            "late",
+            "too late",
+            "a timer at an element's time",
+            "an expiry between elements",
+        ],
         |case| {
             case.generate(1);
             let (shape, actions) = (case.draw("windows", Shape::unmerging), actions(case));
@@ -175,7 +203,11 @@ fn elements_timers_and_expiry_come_in_order_of_time() {
             let last_time = times.fold(case.horizon(&[0], case.end()), i64::max);
             let mut expected = Vec::new();
             for (window, key, events) in shape.partition(&case.timely_events()) {
-                let mut model = Model { key, last: window.last().as_micros(), ..Model::default() };
+                let mut model = Model {
+                    key,
+                    last: window.last().as_micros(),
+                    ..Model::default()
+                };
                 for (position, event) in events.iter().enumerate() {
                     model.take(event, &actions[event.id]);
                     let expiry = lifetime
@@ -186,7 +218,10 @@ fn elements_timers_and_expiry_come_in_order_of_time() {
                         "a timer at an element's time",
                         model.timers.iter().any(|timer| Some(timer.1) == next),
                     );
-                    case.note("an expiry between elements", next.is_some_and(|next| next >= expiry));
+                    case.note(
+                        "an expiry between elements",
+                        next.is_some_and(|next| next >= expiry),
+                    );
                     model.fire_until(next.unwrap_or(last_time).min(expiry), false);
                     if next.is_none_or(|next| next >= expiry) {
                         model.expire(expiry);
@@ -196,7 +231,13 @@ fn elements_timers_and_expiry_come_in_order_of_time() {
             }
             let window = case.lenient(shape.window());
             case.check(
-                |[events]| timed(program(events.window_into(window.clone()), actions.clone(), lifetime)),
+                |[events]| {
+                    timed(program(
+                        events.window_into(window.clone()),
+                        actions.clone(),
+                        lifetime,
+                    ))
+                },
                 expected,
             );
         },
@@ -207,17 +248,24 @@ fn elements_timers_and_expiry_come_in_order_of_time() {
 fn state_in_order_of_arrival_lives_until_the_watermark_is_far_enough() {
     for_seeds(10, &["an expiry between elements"], |case| {
         case.generate(1);
-        let (lifetime, shape) =
-            case.draw("time to live and windows", |rng| (rng.random_range(1..=4), Shape::unmerging(rng)));
+        let (lifetime, shape) = case.draw("time to live and windows", |rng| {
+            (rng.random_range(1..=4), Shape::unmerging(rng))
+        });
         let mut expected = Vec::new();
         for (window, key, events) in shape.groups(case, &[0]) {
             let mut start = 0;
             for end in 1..=events.len() {
                 let life = &events[start..end];
                 let expiry = instant(life.iter().map(|event| event.time).max().unwrap() + lifetime);
-                if events.get(end).is_none_or(|next| expiry <= instant(case.horizon(&[0], next.id))) {
+                if events
+                    .get(end)
+                    .is_none_or(|next| expiry <= instant(case.horizon(&[0], next.id)))
+                {
                     case.note("an expiry between elements", end < events.len());
-                    expected.push((window, ((key, ids(life)), expiry.min(window.last()).as_micros())));
+                    expected.push((
+                        window,
+                        ((key, ids(life)), expiry.min(window.last()).as_micros()),
+                    ));
                     start = end;
                 }
             }

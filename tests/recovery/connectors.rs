@@ -17,17 +17,29 @@ fn files_pass_it() {
     let read_back = || {
         let pipeline = Pipeline::new();
         let numbers = pipeline.read(Jsonl::<u32>::new(&pattern)).collect();
-        pipeline.run(&RunOptions::default()).map(|_| numbers.take()).unwrap()
+        pipeline
+            .run(&RunOptions::default())
+            .map(|_| numbers.take())
+            .unwrap()
     };
     check_sink(
         numbers.clone(),
-        || Jsonl::new(&parts).parts().folder_by("rest", |number: &u32| number % 3).max_bytes(40),
+        || {
+            Jsonl::new(&parts)
+                .parts()
+                .folder_by("rest", |number: &u32| number % 3)
+                .max_bytes(40)
+        },
         read_back,
     );
     check_source(|| Jsonl::<u32>::new(&pattern), &numbers);
     check_source(|| Jsonl::<u32>::new(&pattern).watch(), &numbers);
     let log = folder.path().join("log");
-    std::fs::write(&log, String::from_iter(numbers.iter().map(|number| format!("{number}\n")))).unwrap();
+    std::fs::write(
+        &log,
+        String::from_iter(numbers.iter().map(|number| format!("{number}\n"))),
+    )
+    .unwrap();
     check_source(|| Jsonl::<u32>::new(&log).follow(), &numbers);
 }
 
@@ -55,7 +67,11 @@ impl Reader<u32, u32> for Forgetful {
     fn read(&mut self, chunk: &mut Chunk<'_, u32>) -> panewise::Result<Read> {
         chunk.push(self.0);
         self.0 += 1;
-        Ok(if self.0 == 200 { Read::Done } else { Read::More })
+        Ok(if self.0 == 200 {
+            Read::Done
+        } else {
+            Read::More
+        })
     }
 
     fn rest(&self) -> u32 {
@@ -107,5 +123,9 @@ impl Publish for Obliging {
 #[should_panic = "and should be 1 times"]
 fn a_sink_that_commits_twice_fails_it() {
     let sink = Obliging::default();
-    check_sink(Vec::from_iter(0..200), || sink.clone(), || sink.0.lock().unwrap().clone());
+    check_sink(
+        Vec::from_iter(0..200),
+        || sink.clone(),
+        || sink.0.lock().unwrap().clone(),
+    );
 }

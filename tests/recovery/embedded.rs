@@ -19,8 +19,17 @@ fn counter(site: &Site) -> (Sender<u32>, View<(), u64>, panewise::Result<Job>) {
         .read(FromStream::new(received))
         .try_map(|number: u32| 1_u32.checked_div(number).ok_or("a zero"));
     let running = Window::global().trigger(AtCount(1).repeat()).retracting();
-    let count = checked.map(|_| ()).window_into(running).count_per_element().named("count").view();
-    (numbers, count, pipeline.spawn(&site.options.clone().with_restarts(0)))
+    let count = checked
+        .map(|_| ())
+        .window_into(running)
+        .count_per_element()
+        .named("count")
+        .view();
+    (
+        numbers,
+        count,
+        pipeline.spawn(&site.options.clone().with_restarts(0)),
+    )
 }
 
 #[test]
@@ -33,8 +42,11 @@ fn every_item_that_was_accepted_before_a_stop_is_there_when_the_job_is_ready_aga
         assert!(count.is_live() && job.status() == JobStatus::Running);
         assert_eq!(count.latest(&()).unwrap_or(0), accepted);
 
-        let feeder =
-            std::thread::spawn(move || (0..).take_while(|_| block_on(numbers.feed(1)).is_ok()).count());
+        let feeder = std::thread::spawn(move || {
+            (0..)
+                .take_while(|_| block_on(numbers.feed(1)).is_ok())
+                .count()
+        });
         eventually(|| count.latest(&()) > Some(accepted + 100));
         job.stop();
         accepted += feeder.join().unwrap() as u64;
@@ -47,12 +59,23 @@ fn a_drain_takes_all_that_is_queued_however_slow_the_job_is() {
     for runner in RUNNERS {
         let (pipeline, (numbers, received)) = (Pipeline::new(), std::sync::mpsc::channel());
         (0..400).for_each(|number| numbers.send(number).unwrap());
-        let slow = pipeline.read(LiveIter::new(received)).map(|_| std::thread::sleep(millis(1))).collect();
+        let slow = pipeline
+            .read(LiveIter::new(received))
+            .map(|_| std::thread::sleep(millis(1)))
+            .collect();
         let job = pipeline
-            .spawn(&RunOptions::default().with_runner(runner).with_batch_size(2).with_buffer(1))
+            .spawn(
+                &RunOptions::default()
+                    .with_runner(runner)
+                    .with_batch_size(2)
+                    .with_buffer(1),
+            )
             .unwrap();
         job.drain();
-        assert_eq!((job.wait().unwrap().ending, slow.take().len()), (Ending::Drained, 400));
+        assert_eq!(
+            (job.wait().unwrap().ending, slow.take().len()),
+            (Ending::Drained, 400)
+        );
     }
     let (pipeline, (numbers, received)) = (Pipeline::new(), futures::channel::mpsc::unbounded());
     (0..1_500_000).for_each(|number| numbers.unbounded_send(number).unwrap());
@@ -97,16 +120,23 @@ fn main_prepares_only_a_job_that_starts_from_scratch() {
             Ok(())
         };
         let status = panewise::main(&site.options, prepare, |pipeline| {
-            pipeline.create([1]).write(Text::new(site.path("out")).parts());
+            pipeline
+                .create([1])
+                .write(Text::new(site.path("out")).parts());
         });
-        assert_eq!((status, prepared.get(), site.lines("out").len()), (ExitCode::SUCCESS, 1, 1));
+        assert_eq!(
+            (status, prepared.get(), site.lines("out").len()),
+            (ExitCode::SUCCESS, 1, 1)
+        );
     }
 }
 
 #[test]
 fn a_finished_job_does_not_claim_to_have_written_elsewhere() {
     let site = Site::new();
-    let run = |name: &str| site.run(|pipeline| _ = pipeline.create([1]).write(Text::new(site.path(name))));
+    let run = |name: &str| {
+        site.run(|pipeline| _ = pipeline.create([1]).write(Text::new(site.path(name))))
+    };
     run("a.txt").unwrap();
     assert_eq!(run("a.txt").unwrap().0.ending, Ending::AlreadyFinished);
     assert_eq!(code(run("b.txt")), "job_changed");

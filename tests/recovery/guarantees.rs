@@ -16,34 +16,52 @@ fn the_weaker_guarantees_publish_without_waiting_for_the_interval() {
             .start(&points(), |points| {
                 let sums = sums(points);
                 sums.clone().write(Csv::new(site.path("exactly")).parts());
-                sums.write(Csv::new(site.path("least")).parts()).guarantee(Guarantee::AtLeastOnce)
+                sums.write(Csv::new(site.path("least")).parts())
+                    .guarantee(Guarantee::AtLeastOnce)
             })
             .unwrap();
         eventually(|| site.lines("least") == ["a,1", "b,2"]);
         assert!(job.report().checkpoints.count == 0 && site.lines("exactly").is_empty());
 
         let mut site = Site::new();
-        site.options = site.on(runner, 2).options.clone().with_guarantee(Guarantee::AtMostOnce);
-        let (_job, _) =
-            site.start(&points(), |points| sums(points).write(Csv::new(site.path("most")).parts())).unwrap();
+        site.options = site
+            .on(runner, 2)
+            .options
+            .clone()
+            .with_guarantee(Guarantee::AtMostOnce);
+        let (_job, _) = site
+            .start(&points(), |points| {
+                sums(points).write(Csv::new(site.path("most")).parts())
+            })
+            .unwrap();
         eventually(|| site.lines("most") == ["a,1", "b,2"]);
     }
 }
 
 #[test]
 fn a_closure_is_called_at_least_or_at_most_once_across_a_restart() {
-    for (guarantee, calls) in
-        [(Guarantee::AtLeastOnce, vec![0, 0, 1, 1, 2, 3]), (Guarantee::AtMostOnce, vec![0, 1])]
-    {
+    for (guarantee, calls) in [
+        (Guarantee::AtLeastOnce, vec![0, 0, 1, 1, 2, 3]),
+        (Guarantee::AtMostOnce, vec![0, 1]),
+    ] {
         let (mut site, seen) = (Site::new(), Arc::new(Mutex::new(Vec::new())));
-        site.options = site.on("direct", 1).options.clone().with_restarts(1).with_guarantee(guarantee);
+        site.options = site
+            .on("direct", 1)
+            .options
+            .clone()
+            .with_restarts(1)
+            .with_guarantee(guarantee);
         site.options.checkpoints.restart_delay = millis(1);
         let shared = Arc::clone(&seen);
         let note = move |number| {
-            let count = shared.lock().map(|mut seen| (seen.push(number), seen.len()).1).unwrap();
+            let count = shared
+                .lock()
+                .map(|mut seen| (seen.push(number), seen.len()).1)
+                .unwrap();
             assert!(count != 2, "the second call fails");
         };
-        site.run(|pipeline| pipeline.read(FromIter::repeatable(0..4)).for_each(note)).unwrap();
+        site.run(|pipeline| pipeline.read(FromIter::repeatable(0..4)).for_each(note))
+            .unwrap();
         seen.lock().unwrap().sort();
         assert_eq!(*seen.lock().unwrap(), calls);
     }
@@ -52,15 +70,33 @@ fn a_closure_is_called_at_least_or_at_most_once_across_a_restart() {
 #[test]
 fn the_job_states_what_its_sources_and_sinks_can_give() {
     let (site, pipeline) = (Site::new(), Pipeline::new());
-    let (replayed, live) = (pipeline.read(points()), pipeline.read(LiveIter::new([('a', 1)])).named("live"));
+    let (replayed, live) = (
+        pipeline.read(points()),
+        pipeline.read(LiveIter::new([('a', 1)])).named("live"),
+    );
     replayed.clone().write(Csv::new("a").parts()).named("parts");
-    replayed.clone().write(Csv::new("a.csv")).named("file").guarantee(Guarantee::AtLeastOnce);
+    replayed
+        .clone()
+        .write(Csv::new("a.csv"))
+        .named("file")
+        .guarantee(Guarantee::AtLeastOnce);
     replayed.clone().write(Csv::stdout()).named("stdout");
-    replayed.write(Csv::stdout()).named("careful stdout").guarantee(Guarantee::AtMostOnce);
-    live.clone().write(Csv::new("b").parts()).named("live parts");
+    replayed
+        .write(Csv::stdout())
+        .named("careful stdout")
+        .guarantee(Guarantee::AtMostOnce);
+    live.clone()
+        .write(Csv::new("b").parts())
+        .named("live parts");
     live.write(Csv::stdout()).named("live stdout");
-    let promises =
-        Vec::from_iter(pipeline.plan(&site.options).unwrap().promises().iter().map(ToString::to_string));
+    let promises = Vec::from_iter(
+        pipeline
+            .plan(&site.options)
+            .unwrap()
+            .promises()
+            .iter()
+            .map(ToString::to_string),
+    );
     insta::assert_snapshot!(site.message(&panewise::Error::failed(promises.join("\n"))));
 }
 
@@ -80,7 +116,11 @@ fn an_endless_replayable_source_needs_checkpoints_or_a_weaker_guarantee() {
 }
 
 /// Notes each position that is acknowledged, with how many parts were visible by then.
-struct Acknowledged(TestStream<(char, i64)>, std::path::PathBuf, Arc<Mutex<Vec<(usize, usize)>>>);
+struct Acknowledged(
+    TestStream<(char, i64)>,
+    std::path::PathBuf,
+    Arc<Mutex<Vec<(usize, usize)>>>,
+);
 
 impl Source for Acknowledged {
     type Item = (char, i64);
@@ -99,7 +139,10 @@ impl Source for Acknowledged {
     }
 
     fn acknowledge(&self, played: &[usize]) -> panewise::Result<()> {
-        let parts = crate::support::names(&self.1).iter().filter(|name| name.starts_with("part-")).count();
+        let parts = crate::support::names(&self.1)
+            .iter()
+            .filter(|name| name.starts_with("part-"))
+            .count();
         self.2.lock().unwrap().push((played[0], parts));
         Ok(())
     }
@@ -109,6 +152,11 @@ impl Source for Acknowledged {
 fn a_source_is_acknowledged_after_the_commit() {
     let (site, noted) = (Site::new(), Arc::default());
     let source = Acknowledged(points(), site.path("out"), Arc::clone(&noted));
-    site.run(|pipeline| pipeline.read(source).write(Csv::new(site.path("out")).parts())).unwrap();
+    site.run(|pipeline| {
+        pipeline
+            .read(source)
+            .write(Csv::new(site.path("out")).parts())
+    })
+    .unwrap();
     assert_eq!(*noted.lock().unwrap(), [(6, 1)]);
 }

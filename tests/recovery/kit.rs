@@ -27,10 +27,17 @@ fn script() -> TestStream<(char, i64)> {
 fn sound_transforms_survive_a_crash_at_every_step() {
     script().assert_survives_crashes(|points| points.window_into(eager()).sum_per_key());
     script().assert_survives_crashes(|points| {
-        points.window_into(eager()).sum_per_key().values().window_into(Window::global()).count_per_element()
+        points
+            .window_into(eager())
+            .sum_per_key()
+            .values()
+            .window_into(Window::global())
+            .count_per_element()
     });
     script().assert_survives_crashes(|points| points.latest_per_key().upserts());
-    script().bounded().assert_survives_crashes(|points| points.values().sum_globally());
+    script()
+        .bounded()
+        .assert_survives_crashes(|points| points.values().sum_globally());
 
     let (shop, web) = (Input::named("shop"), Input::named("web"));
     let two = Script::new()
@@ -39,7 +46,11 @@ fn sound_transforms_survive_a_crash_at_every_step() {
         .element(web, 4, at("12:02"))
         .watermark(web, at("12:05"));
     two.assert_survives_crashes(|inputs| {
-        inputs.get(shop).flatten_with(inputs.get(web)).window_into(Window::fixed(mins(5))).sum_globally()
+        inputs
+            .get(shop)
+            .flatten_with(inputs.get(web))
+            .window_into(Window::fixed(mins(5)))
+            .sum_globally()
     });
 }
 
@@ -84,7 +95,12 @@ impl DoFn for Numbering {
     type Input = (char, i64);
     type Output = Emitter<u32>;
 
-    fn process(&mut self, _: (char, i64), _: ElementInfo, output: &mut Emitter<u32>) -> Result<(), BoxError> {
+    fn process(
+        &mut self,
+        _: (char, i64),
+        _: ElementInfo,
+        output: &mut Emitter<u32>,
+    ) -> Result<(), BoxError> {
         self.0 += 1;
         output.emit(self.0);
         Ok(())
@@ -94,13 +110,23 @@ impl DoFn for Numbering {
 #[test]
 fn state_that_no_checkpoint_holds_is_found() {
     let error = points()
-        .try_survive_crashes(|points| points.window_into(Window::fixed(mins(5))).combine_per_key(Average))
+        .try_survive_crashes(|points| {
+            points
+                .window_into(Window::fixed(mins(5)))
+                .combine_per_key(Average)
+        })
         .unwrap_err();
     insta::assert_snapshot!(error);
     // Each of the five elements is the first that its process sees.
-    let error = points().try_survive_crashes(|points| points.par_do(Numbering(0))).unwrap_err().to_string();
+    let error = points()
+        .try_survive_crashes(|points| points.par_do(Numbering(0)))
+        .unwrap_err()
+        .to_string();
     assert_eq!(
-        error.lines().filter(|line| line.starts_with('+') && line.ends_with("+ 1")).count(),
+        error
+            .lines()
+            .filter(|line| line.starts_with('+') && line.ends_with("+ 1"))
+            .count(),
         4,
         "{error}"
     );

@@ -7,7 +7,10 @@ use panewise::prelude::*;
 use crate::support::{SUMS, Site, code, eventually, first, names, points, sums};
 
 fn hidden(site: &Site) -> usize {
-    names(&site.path("out")).iter().filter(|name| name.starts_with('.')).count()
+    names(&site.path("out"))
+        .iter()
+        .filter(|name| name.starts_with('.'))
+        .count()
 }
 
 #[test]
@@ -16,9 +19,15 @@ fn each_format_and_compression_is_read_back() {
     site.options = RunOptions::default().with_parallelism(1);
     site.run(|pipeline| {
         let pairs = pipeline.create([('a', 1), ('b', 2)]);
-        pairs.clone().write(Csv::new(site.path("csv")).header(["key", "n"]).parts());
-        pairs.clone().write(Jsonl::new(site.path("deep/jsonl")).parts().zstd());
-        pairs.keys().write(Text::new(site.path("text")).parts().gzip());
+        pairs
+            .clone()
+            .write(Csv::new(site.path("csv")).header(["key", "n"]).parts());
+        pairs
+            .clone()
+            .write(Jsonl::new(site.path("deep/jsonl")).parts().zstd());
+        pairs
+            .keys()
+            .write(Text::new(site.path("text")).parts().gzip());
     })
     .unwrap();
     let read = |pattern| {
@@ -39,27 +48,44 @@ fn parts_are_cut_by_size_and_each_has_the_header() {
     let mut site = Site::new();
     site.on("microbatch", 1);
     site.run(|pipeline| {
-        pipeline
-            .create((100..200).map(|n| (n,)))
-            .write(Csv::new(site.path("out")).header(["n"]).parts().max_bytes(45))
+        pipeline.create((100..200).map(|n| (n,))).write(
+            Csv::new(site.path("out"))
+                .header(["n"])
+                .parts()
+                .max_bytes(45),
+        )
     })
     .unwrap();
     let parts = Vec::from_iter(
-        names(&site.path("out")).iter().map(|name| fs::read_to_string(site.path("out").join(name)).unwrap()),
+        names(&site.path("out"))
+            .iter()
+            .map(|name| fs::read_to_string(site.path("out").join(name)).unwrap()),
     );
     assert!(
-        parts.len() == 10 && parts.iter().all(|part| part.starts_with("n\n") && part.len() == 42),
+        parts.len() == 10
+            && parts
+                .iter()
+                .all(|part| part.starts_with("n\n") && part.len() == 42),
         "{parts:?}"
     );
-    assert_eq!(parts.concat().replace("n\n", ""), String::from_iter((100..200).map(|n| format!("{n}\n"))));
+    assert_eq!(
+        parts.concat().replace("n\n", ""),
+        String::from_iter((100..200).map(|n| format!("{n}\n")))
+    );
 }
 
 #[test]
 fn a_windows_part_appears_when_the_watermark_has_passed_it() {
     let mut site = Site::new();
-    site.options = site.on("streaming", 1).options.clone().with_checkpoint_interval(millis(1));
+    site.options = site
+        .on("streaming", 1)
+        .options
+        .clone()
+        .with_checkpoint_interval(millis(1));
     let build = |points: PCollection<(char, i64)>| {
-        points.window_into(Window::fixed(mins(5))).write(Csv::new(site.path("out")).parts().by_window())
+        points
+            .window_into(Window::fixed(mins(5)))
+            .write(Csv::new(site.path("out")).parts().by_window())
     };
     let (job, _) = site.start(&points(), build).unwrap();
     eventually(|| site.lines("out").len() == 2 && hidden(&site) == 1);
@@ -68,9 +94,17 @@ fn a_windows_part_appears_when_the_watermark_has_passed_it() {
     assert_eq!(site.lines("out"), ["a,1", "b,2"]);
     drop(job);
     let starts = Vec::from_iter(
-        names(&site.path("out")).iter().map(|name| name.split_once("part-").unwrap().0.to_owned()),
+        names(&site.path("out"))
+            .iter()
+            .map(|name| name.split_once("part-").unwrap().0.to_owned()),
     );
-    assert_eq!(starts, ["19700101T120000Z-19700101T120500Z-", "19700101T120500Z-19700101T121000Z-"]);
+    assert_eq!(
+        starts,
+        [
+            "19700101T120000Z-19700101T120500Z-",
+            "19700101T120500Z-19700101T121000Z-"
+        ]
+    );
 }
 
 #[test]
@@ -79,7 +113,9 @@ fn a_part_appears_at_its_age() {
     site.options = site.options.with_checkpoint_interval(millis(1));
     let (_job, _) = site
         .start(&points(), |points| {
-            points.clone().write(Csv::new(site.path("old")).parts().max_age(hours(1)));
+            points
+                .clone()
+                .write(Csv::new(site.path("old")).parts().max_age(hours(1)));
             points.write(Csv::new(site.path("out")).parts().max_age(millis(30)))
         })
         .unwrap();
@@ -90,16 +126,25 @@ fn a_part_appears_at_its_age() {
 #[test]
 fn a_part_that_a_crash_left_open_keeps_just_the_rows_of_the_checkpoint() {
     let (mut site, crashed) = (Site::new(), Site::new());
-    site.options = site.on("streaming", 1).options.clone().with_checkpoint_interval(millis(1));
-    let build =
-        |site: &Site, points| drop(sums(points).write(Csv::new(site.path("out")).parts().max_age(hours(1))));
-    let (job, ()) = site.start(&first(&points(), 4), |points| build(&site, points)).unwrap();
+    site.options = site
+        .on("streaming", 1)
+        .options
+        .clone()
+        .with_checkpoint_interval(millis(1));
+    let build = |site: &Site, points| {
+        drop(sums(points).write(Csv::new(site.path("out")).parts().max_age(hours(1))))
+    };
+    let (job, ()) = site
+        .start(&first(&points(), 4), |points| build(&site, points))
+        .unwrap();
     eventually(|| hidden(&site) == 1);
     let seen = job.report().checkpoints.count;
     eventually(|| job.report().checkpoints.count > seen + 1);
     // A second copy fences the job off, which leaves the folder as a crash would.
     site.options = site.options.clone().with_checkpoint_interval(hours(1));
-    let (rival, ()) = site.start(&first(&points(), 4), |points| build(&site, points)).unwrap();
+    let (rival, ()) = site
+        .start(&first(&points(), 4), |points| build(&site, points))
+        .unwrap();
     job.wait().unwrap_err();
     crate::support::copy(&site.path(""), &crashed.path(""));
     drop(rival);
@@ -107,11 +152,19 @@ fn a_part_that_a_crash_left_open_keeps_just_the_rows_of_the_checkpoint() {
     let open = crashed.path("out").join(&names(&crashed.path("out"))[0]);
     let rows = fs::read_to_string(&open).unwrap();
     fs::remove_file(&open).unwrap();
-    assert_eq!(code(crashed.finish(&points(), |points| build(&crashed, points))), "staged_output_missing");
+    assert_eq!(
+        code(crashed.finish(&points(), |points| build(&crashed, points))),
+        "staged_output_missing"
+    );
     fs::write(&open, rows + "not,covered\nhalf a r").unwrap();
     fs::write(crashed.path("out/.part-1-00000000-7"), "abandoned\n").unwrap();
-    crashed.finish(&points(), |points| build(&crashed, points)).unwrap();
-    assert_eq!((crashed.lines("out"), hidden(&crashed)), (SUMS.map(String::from).into(), 0));
+    crashed
+        .finish(&points(), |points| build(&crashed, points))
+        .unwrap();
+    assert_eq!(
+        (crashed.lines("out"), hidden(&crashed)),
+        (SUMS.map(String::from).into(), 0)
+    );
 }
 
 #[test]
@@ -161,7 +214,9 @@ fn a_single_file_gathers_the_rows_of_every_run() {
     let mut site = Site::new();
     let path = site.path("sums.csv.gz");
     let build = |points| sums(points).write(Csv::new(&path).header(["key", "sum"]));
-    site.on("direct", 3).stop_after(&first(&points(), 4), build).unwrap();
+    site.on("direct", 3)
+        .stop_after(&first(&points(), 4), build)
+        .unwrap();
     assert!(!path.exists());
     site.on("streaming", 2).finish(&points(), build).unwrap();
     let mut text = String::new();
@@ -172,5 +227,8 @@ fn a_single_file_gathers_the_rows_of_every_run() {
     .unwrap();
     let mut rows = Vec::from_iter(text.strip_prefix("key,sum\n").unwrap().lines());
     rows.sort();
-    assert_eq!((rows, names(&site.path(""))), (SUMS.into(), vec!["state".into(), "sums.csv.gz".into()]));
+    assert_eq!(
+        (rows, names(&site.path(""))),
+        (SUMS.into(), vec!["state".into(), "sums.csv.gz".into()])
+    );
 }

@@ -68,12 +68,23 @@ impl Site {
     /// No checkpoint is taken until the job stops or ends.
     pub(crate) fn new() -> Self {
         let folder = TempDir::new().unwrap();
-        let options = RunOptions::default().with_batch_interval(millis(1)).with_checkpoint_interval(hours(1));
-        Self { options: options.with_parallelism(2).with_checkpoint_dir(folder.path().join("state")), folder }
+        let options = RunOptions::default()
+            .with_batch_interval(millis(1))
+            .with_checkpoint_interval(hours(1));
+        Self {
+            options: options
+                .with_parallelism(2)
+                .with_checkpoint_dir(folder.path().join("state")),
+            folder,
+        }
     }
 
     pub(crate) fn on(&mut self, runner: &str, workers: usize) -> &mut Self {
-        self.options = self.options.clone().with_runner(runner).with_parallelism(workers);
+        self.options = self
+            .options
+            .clone()
+            .with_runner(runner)
+            .with_parallelism(workers);
         self
     }
 
@@ -131,25 +142,34 @@ impl Site {
         script: &TestStream<T>,
         build: impl FnOnce(PCollection<T>) -> R,
     ) -> Result<R> {
-        self.run(|pipeline| build(pipeline.read(script.clone()))).map(|(_, built)| built)
+        self.run(|pipeline| build(pipeline.read(script.clone())))
+            .map(|(_, built)| built)
     }
 
     /// The sorted lines of the visible files in a folder.
     pub(crate) fn lines(&self, folder: &str) -> Vec<String> {
-        let visible = names(&self.path(folder)).into_iter().filter(|name| !name.starts_with('.'));
-        let texts =
-            Vec::from_iter(visible.map(|name| fs::read_to_string(self.path(folder).join(name)).unwrap()));
-        let mut lines = Vec::from_iter(texts.iter().flat_map(|text| text.lines().map(String::from)));
+        let visible = names(&self.path(folder))
+            .into_iter()
+            .filter(|name| !name.starts_with('.'));
+        let texts = Vec::from_iter(
+            visible.map(|name| fs::read_to_string(self.path(folder).join(name)).unwrap()),
+        );
+        let mut lines =
+            Vec::from_iter(texts.iter().flat_map(|text| text.lines().map(String::from)));
         lines.sort();
         lines
     }
 
     /// An error's text, without the folder, the lines of the tests and the random parts of names.
     pub(crate) fn message(&self, error: &Error) -> String {
-        let text = error.to_string().replace(self.folder.path().to_str().unwrap(), "DIR");
+        let text = error
+            .to_string()
+            .replace(self.folder.path().to_str().unwrap(), "DIR");
         let mut parts = text.split("(tests/recovery/");
         let start = parts.next().unwrap().to_owned();
-        parts.fold(start, |text, part| format!("{text}(HERE){}", part.split_once(')').unwrap().1))
+        parts.fold(start, |text, part| {
+            format!("{text}(HERE){}", part.split_once(')').unwrap().1)
+        })
     }
 }
 
@@ -168,7 +188,11 @@ pub(crate) fn copy(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
     for name in names(from) {
         let (from, to) = (from.join(&name), to.join(&name));
-        if from.is_dir() { copy(&from, &to) } else { _ = fs::copy(from, to).unwrap() }
+        if from.is_dir() {
+            copy(&from, &to)
+        } else {
+            _ = fs::copy(from, to).unwrap()
+        }
     }
 }
 

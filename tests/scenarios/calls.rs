@@ -12,23 +12,30 @@ use tokio::sync::Barrier;
 use crate::support::{RUNNERS, failure, output, setups};
 
 fn one_worker(runner: &str) -> RunOptions {
-    RunOptions::default().with_runner(runner).with_parallelism(1)
+    RunOptions::default()
+        .with_runner(runner)
+        .with_parallelism(1)
 }
 
 #[test]
 fn just_as_many_calls_as_are_allowed_run_at_once_and_keep_their_order() {
     for runner in RUNNERS {
-        let (pipeline, shared) = (Pipeline::new(), Arc::new((Barrier::new(5), AtomicU64::new(0))));
-        let results = pipeline.create(0..100_u64).map_async(Calls::at_once(5), move |n| {
-            let shared = Arc::clone(&shared);
-            async move {
-                assert!(shared.1.fetch_add(1, SeqCst) < 5);
-                shared.0.wait().await;
-                tokio::time::sleep(millis(5 - n % 5)).await;
-                shared.1.fetch_sub(1, SeqCst);
-                Ok::<_, BoxError>(n)
-            }
-        });
+        let (pipeline, shared) = (
+            Pipeline::new(),
+            Arc::new((Barrier::new(5), AtomicU64::new(0))),
+        );
+        let results = pipeline
+            .create(0..100_u64)
+            .map_async(Calls::at_once(5), move |n| {
+                let shared = Arc::clone(&shared);
+                async move {
+                    assert!(shared.1.fetch_add(1, SeqCst) < 5);
+                    shared.0.wait().await;
+                    tokio::time::sleep(millis(5 - n % 5)).await;
+                    shared.1.fetch_sub(1, SeqCst);
+                    Ok::<_, BoxError>(n)
+                }
+            });
         let results = results.collect();
         pipeline.run(&one_worker(runner)).unwrap();
         assert_eq!(results.take(), Vec::from_iter(0..100));
@@ -39,20 +46,27 @@ fn just_as_many_calls_as_are_allowed_run_at_once_and_keep_their_order() {
 fn an_unordered_result_overtakes_a_slow_call_and_the_watermark_does_not() {
     for runner in RUNNERS {
         let (pipeline, has_overtaken) = (Pipeline::new(), Arc::new(tokio::sync::Notify::new()));
-        let script = TestStream::new().element(1, at("12:00")).watermark(at("13:00")).element(2, at("13:00"));
+        let script = TestStream::new()
+            .element(1, at("12:00"))
+            .watermark(at("13:00"))
+            .element(2, at("13:00"));
         let overtakes = Arc::clone(&has_overtaken);
-        let results = pipeline.read(script).map_async(Calls::at_once(2).unordered(), move |n| {
-            let has_overtaken = Arc::clone(&has_overtaken);
-            async move {
-                if n == 1 {
-                    has_overtaken.notified().await;
+        let results = pipeline
+            .read(script)
+            .map_async(Calls::at_once(2).unordered(), move |n| {
+                let has_overtaken = Arc::clone(&has_overtaken);
+                async move {
+                    if n == 1 {
+                        has_overtaken.notified().await;
+                    }
+                    Ok::<_, BoxError>(n)
                 }
-                Ok::<_, BoxError>(n)
-            }
-        });
+            });
         let results = results.map(move |n| (overtakes.notify_one(), n).1);
-        let sums =
-            results.window_into(Window::fixed(mins(1)).too_late(TooLate::Fail)).sum_globally().collect();
+        let sums = results
+            .window_into(Window::fixed(mins(1)).too_late(TooLate::Fail))
+            .sum_globally()
+            .collect();
         pipeline.run(&one_worker(runner)).unwrap();
         assert_eq!(sums.take(), [1, 2]);
     }
@@ -65,7 +79,13 @@ fn a_call_is_retried_and_then_is_a_dead_letter_or_an_error() {
     let service = || {
         let tries = Mutex::new(HashMap::new());
         move |n: u32| {
-            let succeeds = *tries.lock().unwrap().entry(n).and_modify(|tries| *tries += 1).or_insert(1) == n;
+            let succeeds = *tries
+                .lock()
+                .unwrap()
+                .entry(n)
+                .and_modify(|tries| *tries += 1)
+                .or_insert(1)
+                == n;
             async move {
                 if n == 0 {
                     std::future::pending::<()>().await;
@@ -75,19 +95,44 @@ fn a_call_is_retried_and_then_is_a_dead_letter_or_an_error() {
         }
     };
     let outcomes = output(|pipeline| {
-        let (results, dead) = pipeline.create(0..5).map_async_with_dead_letters(calls, service());
+        let (results, dead) = pipeline
+            .create(0..5)
+            .map_async_with_dead_letters(calls, service());
         results.map(Ok).flatten_with(dead.map(Err))
     });
-    let dead = |element, cause: &str| Err(DeadLetter { element, cause: cause.into(), tries: 3 });
-    assert_eq!(outcomes, [Ok(1), Ok(2), Ok(3), dead(0, "it took longer than 30ms"), dead(4, "busy")]);
-    insta::assert_snapshot!(failure(|pipeline| pipeline.create([4]).map_async(calls, service()).discard()));
+    let dead = |element, cause: &str| {
+        Err(DeadLetter {
+            element,
+            cause: cause.into(),
+            tries: 3,
+        })
+    };
+    assert_eq!(
+        outcomes,
+        [
+            Ok(1),
+            Ok(2),
+            Ok(3),
+            dead(0, "it took longer than 30ms"),
+            dead(4, "busy")
+        ]
+    );
+    insta::assert_snapshot!(failure(|pipeline| pipeline
+        .create([4])
+        .map_async(calls, service())
+        .discard()));
 }
 
 #[test]
 fn calls_that_are_under_way_at_a_checkpoint_are_not_lost() {
-    let script = (0..12).fold(TestStream::new(), |script, n| script.element(n, at("12:00") + mins(n)));
+    let script = (0..12).fold(TestStream::new(), |script, n| {
+        script.element(n, at("12:00") + mins(n))
+    });
     script.assert_survives_crashes(|numbers| {
-        let doubled = numbers.map_async(Calls::at_once(3), |n| async move { Ok::<_, BoxError>(n * 2) });
+        let doubled = numbers.map_async(
+            Calls::at_once(3),
+            |n| async move { Ok::<_, BoxError>(n * 2) },
+        );
         doubled.window_into(Window::fixed(mins(5))).sum_globally()
     });
 }
@@ -96,8 +141,11 @@ fn calls_that_are_under_way_at_a_checkpoint_are_not_lost() {
 fn metrics_add_up_over_the_workers() {
     for options in setups() {
         let pipeline = Pipeline::new();
-        let (count, last, sizes) =
-            (pipeline.counter("count"), pipeline.gauge("last"), pipeline.distribution("sizes"));
+        let (count, last, sizes) = (
+            pipeline.counter("count"),
+            pipeline.gauge("last"),
+            pipeline.distribution("sizes"),
+        );
         pipeline.create(1..=100).reshuffle().for_each(move |n| {
             count.add(2);
             last.set(0.5);
@@ -107,7 +155,11 @@ fn metrics_add_up_over_the_workers() {
         assert_eq!(report.metrics["count"], Reading::Counter(200));
         assert_eq!(
             Vec::from_iter(report.metrics.values().map(ToString::to_string)),
-            ["200", "0.5", "100 values with the mean 50.5, the median 50 and the 99th percentile 99"]
+            [
+                "200",
+                "0.5",
+                "100 values with the mean 50.5, the median 50 and the 99th percentile 99"
+            ]
         );
     }
 }
@@ -143,11 +195,18 @@ fn elements_go_where_their_placement_says() {
         // How many workers got an element, and how many pairs of a key and a worker there are.
         let spread = |place: fn(Pairs) -> Pairs| {
             let pipeline = Pipeline::new();
-            let pairs = place(pipeline.create((0..1000).map(|n| ((n % 50) as u8, n))).parallelism(1));
+            let pairs = place(
+                pipeline
+                    .create((0..1000).map(|n| ((n % 50) as u8, n)))
+                    .parallelism(1),
+            );
             let places = pairs.par_do(Where::default()).parallelism(4).collect();
             pipeline.run(&options.clone().with_batch_size(7)).unwrap();
             let places = HashSet::<_>::from_iter(places.take());
-            (HashSet::<_>::from_iter(places.iter().map(|place| place.1)).len(), places.len())
+            (
+                HashSet::<_>::from_iter(places.iter().map(|place| place.1)).len(),
+                places.len(),
+            )
         };
         assert_eq!(spread(Pairs::reshuffle_by_key), (4, 50));
         assert_eq!(spread(Pairs::reshuffle_locally), (1, 50));
@@ -166,13 +225,25 @@ fn sketches_and_samples_are_within_their_stated_errors() {
             a.sample(1000, |&n| n),
         )
     });
-    let (summary, tenth) = (summary.collect(), numbers(&pipeline).sample(0.1).count_globally().collect());
-    pipeline.run(&RunOptions::default().with_parallelism(3).with_batch_size(500)).unwrap();
+    let (summary, tenth) = (
+        summary.collect(),
+        numbers(&pipeline).sample(0.1).count_globally().collect(),
+    );
+    pipeline
+        .run(
+            &RunOptions::default()
+                .with_parallelism(3)
+                .with_batch_size(500),
+        )
+        .unwrap();
     let (distinct, quantiles, sample) = summary.take().remove(0);
     let is_near = |found: f64, right: f64, error: f64| (found - right).abs() <= right * error;
     assert!(is_near(distinct as f64, 20_000.0, 0.048), "{distinct}");
     assert!(
-        quantiles.iter().zip([0.0, 9999.0, 19_799.0]).all(|(&found, right)| is_near(found, right, 0.008))
+        quantiles
+            .iter()
+            .zip([0.0, 9999.0, 19_799.0])
+            .all(|(&found, right)| is_near(found, right, 0.008))
     );
     assert!(sample.len() == 1000 && is_near(sample.iter().sum::<u32>().into(), 1e7, 0.15));
     assert!(is_near(tenth.take()[0] as f64, 4000.0, 0.1));
@@ -182,15 +253,23 @@ fn sketches_and_samples_are_within_their_stated_errors() {
 fn the_time_for_which_a_later_step_blocks_does_not_count_against_a_call() {
     for runner in RUNNERS {
         let pipeline = Pipeline::new();
-        let results =
-            pipeline.create([0, 3]).map_async(Calls::at_once(2).timeout(millis(400)), |naps| async move {
+        let results = pipeline.create([0, 3]).map_async(
+            Calls::at_once(2).timeout(millis(400)),
+            |naps| async move {
                 for _ in 0..naps {
                     tokio::time::sleep(millis(1)).await;
                 }
                 Ok::<_, BoxError>(naps)
-            });
+            },
+        );
         let results = results
-            .map(|naps| (std::thread::sleep(millis(if naps == 0 { 500 } else { 0 })), naps).1)
+            .map(|naps| {
+                (
+                    std::thread::sleep(millis(if naps == 0 { 500 } else { 0 })),
+                    naps,
+                )
+                    .1
+            })
             .collect();
         pipeline.run(&one_worker(runner)).unwrap();
         assert_eq!(results.take(), [0, 3]);

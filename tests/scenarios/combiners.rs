@@ -15,8 +15,19 @@ fn the_built_in_combiners_give_their_results_in_one_pass() {
         let values = pipeline.create([('a', 4), ('b', -1), ('a', 9), ('a', 4), ('a', 1)]);
         values
             .aggregate_per_key(|a| {
-                let extremes = (a.min(|&n| n), a.max(|&n| n), a.top(2, |&n| n), a.top(1, |&n| Reverse(n)));
-                (a.count(), a.sum(|&n| n), a.mean(|&n| n), extremes, a.distinct(|&n| n))
+                let extremes = (
+                    a.min(|&n| n),
+                    a.max(|&n| n),
+                    a.top(2, |&n| n),
+                    a.top(1, |&n| Reverse(n)),
+                );
+                (
+                    a.count(),
+                    a.sum(|&n| n),
+                    a.mean(|&n| n),
+                    extremes,
+                    a.distinct(|&n| n),
+                )
             })
             .map(|result| format!("{result:?}"))
     });
@@ -27,27 +38,40 @@ fn the_built_in_combiners_give_their_results_in_one_pass() {
             "('b', (1, -1, Some(-1.0), (Some(-1), Some(-1), [-1], [Reverse(-1)]), [-1]))",
         ]
     );
-    assert_eq!(output(|pipeline| pipeline.create("banana".chars()).distinct()), ['a', 'b', 'n']);
+    assert_eq!(
+        output(|pipeline| pipeline.create("banana".chars()).distinct()),
+        ['a', 'b', 'n']
+    );
 }
 
 #[test]
 fn an_empty_input_has_a_global_result_and_no_other() {
     assert_eq!(
-        output(|pipeline| pipeline.create(0..0).aggregate_globally(|a| (a.count(), a.max(|&n| n)))),
+        output(|pipeline| pipeline
+            .create(0..0)
+            .aggregate_globally(|a| (a.count(), a.max(|&n| n)))),
         [(0, None)]
     );
-    assert_eq!(output(|pipeline| pipeline.create(0..0).count_per_element()), []);
+    assert_eq!(
+        output(|pipeline| pipeline.create(0..0).count_per_element()),
+        []
+    );
     let running = Window::global().trigger(AtCount(1).repeat()).retracting();
     TestStream::<u8>::new()
         .panes_of(|nothing| nothing.window_into(running.clone()).count_globally())
         .assert_net([0]);
-    assert_eq!(output(|pipeline| pipeline.flatten::<u8>([]).count_globally()), [0]);
+    assert_eq!(
+        output(|pipeline| pipeline.flatten::<u8>([]).count_globally()),
+        [0]
+    );
 }
 
 #[test]
 fn an_integer_sum_fails_only_if_the_pane_does_not_fit() {
     assert_eq!(
-        output(|pipeline| pipeline.create([i64::MAX, i64::MAX, -i64::MAX]).sum_globally()),
+        output(|pipeline| pipeline
+            .create([i64::MAX, i64::MAX, -i64::MAX])
+            .sum_globally()),
         [i64::MAX]
     );
     insta::assert_snapshot!(failure(|pipeline| pipeline.create([('a', 200_u8), ('a', 100)]).sum_per_key().discard()), @r"
@@ -103,8 +127,11 @@ fn every_built_in_combiner_obeys_the_laws() {
         let mut random = SmallRng::seed_from_u64(seed);
         let integers =
             Vec::from_iter((0..random.random_range(0..12)).map(|_| random.random_range(-5..5_i64)));
-        let floats =
-            Vec::from_iter(integers.iter().map(|&n| n as f64 * 10_f64.powi(random.random_range(-30..30))));
+        let floats = Vec::from_iter(
+            integers
+                .iter()
+                .map(|&n| n as f64 * 10_f64.powi(random.random_range(-30..30))),
+        );
         check_laws(&(Count, Sum, Mean, Distinct), &integers).unwrap();
         check_laws(&Strictly((Min, Max, Top(0), Top(3))), &integers).unwrap();
         check_laws(&(Sum, Mean), &floats).unwrap();
@@ -151,12 +178,23 @@ impl std::hash::Hash for AnyCase {
 fn the_direct_runner_finds_what_would_break_on_several_workers() {
     let direct = RunOptions::default().with_runner("direct");
     let messages = [
-        failure_on(&direct, |pipeline| pipeline.create([10, 20, 90]).combine_globally(MeanOfMeans).discard()),
         failure_on(&direct, |pipeline| {
-            pipeline.create([(1, HashSet::<u32>::from_iter(0..99))]).group_by_key().discard()
+            pipeline
+                .create([10, 20, 90])
+                .combine_globally(MeanOfMeans)
+                .discard()
         }),
         failure_on(&direct, |pipeline| {
-            pipeline.create(["a", "A"].map(|text| AnyCase(text.into()))).distinct().discard()
+            pipeline
+                .create([(1, HashSet::<u32>::from_iter(0..99))])
+                .group_by_key()
+                .discard()
+        }),
+        failure_on(&direct, |pipeline| {
+            pipeline
+                .create(["a", "A"].map(|text| AnyCase(text.into())))
+                .distinct()
+                .discard()
         }),
     ];
     insta::assert_snapshot!(messages.join("\n\n"));

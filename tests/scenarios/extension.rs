@@ -70,18 +70,37 @@ impl WindowFn for Touching {
 fn touching_sessions(pipeline: &Pipeline) -> PCollection<String> {
     let script = [0, 20, 10, 31]
         .into_iter()
-        .fold(TestStream::new(), |script, second| script.element(1, Timestamp::from_secs(second)));
+        .fold(TestStream::new(), |script, second| {
+            script.element(1, Timestamp::from_secs(second))
+        });
     let window = Window::new(Touching { gap_secs: 10 })
         .trigger(AtCount(1).repeat())
         .on_time_pane(Emit::IfNonempty)
         .retracting();
-    pipeline.read(script).window_into(window).sum_globally().with_panes().map(|pane| {
-        let [start, end] = [pane.window.start, pane.window.end].map(|time| time.as_millis() / 1000);
-        format!("{start}..{end} {}{}", if pane.retraction { '-' } else { '+' }, pane.value)
-    })
+    pipeline
+        .read(script)
+        .window_into(window)
+        .sum_globally()
+        .with_panes()
+        .map(|pane| {
+            let [start, end] =
+                [pane.window.start, pane.window.end].map(|time| time.as_millis() / 1000);
+            format!(
+                "{start}..{end} {}{}",
+                if pane.retraction { '-' } else { '+' },
+                pane.value
+            )
+        })
 }
 
-const PANES: [&str; 6] = ["0..10 +1", "0..10 -1", "0..30 +3", "20..30 +1", "20..30 -1", "31..41 +1"];
+const PANES: [&str; 6] = [
+    "0..10 +1",
+    "0..10 -1",
+    "0..30 +3",
+    "20..30 +1",
+    "20..30 -1",
+    "31..41 +1",
+];
 
 #[test]
 fn a_users_merging_window_retracts_what_it_merges_on_every_runner() {
@@ -102,13 +121,17 @@ fn a_users_runner_is_chosen_by_the_flag() {
     assert_eq!(panes.take_sorted(), PANES);
     assert_eq!(TASKS_RUN.load(SeqCst), 4);
 
-    assert_eq!(failure_on(&options.with_parallelism(4), |_| {}), "it juggles three at most");
+    assert_eq!(
+        failure_on(&options.with_parallelism(4), |_| {}),
+        "it juggles three at most"
+    );
 }
 
 #[test]
 fn a_runner_that_skips_its_work_does_not_pass_for_a_success() {
-    let message =
-        failure_on(&RunOptions::default().with_runner("shirker"), |pipeline| pipeline.create([1]).discard());
+    let message = failure_on(&RunOptions::default().with_runner("shirker"), |pipeline| {
+        pipeline.create([1]).discard()
+    });
     assert_eq!(message, "the runner returned before every task was done");
 }
 
@@ -117,27 +140,49 @@ fn a_plans_description_survives_json() {
     let pipeline = Pipeline::new();
     touching_sessions(&pipeline).discard();
     let every_trigger = (AtCount(2).and(AfterDelay(secs(90))).or(Never))
-        .then(AtPeriod(mins(5)).offset(secs(1)).repeat().until(AtWatermark))
+        .then(
+            AtPeriod(mins(5))
+                .offset(secs(1))
+                .repeat()
+                .until(AtWatermark),
+        )
         .then(AtWatermark.early(AtCount(9)).late(AtCount(1)))
         .then(Trigger::Default);
-    let window =
-        Window::new(Sliding { size: days(7), period: hours(36), offset: millis(1) }).trigger(every_trigger);
+    let window = Window::new(Sliding {
+        size: days(7),
+        period: hours(36),
+        offset: millis(1),
+    })
+    .trigger(every_trigger);
     let numbers = pipeline.read(TestStream::<u8>::new());
     numbers
-        .window_into(window.allowed_lateness(hours(1)).too_late(TooLate::Drop).accumulating())
+        .window_into(
+            window
+                .allowed_lateness(hours(1))
+                .too_late(TooLate::Drop)
+                .accumulating(),
+        )
         .count_globally()
         .discard();
 
-    let description = pipeline.plan(&RunOptions::default().with_parallelism(2)).unwrap().describe();
+    let description = pipeline
+        .plan(&RunOptions::default().with_parallelism(2))
+        .unwrap()
+        .describe();
     let json = serde_json::to_string(&description).unwrap();
     let restored: PlanDescription = serde_json::from_str(&json).unwrap();
     assert_eq!(restored, description);
     assert_ne!(
-        serde_json::from_str::<PlanDescription>(&json.replace("\"gap_secs\":10", "\"gap_secs\":9")).unwrap(),
+        serde_json::from_str::<PlanDescription>(&json.replace("\"gap_secs\":10", "\"gap_secs\":9"))
+            .unwrap(),
         description
     );
 
-    let strategies = restored.pipeline.steps.iter().filter_map(|step| step.strategy.as_ref());
+    let strategies = restored
+        .pipeline
+        .steps
+        .iter()
+        .filter_map(|step| step.strategy.as_ref());
     insta::assert_snapshot!(String::from_iter(
         strategies.map(|strategy| serde_json::to_string(strategy).unwrap() + "\n")
     ));
@@ -162,5 +207,8 @@ fn the_limit_on_windows_holds_for_users_windows_too() {
             .sum_globally()
             .discard();
     });
-    assert!(message.contains("100001 windows\n  help: the limit is 100000"), "{message}");
+    assert!(
+        message.contains("100001 windows\n  help: the limit is 100000"),
+        "{message}"
+    );
 }

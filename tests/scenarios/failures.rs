@@ -10,12 +10,18 @@ use crate::support::{failure, failure_on, setups};
 fn an_error_in_a_closure_names_the_step_and_its_line() {
     for options in setups() {
         let pipeline = Pipeline::new();
-        let (numbers, line) = (pipeline.create(["1", "x"]).try_map(str::parse::<u8>), line!());
+        let (numbers, line) = (
+            pipeline.create(["1", "x"]).try_map(str::parse::<u8>),
+            line!(),
+        );
         numbers.named("parse").sum_globally().discard();
         let error = pipeline.run(&options).unwrap_err();
         assert_eq!(
             error.to_string(),
-            format!("step `parse` ({}:{line}): invalid digit found in string", file!())
+            format!(
+                "step `parse` ({}:{line}): invalid digit found in string",
+                file!()
+            )
         );
         assert!(error.source().unwrap().is::<ParseIntError>());
     }
@@ -24,8 +30,12 @@ fn an_error_in_a_closure_names_the_step_and_its_line() {
 #[test]
 fn a_panic_ends_a_job_whose_input_never_would() {
     let message = failure(|pipeline| {
-        let endless = pipeline.read(FromStream::new(futures::stream::iter(0..))).reshuffle();
-        endless.map(|n: u64| assert!(n != 99, "met {n}")).for_each(drop);
+        let endless = pipeline
+            .read(FromStream::new(futures::stream::iter(0..)))
+            .reshuffle();
+        endless
+            .map(|n: u64| assert!(n != 99, "met {n}"))
+            .for_each(drop);
     });
     assert_eq!(message, "step `map` (HERE): panicked: met 99");
 }
@@ -46,16 +56,28 @@ fn a_panic_in_an_iterator_is_not_taken_for_its_end() {
 #[test]
 fn a_partition_that_does_not_exist_is_an_error() {
     let message = failure(|pipeline| {
-        pipeline.create([2]).partition::<2>(|&n| n).into_iter().for_each(PCollection::discard)
+        pipeline
+            .create([2])
+            .partition::<2>(|&n| n)
+            .into_iter()
+            .for_each(PCollection::discard)
     });
-    assert_eq!(message, "step `partition` (HERE): there is no partition 2\n  help: return a number below 2");
+    assert_eq!(
+        message,
+        "step `partition` (HERE): there is no partition 2\n  help: return a number below 2"
+    );
 }
 
 #[test]
 fn an_event_time_beyond_every_window_is_an_error() {
     let message = failure(|pipeline| {
-        let times = pipeline.create([1]).with_timestamps(|_| Timestamp::from_secs(i64::MAX));
-        times.window_into(Window::fixed(secs(1))).count_globally().discard();
+        let times = pipeline
+            .create([1])
+            .with_timestamps(|_| Timestamp::from_secs(i64::MAX));
+        times
+            .window_into(Window::fixed(secs(1)))
+            .count_globally()
+            .discard();
     });
     assert!(message.contains("assigned an element at +inf"), "{message}");
 }
@@ -65,7 +87,13 @@ fn an_iterator_cannot_be_run_twice() {
     let pipeline = Pipeline::new();
     pipeline.create([1]).discard();
     pipeline.run(&RunOptions::default()).unwrap();
-    assert!(pipeline.run(&RunOptions::default()).unwrap_err().to_string().contains("used up"));
+    assert!(
+        pipeline
+            .run(&RunOptions::default())
+            .unwrap_err()
+            .to_string()
+            .contains("used up")
+    );
 }
 
 #[test]
@@ -73,20 +101,32 @@ fn a_closed_output_ends_the_job_and_is_an_error_only_if_another_is_left_incomple
     for options in setups() {
         let pipeline = Pipeline::new();
         drop(pipeline.create(0_u64..).into_stream());
-        assert_eq!(pipeline.spawn(&options).unwrap().wait().unwrap().ending, Ending::OutputClosed);
+        assert_eq!(
+            pipeline.spawn(&options).unwrap().wait().unwrap().ending,
+            Ending::OutputClosed
+        );
 
         let pipeline = Pipeline::new();
         let numbers = pipeline.create(0_u64..);
         numbers.clone().for_each(drop);
         drop(numbers.into_stream());
-        assert_eq!(pipeline.spawn(&options).unwrap().wait().unwrap_err().kind(), ErrorKind::OutputClosed);
-        assert_eq!(pipeline.run(&options).unwrap_err().kind(), ErrorKind::Refused("needs_spawn"));
+        assert_eq!(
+            pipeline.spawn(&options).unwrap().wait().unwrap_err().kind(),
+            ErrorKind::OutputClosed
+        );
+        assert_eq!(
+            pipeline.run(&options).unwrap_err().kind(),
+            ErrorKind::Refused("needs_spawn")
+        );
     }
 }
 
 #[test]
 fn options_out_of_range_are_refused_together() {
-    let options = RunOptions::default().with_parallelism(129).with_batch_size(0).with_buffer(0);
+    let options = RunOptions::default()
+        .with_parallelism(129)
+        .with_batch_size(0)
+        .with_buffer(0);
     insta::assert_snapshot!(failure_on(&options, |_| {}), @r"
     --parallelism cannot be 129
       help: give a number from 1 to 128

@@ -19,8 +19,15 @@ struct Sale {
 }
 
 fn sales() -> Vec<Sale> {
-    let sale = |time, shop: &str, cents| Sale { sold_at: at(time), shop: shop.into(), cents };
-    vec![sale("2013-01-31 09:00", "Köln", Some(250)), sale("2013-02-01 00:00", "Ulm", None)]
+    let sale = |time, shop: &str, cents| Sale {
+        sold_at: at(time),
+        shop: shop.into(),
+        cents,
+    };
+    vec![
+        sale("2013-01-31 09:00", "Köln", Some(250)),
+        sale("2013-02-01 00:00", "Ulm", None),
+    ]
 }
 
 struct Folder(TempDir);
@@ -57,39 +64,75 @@ fn gzip(content: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-const CLEAN: &str = "sold_at,shop,cents\n2013-01-31T09:00:00Z,Köln,250\n2013-02-01T00:00:00Z,Ulm,\n";
+const CLEAN: &str =
+    "sold_at,shop,cents\n2013-01-31T09:00:00Z,Köln,250\n2013-02-01T00:00:00Z,Ulm,\n";
 
 #[test]
 fn csv_as_people_save_it_reads_like_the_clean_file() {
-    let utf16 = "\u{feff}".encode_utf16().chain(CLEAN.encode_utf16()).flat_map(u16::to_le_bytes).collect();
+    let utf16 = "\u{feff}"
+        .encode_utf16()
+        .chain(CLEAN.encode_utf16())
+        .flat_map(u16::to_le_bytes)
+        .collect();
     let (front, back) = CLEAN.as_bytes().split_at(30);
     let variants: [(&str, Vec<u8>); 14] = [
-        ("joined.csv", CLEAN.replace("250\n", "250\nsold_at,shop,cents\n").into()),
+        (
+            "joined.csv",
+            CLEAN.replace("250\n", "250\nsold_at,shop,cents\n").into(),
+        ),
         ("clean.csv", CLEAN.into()),
         ("crlf.csv", CLEAN.replace('\n', "\r\n").trim_end().into()),
         ("cr.csv", CLEAN.replace('\n', "\r").into()),
-        ("bom.csv", CLEAN.replace("sold_at", "\u{feff}\"sold_at\"").into()),
+        (
+            "bom.csv",
+            CLEAN.replace("sold_at", "\u{feff}\"sold_at\"").into(),
+        ),
         ("utf16.csv", utf16),
-        ("semicolons.csv", format!("sep=;\n{}", CLEAN.replace(',', ";")).into()),
+        (
+            "semicolons.csv",
+            format!("sep=;\n{}", CLEAN.replace(',', ";")).into(),
+        ),
         ("tabs.csv", CLEAN.replace(',', "\t").into()),
-        ("typed.csv", CLEAN.replace(',', ", ").replace("Ulm", "\"Ulm\"").into()),
-        ("title.csv", format!("Sales, by shop\n\n,,\n{}", CLEAN.replace('\n', "\n,,\n\n")).into()),
+        (
+            "typed.csv",
+            CLEAN.replace(',', ", ").replace("Ulm", "\"Ulm\"").into(),
+        ),
+        (
+            "title.csv",
+            format!("Sales, by shop\n\n,,\n{}", CLEAN.replace('\n', "\n,,\n\n")).into(),
+        ),
         ("trailing.csv", CLEAN.replace('\n', ",\n").into()),
         (
             "names.csv",
-            "Note,CENTS,Shop,Sold At\n\"a\nb\",+250,Köln,2013/01/31 9:00\n,,Ulm,1 Feb 2013\n".into(),
+            "Note,CENTS,Shop,Sold At\n\"a\nb\",+250,Köln,2013/01/31 9:00\n,,Ulm,1 Feb 2013\n"
+                .into(),
         ),
         ("members.csv.gz", [gzip(front), gzip(back)].concat()),
-        ("frames.csv.ZST", [front, back].map(|part| zstd::encode_all(part, 0).unwrap()).concat()),
+        (
+            "frames.csv.ZST",
+            [front, back]
+                .map(|part| zstd::encode_all(part, 0).unwrap())
+                .concat(),
+        ),
     ];
     let folder = Folder::new();
     for (name, content) in variants {
         let path = folder.with(name, content);
-        assert_eq!(output(|pipeline| pipeline.read(Csv::<Sale>::new(&path))), sales(), "{name}");
+        assert_eq!(
+            output(|pipeline| pipeline.read(Csv::<Sale>::new(&path))),
+            sales(),
+            "{name}"
+        );
     }
     let path = folder.with("bare.csv", CLEAN.split_once('\n').unwrap().1);
-    assert_eq!(output(|pipeline| pipeline.read(Csv::<Sale>::new(&path).has_header(false))), sales());
-    assert_eq!(output(|pipeline| pipeline.read(Csv::<Sale>::new(folder.with("empty.csv", "")))), []);
+    assert_eq!(
+        output(|pipeline| pipeline.read(Csv::<Sale>::new(&path).has_header(false))),
+        sales()
+    );
+    assert_eq!(
+        output(|pipeline| pipeline.read(Csv::<Sale>::new(folder.with("empty.csv", "")))),
+        []
+    );
 }
 
 #[test]
@@ -97,18 +140,31 @@ fn a_bad_file_stops_the_job_with_its_place_and_cause() {
     let folder = Folder::new();
     let csv = |name, content: &[u8]| {
         let path = folder.with(name, content);
-        folder
-            .hide(failure(|pipeline| pipeline.read(Csv::<Sale>::new(&path).max_record_bytes(200)).discard()))
+        folder.hide(failure(|pipeline| {
+            pipeline
+                .read(Csv::<Sale>::new(&path).max_record_bytes(200))
+                .discard()
+        }))
     };
-    let row = |name, row: &str| csv(name, format!("{CLEAN}\r\n{row}\n2013-02-03,Bonn,1\n").as_bytes());
+    let row = |name, row: &str| {
+        csv(
+            name,
+            format!("{CLEAN}\r\n{row}\n2013-02-03,Bonn,1\n").as_bytes(),
+        )
+    };
     let jsonl = |name, content: &str| {
         let path = folder.with(name, content);
         folder.hide(failure(|pipeline| {
-            pipeline.read(Jsonl::<BTreeMap<String, serde_json::Value>>::new(&path)).discard()
+            pipeline
+                .read(Jsonl::<BTreeMap<String, serde_json::Value>>::new(&path))
+                .discard()
         }))
     };
-    let missing =
-        |name| folder.hide(failure(|pipeline| pipeline.read(Text::new(folder.path(name))).discard()));
+    let missing = |name| {
+        folder.hide(failure(|pipeline| {
+            pipeline.read(Text::new(folder.path(name))).discard()
+        }))
+    };
     let texts = String::from_iter([
         row("number.csv", "2013-02-02,Ulm,\"2,50\""),
         row("date.csv", "03/04/2013,Ulm,1"),
@@ -123,7 +179,11 @@ fn a_bad_file_stops_the_job_with_its_place_and_cause() {
         csv("headless.csv", b"2013-01-31,Ulm,1\n"),
         csv("cut.csv.gz", &gzip(CLEAN.as_bytes())[..60]),
         folder.hide(failure(|pipeline| {
-            pipeline.read(Csv::<(String, String)>::new(folder.with("pairs.csv", "a,b\n"))).discard()
+            pipeline
+                .read(Csv::<(String, String)>::new(
+                    folder.with("pairs.csv", "a,b\n"),
+                ))
+                .discard()
         })),
         jsonl("syntax.jsonl", "{}\n\n{\"a\": tru}\n"),
         jsonl("pretty.jsonl", "{\n  \"a\": 1\n}\n"),
@@ -143,17 +203,27 @@ fn a_row_is_taken_for_the_header_only_beyond_doubt() {
     }
     let folder = Folder::new();
     let read = |content: &str, skipped: Option<usize>| {
-        let (pipeline, source) = (Pipeline::new(), Csv::<Shop>::new(folder.with("a.csv", content)));
+        let (pipeline, source) = (
+            Pipeline::new(),
+            Csv::<Shop>::new(folder.with("a.csv", content)),
+        );
         let shops = pipeline.read(skipped.into_iter().fold(source, Csv::skip_lines));
-        let shops = shops.map(|shop| shop.name + &shop.city.unwrap_or_default()).collect();
+        let shops = shops
+            .map(|shop| shop.name + &shop.city.unwrap_or_default())
+            .collect();
         pipeline
             .run(&RunOptions::default().with_parallelism(1))
             .map(|_| shops.take().join(" "))
             .map_err(|error| error.to_string())
     };
-    assert_eq!(read("name,town\na,x\nname,city\nb,y\n", None).unwrap(), "a name b");
+    assert_eq!(
+        read("name,town\na,x\nname,city\nb,y\n", None).unwrap(),
+        "a name b"
+    );
     assert!(
-        read("store,town\na,x\nname,y\nb,z\n", None).unwrap_err().contains("whether line 3 is its header")
+        read("store,town\na,x\nname,y\nb,z\n", None)
+            .unwrap_err()
+            .contains("whether line 3 is its header")
     );
     let preamble = "Name,North\nPeriod,Jan\n\nname,town\na,x\n";
     assert!(read(preamble, None).unwrap_err().contains("skip_lines"));
@@ -161,8 +231,10 @@ fn a_row_is_taken_for_the_header_only_beyond_doubt() {
 
     let titled = folder.with("b.csv", "Sales report\na;b\n1;2\n");
     assert!(
-        failure(|pipeline| pipeline.read(Csv::<BTreeMap<String, String>>::new(&titled)).discard())
-            .contains("skip_lines")
+        failure(|pipeline| pipeline
+            .read(Csv::<BTreeMap<String, String>>::new(&titled))
+            .discard())
+        .contains("skip_lines")
     );
     let sparse = folder.with("c.csv", "v\n1\n\"\"\n\n3\n");
     assert_eq!(
@@ -181,20 +253,30 @@ fn a_column_without_a_title_is_read_by_its_empty_name() {
     }
     let folder = Folder::new();
     let path = folder.with("a.csv", ",a\n7,1\n");
-    let rows = output(|pipeline| pipeline.read(Csv::<Indexed>::new(&path)).map(|row| (row.index, row.a)));
+    let rows = output(|pipeline| {
+        pipeline
+            .read(Csv::<Indexed>::new(&path))
+            .map(|row| (row.index, row.a))
+    });
     assert_eq!(rows, [(Some(7), 1)]);
 }
 
 #[test]
 fn a_stray_quote_is_never_set_aside_with_the_rows_that_it_swallowed() {
     let folder = Folder::new();
-    let path = folder.with("a.csv", format!("{CLEAN}2013-02-02,\"Ulm,1\n2013-02-03,Bonn,1\n"));
+    let path = folder.with(
+        "a.csv",
+        format!("{CLEAN}2013-02-02,\"Ulm,1\n2013-02-03,Bonn,1\n"),
+    );
     let message = failure(|pipeline| {
         let (sales, rejects) = pipeline.read_with_rejects(Csv::<Sale>::new(&path));
         sales.discard();
         rejects.discard();
     });
-    assert!(message.contains("line 4, column shop: a quote is never closed"), "{message}");
+    assert!(
+        message.contains("line 4, column shop: a quote is never closed"),
+        "{message}"
+    );
 }
 
 #[test]
@@ -205,7 +287,9 @@ fn an_unbounded_pattern_is_read_one_file_after_another() {
         .for_each(|name| drop(folder.with(name, format!("{name}1\n{name}2\n{name}3\n"))));
     for options in setups() {
         let pipeline = Pipeline::new();
-        let lines = pipeline.read(Text::new(folder.path("**")).unbounded()).collect();
+        let lines = pipeline
+            .read(Text::new(folder.path("**")).unbounded())
+            .collect();
         pipeline.run(&options).unwrap();
         assert_eq!(lines.take().concat(), "a1a2a3b1b2b3c1c2c3");
     }
@@ -216,10 +300,16 @@ fn large_csv(rows: u64) -> String {
     let row = |id: u64| {
         format!(
             "{},\"line\r\n\"\"{id}\"\",end\"\r\n",
-            if id % 1000 == 999 { "x".into() } else { id.to_string() }
+            if id % 1000 == 999 {
+                "x".into()
+            } else {
+                id.to_string()
+            }
         )
     };
-    std::iter::once("id,text\r\n".into()).chain((0..rows).map(row)).collect()
+    std::iter::once("id,text\r\n".into())
+        .chain((0..rows).map(row))
+        .collect()
 }
 
 #[derive(Deserialize)]
@@ -231,17 +321,40 @@ struct Numbered {
 #[test]
 fn a_file_read_in_parallel_gives_each_row_and_each_reject_once_with_its_line() {
     let (folder, content) = (Folder::new(), large_csv(40_000));
-    let paths = [folder.with("plain.csv", &content), folder.with("packed.csv.gz", gzip(content.as_bytes()))];
-    for (path, runner) in paths.iter().flat_map(|path| RUNNERS.map(|runner| (path, runner))) {
+    let paths = [
+        folder.with("plain.csv", &content),
+        folder.with("packed.csv.gz", gzip(content.as_bytes())),
+    ];
+    for (path, runner) in paths
+        .iter()
+        .flat_map(|path| RUNNERS.map(|runner| (path, runner)))
+    {
         let pipeline = Pipeline::new();
         let (rows, rejects) = pipeline.read_with_rejects(Csv::<Numbered>::new(path));
-        let ids =
-            rows.filter(|row| row.text == format!("line\r\n\"{}\",end", row.id)).map(|row| row.id).collect();
-        let rejects = rejects
-            .map(|reject| (reject.line.unwrap(), reject.column.unwrap(), reject.record.starts_with("x,")))
+        let ids = rows
+            .filter(|row| row.text == format!("line\r\n\"{}\",end", row.id))
+            .map(|row| row.id)
             .collect();
-        let report = pipeline.run(&RunOptions::default().with_runner(runner).with_parallelism(3)).unwrap();
-        assert_eq!(ids.take_sorted(), Vec::from_iter((0..40_000).filter(|id| id % 1000 != 999)));
+        let rejects = rejects
+            .map(|reject| {
+                (
+                    reject.line.unwrap(),
+                    reject.column.unwrap(),
+                    reject.record.starts_with("x,"),
+                )
+            })
+            .collect();
+        let report = pipeline
+            .run(
+                &RunOptions::default()
+                    .with_runner(runner)
+                    .with_parallelism(3),
+            )
+            .unwrap();
+        assert_eq!(
+            ids.take_sorted(),
+            Vec::from_iter((0..40_000).filter(|id| id % 1000 != 999))
+        );
         assert_eq!(
             rejects.take_sorted(),
             Vec::from_iter((1..=40).map(|nth| (nth * 2000, "id".to_owned(), true)))
@@ -262,10 +375,17 @@ fn a_replay_of_several_files_is_parsed_in_parallel_and_keeps_its_order() {
     folder.with(".unfinished.jsonl", "x");
     for runner in RUNNERS {
         let pipeline = Pipeline::new();
-        let replay =
-            Jsonl::new(folder.path("*.jsonl")).event_time(|&n| Timestamp::from_secs(n)).replay(secs(0));
+        let replay = Jsonl::new(folder.path("*.jsonl"))
+            .event_time(|&n| Timestamp::from_secs(n))
+            .replay(secs(0));
         let numbers = pipeline.read(replay).collect();
-        pipeline.run(&RunOptions::default().with_runner(runner).with_parallelism(4)).unwrap();
+        pipeline
+            .run(
+                &RunOptions::default()
+                    .with_runner(runner)
+                    .with_parallelism(4),
+            )
+            .unwrap();
         assert!(numbers.take().into_iter().eq(0..180_000));
     }
 }
@@ -285,8 +405,14 @@ fn what_is_written_reads_back_the_same() {
         pipeline.run(&options).unwrap();
 
         assert_eq!(folder.names().len(), 3);
-        assert_eq!(output(|pipeline| pipeline.read(Csv::<Sale>::new(&csv))), awkward);
-        assert_eq!(output(|pipeline| pipeline.read(Jsonl::<Sale>::new(&jsonl))), awkward);
+        assert_eq!(
+            output(|pipeline| pipeline.read(Csv::<Sale>::new(&csv))),
+            awkward
+        );
+        assert_eq!(
+            output(|pipeline| pipeline.read(Jsonl::<Sale>::new(&jsonl))),
+            awkward
+        );
         assert_eq!(
             output(|pipeline| pipeline.read(Text::new(&text))),
             ["2013-01-31T09:00:00Z", "2013-02-01T00:00:00Z"]
@@ -303,7 +429,8 @@ fn written<T: Serialize + Send + 'static>(
     match pipeline.run(&RunOptions::default().with_parallelism(1)) {
         Ok(_) => fs::read_to_string(folder.path("out.csv")).unwrap() + "\n",
         Err(error) => {
-            crate::support::message(&error).replace(folder.0.path().to_str().unwrap(), "DIR") + "\n\n"
+            crate::support::message(&error).replace(folder.0.path().to_str().unwrap(), "DIR")
+                + "\n\n"
         }
     }
 }
@@ -319,12 +446,18 @@ fn csv_output_flattens_records_and_has_a_header_where_columns_have_names() {
     };
     let texts = String::from_iter([
         written(panes, |path| Csv::new(path)),
-        written(|pipeline| pipeline.create([("a", (1, 0.5))]), |path| Csv::new(path)),
+        written(
+            |pipeline| pipeline.create([("a", (1, 0.5))]),
+            |path| Csv::new(path),
+        ),
         written(
             |pipeline| pipeline.create(0..0),
             |path| Csv::new(path).header(["only", "header"]).separator(b';'),
         ),
-        written(|pipeline| pipeline.create([vec![1], vec![1, 2]]), |path| Csv::new(path)),
+        written(
+            |pipeline| pipeline.create([vec![1], vec![1, 2]]),
+            |path| Csv::new(path),
+        ),
     ]);
     insta::assert_snapshot!(texts);
 }
@@ -337,7 +470,10 @@ fn a_failed_or_stopped_job_leaves_the_old_file_and_nothing_else() {
 
         let pipeline = Pipeline::new();
         pipeline.create(0..9).write(Text::new(&new));
-        pipeline.create(0..9).try_map(|n| if n < 8 { Ok(n) } else { Err("too big") }).write(Text::new(&old));
+        pipeline
+            .create(0..9)
+            .try_map(|n| if n < 8 { Ok(n) } else { Err("too big") })
+            .write(Text::new(&old));
         pipeline.run(&options).unwrap_err();
 
         let pipeline = Pipeline::new();
@@ -365,10 +501,15 @@ fn replacing_a_file_keeps_its_permissions_and_the_links_to_it() {
     let private = folder.with("private.txt", "old\n");
     fs::set_permissions(&private, fs::Permissions::from_mode(0o600)).unwrap();
     symlink(&private, folder.path("link.txt")).unwrap();
-    pipeline.create(["new"]).write(Text::new(folder.path("link.txt")));
+    pipeline
+        .create(["new"])
+        .write(Text::new(folder.path("link.txt")));
     pipeline.run(&RunOptions::default()).unwrap();
     assert_eq!(fs::read_to_string(&private).unwrap(), "new\n");
-    assert_eq!(private.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(
+        private.metadata().unwrap().permissions().mode() & 0o777,
+        0o600
+    );
 }
 
 #[test]
@@ -389,9 +530,14 @@ fn an_optional_field_that_is_nearly_a_columns_name_is_an_error_unless_that_colum
     let folder = Folder::new();
     let path = folder.with("sales.csv", "shop,discount\nUlm,5\n");
     let message = failure(|pipeline| pipeline.read(Csv::<Misspelt>::new(&path)).discard());
-    assert!(message.contains("no column `discont`, but has `discount`"), "{message}");
+    assert!(
+        message.contains("no column `discont`, but has `discount`"),
+        "{message}"
+    );
     let read = |pipeline: &Pipeline| {
-        pipeline.read(Csv::<Meant>::new(&path)).map(|row| (row.discont, row.discount.is_some()))
+        pipeline
+            .read(Csv::<Meant>::new(&path))
+            .map(|row| (row.discont, row.discount.is_some()))
     };
     assert_eq!(output(read), [(None, true)]);
 }
@@ -411,8 +557,19 @@ fn an_origin_survives_spilling_and_a_skipped_field_is_lost_on_the_direct_runner_
     let path = folder.with("rows.csv", "n\n7\n8\n");
     let run = |options: RunOptions| {
         let pipeline = Pipeline::new();
-        let rows = pipeline.read(Csv::<Row>::new(&path).with_origin(|row, origin| row.origin = Some(origin)));
-        let groups = rows.map(|row| (row.n, Row { is_marked: true, ..row })).group_by_key();
+        let rows = pipeline
+            .read(Csv::<Row>::new(&path).with_origin(|row, origin| row.origin = Some(origin)));
+        let groups = rows
+            .map(|row| {
+                (
+                    row.n,
+                    Row {
+                        is_marked: true,
+                        ..row
+                    },
+                )
+            })
+            .group_by_key();
         let rows = groups
             .flat_map(|(_, rows)| rows)
             .map(|row| (row.origin.unwrap().line(), row.is_marked))
@@ -420,9 +577,14 @@ fn an_origin_survives_spilling_and_a_skipped_field_is_lost_on_the_direct_runner_
         pipeline.run(&options).unwrap();
         rows.take_sorted()
     };
-    assert_eq!(run(RunOptions::default().with_runner("direct")), [(Some(2), false), (Some(3), false)]);
+    assert_eq!(
+        run(RunOptions::default().with_runner("direct")),
+        [(Some(2), false), (Some(3), false)]
+    );
     for runner in RUNNERS {
-        let rows = run(RunOptions::default().with_runner(runner).with_memory_limit(1));
+        let rows = run(RunOptions::default()
+            .with_runner(runner)
+            .with_memory_limit(1));
         assert_eq!([rows[0].0, rows[1].0], [Some(2), Some(3)]);
     }
 }
@@ -431,14 +593,18 @@ fn an_origin_survives_spilling_and_a_skipped_field_is_lost_on_the_direct_runner_
 fn a_partial_file_that_a_killed_job_has_left_is_removed_and_that_of_a_running_job_is_not() {
     let (folder, pipeline) = (Folder::new(), Pipeline::new());
     let (lines, received) = std::sync::mpsc::channel::<u8>();
-    pipeline.read(LiveIter::new(received)).write(Text::new(folder.path("slow.txt")));
+    pipeline
+        .read(LiveIter::new(received))
+        .write(Text::new(folder.path("slow.txt")));
     let running = pipeline.spawn(&RunOptions::default()).unwrap();
     lines.send(1).unwrap();
     eventually(|| running.report().written == 1);
 
     let abandoned = folder.with(".panewise-partial-abc123", "half");
     let pipeline = Pipeline::new();
-    pipeline.create([2]).write(Text::new(folder.path("quick.txt")));
+    pipeline
+        .create([2])
+        .write(Text::new(folder.path("quick.txt")));
     pipeline.run(&RunOptions::default()).unwrap();
     assert!(!abandoned.exists());
     drop(lines);
@@ -455,8 +621,17 @@ fn a_record_that_a_file_cannot_hold_goes_to_the_rejects() {
             .write(Csv::new(folder.path("out.csv")).header(["n"]));
         let rejects = written.rejects().map(|reject| reject.record).collect();
         let report = pipeline.run(&options).unwrap();
-        assert_eq!((report.written, report.rejected(), rejects.take()), (2, 1, vec!["[2,3]".to_owned()]));
-        assert_eq!(fs::read_to_string(folder.path("out.csv")).unwrap().lines().count(), 3);
+        assert_eq!(
+            (report.written, report.rejected(), rejects.take()),
+            (2, 1, vec!["[2,3]".to_owned()])
+        );
+        assert_eq!(
+            fs::read_to_string(folder.path("out.csv"))
+                .unwrap()
+                .lines()
+                .count(),
+            3
+        );
     }
 }
 
@@ -468,5 +643,8 @@ fn a_name_that_is_not_utf8_beside_the_input_does_no_harm() {
     fs::write(folder.0.path().join(name), "").unwrap();
     folder.with("a.txt", "a\n");
     folder.with(".hidden.txt", "hidden\n");
-    assert_eq!(output(|pipeline| pipeline.read(Text::new(folder.path("**/*.txt")))), ["a"]);
+    assert_eq!(
+        output(|pipeline| pipeline.read(Text::new(folder.path("**/*.txt")))),
+        ["a"]
+    );
 }

@@ -14,14 +14,19 @@ use crate::support::{RUNNERS, setups};
 fn a_window_fires_while_the_input_is_still_open_and_a_drain_fires_the_rest() {
     for options in setups() {
         let (pipeline, (events, receiver)) = (Pipeline::new(), mpsc::channel());
-        let source =
-            LiveIter::new(receiver).event_time(|&second| Timestamp::from_secs(second)).watermark_lag(secs(1));
-        let sums =
-            pipeline.read(source).window_into(Window::fixed(secs(10)).too_late(TooLate::Fail)).sum_globally();
+        let source = LiveIter::new(receiver)
+            .event_time(|&second| Timestamp::from_secs(second))
+            .watermark_lag(secs(1));
+        let sums = pipeline
+            .read(source)
+            .window_into(Window::fixed(secs(10)).too_late(TooLate::Fail))
+            .sum_globally();
         let mut sums = block_on_stream(sums.into_stream());
         let job = pipeline.spawn(&options).unwrap();
 
-        [1, 2, 11].into_iter().for_each(|second| events.send(second).unwrap());
+        [1, 2, 11]
+            .into_iter()
+            .for_each(|second| events.send(second).unwrap());
         assert_eq!(sums.next(), Some(3));
         job.drain();
         assert_eq!(Vec::from_iter(sums), [11]);
@@ -39,11 +44,19 @@ fn the_wall_clock_fires_a_trigger_without_further_input_and_a_stop_fires_nothing
             .accumulating()
             .closing_pane(Emit::Always);
         let mut panes = block_on_stream(
-            pipeline.read(source).window_into(window).sum_globally().with_panes().into_stream(),
+            pipeline
+                .read(source)
+                .window_into(window)
+                .sum_globally()
+                .with_panes()
+                .into_stream(),
         );
         let job = pipeline.spawn(&options).unwrap();
 
-        assert_eq!(panes.next().map(|pane| (pane.value, pane.timing)), Some((5, Timing::Early)));
+        assert_eq!(
+            panes.next().map(|pane| (pane.value, pane.timing)),
+            Some((5, Timing::Early))
+        );
         job.stop();
         assert_eq!(panes.next(), None);
         assert_eq!(job.wait().unwrap().ending, Ending::Stopped);
@@ -54,8 +67,12 @@ fn the_wall_clock_fires_a_trigger_without_further_input_and_a_stop_fires_nothing
 fn a_drain_takes_what_a_channel_has_queued() {
     for runner in RUNNERS {
         let (pipeline, (sender, receiver)) = (Pipeline::new(), futures::channel::mpsc::unbounded());
-        let numbers = pipeline.read(FromStream::new(receiver).event_time(|_| Timestamp::EPOCH)).collect();
-        let job = pipeline.spawn(&RunOptions::default().with_runner(runner)).unwrap();
+        let numbers = pipeline
+            .read(FromStream::new(receiver).event_time(|_| Timestamp::EPOCH))
+            .collect();
+        let job = pipeline
+            .spawn(&RunOptions::default().with_runner(runner))
+            .unwrap();
         (0..9_000).for_each(|number| sender.unbounded_send(number).unwrap());
         job.drain();
         job.wait().unwrap();
@@ -66,13 +83,21 @@ fn a_drain_takes_what_a_channel_has_queued() {
 #[test]
 fn microbatch_cuts_by_count_before_its_interval_is_up() {
     let pipeline = Pipeline::new();
-    let output = pipeline.read(FromStream::new(stream::iter(0..5).chain(stream::pending()))).into_stream();
+    let output = pipeline
+        .read(FromStream::new(stream::iter(0..5).chain(stream::pending())))
+        .into_stream();
     let job = pipeline
         .spawn(
-            &RunOptions::default().with_runner("microbatch").with_batch_size(4).with_batch_interval(days(1)),
+            &RunOptions::default()
+                .with_runner("microbatch")
+                .with_batch_size(4)
+                .with_batch_interval(days(1)),
         )
         .unwrap();
-    assert_eq!(Vec::from_iter(block_on_stream(output).take(4)), [0, 1, 2, 3]);
+    assert_eq!(
+        Vec::from_iter(block_on_stream(output).take(4)),
+        [0, 1, 2, 3]
+    );
     assert_eq!(job.report().read, 4);
 }
 
@@ -82,13 +107,23 @@ fn a_slow_reader_holds_the_source_back() {
         let (pipeline, pulled) = (Pipeline::new(), Arc::new(AtomicU64::new(0)));
         let counter = Arc::clone(&pulled);
         let endless = stream::repeat_with(move || counter.fetch_add(1, SeqCst));
-        let output = pipeline.read(FromStream::new(endless)).reshuffle().flat_map(|n| [n; 50]).into_stream();
-        let options =
-            RunOptions::default().with_runner(runner).with_parallelism(2).with_batch_size(10).with_buffer(2);
+        let output = pipeline
+            .read(FromStream::new(endless))
+            .reshuffle()
+            .flat_map(|n| [n; 50])
+            .into_stream();
+        let options = RunOptions::default()
+            .with_runner(runner)
+            .with_parallelism(2)
+            .with_batch_size(10)
+            .with_buffer(2);
         let job = pipeline.spawn(&options).unwrap();
         assert_eq!(block_on_stream(output).take(50_000).count(), 50_000);
         job.wait().unwrap();
-        assert!(pulled.load(SeqCst) < 1_200, "{runner} read {pulled:?} for 1,000");
+        assert!(
+            pulled.load(SeqCst) < 1_200,
+            "{runner} read {pulled:?} for 1,000"
+        );
     }
 }
 
@@ -146,7 +181,8 @@ impl Source for DenseAndSparse {
 
 impl Reader<(), usize> for DenseAndSparse {
     fn read(&mut self, chunk: &mut Chunk<'_, ()>) -> panewise::Result<Read> {
-        let time = Timestamp::from_secs(self.0[self.1].fetch_add(1, SeqCst) as i64 * [1, 1000][self.1]);
+        let time =
+            Timestamp::from_secs(self.0[self.1].fetch_add(1, SeqCst) as i64 * [1, 1000][self.1]);
         chunk.push_at((), time);
         chunk.watermark(time);
         Ok(Read::More)
@@ -159,18 +195,28 @@ impl Reader<(), usize> for DenseAndSparse {
 
 #[test]
 fn a_split_that_runs_ahead_in_event_time_is_paused() {
-    for (runner, workers) in RUNNERS.into_iter().flat_map(|runner| [(runner, 1), (runner, 2)]) {
+    for (runner, workers) in RUNNERS
+        .into_iter()
+        .flat_map(|runner| [(runner, 1), (runner, 2)])
+    {
         let (pipeline, source) = (Pipeline::new(), DenseAndSparse::default());
         let counts = pipeline
             .read(source.clone())
             .window_into(Window::fixed(secs(1000)))
             .count_globally()
             .into_stream();
-        let options = RunOptions::default().with_runner(runner).with_parallelism(workers).with_batch_size(1);
+        let options = RunOptions::default()
+            .with_runner(runner)
+            .with_parallelism(workers)
+            .with_batch_size(1);
         let job = pipeline.spawn(&options).unwrap();
         assert_eq!(Vec::from_iter(block_on_stream(counts).take(5)), [1001; 5]);
         job.wait().unwrap();
-        assert!(source.0[1].load(SeqCst) < 200, "{options:?} read {:?}", source.0);
+        assert!(
+            source.0[1].load(SeqCst) < 200,
+            "{options:?} read {:?}",
+            source.0
+        );
     }
 }
 
@@ -200,7 +246,9 @@ fn a_stop_keeps_its_deadline_although_closing_a_client_blocks() {
         job.stop();
         assert_eq!(job.wait().unwrap().ending, Ending::Stopped);
     };
-    std::thread::scope(|scope| setups().for_each(|options| drop(scope.spawn(move || stop(options)))));
+    std::thread::scope(|scope| {
+        setups().for_each(|options| drop(scope.spawn(move || stop(options))))
+    });
 }
 
 /// The pause lets the combined elements reach the grouping before the input ends.
@@ -208,12 +256,20 @@ fn a_stop_keeps_its_deadline_although_closing_a_client_blocks() {
 fn an_early_pane_waits_for_the_end_of_its_period_by_the_wall_clock() {
     for options in setups() {
         let (pipeline, (events, receiver)) = (Pipeline::new(), mpsc::channel());
-        let source =
-            LiveIter::new(receiver).event_time(|&second| Timestamp::from_secs(second)).watermark_lag(secs(1));
-        let window = Window::fixed(secs(10)).trigger(AtWatermark.early(AtPeriod(days(100_000))).late(Never));
+        let source = LiveIter::new(receiver)
+            .event_time(|&second| Timestamp::from_secs(second))
+            .watermark_lag(secs(1));
+        let window =
+            Window::fixed(secs(10)).trigger(AtWatermark.early(AtPeriod(days(100_000))).late(Never));
         let window = window.mode(Mode::Accumulating).too_late(TooLate::Fail);
-        let panes = pipeline.read(source).window_into(window).sum_globally().with_panes();
-        let panes = panes.map(|pane| (pane.timing == Timing::OnTime, pane.value)).collect();
+        let panes = pipeline
+            .read(source)
+            .window_into(window)
+            .sum_globally()
+            .with_panes();
+        let panes = panes
+            .map(|pane| (pane.timing == Timing::OnTime, pane.value))
+            .collect();
         let job = pipeline.spawn(&options).unwrap();
         for second in [1, 2] {
             events.send(second).unwrap();

@@ -12,7 +12,11 @@ fn script(pipeline: &Pipeline) -> Points {
 }
 
 fn estimated(pipeline: &Pipeline) -> Points {
-    pipeline.read(FromIter::new([('a', 1)]).event_time(|_| at("12:00")).replay(mins(1)))
+    pipeline.read(
+        FromIter::new([('a', 1)])
+            .event_time(|_| at("12:00"))
+            .replay(mins(1)),
+    )
 }
 
 fn sum(points: Points, window: Window) -> Points {
@@ -37,7 +41,11 @@ fn refusal(code: &'static str, build: impl Fn(&Pipeline, bool) -> Points) -> Str
     };
     run(true).unwrap();
     let error = run(false).unwrap_err();
-    assert_eq!((error.kind(), error.others().len()), (ErrorKind::Refused(code), 0), "{error}");
+    assert_eq!(
+        (error.kind(), error.others().len()),
+        (ErrorKind::Refused(code), 0),
+        "{error}"
+    );
     format!("{code}\n{}\n\n", message(&error))
 }
 
@@ -48,20 +56,34 @@ fn pick<T>(mended: bool, wrong: T, right: T) -> T {
 #[test]
 fn of_one_grouping() {
     let window = |code, wrong: Window, right: Window| {
-        refusal(code, |p, mended| sum(script(p), pick(mended, &wrong, &right).clone()))
+        refusal(code, |p, mended| {
+            sum(script(p), pick(mended, &wrong, &right).clone())
+        })
     };
     let lateness = || minutes().allowed_lateness(mins(1)).discarding();
     let nested = |depth| (0..depth).fold(Trigger::Count(1), |trigger, _| trigger.repeat());
     let texts = String::from_iter([
         window("invalid", Window::fixed(Duration::from_nanos(9)), minutes()),
-        window("invalid", Window::sliding(days(30), secs(1)), Window::sliding(days(30), hours(1))),
+        window(
+            "invalid",
+            Window::sliding(days(30), secs(1)),
+            Window::sliding(days(30), hours(1)),
+        ),
         window(
             "invalid",
             lateness().trigger(AtWatermark.late(AtCount(1).repeat())),
             lateness().trigger(AtWatermark.late(AtCount(1))),
         ),
-        window("invalid", lateness().trigger(nested(300)), lateness().trigger(nested(30))),
-        window("trigger_finishes", lateness().trigger(AtCount(2)), lateness().trigger(AtCount(2).repeat())),
+        window(
+            "invalid",
+            lateness().trigger(nested(300)),
+            lateness().trigger(nested(30)),
+        ),
+        window(
+            "trigger_finishes",
+            lateness().trigger(AtCount(2)),
+            lateness().trigger(AtCount(2).repeat()),
+        ),
         window(
             "trigger_finishes",
             lateness().trigger(AtWatermark),
@@ -70,25 +92,43 @@ fn of_one_grouping() {
         window(
             "global_default_trigger",
             Window::global(),
-            Window::global().trigger(AtPeriod(secs(10)).repeat()).accumulating(),
+            Window::global()
+                .trigger(AtPeriod(secs(10)).repeat())
+                .accumulating(),
         ),
         window("missing_mode", early(), early().accumulating()),
         refusal("missing_too_late", |p, mended| {
-            sum(estimated(p), pick(mended, minutes(), minutes().too_late(TooLate::Drop)))
+            sum(
+                estimated(p),
+                pick(mended, minutes(), minutes().too_late(TooLate::Drop)),
+            )
         }),
         refusal("no_event_time", |p, mended| {
             let points = p.create([('a', 1)]);
-            sum(if mended { points.with_timestamps(|_| at("12:00")) } else { points }, minutes())
+            sum(
+                if mended {
+                    points.with_timestamps(|_| at("12:00"))
+                } else {
+                    points
+                },
+                minutes(),
+            )
         }),
         refusal("no_watermark", |p, mended| {
             let source = LiveIter::new([('a', 1)]).event_time(|_| at("12:00"));
             sum(
-                p.read(if mended { source.watermark_lag(secs(1)) } else { source }),
+                p.read(if mended {
+                    source.watermark_lag(secs(1))
+                } else {
+                    source
+                }),
                 minutes().too_late(TooLate::Fail),
             )
         }),
         refusal("flatten_conflict", |p, mended| {
-            let both = script(p).window_into(early().discarding()).flatten_with(script(p));
+            let both = script(p)
+                .window_into(early().discarding())
+                .flatten_with(script(p));
             sum(both, pick(mended, minutes(), early().discarding()))
         }),
     ]);
@@ -103,26 +143,54 @@ fn of_a_second_grouping() {
             sum(if mended { mend(panes) } else { panes }, second.clone())
         })
     };
-    let retime: fn(Points) -> Points = |panes| panes.with_timestamps_within(mins(1), |_| at("12:00"));
+    let retime: fn(Points) -> Points =
+        |panes| panes.with_timestamps_within(mins(1), |_| at("12:00"));
     let running = || Window::global().trigger(AtCount(1).repeat()).retracting();
     let texts = String::from_iter([
-        chain("accumulating_input", early().accumulating(), Window::inherited(), Points::final_values),
+        chain(
+            "accumulating_input",
+            early().accumulating(),
+            Window::inherited(),
+            Points::final_values,
+        ),
         refusal("lateness_shrinks", |p, mended| {
-            let first = sum(script(p), minutes().allowed_lateness(mins(5)).retracting()).named("first");
-            sum(first, Window::inherited().allowed_lateness(mins(pick(mended, 4, 5))))
+            let first =
+                sum(script(p), minutes().allowed_lateness(mins(5)).retracting()).named("first");
+            sum(
+                first,
+                Window::inherited().allowed_lateness(mins(pick(mended, 4, 5))),
+            )
         }),
-        chain("rewindow_global", running(), minutes().too_late(TooLate::Fail), retime),
+        chain(
+            "rewindow_global",
+            running(),
+            minutes().too_late(TooLate::Fail),
+            retime,
+        ),
         chain(
             "retractions_ignored",
             early().retracting(),
             Window::inherited().accumulating(),
             Points::final_values,
         ),
-        chain("merging_retractions", early().retracting(), Window::sessions(mins(1)), Points::final_values),
-        chain("partial_input", early().discarding(), Window::inherited(), |panes| {
-            panes.window_into(Window::inherited().timing_dependent())
-        }),
-        chain("rewindow_pane_time", minutes().pane_time(PaneTime::Latest), Window::fixed(secs(10)), retime),
+        chain(
+            "merging_retractions",
+            early().retracting(),
+            Window::sessions(mins(1)),
+            Points::final_values,
+        ),
+        chain(
+            "partial_input",
+            early().discarding(),
+            Window::inherited(),
+            |panes| panes.window_into(Window::inherited().timing_dependent()),
+        ),
+        chain(
+            "rewindow_pane_time",
+            minutes().pane_time(PaneTime::Latest),
+            Window::fixed(secs(10)),
+            retime,
+        ),
     ]);
     insta::assert_snapshot!(texts);
 }
@@ -132,9 +200,12 @@ fn of_other_steps() {
     let folder = tempfile::tempdir().unwrap();
     let upserts = |window: Window, between: fn(Points) -> Points| {
         refusal("upserts_need_retractions", |p, mended| {
-            between(sum(script(p), pick(mended, window.clone(), window.clone().retracting())))
-                .upserts()
-                .discard();
+            between(sum(
+                script(p),
+                pick(mended, window.clone(), window.clone().retracting()),
+            ))
+            .upserts()
+            .discard();
             script(p)
         })
     };
@@ -149,25 +220,47 @@ fn of_other_steps() {
             script(p)
         }),
         refusal("final_values_shared", |p, mended| {
-            let panes = sum(script(p), early().mode(pick(mended, Mode::Accumulating, Mode::Retracting)));
+            let panes = sum(
+                script(p),
+                early().mode(pick(mended, Mode::Accumulating, Mode::Retracting)),
+            );
             panes.clone().with_panes().for_each(drop);
             panes.final_values()
         }),
         refusal("upserts_not_unique", |p, mended| {
             let sums = sum(script(p), early().retracting());
-            (if mended { sums.map_values(|n| -n) } else { sums.map(|(_, n)| ('x', n)) }).upserts().discard();
+            (if mended {
+                sums.map_values(|n| -n)
+            } else {
+                sums.map(|(_, n)| ('x', n))
+            })
+            .upserts()
+            .discard();
             script(p)
         }),
         upserts(early().discarding(), |sums| sums),
-        upserts(Window::sessions(mins(1)).trigger(AtCount(1).repeat()).accumulating(), |sums| sums),
+        upserts(
+            Window::sessions(mins(1))
+                .trigger(AtCount(1).repeat())
+                .accumulating(),
+            |sums| sums,
+        ),
         upserts(early().accumulating(), |sums| sums.filter(|&(_, n)| n < 9)),
         refusal("sink_needs_retractions", |p, mended| {
-            drop(sum(script(p), early().mode(pick(mended, Mode::Accumulating, Mode::Retracting))).view());
+            drop(
+                sum(
+                    script(p),
+                    early().mode(pick(mended, Mode::Accumulating, Mode::Retracting)),
+                )
+                .view(),
+            );
             script(p)
         }),
         refusal("retractions_ignored", |p, mended| {
             let sums = sum(script(p), early().retracting());
-            (if mended { sums.final_values() } else { sums }).map(Change::Insert).apply_changes()
+            (if mended { sums.final_values() } else { sums })
+                .map(Change::Insert)
+                .apply_changes()
         }),
         refusal("final_values_rewindowed", |p, mended| {
             let (sums, sessions) = (sum(script(p), minutes()), Window::sessions(mins(5)));
@@ -179,16 +272,38 @@ fn of_other_steps() {
         }),
         refusal("global_default_trigger", |p, mended| {
             let finals = sum(script(p), early().retracting()).final_values();
-            sum(finals, pick(mended, Window::global(), Window::global().trigger(AtWatermark)))
+            sum(
+                finals,
+                pick(
+                    mended,
+                    Window::global(),
+                    Window::global().trigger(AtWatermark),
+                ),
+            )
         }),
         refusal("lateness_shrinks", |p, mended| {
-            let patient = sum(script(p), minutes().trigger(Never).allowed_lateness(mins(9)));
-            let finals = sum(script(p), minutes()).flatten_with(patient).final_values();
-            sum(finals, Window::inherited().trigger(Never).allowed_lateness(mins(pick(mended, 0, 9))))
+            let patient = sum(
+                script(p),
+                minutes().trigger(Never).allowed_lateness(mins(9)),
+            );
+            let finals = sum(script(p), minutes())
+                .flatten_with(patient)
+                .final_values();
+            sum(
+                finals,
+                Window::inherited()
+                    .trigger(Never)
+                    .allowed_lateness(mins(pick(mended, 0, 9))),
+            )
         }),
         refusal("changes_out_of_order", |p, mended| {
             let changes = script(p).map(Change::Insert);
-            (if mended { changes } else { changes.clone().flatten_with(changes) }).apply_changes()
+            (if mended {
+                changes
+            } else {
+                changes.clone().flatten_with(changes)
+            })
+            .apply_changes()
         }),
         refusal("unused_output", |p, mended| {
             let (points, rejects) = p.read_with_rejects(FromIter::new([('a', 1)]));
@@ -196,7 +311,10 @@ fn of_other_steps() {
             points
         }),
         refusal("duplicate_name", |p, mended| {
-            script(p).named("a").map(|point| point).named(pick(mended, "a", "b"))
+            script(p)
+                .named("a")
+                .map(|point| point)
+                .named(pick(mended, "a", "b"))
         }),
         refusal("duplicate_output", |p, mended| {
             script(p).write(Jsonl::new(folder.path().join("a")));
@@ -208,15 +326,23 @@ fn of_other_steps() {
         }),
         refusal("no_grouping", |p, mended| {
             let (sums, late) = script(p).with_too_late(|points| {
-                sum(if mended { points } else { points.filter(|_| true) }, minutes())
+                sum(
+                    if mended {
+                        points
+                    } else {
+                        points.filter(|_| true)
+                    },
+                    minutes(),
+                )
             });
             late.discard();
             sums
         }),
     ]);
-    insta::assert_snapshot!(
-        messages.replace(folder.path().canonicalize().unwrap().to_str().unwrap(), "FOLDER")
-    );
+    insta::assert_snapshot!(messages.replace(
+        folder.path().canonicalize().unwrap().to_str().unwrap(),
+        "FOLDER"
+    ));
 }
 
 #[test]
@@ -250,44 +376,84 @@ fn of_state_joins_and_side_inputs() {
     let find = |p: &Pipeline, pattern| script(p).find(pattern).map_values(|_| 0);
     let absent = || Pattern::begin("a", |_| true).not_followed_by("b", |_| true);
     let texts = String::from_iter([
-        refusal("retractions_ignored", |p, mended| stateful(retracting(p, mended)).outputs()),
         refusal("retractions_ignored", |p, mended| {
-            retracting(p, mended)
-                .map_async(Calls::at_once(1), |point| async move { Ok::<_, BoxError>(point) })
+            stateful(retracting(p, mended)).outputs()
         }),
-        refusal("retractions_ignored", |p, mended| beside(retracting(p, mended), script(p))),
+        refusal("retractions_ignored", |p, mended| {
+            retracting(p, mended).map_async(Calls::at_once(1), |point| async move {
+                Ok::<_, BoxError>(point)
+            })
+        }),
+        refusal("retractions_ignored", |p, mended| {
+            beside(retracting(p, mended), script(p))
+        }),
         refusal("merging_state", |p, mended| {
-            stateful(script(p).window_into(pick(mended, Window::sessions(mins(1)), minutes()))).outputs()
+            stateful(script(p).window_into(pick(mended, Window::sessions(mins(1)), minutes())))
+                .outputs()
         }),
         refusal("missing_too_late", |p, mended| {
-            let window = pick(mended, Window::inherited(), Window::inherited().too_late(TooLate::Drop));
-            stateful(estimated(p).window_into(window)).in_event_time_order().outputs()
+            let window = pick(
+                mended,
+                Window::inherited(),
+                Window::inherited().too_late(TooLate::Drop),
+            );
+            stateful(estimated(p).window_into(window))
+                .in_event_time_order()
+                .outputs()
         }),
         refusal("no_event_time", |p, mended| {
             let points = p.create([('a', 1)]);
-            let points = if mended { points.with_timestamps(|_| at("12:00")) } else { points };
-            points.clone().join(points).between(mins(0), mins(1)).inner().map_values(first)
+            let points = if mended {
+                points.with_timestamps(|_| at("12:00"))
+            } else {
+                points
+            };
+            points
+                .clone()
+                .join(points)
+                .between(mins(0), mins(1))
+                .inner()
+                .map_values(first)
         }),
         refusal("join_needs_retractions", |p, mended| {
-            let points = script(p).window_into(pick(mended, early().accumulating(), early().retracting()));
-            points.clone().join(points).by_window().inner().map_values(first)
+            let points =
+                script(p).window_into(pick(mended, early().accumulating(), early().retracting()));
+            points
+                .clone()
+                .join(points)
+                .by_window()
+                .inner()
+                .map_values(first)
         }),
         refusal("partial_input", |p, mended| {
-            let sums = sum(script(p), pick(mended, early().accumulating(), early().retracting()));
+            let sums = sum(
+                script(p),
+                pick(mended, early().accumulating(), early().retracting()),
+            );
             sums.join(script(p)).tables().inner().map_values(first)
         }),
         refusal("partial_input", |p, mended| {
             let sums = sum(script(p), early().accumulating());
-            if mended { sums.final_values() } else { sums }.join(script(p)).latest().inner().map_values(first)
+            if mended { sums.final_values() } else { sums }
+                .join(script(p))
+                .latest()
+                .inner()
+                .map_values(first)
         }),
         refusal("overlapping_windows", |p, mended| {
-            let points =
-                script(p).window_into(pick(mended, Window::sliding(mins(2), mins(1)), Window::global()));
+            let points = script(p).window_into(pick(
+                mended,
+                Window::sliding(mins(2), mins(1)),
+                Window::global(),
+            ));
             points.join(script(p)).as_of().inner().map_values(first)
         }),
         refusal("rewindow_global", |p, mended| {
             let points = script(p).window_into(pick(mended, Window::global(), minutes()));
-            sum(points.windows_of(2).map_values(|pair| pair[0]), Window::fixed(hours(1)))
+            sum(
+                points.windows_of(2).map_values(|pair| pair[0]),
+                Window::fixed(hours(1)),
+            )
         }),
         refusal("side_window", |p, mended| {
             let main = script(p).window_into(pick(mended, Window::global(), minutes()));
@@ -296,16 +462,29 @@ fn of_state_joins_and_side_inputs() {
         refusal("side_panes", |p, mended| {
             beside(
                 script(p).window_into(minutes()),
-                sum(script(p), pick(mended, early().discarding(), early().retracting())),
+                sum(
+                    script(p),
+                    pick(mended, early().discarding(), early().retracting()),
+                ),
             )
         }),
-        refusal("invalid", |p, mended| find(p, pick(mended, absent(), absent().within(mins(1))))),
         refusal("invalid", |p, mended| {
-            sum(script(p), Window::calendar_days(pick(mended, "New York", "america/new_york")))
+            find(p, pick(mended, absent(), absent().within(mins(1))))
         }),
-        refusal("invalid_parallelism", |p, mended| sum(script(p), minutes()).parallelism(pick(mended, 0, 2))),
+        refusal("invalid", |p, mended| {
+            sum(
+                script(p),
+                Window::calendar_days(pick(mended, "New York", "america/new_york")),
+            )
+        }),
         refusal("invalid_parallelism", |p, mended| {
-            sum(script(p), minutes()).parallelism(2).map(|point| point).parallelism(pick(mended, 3, 2))
+            sum(script(p), minutes()).parallelism(pick(mended, 0, 2))
+        }),
+        refusal("invalid_parallelism", |p, mended| {
+            sum(script(p), minutes())
+                .parallelism(2)
+                .map(|point| point)
+                .parallelism(pick(mended, 3, 2))
         }),
     ]);
     insta::assert_snapshot!(texts);

@@ -17,8 +17,16 @@ type Points = PCollection<(u32, i64)>;
 fn points(pipeline: &Pipeline) -> Points {
     let time = |&(_, n): &(u32, i64)| Timestamp::from_millis(n * 100 - n * n % 97 * 400);
     let points = FromIter::new((0..6000).map(|n| ((n * n % 1999) as u32, n))).event_time(time);
-    let points = pipeline.read(points.clock(|&(_, n)| Timestamp::from_millis(n * 100)).replay(secs(20)));
-    points.window_into(Window::inherited().allowed_lateness(secs(10)).too_late(TooLate::Drop))
+    let points = pipeline.read(
+        points
+            .clock(|&(_, n)| Timestamp::from_millis(n * 100))
+            .replay(secs(20)),
+    );
+    points.window_into(
+        Window::inherited()
+            .allowed_lateness(secs(10))
+            .too_late(TooLate::Drop),
+    )
 }
 
 #[track_caller]
@@ -26,9 +34,17 @@ fn assert_same_under_a_limit<T: Element + Debug>(build: impl Fn(&Pipeline) -> PC
     let folder = TempDir::new().unwrap();
     let panes = |options: RunOptions| {
         let pipeline = Pipeline::new();
-        let panes = build(&pipeline).with_panes().map(|pane| format!("{pane:?}")).collect();
-        let notices = pipeline.run(&options.clone().with_batch_size(100)).unwrap().notices;
-        let said = notices.iter().filter(|notice| notice.contains("outgrown --memory-limit"));
+        let panes = build(&pipeline)
+            .with_panes()
+            .map(|pane| format!("{pane:?}"))
+            .collect();
+        let notices = pipeline
+            .run(&options.clone().with_batch_size(100))
+            .unwrap()
+            .notices;
+        let said = notices
+            .iter()
+            .filter(|notice| notice.contains("outgrown --memory-limit"));
         assert_eq!(said.count(), usize::from(options.memory_limit.is_some()));
         panes.take_sorted()
     };
@@ -36,9 +52,14 @@ fn assert_same_under_a_limit<T: Element + Debug>(build: impl Fn(&Pipeline) -> PC
     assert!(expected.len() > 100 && !folder.path().join("unused").exists());
     for (workers, runner) in (1..).zip(RUNNERS) {
         let spill = folder.path().join(runner);
-        let options =
-            RunOptions::default().with_runner(runner).with_parallelism(workers).with_memory_limit(20_000);
-        assert!(panes(options.with_spill_dir(&spill)) == expected, "{runner}");
+        let options = RunOptions::default()
+            .with_runner(runner)
+            .with_parallelism(workers)
+            .with_memory_limit(20_000);
+        assert!(
+            panes(options.with_spill_dir(&spill)) == expected,
+            "{runner}"
+        );
         assert_eq!(spill.read_dir().expect("nothing was spilled").count(), 0);
     }
 }
@@ -56,12 +77,18 @@ fn groups_keep_their_values_and_those_their_order() {
 #[test]
 fn slices_and_sessions_with_early_panes_are_the_same() {
     assert_same_under_a_limit(|pipeline| {
-        points(pipeline).window_into(Window::sliding(mins(4), mins(2)).discarding()).sum_per_key()
+        points(pipeline)
+            .window_into(Window::sliding(mins(4), mins(2)).discarding())
+            .sum_per_key()
     });
     let eager = AtWatermark.early(AtPeriod(secs(45))).late(AtCount(1));
     assert_same_under_a_limit(|pipeline| {
         points(pipeline)
-            .window_into(Window::sessions(mins(2)).trigger(eager.clone()).retracting())
+            .window_into(
+                Window::sessions(mins(2))
+                    .trigger(eager.clone())
+                    .retracting(),
+            )
             .sum_per_key()
     });
 }
@@ -119,11 +146,29 @@ fn one_group_can_be_far_larger_than_the_limit() {
         });
         let sums = rows.group_by_key().map(move |((), rows)| {
             let count = rows.len();
-            let rows = rows.into_iter().inspect(|_| _ = after.fetch_max(ALIVE.load(SeqCst), SeqCst));
-            (count, rows.map(|row| row.0[..5].trim().parse::<u64>().unwrap()).sum::<u64>())
+            let rows = rows
+                .into_iter()
+                .inspect(|_| _ = after.fetch_max(ALIVE.load(SeqCst), SeqCst));
+            (
+                count,
+                rows.map(|row| row.0[..5].trim().parse::<u64>().unwrap())
+                    .sum::<u64>(),
+            )
         });
-        let (sums, options) = (sums.collect(), RunOptions::default().with_runner(runner).with_parallelism(1));
-        pipeline.run(&options.with_batch_size(50).with_buffer(1).with_memory_limit(1 << 20)).unwrap();
+        let (sums, options) = (
+            sums.collect(),
+            RunOptions::default()
+                .with_runner(runner)
+                .with_parallelism(1),
+        );
+        pipeline
+            .run(
+                &options
+                    .with_batch_size(50)
+                    .with_buffer(1)
+                    .with_memory_limit(1 << 20),
+            )
+            .unwrap();
         assert_eq!(sums.take(), [(20_000, 199_990_000)]);
         assert!(most.load(SeqCst) < 6000, "{most:?} rows were in memory");
     }
@@ -135,35 +180,60 @@ fn a_folder_that_cannot_be_written_is_an_error() {
     for runner in RUNNERS {
         let pipeline = Pipeline::new();
         pipeline.create(0..5000).count_per_element().discard();
-        let options = RunOptions::default().with_runner(runner).with_memory_limit(1000);
-        let text = message(&pipeline.run(&options.with_spill_dir(file.path().join("inside"))).unwrap_err());
+        let options = RunOptions::default()
+            .with_runner(runner)
+            .with_memory_limit(1000);
+        let text = message(
+            &pipeline
+                .run(&options.with_spill_dir(file.path().join("inside")))
+                .unwrap_err(),
+        );
         let cause = format!(
             "(HERE): its state is over the memory limit, and cannot be spilled in {}",
             file.path().display()
         );
-        assert!(text.contains(&cause) && text.contains("--spill-dir"), "{text}");
+        assert!(
+            text.contains(&cause) && text.contains("--spill-dir"),
+            "{text}"
+        );
     }
     let pipeline = Pipeline::new();
     pipeline.create([1]).discard();
     assert!(
-        message(&pipeline.run(&RunOptions::default().with_spill_dir(file.path())).unwrap_err())
-            .contains("is a file")
+        message(
+            &pipeline
+                .run(&RunOptions::default().with_spill_dir(file.path()))
+                .unwrap_err()
+        )
+        .contains("is a file")
     );
 }
 
 #[test]
 fn heavy_eviction_brings_checkpoints_forward_and_holds_the_source_until_them() {
     let (pipeline, folder) = (Pipeline::new(), TempDir::new().unwrap());
-    let rows = pipeline.create(0..4000_u32).map(|n| (n, "x".repeat(64 << 10)));
+    let rows = pipeline
+        .create(0..4000_u32)
+        .map(|n| (n, "x".repeat(64 << 10)));
     let keep = |kept: &mut String, row, cx: &mut StateContext<_, _>| {
         *kept = row;
         cx.emit(kept.len());
         Ok(())
     };
     let bytes = rows.stateful(keep).outputs().sum_globally().collect();
-    let options = RunOptions::default().with_checkpoint_dir(&folder).with_checkpoint_interval(hours(1));
-    let options = options.with_parallelism(1).with_batch_size(16).with_buffer(1).with_memory_limit(4 << 20);
+    let options = RunOptions::default()
+        .with_checkpoint_dir(&folder)
+        .with_checkpoint_interval(hours(1));
+    let options = options
+        .with_parallelism(1)
+        .with_batch_size(16)
+        .with_buffer(1)
+        .with_memory_limit(4 << 20);
     let checkpoints = pipeline.run(&options).unwrap().checkpoints;
     assert_eq!(bytes.take(), [4000 << 16]);
-    assert!(checkpoints.count >= 4, "250 MiB went through {} checkpoints", checkpoints.count);
+    assert!(
+        checkpoints.count >= 4,
+        "250 MiB went through {} checkpoints",
+        checkpoints.count
+    );
 }

@@ -8,14 +8,24 @@ pub(crate) const RUNNERS: [&str; 3] = ["direct", "microbatch", "streaming"];
 /// Each runner with one worker, and with several and the smallest batches and queues.
 pub(crate) fn setups() -> impl Iterator<Item = RunOptions> {
     RUNNERS.into_iter().flat_map(|runner| {
-        let options = RunOptions::default().with_runner(runner).with_batch_interval(millis(1));
-        [options.clone().with_parallelism(1), options.with_parallelism(3).with_batch_size(2).with_buffer(1)]
+        let options = RunOptions::default()
+            .with_runner(runner)
+            .with_batch_interval(millis(1));
+        [
+            options.clone().with_parallelism(1),
+            options
+                .with_parallelism(3)
+                .with_batch_size(2)
+                .with_buffer(1),
+        ]
     })
 }
 
 /// The sorted output of a pipeline, which must be the same in every setup.
 #[track_caller]
-pub(crate) fn output<T: Element + Ord + Debug>(build: impl Fn(&Pipeline) -> PCollection<T>) -> Vec<T> {
+pub(crate) fn output<T: Element + Ord + Debug>(
+    build: impl Fn(&Pipeline) -> PCollection<T>,
+) -> Vec<T> {
     let mut agreed = None;
     for options in setups() {
         let pipeline = Pipeline::new();
@@ -52,11 +62,16 @@ pub(crate) fn message(error: &impl ToString) -> String {
     let text = error.to_string().replace('\\', "/");
     let mut parts = text.split("(tests/scenarios/");
     let first = parts.next().unwrap().to_owned();
-    parts.fold(first, |text, part| format!("{text}(HERE){}", part.split_once(')').unwrap().1))
+    parts.fold(first, |text, part| {
+        format!("{text}(HERE){}", part.split_once(')').unwrap().1)
+    })
 }
 
 /// Waits for something that a running job is sure to do.
 #[track_caller]
 pub(crate) fn eventually(holds: impl Fn() -> bool) {
-    assert!((0..30_000).any(|_| holds() || (std::thread::sleep(millis(2)), false).1), "it never happened");
+    assert!(
+        (0..30_000).any(|_| holds() || (std::thread::sleep(millis(2)), false).1),
+        "it never happened"
+    );
 }

@@ -19,14 +19,25 @@ fn visits() -> TestStream<(char, i64)> {
 }
 
 fn running(window: Window, mode: Mode) -> Window {
-    window.trigger(AtCount(1).repeat()).on_time_pane(Emit::IfNonempty).allowed_lateness(mins(10)).mode(mode)
+    window
+        .trigger(AtCount(1).repeat())
+        .on_time_pane(Emit::IfNonempty)
+        .allowed_lateness(mins(10))
+        .mode(mode)
 }
 
 #[test]
 fn upserts_replace_a_row_in_one_step_and_delete_those_that_merge_away() {
     let transcript = visits().panes_of(|points| {
-        let sessions = points.window_into(running(Window::sessions(mins(5)), Mode::Retracting)).sum_per_key();
-        sessions.upserts().map(|row| (row.key, (if row.delete { "delete" } else { "upsert" }, row.value)))
+        let sessions = points
+            .window_into(running(Window::sessions(mins(5)), Mode::Retracting))
+            .sum_per_key();
+        sessions.upserts().map(|row| {
+            (
+                row.key,
+                (if row.delete { "delete" } else { "upsert" }, row.value),
+            )
+        })
     });
     insta::assert_snapshot!(transcript);
 }
@@ -35,9 +46,13 @@ fn upserts_replace_a_row_in_one_step_and_delete_those_that_merge_away() {
 fn accumulating_panes_of_fixed_windows_are_the_same_upserts() {
     let upserts = |mode| {
         output(|pipeline| {
-            let sums =
-                pipeline.read(visits()).window_into(running(Window::fixed(mins(5)), mode)).sum_per_key();
-            sums.map_values(|sum| -sum).upserts().map(|row| (row.window.start, row.value, row.delete))
+            let sums = pipeline
+                .read(visits())
+                .window_into(running(Window::fixed(mins(5)), mode))
+                .sum_per_key();
+            sums.map_values(|sum| -sum)
+                .upserts()
+                .map(|row| (row.window.start, row.value, row.delete))
         })
     };
     let expected = [
@@ -46,14 +61,20 @@ fn accumulating_panes_of_fixed_windows_are_the_same_upserts() {
         (at("12:00"), -1, false),
         (at("12:05"), -4, false),
     ];
-    assert_eq!([upserts(Mode::Accumulating), upserts(Mode::Retracting)], [expected; 2]);
+    assert_eq!(
+        [upserts(Mode::Accumulating), upserts(Mode::Retracting)],
+        [expected; 2]
+    );
 }
 
 #[test]
 fn final_values_come_once_at_expiry_in_every_mode() {
     for mode in [Mode::Discarding, Mode::Accumulating, Mode::Retracting] {
         let finals = |points: Points| {
-            points.window_into(running(Window::sessions(mins(5)), mode)).sum_per_key().final_values()
+            points
+                .window_into(running(Window::sessions(mins(5)), mode))
+                .sum_per_key()
+                .final_values()
         };
         let transcript = visits().panes_of(finals).to_string();
         assert_eq!(
@@ -67,8 +88,13 @@ fn final_values_come_once_at_expiry_in_every_mode() {
 fn final_values_have_the_same_time_in_a_batch_and_a_stream() {
     let [stream, batch] = [visits(), visits().bounded()].map(|script| {
         output(|pipeline| {
-            let window = running(Window::fixed(hours(1)), Mode::Retracting).pane_time(PaneTime::Earliest);
-            let finals = pipeline.read(script.clone()).window_into(window).sum_per_key().final_values();
+            let window =
+                running(Window::fixed(hours(1)), Mode::Retracting).pane_time(PaneTime::Earliest);
+            let finals = pipeline
+                .read(script.clone())
+                .window_into(window)
+                .sum_per_key()
+                .final_values();
             finals
                 .window_into(Window::fixed(mins(10)))
                 .sum_per_key()
@@ -81,8 +107,9 @@ fn final_values_have_the_same_time_in_a_batch_and_a_stream() {
 #[test]
 fn a_bounded_log_of_changes_is_read_in_order_at_any_parallelism() {
     let counts = output(|pipeline| {
-        let changes = pipeline
-            .create((0..50).flat_map(|n| [Change::Insert(n), Change::Retract(n), Change::Insert(n % 2)]));
+        let changes = pipeline.create(
+            (0..50).flat_map(|n| [Change::Insert(n), Change::Retract(n), Change::Insert(n % 2)]),
+        );
         changes.reshuffle().apply_changes().count_per_element()
     });
     assert_eq!(counts, [(0, 25), (1, 25)]);
@@ -121,17 +148,25 @@ fn a_table_keeps_the_latest_value_by_event_time_and_then_by_arrival() {
         .element(('b', Some(1)), at("12:05"))
         .element(('b', Some(9)), at("12:01"))
         .element(('a', None), at("12:09"));
-    let table =
-        |stock: PCollection<(char, Option<u8>)>| stock.latest_per_key().filter(|(_, count)| count.is_some());
+    let table = |stock: PCollection<(char, Option<u8>)>| {
+        stock.latest_per_key().filter(|(_, count)| count.is_some())
+    };
     insta::assert_snapshot!(stock.panes_of(table));
     stock.bounded().panes_of(table).assert_net([('b', Some(1))]);
 
     assert_eq!(
-        output(|pipeline| pipeline.create((0..99).map(|n| (n % 2, n))).latest_per_key()),
+        output(|pipeline| pipeline
+            .create((0..99).map(|n| (n % 2, n)))
+            .latest_per_key()),
         [(0, 98), (1, 97)]
     );
 
-    let changes = [Change::Insert('a'), Change::Insert('b'), Change::Retract('a'), Change::Insert('c')];
+    let changes = [
+        Change::Insert('a'),
+        Change::Insert('b'),
+        Change::Retract('a'),
+        Change::Insert('c'),
+    ];
     assert_eq!(
         output(|pipeline| pipeline
             .create(changes)
@@ -179,7 +214,13 @@ fn a_view_forgets_old_windows_when_told_to() {
         .sum_per_key()
         .view();
     pipeline.run(&RunOptions::default()).unwrap();
-    assert_eq!(Vec::from_iter(view.get(&'a').into_iter().map(|(_, sum)| sum)), [11, 4]);
+    assert_eq!(
+        Vec::from_iter(view.get(&'a').into_iter().map(|(_, sum)| sum)),
+        [11, 4]
+    );
     view.forget_until(at("12:05"));
-    assert_eq!(view.get(&'a'), [(Interval::new(at("12:05"), at("12:10")), 4)]);
+    assert_eq!(
+        view.get(&'a'),
+        [(Interval::new(at("12:05"), at("12:10")), 4)]
+    );
 }

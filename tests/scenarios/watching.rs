@@ -24,15 +24,21 @@ impl<T: Debug> Running<T> {
     where
         T: PartialEq<U>,
     {
-        items.into_iter().for_each(|item| assert_eq!(self.1.recv_timeout(secs(60)).unwrap(), item));
+        items
+            .into_iter()
+            .for_each(|item| assert_eq!(self.1.recv_timeout(secs(60)).unwrap(), item));
     }
 }
 
 fn start<S: Source>(source: S, folder: &TempDir) -> Running<S::Item> {
     let (pipeline, (sender, items)) = (Pipeline::new(), channel());
-    pipeline.read(source).for_each(move |item| _ = sender.send(item));
+    pipeline
+        .read(source)
+        .for_each(move |item| _ = sender.send(item));
     Running(
-        pipeline.spawn(&RunOptions::default().with_checkpoint_dir(folder.path().join("state"))).unwrap(),
+        pipeline
+            .spawn(&RunOptions::default().with_checkpoint_dir(folder.path().join("state")))
+            .unwrap(),
         items,
     )
 }
@@ -45,13 +51,20 @@ fn stop<T>(Running(job, items): Running<T>) {
 }
 
 fn append(path: &Path, text: &str) {
-    File::options().create(true).append(true).open(path).unwrap().write_all(text.as_bytes()).unwrap();
+    File::options()
+        .create(true)
+        .append(true)
+        .open(path)
+        .unwrap()
+        .write_all(text.as_bytes())
+        .unwrap();
 }
 
 #[test]
 fn a_log_is_followed_through_both_sorts_of_rotation_even_while_the_job_is_stopped() {
     let folder = TempDir::new().unwrap();
-    let [log, renamed, copied] = ["app.log", "app.log.1", "app.log.2"].map(|name| folder.path().join(name));
+    let [log, renamed, copied] =
+        ["app.log", "app.log.1", "app.log.2"].map(|name| folder.path().join(name));
     let job = start(Text::new(&log).follow(), &folder);
     append(&log, "\u{feff}a\r\nha");
     job.expect(["a"]);
@@ -96,7 +109,9 @@ fn a_log_that_is_renamed_compressed_and_removed_is_read_to_its_end_or_reported()
         let renamed = folder.path().join(format!("app.log.{number}"));
         fs::rename(&log, &renamed).unwrap();
         let archive = File::create(folder.path().join(format!("app.log.{number}.gz"))).unwrap();
-        GzEncoder::new(archive, Default::default()).write_all(&fs::read(&renamed).unwrap()).unwrap();
+        GzEncoder::new(archive, Default::default())
+            .write_all(&fs::read(&renamed).unwrap())
+            .unwrap();
         fs::remove_file(renamed).unwrap();
     };
     append(&log, "a\n");
@@ -116,17 +131,31 @@ fn a_log_that_is_renamed_compressed_and_removed_is_read_to_its_end_or_reported()
     append(&log, "lost\n");
     fs::remove_file(&log).unwrap();
     append(&log, "another log\n");
-    let error = start(Text::new(&log).follow(), &folder).0.wait().unwrap_err().to_string();
-    assert!(error.contains("rotated out of reach") && error.contains("--allow-data-loss"), "{error}");
+    let error = start(Text::new(&log).follow(), &folder)
+        .0
+        .wait()
+        .unwrap_err()
+        .to_string();
+    assert!(
+        error.contains("rotated out of reach") && error.contains("--allow-data-loss"),
+        "{error}"
+    );
 }
 
 #[test]
 fn an_empty_log_that_is_rotated_brings_no_old_archive_back_and_a_moved_log_is_read_on() {
     let folder = TempDir::new().unwrap();
-    let (log, moved) = (folder.path().join("app.log"), folder.path().join("old/app.log"));
+    let (log, moved) = (
+        folder.path().join("app.log"),
+        folder.path().join("old/app.log"),
+    );
     let archive = File::create(folder.path().join("app.log.9.gz")).unwrap();
-    GzEncoder::new(&archive, Default::default()).write_all(b"ancient\n").unwrap();
-    archive.set_modified(std::time::UNIX_EPOCH + days(9000)).unwrap();
+    GzEncoder::new(&archive, Default::default())
+        .write_all(b"ancient\n")
+        .unwrap();
+    archive
+        .set_modified(std::time::UNIX_EPOCH + days(9000))
+        .unwrap();
     append(&log, "");
     let job = start(Text::new(&log).follow(), &folder);
     std::thread::sleep(millis(600));
@@ -164,12 +193,20 @@ fn a_log_that_is_filled_copied_and_emptied_between_two_looks_is_read_from_its_co
 #[test]
 fn a_new_log_brings_a_checkpoint_forward_and_one_that_comes_while_there_was_none_is_found() {
     let folder = TempDir::new().unwrap();
-    let [log, first, second] = ["app.log", "app.log.1", "app.log.2"].map(|name| folder.path().join(name));
+    let [log, first, second] =
+        ["app.log", "app.log.1", "app.log.2"].map(|name| folder.path().join(name));
     append(&log, "a\n");
     let (pipeline, (sender, items)) = (Pipeline::new(), channel());
-    pipeline.read(Text::new(&log).follow()).for_each(move |item| _ = sender.send(item));
+    pipeline
+        .read(Text::new(&log).follow())
+        .for_each(move |item| _ = sender.send(item));
     let options = RunOptions::default().with_checkpoint_dir(folder.path().join("state"));
-    let job = Running(pipeline.spawn(&options.with_checkpoint_interval(hours(1))).unwrap(), items);
+    let job = Running(
+        pipeline
+            .spawn(&options.with_checkpoint_interval(hours(1)))
+            .unwrap(),
+        items,
+    );
     job.expect(["a"]);
     eventually(|| job.0.report().checkpoints.count > 0);
     fs::rename(&log, &first).unwrap();
@@ -187,19 +224,35 @@ fn a_new_log_brings_a_checkpoint_forward_and_one_that_comes_while_there_was_none
 fn a_job_never_takes_its_own_output_for_input() {
     let folder = TempDir::new().unwrap();
     let pipeline = Pipeline::new();
-    pipeline.read(Text::new(folder.path().join("*")).watch()).write(Text::new(folder.path()).parts());
-    assert_eq!(pipeline.graph().err().unwrap().kind(), ErrorKind::Refused("reads_own_output"));
+    pipeline
+        .read(Text::new(folder.path().join("*")).watch())
+        .write(Text::new(folder.path()).parts());
+    assert_eq!(
+        pipeline.graph().err().unwrap().kind(),
+        ErrorKind::Refused("reads_own_output")
+    );
 
     // A part that starts as the log did is no copy of the log.
     let (log, pipeline) = (folder.path().join("app.log"), Pipeline::new());
     append(&log, "a\n");
-    pipeline.read(Text::new(&log).follow()).write(Text::new(folder.path()).parts());
+    pipeline
+        .read(Text::new(&log).follow())
+        .write(Text::new(folder.path()).parts());
     let options = RunOptions::default().with_checkpoint_dir(folder.path().join("state"));
-    let job = pipeline.spawn(&options.with_checkpoint_interval(millis(20))).unwrap();
+    let job = pipeline
+        .spawn(&options.with_checkpoint_interval(millis(20)))
+        .unwrap();
     let parts = || {
         fs::read_dir(&folder)
             .unwrap()
-            .filter(|entry| entry.as_ref().unwrap().file_name().to_string_lossy().starts_with("part"))
+            .filter(|entry| {
+                entry
+                    .as_ref()
+                    .unwrap()
+                    .file_name()
+                    .to_string_lossy()
+                    .starts_with("part")
+            })
             .count()
     };
     eventually(|| parts() == 1);
@@ -219,24 +272,47 @@ fn each_new_file_is_read_from_its_start_whatever_it_shares_with_another() {
     }
 
     let folder = TempDir::new().unwrap();
-    let (file, rows) =
-        (|name: &str| folder.path().join(name), |all: &[u32]| Vec::from_iter(all.iter().map(|&n| Row { n })));
-    let job = start(Csv::<Row>::new(file("*.csv*")).watch().whole_files(), &folder);
+    let (file, rows) = (
+        |name: &str| folder.path().join(name),
+        |all: &[u32]| Vec::from_iter(all.iter().map(|&n| Row { n })),
+    );
+    let job = start(
+        Csv::<Row>::new(file("*.csv*")).watch().whole_files(),
+        &folder,
+    );
     append(&file("a.csv"), "n\n1\n2\n");
     job.expect(rows(&[1, 2]));
     append(&file("b.csv"), "n\n1\n2\n3");
     job.expect(rows(&[1, 2, 3]));
     // It keeps its inode and its first lines.
-    File::options().write(true).open(file("a.csv")).unwrap().write_all(b"n\n1\n4\n5\n").unwrap();
+    File::options()
+        .write(true)
+        .open(file("a.csv"))
+        .unwrap()
+        .write_all(b"n\n1\n4\n5\n")
+        .unwrap();
     job.expect(rows(&[1, 4, 5]));
     stop(job);
 
     fs::rename(file("b.csv"), file("c.csv")).unwrap();
-    fs::write(file("d.csv.zst"), zstd::encode_all(&b"x;N\n;6\n"[..], 0).unwrap()).unwrap();
-    let job = start(Csv::<Row>::new(file("*.csv*")).watch().whole_files(), &folder);
+    fs::write(
+        file("d.csv.zst"),
+        zstd::encode_all(&b"x;N\n;6\n"[..], 0).unwrap(),
+    )
+    .unwrap();
+    let job = start(
+        Csv::<Row>::new(file("*.csv*")).watch().whole_files(),
+        &folder,
+    );
     job.expect(rows(&[6]));
     append(&file("c.csv"), "4\n");
-    assert!(job.0.wait().unwrap_err().to_string().contains("c.csv has grown since it was read"));
+    assert!(
+        job.0
+            .wait()
+            .unwrap_err()
+            .to_string()
+            .contains("c.csv has grown since it was read")
+    );
 }
 
 #[test]
@@ -249,7 +325,9 @@ fn parts_go_into_folders_by_field_and_a_value_cannot_leave_its_own() {
             .folder_by("size", |name| name.len())
     };
     pipeline.create(["../é", "a b", "", "a b"]).write(sink());
-    pipeline.run(&RunOptions::default().with_parallelism(1)).unwrap();
+    pipeline
+        .run(&RunOptions::default().with_parallelism(1))
+        .unwrap();
     for (path, text) in [
         ("name=..%2Fé/size=5", "../é\n"),
         ("name=a%20b/size=3", "a b\na b\n"),
@@ -266,7 +344,11 @@ fn parts_go_into_folders_by_field_and_a_value_cannot_leave_its_own() {
     let pipeline = Pipeline::new();
     pipeline.create(["again"]).write(sink());
     assert!(
-        pipeline.run(&RunOptions::default()).unwrap_err().to_string().contains("output from an earlier run")
+        pipeline
+            .run(&RunOptions::default())
+            .unwrap_err()
+            .to_string()
+            .contains("output from an earlier run")
     );
 }
 
@@ -275,10 +357,21 @@ fn text_for_a_spreadsheet_is_no_formula() {
     let (folder, pipeline) = (TempDir::new().unwrap(), Pipeline::new());
     let path = folder.path().join("out.csv");
     pipeline
-        .create([("=1+1", -2), (" @x", 3), ("a;=b", 4), ("-5", 5), ("-5+1", 6)])
+        .create([
+            ("=1+1", -2),
+            (" @x", 3),
+            ("a;=b", 4),
+            ("-5", 5),
+            ("-5+1", 6),
+        ])
         .write(Csv::new(&path).header(["+h", "n"]).for_spreadsheet());
-    pipeline.run(&RunOptions::default().with_parallelism(1)).unwrap();
-    assert_eq!(fs::read_to_string(path).unwrap(), "'+h,n\n'=1+1,-2\n' @x,3\na;'=b,4\n-5,5\n'-5+1,6\n");
+    pipeline
+        .run(&RunOptions::default().with_parallelism(1))
+        .unwrap();
+    assert_eq!(
+        fs::read_to_string(path).unwrap(),
+        "'+h,n\n'=1+1,-2\n' @x,3\na;'=b,4\n-5,5\n'-5+1,6\n"
+    );
 }
 
 #[test]
@@ -289,7 +382,13 @@ fn a_line_that_a_stalled_writer_has_left_half_done_waits_and_the_job_says_so() {
     let job = start(Text::new(folder.path().join("*.txt")).watch(), &folder);
     job.expect(["1"]);
     let began = std::time::Instant::now();
-    while !job.0.report().notices.iter().any(|notice| notice.contains("waits for its line break")) {
+    while !job
+        .0
+        .report()
+        .notices
+        .iter()
+        .any(|notice| notice.contains("waits for its line break"))
+    {
         assert!(began.elapsed() < secs(60));
         std::thread::sleep(millis(20));
     }

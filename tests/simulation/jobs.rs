@@ -41,7 +41,8 @@ pub(crate) struct Job {
 
 /// `disorder` is how many seconds an element may be behind the watermark.
 fn script(random: &mut SmallRng, steps: usize, disorder: i64) -> Script {
-    let (mut script, mut watermark, keys) = (TestStream::new(), 0, *[2, 6, 40].choose(random).unwrap());
+    let (mut script, mut watermark, keys) =
+        (TestStream::new(), 0, *[2, 6, 40].choose(random).unwrap());
     for _ in 0..random.random_range(0..steps) {
         script = match random.random_range(0..10) {
             0 => script.advance_clock(secs(random.random_range(1..8))),
@@ -51,7 +52,10 @@ fn script(random: &mut SmallRng, steps: usize, disorder: i64) -> Script {
             }
             _ => {
                 let time = Timestamp::from_secs(watermark + random.random_range(-disorder..30));
-                script.element((random.random_range(0..keys), random.random_range(1..100)), time)
+                script.element(
+                    (random.random_range(0..keys), random.random_range(1..100)),
+                    time,
+                )
             }
         };
     }
@@ -62,9 +66,11 @@ impl Job {
     pub(crate) fn generate(seed: u64) -> Self {
         use Shape::*;
         let random = &mut SmallRng::seed_from_u64(!seed);
-        let shape = *[Sessions, Sliding, Counting, Batch, Chain, Diamond, Stateful, Joins, Side]
-            .choose(random)
-            .unwrap();
+        let shape = *[
+            Sessions, Sliding, Counting, Batch, Chain, Diamond, Stateful, Joins, Side,
+        ]
+        .choose(random)
+        .unwrap();
         let has_fixed_panes = !matches!(shape, Chain | Diamond | Joins | Side);
         let disorder = if has_fixed_panes { 40 } else { 15 };
         let guarantee = match random.random_range(0..6) {
@@ -73,11 +79,20 @@ impl Job {
             _ => Guarantee::ExactlyOnce,
         };
         let scripts = [script(random, 90, disorder), script(random, 25, disorder)];
-        Self { shape, scripts, guarantee, rules: random.random(), has_single_file: random.random_ratio(1, 3) }
+        Self {
+            shape,
+            scripts,
+            guarantee,
+            rules: random.random(),
+            has_single_file: random.random_ratio(1, 3),
+        }
     }
 
     pub(crate) fn has_fixed_panes(&self) -> bool {
-        !matches!(self.shape, Shape::Chain | Shape::Diamond | Shape::Joins | Shape::Side)
+        !matches!(
+            self.shape,
+            Shape::Chain | Shape::Diamond | Shape::Joins | Shape::Side
+        )
     }
 
     pub(crate) fn rows(&self, pipeline: &Pipeline) -> PCollection<Row> {
@@ -94,10 +109,13 @@ impl Job {
                 .window_into(late(Window::sliding(secs(12), secs(4))).accumulating())
                 .sum_per_key(),
             Shape::Counting => {
-                let trigger =
-                    AtCount(2).or(AfterDelay(secs(6))).then(AtCount(3).and(AfterDelay(secs(2))).repeat());
-                let window =
-                    late(Window::fixed(secs(15))).trigger(trigger).pane_time(PaneTime::Earliest).discarding();
+                let trigger = AtCount(2)
+                    .or(AfterDelay(secs(6)))
+                    .then(AtCount(3).and(AfterDelay(secs(2))).repeat());
+                let window = late(Window::fixed(secs(15)))
+                    .trigger(trigger)
+                    .pane_time(PaneTime::Earliest)
+                    .discarding();
                 pipeline
                     .read(first)
                     .window_into(window)
@@ -116,18 +134,28 @@ impl Job {
                     .window_into(late(Window::sessions(secs(7))).trigger(eager).retracting())
                     .sum_per_key();
                 let running = Window::global().trigger(AtCount(1).repeat());
-                let by_size =
-                    sessions.map(|(_, sum)| ((sum % 23) as u8, sum)).window_into(running).sum_per_key();
-                by_size.map(|(size, sum)| (size % 3, sum)).max_per_key().map_values(Option::unwrap)
+                let by_size = sessions
+                    .map(|(_, sum)| ((sum % 23) as u8, sum))
+                    .window_into(running)
+                    .sum_per_key();
+                by_size
+                    .map(|(size, sum)| (size % 3, sum))
+                    .max_per_key()
+                    .map_values(Option::unwrap)
             }
             Shape::Diamond => {
-                let window = late(Window::fixed(secs(10))).trigger(AtWatermark.late(AtCount(1))).retracting();
+                let window = late(Window::fixed(secs(10)))
+                    .trigger(AtWatermark.late(AtCount(1)))
+                    .retracting();
                 let (first, second) = (
                     pipeline.read(first).window_into(window.clone()),
                     pipeline.read(second).window_into(window.clone()),
                 );
                 let sums = first.clone().sum_per_key().map(|(key, sum)| (key % 2, sum));
-                pipeline.flatten([sums, first, second]).window_into(window).sum_per_key()
+                pipeline
+                    .flatten([sums, first, second])
+                    .window_into(window)
+                    .sum_per_key()
             }
             Shape::Stateful => {
                 const WAITING: Bag<i64> = Bag::named("waiting");
@@ -143,14 +171,24 @@ impl Job {
                     cx.emit((*cx.key(), *sum * 100 + oldest));
                     Ok(())
                 });
-                if self.rules % 13 < 6 { sums.in_event_time_order() } else { sums }.outputs()
+                if self.rules % 13 < 6 {
+                    sums.in_event_time_order()
+                } else {
+                    sums
+                }
+                .outputs()
             }
             Shape::Joins => {
-                let [first, second] =
-                    [first, second].map(|script| pipeline.read(script).window_into(late(Window::global())));
-                let sum =
-                    |(left, right): (Option<i64>, Option<i64>)| left.unwrap_or(0) * 100 + right.unwrap_or(0);
-                let pairs = first.join(second.clone()).within(secs(3), secs(9)).full_outer().map_values(sum);
+                let [first, second] = [first, second]
+                    .map(|script| pipeline.read(script).window_into(late(Window::global())));
+                let sum = |(left, right): (Option<i64>, Option<i64>)| {
+                    left.unwrap_or(0) * 100 + right.unwrap_or(0)
+                };
+                let pairs = first
+                    .join(second.clone())
+                    .within(secs(3), secs(9))
+                    .full_outer()
+                    .map_values(sum);
                 pairs
                     .filter(|(_, sum)| sum % 4 == 0)
                     .join(second.filter(|(_, value)| value % 3 == 0))
@@ -173,12 +211,21 @@ impl Job {
                 pipeline
                     .read(first)
                     .window_into(late(window))
-                    .map_with_side(all, |(key, value), all| (key, value * 10_000 + all.iter().sum::<i64>()))
+                    .map_with_side(all, |(key, value), all| {
+                        (key, value * 10_000 + all.iter().sum::<i64>())
+                    })
             }
         };
-        results
-            .with_panes()
-            .map(|pane| (pane.window, pane.value.0, pane.value.1, pane.timing, pane.index, pane.retraction))
+        results.with_panes().map(|pane| {
+            (
+                pane.window,
+                pane.value.0,
+                pane.value.1,
+                pane.timing,
+                pane.index,
+                pane.retraction,
+            )
+        })
     }
 
     pub(crate) fn build(&self, pipeline: &Pipeline) {
@@ -202,8 +249,9 @@ impl Job {
     }
 
     pub(crate) fn outputs(&self) -> impl Iterator<Item = (&'static str, Guarantee)> {
-        [("folder/", self.guarantee)]
-            .into_iter()
-            .chain(self.has_single_file.then_some(("single.jsonl", Guarantee::ExactlyOnce)))
+        [("folder/", self.guarantee)].into_iter().chain(
+            self.has_single_file
+                .then_some(("single.jsonl", Guarantee::ExactlyOnce)),
+        )
     }
 }

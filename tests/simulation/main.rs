@@ -15,14 +15,17 @@ use panewise::prelude::*;
 use panewise::testing::{Simulated, simulate};
 
 fn seeds(default: Range<u64>) -> Range<u64> {
-    let Ok(seeds) = std::env::var("SIMULATION_SEEDS") else { return default };
+    let Ok(seeds) = std::env::var("SIMULATION_SEEDS") else {
+        return default;
+    };
     let (first, end) = seeds.split_once("..").unwrap();
     first.parse().unwrap()..end.parse().unwrap()
 }
 
 fn counted(rows: impl IntoIterator<Item = Row>) -> BTreeMap<Row, i64> {
     let mut counts = BTreeMap::new();
-    rows.into_iter().for_each(|row| *counts.entry(row).or_default() += 1);
+    rows.into_iter()
+        .for_each(|row| *counts.entry(row).or_default() += 1);
     counts
 }
 
@@ -38,24 +41,35 @@ fn net(rows: &[Row]) -> BTreeMap<(Interval, u8, i64), i64> {
 
 fn rows_in(simulated: &Simulated, output: &str) -> Vec<Row> {
     let mut text = String::new();
-    for (path, bytes) in simulated.files.iter().filter(|(path, _)| path.to_str().unwrap().contains(output)) {
+    for (path, bytes) in simulated
+        .files
+        .iter()
+        .filter(|(path, _)| path.to_str().unwrap().contains(output))
+    {
         if path.extension().unwrap() == "gz" {
-            flate2::read::MultiGzDecoder::new(&bytes[..]).read_to_string(&mut text).unwrap();
+            flate2::read::MultiGzDecoder::new(&bytes[..])
+                .read_to_string(&mut text)
+                .unwrap();
         } else {
             text += str::from_utf8(bytes).unwrap();
         }
     }
-    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    text.lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }
 
 fn check(seed: u64) -> Result<Simulated, String> {
     let job = Job::generate(seed);
     let pipeline = Pipeline::new();
     let expected = job.rows(&pipeline).collect();
-    pipeline.run(&RunOptions::default().with_runner("direct")).unwrap();
+    pipeline
+        .run(&RunOptions::default().with_runner("direct"))
+        .unwrap();
     let expected = expected.take();
 
-    let simulated = simulate(seed, |pipeline| job.build(pipeline)).map_err(|error| error.to_string())?;
+    let simulated =
+        simulate(seed, |pipeline| job.build(pipeline)).map_err(|error| error.to_string())?;
     for (output, guarantee) in job.outputs() {
         let found = rows_in(&simulated, output);
         let (has, wants) = (counted(found.clone()), counted(expected.clone()));
@@ -84,17 +98,25 @@ fn faults_lose_and_duplicate_nothing() {
     let Range { start: first, end } = seeds(0..300);
     let (next, crashes, rivalries) = (AtomicU64::new(first), AtomicU64::new(0), AtomicU64::new(0));
     let work = || {
-        for seed in std::iter::repeat_with(|| next.fetch_add(1, SeqCst)).take_while(|&seed| seed < end) {
-            let simulated = check(seed).inspect_err(|_| next.store(end, SeqCst)).unwrap();
+        for seed in
+            std::iter::repeat_with(|| next.fetch_add(1, SeqCst)).take_while(|&seed| seed < end)
+        {
+            let simulated = check(seed)
+                .inspect_err(|_| next.store(end, SeqCst))
+                .unwrap();
             crashes.fetch_add(simulated.crashes.into(), SeqCst);
             rivalries.fetch_add(simulated.rivalries.into(), SeqCst);
         }
     };
     std::thread::scope(|scope| {
-        (0..std::thread::available_parallelism().unwrap().get()).for_each(|_| drop(scope.spawn(work)))
+        (0..std::thread::available_parallelism().unwrap().get())
+            .for_each(|_| drop(scope.spawn(work)))
     });
     let (crashes, rivalries) = (crashes.into_inner(), rivalries.into_inner());
-    println!("{} runs, {crashes} crashes, {rivalries} second copies", end - first);
+    println!(
+        "{} runs, {crashes} crashes, {rivalries} second copies",
+        end - first
+    );
     assert!(end - first < 100 || (crashes > end - first && rivalries > (end - first) / 4));
 }
 

@@ -31,7 +31,11 @@ impl Topic {
     fn generate(seed: u64) -> Self {
         let mut random = SmallRng::seed_from_u64(seed);
         // An outage may begin with the job, and may be shorter or longer than the idle timeout.
-        let first = if random.random_ratio(1, 5) { 0 } else { random.random_range(100..600) };
+        let first = if random.random_ratio(1, 5) {
+            0
+        } else {
+            random.random_range(100..600)
+        };
         let outage = first..first + random.random_range(IDLE_AFTER_MS / 5..IDLE_AFTER_MS * 3);
         let mut partitions = Vec::new();
         for _ in 0..random.random_range(2..=5) {
@@ -39,17 +43,26 @@ impl Topic {
             let return_at = outage.end + random.random_range(0..IDLE_AFTER_MS / 2);
             let mut records = Vec::new();
             for sent in (0..LENGTH_MS).step_by(period as usize) {
-                let arrival =
-                    millis(if (outage.start..return_at).contains(&sent) { return_at } else { sent });
+                let arrival = millis(if (outage.start..return_at).contains(&sent) {
+                    return_at
+                } else {
+                    sent
+                });
                 let time = at("12:00") + millis(sent);
                 if random.random_ratio(1, 40) {
-                    records.push(Record { arrival, time: time + days(random.random_range(2..400)) });
+                    records.push(Record {
+                        arrival,
+                        time: time + days(random.random_range(2..400)),
+                    });
                 }
                 records.push(Record { arrival, time });
             }
             partitions.push(records);
         }
-        Self { partitions: Arc::new(partitions), start: Arc::default() }
+        Self {
+            partitions: Arc::new(partitions),
+            start: Arc::default(),
+        }
     }
 }
 
@@ -65,11 +78,16 @@ impl Source for Topic {
     }
 
     fn splits(&self, _: SplitRequest) -> panewise::Result<Vec<Offset>> {
-        Ok((0..self.partitions.len()).map(|partition| (partition, 0)).collect())
+        Ok((0..self.partitions.len())
+            .map(|partition| (partition, 0))
+            .collect())
     }
 
     fn open(&self, offset: Offset) -> panewise::Result<Box<dyn Reader<Timestamp, Offset>>> {
-        Ok(Box::new(Consumer { topic: self.clone(), offset }))
+        Ok(Box::new(Consumer {
+            topic: self.clone(),
+            offset,
+        }))
     }
 }
 
@@ -108,11 +126,25 @@ fn no_element_of_an_ordered_split_is_late_after_an_outage_or_an_outlier() {
                 .watermark_lag(secs(0))
                 .idle_after(millis(IDLE_AFTER_MS));
             let window = Window::fixed(millis(50)).too_late(TooLate::Drop);
-            pipeline.read(times).window_into(window).count_globally().write(Text::new("counts").parts());
+            pipeline
+                .read(times)
+                .window_into(window)
+                .count_globally()
+                .write(Text::new("counts").parts());
         });
-        let parts = simulated.unwrap().files.into_values().map(|bytes| String::from_utf8(bytes).unwrap());
-        let counted: usize =
-            String::from_iter(parts).lines().map(|count| count.parse::<usize>().unwrap()).sum();
-        assert_eq!(counted, topic.partitions.iter().map(Vec::len).sum::<usize>(), "with the seed {seed}");
+        let parts = simulated
+            .unwrap()
+            .files
+            .into_values()
+            .map(|bytes| String::from_utf8(bytes).unwrap());
+        let counted: usize = String::from_iter(parts)
+            .lines()
+            .map(|count| count.parse::<usize>().unwrap())
+            .sum();
+        assert_eq!(
+            counted,
+            topic.partitions.iter().map(Vec::len).sum::<usize>(),
+            "with the seed {seed}"
+        );
     }
 }

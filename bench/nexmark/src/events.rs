@@ -27,13 +27,19 @@ pub(crate) struct Stride {
 
 impl Stride {
     fn generator(self) -> EventGenerator {
-        let config = NexmarkConfig { base_time: START, ..NexmarkConfig::default() };
-        EventGenerator::new(config).with_offset(self.next).with_step(self.step)
+        let config = NexmarkConfig {
+            base_time: START,
+            ..NexmarkConfig::default()
+        };
+        EventGenerator::new(config)
+            .with_offset(self.next)
+            .with_step(self.step)
     }
 
     /// Its events whose numbers are below `count`, without a pipeline.
     pub(crate) fn below(self, count: u64) -> impl Iterator<Item = Event> {
-        self.generator().take(count.saturating_sub(self.next).div_ceil(self.step) as usize)
+        self.generator()
+            .take(count.saturating_sub(self.next).div_ceil(self.step) as usize)
     }
 }
 
@@ -51,17 +57,30 @@ impl Source for Events {
 
     fn info(&self) -> SourceInfo {
         let mut info = SourceInfo::unbounded(Watermark::Exact);
-        info.clock = if self.is_recorded { Clock::Recorded } else { Clock::Wall };
+        info.clock = if self.is_recorded {
+            Clock::Recorded
+        } else {
+            Clock::Wall
+        };
         info
     }
 
     fn splits(&self, request: SplitRequest) -> Result<Vec<Stride>> {
-        let step = if self.is_recorded { 1 } else { request.parallelism as u64 };
+        let step = if self.is_recorded {
+            1
+        } else {
+            request.parallelism as u64
+        };
         Ok((0..step).map(|next| Stride { next, step }).collect())
     }
 
     fn open(&self, split: Stride) -> Result<Box<dyn Reader<Event, Stride>>> {
-        Ok(Box::new(Generating { events: *self, generator: split.generator(), step: split.step, tick: 0 }))
+        Ok(Box::new(Generating {
+            events: *self,
+            generator: split.generator(),
+            step: split.step,
+            tick: 0,
+        }))
     }
 }
 
@@ -94,6 +113,9 @@ impl Reader<Event, Stride> for Generating {
     }
 
     fn rest(&self) -> Stride {
-        Stride { next: self.generator.offset(), step: self.step }
+        Stride {
+            next: self.generator.offset(),
+            step: self.step,
+        }
     }
 }

@@ -77,7 +77,10 @@ struct Args {
 impl Args {
     fn pipeline(&self, query: usize) -> Pipeline {
         let (pipeline, size) = (Pipeline::new(), millis(self.window));
-        let events = pipeline.read(Events { count: self.events, is_recorded: matches!(query, 10 | 12) });
+        let events = pipeline.read(Events {
+            count: self.events,
+            is_recorded: matches!(query, 10 | 12),
+        });
         match query {
             0 => self.finish(queries::pass_through(events)),
             1 => self.finish(queries::currency_conversion(events)),
@@ -117,17 +120,33 @@ impl Args {
     }
 
     fn query_rate(&self, query: usize, runner: &str) -> Result<f64, BoxError> {
-        self.rate(|| match self.pipeline(query).run(&self.run.clone().with_runner(runner))?.ending {
-            Ending::AlreadyFinished => Err("each timed run needs a new --checkpoint-dir".into()),
-            _ => Ok(()),
+        self.rate(|| {
+            match self
+                .pipeline(query)
+                .run(&self.run.clone().with_runner(runner))?
+                .ending
+            {
+                Ending::AlreadyFinished => {
+                    Err("each timed run needs a new --checkpoint-dir".into())
+                }
+                _ => Ok(()),
+            }
         })
     }
 
     fn generator_rate(&self, threads: u64) -> Result<f64, BoxError> {
-        let generate =
-            |next| Stride { next, step: threads }.below(self.events).for_each(|event| drop(black_box(event)));
+        let generate = |next| {
+            Stride {
+                next,
+                step: threads,
+            }
+            .below(self.events)
+            .for_each(|event| drop(black_box(event)))
+        };
         self.rate(|| {
-            thread::scope(|scope| (0..threads).for_each(|next| drop(scope.spawn(move || generate(next)))));
+            thread::scope(|scope| {
+                (0..threads).for_each(|next| drop(scope.spawn(move || generate(next))))
+            });
             Ok(())
         })
     }
@@ -135,38 +154,59 @@ impl Args {
     fn print_one(&self, query: usize) -> Result<(), BoxError> {
         let runner = self.run.runner.as_deref().unwrap_or("streaming");
         let rate = self.query_rate(query, runner)?;
-        Ok(writeln!(io::stdout(), "query {query} on {runner}: {rate:.2} million events a second")?)
+        Ok(writeln!(
+            io::stdout(),
+            "query {query} on {runner}: {rate:.2} million events a second"
+        )?)
     }
 
     fn print_table(&self) -> Result<(), BoxError> {
-        let runners =
-            self.run.runner.as_deref().map_or(vec!["streaming", "microbatch"], |runner| vec![runner]);
+        let runners = self
+            .run
+            .runner
+            .as_deref()
+            .map_or(vec!["streaming", "microbatch"], |runner| vec![runner]);
         let mut out = io::stdout();
         writeln!(out, "| Query | Name | `{}` |", runners.join("` | `"))?;
         writeln!(out, "| ---: | --- |{}", " ---: |".repeat(runners.len()))?;
         for (query, name) in NAMES.iter().enumerate() {
-            let rates = runners.iter().map(|runner| Ok(format!("{:.2}", self.query_rate(query, runner)?)));
+            let rates = runners
+                .iter()
+                .map(|runner| Ok(format!("{:.2}", self.query_rate(query, runner)?)));
             writeln!(
                 out,
                 "| {query} | {name} | {} |",
                 rates.collect::<Result<Vec<_>, BoxError>>()?.join(" | ")
             )?;
         }
-        let threads = self.run.parallelism.unwrap_or(thread::available_parallelism()?.get());
-        let (one, all) = (self.generator_rate(1)?, self.generator_rate(threads as u64)?);
+        let threads = self
+            .run
+            .parallelism
+            .unwrap_or(thread::available_parallelism()?.get());
+        let (one, all) = (
+            self.generator_rate(1)?,
+            self.generator_rate(threads as u64)?,
+        );
         writeln!(
             out,
             "\nMillion events a second, over {} events; the median of {} run(s).",
             self.events, self.runs
         )?;
-        Ok(writeln!(out, "The generator alone gives {all:.2} on {threads} thread(s), and {one:.2} on one.")?)
+        Ok(writeln!(
+            out,
+            "The generator alone gives {all:.2} on {threads} thread(s), and {one:.2} on one."
+        )?)
     }
 
     /// Prints the generator's own output, so that a check does not rely on the source.
     fn dump(&self) -> Result<(), BoxError> {
         let mut out = BufWriter::new(io::stdout().lock());
         for (number, event) in (Stride { next: 0, step: 1 }).below(self.events).enumerate() {
-            writeln!(out, r#"{{"number":{number},"event":{}}}"#, serde_json::to_string(&event)?)?;
+            writeln!(
+                out,
+                r#"{{"number":{number},"event":{}}}"#,
+                serde_json::to_string(&event)?
+            )?;
         }
         Ok(out.flush()?)
     }
@@ -182,7 +222,9 @@ fn main() -> ExitCode {
         (Task::Dump, false) => args.dump(),
     };
     match outcome {
-        Err(error) if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) => {
+        Err(error)
+            if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) =>
+        {
             eprintln!("error: {error}");
             ExitCode::FAILURE
         }

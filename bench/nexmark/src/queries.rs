@@ -14,16 +14,24 @@ type ById<T> = PCollection<(Id, T)>;
 type Cents = usize;
 
 fn bids(events: Events) -> PCollection<Bid> {
-    events.filter_map(|event| if let Event::Bid(bid) = event { Some(bid) } else { None })
+    events.filter_map(|event| {
+        if let Event::Bid(bid) = event {
+            Some(bid)
+        } else {
+            None
+        }
+    })
 }
 
 /// Gives people under their ids, and auctions under their sellers'.
 fn by_seller(events: Events) -> (ById<Person>, ById<Auction>) {
-    events.split_into(|event, (people, auctions): &mut (Emitter<_>, Emitter<_>)| match event {
-        Event::Person(person) => people.emit((person.id, person)),
-        Event::Auction(auction) => auctions.emit((auction.seller, auction)),
-        Event::Bid(_) => {}
-    })
+    events.split_into(
+        |event, (people, auctions): &mut (Emitter<_>, Emitter<_>)| match event {
+            Event::Person(person) => people.emit((person.id, person)),
+            Event::Auction(auction) => auctions.emit((auction.seller, auction)),
+            Event::Bid(_) => {}
+        },
+    )
 }
 
 /// Query 0: every event, unchanged.
@@ -33,12 +41,18 @@ pub(crate) fn pass_through(events: Events) -> Events {
 
 /// Query 1: each bid, with its price in euros.
 pub(crate) fn currency_conversion(events: Events) -> PCollection<Bid> {
-    events.apply(bids).map(|bid| Bid { price: bid.price * 89 / 100, ..bid })
+    events.apply(bids).map(|bid| Bid {
+        price: bid.price * 89 / 100,
+        ..bid
+    })
 }
 
 /// Query 2: the auction and price of each bid on every 123rd auction.
 pub(crate) fn selection(events: Events) -> PCollection<(Id, Cents)> {
-    events.apply(bids).filter(|bid| bid.auction % 123 == 0).map(|bid| (bid.auction, bid.price))
+    events
+        .apply(bids)
+        .filter(|bid| bid.auction % 123 == 0)
+        .map(|bid| (bid.auction, bid.price))
 }
 
 /// Query 3: the seller's name, city and state for each auction in category 10 from Oregon, Idaho or California.
@@ -53,13 +67,18 @@ pub(crate) fn local_item_suggestion(events: Events) -> PCollection<(String, Stri
 }
 
 /// Query 4: the mean winning price of each category, in sliding windows.
-pub(crate) fn average_price_for_category(events: Events, size: Duration) -> PCollection<(i64, Id, Cents)> {
+pub(crate) fn average_price_for_category(
+    events: Events,
+    size: Duration,
+) -> PCollection<(i64, Id, Cents)> {
     events
         .apply(winning_bids)
         .map(|(auction, bid)| (auction.category, bid.price as u64))
         .window_into(Window::sliding(size, size / 2))
         .mean_per_key()
-        .map_with(|(category, mean), info| (start(info), category, mean.unwrap_or(0.0).round() as Cents))
+        .map_with(|(category, mean), info| {
+            (start(info), category, mean.unwrap_or(0.0).round() as Cents)
+        })
 }
 
 /// Query 5: the auctions with the most bids, and how many, in sliding windows.
@@ -87,11 +106,15 @@ pub(crate) fn average_selling_price_by_seller(events: Events) -> PCollection<(Id
 /// Query 7: the bids with the highest price of each fixed window.
 pub(crate) fn highest_bid(events: Events, size: Duration) -> PCollection<Bid> {
     let bids = events.apply(bids).window_into(Window::fixed(size));
-    bids.aggregate_globally(|a| a.all_max_by(|bid| bid.price)).flat_map(|highest| highest)
+    bids.aggregate_globally(|a| a.all_max_by(|bid| bid.price))
+        .flat_map(|highest| highest)
 }
 
 /// Query 8: the id, name and reserve price for each auction that a person opens in the window in which they joined.
-pub(crate) fn monitor_new_users(events: Events, size: Duration) -> PCollection<(Id, String, Cents)> {
+pub(crate) fn monitor_new_users(
+    events: Events,
+    size: Duration,
+) -> PCollection<(Id, String, Cents)> {
     let (people, auctions) = events.window_into(Window::fixed(size)).apply(by_seller);
     people
         .join(auctions)
@@ -102,27 +125,35 @@ pub(crate) fn monitor_new_users(events: Events, size: Duration) -> PCollection<(
 
 /// Query 9: as each auction closes, the earliest of its highest bids, if that meets the reserve.
 pub(crate) fn winning_bids(events: Events) -> PCollection<(Auction, Bid)> {
-    let (auctions, bids) =
-        events.split_into(|event, (auctions, bids): &mut (Emitter<_>, Emitter<_>)| match event {
+    let (auctions, bids) = events.split_into(
+        |event, (auctions, bids): &mut (Emitter<_>, Emitter<_>)| match event {
             Event::Auction(auction) => auctions.emit((auction.id, auction)),
             Event::Bid(bid) => bids.emit((bid.auction, bid)),
             Event::Person(_) => {}
-        });
+        },
+    );
     auctions
         .join(bids)
         .either()
-        .stateful(|(open, bids): &mut (Option<Auction>, Vec<Bid>), event, cx| {
-            match event {
-                Either::Left(auction) => cx.set_timer("close", time(open.insert(auction).expires))?,
-                Either::Right(bid) => bids.push(bid),
-            }
-            Ok(())
-        })
+        .stateful(
+            |(open, bids): &mut (Option<Auction>, Vec<Bid>), event, cx| {
+                match event {
+                    Either::Left(auction) => {
+                        cx.set_timer("close", time(open.insert(auction).expires))?
+                    }
+                    Either::Right(bid) => bids.push(bid),
+                }
+                Ok(())
+            },
+        )
         .on_timer(|(open, bids), _name, cx| {
             let auction = open.take().ok_or("an auction closed twice")?;
-            let valid =
-                bids.drain(..).filter(|bid| bid.date_time < auction.expires && bid.price >= auction.reserve);
-            if let Some(best) = valid.min_by_key(|bid| (Reverse(bid.price), bid.date_time, bid.bidder)) {
+            let valid = bids
+                .drain(..)
+                .filter(|bid| bid.date_time < auction.expires && bid.price >= auction.reserve);
+            if let Some(best) =
+                valid.min_by_key(|bid| (Reverse(bid.price), bid.date_time, bid.bidder))
+            {
                 cx.emit((auction, best));
             }
             cx.clear();
@@ -143,21 +174,47 @@ pub(crate) struct LogFile {
 }
 
 /// Query 10: gathers events into files by shard and fixed window, and gives each window's index of files.
-pub(crate) fn log_to_sharded_files(events: Events, size: Duration) -> PCollection<(i64, Vec<LogFile>)> {
+pub(crate) fn log_to_sharded_files(
+    events: Events,
+    size: Duration,
+) -> PCollection<(i64, Vec<LogFile>)> {
     const SHARDS: u64 = 10;
     let full = || AtCount(4_000);
-    let trigger = AtWatermark.early(full()).late(full().or(AfterDelay(secs(10))));
+    let trigger = AtWatermark
+        .early(full())
+        .late(full().or(AfterDelay(secs(10))));
     events
         .key_by(|event| event.timestamp() % SHARDS)
-        .window_into(Window::fixed(size).trigger(trigger).allowed_lateness(days(1)).discarding())
+        .window_into(
+            Window::fixed(size)
+                .trigger(trigger)
+                .allowed_lateness(days(1))
+                .discarding(),
+        )
         .group_by_key()
         .filter_map_with(|(shard, group), info| {
-            let (events, index, is_early) =
-                (group.len(), info.pane?.index, info.pane?.timing == Timing::Early);
+            let (events, index, is_early) = (
+                group.len(),
+                info.pane?.index,
+                info.pane?.timing == Timing::Early,
+            );
             let latest = group.into_iter().map(|event| event.timestamp()).max()?;
-            Some(((), LogFile { shard, index, is_early, events, latest }))
+            Some((
+                (),
+                LogFile {
+                    shard,
+                    index,
+                    is_early,
+                    events,
+                    latest,
+                },
+            ))
         })
-        .window_into(Window::inherited().trigger(Trigger::Default).timing_dependent())
+        .window_into(
+            Window::inherited()
+                .trigger(Trigger::Default)
+                .timing_dependent(),
+        )
         .group_by_key()
         .map_with(|((), files), info| {
             let mut files = files.into_vec();
@@ -171,7 +228,11 @@ pub(crate) fn user_sessions(events: Events, gap: Duration) -> PCollection<(i64, 
     events
         .apply(bids)
         .map(|bid| bid.bidder)
-        .window_into(Window::sessions(gap).trigger(AtCount(100_000).repeat()).discarding())
+        .window_into(
+            Window::sessions(gap)
+                .trigger(AtCount(100_000).repeat())
+                .discarding(),
+        )
         .count_per_element()
         .map_with(|(bidder, count), info| (start(info), bidder, count))
 }
@@ -182,7 +243,10 @@ pub(crate) fn processing_time_windows(events: Events, size: Duration) -> PCollec
         .apply(bids)
         .map(|bid| bid.bidder)
         .window_into(
-            Window::global().trigger(AfterDelay(size).repeat()).discarding().on_time_pane(Emit::IfNonempty),
+            Window::global()
+                .trigger(AfterDelay(size).repeat())
+                .discarding()
+                .on_time_pane(Emit::IfNonempty),
         )
         .count_per_element()
 }

@@ -33,7 +33,13 @@ fn dependency(source: &str) -> Option<String> {
 }
 
 fn installed_from() -> Option<String> {
-    let record = fs::read(std::env::current_exe().ok()?.parent()?.with_file_name(".crates2.json")).ok()?;
+    let record = fs::read(
+        std::env::current_exe()
+            .ok()?
+            .parent()?
+            .with_file_name(".crates2.json"),
+    )
+    .ok()?;
     let record: Value = serde_json::from_slice(&record).ok()?;
     let own = record["installs"]
         .as_object()?
@@ -43,31 +49,44 @@ fn installed_from() -> Option<String> {
 }
 
 fn built_from() -> Option<String> {
-    let root =
-        Path::new(env!("CARGO_MANIFEST_DIR")).parent().filter(|root| root.join("sdk/Cargo.toml").exists())?;
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .filter(|root| root.join("sdk/Cargo.toml").exists())?;
     Some(format!("{{ path = {} }}", Value::from(root.to_str()?)))
 }
 
 pub(crate) fn run(Args { folder }: &Args) -> Result<()> {
     let name = folder.file_name().unwrap_or_default().to_string_lossy();
     let is_plain = name.starts_with(|letter: char| letter.is_ascii_alphabetic())
-        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter));
+        && name
+            .chars()
+            .all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter));
     if !is_plain
-        || ["panewise", "serde", "clap", "insta", "test", "build", "deps", "examples", "incremental"]
-            .contains(&&*name)
+        || [
+            "panewise",
+            "serde",
+            "clap",
+            "insta",
+            "test",
+            "build",
+            "deps",
+            "examples",
+            "incremental",
+        ]
+        .contains(&&*name)
     {
-        return Err(Error::failed(format_args!("`{name}` cannot be the crate's name"))
-            .help("give one such as my-job, of letters, digits, `-` and `_`"));
+        return Err(
+            Error::failed(format_args!("`{name}` cannot be the crate's name"))
+                .help("give one such as my-job, of letters, digits, `-` and `_`"),
+        );
     }
     let panewise = installed_from().or_else(built_from).ok_or_else(|| {
         Error::failed("the source that this program was built from is not known here")
             .help("install it with `cargo install --git URL panewise-cli`")
     })?;
-    let manifest = include_str!("Cargo.toml.in").replace("NAME", &name).replacen(
-        "SOURCE\n",
-        &format!("{panewise}\n"),
-        1,
-    );
+    let manifest = include_str!("Cargo.toml.in")
+        .replace("NAME", &name)
+        .replacen("SOURCE\n", &format!("{panewise}\n"), 1);
     let files = [
         ("Cargo.toml", &*manifest),
         ("src/main.rs", include_str!("main.rs.in")),
@@ -77,7 +96,9 @@ pub(crate) fn run(Args { folder }: &Args) -> Result<()> {
     let write = || {
         fs::create_dir(folder)?;
         fs::create_dir(folder.join("src"))?;
-        files.iter().try_for_each(|(path, content)| fs::write(folder.join(path), content))
+        files
+            .iter()
+            .try_for_each(|(path, content)| fs::write(folder.join(path), content))
     };
     write().map_err(|error| {
         Error::failed(format_args!("cannot make {}: {error}", folder.display()))

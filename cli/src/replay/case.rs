@@ -50,7 +50,10 @@ pub(super) enum Aggregate {
 }
 
 #[derive(Clone, Deserialize)]
-#[serde(rename_all = "snake_case", expecting = "rekey must be \"value\", or a map from old keys to new ones")]
+#[serde(
+    rename_all = "snake_case",
+    expecting = "rekey must be \"value\", or a map from old keys to new ones"
+)]
 pub(super) enum Rekey {
     Value,
     #[serde(untagged)]
@@ -72,9 +75,18 @@ enum Step {
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 enum WindowSpec {
     Global,
-    Fixed { size: i64, offset: Option<i64> },
-    Sliding { size: i64, period: i64, offset: Option<i64> },
-    Sessions { gap: i64 },
+    Fixed {
+        size: i64,
+        offset: Option<i64>,
+    },
+    Sliding {
+        size: i64,
+        period: i64,
+        offset: Option<i64>,
+    },
+    Sessions {
+        gap: i64,
+    },
 }
 
 /// A [`Node`], where `"watermark"` is short for `{"watermark":{}}`.
@@ -86,7 +98,12 @@ impl TryFrom<Value> for TriggerSpec {
     type Error = serde_json::Error;
 
     fn try_from(value: Value) -> serde_json::Result<Self> {
-        serde_json::from_value(if value == "watermark" { json!({"watermark": {}}) } else { value }).map(Self)
+        serde_json::from_value(if value == "watermark" {
+            json!({"watermark": {}})
+        } else {
+            value
+        })
+        .map(Self)
     }
 }
 
@@ -97,18 +114,29 @@ enum Node {
     Never,
     Count(i64),
     Delay(i64),
-    Aligned { period: i64, offset: Option<i64> },
-    Watermark { early: Option<TriggerSpec>, late: Option<TriggerSpec> },
+    Aligned {
+        period: i64,
+        offset: Option<i64>,
+    },
+    Watermark {
+        early: Option<TriggerSpec>,
+        late: Option<TriggerSpec>,
+    },
     Any(Vec<TriggerSpec>),
     All(Vec<TriggerSpec>),
     Repeat(TriggerSpec),
     Sequence(Vec<TriggerSpec>),
-    Until { run: TriggerSpec, stop: TriggerSpec },
+    Until {
+        run: TriggerSpec,
+        stop: TriggerSpec,
+    },
 }
 
 /// The API's types hold no negative amounts, so these are refused here.
 fn unsigned(what: &str, amount: i64) -> Result<u64> {
-    amount.try_into().map_err(|_| Error::refused("invalid", format_args!("the {what} cannot be {amount}")))
+    amount
+        .try_into()
+        .map_err(|_| Error::refused("invalid", format_args!("the {what} cannot be {amount}")))
 }
 
 fn duration(what: &str, amount: i64) -> Result<Duration> {
@@ -117,7 +145,12 @@ fn duration(what: &str, amount: i64) -> Result<Duration> {
 
 /// Any offset is the same as its remainder, which is not negative.
 fn offset_within(period: i64, offset: Option<i64>) -> Duration {
-    millis(offset.and_then(|offset| offset.checked_rem_euclid(period)).unwrap_or(0).unsigned_abs())
+    millis(
+        offset
+            .and_then(|offset| offset.checked_rem_euclid(period))
+            .unwrap_or(0)
+            .unsigned_abs(),
+    )
 }
 
 impl TriggerSpec {
@@ -140,7 +173,10 @@ impl TriggerSpec {
             Node::All(children) => Trigger::All(each(children)?),
             Node::Repeat(child) => Trigger::Repeat(one(child)?),
             Node::Sequence(children) => Trigger::Sequence(each(children)?),
-            Node::Until { run, stop } => Trigger::Until { run: one(run)?, stop: one(stop)? },
+            Node::Until { run, stop } => Trigger::Until {
+                run: one(run)?,
+                stop: one(stop)?,
+            },
         })
     }
 }
@@ -159,34 +195,61 @@ impl Case {
         let mut window = match self.window {
             None => Window::inherited(),
             Some(WindowSpec::Global) => Window::global(),
-            Some(WindowSpec::Fixed { size, offset }) => {
-                Window::new(Fixed { size: duration("size", size)?, offset: offset_within(size, offset) })
-            }
-            Some(WindowSpec::Sliding { size, period, offset }) => Window::new(Sliding {
+            Some(WindowSpec::Fixed { size, offset }) => Window::new(Fixed {
+                size: duration("size", size)?,
+                offset: offset_within(size, offset),
+            }),
+            Some(WindowSpec::Sliding {
+                size,
+                period,
+                offset,
+            }) => Window::new(Sliding {
                 size: duration("size", size)?,
                 period: duration("period", period)?,
                 offset: offset_within(period, offset),
             }),
             Some(WindowSpec::Sessions { gap }) => Window::sessions(duration("gap", gap)?),
         };
-        let lateness = self.lateness.map(|lateness| duration("lateness", lateness)).transpose()?;
-        window =
-            state(window, self.trigger.as_ref().map(TriggerSpec::to_trigger).transpose()?, Window::trigger);
+        let lateness = self
+            .lateness
+            .map(|lateness| duration("lateness", lateness))
+            .transpose()?;
+        window = state(
+            window,
+            self.trigger
+                .as_ref()
+                .map(TriggerSpec::to_trigger)
+                .transpose()?,
+            Window::trigger,
+        );
         window = state(window, lateness, Window::allowed_lateness);
         window = state(window, self.mode, Window::mode);
         window = state(window, self.timestamp, Window::pane_time);
         window = state(window, self.on_time, Window::on_time_pane);
         window = state(window, self.closing, Window::closing_pane);
-        Ok(if self.timing_dependent { window.timing_dependent() } else { window })
+        Ok(if self.timing_dependent {
+            window.timing_dependent()
+        } else {
+            window
+        })
     }
 
     pub(super) fn script(&self) -> TestStream<(String, i64)> {
         let at = Timestamp::from_millis;
-        let script = self.steps.iter().fold(TestStream::new(), |script, step| match step {
-            Step::Element { key, value, time } => script.element((key.clone(), *value), at(*time)),
-            Step::Watermark { watermark } => script.watermark(at(*watermark)),
-            Step::Clock { clock } => script.clock(at(*clock)),
-        });
-        if self.bounded { script.bounded() } else { script }
+        let script = self
+            .steps
+            .iter()
+            .fold(TestStream::new(), |script, step| match step {
+                Step::Element { key, value, time } => {
+                    script.element((key.clone(), *value), at(*time))
+                }
+                Step::Watermark { watermark } => script.watermark(at(*watermark)),
+                Step::Clock { clock } => script.clock(at(*clock)),
+            });
+        if self.bounded {
+            script.bounded()
+        } else {
+            script
+        }
     }
 }

@@ -27,10 +27,16 @@ impl TryFrom<Value> for Line {
 
 /// The outcomes of the cases that have `texts`.
 pub(super) fn run(cases: &[Case], texts: &[Value], options: &RunOptions) -> Result<Vec<Outcome>> {
-    let (size, mut options, mut outcomes) =
-        (CASES.div_ceil(options.parallelism.unwrap_or(1)), options.clone(), Vec::new());
+    let (size, mut options, mut outcomes) = (
+        CASES.div_ceil(options.parallelism.unwrap_or(1)),
+        options.clone(),
+        Vec::new(),
+    );
     // Their state is tiny, and a database for each grouping would take longer to open than the case to run.
-    options.flink.conf.insert(0, ("state.backend.type".into(), "hashmap".into()));
+    options
+        .flink
+        .conf
+        .insert(0, ("state.backend.type".into(), "hashmap".into()));
     for (cases, texts) in cases.chunks(size).zip(texts.chunks(size)) {
         options.flink.payload = Some(json!(texts).to_string().into());
         outcomes.extend(run_together(cases, &options)?);
@@ -40,5 +46,9 @@ pub(super) fn run(cases: &[Case], texts: &[Value], options: &RunOptions) -> Resu
 
 /// In a worker: builds the job that it is part of.
 pub(super) fn serve(payload: &[u8], options: &RunOptions) -> Result<()> {
-    run_together(&serde_json::from_slice::<Vec<Case>>(payload).map_err(Error::failed)?, options).map(drop)
+    run_together(
+        &serde_json::from_slice::<Vec<Case>>(payload).map_err(Error::failed)?,
+        options,
+    )
+    .map(drop)
 }

@@ -49,16 +49,17 @@ fn read_cases<T: DeserializeOwned + Element>(file: &Path) -> Result<Vec<T>> {
     let (cases, rejects) = (cases.collect_local(), rejects.collect());
     pipeline.run(&RunOptions::default().with_parallelism(1))?;
     let faults = rejects.take().into_iter().take(10);
-    Error::all(
-        faults
-            .map(|reject| Error::new(ErrorKind::BadRecord, reject).help("see docs/replay.md for the format")),
-    )?;
+    Error::all(faults.map(|reject| {
+        Error::new(ErrorKind::BadRecord, reject).help("see docs/replay.md for the format")
+    }))?;
     Ok(cases.take())
 }
 
 fn write(text: &str, output: &Path) -> Result<()> {
     let pipeline = Pipeline::new();
-    pipeline.create([text.trim_end().to_owned()]).write(Text::new(output));
+    pipeline
+        .create([text.trim_end().to_owned()])
+        .write(Text::new(output));
     pipeline.run(&RunOptions::default()).map(drop)
 }
 
@@ -74,7 +75,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         (None, file) => (file.unwrap_or(standard), Some(standard)),
     };
     let (cases, texts): (Vec<Case>, _) = match args.run.is_flink() {
-        true => read_cases(file)?.into_iter().map(|Line(case, text)| (case, text)).unzip(),
+        true => read_cases(file)?
+            .into_iter()
+            .map(|Line(case, text)| (case, text))
+            .unzip(),
         false => (read_cases(file)?, Vec::new()),
     };
     if drawing.is_some() && cases.len() > MOST_DRAWN {
@@ -88,21 +92,35 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let mut ran = cluster::run(&cases, &texts, &args.run)?.into_iter();
     let (mut failures, mut sheets) = (Vec::new(), Vec::new());
     for (number, case) in (1..).zip(&cases) {
-        let title = case
-            .name
-            .as_ref()
-            .map_or_else(|| format!("case {number}"), |name| name.escape_debug().to_string());
-        match ran.next().map_or_else(|| pipeline::run(case, &args.run), Ok) {
+        let title = case.name.as_ref().map_or_else(
+            || format!("case {number}"),
+            |name| name.escape_debug().to_string(),
+        );
+        match ran
+            .next()
+            .map_or_else(|| pipeline::run(case, &args.run), Ok)
+        {
             Err(error) => failures.push(error.context(title)),
             Ok(outcome) if args.json => print(outcome.to_json(case))?,
-            Ok(Outcome::Refused(_, error)) if drawing.is_some() => failures.push(error.context(title)),
-            Ok(Outcome::Refused(code, error)) => print(format_args!("{title}: refused ({code})\n{error}\n"))?,
-            Ok(Outcome::Ran(records)) if drawing.is_some() => sheets.push((title, sheet::of(case, &records))),
-            Ok(Outcome::Ran(records)) => print(format_args!("{title}\n{}", sheet::of(case, &records)))?,
+            Ok(Outcome::Refused(_, error)) if drawing.is_some() => {
+                failures.push(error.context(title))
+            }
+            Ok(Outcome::Refused(code, error)) => {
+                print(format_args!("{title}: refused ({code})\n{error}\n"))?
+            }
+            Ok(Outcome::Ran(records)) if drawing.is_some() => {
+                sheets.push((title, sheet::of(case, &records)))
+            }
+            Ok(Outcome::Ran(records)) => {
+                print(format_args!("{title}\n{}", sheet::of(case, &records)))?
+            }
         }
     }
     Error::all(failures)?;
     drawing.map_or(Ok(()), |output| {
-        write(&picture(sheets.iter().map(|(title, sheet)| (title.as_str(), sheet))), output)
+        write(
+            &picture(sheets.iter().map(|(title, sheet)| (title.as_str(), sheet))),
+            output,
+        )
     })
 }

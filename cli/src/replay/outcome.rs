@@ -39,10 +39,15 @@ pub(super) struct Records {
 }
 
 impl Outcome {
-    pub(super) fn ran(mut panes: Vec<Record>, too_late: Vec<Recorded<Pane<(String, i64)>>>) -> Self {
+    pub(super) fn ran(
+        mut panes: Vec<Record>,
+        too_late: Vec<Recorded<Pane<(String, i64)>>>,
+    ) -> Self {
         let unwrap = |Recorded { step, pane }: Recorded<Pane<(String, i64)>>| Record {
             step,
-            pane: pane.value.map(|(key, value)| (key, Value::Number(Some(value)))),
+            pane: pane
+                .value
+                .map(|(key, value)| (key, Value::Number(Some(value)))),
         };
         let mut too_late: Vec<_> = too_late.into_iter().map(unwrap).collect();
         for records in [&mut panes, &mut too_late] {
@@ -60,8 +65,9 @@ impl Outcome {
         let pane = |record: &Record| {
             let (mut fields, pane) = (element(record), &record.pane);
             (fields["timing"], fields["index"]) = (json!(pane.timing), json!(pane.index));
-            for (flag, _) in
-                [("last", pane.last), ("retraction", pane.retraction)].into_iter().filter(|&(_, set)| set)
+            for (flag, _) in [("last", pane.last), ("retraction", pane.retraction)]
+                .into_iter()
+                .filter(|&(_, set)| set)
             {
                 fields[flag] = json!(true);
             }
@@ -84,5 +90,9 @@ fn window(window: Interval) -> serde_json::Value {
 }
 
 fn time(time: Timestamp) -> serde_json::Value {
-    if time == Timestamp::END { json!("end") } else { json!(time.as_millis()) }
+    if time == Timestamp::END {
+        json!("end")
+    } else {
+        json!(time.as_millis())
+    }
 }

@@ -10,8 +10,12 @@ type Elements = PCollection<(String, i64)>;
 
 fn aggregate(elements: Elements, aggregate: Aggregate) -> PCollection<(String, Value)> {
     match aggregate {
-        Aggregate::Sum => elements.sum_per_key().map_values(|sum| Value::Number(Some(sum))),
-        Aggregate::Count => elements.count_per_key().map_values(|count| Value::Number(count.try_into().ok())),
+        Aggregate::Sum => elements
+            .sum_per_key()
+            .map_values(|sum| Value::Number(Some(sum))),
+        Aggregate::Count => elements
+            .count_per_key()
+            .map_values(|count| Value::Number(count.try_into().ok())),
         Aggregate::Max => elements.max_per_key().map_values(Value::Number),
         Aggregate::List => elements.group_by_key().map_values(|group| {
             let mut values = group.into_vec();
@@ -36,15 +40,22 @@ fn carry_over(panes: PCollection<(String, Value)>, rekey: Option<Rekey>) -> Elem
 }
 
 /// Adds a case, and returns the means to take its outcome after the run.
-fn add(pipeline: &Pipeline, case: &Case, options: &RunOptions) -> Result<impl FnOnce() -> Outcome + use<>> {
+fn add(
+    pipeline: &Pipeline,
+    case: &Case,
+    options: &RunOptions,
+) -> Result<impl FnOnce() -> Outcome + use<>> {
     let mut too_late = Vec::new();
     let mut group = |elements: Elements, window: Window, case: &Case| {
-        let (panes, late) =
-            elements.window_into(window).with_too_late(|elements| aggregate(elements, case.aggregate));
+        let (panes, late) = elements
+            .window_into(window)
+            .with_too_late(|elements| aggregate(elements, case.aggregate));
         too_late.push(late);
         panes
     };
-    let elements = pipeline.read(case.script()).window_into(Window::inherited().discarding());
+    let elements = pipeline
+        .read(case.script())
+        .window_into(Window::inherited().discarding());
     let mut panes = group(elements, case.window()?, case);
     for next in std::iter::successors(case.then.as_deref(), |case| case.then.as_deref()) {
         let window = match next.window() {
@@ -72,7 +83,9 @@ fn refused(error: Error) -> Result<Outcome> {
 /// The panes of a case, or its refusal.
 pub(super) fn run(case: &Case, options: &RunOptions) -> Result<Outcome> {
     let pipeline = Pipeline::new();
-    add(&pipeline, case, options).and_then(|take| pipeline.run(options).map(|_| take())).or_else(refused)
+    add(&pipeline, case, options)
+        .and_then(|take| pipeline.run(options).map(|_| take()))
+        .or_else(refused)
 }
 
 /// The same for several cases in one job.
@@ -87,5 +100,8 @@ pub(super) fn run_together(cases: &[Case], options: &RunOptions) -> Result<Vec<O
     if added.iter().any(Result::is_ok) {
         pipeline.run(options)?;
     }
-    added.into_iter().map(|added| added.map(|take| take()).or_else(refused)).collect()
+    added
+        .into_iter()
+        .map(|added| added.map(|take| take()).or_else(refused))
+        .collect()
 }

@@ -9,9 +9,10 @@ use crate::{Folder, PRINT};
 #[test]
 fn a_test_compares_panes_with_the_stored_ones() {
     let job = include_str!("../../../examples/jobs/hourly-late.yaml");
-    let folder = Folder::new()
-        .with("job.yaml", job)
-        .with("job.test.yaml", include_str!("../../../examples/jobs/hourly-late.test.yaml"));
+    let folder = Folder::new().with("job.yaml", job).with(
+        "job.test.yaml",
+        include_str!("../../../examples/jobs/hourly-late.test.yaml"),
+    );
     assert!(
         folder
             .panewise(&["test", "job.yaml"])
@@ -24,8 +25,10 @@ fn a_test_compares_panes_with_the_stored_ones() {
         include_str!("../../../examples/jobs/hourly-late.test.txt")
     );
     folder.panewise(&["test", "job.yaml"]).unwrap();
-    let changed =
-        folder.with("job.yaml", job.replace("final_values\n", "filter: flights > 0\n  - with_panes\n"));
+    let changed = folder.with(
+        "job.yaml",
+        job.replace("final_values\n", "filter: flights > 0\n  - with_panes\n"),
+    );
     insta::assert_snapshot!(changed.panewise(&["test", "job.yaml"]).unwrap_err());
 }
 
@@ -51,7 +54,8 @@ fn a_test_of_a_batch_takes_several_inputs_and_touches_no_file() {
 /// The parser lists what it knows when a name is like none.
 #[test]
 fn the_schema_has_the_names_that_the_parser_knows() {
-    let schema: Value = serde_json::from_str(&Folder::new().panewise(&["schema"]).unwrap()).unwrap();
+    let schema: Value =
+        serde_json::from_str(&Folder::new().panewise(&["schema"]).unwrap()).unwrap();
     let names = |pointer: &str| {
         Vec::from_iter(
             schema
@@ -63,14 +67,22 @@ fn the_schema_has_the_names_that_the_parser_knows() {
                 .cloned(),
         )
     };
-    let connector =
-        |verb: &str, index: usize| [names(verb), names(&format!("{verb}/allOf/{index}/then"))].concat();
+    let connector = |verb: &str, index: usize| {
+        [names(verb), names(&format!("{verb}/allOf/{index}/then"))].concat()
+    };
     for (step, mut expected) in [
         ("qqq: 1", names("step")),
-        ("window: {qqq: 1}", [names("window"), vec!["sessions_by".into()]].concat()),
+        (
+            "window: {qqq: 1}",
+            [names("window"), vec!["sessions_by".into()]].concat(),
+        ),
         (
             "window: {trigger: qqq}",
-            [names("trigger/anyOf/1"), vec!["default".into(), "never".into()]].concat(),
+            [
+                names("trigger/anyOf/1"),
+                vec!["default".into(), "never".into()],
+            ]
+            .concat(),
         ),
         ("combine: {qqq: 1}", names("combine")),
         ("combine: {fields: {a: qqq}}", names("aggregate/anyOf/2")),
@@ -80,9 +92,18 @@ fn the_schema_has_the_names_that_the_parser_knows() {
         ("write: {type: csv, qqq: 1}", connector("write", 0)),
         ("write: {type: text, qqq: 1}", connector("write", 2)),
     ] {
-        let message =
-            Folder::new().job(&[&format!("- {step}")]).panewise(&["check", "job.yaml"]).unwrap_err();
-        let mut known = Vec::from_iter(message.trim_end().split_once("; there are ").unwrap().1.split(", "));
+        let message = Folder::new()
+            .job(&[&format!("- {step}")])
+            .panewise(&["check", "job.yaml"])
+            .unwrap_err();
+        let mut known = Vec::from_iter(
+            message
+                .trim_end()
+                .split_once("; there are ")
+                .unwrap()
+                .1
+                .split(", "),
+        );
         expected.retain(|name| name != "type");
         known.sort();
         expected.sort();
@@ -92,7 +113,11 @@ fn the_schema_has_the_names_that_the_parser_knows() {
 
 #[test]
 fn the_manuals_job_files_run() {
-    let manual = [include_str!("../../../README.md"), include_str!("../../../docs/job-files.md")].join("\n");
+    let manual = [
+        include_str!("../../../README.md"),
+        include_str!("../../../docs/job-files.md"),
+    ]
+    .join("\n");
     let jobs = Vec::from_iter(
         manual
             .split("```yaml\n")
@@ -103,13 +128,27 @@ fn the_manuals_job_files_run() {
     assert!(jobs.len() >= 3);
     for job in jobs {
         let folder = Folder::new()
-            .with("sales.csv", "sold_at,shop,price,count\n2026-05-01 12:00,north,2.50,2\n")
+            .with(
+                "sales.csv",
+                "sold_at,shop,price,count\n2026-05-01 12:00,north,2.50,2\n",
+            )
             .with("shops.csv", "shop,city\nnorth,Oslo\n");
         let lines = folder
-            .with("job.yaml", job.replace("examples/", concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/")))
+            .with(
+                "job.yaml",
+                job.replace(
+                    "examples/",
+                    concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/"),
+                ),
+            )
             .run();
-        let mut shown = manual.lines().filter(|line| line.starts_with("2013-") && job.contains("flights"));
-        assert!(lines.len() > 1 && shown.all(|line| lines.contains(&line.into())), "{job}");
+        let mut shown = manual
+            .lines()
+            .filter(|line| line.starts_with("2013-") && job.contains("flights"));
+        assert!(
+            lines.len() > 1 && shown.all(|line| lines.contains(&line.into())),
+            "{job}"
+        );
     }
 }
 
@@ -117,12 +156,31 @@ fn the_manuals_job_files_run() {
 fn a_new_crate_never_replaces_a_folder() {
     let folder = Folder::new();
     folder.panewise(&["new", "demo"]).unwrap();
-    assert!(fs::read_to_string(folder.0.path().join("demo/Cargo.toml")).unwrap().contains("name = \"demo\""));
-    assert!(folder.panewise(&["new", "demo"]).unwrap_err().contains("cannot make demo"));
-    assert!(folder.panewise(&["new", "a\"b"]).unwrap_err().contains("cannot be the crate's name"));
+    assert!(
+        fs::read_to_string(folder.0.path().join("demo/Cargo.toml"))
+            .unwrap()
+            .contains("name = \"demo\"")
+    );
+    assert!(
+        folder
+            .panewise(&["new", "demo"])
+            .unwrap_err()
+            .contains("cannot make demo")
+    );
+    assert!(
+        folder
+            .panewise(&["new", "a\"b"])
+            .unwrap_err()
+            .contains("cannot be the crate's name")
+    );
 }
 
 #[test]
 fn a_shell_can_complete_the_flags() {
-    assert!(Folder::new().panewise(&["completions", "bash"]).unwrap().contains("--checkpoint-dir"));
+    assert!(
+        Folder::new()
+            .panewise(&["completions", "bash"])
+            .unwrap()
+            .contains("--checkpoint-dir")
+    );
 }

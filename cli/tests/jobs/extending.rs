@@ -19,7 +19,9 @@ struct Own {
 #[typetag::deserialize(name = "numbers")]
 impl Reader for Own {
     fn read(&self, input: Input<'_>) -> panewise::Result<Rows> {
-        input.read(FromIter::new((0..self.limit).map(|n| Row::from_iter([("n", n.into())]))))
+        input.read(FromIter::new(
+            (0..self.limit).map(|n| Row::from_iter([("n", n.into())])),
+        ))
     }
 }
 
@@ -27,8 +29,11 @@ impl Reader for Own {
 impl WindowFn for Own {
     fn assign(&self, time: Timestamp, windows: &mut Vec<Interval>) {
         windows.extend(
-            Some(Interval::new(Timestamp::EPOCH, Timestamp::from_secs(self.limit)))
-                .filter(|window| time < window.end),
+            Some(Interval::new(
+                Timestamp::EPOCH,
+                Timestamp::from_secs(self.limit),
+            ))
+            .filter(|window| time < window.end),
         );
     }
 }
@@ -37,14 +42,18 @@ impl WindowFn for Own {
 impl Transform for Own {
     fn apply(&self, rows: Rows, _: &Context<'_>) -> panewise::Result<Rows> {
         let times = self.limit as usize;
-        Ok(rows.into_collection().flat_map(move |row| vec![row; times]).into())
+        Ok(rows
+            .into_collection()
+            .flat_map(move |row| vec![row; times])
+            .into())
     }
 }
 
 #[typetag::deserialize(name = "memory")]
 impl Writer for Own {
     fn write(&self, rows: Rows, _: &Context<'_>) -> panewise::Result<()> {
-        rows.into_collection().for_each(|row| WRITTEN.lock().unwrap().push(format!("{row:?}")));
+        rows.into_collection()
+            .for_each(|row| WRITTEN.lock().unwrap().push(format!("{row:?}")));
         Ok(())
     }
 }
@@ -65,5 +74,8 @@ fn a_job_file_finds_them_by_name() {
         .unwrap()
         .run(&RunOptions::default())
         .unwrap();
-    assert_eq!(*WRITTEN.lock().unwrap(), ["{window_end: 1970-01-01T00:00:04Z, total: 12}"]);
+    assert_eq!(
+        *WRITTEN.lock().unwrap(),
+        ["{window_end: 1970-01-01T00:00:04Z, total: 12}"]
+    );
 }

@@ -20,10 +20,18 @@ fn a_finished_job_that_has_been_edited_is_an_error() {
     ] {
         folder = folder.job(&steps);
         let error = run(&folder).unwrap_err();
-        assert!(error.contains("finished") && error.contains("--checkpoint-dir"), "{error}");
+        assert!(
+            error.contains("finished") && error.contains("--checkpoint-dir"),
+            "{error}"
+        );
     }
-    run(&folder.job(&["# A comment", read, "- filter: n > 1", "- write:\n    type: csv\n    path: a.csv"]))
-        .unwrap();
+    run(&folder.job(&[
+        "# A comment",
+        read,
+        "- filter: n > 1",
+        "- write:\n    type: csv\n    path: a.csv",
+    ]))
+    .unwrap();
 }
 
 #[cfg(unix)]
@@ -34,8 +42,9 @@ fn a_folder_that_may_not_be_entered_is_an_error() {
 
     let folder = Folder::new().job(&["- read: {type: csv, path: 'in/*/a.csv'}", PRINT]);
     let path = |name: &str| folder.0.path().join(name);
-    let set_mode =
-        |name: &str, mode| fs::set_permissions(path(name), PermissionsExt::from_mode(mode)).unwrap();
+    let set_mode = |name: &str, mode| {
+        fs::set_permissions(path(name), PermissionsExt::from_mode(mode)).unwrap()
+    };
     for name in ["in/open", "in/closed"] {
         fs::create_dir_all(path(name)).unwrap();
         fs::write(path(name).join("a.csv"), "n\n1\n").unwrap();
@@ -56,23 +65,33 @@ fn a_folder_that_may_not_be_entered_is_an_error() {
     if path("").metadata().unwrap().uid() == 0 {
         command.uid(65_534);
     }
-    let output = command.args(["run", "job.yaml"]).current_dir(path("")).output().unwrap();
+    let output = command
+        .args(["run", "job.yaml"])
+        .current_dir(path(""))
+        .output()
+        .unwrap();
     set_mode("in/closed", 0o755);
     let error = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.code() == Some(1) && error.contains("in/closed"), "{error}");
+    assert!(
+        output.status.code() == Some(1) && error.contains("in/closed"),
+        "{error}"
+    );
 }
 
 #[test]
 fn a_long_record_can_be_allowed_as_the_advice_says() {
     let job = |limit: u32| {
         let read = format!("- read: {{type: csv, path: in.csv, max_record_bytes: {limit}}}");
-        Folder::new().with("in.csv", format!("n,text\n1,{}\n", "x".repeat(3_000_000))).job(&[
-            &read,
-            "- select: [n]",
-            PRINT,
-        ])
+        Folder::new()
+            .with("in.csv", format!("n,text\n1,{}\n", "x".repeat(3_000_000)))
+            .job(&[&read, "- select: [n]", PRINT])
     };
-    assert!(job(1_000_000).run_on(&[]).unwrap_err().contains("`max_record_bytes`"));
+    assert!(
+        job(1_000_000)
+            .run_on(&[])
+            .unwrap_err()
+            .contains("`max_record_bytes`")
+    );
     assert_eq!(job(4_000_000).run_on(&[]).unwrap(), ["n", "1"]);
 }
 
@@ -85,13 +104,21 @@ fn running_out_of_file_descriptors_is_not_taken_for_a_full_disk() {
         "- combine: {by: n, fields: {rows: count}}",
         "- write: {type: discard}",
     ];
-    let folder = Folder::new().with("in.csv", format!("n\n{rows}")).job(&steps);
+    let folder = Folder::new()
+        .with("in.csv", format!("n\n{rows}"))
+        .job(&steps);
     let script = "ulimit -n 24; exec \"$0\" run job.yaml --parallelism 64 --batch-size 500 --memory-limit 1B";
     let mut command = std::process::Command::new("sh");
-    let output =
-        command.args(["-c", script, env!("CARGO_BIN_EXE_panewise")]).current_dir(&folder.0).output().unwrap();
+    let output = command
+        .args(["-c", script, env!("CARGO_BIN_EXE_panewise")])
+        .current_dir(&folder.0)
+        .output()
+        .unwrap();
     let error = String::from_utf8(output.stderr).unwrap();
-    assert!(error.contains("Too many open files") && error.contains("ulimit -n"), "{error}");
+    assert!(
+        error.contains("Too many open files") && error.contains("ulimit -n"),
+        "{error}"
+    );
 }
 
 #[test]
@@ -105,7 +132,10 @@ fn a_window_that_ends_after_the_year_9999_is_written_as_a_time() {
         PRINT,
     ];
     assert_eq!(
-        Folder::new().with("in.csv", "at\n9999-12-31\n").job(&steps).run(),
+        Folder::new()
+            .with("in.csv", "at\n9999-12-31\n")
+            .job(&steps)
+            .run(),
         ["window_end", "+10000-01-01T00:00:00Z"]
     );
 }
@@ -118,21 +148,35 @@ fn a_row_that_a_write_rejects_is_named_or_set_aside() {
             .with("in.jsonl", "{\"a\":1}\n{\"a\":2,\"b\":3}\n{\"a\":4}\n")
             .job(&["- read: {type: jsonl, path: in.jsonl}", &write])
     };
-    assert!(job("").run_on(&[]).unwrap_err().contains(r#"record: {"a":2,"b":3}"#));
+    assert!(
+        job("")
+            .run_on(&[])
+            .unwrap_err()
+            .contains(r#"record: {"a":2,"b":3}"#)
+    );
     let folder = job(", rejects: rejects.csv");
     assert_eq!(folder.run(), ["a", "1", "4"]);
     let rejects = fs::read_to_string(folder.0.path().join("rejects.csv")).unwrap();
-    assert!(rejects.lines().count() == 2 && rejects.contains(r#"{""a"":2,""b"":3}"#), "{rejects}");
+    assert!(
+        rejects.lines().count() == 2 && rejects.contains(r#"{""a"":2,""b"":3}"#),
+        "{rejects}"
+    );
 }
 
 #[cfg(target_os = "linux")]
 #[test]
 fn a_job_does_not_watch_the_file_that_it_prints_to() {
-    let steps = ["- read: {type: text, path: '*.txt', mode: watch}", "- write: {type: text, path: \"-\"}"];
+    let steps = [
+        "- read: {type: text, path: '*.txt', mode: watch}",
+        "- write: {type: text, path: \"-\"}",
+    ];
     let folder = Folder::new().with("a.txt", "a\n").job(&steps);
     let printed = folder.0.path().join("out.txt");
     let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_panewise"));
-    command.args(["run", "job.yaml"]).current_dir(&folder.0).stdout(fs::File::create(&printed).unwrap());
+    command
+        .args(["run", "job.yaml"])
+        .current_dir(&folder.0)
+        .stdout(fs::File::create(&printed).unwrap());
     let mut job = command.spawn().unwrap();
     let has_printed = |line: &str| {
         (0..3000).any(|_| {
@@ -140,15 +184,17 @@ fn a_job_does_not_watch_the_file_that_it_prints_to() {
             fs::read_to_string(&printed).unwrap().contains(line)
         })
     };
-    let has_read_both =
-        has_printed("a") && fs::write(folder.0.path().join("z.txt"), "z\n").is_ok() && has_printed("z");
+    let has_read_both = has_printed("a")
+        && fs::write(folder.0.path().join("z.txt"), "z\n").is_ok()
+        && has_printed("z");
     job.kill().and_then(|()| job.wait()).unwrap();
     assert!(has_read_both);
     assert_eq!(fs::read_to_string(&printed).unwrap(), "a\nz\n");
 }
 
 #[test]
-fn a_watermark_that_only_a_later_grouping_needs_closes_its_window_in_the_same_step_on_every_runner() {
+fn a_watermark_that_only_a_later_grouping_needs_closes_its_window_in_the_same_step_on_every_runner()
+{
     let case = r#"{"name": "two closings", "window": {"fixed": {"size": 100}}, "trigger": {"repeat": {"any": [{"delay": 9}, "watermark"]}},
         "mode": "retracting", "lateness": 10, "closing": "always", "aggregate": "count",
         "then": {"rekey": {"k": "all"}, "window": {"fixed": {"size": 100}}, "lateness": 12, "aggregate": "list"},
@@ -156,7 +202,9 @@ fn a_watermark_that_only_a_later_grouping_needs_closes_its_window_in_the_same_st
         {"watermark": 110}, {"watermark": 115}, {"key": "k", "value": 1, "time": 120}]}"#;
     let folder = Folder::new().with("case.jsonl", case.replace('\n', ""));
     for runner in RUNNERS {
-        let panes = folder.panewise(&["replay", "case.jsonl", "--runner", runner]).unwrap();
+        let panes = folder
+            .panewise(&["replay", "case.jsonl", "--runner", runner])
+            .unwrap();
         let (before_the_end, _) = panes.split_once("end of input").unwrap();
         assert!(
             before_the_end.contains("watermark 115") && before_the_end.contains("last"),

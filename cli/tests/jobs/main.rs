@@ -41,15 +41,26 @@ impl Folder {
             .env("SHOP", "north")
             .output()
             .unwrap();
-        let [printed, error] = [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
-        assert!(matches!(output.status.code(), Some(0 | 1)) && !error.contains("panicked"), "{error}");
-        if output.status.success() { Ok(printed) } else { Err(error) }
+        let [printed, error] =
+            [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+        assert!(
+            matches!(output.status.code(), Some(0 | 1)) && !error.contains("panicked"),
+            "{error}"
+        );
+        if output.status.success() {
+            Ok(printed)
+        } else {
+            Err(error)
+        }
     }
 
     /// The header and the sorted rows.
     fn run_on(&self, args: &[&str]) -> Result<Vec<String>, String> {
-        let mut lines =
-            Vec::from_iter(self.panewise(&[&["run", "job.yaml"], args].concat())?.lines().map(String::from));
+        let mut lines = Vec::from_iter(
+            self.panewise(&[&["run", "job.yaml"], args].concat())?
+                .lines()
+                .map(String::from),
+        );
         lines.get_mut(1..).unwrap_or_default().sort();
         Ok(lines)
     }
@@ -57,9 +68,14 @@ impl Folder {
     /// The same, on which every runner must agree.
     #[track_caller]
     fn run(&self) -> Vec<String> {
-        let [direct, others @ ..] = RUNNERS
-            .map(|runner| self.run_on(&["--runner", runner]).unwrap_or_else(|error| panic!("{error}")));
-        assert!(others.iter().all(|other| *other == direct), "{direct:?} {others:?}");
+        let [direct, others @ ..] = RUNNERS.map(|runner| {
+            self.run_on(&["--runner", runner])
+                .unwrap_or_else(|error| panic!("{error}"))
+        });
+        assert!(
+            others.iter().all(|other| *other == direct),
+            "{direct:?} {others:?}"
+        );
         direct
     }
 }

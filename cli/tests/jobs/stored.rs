@@ -24,16 +24,29 @@ fn copy(from: &Path, to: &Path) {
 
 #[test]
 fn every_stored_version_resumes() {
-    for (version, runner) in (1..=FORMAT_VERSION).flat_map(|version| RUNNERS.map(|runner| (version, runner)))
+    for (version, runner) in
+        (1..=FORMAT_VERSION).flat_map(|version| RUNNERS.map(|runner| (version, runner)))
     {
         let folder = Folder::new();
         let path = folder.0.path().to_owned();
-        copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/jobs/fixtures/v{version}")), &path);
-        assert!(folder.panewise(&["inspect", "state", "--key", r#"["2","north"]"#]).unwrap().contains("sum"));
+        copy(
+            &Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/jobs/fixtures/v{version}")),
+            &path,
+        );
+        assert!(
+            folder
+                .panewise(&["inspect", "state", "--key", r#"["2","north"]"#])
+                .unwrap()
+                .contains("sum")
+        );
         let job = fs::read_to_string(path.join("job.yaml")).unwrap();
-        let folder =
-            folder.with("job.yaml", job.replace("  - window", "  - filter: price != 'oops'\n  - window"));
-        folder.run_on(&["--checkpoint-dir", "state", "--runner", runner]).unwrap();
+        let folder = folder.with(
+            "job.yaml",
+            job.replace("  - window", "  - filter: price != 'oops'\n  - window"),
+        );
+        folder
+            .run_on(&["--checkpoint-dir", "state", "--runner", runner])
+            .unwrap();
         let written = fs::read_to_string(path.join("out.csv")).unwrap();
         let mut rows = Vec::from_iter(written.lines().skip(1).map(|row| &row[42..]));
         rows.sort();

@@ -119,7 +119,9 @@ fn tls(address: &Address) -> Result<native_tls::TlsConnector> {
     let mut builder = native_tls::TlsConnector::builder();
     if let Some(pem) = address.file("ca")? {
         let authorities = native_tls::Certificate::stack_from_pem(&pem).map_err(unusable)?;
-        authorities.into_iter().for_each(|authority| _ = builder.add_root_certificate(authority));
+        authorities
+            .into_iter()
+            .for_each(|authority| _ = builder.add_root_certificate(authority));
     }
     identity(address)?.map(|identity| builder.identity(identity));
     builder.build().map_err(unusable)
@@ -129,12 +131,17 @@ fn tls(address: &Address) -> Result<native_tls::TlsConnector> {
 fn identity(address: &Address) -> Result<Option<native_tls::Identity>> {
     let files = address.file("cert")?.zip(address.file("key")?);
     files
-        .map(|(certificate, key)| native_tls::Identity::from_pkcs8(&certificate, &key).map_err(unusable))
+        .map(|(certificate, key)| {
+            native_tls::Identity::from_pkcs8(&certificate, &key).map_err(unusable)
+        })
         .transpose()
 }
 
 #[cfg(any(feature = "mqtt", feature = "tcp"))]
 fn unusable(error: native_tls::Error) -> panewise_sdk::Error {
-    panewise_sdk::Error::refused("invalid_url", format_args!("its certificates cannot be used: {error}"))
-        .help("`ca` and `cert` are PEM files, and `key` is one in PKCS #8")
+    panewise_sdk::Error::refused(
+        "invalid_url",
+        format_args!("its certificates cannot be used: {error}"),
+    )
+    .help("`ca` and `cert` are PEM files, and `key` is one in PKCS #8")
 }

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use panewise_sdk::batch::Batch;
-use panewise_sdk::checkpoint::{Attempt, Voice};
+use panewise_sdk::checkpoint::{Attempt, Notifier};
 use panewise_sdk::sink::{Publish, Sink, SinkInfo, Writer};
 use panewise_sdk::{Element, Result};
 
@@ -29,12 +29,20 @@ pub struct Publication<B, T> {
 impl<B: Publisher, T> Publication<B, T> {
     /// Sends to where the URL says, as `codec` writes.
     pub fn new(url: impl Into<String>, codec: impl Encode<T>) -> Self {
-        Self { url: Url::new(url, B::DIALECT), codec: Arc::new(codec), topic: None, protocol: PhantomData }
+        Self {
+            url: Url::new(url, B::DIALECT),
+            codec: Arc::new(codec),
+            topic: None,
+            protocol: PhantomData,
+        }
     }
 
     /// Gives each message a topic or routing key of its own.
     pub fn topic(self, topic: impl Fn(&T) -> String + Send + Sync + 'static) -> Self {
-        Self { topic: Some(Arc::new(topic)), ..self }
+        Self {
+            topic: Some(Arc::new(topic)),
+            ..self
+        }
     }
 }
 
@@ -50,14 +58,20 @@ impl<B: Publisher, T: Element> Sink<T> for Publication<B, T> {
 
     fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>> {
         let address = self.url.parse()?;
-        let connection = Some(block_on(async || address.in_time(B::connect(&address)).await)?);
-        let (codec, topic, say) = (Arc::clone(&self.codec), self.topic.clone(), attempt.say.clone());
+        let connection = Some(block_on(async || {
+            address.in_time(B::connect(&address)).await
+        })?);
+        let (codec, topic, notify) = (
+            Arc::clone(&self.codec),
+            self.topic.clone(),
+            attempt.notify.clone(),
+        );
         Ok(Box::new(Sending::<B, T> {
             address,
             connection,
             codec,
             topic,
-            say,
+            notify,
             rejects: Rejects::new(attempt),
         }))
     }
@@ -68,7 +82,7 @@ struct Sending<B, T> {
     connection: Option<B>,
     codec: Arc<dyn Encode<T>>,
     topic: Topic<T>,
-    say: Voice,
+    notify: Notifier,
     rejects: Rejects,
 }
 
@@ -76,22 +90,33 @@ impl<B: Publisher, T: 'static> Writer<T> for Sending<B, T> {
     fn write(&mut self, batch: Batch<T>) -> Result<()> {
         let mut messages = Vec::new();
         for element in &batch.values {
-            let topic =
-                self.topic.as_ref().map_or_else(|| B::topic(&self.address).into(), |topic| topic(element));
+            let topic = self
+                .topic
+                .as_ref()
+                .map_or_else(|| B::topic(&self.address).into(), |topic| topic(element));
             let mut payload = Vec::new();
             match self.codec.encode(&topic, element, &mut payload) {
                 Ok(()) => messages.push((topic, payload)),
-                Err(error) => {
-                    self.rejects.add_unencoded(format!("`{topic}`"), self.codec.show(element), error)?
-                }
+                Err(error) => self.rejects.add_unencoded(
+                    format!("`{topic}`"),
+                    self.codec.show(element),
+                    error,
+                )?,
             }
         }
-        for Rejection { topic, payload, error, is_about_topic } in self.publish(messages)? {
+        for Rejection {
+            topic,
+            payload,
+            error,
+            is_about_topic,
+        } in self.publish(messages)?
+        {
             // A topic that all messages share is a mistake in the job.
             if is_about_topic && self.topic.is_none() {
                 return Err(error);
             }
-            self.rejects.add(format!("`{topic}`"), message_text(&payload), &error)?;
+            self.rejects
+                .add(format!("`{topic}`"), message_text(&payload), &error)?;
         }
         self.rejects.report()
     }
@@ -100,13 +125,13 @@ impl<B: Publisher, T: 'static> Writer<T> for Sending<B, T> {
 impl<B: Publisher, T> Sending<B, T> {
     /// Waits until the server has taken the messages, and returns those that it rejects.
     fn publish(&mut self, mut messages: Messages) -> Result<Vec<Rejection>> {
-        let (address, say) = (&self.address, &self.say);
+        let (address, notify) = (&self.address, &self.notify);
         let mut rejected = Vec::new();
         if messages.is_empty() {
             return Ok(rejected);
         }
         let mut idle = self.connection.take();
-        self.connection = Some(persist(&**say, || {
+        self.connection = Some(persist(&**notify, || {
             block_on(async || {
                 loop {
                     let mut connection = match idle.take() {
@@ -115,7 +140,7 @@ impl<B: Publisher, T> Sending<B, T> {
                     };
                     let overdue = async {
                         tokio::time::sleep(TIMEOUT * 2).await;
-                        say(&format!("messages wait for {address}"));
+                        notify(&format!("messages wait for {address}"));
                         tokio::time::sleep(PATIENCE).await;
                     };
                     let known = rejected.len();
@@ -136,6 +161,8 @@ impl<B: Publisher, T> Sending<B, T> {
 
 impl<B, T> fmt::Debug for Publication<B, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Publication").field("url", &self.url).finish_non_exhaustive()
+        f.debug_struct("Publication")
+            .field("url", &self.url)
+            .finish_non_exhaustive()
     }
 }

@@ -12,7 +12,9 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use panewise_sdk::source::{Position, Reader, Rereading, Source, SourceInfo, SplitRequest, Watermark};
+use panewise_sdk::source::{
+    Position, Reader, Rereading, Source, SourceInfo, SplitRequest, Watermark,
+};
 use panewise_sdk::{Element, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::{Receiver, UnboundedReceiver, UnboundedSender, channel, unbounded_channel};
@@ -85,22 +87,31 @@ impl<B: Subscriber, T: Element> Source for Subscription<B, T> {
 
     fn splits(&self, request: SplitRequest) -> Result<Vec<Session>> {
         self.is_durable.store(request.is_durable, SeqCst);
-        self.allows_data_loss.store(request.allows_data_loss, SeqCst);
-        self.url
-            .parse()
-            .map(|_| vec![Session { name: RandomState::new().hash_one(()), count: 0, path: None }])
+        self.allows_data_loss
+            .store(request.allows_data_loss, SeqCst);
+        self.url.parse().map(|_| {
+            vec![Session {
+                name: RandomState::new().hash_one(()),
+                count: 0,
+                path: None,
+            }]
+        })
     }
 
     fn resume(&self, splits: &mut Vec<Position<Session>>, request: SplitRequest) -> Result<()> {
-        self.allows_data_loss.store(request.allows_data_loss, SeqCst);
+        self.allows_data_loss
+            .store(request.allows_data_loss, SeqCst);
         self.is_resumed.store(true, SeqCst);
         splits.iter_mut().for_each(|split| split.rest.count = 0);
         Ok(())
     }
 
     fn open(&self, session: Session) -> Result<Box<dyn Reader<T, Session>>> {
-        let (address, codec, (sender, orders)) =
-            (self.url.parse()?, Arc::clone(&self.codec), unbounded_channel());
+        let (address, codec, (sender, orders)) = (
+            self.url.parse()?,
+            Arc::clone(&self.codec),
+            unbounded_channel(),
+        );
         let (is_durable, is_resumed) = (self.is_durable.load(SeqCst), self.is_resumed.load(SeqCst));
         let forgets = self.info().forgets(is_durable);
         *lock(&self.orders) = Some(sender).filter(|_| !forgets);
@@ -128,13 +139,20 @@ impl<B: Subscriber, T: Element> Source for Subscription<B, T> {
             loop {
                 let error = match connection {
                     Ok(connection) => {
-                        let (began, error) = (Instant::now(), inbox.follow(connection, feeder).await);
-                        back_off = Some(back_off.filter(|_| began.elapsed() < LASTING).unwrap_or_default());
+                        let (began, error) =
+                            (Instant::now(), inbox.follow(connection, feeder).await);
+                        back_off = Some(
+                            back_off
+                                .filter(|_| began.elapsed() < LASTING)
+                                .unwrap_or_default(),
+                        );
                         error
                     }
                     Err(error) => error,
                 };
-                let Some(back_off) = &mut back_off else { return Err(error) };
+                let Some(back_off) = &mut back_off else {
+                    return Err(error);
+                };
                 feeder.back_off(back_off, error).await?;
                 connection = inbox.connect(true).await;
             }
@@ -184,27 +202,42 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
     async fn connect(&mut self, may_have_connected: bool) -> Result<Connection<B>> {
         self.unacknowledged.clear();
         self.early.clear();
-        let (sender, events) =
-            channel(if B::REREADING == Rereading::Never { 256 } else { usize::from(WINDOW) * 2 });
+        let (sender, events) = channel(if B::REREADING == Rereading::Never {
+            256
+        } else {
+            usize::from(WINDOW) * 2
+        });
         let history = History {
             name: (!self.forgets).then_some(self.session.name),
             may_have_connected,
             path: self.session.path.clone(),
             allows_data_loss: self.allows_data_loss,
         };
-        let broker = self.address.in_time(B::subscribe(&self.address, history, sender)).await?;
+        let broker = self
+            .address
+            .in_time(B::subscribe(&self.address, history, sender))
+            .await?;
         self.session.path = Some(self.address.path.as_str().into());
         Ok((broker, events))
     }
 
     /// A broker may send more than its window, and its connection would then wait for room and send nothing.
-    async fn acknowledge(&mut self, (broker, events): &mut Connection<B>, count: u64) -> Result<()> {
-        let due = self.unacknowledged.len().saturating_sub(self.session.count.saturating_sub(count) as usize);
+    async fn acknowledge(
+        &mut self,
+        (broker, events): &mut Connection<B>,
+        count: u64,
+    ) -> Result<()> {
+        let due = self
+            .unacknowledged
+            .len()
+            .saturating_sub(self.session.count.saturating_sub(count) as usize);
         if due == 0 {
             return Ok(());
         }
-        let mut sent =
-            pin!(self.address.in_time(broker.acknowledge(self.unacknowledged.drain(..due).collect())));
+        let mut sent = pin!(
+            self.address
+                .in_time(broker.acknowledge(self.unacknowledged.drain(..due).collect()))
+        );
         loop {
             tokio::select! {
                 biased;
@@ -245,12 +278,21 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
         error
     }
 
-    async fn step(&mut self, connection: &mut Connection<B>, feeder: &mut Feeder<T, Session>) -> Result<()> {
+    async fn step(
+        &mut self,
+        connection: &mut Connection<B>,
+        feeder: &mut Feeder<T, Session>,
+    ) -> Result<()> {
         if self.bytes > HEAVY {
             self.bytes = 0;
             feeder.flush().await?;
         }
-        let is_due = self.unacknowledged.len() >= if connection.1.is_empty() { 1 } else { self.hasty_at };
+        let is_due = self.unacknowledged.len()
+            >= if connection.1.is_empty() {
+                1
+            } else {
+                self.hasty_at
+            };
         if self.forgets && is_due {
             // A stop gives what the reader has, and no more.
             feeder.flush().await?;
@@ -272,7 +314,9 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
                     feeder.push(Item::WantsCheckpoint);
                 }
             }
-            Ok(event) => match event.ok_or_else(|| self.address.unreachable("the connection has ended"))?? {
+            Ok(event) => match event
+                .ok_or_else(|| self.address.unreachable("the connection has ended"))??
+            {
                 Event::Lag(lag) => {
                     self.at_server = lag;
                     feeder.push(Item::Lag(lag + self.waiting(connection)));
@@ -281,7 +325,11 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
                     feeder.push(Item::Notice(notice));
                     feeder.push(Item::Lag(self.at_server + self.waiting(connection)));
                 }
-                Event::Message { topic, payload, tag } => {
+                Event::Message {
+                    topic,
+                    payload,
+                    tag,
+                } => {
                     feeder.push(match self.codec.decode(&topic, &payload) {
                         Ok(record) => Item::Record(record),
                         Err(error) => {
@@ -329,6 +377,8 @@ impl<B: Subscriber, T: 'static> Inbox<B, T> {
 
 impl<B, T> fmt::Debug for Subscription<B, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Subscription").field("url", &self.url).finish_non_exhaustive()
+        f.debug_struct("Subscription")
+            .field("url", &self.url)
+            .finish_non_exhaustive()
     }
 }

@@ -23,7 +23,9 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_native_tls::{TlsAcceptor, TlsConnector};
 
-use super::{Event, Events, History, Messages, Publication, Publisher, Rejection, Subscriber, Subscription};
+use super::{
+    Event, Events, History, Messages, Publication, Publisher, Rejection, Subscriber, Subscription,
+};
 use crate::service::{Address, Dialect, TIMEOUT, keep_alive, refused};
 
 /// The lines from a server, or from any client.
@@ -31,8 +33,11 @@ pub type TcpSource<T> = Subscription<Tcp, T>;
 /// Sends a line for each element. Each worker has a connection of its own.
 pub type TcpSink<T> = Publication<Tcp, T>;
 
-static TCP: Dialect =
-    Dialect { schemes: &["tcp", "tls"], port: 0, options: Some(&["listen", "ca", "cert", "key"]) };
+static TCP: Dialect = Dialect {
+    schemes: &["tcp", "tls"],
+    port: 0,
+    options: Some(&["listen", "ca", "cert", "key"]),
+};
 const LONGEST_LINE: usize = 1 << 20;
 const MOST_CLIENTS: usize = 512;
 /// After a stop or a drain, a connection is read until it has been silent for this long in all, or has given this many bytes, which
@@ -56,8 +61,11 @@ pub struct Tcp {
 }
 
 fn endpoint(address: &Address) -> Result<(&str, u16)> {
-    let lacking = || Error::refused("invalid_url", "its URL has no port").help("write it as tcp://HOST:PORT");
-    Some(address.endpoint()).filter(|&(_, port)| port > 0).ok_or_else(lacking)
+    let lacking =
+        || Error::refused("invalid_url", "its URL has no port").help("write it as tcp://HOST:PORT");
+    Some(address.endpoint())
+        .filter(|&(_, port)| port > 0)
+        .ok_or_else(lacking)
 }
 
 async fn dial(address: &Address) -> Result<Box<dyn Socket>> {
@@ -68,8 +76,12 @@ async fn dial(address: &Address) -> Result<Box<dyn Socket>> {
     if address.scheme == "tcp" {
         return Ok(Box::new(socket));
     }
-    let secured = TlsConnector::from(super::tls(address)?).connect(address.endpoint().0, socket).await;
-    Ok(Box::new(secured.map_err(|error| address.unreachable(error))?))
+    let secured = TlsConnector::from(super::tls(address)?)
+        .connect(address.endpoint().0, socket)
+        .await;
+    Ok(Box::new(
+        secured.map_err(|error| address.unreachable(error))?,
+    ))
 }
 
 /// Passes lines on until the peer closes the connection, or the source is closing and has all that has arrived.
@@ -94,7 +106,9 @@ async fn read_lines(
             let began = Instant::now();
             let is_at_hand = line.get_ref().buffer().contains(&b'\n');
             let rest = tokio::task::unconstrained(line.read_until(b'\n', &mut payload));
-            let Ok(read) = tokio::time::timeout(last_wait, rest).await else { return Ok(()) };
+            let Ok(read) = tokio::time::timeout(last_wait, rest).await else {
+                return Ok(());
+            };
             last_bytes = last_bytes.saturating_sub(read?);
             if !is_at_hand {
                 last_wait = last_wait.saturating_sub(began.elapsed());
@@ -106,12 +120,23 @@ async fn read_lines(
         payload.pop_if(|last| *last == b'\n');
         payload.pop_if(|last| *last == b'\r');
         if payload.len() > LONGEST_LINE {
-            return Err(std::io::Error::new(std::io::ErrorKind::InvalidData, "a line is longer than 1 MiB"));
+            return Err(std::io::Error::new(
+                std::io::ErrorKind::InvalidData,
+                "a line is longer than 1 MiB",
+            ));
         }
-        _ = events.send(Ok(Event::Message { topic: peer.into(), payload, tag: () })).await;
+        _ = events
+            .send(Ok(Event::Message {
+                topic: peer.into(),
+                payload,
+                tag: (),
+            }))
+            .await;
         if last_bytes == 0 {
             _ = events
-                .send(Ok(Event::Notice(format!("{peer} is still sending, and is not read any further"))))
+                .send(Ok(Event::Notice(format!(
+                    "{peer} is still sending, and is not read any further"
+                ))))
                 .await;
             return Ok(());
         }
@@ -138,12 +163,18 @@ async fn serve(
             continue;
         };
         while clients.try_join_next().is_some() {}
-        let (acceptor, events, is_full) = (acceptor.clone(), events.clone(), clients.len() >= MOST_CLIENTS);
+        let (acceptor, events, is_full) = (
+            acceptor.clone(),
+            events.clone(),
+            clients.len() >= MOST_CLIENTS,
+        );
         let closing = closing.clone();
         let client = async move |events: &Events<()>| -> std::io::Result<()> {
             let socket: Box<dyn Socket> = match acceptor {
                 _ if is_full => {
-                    return Err(std::io::Error::other(format!("there are {MOST_CLIENTS} clients already")));
+                    return Err(std::io::Error::other(format!(
+                        "there are {MOST_CLIENTS} clients already"
+                    )));
                 }
                 Some(acceptor) => Box::new(
                     tokio::time::timeout(TIMEOUT, acceptor.accept(keep_alive(socket)?))
@@ -157,7 +188,9 @@ async fn serve(
         clients.spawn(async move {
             if let Err(error) = client(&events).await {
                 _ = events
-                    .send(Ok(Event::Notice(format!("it has closed the connection from {peer}: {error}"))))
+                    .send(Ok(Event::Notice(format!(
+                        "it has closed the connection from {peer}: {error}"
+                    ))))
                     .await;
             }
         });
@@ -189,11 +222,17 @@ impl Subscriber for Tcp {
             });
             return Ok(tcp);
         }
-        let acceptor = match (&*address.scheme, super::identity(address)?, address.option("ca")) {
+        let acceptor = match (
+            &*address.scheme,
+            super::identity(address)?,
+            address.option("ca"),
+        ) {
             ("tcp", None, None) => None,
-            ("tls", Some(identity), None) => {
-                Some(native_tls::TlsAcceptor::new(identity).map_err(super::unusable)?.into())
-            }
+            ("tls", Some(identity), None) => Some(
+                native_tls::TlsAcceptor::new(identity)
+                    .map_err(super::unusable)?
+                    .into(),
+            ),
             _ => {
                 return Err(Error::refused("invalid_url", "its options do not fit a listener")
                     .help("give `cert` and `key` with tls:// and neither with tcp://, and no `ca`, since clients are not checked"));
@@ -201,7 +240,8 @@ impl Subscriber for Tcp {
         };
         let listener = TcpListener::bind(endpoint(address)?).await;
         let listener = listener.map_err(|error| {
-            Error::failed(format_args!("cannot listen at {address}: {error}")).help("choose another port")
+            Error::failed(format_args!("cannot listen at {address}: {error}"))
+                .help("choose another port")
         })?;
         tcp.tasks.spawn(serve(listener, acceptor, events, closing));
         Ok(tcp)
@@ -223,11 +263,13 @@ impl Publisher for Tcp {
 
     async fn connect(address: &Address) -> Result<Self> {
         if address.option("listen").is_some() {
-            return Err(
-                Error::refused("invalid_url", "a sink cannot listen").help("let it connect to a server")
-            );
+            return Err(Error::refused("invalid_url", "a sink cannot listen")
+                .help("let it connect to a server"));
         }
-        Ok(Self { socket: Some(dial(address).await?), ..Self::default() })
+        Ok(Self {
+            socket: Some(dial(address).await?),
+            ..Self::default()
+        })
     }
 
     fn topic(address: &Address) -> &str {
@@ -241,17 +283,35 @@ impl Publisher for Tcp {
         rejected: &mut Vec<Rejection>,
     ) -> Result<()> {
         for (topic, payload) in messages.extract_if(.., |(_, line)| line.contains(&b'\n')) {
-            let error =
-                refused("it has a line break, and would arrive as two records").help("write it as JSON");
-            rejected.push(Rejection { topic, payload, error, is_about_topic: false });
+            let error = refused("it has a line break, and would arrive as two records")
+                .help("write it as JSON");
+            rejected.push(Rejection {
+                topic,
+                payload,
+                error,
+                is_about_topic: false,
+            });
         }
-        let lines = Vec::from_iter(messages.iter().flat_map(|(_, line)| line.iter().chain(b"\n")).copied());
-        let socket = self.socket.as_mut().ok_or_else(|| address.unreachable("it is not connected"))?;
+        let lines = Vec::from_iter(
+            messages
+                .iter()
+                .flat_map(|(_, line)| line.iter().chain(b"\n"))
+                .copied(),
+        );
+        let socket = self
+            .socket
+            .as_mut()
+            .ok_or_else(|| address.unreachable("it is not connected"))?;
         // The first write to a connection that the peer has closed would succeed, and be lost.
-        if let Some(Ok(0) | Err(_)) = futures::FutureExt::now_or_never(socket.read(&mut [0; 4096])) {
+        if let Some(Ok(0) | Err(_)) = futures::FutureExt::now_or_never(socket.read(&mut [0; 4096]))
+        {
             return Err(address.unreachable("it has closed the connection"));
         }
-        socket.write_all(&lines).await.and(socket.flush().await).map_err(|error| address.unreachable(error))
+        socket
+            .write_all(&lines)
+            .await
+            .and(socket.flush().await)
+            .map_err(|error| address.unreachable(error))
     }
 }
 

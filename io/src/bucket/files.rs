@@ -41,20 +41,30 @@ pub(crate) fn of(path: &Path) -> Result<Arc<dyn Remote>> {
     static BUCKETS: LazyLock<Mutex<HashMap<String, Arc<Bucket>>>> = LazyLock::new(Mutex::default);
     let text = path.to_string_lossy();
     let root = Vec::from_iter(text.splitn(4, '/').take(3)).join("/");
-    let is_signed =
-        text.split('?').skip(1).any(|rest| rest.split('/').next().is_some_and(|rest| rest.contains('=')));
+    let is_signed = text.split('?').skip(1).any(|rest| {
+        rest.split('/')
+            .next()
+            .is_some_and(|rest| rest.contains('='))
+    });
     let url = url::Url::parse(&root)
         .ok()
         .filter(|url| url.password().is_none() && url.query().is_none() && !is_signed);
     let url = url.ok_or_else(|| {
-        Error::refused("invalid_url", "its URL is not valid, or has a password or options")
-            .help("write s3://BUCKET/PATH, with the credentials in the environment")
+        Error::refused(
+            "invalid_url",
+            "its URL is not valid, or has a password or options",
+        )
+        .help("write s3://BUCKET/PATH, with the credentials in the environment")
     })?;
     let mut buckets = lock(&BUCKETS);
     if let Some(bucket) = buckets.get(&root) {
         return Ok(bucket.clone());
     }
-    let bucket = Bucket { store: super::connect(&url)?.0, root: root.clone(), open: Mutex::default() };
+    let bucket = Bucket {
+        store: super::connect(&url)?.0,
+        root: root.clone(),
+        open: Mutex::default(),
+    };
     Ok(buckets.entry(root).or_insert(bucket.into()).clone())
 }
 
@@ -90,7 +100,11 @@ impl Bucket {
     fn chunks(&self, file: &Path) -> io::Result<Vec<ObjectMeta>> {
         self.sync(file)?;
         Some(self.under(file)?)
-            .filter(|chunks| chunks.first().is_some_and(|first| first.location.filename() == Some(&name(0))))
+            .filter(|chunks| {
+                chunks
+                    .first()
+                    .is_some_and(|first| first.location.filename() == Some(&name(0)))
+            })
             .ok_or_else(|| io::ErrorKind::NotFound.into())
     }
 
@@ -98,7 +112,9 @@ impl Bucket {
         let size = chunks.iter().map(|chunk| chunk.size).sum();
         let (mut chunks, to) = (chunks.into_iter(), self.key(to)?);
         let next = async || match chunks.next() {
-            Some(chunk) => Ok(Some(self.store.get(&chunk.location).await?.bytes().await?.into())),
+            Some(chunk) => Ok(Some(
+                self.store.get(&chunk.location).await?.bytes().await?.into(),
+            )),
             None => Ok(None),
         };
         run(async || upload(&*self.store, &to, size, next).await)?;
@@ -114,8 +130,14 @@ impl Disk for Bucket {
     fn list(&self, folder: &Path) -> io::Result<Vec<String>> {
         let key = self.key(folder)?;
         let listing = run(async || self.store.list_with_delimiter(Some(&key)).await)?;
-        let keys = listing.objects.iter().map(|object| &object.location).chain(&listing.common_prefixes);
-        Ok(keys.filter_map(|key| key.filename().map(String::from)).collect())
+        let keys = listing
+            .objects
+            .iter()
+            .map(|object| &object.location)
+            .chain(&listing.common_prefixes);
+        Ok(keys
+            .filter_map(|key| key.filename().map(String::from))
+            .collect())
     }
 
     fn create(&self, file: &Path, bytes: &[u8]) -> io::Result<()> {
@@ -124,7 +146,10 @@ impl Disk for Bucket {
     }
 
     fn append(&self, file: &Path, bytes: &[u8]) -> io::Result<()> {
-        let unsent = lock(&self.open).get(file).cloned().ok_or(io::ErrorKind::NotFound)?;
+        let unsent = lock(&self.open)
+            .get(file)
+            .cloned()
+            .ok_or(io::ErrorKind::NotFound)?;
         let share = (HELD / lock(&self.open).len().max(1)).min(PART / 2);
         for piece in bytes.chunks(PART / 2) {
             lock(&unsent).1.extend_from_slice(piece);
@@ -140,12 +165,17 @@ impl Disk for Bucket {
             .chunks(file)?
             .into_iter()
             .map(|chunk| PathBuf::from(format!("{}/{}", self.root, chunk.location)));
-        Ok(Box::new(Chunks { rest: chunks.collect(), current: Box::new(io::empty()) }))
+        Ok(Box::new(Chunks {
+            rest: chunks.collect(),
+            current: Box::new(io::empty()),
+        }))
     }
 
     /// The lock is held throughout, so that a chunk which a worker has begun to send is there when the coordinator's call returns.
     fn sync(&self, file: &Path) -> io::Result<()> {
-        let Some(unsent) = lock(&self.open).get(file).cloned() else { return Ok(()) };
+        let Some(unsent) = lock(&self.open).get(file).cloned() else {
+            return Ok(());
+        };
         let (count, held) = &mut *lock(&unsent);
         if *count > 0 && held.is_empty() {
             return Ok(());
@@ -196,7 +226,10 @@ impl Remote for Bucket {
             fetched: Bytes::new(),
             fetch: FIRST_FETCH,
         };
-        Ok(Stored { stamp, open: Box::new(move || Ok(Box::new(open()))) })
+        Ok(Stored {
+            stamp,
+            open: Box::new(move || Ok(Box::new(open()))),
+        })
     }
 
     fn files_under(&self, folder: &Path) -> io::Result<Vec<PathBuf>> {
@@ -225,9 +258,18 @@ impl Read for Object {
         if self.fetched.is_empty() && self.position < self.object.size {
             let length = self.fetch.max(buffer.len() as u64).min(PART as u64);
             let range = Some((self.position..self.object.size.min(self.position + length)).into());
-            let options = GetOptions { range, if_match: self.object.e_tag.clone(), ..GetOptions::default() };
+            let options = GetOptions {
+                range,
+                if_match: self.object.e_tag.clone(),
+                ..GetOptions::default()
+            };
             self.fetched = run(async || {
-                self.bucket.store.get_opts(&self.object.location, options).await?.bytes().await
+                self.bucket
+                    .store
+                    .get_opts(&self.object.location, options)
+                    .await?
+                    .bytes()
+                    .await
             })?;
             self.fetch = length * 2;
         }
@@ -244,7 +286,10 @@ impl Seek for Object {
             SeekFrom::End(offset) => self.object.size.saturating_add_signed(offset),
             SeekFrom::Current(offset) => self.position.saturating_add_signed(offset),
         };
-        match position.checked_sub(self.position).filter(|&ahead| ahead <= self.fetched.len() as u64) {
+        match position
+            .checked_sub(self.position)
+            .filter(|&ahead| ahead <= self.fetched.len() as u64)
+        {
             Some(ahead) => self.fetched.advance(ahead as usize),
             None => (self.fetched, self.fetch) = (Bytes::new(), FIRST_FETCH),
         }
@@ -262,7 +307,11 @@ impl Read for Chunks {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
             let count = self.current.read(buffer)?;
-            let Some(next) = self.rest.front().filter(|_| count == 0 && !buffer.is_empty()) else {
+            let Some(next) = self
+                .rest
+                .front()
+                .filter(|_| count == 0 && !buffer.is_empty())
+            else {
                 return Ok(count);
             };
             self.current = crate::files::stored::open(next)?;

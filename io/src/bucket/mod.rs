@@ -22,11 +22,15 @@ pub const PART: usize = 16 << 20;
 /// own tools take them.
 pub fn connect(url: &Url) -> Result<(Box<dyn ObjectStore>, Path)> {
     let invalid = |cause: &dyn std::fmt::Display| {
-        Error::refused("invalid_option", format_args!("cannot use {url}: {cause}"))
-            .help("give a path, or an s3://, gs:// or az:// URL with its settings in the environment")
+        Error::refused("invalid_option", format_args!("cannot use {url}: {cause}")).help(
+            "give a path, or an s3://, gs:// or az:// URL with its settings in the environment",
+        )
     };
     let (scheme, prefix) = ObjectStoreScheme::parse(url).map_err(|error| invalid(&error))?;
-    let retry = RetryConfig { retry_timeout: PATIENCE, ..RetryConfig::default() };
+    let retry = RetryConfig {
+        retry_timeout: PATIENCE,
+        ..RetryConfig::default()
+    };
     macro_rules! build {
         ($builder:ty) => {
             Box::new(
@@ -52,14 +56,18 @@ pub fn connect(url: &Url) -> Result<(Box<dyn ObjectStore>, Path)> {
 }
 
 /// Waits for some requests.
-pub fn run<T: Send>(requests: impl AsyncFnOnce() -> object_store::Result<T> + Send) -> io::Result<T> {
-    crate::service::block_on(async || Ok(requests().await)).map_err(io::Error::other)?.map_err(|error| {
-        match error {
+pub fn run<T: Send>(
+    requests: impl AsyncFnOnce() -> object_store::Result<T> + Send,
+) -> io::Result<T> {
+    crate::service::block_on(async || Ok(requests().await))
+        .map_err(io::Error::other)?
+        .map_err(|error| match error {
             object_store::Error::NotFound { .. } => io::Error::new(io::ErrorKind::NotFound, error),
-            object_store::Error::AlreadyExists { .. } => io::Error::new(io::ErrorKind::AlreadyExists, error),
+            object_store::Error::AlreadyExists { .. } => {
+                io::Error::new(io::ErrorKind::AlreadyExists, error)
+            }
             _ => io::Error::other(error),
-        }
-    })
+        })
 }
 
 /// The size of the parts in which an object is uploaded. S3 takes at most 10,000, so those of a huge object are larger.
@@ -76,10 +84,17 @@ pub async fn upload(
 ) -> object_store::Result<()> {
     let mut start = Vec::new();
     while start.len() <= PART {
-        let Some(piece) = next().await? else { return store.put(path, start.into()).await.map(drop) };
-        start = if start.is_empty() { piece } else { [start, piece].concat() };
+        let Some(piece) = next().await? else {
+            return store.put(path, start.into()).await.map(drop);
+        };
+        start = if start.is_empty() {
+            piece
+        } else {
+            [start, piece].concat()
+        };
     }
-    let mut upload = WriteMultipart::new_with_chunk_size(store.put_multipart(path).await?, part_size(size));
+    let mut upload =
+        WriteMultipart::new_with_chunk_size(store.put_multipart(path).await?, part_size(size));
     let sent = async {
         let mut piece = Some(start);
         while let Some(bytes) = piece {

@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 use super::Fault;
 
 /// How an input spells times and numbers, where their text leaves that open.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Locale {
     /// The order of day and month, and the zone.
     pub times: Spelling,
@@ -24,11 +26,18 @@ impl Locale {
     pub fn plain_number(&self, text: &str) -> Option<String> {
         let text = Some(text.trim()).filter(|_| self.decimal_comma)?;
         let (whole, decimals) = text.split_once(',').unwrap_or((text, "0"));
-        let is_digits = |part: &str| !part.is_empty() && part.bytes().all(|letter| letter.is_ascii_digit());
-        let mut groups = whole.strip_prefix(['-', '+']).unwrap_or(whole).split(THOUSANDS);
-        let first = groups.next().filter(|first| is_digits(first) && is_digits(decimals))?;
-        let is_number = groups
-            .all(|group| group.len() == 3 && is_digits(group) && first.len() <= 3 && !first.starts_with('0'));
+        let is_digits =
+            |part: &str| !part.is_empty() && part.bytes().all(|letter| letter.is_ascii_digit());
+        let mut groups = whole
+            .strip_prefix(['-', '+'])
+            .unwrap_or(whole)
+            .split(THOUSANDS);
+        let first = groups
+            .next()
+            .filter(|first| is_digits(first) && is_digits(decimals))?;
+        let is_number = groups.all(|group| {
+            group.len() == 3 && is_digits(group) && first.len() <= 3 && !first.starts_with('0')
+        });
         is_number.then(|| text.replace(THOUSANDS, "").replace(',', "."))
     }
 }
@@ -46,7 +55,10 @@ impl Field<'_> {
                 .and_then(|plain| plain.parse().ok())
                 .ok_or_else(|| self.is_not(type_name::<T>()));
         }
-        self.0.parse().or_else(|_| self.0.trim().parse()).map_err(|_| self.is_not(type_name::<T>()))
+        self.0
+            .parse()
+            .or_else(|_| self.0.trim().parse())
+            .map_err(|_| self.is_not(type_name::<T>()))
     }
 
     #[cold]
@@ -127,15 +139,27 @@ impl<'de> Deserializer<'de> for Field<'de> {
 
     #[inline]
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        if self.0.is_empty() { visitor.visit_none() } else { visitor.visit_some(self) }
+        if self.0.is_empty() {
+            visitor.visit_none()
+        } else {
+            visitor.visit_some(self)
+        }
     }
 
     #[inline]
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, name: &str, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        name: &str,
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
         match self.1.filter(|_| name == Spelling::SERDE_NAME) {
-            Some(locale) => {
-                visitor.visit_string(locale.times.parse(self.0).map_err(Fault::custom)?.to_string())
-            }
+            Some(locale) => visitor.visit_string(
+                locale
+                    .times
+                    .parse(self.0)
+                    .map_err(Fault::custom)?
+                    .to_string(),
+            ),
             None => visitor.visit_newtype_struct(self),
         }
     }
@@ -147,8 +171,12 @@ impl<'de> Deserializer<'de> for Field<'de> {
         visitor: V,
     ) -> Result<V::Value, Fault> {
         let text = self.0.trim();
-        let loosely = names.iter().find(|name| !names.contains(&text) && name.eq_ignore_ascii_case(text));
-        visitor.visit_enum(BorrowedStrDeserializer::new(loosely.copied().unwrap_or(text)))
+        let loosely = names
+            .iter()
+            .find(|name| !names.contains(&text) && name.eq_ignore_ascii_case(text));
+        visitor.visit_enum(BorrowedStrDeserializer::new(
+            loosely.copied().unwrap_or(text),
+        ))
     }
 
     #[inline]

@@ -56,7 +56,9 @@ impl Flat {
 
     /// The name of each column, which is empty for a part of a tuple or list.
     pub(crate) fn names(&self) -> impl ExactSizeIterator<Item = &str> {
-        self.columns.iter().map(|([name, _], _)| &self.text[name.clone()])
+        self.columns
+            .iter()
+            .map(|([name, _], _)| &self.text[name.clone()])
     }
 
     pub(crate) fn value(&self, column: usize) -> (&str, Sort) {
@@ -66,18 +68,24 @@ impl Flat {
 
     fn column(&mut self, value: impl Display, sort: Sort) -> Done {
         let start = self.text.len();
-        self.text.push_str(if self.in_tuple { "" } else { &self.path });
+        self.text
+            .push_str(if self.in_tuple { "" } else { &self.path });
         let middle = self.text.len();
         write!(self.text, "{value}").map_err(Fault::custom)?;
-        self.columns.push(([start..middle, middle..self.text.len()], sort));
+        self.columns
+            .push(([start..middle, middle..self.text.len()], sort));
         Ok(())
     }
 
     /// Lays out a part of the record: a field with a name, or an item without.
     pub(crate) fn part<T: Serialize + ?Sized>(&mut self, name: Option<&str>, value: &T) -> Done {
-        let outer = (self.path.len(), std::mem::replace(&mut self.in_tuple, name.is_none()));
+        let outer = (
+            self.path.len(),
+            std::mem::replace(&mut self.in_tuple, name.is_none()),
+        );
         if let Some(name) = name {
-            self.path.extend([if self.path.is_empty() { "" } else { "_" }, name]);
+            self.path
+                .extend([if self.path.is_empty() { "" } else { "_" }, name]);
         }
         let done = if name.is_some() && self.whole.contains(&self.path) {
             json(value).and_then(|json| self.column(json, Sort::Json))
@@ -92,20 +100,27 @@ impl Flat {
 
 /// A value as JSON, unless it has a float that would become `null`.
 fn json<T: Serialize + ?Sized>(value: &T) -> Result<String, Fault> {
-    let (json, mut parts) = (serde_json::to_string(value).map_err(Fault::custom)?, Flat::default());
+    let (json, mut parts) = (
+        serde_json::to_string(value).map_err(Fault::custom)?,
+        Flat::default(),
+    );
     if json.contains("null") {
         _ = parts.fill(&value);
     }
     match (0..parts.columns.len())
         .any(|part| matches!(parts.value(part), ("NaN" | "inf" | "-inf", Sort::Plain)))
     {
-        true => Err(Fault::custom("a list or a JSON value has a number that is not finite")),
+        true => Err(Fault::custom(
+            "a list or a JSON value has a number that is not finite",
+        )),
         false => Ok(json),
     }
 }
 
 fn has_fields<T>(variant: &str) -> Result<T, Fault> {
-    Err(Fault::custom(format_args!("the enum variant `{variant}` has fields")))
+    Err(Fault::custom(format_args!(
+        "the enum variant `{variant}` has fields"
+    )))
 }
 
 macro_rules! displayed {
@@ -176,7 +191,13 @@ impl<'a> Serializer for &'a mut Flat {
         value.serialize(self)
     }
 
-    fn serialize_newtype_variant<T: Serialize + ?Sized>(self, _: &str, _: u32, variant: &str, _: &T) -> Done {
+    fn serialize_newtype_variant<T: Serialize + ?Sized>(
+        self,
+        _: &str,
+        _: u32,
+        variant: &str,
+        _: &T,
+    ) -> Done {
         has_fields(variant)
     }
 
@@ -220,7 +241,10 @@ impl<'a> Serializer for &'a mut Flat {
     }
 
     fn serialize_map(self, _: Option<usize>) -> Result<Entries<'a>, Fault> {
-        Ok(Entries { flat: self, key: Flat::default() })
+        Ok(Entries {
+            flat: self,
+            key: Flat::default(),
+        })
     }
 }
 

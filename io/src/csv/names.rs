@@ -17,7 +17,9 @@ fn is_sign(letter: char) -> bool {
 }
 
 fn letters(name: &str, has_signs: bool) -> (String, bool) {
-    let kept = name.chars().filter(|&letter| letter.is_alphanumeric() || (has_signs && is_sign(letter)));
+    let kept = name
+        .chars()
+        .filter(|&letter| letter.is_alphanumeric() || (has_signs && is_sign(letter)));
     (kept.flat_map(char::to_lowercase).collect(), has_signs)
 }
 
@@ -29,10 +31,16 @@ impl<'f> Names<'f> {
     pub(super) fn new(fields: &[&'f str]) -> Self {
         let mut alike = HashMap::<_, Vec<_>>::new();
         for (at, &field) in fields.iter().enumerate() {
-            alike.entry(letters(field, field.contains(is_sign))).or_default().push((at, field));
+            alike
+                .entry(letters(field, field.contains(is_sign)))
+                .or_default()
+                .push((at, field));
         }
         alike.retain(|(letters, _), _| !letters.is_empty());
-        Self { exact: fields.iter().copied().collect(), alike }
+        Self {
+            exact: fields.iter().copied().collect(),
+            alike,
+        }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -48,8 +56,11 @@ impl<'f> Names<'f> {
     fn field_for(&self, title: &str, titles: &HashSet<&str>) -> Option<&'f str> {
         self.exact.get(title.trim()).copied().or_else(|| {
             let alike = [false, true].map(|has_signs| self.alike.get(&letters(title, has_signs)));
-            let unclaimed =
-                alike.into_iter().flatten().flatten().filter(|(_, field)| !titles.contains(field));
+            let unclaimed = alike
+                .into_iter()
+                .flatten()
+                .flatten()
+                .filter(|(_, field)| !titles.contains(field));
             unclaimed.min().map(|&(_, field)| field)
         })
     }
@@ -57,7 +68,11 @@ impl<'f> Names<'f> {
     /// How many of them a row names, and how many of those to the letter.
     pub(super) fn count_in(&self, titles: &[String]) -> (usize, usize) {
         let titles = trimmed(titles);
-        let named = HashSet::<_>::from_iter(titles.iter().filter_map(|title| self.field_for(title, &titles)));
+        let named = HashSet::<_>::from_iter(
+            titles
+                .iter()
+                .filter_map(|title| self.field_for(title, &titles)),
+        );
         (named.len(), titles.intersection(&self.exact).count())
     }
 
@@ -66,8 +81,14 @@ impl<'f> Names<'f> {
     pub(super) fn of_columns(&self, titles: &[String], are_all: bool) -> Result<Vec<String>> {
         let (mut names, mut taken, all) = (Vec::new(), HashSet::new(), trimmed(titles));
         for (number, title) in (1..).zip(titles) {
-            let mut name = self.field_for(title, &all).unwrap_or(title.trim()).to_owned();
-            let numbered = format!("{}_{number}", if name.is_empty() { "column" } else { &name });
+            let mut name = self
+                .field_for(title, &all)
+                .unwrap_or(title.trim())
+                .to_owned();
+            let numbered = format!(
+                "{}_{number}",
+                if name.is_empty() { "column" } else { &name }
+            );
             let is_read = self.exact.contains(&*name) && !self.exact.contains(&*numbered);
             if !is_read && (name.is_empty() || (taken.contains(&name) && are_all)) {
                 name = numbered;

@@ -17,7 +17,11 @@ use crate::files::blocks::{Block, Blocks};
 use crate::files::format::{BadRecord, Decode, Decoded, Decoder};
 
 pub(super) fn tokenizer(bytes: &[u8], separator: u8) -> Reader<&[u8]> {
-    ReaderBuilder::new().has_headers(false).flexible(true).delimiter(separator).from_reader(bytes)
+    ReaderBuilder::new()
+        .has_headers(false)
+        .flexible(true)
+        .delimiter(separator)
+        .from_reader(bytes)
 }
 
 /// Where each separator and line break is, and then the end. Fields are too short for `memchr`, which starts afresh for each.
@@ -25,10 +29,15 @@ pub(super) fn tokenizer(bytes: &[u8], separator: u8) -> Reader<&[u8]> {
 fn field_ends(bytes: &[u8], separator: u8) -> impl Iterator<Item = usize> {
     let wanted = [separator, b'\n', b'\r'].map(u8x16::splat);
     let bits_of = move |chunk: &[u8; 64]| {
-        chunk.as_chunks().0.iter().rfold(0, |bits, &part: &[u8; 16]| {
-            let [separators, feeds, returns] = wanted.map(|wanted| u8x16::new(part).cmp_eq(wanted));
-            bits << 16 | u64::from((separators | feeds | returns).move_mask() as u16)
-        })
+        chunk
+            .as_chunks()
+            .0
+            .iter()
+            .rfold(0, |bits, &part: &[u8; 16]| {
+                let [separators, feeds, returns] =
+                    wanted.map(|wanted| u8x16::new(part).cmp_eq(wanted));
+                bits << 16 | u64::from((separators | feeds | returns).move_mask() as u16)
+            })
     };
     let ((chunks, rest), mut last) = (bytes.as_chunks(), [0; 64]);
     last[..rest.len()].copy_from_slice(rest);
@@ -36,7 +45,10 @@ fn field_ends(bytes: &[u8], separator: u8) -> impl Iterator<Item = usize> {
     let (mut next, mut bits) = (0, 0_u64);
     std::iter::from_fn(move || {
         while bits == 0 {
-            bits = chunks.get(next).map(bits_of).or((next == chunks.len()).then_some(last))?;
+            bits = chunks
+                .get(next)
+                .map(bits_of)
+                .or((next == chunks.len()).then_some(last))?;
             next += 1;
         }
         let end = (next - 1) * 64 + bits.trailing_zeros() as usize;
@@ -53,7 +65,9 @@ impl<T: DeserializeOwned> Decode<T> for CsvFormat {
     type Decoder = CsvDecoder;
 
     fn encoding(&self) -> Result<Option<&'static Encoding>> {
-        let Some(label) = &self.encoding else { return Ok(None) };
+        let Some(label) = &self.encoding else {
+            return Ok(None);
+        };
         let encoding = Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
             Error::refused("invalid", format_args!("there is no encoding `{label}`"))
                 .help("name one such as windows-1252 or shift_jis")
@@ -79,7 +93,15 @@ impl<T: DeserializeOwned> Decoder<T> for CsvDecoder {
             if bytes.get(end) != Some(&separator) {
                 let line = bounds[0].start..end;
                 if !line.is_empty() {
-                    self.decode_row(Fields { bytes, text, bounds: &bounds }, line, decoded)?;
+                    self.decode_row(
+                        Fields {
+                            bytes,
+                            text,
+                            bounds: &bounds,
+                        },
+                        line,
+                        decoded,
+                    )?;
                 }
                 bounds.clear();
             }
@@ -93,12 +115,21 @@ impl<T: DeserializeOwned> Decoder<T> for CsvDecoder {
 }
 
 impl CsvDecoder {
-    fn decode_quoted<T: DeserializeOwned>(&self, bytes: &[u8], decoded: &mut Decoded<T>) -> Result<()> {
-        let (mut rows, mut record, mut bounds, mut start) =
-            (tokenizer(bytes, self.0.separator), ByteRecord::new(), Vec::new(), 0);
+    fn decode_quoted<T: DeserializeOwned>(
+        &self,
+        bytes: &[u8],
+        decoded: &mut Decoded<T>,
+    ) -> Result<()> {
+        let (mut rows, mut record, mut bounds, mut start) = (
+            tokenizer(bytes, self.0.separator),
+            ByteRecord::new(),
+            Vec::new(),
+            0,
+        );
         while rows.read_byte_record(&mut record).map_err(Error::failed)? {
-            let (end, is_break) =
-                (rows.position().byte() as usize, |byte: &&u8| matches!(byte, b'\r' | b'\n'));
+            let (end, is_break) = (rows.position().byte() as usize, |byte: &&u8| {
+                matches!(byte, b'\r' | b'\n')
+            });
             let first = start + bytes[start..end].iter().take_while(is_break).count();
             let line = first..end - bytes[first..end].iter().rev().take_while(is_break).count();
             start = end;
@@ -157,14 +188,22 @@ impl CsvDecoder {
             }
             Err((column, fault)) => {
                 let (column, cause) = (column.map(|column| self.name(column)), fault.to_string());
-                decoded.bad.push(BadRecord { bytes: line, column, cause, is_fatal: false });
+                decoded.bad.push(BadRecord {
+                    bytes: line,
+                    column,
+                    cause,
+                    is_fatal: false,
+                });
             }
         }
         Ok(())
     }
 
     fn name(&self, column: usize) -> String {
-        self.0.titles.get(column).map_or((column + 1).to_string(), |title| title.trim().into())
+        self.0
+            .titles
+            .get(column)
+            .map_or((column + 1).to_string(), |title| title.trim().into())
     }
 }
 
@@ -194,12 +233,21 @@ fn misquoted(row: &[u8], layout: &Layout) -> Option<(usize, &'static str)> {
     loop {
         let quoted = rest.starts_with(b"\"");
         while let Some(inside) = rest.strip_prefix(b"\"") {
-            let Some(close) = memchr(b'"', inside) else { return Some((column, "a quote is never closed")) };
+            let Some(close) = memchr(b'"', inside) else {
+                return Some((column, "a quote is never closed"));
+            };
             rest = &inside[close + 1..];
         }
         let end = memchr(layout.separator, rest);
         let after = &rest[..end.unwrap_or(rest.len())];
-        if quoted && !(if layout.padded { after.trim_ascii() } else { after }).is_empty() {
+        if quoted
+            && !(if layout.padded {
+                after.trim_ascii()
+            } else {
+                after
+            })
+            .is_empty()
+        {
             return Some((
                 column,
                 "text follows a closing quote; look for a stray quote, and double those inside a field",

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use panewise_sdk::time::Spelling;
 use serde::de::value::BorrowedStrDeserializer;
-use serde::de::{DeserializeOwned, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde::de::{
+    DeserializeOwned, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor,
+};
 
 use super::Fault;
 use super::field::Field;
@@ -23,12 +25,17 @@ pub(super) struct Fields<'a> {
 impl<'a> Fields<'a> {
     #[inline]
     pub(super) fn iter(self) -> impl Iterator<Item = &'a [u8]> {
-        self.bounds.iter().map(move |bounds| &self.bytes[bounds.clone()])
+        self.bounds
+            .iter()
+            .map(move |bounds| &self.bytes[bounds.clone()])
     }
 
     #[inline]
     pub(super) fn are_blank_from(self, column: usize) -> bool {
-        self.iter().skip(column).flatten().all(u8::is_ascii_whitespace)
+        self.iter()
+            .skip(column)
+            .flatten()
+            .all(u8::is_ascii_whitespace)
     }
 }
 
@@ -44,12 +51,23 @@ pub(super) struct Row<'a> {
 impl<'a> Row<'a> {
     /// The record, if its fields are the row's in their order and nothing is amiss. Otherwise [`Self::decode`] must be asked.
     #[inline(always)]
-    pub(super) fn decode_in_order<T: DeserializeOwned>(fields: Fields<'a>, layout: &'a Layout) -> Option<T> {
+    pub(super) fn decode_in_order<T: DeserializeOwned>(
+        fields: Fields<'a>,
+        layout: &'a Layout,
+    ) -> Option<T> {
         if !layout.is_in_order || fields.bounds.len() != layout.titles.len() {
             return None;
         }
-        let mut row = Self { fields, layout, by_position: true, next: 0, at_fault: None };
-        T::deserialize(&mut row).ok().filter(|_| row.next == fields.bounds.len())
+        let mut row = Self {
+            fields,
+            layout,
+            by_position: true,
+            next: 0,
+            at_fault: None,
+        };
+        T::deserialize(&mut row)
+            .ok()
+            .filter(|_| row.next == fields.bounds.len())
     }
 
     /// The record, or the column at fault and the cause.
@@ -58,24 +76,42 @@ impl<'a> Row<'a> {
         layout: &'a Layout,
     ) -> Result<T, (Option<usize>, Fault)> {
         let (count, expected) = (fields.bounds.len(), layout.titles.len());
-        if count < expected || (count > expected && expected > 0 && !fields.are_blank_from(expected)) {
-            let hint = if count > expected { "; quote any field that holds the separator" } else { "" };
+        if count < expected
+            || (count > expected && expected > 0 && !fields.are_blank_from(expected))
+        {
+            let hint = if count > expected {
+                "; quote any field that holds the separator"
+            } else {
+                ""
+            };
             let cause = format!("the row has {count} fields, and the header has {expected}{hint}");
             return Err((Some(count.min(expected)), Fault::Other(cause)));
         }
-        let mut row = Self { fields, layout, by_position: layout.names.is_empty(), next: 0, at_fault: None };
+        let mut row = Self {
+            fields,
+            layout,
+            by_position: layout.names.is_empty(),
+            next: 0,
+            at_fault: None,
+        };
         let record = T::deserialize(&mut row).map_err(|fault| (row.at_fault, fault))?;
         if layout.names.is_empty() && !fields.are_blank_from(row.next) {
             return Err((
                 Some(row.next),
-                Fault::Other(format!("the row has {count} fields, and the record type takes {}", row.next)),
+                Fault::Other(format!(
+                    "the row has {count} fields, and the record type takes {}",
+                    row.next
+                )),
             ));
         }
         Ok(record)
     }
 
     #[inline(always)]
-    fn decode_field<T>(&mut self, decode: impl FnOnce(Field<'a>) -> Result<T, Fault>) -> Result<T, Fault> {
+    fn decode_field<T>(
+        &mut self,
+        decode: impl FnOnce(Field<'a>) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
         let column = self.next;
         self.next += 1;
         let bounds = self.fields.bounds.get(column).cloned().unwrap_or_default();
@@ -85,7 +121,11 @@ impl<'a> Row<'a> {
         };
         let decoded = text.and_then(|text| {
             decode(Field(
-                if self.layout.padded { unpadded(text)? } else { text },
+                if self.layout.padded {
+                    unpadded(text)?
+                } else {
+                    text
+                },
                 self.layout.locale.as_ref(),
             ))
         });
@@ -105,10 +145,16 @@ fn checked(field: &[u8]) -> Result<&str, Fault> {
 /// A field without its padding. A quote after padding is not one to the tokenizer, so it is dealt with here.
 fn unpadded(field: &str) -> Result<&str, Fault> {
     let text = field.trim();
-    match text.strip_prefix('"').filter(|_| !field.starts_with('"')).map(|rest| rest.strip_suffix('"')) {
+    match text
+        .strip_prefix('"')
+        .filter(|_| !field.starts_with('"'))
+        .map(|rest| rest.strip_suffix('"'))
+    {
         None => Ok(text),
         Some(Some(inner)) if !inner.contains('"') => Ok(inner),
-        Some(_) => Err(Fault::custom("a space comes before its opening quote; remove that space")),
+        Some(_) => Err(Fault::custom(
+            "a space comes before its opening quote; remove that space",
+        )),
     }
 }
 
@@ -126,7 +172,11 @@ impl<'de> Deserializer<'de> for &mut Row<'de> {
 
     #[inline]
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        if self.by_position { visitor.visit_seq(self) } else { visitor.visit_map(self) }
+        if self.by_position {
+            visitor.visit_seq(self)
+        } else {
+            visitor.visit_map(self)
+        }
     }
 
     fn deserialize_newtype_struct<V: Visitor<'de>>(
@@ -154,8 +204,15 @@ impl<'de> SeqAccess<'de> for Row<'de> {
     type Error = Fault;
 
     #[inline(always)]
-    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
-        if self.next < self.fields.bounds.len() { self.next_value_seed(seed).map(Some) } else { Ok(None) }
+    fn next_element_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Fault> {
+        if self.next < self.fields.bounds.len() {
+            self.next_value_seed(seed).map(Some)
+        } else {
+            Ok(None)
+        }
     }
 }
 
@@ -163,7 +220,10 @@ impl<'de> MapAccess<'de> for Row<'de> {
     type Error = Fault;
 
     #[inline(always)]
-    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
+    fn next_key_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Fault> {
         self.layout
             .names
             .get(self.next)

@@ -18,16 +18,23 @@ fn unfit(cause: impl std::fmt::Display) -> Error {
 
 impl CsvFormat {
     fn writer<'a>(&self, bytes: &'a mut Vec<u8>) -> Writer<&'a mut Vec<u8>> {
-        WriterBuilder::new().delimiter(self.separator.unwrap_or(b',')).from_writer(bytes)
+        WriterBuilder::new()
+            .delimiter(self.separator.unwrap_or(b','))
+            .from_writer(bytes)
     }
 
     /// Those of the first record. They are in the order that is expected, since any record may come first.
     fn columns_of(&self, first: &Flat) -> Vec<String> {
         let names = Vec::from_iter(first.names().map(String::from));
         let are_alike = |expected: &&Vec<String>| {
-            expected.len() == names.len() && BTreeSet::from_iter(*expected) == BTreeSet::from_iter(&names)
+            expected.len() == names.len()
+                && BTreeSet::from_iter(*expected) == BTreeSet::from_iter(&names)
         };
-        self.expected.as_ref().filter(are_alike).unwrap_or(&names).clone()
+        self.expected
+            .as_ref()
+            .filter(are_alike)
+            .unwrap_or(&names)
+            .clone()
     }
 
     /// A spreadsheet may split at another separator than the file's, and then starts cells within a field.
@@ -40,17 +47,23 @@ impl CsvFormat {
         let guard = |cell: &str| {
             let is_number = text.strip_prefix('-').is_some_and(|rest| {
                 rest.starts_with(|first: char| first.is_ascii_digit())
-                    && rest
-                        .chars()
-                        .all(|letter| letter.is_ascii_digit() || "., \u{a0}\u{202f}".contains(letter))
+                    && rest.chars().all(|letter| {
+                        letter.is_ascii_digit() || "., \u{a0}\u{202f}".contains(letter)
+                    })
             });
-            if cell.trim_start_matches([' ', '\t', '"']).starts_with(['=', '+', '-', '@']) && !is_number {
+            if cell
+                .trim_start_matches([' ', '\t', '"'])
+                .starts_with(['=', '+', '-', '@'])
+                && !is_number
+            {
                 "'"
             } else {
                 ""
             }
         };
-        String::from_iter(cells.flat_map(|cell| [guard(cell), cell])).into_bytes().into()
+        String::from_iter(cells.flat_map(|cell| [guard(cell), cell]))
+            .into_bytes()
+            .into()
     }
 }
 
@@ -66,9 +79,14 @@ impl<T: Serialize> Encode<T> for CsvFormat {
         for record in records {
             flat.fill(record).map_err(unfit)?;
             let columns = self.columns.get_or_init(|| self.columns_of(&flat));
-            let (count, expected) = (flat.names().len(), self.header.as_ref().unwrap_or(columns).len());
+            let (count, expected) = (
+                flat.names().len(),
+                self.header.as_ref().unwrap_or(columns).len(),
+            );
             if count != expected {
-                return Err(unfit(format_args!("it has {count} columns, and the file has {expected}")));
+                return Err(unfit(format_args!(
+                    "it has {count} columns, and the file has {expected}"
+                )));
             }
             let fields = (0..count).map(|column| self.field(flat.value(column)));
             if flat.names().eq(columns) {
@@ -83,16 +101,24 @@ impl<T: Serialize> Encode<T> for CsvFormat {
                     .filter(|_| values.len() == count)
                     .ok_or_else(|| unfit(format_args!("it lacks the file's column `{name}`")))
             };
-            writer.write_record(columns.iter().map(value).collect::<Result<Vec<_>>>()?).map_err(unfit)?;
+            writer
+                .write_record(columns.iter().map(value).collect::<Result<Vec<_>>>()?)
+                .map_err(unfit)?;
         }
         writer.flush().map_err(unfit)
     }
 
     fn header(&self) -> Result<Vec<u8>> {
         let named = self.columns.get().or(self.expected.as_ref());
-        let named = named.filter(|names| !names.is_empty() && names.iter().all(|name| !name.is_empty()));
+        let named =
+            named.filter(|names| !names.is_empty() && names.iter().all(|name| !name.is_empty()));
         let mut bytes = Vec::new();
-        if let Some(names) = self.header.as_ref().or(named).filter(|_| self.has_header != Some(false)) {
+        if let Some(names) = self
+            .header
+            .as_ref()
+            .or(named)
+            .filter(|_| self.has_header != Some(false))
+        {
             self.writer(&mut bytes)
                 .write_record(names.iter().map(|name| self.field((name, Sort::Text))))
                 .map_err(unfit)?;

@@ -24,10 +24,12 @@ impl Block {
     pub(crate) fn lines(&self) -> impl Iterator<Item = Range<usize>> {
         let unterminated = (!self.bytes.ends_with(b"\n")).then_some(self.bytes.len());
         let mut start = 0;
-        memchr_iter(b'\n', &self.bytes).chain(unterminated).map(move |end| {
-            let line = std::mem::replace(&mut start, end + 1)..end;
-            line.start..end - usize::from(self.bytes[line].ends_with(b"\r"))
-        })
+        memchr_iter(b'\n', &self.bytes)
+            .chain(unterminated)
+            .map(move |end| {
+                let line = std::mem::replace(&mut start, end + 1)..end;
+                line.start..end - usize::from(self.bytes[line].ends_with(b"\r"))
+            })
     }
 }
 
@@ -72,16 +74,26 @@ impl Scan {
         loop {
             let rest = &buffer[self.position..];
             let quote = separator.and_then(|_| memchr(b'"', rest));
-            let plain = &rest[..if self.quoted { 0 } else { quote.unwrap_or(rest.len()) }];
-            let line_break =
-                if separator.is_some() { memrchr2(b'\n', b'\r', plain) } else { memrchr(b'\n', plain) };
+            let plain = &rest[..if self.quoted {
+                0
+            } else {
+                quote.unwrap_or(rest.len())
+            }];
+            let line_break = if separator.is_some() {
+                memrchr2(b'\n', b'\r', plain)
+            } else {
+                memrchr(b'\n', plain)
+            };
             self.boundary = line_break.map_or(self.boundary, |at| self.position + at + 1);
-            let Some(quote) = quote.map(|at| self.position + at) else { break };
+            let Some(quote) = quote.map(|at| self.position + at) else {
+                break;
+            };
             if self.quoted {
                 (self.quoted, self.closed) = (false, quote + 1);
             } else {
-                self.quoted =
-                    quote == self.closed || quote == self.boundary || Some(buffer[quote - 1]) == separator;
+                self.quoted = quote == self.closed
+                    || quote == self.boundary
+                    || Some(buffer[quote - 1]) == separator;
             }
             self.position = quote + 1;
         }
@@ -110,7 +122,10 @@ impl Blocks {
     /// Reads once, which on a pipe gives whatever has arrived. Returns false at the end of the input.
     pub(crate) fn read_more(&mut self) -> Result<bool> {
         // The buffer never holds more than one record of the greatest size and its CRLF.
-        let (filled, room) = (self.buffer.len(), self.limit.saturating_add(2) - self.buffer.len());
+        let (filled, room) = (
+            self.buffer.len(),
+            self.limit.saturating_add(2) - self.buffer.len(),
+        );
         if room == 0 {
             return Err(self.overflow());
         }
@@ -139,7 +154,9 @@ impl Blocks {
             ErrorKind::BadRecord,
             format_args!("a record is longer than the limit of {} bytes", self.limit),
         )
-        .help(format_args!("{help}, or raise the limit with `max_record_bytes`"))
+        .help(format_args!(
+            "{help}, or raise the limit with `max_record_bytes`"
+        ))
     }
 
     /// The whole lines that have been read so far, to look for a header in.
@@ -160,7 +177,10 @@ impl Blocks {
             crc.update(&bytes);
             self.place.crc = crc.finalize();
         }
-        Block { bytes, span: [start, self.place] }
+        Block {
+            bytes,
+            span: [start, self.place],
+        }
     }
 
     /// Reads up to a place that an earlier run reached, and fails unless the input is the same that far.
@@ -169,13 +189,22 @@ impl Blocks {
             let left = usize::try_from(place.offset - self.place.offset).unwrap_or(usize::MAX);
             take(self.take(left.min(self.buffer.len())).bytes);
         }
-        if self.place == place { Ok(()) } else { Err(changed()) }
+        if self.place == place {
+            Ok(())
+        } else {
+            Err(changed())
+        }
     }
 
     pub(crate) fn next(&mut self) -> Result<Option<Block>> {
         if let Some(end) = self.forced_end.take() {
-            let mut block = Block { bytes: Vec::new(), span: [self.place, end] };
-            return self.read_until(end, |bytes| block.bytes.extend(bytes)).map(|()| Some(block));
+            let mut block = Block {
+                bytes: Vec::new(),
+                span: [self.place, end],
+            };
+            return self
+                .read_until(end, |bytes| block.bytes.extend(bytes))
+                .map(|()| Some(block));
         }
         loop {
             self.scan.advance(&self.buffer, self.separator);
@@ -183,9 +212,8 @@ impl Blocks {
                 return Ok(Some(self.take(self.scan.boundary)));
             }
             if !self.read_more()? {
-                return Ok(
-                    (!self.buffer.is_empty() && !self.is_growing).then(|| self.take(self.buffer.len()))
-                );
+                return Ok((!self.buffer.is_empty() && !self.is_growing)
+                    .then(|| self.take(self.buffer.len())));
             }
         }
     }
@@ -193,7 +221,9 @@ impl Blocks {
 
 pub(crate) fn unreadable(error: io::Error) -> Error {
     let help = match error.kind() {
-        io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => "check the path and its permissions",
+        io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => {
+            "check the path and its permissions"
+        }
         _ => "check that the file is complete, and compressed only if its name ends in .gz or .zst",
     };
     Error::failed(format_args!("cannot read it: {error}"))

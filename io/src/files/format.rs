@@ -81,8 +81,11 @@ pub(super) fn encode_or_reject<T, F: Encode<T>>(
         let start = bytes.len();
         if let Err(error) = format.encode(std::slice::from_ref(record), bytes) {
             bytes.truncate(start);
-            let output =
-                if is_standard(path) { "standard output".into() } else { path.display().to_string() };
+            let output = if is_standard(path) {
+                "standard output".into()
+            } else {
+                path.display().to_string()
+            };
             rejects.add(output, F::show(record), &error)?;
             positions.push(position);
         }

@@ -14,7 +14,10 @@ pub(super) struct Handle {
 
 impl Handle {
     pub(super) fn open(path: &Path) -> io::Result<Self> {
-        Ok(Self { file: Arc::new(Mutex::new(File::open(path)?)), position: 0 })
+        Ok(Self {
+            file: Arc::new(Mutex::new(File::open(path)?)),
+            position: 0,
+        })
     }
 
     fn lock(&self) -> MutexGuard<'_, File> {

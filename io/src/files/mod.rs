@@ -79,17 +79,26 @@ impl<F: Default, T> Files<F, T> {
 impl<F, T> Files<F, T> {
     /// Reads it in order as a stream, so that triggers fire before it ends.
     pub fn unbounded(self) -> Self {
-        Self { bounded: false, ..self }
+        Self {
+            bounded: false,
+            ..self
+        }
     }
 
     /// Gives each record that is read its file and line, so that a later step can name them.
     pub fn with_origin(self, note: fn(&mut T, Origin)) -> Self {
-        Self { note_origin: Some(note), ..self }
+        Self {
+            note_origin: Some(note),
+            ..self
+        }
     }
 
     /// Changes the size above which a record fails the job, from [`MAX_RECORD_BYTES`].
     pub fn max_record_bytes(self, limit: usize) -> Self {
-        Self { max_record_bytes: limit, ..self }
+        Self {
+            max_record_bytes: limit,
+            ..self
+        }
     }
 }
 

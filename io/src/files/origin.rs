@@ -17,16 +17,20 @@ pub(super) struct Lines {
 
 impl Lines {
     pub(super) fn new(piece: Piece) -> Arc<Self> {
-        Arc::new(Self { piece, before: OnceLock::new() })
+        Arc::new(Self {
+            piece,
+            before: OnceLock::new(),
+        })
     }
 
     /// The number in the file of the line that follows `lines` of the piece.
     pub(super) fn number(&self, lines: u64) -> Result<u64> {
         let before = match self.before.get() {
             Some(&before) => before,
-            None => {
-                self.piece.lines_before().map_err(|error| unreadable(error).context(self.piece.name()))?
-            }
+            None => self
+                .piece
+                .lines_before()
+                .map_err(|error| unreadable(error).context(self.piece.name()))?,
         };
         Ok(self.before.get_or_init(|| before) + lines + 1)
     }
@@ -83,14 +87,18 @@ impl<'de> Deserialize<'de> for Origin {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let text = String::deserialize(deserializer)?;
         let (file, line) = text.rsplit_once(':').unwrap_or((&text, ""));
-        Ok(Self(Location::Decoded { file: file.into(), line: line.parse().ok() }))
+        Ok(Self(Location::Decoded {
+            file: file.into(),
+            line: line.parse().ok(),
+        }))
     }
 }
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.file())?;
-        self.line().map_or(Ok(()), |line| write!(f, ", line {line}"))
+        self.line()
+            .map_or(Ok(()), |line| write!(f, ", line {line}"))
     }
 }
 

@@ -27,25 +27,42 @@ pub fn would_read(input: &str, output: &OutputFiles) -> bool {
 /// The nearest folder above a path that exists, in its one spelling, and the rest.
 fn divided(path: &Path) -> Option<(PathBuf, &Path)> {
     path.ancestors().skip(1).find_map(|folder| {
-        Some((Path::new(".").join(folder).canonicalize().ok()?, path.strip_prefix(folder).ok()?))
+        Some((
+            Path::new(".").join(folder).canonicalize().ok()?,
+            path.strip_prefix(folder).ok()?,
+        ))
     })
 }
 
 /// Whether an input is a file that exists, or matches it under any name.
 fn reads_now(input: &Path, output: &Path) -> Option<bool> {
-    let (file, (from, pattern)) =
-        (output.canonicalize().ok().filter(|file| file.is_file())?, divided(input)?);
+    let (file, (from, pattern)) = (
+        output.canonicalize().ok().filter(|file| file.is_file())?,
+        divided(input)?,
+    );
     let pattern = Path::new(&Pattern::escape(from.to_str()?)).join(pattern);
     let found = walk(pattern.to_str()?).flatten();
-    Some(found.chain([input.into()]).any(|path| path.canonicalize().is_ok_and(|path| path == file)))
+    Some(
+        found
+            .chain([input.into()])
+            .any(|path| path.canonicalize().is_ok_and(|path| path == file)),
+    )
 }
 
 /// Whether a pattern would match a file once that is there.
 fn would_match(pattern: &Path, output: &Path) -> Option<bool> {
     if is_remote(pattern) || is_remote(output) {
-        return Some(Pattern::new(pattern.to_str()?).ok()?.matches_path_with(output, MATCHING));
+        return Some(
+            Pattern::new(pattern.to_str()?)
+                .ok()?
+                .matches_path_with(output, MATCHING),
+        );
     }
     let ((from, pattern), (to, name)) = (divided(pattern)?, divided(output)?);
     let output = to.join(name);
-    Some(Pattern::new(pattern.to_str()?).ok()?.matches_path_with(output.strip_prefix(from).ok()?, MATCHING))
+    Some(
+        Pattern::new(pattern.to_str()?)
+            .ok()?
+            .matches_path_with(output.strip_prefix(from).ok()?, MATCHING),
+    )
 }

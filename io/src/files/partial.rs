@@ -22,8 +22,9 @@ impl Partial {
     pub(super) fn create(folder: &Path) -> io::Result<Self> {
         remove_abandoned(folder);
         loop {
-            let created =
-                tempfile::Builder::new().prefix(PREFIX).make_in(folder, |path| File::create_new(path))?;
+            let created = tempfile::Builder::new()
+                .prefix(PREFIX)
+                .make_in(folder, |path| File::create_new(path))?;
             let (file, path) = created.into_parts();
             // Another job may have taken it for abandoned, in the moment before the lock.
             if try_lock(&file) != Some(false) && path.exists() {

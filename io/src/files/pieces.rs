@@ -54,21 +54,48 @@ pub(super) struct Division {
     pub(super) max_record_bytes: usize,
 }
 
-pub(super) fn divide<T, F: Decode<T>>(path: &Path, format: &F, division: &Division) -> Result<Vec<Piece>> {
+pub(super) fn divide<T, F: Decode<T>>(
+    path: &Path,
+    format: &F,
+    division: &Division,
+) -> Result<Vec<Piece>> {
     // Pipes and devices have no size, and can be opened only once.
     let stamped = |path: PathBuf| {
-        Ok((Stored::at(&path).map_err(|error| unreadable(error).context(path.display()))?.stamp, path))
+        Ok((
+            Stored::at(&path)
+                .map_err(|error| unreadable(error).context(path.display()))?
+                .stamp,
+            path,
+        ))
     };
-    let files = expand(path)?.into_iter().map(stamped).collect::<Result<Vec<_>>>()?;
-    let total: u64 = files.iter().filter_map(|(stamp, _)| Some(stamp.as_ref()?.bytes)).sum();
-    let share = total.div_ceil(division.workers as u64).max(division.smallest);
-    let spare = if division.ordered { division.workers } else { division.workers / files.len() };
+    let files = expand(path)?
+        .into_iter()
+        .map(stamped)
+        .collect::<Result<Vec<_>>>()?;
+    let total: u64 = files
+        .iter()
+        .filter_map(|(stamp, _)| Some(stamp.as_ref()?.bytes))
+        .sum();
+    let share = total
+        .div_ceil(division.workers as u64)
+        .max(division.smallest);
+    let spare = if division.ordered {
+        division.workers
+    } else {
+        division.workers / files.len()
+    };
 
     let mut pieces = Vec::new();
     for (stamp, path) in files {
         let size = stamp.as_ref().map(|stamp| stamp.bytes);
-        let progress = division.is_durable.then(|| Progress { stamp, ..Progress::default() });
-        let mut whole = Piece { progress, ..Piece::whole(path) };
+        let progress = division.is_durable.then(|| Progress {
+            stamp,
+            ..Progress::default()
+        });
+        let mut whole = Piece {
+            progress,
+            ..Piece::whole(path)
+        };
         let cuts = match size {
             Some(size) if size > share && !division.ordered && !division.is_durable => {
                 let parts = size.div_ceil(share);
@@ -84,15 +111,30 @@ pub(super) fn divide<T, F: Decode<T>>(path: &Path, format: &F, division: &Divisi
             Some(size) if cuts.is_empty() && spare > 1 && size > division.smallest => spare,
             Some(_) => 0,
         };
-        let (starts, ends) = ([0].into_iter().chain(cuts.clone()), cuts.into_iter().map(Some).chain([None]));
-        pieces.extend(starts.zip(ends).map(|(start, end)| Piece { start, end, ..whole.clone() }));
+        let (starts, ends) = (
+            [0].into_iter().chain(cuts.clone()),
+            cuts.into_iter().map(Some).chain([None]),
+        );
+        pieces.extend(starts.zip(ends).map(|(start, end)| Piece {
+            start,
+            end,
+            ..whole.clone()
+        }));
     }
     Ok(pieces)
 }
 
 impl Piece {
     pub(super) fn whole(path: PathBuf) -> Self {
-        Self { path, start: 0, end: None, threads: 0, progress: None, is_growing: false, handle: None }
+        Self {
+            path,
+            start: 0,
+            end: None,
+            threads: 0,
+            progress: None,
+            is_growing: false,
+            handle: None,
+        }
     }
 
     /// What is left of a file that may grow, within its first `size` bytes.
@@ -101,7 +143,12 @@ impl Piece {
             stamp: Some(Stamp::new(size, None)),
             ..self.progress.clone().unwrap_or_default()
         });
-        Self { end: Some(size), progress, is_growing: !is_complete, ..self.clone() }
+        Self {
+            end: Some(size),
+            progress,
+            is_growing: !is_complete,
+            ..self.clone()
+        }
     }
 
     /// The file, as it is stored.
@@ -113,11 +160,19 @@ impl Piece {
     }
 
     pub(super) fn name(&self) -> String {
-        if is_standard(&self.path) { "standard input".into() } else { self.path.display().to_string() }
+        if is_standard(&self.path) {
+            "standard input".into()
+        } else {
+            self.path.display().to_string()
+        }
     }
 
     /// The bytes from `start` to the end of the piece. From the start of a file they are made UTF-8.
-    fn bytes(&self, start: u64, encoding: Option<&'static Encoding>) -> io::Result<Box<dyn Read + Send>> {
+    fn bytes(
+        &self,
+        start: u64,
+        encoding: Option<&'static Encoding>,
+    ) -> io::Result<Box<dyn Read + Send>> {
         let raw: Box<dyn Read + Send> = if is_standard(&self.path) {
             Box::new(io::stdin())
         } else {
@@ -125,7 +180,8 @@ impl Piece {
             if start > 0 {
                 file.seek(SeekFrom::Start(start))?;
             }
-            Compression::of(&self.path).reader(file.take(self.end.map_or(u64::MAX, |end| end - start)))?
+            Compression::of(&self.path)
+                .reader(file.take(self.end.map_or(u64::MAX, |end| end - start)))?
         };
         Ok(if start > 0 {
             raw
@@ -142,18 +198,34 @@ impl Piece {
     }
 
     /// The blocks of the piece, and the decoder that its file's header calls for.
-    pub(super) fn open<T, F: Decode<T>>(&self, format: &F, limit: usize) -> Result<(Blocks, F::Decoder)> {
+    pub(super) fn open<T, F: Decode<T>>(
+        &self,
+        format: &F,
+        limit: usize,
+    ) -> Result<(Blocks, F::Decoder)> {
         let mut blocks = self.blocks(format, 0, limit)?;
         let decoder = format.begin(&mut blocks)?;
         let separator = blocks.separator;
         if self.start > 0 {
             blocks = self.blocks(format, self.start, limit)?;
-        } else if let Some(Progress { start, end, stamp, .. }) =
-            self.progress.as_ref().filter(|progress| progress.end.offset > 0)
+        } else if let Some(Progress {
+            start, end, stamp, ..
+        }) = self
+            .progress
+            .as_ref()
+            .filter(|progress| progress.end.offset > 0)
         {
-            match stamp.as_ref().map(|_| self.text_start(format)).transpose()?.flatten() {
+            match stamp
+                .as_ref()
+                .map(|_| self.text_start(format))
+                .transpose()?
+                .flatten()
+            {
                 Some(text_start) => {
-                    (blocks, blocks.place) = (self.blocks(format, text_start + start.offset, limit)?, *start)
+                    (blocks, blocks.place) = (
+                        self.blocks(format, text_start + start.offset, limit)?,
+                        *start,
+                    )
                 }
                 None => blocks.read_until(*start, drop)?,
             }
@@ -175,7 +247,11 @@ impl Piece {
     fn text_start<T>(&self, format: &impl Decode<T>) -> Result<Option<u64>> {
         let mut file = BufReader::new(self.file().map_err(unreadable)?);
         Ok(match file.fill_buf().map_err(unreadable)? {
-            _ if Compression::of(&self.path) != Compression::None || format.encoding()?.is_some() => None,
+            _ if Compression::of(&self.path) != Compression::None
+                || format.encoding()?.is_some() =>
+            {
+                None
+            }
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => None,
             [0xef, 0xbb, 0xbf, ..] => Some(3),
             _ => Some(0),
@@ -190,7 +266,9 @@ impl Piece {
         format: &impl Decode<T>,
         limit: usize,
     ) -> Result<()> {
-        let (Some(fresh), Some(progress)) = (self.progress.clone(), &earlier.progress) else { return Ok(()) };
+        let (Some(fresh), Some(progress)) = (self.progress.clone(), &earlier.progress) else {
+            return Ok(());
+        };
         // A pipe can be read only once, so its reader checks it, if it is to have one.
         let is_checked = if fresh.stamp.is_none() {
             !is_done
@@ -211,7 +289,10 @@ impl Piece {
                 return Err(changed());
             }
         }
-        self.progress = Some(Progress { stamp: fresh.stamp, ..progress.clone() });
+        self.progress = Some(Progress {
+            stamp: fresh.stamp,
+            ..progress.clone()
+        });
         Ok(())
     }
 
@@ -231,14 +312,19 @@ impl Piece {
 
     /// For each target, a place soon after it at which a record starts.
     fn cuts<T, F: Decode<T>>(&self, format: &F, targets: &[u64], limit: usize) -> Result<Vec<u64>> {
-        let Some(mark) = self.text_start(format)? else { return Ok(Vec::new()) };
+        let Some(mark) = self.text_start(format)? else {
+            return Ok(Vec::new());
+        };
         if !F::MULTILINE {
             return self.line_starts(targets, 0).map_err(unreadable);
         }
         let (mut blocks, _) = self.open(format, limit)?;
         let header_end = blocks.place.offset + mark;
         let mut cuts = self.line_starts(targets, header_end).map_err(unreadable)?;
-        if cuts.last().is_some_and(|&last| self.has_no_quote(header_end..last, targets.len() as u64 + 1)) {
+        if cuts
+            .last()
+            .is_some_and(|&last| self.has_no_quote(header_end..last, targets.len() as u64 + 1))
+        {
             return Ok(cuts);
         }
         // Only a scan from the start can tell which line breaks are inside quotes. A fault that stops it
@@ -246,7 +332,9 @@ impl Piece {
         cuts.clear();
         for &target in targets {
             while blocks.place.offset + mark < target {
-                let Ok(Some(_)) = blocks.next() else { return Ok(cuts) };
+                let Ok(Some(_)) = blocks.next() else {
+                    return Ok(cuts);
+                };
             }
             cuts.push(blocks.place.offset + mark);
         }
@@ -271,16 +359,20 @@ impl Piece {
         let search = |start: u64| -> io::Result<bool> {
             let mut file = self.file()?;
             file.seek(SeekFrom::Start(start))?;
-            let mut file =
-                BufReader::with_capacity(1 << 17, file.take(share.min(range.end.saturating_sub(start))));
+            let mut file = BufReader::with_capacity(
+                1 << 17,
+                file.take(share.min(range.end.saturating_sub(start))),
+            );
             while memchr(b'"', file.fill_buf()?).is_none() && !file.buffer().is_empty() {
                 file.consume(file.buffer().len());
             }
             Ok(file.buffer().is_empty())
         };
         thread::scope(|scope| {
-            let start =
-                |part| thread::Builder::new().spawn_scoped(scope, move || search(range.start + part * share));
+            let start = |part| {
+                thread::Builder::new()
+                    .spawn_scoped(scope, move || search(range.start + part * share))
+            };
             let searches = Vec::from_iter((0..threads).map(start));
             searches
                 .into_iter()

@@ -30,8 +30,11 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
     type Split = Piece;
 
     fn info(&self) -> SourceInfo {
-        let mut info =
-            if self.bounded { SourceInfo::bounded() } else { SourceInfo::unbounded(Watermark::None) };
+        let mut info = if self.bounded {
+            SourceInfo::bounded()
+        } else {
+            SourceInfo::unbounded(Watermark::None)
+        };
         (info.sequential, info.finite) = (!self.bounded, !self.is_live());
         info.target = Some(self.path.display().to_string());
         info.would_read = Some(super::would_read);
@@ -56,7 +59,11 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
                 .map_err(|error| error.context(piece.name()))
                 .transpose()
         };
-        expand(&self.path)?.into_iter().map(Piece::whole).find_map(of).transpose()
+        expand(&self.path)?
+            .into_iter()
+            .map(Piece::whole)
+            .find_map(of)
+            .transpose()
     }
 
     fn splits(&self, request: SplitRequest) -> Result<Vec<Piece>> {
@@ -72,7 +79,10 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
 
     fn open(&self, piece: Piece) -> Result<Box<dyn Reader<T, Piece>>> {
         let supply = Supply::new(piece.clone(), self)?;
-        let is_resuming = piece.progress.as_ref().is_some_and(|progress| progress.start != progress.end);
+        let is_resuming = piece
+            .progress
+            .as_ref()
+            .is_some_and(|progress| progress.start != progress.end);
         Ok(Box::new(PieceReader {
             piece,
             supply,
@@ -84,14 +94,20 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
 
     fn summary(&self, piece: &Piece) -> Option<String> {
         let Progress { start, given, .. } = piece.progress.as_ref()?;
-        Some(format!("{}, {given} records after line {}", piece.name(), start.lines))
+        Some(format!(
+            "{}, {given} records after line {}",
+            piece.name(),
+            start.lines
+        ))
     }
 
     fn resume(&self, splits: &mut Vec<Position<Piece>>, request: SplitRequest) -> Result<()> {
         let pieces = self.splits(request)?;
         if pieces.len() != splits.len() {
             let (pattern, now, then) = (self.path.display(), pieces.len(), splits.len());
-            let cause = format!("the number of files that match {pattern} has changed from {then} to {now}");
+            let cause = format!(
+                "the number of files that match {pattern} has changed from {then} to {now}"
+            );
             return Err(Error::refused("input_changed", cause)
                 .help("put the input back as it was, or start again with a new --checkpoint-dir"));
         }
@@ -121,18 +137,28 @@ impl<T: Element, D: Decoder<T>> Reader<T, Piece> for PieceReader<T, D> {
         let mut unused = Progress::default();
         let progress = self.piece.progress.as_mut().unwrap_or(&mut unused);
         if self.records.len() == 0 {
-            let Parsed { records, rejects, span } =
-                match self.supply.poll_next(&mut Context::from_waker(chunk.waker())) {
-                    Poll::Ready(Some(parsed)) => parsed?,
-                    Poll::Ready(None) => return Ok(Read::Done),
-                    Poll::Pending if self.is_pipe && !self.supply.is_decoding() => return Ok(Read::Pending),
-                    Poll::Pending => return Ok(Read::Fetching(None)),
-                };
+            let Parsed {
+                records,
+                rejects,
+                span,
+            } = match self
+                .supply
+                .poll_next(&mut Context::from_waker(chunk.waker()))
+            {
+                Poll::Ready(Some(parsed)) => parsed?,
+                Poll::Ready(None) => return Ok(Read::Done),
+                Poll::Pending if self.is_pipe && !self.supply.is_decoding() => {
+                    return Ok(Read::Pending);
+                }
+                Poll::Pending => return Ok(Read::Fetching(None)),
+            };
             self.records = records.into_iter();
             if std::mem::take(&mut self.is_resuming) {
                 self.records.by_ref().take(progress.given).for_each(drop);
             } else {
-                rejects.into_iter().try_for_each(|reject| chunk.reject(reject))?;
+                rejects
+                    .into_iter()
+                    .try_for_each(|reject| chunk.reject(reject))?;
                 ([progress.start, progress.end], progress.given) = (span, 0);
             }
         }

@@ -35,7 +35,10 @@ pub(crate) struct Stamp {
 impl Stamp {
     pub(crate) fn new(bytes: u64, modified: Option<SystemTime>) -> Self {
         let modified = modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
-        Self { bytes, modified: modified.map(|time| (time.as_secs(), time.subsec_nanos())) }
+        Self {
+            bytes,
+            modified: modified.map(|time| (time.as_secs(), time.subsec_nanos())),
+        }
     }
 }
 
@@ -78,16 +81,29 @@ impl Stored {
         if let Some(remote) = remote(path).map_err(io::Error::other)? {
             return remote.find(path);
         }
-        let file = (!is_standard(path)).then(|| path.metadata()).transpose()?.filter(|file| file.is_file());
-        let (stamp, path) = (file.map(|file| Stamp::new(file.len(), file.modified().ok())), path.to_owned());
-        Ok(Self { stamp, open: Box::new(move || Ok(Box::new(File::open(&path)?))) })
+        let file = (!is_standard(path))
+            .then(|| path.metadata())
+            .transpose()?
+            .filter(|file| file.is_file());
+        let (stamp, path) = (
+            file.map(|file| Stamp::new(file.len(), file.modified().ok())),
+            path.to_owned(),
+        );
+        Ok(Self {
+            stamp,
+            open: Box::new(move || Ok(Box::new(File::open(&path)?))),
+        })
     }
 }
 
 /// Gives an error about a path in an object store the help that fits there.
 pub(super) fn explain(path: &Path, error: Error) -> Error {
     let help = "check the bucket, the name, and the endpoint and credentials in the environment; read a folder by a pattern such as FOLDER/**";
-    if is_remote(path) { error.help(help) } else { error }
+    if is_remote(path) {
+        error.help(help)
+    } else {
+        error
+    }
 }
 
 pub(crate) fn open(path: &Path) -> io::Result<Box<dyn Seekable>> {
@@ -102,9 +118,9 @@ pub(crate) fn expand(path: &Path) -> Result<Vec<PathBuf>> {
             Error::failed("no file matches this pattern").help("check its folder and its spelling"),
         ));
     } else if path.is_dir() && !is_standard(path) {
-        let is_nested = path
-            .read_dir()
-            .is_ok_and(|mut entries| entries.any(|entry| entry.is_ok_and(|entry| entry.path().is_dir())));
+        let is_nested = path.read_dir().is_ok_and(|mut entries| {
+            entries.any(|entry| entry.is_ok_and(|entry| entry.path().is_dir()))
+        });
         let help = format!(
             "to read the files in it, give a pattern such as {}",
             path.join(if is_nested { "**" } else { "*" }).display()
@@ -130,7 +146,10 @@ pub(super) fn matches(path: &Path) -> Result<Vec<PathBuf>> {
         about(Error::failed(error.msg).help("write patterns with *, **, ? and [a-z]"))
     };
     // By itself a final `**` matches only folders.
-    let pattern = format!("{pattern}{}", if pattern.ends_with("**") { "/*" } else { "" });
+    let pattern = format!(
+        "{pattern}{}",
+        if pattern.ends_with("**") { "/*" } else { "" }
+    );
     let Some(remote) = remote else {
         glob::Pattern::new(&pattern).map_err(invalid)?;
         check_folders(Path::new(&pattern)).map_err(about)?;
@@ -141,8 +160,10 @@ pub(super) fn matches(path: &Path) -> Result<Vec<PathBuf>> {
         paths.retain(|path| !path.is_dir());
         return Ok(paths);
     };
-    let (pattern, folder) =
-        (glob::Pattern::new(&pattern).map_err(invalid)?, path.ancestors().find(|folder| !is_pattern(folder)));
+    let (pattern, folder) = (
+        glob::Pattern::new(&pattern).map_err(invalid)?,
+        path.ancestors().find(|folder| !is_pattern(folder)),
+    );
     let mut paths = remote
         .files_under(folder.unwrap_or(path))
         .map_err(|error| about(explain(path, unreadable(error))))?;
@@ -154,14 +175,24 @@ pub(super) fn matches(path: &Path) -> Result<Vec<PathBuf>> {
 /// What a local pattern matches, without the hidden files and folders that it does not name.
 pub(super) fn walk(pattern: &str) -> impl Iterator<Item = glob::GlobResult> {
     // Under `require_literal_leading_dot`, the `glob` crate panics in a folder that has a name which is not UTF-8.
-    let options = glob::MatchOptions { require_literal_leading_dot: false, ..MATCHING };
+    let options = glob::MatchOptions {
+        require_literal_leading_dot: false,
+        ..MATCHING
+    };
     let is_hidden = move |path: &Path| {
         path.iter().any(|name| {
-            name.as_encoded_bytes().starts_with(b".") && !Path::new(pattern).iter().any(|own| own == name)
+            name.as_encoded_bytes().starts_with(b".")
+                && !Path::new(pattern).iter().any(|own| own == name)
         })
     };
     let all = glob::glob_with(pattern, options).into_iter().flatten();
-    all.filter(move |found| !is_hidden(found.as_ref().map_or_else(glob::GlobError::path, PathBuf::as_path)))
+    all.filter(move |found| {
+        !is_hidden(
+            found
+                .as_ref()
+                .map_or_else(glob::GlobError::path, PathBuf::as_path),
+        )
+    })
 }
 
 /// A match, or nothing if its folder has been removed in the meantime.
@@ -174,8 +205,14 @@ fn unless_gone(found: glob::GlobResult) -> Result<Option<PathBuf>> {
 }
 
 fn cannot_enter(folder: &Path, error: &io::Error) -> Error {
-    Error::failed(format_args!("cannot look into {}: {error}", folder.display()))
-        .help(help_for(error, "check the folder's permissions, or write a pattern that leaves it out"))
+    Error::failed(format_args!(
+        "cannot look into {}: {error}",
+        folder.display()
+    ))
+    .help(help_for(
+        error,
+        "check the folder's permissions, or write a pattern that leaves it out",
+    ))
 }
 
 /// Fails if a folder that a local pattern leads through cannot be entered. The `glob` crate takes that for a folder without
@@ -204,7 +241,12 @@ fn check_folders(pattern: &Path) -> Result<()> {
 fn check_folder(folder: &Path, component: &Path) -> Result<()> {
     let inside = folder.join(".");
     match inside.metadata() {
-        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+            ) =>
+        {
             return Ok(());
         }
         Err(error) => return Err(cannot_enter(folder, &error)),
@@ -212,14 +254,21 @@ fn check_folder(folder: &Path, component: &Path) -> Result<()> {
         Ok(_) => {}
     }
     let pattern = glob::Pattern::new(&component.to_string_lossy()).map_err(Error::failed)?;
-    for name in inside.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name()) {
+    for name in inside
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.file_name())
+    {
         if name.to_str().is_none() && pattern.matches_with(&name.to_string_lossy(), MATCHING) {
             let path = folder.join(name);
             if component == Path::new("**") && !path.is_dir() {
                 continue;
             }
             return Err(
-                Error::failed(format_args!("the name of {} is not UTF-8", path.display())).help("rename it")
+                Error::failed(format_args!("the name of {} is not UTF-8", path.display()))
+                    .help("rename it"),
             );
         }
     }

@@ -43,14 +43,24 @@ impl<T, D: Decoder<T>> Parser<T, D> {
     }
 
     fn parse(&self, block: &Block) -> Result<Parsed<T>> {
-        let room = ((block.span[1].lines - block.span[0].lines) as usize + 1).min(block.bytes.len() / 8);
+        let room =
+            ((block.span[1].lines - block.span[0].lines) as usize + 1).min(block.bytes.len() / 8);
         let starts = self.note_origin.map(|_| Vec::with_capacity(room));
-        let mut decoded = Decoded { records: Vec::with_capacity(room), starts, bad: Vec::new() };
-        self.decoder.decode(block, &mut decoded).map_err(|error| error.context(self.file.piece.name()))?;
+        let mut decoded = Decoded {
+            records: Vec::with_capacity(room),
+            starts,
+            bad: Vec::new(),
+        };
+        self.decoder
+            .decode(block, &mut decoded)
+            .map_err(|error| error.context(self.file.piece.name()))?;
         if let (Some(note), Some(starts)) = (self.note_origin, decoded.starts) {
             let mut lines_before = line_counter(block);
             for (record, start) in decoded.records.iter_mut().zip(starts) {
-                note(record, Origin::new(Arc::clone(&self.file), lines_before(start)));
+                note(
+                    record,
+                    Origin::new(Arc::clone(&self.file), lines_before(start)),
+                );
             }
         }
         let mut lines_before = line_counter(block);
@@ -65,12 +75,17 @@ impl<T, D: Decoder<T>> Parser<T, D> {
                 record,
             };
             if bad.is_fatal {
-                let help = "correct the quoting; until then the rows that follow cannot be told apart";
+                let help =
+                    "correct the quoting; until then the rows that follow cannot be told apart";
                 return Err(Error::new(ErrorKind::BadRecord, reject).help(help));
             }
             Ok(reject)
         });
-        Ok(Parsed { rejects: rejects.collect::<Result<_>>()?, records: decoded.records, span: block.span })
+        Ok(Parsed {
+            rejects: rejects.collect::<Result<_>>()?,
+            records: decoded.records,
+            span: block.span,
+        })
     }
 }
 
@@ -123,7 +138,8 @@ fn decode_next<T, D: Decoder<T>>(
         }
         block
     };
-    keep.send(block.and_then(|block| Error::catch(|| parser.parse(&block)))).ok()
+    keep.send(block.and_then(|block| Error::catch(|| parser.parse(&block))))
+        .ok()
 }
 
 pub(super) enum Supply<T, D> {
@@ -134,12 +150,24 @@ pub(super) enum Supply<T, D> {
 
 impl<T: Element, D: Decoder<T>> Supply<T, D> {
     pub(super) fn new(piece: Piece, files: &Files<impl Decode<T, Decoder = D>, T>) -> Result<Self> {
-        let (threads, format, limit, note_origin) =
-            (piece.threads, files.format.clone(), files.max_record_bytes, files.note_origin);
+        let (threads, format, limit, note_origin) = (
+            piece.threads,
+            files.format.clone(),
+            files.max_record_bytes,
+            files.note_origin,
+        );
         let open = move || {
-            let (blocks, decoder) =
-                piece.open(&format, limit).map_err(|error| error.context(piece.name()))?;
-            Ok((blocks, Parser { file: Lines::new(piece), decoder, note_origin }))
+            let (blocks, decoder) = piece
+                .open(&format, limit)
+                .map_err(|error| error.context(piece.name()))?;
+            Ok((
+                blocks,
+                Parser {
+                    file: Lines::new(piece),
+                    decoder,
+                    note_origin,
+                },
+            ))
         };
         if threads == 0 {
             open().map(|here| Self::Here(Box::new(here)))
@@ -154,7 +182,9 @@ impl<T: Element, D: Decoder<T>> Supply<T, D> {
 
     /// Stops reading ahead, and says whether anything may have been.
     pub(super) fn close(&mut self) -> bool {
-        let Self::Ahead(promises, _) = self else { return false };
+        let Self::Ahead(promises, _) = self else {
+            return false;
+        };
         promises.close();
         true
     }
@@ -163,18 +193,25 @@ impl<T: Element, D: Decoder<T>> Supply<T, D> {
         match self {
             Self::Here(here) => {
                 let (blocks, parser) = &mut **here;
-                Poll::Ready(parser.next_block(blocks).transpose().map(|block| parser.parse(&block?)))
+                Poll::Ready(
+                    parser
+                        .next_block(blocks)
+                        .transpose()
+                        .map(|block| parser.parse(&block?)),
+                )
             }
             Self::Ahead(promises, awaited) => {
                 if awaited.is_none() {
                     *awaited = std::task::ready!(promises.poll_next_unpin(cx));
                 }
-                let Some(promise) = awaited else { return Poll::Ready(None) };
+                let Some(promise) = awaited else {
+                    return Poll::Ready(None);
+                };
                 let kept = std::task::ready!(promise.poll_unpin(cx));
                 *awaited = None;
-                Poll::Ready(Some(
-                    kept.unwrap_or_else(|_| Err(Error::failed("a thread that read the input has died"))),
-                ))
+                Poll::Ready(Some(kept.unwrap_or_else(|_| {
+                    Err(Error::failed("a thread that read the input has died"))
+                })))
             }
         }
     }
@@ -201,15 +238,26 @@ mod tests {
     ) -> (usize, (Vec<T>, Vec<Reject>)) {
         let mut file = tempfile::NamedTempFile::new().unwrap();
         file.write_all(content).unwrap();
-        let division =
-            Division { workers, ordered: false, is_durable: false, smallest: 1, max_record_bytes: limit };
+        let division = Division {
+            workers,
+            ordered: false,
+            is_durable: false,
+            smallest: 1,
+            max_record_bytes: limit,
+        };
         let pieces = pieces::divide(file.path(), format, &division).unwrap();
         let (count, mut all) = (pieces.len(), (Vec::new(), Vec::new()));
         for piece in pieces {
             let (mut blocks, decoder) = piece.open(format, limit).unwrap();
-            let parser = Parser { file: Lines::new(piece), decoder, note_origin: None };
+            let parser = Parser {
+                file: Lines::new(piece),
+                decoder,
+                note_origin: None,
+            };
             while let Some(block) = parser.next_block(&mut blocks).unwrap() {
-                let Parsed { records, rejects, .. } = parser.parse(&block).unwrap();
+                let Parsed {
+                    records, rejects, ..
+                } = parser.parse(&block).unwrap();
                 all.0.extend(records);
                 all.1.extend(rejects);
             }
@@ -225,8 +273,15 @@ mod tests {
         {
             let (_, (lines, rejects)) =
                 read_in_pieces(&Text::<String>::new("").format, content, workers, limit);
-            assert_eq!(lines, ["one", "", "two", "three", "four"], "{workers} workers, limit {limit}");
-            assert_eq!(Vec::from_iter(rejects.iter().map(|reject| reject.line)), [Some(4)]);
+            assert_eq!(
+                lines,
+                ["one", "", "two", "three", "four"],
+                "{workers} workers, limit {limit}"
+            );
+            assert_eq!(
+                Vec::from_iter(rejects.iter().map(|reject| reject.line)),
+                [Some(4)]
+            );
         }
     }
 
@@ -235,10 +290,16 @@ mod tests {
         let format = Csv::<(usize, String)>::new("").has_header(true).format;
         let rows = Vec::from_iter((0..140).map(|length| (length, "x".repeat(length))));
         for (workers, ending) in (1..40).zip(["\n", "\r\n", "\r"].into_iter().cycle()) {
-            let lines = rows[..100 + workers].iter().map(|(id, text)| format!("{ending}{id},{text}"));
+            let lines = rows[..100 + workers]
+                .iter()
+                .map(|(id, text)| format!("{ending}{id},{text}"));
             let content = format!("\"id\",{}", "t".repeat(900)) + &String::from_iter(lines);
             let (_, read) = read_in_pieces(&format, content.as_bytes(), workers, 1000);
-            assert_eq!(read, (rows[..100 + workers].to_vec(), Vec::new()), "{workers} workers");
+            assert_eq!(
+                read,
+                (rows[..100 + workers].to_vec(), Vec::new()),
+                "{workers} workers"
+            );
         }
     }
 

@@ -53,9 +53,16 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 fn unwritable(path: &Path, error: io::Error) -> Error {
-    let name = if is_standard(path) { "standard output".into() } else { path.display().to_string() };
+    let name = if is_standard(path) {
+        "standard output".into()
+    } else {
+        path.display().to_string()
+    };
     if error.kind() == io::ErrorKind::BrokenPipe {
-        return Error::new(ErrorKind::OutputClosed, format_args!("the reader of {name} has gone"));
+        return Error::new(
+            ErrorKind::OutputClosed,
+            format_args!("the reader of {name} has gone"),
+        );
     }
     Error::failed(format_args!("cannot write {name}: {error}")).help(help_for(
         &error,
@@ -69,16 +76,22 @@ fn resolve(path: &Path) -> io::Result<PathBuf> {
         return Ok(path.into());
     }
     path.canonicalize().or_else(|error| {
-        let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        let folder = path
+            .parent()
+            .filter(|folder| *folder != Path::new(""))
+            .unwrap_or(Path::new("."));
         Ok(folder.canonicalize()?.join(path.file_name().ok_or(error)?))
     })
 }
 
 /// A pipe, a device or a name for an open descriptor must be written to, and not replaced.
 fn is_replaced(path: &Path) -> bool {
-    let is_descriptor =
-        ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|name| path.starts_with(name));
-    !is_standard(path) && !is_descriptor && path.metadata().map_or(true, |existing| existing.is_file())
+    let is_descriptor = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"]
+        .iter()
+        .any(|name| path.starts_with(name));
+    !is_standard(path)
+        && !is_descriptor
+        && path.metadata().map_or(true, |existing| existing.is_file())
 }
 
 impl Output {
@@ -100,9 +113,18 @@ impl Output {
     }
 
     /// Appends whole records, after the header if they are the first.
-    fn append(&self, path: &Path, header: impl FnOnce() -> Result<Vec<u8>>, records: &[u8]) -> Result<()> {
+    fn append(
+        &self,
+        path: &Path,
+        header: impl FnOnce() -> Result<Vec<u8>>,
+        records: &[u8],
+    ) -> Result<()> {
         let mut open = lock(&self.open);
-        let header = if std::mem::replace(&mut open.has_header, true) { Vec::new() } else { header()? };
+        let header = if std::mem::replace(&mut open.has_header, true) {
+            Vec::new()
+        } else {
+            header()?
+        };
         let write = |to: &mut dyn Write| to.write_all(&header).and_then(|()| to.write_all(records));
         let written = match &mut open.file {
             Some(file) => write(file),
@@ -127,7 +149,8 @@ impl<F, T> Files<F, T> {
     {
         if F::IS_PACKED && !is_replaced(&self.path) {
             return Err(
-                Error::refused("invalid", "its format cannot be written to a pipe").help("name a file")
+                Error::refused("invalid", "its format cannot be written to a pipe")
+                    .help("name a file"),
             );
         } else if !(attempt.is_durable || F::IS_PACKED || remote(&self.path)?.is_some())
             || !is_replaced(&self.path)
@@ -135,7 +158,11 @@ impl<F, T> Files<F, T> {
             return Ok(None);
         }
         let target = resolve(&self.path).map_err(|error| unwritable(&self.path, error))?;
-        Ok(Some(Whole::new(target, Compression::of(&self.path), Arc::clone(&self.output.serials))))
+        Ok(Some(Whole::new(
+            target,
+            Compression::of(&self.path),
+            Arc::clone(&self.output.serials),
+        )))
     }
 }
 
@@ -148,7 +175,9 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
         if epoch.is_last || is_standard(&self.path) || lock(&self.output.open).file.is_some() {
             return Ok(());
         }
-        self.output.create(&self.path).map_err(|error| unwritable(&self.path, error))
+        self.output
+            .create(&self.path)
+            .map_err(|error| unwritable(&self.path, error))
     }
 
     fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
@@ -156,7 +185,10 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
             return whole.seal(epoch);
         }
         if !epoch.is_last {
-            let flushed = lock(&self.output.open).file.as_mut().map_or(Ok(()), |file| file.flush());
+            let flushed = lock(&self.output.open)
+                .file
+                .as_mut()
+                .map_or(Ok(()), |file| file.flush());
             return flushed.map_err(|error| unwritable(&self.path, error));
         }
         match self.output.append(&self.path, || self.format.header(), &[]) {
@@ -164,9 +196,13 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
             Err(error) if error.kind() == ErrorKind::OutputClosed => {}
             appended => appended?,
         }
-        let Some(file) = std::mem::take(&mut *lock(&self.output.open)).file else { return Ok(()) };
+        let Some(file) = std::mem::take(&mut *lock(&self.output.open)).file else {
+            return Ok(());
+        };
         let is_staged = lock(&self.output.staged).is_some();
-        let synced = file.finish().and_then(|file| if is_staged { file.sync_all() } else { Ok(()) });
+        let synced = file
+            .finish()
+            .and_then(|file| if is_staged { file.sync_all() } else { Ok(()) });
         synced.map_err(|error| unwritable(&self.path, error))
     }
 
@@ -174,28 +210,38 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
         if let Some(whole) = self.durable(epoch.attempt)? {
             return whole.commit::<T>(&self.format, epoch);
         }
-        let Some(staged) = lock(&self.output.staged).take() else { return Ok(()) };
+        let Some(staged) = lock(&self.output.staged).take() else {
+            return Ok(());
+        };
         let publish = |target: PathBuf| {
             staged.publish(&target)?;
-            target.parent().map_or(Ok(()), |folder| epoch.attempt.disk.sync_folder(folder))
+            target
+                .parent()
+                .map_or(Ok(()), |folder| epoch.attempt.disk.sync_folder(folder))
         };
-        resolve(&self.path).and_then(publish).map_err(|error| unwritable(&self.path, error))
+        resolve(&self.path)
+            .and_then(publish)
+            .map_err(|error| unwritable(&self.path, error))
     }
 
     fn check(&self, epoch: &Epoch<'_>) -> Result<()> {
-        self.durable(epoch.attempt)?.map_or(Ok(()), |whole| whole.check(&self.format, epoch))
+        self.durable(epoch.attempt)?
+            .map_or(Ok(()), |whole| whole.check(&self.format, epoch))
     }
 
     fn detach(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
-        self.durable(epoch.attempt)?.map_or(Ok(Vec::new()), |whole| whole.detach(epoch))
+        self.durable(epoch.attempt)?
+            .map_or(Ok(Vec::new()), |whole| whole.detach(epoch))
     }
 
     fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
-        self.durable(epoch.attempt)?.map_or(Ok(()), |whole| whole.sweep(epoch))
+        self.durable(epoch.attempt)?
+            .map_or(Ok(()), |whole| whole.sweep(epoch))
     }
 
     fn append(&self, epoch: &Epoch<'_>) -> Result<()> {
-        self.durable(epoch.attempt)?.map_or(Ok(()), |whole| whole.append(epoch))
+        self.durable(epoch.attempt)?
+            .map_or(Ok(()), |whole| whole.append(epoch))
     }
 
     fn vanished(&self, epoch: &Epoch<'_>, _: Timestamp) -> Option<String> {
@@ -210,7 +256,10 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
                 .is_err_and(is_not_found),
         };
         (epoch.is_last && is_missing()).then(|| {
-            format!("the job has finished, but its output {} has been removed since", self.path.display())
+            format!(
+                "the job has finished, but its output {} has been removed since",
+                self.path.display()
+            )
         })
     }
 
@@ -221,7 +270,11 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
 
     fn close(&self) {
         lock(&self.output.staged).take();
-        _ = self.output.open.try_lock().map(|mut open| *open = Open::default());
+        _ = self
+            .output
+            .open
+            .try_lock()
+            .map(|mut open| *open = Open::default());
     }
 }
 
@@ -229,8 +282,13 @@ impl<T: Element, F: Encode<T>> Sink<T> for Files<F, T> {
     fn info(&self) -> SinkInfo {
         let mut info = SinkInfo::default();
         if is_replaced(&self.path) {
-            info.target = resolve(&self.path).ok().map(|target| target.display().to_string());
-            info.files = Some(OutputFiles { path: self.path.clone(), is_folder: false });
+            info.target = resolve(&self.path)
+                .ok()
+                .map(|target| target.display().to_string());
+            info.files = Some(OutputFiles {
+                path: self.path.clone(),
+                is_folder: false,
+            });
             info.delivery = Delivery::Whole;
         } else {
             info.reach = Reach::Console;
@@ -271,16 +329,27 @@ impl<T, F: Encode<T>> Writer<T> for FileWriter<F, T> {
             return Ok(());
         }
         self.bytes.clear();
-        encode_or_reject(&self.format, &batch.values, &mut self.bytes, &self.path, &mut self.rejects)?;
+        encode_or_reject(
+            &self.format,
+            &batch.values,
+            &mut self.bytes,
+            &self.path,
+            &mut self.rejects,
+        )?;
         if self.bytes.is_empty() {
             return Ok(());
         }
         match &self.remote {
             // Only a process that has seen a record may know the header.
             Some(remote) => remote.relay(
-                Encoded::new(&[self.format.header()?, std::mem::take(&mut self.bytes)].map(Encoded))?.0,
+                Encoded::new(
+                    &[self.format.header()?, std::mem::take(&mut self.bytes)].map(Encoded),
+                )?
+                .0,
             ),
-            None => self.output.append(&self.path, || self.format.header(), &self.bytes),
+            None => self
+                .output
+                .append(&self.path, || self.format.header(), &self.bytes),
         }
     }
 }

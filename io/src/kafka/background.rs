@@ -30,7 +30,10 @@ struct Polled<T> {
 
 impl<T> Polled<T> {
     fn new(answer: T) -> Self {
-        Self { at: Some(Instant::now()), answer }
+        Self {
+            at: Some(Instant::now()),
+            answer,
+        }
     }
 
     /// Whether to ask again now.
@@ -85,7 +88,10 @@ impl Background {
             let background = Arc::clone(self);
             // The readers report a cluster that is away.
             crate::feed::spawn(move || {
-                let mut places = background.cluster.input(pattern.as_deref()).unwrap_or_default();
+                let mut places = background
+                    .cluster
+                    .input(pattern.as_deref())
+                    .unwrap_or_default();
                 places.retain(|place| !known.contains(place));
                 let found = background.cluster.whole(&places).unwrap_or_default();
                 *lock(&background.new_partitions) = Polled::new(found);
@@ -102,7 +108,10 @@ impl Background {
             let background = Arc::clone(self);
             crate::feed::spawn(move || {
                 let topics = lock(&background.topics).clone();
-                let ids = topic_ids(&background.cluster, &topics.iter().map(String::as_str).collect());
+                let ids = topic_ids(
+                    &background.cluster,
+                    &topics.iter().map(String::as_str).collect(),
+                );
                 *lock(&background.ids) = Polled::new(ids.unwrap_or_default());
             })?;
         }
@@ -114,7 +123,9 @@ impl Background {
         let mut offsets = lock(&self.offsets);
         for partition in partitions.iter().filter(|partition| !partition.is_gone) {
             let Some(next) = partition.next else { continue };
-            let own = offsets.entry(partition.place.clone()).or_insert((next, false));
+            let own = offsets
+                .entry(partition.place.clone())
+                .or_insert((next, false));
             *own = (next, own.1 && own.0 == next);
         }
         let is_due = offsets.values().any(|(_, is_done)| !is_done);
@@ -132,7 +143,10 @@ impl Background {
                 .filter(|(_, (_, is_done))| !is_done)
                 .map(|(place, &(next, _))| (place.clone(), next)),
         );
-        let offsets = list(due.iter().map(|(place, next)| (place, Offset::Offset(*next))));
+        let offsets = list(
+            due.iter()
+                .map(|(place, next)| (place, Offset::Offset(*next))),
+        );
         match offsets
             .and_then(|offsets| self.cluster.client.commit(&offsets, CommitMode::Sync).map_err(Error::failed))
         {

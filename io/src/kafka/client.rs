@@ -14,7 +14,11 @@ use rdkafka::{ClientConfig, ClientContext, Offset, Statistics, TopicPartitionLis
 
 use crate::service::{Address, Dialect, TIMEOUT, lock, program, refused};
 
-pub(super) static KAFKA: Dialect = Dialect { schemes: &["kafka", "kafkas"], port: 9092, options: None };
+pub(super) static KAFKA: Dialect = Dialect {
+    schemes: &["kafka", "kafkas"],
+    port: 9092,
+    options: None,
+};
 
 /// How long closing a client is waited for. It can block for as long as its brokers are away.
 const CLOSING: Duration = Duration::from_secs(1);
@@ -39,15 +43,24 @@ impl ClientContext for Reports {
     fn error(&self, error: KafkaError, reason: &str) {
         match error.rdkafka_error_code() {
             Some(Code::AllBrokersDown | Code::PartitionEOF) | None => {}
-            Some(code) => *lock(&self.trouble) = Some((reason.into(), code == Code::Authentication)),
+            Some(code) => {
+                *lock(&self.trouble) = Some((reason.into(), code == Code::Authentication))
+            }
         }
     }
 
     fn stats(&self, statistics: Statistics) {
-        let is_up =
-            |id| statistics.brokers.values().any(|broker| broker.nodeid == id && broker.state == "UP");
+        let is_up = |id| {
+            statistics
+                .brokers
+                .values()
+                .any(|broker| broker.nodeid == id && broker.state == "UP")
+        };
         let partitions = statistics.topics.iter().flat_map(|(name, topic)| {
-            let served = topic.partitions.values().filter(|partition| is_up(partition.broker));
+            let served = topic
+                .partitions
+                .values()
+                .filter(|partition| is_up(partition.broker));
             served.map(|partition| ((name.clone(), partition.partition), partition.ls_offset))
         });
         *lock(&self.ends) = Some(partitions.collect());
@@ -99,7 +112,9 @@ impl<T: Send + 'static> Deref for Detached<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        self.0.as_ref().expect("it is taken only when it is dropped")
+        self.0
+            .as_ref()
+            .expect("it is taken only when it is dropped")
     }
 }
 
@@ -134,27 +149,45 @@ pub(super) fn create<C: FromClientConfigAndContext<Reports>>(
     };
     let (mut config, name) = (ClientConfig::new(), program());
     let mut set = |name: &str, value: &str| _ = config.set(name, value);
-    set("bootstrap.servers", if address.hosts.is_empty() { "127.0.0.1" } else { &address.hosts });
+    set(
+        "bootstrap.servers",
+        if address.hosts.is_empty() {
+            "127.0.0.1"
+        } else {
+            &address.hosts
+        },
+    );
     set("security.protocol", protocol);
     set("client.id", &name);
     set("reconnect.backoff.max.ms", "2000");
     if let Some(user) = &address.user {
-        set("sasl.mechanism", address.option("sasl.mechanisms").unwrap_or("PLAIN"));
+        set(
+            "sasl.mechanism",
+            address.option("sasl.mechanisms").unwrap_or("PLAIN"),
+        );
         set("sasl.username", user);
         set("sasl.password", address.password.as_deref().unwrap_or(""));
     }
     defaults.iter().for_each(|(name, value)| set(name, value));
-    address.options.iter().for_each(|(name, value)| set(name, value));
+    address
+        .options
+        .iter()
+        .for_each(|(name, value)| set(name, value));
     fixed.iter().for_each(|(name, value)| set(name, value));
-    config.create_with_context(Reports::default()).map_err(|error| {
-        let cause = match error {
-            // Its own message has the value, which may be a secret.
-            KafkaError::ClientConfig(_, cause, ..) => cause,
-            other => other.to_string(),
-        };
-        Error::refused("invalid_url", format_args!("the settings for {address} do not work: {cause}"))
+    config
+        .create_with_context(Reports::default())
+        .map_err(|error| {
+            let cause = match error {
+                // Its own message has the value, which may be a secret.
+                KafkaError::ClientConfig(_, cause, ..) => cause,
+                other => other.to_string(),
+            };
+            Error::refused(
+                "invalid_url",
+                format_args!("the settings for {address} do not work: {cause}"),
+            )
             .help("the URL's options are librdkafka's settings")
-    })
+        })
 }
 
 pub(super) fn consumer(address: &Address, fixed: &[(&str, &str)]) -> Result<BaseConsumer<Reports>> {
@@ -183,7 +216,10 @@ pub(super) struct Cluster {
 
 impl Cluster {
     pub(super) fn new(address: Address, fixed: &[(&str, &str)]) -> Result<Self> {
-        Ok(Self { client: Detached::new(consumer(&address, fixed)?), address })
+        Ok(Self {
+            client: Detached::new(consumer(&address, fixed)?),
+            address,
+        })
     }
 
     /// Takes what has been reported, which would otherwise pile up.
@@ -195,8 +231,10 @@ impl Cluster {
 
     pub(super) fn explain(&self, error: KafkaError) -> Error {
         match self.trouble() {
-            Some((reason, true)) => refused(format_args!("cannot log in to {}: {reason}", self.address))
-                .help("check the user, the password and `sasl.mechanism`"),
+            Some((reason, true)) => {
+                refused(format_args!("cannot log in to {}: {reason}", self.address))
+                    .help("check the user, the password and `sasl.mechanism`")
+            }
             Some((reason, false)) => self.address.unreachable(reason),
             None => self.address.unreachable(error),
         }
@@ -204,7 +242,10 @@ impl Cluster {
 
     /// The partitions of a topic, or of all. There are none if it does not exist.
     pub(super) fn partitions(&self, topic: Option<&str>) -> Result<Vec<Place>> {
-        let metadata = self.client.fetch_metadata(topic, TIMEOUT).map_err(|error| self.explain(error))?;
+        let metadata = self
+            .client
+            .fetch_metadata(topic, TIMEOUT)
+            .map_err(|error| self.explain(error))?;
         let mut places = Vec::new();
         for topic in metadata.topics() {
             match topic.error().map(Code::from) {
@@ -218,7 +259,12 @@ impl Cluster {
                     .help("check its name, and the user's rights"));
                 }
             }
-            places.extend(topic.partitions().iter().map(|partition| (topic.name().into(), partition.id())));
+            places.extend(
+                topic
+                    .partitions()
+                    .iter()
+                    .map(|partition| (topic.name().into(), partition.id())),
+            );
         }
         places.sort();
         Ok(places)
@@ -226,20 +272,32 @@ impl Cluster {
 
     /// The same for a topic that must exist.
     pub(super) fn require(&self, topic: &str) -> Result<Vec<Place>> {
-        Some(self.partitions(Some(topic))?).filter(|places| !places.is_empty()).ok_or_else(|| {
-            refused(format_args!("there is no topic `{topic}` at {}", self.address.hosts))
+        Some(self.partitions(Some(topic))?)
+            .filter(|places| !places.is_empty())
+            .ok_or_else(|| {
+                refused(format_args!(
+                    "there is no topic `{topic}` at {}",
+                    self.address.hosts
+                ))
                 .help("check its name, or create it")
-        })
+            })
     }
 
     /// Each partition's first offset, its end, or the first from a time in milliseconds, if it has one.
     pub(super) fn offsets(&self, places: &[Place], wanted: Offset) -> Result<Vec<Option<i64>>> {
         let ask = |list| {
             let found = self.client.offsets_for_times(list, TIMEOUT * 2)?;
-            found.elements().iter().try_for_each(|element| element.error()).map(|()| found.to_topic_map())
+            found
+                .elements()
+                .iter()
+                .try_for_each(|element| element.error())
+                .map(|()| found.to_topic_map())
         };
         // The cluster has just named these partitions, so a fault is likely to be an election.
-        let (began, list) = (Instant::now(), list(places.iter().map(|place| (place, wanted)))?);
+        let (began, list) = (
+            Instant::now(),
+            list(places.iter().map(|place| (place, wanted)))?,
+        );
         let found = loop {
             match ask(list.clone()) {
                 Err(_) if began.elapsed() < TIMEOUT * 2 => {
@@ -249,14 +307,21 @@ impl Cluster {
                 found => break found.map_err(|error| self.explain(error))?,
             }
         };
-        Ok(places.iter().map(|place| found.get(place)?.to_raw().filter(|&offset| offset >= 0)).collect())
+        Ok(places
+            .iter()
+            .map(|place| found.get(place)?.to_raw().filter(|&offset| offset >= 0))
+            .collect())
     }
 }
 
-pub(super) fn list<'a>(offsets: impl IntoIterator<Item = (&'a Place, Offset)>) -> Result<TopicPartitionList> {
+pub(super) fn list<'a>(
+    offsets: impl IntoIterator<Item = (&'a Place, Offset)>,
+) -> Result<TopicPartitionList> {
     let mut list = TopicPartitionList::new();
     for ((topic, partition), offset) in offsets {
-        list.add_partition(topic, *partition).set_offset(offset).map_err(refused)?;
+        list.add_partition(topic, *partition)
+            .set_offset(offset)
+            .map_err(refused)?;
     }
     Ok(list)
 }

@@ -23,12 +23,19 @@ pub(super) fn ensure(cluster: &Cluster) -> Result<()> {
     let topic = NewTopic::new(TOPIC, 1, TopicReplication::Fixed(-1))
         .set("cleanup.policy", "compact")
         .set("segment.ms", "3600000");
-    let options = AdminOptions::new().request_timeout(Some(TIMEOUT * 4)).operation_timeout(Some(TIMEOUT * 2));
+    let options = AdminOptions::new()
+        .request_timeout(Some(TIMEOUT * 4))
+        .operation_timeout(Some(TIMEOUT * 2));
     let results = block_on(async || {
-        admin.create_topics([&topic], &options).await.map_err(|error| cluster.explain(error))
+        admin
+            .create_topics([&topic], &options)
+            .await
+            .map_err(|error| cluster.explain(error))
     })?;
-    if let Some((_, code)) =
-        results.into_iter().filter_map(Result::err).find(|(_, code)| *code != Code::TopicAlreadyExists)
+    if let Some((_, code)) = results
+        .into_iter()
+        .filter_map(Result::err)
+        .find(|(_, code)| *code != Code::TopicAlreadyExists)
     {
         return Err(refused(format_args!(
             "cannot create the topic `{TOPIC}`, which exactly once needs: {code}"
@@ -49,49 +56,80 @@ pub(super) fn peek(address: &Address, sink: &str) -> Result<Option<Marker>> {
 }
 
 /// A sink's last marker. Another sink's open transaction can hide that, so it waits for all that have begun.
-pub(super) fn latest(address: &Address, sink: &str, say: &dyn Fn(&str)) -> Result<Option<Marker>> {
+pub(super) fn latest(
+    address: &Address,
+    sink: &str,
+    notify: &dyn Fn(&str),
+) -> Result<Option<Marker>> {
     let cluster = Cluster::new(address.clone(), &[("isolation.level", "read_uncommitted")])?;
-    let end = cluster.offsets(&[(TOPIC.into(), 0)], Offset::End)?.pop().flatten();
-    read(address, sink, end.unwrap_or(0), say)
+    let end = cluster
+        .offsets(&[(TOPIC.into(), 0)], Offset::End)?
+        .pop()
+        .flatten();
+    read(address, sink, end.unwrap_or(0), notify)
 }
 
 /// Reads all that is committed, and at least up to `end`.
-fn read(address: &Address, sink: &str, end: i64, say: &dyn Fn(&str)) -> Result<Option<Marker>> {
-    let fixed = [("isolation.level", "read_committed"), ("fetch.wait.max.ms", "10")];
-    let (cluster, place) = (Cluster::new(address.clone(), &fixed)?, (TOPIC.to_owned(), 0));
+fn read(address: &Address, sink: &str, end: i64, notify: &dyn Fn(&str)) -> Result<Option<Marker>> {
+    let fixed = [
+        ("isolation.level", "read_committed"),
+        ("fetch.wait.max.ms", "10"),
+    ];
+    let (cluster, place) = (
+        Cluster::new(address.clone(), &fixed)?,
+        (TOPIC.to_owned(), 0),
+    );
     if cluster.partitions(Some(TOPIC))?.is_empty() {
         return Ok(None);
     }
     let (began, mut marker, mut has_said) = (Instant::now(), None, false);
-    while cluster.offsets(std::slice::from_ref(&place), Offset::End)?.pop().flatten().unwrap_or(0) < end {
+    while cluster
+        .offsets(std::slice::from_ref(&place), Offset::End)?
+        .pop()
+        .flatten()
+        .unwrap_or(0)
+        < end
+    {
         if began.elapsed() > PATIENCE * 2 {
             return Err(address.unreachable(format_args!("a transaction in `{TOPIC}` stays open")));
         } else if began.elapsed() > TIMEOUT && !std::mem::replace(&mut has_said, true) {
-            say(&format!("the sink `{sink}` waits for another's transaction in `{TOPIC}` to end"));
+            notify(&format!(
+                "the sink `{sink}` waits for another's transaction in `{TOPIC}` to end"
+            ));
         }
         std::thread::sleep(Duration::from_millis(100));
     }
-    cluster.client.assign(&list([(&place, Offset::Beginning)])?).map_err(|error| cluster.explain(error))?;
+    cluster
+        .client
+        .assign(&list([(&place, Offset::Beginning)])?)
+        .map_err(|error| cluster.explain(error))?;
     let mut heard = Instant::now();
     while heard.elapsed() < TIMEOUT * 4 {
         match cluster.client.poll(Duration::from_millis(100)) {
             Some(Ok(message)) => {
                 heard = Instant::now();
                 if message.key() == Some(sink.as_bytes()) {
-                    marker = message.payload().map(serde_json::from_slice).transpose().map_err(|error| {
-                        refused(format_args!("the marker of `{sink}` in `{TOPIC}` is damaged: {error}"))
+                    marker = message
+                        .payload()
+                        .map(serde_json::from_slice)
+                        .transpose()
+                        .map_err(|error| {
+                            refused(format_args!(
+                                "the marker of `{sink}` in `{TOPIC}` is damaged: {error}"
+                            ))
                             .help("give the sink a new `id`")
-                    })?;
+                        })?;
                 }
             }
             Some(Err(KafkaError::PartitionEOF(_))) => return Ok(marker),
             Some(Err(KafkaError::MessageConsumption(code @ Code::TopicAuthorizationFailed))) => {
-                return Err(
-                    refused(format_args!("cannot read `{TOPIC}`: {code}")).help("give the user that right")
-                );
+                return Err(refused(format_args!("cannot read `{TOPIC}`: {code}"))
+                    .help("give the user that right"));
             }
             Some(Err(_)) | None => {}
         }
     }
-    Err(cluster.explain(KafkaError::NoMessageReceived).context(format_args!("reading `{TOPIC}`")))
+    Err(cluster
+        .explain(KafkaError::NoMessageReceived)
+        .context(format_args!("reading `{TOPIC}`")))
 }

@@ -66,13 +66,21 @@ impl Partition {
 
 /// The partitions that these splits read or have read.
 pub(super) fn known_places(splits: &[Position<Partition>]) -> BTreeSet<Place> {
-    splits.iter().filter(|split| !split.rest.is_gone).map(|split| split.rest.place.clone()).collect()
+    splits
+        .iter()
+        .filter(|split| !split.rest.is_gone)
+        .map(|split| split.rest.place.clone())
+        .collect()
 }
 
 impl Cluster {
     /// The topics that the URL names.
     pub(super) fn named_topics(&self) -> impl Iterator<Item = &str> {
-        self.address.path.split(',').map(str::trim).filter(|topic| !topic.is_empty())
+        self.address
+            .path
+            .split(',')
+            .map(str::trim)
+            .filter(|topic| !topic.is_empty())
     }
 
     /// The partitions of the URL's topics that exist, and of those that match a pattern.
@@ -83,12 +91,19 @@ impl Cluster {
         }
         if let Some(pattern) = pattern {
             let regex = Regex::new(&format!("^(?:{pattern})$")).map_err(|error| {
-                Error::refused("invalid", format_args!("`{pattern}` is no regular expression: {error}"))
+                Error::refused(
+                    "invalid",
+                    format_args!("`{pattern}` is no regular expression: {error}"),
+                )
             })?;
             let is_wanted = |topic: &str| {
                 regex.is_match(topic) && !topic.starts_with("__") && topic != super::markers::TOPIC
             };
-            places.extend(self.partitions(None)?.into_iter().filter(|(topic, _)| is_wanted(topic)));
+            places.extend(
+                self.partitions(None)?
+                    .into_iter()
+                    .filter(|(topic, _)| is_wanted(topic)),
+            );
         }
         Ok(places.into_iter().collect())
     }
@@ -98,7 +113,10 @@ impl Cluster {
         if places.is_empty() {
             return Ok(Vec::new());
         }
-        let ids = topic_ids(self, &places.iter().map(|(topic, _)| topic.as_str()).collect());
+        let ids = topic_ids(
+            self,
+            &places.iter().map(|(topic, _)| topic.as_str()).collect(),
+        );
         let ids = ids.ok_or_else(|| self.address.unreachable("it does not describe its topics"))?;
         let split = |(place, next): (&Place, Option<i64>)| Partition {
             place: place.clone(),
@@ -108,7 +126,11 @@ impl Cluster {
             is_gone: false,
             is_new: true,
         };
-        Ok(places.iter().zip(self.offsets(places, Offset::Beginning)?).map(split).collect())
+        Ok(places
+            .iter()
+            .zip(self.offsets(places, Offset::Beginning)?)
+            .map(split)
+            .collect())
     }
 
     /// Compares a checkpoint's splits with the `places` that the input has now. It moves each split past records that have gone,
@@ -119,12 +141,21 @@ impl Cluster {
         places: &[Place],
     ) -> Result<Vec<String>> {
         let present = self.whole(places)?;
-        let ends = if places.is_empty() { Vec::new() } else { self.offsets(places, Offset::End)? };
-        let ids = present.iter().filter_map(|whole| Some((whole.place.0.clone(), whole.topic_id?))).collect();
+        let ends = if places.is_empty() {
+            Vec::new()
+        } else {
+            self.offsets(places, Offset::End)?
+        };
+        let ids = present
+            .iter()
+            .filter_map(|whole| Some((whole.place.0.clone(), whole.topic_id?)))
+            .collect();
         let mut losses = Vec::new();
         for Position { rest, is_done } in splits.iter_mut().filter(|split| !split.is_done) {
             let Ok(index) = places.binary_search(&rest.place) else {
-                losses.push(format!("it was reading {rest}, which is no longer part of its input"));
+                losses.push(format!(
+                    "it was reading {rest}, which is no longer part of its input"
+                ));
                 rest.is_gone = true;
                 *is_done = true;
                 continue;
@@ -160,7 +191,11 @@ impl Cluster {
             Bound::Latest => Ok(ends.into()),
             Bound::Time(time) => {
                 let found = self.offsets(places, Offset::Offset(time.as_millis().max(0)))?;
-                Ok(found.into_iter().zip(ends).map(|(offset, end)| offset.or(*end)).collect())
+                Ok(found
+                    .into_iter()
+                    .zip(ends)
+                    .map(|(offset, end)| offset.or(*end))
+                    .collect())
             }
             Bound::Offsets(offsets) => {
                 let is_held = |place, &offset| {
@@ -169,12 +204,18 @@ impl Cluster {
                         .zip(ends)
                         .any(|(own, end)| own == place && (0..=end.unwrap_or(0)).contains(&offset))
                 };
-                match offsets.iter().find(|(place, offset)| !is_held(*place, *offset)) {
+                match offsets
+                    .iter()
+                    .find(|(place, offset)| !is_held(*place, *offset))
+                {
                     Some(((topic, partition), offset)) => Err(refused(format_args!(
                         "its input has no offset {offset} in topic `{topic}`, partition {partition}"
                     ))
                     .help("state offsets up to the ends of the partitions that it reads")),
-                    None => Ok(places.iter().map(|place| offsets.get(place).copied()).collect()),
+                    None => Ok(places
+                        .iter()
+                        .map(|place| offsets.get(place).copied())
+                        .collect()),
                 }
             }
         }

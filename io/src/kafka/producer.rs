@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use panewise_sdk::checkpoint::{Attempt, Guarantee, Voice};
+use panewise_sdk::checkpoint::{Attempt, Guarantee, Notifier};
 use panewise_sdk::{Error, ErrorKind, Result};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::Header;
@@ -35,7 +35,12 @@ impl Topics {
         Ok(self.cluster.get_or_init(|| cluster.into()))
     }
 
-    fn producer(&self, attempt: &Attempt, sink: &str, transactional: &[(&str, &str)]) -> Result<Producer> {
+    fn producer(
+        &self,
+        attempt: &Attempt,
+        sink: &str,
+        transactional: &[(&str, &str)],
+    ) -> Result<Producer> {
         let address = self.url.parse()?;
         // A transaction must outlast an outage that the sink waits for.
         let timeout = (PATIENCE + TIMEOUT * 6).as_millis().to_string();
@@ -55,12 +60,16 @@ impl Topics {
             ("delivery.report.only.error", "true"),
             ("allow.auto.create.topics", "false"),
         ];
-        let client = Detached::new(create(&address, &defaults, &[&fixed, transactional].concat())?);
+        let client = Detached::new(create(
+            &address,
+            &defaults,
+            &[&fixed, transactional].concat(),
+        )?);
         Ok(Producer {
             client,
             address,
             sink: sink.into(),
-            say: attempt.say.clone(),
+            notify: attempt.notify.clone(),
             held: Vec::new(),
             held_bytes: 0,
         })
@@ -88,9 +97,16 @@ impl Destination for Topics {
     }
 
     fn claim(&self, sink: &str, attempt: &Attempt) -> Result<(Producer, Option<Marker>)> {
-        let once = if attempt.is_durable { String::new() } else { format!("-{:08x}", attempt.token) };
-        let producer =
-            self.producer(attempt, sink, &[("transactional.id", &format!("panewise-{sink}{once}"))])?;
+        let once = if attempt.is_durable {
+            String::new()
+        } else {
+            format!("-{:08x}", attempt.token)
+        };
+        let producer = self.producer(
+            attempt,
+            sink,
+            &[("transactional.id", &format!("panewise-{sink}{once}"))],
+        )?;
         // This fences earlier copies, and ends the transaction that one of them has left open.
         producer
             .until_settled(|| producer.client.init_transactions(TIMEOUT))?
@@ -98,8 +114,10 @@ impl Destination for Topics {
         if !attempt.is_durable {
             return Ok((producer, None));
         }
-        persist(&*attempt.say, || markers::ensure(self.cluster()?))?;
-        let marker = persist(&*attempt.say, || markers::latest(&producer.address, sink, &*attempt.say))?;
+        persist(&*attempt.notify, || markers::ensure(self.cluster()?))?;
+        let marker = persist(&*attempt.notify, || {
+            markers::latest(&producer.address, sink, &*attempt.notify)
+        })?;
         Ok((producer, marker))
     }
 
@@ -112,7 +130,7 @@ pub(super) struct Producer {
     client: Detached<BaseProducer<Reports>>,
     address: Address,
     sink: String,
-    say: Voice,
+    notify: Notifier,
     /// The blocks that have been sent since the last flush.
     held: Vec<Vec<u8>>,
     held_bytes: usize,
@@ -132,35 +150,50 @@ fn rejection(code: Code) -> Error {
         Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => TOO_LARGE,
         _ => "check the topic's settings, and give the records keys if it is compacted",
     };
-    Error::new(ErrorKind::BadRecord, format_args!("the cluster rejects it: {code}")).help(help)
+    Error::new(
+        ErrorKind::BadRecord,
+        format_args!("the cluster rejects it: {code}"),
+    )
+    .help(help)
 }
 
 impl Producer {
     fn explain(&self, error: KafkaError) -> Error {
         let fatal = self.client.client().fatal_error();
-        let code = fatal.as_ref().map(|(code, _)| *code).or(error.rdkafka_error_code());
+        let code = fatal
+            .as_ref()
+            .map(|(code, _)| *code)
+            .or(error.rdkafka_error_code());
         let cause = format!(
             "cannot write to {}: {}",
             self.address,
-            fatal.as_ref().map_or(error.to_string(), |(_, reason)| reason.clone())
+            fatal
+                .as_ref()
+                .map_or(error.to_string(), |(_, reason)| reason.clone())
         );
         match code {
-            Some(Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch) if fatal.is_some() => {
-                fenced(&self.sink)
-                    .context(format_args!("unless a transaction has timed out at {}", self.address))
+            Some(Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch)
+                if fatal.is_some() =>
+            {
+                fenced(&self.sink).context(format_args!(
+                    "unless a transaction has timed out at {}",
+                    self.address
+                ))
             }
-            Some(Code::TopicAuthorizationFailed | Code::UnknownTopicOrPartition | Code::UnknownTopic) => {
-                refused(cause).help("check that the topic exists, and that the user may write it")
-            }
+            Some(
+                Code::TopicAuthorizationFailed | Code::UnknownTopicOrPartition | Code::UnknownTopic,
+            ) => refused(cause).help("check that the topic exists, and that the user may write it"),
             Some(Code::InvalidTimestamp) => refused(cause).help("set this machine's clock"),
-            _ if fatal.is_some() => refused(cause).help("check the user's rights, and run the job again"),
+            _ if fatal.is_some() => {
+                refused(cause).help("check the user's rights, and run the job again")
+            }
             _ => Error::failed(cause).help("check that the cluster is running"),
         }
     }
 
     /// Repeats a call about a transaction for as long as its outcome is not known.
     fn until_settled(&self, call: impl Fn() -> KafkaResult<()>) -> Result<KafkaResult<()>> {
-        persist(&*self.say, || match call() {
+        persist(&*self.notify, || match call() {
             Err(KafkaError::Transaction(error)) if error.is_retriable() => {
                 Err(self.address.unreachable(error))
             }
@@ -183,21 +216,30 @@ impl Producer {
                 return Err(KafkaError::Flush(Code::OperationTimedOut));
             } else if said.elapsed() > TIMEOUT * 2 {
                 said = Instant::now();
-                (self.say)(&format!("records wait for {}", self.address));
+                (self.notify)(&format!("records wait for {}", self.address));
             }
             std::thread::sleep(Duration::from_millis(1));
         }
     }
 
     fn enqueue(&self, record: BaseRecord<'_, [u8], [u8], usize>) -> KafkaResult<()> {
-        let Err((_, record)) = self.client.send(record) else { return Ok(()) };
+        let Err((_, record)) = self.client.send(record) else {
+            return Ok(());
+        };
         let mut unsent = Some(record);
         self.wait(|| {
-            let Some(record) = unsent.take() else { return Ok(true) };
+            let Some(record) = unsent.take() else {
+                return Ok(true);
+            };
             match self.client.send(record) {
                 Ok(()) => {}
-                Err((KafkaError::MessageProduction(Code::QueueFull), record)) => unsent = Some(record),
-                Err((error, record)) => self.client.context().add_failure(record.delivery_opaque, &error),
+                Err((KafkaError::MessageProduction(Code::QueueFull), record)) => {
+                    unsent = Some(record)
+                }
+                Err((error, record)) => self
+                    .client
+                    .context()
+                    .add_failure(record.delivery_opaque, &error),
             }
             Ok(unsent.is_none())
         })
@@ -209,7 +251,12 @@ impl Producer {
             outgoing.key = record.key;
             outgoing.payload = record.value;
             for (key, value) in record.headers {
-                outgoing.headers = Some(outgoing.headers.unwrap_or_default().insert(Header { key, value }));
+                outgoing.headers = Some(
+                    outgoing
+                        .headers
+                        .unwrap_or_default()
+                        .insert(Header { key, value }),
+                );
             }
             self.enqueue(outgoing)?;
         }
@@ -242,7 +289,8 @@ impl Producer {
     fn abort(&self) -> Result<KafkaResult<()>> {
         self.until_settled(|| {
             // An abort waits until the report on each record has been taken, also on those that it purges.
-            self.client.purge(PurgeConfig::default().queue().non_blocking());
+            self.client
+                .purge(PurgeConfig::default().queue().non_blocking());
             let began = Instant::now();
             while self.client.in_flight_count() > 0 && began.elapsed() < TIMEOUT {
                 self.client.poll(Duration::from_millis(1));
@@ -255,7 +303,7 @@ impl Producer {
     fn run_transaction(&self, groups: &[Vec<&[u8]>], end: End<'_>) -> Result<Option<Code>> {
         // A transaction whose outcome is not known must not be written again before the marker has been read, so that is no
         // error for this loop.
-        persist(&*self.say, || {
+        persist(&*self.notify, || {
             lock(&self.client.context().undelivered).take();
             self.take_rejected();
             self.client
@@ -272,8 +320,10 @@ impl Producer {
             }
             let failure = outcome.err().map(|error| self.explain(error));
             let aborted = self.abort();
-            let reason =
-                self.take_rejected().into_values().min_by_key(|&code| code == Code::InvalidDifferentRecord);
+            let reason = self
+                .take_rejected()
+                .into_values()
+                .min_by_key(|&code| code == Code::InvalidDifferentRecord);
             match (aborted, failure) {
                 (Ok(Ok(())), Some(error)) if reason.is_none() => Err(error),
                 (Ok(Ok(())), _) => Ok(Ok(reason)),
@@ -285,16 +335,22 @@ impl Producer {
     }
 
     /// Tries the blocks in transactions that it aborts. Returns the runs of records that the cluster takes, in order.
-    fn sort_out<'a>(&self, blocks: &[&'a [u8]], rejects: &mut Rejects) -> Result<Vec<Vec<&'a [u8]>>> {
+    fn sort_out<'a>(
+        &self,
+        blocks: &[&'a [u8]],
+        rejects: &mut Rejects,
+    ) -> Result<Vec<Vec<&'a [u8]>>> {
         let mut accepted = Vec::new();
         let mut pending = Vec::from_iter(blocks.iter().rev().copied());
         while let Some(block) = pending.pop() {
-            match (self.run_transaction(&[vec![block]], End::Abort)?, halves(block)) {
+            match (
+                self.run_transaction(&[vec![block]], End::Abort)?,
+                halves(block),
+            ) {
                 (None, _) => accepted.push(vec![block]),
                 (Some(_), Some((first, second))) => pending.extend([second, first]),
-                (Some(code), None) => {
-                    records(block).try_for_each(|record| record.reject(&rejection(code), rejects))?
-                }
+                (Some(code), None) => records(block)
+                    .try_for_each(|record| record.reject(&rejection(code), rejects))?,
             }
         }
         Ok(accepted)
@@ -334,9 +390,15 @@ impl Link for Producer {
     ) -> Result<()> {
         let blocks = numbers.map(blocks).collect::<Result<Vec<_>>>()?;
         let blocks = Vec::from_iter(blocks.iter().map(Vec::as_slice));
-        let marker = marker.map(|step| serde_json::to_vec(&step.to)).transpose().map_err(refused)?;
+        let marker = marker
+            .map(|step| serde_json::to_vec(&step.to))
+            .transpose()
+            .map_err(refused)?;
         let end = End::Commit(marker.as_deref());
-        if self.run_transaction(std::slice::from_ref(&blocks), end)?.is_none() {
+        if self
+            .run_transaction(std::slice::from_ref(&blocks), end)?
+            .is_none()
+        {
             return Ok(());
         }
         let mut rejects = Rejects::new(attempt);
@@ -344,15 +406,22 @@ impl Link for Producer {
         rejects.report()?;
         match self.run_transaction(&accepted, end)? {
             None => Ok(()),
-            Some(code) => Err(rejection(code).context(format_args!("a record for {}", self.address))),
+            Some(code) => {
+                Err(rejection(code).context(format_args!("a record for {}", self.address)))
+            }
         }
     }
 
     fn send(&mut self, block: Vec<u8>, attempt: &Attempt) -> Result<()> {
-        self.enqueue_all(records(&block)).map_err(|error| self.explain(error))?;
+        self.enqueue_all(records(&block))
+            .map_err(|error| self.explain(error))?;
         self.held_bytes += block.len();
         self.held.push(block);
-        if self.held_bytes > HELD { self.flush(attempt) } else { Ok(()) }
+        if self.held_bytes > HELD {
+            self.flush(attempt)
+        } else {
+            Ok(())
+        }
     }
 
     fn flush(&mut self, attempt: &Attempt) -> Result<()> {
@@ -365,14 +434,20 @@ impl Link for Producer {
         }
         let all = || held.iter().flat_map(|block| records(block));
         let failed = Vec::from_iter(all().filter(|record| rejected.contains_key(&record.id())));
-        let keys: HashSet<_> = failed.iter().filter_map(|record| Some((record.topic, record.key?))).collect();
+        let keys: HashSet<_> = failed
+            .iter()
+            .filter_map(|record| Some((record.topic, record.key?)))
+            .collect();
         let mut rejects = Rejects::new(attempt);
         let at_fault = self.resend(failed, &mut rejects)?;
         if attempt.guarantee == Guarantee::AtLeastOnce {
             // A record that was sent again may now follow a later one of its key, so the last of each such key is repeated.
             let mut latest = HashMap::new();
             for record in all().filter(|record| !at_fault.contains(&record.id())) {
-                if let Some(key) = record.key.filter(|&key| keys.contains(&(record.topic, key))) {
+                if let Some(key) = record
+                    .key
+                    .filter(|&key| keys.contains(&(record.topic, key)))
+                {
                     latest.insert((record.topic, key), record);
                 }
             }

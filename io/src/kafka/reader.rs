@@ -35,8 +35,16 @@ pub(super) struct Fetcher {
 impl Fetcher {
     pub(super) fn new(background: Arc<Background>) -> Result<Arc<Self>> {
         let address = &background.cluster.address;
-        let client = Detached::new(Arc::new(consumer(address, &[("statistics.interval.ms", "1000")])?));
-        Ok(Arc::new(Self { client, address: address.clone(), background, complained: Mutex::default() }))
+        let client = Detached::new(Arc::new(consumer(
+            address,
+            &[("statistics.interval.ms", "1000")],
+        )?));
+        Ok(Arc::new(Self {
+            client,
+            address: address.clone(),
+            background,
+            complained: Mutex::default(),
+        }))
     }
 
     /// Takes what the client has reported about no partition in particular, and returns the notices.
@@ -56,13 +64,18 @@ impl Fetcher {
                 Err(_) => {}
             }
         }
-        let (mut notices, mut complained) =
-            (std::mem::take(&mut *lock(&self.background.notices)), lock(&self.complained));
+        let (mut notices, mut complained) = (
+            std::mem::take(&mut *lock(&self.background.notices)),
+            lock(&self.complained),
+        );
         if let Some((reason, _)) = lock(&self.client.context().trouble).take()
             && complained.is_none_or(|at| at.elapsed() >= COMPLAINTS)
         {
             *complained = Some(Instant::now());
-            notices.push(format!("it has trouble with {}, and keeps trying: {reason}", self.address));
+            notices.push(format!(
+                "it has trouble with {}, and keeps trying: {reason}",
+                self.address
+            ));
         }
         Ok(notices)
     }
@@ -105,8 +118,12 @@ impl<T> PartitionReader<T> {
         };
         partition.is_new = false;
         let start = list([(&partition.place, start)])?;
-        fetcher.client.incremental_assign(&start).map_err(|error| fetcher.address.unreachable(error))?;
-        let (is_at_end, is_served, readable_until, next_review) = (false, true, None, Timestamp::MIN);
+        fetcher
+            .client
+            .incremental_assign(&start)
+            .map_err(|error| fetcher.address.unreachable(error))?;
+        let (is_at_end, is_served, readable_until, next_review) =
+            (false, true, None, Timestamp::MIN);
         Ok(Self {
             queue,
             fetcher,
@@ -123,20 +140,27 @@ impl<T> PartitionReader<T> {
 
     fn review(&mut self, chunk: &mut Chunk<'_, T>) -> Result<()> {
         self.next_review = chunk.now() + REVIEW;
-        self.fetcher.attend()?.into_iter().for_each(|notice| chunk.say(notice));
+        self.fetcher
+            .attend()?
+            .into_iter()
+            .for_each(|notice| chunk.notify(notice));
         if let Some(loss) = self.fetcher.background.replacement(&self.partition)? {
             return Err(lost(loss, chunk));
         }
         if let Some(ends) = &*lock(&self.fetcher.client.context().ends) {
             let end = ends.get(&self.partition.place).copied();
-            (self.is_served, self.readable_until) =
-                (end.is_some(), end.filter(|&end| end >= 0).or(self.readable_until));
+            (self.is_served, self.readable_until) = (
+                end.is_some(),
+                end.filter(|&end| end >= 0).or(self.readable_until),
+            );
         }
         // Markers of transactions and aborted records take offsets and are never delivered.
         if self.is_at_end && self.partition.next < self.readable_until {
             let positions = self.fetcher.client.position().map_err(Error::failed)?;
             let own = positions.find_partition(&self.partition.place.0, self.partition.place.1);
-            let passed = own.and_then(|own| own.offset().to_raw()).filter(|&offset| offset >= 0);
+            let passed = own
+                .and_then(|own| own.offset().to_raw())
+                .filter(|&offset| offset >= 0);
             self.partition.next = self.partition.next.max(passed);
         }
         if std::mem::take(&mut self.wants_checkpoint) {
@@ -158,7 +182,11 @@ impl<T> PartitionReader<T> {
 
 /// The error for records that have gone. If the user accepts such losses it restarts the job, which then moves past them.
 fn lost<T>(cause: String, chunk: &Chunk<'_, T>) -> Error {
-    if chunk.attempt().allows_data_loss { Error::failed(cause) } else { Error::data_loss(cause) }
+    if chunk.attempt().allows_data_loss {
+        Error::failed(cause)
+    } else {
+        Error::data_loss(cause)
+    }
 }
 
 impl<T> Reader<T, Partition> for PartitionReader<T> {
@@ -179,16 +207,24 @@ impl<T> Reader<T, Partition> for PartitionReader<T> {
                         Ok(record) => chunk.push(record),
                         Err(error) => {
                             let input = format!("{}, offset {}", self.partition, message.offset());
-                            chunk.reject(reject(error, input, message.payload().unwrap_or_default())?)?
+                            chunk.reject(reject(
+                                error,
+                                input,
+                                message.payload().unwrap_or_default(),
+                            )?)?
                         }
                     }
                     (self.partition.next, self.is_at_end) = (Some(message.offset() + 1), false);
                 }
                 // A bounded read ends no later than the partition did when the job began.
-                Some(Err(KafkaError::PartitionEOF(_))) if end < i64::MAX => self.partition.next = Some(end),
+                Some(Err(KafkaError::PartitionEOF(_))) if end < i64::MAX => {
+                    self.partition.next = Some(end)
+                }
                 Some(Err(KafkaError::PartitionEOF(_))) => self.is_at_end = true,
                 Some(Err(error)) => return Err(self.fault(error, chunk)),
-                None if self.is_at_end && self.is_served => return Ok(Read::PendingUntil(self.next_review)),
+                None if self.is_at_end && self.is_served => {
+                    return Ok(Read::PendingUntil(self.next_review));
+                }
                 None => return Ok(Read::Fetching(Some(self.next_review))),
             }
         }
@@ -201,7 +237,11 @@ impl<T> Reader<T, Partition> for PartitionReader<T> {
 
     fn lag(&self) -> Option<u64> {
         let until = self.partition.end.or(self.readable_until)?;
-        Some(if self.is_at_end { 0 } else { (until - self.partition.next?).max(0).unsigned_abs() })
+        Some(if self.is_at_end {
+            0
+        } else {
+            (until - self.partition.next?).max(0).unsigned_abs()
+        })
     }
 }
 

@@ -42,14 +42,23 @@ pub(super) fn records(mut block: &[u8]) -> impl Iterator<Item = Record<'_>> {
         while let Some(name) = take(&mut block) {
             headers.push((str::from_utf8(name).unwrap_or_default(), take(&mut block)));
         }
-        Some(Record { bytes: &start[..start.len() - block.len()], topic, key, value, headers })
+        Some(Record {
+            bytes: &start[..start.len() - block.len()],
+            topic,
+            key,
+            value,
+            headers,
+        })
     })
 }
 
 /// The two halves of a block, unless it has just one record.
 pub(super) fn halves(block: &[u8]) -> Option<(&[u8], &[u8])> {
     let half = records(block).count() / 2;
-    let middle = records(block).take(half).map(|record| record.bytes.len()).sum();
+    let middle = records(block)
+        .take(half)
+        .map(|record| record.bytes.len())
+        .sum();
     (half > 0).then(|| block.split_at(middle))
 }
 
@@ -66,7 +75,10 @@ impl Record<'_> {
             output += &format!(", key `{}`", message_text(key));
         }
         for (name, value) in &self.headers {
-            output += &format!(", header `{name}: {}`", message_text(value.unwrap_or_default()));
+            output += &format!(
+                ", header `{name}: {}`",
+                message_text(value.unwrap_or_default())
+            );
         }
         rejects.add(output, message_text(self.value.unwrap_or_default()), error)
     }

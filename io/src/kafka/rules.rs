@@ -26,7 +26,9 @@ impl Rules {
         let admin = Detached::new(create::<AdminClient<Reports>>(address, &[], &[])?);
         let options = AdminOptions::new().request_timeout(Some(TIMEOUT));
         let answers = block_on(async || {
-            Ok(admin.describe_configs([&ResourceSpecifier::Topic(topic)], &options).await)
+            Ok(admin
+                .describe_configs([&ResourceSpecifier::Topic(topic)], &options)
+                .await)
         })?;
         let settings = answers.unwrap_or_default().pop().and_then(Result::ok);
         let setting = |name| settings.as_ref()?.get(name)?.value.as_deref();
@@ -38,32 +40,39 @@ impl Rules {
             topic_limit: setting("max.message.bytes")
                 .and_then(|size| size.parse().ok())
                 .unwrap_or(usize::MAX),
-            is_compacted: setting("cleanup.policy").is_some_and(|policy| policy.contains("compact")),
+            is_compacted: setting("cleanup.policy")
+                .is_some_and(|policy| policy.contains("compact")),
         })
     }
 
     /// The size up to which the client may gather records in a batch.
     pub(super) fn batch_size(&self) -> usize {
-        CLIENT_LIMIT.min(self.topic_limit - self.topic_limit / 10).max(1)
+        CLIENT_LIMIT
+            .min(self.topic_limit - self.topic_limit / 10)
+            .max(1)
     }
 
     /// Fails if the client or the cluster is sure to reject the record.
     pub(super) fn check(&self, record: &Record<'_>) -> Result<()> {
         if self.is_compacted && record.key.is_none() {
             return Err(
-                Error::failed("it has no key, which a compacted topic needs").help("give the records keys")
+                Error::failed("it has no key, which a compacted topic needs")
+                    .help("give the records keys"),
             );
         }
         let size = record.bytes.len() - record.topic.len() - size_of::<u32>() + OVERHEAD;
         let limit = if size > self.client_limit {
             self.client_limit
-        } else if size > self.topic_limit && least_compressed_size(record.bytes) > self.topic_limit {
+        } else if size > self.topic_limit && least_compressed_size(record.bytes) > self.topic_limit
+        {
             self.topic_limit
         } else {
             return Ok(());
         };
-        Err(Error::failed(format_args!("it has about {size} bytes, and the limit is {limit}"))
-            .help(TOO_LARGE))
+        Err(Error::failed(format_args!(
+            "it has about {size} bytes, and the limit is {limit}"
+        ))
+        .help(TOO_LARGE))
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use panewise_sdk::batch::Batch;
-use panewise_sdk::checkpoint::{Attempt, Voice};
+use panewise_sdk::checkpoint::{Attempt, Notifier};
 use panewise_sdk::sink::{Sink, SinkInfo, Writer};
 use panewise_sdk::transforms::Upsert;
 use panewise_sdk::window::Interval;
@@ -47,16 +47,30 @@ impl<T: 'static> KafkaSink<T> {
     pub fn new(url: impl Into<String>, codec: impl Encode<T>) -> Self {
         let codec = Arc::new(codec);
         let shower = Arc::clone(&codec);
-        let value: Field<T> =
-            Arc::new(move |topic, element, bytes| codec.encode(topic, element, bytes).map(|()| true));
-        Self::with(url, value, Arc::new(move |element| shower.show(element)), None)
+        let value: Field<T> = Arc::new(move |topic, element, bytes| {
+            codec.encode(topic, element, bytes).map(|()| true)
+        });
+        Self::with(
+            url,
+            value,
+            Arc::new(move |element| shower.show(element)),
+            None,
+        )
     }
 
     fn with(url: impl Into<String>, value: Field<T>, show: Show<T>, key: Option<Field<T>>) -> Self {
         let url = Url::new(url, &KAFKA);
-        let id = Some(url.path()).filter(|topic| !topic.is_empty()).unwrap_or_else(crate::service::program);
+        let id = Some(url.path())
+            .filter(|topic| !topic.is_empty())
+            .unwrap_or_else(crate::service::program);
         Self {
-            outbox: Outbox::new(Topics { url, cluster: OnceLock::new() }, id),
+            outbox: Outbox::new(
+                Topics {
+                    url,
+                    cluster: OnceLock::new(),
+                },
+                id,
+            ),
             value,
             show,
             key,
@@ -66,21 +80,34 @@ impl<T: 'static> KafkaSink<T> {
     }
 
     /// Gives each record a key, which decides its partition as it does for Java's clients.
-    pub fn key<K>(self, codec: impl Encode<K>, key: impl Fn(&T) -> K + Send + Sync + 'static) -> Self {
+    pub fn key<K>(
+        self,
+        codec: impl Encode<K>,
+        key: impl Fn(&T) -> K + Send + Sync + 'static,
+    ) -> Self {
         let key: Field<T> = Arc::new(move |topic, element, bytes| {
             codec.encode_key(topic, &key(element), bytes).map(|()| true)
         });
-        Self { key: Some(key), ..self }
+        Self {
+            key: Some(key),
+            ..self
+        }
     }
 
     /// Sends each record to a topic of its own, which must exist.
     pub fn topic(self, topic: impl Fn(&T) -> String + Send + Sync + 'static) -> Self {
-        Self { topic: Some(Arc::new(topic)), ..self }
+        Self {
+            topic: Some(Arc::new(topic)),
+            ..self
+        }
     }
 
     /// Gives each record headers.
     pub fn headers(self, headers: impl Fn(&T) -> Vec<Header> + Send + Sync + 'static) -> Self {
-        Self { headers: Some(Arc::new(headers)), ..self }
+        Self {
+            headers: Some(Arc::new(headers)),
+            ..self
+        }
     }
 
     /// Names its transactions and its marker, in place of the URL's topic. Jobs that write to one topic need different names.
@@ -103,17 +130,28 @@ impl<K: Serialize + 'static, V: 'static> KafkaSink<Upsert<K, V>> {
         let codec = Arc::new(codec);
         let shower = Arc::clone(&codec);
         let show: Show<Upsert<K, V>> = Arc::new(move |row| {
-            Some(format!(r#"{{"key":{},"value":{}}}"#, Json.show(&row.key)?, shower.show(&row.value)?))
+            Some(format!(
+                r#"{{"key":{},"value":{}}}"#,
+                Json.show(&row.key)?,
+                shower.show(&row.value)?
+            ))
         });
         let value: Field<Upsert<K, V>> = Arc::new(move |topic, row, bytes| match row.delete {
             true => Ok(false),
             false => codec.encode(topic, &row.value, bytes).map(|()| true),
         });
-        let key: Field<Upsert<K, V>> =
-            Arc::new(|topic, &Upsert { ref key, window, .. }, bytes| match window == Interval::GLOBAL {
+        let key: Field<Upsert<K, V>> = Arc::new(
+            |topic,
+             &Upsert {
+                 ref key, window, ..
+             },
+             bytes| match window == Interval::GLOBAL {
                 true => Json.encode(topic, key, bytes).map(|()| true),
-                false => Json.encode(topic, &Windowed { key, window }, bytes).map(|()| true),
-            });
+                false => Json
+                    .encode(topic, &Windowed { key, window }, bytes)
+                    .map(|()| true),
+            },
+        );
         Self::with(url, value, show, Some(key))
     }
 }
@@ -122,7 +160,8 @@ publish_by_outbox!(KafkaSink);
 
 impl<T: Element> Sink<T> for KafkaSink<T> {
     fn info(&self) -> SinkInfo {
-        self.outbox.info("Kafka", self.outbox.destination.url.names())
+        self.outbox
+            .info("Kafka", self.outbox.destination.url.names())
     }
 
     fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>> {
@@ -139,13 +178,19 @@ impl<T: Element> Sink<T> for KafkaSink<T> {
             headers: self.headers.clone(),
             rules: HashMap::new(),
             field: Vec::new(),
-            say: attempt.say.clone(),
+            notify: attempt.notify.clone(),
         };
-        self.outbox.writer(attempt, move |batch: Batch<T>, unsent: &mut Unsent, rejects: &mut Rejects| {
-            // A topic that was missing may have been created since the last batch.
-            encoder.rules.retain(|_, rules| rules.is_some());
-            batch.values.iter().try_for_each(|element| encoder.write(element, unsent, rejects))
-        })
+        self.outbox.writer(
+            attempt,
+            move |batch: Batch<T>, unsent: &mut Unsent, rejects: &mut Rejects| {
+                // A topic that was missing may have been created since the last batch.
+                encoder.rules.retain(|_, rules| rules.is_some());
+                batch
+                    .values
+                    .iter()
+                    .try_for_each(|element| encoder.write(element, unsent, rejects))
+            },
+        )
     }
 }
 
@@ -161,7 +206,7 @@ struct Encoder<T> {
     rules: HashMap<String, Option<Rules>>,
     /// A buffer for one field.
     field: Vec<u8>,
-    say: Voice,
+    notify: Notifier,
 }
 
 impl<T> Encoder<T> {
@@ -170,18 +215,29 @@ impl<T> Encoder<T> {
         let topic = own.as_ref().unwrap_or(&self.cluster.address.path);
         let rules = match self.rules.get(topic) {
             Some(rules) => *rules,
-            None => *self.rules.entry(topic.clone()).or_insert(rules_of(&self.cluster, topic, &self.say)?),
+            None => *self.rules.entry(topic.clone()).or_insert(rules_of(
+                &self.cluster,
+                topic,
+                &self.notify,
+            )?),
         };
         let block = &mut unsent.open;
         let start = block.len();
         put(block, Some(topic.as_bytes()));
         for field in &self.fields {
             self.field.clear();
-            match field.as_ref().map_or(Ok(false), |field| field(topic, element, &mut self.field)) {
+            match field
+                .as_ref()
+                .map_or(Ok(false), |field| field(topic, element, &mut self.field))
+            {
                 Ok(exists) => put(block, exists.then_some(&self.field)),
                 Err(error) => {
                     block.truncate(start);
-                    return rejects.add_unencoded(format!("topic `{topic}`"), (self.show)(element), error);
+                    return rejects.add_unencoded(
+                        format!("topic `{topic}`"),
+                        (self.show)(element),
+                        error,
+                    );
                 }
             }
         }
@@ -191,10 +247,14 @@ impl<T> Encoder<T> {
         }
         put(block, None);
 
-        let Some(record) = records(&block[start..]).next() else { return Ok(()) };
-        if let Err(error) = rules.map_or_else(|| Err(no_topic(topic)), |rules| rules.check(&record)) {
+        let Some(record) = records(&block[start..]).next() else {
+            return Ok(());
+        };
+        if let Err(error) = rules.map_or_else(|| Err(no_topic(topic)), |rules| rules.check(&record))
+        {
             // What is wrong with every record is a mistake in the job.
-            if own.is_none() && rules.is_none_or(|rules| rules.is_compacted && record.key.is_none()) {
+            if own.is_none() && rules.is_none_or(|rules| rules.is_compacted && record.key.is_none())
+            {
                 return Err(error
                     .context(format_args!("a record for `{topic}`"))
                     .into_refusal("refused_by_server"));
@@ -208,8 +268,8 @@ impl<T> Encoder<T> {
 }
 
 /// A topic's rules, if it exists.
-fn rules_of(cluster: &Cluster, topic: &str, say: &Voice) -> Result<Option<Rules>> {
-    if !is_valid_name(topic) || persist(&**say, || cluster.partitions(Some(topic)))?.is_empty() {
+fn rules_of(cluster: &Cluster, topic: &str, notify: &Notifier) -> Result<Option<Rules>> {
+    if !is_valid_name(topic) || persist(&**notify, || cluster.partitions(Some(topic)))?.is_empty() {
         return Ok(None);
     }
     Rules::of(&cluster.address, topic).map(Some)
@@ -217,7 +277,9 @@ fn rules_of(cluster: &Cluster, topic: &str, say: &Voice) -> Result<Option<Rules>
 
 fn is_valid_name(topic: &str) -> bool {
     (1..250).contains(&topic.len())
-        && topic.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter))
+        && topic
+            .chars()
+            .all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter))
 }
 
 fn no_topic(topic: &str) -> Error {
@@ -231,6 +293,8 @@ fn no_topic(topic: &str) -> Error {
 
 impl<T> fmt::Debug for KafkaSink<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("KafkaSink").field("url", &self.outbox.destination.url).finish_non_exhaustive()
+        f.debug_struct("KafkaSink")
+            .field("url", &self.outbox.destination.url)
+            .finish_non_exhaustive()
     }
 }

@@ -58,7 +58,8 @@ impl<T: 'static> KafkaSource<T> {
     /// The records' values. A tombstone is a bad record.
     pub fn new(url: impl Into<String>, codec: impl Decode<T>) -> Self {
         Self::with(url, move |topic, message| {
-            let tombstone = || bad_record("it is a tombstone, which only `KafkaSource::messages` can give");
+            let tombstone =
+                || bad_record("it is a tombstone, which only `KafkaSource::messages` can give");
             codec.decode(topic, message.payload().ok_or_else(tombstone)?)
         })
     }
@@ -80,7 +81,10 @@ impl<T: 'static> KafkaSource<T> {
 
     /// Also reads the topics whose whole names match a regular expression, including those that are created later.
     pub fn matching(self, pattern: impl Into<String>) -> Self {
-        Self { pattern: Some(pattern.into()), ..self }
+        Self {
+            pattern: Some(pattern.into()),
+            ..self
+        }
     }
 
     /// Where a job starts that has no checkpoint.
@@ -90,7 +94,10 @@ impl<T: 'static> KafkaSource<T> {
 
     /// Makes it a bounded input, which ends before this place, or at what was the end when the job first started.
     pub fn until(self, end: Bound) -> Self {
-        Self { end: Some(end), ..self }
+        Self {
+            end: Some(end),
+            ..self
+        }
     }
 
     fn background(&self) -> Result<&Arc<Background>> {
@@ -109,7 +116,9 @@ impl<T: 'static> KafkaSource<Message<T>> {
             let headers = message.headers().into_iter().flat_map(Headers::iter);
             // The library panics at a name that is not UTF-8.
             let headers = Error::catch(|| {
-                Ok(headers.map(|header| (header.key.into(), header.value.map(Vec::from))).collect())
+                Ok(headers
+                    .map(|header| (header.key.into(), header.value.map(Vec::from)))
+                    .collect())
             });
             Ok(Message {
                 topic: topic.into(),
@@ -118,7 +127,10 @@ impl<T: 'static> KafkaSource<Message<T>> {
                 time: message.timestamp().to_millis().map(Timestamp::from_millis),
                 key: message.key().map(Vec::from),
                 headers: headers.map_err(|_| bad_record("the name of a header is not UTF-8"))?,
-                value: message.payload().map(|bytes| codec.decode(topic, bytes)).transpose()?,
+                value: message
+                    .payload()
+                    .map(|bytes| codec.decode(topic, bytes))
+                    .transpose()?,
             })
         })
     }
@@ -129,10 +141,17 @@ impl<T: Element> Source for KafkaSource<T> {
     type Split = Partition;
 
     fn info(&self) -> SourceInfo {
-        let mut info =
-            if self.end.is_some() { SourceInfo::bounded() } else { SourceInfo::unbounded(Watermark::None) };
+        let mut info = if self.end.is_some() {
+            SourceInfo::bounded()
+        } else {
+            SourceInfo::unbounded(Watermark::None)
+        };
         (info.grows, info.is_partitioned) = (self.end.is_none(), true);
-        info.target = Some(format!("{}{}", self.url.path(), self.pattern.as_deref().unwrap_or("")));
+        info.target = Some(format!(
+            "{}{}",
+            self.url.path(),
+            self.pattern.as_deref().unwrap_or("")
+        ));
         info.address = info.target.clone();
         info
     }
@@ -150,19 +169,30 @@ impl<T: Element> Source for KafkaSource<T> {
         }
         let places = cluster.input(self.pattern.as_deref())?;
         if places.is_empty() {
-            return Err(refused(format_args!("it has no topic to read at {}", cluster.address))
-                .help("end the URL with /TOPIC, or give a pattern that some topic matches"));
+            return Err(refused(format_args!(
+                "it has no topic to read at {}",
+                cluster.address
+            ))
+            .help("end the URL with /TOPIC, or give a pattern that some topic matches"));
         }
         let mut splits = cluster.whole(&places)?;
         let ends = cluster.offsets(&places, Offset::End)?;
         if self.start != Bound::Earliest {
-            for (split, start) in splits.iter_mut().zip(cluster.resolve(&self.start, &places, &ends)?) {
+            for (split, start) in
+                splits
+                    .iter_mut()
+                    .zip(cluster.resolve(&self.start, &places, &ends)?)
+            {
                 split.next = start.or(split.next);
                 split.is_new = start.is_none();
             }
         }
         if let Some(end) = &self.end {
-            for (index, stop) in cluster.resolve(end, &places, &ends)?.into_iter().enumerate() {
+            for (index, stop) in cluster
+                .resolve(end, &places, &ends)?
+                .into_iter()
+                .enumerate()
+            {
                 splits[index].end = stop.or(ends[index]);
             }
         }
@@ -190,12 +220,16 @@ impl<T: Element> Source for KafkaSource<T> {
             if !request.allows_data_loss {
                 return Err(Error::data_loss(loss));
             }
-            lock(&background.notices).push(format!("{loss}; going on, as --allow-data-loss is given"));
+            lock(&background.notices)
+                .push(format!("{loss}; going on, as --allow-data-loss is given"));
         }
         if self.end.is_none() {
             let known = known_places(splits);
             places.retain(|place| !known.contains(place));
-            splits.extend(cluster.whole(&places)?.into_iter().map(|rest| Position { rest, is_done: false }));
+            splits.extend(cluster.whole(&places)?.into_iter().map(|rest| Position {
+                rest,
+                is_done: false,
+            }));
         }
         Ok(())
     }
@@ -204,16 +238,24 @@ impl<T: Element> Source for KafkaSource<T> {
         if self.end.is_some() {
             return Ok(Vec::new());
         }
-        self.background()?.discover(self.pattern.clone(), known_places(known))
+        self.background()?
+            .discover(self.pattern.clone(), known_places(known))
     }
 
     fn open(&self, partition: Partition) -> Result<Box<dyn Reader<T, Partition>>> {
         let (background, mut shared) = (self.background()?, lock(&self.fetcher));
-        let fetcher = shared.upgrade().map_or_else(|| Fetcher::new(Arc::clone(background)), Ok)?;
+        let fetcher = shared
+            .upgrade()
+            .map_or_else(|| Fetcher::new(Arc::clone(background)), Ok)?;
         *shared = Arc::downgrade(&fetcher);
         // A crash before the first checkpoint would otherwise start at a later end.
         let is_urgent = self.start == Bound::Latest;
-        Ok(Box::new(PartitionReader::new(fetcher, partition, Arc::clone(&self.decode), is_urgent)?))
+        Ok(Box::new(PartitionReader::new(
+            fetcher,
+            partition,
+            Arc::clone(&self.decode),
+            is_urgent,
+        )?))
     }
 
     fn summary(&self, partition: &Partition) -> Option<String> {
@@ -228,6 +270,8 @@ impl<T: Element> Source for KafkaSource<T> {
 
 impl<T> fmt::Debug for KafkaSource<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("KafkaSource").field("url", &self.url).finish_non_exhaustive()
+        f.debug_struct("KafkaSource")
+            .field("url", &self.url)
+            .finish_non_exhaustive()
     }
 }

@@ -18,7 +18,10 @@ use crate::service::TIMEOUT;
 pub(super) type TopicId = [i64; 2];
 
 /// The id of each of these topics that exists. Brokers before Kafka 2.8 give none. It is `None` if the cluster does not answer.
-pub(super) fn topic_ids(cluster: &Cluster, topics: &BTreeSet<&str>) -> Option<BTreeMap<String, TopicId>> {
+pub(super) fn topic_ids(
+    cluster: &Cluster,
+    topics: &BTreeSet<&str>,
+) -> Option<BTreeMap<String, TopicId>> {
     let names = Vec::from_iter(topics.iter().filter_map(|&topic| CString::new(topic).ok()));
     if names.is_empty() {
         return Some(BTreeMap::new());
@@ -28,7 +31,8 @@ pub(super) fn topic_ids(cluster: &Cluster, topics: &BTreeSet<&str>) -> Option<BT
     // SAFETY: The client and the names outlive the block. Each object that is made here is destroyed once, after its last use.
     // librdkafka copies the names, and keeps its own reference to the queue for an answer that comes too late.
     unsafe {
-        let collection = sys::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
+        let collection =
+            sys::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
         let queue = sys::rd_kafka_queue_new(client);
         sys::rd_kafka_DescribeTopics(client, collection, std::ptr::null(), queue);
         let event = sys::rd_kafka_queue_poll(queue, TIMEOUT.as_millis() as c_int);
@@ -49,7 +53,8 @@ unsafe fn ids_in(event: *mut sys::rd_kafka_event_t) -> Option<BTreeMap<String, T
     // SAFETY: The descriptions, and their names and ids, belong to the event. Each is copied before this returns.
     unsafe {
         let result = sys::rd_kafka_event_DescribeTopics_result(event);
-        if result.is_null() || sys::rd_kafka_event_error(event) != RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR
+        if result.is_null()
+            || sys::rd_kafka_event_error(event) != RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR
         {
             return None;
         }

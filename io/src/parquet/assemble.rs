@@ -4,7 +4,9 @@ use std::fmt;
 
 use chrono::{DateTime, SecondsFormat};
 use parquet::errors::ParquetError;
-use serde::de::{DeserializeSeed, Deserializer, Error, IntoDeserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{
+    DeserializeSeed, Deserializer, Error, IntoDeserializer, MapAccess, SeqAccess, Visitor,
+};
 
 use super::columns::{Columns, Value};
 use super::shape::{Kind, Meaning, Node};
@@ -53,9 +55,10 @@ fn decimal(value: &Value, scale: i32) -> Option<String> {
         Value::Wide(number) => i128::from(*number),
         Value::Bytes(bytes) => {
             let (first, rest) = bytes.data().split_first()?;
-            rest.iter().try_fold(i128::from(first.cast_signed()), |number, &byte| {
-                Some(number.checked_mul(256)? + i128::from(byte))
-            })?
+            rest.iter()
+                .try_fold(i128::from(first.cast_signed()), |number, &byte| {
+                    Some(number.checked_mul(256)? + i128::from(byte))
+                })?
         }
         _ => return None,
     };
@@ -95,9 +98,9 @@ impl<'de> Place<'_, '_> {
         visitor: V,
     ) -> Result<V::Value, Fault> {
         if self.is_null()? {
-            return visitor
-                .visit_unit()
-                .map_err(|_: Fault| Fault::custom("it is null; to allow that, make the field an `Option`"));
+            return visitor.visit_unit().map_err(|_: Fault| {
+                Fault::custom("it is null; to allow that, make the field an `Option`")
+            });
         }
         let Self(node, columns) = self;
         match &node.kind {
@@ -108,7 +111,11 @@ impl<'de> Place<'_, '_> {
                 leaf(value, *meaning, wanted, visitor)
             }
             Kind::Group(nodes) if wanted == Wanted::Sequence => {
-                let mut parts = Parts { nodes, fields, columns };
+                let mut parts = Parts {
+                    nodes,
+                    fields,
+                    columns,
+                };
                 let value = visitor.visit_seq(&mut parts)?;
                 if parts.nodes.is_empty() {
                     Ok(value)
@@ -116,17 +123,32 @@ impl<'de> Place<'_, '_> {
                     Err(Fault::custom("it has more columns than the tuple"))
                 }
             }
-            Kind::Group(nodes) => visitor.visit_map(Parts { nodes, fields, columns }),
+            Kind::Group(nodes) => visitor.visit_map(Parts {
+                nodes,
+                fields,
+                columns,
+            }),
             Kind::List(element) | Kind::Map(element) => {
                 let has_more = columns.definition(node.leaves.start)? > node.defined;
                 if !has_more {
                     columns.skip(node.leaves.clone(), node.depth)?;
                 }
-                let mut items = Items { element, columns, has_more };
+                let mut items = Items {
+                    element,
+                    columns,
+                    has_more,
+                };
                 let is_map = matches!(node.kind, Kind::Map(_)) && wanted != Wanted::Sequence;
-                let value =
-                    if is_map { visitor.visit_map(&mut items) } else { visitor.visit_seq(&mut items) }?;
-                if items.has_more { Err(Fault::custom("the list is too long")) } else { Ok(value) }
+                let value = if is_map {
+                    visitor.visit_map(&mut items)
+                } else {
+                    visitor.visit_seq(&mut items)
+                }?;
+                if items.has_more {
+                    Err(Fault::custom("the list is too long"))
+                } else {
+                    Ok(value)
+                }
             }
         }
     }
@@ -144,8 +166,9 @@ fn leaf<'de, V: Visitor<'de>>(
             match (decimal(&value, scale).ok_or_else(beyond)?, wanted) {
                 (text, Wanted::Float) => visitor.visit_f64(text.parse().map_err(Fault::custom)?),
                 (text, Wanted::Integer) => {
-                    let whole =
-                        text.split_once('.').filter(|(_, rest)| rest.bytes().all(|digit| digit == b'0'));
+                    let whole = text
+                        .split_once('.')
+                        .filter(|(_, rest)| rest.bytes().all(|digit| digit == b'0'));
                     let whole = whole.map_or(&*text, |(whole, _)| whole);
                     match (whole.parse(), whole.parse(), whole.parse()) {
                         (Ok(number), ..) => visitor.visit_i64(number),
@@ -159,9 +182,11 @@ fn leaf<'de, V: Visitor<'de>>(
         }
         (Value::Wide(count), Meaning::Time(unit)) if wanted != Wanted::Integer => {
             let each = 1_000_000_000 / unit;
-            let time =
-                DateTime::from_timestamp(count.div_euclid(each), (count.rem_euclid(each) * unit) as u32)
-                    .ok_or_else(beyond)?;
+            let time = DateTime::from_timestamp(
+                count.div_euclid(each),
+                (count.rem_euclid(each) * unit) as u32,
+            )
+            .ok_or_else(beyond)?;
             visitor.visit_string(time.to_rfc3339_opts(SecondsFormat::AutoSi, true))
         }
         (Value::Narrow(days), Meaning::Date) if wanted != Wanted::Integer => visitor.visit_string(
@@ -177,10 +202,14 @@ fn leaf<'de, V: Visitor<'de>>(
         (Value::Truth(truth), _) => visitor.visit_bool(truth),
         (Value::Single(number), _) => visitor.visit_f32(number),
         (Value::Double(number), _) => visitor.visit_f64(number),
-        (Value::Bytes(bytes), _) if wanted == Wanted::Sequence => {
-            bytes.data().to_vec().into_deserializer().deserialize_any(visitor)
+        (Value::Bytes(bytes), _) if wanted == Wanted::Sequence => bytes
+            .data()
+            .to_vec()
+            .into_deserializer()
+            .deserialize_any(visitor),
+        (Value::Bytes(bytes), Meaning::Text) => {
+            visitor.visit_str(bytes.as_utf8().map_err(Fault::custom)?)
         }
-        (Value::Bytes(bytes), Meaning::Text) => visitor.visit_str(bytes.as_utf8().map_err(Fault::custom)?),
         (Value::Bytes(bytes), _) => visitor.visit_bytes(bytes.data()),
     }
 }
@@ -225,10 +254,18 @@ impl<'de> Deserializer<'de> for Place<'_, '_> {
     }
 
     fn deserialize_option<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, Fault> {
-        if self.is_null()? { visitor.visit_none() } else { visitor.visit_some(self) }
+        if self.is_null()? {
+            visitor.visit_none()
+        } else {
+            visitor.visit_some(self)
+        }
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
         visitor.visit_newtype_struct(self)
     }
 
@@ -260,28 +297,52 @@ struct Parts<'a, 'b> {
 impl<'de> SeqAccess<'de> for Parts<'_, '_> {
     type Error = Fault;
 
-    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
-        let Some(node) = self.nodes.split_off_first() else { return Ok(None) };
-        seed.deserialize(Place(node, self.columns)).map(Some).map_err(|fault| match fault {
-            Fault::Unfit(None, cause) => Fault::Unfit(Some(node.name.clone()), cause),
-            Fault::Unfit(Some(inner), cause) => Fault::Unfit(Some(format!("{}.{inner}", node.name)), cause),
-            other => other,
-        })
+    fn next_element_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Fault> {
+        let Some(node) = self.nodes.split_off_first() else {
+            return Ok(None);
+        };
+        seed.deserialize(Place(node, self.columns))
+            .map(Some)
+            .map_err(|fault| match fault {
+                Fault::Unfit(None, cause) => Fault::Unfit(Some(node.name.clone()), cause),
+                Fault::Unfit(Some(inner), cause) => {
+                    Fault::Unfit(Some(format!("{}.{inner}", node.name)), cause)
+                }
+                other => other,
+            })
     }
 }
 
 impl<'de> MapAccess<'de> for Parts<'_, '_> {
     type Error = Fault;
 
-    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
-        let Some(name) = self.nodes.first().map(|node| &*node.name) else { return Ok(None) };
-        let loosely = || self.fields.iter().copied().find(|field| field.eq_ignore_ascii_case(name));
-        let name = if self.fields.contains(&name) { name } else { loosely().unwrap_or(name) };
+    fn next_key_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Fault> {
+        let Some(name) = self.nodes.first().map(|node| &*node.name) else {
+            return Ok(None);
+        };
+        let loosely = || {
+            self.fields
+                .iter()
+                .copied()
+                .find(|field| field.eq_ignore_ascii_case(name))
+        };
+        let name = if self.fields.contains(&name) {
+            name
+        } else {
+            loosely().unwrap_or(name)
+        };
         seed.deserialize(name.into_deserializer()).map(Some)
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
-        self.next_element_seed(seed)?.ok_or_else(|| Fault::custom("a value was asked for before its name"))
+        self.next_element_seed(seed)?
+            .ok_or_else(|| Fault::custom("a value was asked for before its name"))
     }
 }
 
@@ -295,7 +356,9 @@ struct Items<'a, 'b> {
 impl<'de> Items<'_, '_> {
     fn read<S: DeserializeSeed<'de>>(&mut self, node: &Node, seed: S) -> Result<S::Value, Fault> {
         let value = seed.deserialize(Place(node, self.columns))?;
-        self.has_more = self.columns.continues(self.element.leaves.start, self.element.depth);
+        self.has_more = self
+            .columns
+            .continues(self.element.leaves.start, self.element.depth);
         Ok(value)
     }
 }
@@ -310,16 +373,26 @@ fn entry(element: &Node) -> Result<[&Node; 2], Fault> {
 impl<'de> SeqAccess<'de> for Items<'_, '_> {
     type Error = Fault;
 
-    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
-        self.has_more.then(|| self.read(self.element, seed)).transpose()
+    fn next_element_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Fault> {
+        self.has_more
+            .then(|| self.read(self.element, seed))
+            .transpose()
     }
 }
 
 impl<'de> MapAccess<'de> for Items<'_, '_> {
     type Error = Fault;
 
-    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
-        self.has_more.then(|| self.read(entry(self.element)?[0], seed)).transpose()
+    fn next_key_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Fault> {
+        self.has_more
+            .then(|| self.read(entry(self.element)?[0], seed))
+            .transpose()
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {

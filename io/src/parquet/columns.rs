@@ -54,7 +54,9 @@ impl Column {
             ColumnReader::BoolColumnReader(reader) => read!(reader, Value::Truth),
             ColumnReader::Int32ColumnReader(reader) => read!(reader, Value::Narrow),
             ColumnReader::Int64ColumnReader(reader) => read!(reader, Value::Wide),
-            ColumnReader::Int96ColumnReader(reader) => read!(reader, |time| Value::Wide(micros(time.data()))),
+            ColumnReader::Int96ColumnReader(reader) => {
+                read!(reader, |time| Value::Wide(micros(time.data())))
+            }
             ColumnReader::FloatColumnReader(reader) => read!(reader, Value::Single),
             ColumnReader::DoubleColumnReader(reader) => read!(reader, Value::Double),
             ColumnReader::ByteArrayColumnReader(reader) => read!(reader, Value::Bytes),
@@ -65,10 +67,16 @@ impl Column {
         self.levels.extend((0..count).rev().map(|index| {
             let [definition, repetition] =
                 [&definitions, &repetitions].map(|levels| levels.get(index).copied().unwrap_or(0));
-            Level { definition, repetition, value: (definition == self.full).then(|| values.pop()).flatten() }
+            Level {
+                definition,
+                repetition,
+                value: (definition == self.full).then(|| values.pop()).flatten(),
+            }
         }));
         if count == 0 {
-            Err(ParquetError::EOF("a column has fewer rows than its row group".into()))
+            Err(ParquetError::EOF(
+                "a column has fewer rows than its row group".into(),
+            ))
         } else {
             Ok(())
         }
@@ -84,7 +92,9 @@ impl Column {
 fn micros(int96: &[u32]) -> i64 {
     let &[low, high, day] = int96 else { return 0 };
     let within = ((u64::from(high) << 32 | u64::from(low)) / 1000).cast_signed();
-    (i64::from(day.cast_signed()) - EPOCH_DAY).saturating_mul(86_400_000_000).saturating_add(within)
+    (i64::from(day.cast_signed()) - EPOCH_DAY)
+        .saturating_mul(86_400_000_000)
+        .saturating_add(within)
 }
 
 pub(super) struct Columns<'a> {
@@ -101,7 +111,10 @@ pub(super) struct Cursors {
 
 impl Cursors {
     pub(super) fn new(group: usize) -> Self {
-        Self { group, columns: Vec::new() }
+        Self {
+            group,
+            columns: Vec::new(),
+        }
     }
 }
 
@@ -113,9 +126,20 @@ impl Columns<'_> {
         let column = match &mut columns[leaf] {
             Some(column) => column,
             unopened => {
-                let full = self.file.metadata().file_metadata().schema_descr().column(leaf).max_def_level();
+                let full = self
+                    .file
+                    .metadata()
+                    .file_metadata()
+                    .schema_descr()
+                    .column(leaf)
+                    .max_def_level();
                 let reader = self.file.get_row_group(*group)?.get_column_reader(leaf)?;
-                unopened.insert(Column { reader, full, levels: Vec::new(), begun: 0 })
+                unopened.insert(Column {
+                    reader,
+                    full,
+                    levels: Vec::new(),
+                    begun: 0,
+                })
             }
         };
         loop {
@@ -130,7 +154,11 @@ impl Columns<'_> {
     }
 
     pub(super) fn definition(&mut self, leaf: usize) -> Result<i16> {
-        Ok(self.column(leaf)?.levels.last().map_or(0, |level| level.definition))
+        Ok(self
+            .column(leaf)?
+            .levels
+            .last()
+            .map_or(0, |level| level.definition))
     }
 
     pub(super) fn take(&mut self, leaf: usize) -> Result<Option<Value>> {
@@ -139,7 +167,11 @@ impl Columns<'_> {
 
     /// After an entry has been taken: whether the list at this depth has another.
     pub(super) fn continues(&self, leaf: usize, depth: i16) -> bool {
-        let next = self.cursors.columns.get(leaf).and_then(|column| column.as_ref()?.levels.last());
+        let next = self
+            .cursors
+            .columns
+            .get(leaf)
+            .and_then(|column| column.as_ref()?.levels.last());
         next.is_some_and(|level| level.repetition >= depth)
     }
 

@@ -39,7 +39,14 @@ pub(super) enum Meaning {
 }
 
 fn meaning(field: &Type) -> Meaning {
-    let Type::PrimitiveType { basic_info: info, physical_type, type_length, scale, precision } = field else {
+    let Type::PrimitiveType {
+        basic_info: info,
+        physical_type,
+        type_length,
+        scale,
+        precision,
+    } = field
+    else {
         return Meaning::Plain;
     };
     match (info.converted_type(), info.logical_type_ref()) {
@@ -55,7 +62,10 @@ fn meaning(field: &Type) -> Meaning {
         (ConvertedType::DECIMAL, _) => Meaning::Decimal(*precision, *scale, *type_length),
         (ConvertedType::UTF8 | ConvertedType::ENUM | ConvertedType::JSON, _) => Meaning::Text,
         (
-            ConvertedType::UINT_8 | ConvertedType::UINT_16 | ConvertedType::UINT_32 | ConvertedType::UINT_64,
+            ConvertedType::UINT_8
+            | ConvertedType::UINT_16
+            | ConvertedType::UINT_32
+            | ConvertedType::UINT_64,
             _,
         ) => Meaning::Unsigned,
         _ => Meaning::Plain,
@@ -64,7 +74,11 @@ fn meaning(field: &Type) -> Meaning {
 
 fn repetition(field: &Type) -> Repetition {
     let info = field.get_basic_info();
-    if info.has_repetition() { info.repetition() } else { Repetition::REQUIRED }
+    if info.has_repetition() {
+        info.repetition()
+    } else {
+        Repetition::REQUIRED
+    }
 }
 
 /// Builds nodes in the order of their columns.
@@ -75,7 +89,11 @@ struct Builder {
 
 impl Node {
     pub(super) fn of(schema: &Type) -> Result<Self, String> {
-        Builder { leaves: 0, nesting: 0 }.value(schema, false, 0, 0)
+        Builder {
+            leaves: 0,
+            nesting: 0,
+        }
+        .value(schema, false, 0, 0)
     }
 }
 
@@ -88,7 +106,14 @@ impl Builder {
         first: usize,
         kind: Kind,
     ) -> Node {
-        Node { name: field.name().into(), is_optional, defined, depth, leaves: first..self.leaves, kind }
+        Node {
+            name: field.name().into(),
+            is_optional,
+            defined,
+            depth,
+            leaves: first..self.leaves,
+            kind,
+        }
     }
 
     fn field(&mut self, field: &Type, defined: i16, depth: i16) -> Result<Node, String> {
@@ -104,8 +129,21 @@ impl Builder {
     }
 
     /// A field apart from its repetition. Lists follow the format's rules for older files too.
-    fn value(&mut self, field: &Type, is_optional: bool, defined: i16, depth: i16) -> Result<Node, String> {
-        let (first, fields) = (self.leaves, if field.is_group() { field.get_fields() } else { &[] });
+    fn value(
+        &mut self,
+        field: &Type,
+        is_optional: bool,
+        defined: i16,
+        depth: i16,
+    ) -> Result<Node, String> {
+        let (first, fields) = (
+            self.leaves,
+            if field.is_group() {
+                field.get_fields()
+            } else {
+                &[]
+            },
+        );
         self.nesting += 1;
         let kind = match (field.get_basic_info().converted_type(), fields) {
             _ if self.nesting > DEEPEST => {
@@ -120,12 +158,14 @@ impl Builder {
                 let is_element = inner.is_primitive()
                     || inner.name() == "array"
                     || inner.name() == format!("{}_tuple", field.name());
-                Kind::List(Box::new(match if is_element { &[] } else { inner.get_fields() } {
-                    [element] if repetition(element) != Repetition::REPEATED => {
-                        self.field(element, defined + 1, depth + 1)?
-                    }
-                    _ => self.value(inner, false, defined + 1, depth + 1)?,
-                }))
+                Kind::List(Box::new(
+                    match if is_element { &[] } else { inner.get_fields() } {
+                        [element] if repetition(element) != Repetition::REPEATED => {
+                            self.field(element, defined + 1, depth + 1)?
+                        }
+                        _ => self.value(inner, false, defined + 1, depth + 1)?,
+                    },
+                ))
             }
             (ConvertedType::MAP | ConvertedType::MAP_KEY_VALUE, [inner])
                 if repetition(inner) == Repetition::REPEATED =>
@@ -133,7 +173,10 @@ impl Builder {
                 Kind::Map(self.value(inner, false, defined + 1, depth + 1)?.into())
             }
             _ => Kind::Group(
-                fields.iter().map(|field| self.field(field, defined, depth)).collect::<Result<_, _>>()?,
+                fields
+                    .iter()
+                    .map(|field| self.field(field, defined, depth))
+                    .collect::<Result<_, _>>()?,
             ),
         };
         self.nesting -= 1;

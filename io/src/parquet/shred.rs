@@ -48,10 +48,17 @@ fn mark(node: &Node, definition: i16, repetition: i16, strips: &mut [Strip]) {
 }
 
 /// Adds a value, which continues the list at the depth `repetition`.
-pub(super) fn shred(node: &Node, value: Value, repetition: i16, strips: &mut [Strip]) -> Result<(), String> {
+pub(super) fn shred(
+    node: &Node,
+    value: Value,
+    repetition: i16,
+    strips: &mut [Strip],
+) -> Result<(), String> {
     let unfit = |cause: &str| Err(format!("`{}` {cause}", node.name));
     match (&node.kind, value) {
-        (_, Value::Option(Some(value)) | Value::Newtype(value)) => shred(node, *value, repetition, strips),
+        (_, Value::Option(Some(value)) | Value::Newtype(value)) => {
+            shred(node, *value, repetition, strips)
+        }
         (_, Value::Option(None) | Value::Unit) if node.is_optional => {
             mark(node, node.defined - 1, repetition, strips);
             Ok(())
@@ -59,7 +66,9 @@ pub(super) fn shred(node: &Node, value: Value, repetition: i16, strips: &mut [St
         (Kind::List(_) | Kind::Map(_), Value::Unit) => {
             shred(node, Value::Seq(Vec::new()), repetition, strips)
         }
-        (_, Value::Option(None) | Value::Unit) => unfit("has no value or is skipped, and is no `Option`"),
+        (_, Value::Option(None) | Value::Unit) => {
+            unfit("has no value or is skipped, and is no `Option`")
+        }
         (Kind::Leaf(_, Meaning::Date), Value::String(text)) if is_instant(&text) => {
             let (cause, remedy) = TIME_AS_DATE;
             unfit(&format!("{cause}; {remedy}"))
@@ -73,19 +82,30 @@ pub(super) fn shred(node: &Node, value: Value, repetition: i16, strips: &mut [St
             for node in nodes {
                 shred(
                     node,
-                    fields.remove(&Value::String(node.name.clone())).unwrap_or(Value::Unit),
+                    fields
+                        .remove(&Value::String(node.name.clone()))
+                        .unwrap_or(Value::Unit),
                     repetition,
                     strips,
                 )?;
             }
-            fields.into_keys().next().map_or(Ok(()), |name| unfit(&format!("has no column for {name:?}")))
+            fields
+                .into_keys()
+                .next()
+                .map_or(Ok(()), |name| unfit(&format!("has no column for {name:?}")))
         }
-        (Kind::Group(nodes), Value::Seq(values)) if nodes.len() == values.len() => {
-            nodes.iter().zip(values).try_for_each(|(node, value)| shred(node, value, repetition, strips))
-        }
+        (Kind::Group(nodes), Value::Seq(values)) if nodes.len() == values.len() => nodes
+            .iter()
+            .zip(values)
+            .try_for_each(|(node, value)| shred(node, value, repetition, strips)),
         (Kind::Map(_), Value::Map(entries)) => shred(
             node,
-            Value::Seq(entries.into_iter().map(|(key, value)| Value::Seq(vec![key, value])).collect()),
+            Value::Seq(
+                entries
+                    .into_iter()
+                    .map(|(key, value)| Value::Seq(vec![key, value]))
+                    .collect(),
+            ),
             repetition,
             strips,
         ),
@@ -93,7 +113,9 @@ pub(super) fn shred(node: &Node, value: Value, repetition: i16, strips: &mut [St
             if values.is_empty() {
                 mark(node, node.defined, repetition, strips);
             }
-            let repetitions = [repetition].into_iter().chain(std::iter::repeat(element.depth));
+            let repetitions = [repetition]
+                .into_iter()
+                .chain(std::iter::repeat(element.depth));
             values
                 .into_iter()
                 .zip(repetitions)
@@ -105,12 +127,18 @@ pub(super) fn shred(node: &Node, value: Value, repetition: i16, strips: &mut [St
 
 /// Whether text is a time that does not start a day in UTC, and either names no local day or names another than UTC has.
 fn is_instant(text: &str) -> bool {
-    let Ok(time) = text.parse::<Timestamp>() else { return false };
+    let Ok(time) = text.parse::<Timestamp>() else {
+        return false;
+    };
     if time.as_millis() % MILLIS_PER_DAY == 0 {
         return false;
     }
     let day = |time: Timestamp| time.as_millis().div_euclid(MILLIS_PER_DAY);
-    let written_date = text.trim().split(['T', ' ']).next().and_then(|date| date.parse().ok());
+    let written_date = text
+        .trim()
+        .split(['T', ' '])
+        .next()
+        .and_then(|date| date.parse().ok());
     text.ends_with('Z') || written_date.is_some_and(|date| day(date) != day(time))
 }
 
@@ -128,7 +156,10 @@ fn unscaled(value: Value, digits: i32, scale: i32) -> Option<i128> {
     let is_sound = fraction.len() <= scale
         && fraction.bytes().all(|digit| digit.is_ascii_digit())
         && text.contains(|digit: char| digit.is_ascii_digit());
-    let number: i128 = format!("{whole}{fraction:0<scale$}").parse().ok().filter(|_| is_sound)?;
+    let number: i128 = format!("{whole}{fraction:0<scale$}")
+        .parse()
+        .ok()
+        .filter(|_| is_sound)?;
     (number.unsigned_abs() < 10_u128.checked_pow(digits.try_into().ok()?)?).then_some(number)
 }
 
@@ -139,8 +170,13 @@ fn leaf(physical: Physical, meaning: Meaning, value: Value, strip: &mut Strip) -
         }
         (_, Meaning::Decimal(digits, scale, length), value) => {
             let bytes = unscaled(value, digits, scale)?.to_be_bytes();
-            strip
-                .push_bytes(&bytes[if length > 0 { bytes.len().checked_sub(length as usize)? } else { 0 }..]);
+            strip.push_bytes(
+                &bytes[if length > 0 {
+                    bytes.len().checked_sub(length as usize)?
+                } else {
+                    0
+                }..],
+            );
             return Some(());
         }
         (Physical::INT64, Meaning::Time(unit), Value::String(text)) => {
@@ -149,23 +185,32 @@ fn leaf(physical: Physical, meaning: Meaning, value: Value, strip: &mut Strip) -
                 .try_into()
                 .ok()?
         }
-        (Physical::INT32, Meaning::Date, Value::String(text)) => {
-            text.parse::<Timestamp>().ok()?.as_millis().div_euclid(MILLIS_PER_DAY)
-        }
+        (Physical::INT32, Meaning::Date, Value::String(text)) => text
+            .parse::<Timestamp>()
+            .ok()?
+            .as_millis()
+            .div_euclid(MILLIS_PER_DAY),
         (Physical::BOOLEAN, _, Value::Bool(truth)) => truth.into(),
         (Physical::INT32, Meaning::Unsigned, value) => value.deserialize_into::<u32>().ok()?.into(),
-        (Physical::INT64, Meaning::Unsigned, value) => value.deserialize_into::<u64>().ok()?.cast_signed(),
+        (Physical::INT64, Meaning::Unsigned, value) => {
+            value.deserialize_into::<u64>().ok()?.cast_signed()
+        }
         (Physical::INT32, _, value) => value.deserialize_into::<i32>().ok()?.into(),
         (Physical::INT64, _, value) => value.deserialize_into().ok()?,
-        (Physical::FLOAT | Physical::DOUBLE, _, value) => {
-            value.deserialize_into::<f64>().ok()?.to_bits().cast_signed()
-        }
+        (Physical::FLOAT | Physical::DOUBLE, _, value) => value
+            .deserialize_into::<f64>()
+            .ok()?
+            .to_bits()
+            .cast_signed(),
         (Physical::BYTE_ARRAY, _, value) => {
             strip.push_bytes(&match value {
                 Value::String(text) => text.into(),
                 Value::Char(letter) => letter.to_string().into(),
                 Value::Bytes(bytes) if meaning != Meaning::Text => bytes,
-                other => other.deserialize_into().ok().filter(|_| meaning != Meaning::Text)?,
+                other => other
+                    .deserialize_into()
+                    .ok()
+                    .filter(|_| meaning != Meaning::Text)?,
             });
             return Some(());
         }

@@ -5,11 +5,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use parquet::basic::{ConvertedType as Converted, LogicalType, Repetition, TimeUnit, Type as Physical};
+use parquet::basic::{
+    ConvertedType as Converted, LogicalType, Repetition, TimeUnit, Type as Physical,
+};
 use parquet::schema::types::Type;
 use serde::de::value::Error as Fault;
 use serde::de::{
-    DeserializeOwned, DeserializeSeed, Deserializer, Error, IntoDeserializer, MapAccess, SeqAccess, Visitor,
+    DeserializeOwned, DeserializeSeed, Deserializer, Error, IntoDeserializer, MapAccess, SeqAccess,
+    Visitor,
 };
 
 use super::shape::DEEPEST;
@@ -30,7 +33,11 @@ struct Trace {
 }
 
 pub(super) fn schema<T: DeserializeOwned>(decimals: &Decimals) -> Result<Type, String> {
-    let mut trace = Trace { decimals: decimals.clone(), unused: decimals.clone(), ..Trace::default() };
+    let mut trace = Trace {
+        decimals: decimals.clone(),
+        unused: decimals.clone(),
+        ..Trace::default()
+    };
     let mut fields = Vec::new();
     while let Err(fault) = T::deserialize(Probe {
         trace: &mut trace,
@@ -46,8 +53,13 @@ pub(super) fn schema<T: DeserializeOwned>(decimals: &Decimals) -> Result<Type, S
             .filter(|text| **text + 1 < TEXTS.len());
         *next.ok_or_else(|| fault.to_string())? += 1;
     }
-    match (fields.pop().map(Arc::unwrap_or_clone), trace.unused.keys().next()) {
-        (_, Some(column)) => Err(format!("it has no field `{column}` of text or a number, to be a decimal")),
+    match (
+        fields.pop().map(Arc::unwrap_or_clone),
+        trace.unused.keys().next(),
+    ) {
+        (_, Some(column)) => Err(format!(
+            "it has no field `{column}` of text or a number, to be a decimal"
+        )),
         (Some(root), _)
             if root.is_group()
                 && root.get_basic_info().converted_type() == Converted::NONE
@@ -87,7 +99,11 @@ fn group(
 
 impl Probe<'_> {
     fn repetition(&self) -> Repetition {
-        if self.is_optional { Repetition::OPTIONAL } else { Repetition::REQUIRED }
+        if self.is_optional {
+            Repetition::OPTIONAL
+        } else {
+            Repetition::REQUIRED
+        }
     }
 
     fn leaf(
@@ -101,18 +117,30 @@ impl Probe<'_> {
                 self.trace.unused.remove(&self.path);
                 let builder = Type::primitive_type_builder(
                     self.name,
-                    if digits > 18 { Physical::FIXED_LEN_BYTE_ARRAY } else { Physical::INT64 },
+                    if digits > 18 {
+                        Physical::FIXED_LEN_BYTE_ARRAY
+                    } else {
+                        Physical::INT64
+                    },
                 );
                 let builder = builder
                     .with_length(if digits > 18 { 16 } else { -1 })
                     .with_converted_type(Converted::DECIMAL);
-                builder.with_precision(digits.into()).with_scale(scale.into())
+                builder
+                    .with_precision(digits.into())
+                    .with_scale(scale.into())
             }
             None => Type::primitive_type_builder(self.name, physical)
                 .with_converted_type(converted)
                 .with_logical_type(logical),
         };
-        self.fields.push(builder.with_repetition(self.repetition()).build().map_err(Fault::custom)?.into());
+        self.fields.push(
+            builder
+                .with_repetition(self.repetition())
+                .build()
+                .map_err(Fault::custom)?
+                .into(),
+        );
         Ok(())
     }
 
@@ -130,13 +158,23 @@ impl Probe<'_> {
                 self.name
             )));
         }
-        let mut parts = Parts { trace: self.trace, fields: Vec::new(), names, path: &self.path, is_named };
+        let mut parts = Parts {
+            trace: self.trace,
+            fields: Vec::new(),
+            names,
+            path: &self.path,
+            is_named,
+        };
         let (value, fields) = (visit(&mut parts), parts.fields);
         self.trace.depth -= 1;
         Ok((value?, fields))
     }
 
-    fn record<'de, V: Visitor<'de>>(mut self, names: &[&str], visitor: V) -> Result<V::Value, Fault> {
+    fn record<'de, V: Visitor<'de>>(
+        mut self,
+        names: &[&str],
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
         let (value, fields) = self.parts(names, true, |parts| visitor.visit_seq(parts))?;
         if fields.len() != names.len() {
             return Err(Fault::custom(format_args!(
@@ -144,7 +182,8 @@ impl Probe<'_> {
                 self.name
             )));
         }
-        self.fields.push(group(self.name, self.repetition(), None, fields)?);
+        self.fields
+            .push(group(self.name, self.repetition(), None, fields)?);
         Ok(value)
     }
 }
@@ -161,7 +200,10 @@ impl<'de> Deserializer<'de> for Probe<'_> {
     type Error = Fault;
 
     fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Fault> {
-        Err(Fault::custom(format_args!("`{}` has no fixed type that Parquet has", self.name)))
+        Err(Fault::custom(format_args!(
+            "`{}` has no fixed type that Parquet has",
+            self.name
+        )))
     }
 
     leaves! {
@@ -190,7 +232,11 @@ impl<'de> Deserializer<'de> for Probe<'_> {
                 Converted::NONE,
                 Some(LogicalType::timestamp(true, TimeUnit::MICROS)),
             )?,
-            _ => self.leaf(Physical::BYTE_ARRAY, Converted::NONE, Some(LogicalType::String))?,
+            _ => self.leaf(
+                Physical::BYTE_ARRAY,
+                Converted::NONE,
+                Some(LogicalType::String),
+            )?,
         }
         visitor.visit_str(TEXTS[text]).map_err(|_: Fault| {
             self.trace.refused = Some(place);
@@ -208,40 +254,65 @@ impl<'de> Deserializer<'de> for Probe<'_> {
         variants: &'static [&str],
         visitor: V,
     ) -> Result<V::Value, Fault> {
-        self.leaf(Physical::BYTE_ARRAY, Converted::NONE, Some(LogicalType::String))?;
+        self.leaf(
+            Physical::BYTE_ARRAY,
+            Converted::NONE,
+            Some(LogicalType::String),
+        )?;
         visitor.visit_enum(variants.first().copied().unwrap_or("").into_deserializer())
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        visitor.visit_some(Self { is_optional: true, ..self })
+        visitor.visit_some(Self {
+            is_optional: true,
+            ..self
+        })
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
         visitor.visit_newtype_struct(self)
     }
 
     fn deserialize_seq<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, Fault> {
         let (value, element) = self.parts(&["element"], false, |parts| visitor.visit_seq(parts))?;
-        if element
-            .iter()
-            .all(|byte| byte.get_basic_info().converted_type() == Converted::UINT_8 && !byte.is_optional())
-        {
+        if element.iter().all(|byte| {
+            byte.get_basic_info().converted_type() == Converted::UINT_8 && !byte.is_optional()
+        }) {
             self.leaf(Physical::BYTE_ARRAY, Converted::NONE, None)?;
         } else {
             let inner = group("list", Repetition::REPEATED, None, element)?;
-            self.fields.push(group(self.name, self.repetition(), Some(LogicalType::List), vec![inner])?);
+            self.fields.push(group(
+                self.name,
+                self.repetition(),
+                Some(LogicalType::List),
+                vec![inner],
+            )?);
         }
         Ok(value)
     }
 
     fn deserialize_map<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, Fault> {
-        let (value, entry) = self.parts(&["key", "value"], false, |parts| visitor.visit_map(parts))?;
+        let (value, entry) =
+            self.parts(&["key", "value"], false, |parts| visitor.visit_map(parts))?;
         let inner = group("key_value", Repetition::REPEATED, None, entry)?;
-        self.fields.push(group(self.name, self.repetition(), Some(LogicalType::Map), vec![inner])?);
+        self.fields.push(group(
+            self.name,
+            self.repetition(),
+            Some(LogicalType::Map),
+            vec![inner],
+        )?);
         Ok(value)
     }
 
-    fn deserialize_tuple<V: Visitor<'de>>(self, length: usize, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_tuple<V: Visitor<'de>>(
+        self,
+        length: usize,
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
         let names = Vec::from_iter((1..=length).map(|number| format!("_{number}")));
         self.record(&Vec::from_iter(names.iter().map(String::as_str)), visitor)
     }
@@ -278,8 +349,13 @@ struct Parts<'a> {
 impl<'de> SeqAccess<'de> for Parts<'_> {
     type Error = Fault;
 
-    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
-        let Some(&name) = self.names.split_off_first() else { return Ok(None) };
+    fn next_element_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Fault> {
+        let Some(&name) = self.names.split_off_first() else {
+            return Ok(None);
+        };
         let path = match (self.is_named || name == "key", self.path) {
             (false, path) => path.into(),
             (true, "") => name.into(),
@@ -299,11 +375,15 @@ impl<'de> SeqAccess<'de> for Parts<'_> {
 impl<'de> MapAccess<'de> for Parts<'_> {
     type Error = Fault;
 
-    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
+    fn next_key_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Fault> {
         self.next_element_seed(seed)
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
-        self.next_element_seed(seed)?.ok_or_else(|| Fault::custom("a map has a value without a key"))
+        self.next_element_seed(seed)?
+            .ok_or_else(|| Fault::custom("a map has a value without a key"))
     }
 }

@@ -61,7 +61,11 @@ impl<T> Files<ParquetFormat, T> {
     /// The path of each column in the stated schema that parses text, and whether it holds timestamps.
     #[doc(hidden)]
     pub fn typed_columns(&self) -> Vec<(Vec<String>, bool)> {
-        let fields = self.format.stated.as_deref().map(parquet::schema::parser::parse_message_type);
+        let fields = self
+            .format
+            .stated
+            .as_deref()
+            .map(parquet::schema::parser::parse_message_type);
         let mut columns = Vec::new();
         if let Some(root) = fields.and_then(|fields| Node::of(&fields.ok()?).ok()) {
             add_typed_columns(&root, &[], &mut columns);
@@ -76,7 +80,11 @@ fn add_typed_columns(node: &Node, path: &[String], columns: &mut Vec<(Vec<String
         Kind::Leaf(_, Meaning::Date | Meaning::Decimal(..)) => columns.push((path.into(), false)),
         Kind::Group(nodes) => {
             for node in nodes {
-                add_typed_columns(node, &[path, std::slice::from_ref(&node.name)].concat(), columns);
+                add_typed_columns(
+                    node,
+                    &[path, std::slice::from_ref(&node.name)].concat(),
+                    columns,
+                );
             }
         }
         _ => {}
@@ -87,19 +95,25 @@ impl ParquetFormat {
     fn resolved<T: DeserializeOwned>(&self) -> Result<&Schema> {
         let schema = self.schema.get_or_init(|| {
             let fields = match &self.stated {
-                Some(message) => {
-                    parquet::schema::parser::parse_message_type(message).map_err(|error| error.to_string())?
-                }
+                Some(message) => parquet::schema::parser::parse_message_type(message)
+                    .map_err(|error| error.to_string())?,
                 None => trace::schema::<T>(&self.decimals)?,
             };
             let mut text = Vec::new();
             parquet::schema::printer::print_schema(&mut text, &fields);
-            Ok(Schema { root: Node::of(&fields)?, fields: fields.into(), checksum: crc32fast::hash(&text) })
+            Ok(Schema {
+                root: Node::of(&fields)?,
+                fields: fields.into(),
+                checksum: crc32fast::hash(&text),
+            })
         });
         schema.as_ref().map_err(|cause| {
             Error::refused(
                 "invalid",
-                format_args!("there is no Parquet schema for `{}`: {cause}", std::any::type_name::<T>()),
+                format_args!(
+                    "there is no Parquet schema for `{}`: {cause}",
+                    std::any::type_name::<T>()
+                ),
             )
             .help("map it to a struct of plain fields, or state one with `schema`")
         })
@@ -119,10 +133,12 @@ impl<T: Serialize + DeserializeOwned> Encode<T> for ParquetFormat {
         let mut strips = vec![Strip::default(); root.leaves.len()];
         for record in records {
             let value = serde_value::to_value(record).map_err(|error| error.to_string());
-            value.and_then(|value| shred(root, value, 0, &mut strips)).map_err(|cause| {
-                Error::failed(format_args!("cannot write a record as Parquet: {cause}"))
-                    .help("change the value, or the column with `decimal` or `schema`")
-            })?;
+            value
+                .and_then(|value| shred(root, value, 0, &mut strips))
+                .map_err(|cause| {
+                    Error::failed(format_args!("cannot write a record as Parquet: {cause}"))
+                        .help("change the value, or the column with `decimal` or `schema`")
+                })?;
         }
         let Encoded(frame) = Encoded::new(&strips)?;
         bytes.extend((frame.len() as u64).to_le_bytes());
@@ -136,8 +152,9 @@ impl<T: Serialize + DeserializeOwned> Encode<T> for ParquetFormat {
 
     fn packer(&self) -> Result<Option<Box<dyn Pack>>> {
         let Schema { root, fields, .. } = self.resolved::<T>()?;
-        let properties =
-            WriterProperties::builder().set_compression(Compression::ZSTD(Default::default())).build();
+        let properties = WriterProperties::builder()
+            .set_compression(Compression::ZSTD(Default::default()))
+            .build();
         let file = SerializedFileWriter::new(Vec::new(), Arc::clone(fields), properties.into())
             .map_err(Error::failed)?;
         Ok(Some(Box::new(Packer {
@@ -158,8 +175,16 @@ struct Packer {
 impl Packer {
     fn write_group(&mut self) -> parquet::errors::Result<()> {
         let mut group = self.file.next_row_group()?;
-        for Strip { definitions, repetitions, numbers, bytes } in self.strips.iter_mut().map(std::mem::take) {
-            let (Some(mut column), mut bytes) = (group.next_column()?, Bytes::from(bytes.0)) else { break };
+        for Strip {
+            definitions,
+            repetitions,
+            numbers,
+            bytes,
+        } in self.strips.iter_mut().map(std::mem::take)
+        {
+            let (Some(mut column), mut bytes) = (group.next_column()?, Bytes::from(bytes.0)) else {
+                break;
+            };
             let mut piece = |length: i64| ByteArray::from(bytes.split_to(length as usize));
             macro_rules! write {
                 ($writer:ident, $value:expr) => {
@@ -202,7 +227,10 @@ impl Pack for Packer {
             .and_then(|(length, rest)| rest.split_at_checked(u64::from_le_bytes(*length) as usize))
         {
             let strips: Vec<Strip> = Encoded(frame.into()).decode().map_err(io::Error::other)?;
-            self.strips.iter_mut().zip(strips).for_each(|(all, more)| all.append(more));
+            self.strips
+                .iter_mut()
+                .zip(strips)
+                .for_each(|(all, more)| all.append(more));
             if self.strips.iter().map(Strip::size).sum::<usize>() >= ROW_GROUP {
                 self.write_group()?;
             }

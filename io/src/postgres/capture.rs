@@ -52,7 +52,11 @@ pub enum Progress {
 
 impl Progress {
     fn position(&self) -> u64 {
-        if let Self::At(position, _) = self { *position } else { 0 }
+        if let Self::At(position, _) = self {
+            *position
+        } else {
+            0
+        }
     }
 }
 
@@ -78,7 +82,11 @@ pub(super) struct Capture<'a, T> {
 
 impl<T: DeserializeOwned> Capture<'_, T> {
     fn slot(&self) -> Slot<'_> {
-        Slot { client: &self.client, address: &self.address, name: &self.slot }
+        Slot {
+            client: &self.client,
+            address: &self.address,
+            name: &self.slot,
+        }
     }
 
     fn reach(&mut self, progress: Progress) {
@@ -89,18 +97,36 @@ impl<T: DeserializeOwned> Capture<'_, T> {
 
     fn pass(&mut self, position: Lsn) {
         if let Progress::At(_, shape) = &self.progress {
-            self.reach(Progress::At(position.0.max(self.progress.position()), Arc::clone(shape)));
+            self.reach(Progress::At(
+                position.0.max(self.progress.position()),
+                Arc::clone(shape),
+            ));
         }
     }
 
     /// Fails if the table has changed in a way that the log has no rows for.
     async fn check_table(&mut self) -> Result<()> {
-        let Progress::At(position, shape) = &self.progress else { return Ok(()) };
-        let publication = Slot { name: &self.publication, ..self.slot() };
-        self.address.in_time(publication.check_published(&self.table, shape.oid)).await?;
-        let now = self.address.in_time(Catalog::read(&self.client, &self.address, shape.oid)).await?;
+        let Progress::At(position, shape) = &self.progress else {
+            return Ok(());
+        };
+        let publication = Slot {
+            name: &self.publication,
+            ..self.slot()
+        };
+        self.address
+            .in_time(publication.check_published(&self.table, shape.oid))
+            .await?;
+        let now = self
+            .address
+            .in_time(Catalog::read(&self.client, &self.address, shape.oid))
+            .await?;
         let mut shape = Shape::clone(shape);
-        shape.update(&self.table, &self.selection, &now, std::mem::take(&mut self.accepts_rewrites))?;
+        shape.update(
+            &self.table,
+            &self.selection,
+            &now,
+            std::mem::take(&mut self.accepts_rewrites),
+        )?;
         let captured = Vec::from_iter(shape.columns.iter().map(|(name, ..)| name.as_str()));
         for name in left_out(&self.table, &self.selection, &now, &captured)? {
             if !self.left_out.contains(&name) {
@@ -116,8 +142,11 @@ impl<T: DeserializeOwned> Capture<'_, T> {
     }
 
     pub(super) async fn run(mut self) -> Result<()> {
-        let mut session =
-            if matches!(self.progress, Progress::At(..)) { None } else { Some(self.snapshot().await?) };
+        let mut session = if matches!(self.progress, Progress::At(..)) {
+            None
+        } else {
+            Some(self.snapshot().await?)
+        };
         let mut back_off = BackOff::default();
         loop {
             let Err(error) = self.follow(session.take(), &mut back_off).await;
@@ -133,17 +162,29 @@ impl<T: DeserializeOwned> Capture<'_, T> {
     /// Makes the slot, and gives the rows that the table had at its start.
     async fn snapshot(&mut self) -> Result<ReplicationClient> {
         let names = Vec::from_iter(self.table.columns.iter().map(|column| column.name.as_str()));
-        Wanted::by::<T>().check_spelling(&names).map_err(|error| error.context(&self.table.name))?;
+        Wanted::by::<T>()
+            .check_spelling(&names)
+            .map_err(|error| error.context(&self.table.name))?;
         let catalog = Catalog::read(&self.client, &self.address, self.table.oid).await?;
         left_out(&self.table, &self.selection, &catalog, &names)?;
-        Slot { name: &self.publication, ..self.slot() }.publish(&self.table).await?;
+        Slot {
+            name: &self.publication,
+            ..self.slot()
+        }
+        .publish(&self.table)
+        .await?;
         let is_own = self.progress == Progress::Claimed;
         if self.is_durable && !is_own {
             self.slot().check_free().await?;
             self.reach(Progress::Claimed);
             self.feeder.push(Item::WantsCheckpoint);
-            let claimed = self.acknowledged.wait_for(|progress| *progress == Progress::Claimed);
-            self.feeder.wait(false, claimed).await?.map_err(Error::failed)?;
+            let claimed = self
+                .acknowledged
+                .wait_for(|progress| *progress == Progress::Claimed);
+            self.feeder
+                .wait(false, claimed)
+                .await?
+                .map_err(Error::failed)?;
         }
         let mut back_off = BackOff::default();
         while is_own && let Err(error) = self.slot().remove().await {
@@ -154,20 +195,35 @@ impl<T: DeserializeOwned> Capture<'_, T> {
             self.feeder.back_off(&mut back_off, error).await?;
         }
 
-        let (address, fault) = (&self.address, |error| explain_replication(&self.address, error));
-        let config = replication(address, &self.slot, &self.publication)?.with_status_interval(REVIEW);
-        let mut session = ReplicationClient::connect_gated(config).await.map_err(fault)?;
+        let (address, fault) = (&self.address, |error| {
+            explain_replication(&self.address, error)
+        });
+        let config =
+            replication(address, &self.slot, &self.publication)?.with_status_interval(REVIEW);
+        let mut session = ReplicationClient::connect_gated(config)
+            .await
+            .map_err(fault)?;
         session.simple_query(NO_TIMEOUTS).await.map_err(fault)?;
-        self.client.batch_execute(NO_TIMEOUTS).await.map_err(|error| explain(address, error))?;
+        self.client
+            .batch_execute(NO_TIMEOUTS)
+            .await
+            .map_err(|error| explain(address, error))?;
         let create = format!(
             "CREATE_REPLICATION_SLOT {} {} LOGICAL pgoutput EXPORT_SNAPSHOT",
             self.slot,
             if self.is_durable { "" } else { "TEMPORARY" }
         );
-        let rows = self.feeder.wait(false, session.simple_query(&create)).await?.map_err(fault)?;
+        let rows = self
+            .feeder
+            .wait(false, session.simple_query(&create))
+            .await?
+            .map_err(fault)?;
         let field = |column: usize| str::from_utf8(rows.first()?.get(column)?.as_ref()?).ok();
-        let start = field(1).and_then(|text| Lsn::parse(text).ok()).zip(field(2));
-        let (start, snapshot) = start.ok_or_else(|| refused("the server has given the slot no snapshot"))?;
+        let start = field(1)
+            .and_then(|text| Lsn::parse(text).ok())
+            .zip(field(2));
+        let (start, snapshot) =
+            start.ok_or_else(|| refused("the server has given the slot no snapshot"))?;
 
         if self.is_durable {
             let notice = format!(
@@ -178,7 +234,10 @@ impl<T: DeserializeOwned> Capture<'_, T> {
         }
         let shape = self.give_rows(snapshot).await?;
         self.slot().check_holds(start.0).await?;
-        session.start().await.map_err(|error| explain_replication(&self.address, error))?;
+        session
+            .start()
+            .await
+            .map_err(|error| explain_replication(&self.address, error))?;
         self.reach(Progress::At(start.0, shape.into()));
         self.feeder.push(Item::WantsCheckpoint);
         Ok(session)
@@ -204,8 +263,10 @@ impl<T: DeserializeOwned> Capture<'_, T> {
             .await?
             .map_err(fault)?;
         let catalog = Catalog::read(client, address, table.oid).await?;
-        let file =
-            client.query_one("SELECT pg_relation_filenode($1::oid)", &[&table.oid]).await.map_err(fault)?;
+        let file = client
+            .query_one("SELECT pg_relation_filenode($1::oid)", &[&table.oid])
+            .await
+            .map_err(fault)?;
         if file.get::<_, Option<u32>>(0) != Some(catalog.file) {
             // The rewritten table would look empty.
             return Err(Error::failed(format_args!(
@@ -215,7 +276,12 @@ impl<T: DeserializeOwned> Capture<'_, T> {
             .help("run the job again"));
         }
 
-        let sql = select(&mut table.columns.iter().filter(|column| self.selection.has(&column.name)));
+        let sql = select(
+            &mut table
+                .columns
+                .iter()
+                .filter(|column| self.selection.has(&column.name)),
+        );
         feed_rows(
             (client, address),
             (&format!("a row of {}", table.name), &sql),
@@ -225,13 +291,21 @@ impl<T: DeserializeOwned> Capture<'_, T> {
         .await?;
         client.batch_execute("COMMIT").await.map_err(fault)?;
         let columns = table.columns.iter().zip(all.columns());
-        let columns =
-            columns.map(|(column, read)| (column.name.clone(), column.declared, read.type_().oid()));
-        Ok(Shape { oid: table.oid, columns: columns.collect(), catalog: Some(catalog) })
+        let columns = columns
+            .map(|(column, read)| (column.name.clone(), column.declared, read.type_().oid()));
+        Ok(Shape {
+            oid: table.oid,
+            columns: columns.collect(),
+            catalog: Some(catalog),
+        })
     }
 
     fn confirmed(&self) -> Lsn {
-        Lsn(if self.is_durable { self.acknowledged.borrow().position() } else { self.progress.position() })
+        Lsn(if self.is_durable {
+            self.acknowledged.borrow().position()
+        } else {
+            self.progress.position()
+        })
     }
 
     async fn reconnect(&mut self) -> Result<ReplicationClient> {
@@ -239,9 +313,14 @@ impl<T: DeserializeOwned> Capture<'_, T> {
         self.client = connect(&self.address).await?;
         self.slot().check_holds(position).await?;
         self.check_table().await?;
-        let config = replication(&self.address, &self.slot, &self.publication)?.with_status_interval(REVIEW);
-        let config = config.with_start_lsn(Lsn(position)).with_ack_lsn(self.confirmed());
-        ReplicationClient::connect(config).await.map_err(|error| explain_replication(&self.address, error))
+        let config =
+            replication(&self.address, &self.slot, &self.publication)?.with_status_interval(REVIEW);
+        let config = config
+            .with_start_lsn(Lsn(position))
+            .with_ack_lsn(self.confirmed());
+        ReplicationClient::connect(config)
+            .await
+            .map_err(|error| explain_replication(&self.address, error))
     }
 
     /// Gives the changes until the connection fails.
@@ -250,7 +329,11 @@ impl<T: DeserializeOwned> Capture<'_, T> {
         session: Option<ReplicationClient>,
         back_off: &mut BackOff,
     ) -> Result<Infallible> {
-        let mut session = if let Some(session) = session { session } else { self.reconnect().await? };
+        let mut session = if let Some(session) = session {
+            session
+        } else {
+            self.reconnect().await?
+        };
         let (mut seen, mut is_within, mut pleas) = (0, self.given > 0, 0);
         let mut reviews = tokio::time::interval(REVIEW);
         reviews.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -267,8 +350,9 @@ impl<T: DeserializeOwned> Capture<'_, T> {
                 self.check_table().await?;
                 session.update_applied_lsn(self.confirmed());
                 let extent = self.address.in_time(self.slot().extent()).await?;
-                self.feeder
-                    .push(Item::Lag(extent.map_or(0, |[confirmed, end]| end.saturating_sub(confirmed))));
+                self.feeder.push(Item::Lag(
+                    extent.map_or(0, |[confirmed, end]| end.saturating_sub(confirmed)),
+                ));
                 pleas = 0;
                 continue;
             };
@@ -280,8 +364,14 @@ impl<T: DeserializeOwned> Capture<'_, T> {
                     is_within = false;
                     self.pass(end_lsn);
                 }
-                Event::XLogData { data, wal_start, .. } => self.give(&data, wal_start, &mut seen).await?,
-                Event::KeepAlive { wal_end, reply_requested, .. } => {
+                Event::XLogData {
+                    data, wal_start, ..
+                } => self.give(&data, wal_start, &mut seen).await?,
+                Event::KeepAlive {
+                    wal_end,
+                    reply_requested,
+                    ..
+                } => {
                     pleas += usize::from(reply_requested);
                     is_caught_up = true;
                     if pleas > PLEAS {
@@ -298,7 +388,9 @@ impl<T: DeserializeOwned> Capture<'_, T> {
     }
 
     async fn give(&mut self, message: &[u8], at: Lsn, seen: &mut u64) -> Result<()> {
-        let Progress::At(_, shape) = &self.progress else { return Ok(()) };
+        let Progress::At(_, shape) = &self.progress else {
+            return Ok(());
+        };
         let (old, new) = match log::parse(message, shape.oid)? {
             Entry::Change(old, new) => (old, new),
             Entry::Columns(columns) => {
@@ -314,17 +406,25 @@ impl<T: DeserializeOwned> Capture<'_, T> {
         }
         self.given = *seen;
         let mut item: fn(Change<T>) -> Item<Change<T>, Progress> = Item::Record;
-        for (values, change) in [(old, Change::Retract as fn(T) -> Change<T>), (new, Change::Insert)] {
+        for (values, change) in [
+            (old, Change::Retract as fn(T) -> Change<T>),
+            (new, Change::Insert),
+        ] {
             let Some(values) = values else { continue };
-            let values =
-                Vec::from_iter(self.projection.positions.iter().map(|&at| values.get(at).copied().flatten()));
-            self.feeder.push(match decode("", &self.projection.columns, &values)? {
-                Ok(row) => std::mem::replace(&mut item, Item::Companion)(change(row)),
-                Err(mut reject) => {
-                    reject.input = format!("the change to {} at {at}", self.table.name);
-                    Item::Reject(reject)
-                }
-            });
+            let values = Vec::from_iter(
+                self.projection
+                    .positions
+                    .iter()
+                    .map(|&at| values.get(at).copied().flatten()),
+            );
+            self.feeder
+                .push(match decode("", &self.projection.columns, &values)? {
+                    Ok(row) => std::mem::replace(&mut item, Item::Companion)(change(row)),
+                    Err(mut reject) => {
+                        reject.input = format!("the change to {} at {at}", self.table.name);
+                        Item::Reject(reject)
+                    }
+                });
         }
         Ok(())
     }

@@ -106,17 +106,25 @@ impl Catalog {
             labels: row.get(8),
             change: None,
         });
-        Ok(Self { file: rows.first().map_or(0, |row| row.get(0)), attributes: attributes.collect() })
+        Ok(Self {
+            file: rows.first().map_or(0, |row| row.get(0)),
+            attributes: attributes.collect(),
+        })
     }
 
     pub(super) fn get(&self, column: &str) -> Option<&Attribute> {
-        self.attributes.iter().find(|attribute| attribute.name == column)
+        self.attributes
+            .iter()
+            .find(|attribute| attribute.name == column)
     }
 
     /// Its columns as they are `now`. One that has been altered stays as it was, and is marked.
     pub(super) fn updated(&self, now: &Self) -> Self {
         let mut attributes = self.attributes.clone();
-        for attribute in attributes.iter_mut().filter(|attribute| attribute.change.is_none()) {
+        for attribute in attributes
+            .iter_mut()
+            .filter(|attribute| attribute.change.is_none())
+        {
             let Some(current) = now.get(&attribute.name) else {
                 attribute.change = Some(Alteration::Dropped);
                 continue;
@@ -126,13 +134,18 @@ impl Catalog {
                 change => attribute.change = change,
             }
         }
-        Self { file: now.file, attributes }
+        Self {
+            file: now.file,
+            attributes,
+        }
     }
 
     /// Takes the user's word that rewriting the table has changed no value.
     pub(super) fn accept_rewrites(&mut self) {
         for attribute in &mut self.attributes {
-            attribute.change.take_if(|change| *change == Alteration::Rewritten);
+            attribute
+                .change
+                .take_if(|change| *change == Alteration::Rewritten);
         }
     }
 }

@@ -21,7 +21,11 @@ pub(super) fn decode<T: DeserializeOwned>(
     values: &[Option<&str>],
 ) -> panewise_sdk::Result<Result<T, Box<Reject>>> {
     let last = std::cell::Cell::new(None);
-    match T::deserialize(Row { columns, values, last: &last }) {
+    match T::deserialize(Row {
+        columns,
+        values,
+        last: &last,
+    }) {
         Ok(row) => Ok(Ok(row)),
         Err(Fault::Missing(field)) => {
             let names = Vec::from_iter(columns.iter().map(|(name, _)| &**name)).join(", ");
@@ -29,7 +33,8 @@ pub(super) fn decode<T: DeserializeOwned>(
                 .help(format_args!("name the field after one of: {names}")))
         }
         Err(Fault::Other(cause)) => {
-            let record = Vec::from_iter(values.iter().map(|value| value.unwrap_or("NULL"))).join(", ");
+            let record =
+                Vec::from_iter(values.iter().map(|value| value.unwrap_or("NULL"))).join(", ");
             Ok(Err(Box::new(Reject {
                 input: input.into(),
                 line: None,
@@ -51,7 +56,15 @@ struct Row<'a> {
 impl<'a> Row<'a> {
     fn cells(self) -> impl Iterator<Item = (&'a str, Cell<'a>)> {
         let cells = self.columns.iter().zip(self.values);
-        let cells = cells.map(|((name, kind), text)| (&**name, Cell { kind, text: text.map(Cow::from) }));
+        let cells = cells.map(|((name, kind), text)| {
+            (
+                &**name,
+                Cell {
+                    kind,
+                    text: text.map(Cow::from),
+                },
+            )
+        });
         cells.inspect(move |(name, _)| self.last.set(Some(name)))
     }
 }
@@ -94,18 +107,26 @@ struct Cell<'a> {
 impl Cell<'_> {
     fn text(&self) -> Result<&str, Fault> {
         match self.text.as_deref() {
-            None => Err(Fault::custom("it is NULL; to allow that, make the field an `Option`")),
+            None => Err(Fault::custom(
+                "it is NULL; to allow that, make the field an `Option`",
+            )),
             Some(text) => Ok(text),
         }
     }
 
     fn json(&self) -> Result<Option<serde_json::Value>, Fault> {
         let is_json = [Type::JSON, Type::JSONB].contains(self.kind);
-        is_json.then(|| serde_json::from_str(self.text()?).map_err(Fault::custom)).transpose()
+        is_json
+            .then(|| serde_json::from_str(self.text()?).map_err(Fault::custom))
+            .transpose()
     }
 
     fn bytes(&self) -> Result<Vec<u8>, Fault> {
-        match self.text()?.strip_prefix("\\x").filter(|_| *self.kind == Type::BYTEA) {
+        match self
+            .text()?
+            .strip_prefix("\\x")
+            .filter(|_| *self.kind == Type::BYTEA)
+        {
             Some(digits) => hex::decode(digits).map_err(Fault::custom),
             None => Ok(self.text()?.into()),
         }
@@ -114,8 +135,13 @@ impl Cell<'_> {
 
 /// The items of an array such as `{a,"b \"c\"",NULL,{1,2}}`. An inner array stays whole.
 fn items(array: &str) -> Option<Vec<Option<String>>> {
-    let inner = array.split_once("]={").map(|(_, rest)| rest).filter(|_| array.starts_with('['));
-    let inner = inner.or_else(|| array.strip_prefix('{'))?.strip_suffix('}')?;
+    let inner = array
+        .split_once("]={")
+        .map(|(_, rest)| rest)
+        .filter(|_| array.starts_with('['));
+    let inner = inner
+        .or_else(|| array.strip_prefix('{'))?
+        .strip_suffix('}')?;
     let (mut letters, mut items, mut item) = (inner.chars(), Vec::new(), String::new());
     let (mut depth, mut is_quoted, mut was_quoted) = (0, false, false);
     while !inner.is_empty() {
@@ -127,7 +153,12 @@ fn items(array: &str) -> Option<Vec<Option<String>>> {
                     break;
                 }
             }
-            Some('\\') => item.extend((depth > 0).then_some('\\').into_iter().chain(letters.next())),
+            Some('\\') => item.extend(
+                (depth > 0)
+                    .then_some('\\')
+                    .into_iter()
+                    .chain(letters.next()),
+            ),
             Some('"') => {
                 (is_quoted, was_quoted) = (!is_quoted, true);
                 item.extend((depth > 0).then_some('"'));
@@ -163,9 +194,11 @@ impl<'de> Deserializer<'de> for Cell<'_> {
             Type::BOOL => self.deserialize_bool(visitor),
             Type::INT2 | Type::INT4 | Type::INT8 | Type::OID => self.deserialize_i64(visitor),
             Type::FLOAT4 | Type::FLOAT8 => self.deserialize_f64(visitor),
-            Type::JSON | Type::JSONB => {
-                self.json()?.unwrap_or_default().deserialize_any(visitor).map_err(Fault::custom)
-            }
+            Type::JSON | Type::JSONB => self
+                .json()?
+                .unwrap_or_default()
+                .deserialize_any(visitor)
+                .map_err(Fault::custom),
             _ if matches!(self.kind.kind(), Kind::Array(_)) => self.deserialize_seq(visitor),
             _ => self.deserialize_str(visitor),
         }
@@ -191,7 +224,9 @@ impl<'de> Deserializer<'de> for Cell<'_> {
             (text, &(Type::TIMESTAMP | Type::TIMESTAMPTZ)) => {
                 visitor.visit_string(text.replacen(' ', "T", 1).replace("+00", "Z"))
             }
-            (text, &(Type::JSON | Type::JSONB)) if text.starts_with('"') => self.deserialize_any(visitor),
+            (text, &(Type::JSON | Type::JSONB)) if text.starts_with('"') => {
+                self.deserialize_any(visitor)
+            }
             (text, _) => visitor.visit_str(text),
         }
     }
@@ -219,15 +254,26 @@ impl<'de> Deserializer<'de> for Cell<'_> {
             _ => &Type::TEXT,
         };
         let items = items(self.text()?).ok_or_else(|| Fault::custom("it is not an array"))?;
-        SeqDeserializer::new(items.into_iter().map(|item| Cell { kind: inner, text: item.map(Cow::from) }))
-            .deserialize_any(visitor)
+        SeqDeserializer::new(items.into_iter().map(|item| Cell {
+            kind: inner,
+            text: item.map(Cow::from),
+        }))
+        .deserialize_any(visitor)
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        if self.text.is_none() { visitor.visit_none() } else { visitor.visit_some(self) }
+        if self.text.is_none() {
+            visitor.visit_none()
+        } else {
+            visitor.visit_some(self)
+        }
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
         visitor.visit_newtype_struct(self)
     }
 
@@ -238,7 +284,9 @@ impl<'de> Deserializer<'de> for Cell<'_> {
         visitor: V,
     ) -> Result<V::Value, Fault> {
         match self.json()? {
-            Some(json) => json.deserialize_enum(name, variants, visitor).map_err(Fault::custom),
+            Some(json) => json
+                .deserialize_enum(name, variants, visitor)
+                .map_err(Fault::custom),
             None => visitor.visit_enum(self.text()?.into_deserializer()),
         }
     }

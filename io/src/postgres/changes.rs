@@ -42,7 +42,9 @@ impl<T> PostgresChanges<T> {
     /// The rows and changes of `table`.
     pub fn new(url: impl Into<String>, table: impl Into<String>) -> Self {
         let table = table.into();
-        let plain = table.to_lowercase().replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
+        let plain = table
+            .to_lowercase()
+            .replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
         let (url, slot) = (Url::new(url, &POSTGRES), format!("panewise_{plain:.45}"));
         Self {
             url,
@@ -58,18 +60,29 @@ impl<T> PostgresChanges<T> {
 
     /// Names the replication slot and the publication, in place of `panewise_TABLE`. Each job needs its own on a server.
     pub fn slot(self, name: impl Into<String>) -> Self {
-        Self { slot: name.into(), ..self }
+        Self {
+            slot: name.into(),
+            ..self
+        }
     }
 
     /// Reads only these columns, so that the others may be dropped or altered. A struct reads only its fields in any case.
     pub fn columns(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
-        Self { columns: Some(names.into_iter().map(Into::into).collect()), ..self }
+        Self {
+            columns: Some(names.into_iter().map(Into::into).collect()),
+            ..self
+        }
     }
 
     fn with_slot<R: Send>(&self, act: impl AsyncFnOnce(Slot<'_>) -> Result<R> + Send) -> Result<R> {
         let address = self.url.parse()?;
         block_on(async || {
-            act(Slot { client: &connect(&address).await?, address: &address, name: &self.slot }).await
+            act(Slot {
+                client: &connect(&address).await?,
+                address: &address,
+                name: &self.slot,
+            })
+            .await
         })
     }
 }
@@ -86,9 +99,16 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
     }
 
     fn fields(&self) -> Result<Option<Vec<String>>> {
-        let table =
-            self.with_slot(async |slot| Table::describe(slot.client, slot.address, &self.table).await)?;
-        Ok(Some(table.columns.into_iter().map(|column| column.name).collect()))
+        let table = self.with_slot(async |slot| {
+            Table::describe(slot.client, slot.address, &self.table).await
+        })?;
+        Ok(Some(
+            table
+                .columns
+                .into_iter()
+                .map(|column| column.name)
+                .collect(),
+        ))
     }
 
     fn splits(&self, request: SplitRequest) -> Result<Vec<Progress>> {
@@ -98,14 +118,16 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
     }
 
     fn resume(&self, _: &mut Vec<Position<Progress>>, request: SplitRequest) -> Result<()> {
-        self.allows_data_loss.store(request.allows_data_loss, SeqCst);
+        self.allows_data_loss
+            .store(request.allows_data_loss, SeqCst);
         Ok(())
     }
 
     fn open(&self, progress: Progress) -> Result<Box<dyn Reader<Change<T>, Progress>>> {
         let (sender, acknowledged) = watch::channel(progress.clone());
         *lock(&self.acknowledged) = Some(sender);
-        let (address, table, publication) = (self.url.parse()?, self.table.clone(), self.slot.clone());
+        let (address, table, publication) =
+            (self.url.parse()?, self.table.clone(), self.slot.clone());
         let is_durable = self.is_durable.load(SeqCst);
         let accepts_rewrites = self.allows_data_loss.swap(false, SeqCst);
         let selection = Selection(match Wanted::by::<T>() {
@@ -121,7 +143,13 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
         };
         fed::reader(progress.clone(), false, async move |feeder| {
             let client = connect(&address).await?;
-            let table = Slot { client: &client, address: &address, name: &publication }.check(&table).await?;
+            let table = Slot {
+                client: &client,
+                address: &address,
+                name: &publication,
+            }
+            .check(&table)
+            .await?;
             let slot = format!("{publication}{once}");
             let capture = Capture {
                 address,
@@ -144,7 +172,9 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
     }
 
     fn summary(&self, progress: &Progress) -> Option<String> {
-        let Progress::At(position, _) = progress else { return Some("before the snapshot".into()) };
+        let Progress::At(position, _) = progress else {
+            return Some("before the snapshot".into());
+        };
         Some(format!("slot {}, at {}", self.slot, Lsn(*position)))
     }
 

@@ -27,23 +27,30 @@ const PASSING: [&str; 7] = ["08", "40", "53", "55006", "55P03", "57P0", "25006"]
 const ABOUT_A_ROW: [&str; 5] = ["22", "23", "44", "54000", "P0001"];
 
 /// The advice for a row that breaks a foreign key.
-pub(super) const ADD_REFERENCED_ROW: &str = "add the row that it refers to, or drop the foreign key";
+pub(super) const ADD_REFERENCED_ROW: &str =
+    "add the row that it refers to, or drop the foreign key";
 
 fn tls(address: &Address) -> Result<TlsConfig> {
     let host = address.endpoint().0;
-    let is_local = host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback());
+    let is_local = host == "localhost"
+        || host
+            .parse::<std::net::IpAddr>()
+            .is_ok_and(|ip| ip.is_loopback());
     let mode = match address.option("sslmode") {
         None if is_local && address.option("sslrootcert").is_none() => SslMode::Disable,
         Some("disable") => SslMode::Disable,
         Some("verify-ca") => SslMode::VerifyCa,
         None | Some("require" | "verify-full") => SslMode::VerifyFull,
         Some(other) => {
-            return Err(Error::refused("invalid_url", format_args!("its URL has sslmode={other}"))
-                .help("give verify-full, verify-ca or disable"));
+            return Err(
+                Error::refused("invalid_url", format_args!("its URL has sslmode={other}"))
+                    .help("give verify-full, verify-ca or disable"),
+            );
         }
     };
     let [ca_pem_path, client_cert_pem_path, client_key_pem_path] =
-        ["sslrootcert", "sslcert", "sslkey"].map(|option| address.option(option).map(PathBuf::from));
+        ["sslrootcert", "sslcert", "sslkey"]
+            .map(|option| address.option(option).map(PathBuf::from));
     // Without this name the library refuses an IP address, which a certificate may well have.
     Ok(TlsConfig {
         mode,
@@ -57,8 +64,19 @@ fn tls(address: &Address) -> Result<TlsConfig> {
 /// The user, the password and the database.
 fn login(address: &Address) -> (&str, String, &str) {
     let user = address.user.as_deref().unwrap_or("postgres");
-    let password = address.password.clone().or_else(|| std::env::var("PGPASSWORD").ok());
-    (user, password.unwrap_or_default(), if address.path.is_empty() { user } else { &address.path })
+    let password = address
+        .password
+        .clone()
+        .or_else(|| std::env::var("PGPASSWORD").ok());
+    (
+        user,
+        password.unwrap_or_default(),
+        if address.path.is_empty() {
+            user
+        } else {
+            &address.path
+        },
+    )
 }
 
 pub(super) async fn connect(address: &Address) -> Result<Client> {
@@ -72,22 +90,42 @@ pub(super) async fn connect(address: &Address) -> Result<Client> {
             let socket = maybe_upgrade_to_tls(socket, &tls(address)?, endpoint.0).await;
             let socket = socket.map_err(|error| explain_replication(address, error))?;
             let mut config = Config::new();
-            config.user(user).password(password).dbname(database).application_name(program());
+            config
+                .user(user)
+                .password(password)
+                .dbname(database)
+                .application_name(program());
             config.ssl_mode(tokio_postgres::config::SslMode::Disable);
-            let (client, connection) =
-                config.connect_raw(socket, NoTls).await.map_err(|error| explain(address, error))?;
+            let (client, connection) = config
+                .connect_raw(socket, NoTls)
+                .await
+                .map_err(|error| explain(address, error))?;
             tokio::spawn(connection);
-            client.batch_execute(SETTINGS).await.map_err(|error| explain(address, error))?;
+            client
+                .batch_execute(SETTINGS)
+                .await
+                .map_err(|error| explain(address, error))?;
             Ok(client)
         })
         .await
 }
 
-pub(super) fn replication(address: &Address, slot: &str, publication: &str) -> Result<ReplicationConfig> {
+pub(super) fn replication(
+    address: &Address,
+    slot: &str,
+    publication: &str,
+) -> Result<ReplicationConfig> {
     let ((host, port), (user, password, database)) = (address.endpoint(), login(address));
-    let options = SETTINGS.replace("SET ", "-c ").replace(" = ", "=").replace(';', "");
-    let config = ReplicationConfig::new(host, user, password, database, slot, publication).with_port(port);
-    Ok(config.with_tls(tls(address)?).with_options(options).with_application_name(program()))
+    let options = SETTINGS
+        .replace("SET ", "-c ")
+        .replace(" = ", "=")
+        .replace(';', "");
+    let config =
+        ReplicationConfig::new(host, user, password, database, slot, publication).with_port(port);
+    Ok(config
+        .with_tls(tls(address)?)
+        .with_options(options)
+        .with_application_name(program()))
 }
 
 fn by_state(address: &Address, state: &str, message: String) -> Error {
@@ -108,13 +146,24 @@ pub(super) fn explain(address: &Address, error: tokio_postgres::Error) -> Error 
     let Some(reported) = error.as_db_error() else {
         return address.unreachable(Error::from(BoxError::from(error)));
     };
-    let parts = [Some(reported.message()), reported.detail(), reported.where_(), reported.hint()];
-    by_state(address, reported.code().code(), Vec::from_iter(parts.into_iter().flatten()).join("; "))
+    let parts = [
+        Some(reported.message()),
+        reported.detail(),
+        reported.where_(),
+        reported.hint(),
+    ];
+    by_state(
+        address,
+        reported.code().code(),
+        Vec::from_iter(parts.into_iter().flatten()).join("; "),
+    )
 }
 
 /// The same for a statement that writes rows. If the server has rejected one of them, the error is of the kind `BadRecord`.
 pub(super) fn explain_write(address: &Address, error: tokio_postgres::Error) -> Error {
-    let Some(reported) = error.as_db_error() else { return explain(address, error) };
+    let Some(reported) = error.as_db_error() else {
+        return explain(address, error);
+    };
     let state = reported.code().code();
     // A row that row-level security turns down has the state of a missing right.
     let breaks_policy = reported.routine() == Some("ExecWithCheckOptions");
@@ -122,9 +171,14 @@ pub(super) fn explain_write(address: &Address, error: tokio_postgres::Error) -> 
         return explain(address, error);
     }
     // The line that the server names is one of a statement that the user has never seen.
-    let column = reported.where_().and_then(|place| place.find(", column ").map(|start| &place[start + 2..]));
+    let column = reported
+        .where_()
+        .and_then(|place| place.find(", column ").map(|start| &place[start + 2..]));
     let parts = [Some(reported.message()), reported.detail(), column];
-    let error = Error::new(ErrorKind::BadRecord, Vec::from_iter(parts.into_iter().flatten()).join("; "));
+    let error = Error::new(
+        ErrorKind::BadRecord,
+        Vec::from_iter(parts.into_iter().flatten()).join("; "),
+    );
     error.help(match state {
         "23505" => {
             "delete the row that is in the way or drop the index, or for keys that repeat use `upserts`"

@@ -31,7 +31,9 @@ impl Layout {
     pub(super) fn show(&self, table: &Table, values: &[Option<&str>], is_deleted: bool) -> String {
         let mut fields = Vec::new();
         for (name, value) in self.columns.iter().zip(values) {
-            let column = table.position(name).map(|position| &table.columns[position]);
+            let column = table
+                .position(name)
+                .map(|position| &table.columns[position]);
             let holds_json = column.is_some_and(|column| {
                 let kind = ColumnType::of(column);
                 column.is_json || kind.is_number() || kind == ColumnType::Boolean
@@ -54,7 +56,11 @@ impl Layout {
         let fields = line.trim_end_matches('\n').split('\t');
         let values = Vec::from_iter(fields.map(|field| (field != "\\N").then(|| unescape(field))));
         let is_deleted = !self.keys.is_empty() && line.ends_with("\tt\n");
-        self.show(table, &Vec::from_iter(values.iter().map(Option::as_deref)), is_deleted)
+        self.show(
+            table,
+            &Vec::from_iter(values.iter().map(Option::as_deref)),
+            is_deleted,
+        )
     }
 }
 
@@ -74,8 +80,10 @@ pub(super) struct Rows {
 
 impl Rows {
     pub(super) fn new(table: Arc<Table>, commits_repeatedly: bool) -> Self {
-        let whole =
-            table.columns.iter().filter(|column| column.is_json || column.is_array || column.is_bytes);
+        let whole = table
+            .columns
+            .iter()
+            .filter(|column| column.is_json || column.is_array || column.is_bytes);
         let mut flat = Flat::default();
         flat.whole = whole.map(|column| column.name.clone()).collect();
         Self {
@@ -90,7 +98,8 @@ impl Rows {
     }
 
     fn unfit(&self, cause: impl std::fmt::Display) -> Error {
-        let columns = Vec::from_iter(self.table.columns.iter().map(|column| &*column.name)).join(", ");
+        let columns =
+            Vec::from_iter(self.table.columns.iter().map(|column| &*column.name)).join(", ");
         Error::failed(format_args!("a record does not fit {}: {cause}", self.table.name))
             .help(format_args!("correct it in a `map`, or a job file's `select`, or change the table, whose columns are: {columns}"))
     }
@@ -114,7 +123,9 @@ impl Rows {
         unsent: &mut Unsent,
         rejects: &mut Rejects,
     ) -> Result<()> {
-        self.flat.fill(&row.key).map_err(|fault| self.unfit(fault))?;
+        self.flat
+            .fill(&row.key)
+            .map_err(|fault| self.unfit(fault))?;
         let mut has_window = false;
         for (name, time) in WINDOW.into_iter().zip([row.window.start, row.window.end]) {
             if self.table.position(name).is_some() {
@@ -130,12 +141,14 @@ impl Rows {
             }
         }
         if !has_window && row.window != Interval::GLOBAL {
-            return Err(
-                self.unfit("it is in a window, and the table has no column `window_start` or `window_end`")
-            );
+            return Err(self.unfit(
+                "it is in a window, and the table has no column `window_start` or `window_end`",
+            ));
         }
         let keys = self.flat.names().len();
-        self.flat.append(&row.value).map_err(|fault| self.unfit(fault))?;
+        self.flat
+            .append(&row.value)
+            .map_err(|fault| self.unfit(fault))?;
         if let Err(error) = self.check_lists() {
             return rejects.add(&self.table.name, json_text(&(&row.key, &row.value)), &error);
         }
@@ -144,11 +157,14 @@ impl Rows {
 
     /// Fails if a list is named after a column of single values. Its items would be spread over the other columns.
     fn check_lists(&self) -> Result<()> {
-        match self.flat.lists.iter().find(|name| self.table.position(name).is_some()) {
-            Some(name) => {
-                Err(Error::failed(format_args!("its `{name}` is a list"))
-                    .help("use an array or a JSON column"))
-            }
+        match self
+            .flat
+            .lists
+            .iter()
+            .find(|name| self.table.position(name).is_some())
+        {
+            Some(name) => Err(Error::failed(format_args!("its `{name}` is a list"))
+                .help("use an array or a JSON column")),
             None => Ok(()),
         }
     }
@@ -161,14 +177,16 @@ impl Rows {
             None if self.flat.value(part).1 == Sort::Null && !names[part].is_empty() => {
                 let start = format!("{}_", names[part]);
                 Vec::from_iter((0..table.columns.len()).filter(|&at| {
-                    table.columns[at].name.starts_with(&start) && !names.contains(&&*table.columns[at].name)
+                    table.columns[at].name.starts_with(&start)
+                        && !names.contains(&&*table.columns[at].name)
                 }))
             }
             column => Vec::from_iter(column),
         };
         let named = Vec::from_iter((0..names.len()).flat_map(columns_of));
         let left = Vec::from_iter(
-            (0..table.columns.len()).filter(|at| !named.contains(at) && !table.columns[*at].is_serial),
+            (0..table.columns.len())
+                .filter(|at| !named.contains(at) && !table.columns[*at].is_serial),
         );
         let unnamed = names.iter().filter(|name| name.is_empty()).count();
         if unnamed > 0 && unnamed != left.len() {
@@ -179,7 +197,11 @@ impl Rows {
         }
         let (mut left, mut sources) = (left.into_iter(), Vec::new());
         for (part, name) in names.iter().enumerate() {
-            let columns = if name.is_empty() { Vec::from_iter(left.next()) } else { columns_of(part) };
+            let columns = if name.is_empty() {
+                Vec::from_iter(left.next())
+            } else {
+                columns_of(part)
+            };
             if columns.is_empty() {
                 return Err(self.unfit(format_args!("there is no column `{name}`")));
             } else if sources.iter().any(|(other, _)| columns.contains(other)) {
@@ -193,14 +215,17 @@ impl Rows {
             (0..table.columns.len()).find(|&at| table.columns[at].is_required && !is_written(at))
         {
             let cause = format!("it has no value for `{}`", table.columns[at].name);
-            return Err(
-                Error::new(ErrorKind::BadRecord, cause).help("give it one, or give the column a default")
-            );
+            return Err(Error::new(ErrorKind::BadRecord, cause)
+                .help("give it one, or give the column a default"));
         }
         let name = |&(column, _): &(usize, usize)| table.columns[column].name.clone();
         let mut layout = Layout {
             columns: sources.iter().map(name).collect(),
-            keys: sources.iter().filter(|&&(_, part)| part < keys).map(name).collect(),
+            keys: sources
+                .iter()
+                .filter(|&&(_, part)| part < keys)
+                .map(name)
+                .collect(),
             has_spellings: keys > 0,
         };
         layout.keys.sort();
@@ -216,7 +241,10 @@ impl Rows {
                 layout.keys.join(", ")
             )));
         }
-        (self.names, self.sources) = ((names.into_iter().map(String::from).collect(), keys), sources);
+        (self.names, self.sources) = (
+            (names.into_iter().map(String::from).collect(), keys),
+            sources,
+        );
         Ok(layout)
     }
 
@@ -235,7 +263,8 @@ impl Rows {
                         columns: self.flat.names().map(String::from).collect(),
                         ..Layout::default()
                     };
-                    let values = Vec::from_iter((0..parts.columns.len()).map(|part| self.text(part)));
+                    let values =
+                        Vec::from_iter((0..parts.columns.len()).map(|part| self.text(part)));
                     return rejects.add(
                         &self.table.name,
                         parts.show(&self.table, &values, is_deleted == Some(true)),
@@ -257,7 +286,9 @@ impl Rows {
         if let Err(cause) = self.write_values(keys, block) {
             block.truncate(start);
             let values = Vec::from_iter(self.sources.iter().map(|&(_, part)| self.text(part)));
-            let record = self.layout.show(&self.table, &values, is_deleted == Some(true));
+            let record = self
+                .layout
+                .show(&self.table, &values, is_deleted == Some(true));
             let error = Error::failed(cause).help("correct the value or change the column");
             return rejects.add(&self.table.name, record, &error);
         }
@@ -283,16 +314,24 @@ impl Rows {
 
     /// The same for a part that goes to a column. Empty text, as a CSV file has for a missing value, is no number or time.
     fn text_for(&self, kind: ColumnType, part: usize) -> Option<&str> {
-        self.text(part)
-            .filter(|text| !text.is_empty() || matches!(kind, ColumnType::Text(_) | ColumnType::Other))
+        self.text(part).filter(|text| {
+            !text.is_empty() || matches!(kind, ColumnType::Text(_) | ColumnType::Other)
+        })
     }
 
     /// Fails if the server would take a value and store something else. That is a mistake in the job, so it is no reject.
     fn check_meaning(&self, keys: usize) -> Result<()> {
         for &(position, part) in &self.sources {
             let (column, kind) = (&self.table.columns[position], self.types[position]);
-            let Some(text) = self.text_for(kind, part) else { continue };
-            let meaning = self.flat.local.iter().find(|(own, _)| *own == part).map(|&(_, meaning)| meaning);
+            let Some(text) = self.text_for(kind, part) else {
+                continue;
+            };
+            let meaning = self
+                .flat
+                .local
+                .iter()
+                .find(|(own, _)| *own == part)
+                .map(|&(_, meaning)| meaning);
             let (cause, remedy) = if let Some(misreading) = kind.misreading(text, meaning) {
                 misreading
             } else if column.is_bytes && (text.starts_with(r#""\\x"#) || text.starts_with(r"\x")) {
@@ -312,8 +351,10 @@ impl Rows {
             } else {
                 continue;
             };
-            let cause =
-                format!("cannot write to {}: `{text:.64}` in `{}` {cause}", self.table.name, column.name);
+            let cause = format!(
+                "cannot write to {}: `{text:.64}` in `{}` {cause}",
+                self.table.name, column.name
+            );
             return Err(Error::refused("value_would_change", cause).help(remedy));
         }
         Ok(())
@@ -337,7 +378,11 @@ impl Rows {
                 return Err(format!("its `{}` {cause}", column.name));
             }
             // The server takes a year beyond 9999 only without its sign.
-            let text = if kind.is_temporal() { text.trim_start_matches('+') } else { text };
+            let text = if kind.is_temporal() {
+                text.trim_start_matches('+')
+            } else {
+                text
+            };
             cell(column, (text, self.flat.value(part).1), block)
                 .map_err(|cause| format!("its `{}` {cause}", column.name))?;
         }
@@ -348,7 +393,8 @@ impl Rows {
     fn write_spelling(&self, keys: usize, block: &mut Vec<u8>) {
         let parts = self.sources.iter().filter(|&&(_, part)| part < keys);
         let is_usual = |&(position, part): &(usize, usize)| {
-            self.types[position].is_usual_spelling(&self.table.columns[position], self.flat.value(part).0)
+            self.types[position]
+                .is_usual_spelling(&self.table.columns[position], self.flat.value(part).0)
         };
         if parts.clone().all(is_usual) {
             block.extend(b"\t\\N");
@@ -369,7 +415,11 @@ fn is_json(text: &str) -> bool {
     serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
 }
 
-fn cell(column: &Column, (text, sort): (&str, Sort), block: &mut Vec<u8>) -> Result<(), &'static str> {
+fn cell(
+    column: &Column,
+    (text, sort): (&str, Sort),
+    block: &mut Vec<u8>,
+) -> Result<(), &'static str> {
     match sort {
         Sort::Plain | Sort::Text if column.is_array && !text.starts_with('{') => {
             return Err("is an array, which takes a list in a named field");
@@ -382,21 +432,36 @@ fn cell(column: &Column, (text, sort): (&str, Sort), block: &mut Vec<u8>) -> Res
         Sort::Json if column.is_bytes => {
             let bytes = serde_json::from_str::<Vec<u8>>(text)
                 .or_else(|_| serde_json::from_str::<String>(text).map(Vec::from));
-            return cell(column, (&hex::encode(bytes.map_err(|_| "is not bytes")?), Sort::Bytes), block);
+            return cell(
+                column,
+                (
+                    &hex::encode(bytes.map_err(|_| "is not bytes")?),
+                    Sort::Bytes,
+                ),
+                block,
+            );
         }
         Sort::Json if column.is_array => {
-            let value = serde_json::from_str(text).ok().filter(Value::is_array).ok_or("is not a list")?;
+            let value = serde_json::from_str(text)
+                .ok()
+                .filter(Value::is_array)
+                .ok_or("is not a list")?;
             return cell(column, (&array(&value), Sort::Text), block);
         }
         Sort::Json if text.replace("\\\\", "").contains("\\u0000") => return Err(NUL),
-        Sort::Text if column.is_bytes => return cell(column, (&hex::encode(text), Sort::Bytes), block),
+        Sort::Text if column.is_bytes => {
+            return cell(column, (&hex::encode(text), Sort::Bytes), block);
+        }
         _ => return escape(text, block),
     }
     Ok(())
 }
 
 fn escape(text: &str, block: &mut Vec<u8>) -> Result<(), &'static str> {
-    for piece in text.as_bytes().split_inclusive(|byte| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r' | 0)) {
+    for piece in text
+        .as_bytes()
+        .split_inclusive(|byte| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r' | 0))
+    {
         let (escaped, plain): (&[u8], _) = match piece.split_last() {
             Some((b'\\', plain)) => (b"\\\\", plain),
             Some((b'\t', plain)) => (b"\\t", plain),
@@ -412,8 +477,12 @@ fn escape(text: &str, block: &mut Vec<u8>) -> Result<(), &'static str> {
 }
 
 fn unescape(field: &str) -> String {
-    let pieces =
-        field.split("\\\\").map(|piece| piece.replace("\\t", "\t").replace("\\n", "\n").replace("\\r", "\r"));
+    let pieces = field.split("\\\\").map(|piece| {
+        piece
+            .replace("\\t", "\t")
+            .replace("\\n", "\n")
+            .replace("\\r", "\r")
+    });
     Vec::from_iter(pieces).join("\\")
 }
 

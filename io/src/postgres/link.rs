@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use panewise_sdk::checkpoint::{Attempt, Guarantee, Voice};
+use panewise_sdk::checkpoint::{Attempt, Guarantee, Notifier};
 use panewise_sdk::{Error, ErrorKind, Result};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, GenericClient};
@@ -28,7 +28,9 @@ impl Database {
         if lock(&self.table).is_none() {
             self.check()?;
         }
-        lock(&self.table).clone().ok_or_else(|| Error::failed("the sink has not been prepared"))
+        lock(&self.table)
+            .clone()
+            .ok_or_else(|| Error::failed("the sink has not been prepared"))
     }
 }
 
@@ -46,7 +48,8 @@ async fn writing(address: &Address) -> Result<Client> {
              SET idle_in_transaction_session_timeout = 0",
         )
         .await;
-    set.map(|()| client).map_err(|error| explain(address, error))
+    set.map(|()| client)
+        .map_err(|error| explain(address, error))
 }
 
 async fn marker(
@@ -60,8 +63,9 @@ async fn marker(
         table.schema
     );
     let row = client.query_opt(&select, &[&sink]).await?;
-    let numbers =
-        row.map(|row| [0, 1, 2].map(|column| row.get::<_, i64>(column))).filter(|numbers| numbers[0] > 0);
+    let numbers = row
+        .map(|row| [0, 1, 2].map(|column| row.get::<_, i64>(column)))
+        .filter(|numbers| numbers[0] > 0);
     Ok(numbers.map(|[checkpoint, token, blocks]| Marker {
         checkpoint: checkpoint as u64,
         token: token as u32,
@@ -78,14 +82,18 @@ impl Destination for Database {
         let table = block_on(async || {
             let client = connect(&address).await?;
             let table = Table::describe(&client, &address, &self.name).await?;
-            let may_insert =
-                client.query_one("SELECT has_any_column_privilege($1::oid, 'INSERT')", &[&table.oid]).await;
+            let may_insert = client
+                .query_one(
+                    "SELECT has_any_column_privilege($1::oid, 'INSERT')",
+                    &[&table.oid],
+                )
+                .await;
             match may_insert.map_err(|error| explain(&address, error))?.get(0) {
                 true => Ok(table),
-                false => {
-                    Err(refused(format_args!("the user may not write {}", table.name))
-                        .help("grant INSERT on it"))
-                }
+                false => Err(
+                    refused(format_args!("the user may not write {}", table.name))
+                        .help("grant INSERT on it"),
+                ),
             }
         })?;
         *lock(&self.table) = Some(table.into());
@@ -96,10 +104,20 @@ impl Destination for Database {
         let address = self.url.parse()?;
         block_on(async || {
             let client = connect(&address).await?;
-            match marker(&client, &Table::describe(&client, &address, &self.name).await?, sink, "").await {
+            match marker(
+                &client,
+                &Table::describe(&client, &address, &self.name).await?,
+                sink,
+                "",
+            )
+            .await
+            {
                 Err(error)
-                    if [Some(&SqlState::UNDEFINED_TABLE), Some(&SqlState::INSUFFICIENT_PRIVILEGE)]
-                        .contains(&error.code()) =>
+                    if [
+                        Some(&SqlState::UNDEFINED_TABLE),
+                        Some(&SqlState::INSUFFICIENT_PRIVILEGE),
+                    ]
+                    .contains(&error.code()) =>
                 {
                     Ok(None)
                 }
@@ -116,7 +134,11 @@ impl Destination for Database {
         let (Connection { address, table, .. }, markers) =
             (&link, format!("{}.panewise_commits", link.table.schema));
         let claim = async |client: Client| {
-            if client.query_one("SELECT to_regclass($1) IS NULL", &[&markers]).await?.get(0) {
+            if client
+                .query_one("SELECT to_regclass($1) IS NULL", &[&markers])
+                .await?
+                .get(0)
+            {
                 // Two sinks may both find it missing.
                 let create = format!(
                     "BEGIN; SELECT pg_advisory_xact_lock(hashtext('panewise_commits')); CREATE TABLE IF NOT EXISTS {markers} \
@@ -133,20 +155,24 @@ impl Destination for Database {
             // The lock waits for the transaction of a copy that has just died.
             marker(&client, table, sink, "FOR UPDATE").await
         };
-        let marker = persist(&*attempt.say, || {
-            block_on(async || claim(writing(address).await?).await.map_err(|error| explain(address, error)))
+        let marker = persist(&*attempt.notify, || {
+            block_on(async || {
+                claim(writing(address).await?)
+                    .await
+                    .map_err(|error| explain(address, error))
+            })
         })?;
         Ok((link, marker))
     }
 
     fn connect(&self, attempt: &Attempt) -> Result<Connection> {
-        let (address, table, say) = (self.url.parse()?, self.table()?, attempt.say.clone());
+        let (address, table, notify) = (self.url.parse()?, self.table()?, attempt.notify.clone());
         Ok(Connection {
             address,
             table,
             client: None,
             held: Vec::new(),
-            say,
+            notify,
             may_repeat: attempt.guarantee == Guarantee::AtLeastOnce,
             commits_repeatedly: commits_repeatedly(attempt),
         })
@@ -158,7 +184,7 @@ pub(super) struct Connection {
     table: Arc<Table>,
     client: Option<Client>,
     held: Vec<Vec<u8>>,
-    say: Voice,
+    notify: Notifier,
     /// Whether rows may be written twice, where no marker tells if a commit has happened.
     may_repeat: bool,
     commits_repeatedly: bool,
@@ -180,7 +206,10 @@ impl Connection {
         let durably = "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'";
         transaction.batch_execute(durably).await.map_err(fault)?;
         if let Some(&Move { sink, from, to }) = step {
-            match marker(&transaction, &self.table, sink, "FOR UPDATE").await.map_err(fault)? {
+            match marker(&transaction, &self.table, sink, "FOR UPDATE")
+                .await
+                .map_err(fault)?
+            {
                 found if found == Some(to) => return Ok(()),
                 found if found != from => {
                     return Err(fenced(sink).context("unless the server has lost a commit"));
@@ -214,13 +243,16 @@ impl Connection {
                     .map_err(|error| error.into_refusal("rejects_not_written"))?;
             }
         }
-        transaction.commit().await.map_err(|error| match error.as_db_error() {
-            None if step.is_none() && !self.may_repeat => {
-                refused(format_args!("{} went away during the commit", self.address))
-                    .help("look whether the table has the rows, of which it has all or none")
-            }
-            _ => explain_write(&self.address, error),
-        })
+        transaction
+            .commit()
+            .await
+            .map_err(|error| match error.as_db_error() {
+                None if step.is_none() && !self.may_repeat => {
+                    refused(format_args!("{} went away during the commit", self.address))
+                        .help("look whether the table has the rows, of which it has all or none")
+                }
+                _ => explain_write(&self.address, error),
+            })
     }
 
     /// Tries one transaction until the server has answered.
@@ -232,13 +264,22 @@ impl Connection {
         mut rejects: Option<&mut Rejects>,
     ) -> Result<()> {
         let mut idle = self.client.take().filter(|client| !client.is_closed());
-        self.client = Some(persist(&*self.say, || {
+        self.client = Some(persist(&*self.notify, || {
             block_on(async || {
-                let mut client =
-                    if let Some(client) = idle.take() { client } else { writing(&self.address).await? };
-                self.write(&mut client, blocks, numbers.clone(), step, rejects.as_deref_mut())
-                    .await
-                    .map(|()| client)
+                let mut client = if let Some(client) = idle.take() {
+                    client
+                } else {
+                    writing(&self.address).await?
+                };
+                self.write(
+                    &mut client,
+                    blocks,
+                    numbers.clone(),
+                    step,
+                    rejects.as_deref_mut(),
+                )
+                .await
+                .map(|()| client)
             })
         })?);
         Ok(())
@@ -263,7 +304,11 @@ impl Link for Connection {
 
     fn send(&mut self, block: Vec<u8>, attempt: &Attempt) -> Result<()> {
         self.held.push(block);
-        if self.held.iter().map(Vec::len).sum::<usize>() > HELD { self.flush(attempt) } else { Ok(()) }
+        if self.held.iter().map(Vec::len).sum::<usize>() > HELD {
+            self.flush(attempt)
+        } else {
+            Ok(())
+        }
     }
 
     fn flush(&mut self, attempt: &Attempt) -> Result<()> {
@@ -271,6 +316,11 @@ impl Link for Connection {
         if held.is_empty() {
             return Ok(());
         }
-        self.transact(&|number| Ok(held[number].clone()), 0..held.len(), None, attempt)
+        self.transact(
+            &|number| Ok(held[number].clone()),
+            0..held.len(),
+            None,
+            attempt,
+        )
     }
 }

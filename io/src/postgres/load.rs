@@ -34,7 +34,11 @@ impl Block {
     fn parse(number: usize, bytes: Vec<u8>) -> Result<Self> {
         let start = memchr::memchr(b'\n', &bytes).map_or(0, |end| end + 1);
         let layout = serde_json::from_slice(&bytes[..start]).map_err(refused)?;
-        Ok(Self { number, layout, rows: Bytes::from(bytes).slice(start..) })
+        Ok(Self {
+            number,
+            layout,
+            rows: Bytes::from(bytes).slice(start..),
+        })
     }
 }
 
@@ -47,8 +51,13 @@ struct Rejected {
 }
 
 /// Takes the next block if it has this layout.
-fn next_with(layout: &Layout, blocks: &mut Peekable<impl Iterator<Item = Result<Block>>>) -> Option<Block> {
-    blocks.next_if(|block| block.as_ref().is_ok_and(|block| block.layout == *layout))?.ok()
+fn next_with(
+    layout: &Layout,
+    blocks: &mut Peekable<impl Iterator<Item = Result<Block>>>,
+) -> Option<Block> {
+    blocks
+        .next_if(|block| block.as_ref().is_ok_and(|block| block.layout == *layout))?
+        .ok()
 }
 
 fn list(names: &[String], item: impl Fn(&str) -> String, separator: &str) -> String {
@@ -69,17 +78,38 @@ impl Statements {
         let name = &table.name;
         let columns = list(&layout.columns, str::to_owned, ", ");
         if layout.keys.is_empty() {
-            return Self { copy: format!("COPY {name} ({columns}) FROM STDIN"), ..Self::default() };
+            return Self {
+                copy: format!("COPY {name} ({columns}) FROM STDIN"),
+                ..Self::default()
+            };
         }
         let keys = list(&layout.keys, str::to_owned, ", ");
-        let values =
-            Vec::from_iter(layout.columns.iter().filter(|column| !layout.keys.contains(column)).cloned());
-        let updates = list(&values, |column| format!("{column} = excluded.{column}"), ", ");
-        let action = if values.is_empty() { "NOTHING".into() } else { format!("UPDATE SET {updates}") };
+        let values = Vec::from_iter(
+            layout
+                .columns
+                .iter()
+                .filter(|column| !layout.keys.contains(column))
+                .cloned(),
+        );
+        let updates = list(
+            &values,
+            |column| format!("{column} = excluded.{column}"),
+            ", ",
+        );
+        let action = if values.is_empty() {
+            "NOTHING".into()
+        } else {
+            format!("UPDATE SET {updates}")
+        };
         let same_key = list(&layout.keys, |key| format!("t.{key} = c.{key}"), " AND ");
-        let last =
-            format!("(SELECT DISTINCT ON ({keys}) * FROM {CHANGES} ORDER BY {keys}, panewise_order DESC) c");
-        let spelling = if layout.has_spellings { "panewise_spelling, " } else { "" };
+        let last = format!(
+            "(SELECT DISTINCT ON ({keys}) * FROM {CHANGES} ORDER BY {keys}, panewise_order DESC) c"
+        );
+        let spelling = if layout.has_spellings {
+            "panewise_spelling, "
+        } else {
+            ""
+        };
         Self {
             prepare: format!(
                 "CREATE TEMPORARY TABLE {CHANGES} AS SELECT {columns}, NULL::text AS panewise_spelling, false AS panewise_deletes \
@@ -104,12 +134,24 @@ pub(super) struct Loader<'a> {
 
 impl Loader<'_> {
     async fn execute(&self, sql: &str) -> Result<()> {
-        self.transaction.batch_execute(sql).await.map_err(|error| explain_write(self.address, error))
+        self.transaction
+            .batch_execute(sql)
+            .await
+            .map_err(|error| explain_write(self.address, error))
     }
 
-    async fn copy(&self, statements: &Statements, rows: impl IntoIterator<Item = Bytes>) -> Result<()> {
+    async fn copy(
+        &self,
+        statements: &Statements,
+        rows: impl IntoIterator<Item = Bytes>,
+    ) -> Result<()> {
         let fault = |error| explain_write(self.address, error);
-        let mut sink = pin!(self.transaction.copy_in(&statements.copy).await.map_err(fault)?);
+        let mut sink = pin!(
+            self.transaction
+                .copy_in(&statements.copy)
+                .await
+                .map_err(fault)?
+        );
         for rows in rows {
             sink.send(rows).await.map_err(fault)?;
         }
@@ -118,14 +160,19 @@ impl Loader<'_> {
 
     /// Loads every row. An error of the kind `BadRecord` means that the server has rejected one.
     pub(super) async fn load_all(&self, blocks: Blocks<'_>, numbers: Range<usize>) -> Result<()> {
-        let mut blocks = numbers.map(|number| Block::parse(number, blocks(number)?)).peekable();
+        let mut blocks = numbers
+            .map(|number| Block::parse(number, blocks(number)?))
+            .peekable();
         while let Some(Block { layout, rows, .. }) = blocks.next().transpose()? {
             let statements = Statements::new(self.table, &layout);
             self.execute(&statements.prepare).await?;
-            let further = std::iter::from_fn(|| next_with(&layout, &mut blocks)).map(|block| block.rows);
-            self.copy(&statements, std::iter::once(rows).chain(further)).await?;
+            let further =
+                std::iter::from_fn(|| next_with(&layout, &mut blocks)).map(|block| block.rows);
+            self.copy(&statements, std::iter::once(rows).chain(further))
+                .await?;
             if !layout.keys.is_empty() {
-                self.execute(&format!("ANALYZE {CHANGES}; {}", statements.apply)).await?;
+                self.execute(&format!("ANALYZE {CHANGES}; {}", statements.apply))
+                    .await?;
                 self.check_keys(&layout, CHANGES).await?;
                 self.execute(&format!("DROP TABLE {CHANGES}")).await?;
             }
@@ -142,7 +189,9 @@ impl Loader<'_> {
     ) -> Result<()> {
         // A deferred constraint would reject the commit, and no row in particular.
         self.execute("SET CONSTRAINTS ALL IMMEDIATE").await?;
-        let mut blocks = numbers.map(|number| Block::parse(number, blocks(number)?)).peekable();
+        let mut blocks = numbers
+            .map(|number| Block::parse(number, blocks(number)?))
+            .peekable();
         while let Some(first) = blocks.next().transpose()? {
             let statements = Statements::new(self.table, &first.layout);
             let has_keys = !first.layout.keys.is_empty();
@@ -153,9 +202,17 @@ impl Loader<'_> {
                 ))
                 .await?;
             }
-            let mut reject = |Rejected { position, row, error }| {
+            let mut reject = |Rejected {
+                                  position,
+                                  row,
+                                  error,
+                              }| {
                 if rejects.is_new(position.0, position.1) {
-                    rejects.add(&self.table.name, first.layout.show_line(self.table, &row), &error)?;
+                    rejects.add(
+                        &self.table.name,
+                        first.layout.show_line(self.table, &row),
+                        &error,
+                    )?;
                 }
                 Ok(())
             };
@@ -163,10 +220,14 @@ impl Loader<'_> {
             while let Some(block) = next_with(&first.layout, &mut blocks) {
                 orphans.extend(self.bisect(&statements, &block, &mut reject).await?);
             }
-            self.retry(&statements, orphans).await?.into_iter().try_for_each(reject)?;
+            self.retry(&statements, orphans)
+                .await?
+                .into_iter()
+                .try_for_each(reject)?;
             if has_keys {
                 self.check_keys(&first.layout, APPLIED).await?;
-                self.execute(&format!("DROP TABLE {CHANGES}, {APPLIED}")).await?;
+                self.execute(&format!("DROP TABLE {CHANGES}, {APPLIED}"))
+                    .await?;
             }
         }
         Ok(())
@@ -187,14 +248,21 @@ impl Loader<'_> {
         pending.push(0..offsets.len() - 1);
         while let Some(lines) = pending.pop() {
             let rows = block.rows.slice(offsets[lines.start]..offsets[lines.end]);
-            let Some(error) = self.try_rows(statements, rows.clone()).await? else { continue };
+            let Some(error) = self.try_rows(statements, rows.clone()).await? else {
+                continue;
+            };
             if lines.len() > 1 {
                 let middle = lines.start.midpoint(lines.end);
                 pending.extend([middle..lines.end, lines.start..middle]);
                 continue;
             }
-            let rejected = Rejected { position: (block.number, lines.start), row: rows, error };
-            if block.layout.keys.is_empty() && rejected.error.way_out() == Some(ADD_REFERENCED_ROW) {
+            let rejected = Rejected {
+                position: (block.number, lines.start),
+                row: rows,
+                error,
+            };
+            if block.layout.keys.is_empty() && rejected.error.way_out() == Some(ADD_REFERENCED_ROW)
+            {
                 orphans.push(rejected);
             } else {
                 reject(rejected)?;
@@ -204,12 +272,20 @@ impl Loader<'_> {
     }
 
     /// Tries rows again, last first, for as long as the server takes any. Returns the rest.
-    async fn retry(&self, statements: &Statements, mut rows: Vec<Rejected>) -> Result<Vec<Rejected>> {
+    async fn retry(
+        &self,
+        statements: &Statements,
+        mut rows: Vec<Rejected>,
+    ) -> Result<Vec<Rejected>> {
         loop {
             let count = rows.len();
             let mut left = Vec::new();
             while let Some(rejected) = rows.pop() {
-                if self.try_rows(statements, rejected.row.clone()).await?.is_some() {
+                if self
+                    .try_rows(statements, rejected.row.clone())
+                    .await?
+                    .is_some()
+                {
                     left.push(rejected);
                 }
             }
@@ -228,7 +304,10 @@ impl Loader<'_> {
         if !statements.apply.is_empty() {
             if loaded.is_ok() {
                 loaded = self
-                    .execute(&format!("{}; INSERT INTO {APPLIED} TABLE {CHANGES}", statements.apply))
+                    .execute(&format!(
+                        "{}; INSERT INTO {APPLIED} TABLE {CHANGES}",
+                        statements.apply
+                    ))
                     .await;
             }
             // Outside a savepoint, emptying the table takes neither a new file nor a further lock.
@@ -236,9 +315,10 @@ impl Loader<'_> {
         }
         match loaded {
             Ok(()) => self.execute(&release).await.map(|()| None),
-            Err(error) if error.kind() == ErrorKind::BadRecord => {
-                self.execute(&format!("ROLLBACK TO panewise; {release}")).await.map(|()| Some(error))
-            }
+            Err(error) if error.kind() == ErrorKind::BadRecord => self
+                .execute(&format!("ROLLBACK TO panewise; {release}"))
+                .await
+                .map(|()| Some(error)),
             Err(error) => Err(error),
         }
     }
@@ -247,10 +327,18 @@ impl Loader<'_> {
     async fn check_keys(&self, layout: &Layout, changes: &str) -> Result<()> {
         let name = &self.table.name;
         let keys = list(&layout.keys, str::to_owned, ", ");
-        let stored_order =
-            Vec::from_iter(layout.columns.iter().filter(|column| layout.keys.contains(column)).cloned());
+        let stored_order = Vec::from_iter(
+            layout
+                .columns
+                .iter()
+                .filter(|column| layout.keys.contains(column))
+                .cloned(),
+        );
         let shown = |table: &str| {
-            format!("concat_ws(', ', {})", list(&stored_order, |key| format!("{table}.{key}"), ", "))
+            format!(
+                "concat_ws(', ', {})",
+                list(&stored_order, |key| format!("{table}.{key}"), ", ")
+            )
         };
         let mut sql = format!(
             "SELECT min(coalesce(panewise_spelling, {key})), max(coalesce(panewise_spelling, {key})) FROM {changes} c \
@@ -267,11 +355,17 @@ impl Loader<'_> {
                 new = shown("c"),
             );
         }
-        let pair = self.transaction.query_typed(&format!("{sql} LIMIT 1"), &[]).await;
-        let Some(pair) = pair.map_err(|error| explain(self.address, error))?.pop() else { return Ok(()) };
+        let pair = self
+            .transaction
+            .query_typed(&format!("{sql} LIMIT 1"), &[])
+            .await;
+        let Some(pair) = pair.map_err(|error| explain(self.address, error))?.pop() else {
+            return Ok(());
+        };
         let [one, other]: [String; 2] = [pair.get(0), pair.get(1)];
-        let cause =
-            format!("the keys ({one}) and ({other}) differ in the job, and would be one row of {name}");
+        let cause = format!(
+            "the keys ({one}) and ({other}) differ in the job, and would be one row of {name}"
+        );
         Err(Error::refused("value_would_change", cause).help(format_args!(
             "give ({keys}) types that tell them apart, such as text, and run the job again; or convert the key to the columns' types \
              before grouping, and start afresh"

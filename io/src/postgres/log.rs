@@ -25,7 +25,11 @@ impl<'a> Bytes<'a> {
     }
 
     fn number(&mut self, bytes: usize) -> Option<u32> {
-        Some(self.take(bytes)?.iter().fold(0, |number, &byte| number << 8 | u32::from(byte)))
+        Some(
+            self.take(bytes)?
+                .iter()
+                .fold(0, |number, &byte| number << 8 | u32::from(byte)),
+        )
     }
 
     fn name(&mut self) -> Option<&'a str> {
@@ -38,9 +42,10 @@ impl<'a> Bytes<'a> {
         let values = (0..self.number(2)? as usize).map(|column| match self.take(1)? {
             b"n" => Some(None),
             b"u" => old?.get(column).copied(),
-            b"t" => {
-                self.number(4).and_then(|length| str::from_utf8(self.take(length as usize)?).ok()).map(Some)
-            }
+            b"t" => self
+                .number(4)
+                .and_then(|length| str::from_utf8(self.take(length as usize)?).ok())
+                .map(Some),
             _ => None,
         });
         values.collect()
@@ -56,9 +61,16 @@ impl<'a> Bytes<'a> {
     }
 
     fn change(&mut self) -> Option<Entry<'a>> {
-        let old =
-            if self.0.starts_with(b"O") { Some(self.take(1).and_then(|_| self.values(None))?) } else { None };
-        let new = if self.take(1).is_some() { Some(self.values(old.as_ref())?) } else { None };
+        let old = if self.0.starts_with(b"O") {
+            Some(self.take(1).and_then(|_| self.values(None))?)
+        } else {
+            None
+        };
+        let new = if self.take(1).is_some() {
+            Some(self.values(old.as_ref())?)
+        } else {
+            None
+        };
         Some(Entry::Change(old, new))
     }
 }
@@ -75,13 +87,18 @@ pub(super) fn parse(message: &[u8], oid: u32) -> Result<Entry<'_>> {
     let mut bytes = Bytes(message);
     let entry = match (bytes.take(1).unwrap_or_default(), bytes.number(4)) {
         (b"T", _)
-            if bytes.0.get(1..).is_some_and(|oids| oids.chunks(4).any(|own| own == oid.to_be_bytes())) =>
+            if bytes
+                .0
+                .get(1..)
+                .is_some_and(|oids| oids.chunks(4).any(|own| own == oid.to_be_bytes())) =>
         {
             return Err(lost("the table has been truncated"));
         }
         (b"R", own) if own == Some(oid) => bytes.columns(),
         (b"U" | b"D", own) if own == Some(oid) && !bytes.0.starts_with(b"O") => {
-            return Err(lost("the table has been changed without REPLICA IDENTITY FULL"));
+            return Err(lost(
+                "the table has been changed without REPLICA IDENTITY FULL",
+            ));
         }
         (b"I" | b"U" | b"D", own) if own == Some(oid) => bytes.change(),
         _ => Some(Entry::Other),

@@ -38,7 +38,11 @@ pub struct PostgresQuery<T> {
 impl<T> PostgresQuery<T> {
     /// The rows that `sql` gives.
     pub fn new(url: impl Into<String>, sql: impl Into<String>) -> Self {
-        Self { url: Url::new(url, &POSTGRES), sql: sql.into(), rows: PhantomData }
+        Self {
+            url: Url::new(url, &POSTGRES),
+            sql: sql.into(),
+            rows: PhantomData,
+        }
     }
 }
 
@@ -50,12 +54,20 @@ pub(super) async fn feed_rows<R: DeserializeOwned, T, S>(
     wrap: fn(R) -> T,
 ) -> Result<()> {
     let fault = |error| explain(address, error);
-    let statement = feeder.wait(false, client.prepare(sql)).await?.map_err(fault)?;
+    let statement = feeder
+        .wait(false, client.prepare(sql))
+        .await?
+        .map_err(fault)?;
     let columns = Vec::from_iter(
-        statement.columns().iter().map(|column| (column.name().into(), column.type_().clone())),
+        statement
+            .columns()
+            .iter()
+            .map(|column| (column.name().into(), column.type_().clone())),
     );
     let names = Vec::from_iter(statement.columns().iter().map(|column| column.name()));
-    Wanted::by::<R>().check_spelling(&names).map_err(|error| error.context(input))?;
+    Wanted::by::<R>()
+        .check_spelling(&names)
+        .map_err(|error| error.context(input))?;
     let mut rows = pin!(client.simple_query_raw(sql).await.map_err(fault)?);
     while let Some(message) = feeder.wait(false, rows.next()).await? {
         if let SimpleQueryMessage::Row(row) = message.map_err(fault)? {
@@ -64,7 +76,8 @@ pub(super) async fn feed_rows<R: DeserializeOwned, T, S>(
                 .collect::<Result<Vec<_>, _>>()
                 .map_err(fault)?;
             feeder.push(
-                decode(input, &columns, &values)?.map_or_else(Item::Reject, |row| Item::Record(wrap(row))),
+                decode(input, &columns, &values)?
+                    .map_or_else(Item::Reject, |row| Item::Record(wrap(row))),
             );
         }
     }
@@ -78,16 +91,30 @@ impl<T: Element + DeserializeOwned> Source for PostgresQuery<T> {
 
     fn info(&self) -> SourceInfo {
         let mut info = SourceInfo::bounded();
-        info.address = Some(format!("{} {:08x}", self.url.names(), crc32fast::hash(self.sql.as_bytes())));
+        info.address = Some(format!(
+            "{} {:08x}",
+            self.url.names(),
+            crc32fast::hash(self.sql.as_bytes())
+        ));
         info
     }
 
     fn fields(&self) -> Result<Option<Vec<String>>> {
         let address = self.url.parse()?;
         let statement = block_on(async || {
-            connect(&address).await?.prepare(&self.sql).await.map_err(|error| explain(&address, error))
+            connect(&address)
+                .await?
+                .prepare(&self.sql)
+                .await
+                .map_err(|error| explain(&address, error))
         })?;
-        Ok(Some(statement.columns().iter().map(|column| column.name().into()).collect()))
+        Ok(Some(
+            statement
+                .columns()
+                .iter()
+                .map(|column| column.name().into())
+                .collect(),
+        ))
     }
 
     fn splits(&self, _: SplitRequest) -> Result<Vec<bool>> {
@@ -99,8 +126,17 @@ impl<T: Element + DeserializeOwned> Source for PostgresQuery<T> {
         fed::reader(is_read, false, async move |feeder| {
             if !is_read {
                 let client = connect(&address).await?;
-                client.batch_execute("BEGIN READ ONLY").await.map_err(|error| explain(&address, error))?;
-                feed_rows((&client, &address), ("a row of the query", &sql), feeder, |row| row).await?;
+                client
+                    .batch_execute("BEGIN READ ONLY")
+                    .await
+                    .map_err(|error| explain(&address, error))?;
+                feed_rows(
+                    (&client, &address),
+                    ("a row of the query", &sql),
+                    feeder,
+                    |row| row,
+                )
+                .await?;
                 feeder.push(Item::Place(true));
             }
             Ok(())

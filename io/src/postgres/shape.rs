@@ -29,7 +29,9 @@ pub(super) struct Selection(pub(super) Option<Vec<String>>);
 
 impl Selection {
     pub(super) fn has(&self, column: &str) -> bool {
-        self.0.as_ref().is_none_or(|names| names.iter().any(|name| name == column))
+        self.0
+            .as_ref()
+            .is_none_or(|names| names.iter().any(|name| name == column))
     }
 }
 
@@ -66,8 +68,15 @@ impl Shape {
         let mut projection = Projection::default();
         for (name, declared, oid) in self.columns.iter().filter(|(name, ..)| selection.has(name)) {
             // The client knows no type of the database's own, such as an enum or an array of those.
-            let is_array = table.columns.iter().any(|column| column.name == *name && column.is_array);
-            let kind = Type::from_oid(*oid).unwrap_or(if is_array { Type::TEXT_ARRAY } else { Type::TEXT });
+            let is_array = table
+                .columns
+                .iter()
+                .any(|column| column.name == *name && column.is_array);
+            let kind = Type::from_oid(*oid).unwrap_or(if is_array {
+                Type::TEXT_ARRAY
+            } else {
+                Type::TEXT
+            });
             let position = logged.iter().position(|(own, _)| own == name);
             let position = position.ok_or_else(|| altered(table, name, Alteration::Dropped))?;
             if !reads_the_same(*declared, logged[position].1, &kind) {
@@ -93,8 +102,9 @@ impl Shape {
             catalog = catalog.updated(now);
         }
         for (name, ..) in self.columns.iter().filter(|(name, ..)| selection.has(name)) {
-            if let Some(change) =
-                catalog.get(name).map_or(Some(Alteration::Dropped), |attribute| attribute.change)
+            if let Some(change) = catalog
+                .get(name)
+                .map_or(Some(Alteration::Dropped), |attribute| attribute.change)
             {
                 return Err(altered(table, name, change));
             }
@@ -113,7 +123,9 @@ pub(super) fn left_out(
 ) -> Result<Vec<String>> {
     let names = now.attributes.iter().map(|attribute| &attribute.name);
     let names = Vec::from_iter(
-        names.filter(|name| selection.has(name) && !captured.contains(&name.as_str())).cloned(),
+        names
+            .filter(|name| selection.has(name) && !captured.contains(&name.as_str()))
+            .cloned(),
     );
     match names.first() {
         Some(name) if selection.0.is_some() => {

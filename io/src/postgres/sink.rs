@@ -32,9 +32,15 @@ pub struct PostgresSink<T> {
 
 impl<T> PostgresSink<T> {
     fn with(url: impl Into<String>, name: String, encode: Encode<T>) -> Self {
-        let database =
-            Database { url: Url::new(url, &POSTGRES), name: name.clone(), table: Mutex::default() };
-        Self { outbox: Outbox::new(database, name), encode }
+        let database = Database {
+            url: Url::new(url, &POSTGRES),
+            name: name.clone(),
+            table: Mutex::default(),
+        };
+        Self {
+            outbox: Outbox::new(database, name),
+            encode,
+        }
     }
 
     /// Appends a row for each element.
@@ -65,21 +71,34 @@ publish_by_outbox!(PostgresSink);
 impl<T: Element> Sink<T> for PostgresSink<T> {
     fn info(&self) -> SinkInfo {
         let Database { url, name, .. } = &self.outbox.destination;
-        self.outbox.info("PostgreSQL", format!("{} {name}", url.names()))
+        self.outbox
+            .info("PostgreSQL", format!("{} {name}", url.names()))
     }
 
     fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>> {
-        let mut rows = Rows::new(self.outbox.destination.table()?, commits_repeatedly(attempt));
+        let mut rows = Rows::new(
+            self.outbox.destination.table()?,
+            commits_repeatedly(attempt),
+        );
         let encode = self.encode;
-        self.outbox.writer(attempt, move |batch: Batch<T>, unsent: &mut Unsent, rejects: &mut Rejects| {
-            batch.values.iter().try_for_each(|element| encode(&mut rows, element, unsent, rejects))
-        })
+        self.outbox.writer(
+            attempt,
+            move |batch: Batch<T>, unsent: &mut Unsent, rejects: &mut Rejects| {
+                batch
+                    .values
+                    .iter()
+                    .try_for_each(|element| encode(&mut rows, element, unsent, rejects))
+            },
+        )
     }
 }
 
 impl<T> fmt::Debug for PostgresSink<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Database { url, name, .. } = &self.outbox.destination;
-        f.debug_struct("PostgresSink").field("url", url).field("table", name).finish_non_exhaustive()
+        f.debug_struct("PostgresSink")
+            .field("url", url)
+            .field("table", name)
+            .finish_non_exhaustive()
     }
 }

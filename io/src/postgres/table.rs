@@ -69,21 +69,32 @@ impl Table {
             ));
         };
         let oid: u32 = row.get(0);
-        let columns = client.query(COLUMNS, &[&oid]).await.map_err(fault)?.into_iter().map(|row| Column {
-            name: row.get(0),
-            is_json: row.get(1),
-            is_array: row.get(2),
-            is_bytes: row.get(3),
-            is_serial: row.get(4),
-            is_required: row.get(5),
-            takes_null: row.get(6),
-            declared: (row.get(7), row.get(8)),
-            base: (row.get(9), row.get(10)),
-            is_text: row.get(11),
-            compares_bytes: row.get(12),
-        });
+        let columns = client
+            .query(COLUMNS, &[&oid])
+            .await
+            .map_err(fault)?
+            .into_iter()
+            .map(|row| Column {
+                name: row.get(0),
+                is_json: row.get(1),
+                is_array: row.get(2),
+                is_bytes: row.get(3),
+                is_serial: row.get(4),
+                is_required: row.get(5),
+                takes_null: row.get(6),
+                declared: (row.get(7), row.get(8)),
+                base: (row.get(9), row.get(10)),
+                is_text: row.get(11),
+                compares_bytes: row.get(12),
+            });
         let columns = columns.collect();
-        let keys = client.query(KEYS, &[&oid]).await.map_err(fault)?.iter().map(|row| row.get(0)).collect();
+        let keys = client
+            .query(KEYS, &[&oid])
+            .await
+            .map_err(fault)?
+            .iter()
+            .map(|row| row.get(0))
+            .collect();
         Ok(Self {
             oid,
             schema: row.get(1),

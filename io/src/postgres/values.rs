@@ -50,8 +50,14 @@ impl ColumnType {
             Type::VARCHAR | Type::BPCHAR => Self::Text(size),
             Type::DATE => Self::Date,
             Type::TIME | Type::TIMETZ => Self::Time,
-            Type::TIMESTAMP => Self::Timestamp { has_zone: false, decimals },
-            Type::TIMESTAMPTZ => Self::Timestamp { has_zone: true, decimals },
+            Type::TIMESTAMP => Self::Timestamp {
+                has_zone: false,
+                decimals,
+            },
+            Type::TIMESTAMPTZ => Self::Timestamp {
+                has_zone: true,
+                decimals,
+            },
             Type::UUID => Self::Uuid,
             _ if column.is_text => Self::Text(None),
             _ => Self::Other,
@@ -59,7 +65,10 @@ impl ColumnType {
     }
 
     pub(super) fn is_number(self) -> bool {
-        matches!(self, Self::Integer { .. } | Self::Real | Self::Double | Self::Numeric(_))
+        matches!(
+            self,
+            Self::Integer { .. } | Self::Real | Self::Double | Self::Numeric(_)
+        )
     }
 
     pub(super) fn is_temporal(self) -> bool {
@@ -73,14 +82,18 @@ impl ColumnType {
                 Ok(number) if !matches!(number >> (bits - 1), 0 | -1) => {
                     Some(format!("is out of range for an integer of {bits} bits"))
                 }
-                Err(_) if text.contains('.') || !text.contains(|letter: char| letter.is_ascii_digit()) => {
+                Err(_)
+                    if text.contains('.')
+                        || !text.contains(|letter: char| letter.is_ascii_digit()) =>
+                {
                     Some("is not a whole number".into())
                 }
                 _ => None,
             },
             Self::Numeric(Some((all, decimals))) => {
                 let (whole, _) = significant_digits(text)?;
-                (whole > all - decimals).then(|| format!("is too large for numeric({all}, {decimals})"))
+                (whole > all - decimals)
+                    .then(|| format!("is too large for numeric({all}, {decimals})"))
             }
             Self::Text(Some(most))
                 if text.len() > most && text.trim_end_matches(' ').chars().count() > most =>
@@ -98,7 +111,9 @@ impl ColumnType {
         meaning: Option<LocalMeaning>,
     ) -> Option<(&'static str, &'static str)> {
         match (self, meaning) {
-            (_, Some(meaning @ LocalMeaning::Number)) if self.is_number() => Some(meaning.cause_and_remedy()),
+            (_, Some(meaning @ LocalMeaning::Number)) if self.is_number() => {
+                Some(meaning.cause_and_remedy())
+            }
             (Self::Date | Self::Timestamp { .. }, Some(meaning @ LocalMeaning::Date))
             | (Self::Timestamp { has_zone: true, .. }, Some(meaning @ LocalMeaning::Zone)) => {
                 Some(meaning.cause_and_remedy())
@@ -124,26 +139,35 @@ impl ColumnType {
                 significant_digits(text).is_some_and(|(_, own)| own > decimals)
             }
             Self::Real => {
-                let stored =
-                    text.parse::<f32>().ok().and_then(|stored| stored.to_string().parse::<f64>().ok());
+                let stored = text
+                    .parse::<f32>()
+                    .ok()
+                    .and_then(|stored| stored.to_string().parse::<f64>().ok());
                 stored != text.parse::<f64>().ok()
             }
             Self::Text(Some(most)) => text.chars().count() > most,
             Self::Date => has_time_of_day(text),
             Self::Time => text.contains('T'),
             // The column would drop an offset.
-            Self::Timestamp { has_zone: false, .. }
-                if text.split_once(':').is_some_and(|(_, rest)| rest.contains(['+', '-'])) =>
+            Self::Timestamp {
+                has_zone: false, ..
+            } if text
+                .split_once(':')
+                .is_some_and(|(_, rest)| rest.contains(['+', '-'])) =>
             {
                 true
             }
             Self::Timestamp { decimals, .. } => {
                 let fraction = text.rsplit_once('.').map_or("", |(_, fraction)| fraction);
-                let digits =
-                    fraction.split(|letter: char| !letter.is_ascii_digit()).next().unwrap_or_default();
+                let digits = fraction
+                    .split(|letter: char| !letter.is_ascii_digit())
+                    .next()
+                    .unwrap_or_default();
                 digits.trim_end_matches('0').len() > decimals
             }
-            Self::Uuid => text.len() != 36 || text.contains(|letter: char| letter.is_ascii_uppercase()),
+            Self::Uuid => {
+                text.len() != 36 || text.contains(|letter: char| letter.is_ascii_uppercase())
+            }
             _ => false,
         }
     }
@@ -164,29 +188,53 @@ impl ColumnType {
 
 /// Whether a number starts with a plus sign, a space or a needless zero.
 fn is_padded(number: &str) -> bool {
-    matches!(number.trim_start_matches('-').as_bytes(), [b'+' | b' ', ..] | [b'0', b'0'..=b'9', ..])
+    matches!(
+        number.trim_start_matches('-').as_bytes(),
+        [b'+' | b' ', ..] | [b'0', b'0'..=b'9', ..]
+    )
 }
 
 /// How many digits a plain decimal has before its point and after it, without the zeros at either end.
 fn significant_digits(text: &str) -> Option<(usize, usize)> {
     let unsigned = text.trim().trim_start_matches(['-', '+']);
     let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
-    let is_plain = whole.bytes().chain(fraction.bytes()).all(|letter| letter.is_ascii_digit());
-    is_plain.then(|| (whole.trim_start_matches('0').len(), fraction.trim_end_matches('0').len()))
+    let is_plain = whole
+        .bytes()
+        .chain(fraction.bytes())
+        .all(|letter| letter.is_ascii_digit());
+    is_plain.then(|| {
+        (
+            whole.trim_start_matches('0').len(),
+            fraction.trim_end_matches('0').len(),
+        )
+    })
 }
 
 /// Whether a date is followed by a time other than midnight.
 fn has_time_of_day(text: &str) -> bool {
-    let Some(colon) = text.find(':') else { return false };
+    let Some(colon) = text.find(':') else {
+        return false;
+    };
     let hour = text[..colon].rsplit(['T', ' ']).next().unwrap_or_default();
-    let rest = text[colon..].split(['Z', '+', '-', ' ']).next().unwrap_or_default();
-    hour.bytes().chain(rest.bytes()).any(|letter| matches!(letter, b'1'..=b'9'))
+    let rest = text[colon..]
+        .split(['Z', '+', '-', ' '])
+        .next()
+        .unwrap_or_default();
+    hour.bytes()
+        .chain(rest.bytes())
+        .any(|letter| matches!(letter, b'1'..=b'9'))
 }
 
 /// Whether text starts with a date such as 03/04/2013, which the server reads by a setting of its own.
 fn has_ambiguous_date(text: &str) -> bool {
-    let date = text.trim_start().split([' ', 'T']).next().unwrap_or_default();
-    let mut parts = date.split(['/', '.', '-']).map(|part| part.parse::<u16>().ok());
+    let date = text
+        .trim_start()
+        .split([' ', 'T'])
+        .next()
+        .unwrap_or_default();
+    let mut parts = date
+        .split(['/', '.', '-'])
+        .map(|part| part.parse::<u16>().ok());
     match (parts.next(), parts.next(), parts.next()) {
         (Some(Some(first @ 1..=12)), Some(Some(second @ 1..=12)), Some(Some(_))) => {
             first != second && !date.starts_with("00")

@@ -36,7 +36,10 @@ fn invalid(cause: impl fmt::Display) -> Error {
 }
 
 fn decode(text: &str) -> Result<String> {
-    percent_decode_str(text).decode_utf8().map(String::from).map_err(|_| invalid("is not UTF-8"))
+    percent_decode_str(text)
+        .decode_utf8()
+        .map(String::from)
+        .map_err(|_| invalid("is not UTF-8"))
 }
 
 /// A host and its port, if that is given.
@@ -51,15 +54,28 @@ impl Url {
     }
 
     pub(crate) fn parse(&self) -> Result<Address> {
-        let (url, Dialect { schemes, port, options: known }) = (self.0.trim(), self.1);
-        let parts = url.split_once("://").map(|(scheme, rest)| (scheme.to_ascii_lowercase(), rest));
+        let (
+            url,
+            Dialect {
+                schemes,
+                port,
+                options: known,
+            },
+        ) = (self.0.trim(), self.1);
+        let parts = url
+            .split_once("://")
+            .map(|(scheme, rest)| (scheme.to_ascii_lowercase(), rest));
         let Some((scheme, rest)) = parts.filter(|(scheme, _)| schemes.contains(&&**scheme)) else {
             return Err(invalid("does not start as it should")
                 .help(format_args!("start it with {}://", schemes.join(":// or "))));
         };
         let (authority, rest) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
         let (login, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
-        let has_bad_port = |host| split_port(host).1.is_some_and(|port| port.parse::<u16>().is_err());
+        let has_bad_port = |host| {
+            split_port(host)
+                .1
+                .is_some_and(|port| port.parse::<u16>().is_err())
+        };
         // Either may be part of a password, which must not be taken for the host and shown.
         if rest.contains('@') || hosts.split(',').any(has_bad_port) {
             return Err(invalid("has a port that is no number, or an `@` after its host").help(
@@ -76,8 +92,9 @@ impl Url {
             }
             options.insert(name.into(), decode(value)?);
         }
-        let (user, password) =
-            login.split_once(':').map_or((login, None), |(user, password)| (user, Some(password)));
+        let (user, password) = login
+            .split_once(':')
+            .map_or((login, None), |(user, password)| (user, Some(password)));
         Ok(Address {
             scheme,
             user: Some(decode(user)?).filter(|user| !user.is_empty()),
@@ -91,7 +108,9 @@ impl Url {
 
     /// Its path and the options that name an input or output, which stay the same when the server moves.
     pub(crate) fn names(&self) -> String {
-        let Ok(address) = self.parse() else { return String::new() };
+        let Ok(address) = self.parse() else {
+            return String::new();
+        };
         let options = ["queue", "exchange", "routing_key"]
             .map(|name| address.option(name).map(|value| format!("{name}={value}")));
         let parts = std::iter::once(address.path.clone()).chain(options.into_iter().flatten());
@@ -106,7 +125,9 @@ impl Url {
 
 impl fmt::Debug for Url {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.parse().map_or("an invalid URL".into(), |address| address.to_string()).fmt(f)
+        self.parse()
+            .map_or("an invalid URL".into(), |address| address.to_string())
+            .fmt(f)
     }
 }
 
@@ -114,13 +135,26 @@ impl Address {
     /// Its one host, which is loopback if none is named, and the port.
     pub(crate) fn endpoint(&self) -> (&str, u16) {
         let (name, port) = split_port(&self.hosts);
-        let name = if name.is_empty() { "127.0.0.1" } else { name.trim_matches(['[', ']']) };
-        (name, port.and_then(|port| port.parse().ok()).unwrap_or(self.default_port))
+        let name = if name.is_empty() {
+            "127.0.0.1"
+        } else {
+            name.trim_matches(['[', ']'])
+        };
+        (
+            name,
+            port.and_then(|port| port.parse().ok())
+                .unwrap_or(self.default_port),
+        )
     }
 
     /// The same, with another default for the port.
     pub(crate) fn endpoint_or(&self, port: u16) -> (&str, u16) {
-        (self.endpoint().0, split_port(&self.hosts).1.map_or(port, |_| self.endpoint().1))
+        (
+            self.endpoint().0,
+            split_port(&self.hosts)
+                .1
+                .map_or(port, |_| self.endpoint().1),
+        )
     }
 
     pub(crate) fn option(&self, name: &str) -> Option<&str> {
@@ -130,8 +164,9 @@ impl Address {
     /// The content of the file that an option names.
     pub(crate) fn file(&self, option: &str) -> Result<Option<Vec<u8>>> {
         let read = |path| {
-            std::fs::read(path)
-                .map_err(|error| invalid(format_args!("names {path}, which cannot be read: {error}")))
+            std::fs::read(path).map_err(|error| {
+                invalid(format_args!("names {path}, which cannot be read: {error}"))
+            })
         };
         self.option(option).map(read).transpose()
     }
@@ -144,7 +179,8 @@ impl Address {
     /// A step of connecting, which must not take long.
     pub(crate) async fn in_time<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
         let answer = tokio::time::timeout(super::TIMEOUT, step).await;
-        answer.map_err(|_| self.unreachable(format_args!("no answer within {:?}", super::TIMEOUT)))?
+        answer
+            .map_err(|_| self.unreachable(format_args!("no answer within {:?}", super::TIMEOUT)))?
     }
 }
 
@@ -165,18 +201,33 @@ impl fmt::Display for Address {
 mod tests {
     use super::*;
 
-    static ANY: Dialect = Dialect { schemes: &["x"], port: 7, options: Some(&["ca"]) };
+    static ANY: Dialect = Dialect {
+        schemes: &["x"],
+        port: 7,
+        options: Some(&["ca"]),
+    };
 
     #[test]
     fn its_parts_are_decoded() {
-        let address = Url::new(" X://a%2Fb:p@s:s@[::1]:9/sensors/+/#?ca=%2Fa+b", &ANY).parse().unwrap();
-        assert_eq!((address.user.as_deref(), address.password.as_deref()), (Some("a/b"), Some("p@s:s")));
+        let address = Url::new(" X://a%2Fb:p@s:s@[::1]:9/sensors/+/#?ca=%2Fa+b", &ANY)
+            .parse()
+            .unwrap();
+        assert_eq!(
+            (address.user.as_deref(), address.password.as_deref()),
+            (Some("a/b"), Some("p@s:s"))
+        );
         assert_eq!(
             (address.endpoint(), &*address.path, address.option("ca")),
             (("::1", 9), "sensors/+/#", Some("/a+b"))
         );
-        assert_eq!(Url::new("x://[::1]", &ANY).parse().unwrap().endpoint(), ("::1", 7));
-        assert_eq!(Url::new("x://:9", &ANY).parse().unwrap().endpoint(), ("127.0.0.1", 9));
+        assert_eq!(
+            Url::new("x://[::1]", &ANY).parse().unwrap().endpoint(),
+            ("::1", 7)
+        );
+        assert_eq!(
+            Url::new("x://:9", &ANY).parse().unwrap().endpoint(),
+            ("127.0.0.1", 9)
+        );
     }
 
     #[test]
@@ -190,7 +241,10 @@ mod tests {
             "x://h?pw=secret",
         ] {
             let url = Url::new(url, &ANY);
-            let shown = format!("{url:?} {:?}", url.parse().map(|address| address.unreachable("no")));
+            let shown = format!(
+                "{url:?} {:?}",
+                url.parse().map(|address| address.unreachable("no"))
+            );
             assert!(!shown.contains("secret"), "{shown}");
         }
     }

@@ -48,7 +48,10 @@ impl<T, S> Feeder<T, S> {
     }
 
     pub(crate) async fn flush(&mut self) -> Result<()> {
-        self.sender.send(std::mem::take(&mut self.parcel)).await.map_err(|_| gone())
+        self.sender
+            .send(std::mem::take(&mut self.parcel))
+            .await
+            .map_err(|_| gone())
     }
 
     /// Lets it go on after [`wait`](Self::wait) has failed for a stop or a drain, to give what it has fetched.
@@ -63,7 +66,11 @@ impl<T, S> Feeder<T, S> {
         means_caught_up: bool,
         future: impl Future<Output = O>,
     ) -> Result<O> {
-        if self.winding_down.as_ref().is_some_and(|signal| signal.has_changed().unwrap_or(true)) {
+        if self
+            .winding_down
+            .as_ref()
+            .is_some_and(|signal| signal.has_changed().unwrap_or(true))
+        {
             return Err(gone());
         }
         if self.parcel.len() >= PARCEL {
@@ -73,7 +80,8 @@ impl<T, S> Feeder<T, S> {
         if let Poll::Ready(output) = poll_fn(|cx| Poll::Ready(future.as_mut().poll(cx))).await {
             return Ok(output);
         }
-        self.parcel.extend(means_caught_up.then_some(Item::CaughtUp));
+        self.parcel
+            .extend(means_caught_up.then_some(Item::CaughtUp));
         self.flush().await?;
         let mut signal = self.winding_down.clone();
         tokio::select! {
@@ -100,7 +108,11 @@ pub(crate) fn reader<T: Send + 'static, S: Clone + Send + 'static>(
     let ((sender, receiver), runtime) = (channel(PARCELS), super::runtime()?);
     let (wind_down, winding_down) = watch::channel(());
     crate::feed::spawn(move || {
-        let mut feeder = Feeder { sender, parcel: Vec::new(), winding_down: Some(winding_down) };
+        let mut feeder = Feeder {
+            sender,
+            parcel: Vec::new(),
+            winding_down: Some(winding_down),
+        };
         // Each record that is at hand would otherwise count against tokio's budget, which then looks like a wait.
         let end = Error::catch(|| runtime.block_on(tokio::task::unconstrained(feed(&mut feeder))));
         feeder.push(Item::End(end));
@@ -140,7 +152,9 @@ impl<T: Send, S: Clone + Send> Reader<T, S> for Fed<T, S> {
             self.items = match next {
                 Poll::Ready(Some(parcel)) => parcel.into_iter(),
                 Poll::Ready(None) => return Ok(Read::Done),
-                Poll::Pending if self.is_caught_up && !self.is_draining => return Ok(Read::Pending),
+                Poll::Pending if self.is_caught_up && !self.is_draining => {
+                    return Ok(Read::Pending);
+                }
                 Poll::Pending => return Ok(Read::Fetching(None)),
             };
             self.is_caught_up = false;
@@ -152,11 +166,13 @@ impl<T: Send, S: Clone + Send> Reader<T, S> for Fed<T, S> {
                 Item::Record(record) | Item::Companion(record) => chunk.push(record),
                 Item::Reject(reject) => chunk.reject(*reject)?,
                 Item::Place(place) => (self.place, self.is_at_place) = (place, true),
-                Item::Notice(notice) => chunk.say(notice),
+                Item::Notice(notice) => chunk.notify(notice),
                 Item::Lag(lag) => self.lag = Some(lag),
                 Item::WantsCheckpoint => chunk.attempt().ask_for_checkpoint(),
                 Item::CaughtUp => self.is_caught_up = true,
-                Item::End(Err(error)) if error.kind() == ErrorKind::OutputClosed && self.is_draining => {
+                Item::End(Err(error))
+                    if error.kind() == ErrorKind::OutputClosed && self.is_draining =>
+                {
                     return Ok(Read::Done);
                 }
                 Item::End(end) => return end.map(|()| Read::Done),

@@ -35,7 +35,9 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// A stable name for this program at a server.
 pub(crate) fn program() -> String {
-    let name = std::env::current_exe().ok().and_then(|path| Some(path.file_stem()?.to_str()?.to_owned()));
+    let name = std::env::current_exe()
+        .ok()
+        .and_then(|path| Some(path.file_stem()?.to_str()?.to_owned()));
     format!("panewise-{}", name.as_deref().unwrap_or("job"))
 }
 
@@ -45,24 +47,39 @@ pub(crate) fn reject(error: Error, input: String, bytes: &[u8]) -> Result<Reject
         return Err(error.context(input));
     }
     let record = String::from_utf8_lossy(bytes).into_owned();
-    Ok(Reject { input, line: None, column: None, cause: error.to_string(), record })
+    Ok(Reject {
+        input,
+        line: None,
+        column: None,
+        cause: error.to_string(),
+        record,
+    })
 }
 
 /// The runtime that keeps connections alive, whatever the workers are doing.
 pub(crate) fn runtime() -> Result<&'static Runtime> {
     static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
-        Builder::new_multi_thread().worker_threads(2).thread_name("panewise-io").enable_all().build()
+        Builder::new_multi_thread()
+            .worker_threads(2)
+            .thread_name("panewise-io")
+            .enable_all()
+            .build()
     });
-    RUNTIME
-        .as_ref()
-        .map_err(|error| Error::failed(format_args!("cannot start a thread to connect with: {error}")))
+    RUNTIME.as_ref().map_err(|error| {
+        Error::failed(format_args!(
+            "cannot start a thread to connect with: {error}"
+        ))
+    })
 }
 
 /// Waits for some work. It runs on another thread, since this one may belong to a runtime already.
 pub(crate) fn block_on<T: Send>(work: impl AsyncFnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, || runtime()?.block_on(work()))?;
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        let thread =
+            std::thread::Builder::new().spawn_scoped(scope, || runtime()?.block_on(work()))?;
+        thread
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }
 
@@ -88,27 +105,44 @@ impl BackOff {
         }
         self.delay = (self.delay * 2).clamp(DELAYS[0], DELAYS[1]);
         let cause = error.to_string();
-        Ok((self.delay, format!("{}; trying again in {:?}", cause.lines().next().unwrap_or(""), self.delay)))
+        Ok((
+            self.delay,
+            format!(
+                "{}; trying again in {:?}",
+                cause.lines().next().unwrap_or(""),
+                self.delay
+            ),
+        ))
     }
 
     /// The same, for at most [`PATIENCE`].
-    pub(crate) fn within_patience(&mut self, error: Error, say: &dyn Fn(&str)) -> Result<Duration> {
+    pub(crate) fn within_patience(
+        &mut self,
+        error: Error,
+        notify: &dyn Fn(&str),
+    ) -> Result<Duration> {
         if self.began.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
-            return Err(error.context(format_args!("after {} minutes of trying", PATIENCE.as_secs() / 60)));
+            return Err(error.context(format_args!(
+                "after {} minutes of trying",
+                PATIENCE.as_secs() / 60
+            )));
         }
         self.after(error).map(|(delay, notice)| {
-            say(&notice);
+            notify(&notice);
             delay
         })
     }
 }
 
 /// Tries until it succeeds, is refused, or runs out of patience.
-pub(crate) fn persist<T>(say: &dyn Fn(&str), mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+pub(crate) fn persist<T>(
+    notify: &dyn Fn(&str),
+    mut attempt: impl FnMut() -> Result<T>,
+) -> Result<T> {
     let mut back_off = BackOff::default();
     loop {
         match attempt() {
-            Err(error) => std::thread::sleep(back_off.within_patience(error, say)?),
+            Err(error) => std::thread::sleep(back_off.within_patience(error, notify)?),
             done => return done,
         }
     }

@@ -4,7 +4,7 @@
 //! a transaction that also moves the sink's [`Marker`] at the server. After a crash the marker says which are left. No transaction
 //! stays open across a checkpoint, so a server that gives up on one loses nothing.
 //!
-//! A job without checkpoints has no marker, and its blocks wait in a [`Pile`] until it has succeeded. Under the weaker guarantees
+//! A job without checkpoints has no marker, and its blocks wait in a [`SpillBuffer`] until it has succeeded. Under the weaker guarantees
 //! each writer sends by itself.
 //!
 //! A record that the server rejects is left out of the transaction, and reported to the sink's rejects before that commits.
@@ -18,7 +18,7 @@ use futures::task::AtomicWaker;
 use panewise_sdk::batch::Batch;
 use panewise_sdk::checkpoint::{Attempt, Encoded, Guarantee, Snapshot};
 use panewise_sdk::sink::{Delivery, Epoch, SinkInfo, Writer};
-use panewise_sdk::spill::Pile;
+use panewise_sdk::spill::SpillBuffer;
 use panewise_sdk::{Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -125,14 +125,21 @@ pub(crate) struct Outbox<D: Destination> {
 
 struct Shared<L> {
     claim: Option<(L, Option<Marker>)>,
-    pile: Option<Pile>,
+    pile: Option<SpillBuffer>,
 }
 
 const OWN_ID: &str = "if another job writes to the same place, give each sink an `id` of its own";
 
 impl<D: Destination> Outbox<D> {
     pub(crate) fn new(destination: D, id: String) -> Self {
-        Self { destination, id, shared: Arc::new(Mutex::new(Shared { claim: None, pile: None })) }
+        Self {
+            destination,
+            id,
+            shared: Arc::new(Mutex::new(Shared {
+                claim: None,
+                pile: None,
+            })),
+        }
     }
 
     pub(crate) fn info(&self, service: &str, address: String) -> SinkInfo {
@@ -158,24 +165,39 @@ impl<D: Destination> Outbox<D> {
 
     pub(crate) fn published(&self) -> Result<u64> {
         let known = lock(&self.shared).claim.as_ref().map(|&(_, marker)| marker);
-        Ok(known.map_or_else(|| self.destination.peek(&self.id), Ok)?.map_or(0, |marker| marker.checkpoint))
+        Ok(known
+            .map_or_else(|| self.destination.peek(&self.id), Ok)?
+            .map_or(0, |marker| marker.checkpoint))
     }
 
     pub(crate) fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
-        *lock(&self.shared) = Shared { claim: None, pile: None };
+        *lock(&self.shared) = Shared {
+            claim: None,
+            pile: None,
+        };
         self.destination.check()?;
-        let pending =
-            Encoded::decode_all::<Receipt>(epoch.receipts)?.iter().map(|receipt| receipt.checkpoint).min();
-        let staged = Encoded::decode_all::<Staged>(epoch.items)?.into_iter().flatten();
-        let committed = staged.filter(|&id| pending.is_none_or(|pending| id < pending)).max();
+        let pending = Encoded::decode_all::<Receipt>(epoch.receipts)?
+            .iter()
+            .map(|receipt| receipt.checkpoint)
+            .min();
+        let staged = Encoded::decode_all::<Staged>(epoch.items)?
+            .into_iter()
+            .flatten();
+        let committed = staged
+            .filter(|&id| pending.is_none_or(|pending| id < pending))
+            .max();
         committed
             .or(pending.map(|_| 0))
-            .map_or(Ok(()), |committed| self.check_marker(epoch.attempt, committed))
+            .map_or(Ok(()), |committed| {
+                self.check_marker(epoch.attempt, committed)
+            })
     }
 
     /// Claims the marker, which must lie between a checkpoint that was committed and the one that the attempt resumes from.
     fn check_marker(&self, attempt: &Attempt, committed: u64) -> Result<()> {
-        let found = self.claimed(attempt, |_, marker| Ok(marker.map_or(0, |marker| marker.checkpoint)))?;
+        let found = self.claimed(attempt, |_, marker| {
+            Ok(marker.map_or(0, |marker| marker.checkpoint))
+        })?;
         let (code, cause) = match found {
             _ if attempt.allows_duplicates => return Ok(()),
             _ if found < committed => (
@@ -186,12 +208,19 @@ impl<D: Destination> Outbox<D> {
             ),
             _ if found > attempt.restored => (
                 "output_ahead",
-                format!("has the output of checkpoint {found}, and the job would go back and repeat that"),
+                format!(
+                    "has the output of checkpoint {found}, and the job would go back and repeat that"
+                ),
             ),
             _ => return Ok(()),
         };
-        Err(Error::refused(code, format_args!("for the sink `{}`, the server {cause}", self.id))
-            .help(format_args!("check the URL and the `id`, or go on with --allow-duplicates; {OWN_ID}")))
+        Err(Error::refused(
+            code,
+            format_args!("for the sink `{}`, the server {cause}", self.id),
+        )
+        .help(format_args!(
+            "check the URL and the `id`, or go on with --allow-duplicates; {OWN_ID}"
+        )))
     }
 
     pub(crate) fn commit(&self, epoch: &Epoch<'_>) -> Result<()> {
@@ -210,8 +239,9 @@ impl<D: Destination> Outbox<D> {
             });
         }
         let receipts = Encoded::decode_all::<Receipt>(epoch.receipts)?;
-        let Some(&Receipt { checkpoint, token, .. }) =
-            receipts.iter().max_by_key(|receipt| receipt.checkpoint)
+        let Some(&Receipt {
+            checkpoint, token, ..
+        }) = receipts.iter().max_by_key(|receipt| receipt.checkpoint)
         else {
             return Ok(());
         };
@@ -219,12 +249,26 @@ impl<D: Destination> Outbox<D> {
         self.claimed(epoch.attempt, |link, marker| {
             // An earlier commit may have had just the first of these receipts.
             let begun = marker.filter(|marker| {
-                receipts.iter().any(|own| (own.checkpoint, own.token) == (marker.checkpoint, marker.token))
+                receipts
+                    .iter()
+                    .any(|own| (own.checkpoint, own.token) == (marker.checkpoint, marker.token))
             });
             for run in runs(begun.map_or(0, |marker| marker.blocks), blocks.len()) {
-                let step =
-                    Move { sink: &self.id, from: *marker, to: Marker { checkpoint, token, blocks: run.end } };
-                link.transact(&|number| Ok(blocks[number].0.clone()), run, Some(&step), epoch.attempt)?;
+                let step = Move {
+                    sink: &self.id,
+                    from: *marker,
+                    to: Marker {
+                        checkpoint,
+                        token,
+                        blocks: run.end,
+                    },
+                };
+                link.transact(
+                    &|number| Ok(blocks[number].0.clone()),
+                    run,
+                    Some(&step),
+                    epoch.attempt,
+                )?;
                 *marker = Some(step.to);
             }
             Ok(())
@@ -245,7 +289,9 @@ impl<D: Destination> Outbox<D> {
             encode,
             unsent: Unsent::default(),
             rejects: Rejects::new(attempt),
-            link: (!is_exact).then(|| self.destination.connect(attempt)).transpose()?,
+            link: (!is_exact)
+                .then(|| self.destination.connect(attempt))
+                .transpose()?,
             shared: Arc::clone(&self.shared),
             staged: [0; 2],
             uncommitted: Arc::default(),
@@ -278,10 +324,17 @@ impl<E, L: Link> Gathering<E, L> {
     fn pass_on(&mut self, all: bool) -> Result<()> {
         self.unsent.cut(all || self.link.is_some());
         match &mut self.link {
-            Some(link) => self.unsent.full.drain(..).try_for_each(|block| link.send(block, &self.attempt)),
+            Some(link) => self
+                .unsent
+                .full
+                .drain(..)
+                .try_for_each(|block| link.send(block, &self.attempt)),
             None if self.attempt.is_durable => Ok(()),
             None => self.unsent.full.drain(..).try_for_each(|block| {
-                lock(&self.shared).pile.get_or_insert_with(|| Pile::new(&self.attempt.budget)).push(block)
+                lock(&self.shared)
+                    .pile
+                    .get_or_insert_with(|| SpillBuffer::new(&self.attempt.budget))
+                    .push(block)
             }),
         }
     }
@@ -318,10 +371,16 @@ impl<T, E: FnMut(Batch<T>, &mut Unsent, &mut Rejects) -> Result<()> + Send, L: L
         if let Some(link) = &mut self.link {
             return link.flush(&self.attempt);
         } else if !self.unsent.full.is_empty() {
-            let (checkpoint, blocks) =
-                (snapshot.barrier.id, self.unsent.full.drain(..).map(Encoded).collect());
+            let (checkpoint, blocks) = (
+                snapshot.barrier.id,
+                self.unsent.full.drain(..).map(Encoded).collect(),
+            );
             self.staged = [self.staged[1], checkpoint];
-            snapshot.commit(&Receipt { checkpoint, token: self.attempt.token, blocks })?;
+            snapshot.commit(&Receipt {
+                checkpoint,
+                token: self.attempt.token,
+                blocks,
+            })?;
         }
         let uncommitted = Arc::clone(&self.uncommitted);
         uncommitted.0.fetch_add(1, SeqCst);
@@ -335,8 +394,13 @@ impl<T, E: FnMut(Batch<T>, &mut Unsent, &mut Rejects) -> Result<()> + Send, L: L
 
     /// After an accepted loss or rollback the marker says nothing about the earlier checkpoints.
     fn inherit(&mut self, items: &[Encoded]) -> Result<()> {
-        let latest = Encoded::decode_all::<Staged>(items)?.into_iter().flatten().max();
-        self.staged = [latest.filter(|_| !self.attempt.allows_duplicates).unwrap_or(0); 2];
+        let latest = Encoded::decode_all::<Staged>(items)?
+            .into_iter()
+            .flatten()
+            .max();
+        self.staged = [latest
+            .filter(|_| !self.attempt.allows_duplicates)
+            .unwrap_or(0); 2];
         Ok(())
     }
 }

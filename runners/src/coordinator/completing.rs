@@ -8,7 +8,7 @@
 
 use std::collections::BTreeSet;
 
-use panewise_sdk::checkpoint::Sequel;
+use panewise_sdk::checkpoint::CommitCallback;
 use panewise_sdk::{Error, Result};
 
 use super::Coordinator;
@@ -36,7 +36,7 @@ pub(super) struct Chain<'a> {
 struct Gathered {
     steps: Vec<StepState>,
     files: Vec<Unwritten>,
-    sequels: Vec<(usize, Sequel)>,
+    callbacks: Vec<(usize, CommitCallback)>,
 }
 
 impl<'a> Chain<'a> {
@@ -69,7 +69,7 @@ impl<'a> Chain<'a> {
                     ..StepState::default()
                 }
             });
-        let mut all = Gathered { steps: steps.collect(), files: Vec::new(), sequels: Vec::new() };
+        let mut all = Gathered { steps: steps.collect(), files: Vec::new(), callbacks: Vec::new() };
         for (index, state) in all.steps.iter_mut().enumerate() {
             state.counts += self.coordinator.plan.tally.lock().of_commits(index);
         }
@@ -78,7 +78,7 @@ impl<'a> Chain<'a> {
             for ((step, snapshot), counts) in steps.iter_mut().zip(counts) {
                 let state = &mut all.steps[*step];
                 state.absorb(&mut StepState::part(snapshot, *counts));
-                all.sequels.extend(snapshot.sequels.drain(..).map(|sequel| (*step, sequel)));
+                all.callbacks.extend(snapshot.callbacks.drain(..).map(|callback| (*step, callback)));
                 state.trim(*groups, snapshot.needs_since);
                 if !snapshot.records.is_empty() {
                     let (piece, file) =
@@ -121,7 +121,7 @@ impl<'a> Chain<'a> {
             orders: orders.clone(),
             ..Manifest::empty()
         };
-        let Gathered { steps, files, sequels } = self.gather(&manifest, snapshots);
+        let Gathered { steps, files, callbacks } = self.gather(&manifest, snapshots);
         if ledger.is_none() && !is_last {
             return Ok(phase);
         }
@@ -159,8 +159,8 @@ impl<'a> Chain<'a> {
         if let Some(ledger) = ledger.as_ref().filter(|_| manifest.publishes()) {
             ledger.mark_committed(id)?;
         }
-        for (step, sequel) in sequels {
-            Error::catch(sequel).map_err(|error| error.in_step(&plan.graph.steps()[step].label))?;
+        for (step, callback) in callbacks {
+            Error::catch(callback).map_err(|error| error.in_step(&plan.graph.steps()[step].label))?;
         }
 
         if is_last || stops || self.latest.id == attempt.number {
@@ -182,7 +182,7 @@ impl<'a> Chain<'a> {
         requests.dedup_by(|a, b| a.location.is_none() && b.location.is_none());
         for SavepointRequest { location, reply } in requests {
             if let Err(Err(unheard)) = reply.send(self.export(location)) {
-                self.coordinator.host.say(&format!("error: no savepoint was written: {unheard}"));
+                self.coordinator.host.notify(&format!("error: no savepoint was written: {unheard}"));
             }
         }
         if is_automatic { self.export(None) } else { Ok(()) }
@@ -213,7 +213,7 @@ impl<'a> Chain<'a> {
         plan.detach(&self.recovery.attempt, &mut savepoint)?;
         target.import(&mut savepoint, ledger)?;
         target.append(&savepoint)?;
-        host.say(&format!("wrote the savepoint {}", target.location()));
+        host.notify(&format!("wrote the savepoint {}", target.location()));
         Ok(())
     }
 }

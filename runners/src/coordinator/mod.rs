@@ -13,8 +13,8 @@ mod sinks;
 use std::sync::Arc;
 use std::time::Duration;
 
-use panewise_sdk::checkpoint::{Disk, Voice};
-use panewise_sdk::spill::Budget;
+use panewise_sdk::checkpoint::{Disk, Notifier};
+use panewise_sdk::spill::MemoryBudget;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, ErrorKind, Result};
 
@@ -39,7 +39,7 @@ pub(crate) trait Host: Sync {
     fn disk(&self) -> Arc<dyn Disk>;
 
     /// The memory of one attempt, and where it spills.
-    fn budget(&self) -> Arc<Budget>;
+    fn budget(&self) -> Arc<MemoryBudget>;
 
     /// A random number that stands for this process.
     fn token(&self) -> u32;
@@ -54,10 +54,10 @@ pub(crate) trait Host: Sync {
     fn wait(&self, until: Timestamp) -> Result<()>;
 
     /// Tells whoever operates the job.
-    fn say(&self, notice: &str);
+    fn notify(&self, notice: &str);
 
     /// The same for steps, which outlive a borrow.
-    fn voice(&self) -> Voice;
+    fn voice(&self) -> Notifier;
 }
 
 pub(crate) struct Coordinator<'a> {
@@ -113,7 +113,7 @@ pub(crate) fn run(plan: &Plan, control: &JobControl, host: &dyn Host) -> Result<
         plan.tally.lock().failed(&error);
         let longest = LONGEST_BACK_OFF.max(options.restart_delay);
         let delay = options.restart_delay.saturating_mul(2_u32.saturating_pow(failures - 1)).min(longest);
-        host.say(&format!(
+        host.notify(&format!(
             "error: {error}\nrestart {failures} of {} in {}",
             options.restarts,
             humantime::format_duration(delay)

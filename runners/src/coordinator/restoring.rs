@@ -2,8 +2,8 @@
 
 use std::thread;
 
-use panewise_sdk::checkpoint::{Attempt, KeyGroups, Replay, Saved};
-use panewise_sdk::graph::{Body, Step};
+use panewise_sdk::checkpoint::{Attempt, KeyGroups, Replay, RestoredState};
+use panewise_sdk::graph::{Step, StepBody};
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, ErrorKind, Result};
 
@@ -86,7 +86,7 @@ impl Coordinator<'_> {
 /// Has each source compare its positions with its input.
 pub(crate) fn update_sources(plan: &Plan, steps: &mut [StepState]) -> Result<()> {
     for (index, (step, state)) in plan.graph.steps().iter().zip(steps).enumerate() {
-        if let (Body::Source(source), true) = (&step.body, state.holds_state()) {
+        if let (StepBody::Source(source), true) = (&step.body, state.holds_state()) {
             let updated = Error::catch(|| source.update(&state.items, plan.split_request(index)));
             state.items = updated.map_err(|error| match error.kind() {
                 ErrorKind::Undecodable => unfit(error, step),
@@ -122,9 +122,9 @@ pub(crate) fn restore(
             .flat_map(|earlier| &earlier.nodes)
             .all(|other| other.step != node.step);
         let state = &matched.steps[node.step];
-        let saved = Saved {
+        let saved = RestoredState {
             items: &state.items,
-            is_heir: index == 0 && is_first,
+            owns_shared_items: index == 0 && is_first,
             watermark: state.watermark.unwrap_or(Timestamp::MIN),
             floors: &state.floors,
             groups: KeyGroups::of_instance(index, layout.instances),

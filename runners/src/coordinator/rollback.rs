@@ -60,7 +60,7 @@ impl Coordinator<'_> {
         let has_written = match (latest, &self.ledger) {
             (Ok(Found(latest, _)), _) => latest.written > savepoint.written,
             (Err(damage), Some(ledger)) if id > 0 => {
-                self.host.say(&format!(
+                self.host.notify(&format!(
                     "passing over checkpoint {id}: {}",
                     damage.to_string().lines().next().unwrap_or_default()
                 ));

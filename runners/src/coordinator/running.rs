@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use panewise_sdk::checkpoint::{Barrier, Guarantee};
 use panewise_sdk::source::Rereading;
-use panewise_sdk::spill::Budget;
+use panewise_sdk::spill::MemoryBudget;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Result};
 
@@ -89,13 +89,13 @@ impl Coordinator<'_> {
     fn announce(&self, restored: u64) {
         let (promises, options) = (self.plan.promises(), &self.plan.options.checkpoints);
         if let Some(ledger) = self.ledger.as_ref().filter(|_| restored > 0) {
-            self.host.say(&format!("resuming from checkpoint {restored} in {}", ledger.location()));
+            self.host.notify(&format!("resuming from checkpoint {restored} in {}", ledger.location()));
         }
         // A job that was asked for nothing, and has nothing to resume from, starts quietly.
         let is_asked = self.ledger.is_some() || options.guarantee != Guarantee::ExactlyOnce;
         if self.plan.tally.lock().checkpoints.restarts == 0 {
             let stated = promises.iter().filter(|promise| is_asked || promise.commits_early);
-            stated.for_each(|promise| self.host.say(&promise.to_string()));
+            stated.for_each(|promise| self.host.notify(&promise.to_string()));
         }
     }
 
@@ -110,7 +110,7 @@ impl Coordinator<'_> {
         switches: &Switches,
         tasks: usize,
         mut chain: Chain<'_>,
-        budget: &Budget,
+        budget: &MemoryBudget,
     ) -> Result<Ending> {
         // Each task's snapshots that no checkpoint has used yet. A final one stays for good.
         let mut queues = Vec::from_iter((0..tasks).map(|_| VecDeque::<StageSnapshot>::new()));
@@ -123,7 +123,7 @@ impl Coordinator<'_> {
                 .take_snapshots()
                 .into_iter()
                 .for_each(|(task, snapshot)| queues[task].push_back(snapshot));
-            switches.take_notices().iter().for_each(|notice| self.host.say(notice));
+            switches.take_notices().iter().for_each(|notice| self.host.notify(notice));
             switches.check()?;
             let is_stopping = self.control.is_stopping();
             if self.control.is_halted() || (is_stopping && !self.plan.stops_at_barrier()) {

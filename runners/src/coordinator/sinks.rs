@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use panewise_sdk::checkpoint::{Attempt, Disk, Guarantee};
-use panewise_sdk::graph::{Body, Step};
+use panewise_sdk::graph::{Step, StepBody};
 use panewise_sdk::sink::{Epoch, Publish, Reach};
 use panewise_sdk::{Error, Result};
 
@@ -44,7 +44,7 @@ impl Plan {
         let step = &self.graph.steps()[index];
         let is_here =
             attempt.remote.is_none() || step.sink().is_some_and(|sink| sink.reach == Reach::Anywhere);
-        let (Body::Sink(_, sink), true) = (&step.body, is_here) else { return Ok(()) };
+        let (StepBody::Sink(_, sink), true) = (&step.body, is_here) else { return Ok(()) };
         let mut attempt = rejects::attempt_for(&self.graph, index, self.tuning, attempt);
         if let Some(write_now) = attempt.rejects.take() {
             let counters = self.tally.lock().commit_counters(index);
@@ -112,7 +112,7 @@ impl Plan {
     /// Makes a manifest's items independent of what the job may yet remove.
     pub(super) fn detach(&self, attempt: &Attempt, savepoint: &mut Manifest) -> Result<()> {
         for Step { body, label, .. } in self.graph.steps() {
-            if let (Body::Sink(_, sink), Some(state)) = (body, savepoint.steps.get_mut(&label.name)) {
+            if let (StepBody::Sink(_, sink), Some(state)) = (body, savepoint.steps.get_mut(&label.name)) {
                 let epoch =
                     Epoch { attempt, receipts: &[], items: &state.items, is_last: savepoint.phase.is_last() };
                 state.items = Error::catch(|| sink.detach(&epoch)).map_err(|error| error.in_step(label))?;
@@ -124,7 +124,7 @@ impl Plan {
     /// For each step, the latest checkpoint whose output it has made visible.
     pub(crate) fn published(&self, disk: &dyn Disk) -> Result<Vec<u64>> {
         let steps = self.graph.steps().iter().map(|step| match &step.body {
-            Body::Sink(_, sink) => {
+            StepBody::Sink(_, sink) => {
                 Error::catch(|| sink.published(disk)).map_err(|error| error.in_step(&step.label))
             }
             _ => Ok(0),

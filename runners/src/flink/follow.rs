@@ -4,7 +4,7 @@ use std::sync::mpsc::{SyncSender, TrySendError, sync_channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use panewise_sdk::checkpoint::Voice;
+use panewise_sdk::checkpoint::Notifier;
 use panewise_sdk::{Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
@@ -32,12 +32,12 @@ fn has_ended(state: &Value) -> bool {
     ["FINISHED", "FAILED", "CANCELED"].iter().any(|ended| state == ended)
 }
 
-pub(crate) fn submit(plan: &Plan, ordinal: u64, control: &JobControl, say: &Voice) -> Result<Ending> {
+pub(crate) fn submit(plan: &Plan, ordinal: u64, control: &JobControl, notify: &Notifier) -> Result<Ending> {
     let (began, options) = (Instant::now(), &plan.options);
     let settings = Settings::new(options)?;
     if let Some(path) = &options.flink.jar {
         jar::write(&jar::pack(plan, ordinal, &settings)?, path)?;
-        say(&format!("wrote {0}: start it with `flink run {0}`", path.display()));
+        notify(&format!("wrote {0}: start it with `flink run {0}`", path.display()));
         return Ok(Ending::Detached);
     }
     let rest = Rest::new(options.flink.url.as_deref().unwrap_or_default())?;
@@ -58,21 +58,21 @@ pub(crate) fn submit(plan: &Plan, ordinal: u64, control: &JobControl, say: &Voic
         }
         job => job?,
     };
-    say(&format!("submitted the job {job} to {}", rest.address()));
+    notify(&format!("submitted the job {job} to {}", rest.address()));
     if options.checkpoints.checkpoint_dir.is_some() {
-        plan.promises().iter().for_each(|promise| say(&promise.to_string()));
+        plan.promises().iter().for_each(|promise| notify(&promise.to_string()));
     }
     if options.flink.detach {
         return Ok(Ending::Detached);
     }
 
-    let (mut home, (parcels, inbox)) = (Home::new(plan, control.clone(), say), sync_channel(1));
+    let (mut home, (parcels, inbox)) = (Home::new(plan, control.clone(), notify), sync_channel(1));
     let own = Letter { is_from_program: true, ..Letter::default() };
     let (leader, saving) = (Letter::default(), Vec::new());
     let mut follower = Follower {
         plan,
         control,
-        say,
+        notify,
         rest,
         job,
         settings,
@@ -113,7 +113,7 @@ pub(crate) fn submit(plan: &Plan, ordinal: u64, control: &JobControl, say: &Voic
                 .help("Flink's pages say whether it completed or was stopped"))
         }
         Ok(()) if home.ending.is_none() && !follower.is_stopping => {
-            say("the job has been stopped on the cluster");
+            notify("the job has been stopped on the cluster");
             Ok(Ending::Stopped)
         }
         ended => ended.map(|()| home.ending.unwrap_or(Ending::Stopped)),
@@ -123,7 +123,7 @@ pub(crate) fn submit(plan: &Plan, ordinal: u64, control: &JobControl, say: &Voic
 struct Follower<'a> {
     plan: &'a Plan,
     control: &'a JobControl,
-    say: &'a Voice,
+    notify: &'a Notifier,
     rest: Rest,
     job: String,
     settings: Settings,
@@ -214,7 +214,7 @@ impl Follower<'_> {
             self.control.set_status(JobStatus::Restarting);
             let error = self.last_failure();
             self.plan.tally.lock().failed(&error);
-            (self.say)(&format!("error: {error}\nFlink has restarted the job"));
+            (self.notify)(&format!("error: {error}\nFlink has restarted the job"));
         }
         if letter.sign != 0 {
             if std::mem::take(&mut self.is_cut_off) && letter.sign == self.leader.sign {
@@ -256,7 +256,9 @@ impl Follower<'_> {
         let slots = overview["slots-available"].as_u64().zip(overview["slots-total"].as_u64());
         let slots = slots
             .map_or(String::new(), |(free, all)| format!(", and {free} of the cluster's {all} are free"));
-        (self.say)(&format!("the job has not started yet: it needs as many slots as its parallelism{slots}"));
+        (self.notify)(&format!(
+            "the job has not started yet: it needs as many slots as its parallelism{slots}"
+        ));
     }
 
     fn end(&mut self, state: &Value) -> Result<()> {
@@ -305,7 +307,7 @@ impl Follower<'_> {
 
     fn reply(&self, request: SavepointRequest, outcome: Result<()>) {
         if let Err(Err(unheard)) = request.reply.send(outcome) {
-            (self.say)(&format!("error: no savepoint was written: {unheard}"));
+            (self.notify)(&format!("error: no savepoint was written: {unheard}"));
         }
     }
 
@@ -319,16 +321,16 @@ impl Follower<'_> {
             );
             match (location, trace.as_str().map(failure), request) {
                 (Some(location), _, Some(request)) => {
-                    (self.say)(&format!("wrote the savepoint {location}"));
+                    (self.notify)(&format!("wrote the savepoint {location}"));
                     self.reply(request, Ok(()));
                 }
                 (Some(location), _, None) if self.settings.roots.is_empty() => {
-                    (self.say)(&format!(
+                    (self.notify)(&format!(
                         "stopped, with its windows open: resume it with --from-savepoint {location}"
                     ));
                 }
                 (Some(location), _, None) => {
-                    (self.say)(&format!(
+                    (self.notify)(&format!(
                         "stopped at the savepoint {location}, with its windows open: run the same command to resume"
                     ));
                 }

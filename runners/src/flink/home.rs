@@ -3,8 +3,8 @@
 use std::io::{ErrorKind::BrokenPipe, Write};
 use std::time::Duration;
 
-use panewise_sdk::checkpoint::{Attempt, Voice};
-use panewise_sdk::graph::Body;
+use panewise_sdk::checkpoint::{Attempt, Notifier};
+use panewise_sdk::graph::StepBody;
 use panewise_sdk::sink::{Epoch, Publish, Reach};
 use panewise_sdk::{Error, ErrorKind, Result};
 
@@ -23,8 +23,8 @@ pub(super) struct Home<'a> {
 }
 
 impl<'a> Home<'a> {
-    pub(super) fn new(plan: &'a Plan, control: JobControl, say: &Voice) -> Self {
-        Self { plan, control, attempt: plan.blank_attempt(say), ending: None }
+    pub(super) fn new(plan: &'a Plan, control: JobControl, notify: &Notifier) -> Self {
+        Self { plan, control, attempt: plan.blank_attempt(notify), ending: None }
     }
 
     fn each_sink(
@@ -35,7 +35,7 @@ impl<'a> Home<'a> {
         let epoch = Epoch { attempt: &self.attempt, receipts: &[], items: &[], is_last };
         self.plan.graph.steps().iter().enumerate().try_for_each(|(index, step)| {
             match (&step.body, step.sink()) {
-                (Body::Sink(_, sink), Some(info)) if info.reach != Reach::Anywhere => {
+                (StepBody::Sink(_, sink), Some(info)) if info.reach != Reach::Anywhere => {
                     Error::catch(|| act(index, &**sink, &epoch)).map_err(|error| error.in_step(&step.label))
                 }
                 _ => Ok(()),
@@ -53,7 +53,7 @@ impl<'a> Home<'a> {
                 self.control.set_status(JobStatus::Running);
             }
             News::Output(step, bytes) => {
-                if let Some((Body::Sink(_, sink), label)) =
+                if let Some((StepBody::Sink(_, sink), label)) =
                     self.plan.graph.steps().get(step).map(|step| (&step.body, &step.label))
                 {
                     Error::catch(|| sink.receive(bytes.0)).map_err(|error| error.in_step(label))?;
@@ -64,7 +64,7 @@ impl<'a> Home<'a> {
                     if error.kind() == BrokenPipe { ErrorKind::OutputClosed } else { ErrorKind::Failed };
                 Error::new(kind, format_args!("cannot write standard output: {error}"))
             })?,
-            News::Notice(notice) => (self.attempt.say)(&notice),
+            News::Notice(notice) => (self.attempt.notify)(&notice),
             News::Figures(figures) => self.plan.tally.lock().remote = figures,
             News::Checkpoint(id, bytes) => self.plan.tally.lock().took(id, bytes, Duration::ZERO),
             // A restart after the last commit says it again.

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use panewise_sdk::checkpoint::{Barrier, KeyGroups, Saved, Snapshot};
+use panewise_sdk::checkpoint::{Barrier, KeyGroups, RestoredState, Snapshot};
 use panewise_sdk::operator::Flow;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Result};
@@ -98,7 +98,7 @@ impl Stage {
     }
 
     /// Before any work: gives the operator at `position` the state of its step.
-    pub(crate) fn restore(&mut self, position: usize, saved: &Saved<'_>) -> Result<()> {
+    pub(crate) fn restore(&mut self, position: usize, saved: &RestoredState<'_>) -> Result<()> {
         let node = &mut self.nodes[position];
         if position == 0 {
             node.flow = Flow::More;

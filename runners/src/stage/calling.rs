@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
-use panewise_sdk::batch::{AnyBatch, Mark};
+use panewise_sdk::batch::{AnyBatch, ControlMessage};
 use panewise_sdk::checkpoint::Barrier;
 use panewise_sdk::operator::{Context, Flow};
 use panewise_sdk::time::Timestamp;
@@ -54,12 +54,12 @@ impl Stage {
             }
             let emitted = !cx.emitted.is_empty();
             for (output, mut batch) in cx.emitted.drain(..) {
-                if let Destination::Links { round_trip: Some(wire), .. } = &node.destination
+                if let Destination::Links { round_trip: Some(batch_codec), .. } = &node.destination
                     && !batch.is_empty()
                 {
                     let mut bytes = Vec::new();
-                    (wire.encode)(&batch, &mut bytes)?;
-                    batch = (wire.decode)(&mut &bytes[..])?;
+                    (batch_codec.encode)(&batch, &mut bytes)?;
+                    batch = (batch_codec.decode)(&mut &bytes[..])?;
                 }
                 match &node.destination {
                     Destination::Links { first, whole_firings: true, .. } => {
@@ -101,16 +101,16 @@ impl Stage {
 pub(super) fn last_step(batch: &AnyBatch) -> Option<u64> {
     batch
         .columns
-        .marks
+        .control_messages
         .iter()
         .rev()
         .take(3)
-        .find_map(|(_, mark)| if let Mark::Step(step) = mark { Some(*step) } else { None })
+        .find_map(|(_, mark)| if let ControlMessage::Step(step) = mark { Some(*step) } else { None })
 }
 
 fn last_watermark(batch: &AnyBatch) -> Option<Timestamp> {
-    batch.columns.marks.iter().rev().find_map(|(_, mark)| match mark {
-        Mark::Watermark(time) => Some(*time),
+    batch.columns.control_messages.iter().rev().find_map(|(_, mark)| match mark {
+        ControlMessage::Watermark(time) => Some(*time),
         _ => None,
     })
 }

@@ -14,13 +14,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
-use panewise_sdk::batch::{AnyBatch, Mark};
+use panewise_sdk::batch::{AnyBatch, ControlMessage};
 use panewise_sdk::checkpoint::{Attempt, Barrier, KeyGroups};
-use panewise_sdk::graph::{Body, Cloner, Wire};
-use panewise_sdk::operator::{Counters, Flow, Instance, Operator};
-use panewise_sdk::sight::Sight;
+use panewise_sdk::graph::{BatchCodec, Cloner, StepBody};
+use panewise_sdk::operator::{Counters, Flow, Operator, OperatorInstance};
+use panewise_sdk::status::OperatorStatus;
 use panewise_sdk::time::Timestamp;
-use panewise_sdk::{Error, Frontier, Result, StepLabel, WakeupReply};
+use panewise_sdk::{Error, Result, StepLabel, WakeupReply, WatermarkMerger};
 
 use crate::control::lock;
 use crate::plan::Plan;
@@ -63,7 +63,7 @@ pub(crate) enum Activity {
 pub(crate) struct Stage {
     nodes: Vec<Running>,
     /// One for each input of the first step.
-    frontiers: Vec<Frontier>,
+    mergers: Vec<WatermarkMerger>,
     /// For each sender, its input and its number among that one's senders.
     sides: Vec<(usize, usize)>,
     /// For each sender that has not ended, the script step that it has reached, if those are taken in order.
@@ -114,7 +114,7 @@ enum Destination {
         first: usize,
         whole_firings: bool,
         /// Present if elements are encoded and decoded on their way, so that whatever serde loses shows in tests.
-        round_trip: Option<Wire>,
+        round_trip: Option<BatchCodec>,
     },
 }
 
@@ -128,10 +128,14 @@ impl Stage {
     }
 
     /// What each operator of a stage shows before any input, with its step.
-    pub(crate) fn sights(plan: &Plan, stage: usize, attempt: &Attempt) -> Result<Vec<(usize, Sight)>> {
+    pub(crate) fn statuses(
+        plan: &Plan,
+        stage: usize,
+        attempt: &Attempt,
+    ) -> Result<Vec<(usize, OperatorStatus)>> {
         let mut built = Self::build(plan, stage, 0, attempt)?;
         built.look();
-        Ok(built.probe.nodes.iter().map(|spot| (spot.step, lock(&spot.sight).clone())).collect())
+        Ok(built.probe.nodes.iter().map(|spot| (spot.step, lock(&spot.status).clone())).collect())
     }
 
     fn build(plan: &Plan, stage: usize, index: usize, attempt: &Attempt) -> Result<Self> {
@@ -140,9 +144,10 @@ impl Stage {
         let sides = Vec::from_iter(
             inputs.iter().enumerate().map(|(sender, &input)| (input, count(&inputs[..sender], input))),
         );
-        let frontiers = plan.root(stage).sides.iter().enumerate();
-        let frontiers =
-            frontiers.map(|(input, shape)| Frontier::new(count(&inputs, input), shape.idle_after)).collect();
+        let mergers = plan.root(stage).sides.iter().enumerate();
+        let mergers = mergers
+            .map(|(input, shape)| WatermarkMerger::new(count(&inputs, input), shape.idle_after))
+            .collect();
         let senders = inputs.len();
         let (mut nodes, mut links) = (Vec::<Running>::new(), 0);
         for (position, node) in layout.nodes.iter().enumerate() {
@@ -156,7 +161,7 @@ impl Stage {
             let setup = step.setup(
                 node.inputs.len(),
                 node.side,
-                Instance {
+                OperatorInstance {
                     index,
                     count,
                     senders: node.exit.map_or(0, |exit| plan.senders(exit).len()),
@@ -177,7 +182,7 @@ impl Stage {
             let destination = if node.exit.is_some() {
                 links += count;
                 let round_trip = match step.body {
-                    Body::Shuffled { wire, .. } if plan.tuning.checked => wire,
+                    StepBody::Shuffled { batch_codec, .. } if plan.tuning.checked => batch_codec,
                     _ => None,
                 };
                 Destination::Links {
@@ -208,7 +213,7 @@ impl Stage {
         Ok(Self {
             probe: Probe::new(spots.collect(), &plan.tracer),
             nodes,
-            frontiers,
+            mergers,
             sides,
             steps: vec![Some(0); if plan.in_lockstep { senders } else { 0 }],
             notices: Vec::new(),
@@ -245,25 +250,29 @@ impl Stage {
                     if let Some(reached) = self.steps.get_mut(sender) {
                         *reached = last_step(&batch).or(*reached);
                     }
-                    let wakeups =
-                        batch.columns.marks.iter().filter(|(_, mark)| *mark == Mark::Idle(false)).count();
-                    self.frontiers[input].merge(own, &mut batch.columns.marks, self.now);
+                    let wakeups = batch
+                        .columns
+                        .control_messages
+                        .iter()
+                        .filter(|(_, mark)| *mark == ControlMessage::Idle(false))
+                        .count();
+                    self.mergers[input].merge(own, &mut batch.columns.control_messages, self.now);
                     let reply =
-                        WakeupReply { step: *step, sender, watermark: self.frontiers[input].watermark() };
+                        WakeupReply { step: *step, sender, watermark: self.mergers[input].watermark() };
                     self.wakeup_replies.extend(std::iter::repeat_n(reply, wakeups));
                     if !batch.is_blank() {
                         queue.push_back((input, batch));
                     }
                 }
                 if let Some((_, last)) = queue.back_mut().filter(|_| settles) {
-                    last.columns.marks.push((last.len(), Mark::Settled));
+                    last.columns.control_messages.push((last.len(), ControlMessage::Settled));
                 }
             }
             Message::Barrier(barrier) => self.alignment.arrive(sender, barrier),
             Message::End => {
                 self.senders -= 1;
                 self.steps.get_mut(sender).map(Option::take);
-                queue.push_back((input, AnyBatch::of_marks(self.frontiers[input].end(own))));
+                queue.push_back((input, AnyBatch::of_control_messages(self.mergers[input].end(own))));
             }
         }
     }
@@ -299,8 +308,8 @@ impl Stage {
         // The operators before one that waits cannot work until it has.
         let waiting = self.nodes.iter().rposition(|node| node.flow == Flow::Pending);
         let operators = self.nodes[waiting.unwrap_or(0)..].iter().filter_map(|node| node.operator.deadline());
-        let frontiers = if waiting.is_none() { &self.frontiers[..] } else { &[] };
-        operators.chain(frontiers.iter().filter_map(Frontier::deadline)).min()
+        let mergers = if waiting.is_none() { &self.mergers[..] } else { &[] };
+        operators.chain(mergers.iter().filter_map(WatermarkMerger::deadline)).min()
     }
 
     /// The last watermark that its first step has emitted.
@@ -378,8 +387,10 @@ impl Stage {
     /// Queues the watermarks that the end of a grace period has raised, and returns whether there are any.
     fn tick_frontiers(&mut self, now: Timestamp) -> bool {
         let queue = &mut self.nodes[0].queue;
-        for (input, frontier) in self.frontiers.iter_mut().enumerate() {
-            queue.extend(frontier.tick(now).map(|watermark| (input, AnyBatch::of_marks([watermark]))));
+        for (input, merger) in self.mergers.iter_mut().enumerate() {
+            queue.extend(
+                merger.tick(now).map(|watermark| (input, AnyBatch::of_control_messages([watermark]))),
+            );
         }
         !queue.is_empty()
     }

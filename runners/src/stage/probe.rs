@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use panewise_sdk::Error;
 use panewise_sdk::batch::AnyBatch;
 use panewise_sdk::checkpoint::Encoded;
-use panewise_sdk::sight::{Peek, Sight};
+use panewise_sdk::status::{KeyInspector, OperatorStatus};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Stage;
@@ -28,16 +28,16 @@ pub(crate) struct Probe {
 pub(crate) struct Spot {
     pub(crate) step: usize,
     pub(crate) is_router: bool,
-    peek: Option<Peek>,
-    pub(crate) sight: Mutex<Sight>,
+    peek: Option<KeyInspector>,
+    pub(crate) status: Mutex<OperatorStatus>,
     /// For a router: how many more keys are wanted, and those that it has picked.
     pub(crate) wanted: AtomicUsize,
     pub(crate) keys: Mutex<Vec<Encoded>>,
 }
 
 impl Spot {
-    pub(super) fn new(step: usize, is_router: bool, peek: Option<Peek>) -> Self {
-        Self { step, is_router, peek, sight: Mutex::default(), wanted: 0.into(), keys: Mutex::default() }
+    pub(super) fn new(step: usize, is_router: bool, peek: Option<KeyInspector>) -> Self {
+        Self { step, is_router, peek, status: Mutex::default(), wanted: 0.into(), keys: Mutex::default() }
     }
 }
 
@@ -91,13 +91,13 @@ impl Stage {
 
     pub(crate) fn look(&mut self) {
         for (node, spot) in self.nodes.iter_mut().zip(&self.probe.nodes) {
-            let mut sight = Sight::default();
+            let mut status = OperatorStatus::default();
             // A source's summary is user code, and a fault there must not end the job.
             _ = Error::catch(|| {
-                node.operator.look(&mut sight);
+                node.operator.report_status(&mut status);
                 Ok(())
             });
-            *lock(&spot.sight) = sight;
+            *lock(&spot.status) = status;
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use panewise_sdk::graph::Description;
-use panewise_sdk::operator::Missed;
+use panewise_sdk::operator::DroppedElement;
 use panewise_sdk::sink::Recorded;
 use panewise_sdk::window::Interval;
 use panewise_sdk::{Element, Error, PCollection, Pipeline, Result};
@@ -34,7 +34,7 @@ pub(super) fn flags(options: &RunOptions) -> String {
 
 pub(super) struct Trial<U> {
     pub(super) records: Vec<Recorded<U>>,
-    pub(super) missed: Vec<Missed>,
+    pub(super) missed: Vec<DroppedElement>,
     /// Whether an element came more than the allowed lateness behind the watermark, and that showed.
     pub(super) was_overtaken: bool,
     pub(super) description: Description,

@@ -103,11 +103,11 @@ fn at(watermark: Timestamp) -> String {
 type Seen = Option<(String, Option<String>, bool)>;
 
 fn silent_split(planned: &Planned, step: &Step, is_awaited: bool) -> Seen {
-    let (source, split) = (planned.source()?, step.sight.laggard.as_ref()?);
+    let (source, split) = (planned.source()?, step.status.slowest_split.as_ref()?);
     let silence = Some(between(split.silent_since?, now())).filter(|&silence| silence >= STILL)?;
     let (name, silence, watermark) = (&split.name, about(silence), at(split.watermark));
     let others_flow = step.rates[1] > 0.0;
-    Some(match step.sight.lead.filter(|&lead| lead > split.watermark && !split.is_idle && others_flow) {
+    Some(match step.status.lead.filter(|&lead| lead > split.watermark && !split.is_idle && others_flow) {
         _ if !split.is_caught_up => (
             format!("{name} has input that has not come for {silence}"),
             Some("check that its server can be reached, or raise its `rate`".into()),
@@ -132,7 +132,7 @@ fn silent_split(planned: &Planned, step: &Step, is_awaited: bool) -> Seen {
 }
 
 fn held_watermark(planned: &Planned, step: &Step) -> Seen {
-    let ((hold, what), held) = (step.sight.hold.as_ref()?, step.held_since?.elapsed());
+    let ((hold, what), held) = (step.status.hold.as_ref()?, step.held_since?.elapsed());
     let input = step.watermarks[0]
         .filter(is_finite)
         .map_or(String::new(), |input| format!(", although its input has reached {input}"));
@@ -145,7 +145,7 @@ fn held_watermark(planned: &Planned, step: &Step) -> Seen {
 fn open_session(planned: &Planned, step: &Step) -> Seen {
     let length = |window: Interval| between(window.start, window.end);
     let [whole, last] =
-        step.sight.session.filter(|&[whole, last]| length(whole) / ENDLESS >= length(last))?;
+        step.status.session.filter(|&[whole, last]| length(whole) / ENDLESS >= length(last))?;
     let (start, whole, gap) = (whole.start, about(length(whole)), about(length(last)));
     let text = format!(
         "a session has grown to {whole} since {start}, and cannot close, since its key is never silent for {gap}"
@@ -161,7 +161,7 @@ fn open_session(planned: &Planned, step: &Step) -> Seen {
 
 /// `was_idle` says whether a split upstream has given input after it had fallen idle.
 fn late_data(planned: &Planned, step: &Step, was_idle: bool) -> Seen {
-    let (delays, dropped) = (&step.sight.delays, step.drops.map_or(0, |(count, _)| count));
+    let (delays, dropped) = (&step.status.delays, step.drops.map_or(0, |(count, _)| count));
     let help = match was_idle {
         true => {
             "a split gave input after it had fallen idle, so raise `idle_after`, or else the allowed lateness or the watermark's lag"
@@ -195,7 +195,7 @@ fn hot_key(_: &Planned, step: &Step) -> Seen {
     let (&(_, share), others) =
         keys.split_first().filter(|((key, _), _)| samples >= HOT.1 && !is_global(key))?;
     let is_hot = share >= HOT.0 && share >= HOT.2 * (1.0 - share) / others.len().max(1) as f64;
-    let is_spread = step.sight.fast_paths.contains("pre-combining");
+    let is_spread = step.status.fast_paths.contains("pre-combining");
     let (rest, help) = match is_spread {
         true => ("which is combined before the shuffle", None),
         false => (
@@ -217,7 +217,7 @@ fn next_window(planned: &Planned, step: &Step) -> Seen {
     let what = if planned.grouping.is_some() { "window" } else { "element or timer" };
     let waits_for_end =
         planned.input.bounded || (planned.window().is_global() && !planned.input.strategy.is_multi_pane());
-    let text = match step.sight.next.filter(is_finite) {
+    let text = match step.status.next.filter(is_finite) {
         _ if waits_for_end && step.counts.received > 0 && planned.grouping.is_some() => {
             "it fires only when its input ends".into()
         }
@@ -286,11 +286,11 @@ pub(super) fn of(plan: &Plan, live: &Live) -> Vec<Finding> {
     findings.extend(slow_checkpoint(plan, live));
     for (index, (planned, step)) in graph.steps().iter().zip(&live.steps).enumerate() {
         let waits = |later: usize| {
-            live.steps[later].sight.next.is_some_and(|next| is_finite(&next))
+            live.steps[later].status.next.is_some_and(|next| is_finite(&next))
                 && graph.upstream(later).any(|step| step == index)
         };
         let is_awaited = planned.source().is_some() && (index..live.steps.len()).any(waits);
-        let was_idle = graph.upstream(index).any(|step| live.steps[step].sight.has_left_idleness);
+        let was_idle = graph.upstream(index).any(|step| live.steps[step].status.has_left_idleness);
         let seen = [
             (
                 Symptom::SilentSplit,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use panewise_sdk::Result;
 use panewise_sdk::graph::Step;
-use panewise_sdk::sight::Sight;
+use panewise_sdk::status::OperatorStatus;
 use panewise_sdk::trigger::Trigger;
 use serde_json::{Value, json};
 
@@ -65,15 +65,17 @@ impl Plan {
     /// Its stages and steps, with each step's windowing and the fast paths that it starts on. Nothing is read or written.
     pub fn explain(&self, format: Explain) -> Result<String> {
         let (attempt, steps) = (self.blank_attempt(&(Arc::new(|_: &str| {}) as _)), self.graph.steps());
-        let mut sights = vec![Sight::default(); steps.len()];
+        let mut statuses = vec![OperatorStatus::default(); steps.len()];
         for stage in (0..self.stages.len())
             .filter(|&stage| self.stages[stage].nodes.iter().any(|node| steps[node.step].grouping.is_some()))
         {
-            Stage::sights(self, stage, &attempt)?.iter().for_each(|(step, sight)| sights[*step].merge(sight));
+            Stage::statuses(self, stage, &attempt)?
+                .iter()
+                .for_each(|(step, status)| statuses[*step].merge(status));
         }
-        let notes = Vec::from_iter(steps.iter().zip(sights).map(|(step, mut sight)| {
-            sight.fast_paths.extend(step.defers_windows().then(|| "late assignment".into()));
-            let paths = Vec::from_iter(sight.fast_paths).join(", ");
+        let notes = Vec::from_iter(steps.iter().zip(statuses).map(|(step, mut status)| {
+            status.fast_paths.extend(step.defers_windows().then(|| "late assignment".into()));
+            let paths = Vec::from_iter(status.fast_paths).join(", ");
             Vec::from_iter(
                 [windowing(step)]
                     .into_iter()

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use panewise_sdk::checkpoint::Encoded;
-use panewise_sdk::sight::Sight;
+use panewise_sdk::status::OperatorStatus;
 use panewise_sdk::time::Timestamp;
 use serde::Serialize;
 
@@ -41,7 +41,7 @@ pub(crate) struct Live {
 
 #[derive(Default)]
 pub(crate) struct Step {
-    pub(super) sight: Sight,
+    pub(super) status: OperatorStatus,
     pub(super) counts: Counts,
     /// Elements a second, in and out.
     pub(super) rates: [f64; 2],
@@ -120,23 +120,24 @@ impl Totals {
 
     pub(super) fn roll(&mut self, plan: &Plan) {
         let (graph, moment) = (plan.graph.steps(), Instant::now());
-        let (counts, sights) = (self.all(graph.len()), self.sights(graph.len()));
+        let (counts, statuses) = (self.all(graph.len()), self.statuses(graph.len()));
         let lags = Vec::from_iter((0..graph.len()).map(|step| self.lag(step)));
         let dropped =
             Vec::from_iter((0..graph.len()).map(|step| counts[step].dropped - self.restored(step).dropped));
         let Live { steps, load, history, doings, rolls, .. } = &mut self.live;
         steps.resize_with(graph.len(), Step::default);
-        for (index, sight) in sights.into_iter().enumerate() {
+        for (index, status) in statuses.into_iter().enumerate() {
             let inputs = graph[index].inputs.iter().filter_map(|port| steps[port.step].watermarks[1]).min();
             // A grouping is told only of the watermarks that matter to it.
-            let input =
-                inputs.filter(|&input| sight.next.is_none_or(|next| input < next)).max(sight.input_watermark);
-            let is_held = sight.hold.as_ref().is_some_and(|&(hold, _)| Some(hold) < input);
+            let input = inputs
+                .filter(|&input| status.next.is_none_or(|next| input < next))
+                .max(status.input_watermark);
+            let is_held = status.hold.as_ref().is_some_and(|&(hold, _)| Some(hold) < input);
             let is_behind = is_held || graph[index].grouping.is_none() || graph[index].needs.progress;
-            let output = if is_behind { sight.watermark.or(input) } else { input };
+            let output = if is_behind { status.watermark.or(input) } else { input };
             let step = &mut steps[index];
-            step.held_since =
-                is_held.then(|| step.held_since.filter(|_| step.sight.hold == sight.hold).unwrap_or(moment));
+            step.held_since = is_held
+                .then(|| step.held_since.filter(|_| step.status.hold == status.hold).unwrap_or(moment));
             let rate = |count: fn(&Counts) -> u64| {
                 let since = |(then, old): &(Instant, Vec<Counts>)| {
                     count(&counts[index]).saturating_sub(count(&old[index])) as f64
@@ -150,7 +151,7 @@ impl Totals {
             );
             let (counts, watermarks) = (counts[index], [input, output]);
             *step = Step {
-                sight,
+                status,
                 counts,
                 rates,
                 watermarks,

@@ -18,7 +18,7 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use panewise_sdk::checkpoint::Voice;
+use panewise_sdk::checkpoint::Notifier;
 use tokio::time::MissedTickBehavior;
 
 use crate::control::JobControl;
@@ -40,7 +40,7 @@ pub(crate) fn refresh(plan: &Plan) {
 }
 
 /// Watches the job for as long as it is polled.
-pub(crate) async fn observe(plan: &Plan, control: &JobControl, say: &Voice) -> Infallible {
+pub(crate) async fn observe(plan: &Plan, control: &JobControl, notify: &Notifier) -> Infallible {
     let (mut ticks, mut due) = (tokio::time::interval(TICK), HashMap::new());
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -61,7 +61,7 @@ pub(crate) async fn observe(plan: &Plan, control: &JobControl, say: &Voice) -> I
             let due = due.entry(identity(&problem)).or_insert(now + PATIENCE);
             if *due <= now {
                 *due = now + REMINDER;
-                say(&problem.to_string());
+                notify(&problem.to_string());
             }
         }
     }

@@ -52,9 +52,9 @@ const OF_STEPS: [(&str, &str, OfStep); 11] = [
         |_, live| Some(live.blocked),
     ),
     ("step_state_keys", "Keys that have state, not counting elements that are only buffered.", |_, live| {
-        Some(live.sight.keys as f64)
+        Some(live.status.keys as f64)
     }),
-    ("step_state_bytes", "An estimate of the state in memory.", |_, live| Some(live.sight.bytes as f64)),
+    ("step_state_bytes", "An estimate of the state in memory.", |_, live| Some(live.status.bytes as f64)),
 ];
 
 pub(super) fn of(plan: &Plan) -> String {

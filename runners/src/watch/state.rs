@@ -35,8 +35,8 @@ pub(super) fn of(plan: &Plan, control: &JobControl) -> Value {
             "row": places[index].0, "lane": places[index].1, "stage": plan.stage_of(index) + 1, "workers": live.workers,
             "received": counts.received, "emitted": counts.emitted, "late": counts.late, "dropped": counts.dropped, "rejected": counts.rejected,
             "rate_in": live.rates[0], "rate_out": live.rates[1], "busy": live.busy, "blocked": live.blocked, "lag": counts.lag,
-            "watermark": watermark(live.watermarks[1]), "state_keys": live.sight.keys, "state_bytes": live.sight.bytes,
-            "fast_paths": live.sight.fast_paths, "keys": Vec::from_iter(keys),
+            "watermark": watermark(live.watermarks[1]), "state_keys": live.status.keys, "state_bytes": live.status.bytes,
+            "fast_paths": live.status.fast_paths, "keys": Vec::from_iter(keys),
             "has_panes": step.grouping.is_some() && !plan.options.is_flink(),
         })
     });

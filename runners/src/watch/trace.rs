@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use panewise_sdk::batch::{AnyBatch, Mark};
+use panewise_sdk::batch::{AnyBatch, ControlMessage};
 use panewise_sdk::checkpoint::Encoded;
 use panewise_sdk::pane::Pane;
-use panewise_sdk::sight::Find;
 use panewise_sdk::source::ScriptStep;
+use panewise_sdk::status::FindKey;
 use panewise_sdk::time::Timestamp;
 use serde_json::Value;
 
@@ -81,18 +81,19 @@ impl Tracer {
         self.step.store(step + 1, Relaxed);
     }
 
-    pub(crate) fn see_elements(&self, step: usize, sender: usize, find: Find, batch: &AnyBatch) {
+    pub(crate) fn see_elements(&self, step: usize, sender: usize, find: FindKey, batch: &AnyBatch) {
         if self.step.load(Relaxed) != step + 1 {
             return;
         }
         let keys = lock(&self.trace).keys.clone();
-        let (found, mut marks) = (find(batch, &keys, EVENTS), batch.columns.marks.iter().peekable());
+        let (found, mut control_messages) =
+            (find(batch, &keys, EVENTS), batch.columns.control_messages.iter().peekable());
         let mut trace = lock(&self.trace);
         for (row, element) in
             found.into_iter().map(|(row, element)| (row, Some(element))).chain([(usize::MAX, None)])
         {
-            while let Some(&(_, mark)) = marks.next_if(|&&(at, _)| at <= row) {
-                if let Mark::Watermark(watermark) = mark {
+            while let Some(&(_, mark)) = control_messages.next_if(|&&(at, _)| at <= row) {
+                if let ControlMessage::Watermark(watermark) = mark {
                     trace.watermarks.insert(sender, watermark);
                 }
             }
@@ -100,7 +101,7 @@ impl Tracer {
         }
     }
 
-    pub(crate) fn see_panes(&self, step: usize, find: Find, batch: &AnyBatch) {
+    pub(crate) fn see_panes(&self, step: usize, find: FindKey, batch: &AnyBatch) {
         if self.step.load(Relaxed) == step + 1 {
             let keys = lock(&self.trace).keys.clone();
             find(batch, &keys, EVENTS).into_iter().for_each(|(_, pane)| lock(&self.trace).add(true, pane));

@@ -34,7 +34,16 @@ struct Account {
 }
 
 fn main() -> ExitCode {
-    let (Args { job, input, outputs, rate, run }, pipeline) = (Args::parse(), Pipeline::new());
+    let (
+        Args {
+            job,
+            input,
+            outputs,
+            rate,
+            run,
+        },
+        pipeline,
+    ) = (Args::parse(), Pipeline::new());
     let eager = Window::global().trigger(AtCount(1).repeat()).retracting();
     match &*job {
         "load" => pipeline
@@ -48,32 +57,57 @@ fn main() -> ExitCode {
                 .trigger(AtWatermark.early(AtPeriod(hours(1))))
                 .retracting()
                 .too_late(TooLate::Fail);
-            let source = source.watermark_lag(hours(22)).clock(|flight| flight.departed).rate(rate);
-            let sizes = pipeline.read(source).window_into(panes).apply(flights::rotation_sizes);
-            sizes.clone().upserts().write(PostgresSink::upserts(DATABASE, &outputs[0]));
-            sizes.with_panes().write(KafkaSink::new(kafka(&outputs[1]), Json))
+            let source = source
+                .watermark_lag(hours(22))
+                .clock(|flight| flight.departed)
+                .rate(rate);
+            let sizes = pipeline
+                .read(source)
+                .window_into(panes)
+                .apply(flights::rotation_sizes);
+            sizes
+                .clone()
+                .upserts()
+                .write(PostgresSink::upserts(DATABASE, &outputs[0]));
+            sizes
+                .with_panes()
+                .write(KafkaSink::new(kafka(&outputs[1]), Json))
         }
         "copy" => {
             let source = KafkaSource::<u64>::new(kafka(&input), Json).until(Bound::Latest);
-            let numbers =
-                pipeline.read(source.event_time(|_| Timestamp::EPOCH).watermark_lag(secs(0)).rate(rate));
-            numbers.clone().write(PostgresSink::new(DATABASE, &outputs[0]));
+            let numbers = pipeline.read(
+                source
+                    .event_time(|_| Timestamp::EPOCH)
+                    .watermark_lag(secs(0))
+                    .rate(rate),
+            );
+            numbers
+                .clone()
+                .write(PostgresSink::new(DATABASE, &outputs[0]));
             numbers.write(KafkaSink::new(kafka(&outputs[1]), Json))
         }
         "branches" => {
             let source = PostgresChanges::<Account>::new(DATABASE, &input).slot(&outputs[0]);
-            let changes = pipeline.read(source.event_time(|_: &Change<Account>| Timestamp::EPOCH).rate(rate));
-            let accounts =
-                changes.apply_changes().map(|account| (account.bid, account.abalance)).window_into(eager);
+            let changes = pipeline.read(
+                source
+                    .event_time(|_: &Change<Account>| Timestamp::EPOCH)
+                    .rate(rate),
+            );
+            let accounts = changes
+                .apply_changes()
+                .map(|account| (account.bid, account.abalance))
+                .window_into(eager);
             let totals = accounts.aggregate_per_key(|a| (a.count(), a.sum(|&balance| balance)));
-            totals.upserts().write(PostgresSink::upserts(DATABASE, &outputs[0]))
+            totals
+                .upserts()
+                .write(PostgresSink::upserts(DATABASE, &outputs[0]))
         }
-        "mqtt" => {
-            pipeline.read(MqttSource::<u64>::new(input, Json)).write(PostgresSink::new(DATABASE, &outputs[0]))
-        }
-        "amqp" => {
-            pipeline.read(AmqpSource::<u64>::new(input, Json)).write(PostgresSink::new(DATABASE, &outputs[0]))
-        }
+        "mqtt" => pipeline
+            .read(MqttSource::<u64>::new(input, Json))
+            .write(PostgresSink::new(DATABASE, &outputs[0])),
+        "amqp" => pipeline
+            .read(AmqpSource::<u64>::new(input, Json))
+            .write(PostgresSink::new(DATABASE, &outputs[0])),
         "kafka" => pipeline
             .read(KafkaSource::<u64>::new(input, Json))
             .write(KafkaSink::new(kafka(&outputs[0]), Json)),

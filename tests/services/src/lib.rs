@@ -33,7 +33,11 @@ pub fn file(name: &str) -> String {
 
 pub fn output(command: &mut Command) -> String {
     let output = command.output().unwrap();
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{command:?}: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     String::from_utf8(output.stdout).unwrap().trim_end().into()
 }
 
@@ -52,7 +56,9 @@ pub fn fresh(stem: &str) -> String {
 
 pub fn table(columns: &str) -> String {
     let name = fresh("t");
-    psql(&format!("CREATE TABLE {name} ({columns}); ALTER TABLE {name} REPLICA IDENTITY FULL"));
+    psql(&format!(
+        "CREATE TABLE {name} ({columns}); ALTER TABLE {name} REPLICA IDENTITY FULL"
+    ));
     name
 }
 
@@ -66,14 +72,20 @@ pub fn until(mut is_so: impl FnMut() -> bool) {
 }
 
 pub fn client<C: FromClientConfig>(settings: &[(&str, &str)]) -> C {
-    let all = [("bootstrap.servers", BROKER)].into_iter().chain(settings.iter().copied());
-    ClientConfig::from_iter(all.map(|(name, value)| (name.to_owned(), value.to_owned()))).create().unwrap()
+    let all = [("bootstrap.servers", BROKER)]
+        .into_iter()
+        .chain(settings.iter().copied());
+    ClientConfig::from_iter(all.map(|(name, value)| (name.to_owned(), value.to_owned())))
+        .create()
+        .unwrap()
 }
 
 pub fn admin() -> (AdminClient<DefaultClientContext>, AdminOptions) {
     (
         client(&[]),
-        AdminOptions::new().request_timeout(Some(PATIENCE / 3)).operation_timeout(Some(PATIENCE / 3)),
+        AdminOptions::new()
+            .request_timeout(Some(PATIENCE / 3))
+            .operation_timeout(Some(PATIENCE / 3)),
     )
 }
 
@@ -100,10 +112,17 @@ pub fn create_topic_with(name: &str, partitions: i32, settings: &[(&str, &str)])
     let (admin, options) = admin();
     let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(1));
     topic.config = settings.into();
-    futures::executor::block_on(admin.create_topics([&topic], &options)).unwrap().remove(0).unwrap();
+    futures::executor::block_on(admin.create_topics([&topic], &options))
+        .unwrap()
+        .remove(0)
+        .unwrap();
     until(|| {
-        (0..partitions)
-            .all(|partition| admin.inner().fetch_watermarks(name, partition, PATIENCE / 30).is_ok())
+        (0..partitions).all(|partition| {
+            admin
+                .inner()
+                .fetch_watermarks(name, partition, PATIENCE / 30)
+                .is_ok()
+        })
     });
 }
 
@@ -118,10 +137,21 @@ pub fn kafka(topic: &str) -> String {
 }
 
 /// Sends values to their partitions.
-pub fn send(producer: &BaseProducer, topic: &str, records: impl IntoIterator<Item = (i32, impl ToString)>) {
+pub fn send(
+    producer: &BaseProducer,
+    topic: &str,
+    records: impl IntoIterator<Item = (i32, impl ToString)>,
+) {
     for (partition, value) in records {
         let value = value.to_string();
-        while producer.send(BaseRecord::<(), _>::to(topic).partition(partition).payload(&value)).is_err() {
+        while producer
+            .send(
+                BaseRecord::<(), _>::to(topic)
+                    .partition(partition)
+                    .payload(&value),
+            )
+            .is_err()
+        {
             producer.poll(Duration::from_millis(5));
         }
     }

@@ -14,21 +14,24 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 fn duckdb(sql: &str) -> String {
-    let program =
-        "import duckdb, sys\nfor row in duckdb.execute(sys.argv[1]).fetchall(): print(*row, sep=' | ')";
+    let program = "import duckdb, sys\nfor row in duckdb.execute(sys.argv[1]).fetchall(): print(*row, sep=' | ')";
     output(Command::new("python3").args(["-c", program, sql]))
 }
 
 fn read<S: Source>(source: S) -> panewise::Result<Vec<S::Item>> {
     let pipeline = Pipeline::new();
     let items = pipeline.read(source).collect_local();
-    pipeline.run(&RunOptions::default().with_parallelism(1)).map(|_| items.take())
+    pipeline
+        .run(&RunOptions::default().with_parallelism(1))
+        .map(|_| items.take())
 }
 
 fn write<T: panewise::Element>(items: Vec<T>, sink: impl Sink<T>) -> panewise::Result<()> {
     let pipeline = Pipeline::new();
     pipeline.create(items).write(sink);
-    pipeline.run(&RunOptions::default().with_parallelism(1)).map(drop)
+    pipeline
+        .run(&RunOptions::default().with_parallelism(1))
+        .map(drop)
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -83,21 +86,40 @@ fn orders() -> Vec<Order> {
         total: "-0.05".into(),
         huge: Some("-1234567890123456789012345678.0123456789".into()),
         lines: Some(vec![
-            Line { weight: 1.5, tags: vec!["a".into(), "b".into()] },
-            Line { weight: 2.0, tags: Vec::new() },
+            Line {
+                weight: 1.5,
+                tags: vec!["a".into(), "b".into()],
+            },
+            Line {
+                weight: 2.0,
+                tags: Vec::new(),
+            },
         ]),
         counts: [("k".into(), vec![Some(1), None]), ("l".into(), Vec::new())].into(),
         raw: vec![0, 255],
         state: State::Paid,
     };
-    let (note, total, counts) = (Some(String::new()), "0.00".into(), [("m".into(), vec![None])].into());
-    let third =
-        Order { id: 3, note, total, lines: Some(Vec::new()), counts, raw: b"x".into(), ..second.clone() };
+    let (note, total, counts) = (
+        Some(String::new()),
+        "0.00".into(),
+        [("m".into(), vec![None])].into(),
+    );
+    let third = Order {
+        id: 3,
+        note,
+        total,
+        lines: Some(Vec::new()),
+        counts,
+        raw: b"x".into(),
+        ..second.clone()
+    };
     vec![first, second, third]
 }
 
 fn sink(path: impl AsRef<Path>) -> ParquetSink<Order> {
-    ParquetSink::new(path).decimal("total", 9, 2).decimal("huge", 38, 10)
+    ParquetSink::new(path)
+        .decimal("total", 9, 2)
+        .decimal("huge", 38, 10)
 }
 
 #[test]
@@ -106,15 +128,35 @@ fn duckdb_reads_our_parquet_with_the_same_types_and_values() {
     let path = folder.path().join("ours.parquet");
     write(orders(), sink(&path)).unwrap();
     let ours = format!("FROM '{}'", path.display());
-    for query in ["SELECT column_name, column_type FROM (DESCRIBE {})", "SELECT COLUMNS(*)::TEXT FROM ({})"] {
-        assert_eq!(duckdb(&query.replace("{}", &ours)), duckdb(&query.replace("{}", ORDERS)));
+    for query in [
+        "SELECT column_name, column_type FROM (DESCRIBE {})",
+        "SELECT COLUMNS(*)::TEXT FROM ({})",
+    ] {
+        assert_eq!(
+            duckdb(&query.replace("{}", &ours)),
+            duckdb(&query.replace("{}", ORDERS))
+        );
     }
     assert_eq!(folder.path().read_dir().unwrap().count(), 1);
 
-    let rounded = write(vec![Order { total: "0.001".into(), ..orders().remove(0) }], sink(&path));
-    assert!(rounded.unwrap_err().to_string().contains("`total` does not fit"));
+    let rounded = write(
+        vec![Order {
+            total: "0.001".into(),
+            ..orders().remove(0)
+        }],
+        sink(&path),
+    );
     assert!(
-        write(vec![1], ParquetSink::new(&path)).unwrap_err().to_string().contains("not a struct or a tuple")
+        rounded
+            .unwrap_err()
+            .to_string()
+            .contains("`total` does not fit")
+    );
+    assert!(
+        write(vec![1], ParquetSink::new(&path))
+            .unwrap_err()
+            .to_string()
+            .contains("not a struct or a tuple")
     );
     write(Vec::new(), sink(&path)).unwrap();
     assert_eq!(duckdb(&format!("SELECT count(*) {ours}")), "0");
@@ -135,17 +177,35 @@ fn we_read_duckdbs_parquet_in_each_compression_and_unit_of_time() {
 
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("theirs.parquet");
-    let copy =
-        |query: &str, options: &str| duckdb(&format!("COPY ({query}) TO '{}' ({options})", path.display()));
+    let copy = |query: &str, options: &str| {
+        duckdb(&format!(
+            "COPY ({query}) TO '{}' ({options})",
+            path.display()
+        ))
+    };
     for compression in ["snappy", "gzip", "zstd", "lz4"] {
         copy(ORDERS, &format!("COMPRESSION {compression}"));
         assert_eq!(read(ParquetSource::<Order>::new(&path)).unwrap(), orders());
     }
     let pipeline = Pipeline::new();
     let (parts, rejects) = pipeline.read_with_rejects(ParquetSource::<Part>::new(&path));
-    let (parts, rejects) = (parts.collect_local(), rejects.map(|reject| reject.to_string()).collect_local());
-    pipeline.run(&RunOptions::default().with_parallelism(1)).unwrap();
-    assert_eq!(parts.take(), [Part { id: 2, lines: None }, Part { id: 3, lines: Some(Vec::new()) }]);
+    let (parts, rejects) = (
+        parts.collect_local(),
+        rejects.map(|reject| reject.to_string()).collect_local(),
+    );
+    pipeline
+        .run(&RunOptions::default().with_parallelism(1))
+        .unwrap();
+    assert_eq!(
+        parts.take(),
+        [
+            Part { id: 2, lines: None },
+            Part {
+                id: 3,
+                lines: Some(Vec::new())
+            }
+        ]
+    );
     assert!(rejects.take()[0].contains("theirs.parquet, row 1, column id: "));
 
     copy(
@@ -154,11 +214,17 @@ fn we_read_duckdbs_parquet_in_each_compression_and_unit_of_time() {
     );
     let time = Timestamp::from_millis(-750);
     assert_eq!(
-        read(ParquetSource::<(Timestamp, Timestamp, String, f64)>::new(&path)).unwrap(),
+        read(ParquetSource::<(Timestamp, Timestamp, String, f64)>::new(
+            &path
+        ))
+        .unwrap(),
         [(time, time, "1969-12-31".into(), 1.25)]
     );
 
-    copy("SELECT n, range(n % 4) FROM range(30000) r(n)", "ROW_GROUP_SIZE 8192");
+    copy(
+        "SELECT n, range(n % 4) FROM range(30000) r(n)",
+        "ROW_GROUP_SIZE 8192",
+    );
     assert!(
         read(ParquetSource::<(i64, Vec<i64>)>::new(&path))
             .unwrap()
@@ -183,10 +249,21 @@ fn rows() -> Vec<Row> {
 fn parquet_passes_the_kit(folder: &str) {
     let (whole, parts) = (format!("{folder}/whole.parquet"), format!("{folder}/parts"));
     let source = |path: &str| ParquetSource::<Row>::new(path);
-    check_sink(rows(), || ParquetSink::new(&whole), || read(source(&whole)).unwrap());
+    check_sink(
+        rows(),
+        || ParquetSink::new(&whole),
+        || read(source(&whole)).unwrap(),
+    );
     check_source(|| source(&whole), rows());
-    let sink = || ParquetSink::new(&parts).parts().folder_by("odd", |row: &Row| row.0 % 2).max_bytes(4000);
-    check_sink(rows(), sink, || read(source(&format!("{parts}/**/*.parquet"))).unwrap());
+    let sink = || {
+        ParquetSink::new(&parts)
+            .parts()
+            .folder_by("odd", |row: &Row| row.0 % 2)
+            .max_bytes(4000)
+    };
+    check_sink(rows(), sink, || {
+        read(source(&format!("{parts}/**/*.parquet"))).unwrap()
+    });
 }
 
 #[test]
@@ -194,7 +271,8 @@ fn parquet_passes_the_kit_and_leaves_nothing_hidden() {
     let folder = TempDir::new().unwrap();
     parquet_passes_the_kit(folder.path().to_str().unwrap());
     assert_eq!(
-        [folder.path(), &folder.path().join("parts")].map(|folder| folder.read_dir().unwrap().count()),
+        [folder.path(), &folder.path().join("parts")]
+            .map(|folder| folder.read_dir().unwrap().count()),
         [2, 2]
     );
     let query = format!(
@@ -206,8 +284,8 @@ fn parquet_passes_the_kit_and_leaves_nothing_hidden() {
 
 fn bucket() -> String {
     // Without these the client would look for a cloud's own endpoint and credentials.
-    let is_local =
-        std::env::var("AWS_ENDPOINT").is_ok_and(|endpoint| endpoint.starts_with("http://127.0.0.1:"));
+    let is_local = std::env::var("AWS_ENDPOINT")
+        .is_ok_and(|endpoint| endpoint.starts_with("http://127.0.0.1:"));
     assert!(
         is_local && std::env::var_os("AWS_ACCESS_KEY_ID").is_some(),
         "run this test under `tests/services/servers run`"
@@ -217,12 +295,19 @@ fn bucket() -> String {
 
 #[test]
 fn each_format_passes_the_kit_in_s3() {
-    let (folder, pairs) = (bucket(), Vec::from_iter((0..200).map(|number| (number, format!("a\n{number}")))));
+    let (folder, pairs) = (
+        bucket(),
+        Vec::from_iter((0..200).map(|number| (number, format!("a\n{number}")))),
+    );
     parquet_passes_the_kit(&folder);
     // It is one archive for each checkpoint, joined.
     let (csv, parts) = (format!("{folder}/whole.csv.gz"), format!("{folder}/lines"));
     let source = || Csv::<(i32, String)>::new(&csv).has_header(true);
-    check_sink(pairs.clone(), || Csv::new(&csv).header(["n", "text"]), || read(source()).unwrap());
+    check_sink(
+        pairs.clone(),
+        || Csv::new(&csv).header(["n", "text"]),
+        || read(source()).unwrap(),
+    );
     check_source(source, &pairs);
     check_sink(
         rows(),
@@ -230,20 +315,29 @@ fn each_format_passes_the_kit_in_s3() {
         || read(Jsonl::<Row>::new(format!("{parts}/*"))).unwrap(),
     );
     assert!(
-        read(Text::new(format!("{folder}/**/.*/*"))).unwrap_err().to_string().contains("no file matches")
+        read(Text::new(format!("{folder}/**/.*/*")))
+            .unwrap_err()
+            .to_string()
+            .contains("no file matches")
     );
 }
 
 #[test]
 fn a_large_file_goes_to_s3_in_parts_and_is_read_in_pieces() {
     let (path, pipeline) = (format!("{}/large.txt", bucket()), Pipeline::new());
-    write(Vec::from_iter((0..40_000).map(|number| format!("{number:1000}"))), Text::new(&path)).unwrap();
+    write(
+        Vec::from_iter((0..40_000).map(|number| format!("{number:1000}"))),
+        Text::new(&path),
+    )
+    .unwrap();
     let total = pipeline
         .read(Text::new(&path))
         .map(|line| line.trim().parse::<u64>().unwrap())
         .sum_globally()
         .collect();
-    pipeline.run(&RunOptions::default().with_parallelism(3)).unwrap();
+    pipeline
+        .run(&RunOptions::default().with_parallelism(3))
+        .unwrap();
     assert_eq!(total.take(), [40_000 * 39_999 / 2]);
 
     for error in [
@@ -259,8 +353,16 @@ fn a_folder_marker_in_s3_is_no_file() {
     let folder = bucket();
     write(vec![1], Text::new(format!("{folder}/data/2026/a.txt"))).unwrap();
     let variable = |name| std::env::var(name).unwrap();
-    let marker = format!("{}/{}/data/2026/", variable("AWS_ENDPOINT"), folder.trim_start_matches("s3://"));
-    let login = format!("{}:{}", variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY"));
+    let marker = format!(
+        "{}/{}/data/2026/",
+        variable("AWS_ENDPOINT"),
+        folder.trim_start_matches("s3://")
+    );
+    let login = format!(
+        "{}:{}",
+        variable("AWS_ACCESS_KEY_ID"),
+        variable("AWS_SECRET_ACCESS_KEY")
+    );
     let put = [
         "-fsS",
         "--noproxy",
@@ -272,19 +374,28 @@ fn a_folder_marker_in_s3_is_no_file() {
         "--user",
         &login,
     ];
-    output(Command::new("curl").args(put).args(["-Hx-amz-content-sha256: UNSIGNED-PAYLOAD", &marker]));
+    output(
+        Command::new("curl")
+            .args(put)
+            .args(["-Hx-amz-content-sha256: UNSIGNED-PAYLOAD", &marker]),
+    );
     assert_eq!(read(Text::new(format!("{folder}/data/**"))).unwrap(), ["1"]);
 }
 
 #[test]
 fn rows_that_are_staged_are_never_packed_by_another_schema() {
     let folder = TempDir::new().unwrap();
-    let (out, options) =
-        (folder.path().join("out"), RunOptions::default().with_checkpoint_dir(folder.path().join("state")));
+    let (out, options) = (
+        folder.path().join("out"),
+        RunOptions::default().with_checkpoint_dir(folder.path().join("state")),
+    );
     let start = |scale| {
         let pipeline = Pipeline::new();
-        let rows = pipeline
-            .read(FromIter::repeatable((0..1000).map(|n| (n,))).event_time(|_| Timestamp::EPOCH).rate(100.0));
+        let rows = pipeline.read(
+            FromIter::repeatable((0..1000).map(|n| (n,)))
+                .event_time(|_| Timestamp::EPOCH)
+                .rate(100.0),
+        );
         rows.write(ParquetSink::<(i64,)>::new(&out).decimal("_1", 9, scale));
         pipeline.spawn(&options).unwrap()
     };
@@ -292,7 +403,13 @@ fn rows_that_are_staged_are_never_packed_by_another_schema() {
     until(|| job.report().written > 0);
     job.stop();
     let written = job.wait().unwrap().written as i64;
-    assert!(start(3).wait().unwrap_err().to_string().contains("another format or schema"));
+    assert!(
+        start(3)
+            .wait()
+            .unwrap_err()
+            .to_string()
+            .contains("another format or schema")
+    );
     let job = start(2);
     job.drain();
     job.wait().unwrap();
@@ -304,6 +421,11 @@ fn rows_that_are_staged_are_never_packed_by_another_schema() {
             .eq((0..written).map(|n| (n,)))
     );
     bucket();
-    let signed = read(Text::new("s3://tests/in.csv?X-Amz-Signature=hunter2")).unwrap_err().to_string();
-    assert!(signed.contains("options") && !signed.contains("hunter2"), "{signed}");
+    let signed = read(Text::new("s3://tests/in.csv?X-Amz-Signature=hunter2"))
+        .unwrap_err()
+        .to_string();
+    assert!(
+        signed.contains("options") && !signed.contains("hunter2"),
+        "{signed}"
+    );
 }

@@ -8,7 +8,9 @@ const RUN: u64 = 4;
 
 /// The transform of this name, if there is one.
 pub(crate) fn build(pipeline: &Pipeline, name: &str, count: u64) -> Option<PCollection<u64>> {
-    let events = pipeline.read(Events::new(count, 1, |index, _, value| (index / RUN, value)));
+    let events = pipeline.read(Events::new(count, 1, |index, _, value| {
+        (index / RUN, value)
+    }));
     let windowed = || events.clone().window_into(Window::fixed(secs(1)));
     let add = |sum: &mut u64, value, cx: &mut StateContext<'_, '_, u64, u64>| {
         *sum += value;
@@ -17,23 +19,38 @@ pub(crate) fn build(pipeline: &Pipeline, name: &str, count: u64) -> Option<PColl
     };
     Some(match name {
         "time-to-live" => events.stateful(add).time_to_live(secs(1)).outputs(),
-        "clock-time-to-live" => events.stateful(add).clock_time_to_live(millis(50)).outputs(),
+        "clock-time-to-live" => events
+            .stateful(add)
+            .clock_time_to_live(millis(50))
+            .outputs(),
         "window-state" => windowed().stateful(add).in_event_time_order().outputs(),
         "window-join" => windowed().join(windowed()).by_window().full_outer().keys(),
-        "interval-join" => events.clone().join(events).within(millis(100), millis(100)).full_outer().keys(),
-        "side-input" => {
-            windowed().map_with_side(windowed().count_per_key().as_map(), |(key, _), counts| counts[&key])
-        }
+        "interval-join" => events
+            .clone()
+            .join(events)
+            .within(millis(100), millis(100))
+            .full_outer()
+            .keys(),
+        "side-input" => windowed()
+            .map_with_side(windowed().count_per_key().as_map(), |(key, _), counts| {
+                counts[&key]
+            }),
         "pattern" => {
-            let rise = Pattern::begin("low", |&value| value < 512).followed_by("high", |&value| value >= 512);
+            let rise = Pattern::begin("low", |&value| value < 512)
+                .followed_by("high", |&value| value >= 512);
             events.find(rise.within(secs(1))).keys()
         }
         "trailing" => events.trailing(secs(1), |a| a.count()).keys(),
         "count-windows" => windowed().windows_of(3).keys(),
-        "sessions-by" => events.sessions_by(|&(_, value)| millis(value + 1)).count_per_key().keys(),
+        "sessions-by" => events
+            .sessions_by(|&(_, value)| millis(value + 1))
+            .count_per_key()
+            .keys(),
         "deduplicate" => events.deduplicate(secs(1), |&(key, _)| key).keys(),
         "batched" => events.batched(3, millis(50)).keys(),
-        "async" => events.map_async(Calls::at_once(64), |(key, _)| async move { Ok::<_, BoxError>(key) }),
+        "async" => events.map_async(Calls::at_once(64), |(key, _)| async move {
+            Ok::<_, BoxError>(key)
+        }),
         _ => return None,
     })
 }

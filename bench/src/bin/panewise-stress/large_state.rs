@@ -39,19 +39,37 @@ impl Source for Updates {
     }
 
     fn open(&self, next: u64) -> Result<Box<dyn Reader<(u64, Row), u64>>> {
-        Ok(Box::new(Self { next, ..self.clone() }))
+        Ok(Box::new(Self {
+            next,
+            ..self.clone()
+        }))
     }
 }
 
 impl Reader<(u64, Row), u64> for Updates {
     fn read(&mut self, chunk: &mut Chunk<'_, (u64, Row)>) -> Result<Read> {
-        let rows = self.next..self.allowed.load(SeqCst).clamp(self.next, self.next + chunk.room() as u64);
+        let rows = self.next
+            ..self
+                .allowed
+                .load(SeqCst)
+                .clamp(self.next, self.next + chunk.room() as u64);
         chunk.extend(rows.clone().map(|index| {
-            let key = if index < self.keys { index } else { mix(index) % self.keys };
-            (key, std::array::from_fn(|field| mix(index ^ mix(field as u64))))
+            let key = if index < self.keys {
+                index
+            } else {
+                mix(index) % self.keys
+            };
+            (
+                key,
+                std::array::from_fn(|field| mix(index ^ mix(field as u64))),
+            )
         }));
         self.next = rows.end;
-        Ok(if rows.is_empty() { Read::PendingUntil(chunk.now() + GLANCE) } else { Read::More })
+        Ok(if rows.is_empty() {
+            Read::PendingUntil(chunk.now() + GLANCE)
+        } else {
+            Read::More
+        })
     }
 
     fn rest(&self) -> u64 {
@@ -61,7 +79,11 @@ impl Reader<(u64, Row), u64> for Updates {
 
 fn start(updates: &Updates, options: &RunOptions) -> Result<Job> {
     let pipeline = Pipeline::new();
-    pipeline.read(updates.clone()).window_into(Window::global().trigger(Never)).max_per_key().discard();
+    pipeline
+        .read(updates.clone())
+        .window_into(Window::global().trigger(Never))
+        .max_per_key()
+        .discard();
     pipeline.spawn(options)
 }
 
@@ -99,9 +121,16 @@ fn measure(keys: u64, options: &RunOptions) -> Result<String> {
                 .sum(),
         )
     };
-    let updates = Updates { keys, allowed: Arc::default(), next: 0 };
+    let updates = Updates {
+        keys,
+        allowed: Arc::default(),
+        next: 0,
+    };
     // In one checkpoint, so that its size is that of the state.
-    let mut job = start(&updates, &options.clone().with_checkpoint_interval(hours(1)))?;
+    let mut job = start(
+        &updates,
+        &options.clone().with_checkpoint_interval(hours(1)),
+    )?;
     updates.allowed.store(keys, SeqCst);
     wait_until(&mut job, |report| report.read >= keys)?;
     job.stop();
@@ -112,10 +141,14 @@ fn measure(keys: u64, options: &RunOptions) -> Result<String> {
     let mut last = first.clone();
     for round in 1..=ROUNDS {
         let next = feed(&mut job, &updates, keys + round * (keys / 100))?;
-        largest = largest.max(next.total_bytes - std::mem::replace(&mut last, next.clone()).total_bytes);
+        largest =
+            largest.max(next.total_bytes - std::mem::replace(&mut last, next.clone()).total_bytes);
     }
     drop(job);
-    let (log, restored) = (stored()?, feed(&mut start(&updates, options)?, &updates, 0)?);
+    let (log, restored) = (
+        stored()?,
+        feed(&mut start(&updates, options)?, &updates, 0)?,
+    );
     Ok(format!(
         "state: {} bytes, written with a pause of {:.2?} and restored in {:.2?}\n\
          with 1% changed: at most {largest} bytes ({:.2}%) over {ROUNDS} rounds, longest pause {:.2?}\n\

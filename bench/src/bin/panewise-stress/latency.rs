@@ -22,9 +22,15 @@ fn produce(count: u64, rate: f64, send: impl Fn(Vec<(u64, u64)>)) {
     let (start, mut sent) = (nanos(), 0);
     let due = |index: u64| start + (index as f64 / rate * 1e9) as u64;
     while sent < count {
-        let reached = count.min(((nanos() - start) as f64 * rate / 1e9) as u64 + 1).clamp(sent, sent + 4096);
+        let reached = count
+            .min(((nanos() - start) as f64 * rate / 1e9) as u64 + 1)
+            .clamp(sent, sent + 4096);
         if reached > sent {
-            send((sent..reached).map(|index| (index % KEYS, due(index))).collect());
+            send(
+                (sent..reached)
+                    .map(|index| (index % KEYS, due(index)))
+                    .collect(),
+            );
         }
         sent = reached;
         std::thread::sleep(Duration::from_nanos(due(sent).saturating_sub(nanos())));
@@ -34,15 +40,23 @@ fn produce(count: u64, rate: f64, send: impl Fn(Vec<(u64, u64)>)) {
 fn summary(mut delays: Vec<u64>) -> String {
     delays.drain(..delays.len() / WARM_UP);
     delays.sort_unstable();
-    let [median, high] =
-        [50, 99].map(|percent| delays.get(delays.len() * percent / 100).map_or(0, |nanos| nanos / 1000));
+    let [median, high] = [50, 99].map(|percent| {
+        delays
+            .get(delays.len() * percent / 100)
+            .map_or(0, |nanos| nanos / 1000)
+    });
     format!("median {median} µs, p99 {high} µs")
 }
 
 fn hand_off(count: u64, rate: f64) -> String {
     let (sender, receiver) = mpsc::channel::<Vec<(u64, u64)>>();
-    let delays =
-        std::thread::spawn(|| receiver.into_iter().flatten().map(|(_, due)| nanos() - due).collect());
+    let delays = std::thread::spawn(|| {
+        receiver
+            .into_iter()
+            .flatten()
+            .map(|(_, due)| nanos() - due)
+            .collect()
+    });
     produce(count, rate, move |events| _ = sender.send(events));
     summary(delays.join().unwrap_or_default())
 }
@@ -53,8 +67,11 @@ fn through_job(
     stride: u64,
     feed: impl FnOnce(&dyn Fn(Vec<(u64, u64)>)),
 ) -> panewise::Result<Vec<u64>> {
-    let (pipeline, (sender, receiver), delays) =
-        (Pipeline::new(), unbounded(), Arc::new(Mutex::new(Vec::new())));
+    let (pipeline, (sender, receiver), delays) = (
+        Pipeline::new(),
+        unbounded(),
+        Arc::new(Mutex::new(Vec::new())),
+    );
     let recorded = Arc::clone(&delays);
     pipeline
         .read(FromStream::new(receiver))
@@ -67,14 +84,23 @@ fn through_job(
     feed(&|events| _ = sender.unbounded_send(events));
     drop(sender);
     job.wait()?;
-    Ok(delays.lock().map(|delays| delays.clone()).unwrap_or_default())
+    Ok(delays
+        .lock()
+        .map(|delays| delays.clone())
+        .unwrap_or_default())
 }
 
 /// The processor time of all this process's threads, on Linux.
 fn busy_nanos() -> u64 {
-    let threads = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
-    let times = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("schedstat")).ok());
-    times.filter_map(|times| times.split(' ').next()?.parse::<u64>().ok()).sum()
+    let threads = std::fs::read_dir("/proc/self/task")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let times =
+        threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("schedstat")).ok());
+    times
+        .filter_map(|times| times.split(' ').next()?.parse::<u64>().ok())
+        .sum()
 }
 
 fn measure(count: u64, options: &RunOptions) -> panewise::Result<()> {
@@ -84,15 +110,23 @@ fn measure(count: u64, options: &RunOptions) -> panewise::Result<()> {
     println!("peak: {peak:.0} events/s");
     for (rate, stride) in [(1e5, 1), (peak / 2.0, 97)] {
         let count = rate as u64 * 5;
-        let job = summary(through_job(options, stride, |send| produce(count, rate, send))?);
-        println!("{rate:.0} events/s: {job}; a bare hand-off: {}", hand_off(count, rate));
+        let job = summary(through_job(options, stride, |send| {
+            produce(count, rate, send)
+        })?);
+        println!(
+            "{rate:.0} events/s: {job}; a bare hand-off: {}",
+            hand_off(count, rate)
+        );
     }
     let idle = through_job(options, 1, |send| {
         send(vec![(0, 0)]);
         std::thread::sleep(secs(1));
         let before = busy_nanos();
         std::thread::sleep(secs(5));
-        println!("idle: {:.3}% of a core", busy_nanos().saturating_sub(before) as f64 / 5e7);
+        println!(
+            "idle: {:.3}% of a core",
+            busy_nanos().saturating_sub(before) as f64 / 5e7
+        );
     });
     idle.map(drop)
 }

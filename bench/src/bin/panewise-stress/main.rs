@@ -17,11 +17,15 @@ fn main() -> ExitCode {
     match args.workload.as_str() {
         "latency" => latency::run(events, &args.options()),
         "large-state" => large_state::run(events, &args.options()),
-        "big-group" => args.measure(|pipeline| Some(large::big_group(pipeline, events, events.div_ceil(10)))),
+        "big-group" => {
+            args.measure(|pipeline| Some(large::big_group(pipeline, events, events.div_ceil(10))))
+        }
         "one-group" => args.measure(|pipeline| Some(large::big_group(pipeline, events, 1))),
         "many-keys" => args.measure(|pipeline| Some(large::many_keys(pipeline, events))),
         "hot-sum" => args.measure(|pipeline| Some(large::hot_key(pipeline, events, Sum))),
         "hot-max" => args.measure(|pipeline| Some(large::hot_key(pipeline, events, Max))),
-        other => args.measure(|pipeline| churn::build(pipeline, other.strip_prefix("churn-")?, events)),
+        other => {
+            args.measure(|pipeline| churn::build(pipeline, other.strip_prefix("churn-")?, events))
+        }
     }
 }

@@ -52,6 +52,8 @@ impl<T> Clone for Fields<T> {
 
 impl<T> fmt::Debug for Fields<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.iter().map(|(field, _)| field)).finish()
+        f.debug_list()
+            .entries(self.0.iter().map(|(field, _)| field))
+            .finish()
     }
 }

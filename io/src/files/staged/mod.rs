@@ -82,12 +82,17 @@ struct Staging {
 impl Staging {
     /// The attempt's own, unless the folder is in an object store.
     fn disk(&self, local: &Arc<dyn Disk>) -> Result<Arc<dyn Disk>> {
-        let Some(remote) = remote(&self.folder)? else { return Ok(Arc::clone(local)) };
+        let Some(remote) = remote(&self.folder)? else {
+            return Ok(Arc::clone(local));
+        };
         Ok(remote)
     }
 
     fn new_id(&self, attempt: &Attempt) -> Id {
-        let first = attempt.remote.as_ref().map_or(0, |remote| u64::from(remote.process) * SERIALS);
+        let first = attempt
+            .remote
+            .as_ref()
+            .map_or(0, |remote| u64::from(remote.process) * SERIALS);
         Id {
             attempt: attempt.number,
             token: attempt.token,
@@ -95,20 +100,36 @@ impl Staging {
         }
     }
 
-    fn path(&self, Id { attempt, token, serial }: Id) -> PathBuf {
-        self.folder.join(format!("{}{attempt}-{token:08x}-{serial}", self.prefix))
+    fn path(
+        &self,
+        Id {
+            attempt,
+            token,
+            serial,
+        }: Id,
+    ) -> PathBuf {
+        self.folder
+            .join(format!("{}{attempt}-{token:08x}-{serial}", self.prefix))
     }
 
     fn failed(&self, error: io::Error) -> Error {
-        let help = help_for(&error, "check that it is a folder that may be written to and has space");
-        let error = Error::failed(format_args!("cannot write in {}: {error}", self.folder.display()));
+        let help = help_for(
+            &error,
+            "check that it is a folder that may be written to and has space",
+        );
+        let error = Error::failed(format_args!(
+            "cannot write in {}: {error}",
+            self.folder.display()
+        ));
         explain(&self.folder, error.help(help))
     }
 
     fn missing(&self, segment: &Segment) -> Error {
         let path = self.path(segment.id);
-        let cause =
-            format!("{}, which holds rows that the checkpoint covers, is missing or damaged", path.display());
+        let cause = format!(
+            "{}, which holds rows that the checkpoint covers, is missing or damaged",
+            path.display()
+        );
         Error::refused("staged_output_missing", cause).help(
             "write to the place that the job had and put the file back, or give --drop-state with this step's name \
              if those rows have been taken or are not wanted",
@@ -118,7 +139,10 @@ impl Staging {
     /// Fails unless this format can pack the rows that are staged, or leave them as they are.
     fn check_schema<T>(&self, format: &impl Encode<T>, epoch: &Epoch<'_>) -> Result<()> {
         let schema = format.schema()?;
-        if Encoded::decode_all::<Segment>(epoch.items)?.iter().all(|segment| segment.schema == schema) {
+        if Encoded::decode_all::<Segment>(epoch.items)?
+            .iter()
+            .all(|segment| segment.schema == schema)
+        {
             return Ok(());
         }
         Err(Error::refused("state_mismatch", format_args!("the rows that are staged in {} have another format or schema", self.folder.display()))
@@ -126,16 +150,29 @@ impl Staging {
     }
 
     /// Fails now if no file can be made in this format.
-    fn try_out<T>(&self, format: &impl Encode<T>, compression: Compression, attempt: &Attempt) -> Result<()> {
+    fn try_out<T>(
+        &self,
+        format: &impl Encode<T>,
+        compression: Compression,
+        attempt: &Attempt,
+    ) -> Result<()> {
         if format.packer()?.is_some() && compression != Compression::None {
             return Err(
-                Error::refused("invalid", "its format is compressed already").help("leave out gzip or zstd")
+                Error::refused("invalid", "its format is compressed already")
+                    .help("leave out gzip or zstd"),
             );
         }
         let (disk, path) = (self.disk(&attempt.disk)?, self.path(self.new_id(attempt)));
-        let tried =
-            disk.create(&path, &[]).and_then(|()| if is_remote(&path) { disk.sync(&path) } else { Ok(()) });
-        tried.and_then(|()| disk.remove(&path)).map_err(|error| self.failed(error))
+        let tried = disk.create(&path, &[]).and_then(|()| {
+            if is_remote(&path) {
+                disk.sync(&path)
+            } else {
+                Ok(())
+            }
+        });
+        tried
+            .and_then(|()| disk.remove(&path))
+            .map_err(|error| self.failed(error))
     }
 
     fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
@@ -145,8 +182,12 @@ impl Staging {
         if segments.is_empty() {
             return Ok(());
         }
-        let synced = segments.iter().try_for_each(|segment| disk.sync(&self.path(segment.id)));
-        synced.and_then(|()| disk.sync_folder(&self.folder)).map_err(|error| self.failed(error))
+        let synced = segments
+            .iter()
+            .try_for_each(|segment| disk.sync(&self.path(segment.id)));
+        synced
+            .and_then(|()| disk.sync_folder(&self.folder))
+            .map_err(|error| self.failed(error))
     }
 
     /// Gives a segment's recorded bytes, a few megabytes at a time, and fails if they are not what was written.
@@ -157,22 +198,38 @@ impl Staging {
         mut take: impl FnMut(&[u8]) -> io::Result<()>,
     ) -> Result<()> {
         let failed = |error: io::Error| {
-            if error.kind() == io::ErrorKind::NotFound { self.missing(segment) } else { self.failed(error) }
+            if error.kind() == io::ErrorKind::NotFound {
+                self.missing(segment)
+            } else {
+                self.failed(error)
+            }
         };
         if let Some(Encoded(content)) = &segment.content {
             return take(content).map_err(|error| self.failed(error));
         }
         let (mut file, mut crc) = (
-            disk.open(&self.path(segment.id)).map_err(failed)?.take(segment.length),
+            disk.open(&self.path(segment.id))
+                .map_err(failed)?
+                .take(segment.length),
             crc32fast::Hasher::new(),
         );
         let mut bytes = Vec::new();
-        while file.by_ref().take(COPY_BYTES).read_to_end(&mut bytes).map_err(failed)? > 0 {
+        while file
+            .by_ref()
+            .take(COPY_BYTES)
+            .read_to_end(&mut bytes)
+            .map_err(failed)?
+            > 0
+        {
             crc.update(&bytes);
             take(&bytes).map_err(|error| self.failed(error))?;
             bytes.clear();
         }
-        if file.limit() == 0 && crc.finalize() == segment.crc { Ok(()) } else { Err(self.missing(segment)) }
+        if file.limit() == 0 && crc.finalize() == segment.crc {
+            Ok(())
+        } else {
+            Err(self.missing(segment))
+        }
     }
 
     /// Makes a hidden file of `start` and the recorded bytes of each segment, as they are or packed.
@@ -185,7 +242,8 @@ impl Staging {
     ) -> Result<Id> {
         let (disk, id) = (&*self.disk(&attempt.disk)?, self.new_id(attempt));
         let append = |bytes: &[u8]| disk.append(&self.path(id), bytes);
-        disk.create(&self.path(id), start).map_err(|error| self.failed(error))?;
+        disk.create(&self.path(id), start)
+            .map_err(|error| self.failed(error))?;
         for segment in segments {
             self.read(disk, segment, |bytes| match &mut packer {
                 Some(packer) => append(&packer.push(bytes)?),
@@ -200,11 +258,15 @@ impl Staging {
 
     /// See [`Publish::sweep`](panewise_sdk::sink::Publish::sweep).
     fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
-        let (Attempt { number, token, .. }, disk) = (epoch.attempt, &self.disk(&epoch.attempt.disk)?);
+        let (Attempt { number, token, .. }, disk) =
+            (epoch.attempt, &self.disk(&epoch.attempt.disk)?);
         let kept = Encoded::decode_all::<Segment>(if epoch.is_last { &[] } else { epoch.items })?;
         let kept = Vec::from_iter(kept.iter().map(|segment| self.path(segment.id)));
         let is_finished_with = |name: &&String| {
-            let mut fields = name.strip_prefix(&self.prefix).into_iter().flat_map(|id| id.split('-'));
+            let mut fields = name
+                .strip_prefix(&self.prefix)
+                .into_iter()
+                .flat_map(|id| id.split('-'));
             let (Some(Ok(attempt)), Some(Ok(owner))) = (
                 fields.next().map(str::parse::<u64>),
                 fields.next().map(|token| u32::from_str_radix(token, 16)),
@@ -214,7 +276,10 @@ impl Staging {
             attempt <= *number && (epoch.is_last || (attempt, owner) != (*number, *token))
         };
         let names = names_in(&**disk, &self.folder).map_err(|error| self.failed(error))?;
-        let paths = names.iter().filter(is_finished_with).map(|name| self.folder.join(name));
+        let paths = names
+            .iter()
+            .filter(is_finished_with)
+            .map(|name| self.folder.join(name));
         paths
             .filter(|path| !kept.contains(path))
             .try_for_each(|path| disk.remove(&path))
@@ -224,15 +289,22 @@ impl Staging {
 
 /// The names in a folder, which need not exist.
 fn names_in(disk: &dyn Disk, folder: &Path) -> io::Result<Vec<String>> {
-    disk.list(folder)
-        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(Vec::new()) } else { Err(error) })
+    disk.list(folder).or_else(|error| {
+        if error.kind() == io::ErrorKind::NotFound {
+            Ok(Vec::new())
+        } else {
+            Err(error)
+        }
+    })
 }
 
 /// The same, with the names in its folders by field.
 fn names_under(disk: &dyn Disk, folder: &Path) -> io::Result<Vec<String>> {
     let mut names = Vec::new();
     for name in names_in(disk, folder)? {
-        match (name.contains('=') && !name.starts_with('.')).then(|| names_under(disk, &folder.join(&name))) {
+        match (name.contains('=') && !name.starts_with('.'))
+            .then(|| names_under(disk, &folder.join(&name)))
+        {
             Some(Ok(inner)) => names.extend(inner),
             Some(Err(error)) if error.kind() != io::ErrorKind::NotADirectory => return Err(error),
             _ => names.push(name),

@@ -63,7 +63,13 @@ impl<F, T> Parts<F, T> {
     /// Gives each window parts of its own, whose names start with its bounds. They close once the watermark has
     /// passed the window, so late panes go into further ones. Those of the global window close at once.
     pub fn by_window(self) -> Self {
-        Self { rules: Rules { by_window: true, ..self.rules }, ..self }
+        Self {
+            rules: Rules {
+                by_window: true,
+                ..self.rules
+            },
+            ..self
+        }
     }
 
     /// Puts each record's part in the folder `field=value`, which query engines read as a column. Each further call adds a
@@ -73,34 +79,59 @@ impl<F, T> Parts<F, T> {
         field: &str,
         value: impl Fn(&T) -> V + Send + Sync + 'static,
     ) -> Self {
-        self.fields.0.push((field.into(), Arc::new(move |record| value(record).to_string())));
+        self.fields.0.push((
+            field.into(),
+            Arc::new(move |record| value(record).to_string()),
+        ));
         self
     }
 
     /// Closes a part before the record that would take it over this size, measured before compression.
     pub fn max_bytes(self, bytes: u64) -> Self {
-        Self { rules: Rules { max_bytes: Some(bytes), ..self.rules }, ..self }
+        Self {
+            rules: Rules {
+                max_bytes: Some(bytes),
+                ..self.rules
+            },
+            ..self
+        }
     }
 
     /// Closes a part at the first checkpoint at which it is this old by the wall clock.
     pub fn max_age(self, age: Duration) -> Self {
-        Self { rules: Rules { max_age: Some(age), ..self.rules }, ..self }
+        Self {
+            rules: Rules {
+                max_age: Some(age),
+                ..self.rules
+            },
+            ..self
+        }
     }
 
     /// Compresses the parts, whose names then end in `.gz`.
     pub fn gzip(self) -> Self {
-        Self { compression: Compression::Gzip, ..self }
+        Self {
+            compression: Compression::Gzip,
+            ..self
+        }
     }
 
     /// Compresses the parts, whose names then end in `.zst`.
     pub fn zstd(self) -> Self {
-        Self { compression: Compression::Zstd, ..self }
+        Self {
+            compression: Compression::Zstd,
+            ..self
+        }
     }
 }
 
 /// The checkpoint, the token and the serial number in the name of a part.
 fn parse(name: &str) -> Option<(u64, u32, u64)> {
-    let mut fields = name.rsplit_once("part-").filter(|_| !name.starts_with('.'))?.1.split(['-', '.']);
+    let mut fields = name
+        .rsplit_once("part-")
+        .filter(|_| !name.starts_with('.'))?
+        .1
+        .split(['-', '.']);
     Some((
         fields.next()?.parse().ok()?,
         u32::from_str_radix(fields.next()?, 16).ok()?,
@@ -115,16 +146,30 @@ pub(in crate::files) fn is_part(name: &str) -> bool {
 
 /// The token and the serial number of each part.
 pub(super) fn parts_among(names: &[String]) -> HashSet<(u32, u64)> {
-    names.iter().filter_map(|name| parse(name)).map(|(_, token, serial)| (token, serial)).collect()
+    names
+        .iter()
+        .filter_map(|name| parse(name))
+        .map(|(_, token, serial)| (token, serial))
+        .collect()
 }
 
 /// In order of name, the parts of one window hold each key's records in the order of their writing.
 fn name(
-    Segment { origin: Id { token, serial, .. }, checkpoint, window, within, extension, .. }: &Segment,
+    Segment {
+        origin: Id { token, serial, .. },
+        checkpoint,
+        window,
+        within,
+        extension,
+        ..
+    }: &Segment,
 ) -> String {
     let plain = |time: Timestamp| time.to_string().replace(['-', ':'], "");
     let window = window.map(|window| format!("{}-{}-", plain(window.start), plain(window.end)));
-    format!("{within}{}part-{checkpoint:08}-{token:08x}-{serial:08}.{extension}", window.unwrap_or_default())
+    format!(
+        "{within}{}part-{checkpoint:08}-{token:08x}-{serial:08}.{extension}",
+        window.unwrap_or_default()
+    )
 }
 
 impl<F, T> Parts<F, T> {
@@ -134,15 +179,23 @@ impl<F, T> Parts<F, T> {
 
     /// Makes sure that each segment is there, hidden or as a part. After a rollback, that part may be longer.
     fn find(&self, disk: &dyn Disk, segments: &[Segment]) -> Result<()> {
-        let names = if segments.is_empty() { Vec::new() } else { self.names(disk)? };
+        let names = if segments.is_empty() {
+            Vec::new()
+        } else {
+            self.names(disk)?
+        };
         let (parts, paths) = (
             parts_among(&names),
             HashSet::<_>::from_iter(names.iter().map(|name| self.staging.folder.join(name))),
         );
         let is_missing = |&&Segment { id, origin, .. }: &&Segment| {
-            !parts.contains(&(origin.token, origin.serial)) && !paths.contains(&self.staging.path(id))
+            !parts.contains(&(origin.token, origin.serial))
+                && !paths.contains(&self.staging.path(id))
         };
-        segments.iter().find(is_missing).map_or(Ok(()), |segment| Err(self.staging.missing(segment)))
+        segments
+            .iter()
+            .find(is_missing)
+            .map_or(Ok(()), |segment| Err(self.staging.missing(segment)))
     }
 }
 
@@ -160,12 +213,18 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
 
     fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
         if is_standard(&self.staging.folder) {
-            return Err(Error::refused("invalid", "standard output cannot hold part files")
-                .help("name a folder, or leave out `parts()`"));
+            return Err(
+                Error::refused("invalid", "standard output cannot hold part files")
+                    .help("name a folder, or leave out `parts()`"),
+            );
         }
-        let created = self.staging.disk(&epoch.attempt.disk)?.create_folder(&self.staging.folder);
+        let created = self
+            .staging
+            .disk(&epoch.attempt.disk)?
+            .create_folder(&self.staging.folder);
         created.map_err(|error| self.staging.failed(error))?;
-        self.staging.try_out(&self.format, self.compression, epoch.attempt)
+        self.staging
+            .try_out(&self.format, self.compression, epoch.attempt)
     }
 
     /// A file of a receipt goes only by being published, and a reader may then have taken it. So that is no fault, as long as
@@ -206,7 +265,8 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
         let (disk, mut gone) = (&self.staging.disk(&epoch.attempt.disk)?, Vec::new());
         let segments = Encoded::decode_all::<Segment>(epoch.receipts)?;
         let inner = segments.iter().filter(|segment| !segment.within.is_empty());
-        let inner = BTreeSet::from_iter(inner.map(|segment| self.staging.folder.join(&segment.within)));
+        let inner =
+            BTreeSet::from_iter(inner.map(|segment| self.staging.folder.join(&segment.within)));
         inner
             .iter()
             .try_for_each(|folder| disk.create_folder(folder))
@@ -215,9 +275,9 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
             let hidden = self.staging.path(segment.id);
             match disk.rename(&hidden, &self.staging.folder.join(name(&segment))) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => gone.push(segment),
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                    disk.remove(&hidden).map_err(|error| self.staging.failed(error))?
-                }
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => disk
+                    .remove(&hidden)
+                    .map_err(|error| self.staging.failed(error))?,
                 renamed => renamed.map_err(|error| self.staging.failed(error))?,
             }
         }
@@ -227,7 +287,9 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
         });
         self.find(&**disk, &gone)?;
         let mut folders = inner.iter().chain([&self.staging.folder]);
-        folders.try_for_each(|folder| disk.sync_folder(folder)).map_err(|error| self.staging.failed(error))
+        folders
+            .try_for_each(|folder| disk.sync_folder(folder))
+            .map_err(|error| self.staging.failed(error))
     }
 
     fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
@@ -239,9 +301,16 @@ impl<F: Encode<T>, T: Element> Sink<T> for Parts<F, T> {
     fn info(&self) -> SinkInfo {
         let mut info = SinkInfo::default();
         let folder = &self.staging.folder;
-        let folder = if is_remote(folder) { Some(folder.clone()) } else { std::path::absolute(folder).ok() };
+        let folder = if is_remote(folder) {
+            Some(folder.clone())
+        } else {
+            std::path::absolute(folder).ok()
+        };
         info.target = folder.map(|folder| folder.components().as_path().display().to_string());
-        info.files = Some(OutputFiles { path: self.staging.folder.clone(), is_folder: true });
+        info.files = Some(OutputFiles {
+            path: self.staging.folder.clone(),
+            is_folder: true,
+        });
         info.delivery = Delivery::Staged;
         info
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use panewise_sdk::Result;
-use panewise_sdk::batch::{Batch, Mark};
+use panewise_sdk::batch::{Batch, ControlMessage};
 use panewise_sdk::checkpoint::{Attempt, Encoded, Snapshot};
 use panewise_sdk::sink::Writer;
 use panewise_sdk::time::Timestamp;
@@ -84,10 +84,16 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
 
     fn begin(&self, (window, within): Place) -> Result<Filling> {
         let (header, id) = (self.format.header()?, self.staging.new_id(&self.attempt));
-        let (buffer, header) = if self.rules.is_some() { (header, Vec::new()) } else { (Vec::new(), header) };
+        let (buffer, header) = if self.rules.is_some() {
+            (header, Vec::new())
+        } else {
+            (Vec::new(), header)
+        };
         let header = String::from_utf8_lossy(&header).into();
-        let (extension, folder) =
-            (self.compression.name(F::EXTENSION), self.staging.folder.display().to_string());
+        let (extension, folder) = (
+            self.compression.name(F::EXTENSION),
+            self.staging.folder.display().to_string(),
+        );
         let segment = Segment {
             id,
             origin: id,
@@ -102,14 +108,24 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
             folder,
             content: None,
         };
-        Ok(Filling { segment, size: buffer.len() as u64, buffer, born: self.last_checkpoint })
+        Ok(Filling {
+            segment,
+            size: buffer.len() as u64,
+            buffer,
+            born: self.last_checkpoint,
+        })
     }
 
     /// Adds records of one place. A part exceeds its size only if one record does.
     fn add(&mut self, place: &Place, records: &[T]) -> Result<()> {
         let mut bytes = Vec::new();
-        let rejected =
-            encode_or_reject(&self.format, records, &mut bytes, &self.staging.output, &mut self.rejects)?;
+        let rejected = encode_or_reject(
+            &self.format,
+            records,
+            &mut bytes,
+            &self.staging.output,
+            &mut self.rejects,
+        )?;
         if !rejected.is_empty() {
             let mut start = 0;
             for end in rejected.into_iter().chain([records.len()]) {
@@ -124,43 +140,70 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
             Some(filling) => (filling, false),
             None => (self.begin(place.clone())?, true),
         };
-        let limit = self.rules.and_then(|rules| rules.max_bytes).unwrap_or(u64::MAX);
+        let limit = self
+            .rules
+            .and_then(|rules| rules.max_bytes)
+            .unwrap_or(u64::MAX);
         if filling.size + bytes.len() as u64 > limit && !(is_new && records.len() == 1) {
             if records.len() == 1 {
                 self.close(filling)?;
                 return self.add(place, records);
             }
-            self.filling.extend((!is_new).then(|| (place.clone(), filling)));
-            return records.chunks(records.len().div_ceil(2)).try_for_each(|half| self.add(place, half));
+            self.filling
+                .extend((!is_new).then(|| (place.clone(), filling)));
+            return records
+                .chunks(records.len().div_ceil(2))
+                .try_for_each(|half| self.add(place, half));
         }
-        (filling.size, self.buffered) = (filling.size + bytes.len() as u64, self.buffered + bytes.len());
+        (filling.size, self.buffered) = (
+            filling.size + bytes.len() as u64,
+            self.buffered + bytes.len(),
+        );
         filling.buffer.append(&mut bytes);
         self.filling.insert(place.clone(), filling);
-        if self.buffered > BUFFERED { self.flush_all() } else { Ok(()) }
+        if self.buffered > BUFFERED {
+            self.flush_all()
+        } else {
+            Ok(())
+        }
     }
 
     /// A compressed segment is a row of whole archives, so it can be cut wherever it has been flushed.
-    fn flush(&self, Filling { segment, buffer, .. }: &mut Filling) -> Result<()> {
+    fn flush(
+        &self,
+        Filling {
+            segment, buffer, ..
+        }: &mut Filling,
+    ) -> Result<()> {
         if buffer.is_empty() {
             return Ok(());
         }
-        let (disk, path) = (self.staging.disk(&self.attempt.disk)?, self.staging.path(segment.id));
-        let written = self.compression.compress(std::mem::take(buffer)).and_then(|bytes| {
-            let mut crc = crc32fast::Hasher::new_with_initial(segment.crc);
-            crc.update(&bytes);
-            (segment.length, segment.crc) = (segment.length + bytes.len() as u64, crc.finalize());
-            if segment.length == bytes.len() as u64 {
-                disk.create(&path, &bytes)
-            } else {
-                disk.append(&path, &bytes)
-            }
-        });
+        let (disk, path) = (
+            self.staging.disk(&self.attempt.disk)?,
+            self.staging.path(segment.id),
+        );
+        let written = self
+            .compression
+            .compress(std::mem::take(buffer))
+            .and_then(|bytes| {
+                let mut crc = crc32fast::Hasher::new_with_initial(segment.crc);
+                crc.update(&bytes);
+                (segment.length, segment.crc) =
+                    (segment.length + bytes.len() as u64, crc.finalize());
+                if segment.length == bytes.len() as u64 {
+                    disk.create(&path, &bytes)
+                } else {
+                    disk.append(&path, &bytes)
+                }
+            });
         written.map_err(|error| self.staging.failed(error))
     }
 
     fn flush_all(&mut self) -> Result<()> {
         let mut filling = std::mem::take(&mut self.filling);
-        filling.values_mut().try_for_each(|filling| self.flush(filling))?;
+        filling
+            .values_mut()
+            .try_for_each(|filling| self.flush(filling))?;
         (self.filling, self.buffered) = (filling, 0);
         Ok(())
     }
@@ -174,22 +217,34 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
 
 impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
     fn write(&mut self, Batch { values, columns }: Batch<T>) -> Result<()> {
-        for (_, mark) in &columns.marks {
-            if let Mark::Watermark(watermark) = *mark {
+        for (_, mark) in &columns.control_messages {
+            if let ControlMessage::Watermark(watermark) = *mark {
                 self.watermark = watermark;
             }
         }
         let by_window = self.rules.is_some_and(|rules| rules.by_window);
         if !by_window && self.fields.0.is_empty() {
-            return if values.is_empty() { Ok(()) } else { self.add(&Place::default(), &values) };
+            return if values.is_empty() {
+                Ok(())
+            } else {
+                self.add(&Place::default(), &values)
+            };
         }
         let mut places = BTreeMap::<Place, Vec<T>>::new();
         for (row, value) in values.into_iter().enumerate() {
-            let window =
-                columns.windows.get(row).copied().filter(|&window| by_window && window != Interval::GLOBAL);
-            places.entry((window, self.fields.folders(&value)?)).or_default().push(value);
+            let window = columns
+                .windows
+                .get(row)
+                .copied()
+                .filter(|&window| by_window && window != Interval::GLOBAL);
+            places
+                .entry((window, self.fields.folders(&value)?))
+                .or_default()
+                .push(value);
         }
-        places.iter().try_for_each(|(place, values)| self.add(place, values))
+        places
+            .iter()
+            .try_for_each(|(place, values)| self.add(place, values))
     }
 
     fn stage(&mut self, snapshot: &mut Snapshot) -> Result<()> {
@@ -201,27 +256,49 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
                 snapshot.barrier.closes
                     || rules == Rules::default()
                     || rules.max_age.is_some_and(|age| born + age <= snapshot.now)
-                    || (rules.by_window && place.0.is_none_or(|window| window.end <= self.watermark))
+                    || (rules.by_window
+                        && place.0.is_none_or(|window| window.end <= self.watermark))
             };
             if self.rules.is_some_and(is_due) {
                 self.close(filling)?;
             } else {
-                snapshot.keep(&Segment { checkpoint: snapshot.barrier.id, ..filling.segment.clone() })?;
+                snapshot.keep(&Segment {
+                    checkpoint: snapshot.barrier.id,
+                    ..filling.segment.clone()
+                })?;
                 self.filling.insert(place, filling);
             }
         }
         if self.rules.is_none() {
-            return self.full.iter().try_for_each(|segment| snapshot.keep(segment));
+            return self
+                .full
+                .iter()
+                .try_for_each(|segment| snapshot.keep(segment));
         }
         self.full.drain(..).try_for_each(|mut segment| {
             if let packer @ Some(_) = self.format.packer()? {
                 // The last checkpoint may need the rows as they are, until this one is durable.
-                let (disk, staged) = (self.staging.disk(&self.attempt.disk)?, self.staging.path(segment.id));
-                segment.id = self.staging.join(&self.attempt, &[], std::slice::from_ref(&segment), packer)?;
+                let (disk, staged) = (
+                    self.staging.disk(&self.attempt.disk)?,
+                    self.staging.path(segment.id),
+                );
+                segment.id = self.staging.join(
+                    &self.attempt,
+                    &[],
+                    std::slice::from_ref(&segment),
+                    packer,
+                )?;
                 snapshot.then(move || Ok(disk.remove(&staged)?));
             }
-            let checkpoint = if segment.checkpoint == 0 { snapshot.barrier.id } else { segment.checkpoint };
-            snapshot.commit(&Segment { checkpoint, ..segment })
+            let checkpoint = if segment.checkpoint == 0 {
+                snapshot.barrier.id
+            } else {
+                segment.checkpoint
+            };
+            snapshot.commit(&Segment {
+                checkpoint,
+                ..segment
+            })
         })
     }
 
@@ -230,8 +307,11 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
         let names = if segments.is_empty() {
             Vec::new()
         } else {
-            names_under(&*self.staging.disk(&self.attempt.disk)?, &self.staging.folder)
-                .map_err(|error| self.staging.failed(error))?
+            names_under(
+                &*self.staging.disk(&self.attempt.disk)?,
+                &self.staging.folder,
+            )
+            .map_err(|error| self.staging.failed(error))?
         };
         let published = parts_among(&names);
         for segment in segments {
@@ -241,7 +321,9 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
             } else if self.rules.is_none()
                 || !published.contains(&(segment.origin.token, segment.origin.serial))
             {
-                let id = self.staging.join(&self.attempt, &[], std::slice::from_ref(&segment), None)?;
+                let id =
+                    self.staging
+                        .join(&self.attempt, &[], std::slice::from_ref(&segment), None)?;
                 self.full.push(Segment {
                     id,
                     folder: self.staging.folder.display().to_string(),

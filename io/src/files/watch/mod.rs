@@ -44,20 +44,31 @@ impl<F, T> Files<F, T> {
     /// two seconds. A last line without a line break may be half written, so it waits and the job says so, unless the files
     /// [appear whole](Watch::whole_files).
     pub fn watch(self) -> Watch<F, T> {
-        Watch { files: self, follows: false, are_whole: false }
+        Watch {
+            files: self,
+            follows: false,
+            are_whole: false,
+        }
     }
 
     /// Reads a log from its start and as it grows. When it is rotated, its rest is read from wherever that has gone,
     /// and then the new log. A line is read when it has its line break. The path must not match the rotated files.
     pub fn follow(self) -> Watch<F, T> {
-        Watch { files: self, follows: true, are_whole: false }
+        Watch {
+            files: self,
+            follows: true,
+            are_whole: false,
+        }
     }
 }
 
 impl<F, T> Watch<F, T> {
     /// Says that each file is complete when it appears, as when it is renamed into place, so its last line needs no line break.
     pub fn whole_files(self) -> Self {
-        Self { are_whole: true, ..self }
+        Self {
+            are_whole: true,
+            ..self
+        }
     }
 }
 
@@ -149,7 +160,9 @@ struct Survey {
 /// Whether a file that is held open is still in some folder, so that its writer may go on and holding it wastes no space.
 fn has_a_name(handle: &Handle) -> bool {
     #[cfg(unix)]
-    return handle.metadata().is_ok_and(|file| std::os::unix::fs::MetadataExt::nlink(&file) > 0);
+    return handle
+        .metadata()
+        .is_ok_and(|file| std::os::unix::fs::MetadataExt::nlink(&file) > 0);
     #[cfg(not(unix))]
     return handle.metadata().is_ok();
 }
@@ -165,7 +178,12 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         seen: &mut Seen,
         wanted: &mut HashMap<Identity, Found>,
     ) -> io::Result<Option<(Identity, Found)>> {
-        if wanted.get(&seen.identity).map(|found| seen.is_start_of(found)).transpose()? == Some(true) {
+        if wanted
+            .get(&seen.identity)
+            .map(|found| seen.is_start_of(found))
+            .transpose()?
+            == Some(true)
+        {
             return Ok(wanted.remove_entry(&seen.identity));
         } else if !self.follows {
             return Ok(None);
@@ -189,7 +207,11 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
     /// The position in `seen` from which logs count as [recent](RECENT_LOGS).
     fn first_recent(&self) -> usize {
         let live = self.seen.iter().filter(|seen| seen.is_live).count();
-        if self.follows { self.seen.len().saturating_sub(RECENT_LOGS * live.max(1)) } else { usize::MAX }
+        if self.follows {
+            self.seen.len().saturating_sub(RECENT_LOGS * live.max(1))
+        } else {
+            usize::MAX
+        }
     }
 
     /// Finds each known file again, or reports what has been lost with it.
@@ -198,15 +220,25 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         let first_recent = self.first_recent();
         for (index, mut seen) in std::mem::take(&mut self.seen).into_iter().enumerate() {
             let is_remembered = index >= first_recent && !seen.has_unread();
-            let traced = self.trace(&mut seen, &mut survey.new).map_err(|error| self.unreadable(error))?;
+            let traced = self
+                .trace(&mut seen, &mut survey.new)
+                .map_err(|error| self.unreadable(error))?;
             let name = seen.piece.name();
             if let Some((identity, found)) = traced {
                 if !found.is_wanted && seen.is_live {
-                    survey.rotations.push((seen.piece.path.clone(), found.modified));
+                    survey
+                        .rotations
+                        .push((seen.piece.path.clone(), found.modified));
                 }
                 // A log of which nothing has been read looks the same after it has been filled, copied and emptied.
-                if self.follows && found.is_wanted && seen.size == 0 && found.modified != seen.modified {
-                    survey.rotations.push((seen.piece.path.clone(), seen.date()));
+                if self.follows
+                    && found.is_wanted
+                    && seen.size == 0
+                    && found.modified != seen.modified
+                {
+                    survey
+                        .rotations
+                        .push((seen.piece.path.clone(), seen.date()));
                     if found.size == 0 {
                         seen.modified = found.modified;
                     }
@@ -219,13 +251,17 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
                 seen.is_live = found.is_wanted;
                 survey.present.push((self.seen.len(), found));
             } else if self.follows && seen.is_live {
-                survey.rotations.push((seen.piece.path.clone(), seen.date()));
+                survey
+                    .rotations
+                    .push((seen.piece.path.clone(), seen.date()));
                 if seen.has_unread() || (!seen.has_been_found() && seen.size > 0) {
                     chunk.report_loss(format_args!(
                         "{name} has been rotated out of reach, and may have had lines that were not read"
                     ))?;
                 } else if seen.size > 0 {
-                    chunk.say(format!("{name} has been emptied, and is read from its start"));
+                    chunk.notify(format!(
+                        "{name} has been emptied, and is read from its start"
+                    ));
                 }
                 continue;
             } else if survey.new.contains_key(&seen.identity)
@@ -247,8 +283,8 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
     fn add_missed_logs(&self, survey: &mut Survey) -> io::Result<()> {
         for (log, rotated) in &survey.rotations {
             for (identity, found) in rotation::rotated_logs(log, *rotated)? {
-                let is_new =
-                    found.modified > *rotated && self.seen.iter().all(|seen| seen.identity != identity);
+                let is_new = found.modified > *rotated
+                    && self.seen.iter().all(|seen| seen.identity != identity);
                 let is_known = || match found.is_compressed() {
                     true => self.is_archive_of_known_log(&found, &survey.present),
                     false => rotation::is_being_copied(&found, log),
@@ -261,7 +297,11 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         Ok(())
     }
 
-    fn is_archive_of_known_log(&self, archive: &Found, present: &[(usize, Found)]) -> io::Result<bool> {
+    fn is_archive_of_known_log(
+        &self,
+        archive: &Found,
+        present: &[(usize, Found)],
+    ) -> io::Result<bool> {
         if rotation::is_being_packed(archive) {
             return Ok(true);
         }
@@ -278,29 +318,45 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
     }
 
     fn look(&mut self, chunk: &mut Chunk<'_, T>) -> Result<()> {
-        let mut new = find(matches(&self.files.path)?, true).map_err(|error| self.unreadable(error))?;
+        let mut new =
+            find(matches(&self.files.path)?, true).map_err(|error| self.unreadable(error))?;
         if let Some(printed) = standard_output() {
             new.remove(&printed);
         }
-        let mut survey = Survey { new, ..Survey::default() };
+        let mut survey = Survey {
+            new,
+            ..Survey::default()
+        };
         // While there is no log, a new one may come and be rotated between two looks.
         if self.follows && !self.seen.iter().any(|seen| seen.is_live) {
-            survey
-                .rotations
-                .extend(self.seen.iter().map(Seen::date).max().map(|date| (self.files.path.clone(), date)));
+            survey.rotations.extend(
+                self.seen
+                    .iter()
+                    .map(Seen::date)
+                    .max()
+                    .map(|date| (self.files.path.clone(), date)),
+            );
         }
         // After a crash, only a checkpoint can tell that the log has been rotated since.
         if self.follows && self.seen.is_empty() && !survey.new.is_empty() {
             chunk.attempt().ask_for_checkpoint();
         }
         self.trace_all(&mut survey, chunk)?;
-        self.add_missed_logs(&mut survey).map_err(|error| self.unreadable(error))?;
-        if self.seen.is_empty() && survey.new.is_empty() && !std::mem::replace(&mut self.has_said, true) {
-            chunk.say(format!("no file matches {} yet", self.files.path.display()));
+        self.add_missed_logs(&mut survey)
+            .map_err(|error| self.unreadable(error))?;
+        if self.seen.is_empty()
+            && survey.new.is_empty()
+            && !std::mem::replace(&mut self.has_said, true)
+        {
+            chunk.notify(format!("no file matches {} yet", self.files.path.display()));
         }
         let mut new = Vec::from_iter(survey.new);
         new.sort_by_cached_key(|(_, found)| {
-            (found.is_wanted, (!found.is_wanted).then_some(found.modified), found.path.clone())
+            (
+                found.is_wanted,
+                (!found.is_wanted).then_some(found.modified),
+                found.path.clone(),
+            )
         });
         for (identity, found) in new {
             self.seen.push(Seen::new(identity, &found));
@@ -320,7 +376,13 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
     }
 
     /// Queues a file to be read ahead of those that are due already, if it has anything new.
-    fn schedule(&mut self, index: usize, mut found: Found, is_recent: bool, chunk: &mut Chunk<'_, T>) {
+    fn schedule(
+        &mut self,
+        index: usize,
+        mut found: Found,
+        is_recent: bool,
+        chunk: &mut Chunk<'_, T>,
+    ) {
         let (seen, now) = (&mut self.seen[index], chunk.now());
         let is_settled = now >= seen.note(Some(&found), now) + SETTLED;
         let has_ended = self.are_whole || !found.is_wanted || found.is_compressed();
@@ -332,7 +394,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
             && std::mem::replace(&mut seen.reviewed, found.size) != found.size
             && found.lacks_line_break()
         {
-            chunk.say(format!(
+            chunk.notify(format!(
                 "the last line of {} waits for its line break; if files appear whole, call `whole_files`, or in a job file give \
                  `mode: watch_whole_files`",
                 found.path.display()
@@ -345,7 +407,10 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         } else if self.follows && seen.piece.handle.is_none() {
             // A log is held open until all of it has been read, since it may be removed at any moment.
             let is_same = |file: std::fs::Metadata| identity(&file) == seen.identity;
-            seen.piece.handle = found.open().ok().filter(|handle| handle.metadata().is_ok_and(is_same));
+            seen.piece.handle = found
+                .open()
+                .ok()
+                .filter(|handle| handle.metadata().is_ok_and(is_same));
         }
         found.handle = seen.piece.handle.clone();
         if has_news && !is_settled && found.is_compressed() {
@@ -360,15 +425,28 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
     }
 
     /// Opens a file, unless it has moved since it was found or has too little for its header yet.
-    fn begin(&mut self, index: usize, found: Found, is_complete: bool, now: Timestamp) -> Result<()> {
+    fn begin(
+        &mut self,
+        index: usize,
+        found: Found,
+        is_complete: bool,
+        now: Timestamp,
+    ) -> Result<()> {
         let (seen, path) = (&mut self.seen[index], &found.path);
         let is_same = |seen: &Seen| {
-            let file = found.handle.as_ref().map_or_else(|| path.metadata(), |handle| handle.metadata());
+            let file = found
+                .handle
+                .as_ref()
+                .map_or_else(|| path.metadata(), |handle| handle.metadata());
             file.is_ok_and(|file| identity(&file) == seen.identity && file.len() >= found.size)
-                && found.sample(seen.size).is_ok_and(|sample| sample == seen.sample)
+                && found
+                    .sample(seen.size)
+                    .is_ok_and(|sample| sample == seen.sample)
         };
-        let (sample, reader) =
-            (found.sample(found.size), self.files.open(seen.piece.up_to(found.size, is_complete)));
+        let (sample, reader) = (
+            found.sample(found.size),
+            self.files.open(seen.piece.up_to(found.size, is_complete)),
+        );
         let sample = sample.map_err(|error| unreadable(error).context(seen.piece.name()))?;
         match reader {
             _ if !is_same(seen) => self.due.clear(),
@@ -399,7 +477,8 @@ impl<T: Element, F: Decode<T>> Reader<T, Vec<Seen>> for Watcher<F, T> {
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read> {
         if let Some((index, is_complete, reader)) = &mut self.current {
             if reader.read(chunk)? == Read::Done {
-                (self.seen[*index].piece, self.seen[*index].is_read) = (reader.rest(), [true, *is_complete]);
+                (self.seen[*index].piece, self.seen[*index].is_read) =
+                    (reader.rest(), [true, *is_complete]);
                 self.current = None;
             }
         } else if let Some((index, found, is_complete)) = self.due.pop() {
@@ -428,9 +507,14 @@ impl<T: Element, F: Decode<T>> Reader<T, Vec<Seen>> for Watcher<F, T> {
     }
 
     fn lag(&self) -> Option<u64> {
-        let due = self.due.iter().map(|(index, found, _)| found.size.saturating_sub(self.seen[*index].size));
+        let due = self
+            .due
+            .iter()
+            .map(|(index, found, _)| found.size.saturating_sub(self.seen[*index].size));
         let left = |(index, _, reader): &Current<T>| {
-            self.seen[*index].size.saturating_sub(reader.rest().progress.map_or(0, |read| read.start.offset))
+            self.seen[*index]
+                .size
+                .saturating_sub(reader.rest().progress.map_or(0, |read| read.start.offset))
         };
         Some(due.chain(self.current.as_ref().map(left)).sum())
     }

@@ -11,7 +11,10 @@ use crate::files::compression::Compression;
 use crate::files::staged::is_part;
 
 fn name(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    path.file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
 }
 
 /// Whether a file may be a job's output. One that copies a log starts just as the log did.
@@ -21,7 +24,10 @@ fn is_output(own: &Identity, found: &Found) -> bool {
 }
 
 /// Where a log is now that has left its path, if it is still a plain file or is held open. `wanted` is what the path matches.
-pub(super) fn trace(seen: &Seen, wanted: &HashMap<Identity, Found>) -> io::Result<Option<(Identity, Found)>> {
+pub(super) fn trace(
+    seen: &Seen,
+    wanted: &HashMap<Identity, Found>,
+) -> io::Result<Option<(Identity, Found)>> {
     // A log that has been emptied in place was copied first, and the copy is younger than any file that is merely like it.
     let is_emptied = wanted.contains_key(&seen.identity) && seen.size > 0;
     for (own, found) in beside(&seen.piece.path)? {
@@ -33,7 +39,9 @@ pub(super) fn trace(seen: &Seen, wanted: &HashMap<Identity, Found>) -> io::Resul
             return Ok(Some((own, found)));
         }
     }
-    let Some(handle) = &seen.piece.handle else { return Ok(None) };
+    let Some(handle) = &seen.piece.handle else {
+        return Ok(None);
+    };
     let found = Found {
         handle: Some(handle.clone()),
         ..Found::new(seen.piece.path.clone(), &handle.metadata()?, false)
@@ -45,10 +53,18 @@ pub(super) fn trace(seen: &Seen, wanted: &HashMap<Identity, Found>) -> io::Resul
 pub(super) fn rotated_logs(log: &Path, since: Timestamp) -> io::Result<Vec<(Identity, Found)>> {
     let log_name = name(log);
     let is_rotated = |found: &Found| {
-        let plain = if found.is_compressed() { found.path.with_extension("") } else { found.path.clone() };
-        let is_numbered =
-            |rest: &str| rest.chars().all(|letter| letter.is_ascii_digit() || ".-_T".contains(letter));
-        name(&plain).strip_prefix(&log_name).is_some_and(is_numbered)
+        let plain = if found.is_compressed() {
+            found.path.with_extension("")
+        } else {
+            found.path.clone()
+        };
+        let is_numbered = |rest: &str| {
+            rest.chars()
+                .all(|letter| letter.is_ascii_digit() || ".-_T".contains(letter))
+        };
+        name(&plain)
+            .strip_prefix(&log_name)
+            .is_some_and(is_numbered)
     };
     // Gzip and logrotate give an archive its log's date, which some round down to the second.
     let since = Timestamp::from_secs(since.as_micros().div_euclid(1_000_000));
@@ -69,7 +85,8 @@ pub(super) fn unpacks_to(archive: &Found, size: u64, sample: Option<u32>) -> boo
         }
         Ok(ends)
     };
-    size > 0 && ends().is_ok_and(|ends| checksum(&ends, size).is_some_and(|own| Some(own) == sample))
+    size > 0
+        && ends().is_ok_and(|ends| checksum(&ends, size).is_some_and(|own| Some(own) == sample))
 }
 
 /// Whether an archive is still being made from a plain file beside it, which is read instead.
@@ -79,7 +96,9 @@ pub(super) fn is_being_packed(archive: &Found) -> bool {
 
 /// Whether a file is a copy of the start of a log that has not been emptied yet, which is read instead.
 pub(super) fn is_being_copied(copy: &Found, log: &Path) -> io::Result<bool> {
-    let Ok(file) = log.metadata() else { return Ok(false) };
+    let Ok(file) = log.metadata() else {
+        return Ok(false);
+    };
     let log = Found::new(log.into(), &file, true);
     Ok(log.sample(copy.size)? == copy.sample(copy.size)?)
 }

@@ -31,7 +31,11 @@ pub(super) fn identity(file: &Metadata) -> Identity {
 
 /// The file that the process prints to, if it is one.
 pub(super) fn standard_output() -> Option<Identity> {
-    Path::new("/dev/stdout").metadata().ok().filter(Metadata::is_file).map(|file| identity(&file))
+    Path::new("/dev/stdout")
+        .metadata()
+        .ok()
+        .filter(Metadata::is_file)
+        .map(|file| identity(&file))
 }
 
 /// A file that has been seen.
@@ -89,7 +93,13 @@ impl Seen {
     pub(super) fn note(&mut self, found: Option<&Found>, now: Timestamp) -> Timestamp {
         let state = found.map(|found| (found.size, found.modified));
         self.found_size = found.map(|found| found.size).or(self.found_size);
-        self.steady.insert(self.steady.filter(|(before, _)| *before == state).unwrap_or((state, now))).1
+        self.steady
+            .insert(
+                self.steady
+                    .filter(|(before, _)| *before == state)
+                    .unwrap_or((state, now)),
+            )
+            .1
     }
 
     /// Forgets its size and sample, which say nothing about the archive that it has become.
@@ -130,7 +140,13 @@ pub(super) struct Found {
 impl Found {
     pub(super) fn new(path: PathBuf, file: &Metadata, is_wanted: bool) -> Self {
         let modified = file.modified().unwrap_or(SystemTime::UNIX_EPOCH).into();
-        Self { path, handle: None, size: file.len(), modified, is_wanted }
+        Self {
+            path,
+            handle: None,
+            size: file.len(),
+            modified,
+            is_wanted,
+        }
     }
 
     pub(super) fn is_compressed(&self) -> bool {
@@ -138,7 +154,9 @@ impl Found {
     }
 
     pub(super) fn open(&self) -> io::Result<Handle> {
-        self.handle.clone().map_or_else(|| Handle::open(&self.path), Ok)
+        self.handle
+            .clone()
+            .map_or_else(|| Handle::open(&self.path), Ok)
     }
 
     /// Up to `count` bytes from each of some offsets.
@@ -160,13 +178,17 @@ impl Found {
     }
 
     pub(super) fn lacks_line_break(&self) -> bool {
-        let last = self.bytes_at(&[self.size.saturating_sub(1)], 1).unwrap_or_default();
+        let last = self
+            .bytes_at(&[self.size.saturating_sub(1)], 1)
+            .unwrap_or_default();
         last.iter().any(|&byte| !ends_line(byte))
     }
 
     /// Whether a line of a plain file goes on past its first `size` bytes.
     pub(super) fn is_cut_at(&self, size: u64) -> bool {
-        let around = self.bytes_at(&[size.saturating_sub(1)], 2).unwrap_or_default();
+        let around = self
+            .bytes_at(&[size.saturating_sub(1)], 2)
+            .unwrap_or_default();
         size > 0 && around.len() == 2 && !around.into_iter().any(ends_line) && !self.is_compressed()
     }
 }
@@ -188,7 +210,9 @@ pub(super) fn find(
     let mut found = HashMap::new();
     for path in paths {
         match path.metadata() {
-            Err(error) if is_wanted && error.kind() != io::ErrorKind::NotFound => return Err(error),
+            Err(error) if is_wanted && error.kind() != io::ErrorKind::NotFound => {
+                return Err(error);
+            }
             Ok(file) if file.is_file() => {
                 _ = found.insert(identity(&file), Found::new(path, &file, is_wanted))
             }
@@ -200,6 +224,17 @@ pub(super) fn find(
 
 /// The files in the same folder.
 pub(super) fn beside(path: &Path) -> io::Result<HashMap<Identity, Found>> {
-    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-    find(folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()), false)
+    let folder = path
+        .parent()
+        .filter(|folder| *folder != Path::new(""))
+        .unwrap_or(Path::new("."));
+    find(
+        folder
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path()),
+        false,
+    )
 }

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant, SystemTime};
 
-use panewise_sdk::checkpoint::{Attempt, Encoded, Remote, Voice};
-use panewise_sdk::graph::Body;
+use panewise_sdk::checkpoint::{Attempt, Encoded, Notifier, Remote};
+use panewise_sdk::graph::StepBody;
 use panewise_sdk::sink::{Epoch, Reach};
 use panewise_sdk::{Error, Result};
 
@@ -68,17 +68,17 @@ struct Latest {
 pub(super) fn run(plan: &Plan, outlet: &Outlet, Inlet { input, signals, .. }: Inlet) -> Result<()> {
     let token = RandomState::new().hash_one(()) as u32;
     let courier = Courier::start(token, plan.options.follows_flink(), outlet.clone(), signals)?;
-    let (own, log): (_, Voice) = (courier.clone(), Arc::new(crate::progress::say));
-    let say: Voice = Arc::new(move |notice| match own.is_followed() {
+    let (own, log): (_, Notifier) = (courier.clone(), Arc::new(crate::progress::notify));
+    let notify: Notifier = Arc::new(move |notice| match own.is_followed() {
         true => _ = own.send(&News::Notice(notice.into())),
-        false => crate::progress::say(notice),
+        false => crate::progress::notify(notice),
     });
     // The leader itself writes only the rejects that a commit finds, which must have arrived before that commit ends.
     let relay = courier.clone();
     let sinks = plan.graph.clone();
     let send = Arc::new(move |step: usize, bytes| {
         if !relay.is_followed() {
-            let Body::Sink(_, sink) = &sinks.steps()[step].body else { return Ok(()) };
+            let StepBody::Sink(_, sink) = &sinks.steps()[step].body else { return Ok(()) };
             return sink.receive(bytes);
         }
         relay.send(&News::Output(step, Encoded(bytes)))?;
@@ -86,7 +86,7 @@ pub(super) fn run(plan: &Plan, outlet: &Outlet, Inlet { input, signals, .. }: In
         Ok(())
     });
     let remote = Remote { process: 0, step: 0, send };
-    let mut attempt = Attempt { token, remote: Some(remote), ..plan.blank_attempt(&say) };
+    let mut attempt = Attempt { token, remote: Some(remote), ..plan.blank_attempt(&notify) };
     let request = input.recv().map_err(gone)?;
     let recovery = Recovery::new(plan, &mut attempt, request.b, &request.payload)?;
     let log_of = |step: &StepState| if recovery.origin.is_some() { Vec::new() } else { step.pieces.clone() };
@@ -138,7 +138,7 @@ impl Leader<'_> {
             Vec::from_iter(matched.steps.iter().map(|step| step.counts)),
         );
         if restored > 0 {
-            (self.attempt.say)(&format!("resuming from checkpoint {restored}"));
+            (self.attempt.notify)(&format!("resuming from checkpoint {restored}"));
         }
         self.tell(News::Started(restored, counts))?;
         self.deliver()?;
@@ -347,7 +347,7 @@ impl Leader<'_> {
             for (index, (step, StepState { receipts, items, .. })) in
                 plan.graph.steps().iter().zip(&latest.steps).enumerate()
             {
-                if let Body::Sink(_, sink) = &step.body
+                if let StepBody::Sink(_, sink) = &step.body
                     && !receipts.is_empty()
                     && self.swept.insert(index)
                 {

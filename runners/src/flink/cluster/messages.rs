@@ -9,7 +9,7 @@
 use std::ops::Range;
 
 use panewise_sdk::checkpoint::{Encoded, KeyGroups};
-use panewise_sdk::graph::{Body, Wire};
+use panewise_sdk::graph::{BatchCodec, StepBody};
 use panewise_sdk::{Error, Result, WakeupReply};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -90,7 +90,7 @@ pub(super) struct Link {
     stage: usize,
     group: u8,
     sender: u32,
-    wire: Wire,
+    batch_codec: BatchCodec,
 }
 
 fn head(group: u8, elements: usize, sender: u32) -> Vec<u8> {
@@ -101,11 +101,11 @@ fn first_group(plan: &Plan, stage: usize, index: usize) -> u8 {
     KeyGroups::of_instance(index, plan.stages[stage].instances).0.trailing_zeros() as u8
 }
 
-fn wire(plan: &Plan, stage: usize) -> Result<Wire> {
-    let Body::Shuffled { wire: Some(wire), .. } = plan.root(stage).body else {
+fn batch_codec(plan: &Plan, stage: usize) -> Result<BatchCodec> {
+    let StepBody::Shuffled { batch_codec: Some(batch_codec), .. } = plan.root(stage).body else {
         return Err(Error::failed("its input cannot be encoded").in_step(&plan.root(stage).label));
     };
-    Ok(wire)
+    Ok(batch_codec)
 }
 
 /// The links of one instance, in the order in which its stage numbers them.
@@ -113,8 +113,10 @@ pub(super) fn links(plan: &Plan, (stage, index): (usize, usize)) -> Result<Vec<L
     let mut links = Vec::new();
     for (position, node) in plan.stages[stage].nodes.iter().enumerate() {
         let Some(exit) = node.exit else { continue };
-        let (sender, wire) = (plan.sender_number(stage, index, position) as u32, wire(plan, exit)?);
-        let link = |receiver| Link { stage: exit, group: first_group(plan, exit, receiver), sender, wire };
+        let (sender, batch_codec) =
+            (plan.sender_number(stage, index, position) as u32, batch_codec(plan, exit)?);
+        let link =
+            |receiver| Link { stage: exit, group: first_group(plan, exit, receiver), sender, batch_codec };
         links.extend((0..plan.stages[exit].instances).map(link));
     }
     Ok(links)
@@ -129,7 +131,7 @@ impl Link {
             Message::Barrier(_) => return Ok(()),
         };
         let mut record = head(self.group, batches.iter().map(|batch| batch.len()).sum(), self.sender);
-        Error::catch(|| batches.iter().try_for_each(|batch| (self.wire.encode)(batch, &mut record)))
+        Error::catch(|| batches.iter().try_for_each(|batch| (self.batch_codec.encode)(batch, &mut record)))
             .map_err(|error| error.in_step(&plan.root(self.stage).label))?;
         outlet.send(Tag::Data, self.stage as i32, 0, &record)
     }
@@ -143,10 +145,10 @@ pub(super) fn sender(record: &[u8]) -> Option<usize> {
 
 /// The content of a sender's record to this stage.
 pub(super) fn message(plan: &Plan, stage: usize, record: &[u8]) -> Result<Message> {
-    let (mut rest, mut batches, wire) = (&record[HEAD..], Vec::new(), wire(plan, stage)?);
+    let (mut rest, mut batches, batch_codec) = (&record[HEAD..], Vec::new(), batch_codec(plan, stage)?);
     while !rest.is_empty() {
         batches.push(
-            Error::catch(|| (wire.decode)(&mut rest))
+            Error::catch(|| (batch_codec.decode)(&mut rest))
                 .map_err(|error| error.in_step(&plan.root(stage).label))?,
         );
     }

@@ -12,7 +12,7 @@ mod worker;
 use std::collections::BTreeMap;
 use std::thread;
 
-use panewise_sdk::graph::Body;
+use panewise_sdk::graph::StepBody;
 use panewise_sdk::{Error, KEY_GROUPS, Result};
 
 use super::{Brief, jar};
@@ -63,8 +63,11 @@ fn act(own: &Plan, brief: &Brief, outlet: &Outlet, inlet: Inlet) -> Result<()> {
 
 /// The layout, and for each stage what the host's `Layout` has.
 fn describe(plan: &Plan, parallelism: usize) -> Vec<u8> {
-    let sources =
-        plan.stages.iter().enumerate().filter(|&(stage, _)| matches!(plan.root(stage).body, Body::Source(_)));
+    let sources = plan
+        .stages
+        .iter()
+        .enumerate()
+        .filter(|&(stage, _)| matches!(plan.root(stage).body, StepBody::Source(_)));
     let layout: Layout =
         (parallelism, sources.map(|(_, stage)| (stage.nodes[0].step, stage.instances)).collect());
     let stages = plan.describe().stages.into_iter().enumerate().flat_map(|(number, stage)| {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use panewise_sdk::checkpoint::{Attempt, Encoded};
-use panewise_sdk::graph::Body;
+use panewise_sdk::graph::StepBody;
 use panewise_sdk::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
@@ -115,7 +115,7 @@ impl Recovery {
         update_sources(plan, &mut matched.steps)?;
         for &index in &fresh {
             let step = &plan.graph.steps()[index];
-            if let Body::Source(source) = &step.body {
+            if let StepBody::Source(source) = &step.body {
                 let items = Error::catch(|| source.begin(plan.split_request(index)));
                 matched.steps[index].items = items.map_err(|error| error.in_step(&step.label))?;
             }

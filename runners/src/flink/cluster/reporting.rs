@@ -74,13 +74,13 @@ impl<'a> Reporter<'a> {
             .nodes
             .iter()
             .map(|node| (node.step, (totals.of(node.step), totals.lag(node.step))));
-        let sights = totals
-            .sights(self.plan.graph.steps().len())
+        let statuses = totals
+            .statuses(self.plan.graph.steps().len())
             .into_iter()
             .enumerate()
-            .filter(|(_, sight)| *sight != Default::default());
+            .filter(|(_, status)| *status != Default::default());
         let figures = Figures {
-            sights: sights.collect(),
+            statuses: statuses.collect(),
             steps: steps.collect(),
             metrics: self.plan.graph.metrics().read(),
         };

@@ -11,8 +11,10 @@ use std::task::{Wake, Waker};
 use std::thread;
 use std::time::SystemTime;
 
-use panewise_sdk::checkpoint::{Attempt, Barrier, Encoded, KeyGroups, Remote, Replay, Sequel, Voice};
-use panewise_sdk::graph::Body;
+use panewise_sdk::checkpoint::{
+    Attempt, Barrier, CommitCallback, Encoded, KeyGroups, Notifier, Remote, Replay,
+};
+use panewise_sdk::graph::StepBody;
 use panewise_sdk::sink::Epoch;
 use panewise_sdk::{Error, Result, StepLabel};
 
@@ -30,7 +32,7 @@ use crate::stage::{Activity, Stage, StageSnapshot};
 use crate::task::time_until;
 
 /// Each with Flink's number of the first checkpoint that covers it.
-type Sequels = Arc<Mutex<VecDeque<(u64, StepLabel, Sequel)>>>;
+type Sequels = Arc<Mutex<VecDeque<(u64, StepLabel, CommitCallback)>>>;
 
 struct Bell(JobControl);
 
@@ -52,8 +54,8 @@ struct Worker<'a> {
     reporter: Reporter<'a>,
     outlet: &'a Outlet,
     /// The sequels that no checkpoint covers yet, and the others.
-    uncovered: Vec<(StepLabel, Sequel)>,
-    sequels: Sequels,
+    uncovered: Vec<(StepLabel, CommitCallback)>,
+    callbacks: Sequels,
     /// The `Barrier` or `End` that it is working on.
     request: Option<Frame>,
     is_draining: bool,
@@ -61,19 +63,20 @@ struct Worker<'a> {
     has_asked_for_checkpoint: bool,
 }
 
-fn run_sequels(completions: &Receiver<Frame>, sequels: &Sequels, outlet: &Outlet) -> Result<()> {
+fn run_sequels(completions: &Receiver<Frame>, callbacks: &Sequels, outlet: &Outlet) -> Result<()> {
     completions.iter().try_for_each(|request| {
-        let count = lock(sequels).iter().take_while(|(checkpoint, ..)| *checkpoint <= request.b).count();
-        let due = Vec::from_iter(lock(sequels).drain(..count));
-        due.into_iter()
-            .try_for_each(|(_, step, sequel)| Error::catch(sequel).map_err(|error| error.in_step(&step)))?;
+        let count = lock(callbacks).iter().take_while(|(checkpoint, ..)| *checkpoint <= request.b).count();
+        let due = Vec::from_iter(lock(callbacks).drain(..count));
+        due.into_iter().try_for_each(|(_, step, callback)| {
+            Error::catch(callback).map_err(|error| error.in_step(&step))
+        })?;
         outlet.done(&request, &[])
     })
 }
 
 pub(super) fn run(plan: &Plan, (stage, index): (usize, usize), outlet: &Outlet, inlet: Inlet) -> Result<()> {
-    let (Inlet { input, signals, completions, bell }, sequels) = (inlet, Sequels::default());
-    let (own_sequels, own_outlet) = (Arc::clone(&sequels), outlet.clone());
+    let (Inlet { input, signals, completions, bell }, callbacks) = (inlet, Sequels::default());
+    let (own_sequels, own_outlet) = (Arc::clone(&callbacks), outlet.clone());
     thread::Builder::new().name("panewise-sequels".into()).spawn(move || {
         run_sequels(&completions, &own_sequels, &own_outlet).inspect_err(|error| own_outlet.fail(error))
     })?;
@@ -95,7 +98,7 @@ pub(super) fn run(plan: &Plan, (stage, index): (usize, usize), outlet: &Outlet, 
             .filter(|frame| frame.tag != Tag::Data)
             .try_for_each(|request| outlet.done(&request, &[]));
     };
-    let mut worker = Worker::new(plan, (stage, index), &start, outlet, sequels)?;
+    let mut worker = Worker::new(plan, (stage, index), &start, outlet, callbacks)?;
     worker.restore(index, &start, &signals)?;
     drop(start);
 
@@ -123,11 +126,11 @@ impl<'a> Worker<'a> {
         (stage, index): (usize, usize),
         start: &Start,
         outlet: &'a Outlet,
-        sequels: Sequels,
+        callbacks: Sequels,
     ) -> Result<Self> {
         let number = (plan.stages[..stage].iter().map(|stage| stage.instances).sum::<usize>() + index) as u32;
         let (for_notices, for_output, numbers) = (outlet.clone(), outlet.clone(), start.numbers);
-        let say: Voice =
+        let notify: Notifier =
             Arc::new(move |notice| _ = Note::News(News::Notice(notice.into())).send(&for_notices));
         let send =
             Arc::new(move |step, bytes| Note::News(News::Output(step, Encoded(bytes))).send(&for_output));
@@ -136,7 +139,7 @@ impl<'a> Worker<'a> {
             token: numbers.token,
             restored: numbers.restored,
             remote: Some(Remote { process: number + 1, step: 0, send }),
-            ..plan.blank_attempt(&say)
+            ..plan.blank_attempt(&notify)
         };
         Ok(Self {
             plan,
@@ -153,7 +156,7 @@ impl<'a> Worker<'a> {
             ),
             outlet,
             uncovered: Vec::new(),
-            sequels,
+            callbacks,
             request: None,
             is_draining: false,
             is_finished: false,
@@ -165,7 +168,7 @@ impl<'a> Worker<'a> {
         let (plan, stage) = (self.plan, self.place.0);
         let (root, position) = (plan.root(stage), plan.stages[stage].nodes[0].step);
         let state = &start.matched.steps[position];
-        if let (Body::Source(source), true) = (&root.body, start.is_resumed) {
+        if let (StepBody::Source(source), true) = (&root.body, start.is_resumed) {
             // The leader's answer counts. This one only lets the source know that it resumes.
             Error::catch(|| source.update(&state.items, plan.split_request(position)))
                 .map_err(|error| error.in_step(&root.label))?;
@@ -228,7 +231,7 @@ impl<'a> Worker<'a> {
         while let Some((link, message)) = self.stage.outbox().pop_front() {
             self.links[link].send(self.plan, &message, self.outlet)?;
         }
-        self.stage.notices().drain(..).for_each(|notice| (self.attempt.say)(&notice));
+        self.stage.notices().drain(..).for_each(|notice| (self.attempt.notify)(&notice));
         for reply in self.stage.wakeup_replies().drain(..) {
             Note::Wakeup(reply).send(self.outlet)?;
         }
@@ -246,8 +249,8 @@ impl<'a> Worker<'a> {
         };
         let Some(request) = self.request.take_if(is_done) else { return Ok(activity) };
         if request.tag == Tag::Barrier {
-            lock(&self.sequels)
-                .extend(self.uncovered.drain(..).map(|(step, sequel)| (request.b, step, sequel)));
+            lock(&self.callbacks)
+                .extend(self.uncovered.drain(..).map(|(step, callback)| (request.b, step, callback)));
         }
         self.outlet.done(&request, &[])?;
         if request.tag == Tag::Barrier {
@@ -271,7 +274,7 @@ impl<'a> Worker<'a> {
                 (part.pieces, part.samples) = (std::mem::take(&mut self.log.new), samples);
             }
             let label = &self.plan.graph.steps()[step].label;
-            if let (Body::Sink(_, sink), false) =
+            if let (StepBody::Sink(_, sink), false) =
                 (&self.plan.graph.steps()[step].body, part.items.is_empty() && part.receipts.is_empty())
             {
                 let epoch = Epoch {
@@ -282,7 +285,7 @@ impl<'a> Worker<'a> {
                 };
                 Error::catch(|| sink.seal(&epoch)).map_err(|error| error.in_step(label))?;
             }
-            self.uncovered.extend(snapshot.sequels.into_iter().map(|sequel| (label.clone(), sequel)));
+            self.uncovered.extend(snapshot.callbacks.into_iter().map(|callback| (label.clone(), callback)));
             parts.push((step, part, snapshot.needs_since));
         }
         let is_draining = self.is_draining && self.stage.reads_source();

@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 
-use panewise_sdk::checkpoint::{Disk, Voice};
-use panewise_sdk::spill::Budget;
+use panewise_sdk::checkpoint::{Disk, Notifier};
+use panewise_sdk::spill::MemoryBudget;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Result};
 use rand::Rng;
@@ -274,8 +274,8 @@ impl Host for Process {
         Arc::new(self.clone())
     }
 
-    fn budget(&self) -> Arc<Budget> {
-        Budget::new(
+    fn budget(&self) -> Arc<MemoryBudget> {
+        MemoryBudget::new(
             self.plan.options.memory_limit.map_or(usize::MAX, |bytes| bytes as usize),
             Box::new(InMemory),
         )
@@ -307,9 +307,9 @@ impl Host for Process {
         self.interfere().map(drop).map_err(Error::failed)
     }
 
-    fn say(&self, _: &str) {}
+    fn notify(&self, _: &str) {}
 
-    fn voice(&self) -> Voice {
+    fn voice(&self) -> Notifier {
         Arc::new(|_| ())
     }
 }

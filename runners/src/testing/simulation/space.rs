@@ -2,20 +2,20 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use panewise_sdk::spill::{Scratch, Space};
+use panewise_sdk::spill::{SpillFile, SpillStorage};
 use panewise_sdk::{Error, Result};
 
 pub(super) struct InMemory;
 
 struct File(Mutex<Vec<u8>>);
 
-impl Space for InMemory {
-    fn file(&self) -> Result<Arc<dyn Scratch>> {
+impl SpillStorage for InMemory {
+    fn file(&self) -> Result<Arc<dyn SpillFile>> {
         Ok(Arc::new(File(Mutex::default())))
     }
 }
 
-impl Scratch for File {
+impl SpillFile for File {
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         let (mut file, end) =
             (self.0.lock().unwrap_or_else(PoisonError::into_inner), offset as usize + bytes.len());

@@ -13,7 +13,9 @@ struct Amount {
 }
 
 fn amounts(table: &str, options: &RunOptions) -> Watched<Change<Amount>> {
-    Watched::new(options, |pipeline| pipeline.read(PostgresChanges::new(DATABASE, table)))
+    Watched::new(options, |pipeline| {
+        pipeline.read(PostgresChanges::new(DATABASE, table))
+    })
 }
 
 fn with_one_row(columns: &str) -> String {
@@ -27,9 +29,13 @@ fn a_table_with_children_is_refused_even_if_they_come_later() {
     let (_servers, parent) = (shared(), with_one_row("amount int"));
     let job = amounts(&parent, &RunOptions::default());
     job.at_least(1);
-    psql(&format!("CREATE TABLE {parent}_child () INHERITS ({parent})"));
+    psql(&format!(
+        "CREATE TABLE {parent}_child () INHERITS ({parent})"
+    ));
     assert_fails("inherits from", || job.0.wait());
-    assert_fails("inherits from", || read(PostgresChanges::<Amount>::new(DATABASE, &parent)));
+    assert_fails("inherits from", || {
+        read(PostgresChanges::<Amount>::new(DATABASE, &parent))
+    });
 }
 
 #[test]
@@ -37,12 +43,18 @@ fn a_change_to_a_column_that_the_job_reads_fails_it_before_any_further_row() {
     let _servers = shared();
     for (change, cause) in [
         ("DROP amount, ADD amount int", "has been dropped"),
-        ("ALTER amount TYPE int USING amount * 100", "the table rewritten"),
+        (
+            "ALTER amount TYPE int USING amount * 100",
+            "the table rewritten",
+        ),
         ("ALTER amount TYPE bigint", "another type"),
         ("RENAME amount TO old", "has been dropped or renamed"),
     ] {
         for is_stopped in [false, true] {
-            let (name, folder) = (with_one_row("amount int DEFAULT 1"), TempDir::new().unwrap());
+            let (name, folder) = (
+                with_one_row("amount int DEFAULT 1"),
+                TempDir::new().unwrap(),
+            );
             let mut job = amounts(&name, &durable(&folder));
             job.at_least(1);
             let alter = || psql(&format!("ALTER TABLE {name} {change}; DELETE FROM {name}"));
@@ -78,14 +90,19 @@ fn changes_that_leave_its_values_alone_do_not_fail_the_job() {
         psql(&format!("INSERT INTO {name} DEFAULT VALUES"));
         job.at_least(count);
     }
-    assert_eq!(job.stop(), vec![Change::Insert(Amount { amount: Some(1) }); 5]);
+    assert_eq!(
+        job.stop(),
+        vec![Change::Insert(Amount { amount: Some(1) }); 5]
+    );
 }
 
 #[test]
 fn a_column_that_the_log_lacks_is_not_read_as_null() {
     let _servers = shared();
     let generated = with_one_row("n int DEFAULT 1, amount int GENERATED ALWAYS AS (n * 2) STORED");
-    assert_fails("is generated", || read(PostgresChanges::<Amount>::new(DATABASE, &generated)));
+    assert_fails("is generated", || {
+        read(PostgresChanges::<Amount>::new(DATABASE, &generated))
+    });
 
     let name = with_one_row("n int");
     let job = amounts(&name, &RunOptions::default());
@@ -106,7 +123,10 @@ fn an_array_of_enums_is_retracted_as_it_was_inserted_until_a_label_is_renamed() 
     psql(&format!("ALTER TYPE {mood} ADD VALUE 'glad'"));
     psql(&format!("DELETE FROM {name}"));
     let row = json!({"moods": ["calm", "so so"]});
-    assert_eq!(job.at_least(2), [Change::Insert(row.clone()), Change::Retract(row)]);
+    assert_eq!(
+        job.at_least(2),
+        [Change::Insert(row.clone()), Change::Retract(row)]
+    );
     psql(&format!("ALTER TYPE {mood} RENAME VALUE 'calm' TO 'quiet'"));
     assert_fails("of its enum renamed", || job.0.wait());
 }
@@ -114,10 +134,13 @@ fn an_array_of_enums_is_retracted_as_it_was_inserted_until_a_label_is_renamed() 
 #[test]
 fn a_job_file_needs_only_the_columns_that_it_uses() {
     let (_servers, totals) = (shared(), table("shop text PRIMARY KEY, total bigint"));
-    let (sales, folder) =
-        (with_one_row("shop text DEFAULT 'a', amount int DEFAULT 1, note text"), TempDir::new().unwrap());
+    let (sales, folder) = (
+        with_one_row("shop text DEFAULT 'a', amount int DEFAULT 1, note text"),
+        TempDir::new().unwrap(),
+    );
     let read = format!("read: {{type: postgres_changes, url: '{DATABASE}', table: {sales}}}");
-    let write = format!("write: {{type: postgres, url: '{DATABASE}', table: {totals}, upserts: true}}");
+    let write =
+        format!("write: {{type: postgres, url: '{DATABASE}', table: {totals}, upserts: true}}");
     let steps = [
         &read,
         "window: {trigger: {repeat: {count: 1}}}",
@@ -129,12 +152,18 @@ fn a_job_file_needs_only_the_columns_that_it_uses() {
     let whole_folder = TempDir::new().unwrap();
     let whole = spawn_job_file(
         &whole_folder,
-        &[&read_whole, "with_panes", "write: {type: jsonl, path: out, parts: true}"],
+        &[
+            &read_whole,
+            "with_panes",
+            "write: {type: jsonl, path: out, parts: true}",
+        ],
     )
     .unwrap();
     until(|| psql(&format!("SELECT total FROM {totals}")) == "1" && whole.report().written == 1);
 
-    psql(&format!("ALTER TABLE {sales} DROP note; INSERT INTO {sales} DEFAULT VALUES"));
+    psql(&format!(
+        "ALTER TABLE {sales} DROP note; INSERT INTO {sales} DEFAULT VALUES"
+    ));
     until(|| psql(&format!("SELECT total FROM {totals}")) == "2");
     assert_fails("the column `note`", || whole.wait());
     drop(job);
@@ -153,12 +182,14 @@ fn a_snapshot_outlasts_the_servers_timeouts() {
     ));
     let url = DATABASE.replacen("panewise", &role, 1);
     let job = Watched::new(&RunOptions::default().with_parallelism(1), |pipeline| {
-        pipeline.read(PostgresChanges::<Amount>::new(url, &name)).map(|change| {
-            if change == Change::Insert(Amount { amount: Some(1) }) {
-                std::thread::sleep(millis(1500));
-            }
-            change
-        })
+        pipeline
+            .read(PostgresChanges::<Amount>::new(url, &name))
+            .map(|change| {
+                if change == Change::Insert(Amount { amount: Some(1) }) {
+                    std::thread::sleep(millis(1500));
+                }
+                change
+            })
     });
     job.at_least(40_000);
     psql(&format!("INSERT INTO {name} VALUES (0)"));

@@ -42,10 +42,17 @@ fn kafka_passes() {
 
 #[test]
 fn postgres_passes() {
-    let (_servers, name, rows) =
-        (shared(), table("n int"), Vec::from_iter(numbers().into_iter().map(|number| (number,))));
+    let (_servers, name, rows) = (
+        shared(),
+        table("n int"),
+        Vec::from_iter(numbers().into_iter().map(|number| (number,))),
+    );
     let query = || PostgresQuery::<(u32,)>::new(DATABASE, format!("TABLE {name}"));
-    check_sink(rows.clone(), || PostgresSink::new(DATABASE, &name), || read(query()).unwrap());
+    check_sink(
+        rows.clone(),
+        || PostgresSink::new(DATABASE, &name),
+        || read(query()).unwrap(),
+    );
     check_source(query, &rows);
 
     let slot = format!("FROM pg_replication_slots WHERE slot_name = 'panewise_{name}'");
@@ -53,7 +60,9 @@ fn postgres_passes() {
         scope.spawn(|| {
             until(|| psql(&format!("SELECT confirmed_flush_lsn IS NOT NULL {slot}")) == "t");
             (30..60).for_each(|tens| {
-                _ = psql(&format!("INSERT INTO {name} SELECT generate_series({tens}0, {tens}9)"))
+                _ = psql(&format!(
+                    "INSERT INTO {name} SELECT generate_series({tens}0, {tens}9)"
+                ))
             });
         });
         check_source(
@@ -62,13 +71,18 @@ fn postgres_passes() {
         );
     });
     until(|| psql(&format!("SELECT active {slot}")) == "f");
-    psql(&format!("SELECT pg_drop_replication_slot(slot_name) {slot}"));
+    psql(&format!(
+        "SELECT pg_drop_replication_slot(slot_name) {slot}"
+    ));
 }
 
 /// Reads until a last number, which is left out.
 fn until_last(job: Watched<u32>) -> Vec<u32> {
     until(|| job.at_least(1).last() == Some(&u32::MAX));
-    job.stop().into_iter().filter(|&number| number != u32::MAX).collect()
+    job.stop()
+        .into_iter()
+        .filter(|&number| number != u32::MAX)
+        .collect()
 }
 
 #[test]
@@ -81,7 +95,14 @@ fn mqtt_passes() {
     check_sink(
         numbers(),
         || MqttSink::new(mqtt(&topic), Json),
-        || (publish(&topic, &[], [u32::MAX]), job.at_least(302), until_last(job)).2,
+        || {
+            (
+                publish(&topic, &[], [u32::MAX]),
+                job.at_least(302),
+                until_last(job),
+            )
+                .2
+        },
     );
     // The session is there now, and keeps these.
     publish(&topic, &[], OVER_A_WINDOW);
@@ -91,14 +112,23 @@ fn mqtt_passes() {
 #[test]
 fn amqp_passes() {
     let (_servers, queue, folder) = (shared(), fresh("queue"), TempDir::new().unwrap());
-    let (source, sink) =
-        (|| AmqpSource::<u32>::new(amqp(&queue), Json), || AmqpSink::new(amqp(&queue), Json));
+    let (source, sink) = (
+        || AmqpSource::<u32>::new(amqp(&queue), Json),
+        || AmqpSink::new(amqp(&queue), Json),
+    );
     declare(&queue);
     check_sink(numbers(), sink, || {
         write(vec![u32::MAX], sink(), &RunOptions::default()).unwrap();
-        until_last(Watched::new(&durable(&folder), |pipeline| pipeline.read(source())))
+        until_last(Watched::new(&durable(&folder), |pipeline| {
+            pipeline.read(source())
+        }))
     });
-    write(Vec::from_iter(OVER_A_WINDOW), sink(), &RunOptions::default()).unwrap();
+    write(
+        Vec::from_iter(OVER_A_WINDOW),
+        sink(),
+        &RunOptions::default(),
+    )
+    .unwrap();
     check_source(source, OVER_A_WINDOW);
 }
 
@@ -111,17 +141,19 @@ fn tcp_passes() {
         || TcpSink::new(&url, Json),
         || {
             server.set_nonblocking(true).unwrap();
-            let lines =
-                server.incoming().map_while(Result::ok).flat_map(|client| BufReader::new(client).lines());
+            let lines = server
+                .incoming()
+                .map_while(Result::ok)
+                .flat_map(|client| BufReader::new(client).lines());
             Vec::from_iter(lines.map(|line| line.unwrap().parse::<u32>().unwrap()))
         },
     );
     server.set_nonblocking(false).unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            server
-                .accept()
-                .map(|(mut client, _)| (0..300).for_each(|number| writeln!(client, "{number}").unwrap()))
+            server.accept().map(|(mut client, _)| {
+                (0..300).for_each(|number| writeln!(client, "{number}").unwrap())
+            })
         });
         check_source(|| TcpSource::<u32>::new(&url, Json), numbers());
     });

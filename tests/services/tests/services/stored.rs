@@ -84,10 +84,16 @@ struct MovedText {
 impl panewise_jobs::Reader for MovedText {
     fn read(&self, input: Input<'_>) -> Result<Rows> {
         let file = input.context.path("in/a.txt").metadata().unwrap();
-        let identity =
-            json!([std::os::unix::fs::MetadataExt::ino(&file), file.created().ok().map(Timestamp::from)]);
+        let identity = json!([
+            std::os::unix::fs::MetadataExt::ino(&file),
+            file.created().ok().map(Timestamp::from)
+        ]);
         let files = Text::<String>::new(input.context.pattern(&self.path));
-        let source = if self.mode == "follow" { files.follow() } else { files.watch() };
+        let source = if self.mode == "follow" {
+            files.follow()
+        } else {
+            files.watch()
+        };
         input.read(Moved(source, vec![("/0/identity", identity)]))
     }
 }
@@ -95,12 +101,23 @@ impl panewise_jobs::Reader for MovedText {
 /// A copy of a fixture, with one edit to its job file.
 fn fixture(name: &str, (old, new): (&str, &str)) -> TempDir {
     let folder = TempDir::new().unwrap();
-    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v1").join(name);
-    output(Command::new("cp").arg("-R").arg(stored.join(".")).arg(folder.path()));
+    let stored = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/fixtures/v1")
+        .join(name);
+    output(
+        Command::new("cp")
+            .arg("-R")
+            .arg(stored.join("."))
+            .arg(folder.path()),
+    );
     // Git keeps no empty folder.
     fs::create_dir_all(folder.path().join("out")).unwrap();
     let job = folder.path().join("job.yaml");
-    fs::write(&job, fs::read_to_string(&job).unwrap().replacen(old, new, 1)).unwrap();
+    fs::write(
+        &job,
+        fs::read_to_string(&job).unwrap().replacen(old, new, 1),
+    )
+    .unwrap();
     folder
 }
 
@@ -108,7 +125,10 @@ fn resume(folder: &TempDir, url: Option<&str>) -> Job {
     let variables = Vec::from_iter(url.map(|url| ("URL".into(), url.into())));
     let job = JobFile::read(folder.path().join("job.yaml"), &variables).unwrap();
     let options = RunOptions::default().with_checkpoint_dir(folder.path().join("state"));
-    job.pipeline().unwrap().spawn(&options.with_checkpoint_interval(millis(200))).unwrap()
+    job.pipeline()
+        .unwrap()
+        .spawn(&options.with_checkpoint_interval(millis(200)))
+        .unwrap()
 }
 
 /// Drains the job when it has read so many elements since its very start, and returns all its output.
@@ -132,15 +152,30 @@ fn kafka_goes_on_from_its_offsets() {
     let records = [(0, 1), (0, 2), (0, 3), (1, 4), (0, 5), (2, 6)];
     produce(
         "stored_input",
-        records.map(|(partition, n)| (partition, json!({"n": n, "at": format!("2026-01-01T00:00:0{n}Z")}))),
+        records.map(|(partition, n)| {
+            (
+                partition,
+                json!({"n": n, "at": format!("2026-01-01T00:00:0{n}Z")}),
+            )
+        }),
     );
-    let lines = finish(resume(&folder, Some(&format!("kafka://{BROKER}"))), &folder, 6);
-    assert!(lines.len() == 1 && lines[0].contains(r#""total":21"#), "{lines:?}");
+    let lines = finish(
+        resume(&folder, Some(&format!("kafka://{BROKER}"))),
+        &folder,
+        6,
+    );
+    assert!(
+        lines.len() == 1 && lines[0].contains(r#""total":21"#),
+        "{lines:?}"
+    );
 }
 
 #[test]
 fn change_capture_goes_on_without_a_new_snapshot() {
-    let (_servers, folder) = (shared(), fixture("postgres", ("postgres_changes", "moved_postgres_changes")));
+    let (_servers, folder) = (
+        shared(),
+        fixture("postgres", ("postgres_changes", "moved_postgres_changes")),
+    );
     drop_slot("stored_changes");
     psql(
         "DROP PUBLICATION IF EXISTS panewise_stored_changes; DROP TABLE IF EXISTS stored_changes; \
@@ -152,10 +187,17 @@ fn change_capture_goes_on_without_a_new_snapshot() {
     psql("DELETE FROM stored_changes WHERE id = 1");
     let lines = finish(resume(&folder, Some(DATABASE)), &folder, 3);
     // The drain replaces the last early pane with an on-time one.
-    let panes = [(2.0, false), (2.0, false), (2.0, true), (3.5, false), (3.5, true)];
+    let panes = [
+        (2.0, false),
+        (2.0, false),
+        (2.0, true),
+        (3.5, false),
+        (3.5, true),
+    ];
     assert_eq!(
         lines,
-        panes.map(|(total, retraction)| format!(r#"{{"total":{total},"retraction":{retraction}}}"#))
+        panes
+            .map(|(total, retraction)| format!(r#"{{"total":{total},"retraction":{retraction}}}"#))
     );
     drop_slot("stored_changes");
 }
@@ -163,12 +205,30 @@ fn change_capture_goes_on_without_a_new_snapshot() {
 #[test]
 fn mqtt_takes_up_its_session() {
     let (_servers, folder) = (shared(), fixture("mqtt", ("", "")));
-    let subscribe =
-        ["-L", &mqtt("tests/stored"), "-V", "5", "-q", "1", "-c", "-E", "-i", "panewisea15652e06b7b0e6"];
-    output(Command::new("mosquitto_sub").args(subscribe).args(["-x", "600"]));
+    let subscribe = [
+        "-L",
+        &mqtt("tests/stored"),
+        "-V",
+        "5",
+        "-q",
+        "1",
+        "-c",
+        "-E",
+        "-i",
+        "panewisea15652e06b7b0e6",
+    ];
+    output(
+        Command::new("mosquitto_sub")
+            .args(subscribe)
+            .args(["-x", "600"]),
+    );
     publish("tests/stored", &[], [r#"{"n":2}"#]);
     assert_eq!(
-        finish(resume(&folder, Some(mqtt("").trim_end_matches('/'))), &folder, 2),
+        finish(
+            resume(&folder, Some(mqtt("").trim_end_matches('/'))),
+            &folder,
+            2
+        ),
         [r#"{"n":1}"#, r#"{"n":2}"#]
     );
 }
@@ -178,7 +238,11 @@ fn watched_and_followed_files_go_on_from_their_offsets() {
     for name in ["watch", "follow"] {
         let folder = fixture(name, ("type: text", "type: moved_text"));
         fs::write(folder.path().join("in/a.txt"), "one\ntwo\nthree\n").unwrap();
-        assert_eq!(finish(resume(&folder, None), &folder, 3), ["one", "three", "two"], "{name}");
+        assert_eq!(
+            finish(resume(&folder, None), &folder, 3),
+            ["one", "three", "two"],
+            "{name}"
+        );
     }
 }
 
@@ -190,9 +254,21 @@ fn a_job_that_was_stuck_on_a_row_goes_on_with_rejects() {
          DO $$ BEGIN DELETE FROM panewise_commits WHERE sink = 'stored_output'; EXCEPTION WHEN undefined_table THEN END $$",
     );
     let stuck = fixture("stuck-postgres", ("", ""));
-    assert_fails(r#"record: {"id":2,"v":3000000000}"#, || resume(&stuck, Some(DATABASE)).wait());
-    let folder = fixture("stuck-postgres", ("stored_output", "stored_output, rejects: rejects.csv"));
+    assert_fails(r#"record: {"id":2,"v":3000000000}"#, || {
+        resume(&stuck, Some(DATABASE)).wait()
+    });
+    let folder = fixture(
+        "stuck-postgres",
+        ("stored_output", "stored_output, rejects: rejects.csv"),
+    );
     resume(&folder, Some(DATABASE)).wait().unwrap();
-    assert_eq!(psql("SELECT string_agg(id::text, ' ' ORDER BY id) FROM stored_output"), "0 1 3 4");
-    assert!(fs::read_to_string(folder.path().join("rejects.csv")).unwrap().contains("3000000000"));
+    assert_eq!(
+        psql("SELECT string_agg(id::text, ' ' ORDER BY id) FROM stored_output"),
+        "0 1 3 4"
+    );
+    assert!(
+        fs::read_to_string(folder.path().join("rejects.csv"))
+            .unwrap()
+            .contains("3000000000")
+    );
 }

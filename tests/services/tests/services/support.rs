@@ -27,7 +27,9 @@ pub fn restart(server: &str) {
 }
 
 pub fn durable(folder: &TempDir) -> RunOptions {
-    RunOptions::default().with_checkpoint_dir(folder).with_checkpoint_interval(millis(200))
+    RunOptions::default()
+        .with_checkpoint_dir(folder)
+        .with_checkpoint_interval(millis(200))
 }
 
 pub fn read<S: Source>(source: S) -> panewise::Result<Vec<S::Item>> {
@@ -81,7 +83,10 @@ impl<T: Element + Clone> Watched<T> {
 pub fn assert_fails<T>(cause: &str, attempt: impl FnOnce() -> panewise::Result<T>) {
     let began = Instant::now();
     let text = attempt().err().expect("it has succeeded").to_string();
-    assert!(text.starts_with("step `") && text.contains(cause) && text.contains("help: "), "{text}");
+    assert!(
+        text.starts_with("step `") && text.contains(cause) && text.contains("help: "),
+        "{text}"
+    );
     assert!(
         !text.contains("only-for-tests")
             && !text.contains("wrong-password")
@@ -92,7 +97,11 @@ pub fn assert_fails<T>(cause: &str, attempt: impl FnOnce() -> panewise::Result<T
 
 /// A loopback address at which nothing listens.
 pub fn nowhere() -> String {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+    std::net::TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .to_string()
 }
 
 /// Starts the job file of these steps in a folder, which keeps its checkpoints too.
@@ -100,7 +109,9 @@ pub fn spawn_job_file(folder: &TempDir, steps: &[&str]) -> panewise::Result<Job>
     let path = folder.path().join("job.yaml");
     std::fs::write(&path, format!("steps:\n- {}", steps.join("\n- "))).unwrap();
     let options = RunOptions::default().with_checkpoint_dir(folder.path().join("state"));
-    panewise_jobs::JobFile::read(path, &[])?.pipeline()?.spawn(&options.with_checkpoint_interval(millis(200)))
+    panewise_jobs::JobFile::read(path, &[])?
+        .pipeline()?
+        .spawn(&options.with_checkpoint_interval(millis(200)))
 }
 
 pub fn accepting_loss(mut options: RunOptions) -> RunOptions {

@@ -11,8 +11,17 @@ use serde_json::json;
 use crate::support::*;
 
 fn upsert(table: &str, keys: &[&'static str], options: &RunOptions) -> panewise::Result<()> {
-    let rows = keys.iter().map(|&key| Upsert { key, window: Interval::GLOBAL, value: 1, delete: false });
-    write(rows.collect(), PostgresSink::upserts(DATABASE, table).id(fresh("sink")), options)
+    let rows = keys.iter().map(|&key| Upsert {
+        key,
+        window: Interval::GLOBAL,
+        value: 1,
+        delete: false,
+    });
+    write(
+        rows.collect(),
+        PostgresSink::upserts(DATABASE, table).id(fresh("sink")),
+        options,
+    )
 }
 
 #[test]
@@ -28,21 +37,37 @@ fn two_keys_never_become_one_row() {
         ("numeric", "1.5", "1.50"),
         ("numeric", "7", "007"),
         ("bool", "true", "t"),
-        ("timestamp", "2026-05-01T10:00:00Z", "2026-05-01T10:00:00+02:00"),
+        (
+            "timestamp",
+            "2026-05-01T10:00:00Z",
+            "2026-05-01T10:00:00+02:00",
+        ),
         ("real", "16777216", "16777217"),
         ("varchar(2)", "ab", "ab "),
         ("date", "2026-05-01", "2026-05-01 10:00"),
-        ("timestamptz(0)", "2026-05-01T10:00:00Z", "2026-05-01T10:00:00.2Z"),
-        ("uuid", "0000000a-0000-0000-0000-000000000000", "0000000A-0000-0000-0000-000000000000"),
+        (
+            "timestamptz(0)",
+            "2026-05-01T10:00:00Z",
+            "2026-05-01T10:00:00.2Z",
+        ),
+        (
+            "uuid",
+            "0000000a-0000-0000-0000-000000000000",
+            "0000000A-0000-0000-0000-000000000000",
+        ),
         (&format!("text COLLATE {collation}"), "bob", "Bob"),
     ] {
         let name = table(&format!("k {kind} PRIMARY KEY, n int"));
-        assert_fails("one row", || upsert(&name, &[one, other], &RunOptions::default()));
+        assert_fails("one row", || {
+            upsert(&name, &[one, other], &RunOptions::default())
+        });
         assert_eq!(psql(&format!("SELECT count(*) FROM {name}")), "0", "{kind}");
 
         // Under checkpoints the two may come in different transactions.
         upsert(&name, &[one], &durable(&TempDir::new().unwrap())).unwrap();
-        assert_fails("one row", || upsert(&name, &[other], &durable(&TempDir::new().unwrap())));
+        assert_fails("one row", || {
+            upsert(&name, &[other], &durable(&TempDir::new().unwrap()))
+        });
     }
     let name = table("k int PRIMARY KEY, n int");
     upsert(&name, &["007", "008", "007"], &RunOptions::default()).unwrap();
@@ -51,45 +76,91 @@ fn two_keys_never_become_one_row() {
 
 #[test]
 fn keys_are_compared_even_around_a_row_that_is_rejected() {
-    let (_servers, name, pipeline) =
-        (shared(), table("k int PRIMARY KEY CHECK (k > 0), n int"), Pipeline::new());
-    let rows =
-        ["7", "-1", "007"].map(|key| Upsert { key, window: Interval::GLOBAL, value: 1, delete: false });
-    pipeline.create(rows).write(PostgresSink::upserts(DATABASE, &name)).rejects().for_each(drop);
-    assert_fails("one row", || pipeline.run(&RunOptions::default().with_parallelism(1)));
+    let (_servers, name, pipeline) = (
+        shared(),
+        table("k int PRIMARY KEY CHECK (k > 0), n int"),
+        Pipeline::new(),
+    );
+    let rows = ["7", "-1", "007"].map(|key| Upsert {
+        key,
+        window: Interval::GLOBAL,
+        value: 1,
+        delete: false,
+    });
+    pipeline
+        .create(rows)
+        .write(PostgresSink::upserts(DATABASE, &name))
+        .rejects()
+        .for_each(drop);
+    assert_fails("one row", || {
+        pipeline.run(&RunOptions::default().with_parallelism(1))
+    });
 }
 
 #[test]
 fn a_window_beyond_the_year_9999_has_its_time() {
-    let (_servers, name) =
-        (shared(), table("k int, window_end timestamptz, n int, PRIMARY KEY (k, window_end)"));
+    let (_servers, name) = (
+        shared(),
+        table("k int, window_end timestamptz, n int, PRIMARY KEY (k, window_end)"),
+    );
     let start: Timestamp = "9999-12-31".parse().unwrap();
-    let row = Upsert { key: 1, window: Interval::new(start, start + days(1)), value: 1, delete: false };
-    write(vec![row], PostgresSink::upserts(DATABASE, &name), &RunOptions::default()).unwrap();
-    assert_eq!(psql(&format!("SELECT window_end AT TIME ZONE 'UTC' FROM {name}")), "10000-01-01 00:00:00");
+    let row = Upsert {
+        key: 1,
+        window: Interval::new(start, start + days(1)),
+        value: 1,
+        delete: false,
+    };
+    write(
+        vec![row],
+        PostgresSink::upserts(DATABASE, &name),
+        &RunOptions::default(),
+    )
+    .unwrap();
+    assert_eq!(
+        psql(&format!("SELECT window_end AT TIME ZONE 'UTC' FROM {name}")),
+        "10000-01-01 00:00:00"
+    );
 }
 
 /// Runs a job file that reads one row of a German CSV file.
 fn load(steps: &[&str]) -> panewise::Result<()> {
     let folder = TempDir::new().unwrap();
-    fs::write(folder.path().join("in.csv"), "day;at;price\n03/04/2013;2013-04-03 10:00;1.234\n").unwrap();
+    fs::write(
+        folder.path().join("in.csv"),
+        "day;at;price\n03/04/2013;2013-04-03 10:00;1.234\n",
+    )
+    .unwrap();
     let read = "read: {type: csv, path: in.csv, dates: day_first, zone: Europe/Berlin, decimal_comma: true, event_time: at}";
-    spawn_job_file(&folder, &[&[read], steps].concat())?.wait().map(drop)
+    spawn_job_file(&folder, &[&[read], steps].concat())?
+        .wait()
+        .map(drop)
 }
 
 fn to_table(name: &str, options: &str) -> String {
-    format!("write: {{type: postgres, url: '{DATABASE}', table: {name}, id: {}{options}}}", fresh("sink"))
+    format!(
+        "write: {{type: postgres, url: '{DATABASE}', table: {name}, id: {}{options}}}",
+        fresh("sink")
+    )
 }
 
 fn to_parquet(column: &str) -> String {
-    format!("write: {{type: parquet, path: out.parquet, schema: 'message row {{ required {column}; }}'}}")
+    format!(
+        "write: {{type: parquet, path: out.parquet, schema: 'message row {{ required {column}; }}'}}"
+    )
 }
 
 #[test]
 fn text_in_a_locale_reaches_a_typed_column_only_when_it_is_converted() {
     let _servers = shared();
     for (field, sql_type, parquet_type, setting, converted, stored) in [
-        ("day", "date", "int32 x (DATE)", "`dates`", "formatTime(day, \"%Y-%m-%d\")", "2013-04-03"),
+        (
+            "day",
+            "date",
+            "int32 x (DATE)",
+            "`dates`",
+            "formatTime(day, \"%Y-%m-%d\")",
+            "2013-04-03",
+        ),
         (
             "at",
             "timestamptz",
@@ -98,43 +169,73 @@ fn text_in_a_locale_reaches_a_typed_column_only_when_it_is_converted() {
             "timestamp(at)",
             "2013-04-03 08:00:00+00",
         ),
-        ("price", "numeric", "int64 x (DECIMAL(12,3))", "`decimal_comma`", "decimal(price)", "1234"),
+        (
+            "price",
+            "numeric",
+            "int64 x (DECIMAL(12,3))",
+            "`decimal_comma`",
+            "decimal(price)",
+            "1234",
+        ),
     ] {
         let name = table(&format!("x {sql_type}"));
         for write in [to_table(&name, ""), to_parquet(parquet_type)] {
-            assert_fails(setting, || load(&[&format!("select: {{x: {field}}}"), &write]));
+            assert_fails(setting, || {
+                load(&[&format!("select: {{x: {field}}}"), &write])
+            });
             load(&[&format!("select: {{x: '{converted}'}}"), &write]).unwrap();
         }
         assert_eq!(psql(&format!("SET TimeZone = UTC; TABLE {name}")), stored);
     }
     let texts = table("day text, at timestamp, price text");
     load(&[&to_table(&texts, "")]).unwrap();
-    assert_eq!(psql(&format!("TABLE {texts}")), "03/04/2013,2013-04-03 10:00:00,1.234");
+    assert_eq!(
+        psql(&format!("TABLE {texts}")),
+        "03/04/2013,2013-04-03 10:00:00,1.234"
+    );
 
     let days = PostgresSink::new(DATABASE, table("x date"));
-    assert_fails("the day or the month", || write(vec!["03/04/2013"], days, &RunOptions::default()));
+    assert_fails("the day or the month", || {
+        write(vec!["03/04/2013"], days, &RunOptions::default())
+    });
 }
 
 #[test]
 fn a_local_day_is_not_stored_as_the_day_before() {
     let _servers = shared();
     for write in [to_table(&table("x date"), ""), to_parquet("int32 x (DATE)")] {
-        assert_fails("depends on a time zone", || load(&["select: {x: timestamp(day)}", &write]));
+        assert_fails("depends on a time zone", || {
+            load(&["select: {x: timestamp(day)}", &write])
+        });
     }
     let hours = to_table(
         &table("day text, window_start date, n int, PRIMARY KEY (day, window_start)"),
         ", upserts: true",
     );
     assert_fails("the column holds dates", || {
-        load(&["window: {fixed: {size: 1h}}", "combine: {by: day, fields: {n: count}}", &hours])
+        load(&[
+            "window: {fixed: {size: 1h}}",
+            "combine: {by: day, fields: {n: count}}",
+            &hours,
+        ])
     });
 }
 
 #[test]
 fn an_empty_field_is_null_in_a_typed_column() {
     let (_servers, name) = (shared(), table("n int, day date, note text"));
-    write(vec![("", "", "")], PostgresSink::new(DATABASE, &name), &RunOptions::default()).unwrap();
-    assert_eq!(psql(&format!("SELECT n IS NULL, day IS NULL, note = '' FROM {name}")), "t,t,t");
+    write(
+        vec![("", "", "")],
+        PostgresSink::new(DATABASE, &name),
+        &RunOptions::default(),
+    )
+    .unwrap();
+    assert_eq!(
+        psql(&format!(
+            "SELECT n IS NULL, day IS NULL, note = '' FROM {name}"
+        )),
+        "t,t,t"
+    );
 }
 
 #[test]
@@ -142,15 +243,22 @@ fn a_list_is_not_spread_over_other_columns() {
     let (_servers, name) = (shared(), table("id int, note text, other text"));
     let rows = vec![json!({"id": 2, "note": ["a", "b"]})];
     assert_fails("its `note` is a list", || {
-        write(rows, PostgresSink::new(DATABASE, &name), &RunOptions::default())
+        write(
+            rows,
+            PostgresSink::new(DATABASE, &name),
+            &RunOptions::default(),
+        )
     });
 }
 
 #[test]
 fn bytes_are_not_encoded_twice() {
     let (_servers, copy, folder) = (shared(), table("b bytea"), TempDir::new().unwrap());
-    let read = format!("read: {{type: postgres, url: '{DATABASE}', query: \"SELECT 'ab'::bytea AS b\"}}");
-    assert_fails("a second time", || spawn_job_file(&folder, &[&read, &to_table(&copy, "")])?.wait());
+    let read =
+        format!("read: {{type: postgres, url: '{DATABASE}', query: \"SELECT 'ab'::bytea AS b\"}}");
+    assert_fails("a second time", || {
+        spawn_job_file(&folder, &[&read, &to_table(&copy, "")])?.wait()
+    });
 }
 
 #[test]
@@ -168,11 +276,28 @@ fn avro_drops_no_field_and_replaces_no_symbol() {
         json!({"status": "PAID"}),
     ];
     let sink = || KafkaSink::new(kafka(&topic), avro.clone());
-    assert_fails("no field `user_id`", || write(orders[..1].into(), sink(), &RunOptions::default()));
-    assert_fails("no symbol `REFUNDED`", || write(orders[1..].into(), sink(), &RunOptions::default()));
+    assert_fails("no field `user_id`", || {
+        write(orders[..1].into(), sink(), &RunOptions::default())
+    });
+    assert_fails("no symbol `REFUNDED`", || {
+        write(orders[1..].into(), sink(), &RunOptions::default())
+    });
 
-    let rejects =
-        pipeline.create(orders.clone()).write(sink()).rejects().map(|reject| reject.record).collect();
-    assert_eq!(pipeline.run(&RunOptions::default().with_parallelism(1)).unwrap().written, 1);
-    assert_eq!(rejects.take(), [orders[0].to_string(), orders[1].to_string()]);
+    let rejects = pipeline
+        .create(orders.clone())
+        .write(sink())
+        .rejects()
+        .map(|reject| reject.record)
+        .collect();
+    assert_eq!(
+        pipeline
+            .run(&RunOptions::default().with_parallelism(1))
+            .unwrap()
+            .written,
+        1
+    );
+    assert_eq!(
+        rejects.take(),
+        [orders[0].to_string(), orders[1].to_string()]
+    );
 }

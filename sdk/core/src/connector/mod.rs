@@ -1,0 +1,4 @@
+//! The traits that sources and sinks implement.
+
+pub(crate) mod sink;
+pub(crate) mod source;

@@ -1,0 +1,67 @@
+//! A graph as plain data, without its closures.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Graph, Kind, Port};
+use crate::error::StepLabel;
+use crate::model::window::Strategy;
+
+/// Everything about a pipeline that serialises. It can be printed, stored and compared.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Description {
+    /// The steps, each after those that it reads.
+    pub steps: Vec<StepDescription>,
+}
+
+/// One step of a [`Description`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct StepDescription {
+    /// Its name and place.
+    #[serde(flatten)]
+    pub label: StepLabel,
+    /// What sort of step it is, such as `source`, `map`, `grouping` or `sink`.
+    pub kind: String,
+    /// The collections that it reads.
+    pub inputs: Vec<Port>,
+    /// Whether its input is bounded.
+    pub bounded: bool,
+    /// For a grouping: its window, trigger and other settings.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub strategy: Option<Strategy>,
+}
+
+impl Graph {
+    /// The graph as plain data.
+    pub fn describe(&self) -> Description {
+        let steps = self.steps.iter().map(|step| {
+            let kind = match step.kind {
+                Kind::Source(_) => "source",
+                Kind::Map(_) => "map",
+                Kind::Retime { .. } => "timestamps",
+                Kind::Changelog | Kind::Upserts => "changelog",
+                Kind::Changes => "changes",
+                Kind::Finals => "final_values",
+                Kind::Flatten => "flatten",
+                Kind::Window(_) => "window",
+                Kind::Reshuffle => "reshuffle",
+                Kind::Grouping => "grouping",
+                Kind::Keyed(..) => "keyed",
+                Kind::Side { .. } => "side_input",
+                Kind::Async => "async",
+                Kind::Stamp => "timestamps",
+                Kind::Sink(_) => "sink",
+            };
+            StepDescription {
+                label: step.label.clone(),
+                kind: kind.into(),
+                inputs: step.inputs.clone(),
+                bounded: step.input.bounded,
+                strategy: matches!(step.kind, Kind::Grouping).then(|| step.input.strategy.clone()),
+            }
+        });
+        Description {
+            steps: steps.collect(),
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Tests a combiner against the laws that the engine relies on.
+
+use std::any::type_name;
+
+use super::CombineFn;
+use crate::codec;
+use crate::error::{Error, Result};
+
+/// Checks on these values that a combiner's result does not depend on their order, on how they are split
+/// and merged, on an accumulator being stored, or on a value being added and retracted.
+///
+/// Of a combiner that is not [exact](CombineFn::is_exact), only the encoding is checked. The time taken
+/// grows with the square of the number of values.
+///
+/// ```
+/// use panewise::combine::{Mean, check_laws};
+///
+/// check_laws(&Mean, &[1e100, 0.1, -1e100, 7.0])?;
+/// # Ok::<(), panewise::Error>(())
+/// ```
+pub fn check_laws<V, C: CombineFn<V>>(combiner: &C, values: &[V]) -> Result<()> {
+    let fold = |values: &mut dyn Iterator<Item = &V>| {
+        let mut accumulator = combiner.empty();
+        values.for_each(|value| combiner.add(&mut accumulator, value));
+        accumulator
+    };
+    let whole = fold(&mut values.iter());
+    let stored = codec::round_trip(&whole)?;
+    if !combiner.is_exact() {
+        return Ok(());
+    }
+    // A result that is an error, such as an overflow, equals any other error.
+    let outcome = |accumulator: &_| {
+        combiner
+            .result(accumulator)
+            .ok()
+            .map(|result| codec::encode(&result))
+            .transpose()
+    };
+    let same = |a: &C::Accumulator, b: &C::Accumulator, when: &dyn Fn() -> String| {
+        if outcome(a)? == outcome(b)? {
+            return Ok(());
+        }
+        Err(Error::failed(format_args!("the combiner `{}` gives another result when {}", type_name::<C>(), when()))
+            .help("make `add` and `merge` associative and commutative and `retract` their inverse; if only rounding or ties differ, return false from `is_exact`"))
+    };
+
+    let count = values.len();
+    same(&whole, &stored, &|| {
+        "its accumulator is encoded and decoded".into()
+    })?;
+    same(&whole, &fold(&mut values.iter().rev()), &|| {
+        format!("{count} values are added in reverse")
+    })?;
+    for cut in 0..=count {
+        let (front, back) = (
+            fold(&mut values[..cut].iter()),
+            fold(&mut values[cut..].iter()),
+        );
+        for (mut merged, other) in [(front.clone(), back.clone()), (back.clone(), front)] {
+            combiner.merge(&mut merged, other);
+            same(&whole, &merged, &|| {
+                format!("{count} values are split after {cut} and merged")
+            })?;
+        }
+        if combiner.has_inverse() {
+            let mut rest = whole.clone();
+            values[..cut]
+                .iter()
+                .try_for_each(|value| combiner.retract(&mut rest, value))?;
+            same(&back, &rest, &|| {
+                format!("the first {cut} of {count} values are retracted")
+            })?;
+        }
+    }
+    Ok(())
+}

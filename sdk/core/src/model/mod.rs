@@ -1,0 +1,9 @@
+//! The Dataflow model: windows, triggers, panes, combiners and the batches in which elements travel.
+//!
+//! The code in this module is pure. It has no operator, clock or I/O.
+
+pub mod batch;
+pub mod combine;
+pub mod pane;
+pub mod trigger;
+pub mod window;

@@ -1,0 +1,158 @@
+//! The readable way to write a [`Trigger`].
+
+use std::time::Duration;
+
+use super::Trigger;
+
+/// Fires when the watermark passes the end of the window.
+///
+/// ```
+/// # use panewise::prelude::*;
+/// // A running figure each minute, the full one on time, and a correction for each late element.
+/// let trigger = AtWatermark.early(AtPeriod(mins(1))).late(AtCount(1));
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct AtWatermark;
+
+/// Fires once the window has had this many elements.
+#[derive(Clone, Copy, Debug)]
+pub struct AtCount(pub u64);
+
+/// Fires when the clock next reaches a multiple of this period, once the window has had an element.
+#[derive(Clone, Copy, Debug)]
+pub struct AtPeriod(pub Duration);
+
+/// Fires this long on the clock after the window's first element.
+#[derive(Clone, Copy, Debug)]
+pub struct AfterDelay(pub Duration);
+
+/// Never fires, so that a window has one pane, when it expires.
+#[derive(Clone, Copy, Debug)]
+pub struct Never;
+
+/// [`AtWatermark`] with early or late firings.
+#[derive(Clone, Debug, Default)]
+pub struct WatermarkTrigger {
+    early: Option<Box<Trigger>>,
+    late: Option<Box<Trigger>>,
+}
+
+impl AtWatermark {
+    /// Also fires each time `trigger` is ready before the watermark passes.
+    pub fn early(self, trigger: impl Into<Trigger>) -> WatermarkTrigger {
+        WatermarkTrigger::default().early(trigger)
+    }
+
+    /// Also fires each time `trigger` is ready after the watermark has passed.
+    pub fn late(self, trigger: impl Into<Trigger>) -> WatermarkTrigger {
+        WatermarkTrigger::default().late(trigger)
+    }
+}
+
+impl WatermarkTrigger {
+    /// Also fires each time `trigger` is ready before the watermark passes.
+    pub fn early(self, trigger: impl Into<Trigger>) -> Self {
+        Self {
+            early: Some(Box::new(trigger.into())),
+            ..self
+        }
+    }
+
+    /// Also fires each time `trigger` is ready after the watermark has passed.
+    pub fn late(self, trigger: impl Into<Trigger>) -> Self {
+        Self {
+            late: Some(Box::new(trigger.into())),
+            ..self
+        }
+    }
+}
+
+impl AtPeriod {
+    /// Fires this long after each multiple of the period instead.
+    pub fn offset(self, offset: Duration) -> Trigger {
+        Trigger::Aligned {
+            period: self.0,
+            offset,
+        }
+    }
+}
+
+impl From<AtWatermark> for Trigger {
+    fn from(_: AtWatermark) -> Self {
+        WatermarkTrigger::default().into()
+    }
+}
+
+impl From<WatermarkTrigger> for Trigger {
+    fn from(WatermarkTrigger { early, late }: WatermarkTrigger) -> Self {
+        Self::Watermark { early, late }
+    }
+}
+
+impl From<AtCount> for Trigger {
+    fn from(AtCount(count): AtCount) -> Self {
+        Self::Count(count)
+    }
+}
+
+impl From<AtPeriod> for Trigger {
+    fn from(period: AtPeriod) -> Self {
+        period.offset(Duration::ZERO)
+    }
+}
+
+impl From<AfterDelay> for Trigger {
+    fn from(AfterDelay(delay): AfterDelay) -> Self {
+        Self::Delay(delay)
+    }
+}
+
+impl From<Never> for Trigger {
+    fn from(_: Never) -> Self {
+        Self::Never
+    }
+}
+
+/// The ways to build a trigger from others.
+///
+/// ```
+/// # use panewise::prelude::*;
+/// // Every 100 elements, or a minute after the first of them if that is sooner.
+/// let trigger = AtCount(100).or(AfterDelay(mins(1))).repeat();
+/// ```
+pub trait Compose: Into<Trigger> {
+    /// Fires once, when either is ready.
+    fn or(self, other: impl Into<Trigger>) -> Trigger {
+        Trigger::Any(vec![self.into(), other.into()])
+    }
+
+    /// Fires once, when both are ready.
+    fn and(self, other: impl Into<Trigger>) -> Trigger {
+        Trigger::All(vec![self.into(), other.into()])
+    }
+
+    /// Fires as this does, starting it afresh each time it is done.
+    fn repeat(self) -> Trigger {
+        Trigger::Repeat(Box::new(self.into()))
+    }
+
+    /// Fires as this does until it is done, and from then on as `next` does.
+    fn then(self, next: impl Into<Trigger>) -> Trigger {
+        let mut stages = match self.into() {
+            Trigger::Sequence(stages) => stages,
+            first => vec![first],
+        };
+        stages.push(next.into());
+        Trigger::Sequence(stages)
+    }
+
+    /// Fires as this does, and one last time when `stop` is ready.
+    fn until(self, stop: impl Into<Trigger>) -> Trigger {
+        Trigger::Until {
+            run: Box::new(self.into()),
+            stop: Box::new(stop.into()),
+        }
+    }
+}
+
+impl<T: Into<Trigger>> Compose for T {}

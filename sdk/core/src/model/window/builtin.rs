@@ -1,0 +1,135 @@
+//! The built-in window functions.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Grid, Interval, MAX_WINDOWS_PER_ELEMENT, WindowFn};
+use crate::time::{Timestamp, in_micros};
+
+/// One window for all of time. The watermark reaches its end only when the input ends.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Global;
+
+#[typetag::serde(name = "global")]
+impl WindowFn for Global {
+    fn assign(&self, _: Timestamp, windows: &mut Vec<Interval>) {
+        windows.push(Interval::GLOBAL);
+    }
+
+    fn grid(&self) -> Option<Grid> {
+        Some(Grid::GLOBAL)
+    }
+}
+
+/// Back-to-back windows of one size.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Fixed {
+    /// The length of each window.
+    #[serde(with = "humantime_serde")]
+    pub size: Duration,
+    /// How long after the Unix epoch one of them starts.
+    #[serde(default, with = "humantime_serde")]
+    pub offset: Duration,
+}
+
+#[typetag::serde(name = "fixed")]
+impl WindowFn for Fixed {
+    fn assign(&self, time: Timestamp, windows: &mut Vec<Interval>) {
+        windows.extend(self.grid().map(|grid| grid.slice_of(time)));
+    }
+
+    fn grid(&self) -> Option<Grid> {
+        Grid::new(self.size, self.size, self.offset)
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        positive("size", self.size)
+    }
+}
+
+/// Windows of one size that start every period. They overlap if the period is shorter than the size,
+/// and leave out the elements between them if it is longer.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Sliding {
+    /// The length of each window.
+    #[serde(with = "humantime_serde")]
+    pub size: Duration,
+    /// The time from the start of one window to that of the next.
+    #[serde(with = "humantime_serde")]
+    pub period: Duration,
+    /// How long after the Unix epoch one of them starts.
+    #[serde(default, with = "humantime_serde")]
+    pub offset: Duration,
+}
+
+#[typetag::serde(name = "sliding")]
+impl WindowFn for Sliding {
+    fn assign(&self, time: Timestamp, windows: &mut Vec<Interval>) {
+        if let Some(grid) = self.grid() {
+            windows.extend(grid.windows_of(time));
+        }
+    }
+
+    fn grid(&self) -> Option<Grid> {
+        Grid::new(self.size, self.period, self.offset)
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        positive("size", self.size)?;
+        positive("period", self.period)?;
+        match self.grid().map(|grid| grid.overlap()) {
+            Some(overlap) if overlap > MAX_WINDOWS_PER_ELEMENT as u64 => Err(format!(
+                "each element would be in {overlap} windows, and the limit is {MAX_WINDOWS_PER_ELEMENT}; \
+                 lengthen the period"
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Bursts of activity: a key's elements share a window while they are less than the gap apart.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Sessions {
+    /// The silence that ends a session.
+    #[serde(with = "humantime_serde")]
+    pub gap: Duration,
+}
+
+#[typetag::serde(name = "sessions")]
+impl WindowFn for Sessions {
+    fn assign(&self, time: Timestamp, windows: &mut Vec<Interval>) {
+        windows.push(Interval::new(time, time + self.gap));
+    }
+
+    fn is_merging(&self) -> bool {
+        true
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        positive("gap", self.gap)
+    }
+}
+
+/// Sessions whose gaps the elements give. The step that states them assigns them.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct ByElement;
+
+#[typetag::serde(name = "sessions_by")]
+impl WindowFn for ByElement {
+    fn assign(&self, time: Timestamp, windows: &mut Vec<Interval>) {
+        windows.push(Interval::new(time, time.plus(1)));
+    }
+
+    fn is_merging(&self) -> bool {
+        true
+    }
+}
+
+fn positive(name: &str, duration: Duration) -> Result<(), String> {
+    if in_micros(duration) > 0 {
+        Ok(())
+    } else {
+        Err(format!("the {name} must be at least a microsecond"))
+    }
+}

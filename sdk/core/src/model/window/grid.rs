@@ -1,0 +1,163 @@
+//! The arithmetic of windows of one size that start at regular intervals.
+
+use std::time::Duration;
+
+use super::Interval;
+use crate::time::{Timestamp, in_micros};
+
+/// Every window `[s, s + size)` with `s = offset (mod period)`.
+///
+/// The starts and ends of all of them cut time into equal *slices*, each of which lies wholly inside or
+/// outside any window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grid {
+    size: i64,
+    period: i64,
+    offset: i64,
+    slice: i64,
+}
+
+impl Grid {
+    /// One window, which is also the one slice.
+    pub(crate) const GLOBAL: Self = Self {
+        size: 0,
+        period: 0,
+        offset: 0,
+        slice: 0,
+    };
+
+    /// The grid with these measures, or `None` if the size or the period is under a microsecond.
+    pub fn new(size: Duration, period: Duration, offset: Duration) -> Option<Self> {
+        let (size, period) = (in_micros(size), in_micros(period));
+        (size > 0 && period > 0).then(|| {
+            let (mut slice, mut rest) = (size, period);
+            while rest > 0 {
+                (slice, rest) = (rest, slice % rest);
+            }
+            Self {
+                size,
+                period,
+                offset: in_micros(offset) % period,
+                slice,
+            }
+        })
+    }
+
+    /// Whether the slices are the windows.
+    #[inline]
+    pub(crate) fn tumbles(&self) -> bool {
+        self.size == self.period
+    }
+
+    /// The most windows that contain one instant.
+    pub fn overlap(&self) -> u64 {
+        self.size
+            .unsigned_abs()
+            .div_ceil(self.period.unsigned_abs().max(1))
+    }
+
+    /// How far `time` lies after the latest multiple of `step` from the offset.
+    #[inline]
+    fn phase(&self, time: Timestamp, step: i64) -> i64 {
+        match time.as_micros().checked_sub(self.offset) {
+            Some(shifted) => shifted.rem_euclid(step),
+            None => (time.as_micros().rem_euclid(step) - self.offset).rem_euclid(step),
+        }
+    }
+
+    /// The slice that contains `time`.
+    #[inline]
+    pub(crate) fn slice_of(&self, time: Timestamp) -> Interval {
+        if self.slice == 0 {
+            return Interval::GLOBAL;
+        }
+        let phase = self.phase(time, self.slice);
+        Interval::new(time.plus(-phase), time.plus(self.slice - phase))
+    }
+
+    /// The windows that contain `time`, earliest first.
+    pub(crate) fn windows_of(&self, time: Timestamp) -> impl Iterator<Item = Interval> {
+        let phase = self.phase(time, self.period);
+        let count = if phase < self.size {
+            (self.size - phase - 1) / self.period + 1
+        } else {
+            0
+        };
+        (0..count).rev().map(move |back| {
+            let age = phase + back * self.period;
+            Interval::new(time.plus(-age), time.plus(self.size - age))
+        })
+    }
+
+    /// The window that ends at `end`, which must be the end of one, and the window after it.
+    #[inline]
+    pub(crate) fn ending_at(&self, end: Timestamp) -> [Interval; 2] {
+        [end, end.plus(self.period)].map(|end| Interval::new(end.plus(-self.size), end))
+    }
+
+    /// The first window that ends after `time`.
+    #[inline]
+    pub(crate) fn next_to_end(&self, time: Timestamp) -> Interval {
+        if self.period == 0 {
+            return Interval::GLOBAL;
+        }
+        let since_end = (self.phase(time, self.period) - self.size).rem_euclid(self.period);
+        let ahead = self.period - since_end;
+        Interval::new(time.plus(ahead - self.size), time.plus(ahead))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_arithmetic_agrees_with_a_list_of_all_windows() {
+        let at = Timestamp::from_micros;
+        for (size, period, offset) in [
+            (1, 1, 0),
+            (10, 10, 3),
+            (12, 8, 21),
+            (4, 6, 5),
+            (9, 3, 0),
+            (7, 5, 1),
+        ] {
+            let micros = |count: i64| Duration::from_micros(count as u64);
+            let grid = Grid::new(micros(size), micros(period), micros(offset)).unwrap();
+            let starts = (-80..80).map(|n| offset + n * period);
+            let all: Vec<_> = starts
+                .map(|start| Interval::new(at(start), at(start + size)))
+                .collect();
+            for time in (-40..40).map(at) {
+                let containing: Vec<_> = all.iter().copied().filter(|w| w.contains(time)).collect();
+                assert_eq!(Vec::from_iter(grid.windows_of(time)), containing);
+                assert_eq!(
+                    Some(&grid.next_to_end(time)),
+                    all.iter().find(|w| w.end > time)
+                );
+                let next = grid.next_to_end(time);
+                assert_eq!(grid.ending_at(next.end), [next, grid.next_to_end(next.end)]);
+                let slice = grid.slice_of(time);
+                assert!(slice.contains(time));
+                assert!(
+                    all.iter()
+                        .all(|w| !w.overlaps(slice) || w.span(slice) == *w)
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn the_ends_of_time_do_not_overflow() {
+        for size in [Duration::from_secs(7), Duration::MAX] {
+            let grid = Grid::new(size, size, Duration::from_secs(3)).unwrap();
+            for time in [Timestamp::MIN, Timestamp::EPOCH, Timestamp::END] {
+                assert!(grid.slice_of(time).contains(time));
+                assert_eq!(
+                    Vec::from_iter(grid.windows_of(time)),
+                    [grid.next_to_end(time)]
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! The operator behind the element-wise steps.
+
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::graph::StepBody;
+use crate::graph::operator::{Context, Flow, Operator};
+use crate::model::batch::AnyBatch;
+
+/// Applies a function to each batch. The function is erased, so this exists once in a binary.
+#[derive(Clone)]
+pub(crate) struct EachBatch(Arc<dyn Fn(AnyBatch) -> Result<AnyBatch> + Send + Sync>);
+
+impl EachBatch {
+    pub(crate) fn new(
+        change: impl Fn(AnyBatch) -> Result<AnyBatch> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Arc::new(change))
+    }
+
+    pub(crate) fn into_body(self) -> StepBody {
+        StepBody::Fused(Arc::new(move |_| Ok(Box::new(self.clone()))))
+    }
+}
+
+impl Operator for EachBatch {
+    fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
+        cx.emit(0, (self.0)(batch)?);
+        Ok(Flow::Ready)
+    }
+}

@@ -1,0 +1,315 @@
+//! Times as people write them.
+
+use std::cmp::Ordering;
+use std::fmt;
+use std::str::FromStr;
+
+use chrono::{DateTime, Datelike, FixedOffset, NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
+use chrono_tz::Tz;
+use serde::{Deserialize, Serialize};
+
+use super::Timestamp;
+use super::text::{NAMED, parse_far};
+use crate::error::Error;
+
+/// Dates that read one way only. Those that start with a numeric day or month do not.
+const DATES: [&str; 10] = [
+    "%Y-%m-%d",
+    "%Y/%m/%d",
+    "%Y.%m.%d",
+    "%d %B %Y",
+    "%d-%B-%Y",
+    "%B %d, %Y",
+    "%B %d %Y",
+    "%a, %d %B %Y",
+    "%A, %B %d, %Y",
+    "%Y%m%d",
+];
+const DAY_FIRST: [&str; 3] = ["%d/%m/%Y", "%d.%m.%Y", "%d-%m-%Y"];
+const MONTH_FIRST: [&str; 3] = ["%m/%d/%Y", "%m.%d.%Y", "%m-%d-%Y"];
+const TIMES: [&str; 5] = [
+    "%I:%M:%S%.f %p",
+    "%I:%M %p",
+    "%H:%M:%S%.f",
+    "%H:%M",
+    "%H%M%S%.f",
+];
+
+/// What 03/04/2013 means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DateOrder {
+    /// The third of April.
+    DayFirst,
+    /// The fourth of March.
+    MonthFirst,
+}
+
+/// A time zone of the IANA database. Parse it from its name, such as `Europe/Berlin`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Zone(pub(crate) Tz);
+
+impl FromStr for Zone {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let loosely = || {
+            chrono_tz::TZ_VARIANTS
+                .into_iter()
+                .find(|zone| zone.name().eq_ignore_ascii_case(name))
+        };
+        name.parse()
+            .ok()
+            .or_else(loosely)
+            .map(Self)
+            .ok_or_else(|| Error::refused("invalid", Self::unknown(name)))
+    }
+}
+
+impl TryFrom<String> for Zone {
+    type Error = Error;
+
+    fn try_from(name: String) -> Result<Self, Error> {
+        name.parse()
+    }
+}
+
+impl From<Zone> for String {
+    fn from(zone: Zone) -> Self {
+        zone.0.name().into()
+    }
+}
+
+/// By name.
+impl Ord for Zone {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.0.name().cmp(other.0.name())
+    }
+}
+
+impl PartialOrd for Zone {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Zone {
+    pub(crate) fn unknown(name: &str) -> String {
+        format!("there is no time zone `{name}`; give a name such as America/New_York or UTC")
+    }
+
+    /// What its clocks show at a time, unless that is beyond the calendar.
+    pub fn local(self, time: Timestamp) -> Option<DateTime<FixedOffset>> {
+        Some(
+            time.to_chrono()
+                .filter(|time| time.year().abs() < 200_000)?
+                .with_timezone(&self.0)
+                .fixed_offset(),
+        )
+    }
+}
+
+/// What settles the times whose text leaves something open.
+///
+/// ```
+/// use panewise::time::{DateOrder, Spelling};
+///
+/// let german = Spelling { dates: Some(DateOrder::DayFirst), zone: Some("Europe/Berlin".parse()?) };
+/// assert_eq!(german.parse("03.04.2013 14:30")?.to_string(), "2013-04-03T12:30:00Z");
+/// # Ok::<(), panewise::BoxError>(())
+/// ```
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Spelling {
+    /// Without it, a date must start with its year or name its month.
+    pub dates: Option<DateOrder>,
+    /// The zone of a time that names none, in place of UTC.
+    pub zone: Option<Zone>,
+}
+
+impl Spelling {
+    /// The name of the newtype that a [`Timestamp`] asks a deserializer for, by which a format can apply a spelling.
+    pub const SERDE_NAME: &str = "Timestamp";
+
+    /// Reads a time. A bare date is its midnight.
+    #[inline(never)]
+    pub fn parse(self, text: &str) -> Result<Timestamp, ParseTimestampError> {
+        if let Ok(time) = DateTime::parse_from_rfc3339(text) {
+            return Ok(time.into());
+        }
+        let text = text.trim();
+        let error = |zone| ParseTimestampError {
+            text: text.chars().take(64).collect(),
+            has_order: self.dates.is_some(),
+            zone,
+        };
+        let named = NAMED
+            .iter()
+            .find(|(_, name)| *name == text)
+            .map(|&(time, _)| time);
+        let micros = || text.strip_suffix("us")?.parse().ok().map(Timestamp);
+        if let Some(time) = named.or_else(micros).or_else(|| parse_far(text)) {
+            return Ok(time);
+        }
+        let (local, offset) = self.split(text).ok_or_else(|| error(None))?;
+        match (offset.trim(), self.zone) {
+            ("", Some(Zone(zone))) => zone
+                .from_local_datetime(&local)
+                .single()
+                .map(Timestamp::from)
+                .ok_or_else(|| error(Some(zone))),
+            ("" | "Z" | "z" | "UTC" | "GMT", _) => Ok(local.and_utc().into()),
+            (offset, _) => {
+                DateTime::parse_from_str(&format!("{local} {offset}"), "%Y-%m-%d %H:%M:%S%.f %#z")
+                    .map(Timestamp::from)
+                    .map_err(|_| error(None))
+            }
+        }
+    }
+
+    /// The date and time, and what follows them.
+    fn split(self, text: &str) -> Option<(NaiveDateTime, &str)> {
+        let ordered: &[&str] = match self.dates {
+            _ if text.bytes().all(|byte| byte.is_ascii_digit()) => return None,
+            Some(DateOrder::DayFirst) => &DAY_FIRST,
+            Some(DateOrder::MonthFirst) => &MONTH_FIRST,
+            None => &[],
+        };
+        // chrono would take 2013111 for the first of November.
+        if matches!(text.bytes().take_while(u8::is_ascii_digit).count(), 5..8) {
+            return None;
+        }
+        let (date, rest) = ordered.iter().chain(&DATES).find_map(|format| {
+            // chrono would take the `03` of 03/04/13 for a year.
+            NaiveDate::parse_and_remainder(text, format)
+                .ok()
+                .filter(|(date, _)| date.year() >= 1000)
+        })?;
+        let (time, offset) = match rest.strip_prefix(['T', 't', ' ', ',']) {
+            Some(rest) => TIMES
+                .iter()
+                .find_map(|format| NaiveTime::parse_and_remainder(rest, format).ok())?,
+            None if rest.is_empty() => (NaiveTime::MIN, ""),
+            None => return None,
+        };
+        Some((date.and_time(time), offset))
+    }
+}
+
+/// Text that is not a time, or that could be more than one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ParseTimestampError {
+    text: String,
+    has_order: bool,
+    zone: Option<Tz>,
+}
+
+impl fmt::Display for ParseTimestampError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = &self.text;
+        let first_number = text.split(['/', '.', '-']).next().unwrap_or_default();
+        if let Some(zone) = self.zone {
+            write!(
+                f,
+                "the clocks of {zone} skip `{text}` or show it twice; write it with its offset from UTC"
+            )
+        } else if text.parse::<f64>().is_ok() {
+            write!(
+                f,
+                "the number `{text}` does not say its unit of time; read it as an integer and convert it \
+                 with `Timestamp::from_secs` or `Timestamp::from_millis`"
+            )
+        } else if first_number.len() > 2 || first_number.parse::<u8>().is_err() {
+            write!(
+                f,
+                "`{text}` is not a valid time; write it as 2013-01-31T14:30:00Z"
+            )
+        } else if self.has_order {
+            write!(
+                f,
+                "`{text}` is not a date in the order that `dates` states, with a year of four digits"
+            )
+        } else {
+            write!(
+                f,
+                "the date `{text}` does not start with a four-digit year, so the order of day and month is \
+                 ambiguous; state `dates` as day_first or month_first, or write it as 2013-01-31T14:30:00Z"
+            )
+        }
+    }
+}
+
+impl std::error::Error for ParseTimestampError {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unambiguous_spellings_are_the_same_instant() {
+        for text in [
+            "2013-01-31T14:30:00Z",
+            " 2013-01-31t14:30:00.000z ",
+            "2013-01-31 14:30",
+            "2013/1/31 14:30:00 UTC",
+            "2013-01-31T09:30:00-05:00",
+            "2013-01-31 15:30:00+01",
+            "2013-01-31 15:30:00 +0100",
+            "20130131T143000Z",
+            "31 Jan 2013 2:30 PM",
+            "January 31, 2013 14:30",
+            "Thu, 31 Jan 2013 14:30:00 GMT",
+        ] {
+            assert_eq!(
+                text.parse(),
+                Ok(Timestamp::from_secs(1_359_642_600)),
+                "{text}"
+            );
+        }
+        assert_eq!(
+            "2013-01-31".parse(),
+            Ok(Timestamp::from_secs(1_359_590_400))
+        );
+    }
+
+    #[test]
+    fn doubtful_spellings_name_their_cause() {
+        for (text, cause) in [
+            ("03/04/2013", "ambiguous"),
+            ("03/04/13 10:00", "ambiguous"),
+            ("03.04.2013", "ambiguous"),
+            ("1359642600", "unit"),
+            ("20130131", "unit"),
+            ("2013-02-30", "not a valid time"),
+            ("2013-01-31 14:30 EST", "not a valid time"),
+            ("", "not a valid time"),
+        ] {
+            let message = text.parse::<Timestamp>().unwrap_err().to_string();
+            assert!(message.contains(cause), "{text}: {message}");
+        }
+    }
+
+    #[test]
+    fn a_spelling_settles_only_what_the_text_leaves_open() {
+        let spelling = Spelling {
+            dates: Some(DateOrder::MonthFirst),
+            zone: "america/new_york".parse().ok(),
+        };
+        for (text, read) in [
+            ("03/04/2013 2:30 PM", "2013-03-04T19:30:00Z"),
+            ("2013-07-01", "2013-07-01T04:00:00Z"),
+            ("2013-07-01 12:00 UTC", "2013-07-01T12:00:00Z"),
+            ("2013-11-03 01:30", "or show it twice"),
+            ("2013-03-10 02:30", "skip"),
+            ("31/01/2013", "not a date in the order"),
+            ("03/04/13", "four digits"),
+        ] {
+            let found = spelling
+                .parse(text)
+                .map_or_else(|error| error.to_string(), |time| time.to_string());
+            assert!(found.contains(read), "{text}: {found}");
+        }
+    }
+}

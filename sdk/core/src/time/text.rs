@@ -1,0 +1,254 @@
+//! Timestamps as RFC 3339, and through serde.
+
+use std::fmt;
+use std::str::FromStr;
+
+use chrono::{DateTime, Datelike, SecondsFormat};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use super::{ParseTimestampError, Spelling, Timestamp};
+
+pub(super) const NAMED: [(Timestamp, &str); 3] = [
+    (Timestamp::MIN, "-inf"),
+    (Timestamp::MAX, "+inf"),
+    (Timestamp::END, "end"),
+];
+
+/// The microseconds from the start of the year 0 to the end of 9999.
+const FOUR_DIGIT_YEARS: std::ops::Range<i64> = -62_167_219_200_000_000..253_402_300_800_000_000;
+/// The microseconds in 400 years, after which the calendar repeats.
+const CYCLE: i64 = 146_097 * 86_400_000_000;
+
+/// Reads RFC 3339, and the other common spellings that start with the year or name the month. A time
+/// without a zone is UTC, and a bare date is its midnight.
+impl FromStr for Timestamp {
+    type Err = ParseTimestampError;
+
+    #[inline]
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        parse_utc(text.as_bytes()).map_or_else(|| Spelling::default().parse(text), Ok)
+    }
+}
+
+/// If eight letters have a digit wherever `pattern` has `0`, and are the same elsewhere: in each byte, the two-digit number
+/// that starts there.
+#[inline(always)]
+fn pairs(letters: u64, pattern: &[u8; 8]) -> Option<u64> {
+    let digits = letters ^ u64::from_le_bytes(*pattern);
+    let room =
+        u64::from_le_bytes(pattern.map(|letter| if letter == b'0' { 0x7f - 9 } else { 0x7f }));
+    let is_valid = (digits | digits.wrapping_add(room)) & u64::from_le_bytes([0x80; 8]) == 0;
+    is_valid.then(|| digits * 10 + (digits >> 8))
+}
+
+/// The spelling that programs write, such as `2013-01-31T14:30:00.5Z`. The general parser is much slower.
+#[inline]
+fn parse_utc(text: &[u8]) -> Option<Timestamp> {
+    let number = |digits: &[u8]| {
+        digits.iter().try_fold(0, |sum, digit| {
+            digit
+                .is_ascii_digit()
+                .then(|| sum * 10 + u32::from(digit - b'0'))
+        })
+    };
+    let (head, rest) = text.split_first_chunk::<19>()?;
+    let micros = match rest {
+        [b'Z'] => 0,
+        [b'.', digits @ .., b'Z'] if (1..=6).contains(&digits.len()) => {
+            number(digits)? * [100_000, 10_000, 1000, 100, 10, 1][digits.len() - 1]
+        }
+        _ => return None,
+    };
+    let word = |at: usize| head[at..].first_chunk().copied().map(u64::from_le_bytes);
+    let (date, day, time) = (
+        pairs(word(0)?, b"0000-00-")?,
+        pairs(word(8)?, b"00T00:00")?,
+        pairs(word(11)?, b"00:00:00")?,
+    );
+    let pair = |pairs: u64, at: usize| (pairs >> (8 * at)) as u32 & 0xff;
+    let (year, month, day) = (
+        pair(date, 0) * 100 + pair(date, 2),
+        pair(date, 5),
+        pair(day, 0),
+    );
+    let (hour, minute, second) = (pair(time, 0), pair(time, 3), pair(time, 6));
+    // The 29th of February, like a leap second, is left to the general parser.
+    let last_day =
+        *[31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31].get((month as usize).wrapping_sub(1))?;
+    if year == 0 || !(1..=last_day).contains(&day) || hour > 23 || minute > 59 || second > 59 {
+        return None;
+    }
+    // Years are counted from March, so that a leap day is the last of its year.
+    let (year, month) = if month > 2 {
+        (year, month - 3)
+    } else {
+        (year - 1, month + 9)
+    };
+    let days =
+        i64::from(year * 365 + year / 4 - year / 100 + year / 400 + (153 * month + 2) / 5 + day)
+            - 719_469;
+    Some(Timestamp(
+        (days * 86_400 + i64::from(hour * 3600 + minute * 60 + second)) * 1_000_000
+            + i64::from(micros),
+    ))
+}
+
+impl Timestamp {
+    /// The name under which a time outside the years 0 to 9999 is serialised, as a newtype around its text.
+    pub(crate) const FAR_SERDE_NAME: &str = "$panewise::FarTimestamp";
+
+    /// Whether its year does not fit in the four digits of RFC 3339. The ends of time have names instead.
+    #[inline]
+    fn is_far(self) -> bool {
+        !FOUR_DIGIT_YEARS.contains(&self.0) && NAMED.iter().all(|&(named, _)| named != self)
+    }
+}
+
+/// Reads a time whose year has a sign, as ISO 8601 writes those outside 0 to 9999: `+10000-01-01T00:00:00Z`.
+pub(super) fn parse_far(text: &str) -> Option<Timestamp> {
+    let year_end = text.strip_prefix(['+', '-'])?.find('-')? + 1;
+    let year: i64 = text[..year_end].parse().ok()?;
+    let shifted = format!("{}{}", 2000 + year.rem_euclid(400), &text[year_end..]);
+    let shifted = Timestamp::from(DateTime::parse_from_rfc3339(&shifted).ok()?);
+    let cycles = i128::from(year.div_euclid(400) - 5);
+    i64::try_from(i128::from(shifted.0) + cycles * i128::from(CYCLE))
+        .ok()
+        .map(Timestamp)
+}
+
+impl fmt::Display for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some((_, name)) = NAMED.iter().find(|(time, _)| time == self) {
+            return f.pad(name);
+        }
+        // Chrono does not reach every year, so a far time is written as one that is whole cycles nearer.
+        let cycles = if self.is_far() { self.0 / CYCLE } else { 0 };
+        let time = Self(self.0 - cycles * CYCLE)
+            .to_chrono()
+            .ok_or(fmt::Error)?;
+        let text = time.to_rfc3339_opts(SecondsFormat::AutoSi, true);
+        if cycles == 0 {
+            return f.pad(&text);
+        }
+        f.pad(&format!(
+            "{:+05}{}",
+            i64::from(time.year()) + cycles * 400,
+            &text[4..]
+        ))
+    }
+}
+
+impl fmt::Debug for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl Serialize for Timestamp {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if self.is_far() {
+            return serializer.serialize_newtype_struct(Self::FAR_SERDE_NAME, &self.to_string());
+        }
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Timestamp {
+    #[inline]
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Text;
+
+        impl<'de> de::Visitor<'de> for Text {
+            type Value = Timestamp;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(
+                    "a time such as \"2013-01-31T14:30:00Z\" (for a number, see `Timestamp::from_millis`)",
+                )
+            }
+
+            #[inline]
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Timestamp, E> {
+                text.parse().map_err(E::custom)
+            }
+
+            #[inline]
+            fn visit_newtype_struct<D: Deserializer<'de>>(
+                self,
+                text: D,
+            ) -> Result<Timestamp, D::Error> {
+                text.deserialize_str(self)
+            }
+        }
+
+        deserializer.deserialize_newtype_struct(Spelling::SERDE_NAME, Text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_timestamp_survives_being_printed() {
+        for micros in [
+            i64::MIN,
+            i64::MIN + 1,
+            -1 << 56,
+            -1,
+            0,
+            1,
+            1_000,
+            1 << 60,
+            i64::MAX - 1,
+            i64::MAX,
+        ] {
+            assert_eq!(Timestamp(micros).to_string().parse(), Ok(Timestamp(micros)));
+        }
+    }
+
+    #[test]
+    fn a_year_beyond_four_digits_is_written_as_a_time_and_stored_as_before() {
+        let time = "9999-12-31T23:59:59Z"
+            .parse::<Timestamp>()
+            .unwrap()
+            .plus(1_000_000);
+        assert_eq!(
+            serde_json::to_string(&time).unwrap(),
+            r#""+10000-01-01T00:00:00Z""#
+        );
+        assert_eq!(
+            Timestamp(FOUR_DIGIT_YEARS.start - 1_000_000).to_string(),
+            "-0001-12-31T23:59:59Z"
+        );
+        assert_eq!(
+            crate::codec::encode(&time).unwrap(),
+            crate::codec::encode("253402300800000000us").unwrap()
+        );
+        assert_eq!(crate::codec::round_trip(&time).unwrap(), time);
+    }
+
+    #[test]
+    fn the_quick_parser_agrees_with_the_general_one_whichever_letter_is_changed() {
+        for text in [
+            "2024-02-28T23:59:59Z",
+            "2100-03-01T00:00:00Z",
+            "1969-12-31T00:10:09.05Z",
+            "0001-01-01T12:00:00.123456Z",
+        ] {
+            assert!(parse_utc(text.as_bytes()).is_some());
+            for (at, letter) in
+                (0..text.len()).flat_map(|at| "01369:-.TZ ".chars().map(move |letter| (at, letter)))
+            {
+                let text = format!("{}{letter}{}", &text[..at], &text[at + 1..]);
+                let general = DateTime::parse_from_rfc3339(&text)
+                    .ok()
+                    .map(Timestamp::from);
+                assert!(
+                    parse_utc(text.as_bytes()).is_none_or(|quick| Some(quick) == general),
+                    "{text}"
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! A value's own serde form, which checkpoints hold. It must not change.
+//!
+//! Null, a truth value, a whole number, text without a locale and a list are themselves, so that a key reads as it does in the data. Any other value is
+//! a map from its sort to its content.
+
+use std::fmt;
+use std::sync::Arc;
+
+use compact_str::CompactString;
+use panewise::io::Locale;
+use panewise::time::Timestamp;
+use rust_decimal::Decimal;
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{Error, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::row::Row;
+use crate::value::Value;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Tagged {
+    /// Its digits, and how many of them are decimals.
+    Decimal(i128, u32),
+    Float(u64),
+    Text(CompactString, Locale),
+    Time(Timestamp),
+    Duration(i64),
+    Map(Arc<Row>),
+}
+
+impl Serialize for Value {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let tagged = match self {
+            Self::Null => return serializer.serialize_unit(),
+            Self::Bool(truth) => return serializer.serialize_bool(*truth),
+            Self::Text(text, locale) if *locale == Locale::default() => {
+                return serializer.serialize_str(text);
+            }
+            Self::Text(text, locale) => Tagged::Text(text.clone(), *locale),
+            Self::List(items) => return items.serialize(serializer),
+            Self::Number(number) => match (i64::try_from(number.mantissa()), number.scale()) {
+                (Ok(whole), 0) => return serializer.serialize_i64(whole),
+                (_, scale) => Tagged::Decimal(number.mantissa(), scale),
+            },
+            Self::Float(bits) => Tagged::Float(*bits),
+            Self::Time(time) => Tagged::Time(*time),
+            Self::Duration(micros) => Tagged::Duration(*micros),
+            Self::Map(row) => Tagged::Map(Arc::clone(row)),
+        };
+        tagged.serialize(serializer)
+    }
+}
+
+struct Stored;
+
+impl<'de> Visitor<'de> for Stored {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the value of a job file's field")
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_bool<E>(self, truth: bool) -> Result<Value, E> {
+        Ok(truth.into())
+    }
+
+    fn visit_i64<E>(self, whole: i64) -> Result<Value, E> {
+        Ok(whole.into())
+    }
+
+    fn visit_u64<E>(self, whole: u64) -> Result<Value, E> {
+        Ok(whole.into())
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Value, E> {
+        Ok(text.into())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Value, A::Error> {
+        Deserialize::deserialize(SeqAccessDeserializer::new(items)).map(Value::List)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, entry: A) -> Result<Value, A::Error> {
+        Ok(
+            match Tagged::deserialize(MapAccessDeserializer::new(entry))? {
+                Tagged::Decimal(digits, scale) => Decimal::try_from_i128_with_scale(digits, scale)
+                    .map_err(A::Error::custom)?
+                    .into(),
+                Tagged::Float(bits) => Value::Float(bits),
+                Tagged::Text(text, locale) => Value::Text(text, locale),
+                Tagged::Time(time) => time.into(),
+                Tagged::Duration(micros) => Value::Duration(micros),
+                Tagged::Map(row) => Value::Map(row),
+            },
+        )
+    }
+}
+
+impl<'de> Deserialize<'de> for Value {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Stored)
+    }
+}
+
+#[test]
+fn each_sort_keeps_its_form() {
+    let nested = Row::from_iter([("a", Value::Duration(5))]).into();
+    let all = [
+        Value::Null,
+        true.into(),
+        (-7_i64).into(),
+        "007".into(),
+        Decimal::new(150, 2).into(),
+        0.5.into(),
+        Timestamp::EPOCH.into(),
+        nested,
+    ];
+    let (value, json) = (
+        Value::List(all.into()),
+        r#"[null,true,-7,"007",{"decimal":[150,2]},{"float":4602678819172646912},{"time":"1970-01-01T00:00:00Z"},{"map":[["a",{"duration":5}]]}]"#,
+    );
+    assert_eq!(serde_json::to_string(&value).unwrap(), json);
+    let restored: Value = panewise::checkpoint::Encoded::new(&value)
+        .unwrap()
+        .decode()
+        .unwrap();
+    assert_eq!(serde_json::to_string(&restored).unwrap(), json);
+}
