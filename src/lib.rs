@@ -2,24 +2,89 @@
 
 #[cfg(doctest)]
 mod manual;
+mod program;
+mod run;
 
+// Linking this crate registers the local runners.
+use panewise_local as _;
+
+pub use panewise_diagram as diagram;
 pub use panewise_io as io;
-pub use panewise_runners as runner;
-pub use panewise_runners::{main, testing};
 pub use panewise_sdk::{
-    BoxError, Data, Element, Error, ErrorKind, Key, PCollection, Pipeline, Result, StepLabel,
-    batch, checkpoint, combine, graph, join, metrics, pane, pattern, side, sink, source, stateful,
-    time, transforms, trigger, window,
+    BoxError, Data, Element, Error, ErrorKind, Key, PCollection, Pipeline, Result, StepLabel, combine, join,
+    pane, pattern, side, sink, source, stateful, time, trigger, window,
 };
+#[cfg(feature = "testing")]
+pub use panewise_testing as testing;
+pub use program::main;
 pub use {chrono, clap, futures, serde, typetag};
+
+/// The batches in which a sink receives its elements.
+pub mod batch {
+    pub use panewise_sdk::batch::{Batch, Columns, ControlMessage, ElementInfo};
+}
+
+/// What sources and sinks give to a checkpoint, and get back from one.
+pub mod checkpoint {
+    pub use panewise_sdk::checkpoint::{Attempt, Barrier, Disk, Encoded, Guarantee, Remote, Snapshot, help_for};
+}
+
+/// The user's own counters, gauges and distributions.
+pub mod metrics {
+    pub use panewise_sdk::metrics::{Counter, Distribution, Gauge, Reading, Summary};
+}
+
+/// The types that go with the methods of [`PCollection`].
+pub mod transforms {
+    pub use panewise_sdk::transforms::{Calls, Change, DeadLetter, DoFn, Emitter, Emitters, PTransform, Upsert};
+}
+
+/// Running a pipeline, controlling its job and inspecting its checkpoints. A local [`Runner`](runner::Runner)
+/// of your own needs only this module too.
+pub mod runner {
+    pub use panewise_runner::checkpoint::{
+        CheckpointSummary, FORMAT_VERSION, Inspector, KeyState, StepSummary, WindowState,
+    };
+    pub use panewise_runner::job::{Job, JobControl};
+    pub use panewise_runner::metrics::{CheckpointReport, Finding, Symptom};
+    pub use panewise_runner::options::{CheckpointOptions, Explain, RunOptions, RunnerOptions, WorkerOptions};
+    pub use panewise_runner::plan::{Plan, PlanDescription, Promise, StageDescription};
+    pub use panewise_runner::report::{Report, StepReport};
+    pub use panewise_runner::runner::{Execution, Runner};
+    pub use panewise_runner::status::{Ending, JobStatus};
+    pub use panewise_runner::task::{Task, Turn};
+    pub use panewise_runner::worker_process::worker_payload;
+    pub use panewise_sdk::graph::{Description, StepDescription};
+    pub use panewise_sdk::operator::Tuning;
+
+    pub use crate::run::Run;
+}
+
+/// For authors of cluster runners. Pipelines and connectors need nothing from this module, and it may change
+/// in any release.
+pub mod runner_api {
+    pub use inventory;
+    pub use panewise_cluster as cluster;
+    pub use panewise_runner::control::{ControlHandle, SavepointRequest};
+    pub use panewise_runner::options::RunnerFlags;
+    pub use panewise_runner::plan::{Placement, StagePlan, Submission};
+    pub use panewise_runner::runner::JobContext;
+    pub use panewise_runner::{environment, worker_process};
+    pub use panewise_sdk::checkpoint::{KeyGroups, Notifier};
+    pub use panewise_sdk::graph::{Graph, Step};
+}
 
 /// Everything that a typical job uses.
 pub mod prelude {
     pub use std::time::Duration;
 
     pub use panewise_io::{Csv, Jsonl, LiveIter, Text};
-    pub use panewise_runners::testing::PanesOf;
-    pub use panewise_runners::{Ending, Run, RunOptions};
+    #[cfg(feature = "flink")]
+    pub use panewise_flink::FlinkRunOptions;
+    #[cfg(feature = "testing")]
+    pub use panewise_testing::PanesOf;
+
+    pub use crate::runner::{Ending, Run, RunOptions};
     pub use panewise_sdk::batch::ElementInfo;
     pub use panewise_sdk::checkpoint::Guarantee;
     pub use panewise_sdk::combine::{CombineFn, Group};

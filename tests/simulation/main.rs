@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use jobs::{Job, Row};
 use panewise::prelude::*;
-use panewise::testing::{Simulated, simulate};
+use panewise::testing::{Simulated, simulate, simulate_cluster};
 
 fn seeds(default: Range<u64>) -> Range<u64> {
     let Ok(seeds) = std::env::var("SIMULATION_SEEDS") else {
@@ -59,6 +59,11 @@ fn rows_in(simulated: &Simulated, output: &str) -> Vec<Row> {
         .collect()
 }
 
+/// Every other seed runs in a cluster's order of events.
+fn is_on_cluster(seed: u64) -> bool {
+    seed % 2 == 1
+}
+
 fn check(seed: u64) -> Result<Simulated, String> {
     let job = Job::generate(seed);
     let pipeline = Pipeline::new();
@@ -68,8 +73,9 @@ fn check(seed: u64) -> Result<Simulated, String> {
         .unwrap();
     let expected = expected.take();
 
-    let simulated =
-        simulate(seed, |pipeline| job.build(pipeline)).map_err(|error| error.to_string())?;
+    let build = |pipeline: &Pipeline| job.build(pipeline);
+    let simulated = if is_on_cluster(seed) { simulate_cluster(seed, build) } else { simulate(seed, build) };
+    let simulated = simulated.map_err(|error| error.to_string())?;
     for (output, guarantee) in job.outputs() {
         let found = rows_in(&simulated, output);
         let (has, wants) = (counted(found.clone()), counted(expected.clone()));
@@ -95,7 +101,7 @@ fn check(seed: u64) -> Result<Simulated, String> {
 
 #[test]
 fn faults_lose_and_duplicate_nothing() {
-    let Range { start: first, end } = seeds(0..300);
+    let Range { start: first, end } = seeds(0..400);
     let (next, crashes, rivalries) = (AtomicU64::new(first), AtomicU64::new(0), AtomicU64::new(0));
     let work = || {
         for seed in

@@ -1,4 +1,4 @@
-//! Cases on Flink, where a job takes seconds to start. Many share one, and go to its workers in its jar.
+//! Cases on a cluster, where a job takes seconds to start. Many share one, and go to its workers in its jar.
 
 use panewise::prelude::*;
 use panewise::{Error, Result};
@@ -33,12 +33,9 @@ pub(super) fn run(cases: &[Case], texts: &[Value], options: &RunOptions) -> Resu
         Vec::new(),
     );
     // Their state is tiny, and a database for each grouping would take longer to open than the case to run.
-    options
-        .flink
-        .conf
-        .insert(0, ("state.backend.type".into(), "hashmap".into()));
+    options.workers.has_small_state = true;
     for (cases, texts) in cases.chunks(size).zip(texts.chunks(size)) {
-        options.flink.payload = Some(json!(texts).to_string().into());
+        options.workers.payload = Some(json!(texts).to_string().into());
         outcomes.extend(run_together(cases, &options)?);
     }
     Ok(outcomes)

@@ -9,7 +9,7 @@ mod sheet;
 use std::path::{Path, PathBuf};
 
 use panewise::prelude::*;
-use panewise::testing::picture;
+use panewise::diagram::picture;
 use panewise::{Element, Error, ErrorKind, Result};
 use serde::de::DeserializeOwned;
 
@@ -74,7 +74,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         (Some(file), output) => (&**file, output),
         (None, file) => (file.unwrap_or(standard), Some(standard)),
     };
-    let (cases, texts): (Vec<Case>, _) = match args.run.is_flink() {
+    let (cases, texts): (Vec<Case>, _) = match args.run.placement()?.is_cluster() {
         true => read_cases(file)?
             .into_iter()
             .map(|Line(case, text)| (case, text))

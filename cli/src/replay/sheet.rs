@@ -1,6 +1,7 @@
 //! The outcome of a case as a [`Sheet`], which prints as a table and draws as a picture.
 
-use panewise::testing::{Cause, Entry, Line, ScriptStep, Sheet, TimeStyle};
+use panewise::diagram::{Cause, Entry, Line, Sheet, TimeStyle};
+use panewise::source::ScriptStep;
 use serde_json::json;
 
 use super::case::Case;

@@ -386,7 +386,7 @@ impl JobFile {
     pub(crate) fn pipeline_for(&self, options: &mut RunOptions) -> Result<Pipeline> {
         let name = || Some(self.document.path.file_stem()?.to_string_lossy().into());
         options.job_name = options.job_name.take().or_else(name);
-        if !options.is_flink() {
+        if !options.placement()?.is_cluster() {
             return self.pipeline();
         }
         if let Some(payload) = worker_payload() {
@@ -402,7 +402,7 @@ impl JobFile {
                 .iter()
                 .map(|step| step.stated.get().cloned().flatten()),
         );
-        options.flink.payload = Some(Encoded::new(&all)?.0);
+        options.workers.payload = Some(Encoded::new(&all)?.0);
         Ok(pipeline)
     }
 

@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 use std::path::Path;
 
 use panewise::prelude::*;
-use panewise::testing::{Input, Inputs, Script};
+use panewise::source::{Input, Inputs, Script};
 use panewise::{Error, Result};
 use serde::Deserialize;
 

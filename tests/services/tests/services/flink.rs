@@ -287,7 +287,7 @@ fn output_is_exact_through_a_move_kills_and_rescaling() {
         .said("the job had already finished");
     Program::new(&folder, &[&job, &["--checkpoint-dir=state"]])
         .ends_with(1)
-        .said("which only Flink reads");
+        .said("which only that cluster reads");
 
     for output in ["copy", "sums.txt"] {
         let (found, expected) = (

@@ -48,7 +48,7 @@ final class Bundle {
     static synchronized Path unpack(Path temporary) throws IOException {
         if (users == 0) {
             folder = Files.createTempDirectory(temporary, "panewise");
-            for (String name : List.of("program", "brief")) {
+            for (String name : List.of("program", "manifest")) {
                 try (InputStream stream = open(name)) {
                     Files.copy(stream, folder.resolve(name));
                 } catch (IOException error) {

@@ -45,7 +45,7 @@ final class Child implements AutoCloseable {
         List<String> command = new ArrayList<>(Bundle.list("arguments"));
         command.add(0, folder.resolve("program").toString());
         ProcessBuilder builder = new ProcessBuilder(command).directory(new File(Bundle.map("settings").get("folder")));
-        builder.environment().put("PANEWISE_FLINK_BRIEF", folder.resolve("brief").toString());
+        builder.environment().put("PANEWISE_WORKER_MANIFEST", folder.resolve("manifest").toString());
         Child child = new Child();
         child.release = Bundle::release;
         return child.start(builder.redirectOutput(prints ? Redirect.INHERIT : Redirect.DISCARD));
@@ -62,8 +62,8 @@ final class Child implements AutoCloseable {
         Path folder = Files.createTempDirectory("panewise");
         try (ServerSocketChannel server = ServerSocketChannel.open(StandardProtocolFamily.UNIX)) {
             server.bind(UnixDomainSocketAddress.of(folder.resolve("socket"))).configureBlocking(false);
-            builder.environment().put("PANEWISE_FLINK_SOCKET", folder.resolve("socket").toString());
-            builder.environment().put("PANEWISE_FLINK_HOST", Long.toString(ProcessHandle.current().pid()));
+            builder.environment().put("PANEWISE_WORKER_SOCKET", folder.resolve("socket").toString());
+            builder.environment().put("PANEWISE_WORKER_PARENT", Long.toString(ProcessHandle.current().pid()));
             // This folder is about to go, so a relative path then fails, and leads nowhere unexpected.
             if (builder.directory() == null || !builder.directory().isDirectory()) {
                 builder.directory(folder.toFile());

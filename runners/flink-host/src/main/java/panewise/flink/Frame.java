@@ -7,7 +7,7 @@ import java.nio.channels.GatheringByteChannel;
 import java.nio.channels.ReadableByteChannel;
 import java.nio.charset.StandardCharsets;
 
-/** One message to or from a child. {@code runners/src/flink/cluster/frames.rs} says what each carries. */
+/** One message to or from a child. {@code runners/cluster/src/frame.rs} says what each carries. */
 record Frame(Tag tag, int a, long b, byte[] payload) {
     static final byte[] EMPTY = {};
     private static final int HEAD = 17;

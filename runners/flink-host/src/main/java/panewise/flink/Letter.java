@@ -9,7 +9,7 @@ import org.apache.flink.runtime.operators.coordination.CoordinationRequest;
 import org.apache.flink.runtime.operators.coordination.CoordinationResponse;
 import org.apache.flink.streaming.api.operators.collect.CollectCoordinationResponse;
 
-/** Bytes for the {@link PostOffice}. {@code runners/src/flink/rest.rs} writes this class's serial form. */
+/** Bytes for the {@link PostOffice}. {@code runners/flink/src/rest.rs} writes this class's serial form. */
 final class Letter implements CoordinationRequest {
     private static final long serialVersionUID = 1;
 

@@ -74,7 +74,9 @@ public final class Main {
                     : input.partitionCustom(new Routes(), new Routes());
             Factory factory = new Factory(Stage.class, parameters -> new Stage(parameters, stage, plan));
             built.add(input.transform(stage.name(), Routes.BYTES, factory).uid("step " + stage.name())
-                    .setDescription(stage.steps()).setParallelism(stage.instances()).setMaxParallelism(Routes.GROUPS));
+                    // Flink's pages show a description as HTML.
+                    .setDescription(stage.steps().replace("&", "&amp;").replace("<", "&lt;"))
+                    .setParallelism(stage.instances()).setMaxParallelism(Routes.GROUPS));
             reports = reports.union(built.get(stage.number()));
         }
         single(reports.global().transform("commits", Routes.BYTES, new Factory.Coordinated(plan)), Leader.UID);

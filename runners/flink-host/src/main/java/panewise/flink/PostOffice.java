@@ -12,7 +12,7 @@ import org.apache.flink.runtime.operators.coordination.OperatorEvent;
 
 /**
  * On the JobManager, where both can reach it: keeps the latest letter of the leader and of the submitting program, and
- * answers each with the other's. {@code runners/src/flink/post.rs} describes them.
+ * answers each with the other's. {@code runners/flink/src/relay_message.rs} describes them.
  */
 final class PostOffice implements OperatorCoordinator, CoordinationRequestHandler {
     private static final int HEAD = 18;

@@ -1,0 +1,324 @@
+//! The cluster's driver of the checkpoint protocol. It does what the coordinator does for a local job,
+//! except that the engine triggers and stores the checkpoints.
+
+mod events;
+mod recovery;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use panewise_runner::checkpoint::manifest::Phase;
+use panewise_runner::checkpoint::matching;
+use panewise_runner::environment::Environment;
+use panewise_runner::metrics::RemoteMetrics;
+use panewise_runner::plan::Plan;
+use panewise_runner::protocol::{Action, AlignedBarrier, Checkpoint, Event, JobInfo, Protocol, StorageOwner};
+use panewise_runner::sinks::{self, Sinks};
+use panewise_sdk::checkpoint::{Attempt, Encoded, Notifier, Remote};
+use panewise_sdk::time::Timestamp;
+use panewise_sdk::{Result, WakeupReply};
+
+use crate::client::{ClientLink, JobEvent};
+use crate::messages::{self, AttemptIds, Command, Transport, WorkerReport};
+use events::EventSender;
+pub use recovery::EngineCheckpoint;
+use recovery::{LeaderState, Recovery};
+
+/// How long the leader gathers the workers' metrics before it sends them to the client.
+const METRICS_DELAY: Duration = Duration::from_millis(250);
+
+/// The one process of a cluster job that starts the workers, builds the manifests and commits the sinks.
+///
+/// The checkpoint numbers that its methods take are the engine's.
+pub struct Leader {
+    plan: Arc<Plan>,
+    environment: Arc<dyn Environment>,
+    transport: Arc<dyn Transport>,
+    events: Arc<EventSender>,
+    attempt: Attempt,
+    ids: AttemptIds,
+    protocol: Protocol,
+    /// For each step, the latest checkpoint that it had published when the workers started.
+    published_at_start: Vec<u64>,
+    /// The leader's state for the checkpoint that is being taken.
+    state_to_store: Vec<u8>,
+    /// The latest metrics of each worker, and when their sum is due to be sent.
+    worker_metrics: BTreeMap<usize, RemoteMetrics>,
+    metrics_due: Option<Timestamp>,
+    /// Whether the workers have been told to drain, by the leader or by the end of the engine's input.
+    is_draining: bool,
+    is_stop_prepared: bool,
+    wants_checkpoint: bool,
+    is_finishing: bool,
+    has_input_ended: bool,
+    /// The engine's first checkpoint after the input has ended. That one records the job's last commit.
+    closing_checkpoint: Option<u64>,
+    has_ended: bool,
+}
+
+impl Leader {
+    /// Restores the job, commits what the restored checkpoint may not have, and starts the workers.
+    ///
+    /// Without a checkpoint of the engine's, the job starts from a local runner's checkpoint if the options
+    /// name one, and otherwise from scratch.
+    pub fn start(
+        plan: Arc<Plan>,
+        environment: Arc<dyn Environment>,
+        transport: Arc<dyn Transport>,
+        client: Arc<dyn ClientLink>,
+        restored: Option<EngineCheckpoint<'_>>,
+    ) -> Result<Self> {
+        let events = Arc::new(EventSender::new(&plan, client));
+        let mut attempt = leader_attempt(&plan, &*environment, &events);
+        let recovery = Recovery::new(&plan, &mut attempt, restored)?;
+
+        let mut steps = recovery.matched.steps.clone();
+        if recovery.local_store.is_some() {
+            // The workers import the local log, and report it as new segments.
+            for step in &mut steps {
+                step.pieces.clear();
+            }
+        }
+        let applied_flags = matching::orders(&plan.options().checkpoints).collect();
+        let job = JobInfo::new(&plan, attempt.token, applied_flags, StorageOwner::Engine);
+        let checkpoint = Checkpoint { manifest: recovery.restored.manifest.clone(), steps };
+        let (protocol, actions) = Protocol::start(job, checkpoint, recovery.restored.is_committed);
+        let mut leader = Self {
+            wants_checkpoint: plan.stages().is_empty(),
+            plan,
+            environment,
+            transport,
+            events,
+            attempt,
+            ids: recovery.ids,
+            protocol,
+            published_at_start: Vec::new(),
+            state_to_store: Vec::new(),
+            worker_metrics: BTreeMap::new(),
+            metrics_due: None,
+            is_draining: false,
+            is_stop_prepared: false,
+            is_finishing: false,
+            has_input_ended: false,
+            closing_checkpoint: None,
+            has_ended: false,
+        };
+        leader.execute(actions)?;
+        leader.published_at_start = sinks::published(&leader.plan, &*leader.attempt.disk)?;
+        leader.start_workers(&recovery)?;
+        Ok(leader)
+    }
+
+    fn start_workers(&mut self, recovery: &Recovery) -> Result<()> {
+        let restored = self.ids.restored;
+        if restored > 0 {
+            self.events.send(JobEvent::Notice(format!("resuming from checkpoint {restored}")))?;
+        }
+        let counts = recovery.matched.steps.iter().map(|step| step.counts).collect();
+        self.events.send(JobEvent::Started { restored, counts })?;
+        self.events.flush()?;
+
+        let phase = recovery.restored.manifest.phase;
+        if phase.is_last() {
+            self.is_finishing = true;
+            self.wants_checkpoint = false;
+            return self.broadcast(&Command::StayIdle);
+        }
+        for (stage, layout) in self.plan.stages().iter().enumerate() {
+            for index in 0..layout.instances {
+                let start = recovery.worker_start(&self.plan, stage, index);
+                Command::Start(start).send(&self.plan, stage, index, &*self.transport)?;
+            }
+        }
+        if phase == Phase::Draining {
+            self.drain()?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether the engine should take a checkpoint now, without waiting for its interval.
+    pub fn wants_checkpoint(&self) -> bool {
+        self.wants_checkpoint
+    }
+
+    /// Returns whether the job's last output is committed, so that the engine should end every input.
+    pub fn is_finishing(&self) -> bool {
+        self.is_finishing
+    }
+
+    /// Returns whether the job has finished for good, and needs no more checkpoints.
+    pub fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
+    /// Tells the workers to end their sources, so that every window fires and the job finishes.
+    pub fn drain(&mut self) -> Result<()> {
+        if self.is_draining {
+            return Ok(());
+        }
+        self.is_draining = true;
+        self.broadcast(&Command::Drain)
+    }
+
+    /// Tells the workers that the job will be stopped at a coming checkpoint.
+    pub fn prepare_stop(&mut self) -> Result<()> {
+        if self.is_stop_prepared {
+            return Ok(());
+        }
+        self.is_stop_prepared = true;
+        self.broadcast(&Command::PrepareStop)
+    }
+
+    /// Notes that the engine has ended the input of every worker.
+    pub fn end_input(&mut self) {
+        self.has_input_ended = true;
+    }
+
+    /// Does the work that is due by time. Call it several times a second.
+    pub fn tick(&mut self) -> Result<()> {
+        self.events.check_client()?;
+        if self.metrics_due.is_some_and(|due| due <= self.environment.now()) {
+            self.send_metrics()?;
+        }
+        Ok(())
+    }
+
+    /// Takes a record that a worker has sent to [`Destination::Leader`](crate::Destination::Leader).
+    pub fn receive(&mut self, record: Vec<u8>) -> Result<()> {
+        match messages::decode_control(record)? {
+            WorkerReport::Event(event) => self.events.send(event)?,
+            WorkerReport::WantsCheckpoint => self.wants_checkpoint = !self.has_input_ended,
+            WorkerReport::Wakeup(reply) => self.forward_wakeup(reply)?,
+            WorkerReport::Metrics { worker, metrics } => {
+                self.worker_metrics.insert(worker, metrics);
+                self.metrics_due.get_or_insert(self.environment.now() + METRICS_DELAY);
+            }
+            WorkerReport::Snapshot { worker, snapshot, is_draining } => {
+                self.is_draining |= is_draining;
+                self.handle(Event::TaskSnapshot { task: worker, snapshot })?;
+                if self.protocol.have_all_tasks_finished() {
+                    self.wants_checkpoint = true;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes a barrier that has come from every worker, and returns the state for the engine to store.
+    pub fn snapshot(&mut self, checkpoint: u64, is_savepoint: bool) -> Result<Vec<u8>> {
+        // A restore does not repeat the output before the barrier, so the client must have that first.
+        self.send_metrics()?;
+        self.events.flush()?;
+        if self.has_input_ended {
+            self.closing_checkpoint.get_or_insert(checkpoint);
+        }
+        // An engine need not say when a savepoint is stored, unless the job stops there. So the next
+        // checkpoint commits the savepoint's output.
+        self.wants_checkpoint = is_savepoint && !self.has_input_ended && !self.is_stop_prepared;
+        let commit_counts = self.plan.metrics().lock().commit_counts(self.plan.graph().steps().len());
+        self.handle(Event::BarrierAligned(AlignedBarrier {
+            id: self.ids.checkpoint_id(checkpoint),
+            time: self.environment.now(),
+            is_draining: self.is_draining,
+            stops: false,
+            commit_counts,
+        }))?;
+        Ok(std::mem::take(&mut self.state_to_store))
+    }
+
+    /// Takes the engine's notice that a checkpoint is stored, and commits its output.
+    pub fn checkpoint_stored(&mut self, checkpoint: u64) -> Result<()> {
+        self.handle(Event::CheckpointStored { id: self.ids.checkpoint_id(checkpoint) })?;
+        if self.closing_checkpoint.is_some_and(|closing| closing <= checkpoint) {
+            self.handle(Event::CommitRecorded)?;
+        }
+        if self.protocol.have_all_tasks_finished() {
+            self.wants_checkpoint = !self.protocol.latest().is_last();
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, event: Event) -> Result<()> {
+        let actions = self.protocol.handle(event);
+        self.execute(actions)
+    }
+
+    fn execute(&mut self, actions: Vec<Action>) -> Result<()> {
+        for action in actions {
+            match action {
+                Action::Store { checkpoint, is_committed } => {
+                    self.state_to_store = LeaderState { manifest: &checkpoint.manifest, is_committed }.encode()?;
+                }
+                // Any later checkpoint records the commit. After the job's last, the end of the input brings one.
+                Action::RecordCommit(checkpoint) => self.is_finishing = checkpoint.is_last(),
+                // The engine tells the workers itself, and they run their own commit callbacks.
+                Action::Acknowledge(checkpoint) => {
+                    let id = checkpoint.manifest.id;
+                    let new_segments = checkpoint.manifest.pieces().filter(|segment| segment.checkpoint == id);
+                    let bytes = new_segments.map(|segment| segment.bytes).sum();
+                    // The commit may have counted rejects.
+                    self.metrics_due = Some(Timestamp::MIN);
+                    self.send_metrics()?;
+                    self.events.send(JobEvent::CheckpointCommitted { id, bytes })?;
+                }
+                // The engine removes its own old checkpoints.
+                Action::Prune { .. } => {}
+                Action::End(ending) => {
+                    self.send_metrics()?;
+                    self.events.send(JobEvent::Ended(ending))?;
+                    self.events.flush()?;
+                    self.has_ended = true;
+                }
+                _ => Sinks { plan: &self.plan, attempt: &self.attempt }.execute(&action, &self.published_at_start)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn broadcast(&self, command: &Command) -> Result<()> {
+        for stage in 0..self.plan.stages().len() {
+            command.broadcast(&self.plan, stage, &*self.transport)?;
+        }
+        Ok(())
+    }
+
+    /// Passes a reply on to every stage that sends to the reply's step.
+    fn forward_wakeup(&self, reply: WakeupReply) -> Result<()> {
+        for (stage, layout) in self.plan.stages().iter().enumerate() {
+            if layout.nodes.iter().any(|node| node.exit.is_some() && node.step == reply.step) {
+                Command::Wakeup(reply).broadcast(&self.plan, stage, &*self.transport)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends the sum of all metrics to the client, if any has changed.
+    fn send_metrics(&mut self) -> Result<()> {
+        if self.metrics_due.take().is_none() {
+            return Ok(());
+        }
+        let mut sum = RemoteMetrics::default();
+        for metrics in self.worker_metrics.values() {
+            sum += metrics;
+        }
+        let commit_counts = self.plan.metrics().lock().commit_counts(self.plan.graph().steps().len());
+        for sink in self.plan.promises() {
+            sum.steps.entry(sink.index).or_default().counts += commit_counts[sink.index];
+        }
+        self.events.send(JobEvent::Metrics(sum))
+    }
+}
+
+/// Returns the leader's attempt, whose notices and relayed output go to the client.
+fn leader_attempt(plan: &Plan, environment: &dyn Environment, events: &Arc<EventSender>) -> Attempt {
+    let notices = Arc::clone(events);
+    let notify: Notifier = Arc::new(move |notice| _ = notices.send(JobEvent::Notice(notice.into())));
+    // The leader itself writes only the rejects that a commit finds. They must have arrived before that commit ends.
+    let output = Arc::clone(events);
+    let send = Arc::new(move |step, bytes| {
+        output.send(JobEvent::Output { step, bytes: Encoded(bytes) })?;
+        output.flush()
+    });
+    Attempt { remote: Some(Remote { process: 0, step: 0, send }), ..plan.new_attempt(environment, &notify) }
+}

@@ -1,0 +1,172 @@
+//! Finds where an attempt on a cluster starts: at the engine's checkpoint, at a local runner's, or from scratch.
+
+use std::sync::Arc;
+
+use panewise_runner::checkpoint::manifest::{Manifest, StepState};
+use panewise_runner::checkpoint::matching::{self, MatchedState};
+use panewise_runner::checkpoint::store::CheckpointStore;
+use panewise_runner::checkpoint::{frame, identity};
+use panewise_runner::plan::Plan;
+use panewise_runner::restore::check_checkpoint;
+use panewise_runner::sinks::{self, Sinks};
+use panewise_sdk::checkpoint::{Attempt, Encoded};
+use panewise_sdk::graph::StepBody;
+use panewise_sdk::{Error, ErrorKind, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::messages::{AttemptIds, WorkerStart};
+
+/// The checkpoint from which an engine has restored a job.
+#[derive(Clone, Copy)]
+pub struct EngineCheckpoint<'a> {
+    /// The engine's number for the checkpoint.
+    pub id: u64,
+    /// What [`Leader::snapshot`](super::Leader::snapshot) returned for the checkpoint.
+    pub leader_state: &'a [u8],
+}
+
+/// The leader's state, as the engine stores it. The names of its fields are part of the checkpoint format.
+#[derive(Serialize, Deserialize)]
+pub(super) struct LeaderState<M = Manifest> {
+    pub(super) manifest: M,
+    /// Whether the manifest's output is known to have been published.
+    pub(super) is_committed: bool,
+}
+
+impl LeaderState<&Manifest> {
+    pub(super) fn encode(&self) -> Result<Vec<u8>> {
+        let Encoded(mut bytes) = Encoded::new(self)?;
+        frame::seal(&mut bytes);
+        Ok(bytes)
+    }
+}
+
+impl LeaderState {
+    fn decode(bytes: &[u8]) -> Result<Self> {
+        if bytes.is_empty() {
+            let cause = "the cluster's savepoint is not that of a Panewise job";
+            return Err(Error::refused("state_mismatch", cause).help("name another"));
+        }
+        let (content, _) = frame::open(bytes, "of the job's leader")?;
+        Encoded(content.into()).decode()
+    }
+}
+
+/// Where an attempt starts.
+pub(super) struct Recovery {
+    pub(super) ids: AttemptIds,
+    pub(super) restored: LeaderState,
+    pub(super) matched: MatchedState,
+    /// The sources that have not been read before, by the positions of their steps.
+    new_sources: Vec<usize>,
+    /// The local runner's checkpoints, if the attempt starts from those.
+    pub(super) local_store: Option<CheckpointStore>,
+}
+
+impl Recovery {
+    /// Chooses the checkpoint, checks it against the pipeline, and sets the numbers of the attempt.
+    pub(super) fn new(plan: &Plan, attempt: &mut Attempt, from_engine: Option<EngineCheckpoint<'_>>) -> Result<Self> {
+        let options = &plan.options().checkpoints;
+        let published = sinks::published(plan, &*attempt.disk)?;
+        let mut restored = LeaderState { manifest: Manifest::empty(), is_committed: true };
+        let mut local_store = None;
+        if let Some(checkpoint) = from_engine {
+            restored = LeaderState::decode(checkpoint.leader_state)?;
+        } else if let Some((state, store)) = find_local_checkpoint(plan, attempt)? {
+            restored = state;
+            local_store = Some(store);
+        }
+        if restored.is_committed {
+            restored.manifest.forget_receipts();
+        }
+        let manifest = &restored.manifest;
+        let mut matched = matching::of(manifest, plan.graph(), &identity::of(plan.graph()), options)?;
+        if local_store.is_none() {
+            check_no_state_moved(plan, &matched.steps)?;
+        }
+        sinks::check_not_behind(plan, manifest, &published)?;
+        attempt.number = published.into_iter().fold(manifest.id, u64::max) + 1;
+        attempt.restored = manifest.taken;
+
+        let is_new_source = |&step: &usize| plan.graph().steps()[step].source().is_some() && !matched.steps[step].holds_state();
+        let new_sources: Vec<usize> = (0..matched.steps.len()).filter(is_new_source).collect();
+        check_checkpoint(&Sinks { plan, attempt }, manifest, restored.is_committed, &mut matched.steps)?;
+        // The leader lists a new source's splits, so that all of the source's workers have the same list.
+        for &index in &new_sources {
+            let step = &plan.graph().steps()[index];
+            if let StepBody::Source(source) = &step.body {
+                let splits = Error::catch(|| source.begin(plan.split_request(index)));
+                matched.steps[index].items = splits.map_err(|error| error.in_step(&step.label))?;
+            }
+        }
+
+        if let Some(store) = &local_store && options.from_savepoint.is_none() && !manifest.phase.is_last() {
+            // The new manifest fences off a local copy of the job that is still running.
+            store.append(&Manifest { id: manifest.id + 1, token: attempt.token, ..manifest.clone() })?;
+        }
+        let ids = AttemptIds {
+            attempt: attempt.number,
+            token: attempt.token,
+            restored: attempt.restored,
+            restored_by_engine: from_engine.map_or(0, |checkpoint| checkpoint.id),
+        };
+        Ok(Self { ids, restored, matched, new_sources, local_store })
+    }
+
+    /// Returns what one instance of a stage needs in order to start.
+    pub(super) fn worker_start(&self, plan: &Plan, stage: usize, index: usize) -> WorkerStart {
+        let nodes = &plan.stages()[stage].nodes;
+        let mut steps = vec![StepState::default(); self.matched.steps.len()];
+        for node in nodes {
+            // Only the first instance takes over a sink's state, which in a savepoint can be large.
+            if index == 0 || plan.graph().steps()[node.step].sink().is_none() {
+                steps[node.step] =
+                    StepState { identity: None, receipts: Vec::new(), ..self.matched.steps[node.step].clone() };
+            }
+        }
+        WorkerStart {
+            ids: self.ids,
+            state: MatchedState { steps, vouched: self.matched.vouched.clone() },
+            is_resumed: !self.new_sources.contains(&nodes[0].step),
+            import_from: self.local_store.as_ref().map(|store| store.location().into()),
+        }
+    }
+}
+
+/// Returns the local runner's savepoint that the options name, or else its latest checkpoint.
+fn find_local_checkpoint(plan: &Plan, attempt: &Attempt) -> Result<Option<(LeaderState, CheckpointStore)>> {
+    let options = &plan.options().checkpoints;
+    let is_savepoint_named = options.from_savepoint.is_some();
+    let Some(location) = options.from_savepoint.as_ref().or(options.checkpoint_dir.as_ref()) else {
+        return Ok(None);
+    };
+    let (store, id) = match CheckpointStore::open_at(location, Arc::clone(&attempt.disk)) {
+        // Only the engine knows this kind of URL.
+        Err(error) if !is_savepoint_named && matches!(error.kind(), ErrorKind::Refused(_)) => return Ok(None),
+        opened => opened?,
+    };
+    let listing = store.listing()?;
+    let Some(id) = id.or(listing.latest()) else {
+        if is_savepoint_named {
+            let cause = format!("the cluster sees no savepoint at {location}");
+            return Err(Error::refused("invalid_option", cause).help("put it where all the cluster's machines can read it"));
+        }
+        return Ok(None);
+    };
+    let manifest = store.manifest(id)?;
+    let is_committed = manifest.is_savepoint || listing.is_committed(id);
+    Ok(Some((LeaderState { manifest, is_committed }, store)))
+}
+
+/// Fails if keyed state has been matched to a step with another name. The engine stores it by that name.
+fn check_no_state_moved(plan: &Plan, steps: &[StepState]) -> Result<()> {
+    for (step, state) in plan.graph().steps().iter().zip(steps) {
+        if let Some(segment) = state.pieces.iter().find(|segment| segment.file != step.label.name) {
+            let cause = format!("the cluster keeps its state under the name `{}`, and cannot move that", segment.file);
+            return Err(Error::refused("state_mismatch", cause)
+                .help("give the step that name with `named`")
+                .in_step(&step.label));
+        }
+    }
+    Ok(())
+}

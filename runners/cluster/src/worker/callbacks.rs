@@ -1,0 +1,38 @@
+//! A worker's commit callbacks, such as acknowledgements to a message broker.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use panewise_runner::sync::lock;
+use panewise_sdk::checkpoint::CommitCallback;
+use panewise_sdk::{Error, Result, StepLabel};
+
+/// The callbacks that wait for a checkpoint to be stored. Clones share them, so another thread can run
+/// them while the worker goes on.
+#[derive(Clone, Default)]
+pub struct CommitCallbacks(Arc<Mutex<VecDeque<Waiting>>>);
+
+struct Waiting {
+    /// The engine's number of the first checkpoint that covers the callback.
+    checkpoint: u64,
+    step: StepLabel,
+    callback: CommitCallback,
+}
+
+impl CommitCallbacks {
+    pub(super) fn add(&self, checkpoint: u64, step: StepLabel, callback: CommitCallback) {
+        lock(&self.0).push_back(Waiting { checkpoint, step, callback });
+    }
+
+    /// Takes the engine's notice that a checkpoint is stored, and runs the callbacks that it covers.
+    pub fn checkpoint_stored(&self, checkpoint: u64) -> Result<()> {
+        let mut waiting = lock(&self.0);
+        let count = waiting.iter().take_while(|waiting| waiting.checkpoint <= checkpoint).count();
+        let due: Vec<Waiting> = waiting.drain(..count).collect();
+        drop(waiting);
+        for Waiting { step, callback, .. } in due {
+            Error::catch(callback).map_err(|error| error.in_step(&step))?;
+        }
+        Ok(())
+    }
+}

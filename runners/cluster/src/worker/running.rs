@@ -1,0 +1,246 @@
+//! A worker's stage once the leader has started it.
+//!
+//! At a barrier the stage flushes, puts its keyed-state records into the engine's store, and sends the rest
+//! of its snapshot to the leader, ahead of the barrier.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::Waker;
+
+use panewise_runner::checkpoint::manifest::StepState;
+use panewise_runner::checkpoint::store::CheckpointStore;
+use panewise_runner::restore::restore_stage;
+use panewise_runner::stage::{Activity, Stage, StageSnapshot};
+use panewise_sdk::checkpoint::{Attempt, Barrier, CommitCallback, Encoded, KeyGroups, Notifier, Remote, Replay};
+use panewise_sdk::graph::StepBody;
+use panewise_sdk::sink::Epoch;
+use panewise_sdk::time::Timestamp;
+use panewise_sdk::{Error, Result};
+
+use super::reporting::Reporter;
+use super::{Input, Progress, WorkerContext, WorkerId};
+use crate::client::JobEvent;
+use crate::messages::{self, AttemptIds, Command, Link, WorkerReport, WorkerStart};
+use crate::state_log::{KeyedStateStore, StateLog};
+
+/// An input that the engine waits for an answer to.
+#[derive(Clone, Copy)]
+enum Request {
+    Barrier { checkpoint: u64 },
+    End,
+}
+
+pub(super) struct RunningStage {
+    stage: Stage,
+    attempt: Attempt,
+    ids: AttemptIds,
+    links: Vec<Link>,
+    log: StateLog,
+    reporter: Reporter,
+    /// The outcome of the latest piece of work, unless input has come since.
+    activity: Option<Activity>,
+    request: Option<Request>,
+    /// The commit callbacks that no barrier has followed yet, each with the position of its step.
+    new_callbacks: Vec<(usize, CommitCallback)>,
+    is_draining: bool,
+    is_finished: bool,
+    has_asked_for_checkpoint: bool,
+}
+
+impl RunningStage {
+    /// Builds the stage, and restores its state.
+    pub(super) fn start(context: &WorkerContext, start: &WorkerStart, store: Box<dyn KeyedStateStore>) -> Result<Self> {
+        let WorkerId { stage, index } = context.id;
+        let plan = &*context.plan;
+        let attempt = worker_attempt(context, start.ids);
+        let groups = KeyGroups::of_instance(index, plan.stages()[stage].instances);
+        let mut running = Self {
+            stage: Stage::new(plan, stage, index, &attempt)?,
+            attempt,
+            ids: start.ids,
+            links: messages::links(plan, stage, index)?,
+            log: StateLog::new(store, plan.root(stage), groups),
+            reporter: Reporter::new(),
+            activity: None,
+            request: None,
+            new_callbacks: Vec::new(),
+            is_draining: false,
+            is_finished: false,
+            has_asked_for_checkpoint: false,
+        };
+        running.restore(context, start)?;
+        Ok(running)
+    }
+
+    fn restore(&mut self, context: &WorkerContext, start: &WorkerStart) -> Result<()> {
+        let WorkerId { stage, index } = context.id;
+        let plan = &*context.plan;
+        let root = plan.root(stage);
+        let root_step = plan.stages()[stage].nodes[0].step;
+        let state = &start.state.steps[root_step];
+        if start.is_resumed && let StepBody::Source(source) = &root.body {
+            // The leader has updated the positions. This call only lets the source know that it resumes.
+            Error::catch(|| source.update(&state.items, plan.split_request(root_step)))
+                .map_err(|error| error.in_step(&root.label))?;
+        }
+        let is_keyed = root.grouping.is_some() || root.state.is_some();
+        if is_keyed && state.pieces.is_empty() && self.ids.restored_by_engine > 0 {
+            // The engine may still have state that the user has dropped.
+            self.log.trim(self.ids.attempt)?;
+        }
+        let local_store = match &start.import_from {
+            Some(location) => Some(CheckpointStore::open(location, Arc::clone(&self.attempt.disk))?),
+            None => None,
+        };
+        let replay = |state: &StepState, groups, visit: Replay<'_>| match &local_store {
+            Some(store) => store.replay(&state.pieces, groups, visit),
+            None => self.log.replay(&state.pieces, groups, visit),
+        };
+        restore_stage(plan, &mut self.stage, (stage, index), &start.state, &self.attempt, &replay)?;
+        if let Some(store) = &local_store {
+            self.log.import(self.ids.attempt, store, &state.pieces)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn accepts_input(&self) -> bool {
+        let Some(activity) = self.activity else { return false };
+        self.request.is_none() && (activity == Activity::NeedsInput || self.is_finished || self.stage.reads_source())
+    }
+
+    /// Returns the wall-clock time at which the stage wants to work even without input.
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        if self.is_finished { None } else { self.stage.deadline() }
+    }
+
+    pub(super) fn receive(&mut self, context: &WorkerContext, input: Input) -> Result<()> {
+        self.activity = None;
+        match input {
+            Input::Record(record) => match messages::sender_of(&record) {
+                Some(sender) => {
+                    let message = messages::decode_data(&context.plan, context.id.stage, &record)?;
+                    self.stage.push(sender, message);
+                }
+                None => self.obey(messages::decode_control(record)?),
+            },
+            Input::Barrier { checkpoint, stops } => {
+                if stops {
+                    self.obey(Command::PrepareStop);
+                }
+                let closes = self.attempt.stopping.load(SeqCst);
+                // The engine stops the job itself, so the stage is not told to.
+                self.stage.begin_checkpoint(Barrier { id: self.ids.checkpoint_id(checkpoint), closes, stops: false });
+                self.attempt.budget.note_checkpoint();
+                self.request = Some(Request::Barrier { checkpoint });
+            }
+            Input::End => {
+                self.is_draining = true;
+                self.request = Some(Request::End);
+            }
+        }
+        Ok(())
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::Drain => self.is_draining = true,
+            Command::PrepareStop => self.attempt.stopping.store(true, SeqCst),
+            Command::Wakeup(reply) => self.attempt.wakeup_replies.add(reply),
+            Command::Start(_) | Command::StayIdle => {}
+        }
+    }
+
+    /// Does a piece of work, sends what that gives, and answers the engine's request if that is possible.
+    pub(super) fn work(&mut self, context: &WorkerContext, waker: &Waker) -> Result<Progress> {
+        let now = context.environment.now();
+        let mut activity = Activity::Finished;
+        if !self.is_finished {
+            activity = self.stage.work(now, waker, self.is_draining)?;
+            self.is_finished = activity == Activity::Finished;
+        }
+        self.activity = Some(activity);
+        self.send_output(context)?;
+
+        let mut wants_checkpoint = false;
+        if let Some(snapshot) = self.stage.take_snapshot() {
+            self.reporter.report(context, &mut self.stage, now)?;
+            self.hand_over(context, snapshot)?;
+        } else if self.reporter.is_due(now) {
+            wants_checkpoint = self.reporter.report(context, &mut self.stage, now)?;
+        }
+        if (wants_checkpoint || self.attempt.budget.wants_checkpoint()) && !self.has_asked_for_checkpoint {
+            self.has_asked_for_checkpoint = true;
+            WorkerReport::WantsCheckpoint.send(&*context.transport)?;
+        }
+
+        match self.request {
+            Some(Request::Barrier { checkpoint }) if self.is_finished || !self.stage.is_checkpointing() => {
+                for (step, callback) in self.new_callbacks.drain(..) {
+                    context.callbacks.add(checkpoint, context.plan.graph().steps()[step].label.clone(), callback);
+                }
+                self.has_asked_for_checkpoint = false;
+                self.request = None;
+                self.activity = None;
+                Ok(Progress::BarrierPassed)
+            }
+            Some(Request::End) if self.is_finished => {
+                self.request = None;
+                Ok(Progress::Ended)
+            }
+            _ if activity == Activity::Worked => Ok(Progress::Worked),
+            _ => Ok(Progress::Idle),
+        }
+    }
+
+    fn send_output(&mut self, context: &WorkerContext) -> Result<()> {
+        while let Some((link, message)) = self.stage.outbox().pop_front() {
+            self.links[link].send(&context.plan, &message, &*context.transport)?;
+        }
+        for notice in self.stage.notices().drain(..) {
+            (self.attempt.notify)(&notice);
+        }
+        for reply in self.stage.wakeup_replies().drain(..) {
+            WorkerReport::Wakeup(reply).send(&*context.transport)?;
+        }
+        Ok(())
+    }
+
+    /// Gives a snapshot's records to the engine, and the rest to the leader.
+    fn hand_over(&mut self, context: &WorkerContext, snapshot: StageSnapshot) -> Result<()> {
+        let StageSnapshot { checkpoint, mut task, records, callbacks, .. } = snapshot;
+        self.log.append(checkpoint, &records, task.groups)?;
+        self.log.trim(task.steps[0].needs_since)?;
+        task.steps[0].state.pieces = self.log.take_new_segments();
+        // Only this process can make durable what its writers have staged.
+        for snapshot in &task.steps {
+            let step = &context.plan.graph().steps()[snapshot.step];
+            let StepState { items, receipts, .. } = &snapshot.state;
+            if let StepBody::Sink(_, sink) = &step.body && !(items.is_empty() && receipts.is_empty()) {
+                let epoch = Epoch { attempt: &self.attempt, receipts, items, is_last: false };
+                Error::catch(|| sink.seal(&epoch)).map_err(|error| error.in_step(&step.label))?;
+            }
+        }
+        self.new_callbacks.extend(callbacks);
+        let is_draining = self.is_draining && self.stage.reads_source();
+        WorkerReport::Snapshot { worker: context.number(), snapshot: task, is_draining }.send(&*context.transport)
+    }
+}
+
+/// Returns a worker's attempt, whose notices and relayed output go through the leader to the client.
+fn worker_attempt(context: &WorkerContext, ids: AttemptIds) -> Attempt {
+    let transport = Arc::clone(&context.transport);
+    let notify: Notifier =
+        Arc::new(move |notice| _ = WorkerReport::Event(JobEvent::Notice(notice.into())).send(&*transport));
+    let transport = Arc::clone(&context.transport);
+    let send = Arc::new(move |step, bytes| {
+        WorkerReport::Event(JobEvent::Output { step, bytes: Encoded(bytes) }).send(&*transport)
+    });
+    Attempt {
+        number: ids.attempt,
+        token: ids.token,
+        restored: ids.restored,
+        // The leader is process 0.
+        remote: Some(Remote { process: context.number() as u32 + 1, step: 0, send }),
+        ..context.plan.new_attempt(&*context.environment, &notify)
+    }
+}

@@ -1,0 +1,253 @@
+//! One attempt: starts the tasks, and decides when each checkpoint begins and when it is complete.
+//!
+//! One checkpoint is in progress at a time, and the next begins only when that one has been committed.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use panewise_sdk::checkpoint::{Barrier, Guarantee};
+use panewise_sdk::source::Rereading;
+use panewise_sdk::time::Timestamp;
+use panewise_sdk::{Error, Result};
+
+use super::checkpointer::Checkpointer;
+use super::{Coordinator, GRACE, Standing};
+use crate::checkpoint::finished;
+use crate::checkpoint::manifest::Phase;
+use crate::control::SavepointRequest;
+use crate::protocol::Event;
+use crate::stage::{Stage, StageSnapshot};
+use crate::status::{Ending, JobStatus};
+use crate::task::JobSignals;
+
+/// The least time between two checkpoints when a step asks for one, and how often such a request is
+/// looked for.
+const MIN_CHECKPOINT_GAP: Duration = Duration::from_millis(100);
+
+impl Coordinator<'_> {
+    /// Runs the job from its latest checkpoint until it ends or fails.
+    pub(super) fn attempt(&self, standing: &mut Standing) -> Result<Ending> {
+        let _span = tracing::info_span!("attempt").entered();
+        let began = self.host.now();
+        let (recovery, stages) = tracing::info_span!("restore").in_scope(|| self.recover(standing))?;
+        let micros = self.host.now().as_micros().saturating_sub(began.as_micros());
+        let restore_time = Duration::from_micros(micros.max(0).unsigned_abs());
+        self.plan.metrics.lock().checkpoints.resumed(recovery.attempt.restored, restore_time);
+
+        let (mut checkpointer, actions) = Checkpointer::new(self, &recovery);
+        let result = match checkpointer.resume(actions) {
+            Ok(None) => {
+                if recovery.manifest.phase == Phase::Draining {
+                    self.control.drain();
+                }
+                self.announce(recovery.attempt.restored);
+                self.run_tasks(stages, &mut checkpointer, standing)
+            }
+            Ok(Some(ending)) => {
+                finished::check_live_input(&self.plan.graph, |source| source.rereading == Rereading::Never)?;
+                Ok(ending)
+            }
+            Err(error) => Err(error),
+        };
+        if !matches!(result, Ok(Ending::Completed | Ending::Drained)) {
+            // A failure to clean up must not hide the reason for which the attempt has ended.
+            _ = checkpointer.handle(Event::AttemptAbandoned);
+        }
+        result
+    }
+
+    /// Tells the user where the job resumes from, and what it guarantees.
+    fn announce(&self, restored: u64) {
+        if restored > 0 && let Some(store) = &self.store {
+            self.notify(&format!("resuming from checkpoint {restored} in {}", store.location()));
+        }
+        if self.plan.metrics.lock().checkpoints.restarts > 0 {
+            return;
+        }
+        // A job that was asked for no guarantee, and has nothing to resume from, starts quietly.
+        let is_asked = self.store.is_some() || self.plan.options.checkpoints.guarantee != Guarantee::ExactlyOnce;
+        for promise in self.plan.promises() {
+            if is_asked || promise.commits_early {
+                self.notify(&promise.to_string());
+            }
+        }
+    }
+
+    fn run_tasks<'a>(
+        &self,
+        stages: Vec<Vec<Stage>>,
+        checkpointer: &mut Checkpointer<'a>,
+        standing: &mut Standing,
+    ) -> Result<Ending> {
+        let signals = Arc::new(JobSignals::new(self.control));
+        let tasks = stages.iter().flatten().map(|_| TaskSnapshots::default()).collect();
+        self.host.start(stages, Arc::clone(&signals))?;
+        self.control.set_status(JobStatus::Running);
+        let scheduler = Scheduler {
+            coordinator: checkpointer.coordinator,
+            checkpointer,
+            signals: &signals,
+            tasks,
+            in_progress: None,
+            savepoints: Vec::new(),
+            last_began: self.host.now(),
+            held_at_last: self.held_for_at_most_once(),
+        };
+        let ending = scheduler.run();
+        signals.halt();
+        self.wait_for(GRACE, || signals.has_returned())?;
+        standing.has_stragglers = !signals.has_returned();
+        let ending = ending?;
+        signals.check()?;
+        Ok(ending)
+    }
+
+    /// Returns how many elements have gone to at-most-once sinks, which hold them until a checkpoint.
+    /// It is `None` if the job has no such sink.
+    fn held_for_at_most_once(&self) -> Option<u64> {
+        let sinks = self.plan.promises().iter().filter(|promise| promise.aim == Guarantee::AtMostOnce);
+        sinks.map(|promise| self.plan.metrics.lock().of(promise.index).received).reduce(|a, b| a + b)
+    }
+}
+
+/// The snapshots of one task that no checkpoint has used yet.
+#[derive(Default)]
+struct TaskSnapshots {
+    /// A task that finishes during a checkpoint queues its final snapshot behind that of the barrier.
+    queue: VecDeque<StageSnapshot>,
+    /// Whether a checkpoint has used the task's final snapshot, which stands for it from then on.
+    has_finished: bool,
+}
+
+impl TaskSnapshots {
+    fn is_ready(&self) -> bool {
+        self.has_finished || !self.queue.is_empty()
+    }
+
+    fn is_final(&self) -> bool {
+        self.has_finished || self.queue.front().is_some_and(|snapshot| snapshot.task.is_final)
+    }
+}
+
+/// Triggers the checkpoints of one attempt, and collects the tasks' snapshots for them.
+struct Scheduler<'a, 'b> {
+    coordinator: &'a Coordinator<'a>,
+    checkpointer: &'b mut Checkpointer<'a>,
+    signals: &'b JobSignals,
+    tasks: Vec<TaskSnapshots>,
+    /// The barrier that is on its way through the tasks.
+    in_progress: Option<Barrier>,
+    /// The requests for savepoints that the next completed checkpoint will serve.
+    savepoints: Vec<SavepointRequest>,
+    /// When the latest checkpoint began.
+    last_began: Timestamp,
+    /// How many elements had gone to at-most-once sinks at that time.
+    held_at_last: Option<u64>,
+}
+
+impl Scheduler<'_, '_> {
+    fn run(mut self) -> Result<Ending> {
+        let Coordinator { plan, control, host, .. } = *self.coordinator;
+        loop {
+            // A task reports before it ends, so if the runner has returned, no more snapshots will come.
+            let has_returned = self.signals.has_returned();
+            for (task, snapshot) in self.signals.take_snapshots() {
+                self.tasks[task].queue.push_back(snapshot);
+            }
+            for notice in self.signals.take_notices() {
+                self.coordinator.notify(&notice);
+            }
+            self.signals.check()?;
+            let is_stopping = control.is_stopping();
+            if control.is_halted() || (is_stopping && !plan.stops_at_barrier()) {
+                return plan.halted();
+            }
+
+            let is_last = self.tasks.iter().all(TaskSnapshots::is_final);
+            if self.tasks.iter().all(TaskSnapshots::is_ready) && (has_returned || !is_last) {
+                match self.complete_checkpoint(is_last)? {
+                    Some(ending) => return Ok(ending),
+                    None => continue,
+                }
+            } else if has_returned {
+                return Err(Error::failed("the runner returned before every task was done"));
+            }
+            let wake_at = match self.in_progress {
+                Some(_) => Timestamp::MAX,
+                None => self.trigger_if_due(is_stopping)?,
+            };
+            host.wait(wake_at)?;
+        }
+    }
+
+    /// Makes a checkpoint of one snapshot from each task, and writes the savepoints that wait for it.
+    fn complete_checkpoint(&mut self, is_last: bool) -> Result<Option<Ending>> {
+        if is_last {
+            self.savepoints.append(&mut self.coordinator.control.take_savepoint_requests());
+        }
+        for (number, task) in self.tasks.iter_mut().enumerate() {
+            if let Some(snapshot) = task.queue.pop_front() {
+                task.has_finished = snapshot.task.is_final;
+                self.checkpointer.add_snapshot(number, snapshot)?;
+            }
+        }
+        let stops = self.in_progress.take().is_some_and(|barrier| barrier.stops);
+        let result = self.checkpointer.complete(stops);
+        let mut totals = self.coordinator.plan.metrics.lock();
+        totals.checkpoint_began = None;
+        if result.is_err() {
+            totals.checkpoints.failures += 1;
+        }
+        drop(totals);
+        let ending = result?;
+        self.checkpointer.save(mem::take(&mut self.savepoints), stops && !is_last)?;
+        Ok(ending)
+    }
+
+    /// Begins a checkpoint if one is due, and returns the time at which to look again.
+    fn trigger_if_due(&mut self, is_stopping: bool) -> Result<Timestamp> {
+        let Coordinator { plan, control, host, .. } = *self.coordinator;
+        let now = host.now();
+        self.savepoints.append(&mut control.take_savepoint_requests());
+        if is_stopping {
+            return Ok(self.trigger(now, true));
+        }
+        if self.coordinator.store.is_none() {
+            // Each request is answered with the error that a savepoint needs checkpoints.
+            self.checkpointer.save(mem::take(&mut self.savepoints), false)?;
+            return Ok(Timestamp::MAX);
+        }
+        // The wall clock may have been set back.
+        self.last_began = self.last_began.min(now);
+        let scheduled = self.last_began + plan.options.checkpoints.checkpoint_interval;
+        let earliest = self.last_began + MIN_CHECKPOINT_GAP;
+        let is_wanted = || {
+            self.coordinator.held_for_at_most_once() > self.held_at_last
+                || self.checkpointer.sinks.attempt.budget.wants_checkpoint()
+        };
+        if !self.savepoints.is_empty() || now >= scheduled || (now >= earliest && is_wanted()) {
+            return Ok(self.trigger(now, false));
+        }
+        let next_look = match self.held_at_last {
+            Some(_) => earliest.max(now + MIN_CHECKPOINT_GAP / 4),
+            None => now + MIN_CHECKPOINT_GAP,
+        };
+        Ok(scheduled.min(next_look))
+    }
+
+    /// Sends a barrier from the sources. Returns the time at which to look again, which is never, since
+    /// each snapshot wakes the coordinator.
+    fn trigger(&mut self, now: Timestamp, stops: bool) -> Timestamp {
+        let closes = stops || !self.savepoints.is_empty();
+        let barrier = Barrier { id: self.checkpointer.next_id(), closes, stops };
+        self.in_progress = Some(barrier);
+        self.last_began = now;
+        self.held_at_last = self.coordinator.held_for_at_most_once();
+        self.checkpointer.sinks.attempt.budget.note_checkpoint();
+        self.coordinator.plan.metrics.lock().checkpoint_began = Some(Instant::now());
+        self.signals.request(barrier);
+        Timestamp::MAX
+    }
+}

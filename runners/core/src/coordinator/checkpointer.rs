@@ -1,0 +1,175 @@
+//! The local driver of the checkpoint protocol. It stores checkpoints in the job's checkpoint store.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::mem;
+use std::time::Duration;
+
+use panewise_sdk::checkpoint::CommitCallback;
+use panewise_sdk::{Error, Result};
+
+use super::Coordinator;
+use super::recovery::Recovery;
+use crate::checkpoint::manifest::{LogSegment, Manifest};
+use crate::checkpoint::store::{Listing, Unwritten};
+use crate::protocol::{Action, AlignedBarrier, Checkpoint, Event, JobInfo, Protocol, StorageOwner};
+use crate::sinks::{self, Sinks};
+use crate::stage::StageSnapshot;
+use crate::status::Ending;
+
+/// Takes and commits the checkpoints of one attempt.
+pub(super) struct Checkpointer<'a> {
+    pub(super) coordinator: &'a Coordinator<'a>,
+    pub(super) sinks: Sinks<'a>,
+    pub(super) protocol: Protocol,
+    /// For each step, the latest checkpoint that it had published when the tasks started.
+    published_at_start: Vec<u64>,
+    /// The state files that exist in the store.
+    state_files: BTreeSet<String>,
+    /// The store's manifests just after the latest was written, until they have been pruned.
+    listing: Option<Listing>,
+    /// What the snapshots have given to the next checkpoint, besides what the protocol holds.
+    next: NextCheckpoint,
+}
+
+#[derive(Default)]
+struct NextCheckpoint {
+    files: Vec<Unwritten>,
+    /// The commit callbacks, each with the position of its step.
+    callbacks: Vec<(usize, CommitCallback)>,
+    /// The longest that any task has paused for its snapshot.
+    longest_pause: Duration,
+}
+
+impl<'a> Checkpointer<'a> {
+    /// Returns a driver, and the actions with which to call [`resume`](Self::resume).
+    pub(super) fn new(coordinator: &'a Coordinator<'a>, recovery: &'a Recovery) -> (Self, Vec<Action>) {
+        let storage = match coordinator.store {
+            Some(_) => StorageOwner::Driver,
+            None => StorageOwner::Nobody,
+        };
+        let job = JobInfo::new(coordinator.plan, recovery.attempt.token, recovery.orders.clone(), storage);
+        let restored = Checkpoint { manifest: recovery.manifest.clone(), steps: recovery.matched.steps.clone() };
+        let (protocol, actions) = Protocol::start(job, restored, recovery.is_committed);
+        let checkpointer = Self {
+            coordinator,
+            sinks: Sinks { plan: coordinator.plan, attempt: &recovery.attempt },
+            protocol,
+            published_at_start: Vec::new(),
+            state_files: BTreeSet::new(),
+            listing: None,
+            next: NextCheckpoint::default(),
+        };
+        (checkpointer, actions)
+    }
+
+    /// Finishes the restored checkpoint. Returns how the job has ended, if that checkpoint was its last.
+    pub(super) fn resume(&mut self, actions: Vec<Action>) -> Result<Option<Ending>> {
+        if let Some(store) = &self.coordinator.store {
+            self.state_files = store.state_files()?;
+        }
+        let mut ending = self.execute(actions)?;
+        if ending.is_none() {
+            // The commit has been recorded by now, if not by this attempt then by an earlier one.
+            ending = self.handle(Event::CommitRecorded)?;
+        }
+        if ending.is_none() {
+            self.published_at_start = sinks::published(self.sinks.plan, &*self.sinks.attempt.disk)?;
+        }
+        Ok(ending)
+    }
+
+    /// Returns the number of the next checkpoint.
+    pub(super) fn next_id(&self) -> u64 {
+        self.protocol.latest().manifest.id + 1
+    }
+
+    /// Adds a task's snapshot to the next checkpoint.
+    pub(super) fn add_snapshot(&mut self, task: usize, snapshot: StageSnapshot) -> Result<()> {
+        let StageSnapshot { task: mut task_snapshot, records, callbacks, pause, .. } = snapshot;
+        if !records.is_empty() {
+            let token = self.sinks.attempt.token;
+            let (segment, file) =
+                LogSegment::new(self.next_id(), token, self.next.files.len(), task_snapshot.groups, records);
+            task_snapshot.steps[0].state.pieces.push(segment);
+            self.next.files.push(file);
+        }
+        self.next.callbacks.extend(callbacks);
+        if !task_snapshot.is_final {
+            self.next.longest_pause = self.next.longest_pause.max(pause);
+        }
+        self.handle(Event::TaskSnapshot { task, snapshot: task_snapshot })?;
+        Ok(())
+    }
+
+    /// Stores and commits the next checkpoint, once every task has given a snapshot. Returns how the job
+    /// has ended, if it ends there.
+    pub(super) fn complete(&mut self, stops: bool) -> Result<Option<Ending>> {
+        let _span = tracing::info_span!("checkpoint", id = self.next_id()).entered();
+        let plan = self.coordinator.plan;
+        let barrier = AlignedBarrier {
+            id: self.next_id(),
+            time: self.coordinator.host.now(),
+            is_draining: self.coordinator.control.is_draining(),
+            stops,
+            commit_counts: plan.metrics.lock().commit_counts(plan.graph.steps().len()),
+        };
+        self.handle(Event::BarrierAligned(barrier))
+    }
+
+    /// Gives the protocol an event, and carries out all that follows from it.
+    pub(super) fn handle(&mut self, event: Event) -> Result<Option<Ending>> {
+        let actions = self.protocol.handle(event);
+        self.execute(actions)
+    }
+
+    fn execute(&mut self, actions: Vec<Action>) -> Result<Option<Ending>> {
+        let store = self.coordinator.store.as_ref();
+        let mut actions = VecDeque::from(actions);
+        while let Some(action) = actions.pop_front() {
+            match action {
+                Action::Store { checkpoint, .. } => {
+                    self.store(&checkpoint.manifest)?;
+                    actions.extend(self.protocol.handle(Event::CheckpointStored { id: checkpoint.manifest.id }));
+                }
+                Action::RecordCommit(checkpoint) => {
+                    if let Some(store) = store {
+                        store.mark_committed(checkpoint.manifest.id)?;
+                    }
+                    actions.extend(self.protocol.handle(Event::CommitRecorded));
+                }
+                Action::Acknowledge(_) => {
+                    let steps = self.coordinator.plan.graph.steps();
+                    for (step, callback) in mem::take(&mut self.next).callbacks {
+                        Error::catch(callback).map_err(|error| error.in_step(&steps[step].label))?;
+                    }
+                }
+                Action::Prune { keep } => {
+                    let Some(store) = store else { continue };
+                    let listing = match self.listing.take() {
+                        Some(listing) => listing,
+                        None => store.listing()?,
+                    };
+                    let keep: Vec<&Manifest> = keep.iter().map(|checkpoint| &checkpoint.manifest).collect();
+                    store.prune(&keep, listing, &mut self.state_files)?;
+                }
+                Action::End(ending) => return Ok(Some(ending)),
+                _ => self.sinks.execute(&action, &self.published_at_start)?,
+            }
+        }
+        Ok(None)
+    }
+
+    /// Writes a checkpoint's state files, and then its manifest, which makes the checkpoint real.
+    fn store(&mut self, manifest: &Manifest) -> Result<()> {
+        let Some(store) = &self.coordinator.store else { return Ok(()) };
+        let files = mem::take(&mut self.next.files);
+        let state_bytes: u64 = files.iter().map(|(_, bytes)| bytes.len() as u64).sum();
+        self.state_files.extend(files.iter().map(|(name, _)| name.clone()));
+        store.put_state(files)?;
+        let (manifest_bytes, listing) = store.append(manifest)?;
+        self.listing = Some(listing);
+        let mut totals = self.coordinator.plan.metrics.lock();
+        totals.took(manifest.id, state_bytes + manifest_bytes, self.next.longest_pause);
+        Ok(())
+    }
+}

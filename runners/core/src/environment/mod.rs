@@ -1,0 +1,60 @@
+//! What a job uses of its machine. The simulator replaces all of it.
+
+mod disk;
+mod spill;
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use panewise_sdk::checkpoint::{Disk, Notifier};
+use panewise_sdk::spill::MemoryBudget;
+use panewise_sdk::time::Timestamp;
+
+use crate::options::RunOptions;
+pub use disk::LocalDisk;
+
+/// The wall clock, disk and memory of one process.
+pub trait Environment: Send + Sync {
+    /// Returns the wall-clock time.
+    fn now(&self) -> Timestamp;
+
+    /// Returns the local file system.
+    fn disk(&self) -> Arc<dyn Disk>;
+
+    /// Returns a memory budget for one attempt. The budget calls `notify` when it first spills.
+    fn budget(&self, options: &RunOptions, notify: &Notifier) -> Arc<MemoryBudget>;
+
+    /// Returns a random number that tells this run of the job from any other.
+    fn token(&self) -> u32;
+}
+
+/// The machine that this process runs on.
+#[derive(Debug)]
+pub struct LocalEnvironment {
+    token: u32,
+}
+
+impl Default for LocalEnvironment {
+    fn default() -> Self {
+        Self { token: RandomState::new().hash_one(()) as u32 }
+    }
+}
+
+impl Environment for LocalEnvironment {
+    fn now(&self) -> Timestamp {
+        SystemTime::now().into()
+    }
+
+    fn disk(&self) -> Arc<dyn Disk> {
+        Arc::new(LocalDisk)
+    }
+
+    fn budget(&self, options: &RunOptions, notify: &Notifier) -> Arc<MemoryBudget> {
+        spill::budget(options, Arc::clone(notify))
+    }
+
+    fn token(&self) -> u32 {
+        self.token
+    }
+}

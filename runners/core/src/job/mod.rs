@@ -1,0 +1,171 @@
+//! The handle on a job that runs in the background.
+
+mod control;
+mod os_signals;
+mod supervisor;
+
+use std::io::Write;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::thread::{self, JoinHandle};
+
+use panewise_sdk::{Error, Result};
+use tokio::sync::oneshot;
+
+use crate::control::ControlHandle;
+use crate::plan::Plan;
+use crate::report::Report;
+use crate::status::Ending;
+use crate::status::JobStatus;
+use crate::runner::{PlannedJob, Runner, cannot_start};
+use crate::worker_process::{self, Role};
+pub use control::JobControl;
+pub use supervisor::Observer;
+use supervisor::{Assignment, Supervisor};
+
+/// The stack of a worker's thread is as large as a main thread's usually is.
+const WORKER_STACK_BYTES: usize = 8 << 20;
+
+/// A running job. Await it, or [`wait`](Self::wait) for it, to learn how it ended. Dropping it stops the job,
+/// and waits for that.
+///
+/// ```
+/// # use panewise::prelude::*;
+/// let pipeline = Pipeline::new();
+/// let never_ends = FromStream::new(futures::stream::pending::<u32>());
+/// pipeline.read(never_ends).for_each(|number| println!("{number}"));
+/// let job = pipeline.spawn(&RunOptions::default())?;
+/// job.drain();
+/// assert_eq!(job.wait()?.ending, Ending::Drained);
+/// # Ok::<(), BoxError>(())
+/// ```
+#[must_use = "dropping a job stops it"]
+pub struct Job {
+    plan: Arc<Plan>,
+    control: ControlHandle,
+    thread: Option<JoinHandle<()>>,
+    result: oneshot::Receiver<Result<Report>>,
+}
+
+fn vanished<E>(_: E) -> Result<Report> {
+    Err(Error::failed("the job's thread ended without a result"))
+}
+
+impl Job {
+    /// Blocks until the job has ended.
+    pub fn wait(mut self) -> Result<Report> {
+        self.thread.take().map(JoinHandle::join);
+        self.result.try_recv().unwrap_or_else(vanished)
+    }
+
+    /// See [`JobControl::stop`].
+    pub fn stop(&self) {
+        self.control.stop();
+    }
+
+    /// See [`JobControl::drain`].
+    pub fn drain(&self) {
+        self.control.drain();
+    }
+
+    /// Blocks until a savepoint has been written. See [`JobControl::savepoint`].
+    pub fn savepoint(&self, location: &str) -> Result<()> {
+        futures::executor::block_on(self.control.savepoint(location))
+    }
+
+    /// A handle that can stop or drain the job while this one is being awaited.
+    pub fn control(&self) -> JobControl {
+        JobControl(self.control.clone())
+    }
+
+    /// What the job is doing. A [`JobControl`] can tell that too, from anywhere.
+    pub fn status(&self) -> JobStatus {
+        self.control.status()
+    }
+
+    /// See [`JobControl::ready`].
+    pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        self.control.ready()
+    }
+
+    /// Returns the plan that the job runs.
+    pub fn plan(&self) -> &Arc<Plan> {
+        &self.plan
+    }
+
+    /// The counts so far, and how the job has ended if it has.
+    pub fn report(&self) -> Report {
+        let ending = match self.status() {
+            JobStatus::Ended(ending) => ending,
+            JobStatus::Failed(_) => Ending::Failed,
+            _ => Ending::Running,
+        };
+        Report::new(&self.plan, ending)
+    }
+}
+
+impl Future for Job {
+    type Output = Result<Report>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Report>> {
+        Pin::new(&mut self.result).poll(cx).map(|result| result.unwrap_or_else(vanished))
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.control.stop();
+        // The program may be about to exit, and unfinished files must be gone by then.
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+    /// Starts a planned job in the background.
+    ///
+    /// If the job `owns_process`, it obeys the process's signals and logs to standard error. `observer`
+    /// is called only if the job really runs here. In a worker of the job, this function does not return.
+    pub fn start(
+        PlannedJob { plan, runner }: PlannedJob,
+        owns_process: bool,
+        observer: impl FnOnce(&Arc<Plan>) -> Result<Option<Box<dyn Observer>>>,
+    ) -> Result<Job> {
+        let plan = Arc::new(plan);
+        let assignment = assign(&plan, runner)?;
+        let observer = match assignment {
+            Assignment::Run { .. } => observer(&plan)?,
+            Assignment::Skip(_) => None,
+        };
+        let control = ControlHandle::default();
+        let supervisor = Supervisor { plan: Arc::clone(&plan), control: control.clone(), observer, owns_process };
+        let (send_result, result) = oneshot::channel();
+        let thread = thread::Builder::new()
+            .name("panewise-job".into())
+            .spawn(move || _ = send_result.send(supervisor.run(assignment)))
+            .map_err(cannot_start)?;
+        Ok(Job { plan, control, thread: Some(thread), result })
+    }
+
+
+/// Decides what this process does with a job. It prints the plan for `--explain`, and in one of the job's
+/// workers it does the work and exits.
+fn assign(plan: &Plan, runner: Arc<dyn Runner>) -> Result<Assignment> {
+    if let Some(format) = plan.options.explain {
+        // The reader of standard output may have seen enough.
+        _ = std::io::stdout().write_all(plan.explain(format)?.as_bytes());
+        return Ok(Assignment::Skip(Ending::Explained));
+    }
+    match worker_process::role_in(plan)? {
+        Role::Run { worker_manifest } => Ok(Assignment::Run { runner, worker_manifest }),
+        Role::Skip => Ok(Assignment::Skip(Ending::Detached)),
+        Role::Work => {
+            // The caller's thread may belong to an async runtime, which connectors must not block.
+            let has_succeeded = thread::scope(|scope| {
+                let builder = thread::Builder::new().stack_size(WORKER_STACK_BYTES);
+                let worker = builder.spawn_scoped(scope, || runner.run_worker(plan));
+                worker.is_ok_and(|worker| matches!(worker.join(), Ok(Ok(()))))
+            });
+            std::process::exit(if has_succeeded { 0 } else { 1 })
+        }
+    }
+}

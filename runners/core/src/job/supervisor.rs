@@ -1,0 +1,168 @@
+//! Runs a job in the background: gives its runner a thread, and attends to signals, observers and the
+//! stop timeout.
+//!
+//! The supervisor has a runtime of its own, for timers, signals and the I/O of users' streams. Nothing that
+//! can block runs there, so no closure, sink or store can keep the job from being stopped.
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::pin::pin;
+use std::sync::Arc;
+use std::thread;
+
+use futures::future::LocalBoxFuture;
+use panewise_sdk::checkpoint::Notifier;
+use panewise_sdk::{Error, Result};
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
+
+use super::os_signals;
+use crate::control::ControlHandle;
+use crate::coordinator::GRACE;
+use crate::plan::Plan;
+use crate::report::Report;
+use crate::runner::{JobContext, Runner, cannot_start};
+use crate::status::{Ending, JobStatus};
+use crate::terminal;
+
+/// Watches a running job, as the console does. An observer reads the plan's metrics, and may publish
+/// findings there.
+pub trait Observer: Send {
+    /// Watches the job for as long as the future is polled. The future must not block. An error ends the job.
+    fn observe<'a>(
+        &'a self,
+        control: &'a ControlHandle,
+        notify: &'a Notifier,
+    ) -> LocalBoxFuture<'a, Result<Infallible>>;
+
+    /// Takes a last look after the job has ended, before its report is made.
+    fn job_ended(self: Box<Self>);
+}
+
+/// What the supervisor does with its job.
+pub(super) enum Assignment {
+    Run { runner: Arc<dyn Runner>, worker_manifest: Vec<u8> },
+    /// The job is not run, and ends in this way at once.
+    Skip(Ending),
+}
+
+pub(super) struct Supervisor {
+    pub(super) plan: Arc<Plan>,
+    pub(super) control: ControlHandle,
+    pub(super) observer: Option<Box<dyn Observer>>,
+    /// Whether the job is the whole program, and so may take its signals and its terminal.
+    pub(super) owns_process: bool,
+}
+
+impl Supervisor {
+    /// Blocks until the job has ended.
+    pub(super) fn run(self, assignment: Assignment) -> Result<Report> {
+        let runtime = Builder::new_current_thread().enable_all().build().map_err(cannot_start);
+        let ending = runtime.and_then(|runtime| {
+            let ending = runtime.block_on(self.supervise(assignment));
+            runtime.shutdown_background();
+            ending
+        });
+        self.control.end();
+        if let Some(observer) = self.observer {
+            observer.job_ended();
+        }
+        self.control.set_status(match &ending {
+            Ok(ending) => JobStatus::Ended(*ending),
+            Err(error) => JobStatus::Failed(error.to_string()),
+        });
+        self.plan.close();
+        ending.map(|ending| Report::new(&self.plan, ending))
+    }
+
+    /// Returns the function that logs the job's notices.
+    fn notifier(&self) -> Notifier {
+        let plan = Arc::clone(&self.plan);
+        let owns_process = self.owns_process;
+        Arc::new(move |notice| {
+            tracing::info!("{notice}");
+            plan.metrics.lock().note(notice);
+            if owns_process {
+                terminal::print_line(notice);
+            }
+        })
+    }
+
+    async fn supervise(&self, assignment: Assignment) -> Result<Ending> {
+        let (runner, worker_manifest) = match assignment {
+            Assignment::Run { runner, worker_manifest } => (runner, worker_manifest),
+            Assignment::Skip(ending) => return Ok(ending),
+        };
+        // Signals are caught before any sink makes a file that would have to be removed.
+        let mut signals = None;
+        if self.owns_process {
+            signals = Some(os_signals::obey(self.control.clone()).map_err(cannot_start)?);
+        }
+        let notify = self.notifier();
+        let job = JobContext {
+            plan: Arc::clone(&self.plan),
+            control: self.control.clone(),
+            notify: Arc::clone(&notify),
+            worker_manifest,
+            runner,
+            io_runtime: Handle::current(),
+        };
+        let (send_ending, ending) = oneshot::channel();
+        let run_job = move || {
+            let result = tracing::info_span!("job").in_scope(|| Error::catch(|| job.runner.run_job(&job)));
+            _ = send_ending.send(result);
+        };
+        thread::Builder::new().name("panewise-coordinator".into()).spawn(run_job).map_err(cannot_start)?;
+
+        let obey_signals = async {
+            match signals {
+                Some(signals) => signals.await,
+                None => pending().await,
+            }
+        };
+        let observe = async {
+            match &self.observer {
+                Some(observer) => observer.observe(&self.control, &notify).await,
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            ending = ending => ending.map_err(Error::failed)?,
+            () = self.halt_if_stop_times_out() => self.plan.halted(),
+            Err(error) = observe => {
+                self.control.halt();
+                Err(error)
+            }
+            never = obey_signals => match never {},
+        }
+    }
+
+    /// Ends only if the job has been told to stop, and has not ended in time.
+    async fn halt_if_stop_times_out(&self) {
+        self.control.stopped().await;
+        let mut halted = pin!(async {
+            while !self.control.is_halted() {
+                self.control.stopped().await;
+            }
+        });
+        // Input that cannot be read again is processed for as long as elements keep moving.
+        let mut moved = self.elements_moved();
+        while timeout(self.plan.stop_timeout(), &mut halted).await.is_err() && self.plan.reads_on_at_stop() {
+            let moved_now = self.elements_moved();
+            if moved_now == moved {
+                break;
+            }
+            moved = moved_now;
+        }
+        self.control.halt();
+        // The coordinator waits for its tasks for the grace period, and needs a moment after that.
+        sleep(GRACE + GRACE / 4).await;
+    }
+
+    /// Returns how many elements the steps have taken in so far.
+    fn elements_moved(&self) -> u64 {
+        let counts = self.plan.metrics.lock().all(self.plan.graph.steps().len());
+        counts.iter().map(|counts| counts.received).sum()
+    }
+}

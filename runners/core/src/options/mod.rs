@@ -1,0 +1,232 @@
+//! The flags that choose and tune a runner.
+
+mod checkpoints;
+mod runner_flags;
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser};
+use panewise_sdk::{Error, KEY_GROUPS, Result};
+
+pub use checkpoints::CheckpointOptions;
+pub use runner_flags::{RunnerFlags, RunnerOptions};
+
+const HEADING: &str = "Run options";
+const BATCH_SIZE: usize = 4096;
+const BUFFER: usize = 16;
+
+/// How to run a pipeline. None of it changes the result.
+///
+/// Add it to a program's own arguments with `#[command(flatten)]`, read it with [`Self::from_args`], or
+/// build it in code:
+///
+/// ```
+/// # use panewise::prelude::*;
+/// let options = RunOptions::default().with_runner("streaming").with_parallelism(4);
+/// ```
+#[derive(Args, Clone, Debug, PartialEq, Eq)]
+#[command(about = None, long_about = None)]
+#[non_exhaustive]
+pub struct RunOptions {
+    /// direct, microbatch, streaming or the name of a cluster runner (by default microbatch for bounded input, otherwise streaming)
+    #[arg(long, value_name = "NAME", help_heading = HEADING)]
+    pub runner: Option<String>,
+
+    /// Workers, from 1 to 128 (by default one for each core, 1 on direct, or the cluster's default)
+    #[arg(long, value_name = "N", help_heading = HEADING)]
+    pub parallelism: Option<usize>,
+
+    /// The most elements in a batch
+    #[arg(long, value_name = "N", default_value_t = BATCH_SIZE, help_heading = HEADING)]
+    pub batch_size: usize,
+
+    /// How long microbatch waits for a batch to fill
+    #[arg(long, value_name = "DURATION", default_value = "100ms", value_parser = humantime::parse_duration, help_heading = HEADING)]
+    pub batch_interval: Duration,
+
+    /// How many batches may queue between two workers before the sender waits
+    #[arg(long, value_name = "N", default_value_t = BUFFER, help_heading = HEADING)]
+    pub buffer: usize,
+
+    /// The memory beyond which state goes to disk, such as 4GiB (by default three quarters of the machine's or container's, or 1GiB for each worker on a cluster)
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = HEADING)]
+    pub memory_limit: Option<u64>,
+
+    /// Where that state goes (by default the folder for temporary files)
+    #[arg(long, value_name = "DIR", help_heading = HEADING)]
+    pub spill_dir: Option<PathBuf>,
+
+    /// What the web page and a cluster call the job (by default the name of the program or the job file)
+    #[arg(long, value_name = "NAME", help_heading = HEADING)]
+    pub job_name: Option<String>,
+
+    /// Serve a web page and /metrics, at a port or HOST:PORT. Its token is printed, or is the variable PANEWISE_UI_TOKEN, which it needs beyond loopback
+    #[arg(long, value_name = "ADDRESS", num_args = 0..=1, default_missing_value = "127.0.0.1:8090", help_heading = HEADING)]
+    pub ui: Option<String>,
+
+    /// Print the fused plan, and do not run it
+    #[arg(long, value_name = "FORMAT", num_args = 0..=1, require_equals = true, default_missing_value = "text", help_heading = HEADING)]
+    pub explain: Option<Explain>,
+
+    /// Checkpoints, savepoints, restarts and guarantees.
+    #[command(flatten)]
+    pub checkpoints: CheckpointOptions,
+
+    /// The options that belong to one runner, such as the address of a cluster.
+    #[command(flatten)]
+    pub runner_options: RunnerOptions,
+
+    /// How a cluster runs the program again, as its workers.
+    #[arg(skip)]
+    pub workers: WorkerOptions,
+}
+
+/// The part of [`RunOptions`] that says how a cluster runs the program as its workers. Local runners
+/// ignore it.
+///
+/// Each worker runs `main` until it reaches the job. If `arguments` or `payload` is set, the job must
+/// be the first cluster job that the workers reach.
+#[derive(Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct WorkerOptions {
+    /// The workers' command line, in place of this process's.
+    pub arguments: Option<Vec<String>>,
+    /// What [`worker_payload`](crate::worker_process::worker_payload) returns in the workers.
+    pub payload: Option<Vec<u8>>,
+    /// Whether the job's state is known to be tiny, so that the cluster need not open a database for it.
+    pub has_small_state: bool,
+}
+
+/// The arguments and the payload are left out, since they may hold passwords.
+impl std::fmt::Debug for WorkerOptions {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("WorkerOptions").finish_non_exhaustive()
+    }
+}
+
+/// A bare number is refused, since it is more likely to mean megabytes than bytes.
+fn parse_size(text: &str) -> Result<u64, String> {
+    let size = text.parse::<bytesize::ByteSize>().ok().filter(|_| text.ends_with(char::is_alphabetic));
+    size.map(|size| size.as_u64()).ok_or("give a number and a unit, such as 512MiB or 4GB".into())
+}
+
+#[derive(Parser)]
+struct OnlyRunOptions {
+    #[command(flatten)]
+    options: RunOptions,
+}
+
+impl Default for RunOptions {
+    fn default() -> Self {
+        OnlyRunOptions::parse_from([""]).options
+    }
+}
+
+impl RunOptions {
+    /// Reads the command line of a program that has no arguments of its own. On a mistake, or for
+    /// `--help`, it prints the usage and exits.
+    pub fn from_args() -> Self {
+        OnlyRunOptions::parse().options
+    }
+
+    /// Sets [`runner`](Self::runner).
+    #[must_use]
+    pub fn with_runner(self, name: impl Into<String>) -> Self {
+        Self { runner: Some(name.into()), ..self }
+    }
+
+    /// Sets [`parallelism`](Self::parallelism).
+    #[must_use]
+    pub fn with_parallelism(self, workers: usize) -> Self {
+        Self { parallelism: Some(workers), ..self }
+    }
+
+    /// Sets [`batch_size`](Self::batch_size).
+    #[must_use]
+    pub fn with_batch_size(self, batch_size: usize) -> Self {
+        Self { batch_size, ..self }
+    }
+
+    /// Sets [`batch_interval`](Self::batch_interval).
+    #[must_use]
+    pub fn with_batch_interval(self, batch_interval: Duration) -> Self {
+        Self { batch_interval, ..self }
+    }
+
+    /// Sets [`buffer`](Self::buffer).
+    #[must_use]
+    pub fn with_buffer(self, buffer: usize) -> Self {
+        Self { buffer, ..self }
+    }
+
+    /// Sets [`memory_limit`](Self::memory_limit), in bytes.
+    #[must_use]
+    pub fn with_memory_limit(self, bytes: u64) -> Self {
+        Self { memory_limit: Some(bytes), ..self }
+    }
+
+    /// Sets [`spill_dir`](Self::spill_dir).
+    #[must_use]
+    pub fn with_spill_dir(self, folder: impl Into<PathBuf>) -> Self {
+        Self { spill_dir: Some(folder.into()), ..self }
+    }
+
+    /// Sets [`job_name`](Self::job_name).
+    #[must_use]
+    pub fn with_job_name(self, name: impl Into<String>) -> Self {
+        Self { job_name: Some(name.into()), ..self }
+    }
+
+    /// Sets [`ui`](Self::ui). With the port 0, the job's [report](crate::report::Report::page) has the one that was chosen.
+    #[must_use]
+    pub fn with_ui(self, address: impl Into<String>) -> Self {
+        Self { ui: Some(address.into()), ..self }
+    }
+
+    /// Returns [`job_name`](Self::job_name), or else the name of this program.
+    pub fn display_name(&self) -> String {
+        let program_name = || {
+            let path = std::env::current_exe().ok()?;
+            Some(path.file_stem()?.to_string_lossy().into())
+        };
+        self.job_name.clone().or_else(program_name).unwrap_or_default()
+    }
+
+    pub(crate) fn validate(&self, is_durable: bool) -> Result<()> {
+        let within = |flag: &str, value: usize, range: RangeInclusive<usize>| {
+            (!range.contains(&value)).then(|| {
+                Error::refused("invalid_option", format_args!("--{flag} cannot be {value}"))
+                    .help(format_args!("give a number from {} to {}", range.start(), range.end()))
+            })
+        };
+        let faults = [
+            within("parallelism", self.parallelism.unwrap_or(1), 1..=KEY_GROUPS),
+            within("batch-size", self.batch_size, 1..=1 << 24),
+            within("buffer", self.buffer, 1..=1 << 16),
+            self.spill_dir.as_ref().filter(|path| path.is_file()).map(|path| {
+                Error::refused("invalid_option", format_args!("--spill-dir {} is a file", path.display()))
+                    .help("name a folder")
+            }),
+        ];
+        Error::all(
+            faults
+                .into_iter()
+                .flatten()
+                .chain(self.checkpoints.faults(is_durable))
+                .chain(self.runner_options.check_unused(self.runner.as_deref()).err()),
+        )
+    }
+}
+
+/// How [`Plan::explain`](crate::plan::Plan::explain) writes a plan.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Explain {
+    /// A list of stages and their steps
+    Text,
+    /// For Graphviz
+    Dot,
+    /// A picture
+    Svg,
+}

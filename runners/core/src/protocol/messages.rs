@@ -1,0 +1,187 @@
+//! What a driver gives to the checkpoint protocol, and what it gets back.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use panewise_sdk::checkpoint::KeyGroups;
+use panewise_sdk::time::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::finished;
+use crate::checkpoint::identity::{self, Identity};
+use crate::checkpoint::manifest::{Manifest, StepState};
+use crate::metrics::Counts;
+use crate::plan::Plan;
+use crate::status::Ending;
+
+/// Something that has happened in an attempt.
+pub enum Event {
+    /// A task has passed a barrier, or has finished.
+    TaskSnapshot {
+        /// The number of the task among all the job's.
+        task: usize,
+        /// The task's snapshot.
+        snapshot: TaskSnapshot,
+    },
+    /// Every task has given its snapshot for a barrier, or its final snapshot.
+    BarrierAligned(AlignedBarrier),
+    /// A checkpoint is durable. This event may be late, repeated or missing.
+    CheckpointStored {
+        /// The number of the checkpoint.
+        id: u64,
+    },
+    /// Any later restore will know that the latest checkpoint has been committed.
+    CommitRecorded,
+    /// The attempt has failed or been stopped, and its tasks have ended.
+    AttemptAbandoned,
+}
+
+/// Something that a driver must do.
+pub enum Action {
+    /// Call `Publish::prepare` of every sink, with the restored checkpoint.
+    PrepareSinks(Arc<Checkpoint>),
+    /// Call `Publish::seal` of every sink.
+    SealSinks(Arc<Checkpoint>),
+    /// Fail if another job has published to the same outputs since this attempt started.
+    CheckSoleWriter,
+    /// Store a checkpoint durably, and then report [`Event::CheckpointStored`].
+    Store {
+        /// The checkpoint.
+        checkpoint: Arc<Checkpoint>,
+        /// Whether its output has been published, which happens only if it has been stored before.
+        is_committed: bool,
+    },
+    /// Call `Publish::commit` of every sink.
+    CommitSinks(Arc<Checkpoint>),
+    /// Record durably that the checkpoint is committed, and then report [`Event::CommitRecorded`].
+    RecordCommit(Arc<Checkpoint>),
+    /// Run the checkpoint's commit callbacks, and report the checkpoint to the user.
+    Acknowledge(Arc<Checkpoint>),
+    /// Call `Publish::sweep` of some sinks.
+    SweepSinks {
+        /// The checkpoint whose staged output must be kept.
+        checkpoint: Arc<Checkpoint>,
+        /// The positions of the steps. Those that are not sinks are skipped.
+        steps: Vec<usize>,
+        /// Whether this attempt's staged output is removed too.
+        is_last: bool,
+    },
+    /// Remove the stored checkpoints that are older than these.
+    Prune {
+        /// The checkpoints to keep.
+        keep: Vec<Arc<Checkpoint>>,
+    },
+    /// End the job.
+    End(Ending),
+}
+
+/// A checkpoint that has been matched to the pipeline.
+pub struct Checkpoint {
+    /// The checkpoint as it is stored.
+    pub manifest: Manifest,
+    /// The state of each step, in the order of the graph.
+    pub steps: Vec<StepState>,
+}
+
+impl Checkpoint {
+    /// Returns whether the job finishes with this checkpoint.
+    pub fn is_last(&self) -> bool {
+        self.manifest.phase.is_last()
+    }
+}
+
+/// A barrier that has passed every task.
+pub struct AlignedBarrier {
+    /// The number of its checkpoint.
+    pub id: u64,
+    /// The wall-clock time.
+    pub time: Timestamp,
+    /// Whether the job has been told to drain.
+    pub is_draining: bool,
+    /// Whether the driver stops the job at this checkpoint.
+    pub stops: bool,
+    /// By step: what this attempt's commits have counted, such as records that a server rejected.
+    pub commit_counts: Vec<Counts>,
+}
+
+/// One task's part of a checkpoint, without its keyed-state records.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TaskSnapshot {
+    /// Whether the task has finished.
+    pub is_final: bool,
+    /// The key groups that the task owns.
+    pub groups: KeyGroups,
+    /// One entry for each of the task's operators.
+    pub steps: Vec<StepSnapshot>,
+}
+
+/// One operator's part of a [`TaskSnapshot`].
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StepSnapshot {
+    /// The position of the operator's step in the graph.
+    pub step: usize,
+    /// The operator's state. Its committables and log segments are only the new ones.
+    pub state: StepState,
+    /// The oldest checkpoint whose keyed-state records the operator still needs.
+    pub needs_since: u64,
+}
+
+/// Who stores a job's checkpoints.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StorageOwner {
+    /// Nobody does. The job's only checkpoint is its end, where it commits all its output.
+    Nobody,
+    /// The driver does, and makes savepoints as independent copies.
+    Driver,
+    /// A cluster engine does, and makes savepoints without asking the driver.
+    Engine,
+}
+
+/// What the protocol needs to know about a job.
+pub struct JobInfo {
+    /// The steps, in the order of the graph.
+    pub steps: Vec<StepInfo>,
+    /// How many instances of stages the job has.
+    pub tasks: usize,
+    /// The random number that identifies the attempt.
+    pub token: u32,
+    /// The flags that act only once, such as `--drop-state x`, for manifests to remember.
+    pub applied_flags: BTreeSet<String>,
+    /// Who stores the checkpoints.
+    pub storage: StorageOwner,
+}
+
+/// What manifests record about one step.
+pub struct StepInfo {
+    /// The step's name.
+    pub name: String,
+    /// What a restore recognizes the step by, if the step can have state.
+    pub identity: Option<Identity>,
+    /// A hash of what the step does, for the job's last manifest.
+    pub definition: Option<u64>,
+    /// Whether the step is a sink that keeps its elements.
+    pub is_output: bool,
+}
+
+impl JobInfo {
+    /// Describes one attempt at a plan.
+    pub fn new(plan: &Plan, token: u32, applied_flags: BTreeSet<String>, storage: StorageOwner) -> Self {
+        let mut steps = Vec::new();
+        for step in plan.graph().steps() {
+            steps.push(StepInfo {
+                name: step.label.name.clone(),
+                identity: None,
+                definition: None,
+                is_output: step.sink().is_some_and(|sink| !sink.discards),
+            });
+        }
+        if storage != StorageOwner::Nobody {
+            for (index, identity) in identity::of(plan.graph()).into_iter().enumerate() {
+                steps[index].identity = identity;
+                steps[index].definition = Some(finished::definition(&plan.graph().steps()[index]));
+            }
+        }
+        let tasks = plan.stages().iter().map(|stage| stage.instances).sum();
+        Self { steps, tasks, token, applied_flags, storage }
+    }
+}

@@ -1,0 +1,257 @@
+//! The interface that every runner implements, and how a runner is found by name.
+
+use std::collections::BTreeMap;
+use std::num::NonZero;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use panewise_sdk::checkpoint::{Disk, Notifier};
+use panewise_sdk::operator::Tuning;
+use panewise_sdk::spill::MemoryBudget;
+use panewise_sdk::time::Timestamp;
+use panewise_sdk::{Error, KEY_GROUPS, Pipeline, Result};
+use tokio::runtime::Handle;
+
+use crate::control::ControlHandle;
+use crate::coordinator::{self, Host};
+use crate::environment::{Environment, LocalEnvironment};
+use crate::options::RunOptions;
+use crate::plan::{Placement, Plan};
+use crate::stage::Stage;
+use crate::status::Ending;
+use crate::task::{self, Clock, JobSignals, Task, time_until};
+
+/// A way of executing a plan. `#[typetag::serde]` registers a runner under the name that `--runner` takes.
+///
+/// A **local runner** implements [`run`](Self::run), and only schedules tasks. Panewise takes the
+/// checkpoints, commits the output and restarts the job.
+///
+/// A **cluster runner** implements [`placement`](Self::placement), [`run_job`](Self::run_job) and
+/// [`run_worker`](Self::run_worker), with the parts in `panewise::runner_api::cluster`.
+///
+/// This local runner gives each task a thread:
+///
+/// ```
+/// use panewise::prelude::*;
+/// use panewise::runner::{Execution, Runner};
+/// use serde::{Deserialize, Serialize};
+///
+/// #[derive(Serialize, Deserialize)]
+/// struct ThreadEach;
+///
+/// #[typetag::serde(name = "thread-each")]
+/// impl Runner for ThreadEach {
+///     fn run(&self, execution: Execution) -> panewise::Result<()> {
+///         let tasks = execution.into_tasks()?.into_iter().flatten();
+///         std::thread::scope(|scope| {
+///             for task in tasks {
+///                 scope.spawn(|| futures::executor::block_on(task));
+///             }
+///         });
+///         Ok(())
+///     }
+/// }
+///
+/// let pipeline = Pipeline::new();
+/// let total = pipeline.create(1..=4).sum_globally().collect();
+/// pipeline.run(&RunOptions::default().with_runner("thread-each"))?;
+/// assert_eq!(total.take(), [10]);
+/// # Ok::<(), BoxError>(())
+/// ```
+#[typetag::serde(tag = "name")]
+pub trait Runner: Send + Sync {
+    /// Runs every task of one attempt in this process, until all are done. A task reports its own failure
+    /// to the job, which then stops the other tasks.
+    fn run(&self, _execution: Execution) -> Result<()> {
+        Err(Error::failed("the runner implements neither `run` nor `run_job`"))
+    }
+
+    /// Runs a job to its end, on a thread of its own, and obeys the job's [`ControlHandle`]. By default
+    /// the job is coordinated in this process, and [`run`](Self::run) is called for each attempt.
+    fn run_job(&self, job: &JobContext) -> Result<Ending> {
+        job.coordinate()
+    }
+
+    /// Runs in place of [`run_job`](Self::run_job) in a process that the cluster has started for the job.
+    /// The process exits when this returns, with the status 1 after an error.
+    fn run_worker(&self, _plan: &Plan) -> Result<()> {
+        Err(Error::failed("the runner has no worker processes"))
+    }
+
+    /// Returns where the runner executes stages.
+    fn placement(&self) -> Placement {
+        Placement::InProcess
+    }
+
+    /// Returns how operators should behave under this runner.
+    fn tuning(&self, options: &RunOptions) -> Tuning {
+        Tuning { batch_size: options.batch_size, linger: Duration::ZERO, checked: false, repeatable: false }
+    }
+
+    /// Returns the parallelism to use if none is given.
+    fn default_parallelism(&self) -> usize {
+        thread::available_parallelism().map_or(1, NonZero::get).min(KEY_GROUPS)
+    }
+
+    /// Fails if the runner cannot run a plan. It is called before any input is read.
+    fn check(&self, _plan: &Plan) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Returns the runner with this name, built from the options that were given for it.
+fn find(name: &str, options: &RunOptions) -> Result<Arc<dyn Runner>> {
+    let error = match serde_json::from_value::<Box<dyn Runner>>(options.runner_options.tagged(name)) {
+        Ok(runner) => return Ok(runner.into()),
+        Err(error) => error.to_string(),
+    };
+    // Only typetag knows the registered names, and it lists them in its error.
+    Err(match error.rsplit_once(", expected ") {
+        Some((_, names)) if error.starts_with("unknown variant") => {
+            Error::refused("invalid_option", format_args!("there is no runner `{name}`"))
+                .help(format_args!("give --runner {names}"))
+        }
+        _ => Error::refused("invalid_option", format_args!("the runner `{name}` has an invalid option"))
+            .help(error),
+    })
+}
+
+impl RunOptions {
+    /// Returns where the chosen runner executes stages. It fails if there is no such runner.
+    pub fn placement(&self) -> Result<Placement> {
+        match &self.runner {
+            Some(name) => Ok(find(name, self)?.placement()),
+            None => Ok(Placement::InProcess),
+        }
+    }
+}
+
+/// A plan, and the runner that it was made for.
+pub struct PlannedJob {
+    /// The plan.
+    pub plan: Plan,
+    /// The runner.
+    pub runner: Arc<dyn Runner>,
+}
+
+impl PlannedJob {
+    /// Validates a pipeline and its options, and plans the pipeline for the runner that they choose.
+    pub fn new(pipeline: &Pipeline, options: &RunOptions) -> Result<Self> {
+        let placement = options.placement()?;
+        options.validate(placement.is_durable(options))?;
+        let graph = pipeline.graph()?;
+        let default_runner = if graph.is_bounded() { "microbatch" } else { "streaming" };
+        let runner = find(options.runner.as_deref().unwrap_or(default_runner), options)?;
+        let parallelism = options.parallelism.unwrap_or_else(|| runner.default_parallelism());
+        // A cluster asks the sources for their splits itself, since they may be out of reach from here.
+        let unknown_readers = BTreeMap::new();
+        let readers = placement.is_cluster().then_some(&unknown_readers);
+        let plan = Plan::new(graph, parallelism, runner.tuning(options), options, placement, readers)?;
+        runner.check(&plan)?;
+        Ok(Self { plan, runner })
+    }
+}
+
+/// A job, as it is given to [`Runner::run_job`].
+#[non_exhaustive]
+pub struct JobContext {
+    /// What to run. The runner publishes the job's counts to the plan's metrics.
+    pub plan: Arc<Plan>,
+    /// The requests to stop, drain or save the job, and its status.
+    pub control: ControlHandle,
+    /// Tells whoever operates the job.
+    pub notify: Notifier,
+    /// For a cluster runner: the bytes from which workers recognize this job. See
+    /// [`worker_process`](crate::worker_process).
+    pub worker_manifest: Vec<u8>,
+    pub(crate) runner: Arc<dyn Runner>,
+    /// The runtime for timers and for the I/O of users' streams.
+    pub(crate) io_runtime: Handle,
+}
+
+impl JobContext {
+    /// Coordinates the job in this process.
+    fn coordinate(&self) -> Result<Ending> {
+        let host = LocalHost { job: self, environment: LocalEnvironment::default() };
+        coordinator::run(&self.plan, &self.control, &host)
+    }
+}
+
+/// Gives a coordinator this machine, and runs its tasks on a local runner.
+struct LocalHost<'a> {
+    job: &'a JobContext,
+    environment: LocalEnvironment,
+}
+
+impl Environment for LocalHost<'_> {
+    fn now(&self) -> Timestamp {
+        self.environment.now()
+    }
+
+    fn disk(&self) -> Arc<dyn Disk> {
+        self.environment.disk()
+    }
+
+    fn budget(&self, options: &RunOptions, notify: &Notifier) -> Arc<MemoryBudget> {
+        self.environment.budget(options, notify)
+    }
+
+    fn token(&self) -> u32 {
+        self.environment.token()
+    }
+}
+
+impl Host for LocalHost<'_> {
+    fn has_threads(&self) -> bool {
+        true
+    }
+
+    fn start(&self, stages: Vec<Vec<Stage>>, signals: Arc<JobSignals>) -> Result<()> {
+        let runner = Arc::clone(&self.job.runner);
+        let execution = Execution {
+            plan: Arc::clone(&self.job.plan),
+            stages,
+            signals: Arc::clone(&signals),
+            clock: Clock::Machine(self.job.io_runtime.clone()),
+        };
+        let run = move || signals.runner_returned(Error::catch(|| runner.run(execution)));
+        thread::Builder::new().name("panewise-runner".into()).spawn(run).map_err(cannot_start)?;
+        Ok(())
+    }
+
+    fn wait(&self, until: Timestamp) -> Result<()> {
+        self.job.control.wait(time_until(until, self.now()));
+        Ok(())
+    }
+
+    fn notifier(&self) -> Notifier {
+        Arc::clone(&self.job.notify)
+    }
+}
+
+/// Returns the error for a thread or runtime that could not be started.
+pub(crate) fn cannot_start(error: std::io::Error) -> Error {
+    Error::failed(format_args!("cannot start the job: {error}"))
+}
+
+/// One run of a plan, as it is handed to a [`Runner`].
+pub struct Execution {
+    plan: Arc<Plan>,
+    /// The instances of each stage, restored already.
+    stages: Vec<Vec<Stage>>,
+    signals: Arc<JobSignals>,
+    clock: Clock,
+}
+
+impl Execution {
+    /// What to run.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The tasks of each stage, connected by their queues. Every stage comes after those that feed it.
+    pub fn into_tasks(self) -> Result<Vec<Vec<Task>>> {
+        Ok(task::connect(&self.plan, self.stages, &self.signals, &self.clock))
+    }
+}

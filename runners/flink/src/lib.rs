@@ -1,0 +1,24 @@
+//! The runner `flink` of [Panewise](https://docs.rs/panewise). It runs the program as the workers of an
+//! Apache Flink job, under the Java host in `runners/flink-host`.
+//!
+//! ```text
+//! in the submitting program:  pack a jar -> submit it over REST -> follow the job -> Client
+//!                                                                     | relay messages, through the JobManager
+//! on the cluster:             planner; a worker for each instance of a stage <-> the leader
+//! ```
+//!
+//! Flink schedules, shuffles, aligns barriers, stores checkpoints and restarts the job. The crate
+//! `panewise-cluster` does the rest.
+
+mod follow;
+#[cfg(unix)]
+mod leader;
+mod options;
+#[cfg(unix)]
+mod relay;
+mod relay_message;
+mod rest;
+mod runner;
+mod settings;
+
+pub use options::FlinkRunOptions;

@@ -1,0 +1,92 @@
+//! The flags that send a job to a Flink cluster.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use panewise_runner::options::{RunOptions, RunnerFlags};
+use panewise_runner::plan::Submission;
+use panewise_sdk::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+const RUNNER_NAME: &str = "flink";
+const HEADING: &str = "Flink";
+
+/// The runner `flink`, with its options.
+#[derive(Args, Default, Serialize, Deserialize)]
+#[command(about = None, long_about = None)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Flink {
+    /// The address of the cluster's web interface, such as http://localhost:8081
+    #[allow(rustdoc::bare_urls)]
+    #[arg(id = "flink_url", long = "flink-url", value_name = "URL", help_heading = HEADING)]
+    pub(crate) url: Option<String>,
+
+    /// Leave the job to the cluster once it is submitted, and do not follow it
+    #[arg(id = "flink_detach", long = "flink-detach", help_heading = HEADING)]
+    pub(crate) detach: bool,
+
+    /// Write the job to this file, for `flink run` or the Kubernetes operator, and do not submit it
+    #[arg(id = "flink_jar", long = "flink-jar", value_name = "FILE", help_heading = HEADING)]
+    pub(crate) jar: Option<PathBuf>,
+
+    /// A build of this program for the cluster's machines, if they are unlike this one
+    #[arg(id = "flink_binary", long = "flink-binary", value_name = "FILE", help_heading = HEADING)]
+    pub(crate) binary: Option<PathBuf>,
+
+    /// One of Flink's own options, for this job. Flink shows these
+    #[arg(id = "flink_conf", long = "flink-conf", value_name = "KEY=VALUE", value_parser = pair, help_heading = HEADING)]
+    pub(crate) conf: Vec<(String, String)>,
+}
+
+inventory::submit!(RunnerFlags::of::<Flink>(RUNNER_NAME));
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    Ok((key.into(), value.into()))
+}
+
+impl Flink {
+    pub(crate) fn submission(&self) -> Submission {
+        if self.jar.is_some() {
+            Submission::PackageOnly
+        } else if self.detach {
+            Submission::Detached
+        } else {
+            Submission::Attached
+        }
+    }
+
+    /// Returns the path of the program that the workers run.
+    pub(crate) fn program(&self) -> Result<PathBuf> {
+        match &self.binary {
+            Some(binary) => Ok(binary.clone()),
+            None => Ok(std::env::current_exe()?),
+        }
+    }
+
+    /// Fails unless the options name exactly one destination for the job.
+    pub(crate) fn check_destination(&self, options: &RunOptions) -> Result<()> {
+        let invalid = |cause, help| Err(Error::refused("invalid_option", cause).help(help));
+        match (&self.url, &self.jar) {
+            (None, None) if options.explain.is_none() => {
+                invalid("--runner flink has no cluster", "give --flink-url URL, or --flink-jar FILE")
+            }
+            (Some(_), Some(_)) => invalid("--flink-jar submits nothing to --flink-url", "give only one of them"),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Chooses Flink in code. The prelude has this trait.
+pub trait FlinkRunOptions {
+    /// Chooses the runner `flink`, and sets the address of the cluster's web interface, as `--flink-url` does.
+    #[must_use]
+    fn with_flink(self, url: impl Into<String>) -> Self;
+}
+
+impl FlinkRunOptions for RunOptions {
+    fn with_flink(mut self, url: impl Into<String>) -> Self {
+        self.runner_options.set(RUNNER_NAME, "url", url.into());
+        self.with_runner(RUNNER_NAME)
+    }
+}

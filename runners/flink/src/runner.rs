@@ -1,0 +1,41 @@
+//! Flink as a [`Runner`].
+
+use panewise_runner::options::RunOptions;
+use panewise_runner::plan::{Placement, Plan};
+use panewise_runner::runner::{JobContext, Runner};
+use panewise_runner::status::Ending;
+use panewise_sdk::Result;
+use panewise_sdk::operator::Tuning;
+
+use crate::follow;
+use crate::options::Flink;
+
+#[typetag::serde(name = "flink")]
+impl Runner for Flink {
+    fn placement(&self) -> Placement {
+        Placement::Cluster(self.submission())
+    }
+
+    fn tuning(&self, options: &RunOptions) -> Tuning {
+        panewise_cluster::tuning(options)
+    }
+
+    /// The plan that is made here is only checked and shown. The cluster's own default applies there.
+    fn default_parallelism(&self) -> usize {
+        1
+    }
+
+    fn check(&self, plan: &Plan) -> Result<()> {
+        self.check_destination(plan.options())?;
+        panewise_cluster::check_plan(plan)
+    }
+
+    fn run_job(&self, job: &JobContext) -> Result<Ending> {
+        follow::submit(self, job)
+    }
+
+    #[cfg(unix)]
+    fn run_worker(&self, plan: &Plan) -> Result<()> {
+        panewise_cluster::process::serve(plan, Some(crate::leader::run))
+    }
+}

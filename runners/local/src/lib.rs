@@ -1,0 +1,7 @@
+//! The runners of [Panewise](https://docs.rs/panewise) that work within one process: `direct`, `microbatch` and
+//! `streaming`. Linking this crate registers them under those names.
+
+mod direct;
+mod microbatch;
+mod rounds;
+mod streaming;

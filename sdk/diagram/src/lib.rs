@@ -1,0 +1,11 @@
+//! Tables and SVG pictures of panes, for [Panewise](https://docs.rs/panewise)'s test kit, its web page and
+//! `panewise replay`.
+
+mod axis;
+mod canvas;
+mod picture;
+mod sheet;
+
+pub use canvas::{clipped, escaped};
+pub use picture::picture;
+pub use sheet::{Cause, Entry, Line, Sheet, TimeStyle, short_time};

@@ -1,0 +1,36 @@
+//! The test kit: runs a script through a transform on every local runner, and shows its panes.
+//!
+//! Time comes from the script, so no test sleeps.
+//!
+//! ```
+//! use panewise::prelude::*;
+//!
+//! fn totals(points: PCollection<(char, i64)>) -> PCollection<(char, i64)> {
+//!     points.window_into(Window::fixed(mins(2)).allowed_lateness(hours(1)).retracting()).sum_per_key()
+//! }
+//!
+//! let points = TestStream::new().element(('a', 3), at("12:00")).watermark(at("12:02")).element(('a', 2), at("12:01"));
+//! let transcript = points.panes_of(totals);
+//! transcript.assert_timing(Timing::Late, [('a', 5)]);
+//! println!("{transcript}"); // or `insta::assert_snapshot!(transcript)`
+//! ```
+
+mod connectors;
+mod late_data;
+mod panes_of;
+mod simulation;
+mod text;
+mod transcript;
+mod trial;
+
+// Linking this crate registers the local runners.
+use panewise_local as _;
+
+pub use connectors::{check_sink, check_source};
+pub use late_data::{Counterexample, assert_survives_late_data, find_late_data_failure};
+pub use panes_of::PanesOf;
+pub use panewise_sdk::combine::check_laws;
+pub use panewise_sdk::source::{Input, Inputs, Script, ScriptStep, TestStream, at};
+pub use panewise_diagram::{Cause, Entry, Line, Sheet, TimeStyle, picture};
+pub use simulation::{Simulated, simulate, simulate_cluster};
+pub use transcript::Transcript;

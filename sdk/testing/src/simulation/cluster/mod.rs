@@ -1,0 +1,69 @@
+//! A simulated cluster: the real workers and leader on one thread, under an engine that takes every liberty
+//! that `panewise-cluster` allows it.
+
+mod attempt;
+mod network;
+mod storage;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use panewise_cluster::Leader;
+use panewise_runner::options::RunOptions;
+use panewise_sdk::{ErrorKind, Result};
+use rand::Rng;
+use rand::seq::IndexedRandom;
+
+use super::BuildJob;
+use super::process::World;
+use attempt::{Attempt, Outcome};
+use storage::StoredCheckpoint;
+
+/// What the engine keeps from one attempt to the next.
+struct Engine {
+    /// The number of the latest checkpoint that has been triggered.
+    last_id: u64,
+    latest_stored: Option<StoredCheckpoint>,
+    /// A leader that has been replaced, but has not noticed.
+    zombie: Option<Zombie>,
+    /// The chance that a checkpoint is aborted, and that a notice is lost or repeated.
+    unreliability: f64,
+}
+
+struct Zombie {
+    leader: Leader,
+    /// The checkpoint of which it has yet to get the notice.
+    stored_checkpoint: u64,
+}
+
+/// Starts attempts until one that meets no fault finds the job finished. Returns how often two leaders were
+/// alive at once.
+pub(super) fn run_to_end(world: &Arc<World>, build: BuildJob<'_>) -> Result<u32> {
+    let unreliability = world.state().random.random_range(0.0..0.5);
+    let mut engine = Engine { last_id: 0, latest_stored: None, zombie: None, unreliability };
+    let mut zombies = 0;
+    loop {
+        let faults_before = world.state().faults_left;
+        let outcome = Attempt::start(world, &mut engine, build, &random_options(world)).and_then(Attempt::run);
+        let was_calm = world.state().faults_left == faults_before;
+        match outcome {
+            Ok(Outcome::AlreadyFinished) if was_calm => return Ok(zombies),
+            Ok(Outcome::LeaderReplaced) => zombies += 1,
+            Err(error) if was_calm || matches!(error.kind(), ErrorKind::Panicked | ErrorKind::Refused("never_ends")) => {
+                return Err(error);
+            }
+            _ => {}
+        }
+    }
+}
+
+fn random_options(world: &World) -> RunOptions {
+    let random = &mut world.state().random;
+    let mut pick = |choices: &[usize]| choices.choose(random).copied().unwrap_or(1);
+    RunOptions::default()
+        .with_parallelism(pick(&[1, 2, 3]))
+        .with_batch_size(pick(&[1, 2, 7, 7]))
+        .with_batch_interval(Duration::from_millis(3))
+        .with_checkpoint_interval(Duration::from_millis(pick(&[5, 50, 200, 2000]) as u64))
+        .with_memory_limit(pick(&[1, 3000, usize::MAX, usize::MAX]) as u64)
+}

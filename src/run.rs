@@ -1,0 +1,160 @@
+//! The ways to run a pipeline.
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use panewise_runner::checkpoint::finished;
+use panewise_runner::checkpoint::store::CheckpointStore;
+use panewise_runner::environment::LocalDisk;
+use panewise_runner::job::{self, Job, Observer};
+use panewise_runner::metrics::Symptom;
+use panewise_runner::options::RunOptions;
+use panewise_runner::plan::Plan;
+use panewise_runner::report::Report;
+use panewise_runner::runner::PlannedJob;
+use panewise_runner::status::Ending;
+use panewise_runner::terminal::print_line;
+use panewise_sdk::{Error, Pipeline, Result};
+
+/// The exit status of a program whose job has been stopped, as after Ctrl-C.
+const STOPPED_STATUS: u8 = 130;
+
+/// Runs a [`Pipeline`]. Each method first validates the pipeline and reports every error in it, before any
+/// input is read.
+pub trait Run {
+    /// Runs the pipeline to its end.
+    fn run(&self, options: &RunOptions) -> Result<Report>;
+
+    /// Starts the pipeline in the background. It is an error if the job has an endless input, and its
+    /// checkpoints show that it has finished already.
+    fn spawn(&self, options: &RunOptions) -> Result<Job>;
+
+    /// Runs the pipeline as the whole of a program, and returns the exit status for `main`.
+    ///
+    /// Errors, the job's guarantee, its metrics, lasting problems and a closing summary go to standard error.
+    /// A long run shows its progress on a terminal. Ctrl-C or SIGTERM stops the job, SIGUSR1 takes a savepoint
+    /// and SIGUSR2 drains the job. The status is 0 on success, 1 on failure and 130 when stopped.
+    #[must_use = "return it from `main`"]
+    fn run_main(&self, options: &RunOptions) -> ExitCode;
+
+    /// Returns the stages that the pipeline would run as.
+    fn plan(&self, options: &RunOptions) -> Result<Plan>;
+}
+
+impl Run for Pipeline {
+    fn run(&self, options: &RunOptions) -> Result<Report> {
+        run_to_end(self, options, false)
+    }
+
+    fn spawn(&self, options: &RunOptions) -> Result<Job> {
+        let planned = PlannedJob::new(self, options)?;
+        if let Err(error) = check_unfinished(&planned.plan) {
+            planned.plan.close();
+            return Err(error);
+        }
+        start(planned, false)
+    }
+
+    fn run_main(&self, options: &RunOptions) -> ExitCode {
+        let report = match run_to_end(self, options, true) {
+            Ok(report) => report,
+            Err(error) => {
+                print_line(&format!("error: {error}"));
+                return ExitCode::FAILURE;
+            }
+        };
+        print_results(&report);
+        print_ending(&report, options);
+        if report.ending == Ending::Stopped { ExitCode::from(STOPPED_STATUS) } else { ExitCode::SUCCESS }
+    }
+
+    fn plan(&self, options: &RunOptions) -> Result<Plan> {
+        Ok(PlannedJob::new(self, options)?.plan)
+    }
+}
+
+fn start(planned: PlannedJob, owns_process: bool) -> Result<Job> {
+    job::start(planned, owns_process, |plan| console(plan, owns_process))
+}
+
+#[cfg(feature = "console")]
+fn console(plan: &Arc<Plan>, owns_process: bool) -> Result<Option<Box<dyn Observer>>> {
+    Ok(Some(Box::new(panewise_console::Console::new(plan, owns_process)?)))
+}
+
+#[cfg(not(feature = "console"))]
+fn console(plan: &Arc<Plan>, _owns_process: bool) -> Result<Option<Box<dyn Observer>>> {
+    if plan.options().ui.is_some() {
+        return Err(Error::refused("invalid_option", "--ui needs the console").help("build with Panewise's feature `console`"));
+    }
+    Ok(None)
+}
+
+fn run_to_end(pipeline: &Pipeline, options: &RunOptions, owns_process: bool) -> Result<Report> {
+    let planned = PlannedJob::new(pipeline, options)?;
+    for step in planned.plan.graph().steps() {
+        if step.sink().is_some_and(|sink| sink.waits_for_host) {
+            let cause = "the job would wait for its stream to be read, while the program waits for the job";
+            return Err(Error::refused("needs_spawn", cause)
+                .help("start it with `spawn` and read the stream meanwhile, or use `collect`")
+                .in_step(&step.label));
+        }
+    }
+    start(planned, owns_process)?.wait()
+}
+
+/// Fails if the job would end at once, while the program takes it to be reading an endless input.
+fn check_unfinished(plan: &Plan) -> Result<()> {
+    let Err(error) = finished::check_live_input(plan.graph(), |source| !source.finite) else { return Ok(()) };
+    let options = plan.options();
+    // Any error in reading the store is left for the job to report.
+    let has_finished = || {
+        let store = CheckpointStore::open(options.checkpoints.checkpoint_dir.as_ref()?, Arc::new(LocalDisk)).ok()?;
+        let listing = store.listing().ok()?;
+        let id = listing.latest()?;
+        Some(listing.is_committed(id) && store.manifest(id).ok()?.phase.is_last())
+    };
+    if options.checkpoints.from_savepoint.is_none() && options.explain.is_none() && has_finished() == Some(true) {
+        return Err(error);
+    }
+    Ok(())
+}
+
+/// Prints the counts and metrics of a job that has run.
+fn print_results(report: &Report) {
+    if matches!(report.ending, Ending::OutputClosed | Ending::AlreadyFinished | Ending::Detached | Ending::Explained) {
+        return;
+    }
+    for note in report.notes() {
+        print_line(&note);
+    }
+    for (name, reading) in &report.metrics {
+        print_line(&format!("{name}: {reading}"));
+    }
+    for finding in &report.findings {
+        if finding.symptom == Symptom::LateData && finding.help.is_some() {
+            print_line(&finding.to_string());
+        }
+    }
+    print_line(&report.summary());
+}
+
+/// Explains an ending other than the completion of the job.
+fn print_ending(report: &Report, options: &RunOptions) {
+    let is_on_cluster = options.placement().is_ok_and(|placement| placement.is_cluster());
+    match (report.ending, report.checkpoints.latest) {
+        // The cluster's runner has said where its savepoint is.
+        (Ending::Stopped, _) if is_on_cluster => {}
+        (Ending::Stopped, Some(id)) => print_line(&format!(
+            "stopped at checkpoint {id}, with its windows open: run the same command to resume"
+        )),
+        (Ending::Stopped, None) => print_line(
+            "stopped before the end of the input: open windows did not fire, and no unfinished file was published",
+        ),
+        (Ending::Drained, _) => print_line("drained: every window has fired, and the job is finished"),
+        (Ending::AlreadyFinished, _) => print_line(
+            "the job had already finished, so no output is repeated: to run it again, give it a new --checkpoint-dir",
+        ),
+        _ => {}
+    }
+}
