@@ -1,11 +1,11 @@
-//! What a type needs in order to be an element, to be grouped, or to be a key.
+//! The traits that a type needs in order to be an element, to be grouped, or to be a key.
 
 use std::hash::Hash;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// A type that a collection can hold: any that is `Send + 'static`.
+/// A type that a collection can hold. Every type that is `Send + 'static` qualifies.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be an element of a collection",
     note = "elements move between threads: use owned types, and `Arc` in place of `Rc`"
@@ -23,7 +23,8 @@ pub trait Data: Element + Clone + Serialize + DeserializeOwned {}
 
 impl<T: Element + Clone + Serialize + DeserializeOwned> Data for T {}
 
-/// A type to group by. Keys that are equal must serialise alike, since that form picks their worker.
+/// A type to group by. Equal keys must serialise identically, because the serialised form decides
+/// which worker owns a key.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a key",
     note = "derive Clone, PartialEq, Eq, Hash, Serialize and Deserialize, and use `String` in place of `&str`"

@@ -1,4 +1,4 @@
-//! The one error type. It names the step, the user's source line, the cause and the way out.
+//! The SDK's error type. An error names the step, the user's source line, the cause and a remedy.
 
 use std::any::Any;
 use std::fmt;
@@ -6,52 +6,57 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use serde::{Deserialize, Serialize};
 
-/// Any error, as users' closures, combiners and `DoFn`s return it.
+/// A boxed error of any type, which users' closures, combiners and `DoFn`s return.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// A result whose error is Panewise's.
+/// A result whose error type defaults to [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a pipeline was refused or a job failed.
+/// The reason why a pipeline failed validation or a job failed.
 pub struct Error(Box<Details>);
 
+/// The content of an [`Error`], which is boxed to keep a `Result` small.
 struct Details {
     kind: ErrorKind,
     step: Option<StepLabel>,
     cause: String,
+    /// Advice on how to fix the problem.
     help: Option<String>,
     source: Option<BoxError>,
+    /// Further errors that were found in the same pipeline.
     others: Vec<Error>,
 }
 
-/// The sorts of [`Error`] that a program may want to tell apart.
+/// The categories of [`Error`] that an application may want to tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The pipeline was refused before it read any input. The manual's page on refusals lists the codes.
+    /// The pipeline failed validation before it read any input. The variant holds an error code,
+    /// and the manual's page on errors lists the codes.
     Refused(&'static str),
-    /// A record of the input could not be decoded, or an output has rejected one.
+    /// An input record could not be decoded, or an output rejected a record.
     BadRecord,
-    /// An element came too late, and the policy is to fail.
+    /// An element arrived after its window had expired, and the too-late policy is to fail.
     TooLate,
     /// User code panicked.
     Panicked,
-    /// Whoever read an output has gone, as `head` does.
+    /// The reader of an output has closed it, as `head` closes a pipe.
     OutputClosed,
     /// A stored value does not fit the type that it is read as.
     Undecodable,
-    /// Another copy of the job has taken over its checkpoints.
+    /// Another copy of the job has taken over the job's checkpoints.
     Superseded,
     /// User code, an input or an output failed.
     Failed,
 }
 
-/// A step's name, and the line of the user's source that added it.
+/// A step's name, and the source location at which the user added the step.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StepLabel {
-    /// The name, after those of the enclosing composites: `team_totals/sum_per_key`.
+    /// The step's name, prefixed with the names of the enclosing composites, such as
+    /// `team_totals/sum_per_key`.
     pub name: String,
-    /// The file and line: `src/main.rs:14`.
+    /// The source file and line, such as `src/main.rs:14`.
     pub place: String,
 }
 
@@ -62,7 +67,7 @@ impl fmt::Display for StepLabel {
 }
 
 impl Error {
-    /// An error of the given kind. The engine adds the step in which it occurs.
+    /// Creates an error of the given kind. The engine adds the step in which the error occurs.
     pub fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
         let cause = cause.to_string();
         Self(Box::new(Details {
@@ -75,89 +80,93 @@ impl Error {
         }))
     }
 
-    /// An error of the kind [`ErrorKind::Failed`].
+    /// Creates an error of the kind [`ErrorKind::Failed`].
     pub fn failed(cause: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Failed, cause)
     }
 
-    /// A refusal to run, under a code that programs can match.
+    /// Creates a validation error, with a code that applications can match.
     pub fn refused(code: &'static str, cause: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Refused(code), cause)
     }
 
-    /// A refusal to go on after input has gone that the job had not read.
+    /// Creates the error that stops a job when input has disappeared before the job read it.
     pub fn data_loss(cause: impl fmt::Display) -> Self {
-        Self::refused("input_changed", cause)
-            .help("put it back if you can, or accept the loss by running the job once with --allow-data-loss")
+        Self::refused("input_changed", cause).help(
+            "restore the missing data if you can, or accept the loss by running the job once with \
+             --allow-data-loss",
+        )
     }
 
-    /// Says what the user can do about it.
+    /// Sets the advice that tells the user how to fix the problem.
     #[must_use]
-    pub fn help(mut self, way_out: impl fmt::Display) -> Self {
-        self.0.help = Some(way_out.to_string());
+    pub fn help(mut self, advice: impl fmt::Display) -> Self {
+        self.0.help = Some(advice.to_string());
         self
     }
 
-    /// Replaces the way out, of this and of each further error, where `way_out` has one for its kind.
+    /// Replaces the advice of this error and of its [`others`](Self::others), wherever `advice_for`
+    /// has advice for the error's kind.
     #[must_use]
-    pub fn help_by_kind(mut self, way_out: fn(ErrorKind) -> Option<&'static str>) -> Self {
-        self.0.help = way_out(self.0.kind).map(String::from).or(self.0.help);
-        self.0.others = self
-            .0
-            .others
-            .into_iter()
-            .map(|other| other.help_by_kind(way_out))
-            .collect();
+    pub fn help_by_kind(mut self, advice_for: fn(ErrorKind) -> Option<&'static str>) -> Self {
+        if let Some(advice) = advice_for(self.0.kind) {
+            self.0.help = Some(advice.into());
+        }
+        let others = self.0.others.into_iter();
+        self.0.others = others.map(|other| other.help_by_kind(advice_for)).collect();
         self
     }
 
-    /// Makes it a refusal under `code`, in place of its kind.
+    /// Turns the error into a validation error with the given code.
     #[must_use]
     pub fn into_refusal(mut self, code: &'static str) -> Self {
         self.0.kind = ErrorKind::Refused(code);
         self
     }
 
-    /// Puts the circumstances in front of the cause.
+    /// Prefixes the cause with the circumstances in which the error occurred.
     #[must_use]
     pub fn context(mut self, circumstances: impl fmt::Display) -> Self {
         self.0.cause = format!("{circumstances}: {}", self.0.cause);
         self
     }
 
-    /// Names the step, unless one is named already.
+    /// Sets the step in which the error occurred, unless the error already names a step.
     #[must_use]
     pub fn in_step(mut self, step: &StepLabel) -> Self {
-        self.0.step.get_or_insert_with(|| step.clone());
+        if self.0.step.is_none() {
+            self.0.step = Some(step.clone());
+        }
         self
     }
 
-    /// What sort of error this is. Where there are several, this describes the first.
+    /// Returns the error's kind. If several errors are reported as one, returns the kind of the
+    /// first.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }
 
-    /// What went wrong, without the step and the way out.
+    /// Returns what went wrong, without the step and the advice.
     pub fn cause_text(&self) -> &str {
         &self.0.cause
     }
 
-    /// What the user can do about it, if that is known.
+    /// Returns the advice on how to fix the problem, if there is any.
     pub fn way_out(&self) -> Option<&str> {
         self.0.help.as_deref()
     }
 
-    /// The step in which it occurred.
+    /// Returns the step in which the error occurred.
     pub fn step(&self) -> Option<&StepLabel> {
         self.0.step.as_ref()
     }
 
-    /// The further errors that were found in the same pipeline.
+    /// Returns the further errors that were found in the same pipeline.
     pub fn others(&self) -> &[Error] {
         &self.0.others
     }
 
-    /// Reports all of `errors` as one, if there are any.
+    /// Combines `errors` into one error, or returns `Ok` if there are none.
     pub fn all(errors: impl IntoIterator<Item = Error>) -> Result<()> {
         let mut errors = errors.into_iter();
         let Some(mut first) = errors.next() else {
@@ -167,15 +176,18 @@ impl Error {
         Err(first)
     }
 
-    /// Runs user code, and turns a panic in it into an error.
+    /// Runs user code, and turns a panic into an error. A panic whose payload is an [`Error`] gives
+    /// that error unchanged.
     pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
-            Err(payload
-                .downcast()
-                .map_or_else(|payload| Self::panicked(&*payload), |error| *error))
+            match payload.downcast::<Self>() {
+                Ok(error) => Err(*error),
+                Err(payload) => Err(Self::panicked(&*payload)),
+            }
         })
     }
 
+    /// Creates an error from the payload of a panic.
     fn panicked(payload: &(dyn Any + Send)) -> Self {
         let formatted = payload.downcast_ref::<String>().map(String::as_str);
         let message = formatted
@@ -185,18 +197,19 @@ impl Error {
     }
 }
 
-/// Keeps the user's error as the [`source`](std::error::Error::source), and prints its whole chain.
+/// Keeps the user's error as the [`source`](std::error::Error::source), and puts the messages of
+/// its whole chain of sources into the cause.
 impl From<BoxError> for Error {
     fn from(error: BoxError) -> Self {
         let error = match error.downcast::<Error>() {
-            Ok(ours) => return *ours,
-            Err(theirs) => theirs,
+            Ok(own_error) => return *own_error,
+            Err(foreign_error) => foreign_error,
         };
         let mut cause = error.to_string();
-        for deeper in std::iter::successors(error.source(), |error| error.source()) {
-            let deeper = deeper.to_string();
-            if !cause.contains(&deeper) {
-                cause = format!("{cause}: {deeper}");
+        for source in std::iter::successors(error.source(), |error| error.source()) {
+            let message = source.to_string();
+            if !cause.contains(&message) {
+                cause = format!("{cause}: {message}");
             }
         }
         let mut wrapped = Self::failed(cause);
@@ -220,14 +233,14 @@ impl fmt::Display for Error {
         if let Some(help) = &self.0.help {
             write!(f, "\n  help: {help}")?;
         }
-        self.0
-            .others
-            .iter()
-            .try_for_each(|other| write!(f, "\n{other}"))
+        for other in &self.0.others {
+            write!(f, "\n{other}")?;
+        }
+        Ok(())
     }
 }
 
-/// The same as `Display`, so that `unwrap` and `fn main() -> Result` are readable.
+/// Prints the same text as `Display`, so that `unwrap` and `fn main() -> Result` are readable.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)

@@ -1,9 +1,11 @@
-//! What operators and sinks give to a checkpoint, and get back from one.
+//! The types through which operators and sinks write their state to a checkpoint and restore it.
 //!
-//! A step's state has two parts, neither of which belongs to a runner or a parallelism:
+//! A step's state has two parts. Neither part depends on the runner or the parallelism.
 //!
-//! - **Items** are small, and are written whole each time: source positions, unfinished files.
-//! - **Records** are changes to keyed state. They form a log for each key group, which a restore replays.
+//! - **List-state items** are small, and every checkpoint writes all of them. Examples are source
+//!   positions and unfinished files.
+//! - **Keyed-state records** are changes to keyed state. The records form a log for each key group,
+//!   and a restore replays the log.
 
 mod disk;
 mod records;
@@ -29,18 +31,21 @@ pub use wakeup::{WakeupReplies, WakeupReply};
 
 pub use crate::codec::Encoded;
 
-/// How many characters of a rejected record an error shows.
-const SHOWN_RECORD: usize = 500;
+/// The most characters of a rejected record that an error shows.
+const MAX_SHOWN_RECORD_CHARS: usize = 500;
 
-/// How often an element shows in an output if the job crashes and resumes.
+/// The delivery guarantee: how often an element appears in an output if the job crashes and
+/// resumes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Guarantee {
     /// Output appears when the checkpoint that covers it is durable.
     #[default]
     ExactlyOnce,
-    /// Output appears without waiting. After a crash, that since the last checkpoint appears again.
+    /// Output appears immediately. After a crash, the output since the last checkpoint appears
+    /// again.
     AtLeastOnce,
-    /// Output asks for a checkpoint at once, and appears after it. A crash between the two loses it.
+    /// Output triggers a checkpoint immediately, and appears after that checkpoint. A crash between
+    /// the two loses the output.
     AtMostOnce,
 }
 
@@ -57,67 +62,75 @@ impl fmt::Display for Guarantee {
 /// One run of a job, from its start or a restore until it ends or fails.
 #[derive(Clone)]
 pub struct Attempt {
-    /// It is greater than that of every earlier attempt on the same checkpoints. The attempt's own
-    /// checkpoints are numbered from the next.
+    /// The attempt's number, which is greater than the number of every earlier attempt on the same
+    /// checkpoints. The attempt's own checkpoints are numbered from `number + 1`.
     pub number: u64,
-    /// A random number, which tells it from attempts that share no checkpoints with it.
+    /// A random number that distinguishes the attempt from attempts on other checkpoints.
     pub token: u32,
-    /// The checkpoint that it resumes from, or 0.
+    /// The id of the checkpoint that the attempt resumes from, or 0 for a fresh start.
     pub restored: u64,
-    /// Whether the job's state is stored or restored. If not, its only checkpoint is its end.
+    /// Whether the job's state is stored or restored. If not, the job takes only one checkpoint,
+    /// when it ends.
     pub is_durable: bool,
-    /// The guarantee of the sinks that state none.
+    /// The delivery guarantee of the sinks that do not set their own.
     pub guarantee: Guarantee,
-    /// The local files. A sink that writes through this can be put through simulated faults.
+    /// The local file system. A sink that writes through this field can be tested with simulated
+    /// failures.
     pub disk: Arc<dyn Disk>,
-    /// The memory that its steps share, and where they keep the rest.
+    /// The memory budget that the attempt's steps share, and the storage to which they spill.
     pub budget: Arc<MemoryBudget>,
-    /// What its senders have been told by their receivers after being idle.
+    /// The watermarks that receivers have reported to senders that stopped being idle.
     pub wakeup_replies: Arc<WakeupReplies>,
-    /// Whether the user accepts that output which has been published is written again.
+    /// Whether the user accepts that output which was already published is written again.
     pub allows_duplicates: bool,
-    /// Whether the user accepts that input or output which has gone is passed over.
+    /// Whether the user accepts that input or output which has disappeared is skipped.
     pub allows_data_loss: bool,
-    /// Set once the job has been told to stop, ahead of its last checkpoint.
+    /// A flag that is set once the job has been told to stop, before the job's last checkpoint.
     pub stopping: Arc<AtomicBool>,
-    /// For a sink whose [rejects](crate::sink::Written::rejects) are wanted: where they go. See [`Self::reject`].
+    /// The destination of a sink's rejected records, if the pipeline reads the sink's
+    /// [rejects](crate::sink::Written::rejects). See [`Self::reject`].
     pub rejects: Option<RejectHandler>,
-    /// Tells whoever operates the job, at once.
+    /// The function that immediately shows a notice to the person who operates the job.
     pub notify: Notifier,
-    /// Present on a cluster, where each process has sources and sinks of its own, and no memory is shared.
+    /// The context of this process, if the job runs on a cluster. Each process of a cluster has its
+    /// own sources and sinks, and shares no memory with the others.
     pub remote: Option<Remote>,
 }
 
-/// What an [`Attempt`] has in one process of a cluster.
+/// The context of an [`Attempt`] in one process of a cluster.
 #[derive(Clone)]
 #[allow(clippy::type_complexity)]
 pub struct Remote {
     /// A number that no other process of the attempt has.
     pub process: u32,
-    /// The position of the step that has been given this.
+    /// The position in the graph of the step that this context was given to.
     pub step: usize,
-    /// See [`Self::relay`].
+    /// The function behind [`Self::relay`]. It takes the step's position and the bytes to send.
     pub send: Arc<dyn Fn(usize, Vec<u8>) -> Result<()> + Send + Sync>,
 }
 
 impl Remote {
-    /// Has [`Publish::receive`](crate::sink::Publish::receive) called with these bytes in the program that submitted the job.
+    /// Sends `bytes` to the application that submitted the job, which passes them to
+    /// [`Publish::receive`](crate::sink::Publish::receive).
     pub fn relay(&self, bytes: Vec<u8>) -> Result<()> {
         (self.send)(self.step, bytes)
     }
 }
 
-/// Takes a sentence for whoever operates the job.
+/// A function that shows a notice to the person who operates the job.
 pub type Notifier = Arc<dyn Fn(&str) + Send + Sync>;
 
-/// Takes the records that a sink has rejected.
+/// A function that receives the records that a sink has rejected.
 pub type RejectHandler = Arc<dyn Fn(Vec<Reject>) -> Result<()> + Send + Sync>;
 
 impl Attempt {
-    /// For a sink: reports records that it cannot write, or that its server will never take. Pass the error on: it means
-    /// that nobody wants rejects, and names the first record.
+    /// Reports records that a sink cannot write, or that the sink's server will never accept.
     ///
-    /// The records are safe when this returns, so in a commit call it before the transaction that leaves them out ends.
+    /// If the pipeline does not read the sink's rejects, this method returns an error that names
+    /// the first record. The sink must pass that error on.
+    ///
+    /// The records are safely stored when this method returns. During a commit, call the method
+    /// before ending the transaction that leaves the records out.
     pub fn reject(&self, rejects: Vec<Reject>) -> Result<()> {
         let Some(first) = rejects.first() else {
             return Ok(());
@@ -125,19 +138,21 @@ impl Attempt {
         if let Some(handler) = &self.rejects {
             return handler(rejects);
         }
-        let shown = String::from_iter(first.record.chars().take(SHOWN_RECORD));
+        let shown: String = first.record.chars().take(MAX_SHOWN_RECORD_CHARS).collect();
         let ellipsis = if shown.len() < first.record.len() {
             "…"
         } else {
             ""
         };
-        Err(Error::new(ErrorKind::BadRecord, format_args!("{first}\n  record: {shown}{ellipsis}")).help(
-            "change the output so that it takes the record, or set such records aside with `rejects` on this `write`; \
-             then run the job again",
+        let cause = format!("{first}\n  record: {shown}{ellipsis}");
+        Err(Error::new(ErrorKind::BadRecord, cause).help(
+            "change the output so that it takes the record, or set such records aside with \
+             `rejects` on this `write`; then run the job again",
         ))
     }
 
-    /// Reports that input or output has gone for good. It is an error unless the user has accepted such losses.
+    /// Reports that input or output is permanently lost. Returns an error, unless the user has
+    /// accepted data loss.
     pub fn report_loss(&self, cause: impl fmt::Display) -> Result<()> {
         if !self.allows_data_loss {
             return Err(Error::data_loss(cause));
@@ -146,56 +161,63 @@ impl Attempt {
         Ok(())
     }
 
+    /// Returns whether the job has been told to stop.
     pub(crate) fn is_stopping(&self) -> bool {
         self.stopping.load(SeqCst)
     }
 
-    /// Brings the next checkpoint forward, to a tenth of a second after the last at the earliest. It is for a source that gets
-    /// no more input until it acknowledges, or a sink that holds much.
+    /// Requests an early checkpoint, which starts no sooner than a tenth of a second after the
+    /// previous one. This is for a source that gets no more input until it acknowledges, and for a
+    /// sink that buffers a lot of data.
     pub fn ask_for_checkpoint(&self) {
         self.budget.demand_checkpoint();
     }
 }
 
-/// The line between what one checkpoint covers and what the next does. It travels behind the batches.
+/// A checkpoint barrier, which separates the batches that one checkpoint covers from the batches
+/// that the next covers. The barrier follows the batches through the pipeline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Barrier {
     /// The number of the checkpoint.
     pub id: u64,
-    /// Whether sinks should leave nothing unfinished that they could publish.
+    /// Whether sinks should finish all output that they could publish, such as open files.
     pub closes: bool,
-    /// Whether the job stops here, with its windows open.
+    /// Whether the job stops after this checkpoint, leaving its windows open.
     pub stops: bool,
 }
 
-/// Work for when a checkpoint is durable. It never runs if the job crashes first.
+/// A function to run once a checkpoint is durable. The function never runs if the job crashes
+/// first.
 pub type CommitCallback = Box<dyn FnOnce() -> Result<()> + Send>;
 
-/// What one instance of a step gives to one checkpoint.
+/// The state that one instance of a step contributes to one checkpoint.
 #[non_exhaustive]
 pub struct Snapshot {
-    /// The checkpoint.
+    /// The barrier of the checkpoint.
     pub barrier: Barrier,
     /// The wall-clock time.
     pub now: Timestamp,
-    /// See [`Self::keep`].
+    /// The list-state items. See [`Self::keep`].
     pub items: Vec<Encoded>,
-    /// See [`Self::commit`].
+    /// The committables. See [`Self::commit`].
     pub receipts: Vec<Encoded>,
-    /// See [`Self::then`].
+    /// The commit callbacks. See [`Self::then`].
     pub callbacks: Vec<CommitCallback>,
-    /// The [`Record`]s of what has changed since its last snapshot.
+    /// The encoded [`Record`]s of the keyed state that has changed since the instance's previous
+    /// snapshot.
     pub records: Vec<u8>,
-    /// Records of its key groups from checkpoints before this one are no longer needed.
+    /// The id of the oldest checkpoint whose records are still needed for the instance's key
+    /// groups.
     pub needs_since: u64,
-    /// For each of its tables, the time by which a window must end to be dead. No record deletes those.
+    /// The *floor* of each of the instance's tables. A window that ends at or before the floor has
+    /// expired. No record deletes an expired window; a restore skips it.
     pub floors: Vec<Timestamp>,
-    /// Its watermark, if it has one.
+    /// The instance's watermark, if the instance has one.
     pub watermark: Option<Timestamp>,
 }
 
 impl Snapshot {
-    /// An empty snapshot.
+    /// Creates an empty snapshot.
     pub fn new(barrier: Barrier, now: Timestamp) -> Self {
         Self {
             barrier,
@@ -210,40 +232,41 @@ impl Snapshot {
         }
     }
 
-    /// Stores an item, which a restore from this checkpoint gives back.
+    /// Stores a list-state item, which a restore from this checkpoint gives back.
     pub fn keep<T: Serialize + DeserializeOwned>(&mut self, item: &T) -> Result<()> {
         self.items.push(Encoded::checked(item)?);
         Ok(())
     }
 
-    /// Stores a receipt for staged output. The sink is asked to commit it once the checkpoint is durable,
-    /// by a later attempt if this one fails first.
-    pub fn commit<T: Serialize + DeserializeOwned>(&mut self, receipt: &T) -> Result<()> {
-        self.receipts.push(Encoded::checked(receipt)?);
+    /// Stores a committable, which describes staged output. The sink is asked to commit the output
+    /// once the checkpoint is durable. If this attempt fails first, a later attempt asks.
+    pub fn commit<T: Serialize + DeserializeOwned>(&mut self, committable: &T) -> Result<()> {
+        self.receipts.push(Encoded::checked(committable)?);
         Ok(())
     }
 
-    /// Runs `callback` once the checkpoint is durable and committed, away from the workers.
+    /// Runs `callback` once the checkpoint is durable and committed. The callback does not run on a
+    /// worker.
     pub fn then(&mut self, callback: impl FnOnce() -> Result<()> + Send + 'static) {
         self.callbacks.push(Box::new(callback));
     }
 }
 
-/// Takes one [`Record`] after another.
+/// A function that receives the [`Record`]s of a restore, one at a time.
 pub type Replay<'a> = &'a mut dyn FnMut(Record<'_>) -> Result<()>;
 
-/// What a checkpoint holds for one instance of a step.
+/// The state that a checkpoint holds for one instance of a step.
 pub struct RestoredState<'a> {
-    /// The items of all the step's instances.
+    /// The list-state items of all the step's instances.
     pub items: &'a [Encoded],
-    /// Whether it is the one instance that takes over the items that need a single owner.
+    /// Whether this instance is the one that takes over the items that need a single owner.
     pub owns_shared_items: bool,
     /// The step's watermark.
     pub watermark: Timestamp,
-    /// See [`Snapshot::floors`].
+    /// The floor of each of the step's tables. See [`Snapshot::floors`].
     pub floors: &'a [Timestamp],
     /// The key groups that the instance owns.
     pub groups: KeyGroups,
-    /// Gives the records of some key groups, oldest first.
+    /// The function that replays the keyed-state records of the given key groups, oldest first.
     pub replay: &'a dyn Fn(KeyGroups, Replay<'_>) -> Result<()>,
 }

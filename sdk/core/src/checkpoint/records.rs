@@ -1,12 +1,18 @@
-//! The records of keyed state. Each says: "of this key's windows, those that end at or after `from` are these".
+//! Reads and writes the keyed-state records of a checkpoint.
+//!
+//! A record replaces some of one key's windows in one table: all the windows that end at or after
+//! the time `from`.
 //!
 //! ```text
 //! record = key group (1 byte), table (1 byte), length of the body (4 bytes, little-endian), body
 //! body   = key, from, (end, width, content)*
 //! ```
 //!
-//! The parts of a body are encoded values. Times are microseconds, and `from` is none for all windows. From table 2
-//! on, a record has one window and says nothing of the others, and its content is a patch: see `state::entries`.
+//! Each part of a body is an encoded value. Times are in microseconds, and `from` is `None` if the
+//! record replaces all of the key's windows.
+//!
+//! In tables numbered 2 or higher, a record holds one window and does not affect the key's other
+//! windows. The content of such a record is a patch, as `state::entries` describes.
 
 use std::any::type_name;
 
@@ -18,20 +24,23 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::model::window::Interval;
 use crate::time::Timestamp;
 
-const HEAD: usize = 6;
-/// A snapshot's records are decoded again as they are written: all in its first bytes, and then a sample.
-const CHECKED_BYTES: usize = 128 << 10;
-const CHECKED_STRIDE: usize = 128;
+/// The size of a record's header: the key group, the table and the length of the body.
+const HEADER_BYTES: usize = 6;
+/// The number of bytes at the start of a snapshot in which the writer verifies every record, by
+/// decoding the record again.
+const FULLY_VERIFIED_BYTES: usize = 128 << 10;
+/// The interval, in records, at which the writer verifies the rest of a snapshot.
+const VERIFY_EVERY: usize = 128;
 
-/// A set of key groups.
+/// A set of key groups, with one bit for each group.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyGroups(pub u128);
 
 impl KeyGroups {
-    /// Every group.
+    /// The set of all key groups.
     pub const ALL: Self = Self(u128::MAX);
 
-    /// Those that instance `index` of `count` owns.
+    /// Returns the key groups that instance number `index` owns, out of `count` instances.
     pub fn of_instance(index: usize, count: usize) -> Self {
         Self(
             (0..KEY_GROUPS)
@@ -43,13 +52,16 @@ impl KeyGroups {
 }
 
 /// One change to one key of one table.
+///
+/// Read the key first, with [`Self::key`], and then the windows, with [`Self::next_window`].
 pub struct Record<'a> {
     /// The key group.
     pub group: usize,
-    /// Which of its step's tables it changes.
+    /// The number of the table, among the tables of the record's step.
     pub table: usize,
+    /// The part of the body that has not been read yet.
     body: &'a [u8],
-    /// Whether a stored field that the type lacks is dropped, and is no error.
+    /// Whether a stored field that the target type lacks is dropped instead of causing an error.
     pub(crate) is_lenient: bool,
 }
 
@@ -60,15 +72,19 @@ impl<'a> Record<'a> {
         groups: KeyGroups,
         mut visit: impl FnMut(Self) -> Result<()>,
     ) -> Result<()> {
-        let damaged = || Error::failed("a record of state is cut short");
         while !bytes.is_empty() {
-            let (&[group, table, length @ ..], rest) =
-                bytes.split_first_chunk::<HEAD>().ok_or_else(damaged)?;
-            let body;
-            (body, bytes) = rest
+            let (&[group, table, length @ ..], after_header) = bytes
+                .split_first_chunk::<HEADER_BYTES>()
+                .ok_or_else(damaged)?;
+            let (body, after_body) = after_header
                 .split_at_checked(u32::from_le_bytes(length) as usize)
                 .ok_or_else(damaged)?;
-            if groups.0.checked_shr(group.into()).ok_or_else(damaged)? & 1 == 1 {
+            bytes = after_body;
+            if usize::from(group) >= KEY_GROUPS {
+                return Err(damaged());
+            }
+            let is_wanted = (groups.0 >> group) & 1 == 1;
+            if is_wanted {
                 visit(Self {
                     group: group.into(),
                     table: table.into(),
@@ -80,7 +96,8 @@ impl<'a> Record<'a> {
         Ok(())
     }
 
-    /// Appends it as [`Self::each`] reads it, unless a part has been taken.
+    /// Appends the record to `bytes`, in the form that [`Self::each`] reads. No part of the record
+    /// may have been read yet.
     pub fn append_to(&self, bytes: &mut Vec<u8>) {
         bytes.extend([self.group as u8, self.table as u8]);
         bytes.extend((self.body.len() as u32).to_le_bytes());
@@ -96,33 +113,37 @@ impl<'a> Record<'a> {
         }
     }
 
-    /// Takes the key, and the time from which the record replaces its windows.
+    /// Reads the key, and the time from which the record replaces the key's windows.
     pub fn key<K: DeserializeOwned>(&mut self) -> Result<(K, Timestamp)> {
-        let (key, from) = (
-            codec::take(&mut self.body)?,
-            codec::take::<Option<i64>>(&mut self.body)?,
-        );
+        let key = codec::take(&mut self.body)?;
+        let from: Option<i64> = codec::take(&mut self.body)?;
         Ok((key, from.map_or(Timestamp::MIN, Timestamp::from_micros)))
     }
 
-    /// As [`Self::key`], for the operator that is to own the key.
-    pub(crate) fn own_key<K: Serialize + DeserializeOwned>(&mut self) -> Result<(K, Timestamp)> {
+    /// Reads the key as [`Self::key`] does, and checks that the key still hashes to the record's
+    /// key group. An operator must use this method for a key that it will own.
+    pub(crate) fn checked_key<K: Serialize + DeserializeOwned>(
+        &mut self,
+    ) -> Result<(K, Timestamp)> {
         let (key, from) = self.key()?;
         if codec::key_group(&key)? != self.group {
             return Err(Error::new(
                 ErrorKind::Undecodable,
-                "its keys have other fields than they had, and so would be other keys",
+                "the fields of the key type have changed, so the stored keys would become \
+                 different keys",
             ));
         }
         Ok((key, from))
     }
 
-    /// After the key: the next window, which is left in place.
+    /// Returns the bounds of the next window without consuming them. The key must have been read.
     pub(crate) fn peek_window(&self) -> Result<Interval> {
-        take_window(&mut { self.body })
+        let mut body = self.body;
+        take_window(&mut body)
     }
 
-    /// After the key: takes the next window that ends after `floor`, with its content.
+    /// Reads the next window that ends after `floor`, with its content. The key must have been
+    /// read.
     pub fn next_window<T: Serialize + DeserializeOwned>(
         &mut self,
         floor: Timestamp,
@@ -130,14 +151,12 @@ impl<'a> Record<'a> {
         while !self.body.is_empty() {
             let window = take_window(&mut self.body)?;
             if window.end > floor {
-                return Ok(Some((
-                    window,
-                    if self.is_lenient {
-                        codec::take(&mut self.body)
-                    } else {
-                        codec::take_whole(&mut self.body)
-                    }?,
-                )));
+                let content = if self.is_lenient {
+                    codec::take(&mut self.body)?
+                } else {
+                    codec::take_lossless(&mut self.body)?
+                };
+                return Ok(Some((window, content)));
             }
             codec::take::<IgnoredAny>(&mut self.body)?;
         }
@@ -145,59 +164,74 @@ impl<'a> Record<'a> {
     }
 }
 
+/// Reads the bounds of a window, which are stored as the window's end and its width.
 #[inline]
 fn take_window(body: &mut &[u8]) -> Result<Interval> {
-    let (end, width): (i64, u64) = (codec::take(body)?, codec::take(body)?);
+    let end: i64 = codec::take(body)?;
+    let width: u64 = codec::take(body)?;
+    let start = end.checked_sub_unsigned(width).ok_or_else(damaged)?;
     Ok(Interval::new(
-        Timestamp::from_micros(end.wrapping_sub_unsigned(width)),
+        Timestamp::from_micros(start),
         Timestamp::from_micros(end),
     ))
 }
 
-/// Appends the records of one table to a snapshot's.
+/// Returns the error for bytes that are not a valid record.
+#[cold]
+fn damaged() -> Error {
+    Error::failed("a keyed-state record is damaged or cut short")
+}
+
+/// A writer that appends the records of one table to a snapshot.
 pub(crate) struct RecordWriter<'a> {
     bytes: &'a mut Vec<u8>,
     table: u8,
+    /// The number of records written so far.
     count: usize,
-    checked_until: usize,
+    /// The offset in `bytes` before which every record is verified.
+    verify_until: usize,
 }
 
 impl<'a> RecordWriter<'a> {
-    /// With `checks_all`, every record is decoded again.
-    pub(crate) fn new(bytes: &'a mut Vec<u8>, table: u8, checks_all: bool) -> Self {
-        let checked_until = if checks_all {
+    /// Creates a writer. If `verifies_all` is set, the writer verifies every record, and not only
+    /// the first records and a sample of the rest.
+    pub(crate) fn new(bytes: &'a mut Vec<u8>, table: u8, verifies_all: bool) -> Self {
+        let verify_until = if verifies_all {
             usize::MAX
         } else {
-            bytes.len() + CHECKED_BYTES
+            bytes.len() + FULLY_VERIFIED_BYTES
         };
         Self {
             bytes,
             table,
             count: 0,
-            checked_until,
+            verify_until,
         }
     }
 
-    /// For records that go to a checkpoint only with others that are checked.
+    /// Creates a writer that verifies only a sample. Use this for records that reach a checkpoint
+    /// only together with records that are verified.
     pub(crate) fn unchecked(bytes: &'a mut Vec<u8>, table: u8) -> Self {
         Self {
             bytes,
             table,
             count: 0,
-            checked_until: 0,
+            verify_until: 0,
         }
     }
 
-    /// Appends whole records of the same table.
+    /// Appends complete, already encoded records of the same table.
     pub(crate) fn copy(&mut self, records: &[u8]) {
         self.bytes.extend_from_slice(records);
     }
 
+    /// Returns the size of the snapshot's records in bytes.
     pub(crate) fn len(&self) -> usize {
         self.bytes.len()
     }
 
-    /// `from` is `None` if `windows` are all that the key has. `Read` is the type that their content is read as.
+    /// Writes a record that replaces the key's windows that end at or after `from`, or all of the
+    /// key's windows if `from` is `None`. `Read` is the type as which a restore reads the content.
     #[inline]
     pub(crate) fn write<'t, K, T, Read>(
         &mut self,
@@ -210,27 +244,30 @@ impl<'a> RecordWriter<'a> {
         T: Serialize + 't,
         Read: Serialize + DeserializeOwned,
     {
-        let (start, bytes) = (self.len(), &mut *self.bytes);
+        let start = self.len();
+        let bytes = &mut *self.bytes;
+        // The four zeros reserve room for the length of the body.
         bytes.extend_from_slice(&[codec::key_group(key)? as u8, self.table, 0, 0, 0, 0]);
         codec::append(bytes, key)?;
         codec::append(bytes, &from.map(Timestamp::as_micros))?;
         for (window, content) in windows {
-            codec::append(bytes, &window.end.as_micros())?;
-            codec::append(
-                bytes,
-                &window.end.as_micros().abs_diff(window.start.as_micros()),
-            )?;
+            let end = window.end.as_micros();
+            let width = end.abs_diff(window.start.as_micros());
+            codec::append(bytes, &end)?;
+            codec::append(bytes, &width)?;
             codec::append(bytes, content)?;
         }
-        let length = u32::try_from(bytes.len() - start - HEAD).map_err(|_| too_large::<K>())?;
-        bytes[start + 2..start + HEAD].copy_from_slice(&length.to_le_bytes());
+        let length =
+            u32::try_from(bytes.len() - start - HEADER_BYTES).map_err(|_| too_large::<K>())?;
+        bytes[start + 2..start + HEADER_BYTES].copy_from_slice(&length.to_le_bytes());
 
         self.count += 1;
-        if start < self.checked_until || self.count.is_multiple_of(CHECKED_STRIDE) {
+        if start < self.verify_until || self.count.is_multiple_of(VERIFY_EVERY) {
+            // Decoding the record now finds a type that could not be restored.
             let mut record = Record {
                 group: 0,
                 table: 0,
-                body: &bytes[start + HEAD..],
+                body: &bytes[start + HEADER_BYTES..],
                 is_lenient: true,
             };
             record.key::<K>()?;
@@ -240,11 +277,60 @@ impl<'a> RecordWriter<'a> {
     }
 }
 
+/// Returns the error for a record whose length does not fit in the header.
 #[cold]
 fn too_large<K>() -> Error {
     Error::failed(format_args!(
         "the state of one key of type `{}` is over the limit of 4 GiB",
         type_name::<K>()
     ))
-    .help("spread it over more keys, or use a combiner in place of keeping every value")
+    .help("spread the state over more keys, or use a combiner instead of keeping every value")
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::SmallRng;
+    use rand::{Rng, SeedableRng};
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// Reads every part of every record, and returns the windows.
+    fn read_windows(bytes: &[u8]) -> Result<Vec<Interval>> {
+        let mut windows = Vec::new();
+        Record::each(bytes, KeyGroups::ALL, |mut record| {
+            record.key::<Value>()?;
+            while let Some((window, _)) = record.next_window::<Value>(Timestamp::EPOCH)? {
+                windows.push(window);
+            }
+            Ok(())
+        })?;
+        Ok(windows)
+    }
+
+    #[test]
+    fn damaged_records_give_an_error_or_valid_windows() {
+        let content = json!({"a": [1, -2, 0.5, null], "b": "text"});
+        let expired = Interval::new(Timestamp::from_secs(-2), Timestamp::from_secs(-1));
+        let windows = [(expired, &content), (Interval::GLOBAL, &content)];
+        let mut bytes = Vec::new();
+        RecordWriter::new(&mut bytes, 0, true)
+            .write::<u32, Value, Value>(&7, None, windows.into_iter())
+            .unwrap();
+        assert_eq!(read_windows(&bytes).unwrap(), [Interval::GLOBAL]);
+
+        for cut in 1..bytes.len() {
+            assert!(read_windows(&bytes[..cut]).is_err());
+        }
+        let mut random = SmallRng::seed_from_u64(0);
+        for _ in 0..20_000 {
+            let mut changed = bytes.clone();
+            for _ in 0..random.random_range(1..4) {
+                changed[random.random_range(0..bytes.len())] = random.random();
+            }
+            for window in read_windows(&changed).unwrap_or_default() {
+                assert!(window.start <= window.end, "{changed:?}");
+            }
+        }
+    }
 }

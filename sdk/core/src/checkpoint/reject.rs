@@ -5,17 +5,18 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 /// An input record that could not be decoded, or a record that an output has rejected.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub struct Reject {
-    /// The file that it is in, or the topic, partition and offset or the like. For an output: the table, topic or file.
+    /// The origin of an input record, such as its file, or its topic, partition and offset. For an
+    /// output record, the table, topic or file that rejected the record.
     pub input: String,
-    /// The line on which it starts, from 1, if its input has lines.
+    /// The line on which the record starts, counted from 1, if the input has lines.
     pub line: Option<u64>,
-    /// The name or number of the column at fault, if that is known.
+    /// The name or number of the offending column, if it is known.
     pub column: Option<String>,
-    /// What is wrong with it.
+    /// A description of what is wrong with the record.
     pub cause: String,
-    /// The record as it was, with any bytes that are not UTF-8 replaced.
+    /// The original record, with any bytes that are not UTF-8 replaced.
     pub record: String,
 }
 
@@ -31,5 +32,3 @@ impl fmt::Display for Reject {
         write!(f, ": {}", self.cause)
     }
 }
-
-impl std::error::Error for Reject {}

@@ -1,8 +1,9 @@
-//! How a sender that was idle learns how far its receivers have moved on without it.
+//! Tells a sender that was idle how far its receivers' watermarks have advanced without it.
 //!
-//! A sender may combine an element ahead of the shuffle only if the element is on time at the receiver. While a sender is
-//! idle, its receivers' watermarks can pass its own. They stop again when it wakes up, so each receiver then replies with
-//! its watermark, and the sender resumes combining once it has every reply.
+//! A sender may combine an element before the shuffle only if the element is on time at the
+//! receiver. While a sender is idle, the receivers' watermarks can pass the sender's watermark.
+//! When the sender wakes up, it holds those watermarks back again, and each receiver replies with
+//! its current watermark. The sender resumes combining once it has every reply.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -22,11 +23,18 @@ pub struct WakeupReply {
     pub watermark: Timestamp,
 }
 
-/// The replies that have reached one process during one attempt. The runner delivers them.
+/// The replies that have reached one process during one attempt. The runner delivers the replies.
 #[derive(Debug, Default)]
-pub struct WakeupReplies(Mutex<HashMap<(usize, usize), Replies>>);
+pub struct WakeupReplies(Mutex<HashMap<SenderId, Replies>>);
 
-/// The replies to one sender.
+/// A sender, identified as in a [`WakeupReply`].
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct SenderId {
+    step: usize,
+    sender: usize,
+}
+
+/// A summary of the replies to one sender.
 #[derive(Debug)]
 struct Replies {
     count: usize,
@@ -34,26 +42,30 @@ struct Replies {
 }
 
 impl WakeupReplies {
-    fn lock(&self) -> MutexGuard<'_, HashMap<(usize, usize), Replies>> {
+    fn lock(&self) -> MutexGuard<'_, HashMap<SenderId, Replies>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Delivers a reply.
     pub fn add(&self, reply: WakeupReply) {
         let mut all = self.lock();
-        let none = Replies {
+        let id = SenderId {
+            step: reply.step,
+            sender: reply.sender,
+        };
+        let replies = all.entry(id).or_insert(Replies {
             count: 0,
             greatest_watermark: Timestamp::MIN,
-        };
-        let replies = all.entry((reply.step, reply.sender)).or_insert(none);
+        });
         replies.count += 1;
         replies.greatest_watermark = replies.greatest_watermark.max(reply.watermark);
     }
 
-    /// The greatest watermark among the replies to a sender, once there are `count` of them.
+    /// Returns the greatest watermark among the replies to a sender, once `count` replies have
+    /// arrived.
     pub(crate) fn watermark(&self, step: usize, sender: usize, count: usize) -> Option<Timestamp> {
         let all = self.lock();
-        let replies = all.get(&(step, sender))?;
+        let replies = all.get(&SenderId { step, sender })?;
         (replies.count == count).then_some(replies.greatest_watermark)
     }
 }

@@ -1,34 +1,50 @@
-//! The serde deserializer.
+//! The serde deserializer for the encoding that the parent module describes.
+//!
+//! The decoder accepts damaged input. It does not panic, it limits the depth of nesting, every
+//! element of a sequence consumes input, and no length in the input decides the size of an
+//! allocation.
 
 use serde::de::value::{BorrowedStrDeserializer, MapAccessDeserializer};
 use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 
-use super::{Fault, tag};
+use super::{CodecError, MAX_DEPTH, tag};
 
-/// The bytes that are left, and whether any value has been passed over.
-pub(super) struct Decoder<'de>(pub(super) &'de [u8], pub(super) bool);
+/// A deserializer that reads values from the front of a byte slice.
+pub(super) struct Decoder<'de> {
+    /// The bytes that have not been read yet.
+    pub(super) remaining: &'de [u8],
+    /// Whether the target type has ignored any value, such as a field that the type lacks.
+    pub(super) has_skipped: bool,
+    /// The number of options, sequences and maps that enclose the current position.
+    depth: usize,
+}
 
-fn damaged() -> Fault {
-    Fault("the bytes are damaged, or hold more than the type reads".into())
+/// Returns the error for bytes that are not a valid encoding of the target type.
+#[cold]
+fn damaged() -> CodecError {
+    CodecError("the bytes are damaged, or hold more than the type reads".into())
 }
 
 impl<'de> Decoder<'de> {
-    fn take<const N: usize>(&mut self) -> Result<[u8; N], Fault> {
-        let (taken, rest) = self.0.split_first_chunk().ok_or_else(damaged)?;
-        self.0 = rest;
+    #[inline]
+    pub(super) fn new(bytes: &'de [u8]) -> Self {
+        Self {
+            remaining: bytes,
+            has_skipped: false,
+            depth: 0,
+        }
+    }
+
+    /// Reads the next `N` bytes.
+    fn take<const N: usize>(&mut self) -> Result<[u8; N], CodecError> {
+        let (taken, rest) = self.remaining.split_first_chunk().ok_or_else(damaged)?;
+        self.remaining = rest;
         Ok(*taken)
     }
 
-    /// Takes the next byte if it is this tag.
-    fn eat(&mut self, tag: u8) -> bool {
-        self.0
-            .strip_prefix(&[tag])
-            .map(|rest| self.0 = rest)
-            .is_some()
-    }
-
+    /// Reads an unsigned LEB128 number of at most ten bytes.
     #[inline]
-    fn leb128(&mut self) -> Result<u64, Fault> {
+    fn leb128(&mut self) -> Result<u64, CodecError> {
         let mut number = 0;
         for shift in (0..64).step_by(7) {
             let [byte] = self.take()?;
@@ -40,34 +56,54 @@ impl<'de> Decoder<'de> {
         Err(damaged())
     }
 
-    fn bytes(&mut self) -> Result<&'de [u8], Fault> {
+    /// Reads a length and then that many bytes.
+    fn bytes(&mut self) -> Result<&'de [u8], CodecError> {
         let len = usize::try_from(self.leb128()?).map_err(|_| damaged())?;
-        self.0.split_off(..len).ok_or_else(damaged)
+        self.remaining.split_off(..len).ok_or_else(damaged)
     }
 
-    fn text(&mut self) -> Result<&'de str, Fault> {
+    /// Reads a length and then that many bytes of UTF-8.
+    fn text(&mut self) -> Result<&'de str, CodecError> {
         str::from_utf8(self.bytes()?).map_err(|_| damaged())
     }
 
-    /// Reads the content of a sequence or map, then its *end* tag.
-    fn nested<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T, Fault>) -> Result<T, Fault> {
-        let value = read(self)?;
-        if self.eat(tag::END) {
-            Ok(value)
-        } else {
-            Err(damaged())
+    /// Calls `read` one level of nesting deeper, or fails if that would exceed [`MAX_DEPTH`].
+    #[inline]
+    fn nested<T>(
+        &mut self,
+        read: impl FnOnce(&mut Self) -> Result<T, CodecError>,
+    ) -> Result<T, CodecError> {
+        if self.depth == MAX_DEPTH {
+            return Err(CodecError::too_deep());
         }
+        self.depth += 1;
+        let result = read(self);
+        self.depth -= 1;
+        result
+    }
+
+    /// Reads the content of a sequence or map with `read`, and then reads the *end* tag.
+    fn container<T>(
+        &mut self,
+        read: impl FnOnce(&mut Self) -> Result<T, CodecError>,
+    ) -> Result<T, CodecError> {
+        let value = self.nested(read)?;
+        self.remaining = self
+            .remaining
+            .strip_prefix(&[tag::END])
+            .ok_or_else(damaged)?;
+        Ok(value)
     }
 }
 
 impl<'de> Deserializer<'de> for &mut Decoder<'de> {
-    type Error = Fault;
+    type Error = CodecError;
 
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, CodecError> {
         match self.take::<1>()?[0] {
             tag::UNIT => visitor.visit_unit(),
             tag::NONE => visitor.visit_none(),
-            tag::SOME => visitor.visit_some(self),
+            tag::SOME => self.nested(|inner| visitor.visit_some(inner)),
             tag::FALSE => visitor.visit_bool(false),
             tag::TRUE => visitor.visit_bool(true),
             tag::UNSIGNED => visitor.visit_u64(self.leb128()?),
@@ -78,8 +114,8 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
             tag::F64 => visitor.visit_f64(f64::from_le_bytes(self.take()?)),
             tag::TEXT => visitor.visit_borrowed_str(self.text()?),
             tag::BYTES => visitor.visit_borrowed_bytes(self.bytes()?),
-            tag::SEQUENCE => self.nested(|inner| visitor.visit_seq(inner)),
-            tag::MAP => self.nested(|inner| visitor.visit_map(inner)),
+            tag::SEQUENCE => self.container(|inner| visitor.visit_seq(inner)),
+            tag::MAP => self.container(|inner| visitor.visit_map(inner)),
             _ => Err(damaged()),
         }
     }
@@ -88,7 +124,7 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
         self,
         _: &str,
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, CodecError> {
         visitor.visit_newtype_struct(self)
     }
 
@@ -97,51 +133,57 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
         _: &str,
         _: &[&str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, CodecError> {
         match self.take::<1>()?[0] {
             tag::TEXT => visitor.visit_enum(BorrowedStrDeserializer::new(self.text()?)),
-            tag::MAP => self.nested(|inner| visitor.visit_enum(MapAccessDeserializer::new(inner))),
-            _ => Err(Fault("expected an enum".into())),
+            tag::MAP => {
+                self.container(|inner| visitor.visit_enum(MapAccessDeserializer::new(inner)))
+            }
+            _ => Err(CodecError("expected an enum".into())),
         }
     }
 
-    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        self.1 = true;
+    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, CodecError> {
+        self.has_skipped = true;
         self.deserialize_any(visitor)
     }
 
     serde::forward_to_deserialize_any! {
-        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf option unit
-        unit_struct seq tuple tuple_struct map struct identifier
+        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes
+        byte_buf option unit unit_struct seq tuple tuple_struct map struct identifier
     }
 }
 
 impl<'de> SeqAccess<'de> for Decoder<'de> {
-    type Error = Fault;
+    type Error = CodecError;
 
     fn next_element_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Fault> {
-        if self.0.first() == Some(&tag::END) {
-            Ok(None)
-        } else {
-            seed.deserialize(self).map(Some)
+    ) -> Result<Option<S::Value>, CodecError> {
+        match self.remaining.first() {
+            Some(&tag::END) => Ok(None),
+            Some(_) => seed.deserialize(self).map(Some),
+            // An element type that turns errors into a default would otherwise be read forever.
+            None => Err(damaged()),
         }
     }
 }
 
 impl<'de> MapAccess<'de> for Decoder<'de> {
-    type Error = Fault;
+    type Error = CodecError;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Fault> {
+    ) -> Result<Option<S::Value>, CodecError> {
         self.next_element_seed(seed)
     }
 
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
+    fn next_value_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<S::Value, CodecError> {
         seed.deserialize(self)
     }
 }

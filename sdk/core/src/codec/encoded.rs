@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::error::Result;
 
-/// A value in the encoding of checkpoints, which describes itself.
+/// A value in the self-describing encoding that checkpoints use.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Encoded(pub Vec<u8>);
 
@@ -17,20 +17,22 @@ impl Encoded {
         super::encode(value).map(Self)
     }
 
-    /// The value, as any type that its serde form fits.
+    /// Decodes the value, as any type that fits the value's serde form.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T> {
         super::decode(&self.0)
     }
 
-    /// Each of several values.
+    /// Decodes each of `values`.
     pub fn decode_all<T: DeserializeOwned>(values: &[Self]) -> Result<Vec<T>> {
         values.iter().map(Self::decode).collect()
     }
 
-    /// Encodes a value, and fails now if a restore would.
+    /// Encodes a value and decodes it again, so that a value that a restore could not read fails
+    /// now.
     pub(crate) fn checked<T: Serialize + DeserializeOwned>(value: &T) -> Result<Self> {
         let encoded = Self::new(value)?;
-        encoded.decode::<T>().map(|_| encoded)
+        encoded.decode::<T>()?;
+        Ok(encoded)
     }
 }
 
@@ -42,9 +44,9 @@ impl Serialize for Encoded {
 
 impl<'de> Deserialize<'de> for Encoded {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Bytes;
+        struct EncodedVisitor;
 
-        impl Visitor<'_> for Bytes {
+        impl Visitor<'_> for EncodedVisitor {
             type Value = Encoded;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -56,6 +58,6 @@ impl<'de> Deserialize<'de> for Encoded {
             }
         }
 
-        deserializer.deserialize_bytes(Bytes)
+        deserializer.deserialize_bytes(EncodedVisitor)
     }
 }

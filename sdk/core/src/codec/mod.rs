@@ -1,21 +1,23 @@
-//! The canonical, self-describing encoding of users' values, and the key groups that derive from it.
+//! The canonical, self-describing encoding of users' values, and the key groups that derive from
+//! it.
 //!
-//! Equal values encode alike (map entries are sorted), so bytes can stand in for `Eq`. `Some(x)` is
-//! tagged and the format calls itself human-readable, so `Option<Option<T>>`, `flatten` and `untagged`
-//! all survive. A value is a tag byte and its payload:
+//! Equal values have equal encodings (map entries are sorted), so comparing bytes can replace `Eq`.
+//! `Some(x)` is tagged and the format tells serde that it is human-readable, so
+//! `Option<Option<T>>`, `flatten` and `untagged` all survive a round trip. A value is a tag byte
+//! followed by a payload:
 //!
 //! | Tag | Payload |
 //! | --- | --- |
 //! | unit, none, false, true | nothing |
-//! | unsigned, negative | the number, or −1 less the number, as LEB128 |
+//! | unsigned, negative | the number `n`, or `-1 - n` if `n` is negative, as LEB128 |
 //! | wide unsigned, wide negative | 16 bytes, little-endian, for integers that 8 do not hold |
 //! | f32, f64 | 8 bytes, little-endian |
 //! | text, bytes | the length as LEB128, then that many bytes |
 //! | some | a value |
 //! | sequence, map | values, or keys and values, then the tag *end* |
 //!
-//! A struct is a map from field names. A unit variant is its name, and any other variant a map from its
-//! name to its content.
+//! A struct is a map from field names to values. A unit variant is its name, and any other variant
+//! is a map from its name to its content. Values nest at most [`MAX_DEPTH`] levels deep.
 
 mod decode;
 mod encode;
@@ -29,12 +31,18 @@ use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::error::{Error, ErrorKind, Result};
+use decode::Decoder;
 use encode::{Encoder, Output};
 pub use encoded::Encoded;
 
-/// The number of parts into which keys are hashed, and so the greatest parallelism.
+/// The number of key groups into which keys are hashed, which is also the maximum parallelism.
 pub const KEY_GROUPS: usize = 128;
 
+/// The most levels of options, sequences and maps in one value. Decoding is recursive, so without a
+/// limit damaged input could overflow the stack.
+const MAX_DEPTH: usize = 512;
+
+/// The tag bytes. Checkpoints store these numbers.
 mod tag {
     pub(super) const UNIT: u8 = 0;
     pub(super) const NONE: u8 = 1;
@@ -54,52 +62,58 @@ mod tag {
     pub(super) const END: u8 = 15;
 }
 
-/// The canonical encoding of a value.
+/// Returns the canonical encoding of a value.
 pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(32);
-    append(&mut bytes, value).map(|()| bytes)
+    append(&mut bytes, value)?;
+    Ok(bytes)
 }
 
+/// Appends the canonical encoding of a value to `bytes`.
 #[inline]
 pub(crate) fn append<T: Serialize + ?Sized>(bytes: &mut Vec<u8>, value: &T) -> Result<()> {
     value
-        .serialize(&mut Encoder(bytes))
-        .map_err(|fault| fault.about::<T>(ErrorKind::Failed, "encoded"))
+        .serialize(&mut Encoder::new(bytes))
+        .map_err(CodecError::while_encoding::<T>)
 }
 
+/// Decodes the value at the start of `bytes`.
 pub(crate) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T> {
     take(&mut bytes)
 }
 
-/// Decodes the value at the start of `bytes`, and moves past it.
+/// Decodes the value at the start of `bytes`, and advances `bytes` past the value.
 #[inline]
 pub(crate) fn take<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
-    take_noting(bytes).map(|(value, _)| value)
+    take_noting_skips(bytes).map(|(value, _)| value)
 }
 
-/// The same, and says whether the type has passed over any part of the value.
+/// Decodes a value as [`take`] does, and also returns whether `T` ignored any part of the value.
 #[inline]
-fn take_noting<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<(T, bool)> {
-    let mut decoder = decode::Decoder(bytes, false);
-    let value = T::deserialize(&mut decoder)
-        .map_err(|fault| fault.about::<T>(ErrorKind::Undecodable, "decoded"))?;
-    *bytes = decoder.0;
-    Ok((value, decoder.1))
+fn take_noting_skips<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<(T, bool)> {
+    let mut decoder = Decoder::new(bytes);
+    let value = T::deserialize(&mut decoder).map_err(CodecError::while_decoding::<T>)?;
+    *bytes = decoder.remaining;
+    Ok((value, decoder.has_skipped))
 }
 
-/// As [`take`], and fails if the value has a field that the type no longer has. One that it writes and does not read is
-/// no loss.
+/// Decodes a value as [`take`] does, but fails if the value has a field that `T` no longer has. A
+/// field that `T` itself writes but never reads does not count as lost.
 #[inline]
-pub(crate) fn take_whole<T: Serialize + DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
-    let (value, has_skipped) = take_noting(bytes)?;
-    if has_skipped && !take_noting::<T>(&mut &*encode(&value)?)?.1 {
-        return Err(Fault("it has a field that would be lost".into())
-            .about::<T>(ErrorKind::Undecodable, "decoded"));
+pub(crate) fn take_lossless<T: Serialize + DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
+    let (value, has_skipped) = take_noting_skips(bytes)?;
+    if has_skipped {
+        let encoded_again = encode(&value)?;
+        let (_, skips_own_fields) = take_noting_skips::<T>(&mut encoded_again.as_slice())?;
+        if !skips_own_fields {
+            let error = CodecError("it has a field that would be lost".into());
+            return Err(error.while_decoding::<T>());
+        }
     }
     Ok(value)
 }
 
-/// Checks that a value comes back from its encoding, and then encodes the same. Returns the copy.
+/// Encodes and decodes a value, checks that the copy has the same encoding, and returns the copy.
 pub(crate) fn round_trip<T: Serialize + DeserializeOwned>(value: &T) -> Result<T> {
     let bytes = encode(value)?;
     let copy = decode(&bytes)?;
@@ -115,34 +129,38 @@ pub(crate) fn round_trip<T: Serialize + DeserializeOwned>(value: &T) -> Result<T
     Ok(copy)
 }
 
-/// The key group of a key, below [`KEY_GROUPS`].
+/// Returns the key group of a key, which is below [`KEY_GROUPS`].
 ///
-/// This is version 1 of the hash: XXH3 chained over the key's numbers and strings in serde's order, from
-/// the seed 0. Field names and the width of integers play no part. It must never change silently, since
-/// state is divided by it.
+/// This is version 1 of the hash: XXH3 chained over the key's numbers and strings in serde's order,
+/// from the seed 0. Field names and the width of integers do not affect the hash. The hash must
+/// never change silently, because stored state is partitioned by key group.
 #[inline]
 pub(crate) fn key_group<K: Serialize>(key: &K) -> Result<usize> {
-    let mut encoder = Encoder(Chain(0));
+    let mut encoder = Encoder::new(KeyHasher { hash: 0 });
     key.serialize(&mut encoder)
-        .map_err(|fault| fault.about::<K>(ErrorKind::Failed, "encoded"))?;
-    Ok((encoder.0.0 % KEY_GROUPS as u64) as usize)
+        .map_err(CodecError::while_encoding::<K>)?;
+    Ok((encoder.output.hash % KEY_GROUPS as u64) as usize)
 }
 
-/// Which of `instances` owns a key group. Each owns a contiguous range.
+/// Returns which of a step's `instances` owns a key group. Each instance owns a contiguous range.
 #[inline]
 pub(crate) fn owner(group: usize, instances: usize) -> usize {
     group * instances / KEY_GROUPS
 }
 
-struct Chain(u64);
+/// An [`Output`] that hashes a key's content, and ignores tags and field names.
+struct KeyHasher {
+    /// The hash so far, which is the seed for the next piece of content.
+    hash: u64,
+}
 
-impl Output for Chain {
+impl Output for KeyHasher {
     #[inline]
     fn tag(&mut self, _: u8) {}
 
     #[inline]
     fn raw(&mut self, bytes: &[u8]) {
-        self.0 = xxh3_64_with_seed(bytes, self.0);
+        self.hash = xxh3_64_with_seed(bytes, self.hash);
     }
 
     #[inline]
@@ -151,7 +169,7 @@ impl Output for Chain {
     }
 
     #[inline]
-    fn sized(&mut self, _: u8, bytes: &[u8]) {
+    fn length_prefixed(&mut self, _: u8, bytes: &[u8]) {
         self.raw(bytes);
     }
 
@@ -159,37 +177,50 @@ impl Output for Chain {
     fn field_name(&mut self, _: &str) {}
 }
 
-/// What serde reports while encoding or decoding.
-#[derive(Debug)]
-struct Fault(Box<str>);
+/// The error type of the serializer and the deserializer, which holds only a message.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct CodecError(Box<str>);
 
-impl Fault {
+impl CodecError {
+    /// Returns the error for a value that is nested deeper than [`MAX_DEPTH`].
     #[cold]
-    fn about<T: ?Sized>(self, kind: ErrorKind, verb: &str) -> Error {
-        // The paths of the types only hide their names.
-        let parts = type_name::<T>()
-            .split_inclusive(|letter: char| !letter.is_alphanumeric() && !"_:".contains(letter));
-        let name = String::from_iter(parts.filter_map(|part| part.rsplit("::").next()));
-        Error::new(kind, format_args!("a `{name}` cannot be {verb}: {self}"))
-            .help("keys and values that are grouped or stored must survive Serialize followed by Deserialize")
+    fn too_deep() -> Self {
+        Self(format!("the value is nested more than {MAX_DEPTH} levels deep").into())
+    }
+
+    /// Converts to the error that tells the user that a `T` cannot be encoded.
+    #[cold]
+    fn while_encoding<T: ?Sized>(self) -> Error {
+        self.into_error(type_name::<T>(), ErrorKind::Failed, "encoded")
+    }
+
+    /// Converts to the error that tells the user that a `T` cannot be decoded.
+    #[cold]
+    fn while_decoding<T: ?Sized>(self) -> Error {
+        self.into_error(type_name::<T>(), ErrorKind::Undecodable, "decoded")
+    }
+
+    fn into_error(self, type_path: &str, kind: ErrorKind, verb: &str) -> Error {
+        // Module paths make the name hard to read, so `alloc::vec::Vec<u8>` becomes `Vec<u8>`.
+        let name: String = type_path
+            .split_inclusive(|letter: char| !letter.is_alphanumeric() && !"_:".contains(letter))
+            .filter_map(|path| path.rsplit("::").next())
+            .collect();
+        Error::new(kind, format_args!("a `{name}` cannot be {verb}: {self}")).help(
+            "keys and values that are grouped or stored must survive Serialize followed by \
+             Deserialize",
+        )
     }
 }
 
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Fault {}
-
-impl serde::ser::Error for Fault {
+impl serde::ser::Error for CodecError {
     fn custom<T: fmt::Display>(message: T) -> Self {
         Self(message.to_string().into())
     }
 }
 
-impl serde::de::Error for Fault {
+impl serde::de::Error for CodecError {
     fn custom<T: fmt::Display>(message: T) -> Self {
         Self(message.to_string().into())
     }
@@ -199,10 +230,12 @@ impl serde::de::Error for Fault {
 mod tests {
     use std::collections::{HashMap, HashSet};
 
-    use serde::Deserialize;
+    use serde::de::IgnoredAny;
+    use serde::{Deserialize, Deserializer};
     use serde_json::{Value, json};
 
     use super::*;
+    use crate::time::Timestamp;
 
     #[derive(Debug, PartialEq, Serialize, Deserialize)]
     enum Shape {
@@ -262,7 +295,7 @@ mod tests {
         let down: HashMap<u32, u32> = (0..99).rev().map(|n| (n, n)).collect();
         assert_eq!(encode(&up).unwrap(), encode(&down).unwrap());
 
-        let error = round_trip(&HashSet::<u32>::from_iter(0..99)).unwrap_err();
+        let error = round_trip(&(0..99).collect::<HashSet<u32>>()).unwrap_err();
         assert!(error.to_string().contains("BTreeSet"), "{error}");
     }
 
@@ -272,6 +305,74 @@ mod tests {
         for cut in 0..bytes.len() {
             assert!(decode::<(Vec<Shape>, String)>(&bytes[..cut]).is_err());
         }
+    }
+
+    #[test]
+    fn a_year_beyond_four_digits_is_stored_as_microseconds() {
+        let time: Timestamp = "+10000-01-01T00:00:00Z".parse().unwrap();
+        assert_eq!(
+            encode(&time).unwrap(),
+            encode("253402300800000000us").unwrap()
+        );
+        assert_eq!(round_trip(&time).unwrap(), time);
+    }
+
+    #[test]
+    fn endless_nesting_is_an_error_and_not_a_stack_overflow() {
+        let map_with_key = [tag::MAP, tag::TEXT, 0];
+        for level in [&[tag::SOME][..], &[tag::SEQUENCE], &map_with_key] {
+            let bytes = level.repeat(1_000_000);
+            for error in [
+                decode::<IgnoredAny>(&bytes).unwrap_err(),
+                decode::<Value>(&bytes).unwrap_err(),
+            ] {
+                assert!(error.to_string().contains("levels deep"), "{error}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_encoder_and_the_decoder_have_the_same_depth_limit() {
+        #[derive(Debug, PartialEq, Serialize, Deserialize)]
+        enum Tree {
+            Leaf,
+            Newtype(Option<Box<Tree>>),
+            Tuple(u8, Box<Tree>),
+            Struct { child: Box<Tree> },
+            Map(HashMap<u8, Tree>),
+        }
+
+        // Each of these adds two levels.
+        let wrappers: [fn(Tree) -> Tree; 4] = [
+            |tree| Tree::Newtype(Some(tree.into())),
+            |tree| Tree::Tuple(0, tree.into()),
+            |tree| Tree::Struct { child: tree.into() },
+            |tree| Tree::Map([(0, tree)].into()),
+        ];
+        for wrap in wrappers {
+            let deepest = (0..MAX_DEPTH / 2).fold(Tree::Leaf, |tree, _| wrap(tree));
+            assert_eq!(round_trip(&deepest).unwrap(), deepest);
+            assert!(encode(&Some(&deepest)).is_err());
+            let too_deep = [vec![tag::SOME], encode(&deepest).unwrap()].concat();
+            assert!(decode::<Option<Tree>>(&too_deep).is_err());
+        }
+        // Siblings do not add up.
+        let wide = vec![Some(vec![0_u8]); 2 * MAX_DEPTH];
+        assert_eq!(round_trip(&wide).unwrap(), wide);
+    }
+
+    #[test]
+    fn a_truncated_sequence_ends_even_if_its_elements_ignore_errors() {
+        struct Lenient;
+
+        impl<'de> Deserialize<'de> for Lenient {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let _ignored = u8::deserialize(deserializer);
+                Ok(Self)
+            }
+        }
+
+        assert!(decode::<Vec<Lenient>>(&[tag::SEQUENCE, tag::UNIT]).is_err());
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! The counts that every step keeps of its elements.
+//! The built-in counters that every step keeps of its elements.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock};
@@ -10,45 +10,50 @@ use crate::error::Result;
 use crate::model::window::Interval;
 use crate::time::Timestamp;
 
-/// Running totals of one instance of a step.
+/// The running totals of one instance of a step.
 #[derive(Debug, Default)]
 pub struct Counters {
-    /// Elements taken in.
+    /// The elements that the step has received.
     pub received: Counter,
-    /// Elements sent on through the first output.
+    /// The elements that the step has emitted on its first output.
     pub emitted: Counter,
-    /// Elements that came behind their input's watermark, once for each window that they were late for.
+    /// The elements that arrived behind the input watermark, counted once for each window that they
+    /// were late for.
     pub late: Counter,
-    /// Elements dropped as too late, once for each window that they missed.
+    /// The elements that were dropped as too late, counted once for each window that they missed.
     pub dropped: Counter,
-    /// Elements kept in a merging window although they may have missed one that had expired.
+    /// The elements that were kept in a merging window, although they may belong to a window that
+    /// had already expired.
     pub stragglers: Counter,
-    /// Input records sent to a rejects output.
+    /// The input records that were sent to a rejects output.
     pub rejected: Counter,
-    /// Elements whose event times were too far ahead, of the wall clock or of their neighbours, to move the watermark.
+    /// The elements that did not advance the watermark, because their event times were too far
+    /// ahead of the wall clock or of neighbouring elements.
     pub premature: Counter,
-    /// Timers that were set while their state was closing, and so never fired.
+    /// The timers that never fired, because they were set while their state was closing.
     pub discarded_timers: Counter,
-    /// How far a source is behind its input, once it has said.
+    /// A source's lag behind the end of its input, once the source has reported it.
     pub lag: Mutex<Option<u64>>,
-    /// Each too-late element, if a test has set this up.
+    /// The elements that were dropped as too late. They are recorded only if a test has initialised
+    /// this field.
     pub dropped_elements: OnceLock<Mutex<Vec<DroppedElement>>>,
 }
 
 /// An element that came too late for a window.
 #[derive(Clone, Debug)]
 pub struct DroppedElement {
-    /// The script step that had been reached.
+    /// The step of the test script during which the element was dropped.
     pub step: usize,
-    /// The window.
+    /// The window that the element missed.
     pub window: Interval,
     /// The element's event time.
     pub time: Timestamp,
+    /// The element's key and value, encoded as a pair.
     pub(crate) encoded: Vec<u8>,
 }
 
 impl DroppedElement {
-    /// The element's key and value, as any type that their serde form fits.
+    /// Decodes the element's key and value, as any types that fit their serde form.
     pub fn element<K: DeserializeOwned, V: DeserializeOwned>(&self) -> Result<(K, V)> {
         codec::decode(&self.encoded)
     }
@@ -66,7 +71,7 @@ impl Counter {
         }
     }
 
-    /// The total so far.
+    /// Returns the total so far.
     pub fn get(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
     }

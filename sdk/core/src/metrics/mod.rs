@@ -1,7 +1,7 @@
-//! Users' own counters, gauges and distributions.
+//! User-defined counters, gauges and distributions.
 //!
-//! They measure what this process has done, work that is repeated after a restart included. They are not results, and
-//! checkpoints do not hold them.
+//! Metrics measure what this process has done, including work that is repeated after a restart.
+//! Metrics are not results, and checkpoints do not store them.
 
 pub(crate) mod counters;
 
@@ -14,24 +14,28 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::combine::Histogram;
 
-const SHARDS: usize = 16;
+/// The number of shards into which a counter or a distribution is split.
+const SHARD_COUNT: usize = 16;
 
-/// A part for each of some threads, on a cache line of its own, so that workers do not wait for each other.
+/// The part of a metric that some of the threads update. Each shard has its own cache line, so that
+/// workers do not wait for each other.
 #[derive(Debug, Default)]
 #[repr(align(128))]
 struct Shard<T>(T);
 
-fn own<T>(shards: &[Shard<T>; SHARDS]) -> &T {
+/// Returns the shard that the current thread updates. Threads are assigned to shards in turn.
+fn thread_shard<T>(shards: &[Shard<T>; SHARD_COUNT]) -> &T {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
     thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Relaxed));
-    &shards[NUMBER.with(|number| number % SHARDS)].0
+    &shards[NUMBER.with(|number| number % SHARD_COUNT)].0
 }
 
+/// Locks a mutex, even if a thread panicked while holding it.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A total. Move a clone into each closure that adds to it.
+/// A metric that is a running total. Move a clone into each closure that adds to the counter.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -43,59 +47,63 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// # Ok::<(), BoxError>(())
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct Counter(Arc<[Shard<AtomicU64>; SHARDS]>);
+pub struct Counter(Arc<[Shard<AtomicU64>; SHARD_COUNT]>);
 
 impl Counter {
-    /// Adds to it.
+    /// Adds `count` to the total.
     pub fn add(&self, count: u64) {
-        own(&self.0).fetch_add(count, Relaxed);
+        thread_shard(&self.0).fetch_add(count, Relaxed);
     }
 }
 
-/// The number that was set last.
+/// A metric that is the most recently set number.
 #[derive(Clone, Debug)]
 pub struct Gauge(Arc<AtomicU64>);
 
 impl Gauge {
-    /// Sets it.
+    /// Sets the gauge's value.
     pub fn set(&self, value: f64) {
         self.0.store(value.to_bits(), Relaxed);
     }
 }
 
-/// A summary of numbers.
+/// A metric that summarises the numbers that it records.
 #[derive(Clone, Debug, Default)]
-pub struct Distribution(Arc<[Shard<Mutex<Summary>>; SHARDS]>);
+pub struct Distribution(Arc<[Shard<Mutex<Summary>>; SHARD_COUNT]>);
 
 impl Distribution {
-    /// Adds a number, unless it is NaN.
+    /// Records a number. NaN is ignored.
     pub fn record(&self, value: f64) {
         if !value.is_nan() {
-            let mut summary = lock(own(&self.0));
-            (summary.count, summary.sum) = (summary.count + 1, summary.sum + value);
+            let mut summary = lock(thread_shard(&self.0));
+            summary.count += 1;
+            summary.sum += value;
             summary.histogram.add(value);
         }
     }
 }
 
-/// What a [`Distribution`] has recorded.
+/// A summary of the numbers that a [`Distribution`] has recorded.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
-    /// How many numbers there are.
+    /// The count of the numbers.
     pub count: u64,
-    /// Their sum.
+    /// The sum of the numbers.
     pub sum: f64,
     histogram: Histogram,
 }
 
 impl Summary {
-    /// The number at this fraction of the way from the least, 0, to the greatest, 1. It is within 0.8%.
+    /// Returns the quantile at `fraction`, where 0 gives the least number and 1 the greatest. The
+    /// result is accurate to within 0.8%.
     pub fn quantile(&self, fraction: f64) -> Option<f64> {
         self.histogram.quantile(fraction)
     }
 
+    /// Adds the numbers of another summary.
     fn merge(&mut self, other: &Self) {
-        (self.count, self.sum) = (self.count + other.count, self.sum + other.sum);
+        self.count += other.count;
+        self.sum += other.sum;
         self.histogram.merge(&other.histogram);
     }
 }
@@ -103,23 +111,24 @@ impl Summary {
 /// The value of a metric at one moment.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reading {
-    /// That of a [`Counter`].
+    /// The total of a [`Counter`].
     Counter(u64),
-    /// That of a [`Gauge`], unless it has not been set.
+    /// The value of a [`Gauge`], or `None` if the gauge has not been set.
     Gauge(Option<f64>),
-    /// That of a [`Distribution`].
+    /// The summary of a [`Distribution`].
     Distribution(Summary),
 }
 
 impl Reading {
-    /// Takes in the same metric of another process. Of two gauges it keeps the greater.
+    /// Merges in another process's reading of the same metric. For a gauge, keeps the greater
+    /// value.
     pub fn merge(&mut self, other: &Self) {
         match (self, other) {
-            (Self::Counter(own), Self::Counter(other)) => *own = own.wrapping_add(*other),
-            (Self::Gauge(own), Self::Gauge(other)) => {
-                *own = own.iter().chain(other).copied().reduce(f64::max)
+            (Self::Counter(total), Self::Counter(other)) => *total = total.wrapping_add(*other),
+            (Self::Gauge(value), Self::Gauge(other)) => {
+                *value = value.iter().chain(other).copied().reduce(f64::max);
             }
-            (Self::Distribution(own), Self::Distribution(other)) => own.merge(other),
+            (Self::Distribution(summary), Self::Distribution(other)) => summary.merge(other),
             _ => {}
         }
     }
@@ -131,12 +140,14 @@ impl fmt::Display for Reading {
             Self::Counter(total) => write!(f, "{total}"),
             Self::Gauge(Some(value)) => write!(f, "{value}"),
             Self::Distribution(summary) if summary.count > 0 => {
-                let [median, high] =
-                    [0.5, 0.99].map(|fraction| summary.quantile(fraction).unwrap_or_default());
-                let (count, mean) = (summary.count, summary.sum / summary.count as f64);
+                let count = summary.count;
+                let mean = summary.sum / count as f64;
+                let median = summary.quantile(0.5).unwrap_or_default();
+                let p99 = summary.quantile(0.99).unwrap_or_default();
                 write!(
                     f,
-                    "{count} values with the mean {mean}, the median {median} and the 99th percentile {high}"
+                    "{count} values with the mean {mean}, the median {median} and the 99th \
+                     percentile {p99}"
                 )
             }
             _ => f.write_str("no value"),
@@ -144,6 +155,7 @@ impl fmt::Display for Reading {
     }
 }
 
+/// A metric of any kind.
 #[derive(Clone)]
 enum Metric {
     Counter(Counter),
@@ -151,46 +163,55 @@ enum Metric {
     Distribution(Distribution),
 }
 
+impl Metric {
+    /// Returns the metric's current value, combined over all shards.
+    fn read(&self) -> Reading {
+        match self {
+            Self::Counter(Counter(shards)) => {
+                let counts = shards.iter().map(|shard| shard.0.load(Relaxed));
+                Reading::Counter(counts.fold(0, u64::wrapping_add))
+            }
+            Self::Gauge(Gauge(bits)) => {
+                // A gauge that has not been set holds NaN.
+                let value = f64::from_bits(bits.load(Relaxed));
+                Reading::Gauge((!value.is_nan()).then_some(value))
+            }
+            Self::Distribution(Distribution(shards)) => {
+                let mut summary = Summary::default();
+                for shard in shards.iter() {
+                    summary.merge(&lock(&shard.0));
+                }
+                Reading::Distribution(summary)
+            }
+        }
+    }
+}
+
 /// The metrics of a pipeline.
 #[derive(Clone, Default)]
 pub struct Metrics {
-    all: BTreeMap<String, Metric>,
-    /// A name that was given to metrics of two sorts.
+    by_name: BTreeMap<String, Metric>,
+    /// A name that was given to metrics of two different kinds, which fails validation.
     pub(crate) clash: Option<String>,
 }
 
 impl Metrics {
-    /// Their values, by name.
+    /// Returns the current value of each metric, by name.
     pub fn read(&self) -> BTreeMap<String, Reading> {
-        let read = |metric: &Metric| match metric {
-            Metric::Counter(Counter(shards)) => Reading::Counter(
-                shards
-                    .iter()
-                    .fold(0, |sum, shard| sum.wrapping_add(shard.0.load(Relaxed))),
-            ),
-            Metric::Gauge(Gauge(bits)) => Reading::Gauge(
-                Some(f64::from_bits(bits.load(Relaxed))).filter(|value| !value.is_nan()),
-            ),
-            Metric::Distribution(Distribution(shards)) => {
-                let mut all = Summary::default();
-                shards.iter().for_each(|shard| all.merge(&lock(&shard.0)));
-                Reading::Distribution(all)
-            }
-        };
-        self.all
+        self.by_name
             .iter()
-            .map(|(name, metric)| (name.clone(), read(metric)))
+            .map(|(name, metric)| (name.clone(), metric.read()))
             .collect()
     }
 }
 
-/// Defines the method of `Metrics` that finds or adds one kind of metric.
+/// Defines, for each kind of metric, the method of `Metrics` that finds or adds a metric by name.
 macro_rules! metric {
     ($($method:ident $Type:ident $new:expr;)*) => {
         impl Metrics {$(
             pub(crate) fn $method(&mut self, name: &str) -> $Type {
                 let new: $Type = $new;
-                match self.all.entry(name.into()).or_insert(Metric::$Type(new.clone())) {
+                match self.by_name.entry(name.into()).or_insert(Metric::$Type(new.clone())) {
                     Metric::$Type(known) => known.clone(),
                     _ => {
                         self.clash = Some(name.into());

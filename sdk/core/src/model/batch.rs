@@ -1,5 +1,7 @@
-//! The unit in which elements travel: a vector of values, columns that describe them, and the
-//! watermark and clock steps that fall between them.
+//! Batches, the unit in which elements travel between operators.
+//!
+//! A batch has a vector of values, columns that hold each element's metadata, and the control
+//! messages that fall between the elements. An element's index in its batch is its *row*.
 
 use std::any::{Any, type_name};
 use std::ops::Range;
@@ -12,44 +14,48 @@ use crate::model::pane::PaneInfo;
 use crate::model::window::Interval;
 use crate::time::Timestamp;
 
-/// Something that happens between two elements.
+/// An event that travels between the elements of a batch, such as an advance of the watermark.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ControlMessage {
-    /// The watermark rises. The end of the input takes it to [`Timestamp::MAX`].
+    /// The watermark advances to this time. At the end of the input, the watermark advances to
+    /// [`Timestamp::MAX`].
     Watermark(Timestamp),
-    /// The processing-time clock rises.
+    /// Processing time advances to this time.
     Clock(Timestamp),
-    /// What follows is caused by this step of a test script. The first step, 0, has no mark.
+    /// This step of a test script causes everything that follows. The first step, 0, has no
+    /// message.
     Step(u64),
-    /// All that a source or grouping emitted at once has passed, so each retraction has its replacement.
+    /// Everything that a source or grouping emitted in one firing has passed, so each retraction
+    /// has been followed by its replacement.
     Settled,
-    /// The sender falls silent, so that its watermark holds nobody back, or it stirs again.
+    /// The sender becomes idle (`true`) or active again (`false`). An idle sender does not hold
+    /// back its receivers' watermarks.
     Idle(bool),
-    /// The sources have given all that they had when they were opened.
+    /// The sources have emitted all the input that existed when they were opened.
     CaughtUp,
-    /// The input has had an element with this event time. When the input ends, timers up to the greatest such time fire
-    /// as usual, whichever worker or branch that element has gone to.
+    /// The input has had an element with this event time. When the input ends, timers up to the
+    /// greatest such time fire as usual, whichever worker or branch that element went to.
     GreatestTime(Timestamp),
 }
 
-/// Everything in a batch but its values.
+/// The metadata of a batch's elements, and the control messages between the elements.
 ///
-/// A column has one entry for each element, or is empty where it would say nothing.
+/// Each column has one entry for each element. A column that does not apply to the batch is empty.
 #[derive(Clone, Debug, Default)]
 pub struct Columns {
-    /// Event times.
+    /// The event time of each element.
     pub times: Vec<Timestamp>,
-    /// Windows, once they are assigned.
+    /// The window of each element, once windows have been assigned.
     pub windows: Vec<Interval>,
-    /// The panes that the elements come from.
+    /// The pane that each element comes from, after a grouping.
     pub panes: Vec<PaneInfo>,
-    /// Whether each element cancels an earlier one.
+    /// Whether each element is a retraction, which cancels an earlier element.
     pub retractions: Vec<bool>,
-    /// Marks in order, each with the number of elements that precede it.
+    /// The control messages in order, each with the number of elements that precede it.
     pub control_messages: Vec<(usize, ControlMessage)>,
 }
 
-/// What is known about an element besides its value. A retraction's is that of the element it cancels.
+/// The metadata of an element. A retraction has the metadata of the element that it cancels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ElementInfo {
@@ -57,11 +63,12 @@ pub struct ElementInfo {
     pub time: Timestamp,
     /// The window.
     pub window: Interval,
-    /// The pane that it comes from, after a grouping.
+    /// The pane that the element comes from, after a grouping.
     pub pane: Option<PaneInfo>,
 }
 
-/// One element's entries in the columns that its batch has, for an operator that keeps it beyond that batch.
+/// One element's entries in the columns of its batch, for an operator that keeps the element longer
+/// than the batch. A field is `None` if the batch does not have that column.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Facts {
     time: Option<Timestamp>,
@@ -71,61 +78,56 @@ pub(crate) struct Facts {
 }
 
 impl Facts {
+    /// Returns the event time, or [`Timestamp::MIN`] if the element has none.
     pub(crate) fn time(self) -> Timestamp {
         self.time.unwrap_or(Timestamp::MIN)
     }
 
+    /// Returns the window, or the global window if none has been assigned.
     pub(crate) fn window(self) -> Interval {
         self.window.unwrap_or(Interval::GLOBAL)
     }
 }
 
 impl Columns {
+    /// Returns a copy of the entries that the columns have for one element.
     #[inline]
     pub(crate) fn facts(&self, row: usize) -> Facts {
-        let (time, window, pane) = (
-            self.times.get(row).copied(),
-            self.windows.get(row).copied(),
-            self.panes.get(row).copied(),
-        );
         Facts {
-            time,
-            window,
-            pane,
+            time: self.times.get(row).copied(),
+            window: self.windows.get(row).copied(),
+            pane: self.panes.get(row).copied(),
             is_retraction: self.is_retraction(row),
         }
     }
 
-    /// The event time of an element.
+    /// Returns the event time of an element, or [`Timestamp::MIN`] if the element has none.
     #[inline]
     pub fn time(&self, row: usize) -> Timestamp {
         self.times.get(row).copied().unwrap_or(Timestamp::MIN)
     }
 
-    /// Starts the marks with the greatest of the event times before `limit`.
+    /// Inserts a [`ControlMessage::GreatestTime`] at the start of the batch, with the greatest
+    /// event time that is before `limit`.
     pub(crate) fn mark_greatest_time(&mut self, limit: Timestamp) {
-        if let Some(greatest) = self
-            .times
-            .iter()
-            .copied()
-            .filter(|&time| time < limit)
-            .max()
-        {
-            self.control_messages
-                .insert(0, (0, ControlMessage::GreatestTime(greatest)));
+        let times = self.times.iter().copied();
+        if let Some(greatest) = times.filter(|&time| time < limit).max() {
+            let message = ControlMessage::GreatestTime(greatest);
+            self.control_messages.insert(0, (0, message));
         }
     }
 
-    /// Gives the elements new event times.
+    /// Replaces the elements' event times, and updates the [`ControlMessage::GreatestTime`] to
+    /// match.
     pub(crate) fn retime(&mut self, times: Vec<Timestamp>) {
         self.times = times;
         self.control_messages
-            .retain(|(_, mark)| !matches!(mark, ControlMessage::GreatestTime(_)));
-        // The end of time, which a global window's panes have, is no time of the input.
+            .retain(|(_, message)| !matches!(message, ControlMessage::GreatestTime(_)));
+        // The panes of the global window have the time `END`, which is not a time from the input.
         self.mark_greatest_time(Timestamp::END);
     }
 
-    /// Whether an element is a retraction.
+    /// Returns whether an element is a retraction.
     #[inline]
     pub fn is_retraction(&self, row: usize) -> bool {
         self.retractions
@@ -133,7 +135,17 @@ impl Columns {
             .is_some_and(|&retraction| retraction)
     }
 
-    /// The time, window and pane of an element.
+    /// Records whether the new element at `row` is a retraction. The column of retraction flags
+    /// stays empty until the first retraction.
+    #[inline(always)]
+    pub(super) fn push_retraction_flag(&mut self, row: usize, is_retraction: bool) {
+        if is_retraction || !self.retractions.is_empty() {
+            self.retractions.resize(row, false);
+            self.retractions.push(is_retraction);
+        }
+    }
+
+    /// Returns the time, window and pane of an element.
     #[inline]
     pub fn info(&self, row: usize) -> ElementInfo {
         let window = self.windows.get(row).copied().unwrap_or(Interval::GLOBAL);
@@ -144,12 +156,14 @@ impl Columns {
         }
     }
 
-    /// The columns for a batch whose elements derive from these `rows`, which must not descend, with
-    /// every mark in its place among them.
+    /// Returns the columns for a new batch whose elements derive from the given `rows` of this
+    /// batch. `rows` must be sorted, and may repeat. Each control message keeps its position
+    /// relative to the selected rows.
     pub fn select(&self, rows: &[u32]) -> Self {
         self.select_with(rows, &self.control_messages)
     }
 
+    /// Selects `rows` as [`Self::select`] does, but carries over only the given control messages.
     pub(crate) fn select_with(
         &self,
         rows: &[u32],
@@ -162,25 +176,25 @@ impl Columns {
                 rows.iter().map(|&row| column[row as usize]).collect()
             }
         }
-        let place = |&(at, mark): &(usize, ControlMessage)| {
-            (rows.partition_point(|&row| (row as usize) < at), mark)
+        let reposition = |&(at, message): &(usize, ControlMessage)| {
+            (rows.partition_point(|&row| (row as usize) < at), message)
         };
         Self {
             times: pick(&self.times, rows),
             windows: pick(&self.windows, rows),
             panes: pick(&self.panes, rows),
             retractions: pick(&self.retractions, rows),
-            control_messages: control_messages.iter().map(place).collect(),
+            control_messages: control_messages.iter().map(reposition).collect(),
         }
     }
 }
 
-/// A run of elements with their columns.
+/// A sequence of elements, with their metadata and the control messages between them.
 #[derive(Clone, Debug)]
 pub struct Batch<T> {
     /// The elements, in order.
     pub values: Vec<T>,
-    /// Their times, windows, panes and signs, and the marks between them.
+    /// The elements' times, windows, panes and retraction flags, and the control messages.
     pub columns: Columns,
 }
 
@@ -194,87 +208,67 @@ impl<T> Default for Batch<T> {
 }
 
 impl<T> Batch<T> {
-    /// An empty batch with room for this many panes.
+    /// Creates an empty batch with capacity for `count` panes.
     pub(crate) fn of_panes(count: usize) -> Self {
-        let (times, windows, panes) = (
-            Vec::with_capacity(count),
-            Vec::with_capacity(count),
-            Vec::with_capacity(count),
-        );
         Self {
             values: Vec::with_capacity(count),
             columns: Columns {
-                times,
-                windows,
-                panes,
+                times: Vec::with_capacity(count),
+                windows: Vec::with_capacity(count),
+                panes: Vec::with_capacity(count),
                 ..Columns::default()
             },
         }
     }
 
-    /// Gives the values that have no entries in the columns those of the last that has.
+    /// Extends each non-empty column to the number of values, by repeating the column's last entry.
     pub(crate) fn repeat_last_row(&mut self) {
         fn repeat<C: Copy>(column: &mut Vec<C>, length: usize) {
-            column
-                .last()
-                .copied()
-                .into_iter()
-                .for_each(|last| column.resize(length, last));
+            if let Some(&last) = column.last() {
+                column.resize(length, last);
+            }
         }
-        let (
-            Columns {
-                times,
-                windows,
-                panes,
-                retractions,
-                ..
-            },
-            length,
-        ) = (&mut self.columns, self.values.len());
-        repeat(times, length);
-        repeat(windows, length);
-        repeat(panes, length);
-        repeat(retractions, length);
+        let length = self.values.len();
+        repeat(&mut self.columns.times, length);
+        repeat(&mut self.columns.windows, length);
+        repeat(&mut self.columns.panes, length);
+        repeat(&mut self.columns.retractions, length);
     }
 
-    /// Appends a mark after the elements so far.
+    /// Appends a control message after the elements so far.
     #[inline]
-    pub fn push_control_message(&mut self, mark: ControlMessage) {
+    pub fn push_control_message(&mut self, message: ControlMessage) {
         self.columns
             .control_messages
-            .push((self.values.len(), mark));
+            .push((self.values.len(), message));
     }
 
-    /// Whether an element has the same columns as those so far.
+    /// Returns whether an element has entries for the same columns as the batch's elements so far.
     #[inline]
     pub(crate) fn fits(&self, facts: Facts) -> bool {
-        let (own, other) = (self.columns.facts(0), facts);
-        let has = |facts: Facts| {
-            [
-                facts.time.is_some(),
-                facts.window.is_some(),
-                facts.pane.is_some(),
-            ]
-        };
-        self.values.is_empty() || has(own) == has(other)
+        if self.values.is_empty() {
+            return true;
+        }
+        let first = self.columns.facts(0);
+        first.time.is_some() == facts.time.is_some()
+            && first.window.is_some() == facts.window.is_some()
+            && first.pane.is_some() == facts.pane.is_some()
     }
 
     /// Appends an element that [fits](Self::fits).
     #[inline]
     pub(crate) fn push(&mut self, value: T, facts: Facts) {
         let columns = &mut self.columns;
-        if facts.is_retraction || !columns.retractions.is_empty() {
-            columns.retractions.resize(self.values.len(), false);
-            columns.retractions.push(facts.is_retraction);
-        }
+        columns.push_retraction_flag(self.values.len(), facts.is_retraction);
         columns.times.extend(facts.time);
         columns.windows.extend(facts.window);
         columns.panes.extend(facts.pane);
         self.values.push(value);
     }
 
-    /// Takes all that follows the mark with this position.
-    pub(crate) fn split_off(&mut self, mark: usize) -> Self {
+    /// Splits the batch after the control message with the given index, and returns everything that
+    /// follows that message.
+    pub(crate) fn split_off(&mut self, message_index: usize) -> Self {
         fn rest<C>(column: &mut Vec<C>, row: usize) -> Vec<C> {
             column.split_off(row.min(column.len()))
         }
@@ -285,10 +279,10 @@ impl<T> Batch<T> {
             retractions,
             control_messages,
         } = &mut self.columns;
-        let row = control_messages[mark].0;
+        let (row, _) = control_messages[message_index];
         let control_messages = control_messages
-            .drain(mark + 1..)
-            .map(|(at, mark)| (at - row, mark))
+            .drain(message_index + 1..)
+            .map(|(at, message)| (at - row, message))
             .collect();
         let columns = Columns {
             times: rest(times, row),
@@ -303,15 +297,17 @@ impl<T> Batch<T> {
         }
     }
 
-    /// Whether it holds neither an element nor a mark.
+    /// Returns whether the batch has neither elements nor control messages.
     pub fn is_blank(&self) -> bool {
         self.values.is_empty() && self.columns.control_messages.is_empty()
     }
 }
 
-/// A batch whose element type is erased, as it travels between operators.
+/// A batch whose element type is erased, which is the form in which batches travel between
+/// operators.
 pub struct AnyBatch {
-    /// A `Vec<T>`, or nothing in a batch of marks alone, which suits every element type.
+    /// The values as a `Vec<T>`, or `None` if the batch has no elements. A batch without elements
+    /// suits every element type.
     values: Option<Box<dyn Any + Send>>,
     len: usize,
     /// The columns, which can be read and changed without knowing the type.
@@ -319,9 +315,12 @@ pub struct AnyBatch {
 }
 
 impl AnyBatch {
-    /// A batch without elements.
+    /// Creates a batch that has only control messages.
     pub fn of_control_messages(control_messages: impl IntoIterator<Item = ControlMessage>) -> Self {
-        let control_messages = control_messages.into_iter().map(|mark| (0, mark)).collect();
+        let control_messages = control_messages
+            .into_iter()
+            .map(|message| (0, message))
+            .collect();
         Self {
             values: None,
             len: 0,
@@ -332,28 +331,29 @@ impl AnyBatch {
         }
     }
 
-    /// The number of elements.
+    /// Returns the number of elements.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether it holds no element. It may still hold marks.
+    /// Returns whether the batch has no elements. The batch may still have control messages.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// Whether it holds neither an element nor a mark.
+    /// Returns whether the batch has neither elements nor control messages.
     pub fn is_blank(&self) -> bool {
         self.is_empty() && self.columns.control_messages.is_empty()
     }
 
+    /// Returns whether the batch has elements of the type `T`.
     pub(crate) fn holds<T: Element>(&self) -> bool {
         self.values
             .as_ref()
             .is_some_and(|values| values.is::<Vec<T>>())
     }
 
-    /// The elements, if they are of this type.
+    /// Returns the elements, or an empty slice if they are not of the type `T`.
     pub(crate) fn values<T: Element>(&self) -> &[T] {
         self.values
             .as_ref()
@@ -361,14 +361,14 @@ impl AnyBatch {
             .map_or(&[], Vec::as_slice)
     }
 
-    /// Recovers the element type. It fails only if operators were wired wrongly.
+    /// Recovers the element type. Fails only if operators of different types were connected.
     pub fn typed<T: Element>(self) -> Result<Batch<T>> {
         let values = match self.values.map(|values| values.downcast::<Vec<T>>()) {
             None => Vec::new(),
             Some(Ok(values)) => *values,
             Some(Err(_)) => {
                 return Err(Error::failed(format_args!(
-                    "got a batch that is not of `{}`",
+                    "the step received a batch whose elements are not of the type `{}`",
                     type_name::<T>()
                 )));
             }
@@ -379,6 +379,7 @@ impl AnyBatch {
         })
     }
 
+    /// Clones the batch, whose elements must be of the type `T`.
     pub(crate) fn clone_as<T: Element + Clone>(&self) -> Self {
         Batch {
             values: self.values::<T>().to_vec(),
@@ -399,12 +400,16 @@ impl<T: Element> From<Batch<T>> for AnyBatch {
     }
 }
 
-/// A batch that an operator has begun, and may leave and come back to.
+/// A position in a batch, with which an operator can process part of the batch and resume later.
 pub(crate) struct Cursor<T> {
+    /// The values that have not been taken yet.
     pub(crate) values: std::vec::IntoIter<T>,
+    /// The columns of the whole batch, including the rows that have been taken.
     pub(crate) columns: Columns,
+    /// The number of elements in the whole batch.
     len: usize,
-    marks_taken: usize,
+    /// The number of control messages that have been taken.
+    messages_taken: usize,
 }
 
 impl<T> Default for Cursor<T> {
@@ -419,55 +424,62 @@ impl<T> From<Batch<T>> for Cursor<T> {
             len: values.len(),
             values: values.into_iter(),
             columns,
-            marks_taken: 0,
+            messages_taken: 0,
         }
     }
 }
 
 impl<T> Cursor<T> {
-    /// The number of elements taken so far, which is the row of the next.
+    /// Returns the row of the next element, which is the number of elements taken so far.
     #[inline]
     pub(crate) fn row(&self) -> usize {
         self.len - self.values.len()
     }
 
-    /// The rows from here to the next mark, or to the end.
-    pub(crate) fn run(&self) -> Range<usize> {
-        self.row()
-            ..self
-                .columns
-                .control_messages
-                .get(self.marks_taken)
-                .map_or(self.len, |&(at, _)| at)
-    }
-
-    /// Whether a mark precedes the next element.
-    pub(crate) fn at_mark(&self) -> bool {
+    /// Returns the next control message, with the number of elements that precede it.
+    #[inline]
+    fn next_message(&self) -> Option<(usize, ControlMessage)> {
         self.columns
             .control_messages
-            .get(self.marks_taken)
-            .is_some_and(|&(at, _)| at <= self.row())
+            .get(self.messages_taken)
+            .copied()
     }
 
+    /// Returns the rows from the current row to the next control message, or to the end of the
+    /// batch.
+    pub(crate) fn run(&self) -> Range<usize> {
+        let end = self.next_message().map_or(self.len, |(at, _)| at);
+        self.row()..end
+    }
+
+    /// Returns whether a control message precedes the next element.
+    pub(crate) fn at_mark(&self) -> bool {
+        self.next_message().is_some_and(|(at, _)| at <= self.row())
+    }
+
+    /// Takes the next control message, if it precedes the next element.
     pub(crate) fn take_mark(&mut self) -> Option<ControlMessage> {
-        self.at_mark().then(|| {
-            self.marks_taken += 1;
-            self.columns.control_messages[self.marks_taken - 1].1
-        })
+        let (at, message) = self.next_message()?;
+        if at > self.row() {
+            return None;
+        }
+        self.messages_taken += 1;
+        Some(message)
     }
 
-    /// Takes the marks that follow at most `rows` elements, as a range of `columns.control_messages`.
+    /// Takes the control messages that at most `rows` elements precede. Returns their indexes in
+    /// `columns.control_messages`.
     pub(crate) fn take_marks(&mut self, rows: usize) -> Range<usize> {
-        let end = self
-            .columns
-            .control_messages
-            .partition_point(|&(at, _)| at <= rows);
-        std::mem::replace(&mut self.marks_taken, end)..end
+        let start = self.messages_taken;
+        let messages = &self.columns.control_messages;
+        self.messages_taken = messages.partition_point(|&(at, _)| at <= rows);
+        start..self.messages_taken
     }
 }
 
-/// The limit of a [`ControlMessage::GreatestTime`]. A date that is further ahead of the wall clock is mistyped or stands for "never", and
-/// a timer that sets itself again would fire for hours to get there.
+/// Returns the limit for a [`ControlMessage::GreatestTime`], which is a year after the wall-clock
+/// time `now`. A later date is a typo or stands for "never", and a timer that keeps setting itself
+/// again would fire for hours to reach that date.
 pub(crate) fn greatest_time_limit(now: Timestamp) -> Timestamp {
     now + crate::time::days(365)
 }

@@ -1,6 +1,7 @@
-//! The Dataflow model: windows, triggers, panes, combiners and the batches in which elements travel.
+//! The Dataflow model: windows, triggers, panes, combiners and the batches in which elements
+//! travel.
 //!
-//! The code in this module is pure. It has no operator, clock or I/O.
+//! The code in this module is pure: it contains no operator, reads no clock and does no I/O.
 
 pub mod batch;
 pub mod combine;

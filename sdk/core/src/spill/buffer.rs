@@ -1,4 +1,4 @@
-//! Blocks of bytes that wait in memory, or on disk once the job is over its budget.
+//! A buffer of byte blocks that stay in memory, and move to disk once the job is over its budget.
 
 use std::sync::Arc;
 
@@ -6,49 +6,51 @@ use super::{MemoryBudget, Meter, SpillExtent, SpillWriter};
 use crate::codec::Encoded;
 use crate::error::Result;
 
-/// A list of blocks of bytes within a job's [`MemoryBudget`], as for output that must wait until the job has succeeded.
+/// A list of byte blocks that stays within a job's [`MemoryBudget`]. One use is output that must
+/// wait until the job has succeeded.
 pub struct SpillBuffer {
-    /// These come first.
-    shelved: Vec<SpillExtent>,
-    held: Vec<Encoded>,
+    /// The older blocks, which are on disk.
+    spilled: Vec<SpillExtent>,
+    /// The newer blocks, which are still in memory.
+    in_memory: Vec<Encoded>,
     meter: Meter,
-    shelf: SpillWriter,
+    writer: SpillWriter,
 }
 
 impl SpillBuffer {
-    /// An empty one.
+    /// Creates an empty buffer.
     pub fn new(budget: &Arc<MemoryBudget>) -> Self {
         Self {
-            shelved: [].into(),
-            held: [].into(),
+            spilled: Vec::new(),
+            in_memory: Vec::new(),
             meter: Meter::new(budget),
-            shelf: SpillWriter::new(budget),
+            writer: SpillWriter::new(budget),
         }
     }
 
-    /// Adds a block at the back.
+    /// Appends a block.
     pub fn push(&mut self, block: Vec<u8>) -> Result<()> {
         self.meter.set(self.meter.bytes() + block.capacity());
-        self.held.push(Encoded(block));
+        self.in_memory.push(Encoded(block));
         if self.meter.is_over() {
-            for block in self.held.drain(..) {
-                self.shelved.push(self.shelf.put([block])?);
+            for block in self.in_memory.drain(..) {
+                self.spilled.push(self.writer.put([block])?);
             }
             self.meter.set(0);
         }
         Ok(())
     }
 
-    /// How many blocks there are.
+    /// Returns the number of blocks.
     pub fn count(&self) -> usize {
-        self.shelved.len() + self.held.len()
+        self.spilled.len() + self.in_memory.len()
     }
 
-    /// A copy of a block, which is empty beyond the last.
+    /// Returns a copy of the block at `index`, or an empty block if `index` is past the end.
     pub fn get(&self, index: usize) -> Result<Vec<u8>> {
-        let block = match self.shelved.get(index) {
+        let block = match self.spilled.get(index) {
             Some(extent) => extent.clone().next_block()?.pop(),
-            None => self.held.get(index - self.shelved.len()).cloned(),
+            None => self.in_memory.get(index - self.spilled.len()).cloned(),
         };
         Ok(block.map_or(Vec::new(), |Encoded(block)| block))
     }

@@ -1,6 +1,8 @@
-//! What lets a job's state be larger than its memory: a shared [`MemoryBudget`], and the [`SpillStorage`] that takes the rest.
+//! Lets a job's state grow larger than memory. Steps share a [`MemoryBudget`], and spill the state
+//! that exceeds the budget to a [`SpillStorage`].
 //!
-//! Steps estimate what they hold. While the total is within the budget that is all they do, and nothing is created.
+//! Each step estimates how much memory its state takes. While the total is within the budget, steps
+//! do nothing more, and no file is created.
 
 mod buffer;
 pub(crate) mod sorted;
@@ -15,18 +17,19 @@ pub use buffer::SpillBuffer;
 pub(crate) use weigh::{sampled_weight, weight};
 pub use writer::{SpillExtent, SpillWriter};
 
-/// Where a runner lets steps keep what does not fit in memory. None of it outlives the process.
+/// The storage that a runner provides for state that does not fit in memory. Spilled state does not
+/// outlive the process.
 pub trait SpillStorage: Send + Sync {
-    /// An empty file, which is gone when the last handle is.
+    /// Creates an empty file, which is deleted when its last handle is dropped.
     fn file(&self) -> Result<Arc<dyn SpillFile>>;
 }
 
 /// A temporary file.
 pub trait SpillFile: Send + Sync {
-    /// Writes all of `bytes`, from an offset.
+    /// Writes all of `bytes`, starting at `offset`.
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<()>;
 
-    /// Fills `bytes`, from an offset.
+    /// Fills `bytes` with the file's content, starting at `offset`.
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()>;
 }
 
@@ -34,51 +37,60 @@ pub trait SpillFile: Send + Sync {
 pub struct MemoryBudget {
     /// The bytes of state at which steps begin to spill.
     limit: usize,
+    /// The sum of the estimates of all [`Meter`]s, in bytes.
     used: AtomicUsize,
-    meters: AtomicUsize,
+    /// The number of live [`Meter`]s.
+    meter_count: AtomicUsize,
     /// The bytes of evicted state that stay in memory until the next checkpoint.
     unsaved: AtomicUsize,
+    /// Whether a source or sink has requested an early checkpoint.
     is_checkpoint_demanded: AtomicBool,
-    space: Box<dyn SpillStorage>,
+    storage: Box<dyn SpillStorage>,
 }
 
 impl MemoryBudget {
-    /// A budget for a job that should stay within `memory` bytes. State gets two thirds, since an estimate is rough, and
-    /// batches and tables that grow need room too.
-    pub fn new(memory: usize, space: Box<dyn SpillStorage>) -> Arc<Self> {
+    /// Creates the budget for a job that should stay within `memory` bytes. State gets two thirds
+    /// of the memory, because estimates are rough, and batches and growing tables need room too.
+    pub fn new(memory: usize, storage: Box<dyn SpillStorage>) -> Arc<Self> {
         Arc::new(Self {
             limit: memory / 3 * 2,
             used: 0.into(),
-            meters: 0.into(),
+            meter_count: 0.into(),
             unsaved: 0.into(),
             is_checkpoint_demanded: false.into(),
-            space,
+            storage,
         })
     }
 
+    /// Returns the bytes of state at which steps begin to spill.
     pub(crate) fn limit(&self) -> usize {
         self.limit
     }
 
+    /// Creates an empty spill file.
     pub(crate) fn file(&self) -> Result<Arc<dyn SpillFile>> {
-        self.space.file()
+        self.storage.file()
     }
 
-    /// Whether a checkpoint has been asked for, or would free enough memory to be worth taking early.
+    /// Returns whether a checkpoint has been requested, or would free enough memory to be worth
+    /// taking early.
     pub fn wants_checkpoint(&self) -> bool {
         self.is_checkpoint_demanded.load(Relaxed)
-            || self.unsaved.load(Relaxed) > self.worth_saving()
+            || self.unsaved.load(Relaxed) > self.early_checkpoint_threshold()
     }
 
-    /// Whether so much waits for the next checkpoint that the sources should pause until it begins.
+    /// Returns whether so much evicted state waits for the next checkpoint that the sources should
+    /// pause until that checkpoint begins.
     pub fn awaits_checkpoint(&self) -> bool {
-        self.unsaved.load(Relaxed) > self.worth_saving() * 2
+        self.unsaved.load(Relaxed) > self.early_checkpoint_threshold() * 2
     }
 
-    fn worth_saving(&self) -> usize {
+    /// Returns the bytes of unsaved state above which an early checkpoint is worthwhile.
+    fn early_checkpoint_threshold(&self) -> usize {
         (self.limit / 16).max(16 << 20)
     }
 
+    /// Requests an early checkpoint.
     pub(crate) fn demand_checkpoint(&self) {
         self.is_checkpoint_demanded.store(true, Relaxed);
     }
@@ -90,15 +102,17 @@ impl MemoryBudget {
     }
 }
 
-/// One container's part of a [`MemoryBudget`].
+/// A meter that charges the memory of one container, such as a table or a buffer, to a
+/// [`MemoryBudget`].
 pub(crate) struct Meter {
     budget: Arc<MemoryBudget>,
+    /// The container's estimated size.
     bytes: usize,
 }
 
 impl Meter {
     pub(crate) fn new(budget: &Arc<MemoryBudget>) -> Self {
-        budget.meters.fetch_add(1, Relaxed);
+        budget.meter_count.fetch_add(1, Relaxed);
         Self {
             budget: Arc::clone(budget),
             bytes: 0,
@@ -109,27 +123,31 @@ impl Meter {
         &self.budget
     }
 
-    /// What each container could have, if they were all alike.
+    /// Returns the bytes that each container would get if the budget were divided equally.
     pub(crate) fn share(&self) -> usize {
-        self.budget.limit / self.budget.meters.load(Relaxed).max(1)
+        self.budget.limit / self.budget.meter_count.load(Relaxed).max(1)
     }
 
+    /// Returns the container's estimated size.
     pub(crate) fn bytes(&self) -> usize {
         self.bytes
     }
 
+    /// Replaces the container's estimated size, and updates the budget's total.
     pub(crate) fn set(&mut self, bytes: usize) {
-        self.budget.used.fetch_add(
-            bytes.wrapping_sub(std::mem::replace(&mut self.bytes, bytes)),
-            Relaxed,
-        );
+        // If the container has shrunk, the difference wraps around, and adding it subtracts.
+        let difference = bytes.wrapping_sub(self.bytes);
+        self.bytes = bytes;
+        self.budget.used.fetch_add(difference, Relaxed);
     }
 
+    /// Counts evicted state that must stay in memory until the next checkpoint.
     pub(crate) fn add_unsaved(&self, bytes: usize) {
         self.budget.unsaved.fetch_add(bytes, Relaxed);
     }
 
-    /// Whether this container should spill. One that is small need not, since that would be slow and gain little.
+    /// Returns whether this container should spill. A small container need not spill, because that
+    /// would be slow and free little memory.
     pub(crate) fn is_over(&self) -> bool {
         self.bytes > self.share() / 4 && self.budget.used.load(Relaxed) > self.budget.limit
     }
@@ -138,7 +156,7 @@ impl Meter {
 impl Drop for Meter {
     fn drop(&mut self) {
         self.set(0);
-        self.budget.meters.fetch_sub(1, Relaxed);
+        self.budget.meter_count.fetch_sub(1, Relaxed);
     }
 }
 
@@ -148,6 +166,7 @@ mod tests {
 
     use super::*;
 
+    /// A spill storage, and a spill file, that is kept in memory.
     #[derive(Default)]
     struct Memory(Mutex<Vec<u8>>);
 

@@ -1,87 +1,118 @@
-//! Entries in a temporary file, in order of a number, which are written once and can be read from any number on.
+//! Sorted, immutable sections of a spill file.
+//!
+//! A section holds entries in the order of a numeric sort key. It is written once, and can then be
+//! read from any sort key on. The entries are grouped into *blocks*, which an in-memory index
+//! locates.
 
 use std::sync::Arc;
 
 use super::SpillFile;
 use crate::error::Result;
 
-/// A search reads one block of about this size. A scan reads several at a time, and they are written many at a time.
-const BLOCK: u64 = 4 << 10;
-const SCANNED_AT_ONCE: usize = 8;
-const WRITTEN_AT_ONCE: usize = 256 << 10;
+/// The approximate size of a block. A point lookup reads one block.
+const BLOCK_BYTES: u64 = 4 << 10;
+/// The number of blocks that a scan reads at a time.
+const BLOCKS_PER_SCAN_READ: usize = 8;
+/// The number of bytes that the writer buffers before it writes them to the file.
+const WRITE_BUFFER_BYTES: usize = 256 << 10;
+/// The size of the three numbers that precede an entry's payload.
+const ENTRY_HEADER_BYTES: usize = size_of::<[u64; 3]>();
 
-/// Stored as its two numbers and the length of its bytes, and then those.
+/// An entry of a section. The file holds the sort key, the serial number and the length of the
+/// payload as little-endian `u64`s, followed by the payload.
 #[derive(Clone, Copy)]
 pub(crate) struct Entry<'a> {
-    pub(crate) order: u64,
+    /// The key by which the section is sorted.
+    pub(crate) sort_key: u64,
+    /// A number that the section's owner uses to identify the entry.
     pub(crate) serial: u64,
+    /// The payload.
     pub(crate) bytes: &'a [u8],
 }
 
-/// Takes `N` numbers from the front of some bytes.
-pub(crate) fn words<const N: usize>(mut bytes: &[u8]) -> Option<([u64; N], &[u8])> {
+/// Reads `N` little-endian numbers from the front of `bytes`, and returns them with the remaining
+/// bytes.
+pub(crate) fn split_words<const N: usize>(mut bytes: &[u8]) -> Option<([u64; N], &[u8])> {
     let mut words = [0; N];
     for word in &mut words {
         let (first, rest) = bytes.split_first_chunk()?;
-        (*word, bytes) = (u64::from_le_bytes(*first), rest);
+        *word = u64::from_le_bytes(*first);
+        bytes = rest;
     }
     Some((words, bytes))
 }
 
-pub(crate) struct Sorted {
-    file: Arc<dyn SpillFile>,
-    start: u64,
-    /// For each block, the order of its last entry and where it ends.
-    blocks: Vec<(u64, u64)>,
+/// The index entry of one block.
+struct Block {
+    /// The sort key of the block's last entry.
+    last_sort_key: u64,
+    /// The file offset at which the block ends.
+    end: u64,
 }
 
-impl Sorted {
+/// A section that has been written completely.
+pub(crate) struct SortedSection {
+    file: Arc<dyn SpillFile>,
+    /// The file offset at which the section starts.
+    start: u64,
+    blocks: Vec<Block>,
+}
+
+impl SortedSection {
+    /// Returns the file offset at which a block starts.
     fn start_of(&self, block: usize) -> u64 {
-        block
-            .checked_sub(1)
-            .map_or(self.start, |previous| self.blocks[previous].1)
+        match block.checked_sub(1) {
+            Some(previous) => self.blocks[previous].end,
+            None => self.start,
+        }
     }
 
+    /// Returns the file offset at which the section ends.
     pub(crate) fn end(&self) -> u64 {
         self.start_of(self.blocks.len())
     }
 
-    /// For reading many entries, from the first that is not below `order`.
-    pub(crate) fn scan(self: &Arc<Self>, order: u64) -> Result<Scan> {
-        self.open(order, SCANNED_AT_ONCE)
+    /// Opens a scan for reading many entries, from the first entry at or after `sort_key`.
+    pub(crate) fn scan(self: &Arc<Self>, sort_key: u64) -> Result<Scan> {
+        self.open(sort_key, BLOCKS_PER_SCAN_READ)
     }
 
-    /// The same for reading one or two.
-    pub(crate) fn search(self: &Arc<Self>, order: u64) -> Result<Scan> {
-        self.open(order, 1)
+    /// Opens a scan for reading one or two entries, from the first entry at or after `sort_key`.
+    pub(crate) fn search(self: &Arc<Self>, sort_key: u64) -> Result<Scan> {
+        self.open(sort_key, 1)
     }
 
-    fn open(self: &Arc<Self>, order: u64, at_once: usize) -> Result<Scan> {
-        let next_block = self.blocks.partition_point(|&(last, _)| last < order);
+    fn open(self: &Arc<Self>, sort_key: u64, blocks_per_read: usize) -> Result<Scan> {
+        let next_block = self
+            .blocks
+            .partition_point(|block| block.last_sort_key < sort_key);
         let mut scan = Scan {
-            sorted: Arc::clone(self),
+            section: Arc::clone(self),
             next_block,
-            at_once,
+            blocks_per_read,
             buffer: Vec::new(),
-            at: 0,
+            position: 0,
         };
         scan.advance()?;
-        while scan.entry().is_some_and(|entry| entry.order < order) {
+        while scan.entry().is_some_and(|entry| entry.sort_key < sort_key) {
             scan.advance()?;
         }
         Ok(scan)
     }
 }
 
+/// The writer of one section.
 pub(crate) struct SortedWriter {
-    sorted: Sorted,
+    section: SortedSection,
+    /// The encoded entries that have not been written to the file yet.
     unwritten: Vec<u8>,
 }
 
 impl SortedWriter {
+    /// Creates a writer for a section that starts at the offset `start` of `file`.
     pub(crate) fn new(file: &Arc<dyn SpillFile>, start: u64) -> Self {
         Self {
-            sorted: Sorted {
+            section: SortedSection {
                 file: Arc::clone(file),
                 start,
                 blocks: Vec::new(),
@@ -90,93 +121,94 @@ impl SortedWriter {
         }
     }
 
-    /// Adds an entry whose order is not below the last one's. A large one has a block to itself.
-    pub(crate) fn push(
-        &mut self,
-        Entry {
-            order,
-            serial,
-            bytes,
-        }: Entry<'_>,
-    ) -> Result<()> {
-        let (sorted, before) = (&mut self.sorted, self.unwritten.len());
-        self.unwritten.extend(
-            [order, serial, bytes.len() as u64]
-                .map(u64::to_le_bytes)
-                .as_flattened(),
-        );
-        self.unwritten.extend_from_slice(bytes);
-        let end = sorted.end() + (self.unwritten.len() - before) as u64;
-        if sorted
-            .blocks
-            .len()
-            .checked_sub(1)
-            .is_some_and(|last| end - sorted.start_of(last) <= BLOCK)
+    /// Adds an entry, whose sort key must not be below the previous entry's. An entry that is
+    /// larger than a block gets a block of its own.
+    pub(crate) fn push(&mut self, entry: Entry<'_>) -> Result<()> {
+        let header = [entry.sort_key, entry.serial, entry.bytes.len() as u64].map(u64::to_le_bytes);
+        self.unwritten.extend_from_slice(header.as_flattened());
+        self.unwritten.extend_from_slice(entry.bytes);
+
+        let section = &mut self.section;
+        let end = section.end() + (ENTRY_HEADER_BYTES + entry.bytes.len()) as u64;
+        // If the entry fits in the last block, that block's index entry is replaced.
+        if let Some(last) = section.blocks.len().checked_sub(1)
+            && end - section.start_of(last) <= BLOCK_BYTES
         {
-            sorted.blocks.pop();
+            section.blocks.pop();
         }
-        sorted.blocks.push((order, end));
-        if self.unwritten.len() >= WRITTEN_AT_ONCE {
-            self.write()
-        } else {
-            Ok(())
+        section.blocks.push(Block {
+            last_sort_key: entry.sort_key,
+            end,
+        });
+        if self.unwritten.len() >= WRITE_BUFFER_BYTES {
+            self.flush()?;
         }
+        Ok(())
     }
 
-    fn write(&mut self) -> Result<()> {
-        self.sorted.file.write(
-            self.sorted.end() - self.unwritten.len() as u64,
-            &self.unwritten,
-        )?;
+    /// Writes the buffered entries to the file.
+    fn flush(&mut self) -> Result<()> {
+        let offset = self.section.end() - self.unwritten.len() as u64;
+        self.section.file.write(offset, &self.unwritten)?;
         self.unwritten.clear();
         Ok(())
     }
 
-    pub(crate) fn finish(mut self) -> Result<Arc<Sorted>> {
-        self.write()?;
-        self.sorted.blocks.shrink_to_fit();
-        Ok(Arc::new(self.sorted))
+    /// Writes the remaining entries, and returns the completed section.
+    pub(crate) fn finish(mut self) -> Result<Arc<SortedSection>> {
+        self.flush()?;
+        self.section.blocks.shrink_to_fit();
+        Ok(Arc::new(self.section))
     }
 }
 
+/// A cursor that reads the entries of a section in order.
 pub(crate) struct Scan {
-    sorted: Arc<Sorted>,
+    section: Arc<SortedSection>,
+    /// The first block that has not been read from the file.
     next_block: usize,
-    at_once: usize,
+    blocks_per_read: usize,
+    /// The blocks that were read last.
     buffer: Vec<u8>,
-    at: usize,
+    /// The offset of the current entry in `buffer`.
+    position: usize,
 }
 
 impl Scan {
-    /// The current entry, unless it has passed the last.
+    /// Returns the current entry, or `None` at the end of the section.
     #[inline]
     pub(crate) fn entry(&self) -> Option<Entry<'_>> {
-        let ([order, serial, length], rest) = words(self.buffer.get(self.at..)?)?;
+        let ([sort_key, serial, length], rest) = split_words(self.buffer.get(self.position..)?)?;
         Some(Entry {
-            order,
+            sort_key,
             serial,
             bytes: rest.get(..length as usize)?,
         })
     }
 
+    /// Moves to the next entry, and reads more blocks if the buffer is used up.
     pub(crate) fn advance(&mut self) -> Result<()> {
-        self.at += self
-            .entry()
-            .map_or(0, |entry| size_of::<[u64; 3]>() + entry.bytes.len());
-        if self.at >= self.buffer.len() {
-            let start = self.sorted.start_of(self.next_block);
-            self.next_block = self.sorted.blocks.len().min(self.next_block + self.at_once);
-            (self.buffer, self.at) = (
-                vec![0; (self.sorted.start_of(self.next_block) - start) as usize],
-                0,
-            );
-            self.sorted.file.read(start, &mut self.buffer)?;
+        if let Some(entry) = self.entry() {
+            self.position += ENTRY_HEADER_BYTES + entry.bytes.len();
+        }
+        if self.position >= self.buffer.len() {
+            let start = self.section.start_of(self.next_block);
+            self.next_block = self
+                .section
+                .blocks
+                .len()
+                .min(self.next_block + self.blocks_per_read);
+            let end = self.section.start_of(self.next_block);
+            self.buffer = vec![0; (end - start) as usize];
+            self.position = 0;
+            self.section.file.read(start, &mut self.buffer)?;
         }
         Ok(())
     }
 }
 
-/// Visits the entries of several scans in order, until `visit` returns false.
+/// Visits the entries of several scans in the order of their sort keys, until `visit` returns
+/// false.
 pub(crate) fn merge(
     mut scans: Vec<Scan>,
     mut visit: impl FnMut(Entry<'_>) -> Result<bool>,
@@ -186,9 +218,12 @@ pub(crate) fn merge(
             .iter()
             .enumerate()
             .filter_map(|(index, scan)| Some((index, scan.entry()?)));
-        match heads.min_by_key(|(_, entry)| entry.order) {
-            Some((index, entry)) if visit(entry)? => scans[index].advance()?,
-            _ => return Ok(()),
+        let Some((index, entry)) = heads.min_by_key(|(_, entry)| entry.sort_key) else {
+            return Ok(());
+        };
+        if !visit(entry)? {
+            return Ok(());
         }
+        scans[index].advance()?;
     }
 }

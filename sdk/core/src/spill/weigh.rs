@@ -1,23 +1,27 @@
-//! Estimates the memory of a value from its serde form, without encoding it.
+//! Estimates how much memory a value takes, by walking its serde form without encoding it. The
+//! estimate, in bytes, is called the value's *weight*.
 
 use std::fmt::{self, Display};
 
 use serde::ser::{self, Serialize, Serializer};
 
-/// The pointer, length and capacity of text or a sequence, and what its allocation is rounded up by.
-const ALLOCATION: usize = 32;
-/// Of a longer sequence only this many values are weighed, and the rest are taken to be like them.
-const SAMPLE: usize = 16;
+/// The overhead of a string or collection: its pointer, length and capacity, plus the amount by
+/// which the allocator rounds up.
+const ALLOCATION_OVERHEAD: usize = 32;
+/// The number of a collection's values that are weighed. The other values are assumed to be
+/// similar.
+const SAMPLE_SIZE: usize = 16;
 
-/// About how many bytes a value takes, with all that it owns.
+/// Returns roughly how many bytes a value takes, including everything that the value owns.
 #[inline]
 pub(crate) fn weight<T: Serialize>(value: &T) -> usize {
     weigh(value).max(size_of::<T>())
 }
 
-/// The total weight of some values, from a few of them. `seed` should differ from call to call.
+/// Estimates the total weight of `values` from a sample. `seed` chooses the sample, and should
+/// differ from call to call.
 pub(crate) fn sampled_weight<T>(values: &[T], seed: usize, weight: impl Fn(&T) -> usize) -> usize {
-    let stride = values.len().div_ceil(4 * SAMPLE) | 1;
+    let stride = values.len().div_ceil(4 * SAMPLE_SIZE) | 1;
     values
         .iter()
         .skip(seed % stride)
@@ -27,15 +31,18 @@ pub(crate) fn sampled_weight<T>(values: &[T], seed: usize, weight: impl Fn(&T) -
         * stride
 }
 
-/// A value that cannot be serialised is reported where it has to be.
+/// Returns the weight of a value's serde form. A value that cannot be serialised weighs 0, and its
+/// error is reported when the value has to be encoded.
 #[inline]
 fn weigh<T: Serialize + ?Sized>(value: &T) -> usize {
-    value.serialize(Scale).unwrap_or(0)
+    value.serialize(Weigher).unwrap_or(0)
 }
 
-struct Scale;
+/// A serializer whose output is the weight of the value.
+struct Weigher;
 
-macro_rules! constant {
+/// Defines the serializer methods for values of a fixed weight.
+macro_rules! fixed_weights {
     ($($method:ident($($argument:ty),*) $bytes:expr;)*) => {$(
         #[inline]
         fn $method(self, $(_: $argument),*) -> Result<usize, fmt::Error> {
@@ -44,63 +51,84 @@ macro_rules! constant {
     )*};
 }
 
+/// Defines the serializer methods that start a collection, a tuple or a struct.
 macro_rules! compound {
     ($($method:ident($($argument:ty),*) $is_allocated:expr;)*) => {$(
         #[inline]
-        fn $method(self, $(_: $argument),*) -> Result<Parts, fmt::Error> {
-            Ok(Parts { is_allocated: $is_allocated, count: 0, bytes: 0 })
+        fn $method(self, $(_: $argument),*) -> Result<CompoundWeigher, fmt::Error> {
+            Ok(CompoundWeigher { is_allocated: $is_allocated, count: 0, bytes: 0 })
         }
     )*};
 }
 
-impl Serializer for Scale {
+impl Serializer for Weigher {
     type Ok = usize;
     type Error = fmt::Error;
-    type SerializeSeq = Parts;
-    type SerializeTuple = Parts;
-    type SerializeTupleStruct = Parts;
-    type SerializeTupleVariant = Parts;
-    type SerializeMap = Parts;
-    type SerializeStruct = Parts;
-    type SerializeStructVariant = Parts;
+    type SerializeSeq = CompoundWeigher;
+    type SerializeTuple = CompoundWeigher;
+    type SerializeTupleStruct = CompoundWeigher;
+    type SerializeTupleVariant = CompoundWeigher;
+    type SerializeMap = CompoundWeigher;
+    type SerializeStruct = CompoundWeigher;
+    type SerializeStructVariant = CompoundWeigher;
 
-    constant! {
-        serialize_bool(bool) 1; serialize_char(char) 4; serialize_f32(f32) 4; serialize_f64(f64) 8;
-        serialize_i8(i8) 1; serialize_i16(i16) 2; serialize_i32(i32) 4; serialize_i64(i64) 8; serialize_i128(i128) 16;
-        serialize_u8(u8) 1; serialize_u16(u16) 2; serialize_u32(u32) 4; serialize_u64(u64) 8; serialize_u128(u128) 16;
-        serialize_none() 8; serialize_unit() 0; serialize_unit_struct(&str) 0; serialize_unit_variant(&str, u32, &str) 1;
+    fixed_weights! {
+        serialize_bool(bool) 1;
+        serialize_char(char) 4;
+        serialize_f32(f32) 4;
+        serialize_f64(f64) 8;
+        serialize_i8(i8) 1;
+        serialize_i16(i16) 2;
+        serialize_i32(i32) 4;
+        serialize_i64(i64) 8;
+        serialize_i128(i128) 16;
+        serialize_u8(u8) 1;
+        serialize_u16(u16) 2;
+        serialize_u32(u32) 4;
+        serialize_u64(u64) 8;
+        serialize_u128(u128) 16;
+        serialize_none() 8;
+        serialize_unit() 0;
+        serialize_unit_struct(&str) 0;
+        serialize_unit_variant(&str, u32, &str) 1;
     }
 
+    // The flag says whether the content is in a heap allocation.
     compound! {
-        serialize_seq(Option<usize>) true; serialize_map(Option<usize>) true;
-        serialize_tuple(usize) false; serialize_tuple_struct(&str, usize) false; serialize_struct(&str, usize) false;
-        serialize_tuple_variant(&str, u32, &str, usize) false; serialize_struct_variant(&str, u32, &str, usize) false;
+        serialize_seq(Option<usize>) true;
+        serialize_map(Option<usize>) true;
+        serialize_tuple(usize) false;
+        serialize_tuple_struct(&str, usize) false;
+        serialize_struct(&str, usize) false;
+        serialize_tuple_variant(&str, u32, &str, usize) false;
+        serialize_struct_variant(&str, u32, &str, usize) false;
     }
 
     #[inline]
     fn serialize_str(self, text: &str) -> Result<usize, fmt::Error> {
-        Ok(ALLOCATION + text.len())
+        Ok(ALLOCATION_OVERHEAD + text.len())
     }
 
     fn serialize_bytes(self, bytes: &[u8]) -> Result<usize, fmt::Error> {
-        Ok(ALLOCATION + bytes.len())
+        Ok(ALLOCATION_OVERHEAD + bytes.len())
     }
 
-    /// What is written as text but is not held as text, such as a time, is small.
+    /// Assumes a small size for a value that is serialised as text but not held as text, such as a
+    /// timestamp.
     fn collect_str<T: Display + ?Sized>(self, _: &T) -> Result<usize, fmt::Error> {
         Ok(12)
     }
 
     #[inline]
     fn collect_seq<I: IntoIterator<Item: Serialize>>(self, values: I) -> Result<usize, fmt::Error> {
-        Parts::sampled(values.into_iter(), |value| weigh(&value))
+        CompoundWeigher::sampled(values.into_iter(), |value| weigh(&value))
     }
 
     fn collect_map<K: Serialize, V: Serialize, I: IntoIterator<Item = (K, V)>>(
         self,
         entries: I,
     ) -> Result<usize, fmt::Error> {
-        Parts::sampled(entries.into_iter(), |(key, value)| {
+        CompoundWeigher::sampled(entries.into_iter(), |(key, value)| {
             weigh(&key) + weigh(&value)
         })
     }
@@ -128,24 +156,31 @@ impl Serializer for Scale {
     }
 }
 
-/// The inside of a sequence, a map or a struct.
-struct Parts {
+/// The running weight of the content of a sequence, a map or a struct.
+struct CompoundWeigher {
+    /// Whether the content is in a heap allocation, as a collection's content is. Only allocated
+    /// content is sampled.
     is_allocated: bool,
+    /// The number of values so far, including the values that were not weighed.
     count: usize,
+    /// The total weight of the values that were weighed.
     bytes: usize,
 }
 
-impl Parts {
-    /// The weight of a collection, without going through all of one that knows its length.
+impl CompoundWeigher {
+    /// Returns the weight of a collection. If the iterator knows its length, only the sample is
+    /// visited.
     #[inline]
     fn sampled<T>(
         mut values: impl Iterator<Item = T>,
         weigh: impl Fn(T) -> usize,
     ) -> Result<usize, fmt::Error> {
-        let (count, bytes) = (values.by_ref().take(SAMPLE))
-            .fold((0, 0), |(count, bytes), value| {
-                (count + 1, bytes + weigh(value))
-            });
+        let mut count = 0;
+        let mut bytes = 0;
+        for value in values.by_ref().take(SAMPLE_SIZE) {
+            count += 1;
+            bytes += weigh(value);
+        }
         let rest = match values.size_hint() {
             (least, Some(most)) if least == most => least,
             _ => values.count(),
@@ -158,35 +193,41 @@ impl Parts {
         .total()
     }
 
+    /// Counts a value, and weighs it unless the sample is complete.
     #[inline]
     fn add<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), fmt::Error> {
         self.count += 1;
-        if self.count <= SAMPLE || !self.is_allocated {
+        if self.count <= SAMPLE_SIZE || !self.is_allocated {
             self.bytes += weigh(value).max(size_of_val(value));
         }
         Ok(())
     }
 
-    /// A collection that has grown by doubling is a third larger than it need be.
+    /// Returns the total weight, extrapolated from the sample. A collection that has grown by
+    /// doubling is assumed to have a third more capacity than it needs.
     #[inline]
     fn total(self) -> Result<usize, fmt::Error> {
-        let all = self.bytes.saturating_mul(self.count.max(SAMPLE)) / SAMPLE;
-        Ok(if self.is_allocated {
-            ALLOCATION + all + all / 3
-        } else {
-            self.bytes
-        })
+        if !self.is_allocated {
+            return Ok(self.bytes);
+        }
+        let content = self.bytes.saturating_mul(self.count.max(SAMPLE_SIZE)) / SAMPLE_SIZE;
+        Ok(ALLOCATION_OVERHEAD + content + content / 3)
     }
 }
 
-macro_rules! parts {
+/// Implements serde's traits for collections, tuples and structs on [`CompoundWeigher`].
+macro_rules! impl_compound {
     ($($serializer:ident $($method:ident($($name:ty)?))+;)*) => {$(
-        impl ser::$serializer for Parts {
+        impl ser::$serializer for CompoundWeigher {
             type Ok = usize;
             type Error = fmt::Error;
 
             $(#[inline]
-            fn $method<T: Serialize + ?Sized>(&mut self, $(_: $name,)? value: &T) -> Result<(), fmt::Error> {
+            fn $method<T: Serialize + ?Sized>(
+                &mut self,
+                $(_: $name,)?
+                value: &T,
+            ) -> Result<(), fmt::Error> {
                 self.add(value)
             })+
 
@@ -198,7 +239,7 @@ macro_rules! parts {
     )*};
 }
 
-parts! {
+impl_compound! {
     SerializeSeq serialize_element();
     SerializeTuple serialize_element();
     SerializeTupleStruct serialize_field();

@@ -1,6 +1,7 @@
-//! Sequences of values in temporary files.
+//! Writes sequences of values to spill files, and reads them back.
 
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -9,61 +10,80 @@ use super::{MemoryBudget, SpillFile};
 use crate::codec;
 use crate::error::Result;
 
-/// Values are written and read in blocks of about this size, each after its length.
-const BLOCK: usize = 64 << 10;
-const HEAD: usize = size_of::<u64>();
-/// A file is freed only as a whole, so one of this size takes no more.
-const LARGEST_FILE: u64 = 4 << 30;
+/// The approximate size of the blocks in which values are written and read.
+const BLOCK_BYTES: usize = 64 << 10;
+/// The size of a block's header, which holds the length of the block including the header.
+const HEADER_BYTES: usize = size_of::<u64>();
+/// The size at which the writer starts a new file, because a file is freed only as a whole.
+const MAX_FILE_BYTES: u64 = 4 << 30;
 
-/// Writes sequences of values to temporary files.
+/// A writer of sequences of values to spill files.
 #[doc(hidden)]
 pub struct SpillWriter {
     budget: Arc<MemoryBudget>,
-    /// The file that is being filled, for as long as anything in it is wanted, and its length.
-    file: Option<(std::sync::Weak<dyn SpillFile>, u64)>,
+    /// The file that is being filled.
+    current: Option<CurrentFile>,
 }
 
-/// A sequence of values in a temporary file.
+/// The spill file that a [`SpillWriter`] appends to.
+struct CurrentFile {
+    /// The file, which exists only while a [`SpillExtent`] refers to it.
+    file: Weak<dyn SpillFile>,
+    length: u64,
+}
+
+/// A sequence of values in a spill file.
 #[doc(hidden)]
 #[derive(Clone)]
 pub struct SpillExtent {
     file: Arc<dyn SpillFile>,
-    bytes: std::ops::Range<u64>,
+    /// The range of the file that has not been read yet.
+    bytes: Range<u64>,
 }
 
 impl SpillWriter {
     pub(crate) fn new(budget: &Arc<MemoryBudget>) -> Self {
         Self {
             budget: Arc::clone(budget),
-            file: None,
+            current: None,
         }
     }
 
+    /// Returns the file to write to and its length. Creates a file if the current file is full or
+    /// has been freed.
+    fn take_file(&mut self) -> Result<(Arc<dyn SpillFile>, u64)> {
+        if let Some(current) = self.current.take()
+            && current.length < MAX_FILE_BYTES
+            && let Some(file) = current.file.upgrade()
+        {
+            return Ok((file, current.length));
+        }
+        Ok((self.budget.file()?, 0))
+    }
+
+    /// Writes `values` to a spill file, and returns the extent from which to read them back.
     pub(crate) fn put<T: Serialize>(
         &mut self,
         values: impl IntoIterator<Item = T>,
     ) -> Result<SpillExtent> {
-        let open = self
-            .file
-            .take()
-            .filter(|&(_, length)| length < LARGEST_FILE);
-        let (file, start) = match open.and_then(|(file, length)| Some((file.upgrade()?, length))) {
-            Some(open) => open,
-            None => (self.budget.file()?, 0),
-        };
-        let (mut values, mut block, mut end) =
-            (values.into_iter().peekable(), vec![0; HEAD], start);
+        let (file, start) = self.take_file()?;
+        let mut values = values.into_iter().peekable();
+        let mut block = vec![0; HEADER_BYTES];
+        let mut end = start;
         while let Some(value) = values.next() {
             codec::append(&mut block, &value)?;
-            if block.len() >= BLOCK || values.peek().is_none() {
+            if block.len() >= BLOCK_BYTES || values.peek().is_none() {
                 let length = block.len() as u64;
-                block[..HEAD].copy_from_slice(&length.to_le_bytes());
+                block[..HEADER_BYTES].copy_from_slice(&length.to_le_bytes());
                 file.write(end, &block)?;
                 end += length;
-                block.truncate(HEAD);
+                block.truncate(HEADER_BYTES);
             }
         }
-        self.file = Some((Arc::downgrade(&file), end));
+        self.current = Some(CurrentFile {
+            file: Arc::downgrade(&file),
+            length: end,
+        });
         Ok(SpillExtent {
             file,
             bytes: start..end,
@@ -72,18 +92,20 @@ impl SpillWriter {
 }
 
 impl SpillExtent {
-    /// Takes the values of the next block. There are none only at the end.
+    /// Reads the values of the next block. The result is empty only at the end of the extent.
     pub(crate) fn next_block<T: DeserializeOwned>(&mut self) -> Result<Vec<T>> {
-        let (mut head, mut values) = ([0; HEAD], Vec::new());
-        if !self.bytes.is_empty() {
-            self.file.read(self.bytes.start, &mut head)?;
-            let mut block = vec![0; u64::from_le_bytes(head) as usize];
-            self.file.read(self.bytes.start, &mut block)?;
-            self.bytes.start += block.len() as u64;
-            let mut rest = block.get(HEAD..).unwrap_or_default();
-            while !rest.is_empty() {
-                values.push(codec::take(&mut rest)?);
-            }
+        let mut values = Vec::new();
+        if self.bytes.is_empty() {
+            return Ok(values);
+        }
+        let mut header = [0; HEADER_BYTES];
+        self.file.read(self.bytes.start, &mut header)?;
+        let mut block = vec![0; u64::from_le_bytes(header) as usize];
+        self.file.read(self.bytes.start, &mut block)?;
+        self.bytes.start += block.len() as u64;
+        let mut rest = block.get(HEADER_BYTES..).unwrap_or_default();
+        while !rest.is_empty() {
+            values.push(codec::take(&mut rest)?);
         }
         Ok(values)
     }

@@ -1,14 +1,17 @@
-//! The keys of one table that have been moved out of memory.
+//! The *cold* keys of one table, which are the keys that have been evicted from memory to disk.
 //!
-//! A cold key is read once and never changed, so it is kept in a small log-structured merge tree without tombstones. Each
-//! eviction writes a *run*, and each key in it gets a serial number. Taking a key writes nothing: it clears that number's bit in
-//! memory, and the next merge of runs leaves its entries out. A run is one file of three [`Sorted`] sections:
+//! A cold key is read once and never changed, so cold keys are kept in a small log-structured merge
+//! tree without tombstones. Each eviction writes a *run*, and each key in the run gets a serial
+//! number. Taking a key back into memory writes nothing: it clears the serial number's bit in
+//! memory, and the next merge of runs leaves the key's entries out.
 //!
-//! | Order | Bytes |
+//! A run is one file with three [`SortedSection`]s:
+//!
+//! | Sort key | Payload |
 //! | --- | --- |
-//! | When the key is due in event time | Its hash |
-//! | When it is due by the clock | Its hash |
-//! | Its hash | Its [`Ticket`], the encoded key after its length, and the record that a checkpoint would hold |
+//! | The event time at which the key is due | The key's hash |
+//! | The processing time at which the key is due | The key's hash |
+//! | The key's hash | The [`Ticket`], the key's length, the key, and its checkpoint record |
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -17,23 +20,31 @@ use foldhash::HashMap;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
-use crate::spill::sorted::{Entry, Scan, Sorted, SortedWriter, merge, words};
+use crate::spill::sorted::{Entry, Scan, SortedSection, SortedWriter, merge, split_words};
 use crate::spill::{MemoryBudget, Meter};
 use crate::time::Timestamp;
 
+/// The index of event time, in arrays by time domain and among a run's sections.
+pub(super) const EVENT_TIME: usize = 0;
+/// The index of processing time, in arrays by time domain and among a run's sections.
+pub(super) const PROCESSING_TIME: usize = 1;
+/// The index of the section that holds the keys and their records.
 const RECORDS: usize = 2;
-/// A run is merged with all later ones once they are this many times its size. That bounds the runs, the rewriting, and
-/// the room that taken keys keep.
-const MERGE_AT: u64 = 3;
-/// How many keys share a word of a Bloom filter, unless the filter would be too large. About 1% of other keys then pass.
-const KEYS_PER_WORD: usize = 5;
+/// A run is merged with all later runs once their total size is this many times its own size. This
+/// bounds the number of runs, the amount of rewriting, and the disk space that taken keys occupy.
+const MERGE_SIZE_RATIO: u64 = 3;
+/// The number of keys for each word of a run's Bloom filter, unless the filter would be too large.
+/// This gives about 1% false positives.
+const KEYS_PER_FILTER_WORD: usize = 5;
 
-/// What is known about a key without its state. [`Timestamp::MAX`] stands for nothing.
+/// The facts about a cold key that are available without decoding its state. [`Timestamp::MAX`]
+/// stands for "none".
 #[derive(Clone, Copy)]
 pub(crate) struct Ticket {
-    /// When it needs a visit, by event time and by the clock.
+    /// The times at which the key's owner must process the key, indexed by time domain:
+    /// [`EVENT_TIME`] and then [`PROCESSING_TIME`].
     pub(crate) due: [Timestamp; 2],
-    /// Where it holds the watermark.
+    /// The key's watermark hold.
     pub(crate) hold: Timestamp,
 }
 
@@ -46,329 +57,459 @@ impl Default for Ticket {
     }
 }
 
-fn order_of(time: Timestamp) -> u64 {
+/// Converts a time to an unsigned sort key with the same order.
+fn sort_key_of(time: Timestamp) -> u64 {
     (time.as_micros() ^ i64::MIN).cast_unsigned()
 }
 
-fn time_of(order: u64) -> Timestamp {
-    Timestamp::from_micros(order.cast_signed() ^ i64::MIN)
+/// Converts a sort key back to a time.
+fn time_of(sort_key: u64) -> Timestamp {
+    Timestamp::from_micros(sort_key.cast_signed() ^ i64::MIN)
 }
 
-/// A key that has been taken.
-pub(super) struct Taken {
+/// A cold key that has been taken out of its run.
+pub(super) struct TakenKey {
     pub(super) ticket: Ticket,
+    /// The encoded key.
     pub(super) key: Vec<u8>,
+    /// The key's state, as a checkpoint record.
     pub(super) record: Vec<u8>,
 }
 
-fn unpack(bytes: &[u8]) -> Result<(Ticket, &[u8], &[u8])> {
-    let parts = words(bytes).and_then(|([event, clock, hold, length], rest)| {
-        let (key, record) = rest.split_at_checked(length as usize)?;
-        Some((
-            Ticket {
-                due: [event, clock].map(time_of),
-                hold: time_of(hold),
-            },
+/// The payload of an entry in the [`RECORDS`] section.
+struct Payload<'a> {
+    ticket: Ticket,
+    key: &'a [u8],
+    record: &'a [u8],
+}
+
+impl<'a> Payload<'a> {
+    fn parse(bytes: &'a [u8]) -> Result<Self> {
+        let ([event_time, processing_time, hold, key_length], rest) =
+            split_words(bytes).ok_or_else(damaged)?;
+        let (key, record) = rest
+            .split_at_checked(key_length as usize)
+            .ok_or_else(damaged)?;
+        let ticket = Ticket {
+            due: [time_of(event_time), time_of(processing_time)],
+            hold: time_of(hold),
+        };
+        Ok(Self {
+            ticket,
             key,
             record,
-        ))
-    });
-    parts.ok_or_else(damaged)
+        })
+    }
 }
 
+/// Returns the error for a spill file that does not hold what was written to it.
 fn damaged() -> Error {
-    Error::failed("spilled state is damaged").help("name a folder on a sound disk with --spill-dir")
+    Error::failed("spilled state is damaged")
+        .help("choose a folder on a working disk with --spill-dir")
 }
 
-/// The serial numbers of the keys that have not been taken.
+/// The set of the serial numbers of the keys that have not been taken.
 #[derive(Default)]
-struct Live {
+struct LiveSerials {
+    /// A sparse bitmap, with one word for each 64 serial numbers. Words that are zero are removed.
     words: HashMap<u64, u64>,
+    /// The number of serial numbers in the set.
     len: usize,
+    /// The last serial number that was issued.
     issued: u64,
 }
 
-impl Live {
+impl LiveSerials {
+    /// Adds a new serial number to the set, and returns the number.
     fn issue(&mut self) -> u64 {
-        (self.issued, self.len) = (self.issued + 1, self.len + 1);
+        self.issued += 1;
+        self.len += 1;
         *self.words.entry(self.issued / 64).or_default() |= 1 << (self.issued % 64);
         self.issued
     }
 
-    fn has(&self, serial: u64) -> bool {
+    fn contains(&self, serial: u64) -> bool {
         self.words
             .get(&(serial / 64))
             .is_some_and(|word| word >> (serial % 64) & 1 == 1)
     }
 
-    fn take(&mut self, entry: Entry<'_>) -> Result<Taken> {
-        let word =
-            self.words.remove(&(entry.serial / 64)).unwrap_or(0) & !(1 << (entry.serial % 64));
-        self.words
-            .extend((word != 0).then_some((entry.serial / 64, word)));
+    /// Removes an entry's serial number from the set, and returns the entry's key. The entry must
+    /// be from the [`RECORDS`] section.
+    fn take(&mut self, entry: Entry<'_>) -> Result<TakenKey> {
+        let index = entry.serial / 64;
+        let word = self.words.remove(&index).unwrap_or(0) & !(1 << (entry.serial % 64));
+        if word != 0 {
+            self.words.insert(index, word);
+        }
         self.len -= 1;
-        unpack(entry.bytes).map(|(ticket, key, record)| Taken {
-            ticket,
-            key: key.to_vec(),
-            record: record.to_vec(),
+        let payload = Payload::parse(entry.bytes)?;
+        Ok(TakenKey {
+            ticket: payload.ticket,
+            key: payload.key.to_vec(),
+            record: payload.record.to_vec(),
         })
     }
 }
 
+/// One of the three sections of a [`Run`].
+struct Section {
+    sorted: Arc<SortedSection>,
+    /// The scan behind [`Run::first_live`], once that has been called. All the keys before the
+    /// scan's position have been taken.
+    scan: Option<Scan>,
+}
+
+/// An immutable file of cold keys.
 #[derive(Default)]
 struct Run {
-    /// Each with how far its entries have been taken in order, once any has.
-    sections: Vec<(Arc<Sorted>, Option<Scan>)>,
+    sections: Vec<Section>,
+    /// A Bloom filter of the keys' hashes.
     filter: Vec<u64>,
-    keys: usize,
+    /// The number of keys that were written, including the keys that have since been taken.
+    key_count: usize,
 }
 
 impl Run {
+    /// Returns the size of the file in bytes.
     fn size(&self) -> u64 {
-        self.sections.last().map_or(0, |(section, _)| section.end())
+        self.sections
+            .last()
+            .map_or(0, |section| section.sorted.end())
     }
 
-    /// A hash's word of the filter, and its bits there.
-    fn bits_of(&self, hash: u64) -> (usize, u64) {
+    /// Returns the index of a hash's word in the Bloom filter, and the hash's bits in that word.
+    fn filter_bits(&self, hash: u64) -> (usize, u64) {
+        let word = ((hash >> 32) * self.filter.len() as u64) >> 32;
         let bits = [0, 6, 12, 18, 24]
             .iter()
             .fold(0, |bits, shift| bits | 1 << (hash >> shift & 63));
-        (
-            (((hash >> 32) * self.filter.len() as u64) >> 32) as usize,
-            bits,
-        )
+        (word as usize, bits)
     }
 
+    /// Takes the live key that has the given hash and satisfies `is_wanted`, if the run has one.
     fn take(
         &self,
         hash: u64,
-        live: &mut Live,
-        is_it: impl Fn(Entry<'_>) -> bool,
-    ) -> Result<Option<Taken>> {
-        let (word, bits) = self.bits_of(hash);
-        if self.filter[word] & bits == bits {
-            let mut scan = self.sections[RECORDS].0.search(hash)?;
-            while let Some(entry) = scan.entry().filter(|entry| entry.order == hash) {
-                if live.has(entry.serial) && is_it(entry) {
-                    return live.take(entry).map(Some);
-                }
-                scan.advance()?;
+        live: &mut LiveSerials,
+        is_wanted: impl Fn(Entry<'_>) -> bool,
+    ) -> Result<Option<TakenKey>> {
+        let (word, bits) = self.filter_bits(hash);
+        if self.filter[word] & bits != bits {
+            return Ok(None);
+        }
+        let mut scan = self.sections[RECORDS].sorted.search(hash)?;
+        while let Some(entry) = scan.entry()
+            && entry.sort_key == hash
+        {
+            if live.contains(entry.serial) && is_wanted(entry) {
+                return live.take(entry).map(Some);
             }
+            scan.advance()?;
         }
         Ok(None)
     }
 
-    /// The first entry of a section whose key has not been taken.
-    fn first(&mut self, section: usize, live: &Live) -> Result<Option<Entry<'_>>> {
-        let scan = match &mut self.sections[section] {
-            (_, Some(scan)) => scan,
-            (sorted, scan) => scan.insert(sorted.scan(0)?),
+    /// Returns the first entry of a section whose key has not been taken.
+    fn first_live(&mut self, section: usize, live: &LiveSerials) -> Result<Option<Entry<'_>>> {
+        let Section { sorted, scan } = &mut self.sections[section];
+        let scan = match scan {
+            Some(scan) => scan,
+            None => scan.insert(sorted.scan(0)?),
         };
-        while scan.entry().is_some_and(|entry| !live.has(entry.serial)) {
+        while scan
+            .entry()
+            .is_some_and(|entry| !live.contains(entry.serial))
+        {
             scan.advance()?;
         }
         Ok(scan.entry())
     }
 }
 
-/// The order and the serial number of an entry that has not been written, and where its bytes are.
-type Unwritten = (u64, u64, Range<usize>);
-
-pub(super) struct Cold {
-    budget: Arc<MemoryBudget>,
-    /// Oldest first.
-    runs: Vec<Run>,
-    live: Live,
-    /// For each kind of time, one before which no key is due.
-    next: [Timestamp; 2],
-    unwritten: (Vec<u8>, [Vec<Unwritten>; 3]),
-    /// The most bytes of those. A filter may have a quarter as many.
-    room: usize,
+/// An entry that has not been written to a run yet.
+struct BufferedEntry {
+    sort_key: u64,
+    serial: u64,
+    /// The range of the entry's payload in [`WriteBuffer::bytes`].
+    payload: Range<usize>,
 }
 
-impl Cold {
+/// The keys that will form the next run.
+#[derive(Default)]
+struct WriteBuffer {
+    /// The payloads of all the entries.
+    bytes: Vec<u8>,
+    /// The unsorted entries of each section.
+    sections: [Vec<BufferedEntry>; 3],
+}
+
+impl WriteBuffer {
+    /// Returns the bytes that the payloads and the entries take.
+    fn size(&self) -> usize {
+        let entry_count: usize = self.sections.iter().map(Vec::len).sum();
+        self.bytes.len() + entry_count * size_of::<BufferedEntry>()
+    }
+}
+
+/// The key that is due first in one run. The derived order is by due time, and then by age.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct DueKey {
+    due: Timestamp,
+    serial: u64,
+    hash: u64,
+    /// The index of the run.
+    run: usize,
+}
+
+/// A function that writes the next entry of a section.
+type WriteEntry<'a> = &'a mut dyn FnMut(Entry<'_>) -> Result<()>;
+
+/// The cold keys of one table.
+pub(super) struct ColdKeys {
+    budget: Arc<MemoryBudget>,
+    /// The runs, oldest first.
+    runs: Vec<Run>,
+    live: LiveSerials,
+    /// For each time domain, a time before which no key is due.
+    next_due: [Timestamp; 2],
+    buffer: WriteBuffer,
+    /// The size at which `buffer` is written out. A Bloom filter may take a quarter of this size.
+    max_buffer_bytes: usize,
+}
+
+impl ColdKeys {
     pub(super) fn new(meter: &Meter) -> Self {
         Self {
             budget: Arc::clone(meter.budget()),
             runs: Vec::new(),
-            live: Live::default(),
-            next: [Timestamp::MAX; 2],
-            unwritten: Default::default(),
-            room: (meter.share() / 6).clamp(1 << 16, 1 << 30),
+            live: LiveSerials::default(),
+            next_due: [Timestamp::MAX; 2],
+            buffer: WriteBuffer::default(),
+            max_buffer_bytes: (meter.share() / 6).clamp(1 << 16, 1 << 30),
         }
     }
 
+    /// Returns the number of cold keys.
     pub(super) fn len(&self) -> usize {
         self.live.len
     }
 
-    pub(super) fn next(&self, domain: usize) -> Timestamp {
-        self.next[domain]
+    /// Returns a time before which no key is due in the given time domain.
+    pub(super) fn next_due(&self, domain: usize) -> Timestamp {
+        self.next_due[domain]
     }
 
-    /// Adds a key that is absent. [`Self::flush`] must follow the last.
+    /// Adds a key that is not cold yet. Call [`Self::flush`] after the last key.
     pub(super) fn put(&mut self, key: &[u8], ticket: Ticket, record: &[u8]) -> Result<()> {
-        let (hash, serial, (bytes, sections)) =
-            (xxh3_64(key), self.live.issue(), &mut self.unwritten);
-        let ([event, clock], start) = (ticket.due.map(order_of), bytes.len());
-        let head =
-            [hash, event, clock, order_of(ticket.hold), key.len() as u64].map(u64::to_le_bytes);
-        [head.as_flattened(), key, record]
-            .iter()
-            .for_each(|part| bytes.extend_from_slice(part));
+        let hash = xxh3_64(key);
+        let serial = self.live.issue();
+        let WriteBuffer { bytes, sections } = &mut self.buffer;
+
+        // The hash is the payload in the two time sections, and the rest is the `Payload`.
+        let start = bytes.len();
         let after_hash = start + size_of_val(&hash);
-        sections[RECORDS].push((hash, serial, after_hash..bytes.len()));
-        for (domain, due) in ticket
-            .due
-            .into_iter()
-            .enumerate()
-            .filter(|&(_, due)| due != Timestamp::MAX)
-        {
-            self.next[domain] = self.next[domain].min(due);
-            sections[domain].push((order_of(due), serial, start..after_hash));
+        let header = [
+            hash,
+            sort_key_of(ticket.due[EVENT_TIME]),
+            sort_key_of(ticket.due[PROCESSING_TIME]),
+            sort_key_of(ticket.hold),
+            key.len() as u64,
+        ];
+        bytes.extend_from_slice(header.map(u64::to_le_bytes).as_flattened());
+        bytes.extend_from_slice(key);
+        bytes.extend_from_slice(record);
+
+        sections[RECORDS].push(BufferedEntry {
+            sort_key: hash,
+            serial,
+            payload: after_hash..bytes.len(),
+        });
+        for domain in [EVENT_TIME, PROCESSING_TIME] {
+            let due = ticket.due[domain];
+            if due != Timestamp::MAX {
+                self.next_due[domain] = self.next_due[domain].min(due);
+                sections[domain].push(BufferedEntry {
+                    sort_key: sort_key_of(due),
+                    serial,
+                    payload: start..after_hash,
+                });
+            }
         }
-        let size = bytes.len()
-            + sections
-                .iter()
-                .map(|entries| size_of_val(&entries[..]))
-                .sum::<usize>();
-        if size > self.room {
-            self.flush()
-        } else {
-            Ok(())
+        if self.buffer.size() > self.max_buffer_bytes {
+            self.flush()?;
         }
+        Ok(())
     }
 
+    /// Writes the buffered keys as a new run, and merges runs if that is due.
     pub(super) fn flush(&mut self) -> Result<()> {
-        let (bytes, mut sections) = std::mem::take(&mut self.unwritten);
-        if bytes.is_empty() {
+        if self.buffer.bytes.is_empty() {
             return Ok(());
         }
-        self.add_run(sections[RECORDS].len(), |section, _, write| {
-            sections[section].sort_unstable_by_key(|&(order, ..)| order);
-            let mut entries = sections[section].drain(..);
-            entries.try_for_each(|(order, serial, range)| {
-                write(Entry {
-                    order,
-                    serial,
-                    bytes: &bytes[range],
-                })
-            })
-        })?;
-        drop((bytes, sections));
+        self.write_buffer()?;
+        self.compact()
+    }
 
-        let (mut later, mut from) = (0, None);
+    /// Writes the buffered keys as a new run, and frees the buffer.
+    fn write_buffer(&mut self) -> Result<()> {
+        let WriteBuffer {
+            bytes,
+            mut sections,
+        } = std::mem::take(&mut self.buffer);
+        self.add_run(sections[RECORDS].len(), |section, _, write| {
+            sections[section].sort_unstable_by_key(|entry| entry.sort_key);
+            for entry in sections[section].drain(..) {
+                write(Entry {
+                    sort_key: entry.sort_key,
+                    serial: entry.serial,
+                    bytes: &bytes[entry.payload],
+                })?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Finds the oldest run that the later runs outweigh by [`MERGE_SIZE_RATIO`], and merges that
+    /// run with all the later runs. The merge drops the keys that have been taken.
+    fn compact(&mut self) -> Result<()> {
+        let mut later_bytes = 0;
+        let mut first_to_merge = None;
         for (index, run) in self.runs.iter().enumerate().rev() {
-            from = (later >= run.size() * MERGE_AT).then_some(index).or(from);
-            later += run.size();
+            if later_bytes >= run.size() * MERGE_SIZE_RATIO {
+                first_to_merge = Some(index);
+            }
+            later_bytes += run.size();
         }
-        let Some(merged) = from.map(|from| self.runs.split_off(from)) else {
+        let Some(first_to_merge) = first_to_merge else {
             return Ok(());
         };
-        self.add_run(
-            merged.iter().map(|run| run.keys).sum(),
-            |section, live, write| {
-                merge(scans(&merged, section, 0)?, |entry| {
-                    live.has(entry.serial)
-                        .then(|| write(entry))
-                        .transpose()
-                        .map(|_| true)
-                })
-            },
-        )
+        let merged = self.runs.split_off(first_to_merge);
+        let max_keys = merged.iter().map(|run| run.key_count).sum();
+        self.add_run(max_keys, |section, live, write| {
+            merge(scans(&merged, section, 0)?, |entry| {
+                if live.contains(entry.serial) {
+                    write(entry)?;
+                }
+                Ok(true)
+            })
+        })
     }
 
-    /// Writes a run of at most `keys`. `fill` gives the entries of each section, in order.
+    /// Writes a run of at most `max_keys` keys. `fill` is called with the index of each section,
+    /// and must pass the section's entries, in order, to the function that it is given.
     fn add_run(
         &mut self,
-        keys: usize,
-        mut fill: impl FnMut(usize, &Live, &mut dyn FnMut(Entry<'_>) -> Result<()>) -> Result<()>,
+        max_keys: usize,
+        mut fill: impl FnMut(usize, &LiveSerials, WriteEntry<'_>) -> Result<()>,
     ) -> Result<()> {
-        let words = (keys.min(self.len()) / KEYS_PER_WORD).min(self.room / 4 / size_of::<u64>());
-        let (file, mut run) = (
-            self.budget.file()?,
-            Run {
-                filter: vec![0; words + 1],
-                ..Run::default()
-            },
-        );
-        for section in 0..=RECORDS {
+        let max_filter_words = self.max_buffer_bytes / 4 / size_of::<u64>();
+        let filter_words = (max_keys.min(self.len()) / KEYS_PER_FILTER_WORD).min(max_filter_words);
+        let file = self.budget.file()?;
+        let mut run = Run {
+            filter: vec![0; filter_words + 1],
+            ..Run::default()
+        };
+        for section in [EVENT_TIME, PROCESSING_TIME, RECORDS] {
             let mut writer = SortedWriter::new(&file, run.size());
             fill(section, &self.live, &mut |entry| {
                 if section == RECORDS {
-                    let (word, bits) = run.bits_of(entry.order);
-                    (run.filter[word], run.keys) = (run.filter[word] | bits, run.keys + 1);
+                    let (word, bits) = run.filter_bits(entry.sort_key);
+                    run.filter[word] |= bits;
+                    run.key_count += 1;
                 }
                 writer.push(entry)
             })?;
-            run.sections.push((writer.finish()?, None));
+            run.sections.push(Section {
+                sorted: writer.finish()?,
+                scan: None,
+            });
         }
         self.runs.push(run);
         Ok(())
     }
 
-    pub(super) fn take(&mut self, key: &[u8]) -> Result<Option<Taken>> {
+    /// Takes the key with the given encoding, if the key is cold.
+    pub(super) fn take(&mut self, key: &[u8]) -> Result<Option<TakenKey>> {
         let hash = xxh3_64(key);
-        let is_it = |entry: Entry<'_>| unpack(entry.bytes).is_ok_and(|(_, other, _)| other == key);
-        let mut found = self
-            .runs
-            .iter()
-            .rev()
-            .map(|run| run.take(hash, &mut self.live, is_it));
-        found.find_map(Result::transpose).transpose()
+        let has_key =
+            |entry: Entry<'_>| Payload::parse(entry.bytes).is_ok_and(|payload| payload.key == key);
+        for run in self.runs.iter().rev() {
+            if let Some(taken) = run.take(hash, &mut self.live, has_key)? {
+                return Ok(Some(taken));
+            }
+        }
+        Ok(None)
     }
 
-    /// Takes the key that is due first, if that is by `time`. At the end of time all are due.
-    pub(super) fn take_due(&mut self, domain: usize, time: Timestamp) -> Result<Option<Taken>> {
+    /// Takes the key that is due first in the given time domain, if the key is due at or before
+    /// `time`. At [`Timestamp::MAX`], every key is due.
+    pub(super) fn take_due(&mut self, domain: usize, time: Timestamp) -> Result<Option<TakenKey>> {
         if time == Timestamp::MAX {
-            while let Some(run) = self.runs.last_mut() {
-                if let Some(entry) = run.first(RECORDS, &self.live)? {
-                    return self.live.take(entry).map(Some);
-                }
-                self.runs.pop();
-            }
-            return Ok(None);
+            return self.take_any();
         }
-        let mut firsts = Vec::new();
+        let mut candidates = Vec::new();
         for (index, run) in self.runs.iter_mut().enumerate() {
-            if let Some(entry) = run.first(domain, &self.live)? {
-                let ([hash], _) = words(entry.bytes).ok_or_else(damaged)?;
-                firsts.push((time_of(entry.order), entry.serial, hash, index));
+            if let Some(entry) = run.first_live(domain, &self.live)? {
+                let ([hash], _) = split_words(entry.bytes).ok_or_else(damaged)?;
+                candidates.push(DueKey {
+                    due: time_of(entry.sort_key),
+                    serial: entry.serial,
+                    hash,
+                    run: index,
+                });
             }
         }
-        let first = firsts.into_iter().min();
-        self.next[domain] = first.map_or(Timestamp::MAX, |(due, ..)| due);
-        let Some((_, serial, hash, run)) = first.filter(|&(due, ..)| due <= time) else {
+        let first = candidates.into_iter().min();
+        self.next_due[domain] = first.map_or(Timestamp::MAX, |first| first.due);
+        let Some(first) = first.filter(|first| first.due <= time) else {
             return Ok(None);
         };
-        self.runs[run]
-            .take(hash, &mut self.live, |entry| entry.serial == serial)?
-            .ok_or_else(damaged)
-            .map(Some)
+        let has_serial = |entry: Entry<'_>| entry.serial == first.serial;
+        let taken = self.runs[first.run].take(first.hash, &mut self.live, has_serial)?;
+        Ok(Some(taken.ok_or_else(damaged)?))
     }
 
-    /// Visits the records from a hash on, until `wants_more` is false. Returns the hash to go on from, if any is left.
+    /// Takes any key, and drops the runs that are used up.
+    fn take_any(&mut self) -> Result<Option<TakenKey>> {
+        while let Some(run) = self.runs.last_mut() {
+            if let Some(entry) = run.first_live(RECORDS, &self.live)? {
+                return self.live.take(entry).map(Some);
+            }
+            self.runs.pop();
+        }
+        Ok(None)
+    }
+
+    /// Visits the keys' records in the order of their hashes, starting at `from_hash`, until
+    /// `wants_more` returns false. Returns the hash from which to resume, if any entry is left.
     pub(super) fn records(
         &self,
-        from: u64,
+        from_hash: u64,
         mut wants_more: impl FnMut(&[u8]) -> bool,
     ) -> Result<Option<u64>> {
-        let (mut last, mut stopped) = (None, None);
-        merge(scans(&self.runs, RECORDS, from)?, |entry| {
-            if last.is_some_and(|last| last != entry.order) {
-                stopped = Some(entry.order);
-            } else if self.live.has(entry.serial) && !wants_more(unpack(entry.bytes)?.2) {
-                last = Some(entry.order);
+        // A visit resumes at a hash, so it must finish all the keys that share the last hash.
+        let mut last_hash = None;
+        let mut resume_hash = None;
+        merge(scans(&self.runs, RECORDS, from_hash)?, |entry| {
+            if last_hash.is_some_and(|last_hash| last_hash != entry.sort_key) {
+                resume_hash = Some(entry.sort_key);
+                return Ok(false);
             }
-            Ok(stopped.is_none())
+            if self.live.contains(entry.serial) && !wants_more(Payload::parse(entry.bytes)?.record)
+            {
+                last_hash = Some(entry.sort_key);
+            }
+            Ok(true)
         })?;
-        Ok(stopped)
+        Ok(resume_hash)
     }
 }
 
+/// Opens a scan of one section of each run, starting at the sort key `from`.
 fn scans(runs: &[Run], section: usize, from: u64) -> Result<Vec<Scan>> {
     runs.iter()
-        .map(|run| run.sections[section].0.scan(from))
+        .map(|run| run.sections[section].sorted.scan(from))
         .collect()
 }
 
@@ -385,12 +526,14 @@ mod tests {
     fn it_agrees_with_a_map_in_few_runs_that_stay_in_proportion_to_it() {
         for seed in 0..6 {
             let mut random = SmallRng::seed_from_u64(seed);
-            let mut cold = Cold::new(&Meter::new(&MemoryBudget::in_memory(0)));
-            let (mut model, keys, mut peak) = (BTreeMap::new(), [20, 2_000][seed as usize % 2], 0);
+            let mut cold = ColdKeys::new(&Meter::new(&MemoryBudget::in_memory(0)));
+            let mut model = BTreeMap::new();
+            let keys = [20, 2_000][seed as usize % 2];
+            let mut peak = 0;
             for now in 0..300 {
                 for _ in 0..random.random_range(0..60) {
                     let key = random.random_range(0_u32..keys).to_le_bytes().to_vec();
-                    if cold.unwritten.0.is_empty() && random.random_ratio(9, 10) {
+                    if cold.buffer.bytes.is_empty() && random.random_ratio(9, 10) {
                         let taken = cold
                             .take(&key)
                             .unwrap()
@@ -431,7 +574,8 @@ mod tests {
                         && cold.runs.iter().map(Run::size).sum::<u64>() <= 6 * peak
                 );
 
-                let (domain, time) = (now as usize % 2, Timestamp::from_secs(now));
+                let domain = now as usize % 2;
+                let time = Timestamp::from_secs(now);
                 while let Some(taken) = cold.take_due(domain, time).unwrap() {
                     assert!(taken.ticket.due[domain] <= time);
                     assert_eq!(
@@ -444,9 +588,12 @@ mod tests {
                     .map(|(due, _)| due[domain])
                     .min()
                     .unwrap_or(Timestamp::MAX);
-                assert!(cold.next(domain) == first && first > time && cold.len() == model.len());
+                assert!(
+                    cold.next_due(domain) == first && first > time && cold.len() == model.len()
+                );
             }
-            let (mut from, mut seen) = (Some(0), Vec::new());
+            let mut from = Some(0);
+            let mut seen = Vec::new();
             while let Some(hash) = from {
                 let visit = |record: &[u8]| {
                     seen.push(record.to_vec());
@@ -456,7 +603,7 @@ mod tests {
             }
             seen.sort();
             assert!(seen.iter().eq(model.values().map(|(_, record)| record)));
-            while let Some(taken) = cold.take_due(0, Timestamp::MAX).unwrap() {
+            while let Some(taken) = cold.take_due(EVENT_TIME, Timestamp::MAX).unwrap() {
                 assert!(model.remove(&taken.key).is_some());
             }
             assert!(model.is_empty() && cold.runs.is_empty() && cold.live.words.is_empty());

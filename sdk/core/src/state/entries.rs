@@ -1,10 +1,13 @@
-//! State by key and window that is made of a small head and of rows, and is stored row by row.
+//! The state of the keyed operator, with one *entry* for each key and window.
+//!
+//! An entry has a small head, a sorted map of rows, and a queue of waiting elements. A checkpoint
+//! stores the head and only the rows that have changed.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::cold::Ticket;
-use super::journal::Logged;
+use super::journal::KeyState;
 use super::rows::{Patch, Rows};
 use super::store::Store;
 use super::table::Slot;
@@ -15,21 +18,27 @@ use crate::model::window::Interval;
 use crate::spill::weight;
 use crate::time::Timestamp;
 
-/// A place in a queue: the event time in microseconds, a rank among equal times, and the order of arrival.
+/// A position in an entry's queue: the event time in microseconds, a rank among equal times, and a
+/// sequence number of arrival. Checkpoints store this tuple.
 pub(crate) type Turn = (i64, u8, u64);
 
+/// The state of one key and window. `H` is the type of the head, `P` of a row's key, `R` of a row's
+/// value, and `W` of a waiting element.
 pub(crate) struct Entry<H, P, R, W> {
-    /// It is written whole whenever anything in the entry has changed.
+    /// The small part of the state, which is written whole whenever anything in the entry has
+    /// changed.
     pub(crate) head: H,
+    /// The large part of the state, which is written row by row.
     pub(crate) rows: Rows<P, R>,
-    /// Elements that wait for their turn.
+    /// The elements that wait to be processed in event-time order.
     pub(crate) queue: Rows<Turn, W>,
 }
 
-/// What a record holds for an entry that exists.
+/// The content of an entry's checkpoint record: the head, the patch of the rows, and the patch of
+/// the queue. The record of a removed entry holds `None` instead.
 type Stored<H, P, R, W> = (H, Patch<P, R>, Patch<Turn, W>);
 
-impl<K: Key, H, P: Data + Ord, R: Data, W: Data> Logged<(K, Interval)> for Entry<H, P, R, W>
+impl<K: Key, H, P: Data + Ord, R: Data, W: Data> KeyState<(K, Interval)> for Entry<H, P, R, W>
 where
     H: Default + Serialize + DeserializeOwned,
 {
@@ -48,18 +57,16 @@ where
         floor: Timestamp,
     ) -> Result<Option<usize>> {
         let stored = record.next_window::<Option<Stored<H, P, R, W>>>(floor)?;
-        Ok(stored
-            .and_then(|(_, stored)| stored)
-            .map(|(head, rows, queue)| {
-                let parts = rows.1.len() + queue.1.len();
-                self.head = head;
-                self.rows.apply(rows);
-                self.queue.apply(queue);
-                parts
-            }))
+        let Some((_, Some((head, rows, queue)))) = stored else {
+            return Ok(None);
+        };
+        self.head = head;
+        let row_count = self.rows.apply(rows);
+        let queue_count = self.queue.apply(queue);
+        Ok(Some(row_count + queue_count))
     }
 
-    fn parts(&self) -> usize {
+    fn part_count(&self) -> usize {
         self.rows.len() + self.queue.len()
     }
 
@@ -67,9 +74,9 @@ where
         size_of::<Self>() + weight(&self.head) + self.rows.weight() + self.queue.weight()
     }
 
-    fn change_all(&mut self) {
-        self.rows.change_all();
-        self.queue.change_all();
+    fn mark_all_changed(&mut self) {
+        self.rows.mark_all_changed();
+        self.queue.mark_all_changed();
     }
 
     fn write(
@@ -79,12 +86,10 @@ where
         records: &mut RecordWriter<'_>,
     ) -> Result<bool> {
         if from.is_none() {
-            Logged::<(K, Interval)>::change_all(self);
+            KeyState::<(K, Interval)>::mark_all_changed(self);
         }
-        let (is_whole, stored) = (
-            self.rows.is_all_changed() && self.queue.is_all_changed(),
-            Some((&self.head, &self.rows, &self.queue)),
-        );
+        let is_whole = self.rows.is_all_changed() && self.queue.is_all_changed();
+        let stored = Some((&self.head, &self.rows, &self.queue));
         records.write::<K, _, Option<Stored<H, P, R, W>>>(
             key,
             None,
@@ -104,32 +109,36 @@ where
     }
 }
 
-/// Whoever changes an entry must get it through [`Self::change`].
+/// A store of entries by key and window. To change the stored part of an entry, get the entry
+/// through [`Self::change`].
 pub(crate) type Entries<K, E> = Store<(K, Interval), E>;
 
 impl<K: Key, H: Default + Serialize + DeserializeOwned, P: Data + Ord, R: Data, W: Data>
     Entries<K, Entry<H, P, R, W>>
 {
-    /// The slot of an entry, which is added if it is new, with its ticket if it was cold.
+    /// Returns the slot of an entry, and adds the entry if it is new. If the entry was cold, also
+    /// returns its ticket.
     #[inline]
     pub(crate) fn slot(&mut self, key: (K, Interval)) -> Result<(Slot, Option<Ticket>)> {
         let lookup = self.table.look_up(&key);
-        self.table
-            .find(lookup, &key)
-            .map_or_else(|| self.admit(lookup, key), |slot| Ok((slot, None)))
+        match self.table.find(lookup, &key) {
+            Some(slot) => Ok((slot, None)),
+            None => self.admit(lookup, key),
+        }
     }
 
-    /// Every slot that may be in use.
+    /// Returns every slot that may be in use.
     pub(crate) fn slots(&self) -> impl DoubleEndedIterator<Item = Slot> + use<K, H, P, R, W> {
         self.table.slots()
     }
 
+    /// Returns the key, the window and the entry in a slot.
     #[allow(clippy::type_complexity)]
     pub(crate) fn get(&self, slot: Slot) -> Option<&((K, Interval), Entry<H, P, R, W>)> {
         self.table.get(slot)
     }
 
-    /// For a change to what is not stored.
+    /// Returns an entry for a change that checkpoints do not store.
     #[allow(clippy::type_complexity)]
     pub(crate) fn get_mut(
         &mut self,
@@ -138,6 +147,7 @@ impl<K: Key, H: Default + Serialize + DeserializeOwned, P: Data + Ord, R: Data, 
         self.table.get_mut(slot)
     }
 
+    /// Returns an entry for a change, and records that the next checkpoint must write the entry.
     #[allow(clippy::type_complexity)]
     pub(crate) fn change(
         &mut self,
@@ -147,15 +157,16 @@ impl<K: Key, H: Default + Serialize + DeserializeOwned, P: Data + Ord, R: Data, 
         self.table.get_mut(slot)
     }
 
+    /// Removes an entry, and records the removal for the next checkpoint.
     pub(crate) fn remove(&mut self, slot: Slot) {
         self.note_removal(slot, Timestamp::MIN);
         self.table.remove(slot);
     }
 
-    /// Applies a record. [`Self::restored`] must follow the last.
+    /// Applies a record during a restore. Call [`Self::restored`] after the last record.
     pub(crate) fn load_entry(&mut self, mut record: Record<'_>) -> Result<()> {
-        let (key, _) = record.own_key::<K>()?;
+        let (key, _) = record.checked_key::<K>()?;
         let window = record.peek_window()?;
-        self.load((key, window), record, [Timestamp::MIN; 2])
+        self.load((key, window), record, Timestamp::MIN, Timestamp::MIN)
     }
 }

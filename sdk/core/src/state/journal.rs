@@ -1,33 +1,41 @@
-//! Tracks the changes to a table, and writes them to checkpoints.
+//! Tracks the changes to a table, and writes them to incremental checkpoints.
 //!
-//! A snapshot holds each changed key's windows from the first that changed. It also rewrites a few other
-//! keys whole, going round the table. When a round is complete, the records from before it are not needed.
-//! So the log is compacted a little at each checkpoint, and no pause is long unless much has changed.
+//! The records of successive snapshots form the table's *log*. For each changed key, a snapshot
+//! holds the windows from the first changed window on. A snapshot also rewrites a few unchanged
+//! keys in full, continuing where the previous snapshot stopped. One pass over the whole table is a
+//! *round*. When a round is complete, the records from before the round are no longer needed. So
+//! each checkpoint compacts the log a little, and no pause is long unless much has changed.
 
 use std::hash::Hash;
 
 use super::LOOK_AHEAD;
-use super::cold::Cold;
+use super::cold::ColdKeys;
 use super::table::{Slot, Table};
 use crate::checkpoint::{Record, RecordWriter};
 use crate::error::Result;
 use crate::time::Timestamp;
 
-/// A snapshot rewrites as many bytes as have changed, so the log is at most about this many times the state.
-pub(super) const LONGEST_LOG: usize = 4;
-/// However little has changed, it rewrites about a batch's worth, at this many bytes an element, and a
-/// round takes at most so many snapshots.
+/// The approximate maximum ratio of the log's size to the state's size. The bound holds because a
+/// snapshot rewrites as many bytes as have changed.
+pub(super) const MAX_LOG_RATIO: usize = 4;
+/// The assumed size of an element. However little has changed, a snapshot rewrites about as many
+/// bytes as one batch of such elements has.
 const ELEMENT_BYTES: usize = 16;
-const LONGEST_ROUND: usize = 128;
-/// Up to this many removals are remembered even if the table has fewer keys.
-const FEW_REMOVALS: usize = 4096;
+/// The most snapshots that a round may take.
+const MAX_ROUND_SNAPSHOTS: usize = 128;
+/// The number of removals that the journal remembers even if the table has fewer keys.
+const MIN_REMEMBERED_REMOVALS: usize = 4096;
 
-/// What a table holds for a key, as it goes into records.
-pub(crate) trait Logged<K>: Sized {
+/// The state that a table holds for one key, which can be written to and read from checkpoint
+/// records. The state consists of *parts*, which are windows or rows.
+pub(crate) trait KeyState<K>: Sized {
+    /// Returns the state of a new key.
     fn empty() -> Self;
 
-    /// Applies the rest of a record, which replaces the windows that end at or after `from`, without those that end by
-    /// `floor`. Returns how many parts it has read, unless nothing is left.
+    /// Applies a record whose key has already been read. The record replaces the windows that end
+    /// at or after `from`. Windows that end at or before `floor` have expired, and are skipped.
+    ///
+    /// Returns the number of parts read, or `None` if the key has no state left.
     fn read(
         &mut self,
         record: &mut Record<'_>,
@@ -35,17 +43,18 @@ pub(crate) trait Logged<K>: Sized {
         floor: Timestamp,
     ) -> Result<Option<usize>>;
 
-    /// How many windows or rows it has.
-    fn parts(&self) -> usize;
+    /// Returns the number of windows or rows.
+    fn part_count(&self) -> usize;
 
-    /// About how many bytes it takes.
+    /// Returns roughly how many bytes the state takes in memory.
     fn weight(&self) -> usize;
 
-    /// Forgets which of its parts have changed, so that all are written.
-    fn change_all(&mut self) {}
+    /// Marks all the parts as changed, so that the next record holds all of them.
+    fn mark_all_changed(&mut self) {}
 
-    /// Writes what has changed in the windows that end at or after `from`, or without that, everything.
-    /// Returns whether the record needs no earlier one.
+    /// Writes the changes to the windows that end at or after `from`, or the whole state if `from`
+    /// is `None`. Returns whether the record is complete, so that a restore needs no earlier record
+    /// of the key.
     fn write(
         &mut self,
         key: &K,
@@ -53,34 +62,62 @@ pub(crate) trait Logged<K>: Sized {
         records: &mut RecordWriter<'_>,
     ) -> Result<bool>;
 
+    /// Writes a record that removes the key's windows that end at or after `end`.
     fn write_removal(key: &K, end: Timestamp, records: &mut RecordWriter<'_>) -> Result<()>;
 }
 
+/// A change to the key in `slot`, which affects the windows that end at or after `from`.
+struct Change {
+    slot: Slot,
+    from: Timestamp,
+}
+
+/// The removal of a key's window before the window expired.
+struct Removal<K> {
+    key: K,
+    window_end: Timestamp,
+}
+
+/// The progress of a round. A round rewrites the cold keys first, and then the keys in memory.
+struct Round {
+    /// The id of the checkpoint at which the round began.
+    first_checkpoint: u64,
+    /// The hash of the next cold key to rewrite, or `None` once the cold keys are done.
+    next_cold_hash: Option<u64>,
+    /// The index of the next slot to rewrite.
+    next_slot: usize,
+}
+
+/// The changes to one table since its last snapshot, and the progress of its log's compaction.
 pub(super) struct Journal<K> {
-    /// Changes are entered in bursts, so that their cache misses overlap.
-    recent: Vec<(Slot, Timestamp)>,
-    /// A bit for each slot that has changed since the last snapshot.
+    /// The changes that are not in `changed` and `changed_from` yet. They are applied in bursts, so
+    /// that their cache misses overlap.
+    recent: Vec<Change>,
+    /// A bit for each slot, which is set if the slot has changed since the last snapshot.
     changed: Vec<u64>,
-    /// For each such slot, a time before the end of every window that has.
-    from: Vec<Timestamp>,
-    /// The keys that lost a window before it expired, each with that window's end.
-    removed: Vec<(K, Timestamp)>,
-    /// The records of the keys that have been evicted since, with the removals that came before them.
+    /// For each changed slot, a time at or before the end of every window that has changed.
+    changed_from: Vec<Timestamp>,
+    /// The removals that have not been written yet.
+    removed: Vec<Removal<K>>,
+    /// The records of the keys that have been evicted since the last snapshot, with the removals
+    /// that came before them.
     evicted: Vec<u8>,
-    /// Whether the next snapshot writes every key, and so needs none of the above.
+    /// Whether the next snapshot writes every key, and so needs none of the fields above.
     starts_over: bool,
     /// Whether anything has changed or expired since the last round began.
     is_stale: bool,
-    /// The checkpoint at which the current round began, the hash of the next cold key to rewrite, and after those the next slot.
-    round: Option<(u64, Option<u64>, usize)>,
-    /// The checkpoint at which the last complete round began.
+    /// The round that is in progress.
+    round: Option<Round>,
+    /// The id of the checkpoint at which the last complete round began.
     needs_since: u64,
-    /// The most keys that the table has had in the checkpoints since then.
-    peak: usize,
-    /// The bytes that were rewritten beyond what was due, as for one large key. Later snapshots make up for them.
+    /// The most keys that the table has had in any checkpoint since `needs_since`.
+    peak_keys: usize,
+    /// The bytes that were rewritten beyond a snapshot's quota, as happens for one large key. Later
+    /// snapshots rewrite that much less.
     debt: usize,
-    /// How much of that each one makes up at least, so that the log has a bounded number of files.
-    instalment: usize,
+    /// The minimum quota of a snapshot. It uses up `debt` within a bounded number of snapshots, so
+    /// that the log has a bounded number of files.
+    min_quota: usize,
 }
 
 impl<K> Journal<K> {
@@ -88,68 +125,76 @@ impl<K> Journal<K> {
         Self {
             recent: Vec::new(),
             changed: Vec::new(),
-            from: Vec::new(),
+            changed_from: Vec::new(),
             removed: Vec::new(),
             evicted: Vec::new(),
             starts_over: false,
             is_stale: true,
             round: None,
             needs_since: 0,
-            peak: 0,
+            peak_keys: 0,
             debt: 0,
-            instalment: 0,
+            min_quota: 0,
         }
     }
 
-    /// Notes a change to windows of a slot that end at or after `from`.
+    /// Records a change to the slot's windows that end at or after `from`.
     #[inline]
     pub(super) fn change(&mut self, slot: Slot, from: Timestamp) {
-        self.recent.push((slot, from));
+        self.recent.push(Change { slot, from });
         if self.recent.len() == LOOK_AHEAD {
-            self.enter_recent();
+            self.apply_recent();
         }
     }
 
-    fn enter_recent(&mut self) {
+    /// Moves the changes in `recent` to `changed` and `changed_from`.
+    fn apply_recent(&mut self) {
         let slots = self
             .recent
             .iter()
-            .map(|(slot, _)| slot.index() + 1)
-            .fold(self.from.len(), usize::max);
-        self.from.resize(slots.next_multiple_of(64), Timestamp::MAX);
-        self.changed.resize(self.from.len() / 64, 0);
-        for (slot, from) in self.recent.drain(..) {
-            self.changed[slot.index() / 64] |= 1 << (slot.index() % 64);
-            self.from[slot.index()] = self.from[slot.index()].min(from);
+            .map(|change| change.slot.index() + 1)
+            .fold(self.changed_from.len(), usize::max);
+        self.changed_from
+            .resize(slots.next_multiple_of(64), Timestamp::MAX);
+        self.changed.resize(self.changed_from.len() / 64, 0);
+        for Change { slot, from } in self.recent.drain(..) {
+            let index = slot.index();
+            self.changed[index / 64] |= 1 << (index % 64);
+            self.changed_from[index] = self.changed_from[index].min(from);
         }
     }
 
-    /// Notes that a key has lost a window that had not expired. Writing every key costs as much as `keys` such notes.
-    pub(super) fn remove(&mut self, key: K, end: Timestamp, keys: usize) {
-        if self.removed.len() > keys.max(FEW_REMOVALS) {
+    /// Records that a key has lost a window that had not expired. Once there are more removals than
+    /// `key_count`, writing every key is cheaper, so the journal starts over.
+    pub(super) fn remove(&mut self, key: K, window_end: Timestamp, key_count: usize) {
+        if self.removed.len() > key_count.max(MIN_REMEMBERED_REMOVALS) {
             self.start_over();
         } else if !self.starts_over {
-            self.removed.push((key, end));
+            self.removed.push(Removal { key, window_end });
         }
     }
 
-    /// Takes the whole record of a key that leaves memory, since a round may have passed its new place and not its old.
-    pub(super) fn evict<V: Logged<K>>(&mut self, record: &[u8], table: u8) -> Result<()> {
+    /// Keeps the complete record of an evicted key for the next snapshot. The round could otherwise
+    /// miss the key, by having passed the cold keys but not the key's slot.
+    pub(super) fn evict<V: KeyState<K>>(&mut self, record: &[u8], table: u8) -> Result<()> {
         let mut records = RecordWriter::unchecked(&mut self.evicted, table);
-        self.removed
-            .drain(..)
-            .try_for_each(|(key, end)| V::write_removal(&key, end, &mut records))?;
-        records.copy(if self.starts_over { &[] } else { record });
+        for removal in self.removed.drain(..) {
+            V::write_removal(&removal.key, removal.window_end, &mut records)?;
+        }
+        if !self.starts_over {
+            records.copy(record);
+        }
         Ok(())
     }
 
-    /// Notes that windows may have expired.
+    /// Records that windows may have expired, so that a new round is worthwhile.
     pub(super) fn expire(&mut self) {
         self.is_stale = true;
     }
 
-    /// Forgets the changes and the slots, and makes up for that at the next snapshot. That holds all the state at once, so
-    /// it is for tables without cold keys.
+    /// Forgets all changes and slots, and makes the next snapshot write every key instead. That
+    /// snapshot holds all the state in memory at once, so this is only for tables without cold
+    /// keys.
     pub(super) fn start_over(&mut self) {
         *self = Self {
             starts_over: true,
@@ -159,117 +204,139 @@ impl<K> Journal<K> {
 }
 
 impl<K: Hash + Eq> Journal<K> {
-    /// Writes the records for checkpoint `id`, and returns the oldest checkpoint whose records are needed.
-    pub(super) fn save<V: Logged<K>>(
+    /// Writes the records for the checkpoint `id`. Returns the id of the oldest checkpoint whose
+    /// records are still needed.
+    pub(super) fn save<V: KeyState<K>>(
         &mut self,
         table: &mut Table<K, V>,
-        cold: Option<&Cold>,
+        cold: Option<&ColdKeys>,
         id: u64,
         batch_size: usize,
         records: &mut RecordWriter<'_>,
     ) -> Result<u64> {
-        self.enter_recent();
-        // Most of the log is then about keys that have gone, and what is left is cheap to write.
-        let keys = table.len() + cold.map_or(0, Cold::len);
-        if keys * LONGEST_LOG < self.peak && cold.is_none() {
+        self.apply_recent();
+        // If the table has shrunk a lot, most of the log is about keys that no longer exist, and
+        // the remaining keys are cheap to write.
+        let keys = table.len() + cold.map_or(0, ColdKeys::len);
+        if keys * MAX_LOG_RATIO < self.peak_keys && cold.is_none() {
             self.start_over();
         }
-        self.peak = self.peak.max(keys);
-        let (before, starts_over) = (records.len(), std::mem::take(&mut self.starts_over));
+        self.peak_keys = self.peak_keys.max(keys);
+        let start = records.len();
+        let starts_over = std::mem::take(&mut self.starts_over);
         if starts_over {
-            (self.changed, self.from) = Default::default();
+            self.changed = Vec::new();
+            self.changed_from = Vec::new();
         }
         self.save_changes(table, records)?;
-        self.is_stale |= records.len() > before;
-
-        let due = (records.len() - before)
-            .max(batch_size * ELEMENT_BYTES)
-            .max(self.instalment);
-        let (credit, debt) = (due.saturating_sub(self.debt), self.debt.saturating_sub(due));
-        self.debt = debt;
-        if credit > 0 && self.round.is_none() && std::mem::take(&mut self.is_stale) {
-            self.round = Some((id, Some(0), 0));
+        let changed_bytes = records.len() - start;
+        if changed_bytes > 0 {
+            self.is_stale = true;
         }
-        if credit > 0 {
-            self.rewrite(
-                table,
-                cold,
-                if starts_over {
-                    usize::MAX
-                } else {
-                    records.len() + credit
-                },
-                records,
-            )?;
+
+        // The quota pays off the debt first, and the rest of the quota is spent on the round.
+        let quota = changed_bytes
+            .max(batch_size * ELEMENT_BYTES)
+            .max(self.min_quota);
+        let bytes_to_rewrite = quota.saturating_sub(self.debt);
+        self.debt = self.debt.saturating_sub(quota);
+        if bytes_to_rewrite > 0 {
+            if self.round.is_none() && self.is_stale {
+                self.is_stale = false;
+                self.round = Some(Round {
+                    first_checkpoint: id,
+                    next_cold_hash: Some(0),
+                    next_slot: 0,
+                });
+            }
+            let target_len = if starts_over {
+                usize::MAX
+            } else {
+                records.len() + bytes_to_rewrite
+            };
+            self.rewrite(table, cold, target_len, records)?;
         }
         self.changed.fill(0);
         Ok(self.needs_since)
     }
 
-    /// Carries the round on until the records have this length.
-    fn rewrite<V: Logged<K>>(
+    /// Continues the round until `records` is `target_len` bytes long, and the round has advanced
+    /// far enough to finish within [`MAX_ROUND_SNAPSHOTS`] snapshots.
+    fn rewrite<V: KeyState<K>>(
         &mut self,
         table: &mut Table<K, V>,
-        cold: Option<&Cold>,
-        until: usize,
+        cold: Option<&ColdKeys>,
+        target_len: usize,
         records: &mut RecordWriter<'_>,
     ) -> Result<()> {
-        let (Some((began, next_cold, next)), slots) = (&mut self.round, table.slots().len()) else {
+        let Some(round) = &mut self.round else {
             return Ok(());
         };
-        let cold_keys = cold.map_or(0, Cold::len);
-        if let Some((from, cold)) = next_cold.take().zip(cold) {
-            let mut least = cold_keys / LONGEST_ROUND;
-            *next_cold = cold.records(from, |record| {
-                least = least.saturating_sub(1);
+        let cold_keys = cold.map_or(0, ColdKeys::len);
+        if let Some(from_hash) = round.next_cold_hash.take()
+            && let Some(cold) = cold
+        {
+            let mut min_keys_left = cold_keys / MAX_ROUND_SNAPSHOTS;
+            round.next_cold_hash = cold.records(from_hash, |record| {
+                min_keys_left = min_keys_left.saturating_sub(1);
                 records.copy(record);
-                records.len() < until || least > 0
+                records.len() < target_len || min_keys_left > 0
             })?;
-            if next_cold.is_some() {
+            if round.next_cold_hash.is_some() {
                 return Ok(());
             }
         }
-        let least = *next + slots / LONGEST_ROUND;
-        while *next < slots {
+        let slot_count = table.slots().len();
+        let min_next_slot = round.next_slot + slot_count / MAX_ROUND_SNAPSHOTS;
+        while round.next_slot < slot_count {
+            let index = round.next_slot;
             let is_written = self
                 .changed
-                .get(*next / 64)
-                .is_some_and(|bits| bits >> (*next % 64) & 1 == 1);
-            if let Some((key, state)) = table.get_mut(Slot::at(*next)).filter(|_| !is_written) {
-                let before = records.len();
-                if before >= until && *next >= least {
+                .get(index / 64)
+                .is_some_and(|bits| bits >> (index % 64) & 1 == 1);
+            if !is_written && let Some((key, state)) = table.get_mut(Slot::at(index)) {
+                let start = records.len();
+                if start >= target_len && index >= min_next_slot {
                     return Ok(());
                 }
                 state.write(key, None, records)?;
-                self.debt = records.len().saturating_sub(until.max(before));
-                self.instalment = self.debt / LONGEST_ROUND;
+                self.debt = records.len().saturating_sub(target_len.max(start));
+                self.min_quota = self.debt / MAX_ROUND_SNAPSHOTS;
             }
-            *next += 1;
+            round.next_slot += 1;
         }
-        (self.needs_since, self.peak, self.round) = (*began, table.len() + cold_keys, None);
+        self.needs_since = round.first_checkpoint;
+        self.peak_keys = table.len() + cold_keys;
+        self.round = None;
         Ok(())
     }
 
-    /// Leaves set only the bits of the keys that it has written whole.
-    fn save_changes<V: Logged<K>>(
+    /// Writes the evictions, removals and changes since the last snapshot. Clears the bit in
+    /// `changed` of each key that was written only in part, so that the round skips only the keys
+    /// that were written whole.
+    fn save_changes<V: KeyState<K>>(
         &mut self,
         table: &mut Table<K, V>,
         records: &mut RecordWriter<'_>,
     ) -> Result<()> {
         records.copy(&std::mem::take(&mut self.evicted));
-        self.removed
-            .drain(..)
-            .try_for_each(|(key, end)| V::write_removal(&key, end, records))?;
+        for removal in self.removed.drain(..) {
+            V::write_removal(&removal.key, removal.window_end, records)?;
+        }
         for (word, bits) in self.changed.iter_mut().enumerate() {
-            let mut left = *bits;
-            while left != 0 {
-                let bit = left.trailing_zeros() as usize;
-                left &= left - 1;
-                let from = std::mem::replace(&mut self.from[word * 64 + bit], Timestamp::MAX);
-                let Some((key, state)) = table.get_mut(Slot::at(word * 64 + bit)) else {
+            let mut unvisited = *bits;
+            while unvisited != 0 {
+                let bit = unvisited.trailing_zeros() as usize;
+                unvisited &= unvisited - 1;
+                let index = word * 64 + bit;
+                let from = std::mem::replace(&mut self.changed_from[index], Timestamp::MAX);
+                let Some((key, state)) = table.get_mut(Slot::at(index)) else {
                     continue;
                 };
-                *bits ^= u64::from(!state.write(key, Some(from), records)?) << bit;
+                let is_whole = state.write(key, Some(from), records)?;
+                if !is_whole {
+                    *bits &= !(1 << bit);
+                }
             }
         }
         Ok(())

@@ -1,4 +1,8 @@
 //! The containers in which operators keep keyed state and timers.
+//!
+//! A [`Store`] combines a hash table of the keys in memory, a journal of changes for checkpoints,
+//! and the *cold* keys that have been evicted to disk. Groupings use a store through [`Windowed`],
+//! and the keyed operator uses one through [`Entries`].
 
 mod cold;
 mod entries;
@@ -18,5 +22,6 @@ pub(crate) use table::{Lookup, Slot};
 pub(crate) use window_map::WindowMap;
 pub(crate) use windowed::Windowed;
 
-/// How many keys are looked up ahead. Their entries must still be in the cache when they are used.
+/// The number of keys that are looked up ahead of their use. The number is small enough that the
+/// keys' entries are still in the CPU cache when they are used.
 pub(crate) const LOOK_AHEAD: usize = 256;

@@ -1,4 +1,5 @@
-//! An ordered map that knows which of its rows have changed, so that a checkpoint writes only those.
+//! An ordered map that tracks which of its rows have changed, so that a checkpoint writes only
+//! those rows.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeBounds;
@@ -7,13 +8,16 @@ use serde::{Serialize, Serializer};
 
 use crate::spill::weight;
 
+/// An ordered map from paths of the type `P` to values. A *row* is one path with its value.
 pub(crate) struct Rows<P, V> {
     map: BTreeMap<P, V>,
-    /// `None` if a checkpoint must write every row. So rows that are never stored cost nothing to track.
+    /// The paths that have changed since the last checkpoint, or `None` if the next checkpoint must
+    /// write every row. Rows that are never stored therefore cost nothing to track.
     changed: Option<BTreeSet<P>>,
 }
 
-/// Whether it replaces all rows, and the rows that it sets or removes.
+/// The changes to a [`Rows`], as checkpoints store them. The flag says whether the patch replaces
+/// all rows. The list has the rows to set, with `None` for a row to remove.
 pub(super) type Patch<P, V> = (bool, Vec<(P, Option<V>)>);
 
 impl<P, V> Default for Rows<P, V> {
@@ -26,12 +30,15 @@ impl<P, V> Default for Rows<P, V> {
 }
 
 impl<P: Ord + Clone, V> Rows<P, V> {
+    /// Records that a row has changed. Stops tracking once there are more changes than rows,
+    /// because writing every row is then cheaper.
     #[inline]
-    fn note(&mut self, path: &P) {
+    fn note_change(&mut self, path: &P) {
         if let Some(changed) = &mut self.changed {
             changed.insert(path.clone());
-            self.changed
-                .take_if(|changed| changed.len() > self.map.len() + 1);
+            if changed.len() > self.map.len() + 1 {
+                self.changed = None;
+            }
         }
     }
 
@@ -47,18 +54,21 @@ impl<P: Ord + Clone, V> Rows<P, V> {
         self.map.get(path)
     }
 
+    /// Returns a row's value, and marks the row as changed.
     pub(crate) fn get_mut(&mut self, path: &P) -> Option<&mut V> {
-        self.note(path);
+        self.note_change(path);
         self.map.get_mut(path)
     }
 
     pub(crate) fn insert(&mut self, path: P, value: V) -> Option<V> {
-        self.note(&path);
+        self.note_change(&path);
         self.map.insert(path, value)
     }
 
     pub(crate) fn remove(&mut self, path: &P) -> Option<V> {
-        self.map.remove(path).inspect(|_| self.note(path))
+        let value = self.map.remove(path)?;
+        self.note_change(path);
+        Some(value)
     }
 
     pub(crate) fn first(&self) -> Option<(&P, &V)> {
@@ -66,7 +76,9 @@ impl<P: Ord + Clone, V> Rows<P, V> {
     }
 
     pub(crate) fn pop_first(&mut self) -> Option<(P, V)> {
-        self.map.pop_first().inspect(|(path, _)| self.note(path))
+        let (path, value) = self.map.pop_first()?;
+        self.note_change(&path);
+        Some((path, value))
     }
 
     pub(crate) fn range(
@@ -80,38 +92,42 @@ impl<P: Ord + Clone, V> Rows<P, V> {
         *self = Self::default();
     }
 
-    /// About how many bytes it takes, going by its first and last rows. A tree's nodes are about two thirds full.
+    /// Estimates the bytes in memory from the first two and last two rows.
     pub(super) fn weight(&self) -> usize
     where
         P: Serialize,
         V: Serialize,
     {
-        let ends = self.map.iter().take(2).chain(self.map.iter().rev().take(2));
-        let each = ends
-            .map(|(path, value)| weight(path) + weight(value))
-            .sum::<usize>()
-            / (2 * self.len()).clamp(1, 4);
         if self.is_empty() {
-            0
-        } else {
-            (each * self.len() * 3 / 2).max(11 * size_of::<(P, V)>())
+            return 0;
         }
+        let sample = self.map.iter().take(2).chain(self.map.iter().rev().take(2));
+        let sample_bytes: usize = sample
+            .map(|(path, value)| weight(path) + weight(value))
+            .sum();
+        let row_bytes = sample_bytes / (2 * self.len()).min(4);
+        // A B-tree's nodes are about two thirds full, and each node has room for 11 rows.
+        (row_bytes * self.len() * 3 / 2).max(11 * size_of::<(P, V)>())
     }
 
     /// Makes the next patch hold every row.
-    pub(super) fn change_all(&mut self) {
+    pub(super) fn mark_all_changed(&mut self) {
         self.changed = None;
     }
 
+    /// Returns whether the next patch replaces all rows.
     pub(super) fn is_all_changed(&self) -> bool {
         self.changed.is_none() || self.map.is_empty()
     }
 
+    /// Marks all rows as unchanged, after they have been written to a checkpoint.
     pub(super) fn forget_changes(&mut self) {
         self.changed = Some(BTreeSet::new());
     }
 
-    pub(super) fn apply(&mut self, (is_whole, rows): Patch<P, V>) {
+    /// Applies a patch during a restore, and returns the number of rows in the patch.
+    pub(super) fn apply(&mut self, (is_whole, rows): Patch<P, V>) -> usize {
+        let row_count = rows.len();
         if is_whole {
             self.map.clear();
         }
@@ -122,18 +138,19 @@ impl<P: Ord + Clone, V> Rows<P, V> {
             };
         }
         self.forget_changes();
+        row_count
     }
 }
 
-/// As the [`Patch`] of what has changed.
+/// Serialises the [`Patch`] of the rows that have changed.
 impl<P: Ord + Clone + Serialize, V: Serialize> Serialize for Rows<P, V> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let rows: Vec<_> = match self.changed.as_ref().filter(|_| !self.is_all_changed()) {
-            Some(changed) => changed
+        let rows: Vec<_> = match &self.changed {
+            Some(changed) if !self.is_all_changed() => changed
                 .iter()
                 .map(|path| (path, self.map.get(path)))
                 .collect(),
-            None => self
+            _ => self
                 .map
                 .iter()
                 .map(|(path, value)| (path, Some(value)))

@@ -1,13 +1,17 @@
-//! A table with all that keyed state needs beside it: a journal for checkpoints, and a place for cold keys.
+//! The store behind all keyed state: a table of the keys in memory, a journal for checkpoints, and
+//! the cold keys on disk.
 //!
-//! A key is in memory or cold, never both. One that is needed is *thawed*. Its owner decides when keys may be evicted,
-//! since that takes their slots away.
+//! A key is either in memory or *cold*, never both. A cold key that is needed is *thawed*, which
+//! moves the key back into memory. The operator that owns the store decides when keys may be
+//! evicted, because eviction invalidates their slots.
 
 use std::sync::Arc;
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::LOOK_AHEAD;
-use super::cold::{Cold, Taken, Ticket};
-use super::journal::{Journal, LONGEST_LOG, Logged};
+use super::cold::{ColdKeys, PROCESSING_TIME, TakenKey, Ticket};
+use super::journal::{Journal, KeyState, MAX_LOG_RATIO};
 use super::table::{Lookup, Slot, Table};
 use crate::checkpoint::{Attempt, KeyGroups, Record, RecordWriter};
 use crate::codec;
@@ -16,24 +20,31 @@ use crate::error::Result;
 use crate::spill::{MemoryBudget, Meter, weight};
 use crate::time::Timestamp;
 
-/// What a key takes in the index and among the timers, which both grow by doubling.
-const OVERHEAD: usize = 80;
-/// The most changes between two estimates of the memory, and how many keys each one weighs.
-const CHECK_EVERY: usize = 1 << 14;
-const SAMPLE: usize = 64;
-/// The clock time in the ticket of a key that was evicted during a restore, before its owner had seen it.
+/// The bytes that a key takes in the hash index and among the timers, both of which grow by
+/// doubling.
+const KEY_OVERHEAD_BYTES: usize = 80;
+/// The most changes between two estimates of the store's memory.
+const MAX_CHANGES_PER_ESTIMATE: usize = 1 << 14;
+/// The number of keys that an estimate weighs.
+const SAMPLE_SIZE: usize = 64;
+/// The processing time in the ticket of a key that was evicted during a restore, before the store's
+/// owner had seen the key.
 const UNSEEN: Timestamp = Timestamp::MIN;
+/// The earliest processing time in the ticket of any other key.
+const EARLIEST_SEEN: Timestamp = Timestamp::from_micros(i64::MIN + 1);
 
-/// Where a store's state goes, besides memory.
+/// The settings that connect a store to its job's checkpoints and memory budget.
 #[derive(Clone, Copy)]
 pub(crate) struct Backing<'a> {
-    /// Its number among its step's tables.
+    /// The number of the store's table among the tables of its step.
     pub(crate) table: u8,
+    /// Whether the job has checkpoints.
     pub(crate) is_durable: bool,
     pub(crate) budget: &'a Arc<MemoryBudget>,
 }
 
 impl<'a> Backing<'a> {
+    /// Returns the settings for the table with the given number in an attempt.
     pub(crate) fn of(attempt: &'a Attempt, table: u8) -> Self {
         Self {
             table,
@@ -43,19 +54,33 @@ impl<'a> Backing<'a> {
     }
 }
 
+/// The cold keys of a store, and the usage data that chooses the next keys to evict.
+struct Evicted {
+    keys: ColdKeys,
+    /// For each slot, whether the slot has been used since the last eviction.
+    is_used: Vec<bool>,
+}
+
+/// A table of keyed state that is checkpointed, and that spills to disk under memory pressure.
 pub(crate) struct Store<K, V> {
+    /// The keys in memory.
     pub(crate) table: Table<K, V>,
-    number: u8,
-    /// Absent unless the job has checkpoints.
+    /// The number of the table among the tables of its step.
+    table_number: u8,
+    /// The changes for the next checkpoint, or `None` if the job has no checkpoints.
     pub(super) journal: Option<Box<Journal<K>>>,
-    /// Absent unless keys have been evicted. With it, for each slot, whether it has been used since the last eviction.
-    cold: Option<Box<(Cold, Vec<bool>)>>,
+    /// The cold keys, or `None` if there are none.
+    cold: Option<Box<Evicted>>,
     meter: Meter,
-    /// The changes since the last estimate, and in all before it.
-    changes: [usize; 2],
+    /// The number of changes since the last estimate of the memory.
+    recent_changes: usize,
+    /// The number of changes before the last estimate, which seeds the choice of the sample.
+    earlier_changes: usize,
+    /// The number of recent changes above which the next estimate is due.
     check_after: usize,
-    /// How many parts a restore has read.
+    /// The number of records and parts (windows or rows) that a restore has read.
     loaded: usize,
+    /// Whether a restore is evicting keys that the owner has not seen yet.
     is_loading: bool,
 }
 
@@ -63,35 +88,40 @@ impl<K, V> Store<K, V> {
     pub(crate) fn new(backing: Backing<'_>) -> Self {
         Self {
             table: Table::default(),
-            number: backing.table,
+            table_number: backing.table,
             journal: backing.is_durable.then(|| Box::new(Journal::new())),
             cold: None,
             meter: Meter::new(backing.budget),
-            changes: [0; 2],
+            recent_changes: 0,
+            earlier_changes: 0,
             check_after: 0,
             loaded: 0,
             is_loading: false,
         }
     }
 
-    /// Notes a change to those of a key's windows that end at or after `from`.
+    /// Records a change to the key's windows that end at or after `from`.
     #[inline]
     pub(crate) fn note_change(&mut self, slot: Slot, from: Timestamp) {
-        self.changes[0] += 1;
+        self.recent_changes += 1;
         if let Some(journal) = &mut self.journal {
             journal.change(slot, from);
         }
-        if let Some((_, used)) = self.cold.as_deref_mut() {
-            used.resize(used.len().max(slot.index() + 1), false);
-            used[slot.index()] = true;
+        if let Some(cold) = &mut self.cold {
+            if cold.is_used.len() <= slot.index() {
+                cold.is_used.resize(slot.index() + 1, false);
+            }
+            cold.is_used[slot.index()] = true;
         }
     }
 
+    /// Returns whether any key is cold.
     #[inline]
     pub(crate) fn has_cold(&self) -> bool {
         self.cold.is_some()
     }
 
+    /// Returns whether the store has no keys, in memory or cold.
     pub(crate) fn is_empty(&self) -> bool
     where
         K: Key,
@@ -99,228 +129,257 @@ impl<K, V> Store<K, V> {
         self.table.is_empty() && !self.has_cold()
     }
 
-    /// A time before which no cold key is due.
+    /// Returns a time before which no cold key is due, or `None` if no cold key will be due.
+    /// `domain` is 0 for event time and 1 for processing time.
     pub(crate) fn next_cold(&self, domain: usize) -> Option<Timestamp> {
         self.cold
             .as_ref()
-            .map(|cold| cold.0.next(domain))
+            .map(|cold| cold.keys.next_due(domain))
             .filter(|&time| time != Timestamp::MAX)
     }
 
-    /// Whether it is time to call [`Self::spill_if_needed`].
+    /// Returns whether enough has changed that the owner should call [`Self::spill_if_needed`].
     #[inline]
     pub(crate) fn is_unchecked(&self) -> bool {
-        self.changes[0] > self.check_after
+        self.recent_changes > self.check_after
+    }
+
+    /// Makes the next checkpoint write every key, if the job has checkpoints.
+    fn rewrite_all_at_next_checkpoint(&mut self) {
+        if let Some(journal) = &mut self.journal {
+            journal.start_over();
+        }
     }
 }
 
-impl<K: Key, V: Logged<K>> Store<K, V> {
-    /// Notes that a key is about to lose a window that has not expired.
+impl<K: Key, V: KeyState<K>> Store<K, V> {
+    /// Records that a key is about to lose a window that has not expired.
     pub(super) fn note_removal(&mut self, slot: Slot, end: Timestamp) {
-        let keys = if self.has_cold() {
+        // A journal must not start over while there are cold keys.
+        let key_count = if self.has_cold() {
             usize::MAX
         } else {
             self.table.len()
         };
-        if let Some((journal, (key, _))) = self.journal.as_mut().zip(self.table.get(slot)) {
-            journal.remove(key.clone(), end, keys);
+        if let Some(journal) = &mut self.journal
+            && let Some((key, _)) = self.table.get(slot)
+        {
+            journal.remove(key.clone(), end, key_count);
         }
     }
 
-    /// The slot of a key that is not in memory, with its ticket if it was cold and not new.
+    /// Brings a key that is not in memory into the table, by thawing the key or by adding it as a
+    /// new key. Returns the key's slot, and the key's ticket if the key was cold.
     #[inline]
     pub(super) fn admit(&mut self, lookup: Lookup, key: K) -> Result<(Slot, Option<Ticket>)> {
         if let Some(cold) = &mut self.cold
-            && let Some(taken) = cold.0.take(&codec::encode(&key)?)?
+            && let Some(taken) = cold.keys.take(&codec::encode(&key)?)?
         {
             return self.thaw(taken).map(|(slot, ticket)| (slot, Some(ticket)));
         }
         Ok((self.table.insert(lookup, key, V::empty()), None))
     }
 
+    /// Decodes a cold key that has been taken, and inserts the key into the table.
     #[cold]
-    fn thaw(
-        &mut self,
-        Taken {
-            ticket,
-            key,
-            record,
-        }: Taken,
-    ) -> Result<(Slot, Ticket)> {
-        self.cold.take_if(|cold| cold.0.len() == 0);
-        let (key, mut state) = (codec::decode::<K>(&key)?, V::empty());
-        Record::each(&record, KeyGroups::ALL, |record| {
+    fn thaw(&mut self, taken: TakenKey) -> Result<(Slot, Ticket)> {
+        if self.cold.as_ref().is_some_and(|cold| cold.keys.len() == 0) {
+            self.cold = None;
+        }
+        let key = codec::decode::<K>(&taken.key)?;
+        let mut state = V::empty();
+        Record::each(&taken.record, KeyGroups::ALL, |record| {
             let mut record = record.dropping_unknown_fields();
             record.key::<serde::de::IgnoredAny>()?;
-            state
-                .read(&mut record, Timestamp::MIN, Timestamp::MIN)
-                .map(drop)
+            state.read(&mut record, Timestamp::MIN, Timestamp::MIN)?;
+            Ok(())
         })?;
-        // A round of rewriting may have passed the slot and not yet the cold key, so the next snapshot writes all of it.
-        state.change_all();
+        // The journal's current round may have passed the new slot without having reached the cold
+        // key, so the next snapshot must write the key's whole state.
+        state.mark_all_changed();
         let slot = self.table.insert(self.table.look_up(&key), key, state);
         self.note_change(slot, Timestamp::MIN);
-        Ok((slot, ticket))
+        Ok((slot, taken.ticket))
     }
 
-    /// Thaws some of the cold keys that are due by `time`, or at the end of time any. There are none only if none is left.
+    /// Thaws some of the cold keys that are due at or before `time` in the given time domain. At
+    /// [`Timestamp::MAX`], every key is due. The result is empty only if no due key is left.
     pub(crate) fn thaw_due(
         &mut self,
         domain: usize,
         time: Timestamp,
     ) -> Result<Vec<(Slot, Ticket)>> {
-        let (mut thawed, mut room) = (Vec::new(), self.meter.share() / 8 + 1);
-        while room > 0
+        let mut thawed = Vec::new();
+        let mut bytes_left = self.meter.share() / 8 + 1;
+        while bytes_left > 0
             && thawed.len() < LOOK_AHEAD
-            && let Some(cold) = self
-                .cold
-                .as_mut()
-                .filter(|cold| cold.0.next(domain) <= time)
-            && let Some(taken) = cold.0.take_due(domain, time)?
+            && let Some(cold) = &mut self.cold
+            && cold.keys.next_due(domain) <= time
+            && let Some(taken) = cold.keys.take_due(domain, time)?
         {
             let (slot, ticket) = self.thaw(taken)?;
-            room = room.saturating_sub(self.weight_of(slot));
+            bytes_left = bytes_left.saturating_sub(self.weight_of(slot));
             thawed.push((slot, ticket));
         }
         Ok(thawed)
     }
 
+    /// Returns roughly how many bytes the key in a slot takes, or 0 if the slot is free.
     fn weight_of(&self, slot: Slot) -> usize {
-        self.table
-            .get(slot)
-            .map_or(0, |(key, state)| OVERHEAD + weight(key) + state.weight())
+        self.table.get(slot).map_or(0, |(key, state)| {
+            KEY_OVERHEAD_BYTES + weight(key) + state.weight()
+        })
     }
 
-    /// How many keys it has, and an estimate of their bytes in memory.
+    /// Estimates the bytes in memory from a sample of evenly spaced slots.
+    fn estimate_bytes(&self) -> usize {
+        let stride = self.table.slots().len().div_ceil(SAMPLE_SIZE) | 1;
+        let first = xxh3_64(&self.earlier_changes.to_le_bytes()) as usize % stride;
+        let sample = (first..).step_by(stride).take(SAMPLE_SIZE);
+        let sample_bytes: usize = sample.map(|index| self.weight_of(Slot::at(index))).sum();
+        sample_bytes * stride
+    }
+
+    /// Returns the number of keys, including cold keys, and an estimate of the bytes in memory.
     pub(crate) fn size(&self) -> (usize, usize) {
-        let stride = self.table.slots().len().div_ceil(SAMPLE) | 1;
-        let sample = (xxhash_rust::xxh3::xxh3_64(&self.changes[1].to_le_bytes()) as usize
-            % stride..)
-            .step_by(stride);
-        let bytes = sample
-            .take(SAMPLE)
-            .map(|index| self.weight_of(Slot::at(index)))
-            .sum::<usize>()
-            * stride;
-        (
-            self.table.len() + self.cold.as_ref().map_or(0, |cold| cold.0.len()),
-            bytes,
-        )
+        let cold_keys = self.cold.as_ref().map_or(0, |cold| cold.keys.len());
+        (self.table.len() + cold_keys, self.estimate_bytes())
     }
 
-    /// Estimates its memory, and if the job is over its budget evicts half, the keys that have not been used first.
-    /// `release` lets go of each. Returns whether any was evicted.
+    /// Estimates the store's memory, and evicts half of it if the job is over its budget. Returns
+    /// whether keys were evicted.
+    ///
+    /// `release` is called for each evicted key. It must drop the owner's references to the key's
+    /// slot, and return the key's ticket.
     pub(crate) fn spill_if_needed(
         &mut self,
-        mut release: impl FnMut(Slot, &mut V) -> Ticket,
+        release: impl FnMut(Slot, &mut V) -> Ticket,
     ) -> Result<bool> {
-        self.changes = [0, self.changes[0].wrapping_add(self.changes[1])];
-        self.check_after = (self.meter.share() >> 14).min(CHECK_EVERY);
-        self.meter.set(self.size().1);
-        // One huge key in the sample would count for many.
+        self.earlier_changes = self.earlier_changes.wrapping_add(self.recent_changes);
+        self.recent_changes = 0;
+        // The next estimate is due after one change for each 16 KiB of the store's share.
+        self.check_after = (self.meter.share() >> 14).min(MAX_CHANGES_PER_ESTIMATE);
+        self.meter.set(self.estimate_bytes());
+        // One huge key in the sample would count for many, so weigh every key before evicting.
         if self.meter.is_over() {
-            self.meter
-                .set(self.table.slots().map(|slot| self.weight_of(slot)).sum());
+            let bytes = self.table.slots().map(|slot| self.weight_of(slot)).sum();
+            self.meter.set(bytes);
         }
         if !self.meter.is_over() {
             return Ok(false);
         }
+        self.evict_half(release)?;
+        Ok(true)
+    }
 
-        let (mut cold, used) = match self.cold.take() {
+    /// Evicts keys until half of the store's memory is free. Keys that have not been used since the
+    /// last eviction go first.
+    fn evict_half(&mut self, mut release: impl FnMut(Slot, &mut V) -> Ticket) -> Result<()> {
+        let Evicted {
+            keys: mut cold,
+            is_used,
+        } = match self.cold.take() {
             Some(cold) => *cold,
-            None => (Cold::new(&self.meter), Vec::new()),
+            None => Evicted {
+                keys: ColdKeys::new(&self.meter),
+                is_used: Vec::new(),
+            },
         };
-        let is_used = |slot: &Slot| used.get(slot.index()).is_some_and(|&is_used| is_used);
-        let order = self
-            .table
-            .slots()
-            .filter(|slot| !is_used(slot))
-            .chain(self.table.slots().filter(is_used));
-        let (mut left, mut encoded, mut bytes) = (self.meter.bytes(), Vec::new(), Vec::new());
-        let mut unsaved = 0;
-        for slot in order {
-            if left <= self.meter.bytes() / 2 {
+        let was_used = |slot: &Slot| is_used.get(slot.index()) == Some(&true);
+        let unused_slots = self.table.slots().filter(|slot| !was_used(slot));
+        let used_slots = self.table.slots().filter(was_used);
+
+        let mut bytes_left = self.meter.bytes();
+        let mut unsaved_bytes = 0;
+        let mut encoded_key = Vec::new();
+        let mut record = Vec::new();
+        for slot in unused_slots.chain(used_slots) {
+            if bytes_left <= self.meter.bytes() / 2 {
                 break;
             }
-            left = left.saturating_sub(self.weight_of(slot));
+            bytes_left = bytes_left.saturating_sub(self.weight_of(slot));
             let Some((key, state)) = self.table.get_mut(slot) else {
                 continue;
             };
             let mut ticket = release(slot, state);
-            ticket.due[1] = ticket.due[1].max(if self.is_loading {
-                UNSEEN
-            } else {
-                Timestamp::from_micros(i64::MIN + 1)
-            });
-            [&mut encoded, &mut bytes].into_iter().for_each(Vec::clear);
-            codec::append(&mut encoded, key)?;
-            state.write(
-                key,
-                None,
-                &mut RecordWriter::unchecked(&mut bytes, self.number),
-            )?;
-            if let Some(journal) = &mut self.journal {
-                journal.evict::<V>(&bytes, self.number)?;
-                unsaved += bytes.len();
+            if !self.is_loading {
+                ticket.due[PROCESSING_TIME] = ticket.due[PROCESSING_TIME].max(EARLIEST_SEEN);
             }
-            cold.put(&encoded, ticket, &bytes)?;
+            encoded_key.clear();
+            codec::append(&mut encoded_key, key)?;
+            record.clear();
+            let mut writer = RecordWriter::unchecked(&mut record, self.table_number);
+            state.write(key, None, &mut writer)?;
+            if let Some(journal) = &mut self.journal {
+                journal.evict::<V>(&record, self.table_number)?;
+                unsaved_bytes += record.len();
+            }
+            cold.put(&encoded_key, ticket, &record)?;
             self.table.remove(slot);
         }
         cold.flush()?;
-        self.cold = Some(Box::new((cold, Vec::new())));
-        self.meter.set(left);
-        self.meter.add_unsaved(unsaved);
-        Ok(true)
+        self.cold = Some(Box::new(Evicted {
+            keys: cold,
+            is_used: Vec::new(),
+        }));
+        self.meter.set(bytes_left);
+        self.meter.add_unsaved(unsaved_bytes);
+        Ok(())
     }
 
-    /// Gives back the memory of a large table that is nearly empty. If it says that it did, every slot has changed.
+    /// Frees the memory of a large table that is nearly empty. Returns true if the table was
+    /// rebuilt, which invalidates every slot.
     pub(crate) fn shrink(&mut self) -> bool {
         let has_shrunk = !self.has_cold() && self.table.shrink();
         if has_shrunk {
-            self.journal
-                .iter_mut()
-                .for_each(|journal| journal.start_over());
+            self.rewrite_all_at_next_checkpoint();
             self.meter.set(0);
         }
         has_shrunk
     }
 
-    /// Writes the records for checkpoint `id`, and returns the oldest checkpoint whose records are needed.
+    /// Writes the records for the checkpoint `id`. Returns the id of the oldest checkpoint whose
+    /// records are still needed.
     pub(crate) fn save(
         &mut self,
         id: u64,
         batch_size: usize,
         mut records: RecordWriter<'_>,
     ) -> Result<u64> {
-        let (table, cold) = (&mut self.table, self.cold.as_ref().map(|cold| &cold.0));
-        self.journal.as_mut().map_or(Ok(id), |journal| {
-            journal.save(table, cold, id, batch_size, &mut records)
-        })
+        let Some(journal) = &mut self.journal else {
+            return Ok(id);
+        };
+        let cold = self.cold.as_ref().map(|cold| &cold.keys);
+        journal.save(&mut self.table, cold, id, batch_size, &mut records)
     }
 
-    /// Applies the rest of a record to a key, without the windows that end by `floor`.
+    /// Applies a record, whose key has already been read, during a restore. The record replaces the
+    /// windows that end at or after `from`. Windows that end at or before `floor` are skipped.
     pub(super) fn load(
         &mut self,
         key: K,
         mut record: Record<'_>,
-        [from, floor]: [Timestamp; 2],
+        from: Timestamp,
+        floor: Timestamp,
     ) -> Result<()> {
-        // What is loaded is in the log already, unless fields have been dropped, for which the next restore would be refused.
-        let mut journal = self.journal.take();
-        journal
-            .iter_mut()
-            .filter(|_| record.is_lenient)
-            .for_each(|journal| journal.start_over());
+        // If fields are being dropped, the log must be rewritten without them. Otherwise the next
+        // restore would reject the log.
+        if record.is_lenient {
+            self.rewrite_all_at_next_checkpoint();
+        }
+        // The loaded state is already in the log, so the journal must not see it as a change.
+        let journal = self.journal.take();
         let lookup = self.table.look_up(&key);
-        let slot = self
-            .table
-            .find(lookup, &key)
-            .map_or_else(|| self.admit(lookup, key).map(|(slot, _)| slot), Ok)?;
+        let slot = match self.table.find(lookup, &key) {
+            Some(slot) => slot,
+            None => self.admit(lookup, key)?.0,
+        };
         if let Some((_, state)) = self.table.get_mut(slot) {
-            let read = state.read(&mut record, from, floor)?;
-            let parts = 1 + read.unwrap_or(0);
-            (self.loaded, self.changes[0]) = (self.loaded + parts, self.changes[0] + parts);
-            if read.is_none() {
+            let parts_read = state.read(&mut record, from, floor)?;
+            let count = 1 + parts_read.unwrap_or(0);
+            self.loaded += count;
+            self.recent_changes += count;
+            if parts_read.is_none() {
                 self.table.remove(slot);
             }
         }
@@ -328,7 +387,8 @@ impl<K: Key, V: Logged<K>> Store<K, V> {
         Ok(())
     }
 
-    /// During a restore, before the owner has seen any key: evicts some if the job is over its budget.
+    /// Evicts keys if the job is over its budget during a restore, before the owner has seen any
+    /// key. The evicted keys are marked [`UNSEEN`], so that [`Self::restored`] finds them.
     pub(crate) fn relieve_unseen(&mut self) -> Result<()> {
         if self.is_unchecked() {
             let journal = self.journal.take();
@@ -337,27 +397,32 @@ impl<K: Key, V: Logged<K>> Store<K, V> {
                 due: [Timestamp::MAX, UNSEEN],
                 hold: Timestamp::MAX,
             })?;
-            (self.journal, self.is_loading) = (journal, false);
+            self.journal = journal;
+            self.is_loading = false;
         }
         Ok(())
     }
 
-    /// Ends a restore, by showing each key to its owner once. `show` gets some at a time, and may evict them.
+    /// Finishes a restore by showing each key to the store's owner once. `store` returns the store
+    /// from `owner`. `show` receives the keys in groups, and may evict them.
     pub(crate) fn restored<O>(
         owner: &mut O,
         store: fn(&mut O) -> &mut Self,
         mut show: impl FnMut(&mut O, &[Slot]) -> Result<()>,
     ) -> Result<()> {
-        let (journal, mut live) = (store(owner).journal.take(), 0);
-        let mut slots = Vec::from_iter(store(owner).table.slots());
+        let journal = store(owner).journal.take();
+        // The number of keys and their parts, for comparison with the number that was loaded.
+        let mut live = 0;
+        let mut slots: Vec<_> = store(owner).table.slots().collect();
         loop {
-            live += slots
-                .iter()
-                .filter_map(|&slot| Some(1 + store(owner).table.get(slot)?.1.parts()))
-                .sum::<usize>();
+            for &slot in &slots {
+                if let Some((_, state)) = store(owner).table.get(slot) {
+                    live += 1 + state.part_count();
+                }
+            }
             show(owner, &slots)?;
             slots = store(owner)
-                .thaw_due(1, UNSEEN)?
+                .thaw_due(PROCESSING_TIME, UNSEEN)?
                 .into_iter()
                 .map(|(slot, _)| slot)
                 .collect();
@@ -365,15 +430,13 @@ impl<K: Key, V: Logged<K>> Store<K, V> {
                 break;
             }
         }
-        // A job that is restarted often never completes a round of rewriting, and its log would only grow.
         let store = store(owner);
-        let is_long = store.loaded > live * LONGEST_LOG && !store.has_cold();
         store.journal = journal;
-        store
-            .journal
-            .iter_mut()
-            .filter(|_| is_long)
-            .for_each(|journal| journal.start_over());
+        // A job that restarts often never completes a round of rewriting, so its log would only
+        // grow.
+        if store.loaded > live * MAX_LOG_RATIO && !store.has_cold() {
+            store.rewrite_all_at_next_checkpoint();
+        }
         Ok(())
     }
 }

@@ -1,23 +1,26 @@
-//! The table behind all keyed state.
+//! The hash table that holds the keyed state that is in memory.
 //!
-//! Entries live in a slab, and a hash index points into it. A [`Slot`] therefore stays valid until its
-//! key is removed, so timers need no copy of the key, and iteration does not depend on the hasher's seed.
+//! Entries live in a slab, and a hash index points into the slab. A [`Slot`] therefore stays valid
+//! until its key is removed. As a result, timers need no copy of the key, and the order of
+//! iteration does not depend on the hasher's seed.
 //!
-//! With many keys the cost is cache misses. The index is plain linear probing, and not hashbrown, so that
-//! a pass without branches can read a whole column's buckets and entries ahead and overlap their misses.
+//! With many keys, cache misses dominate the cost. The index uses plain linear probing instead of
+//! hashbrown, so that a branch-free pass can prefetch the buckets and entries of many keys and
+//! overlap their cache misses.
 
 use std::hash::{BuildHasher, Hash};
 use std::hint::black_box;
 
 use foldhash::fast::RandomState;
 
-/// The number of buckets from which reading ahead pays.
-const BEYOND_CACHE: usize = 1 << 13;
+/// The number of buckets from which the table outgrows the CPU cache, so that prefetching pays.
+const MIN_BUCKETS_TO_PREFETCH: usize = 1 << 13;
 
-/// A table with fewer slots than this keeps them when it empties, since it is likely to fill again.
-const SMALL_TABLE: usize = 1 << 16;
+/// The number of slots below which a table does not shrink, because the table is likely to fill
+/// again.
+const MIN_SLOTS_TO_SHRINK: usize = 1 << 16;
 
-/// Where a key's entry is. A slot is used again once its key has been removed.
+/// The position of a key's entry in the slab. A slot is reused after its key has been removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Slot(u32);
 
@@ -33,7 +36,8 @@ impl Slot {
     }
 }
 
-/// The result of looking a key up ahead of its use. It holds until a key is removed.
+/// A key's hash and slot. A lookup is the result of searching for a key ahead of its use, and stays
+/// valid until any key is removed. The buckets of the index have the same type.
 #[derive(Clone, Copy)]
 pub(crate) struct Lookup {
     hash: u32,
@@ -41,16 +45,20 @@ pub(crate) struct Lookup {
 }
 
 /// The slot of an empty bucket, and of a key that was not found.
-const NONE: Slot = Slot(u32::MAX);
-const EMPTY: Lookup = Lookup {
+const NO_SLOT: Slot = Slot(u32::MAX);
+/// An empty bucket.
+const EMPTY_BUCKET: Lookup = Lookup {
     hash: 0,
-    slot: NONE,
+    slot: NO_SLOT,
 };
 
+/// A hash table whose entries have stable [`Slot`]s.
 pub(crate) struct Table<K, V> {
-    /// A power of two of buckets, at most three eighths of them full.
+    /// The buckets. Their number is a power of two, and at most three eighths of them are full.
     index: Vec<Lookup>,
+    /// The slab of entries, indexed by slot.
     entries: Vec<Option<(K, V)>>,
+    /// The slots whose entries are `None`.
     free: Vec<Slot>,
     hasher: RandomState,
 }
@@ -58,7 +66,7 @@ pub(crate) struct Table<K, V> {
 impl<K, V> Default for Table<K, V> {
     fn default() -> Self {
         Self {
-            index: vec![EMPTY; 8],
+            index: vec![EMPTY_BUCKET; 8],
             entries: Vec::new(),
             free: Vec::new(),
             hasher: RandomState::default(),
@@ -72,21 +80,24 @@ impl<K: Hash + Eq, V> Table<K, V> {
         (self.hasher.hash_one(key) >> 32) as u32
     }
 
+    /// Wraps a hash or a bucket number into the range of the index.
     #[inline]
     fn wrap(&self, bucket: usize) -> usize {
         bucket & (self.index.len() - 1)
     }
 
-    /// The first bucket from the home of `hash` on that is empty or is the wanted one.
+    /// Probes from the home bucket of `hash`, and returns the first bucket that is empty or
+    /// satisfies `is_wanted`.
     #[inline]
     fn seek(&self, hash: u32, is_wanted: impl Fn(Lookup) -> bool) -> usize {
         let mut bucket = self.wrap(hash as usize);
-        while self.index[bucket].slot != NONE && !is_wanted(self.index[bucket]) {
+        while self.index[bucket].slot != NO_SLOT && !is_wanted(self.index[bucket]) {
             bucket = self.wrap(bucket + 1);
         }
         bucket
     }
 
+    /// Returns the slot of a key, or [`NO_SLOT`] if the key is absent.
     #[inline]
     fn probe(&self, hash: u32, key: &K) -> Slot {
         let holds_key = |other: Lookup| {
@@ -95,6 +106,7 @@ impl<K: Hash + Eq, V> Table<K, V> {
         self.index[self.seek(hash, holds_key)].slot
     }
 
+    /// Looks up one key. Pass the result to [`Self::find`] or [`Self::insert`].
     #[inline]
     pub(crate) fn look_up(&self, key: &K) -> Lookup {
         let hash = self.hash(key);
@@ -104,7 +116,7 @@ impl<K: Hash + Eq, V> Table<K, V> {
         }
     }
 
-    /// Looks up a column of keys.
+    /// Looks up many keys with prefetching, and replaces the content of `found` with the results.
     pub(crate) fn look_up_all<'k>(
         &self,
         keys: impl Iterator<Item = &'k K> + Clone,
@@ -115,21 +127,22 @@ impl<K: Hash + Eq, V> Table<K, V> {
         found.clear();
         found.extend(keys.clone().map(|key| Lookup {
             hash: self.hash(key),
-            slot: NONE,
+            slot: NO_SLOT,
         }));
-        if self.index.len() >= BEYOND_CACHE {
-            found
-                .iter_mut()
-                .for_each(|lookup| lookup.slot = self.index[self.wrap(lookup.hash as usize)].slot);
-            self.touch(found.iter().map(|lookup| lookup.slot));
+        if self.index.len() >= MIN_BUCKETS_TO_PREFETCH {
+            for lookup in found.iter_mut() {
+                lookup.slot = self.index[self.wrap(lookup.hash as usize)].slot;
+            }
+            self.prefetch_entries(found.iter().map(|lookup| lookup.slot));
         }
         for (lookup, key) in found.iter_mut().zip(keys) {
             lookup.slot = self.probe(lookup.hash, key);
         }
     }
 
-    /// Brings entries into the cache. [`NONE`] reads the last entry, which spares a branch.
-    fn touch(&self, slots: impl Iterator<Item = Slot>) {
+    /// Prefetches entries into the CPU cache. The slot [`NO_SLOT`] reads the last entry, which
+    /// avoids a branch.
+    fn prefetch_entries(&self, slots: impl Iterator<Item = Slot>) {
         let Some(last) = self.entries.len().checked_sub(1) else {
             return;
         };
@@ -140,9 +153,10 @@ impl<K: Hash + Eq, V> Table<K, V> {
         );
     }
 
-    /// Brings into the cache whatever `read` reaches from the entries that were found.
-    pub(crate) fn warm(&self, found: &[Lookup], read: impl Fn(&V) -> i64) {
-        if self.index.len() >= BEYOND_CACHE {
+    /// Prefetches the memory that `read` accesses for each entry that was found. The number that
+    /// `read` returns only keeps the compiler from removing the access.
+    pub(crate) fn prefetch_found(&self, found: &[Lookup], read: impl Fn(&V) -> i64) {
+        if self.index.len() >= MIN_BUCKETS_TO_PREFETCH {
             black_box(
                 found
                     .iter()
@@ -152,11 +166,11 @@ impl<K: Hash + Eq, V> Table<K, V> {
         }
     }
 
-    /// Brings into the cache the entries that are about to be visited, what `read` reaches from them, and the buckets that
-    /// removing them needs.
-    pub(crate) fn read_ahead(&self, slots: &[Slot], read: impl Fn(&V) -> i64) {
-        if self.index.len() >= BEYOND_CACHE {
-            self.touch(slots.iter().copied());
+    /// Prefetches the entries that are about to be visited, the memory that `read` accesses for
+    /// them, and the buckets that removing them would need.
+    pub(crate) fn prefetch_slots(&self, slots: &[Slot], read: impl Fn(&V) -> i64) {
+        if self.index.len() >= MIN_BUCKETS_TO_PREFETCH {
+            self.prefetch_entries(slots.iter().copied());
             let keys = slots.iter().filter_map(|&slot| self.get(slot));
             black_box(keys.fold(0, |sum, (key, value)| {
                 sum ^ read(value) ^ i64::from(self.index[self.wrap(self.hash(key) as usize)].hash)
@@ -164,39 +178,46 @@ impl<K: Hash + Eq, V> Table<K, V> {
         }
     }
 
-    /// The slot of a key that was looked up, unless it is still absent.
+    /// Returns the slot of a key that was looked up. A key that was absent at the time of the
+    /// lookup is searched again, because it may have been inserted since.
     #[inline(always)]
     pub(crate) fn find(&self, lookup: Lookup, key: &K) -> Option<Slot> {
-        Some(if lookup.slot == NONE {
+        let slot = if lookup.slot == NO_SLOT {
             self.probe(lookup.hash, key)
         } else {
             lookup.slot
-        })
-        .filter(|&slot| slot != NONE)
+        };
+        (slot != NO_SLOT).then_some(slot)
     }
 
     /// Adds a key that [`Self::find`] did not find.
     pub(crate) fn insert(&mut self, lookup: Lookup, key: K, value: V) -> Slot {
-        let slot = self.free.pop().unwrap_or_else(|| {
-            assert!(
-                self.entries.len() < NONE.0 as usize,
-                "one worker holds fewer than 2^32 keys"
-            );
-            self.entries.push(None);
-            Slot(self.entries.len() as u32 - 1)
-        });
+        let slot = match self.free.pop() {
+            Some(slot) => slot,
+            None => {
+                assert!(
+                    self.entries.len() < NO_SLOT.0 as usize,
+                    "one worker holds fewer than 2^32 keys"
+                );
+                self.entries.push(None);
+                Slot::at(self.entries.len() - 1)
+            }
+        };
         self.entries[slot.0 as usize] = Some((key, value));
         if self.entries.len() > self.index.len() / 8 * 3 {
-            let larger = vec![EMPTY; self.index.len() * 2];
+            let larger = vec![EMPTY_BUCKET; self.index.len() * 2];
             let old = std::mem::replace(&mut self.index, larger);
-            old.into_iter()
-                .filter(|bucket| bucket.slot != NONE)
-                .for_each(|bucket| self.place(bucket));
+            for bucket in old {
+                if bucket.slot != NO_SLOT {
+                    self.place(bucket);
+                }
+            }
         }
         self.place(Lookup { slot, ..lookup });
         slot
     }
 
+    /// Puts a hash and slot into the first empty bucket from the hash's home bucket on.
     fn place(&mut self, lookup: Lookup) {
         let bucket = self.seek(lookup.hash, |_| false);
         self.index[bucket] = lookup;
@@ -215,27 +236,29 @@ impl<K: Hash + Eq, V> Table<K, V> {
             .map(|(key, value)| (&*key, value))
     }
 
+    /// Removes the key in a slot, if there is one, and frees the slot.
     pub(crate) fn remove(&mut self, slot: Slot) {
         let Some((key, _)) = self.entries.get_mut(slot.0 as usize).and_then(Option::take) else {
             return;
         };
         self.free.push(slot);
         let mut hole = self.seek(self.hash(&key), |bucket| bucket.slot == slot);
-        // Each later bucket of the run moves back into the hole, unless that lies before its home.
+        // Backward-shift deletion: each following full bucket moves back into the hole, unless the
+        // hole lies before that bucket's home.
         let mut next = self.wrap(hole + 1);
-        while self.index[hole].slot != NONE && self.index[next].slot != NONE {
-            if self.wrap(next.wrapping_sub(self.index[next].hash as usize))
-                >= self.wrap(next.wrapping_sub(hole))
-            {
+        while self.index[hole].slot != NO_SLOT && self.index[next].slot != NO_SLOT {
+            let distance_from_home = self.wrap(next.wrapping_sub(self.index[next].hash as usize));
+            let distance_from_hole = self.wrap(next.wrapping_sub(hole));
+            if distance_from_home >= distance_from_hole {
                 self.index[hole] = self.index[next];
                 hole = next;
             }
             next = self.wrap(next + 1);
         }
-        self.index[hole] = EMPTY;
+        self.index[hole] = EMPTY_BUCKET;
     }
 
-    /// Every slot that may be in use.
+    /// Returns every slot that may be in use.
     pub(crate) fn slots(
         &self,
     ) -> impl DoubleEndedIterator<Item = Slot> + ExactSizeIterator + use<K, V> {
@@ -250,9 +273,10 @@ impl<K: Hash + Eq, V> Table<K, V> {
         self.len() == 0
     }
 
-    /// Gives back the memory of a large table that is nearly empty. If it says that it did, every slot has changed.
+    /// Frees the memory of a large table that is nearly empty. Returns true if the table was
+    /// rebuilt, which invalidates every slot.
     pub(super) fn shrink(&mut self) -> bool {
-        if self.entries.len() < SMALL_TABLE || self.len() > self.entries.len() / 8 {
+        if self.entries.len() < MIN_SLOTS_TO_SHRINK || self.len() > self.entries.len() / 8 {
             return false;
         }
         for (key, value) in std::mem::take(self).entries.into_iter().flatten() {
@@ -275,14 +299,18 @@ mod tests {
     fn it_agrees_with_a_hash_map_and_reuses_its_slots() {
         for keys in [3, 50, 30_000] {
             let mut random = SmallRng::seed_from_u64(keys);
-            let (mut table, mut model, mut found) = (Table::default(), HashMap::new(), Vec::new());
+            let mut table = Table::default();
+            let mut model = HashMap::new();
+            let mut found = Vec::new();
             for _ in 0..60_000 {
                 let key = random.random_range(0..keys);
                 table.look_up_all([&key].into_iter(), &mut found);
                 assert_eq!(table.find(found[0], &key), model.get(&key).copied());
                 match model.remove(&key) {
                     Some(slot) => table.remove(slot),
-                    None => _ = model.insert(key, table.insert(found[0], key, ())),
+                    None => {
+                        model.insert(key, table.insert(found[0], key, ()));
+                    }
                 }
                 assert_eq!(table.is_empty(), model.is_empty());
             }

@@ -1,21 +1,35 @@
-//! A hierarchical timing wheel, which needs no knowledge of the scale of time.
+//! A hierarchical timing wheel, which works for timers at any distance in time.
 //!
-//! A time is read as eleven digits of six bits. A timer sits on the level of the highest digit in which it
-//! differs from the present, in the bucket for its own digit there. Advancing takes whole buckets, and
-//! spreads only the one that the new present falls in. Timers are never cancelled: their owner checks
-//! each one when it comes due.
+//! A time is read as eleven digits of six bits, and the wheel has one level for each digit. A timer
+//! sits on the level of the highest digit in which its time differs from the current time, in the
+//! bucket for the value of that digit. Advancing the wheel empties whole buckets, and redistributes
+//! only the bucket that contains the new current time.
+//!
+//! Timers are never cancelled. The wheel's owner checks whether each timer is still wanted when the
+//! timer is due.
 
 use crate::time::Timestamp;
 
-const BITS: usize = 6;
-const LEVELS: usize = 64_usize.div_ceil(BITS);
+/// The number of bits in a digit.
+const DIGIT_BITS: usize = 6;
+/// The number of digits in a time.
+const LEVELS: usize = 64_usize.div_ceil(DIGIT_BITS);
 
+/// A timer in a bucket.
+struct Timer<T> {
+    /// The time at which the timer is due, in [`ticks`].
+    at: u64,
+    value: T,
+}
+
+/// A timing wheel whose timers each carry a value of the type `T`.
 pub(crate) struct Timers<T> {
+    /// The current time, in [`ticks`].
     now: u64,
     /// For each level, a bit for each bucket that holds a timer.
     occupied: [u64; LEVELS],
-    /// Allocated with the first timer.
-    buckets: Vec<Vec<(u64, T)>>,
+    /// The buckets of all levels, lowest level first. They are allocated with the first timer.
+    buckets: Vec<Vec<Timer<T>>>,
 }
 
 impl<T> Default for Timers<T> {
@@ -28,50 +42,58 @@ impl<T> Default for Timers<T> {
     }
 }
 
-/// Maps times to unsigned numbers in the same order.
+/// Converts a time to an unsigned number with the same order.
 fn ticks(time: Timestamp) -> u64 {
     time.as_micros().cast_unsigned() ^ (1 << 63)
 }
 
+/// Returns the digit of a time for the given level.
 fn digit(ticks: u64, level: usize) -> usize {
-    (ticks >> (level * BITS)) as usize % (1 << BITS)
+    (ticks >> (level * DIGIT_BITS)) as usize % (1 << DIGIT_BITS)
 }
 
 impl<T> Timers<T> {
+    /// Returns the level of the highest digit in which a time differs from the current time.
     fn level_of(&self, ticks: u64) -> usize {
-        (ticks ^ self.now).ilog2() as usize / BITS
+        (ticks ^ self.now).ilog2() as usize / DIGIT_BITS
     }
 
-    /// Sets a timer. One that is not in the future is ignored.
+    /// Sets a timer. A timer that is not after the current time is ignored.
     #[inline]
-    pub(crate) fn set(&mut self, time: Timestamp, timer: T) {
+    pub(crate) fn set(&mut self, time: Timestamp, value: T) {
         if ticks(time) > self.now {
             if self.buckets.is_empty() {
-                self.buckets.resize_with(LEVELS << BITS, Vec::new);
+                self.buckets.resize_with(LEVELS << DIGIT_BITS, Vec::new);
             }
-            self.place(ticks(time), timer);
+            self.place(Timer {
+                at: ticks(time),
+                value,
+            });
         }
     }
 
+    /// Puts a timer, which must be after the current time, into its bucket.
     #[inline]
-    fn place(&mut self, at: u64, timer: T) {
-        let level = self.level_of(at);
-        self.occupied[level] |= 1 << digit(at, level);
-        self.buckets[(level << BITS) + digit(at, level)].push((at, timer));
+    fn place(&mut self, timer: Timer<T>) {
+        let level = self.level_of(timer.at);
+        let digit = digit(timer.at, level);
+        self.occupied[level] |= 1 << digit;
+        self.buckets[(level << DIGIT_BITS) + digit].push(timer);
     }
 
-    /// The time of the first timer.
+    /// Returns the time of the earliest timer.
     pub(crate) fn earliest(&self) -> Option<Timestamp> {
         let level = self.occupied.iter().position(|&bits| bits != 0)?;
         let bucket =
-            &self.buckets[(level << BITS) + self.occupied[level].trailing_zeros() as usize];
+            &self.buckets[(level << DIGIT_BITS) + self.occupied[level].trailing_zeros() as usize];
         bucket
             .iter()
-            .map(|&(at, _)| Timestamp::from_micros((at ^ (1 << 63)).cast_signed()))
+            .map(|timer| Timestamp::from_micros((timer.at ^ (1 << 63)).cast_signed()))
             .min()
     }
 
-    /// Moves the present to `time`, and appends the timers that it reaches to `due`.
+    /// Advances the current time to `time`, and appends the values of the timers that are now due
+    /// to `due`.
     pub(crate) fn advance(&mut self, time: Timestamp, due: &mut Vec<T>) {
         let to = ticks(time);
         if to <= self.now {
@@ -80,6 +102,8 @@ impl<T> Timers<T> {
         let top = self.level_of(to);
         self.now = to;
         for level in 0..=top {
+            // The new time reaches every bucket below the top level, and the buckets up to its own
+            // digit on the top level.
             let reached = if level < top {
                 u64::MAX
             } else {
@@ -88,13 +112,13 @@ impl<T> Timers<T> {
             let mut taken = self.occupied[level] & reached;
             self.occupied[level] &= !reached;
             while taken != 0 {
-                let bucket = (level << BITS) + taken.trailing_zeros() as usize;
+                let bucket = (level << DIGIT_BITS) + taken.trailing_zeros() as usize;
                 taken &= taken - 1;
-                for (at, timer) in std::mem::take(&mut self.buckets[bucket]) {
-                    if at <= to {
-                        due.push(timer)
+                for timer in std::mem::take(&mut self.buckets[bucket]) {
+                    if timer.at <= to {
+                        due.push(timer.value);
                     } else {
-                        self.place(at, timer)
+                        self.place(timer);
                     }
                 }
             }
@@ -114,7 +138,9 @@ mod tests {
         for seed in 0..200 {
             let mut random = SmallRng::seed_from_u64(seed);
             let scale = 1_i64 << random.random_range(1..55);
-            let (mut wheel, mut list, mut now) = (Timers::default(), Vec::new(), -20 * scale);
+            let mut wheel = Timers::default();
+            let mut list = Vec::new();
+            let mut now = -20 * scale;
             for _ in 0..100 {
                 let at = now + random.random_range(1..=4 * scale);
                 wheel.set(Timestamp::from_micros(at), at);
@@ -126,7 +152,7 @@ mod tests {
                 due.sort();
                 assert_eq!(
                     due,
-                    Vec::from_iter(list.extract_if(.., |at| *at <= now)),
+                    list.extract_if(.., |at| *at <= now).collect::<Vec<_>>(),
                     "seed {seed}"
                 );
             }

@@ -1,4 +1,4 @@
-//! One key's windows, in order of their ends.
+//! A map from one key's windows to their state, in the order of the windows' ends.
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
@@ -8,31 +8,59 @@ use smallvec::SmallVec;
 use crate::model::window::Interval;
 use crate::time::Timestamp;
 
-/// The length at which a sorted vector gives way to a tree.
-const FEW: usize = 32;
+/// The most windows in the sorted vector. A key with more windows uses a tree.
+const MAX_VECTOR_WINDOWS: usize = 32;
 
-/// Most keys have one live window, which is kept inline. A key with millions costs `log n` a step.
+/// A map from windows to values, ordered by the windows' ends and then by their starts.
 pub(crate) enum WindowMap<T> {
+    /// A sorted vector. Most keys have one live window, which is stored inline.
     Few(SmallVec<[(Interval, T); 1]>),
-    Many(BTreeMap<Rank, T>),
+    /// A tree, in which an operation costs O(log n) even for a key with millions of windows.
+    Many(BTreeMap<SortKey, T>),
 }
 
-type Rank = (Timestamp, Timestamp);
+/// A window's bounds, with the end first, so that the derived order is the order of the map.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct SortKey {
+    end: Timestamp,
+    start: Timestamp,
+}
+
+impl SortKey {
+    /// Returns the least sort key of any window that ends at `end`.
+    #[inline]
+    fn first_ending_at(end: Timestamp) -> Self {
+        Self {
+            end,
+            start: Timestamp::MIN,
+        }
+    }
+
+    #[inline]
+    fn window(self) -> Interval {
+        Interval::new(self.start, self.end)
+    }
+}
 
 #[inline]
-fn rank(window: Interval) -> Rank {
-    (window.end, window.start)
+fn sort_key(window: Interval) -> SortKey {
+    SortKey {
+        end: window.end,
+        start: window.start,
+    }
 }
 
-fn unrank<T>((&(end, start), _): (&Rank, T)) -> Interval {
-    Interval::new(start, end)
+/// Returns the window of an entry of the tree.
+fn window_of<T>((key, _): (&SortKey, T)) -> Interval {
+    key.window()
 }
 
-/// How many of `few` come before `window`. It searches from the back, where most elements land.
+/// Returns how many windows of `few` come before `window`. The search starts at the back, because
+/// most elements belong to the latest windows.
 #[inline]
 fn position<T>(few: &[(Interval, T)], window: Interval) -> usize {
     few.iter()
-        .rposition(|&(other, _)| rank(other) < rank(window))
+        .rposition(|&(other, _)| sort_key(other) < sort_key(window))
         .map_or(0, |before| before + 1)
 }
 
@@ -56,22 +84,22 @@ impl<T> WindowMap<T> {
             Self::Few(few) => {
                 let (other, value) = few
                     .iter_mut()
-                    .rfind(|(other, _)| rank(*other) <= rank(window))?;
+                    .rfind(|(other, _)| sort_key(*other) <= sort_key(window))?;
                 (*other == window).then_some(value)
             }
-            Self::Many(many) => many.get_mut(&rank(window)),
+            Self::Many(many) => many.get_mut(&sort_key(window)),
         }
     }
 
-    /// Adds a window that is absent.
+    /// Adds a window that is not in the map, and returns the window's value.
     #[inline]
     pub(crate) fn insert(&mut self, window: Interval, value: T) -> &mut T {
         if let Self::Few(few) = self
-            && few.len() == FEW
+            && few.len() == MAX_VECTOR_WINDOWS
         {
             *self = Self::Many(
                 few.drain(..)
-                    .map(|(window, value)| (rank(window), value))
+                    .map(|(window, value)| (sort_key(window), value))
                     .collect(),
             );
         }
@@ -79,13 +107,13 @@ impl<T> WindowMap<T> {
             Self::Few(few) => {
                 let at = position(few, window);
                 if at == few.len() {
-                    few.push((window, value))
+                    few.push((window, value));
                 } else {
-                    few.insert(at, (window, value))
+                    few.insert(at, (window, value));
                 }
                 &mut few[at].1
             }
-            Self::Many(many) => many.entry(rank(window)).or_insert(value),
+            Self::Many(many) => many.entry(sort_key(window)).or_insert(value),
         }
     }
 
@@ -99,24 +127,26 @@ impl<T> WindowMap<T> {
                 }
                 let (_, value) = few.remove(at);
                 if few.len() == 1 {
+                    // This moves the remaining window back inline.
                     few.shrink_to_fit();
                 }
                 Some(value)
             }
-            Self::Many(many) => many.remove(&rank(window)),
+            Self::Many(many) => many.remove(&sort_key(window)),
         }
     }
 
-    /// The window that ends first.
+    /// Returns the window that ends first.
     #[inline]
     pub(crate) fn first(&self) -> Option<Interval> {
         match self {
             Self::Few(few) => few.first().map(|&(window, _)| window),
-            Self::Many(many) => many.first_key_value().map(unrank),
+            Self::Many(many) => many.first_key_value().map(window_of),
         }
     }
 
-    /// The window that ends last, if that is at hand without a search.
+    /// Returns the window that ends last, or `None` if finding that window would need a tree
+    /// search.
     #[inline]
     pub(super) fn peek_last(&self) -> Option<Interval> {
         match self {
@@ -125,9 +155,10 @@ impl<T> WindowMap<T> {
         }
     }
 
-    /// A number that takes reading the windows to work out, if they are at hand without a search.
+    /// Reads the windows of the sorted vector, to prefetch them into the CPU cache. The result only
+    /// keeps the compiler from removing the reads.
     #[inline]
-    pub(super) fn touch(&self) -> i64 {
+    pub(super) fn prefetch(&self) -> i64 {
         match self {
             Self::Few(few) => few
                 .iter()
@@ -137,22 +168,22 @@ impl<T> WindowMap<T> {
         }
     }
 
-    /// The first window that comes after `window`.
+    /// Returns the first window that comes after `window`.
     #[inline]
     pub(crate) fn after(&self, window: Interval) -> Option<Interval> {
         match self {
             Self::Few(few) => few
                 .iter()
                 .map(|&(other, _)| other)
-                .find(|&other| rank(other) > rank(window)),
+                .find(|&other| sort_key(other) > sort_key(window)),
             Self::Many(many) => many
-                .range((Excluded(rank(window)), Unbounded))
+                .range((Excluded(sort_key(window)), Unbounded))
                 .next()
-                .map(unrank),
+                .map(window_of),
         }
     }
 
-    /// The last window that comes before `window`, and the first that does not.
+    /// Returns the last window that comes before `window`, and then the first window that does not.
     #[inline]
     pub(crate) fn around(&self, window: Interval) -> [Option<Interval>; 2] {
         match self {
@@ -161,18 +192,19 @@ impl<T> WindowMap<T> {
                 [at.wrapping_sub(1), at].map(|at| few.get(at).map(|&(other, _)| other))
             }
             Self::Many(many) => [
-                many.range(..rank(window)).next_back().map(unrank),
-                many.range(rank(window)..).next().map(unrank),
+                many.range(..sort_key(window)).next_back().map(window_of),
+                many.range(sort_key(window)..).next().map(window_of),
             ],
         }
     }
 
-    /// The windows that end at or after `end`, in order.
+    /// Returns the windows that end at or after `end`, in order.
     #[inline]
     pub(super) fn since(&self, end: Timestamp) -> impl Iterator<Item = (Interval, &T)> {
+        // One of the two is empty. Chaining them gives both variants the same iterator type.
         let (few, many) = match self {
             Self::Few(few) => (&few[..], None),
-            Self::Many(many) => (&[][..], Some(many.range((end, Timestamp::MIN)..))),
+            Self::Many(many) => (&[][..], Some(many.range(SortKey::first_ending_at(end)..))),
         };
         let few = few
             .iter()
@@ -181,7 +213,7 @@ impl<T> WindowMap<T> {
         few.chain(
             many.into_iter()
                 .flatten()
-                .map(|entry| (unrank(entry), entry.1)),
+                .map(|(key, value)| (key.window(), value)),
         )
     }
 
@@ -189,33 +221,44 @@ impl<T> WindowMap<T> {
     pub(super) fn truncate(&mut self, end: Timestamp) {
         match self {
             Self::Few(few) => few.retain(|(window, _)| window.end < end),
-            Self::Many(many) => drop(many.split_off(&(end, Timestamp::MIN))),
+            Self::Many(many) => drop(many.split_off(&SortKey::first_ending_at(end))),
         }
     }
 
     /// Visits every window, in order.
     pub(crate) fn visit_mut(&mut self, mut visit: impl FnMut(Interval, &mut T)) {
         match self {
-            Self::Few(few) => few
-                .iter_mut()
-                .for_each(|(window, value)| visit(*window, value)),
-            Self::Many(many) => many
-                .iter_mut()
-                .for_each(|(rank, value)| visit(unrank((rank, ())), value)),
+            Self::Few(few) => {
+                for (window, value) in few {
+                    visit(*window, value);
+                }
+            }
+            Self::Many(many) => {
+                for (key, value) in many {
+                    visit(key.window(), value);
+                }
+            }
         }
     }
 
-    /// Visits the windows that end by `end`, in order.
+    /// Visits the windows that end at or before `end`, in order.
     #[inline]
     pub(crate) fn visit_until(&self, end: Timestamp, mut visit: impl FnMut(&T)) {
         match self {
-            Self::Few(few) => few
-                .iter()
-                .take_while(|(window, _)| window.end <= end)
-                .for_each(|(_, value)| visit(value)),
-            Self::Many(many) => many
-                .range(..=(end, Timestamp::MAX))
-                .for_each(|(_, value)| visit(value)),
+            Self::Few(few) => {
+                for (_, value) in few.iter().take_while(|(window, _)| window.end <= end) {
+                    visit(value);
+                }
+            }
+            Self::Many(many) => {
+                let last = SortKey {
+                    end,
+                    start: Timestamp::MAX,
+                };
+                for (_, value) in many.range(..=last) {
+                    visit(value);
+                }
+            }
         }
     }
 }

@@ -1,10 +1,14 @@
-//! State by key and window, which is visited when the watermark reaches a time that the key asked for.
+//! The state of a grouping, by key and window, with an event-time timer for each key.
+//!
+//! Each key has a *wake time*. When the watermark reaches a key's wake time, the owner *visits* the
+//! key to fire or expire its windows. The owner calls [`Windowed::advance`], and then alternates
+//! [`Windowed::visiting`] and [`Windowed::sleep`] until no key is due.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::cold::Ticket;
-use super::journal::Logged;
+use super::cold::{EVENT_TIME, PROCESSING_TIME, Ticket};
+use super::journal::KeyState;
 use super::store::{Backing, Store};
 use super::table::{Lookup, Slot};
 use super::timers::Timers;
@@ -14,17 +18,21 @@ use crate::element::Key;
 use crate::error::Result;
 use crate::model::window::Interval;
 use crate::spill::weight;
-use crate::time::Timestamp;
-use crate::time::least;
+use crate::time::{Timestamp, least};
 
-pub(crate) struct PerKey<T> {
+/// The number of a key's windows that are weighed to estimate the key's memory.
+const WEIGHED_WINDOWS: usize = 8;
+
+/// The state of one key.
+pub(crate) struct KeyWindows<T> {
     pub(crate) windows: WindowMap<T>,
-    /// No window of the key needs a visit before this watermark. A growing session leaves it too early,
-    /// which costs one idle visit instead of a timer for each element.
+    /// The watermark before which none of the key's windows needs a visit. When a session grows,
+    /// the wake time stays too early. That costs one needless visit instead of a new timer for each
+    /// element.
     pub(crate) wake: Timestamp,
 }
 
-impl<K: Key, T: Serialize + DeserializeOwned> Logged<K> for PerKey<T> {
+impl<K: Key, T: Serialize + DeserializeOwned> KeyState<K> for KeyWindows<T> {
     #[inline]
     fn empty() -> Self {
         Self {
@@ -48,18 +56,18 @@ impl<K: Key, T: Serialize + DeserializeOwned> Logged<K> for PerKey<T> {
         Ok(self.windows.first().map(|_| count))
     }
 
-    fn parts(&self) -> usize {
+    fn part_count(&self) -> usize {
         self.windows.len()
     }
 
     fn weight(&self) -> usize {
-        let first = self
-            .windows
-            .since(Timestamp::MIN)
-            .take(8)
-            .map(|(_, content)| size_of::<Interval>() + weight(content));
-        size_of::<Self>() - size_of::<(Interval, T)>()
-            + first.sum::<usize>() * self.windows.len().max(8) / 8
+        let sample = self.windows.since(Timestamp::MIN).take(WEIGHED_WINDOWS);
+        let sample_bytes: usize = sample
+            .map(|(_, content)| size_of::<Interval>() + weight(content))
+            .sum();
+        let window_bytes = sample_bytes * self.windows.len().max(WEIGHED_WINDOWS) / WEIGHED_WINDOWS;
+        // `Self` includes room for one inline window, which `window_bytes` also counts.
+        size_of::<Self>() - size_of::<(Interval, T)>() + window_bytes
     }
 
     #[inline]
@@ -69,6 +77,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> Logged<K> for PerKey<T> {
         from: Option<Timestamp>,
         records: &mut RecordWriter<'_>,
     ) -> Result<bool> {
+        // If no window ends before `from`, the record holds the key's whole state.
         let from = from.filter(|&from| self.windows.first().is_some_and(|first| first.end < from));
         records.write::<K, T, T>(
             key,
@@ -83,24 +92,28 @@ impl<K: Key, T: Serialize + DeserializeOwned> Logged<K> for PerKey<T> {
     }
 }
 
-/// A key is removed as soon as [`Self::sleep`] finds it without windows.
+/// A store of state by key and window, with a timer for each key. A key is removed as soon as
+/// [`Self::sleep`] finds that the key has no windows.
 ///
-/// Whoever changes a window must call [`Store::note_change`]. One that expires needs no note, since a
-/// checkpoint says up to which time windows are dead.
+/// Code that changes a window must call [`Store::note_change`]. Removing an expired window needs no
+/// such call, because a checkpoint stores the time up to which windows have expired.
 pub(crate) struct Windowed<K, T> {
-    pub(crate) store: Store<K, PerKey<T>>,
+    pub(crate) store: Store<K, KeyWindows<T>>,
     timers: Timers<Slot>,
     watermark: Timestamp,
-    /// The keys left to visit in the current step, last first.
+    /// The keys that are left to visit for the current watermark, in reverse order.
     due: Vec<Slot>,
-    /// How many of `due` have not been read ahead.
-    unread: usize,
+    /// The number of slots at the start of `due` that have not been prefetched.
+    not_prefetched: usize,
 }
 
 impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
-    /// No key needs a visit before this watermark.
+    /// Returns a watermark before which no key needs a visit, or `None` if no key will need one.
     pub(crate) fn next_wake(&self) -> Option<Timestamp> {
-        least(self.timers.earliest(), self.store.next_cold(0)).filter(|_| !self.store.is_empty())
+        if self.store.is_empty() {
+            return None;
+        }
+        least(self.timers.earliest(), self.store.next_cold(EVENT_TIME))
     }
 
     pub(crate) fn new(backing: Backing<'_>) -> Self {
@@ -109,18 +122,18 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
             timers: Timers::default(),
             watermark: Timestamp::MIN,
             due: Vec::new(),
-            unread: 0,
+            not_prefetched: 0,
         }
     }
 
-    /// Looks up a column of keys, and brings the last window of each into the cache.
+    /// Looks up many keys, and prefetches the last window of each key.
     pub(crate) fn look_up_all<'k>(
         &self,
         keys: impl Iterator<Item = &'k K> + Clone,
         found: &mut Vec<Lookup>,
     ) {
         self.store.table.look_up_all(keys, found);
-        self.store.table.warm(found, |state| {
+        self.store.table.prefetch_found(found, |state| {
             state
                 .windows
                 .peek_last()
@@ -128,56 +141,71 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         });
     }
 
-    /// The slot of a key that was looked up, which is added if it is new, and whether it has been thawed.
+    /// Returns the slot of a key that was looked up, and whether the key had to be thawed from
+    /// disk. Adds the key if it is new.
     #[inline]
     pub(crate) fn slot(&mut self, lookup: Lookup, key: &K) -> Result<(Slot, bool)> {
         if let Some(slot) = self.store.table.find(lookup, key) {
             return Ok((slot, false));
         }
         let (slot, ticket) = self.store.admit(lookup, key.clone())?;
-        ticket.inspect(|ticket| self.wake_by(slot, ticket.due[0]));
+        if let Some(ticket) = ticket {
+            self.wake_by(slot, ticket.due[EVENT_TIME]);
+        }
         Ok((slot, ticket.is_some()))
     }
 
-    /// Thaws some keys that are due, by the watermark of the current step or else by this clock.
-    pub(crate) fn thaw_due(&mut self, clock: Option<Timestamp>) -> Result<Vec<Slot>> {
-        let thawed = self.store.thaw_due(
-            usize::from(clock.is_some()),
-            clock.unwrap_or(self.watermark),
-        )?;
-        thawed
-            .iter()
-            .for_each(|(slot, ticket)| self.wake_by(*slot, ticket.due[0]));
-        let slots = Vec::from_iter(thawed.into_iter().map(|(slot, _)| slot));
-        self.due
-            .extend(slots.iter().rev().filter(|_| clock.is_none()));
+    /// Thaws some of the cold keys that are due, and returns their slots.
+    ///
+    /// If `processing_time` is given, thaws the keys that are due at that processing time.
+    /// Otherwise thaws the keys that are due at the current watermark, and queues them for a visit.
+    pub(crate) fn thaw_due(&mut self, processing_time: Option<Timestamp>) -> Result<Vec<Slot>> {
+        let thawed = match processing_time {
+            Some(time) => self.store.thaw_due(PROCESSING_TIME, time)?,
+            None => self.store.thaw_due(EVENT_TIME, self.watermark)?,
+        };
+        for (slot, ticket) in &thawed {
+            self.wake_by(*slot, ticket.due[EVENT_TIME]);
+        }
+        let slots: Vec<_> = thawed.into_iter().map(|(slot, _)| slot).collect();
+        if processing_time.is_none() {
+            self.due.extend(slots.iter().rev());
+        }
         Ok(slots)
     }
 
-    /// Evicts keys if the job is over its budget, unless some wait for their visit. `release` lets go of each, and says
-    /// when it is due by the clock.
+    /// Evicts keys if the job is over its budget, unless keys are waiting for a visit.
+    ///
+    /// `release` is called for each evicted key. It must drop the owner's references to the key's
+    /// slot, and return the processing time at which the key is due.
     pub(crate) fn spill_if_needed(
         &mut self,
         mut release: impl FnMut(Slot, &mut WindowMap<T>) -> Timestamp,
     ) -> Result<()> {
-        let ticket = |slot, state: &mut PerKey<T>| Ticket {
+        let ticket = |slot, state: &mut KeyWindows<T>| Ticket {
             due: [state.wake, release(slot, &mut state.windows)],
             ..Ticket::default()
         };
-        if self.store.is_unchecked() && self.due.is_empty() && self.store.spill_if_needed(ticket)? {
+        if !self.store.is_unchecked() || !self.due.is_empty() {
+            return Ok(());
+        }
+        let has_evicted = self.store.spill_if_needed(ticket)?;
+        if has_evicted {
             self.reset_timers();
         }
         Ok(())
     }
 
+    /// Rebuilds the timers from the keys in memory, after slots have become invalid.
     fn reset_timers(&mut self) {
-        (self.timers, self.due) = Default::default();
+        self.timers = Timers::default();
+        self.due = Vec::new();
         for slot in self.store.table.slots() {
-            self.store
-                .table
-                .get(slot)
-                .filter(|(_, state)| state.wake != Timestamp::MAX)
-                .inspect(|(_, state)| self.timers.set(state.wake, slot));
+            if let Some((_, state)) = self.store.table.get(slot)
+                && state.wake != Timestamp::MAX
+            {
+                self.timers.set(state.wake, slot);
+            }
         }
     }
 
@@ -192,7 +220,8 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         }
     }
 
-    /// Begins a watermark step. The end of time visits every key, so it needs no timers.
+    /// Advances the watermark, and queues the keys that are due for a visit. At [`Timestamp::MAX`]
+    /// every key is due, so the timers are not needed.
     pub(crate) fn advance(&mut self, watermark: Timestamp) {
         self.watermark = watermark;
         if watermark == Timestamp::MAX {
@@ -202,19 +231,18 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
             self.timers.advance(watermark, &mut self.due);
             self.due.reverse();
         }
-        self.unread = self.due.len();
-        let is_cold_due = self.store.next_cold(0).is_some_and(|due| due <= watermark);
-        if let Some(journal) = self
+        self.not_prefetched = self.due.len();
+        let is_cold_due = self
             .store
-            .journal
-            .as_mut()
-            .filter(|_| self.unread > 0 || is_cold_due)
-        {
+            .next_cold(EVENT_TIME)
+            .is_some_and(|due| due <= watermark);
+        let is_any_due = !self.due.is_empty() || is_cold_due;
+        if is_any_due && let Some(journal) = &mut self.store.journal {
             journal.expire();
         }
     }
 
-    /// Removes a window before it expires, and its key if that has no other.
+    /// Removes a window before it expires. Also removes the key if the key has no other window.
     pub(crate) fn forget(&mut self, slot: Slot, window: Interval) {
         self.store.note_removal(slot, window.end);
         self.store.note_change(slot, window.end);
@@ -227,20 +255,26 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         }
     }
 
-    /// Between watermark steps: gives back the memory of a large table that is nearly empty. If it says that
-    /// it did, every slot has changed.
+    /// Frees the memory of a large table that is nearly empty. Call this only when no key waits for
+    /// a visit. Returns true if the table was rebuilt, which invalidates every slot.
     pub(crate) fn shrink(&mut self) -> bool {
-        self.store.shrink().then(|| self.reset_timers()).is_some()
+        let has_shrunk = self.store.shrink();
+        if has_shrunk {
+            self.reset_timers();
+        }
+        has_shrunk
     }
 
-    /// Applies a record, without its windows that end by `floor`. [`Self::restored`] must follow the last.
+    /// Applies a record during a restore, and skips the windows that end at or before `floor`. Call
+    /// [`Self::restored`] after the last record.
     pub(crate) fn load(&mut self, mut record: Record<'_>, floor: Timestamp) -> Result<()> {
-        let (key, from) = record.own_key::<K>()?;
-        self.store.load(key, record, [from, floor])?;
+        let (key, from) = record.checked_key::<K>()?;
+        self.store.load(key, record, from, floor)?;
         self.store.relieve_unseen()
     }
 
-    /// Shows each key to `owner`, which says when it is to be visited. `release` is as for [`Self::spill_if_needed`].
+    /// Finishes a restore. Calls `wake` with each key, which must return the key's wake time.
+    /// `release` has the same role as in [`Self::spill_if_needed`].
     pub(crate) fn restored<O>(
         &mut self,
         owner: &mut O,
@@ -252,12 +286,8 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
             |this| &mut this.store,
             |this, slots| {
                 for &slot in slots {
-                    if let Some(time) = this
-                        .store
-                        .table
-                        .get_mut(slot)
-                        .map(|(_, state)| wake(owner, slot, &mut state.windows))
-                    {
+                    if let Some((_, state)) = this.store.table.get_mut(slot) {
+                        let time = wake(owner, slot, &mut state.windows);
                         this.wake_by(slot, time);
                     }
                 }
@@ -266,16 +296,19 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         )
     }
 
-    /// The key to visit now. It stays the same until it is put to [`Self::sleep`].
+    /// Returns the key to visit now. The same key is returned until [`Self::sleep`] is called for
+    /// it.
     #[inline]
-    pub(crate) fn visiting(&mut self) -> Option<(Slot, &K, &mut PerKey<T>)> {
+    pub(crate) fn visiting(&mut self) -> Option<(Slot, &K, &mut KeyWindows<T>)> {
         loop {
             let slot = *self.due.last()?;
-            if self.due.len() <= self.unread {
-                self.unread = self.due.len().saturating_sub(LOOK_AHEAD);
+            if self.due.len() <= self.not_prefetched {
+                self.not_prefetched = self.due.len().saturating_sub(LOOK_AHEAD);
                 self.store
                     .table
-                    .read_ahead(&self.due[self.unread..], |state| state.windows.touch());
+                    .prefetch_slots(&self.due[self.not_prefetched..], |state| {
+                        state.windows.prefetch()
+                    });
             }
             if self
                 .store
@@ -289,11 +322,13 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
                     .get_mut(slot)
                     .map(|(key, state)| (slot, key, state));
             }
+            // The timer is out of date, or the key's visit has ended.
             self.due.pop();
         }
     }
 
-    /// Ends a key's visit: until `time`, or for good if it has no windows left.
+    /// Ends a key's visit, and sets the key's wake time to `time`. Removes the key if it has no
+    /// windows left.
     #[inline]
     pub(crate) fn sleep(&mut self, slot: Slot, time: Timestamp) {
         match self.store.table.get_mut(slot) {
@@ -316,7 +351,7 @@ mod tests {
     use super::*;
     use crate::checkpoint::KeyGroups;
     use crate::spill::MemoryBudget;
-    use crate::state::journal::LONGEST_LOG;
+    use crate::state::journal::MAX_LOG_RATIO;
 
     fn windowed() -> Windowed<u32, u64> {
         Windowed::new(Backing {
@@ -372,18 +407,16 @@ mod tests {
     fn the_trimmed_log_replays_to_the_table_and_stays_in_proportion_to_it() {
         for seed in 0..12 {
             let mut random = SmallRng::seed_from_u64(seed);
-            let (mut state, mut log, mut now) = (windowed(), Vec::<(u64, Vec<u8>)>::new(), 0);
-            let (keys, span, mut largest) = (
-                [5, 300][seed as usize % 2],
-                [3, 60, 900][seed as usize % 3],
-                0,
-            );
+            let mut state = windowed();
+            let mut log = Vec::<(u64, Vec<u8>)>::new();
+            let mut now = 0;
+            let keys = [5, 300][seed as usize % 2];
+            let span = [3, 60, 900][seed as usize % 3];
+            let mut largest = 0;
             for id in 1..150 {
                 for _ in 0..random.random_range(0..60) {
-                    let (key, end) = (
-                        random.random_range(0..keys),
-                        now + random.random_range(1..span),
-                    );
+                    let key = random.random_range(0..keys);
+                    let end = now + random.random_range(1..span);
                     set(&mut state, key, end, random.random());
                     if random.random_ratio(1, 6) {
                         let slot = state.slot(state.store.table.look_up(&key), &key).unwrap().0;
@@ -424,7 +457,7 @@ mod tests {
                 largest = largest.max(content(&state).len());
                 assert!(
                     log.iter().map(|(_, records)| records.len()).sum::<usize>()
-                        < LONGEST_LOG * 35 * (largest + 60)
+                        < MAX_LOG_RATIO * 35 * (largest + 60)
                 );
                 if id % [40, 2][seed as usize / 6] == 0 {
                     restored
@@ -443,8 +476,10 @@ mod tests {
     #[test]
     fn a_table_that_empties_gives_its_memory_back_and_keeps_its_timers() {
         let mut state = windowed();
-        (0..1_000_000)
-            .for_each(|key| set(&mut state, key, if key % 100_000 == 7 { 20 } else { 10 }, 0));
+        for key in 0..1_000_000 {
+            let end = if key % 100_000 == 7 { 20 } else { 10 };
+            set(&mut state, key, end, 0);
+        }
         assert!(!state.shrink());
         expire(&mut state, window(10).end);
         assert!(state.shrink() && state.store.table.slots().len() == 10);

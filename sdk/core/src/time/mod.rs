@@ -6,14 +6,17 @@ mod text;
 use std::ops::{Add, Sub};
 use std::time::{Duration, SystemTime};
 
-use chrono::{DateTime, TimeZone, Utc};
+use chrono::{DateTime, Datelike, TimeZone, Utc};
 
 pub use spelling::{DateOrder, ParseTimestampError, Spelling, Zone};
 
+/// The year, in either direction, from which time zones and calendar windows no longer apply.
+const CALENDAR_YEAR_LIMIT: i32 = 200_000;
+
 /// An instant, as a signed count of microseconds since the Unix epoch.
 ///
-/// It prints and serialises as RFC 3339 in UTC. Arithmetic saturates at [`MIN`](Self::MIN) and
-/// [`MAX`](Self::MAX).
+/// A timestamp prints and serialises as RFC 3339 in UTC. Arithmetic saturates at [`MIN`](Self::MIN)
+/// and [`MAX`](Self::MAX).
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -25,50 +28,59 @@ pub use spelling::{DateOrder, ParseTimestampError, Spelling, Zone};
 pub struct Timestamp(i64);
 
 impl Timestamp {
-    /// −∞: where a watermark starts, and the time of an element that has no event time.
+    /// −∞: the initial watermark, and the time of an element that has no event time.
     pub const MIN: Self = Self(i64::MIN);
     /// +∞: the watermark once the input has ended.
     pub const MAX: Self = Self(i64::MAX);
-    /// 1970-01-01T00:00:00Z.
+    /// The Unix epoch, 1970-01-01T00:00:00Z.
     pub const EPOCH: Self = Self(0);
     /// The last instant of the global window, one microsecond before [`MAX`](Self::MAX).
     pub const END: Self = Self(i64::MAX - 1);
 
-    /// The instant this many microseconds after the epoch.
+    /// Returns the instant `micros` microseconds after the epoch.
     #[inline]
     pub const fn from_micros(micros: i64) -> Self {
         Self(micros)
     }
 
-    /// The instant this many milliseconds after the epoch.
+    /// Returns the instant `millis` milliseconds after the epoch.
     #[inline]
     pub const fn from_millis(millis: i64) -> Self {
         Self(millis.saturating_mul(1_000))
     }
 
-    /// The instant this many seconds after the epoch.
+    /// Returns the instant `secs` seconds after the epoch.
     #[inline]
     pub const fn from_secs(secs: i64) -> Self {
         Self(secs.saturating_mul(1_000_000))
     }
 
-    /// Microseconds since the epoch.
+    /// Returns the microseconds since the epoch.
     #[inline]
     pub const fn as_micros(self) -> i64 {
         self.0
     }
 
-    /// Milliseconds since the epoch, rounded down.
+    /// Returns the milliseconds since the epoch, rounded down.
     #[inline]
     pub const fn as_millis(self) -> i64 {
         self.0.div_euclid(1_000)
     }
 
-    /// The same instant in chrono, or `None` beyond chrono's range of about 262,000 years.
+    /// Converts the instant to chrono's type. Returns `None` beyond chrono's range of about 262,000
+    /// years.
     pub fn to_chrono(self) -> Option<DateTime<Utc>> {
         DateTime::from_timestamp_micros(self.0)
     }
 
+    /// Converts the instant to chrono's type, unless the instant is so near the ends of chrono's
+    /// range that time-zone or calendar arithmetic could overflow.
+    pub(crate) fn to_calendar_time(self) -> Option<DateTime<Utc>> {
+        self.to_chrono()
+            .filter(|time| time.year().abs() < CALENDAR_YEAR_LIMIT)
+    }
+
+    /// Adds a signed number of microseconds, saturating.
     #[inline]
     pub(crate) const fn plus(self, micros: i64) -> Self {
         Self(self.0.saturating_add(micros))
@@ -108,7 +120,7 @@ impl From<SystemTime> for Timestamp {
     }
 }
 
-/// The whole microseconds in `duration`, saturating.
+/// Returns the whole microseconds in `duration`, saturating.
 #[inline]
 pub(crate) fn in_micros(duration: Duration) -> i64 {
     let whole = i64::try_from(duration.as_secs())
@@ -117,27 +129,27 @@ pub(crate) fn in_micros(duration: Duration) -> i64 {
     whole.saturating_add(duration.subsec_micros().into())
 }
 
-/// A duration of `count` milliseconds.
+/// Returns a duration of `count` milliseconds.
 pub const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
-/// A duration of `count` seconds.
+/// Returns a duration of `count` seconds.
 pub const fn secs(count: u64) -> Duration {
     Duration::from_secs(count)
 }
 
-/// A duration of `count` minutes.
+/// Returns a duration of `count` minutes.
 pub const fn mins(count: u64) -> Duration {
     secs(count.saturating_mul(60))
 }
 
-/// A duration of `count` hours.
+/// Returns a duration of `count` hours.
 pub const fn hours(count: u64) -> Duration {
     mins(count.saturating_mul(60))
 }
 
-/// A duration of `count` times 24 hours, which is not always a calendar day.
+/// Returns a duration of `count` times 24 hours. A calendar day may be longer or shorter.
 pub const fn days(count: u64) -> Duration {
     hours(count.saturating_mul(24))
 }

@@ -1,4 +1,5 @@
-//! Times as people write them.
+//! Parses dates and times in the formats that people write, with an optional date order and time
+//! zone.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -9,11 +10,12 @@ use chrono_tz::Tz;
 use serde::{Deserialize, Serialize};
 
 use super::Timestamp;
-use super::text::{NAMED, parse_far};
+use super::text::{NAMED_TIMESTAMPS, parse_extended_year};
 use crate::error::Error;
 
-/// Dates that read one way only. Those that start with a numeric day or month do not.
-const DATES: [&str; 10] = [
+/// The date formats that have only one reading. A date that starts with a numeric day and month is
+/// ambiguous, and needs a [`DateOrder`].
+const UNAMBIGUOUS_DATE_FORMATS: [&str; 10] = [
     "%Y-%m-%d",
     "%Y/%m/%d",
     "%Y.%m.%d",
@@ -25,9 +27,12 @@ const DATES: [&str; 10] = [
     "%A, %B %d, %Y",
     "%Y%m%d",
 ];
-const DAY_FIRST: [&str; 3] = ["%d/%m/%Y", "%d.%m.%Y", "%d-%m-%Y"];
-const MONTH_FIRST: [&str; 3] = ["%m/%d/%Y", "%m.%d.%Y", "%m-%d-%Y"];
-const TIMES: [&str; 5] = [
+/// The additional date formats under [`DateOrder::DayFirst`].
+const DAY_FIRST_FORMATS: [&str; 3] = ["%d/%m/%Y", "%d.%m.%Y", "%d-%m-%Y"];
+/// The additional date formats under [`DateOrder::MonthFirst`].
+const MONTH_FIRST_FORMATS: [&str; 3] = ["%m/%d/%Y", "%m.%d.%Y", "%m-%d-%Y"];
+/// The formats of the time of day, in the order in which they are tried.
+const TIME_FORMATS: [&str; 5] = [
     "%I:%M:%S%.f %p",
     "%I:%M %p",
     "%H:%M:%S%.f",
@@ -35,17 +40,20 @@ const TIMES: [&str; 5] = [
     "%H%M%S%.f",
 ];
 
-/// What 03/04/2013 means.
+/// The most characters of the input that a [`ParseTimestampError`] shows.
+const MAX_SHOWN_CHARS: usize = 64;
+
+/// The order of day and month in a numeric date such as 03/04/2013.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DateOrder {
-    /// The third of April.
+    /// The day comes first, so 03/04/2013 is the third of April.
     DayFirst,
-    /// The fourth of March.
+    /// The month comes first, so 03/04/2013 is the fourth of March.
     MonthFirst,
 }
 
-/// A time zone of the IANA database. Parse it from its name, such as `Europe/Berlin`.
+/// A time zone of the IANA database. Parse a zone from its name, such as `Europe/Berlin`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Zone(pub(crate) Tz);
@@ -54,16 +62,14 @@ impl FromStr for Zone {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let loosely = || {
-            chrono_tz::TZ_VARIANTS
-                .into_iter()
-                .find(|zone| zone.name().eq_ignore_ascii_case(name))
-        };
-        name.parse()
-            .ok()
-            .or_else(loosely)
+        if let Ok(zone) = name.parse() {
+            return Ok(Self(zone));
+        }
+        chrono_tz::TZ_VARIANTS
+            .into_iter()
+            .find(|zone| zone.name().eq_ignore_ascii_case(name))
             .map(Self)
-            .ok_or_else(|| Error::refused("invalid", Self::unknown(name)))
+            .ok_or_else(|| Error::refused("invalid", Self::unknown_name_message(name)))
     }
 }
 
@@ -81,7 +87,7 @@ impl From<Zone> for String {
     }
 }
 
-/// By name.
+/// Orders zones by name.
 impl Ord for Zone {
     fn cmp(&self, other: &Self) -> Ordering {
         self.0.name().cmp(other.0.name())
@@ -95,27 +101,27 @@ impl PartialOrd for Zone {
 }
 
 impl Zone {
-    pub(crate) fn unknown(name: &str) -> String {
+    /// Returns the error message for a name that is not a time zone.
+    pub(crate) fn unknown_name_message(name: &str) -> String {
         format!("there is no time zone `{name}`; give a name such as America/New_York or UTC")
     }
 
-    /// What its clocks show at a time, unless that is beyond the calendar.
+    /// Returns the zone's local time at `time`, or `None` if `time` is beyond the calendar's range.
     pub fn local(self, time: Timestamp) -> Option<DateTime<FixedOffset>> {
-        Some(
-            time.to_chrono()
-                .filter(|time| time.year().abs() < 200_000)?
-                .with_timezone(&self.0)
-                .fixed_offset(),
-        )
+        let utc = time.to_calendar_time()?;
+        Some(utc.with_timezone(&self.0).fixed_offset())
     }
 }
 
-/// What settles the times whose text leaves something open.
+/// The settings for parsing a time whose text leaves the date order or the time zone open.
 ///
 /// ```
 /// use panewise::time::{DateOrder, Spelling};
 ///
-/// let german = Spelling { dates: Some(DateOrder::DayFirst), zone: Some("Europe/Berlin".parse()?) };
+/// let german = Spelling {
+///     dates: Some(DateOrder::DayFirst),
+///     zone: Some("Europe/Berlin".parse()?),
+/// };
 /// assert_eq!(german.parse("03.04.2013 14:30")?.to_string(), "2013-04-03T12:30:00Z");
 /// # Ok::<(), panewise::BoxError>(())
 /// ```
@@ -123,37 +129,39 @@ impl Zone {
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
 pub struct Spelling {
-    /// Without it, a date must start with its year or name its month.
+    /// The order of day and month. If no order is given, a date must start with its year or name
+    /// its month.
     pub dates: Option<DateOrder>,
-    /// The zone of a time that names none, in place of UTC.
+    /// The time zone of a time that names no zone. The default is UTC.
     pub zone: Option<Zone>,
 }
 
 impl Spelling {
-    /// The name of the newtype that a [`Timestamp`] asks a deserializer for, by which a format can apply a spelling.
+    /// The name of the newtype struct that a [`Timestamp`] requests from a deserializer. A file
+    /// format recognises timestamps by this name, and can then apply a `Spelling`.
     pub const SERDE_NAME: &str = "Timestamp";
 
-    /// Reads a time. A bare date is its midnight.
+    /// Parses a time. A date without a time of day means midnight at the start of that date.
     #[inline(never)]
     pub fn parse(self, text: &str) -> Result<Timestamp, ParseTimestampError> {
         if let Ok(time) = DateTime::parse_from_rfc3339(text) {
             return Ok(time.into());
         }
         let text = text.trim();
-        let error = |zone| ParseTimestampError {
-            text: text.chars().take(64).collect(),
-            has_order: self.dates.is_some(),
-            zone,
+        let error = |ambiguous_in_zone| ParseTimestampError {
+            text: text.chars().take(MAX_SHOWN_CHARS).collect(),
+            has_date_order: self.dates.is_some(),
+            ambiguous_in_zone,
         };
-        let named = NAMED
+        let named = NAMED_TIMESTAMPS
             .iter()
             .find(|(_, name)| *name == text)
             .map(|&(time, _)| time);
         let micros = || text.strip_suffix("us")?.parse().ok().map(Timestamp);
-        if let Some(time) = named.or_else(micros).or_else(|| parse_far(text)) {
+        if let Some(time) = named.or_else(micros).or_else(|| parse_extended_year(text)) {
             return Ok(time);
         }
-        let (local, offset) = self.split(text).ok_or_else(|| error(None))?;
+        let (local, offset) = self.split_date_time(text).ok_or_else(|| error(None))?;
         match (offset.trim(), self.zone) {
             ("", Some(Zone(zone))) => zone
                 .from_local_datetime(&local)
@@ -169,26 +177,32 @@ impl Spelling {
         }
     }
 
-    /// The date and time, and what follows them.
-    fn split(self, text: &str) -> Option<(NaiveDateTime, &str)> {
-        let ordered: &[&str] = match self.dates {
-            _ if text.bytes().all(|byte| byte.is_ascii_digit()) => return None,
-            Some(DateOrder::DayFirst) => &DAY_FIRST,
-            Some(DateOrder::MonthFirst) => &MONTH_FIRST,
+    /// Parses the date and time at the start of `text`, and returns them with the rest of the text.
+    fn split_date_time(self, text: &str) -> Option<(NaiveDateTime, &str)> {
+        // A bare number could be a date or a count of any unit of time.
+        if text.bytes().all(|byte| byte.is_ascii_digit()) {
+            return None;
+        }
+        let ordered_formats: &[&str] = match self.dates {
+            Some(DateOrder::DayFirst) => &DAY_FIRST_FORMATS,
+            Some(DateOrder::MonthFirst) => &MONTH_FIRST_FORMATS,
             None => &[],
         };
         // chrono would take 2013111 for the first of November.
         if matches!(text.bytes().take_while(u8::is_ascii_digit).count(), 5..8) {
             return None;
         }
-        let (date, rest) = ordered.iter().chain(&DATES).find_map(|format| {
-            // chrono would take the `03` of 03/04/13 for a year.
-            NaiveDate::parse_and_remainder(text, format)
-                .ok()
-                .filter(|(date, _)| date.year() >= 1000)
-        })?;
+        let (date, rest) = ordered_formats
+            .iter()
+            .chain(&UNAMBIGUOUS_DATE_FORMATS)
+            .find_map(|format| {
+                // chrono would take the `03` of 03/04/13 for a year.
+                NaiveDate::parse_and_remainder(text, format)
+                    .ok()
+                    .filter(|(date, _)| date.year() >= 1000)
+            })?;
         let (time, offset) = match rest.strip_prefix(['T', 't', ' ', ',']) {
-            Some(rest) => TIMES
+            Some(rest) => TIME_FORMATS
                 .iter()
                 .find_map(|format| NaiveTime::parse_and_remainder(rest, format).ok())?,
             None if rest.is_empty() => (NaiveTime::MIN, ""),
@@ -198,50 +212,54 @@ impl Spelling {
     }
 }
 
-/// Text that is not a time, or that could be more than one.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// The error for text that is not a time, or that could mean more than one time.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub struct ParseTimestampError {
+    /// The start of the text.
     text: String,
-    has_order: bool,
-    zone: Option<Tz>,
+    /// Whether a [`DateOrder`] was given.
+    has_date_order: bool,
+    /// The time zone in which the local time occurs twice or not at all, if that is the problem.
+    ambiguous_in_zone: Option<Tz>,
 }
 
 impl fmt::Display for ParseTimestampError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = &self.text;
         let first_number = text.split(['/', '.', '-']).next().unwrap_or_default();
-        if let Some(zone) = self.zone {
+        if let Some(zone) = self.ambiguous_in_zone {
             write!(
                 f,
-                "the clocks of {zone} skip `{text}` or show it twice; write it with its offset from UTC"
+                "the clocks of {zone} skip `{text}` or show it twice; write it with its offset \
+                 from UTC"
             )
         } else if text.parse::<f64>().is_ok() {
             write!(
                 f,
-                "the number `{text}` does not say its unit of time; read it as an integer and convert it \
-                 with `Timestamp::from_secs` or `Timestamp::from_millis`"
+                "the number `{text}` does not say its unit of time; read it as an integer and \
+                 convert it with `Timestamp::from_secs` or `Timestamp::from_millis`"
             )
         } else if first_number.len() > 2 || first_number.parse::<u8>().is_err() {
             write!(
                 f,
                 "`{text}` is not a valid time; write it as 2013-01-31T14:30:00Z"
             )
-        } else if self.has_order {
+        } else if self.has_date_order {
             write!(
                 f,
-                "`{text}` is not a date in the order that `dates` states, with a year of four digits"
+                "`{text}` is not a date in the order that `dates` states, with a year of four \
+                 digits"
             )
         } else {
             write!(
                 f,
-                "the date `{text}` does not start with a four-digit year, so the order of day and month is \
-                 ambiguous; state `dates` as day_first or month_first, or write it as 2013-01-31T14:30:00Z"
+                "the date `{text}` does not start with a four-digit year, so the order of day and \
+                 month is ambiguous; state `dates` as day_first or month_first, or write it as \
+                 2013-01-31T14:30:00Z"
             )
         }
     }
 }
-
-impl std::error::Error for ParseTimestampError {}
 
 #[cfg(test)]
 mod tests {

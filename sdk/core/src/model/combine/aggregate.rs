@@ -1,4 +1,5 @@
-//! Several results in one pass: combiners over parts of a value, and tuples of combiners.
+//! Computes several results in one pass, with combiners over parts of a value and tuples of
+//! combiners.
 
 use std::marker::PhantomData;
 
@@ -6,11 +7,11 @@ use super::{
     AllMaxBy, ApproxDistinct, ApproxQuantiles, CombineFn, Count, Distinct, Max, Mean, Min, Sample,
     Sum, Top,
 };
-use crate::error::BoxError;
+use crate::error::{BoxError, Result};
 use crate::spill::SpillWriter;
 
-/// Builds combiners over values of type `V`, so that their closures need no annotations. See
-/// [`aggregate_per_key`](crate::PCollection::aggregate_per_key).
+/// A builder of combiners over values of the type `V`, which spares their closures type
+/// annotations. See [`aggregate_per_key`](crate::PCollection::aggregate_per_key).
 #[derive(Debug)]
 pub struct Aggregates<V>(PhantomData<fn(V)>);
 
@@ -19,37 +20,38 @@ impl<V> Aggregates<V> {
         Self(PhantomData)
     }
 
-    /// Any combiner, over a part of each value.
+    /// Applies any combiner to the part of each value that `part` extracts.
     pub fn combine<C, P, F: Fn(&V) -> P>(&self, combiner: C, part: F) -> Over<C, F> {
         Over { combiner, part }
     }
 
-    /// See [`Count`].
+    /// Counts the values. See [`Count`].
     pub fn count(&self) -> Count {
         Count
     }
 
-    /// See [`Sum`].
+    /// Sums a part of each value. See [`Sum`].
     pub fn sum<P, F: Fn(&V) -> P>(&self, part: F) -> Over<Sum, F> {
         self.combine(Sum, part)
     }
 
-    /// See [`Mean`].
+    /// Averages a part of each value. See [`Mean`].
     pub fn mean<P, F: Fn(&V) -> P>(&self, part: F) -> Over<Mean, F> {
         self.combine(Mean, part)
     }
 
-    /// See [`Min`].
+    /// Finds the least part. See [`Min`].
     pub fn min<P, F: Fn(&V) -> P>(&self, part: F) -> Over<Min, F> {
         self.combine(Min, part)
     }
 
-    /// See [`Max`].
+    /// Finds the greatest part. See [`Max`].
     pub fn max<P, F: Fn(&V) -> P>(&self, part: F) -> Over<Max, F> {
         self.combine(Max, part)
     }
 
-    /// The whole values whose part is the greatest, with all that tie. For the least, wrap the part in [`std::cmp::Reverse`].
+    /// Finds the whole values whose part is the greatest, including all ties. For the least part,
+    /// wrap the part in [`std::cmp::Reverse`].
     ///
     /// ```
     /// # use panewise::prelude::*;
@@ -63,22 +65,22 @@ impl<V> Aggregates<V> {
         AllMaxBy(part)
     }
 
-    /// See [`Top`].
+    /// Finds the `count` greatest parts. See [`Top`].
     pub fn top<P, F: Fn(&V) -> P>(&self, count: usize, part: F) -> Over<Top, F> {
         self.combine(Top(count), part)
     }
 
-    /// See [`Distinct`].
+    /// Lists the distinct parts. See [`Distinct`].
     pub fn distinct<P, F: Fn(&V) -> P>(&self, part: F) -> Over<Distinct, F> {
         self.combine(Distinct, part)
     }
 
-    /// See [`ApproxDistinct`].
+    /// Estimates the number of distinct parts. See [`ApproxDistinct`].
     pub fn approx_distinct<P, F: Fn(&V) -> P>(&self, part: F) -> Over<ApproxDistinct, F> {
         self.combine(ApproxDistinct, part)
     }
 
-    /// See [`ApproxQuantiles`].
+    /// Estimates quantiles of the parts. See [`ApproxQuantiles`].
     pub fn approx_quantiles<F: Fn(&V) -> f64>(
         &self,
         fractions: impl Into<Vec<f64>>,
@@ -87,13 +89,13 @@ impl<V> Aggregates<V> {
         self.combine(ApproxQuantiles(fractions.into()), part)
     }
 
-    /// See [`Sample`].
+    /// Picks `count` parts at random. See [`Sample`].
     pub fn sample<P, F: Fn(&V) -> P>(&self, count: usize, part: F) -> Over<Sample, F> {
         self.combine(Sample(count), part)
     }
 }
 
-/// A combiner over a part of each value.
+/// A combiner that applies another combiner to a part of each value.
 #[derive(Clone, Copy, Debug)]
 pub struct Over<C, F> {
     combiner: C,
@@ -120,12 +122,8 @@ impl<V, P, C: CombineFn<P>, F: Fn(&V) -> P + Send + Sync + 'static> CombineFn<V>
         self.combiner.append(accumulator, later);
     }
 
-    fn shelve(
-        &self,
-        accumulator: &mut C::Accumulator,
-        shelf: &mut SpillWriter,
-    ) -> crate::Result<()> {
-        self.combiner.shelve(accumulator, shelf)
+    fn shelve(&self, accumulator: &mut C::Accumulator, writer: &mut SpillWriter) -> Result<()> {
+        self.combiner.shelve(accumulator, writer)
     }
 
     fn finish(&self, accumulator: C::Accumulator) -> Result<C::Output, BoxError> {
@@ -157,6 +155,7 @@ impl<V, P, C: CombineFn<P>, F: Fn(&V) -> P + Send + Sync + 'static> CombineFn<V>
     }
 }
 
+/// Implements [`CombineFn`] for a tuple. Each element is given as a type parameter and an index.
 macro_rules! tuple {
     ($($C:ident $i:tt)+) => {
         /// A tuple of combiners gives the tuple of their results.
@@ -180,8 +179,12 @@ macro_rules! tuple {
                 $(self.$i.append(&mut accumulator.$i, later.$i);)+
             }
 
-            fn shelve(&self, accumulator: &mut Self::Accumulator, shelf: &mut SpillWriter) -> crate::Result<()> {
-                $(self.$i.shelve(&mut accumulator.$i, shelf)?;)+
+            fn shelve(
+                &self,
+                accumulator: &mut Self::Accumulator,
+                writer: &mut SpillWriter,
+            ) -> Result<()> {
+                $(self.$i.shelve(&mut accumulator.$i, writer)?;)+
                 Ok(())
             }
 
@@ -197,7 +200,11 @@ macro_rules! tuple {
                 $(self.$i.has_inverse())&&+
             }
 
-            fn retract(&self, accumulator: &mut Self::Accumulator, value: &V) -> Result<(), BoxError> {
+            fn retract(
+                &self,
+                accumulator: &mut Self::Accumulator,
+                value: &V,
+            ) -> Result<(), BoxError> {
                 $(self.$i.retract(&mut accumulator.$i, value)?;)+
                 Ok(())
             }

@@ -1,4 +1,4 @@
-//! The different values among a key's.
+//! The combiner that lists the distinct values of a key and window.
 
 use std::collections::BTreeMap;
 
@@ -7,12 +7,12 @@ use crate::element::Data;
 use crate::error::BoxError;
 use crate::model::pane::machine::unmatched_retraction;
 
-/// Each different value once, in ascending order.
+/// A combiner that lists each distinct value once, in ascending order.
 #[derive(Clone, Copy, Debug)]
 pub struct Distinct;
 
 impl<V: Data + Ord> CombineFn<V> for Distinct {
-    /// How often each value occurs.
+    /// The number of occurrences of each value.
     type Accumulator = BTreeMap<V, u64>;
     type Output = Vec<V>;
 
@@ -32,9 +32,9 @@ impl<V: Data + Ord> CombineFn<V> for Distinct {
         if counts.len() < other.len() {
             std::mem::swap(counts, &mut other);
         }
-        other
-            .into_iter()
-            .for_each(|(value, count)| *counts.entry(value).or_default() += count);
+        for (value, count) in other {
+            *counts.entry(value).or_default() += count;
+        }
     }
 
     fn result(&self, counts: &BTreeMap<V, u64>) -> Result<Vec<V>, BoxError> {

@@ -1,4 +1,4 @@
-//! All the values of a key and window, which may be more than fit in memory.
+//! Collects all the values of a key and window. The values may be more than fit in memory.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -12,44 +12,51 @@ use crate::spill::{SpillExtent, SpillWriter};
 
 /// The values of one key and window, in no particular order.
 ///
-/// It is an iterable and not a slice, since under the memory limit a large one stays on disk and is read as it goes. If
-/// that read fails, so does the job.
+/// A group is an iterable and not a slice, because under the memory limit a large group stays on
+/// disk and is read during iteration. If that read fails, the job fails.
 #[derive(Clone)]
 pub struct Group<V> {
-    /// These come first.
-    shelved: Option<Box<Shelved<V>>>,
+    /// The values on disk, which come before `values`.
+    spilled: Option<Box<SpilledValues<V>>>,
+    /// The values in memory.
     values: Vec<V>,
 }
 
+/// The values of a [`Group`] that have been spilled to disk.
 #[derive(Clone)]
-struct Shelved<V> {
+struct SpilledValues<V> {
     extents: VecDeque<SpillExtent>,
+    /// The number of values in `extents`.
     len: usize,
+    /// The function that decodes a block. Storing the function lets a group be iterated without a
+    /// `Deserialize` bound.
     next_block: fn(&mut SpillExtent) -> Result<Vec<V>>,
 }
 
 impl<V> Group<V> {
+    /// Creates a group of values that are in memory.
     pub(crate) fn of(values: Vec<V>) -> Self {
         Self {
-            shelved: None,
+            spilled: None,
             values,
         }
     }
 
-    /// The number of values.
+    /// Returns the number of values.
     pub fn len(&self) -> usize {
-        self.values.len() + self.shelved.as_ref().map_or(0, |shelved| shelved.len)
+        self.values.len() + self.spilled.as_ref().map_or(0, |spilled| spilled.len)
     }
 
-    /// Whether there are none, as in an on-time pane with nothing new in discarding mode.
+    /// Returns whether the group has no values. In discarding mode, an on-time pane is empty if no
+    /// element has arrived since the previous pane.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// All the values in memory, to sort or index.
+    /// Loads all the values into memory, for sorting or indexing.
     #[inline(always)]
     pub fn into_vec(self) -> Vec<V> {
-        if self.shelved.is_some() {
+        if self.spilled.is_some() {
             self.load()
         } else {
             self.values
@@ -61,46 +68,52 @@ impl<V> Group<V> {
         self.into_iter().collect()
     }
 
-    /// Copies of the values that are on disk.
-    fn read_back(&self) -> GroupIter<V> {
-        let copy = |shelved: &Shelved<V>| {
-            Box::new(Shelved {
-                extents: shelved.extents.clone(),
-                ..*shelved
+    /// Returns an iterator over copies of the values that are on disk.
+    fn read_spilled(&self) -> GroupIter<V> {
+        let copy = |spilled: &SpilledValues<V>| {
+            Box::new(SpilledValues {
+                extents: spilled.extents.clone(),
+                ..*spilled
             })
         };
         Self {
-            shelved: self.shelved.as_deref().map(copy),
+            spilled: self.spilled.as_deref().map(copy),
             values: Vec::new(),
         }
         .into_iter()
     }
 }
 
-/// Lists the values by the length and then the order of their text, so that equal groups print alike.
+/// Lists the values sorted by the length of their text and then by the text, so that equal groups
+/// print the same.
 impl<V: fmt::Debug> fmt::Debug for Group<V> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut texts = Vec::from_iter(self.values.iter().map(|value| format!("{value:?}")));
-        texts.extend(self.read_back().map(|value| format!("{value:?}")));
+        let mut texts: Vec<_> = self
+            .values
+            .iter()
+            .map(|value| format!("{value:?}"))
+            .collect();
+        texts.extend(self.read_spilled().map(|value| format!("{value:?}")));
         texts.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
         write!(f, "[{}]", texts.join(", "))
     }
 }
 
-/// As a sequence.
+/// Serialises the group as a sequence.
 impl<V: Serialize> Serialize for Group<V> {
     #[inline]
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         use serde::ser::SerializeSeq;
-        if self.shelved.is_none() {
+        if self.spilled.is_none() {
             return self.values.serialize(serializer);
         }
         let mut sequence = serializer.serialize_seq(Some(self.len()))?;
-        self.read_back()
-            .try_for_each(|value| sequence.serialize_element(&value))?;
-        self.values
-            .iter()
-            .try_for_each(|value| sequence.serialize_element(value))?;
+        for value in self.read_spilled() {
+            sequence.serialize_element(&value)?;
+        }
+        for value in &self.values {
+            sequence.serialize_element(value)?;
+        }
         sequence.end()
     }
 }
@@ -117,14 +130,17 @@ impl<V> IntoIterator for Group<V> {
 
     #[inline]
     fn into_iter(self) -> GroupIter<V> {
-        match self.shelved {
+        match self.spilled {
             None => GroupIter {
                 block: self.values.into_iter(),
                 rest: None,
             },
-            Some(shelved) => GroupIter {
+            Some(spilled) => GroupIter {
                 block: Vec::new().into_iter(),
-                rest: Some(Box::new((*shelved, self.values))),
+                rest: Some(Box::new(Remainder {
+                    spilled: *spilled,
+                    values: self.values,
+                })),
             },
         }
     }
@@ -132,23 +148,35 @@ impl<V> IntoIterator for Group<V> {
 
 /// The iterator over a [`Group`].
 pub struct GroupIter<V> {
+    /// The values that are being iterated: a block from disk, or the values that were in memory.
     block: std::vec::IntoIter<V>,
-    rest: Option<Box<(Shelved<V>, Vec<V>)>>,
+    /// The values that follow `block`, if there are any.
+    rest: Option<Box<Remainder<V>>>,
+}
+
+/// The values that a [`GroupIter`] has not reached yet.
+struct Remainder<V> {
+    spilled: SpilledValues<V>,
+    /// The values in memory, which follow the spilled values.
+    values: Vec<V>,
 }
 
 impl<V> GroupIter<V> {
+    /// Loads the next block, and returns its first value.
     #[cold]
     fn next_from_rest(&mut self) -> Option<V> {
-        let (shelved, values) = &mut **self.rest.as_mut()?;
-        while let Some(extent) = shelved.extents.front_mut() {
-            // An iterator cannot fail, and must not end early. The step that reads it turns this back into the error.
-            let block = (shelved.next_block)(extent)
+        let Remainder { spilled, values } = self.rest.as_deref_mut()?;
+        while let Some(extent) = spilled.extents.front_mut() {
+            // An iterator cannot return an error, and must not end early. So a read error becomes a
+            // panic, which the step that iterates turns back into the error.
+            let block = (spilled.next_block)(extent)
                 .unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error)));
-            (shelved.len, self.block) = (shelved.len - block.len(), block.into_iter());
+            spilled.len -= block.len();
+            self.block = block.into_iter();
             if let Some(value) = self.block.next() {
                 return Some(value);
             }
-            shelved.extents.pop_front();
+            spilled.extents.pop_front();
         }
         self.block = std::mem::take(values).into_iter();
         self.rest = None;
@@ -168,11 +196,10 @@ impl<V> Iterator for GroupIter<V> {
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
-        let len = self.block.len()
-            + self
-                .rest
-                .as_ref()
-                .map_or(0, |rest| rest.0.len + rest.1.len());
+        let mut len = self.block.len();
+        if let Some(rest) = &self.rest {
+            len += rest.spilled.len + rest.values.len();
+        }
         (len, Some(len))
     }
 }
@@ -185,7 +212,7 @@ impl<V> fmt::Debug for GroupIter<V> {
     }
 }
 
-/// All the values, as a [`Group`].
+/// A combiner that collects all the values into a [`Group`].
 #[derive(Clone, Copy, Debug)]
 pub struct ToGroup;
 
@@ -208,7 +235,8 @@ impl<V: Data> CombineFn<V> for ToGroup {
     }
 
     fn merge(&self, group: &mut Group<V>, mut other: Group<V>) {
-        // Copying the shorter one keeps a long run of session merges at n log n.
+        // Copying the shorter group keeps the cost of a long series of session merges at O(n log
+        // n).
         if group.len() < other.len() {
             std::mem::swap(group, &mut other);
         }
@@ -218,25 +246,25 @@ impl<V: Data> CombineFn<V> for ToGroup {
     #[inline]
     fn append(&self, group: &mut Group<V>, later: Group<V>) {
         if group.is_empty() {
-            *group = later
+            *group = later;
         } else {
-            group.values.append(&mut later.into_vec())
+            group.values.append(&mut later.into_vec());
         }
     }
 
-    fn shelve(&self, group: &mut Group<V>, shelf: &mut SpillWriter) -> Result<()> {
+    fn shelve(&self, group: &mut Group<V>, writer: &mut SpillWriter) -> Result<()> {
         let empty = || {
-            Box::new(Shelved {
+            Box::new(SpilledValues {
                 extents: VecDeque::new(),
                 len: 0,
                 next_block: SpillExtent::next_block,
             })
         };
-        let shelved = group.shelved.get_or_insert_with(empty);
-        shelved.len += group.values.len();
-        shelf
-            .put(group.values.drain(..))
-            .map(|extent| shelved.extents.push_back(extent))
+        let spilled = group.spilled.get_or_insert_with(empty);
+        spilled.len += group.values.len();
+        let extent = writer.put(group.values.drain(..))?;
+        spilled.extents.push_back(extent);
+        Ok(())
     }
 
     fn result(&self, group: &Group<V>) -> Result<Group<V>, BoxError> {

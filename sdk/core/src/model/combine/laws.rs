@@ -6,11 +6,12 @@ use super::CombineFn;
 use crate::codec;
 use crate::error::{Error, Result};
 
-/// Checks on these values that a combiner's result does not depend on their order, on how they are split
-/// and merged, on an accumulator being stored, or on a value being added and retracted.
+/// Checks a combiner on the given values. The result must not depend on the order of the values, on
+/// how they are split and merged, on whether an accumulator is stored and restored, or on whether a
+/// value is added and retracted.
 ///
-/// Of a combiner that is not [exact](CombineFn::is_exact), only the encoding is checked. The time taken
-/// grows with the square of the number of values.
+/// If the combiner is not [exact](CombineFn::is_exact), only the encoding is checked. The running
+/// time grows with the square of the number of values.
 ///
 /// ```
 /// use panewise::combine::{Mean, check_laws};
@@ -21,7 +22,9 @@ use crate::error::{Error, Result};
 pub fn check_laws<V, C: CombineFn<V>>(combiner: &C, values: &[V]) -> Result<()> {
     let fold = |values: &mut dyn Iterator<Item = &V>| {
         let mut accumulator = combiner.empty();
-        values.for_each(|value| combiner.add(&mut accumulator, value));
+        for value in values {
+            combiner.add(&mut accumulator, value);
+        }
         accumulator
     };
     let whole = fold(&mut values.iter());
@@ -29,7 +32,8 @@ pub fn check_laws<V, C: CombineFn<V>>(combiner: &C, values: &[V]) -> Result<()> 
     if !combiner.is_exact() {
         return Ok(());
     }
-    // A result that is an error, such as an overflow, equals any other error.
+    // Results are compared by their encodings. A result that is an error, such as an overflow,
+    // equals any other error.
     let outcome = |accumulator: &_| {
         combiner
             .result(accumulator)
@@ -37,38 +41,43 @@ pub fn check_laws<V, C: CombineFn<V>>(combiner: &C, values: &[V]) -> Result<()> 
             .map(|result| codec::encode(&result))
             .transpose()
     };
-    let same = |a: &C::Accumulator, b: &C::Accumulator, when: &dyn Fn() -> String| {
+    let check_same = |a: &C::Accumulator, b: &C::Accumulator, when: &dyn Fn() -> String| {
         if outcome(a)? == outcome(b)? {
             return Ok(());
         }
-        Err(Error::failed(format_args!("the combiner `{}` gives another result when {}", type_name::<C>(), when()))
-            .help("make `add` and `merge` associative and commutative and `retract` their inverse; if only rounding or ties differ, return false from `is_exact`"))
+        let cause = format!(
+            "the combiner `{}` gives another result when {}",
+            type_name::<C>(),
+            when()
+        );
+        Err(Error::failed(cause).help(
+            "make `add` and `merge` associative and commutative and `retract` their inverse; if \
+             only rounding or ties differ, return false from `is_exact`",
+        ))
     };
 
     let count = values.len();
-    same(&whole, &stored, &|| {
+    check_same(&whole, &stored, &|| {
         "its accumulator is encoded and decoded".into()
     })?;
-    same(&whole, &fold(&mut values.iter().rev()), &|| {
+    check_same(&whole, &fold(&mut values.iter().rev()), &|| {
         format!("{count} values are added in reverse")
     })?;
     for cut in 0..=count {
-        let (front, back) = (
-            fold(&mut values[..cut].iter()),
-            fold(&mut values[cut..].iter()),
-        );
+        let front = fold(&mut values[..cut].iter());
+        let back = fold(&mut values[cut..].iter());
         for (mut merged, other) in [(front.clone(), back.clone()), (back.clone(), front)] {
             combiner.merge(&mut merged, other);
-            same(&whole, &merged, &|| {
+            check_same(&whole, &merged, &|| {
                 format!("{count} values are split after {cut} and merged")
             })?;
         }
         if combiner.has_inverse() {
             let mut rest = whole.clone();
-            values[..cut]
-                .iter()
-                .try_for_each(|value| combiner.retract(&mut rest, value))?;
-            same(&back, &rest, &|| {
+            for value in &values[..cut] {
+                combiner.retract(&mut rest, value)?;
+            }
+            check_same(&back, &rest, &|| {
                 format!("the first {cut} of {count} values are retracted")
             })?;
         }

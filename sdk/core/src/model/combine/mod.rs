@@ -1,4 +1,5 @@
-//! What a grouping computes: the [`CombineFn`] trait and the built-in combiners.
+//! Combiners, which define what a grouping computes: the [`CombineFn`] trait and its built-in
+//! implementations.
 
 mod aggregate;
 mod distinct;
@@ -11,7 +12,7 @@ pub(crate) mod retained;
 mod sketches;
 
 use crate::element::Data;
-use crate::error::BoxError;
+use crate::error::{BoxError, Result};
 use crate::spill::SpillWriter;
 
 pub use aggregate::{Aggregates, Over};
@@ -22,12 +23,12 @@ pub use numeric::{Count, Mean, Number, Sum};
 pub use order::{AllMaxBy, Max, Min, Top};
 pub use sketches::{ApproxDistinct, ApproxQuantiles, Cardinality, Histogram, Sample};
 
-/// Reduces the values of one key and window to a result, a piece at a time.
+/// A combiner, which incrementally reduces the values of one key and window to a result.
 ///
 /// # Laws
-/// The engine adds and merges in any order and grouping, so the result must depend on neither, and
-/// merging an [`empty`](Self::empty) accumulator must change nothing. [`check_laws`] tests this, as does the
-/// `direct` runner.
+/// The engine adds values and merges accumulators in any order and grouping, so the result must
+/// depend on neither. Merging an [`empty`](Self::empty) accumulator must change nothing. Both
+/// [`check_laws`] and the `direct` runner test these laws.
 ///
 /// ```
 /// use panewise::prelude::*;
@@ -60,12 +61,12 @@ pub use sketches::{ApproxDistinct, ApproxQuantiles, Cardinality, Histogram, Samp
 /// # Ok::<(), BoxError>(())
 /// ```
 pub trait CombineFn<V>: Send + Sync + 'static {
-    /// What is kept for each key and window.
+    /// The state that is kept for each key and window.
     type Accumulator: Data;
-    /// What a pane holds.
+    /// The result that a pane holds.
     type Output: Data;
 
-    /// The accumulator of no values.
+    /// Returns an accumulator that holds no values.
     fn empty(&self) -> Self::Accumulator;
 
     /// Adds a value.
@@ -74,61 +75,65 @@ pub trait CombineFn<V>: Send + Sync + 'static {
     /// Adds all the values of another accumulator.
     fn merge(&self, accumulator: &mut Self::Accumulator, other: Self::Accumulator);
 
-    /// The result so far. A pane in discarding mode may ask for that of no values.
+    /// Returns the result so far. In discarding mode, the accumulator may hold no values.
     fn result(&self, accumulator: &Self::Accumulator) -> Result<Self::Output, BoxError>;
 
-    /// As [`add`](Self::add), for a combiner that would otherwise clone the value.
+    /// Adds an owned value. Override this method if [`add`](Self::add) has to clone the value.
     #[inline]
     fn add_owned(&self, accumulator: &mut Self::Accumulator, value: V) {
         self.add(accumulator, &value);
     }
 
-    /// As [`merge`](Self::merge), where the other's values came later, for a combiner that keeps their order.
+    /// Merges an accumulator whose values arrived later. A combiner that keeps values in order
+    /// overrides this method.
     #[doc(hidden)]
     #[inline]
     fn append(&self, accumulator: &mut Self::Accumulator, later: Self::Accumulator) {
         self.merge(accumulator, later);
     }
 
-    /// Moves values out of memory, if it can do without them there.
+    /// Spills the accumulator's values to disk, if the combiner does not need them in memory.
     #[doc(hidden)]
     fn shelve(
         &self,
         _accumulator: &mut Self::Accumulator,
-        _shelf: &mut SpillWriter,
-    ) -> crate::Result<()> {
+        _writer: &mut SpillWriter,
+    ) -> Result<()> {
         Ok(())
     }
 
-    /// As [`result`](Self::result), for a combiner that would otherwise clone the accumulator.
+    /// Returns the result of an owned accumulator. Override this method if [`result`](Self::result)
+    /// has to clone the accumulator.
     #[inline]
     fn finish(&self, accumulator: Self::Accumulator) -> Result<Self::Output, BoxError> {
         self.result(&accumulator)
     }
 
-    /// Whether [`retract`](Self::retract) is implemented. Without it, a grouping whose input has
-    /// retractions keeps every value of each window.
+    /// Returns whether [`retract`](Self::retract) is implemented. If it is not, a grouping whose
+    /// input has retractions keeps every value of each window.
     fn has_inverse(&self) -> bool {
         false
     }
 
-    /// Takes out a value that was added, leaving no trace of it in the result.
+    /// Removes a value that was added, so that the result is as if the value had never been added.
     fn retract(&self, _accumulator: &mut Self::Accumulator, _value: &V) -> Result<(), BoxError> {
         Err("the combiner says that it has an inverse, but does not implement `retract`".into())
     }
 
-    /// Whether an accumulator is smaller than its values, so that combining early saves memory.
+    /// Returns whether an accumulator is smaller than its values, so that combining early saves
+    /// memory.
     fn shrinks(&self) -> bool {
         true
     }
 
-    /// Whether the laws hold to the last bit. Say no if order can show in rounding or in a tie.
+    /// Returns whether the laws hold exactly. Return false if the order of the values can affect
+    /// rounding or the choice between ties.
     fn is_exact(&self) -> bool {
         true
     }
 
-    /// What a checkpoint knows it by. A restore refuses the accumulators of a combiner with another name.
-    /// The default is the name of the type.
+    /// Returns the name that identifies the combiner in a checkpoint. A restore rejects
+    /// accumulators that were stored under another name. The default is the name of the type.
     fn name(&self) -> String {
         let path = std::any::type_name::<Self>();
         path.split('<')

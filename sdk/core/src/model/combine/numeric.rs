@@ -1,4 +1,5 @@
-//! Counts, sums and means, none of which depends on the order of its values.
+//! The combiners for counts, sums and means. Their results do not depend on the order of the
+//! values.
 
 use std::any::type_name;
 
@@ -9,32 +10,34 @@ use super::exact_sum::ExactSum;
 use crate::element::Data;
 use crate::error::{BoxError, Error};
 
-/// A number that [`Sum`] and [`Mean`] can add up without error.
+/// A number that [`Sum`] and [`Mean`] can add up exactly.
 pub trait Number: Data + Copy {
-    /// A total that neither overflows nor rounds. Its default is zero.
+    /// A running total that neither overflows nor rounds. The default total is zero.
     type Total: Data + Default;
 
     /// Adds the number to a total.
     fn add_to(self, total: &mut Self::Total);
 
-    /// Takes the number from a total.
+    /// Subtracts the number from a total.
     fn take_from(self, total: &mut Self::Total);
 
     /// Adds one total to another.
     fn merge(total: &mut Self::Total, other: Self::Total);
 
-    /// The total as this type, or an error if it does not fit.
+    /// Converts a total to this type. Fails if the total does not fit.
     fn from_total(total: &Self::Total) -> Result<Self, BoxError>;
 
-    /// The `f64` nearest to the total.
+    /// Returns the `f64` that is nearest to the total.
     fn to_f64(total: &Self::Total) -> f64;
 }
 
-/// A sum of integers. An `i128` by itself is aligned to 16 bytes, which would pad every table entry.
+/// A sum of integers. The struct is packed, because an `i128` is aligned to 16 bytes, which would
+/// add padding to every table entry.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[repr(Rust, packed(8))]
 pub struct WideSum(i128);
 
+/// Implements [`Number`] for integer types.
 macro_rules! integers {
     ($($integer:ty)*) => {$(
         impl Number for $integer {
@@ -69,6 +72,7 @@ macro_rules! integers {
 
 integers!(i8 i16 i32 i64 isize u8 u16 u32 u64 usize);
 
+/// Returns the error for a sum that does not fit in the type called `integer`.
 #[cold]
 fn overflow(total: i128, integer: &str) -> BoxError {
     let cause = format!("the sum {total} does not fit in `{integer}`");
@@ -77,6 +81,7 @@ fn overflow(total: i128, integer: &str) -> BoxError {
         .into()
 }
 
+/// Implements [`Number`] for floating-point types.
 macro_rules! floats {
     ($($float:ty)*) => {$(
         impl Number for $float {
@@ -108,7 +113,7 @@ macro_rules! floats {
 
 floats!(f32 f64);
 
-/// The number of values.
+/// A combiner that counts the values.
 #[derive(Clone, Copy, Debug)]
 pub struct Count;
 
@@ -142,8 +147,8 @@ impl<V> CombineFn<V> for Count {
     }
 }
 
-/// The sum. For integers it fails only if a pane's value does not fit, and for floats it is the exact
-/// sum, rounded once.
+/// A combiner that sums the values. A sum of integers fails only if a pane's result does not fit in
+/// the type. A sum of floats is exact, and is rounded once.
 #[derive(Clone, Copy, Debug)]
 pub struct Sum;
 
@@ -177,11 +182,12 @@ impl<N: Number> CombineFn<N> for Sum {
     }
 }
 
-/// The arithmetic mean, or `None` of no values.
+/// A combiner that computes the arithmetic mean, or `None` if there are no values.
 #[derive(Clone, Copy, Debug)]
 pub struct Mean;
 
 impl<N: Number> CombineFn<N> for Mean {
+    /// The total and the number of values.
     type Accumulator = (N::Total, u64);
     type Output = Option<f64>;
 
@@ -195,8 +201,9 @@ impl<N: Number> CombineFn<N> for Mean {
     }
 
     fn merge(&self, (total, count): &mut Self::Accumulator, other: Self::Accumulator) {
-        N::merge(total, other.0);
-        *count += other.1;
+        let (other_total, other_count) = other;
+        N::merge(total, other_total);
+        *count += other_count;
     }
 
     fn result(&self, (total, count): &Self::Accumulator) -> Result<Option<f64>, BoxError> {

@@ -1,7 +1,7 @@
-//! The least and the greatest values.
+//! The combiners that find the least and the greatest values.
 //!
-//! Of values that compare equal yet differ, any may be kept. NaN is the extreme in either direction, so
-//! that it is not lost.
+//! If values compare as equal but differ, any of them may be kept. NaN counts as both the least and
+//! the greatest value, so that a NaN is never lost.
 
 use std::cmp::Ordering;
 
@@ -9,16 +9,23 @@ use super::CombineFn;
 use crate::element::Data;
 use crate::error::BoxError;
 
-/// Whether `a` is further than `b` towards `extreme`, as `Greater`.
+/// Compares how far two values are in the direction `extreme`, which is `Less` for a minimum and
+/// `Greater` for a maximum. Returns `Greater` if `a` is further in that direction than `b`.
 #[inline]
-fn towards<V: PartialOrd>(extreme: Ordering, a: &V, b: &V) -> Ordering {
+fn compare_towards<V: PartialOrd>(extreme: Ordering, a: &V, b: &V) -> Ordering {
     match a.partial_cmp(b) {
         Some(order) if extreme == Ordering::Greater => order,
         Some(order) => order.reverse(),
-        None => a.partial_cmp(a).is_none().cmp(&b.partial_cmp(b).is_none()),
+        None => {
+            // NaN is the only value that cannot be compared with itself.
+            let a_is_nan = a.partial_cmp(a).is_none();
+            let b_is_nan = b.partial_cmp(b).is_none();
+            a_is_nan.cmp(&b_is_nan)
+        }
     }
 }
 
+/// Defines a combiner that keeps the value that is furthest in the direction `$extreme`.
 macro_rules! extreme {
     ($(#[$doc:meta])* $name:ident, $extreme:expr) => {
         $(#[$doc])*
@@ -34,13 +41,15 @@ macro_rules! extreme {
             }
 
             fn add(&self, best: &mut Option<V>, value: &V) {
-                if best.as_ref().is_none_or(|best| towards($extreme, value, best).is_gt()) {
+                if best.as_ref().is_none_or(|best| compare_towards($extreme, value, best).is_gt()) {
                     *best = Some(value.clone());
                 }
             }
 
             fn merge(&self, best: &mut Option<V>, other: Option<V>) {
-                other.iter().for_each(|value| self.add(best, value));
+                if let Some(value) = &other {
+                    self.add(best, value);
+                }
             }
 
             fn result(&self, best: &Option<V>) -> Result<Option<V>, BoxError> {
@@ -55,29 +64,31 @@ macro_rules! extreme {
 }
 
 extreme!(
-    /// The least value, or `None` of no values.
+    /// A combiner that finds the least value, or `None` if there are no values.
     Min,
     Ordering::Less
 );
 extreme!(
-    /// The greatest value, or `None` of no values.
+    /// A combiner that finds the greatest value, or `None` if there are no values.
     Max,
     Ordering::Greater
 );
 
-/// This many of the greatest values, greatest first. For the least, wrap them in [`std::cmp::Reverse`].
+/// A combiner that finds this many of the greatest values, greatest first. For the least values,
+/// wrap them in [`std::cmp::Reverse`].
 #[derive(Clone, Copy, Debug)]
 pub struct Top(pub usize);
 
 impl Top {
+    /// Sorts the candidates, greatest first, and keeps only the wanted number.
     fn trim<V: PartialOrd>(&self, best: &mut Vec<V>) {
-        best.sort_by(|a, b| towards(Ordering::Greater, b, a));
+        best.sort_by(|a, b| compare_towards(Ordering::Greater, b, a));
         best.truncate(self.0);
     }
 }
 
 impl<V: Data + PartialOrd> CombineFn<V> for Top {
-    /// Up to twice the number wanted, so that trimming is rare.
+    /// The candidates. There are up to twice as many as wanted, so that trimming is rare.
     type Accumulator = Vec<V>;
     type Output = Vec<V>;
 
@@ -101,9 +112,9 @@ impl<V: Data + PartialOrd> CombineFn<V> for Top {
     }
 
     fn merge(&self, best: &mut Vec<V>, other: Vec<V>) {
-        other
-            .into_iter()
-            .for_each(|value| self.add_owned(best, value));
+        for value in other {
+            self.add_owned(best, value);
+        }
     }
 
     fn result(&self, best: &Vec<V>) -> Result<Vec<V>, BoxError> {
@@ -120,19 +131,21 @@ impl<V: Data + PartialOrd> CombineFn<V> for Top {
     }
 }
 
-/// All the values for which a function gives the greatest result, in no particular order.
+/// A combiner that finds all the values for which a function gives the greatest result, in no
+/// particular order.
 #[derive(Clone, Copy, Debug)]
 pub struct AllMaxBy<F>(pub F);
 
 impl<F> AllMaxBy<F> {
-    /// Whether a value belongs among the best, which are forgotten if it is better.
+    /// Returns whether `value` ties with or beats the values in `best`. Clears `best` if `value`
+    /// beats them.
     #[inline]
     fn admits<V, P: PartialOrd>(&self, best: &mut Vec<V>, value: &V) -> bool
     where
         F: Fn(&V) -> P,
     {
         let order = best.first().map_or(Ordering::Equal, |best| {
-            towards(Ordering::Greater, &self.0(value), &self.0(best))
+            compare_towards(Ordering::Greater, &self.0(value), &self.0(best))
         });
         if order.is_gt() {
             best.clear();
@@ -156,7 +169,9 @@ impl<V: Data, P: PartialOrd, F: Fn(&V) -> P + Send + Sync + 'static> CombineFn<V
     }
 
     fn merge(&self, best: &mut Vec<V>, mut other: Vec<V>) {
-        if other.first().is_some_and(|value| self.admits(best, value)) {
+        if let Some(value) = other.first()
+            && self.admits(best, value)
+        {
             best.append(&mut other);
         }
     }

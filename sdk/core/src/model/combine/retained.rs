@@ -1,7 +1,8 @@
-//! An inverse for any combiner, at the price of keeping the values.
+//! Adds support for retractions to any combiner, at the cost of keeping all the values.
 //!
-//! Values are matched by their canonical encoding, so they need no `Eq`. Above them stands a tree of
-//! cached accumulators, so a result after one change costs `log n` merges and not `n` additions.
+//! A retraction is matched with its value by their canonical encodings, so values need no `Eq`. The
+//! values are the leaves of a tree of cached accumulators, so a result after one change costs O(log
+//! n) merges instead of n additions.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -16,23 +17,30 @@ use crate::element::Data;
 use crate::error::BoxError;
 use crate::model::pane::machine::unmatched_retraction;
 
-/// The children of each node of the tree.
+/// The number of children of each node of the tree.
 const FAN_OUT: usize = 16;
 
+/// A combiner that keeps all the values, and computes its result with the wrapped combiner.
 pub(crate) struct Retained<C>(pub(crate) Arc<C>);
 
-/// It is stored as `{"retained": [values]}`, so that a value whose type has gained a field still matches.
+/// The accumulator of [`Retained`]: the values, an index of the values, and the cached tree.
+///
+/// A checkpoint stores only `{"retained": [values]}`. A restore encodes the values again, so a
+/// value whose type has gained a field still matches its retraction.
 #[derive(Clone)]
 pub(crate) struct Multiset<V, A> {
     /// The leaves of the tree, in order of arrival. A retraction leaves a hole.
     values: Vec<Option<V>>,
+    /// The number of holes in `values`.
     holes: usize,
-    /// Where the values with each encoding are.
+    /// For each encoding, the positions in `values` of the values with that encoding.
     positions: HashMap<Vec<u8>, SmallVec<[usize; 2]>>,
-    /// The accumulators of the nodes that have not changed, by level from the bottom.
+    /// The accumulators of the tree's nodes, level by level from the bottom. A node is `None` if a
+    /// value below it has changed.
     cache: RefCell<Vec<Vec<Option<A>>>>,
 }
 
+/// The form of a [`Multiset`] in a checkpoint.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Stored<V> {
@@ -47,8 +55,11 @@ impl<V: Serialize, A> Serialize for Multiset<V, A> {
 
 impl<'de, V: Data, A> Deserialize<'de> for Multiset<V, A> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (Stored::Retained(values), mut set) = (Stored::deserialize(deserializer)?, Self::new());
-        values.into_iter().for_each(|value| set.insert(value));
+        let Stored::Retained(values) = Stored::deserialize(deserializer)?;
+        let mut set = Self::new();
+        for value in values {
+            set.insert(value);
+        }
         Ok(set)
     }
 }
@@ -66,55 +77,60 @@ impl<V: Data, A> Multiset<V, A> {
     fn insert(&mut self, value: V) {
         let position = self.values.len();
         self.values.push(None);
-        // A value that cannot be encoded is reported if it is ever retracted.
+        // A value that cannot be encoded causes an error only if the value is ever retracted.
         if let Ok(encoding) = codec::encode(&value) {
             self.positions.entry(encoding).or_default().push(position);
         }
         self.set(position, Some(value));
     }
 
+    /// Compacts `values` by removing the holes, and discards the cached tree.
     fn close_holes(&mut self) {
-        let holes_before = self.values.iter().scan(0, |holes, value| {
-            Some(std::mem::replace(
-                holes,
-                *holes + usize::from(value.is_none()),
-            ))
-        });
-        let holes_before = Vec::from_iter(holes_before);
+        let mut holes_before = Vec::with_capacity(self.values.len());
+        let mut holes = 0;
+        for value in &self.values {
+            holes_before.push(holes);
+            if value.is_none() {
+                holes += 1;
+            }
+        }
         self.positions.shrink_to_fit();
-        self.positions
-            .values_mut()
-            .flatten()
-            .for_each(|position| *position -= holes_before[*position]);
+        for position in self.positions.values_mut().flatten() {
+            *position -= holes_before[*position];
+        }
         self.values.retain(Option::is_some);
         self.holes = 0;
         self.cache.get_mut().clear();
     }
 
+    /// Replaces a leaf, and invalidates the cached accumulators above the leaf.
     fn set(&mut self, position: usize, value: Option<V>) {
         self.values[position] = value;
         let mut node = position;
         for level in self.cache.get_mut() {
             node /= FAN_OUT;
-            level.get_mut(node).map(Option::take);
+            if let Some(cached) = level.get_mut(node) {
+                *cached = None;
+            }
         }
     }
 }
 
 impl<C> Retained<C> {
+    /// Returns the accumulator of `values`, skipping the holes.
     fn fold<V>(&self, values: &[Option<V>]) -> C::Accumulator
     where
         C: CombineFn<V>,
     {
         let mut total = self.0.empty();
-        values
-            .iter()
-            .flatten()
-            .for_each(|value| self.0.add(&mut total, value));
+        for value in values.iter().flatten() {
+            self.0.add(&mut total, value);
+        }
         total
     }
 
-    /// The accumulator of a node whose children are on the last of `levels`, or are values if there is none.
+    /// Returns the accumulator of a node, and fills the cache below the node. The node's children
+    /// are on the last of `levels`. If `levels` is empty, the children are values.
     fn node<V>(
         &self,
         values: &[Option<V>],
@@ -154,11 +170,9 @@ impl<V: Data, C: CombineFn<V>> CombineFn<V> for Retained<C> {
     }
 
     fn merge(&self, set: &mut Self::Accumulator, other: Self::Accumulator) {
-        other
-            .values
-            .into_iter()
-            .flatten()
-            .for_each(|value| self.add_owned(set, value));
+        for value in other.values.into_iter().flatten() {
+            self.add_owned(set, value);
+        }
     }
 
     fn result(&self, set: &Self::Accumulator) -> Result<C::Output, BoxError> {
@@ -166,7 +180,9 @@ impl<V: Data, C: CombineFn<V>> CombineFn<V> for Retained<C> {
             return self.0.finish(self.fold(&set.values));
         }
         let mut levels = set.cache.borrow_mut();
-        let (mut width, mut height) = (set.values.len(), 0);
+        // Grow the tree until the root has at most `FAN_OUT` children.
+        let mut width = set.values.len();
+        let mut height = 0;
         while width > FAN_OUT {
             width = width.div_ceil(FAN_OUT);
             if levels.len() == height {

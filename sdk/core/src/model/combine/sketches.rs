@@ -1,7 +1,8 @@
-//! Approximate results in small accumulators.
+//! The combiners that compute approximate results in small accumulators.
 //!
-//! The two sketches are written here because the usual ones depend on the order of adding and merging, and these must give the
-//! same result on every runner.
+//! The sketches for distinct counts and quantiles are implemented here because the usual
+//! implementations depend on the order of adding and merging. Panewise must give the same result on
+//! every runner.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
@@ -10,65 +11,80 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::CombineFn;
-use crate::codec;
-use crate::codec::Encoded;
+use crate::codec::{self, Encoded};
 use crate::element::Data;
 use crate::error::BoxError;
+use crate::model::pane::machine::unmatched_retraction;
 
-/// The number of different values. It is exact up to 512, and beyond that has a standard error of 1.6%, in 4 KiB (HyperLogLog).
+/// A combiner that counts the distinct values. The count is exact up to 512. Above that, the
+/// combiner uses a HyperLogLog sketch of 4 KiB, with a standard error of 1.6%.
 #[derive(Clone, Copy, Debug)]
 pub struct ApproxDistinct;
 
+/// The number of a hash's leading bits that select its HyperLogLog register.
 const INDEX_BITS: u32 = 12;
+/// The number of HyperLogLog registers.
 const REGISTERS: usize = 1 << INDEX_BITS;
-const MOST_HASHES: usize = 512;
+/// The most hashes that are counted exactly.
+const MAX_EXACT_HASHES: usize = 512;
 
 /// The accumulator of [`ApproxDistinct`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Cardinality(Counting);
+pub struct Cardinality(CardinalityState);
 
+/// The representations of a [`Cardinality`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Counting {
+enum CardinalityState {
+    /// The hashes of all the values so far, which give an exact count.
     Hashes(BTreeSet<u64>),
-    /// For each register, one more than the most leading zeros among its hashes.
+    /// The HyperLogLog registers, one byte each. A register holds one more than the greatest number
+    /// of leading zeros among its hashes.
     Registers(Encoded),
+    /// The error message for a value that could not be encoded.
     Failed(String),
 }
 
-impl Counting {
+impl CardinalityState {
+    /// Adds a value's hash, and switches to registers when there are too many hashes.
     fn add(&mut self, hash: u64) {
         match self {
-            Self::Hashes(hashes) if hashes.len() < MOST_HASHES || hashes.contains(&hash) => {
-                _ = hashes.insert(hash)
+            Self::Hashes(hashes) if hashes.len() < MAX_EXACT_HASHES || hashes.contains(&hash) => {
+                hashes.insert(hash);
             }
             Self::Hashes(hashes) => {
                 let hashes = std::mem::take(hashes);
                 *self = Self::Registers(Encoded(vec![0; REGISTERS]));
-                hashes
-                    .into_iter()
-                    .chain([hash])
-                    .for_each(|hash| self.add(hash));
+                self.add_all(hashes);
+                self.add(hash);
             }
             Self::Registers(Encoded(registers)) => {
                 let rank = (hash << INDEX_BITS).leading_zeros().min(64 - INDEX_BITS) as u8 + 1;
-                registers
-                    .get_mut((hash >> (64 - INDEX_BITS)) as usize)
-                    .into_iter()
-                    .for_each(|register| *register = rank.max(*register));
+                let index = (hash >> (64 - INDEX_BITS)) as usize;
+                if let Some(register) = registers.get_mut(index) {
+                    *register = rank.max(*register);
+                }
             }
             Self::Failed(_) => {}
         }
     }
+
+    fn add_all(&mut self, hashes: BTreeSet<u64>) {
+        for hash in hashes {
+            self.add(hash);
+        }
+    }
 }
 
-/// Ertl's estimate, which needs no table of corrections. With 64-bit hashes no register fills up.
+/// Estimates the number of distinct values with Ertl's estimator, which needs no table of
+/// corrections. The correction for full registers is left out, because with 64-bit hashes no
+/// register fills up.
 fn estimate(registers: &[u8]) -> f64 {
     let size = registers.len() as f64;
-    let (mut power, mut weight) = (
-        registers.iter().filter(|&&rank| rank == 0).count() as f64 / size,
-        1.0,
-    );
+    let empty_registers = registers.iter().filter(|&&rank| rank == 0).count();
+    // `empty` sums the series that corrects for the fraction of registers that are empty.
+    let mut power = empty_registers as f64 / size;
+    let mut weight = 1.0;
     let mut empty = power;
     for _ in 0..64 {
         power *= power;
@@ -88,86 +104,99 @@ impl<V: Data> CombineFn<V> for ApproxDistinct {
     type Output = u64;
 
     fn empty(&self) -> Cardinality {
-        Cardinality(Counting::Hashes(BTreeSet::new()))
+        Cardinality(CardinalityState::Hashes(BTreeSet::new()))
     }
 
-    fn add(&self, Cardinality(counting): &mut Cardinality, value: &V) {
+    fn add(&self, Cardinality(state): &mut Cardinality, value: &V) {
         match codec::encode(value) {
-            Ok(bytes) => counting.add(xxh3_64(&bytes)),
-            Err(error) => *counting = Counting::Failed(error.to_string()),
+            Ok(bytes) => state.add(xxh3_64(&bytes)),
+            Err(error) => *state = CardinalityState::Failed(error.to_string()),
         }
     }
 
-    fn merge(&self, Cardinality(counting): &mut Cardinality, Cardinality(other): Cardinality) {
-        match (&mut *counting, other) {
-            (Counting::Failed(_), _) => {}
-            (_, Counting::Hashes(hashes)) => hashes.into_iter().for_each(|hash| counting.add(hash)),
-            (Counting::Registers(own), Counting::Registers(other)) => own
-                .0
-                .iter_mut()
-                .zip(other.0)
-                .for_each(|(own, other)| *own = other.max(*own)),
-            (_, other) => {
-                if let Counting::Hashes(hashes) = std::mem::replace(counting, other) {
-                    hashes.into_iter().for_each(|hash| counting.add(hash));
+    fn merge(&self, Cardinality(state): &mut Cardinality, Cardinality(other): Cardinality) {
+        match (&mut *state, other) {
+            (CardinalityState::Failed(_), _) => {}
+            (_, CardinalityState::Hashes(hashes)) => state.add_all(hashes),
+            (
+                CardinalityState::Registers(Encoded(registers)),
+                CardinalityState::Registers(Encoded(others)),
+            ) => {
+                for (register, other) in registers.iter_mut().zip(others) {
+                    *register = other.max(*register);
                 }
             }
+            (CardinalityState::Hashes(hashes), other @ CardinalityState::Registers(_)) => {
+                let hashes = std::mem::take(hashes);
+                *state = other;
+                state.add_all(hashes);
+            }
+            (_, failed @ CardinalityState::Failed(_)) => *state = failed,
         }
     }
 
-    fn result(&self, Cardinality(counting): &Cardinality) -> Result<u64, BoxError> {
-        match counting {
-            Counting::Hashes(hashes) => Ok(hashes.len() as u64),
-            Counting::Registers(registers) => Ok(estimate(&registers.0).round() as u64),
-            Counting::Failed(cause) => Err(cause.clone().into()),
+    fn result(&self, Cardinality(state): &Cardinality) -> Result<u64, BoxError> {
+        match state {
+            CardinalityState::Hashes(hashes) => Ok(hashes.len() as u64),
+            CardinalityState::Registers(registers) => Ok(estimate(&registers.0).round() as u64),
+            CardinalityState::Failed(cause) => Err(cause.clone().into()),
         }
     }
 }
 
-/// Counts of numbers that are rounded to seven significant bits, which is within 0.8% and exact for integers up to 128.
+/// A histogram that counts numbers after rounding them to seven significant bits. The rounding is
+/// within 0.8%, and is exact for integers up to 128.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Histogram(BTreeMap<i32, u64>);
 
+/// The number of low bits of an `f64`'s 52-bit fraction that a [`Histogram`] rounds away.
 const DROPPED_BITS: u32 = 46;
 
 impl Histogram {
+    /// Returns a number's bucket: the number's rounded exponent and leading fraction bits, with the
+    /// number's sign. Buckets sort in the same order as their numbers.
     fn bucket(value: f64) -> i32 {
         let magnitude =
             ((value.abs().to_bits() + (1 << (DROPPED_BITS - 1))) >> DROPPED_BITS) as i32;
         if value < 0.0 { -magnitude } else { magnitude }
     }
 
+    /// Counts a number. NaN is ignored.
     pub(crate) fn add(&mut self, value: f64) {
         if !value.is_nan() {
             *self.0.entry(Self::bucket(value)).or_default() += 1;
         }
     }
 
+    /// Adds the counts of another histogram.
     pub(crate) fn merge(&mut self, other: &Self) {
-        other
-            .0
-            .iter()
-            .for_each(|(&bucket, count)| *self.0.entry(bucket).or_default() += count);
+        for (&bucket, count) in &other.0 {
+            *self.0.entry(bucket).or_default() += count;
+        }
     }
 
-    /// The least value that at least this fraction of all are no greater than.
+    /// Returns the least number such that at least `fraction` of all the numbers are no greater.
+    /// Returns `None` if the histogram is empty.
     pub(crate) fn quantile(&self, fraction: f64) -> Option<f64> {
-        let mut left = ((self.0.values().sum::<u64>() as f64 * fraction).ceil() as u64).max(1);
-        let (&bucket, _) = self.0.iter().find(|&(_, &count)| {
-            count >= left || {
-                left -= count;
-                false
+        let total: u64 = self.0.values().sum();
+        let mut remaining = ((total as f64 * fraction).ceil() as u64).max(1);
+        for (&bucket, &count) in &self.0 {
+            if count >= remaining {
+                let magnitude = f64::from_bits(u64::from(bucket.unsigned_abs()) << DROPPED_BITS);
+                return Some(magnitude.copysign(bucket.into()));
             }
-        })?;
-        Some(
-            f64::from_bits(u64::from(bucket.unsigned_abs()) << DROPPED_BITS)
-                .copysign(bucket.into()),
-        )
+            remaining -= count;
+        }
+        None
     }
 }
 
-/// The values at these fractions of the way from the least to the greatest, each within 0.8% of the true one. NaN is left out.
-/// The list is empty only if there is no value. An accumulator has at most 64 counts for each doubling of the values' range.
+/// A combiner that estimates the quantiles at these fractions, where 0 is the least value and 1 the
+/// greatest.
+///
+/// Each estimate is within 0.8% of the true quantile. NaN is ignored. The result is empty only if
+/// there are no values. An accumulator has at most 64 counts for each doubling of the values'
+/// range.
 #[derive(Clone, Debug)]
 pub struct ApproxQuantiles(pub Vec<f64>);
 
@@ -209,27 +238,27 @@ impl CombineFn<f64> for ApproxQuantiles {
     }
 
     fn retract(&self, Histogram(counts): &mut Histogram, &value: &f64) -> Result<(), BoxError> {
-        match counts.remove(&Histogram::bucket(value)) {
-            None if !value.is_nan() => {
-                return Err(crate::model::pane::machine::unmatched_retraction().into());
+        let bucket = Histogram::bucket(value);
+        match counts.remove(&bucket) {
+            Some(count) if count > 1 => {
+                counts.insert(bucket, count - 1);
             }
-            count => counts.extend(
-                count
-                    .filter(|&count| count > 1)
-                    .map(|count| (Histogram::bucket(value), count - 1)),
-            ),
+            Some(_) => {}
+            // NaN was never counted.
+            None if value.is_nan() => {}
+            None => return Err(unmatched_retraction().into()),
         }
         Ok(())
     }
 }
 
-/// This many values, or all if there are fewer, with each as likely as any other. They are chosen by chance, so they differ from
-/// run to run.
+/// A combiner that picks this many values uniformly at random, or all the values if there are
+/// fewer. The sample differs from run to run.
 #[derive(Clone, Copy, Debug)]
 pub struct Sample(pub usize);
 
 impl<V: Data> CombineFn<V> for Sample {
-    /// The values that drew the least lots.
+    /// The values that drew the lowest random priorities, by priority.
     type Accumulator = BTreeMap<u64, V>;
     type Output = Vec<V>;
 
@@ -238,9 +267,13 @@ impl<V: Data> CombineFn<V> for Sample {
     }
 
     fn add(&self, chosen: &mut BTreeMap<u64, V>, value: &V) {
-        let lot = RandomState::new().hash_one(());
-        if chosen.len() < self.0 || chosen.last_key_value().is_some_and(|(&last, _)| lot < last) {
-            self.merge(chosen, [(lot, value.clone())].into());
+        let priority = RandomState::new().hash_one(());
+        if chosen.len() < self.0
+            || chosen
+                .last_key_value()
+                .is_some_and(|(&last, _)| priority < last)
+        {
+            self.merge(chosen, [(priority, value.clone())].into());
         }
     }
 

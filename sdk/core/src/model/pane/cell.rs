@@ -1,4 +1,6 @@
-//! What is kept for one key and window, and how it is stored.
+//! The state that a grouping keeps for one key and window, and its form in a checkpoint.
+//!
+//! Each field's comment says what happens to the field when windows merge.
 
 use serde::{Deserialize, Serialize, Serializer};
 use smallvec::SmallVec;
@@ -7,54 +9,65 @@ use super::Pane;
 use crate::model::trigger::machine::TriggerState;
 use crate::time::Timestamp;
 
-/// The state of one key's window. All of it is freed when the window expires.
+/// The state of one key's window. All of the state is freed when the window expires.
 ///
-/// It is stored as a list of its accumulator and, if it has one, its history.
+/// A checkpoint stores a cell as a sequence of the accumulator and, if there is one, the history.
 #[derive(Deserialize)]
 pub(crate) struct Cell<A, O> {
-    /// The elements of the next pane. Merge: by the combiner.
+    /// The combined elements of the next pane. Merge: by the combiner.
     pub(super) accumulator: A,
-    /// Allocated on first need. Most windows take elements, close once and never need it.
+    /// The firing state, which is allocated when first needed. Most windows receive elements, close
+    /// once and never need a history.
     #[serde(default = "Option::default")]
     pub(super) history: Option<Box<History<O>>>,
 }
 
+/// The state that a window needs in order to fire more than once, to hold the watermark, or to
+/// process retractions. [`Timestamp::MAX`] stands for "none" in the time fields.
 #[derive(Serialize, Deserialize)]
 pub(super) struct History<O> {
-    /// Merge: node by node.
+    /// The trigger's state. Merge: node by node.
     pub(super) trigger: TriggerState,
-    /// Whether an element was added since the previous firing. Merge: true, as an element caused it.
-    pub(super) fresh: bool,
-    /// Panes emitted. Merge: back to 0.
+    /// Whether an element was added since the previous firing. Merge: true, because a new element
+    /// caused the merge.
+    #[serde(rename = "fresh")]
+    pub(super) has_new_elements: bool,
+    /// The number of panes emitted, which is the index of the next pane. Merge: back to 0.
     pub(super) index: u64,
-    /// The next pane's time, if there are pending times. Merge: by [`PaneTime`]. Freed: at each firing.
-    pub(super) pending: Option<Timestamp>,
-    /// Panes emitted and not yet retracted. Merge: concatenate.
-    pub(super) standing: SmallVec<[Pane<O>; 1]>,
-    /// The least time among `standing`. Merge: the least.
+    /// The candidate for the next pane's event time, from the on-time elements since the previous
+    /// firing. Merge: by [`PaneTime`](crate::window::PaneTime). Freed: at each firing.
+    #[serde(rename = "pending")]
+    pub(super) pending_time: Option<Timestamp>,
+    /// The panes that have been emitted and not yet retracted. Merge: concatenate.
+    #[serde(rename = "standing")]
+    pub(super) current_panes: SmallVec<[Pane<O>; 1]>,
+    /// The earliest event time among `current_panes`. Merge: the earliest.
     #[serde(skip, default = "never")]
-    pub(super) standing_since: Timestamp,
-    /// Insertions less retractions, if the input has retractions. Merge: add.
-    pub(super) values: u64,
-    /// What this window has put in [`Holds`]. Merge: released, and computed afresh.
+    pub(super) earliest_pane_time: Timestamp,
+    /// The number of insertions minus retractions, if the input has retractions. Merge: add.
+    #[serde(rename = "values")]
+    pub(super) value_count: u64,
+    /// The window's watermark hold in [`Holds`](super::holds::Holds). Merge: released, and computed
+    /// afresh.
     #[serde(skip, default = "never")]
     pub(super) hold: Timestamp,
-    /// The clock time at which the caller will evaluate the window. Merge: cancelled, and set afresh.
+    /// The processing time at which the caller will evaluate the window. Merge: cancelled, and set
+    /// afresh.
     #[serde(skip, default = "never")]
     pub(super) alarm: Timestamp,
 }
 
 impl<O> Default for History<O> {
-    /// That of a window that has had elements and nothing else.
+    /// Returns the history of a window that has received elements and has never fired.
     fn default() -> Self {
         Self {
             trigger: TriggerState::default(),
-            fresh: true,
+            has_new_elements: true,
             index: 0,
-            pending: None,
-            standing: SmallVec::new(),
-            standing_since: Timestamp::MAX,
-            values: 0,
+            pending_time: None,
+            current_panes: SmallVec::new(),
+            earliest_pane_time: Timestamp::MAX,
+            value_count: 0,
             hold: Timestamp::MAX,
             alarm: Timestamp::MAX,
         }
@@ -69,24 +82,27 @@ impl<A, O> Cell<A, O> {
         }
     }
 
-    /// Moves the window's alarm to the trigger's first deadline after `clock`. Returns the old time and the
-    /// new, where [`Timestamp::MAX`] stands for none.
+    /// Moves the window's alarm to the trigger's first deadline after `processing_time`. Returns
+    /// the old alarm and then the new alarm, where [`Timestamp::MAX`] stands for no alarm.
     #[inline]
-    pub(crate) fn reset_alarm(&mut self, clock: Timestamp) -> [Timestamp; 2] {
+    pub(crate) fn reset_alarm(&mut self, processing_time: Timestamp) -> [Timestamp; 2] {
         let Some(history) = &mut self.history else {
             return [Timestamp::MAX; 2];
         };
         let next = history
             .trigger
             .deadlines()
-            .filter(|&deadline| deadline > clock)
+            .filter(|&deadline| deadline > processing_time)
             .min()
             .unwrap_or(Timestamp::MAX);
-        [std::mem::replace(&mut history.alarm, next), next]
+        let previous = history.alarm;
+        history.alarm = next;
+        [previous, next]
     }
 }
 
-/// What derives from the rest is not stored, and is worked out again after a restore.
+/// Returns the initial value of the times that a checkpoint does not store. Those times derive from
+/// the other fields, and are computed again after a restore.
 fn never() -> Timestamp {
     Timestamp::MAX
 }

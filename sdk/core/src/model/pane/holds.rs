@@ -1,16 +1,18 @@
-//! The times beyond which a grouping's output watermark may not move.
+//! Watermark holds: the times beyond which a grouping's output watermark may not advance.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
 use crate::time::Timestamp;
 
-/// A multiset of times, with one for each window that holds the watermark.
+/// A multiset of times, with one time for each window that holds the watermark back. The map gives
+/// the number of windows for each time.
 #[derive(Debug, Default)]
 pub(crate) struct Holds(BTreeMap<Timestamp, usize>);
 
 impl Holds {
-    /// Moves one window's hold from `held` to `time`. [`Timestamp::MAX`] stands for none.
+    /// Moves one window's hold from `held` to `time`, and updates `held`. [`Timestamp::MAX`] stands
+    /// for no hold.
     pub(crate) fn replace(&mut self, held: &mut Timestamp, time: Timestamp) {
         let old = std::mem::replace(held, time);
         if old == time {
@@ -27,6 +29,7 @@ impl Holds {
         }
     }
 
+    /// Returns the earliest hold, or [`Timestamp::MAX`] if there is none.
     pub(crate) fn earliest(&self) -> Timestamp {
         self.0
             .first_key_value()

@@ -1,7 +1,8 @@
-//! The life of one key's window: adding, merging, firing and closing.
+//! The life cycle of one key's window: adding elements, merging, firing and closing.
 //!
-//! This is the only place that decides what a pane holds and how it is labelled. It is a pure state
-//! machine: the caller passes the time in and carries the [`Effects`] out.
+//! This module is the only code that decides what a pane holds and how the pane is labelled. The
+//! code is a pure state machine: the caller passes the current times in, and carries out the
+//! [`Effects`].
 
 use std::sync::Arc;
 
@@ -10,21 +11,24 @@ use super::holds::Holds;
 use super::{Pane, Timing};
 use crate::error::{Error, Result};
 use crate::model::combine::CombineFn;
-use crate::model::trigger::machine::{Moment, TriggerMachine, TriggerState};
+use crate::model::trigger::machine::{TriggerMachine, TriggerState, TriggerTime};
 use crate::model::window::{Emit, Interval, Mode, PaneTime, Strategy};
 use crate::time::{Timestamp, in_micros};
 
-/// The two times that a grouping knows.
+/// The current event time and processing time of a grouping.
 #[derive(Clone, Copy)]
 pub(crate) struct Clocks {
+    /// The input watermark.
     pub(crate) watermark: Timestamp,
+    /// The processing time.
     pub(crate) clock: Timestamp,
 }
 
-/// What the machine asks of its caller.
+/// The output of the pane machine, which the caller must act on.
 pub(crate) struct Effects<O> {
-    /// Panes and retractions to emit, in order.
+    /// The panes and retractions to emit, in order.
     pub(crate) panes: Vec<Pane<O>>,
+    /// The watermark holds of all the grouping's windows.
     pub(crate) holds: Holds,
 }
 
@@ -37,39 +41,46 @@ impl<O> Default for Effects<O> {
     }
 }
 
-/// Whether a window goes on after a firing.
+/// Whether a window still exists after its trigger has been evaluated.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[must_use]
 pub(crate) enum Fate {
+    /// The window still exists.
     Lives,
-    /// Retractions have emptied it, and the caller must forget it.
+    /// Retractions have removed all of the window's values, and the caller must delete the window.
     Emptied,
 }
 
-/// The rules of one grouping, apart from what it computes.
+/// The windowing rules of one grouping, which are independent of its combiner.
 pub(crate) struct Rules {
     pub(crate) trigger: TriggerMachine,
+    /// The allowed lateness, in microseconds.
     pub(crate) lateness: i64,
     mode: Mode,
     pane_time: PaneTime,
     on_time: Emit,
     closing: Emit,
+    /// Whether windows track the time of their next pane, in `History::pending_time`.
     tracks_pending: bool,
+    /// Whether windows hold the output watermark back.
     tracks_holds: bool,
+    /// Whether windows count their values, to detect when retractions have emptied them.
     counts_values: bool,
-    /// Whether adding an element changes anything besides the accumulator and `fresh`.
+    /// Whether adding an element changes anything besides the accumulator and `has_new_elements`.
     needs_history: bool,
 }
 
 impl Rules {
-    /// `holds`: whether a later step depends on the output watermark. `retractions`: whether any come in.
-    pub(crate) fn new(strategy: &Strategy, holds: bool, retractions: bool) -> Self {
+    /// Creates the rules. `needs_holds` says whether a later step depends on the output watermark,
+    /// and `has_retractions` says whether the input has retractions.
+    pub(crate) fn new(strategy: &Strategy, needs_holds: bool, has_retractions: bool) -> Self {
         let trigger = TriggerMachine::new(&strategy.trigger);
-        // A hold on a window's last instant binds only once the window is past.
+        // A hold on a window's last instant has an effect only after the watermark has passed the
+        // window. A window that always fires at that moment needs no such hold.
         let tracks_pending =
-            strategy.timestamp != PaneTime::End || (holds && !strategy.first_fires_on_time());
+            strategy.timestamp != PaneTime::End || (needs_holds && !strategy.first_fires_on_time());
         Self {
-            needs_history: tracks_pending || retractions || trigger.observes(),
+            needs_history: tracks_pending || has_retractions || trigger.observes(),
             trigger,
             lateness: in_micros(strategy.lateness),
             mode: strategy.mode.unwrap_or(Mode::Discarding),
@@ -77,18 +88,19 @@ impl Rules {
             on_time: strategy.on_time,
             closing: strategy.closing,
             tracks_pending,
-            tracks_holds: holds,
-            counts_values: retractions,
+            tracks_holds: needs_holds,
+            counts_values: has_retractions,
         }
     }
 
-    /// The watermark at which a window expires.
+    /// Returns the watermark at which a window expires.
     #[inline]
     pub(crate) fn expiry(&self, window: Interval) -> Timestamp {
         window.end.plus(self.lateness)
     }
 
-    fn merge_pending(&self, a: Option<Timestamp>, b: Option<Timestamp>) -> Option<Timestamp> {
+    /// Combines two candidates for a pane's event time, according to the [`PaneTime`] setting.
+    fn merge_pending_times(&self, a: Option<Timestamp>, b: Option<Timestamp>) -> Option<Timestamp> {
         let both = a.into_iter().chain(b);
         if self.pane_time == PaneTime::Earliest {
             both.min()
@@ -97,29 +109,48 @@ impl Rules {
         }
     }
 
-    /// The time that a pane of `window` would have now.
+    /// Returns the event time that a pane of `window` would have if the window fired now.
     #[inline]
-    fn time_of(&self, window: Interval, pending: Option<Timestamp>) -> Timestamp {
-        pending
-            .filter(|_| self.pane_time != PaneTime::End)
-            .unwrap_or(window.last())
-    }
-
-    fn renew_hold<O>(&self, history: &mut History<O>, window: Interval, holds: &mut Holds) {
-        if self.tracks_holds {
-            let pending = history
-                .pending
-                .map_or(Timestamp::MAX, |_| self.time_of(window, history.pending));
-            let standing = if window == Interval::GLOBAL {
-                Timestamp::MAX
-            } else {
-                history.standing_since.plus(self.lateness)
-            };
-            holds.replace(&mut history.hold, pending.min(standing));
+    fn pane_time_of(&self, window: Interval, pending_time: Option<Timestamp>) -> Timestamp {
+        match pending_time {
+            Some(time) if self.pane_time != PaneTime::End => time,
+            _ => window.last(),
         }
     }
 
-    /// Works out what a checkpoint leaves out of a window's history.
+    /// Updates the window's watermark hold. The hold keeps the window's next pane from being late,
+    /// and keeps retractions of its current panes within the allowed lateness.
+    fn renew_hold<O>(&self, history: &mut History<O>, window: Interval, holds: &mut Holds) {
+        if !self.tracks_holds {
+            return;
+        }
+        let next_pane_hold = if history.pending_time.is_some() {
+            self.pane_time_of(window, history.pending_time)
+        } else {
+            Timestamp::MAX
+        };
+        let retraction_hold = if window == Interval::GLOBAL {
+            Timestamp::MAX
+        } else {
+            history.earliest_pane_time.plus(self.lateness)
+        };
+        holds.replace(&mut history.hold, next_pane_hold.min(retraction_hold));
+    }
+
+    /// Returns whether retractions have removed all of a window's values.
+    #[inline]
+    fn is_emptied<O>(&self, history: &History<O>) -> bool {
+        self.counts_values && history.value_count == 0
+    }
+
+    /// Returns whether a firing emits a pane even if no element has arrived, because the firing is
+    /// on time.
+    #[inline]
+    fn emits_empty_pane(&self, timing: Timing) -> bool {
+        timing == Timing::OnTime && self.on_time == Emit::Always
+    }
+
+    /// Recomputes the parts of a restored window's history that a checkpoint does not store.
     pub(crate) fn restored<A, O>(
         &self,
         cell: &mut Cell<A, O>,
@@ -127,8 +158,8 @@ impl Rules {
         holds: &mut Holds,
     ) {
         if let Some(history) = &mut cell.history {
-            history.standing_since = history
-                .standing
+            history.earliest_pane_time = history
+                .current_panes
                 .iter()
                 .map(|pane| pane.time)
                 .min()
@@ -137,42 +168,46 @@ impl Rules {
         }
     }
 
-    /// Everything that the arrival of an element at `time` changes, except the accumulator.
+    /// Updates the history, the trigger and the hold for an element with the event time `time`.
     fn observe<O>(
         &self,
         history: &mut History<O>,
         window: Interval,
         time: Timestamp,
         now: Clocks,
-        fx: &mut Effects<O>,
+        effects: &mut Effects<O>,
     ) {
-        history.fresh = true;
+        history.has_new_elements = true;
         if self.tracks_pending && time >= now.watermark {
-            history.pending = self.merge_pending(history.pending, Some(time));
+            history.pending_time = self.merge_pending_times(history.pending_time, Some(time));
         }
         self.trigger.observe(&mut history.trigger, now.clock);
-        self.renew_hold(history, window, &mut fx.holds);
+        self.renew_hold(history, window, &mut effects.holds);
     }
 }
 
-/// What arrives in a window.
+/// An input to a window.
 pub(crate) enum Arrival<V, A> {
+    /// A value to add.
     Value(V),
+    /// A value to remove.
     Retraction(V),
-    /// On-time values that a fast path has combined already.
+    /// A partial aggregate of on-time values, which a fast path has already combined.
     Partial(A),
 }
 
-/// The rules of one grouping with its combiner.
+/// The pane machine of one grouping: the grouping's rules and its combiner.
 pub(crate) struct PaneMachine<C> {
     pub(crate) rules: Rules,
     pub(crate) combiner: Arc<C>,
 }
 
+/// The type of [`Cell`] for the combiner `C` over values of the type `V`.
 type CellOf<C, V> = Cell<<C as CombineFn<V>>::Accumulator, <C as CombineFn<V>>::Output>;
 
 impl<C> PaneMachine<C> {
-    /// Adds something with the event time `time` to a window, and lets the trigger observe it.
+    /// Adds an input with the event time `time` to a window, and lets the trigger observe the
+    /// input.
     #[inline]
     pub(crate) fn add<V>(
         &self,
@@ -180,19 +215,18 @@ impl<C> PaneMachine<C> {
         window: Interval,
         (arrival, time): (Arrival<V, C::Accumulator>, Timestamp),
         now: Clocks,
-        fx: &mut Effects<C::Output>,
+        effects: &mut Effects<C::Output>,
     ) -> Result<()>
     where
         C: CombineFn<V>,
     {
-        let retraction = matches!(arrival, Arrival::Retraction(_));
+        let is_retraction = matches!(arrival, Arrival::Retraction(_));
         if self.rules.needs_history || cell.history.is_some() {
             let history = cell.history.get_or_insert_default();
-            let values = history
-                .values
-                .checked_add_signed(if retraction { -1 } else { 1 });
-            history.values = values.ok_or_else(unmatched_retraction)?;
-            self.rules.observe(history, window, time, now, fx);
+            let change = if is_retraction { -1 } else { 1 };
+            let value_count = history.value_count.checked_add_signed(change);
+            history.value_count = value_count.ok_or_else(unmatched_retraction)?;
+            self.rules.observe(history, window, time, now, effects);
         }
         match arrival {
             Arrival::Value(value) => self.combiner.add_owned(&mut cell.accumulator, value),
@@ -202,12 +236,12 @@ impl<C> PaneMachine<C> {
         Ok(())
     }
 
-    /// Moves the content of `other` into `cell`. [`Self::merged`] must follow the last such call.
+    /// Merges the window state `other` into `cell`. Call [`Self::merged`] after the last merge.
     pub(crate) fn merge<V>(
         &self,
         cell: &mut CellOf<C, V>,
         other: CellOf<C, V>,
-        fx: &mut Effects<C::Output>,
+        effects: &mut Effects<C::Output>,
     ) where
         C: CombineFn<V>,
     {
@@ -216,60 +250,65 @@ impl<C> PaneMachine<C> {
         if cell.history.is_none() && other.history.is_none() {
             return;
         }
-        let (history, mut other) = (
-            cell.history.get_or_insert_default(),
-            other.history.unwrap_or_default(),
-        );
-        fx.holds.replace(&mut other.hold, Timestamp::MAX);
+        let history = cell.history.get_or_insert_default();
+        let mut other = other.history.unwrap_or_default();
+        effects.holds.replace(&mut other.hold, Timestamp::MAX);
         self.rules
             .trigger
             .merge(&mut history.trigger, &other.trigger);
-        history.pending = self.rules.merge_pending(history.pending, other.pending);
-        history.standing_since = history.standing_since.min(other.standing_since);
-        history.values += other.values;
-        if history.standing.len() < other.standing.len() {
-            std::mem::swap(&mut history.standing, &mut other.standing);
+        history.pending_time = self
+            .rules
+            .merge_pending_times(history.pending_time, other.pending_time);
+        history.earliest_pane_time = history.earliest_pane_time.min(other.earliest_pane_time);
+        history.value_count += other.value_count;
+        // Appending the shorter list to the longer list copies fewer panes.
+        if history.current_panes.len() < other.current_panes.len() {
+            std::mem::swap(&mut history.current_panes, &mut other.current_panes);
         }
-        history.standing.append(&mut other.standing);
+        history.current_panes.append(&mut other.current_panes);
     }
 
-    /// Makes `cell` that of a new window, which has taken over from one or more others.
+    /// Finishes a merge: makes `cell` the state of the new window `window`, which replaces one or
+    /// more other windows.
     #[inline]
     pub(crate) fn merged<A, O>(&self, cell: &mut Cell<A, O>, window: Interval, now: Clocks) {
         if let Some(history) = &mut cell.history {
             history.index = 0;
             self.rules
                 .trigger
-                .merged(&mut history.trigger, now.watermark >= window.end);
+                .finish_merge(&mut history.trigger, now.watermark >= window.end);
         }
     }
 
+    /// Returns whether the window's trigger is ready to fire.
     #[inline]
     pub(crate) fn is_ready<A, O>(&self, cell: &Cell<A, O>, window: Interval, now: Clocks) -> bool {
-        let moment = Moment {
-            past: now.watermark >= window.end,
-            clock: now.clock,
+        let trigger_time = TriggerTime {
+            is_past_end: now.watermark >= window.end,
+            processing_time: now.clock,
         };
         match &cell.history {
-            Some(history) => self.rules.trigger.is_ready(&history.trigger, moment),
+            Some(history) => self.rules.trigger.is_ready(&history.trigger, trigger_time),
+            // A trigger that has observed nothing can be ready only because of the watermark.
             None => {
-                moment.past
+                trigger_time.is_past_end
                     && self
                         .rules
                         .trigger
-                        .is_ready(&TriggerState::default(), moment)
+                        .is_ready(&TriggerState::default(), trigger_time)
             }
         }
     }
 
-    /// Fires the trigger if it is ready. `before` is the watermark before the current step.
+    /// Fires the window's trigger if it is ready. `previous_watermark` is the watermark before the
+    /// current advance.
     pub(crate) fn evaluate<V>(
         &self,
         cell: &mut CellOf<C, V>,
         window: Interval,
-        before: Timestamp,
+        previous_watermark: Timestamp,
         now: Clocks,
-        fx: &mut Effects<C::Output>,
+        effects: &mut Effects<C::Output>,
     ) -> Result<Fate>
     where
         C: CombineFn<V>,
@@ -277,27 +316,27 @@ impl<C> PaneMachine<C> {
         if !self.is_ready(cell, window, now) {
             return Ok(Fate::Lives);
         }
-        let (rules, timing) = (&self.rules, timing(window, before, now.watermark));
+        let rules = &self.rules;
+        let timing = timing(window, previous_watermark, now.watermark);
         let history = cell.history.get_or_insert_default();
-        rules.trigger.fire(
-            &mut history.trigger,
-            Moment {
-                past: timing != Timing::Early,
-                clock: now.clock,
-            },
-        );
+        let trigger_time = TriggerTime {
+            is_past_end: timing != Timing::Early,
+            processing_time: now.clock,
+        };
+        rules.trigger.fire(&mut history.trigger, trigger_time);
 
-        let emptied = rules.counts_values && history.values == 0;
-        let time = rules.time_of(window, history.pending.take());
-        let fresh = std::mem::take(&mut history.fresh);
+        let emptied = rules.is_emptied(history);
+        let time = rules.pane_time_of(window, history.pending_time.take());
+        let has_new_elements = std::mem::take(&mut history.has_new_elements);
         if emptied {
-            retract_standing(history, fx);
-        } else if fresh || (timing == Timing::OnTime && rules.on_time == Emit::Always) {
+            retract_current_panes(history, effects);
+        } else if has_new_elements || rules.emits_empty_pane(timing) {
             let value = match rules.mode {
-                Mode::Discarding => self.combiner.finish(std::mem::replace(
-                    &mut cell.accumulator,
-                    self.combiner.empty(),
-                )),
+                Mode::Discarding => {
+                    let accumulator =
+                        std::mem::replace(&mut cell.accumulator, self.combiner.empty());
+                    self.combiner.finish(accumulator)
+                }
                 Mode::Accumulating | Mode::Retracting => self.combiner.result(&cell.accumulator),
             };
             let value = value.map_err(|error| in_window(error.into(), window))?;
@@ -311,61 +350,65 @@ impl<C> PaneMachine<C> {
                 retraction: false,
             };
             history.index += 1;
-            retract_standing(history, fx);
+            retract_current_panes(history, effects);
             if rules.mode == Mode::Retracting {
-                history.standing.push(pane.clone());
-                history.standing_since = time;
+                history.current_panes.push(pane.clone());
+                history.earliest_pane_time = time;
             }
-            fx.panes.push(pane);
+            effects.panes.push(pane);
         }
-        rules.renew_hold(history, window, &mut fx.holds);
+        rules.renew_hold(history, window, &mut effects.holds);
         Ok(if emptied { Fate::Emptied } else { Fate::Lives })
     }
 
-    /// The closing firing of a window that has expired. `before` is the watermark before the current step.
+    /// Performs the closing firing of a window that has expired. `previous_watermark` is the
+    /// watermark before the current advance.
     #[inline]
     pub(crate) fn close<V>(
         &self,
         cell: CellOf<C, V>,
         window: Interval,
-        before: Timestamp,
-        fx: &mut Effects<C::Output>,
+        previous_watermark: Timestamp,
+        effects: &mut Effects<C::Output>,
     ) -> Result<()>
     where
         C: CombineFn<V>,
     {
-        let (rules, timing) = (&self.rules, timing(window, before, Timestamp::MAX));
-        let (mut index, mut pending) = (0, None);
+        let rules = &self.rules;
+        let timing = timing(window, previous_watermark, Timestamp::MAX);
+        let mut index = 0;
+        let mut pending_time = None;
         if let Some(mut history) = cell.history {
-            fx.holds.replace(&mut history.hold, Timestamp::MAX);
-            let emptied = rules.counts_values && history.values == 0;
-            let emits = history.fresh
+            effects.holds.replace(&mut history.hold, Timestamp::MAX);
+            let emptied = rules.is_emptied(&history);
+            let emits = history.has_new_elements
                 || rules.closing == Emit::Always
-                || (timing == Timing::OnTime && rules.on_time == Emit::Always);
+                || rules.emits_empty_pane(timing);
             if emptied || emits {
-                retract_standing(&mut history, fx);
+                retract_current_panes(&mut history, effects);
             }
             if emptied || !emits {
                 return Ok(());
             }
-            (index, pending) = (history.index, history.pending);
+            index = history.index;
+            pending_time = history.pending_time;
         }
-        let pane = self.only_pane(cell.accumulator, window, before)?;
-        fx.panes.push(Pane {
-            time: rules.time_of(window, pending),
+        let pane = self.only_pane(cell.accumulator, window, previous_watermark)?;
+        effects.panes.push(Pane {
+            time: rules.pane_time_of(window, pending_time),
             index,
             ..pane
         });
         Ok(())
     }
 
-    /// The closing pane of a window that has had elements and nothing else.
+    /// Returns the closing pane of a window that has received elements and has never fired.
     #[inline(always)]
     pub(crate) fn only_pane<V>(
         &self,
         total: C::Accumulator,
         window: Interval,
-        before: Timestamp,
+        previous_watermark: Timestamp,
     ) -> Result<Pane<C::Output>>
     where
         C: CombineFn<V>,
@@ -374,12 +417,11 @@ impl<C> PaneMachine<C> {
             .combiner
             .finish(total)
             .map_err(|error| in_window(error.into(), window))?;
-        let (time, timing) = (window.last(), timing(window, before, Timestamp::MAX));
         Ok(Pane {
             value,
             window,
-            time,
-            timing,
+            time: window.last(),
+            timing: timing(window, previous_watermark, Timestamp::MAX),
             index: 0,
             last: true,
             retraction: false,
@@ -387,24 +429,32 @@ impl<C> PaneMachine<C> {
     }
 }
 
+/// Returns the timing of a firing during which the watermark advances from `previous_watermark` to
+/// `watermark`.
 #[inline]
-fn timing(window: Interval, before: Timestamp, after: Timestamp) -> Timing {
-    match window.end {
-        end if after < end => Timing::Early,
-        end if before < end => Timing::OnTime,
-        _ => Timing::Late,
+fn timing(window: Interval, previous_watermark: Timestamp, watermark: Timestamp) -> Timing {
+    if watermark < window.end {
+        Timing::Early
+    } else if previous_watermark < window.end {
+        Timing::OnTime
+    } else {
+        Timing::Late
     }
 }
 
-fn retract_standing<O>(history: &mut History<O>, fx: &mut Effects<O>) {
-    history.standing.sort_by_key(|pane| pane.window);
-    history.standing_since = Timestamp::MAX;
-    fx.panes.extend(history.standing.drain(..).map(|pane| Pane {
-        retraction: true,
-        ..pane
-    }));
+/// Emits a retraction for each of the window's current panes, in the order of the panes' windows.
+fn retract_current_panes<O>(history: &mut History<O>, effects: &mut Effects<O>) {
+    history.current_panes.sort_by_key(|pane| pane.window);
+    history.earliest_pane_time = Timestamp::MAX;
+    effects
+        .panes
+        .extend(history.current_panes.drain(..).map(|pane| Pane {
+            retraction: true,
+            ..pane
+        }));
 }
 
+/// Adds the window to an error's message, unless the window is the global window.
 #[cold]
 fn in_window(error: Error, window: Interval) -> Error {
     if window == Interval::GLOBAL {
@@ -414,11 +464,12 @@ fn in_window(error: Error, window: Interval) -> Error {
     }
 }
 
+/// Returns the error for a retraction of a value that was never added.
 #[cold]
 pub(crate) fn unmatched_retraction() -> Error {
     Error::failed("a retraction matches no value in its key and window").help(
-        "every closure between a retracting step and this one must be deterministic, so that a retraction \
-         becomes what its original did; look for clocks, random numbers, counters and HashSet order. A \
-         `Change::Retract` must follow an equal insertion in the same window",
+        "every closure between a retracting step and this one must be deterministic, so that a \
+         retraction becomes what its original did; look for clocks, random numbers, counters and \
+         HashSet order. A `Change::Retract` must follow an equal insertion in the same window",
     )
 }

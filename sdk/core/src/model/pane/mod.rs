@@ -1,4 +1,5 @@
-//! Panes: what a grouping emits for one key and window each time it fires.
+//! Panes. A pane is the result that a grouping emits for one key and window each time the window
+//! fires.
 
 pub(crate) mod cell;
 pub(crate) mod holds;
@@ -16,11 +17,11 @@ use crate::time::Timestamp;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Timing {
-    /// Before the watermark reached the end of the window.
+    /// The pane fired before the watermark reached the end of the window.
     Early,
-    /// As it did.
+    /// The pane fired when the watermark reached the end of the window.
     OnTime,
-    /// Afterwards.
+    /// The pane fired after the watermark had passed the end of the window.
     Late,
 }
 
@@ -34,20 +35,21 @@ impl fmt::Display for Timing {
     }
 }
 
-/// Which of its window's panes an element comes from.
+/// The description of the pane that an element comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PaneInfo {
-    /// When it fired.
+    /// The pane's timing relative to the watermark.
     pub timing: Timing,
-    /// How many panes the window emitted before, not counting retractions.
+    /// The number of panes that the window emitted before this pane, not counting retractions.
     pub index: u64,
-    /// Whether it fired as the window expired.
+    /// Whether the pane fired because the window expired.
     pub last: bool,
 }
 
-/// A value together with its window, pane and sign, as a plain record.
+/// A value together with its window, pane and retraction flag, as a plain record.
 ///
-/// An element that has passed no grouping counts as its window's one on-time pane.
+/// An element that has not passed through a grouping counts as the only pane of its window, and as
+/// on time.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Pane<T> {
     /// The value.
@@ -56,18 +58,19 @@ pub struct Pane<T> {
     pub window: Interval,
     /// The event time.
     pub time: Timestamp,
-    /// When the pane fired.
+    /// The pane's timing relative to the watermark.
     pub timing: Timing,
-    /// How many panes the window emitted before, not counting retractions.
+    /// The number of panes that the window emitted before this pane, not counting retractions.
     pub index: u64,
-    /// Whether the pane fired as the window expired.
+    /// Whether the pane fired because the window expired.
     pub last: bool,
-    /// Whether this record cancels an earlier one, of which it is otherwise an exact copy.
+    /// Whether this record cancels an earlier record. A retraction is otherwise an exact copy of
+    /// the record that it cancels.
     pub retraction: bool,
 }
 
 impl<T> Pane<T> {
-    /// The record of the element in `row` of a batch.
+    /// Creates the record for the element at `row` of a batch.
     pub fn of(value: T, columns: &Columns, row: usize) -> Self {
         let info = columns.info(row);
         let PaneInfo {
@@ -91,7 +94,7 @@ impl<T> Pane<T> {
         }
     }
 
-    /// The same record around a reference to its value.
+    /// Returns the same record with a reference to the value.
     pub fn as_ref(&self) -> Pane<&T> {
         let Self {
             ref value,
@@ -113,7 +116,7 @@ impl<T> Pane<T> {
         }
     }
 
-    /// The same record around another value.
+    /// Returns the same record with `change` applied to the value.
     pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Pane<U> {
         let Self {
             value,
@@ -135,14 +138,11 @@ impl<T> Pane<T> {
         }
     }
 
-    /// Appends it to a batch of panes. The batch gains its column of signs with its first retraction.
+    /// Appends the record to a batch of panes.
     #[inline(always)]
     pub(crate) fn append_to(self, batch: &mut Batch<T>) {
         let columns = &mut batch.columns;
-        if self.retraction || !columns.retractions.is_empty() {
-            columns.retractions.resize(batch.values.len(), false);
-            columns.retractions.push(self.retraction);
-        }
+        columns.push_retraction_flag(batch.values.len(), self.retraction);
         columns.times.push(self.time);
         columns.windows.push(self.window);
         columns.panes.push(PaneInfo {

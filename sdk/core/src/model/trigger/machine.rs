@@ -1,7 +1,9 @@
-//! How a trigger observes elements, becomes ready, fires and merges.
+//! The state machine of a trigger: how the trigger observes elements, becomes ready, fires and
+//! merges.
 //!
-//! The tree is laid out in pre-order, so a subtree is a range of nodes, and a window's state is one
-//! slot for each node.
+//! The trigger's tree is flattened in pre-order, so each subtree is a range of nodes. A window's
+//! trigger state has one [`Slot`] for each node. A node is *done* once it can never fire again,
+//! unless an enclosing `Repeat` resets it.
 
 use std::ops::Range;
 
@@ -9,25 +11,31 @@ use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
 use super::Trigger;
-use crate::time::{Timestamp, in_micros};
+use crate::time::{Timestamp, in_micros, least};
 
-/// A valid trigger, laid out for evaluation.
+/// A valid trigger, flattened for evaluation.
 #[derive(Debug)]
 pub(crate) struct TriggerMachine {
+    /// The nodes in pre-order. The root is node 0.
     nodes: Vec<Node>,
-    /// The nodes that hold a counter or a deadline.
+    /// The indexes of the nodes that count elements or have a processing-time deadline.
     observers: Vec<usize>,
 }
 
+/// One node of the trigger's tree.
 #[derive(Debug)]
 struct Node {
-    kind: Kind,
+    kind: NodeKind,
+    /// The indexes of the node's children.
     children: Vec<usize>,
+    /// The indexes of the node itself and all its descendants.
     subtree: Range<usize>,
 }
 
+/// The kind of a node. The variants match the variants of [`Trigger`], with durations in
+/// microseconds.
 #[derive(Clone, Copy, Debug)]
-enum Kind {
+enum NodeKind {
     Never,
     Count(u64),
     Delay(i64),
@@ -35,7 +43,8 @@ enum Kind {
         period: i64,
         offset: i64,
     },
-    /// Its children are the early and the late trigger, with `Never` for one that is absent.
+    /// A watermark trigger, whose two children are the early and the late trigger. An absent child
+    /// is `Never`.
     Watermark {
         has_late: bool,
     },
@@ -46,57 +55,64 @@ enum Kind {
     Until,
 }
 
-/// One window's progress through its trigger. It is empty until a slot is first written. That of a trigger with early
-/// and late firings is inline, which spares each element a cache miss.
+/// One window's progress through its trigger. The state is empty until a slot is first written. The
+/// three slots of a watermark trigger with early and late firings are stored inline, which saves a
+/// cache miss for each element.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct TriggerState(SmallVec<[Slot; 3]>);
 
+/// One window's state for one node. Checkpoints store a slot as a tuple of its fields.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(
     from = "(u64, Option<Timestamp>, bool)",
     into = "(u64, Option<Timestamp>, bool)"
 )]
 struct Slot {
-    /// Elements observed since it was cleared. Merge: add.
+    /// The number of elements observed since the slot was cleared. Merge: add.
     count: u64,
-    /// Merge: the earliest.
+    /// The processing time at which the node becomes ready. Merge: the earliest.
     deadline: Option<Timestamp>,
-    /// Merge: in all and still past for `Watermark`, otherwise in any.
-    marked: bool,
+    /// Whether the node has fired. For a `Watermark` node, only the on-time firing counts. Merge: a
+    /// `Watermark` node has fired if it has fired in every window and the watermark has passed the
+    /// merged window's end. Any other node has fired if it has fired in any window.
+    has_fired: bool,
 }
 
 impl From<(u64, Option<Timestamp>, bool)> for Slot {
-    fn from((count, deadline, marked): (u64, Option<Timestamp>, bool)) -> Self {
+    fn from((count, deadline, has_fired): (u64, Option<Timestamp>, bool)) -> Self {
         Self {
             count,
             deadline,
-            marked,
+            has_fired,
         }
     }
 }
 
 impl From<Slot> for (u64, Option<Timestamp>, bool) {
     fn from(slot: Slot) -> Self {
-        (slot.count, slot.deadline, slot.marked)
+        (slot.count, slot.deadline, slot.has_fired)
     }
 }
 
 impl TriggerState {
+    /// Returns a node's slot, or the initial slot if the state is still empty.
     #[inline]
     fn slot(&self, node: usize) -> Slot {
         self.0.get(node).copied().unwrap_or_default()
     }
 
+    /// Returns the processing-time deadlines of all nodes.
     pub(crate) fn deadlines(&self) -> impl Iterator<Item = Timestamp> {
         self.0.iter().filter_map(|slot| slot.deadline)
     }
 }
 
-/// What readiness depends on, besides the state.
+/// The progress of time, on which a trigger's readiness depends in addition to its state.
 #[derive(Clone, Copy)]
-pub(crate) struct Moment {
-    pub(crate) past: bool,
-    pub(crate) clock: Timestamp,
+pub(crate) struct TriggerTime {
+    /// Whether the watermark has reached the end of the window.
+    pub(crate) is_past_end: bool,
+    pub(crate) processing_time: Timestamp,
 }
 
 impl TriggerMachine {
@@ -105,11 +121,12 @@ impl TriggerMachine {
             nodes: Vec::new(),
             observers: Vec::new(),
         };
-        machine.lay_out(trigger);
+        machine.flatten(trigger);
         machine
     }
 
-    fn lay_out(&mut self, trigger: &Trigger) -> usize {
+    /// Appends the nodes of `trigger` in pre-order, and returns the index of the subtree's root.
+    fn flatten(&mut self, trigger: &Trigger) -> usize {
         let mut children = trigger.children();
         let kind = match trigger {
             Trigger::Default => {
@@ -117,31 +134,34 @@ impl TriggerMachine {
                     early: None,
                     late: None,
                 }];
-                Kind::Repeat
+                NodeKind::Repeat
             }
             Trigger::Watermark { early, late } => {
                 children = [early, late]
                     .map(|child| child.as_deref().unwrap_or(&Trigger::Never))
                     .into();
-                Kind::Watermark {
+                NodeKind::Watermark {
                     has_late: late.is_some(),
                 }
             }
-            Trigger::Never => Kind::Never,
-            Trigger::Count(count) => Kind::Count(*count),
-            Trigger::Delay(delay) => Kind::Delay(in_micros(*delay)),
-            Trigger::Aligned { period, offset } => Kind::Aligned {
+            Trigger::Never => NodeKind::Never,
+            Trigger::Count(count) => NodeKind::Count(*count),
+            Trigger::Delay(delay) => NodeKind::Delay(in_micros(*delay)),
+            Trigger::Aligned { period, offset } => NodeKind::Aligned {
                 period: in_micros(*period),
                 offset: in_micros(*offset),
             },
-            Trigger::Any(_) => Kind::Any,
-            Trigger::All(_) => Kind::All,
-            Trigger::Repeat(_) => Kind::Repeat,
-            Trigger::Sequence(_) => Kind::Sequence,
-            Trigger::Until { .. } => Kind::Until,
+            Trigger::Any(_) => NodeKind::Any,
+            Trigger::All(_) => NodeKind::All,
+            Trigger::Repeat(_) => NodeKind::Repeat,
+            Trigger::Sequence(_) => NodeKind::Sequence,
+            Trigger::Until { .. } => NodeKind::Until,
         };
         let index = self.nodes.len();
-        if matches!(kind, Kind::Count(_) | Kind::Delay(_) | Kind::Aligned { .. }) {
+        if matches!(
+            kind,
+            NodeKind::Count(_) | NodeKind::Delay(_) | NodeKind::Aligned { .. }
+        ) {
             self.observers.push(index);
         }
         self.nodes.push(Node {
@@ -151,23 +171,25 @@ impl TriggerMachine {
         });
         self.nodes[index].children = children
             .into_iter()
-            .map(|child| self.lay_out(child))
+            .map(|child| self.flatten(child))
             .collect();
         self.nodes[index].subtree.end = self.nodes.len();
         index
     }
 
-    /// Whether elements change its state at all.
+    /// Returns whether elements change the trigger's state at all.
     pub(crate) fn observes(&self) -> bool {
         !self.observers.is_empty()
     }
 
+    /// Returns whether the trigger depends on processing time.
     pub(crate) fn reads_clock(&self) -> bool {
         self.nodes
             .iter()
-            .any(|node| matches!(node.kind, Kind::Delay(_) | Kind::Aligned { .. }))
+            .any(|node| matches!(node.kind, NodeKind::Delay(_) | NodeKind::Aligned { .. }))
     }
 
+    /// Returns the slots of `state`, and creates them if the state is still empty.
     fn slots<'s>(&self, state: &'s mut TriggerState) -> &'s mut [Slot] {
         if state.0.is_empty() {
             state.0 = smallvec![Slot::default(); self.nodes.len()];
@@ -175,139 +197,156 @@ impl TriggerMachine {
         &mut state.0
     }
 
-    /// Takes note of an element.
-    pub(crate) fn observe(&self, state: &mut TriggerState, clock: Timestamp) {
+    /// Counts an element that arrives at the given processing time, and starts the deadlines that
+    /// are not running yet.
+    pub(crate) fn observe(&self, state: &mut TriggerState, processing_time: Timestamp) {
         for &node in &self.observers {
             let slot = &mut self.slots(state)[node];
             slot.count += 1;
+            if slot.deadline.is_some() {
+                continue;
+            }
             let wait = match self.nodes[node].kind {
-                _ if slot.deadline.is_some() => continue,
-                Kind::Delay(delay) => delay,
-                Kind::Aligned { period, offset } => {
-                    period - (clock.as_micros().rem_euclid(period) - offset).rem_euclid(period)
+                NodeKind::Delay(delay) => delay,
+                NodeKind::Aligned { period, offset } => {
+                    period
+                        - (processing_time.as_micros().rem_euclid(period) - offset)
+                            .rem_euclid(period)
                 }
                 _ => continue,
             };
-            slot.deadline = Some(clock.plus(wait));
+            slot.deadline = Some(processing_time.plus(wait));
         }
     }
 
-    pub(crate) fn is_ready(&self, state: &TriggerState, now: Moment) -> bool {
-        self.ready(0, state, now)
+    /// Returns whether the trigger is ready to fire.
+    pub(crate) fn is_ready(&self, state: &TriggerState, now: TriggerTime) -> bool {
+        self.is_node_ready(0, state, now)
     }
 
-    fn ready(&self, node: usize, state: &TriggerState, now: Moment) -> bool {
+    /// Returns whether a node is ready to fire.
+    fn is_node_ready(&self, node: usize, state: &TriggerState, now: TriggerTime) -> bool {
         let Node { kind, children, .. } = &self.nodes[node];
-        let ready = |&child: &usize| self.ready(child, state, now);
+        let is_node_ready = |&child: &usize| self.is_node_ready(child, state, now);
         let slot = state.slot(node);
         match *kind {
-            Kind::Never => false,
-            Kind::Count(count) => slot.count >= count,
-            Kind::Delay(_) | Kind::Aligned { .. } => {
-                slot.deadline.is_some_and(|at| now.clock >= at)
+            NodeKind::Never => false,
+            NodeKind::Count(count) => slot.count >= count,
+            NodeKind::Delay(_) | NodeKind::Aligned { .. } => {
+                slot.deadline.is_some_and(|at| now.processing_time >= at)
             }
-            Kind::Watermark { .. } if slot.marked => ready(&children[1]),
-            Kind::Watermark { .. } => now.past || ready(&children[0]),
-            Kind::Any | Kind::Repeat | Kind::Until => children.iter().any(ready),
-            Kind::All => children
+            NodeKind::Watermark { .. } if slot.has_fired => is_node_ready(&children[1]),
+            NodeKind::Watermark { .. } => now.is_past_end || is_node_ready(&children[0]),
+            NodeKind::Any | NodeKind::Repeat | NodeKind::Until => {
+                children.iter().any(is_node_ready)
+            }
+            NodeKind::All => children
                 .iter()
-                .all(|child| ready(child) || self.done(*child, state)),
-            Kind::Sequence => self.current(node, state).is_some_and(|child| ready(&child)),
+                .all(|child| is_node_ready(child) || self.is_done(*child, state)),
+            NodeKind::Sequence => self
+                .current_child(node, state)
+                .is_some_and(|child| is_node_ready(&child)),
         }
     }
 
-    fn done(&self, node: usize, state: &TriggerState) -> bool {
+    /// Returns whether a node is done.
+    fn is_done(&self, node: usize, state: &TriggerState) -> bool {
         let Node { kind, children, .. } = &self.nodes[node];
-        let done = |&child: &usize| self.done(child, state);
+        let is_done = |&child: &usize| self.is_done(child, state);
         match *kind {
-            Kind::Never | Kind::Repeat | Kind::Watermark { has_late: true } => false,
-            Kind::Count(_) | Kind::Delay(_) | Kind::Aligned { .. } | Kind::Watermark { .. } => {
-                state.slot(node).marked
-            }
-            Kind::Any | Kind::Until => children.iter().any(done),
-            Kind::All | Kind::Sequence => children.iter().all(done),
+            NodeKind::Never | NodeKind::Repeat | NodeKind::Watermark { has_late: true } => false,
+            NodeKind::Count(_)
+            | NodeKind::Delay(_)
+            | NodeKind::Aligned { .. }
+            | NodeKind::Watermark { .. } => state.slot(node).has_fired,
+            NodeKind::Any | NodeKind::Until => children.iter().any(is_done),
+            NodeKind::All | NodeKind::Sequence => children.iter().all(is_done),
         }
     }
 
-    /// The first child of a sequence that is not done.
-    fn current(&self, node: usize, state: &TriggerState) -> Option<usize> {
+    /// Returns the first child of a `Sequence` node that is not done.
+    fn current_child(&self, node: usize, state: &TriggerState) -> Option<usize> {
         self.nodes[node]
             .children
             .iter()
             .copied()
-            .find(|&child| !self.done(child, state))
+            .find(|&child| !self.is_done(child, state))
     }
 
     /// Fires the trigger, which must be ready.
-    pub(crate) fn fire(&self, state: &mut TriggerState, now: Moment) {
+    pub(crate) fn fire(&self, state: &mut TriggerState, now: TriggerTime) {
         self.fire_node(0, state, now);
     }
 
-    fn fire_node(&self, node: usize, state: &mut TriggerState, now: Moment) {
+    /// Fires a node, which must be ready.
+    fn fire_node(&self, node: usize, state: &mut TriggerState, now: TriggerTime) {
         let Node { kind, children, .. } = &self.nodes[node];
         match *kind {
-            Kind::Never => {}
-            Kind::Count(_) | Kind::Delay(_) | Kind::Aligned { .. } => {
-                self.slots(state)[node].marked = true
+            NodeKind::Never => {}
+            NodeKind::Count(_) | NodeKind::Delay(_) | NodeKind::Aligned { .. } => {
+                self.slots(state)[node].has_fired = true
             }
-            Kind::Watermark { .. } => {
-                self.slots(state)[node].marked |= now.past;
-                self.clear(node, state);
+            NodeKind::Watermark { .. } => {
+                if now.is_past_end {
+                    self.slots(state)[node].has_fired = true;
+                }
+                self.reset_progress(node, state);
             }
-            Kind::Any | Kind::All => {
+            NodeKind::Any | NodeKind::All => {
                 for &child in children {
-                    if self.ready(child, state, now) && !self.done(child, state) {
+                    if self.is_node_ready(child, state, now) && !self.is_done(child, state) {
                         self.fire_node(child, state, now);
                     }
                 }
             }
-            Kind::Repeat => {
+            NodeKind::Repeat => {
                 self.fire_node(children[0], state, now);
-                if self.done(children[0], state) {
-                    self.unmark(self.nodes[node].subtree.clone(), state);
+                if self.is_done(children[0], state) {
+                    self.reset_fired(self.nodes[node].subtree.clone(), state);
                 }
             }
-            Kind::Sequence => {
-                let current = self.current(node, state);
+            NodeKind::Sequence => {
+                let current_child = self.current_child(node, state);
                 for &child in children {
-                    if Some(child) == current {
+                    if Some(child) == current_child {
                         self.fire_node(child, state, now);
                     } else {
-                        self.clear(child, state);
+                        self.reset_progress(child, state);
                     }
                 }
             }
-            Kind::Until => {
-                let (run, stop) = (children[0], children[1]);
-                self.fire_node(
-                    if self.ready(stop, state, now) {
-                        stop
-                    } else {
-                        run
-                    },
-                    state,
-                    now,
-                );
+            NodeKind::Until => {
+                let run = children[0];
+                let stop = children[1];
+                if self.is_node_ready(stop, state, now) {
+                    self.fire_node(stop, state, now);
+                } else {
+                    self.fire_node(run, state, now);
+                }
             }
         }
-        if self.done(node, state) {
-            self.clear(node, state);
+        if self.is_done(node, state) {
+            self.reset_progress(node, state);
         }
     }
 
-    fn clear(&self, node: usize, state: &mut TriggerState) {
+    /// Resets the counts and deadlines in a node's subtree.
+    fn reset_progress(&self, node: usize, state: &mut TriggerState) {
         for slot in &mut self.slots(state)[self.nodes[node].subtree.clone()] {
-            (slot.count, slot.deadline) = (0, None);
+            slot.count = 0;
+            slot.deadline = None;
         }
     }
 
-    fn unmark(&self, nodes: Range<usize>, state: &mut TriggerState) {
-        self.slots(state)[nodes]
-            .iter_mut()
-            .for_each(|slot| slot.marked = false);
+    /// Resets `has_fired` for a range of nodes.
+    fn reset_fired(&self, nodes: Range<usize>, state: &mut TriggerState) {
+        for slot in &mut self.slots(state)[nodes] {
+            slot.has_fired = false;
+        }
     }
 
-    /// Adds the state of another window that merges into the same one. [`Self::merged`] must follow.
+    /// Merges the state of another window into `state`. Call [`Self::finish_merge`] after the last
+    /// window.
     pub(crate) fn merge(&self, state: &mut TriggerState, other: &TriggerState) {
         if state.0.is_empty() && other.0.is_empty() {
             return;
@@ -315,24 +354,26 @@ impl TriggerMachine {
         for (node, slot) in self.slots(state).iter_mut().enumerate() {
             let other = other.slot(node);
             slot.count += other.count;
-            slot.deadline = slot.deadline.into_iter().chain(other.deadline).min();
-            slot.marked = match self.nodes[node].kind {
-                Kind::Watermark { .. } => slot.marked && other.marked,
-                _ => slot.marked || other.marked,
+            slot.deadline = least(slot.deadline, other.deadline);
+            slot.has_fired = match self.nodes[node].kind {
+                NodeKind::Watermark { .. } => slot.has_fired && other.has_fired,
+                _ => slot.has_fired || other.has_fired,
             };
         }
     }
 
-    /// Adjusts the state to the new bounds of a merged window.
-    pub(crate) fn merged(&self, state: &mut TriggerState, past: bool) {
-        // Going backwards reaches every node after all those inside it.
+    /// Adjusts the state to the bounds of the merged window. `is_past_end` says whether the
+    /// watermark has reached the merged window's end.
+    pub(crate) fn finish_merge(&self, state: &mut TriggerState, is_past_end: bool) {
+        // Iterating backwards visits every node after all of its descendants.
         for node in (0..state.0.len()).rev() {
             match self.nodes[node].kind {
-                Kind::Watermark { .. } => state.0[node].marked &= past,
-                Kind::Sequence => {
-                    if let Some(current) = self.current(node, state) {
-                        self.unmark(
-                            self.nodes[current].subtree.end..self.nodes[node].subtree.end,
+                NodeKind::Watermark { .. } if !is_past_end => state.0[node].has_fired = false,
+                NodeKind::Sequence => {
+                    // The children after the current child start afresh.
+                    if let Some(current_child) = self.current_child(node, state) {
+                        self.reset_fired(
+                            self.nodes[current_child].subtree.end..self.nodes[node].subtree.end,
                             state,
                         );
                     }

@@ -1,7 +1,7 @@
-//! When, in processing time, a window's panes come out.
+//! Triggers, which decide when in processing time a window emits its panes.
 //!
-//! A trigger is a tree of plain data. Write its leaves as [`AtWatermark`], [`AtCount`], [`AtPeriod`],
-//! [`AfterDelay`] and [`Never`], and combine them with the methods of [`Compose`].
+//! A trigger is a tree of plain data. Write its leaves as [`AtWatermark`], [`AtCount`],
+//! [`AtPeriod`], [`AfterDelay`] and [`Never`], and combine them with the methods of [`Compose`].
 
 pub(crate) mod machine;
 mod syntax;
@@ -17,55 +17,59 @@ pub use syntax::{AfterDelay, AtCount, AtPeriod, AtWatermark, Compose, Never, Wat
 /// The most nodes that a trigger may have.
 pub const MAX_TRIGGER_NODES: usize = 256;
 
-/// A condition on which a window fires. The manual's page on pane semantics defines each exactly.
+/// A condition on which a window fires. The manual's page on pane semantics defines each variant
+/// exactly.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Trigger {
-    /// When the watermark passes the window's end, then for each late element.
+    /// Fires when the watermark passes the window's end, and then for each late element.
     #[default]
     Default,
-    /// Never, which leaves only the closing firing.
+    /// Never fires, which leaves only the closing firing when the window expires.
     Never,
-    /// Once, after this many elements.
+    /// Fires once, after this many elements.
     Count(u64),
-    /// Once, this long on the clock after the first element.
+    /// Fires once, this long in processing time after the first element.
     Delay(#[serde(with = "humantime_serde")] Duration),
-    /// Once, at the first instant after the first element at which the clock is `offset (mod period)`.
+    /// Fires once, at the first instant after the first element at which processing time is
+    /// `offset (mod period)`.
     Aligned {
         /// The time between such instants.
         #[serde(with = "humantime_serde")]
         period: Duration,
-        /// How long after the Unix epoch one of them falls.
+        /// The time from the Unix epoch to one such instant.
         #[serde(default, with = "humantime_serde")]
         offset: Duration,
     },
-    /// When the watermark passes the window's end.
+    /// Fires when the watermark passes the window's end.
     Watermark {
-        /// Also each time this is ready before then.
+        /// A trigger that also fires the window each time it is ready before the watermark passes.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         early: Option<Box<Trigger>>,
-        /// Also each time this is ready after then.
+        /// A trigger that also fires the window each time it is ready after the watermark has
+        /// passed.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         late: Option<Box<Trigger>>,
     },
-    /// Once, when any of these is ready.
+    /// Fires once, when any of these triggers is ready.
     Any(Vec<Trigger>),
-    /// Once, when all of these are ready.
+    /// Fires once, when all of these triggers are ready.
     All(Vec<Trigger>),
-    /// Each time this is ready, starting it afresh whenever it is done.
+    /// Fires each time the inner trigger is ready, and restarts that trigger whenever it is done.
     Repeat(Box<Trigger>),
-    /// As each of these in turn, moving on when it is done.
+    /// Fires as each of these triggers does in turn, and moves to the next when a trigger is done.
     Sequence(Vec<Trigger>),
-    /// As `run`, and one last time when `stop` is ready.
+    /// Fires as `run` does, and one last time when `stop` is ready.
     Until {
-        /// The trigger that fires meanwhile.
+        /// The trigger that fires until `stop` is ready.
         run: Box<Trigger>,
-        /// The trigger that ends it.
+        /// The trigger that causes the last firing.
         stop: Box<Trigger>,
     },
 }
 
 impl Trigger {
+    /// Returns the triggers that are nested directly in this trigger.
     fn children(&self) -> Vec<&Trigger> {
         match self {
             Self::Default
@@ -82,15 +86,17 @@ impl Trigger {
         }
     }
 
-    /// Says what is wrong with it, if anything.
+    /// Checks the trigger, and returns a description of the first problem.
     pub(crate) fn validate(&self) -> Result<(), String> {
-        let (mut unseen, mut seen) = (vec![self], 0);
-        while let Some(node) = unseen.pop() {
-            seen += 1;
-            if seen > MAX_TRIGGER_NODES {
+        let mut unvisited = vec![self];
+        let mut node_count = 0;
+        while let Some(node) = unvisited.pop() {
+            node_count += 1;
+            if node_count > MAX_TRIGGER_NODES {
                 return Err(format!("it has more than {MAX_TRIGGER_NODES} parts"));
             }
             let children = node.children();
+            // These children must be triggers that fire at most once.
             let single_use = match node {
                 Self::Count(0) => return Err("a count must be at least 1".into()),
                 Self::Aligned { period, .. } if in_micros(*period) == 0 => {
@@ -105,11 +111,11 @@ impl Trigger {
             };
             if let Some(child) = single_use.iter().find(|child| !child.fires_at_most_once()) {
                 return Err(format!(
-                    "{child:?} can fire more than once, so it cannot be an early or late trigger (those repeat \
-                     by themselves), the stop of `until`, or a part of `any` or `all`"
+                    "{child:?} can fire more than once, so it cannot be an early or late trigger \
+                     (those repeat by themselves), the stop of `until`, or a part of `any` or `all`"
                 ));
             }
-            unseen.extend(children);
+            unvisited.extend(children);
         }
         Ok(())
     }
@@ -122,7 +128,7 @@ impl Trigger {
         }
     }
 
-    /// Whether it can be done while its window still takes elements.
+    /// Returns whether the trigger can be done while its window still accepts elements.
     pub(crate) fn can_finish(&self) -> bool {
         match self {
             Self::Default | Self::Repeat(_) | Self::Watermark { late: Some(_), .. } => false,
@@ -131,12 +137,14 @@ impl Trigger {
         }
     }
 
-    /// Whether it is ready when the watermark passes the window's end, and never before.
+    /// Returns whether the trigger is ready when the watermark passes the window's end, and never
+    /// before.
     pub fn waits_for_watermark(&self) -> bool {
         matches!(self, Self::Default | Self::Watermark { early: None, .. })
     }
 
-    /// The default trigger of the next grouping, which passes on each pane of this one without waiting.
+    /// Returns the continuation trigger. This is the default trigger of the next grouping, and
+    /// passes on each pane of this trigger without further waiting.
     pub(crate) fn continuation(&self) -> Self {
         let one = |child: &Self| Box::new(child.continuation());
         let each = |children: &[Self]| children.iter().map(Self::continuation).collect();

@@ -1,4 +1,4 @@
-//! The readable way to write a [`Trigger`].
+//! The builder types with which users write a [`Trigger`].
 
 use std::time::Duration;
 
@@ -18,15 +18,16 @@ pub struct AtWatermark;
 #[derive(Clone, Copy, Debug)]
 pub struct AtCount(pub u64);
 
-/// Fires when the clock next reaches a multiple of this period, once the window has had an element.
+/// Fires when processing time next reaches a multiple of this period, once the window has had an
+/// element.
 #[derive(Clone, Copy, Debug)]
 pub struct AtPeriod(pub Duration);
 
-/// Fires this long on the clock after the window's first element.
+/// Fires this long in processing time after the window's first element.
 #[derive(Clone, Copy, Debug)]
 pub struct AfterDelay(pub Duration);
 
-/// Never fires, so that a window has one pane, when it expires.
+/// Never fires, so a window emits only one pane, when the window expires.
 #[derive(Clone, Copy, Debug)]
 pub struct Never;
 
@@ -68,7 +69,7 @@ impl WatermarkTrigger {
 }
 
 impl AtPeriod {
-    /// Fires this long after each multiple of the period instead.
+    /// Fires `offset` after each multiple of the period, instead of at the multiple.
     pub fn offset(self, offset: Duration) -> Trigger {
         Trigger::Aligned {
             period: self.0,
@@ -113,7 +114,7 @@ impl From<Never> for Trigger {
     }
 }
 
-/// The ways to build a trigger from others.
+/// The methods that combine triggers into a larger trigger.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -121,22 +122,22 @@ impl From<Never> for Trigger {
 /// let trigger = AtCount(100).or(AfterDelay(mins(1))).repeat();
 /// ```
 pub trait Compose: Into<Trigger> {
-    /// Fires once, when either is ready.
+    /// Fires once, when either trigger is ready.
     fn or(self, other: impl Into<Trigger>) -> Trigger {
         Trigger::Any(vec![self.into(), other.into()])
     }
 
-    /// Fires once, when both are ready.
+    /// Fires once, when both triggers are ready.
     fn and(self, other: impl Into<Trigger>) -> Trigger {
         Trigger::All(vec![self.into(), other.into()])
     }
 
-    /// Fires as this does, starting it afresh each time it is done.
+    /// Fires as this trigger does, and restarts the trigger each time it is done.
     fn repeat(self) -> Trigger {
         Trigger::Repeat(Box::new(self.into()))
     }
 
-    /// Fires as this does until it is done, and from then on as `next` does.
+    /// Fires as this trigger does until it is done, and from then on as `next` does.
     fn then(self, next: impl Into<Trigger>) -> Trigger {
         let mut stages = match self.into() {
             Trigger::Sequence(stages) => stages,
@@ -146,7 +147,7 @@ pub trait Compose: Into<Trigger> {
         Trigger::Sequence(stages)
     }
 
-    /// Fires as this does, and one last time when `stop` is ready.
+    /// Fires as this trigger does, and one last time when `stop` is ready.
     fn until(self, stop: impl Into<Trigger>) -> Trigger {
         Trigger::Until {
             run: Box::new(self.into()),

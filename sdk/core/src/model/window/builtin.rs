@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Grid, Interval, MAX_WINDOWS_PER_ELEMENT, WindowFn};
 use crate::time::{Timestamp, in_micros};
 
-/// One window for all of time. The watermark reaches its end only when the input ends.
+/// One window for all of time. The watermark reaches the window's end only when the input ends.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Global;
 
@@ -22,13 +22,13 @@ impl WindowFn for Global {
     }
 }
 
-/// Back-to-back windows of one size.
+/// Back-to-back windows of one size, also known as tumbling windows.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Fixed {
     /// The length of each window.
     #[serde(with = "humantime_serde")]
     pub size: Duration,
-    /// How long after the Unix epoch one of them starts.
+    /// The time from the Unix epoch to the start of one of the windows.
     #[serde(default, with = "humantime_serde")]
     pub offset: Duration,
 }
@@ -44,21 +44,21 @@ impl WindowFn for Fixed {
     }
 
     fn validate(&self) -> Result<(), String> {
-        positive("size", self.size)
+        check_positive("size", self.size)
     }
 }
 
-/// Windows of one size that start every period. They overlap if the period is shorter than the size,
-/// and leave out the elements between them if it is longer.
+/// Windows of one size that start once every period. The windows overlap if the period is shorter
+/// than the size. If the period is longer, the elements between two windows are in no window.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Sliding {
     /// The length of each window.
     #[serde(with = "humantime_serde")]
     pub size: Duration,
-    /// The time from the start of one window to that of the next.
+    /// The time from the start of one window to the start of the next.
     #[serde(with = "humantime_serde")]
     pub period: Duration,
-    /// How long after the Unix epoch one of them starts.
+    /// The time from the Unix epoch to the start of one of the windows.
     #[serde(default, with = "humantime_serde")]
     pub offset: Duration,
 }
@@ -76,22 +76,22 @@ impl WindowFn for Sliding {
     }
 
     fn validate(&self) -> Result<(), String> {
-        positive("size", self.size)?;
-        positive("period", self.period)?;
+        check_positive("size", self.size)?;
+        check_positive("period", self.period)?;
         match self.grid().map(|grid| grid.overlap()) {
             Some(overlap) if overlap > MAX_WINDOWS_PER_ELEMENT as u64 => Err(format!(
-                "each element would be in {overlap} windows, and the limit is {MAX_WINDOWS_PER_ELEMENT}; \
-                 lengthen the period"
+                "each element would be in {overlap} windows, and the limit is \
+                 {MAX_WINDOWS_PER_ELEMENT}; lengthen the period"
             )),
             _ => Ok(()),
         }
     }
 }
 
-/// Bursts of activity: a key's elements share a window while they are less than the gap apart.
+/// Session windows: a key's elements share a window while they are less than the gap apart.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Sessions {
-    /// The silence that ends a session.
+    /// The period without elements that ends a session.
     #[serde(with = "humantime_serde")]
     pub gap: Duration,
 }
@@ -107,11 +107,12 @@ impl WindowFn for Sessions {
     }
 
     fn validate(&self) -> Result<(), String> {
-        positive("gap", self.gap)
+        check_positive("gap", self.gap)
     }
 }
 
-/// Sessions whose gaps the elements give. The step that states them assigns them.
+/// Session windows in which each element gives its own gap. The step that sets this window function
+/// assigns the windows itself.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct ByElement;
 
@@ -126,7 +127,8 @@ impl WindowFn for ByElement {
     }
 }
 
-fn positive(name: &str, duration: Duration) -> Result<(), String> {
+/// Checks that the setting called `name` is at least one microsecond.
+fn check_positive(name: &str, duration: Duration) -> Result<(), String> {
     if in_micros(duration) > 0 {
         Ok(())
     } else {

@@ -1,4 +1,4 @@
-//! Days, weeks and months as a time zone's calendar has them.
+//! Windows that follow the days, weeks or months of a time zone's calendar.
 
 use chrono::{Datelike, Days, Months, NaiveDate, NaiveTime, TimeDelta, TimeZone};
 use chrono_tz::Tz;
@@ -7,14 +7,15 @@ use serde::{Deserialize, Serialize};
 use super::{Interval, Window, WindowFn};
 use crate::time::{Timestamp, Zone};
 
-/// Windows from one local midnight to another, so a day may last 23 or 25 hours. Where the clocks skip midnight, a day
-/// starts at its first instant.
+/// Windows from one local midnight to another, so a day may last 23 or 25 hours. If a clock change
+/// skips midnight, the day starts at its first instant.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Calendar {
     unit: Unit,
-    zone: Named,
+    zone: ZoneSetting,
 }
 
+/// The length of a calendar window.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Unit {
@@ -23,23 +24,29 @@ enum Unit {
     Month,
 }
 
-/// A zone, or a name that is none, which is refused with the rest of the pipeline's mistakes.
+/// A time zone, or else a name that is not a time zone. An unknown name is kept so that validation
+/// can report it together with the pipeline's other errors.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(from = "String", into = "String")]
-struct Named(Result<Zone, String>);
+struct ZoneSetting(Result<Zone, String>);
 
-impl From<String> for Named {
+impl From<String> for ZoneSetting {
     fn from(name: String) -> Self {
         Self(name.parse().map_err(|_| name))
     }
 }
 
-impl From<Named> for String {
-    fn from(Named(zone): Named) -> Self {
-        zone.map_or_else(|name| name, Self::from)
+impl From<ZoneSetting> for String {
+    fn from(ZoneSetting(zone): ZoneSetting) -> Self {
+        match zone {
+            Ok(zone) => zone.into(),
+            Err(unknown_name) => unknown_name,
+        }
     }
 }
 
+/// Returns the first instant of `date` in `zone`. If a clock change skips midnight or the whole
+/// date, returns the first minute within two days that exists.
 fn first_instant(zone: Tz, date: NaiveDate) -> Option<Timestamp> {
     let minutes = (0..=48 * 60).map(|minutes| {
         date.and_time(NaiveTime::MIN)
@@ -52,12 +59,13 @@ fn first_instant(zone: Tz, date: NaiveDate) -> Option<Timestamp> {
 }
 
 impl Calendar {
+    /// Returns the window that contains `time`, or `None` if the zone is unknown or `time` is
+    /// beyond the calendar's range.
     fn window_of(&self, time: Timestamp) -> Option<Interval> {
-        let (zone, utc) = (
-            self.zone.0.as_ref().ok()?.0,
-            time.to_chrono()
-                .filter(|time| time.year().abs() < 200_000)?,
-        );
+        let ZoneSetting(Ok(Zone(zone))) = self.zone else {
+            return None;
+        };
+        let utc = time.to_calendar_time()?;
         let date = utc.with_timezone(&zone).date_naive();
         let mut first = match self.unit {
             Unit::Day => date,
@@ -66,7 +74,8 @@ impl Calendar {
             }
             Unit::Month => date.with_day(1)?,
         };
-        // Clocks that go back over midnight show the old date again, after the new day has begun.
+        // When clocks go back across midnight, they show the old date again after the new day has
+        // begun. `time` then belongs to the following window.
         loop {
             let next = match self.unit {
                 Unit::Day => first.succ_opt(),
@@ -84,7 +93,8 @@ impl Calendar {
 
 #[typetag::serde(name = "calendar")]
 impl WindowFn for Calendar {
-    /// A time beyond the calendar gets a window of its own, so that its element is not lost.
+    /// Assigns the calendar window. A time beyond the calendar's range gets a window of its own, so
+    /// that the element is not lost.
     fn assign(&self, time: Timestamp, windows: &mut Vec<Interval>) {
         windows.push(
             self.window_of(time)
@@ -93,11 +103,10 @@ impl WindowFn for Calendar {
     }
 
     fn validate(&self) -> Result<(), String> {
-        self.zone
-            .0
-            .as_ref()
-            .map(drop)
-            .map_err(|name| Zone::unknown(name))
+        match &self.zone {
+            ZoneSetting(Ok(_)) => Ok(()),
+            ZoneSetting(Err(name)) => Err(Zone::unknown_name_message(name)),
+        }
     }
 }
 
@@ -109,17 +118,18 @@ impl Window {
         })
     }
 
-    /// The [calendar](Calendar) days of a time zone, such as `America/New_York`.
+    /// Creates windows for the [calendar](Calendar) days of a time zone, such as
+    /// `America/New_York`.
     pub fn calendar_days(zone: &str) -> Self {
         Self::calendar(Unit::Day, zone)
     }
 
-    /// The [calendar](Calendar) weeks of a time zone, from Monday.
+    /// Creates windows for the [calendar](Calendar) weeks of a time zone. Weeks start on Monday.
     pub fn calendar_weeks(zone: &str) -> Self {
         Self::calendar(Unit::Week, zone)
     }
 
-    /// The [calendar](Calendar) months of a time zone.
+    /// Creates windows for the [calendar](Calendar) months of a time zone.
     pub fn calendar_months(zone: &str) -> Self {
         Self::calendar(Unit::Month, zone)
     }

@@ -5,20 +5,21 @@ use std::time::Duration;
 use super::Interval;
 use crate::time::{Timestamp, in_micros};
 
-/// Every window `[s, s + size)` with `s = offset (mod period)`.
+/// The set of all windows `[s, s + size)` with `s = offset (mod period)`.
 ///
-/// The starts and ends of all of them cut time into equal *slices*, each of which lies wholly inside or
-/// outside any window.
+/// A grid cuts time into equal *slices*, such that each slice lies wholly inside or wholly outside
+/// any window. All lengths are in microseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grid {
     size: i64,
     period: i64,
     offset: i64,
+    /// The length of a slice, which is the greatest common divisor of the size and the period.
     slice: i64,
 }
 
 impl Grid {
-    /// One window, which is also the one slice.
+    /// The grid of the global window, which has one window and one slice.
     pub(crate) const GLOBAL: Self = Self {
         size: 0,
         period: 0,
@@ -26,37 +27,35 @@ impl Grid {
         slice: 0,
     };
 
-    /// The grid with these measures, or `None` if the size or the period is under a microsecond.
+    /// Creates a grid. Returns `None` if the size or the period is under a microsecond.
     pub fn new(size: Duration, period: Duration, offset: Duration) -> Option<Self> {
-        let (size, period) = (in_micros(size), in_micros(period));
-        (size > 0 && period > 0).then(|| {
-            let (mut slice, mut rest) = (size, period);
-            while rest > 0 {
-                (slice, rest) = (rest, slice % rest);
-            }
-            Self {
-                size,
-                period,
-                offset: in_micros(offset) % period,
-                slice,
-            }
+        let size = in_micros(size);
+        let period = in_micros(period);
+        if size == 0 || period == 0 {
+            return None;
+        }
+        Some(Self {
+            size,
+            period,
+            offset: in_micros(offset) % period,
+            slice: greatest_common_divisor(size, period),
         })
     }
 
-    /// Whether the slices are the windows.
+    /// Returns whether the windows are tumbling windows, so that each slice is a window.
     #[inline]
     pub(crate) fn tumbles(&self) -> bool {
         self.size == self.period
     }
 
-    /// The most windows that contain one instant.
+    /// Returns the maximum number of windows that contain one instant.
     pub fn overlap(&self) -> u64 {
         self.size
             .unsigned_abs()
             .div_ceil(self.period.unsigned_abs().max(1))
     }
 
-    /// How far `time` lies after the latest multiple of `step` from the offset.
+    /// Returns how far `time` is after the latest instant of the form `offset + n * step`.
     #[inline]
     fn phase(&self, time: Timestamp, step: i64) -> i64 {
         match time.as_micros().checked_sub(self.offset) {
@@ -65,7 +64,7 @@ impl Grid {
         }
     }
 
-    /// The slice that contains `time`.
+    /// Returns the slice that contains `time`.
     #[inline]
     pub(crate) fn slice_of(&self, time: Timestamp) -> Interval {
         if self.slice == 0 {
@@ -75,7 +74,7 @@ impl Grid {
         Interval::new(time.plus(-phase), time.plus(self.slice - phase))
     }
 
-    /// The windows that contain `time`, earliest first.
+    /// Returns the windows that contain `time`, earliest first.
     pub(crate) fn windows_of(&self, time: Timestamp) -> impl Iterator<Item = Interval> {
         let phase = self.phase(time, self.period);
         let count = if phase < self.size {
@@ -83,28 +82,39 @@ impl Grid {
         } else {
             0
         };
-        (0..count).rev().map(move |back| {
-            let age = phase + back * self.period;
-            Interval::new(time.plus(-age), time.plus(self.size - age))
+        (0..count).rev().map(move |periods_back| {
+            let since_start = phase + periods_back * self.period;
+            Interval::new(time.plus(-since_start), time.plus(self.size - since_start))
         })
     }
 
-    /// The window that ends at `end`, which must be the end of one, and the window after it.
+    /// Returns the window that ends at `end` and the following window. `end` must be the end of a
+    /// window.
     #[inline]
     pub(crate) fn ending_at(&self, end: Timestamp) -> [Interval; 2] {
         [end, end.plus(self.period)].map(|end| Interval::new(end.plus(-self.size), end))
     }
 
-    /// The first window that ends after `time`.
+    /// Returns the first window that ends after `time`.
     #[inline]
     pub(crate) fn next_to_end(&self, time: Timestamp) -> Interval {
         if self.period == 0 {
             return Interval::GLOBAL;
         }
         let since_end = (self.phase(time, self.period) - self.size).rem_euclid(self.period);
-        let ahead = self.period - since_end;
-        Interval::new(time.plus(ahead - self.size), time.plus(ahead))
+        let until_end = self.period - since_end;
+        Interval::new(time.plus(until_end - self.size), time.plus(until_end))
     }
+}
+
+/// Returns the greatest common divisor of two positive numbers, by Euclid's algorithm.
+fn greatest_common_divisor(mut a: i64, mut b: i64) -> i64 {
+    while b > 0 {
+        let remainder = a % b;
+        a = b;
+        b = remainder;
+    }
+    a
 }
 
 #[cfg(test)]
@@ -130,7 +140,7 @@ mod tests {
                 .collect();
             for time in (-40..40).map(at) {
                 let containing: Vec<_> = all.iter().copied().filter(|w| w.contains(time)).collect();
-                assert_eq!(Vec::from_iter(grid.windows_of(time)), containing);
+                assert_eq!(grid.windows_of(time).collect::<Vec<_>>(), containing);
                 assert_eq!(
                     Some(&grid.next_to_end(time)),
                     all.iter().find(|w| w.end > time)
@@ -154,7 +164,7 @@ mod tests {
             for time in [Timestamp::MIN, Timestamp::EPOCH, Timestamp::END] {
                 assert!(grid.slice_of(time).contains(time));
                 assert_eq!(
-                    Vec::from_iter(grid.windows_of(time)),
+                    grid.windows_of(time).collect::<Vec<_>>(),
                     [grid.next_to_end(time)]
                 );
             }

@@ -1,4 +1,5 @@
-//! Where in event time elements are grouped, and the settings that say when and how panes come out.
+//! Windows, which group elements by event time, and the settings that decide when and how a window
+//! emits panes.
 
 mod builtin;
 mod calendar;
@@ -28,7 +29,7 @@ pub const MAX_WINDOWS_PER_ELEMENT: usize = 100_000;
 pub struct Interval {
     /// The first instant in the window.
     pub start: Timestamp,
-    /// The first instant after it.
+    /// The first instant after the window.
     pub end: Timestamp,
 }
 
@@ -36,31 +37,32 @@ impl Interval {
     /// The global window: all of time.
     pub const GLOBAL: Self = Self::new(Timestamp::MIN, Timestamp::MAX);
 
-    /// The window `[start, end)`.
+    /// Creates the window `[start, end)`.
     #[inline]
     pub const fn new(start: Timestamp, end: Timestamp) -> Self {
         Self { start, end }
     }
 
-    /// The last instant in the window, a microsecond before its end.
+    /// Returns the last instant in the window, which is a microsecond before the window's end.
     #[inline]
     pub fn last(self) -> Timestamp {
         self.end.plus(-1)
     }
 
-    /// Whether `time` lies in the window.
+    /// Returns whether `time` lies in the window.
     #[inline]
     pub fn contains(self, time: Timestamp) -> bool {
+        // `&` instead of `&&` keeps hot loops free of branches.
         (self.start <= time) & (time < self.end)
     }
 
-    /// Whether the two share an instant. Windows that only touch do not.
+    /// Returns whether the two windows share an instant. Windows that only touch do not overlap.
     #[inline]
     pub fn overlaps(self, other: Self) -> bool {
         self.start < other.end && other.start < self.end
     }
 
-    /// The smallest window that covers both.
+    /// Returns the smallest window that covers both windows.
     #[inline]
     pub fn span(self, other: Self) -> Self {
         Self::new(self.start.min(other.start), self.end.max(other.end))
@@ -83,9 +85,10 @@ impl fmt::Debug for Interval {
     }
 }
 
-/// A way of assigning elements to windows by their event time.
+/// A window function, which assigns elements to windows by their event time.
 ///
-/// It is data: `#[typetag::serde]` registers it under a name, so that a plan can be stored and read back.
+/// A window function is serialisable data. `#[typetag::serde]` registers the function under a name,
+/// so that a plan can be stored and read back.
 ///
 /// ```
 /// use panewise::prelude::*;
@@ -113,41 +116,45 @@ impl fmt::Debug for Interval {
 /// ```
 #[typetag::serde]
 pub trait WindowFn: fmt::Debug + Send + Sync + 'static {
-    /// Appends the windows of an element at `time`, which may be none. Each must end after `time`.
+    /// Appends the windows of an element with the event time `time`. An element may have no window.
+    /// Each window must end after `time`.
     fn assign(&self, time: Timestamp, windows: &mut Vec<Interval>);
 
-    /// Whether a key's windows can merge.
+    /// Returns whether a key's windows can merge.
     fn is_merging(&self) -> bool {
         false
     }
 
-    /// Whether two windows of one key become one, their [span](Interval::span).
+    /// Returns whether two windows of one key merge into one window, their [span](Interval::span).
     ///
-    /// A new window is offered to the live windows just before and after it, in order of their ends. If
-    /// it merges, so is the result, until neither neighbour merges. The net result is independent of the
-    /// order of arrival only if this rule is.
+    /// A new window is compared with the live windows just before and after it, in the order of
+    /// their ends. If the new window merges, the merged window is compared in the same way, until
+    /// neither neighbour merges. The final windows are independent of the order of arrival only if
+    /// this rule is independent of that order.
     fn should_merge(&self, a: Interval, b: Interval) -> bool {
         a.overlaps(b)
     }
 
-    /// The regular grid that the windows form, if they do. It enables pre-combining and slicing.
+    /// Returns the regular grid that the windows form, if they form one. A grid enables
+    /// pre-combining and slicing.
     fn grid(&self) -> Option<Grid> {
         None
     }
 
-    /// Says what is wrong with the settings, if anything, so that the pipeline is refused.
+    /// Checks the function's settings. An error message makes the pipeline fail validation.
     fn validate(&self) -> Result<(), String> {
         Ok(())
     }
 }
 
 impl dyn WindowFn {
-    /// Whether all elements fall into the one global window.
+    /// Returns whether all elements fall into the global window.
     pub fn is_global(&self) -> bool {
         self.grid() == Some(Grid::GLOBAL)
     }
 
-    /// Replaces the content of `windows` with those of an element at `time`, and checks them.
+    /// Replaces the content of `windows` with the windows of an element at `time`, and checks that
+    /// the windows are valid.
     #[inline]
     pub(crate) fn assign_checked(
         &self,
@@ -156,22 +163,23 @@ impl dyn WindowFn {
     ) -> Result<()> {
         windows.clear();
         self.assign(time, windows);
-        let sound = |window: &Interval| {
+        let is_valid = |window: &Interval| {
             window.start < window.end && (time < window.end || *window == Interval::GLOBAL)
         };
-        if windows.len() <= MAX_WINDOWS_PER_ELEMENT && windows.iter().all(sound) {
+        if windows.len() <= MAX_WINDOWS_PER_ELEMENT && windows.iter().all(is_valid) {
             Ok(())
         } else {
-            Err(self.unsound(time, windows))
+            Err(self.invalid_assignment(time, windows))
         }
     }
 
+    /// Returns the error for an assignment of too many windows, or of an invalid window.
     #[cold]
-    fn unsound(&self, time: Timestamp, windows: &[Interval]) -> Error {
+    fn invalid_assignment(&self, time: Timestamp, windows: &[Interval]) -> Error {
         let assigned = format!("{self:?} assigned an element at {time} to");
         if windows.len() > MAX_WINDOWS_PER_ELEMENT {
             Error::failed(format_args!("{assigned} {} windows", windows.len())).help(format_args!(
-                "the limit is {MAX_WINDOWS_PER_ELEMENT}; assign fewer"
+                "the limit is {MAX_WINDOWS_PER_ELEMENT}; assign fewer windows"
             ))
         } else {
             Error::failed(format_args!("{assigned} {windows:?}"))

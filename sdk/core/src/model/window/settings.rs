@@ -1,4 +1,4 @@
-//! What a user states about windows and panes.
+//! The settings that a user gives for windows, triggers and panes.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,45 +8,50 @@ use serde::{Deserialize, Serialize};
 use super::{Fixed, Global, Sessions, Sliding, WindowFn};
 use crate::model::trigger::Trigger;
 
-/// How the panes of one window relate to each other.
+/// The accumulation mode: how the panes of one window relate to each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
-    /// Each pane holds the elements since the previous one.
+    /// Each pane holds the elements that arrived since the previous pane.
     Discarding,
     /// Each pane holds all the window's elements so far.
     Accumulating,
-    /// As accumulating, and each pane is preceded by a retraction of those that it replaces.
+    /// Each pane holds all the window's elements so far, and is preceded by retractions of the
+    /// panes that it replaces.
     Retracting,
 }
 
-/// What happens to an element whose window has expired. To keep such elements, see
+/// The policy for an element whose window has expired. To keep such elements, see
 /// [`with_too_late`](crate::PCollection::with_too_late).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TooLate {
-    /// It is dropped, and counted in the job's report.
+    /// The element is dropped, and counted in the job's report.
     Drop,
-    /// It fails the job.
+    /// The element fails the job.
     Fail,
 }
 
 impl TooLate {
-    pub(crate) const WAYS_OUT: &str = "raise the allowed lateness or the watermark's lag, or `idle_after` if a split had been silent; \
-        or drop and count such elements with `too_late(TooLate::Drop)`, which in a job file is `too_late: drop`; in Rust, \
+    /// The advice in the error for a too-late element.
+    pub(crate) const WAYS_OUT: &str = "raise the allowed lateness or the watermark's lag, or \
+        `idle_after` if a split had been silent; or drop and count such elements with \
+        `too_late(TooLate::Drop)`, which in a job file is `too_late: drop`; in Rust, \
         `with_too_late` keeps them";
 }
 
-/// The event time that a pane is given.
+/// The rule for a pane's event time, like Beam's `TimestampCombiner`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PaneTime {
-    /// The last instant of its window.
+    /// The last instant of the pane's window.
     #[default]
     End,
-    /// That of the earliest element since the previous firing that was not behind the watermark.
+    /// The earliest event time among the elements that arrived since the previous firing and were
+    /// not behind the watermark.
     Earliest,
-    /// That of the latest such element.
+    /// The latest event time among the elements that arrived since the previous firing and were not
+    /// behind the watermark.
     Latest,
 }
 
@@ -54,15 +59,16 @@ pub enum PaneTime {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Emit {
-    /// It does.
+    /// The firing always emits a pane.
     Always,
-    /// It does not.
+    /// The firing emits a pane only if an element has arrived.
     IfNonempty,
 }
 
-/// Where elements are grouped, when their panes come out, and how those panes relate.
+/// The settings that decide where in event time elements are grouped, when panes are emitted, and
+/// how a window's panes relate.
 ///
-/// A setting that is not stated is inherited from the steps before, or else has its default.
+/// A setting that is not given is inherited from the preceding steps, or else has its default.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -83,11 +89,13 @@ pub struct Window {
     pub(crate) pane_time: Option<PaneTime>,
     pub(crate) on_time: Option<Emit>,
     pub(crate) closing: Option<Emit>,
+    /// Whether [`Self::timing_dependent`] was called.
     pub(crate) timing_dependent: bool,
+    /// Whether [`Self::keeping_copies`] was called.
     pub(crate) keeps_copies: bool,
 }
 
-/// For a window function that has been read from its serde form.
+/// Creates the settings for a window function that has been deserialised.
 impl From<Box<dyn WindowFn>> for Window {
     fn from(function: Box<dyn WindowFn>) -> Self {
         Self {
@@ -98,7 +106,7 @@ impl From<Box<dyn WindowFn>> for Window {
 }
 
 impl Window {
-    /// Keeps each element in the window that it has, so that only other settings are restated.
+    /// Keeps each element in its current window, so that only the other settings change.
     pub fn inherited() -> Self {
         Self {
             function: None,
@@ -114,7 +122,8 @@ impl Window {
         }
     }
 
-    /// Windows by any function: your own, or a built-in one with an offset.
+    /// Creates windows from any window function, such as your own or a built-in function with an
+    /// offset.
     ///
     /// ```
     /// # use panewise::prelude::*;
@@ -127,12 +136,12 @@ impl Window {
         }
     }
 
-    /// One window for all of time, which is where elements start.
+    /// Creates the global window, which covers all of time. Elements start in this window.
     pub fn global() -> Self {
         Self::new(Global)
     }
 
-    /// Back-to-back windows, aligned to the Unix epoch.
+    /// Creates back-to-back windows, aligned to the Unix epoch.
     pub fn fixed(size: Duration) -> Self {
         Self::new(Fixed {
             size,
@@ -140,7 +149,7 @@ impl Window {
         })
     }
 
-    /// Windows of `size` that start every `period`, aligned to the Unix epoch.
+    /// Creates windows of the length `size` that start every `period`, aligned to the Unix epoch.
     pub fn sliding(size: Duration, period: Duration) -> Self {
         Self::new(Sliding {
             size,
@@ -149,12 +158,13 @@ impl Window {
         })
     }
 
-    /// A window for each burst of a key's elements that are less than `gap` apart.
+    /// Creates a session window for each run of a key's elements that are less than `gap` apart.
     pub fn sessions(gap: Duration) -> Self {
         Self::new(Sessions { gap })
     }
 
-    /// When panes come out. By default: as the watermark passes the end, then for each late element.
+    /// Sets when panes are emitted. The default trigger fires when the watermark passes the
+    /// window's end, and then for each late element.
     pub fn trigger(self, trigger: impl Into<Trigger>) -> Self {
         Self {
             trigger: Some(trigger.into()),
@@ -162,7 +172,7 @@ impl Window {
         }
     }
 
-    /// How long after its end a window still takes elements. The default is zero.
+    /// Sets how long after its end a window still accepts elements. The default is zero.
     pub fn allowed_lateness(self, lateness: Duration) -> Self {
         Self {
             lateness: Some(lateness),
@@ -170,7 +180,8 @@ impl Window {
         }
     }
 
-    /// What happens to elements that come later than that. It must be stated behind an estimated watermark.
+    /// Sets the policy for elements that arrive after the allowed lateness. The policy is required
+    /// if the input's watermark is an estimate.
     pub fn too_late(self, policy: TooLate) -> Self {
         Self {
             too_late: Some(policy),
@@ -178,7 +189,8 @@ impl Window {
         }
     }
 
-    /// How a window's panes relate. It must be stated if there can be more than one.
+    /// Sets how a window's panes relate. The mode is required if a window can have more than one
+    /// pane.
     pub fn mode(self, mode: Mode) -> Self {
         Self {
             mode: Some(mode),
@@ -186,22 +198,23 @@ impl Window {
         }
     }
 
-    /// Each pane holds the elements since the previous one.
+    /// Makes each pane hold the elements that arrived since the previous pane.
     pub fn discarding(self) -> Self {
         self.mode(Mode::Discarding)
     }
 
-    /// Each pane holds all the window's elements so far.
+    /// Makes each pane hold all the window's elements so far.
     pub fn accumulating(self) -> Self {
         self.mode(Mode::Accumulating)
     }
 
-    /// Each pane holds all the window's elements so far, and first retracts those that it replaces.
+    /// Makes each pane hold all the window's elements so far, and first retract the panes that it
+    /// replaces.
     pub fn retracting(self) -> Self {
         self.mode(Mode::Retracting)
     }
 
-    /// The event time that panes are given. The default is [`PaneTime::End`].
+    /// Sets the rule for a pane's event time. The default is [`PaneTime::End`].
     pub fn pane_time(self, time: PaneTime) -> Self {
         Self {
             pane_time: Some(time),
@@ -209,7 +222,8 @@ impl Window {
         }
     }
 
-    /// Whether the on-time firing emits a pane with nothing new. The default is [`Emit::Always`].
+    /// Sets whether the on-time firing emits a pane if no new element has arrived. The default is
+    /// [`Emit::Always`].
     pub fn on_time_pane(self, emit: Emit) -> Self {
         Self {
             on_time: Some(emit),
@@ -217,7 +231,8 @@ impl Window {
         }
     }
 
-    /// Whether the firing at expiry emits a pane with nothing new. The default is [`Emit::IfNonempty`].
+    /// Sets whether the firing at the window's expiry emits a pane if no new element has arrived.
+    /// The default is [`Emit::IfNonempty`].
     pub fn closing_pane(self, emit: Emit) -> Self {
         Self {
             closing: Some(emit),
@@ -225,8 +240,9 @@ impl Window {
         }
     }
 
-    /// Accepts that the next grouping's result may depend on when an earlier grouping fired, or declares
-    /// that it does not, as for a sum of discarding sums. It is not inherited.
+    /// Accepts that the next grouping's result may depend on when an earlier grouping fired. Also
+    /// use this to declare that the result does not depend on the timing, as for a sum of
+    /// discarding sums. This setting is not inherited.
     pub fn timing_dependent(self) -> Self {
         Self {
             timing_dependent: true,
@@ -234,8 +250,9 @@ impl Window {
         }
     }
 
-    /// Accepts input that is still in sliding windows. Each element then comes once for each sliding window that it was
-    /// in, as in Apache Beam. Without this, such a pipeline is refused.
+    /// Accepts input that is still in sliding windows. Each element then arrives once for each
+    /// sliding window that it was in, as in Apache Beam. Without this setting, such a pipeline
+    /// fails validation.
     pub fn keeping_copies(self) -> Self {
         Self {
             keeps_copies: true,

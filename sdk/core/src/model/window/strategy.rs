@@ -1,4 +1,5 @@
-//! The settings that a collection ends up with, once inheritance and defaults are applied.
+//! A collection's windowing strategy: its window settings after inheritance and defaults are
+//! applied.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use crate::codec;
 use crate::model::trigger::Trigger;
 use crate::time::in_micros;
 
-/// Every setting of a [`Window`], as a grouping uses them.
+/// The resolved value of every setting of a [`Window`], as a grouping uses it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Strategy {
@@ -18,14 +19,14 @@ pub struct Strategy {
     pub window: Arc<dyn WindowFn>,
     /// The trigger.
     pub trigger: Trigger,
-    /// The mode, which has no default.
+    /// The accumulation mode, which has no default.
     pub mode: Option<Mode>,
     /// The allowed lateness.
     #[serde(with = "humantime_serde")]
     pub lateness: Duration,
-    /// The policy for too-late elements. Without one, such an element fails the job.
+    /// The policy for too-late elements. If there is no policy, a too-late element fails the job.
     pub too_late: Option<TooLate>,
-    /// The event time of panes.
+    /// The rule for a pane's event time.
     pub timestamp: PaneTime,
     /// Whether an empty on-time pane is emitted.
     pub on_time: Emit,
@@ -54,57 +55,49 @@ impl PartialEq for Strategy {
     }
 }
 
-/// The names of the settings, in the order of the tables below.
-const SETTINGS: [&str; 8] = [
-    "window",
-    "trigger",
-    "mode",
-    "allowed_lateness",
-    "too_late",
-    "pane_time",
-    "on_time_pane",
-    "closing_pane",
-];
-
-fn named(flags: [bool; 8]) -> impl Iterator<Item = &'static str> {
-    SETTINGS
+/// Returns the names whose flag is set.
+fn flagged_names<const N: usize>(
+    settings: [(&'static str, bool); N],
+) -> impl Iterator<Item = &'static str> {
+    settings
         .into_iter()
-        .zip(flags)
-        .filter_map(|(name, flag)| flag.then_some(name))
+        .filter_map(|(name, is_flagged)| is_flagged.then_some(name))
 }
 
 impl Window {
-    /// The names of the settings that it states.
+    /// Returns the names of the settings that are given explicitly.
     pub(crate) fn stated(&self) -> impl Iterator<Item = &'static str> {
-        named([
-            self.function.is_some(),
-            self.trigger.is_some(),
-            self.mode.is_some(),
-            self.lateness.is_some(),
-            self.too_late.is_some(),
-            self.pane_time.is_some(),
-            self.on_time.is_some(),
-            self.closing.is_some(),
+        flagged_names([
+            ("window", self.function.is_some()),
+            ("trigger", self.trigger.is_some()),
+            ("mode", self.mode.is_some()),
+            ("allowed_lateness", self.lateness.is_some()),
+            ("too_late", self.too_late.is_some()),
+            ("pane_time", self.pane_time.is_some()),
+            ("on_time_pane", self.on_time.is_some()),
+            ("closing_pane", self.closing.is_some()),
         ])
     }
 }
 
 impl Strategy {
-    /// The names of the settings in which the two differ.
+    /// Returns the names of the settings in which the two strategies differ.
     pub(crate) fn differences(&self, other: &Self) -> impl Iterator<Item = &'static str> + use<> {
-        named([
-            codec::encode(&self.window).ok() != codec::encode(&other.window).ok(),
-            self.trigger != other.trigger,
-            self.mode != other.mode,
-            self.lateness != other.lateness,
-            self.too_late != other.too_late,
-            self.timestamp != other.timestamp,
-            self.on_time != other.on_time,
-            self.closing != other.closing,
+        // Window functions are trait objects, so they are compared by their encodings.
+        let window_differs = codec::encode(&self.window).ok() != codec::encode(&other.window).ok();
+        flagged_names([
+            ("window", window_differs),
+            ("trigger", self.trigger != other.trigger),
+            ("mode", self.mode != other.mode),
+            ("allowed_lateness", self.lateness != other.lateness),
+            ("too_late", self.too_late != other.too_late),
+            ("pane_time", self.timestamp != other.timestamp),
+            ("on_time_pane", self.on_time != other.on_time),
+            ("closing_pane", self.closing != other.closing),
         ])
     }
 
-    /// These settings, but for those that `window` states.
+    /// Returns this strategy, overridden by the settings that `window` gives explicitly.
     pub(crate) fn restated(self, window: Window) -> Self {
         Self {
             window: window.function.unwrap_or(self.window),
@@ -118,17 +111,18 @@ impl Strategy {
         }
     }
 
+    /// Returns whether the allowed lateness is at least a microsecond.
     pub(crate) fn allows_lateness(&self) -> bool {
         in_micros(self.lateness) > 0
     }
 
-    /// Whether a window can have more than one pane on an unbounded input.
+    /// Returns whether a window can have more than one pane on an unbounded input.
     pub fn is_multi_pane(&self) -> bool {
         self.trigger != Trigger::Never
             && (self.allows_lateness() || !self.trigger.waits_for_watermark())
     }
 
-    /// Whether every window fires when the watermark passes its end, and never before.
+    /// Returns whether every window fires when the watermark passes its end, and never before.
     pub(crate) fn first_fires_on_time(&self) -> bool {
         self.trigger.waits_for_watermark()
             || (self.trigger == Trigger::Never && !self.allows_lateness())
