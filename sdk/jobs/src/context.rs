@@ -1,4 +1,4 @@
-//! What a step may ask of its job while the pipeline is built.
+//! The [`Context`] that a step is given while it adds itself to the pipeline.
 
 use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
@@ -8,65 +8,79 @@ use panewise::sink::OutputFiles;
 use panewise::source::Reject;
 use panewise::{Error, Result, StepLabel};
 
+use crate::errors::{invalid_job, suggests_a_name, unknown_name};
 use crate::expression::Expression;
-use crate::mistake::{mistake, unknown};
-use crate::paths::Paths;
+use crate::paths::{JobPaths, OutputPath};
+use crate::row_schema::RowSchema;
 use crate::rows::Rows;
-use crate::scope::Scope;
 use crate::yaml::{Document, Node};
 
-/// One step's view of its job file.
+/// One step's access to the rest of its job file. The context resolves paths, finds the outputs of
+/// earlier steps, and checks the field names in expressions.
 pub struct Context<'a> {
     pub(crate) document: &'a Document,
+    /// The YAML of the step.
     pub(crate) node: &'a Node,
-    pub(crate) name: &'a str,
-    /// The outputs of the earlier steps that have names.
-    pub(crate) named: &'a [(String, Rows)],
-    pub(crate) paths: &'a RefCell<Paths>,
-    /// Whether an earlier step reads an input that does not end.
-    pub(crate) is_endless: &'a Cell<bool>,
+    pub(crate) step_name: &'a str,
+    /// The outputs of the earlier steps that have a `name`.
+    pub(crate) named_outputs: &'a [NamedOutput],
+    pub(crate) paths: &'a RefCell<JobPaths>,
+    /// Whether any `read` so far has an input that never ends.
+    pub(crate) has_endless_input: &'a Cell<bool>,
+}
+
+/// The output of a step that has a `name`, by which later steps can refer to the output.
+pub(crate) struct NamedOutput {
+    pub(crate) name: String,
+    pub(crate) rows: Rows,
 }
 
 impl Context<'_> {
-    /// A path of the job file as the program must give it: relative to that file, unless it is `-` or a URL.
+    /// Resolves a path that is written in the job file against the job file's folder. A URL, or `-`
+    /// for a standard stream, is returned unchanged.
     pub fn path(&self, path: &str) -> PathBuf {
-        let folder = self
-            .document
-            .path
-            .parent()
-            .filter(|_| path != "-" && !path.contains("://"));
-        folder.unwrap_or(Path::new("")).join(path)
-    }
-
-    /// The same for a path to read, which may be a pattern. The job file's own folder is none.
-    pub fn pattern(&self, pattern: &str) -> PathBuf {
-        let (path, folder) = (self.path(pattern), self.path(""));
-        self.paths.borrow_mut().inputs.push(path.clone());
-        match path
-            .strip_prefix(&folder)
-            .ok()
-            .filter(|_| pattern.contains(['*', '?', '[']))
-        {
-            Some(rest) => Path::new(&glob::Pattern::escape(&folder.to_string_lossy())).join(rest),
-            None => path,
+        if path == "-" || path.contains("://") {
+            return path.into();
         }
+        let folder = self.document.path.parent().unwrap_or(Path::new(""));
+        folder.join(path)
     }
 
-    /// The same for a file to write, or a folder of them. The job is refused if it would read there.
+    /// Resolves an input path as [`path`](Self::path) does, and records that the job reads it.
+    ///
+    /// The path may be a glob pattern. In that case any glob characters in the name of the job
+    /// file's folder are escaped.
+    pub fn pattern(&self, pattern: &str) -> PathBuf {
+        let path = self.path(pattern);
+        self.paths.borrow_mut().inputs.push(path.clone());
+        if !pattern.contains(['*', '?', '[']) {
+            return path;
+        }
+        let folder = self.path("");
+        let Ok(relative) = path.strip_prefix(&folder) else {
+            return path;
+        };
+        let escaped_folder = glob::Pattern::escape(&folder.to_string_lossy());
+        Path::new(&escaped_folder).join(relative)
+    }
+
+    /// Resolves the path of an output file or folder as [`path`](Self::path) does, and records that
+    /// the job writes it. The job fails validation if it would also read that output.
     pub fn output(&self, path: &str, is_folder: bool) -> PathBuf {
         let path = self.path(path);
-        let output = OutputFiles {
-            path: path.clone(),
-            is_folder,
+        let output = OutputPath {
+            files: OutputFiles {
+                path: path.clone(),
+                is_folder,
+            },
+            line: self.node.line,
         };
-        self.paths
-            .borrow_mut()
-            .outputs
-            .push((output, self.node.line));
+        self.paths.borrow_mut().outputs.push(output);
         path
     }
 
-    /// Writes a step's rejects as CSV: to a file, or if the job does not end, to a folder of parts.
+    /// Writes a step's rejects (dead letters) as CSV. They go to one file, or to a folder of part
+    /// files if the input never ends.
     pub(crate) fn write_rejects(&self, rejects: PCollection<Reject>, path: &str, is_endless: bool) {
         let is_folder = is_endless && path != "-";
         let file = Csv::new(self.output(path, is_folder));
@@ -77,85 +91,99 @@ impl Context<'_> {
         }
     }
 
-    /// The output of an earlier step, by its name.
+    /// Returns the output of the earlier step that has this name.
     pub fn rows(&self, name: &str) -> Result<Rows> {
-        self.earlier_rows(name)
-            .inspect(|rows| rows.scope.ask_for_all())
+        let rows = self.find_rows(name)?;
+        rows.schema.use_all_fields();
+        Ok(rows)
     }
 
-    /// The same for a step that asks for each field that it uses.
-    pub(crate) fn earlier_rows(&self, name: &str) -> Result<Rows> {
-        let found = self
-            .named
-            .iter()
-            .find(|(own, _)| own == name)
-            .map(|(_, rows)| rows.clone());
-        found.ok_or_else(|| {
-            let cause = unknown(
-                "earlier step named",
-                name,
-                self.named.iter().map(|(name, _)| &**name),
-            );
-            self.at(
-                name,
-                mistake(cause).help("name a step with `name:`, above those that read it"),
-            )
-        })
+    /// Returns the output of the earlier step that has this name. Unlike [`rows`](Self::rows), this
+    /// does not mark all of the fields as used, so the caller must mark the fields that it uses.
+    pub(crate) fn find_rows(&self, name: &str) -> Result<Rows> {
+        if let Some(output) = self.named_outputs.iter().find(|output| output.name == name) {
+            return Ok(output.rows.clone());
+        }
+        let known = self.named_outputs.iter().map(|output| &*output.name);
+        let error = invalid_job(unknown_name("earlier step named", name, known))
+            .help("give the step a `name:`, and put it above the steps that read it");
+        Err(self.locate_at_value(name, error))
     }
 
-    /// Fails if an expression reads a field that the rows are known to lack. It also tells a CSV input which columns to look for.
+    /// Fails if an expression reads a field that the rows are known to lack. The check also records
+    /// which fields are used, which tells a CSV input which columns to look for.
     pub fn check<'e>(
         &self,
         rows: &Rows,
         expressions: impl IntoIterator<Item = &'e Expression>,
     ) -> Result<()> {
-        self.check_scope(&rows.scope, expressions)
+        self.check_against(&rows.schema, expressions)
     }
 
-    pub(crate) fn check_scope<'e>(
+    /// Checks expressions against a schema, as [`check`](Self::check) does for the schema of rows.
+    pub(crate) fn check_against<'e>(
         &self,
-        scope: &Scope,
+        schema: &RowSchema,
         expressions: impl IntoIterator<Item = &'e Expression>,
     ) -> Result<()> {
-        Error::all(expressions.into_iter().filter_map(|expression| {
-            // A field that may be missing is a mistake only if it is nearly another's name.
-            let misspelt = expression
-                .optional
-                .iter()
-                .filter_map(|path| scope.ask(path).err())
-                .filter(|cause| cause.ends_with('?'));
-            let cause = expression
-                .paths
-                .iter()
-                .filter_map(|path| scope.ask(path).err())
-                .chain(misspelt)
-                .next()?;
-            let error = mistake(&cause);
-            let error = match expression.path {
-                _ if cause.ends_with('?') => error,
-                None if expression.text.contains("==") => {
-                    error.help("if it is meant as text, write it within quotes")
-                }
-                Some(_) if self.node.get("compute").is_some() => error.help(format_args!(
-                    "if it is meant as text, write `'\"{}\"'`, since YAML takes one pair of quotes",
-                    expression.text
-                )),
-                _ => error,
-            };
-            Some(self.at(&expression.text, error))
-        }))
+        let mut errors = Vec::new();
+        for expression in expressions {
+            if let Err(cause) = use_fields_of(expression, schema) {
+                errors.push(self.unknown_field_error(expression, &cause));
+            }
+        }
+        Error::all(errors)
     }
 
-    /// Places an error at the line that has this value, or else at the step.
-    pub(crate) fn at(&self, value: &str, error: Error) -> Error {
-        let line = self
-            .node
-            .line_of(value)
-            .filter(|_| !value.is_empty())
-            .unwrap_or(self.node.line);
+    /// Returns the error for an unknown field in an expression. The error has help if the name may
+    /// be text whose quotes were left out.
+    fn unknown_field_error(&self, expression: &Expression, cause: &str) -> Error {
+        let text = &expression.text;
+        let is_bare_field = expression.bare_path.is_some();
+        let mut error = invalid_job(cause);
+        if !suggests_a_name(cause) {
+            if !is_bare_field && text.contains("==") {
+                error = error.help("if the name is meant as text, write it within quotes");
+            } else if is_bare_field && self.node.get("compute").is_some() {
+                error = error.help(format_args!(
+                    "if the name is meant as text, write `'\"{text}\"'`, since YAML removes one \
+                     pair of quotes"
+                ));
+            }
+        }
+        self.locate_at_value(text, error)
+    }
+
+    /// Adds the step's name to an error, with the line on which the step has `value`. Falls back to
+    /// the step's first line.
+    pub(crate) fn locate_at_value(&self, value: &str, error: Error) -> Error {
+        match self.node.line_of(value) {
+            Some(line) if !value.is_empty() => self.locate_at_line(line, error),
+            _ => self.locate_at_line(self.node.line, error),
+        }
+    }
+
+    /// Adds the step's name and a line of the job file to an error.
+    pub(crate) fn locate_at_line(&self, line: usize, error: Error) -> Error {
         error.in_step(&StepLabel {
-            name: self.name.into(),
-            place: self.document.place(line),
+            name: self.step_name.into(),
+            place: self.document.location(line),
         })
     }
+}
+
+/// Marks the fields that an expression reads as used. Fails at the first field that `schema` lacks.
+fn use_fields_of(expression: &Expression, schema: &RowSchema) -> Result<(), String> {
+    for path in &expression.required_paths {
+        schema.use_field(path)?;
+    }
+    for path in &expression.optional_paths {
+        // An optional field may be absent, so it is an error only if it looks like a misspelling.
+        if let Err(cause) = schema.use_field(path)
+            && suggests_a_name(&cause)
+        {
+            return Err(cause);
+        }
+    }
+    Ok(())
 }

@@ -1,24 +1,28 @@
-//! Job files for [Panewise](https://docs.rs/panewise): pipelines in YAML, over dynamic rows.
+//! Job files for [Panewise](https://docs.rs/panewise): pipelines that are written in YAML. Their
+//! elements are [`Row`]s, whose fields are known only at run time.
 //!
-//! The `panewise` command runs them. Depend on this crate to add a [`Reader`], [`Writer`] or [`Transform`] of your own, and call
-//! [`main`] to get a program that runs job files with it.
+//! The `panewise` command runs job files. Depend on this crate to add a [`Reader`], [`Writer`] or
+//! [`Transform`] of your own, and call [`main`] to get a program that runs job files with your
+//! additions.
 
 mod command;
 mod connectors;
 mod context;
+mod duration;
+mod errors;
 mod expression;
 mod job;
-mod length;
-mod mistake;
 mod paths;
 mod reading;
 mod record;
 mod row;
+mod row_schema;
 mod rows;
-mod scope;
 mod script;
+mod step;
 mod steps;
 mod stored;
+mod unused_window;
 mod value;
 mod yaml;
 

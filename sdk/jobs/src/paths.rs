@@ -1,29 +1,33 @@
-//! The files that a job's steps have named, so that one which would read its own output can be refused at its line.
+//! Tracks the files that a job reads and writes. A job that would read its own output fails
+//! validation, with the line of the step that writes that output.
 
 use std::path::PathBuf;
 
 use panewise::io::would_read;
 use panewise::sink::OutputFiles;
 
+/// The input and output paths of the steps that have been added to the pipeline so far.
 #[derive(Default)]
-pub(crate) struct Paths {
-    /// Each may be a pattern.
+pub(crate) struct JobPaths {
+    /// The paths or glob patterns that the job reads.
     pub(crate) inputs: Vec<PathBuf>,
-    /// Each with the line of its step.
-    pub(crate) outputs: Vec<(OutputFiles, usize)>,
+    pub(crate) outputs: Vec<OutputPath>,
 }
 
-impl Paths {
-    /// The line of an output that is an input, or would be on the next run.
-    pub(crate) fn overlap(&self) -> Option<usize> {
-        let is_read = |output| {
+/// A file or folder that a step writes.
+pub(crate) struct OutputPath {
+    pub(crate) files: OutputFiles,
+    /// The line of the step in the job file.
+    pub(crate) line: usize,
+}
+
+impl JobPaths {
+    /// Returns the first output that is also an input, or that would be an input on the next run.
+    pub(crate) fn first_output_that_is_read(&self) -> Option<&OutputPath> {
+        self.outputs.iter().find(|output| {
             self.inputs
                 .iter()
-                .any(|input| would_read(&input.to_string_lossy(), output))
-        };
-        self.outputs
-            .iter()
-            .find(|(output, _)| is_read(output))
-            .map(|&(_, line)| line)
+                .any(|input| would_read(&input.to_string_lossy(), &output.files))
+        })
     }
 }

@@ -1,4 +1,6 @@
-//! Rows as inputs and outputs see them: plain maps.
+//! Wrappers that serialize and deserialize a row as a plain map, for sources and sinks.
+//!
+//! The serde form of a bare [`Row`] or [`Value`] is different, and is meant for checkpoints.
 
 use std::fmt;
 
@@ -11,14 +13,14 @@ use serde::ser::{Error as _, Serialize, Serializer};
 use crate::row::Row;
 use crate::value::Value;
 
-/// How a format takes a number with decimals.
+/// The way to serialize a decimal number that is not an `i64`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Decimals {
-    /// As its digits in text, which suits CSV and SQL.
+    /// As text that has all of the digits, which suits CSV and SQL.
     Text,
-    /// As a JSON number with all its digits. Only `serde_json` understands this.
+    /// As a JSON number that has all of the digits. Only `serde_json` supports this.
     Json,
-    /// As an `f64` if that stands for the same digits, and otherwise as text.
+    /// As an `f64` if converting that back gives the same number, and otherwise as text.
     Float,
 }
 
@@ -27,11 +29,20 @@ pub enum Decimals {
 pub struct Record {
     /// The row.
     pub row: Row,
-    /// How its numbers are written.
+    /// The way to serialize the row's decimal numbers.
     pub decimals: Decimals,
 }
 
-/// A row for a table with typed columns. Its text is marked where that depends on the locale of its input.
+impl Serialize for Record {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serialize_row(&self.row, self.decimals.into(), serializer)
+    }
+}
+
+/// A row for a database table with typed columns.
+///
+/// Text whose meaning depends on the locale of its input, such as `1,5`, is serialized as
+/// [`LocalText`]. The sink can then fail instead of letting a column misread the text.
 #[cfg(feature = "postgres")]
 #[derive(Clone)]
 pub(crate) struct TableRow(pub(crate) Row);
@@ -39,52 +50,61 @@ pub(crate) struct TableRow(pub(crate) Row);
 #[cfg(feature = "postgres")]
 impl Serialize for TableRow {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        write_row(
-            &self.0,
-            Style {
-                decimals: Decimals::Text,
-                marks_local_text: true,
-            },
-            serializer,
-        )
+        let style = OutputStyle {
+            decimals: Decimals::Text,
+            is_for_table: true,
+        };
+        serialize_row(&self.0, style, serializer)
     }
 }
 
+/// The settings for serializing the values of a row.
 #[derive(Clone, Copy)]
-struct Style {
+struct OutputStyle {
     decimals: Decimals,
-    marks_local_text: bool,
+    /// Whether the row is a `TableRow`.
+    is_for_table: bool,
 }
 
-impl From<Decimals> for Style {
+impl From<Decimals> for OutputStyle {
     fn from(decimals: Decimals) -> Self {
         Self {
             decimals,
-            marks_local_text: false,
+            is_for_table: false,
         }
     }
 }
 
-struct Plain<'a>(&'a Value, Style);
-
-fn write_row<S: Serializer>(row: &Row, style: Style, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(
-        row.fields
-            .iter()
-            .map(|(name, value)| (name, Plain(value, style))),
-    )
+/// A value that serializes as plain data, without the type tags that a checkpoint has.
+struct OutputValue<'a> {
+    value: &'a Value,
+    style: OutputStyle,
 }
 
-fn write_number<S: Serializer>(
-    number: Decimal,
-    decimals: Decimals,
+fn serialize_row<S: Serializer>(
+    row: &Row,
+    style: OutputStyle,
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
-    if let (0, Ok(integer)) = (number.scale(), i64::try_from(number.mantissa())) {
+    let entries = row
+        .fields
+        .iter()
+        .map(|(name, value)| (name, OutputValue { value, style }));
+    serializer.collect_map(entries)
+}
+
+fn serialize_number<S: Serializer>(
+    number: Decimal,
+    style: OutputStyle,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    if number.scale() == 0
+        && let Ok(integer) = i64::try_from(number.mantissa())
+    {
         return serializer.serialize_i64(integer);
     }
     let text = number.to_string();
-    match decimals {
+    match style.decimals {
         Decimals::Json => serde_json::value::RawValue::from_string(text)
             .map_err(S::Error::custom)?
             .serialize(serializer),
@@ -98,92 +118,107 @@ fn write_number<S: Serializer>(
     }
 }
 
-impl Serialize for Plain<'_> {
+impl Serialize for OutputValue<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self.0 {
+        let Self { value, style } = *self;
+        match value {
             Value::Null => serializer.serialize_none(),
-            Value::Bool(truth) => serializer.serialize_bool(*truth),
-            Value::Number(number) => write_number(*number, self.1.decimals, serializer),
+            Value::Bool(boolean) => serializer.serialize_bool(*boolean),
+            Value::Number(number) => serialize_number(*number, style, serializer),
             Value::Float(bits) => serializer.serialize_f64(f64::from_bits(*bits)),
-            Value::Text(text, _) if self.1.marks_local_text => match self.0.local_meaning() {
+            Value::Text(text, _) if style.is_for_table => match value.local_meaning() {
                 Some(meaning) => LocalText(text, meaning).serialize(serializer),
                 None => serializer.serialize_str(text),
             },
-            Value::Text(..) | Value::Duration(_) => serializer.serialize_str(&self.0.text()),
+            Value::Text(..) | Value::Duration(_) => serializer.serialize_str(&value.text()),
             Value::Time(time) => time.serialize(serializer),
             Value::List(items) => {
-                serializer.collect_seq(items.iter().map(|item| Plain(item, self.1)))
+                serializer.collect_seq(items.iter().map(|value| OutputValue { value, style }))
             }
-            Value::Map(row) => write_row(row, self.1, serializer),
+            Value::Map(row) => serialize_row(row, style, serializer),
         }
     }
 }
 
-pub(crate) fn json(value: &Value) -> serde_json::Result<String> {
-    serde_json::to_string(&Plain(value, Decimals::Json.into()))
+/// Returns a value as JSON text.
+pub(crate) fn to_json(value: &Value) -> serde_json::Result<String> {
+    serde_json::to_string(&OutputValue {
+        value,
+        style: Decimals::Json.into(),
+    })
 }
 
-impl Serialize for Record {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        write_row(&self.row, self.decimals.into(), serializer)
-    }
-}
+/// A value of any type that is read from a self-describing format, such as JSON.
+struct InputValue(Value);
 
-/// Any value that a format describes by itself.
-struct Any(Value);
-struct AnyVisitor;
+struct InputValueVisitor;
 
-macro_rules! visits {
-    ($($method:ident($($value:ident: $type:ty)?) $make:expr;)*) => {$(
-        fn $method<E>(self $(, $value: $type)?) -> Result<Any, E> {
-            Ok(Any($make))
+/// Defines visitor methods. Each line has a method, its argument and the [`Value`] that it gives.
+macro_rules! visit_methods {
+    ($($method:ident($($value:ident: $type:ty)?) => $result:expr;)*) => {$(
+        fn $method<E>(self $(, $value: $type)?) -> Result<InputValue, E> {
+            Ok(InputValue($result))
         }
     )*};
 }
 
-impl<'de> Visitor<'de> for AnyVisitor {
-    type Value = Any;
+impl<'de> Visitor<'de> for InputValueVisitor {
+    type Value = InputValue;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("any value")
     }
 
-    visits! {
-        visit_unit() Value::Null;
-        visit_none() Value::Null;
-        visit_bool(value: bool) value.into();
-        visit_i64(value: i64) value.into();
-        visit_u64(value: u64) value.into();
-        visit_f32(value: f32) value.to_string().parse().unwrap_or(f64::NAN).into();
-        visit_f64(value: f64) value.into();
-        visit_str(value: &str) value.into();
-        visit_bytes(value: &[u8]) Value::List(value.iter().map(|&byte| u64::from(byte).into()).collect());
+    visit_methods! {
+        visit_unit() => Value::Null;
+        visit_none() => Value::Null;
+        visit_bool(value: bool) => value.into();
+        visit_i64(value: i64) => value.into();
+        visit_u64(value: u64) => value.into();
+        // Going through text keeps 0.1 from becoming 0.10000000149011612.
+        visit_f32(value: f32) => value.to_string().parse().unwrap_or(f64::NAN).into();
+        visit_f64(value: f64) => value.into();
+        visit_str(value: &str) => value.into();
     }
 
-    fn visit_some<D: Deserializer<'de>>(self, value: D) -> Result<Any, D::Error> {
-        Any::deserialize(value)
+    fn visit_bytes<E>(self, bytes: &[u8]) -> Result<InputValue, E> {
+        let numbers = bytes.iter().map(|&byte| u64::from(byte).into());
+        Ok(InputValue(Value::List(numbers.collect())))
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Any, A::Error> {
-        let items = std::iter::from_fn(|| items.next_element().transpose())
-            .map(|item| item.map(|Any(item)| item));
-        Ok(Any(Value::List(items.collect::<Result<_, _>>()?)))
+    fn visit_some<D: Deserializer<'de>>(self, value: D) -> Result<InputValue, D::Error> {
+        InputValue::deserialize(value)
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, fields: A) -> Result<Any, A::Error> {
-        RowVisitor(|Any(value)| value)
-            .visit_map(fields)
-            .map(|row| Any(row.into()))
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<InputValue, A::Error> {
+        let mut values = Vec::new();
+        while let Some(InputValue(value)) = items.next_element()? {
+            values.push(value);
+        }
+        Ok(InputValue(Value::List(values.into())))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, fields: A) -> Result<InputValue, A::Error> {
+        let row = ANY_ROW_VISITOR.visit_map(fields)?;
+        Ok(InputValue(row.into()))
     }
 }
 
-impl<'de> Deserialize<'de> for Any {
+impl<'de> Deserialize<'de> for InputValue {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(AnyVisitor)
+        deserializer.deserialize_any(InputValueVisitor)
     }
 }
 
-struct RowVisitor<V>(fn(V) -> Value);
+/// A visitor that reads a map as a row. Each field is deserialized as a `V`, and then converted.
+struct RowVisitor<V> {
+    to_value: fn(V) -> Value,
+}
+
+/// The visitor for a row whose fields may have any type.
+const ANY_ROW_VISITOR: RowVisitor<InputValue> = RowVisitor {
+    to_value: |InputValue(value)| value,
+};
 
 impl<'de, V: Deserialize<'de>> Visitor<'de> for RowVisitor<V> {
     type Value = Row;
@@ -192,13 +227,13 @@ impl<'de, V: Deserialize<'de>> Visitor<'de> for RowVisitor<V> {
         f.write_str("an object with named fields")
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Row, A::Error> {
-        let mut row = Vec::with_capacity(8);
-        while let Some((name, value)) = fields.next_entry()? {
-            row.push((name, self.0(value)));
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Row, A::Error> {
+        let mut fields = Vec::with_capacity(8);
+        while let Some((name, value)) = entries.next_entry()? {
+            fields.push((name, (self.to_value)(value)));
         }
         Ok(Row {
-            fields: row,
+            fields,
             origin: None,
         })
     }
@@ -206,22 +241,22 @@ impl<'de, V: Deserialize<'de>> Visitor<'de> for RowVisitor<V> {
 
 impl<'de> Deserialize<'de> for Record {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer
-            .deserialize_map(RowVisitor(|Any(value)| value))
-            .map(|row| Self {
-                row,
-                decimals: Decimals::Float,
-            })
+        let row = deserializer.deserialize_map(ANY_ROW_VISITOR)?;
+        Ok(Self {
+            row,
+            decimals: Decimals::Float,
+        })
     }
 }
 
-/// A row whose fields are all taken as text, so that `1.50` and `00123` stay as they are.
-pub(crate) struct Cells(pub(crate) Row);
+/// A row whose fields are all read as text, so that `1.50` and `00123` keep their spelling.
+pub(crate) struct TextRow(pub(crate) Row);
 
-impl<'de> Deserialize<'de> for Cells {
+impl<'de> Deserialize<'de> for TextRow {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer
-            .deserialize_map(RowVisitor::<CompactString>(Value::from))
-            .map(Self)
+        let visitor = RowVisitor::<CompactString> {
+            to_value: Value::from,
+        };
+        deserializer.deserialize_map(visitor).map(Self)
     }
 }

@@ -1,4 +1,4 @@
-//! Dynamic rows.
+//! The [`Row`], which is the element type of every collection in a job file.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -10,36 +10,46 @@ use serde::{Deserialize, Serialize};
 
 use crate::value::Value;
 
+/// The fields in which a `combine` gives the bounds of each result's window.
 pub(crate) const WINDOW_FIELDS: [&str; 2] = ["window_start", "window_end"];
 
-/// Named values, in order.
+/// An ordered list of fields, each of which has a name and a value.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Row {
+    /// The name and value of each field. Checkpoints store these pairs.
     pub(crate) fields: Vec<(CompactString, Value)>,
-    /// For messages. It is no part of the row's value.
+    /// The file and line that the row was read from, for error messages. The origin is not
+    /// compared, hashed or stored.
     #[serde(skip)]
     pub(crate) origin: Option<Origin>,
 }
 
 impl Row {
-    /// The value of a field, if it has that.
+    /// Returns the value of the field that has this name, if there is such a field.
     pub fn get(&self, name: &str) -> Option<&Value> {
         self.fields
             .iter()
-            .find(|(own, _)| own == name)
+            .find(|(field_name, _)| field_name == name)
+            .map(|(_, value)| value)
+    }
+
+    pub(crate) fn get_mut(&mut self, name: &str) -> Option<&mut Value> {
+        self.fields
+            .iter_mut()
+            .find(|(field_name, _)| field_name == name)
             .map(|(_, value)| value)
     }
 
     /// Replaces the value of a field, or adds the field at the end.
     pub fn set(&mut self, name: &str, value: impl Into<Value>) {
-        match self.fields.iter_mut().find(|(own, _)| own == name) {
-            Some((_, old)) => *old = value.into(),
+        match self.get_mut(name) {
+            Some(old) => *old = value.into(),
             None => self.fields.push((name.into(), value.into())),
         }
     }
 
-    /// The names of its fields.
+    /// Returns the names of the row's fields, in order.
     pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
         self.fields.iter().map(|(name, _)| name.as_str())
     }
@@ -48,38 +58,38 @@ impl Row {
         self.fields.iter_mut().map(|(_, value)| value)
     }
 
-    /// The fields of the key that it is the result for, which is a list unless it has just one. A key is text, so each has the sort
-    /// that it has in the row, if it is still there.
-    pub(crate) fn key(&self, names: &[String], key: &Value) -> Self {
-        let field = |(name, part): (&String, &Value)| {
-            (
-                name.clone(),
-                self.get(name)
-                    .filter(|own| own.grouped() == *part)
-                    .unwrap_or(part)
-                    .clone(),
-            )
-        };
-        names
-            .iter()
-            .zip(parts(key, names.len()))
-            .map(field)
-            .collect()
+    /// Returns the grouping key of this result row as a row with the fields `key_names`.
+    ///
+    /// The parts of `key` are text, because rows are grouped by the text of their keys. If this row
+    /// still has a key field with that text, the field's value is used instead, so that a number
+    /// stays a number.
+    pub(crate) fn key_fields(&self, key_names: &[String], key: &Value) -> Self {
+        let parts = key_parts(key, key_names.len());
+        let fields = key_names.iter().zip(parts).map(|(name, part)| {
+            let value = match self.get(name) {
+                Some(typed) if typed.to_group_key() == *part => typed,
+                _ => part,
+            };
+            (name.clone(), value.clone())
+        });
+        fields.collect()
     }
 
-    /// The row without its key and its window.
-    pub(crate) fn apart_from(mut self, key: &[String]) -> Self {
+    /// Returns the row without the fields `key_names`, and without the bounds of its window.
+    pub(crate) fn without_key_and_window(mut self, key_names: &[String]) -> Self {
         self.fields.retain(|(name, _)| {
-            !key.iter().any(|own| own == name) && !WINDOW_FIELDS.contains(&name.as_str())
+            let is_key = key_names.iter().any(|key_name| key_name == name);
+            !is_key && !WINDOW_FIELDS.contains(&name.as_str())
         });
         self
     }
 }
 
-/// Those of a key that has so many.
-pub(crate) fn parts(key: &Value, count: usize) -> &[Value] {
+/// Splits a grouping key into its `part_count` parts. A key of one part is that part itself, and
+/// any other key is a list of its parts.
+pub(crate) fn key_parts(key: &Value, part_count: usize) -> &[Value] {
     match key {
-        Value::List(parts) if count != 1 => parts,
+        Value::List(parts) if part_count != 1 => parts,
         _ => std::slice::from_ref(key),
     }
 }
@@ -124,11 +134,11 @@ impl Hash for Row {
 
 impl fmt::Debug for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let fields = Vec::from_iter(
-            self.fields
-                .iter()
-                .map(|(name, value)| format!("{name}: {value:?}")),
-        );
+        let fields: Vec<String> = self
+            .fields
+            .iter()
+            .map(|(name, value)| format!("{name}: {value:?}"))
+            .collect();
         write!(f, "{{{}}}", fields.join(", "))
     }
 }

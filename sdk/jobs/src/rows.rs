@@ -1,89 +1,101 @@
-//! What passes from one step of a job file to the next.
+//! The collection that passes from one step of a job file to the next.
 
 use panewise::prelude::*;
 use panewise::{BoxError, Result};
 
-use crate::mistake::mistake;
+use crate::errors::invalid_job;
 use crate::record::{Decimals, Record};
 use crate::row::Row;
-use crate::scope::{Padding, Scope};
+use crate::row_schema::{NullPadding, RowSchema};
 use crate::value::Value;
 
-/// A collection of rows, with what is known of their fields.
+/// A collection of rows, together with what is known about their fields before the job runs.
 #[derive(Clone)]
 pub struct Rows {
-    /// Each row with the key of the grouping that it comes from, so that it can become an upsert.
+    /// Each row, paired with the key of the `combine` that produced it, so that a `write` can turn
+    /// the row into an upsert. The key is null if the row is not the result of a `combine`.
     pub(crate) keyed: PCollection<(Value, Row)>,
-    /// The names of that key's parts.
-    pub(crate) key: Vec<String>,
-    pub(crate) scope: Scope,
-    pub(crate) windows: Windows,
+    /// The names of the key's parts, which are the `by` fields of the `combine`.
+    pub(crate) key_names: Vec<String>,
+    pub(crate) schema: RowSchema,
+    pub(crate) window_status: WindowStatus,
 }
 
-/// What has happened to the windows of rows since they were last grouped.
+/// The effect that steps have had on the windows of rows since the rows were last grouped.
+///
+/// The order matters: a `flatten` takes the greatest status of its inputs.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Windows {
-    Plain,
-    /// A join has taken the rows out of them, and no step has said since which they are in.
-    Lost,
-    /// Each row has a copy in each of several.
+pub(crate) enum WindowStatus {
+    /// Each row is in one window.
+    Normal,
+    /// A join has taken the rows out of their windows, and no `window` step has followed.
+    RemovedByJoin,
+    /// Each row has a copy in each of several sliding windows.
     Overlapping,
 }
 
-/// Rows that may have any fields.
+/// Wraps a collection whose rows may have any fields.
 impl From<PCollection<Row>> for Rows {
     fn from(rows: PCollection<Row>) -> Self {
-        Self::new(rows, Scope::default())
+        Self::new(rows, RowSchema::default())
     }
 }
 
 impl Rows {
-    pub(crate) fn new(rows: PCollection<Row>, scope: Scope) -> Self {
+    /// Wraps a collection whose rows have no grouping key.
+    pub(crate) fn new(rows: PCollection<Row>, schema: RowSchema) -> Self {
         Self {
             keyed: rows.key_by(|_| Value::Null),
-            key: Vec::new(),
-            scope,
-            windows: Windows::Plain,
+            key_names: Vec::new(),
+            schema,
+            window_status: WindowStatus::Normal,
         }
     }
 
-    /// For a step that goes by their windows.
-    pub(crate) fn check_window(&self) -> Result<()> {
-        match self.windows {
-            Windows::Lost => Err(mistake("a `join` above has taken its rows out of their windows").help(
-                "put the `window` below the `join`, or for a total over all time put `window: global` there",
-            )),
-            _ => Ok(()),
+    /// Fails if a join has removed the rows' windows. A step that groups by window calls this.
+    pub(crate) fn check_has_windows(&self) -> Result<()> {
+        if self.window_status == WindowStatus::RemovedByJoin {
+            let cause = "a `join` above has taken this step's rows out of their windows";
+            let help = "put the `window` below the `join`, or for a total over all time put \
+                        `window: global` there";
+            return Err(invalid_job(cause).help(help));
         }
+        Ok(())
     }
 
-    /// Changes each row. `added` names the fields that it gains, so that later steps may read them.
+    /// Returns whether the rows are in the global window.
+    pub(crate) fn is_in_global_window(&self) -> bool {
+        self.keyed.shape().strategy.window.is_global()
+    }
+
+    /// Applies `change` to each row. `added` names the fields that `change` adds, so that later
+    /// steps may read those fields.
     pub fn try_map<'a, E: Into<BoxError>>(
         mut self,
         added: impl IntoIterator<Item = &'a str>,
         change: impl Fn(Row) -> Result<Row, E> + Send + Sync + 'static,
     ) -> Self {
-        added
-            .into_iter()
-            .for_each(|name| self.scope.add(name, Scope::default()));
+        for name in added {
+            self.schema.add(name, RowSchema::default());
+        }
         Self {
             keyed: self.keyed.try_map_values(change),
             ..self
         }
     }
 
-    /// The ordinary collection, for any other transform.
+    /// Returns the rows as an ordinary collection, to which any transform can be applied.
     pub fn into_collection(self) -> PCollection<Row> {
         self.keyed.values()
     }
 
-    /// The rows as plain maps, for a sink that goes by serde.
+    /// Returns the rows as plain maps, for a sink that serializes its elements with serde.
     pub fn into_records(self, decimals: Decimals) -> PCollection<Record> {
-        // The formats that take decimals as text have columns.
+        // The formats that take decimals as text (CSV and SQL) need the same columns in each row.
         let padding = if decimals == Decimals::Text {
-            self.scope.padding()
+            self.schema.null_padding()
         } else {
-            Padding::default()
+            NullPadding::default()
         };
         self.keyed.map(move |(_, mut row)| {
             padding.apply(&mut row);

@@ -1,5 +1,9 @@
-//! Runs a job on a scripted input.
+//! Runs a job on scripted input, for `panewise test`.
+//!
+//! A *script* is a YAML list of rows, watermarks and advances of processing time. It stands in for
+//! the job's sources. A *transcript* is a table of the panes that reach each `write`.
 
+use std::cell::Cell;
 use std::fmt::{self, Write};
 use std::path::Path;
 
@@ -8,180 +12,221 @@ use panewise::testing::{Input, Inputs, Script};
 use panewise::{Error, Result};
 use serde::Deserialize;
 
-use crate::job::{Action, Ends, JobFile, Step};
-use crate::mistake::{mistake, reworded, unknown};
-use crate::reading::Asking;
+use crate::errors::{invalid_job, unknown_name, with_job_file_help};
+use crate::job::JobFile;
+use crate::reading::{FieldLookup, ReadSettings};
 use crate::record::Record;
 use crate::row::Row;
 use crate::rows::Rows;
+use crate::step::{Action, BuildMode, Step};
 use crate::value::Value;
-use crate::yaml::{Content, Document, Node};
+use crate::yaml::{Content, Document};
 
+/// One item of a script. Exactly one of `row`, `watermark` and `clock` must be set.
 #[derive(Deserialize)]
-struct Entry {
+struct ScriptEntry {
+    /// The name of the `read` that the row or watermark is for. A job with one `read` needs none.
     input: Option<String>,
     row: Option<Record>,
+    /// The event time of the row, which overrides the `event_time` of the `read`.
     time: Option<Timestamp>,
     watermark: Option<Timestamp>,
+    /// The time to which processing time advances.
     clock: Option<Timestamp>,
 }
 
-/// A row as a transcript shows it, which takes a pair for a key and a value.
-struct Shown(Row, Row);
+/// A row as a transcript shows it.
+///
+/// The test kit takes `Debug` text of the form `(key, value)` apart into a key column and a value
+/// column, so a row that has a key is formatted as such a pair.
+struct TranscriptRow {
+    /// The fields of the grouping key.
+    key: Row,
+    /// The other fields.
+    value: Row,
+}
 
-impl fmt::Debug for Shown {
+impl fmt::Debug for TranscriptRow {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self(key, row) = self;
-        match &Vec::from_iter(key.fields.iter().map(|(_, part)| part))[..] {
-            [] => write!(f, "{row:?}"),
-            [Value::Text(text, _)] if !text.is_empty() => write!(f, "({text:?}, {row:?})"),
-            [key] => write!(f, "({key:?}, {row:?})"),
-            parts => write!(f, "({parts:?}, {row:?})"),
+        let Self { key, value } = self;
+        let key_parts: Vec<&Value> = key.fields.iter().map(|(_, part)| part).collect();
+        match &key_parts[..] {
+            [] => write!(f, "{value:?}"),
+            [Value::Text(text, _)] if !text.is_empty() => write!(f, "({text:?}, {value:?})"),
+            [key] => write!(f, "({key:?}, {value:?})"),
+            parts => write!(f, "({parts:?}, {value:?})"),
         }
     }
 }
 
-/// Each `read` with its input.
-type Reads<'a> = [(&'a Step, Input<Row>)];
+/// A `read` step, with the script input that stands in for its source.
+struct ScriptedRead<'a> {
+    step: &'a Step,
+    settings: &'a ReadSettings,
+    input: Input<Row>,
+}
 
-fn push(script: Script, entry: Entry, reads: &Reads<'_>, is_batch: bool) -> Result<Script> {
-    let read = || match (&entry.input, reads) {
+/// Returns the `read` that has this name, or the job's only `read` if no name is given.
+fn find_read<'r, 'a>(
+    reads: &'r [ScriptedRead<'a>],
+    name: Option<&str>,
+) -> Result<&'r ScriptedRead<'a>> {
+    match (name, reads) {
         (None, [only]) => Ok(only),
-        (None, _) => Err(mistake("the job reads several inputs")
+        (None, _) => Err(invalid_job("the job reads several inputs")
             .help("give each `read` a name, and say which is meant with `input:`")),
         (Some(name), _) => {
-            let found = reads.iter().find(|(step, _)| step.name() == name);
-            found.ok_or_else(|| {
-                mistake(unknown(
-                    "input",
-                    name,
-                    reads.iter().map(|(step, _)| step.name()),
-                ))
-            })
+            let known = reads.iter().map(|read| read.step.name());
+            let found = reads.iter().find(|read| read.step.name() == name);
+            found.ok_or_else(|| invalid_job(unknown_name("input", name, known)))
         }
-    };
+    }
+}
+
+/// Returns `script` with one more entry.
+fn append_entry(
+    script: Script,
+    entry: ScriptEntry,
+    reads: &[ScriptedRead<'_>],
+    is_batch: bool,
+) -> Result<Script> {
+    let input_name = entry.input.as_deref();
     match (&entry.row, entry.watermark, entry.clock) {
-        (None, Some(_), None) | (None, None, Some(_)) if is_batch => Err(mistake(
-            "the job is a batch, which has no watermark or clock",
-        )
-        .help("remove this, or give the job's `read` a `replay` or a `watermark_lag`")),
-        (None, Some(watermark), None) => Ok(script.watermark(read()?.1, watermark)),
-        (None, None, Some(clock)) => Ok(script.clock(clock)),
-        (Some(Record { row, .. }), None, None) => {
-            let &(
-                Step {
-                    action: Action::Read(_, settings, _),
-                    ..
-                },
-                input,
-            ) = read()?
-            else {
-                return Ok(script);
-            };
-            let (row, own_time) = settings.scripted(row);
-            Ok(script.element(
-                input,
-                row,
-                entry
-                    .time
-                    .map(Ok)
-                    .or(own_time)
-                    .unwrap_or(Ok(Timestamp::EPOCH))?,
-            ))
+        (None, Some(_), None) | (None, None, Some(_)) if is_batch => {
+            let help =
+                "remove this entry, or give the job's `read` a `replay` or a `watermark_lag`";
+            Err(invalid_job("the job is a batch, which has no `watermark` or `clock`").help(help))
         }
-        _ => Err(mistake(
-            "an entry has just one of `row`, `watermark` and `clock`",
+        (None, Some(watermark), None) => {
+            let read = find_read(reads, input_name)?;
+            Ok(script.watermark(read.input, watermark))
+        }
+        (None, None, Some(processing_time)) => Ok(script.clock(processing_time)),
+        (Some(record), None, None) => {
+            let read = find_read(reads, input_name)?;
+            let row = read.settings.localize_scripted_row(&record.row);
+            let time = match entry.time {
+                Some(time) => time,
+                None => read.settings.scripted_event_time(&row)?,
+            };
+            Ok(script.element(read.input, row, time))
+        }
+        _ => Err(invalid_job(
+            "an entry must have just one of `row`, `watermark` and `clock`",
         )),
     }
 }
 
-impl JobFile {
-    /// The panes that reach each `write` when a script stands in for the inputs, on which all local runners must agree. Nothing is
-    /// read or written.
-    pub fn transcript(&self, script: impl AsRef<Path>) -> Result<String> {
-        let real = Pipeline::new();
-        self.build(&real, Ends::Real(Asking::No))?;
-        let is_batch = real.graph().map_err(reworded)?.is_bounded();
-        let steps = |is_wanted: fn(&Action) -> bool| {
-            self.steps
-                .iter()
-                .filter(move |step| is_wanted(&step.action))
-        };
-        let mut reads = Vec::<(&Step, _)>::new();
-        for step in steps(|action| matches!(action, Action::Read(..))) {
-            let taken = reads
-                .iter()
-                .filter(|(other, _)| other.name() == step.name())
-                .count();
-            reads.push((
-                step,
-                Input::named(format!("{}{}", step.name(), "'".repeat(taken)).leak()),
-            ));
-        }
-
-        if !script.as_ref().exists() {
-            return Err(mistake(format_args!(
-                "there is no script {}",
-                script.as_ref().display()
-            ))
-            .help("write one, with entries such as `- row: {shop: north, price: 2.50}`"));
-        }
-        let document = Document::read(script.as_ref(), &[])?;
-        let Node {
-            content: Content::List(entries),
-            ..
-        } = &document.root
-        else {
-            return Err(document
-                .mistake(1, "a script is a list")
-                .help("start each entry with `- row:`, `- watermark:` or `- clock:`"));
-        };
-        let script = entries.iter().try_fold(Script::new(), |script, node| {
-            push(script, document.decode(node)?, &reads, is_batch)
-                .map_err(|error| error.context(document.place(node.line)))
-        })?;
-        let (script, mut text) = (
-            if is_batch { script.bounded() } else { script },
-            String::new(),
+/// Reads the script in the YAML file at `path`.
+fn read_script(path: &Path, reads: &[ScriptedRead<'_>], is_batch: bool) -> Result<Script> {
+    if !path.exists() {
+        return Err(
+            invalid_job(format_args!("there is no script {}", path.display()))
+                .help("write a script, with entries such as `- row: {shop: north, price: 2.50}`"),
         );
+    }
+    let document = Document::read(path, &[])?;
+    let Content::List(nodes) = &document.root.content else {
+        return Err(document
+            .error_at(1, "a script must be a list")
+            .help("start each entry with `- row:`, `- watermark:` or `- clock:`"));
+    };
+    let mut script = Script::new();
+    for node in nodes.iter() {
+        script = append_entry(script, document.decode(node)?, reads, is_batch)
+            .map_err(|error| error.context(document.location(node.line)))?;
+    }
+    if is_batch {
+        script = script.bounded();
+    }
+    Ok(script)
+}
 
-        for (index, write) in steps(|action| matches!(action, Action::Write(..))).enumerate() {
-            let fault = std::cell::Cell::new(None::<Error>);
-            let transcript = script.try_panes_of(|inputs: Inputs| {
-                let all =
-                    Vec::from_iter(reads.iter().map(|&(step, input)| (step, inputs.get(input))));
-                let pipeline = all[0].1.pipeline().clone();
-                let read = |step: &Step| {
-                    Rows::from(
-                        all[all
-                            .iter()
-                            .position(|(own, _)| std::ptr::eq(*own, step))
-                            .unwrap_or(0)]
-                        .1
-                        .clone(),
-                    )
-                };
-                let mut written =
-                    self.build(&pipeline, Ends::Scripted(&read))
-                        .unwrap_or_else(|error| {
-                            fault.set(Some(error));
-                            vec![read(write); index + 1]
-                        });
-                let Rows {
-                    keyed, key: names, ..
-                } = written.remove(index);
-                let shown = keyed
-                    .map(move |(key, row)| Shown(row.key(&names, &key), row.apart_from(&names)));
-                written.into_iter().for_each(|rows| rows.keyed.discard());
-                shown
-            });
-            _ = writeln!(
-                text,
-                "# {}\n{}",
-                write.name(),
-                fault.take().map_or(transcript, Err)?.to_string().trim_end()
-            );
+impl JobFile {
+    /// Runs the job with a script in place of its inputs, and returns a table of the panes that
+    /// reach each `write`. All local runners must give the same panes. The job's own inputs and
+    /// outputs are not touched.
+    pub fn transcript(&self, script: impl AsRef<Path>) -> Result<String> {
+        let real_pipeline = Pipeline::new();
+        self.build(&real_pipeline, BuildMode::Real(FieldLookup::Skip))?;
+        let is_batch = real_pipeline
+            .graph()
+            .map_err(with_job_file_help)?
+            .is_bounded();
+        let reads = self.scripted_reads();
+        let script = read_script(script.as_ref(), &reads, is_batch)?;
+
+        let mut text = String::new();
+        let writes = self.steps.iter().filter(|step| step.is_write());
+        for (write_index, write) in writes.enumerate() {
+            let panes = self.panes_of_write(write_index, &script, &reads)?;
+            _ = writeln!(text, "# {}\n{}", write.name(), panes.trim_end());
         }
         Ok(text)
+    }
+
+    /// Creates a script input for each `read`.
+    fn scripted_reads(&self) -> Vec<ScriptedRead<'_>> {
+        let mut reads: Vec<ScriptedRead<'_>> = Vec::new();
+        for step in &self.steps {
+            let Action::Read { settings, .. } = &step.action else {
+                continue;
+            };
+            // Inputs need distinct names, so unnamed steps become `read`, `read'`, and so on.
+            let namesakes = reads
+                .iter()
+                .filter(|read| read.step.name() == step.name())
+                .count();
+            let input_name = format!("{}{}", step.name(), "'".repeat(namesakes));
+            reads.push(ScriptedRead {
+                step,
+                settings,
+                input: Input::named(input_name.leak()),
+            });
+        }
+        reads
+    }
+
+    /// Runs the script, and returns the table of panes for one `write`. `write_index` counts only
+    /// the `write` steps.
+    fn panes_of_write(
+        &self,
+        write_index: usize,
+        script: &Script,
+        reads: &[ScriptedRead<'_>],
+    ) -> Result<String> {
+        // The closure below must return a collection, so it leaves any error here.
+        let build_error = Cell::new(None::<Error>);
+        let transcript = script.try_panes_of(|inputs: Inputs| {
+            let collections: Vec<_> = reads.iter().map(|read| inputs.get(read.input)).collect();
+            let pipeline = collections[0].pipeline().clone();
+            let scripted_rows = |step: &Step| {
+                let index = reads.iter().position(|read| std::ptr::eq(read.step, step));
+                Rows::from(collections[index.unwrap_or(0)].clone())
+            };
+            let mut written = match self.build(&pipeline, BuildMode::Scripted(&scripted_rows)) {
+                Ok(written) => written,
+                Err(error) => {
+                    build_error.set(Some(error));
+                    // Any rows serve as a placeholder, since the transcript will not be used.
+                    vec![Rows::from(collections[0].clone()); write_index + 1]
+                }
+            };
+            let Rows {
+                keyed, key_names, ..
+            } = written.remove(write_index);
+            let shown = keyed.map(move |(key, row)| TranscriptRow {
+                key: row.key_fields(&key_names, &key),
+                value: row.without_key_and_window(&key_names),
+            });
+            for other_output in written {
+                other_output.keyed.discard();
+            }
+            shown
+        });
+        if let Some(error) = build_error.take() {
+            return Err(error);
+        }
+        Ok(transcript?.to_string())
     }
 }

@@ -1,7 +1,8 @@
-//! A value's own serde form, which checkpoints hold. It must not change.
+//! The serde form of a [`Value`]. Checkpoints store this form, so it must not change.
 //!
-//! Null, a truth value, a whole number, text without a locale and a list are themselves, so that a key reads as it does in the data. Any other value is
-//! a map from its sort to its content.
+//! Null, booleans, whole numbers, text without a locale and lists are stored as themselves, so that
+//! a key in a checkpoint looks as it does in the data. Any other value is stored as a map with one
+//! entry, from the name of its type to its content.
 
 use std::fmt;
 use std::sync::Arc;
@@ -17,14 +18,18 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use crate::row::Row;
 use crate::value::Value;
 
+/// A value that is stored together with the name of its type.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Tagged {
-    /// Its digits, and how many of them are decimals.
+    /// The mantissa (all digits, as an integer) and the scale (how many digits follow the point).
     Decimal(i128, u32),
+    /// The bits of an `f64`.
     Float(u64),
+    /// Text whose locale is not the default.
     Text(CompactString, Locale),
     Time(Timestamp),
+    /// A number of microseconds.
     Duration(i64),
     Map(Arc<Row>),
 }
@@ -33,16 +38,20 @@ impl Serialize for Value {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let tagged = match self {
             Self::Null => return serializer.serialize_unit(),
-            Self::Bool(truth) => return serializer.serialize_bool(*truth),
+            Self::Bool(boolean) => return serializer.serialize_bool(*boolean),
             Self::Text(text, locale) if *locale == Locale::default() => {
                 return serializer.serialize_str(text);
             }
             Self::Text(text, locale) => Tagged::Text(text.clone(), *locale),
             Self::List(items) => return items.serialize(serializer),
-            Self::Number(number) => match (i64::try_from(number.mantissa()), number.scale()) {
-                (Ok(whole), 0) => return serializer.serialize_i64(whole),
-                (_, scale) => Tagged::Decimal(number.mantissa(), scale),
-            },
+            Self::Number(number) => {
+                if number.scale() == 0
+                    && let Ok(integer) = i64::try_from(number.mantissa())
+                {
+                    return serializer.serialize_i64(integer);
+                }
+                Tagged::Decimal(number.mantissa(), number.scale())
+            }
             Self::Float(bits) => Tagged::Float(*bits),
             Self::Time(time) => Tagged::Time(*time),
             Self::Duration(micros) => Tagged::Duration(*micros),
@@ -52,9 +61,10 @@ impl Serialize for Value {
     }
 }
 
-struct Stored;
+/// A visitor that reads a [`Value`] from its stored form.
+struct StoredValueVisitor;
 
-impl<'de> Visitor<'de> for Stored {
+impl<'de> Visitor<'de> for StoredValueVisitor {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -65,16 +75,16 @@ impl<'de> Visitor<'de> for Stored {
         Ok(Value::Null)
     }
 
-    fn visit_bool<E>(self, truth: bool) -> Result<Value, E> {
-        Ok(truth.into())
+    fn visit_bool<E>(self, boolean: bool) -> Result<Value, E> {
+        Ok(boolean.into())
     }
 
-    fn visit_i64<E>(self, whole: i64) -> Result<Value, E> {
-        Ok(whole.into())
+    fn visit_i64<E>(self, integer: i64) -> Result<Value, E> {
+        Ok(integer.into())
     }
 
-    fn visit_u64<E>(self, whole: u64) -> Result<Value, E> {
-        Ok(whole.into())
+    fn visit_u64<E>(self, integer: u64) -> Result<Value, E> {
+        Ok(integer.into())
     }
 
     fn visit_str<E>(self, text: &str) -> Result<Value, E> {
@@ -86,29 +96,28 @@ impl<'de> Visitor<'de> for Stored {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, entry: A) -> Result<Value, A::Error> {
-        Ok(
-            match Tagged::deserialize(MapAccessDeserializer::new(entry))? {
-                Tagged::Decimal(digits, scale) => Decimal::try_from_i128_with_scale(digits, scale)
-                    .map_err(A::Error::custom)?
-                    .into(),
-                Tagged::Float(bits) => Value::Float(bits),
-                Tagged::Text(text, locale) => Value::Text(text, locale),
-                Tagged::Time(time) => time.into(),
-                Tagged::Duration(micros) => Value::Duration(micros),
-                Tagged::Map(row) => Value::Map(row),
-            },
-        )
+        let value = match Tagged::deserialize(MapAccessDeserializer::new(entry))? {
+            Tagged::Decimal(mantissa, scale) => Decimal::try_from_i128_with_scale(mantissa, scale)
+                .map_err(A::Error::custom)?
+                .into(),
+            Tagged::Float(bits) => Value::Float(bits),
+            Tagged::Text(text, locale) => Value::Text(text, locale),
+            Tagged::Time(time) => time.into(),
+            Tagged::Duration(micros) => Value::Duration(micros),
+            Tagged::Map(row) => Value::Map(row),
+        };
+        Ok(value)
     }
 }
 
 impl<'de> Deserialize<'de> for Value {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Stored)
+        deserializer.deserialize_any(StoredValueVisitor)
     }
 }
 
 #[test]
-fn each_sort_keeps_its_form() {
+fn each_type_keeps_its_stored_form() {
     let nested = Row::from_iter([("a", Value::Duration(5))]).into();
     let all = [
         Value::Null,
@@ -120,9 +129,10 @@ fn each_sort_keeps_its_form() {
         Timestamp::EPOCH.into(),
         nested,
     ];
-    let (value, json) = (
-        Value::List(all.into()),
-        r#"[null,true,-7,"007",{"decimal":[150,2]},{"float":4602678819172646912},{"time":"1970-01-01T00:00:00Z"},{"map":[["a",{"duration":5}]]}]"#,
+    let value = Value::List(all.into());
+    let json = concat!(
+        r#"[null,true,-7,"007",{"decimal":[150,2]},{"float":4602678819172646912},"#,
+        r#"{"time":"1970-01-01T00:00:00Z"},{"map":[["a",{"duration":5}]]}]"#,
     );
     assert_eq!(serde_json::to_string(&value).unwrap(), json);
     let restored: Value = panewise::checkpoint::Encoded::new(&value)

@@ -1,4 +1,8 @@
-//! The values of fields, and what they stand for where a number or a time is needed.
+//! The [`Value`] of a field, and its conversions to a number, a time, a boolean or a key.
+//!
+//! Text is never converted when it is read. It is converted where a step needs another type, and
+//! the conversion uses the *locale* of the text's input: that input's decimal separator, order of
+//! day and month, and time zone. A failed conversion returns a message for the job's author.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -12,63 +16,73 @@ use rust_decimal::Decimal;
 
 use crate::row::Row;
 
-/// The value of a field. Its serde form is for checkpoints; see [`Record`](crate::Record) for that of inputs and outputs.
+/// The most characters of a value that an error message quotes.
+const MAX_QUOTED_CHARS: usize = 64;
+/// The magnitude from which an `f64` can no longer tell neighbouring integers apart.
+const MIN_INEXACT_FLOAT: f64 = (1_u64 << 53) as f64;
+
+/// The value of a field.
+///
+/// The serde form of a `Value` is meant for checkpoints. [`Record`](crate::Record) has the form for
+/// inputs and outputs.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Value {
-    /// Nothing.
+    /// The absence of a value.
     Null,
-    /// A truth value.
+    /// A boolean.
     Bool(bool),
-    /// An exact number of up to 28 digits.
+    /// An exact decimal number of up to 28 digits.
     Number(Decimal),
-    /// The bits of an `f64`. In arithmetic it is the shortest decimal that stands for it.
+    /// The bits of an `f64`. Arithmetic uses the shortest decimal that converts to this float.
     Float(u64),
-    /// Text, as every field of a CSV file is. It stays as it is written, and is read as a number or a time where one is needed,
-    /// in the locale of its input.
+    /// Text, with the locale of its input. Every field of a CSV file is text. The text keeps its
+    /// spelling, and is read as a number or a time, in its locale, only where a step needs that.
     Text(CompactString, Locale),
     /// An instant.
     Time(Timestamp),
-    /// A length of time, in microseconds.
+    /// A duration, in microseconds.
     Duration(i64),
-    /// A list.
+    /// A list of values.
     List(Arc<[Value]>),
-    /// Nested fields.
+    /// A nested row.
     Map(Arc<Row>),
 }
 
-macro_rules! conversions {
-    ($($type:ty: $make:expr),* $(,)?) => {$(
+/// Implements `From<type>` for [`Value`] with the function that follows each type.
+macro_rules! impl_from {
+    ($($type:ty => $convert:expr),* $(,)?) => {$(
         impl From<$type> for Value {
             fn from(value: $type) -> Self {
-                $make(value)
+                $convert(value)
             }
         }
     )*};
 }
 
-conversions! {
-    bool: Self::Bool,
-    Decimal: Self::Number,
-    i64: |number: i64| Self::Number(number.into()),
-    u64: |number: u64| Self::Number(number.into()),
-    f64: |number: f64| Self::Float(number.to_bits()),
-    CompactString: |text| Self::Text(text, Locale::default()),
-    &str: |text: &str| CompactString::from(text).into(),
-    String: |text: String| CompactString::from(text).into(),
-    Timestamp: Self::Time,
-    Row: |row: Row| Self::Map(row.into()),
+impl_from! {
+    bool => Self::Bool,
+    Decimal => Self::Number,
+    i64 => |number: i64| Self::Number(number.into()),
+    u64 => |number: u64| Self::Number(number.into()),
+    f64 => |number: f64| Self::Float(number.to_bits()),
+    CompactString => |text| Self::Text(text, Locale::default()),
+    &str => |text: &str| CompactString::from(text).into(),
+    String => |text: String| CompactString::from(text).into(),
+    Timestamp => Self::Time,
+    Row => |row: Row| Self::Map(row.into()),
 }
 
-/// Digits with at most a sign, a point and an exponent. The decimal crate alone would also take `1_000`.
-pub(crate) fn parse_number(text: &str) -> Option<Decimal> {
+/// Parses digits with an optional sign, decimal point and exponent.
+fn parse_number(text: &str) -> Option<Decimal> {
     if let Ok(integer) = text.parse::<i64>() {
         return Some(integer.into());
     }
-    let text = Some(text.trim()).filter(|text| {
-        text.bytes()
-            .all(|letter| b"0123456789+-.eE".contains(&letter))
-    })?;
+    let text = text.trim();
+    // The parser of `Decimal` would also accept `1_000`.
+    if !text.bytes().all(|byte| b"0123456789+-.eE".contains(&byte)) {
+        return None;
+    }
     if text.contains(['e', 'E']) {
         Decimal::from_scientific(text).ok()
     } else {
@@ -76,94 +90,125 @@ pub(crate) fn parse_number(text: &str) -> Option<Decimal> {
     }
 }
 
+fn has_digit(text: &str) -> bool {
+    text.contains(|character: char| character.is_ascii_digit())
+}
+
+/// Returns whether text starts with a zero and another digit. Such text, like `007`, is taken for
+/// an identifier, which differs from the number 7.
+pub(crate) fn has_leading_zero(text: &str) -> bool {
+    matches!(text.as_bytes(), [b'0', b'0'..=b'9', ..])
+}
+
 impl Value {
-    /// Whether it is null, or an empty field.
-    pub fn is_empty(&self) -> bool {
-        matches!(self, Self::Null) || matches!(self, Self::Text(text, _) if text.is_empty())
+    /// Returns the float that is nearest to a decimal number.
+    pub(crate) fn nearest_float(number: Decimal) -> Self {
+        number.to_string().parse().unwrap_or(f64::NAN).into()
     }
 
-    /// The number that it stands for, or why it is none.
+    /// Returns whether the value is null or empty text.
+    pub fn is_empty(&self) -> bool {
+        match self {
+            Self::Null => true,
+            Self::Text(text, _) => text.is_empty(),
+            _ => false,
+        }
+    }
+
+    /// Converts the value to a number, or returns a message that says why it is not a number.
     pub fn number(&self) -> Result<Decimal, String> {
         let number = match self {
             Self::Number(number) => Some(*number),
-            Self::Float(bits) => parse_number(&f64::from_bits(*bits).to_compact_string())
-                .or_else(|| Decimal::try_from(f64::from_bits(*bits)).ok()),
+            Self::Float(bits) => {
+                let float = f64::from_bits(*bits);
+                parse_number(&float.to_compact_string()).or_else(|| Decimal::try_from(float).ok())
+            }
             Self::Text(text, locale) if locale.decimal_comma => {
                 locale.plain_number(text).as_deref().and_then(parse_number)
             }
             Self::Text(text, _) => parse_number(text),
             _ => None,
         };
-        number.ok_or_else(|| {
-            let text = self.text();
-            let hint = if self.locale().decimal_comma { " under `decimal_comma`" } else if text.contains(',') && parse_number(&text.replace([',', '.'], "")).is_some() {
-                "; a comma could mark decimals or thousands, so state `decimal_comma` or write numbers without one"
-            } else if text.parse::<f64>().is_ok() {
-                " that fits in 28 digits"
-            } else {
-                ""
-            };
-            format!("{} is not a number{hint}", self.quoted())
-        })
+        number.ok_or_else(|| self.not_a_number_message())
     }
 
-    /// The time that it stands for, or why it is none.
+    fn not_a_number_message(&self) -> String {
+        let text = self.text();
+        let hint = if self.locale().decimal_comma {
+            " under `decimal_comma`"
+        } else if text.contains(',') && parse_number(&text.replace([',', '.'], "")).is_some() {
+            "; a comma could mark decimals or thousands, so state `decimal_comma` or write numbers \
+             without one"
+        } else if text.parse::<f64>().is_ok() {
+            " that fits in 28 digits"
+        } else {
+            ""
+        };
+        format!("{} is not a number{hint}", self.quoted())
+    }
+
+    /// Converts the value to a time, or returns a message that says why it is not a time.
     pub fn time(&self) -> Result<Timestamp, String> {
         let cause = match self {
             Self::Time(time) => return Ok(*time),
-            // A `Timestamp` also reads its own names for the ends of time, and a count of microseconds.
-            Self::Text(text, locale)
-                if text.contains(|letter: char| letter.is_ascii_digit())
-                    && !text.ends_with("us") =>
-            {
-                match if locale.times.zone.is_none() && locale.times.dates.is_none() {
+            // The parser of `Timestamp` would also accept the names of the ends of time, such as
+            // `+inf`, and a count of microseconds, such as `100us`. Neither is a time in data.
+            Self::Text(text, locale) if has_digit(text) && !text.ends_with("us") => {
+                let parsed = if locale.times.zone.is_none() && locale.times.dates.is_none() {
                     text.parse()
                 } else {
                     locale.times.parse(text)
-                } {
+                };
+                match parsed {
                     Ok(time) => return Ok(time),
                     Err(error) => error.to_string(),
                 }
             }
             _ => format!("{} is not a time", self.quoted()),
         };
-        self.check_not_date()?;
-        Err(match self.number() {
-            Ok(_) => format!(
-                "the number {} does not say its unit of time; use `timestamp(…)` for seconds, or `timestamp_ms(…)`",
+        self.check_not_compact_date()?;
+        if self.number().is_ok() {
+            return Err(format!(
+                "the number {} does not say its unit of time; use `timestamp(…)` for seconds, or \
+                 `timestamp_ms(…)`",
                 self.quoted()
-            ),
-            Err(_) => cause,
-        })
+            ));
+        }
+        Err(cause)
     }
 
-    /// It as a number, a time, a duration or null.
-    pub(crate) fn quantity(&self) -> Result<Self, String> {
-        match self {
-            _ if self.is_empty() => Ok(Self::Null),
-            Self::Time(_) | Self::Duration(_) => Ok(self.clone()),
-            _ => self.number().map(Self::Number).or_else(|cause| {
-                self.time()
-                    .map(Self::Time)
-                    .map_err(|other| if self.is_like_date() { other } else { cause })
-            }),
+    /// Converts the value to a *quantity*, which can be ordered and added: a number, a time or a
+    /// duration. An empty value becomes null.
+    pub(crate) fn to_quantity(&self) -> Result<Self, String> {
+        if self.is_empty() {
+            return Ok(Self::Null);
+        }
+        if matches!(self, Self::Time(_) | Self::Duration(_)) {
+            return Ok(self.clone());
+        }
+        let number_error = match self.number() {
+            Ok(number) => return Ok(Self::Number(number)),
+            Err(error) => error,
+        };
+        match self.time() {
+            Ok(time) => Ok(Self::Time(time)),
+            Err(time_error) if self.looks_like_date() => Err(time_error),
+            Err(_) => Err(number_error),
         }
     }
 
-    /// Whether it is text that starts as a date in numbers does.
-    pub(crate) fn is_like_date(&self) -> bool {
+    /// Returns whether the value is text that starts with three numbers, as `03/04/2013` does.
+    pub(crate) fn looks_like_date(&self) -> bool {
         let Self::Text(text, _) = self else {
             return false;
         };
-        let parts = text
-            .split([' ', 'T'])
-            .next()
-            .unwrap_or_default()
-            .split(['/', '-', '.']);
-        parts.clone().count() == 3 && parts.into_iter().all(|part| part.parse::<u16>().is_ok())
+        let date = text.split([' ', 'T']).next().unwrap_or_default();
+        let mut parts = date.split(['/', '-', '.']);
+        parts.clone().count() == 3 && parts.all(|part| part.parse::<u16>().is_ok())
     }
 
-    /// How its input's locale makes it mean something else than the same text would elsewhere, if it does.
+    /// Returns the way in which the locale changes the meaning of this text. Returns `None` if the
+    /// text would mean the same in the default locale, or if the value is not text.
     pub(crate) fn local_meaning(&self) -> Option<LocalMeaning> {
         let Self::Text(text, locale) = self else {
             return None;
@@ -173,39 +218,37 @@ impl Value {
             .is_some_and(|plain| plain != text.trim())
         {
             return Some(LocalMeaning::Number);
-        } else if locale.times == Spelling::default()
-            || !text.contains(|letter: char| letter.is_ascii_digit())
-        {
+        }
+        if locale.times == Spelling::default() || !has_digit(text) {
             return None;
         }
         let time = locale.times.parse(text).ok()?;
-        let without_zone = Spelling {
+        let zoneless_spelling = Spelling {
             zone: None,
             ..locale.times
-        }
-        .parse(text)
-        .ok();
-        if Spelling::default().parse(text).ok() != without_zone {
+        };
+        let time_without_zone = zoneless_spelling.parse(text).ok();
+        if Spelling::default().parse(text).ok() != time_without_zone {
             Some(LocalMeaning::Date)
-        } else if without_zone != Some(time) {
+        } else if time_without_zone != Some(time) {
             Some(LocalMeaning::Zone)
         } else {
             None
         }
     }
 
+    /// Returns the locale of text, or the default locale for any other value.
     pub(crate) fn locale(&self) -> Locale {
-        if let Self::Text(_, locale) = self {
-            *locale
-        } else {
-            Locale::default()
+        match self {
+            Self::Text(_, locale) => *locale,
+            _ => Locale::default(),
         }
     }
 
-    /// The truth value that it stands for, if it is not empty.
-    pub(crate) fn truth(&self) -> Result<Option<bool>, String> {
+    /// Converts the value to a boolean. An empty value gives `None`.
+    pub(crate) fn to_bool(&self) -> Result<Option<bool>, String> {
         match self {
-            Self::Bool(truth) => Ok(Some(*truth)),
+            Self::Bool(boolean) => Ok(Some(*boolean)),
             _ if self.is_empty() => Ok(None),
             _ => match &*self.text().trim().to_ascii_lowercase() {
                 "true" | "yes" => Ok(Some(true)),
@@ -218,7 +261,7 @@ impl Value {
         }
     }
 
-    /// The items of a list, or the names of a map.
+    /// Returns the items of a list, or the field names of a map. Null is an empty list.
     pub(crate) fn items(&self) -> Result<Arc<[Self]>, String> {
         match self {
             Self::List(items) => Ok(Arc::clone(items)),
@@ -228,7 +271,7 @@ impl Value {
         }
     }
 
-    /// It as text. Null is empty.
+    /// Converts the value to text. Null becomes empty text.
     pub fn text(&self) -> Cow<'_, str> {
         match self {
             Self::Text(text, _) => text.as_str().into(),
@@ -237,103 +280,119 @@ impl Value {
         }
     }
 
-    /// For a message.
+    /// Returns the value as an error message shows it: in backticks, and shortened if it is long.
     pub(crate) fn quoted(&self) -> String {
         if self.is_empty() {
-            "an empty value".into()
-        } else {
-            format!("`{}`", String::from_iter(self.text().chars().take(64)))
+            return "an empty value".into();
         }
+        let start: String = self.text().chars().take(MAX_QUOTED_CHARS).collect();
+        format!("`{start}`")
     }
 
-    /// It as a key, unless JSON has rounded it, and so may have made it the same as another.
-    pub(crate) fn key(self) -> Result<Self, String> {
+    /// Returns the [canonical](Self::into_canonical) form of the value, for use as a key.
+    ///
+    /// Fails for a float so large that the JSON parser may have rounded it, because two different
+    /// keys could then have become equal.
+    pub(crate) fn into_key(self) -> Result<Self, String> {
         match self {
-            Self::Float(bits) if f64::from_bits(bits).abs() >= 2_f64.powi(53) => Err(format!(
+            Self::Float(bits) if f64::from_bits(bits).abs() >= MIN_INEXACT_FLOAT => Err(format!(
                 "{} is too long to be exact as a key; have the input give it as text",
                 self.quoted()
             )),
-            _ => Ok(self.canonical()),
+            _ => Ok(self.into_canonical()),
         }
     }
 
-    /// It as a grouping's key. That is its text, so that a number in JSON is in one group with the same in CSV.
-    pub(crate) fn grouped(&self) -> Self {
+    /// Returns the value with every scalar but null converted to text. Rows are grouped by this
+    /// form, so that a number from JSON is in the same group as the same number from CSV.
+    pub(crate) fn to_group_key(&self) -> Self {
         match self {
             Self::Null => Self::Null,
-            Self::List(items) => Self::List(items.iter().map(Self::grouped).collect()),
-            Self::Map(row) => Row::from_iter(
-                row.fields
+            Self::List(items) => Self::List(items.iter().map(Self::to_group_key).collect()),
+            Self::Map(row) => {
+                let converted: Row = row
+                    .fields
                     .iter()
-                    .map(|(name, value)| (name.clone(), value.grouped())),
-            )
-            .into(),
+                    .map(|(name, value)| (name.clone(), value.to_group_key()))
+                    .collect();
+                converted.into()
+            }
             _ => Self::from(&*self.text()),
         }
     }
 
-    /// Has its text remember a locale, if that could bear on it and it has none.
+    /// Attaches `locale` to all text in the value that has no locale yet. Text without digits is
+    /// skipped, since a locale cannot change its meaning.
     pub(crate) fn localize(&mut self, locale: Locale) {
         match self {
-            Self::Map(row) => Arc::make_mut(row)
-                .values_mut()
-                .for_each(|value| value.localize(locale)),
-            Self::List(items) => Arc::make_mut(items)
-                .iter_mut()
-                .for_each(|value| value.localize(locale)),
-            Self::Text(text, own)
-                if *own == Locale::default()
-                    && text.contains(|letter: char| letter.is_ascii_digit()) =>
-            {
-                *own = locale
+            Self::Map(row) => {
+                for value in Arc::make_mut(row).values_mut() {
+                    value.localize(locale);
+                }
+            }
+            Self::List(items) => {
+                for item in Arc::make_mut(items) {
+                    item.localize(locale);
+                }
+            }
+            Self::Text(text, current) if *current == Locale::default() && has_digit(text) => {
+                *current = locale;
             }
             _ => {}
         }
     }
 
-    /// It in the locale of the text that it has been made of.
-    pub(crate) fn made_of<'a>(mut self, parts: impl IntoIterator<Item = &'a Self>) -> Self {
-        if let Some(locale) = parts
-            .into_iter()
-            .map(Self::locale)
-            .find(|locale| *locale != Locale::default())
-        {
+    /// Returns the value with the first locale among `operands` that is not the default. This lets
+    /// text that is computed from other text keep the locale of its input.
+    pub(crate) fn with_locale_of<'a>(
+        mut self,
+        operands: impl IntoIterator<Item = &'a Self>,
+    ) -> Self {
+        let mut locales = operands.into_iter().map(Self::locale);
+        if let Some(locale) = locales.find(|locale| *locale != Locale::default()) {
             self.localize(locale);
         }
         self
     }
 
-    /// Fails if it is a number that is more likely a date, such as 20130131.
-    pub(crate) fn check_not_date(&self) -> Result<(), String> {
+    /// Fails if the value is a number that is more likely a date, such as 20130131.
+    pub(crate) fn check_not_compact_date(&self) -> Result<(), String> {
         let text = self.text();
-        match text.trim().len() == 8
-            && NaiveDate::parse_from_str(text.trim(), "%Y%m%d")
-                .is_ok_and(|date| (1900..2200).contains(&date.year()))
-        {
-            true => Err(format!(
-                "the number {} may be a date; to read it so, write `FIELD + \" 00:00\"`, or for seconds `timestamp_ms(FIELD * 1000)`",
+        let text = text.trim();
+        let is_date = text.len() == "YYYYMMDD".len()
+            && NaiveDate::parse_from_str(text, "%Y%m%d")
+                .is_ok_and(|date| (1900..2200).contains(&date.year()));
+        if is_date {
+            return Err(format!(
+                "the number {} may be a date; to read it as a date, write `FIELD + \" 00:00\"`, or \
+                 for seconds `timestamp_ms(FIELD * 1000)`",
                 self.quoted()
-            )),
-            false => Ok(()),
+            ));
         }
+        Ok(())
     }
 
-    /// The one form of all values that are equal to it, since keys that are equal must serialise alike.
-    pub(crate) fn canonical(self) -> Self {
+    /// Returns the one form that all equal values share, since equal keys must serialize to the
+    /// same bytes. Empty text becomes null, numbers lose trailing zeros, and fields are sorted.
+    pub(crate) fn into_canonical(self) -> Self {
         match self {
             _ if self.is_empty() => Self::Null,
             Self::Number(number) => number.normalize().into(),
-            Self::Float(bits) => Decimal::from_str_exact(&f64::from_bits(bits).to_string())
-                .map_or(self, |number| number.normalize().into()),
-            Self::List(items) => Self::List(items.iter().cloned().map(Self::canonical).collect()),
+            Self::Float(bits) => match Decimal::from_str_exact(&f64::from_bits(bits).to_string()) {
+                Ok(number) => number.normalize().into(),
+                Err(_) => self,
+            },
+            Self::List(items) => {
+                Self::List(items.iter().cloned().map(Self::into_canonical).collect())
+            }
             Self::Map(row) => {
-                let mut row = Row::from_iter(
-                    row.fields
-                        .iter()
-                        .map(|(name, value)| (name.clone(), value.clone().canonical())),
-                );
-                row.fields.sort();
-                row.into()
+                let mut canonical: Row = row
+                    .fields
+                    .iter()
+                    .map(|(name, value)| (name.clone(), value.clone().into_canonical()))
+                    .collect();
+                canonical.fields.sort();
+                canonical.into()
             }
             _ => self,
         }
@@ -344,7 +403,7 @@ impl fmt::Debug for Value {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Null => f.write_str("null"),
-            Self::Bool(truth) => write!(f, "{truth}"),
+            Self::Bool(boolean) => write!(f, "{boolean}"),
             Self::Number(number) => write!(f, "{number}"),
             Self::Float(bits) => write!(f, "{}", f64::from_bits(*bits)),
             Self::Text(text, _) if parse_number(text).is_some() => f.write_str(text),

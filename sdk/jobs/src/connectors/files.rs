@@ -1,4 +1,5 @@
-//! Files and standard streams.
+//! The types `csv`, `jsonl` and `text`, which read and write files and standard streams, and the
+//! type `discard`, which writes nothing.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,30 +12,38 @@ use panewise::{Element, Error, Result};
 use serde::Deserialize;
 
 use crate::context::Context;
-use crate::mistake::mistake;
+use crate::errors::invalid_job;
 use crate::reading::{Input, Item};
-use crate::record::{Cells, Decimals, Record, json};
+use crate::record::{Decimals, Record, TextRow, to_json};
 use crate::row::Row;
+use crate::row_schema::RowSchema;
 use crate::rows::Rows;
-use crate::scope::Scope;
 use crate::steps::{Reader, Writer};
 use crate::value::Value;
 
+/// The value of the `mode` option, which says how files are read.
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Mode {
+enum ReadMode {
+    /// The existing files are read as a bounded input.
     #[default]
     Batch,
+    /// The existing files are read in order as a stream, so that triggers fire before the end.
     Stream,
+    /// Each file that matches the pattern is read, including files that appear later.
     Watch,
+    /// The same as `Watch`, for files that are complete when they appear. The last line of such a
+    /// file needs no line break.
     WatchWholeFiles,
+    /// A log is read as it grows, and across rotations.
     Follow,
 }
 
-fn read<F, T: Item>(
+/// Reads `files` in the given mode.
+fn read_files<F, T: Item>(
     input: Input<'_>,
     files: Files<F, T>,
-    mode: Mode,
+    mode: ReadMode,
     max_record_bytes: Option<usize>,
 ) -> Result<Rows>
 where
@@ -43,27 +52,31 @@ where
 {
     let files = files.max_record_bytes(max_record_bytes.unwrap_or(MAX_RECORD_BYTES));
     match mode {
-        Mode::Batch => input.read(files),
-        Mode::Stream => input.read(files.unbounded()),
-        Mode::Watch => input.read(files.watch()),
-        Mode::WatchWholeFiles => input.read(files.watch().whole_files()),
-        Mode::Follow => input.read(files.follow()),
+        ReadMode::Batch => input.read(files),
+        ReadMode::Stream => input.read(files.unbounded()),
+        ReadMode::Watch => input.read(files.watch()),
+        ReadMode::WatchWholeFiles => input.read(files.watch().whole_files()),
+        ReadMode::Follow => input.read(files.follow()),
     }
 }
 
-fn write<F, T: Element>(records: PCollection<T>, files: Files<F, T>, parts: bool) -> Result<()>
-where
+/// Writes `records` to one file, or to a folder of part files.
+pub(super) fn write_files<F, T: Element>(
+    records: PCollection<T>,
+    files: Files<F, T>,
+    as_part_files: bool,
+) where
     Files<F, T>: Sink<T>,
     Parts<F, T>: Sink<T>,
 {
-    _ = if parts {
-        records.write(files.parts())
+    if as_part_files {
+        records.write(files.parts());
     } else {
-        records.write(files)
-    };
-    Ok(())
+        records.write(files);
+    }
 }
 
+/// The byte between the fields of a CSV file.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "String")]
 struct Separator(u8);
@@ -75,106 +88,123 @@ impl TryFrom<String> for Separator {
         match text.as_bytes() {
             b"tab" | b"\\t" => Ok(Self(b'\t')),
             &[separator] => Ok(Self(separator)),
-            _ => Err("a separator is one ASCII letter within quotes, or `tab`"),
+            _ => Err("a separator must be one ASCII character within quotes, or `tab`"),
         }
     }
 }
 
+/// The options for reading CSV.
 #[derive(Deserialize)]
 struct CsvInput {
     path: String,
     #[serde(default)]
-    mode: Mode,
+    mode: ReadMode,
     max_record_bytes: Option<usize>,
     separator: Option<Separator>,
+    /// The number of lines before the header.
     skip_lines: Option<usize>,
+    /// The name of the character encoding, such as `windows-1252`.
     encoding: Option<String>,
 }
 
 #[typetag::deserialize(name = "csv")]
 impl Reader for CsvInput {
     fn read(&self, input: Input<'_>) -> Result<Rows> {
-        let files = Csv::<Cells>::new(input.context.pattern(&self.path)).expecting(input.wanted());
-        let files = self
-            .separator
-            .into_iter()
-            .fold(files, |files, Separator(separator)| {
-                files.separator(separator)
-            });
-        let files = self.encoding.iter().fold(
-            self.skip_lines.into_iter().fold(files, Csv::skip_lines),
-            Csv::encoding,
-        );
-        read(
-            input,
-            files.with_origin(|cells, origin| cells.0.origin = Some(origin)),
-            self.mode,
-            self.max_record_bytes,
-        )
+        let path = input.context.pattern(&self.path);
+        let mut files = Csv::<TextRow>::new(path).expecting(input.wanted());
+        if let Some(Separator(separator)) = self.separator {
+            files = files.separator(separator);
+        }
+        if let Some(lines) = self.skip_lines {
+            files = files.skip_lines(lines);
+        }
+        if let Some(encoding) = &self.encoding {
+            files = files.encoding(encoding);
+        }
+        let files = files.with_origin(|TextRow(row), origin| row.origin = Some(origin));
+        read_files(input, files, self.mode, self.max_record_bytes)
     }
 }
 
+/// The options for reading a format that has one record on each line.
 #[derive(Deserialize)]
-struct Lines {
+struct LineInputOptions {
     path: String,
     #[serde(default)]
-    mode: Mode,
+    mode: ReadMode,
     max_record_bytes: Option<usize>,
 }
 
+/// The reader of JSON Lines.
 #[derive(Deserialize)]
-struct JsonlInput(Lines);
+struct JsonlInput(LineInputOptions);
 
 #[typetag::deserialize(name = "jsonl")]
 impl Reader for JsonlInput {
     fn read(&self, input: Input<'_>) -> Result<Rows> {
-        let path = input.context.pattern(&self.0.path);
-        let files = Jsonl::<Record>::new(path)
+        let Self(options) = self;
+        let files = Jsonl::<Record>::new(input.context.pattern(&options.path))
             .with_origin(|record, origin| record.row.origin = Some(origin));
-        read(input, files, self.0.mode, self.0.max_record_bytes)
+        read_files(input, files, options.mode, options.max_record_bytes)
     }
 }
 
+/// The reader of text. Each line becomes a row whose only field is `line`.
 #[derive(Deserialize)]
-struct TextInput(Lines);
+struct TextInput(LineInputOptions);
 
 #[typetag::deserialize(name = "text")]
 impl Reader for TextInput {
     fn read(&self, mut input: Input<'_>) -> Result<Rows> {
-        let path = input.context.pattern(&self.0.path);
-        input.scope = Scope::closed(["line"]);
-        read(
-            input,
-            Text::<String>::new(path),
-            self.0.mode,
-            self.0.max_record_bytes,
-        )
+        let Self(options) = self;
+        let files = Text::<String>::new(input.context.pattern(&options.path));
+        input.schema = RowSchema::closed(["line"]);
+        read_files(input, files, options.mode, options.max_record_bytes)
     }
 }
 
+/// The options for writing CSV.
 #[derive(Deserialize)]
 struct CsvOutput {
     path: String,
+    /// Whether `path` is a folder, into which part files are written as the job runs.
     #[serde(default)]
     parts: bool,
     separator: Option<Separator>,
+    /// Whether to escape text that a spreadsheet would take for a formula.
     #[serde(default)]
     for_spreadsheet: bool,
+    /// Whether to write computed numbers as in `1234,50`.
     #[serde(default)]
     decimal_comma: bool,
 }
 
-/// A list is one field, of JSON.
-fn fit_for_csv(value: &mut Value, decimal_comma: bool) -> Result<()> {
-    match value {
-        Value::Map(row) => Arc::make_mut(row)
-            .values_mut()
-            .try_for_each(|value| fit_for_csv(value, decimal_comma))?,
-        Value::List(_) => *value = json(value).map_err(Error::failed)?.into(),
-        Value::Number(_) | Value::Float(_) if decimal_comma => {
-            *value = value.text().replace('.', ",").into()
+/// Converts the values of a row that CSV cannot take as they are. A list becomes one field of JSON
+/// text, and a number gets a decimal comma if `decimal_comma` is set.
+fn prepare_for_csv(row: &mut Row, decimal_comma: bool) -> Result<()> {
+    for value in row.values_mut() {
+        match value {
+            Value::Map(nested) => prepare_for_csv(Arc::make_mut(nested), decimal_comma)?,
+            Value::List(_) => *value = to_json(value).map_err(Error::failed)?.into(),
+            Value::Number(_) | Value::Float(_) if decimal_comma => {
+                *value = value.text().replace('.', ",").into();
+            }
+            _ => {}
         }
-        _ => {}
+    }
+    Ok(())
+}
+
+/// Fails if two columns have the same name, as a field `a_b` and a nested field `a.b` would.
+fn check_distinct_columns(columns: &[String]) -> Result<()> {
+    let mut seen = BTreeSet::new();
+    for name in columns {
+        if !seen.insert(name) {
+            return Err(
+                invalid_job(format_args!("the output would have two columns `{name}`"))
+                    .help("rename one of the two with `select`"),
+            );
+        }
     }
     Ok(())
 }
@@ -182,90 +212,85 @@ fn fit_for_csv(value: &mut Value, decimal_comma: bool) -> Result<()> {
 #[typetag::deserialize(name = "csv")]
 impl Writer for CsvOutput {
     fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
-        let path = context.output(&self.path, self.parts);
-        let (mut files, decimal_comma) = (Csv::new(path), self.decimal_comma);
-        if let Some(names) = rows.scope.columns() {
-            let mut seen = BTreeSet::new();
-            if let Some(name) = names.iter().find(|name| !seen.insert(*name)) {
-                return Err(mistake(format_args!("it would have two columns `{name}`"))
-                    .help("rename one with `select`"));
-            }
-            files = files.expecting(names);
+        let mut files = Csv::new(context.output(&self.path, self.parts));
+        if let Some(columns) = rows.schema.csv_columns() {
+            check_distinct_columns(&columns)?;
+            files = files.expecting(columns);
         }
         if let Some(Separator(separator)) = self.separator {
             files = files.separator(separator);
         }
-        let padding = rows.scope.padding();
+        if self.for_spreadsheet {
+            files = files.for_spreadsheet();
+        }
+        let padding = rows.schema.null_padding();
+        let decimal_comma = self.decimal_comma;
         let records = rows.keyed.try_map(move |(_, mut row)| {
             padding.apply(&mut row);
-            row.values_mut()
-                .try_for_each(|value| fit_for_csv(value, decimal_comma))?;
+            prepare_for_csv(&mut row, decimal_comma)?;
             Ok::<_, Error>(Record {
                 row,
                 decimals: Decimals::Text,
             })
         });
-        write(
-            records,
-            if self.for_spreadsheet {
-                files.for_spreadsheet()
-            } else {
-                files
-            },
-            self.parts,
-        )
+        write_files(records, files, self.parts);
+        Ok(())
     }
 }
 
+/// The options for writing a format that has one record on each line.
 #[derive(Deserialize)]
-struct Output {
+struct LineOutputOptions {
     path: String,
+    /// Whether `path` is a folder, into which part files are written as the job runs.
     #[serde(default)]
     parts: bool,
 }
 
+/// The writer of JSON Lines.
 #[derive(Deserialize)]
-struct JsonlOutput(Output);
+struct JsonlOutput(LineOutputOptions);
 
 #[typetag::deserialize(name = "jsonl")]
 impl Writer for JsonlOutput {
     fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
-        let path = context.output(&self.0.path, self.0.parts);
-        write(
+        let Self(options) = self;
+        let path = context.output(&options.path, options.parts);
+        write_files(
             rows.into_records(Decimals::Json),
             Jsonl::new(path),
-            self.0.parts,
-        )
+            options.parts,
+        );
+        Ok(())
     }
 }
 
-/// The text of a row's only field.
-pub(super) fn only_field(row: &Row) -> Result<String> {
-    match &row.fields[..] {
-        [(_, value)] => Ok(value.text().into()),
-        fields => Err(mistake(format_args!(
-            "text is written from rows of one field, and this has {}",
-            fields.len()
-        ))
-        .help("put `select` before it")),
-    }
+/// Returns the text of a row's only field. Fails if the row does not have exactly one field.
+pub(super) fn text_of_only_field(row: &Row) -> Result<String> {
+    let [(_, value)] = &row.fields[..] else {
+        let count = row.fields.len();
+        let cause = format!("text is written from rows of one field, and this row has {count}");
+        return Err(invalid_job(cause).help("put a `select` before the `write`"));
+    };
+    Ok(value.text().into())
 }
 
+/// The writer of text. Each row must have one field, which becomes a line.
 #[derive(Deserialize)]
-struct TextOutput(Output);
+struct TextOutput(LineOutputOptions);
 
 #[typetag::deserialize(name = "text")]
 impl Writer for TextOutput {
     fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
-        let path = context.output(&self.0.path, self.0.parts);
-        write(
-            rows.keyed.try_map(|(_, row)| only_field(&row)),
-            Text::new(path),
-            self.0.parts,
-        )
+        let Self(options) = self;
+        let path = context.output(&options.path, options.parts);
+        let lines = rows.keyed.try_map(|(_, row)| text_of_only_field(&row));
+        write_files(lines, Text::new(path), options.parts);
+        Ok(())
     }
 }
 
+/// The writer that drops all rows. It has no options.
 #[derive(Deserialize)]
 struct Discard {}
 
@@ -274,74 +299,5 @@ impl Writer for Discard {
     fn write(&self, rows: Rows, _: &Context<'_>) -> Result<()> {
         rows.keyed.discard();
         Ok(())
-    }
-}
-
-#[cfg(feature = "parquet")]
-mod parquet {
-    use panewise::io::LocalMeaning;
-    use panewise::io::parquet::{ParquetSink, ParquetSource};
-
-    use super::*;
-
-    #[derive(Deserialize)]
-    struct ParquetInput {
-        path: String,
-    }
-
-    #[typetag::deserialize(name = "parquet")]
-    impl Reader for ParquetInput {
-        fn read(&self, input: Input<'_>) -> Result<Rows> {
-            let path = input.context.pattern(&self.path);
-            input.read(ParquetSource::<Record>::new(path))
-        }
-    }
-
-    #[derive(Deserialize)]
-    struct ParquetOutput {
-        path: String,
-        #[serde(default)]
-        parts: bool,
-        schema: String,
-    }
-
-    #[typetag::deserialize(name = "parquet")]
-    impl Writer for ParquetOutput {
-        fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
-            let path = context.output(&self.path, self.parts);
-            let files = ParquetSink::new(path).schema(&self.schema);
-            let typed = files.typed_columns();
-            let records = rows.into_records(Decimals::Float).try_map(move |record| {
-                for (path, is_time) in &typed {
-                    check_meaning(&record.row, path, *is_time)?;
-                }
-                Ok::<_, Error>(record)
-            });
-            write(records, files, self.parts)
-        }
-    }
-
-    /// Fails if a typed column would misread the text at the end of a path.
-    fn check_meaning(row: &Row, path: &[String], is_time: bool) -> Result<()> {
-        let Some((name, rest)) = path.split_first() else {
-            return Ok(());
-        };
-        let Some(value) = row.get(name) else {
-            return Ok(());
-        };
-        if let Value::Map(inner) = value {
-            return check_meaning(inner, rest, is_time);
-        }
-        match value.local_meaning() {
-            Some(meaning) if is_time || meaning != LocalMeaning::Zone => {
-                let (cause, remedy) = meaning.cause_and_remedy();
-                Err(Error::refused(
-                    "value_would_change",
-                    format_args!("{} in `{name}` {cause}", value.quoted()),
-                )
-                .help(remedy))
-            }
-            _ => Ok(()),
-        }
     }
 }

@@ -1,18 +1,26 @@
-//! The types of `read` and `write` that are built in.
+//! The built-in sources and sinks, which a `read` or `write` step names as its `type`.
 
-#[cfg(any(feature = "amqp", feature = "kafka", feature = "mqtt", feature = "tcp"))]
+#[cfg(any(feature = "amqp", feature = "mqtt", feature = "tcp"))]
 mod brokers;
 mod files;
+#[cfg(feature = "kafka")]
+mod kafka;
+#[cfg(any(feature = "amqp", feature = "kafka", feature = "mqtt", feature = "tcp"))]
+mod message_format;
+#[cfg(feature = "parquet")]
+mod parquet;
 #[cfg(feature = "postgres")]
 mod postgres;
 
-/// The types that only some builds have, each with its feature and whether this one does.
-pub(crate) const OPTIONAL: [(&str, &str, bool); 7] = [
-    ("amqp", "amqp", cfg!(feature = "amqp")),
-    ("kafka", "kafka", cfg!(feature = "kafka")),
-    ("mqtt", "mqtt", cfg!(feature = "mqtt")),
-    ("parquet", "parquet", cfg!(feature = "parquet")),
-    ("postgres", "postgres", cfg!(feature = "postgres")),
-    ("postgres_changes", "postgres", cfg!(feature = "postgres")),
-    ("tcp", "tcp", cfg!(feature = "tcp")),
-];
+/// Returns the Cargo feature that a built-in `type` needs, if this build lacks that feature.
+pub(crate) fn missing_feature(type_name: &str) -> Option<&'static str> {
+    match type_name {
+        "amqp" if !cfg!(feature = "amqp") => Some("amqp"),
+        "kafka" if !cfg!(feature = "kafka") => Some("kafka"),
+        "mqtt" if !cfg!(feature = "mqtt") => Some("mqtt"),
+        "parquet" if !cfg!(feature = "parquet") => Some("parquet"),
+        "postgres" | "postgres_changes" if !cfg!(feature = "postgres") => Some("postgres"),
+        "tcp" if !cfg!(feature = "tcp") => Some("tcp"),
+        _ => None,
+    }
+}

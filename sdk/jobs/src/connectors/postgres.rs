@@ -1,4 +1,5 @@
-//! PostgreSQL.
+//! The types `postgres`, which reads a query or writes a table, and `postgres_changes`, which reads
+//! a table by change data capture.
 
 use panewise::Result;
 use panewise::io::postgres::{PostgresChanges, PostgresQuery, PostgresSink};
@@ -11,28 +12,31 @@ use crate::record::{Decimals, Record, TableRow};
 use crate::rows::Rows;
 use crate::steps::{Reader, Writer};
 
+/// The options for reading the result of a query.
 #[derive(Deserialize)]
-struct Query {
+struct QueryInput {
     url: String,
     query: String,
 }
 
 #[typetag::deserialize(name = "postgres")]
-impl Reader for Query {
+impl Reader for QueryInput {
     fn read(&self, input: Input<'_>) -> Result<Rows> {
         input.read(PostgresQuery::<Record>::new(&self.url, &self.query))
     }
 }
 
+/// The options for reading the changes of a table.
 #[derive(Deserialize)]
-struct Changes {
+struct ChangesInput {
     url: String,
     table: String,
+    /// The name of the replication slot and the publication. The default is `panewise_TABLE`.
     slot: Option<String>,
 }
 
 #[typetag::deserialize(name = "postgres_changes")]
-impl Reader for Changes {
+impl Reader for ChangesInput {
     fn read(&self, input: Input<'_>) -> Result<Rows> {
         let mut changes = PostgresChanges::<Record>::new(&self.url, &self.table);
         if let Some(slot) = &self.slot {
@@ -45,45 +49,55 @@ impl Reader for Changes {
     }
 }
 
+/// The options for writing to a table.
 #[derive(Deserialize)]
-struct Table {
+struct TableOutput {
     url: String,
     table: String,
+    /// Whether to write the results of a `combine` as upserts, with one row for each key and
+    /// window.
     #[serde(default)]
     upserts: bool,
+    /// The name under which the sink records its commits. Jobs that write to one table need
+    /// different names.
     id: Option<String>,
 }
 
+impl TableOutput {
+    fn write_upserts(&self, rows: Rows) {
+        let key_names = rows.key_names;
+        let upserts = rows.keyed.upserts().map(move |upsert| Upsert {
+            key: TableRow(upsert.value.key_fields(&key_names, &upsert.key)),
+            value: TableRow(upsert.value.without_key_and_window(&key_names)),
+            window: upsert.window,
+            delete: upsert.delete,
+        });
+        let mut sink = PostgresSink::upserts(&self.url, &self.table);
+        if let Some(id) = &self.id {
+            sink = sink.id(id);
+        }
+        upserts.write(sink);
+    }
+
+    fn write_inserts(&self, rows: Rows) {
+        let table_rows = rows
+            .into_records(Decimals::Text)
+            .map(|record| TableRow(record.row));
+        let mut sink = PostgresSink::new(&self.url, &self.table);
+        if let Some(id) = &self.id {
+            sink = sink.id(id);
+        }
+        table_rows.write(sink);
+    }
+}
+
 #[typetag::deserialize(name = "postgres")]
-impl Writer for Table {
+impl Writer for TableOutput {
     fn write(&self, rows: Rows, _: &Context<'_>) -> Result<()> {
-        let Self { url, table, id, .. } = self;
         if self.upserts {
-            let names = rows.key;
-            let upserts = rows.keyed.upserts().map(
-                move |Upsert {
-                          key,
-                          window,
-                          value,
-                          delete,
-                      }| Upsert {
-                    key: TableRow(value.key(&names, &key)),
-                    value: TableRow(value.apart_from(&names)),
-                    window,
-                    delete,
-                },
-            );
-            upserts.write(
-                id.iter()
-                    .fold(PostgresSink::upserts(url, table), PostgresSink::id),
-            );
+            self.write_upserts(rows);
         } else {
-            rows.into_records(Decimals::Text)
-                .map(|record| TableRow(record.row))
-                .write(
-                    id.iter()
-                        .fold(PostgresSink::new(url, table), PostgresSink::id),
-                );
+            self.write_inserts(rows);
         }
         Ok(())
     }

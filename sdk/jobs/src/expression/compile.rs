@@ -1,333 +1,441 @@
-//! Turns a syntax tree into closures, and notes which fields it reads.
+//! Compiles the syntax tree of an expression into closures, and records which fields it reads.
+//!
+//! CEL's *macros* (`all`, `exists`, `exists_one`, `map` and `filter`) loop over a list. The parser
+//! turns each into a *comprehension*, which has two local variables: the current item and an
+//! accumulator.
 
 use std::sync::Arc;
 
 use cel::common::ast::{
-    CallExpr, ComprehensionExpr, EntryExpr, Expr, IdedExpr, LiteralValue, operators as names,
+    CallExpr, ComprehensionExpr, EntryExpr, Expr, IdedExpr, LiteralValue, MapExpr, SelectExpr,
+    operators as names,
 };
 
-use super::Fault;
+use super::EvalError;
 use super::functions;
-use super::operators::{self, Textual, member};
+use super::operators::{self, TextHint, get_field, get_member};
 use crate::row::Row;
 use crate::value::Value;
 
-/// How deep a tree may be, which a chain of operators also counts towards.
-const DEEPEST: usize = 100;
-/// The name of the whole row.
-const ROW: &str = "row";
+/// The depth of the deepest syntax tree. Each operator of a chain such as `1+1+1` adds one level.
+const MAX_TREE_DEPTH: usize = 100;
+/// The identifier that stands for the whole row.
+const WHOLE_ROW: &str = "row";
 
-pub(super) type Code = Arc<dyn Fn(&Frame<'_>) -> Result<Value, Fault> + Send + Sync>;
+/// A compiled expression, or a compiled part of an expression.
+pub(super) type Evaluator = Arc<dyn Fn(&Frame<'_>) -> Result<Value, EvalError> + Send + Sync>;
 
+/// The values that an evaluator can read: the row, and the local variables of enclosing macros.
 pub(super) struct Frame<'a> {
-    pub(super) row: &'a Row,
-    /// The innermost variable of a macro, and the frame around it.
-    pub(super) local: Option<(&'a Value, &'a Frame<'a>)>,
+    row: &'a Row,
+    /// The innermost local variable.
+    local: Option<LocalVariable<'a>>,
+}
+
+/// One link in the chain of local variables.
+#[derive(Clone, Copy)]
+struct LocalVariable<'a> {
+    value: &'a Value,
+    /// The frame that holds the variables further out.
+    outer: &'a Frame<'a>,
 }
 
 impl<'a> Frame<'a> {
-    fn with(&'a self, value: &'a Value) -> Self {
+    /// Returns a frame that has no local variables.
+    pub(super) fn new(row: &'a Row) -> Self {
+        Self { row, local: None }
+    }
+
+    /// Returns a frame that has one more local variable.
+    fn with_local(&'a self, value: &'a Value) -> Self {
         Self {
             row: self.row,
-            local: Some((value, self)),
+            local: Some(LocalVariable { value, outer: self }),
         }
     }
 }
 
+/// The state of compiling one expression.
 #[derive(Default)]
 pub(super) struct Compiler {
-    pub(super) paths: Vec<Vec<String>>,
-    pub(super) optional: Vec<Vec<String>>,
-    /// The variables of the macros around the current node, innermost last.
+    /// The paths of the fields that a row must have.
+    pub(super) required_paths: Vec<Vec<String>>,
+    /// The paths of the fields that a row may lack.
+    pub(super) optional_paths: Vec<Vec<String>>,
+    /// The names of the local variables that are visible at the current node, innermost last.
     locals: Vec<String>,
+    /// The depth of the current node.
     depth: usize,
-    /// Whether a field may be missing here.
-    is_lenient: bool,
+    /// Whether the current node is within `has` or `coalesce`, where a field may be missing.
+    fields_are_optional: bool,
 }
 
-fn code(code: impl Fn(&Frame<'_>) -> Result<Value, Fault> + Send + Sync + 'static) -> Code {
-    Arc::new(code)
+fn evaluator(
+    closure: impl Fn(&Frame<'_>) -> Result<Value, EvalError> + Send + Sync + 'static,
+) -> Evaluator {
+    Arc::new(closure)
 }
 
-fn constant(tree: &IdedExpr) -> Option<&str> {
-    if let Expr::Literal(LiteralValue::String(text)) = &tree.expr {
-        Some(text.inner())
-    } else {
-        None
-    }
-}
-
-/// The same, or the value of a variable of the job file.
-fn known(tree: &IdedExpr) -> Option<&str> {
+/// Returns the text of a node that is a text literal.
+fn text_literal(tree: &IdedExpr) -> Option<&str> {
     match &tree.expr {
-        Expr::Call(call) if call.func_name == "dyn" => constant(call.args.first()?),
-        _ => constant(tree),
+        Expr::Literal(LiteralValue::String(text)) => Some(text.inner()),
+        _ => None,
     }
 }
 
-fn textual<'a>(trees: impl IntoIterator<Item = &'a IdedExpr>) -> Textual {
-    let of = |tree: &IdedExpr| match &tree.expr {
-        Expr::Call(call) if call.func_name == names::ADD => textual(&call.args),
-        Expr::Call(call) if call.func_name == "string" => Textual::Stated,
-        Expr::Call(call) if functions::GIVE_TEXT.contains(&&*call.func_name) => Textual::Quoted,
-        _ => constant(tree).map_or(Textual::No, |_| Textual::Quoted),
-    };
-    trees.into_iter().map(of).max().unwrap_or(Textual::No)
+/// Returns the text of a node that is a text literal or a job file's variable. A variable has been
+/// substituted as `dyn('value')`.
+fn constant_text(tree: &IdedExpr) -> Option<&str> {
+    match &tree.expr {
+        Expr::Call(call) if call.func_name == "dyn" => text_literal(call.args.first()?),
+        _ => text_literal(tree),
+    }
 }
 
-fn or_null(result: Result<Value, Fault>) -> Result<Value, Fault> {
-    if matches!(result, Err(Fault::Missing(_))) {
-        Ok(Value::Null)
-    } else {
-        result
+/// Returns the strongest sign, among the operands of an operator, that an operand is text.
+fn text_hint<'a>(operands: impl IntoIterator<Item = &'a IdedExpr>) -> TextHint {
+    let hints = operands.into_iter().map(|operand| match &operand.expr {
+        Expr::Call(call) if call.func_name == names::ADD => text_hint(&call.args),
+        Expr::Call(call) if call.func_name == "string" => TextHint::Explicit,
+        Expr::Call(call) if functions::TEXT_FUNCTIONS.contains(&&*call.func_name) => {
+            TextHint::Implicit
+        }
+        Expr::Literal(LiteralValue::String(_)) => TextHint::Implicit,
+        _ => TextHint::None,
+    });
+    hints.max().unwrap_or(TextHint::None)
+}
+
+/// Turns the error for a missing field or item into null.
+fn null_if_missing(result: Result<Value, EvalError>) -> Result<Value, EvalError> {
+    match result {
+        Err(EvalError::Missing(_)) => Ok(Value::Null),
+        other => other,
     }
 }
 
 impl Compiler {
-    /// The names, if it is a field or one nested in that. The whole row has none.
-    pub(super) fn path(&self, tree: &IdedExpr) -> Option<Vec<String>> {
-        let within = |outer, name: &str| Some([self.path(outer)?, vec![name.into()]].concat());
+    /// Returns the path of a node that only names a field, such as `a`, `a.b` or `a["b"]`. The path
+    /// of the whole row is empty.
+    pub(super) fn field_path(&self, tree: &IdedExpr) -> Option<Vec<String>> {
         match &tree.expr {
             Expr::Ident(name) if self.locals.contains(name) => None,
-            Expr::Ident(name) => Some(Vec::from_iter((name != ROW).then(|| name.clone()))),
-            Expr::Select(select) if !select.test => within(&select.operand, &select.field),
-            Expr::Call(CallExpr {
-                func_name, args, ..
-            }) if func_name == names::INDEX => within(args.first()?, constant(args.get(1)?)?),
+            Expr::Ident(name) if name == WHOLE_ROW => Some(Vec::new()),
+            Expr::Ident(name) => Some(vec![name.clone()]),
+            Expr::Select(select) if !select.test => {
+                self.member_path(&select.operand, &select.field)
+            }
+            Expr::Call(call) if call.func_name == names::INDEX => {
+                self.member_path(call.args.first()?, text_literal(call.args.get(1)?)?)
+            }
             _ => None,
         }
     }
 
-    pub(super) fn compile(&mut self, tree: &IdedExpr) -> Result<Code, String> {
+    /// Returns the path of the field `name` within `parent`, if `parent` only names a field.
+    fn member_path(&self, parent: &IdedExpr, name: &str) -> Option<Vec<String>> {
+        let mut path = self.field_path(parent)?;
+        path.push(name.into());
+        Some(path)
+    }
+
+    /// Compiles a node and everything under it.
+    pub(super) fn compile(&mut self, tree: &IdedExpr) -> Result<Evaluator, String> {
         self.depth += 1;
-        if self.depth > DEEPEST {
+        if self.depth > MAX_TREE_DEPTH {
             return Err(format!(
-                "it is nested more than {DEEPEST} deep; compute it in several steps"
+                "the expression is nested more than {MAX_TREE_DEPTH} deep; compute it in several \
+                 steps"
             ));
         }
-        let compiled = self.node(tree);
+        let compiled = self.compile_node(tree);
         self.depth -= 1;
         compiled
     }
 
-    fn all<'a>(
+    fn compile_all<'a>(
         &mut self,
         trees: impl IntoIterator<Item = &'a IdedExpr>,
-    ) -> Result<Vec<Code>, String> {
+    ) -> Result<Vec<Evaluator>, String> {
         trees.into_iter().map(|tree| self.compile(tree)).collect()
     }
 
-    fn node(&mut self, tree: &IdedExpr) -> Result<Code, String> {
-        if let Some(path) = self.path(tree) {
-            if self.is_lenient {
-                &mut self.optional
-            } else {
-                &mut self.paths
-            }
-            .push(path.clone());
-            return Ok(code(move |frame| {
-                let Some((first, rest)) = path.split_first() else {
-                    return Ok(frame.row.clone().into());
-                };
-                rest.iter()
-                    .try_fold(operators::field(frame.row, first)?, |outer, name| {
-                        member(outer, name)
-                    })
-                    .cloned()
-            }));
-        }
-        Ok(match &tree.expr {
-            Expr::Literal(literal) => {
-                let value: Value = match literal {
-                    LiteralValue::Null => Value::Null,
-                    LiteralValue::Boolean(truth) => (*truth.inner()).into(),
-                    LiteralValue::Int(number) => (*number.inner()).into(),
-                    LiteralValue::UInt(number) => (*number.inner()).into(),
-                    LiteralValue::Double(number) => Value::from(*number.inner()).number()?.into(),
-                    LiteralValue::String(text) => text.inner().into(),
-                    LiteralValue::Bytes(_) => return Err("bytes are not supported".into()),
-                };
-                code(move |_| Ok(value.clone()))
-            }
-            Expr::Ident(name) => {
-                let outwards = self
-                    .locals
-                    .iter()
-                    .rev()
-                    .position(|local| local == name)
-                    .unwrap_or_default();
-                code(move |frame| {
-                    let local =
-                        std::iter::successors(frame.local, |(_, outer)| outer.local).nth(outwards);
-                    Ok(local.map_or(Value::Null, |(value, _)| value.clone()))
-                })
-            }
-            Expr::Select(select) if select.test => {
-                self.optional.extend(
-                    self.path(&select.operand)
-                        .map(|path| [path, vec![select.field.clone()]].concat()),
-                );
-                let (outer, name) = (self.lenient(&select.operand)?, select.field.clone());
-                code(move |frame| {
-                    Ok(matches!(or_null(outer(frame))?, Value::Map(row) if row.get(&name).is_some()).into())
-                })
-            }
-            Expr::Select(select) => {
-                let (outer, name) = (self.compile(&select.operand)?, select.field.clone());
-                code(move |frame| member(&outer(frame)?, &name).cloned())
-            }
-            Expr::List(list) => {
-                let items = self.all(&list.elements)?;
-                code(move |frame| {
-                    Ok(Value::List(
-                        items
-                            .iter()
-                            .map(|item| item(frame))
-                            .collect::<Result<_, _>>()?,
-                    ))
-                })
-            }
-            Expr::Map(map) => {
-                let entries = map.entries.iter().filter_map(|entry| match &entry.expr {
-                    EntryExpr::MapEntry(entry) => Some([&entry.key, &entry.value]),
-                    EntryExpr::StructField(_) => None,
-                });
-                let parts = self.all(entries.flatten())?;
-                code(move |frame| {
-                    let mut row = Row::default();
-                    for [name, value] in parts.as_chunks().0 {
-                        row.set(&name(frame)?.text(), value(frame)?);
-                    }
-                    Ok(row.into())
-                })
-            }
-            Expr::Comprehension(looping) => self.comprehension(looping)?,
-            Expr::Call(call) => self.call(call)?,
-            Expr::Struct(_) | Expr::Unspecified => return Err("messages are not supported".into()),
-        })
-    }
-
-    fn lenient(&mut self, tree: &IdedExpr) -> Result<Code, String> {
-        let was_lenient = std::mem::replace(&mut self.is_lenient, true);
+    /// Compiles a node, and records the fields that it reads as optional.
+    fn compile_optional(&mut self, tree: &IdedExpr) -> Result<Evaluator, String> {
+        let were_optional = self.fields_are_optional;
+        self.fields_are_optional = true;
         let compiled = self.compile(tree);
-        self.is_lenient = was_lenient;
+        self.fields_are_optional = were_optional;
         compiled
     }
 
-    /// What `all`, `exists`, `exists_one`, `map` and `filter` become.
-    fn comprehension(&mut self, looping: &ComprehensionExpr) -> Result<Code, String> {
-        let (range, start) = (
-            self.compile(&looping.iter_range)?,
-            self.compile(&looping.accu_init)?,
-        );
-        self.locals.push(looping.accu_var.clone());
-        let result = self.compile(&looping.result)?;
-        self.locals.push(looping.iter_var.clone());
-        let (goes_on, step) = (
-            self.compile(&looping.loop_cond)?,
-            self.compile(&looping.loop_step)?,
-        );
-        self.locals.truncate(self.locals.len() - 2);
-        // `map` and `filter` append to a list. Each step starts on an empty one, so that the cost is linear.
-        let appends = matches!(looping.accu_init.expr, Expr::List(_));
-        Ok(code(move |frame| {
-            let (mut so_far, mut appended) = (start(frame)?, Vec::new());
-            for item in range(frame)?.items()?.iter() {
-                let outer = frame.with(&so_far);
-                if goes_on(&outer.with(item))? == Value::Bool(false) {
-                    break;
-                }
-                match step(&outer.with(item))? {
-                    Value::List(items) if appends => appended.extend_from_slice(&items),
-                    next => so_far = next,
-                }
+    fn compile_node(&mut self, tree: &IdedExpr) -> Result<Evaluator, String> {
+        if let Some(path) = self.field_path(tree) {
+            return Ok(self.compile_field(path));
+        }
+        match &tree.expr {
+            Expr::Literal(literal) => compile_literal(literal),
+            // An identifier that is not a field is a local variable.
+            Expr::Ident(name) => Ok(self.compile_local(name)),
+            Expr::Select(select) if select.test => self.compile_has(select),
+            Expr::Select(select) => {
+                let parent = self.compile(&select.operand)?;
+                let name = select.field.clone();
+                Ok(evaluator(move |frame| {
+                    get_member(&parent(frame)?, &name).cloned()
+                }))
             }
-            result(&frame.with(&if appends {
-                Value::List(appended.into())
-            } else {
-                so_far
-            }))
+            Expr::List(list) => {
+                let items = self.compile_all(&list.elements)?;
+                Ok(evaluator(move |frame| {
+                    let values = items.iter().map(|item| item(frame));
+                    Ok(Value::List(values.collect::<Result<_, _>>()?))
+                }))
+            }
+            Expr::Map(map) => self.compile_map(map),
+            Expr::Comprehension(comprehension) => self.compile_comprehension(comprehension),
+            Expr::Call(call) => self.compile_call(call),
+            Expr::Struct(_) | Expr::Unspecified => {
+                Err("CEL's message syntax, `Name{…}`, is not supported".into())
+            }
+        }
+    }
+
+    /// Compiles a read of the field at `path`, and records the path.
+    fn compile_field(&mut self, path: Vec<String>) -> Evaluator {
+        if self.fields_are_optional {
+            self.optional_paths.push(path.clone());
+        } else {
+            self.required_paths.push(path.clone());
+        }
+        evaluator(move |frame| {
+            let Some((first, nested_names)) = path.split_first() else {
+                return Ok(frame.row.clone().into());
+            };
+            let mut value = get_field(frame.row, first)?;
+            for name in nested_names {
+                value = get_member(value, name)?;
+            }
+            Ok(value.clone())
+        })
+    }
+
+    /// Compiles a read of a local variable.
+    fn compile_local(&self, name: &str) -> Evaluator {
+        let levels_out = self
+            .locals
+            .iter()
+            .rev()
+            .position(|local| local == name)
+            .unwrap_or_default();
+        evaluator(move |frame| {
+            let mut locals = std::iter::successors(frame.local, |local| local.outer.local);
+            Ok(locals
+                .nth(levels_out)
+                .map_or(Value::Null, |local| local.value.clone()))
+        })
+    }
+
+    /// Compiles `has(parent.name)`, which the parser gives as a selection with the flag `test`.
+    fn compile_has(&mut self, select: &SelectExpr) -> Result<Evaluator, String> {
+        if let Some(path) = self.member_path(&select.operand, &select.field) {
+            self.optional_paths.push(path);
+        }
+        let parent = self.compile_optional(&select.operand)?;
+        let name = select.field.clone();
+        Ok(evaluator(move |frame| {
+            let has_field = match null_if_missing(parent(frame))? {
+                Value::Map(row) => row.get(&name).is_some(),
+                _ => false,
+            };
+            Ok(has_field.into())
         }))
     }
 
-    fn call(&mut self, call: &CallExpr) -> Result<Code, String> {
-        let (name, trees) = (
-            &*call.func_name,
-            Vec::from_iter(call.target.as_deref().into_iter().chain(&call.args)),
-        );
-        if name == "coalesce" {
-            let choices = trees
-                .iter()
-                .map(|tree| self.lenient(tree))
-                .collect::<Result<Vec<_>, _>>()?;
-            return Ok(code(move |frame| {
-                let mut values = choices.iter().map(|choice| or_null(choice(frame)));
-                values
-                    .find(|value| !value.as_ref().is_ok_and(Value::is_empty))
-                    .unwrap_or(Ok(Value::Null))
-            }));
+    /// Compiles a map literal such as `{"a": 1}`.
+    fn compile_map(&mut self, map: &MapExpr) -> Result<Evaluator, String> {
+        // The evaluators of each entry's key and value.
+        let mut entries = Vec::new();
+        for entry in &map.entries {
+            if let EntryExpr::MapEntry(entry) = &entry.expr {
+                entries.push((self.compile(&entry.key)?, self.compile(&entry.value)?));
+            }
         }
-        let (parts, textual) = (
-            self.all(trees.iter().copied())?,
-            textual(trees.iter().copied()),
-        );
-        if let (Some(apply), [left, right]) = (operators::binary(name), &parts[..]) {
-            let (left, right) = (left.clone(), right.clone());
-            return Ok(code(move |frame| {
-                apply(&left(frame)?, &right(frame)?, textual)
-            }));
-        }
-        Ok(match (name, &parts[..]) {
-            (names::CONDITIONAL, [test, yes, no]) => {
-                let (test, yes, no) = (test.clone(), yes.clone(), no.clone());
-                code(move |frame| {
-                    if test(frame)?.truth()? == Some(true) {
-                        yes(frame)
-                    } else {
-                        no(frame)
-                    }
-                })
+        Ok(evaluator(move |frame| {
+            let mut row = Row::default();
+            for (key, value) in &entries {
+                row.set(&key(frame)?.text(), value(frame)?);
             }
-            (names::LOGICAL_AND | names::LOGICAL_OR, _) => {
-                let decisive = name == names::LOGICAL_OR;
-                // As in CEL, an operand that decides it outweighs an error in another.
-                code(move |frame| {
-                    let mut otherwise = Ok(Value::Bool(!decisive));
-                    for part in &parts {
-                        match part(frame).and_then(|value| Ok(value.truth()?)) {
-                            Ok(Some(truth)) if truth == decisive => return Ok(truth.into()),
-                            Ok(Some(_)) => {}
-                            undecided => otherwise = otherwise.and(undecided.map(|_| Value::Null)),
-                        }
-                    }
-                    otherwise
-                })
-            }
-            ("matches", [text, _]) => {
-                let pattern =
-                    known(trees[1]).ok_or("the pattern of `matches` must be text within quotes")?;
-                let (text, pattern) = (
-                    text.clone(),
-                    regex_lite::Regex::new(pattern)
-                        .map_err(|error| format!("its pattern is not valid: {error}"))?,
-                );
-                code(move |frame| Ok(pattern.is_match(&text(frame)?.text()).into()))
-            }
-            _ => {
-                let apply = functions::find(name, parts.len())?;
-                functions::try_out(
-                    name,
-                    apply,
-                    &Vec::from_iter(trees.iter().copied().map(known)),
-                )?;
-                code(move |frame| {
-                    let arguments = parts
-                        .iter()
-                        .map(|part| part(frame))
-                        .collect::<Result<Vec<_>, _>>()?;
-                    Ok(apply(&arguments)?)
-                })
-            }
-        })
+            Ok(row.into())
+        }))
     }
+
+    /// Compiles the loop that a macro has been turned into.
+    fn compile_comprehension(&mut self, tree: &ComprehensionExpr) -> Result<Evaluator, String> {
+        let list = self.compile(&tree.iter_range)?;
+        let initial = self.compile(&tree.accu_init)?;
+        self.locals.push(tree.accu_var.clone());
+        let result = self.compile(&tree.result)?;
+        self.locals.push(tree.iter_var.clone());
+        let condition = self.compile(&tree.loop_cond)?;
+        let step = self.compile(&tree.loop_step)?;
+        self.locals.truncate(self.locals.len() - 2);
+
+        // The step of `map` and `filter` appends to the accumulator, which would copy the list each
+        // time. To keep the cost linear, the accumulator stays empty and the items are kept apart.
+        let builds_list = matches!(tree.accu_init.expr, Expr::List(_));
+        Ok(evaluator(move |frame| {
+            let mut accumulator = initial(frame)?;
+            let mut appended = Vec::new();
+            for item in list(frame)?.items()?.iter() {
+                let accumulator_frame = frame.with_local(&accumulator);
+                let item_frame = accumulator_frame.with_local(item);
+                if condition(&item_frame)? == Value::Bool(false) {
+                    break;
+                }
+                match step(&item_frame)? {
+                    Value::List(items) if builds_list => appended.extend_from_slice(&items),
+                    next => accumulator = next,
+                }
+            }
+            if builds_list {
+                accumulator = Value::List(appended.into());
+            }
+            result(&frame.with_local(&accumulator))
+        }))
+    }
+
+    /// Compiles a function call or an operator. The parser gives an operator as a call too.
+    fn compile_call(&mut self, call: &CallExpr) -> Result<Evaluator, String> {
+        let name = &*call.func_name;
+        // `a.f(b)` is the same as `f(a, b)`.
+        let trees: Vec<&IdedExpr> = call
+            .target
+            .as_deref()
+            .into_iter()
+            .chain(&call.args)
+            .collect();
+        if name == "coalesce" {
+            return self.compile_coalesce(&trees);
+        }
+        let arguments = self.compile_all(trees.iter().copied())?;
+        if let (Some(operator), [left, right]) = (operators::find_binary(name), &arguments[..]) {
+            let hint = text_hint(trees.iter().copied());
+            let left = left.clone();
+            let right = right.clone();
+            return Ok(evaluator(move |frame| {
+                operator(&left(frame)?, &right(frame)?, hint)
+            }));
+        }
+        match (name, &arguments[..]) {
+            (names::CONDITIONAL, [condition, if_true, if_false]) => Ok(conditional(
+                condition.clone(),
+                if_true.clone(),
+                if_false.clone(),
+            )),
+            (names::LOGICAL_AND, _) => Ok(short_circuit(arguments, false)),
+            (names::LOGICAL_OR, _) => Ok(short_circuit(arguments, true)),
+            ("matches", [text, _]) => regex_match(text.clone(), trees[1]),
+            _ => function_call(name, arguments, &trees),
+        }
+    }
+
+    /// Compiles `coalesce(…)`, which gives its first argument that is neither missing nor empty.
+    fn compile_coalesce(&mut self, trees: &[&IdedExpr]) -> Result<Evaluator, String> {
+        let mut arguments = Vec::new();
+        for tree in trees {
+            arguments.push(self.compile_optional(tree)?);
+        }
+        Ok(evaluator(move |frame| {
+            for argument in &arguments {
+                let value = null_if_missing(argument(frame))?;
+                if !value.is_empty() {
+                    return Ok(value);
+                }
+            }
+            Ok(Value::Null)
+        }))
+    }
+}
+
+fn compile_literal(literal: &LiteralValue) -> Result<Evaluator, String> {
+    let value: Value = match literal {
+        LiteralValue::Null => Value::Null,
+        LiteralValue::Boolean(boolean) => (*boolean.inner()).into(),
+        LiteralValue::Int(number) => (*number.inner()).into(),
+        LiteralValue::UInt(number) => (*number.inner()).into(),
+        // A literal such as `0.1` is an exact decimal.
+        LiteralValue::Double(number) => Value::from(*number.inner()).number()?.into(),
+        LiteralValue::String(text) => text.inner().into(),
+        LiteralValue::Bytes(_) => return Err("bytes are not supported".into()),
+    };
+    Ok(evaluator(move |_| Ok(value.clone())))
+}
+
+/// Returns the evaluator of `condition ? if_true : if_false`. An empty condition counts as false.
+fn conditional(condition: Evaluator, if_true: Evaluator, if_false: Evaluator) -> Evaluator {
+    evaluator(move |frame| {
+        if condition(frame)?.to_bool()? == Some(true) {
+            if_true(frame)
+        } else {
+            if_false(frame)
+        }
+    })
+}
+
+/// Returns the evaluator of `&&` or `||`. `deciding_value` is the value of an operand that decides
+/// the result: false for `&&`, and true for `||`.
+///
+/// As in CEL, a deciding operand outweighs an error in any other operand. If no operand decides,
+/// the result is the first error, or else null if any operand is empty.
+fn short_circuit(operands: Vec<Evaluator>, deciding_value: bool) -> Evaluator {
+    evaluator(move |frame| {
+        let mut first_error = None;
+        let mut has_empty_operand = false;
+        for operand in &operands {
+            match operand(frame).and_then(|value| Ok(value.to_bool()?)) {
+                Ok(Some(boolean)) if boolean == deciding_value => return Ok(boolean.into()),
+                Ok(Some(_)) => {}
+                Ok(None) => has_empty_operand = true,
+                Err(error) => first_error = first_error.or(Some(error)),
+            }
+        }
+        match first_error {
+            Some(error) => Err(error),
+            None if has_empty_operand => Ok(Value::Null),
+            None => Ok(Value::Bool(!deciding_value)),
+        }
+    })
+}
+
+/// Returns the evaluator of `text.matches(pattern)`. The pattern is compiled once, so it must be a
+/// constant.
+fn regex_match(text: Evaluator, pattern: &IdedExpr) -> Result<Evaluator, String> {
+    let pattern =
+        constant_text(pattern).ok_or("the pattern of `matches` must be text within quotes")?;
+    let regex = regex_lite::Regex::new(pattern)
+        .map_err(|error| format!("the pattern is not valid: {error}"))?;
+    Ok(evaluator(move |frame| {
+        Ok(regex.is_match(&text(frame)?.text()).into())
+    }))
+}
+
+/// Returns the evaluator of a call of an ordinary function, which evaluates all of its arguments.
+/// `trees` holds the syntax trees of the same arguments.
+fn function_call(
+    name: &str,
+    arguments: Vec<Evaluator>,
+    trees: &[&IdedExpr],
+) -> Result<Evaluator, String> {
+    let function = functions::find(name, arguments.len())?;
+    let constants: Vec<_> = trees.iter().copied().map(constant_text).collect();
+    functions::check_constant_arguments(name, function, &constants)?;
+    Ok(evaluator(move |frame| {
+        let values = arguments
+            .iter()
+            .map(|argument| argument(frame))
+            .collect::<Result<Vec<_>, _>>()?;
+        Ok(function(&values)?)
+    }))
 }

@@ -1,4 +1,7 @@
-//! The functions. `a.f(b)` is the same as `f(a, b)`.
+//! The functions and unary operators that an expression can call.
+//!
+//! `a.f(b)` is the same as `f(a, b)`, so a value before a dot is a function's first argument. A
+//! function that needs a number or a time gives null for an empty value.
 
 use std::fmt::Write;
 use std::ops::RangeInclusive;
@@ -10,14 +13,17 @@ use panewise::io::Locale;
 use panewise::time::{Spelling, Timestamp, Zone};
 use rust_decimal::{Decimal, RoundingStrategy};
 
-use crate::length::Length;
-use crate::mistake::unknown;
+use crate::duration::FixedDuration;
+use crate::errors::unknown_name;
 use crate::value::Value;
 
-type Outcome = Result<Value, String>;
-type Function = fn(&[Value]) -> Outcome;
+/// A function's value, or a message that says why the function has no value.
+type CallResult = Result<Value, String>;
+/// The implementation of a function. The caller has already checked the number of arguments.
+type Implementation = fn(&[Value]) -> CallResult;
 
-pub(super) const GIVE_TEXT: [&str; 6] = [
+/// The functions that always give text, apart from `string`.
+pub(super) const TEXT_FUNCTIONS: [&str; 6] = [
     "lowerAscii",
     "upperAscii",
     "trim",
@@ -26,267 +32,376 @@ pub(super) const GIVE_TEXT: [&str; 6] = [
     "formatTime",
 ];
 
-const LAST_SECOND: i64 = 253_402_300_799;
+/// The last second of the year 9999, in seconds since the Unix epoch.
+const MAX_EPOCH_SECONDS: i64 = 253_402_300_799;
+const MICROS_PER_SECOND: i64 = 1_000_000;
+const MICROS_PER_MILLI: i64 = 1000;
 
-/// Each with its number of arguments.
-const FUNCTIONS: &[(&str, RangeInclusive<usize>, Function)] = &[
-    (names::LOGICAL_NOT, 1..=1, |a| {
-        Ok(a[0].truth()?.map_or(Value::Null, |truth| (!truth).into()))
-    }),
-    (names::NEGATE, 1..=1, |a| {
-        numeric(&a[0], |number| Ok((Decimal::ZERO - number).into()))
-    }),
-    (names::NOT_STRICTLY_FALSE, 1..=1, |a| {
-        Ok((a[0] != Value::Bool(false)).into())
-    }),
-    ("dyn", 1..=1, |a| Ok(a[0].clone())),
-    ("string", 1..=1, |a| made_of(a, &*a[0].text())),
-    ("isNumber", 1..=1, |a| Ok(a[0].number().is_ok().into())),
-    ("isTime", 1..=1, |a| Ok(a[0].time().is_ok().into())),
-    ("bool", 1..=1, |a| {
-        Ok(a[0].truth()?.map_or(Value::Null, Value::Bool))
-    }),
-    ("decimal", 1..=1, |a| {
-        numeric(&a[0], |number| Ok(number.into()))
-    }),
-    ("double", 1..=1, |a| {
-        numeric(&a[0], |number| Ok(float(number)))
-    }),
-    ("int", 1..=1, |a| match a[0].quantity()? {
-        Value::Time(time) => Ok(time.as_micros().div_euclid(1_000_000).into()),
-        other => numeric(&other, |number| Ok(number.trunc().normalize().into())),
-    }),
-    ("abs", 1..=1, |a| {
-        numeric(&a[0], |number| Ok(number.abs().into()))
-    }),
-    ("round", 1..=2, |a| {
-        numeric(&a[0], |number| {
-            round(number, a.get(1).map_or(Ok(0), whole)?)
-        })
-    }),
-    ("timestamp", 1..=1, |a| match a[0].number() {
-        Ok(seconds) if seconds.abs() > LAST_SECOND.into() => Err(format!(
-            "{} seconds are beyond the year 9999; for milliseconds, use `timestamp_ms(…)`",
-            a[0].quoted()
-        )),
-        Ok(seconds) => a[0]
-            .check_not_date()
-            .and_then(|()| since_epoch(seconds, 1_000_000)),
-        Err(_) if a[0].is_empty() => Ok(Value::Null),
-        Err(_) => a[0].time().map(Value::Time),
-    }),
-    ("timestamp_ms", 1..=1, |a| {
-        numeric(&a[0], |millis| since_epoch(millis, 1000))
-    }),
-    ("duration", 1..=1, |a| {
-        if a[0].is_empty() {
-            Ok(Value::Null)
-        } else {
-            duration(&a[0].text())
-        }
-    }),
-    ("getFullYear", 1..=2, |a| {
-        part(a, None, |time| time.year().into())
-    }),
-    ("getMonth", 1..=2, |a| {
-        part(a, None, |time| time.month0().into())
-    }),
-    ("getDate", 1..=2, |a| {
-        part(a, None, |time| time.day().into())
-    }),
-    ("getDayOfWeek", 1..=2, |a| {
-        part(a, None, |time| time.weekday().num_days_from_sunday().into())
-    }),
-    ("getHours", 1..=2, |a| {
-        part(a, Some(3600), |time| time.hour().into())
-    }),
-    ("getMinutes", 1..=2, |a| {
-        part(a, Some(60), |time| time.minute().into())
-    }),
-    ("getSeconds", 1..=2, |a| {
-        part(a, Some(1), |time| time.second().into())
-    }),
-    ("formatTime", 2..=3, format_time),
-    ("size", 1..=1, |a| {
-        let size = match &a[0] {
-            Value::List(items) => items.len(),
-            Value::Map(row) => row.fields.len(),
-            other => other.text().chars().count(),
-        };
-        Ok((size as u64).into())
-    }),
-    ("contains", 2..=2, |a| {
-        Ok(a[0].text().contains(&*a[1].text()).into())
-    }),
-    ("startsWith", 2..=2, |a| {
-        Ok(a[0].text().starts_with(&*a[1].text()).into())
-    }),
-    ("endsWith", 2..=2, |a| {
-        Ok(a[0].text().ends_with(&*a[1].text()).into())
-    }),
-    ("lowerAscii", 1..=1, |a| {
-        made_of(a, a[0].text().to_ascii_lowercase())
-    }),
-    ("upperAscii", 1..=1, |a| {
-        made_of(a, a[0].text().to_ascii_uppercase())
-    }),
-    ("trim", 1..=1, |a| made_of(a, a[0].text().trim())),
-    ("replace", 3..=3, replace),
-    ("split", 2..=2, |a| {
-        made_of(
-            a,
-            Value::List(a[0].text().split(&*a[1].text()).map(Value::from).collect()),
-        )
-    }),
-    ("substring", 2..=3, |a| {
-        let (start, end) = (whole(&a[1])?, a.get(2).map_or(Ok(u32::MAX), whole)?);
-        made_of(
-            a,
-            String::from_iter(a[0].text().chars().take(end as usize).skip(start as usize)),
-        )
-    }),
-];
+/// An entry of [`FUNCTIONS`].
+struct Function {
+    name: &'static str,
+    /// The allowed numbers of arguments.
+    arity: RangeInclusive<usize>,
+    implementation: Implementation,
+}
 
-pub(super) fn find(name: &str, count: usize) -> Result<Function, String> {
-    let known = FUNCTIONS
-        .iter()
-        .map(|(name, ..)| *name)
-        .filter(|name| name.starts_with(char::is_alphabetic) && *name != "dyn");
-    match FUNCTIONS.iter().find(|(own, ..)| *own == name) {
-        Some((_, counts, function)) if counts.contains(&count) => Ok(*function),
-        Some((_, counts, _)) => Err(format!(
-            "`{name}` takes from {} to {} values, counting one before a dot, and has {count}",
-            counts.start(),
-            counts.end()
-        )),
-        None => Err(unknown(
-            "function",
-            name,
-            known.chain(["coalesce", "matches"]),
-        )),
+const fn function(
+    name: &'static str,
+    arity: RangeInclusive<usize>,
+    implementation: Implementation,
+) -> Function {
+    Function {
+        name,
+        arity,
+        implementation,
     }
 }
 
-/// Finds a mistake in a zone, a pattern or a duration before any row is blamed for it.
-pub(super) fn try_out(name: &str, apply: Function, known: &[Option<&str>]) -> Result<(), String> {
-    let stand_ins: &[Value] = match name {
+/// All functions but `coalesce` and `matches`, which the compiler handles itself.
+const FUNCTIONS: &[Function] = &[
+    // Unary operators.
+    function(names::LOGICAL_NOT, 1..=1, |args| {
+        Ok(args[0]
+            .to_bool()?
+            .map_or(Value::Null, |boolean| (!boolean).into()))
+    }),
+    function(names::NEGATE, 1..=1, |args| {
+        map_number(&args[0], |number| Ok((Decimal::ZERO - number).into()))
+    }),
+    // The parser uses this operator in the loop conditions of `all` and `exists`.
+    function(names::NOT_STRICTLY_FALSE, 1..=1, |args| {
+        Ok((args[0] != Value::Bool(false)).into())
+    }),
+    // A job file's variables are substituted as `dyn('value')`.
+    function("dyn", 1..=1, |args| Ok(args[0].clone())),
+    // Conversions and numbers.
+    function("string", 1..=1, |args| text_result(args, &*args[0].text())),
+    function("isNumber", 1..=1, |args| {
+        Ok(args[0].number().is_ok().into())
+    }),
+    function("isTime", 1..=1, |args| Ok(args[0].time().is_ok().into())),
+    function("bool", 1..=1, |args| {
+        Ok(args[0].to_bool()?.map_or(Value::Null, Value::Bool))
+    }),
+    function("decimal", 1..=1, |args| {
+        map_number(&args[0], |number| Ok(number.into()))
+    }),
+    function("double", 1..=1, |args| {
+        map_number(&args[0], |number| Ok(Value::nearest_float(number)))
+    }),
+    function("int", 1..=1, int),
+    function("abs", 1..=1, |args| {
+        map_number(&args[0], |number| Ok(number.abs().into()))
+    }),
+    function("round", 1..=2, round),
+    // Times and durations.
+    function("timestamp", 1..=1, timestamp),
+    function("timestamp_ms", 1..=1, |args| {
+        map_number(&args[0], |millis| {
+            time_since_epoch(millis, MICROS_PER_MILLI)
+        })
+    }),
+    function("duration", 1..=1, duration),
+    function("getFullYear", 1..=2, |args| {
+        date_part(args, |time| time.year().into())
+    }),
+    function("getMonth", 1..=2, |args| {
+        date_part(args, |time| time.month0().into())
+    }),
+    function("getDate", 1..=2, |args| {
+        date_part(args, |time| time.day().into())
+    }),
+    function("getDayOfWeek", 1..=2, |args| {
+        date_part(args, |time| time.weekday().num_days_from_sunday().into())
+    }),
+    function("getHours", 1..=2, |args| {
+        time_part(args, 3600, |time| time.hour().into())
+    }),
+    function("getMinutes", 1..=2, |args| {
+        time_part(args, 60, |time| time.minute().into())
+    }),
+    function("getSeconds", 1..=2, |args| {
+        time_part(args, 1, |time| time.second().into())
+    }),
+    function("formatTime", 2..=3, format_time),
+    // Text and lists.
+    function("size", 1..=1, size),
+    function("contains", 2..=2, |args| {
+        Ok(args[0].text().contains(&*args[1].text()).into())
+    }),
+    function("startsWith", 2..=2, |args| {
+        Ok(args[0].text().starts_with(&*args[1].text()).into())
+    }),
+    function("endsWith", 2..=2, |args| {
+        Ok(args[0].text().ends_with(&*args[1].text()).into())
+    }),
+    function("lowerAscii", 1..=1, |args| {
+        text_result(args, args[0].text().to_ascii_lowercase())
+    }),
+    function("upperAscii", 1..=1, |args| {
+        text_result(args, args[0].text().to_ascii_uppercase())
+    }),
+    function("trim", 1..=1, |args| {
+        text_result(args, args[0].text().trim())
+    }),
+    function("replace", 3..=3, replace),
+    function("split", 2..=2, split),
+    function("substring", 2..=3, substring),
+];
+
+/// Returns the function that has this name. Fails if there is no such function, or if the function
+/// does not take `argument_count` arguments.
+pub(super) fn find(name: &str, argument_count: usize) -> Result<Implementation, String> {
+    let Some(function) = FUNCTIONS.iter().find(|function| function.name == name) else {
+        // Operators and `dyn` are not suggested, since nobody calls them by name.
+        let known = FUNCTIONS
+            .iter()
+            .map(|function| function.name)
+            .filter(|name| name.starts_with(char::is_alphabetic) && *name != "dyn")
+            .chain(["coalesce", "matches"]);
+        return Err(unknown_name("function", name, known));
+    };
+    if !function.arity.contains(&argument_count) {
+        return Err(format!(
+            "`{name}` takes from {} to {} values, counting any value before a dot, but is given \
+             {argument_count}",
+            function.arity.start(),
+            function.arity.end()
+        ));
+    }
+    Ok(function.implementation)
+}
+
+/// Checks a constant time zone, time pattern or duration by calling the function once. A mistake in
+/// such a constant is then reported before the job runs, and is not blamed on a row.
+///
+/// `constants` has the text of each constant argument. A valid placeholder stands in for each other
+/// argument.
+pub(super) fn check_constant_arguments(
+    name: &str,
+    implementation: Implementation,
+    constants: &[Option<&str>],
+) -> Result<(), String> {
+    let placeholders: &[Value] = match name {
         "duration" => &[Value::Null],
         "formatTime" => &[Timestamp::EPOCH.into(), "".into(), "UTC".into()],
         _ if name.starts_with("get") => &[Timestamp::EPOCH.into(), "UTC".into()],
         _ => return Ok(()),
     };
-    let arguments = known
+    let args: Vec<Value> = constants
         .iter()
-        .zip(stand_ins)
-        .map(|(text, other)| text.map_or(other.clone(), Value::from));
-    apply(&Vec::from_iter(arguments)).map(drop)
+        .zip(placeholders)
+        .map(|(constant, placeholder)| constant.map_or(placeholder.clone(), Value::from))
+        .collect();
+    implementation(&args)?;
+    Ok(())
 }
 
-fn duration(text: &str) -> Outcome {
-    let (sign, length) = text
-        .strip_prefix('-')
-        .map_or((1, text), |length| (-1, length));
-    let Length(length) = String::from(length).try_into()?;
+/// Converts a value to a number and applies a function to the number. An empty value gives null.
+fn map_number(value: &Value, apply: impl FnOnce(Decimal) -> CallResult) -> CallResult {
+    if value.is_empty() {
+        return Ok(Value::Null);
+    }
+    apply(value.number()?)
+}
+
+/// Converts an argument that is a count or a position.
+fn to_unsigned(value: &Value) -> Result<u32, String> {
+    let number = value.number()?;
+    match u32::try_from(number) {
+        Ok(unsigned) if number.is_integer() => Ok(unsigned),
+        _ => Err(format!(
+            "{} is not a whole number from 0 up",
+            value.quoted()
+        )),
+    }
+}
+
+/// Evaluates `int(value)`: a number without its decimals, or a time as seconds since the epoch.
+fn int(args: &[Value]) -> CallResult {
+    match args[0].to_quantity()? {
+        Value::Time(time) => Ok(time.as_micros().div_euclid(MICROS_PER_SECOND).into()),
+        other => map_number(&other, |number| Ok(number.trunc().normalize().into())),
+    }
+}
+
+/// Evaluates `round(number, decimals)`. Halves round away from zero, and `decimals` defaults to 0.
+fn round(args: &[Value]) -> CallResult {
+    map_number(&args[0], |number| {
+        let decimals = match args.get(1) {
+            Some(decimals) => to_unsigned(decimals)?,
+            None => 0,
+        };
+        let mut rounded =
+            number.round_dp_with_strategy(decimals, RoundingStrategy::MidpointAwayFromZero);
+        // Pad with zeros, so that `round(1.5, 2)` is 1.50.
+        rounded.rescale(decimals.min(Decimal::MAX_SCALE));
+        // A result of zero must not print as -0.
+        rounded.set_sign_negative(rounded.mantissa() < 0);
+        Ok(rounded.into())
+    })
+}
+
+/// Evaluates `timestamp(value)`, where the value is seconds since the epoch or the text of a time.
+fn timestamp(args: &[Value]) -> CallResult {
+    let value = &args[0];
+    match value.number() {
+        Ok(seconds) if seconds.abs() > MAX_EPOCH_SECONDS.into() => Err(format!(
+            "{} seconds are beyond the year 9999; for milliseconds, use `timestamp_ms(…)`",
+            value.quoted()
+        )),
+        Ok(seconds) => {
+            value.check_not_compact_date()?;
+            time_since_epoch(seconds, MICROS_PER_SECOND)
+        }
+        Err(_) if value.is_empty() => Ok(Value::Null),
+        Err(_) => value.time().map(Value::Time),
+    }
+}
+
+/// Returns the time that is `count` units after the Unix epoch, rounded down to a microsecond.
+fn time_since_epoch(count: Decimal, micros_per_unit: i64) -> CallResult {
+    let micros = count
+        .checked_mul(micros_per_unit.into())
+        .and_then(|micros| micros.floor().try_into().ok())
+        .ok_or_else(|| format!("`{count}` is too large for a time"))?;
+    Ok(Timestamp::from_micros(micros).into())
+}
+
+/// Evaluates `duration(text)`, where the text is such as `90s` or `-1h`.
+fn duration(args: &[Value]) -> CallResult {
+    if args[0].is_empty() {
+        return Ok(Value::Null);
+    }
+    let text = args[0].text();
+    let (sign, unsigned) = match text.strip_prefix('-') {
+        Some(unsigned) => (-1, unsigned),
+        None => (1, &*text),
+    };
+    let FixedDuration(length) = String::from(unsigned).try_into()?;
     let micros = i64::try_from(length.as_micros()).map_err(|_| format!("`{text}` is too long"))?;
     Ok(Value::Duration(sign * micros))
 }
 
-pub(crate) fn float(number: Decimal) -> Value {
-    number.to_string().parse().unwrap_or(f64::NAN).into()
-}
-
-fn made_of(arguments: &[Value], text: impl Into<Value>) -> Outcome {
-    Ok(text.into().made_of(arguments))
-}
-
-fn replace(arguments: &[Value]) -> Outcome {
-    let [text, old, new] = [0, 1, 2].map(|at| arguments[at].text());
-    let mut replaced = Value::from(text.replace(&*old, &new)).made_of(arguments);
-    if let (Value::Text(_, locale), ",", ".") = (&mut replaced, &*old, &*new) {
-        // Its points now mark decimals, if it had a comma to become one.
-        locale.decimal_comma &= !text.contains(',');
-    }
-    Ok(replaced)
-}
-
-fn numeric(value: &Value, apply: impl FnOnce(Decimal) -> Outcome) -> Outcome {
-    if value.is_empty() {
-        Ok(Value::Null)
-    } else {
-        apply(value.number()?)
-    }
-}
-
-fn whole(value: &Value) -> Result<u32, String> {
-    let whole = Some(value.number()?)
-        .filter(Decimal::is_integer)
-        .and_then(|number| number.try_into().ok());
-    whole.ok_or_else(|| format!("{} is not a whole number from 0 up", value.quoted()))
-}
-
-fn round(number: Decimal, decimals: u32) -> Outcome {
-    let mut rounded =
-        number.round_dp_with_strategy(decimals, RoundingStrategy::MidpointAwayFromZero);
-    rounded.rescale(decimals.min(Decimal::MAX_SCALE));
-    rounded.set_sign_negative(rounded.mantissa() < 0);
-    Ok(rounded.into())
-}
-
-fn since_epoch(count: Decimal, micros: i64) -> Outcome {
-    let micros = count
-        .checked_mul(micros.into())
-        .and_then(|micros| micros.floor().try_into().ok());
-    micros
-        .map(|micros| Timestamp::from_micros(micros).into())
-        .ok_or_else(|| format!("`{count}` is too large for a time"))
-}
-
-/// The zone that is named, or else the time's own or UTC, and what its clocks show.
-fn local(time: &Value, zone: Option<&Value>) -> Result<(Zone, DateTime<FixedOffset>), String> {
-    let zone = match (zone, time.locale().times.zone) {
-        (None, Some(own)) => own,
-        (name, _) => name
-            .map_or("UTC".into(), Value::text)
-            .parse::<Zone>()
-            .map_err(|error| error.to_string())?,
+/// Returns the zone that an argument names. Without that argument, returns the zone of the time's
+/// locale, or else UTC.
+fn resolve_zone(time: &Value, zone_argument: Option<&Value>) -> Result<Zone, String> {
+    let name = match (zone_argument, time.locale().times.zone) {
+        (Some(name), _) => name.text(),
+        (None, Some(zone)) => return Ok(zone),
+        (None, None) => "UTC".into(),
     };
-    Ok((
-        zone,
-        zone.local(time.time()?)
-            .ok_or_else(|| format!("{} is beyond the calendar", time.quoted()))?,
-    ))
+    name.parse::<Zone>().map_err(|error| error.to_string())
 }
 
-/// A part of a time, or a whole duration in units of so many seconds.
-fn part(arguments: &[Value], unit: Option<i64>, of: fn(DateTime<FixedOffset>) -> i64) -> Outcome {
-    match (&arguments[0], unit) {
-        (value, _) if value.is_empty() => Ok(Value::Null),
-        (Value::Duration(micros), Some(seconds)) => Ok((micros / 1_000_000 / seconds).into()),
-        (time, _) => local(time, arguments.get(1)).map(|(_, local)| of(local).into()),
+/// Converts a value to the local date and time in `zone`.
+fn local_time(time: &Value, zone: Zone) -> Result<DateTime<FixedOffset>, String> {
+    zone.local(time.time()?)
+        .ok_or_else(|| format!("{} is outside the range of the calendar", time.quoted()))
+}
+
+/// Evaluates a call such as `getMonth(time, zone)`, by applying `extract` to the local time.
+fn date_part(args: &[Value], extract: fn(DateTime<FixedOffset>) -> i64) -> CallResult {
+    let time = &args[0];
+    if time.is_empty() {
+        return Ok(Value::Null);
+    }
+    let zone = resolve_zone(time, args.get(1))?;
+    Ok(extract(local_time(time, zone)?).into())
+}
+
+/// Evaluates a call such as `getHours(value, zone)`. A time is treated as in [`date_part`]. A
+/// duration gives its total length in whole units of `unit_seconds`.
+fn time_part(
+    args: &[Value],
+    unit_seconds: i64,
+    extract: fn(DateTime<FixedOffset>) -> i64,
+) -> CallResult {
+    match args[0] {
+        Value::Duration(micros) => Ok((micros / MICROS_PER_SECOND / unit_seconds).into()),
+        _ => date_part(args, extract),
     }
 }
 
-/// The text is in the zone whose clocks it shows.
-fn format_time(arguments: &[Value]) -> Outcome {
-    let (time, pattern, mut text) = (&arguments[0], &arguments[1], CompactString::default());
+/// Evaluates `formatTime(time, pattern, zone)`. The text keeps the zone in its locale, so that a
+/// later step reads the text as a time in that zone.
+fn format_time(args: &[Value]) -> CallResult {
+    let time = &args[0];
+    let pattern = &args[1];
+    let mut text = CompactString::default();
     if time.is_empty() {
         return Ok(text.into());
     }
-    let (zone, local) = local(time, arguments.get(2))?;
+    let zone = resolve_zone(time, args.get(2))?;
+    let local = local_time(time, zone)?;
     write!(text, "{}", local.format(&pattern.text())).map_err(|_| {
         format!(
             "{} is not a pattern such as `%Y-%m-%d %H:%M`",
             pattern.quoted()
         )
     })?;
-    Ok(Value::Text(
-        text,
-        Locale {
-            times: Spelling {
-                dates: None,
-                zone: Some(zone),
-            },
-            decimal_comma: false,
+    let locale = Locale {
+        times: Spelling {
+            dates: None,
+            zone: Some(zone),
         },
-    ))
+        decimal_comma: false,
+    };
+    Ok(Value::Text(text, locale))
+}
+
+/// Returns text that a function has computed, in the locale of the function's arguments.
+fn text_result(args: &[Value], text: impl Into<Value>) -> CallResult {
+    Ok(text.into().with_locale_of(args))
+}
+
+/// Evaluates `size(value)`: the number of items, fields or characters.
+fn size(args: &[Value]) -> CallResult {
+    let size = match &args[0] {
+        Value::List(items) => items.len(),
+        Value::Map(row) => row.fields.len(),
+        other => other.text().chars().count(),
+    };
+    Ok((size as u64).into())
+}
+
+/// Evaluates `replace(text, old, new)`.
+fn replace(args: &[Value]) -> CallResult {
+    let text = args[0].text();
+    let old = args[1].text();
+    let new = args[2].text();
+    let mut replaced = Value::from(text.replace(&*old, &new)).with_locale_of(args);
+    // Once a decimal comma has been replaced with a point, the point marks the decimals.
+    let comma_became_point = old == "," && new == "." && text.contains(',');
+    if comma_became_point && let Value::Text(_, locale) = &mut replaced {
+        locale.decimal_comma = false;
+    }
+    Ok(replaced)
+}
+
+/// Evaluates `split(text, separator)`.
+fn split(args: &[Value]) -> CallResult {
+    let pieces = args[0]
+        .text()
+        .split(&*args[1].text())
+        .map(Value::from)
+        .collect();
+    text_result(args, Value::List(pieces))
+}
+
+/// Evaluates `substring(text, start, end)`. Positions count characters from 0, and `end` is
+/// exclusive and optional.
+fn substring(args: &[Value]) -> CallResult {
+    let start = to_unsigned(&args[1])?;
+    let end = match args.get(2) {
+        Some(end) => to_unsigned(end)?,
+        None => u32::MAX,
+    };
+    let text: String = args[0]
+        .text()
+        .chars()
+        .take(end as usize)
+        .skip(start as usize)
+        .collect();
+    text_result(args, text)
 }

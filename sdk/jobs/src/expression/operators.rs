@@ -1,151 +1,183 @@
-//! The binary operators.
+//! The binary operators of expressions, and access to fields.
+//!
+//! Every field of a CSV file is text, so an operator must decide whether text stands for itself, a
+//! number or a time. A [`TextHint`] from the expression's syntax guides that decision. A *quantity*
+//! is a number, a time or a duration.
 
 use std::cmp::Ordering;
+use std::mem::discriminant;
 
 use cel::common::ast::operators as names;
 use panewise::io::Locale;
 use panewise::time::Timestamp;
 use rust_decimal::Decimal;
 
-use super::Fault;
-use crate::mistake::unknown;
+use super::EvalError;
+use crate::errors::unknown_name;
 use crate::row::Row;
-use crate::value::Value;
-use crate::value::Value::{Duration, List, Map, Null, Number, Text, Time};
+use crate::value::Value::{Bool, Duration, List, Map, Null, Number, Text, Time};
+use crate::value::{Value, has_leading_zero};
 
-/// Whether an operand is text whatever the row holds.
+/// The evidence in an expression's syntax that an operand is text, from weakest to strongest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Textual {
-    No,
-    /// It is within quotes or made of other text, and may yet stand for a time, or in `<` for a number.
-    Quoted,
-    /// `string` has made it text.
-    Stated,
+pub(super) enum TextHint {
+    /// The syntax gives no evidence, as when both operands are fields.
+    None,
+    /// An operand is a text literal, or the result of a text function such as `trim`. The text may
+    /// still be compared as a time, and `<` and the like may still compare it as a number.
+    Implicit,
+    /// An operand is the result of `string(…)`, so two texts are compared only as text.
+    Explicit,
 }
 
-type Operator = fn(&Value, &Value, Textual) -> Result<Value, Fault>;
+/// The implementation of a binary operator.
+type BinaryOperator = fn(&Value, &Value, TextHint) -> Result<Value, EvalError>;
 
-pub(super) fn binary(name: &str) -> Option<Operator> {
+/// Returns the binary operator that the parser calls `name`, if there is such an operator.
+pub(super) fn find_binary(name: &str) -> Option<BinaryOperator> {
     Some(match name {
-        names::EQUALS => |a, b, textual| Ok(equal(a, b, textual)?.into()),
-        names::NOT_EQUALS => |a, b, textual| Ok((!equal(a, b, textual)?).into()),
-        names::LESS => |a, b, textual| compare(a, b, textual, Ordering::is_lt),
-        names::LESS_EQUALS => |a, b, textual| compare(a, b, textual, Ordering::is_le),
-        names::GREATER => |a, b, textual| compare(a, b, textual, Ordering::is_gt),
-        names::GREATER_EQUALS => |a, b, textual| compare(a, b, textual, Ordering::is_ge),
-        names::ADD => |a, b, textual| match (a, b) {
-            (List(a), List(b)) => Ok(List([&**a, b].concat().into())),
-            _ if textual != Textual::No => {
-                Ok(Value::from(a.text().into_owned() + &b.text()).made_of([a, b]))
-            }
-            _ => Ok(add(a, b, 1).map_err(|cause| cause + "; to join text, write `string(a) + b`")?),
-        },
-        names::SUBSTRACT => |a, b, _| Ok(add(a, b, -1)?),
+        names::EQUALS => |a, b, hint| Ok(equal(a, b, hint)?.into()),
+        names::NOT_EQUALS => |a, b, hint| Ok((!equal(a, b, hint)?).into()),
+        names::LESS => |a, b, hint| compare(a, b, hint, Ordering::is_lt),
+        names::LESS_EQUALS => |a, b, hint| compare(a, b, hint, Ordering::is_le),
+        names::GREATER => |a, b, hint| compare(a, b, hint, Ordering::is_gt),
+        names::GREATER_EQUALS => |a, b, hint| compare(a, b, hint, Ordering::is_ge),
+        names::ADD => plus,
+        names::SUBSTRACT => |a, b, _| Ok(add_quantities(a, b, -1)?),
         names::MULTIPLY => |a, b, _| arithmetic(a, b, Decimal::checked_mul),
         names::DIVIDE => |a, b, _| arithmetic(a, b, |a, b| Some(a.checked_div(b)?.normalize())),
         names::MODULO => |a, b, _| arithmetic(a, b, Decimal::checked_rem),
-        names::IN => |wanted, all, textual| {
-            let is_it = |item: &Value| equal(wanted, item, textual.max(Textual::Quoted));
-            Ok(all
-                .items()?
-                .iter()
-                .try_fold(false, |is_found, item| {
-                    is_it(item).map(|is_it| is_found || is_it)
-                })?
-                .into())
-        },
-        names::INDEX => |all, index, _| match all {
-            List(items) => {
-                let item = usize::try_from(index.number()?)
-                    .ok()
-                    .and_then(|index| items.get(index));
-                item.cloned().ok_or_else(|| {
-                    Fault::Missing(format!(
-                        "a list of {} has no item {}",
-                        items.len(),
-                        index.quoted()
-                    ))
-                })
-            }
-            _ => member(all, &index.text()).cloned(),
-        },
+        names::IN => is_in,
+        names::INDEX => |container, index, _| get_by_index(container, index),
         _ => return None,
     })
 }
 
-pub(super) fn field<'a>(row: &'a Row, name: &str) -> Result<&'a Value, Fault> {
+/// Returns a field of a row.
+pub(super) fn get_field<'a>(row: &'a Row, name: &str) -> Result<&'a Value, EvalError> {
     row.get(name)
-        .ok_or_else(|| Fault::Missing(unknown("field", name, row.names())))
+        .ok_or_else(|| EvalError::Missing(unknown_name("field", name, row.names())))
 }
 
-pub(super) fn member<'a>(outer: &'a Value, name: &str) -> Result<&'a Value, Fault> {
-    match outer {
-        Map(row) => field(row, name),
-        Null => Ok(outer),
-        _ => Err(format!("{} has no fields, and so no `{name}`", outer.quoted()).into()),
+/// Evaluates `parent.name`. Any field of null is null.
+pub(super) fn get_member<'a>(parent: &'a Value, name: &str) -> Result<&'a Value, EvalError> {
+    match parent {
+        Map(row) => get_field(row, name),
+        Null => Ok(parent),
+        _ => Err(format!("{} has no fields, and so no `{name}`", parent.quoted()).into()),
     }
 }
 
-/// Text that cannot be the number or time that it is held against is an error, so that `2,5` is not just unequal to 2.5.
-fn equal(a: &Value, b: &Value, textual: Textual) -> Result<bool, String> {
-    let is_number = |text: &str, value: &Value| {
-        !matches!(text.as_bytes(), [b'0', b'0'..=b'9', ..])
-            && !text.contains(['e', 'E'])
-            && value.number().is_ok()
+/// Evaluates `container[index]`, which is an item of a list or a field of a map.
+fn get_by_index(container: &Value, index: &Value) -> Result<Value, EvalError> {
+    let List(items) = container else {
+        return get_member(container, &index.text()).cloned();
     };
-    let is_time = |text: &str, value: &Value| {
-        text.as_bytes()
-            .windows(4)
-            .any(|year| year.iter().all(u8::is_ascii_digit))
-            && value.time().is_ok()
-    };
-    Ok(match (a, b) {
-        _ if a.is_empty() || b.is_empty() => a.is_empty() && b.is_empty(),
-        (Text(one, _), Text(other, _)) if textual == Textual::Stated || one == other => {
-            one == other
-        }
-        (Text(one, _), Text(other, _)) => {
-            let are_numbers = textual == Textual::No && is_number(one, a) && is_number(other, b);
-            let are_times = match (is_time(one, a), is_time(other, b)) {
-                (true, false) => b.is_like_date(),
-                (false, true) => a.is_like_date(),
-                (both, _) => both,
-            };
-            (are_numbers || are_times) && order(a, b)? == Some(Ordering::Equal)
-        }
-        (Value::Bool(_), _) | (_, Value::Bool(_)) => a.truth()? == b.truth()?,
-        (List(a), List(b)) => {
-            a.len() == b.len()
-                && a.iter().zip(&**b).try_fold(true, |all, (a, b)| {
-                    equal(a, b, textual).map(|this| all && this)
-                })?
-        }
-        (List(_) | Map(_), _) | (_, List(_) | Map(_)) => {
-            a.clone().canonical().grouped() == b.clone().canonical().grouped()
-        }
-        _ => order(a, b)? == Some(Ordering::Equal),
-    })
+    let position = usize::try_from(index.number()?).ok();
+    match position.and_then(|position| items.get(position)) {
+        Some(item) => Ok(item.clone()),
+        None => Err(EvalError::Missing(format!(
+            "a list of length {} has no item {}",
+            items.len(),
+            index.quoted()
+        ))),
+    }
 }
 
-/// Text without a zone of its own, as in an expression, has that of the text beside it.
-fn beside(value: &Value, other: &Value) -> Result<Value, String> {
+/// Evaluates `wanted in container`. The items count as text literals, so two texts are not compared
+/// as numbers. Every item is compared, so that an error does not depend on the order of the items.
+fn is_in(wanted: &Value, container: &Value, hint: TextHint) -> Result<Value, EvalError> {
+    let hint = hint.max(TextHint::Implicit);
+    let mut is_found = false;
+    for item in container.items()?.iter() {
+        if equal(wanted, item, hint)? {
+            is_found = true;
+        }
+    }
+    Ok(is_found.into())
+}
+
+/// Evaluates `a == b`.
+///
+/// Text that is compared with a number or a time must convert to that type. Otherwise the
+/// comparison fails, so that `2,5` is not silently unequal to 2.5.
+fn equal(a: &Value, b: &Value, hint: TextHint) -> Result<bool, String> {
+    match (a, b) {
+        _ if a.is_empty() || b.is_empty() => Ok(a.is_empty() && b.is_empty()),
+        (Text(a_text, _), Text(b_text, _)) if a_text == b_text => Ok(true),
+        (Text(..), Text(..)) if hint == TextHint::Explicit => Ok(false),
+        // Different texts can still be two spellings of one number or one time.
+        (Text(..), Text(..)) => {
+            let are_numbers = hint == TextHint::None && spells_number(a) && spells_number(b);
+            let are_times = match (spells_time(a), spells_time(b)) {
+                (true, true) => true,
+                (true, false) => b.looks_like_date(),
+                (false, true) => a.looks_like_date(),
+                (false, false) => false,
+            };
+            Ok((are_numbers || are_times) && order_quantities(a, b)? == Some(Ordering::Equal))
+        }
+        (Bool(_), _) | (_, Bool(_)) => Ok(a.to_bool()? == b.to_bool()?),
+        (List(a_items), List(b_items)) => lists_equal(a_items, b_items, hint),
+        (List(_) | Map(_), _) | (_, List(_) | Map(_)) => {
+            let as_key = |value: &Value| value.clone().into_canonical().to_group_key();
+            Ok(as_key(a) == as_key(b))
+        }
+        _ => Ok(order_quantities(a, b)? == Some(Ordering::Equal)),
+    }
+}
+
+/// Compares two lists item by item. An error in any pair of items fails the comparison, even after
+/// an unequal pair.
+fn lists_equal(a_items: &[Value], b_items: &[Value], hint: TextHint) -> Result<bool, String> {
+    if a_items.len() != b_items.len() {
+        return Ok(false);
+    }
+    let mut are_equal = true;
+    for (a, b) in a_items.iter().zip(b_items) {
+        if !equal(a, b, hint)? {
+            are_equal = false;
+        }
+    }
+    Ok(are_equal)
+}
+
+/// Returns whether text is a number, and is not likely to be an identifier such as `007` or `1e5`.
+fn spells_number(value: &Value) -> bool {
+    let text = value.text();
+    !has_leading_zero(&text) && !text.contains(['e', 'E']) && value.number().is_ok()
+}
+
+/// Returns whether text is a time that has a four-digit year.
+fn spells_time(value: &Value) -> bool {
+    let text = value.text();
+    let has_year = text
+        .as_bytes()
+        .windows(4)
+        .any(|run| run.iter().all(u8::is_ascii_digit));
+    has_year && value.time().is_ok()
+}
+
+/// Converts `value` to a quantity in order to compare it with `other`. Text that has no locale,
+/// such as a literal, takes the time zone and the date order of `other`.
+fn quantity_to_compare(value: &Value, other: &Value) -> Result<Value, String> {
     match value {
-        Text(text, own) if *own == Locale::default() => Text(
-            text.clone(),
-            Locale {
+        Text(text, locale) if *locale == Locale::default() => {
+            let borrowed_locale = Locale {
                 decimal_comma: false,
                 ..other.locale()
-            },
-        )
-        .quantity(),
-        _ => value.quantity(),
+            };
+            Text(text.clone(), borrowed_locale).to_quantity()
+        }
+        _ => value.to_quantity(),
     }
 }
 
-fn order(a: &Value, b: &Value) -> Result<Option<Ordering>, String> {
-    match (beside(a, b)?, beside(b, a)?) {
+/// Orders two values as quantities of the same type. Returns `None` if either value is empty.
+fn order_quantities(a: &Value, b: &Value) -> Result<Option<Ordering>, String> {
+    match (quantity_to_compare(a, b)?, quantity_to_compare(b, a)?) {
         (Null, _) | (_, Null) => Ok(None),
-        (a, b) if std::mem::discriminant(&a) == std::mem::discriminant(&b) => Ok(Some(a.cmp(&b))),
+        (a, b) if discriminant(&a) == discriminant(&b) => Ok(Some(a.cmp(&b))),
         _ => Err(format!(
             "{} cannot be compared with {}",
             a.quoted(),
@@ -154,63 +186,82 @@ fn order(a: &Value, b: &Value) -> Result<Option<Ordering>, String> {
     }
 }
 
+/// Evaluates `<`, `<=`, `>` or `>=`, by applying `test` to the order of the operands. The result is
+/// null if either operand is empty.
 fn compare(
     a: &Value,
     b: &Value,
-    textual: Textual,
+    hint: TextHint,
     test: fn(Ordering) -> bool,
-) -> Result<Value, Fault> {
-    let order = match (a, b, textual) {
+) -> Result<Value, EvalError> {
+    let order = match (a, b, hint) {
         _ if a.is_empty() || b.is_empty() => None,
-        (Text(one, _), Text(other, _), Textual::Stated) => Some(one.cmp(other)),
-        (Text(one, _), Text(other, _), Textual::Quoted)
-            if beside(a, b).is_err() && beside(b, a).is_err() =>
+        (Text(a_text, _), Text(b_text, _), TextHint::Explicit) => Some(a_text.cmp(b_text)),
+        (Text(a_text, _), Text(b_text, _), TextHint::Implicit)
+            if quantity_to_compare(a, b).is_err() && quantity_to_compare(b, a).is_err() =>
         {
-            Some(one.cmp(other))
+            Some(a_text.cmp(b_text))
         }
-        _ => order(a, b)?,
+        _ => order_quantities(a, b)?,
     };
     Ok(order.map_or(Null, |order| test(order).into()))
 }
 
-fn add(a: &Value, b: &Value, sign: i64) -> Result<Value, String> {
-    let micros = |a: i64, b: i64| a.checked_add(b.checked_mul(sign)?);
-    let sum = match (a.quantity()?, b.quantity()?, sign) {
+/// Evaluates `a + b`, which joins two lists, joins text if the syntax hints at text, and otherwise
+/// adds quantities.
+fn plus(a: &Value, b: &Value, hint: TextHint) -> Result<Value, EvalError> {
+    if let (List(a_items), List(b_items)) = (a, b) {
+        return Ok(List([&**a_items, b_items].concat().into()));
+    }
+    if hint != TextHint::None {
+        let joined = a.text().into_owned() + &b.text();
+        return Ok(Value::from(joined).with_locale_of([a, b]));
+    }
+    add_quantities(a, b, 1)
+        .map_err(|cause| EvalError::Other(cause + "; to join text, write `string(a) + b`"))
+}
+
+/// Returns `a + b` if `sign` is 1, and `a - b` if `sign` is -1. The result is null if either
+/// operand is empty.
+fn add_quantities(a: &Value, b: &Value, sign: i64) -> Result<Value, String> {
+    let add_micros = |a: i64, b: i64| a.checked_add(b.checked_mul(sign)?);
+    let result = match (a.to_quantity()?, b.to_quantity()?, sign) {
         (Null, ..) | (_, Null, _) => Some(Null),
         (Number(a), Number(b), 1) => a.checked_add(b).map(Number),
         (Number(a), Number(b), _) => a.checked_sub(b).map(Number),
         (Time(time), Duration(length), _) | (Duration(length), Time(time), 1) => {
-            micros(time.as_micros(), length).map(|sum| Timestamp::from_micros(sum).into())
+            add_micros(time.as_micros(), length).map(|sum| Timestamp::from_micros(sum).into())
         }
-        (Time(a), Time(b), -1) => micros(a.as_micros(), b.as_micros()).map(Duration),
-        (Duration(a), Duration(b), _) => micros(a, b).map(Duration),
+        (Time(a), Time(b), -1) => add_micros(a.as_micros(), b.as_micros()).map(Duration),
+        (Duration(a), Duration(b), _) => add_micros(a, b).map(Duration),
         _ => None,
     };
-    sum.ok_or_else(|| {
-        format!(
-            "{} and {} have no {}",
-            a.quoted(),
-            b.quoted(),
-            if sign == 1 { "sum" } else { "difference" }
-        )
+    result.ok_or_else(|| {
+        let operation = if sign == 1 { "sum" } else { "difference" };
+        format!("{} and {} have no {operation}", a.quoted(), b.quoted())
     })
 }
 
+/// Evaluates `*`, `/` or `%` with `apply`, which returns `None` on overflow or division by zero.
+/// The result is null if either operand is empty.
 fn arithmetic(
     a: &Value,
     b: &Value,
     apply: fn(Decimal, Decimal) -> Option<Decimal>,
-) -> Result<Value, Fault> {
+) -> Result<Value, EvalError> {
     if a.is_empty() || b.is_empty() {
         return Ok(Null);
     }
-    let cause = || match b.number().is_ok_and(|b| b.is_zero()) {
-        true => format!("{} is divided by zero", a.quoted()),
-        false => format!(
+    let a_number = a.number()?;
+    let b_number = b.number()?;
+    let cause = match apply(a_number, b_number) {
+        Some(result) => return Ok(result.into()),
+        None if b_number.is_zero() => format!("{} is divided by zero", a.quoted()),
+        None => format!(
             "the result of {} and {} has over 28 digits",
             a.quoted(),
             b.quoted()
         ),
     };
-    Ok(apply(a.number()?, b.number()?).ok_or_else(cause)?.into())
+    Err(cause.into())
 }

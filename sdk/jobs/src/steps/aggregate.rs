@@ -1,4 +1,7 @@
-//! The fields of a `combine`: what each takes from a row, keeps and gives.
+//! The aggregates of a `combine` step, such as `count` and `sum`, and their accumulators.
+//!
+//! A value is added to an accumulator with a *weight*. The weight is 1 for a new value, and -1 for
+//! a value that is retracted.
 
 use std::collections::BTreeMap;
 use std::mem::discriminant;
@@ -7,13 +10,18 @@ use panewise::{Error, Result};
 use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
 
-use crate::expression::{Expression, Field, float};
+use crate::expression::{Expression, FromBareName};
 use crate::row::Row;
 use crate::value::Value;
 
+/// The number of bits in the mantissa of a [`Decimal`].
+const MANTISSA_BITS: u32 = 96;
+
+/// One of the `fields` of a `combine`. Every aggregate skips empty values.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Aggregate {
+    /// The number of rows, or the number of rows for which the expression is not empty or false.
     Count(Option<Expression>),
     Sum(Expression),
     Mean(Expression),
@@ -22,26 +30,31 @@ pub(super) enum Aggregate {
     CountDistinct(Expression),
 }
 
-impl Field for Aggregate {
-    fn of(bare: Expression) -> Option<Self> {
-        (&*bare.text == "count").then_some(Self::Count(None))
+impl FromBareName for Aggregate {
+    fn from_bare_name(name: Expression) -> Option<Self> {
+        match &*name.text {
+            "count" => Some(Self::Count(None)),
+            _ => None,
+        }
     }
 }
 
 impl Aggregate {
+    /// Returns the expression whose values are aggregated. A count of rows has none.
     pub(super) fn expression(&self) -> Option<&Expression> {
         match self {
-            Self::Count(of) => of.as_ref(),
-            Self::Sum(of)
-            | Self::Mean(of)
-            | Self::Min(of)
-            | Self::Max(of)
-            | Self::CountDistinct(of) => Some(of),
+            Self::Count(expression) => expression.as_ref(),
+            Self::Sum(expression)
+            | Self::Mean(expression)
+            | Self::Min(expression)
+            | Self::Max(expression)
+            | Self::CountDistinct(expression) => Some(expression),
         }
     }
 
+    /// Returns text such as `sum(price)`. Checkpoints store this text, so it must not change.
     pub(super) fn describe(&self) -> String {
-        let sort = match self {
+        let function = match self {
             Self::Count(_) => "count",
             Self::Sum(_) => "sum",
             Self::Mean(_) => "mean",
@@ -49,170 +62,197 @@ impl Aggregate {
             Self::Max(_) => "max",
             Self::CountDistinct(_) => "count_distinct",
         };
-        format!("{sort}({})", self.expression().map_or("", |of| &of.text))
+        let argument = self.expression().map_or("", |expression| &expression.text);
+        format!("{function}({argument})")
     }
 
-    pub(super) fn empty(&self) -> State {
+    pub(super) fn empty_accumulator(&self) -> Accumulator {
         match self {
-            Self::Count(_) => State::Count(0),
-            Self::Sum(_) | Self::Mean(_) => State::Sum(Vec::new()),
-            Self::Min(_) | Self::Max(_) => State::Best(Value::Null),
-            Self::CountDistinct(_) => State::Distinct(Tally::default()),
+            Self::Count(_) => Accumulator::Count(0),
+            Self::Sum(_) | Self::Mean(_) => Accumulator::Sum(Vec::new()),
+            Self::Min(_) | Self::Max(_) => Accumulator::Best(Value::Null),
+            Self::CountDistinct(_) => Accumulator::Distinct(ValueCounts::default()),
         }
     }
 
-    /// What a row gives it, which is null if the row is left out.
+    /// Returns the value that a row contributes, or null if the aggregate skips the row.
     pub(super) fn input(&self, row: &Row) -> Result<Value> {
         let Some(expression) = self.expression() else {
             return Ok(true.into());
         };
         expression.evaluate_as(row, |value| match self {
             _ if value.is_empty() => Ok(Value::Null),
-            Self::Count(_) => Ok(if value.text().eq_ignore_ascii_case("false") {
-                Value::Null
-            } else {
-                true.into()
-            }),
+            Self::Count(_) if value.text().eq_ignore_ascii_case("false") => Ok(Value::Null),
+            Self::Count(_) => Ok(true.into()),
             Self::Sum(_) | Self::Mean(_) => value.number().map(Value::Number),
-            Self::Min(_) | Self::Max(_) => value.quantity(),
-            Self::CountDistinct(_) => value.key().map(|key| key.grouped()),
+            Self::Min(_) | Self::Max(_) => value.to_quantity(),
+            Self::CountDistinct(_) => value.into_key().map(|key| key.to_group_key()),
         })
     }
 }
 
+/// The accumulator of one aggregate, for one key and window. Checkpoints store it.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum State {
+pub(super) enum Accumulator {
     Count(i64),
-    /// For each number of decimals, in order: how many values have that, and the sum of their digits. So nothing is rounded, and a
-    /// value that is retracted leaves no decimals behind.
-    Sum(Vec<(u32, i64, i128)>),
+    /// The state of `sum` or `mean`: one subtotal for each scale, in order of scale. Keeping the
+    /// scales apart means that nothing is rounded, and that retracting 0.125 does not leave the sum
+    /// with three decimals.
+    Sum(Vec<Subtotal>),
+    /// The least value for `min`, or the greatest value for `max`. Null before the first value.
     Best(Value),
-    /// It has met values of two sorts, of which neither is the greater.
+    /// The state of `min` or `max` after values that cannot be ordered, such as a number and a
+    /// time. Asking for the result is an error.
     Mixed,
-    Distinct(Tally),
+    Distinct(ValueCounts),
 }
 
-fn add_digits(totals: &mut Vec<(u32, i64, i128)>, (scale, count, digits): (u32, i64, i128)) {
-    match totals.binary_search_by_key(&scale, |total| total.0) {
-        Ok(at) if totals[at].1 + count == 0 => _ = totals.remove(at),
-        // Digits have 96 bits, so billions of the largest fit.
-        Ok(at) => {
-            totals[at] = (
-                scale,
-                totals[at].1 + count,
-                totals[at].2.wrapping_add(digits),
-            )
+/// The total of the numbers that have one scale, which is the number of digits after the point.
+///
+/// Checkpoints store this as a tuple of the scale, the count of such numbers, and the sum of their
+/// mantissas. A mantissa is all of a number's digits, as an integer.
+type Subtotal = (u32, i64, i128);
+
+/// Adds a subtotal to the subtotal of the same scale, and removes that if no number is left in it.
+fn add_subtotal(subtotals: &mut Vec<Subtotal>, added: Subtotal) {
+    let (scale, added_count, added_mantissas) = added;
+    match subtotals.binary_search_by_key(&scale, |&(scale, ..)| scale) {
+        Ok(index) => {
+            let (_, count, mantissas) = &mut subtotals[index];
+            *count += added_count;
+            // A mantissa has 96 bits, so billions of the largest mantissas fit without wrapping.
+            *mantissas = mantissas.wrapping_add(added_mantissas);
+            if *count == 0 {
+                subtotals.remove(index);
+            }
         }
-        Err(at) => totals.insert(at, (scale, count, digits)),
+        Err(index) => subtotals.insert(index, added),
     }
 }
 
-fn total(totals: &[(u32, i64, i128)]) -> Result<Decimal> {
-    let add = |sum: Decimal, &(mut scale, _, mut digits): &(u32, i64, i128)| {
-        while digits.unsigned_abs() >> 96 != 0 && scale > 0 {
-            (scale, digits) = (scale - 1, digits / 10);
-        }
-        let part = Decimal::try_from_i128_with_scale(digits, scale).ok()?;
-        let mut sum = sum.checked_add(part)?;
-        sum.rescale(scale.max(sum.scale()));
-        Some(sum)
-    };
-    totals.iter().try_fold(Decimal::ZERO, add).ok_or_else(|| {
+/// Returns the sum of all subtotals, with as many decimals as the most precise subtotal has.
+fn sum_subtotals(subtotals: &[Subtotal]) -> Result<Decimal> {
+    let overflow = || {
         Error::failed("a sum has over 28 digits before its point").help("divide the values first")
-    })
+    };
+    let mut sum = Decimal::ZERO;
+    for &(mut scale, _, mut mantissa) in subtotals {
+        // Drop decimals until the mantissa fits in a `Decimal`.
+        while mantissa.unsigned_abs() >> MANTISSA_BITS != 0 && scale > 0 {
+            scale -= 1;
+            mantissa /= 10;
+        }
+        let subtotal =
+            Decimal::try_from_i128_with_scale(mantissa, scale).map_err(|_| overflow())?;
+        sum = sum.checked_add(subtotal).ok_or_else(overflow)?;
+        sum.rescale(scale.max(sum.scale()));
+    }
+    Ok(sum)
 }
 
-impl State {
-    pub(super) fn add(&mut self, aggregate: &Aggregate, value: &Value, times: i64) {
-        // Of 1.5 and 1.50 the same one must win in any order.
-        let rank = |value: &Value| {
-            if let Value::Number(number) = value {
-                number.scale()
-            } else {
-                0
-            }
-        };
+/// Returns whether `candidate` should replace `best` as the result of `min` or `max`.
+fn is_better(aggregate: &Aggregate, candidate: &Value, best: &Value) -> bool {
+    let order = match aggregate {
+        Aggregate::Max(_) => candidate.cmp(best),
+        _ => best.cmp(candidate),
+    };
+    // Of equal numbers such as 1.5 and 1.50, the one with more decimals wins. The result then does
+    // not depend on the order of arrival.
+    let scale = |value: &Value| match value {
+        Value::Number(number) => number.scale(),
+        _ => 0,
+    };
+    order.then(scale(candidate).cmp(&scale(best))).is_gt()
+}
+
+impl Accumulator {
+    /// Adds a value from [`Aggregate::input`]. `min` and `max` cannot retract, and ignore `weight`.
+    pub(super) fn add(&mut self, aggregate: &Aggregate, value: &Value, weight: i64) {
         match (&mut *self, value) {
             (_, Value::Null) | (Self::Mixed, _) => {}
-            (Self::Count(count), _) => *count += times,
-            (Self::Sum(totals), Value::Number(number)) => add_digits(
-                totals,
-                (number.scale(), times, number.mantissa() * i128::from(times)),
-            ),
+            (Self::Count(count), _) => *count += weight,
+            (Self::Sum(subtotals), Value::Number(number)) => {
+                let mantissas = number.mantissa() * i128::from(weight);
+                add_subtotal(subtotals, (number.scale(), weight, mantissas));
+            }
+            // The input of a sum is always a number or null.
             (Self::Sum(_), _) => {}
-            (Self::Best(best), _)
-                if *best != Value::Null && discriminant(best) != discriminant(value) =>
-            {
-                *self = Self::Mixed
+            (Self::Best(best @ Value::Null), _) => *best = value.clone(),
+            (Self::Best(best), _) if discriminant(best) != discriminant(value) => {
+                *self = Self::Mixed;
             }
             (Self::Best(best), _) => {
-                let order = if matches!(aggregate, Aggregate::Max(_)) {
-                    value.cmp(best)
-                } else {
-                    (*best).cmp(value)
-                };
-                if *best == Value::Null || order.then(rank(value).cmp(&rank(best))).is_gt() {
+                if is_better(aggregate, value, best) {
                     *best = value.clone();
                 }
             }
-            (Self::Distinct(tally), _) => tally.add(value, times),
+            (Self::Distinct(counts), _) => counts.add(value, weight),
         }
     }
 
+    /// Merges another accumulator of the same aggregate into this accumulator.
     pub(super) fn merge(&mut self, aggregate: &Aggregate, other: Self) {
         match (self, other) {
-            (Self::Sum(totals), Self::Sum(others)) => others
-                .into_iter()
-                .for_each(|other| add_digits(totals, other)),
-            (Self::Distinct(tally), Self::Distinct(other)) => tally.merge(&other),
-            (state, Self::Count(count)) => state.add(aggregate, &true.into(), count),
-            (state, Self::Best(best)) => state.add(aggregate, &best, 1),
-            (state, Self::Mixed) => *state = Self::Mixed,
+            (Self::Sum(subtotals), Self::Sum(others)) => {
+                for other in others {
+                    add_subtotal(subtotals, other);
+                }
+            }
+            (Self::Distinct(counts), Self::Distinct(other)) => counts.merge(&other),
+            (accumulator, Self::Count(count)) => accumulator.add(aggregate, &true.into(), count),
+            (accumulator, Self::Best(best)) => accumulator.add(aggregate, &best, 1),
+            (accumulator, Self::Mixed) => *accumulator = Self::Mixed,
+            // Two accumulators of one aggregate never differ in this way.
             (_, Self::Sum(_) | Self::Distinct(_)) => {}
         }
     }
 
+    /// Returns the value of the aggregate. The `mean`, `min` or `max` of no values is null.
     pub(super) fn result(&self, aggregate: &Aggregate) -> Result<Value> {
-        Ok(match (aggregate, self) {
-            (_, Self::Count(count)) => (*count).into(),
-            (Aggregate::Mean(_), Self::Sum(totals)) => total(totals)?
-                .checked_div(totals.iter().map(|total| total.1).sum::<i64>().into())
-                .map_or(Value::Null, float),
-            (_, Self::Sum(totals)) => total(totals)?.into(),
-            (_, Self::Best(best)) => best.clone(),
-            (_, Self::Distinct(tally)) => (tally.0.len() as u64).into(),
+        match (aggregate, self) {
+            (_, Self::Count(count)) => Ok((*count).into()),
+            (Aggregate::Mean(_), Self::Sum(subtotals)) => {
+                let count: i64 = subtotals.iter().map(|&(_, count, _)| count).sum();
+                let mean = sum_subtotals(subtotals)?.checked_div(count.into());
+                Ok(mean.map_or(Value::Null, Value::nearest_float))
+            }
+            (_, Self::Sum(subtotals)) => Ok(sum_subtotals(subtotals)?.into()),
+            (_, Self::Best(best)) => Ok(best.clone()),
+            (_, Self::Distinct(counts)) => Ok((counts.0.len() as u64).into()),
             (_, Self::Mixed) => {
                 let cause = format!(
                     "`{}` has met more than one of numbers, times and durations",
                     aggregate.describe()
                 );
-                return Err(Error::failed(cause)
-                    .help("correct the input, or `filter` the odd rows out first"));
+                let help = "correct the input, or first remove the odd rows with a `filter`";
+                Err(Error::failed(cause).help(help))
             }
-        })
+        }
     }
 }
 
-/// How often each value has come.
+/// The total weight of each distinct value. A value whose total is zero is removed.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Tally(BTreeMap<Value, i64>);
+pub(super) struct ValueCounts(BTreeMap<Value, i64>);
 
-impl Tally {
-    pub(super) fn add(&mut self, value: &Value, times: i64) {
-        match self.0.get(value).unwrap_or(&0) + times {
-            0 => _ = self.0.remove(value),
-            count => _ = self.0.insert(value.clone(), count),
+impl ValueCounts {
+    pub(super) fn add(&mut self, value: &Value, weight: i64) {
+        let count = self.0.get(value).unwrap_or(&0) + weight;
+        if count == 0 {
+            self.0.remove(value);
+        } else {
+            self.0.insert(value.clone(), count);
         }
     }
 
     pub(super) fn merge(&mut self, other: &Self) {
-        other
-            .0
-            .iter()
-            .for_each(|(value, &count)| self.add(value, count));
+        for (value, &count) in &other.0 {
+            self.add(value, count);
+        }
     }
 
+    /// Returns the least of the values.
     pub(super) fn least(&self) -> Option<&Value> {
         self.0.keys().next()
     }

@@ -1,195 +1,211 @@
-//! `combine`: a grouping, with a column for each aggregate.
+//! The `combine` step, which groups rows by key and window, and computes aggregates for each group.
+//!
+//! Rows are grouped by the text of their key, the *group key*, so that `1` from JSON is in the same
+//! group as `1` from CSV. A key that was not plain text is carried along as the *typed key*, so
+//! that a number is still a number in the output.
 
 use panewise::Result;
 use panewise::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::Transform;
-use super::aggregate::{Aggregate, State, Tally};
+use super::aggregate::{Accumulator, Aggregate, ValueCounts};
 use crate::context::Context;
-use crate::expression::{Expression, Named};
-use crate::mistake::mistake;
-use crate::row::{Row, WINDOW_FIELDS, parts};
-use crate::rows::{Rows, Windows};
-use crate::scope::Scope;
+use crate::errors::invalid_job;
+use crate::expression::{Expression, NamedFields};
+use crate::row::{Row, WINDOW_FIELDS, key_parts};
+use crate::row_schema::RowSchema;
+use crate::rows::{Rows, WindowStatus};
 use crate::value::Value;
 
+/// The options of a `combine` step. This type is also the step's [`CombineFn`].
 #[derive(Clone, Deserialize)]
 struct Combine {
+    /// The parts of the key.
     #[serde(default)]
-    by: Named<Expression>,
+    by: NamedFields<Expression>,
+    /// The aggregates to compute.
     #[serde(default)]
-    fields: Named<Aggregate>,
+    fields: NamedFields<Aggregate>,
 }
 
-/// A value for each field, and after those the key, if that is not plain text.
-type Values = Vec<Value>;
+/// The input or output of the combiner: one value for each aggregate, followed by the typed key if
+/// that differs from the group key.
+type AggregateValues = Vec<Value>;
 
+/// The accumulator for one key and window. Checkpoints store it.
 #[derive(Clone, Serialize, Deserialize)]
-struct Totals {
-    fields: Vec<State>,
-    /// Rows are grouped by the text of their keys. These are the keys that were something else, so that a number stays one.
-    keys: Tally,
+struct GroupAccumulator {
+    /// One accumulator for each aggregate.
+    fields: Vec<Accumulator>,
+    /// The typed keys of the group's rows. The least of these is the key in the output.
+    keys: ValueCounts,
 }
 
 impl Combine {
-    fn add_times(&self, totals: &mut Totals, values: &[Value], times: i64) {
-        for ((aggregate, state), value) in self.fields.values().zip(&mut totals.fields).zip(values)
-        {
-            state.add(aggregate, value, times);
+    /// Adds the values of one row if `weight` is 1, and retracts the values if `weight` is -1.
+    fn add_weighted(&self, group: &mut GroupAccumulator, values: &[Value], weight: i64) {
+        let accumulators = self.fields.definitions().zip(&mut group.fields);
+        for ((aggregate, accumulator), value) in accumulators.zip(values) {
+            accumulator.add(aggregate, value, weight);
         }
-        values
-            .iter()
-            .skip(totals.fields.len())
-            .for_each(|key| totals.keys.add(key, times));
+        if let Some(typed_key) = values.get(group.fields.len()) {
+            group.keys.add(typed_key, weight);
+        }
     }
 
-    fn take(&self, row: &Row) -> Result<(Value, Values)> {
-        let mut values: Values = self
+    /// Returns a row's group key, and the row's input to the combiner.
+    fn key_and_values(&self, row: &Row) -> Result<(Value, AggregateValues)> {
+        let mut values: AggregateValues = self
             .fields
-            .values()
+            .definitions()
             .map(|aggregate| aggregate.input(row))
             .collect::<Result<_>>()?;
-        let part = |part: &Expression| part.evaluate_as(row, Value::key);
-        let key = match &self.by.0[..] {
-            [(_, only)] => part(only)?,
-            _ => Value::List(self.by.values().map(part).collect::<Result<_>>()?),
+        let key_part = |expression: &Expression| expression.evaluate_as(row, Value::into_key);
+        let typed_key = match self.by.single() {
+            Some((_, expression)) => key_part(expression)?,
+            None => Value::List(self.by.definitions().map(key_part).collect::<Result<_>>()?),
         };
-        let text = key.grouped();
-        values.extend((key != text).then_some(key));
-        Ok((text, values))
+        let group_key = typed_key.to_group_key();
+        if typed_key != group_key {
+            values.push(typed_key);
+        }
+        Ok((group_key, values))
+    }
+
+    /// Returns the names of the output fields: `window_fields`, then the key, then the aggregates.
+    /// Fails if two names are the same.
+    fn output_names(&self, window_fields: &[&str]) -> Result<Vec<String>> {
+        let mut names: Vec<String> = Vec::new();
+        let window_fields = window_fields.iter().copied();
+        for name in window_fields
+            .chain(self.by.names())
+            .chain(self.fields.names())
+        {
+            if names.iter().any(|earlier| earlier == name) {
+                return Err(
+                    invalid_job(format_args!("the rows would have two fields `{name}`"))
+                        .help("rename one of the two, as in `by: {NAME: FIELD}`"),
+                );
+            }
+            names.push(name.into());
+        }
+        Ok(names)
     }
 }
 
-impl CombineFn<Values> for Combine {
-    type Accumulator = Totals;
-    type Output = Values;
+impl CombineFn<AggregateValues> for Combine {
+    type Accumulator = GroupAccumulator;
+    type Output = AggregateValues;
 
-    fn empty(&self) -> Totals {
-        Totals {
-            fields: self.fields.values().map(Aggregate::empty).collect(),
-            keys: Tally::default(),
+    fn empty(&self) -> GroupAccumulator {
+        GroupAccumulator {
+            fields: self
+                .fields
+                .definitions()
+                .map(Aggregate::empty_accumulator)
+                .collect(),
+            keys: ValueCounts::default(),
         }
     }
 
-    fn add(&self, totals: &mut Totals, values: &Values) {
-        self.add_times(totals, values, 1);
+    fn add(&self, group: &mut GroupAccumulator, values: &AggregateValues) {
+        self.add_weighted(group, values, 1);
     }
 
-    fn merge(&self, totals: &mut Totals, other: Totals) {
-        for ((aggregate, state), other) in self
-            .fields
-            .values()
-            .zip(&mut totals.fields)
-            .zip(other.fields)
-        {
-            state.merge(aggregate, other);
+    fn merge(&self, group: &mut GroupAccumulator, other: GroupAccumulator) {
+        let accumulators = self.fields.definitions().zip(&mut group.fields);
+        for ((aggregate, accumulator), other) in accumulators.zip(other.fields) {
+            accumulator.merge(aggregate, other);
         }
-        totals.keys.merge(&other.keys);
+        group.keys.merge(&other.keys);
     }
 
-    fn result(&self, totals: &Totals) -> Result<Values, BoxError> {
-        let results = self
-            .fields
-            .values()
-            .zip(&totals.fields)
-            .map(|(aggregate, state)| state.result(aggregate));
-        Ok(results
-            .chain(totals.keys.least().cloned().map(Ok))
-            .collect::<Result<_>>()?)
+    fn result(&self, group: &GroupAccumulator) -> Result<AggregateValues, BoxError> {
+        let mut results = Vec::new();
+        for (aggregate, accumulator) in self.fields.definitions().zip(&group.fields) {
+            results.push(accumulator.result(aggregate)?);
+        }
+        if let Some(typed_key) = group.keys.least() {
+            results.push(typed_key.clone());
+        }
+        Ok(results)
     }
 
     fn has_inverse(&self) -> bool {
         !self
             .fields
-            .values()
+            .definitions()
             .any(|aggregate| matches!(aggregate, Aggregate::Min(_) | Aggregate::Max(_)))
     }
 
-    fn retract(&self, totals: &mut Totals, values: &Values) -> Result<(), BoxError> {
-        self.add_times(totals, values, -1);
+    fn retract(
+        &self,
+        group: &mut GroupAccumulator,
+        values: &AggregateValues,
+    ) -> Result<(), BoxError> {
+        self.add_weighted(group, values, -1);
         Ok(())
     }
 
-    /// A checkpoint of other aggregates or keys is refused.
+    /// Returns a name that lists the aggregates and the key. Checkpoints store the name, so that a
+    /// checkpoint of other aggregates or another key is rejected.
     fn name(&self) -> String {
-        let fields = Vec::from_iter(self.fields.values().map(Aggregate::describe));
-        format!(
-            "{} by {:?}",
-            fields.join(", "),
-            Vec::from_iter(self.by.values())
-        )
+        let aggregates: Vec<String> = self.fields.definitions().map(Aggregate::describe).collect();
+        let key: Vec<&Expression> = self.by.definitions().collect();
+        format!("{} by {key:?}", aggregates.join(", "))
     }
 }
 
 #[typetag::deserialize(name = "combine")]
 impl Transform for Combine {
     fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
-        context.check(
-            &rows,
-            self.by
-                .values()
-                .chain(self.fields.values().filter_map(Aggregate::expression)),
-        )?;
-        rows.check_window()?;
-        let window_fields = if rows.keyed.shape().strategy.window.is_global() {
-            &[][..]
+        let aggregated = self.fields.definitions().filter_map(Aggregate::expression);
+        context.check(&rows, self.by.definitions().chain(aggregated))?;
+        rows.check_has_windows()?;
+        let window_fields: &[&str] = if rows.is_in_global_window() {
+            &[]
         } else {
             &WINDOW_FIELDS
         };
-        let names = Vec::from_iter(
-            window_fields
-                .iter()
-                .copied()
-                .chain(self.by.names())
-                .chain(self.fields.names()),
-        );
-        if let Some((_, name)) = names
-            .iter()
-            .enumerate()
-            .find(|(at, name)| names[..*at].contains(name))
-        {
-            return Err(
-                mistake(format_args!("its rows would have two fields `{name}`"))
-                    .help("rename one, as in `by: {NAME: FIELD}`"),
-            );
-        } else if self.by.0.is_empty() && self.fields.0.is_empty() {
-            return Err(mistake("it has nothing to compute")
+        let output_names = self.output_names(window_fields)?;
+        if self.by.is_empty() && self.fields.is_empty() {
+            return Err(invalid_job("the `combine` has nothing to compute")
                 .help("write `combine: {by: [KEY], fields: {rows: count}}`, for example"));
         }
-        let (scope, key) = (
-            Scope::closed(names.clone()),
-            Vec::from_iter(self.by.names().map(String::from)),
-        );
-        let (combine, names, count) = (
-            self.clone(),
-            Vec::from_iter(names.into_iter().map(String::from)),
-            key.len(),
-        );
-        let fields = self.fields.0.len();
+        let schema = RowSchema::closed(output_names.iter().map(String::as_str));
+
+        let combine = self.clone();
         let results = rows
             .keyed
-            .try_map(move |(_, row)| combine.take(&row))
+            .try_map(move |(_, row)| combine.key_and_values(&row))
             .combine_per_key(self.clone());
-        let keyed = results.map_values_with(move |text, mut results, window| {
-            let key = (results.len() > fields).then(|| results.pop()).flatten();
-            let ends = [window.start, window.end]
-                .map(Value::Time)
+
+        let key_part_count = self.by.len();
+        let aggregate_count = self.fields.len();
+        let keyed = results.map_values_with(move |group_key, mut results, window| {
+            let typed_key = if results.len() > aggregate_count {
+                results.pop()
+            } else {
+                None
+            };
+            let key = key_parts(typed_key.as_ref().unwrap_or(group_key), key_part_count);
+            let values = [Value::Time(window.start), Value::Time(window.end)]
                 .into_iter()
-                .take(window_fields.len());
-            let key = parts(key.as_ref().unwrap_or(text), count).iter().cloned();
-            Row::from_iter(
-                names
-                    .iter()
-                    .map(String::as_str)
-                    .zip(ends.chain(key).chain(results)),
-            )
+                .take(window_fields.len())
+                .chain(key.iter().cloned())
+                .chain(results);
+            output_names
+                .iter()
+                .map(String::as_str)
+                .zip(values)
+                .collect::<Row>()
         });
         Ok(Rows {
             keyed,
-            key,
-            scope,
-            windows: Windows::Plain,
+            key_names: self.by.names().map(String::from).collect(),
+            schema,
+            window_status: WindowStatus::Normal,
         })
     }
 }

@@ -1,4 +1,8 @@
-//! `join`: each row with those of another step that have its key, nested under that step's name.
+//! The `join` step, which pairs each row with the rows of another step that have the same key.
+//!
+//! The step's own input is the *left* side, and the step that `with` names is the *right* side. An
+//! output row is a left row with one more field, which holds the right row and is named after the
+//! right step.
 
 use panewise::prelude::*;
 use panewise::{Error, Result};
@@ -6,128 +10,159 @@ use serde::Deserialize;
 
 use super::Transform;
 use crate::context::Context;
+use crate::duration::FixedDuration;
+use crate::errors::invalid_job;
 use crate::expression::Expression;
-use crate::length::Length;
-use crate::mistake::mistake;
 use crate::row::Row;
-use crate::rows::{Rows, Windows};
-use crate::value::Value;
+use crate::rows::{Rows, WindowStatus};
+use crate::value::{Value, has_leading_zero};
 
+/// The options of a `join` step.
 #[derive(Deserialize)]
 struct Join {
+    /// The name of the right step.
     with: String,
+    /// The parts of the key.
     on: Vec<Expression>,
+    /// The parts of the right side's key, if they differ from `on`.
     other_on: Option<Vec<Expression>>,
     #[serde(default)]
-    rule: Rule,
+    rule: JoinRule,
+    /// Whether a left row that has no match is kept, as in a left outer join.
     #[serde(default)]
     keep_unmatched: bool,
 }
 
+/// The rule that says which of the rows with one key match.
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Rule {
+enum JoinRule {
+    /// Rows match if they are in the same window.
     #[default]
     ByWindow,
+    /// Rows match if the right row's time is from `least` to `most` after the left row's time.
     Between {
-        least: Length,
-        most: Length,
+        least: FixedDuration,
+        most: FixedDuration,
     },
+    /// Rows match if the right row is at most `before` earlier or `after` later than the left row.
     Within {
-        before: Length,
-        after: Length,
+        before: FixedDuration,
+        after: FixedDuration,
     },
+    /// A left row matches the right row that was current at the left row's event time.
     AsOf,
+    /// A left row matches the right row that is current when the left row is processed.
     Latest,
+    /// Both sides are tables, and all current rows match, whatever their event times.
     Tables,
 }
 
-/// Keys are text, so that a number in JSON meets the same one in CSV. As under `==`, 1.50 is 1.5, and 007 is not 7.
-fn text(part: Value) -> Result<String, String> {
-    let has_decimals = part.text().contains(['.', ','])
-        && !matches!(part.text().as_bytes(), [b'0', b'0'..=b'9', ..]);
-    let number = (has_decimals && matches!(part, Value::Text(..)))
-        .then(|| part.number().ok())
-        .flatten();
-    Ok(number
-        .map_or(part, Value::Number)
-        .key()?
-        .text()
-        .into_owned())
+/// The key of a row: the text of each part, and a tag. Checkpoints store this tuple.
+///
+/// A key that has an empty part must match nothing, so such a key gets a tag that only its own side
+/// uses. Every other key has [`MATCHABLE_TAG`].
+type JoinKey = (Vec<String>, u8);
+
+const MATCHABLE_TAG: u8 = 0;
+const LEFT_ONLY_TAG: u8 = 1;
+const RIGHT_ONLY_TAG: u8 = 2;
+
+/// Converts one part of a key to text, so that a number from JSON matches the same number from CSV.
+/// As with `==`, 1.50 matches 1.5, and 007 does not match 7.
+fn key_part_text(mut part: Value) -> Result<String, String> {
+    if let Value::Text(text, _) = &part
+        && text.contains(['.', ','])
+        && !has_leading_zero(text)
+        && let Ok(number) = part.number()
+    {
+        part = Value::Number(number);
+    }
+    Ok(part.into_key()?.text().into_owned())
 }
 
-/// A key with an empty part has its side, and meets nothing.
-fn keyed(rows: Rows, on: Vec<Expression>, side: u8) -> PCollection<((Vec<String>, u8), Row)> {
+/// Keys the rows of one side by `key_parts`. A key that has an empty part gets `side_tag`.
+fn key_rows(rows: Rows, key_parts: Vec<Expression>, side_tag: u8) -> PCollection<(JoinKey, Row)> {
     rows.keyed.try_map(move |(_, row)| {
-        let parts = on
+        let parts = key_parts
             .iter()
-            .map(|part| part.evaluate_as(&row, text))
+            .map(|part| part.evaluate_as(&row, key_part_text))
             .collect::<Result<Vec<_>>>()?;
-        let side = if parts.iter().any(String::is_empty) {
-            side
+        let tag = if parts.iter().any(String::is_empty) {
+            side_tag
         } else {
-            0
+            MATCHABLE_TAG
         };
-        Ok::<_, Error>(((parts, side), row))
+        Ok::<_, Error>(((parts, tag), row))
     })
 }
 
 #[typetag::deserialize(name = "join")]
 impl Transform for Join {
-    fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
-        let (other, other_on) = (
-            context.rows(&self.with)?,
-            self.other_on.as_ref().unwrap_or(&self.on),
-        );
-        context.check(&rows, &self.on)?;
-        context.check(&other, other_on)?;
-        if other_on.len() != self.on.len() {
+    fn apply(&self, left: Rows, context: &Context<'_>) -> Result<Rows> {
+        let right = context.rows(&self.with)?;
+        let right_on = self.other_on.as_ref().unwrap_or(&self.on);
+        context.check(&left, &self.on)?;
+        context.check(&right, right_on)?;
+        if right_on.len() != self.on.len() {
             return Err(
-                mistake("`on` and `other_on` have different numbers of fields")
-                    .help("give one in each for every part of the key"),
+                invalid_job("`on` and `other_on` have different numbers of fields")
+                    .help("give both of them one field for each part of the key"),
             );
         }
-        let (mut scope, name) = (rows.scope.clone(), self.with.clone());
-        scope.nest(&name, other.scope.clone())?;
+        let right_name = self.with.clone();
+        let mut schema = left.schema.clone();
+        schema.try_add(&right_name, right.schema.clone())?;
 
-        let windows = match self.rule {
-            Rule::ByWindow => rows
-                .check_window()
-                .and(other.check_window())
-                .map(|()| rows.windows)?,
-            _ if rows.keyed.shape().strategy.window.is_global() => rows.windows,
-            _ => Windows::Lost,
+        let window_status = match self.rule {
+            JoinRule::ByWindow => {
+                left.check_has_windows()?;
+                right.check_has_windows()?;
+                left.window_status
+            }
+            // Every other rule gives its output in the global window.
+            _ if left.is_in_global_window() => left.window_status,
+            _ => WindowStatus::RemovedByJoin,
         };
-        let join = keyed(rows, self.on.clone(), 1).join(keyed(other, other_on.clone(), 2));
-        macro_rules! pairs {
-            ($pairing:expr) => {
-                match self.keep_unmatched {
-                    true => $pairing.left_outer(),
-                    false => $pairing
+
+        let left = key_rows(left, self.on.clone(), LEFT_ONLY_TAG);
+        let right = key_rows(right, right_on.clone(), RIGHT_ONLY_TAG);
+        let join = left.join(right);
+        // Completes the join as a left outer join or an inner join. This is a macro because the
+        // rules give builders of different types.
+        macro_rules! finish {
+            ($builder:expr) => {
+                if self.keep_unmatched {
+                    $builder.left_outer()
+                } else {
+                    $builder
                         .inner()
-                        .map_values(|(own, other)| (own, Some(other))),
+                        .map_values(|(left, right)| (left, Some(right)))
                 }
             };
         }
         let pairs = match self.rule {
-            Rule::ByWindow => pairs!(join.by_window()),
-            Rule::Between { least, most } => pairs!(join.between(least.0, most.0)),
-            Rule::Within { before, after } => pairs!(join.within(before.0, after.0)),
-            Rule::AsOf => pairs!(join.as_of()),
-            Rule::Latest => pairs!(join.latest()),
-            Rule::Tables => pairs!(join.tables()),
+            JoinRule::ByWindow => finish!(join.by_window()),
+            JoinRule::Between { least, most } => finish!(join.between(least.0, most.0)),
+            JoinRule::Within { before, after } => finish!(join.within(before.0, after.0)),
+            JoinRule::AsOf => finish!(join.as_of()),
+            JoinRule::Latest => finish!(join.latest()),
+            JoinRule::Tables => finish!(join.tables()),
         };
-        let joined = pairs.try_map(move |(_, (mut row, other))| {
-            if row.get(&name).is_some() {
-                return Err(mistake(format_args!("a row has a field `{name}` already"))
-                    .help("give the other step another name"));
+
+        let joined = pairs.try_map(move |(_, (mut row, right_row))| {
+            if row.get(&right_name).is_some() {
+                return Err(
+                    invalid_job(format_args!("a row has a field `{right_name}` already"))
+                        .help("give the other step another name"),
+                );
             }
-            row.set(&name, other.map_or(Value::Null, Value::from));
+            row.set(&right_name, right_row.map_or(Value::Null, Value::from));
             Ok(row)
         });
         Ok(Rows {
-            windows,
-            ..Rows::new(joined, scope)
+            window_status,
+            ..Rows::new(joined, schema)
         })
     }
 }

@@ -1,4 +1,5 @@
-//! The sorts of step. Those that are built in register themselves as a user's do.
+//! The traits that the steps of a job file implement, and the built-in steps that transform rows.
+//! Built-in steps are registered with `typetag`, in the same way as a user's steps.
 
 mod aggregate;
 mod combine;
@@ -12,23 +13,31 @@ use crate::context::Context;
 use crate::reading::Input;
 use crate::rows::Rows;
 
-/// A `type` of `read`. Register it with `#[typetag::deserialize(name = "…")]`, and its fields are its options.
+/// A source that a `read` step can name as its `type`.
+///
+/// Register an implementation with `#[typetag::deserialize(name = "…")]`. The fields of the
+/// implementing type are then the options of the step.
 #[typetag::deserialize]
 pub trait Reader {
-    /// Makes a source, and passes it to [`Input::read`]. It is called more than once, and should open nothing.
+    /// Creates a source, and passes the source to [`Input::read`]. This method is called more than
+    /// once, so it should not open any file or connection.
     fn read(&self, input: Input<'_>) -> Result<Rows>;
 }
 
-/// A `type` of `write`. Register it as a [`Reader`] is.
+/// A sink that a `write` step can name as its `type`. Register an implementation in the same way as
+/// a [`Reader`].
 #[typetag::deserialize]
 pub trait Writer {
-    /// Adds a sink. It is called more than once, and should open nothing.
+    /// Adds a sink for `rows` to the pipeline. This method is called more than once, so it should
+    /// not open any file or connection.
     fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()>;
 }
 
-/// A step between those, such as `filter`. Register it as a [`Reader`] is.
+/// A step that turns rows into other rows, such as `filter`. Register an implementation in the same
+/// way as a [`Reader`].
 #[typetag::deserialize]
 pub trait Transform {
-    /// Adds its steps to the pipeline. It is called more than once.
+    /// Applies the transform to `rows`, and returns the output. This method is called more than
+    /// once, because the pipeline is built several times.
     fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows>;
 }

@@ -1,46 +1,50 @@
-//! The steps that need no grouping of their own.
+//! The built-in steps that need no key: `filter`, `compute`, `select`, `explode`, `flatten`,
+//! `final_values` and `with_panes`.
 
 use panewise::{Error, Result};
 use serde::Deserialize;
 
 use super::Transform;
 use crate::context::Context;
-use crate::expression::{Expression, Named};
-use crate::mistake::mistake;
+use crate::errors::invalid_job;
+use crate::expression::{Expression, NamedFields};
 use crate::row::Row;
-use crate::rows::{Rows, Windows};
-use crate::scope::Scope;
+use crate::row_schema::RowSchema;
+use crate::rows::{Rows, WindowStatus};
 use crate::value::Value;
 
+/// The `filter` step, which keeps the rows for which its expression is true.
 #[derive(Deserialize)]
 struct Filter(Expression);
 
 #[typetag::deserialize(name = "filter")]
 impl Transform for Filter {
     fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
-        context.check(&rows, [&self.0])?;
-        let test = self.0.clone();
+        let condition = self.0.clone();
+        context.check(&rows, [&condition])?;
         let keyed = rows.keyed.try_filter(move |(_, row)| {
-            test.evaluate_as(row, |value| Ok(value.truth()? == Some(true)))
+            condition.evaluate_as(row, |value| Ok(value.to_bool()? == Some(true)))
         });
         Ok(Rows { keyed, ..rows })
     }
 }
 
+/// The `compute` step, which adds or replaces fields. Each expression can read the fields that the
+/// expressions before it have set.
 #[derive(Deserialize)]
-struct Compute(Named<Expression>);
+struct Compute(NamedFields<Expression>);
 
 #[typetag::deserialize(name = "compute")]
 impl Transform for Compute {
     fn apply(&self, mut rows: Rows, context: &Context<'_>) -> Result<Rows> {
         let fields = self.0.clone();
-        for (name, expression) in &fields.0 {
+        for (name, expression) in fields.iter() {
             context.check(&rows, [expression])?;
-            rows.scope
-                .nest(name, rows.scope.at(expression.path.as_deref()))?;
+            let nested = rows.schema.schema_at(expression.bare_path.as_deref());
+            rows.schema.try_add(name, nested)?;
         }
         Ok(rows.try_map([], move |mut row| {
-            for (name, expression) in &fields.0 {
+            for (name, expression) in fields.iter() {
                 row.set(name, expression.evaluate(&row)?);
             }
             Ok::<_, Error>(row)
@@ -48,46 +52,53 @@ impl Transform for Compute {
     }
 }
 
+/// The `select` step, which replaces each row with a row that has only the given fields.
 #[derive(Deserialize)]
-struct Select(Named<Expression>);
+struct Select(NamedFields<Expression>);
 
 #[typetag::deserialize(name = "select")]
 impl Transform for Select {
     fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
-        context.check(&rows, self.0.values())?;
-        let (fields, mut scope) = (self.0.clone(), Scope::closed([]));
-        for (name, expression) in &fields.0 {
-            scope.nest(name, rows.scope.at(expression.path.as_deref()))?;
+        let fields = self.0.clone();
+        context.check(&rows, fields.definitions())?;
+        let mut schema = RowSchema::closed([]);
+        for (name, expression) in fields.iter() {
+            schema.try_add(name, rows.schema.schema_at(expression.bare_path.as_deref()))?;
         }
-        Ok(Rows {
-            scope,
-            ..rows.try_map([], move |row| {
-                let selected = fields
-                    .0
-                    .iter()
-                    .map(|(name, field)| Ok((name, field.evaluate(&row)?)));
-                selected.collect::<Result<_>>().map(|selected| Row {
-                    origin: row.origin,
-                    ..selected
-                })
-            })
-        })
+        let selected = rows.try_map([], move |row| {
+            let mut selected: Row = fields
+                .iter()
+                .map(|(name, expression)| Ok((name, expression.evaluate(&row)?)))
+                .collect::<Result<_>>()?;
+            selected.origin = row.origin;
+            Ok::<_, Error>(selected)
+        });
+        Ok(Rows { schema, ..selected })
     }
 }
 
+/// The `explode` step, which copies a row for each item of a list, and puts the item in a field.
 #[derive(Deserialize)]
-struct Explode(Named<Expression>);
+struct Explode(NamedFields<Expression>);
 
 #[typetag::deserialize(name = "explode")]
 impl Transform for Explode {
     fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
-        let [(name, list)] = <[_; 1]>::try_from(self.0.0.clone())
-            .map_err(|_| mistake("it takes one list").help("write `explode: {NAME: LIST}`"))?;
-        context.check(&rows, [&list])?;
-        let (mut scope, windows) = (rows.scope.clone(), rows.windows);
-        scope.add(&name, Scope::default());
+        let Some((name, list)) = self.0.single() else {
+            return Err(
+                invalid_job("`explode` takes one list").help("write `explode: {NAME: LIST}`")
+            );
+        };
+        context.check(&rows, [list])?;
+        let window_status = rows.window_status;
+        let mut schema = rows.schema.clone();
+        schema.add(name, RowSchema::default());
+
+        let name = name.to_owned();
+        let list = list.clone();
         let exploded = rows.into_collection().try_flat_map(move |row| {
-            let (items, name) = (list.evaluate_as(&row, |list| list.items())?, name.clone());
+            let items = list.evaluate_as(&row, |list| list.items())?;
+            let name = name.clone();
             Ok::<_, Error>((0..items.len()).map(move |index| {
                 let mut row = row.clone();
                 row.set(&name, items[index].clone());
@@ -95,12 +106,13 @@ impl Transform for Explode {
             }))
         });
         Ok(Rows {
-            windows,
-            ..Rows::new(exploded, scope)
+            window_status,
+            ..Rows::new(exploded, schema)
         })
     }
 }
 
+/// The `flatten` step, which gives the union of its input and the outputs of the named steps.
 #[derive(Deserialize)]
 struct Flatten(Vec<String>);
 
@@ -108,25 +120,26 @@ struct Flatten(Vec<String>);
 impl Transform for Flatten {
     fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
         let pipeline = rows.keyed.pipeline().clone();
-        let all = [Ok(rows)]
-            .into_iter()
-            .chain(self.0.iter().map(|name| context.earlier_rows(name)))
-            .collect::<Result<Vec<_>>>()?;
-        let scope = Scope::shared(all.iter().map(|rows| rows.scope.clone()));
-        let windows = all
+        let mut inputs = vec![rows];
+        for name in &self.0 {
+            inputs.push(context.find_rows(name)?);
+        }
+        let schema = RowSchema::common_to(inputs.iter().map(|input| input.schema.clone()));
+        let window_status = inputs
             .iter()
-            .map(|rows| rows.windows)
+            .map(|input| input.window_status)
             .max()
-            .unwrap_or(Windows::Plain);
+            .unwrap_or(WindowStatus::Normal);
         Ok(Rows {
-            windows,
-            keyed: pipeline.flatten(all.into_iter().map(|rows| rows.keyed)),
-            key: Vec::new(),
-            scope,
+            keyed: pipeline.flatten(inputs.into_iter().map(|input| input.keyed)),
+            key_names: Vec::new(),
+            schema,
+            window_status,
         })
     }
 }
 
+/// The `final_values` step, which gives each window's net result once, after all retractions.
 #[derive(Deserialize)]
 struct FinalValues;
 
@@ -140,47 +153,38 @@ impl Transform for FinalValues {
     }
 }
 
+/// The `with_panes` step, which gives every pane and every retraction as an ordinary row, with the
+/// additional fields [`PANE_FIELDS`].
 #[derive(Deserialize)]
 struct WithPanes;
 
+/// The fields that `with_panes` adds.
+const PANE_FIELDS: [&str; 3] = ["timing", "index", "retraction"];
+
 #[typetag::deserialize(name = "with_panes")]
 impl Transform for WithPanes {
-    fn apply(
-        &self,
-        Rows {
-            keyed,
-            key,
-            mut scope,
-            windows,
-        }: Rows,
-        _: &Context<'_>,
-    ) -> Result<Rows> {
-        const NAMES: [&str; 3] = ["timing", "index", "retraction"];
-        NAMES
-            .iter()
-            .for_each(|name| scope.add(name, Scope::default()));
-        let changes = keyed.with_panes().try_map(|pane| {
+    fn apply(&self, mut rows: Rows, _: &Context<'_>) -> Result<Rows> {
+        for name in PANE_FIELDS {
+            rows.schema.add(name, RowSchema::default());
+        }
+        let keyed = rows.keyed.with_panes().try_map(|pane| {
             let (key, mut row) = pane.value;
-            if let Some(name) = NAMES.iter().find(|name| row.get(name).is_some()) {
-                return Err(mistake(format_args!("a row has a field `{name}` already"))
-                    .help("rename that with `select`"));
+            if let Some(name) = PANE_FIELDS.iter().find(|name| row.get(name).is_some()) {
+                return Err(
+                    invalid_job(format_args!("a row has a field `{name}` already"))
+                        .help("rename that field with `select`"),
+                );
             }
             let values: [Value; 3] = [
                 pane.timing.to_string().replace(' ', "_").into(),
                 pane.index.into(),
                 pane.retraction.into(),
             ];
-            NAMES
-                .into_iter()
-                .zip(values)
-                .for_each(|(name, value)| row.set(name, value));
+            for (name, value) in PANE_FIELDS.into_iter().zip(values) {
+                row.set(name, value);
+            }
             Ok((key, row))
         });
-        Ok(Rows {
-            keyed: changes,
-            key,
-            scope,
-            windows,
-        })
+        Ok(Rows { keyed, ..rows })
     }
 }

@@ -1,124 +1,151 @@
-//! `window`: a window function, and the settings beside it.
+//! The `window` step. Its map has at most one window function, such as `fixed`, together with
+//! settings such as `trigger` and `mode`. Whatever the map leaves out is inherited from the input.
 
 use panewise::Result;
 use panewise::prelude::*;
 use panewise::window::WindowFn;
 use serde::Deserialize;
 
-use crate::length::{BY_CALENDAR, Length, is_by_calendar};
-use crate::mistake::mistake;
-use crate::rows::{Rows, Windows};
+use crate::duration::{FixedDuration, NO_FIXED_SIZE, has_calendar_unit};
+use crate::errors::invalid_job;
+use crate::rows::{Rows, WindowStatus};
 use crate::yaml::{Document, Node};
 
-const NAMES: &[&str] = &[
-    "trigger",
-    "mode",
-    "lateness",
-    "allowed_lateness",
-    "too_late",
-    "timestamp",
-    "on_time",
-    "closing",
-    "timing_dependent",
-];
-
+/// The options of a `window` step, apart from the window function.
 #[derive(Deserialize)]
-struct Settings {
+struct WindowSettings {
     trigger: Option<Trigger>,
+    /// The accumulation mode.
     mode: Option<Mode>,
     #[serde(alias = "allowed_lateness")]
-    lateness: Option<Length>,
+    lateness: Option<FixedDuration>,
+    /// The treatment of a row that is later than `lateness` allows.
     too_late: Option<TooLate>,
+    /// The event time that each pane gets.
     timestamp: Option<PaneTime>,
+    /// Whether the on-time firing emits a pane that has nothing new.
     on_time: Option<Emit>,
+    /// Whether the firing at the window's expiry emits a pane that has nothing new.
     closing: Option<Emit>,
+    /// Whether to accept that the next grouping may depend on when an earlier grouping fired.
     #[serde(default)]
     timing_dependent: bool,
 }
 
-fn with<T>(window: Window, setting: Option<T>, set: fn(Window, T) -> Window) -> Window {
-    setting.into_iter().fold(window, set)
-}
+impl WindowSettings {
+    /// The YAML keys of the struct's fields.
+    const KEYS: &[&str] = &[
+        "trigger",
+        "mode",
+        "lateness",
+        "allowed_lateness",
+        "too_late",
+        "timestamp",
+        "on_time",
+        "closing",
+        "timing_dependent",
+    ];
 
-pub(crate) struct Windowing {
-    window: Window,
-    /// What its window function makes of rows, if it has one.
-    windows: Option<Windows>,
-}
-
-impl Windowing {
-    pub(crate) fn apply(&self, rows: Rows) -> Result<Rows> {
-        if self.windows.is_some() && rows.windows == Windows::Overlapping {
-            return Err(mistake(
-                "it would take each row once for every sliding window that it is in",
-            )
-            .help("`combine` the rows first, or read a step above that `window` with `from`"));
+    /// Returns `window` with each setting that is given.
+    fn apply_to(self, mut window: Window) -> Window {
+        if let Some(trigger) = self.trigger {
+            window = window.trigger(trigger);
         }
-        let windows = self.windows.unwrap_or(rows.windows);
+        if let Some(mode) = self.mode {
+            window = window.mode(mode);
+        }
+        if let Some(FixedDuration(lateness)) = self.lateness {
+            window = window.allowed_lateness(lateness);
+        }
+        if let Some(too_late) = self.too_late {
+            window = window.too_late(too_late);
+        }
+        if let Some(pane_time) = self.timestamp {
+            window = window.pane_time(pane_time);
+        }
+        if let Some(emit) = self.on_time {
+            window = window.on_time_pane(emit);
+        }
+        if let Some(emit) = self.closing {
+            window = window.closing_pane(emit);
+        }
+        if self.timing_dependent {
+            window = window.timing_dependent();
+        }
+        window
+    }
+}
+
+/// A decoded `window` step.
+pub(crate) struct WindowStep {
+    window: Window,
+    /// The status that the window function gives to rows, or `None` if the step has only settings.
+    new_status: Option<WindowStatus>,
+}
+
+impl WindowStep {
+    /// Decodes the value of the step's key `window`.
+    pub(crate) fn decode(document: &Document, node: &Node) -> Result<Self> {
+        let settings_node = node.only(WindowSettings::KEYS);
+        let function_node = node.without(WindowSettings::KEYS);
+        check_no_calendar_units(document, &function_node)?;
+        let function: Option<Box<dyn WindowFn>> = document.decode_registered(
+            &function_node,
+            "window or setting",
+            WindowSettings::KEYS,
+            &[],
+        )?;
+        let new_status = function.as_ref().map(|function| match function.grid() {
+            Some(grid) if grid.overlap() > 1 => WindowStatus::Overlapping,
+            _ => WindowStatus::Normal,
+        });
+        let window = match function {
+            Some(function) => function.into(),
+            None if settings_node.entries().is_empty() => {
+                return Err(document
+                    .error_at(node.line, "the window is missing")
+                    .help("write `window: {fixed: {size: 1h}}`, for example"));
+            }
+            None => Window::inherited(),
+        };
+        let settings: WindowSettings = document.decode(&settings_node)?;
+        Ok(Self {
+            window: settings.apply_to(window),
+            new_status,
+        })
+    }
+
+    /// Applies the window function and the settings to `rows`.
+    pub(crate) fn apply(&self, rows: Rows) -> Result<Rows> {
+        if self.new_status.is_some() && rows.window_status == WindowStatus::Overlapping {
+            let cause =
+                "this step would take each row once for every sliding window that the row is in";
+            let help = "`combine` the rows first, or use `from` to read a step above the sliding \
+                        `window`";
+            return Err(invalid_job(cause).help(help));
+        }
         Ok(Rows {
             keyed: rows.keyed.window_into(self.window.clone()),
-            windows,
+            window_status: self.new_status.unwrap_or(rows.window_status),
             ..rows
         })
     }
 }
 
-pub(crate) fn decode(document: &Document, node: &Node) -> Result<Windowing> {
-    let (settings, function) = node.split(NAMES);
-    let by_length = function
-        .split(&["fixed", "sliding", "sessions"])
-        .0
-        .entries();
-    for (_, length) in by_length.iter().flat_map(|(_, options)| options.entries()) {
-        if document
-            .decode(&length)
-            .is_ok_and(|text: String| is_by_calendar(&text))
-        {
-            return Err(document
-                .mistake(length.line, BY_CALENDAR)
-                .help("write `calendar: {unit: month, zone: UTC}`, or a number of days"));
+/// Fails if a window function that takes fixed durations is given one in months or years.
+fn check_no_calendar_units(document: &Document, function_node: &Node) -> Result<()> {
+    for function in function_node
+        .only(&["fixed", "sliding", "sessions"])
+        .entries()
+    {
+        for option in function.value.entries() {
+            let text: Result<String> = document.decode(&option.value);
+            if text.is_ok_and(|text| has_calendar_unit(&text)) {
+                return Err(document
+                    .error_at(option.value.line, NO_FIXED_SIZE)
+                    .help("write `calendar: {unit: month, zone: UTC}`, or a number of days"));
+            }
         }
     }
-    let function =
-        document.choice::<Box<dyn WindowFn>>(&function, "window or setting", NAMES, &[])?;
-    let windows = function.as_ref().map(|function| match function.grid() {
-        Some(grid) if grid.overlap() > 1 => Windows::Overlapping,
-        _ => Windows::Plain,
-    });
-    let mut window = match function {
-        Some(function) => function.into(),
-        None if settings.entries().is_empty() => {
-            return Err(document
-                .mistake(node.line, "the window is missing")
-                .help("write `window: {fixed: {size: 1h}}`, for example"));
-        }
-        None => Window::inherited(),
-    };
-    let Settings {
-        trigger,
-        mode,
-        lateness,
-        too_late,
-        timestamp,
-        on_time,
-        closing,
-        timing_dependent,
-    } = document.decode(&settings)?;
-    window = with(window, trigger, Window::trigger);
-    window = with(window, mode, Window::mode);
-    window = with(
-        window,
-        lateness.map(|Length(lateness)| lateness),
-        Window::allowed_lateness,
-    );
-    window = with(window, too_late, Window::too_late);
-    window = with(window, timestamp, Window::pane_time);
-    window = with(window, on_time, Window::on_time_pane);
-    window = with(window, closing, Window::closing_pane);
-    window = if timing_dependent {
-        window.timing_dependent()
-    } else {
-        window
-    };
-    Ok(Windowing { window, windows })
+    Ok(())
 }

@@ -1,255 +1,198 @@
-//! A node as a serde deserializer. A scalar is whatever it is asked for, so `00123` and `no` can be text, and an option that a
-//! struct lacks is always a mistake.
+//! A serde deserializer for YAML [`Node`]s.
+//!
+//! It differs from the usual YAML deserializers in two ways. A scalar is read as the type that the
+//! caller asks for, so `00123` and `no` can be text. And a key that a struct has no field for is
+//! always an error.
 
 use std::cell::Cell;
-use std::fmt;
 
 use serde::de::value::SeqDeserializer;
 use serde::de::{
-    DeserializeOwned, DeserializeSeed, Deserializer, EnumAccess, Error, Expected, IntoDeserializer,
-    MapAccess, Unexpected, VariantAccess, Visitor,
+    DeserializeOwned, DeserializeSeed, Deserializer, EnumAccess, Error, IntoDeserializer,
+    MapAccess, VariantAccess, Visitor,
 };
 
-use super::{Content, Document, Node};
-use crate::mistake::unknown;
+use super::decode_error::DecodeError;
+use super::{Content, Document, Entry, Node};
+use crate::errors::unknown_name;
 
-/// The newtype that an expression asks for. It gets the text with its variables filled in, and then as it is written.
-pub(crate) const EXPRESSION: &str = "Expression";
+/// The name of the newtype struct that an expression deserializes from. That struct is given two
+/// texts: the expression with its variables substituted, and the expression as it is written.
+pub(crate) const EXPRESSION_NEWTYPE: &str = "Expression";
 
-#[derive(Debug)]
-enum Fault {
-    /// A name, and those that there are.
-    Unknown(String, &'static [&'static str]),
-    Other(String),
-}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Unknown(name, known) => {
-                match name.strip_suffix(')').and_then(|call| call.split_once('(')) {
-                    Some((sort, of)) if known.contains(&sort) => {
-                        write!(f, "`{name}` is written `{{{sort}: {of}}}` here")
-                    }
-                    _ => f.write_str(&unknown("choice", name, known.iter().copied())),
-                }
-            }
-            Self::Other(cause) => f.write_str(cause),
-        }
-    }
-}
-
-impl std::error::Error for Fault {}
-
-impl Error for Fault {
-    fn custom<T: fmt::Display>(cause: T) -> Self {
-        Self::Other(cause.to_string())
-    }
-
-    fn unknown_variant(name: &str, known: &'static [&'static str]) -> Self {
-        Self::Unknown(name.into(), known)
-    }
-
-    fn invalid_value(found: Unexpected<'_>, wanted: &dyn Expected) -> Self {
-        let hint = if wanted.to_string() == "a duration" {
-            "; write a number and a unit, such as 500ms, 90s, 15m, 1h or 7d"
-        } else {
-            ""
-        };
-        match found {
-            Unexpected::Str(text) => Self::Other(format!("`{text}` is not {wanted}{hint}")),
-            _ => Self::Other(format!("{found} is not {wanted}")),
-        }
-    }
-
-    fn missing_field(name: &'static str) -> Self {
-        Self::Other(format!("`{name}` is missing"))
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Reader<'a> {
-    node: &'a Node,
-    document: &'a Document,
-    /// The line that was read last. It outlives the erasure of an error.
-    line: &'a Cell<usize>,
-    /// Options that are valid beside those of the next struct.
-    others: &'a [&'a str],
+/// A decoding error, with the line on which it occurred.
+struct LocatedError {
+    line: usize,
+    error: DecodeError,
 }
 
 impl Document {
-    fn attempt<T: DeserializeOwned>(
+    /// Decodes a node. `common_options` is described at [`NodeDeserializer::common_options`].
+    fn try_decode<T: DeserializeOwned>(
         &self,
         node: &Node,
-        others: &[&str],
-    ) -> Result<T, (usize, Fault)> {
-        let line = Cell::new(node.line);
-        T::deserialize(Reader {
+        common_options: &[&str],
+    ) -> Result<T, LocatedError> {
+        let current_line = Cell::new(node.line);
+        let deserializer = NodeDeserializer {
             node,
             document: self,
-            line: &line,
-            others,
+            current_line: &current_line,
+            common_options,
+        };
+        T::deserialize(deserializer).map_err(|error| LocatedError {
+            line: current_line.get(),
+            error,
         })
-        .map_err(|fault| (line.get(), fault))
     }
 
+    /// Decodes a node as a `T`. An error names the line of the offending value.
     pub(crate) fn decode<T: DeserializeOwned>(&self, node: &Node) -> panewise::Result<T> {
-        self.attempt(node, &[])
-            .map_err(|(line, fault)| self.mistake(line, fault))
+        self.try_decode(node, &[])
+            .map_err(|LocatedError { line, error }| self.error_at(line, error))
     }
 
-    /// The one entry of a map, as the type that is registered under its name. `siblings` and `options` are the names that have been
-    /// split off from the map and from the entry, which a wrong name may be meant for.
-    pub(crate) fn choice<T: DeserializeOwned>(
+    /// Decodes the only entry of a map as the type that is registered with `typetag` under the
+    /// entry's key. Returns `None` if the map is empty, and fails if it has several entries.
+    ///
+    /// `kind` says what the key names, such as "step", for error messages. The caller has removed
+    /// `sibling_keys` from the map and `common_options` from the entry's value, and passes them so
+    /// that an error can suggest them for a misspelt name.
+    pub(crate) fn decode_registered<T: DeserializeOwned>(
         &self,
         node: &Node,
-        sort: &str,
-        siblings: &[&str],
-        options: &[&str],
+        kind: &str,
+        sibling_keys: &[&str],
+        common_options: &[&str],
     ) -> panewise::Result<Option<T>> {
-        let mut chosen = None;
-        for (key, content) in node.entries() {
-            let choice = self
-                .attempt(&Node::map(key.line, vec![(key.clone(), content)]), options)
-                .map_err(|(line, fault)| match fault {
-                    Fault::Unknown(name, known) if Some(&*name) == key.text() => self.mistake(
-                        line,
-                        unknown(sort, &name, known.iter().chain(siblings).copied()),
-                    ),
-                    fault => self.mistake(line, fault),
-                })?;
-            if chosen.replace(choice).is_some() {
-                let cause = format!(
-                    "`{}` stands beside another {sort}",
-                    key.text().unwrap_or_default()
-                );
+        let mut decoded = None;
+        for entry in node.entries() {
+            let key = entry.name();
+            let single_entry_map = Node::map(entry.key.line, vec![entry.clone()]);
+            let value = self.try_decode(&single_entry_map, common_options).map_err(
+                |LocatedError { line, error }| match error {
+                    DecodeError::UnknownChoice { name, known } if name == key => {
+                        let known = known.iter().chain(sibling_keys).copied();
+                        self.error_at(line, unknown_name(kind, &name, known))
+                    }
+                    error => self.error_at(line, error),
+                },
+            )?;
+            if decoded.is_some() {
+                let cause = format!("`{key}` is given together with another {kind}");
                 return Err(self
-                    .mistake(key.line, cause)
-                    .help("start a step of its own with `- `"));
+                    .error_at(entry.key.line, cause)
+                    .help("start a separate step with `- `"));
             }
+            decoded = Some(value);
         }
-        Ok(chosen)
+        Ok(decoded)
     }
 }
 
-impl<'a> Reader<'a> {
-    fn at(self, node: &'a Node) -> Self {
+/// A deserializer for one node.
+#[derive(Clone, Copy)]
+struct NodeDeserializer<'a> {
+    node: &'a Node,
+    document: &'a Document,
+    /// The line of the node that was read last. The line is kept here, and not in the error,
+    /// because `typetag` erases an error's type and so would lose the line.
+    current_line: &'a Cell<usize>,
+    /// Options that the caller decodes separately from the outermost struct, such as `event_time`
+    /// for a `read`. The error for an unknown option may suggest them.
+    common_options: &'a [&'a str],
+}
+
+impl<'a> NodeDeserializer<'a> {
+    /// Returns a deserializer for another node of the same document.
+    fn for_node(self, node: &'a Node) -> Self {
         Self { node, ..self }
     }
 
-    fn text(self, wanted: &str, is_expression: bool) -> Result<String, Fault> {
-        self.line.set(self.node.line);
+    /// Records this node's line as the line to report if an error follows.
+    fn record_line(self) {
+        self.current_line.set(self.node.line);
+    }
+
+    /// Returns the text of a scalar, with its variables substituted. `expected` describes the
+    /// wanted value for an error message.
+    fn scalar_text(self, expected: &str, is_expression: bool) -> Result<String, DecodeError> {
+        self.record_line();
         match &self.node.content {
-            Content::Scalar(text, _) if !self.node.is_null() => self
+            Content::Scalar { text, .. } if !self.node.is_null() => self
                 .document
                 .substitute(text, is_expression)
-                .map_err(Fault::Other),
-            _ => Err(self.is_not(wanted)),
+                .map_err(DecodeError::Other),
+            _ => Err(self.mismatch(expected)),
         }
     }
 
-    fn is_not(self, wanted: &str) -> Fault {
-        self.line.set(self.node.line);
+    /// Returns the error for a node that is not what `expected` describes.
+    fn mismatch(self, expected: &str) -> DecodeError {
+        self.record_line();
         let found = match &self.node.content {
-            _ if self.node.is_null() => "nothing".into(),
-            Content::Scalar(text, _) => format!("`{text}`"),
+            _ if self.node.is_null() => "an empty value".into(),
+            Content::Scalar { text, .. } => format!("`{text}`"),
             Content::List(_) => "a list".into(),
-            Content::Map(_) => "a map; if that is not meant, put quotes round the value".into(),
+            Content::Map(_) => "a map; if no map is meant, put quotes round the value".into(),
         };
-        Fault::Other(format!("{wanted} is needed here, and not {found}"))
+        DecodeError::Other(format!("{expected} is needed here, and not {found}"))
     }
 
-    fn parse<T: std::str::FromStr>(self, wanted: &str) -> Result<T, Fault> {
-        self.text(wanted, false)?
-            .parse()
-            .map_err(|_| self.is_not(wanted))
-    }
-
-    fn entries<'de, V: Visitor<'de>>(
-        self,
-        visit: impl FnOnce(Entries<'_>) -> Result<V::Value, Fault>,
-    ) -> Result<V::Value, Fault> {
-        let entries = self.node.entries();
-        visit(Entries {
-            reader: self,
-            entries: &entries,
-        })
+    fn parse_scalar<T: std::str::FromStr>(self, expected: &str) -> Result<T, DecodeError> {
+        let text = self.scalar_text(expected, false)?;
+        text.parse().map_err(|_| self.mismatch(expected))
     }
 }
 
-struct Entries<'a> {
-    reader: Reader<'a>,
-    entries: &'a [(Node, Node)],
+/// Returns whether text is an integer in its usual spelling, unlike `007` or `+7`.
+fn is_canonical_integer(text: &str) -> bool {
+    text.parse::<i64>()
+        .is_ok_and(|number| number.to_string() == text)
 }
 
-impl<'de> MapAccess<'de> for Entries<'_> {
-    type Error = Fault;
-
-    fn next_key_seed<S: DeserializeSeed<'de>>(
-        &mut self,
-        seed: S,
-    ) -> Result<Option<S::Value>, Fault> {
-        self.reader.line.set(
-            self.entries
-                .first()
-                .map_or(self.reader.node.line, |(key, _)| key.line),
-        );
-        self.entries
-            .first()
-            .map(|(key, _)| seed.deserialize(self.reader.at(key)))
-            .transpose()
-    }
-
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
-        let (_, value) = self
-            .entries
-            .split_off_first()
-            .ok_or_else(|| Fault::custom("a name is missing"))?;
-        seed.deserialize(self.reader.at(value))
-    }
-}
-
-macro_rules! parsed {
-    ($($visit:ident $wanted:literal: $($method:ident)*;)*) => {$($(
-        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-            visitor.$visit(self.parse($wanted)?)
+/// Defines `deserialize_*` methods that parse a scalar. Each line has the visitor's method, the
+/// description of the expected value, and the methods to define.
+macro_rules! deserialize_by_parsing {
+    ($($visit:ident $expected:literal: $($method:ident)*;)*) => {$($(
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
+            visitor.$visit(self.parse_scalar($expected)?)
         }
     )*)*};
 }
 
-impl<'de> Deserializer<'de> for Reader<'_> {
-    type Error = Fault;
+impl<'de> Deserializer<'de> for NodeDeserializer<'_> {
+    type Error = DecodeError;
 
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        self.line.set(self.node.line);
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
+        self.record_line();
         match &self.node.content {
             _ if self.node.is_null() => visitor.visit_unit(),
-            Content::Scalar(text, true) if ["true", "false"].contains(&&**text) => {
-                self.deserialize_bool(visitor)
-            }
-            Content::Scalar(text, true)
-                if text
-                    .parse::<i64>()
-                    .is_ok_and(|number| number.to_string() == **text) =>
-            {
-                self.deserialize_i64(visitor)
-            }
-            Content::Scalar(..) => self.deserialize_str(visitor),
+            Content::Scalar {
+                text,
+                is_plain: true,
+            } if matches!(&**text, "true" | "false") => self.deserialize_bool(visitor),
+            Content::Scalar {
+                text,
+                is_plain: true,
+            } if is_canonical_integer(text) => self.deserialize_i64(visitor),
+            Content::Scalar { .. } => self.deserialize_str(visitor),
             Content::List(_) => self.deserialize_seq(visitor),
             Content::Map(_) => self.deserialize_map(visitor),
         }
     }
 
-    parsed! {
+    deserialize_by_parsing! {
         visit_bool "`true` or `false`": deserialize_bool;
         visit_i64 "a whole number": deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64;
-        visit_u64 "a whole number from 0 up": deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64;
+        visit_u64 "a whole number from 0 up":
+            deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64;
         visit_f64 "a number": deserialize_f32 deserialize_f64;
-        visit_char "one letter": deserialize_char;
+        visit_char "one character": deserialize_char;
         visit_string "text": deserialize_str deserialize_string deserialize_identifier;
     }
 
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
         if self.node.is_null() {
             visitor.visit_none()
         } else {
@@ -257,13 +200,13 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         }
     }
 
-    fn deserialize_unit<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_unit<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
         let is_empty = self.node.is_null()
             || matches!(&self.node.content, Content::Map(entries) if entries.is_empty());
         if is_empty {
             visitor.visit_unit()
         } else {
-            Err(self.is_not("no value"))
+            Err(self.mismatch("an empty value"))
         }
     }
 
@@ -271,7 +214,7 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         self,
         _: &str,
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, DecodeError> {
         self.deserialize_unit(visitor)
     }
 
@@ -279,34 +222,37 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         self,
         name: &str,
         visitor: V,
-    ) -> Result<V::Value, Fault> {
-        if name != EXPRESSION {
+    ) -> Result<V::Value, DecodeError> {
+        if name != EXPRESSION_NEWTYPE {
             return visitor.visit_newtype_struct(self);
         }
-        let texts = [
-            self.text("an expression", true)?,
-            self.node.text().unwrap_or_default().into(),
-        ];
-        visitor.visit_newtype_struct(SeqDeserializer::new(texts.into_iter()))
+        let substituted = self.scalar_text("an expression", true)?;
+        let as_written = self.node.text().unwrap_or_default().to_owned();
+        visitor.visit_newtype_struct(SeqDeserializer::new([substituted, as_written].into_iter()))
     }
 
-    /// One item needs no brackets.
-    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    /// Reads a list. A scalar counts as a list of one item, so that one item needs no brackets.
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
         let items = match &self.node.content {
             Content::List(items) => &items[..],
-            Content::Scalar(..) if !self.node.is_null() => std::slice::from_ref(self.node),
-            _ => return Err(self.is_not("a list")),
+            Content::Scalar { .. } if !self.node.is_null() => std::slice::from_ref(self.node),
+            _ => return Err(self.mismatch("a list")),
         };
-        SeqDeserializer::new(items.iter().map(|item| self.at(item))).deserialize_any(visitor)
+        SeqDeserializer::new(items.iter().map(|item| self.for_node(item))).deserialize_any(visitor)
     }
 
-    /// A bare name serves for a choice without settings, and a list for the visitors that take either.
-    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        self.line.set(self.node.line);
-        match self.node.content {
-            Content::List(_) => self.deserialize_seq(visitor),
-            _ => self.entries::<V>(|entries| visitor.visit_map(entries)),
+    /// Reads a map. A scalar counts as one key without a value, which is how a choice that has no
+    /// options is written. A list is passed on, for the visitors that accept a list or a map.
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
+        self.record_line();
+        if matches!(self.node.content, Content::List(_)) {
+            return self.deserialize_seq(visitor);
         }
+        let entries = self.node.entries();
+        visitor.visit_map(MapEntries {
+            map: self,
+            remaining: &entries,
+        })
     }
 
     fn deserialize_struct<V: Visitor<'de>>(
@@ -314,54 +260,55 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         _: &str,
         fields: &'static [&str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, DecodeError> {
+        if self.node.is_null() {
+            return self.deserialize_map(visitor);
+        }
         let Content::Map(entries) = &self.node.content else {
-            return match self.node.is_null() {
-                true => self.deserialize_map(visitor),
-                false => Err(self.is_not(&format!(
-                    "a map such as `{{{}: …}}`",
-                    fields.first().unwrap_or(&"name")
-                ))),
-            };
+            let example_key = fields.first().unwrap_or(&"name");
+            return Err(self.mismatch(&format!("a map such as `{{{example_key}: …}}`")));
         };
-        if let Some((key, _)) = entries
-            .iter()
-            .find(|(key, _)| !fields.contains(&key.text().unwrap_or_default()))
-        {
-            self.line.set(key.line);
-            return Err(Fault::Other(unknown(
+        if let Some(unknown) = entries.iter().find(|entry| !fields.contains(&entry.name())) {
+            self.current_line.set(unknown.key.line);
+            let known = fields.iter().chain(self.common_options).copied();
+            return Err(DecodeError::Other(unknown_name(
                 "option",
-                key.text().unwrap_or_default(),
-                fields.iter().chain(self.others).copied(),
+                unknown.name(),
+                known,
             )));
         }
-        Self {
-            others: &[],
+        // The common options are not valid in the structs that are nested in this struct.
+        let nested = Self {
+            common_options: &[],
             ..self
-        }
-        .deserialize_map(visitor)
+        };
+        nested.deserialize_map(visitor)
     }
 
     fn deserialize_enum<V: Visitor<'de>>(
         self,
         _: &str,
-        names: &'static [&str],
+        variants: &'static [&str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
-        if self.node.entries().len() != 1 {
-            self.line.set(self.node.line);
-            return Err(Fault::Other(format!(
-                "just one of these is needed here: {}",
-                names.join(", ")
+    ) -> Result<V::Value, DecodeError> {
+        let entries = self.node.entries();
+        let [entry] = &entries[..] else {
+            self.record_line();
+            let choices = variants.join(", ");
+            return Err(DecodeError::Other(format!(
+                "just one of these is needed here: {choices}"
             )));
-        }
-        self.entries::<V>(|entries| visitor.visit_enum(Choice(entries)))
+        };
+        visitor.visit_enum(EnumEntry {
+            name: self.for_node(&entry.key),
+            content: self.for_node(&entry.value),
+        })
     }
 
     serde::forward_to_deserialize_any! { i128 u128 bytes byte_buf tuple tuple_struct ignored_any }
 }
 
-impl IntoDeserializer<'_, Fault> for Reader<'_> {
+impl IntoDeserializer<'_, DecodeError> for NodeDeserializer<'_> {
     type Deserializer = Self;
 
     fn into_deserializer(self) -> Self {
@@ -369,37 +316,77 @@ impl IntoDeserializer<'_, Fault> for Reader<'_> {
     }
 }
 
-/// The one entry of an enum. serde's own adapter would read a struct variant as any map, and let unknown options pass.
-struct Choice<'a>(Entries<'a>);
+/// The entries of a map, as serde reads them.
+struct MapEntries<'a> {
+    /// The deserializer of the whole map.
+    map: NodeDeserializer<'a>,
+    /// The entries whose values have not been read yet.
+    remaining: &'a [Entry],
+}
 
-impl<'de, 'a> EnumAccess<'de> for Choice<'a> {
-    type Error = Fault;
-    type Variant = Reader<'a>;
+impl<'de> MapAccess<'de> for MapEntries<'_> {
+    type Error = DecodeError;
+
+    fn next_key_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, DecodeError> {
+        let Some(entry) = self.remaining.first() else {
+            // An error that follows, such as a missing option, is about the whole map.
+            self.map.record_line();
+            return Ok(None);
+        };
+        let key = self.map.for_node(&entry.key);
+        key.record_line();
+        seed.deserialize(key).map(Some)
+    }
+
+    fn next_value_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<S::Value, DecodeError> {
+        let entry = self
+            .remaining
+            .split_off_first()
+            .ok_or_else(|| DecodeError::custom("a name is missing"))?;
+        seed.deserialize(self.map.for_node(&entry.value))
+    }
+}
+
+/// The map entry that holds an enum's variant. serde's own adapter is not used, because it would
+/// read a struct variant as any map, and so let unknown options pass.
+struct EnumEntry<'a> {
+    name: NodeDeserializer<'a>,
+    content: NodeDeserializer<'a>,
+}
+
+impl<'de, 'a> EnumAccess<'de> for EnumEntry<'a> {
+    type Error = DecodeError;
+    type Variant = NodeDeserializer<'a>;
 
     fn variant_seed<S: DeserializeSeed<'de>>(
         self,
         seed: S,
-    ) -> Result<(S::Value, Reader<'a>), Fault> {
-        let Entries { reader, entries } = self.0;
-        let (name, content) = entries
-            .first()
-            .ok_or_else(|| Fault::custom("a name is missing"))?;
-        Ok((seed.deserialize(reader.at(name))?, reader.at(content)))
+    ) -> Result<(S::Value, Self::Variant), DecodeError> {
+        Ok((seed.deserialize(self.name)?, self.content))
     }
 }
 
-impl<'de> VariantAccess<'de> for Reader<'_> {
-    type Error = Fault;
+impl<'de> VariantAccess<'de> for NodeDeserializer<'_> {
+    type Error = DecodeError;
 
-    fn unit_variant(self) -> Result<(), Fault> {
+    fn unit_variant(self) -> Result<(), DecodeError> {
         serde::Deserialize::deserialize(self)
     }
 
-    fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, Fault> {
+    fn newtype_variant_seed<S: DeserializeSeed<'de>>(
+        self,
+        seed: S,
+    ) -> Result<S::Value, DecodeError> {
         seed.deserialize(self)
     }
 
-    fn tuple_variant<V: Visitor<'de>>(self, _: usize, visitor: V) -> Result<V::Value, Fault> {
+    fn tuple_variant<V: Visitor<'de>>(self, _: usize, visitor: V) -> Result<V::Value, DecodeError> {
         self.deserialize_seq(visitor)
     }
 
@@ -407,7 +394,7 @@ impl<'de> VariantAccess<'de> for Reader<'_> {
         self,
         fields: &'static [&str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, DecodeError> {
         self.deserialize_struct("", fields, visitor)
     }
 }

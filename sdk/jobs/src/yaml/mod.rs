@@ -1,134 +1,177 @@
-//! A YAML file as a tree that knows its lines.
+//! A YAML file as a tree of nodes. Each node knows its line, so that an error can name that line.
 
 mod de;
+mod decode_error;
+mod parse;
 mod variables;
 
-use std::collections::{HashMap, HashSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use panewise::{Error, Result};
-use saphyr_parser::{Event, Parser, ScalarStyle};
 
-use crate::mistake::{mistake, unknown};
-pub(crate) use de::EXPRESSION;
-pub(crate) use variables::open_quote;
+use crate::errors::invalid_job;
+pub(crate) use de::EXPRESSION_NEWTYPE;
+pub(crate) use variables::unclosed_quote;
 
-const MOST_BYTES: u64 = 1 << 20;
-/// These two count what aliases stand for.
-const MOST_EXPANDED: usize = 8 << 20;
-const DEEPEST: usize = 64;
+/// The size of the largest file that is read.
+const MAX_FILE_BYTES: u64 = 1 << 20;
 
+/// A YAML value, with the line on which the value starts. Cloning a node is cheap.
 #[derive(Clone)]
 pub(crate) struct Node {
     pub(crate) line: usize,
     pub(crate) content: Content,
 }
 
+/// The value of a [`Node`].
 #[derive(Clone)]
 pub(crate) enum Content {
-    /// Its text, and whether that has no quotes.
-    Scalar(Rc<str>, bool),
+    Scalar {
+        /// The text as it is written, before any variable is substituted.
+        text: Rc<str>,
+        /// Whether the scalar has no quotes. Only such a scalar can be null.
+        is_plain: bool,
+    },
     List(Rc<[Node]>),
-    Map(Rc<[(Node, Node)]>),
+    Map(Rc<[Entry]>),
+}
+
+/// One entry of a YAML map. The key is always a scalar.
+#[derive(Clone)]
+pub(crate) struct Entry {
+    pub(crate) key: Node,
+    pub(crate) value: Node,
+}
+
+impl Entry {
+    /// Returns the text of the key.
+    pub(crate) fn name(&self) -> &str {
+        self.key.text().unwrap_or_default()
+    }
 }
 
 impl Node {
     pub(crate) fn null(line: usize) -> Self {
-        Self {
-            line,
-            content: Content::Scalar("".into(), true),
-        }
+        let content = Content::Scalar {
+            text: "".into(),
+            is_plain: true,
+        };
+        Self { line, content }
     }
 
-    pub(crate) fn map(line: usize, entries: Vec<(Self, Self)>) -> Self {
+    pub(crate) fn map(line: usize, entries: Vec<Entry>) -> Self {
         Self {
             line,
             content: Content::Map(entries.into()),
         }
     }
 
+    /// Returns the text of a scalar, or `None` for a list or a map.
     pub(crate) fn text(&self) -> Option<&str> {
-        if let Content::Scalar(text, _) = &self.content {
-            Some(text)
-        } else {
-            None
+        match &self.content {
+            Content::Scalar { text, .. } => Some(text),
+            _ => None,
         }
     }
 
     fn is_null(&self) -> bool {
-        matches!(&self.content, Content::Scalar(text, true) if ["", "~", "null"].contains(&&**text))
+        match &self.content {
+            Content::Scalar {
+                text,
+                is_plain: true,
+            } => matches!(&**text, "" | "~" | "null"),
+            _ => false,
+        }
     }
 
-    /// Its entries. A bare name is one without a value.
-    pub(crate) fn entries(&self) -> Vec<(Self, Self)> {
+    /// Returns the entries of a map. A scalar such as `global` counts as a map with that one key
+    /// and a null value. Null and lists have no entries.
+    pub(crate) fn entries(&self) -> Vec<Entry> {
         match &self.content {
             Content::Map(entries) => entries.to_vec(),
-            Content::Scalar(..) if !self.is_null() => vec![(self.clone(), Self::null(self.line))],
+            Content::Scalar { .. } if !self.is_null() => {
+                vec![Entry {
+                    key: self.clone(),
+                    value: Self::null(self.line),
+                }]
+            }
             _ => Vec::new(),
         }
     }
 
-    /// Its entries that have one of these names, and the others.
-    pub(crate) fn split(&self, names: &[&str]) -> (Self, Self) {
-        let (named, others) = self
-            .entries()
-            .into_iter()
-            .partition(|(key, _)| key.text().is_some_and(|key| names.contains(&key)));
-        (Self::map(self.line, named), Self::map(self.line, others))
+    /// Returns a map of the entries whose keys are among `keys`.
+    pub(crate) fn only(&self, keys: &[&str]) -> Self {
+        let mut entries = self.entries();
+        entries.retain(|entry| keys.contains(&entry.name()));
+        Self::map(self.line, entries)
     }
 
-    /// Appends it in one form for every layout.
-    pub(crate) fn write_plain(&self, text: &mut String) {
-        text.push('(');
+    /// Returns a map of the entries whose keys are not among `keys`.
+    pub(crate) fn without(&self, keys: &[&str]) -> Self {
+        let mut entries = self.entries();
+        entries.retain(|entry| !keys.contains(&entry.name()));
+        Self::map(self.line, entries)
+    }
+
+    /// Returns the value of the entry that has this key.
+    pub(crate) fn get(&self, key: &str) -> Option<Self> {
+        let entry = self
+            .entries()
+            .into_iter()
+            .find(|entry| entry.name() == key)?;
+        Some(entry.value)
+    }
+
+    /// Appends the node to `output`, in a form that does not depend on the layout of the file. The
+    /// form is compared across runs, so it must not change.
+    pub(crate) fn write_canonical(&self, output: &mut String) {
+        output.push('(');
         match &self.content {
-            Content::Scalar(scalar, _) => *text += &format!("{scalar:?}"),
-            Content::List(items) => items.iter().for_each(|item| item.write_plain(text)),
+            Content::Scalar { text, .. } => output.push_str(&format!("{text:?}")),
+            Content::List(items) => {
+                for item in items.iter() {
+                    item.write_canonical(output);
+                }
+            }
             Content::Map(entries) => {
-                for (key, value) in entries.iter() {
-                    key.write_plain(text);
-                    value.write_plain(text);
+                for Entry { key, value } in entries.iter() {
+                    key.write_canonical(output);
+                    value.write_canonical(output);
                 }
             }
         }
-        text.push(')');
+        output.push(')');
     }
 
-    pub(crate) fn get(&self, name: &str) -> Option<Self> {
-        self.entries()
-            .into_iter()
-            .find(|(key, _)| key.text() == Some(name))
-            .map(|(_, value)| value)
-    }
-
-    /// The line of the first value that is this text.
-    pub(crate) fn line_of(&self, text: &str) -> Option<usize> {
+    /// Returns the line of the first scalar in this node that equals `wanted`. Keys are skipped.
+    pub(crate) fn line_of(&self, wanted: &str) -> Option<usize> {
         match &self.content {
-            Content::Scalar(own, _) => (**own == *text).then_some(self.line),
-            Content::List(items) => items.iter().find_map(|item| item.line_of(text)),
-            Content::Map(entries) => entries.iter().find_map(|(_, value)| value.line_of(text)),
+            Content::Scalar { text, .. } if **text == *wanted => Some(self.line),
+            Content::Scalar { .. } => None,
+            Content::List(items) => items.iter().find_map(|item| item.line_of(wanted)),
+            Content::Map(entries) => entries.iter().find_map(|entry| entry.value.line_of(wanted)),
         }
     }
 }
 
+/// A parsed YAML file: a job file or a test script.
 pub(crate) struct Document {
     pub(crate) path: PathBuf,
     pub(crate) root: Node,
-    /// Those that were given, which come before the environment's.
+    /// The names and values that were given with `--var`. They override environment variables.
     variables: Vec<(String, String)>,
 }
 
-/// A node, with its weight in bytes and its depth once its aliases are expanded.
-type Weighed = (Node, usize, usize);
-
 impl Document {
+    /// Reads and parses the file at `path`. Fails if the file does not use one of `variables`.
     pub(crate) fn read(path: &Path, variables: &[(String, String)]) -> Result<Self> {
         let mut text = String::new();
         std::fs::File::open(path)
-            .and_then(|file| file.take(MOST_BYTES + 1).read_to_string(&mut text))
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
             .map_err(|error| {
-                mistake(format_args!("cannot read {}: {error}", path.display()))
+                invalid_job(format_args!("cannot read {}: {error}", path.display()))
                     .help("name a YAML file that is saved as UTF-8")
             })?;
         let mut document = Self {
@@ -136,150 +179,24 @@ impl Document {
             root: Node::null(1),
             variables: variables.into(),
         };
-        if text.len() as u64 > MOST_BYTES {
+        if text.len() as u64 > MAX_FILE_BYTES {
             return Err(document
-                .mistake(1, "the file is larger than the limit of 1 MiB")
+                .error_at(1, "the file is larger than the limit of 1 MiB")
                 .help("name the job file, and not its data"));
         }
-        if let Some((name, _)) = variables.iter().find(|(name, _)| {
-            !["}", ":-"]
-                .iter()
-                .any(|end| text.contains(&format!("${{{name}{end}")))
-        }) {
-            let known = text
-                .split("${")
-                .skip(1)
-                .filter_map(|rest| rest.split([':', '}']).next());
-            return Err(mistake(unknown("variable", name, known)).context(path.display()));
-        }
-        document.root = document.parse(text.trim_start_matches('\u{feff}'))?;
+        document.check_variables_are_used(&text)?;
+        let without_byte_order_mark = text.trim_start_matches('\u{feff}');
+        document.root = document.parse(without_byte_order_mark)?;
         Ok(document)
     }
 
-    pub(crate) fn place(&self, line: usize) -> String {
+    /// Returns the source location of a line, such as `job.yaml:7`.
+    pub(crate) fn location(&self, line: usize) -> String {
         format!("{}:{line}", self.path.display())
     }
 
-    pub(crate) fn mistake(&self, line: usize, cause: impl std::fmt::Display) -> Error {
-        mistake(cause).context(self.place(line))
-    }
-
-    fn parse(&self, text: &str) -> Result<Node> {
-        // Each list or map that is open: its line, its anchor and its children.
-        let (mut open, mut anchors, mut root) = (
-            Vec::<(usize, usize, Vec<Weighed>)>::new(),
-            HashMap::<usize, Weighed>::new(),
-            None,
-        );
-        for event in Parser::new_from_str(text) {
-            let (event, span) = event.map_err(|error| {
-                self.mistake(error.marker().line(), format_args!("this is not valid YAML: {}", error.info())).help(
-                    "check the indentation, and put quotes round a value that starts with `!` or a quote, that has `: ` in it, or that has `${`, `[` or a comma within braces",
-                )
-            })?;
-            let (line, is_map) = (span.start.line(), event == Event::MappingEnd);
-            let (anchor, weighed) = match event {
-                Event::Scalar(.., Some(_))
-                | Event::SequenceStart(_, Some(_))
-                | Event::MappingStart(_, Some(_)) => {
-                    return Err(self
-                        .mistake(line, "YAML takes a value that starts with `!` for a tag")
-                        .help("put quotes round it"));
-                }
-                Event::Scalar(text, style, anchor, None) => (
-                    anchor,
-                    (
-                        Node {
-                            line,
-                            content: Content::Scalar(
-                                text.as_ref().into(),
-                                style == ScalarStyle::Plain,
-                            ),
-                        },
-                        text.len() + 64,
-                        0,
-                    ),
-                ),
-                Event::Alias(anchor) => (
-                    0,
-                    anchors.get(&anchor).cloned().ok_or_else(|| {
-                        self.mistake(line, "an alias is within what it stands for")
-                    })?,
-                ),
-                Event::SequenceStart(anchor, None) | Event::MappingStart(anchor, None) => {
-                    open.push((line, anchor, Vec::new()));
-                    continue;
-                }
-                Event::SequenceEnd | Event::MappingEnd => {
-                    let Some((line, anchor, children)) = open.pop() else {
-                        continue;
-                    };
-                    (anchor, self.close(line, children, is_map)?)
-                }
-                _ => continue,
-            };
-            if anchor != 0 {
-                anchors.insert(anchor, weighed.clone());
-            }
-            match open.last_mut() {
-                Some((.., children)) => children.push(weighed),
-                None if root.is_some() => {
-                    return Err(self
-                        .mistake(line, "a second document starts here")
-                        .help("keep one in each file"));
-                }
-                None => root = Some(weighed.0),
-            }
-        }
-        Ok(root.unwrap_or(Node::null(1)))
-    }
-
-    fn close(&self, line: usize, children: Vec<Weighed>, is_map: bool) -> Result<Weighed> {
-        let (weight, depth) = children.iter().fold((64, 1), |(weight, depth), child| {
-            (weight + child.1, depth.max(child.2 + 1))
-        });
-        if weight > MOST_EXPANDED {
-            return Err(self
-                .mistake(
-                    line,
-                    "this is larger than the limit of 8 MiB once its aliases are expanded",
-                )
-                .help("use fewer aliases within aliases"));
-        } else if depth > DEEPEST {
-            return Err(self
-                .mistake(
-                    line,
-                    format_args!("this is nested more than {DEEPEST} deep"),
-                )
-                .help("flatten it"));
-        }
-        let mut children = children.into_iter().map(|(node, ..)| node);
-        if !is_map {
-            return Ok((
-                Node {
-                    line,
-                    content: Content::List(children.collect()),
-                },
-                weight,
-                depth,
-            ));
-        }
-        let (entries, mut seen) = (
-            Vec::from_iter(std::iter::from_fn(|| children.next().zip(children.next()))),
-            HashSet::new(),
-        );
-        match entries
-            .iter()
-            .map(|(key, _)| (key.line, key.text()))
-            .find(|&(_, key)| key.is_none() || !seen.insert(key))
-        {
-            Some((line, Some(key))) => Err(self
-                .mistake(line, format_args!("`{key}` is given twice"))
-                .help("remove one, or start another step with `- `")),
-            Some((line, None)) => {
-                Err(self.mistake(line, "a list or a map stands where a name should"))
-            }
-            None => Ok((Node::map(line, entries), weight, depth)),
-        }
+    /// Returns a validation error that names a line of this file.
+    pub(crate) fn error_at(&self, line: usize, cause: impl std::fmt::Display) -> Error {
+        invalid_job(cause).context(self.location(line))
     }
 }

@@ -1,0 +1,165 @@
+//! The type `kafka`, for reading and writing topics.
+
+use panewise::Result;
+use panewise::io::codec::{self, Encode};
+use panewise::io::kafka::{Bound, KafkaSink, KafkaSource};
+use panewise::prelude::*;
+use serde::Deserialize;
+
+use super::message_format::{MessageCodec, MessageFormat};
+use crate::context::Context;
+use crate::errors::invalid_job;
+use crate::expression::Expression;
+use crate::reading::Input;
+use crate::record::{Decimals, Record};
+use crate::rows::Rows;
+use crate::steps::{Reader, Writer};
+
+/// A position in a topic, which is written as `earliest`, `latest` or a time.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct TopicPosition(Bound);
+
+impl TryFrom<String> for TopicPosition {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.as_str() {
+            "earliest" => Ok(Self(Bound::Earliest)),
+            "latest" => Ok(Self(Bound::Latest)),
+            _ => match text.parse() {
+                Ok(time) => Ok(Self(Bound::Time(time))),
+                Err(_) => Err(format!("`{text}` is not `earliest`, `latest` or a time")),
+            },
+        }
+    }
+}
+
+/// The options for reading from Kafka.
+#[derive(Deserialize)]
+struct KafkaInput {
+    url: String,
+    #[serde(default)]
+    format: MessageFormat,
+    /// A regular expression for the names of further topics to read.
+    matching: Option<String>,
+    /// The position at which reading starts.
+    start: Option<TopicPosition>,
+    /// The position at which reading ends. Without this option the input never ends.
+    until: Option<TopicPosition>,
+}
+
+#[typetag::deserialize(name = "kafka")]
+impl Reader for KafkaInput {
+    fn read(&self, input: Input<'_>) -> Result<Rows> {
+        let mut source = KafkaSource::new(&self.url, self.format.codec());
+        if let Some(pattern) = &self.matching {
+            source = source.matching(pattern);
+        }
+        if let Some(TopicPosition(start)) = &self.start {
+            source = source.start(start.clone());
+        }
+        if let Some(TopicPosition(end)) = &self.until {
+            source = source.until(end.clone());
+        }
+        input.read(source)
+    }
+}
+
+/// The options for writing to Kafka.
+#[derive(Deserialize)]
+struct KafkaOutput {
+    url: String,
+    #[serde(default)]
+    format: MessageFormat,
+    /// The expression whose text is the key of each message.
+    key: Option<Expression>,
+    /// Whether to write the results of a `combine` as upserts, under their key and window.
+    #[serde(default)]
+    upserts: bool,
+    /// The name of the sink's transactions. Jobs that write to one topic need different names.
+    id: Option<String>,
+}
+
+/// A record, with the key of its Kafka message.
+#[derive(Clone)]
+struct KeyedRecord {
+    key: String,
+    record: Record,
+}
+
+/// Encodes only the record, as the value of the message.
+impl Encode<KeyedRecord> for MessageCodec {
+    fn encode(&self, topic: &str, keyed: &KeyedRecord, bytes: &mut Vec<u8>) -> Result<()> {
+        self.encode(topic, &keyed.record, bytes)
+    }
+
+    fn show(&self, keyed: &KeyedRecord) -> Option<String> {
+        self.show(&keyed.record)
+    }
+}
+
+impl KafkaOutput {
+    /// Returns `sink` with the option `id`, if that option is given.
+    fn with_id<T: panewise::Element>(&self, sink: KafkaSink<T>) -> KafkaSink<T> {
+        match &self.id {
+            Some(id) => sink.id(id),
+            None => sink,
+        }
+    }
+
+    fn write_upserts(&self, rows: Rows) {
+        let key_names = rows.key_names;
+        let decimals = self.format.decimals();
+        let upserts = rows.keyed.upserts().map(move |upsert| Upsert {
+            // The sink always encodes an upsert's key as JSON.
+            key: Record {
+                row: upsert.value.key_fields(&key_names, &upsert.key),
+                decimals: Decimals::Json,
+            },
+            value: Record {
+                row: upsert.value,
+                decimals,
+            },
+            window: upsert.window,
+            delete: upsert.delete,
+        });
+        upserts.write(self.with_id(KafkaSink::upserts(&self.url, self.format.codec())));
+    }
+
+    fn write_with_key(&self, rows: Rows, key: Expression) {
+        let keyed = rows
+            .into_records(self.format.decimals())
+            .try_map(move |record| {
+                let key = key.evaluate(&record.row)?.text().into_owned();
+                Ok::<_, panewise::Error>(KeyedRecord { key, record })
+            });
+        let sink = KafkaSink::new(&self.url, self.format.codec())
+            .key(codec::Utf8, |keyed: &KeyedRecord| keyed.key.clone());
+        keyed.write(self.with_id(sink));
+    }
+
+    fn write_without_key(&self, rows: Rows) {
+        let sink = KafkaSink::new(&self.url, self.format.codec());
+        rows.into_records(self.format.decimals())
+            .write(self.with_id(sink));
+    }
+}
+
+#[typetag::deserialize(name = "kafka")]
+impl Writer for KafkaOutput {
+    fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
+        context.check(&rows, &self.key)?;
+        match &self.key {
+            Some(_) if self.upserts => {
+                return Err(
+                    invalid_job("upserts have the key of their `combine`").help("remove `key`")
+                );
+            }
+            Some(key) => self.write_with_key(rows, key.clone()),
+            None if self.upserts => self.write_upserts(rows),
+            None => self.write_without_key(rows),
+        }
+        Ok(())
+    }
+}

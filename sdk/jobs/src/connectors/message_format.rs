@@ -1,0 +1,98 @@
+//! The `format` option of Kafka, MQTT, AMQP and TCP, which says how a message encodes a row.
+
+use panewise::Result;
+use panewise::io::codec::{self, Decode, Encode};
+use serde::Deserialize;
+
+use super::files::text_of_only_field;
+use crate::reading::line_row;
+use crate::record::{Decimals, Record};
+
+/// The value of the `format` option.
+#[derive(Clone, Default, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum MessageFormat {
+    /// A message is a JSON object.
+    #[default]
+    Json,
+    /// A message is UTF-8 text. It is read into the field `line`, or written from a row's only
+    /// field.
+    Text,
+    /// A message is an Avro record, whose schema is in a schema registry.
+    #[cfg(feature = "avro")]
+    Avro {
+        /// The URL of the schema registry.
+        registry: String,
+        /// The schema to write with.
+        schema: Option<String>,
+    },
+}
+
+/// The encoder and decoder for a [`MessageFormat`].
+pub(super) enum MessageCodec {
+    Json,
+    Text,
+    #[cfg(feature = "avro")]
+    Avro(codec::Avro),
+}
+
+impl MessageFormat {
+    pub(super) fn codec(&self) -> MessageCodec {
+        match self {
+            Self::Json => MessageCodec::Json,
+            Self::Text => MessageCodec::Text,
+            #[cfg(feature = "avro")]
+            Self::Avro { registry, schema } => {
+                let mut avro = codec::Avro::new(registry);
+                if let Some(schema) = schema {
+                    avro = avro.with_schema(schema);
+                }
+                MessageCodec::Avro(avro)
+            }
+        }
+    }
+
+    /// Returns the way to serialize decimal numbers in this format.
+    pub(super) fn decimals(&self) -> Decimals {
+        match self {
+            Self::Json => Decimals::Json,
+            _ => Decimals::Float,
+        }
+    }
+}
+
+impl Decode<Record> for MessageCodec {
+    fn decode(&self, topic: &str, bytes: &[u8]) -> Result<Record> {
+        match self {
+            Self::Json => codec::Json.decode(topic, bytes),
+            Self::Text => {
+                let text: String = codec::Utf8.decode(topic, bytes)?;
+                Ok(Record {
+                    row: line_row(&text),
+                    decimals: Decimals::Text,
+                })
+            }
+            #[cfg(feature = "avro")]
+            Self::Avro(avro) => avro.decode(topic, bytes),
+        }
+    }
+}
+
+impl Encode<Record> for MessageCodec {
+    fn encode(&self, topic: &str, record: &Record, bytes: &mut Vec<u8>) -> Result<()> {
+        match self {
+            Self::Json => codec::Json.encode(topic, record, bytes),
+            Self::Text => codec::Utf8.encode(topic, &text_of_only_field(&record.row)?, bytes),
+            #[cfg(feature = "avro")]
+            Self::Avro(avro) => avro.encode(topic, record, bytes),
+        }
+    }
+
+    /// Shows a record as JSON, whatever the format of the messages is.
+    fn show(&self, record: &Record) -> Option<String> {
+        codec::Json.show(&Record {
+            row: record.row.clone(),
+            decimals: Decimals::Json,
+        })
+    }
+}

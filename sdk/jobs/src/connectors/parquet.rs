@@ -1,0 +1,80 @@
+//! The type `parquet`, for reading and writing Parquet files.
+
+use panewise::io::LocalMeaning;
+use panewise::io::parquet::{ParquetSink, ParquetSource};
+use panewise::{Error, Result};
+use serde::Deserialize;
+
+use super::files::write_files;
+use crate::context::Context;
+use crate::reading::Input;
+use crate::record::{Decimals, Record};
+use crate::row::Row;
+use crate::rows::Rows;
+use crate::steps::{Reader, Writer};
+use crate::value::Value;
+
+/// The options for reading Parquet.
+#[derive(Deserialize)]
+struct ParquetInput {
+    path: String,
+}
+
+#[typetag::deserialize(name = "parquet")]
+impl Reader for ParquetInput {
+    fn read(&self, input: Input<'_>) -> Result<Rows> {
+        let path = input.context.pattern(&self.path);
+        input.read(ParquetSource::<Record>::new(path))
+    }
+}
+
+/// The options for writing Parquet.
+#[derive(Deserialize)]
+struct ParquetOutput {
+    path: String,
+    /// Whether `path` is a folder, into which part files are written as the job runs.
+    #[serde(default)]
+    parts: bool,
+    /// The schema of the files, in Parquet's own notation.
+    schema: String,
+}
+
+#[typetag::deserialize(name = "parquet")]
+impl Writer for ParquetOutput {
+    fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
+        let path = context.output(&self.path, self.parts);
+        let files = ParquetSink::new(path).schema(&self.schema);
+        let typed_columns = files.typed_columns();
+        let records = rows.into_records(Decimals::Float).try_map(move |record| {
+            for (field_path, holds_times) in &typed_columns {
+                check_not_misread(&record.row, field_path, *holds_times)?;
+            }
+            Ok::<_, Error>(record)
+        });
+        write_files(records, files, self.parts);
+        Ok(())
+    }
+}
+
+/// Fails if a typed column would misread the field at `field_path`. That happens to text whose
+/// meaning depends on the locale of its input, such as `1,5`, since the column knows no locale. A
+/// time zone matters only if the column `holds_times`.
+fn check_not_misread(row: &Row, field_path: &[String], holds_times: bool) -> Result<()> {
+    let Some((name, nested_path)) = field_path.split_first() else {
+        return Ok(());
+    };
+    let Some(value) = row.get(name) else {
+        return Ok(());
+    };
+    if let Value::Map(nested_row) = value {
+        return check_not_misread(nested_row, nested_path, holds_times);
+    }
+    match value.local_meaning() {
+        Some(meaning) if holds_times || meaning != LocalMeaning::Zone => {
+            let (cause, remedy) = meaning.cause_and_remedy();
+            let cause = format!("{} in `{name}` {cause}", value.quoted());
+            Err(Error::refused("value_would_change", cause).help(remedy))
+        }
+        _ => Ok(()),
+    }
+}

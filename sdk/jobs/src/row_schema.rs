@@ -1,0 +1,319 @@
+//! Tracks what is known about the fields of a collection before the job runs.
+//!
+//! Information flows in both directions. Going downstream, a schema lets a step report a field name
+//! that does not exist. Going upstream, the schema records which fields the steps use, so that a
+//! source can look for those columns or leave the other columns out.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use panewise::Result;
+
+use crate::errors::{invalid_job, unknown_name};
+use crate::row::Row;
+use crate::value::Value;
+
+/// The most fields in a schema, counting nested fields. Joins of joins can double the number of
+/// fields with each step.
+const MAX_FIELDS: usize = 100_000;
+/// The number of inputs at which a `flatten` of a `flatten` stops tracking the inner inputs. Nested
+/// `flatten` steps could otherwise double the work with each step.
+const MAX_FLATTENED_SCHEMAS: usize = 64;
+
+/// The fields of one source that later steps use.
+#[derive(Default)]
+pub(crate) struct FieldUsage {
+    /// The names of the used top-level fields, in order of first use.
+    pub(crate) fields: RefCell<Vec<String>>,
+    /// Whether some step writes or stores the source's rows with all of their fields.
+    pub(crate) uses_whole_rows: Cell<bool>,
+}
+
+/// The known fields of a row, or of a value that is nested in a row.
+///
+/// The default schema knows no fields and allows any field.
+#[derive(Clone, Default)]
+pub(crate) struct RowSchema {
+    known: Vec<KnownField>,
+    others: OtherFields,
+}
+
+/// A field that is known to exist.
+#[derive(Clone)]
+struct KnownField {
+    name: String,
+    /// The fields that are nested in this field.
+    nested: RowSchema,
+}
+
+/// The fields that a row may have in addition to its known fields.
+#[derive(Clone)]
+enum OtherFields {
+    /// The row has no other fields, so the schema is *closed*.
+    None,
+    /// The row may have any field, so the schema is *open*. Each use of such a field is recorded.
+    Any(Rc<FieldUsage>),
+    /// The row comes from a `flatten`, and has the fields that all of these input schemas have.
+    CommonTo(Rc<[RowSchema]>),
+}
+
+impl Default for OtherFields {
+    fn default() -> Self {
+        Self::Any(Rc::default())
+    }
+}
+
+impl RowSchema {
+    /// Returns a schema that allows any field, and records each used field in `usage`.
+    pub(crate) fn open(usage: &Rc<FieldUsage>) -> Self {
+        Self {
+            known: Vec::new(),
+            others: OtherFields::Any(Rc::clone(usage)),
+        }
+    }
+
+    /// Returns a schema that has exactly these fields.
+    pub(crate) fn closed<'a>(names: impl IntoIterator<Item = &'a str>) -> Self {
+        let mut schema = Self {
+            known: Vec::new(),
+            others: OtherFields::None,
+        };
+        for name in names {
+            schema.add(name, Self::default());
+        }
+        schema
+    }
+
+    /// Returns the schema of a `flatten`, which has the fields that are common to all `inputs`.
+    pub(crate) fn common_to(inputs: impl IntoIterator<Item = Self>) -> Self {
+        let mut schemas = Vec::new();
+        for input in inputs {
+            match &input.others {
+                OtherFields::CommonTo(inner)
+                    if input.known.is_empty() && inner.len() < MAX_FLATTENED_SCHEMAS =>
+                {
+                    schemas.extend_from_slice(inner);
+                }
+                // Stop tracking this input, and assume that all of its fields are used.
+                OtherFields::CommonTo(_) => {
+                    input.use_all_fields();
+                    schemas.push(Self::default());
+                }
+                _ => schemas.push(input),
+            }
+        }
+        Self {
+            known: Vec::new(),
+            others: OtherFields::CommonTo(schemas.into()),
+        }
+    }
+
+    /// Adds a known field, or replaces the nested schema of a field that is already known.
+    pub(crate) fn add(&mut self, name: &str, nested: Self) {
+        match self.known.iter_mut().find(|field| field.name == name) {
+            Some(field) => field.nested = nested,
+            None => self.known.push(KnownField {
+                name: name.into(),
+                nested,
+            }),
+        }
+    }
+
+    /// Adds a field as [`add`](Self::add) does. Fails if its nested fields make the schema exceed
+    /// [`MAX_FIELDS`].
+    pub(crate) fn try_add(&mut self, name: &str, nested: Self) -> Result<()> {
+        let has_nested_fields = nested.field_count() > 0;
+        self.add(name, nested);
+        if has_nested_fields && self.field_count() > MAX_FIELDS {
+            let cause = format!("the rows would have more than {MAX_FIELDS} fields");
+            return Err(invalid_job(cause).help("put a `select` before this step"));
+        }
+        Ok(())
+    }
+
+    /// Returns the schema of the field that `path` leads to. Returns the default schema if the path
+    /// is absent or empty, or if the field is not known.
+    pub(crate) fn schema_at(&self, path: Option<&[String]>) -> Self {
+        match path {
+            None | Some([]) => Self::default(),
+            Some(path) => {
+                let found = path
+                    .iter()
+                    .try_fold(self, |schema, name| schema.nested(name));
+                found.cloned().unwrap_or_default()
+            }
+        }
+    }
+
+    /// Returns the nested schema of a known field.
+    fn nested(&self, name: &str) -> Option<&Self> {
+        let field = self.known.iter().find(|field| field.name == name)?;
+        Some(&field.nested)
+    }
+
+    /// Returns the schemas of the inputs if this is the schema of a `flatten`.
+    fn flattened_inputs(&self) -> &[Self] {
+        match &self.others {
+            OtherFields::CommonTo(schemas) => schemas,
+            _ => &[],
+        }
+    }
+
+    /// Returns the number of known fields, including nested fields and those of flattened inputs.
+    fn field_count(&self) -> usize {
+        let known = self
+            .known
+            .iter()
+            .map(|field| 1 + field.nested.field_count());
+        let flattened = self.flattened_inputs().iter().map(Self::field_count);
+        known.chain(flattened).sum()
+    }
+
+    fn is_closed(&self) -> bool {
+        matches!(self.others, OtherFields::None)
+    }
+
+    /// Returns a map that has all of the fields, each set to null. Returns null if the schema is
+    /// not closed.
+    fn null_filled_value(&self) -> Value {
+        if !self.is_closed() {
+            return Value::Null;
+        }
+        let row: Row = self
+            .known
+            .iter()
+            .map(|field| (field.name.as_str(), field.nested.null_filled_value()))
+            .collect();
+        row.into()
+    }
+
+    /// Returns the padding for the fields that have known nested fields.
+    pub(crate) fn null_padding(&self) -> NullPadding {
+        let flattened_fields = self
+            .flattened_inputs()
+            .iter()
+            .flat_map(|input| &input.known)
+            .filter(|field| self.nested(&field.name).is_none());
+        let fields = self
+            .known
+            .iter()
+            .chain(flattened_fields)
+            .filter(|field| field.nested.field_count() > 0)
+            .map(|field| PaddedField {
+                name: field.name.clone(),
+                replacement: field.nested.null_filled_value(),
+                nested: field.nested.null_padding(),
+            });
+        NullPadding {
+            fields: fields.collect(),
+        }
+    }
+
+    /// Returns the columns that the rows have in CSV, where a nested field is named `outer_inner`.
+    /// Returns `None` if the schema is not closed.
+    pub(crate) fn csv_columns(&self) -> Option<Vec<String>> {
+        if !self.is_closed() {
+            return None;
+        }
+        let mut columns = Vec::new();
+        for KnownField { name, nested } in &self.known {
+            match nested.csv_columns() {
+                Some(inner) => columns.extend(inner.iter().map(|inner| format!("{name}_{inner}"))),
+                None => columns.push(name.clone()),
+            }
+        }
+        Some(columns)
+    }
+
+    /// Records that a step uses the field at `path`. Fails with a message if the field is known not
+    /// to exist.
+    pub(crate) fn use_field(&self, path: &[String]) -> Result<(), String> {
+        let Some((name, rest)) = path.split_first() else {
+            return Ok(());
+        };
+        if let Some(nested) = self.nested(name) {
+            return nested.use_field(rest);
+        }
+        match &self.others {
+            OtherFields::None => return Err(self.unknown_field_message(name)),
+            OtherFields::CommonTo(schemas) => {
+                for schema in schemas.iter() {
+                    schema.use_field(path)?;
+                }
+            }
+            OtherFields::Any(usage) => {
+                let mut fields = usage.fields.borrow_mut();
+                if !fields.contains(name) {
+                    fields.push(name.clone());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the message for a field that does not exist. If a join has nested a field of that
+    /// name, the message suggests the nested field.
+    fn unknown_field_message(&self, name: &str) -> String {
+        let parent = self.known.iter().find(|parent| {
+            let mut children = parent.nested.known.iter();
+            children.any(|child| child.name.eq_ignore_ascii_case(name))
+        });
+        match parent {
+            Some(parent) => {
+                format!(
+                    "there is no field `{name}`; did you mean `{}.{name}`?",
+                    parent.name
+                )
+            }
+            None => unknown_name("field", name, self.known.iter().map(|field| &*field.name)),
+        }
+    }
+
+    /// Records that a step uses the rows with all of their fields.
+    pub(crate) fn use_all_fields(&self) {
+        match &self.others {
+            OtherFields::None => {}
+            OtherFields::Any(usage) => usage.uses_whole_rows.set(true),
+            OtherFields::CommonTo(schemas) => {
+                for schema in schemas.iter() {
+                    schema.use_all_fields();
+                }
+            }
+        }
+    }
+}
+
+/// The replacements that give an unmatched row of a join the same columns as a matched row.
+///
+/// A join nests the other side's row in one field, and sets that field to null if there is no
+/// match. The padding replaces the null with a map in which each of the other side's fields is
+/// null.
+#[derive(Default)]
+pub(crate) struct NullPadding {
+    fields: Vec<PaddedField>,
+}
+
+/// The padding for one field that has nested fields.
+struct PaddedField {
+    name: String,
+    /// The value that replaces the field if the field is null.
+    replacement: Value,
+    /// The padding for the nested fields, which applies if the field is not null.
+    nested: NullPadding,
+}
+
+impl NullPadding {
+    /// Pads `row` in place.
+    pub(crate) fn apply(&self, row: &mut Row) {
+        for field in &self.fields {
+            match row.get_mut(&field.name) {
+                Some(value @ Value::Null) => value.clone_from(&field.replacement),
+                Some(Value::Map(inner)) if !field.nested.fields.is_empty() => {
+                    field.nested.apply(Arc::make_mut(inner));
+                }
+                _ => {}
+            }
+        }
+    }
+}

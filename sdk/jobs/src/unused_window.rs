@@ -1,0 +1,71 @@
+//! Detects a common mistake: a `window` step that is below the `combine` that it was meant for.
+//!
+//! Steps are identified here by their index in the job file's list.
+
+use std::collections::BTreeSet;
+
+use crate::step::Step;
+
+/// The steps that give the same rows whatever windows the rows are in.
+const STEPS_THAT_IGNORE_WINDOWS: &[&str] = &[
+    "read",
+    "write",
+    "window",
+    "filter",
+    "compute",
+    "select",
+    "explode",
+    "with_panes",
+    "final_values",
+];
+
+/// Returns the first `window` that is downstream of a `combine`, and whose rows reach no step that
+/// uses windows.
+pub(crate) fn find_unused_window(steps: &[Step]) -> Option<&Step> {
+    // The steps that use windows, and all steps upstream of those.
+    let mut reach_window_user = BTreeSet::new();
+    for (index, step) in steps.iter().enumerate() {
+        if STEPS_THAT_IGNORE_WINDOWS.contains(&step.keyword.as_str()) {
+            continue;
+        }
+        let further_inputs = (0..index).filter(|&earlier| mentions(step, &steps[earlier]));
+        for start in further_inputs.chain([index]) {
+            reach_window_user.insert(start);
+            reach_window_user.extend(upstream_of(steps, start));
+        }
+    }
+    let unused = (0..steps.len()).find(|&index| {
+        steps[index].keyword == "window"
+            && !reach_window_user.contains(&index)
+            && upstream_of(steps, index).any(|upstream| steps[upstream].keyword == "combine")
+    })?;
+    Some(&steps[unused])
+}
+
+/// Returns whether the options of `step` contain the name of `other`, as the options of a `join` do
+/// for its second input.
+fn mentions(step: &Step, other: &Step) -> bool {
+    match (step.node.get(&step.keyword), &other.links.name) {
+        (Some(options), Some(name)) => options.line_of(name).is_some(),
+        _ => false,
+    }
+}
+
+/// Returns the step's main input, then the main input of that step, and so on up to a `read`.
+fn upstream_of(steps: &[Step], index: usize) -> impl Iterator<Item = usize> {
+    std::iter::successors(main_input(steps, index), |&upstream| {
+        main_input(steps, upstream)
+    })
+}
+
+/// Returns the step that `from` names, or else the step just above. A `read` has no input.
+fn main_input(steps: &[Step], index: usize) -> Option<usize> {
+    let step = &steps[index];
+    match &step.links.from {
+        Some(name) => steps[..index]
+            .iter()
+            .position(|earlier| earlier.links.name.as_ref() == Some(name)),
+        None if step.keyword == "read" => None,
+        None => index.checked_sub(1),
+    }
+}
