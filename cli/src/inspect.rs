@@ -1,164 +1,186 @@
-//! `panewise inspect`: what is in a job's checkpoints.
+//! `panewise inspect`, which shows what a job's checkpoints contain.
 
 use std::fmt::Write;
 
 use panewise::runner::{CheckpointSummary, Inspector};
 use panewise::time::Timestamp;
 use panewise::{Error, Result};
+use serde_json::Value;
 
 use crate::print;
 
-/// A source may have a split for each of a million files.
-const MOST_POSITIONS: usize = 8;
+/// The most splits that are listed for one source. A source may have a split for each of a million
+/// files.
+const MAX_LISTED_SPLITS: usize = 8;
 
 /// Lists the checkpoints in a folder and verifies their checksums, or prints one key's state
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A job's --checkpoint-dir, a savepoint, or one manifest in either
+    /// A job's --checkpoint-dir, a savepoint, or one manifest file in either of them
     #[arg(value_name = "DIR")]
-    place: String,
-    /// Print this key's state in the latest checkpoint, as JSON. Give it as text or as JSON: JFK, 7, '["JFK",7]'
+    path: String,
+    /// Print this key's state in the latest checkpoint, as JSON. Write the key as text or as JSON:
+    /// JFK, 7, '["JFK",7]'
     #[arg(long, allow_hyphen_values = true)]
     key: Option<String>,
-    /// Print the list as JSON, with every position and each step's settings
+    /// Print the list as JSON, with the position of every split and the settings of each step
     #[arg(long)]
     json: bool,
 }
 
-fn size(bytes: u64) -> String {
-    match bytes.checked_ilog(1024).unwrap_or(0).min(3) {
-        0 => format!("{bytes} B"),
-        power => format!(
-            "{:.1} {}iB",
-            bytes as f64 / 1024_f64.powi(power as i32),
-            ["K", "M", "G"][power as usize - 1]
-        ),
-    }
+/// Formats a number of bytes, such as `96 B` or `1.4 KiB`.
+fn format_size(bytes: u64) -> String {
+    let (power, unit) = match bytes.checked_ilog(1024).unwrap_or(0) {
+        0 => return format!("{bytes} B"),
+        1 => (1, "KiB"),
+        2 => (2, "MiB"),
+        _ => (3, "GiB"),
+    };
+    format!("{:.1} {unit}", bytes as f64 / 1024_f64.powi(power))
 }
 
+fn is_damaged(checkpoint: &CheckpointSummary) -> bool {
+    !checkpoint.faults.is_empty()
+}
+
+/// Returns a checkpoint as text: a heading, any damage that was found, and a table of its steps.
 fn describe(checkpoint: &CheckpointSummary) -> String {
     let CheckpointSummary {
         id,
         status,
         manifest,
-        faults,
-        steps,
         ..
     } = checkpoint;
-    let time = checkpoint
-        .time
-        .map(|time| format!(", written {}", Timestamp::from_millis(time.as_millis())));
-    let health = if faults.is_empty() {
-        "checksums verified"
-    } else {
-        "DAMAGED"
+    let written = match checkpoint.time {
+        Some(time) => format!(", written {}", Timestamp::from_millis(time.as_millis())),
+        None => String::new(),
     };
-    let mut text = format!(
-        "checkpoint {id} ({status}){}: {health}\n  {manifest}\n",
-        time.unwrap_or_default()
-    );
-    faults
-        .iter()
-        .for_each(|fault| _ = writeln!(text, "  {fault}"));
+    let health = if is_damaged(checkpoint) {
+        "DAMAGED"
+    } else {
+        "checksums verified"
+    };
+    let mut text = format!("checkpoint {id} ({status}){written}: {health}\n  {manifest}\n");
+    for damage in &checkpoint.faults {
+        _ = writeln!(text, "  {damage}");
+    }
+    write_step_table(&mut text, checkpoint);
+    text
+}
 
-    let width = steps
+/// Appends a table that has one row for each step. A source's row is followed by its splits.
+fn write_step_table(text: &mut String, checkpoint: &CheckpointSummary) {
+    if checkpoint.steps.is_empty() {
+        return;
+    }
+    let name_width = checkpoint
+        .steps
         .iter()
         .map(|step| step.name.chars().count())
         .fold("step".len(), usize::max);
-    let row = |[name, kind, bytes, new, elements, watermark]: [&str; 6]| {
-        format!("  {name:width$}  {kind:10}  {bytes:>10}  {new:>10}  {elements:>12}  {watermark}")
-            .trim_end()
-            .to_owned()
-            + "\n"
+    let write_row = |text: &mut String, cells: [&str; 6]| {
+        let [name, kind, size, new, elements, watermark] = cells;
+        let row = format!(
+            "  {name:name_width$}  {kind:10}  {size:>10}  {new:>10}  {elements:>12}  {watermark}"
+        );
+        _ = writeln!(text, "{}", row.trim_end());
     };
-    if !steps.is_empty() {
-        text += &row(["step", "kind", "size", "new", "elements", "watermark"]);
-    }
-    for step in steps {
+    write_row(
+        text,
+        ["step", "kind", "size", "new", "elements", "watermark"],
+    );
+    for step in &checkpoint.steps {
+        let size = format_size(step.bytes);
+        let new = format_size(step.new_bytes);
+        let elements = step.elements.to_string();
         let watermark = step
             .watermark
             .map(|time| time.to_string())
             .unwrap_or_default();
-        text += &row([
-            &step.name,
-            &step.kind,
-            &size(step.bytes),
-            &size(step.new_bytes),
-            &step.elements.to_string(),
-            &watermark,
-        ]);
-        let positions = if step.kind == "source" {
-            &step.positions[..]
-        } else {
-            &[]
-        };
-        for split in positions.iter().take(MOST_POSITIONS) {
-            _ = writeln!(
-                text,
-                "    split {} ({}) at {}",
-                split["number"],
-                split["status"].as_str().unwrap_or_default(),
-                split["summary"]
-                    .as_str()
-                    .map_or(split["rest"].to_string(), String::from)
-            );
-        }
-        if positions.len() > MOST_POSITIONS {
-            _ = writeln!(
-                text,
-                "    and {} more, which --json shows",
-                positions.len() - MOST_POSITIONS
-            );
+        write_row(
+            text,
+            [&step.name, &step.kind, &size, &new, &elements, &watermark],
+        );
+        if step.kind == "source" {
+            write_splits(text, &step.positions);
         }
     }
-    text
+}
+
+/// Appends a line for each of a source's first splits, with the position that the split has
+/// reached.
+fn write_splits(text: &mut String, splits: &[Value]) {
+    for split in splits.iter().take(MAX_LISTED_SPLITS) {
+        let status = split["status"].as_str().unwrap_or_default();
+        // If the source gives no summary, show the stored form of the split's unread part.
+        let position = match split["summary"].as_str() {
+            Some(summary) => summary.to_owned(),
+            None => split["rest"].to_string(),
+        };
+        _ = writeln!(
+            text,
+            "    split {} ({status}) at {position}",
+            split["number"]
+        );
+    }
+    if splits.len() > MAX_LISTED_SPLITS {
+        let unlisted = splits.len() - MAX_LISTED_SPLITS;
+        _ = writeln!(text, "    and {unlisted} more, which --json shows");
+    }
 }
 
 fn print_json(value: &impl serde::Serialize) -> Result<()> {
     print(serde_json::to_string_pretty(value).map_err(Error::failed)?)
 }
 
-pub(crate) fn run(args: &Args) -> Result<()> {
-    let inspector = Inspector::open(&args.place)?;
-    if let Some(key) = &args.key {
-        let states = inspector.key_state(key)?;
-        if states.is_empty() {
-            return Err(Error::failed(format_args!("no step holds state for the key {key}")).help(
-                "its windows may have expired; write a tuple as a JSON array, and a struct as an object",
-            ));
+fn print_key_state(inspector: &Inspector, key: &str) -> Result<()> {
+    let states = inspector.key_state(key)?;
+    if states.is_empty() {
+        let help = "the key's windows may have expired; write a key of several parts as a JSON \
+                    array, or as a JSON object if the parts have names";
+        return Err(
+            Error::failed(format_args!("no step holds state for the key {key}")).help(help),
+        );
+    }
+    print_json(&states)
+}
+
+/// Fails if any checkpoint is damaged. The error says how the job can go on.
+fn check_none_damaged(checkpoints: &[CheckpointSummary]) -> Result<()> {
+    let Some(latest_damaged) = checkpoints
+        .iter()
+        .rfind(|checkpoint| is_damaged(checkpoint))
+    else {
+        return Ok(());
+    };
+    let latest_intact = checkpoints
+        .iter()
+        .rfind(|checkpoint| !is_damaged(checkpoint));
+    let help = match latest_intact {
+        Some(intact) if intact.id > latest_damaged.id => {
+            "the job resumes from a later checkpoint, which is intact".into()
         }
-        return print_json(&states);
+        Some(intact) => format!(
+            "to go back to an intact checkpoint, run the job with --from-savepoint {}",
+            intact.manifest
+        ),
+        None => "no checkpoint is intact; restore a good copy, or start from a savepoint".into(),
+    };
+    Err(Error::failed(format_args!("checkpoint {} is damaged", latest_damaged.id)).help(help))
+}
+
+/// Runs the subcommand.
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let inspector = Inspector::open(&args.path)?;
+    if let Some(key) = &args.key {
+        return print_key_state(&inspector, key);
     }
     let checkpoints = inspector.checkpoints()?;
     if args.json {
         print_json(&checkpoints)?;
     } else {
-        print(
-            Vec::from_iter(checkpoints.iter().map(describe))
-                .join("\n")
-                .trim_end(),
-        )?;
+        let descriptions: Vec<String> = checkpoints.iter().map(describe).collect();
+        print(descriptions.join("\n").trim_end())?;
     }
-    let Some(damaged) = checkpoints
-        .iter()
-        .rfind(|checkpoint| !checkpoint.faults.is_empty())
-    else {
-        return Ok(());
-    };
-    let help = match checkpoints
-        .iter()
-        .rfind(|checkpoint| checkpoint.faults.is_empty())
-    {
-        Some(sound) if sound.id > damaged.id => {
-            "the job resumes from a later one, which is sound".into()
-        }
-        Some(sound) => {
-            format!(
-                "to go back to a sound one, run the job with --from-savepoint {}",
-                sound.manifest
-            )
-        }
-        None => "none is sound; put back a good copy, or start from a savepoint".into(),
-    };
-    Err(Error::failed(format_args!("checkpoint {} is damaged", damaged.id)).help(help))
+    check_none_damaged(&checkpoints)
 }

@@ -1,4 +1,4 @@
-//! The `panewise` command.
+//! The `panewise` command, which parses its arguments and runs a subcommand.
 
 mod inspect;
 mod new;
@@ -10,11 +10,29 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use panewise::{Error, ErrorKind, Result};
 
+/// The examples at the end of `--help`.
 const EXAMPLES: &str = "\
 Examples:
-  panewise run hourly.yaml     # a windowed answer, without compiling
-  panewise new my-job          # a crate with a job in Rust, and its test
-  panewise help run            # a job file to start from";
+  panewise run hourly.yaml     # runs a job file, with no compiling
+  panewise new my-job          # creates a crate with a job in Rust and its test
+  panewise help run            # shows a job file to start from";
+
+/// The example at the end of `new --help`.
+const NEW_EXAMPLE: &str = "\
+Example:
+  panewise new my-job && cd my-job && cargo test && cargo run";
+
+/// The examples at the end of `inspect --help`.
+const INSPECT_EXAMPLES: &str = "\
+Examples:
+  panewise inspect checkpoints
+  panewise inspect checkpoints --key JFK";
+
+/// The examples at the end of `completions --help`.
+const COMPLETIONS_EXAMPLES: &str = "\
+Examples:
+  source <(panewise completions bash)
+  panewise completions fish > ~/.config/fish/completions/panewise.fish";
 
 /// Tools for Panewise, the Dataflow model as a Rust SDK
 #[derive(Parser)]
@@ -22,24 +40,21 @@ Examples:
 enum Command {
     #[command(flatten)]
     Job(panewise_jobs::Command),
-    #[command(
-        after_help = "Example:\n  panewise new my-job && cd my-job && cargo test && cargo run"
-    )]
+    #[command(after_help = NEW_EXAMPLE)]
     New(new::Args),
     Replay(Box<replay::Args>),
-    #[command(
-        after_help = "Examples:\n  panewise inspect checkpoints\n  panewise inspect checkpoints --key JFK"
-    )]
+    #[command(after_help = INSPECT_EXAMPLES)]
     Inspect(inspect::Args),
-    /// Prints the script that completes this command in a shell
-    #[command(
-        after_help = "Examples:\n  source <(panewise completions bash)\n  panewise completions fish > ~/.config/fish/completions/panewise.fish"
-    )]
+    /// Prints a script that adds tab completion of this command to a shell
+    #[command(after_help = COMPLETIONS_EXAMPLES)]
     Completions {
+        /// The shell to print the script for
         shell: clap_complete::Shell,
     },
 }
 
+/// Prints a line to standard output. A closed pipe gives [`ErrorKind::OutputClosed`], which `main`
+/// does not treat as a failure.
 fn print(text: impl std::fmt::Display) -> Result<()> {
     writeln!(io::stdout(), "{text}").map_err(|error| match error.kind() {
         io::ErrorKind::BrokenPipe => Error::new(ErrorKind::OutputClosed, error),

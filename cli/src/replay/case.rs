@@ -1,4 +1,5 @@
-//! The case format, and its translation into the public API. Times and durations are milliseconds.
+//! The JSON format of a case, and its translation into a window and a script of the public API.
+//! All times and durations in a case are milliseconds.
 
 use std::collections::HashMap;
 
@@ -9,7 +10,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-/// One case, or under `then` its second grouping.
+/// One case: a grouping and the script of its input. Under `then`, the same type describes a
+/// further grouping, which inherits each window setting that it leaves out.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Case {
@@ -17,20 +19,29 @@ pub(super) struct Case {
     window: Option<WindowSpec>,
     trigger: Option<TriggerSpec>,
     mode: Option<Mode>,
+    /// The allowed lateness.
     lateness: Option<i64>,
+    /// The event time that each pane gets.
     timestamp: Option<PaneTime>,
+    /// Whether the on-time firing emits a pane that has nothing new.
     on_time: Option<Emit>,
+    /// Whether the firing at the window's expiry emits a pane that has nothing new.
     closing: Option<Emit>,
+    /// Whether to accept that this grouping may depend on when the grouping before it fired.
     #[serde(default)]
     timing_dependent: bool,
     #[serde(default)]
     pub(super) aggregate: Aggregate,
+    /// The change of key between the previous grouping and this grouping.
     pub(super) rekey: Option<Rekey>,
+    /// The next grouping, whose input is this grouping's panes.
     pub(super) then: Option<Box<Case>>,
+    /// Whether the script runs as a batch, which ignores its watermarks and processing times.
     #[serde(default)]
     bounded: bool,
     #[serde(default)]
     steps: Vec<Step>,
+    // The remaining fields are allowed in a case, and are ignored.
     #[serde(rename = "note")]
     _note: Option<IgnoredAny>,
     #[serde(rename = "source")]
@@ -39,6 +50,7 @@ pub(super) struct Case {
     _expect: Option<IgnoredAny>,
 }
 
+/// The function that a grouping computes for each key and window.
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Aggregate {
@@ -46,20 +58,25 @@ pub(super) enum Aggregate {
     Sum,
     Count,
     Max,
+    /// All values, in ascending order.
     List,
 }
 
+/// The rule that gives new keys to the panes of the previous grouping.
 #[derive(Clone, Deserialize)]
 #[serde(
     rename_all = "snake_case",
     expecting = "rekey must be \"value\", or a map from old keys to new ones"
 )]
 pub(super) enum Rekey {
+    /// The new key is the element's value, as text.
     Value,
+    /// The map gives the new key for an old key. A key that the map lacks is kept.
     #[serde(untagged)]
     Map(HashMap<String, String>),
 }
 
+/// One step of a script: an element, a new watermark, or a new processing time (`clock`).
 #[derive(Deserialize)]
 #[serde(untagged, deny_unknown_fields)]
 #[serde(
@@ -71,6 +88,7 @@ enum Step {
     Clock { clock: i64 },
 }
 
+/// A window function, as a case writes it.
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 enum WindowSpec {
@@ -89,27 +107,26 @@ enum WindowSpec {
     },
 }
 
-/// A [`Node`], where `"watermark"` is short for `{"watermark":{}}`.
+/// A trigger, as a case writes it. The text `"watermark"` is short for `{"watermark":{}}`.
 #[derive(Deserialize)]
 #[serde(try_from = "Value")]
-struct TriggerSpec(Box<Node>);
+struct TriggerSpec(Box<TriggerNode>);
 
 impl TryFrom<Value> for TriggerSpec {
     type Error = serde_json::Error;
 
-    fn try_from(value: Value) -> serde_json::Result<Self> {
-        serde_json::from_value(if value == "watermark" {
-            json!({"watermark": {}})
-        } else {
-            value
-        })
-        .map(Self)
+    fn try_from(mut value: Value) -> serde_json::Result<Self> {
+        if value == "watermark" {
+            value = json!({"watermark": {}});
+        }
+        serde_json::from_value(value).map(Self)
     }
 }
 
+/// One node of a trigger tree. The variants are those of [`Trigger`].
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
-enum Node {
+enum TriggerNode {
     Default,
     Never,
     Count(i64),
@@ -132,65 +149,56 @@ enum Node {
     },
 }
 
-/// The API's types hold no negative amounts, so these are refused here.
+/// Returns a validation error for a negative amount, which the API's types cannot hold. `what`
+/// names the amount in that error.
 fn unsigned(what: &str, amount: i64) -> Result<u64> {
     amount
         .try_into()
         .map_err(|_| Error::refused("invalid", format_args!("the {what} cannot be {amount}")))
 }
 
+/// Converts milliseconds to a duration, and fails if they are negative.
 fn duration(what: &str, amount: i64) -> Result<Duration> {
     unsigned(what, amount).map(millis)
 }
 
-/// Any offset is the same as its remainder, which is not negative.
+/// Reduces an offset modulo `period`. The result is equivalent to the offset, and is not negative.
 fn offset_within(period: i64, offset: Option<i64>) -> Duration {
-    millis(
-        offset
-            .and_then(|offset| offset.checked_rem_euclid(period))
-            .unwrap_or(0)
-            .unsigned_abs(),
-    )
+    let remainder = offset.and_then(|offset| offset.checked_rem_euclid(period));
+    millis(remainder.unwrap_or(0).unsigned_abs())
 }
 
 impl TriggerSpec {
     fn to_trigger(&self) -> Result<Trigger> {
-        let one = |spec: &Self| spec.to_trigger().map(Box::new);
-        let each = |specs: &[Self]| specs.iter().map(Self::to_trigger).collect::<Result<_>>();
+        let convert_one = |spec: &Self| spec.to_trigger().map(Box::new);
+        let convert_all =
+            |specs: &[Self]| specs.iter().map(Self::to_trigger).collect::<Result<_>>();
         Ok(match &*self.0 {
-            Node::Default => Trigger::Default,
-            Node::Never => Trigger::Never,
-            Node::Count(count) => Trigger::Count(unsigned("count", *count)?),
-            Node::Delay(delay) => Trigger::Delay(duration("delay", *delay)?),
-            Node::Aligned { period, offset } => {
+            TriggerNode::Default => Trigger::Default,
+            TriggerNode::Never => Trigger::Never,
+            TriggerNode::Count(count) => Trigger::Count(unsigned("count", *count)?),
+            TriggerNode::Delay(delay) => Trigger::Delay(duration("delay", *delay)?),
+            TriggerNode::Aligned { period, offset } => {
                 AtPeriod(duration("period", *period)?).offset(offset_within(*period, *offset))
             }
-            Node::Watermark { early, late } => Trigger::Watermark {
-                early: early.as_ref().map(one).transpose()?,
-                late: late.as_ref().map(one).transpose()?,
+            TriggerNode::Watermark { early, late } => Trigger::Watermark {
+                early: early.as_ref().map(convert_one).transpose()?,
+                late: late.as_ref().map(convert_one).transpose()?,
             },
-            Node::Any(children) => Trigger::Any(each(children)?),
-            Node::All(children) => Trigger::All(each(children)?),
-            Node::Repeat(child) => Trigger::Repeat(one(child)?),
-            Node::Sequence(children) => Trigger::Sequence(each(children)?),
-            Node::Until { run, stop } => Trigger::Until {
-                run: one(run)?,
-                stop: one(stop)?,
+            TriggerNode::Any(children) => Trigger::Any(convert_all(children)?),
+            TriggerNode::All(children) => Trigger::All(convert_all(children)?),
+            TriggerNode::Repeat(child) => Trigger::Repeat(convert_one(child)?),
+            TriggerNode::Sequence(children) => Trigger::Sequence(convert_all(children)?),
+            TriggerNode::Until { run, stop } => Trigger::Until {
+                run: convert_one(run)?,
+                stop: convert_one(stop)?,
             },
         })
     }
 }
 
-/// Applies a setting if the case states it.
-fn state<T>(window: Window, setting: Option<T>, apply: impl FnOnce(Window, T) -> Window) -> Window {
-    match setting {
-        Some(setting) => apply(window, setting),
-        None => window,
-    }
-}
-
 impl Case {
-    /// The settings that it states.
+    /// Returns the window function and settings that the case gives. All others are inherited.
     pub(super) fn window(&self) -> Result<Window> {
         let mut window = match self.window {
             None => Window::inherited(),
@@ -210,46 +218,47 @@ impl Case {
             }),
             Some(WindowSpec::Sessions { gap }) => Window::sessions(duration("gap", gap)?),
         };
-        let lateness = self
-            .lateness
-            .map(|lateness| duration("lateness", lateness))
-            .transpose()?;
-        window = state(
-            window,
-            self.trigger
-                .as_ref()
-                .map(TriggerSpec::to_trigger)
-                .transpose()?,
-            Window::trigger,
-        );
-        window = state(window, lateness, Window::allowed_lateness);
-        window = state(window, self.mode, Window::mode);
-        window = state(window, self.timestamp, Window::pane_time);
-        window = state(window, self.on_time, Window::on_time_pane);
-        window = state(window, self.closing, Window::closing_pane);
-        Ok(if self.timing_dependent {
-            window.timing_dependent()
-        } else {
-            window
-        })
+        if let Some(lateness) = self.lateness {
+            window = window.allowed_lateness(duration("lateness", lateness)?);
+        }
+        if let Some(trigger) = &self.trigger {
+            window = window.trigger(trigger.to_trigger()?);
+        }
+        if let Some(mode) = self.mode {
+            window = window.mode(mode);
+        }
+        if let Some(pane_time) = self.timestamp {
+            window = window.pane_time(pane_time);
+        }
+        if let Some(emit) = self.on_time {
+            window = window.on_time_pane(emit);
+        }
+        if let Some(emit) = self.closing {
+            window = window.closing_pane(emit);
+        }
+        if self.timing_dependent {
+            window = window.timing_dependent();
+        }
+        Ok(window)
     }
 
+    /// Returns the case's steps as a source of keys and values.
     pub(super) fn script(&self) -> TestStream<(String, i64)> {
-        let at = Timestamp::from_millis;
-        let script = self
-            .steps
-            .iter()
-            .fold(TestStream::new(), |script, step| match step {
+        let mut script = TestStream::new();
+        for step in &self.steps {
+            script = match step {
                 Step::Element { key, value, time } => {
-                    script.element((key.clone(), *value), at(*time))
+                    script.element((key.clone(), *value), Timestamp::from_millis(*time))
                 }
-                Step::Watermark { watermark } => script.watermark(at(*watermark)),
-                Step::Clock { clock } => script.clock(at(*clock)),
-            });
-        if self.bounded {
-            script.bounded()
-        } else {
-            script
+                Step::Watermark { watermark } => {
+                    script.watermark(Timestamp::from_millis(*watermark))
+                }
+                Step::Clock { clock } => script.clock(Timestamp::from_millis(*clock)),
+            };
         }
+        if self.bounded {
+            script = script.bounded();
+        }
+        script
     }
 }

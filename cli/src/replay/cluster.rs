@@ -1,4 +1,5 @@
-//! Cases on Flink, where a job takes seconds to start. Many share one, and go to its workers in its jar.
+//! Runs cases on Flink. A Flink job takes seconds to start, so many cases share one job. The JSON
+//! of those cases reaches the workers as a payload in the job's jar.
 
 use panewise::prelude::*;
 use panewise::{Error, Result};
@@ -9,46 +10,49 @@ use super::case::Case;
 use super::outcome::Outcome;
 use super::pipeline::run_together;
 
-/// The cases in one job at a parallelism of 1. Each takes a few processes.
-const CASES: usize = 48;
+/// The most cases in one job at a parallelism of 1. Each case takes a few processes for each unit
+/// of parallelism, so a job with a higher parallelism gets fewer cases.
+const MAX_CASES_PER_JOB: usize = 48;
 
-/// A case with its JSON.
+/// A case, together with the JSON that it was parsed from.
 #[derive(Deserialize)]
 #[serde(try_from = "Value")]
-pub(super) struct Line(pub(super) Case, pub(super) Value);
+pub(super) struct CaseWithJson {
+    pub(super) case: Case,
+    pub(super) json: Value,
+}
 
-impl TryFrom<Value> for Line {
+impl TryFrom<Value> for CaseWithJson {
     type Error = serde_json::Error;
 
-    fn try_from(text: Value) -> serde_json::Result<Self> {
-        Ok(Self(Case::deserialize(&text)?, text))
+    fn try_from(json: Value) -> serde_json::Result<Self> {
+        let case = Case::deserialize(&json)?;
+        Ok(Self { case, json })
     }
 }
 
-/// The outcomes of the cases that have `texts`.
+/// Runs the cases on the cluster, and returns their outcomes in order. `texts` has the JSON of each
+/// case. If `texts` is empty, nothing runs and there are no outcomes.
 pub(super) fn run(cases: &[Case], texts: &[Value], options: &RunOptions) -> Result<Vec<Outcome>> {
-    let (size, mut options, mut outcomes) = (
-        CASES.div_ceil(options.parallelism.unwrap_or(1)),
-        options.clone(),
-        Vec::new(),
-    );
-    // Their state is tiny, and a database for each grouping would take longer to open than the case to run.
+    let cases_per_job = MAX_CASES_PER_JOB.div_ceil(options.parallelism.unwrap_or(1));
+    let mut options = options.clone();
+    let mut outcomes = Vec::new();
+    // A case has very little state. Opening a database for each grouping would take longer than
+    // running the case, so the state is kept in memory.
     options
         .flink
         .conf
         .insert(0, ("state.backend.type".into(), "hashmap".into()));
-    for (cases, texts) in cases.chunks(size).zip(texts.chunks(size)) {
+    for (cases, texts) in cases.chunks(cases_per_job).zip(texts.chunks(cases_per_job)) {
         options.flink.payload = Some(json!(texts).to_string().into());
         outcomes.extend(run_together(cases, &options)?);
     }
     Ok(outcomes)
 }
 
-/// In a worker: builds the job that it is part of.
-pub(super) fn serve(payload: &[u8], options: &RunOptions) -> Result<()> {
-    run_together(
-        &serde_json::from_slice::<Vec<Case>>(payload).map_err(Error::failed)?,
-        options,
-    )
-    .map(drop)
+/// Runs this process as a Flink worker. The worker rebuilds its job from the cases in `payload`.
+pub(super) fn run_worker(payload: &[u8], options: &RunOptions) -> Result<()> {
+    let cases: Vec<Case> = serde_json::from_slice(payload).map_err(Error::failed)?;
+    run_together(&cases, options)?;
+    Ok(())
 }

@@ -1,4 +1,7 @@
-//! `panewise replay`: runs scripted cases through the public API, and prints their panes.
+//! `panewise replay`, which runs scripted cases through the public API and prints their panes.
+//!
+//! A *case* is one line of JSON with a windowing strategy, an aggregate, and a script of elements,
+//! watermarks and advances of processing time. docs/replay.md describes the format.
 
 mod case;
 mod cluster;
@@ -15,112 +18,137 @@ use serde::de::DeserializeOwned;
 
 use crate::print;
 use case::Case;
-use cluster::Line;
+use cluster::CaseWithJson;
 use outcome::Outcome;
 
 /// The most cases in one picture.
-const MOST_DRAWN: usize = 50;
+const MAX_DRAWN_CASES: usize = 50;
+/// The most invalid lines that an error reports.
+const MAX_REPORTED_LINES: usize = 10;
 
 /// Runs scripted cases through a window and trigger, and prints the panes
 ///
-/// FILE has one case a line, such as:
+/// FILE has one case on each line, such as:
 ///
 /// {"window":{"fixed":{"size":10}},"steps":[{"key":"a","value":3,"time":1},{"watermark":10}]}
 ///
 /// docs/replay.md describes the format.
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A JSON Lines file of cases, a pattern, or - for standard input
+    /// A JSON Lines file of cases, a glob pattern, or - for standard input
     #[arg(required_unless_present = "svg")]
     file: Option<PathBuf>,
     /// Print one line of JSON for each case, instead of a table
     #[arg(long)]
     json: bool,
-    /// Draw the panes as SVG instead: to this file, or to standard output if only the cases are named
-    #[arg(long, value_name = "OUTPUT", num_args = 0..=1, default_missing_value = "-", conflicts_with = "json")]
+    /// Draw the panes as SVG into this file, instead of printing a table. Without FILE, this value
+    /// names the cases, and the SVG goes to standard output
+    #[arg(
+        long,
+        value_name = "OUTPUT",
+        num_args = 0..=1,
+        default_missing_value = "-",
+        conflicts_with = "json"
+    )]
     svg: Option<PathBuf>,
     #[command(flatten)]
     run: RunOptions,
 }
 
+/// Reads the cases in a JSON Lines file, in order. Fails if any line is invalid.
 fn read_cases<T: DeserializeOwned + Element>(file: &Path) -> Result<Vec<T>> {
     let pipeline = Pipeline::new();
     let (cases, rejects) = pipeline.read_with_rejects(Jsonl::<T>::new(file));
-    let (cases, rejects) = (cases.collect_local(), rejects.collect());
+    let cases = cases.collect_local();
+    let rejects = rejects.collect();
     pipeline.run(&RunOptions::default().with_parallelism(1))?;
-    let faults = rejects.take().into_iter().take(10);
-    Error::all(faults.map(|reject| {
-        Error::new(ErrorKind::BadRecord, reject).help("see docs/replay.md for the format")
-    }))?;
+    let mut errors = Vec::new();
+    for mut reject in rejects.take().into_iter().take(MAX_REPORTED_LINES) {
+        // "Variant" is serde's word, and means nothing to the author of a case.
+        reject.cause = reject.cause.replace("unknown variant", "unknown choice");
+        let error = Error::new(ErrorKind::BadRecord, reject);
+        errors.push(error.help("see docs/replay.md for the format"));
+    }
+    Error::all(errors)?;
     Ok(cases.take())
 }
 
-fn write(text: &str, output: &Path) -> Result<()> {
+/// Writes text to a file, or to standard output if `output` is `-`.
+fn write_text(text: &str, output: &Path) -> Result<()> {
     let pipeline = Pipeline::new();
     pipeline
         .create([text.trim_end().to_owned()])
         .write(Text::new(output));
-    pipeline.run(&RunOptions::default()).map(drop)
+    pipeline.run(&RunOptions::default())?;
+    Ok(())
 }
 
+/// Runs the subcommand.
 pub(crate) fn run(args: &Args) -> Result<()> {
     if let Some(payload) = panewise::runner::worker_payload() {
-        return cluster::serve(payload, &args.run);
+        return cluster::run_worker(payload, &args.run);
     }
-    // A mistake in the options is the command's, and must not pass for a refusal of each case.
+    // Check the options first, so that a mistake in them is not reported as an error of each case.
     Pipeline::new().plan(&args.run)?;
-    let standard = Path::new("-");
-    let (file, drawing) = match (&args.file, args.svg.as_deref()) {
+    let standard_stream = Path::new("-");
+    let (file, svg_output) = match (&args.file, args.svg.as_deref()) {
         (Some(file), output) => (&**file, output),
-        (None, file) => (file.unwrap_or(standard), Some(standard)),
+        // In `--svg FILE`, the option's value names the cases.
+        (None, file) => (file.unwrap_or(standard_stream), Some(standard_stream)),
     };
+    // Only a cluster needs `texts`, the JSON of each case, to send to its workers.
     let (cases, texts): (Vec<Case>, _) = match args.run.is_flink() {
         true => read_cases(file)?
             .into_iter()
-            .map(|Line(case, text)| (case, text))
+            .map(|CaseWithJson { case, json }| (case, json))
             .unzip(),
         false => (read_cases(file)?, Vec::new()),
     };
-    if drawing.is_some() && cases.len() > MOST_DRAWN {
-        return Err(Error::failed(format_args!(
-            "one picture holds {MOST_DRAWN} cases, and there are {}",
-            cases.len()
-        ))
-        .help("pick some with `grep` or `head`, and give - as the file"));
+    if svg_output.is_some() && cases.len() > MAX_DRAWN_CASES {
+        let count = cases.len();
+        let cause = format!("one picture holds {MAX_DRAWN_CASES} cases, and there are {count}");
+        let help = "pick some cases with `grep` or `head`, and give - as the file";
+        return Err(Error::failed(cause).help(help));
     }
 
-    let mut ran = cluster::run(&cases, &texts, &args.run)?.into_iter();
-    let (mut failures, mut sheets) = (Vec::new(), Vec::new());
+    // Without `texts` there are no outcomes here, and each case runs locally in the loop below.
+    let mut cluster_outcomes = cluster::run(&cases, &texts, &args.run)?.into_iter();
+    let mut failures = Vec::new();
+    let mut titled_sheets = Vec::new();
     for (number, case) in (1..).zip(&cases) {
-        let title = case.name.as_ref().map_or_else(
-            || format!("case {number}"),
-            |name| name.escape_debug().to_string(),
-        );
-        match ran
-            .next()
-            .map_or_else(|| pipeline::run(case, &args.run), Ok)
-        {
+        let title = match &case.name {
+            Some(name) => name.escape_debug().to_string(),
+            None => format!("case {number}"),
+        };
+        let outcome = match cluster_outcomes.next() {
+            Some(outcome) => Ok(outcome),
+            None => pipeline::run(case, &args.run),
+        };
+        match outcome {
             Err(error) => failures.push(error.context(title)),
             Ok(outcome) if args.json => print(outcome.to_json(case))?,
-            Ok(Outcome::Refused(_, error)) if drawing.is_some() => {
-                failures.push(error.context(title))
+            Ok(Outcome::Invalid { error, .. }) if svg_output.is_some() => {
+                failures.push(error.context(title));
             }
-            Ok(Outcome::Refused(code, error)) => {
-                print(format_args!("{title}: refused ({code})\n{error}\n"))?
+            Ok(Outcome::Invalid { code, error }) => {
+                print(format_args!("{title}: refused ({code})\n{error}\n"))?;
             }
-            Ok(Outcome::Ran(records)) if drawing.is_some() => {
-                sheets.push((title, sheet::of(case, &records)))
+            Ok(Outcome::Ran(records)) if svg_output.is_some() => {
+                titled_sheets.push((title, sheet::build(case, &records)));
             }
             Ok(Outcome::Ran(records)) => {
-                print(format_args!("{title}\n{}", sheet::of(case, &records)))?
+                print(format_args!("{title}\n{}", sheet::build(case, &records)))?;
             }
         }
     }
     Error::all(failures)?;
-    drawing.map_or(Ok(()), |output| {
-        write(
-            &picture(sheets.iter().map(|(title, sheet)| (title.as_str(), sheet))),
-            output,
-        )
-    })
+    if let Some(output) = svg_output {
+        let svg = picture(
+            titled_sheets
+                .iter()
+                .map(|(title, sheet)| (title.as_str(), sheet)),
+        );
+        write_text(&svg, output)?;
+    }
+    Ok(())
 }

@@ -1,22 +1,25 @@
-//! What a case gives, and its JSON form.
+//! The outcome of running a case, and the JSON that `--json` prints for the outcome.
 
 use panewise::Error;
 use panewise::prelude::*;
 use panewise::sink::Recorded;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::case::Case;
 
-/// The value of a pane.
+/// The result of a case's aggregate.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(untagged)]
-pub(super) enum Value {
+pub(super) enum PaneValue {
+    /// A sum, a count or a maximum. The maximum of no elements is `None`.
     Number(Option<i64>),
+    /// All values of a group, in ascending order.
     List(Vec<i64>),
 }
 
-impl Value {
+impl PaneValue {
+    /// Returns the numbers that the value holds.
     pub(super) fn numbers(&self) -> &[i64] {
         match self {
             Self::Number(number) => number.as_slice(),
@@ -25,63 +28,97 @@ impl Value {
     }
 }
 
-pub(super) type Record = Recorded<(String, Value)>;
+/// A pane or a too-late element, as a key and a value, with the script step that caused it.
+pub(super) type Record = Recorded<(String, PaneValue)>;
 
+/// The outcome of a case that did not fail while it ran.
 pub(super) enum Outcome {
-    Refused(&'static str, Error),
+    /// The case failed validation, with this error code.
+    Invalid {
+        code: &'static str,
+        error: Error,
+    },
     Ran(Records),
 }
 
-/// Each list is in order of step and key, and otherwise as it was emitted.
+/// The output of a case. Each list is sorted by script step and key, and is otherwise in the order
+/// of emission.
 pub(super) struct Records {
     pub(super) panes: Vec<Record>,
+    /// The elements that arrived after their window had expired.
     pub(super) too_late: Vec<Record>,
 }
 
 impl Outcome {
+    /// Returns the outcome of a case that ran, from its recorded outputs.
     pub(super) fn ran(
         mut panes: Vec<Record>,
         too_late: Vec<Recorded<Pane<(String, i64)>>>,
     ) -> Self {
-        let unwrap = |Recorded { step, pane }: Recorded<Pane<(String, i64)>>| Record {
-            step,
-            pane: pane
-                .value
-                .map(|(key, value)| (key, Value::Number(Some(value)))),
-        };
-        let mut too_late: Vec<_> = too_late.into_iter().map(unwrap).collect();
-        for records in [&mut panes, &mut too_late] {
-            records.sort_by(|a, b| (a.step, &a.pane.value.0).cmp(&(b.step, &b.pane.value.0)));
-        }
+        // Each too-late element is itself a `Pane`, which has the element's time and window.
+        let mut too_late: Vec<Record> = too_late
+            .into_iter()
+            .map(|Recorded { step, pane }| Record {
+                step,
+                pane: pane
+                    .value
+                    .map(|(key, value)| (key, PaneValue::Number(Some(value)))),
+            })
+            .collect();
+        sort_by_step_and_key(&mut panes);
+        sort_by_step_and_key(&mut too_late);
         Self::Ran(Records { panes, too_late })
     }
 
-    pub(super) fn to_json(&self, case: &Case) -> serde_json::Value {
-        let (panes, too_late) = match self {
-            Self::Refused(code, _) => return json!({"name": case.name, "refused": code}),
-            Self::Ran(Records { panes, too_late }) => (panes, too_late),
-        };
-        let element = |Recorded { step, pane }: &Record| json!({"step": step, "key": pane.value.0, "window": window(pane.window), "value": pane.value.1, "time": time(pane.time)});
-        let pane = |record: &Record| {
-            let (mut fields, pane) = (element(record), &record.pane);
-            (fields["timing"], fields["index"]) = (json!(pane.timing), json!(pane.index));
-            for (flag, _) in [("last", pane.last), ("retraction", pane.retraction)]
-                .into_iter()
-                .filter(|&(_, set)| set)
-            {
-                fields[flag] = json!(true);
+    pub(super) fn to_json(&self, case: &Case) -> Value {
+        match self {
+            Self::Invalid { code, .. } => json!({"name": case.name, "refused": code}),
+            Self::Ran(records) => {
+                let panes: Vec<Value> = records.panes.iter().map(pane_json).collect();
+                let too_late: Vec<Value> = records.too_late.iter().map(element_json).collect();
+                json!({"name": case.name, "panes": panes, "too_late": too_late})
             }
-            fields
-        };
-        json!({
-            "name": case.name,
-            "panes": Vec::from_iter(panes.iter().map(pane)),
-            "too_late": Vec::from_iter(too_late.iter().map(element)),
-        })
+        }
     }
 }
 
-fn window(window: Interval) -> serde_json::Value {
+fn sort_by_step_and_key(records: &mut [Record]) {
+    records.sort_by(|a, b| {
+        let (a_key, _) = &a.pane.value;
+        let (b_key, _) = &b.pane.value;
+        a.step.cmp(&b.step).then_with(|| a_key.cmp(b_key))
+    });
+}
+
+/// Returns the fields that a too-late element and a pane both have.
+fn element_json(Recorded { step, pane }: &Record) -> Value {
+    let (key, value) = &pane.value;
+    json!({
+        "step": step,
+        "key": key,
+        "window": window_json(pane.window),
+        "value": value,
+        "time": time_json(pane.time),
+    })
+}
+
+/// Returns the fields of a pane. The flags `last` and `retraction` are left out unless they are
+/// set.
+fn pane_json(record: &Record) -> Value {
+    let pane = &record.pane;
+    let mut fields = element_json(record);
+    fields["timing"] = json!(pane.timing);
+    fields["index"] = json!(pane.index);
+    if pane.last {
+        fields["last"] = json!(true);
+    }
+    if pane.retraction {
+        fields["retraction"] = json!(true);
+    }
+    fields
+}
+
+fn window_json(window: Interval) -> Value {
     if window == Interval::GLOBAL {
         json!("global")
     } else {
@@ -89,7 +126,7 @@ fn window(window: Interval) -> serde_json::Value {
     }
 }
 
-fn time(time: Timestamp) -> serde_json::Value {
+fn time_json(time: Timestamp) -> Value {
     if time == Timestamp::END {
         json!("end")
     } else {

@@ -1,37 +1,42 @@
-//! Builds and runs the pipelines of cases.
+//! Builds and runs the pipeline of a case: the script as a source, followed by one or more
+//! groupings.
 
 use panewise::prelude::*;
 use panewise::{Error, ErrorKind, Result};
 
 use super::case::{Aggregate, Case, Rekey};
-use super::outcome::{Outcome, Value};
+use super::outcome::{Outcome, PaneValue};
 
+/// The input of a grouping, as keys and values.
 type Elements = PCollection<(String, i64)>;
+/// The output of a grouping, as keys and results.
+type Panes = PCollection<(String, PaneValue)>;
 
-fn aggregate(elements: Elements, aggregate: Aggregate) -> PCollection<(String, Value)> {
+/// Groups the elements by key, and computes the aggregate of each group.
+fn apply_aggregate(elements: Elements, aggregate: Aggregate) -> Panes {
     match aggregate {
         Aggregate::Sum => elements
             .sum_per_key()
-            .map_values(|sum| Value::Number(Some(sum))),
+            .map_values(|sum| PaneValue::Number(Some(sum))),
         Aggregate::Count => elements
             .count_per_key()
-            .map_values(|count| Value::Number(count.try_into().ok())),
-        Aggregate::Max => elements.max_per_key().map_values(Value::Number),
+            .map_values(|count| PaneValue::Number(count.try_into().ok())),
+        Aggregate::Max => elements.max_per_key().map_values(PaneValue::Number),
         Aggregate::List => elements.group_by_key().map_values(|group| {
             let mut values = group.into_vec();
             values.sort_unstable();
-            Value::List(values)
+            PaneValue::List(values)
         }),
     }
 }
 
-/// Turns panes into the elements of the next grouping.
-fn carry_over(panes: PCollection<(String, Value)>, rekey: Option<Rekey>) -> Elements {
+/// Turns panes into the elements of the next grouping, with one element for each number in a pane.
+fn panes_to_elements(panes: Panes, rekey: Option<Rekey>) -> Elements {
     panes.flat_map_into(move |(key, value), elements| {
         for &number in value.numbers() {
             let key = match &rekey {
                 Some(Rekey::Value) => number.to_string(),
-                Some(Rekey::Map(keys)) => keys.get(&key).unwrap_or(&key).clone(),
+                Some(Rekey::Map(new_keys)) => new_keys.get(&key).unwrap_or(&key).clone(),
                 None => key.clone(),
             };
             elements.emit((key, number));
@@ -39,69 +44,94 @@ fn carry_over(panes: PCollection<(String, Value)>, rekey: Option<Rekey>) -> Elem
     })
 }
 
-/// Adds a case, and returns the means to take its outcome after the run.
-fn add(
+/// Adds a case to `pipeline`. Returns a function that takes the case's outcome after the run.
+fn add_case(
     pipeline: &Pipeline,
     case: &Case,
     options: &RunOptions,
 ) -> Result<impl FnOnce() -> Outcome + use<>> {
-    let mut too_late = Vec::new();
-    let mut group = |elements: Elements, window: Window, case: &Case| {
-        let (panes, late) = elements
+    let mut too_late_outputs = Vec::new();
+    let mut add_grouping = |elements: Elements, window: Window, aggregate: Aggregate| {
+        let (panes, too_late) = elements
             .window_into(window)
-            .with_too_late(|elements| aggregate(elements, case.aggregate));
-        too_late.push(late);
+            .with_too_late(|elements| apply_aggregate(elements, aggregate));
+        too_late_outputs.push(too_late);
         panes
     };
+    // Discarding is the default mode of a case.
     let elements = pipeline
         .read(case.script())
         .window_into(Window::inherited().discarding());
-    let mut panes = group(elements, case.window()?, case);
+    let mut panes = add_grouping(elements, case.window()?, case.aggregate);
     for next in std::iter::successors(case.then.as_deref(), |case| case.then.as_deref()) {
         let window = match next.window() {
             Ok(window) => window,
-            // A refusal of an earlier grouping comes first.
-            Err(invalid) => {
-                too_late.into_iter().for_each(PCollection::discard);
+            Err(error) => {
+                // A validation error of an earlier grouping is reported first. So end the pipeline
+                // here, and validate what it has so far.
+                for too_late in too_late_outputs {
+                    too_late.discard();
+                }
                 panes.discard();
-                return pipeline.plan(options).and(Err(invalid));
+                pipeline.plan(options)?;
+                return Err(error);
             }
         };
-        panes = group(carry_over(panes, next.rekey.clone()), window, next);
+        panes = add_grouping(
+            panes_to_elements(panes, next.rekey.clone()),
+            window,
+            next.aggregate,
+        );
     }
-    let (panes, too_late) = (panes.record(), pipeline.flatten(too_late).record());
+    let panes = panes.record();
+    let too_late = pipeline.flatten(too_late_outputs).record();
     Ok(move || Outcome::ran(panes.take(), too_late.take()))
 }
 
-fn refused(error: Error) -> Result<Outcome> {
+/// Turns a validation error into an outcome. Any other error stays an error.
+fn outcome_of_error(error: Error) -> Result<Outcome> {
     match error.kind() {
-        ErrorKind::Refused(code) => Ok(Outcome::Refused(code, error)),
+        ErrorKind::Refused(code) => Ok(Outcome::Invalid { code, error }),
         _ => Err(error),
     }
 }
 
-/// The panes of a case, or its refusal.
+/// Runs one case as a job of its own.
 pub(super) fn run(case: &Case, options: &RunOptions) -> Result<Outcome> {
-    let pipeline = Pipeline::new();
-    add(&pipeline, case, options)
-        .and_then(|take| pipeline.run(options).map(|_| take()))
-        .or_else(refused)
+    let try_run = || {
+        let pipeline = Pipeline::new();
+        let take_outcome = add_case(&pipeline, case, options)?;
+        pipeline.run(options)?;
+        Ok(take_outcome())
+    };
+    try_run().or_else(outcome_of_error)
 }
 
-/// The same for several cases in one job.
+/// Fails if a case would not pass validation as a job of its own.
+fn validate_alone(case: &Case, options: &RunOptions) -> Result<()> {
+    let pipeline = Pipeline::new();
+    let _take_outcome = add_case(&pipeline, case, options)?;
+    pipeline.plan(options)?;
+    Ok(())
+}
+
+/// Runs several cases in one job, and returns their outcomes in order. An invalid case is left out
+/// of the job, so that it does not fail the other cases.
 pub(super) fn run_together(cases: &[Case], options: &RunOptions) -> Result<Vec<Outcome>> {
     let pipeline = Pipeline::new();
-    let added = Vec::from_iter(cases.iter().map(|case| {
-        let alone = Pipeline::new();
-        add(&alone, case, options)
-            .and_then(|_| alone.plan(options))
-            .and_then(|_| add(&pipeline, case, options))
-    }));
+    let mut added = Vec::new();
+    for case in cases {
+        let validation = validate_alone(case, options);
+        added.push(validation.and_then(|()| add_case(&pipeline, case, options)));
+    }
     if added.iter().any(Result::is_ok) {
         pipeline.run(options)?;
     }
     added
         .into_iter()
-        .map(|added| added.map(|take| take()).or_else(refused))
+        .map(|added| match added {
+            Ok(take_outcome) => Ok(take_outcome()),
+            Err(error) => outcome_of_error(error),
+        })
         .collect()
 }

@@ -1,4 +1,6 @@
-//! The outcome of a case as a [`Sheet`], which prints as a table and draws as a picture.
+//! Converts the output of a case into a [`Sheet`], which can be printed as a table or drawn as a
+//! picture. A sheet's *causes* are the steps of the script, and its *lines* are the panes and
+//! too-late elements that those steps caused.
 
 use panewise::testing::{Cause, Entry, Line, ScriptStep, Sheet, TimeStyle};
 use serde_json::json;
@@ -6,52 +8,28 @@ use serde_json::json;
 use super::case::Case;
 use super::outcome::{Record, Records};
 
-pub(super) fn of(case: &Case, Records { panes, too_late }: &Records) -> Sheet {
+/// Returns the sheet for a case that has run.
+pub(super) fn build(case: &Case, records: &Records) -> Sheet {
+    let script = case.script();
+    let causes = script.steps().iter().map(|step| Cause {
+        input: None,
+        step: step.map(|(key, value)| (printable(key), value.to_string())),
+    });
+    let too_late_lines = records.too_late.iter().map(too_late_line);
+    let pane_lines = records.panes.iter().map(pane_line);
     let mut sheet = Sheet {
-        causes: Vec::new(),
-        lines: Vec::new(),
+        causes: causes.collect(),
+        lines: too_late_lines.chain(pane_lines).collect(),
         times: TimeStyle::Millis,
     };
-    let printable = |key: &str| key.escape_debug().to_string();
-    let line = |Record { step, pane }: &Record, is_too_late: bool| {
-        let value = json!(pane.value.1).to_string();
-        let entry = match is_too_late {
-            true => Entry::TooLate {
-                value,
-                time: pane.time,
-                window: pane.window,
-            },
-            false => Entry::Pane(pane.as_ref().map(|_| value)),
-        };
-        Line {
-            step: *step,
-            key: printable(&pane.value.0),
-            entry,
-        }
-    };
-    let script = case.script();
-    let steps = script
-        .steps()
-        .iter()
-        .map(|step| step.map(|(key, value)| (printable(key), value.to_string())));
-    sheet
-        .causes
-        .extend(steps.map(|step| Cause { input: None, step }));
-    sheet.lines.extend(
-        too_late
-            .iter()
-            .map(|record| line(record, true))
-            .chain(panes.iter().map(|record| line(record, false))),
-    );
     if script.is_bounded() {
-        // A batch skips the other steps, and has all its panes at the end.
+        // A batch ignores watermarks and processing time, and emits all of its panes at the end.
         sheet
             .causes
             .retain(|cause| matches!(cause.step, ScriptStep::Element(..)));
-        sheet
-            .lines
-            .iter_mut()
-            .for_each(|line| line.step = sheet.causes.len());
+        for line in &mut sheet.lines {
+            line.step = sheet.causes.len();
+        }
     }
     if case.then.is_none() {
         sheet.sort();
@@ -59,4 +37,33 @@ pub(super) fn of(case: &Case, Records { panes, too_late }: &Records) -> Sheet {
         sheet.lines.sort_by_key(|line| line.step);
     }
     sheet
+}
+
+/// Escapes the characters of a key that would break the table, such as line breaks.
+fn printable(key: &str) -> String {
+    key.escape_debug().to_string()
+}
+
+fn pane_line(Record { step, pane }: &Record) -> Line {
+    let (key, value) = &pane.value;
+    let entry = Entry::Pane(pane.as_ref().map(|_| json!(value).to_string()));
+    Line {
+        step: *step,
+        key: printable(key),
+        entry,
+    }
+}
+
+fn too_late_line(Record { step, pane }: &Record) -> Line {
+    let (key, value) = &pane.value;
+    let entry = Entry::TooLate {
+        value: json!(value).to_string(),
+        time: pane.time,
+        window: pane.window,
+    };
+    Line {
+        step: *step,
+        key: printable(key),
+        entry,
+    }
 }
