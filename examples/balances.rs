@@ -1,47 +1,56 @@
-//! Event sourcing: folds each account's commands into its balance, and prints what became of each.
+//! Event sourcing: applies each account's commands to its balance, and prints the outcome of each
+//! command.
 //!
 //! ```text
 //! cargo run --example balances
 //! ```
 //!
-//! The commands arrive out of order, and one of them twice. Whether a withdrawal is covered depends on the order, so they
-//! are put in that of their event times.
+//! The commands arrive out of order, and one command arrives twice. Whether the balance covers a
+//! withdrawal depends on the order, so the commands are applied in order of event time.
 
 use std::process::ExitCode;
 
 use panewise::prelude::*;
 use serde::{Deserialize, Serialize};
 
+/// A request to deposit or withdraw money.
 #[derive(Clone, Serialize, Deserialize)]
 struct Command {
     id: u32,
     account: String,
     at: Timestamp,
-    /// Negative for a withdrawal.
+    /// The amount, which is negative for a withdrawal.
     cents: i64,
 }
 
+/// The outcome of a command.
 #[derive(Serialize)]
 struct Event {
     account: String,
+    /// The `id` of the command.
     command: u32,
     accepted: bool,
+    /// The balance after the command, in cents.
     balance: i64,
 }
 
+/// Applies each command once. A command that would make the balance negative is not accepted.
 fn events(commands: PCollection<Command>) -> PCollection<Event> {
     commands
         .deduplicate(hours(1), |command| command.id)
         .key_by(|command| command.account.clone())
         .stateful(|balance: &mut i64, command, cx| {
-            let after = balance
-                .checked_add(command.cents)
-                .filter(|&after| after >= 0);
-            *balance = after.unwrap_or(*balance);
+            let accepted = match balance.checked_add(command.cents) {
+                Some(new_balance) if new_balance >= 0 => {
+                    *balance = new_balance;
+                    true
+                }
+                _ => false,
+            };
             cx.emit(Event {
                 account: command.account,
                 command: command.id,
-                accepted: after.is_some(),
+                accepted,
                 balance: *balance,
             });
             Ok(())

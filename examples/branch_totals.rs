@@ -1,4 +1,4 @@
-//! Keeps the balance of each branch of `pgbench`'s bank up to date, by change capture.
+//! Keeps the balance of each branch of `pgbench`'s bank up to date, by change data capture.
 //!
 //! ```text
 //! pgbench -i -s 5 && psql -c 'ALTER TABLE pgbench_accounts REPLICA IDENTITY FULL'
@@ -15,20 +15,24 @@ use panewise::prelude::*;
 /// Prints each branch's balance whenever it has changed, at most once a second
 #[derive(Parser)]
 struct Args {
-    /// Such as postgres://user@localhost/database
+    /// The URL of the database, such as postgres://user@localhost/database
     database: String,
     #[command(flatten)]
     run: RunOptions,
 }
 
+/// The columns that the job reads from `pgbench_accounts`.
 #[derive(serde::Deserialize)]
 struct Account {
+    /// The ID of the account's branch.
     bid: i32,
+    /// The account's balance.
     abalance: i64,
 }
 
 fn main() -> ExitCode {
-    let (args, pipeline) = (Args::parse(), Pipeline::new());
+    let args = Args::parse();
+    let pipeline = Pipeline::new();
     pipeline
         .read(PostgresChanges::<Account>::new(
             args.database,
@@ -43,6 +47,7 @@ fn main() -> ExitCode {
         )
         .sum_per_key()
         .upserts()
+        // A branch that has no accounts left is printed with an empty balance.
         .map(|row| (row.key, if row.delete { None } else { Some(row.value) }))
         .write(Csv::stdout().header(["branch", "balance"]));
     pipeline.run_main(&args.run)

@@ -1,11 +1,11 @@
-//! Adds up each team's scores by the hour, without those of players who are far above that hour's mean.
+//! Sums each team's scores by the hour, and leaves out players who are far above that hour's mean.
 //!
 //! ```text
 //! cargo run --example game -- --buffer 1
 //! ```
 //!
-//! The scores and the side input that judges them come from one source. A score waits in state until its hour is over, so
-//! the source is never held up.
+//! The main input (the scores) and the side input (the suspect players) come from the same source.
+//! A score waits in state until its hour's side input is ready, so the source is never blocked.
 
 use std::collections::HashMap;
 use std::process::ExitCode;
@@ -14,9 +14,10 @@ use panewise::prelude::*;
 use panewise::side::SideInput;
 use serde::{Deserialize, Serialize};
 
-/// A player with more than this many times the mean is taken for a robot.
-const FAR_ABOVE: f64 = 2.5;
+/// A player whose total is more than this many times the mean is suspected of being a robot.
+const SUSPECT_FACTOR: f64 = 2.5;
 
+/// The points that one player scored at one time.
 #[derive(Clone, Serialize, Deserialize)]
 struct Score {
     player: u64,
@@ -25,18 +26,21 @@ struct Score {
     at: Timestamp,
 }
 
-/// A made-up score for each second, up to a minute out of order. Of 40 players, one in each hour cheats.
-fn score(second: u64) -> Score {
-    let (player, noise) = (second * 7 % 40, second * second % 61);
+/// Generates the score that arrives in a given second. Scores are up to a minute out of order. In
+/// each hour, one of the 40 players cheats.
+fn generate_score(second: u64) -> Score {
+    let player = second * 7 % 40;
+    let noise = second * second % 61;
+    let is_cheating = player == second / 3600;
     Score {
         player,
         team: ["amber", "teal", "violet"][player as usize % 3].into(),
-        points: if player == second / 3600 { 500 } else { noise },
+        points: if is_cheating { 500 } else { noise },
         at: at("12:01") + secs(second) - secs(noise),
     }
 }
 
-/// The players who are far above the mean in each window, with their totals.
+/// Returns a side input that maps each suspect player of a window to that player's total.
 fn suspects(scores: PCollection<Score>) -> SideInput<HashMap<u64, u64>> {
     let totals = scores
         .map(|score| (score.player, score.points))
@@ -48,7 +52,7 @@ fn suspects(scores: PCollection<Score>) -> SideInput<HashMap<u64, u64>> {
     totals
         .filter_with_side(mean, |&(_, total), mean| {
             mean.flatten()
-                .is_some_and(|mean| total as f64 > FAR_ABOVE * mean)
+                .is_some_and(|mean| total as f64 > SUSPECT_FACTOR * mean)
         })
         .as_map()
 }
@@ -58,7 +62,7 @@ fn main() -> ExitCode {
     let left_out = pipeline.counter("suspect scores");
     let scores = pipeline
         .read(
-            FromIter::repeatable((0..10_000).map(score))
+            FromIter::repeatable((0..10_000).map(generate_score))
                 .event_time(|score| score.at)
                 .replay(mins(1)),
         )
@@ -67,7 +71,9 @@ fn main() -> ExitCode {
         .clone()
         .filter_with_side(suspects(scores), move |score, suspects| {
             let is_suspect = suspects.contains_key(&score.player);
-            left_out.add(is_suspect.into());
+            if is_suspect {
+                left_out.add(1);
+            }
             !is_suspect
         })
         .map(|score| (score.team, score.points))

@@ -1,12 +1,15 @@
-//! Keeps each team's points for each hour in a table, which scores that arrive up to a day late still correct.
+//! Keeps each team's points for each hour in a PostgreSQL table. A score that arrives up to a day
+//! late still corrects the table.
 //!
 //! ```text
-//! psql -c 'CREATE TABLE leaderboard (team text, window_start timestamptz, points bigint, PRIMARY KEY (team, window_start))'
+//! psql -c 'CREATE TABLE leaderboard (team text, window_start timestamptz, points bigint,
+//!     PRIMARY KEY (team, window_start))'
 //! cargo run --features kafka,postgres --example leaderboard -- \
-//!     kafka://localhost/scores postgres://me@localhost/me --checkpoint-dir checkpoints --checkpoint-interval 1s
+//!     kafka://localhost/scores postgres://me@localhost/me \
+//!     --checkpoint-dir checkpoints --checkpoint-interval 1s
 //! ```
 //!
-//! A record is `{"team": "red", "points": 3, "at": "2026-05-01T12:00:30Z"}`.
+//! A Kafka message looks like `{"team": "red", "points": 3, "at": "2026-05-01T12:00:30Z"}`.
 
 use std::process::ExitCode;
 
@@ -19,14 +22,15 @@ use panewise::prelude::*;
 /// Sums the scores in a Kafka topic into the table `leaderboard`
 #[derive(Parser)]
 struct Args {
-    /// Such as kafka://localhost/scores
+    /// The URL of the topic, such as kafka://localhost/scores
     scores: String,
-    /// Such as postgres://user@localhost/database
+    /// The URL of the database, such as postgres://user@localhost/database
     database: String,
     #[command(flatten)]
     run: RunOptions,
 }
 
+/// One message of the topic.
 #[derive(serde::Deserialize)]
 struct Score {
     team: String,
@@ -35,7 +39,8 @@ struct Score {
 }
 
 fn main() -> ExitCode {
-    let (args, pipeline) = (Args::parse(), Pipeline::new());
+    let args = Args::parse();
+    let pipeline = Pipeline::new();
     let hourly = Window::fixed(hours(1))
         .trigger(AtWatermark.early(AtPeriod(secs(1))).late(AtCount(1)))
         .allowed_lateness(days(1))

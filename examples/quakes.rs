@@ -1,6 +1,6 @@
-//! Summarises earthquakes for each seismic network and six hours, from nested JSON.
+//! Summarises the earthquakes of each seismic network in windows of six hours, from nested JSON.
 //!
-//! The input is the US Geological Survey's GeoJSON feed, with one feature a line.
+//! The input is the US Geological Survey's GeoJSON feed, with one feature on each line.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -9,41 +9,52 @@ use clap::Parser;
 use panewise::prelude::*;
 use serde::{Deserialize, Serialize};
 
-/// Summarises earthquakes for each seismic network and six hours, as CSV
+/// Summarises the earthquakes of each seismic network in windows of six hours, as CSV
 #[derive(Parser)]
 struct Args {
-    /// A JSON Lines file of USGS GeoJSON features, a pattern, or - for standard input
+    /// A JSON Lines file of USGS GeoJSON features, a glob pattern, or - for standard input
     file: PathBuf,
     #[command(flatten)]
     run: RunOptions,
 }
 
+/// One seismic event in the feed.
 #[derive(Clone, Serialize, Deserialize)]
 struct Feature {
     properties: Properties,
     geometry: Geometry,
 }
 
+/// The attributes of an event.
 #[derive(Clone, Serialize, Deserialize)]
 struct Properties {
+    /// The type of event, such as "earthquake" or "quarry blast".
     #[serde(rename = "type")]
     kind: String,
-    /// Milliseconds since the Unix epoch.
+    /// The time of the event, in milliseconds since the Unix epoch.
     time: i64,
+    /// The code of the seismic network that reported the event.
     net: String,
-    /// How many people reported feeling it.
+    /// The number of people who reported feeling the event.
     felt: Option<u64>,
-    /// Its significance, from 0 upwards.
+    /// The significance of the event, from 0 upwards.
     sig: u32,
 }
 
+/// The location of an event.
 #[derive(Clone, Serialize, Deserialize)]
 struct Geometry {
     /// Longitude, latitude, and depth in kilometres.
     coordinates: [f64; 3],
 }
 
+/// The depth from which an earthquake counts as deep.
 const DEEP_KM: f64 = 70.0;
+
+fn is_deep(quake: &Feature) -> bool {
+    let [_longitude, _latitude, depth_km] = quake.geometry.coordinates;
+    depth_km >= DEEP_KM
+}
 
 fn main() -> ExitCode {
     let args = Args::parse();
@@ -59,7 +70,7 @@ fn main() -> ExitCode {
         .aggregate_per_key(|a| {
             (
                 a.count(),
-                a.sum(|quake| u64::from(quake.geometry.coordinates[2] >= DEEP_KM)),
+                a.sum(|quake| if is_deep(quake) { 1_u64 } else { 0 }),
                 a.sum(|quake| quake.properties.felt.unwrap_or(0)),
                 a.max(|quake| quake.properties.sig),
             )

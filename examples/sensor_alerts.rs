@@ -1,7 +1,8 @@
 //! Raises an alert for each sensor whose mean temperature over ten seconds is too high.
 //!
 //! ```text
-//! cargo run --features mqtt --example sensor_alerts -- mqtt://localhost/home --checkpoint-dir alerts
+//! cargo run --features mqtt --example sensor_alerts -- mqtt://localhost/home \
+//!     --checkpoint-dir alerts
 //! mosquitto_sub -t 'home/alerts' &
 //! mosquitto_pub -q 1 -t home/sensors/oven -m 71.5
 //! ```
@@ -16,28 +17,32 @@ use panewise::prelude::*;
 /// Reads temperatures from URL/sensors/+, and publishes alerts to URL/alerts
 #[derive(Parser)]
 struct Args {
-    /// A broker and the start of the topics, such as mqtt://localhost/home
+    /// The URL of a broker, with the prefix of the topics, such as mqtt://localhost/home
     url: String,
-    /// The highest mean that raises no alert
+    /// The highest mean temperature that raises no alert
     #[arg(long, default_value_t = 60.0)]
     limit: f64,
     #[command(flatten)]
     run: RunOptions,
 }
 
+/// The message that is published for a sensor that is too hot.
 #[derive(serde::Serialize)]
 struct Alert {
+    /// The topic of the sensor.
     sensor: String,
+    /// The start of the window.
     since: Timestamp,
+    /// The mean temperature in the window.
     celsius: f64,
 }
 
 fn main() -> ExitCode {
-    let (Args { url, limit, run }, pipeline) = (Args::parse(), Pipeline::new());
-    let (readings, rejects) = pipeline.read_with_rejects(MqttSource::<(String, f64)>::new(
-        format!("{url}/sensors/+"),
-        WithTopic(Json),
-    ));
+    let Args { url, limit, run } = Args::parse();
+    let pipeline = Pipeline::new();
+    // Each reading is the topic of a sensor and a temperature.
+    let source = MqttSource::<(String, f64)>::new(format!("{url}/sensors/+"), WithTopic(Json));
+    let (readings, rejects) = pipeline.read_with_rejects(source);
     rejects.for_each(|reject| eprintln!("skipped {reject}"));
     readings
         .with_processing_time()

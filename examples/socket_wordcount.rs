@@ -1,4 +1,4 @@
-//! Counts the words that arrive on a socket in each five seconds.
+//! Counts the words that arrive on a socket, in windows of five seconds of processing time.
 //!
 //! ```text
 //! nc -lk 127.0.0.1 9999
@@ -12,9 +12,10 @@ use panewise::io::codec::Utf8;
 use panewise::io::tcp::TcpSource;
 use panewise::prelude::*;
 
-/// Counts the words from a TCP server in each five seconds, and prints them as CSV
+/// Counts the words from a TCP server in windows of five seconds, and prints them as CSV
 #[derive(Parser)]
 struct Args {
+    /// The address of the server
     #[arg(value_name = "HOST:PORT")]
     server: String,
     #[command(flatten)]
@@ -22,7 +23,8 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    let (args, pipeline) = (Args::parse(), Pipeline::new());
+    let args = Args::parse();
+    let pipeline = Pipeline::new();
     pipeline
         .read(TcpSource::new(format!("tcp://{}", args.server), Utf8))
         .flat_map_into(|line, words| words.extend(line.split_whitespace().map(String::from)))

@@ -1,6 +1,8 @@
-//! An HTTP service around a job. Requests feed the job, and a live view answers queries.
+//! An HTTP service that embeds a job. POST requests feed the job, and GET requests are answered
+//! from a live view of the job's results.
 //!
-//! SIGTERM or Ctrl-C stops it at a checkpoint that has every vote it has accepted, and the same command resumes it.
+//! SIGTERM or Ctrl-C stops the service at a checkpoint that includes every accepted vote. Running
+//! the same command again resumes from that checkpoint.
 //!
 //! ```text
 //! cargo run --example vote_service -- --checkpoint-dir votes
@@ -28,22 +30,26 @@ use tokio::sync::Mutex;
 /// Counts votes that are posted to /votes/CHOICE
 #[derive(Parser)]
 struct Args {
-    /// The address to listen at
+    /// The address to listen on
     #[arg(long, default_value = "127.0.0.1:8080")]
     listen: SocketAddr,
     #[command(flatten)]
     run: RunOptions,
 }
 
+/// The state that all request handlers share.
 #[derive(Clone)]
 struct Service {
-    /// Requests share one sender, since each clone of it would have room for a vote beyond the channel's limit.
+    /// The input of the job. All requests share one sender, because each clone of a sender could
+    /// buffer one more vote beyond the channel's limit.
     votes: Arc<Mutex<Sender<String>>>,
+    /// The current number of votes for each choice.
     counts: View<String, u64>,
     job: JobControl,
 }
 
-/// A job that is ending closes its channel, so a vote is either counted or refused.
+/// Handles `POST /votes/CHOICE`. A job that is ending closes its channel, so each vote is either
+/// counted or answered with an error.
 async fn vote(State(service): State<Service>, Path(choice): Path<String>) -> StatusCode {
     match service.votes.lock().await.feed(choice).await {
         Ok(()) => StatusCode::ACCEPTED,
@@ -51,6 +57,7 @@ async fn vote(State(service): State<Service>, Path(choice): Path<String>) -> Sta
     }
 }
 
+/// Handles `GET /votes/CHOICE`, which returns the number of votes for the choice.
 async fn count(
     State(service): State<Service>,
     Path(choice): Path<String>,
@@ -61,6 +68,7 @@ async fn count(
     Ok(format!("{}\n", service.counts.latest(&choice).unwrap_or(0)))
 }
 
+/// Handles `GET /health`, which succeeds while the job is running.
 async fn health(State(service): State<Service>) -> (StatusCode, String) {
     let status = service.job.status();
     let code = if status == JobStatus::Running {
@@ -86,6 +94,7 @@ fn shutdown_signal() -> std::io::Result<impl Future<Output = ()>> {
     })
 }
 
+/// Returns a future that waits for Ctrl-C.
 #[cfg(not(unix))]
 fn shutdown_signal() -> std::io::Result<impl Future<Output = ()>> {
     Ok(async { _ = tokio::signal::ctrl_c().await })
@@ -111,7 +120,8 @@ async fn main() -> Result<(), BoxError> {
     let mut job = pipeline.spawn(&args.run)?;
     job.ready().await?;
 
-    // `votes` stays open until the job has ended. A closed channel is the end of the input, which finishes a job for good.
+    // `votes` must stay open until the job has ended. Closing the channel would end the input, and
+    // a job whose input has ended is finished and cannot be resumed.
     let votes = Arc::new(Mutex::new(votes));
     let service = Service {
         votes: Arc::clone(&votes),

@@ -13,13 +13,14 @@ use panewise::prelude::*;
 /// Counts the words of a text, and prints them as CSV
 #[derive(Parser)]
 struct Args {
-    /// A text file, a pattern such as 'books/*.txt.gz', or - for standard input
+    /// A text file, a glob pattern such as 'books/*.txt.gz', or - for standard input
     file: PathBuf,
     #[command(flatten)]
     run: RunOptions,
 }
 
-/// A word is a longest run of letters, in lower case.
+/// Counts how often each word occurs. A word is an unbroken run of letters, converted to lower
+/// case.
 fn count_words(lines: PCollection<String>) -> PCollection<(String, u64)> {
     lines
         .flat_map_into(|line, words| {

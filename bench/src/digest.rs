@@ -1,4 +1,5 @@
-//! The checksum of a result: the wrapping sum of its rows' hashes, so that their order plays no part.
+//! The checksum of a workload's result. The checksum is the wrapping sum of the hashes of all rows,
+//! so it does not depend on the order of the rows.
 
 use panewise::batch::Batch;
 use panewise::checkpoint::Attempt;
@@ -7,7 +8,7 @@ use panewise::runner::Report;
 use panewise::sink::{Publish, Sink, Writer};
 use panewise::{Pipeline, Result};
 
-/// The first output of SplitMix64 from the seed `x`.
+/// Hashes a number. The hash is the first output of the generator SplitMix64 with the seed `x`.
 #[inline]
 pub fn mix(x: u64) -> u64 {
     let z = x.wrapping_add(0x9E37_79B9_7F4A_7C15);
@@ -16,7 +17,7 @@ pub fn mix(x: u64) -> u64 {
     z ^ (z >> 31)
 }
 
-/// 64-bit FNV-1a, which stands for a text field in a row.
+/// Hashes text with 64-bit FNV-1a. This hash stands for a text field in [`hash_row`].
 #[inline]
 pub fn fnv(text: &str) -> u64 {
     text.bytes().fold(0xCBF2_9CE4_8422_2325, |hash, byte| {
@@ -24,46 +25,65 @@ pub fn fnv(text: &str) -> u64 {
     })
 }
 
-/// The hash of one row of a result.
+/// Returns the hash of one row of a result.
 pub fn hash_row<const N: usize>(fields: [u64; N]) -> u64 {
     fields.into_iter().fold(0, |hash, field| mix(hash ^ field))
 }
 
-/// A sink for the hashes of rows. It keeps their number and sum as metrics, which add up over a cluster's workers too.
+/// The name of the counter of rows.
+const ROWS_METRIC: &str = "rows";
+/// The name of the counter that holds the checksum.
+const CHECKSUM_METRIC: &str = "checksum";
+
+/// A sink for the hashes of rows. It keeps the number of hashes and their sum in counters, because
+/// counters are also added up over the workers of a cluster.
 #[derive(Clone)]
-pub(crate) struct Digest([Counter; 2]);
+pub(crate) struct DigestSink {
+    rows: Counter,
+    checksum: Counter,
+}
 
-const METRICS: [&str; 2] = ["rows", "checksum"];
-
-impl Digest {
+impl DigestSink {
     pub(crate) fn new(pipeline: &Pipeline) -> Self {
-        Self(METRICS.map(|name| pipeline.counter(name)))
-    }
-
-    /// The number of rows, and the checksum.
-    pub(crate) fn totals(report: &Report) -> [u64; 2] {
-        METRICS.map(|name| {
-            if let Reading::Counter(total) = report.metrics[name] {
-                total
-            } else {
-                0
-            }
-        })
+        Self {
+            rows: pipeline.counter(ROWS_METRIC),
+            checksum: pipeline.counter(CHECKSUM_METRIC),
+        }
     }
 }
 
-impl Publish for Digest {}
+/// The totals of a [`DigestSink`] at the end of a run.
+pub(crate) struct Digest {
+    pub(crate) rows: u64,
+    pub(crate) checksum: u64,
+}
 
-impl Sink<u64> for Digest {
+impl Digest {
+    pub(crate) fn from_report(report: &Report) -> Self {
+        let counter = |name: &str| match report.metrics[name] {
+            Reading::Counter(total) => total,
+            _ => 0,
+        };
+        Self {
+            rows: counter(ROWS_METRIC),
+            checksum: counter(CHECKSUM_METRIC),
+        }
+    }
+}
+
+impl Publish for DigestSink {}
+
+impl Sink<u64> for DigestSink {
     fn writer(&self, _: &Attempt) -> Result<Box<dyn Writer<u64>>> {
         Ok(Box::new(self.clone()))
     }
 }
 
-impl Writer<u64> for Digest {
+impl Writer<u64> for DigestSink {
     fn write(&mut self, batch: Batch<u64>) -> Result<()> {
-        self.0[0].add(batch.values.len() as u64);
-        self.0[1].add(batch.values.into_iter().fold(0, u64::wrapping_add));
+        self.rows.add(batch.values.len() as u64);
+        self.checksum
+            .add(batch.values.into_iter().fold(0, u64::wrapping_add));
         Ok(())
     }
 }

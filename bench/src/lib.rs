@@ -1,4 +1,5 @@
-//! What the two benchmark programs share: the generated stream, the checksum, and the command line.
+//! The code that the throughput benchmark and the stress benchmark share: the generated stream, the
+//! checksum, and the command line.
 //!
 //! bench/peers/README.md defines the workloads and the protocol.
 
@@ -11,20 +12,20 @@ use std::time::Instant;
 
 use panewise::prelude::*;
 
-use digest::Digest;
+use digest::{Digest, DigestSink};
 pub use digest::{fnv, hash_row, mix};
 pub use events::Events;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// The exit status for a workload that is not here.
-const UNSUPPORTED: u8 = 3;
+/// The exit status for a workload that this program does not have.
+const EXIT_UNKNOWN_WORKLOAD: u8 = 3;
 
 /// Runs one benchmark workload, and prints its time and checksum as JSON
 #[derive(clap::Parser)]
 pub struct Args {
-    /// One of those in bench/peers/README.md
+    /// The name of a workload in bench/peers/README.md
     pub workload: String,
     /// How many events to generate, or how many the input holds
     #[arg(long)]
@@ -32,7 +33,7 @@ pub struct Args {
     /// How many cores to keep busy
     #[arg(long)]
     workers: usize,
-    /// The input of wordcount and csv
+    /// The input file of the workloads wordcount and csv
     #[arg(long, required_if_eq_any = [("workload", "wordcount"), ("workload", "csv")])]
     pub input: Option<PathBuf>,
     #[command(flatten)]
@@ -40,30 +41,35 @@ pub struct Args {
 }
 
 impl Args {
-    /// How to run the job.
+    /// Returns the run options, with the parallelism that `--workers` gives.
     pub fn options(&self) -> RunOptions {
         self.run.clone().with_parallelism(self.workers)
     }
 
-    /// Builds and runs a workload, which ends in the hash of each row of its result, unless there is none of that name.
+    /// Builds and runs a workload, and prints its time and checksum.
+    ///
+    /// `build` returns the hash of each row of the workload's result, or `None` if there is no
+    /// workload of the given name.
     pub fn measure(&self, build: impl FnOnce(&Pipeline) -> Option<PCollection<u64>>) -> ExitCode {
-        let (began, pipeline) = (Instant::now(), Pipeline::new());
+        let began = Instant::now();
+        let pipeline = Pipeline::new();
         let Some(row_hashes) = build(&pipeline) else {
             eprintln!("there is no workload `{}`", self.workload);
-            return ExitCode::from(UNSUPPORTED);
+            return ExitCode::from(EXIT_UNKNOWN_WORKLOAD);
         };
-        row_hashes.write(Digest::new(&pipeline));
-        let Ok(report) = pipeline
-            .run(&self.options())
-            .inspect_err(|error| eprintln!("error: {error}"))
-        else {
-            return ExitCode::FAILURE;
+        row_hashes.write(DigestSink::new(&pipeline));
+        let report = match pipeline.run(&self.options()) {
+            Ok(report) => report,
+            Err(error) => {
+                eprintln!("error: {error}");
+                return ExitCode::FAILURE;
+            }
         };
-        report
-            .notices
-            .iter()
-            .for_each(|notice| eprintln!("{notice}"));
-        let (events, [rows, checksum]) = (self.events, Digest::totals(&report));
+        for notice in &report.notices {
+            eprintln!("{notice}");
+        }
+        let events = self.events;
+        let Digest { rows, checksum } = Digest::from_report(&report);
         let seconds = (began.elapsed() - report.start_up).as_secs_f64();
         println!(
             r#"{{"events":{events},"seconds":{seconds:.6},"rows":{rows},"checksum":"{checksum:016x}"}}"#
@@ -72,7 +78,7 @@ impl Args {
     }
 }
 
-/// A time as a field of a row.
+/// Converts a time to milliseconds since the Unix epoch, as a field for [`hash_row`].
 #[inline]
 pub fn ms(time: Timestamp) -> u64 {
     time.as_millis() as u64

@@ -1,4 +1,4 @@
-//! The workloads that measure throughput, through the public API.
+//! The throughput benchmark. It runs one workload, which uses only the public API.
 
 mod workloads;
 
@@ -10,7 +10,8 @@ use panewise_bench::Args;
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    let (events, input) = (args.events, args.input.clone().unwrap_or_default());
+    let events = args.events;
+    let input = args.input.clone().unwrap_or_default();
     args.measure(|pipeline| {
         Some(match args.workload.as_str() {
             "tumble" => workloads::tumble(pipeline, events),

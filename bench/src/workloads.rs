@@ -1,4 +1,5 @@
-//! Each workload as a user would write it. It ends in the hash of each row of its result.
+//! The throughput workloads, written as a user would write them. Each workload returns the hash of
+//! each row of its result. Its argument `count` is the number of events to generate.
 
 use std::path::Path;
 
@@ -8,15 +9,20 @@ use panewise::source::Clock;
 use panewise_bench::{Events, fnv, hash_row, ms};
 use serde::Deserialize;
 
+/// The number of distinct keys in most workloads.
 const KEYS: u64 = 10_000;
+/// The number of distinct keys in [`join`].
 const JOIN_KEYS: u64 = 500_000;
+/// The number of distinct keys in [`sessions`].
 const SESSION_KEYS: u64 = 1_000_000;
 
-fn pair(_index: u64, key: u64, value: u64) -> (u64, u64) {
+/// Makes a generated event into a key and a value.
+fn key_value(_index: u64, key: u64, value: u64) -> (u64, u64) {
     (key, value)
 }
 
-fn sums(events: PCollection<(u64, u64)>, window: Window) -> PCollection<(u64, u64)> {
+/// Applies a cheap map and filter, and then sums the values of each key and window.
+fn windowed_sums(events: PCollection<(u64, u64)>, window: Window) -> PCollection<(u64, u64)> {
     events
         .map_values(|value| 3 * value + 1)
         .filter(|(_, amount)| amount % 5 != 0)
@@ -24,38 +30,44 @@ fn sums(events: PCollection<(u64, u64)>, window: Window) -> PCollection<(u64, u6
         .sum_per_key()
 }
 
-fn hashes(sums: PCollection<(u64, u64)>) -> PCollection<u64> {
+/// Hashes each sum together with its window and key.
+fn hash_sums(sums: PCollection<(u64, u64)>) -> PCollection<u64> {
     sums.map_with(|(key, sum), info| hash_row([ms(info.window.start), key, sum]))
 }
 
+/// Sums the values of each key in tumbling windows of ten seconds.
 pub(crate) fn tumble(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
-    hashes(sums(
-        pipeline.read(Events::new(count, KEYS, pair)),
+    hash_sums(windowed_sums(
+        pipeline.read(Events::new(count, KEYS, key_value)),
         Window::fixed(secs(10)),
     ))
 }
 
-/// `tumble`, where half of all events have one key.
+/// Runs [`tumble`] on input in which half of all events have the key 0.
 pub(crate) fn skewed(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
     let element = |_, key: u64, value| (key.saturating_sub(KEYS), value);
-    hashes(sums(
+    hash_sums(windowed_sums(
         pipeline.read(Events::new(count, 2 * KEYS, element)),
         Window::fixed(secs(10)),
     ))
 }
 
-/// `tumble` with an early pane each second by the clock, and one event in twenty so far behind that it is late and has a pane
-/// of its own. All retract, into sums over a hundred keys each. The result is what stands of those.
+/// Runs [`tumble`] with early panes, late panes and retractions.
+///
+/// Each window has an early pane for each second of processing time. One event in twenty is late,
+/// and fires a pane of its own. All panes retract, and feed a second sum over groups of a hundred
+/// keys. The result is the panes of that second sum that are still current at the end.
 pub(crate) fn rich(pipeline: &Pipeline, count: u64, clock: Clock) -> PCollection<u64> {
     let window = Window::fixed(secs(10))
         .trigger(AtWatermark.early(AtPeriod(secs(1))).late(AtCount(1)))
         .allowed_lateness(secs(20))
         .retracting();
-    let events = pipeline.read(Events::new(count, KEYS, pair).with_stragglers(clock));
-    let totals = sums(events, window)
+    let events = pipeline.read(Events::new(count, KEYS, key_value).with_late_events(clock));
+    let totals = windowed_sums(events, window)
         .map(|(key, sum)| (key / 100, sum))
         .sum_per_key();
-    hashes(totals).with_panes().map(|pane| {
+    // The checksum is a sum, so a negated hash cancels the pane that is retracted.
+    hash_sums(totals).with_panes().map(|pane| {
         if pane.retraction {
             pane.value.wrapping_neg()
         } else {
@@ -64,17 +76,19 @@ pub(crate) fn rich(pipeline: &Pipeline, count: u64, clock: Clock) -> PCollection
     })
 }
 
+/// Counts the events of each key in windows of ten seconds that slide by one second.
 pub(crate) fn slide(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
     pipeline
-        .read(Events::new(count, KEYS, pair))
+        .read(Events::new(count, KEYS, key_value))
         .window_into(Window::sliding(secs(10), secs(1)))
         .count_per_key()
         .map_with(|(key, count), info| hash_row([ms(info.window.start), key, count]))
 }
 
+/// Counts the events of each key in sessions with a gap of ten seconds.
 pub(crate) fn sessions(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
     pipeline
-        .read(Events::new(count, SESSION_KEYS, pair))
+        .read(Events::new(count, SESSION_KEYS, key_value))
         .keys()
         .window_into(Window::sessions(secs(10)))
         .count_per_element()
@@ -83,22 +97,25 @@ pub(crate) fn sessions(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
         })
 }
 
+/// Groups values under a text key in tumbling windows, and finds the median of each group.
 pub(crate) fn group(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
     let names: Vec<CompactString> = (0..KEYS).map(|key| format_compact!("user-{key}")).collect();
     pipeline
-        .read(Events::new(count, KEYS, pair))
+        .read(Events::new(count, KEYS, key_value))
         .map(move |(key, value)| (names[key as usize].clone(), value as u32))
         .window_into(Window::fixed(secs(10)))
         .group_by_key()
         .map_with(|(name, group), info| {
             let mut values = group.into_vec();
             let middle = (values.len() - 1) / 2;
-            let lower_median = *values.select_nth_unstable(middle).1;
+            let (_, &mut lower_median, _) = values.select_nth_unstable(middle);
             hash_row([ms(info.window.start), fnv(&name), lower_median.into()])
         })
 }
 
+/// Joins the events of even index with the events of odd index, by key and tumbling window.
 pub(crate) fn join(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
+    // `Ok` and `Err` only mark the two sides, for `split_results`.
     let element = |index, key, value| {
         if index % 2 == 0 {
             Ok((key, value as u32))
@@ -116,6 +133,7 @@ pub(crate) fn join(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
         })
 }
 
+/// Counts the words in a text file.
 pub(crate) fn wordcount(pipeline: &Pipeline, input: &Path) -> PCollection<u64> {
     pipeline
         .read(Text::new(input))
@@ -126,6 +144,7 @@ pub(crate) fn wordcount(pipeline: &Pipeline, input: &Path) -> PCollection<u64> {
         .map(|(word, count)| hash_row([fnv(&word), count]))
 }
 
+/// One row of the input of [`csv`].
 #[derive(Deserialize)]
 struct Reading {
     time: Timestamp,
@@ -133,6 +152,7 @@ struct Reading {
     value: u64,
 }
 
+/// Reads a CSV file, and counts and sums the values of each key and hour.
 pub(crate) fn csv(pipeline: &Pipeline, input: &Path) -> PCollection<u64> {
     pipeline
         .read(Csv::new(input).event_time(|reading: &Reading| reading.time))

@@ -1,15 +1,18 @@
-//! Windows, joins and searches real flights out of New York, as a batch or as the stream that they once were.
+//! Runs windows, joins and pattern searches on real flights out of New York, either as a batch or
+//! replayed as a stream.
 //!
 //! ```text
 //! cargo run --example flights -- hourly-late --panes
 //! cargo run --example flights -- rotations --stream --runner microbatch
-//! cargo run --example flights -- rotations --stream --rate 500 --output panes --checkpoint-dir checkpoints
+//! cargo run --example flights -- rotations --stream --rate 500 \
+//!     --output panes --checkpoint-dir checkpoints
 //! ```
 //!
-//! Kill the last of these at any moment and run it again: `panes` ends up with each row once.
+//! Kill the last of these commands at any moment and run it again. The folder `panes` still ends up
+//! with each row exactly once.
 //!
-//! A flight's event time is when it was scheduled, and it arrives in the stream when it really left. So a
-//! delayed flight is a late element.
+//! A flight's event time is its scheduled departure, and the flight arrives in the stream at its
+//! actual departure. So a delayed flight is out of order, and may be a late element.
 
 mod jobs;
 
@@ -25,14 +28,16 @@ use jobs::{Flight, Observation};
 /// Runs one job on flights, and prints its results as CSV
 #[derive(Parser)]
 struct Args {
+    /// The job to run
     job: Job,
-    /// A CSV file of flights in order of departure, a pattern, or - (by default one week of 2013)
+    /// A CSV file of flights in order of departure, a glob pattern, or - for standard input (by
+    /// default one week of 2013)
     #[arg(long, value_name = "FILE")]
     input: Option<PathBuf>,
-    /// For weather: a CSV file of observations in order of time (by default those of the same week)
+    /// For the job weather: a CSV file of observations in order of time (by default the same week)
     #[arg(long, value_name = "FILE")]
     weather: Option<PathBuf>,
-    /// For airline-names: a CSV file of carriers and their names (by default those of 2013)
+    /// For the job airline-names: a CSV file of carriers and their names (by default from 2013)
     #[arg(long, value_name = "FILE")]
     airlines: Option<PathBuf>,
     /// Replay the file as a stream, with early and late panes
@@ -51,21 +56,23 @@ struct Args {
     run: RunOptions,
 }
 
+/// The jobs that this example can run.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Job {
     /// Flights and delays for each airport and hour
     Hourly,
-    /// The same, always as a stream, with a hasty watermark and an hour's allowed lateness
+    /// Like hourly, but always a stream, with a watermark lag of only 30 minutes and an hour's
+    /// allowed lateness
     HourlyLate,
     /// Flights of each carrier in the last 24 hours, every 6 hours
     Rolling,
     /// Each aircraft's runs of flights with less than 12 hours between them
     Rotations,
-    /// How many rotations there are of each size, which is right only if merged ones are retracted
+    /// The number of rotations of each size, which is right only if merged rotations are retracted
     RotationSizes,
     /// Flights and delays for each airport and day of New York's calendar
     DailyLocal,
-    /// Flights and delays by the visibility that was last observed when each was scheduled
+    /// Flights and delays by the visibility that was last observed at each flight's scheduled time
     Weather,
     /// Flights and miles of each airline, by its name
     AirlineNames,
@@ -75,49 +82,51 @@ enum Job {
     DelayStreaks,
 }
 
-/// The file that the user has named, or else one of the samples.
-fn file_or(file: &Option<PathBuf>, sample: &str) -> PathBuf {
-    file.clone().unwrap_or_else(|| {
-        Path::new(env!("CARGO_MANIFEST_DIR"))
+/// Returns the file that the user has named, or else the file `sample` in examples/data.
+fn file_or_sample(file: &Option<PathBuf>, sample: &str) -> PathBuf {
+    match file {
+        Some(file) => file.clone(),
+        None => Path::new(env!("CARGO_MANIFEST_DIR"))
             .join("examples/data")
-            .join(sample)
-    })
+            .join(sample),
+    }
 }
 
-/// The flights, with the settings that say when and how each job's panes fire. A batch ignores the trigger.
+/// Reads the flights, and sets the trigger, mode and lateness that each job inherits. A batch
+/// ignores the trigger.
 fn read_flights(pipeline: &Pipeline, args: &Args) -> PCollection<Flight> {
-    let mut source = Csv::new(file_or(&args.input, "flights-week.csv.gz"))
+    let mut source = Csv::new(file_or_sample(&args.input, "flights-week.csv.gz"))
         .event_time(|flight: &Flight| flight.scheduled)
         .clock(|flight| flight.departed);
-    let mut panes = Window::inherited()
+    let mut settings = Window::inherited()
         .trigger(AtWatermark.early(AtPeriod(hours(1))).late(AtCount(1)))
         .retracting();
 
     if args.job == Job::HourlyLate {
         source = source.replay(mins(30));
-        panes = panes.allowed_lateness(hours(1)).too_late(TooLate::Drop);
+        settings = settings.allowed_lateness(hours(1)).too_late(TooLate::Drop);
     } else if args.stream {
         // No flight of 2013 was further out of order than this.
         source = source.replay(hours(22));
-        panes = panes.too_late(TooLate::Fail);
+        settings = settings.too_late(TooLate::Fail);
     }
     if let Some(rate) = args.rate {
         source = source.rate(rate);
     }
-    pipeline.read(source).window_into(panes)
+    pipeline.read(source).window_into(settings)
 }
 
+/// Reads the weather observations, which are in order of time.
 fn read_weather(pipeline: &Pipeline, args: &Args) -> PCollection<Observation> {
-    let source = Csv::new(file_or(&args.weather, "weather-week.csv.gz"))
+    let mut source = Csv::new(file_or_sample(&args.weather, "weather-week.csv.gz"))
         .event_time(|seen: &Observation| seen.observed);
-    pipeline.read(if args.stream {
-        source.replay(Duration::ZERO)
-    } else {
-        source
-    })
+    if args.stream {
+        source = source.replay(Duration::ZERO);
+    }
+    pipeline.read(source)
 }
 
-/// Writes either every pane or the net result.
+/// Writes either every pane or the net result as CSV. `columns` is the header, with commas.
 fn print<T: Data>(rows: PCollection<T>, columns: &str, args: &Args) {
     if !args.panes && args.output.is_none() {
         rows.final_values()
@@ -134,6 +143,7 @@ fn print<T: Data>(rows: PCollection<T>, columns: &str, args: &Args) {
     };
 }
 
+/// Writes results as [`print`] does, with the bounds of each result's window as the first columns.
 fn print_by_window<T: Data>(results: PCollection<T>, columns: &str, args: &Args) {
     let rows = results.map_with(|result, info| (info.window, result));
     print(rows, &format!("window_start,window_end,{columns}"), args);
@@ -174,7 +184,7 @@ fn main() -> ExitCode {
             );
         }
         Job::AirlineNames => {
-            let airlines = pipeline.read(Csv::new(file_or(&args.airlines, "airlines.csv")));
+            let airlines = pipeline.read(Csv::new(file_or_sample(&args.airlines, "airlines.csv")));
             print(
                 jobs::airline_names(flights, airlines),
                 "name,flights,total_distance",

@@ -14,13 +14,13 @@ use panewise::Element;
 use panewise::prelude::*;
 use serde::Serialize;
 
-use crate::events::{Events, Stride};
+use crate::events::{EventSplit, Events};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Each query's name, at its number.
-const NAMES: [&str; 13] = [
+/// The name of each query, indexed by the query's number.
+const QUERY_NAMES: [&str; 13] = [
     "Pass-through",
     "Currency conversion",
     "Selection",
@@ -36,36 +36,55 @@ const NAMES: [&str; 13] = [
     "Processing-time windows",
 ];
 
+/// The work that the command line asks for.
 #[derive(Clone, Copy)]
 enum Task {
+    /// Run the query that has this number.
     Query(usize),
+    /// Time all queries.
     All,
-    Dump,
+    /// Print the generated events.
+    PrintEvents,
 }
 
-fn task(text: &str) -> Result<Task, &'static str> {
+fn parse_task(text: &str) -> Result<Task, &'static str> {
     match (text, text.parse()) {
         ("all", _) => Ok(Task::All),
-        ("events", _) => Ok(Task::Dump),
-        (_, Ok(query)) if query < NAMES.len() => Ok(Task::Query(query)),
+        ("events", _) => Ok(Task::PrintEvents),
+        (_, Ok(query)) if query < QUERY_NAMES.len() => Ok(Task::Query(query)),
         _ => Err("give a number from 0 to 12, `all` or `events`"),
     }
 }
 
-/// Runs Beam's Nexmark queries, and prints how many events they take each second
+/// Runs Beam's Nexmark queries, and prints how many events they process each second
 #[derive(Parser)]
 struct Args {
     /// A query from 0 to 12, `all`, or `events` to print the input as JSON Lines
-    #[arg(value_name = "QUERY", value_parser = task)]
+    #[arg(value_name = "QUERY", value_parser = parse_task)]
     task: Task,
     /// How many events to generate
-    #[arg(long, value_name = "N", default_value_t = 10_000_000, value_parser = value_parser!(u64).range(1..))]
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 10_000_000,
+        value_parser = value_parser!(u64).range(1..)
+    )]
     events: u64,
     /// The size of windows and the gap of sessions, in milliseconds
-    #[arg(long, value_name = "MS", default_value_t = 10_000, value_parser = value_parser!(u64).range(1..))]
+    #[arg(
+        long,
+        value_name = "MS",
+        default_value_t = 10_000,
+        value_parser = value_parser!(u64).range(1..)
+    )]
     window: u64,
-    /// Give the median of this many runs
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    /// Report the median speed of this many runs
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 1,
+        value_parser = value_parser!(u32).range(1..)
+    )]
     runs: u32,
     /// Print one query's rows as JSON Lines, in place of its speed
     #[arg(long, conflicts_with = "runs")]
@@ -75,31 +94,36 @@ struct Args {
 }
 
 impl Args {
+    /// Builds the pipeline of one query.
     fn pipeline(&self, query: usize) -> Pipeline {
-        let (pipeline, size) = (Pipeline::new(), millis(self.window));
+        let pipeline = Pipeline::new();
+        let size = millis(self.window);
         let events = pipeline.read(Events {
             count: self.events,
-            is_recorded: matches!(query, 10 | 12),
+            // These two queries have processing-time triggers, and must be repeatable.
+            records_processing_time: matches!(query, 10 | 12),
         });
         match query {
-            0 => self.finish(queries::pass_through(events)),
-            1 => self.finish(queries::currency_conversion(events)),
-            2 => self.finish(queries::selection(events)),
-            3 => self.finish(queries::local_item_suggestion(events)),
-            4 => self.finish(queries::average_price_for_category(events, size)),
-            5 => self.finish(queries::hot_items(events, size)),
-            6 => self.finish(queries::average_selling_price_by_seller(events)),
-            7 => self.finish(queries::highest_bid(events, size)),
-            8 => self.finish(queries::monitor_new_users(events, size)),
-            9 => self.finish(queries::winning_bids(events)),
-            10 => self.finish(queries::log_to_sharded_files(events, size)),
-            11 => self.finish(queries::user_sessions(events, size)),
-            _ => self.finish(queries::processing_time_windows(events, size)),
+            0 => self.add_sink(queries::pass_through(events)),
+            1 => self.add_sink(queries::currency_conversion(events)),
+            2 => self.add_sink(queries::selection(events)),
+            3 => self.add_sink(queries::local_item_suggestion(events)),
+            4 => self.add_sink(queries::average_price_for_category(events, size)),
+            5 => self.add_sink(queries::hot_items(events, size)),
+            6 => self.add_sink(queries::average_selling_price_by_seller(events)),
+            7 => self.add_sink(queries::highest_bid(events, size)),
+            8 => self.add_sink(queries::monitor_new_users(events, size)),
+            9 => self.add_sink(queries::winning_bids(events)),
+            10 => self.add_sink(queries::log_to_sharded_files(events, size)),
+            11 => self.add_sink(queries::user_sessions(events, size)),
+            _ => self.add_sink(queries::processing_time_windows(events, size)),
         }
         pipeline
     }
 
-    fn finish<T: Element + Serialize>(&self, rows: PCollection<T>) {
+    /// Adds a sink that prints the rows if `--rows` is given. Otherwise the sink drops the rows, in
+    /// a way that the compiler cannot optimize away.
+    fn add_sink<T: Element + Serialize>(&self, rows: PCollection<T>) {
         if self.rows {
             rows.write(Jsonl::stdout());
         } else {
@@ -107,8 +131,9 @@ impl Args {
         }
     }
 
-    /// The median speed of some work on all the events, in millions a second.
-    fn rate(&self, work: impl Fn() -> Result<(), BoxError>) -> Result<f64, BoxError> {
+    /// Times `work`, which processes all events, and returns its median speed in millions of events
+    /// a second.
+    fn median_rate(&self, work: impl Fn() -> Result<(), BoxError>) -> Result<f64, BoxError> {
         let mut times = Vec::new();
         for _ in 0..self.runs {
             let began = Instant::now();
@@ -119,97 +144,102 @@ impl Args {
         Ok(self.events as f64 / times[times.len() / 2].as_secs_f64() / 1e6)
     }
 
+    /// Returns the speed of a query on a runner, in millions of events a second.
     fn query_rate(&self, query: usize, runner: &str) -> Result<f64, BoxError> {
-        self.rate(|| {
-            match self
+        self.median_rate(|| {
+            let report = self
                 .pipeline(query)
-                .run(&self.run.clone().with_runner(runner))?
-                .ending
-            {
-                Ending::AlreadyFinished => {
-                    Err("each timed run needs a new --checkpoint-dir".into())
-                }
-                _ => Ok(()),
+                .run(&self.run.clone().with_runner(runner))?;
+            if matches!(report.ending, Ending::AlreadyFinished) {
+                return Err("each timed run needs a new --checkpoint-dir".into());
             }
+            Ok(())
         })
     }
 
+    /// Returns the speed of the generator alone, in millions of events a second.
     fn generator_rate(&self, threads: u64) -> Result<f64, BoxError> {
-        let generate = |next| {
-            Stride {
-                next,
+        let generate = |first| {
+            let split = EventSplit {
+                next: first,
                 step: threads,
+            };
+            for event in split.events_below(self.events) {
+                drop(black_box(event));
             }
-            .below(self.events)
-            .for_each(|event| drop(black_box(event)))
         };
-        self.rate(|| {
+        self.median_rate(|| {
             thread::scope(|scope| {
-                (0..threads).for_each(|next| drop(scope.spawn(move || generate(next))))
+                for first in 0..threads {
+                    scope.spawn(move || generate(first));
+                }
             });
             Ok(())
         })
     }
 
-    fn print_one(&self, query: usize) -> Result<(), BoxError> {
+    /// Prints the speed of one query.
+    fn print_query_rate(&self, query: usize) -> Result<(), BoxError> {
         let runner = self.run.runner.as_deref().unwrap_or("streaming");
         let rate = self.query_rate(query, runner)?;
-        Ok(writeln!(
+        writeln!(
             io::stdout(),
             "query {query} on {runner}: {rate:.2} million events a second"
-        )?)
+        )?;
+        Ok(())
     }
 
+    /// Prints a Markdown table of the speed of every query, followed by the generator's speed.
     fn print_table(&self) -> Result<(), BoxError> {
-        let runners = self
-            .run
-            .runner
-            .as_deref()
-            .map_or(vec!["streaming", "microbatch"], |runner| vec![runner]);
+        let runners = match self.run.runner.as_deref() {
+            Some(runner) => vec![runner],
+            None => vec!["streaming", "microbatch"],
+        };
         let mut out = io::stdout();
         writeln!(out, "| Query | Name | `{}` |", runners.join("` | `"))?;
         writeln!(out, "| ---: | --- |{}", " ---: |".repeat(runners.len()))?;
-        for (query, name) in NAMES.iter().enumerate() {
-            let rates = runners
-                .iter()
-                .map(|runner| Ok(format!("{:.2}", self.query_rate(query, runner)?)));
-            writeln!(
-                out,
-                "| {query} | {name} | {} |",
-                rates.collect::<Result<Vec<_>, BoxError>>()?.join(" | ")
-            )?;
+        for (query, name) in QUERY_NAMES.iter().enumerate() {
+            let mut rates = Vec::new();
+            for runner in &runners {
+                rates.push(format!("{:.2}", self.query_rate(query, runner)?));
+            }
+            writeln!(out, "| {query} | {name} | {} |", rates.join(" | "))?;
         }
         let threads = self
             .run
             .parallelism
             .unwrap_or(thread::available_parallelism()?.get());
-        let (one, all) = (
-            self.generator_rate(1)?,
-            self.generator_rate(threads as u64)?,
-        );
+        let one = self.generator_rate(1)?;
+        let all = self.generator_rate(threads as u64)?;
         writeln!(
             out,
             "\nMillion events a second, over {} events; the median of {} run(s).",
             self.events, self.runs
         )?;
-        Ok(writeln!(
+        writeln!(
             out,
             "The generator alone gives {all:.2} on {threads} thread(s), and {one:.2} on one."
-        )?)
+        )?;
+        Ok(())
     }
 
-    /// Prints the generator's own output, so that a check does not rely on the source.
-    fn dump(&self) -> Result<(), BoxError> {
+    /// Prints the events straight from the generator, so that a check of the queries' results does
+    /// not depend on the source in events.rs.
+    fn print_events(&self) -> Result<(), BoxError> {
         let mut out = BufWriter::new(io::stdout().lock());
-        for (number, event) in (Stride { next: 0, step: 1 }).below(self.events).enumerate() {
-            writeln!(
-                out,
-                r#"{{"number":{number},"event":{}}}"#,
-                serde_json::to_string(&event)?
-            )?;
+        let all_events = EventSplit { next: 0, step: 1 };
+        for (number, event) in all_events.events_below(self.events).enumerate() {
+            let event = serde_json::to_string(&event)?;
+            writeln!(out, r#"{{"number":{number},"event":{event}}}"#)?;
         }
-        Ok(out.flush()?)
+        out.flush()?;
+        Ok(())
     }
+}
+
+/// Returns whether the reader of standard output, such as `head`, has closed the pipe.
+fn is_broken_pipe(error: &BoxError) -> bool {
+    error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe)
 }
 
 fn main() -> ExitCode {
@@ -217,14 +247,12 @@ fn main() -> ExitCode {
     let outcome = match (args.task, args.rows) {
         (Task::Query(query), true) => return args.pipeline(query).run_main(&args.run),
         (_, true) => Err("--rows needs the number of one query".into()),
-        (Task::Query(query), false) => args.print_one(query),
+        (Task::Query(query), false) => args.print_query_rate(query),
         (Task::All, false) => args.print_table(),
-        (Task::Dump, false) => args.dump(),
+        (Task::PrintEvents, false) => args.print_events(),
     };
     match outcome {
-        Err(error)
-            if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) =>
-        {
+        Err(error) if !is_broken_pipe(&error) => {
             eprintln!("error: {error}");
             ExitCode::FAILURE
         }

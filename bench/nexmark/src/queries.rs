@@ -1,4 +1,7 @@
-//! Beam's Nexmark queries 0 to 12. README.md lists where they depart from Beam's.
+//! The Nexmark queries 0 to 12, which model an auction site with people, auctions and bids.
+//! README.md lists where these queries differ from Beam's versions.
+//!
+//! A query that gives the start of a window gives it first in each row, in milliseconds.
 
 use std::cmp::Reverse;
 
@@ -6,24 +9,25 @@ use nexmark::event::{Auction, Bid, Event, Person};
 use panewise::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::events::time;
+use crate::events::to_timestamp;
 
 type Events = PCollection<Event>;
+/// The ID of a person, an auction or a category.
 type Id = usize;
+/// A collection that is keyed by an ID.
 type ById<T> = PCollection<(Id, T)>;
+/// A price.
 type Cents = usize;
 
+/// Keeps only the bids.
 fn bids(events: Events) -> PCollection<Bid> {
-    events.filter_map(|event| {
-        if let Event::Bid(bid) = event {
-            Some(bid)
-        } else {
-            None
-        }
+    events.filter_map(|event| match event {
+        Event::Bid(bid) => Some(bid),
+        _ => None,
     })
 }
 
-/// Gives people under their ids, and auctions under their sellers'.
+/// Returns the people keyed by their own IDs, and the auctions keyed by the IDs of their sellers.
 fn by_seller(events: Events) -> (ById<Person>, ById<Auction>) {
     events.split_into(
         |event, (people, auctions): &mut (Emitter<_>, Emitter<_>)| match event {
@@ -55,7 +59,8 @@ pub(crate) fn selection(events: Events) -> PCollection<(Id, Cents)> {
         .map(|bid| (bid.auction, bid.price))
 }
 
-/// Query 3: the seller's name, city and state for each auction in category 10 from Oregon, Idaho or California.
+/// Query 3: the seller's name, city and state, and the auction's ID, for each auction in category
+/// 10 whose seller is in Oregon, Idaho or California.
 pub(crate) fn local_item_suggestion(events: Events) -> PCollection<(String, String, String, Id)> {
     let (people, auctions) = events.apply(by_seller);
     people
@@ -77,11 +82,15 @@ pub(crate) fn average_price_for_category(
         .window_into(Window::sliding(size, size / 2))
         .mean_per_key()
         .map_with(|(category, mean), info| {
-            (start(info), category, mean.unwrap_or(0.0).round() as Cents)
+            (
+                window_start_ms(info),
+                category,
+                mean.unwrap_or(0.0).round() as Cents,
+            )
         })
 }
 
-/// Query 5: the auctions with the most bids, and how many, in sliding windows.
+/// Query 5: the auctions that have the most bids, with their number of bids, in sliding windows.
 pub(crate) fn hot_items(events: Events, size: Duration) -> PCollection<(i64, Id, u64)> {
     events
         .apply(bids)
@@ -90,7 +99,7 @@ pub(crate) fn hot_items(events: Events, size: Duration) -> PCollection<(i64, Id,
         .count_per_element()
         .aggregate_globally(|a| a.all_max_by(|&(_, count)| count))
         .flat_map(|hottest| hottest)
-        .map_with(|(auction, count), info| (start(info), auction, count))
+        .map_with(|(auction, count), info| (window_start_ms(info), auction, count))
 }
 
 /// Query 6: as each auction closes, the mean price of its seller's last ten sales.
@@ -110,7 +119,8 @@ pub(crate) fn highest_bid(events: Events, size: Duration) -> PCollection<Bid> {
         .flat_map(|highest| highest)
 }
 
-/// Query 8: the id, name and reserve price for each auction that a person opens in the window in which they joined.
+/// Query 8: the seller's ID and name, and the reserve price, for each auction that a person opens
+/// in the same window in which that person registered.
 pub(crate) fn monitor_new_users(
     events: Events,
     size: Duration,
@@ -123,7 +133,8 @@ pub(crate) fn monitor_new_users(
         .map(|(id, (person, auction))| (id, person.name, auction.reserve))
 }
 
-/// Query 9: as each auction closes, the earliest of its highest bids, if that meets the reserve.
+/// Query 9: as each auction closes, the auction and its highest bid, if that bid reaches the
+/// reserve price. Of equal bids, the earliest wins.
 pub(crate) fn winning_bids(events: Events) -> PCollection<(Auction, Bid)> {
     let (auctions, bids) = events.split_into(
         |event, (auctions, bids): &mut (Emitter<_>, Emitter<_>)| match event {
@@ -132,6 +143,7 @@ pub(crate) fn winning_bids(events: Events) -> PCollection<(Auction, Bid)> {
             Event::Person(_) => {}
         },
     );
+    // The state of each key is the open auction and its bids so far.
     auctions
         .join(bids)
         .either()
@@ -139,7 +151,9 @@ pub(crate) fn winning_bids(events: Events) -> PCollection<(Auction, Bid)> {
             |(open, bids): &mut (Option<Auction>, Vec<Bid>), event, cx| {
                 match event {
                     Either::Left(auction) => {
-                        cx.set_timer("close", time(open.insert(auction).expires))?
+                        let closes_at = to_timestamp(auction.expires);
+                        *open = Some(auction);
+                        cx.set_timer("close", closes_at)?;
                     }
                     Either::Right(bid) => bids.push(bid),
                 }
@@ -159,30 +173,37 @@ pub(crate) fn winning_bids(events: Events) -> PCollection<(Auction, Bid)> {
             cx.clear();
             Ok(())
         })
-        .time_to_live(secs(1)) // for bids on an auction that has closed; none lasts this long
+        // This frees the bids that arrive after their auction has closed. No auction lasts this
+        // long.
+        .time_to_live(secs(1))
         .outputs()
 }
 
-/// What an index says of one file of the log.
+/// An entry in the index of query 10. It describes one file, which is one pane of one shard.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct LogFile {
     shard: u64,
+    /// The index of the pane.
     index: u64,
+    /// Whether the pane fired before the watermark had passed its window.
     is_early: bool,
+    /// The number of events in the file.
     events: usize,
+    /// The latest event time in the file, in milliseconds.
     latest: u64,
 }
 
-/// Query 10: gathers events into files by shard and fixed window, and gives each window's index of files.
+/// Query 10: gathers the events into files by shard and fixed window, and gives an index of each
+/// window's files. No file is really written.
 pub(crate) fn log_to_sharded_files(
     events: Events,
     size: Duration,
 ) -> PCollection<(i64, Vec<LogFile>)> {
     const SHARDS: u64 = 10;
-    let full = || AtCount(4_000);
+    let file_is_full = || AtCount(4_000);
     let trigger = AtWatermark
-        .early(full())
-        .late(full().or(AfterDelay(secs(10))));
+        .early(file_is_full())
+        .late(file_is_full().or(AfterDelay(secs(10))));
     events
         .key_by(|event| event.timestamp() % SHARDS)
         .window_into(
@@ -193,22 +214,19 @@ pub(crate) fn log_to_sharded_files(
         )
         .group_by_key()
         .filter_map_with(|(shard, group), info| {
-            let (events, index, is_early) = (
-                group.len(),
-                info.pane?.index,
-                info.pane?.timing == Timing::Early,
-            );
+            let pane = info.pane?;
+            let events = group.len();
             let latest = group.into_iter().map(|event| event.timestamp()).max()?;
-            Some((
-                (),
-                LogFile {
-                    shard,
-                    index,
-                    is_early,
-                    events,
-                    latest,
-                },
-            ))
+            let is_early = pane.timing == Timing::Early;
+            let file = LogFile {
+                shard,
+                index: pane.index,
+                is_early,
+                events,
+                latest,
+            };
+            // All files get the same key, so that each window has one index.
+            Some(((), file))
         })
         .window_into(
             Window::inherited()
@@ -219,11 +237,11 @@ pub(crate) fn log_to_sharded_files(
         .map_with(|((), files), info| {
             let mut files = files.into_vec();
             files.sort_unstable();
-            (start(info), files)
+            (window_start_ms(info), files)
         })
 }
 
-/// Query 11: the number of bids in each session of a bidder, in parts of at most 100,000.
+/// Query 11: the number of bids in each session of a bidder, in panes of at most 100,000 bids.
 pub(crate) fn user_sessions(events: Events, gap: Duration) -> PCollection<(i64, Id, u64)> {
     events
         .apply(bids)
@@ -234,10 +252,11 @@ pub(crate) fn user_sessions(events: Events, gap: Duration) -> PCollection<(i64, 
                 .discarding(),
         )
         .count_per_element()
-        .map_with(|(bidder, count), info| (start(info), bidder, count))
+        .map_with(|(bidder, count), info| (window_start_ms(info), bidder, count))
 }
 
-/// Query 12: the number of each bidder's bids in spans of processing time, each of which starts with a bid.
+/// Query 12: the number of each bidder's bids in spans of processing time. Each span starts with a
+/// bid, and lasts for `size`.
 pub(crate) fn processing_time_windows(events: Events, size: Duration) -> PCollection<(Id, u64)> {
     events
         .apply(bids)
@@ -251,7 +270,7 @@ pub(crate) fn processing_time_windows(events: Events, size: Duration) -> PCollec
         .count_per_element()
 }
 
-/// The start of an element's window, in milliseconds.
-fn start(info: ElementInfo) -> i64 {
+/// Returns the start of an element's window, in milliseconds.
+fn window_start_ms(info: ElementInfo) -> i64 {
     info.window.start.as_millis()
 }

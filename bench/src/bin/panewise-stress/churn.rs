@@ -1,29 +1,33 @@
-//! Each transform that promises bounded state, on a stream whose keys are ever new. Its memory should stay level.
+//! The workloads `churn-NAME`. Each runs one transform that promises bounded state on a stream in
+//! which old keys never return. Memory use should stay level however long the stream is.
 
 use panewise::prelude::*;
 use panewise_bench::Events;
 
-/// How many events have the same key.
-const RUN: u64 = 4;
+/// The number of consecutive events that have the same key.
+const EVENTS_PER_KEY: u64 = 4;
 
-/// The transform of this name, if there is one.
+/// Applies the transform that has this name to `count` events. Returns `None` for an unknown name.
 pub(crate) fn build(pipeline: &Pipeline, name: &str, count: u64) -> Option<PCollection<u64>> {
     let events = pipeline.read(Events::new(count, 1, |index, _, value| {
-        (index / RUN, value)
+        (index / EVENTS_PER_KEY, value)
     }));
     let windowed = || events.clone().window_into(Window::fixed(secs(1)));
-    let add = |sum: &mut u64, value, cx: &mut StateContext<'_, '_, u64, u64>| {
+    let running_sum = |sum: &mut u64, value, cx: &mut StateContext<'_, '_, u64, u64>| {
         *sum += value;
         cx.emit(*sum);
         Ok(())
     };
     Some(match name {
-        "time-to-live" => events.stateful(add).time_to_live(secs(1)).outputs(),
+        "time-to-live" => events.stateful(running_sum).time_to_live(secs(1)).outputs(),
         "clock-time-to-live" => events
-            .stateful(add)
+            .stateful(running_sum)
             .clock_time_to_live(millis(50))
             .outputs(),
-        "window-state" => windowed().stateful(add).in_event_time_order().outputs(),
+        "window-state" => windowed()
+            .stateful(running_sum)
+            .in_event_time_order()
+            .outputs(),
         "window-join" => windowed().join(windowed()).by_window().full_outer().keys(),
         "interval-join" => events
             .clone()

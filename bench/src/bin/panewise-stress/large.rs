@@ -1,10 +1,12 @@
-//! Jobs with a great deal of state, or a great deal of it in one key.
+//! The workloads that hold a large state, either over many keys or in one key. Each returns the
+//! hash of each row of its result.
 
 use panewise::prelude::*;
 use panewise_bench::{Events, fnv, hash_row, mix, ms};
 
-/// A batch of rows of 168 bytes, grouped by one of `keys`.
+/// Groups a batch of `count` rows of 168 bytes by one of `keys` keys.
 pub(crate) fn big_group(pipeline: &Pipeline, count: u64, keys: u64) -> PCollection<u64> {
+    // A row is a key of 8 bytes, and text that repeats 16 hexadecimal digits ten times.
     let row = move |index: u64| {
         (
             mix(index) % keys,
@@ -15,19 +17,22 @@ pub(crate) fn big_group(pipeline: &Pipeline, count: u64, keys: u64) -> PCollecti
         .create((0..count).step_by(1024))
         .flat_map(move |first| (first..count.min(first + 1024)).map(row))
         .group_by_key()
-        .map(|(key, rows)| {
-            hash_row([
-                key,
-                rows.len() as u64,
-                rows.into_iter().fold(0, |all, row| all ^ fnv(&row[144..])),
-            ])
+        .map(|(key, texts)| {
+            let row_count = texts.len() as u64;
+            // The last 16 digits of a text identify the whole text.
+            let text_hash = texts
+                .into_iter()
+                .fold(0, |hash, text| hash ^ fnv(&text[144..]));
+            hash_row([key, row_count, text_hash])
         })
 }
 
-/// A stream in which three events in four bring a new key, and the others return to any earlier one. No session ends before it does.
+/// Sums sessions on a stream in which three events in four have a new key, and the fourth has a
+/// random earlier key. No session ends before the stream ends.
 pub(crate) fn many_keys(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
     let key = |index: u64| {
         if index % 4 == 3 {
+            // Round down to a multiple of 4, since such an index was always a new key.
             (mix(index) % index) & !3
         } else {
             index
@@ -44,7 +49,8 @@ pub(crate) fn many_keys(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
         })
 }
 
-/// One key in one window, with a pane for each element. Every third retracts the greatest value.
+/// Combines one key in one window, and fires a pane for each element. Every third element retracts
+/// the greatest value so far.
 pub(crate) fn hot_key<C: CombineFn<u64, Output: Into<Option<u64>>>>(
     pipeline: &Pipeline,
     count: u64,

@@ -1,4 +1,5 @@
-//! Builds a large state, changes a hundredth of it for each of some checkpoints, and restores it.
+//! The workload `large-state`, which measures checkpoints. It builds a large keyed state, changes a
+//! hundredth of the keys before each of many incremental checkpoints, and restores the state.
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -12,17 +13,21 @@ use panewise::source::{Chunk, Read, Reader, Source, SourceInfo, SplitRequest, Wa
 use panewise::{Error, Result};
 use panewise_bench::mix;
 
-/// Each key holds twelve numbers, which take about 130 bytes in a checkpoint.
+/// The value of one key: twelve numbers, which take about 130 bytes in a checkpoint.
 type Row = [u64; 12];
-/// Enough for the log to be compacted twice over.
+/// The number of incremental checkpoints, which is enough for their log to be compacted twice.
 const ROUNDS: u64 = 250;
-const GLANCE: Duration = Duration::from_millis(5);
+/// The time between two checks for more input, or for progress of the job.
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
-/// Every key once, and then keys at random, up to a number of rows that can be raised.
+/// A source that gives a row for every key once, and then rows for random keys. It is also its own
+/// reader, and its split is the index of the next row.
 #[derive(Clone)]
 struct Updates {
     keys: u64,
-    allowed: Arc<AtomicU64>,
+    /// The number of rows after which the source pauses. The benchmark raises this limit.
+    row_limit: Arc<AtomicU64>,
+    /// The index of the next row.
     next: u64,
 }
 
@@ -48,11 +53,9 @@ impl Source for Updates {
 
 impl Reader<(u64, Row), u64> for Updates {
     fn read(&mut self, chunk: &mut Chunk<'_, (u64, Row)>) -> Result<Read> {
-        let rows = self.next
-            ..self
-                .allowed
-                .load(SeqCst)
-                .clamp(self.next, self.next + chunk.room() as u64);
+        let chunk_end = self.next + chunk.room() as u64;
+        let end = self.row_limit.load(SeqCst).clamp(self.next, chunk_end);
+        let rows = self.next..end;
         chunk.extend(rows.clone().map(|index| {
             let key = if index < self.keys {
                 index
@@ -66,7 +69,7 @@ impl Reader<(u64, Row), u64> for Updates {
         }));
         self.next = rows.end;
         Ok(if rows.is_empty() {
-            Read::PendingUntil(chunk.now() + GLANCE)
+            Read::PendingUntil(chunk.now() + POLL_INTERVAL)
         } else {
             Read::More
         })
@@ -77,6 +80,7 @@ impl Reader<(u64, Row), u64> for Updates {
     }
 }
 
+/// Starts a job that keeps one row for each key in state, and never emits anything.
 fn start(updates: &Updates, options: &RunOptions) -> Result<Job> {
     let pipeline = Pipeline::new();
     pipeline
@@ -87,81 +91,87 @@ fn start(updates: &Updates, options: &RunOptions) -> Result<Job> {
     pipeline.spawn(options)
 }
 
+/// Waits until the job's report satisfies `is_done`, and returns the statistics of its checkpoints.
+/// Fails if the job ends first.
 fn wait_until(job: &mut Job, is_done: impl Fn(&Report) -> bool) -> Result<CheckpointReport> {
     while !is_done(&job.report()) {
         if let Some(ended) = (&mut *job).now_or_never() {
-            return ended.and(Err(Error::failed("the job has ended")));
+            ended?;
+            return Err(Error::failed("the job has ended"));
         }
-        sleep(GLANCE);
+        sleep(POLL_INTERVAL);
     }
     Ok(job.report().checkpoints)
 }
 
 /// Lets the job read up to `rows`, and returns after the next checkpoint.
 fn feed(job: &mut Job, updates: &Updates, rows: u64) -> Result<CheckpointReport> {
-    updates.allowed.store(rows, SeqCst);
+    updates.row_limit.store(rows, SeqCst);
     let before = wait_until(job, |report| report.read >= rows)?;
     wait_until(job, |report| report.checkpoints.count > before.count)
 }
 
+/// Returns the size of the state in the latest checkpoint, in bytes.
+fn latest_checkpoint_bytes(checkpoint_dir: &str) -> Result<u64> {
+    let checkpoints = Inspector::open(checkpoint_dir)?.checkpoints()?;
+    match checkpoints.last() {
+        Some(latest) => Ok(latest.steps.iter().map(|step| step.bytes).sum()),
+        None => Ok(0),
+    }
+}
+
+/// Runs the job three times on the same checkpoints, and returns the figures to print.
 fn measure(keys: u64, options: &RunOptions) -> Result<String> {
-    let place = options
-        .checkpoints
-        .checkpoint_dir
-        .as_deref()
-        .ok_or_else(|| Error::failed("give --checkpoint-dir"))?;
-    let stored = || {
-        Ok::<u64, Error>(
-            Inspector::open(place)?
-                .checkpoints()?
-                .pop()
-                .iter()
-                .flat_map(|latest| &latest.steps)
-                .map(|step| step.bytes)
-                .sum(),
-        )
+    let Some(checkpoint_dir) = options.checkpoints.checkpoint_dir.as_deref() else {
+        return Err(Error::failed("give --checkpoint-dir"));
     };
     let updates = Updates {
         keys,
-        allowed: Arc::default(),
+        row_limit: Arc::default(),
         next: 0,
     };
-    // In one checkpoint, so that its size is that of the state.
+
+    // The first run writes all keys in one checkpoint, whose size is then the size of the state.
     let mut job = start(
         &updates,
         &options.clone().with_checkpoint_interval(hours(1)),
     )?;
-    updates.allowed.store(keys, SeqCst);
+    updates.row_limit.store(keys, SeqCst);
     wait_until(&mut job, |report| report.read >= keys)?;
     job.stop();
-    let whole = job.wait()?.checkpoints;
+    let full = job.wait()?.checkpoints;
 
-    let (mut job, mut largest) = (start(&updates, options)?, 0);
+    // The second run restores that checkpoint, and changes 1% of the keys in each round.
+    let mut job = start(&updates, options)?;
     let first = feed(&mut job, &updates, keys)?;
     let mut last = first.clone();
+    let mut largest = 0;
     for round in 1..=ROUNDS {
         let next = feed(&mut job, &updates, keys + round * (keys / 100))?;
-        largest =
-            largest.max(next.total_bytes - std::mem::replace(&mut last, next.clone()).total_bytes);
+        let bytes_written = next.total_bytes - last.total_bytes;
+        largest = largest.max(bytes_written);
+        last = next;
     }
     drop(job);
-    let (log, restored) = (
-        stored()?,
-        feed(&mut start(&updates, options)?, &updates, 0)?,
-    );
+    let log = latest_checkpoint_bytes(checkpoint_dir)?;
+
+    // The third run only restores the log of changes.
+    let restored = feed(&mut start(&updates, options)?, &updates, 0)?;
+
     Ok(format!(
         "state: {} bytes, written with a pause of {:.2?} and restored in {:.2?}\n\
          with 1% changed: at most {largest} bytes ({:.2}%) over {ROUNDS} rounds, longest pause {:.2?}\n\
          log at the end: {log} bytes, restored in {:.2?}",
-        whole.latest_bytes,
-        whole.longest_pause,
+        full.latest_bytes,
+        full.longest_pause,
         first.restore_time,
-        100.0 * largest as f64 / whole.latest_bytes as f64,
+        100.0 * largest as f64 / full.latest_bytes as f64,
         last.longest_pause,
         restored.restore_time
     ))
 }
 
+/// Runs the workload with a state of `keys` keys, and prints its figures.
 pub(crate) fn run(keys: u64, options: &RunOptions) -> ExitCode {
     match measure(keys, options) {
         Ok(figures) => {

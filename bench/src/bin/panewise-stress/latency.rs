@@ -1,4 +1,5 @@
-//! How long after an event is due its pane reaches the sink, beside a bare hand-off between two threads.
+//! The workload `latency`, which measures the time from when an event is due until its pane reaches
+//! the sink. As a baseline, it measures the same for a bare hand-off between two threads.
 
 use std::process::ExitCode;
 use std::sync::{Arc, LazyLock, Mutex, mpsc};
@@ -8,132 +9,167 @@ use panewise::futures::channel::mpsc::unbounded;
 use panewise::prelude::*;
 
 const KEYS: u64 = 10_000;
-/// The first tenth of a run warms it up, and is not counted.
-const WARM_UP: usize = 10;
+/// The first tenth of a run's measurements is warm-up, and is not counted.
+const WARM_UP_DIVISOR: usize = 10;
+/// The most events in one message.
+const MAX_EVENTS_PER_MESSAGE: u64 = 4096;
+/// At high rates, only one key in this many is measured.
+const SAMPLING_STRIDE: u64 = 97;
+/// A rate, in events a second, that is so high that the producer never waits.
+const UNLIMITED_RATE: f64 = 1e12;
+/// The length of each timed run, and of the measurement of an idle job.
+const RUN_SECS: u64 = 5;
 
-fn nanos() -> u64 {
+/// An event as the pipeline takes it: a key, and the [`now_nanos`] at which the event was due.
+type Event = (u64, u64);
+
+/// Returns the nanoseconds since the first call.
+fn now_nanos() -> u64 {
     static START: LazyLock<Instant> = LazyLock::new(Instant::now);
     START.elapsed().as_nanos() as u64
 }
 
-/// Sends the number and due time of each event when it is due, in as few messages as that allows. It sleeps between, and what
-/// it oversleeps counts as latency.
-fn produce(count: u64, rate: f64, send: impl Fn(Vec<(u64, u64)>)) {
-    let (start, mut sent) = (nanos(), 0);
-    let due = |index: u64| start + (index as f64 / rate * 1e9) as u64;
+/// Sends `count` events at `rate` events a second. Events that are due together share a message.
+/// The producer sleeps between messages, and any time that it oversleeps counts as latency.
+fn produce(count: u64, rate: f64, send: impl Fn(Vec<Event>)) {
+    let start = now_nanos();
+    let due_nanos = |index: u64| start + (index as f64 / rate * 1e9) as u64;
+    let mut sent = 0;
     while sent < count {
-        let reached = count
-            .min(((nanos() - start) as f64 * rate / 1e9) as u64 + 1)
-            .clamp(sent, sent + 4096);
-        if reached > sent {
+        let due_count = ((now_nanos() - start) as f64 * rate / 1e9) as u64 + 1;
+        let end = due_count
+            .min(count)
+            .clamp(sent, sent + MAX_EVENTS_PER_MESSAGE);
+        if end > sent {
             send(
-                (sent..reached)
-                    .map(|index| (index % KEYS, due(index)))
+                (sent..end)
+                    .map(|index| (index % KEYS, due_nanos(index)))
                     .collect(),
             );
         }
-        sent = reached;
-        std::thread::sleep(Duration::from_nanos(due(sent).saturating_sub(nanos())));
+        sent = end;
+        std::thread::sleep(Duration::from_nanos(
+            due_nanos(sent).saturating_sub(now_nanos()),
+        ));
     }
 }
 
-fn summary(mut delays: Vec<u64>) -> String {
-    delays.drain(..delays.len() / WARM_UP);
-    delays.sort_unstable();
-    let [median, high] = [50, 99].map(|percent| {
-        delays
-            .get(delays.len() * percent / 100)
-            .map_or(0, |nanos| nanos / 1000)
-    });
-    format!("median {median} µs, p99 {high} µs")
+/// Returns the median and the 99th percentile of latencies in nanoseconds, as text.
+fn summarize(mut latencies: Vec<u64>) -> String {
+    latencies.drain(..latencies.len() / WARM_UP_DIVISOR);
+    latencies.sort_unstable();
+    let percentile_micros = |percent: usize| {
+        let index = latencies.len() * percent / 100;
+        latencies.get(index).map_or(0, |nanos| nanos / 1000)
+    };
+    format!(
+        "median {} µs, p99 {} µs",
+        percentile_micros(50),
+        percentile_micros(99)
+    )
 }
 
-fn hand_off(count: u64, rate: f64) -> String {
-    let (sender, receiver) = mpsc::channel::<Vec<(u64, u64)>>();
-    let delays = std::thread::spawn(|| {
-        receiver
-            .into_iter()
-            .flatten()
-            .map(|(_, due)| nanos() - due)
-            .collect()
+/// Sends events to another thread through a channel, and returns the latency of each event.
+fn hand_off_latencies(count: u64, rate: f64) -> Vec<u64> {
+    let (sender, receiver) = mpsc::channel::<Vec<Event>>();
+    let consumer = std::thread::spawn(|| {
+        let events = receiver.into_iter().flatten();
+        events.map(|(_, due)| now_nanos() - due).collect()
     });
     produce(count, rate, move |events| _ = sender.send(events));
-    summary(delays.join().unwrap_or_default())
+    consumer.join().unwrap_or_default()
 }
 
-/// Runs a job with a pane for each event, while `feed` has its input. Returns the delay of one pane in `stride`.
-fn through_job(
+/// Runs a job that fires a pane for each event, and returns the latencies of one key in `stride`.
+///
+/// `feed` is given a function that sends events to the job. The input ends when `feed` returns.
+fn job_latencies(
     options: &RunOptions,
     stride: u64,
-    feed: impl FnOnce(&dyn Fn(Vec<(u64, u64)>)),
+    feed: impl FnOnce(&dyn Fn(Vec<Event>)),
 ) -> panewise::Result<Vec<u64>> {
-    let (pipeline, (sender, receiver), delays) = (
-        Pipeline::new(),
-        unbounded(),
-        Arc::new(Mutex::new(Vec::new())),
-    );
-    let recorded = Arc::clone(&delays);
+    let pipeline = Pipeline::new();
+    let (sender, receiver) = unbounded();
+    let latencies = Arc::new(Mutex::new(Vec::new()));
+    let sink_latencies = Arc::clone(&latencies);
     pipeline
         .read(FromStream::new(receiver))
-        .flat_map(|events: Vec<(u64, u64)>| events)
+        .flat_map(|events: Vec<Event>| events)
         .window_into(Window::global().trigger(AtCount(1).repeat()).discarding())
         .max_per_key()
-        .filter_map(move |(key, due)| due.filter(|_| key % stride == 0))
-        .for_each(move |due| _ = recorded.lock().map(|mut delays| delays.push(nanos() - due)));
+        .filter_map(move |(key, due)| if key % stride == 0 { due } else { None })
+        .for_each(move |due| {
+            if let Ok(mut latencies) = sink_latencies.lock() {
+                latencies.push(now_nanos() - due);
+            }
+        });
     let job = pipeline.spawn(options)?;
     feed(&|events| _ = sender.unbounded_send(events));
     drop(sender);
     job.wait()?;
-    Ok(delays
+    Ok(latencies
         .lock()
-        .map(|delays| delays.clone())
+        .map(|latencies| latencies.clone())
         .unwrap_or_default())
 }
 
-/// The processor time of all this process's threads, on Linux.
-fn busy_nanos() -> u64 {
-    let threads = std::fs::read_dir("/proc/self/task")
-        .into_iter()
+/// Returns the CPU time that all threads of this process have used. It works only on Linux, and
+/// returns 0 elsewhere.
+fn cpu_nanos() -> u64 {
+    let Ok(threads) = std::fs::read_dir("/proc/self/task") else {
+        return 0;
+    };
+    threads
         .flatten()
-        .flatten();
-    let times =
-        threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("schedstat")).ok());
-    times
-        .filter_map(|times| times.split(' ').next()?.parse::<u64>().ok())
+        .filter_map(|thread| {
+            // The first number in `schedstat` is the thread's time on a CPU.
+            let schedstat = std::fs::read_to_string(thread.path().join("schedstat")).ok()?;
+            schedstat.split(' ').next()?.parse::<u64>().ok()
+        })
         .sum()
 }
 
+/// Prints the job's peak rate, its latency at a low rate and at half of the peak rate, and its CPU
+/// use while it is idle.
 fn measure(count: u64, options: &RunOptions) -> panewise::Result<()> {
-    let began = nanos();
-    through_job(options, 97, |send| produce(count, 1e12, send))?;
-    let peak = count as f64 * 1e9 / (nanos() - began) as f64;
+    let began = now_nanos();
+    job_latencies(options, SAMPLING_STRIDE, |send| {
+        produce(count, UNLIMITED_RATE, send)
+    })?;
+    let peak = count as f64 * 1e9 / (now_nanos() - began) as f64;
     println!("peak: {peak:.0} events/s");
-    for (rate, stride) in [(1e5, 1), (peak / 2.0, 97)] {
-        let count = rate as u64 * 5;
-        let job = summary(through_job(options, stride, |send| {
+
+    for (rate, stride) in [(1e5, 1), (peak / 2.0, SAMPLING_STRIDE)] {
+        let count = rate as u64 * RUN_SECS;
+        let job = summarize(job_latencies(options, stride, |send| {
             produce(count, rate, send)
         })?);
-        println!(
-            "{rate:.0} events/s: {job}; a bare hand-off: {}",
-            hand_off(count, rate)
-        );
+        let hand_off = summarize(hand_off_latencies(count, rate));
+        println!("{rate:.0} events/s: {job}; a bare hand-off: {hand_off}");
     }
-    let idle = through_job(options, 1, |send| {
+
+    job_latencies(options, 1, |send| {
+        // Send one event, and let the job settle before measuring.
         send(vec![(0, 0)]);
         std::thread::sleep(secs(1));
-        let before = busy_nanos();
-        std::thread::sleep(secs(5));
+        let before = cpu_nanos();
+        std::thread::sleep(secs(RUN_SECS));
+        let busy_secs = cpu_nanos().saturating_sub(before) as f64 / 1e9;
         println!(
             "idle: {:.3}% of a core",
-            busy_nanos().saturating_sub(before) as f64 / 5e7
+            100.0 * busy_secs / RUN_SECS as f64
         );
-    });
-    idle.map(drop)
+    })?;
+    Ok(())
 }
 
-/// `count` events find the peak rate.
+/// Runs the workload. `count` is the number of events with which the peak rate is measured.
 pub(crate) fn run(count: u64, options: &RunOptions) -> ExitCode {
-    measure(count, options)
-        .map_err(|error| eprintln!("error: {error}"))
-        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    match measure(count, options) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
 }

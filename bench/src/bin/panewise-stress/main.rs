@@ -1,4 +1,5 @@
-//! The workloads that measure latency, memory and checkpoints, through the public API.
+//! The stress benchmark. It runs one workload that measures latency, memory or checkpoints, and
+//! that uses only the public API.
 
 mod churn;
 mod large;
