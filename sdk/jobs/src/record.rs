@@ -103,6 +103,14 @@ fn serialize_number<S: Serializer>(
     {
         return serializer.serialize_i64(integer);
     }
+    // JSON input also has exact integers above `i64::MAX`. As text, such an integer would become a
+    // string in a JSON column. Other formats keep to `decimals`, since some have no `u64`.
+    if style.is_for_table
+        && number.scale() == 0
+        && let Ok(integer) = u64::try_from(number.mantissa())
+    {
+        return serializer.serialize_u64(integer);
+    }
     let text = number.to_string();
     match style.decimals {
         Decimals::Json => serde_json::value::RawValue::from_string(text)
@@ -259,4 +267,13 @@ impl<'de> Deserialize<'de> for TextRow {
         };
         deserializer.deserialize_map(visitor).map(Self)
     }
+}
+
+/// The PostgreSQL sink fills a JSON column by serializing the field with `serde_json`.
+#[cfg(feature = "postgres")]
+#[test]
+fn a_large_integer_stays_a_number_in_a_json_column() {
+    let json = r#"{"v":{"a":12345678901234567890,"b":[18446744073709551615,-1]}}"#;
+    let record: Record = serde_json::from_str(json).unwrap();
+    assert_eq!(serde_json::to_string(&TableRow(record.row)).unwrap(), json);
 }
