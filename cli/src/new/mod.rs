@@ -73,7 +73,7 @@ fn dependency_from_install_record() -> Option<String> {
 /// Returns a path dependency on the checkout that this program was built in, if that still exists.
 fn dependency_from_checkout() -> Option<String> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent()?;
-    if !root.join("sdk/Cargo.toml").exists() {
+    if !root.join("sdk/core/Cargo.toml").exists() {
         return None;
     }
     Some(format!("{{ path = {} }}", toml_string(root.to_str()?)))
