@@ -11,8 +11,8 @@ use panewise_local as _;
 pub use panewise_diagram as diagram;
 pub use panewise_io as io;
 pub use panewise_sdk::{
-    BoxError, Data, Element, Error, ErrorKind, Key, PCollection, Pipeline, Result, StepLabel, combine, join,
-    pane, pattern, side, sink, source, stateful, time, trigger, window,
+    BoxError, Data, Element, Error, ErrorKind, Key, PCollection, Pipeline, Result, StepLabel,
+    combine, join, pane, pattern, side, sink, source, stateful, time, trigger, window,
 };
 #[cfg(feature = "testing")]
 pub use panewise_testing as testing;
@@ -26,7 +26,9 @@ pub mod batch {
 
 /// What sources and sinks give to a checkpoint, and get back from one.
 pub mod checkpoint {
-    pub use panewise_sdk::checkpoint::{Attempt, Barrier, Disk, Encoded, Guarantee, Remote, Snapshot, help_for};
+    pub use panewise_sdk::checkpoint::{
+        Attempt, Barrier, Disk, Encoded, Guarantee, Remote, Snapshot, help_for,
+    };
 }
 
 /// The user's own counters, gauges and distributions.
@@ -36,7 +38,9 @@ pub mod metrics {
 
 /// The types that go with the methods of [`PCollection`].
 pub mod transforms {
-    pub use panewise_sdk::transforms::{Calls, Change, DeadLetter, DoFn, Emitter, Emitters, PTransform, Upsert};
+    pub use panewise_sdk::transforms::{
+        Calls, Change, DeadLetter, DoFn, Emitter, Emitters, PTransform, Upsert,
+    };
 }
 
 /// Running a pipeline, controlling its job and inspecting its checkpoints. A local [`Runner`](runner::Runner)
@@ -47,7 +51,9 @@ pub mod runner {
     };
     pub use panewise_runner::job::{Job, JobControl};
     pub use panewise_runner::metrics::{CheckpointReport, Finding, Symptom};
-    pub use panewise_runner::options::{CheckpointOptions, Explain, RunOptions, RunnerOptions, WorkerOptions};
+    pub use panewise_runner::options::{
+        CheckpointOptions, Explain, RunOptions, RunnerOptions, WorkerOptions,
+    };
     pub use panewise_runner::plan::{Plan, PlanDescription, Promise, StageDescription};
     pub use panewise_runner::report::{Report, StepReport};
     pub use panewise_runner::runner::{Execution, Runner};
@@ -78,9 +84,9 @@ pub mod runner_api {
 pub mod prelude {
     pub use std::time::Duration;
 
-    pub use panewise_io::{Csv, Jsonl, LiveIter, Text};
     #[cfg(feature = "flink")]
     pub use panewise_flink::FlinkRunOptions;
+    pub use panewise_io::{Csv, Jsonl, LiveIter, Text};
     #[cfg(feature = "testing")]
     pub use panewise_testing::PanesOf;
 

@@ -48,10 +48,15 @@ pub fn main(
     build(&pipeline);
     // A job that is refused must leave everything as it was.
     if starts_from_scratch(options)
-        && !pipeline.plan(options).is_err_and(|error| matches!(error.kind(), ErrorKind::Refused(_)))
+        && !pipeline
+            .plan(options)
+            .is_err_and(|error| matches!(error.kind(), ErrorKind::Refused(_)))
         && let Err(error) = prepare()
     {
-        print_line(&format!("error: {}", Error::from(error).context("cannot prepare the job")));
+        print_line(&format!(
+            "error: {}",
+            Error::from(error).context("cannot prepare the job")
+        ));
         return ExitCode::FAILURE;
     }
     pipeline.run_main(options)
@@ -59,12 +64,17 @@ pub fn main(
 
 /// Whether this process is about to start a job that has no state yet.
 fn starts_from_scratch(options: &RunOptions) -> bool {
-    let only_packages = matches!(options.placement(), Ok(Placement::Cluster(Submission::PackageOnly)));
+    let only_packages = matches!(
+        options.placement(),
+        Ok(Placement::Cluster(Submission::PackageOnly))
+    );
     let starts_a_job = worker_payload().is_none() && options.explain.is_none() && !only_packages;
     if !starts_a_job || options.checkpoints.from_savepoint.is_some() {
         return false;
     }
-    let Some(location) = &options.checkpoints.checkpoint_dir else { return true };
+    let Some(location) = &options.checkpoints.checkpoint_dir else {
+        return true;
+    };
     let Ok(store) = CheckpointStore::open(location, Arc::new(LocalDisk)) else {
         print_line(
             "the job is not prepared, since this program cannot tell whether --checkpoint-dir has checkpoints",
@@ -72,7 +82,9 @@ fn starts_from_scratch(options: &RunOptions) -> bool {
         return false;
     };
     // Any fault of the store is left for the job to report.
-    store.listing().is_ok_and(|listing| listing.latest().is_none())
+    store
+        .listing()
+        .is_ok_and(|listing| listing.latest().is_none())
         && store.check_unused().is_ok()
         && store.check_not_on_cluster().is_ok()
 }

@@ -65,7 +65,11 @@ impl Run for Pipeline {
         };
         print_results(&report);
         print_ending(&report, options);
-        if report.ending == Ending::Stopped { ExitCode::from(STOPPED_STATUS) } else { ExitCode::SUCCESS }
+        if report.ending == Ending::Stopped {
+            ExitCode::from(STOPPED_STATUS)
+        } else {
+            ExitCode::SUCCESS
+        }
     }
 
     fn plan(&self, options: &RunOptions) -> Result<Plan> {
@@ -79,13 +83,17 @@ fn start(planned: PlannedJob, owns_process: bool) -> Result<Job> {
 
 #[cfg(feature = "console")]
 fn console(plan: &Arc<Plan>, owns_process: bool) -> Result<Option<Box<dyn Observer>>> {
-    Ok(Some(Box::new(panewise_console::Console::new(plan, owns_process)?)))
+    Ok(Some(Box::new(panewise_console::Console::new(
+        plan,
+        owns_process,
+    )?)))
 }
 
 #[cfg(not(feature = "console"))]
 fn console(plan: &Arc<Plan>, _owns_process: bool) -> Result<Option<Box<dyn Observer>>> {
     if plan.options().ui.is_some() {
-        return Err(Error::refused("invalid_option", "--ui needs the console").help("build with Panewise's feature `console`"));
+        return Err(Error::refused("invalid_option", "--ui needs the console")
+            .help("build with Panewise's feature `console`"));
     }
     Ok(None)
 }
@@ -94,7 +102,8 @@ fn run_to_end(pipeline: &Pipeline, options: &RunOptions, owns_process: bool) -> 
     let planned = PlannedJob::new(pipeline, options)?;
     for step in planned.plan.graph().steps() {
         if step.sink().is_some_and(|sink| sink.waits_for_host) {
-            let cause = "the job would wait for its stream to be read, while the program waits for the job";
+            let cause =
+                "the job would wait for its stream to be read, while the program waits for the job";
             return Err(Error::refused("needs_spawn", cause)
                 .help("start it with `spawn` and read the stream meanwhile, or use `collect`")
                 .in_step(&step.label));
@@ -105,16 +114,25 @@ fn run_to_end(pipeline: &Pipeline, options: &RunOptions, owns_process: bool) -> 
 
 /// Fails if the job would end at once, while the program takes it to be reading an endless input.
 fn check_unfinished(plan: &Plan) -> Result<()> {
-    let Err(error) = finished::check_live_input(plan.graph(), |source| !source.finite) else { return Ok(()) };
+    let Err(error) = finished::check_live_input(plan.graph(), |source| !source.finite) else {
+        return Ok(());
+    };
     let options = plan.options();
     // Any error in reading the store is left for the job to report.
     let has_finished = || {
-        let store = CheckpointStore::open(options.checkpoints.checkpoint_dir.as_ref()?, Arc::new(LocalDisk)).ok()?;
+        let store = CheckpointStore::open(
+            options.checkpoints.checkpoint_dir.as_ref()?,
+            Arc::new(LocalDisk),
+        )
+        .ok()?;
         let listing = store.listing().ok()?;
         let id = listing.latest()?;
         Some(listing.is_committed(id) && store.manifest(id).ok()?.phase.is_last())
     };
-    if options.checkpoints.from_savepoint.is_none() && options.explain.is_none() && has_finished() == Some(true) {
+    if options.checkpoints.from_savepoint.is_none()
+        && options.explain.is_none()
+        && has_finished() == Some(true)
+    {
         return Err(error);
     }
     Ok(())
@@ -122,7 +140,10 @@ fn check_unfinished(plan: &Plan) -> Result<()> {
 
 /// Prints the counts and metrics of a job that has run.
 fn print_results(report: &Report) {
-    if matches!(report.ending, Ending::OutputClosed | Ending::AlreadyFinished | Ending::Detached | Ending::Explained) {
+    if matches!(
+        report.ending,
+        Ending::OutputClosed | Ending::AlreadyFinished | Ending::Detached | Ending::Explained
+    ) {
         return;
     }
     for note in report.notes() {
@@ -141,7 +162,9 @@ fn print_results(report: &Report) {
 
 /// Explains an ending other than the completion of the job.
 fn print_ending(report: &Report, options: &RunOptions) {
-    let is_on_cluster = options.placement().is_ok_and(|placement| placement.is_cluster());
+    let is_on_cluster = options
+        .placement()
+        .is_ok_and(|placement| placement.is_cluster());
     match (report.ending, report.checkpoints.latest) {
         // The cluster's runner has said where its savepoint is.
         (Ending::Stopped, _) if is_on_cluster => {}
@@ -151,7 +174,9 @@ fn print_ending(report: &Report, options: &RunOptions) {
         (Ending::Stopped, None) => print_line(
             "stopped before the end of the input: open windows did not fire, and no unfinished file was published",
         ),
-        (Ending::Drained, _) => print_line("drained: every window has fired, and the job is finished"),
+        (Ending::Drained, _) => {
+            print_line("drained: every window has fired, and the job is finished")
+        }
         (Ending::AlreadyFinished, _) => print_line(
             "the job had already finished, so no output is repeated: to run it again, give it a new --checkpoint-dir",
         ),

@@ -49,10 +49,15 @@ impl Runner for ChildProcesses {
     }
 
     fn run_job(&self, job: &JobContext) -> Result<Ending> {
-        let client = Arc::new(Client::new(Arc::clone(&job.plan), job.control.clone(), &job.notify));
+        let client = Arc::new(Client::new(
+            Arc::clone(&job.plan),
+            job.control.clone(),
+            &job.notify,
+        ));
         let mut restarts = 0;
         loop {
-            match Attempt::start(job, &client).and_then(|attempt| attempt.run(job, self.kill_after)) {
+            match Attempt::start(job, &client).and_then(|attempt| attempt.run(job, self.kill_after))
+            {
                 Err(error) if restarts < job.plan.options().checkpoints.restarts => {
                     (job.notify)(&format!("restarting after: {error}"));
                     restarts += 1;
@@ -84,7 +89,10 @@ struct LeaderTransport(Sender<Incoming>);
 
 impl Transport for LeaderTransport {
     fn send(&self, destination: Destination, record: &[u8]) -> Result<()> {
-        let frame = ChildFrame::Record { destination, record: record.to_vec().into() };
+        let frame = ChildFrame::Record {
+            destination,
+            record: record.to_vec().into(),
+        };
         self.0.send((0, Some(frame))).map_err(Error::failed)
     }
 }
@@ -119,7 +127,11 @@ impl Attempt {
         let folder = Path::new(options.checkpoints.checkpoint_dir.as_ref().unwrap());
         fs::create_dir_all(folder)?;
         let file = folder.join("latest");
-        let checkpoint: Checkpoint = if file.exists() { Encoded(fs::read(&file)?).decode()? } else { Checkpoint::default() };
+        let checkpoint: Checkpoint = if file.exists() {
+            Encoded(fs::read(&file)?).decode()?
+        } else {
+            Checkpoint::default()
+        };
         let layout = Layout::new(&job.plan, job.plan.parallelism())?;
         let plan = Arc::new(layout.apply(&job.plan)?);
 
@@ -134,12 +146,24 @@ impl Attempt {
             let process = Command::new(std::env::current_exe()?)
                 .args(options.workers.arguments.iter().flatten())
                 .env(worker_process::MANIFEST_VARIABLE, &manifest)
-                .env(worker_process::PARENT_VARIABLE, std::process::id().to_string())
+                .env(
+                    worker_process::PARENT_VARIABLE,
+                    std::process::id().to_string(),
+                )
                 .env(cluster::process::SOCKET_VARIABLE, &socket)
                 .stdout(Stdio::null())
                 .spawn()?;
-            let mut worker = WorkerProcess { id, process, data: listener.accept()?.0, control: listener.accept()?.0 };
-            HostFrame::Open { role: Role::Worker(id), layout: serde_json::to_vec(&layout).unwrap() }.write(&mut worker.data)?;
+            let mut worker = WorkerProcess {
+                id,
+                process,
+                data: listener.accept()?.0,
+                control: listener.accept()?.0,
+            };
+            HostFrame::Open {
+                role: Role::Worker(id),
+                layout: serde_json::to_vec(&layout).unwrap(),
+            }
+            .write(&mut worker.data)?;
             let mut frames = BufReader::new(worker.data.try_clone()?);
             let sender = sender.clone();
             std::thread::spawn(move || {
@@ -151,7 +175,10 @@ impl Attempt {
             workers.push(worker);
         }
 
-        let restored = EngineCheckpoint { id: checkpoint.id, leader_state: &checkpoint.leader_state.0 };
+        let restored = EngineCheckpoint {
+            id: checkpoint.id,
+            leader_state: &checkpoint.leader_state.0,
+        };
         let leader = Leader::start(
             Arc::clone(&plan),
             Arc::new(LocalEnvironment::default()),
@@ -159,7 +186,14 @@ impl Attempt {
             client.clone(),
             (checkpoint.id > 0).then_some(restored),
         )?;
-        Ok(Self { plan, leader, workers, incoming, checkpoint, file })
+        Ok(Self {
+            plan,
+            leader,
+            workers,
+            incoming,
+            checkpoint,
+            file,
+        })
     }
 
     fn run(mut self, job: &JobContext, kill_after: Option<u64>) -> Result<()> {
@@ -193,14 +227,22 @@ impl Attempt {
     fn take_checkpoint(&mut self, stops: bool) -> Result<()> {
         self.checkpoint.id += 1;
         let checkpoint = self.checkpoint.id;
-        self.ask_each_worker(&HostFrame::Barrier { request: 0, checkpoint, is_savepoint: stops })?;
+        self.ask_each_worker(&HostFrame::Barrier {
+            request: 0,
+            checkpoint,
+            is_savepoint: stops,
+        })?;
         self.checkpoint.leader_state = Encoded(self.leader.snapshot(checkpoint, stops)?);
         let temporary = self.file.with_extension("tmp");
         fs::write(&temporary, Encoded::new(&self.checkpoint)?.0)?;
         fs::rename(&temporary, &self.file)?;
         self.leader.checkpoint_stored(checkpoint)?;
         for number in 0..self.workers.len() {
-            HostFrame::Stored { request: 0, checkpoint }.write(&mut self.workers[number].control)?;
+            HostFrame::Stored {
+                request: 0,
+                checkpoint,
+            }
+            .write(&mut self.workers[number].control)?;
             self.wait_for_answer()?;
         }
         if !stops {
@@ -233,22 +275,46 @@ impl Attempt {
         let stage = self.workers[number].id.stage;
         let state = &mut self.checkpoint.keyed_state;
         match frame.ok_or_else(|| Error::failed("a worker has gone"))? {
-            ChildFrame::Record { destination: Destination::Leader, record } => self.leader.receive(record.into())?,
-            ChildFrame::Record { destination: Destination::Stage(stage), record } => {
-                let index = cluster::receiver_of(&record, self.plan.stages()[stage].instances).unwrap();
-                let receiver = self.workers.iter_mut().find(|worker| worker.id == WorkerId { stage, index });
+            ChildFrame::Record {
+                destination: Destination::Leader,
+                record,
+            } => self.leader.receive(record.into())?,
+            ChildFrame::Record {
+                destination: Destination::Stage(stage),
+                record,
+            } => {
+                let index =
+                    cluster::receiver_of(&record, self.plan.stages()[stage].instances).unwrap();
+                let receiver = self
+                    .workers
+                    .iter_mut()
+                    .find(|worker| worker.id == WorkerId { stage, index });
                 HostFrame::Record(record.into()).write(&mut receiver.unwrap().data)?;
             }
-            ChildFrame::Put { key_group, number, entry } => {
-                state.entry((stage, key_group)).or_default().insert(number, Encoded(entry.into()));
+            ChildFrame::Put {
+                key_group,
+                number,
+                entry,
+            } => {
+                state
+                    .entry((stage, key_group))
+                    .or_default()
+                    .insert(number, Encoded(entry.into()));
             }
             ChildFrame::Trim { key_group, number } => {
-                state.entry((stage, key_group)).or_default().retain(|&kept, _| kept >= number);
+                state
+                    .entry((stage, key_group))
+                    .or_default()
+                    .retain(|&kept, _| kept >= number);
             }
             ChildFrame::Fetch { key_group } => {
                 let control = &mut self.workers[number].control;
                 for (&number, entry) in state.entry((stage, key_group)).or_default().iter() {
-                    HostFrame::Entry { number, entry: entry.0.clone() }.write(control)?;
+                    HostFrame::Entry {
+                        number,
+                        entry: entry.0.clone(),
+                    }
+                    .write(control)?;
                 }
                 HostFrame::EndOfEntries.write(control)?;
             }

@@ -74,7 +74,11 @@ fn check(seed: u64) -> Result<Simulated, String> {
     let expected = expected.take();
 
     let build = |pipeline: &Pipeline| job.build(pipeline);
-    let simulated = if is_on_cluster(seed) { simulate_cluster(seed, build) } else { simulate(seed, build) };
+    let simulated = if is_on_cluster(seed) {
+        simulate_cluster(seed, build)
+    } else {
+        simulate(seed, build)
+    };
     let simulated = simulated.map_err(|error| error.to_string())?;
     for (output, guarantee) in job.outputs() {
         let found = rows_in(&simulated, output);

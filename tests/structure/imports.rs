@@ -10,10 +10,12 @@ use crate::{CRATES, is_test_only, module_path, rust_files, source_folder};
 /// Returns every path that a `use` declaration names.
 fn flatten(tree: &syn::UseTree) -> Vec<Vec<String>> {
     match tree {
-        syn::UseTree::Path(path) => {
-            flatten(&path.tree).into_iter().map(|rest| [vec![path.ident.to_string()], rest].concat()).collect()
-        }
-        syn::UseTree::Name(syn::UseName { ident }) | syn::UseTree::Rename(syn::UseRename { ident, .. }) => {
+        syn::UseTree::Path(path) => flatten(&path.tree)
+            .into_iter()
+            .map(|rest| [vec![path.ident.to_string()], rest].concat())
+            .collect(),
+        syn::UseTree::Name(syn::UseName { ident })
+        | syn::UseTree::Rename(syn::UseRename { ident, .. }) => {
             vec![vec![ident.to_string()]]
         }
         syn::UseTree::Group(group) => group.items.iter().flat_map(flatten).collect(),
@@ -55,7 +57,13 @@ impl Visit<'_> for RootNames {
     }
 
     fn visit_path(&mut self, path: &syn::Path) {
-        self.add(&path.segments.iter().map(|segment| segment.ident.to_string()).collect::<Vec<_>>());
+        self.add(
+            &path
+                .segments
+                .iter()
+                .map(|segment| segment.ident.to_string())
+                .collect::<Vec<_>>(),
+        );
         visit::visit_path(self, path);
     }
 
@@ -74,19 +82,37 @@ fn imports(name: &str) -> BTreeMap<String, BTreeSet<String>> {
         let Some(top) = modules.first() else {
             for item in &syntax.items {
                 if let syn::Item::Use(item) = item {
-                    origins.extend(flatten(&item.tree).into_iter().map(|path| (path[path.len() - 1].clone(), path[0].clone())));
+                    origins.extend(
+                        flatten(&item.tree)
+                            .into_iter()
+                            .map(|path| (path[path.len() - 1].clone(), path[0].clone())),
+                    );
                 }
             }
             continue;
         };
-        let mut visitor = RootNames { depth: modules.len(), names: BTreeSet::new() };
+        let mut visitor = RootNames {
+            depth: modules.len(),
+            names: BTreeSet::new(),
+        };
         visitor.visit_file(&syntax);
-        imports.entry(top.clone()).or_default().extend(visitor.names);
+        imports
+            .entry(top.clone())
+            .or_default()
+            .extend(visitor.names);
     }
     let modules: BTreeSet<String> = imports.keys().cloned().collect();
     for (module, names) in &mut imports {
-        let resolved = names.iter().map(|name| origins.get(name).filter(|_| !modules.contains(name)).unwrap_or(name));
-        *names = resolved.filter(|&name| name != module && modules.contains(name)).cloned().collect();
+        let resolved = names.iter().map(|name| {
+            origins
+                .get(name)
+                .filter(|_| !modules.contains(name))
+                .unwrap_or(name)
+        });
+        *names = resolved
+            .filter(|&name| name != module && modules.contains(name))
+            .cloned()
+            .collect();
     }
     imports
 }
@@ -104,7 +130,10 @@ fn no_crate_has_an_import_cycle_between_its_top_level_modules() {
         {
             imports.remove(&leaf);
         }
-        assert!(imports.is_empty(), "{name} has an import cycle among {imports:?}");
+        assert!(
+            imports.is_empty(),
+            "{name} has an import cycle among {imports:?}"
+        );
     }
 }
 
@@ -114,9 +143,15 @@ fn outside_its_crate_and_the_prelude_no_code_names_flink() {
         for file in rust_files(&source_folder(name)) {
             let text = fs::read_to_string(&file).unwrap();
             // A comment may compare a term with Flink's, and the root crate has Flink's feature and its manual page.
-            let mut code = text.lines().filter(|line| !line.trim_start().starts_with("//"));
-            let is_exempt = name == "." && (file.ends_with("lib.rs") || file.ends_with("manual.rs"));
-            assert!(is_exempt || !code.any(|line| line.to_lowercase().contains("flink")), "{file:?} names Flink");
+            let mut code = text
+                .lines()
+                .filter(|line| !line.trim_start().starts_with("//"));
+            let is_exempt =
+                name == "." && (file.ends_with("lib.rs") || file.ends_with("manual.rs"));
+            assert!(
+                is_exempt || !code.any(|line| line.to_lowercase().contains("flink")),
+                "{file:?} names Flink"
+            );
         }
     }
 }

@@ -44,12 +44,19 @@ fn rust_files(folder: &Path) -> Vec<PathBuf> {
 /// Returns the modules from the crate's root down to a file.
 fn module_path(folder: &Path, file: &Path) -> Vec<String> {
     let relative = file.strip_prefix(folder).unwrap().with_extension("");
-    let names = relative.iter().map(|name| name.to_str().unwrap().to_owned());
-    names.filter(|name| !["lib", "main", "mod"].contains(&name.as_str())).collect()
+    let names = relative
+        .iter()
+        .map(|name| name.to_str().unwrap().to_owned());
+    names
+        .filter(|name| !["lib", "main", "mod"].contains(&name.as_str()))
+        .collect()
 }
 
 fn is_test_only(attributes: &[syn::Attribute]) -> bool {
     attributes.iter().any(|attribute| {
-        attribute.path().is_ident("cfg") && attribute.parse_args::<syn::Ident>().is_ok_and(|name| name == "test")
+        attribute.path().is_ident("cfg")
+            && attribute
+                .parse_args::<syn::Ident>()
+                .is_ok_and(|name| name == "test")
     })
 }

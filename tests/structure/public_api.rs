@@ -16,7 +16,9 @@ fn is_public(visibility: &Visibility) -> bool {
 
 /// Returns the name of the type that an `impl` block is for.
 fn implementor(block: &syn::ItemImpl) -> Option<String> {
-    let syn::Type::Path(path) = &*block.self_ty else { return None };
+    let syn::Type::Path(path) = &*block.self_ty else {
+        return None;
+    };
     Some(path.path.segments.last()?.ident.to_string())
 }
 
@@ -38,9 +40,12 @@ impl Declarations {
             Item::Type(item) => is_public(&item.vis),
             Item::Use(item) => is_public(&item.vis),
             Item::Impl(block) => {
-                let is_private = implementor(block).is_some_and(|name| self.private_names.contains(&name));
-                let has_public_method =
-                    block.items.iter().any(|item| matches!(item, ImplItem::Fn(method) if is_public(&method.vis)));
+                let is_private =
+                    implementor(block).is_some_and(|name| self.private_names.contains(&name));
+                let has_public_method = block
+                    .items
+                    .iter()
+                    .any(|item| matches!(item, ImplItem::Fn(method) if is_public(&method.vis)));
                 !is_private && (block.trait_.is_some() || has_public_method)
             }
             _ => false,
@@ -55,7 +60,11 @@ impl VisitMut for Declarations {
     }
 
     fn visit_attributes_mut(&mut self, attributes: &mut Vec<Attribute>) {
-        attributes.retain(|attribute| ["cfg", "derive", "non_exhaustive"].iter().any(|name| attribute.path().is_ident(name)));
+        attributes.retain(|attribute| {
+            ["cfg", "derive", "non_exhaustive"]
+                .iter()
+                .any(|name| attribute.path().is_ident(name))
+        });
     }
 
     fn visit_item_impl_mut(&mut self, block: &mut syn::ItemImpl) {
@@ -70,9 +79,21 @@ impl VisitMut for Declarations {
     fn visit_item_struct_mut(&mut self, item: &mut syn::ItemStruct) {
         let is_kept = |field: &syn::Field| is_public(&field.vis);
         match &mut item.fields {
-            syn::Fields::Named(fields) => fields.named = fields.named.iter().filter(|field| is_kept(field)).cloned().collect(),
+            syn::Fields::Named(fields) => {
+                fields.named = fields
+                    .named
+                    .iter()
+                    .filter(|field| is_kept(field))
+                    .cloned()
+                    .collect()
+            }
             syn::Fields::Unnamed(fields) => {
-                fields.unnamed = fields.unnamed.iter().filter(|field| is_kept(field)).cloned().collect();
+                fields.unnamed = fields
+                    .unnamed
+                    .iter()
+                    .filter(|field| is_kept(field))
+                    .cloned()
+                    .collect();
             }
             syn::Fields::Unit => {}
         }
@@ -100,12 +121,24 @@ fn the_public_api_is_as_reviewed() {
         let mut text = String::new();
         for path in rust_files(&folder) {
             let mut file = syn::parse_file(&fs::read_to_string(&path).unwrap()).unwrap();
-            Declarations { private_names: private_names(&file) }.visit_file_mut(&mut file);
+            Declarations {
+                private_names: private_names(&file),
+            }
+            .visit_file_mut(&mut file);
             if !file.items.is_empty() {
-                let module = [vec!["crate".to_owned()], module_path(&folder, &path)].concat().join("::");
+                let module = [vec!["crate".to_owned()], module_path(&folder, &path)]
+                    .concat()
+                    .join("::");
                 text += &format!("// {module}\n{}\n", prettyplease::unparse(&file));
             }
         }
-        insta::assert_snapshot!(if name == "." { "panewise".into() } else { name.replace('/', "-") }, text);
+        insta::assert_snapshot!(
+            if name == "." {
+                "panewise".into()
+            } else {
+                name.replace('/', "-")
+            },
+            text
+        );
     }
 }

@@ -77,7 +77,12 @@ impl Client {
     /// Returns a client that publishes to this plan's metrics, and sets this status.
     pub fn new(plan: Arc<Plan>, control: ControlHandle, notify: &Notifier) -> Self {
         let attempt = plan.new_attempt(&LocalEnvironment::default(), notify);
-        Self { plan, control, attempt: Mutex::new(attempt), ending: Mutex::new(None) }
+        Self {
+            plan,
+            control,
+            attempt: Mutex::new(attempt),
+            ending: Mutex::new(None),
+        }
     }
 
     /// Returns how the job has ended, once the leader has said so.
@@ -86,14 +91,26 @@ impl Client {
     }
 
     /// Calls each sink that writes in the submitting program.
-    fn call_sinks(&self, is_last: bool, method: impl Fn(&dyn Publish, &Epoch<'_>) -> Result<()>) -> Result<()> {
+    fn call_sinks(
+        &self,
+        is_last: bool,
+        method: impl Fn(&dyn Publish, &Epoch<'_>) -> Result<()>,
+    ) -> Result<()> {
         let attempt = lock(&self.attempt).clone();
-        let epoch = Epoch { attempt: &attempt, receipts: &[], items: &[], is_last };
+        let epoch = Epoch {
+            attempt: &attempt,
+            receipts: &[],
+            items: &[],
+            is_last,
+        };
         for step in self.plan.graph().steps() {
             if let StepBody::Sink(_, sink) = &step.body
-                && step.sink().is_some_and(|info| info.reach != Reach::Anywhere)
+                && step
+                    .sink()
+                    .is_some_and(|info| info.reach != Reach::Anywhere)
             {
-                Error::catch(|| method(&**sink, &epoch)).map_err(|error| error.in_step(&step.label))?;
+                Error::catch(|| method(&**sink, &epoch))
+                    .map_err(|error| error.in_step(&step.label))?;
             }
         }
         Ok(())
@@ -139,7 +156,8 @@ impl ClientLink for Client {
                 if let Some(step) = self.plan.graph().steps().get(step)
                     && let StepBody::Sink(_, sink) = &step.body
                 {
-                    Error::catch(|| sink.receive(bytes.0)).map_err(|error| error.in_step(&step.label))?;
+                    Error::catch(|| sink.receive(bytes.0))
+                        .map_err(|error| error.in_step(&step.label))?;
                 }
             }
             JobEvent::Printed(text) => print(&text.0)?,
@@ -148,7 +166,9 @@ impl ClientLink for Client {
                 notify(&notice);
             }
             JobEvent::Metrics(metrics) => self.plan.metrics().lock().remote = metrics,
-            JobEvent::CheckpointCommitted { id, bytes } => self.plan.metrics().lock().took(id, bytes, Duration::ZERO),
+            JobEvent::CheckpointCommitted { id, bytes } => {
+                self.plan.metrics().lock().took(id, bytes, Duration::ZERO)
+            }
             JobEvent::Ended(ending) => self.end(ending)?,
         }
         Ok(())
@@ -157,7 +177,11 @@ impl ClientLink for Client {
 
 fn print(text: &[u8]) -> Result<()> {
     std::io::stdout().write_all(text).map_err(|error| {
-        let kind = if error.kind() == BrokenPipe { ErrorKind::OutputClosed } else { ErrorKind::Failed };
+        let kind = if error.kind() == BrokenPipe {
+            ErrorKind::OutputClosed
+        } else {
+            ErrorKind::Failed
+        };
         Error::new(kind, format_args!("cannot write standard output: {error}"))
     })
 }

@@ -63,12 +63,20 @@ pub enum HostFrame {
     /// The first frame on the data socket. `layout` is the job's layout as JSON, or empty for the planner.
     Open { role: Role, layout: Vec<u8> },
     /// Gives the leader its `state` in the engine's `checkpoint`, which is 0 if none was restored.
-    Restore { request: i32, checkpoint: u64, state: Vec<u8> },
+    Restore {
+        request: i32,
+        checkpoint: u64,
+        state: Vec<u8>,
+    },
     /// A record that another process has sent.
     Record(Vec<u8>),
     /// An aligned barrier. For a worker, `is_savepoint` is set only if the job stops there. The leader
     /// answers with its state, and a worker waits for [`Resume`](Self::Resume) after its answer.
-    Barrier { request: i32, checkpoint: u64, is_savepoint: bool },
+    Barrier {
+        request: i32,
+        checkpoint: u64,
+        is_savepoint: bool,
+    },
     /// There is no more input.
     End { request: i32 },
     /// A checkpoint is stored. A worker gets this on the control socket. The leader's answer has a byte if
@@ -89,11 +97,18 @@ pub enum HostFrame {
 #[allow(missing_docs, reason = "each variant's comment explains its fields")]
 pub enum ChildFrame<'a> {
     /// A record for the engine to carry.
-    Record { destination: Destination, record: Cow<'a, [u8]> },
+    Record {
+        destination: Destination,
+        record: Cow<'a, [u8]>,
+    },
     /// Answers a request.
     Done { request: i32, answer: Cow<'a, [u8]> },
     /// See [`KeyedStateStore::put`](crate::KeyedStateStore::put).
-    Put { key_group: usize, number: u64, entry: Cow<'a, [u8]> },
+    Put {
+        key_group: usize,
+        number: u64,
+        entry: Cow<'a, [u8]>,
+    },
     /// See [`KeyedStateStore::remove_below`](crate::KeyedStateStore::remove_below).
     Trim { key_group: usize, number: u64 },
     /// See [`KeyedStateStore::fetch`](crate::KeyedStateStore::fetch).
@@ -107,7 +122,10 @@ pub enum ChildFrame<'a> {
     /// The leader is [finishing](crate::Leader::is_finishing).
     Finish,
     /// The child has failed. If the error `is_fatal`, a restart would not help.
-    Fail { is_fatal: bool, message: Cow<'a, str> },
+    Fail {
+        is_fatal: bool,
+        message: Cow<'a, str>,
+    },
 }
 
 /// A frame of either direction, as it is laid out.
@@ -134,7 +152,12 @@ fn read_array<const N: usize>(socket: &mut impl Read) -> io::Result<[u8; N]> {
 
 impl<'a> RawFrame<'a> {
     fn new(tag: u8, int: i32, long: u64, payload: &'a [u8]) -> Self {
-        Self { tag, int, long, payload: payload.into() }
+        Self {
+            tag,
+            int,
+            long,
+            payload: payload.into(),
+        }
     }
 
     fn read(socket: &mut impl Read) -> io::Result<Self> {
@@ -146,7 +169,12 @@ impl<'a> RawFrame<'a> {
         if socket.take(length as u64).read_to_end(&mut payload)? < length {
             return Err(ErrorKind::UnexpectedEof.into());
         }
-        Ok(Self { tag, int, long, payload: payload.into() })
+        Ok(Self {
+            tag,
+            int,
+            long,
+            payload: payload.into(),
+        })
     }
 
     /// Fails with [`ErrorKind::FileTooLarge`] if the payload has 2 GiB or more.
@@ -165,25 +193,52 @@ impl<'a> RawFrame<'a> {
 impl HostFrame {
     /// Reads one frame.
     pub fn read(socket: &mut impl Read) -> io::Result<Self> {
-        let RawFrame { tag, int, long, payload } = RawFrame::read(socket)?;
+        let RawFrame {
+            tag,
+            int,
+            long,
+            payload,
+        } = RawFrame::read(socket)?;
         let payload = payload.into_owned();
         Ok(match tag {
             tag::OPEN => {
                 let role = match int {
-                    PLANNER => Role::Planner { parallelism: index(long)? },
+                    PLANNER => Role::Planner {
+                        parallelism: index(long)?,
+                    },
                     LEADER => Role::Leader,
-                    stage => Role::Worker(WorkerId { stage: index(stage)?, index: index(long)? }),
+                    stage => Role::Worker(WorkerId {
+                        stage: index(stage)?,
+                        index: index(long)?,
+                    }),
                 };
-                Self::Open { role, layout: payload }
+                Self::Open {
+                    role,
+                    layout: payload,
+                }
             }
-            tag::RESTORE => Self::Restore { request: int, checkpoint: long, state: payload },
+            tag::RESTORE => Self::Restore {
+                request: int,
+                checkpoint: long,
+                state: payload,
+            },
             tag::RECORD => Self::Record(payload),
-            tag::BARRIER => Self::Barrier { request: int, checkpoint: long, is_savepoint: payload == [1] },
+            tag::BARRIER => Self::Barrier {
+                request: int,
+                checkpoint: long,
+                is_savepoint: payload == [1],
+            },
             tag::END => Self::End { request: int },
-            tag::STORED => Self::Stored { request: int, checkpoint: long },
+            tag::STORED => Self::Stored {
+                request: int,
+                checkpoint: long,
+            },
             tag::RESUME => Self::Resume,
             tag::ENTRY if int == 0 => Self::EndOfEntries,
-            tag::ENTRY => Self::Entry { number: long, entry: payload },
+            tag::ENTRY => Self::Entry {
+                number: long,
+                entry: payload,
+            },
             tag::RELAY_ANSWER => Self::RelayAnswer(payload),
             _ => return Err(invalid()),
         })
@@ -193,17 +248,35 @@ impl HostFrame {
     pub fn write(&self, socket: &mut impl Write) -> io::Result<()> {
         let frame = match self {
             Self::Open { role, layout } => match *role {
-                Role::Planner { parallelism } => RawFrame::new(tag::OPEN, PLANNER, parallelism as u64, layout),
+                Role::Planner { parallelism } => {
+                    RawFrame::new(tag::OPEN, PLANNER, parallelism as u64, layout)
+                }
                 Role::Leader => RawFrame::new(tag::OPEN, LEADER, 0, layout),
-                Role::Worker(id) => RawFrame::new(tag::OPEN, id.stage as i32, id.index as u64, layout),
+                Role::Worker(id) => {
+                    RawFrame::new(tag::OPEN, id.stage as i32, id.index as u64, layout)
+                }
             },
-            Self::Restore { request, checkpoint, state } => RawFrame::new(tag::RESTORE, *request, *checkpoint, state),
+            Self::Restore {
+                request,
+                checkpoint,
+                state,
+            } => RawFrame::new(tag::RESTORE, *request, *checkpoint, state),
             Self::Record(record) => RawFrame::new(tag::RECORD, 0, 0, record),
-            Self::Barrier { request, checkpoint, is_savepoint } => {
-                RawFrame::new(tag::BARRIER, *request, *checkpoint, if *is_savepoint { &[1] } else { &[0] })
-            }
+            Self::Barrier {
+                request,
+                checkpoint,
+                is_savepoint,
+            } => RawFrame::new(
+                tag::BARRIER,
+                *request,
+                *checkpoint,
+                if *is_savepoint { &[1] } else { &[0] },
+            ),
             Self::End { request } => RawFrame::new(tag::END, *request, 0, &[]),
-            Self::Stored { request, checkpoint } => RawFrame::new(tag::STORED, *request, *checkpoint, &[]),
+            Self::Stored {
+                request,
+                checkpoint,
+            } => RawFrame::new(tag::STORED, *request, *checkpoint, &[]),
             Self::Resume => RawFrame::new(tag::RESUME, 0, 0, &[]),
             Self::Entry { number, entry } => RawFrame::new(tag::ENTRY, 1, *number, entry),
             Self::EndOfEntries => RawFrame::new(tag::ENTRY, 0, 0, &[]),
@@ -216,20 +289,51 @@ impl HostFrame {
 impl ChildFrame<'_> {
     /// Reads one frame.
     pub fn read(socket: &mut impl Read) -> io::Result<Self> {
-        let RawFrame { tag, int, long, payload } = RawFrame::read(socket)?;
+        let RawFrame {
+            tag,
+            int,
+            long,
+            payload,
+        } = RawFrame::read(socket)?;
         let text = || Cow::Owned(String::from_utf8_lossy(&payload).into_owned());
         Ok(match tag {
-            tag::RECORD if int == LEADER => Self::Record { destination: Destination::Leader, record: payload },
-            tag::RECORD => Self::Record { destination: Destination::Stage(index(int)?), record: payload },
-            tag::DONE => Self::Done { request: int, answer: payload },
-            tag::PUT => Self::Put { key_group: index(int)?, number: long, entry: payload },
-            tag::TRIM => Self::Trim { key_group: index(int)?, number: long },
-            tag::FETCH => Self::Fetch { key_group: index(int)? },
-            tag::WATERMARK => Self::Watermark { millis: long.cast_signed() },
-            tag::GAUGE => Self::Gauge { name: text(), value: long },
+            tag::RECORD if int == LEADER => Self::Record {
+                destination: Destination::Leader,
+                record: payload,
+            },
+            tag::RECORD => Self::Record {
+                destination: Destination::Stage(index(int)?),
+                record: payload,
+            },
+            tag::DONE => Self::Done {
+                request: int,
+                answer: payload,
+            },
+            tag::PUT => Self::Put {
+                key_group: index(int)?,
+                number: long,
+                entry: payload,
+            },
+            tag::TRIM => Self::Trim {
+                key_group: index(int)?,
+                number: long,
+            },
+            tag::FETCH => Self::Fetch {
+                key_group: index(int)?,
+            },
+            tag::WATERMARK => Self::Watermark {
+                millis: long.cast_signed(),
+            },
+            tag::GAUGE => Self::Gauge {
+                name: text(),
+                value: long,
+            },
             tag::RELAY => Self::Relay(payload),
             tag::FINISH => Self::Finish,
-            tag::FAIL => Self::Fail { is_fatal: int == 1, message: text() },
+            tag::FAIL => Self::Fail {
+                is_fatal: int == 1,
+                message: text(),
+            },
             _ => return Err(invalid()),
         })
     }
@@ -237,19 +341,32 @@ impl ChildFrame<'_> {
     /// Writes the frame.
     pub fn write(&self, socket: &mut impl Write) -> io::Result<()> {
         let frame = match self {
-            Self::Record { destination, record } => match *destination {
+            Self::Record {
+                destination,
+                record,
+            } => match *destination {
                 Destination::Leader => RawFrame::new(tag::RECORD, LEADER, 0, record),
                 Destination::Stage(stage) => RawFrame::new(tag::RECORD, stage as i32, 0, record),
             },
             Self::Done { request, answer } => RawFrame::new(tag::DONE, *request, 0, answer),
-            Self::Put { key_group, number, entry } => RawFrame::new(tag::PUT, *key_group as i32, *number, entry),
-            Self::Trim { key_group, number } => RawFrame::new(tag::TRIM, *key_group as i32, *number, &[]),
+            Self::Put {
+                key_group,
+                number,
+                entry,
+            } => RawFrame::new(tag::PUT, *key_group as i32, *number, entry),
+            Self::Trim { key_group, number } => {
+                RawFrame::new(tag::TRIM, *key_group as i32, *number, &[])
+            }
             Self::Fetch { key_group } => RawFrame::new(tag::FETCH, *key_group as i32, 0, &[]),
-            Self::Watermark { millis } => RawFrame::new(tag::WATERMARK, 0, millis.cast_unsigned(), &[]),
+            Self::Watermark { millis } => {
+                RawFrame::new(tag::WATERMARK, 0, millis.cast_unsigned(), &[])
+            }
             Self::Gauge { name, value } => RawFrame::new(tag::GAUGE, 0, *value, name.as_bytes()),
             Self::Relay(message) => RawFrame::new(tag::RELAY, 0, 0, message),
             Self::Finish => RawFrame::new(tag::FINISH, 0, 0, &[]),
-            Self::Fail { is_fatal, message } => RawFrame::new(tag::FAIL, (*is_fatal).into(), 0, message.as_bytes()),
+            Self::Fail { is_fatal, message } => {
+                RawFrame::new(tag::FAIL, (*is_fatal).into(), 0, message.as_bytes())
+            }
         };
         frame.write(socket)
     }

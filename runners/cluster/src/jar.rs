@@ -33,7 +33,8 @@ impl Jar {
             Some(arguments) => arguments.clone(),
             None => process_arguments()?,
         };
-        let mut jar = Self(ZipWriter::new_append(Cursor::new(host.to_vec())).map_err(Error::failed)?);
+        let mut jar =
+            Self(ZipWriter::new_append(Cursor::new(host.to_vec())).map_err(Error::failed)?);
         jar.add("program", &program)?;
         jar.add("manifest", &job.worker_manifest)?;
         jar.add("arguments", &zero_terminated(arguments))?;
@@ -47,7 +48,9 @@ impl Jar {
         } else {
             SimpleFileOptions::default().compression_level(Some(1))
         };
-        self.0.start_file(format!("panewise/{name}"), options).map_err(Error::failed)?;
+        self.0
+            .start_file(format!("panewise/{name}"), options)
+            .map_err(Error::failed)?;
         Ok(self.0.write_all(bytes)?)
     }
 
@@ -58,17 +61,24 @@ impl Jar {
 }
 
 fn process_arguments() -> Result<Vec<String>> {
-    let arguments: Result<Vec<String>, _> = std::env::args_os().skip(1).map(OsString::into_string).collect();
+    let arguments: Result<Vec<String>, _> = std::env::args_os()
+        .skip(1)
+        .map(OsString::into_string)
+        .collect();
     arguments.map_err(|_| {
-        Error::refused("invalid_option", "an argument is not UTF-8, so it cannot reach the workers")
-            .help("rename the file or folder that the argument names")
+        Error::refused(
+            "invalid_option",
+            "an argument is not UTF-8, so it cannot reach the workers",
+        )
+        .help("rename the file or folder that the argument names")
     })
 }
 
 /// Writes a jar to a file that only its owner may read, since the arguments may hold passwords.
 pub fn write(jar: &[u8], path: &Path) -> Result<()> {
     let write = || {
-        let mut file = tempfile::NamedTempFile::new_in(std::path::absolute(path)?.parent().unwrap_or(path))?;
+        let mut file =
+            tempfile::NamedTempFile::new_in(std::path::absolute(path)?.parent().unwrap_or(path))?;
         file.write_all(jar)?;
         file.persist(path).map(drop).map_err(|error| error.error)
     };

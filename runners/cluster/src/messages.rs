@@ -139,18 +139,28 @@ pub(crate) struct Link {
 }
 
 fn header(key_group: u8, elements: usize, sender: u32) -> Vec<u8> {
-    [&[key_group][..], &(elements as u32).to_be_bytes(), &sender.to_be_bytes()].concat()
+    [
+        &[key_group][..],
+        &(elements as u32).to_be_bytes(),
+        &sender.to_be_bytes(),
+    ]
+    .concat()
 }
 
 fn first_key_group(plan: &Plan, stage: usize, index: usize) -> u8 {
-    KeyGroups::of_instance(index, plan.stages()[stage].instances).0.trailing_zeros() as u8
+    KeyGroups::of_instance(index, plan.stages()[stage].instances)
+        .0
+        .trailing_zeros() as u8
 }
 
 /// Returns the codec of the batches that a stage receives.
 fn input_codec(plan: &Plan, stage: usize) -> Result<BatchCodec> {
     let root = plan.root(stage);
     match root.body {
-        StepBody::Shuffled { batch_codec: Some(codec), .. } => Ok(codec),
+        StepBody::Shuffled {
+            batch_codec: Some(codec),
+            ..
+        } => Ok(codec),
         _ => Err(Error::failed("its input cannot be encoded").in_step(&root.label)),
     }
 }
@@ -159,12 +169,19 @@ fn input_codec(plan: &Plan, stage: usize) -> Result<BatchCodec> {
 pub(crate) fn links(plan: &Plan, stage: usize, index: usize) -> Result<Vec<Link>> {
     let mut links = Vec::new();
     for (position, node) in plan.stages()[stage].nodes.iter().enumerate() {
-        let Some(next_stage) = node.exit else { continue };
+        let Some(next_stage) = node.exit else {
+            continue;
+        };
         let sender = plan.sender_number(stage, index, position) as u32;
         let codec = input_codec(plan, next_stage)?;
         for receiver in 0..plan.stages()[next_stage].instances {
             let key_group = first_key_group(plan, next_stage, receiver);
-            links.push(Link { stage: next_stage, key_group, sender, codec });
+            links.push(Link {
+                stage: next_stage,
+                key_group,
+                sender,
+                codec,
+            });
         }
     }
     Ok(links)
@@ -172,7 +189,12 @@ pub(crate) fn links(plan: &Plan, stage: usize, index: usize) -> Result<Vec<Link>
 
 impl Link {
     /// Sends a stage's message as a data record. Barriers are left out, since the engine sends its own.
-    pub(crate) fn send(&self, plan: &Plan, message: &Message, transport: &dyn Transport) -> Result<()> {
+    pub(crate) fn send(
+        &self,
+        plan: &Plan,
+        message: &Message,
+        transport: &dyn Transport,
+    ) -> Result<()> {
         let batches = match message {
             Message::Batches(batches) => &batches[..],
             Message::End => &[],
@@ -203,7 +225,11 @@ pub(crate) fn decode_data(plan: &Plan, stage: usize, record: &[u8]) -> Result<Me
         let batch = Error::catch(|| (codec.decode)(&mut rest));
         batches.push(batch.map_err(|error| error.in_step(&plan.root(stage).label))?);
     }
-    Ok(if batches.is_empty() { Message::End } else { Message::Batches(batches) })
+    Ok(if batches.is_empty() {
+        Message::End
+    } else {
+        Message::Batches(batches)
+    })
 }
 
 /// Decodes a control record.
@@ -218,13 +244,24 @@ fn encode_control(key_group: u8, content: &impl Serialize) -> Result<Vec<u8>> {
 
 impl Command {
     /// Sends the command to one instance of a stage.
-    pub(crate) fn send(&self, plan: &Plan, stage: usize, index: usize, transport: &dyn Transport) -> Result<()> {
+    pub(crate) fn send(
+        &self,
+        plan: &Plan,
+        stage: usize,
+        index: usize,
+        transport: &dyn Transport,
+    ) -> Result<()> {
         let record = encode_control(first_key_group(plan, stage, index), self)?;
         transport.send(Destination::Stage(stage), &record)
     }
 
     /// Sends the command to every instance of a stage.
-    pub(crate) fn broadcast(&self, plan: &Plan, stage: usize, transport: &dyn Transport) -> Result<()> {
+    pub(crate) fn broadcast(
+        &self,
+        plan: &Plan,
+        stage: usize,
+        transport: &dyn Transport,
+    ) -> Result<()> {
         for index in 0..plan.stages()[stage].instances {
             self.send(plan, stage, index, transport)?;
         }

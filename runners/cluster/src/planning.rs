@@ -18,18 +18,29 @@ const MAX_LINGER: Duration = Duration::from_millis(10);
 /// Returns how operators should behave on a cluster.
 pub fn tuning(options: &RunOptions) -> Tuning {
     let linger = options.batch_interval.min(MAX_LINGER);
-    Tuning { batch_size: options.batch_size, linger, checked: false, repeatable: false }
+    Tuning {
+        batch_size: options.batch_size,
+        linger,
+        checked: false,
+        repeatable: false,
+    }
 }
 
 /// Fails if a plan has a source or a sink that works only within one process.
 pub fn check_plan(plan: &Plan) -> Result<()> {
-    Error::all(plan.graph().steps().iter().filter_map(|step| check_step(step, plan)))
+    Error::all(
+        plan.graph()
+            .steps()
+            .iter()
+            .filter_map(|step| check_step(step, plan)),
+    )
 }
 
 /// Returns the reason why a step cannot run on a cluster, if there is one.
 fn check_step(step: &Step, plan: &Plan) -> Option<Error> {
-    let is_deferred =
-        step.sink().is_some_and(|sink| sink.aim(plan.options().checkpoints.guarantee) == Guarantee::AtMostOnce);
+    let is_deferred = step.sink().is_some_and(|sink| {
+        sink.aim(plan.options().checkpoints.guarantee) == Guarantee::AtMostOnce
+    });
     let (cause, help) = match step.sink().map(|sink| sink.reach) {
         _ if step.source().is_some_and(|source| source.is_local) => (
             "its input is in this process, where a cluster cannot read it",
@@ -49,9 +60,12 @@ fn check_step(step: &Step, plan: &Plan) -> Option<Error> {
         ),
         _ => return None,
     };
-    Some(Error::refused("needs_one_process", cause).help(help).in_step(&step.label))
+    Some(
+        Error::refused("needs_one_process", cause)
+            .help(help)
+            .in_step(&step.label),
+    )
 }
-
 
 /// How many instances each stage has. One process decides that, because it depends on the inputs, and
 /// every process of the job then makes its plan from the layout.
@@ -76,7 +90,10 @@ impl Layout {
                 readers.insert(stage.nodes[0].step, stage.instances);
             }
         }
-        Ok(Self { parallelism, readers })
+        Ok(Self {
+            parallelism,
+            readers,
+        })
     }
 
     /// Plans the pipeline of `plan` with this layout.

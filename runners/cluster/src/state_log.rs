@@ -75,7 +75,12 @@ impl StateLog {
     }
 
     /// Adds those of the records that are in `groups` and that the worker owns.
-    pub(crate) fn append(&mut self, checkpoint: u64, records: &[u8], groups: KeyGroups) -> Result<()> {
+    pub(crate) fn append(
+        &mut self,
+        checkpoint: u64,
+        records: &[u8],
+        groups: KeyGroups,
+    ) -> Result<()> {
         let mut segment = LogSegment {
             file: self.step_name.clone(),
             checkpoint,
@@ -120,7 +125,12 @@ impl StateLog {
     }
 
     /// Copies the worker's share of a local runner's log.
-    pub(crate) fn import(&mut self, checkpoint: u64, from: &CheckpointStore, segments: &[LogSegment]) -> Result<()> {
+    pub(crate) fn import(
+        &mut self,
+        checkpoint: u64,
+        from: &CheckpointStore,
+        segments: &[LogSegment],
+    ) -> Result<()> {
         for segment in segments {
             if segment.groups.0 & self.groups.0 != 0 {
                 self.append(checkpoint, &from.records(segment)?, segment.groups)?;
@@ -143,7 +153,12 @@ impl StateLog {
 
     /// Visits the records of some key groups, each group's oldest first. Of the groups that other workers
     /// own, it visits only the records of the shared table, which the manifest holds.
-    pub(crate) fn replay(&self, segments: &[LogSegment], groups: KeyGroups, visit: Replay<'_>) -> Result<()> {
+    pub(crate) fn replay(
+        &self,
+        segments: &[LogSegment],
+        groups: KeyGroups,
+        visit: Replay<'_>,
+    ) -> Result<()> {
         let others = groups.0 & !self.groups.0;
         for segment in segments {
             if let Some(shared) = &segment.shared {
@@ -151,7 +166,9 @@ impl StateLog {
             }
         }
         for group in members(KeyGroups(groups.0 & self.groups.0)) {
-            let in_group = segments.iter().filter(|segment| contains(segment.groups, group));
+            let in_group = segments
+                .iter()
+                .filter(|segment| contains(segment.groups, group));
             let mut checkpoints: Vec<u64> = in_group.map(|segment| segment.checkpoint).collect();
             checkpoints.dedup();
             if checkpoints.is_empty() {
@@ -161,7 +178,9 @@ impl StateLog {
             for checkpoint in checkpoints {
                 let numbers = checkpoint << COUNT_BITS..(checkpoint + 1) << COUNT_BITS;
                 if !entries.contains_key(&numbers.start) {
-                    let cause = format!("the cluster has no records of key group {group} from checkpoint {checkpoint}");
+                    let cause = format!(
+                        "the cluster has no records of key group {group} from checkpoint {checkpoint}"
+                    );
                     return Err(Error::refused("damaged_checkpoint", cause)
                         .help("give another checkpoint to --from-savepoint"));
                 }

@@ -24,7 +24,6 @@ const ENDLESS: u32 = 20;
 /// A key is hot if it has this share of this many samples or more, and this many times the mean share of the others.
 const HOT: (f64, usize, f64) = (0.25, 100, 4.0);
 
-
 /// A duration, rounded up to what a person would write.
 pub(crate) fn about(duration: Duration) -> String {
     let unit: u128 = match duration.as_secs() {
@@ -36,7 +35,10 @@ pub(crate) fn about(duration: Duration) -> String {
     let millis = duration.as_micros().div_ceil(unit * 1000) * unit;
     match millis / 86_400_000 {
         days @ 3.. => {
-            format!("{} days", grouped(days as u64 + u64::from(!millis.is_multiple_of(86_400_000))))
+            format!(
+                "{} days",
+                grouped(days as u64 + u64::from(!millis.is_multiple_of(86_400_000)))
+            )
         }
         _ => humantime::format_duration(Duration::from_millis(millis as u64)).to_string(),
     }
@@ -47,7 +49,11 @@ fn percent(share: f64) -> String {
 }
 
 fn at(watermark: Timestamp) -> String {
-    if watermark == Timestamp::MIN { "its start".into() } else { watermark.to_string() }
+    if watermark == Timestamp::MIN {
+        "its start".into()
+    } else {
+        watermark.to_string()
+    }
 }
 
 /// The text, the help, and whether it is a problem.
@@ -86,33 +92,52 @@ fn held_watermark(planned: &Planned, step: &Step) -> Seen {
     let ((hold, what), held) = (step.status.hold.as_ref()?, step.held_since?.elapsed());
     let input = step.watermarks[0]
         .filter(is_finite)
-        .map_or(String::new(), |input| format!(", although its input has reached {input}"));
-    let text = format!("{what} has held its watermark at {} for {}{input}", at(*hold), about(held));
+        .map_or(String::new(), |input| {
+            format!(", although its input has reached {input}")
+        });
+    let text = format!(
+        "{what} has held its watermark at {} for {}{input}",
+        at(*hold),
+        about(held)
+    );
     let is_awaited = planned.needs.progress;
-    (held >= STILL)
-        .then(|| (text, is_awaited.then(|| "later windows wait until that is done with".into()), is_awaited))
+    (held >= STILL).then(|| {
+        (
+            text,
+            is_awaited.then(|| "later windows wait until that is done with".into()),
+            is_awaited,
+        )
+    })
 }
 
 fn open_session(planned: &Planned, step: &Step) -> Seen {
     let length = |window: Interval| between(window.start, window.end);
-    let [whole, last] =
-        step.status.session.filter(|&[whole, last]| length(whole) / ENDLESS >= length(last))?;
+    let [whole, last] = step
+        .status
+        .session
+        .filter(|&[whole, last]| length(whole) / ENDLESS >= length(last))?;
     let (start, whole, gap) = (whole.start, about(length(whole)), about(length(last)));
     let text = format!(
         "a session has grown to {whole} since {start}, and cannot close, since its key is never silent for {gap}"
     );
     let trigger = &planned.input.strategy.trigger;
-    let waits = !planned.input.bounded && (trigger.waits_for_watermark() || *trigger == Trigger::Never);
+    let waits =
+        !planned.input.bounded && (trigger.waits_for_watermark() || *trigger == Trigger::Never);
     Some((
         text,
-        waits.then(|| "shorten the gap, filter that key out, or give the sessions an early trigger".into()),
+        waits.then(|| {
+            "shorten the gap, filter that key out, or give the sessions an early trigger".into()
+        }),
         waits,
     ))
 }
 
 /// `was_idle` says whether a split upstream has given input after it had fallen idle.
 fn late_data(planned: &Planned, step: &Step, was_idle: bool) -> Seen {
-    let (delays, dropped) = (&step.status.delays, step.drops.map_or(0, |(count, _)| count));
+    let (delays, dropped) = (
+        &step.status.delays,
+        step.drops.map_or(0, |(count, _)| count),
+    );
     let help = match was_idle {
         true => {
             "a split gave input after it had fallen idle, so raise `idle_after`, or else the allowed lateness or the watermark's lag"
@@ -123,8 +148,13 @@ fn late_data(planned: &Planned, step: &Step, was_idle: bool) -> Seen {
     let is_problem = step.drops.is_some_and(|(_, last)| last.elapsed() < RECENT);
     // Delays are measured for each element against its own worker's watermark, so they need not explain every drop.
     if delays.late == 0 || delays.late < dropped {
-        return (dropped > 0)
-            .then(|| (format!("{} elements were dropped as too late", grouped(dropped)), help, is_problem));
+        return (dropped > 0).then(|| {
+            (
+                format!("{} elements were dropped as too late", grouped(dropped)),
+                help,
+                is_problem,
+            )
+        });
     }
     let (share, [most, nearly_all]) = (
         percent(delays.late as f64 / delays.judged as f64),
@@ -143,15 +173,19 @@ fn late_data(planned: &Planned, step: &Step, was_idle: bool) -> Seen {
 fn hot_key(_: &Planned, step: &Step) -> Seen {
     let (keys, samples) = step.keys();
     let is_global = |key: &Encoded| Encoded::new(&()).is_ok_and(|unit| unit == *key);
-    let (&(_, share), others) =
-        keys.split_first().filter(|((key, _), _)| samples >= HOT.1 && !is_global(key))?;
+    let (&(_, share), others) = keys
+        .split_first()
+        .filter(|((key, _), _)| samples >= HOT.1 && !is_global(key))?;
     let is_hot = share >= HOT.0 && share >= HOT.2 * (1.0 - share) / others.len().max(1) as f64;
     let is_spread = step.status.fast_paths.contains("pre-combining");
     let (rest, help) = match is_spread {
         true => ("which is combined before the shuffle", None),
         false => (
             "and one worker must take all that",
-            Some("if it is too much, use a combiner and the default trigger, or split the key".into()),
+            Some(
+                "if it is too much, use a combiner and the default trigger, or split the key"
+                    .into(),
+            ),
         ),
     };
     is_hot.then(|| {
@@ -165,16 +199,22 @@ fn hot_key(_: &Planned, step: &Step) -> Seen {
 
 fn next_window(planned: &Planned, step: &Step) -> Seen {
     let watermark = step.watermarks[0].filter(|&watermark| watermark < Timestamp::END)?;
-    let what = if planned.grouping.is_some() { "window" } else { "element or timer" };
-    let waits_for_end =
-        planned.input.bounded || (planned.window().is_global() && !planned.input.strategy.is_multi_pane());
+    let what = if planned.grouping.is_some() {
+        "window"
+    } else {
+        "element or timer"
+    };
+    let waits_for_end = planned.input.bounded
+        || (planned.window().is_global() && !planned.input.strategy.is_multi_pane());
     let text = match step.status.next.filter(is_finite) {
         _ if waits_for_end && step.counts.received > 0 && planned.grouping.is_some() => {
             "it fires only when its input ends".into()
         }
         None => return None,
         Some(next) if watermark == Timestamp::MIN => {
-            format!("its next {what} waits for the watermark to reach {next}, and that has not moved yet")
+            format!(
+                "its next {what} waits for the watermark to reach {next}, and that has not moved yet"
+            )
         }
         Some(next) => format!(
             "its next {what} waits for the watermark to reach {next}, which is {} away",
@@ -186,8 +226,12 @@ fn next_window(planned: &Planned, step: &Step) -> Seen {
 
 /// The step that takes the most time, if the job is short of that.
 fn bottleneck(plan: &Plan, live: &Live) -> Option<Finding> {
-    let (planned, step) =
-        plan.graph().steps().iter().zip(&live.steps).max_by(|a, b| a.1.busy.total_cmp(&b.1.busy))?;
+    let (planned, step) = plan
+        .graph()
+        .steps()
+        .iter()
+        .zip(&live.steps)
+        .max_by(|a, b| a.1.busy.total_cmp(&b.1.busy))?;
     let is_saturated = live.load >= 0.8 || live.steps.iter().any(|step| step.blocked >= 0.5);
     let (symptom, rest, help) = match (planned.sink(), planned.source()) {
         (Some(_), _) => (
@@ -195,24 +239,32 @@ fn bottleneck(plan: &Plan, live: &Live) -> Option<Finding> {
             "writing, so input and watermarks wait before it",
             "give it more workers, or a faster place to write",
         ),
-        (_, Some(_)) => {
-            (Symptom::Bottleneck, "reading", "give it more splits, or a format that is quicker to decode")
-        }
+        (_, Some(_)) => (
+            Symptom::Bottleneck,
+            "reading",
+            "give it more splits, or a format that is quicker to decode",
+        ),
         _ => (
             Symptom::Bottleneck,
             "there",
             "profile it, put `reshuffle()` before it, or move its waiting into `map_async`",
         ),
     };
-    (is_saturated && step.busy >= 0.25).then(|| Finding::new(
-        symptom,
-        planned.label.clone(),
-        format!("it is the bottleneck: a worker spends {} of its time {rest}", percent(step.busy)),
-        Some(help.into()),
-        // A batch is always as fast as its slowest step, and that is no fault.
-        step.busy >= 0.6
-            && (planned.sink().is_some() || !(planned.input.bounded || planned.source().is_some())),
-    ))
+    (is_saturated && step.busy >= 0.25).then(|| {
+        Finding::new(
+            symptom,
+            planned.label.clone(),
+            format!(
+                "it is the bottleneck: a worker spends {} of its time {rest}",
+                percent(step.busy)
+            ),
+            Some(help.into()),
+            // A batch is always as fast as its slowest step, and that is no fault.
+            step.busy >= 0.6
+                && (planned.sink().is_some()
+                    || !(planned.input.bounded || planned.source().is_some())),
+        )
+    })
 }
 
 fn slow_checkpoint(plan: &Plan, live: &Live) -> Option<Finding> {
@@ -230,18 +282,32 @@ fn slow_checkpoint(plan: &Plan, live: &Live) -> Option<Finding> {
 pub(crate) fn of(plan: &Plan, live: &Live) -> Vec<Finding> {
     let (graph, mut findings) = (&plan.graph(), Vec::from_iter(bottleneck(plan, live)));
     // A source that is held back is not asked, so its silence says nothing.
-    let is_slow = |step: &Planned| findings.iter().any(|found| found.is_problem && found.step == step.label);
+    let is_slow = |step: &Planned| {
+        findings
+            .iter()
+            .any(|found| found.is_problem && found.step == step.label)
+    };
     let held_back = Vec::from_iter(
-        graph.steps().iter().position(is_slow).into_iter().flat_map(|slow| graph.upstream(slow)),
+        graph
+            .steps()
+            .iter()
+            .position(is_slow)
+            .into_iter()
+            .flat_map(|slow| graph.upstream(slow)),
     );
     findings.extend(slow_checkpoint(plan, live));
     for (index, (planned, step)) in graph.steps().iter().zip(&live.steps).enumerate() {
         let waits = |later: usize| {
-            live.steps[later].status.next.is_some_and(|next| is_finite(&next))
+            live.steps[later]
+                .status
+                .next
+                .is_some_and(|next| is_finite(&next))
                 && graph.upstream(later).any(|step| step == index)
         };
         let is_awaited = planned.source().is_some() && (index..live.steps.len()).any(waits);
-        let was_idle = graph.upstream(index).any(|step| live.steps[step].status.has_left_idleness);
+        let was_idle = graph
+            .upstream(index)
+            .any(|step| live.steps[step].status.has_left_idleness);
         let seen = [
             (
                 Symptom::SilentSplit,
@@ -254,13 +320,9 @@ pub(crate) fn of(plan: &Plan, live: &Live) -> Vec<Finding> {
             (Symptom::NextWindow, next_window(planned, step)),
         ];
         findings.extend(seen.into_iter().filter_map(|(symptom, seen)| {
-            seen.map(|(text, help, is_problem)| Finding::new(
-                symptom,
-                planned.label.clone(),
-                text,
-                help,
-                is_problem,
-            ))
+            seen.map(|(text, help, is_problem)| {
+                Finding::new(symptom, planned.label.clone(), text, help, is_problem)
+            })
         }));
     }
     findings.sort_by_key(|finding| (!finding.is_problem, finding.symptom));

@@ -46,18 +46,26 @@ impl Console {
     /// Attaches a console to a plan that is about to run, and binds the address of `--ui`.
     pub fn new(plan: &Arc<Plan>, owns_process: bool) -> Result<Self> {
         let mut server = None;
-        if let Some(address) = &plan.options().ui && worker_payload().is_none() {
+        if let Some(address) = &plan.options().ui
+            && worker_payload().is_none()
+        {
             let bound = Server::bind(address)?;
             let mut totals = plan.metrics().lock();
             totals.page = Some(bound.address);
             totals.page_url = Some(bound.url());
             server = Some(Arc::new(bound));
         }
-        Ok(Self { monitor: Arc::new(Monitor::new(plan)), server, owns_process })
+        Ok(Self {
+            monitor: Arc::new(Monitor::new(plan)),
+            server,
+            owns_process,
+        })
     }
 
     async fn serve(&self, control: &ControlHandle) -> Result<Infallible> {
-        let Some(server) = self.server.clone() else { return pending().await };
+        let Some(server) = self.server.clone() else {
+            return pending().await;
+        };
         // The token is only for whoever has started the job, and stays out of the log.
         tracing::info!("the job's page is at http://{}/", server.address);
         if self.owns_process {
@@ -68,7 +76,11 @@ impl Console {
 }
 
 impl Observer for Console {
-    fn observe<'a>(&'a self, control: &'a ControlHandle, notify: &'a Notifier) -> LocalBoxFuture<'a, Result<Infallible>> {
+    fn observe<'a>(
+        &'a self,
+        control: &'a ControlHandle,
+        notify: &'a Notifier,
+    ) -> LocalBoxFuture<'a, Result<Infallible>> {
         Box::pin(async move {
             tokio::select! {
                 failure = self.serve(control) => failure,

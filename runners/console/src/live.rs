@@ -9,10 +9,10 @@ use panewise_sdk::status::OperatorStatus;
 use panewise_sdk::time::Timestamp;
 use serde::Serialize;
 
-use panewise_runner::sync::lock;
-use panewise_runner::plan::Plan;
 use panewise_runner::metrics::probe::BLOCKED;
 use panewise_runner::metrics::{Counts, Totals};
+use panewise_runner::plan::Plan;
+use panewise_runner::sync::lock;
 
 /// Shares of time are over this many samples, and rates over this many rolls: two seconds.
 const SAMPLES: usize = 80;
@@ -76,7 +76,12 @@ pub(crate) fn now() -> Timestamp {
 
 /// Nothing if `from` is later.
 pub(crate) fn between(from: Timestamp, to: Timestamp) -> Duration {
-    Duration::from_micros(to.as_micros().saturating_sub(from.as_micros()).max(0).unsigned_abs())
+    Duration::from_micros(
+        to.as_micros()
+            .saturating_sub(from.as_micros())
+            .max(0)
+            .unsigned_abs(),
+    )
 }
 
 /// Whether a watermark has begun to move, and has not ended.
@@ -88,7 +93,9 @@ impl Step {
     /// The sampled keys with their shares, most frequent first, and how many samples there are.
     pub(crate) fn keys(&self) -> (Vec<(&Encoded, f64)>, usize) {
         let mut shares = BTreeMap::<_, f64>::new();
-        self.keys.iter().for_each(|key| *shares.entry(key).or_default() += 1.0 / self.keys.len() as f64);
+        self.keys
+            .iter()
+            .for_each(|key| *shares.entry(key).or_default() += 1.0 / self.keys.len() as f64);
         let mut shares = Vec::from_iter(shares);
         shares.sort_by(|a, b| b.1.total_cmp(&a.1));
         (shares, self.keys.len())
@@ -117,7 +124,10 @@ impl Live {
             doings.drain(..doings.len().saturating_sub(SAMPLES - 1));
             doings.push_back(probe.doing.load(Relaxed));
             probe.wants_status.fetch_or(asks, Relaxed);
-            probe.nodes.iter().for_each(|operator| _ = operator.wanted.fetch_max(PICKED, Relaxed));
+            probe
+                .nodes
+                .iter()
+                .for_each(|operator| _ = operator.wanted.fetch_max(PICKED, Relaxed));
         }
     }
 
@@ -127,22 +137,45 @@ impl Live {
         let (graph, moment) = (plan.graph().steps(), Instant::now());
         let (counts, statuses) = (totals.all(graph.len()), totals.statuses(graph.len()));
         let lags = Vec::from_iter((0..graph.len()).map(|step| totals.lag(step)));
-        let dropped =
-            Vec::from_iter((0..graph.len()).map(|step| counts[step].dropped - totals.restored(step).dropped));
-        let Live { steps, load, history, doings, rolls, .. } = self;
+        let dropped = Vec::from_iter(
+            (0..graph.len()).map(|step| counts[step].dropped - totals.restored(step).dropped),
+        );
+        let Live {
+            steps,
+            load,
+            history,
+            doings,
+            rolls,
+            ..
+        } = self;
         steps.resize_with(graph.len(), Step::default);
         for (index, status) in statuses.into_iter().enumerate() {
-            let inputs = graph[index].inputs.iter().filter_map(|port| steps[port.step].watermarks[1]).min();
+            let inputs = graph[index]
+                .inputs
+                .iter()
+                .filter_map(|port| steps[port.step].watermarks[1])
+                .min();
             // A grouping is told only of the watermarks that matter to it.
             let input = inputs
                 .filter(|&input| status.next.is_none_or(|next| input < next))
                 .max(status.input_watermark);
-            let is_held = status.hold.as_ref().is_some_and(|&(hold, _)| Some(hold) < input);
-            let is_behind = is_held || graph[index].grouping.is_none() || graph[index].needs.progress;
-            let output = if is_behind { status.watermark.or(input) } else { input };
+            let is_held = status
+                .hold
+                .as_ref()
+                .is_some_and(|&(hold, _)| Some(hold) < input);
+            let is_behind =
+                is_held || graph[index].grouping.is_none() || graph[index].needs.progress;
+            let output = if is_behind {
+                status.watermark.or(input)
+            } else {
+                input
+            };
             let step = &mut steps[index];
-            step.held_since = is_held
-                .then(|| step.held_since.filter(|_| step.status.hold == status.hold).unwrap_or(moment));
+            step.held_since = is_held.then(|| {
+                step.held_since
+                    .filter(|_| step.status.hold == status.hold)
+                    .unwrap_or(moment)
+            });
             let rate = |count: fn(&Counts) -> u64| {
                 let since = |(then, old): &(Instant, Vec<Counts>)| {
                     count(&counts[index]).saturating_sub(count(&old[index])) as f64
@@ -151,7 +184,10 @@ impl Live {
                 rolls.front().map_or(0.0, since)
             };
             let (rates, keys) = (
-                [rate(|counts| counts.received), rate(|counts| counts.emitted)],
+                [
+                    rate(|counts| counts.received),
+                    rate(|counts| counts.emitted),
+                ],
                 std::mem::take(&mut step.keys),
             );
             let (counts, watermarks) = (counts[index], [input, output]);
@@ -195,10 +231,15 @@ impl Live {
             }
         }
 
-        *load = busiest.max(total / steps.iter().fold(1, |most, step| step.workers.max(most)) as f64);
+        *load =
+            busiest.max(total / steps.iter().fold(1, |most, step| step.workers.max(most)) as f64);
 
         let own = || graph.iter().zip(&*steps);
-        let least = steps.iter().filter_map(|step| step.watermarks[1]).filter(is_finite).min();
+        let least = steps
+            .iter()
+            .filter_map(|step| step.watermarks[1])
+            .filter(is_finite)
+            .min();
         history.drain(..history.len().saturating_sub(HISTORY - 1));
         history.push_back(Point {
             time: now().as_millis(),

@@ -36,7 +36,11 @@ impl Monitor {
     pub(crate) fn new(plan: &Arc<Plan>) -> Self {
         let tracer = Arc::new(Tracer::default());
         plan.metrics().lock().tap = Some(tracer.clone());
-        Self { plan: Arc::clone(plan), live: Mutex::default(), tracer }
+        Self {
+            plan: Arc::clone(plan),
+            live: Mutex::default(),
+            tracer,
+        }
     }
 
     /// Works out the figures and the diagnosis from what the stages have last published.
@@ -70,7 +74,9 @@ impl Monitor {
             problems.retain(|finding| finding.is_problem);
             log_times.retain(|known, _| problems.iter().any(|problem| identity(problem) == *known));
             for problem in problems {
-                let log_time = log_times.entry(identity(&problem)).or_insert(now + FIRST_LOG_DELAY);
+                let log_time = log_times
+                    .entry(identity(&problem))
+                    .or_insert(now + FIRST_LOG_DELAY);
                 if *log_time <= now {
                     *log_time = now + REMINDER_INTERVAL;
                     notify(&problem.to_string());

@@ -18,8 +18,8 @@ use panewise_sdk::{Error, Result};
 use tokio::task::JoinSet;
 
 use super::{prometheus, state};
-use panewise_runner::control::ControlHandle;
 use crate::monitor::Monitor;
+use panewise_runner::control::ControlHandle;
 use panewise_runner::status::JobStatus;
 
 const TOKEN: &str = "PANEWISE_UI_TOKEN";
@@ -35,9 +35,21 @@ const FILES: [(&str, &str, &str); 7] = [
     ("/", "text/html", include_str!("page/index.html")),
     ("/style.css", "text/css", include_str!("page/style.css")),
     ("/main.js", "text/javascript", include_str!("page/main.js")),
-    ("/graph.js", "text/javascript", include_str!("page/graph.js")),
-    ("/charts.js", "text/javascript", include_str!("page/charts.js")),
-    ("/details.js", "text/javascript", include_str!("page/details.js")),
+    (
+        "/graph.js",
+        "text/javascript",
+        include_str!("page/graph.js"),
+    ),
+    (
+        "/charts.js",
+        "text/javascript",
+        include_str!("page/charts.js"),
+    ),
+    (
+        "/details.js",
+        "text/javascript",
+        include_str!("page/details.js"),
+    ),
     ("/text.js", "text/javascript", include_str!("page/text.js")),
 ];
 
@@ -53,18 +65,25 @@ type Answer = (StatusCode, &'static str, String);
 impl Server {
     /// `given` is a port, or a host and a port.
     pub(crate) fn bind(given: &str) -> Result<Self> {
-        let invalid = |cause: String, help: &str| Error::refused("invalid_option", cause).help(help);
+        let invalid =
+            |cause: String, help: &str| Error::refused("invalid_option", cause).help(help);
         let whole = given
             .trim_start_matches(':')
             .parse::<u16>()
             .map_or(given.into(), |port| format!("127.0.0.1:{port}"));
         let address = whole.to_socket_addrs().ok().and_then(|mut all| all.next());
         let address = address.ok_or_else(|| {
-            invalid(format!("--ui {given} is not an address"), "write it as PORT or HOST:PORT")
+            invalid(
+                format!("--ui {given} is not an address"),
+                "write it as PORT or HOST:PORT",
+            )
         })?;
         let token = std::env::var(TOKEN).ok();
-        if token.as_ref().map_or(!address.ip().is_loopback(), |token| token.len() < SHORTEST_TOKEN) {
-            let cause = format!("--ui {given} needs a token of at least {SHORTEST_TOKEN} characters");
+        if token.as_ref().map_or(!address.ip().is_loopback(), |token| {
+            token.len() < SHORTEST_TOKEN
+        }) {
+            let cause =
+                format!("--ui {given} needs a token of at least {SHORTEST_TOKEN} characters");
             return Err(invalid(
                 cause,
                 "put a random one in the variable PANEWISE_UI_TOKEN, or use loopback and none",
@@ -72,11 +91,16 @@ impl Server {
         }
         let bind = || {
             TcpListener::bind(address).and_then(|listener| {
-                listener.set_nonblocking(true).and(Ok((listener.local_addr()?, listener)))
+                listener
+                    .set_nonblocking(true)
+                    .and(Ok((listener.local_addr()?, listener)))
             })
         };
         let (address, listener) = bind().map_err(|error| {
-            invalid(format!("--ui cannot listen at {address}: {error}"), "give another port, or 0 for any")
+            invalid(
+                format!("--ui cannot listen at {address}: {error}"),
+                "give another port, or 0 for any",
+            )
         })?;
         Ok(Self {
             listener,
@@ -95,9 +119,15 @@ impl Server {
     }
 
     /// Serves for as long as it is polled.
-    pub(crate) async fn serve(self: Arc<Self>, monitor: &Arc<Monitor>, control: &ControlHandle) -> Result<Infallible> {
-        let (listener, mut connections) =
-            (tokio::net::TcpListener::from_std(self.listener.try_clone()?)?, JoinSet::new());
+    pub(crate) async fn serve(
+        self: Arc<Self>,
+        monitor: &Arc<Monitor>,
+        control: &ControlHandle,
+    ) -> Result<Infallible> {
+        let (listener, mut connections) = (
+            tokio::net::TcpListener::from_std(self.listener.try_clone()?)?,
+            JoinSet::new(),
+        );
         loop {
             let Ok((socket, _)) = listener.accept().await else {
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -108,7 +138,11 @@ impl Server {
             let service = service_fn(move |request: Request<_>| {
                 let ((server, monitor, control), (head, _)) = (job.clone(), request.into_parts());
                 async move {
-                    respond(server.answer(&head.method, &head.uri, &head.headers, &monitor, &control).await)
+                    respond(
+                        server
+                            .answer(&head.method, &head.uri, &head.headers, &monitor, &control)
+                            .await,
+                    )
                 }
             });
             if connections.len() < MOST_CONNECTIONS {
@@ -137,27 +171,43 @@ impl Server {
                 StatusCode::FORBIDDEN,
                 "without PANEWISE_UI_TOKEN, the host must be localhost or a loopback address",
             );
-        } else if let Some((_, kind, text)) = FILES.iter().find(|(path, ..)| is_get && *path == uri.path()) {
+        } else if let Some((_, kind, text)) = FILES
+            .iter()
+            .find(|(path, ..)| is_get && *path == uri.path())
+        {
             return (StatusCode::OK, kind, (*text).into());
         }
-        let offered =
-            header("authorization").and_then(|value| value.strip_prefix("Bearer ")).unwrap_or_default();
+        let offered = header("authorization")
+            .and_then(|value| value.strip_prefix("Bearer "))
+            .unwrap_or_default();
         match uri.path() {
             "/healthz" if is_get => (StatusCode::OK, TEXT, "alive\n".into()),
             "/readyz" if is_get => match control.status() {
                 JobStatus::Running => (StatusCode::OK, TEXT, "running\n".into()),
                 status => refuse(StatusCode::SERVICE_UNAVAILABLE, &status.to_string()),
             },
-            path if !(is_same(&self.token, offered) || (path == "/metrics" && self.is_token_generated)) => {
-                refuse(StatusCode::UNAUTHORIZED, "send the header Authorization: Bearer TOKEN")
+            path if !(is_same(&self.token, offered)
+                || (path == "/metrics" && self.is_token_generated)) =>
+            {
+                refuse(
+                    StatusCode::UNAUTHORIZED,
+                    "send the header Authorization: Bearer TOKEN",
+                )
             }
-            "/metrics" if is_get => (StatusCode::OK, "text/plain; version=0.0.4", prometheus::of(monitor)),
-            "/api/state" if is_get => {
-                (StatusCode::OK, "application/json", state::of(monitor, control).to_string())
-            }
-            _ if method != Method::POST => {
-                refuse(StatusCode::NOT_FOUND, "there is no such page; actions are posted")
-            }
+            "/metrics" if is_get => (
+                StatusCode::OK,
+                "text/plain; version=0.0.4",
+                prometheus::of(monitor),
+            ),
+            "/api/state" if is_get => (
+                StatusCode::OK,
+                "application/json",
+                state::of(monitor, control).to_string(),
+            ),
+            _ if method != Method::POST => refuse(
+                StatusCode::NOT_FOUND,
+                "there is no such page; actions are posted",
+            ),
             _ if header("x-panewise").is_none()
                 || header("sec-fetch-site").is_some_and(|site| site != "same-origin") =>
             {
@@ -176,17 +226,23 @@ impl Server {
 
 fn generate_token() -> Result<String> {
     let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes)
-        .map_err(|error| Error::failed(format_args!("cannot generate a token for --ui: {error}")))?;
+    getrandom::fill(&mut bytes).map_err(|error| {
+        Error::failed(format_args!("cannot generate a token for --ui: {error}"))
+    })?;
     Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
 
 fn is_loopback(host: &str) -> bool {
-    let authority = host.parse::<hyper::http::uri::Authority>().ok().filter(|_| !host.contains('@'));
+    let authority = host
+        .parse::<hyper::http::uri::Authority>()
+        .ok()
+        .filter(|_| !host.contains('@'));
     authority.is_some_and(|authority| {
         let name = authority.host().trim_matches(['[', ']']);
         name.eq_ignore_ascii_case("localhost")
-            || name.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+            || name
+                .parse::<IpAddr>()
+                .is_ok_and(|address| address.is_loopback())
     })
 }
 
@@ -201,21 +257,36 @@ fn is_same(token: &str, offered: &str) -> bool {
 }
 
 async fn act(uri: &Uri, monitor: &Monitor, control: &ControlHandle) -> Result<()> {
-    let query =
-        HashMap::<_, _>::from_iter(url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()));
+    let query = HashMap::<_, _>::from_iter(url::form_urlencoded::parse(
+        uri.query().unwrap_or_default().as_bytes(),
+    ));
     let step = query.get("step").and_then(|name| {
-        monitor.plan.graph().steps().iter().position(|step| step.label.name == *name && step.grouping.is_some())
+        monitor
+            .plan
+            .graph()
+            .steps()
+            .iter()
+            .position(|step| step.label.name == *name && step.grouping.is_some())
     });
     match (uri.path(), step.zip(query.get("key"))) {
         ("/api/stop", _) => control.stop(),
         ("/api/drain", _) => control.drain(),
         ("/api/savepoint", _) => {
-            return control.request_savepoint(None).await.map_err(|_| Error::failed("the job has ended"))?;
+            return control
+                .request_savepoint(None)
+                .await
+                .map_err(|_| Error::failed("the job has ended"))?;
         }
-        ("/api/sampling", _) => monitor.tracer.set_sampling(query.get("on").is_some_and(|on| on == "true")),
-        ("/api/trace", Some((step, key))) if monitor.tracer.is_sampling() => monitor.tracer.choose(step, key),
+        ("/api/sampling", _) => monitor
+            .tracer
+            .set_sampling(query.get("on").is_some_and(|on| on == "true")),
+        ("/api/trace", Some((step, key))) if monitor.tracer.is_sampling() => {
+            monitor.tracer.choose(step, key)
+        }
         ("/api/trace", _) => {
-            return Err(Error::failed("turn sampling on, and name a grouping as `step` and a `key`"));
+            return Err(Error::failed(
+                "turn sampling on, and name a grouping as `step` and a `key`",
+            ));
         }
         _ => return Err(Error::failed("there is no such action")),
     }

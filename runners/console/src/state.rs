@@ -4,14 +4,14 @@ use panewise_sdk::metrics::Reading;
 use panewise_sdk::time::Timestamp;
 use serde_json::{Value, json};
 
-use panewise_runner::explain::{layout, windowing};
 use super::live::{is_finite, now};
 use super::trace;
-use panewise_runner::control::ControlHandle;
-use panewise_runner::sync::lock;
 use crate::monitor::Monitor;
-use panewise_runner::report::{Report};
+use panewise_runner::control::ControlHandle;
+use panewise_runner::explain::{layout, windowing};
+use panewise_runner::report::Report;
 use panewise_runner::status::Ending;
+use panewise_runner::sync::lock;
 
 /// How many of a step's most frequent keys are listed.
 const KEYS: usize = 8;
@@ -25,10 +25,17 @@ fn watermark(time: Option<Timestamp>) -> Value {
 
 pub(crate) fn of(monitor: &Monitor, control: &ControlHandle) -> Value {
     let plan = &monitor.plan;
-    let (report, status, is_sampling) =
-        (Report::new(plan, Ending::Running), control.status().to_string(), monitor.tracer.is_sampling());
+    let (report, status, is_sampling) = (
+        Report::new(plan, Ending::Running),
+        control.status().to_string(),
+        monitor.tracer.is_sampling(),
+    );
     let job_live = lock(&monitor.live);
-    let (totals, places, unseen) = (plan.metrics().lock(), layout::places(&plan.graph()), Default::default());
+    let (totals, places, unseen) = (
+        plan.metrics().lock(),
+        layout::places(&plan.graph()),
+        Default::default(),
+    );
     let steps = plan.graph().steps().iter().zip(plan.graph().describe().steps).enumerate().map(|(index, (step, described))| {
         let (live, counts) = (job_live.steps.get(index).unwrap_or(&unseen), &report.steps[index]);
         let keys = live.keys().0.into_iter().take(KEYS).map(|(key, share)| {
@@ -46,7 +53,9 @@ pub(crate) fn of(monitor: &Monitor, control: &ControlHandle) -> Value {
     });
     // An error may quote a record, and a notice may quote an error.
     let notices = match report.notices.len() {
-        count @ 1.. if !is_sampling => vec![format!("Notices: {count}. They show while data is sampled.")],
+        count @ 1.. if !is_sampling => vec![format!(
+            "Notices: {count}. They show while data is sampled."
+        )],
         _ => report.notices.clone(),
     };
     let failures = totals.failures.iter().map(|failure| {
@@ -56,10 +65,9 @@ pub(crate) fn of(monitor: &Monitor, control: &ControlHandle) -> Value {
         .checkpoint_list
         .iter()
         .map(|&(id, time, bytes)| json!({ "id": id, "time": time.as_millis(), "bytes": bytes }));
-    let metrics = report
-        .metrics
-        .iter()
-        .map(|(name, reading): (_, &Reading)| json!({ "name": name, "value": reading.to_string() }));
+    let metrics = report.metrics.iter().map(
+        |(name, reading): (_, &Reading)| json!({ "name": name, "value": reading.to_string() }),
+    );
     let trace = monitor.tracer.sheet().filter(|_| is_sampling).map(|(step, key, sheet)| {
         json!({ "step": step, "key": key, "svg": (!sheet.causes.is_empty()).then(|| sheet.to_live_svg()), "table": sheet.to_string() })
     });

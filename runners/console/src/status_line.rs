@@ -32,12 +32,22 @@ pub(crate) async fn show(monitor: &Monitor) -> std::convert::Infallible {
     let _line = Line;
     loop {
         let (report, elapsed) = (Report::new(&monitor.plan, Ending::Running), began.elapsed());
-        let rate = grouped(lock(&monitor.live).latest().map_or(0, |point| point.read as u64));
-        let (read, written, seconds) = (grouped(report.read), grouped(report.written), elapsed.as_secs());
+        let rate = grouped(
+            lock(&monitor.live)
+                .latest()
+                .map_or(0, |point| point.read as u64),
+        );
+        let (read, written, seconds) = (
+            grouped(report.read),
+            grouped(report.written),
+            elapsed.as_secs(),
+        );
         let lag = report.steps.iter().filter_map(|step| step.lag).max();
         let lag = lag.map_or(String::new(), |lag| format!(", lag {}", grouped(lag)));
-        let finding =
-            report.findings.first().map(|finding| format!("; `{}`: {}", finding.step.name, finding.text));
+        let finding = report
+            .findings
+            .first()
+            .map(|finding| format!("; `{}`: {}", finding.step.name, finding.text));
         let rest = lag + &finding.unwrap_or_default().replace(char::is_control, " ");
         // Wrapping is turned off meanwhile, since a line that wraps cannot be erased.
         let line = format!(

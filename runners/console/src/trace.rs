@@ -12,10 +12,10 @@ use panewise_sdk::status::FindKey;
 use panewise_sdk::time::Timestamp;
 use serde_json::Value;
 
-use panewise_runner::checkpoint::json::Json;
-use panewise_runner::sync::lock;
-use panewise_runner::metrics::probe::GroupingTap;
 use panewise_diagram::{Cause, Entry, Line, Sheet, TimeStyle};
+use panewise_runner::checkpoint::json::Json;
+use panewise_runner::metrics::probe::GroupingTap;
+use panewise_runner::sync::lock;
 
 /// How many of the latest elements are kept, and how many of the latest panes.
 const EVENTS: usize = 6;
@@ -48,7 +48,11 @@ pub(crate) fn text(value: &Encoded) -> Option<String> {
 
 impl Trace {
     fn watermark(&self) -> Timestamp {
-        self.watermarks.values().copied().min().unwrap_or(Timestamp::MIN)
+        self.watermarks
+            .values()
+            .copied()
+            .min()
+            .unwrap_or(Timestamp::MIN)
     }
 
     fn add(&mut self, is_pane: bool, event: Pane<String>) {
@@ -75,29 +79,52 @@ impl Tracer {
 
     /// A key is text, or JSON if its type is anything else.
     pub(crate) fn choose(&self, step: usize, typed: &str) {
-        let meanings = [Value::from(typed)].into_iter().chain(serde_json::from_str(typed).ok());
+        let meanings = [Value::from(typed)]
+            .into_iter()
+            .chain(serde_json::from_str(typed).ok());
         let keys = meanings.filter_map(|key| Encoded::new(&key).ok()).collect();
         let mut trace = lock(&self.trace);
-        *trace = Trace { typed: typed.into(), keys, ..Trace::default() };
+        *trace = Trace {
+            typed: typed.into(),
+            keys,
+            ..Trace::default()
+        };
         self.step.store(step + 1, Relaxed);
     }
 
     /// The step, the key and what has happened to it, if one is chosen.
     pub(crate) fn sheet(&self) -> Option<(usize, String, Sheet)> {
         let (step, trace) = (self.step.load(Relaxed).checked_sub(1)?, lock(&self.trace));
-        let (mut sheet, mut drawn) =
-            (Sheet { causes: Vec::new(), lines: Vec::new(), times: TimeStyle::Clock }, Timestamp::MIN);
+        let (mut sheet, mut drawn) = (
+            Sheet {
+                causes: Vec::new(),
+                lines: Vec::new(),
+                times: TimeStyle::Clock,
+            },
+            Timestamp::MIN,
+        );
         for (watermark, is_pane, event) in &trace.events {
             if std::mem::replace(&mut drawn, *watermark) != *watermark
                 || (*is_pane && sheet.causes.is_empty())
             {
-                sheet.causes.push(Cause { input: None, step: ScriptStep::Watermark(*watermark) });
+                sheet.causes.push(Cause {
+                    input: None,
+                    step: ScriptStep::Watermark(*watermark),
+                });
             }
             if *is_pane {
                 let entry = Entry::Pane(event.clone());
-                sheet.lines.push(Line { step: sheet.causes.len() - 1, key: String::new(), entry });
+                sheet.lines.push(Line {
+                    step: sheet.causes.len() - 1,
+                    key: String::new(),
+                    entry,
+                });
             } else {
-                let value = format!("{}{}", if event.retraction { "retract " } else { "" }, event.value);
+                let value = format!(
+                    "{}{}",
+                    if event.retraction { "retract " } else { "" },
+                    event.value
+                );
                 sheet.causes.push(Cause {
                     input: None,
                     step: ScriptStep::Element((String::new(), value), event.time),
@@ -114,25 +141,33 @@ impl GroupingTap for Tracer {
             return;
         }
         let keys = lock(&self.trace).keys.clone();
-        let (found, mut control_messages) =
-            (find(batch, &keys, EVENTS), batch.columns.control_messages.iter().peekable());
+        let (found, mut control_messages) = (
+            find(batch, &keys, EVENTS),
+            batch.columns.control_messages.iter().peekable(),
+        );
         let mut trace = lock(&self.trace);
-        for (row, element) in
-            found.into_iter().map(|(row, element)| (row, Some(element))).chain([(usize::MAX, None)])
+        for (row, element) in found
+            .into_iter()
+            .map(|(row, element)| (row, Some(element)))
+            .chain([(usize::MAX, None)])
         {
             while let Some(&(_, mark)) = control_messages.next_if(|&&(at, _)| at <= row) {
                 if let ControlMessage::Watermark(watermark) = mark {
                     trace.watermarks.insert(sender, watermark);
                 }
             }
-            element.into_iter().for_each(|element| trace.add(false, element));
+            element
+                .into_iter()
+                .for_each(|element| trace.add(false, element));
         }
     }
 
     fn see_panes(&self, step: usize, find: FindKey, batch: &AnyBatch) {
         if self.step.load(Relaxed) == step + 1 {
             let keys = lock(&self.trace).keys.clone();
-            find(batch, &keys, EVENTS).into_iter().for_each(|(_, pane)| lock(&self.trace).add(true, pane));
+            find(batch, &keys, EVENTS)
+                .into_iter()
+                .for_each(|(_, pane)| lock(&self.trace).add(true, pane));
         }
     }
 }

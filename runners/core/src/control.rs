@@ -95,7 +95,9 @@ impl ControlHandle {
         let outcome = self.request_savepoint(Some(location.into()));
         async {
             outcome.await.unwrap_or_else(|_| {
-                Err(Error::failed("the job ended or failed before the savepoint was taken"))
+                Err(Error::failed(
+                    "the job ended or failed before the savepoint was taken",
+                ))
             })
         }
     }
@@ -161,7 +163,11 @@ impl ControlHandle {
 
     /// Blocks until the bell has rung, or for `limit`.
     pub fn wait(&self, limit: Duration) {
-        let waited = self.0.bell.1.wait_timeout_while(lock(&self.0.bell.0), limit, |rung| !*rung);
+        let waited = self
+            .0
+            .bell
+            .1
+            .wait_timeout_while(lock(&self.0.bell.0), limit, |rung| !*rung);
         *waited.unwrap_or_else(PoisonError::into_inner).0 = false;
     }
 }

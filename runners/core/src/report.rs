@@ -8,8 +8,8 @@ use panewise_sdk::StepLabel;
 use panewise_sdk::graph::StepBody;
 use panewise_sdk::metrics::Reading;
 
-use crate::plan::Plan;
 use crate::metrics::{CheckpointReport, Counts, Finding};
+use crate::plan::Plan;
 use crate::status::Ending;
 
 /// The counts of a job. Those of one that has resumed include the runs before.
@@ -97,7 +97,11 @@ impl Report {
                 premature,
                 discarded_timers,
             } = totals.of(index);
-            report.read += if matches!(step.body, StepBody::Source(_)) { emitted } else { 0 };
+            report.read += if matches!(step.body, StepBody::Source(_)) {
+                emitted
+            } else {
+                0
+            };
             if step.sink().is_some_and(|sink| !sink.discards) && !step.takes_rejects {
                 report.written += received.saturating_sub(rejected);
             }
@@ -124,8 +128,14 @@ impl Report {
 
     /// Its totals in one line.
     pub fn summary(&self) -> String {
-        let [read, written, late, dropped, rejected] =
-            [self.read, self.written, self.late(), self.dropped(), self.rejected()].map(grouped);
+        let [read, written, late, dropped, rejected] = [
+            self.read,
+            self.written,
+            self.late(),
+            self.dropped(),
+            self.rejected(),
+        ]
+        .map(grouped);
         format!("read {read}, wrote {written}, late {late}, dropped {dropped}, rejected {rejected}")
     }
 

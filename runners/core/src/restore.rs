@@ -5,11 +5,11 @@ use panewise_sdk::graph::{Step, StepBody};
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, ErrorKind, Result};
 
-use crate::sinks::Sinks;
 use crate::checkpoint::finished;
 use crate::checkpoint::manifest::{Manifest, StepState};
 use crate::checkpoint::matching::{MatchedState, start_empty};
 use crate::plan::Plan;
+use crate::sinks::Sinks;
 use crate::stage::Stage;
 
 /// State that the program cannot take over is a refusal. Other errors say for themselves what to do.
@@ -75,10 +75,17 @@ pub fn restore_stage(
 ) -> Result<()> {
     let (layout, steps) = (&plan.stages[stage], plan.graph.steps());
     let explain = |error: Error, step: usize| {
-        if error.kind() == ErrorKind::Undecodable { unfit(error, &steps[step]) } else { error }
+        if error.kind() == ErrorKind::Undecodable {
+            unfit(error, &steps[step])
+        } else {
+            error
+        }
     };
-    for (position, node) in
-        layout.nodes.iter().enumerate().filter(|(_, node)| matched.steps[node.step].holds_state())
+    for (position, node) in layout
+        .nodes
+        .iter()
+        .enumerate()
+        .filter(|(_, node)| matched.steps[node.step].holds_state())
     {
         // A step after a flatten is in several stages.
         let is_first = plan.stages[..stage]
@@ -95,15 +102,28 @@ pub fn restore_stage(
             replay: &|groups, visit| {
                 let is_vouched = matched.vouched.contains(&steps[node.step].label.name);
                 replay(state, groups, &mut |record| {
-                    visit(if is_vouched { record.dropping_unknown_fields() } else { record })
+                    visit(if is_vouched {
+                        record.dropping_unknown_fields()
+                    } else {
+                        record
+                    })
                 })
             },
         };
-        instance.restore(position, &saved).map_err(|error| explain(error, node.step))?;
+        instance
+            .restore(position, &saved)
+            .map_err(|error| explain(error, node.step))?;
     }
     let root = layout.nodes[0].step;
-    let depends =
-        |step: usize| matched.steps[step].holds_state() && !matched.vouched.contains(&steps[step].label.name);
-    let samples = if index == 0 { &matched.steps[root].samples[..] } else { &[] };
-    instance.inherit_samples(plan, stage, attempt, samples, depends).map_err(|error| explain(error, root))
+    let depends = |step: usize| {
+        matched.steps[step].holds_state() && !matched.vouched.contains(&steps[step].label.name)
+    };
+    let samples = if index == 0 {
+        &matched.steps[root].samples[..]
+    } else {
+        &[]
+    };
+    instance
+        .inherit_samples(plan, stage, attempt, samples, depends)
+        .map_err(|error| explain(error, root))
 }

@@ -64,7 +64,9 @@ pub trait Runner: Send + Sync {
     /// Runs every task of one attempt in this process, until all are done. A task reports its own failure
     /// to the job, which then stops the other tasks.
     fn run(&self, _execution: Execution) -> Result<()> {
-        Err(Error::failed("the runner implements neither `run` nor `run_job`"))
+        Err(Error::failed(
+            "the runner implements neither `run` nor `run_job`",
+        ))
     }
 
     /// Runs a job to its end, on a thread of its own, and obeys the job's [`ControlHandle`]. By default
@@ -86,12 +88,19 @@ pub trait Runner: Send + Sync {
 
     /// Returns how operators should behave under this runner.
     fn tuning(&self, options: &RunOptions) -> Tuning {
-        Tuning { batch_size: options.batch_size, linger: Duration::ZERO, checked: false, repeatable: false }
+        Tuning {
+            batch_size: options.batch_size,
+            linger: Duration::ZERO,
+            checked: false,
+            repeatable: false,
+        }
     }
 
     /// Returns the parallelism to use if none is given.
     fn default_parallelism(&self) -> usize {
-        thread::available_parallelism().map_or(1, NonZero::get).min(KEY_GROUPS)
+        thread::available_parallelism()
+            .map_or(1, NonZero::get)
+            .min(KEY_GROUPS)
     }
 
     /// Fails if the runner cannot run a plan. It is called before any input is read.
@@ -102,18 +111,23 @@ pub trait Runner: Send + Sync {
 
 /// Returns the runner with this name, built from the options that were given for it.
 fn find(name: &str, options: &RunOptions) -> Result<Arc<dyn Runner>> {
-    let error = match serde_json::from_value::<Box<dyn Runner>>(options.runner_options.tagged(name)) {
+    let error = match serde_json::from_value::<Box<dyn Runner>>(options.runner_options.tagged(name))
+    {
         Ok(runner) => return Ok(runner.into()),
         Err(error) => error.to_string(),
     };
     // Only typetag knows the registered names, and it lists them in its error.
     Err(match error.rsplit_once(", expected ") {
-        Some((_, names)) if error.starts_with("unknown variant") => {
-            Error::refused("invalid_option", format_args!("there is no runner `{name}`"))
-                .help(format_args!("give --runner {names}"))
-        }
-        _ => Error::refused("invalid_option", format_args!("the runner `{name}` has an invalid option"))
-            .help(error),
+        Some((_, names)) if error.starts_with("unknown variant") => Error::refused(
+            "invalid_option",
+            format_args!("there is no runner `{name}`"),
+        )
+        .help(format_args!("give --runner {names}")),
+        _ => Error::refused(
+            "invalid_option",
+            format_args!("the runner `{name}` has an invalid option"),
+        )
+        .help(error),
     })
 }
 
@@ -141,13 +155,26 @@ impl PlannedJob {
         let placement = options.placement()?;
         options.validate(placement.is_durable(options))?;
         let graph = pipeline.graph()?;
-        let default_runner = if graph.is_bounded() { "microbatch" } else { "streaming" };
+        let default_runner = if graph.is_bounded() {
+            "microbatch"
+        } else {
+            "streaming"
+        };
         let runner = find(options.runner.as_deref().unwrap_or(default_runner), options)?;
-        let parallelism = options.parallelism.unwrap_or_else(|| runner.default_parallelism());
+        let parallelism = options
+            .parallelism
+            .unwrap_or_else(|| runner.default_parallelism());
         // A cluster asks the sources for their splits itself, since they may be out of reach from here.
         let unknown_readers = BTreeMap::new();
         let readers = placement.is_cluster().then_some(&unknown_readers);
-        let plan = Plan::new(graph, parallelism, runner.tuning(options), options, placement, readers)?;
+        let plan = Plan::new(
+            graph,
+            parallelism,
+            runner.tuning(options),
+            options,
+            placement,
+            readers,
+        )?;
         runner.check(&plan)?;
         Ok(Self { plan, runner })
     }
@@ -173,7 +200,10 @@ pub struct JobContext {
 impl JobContext {
     /// Coordinates the job in this process.
     fn coordinate(&self) -> Result<Ending> {
-        let host = LocalHost { job: self, environment: LocalEnvironment::default() };
+        let host = LocalHost {
+            job: self,
+            environment: LocalEnvironment::default(),
+        };
         coordinator::run(&self.plan, &self.control, &host)
     }
 }
@@ -216,7 +246,10 @@ impl Host for LocalHost<'_> {
             clock: Clock::Machine(self.job.io_runtime.clone()),
         };
         let run = move || signals.runner_returned(Error::catch(|| runner.run(execution)));
-        thread::Builder::new().name("panewise-runner".into()).spawn(run).map_err(cannot_start)?;
+        thread::Builder::new()
+            .name("panewise-runner".into())
+            .spawn(run)
+            .map_err(cannot_start)?;
         Ok(())
     }
 
@@ -252,6 +285,11 @@ impl Execution {
 
     /// The tasks of each stage, connected by their queues. Every stage comes after those that feed it.
     pub fn into_tasks(self) -> Result<Vec<Vec<Task>>> {
-        Ok(task::connect(&self.plan, self.stages, &self.signals, &self.clock))
+        Ok(task::connect(
+            &self.plan,
+            self.stages,
+            &self.signals,
+            &self.clock,
+        ))
     }
 }

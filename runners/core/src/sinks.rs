@@ -55,7 +55,11 @@ impl Sinks<'_> {
                     self.call(index, state, checkpoint.is_last(), Publish::commit)?;
                 }
             }
-            Action::SweepSinks { checkpoint, steps, is_last } => {
+            Action::SweepSinks {
+                checkpoint,
+                steps,
+                is_last,
+            } => {
                 for &index in steps {
                     self.call(index, &checkpoint.steps[index], *is_last, Publish::sweep)?;
                 }
@@ -74,11 +78,18 @@ impl Sinks<'_> {
         method: impl FnOnce(&(dyn Publish + 'static), &Epoch<'_>) -> Result<()>,
     ) -> Result<()> {
         let step = &self.plan.graph.steps()[index];
-        let StepBody::Sink(_, sink) = &step.body else { return Ok(()) };
-        if self.attempt.remote.is_some() && step.sink().is_some_and(|sink| sink.reach != Reach::Anywhere) {
+        let StepBody::Sink(_, sink) = &step.body else {
+            return Ok(());
+        };
+        if self.attempt.remote.is_some()
+            && step
+                .sink()
+                .is_some_and(|sink| sink.reach != Reach::Anywhere)
+        {
             return Ok(());
         }
-        let mut attempt = rejects::attempt_for(&self.plan.graph, index, self.plan.tuning, self.attempt);
+        let mut attempt =
+            rejects::attempt_for(&self.plan.graph, index, self.plan.tuning, self.attempt);
         if let Some(write_rejects) = attempt.rejects.take() {
             let counters = self.plan.metrics.lock().commit_counters(index);
             attempt.rejects = Some(Arc::new(move |rejects| {
@@ -86,7 +97,12 @@ impl Sinks<'_> {
                 write_rejects(rejects)
             }));
         }
-        let epoch = Epoch { attempt: &attempt, receipts: &state.receipts, items: &state.items, is_last };
+        let epoch = Epoch {
+            attempt: &attempt,
+            receipts: &state.receipts,
+            items: &state.items,
+            is_last,
+        };
         Error::catch(|| method(&**sink, &epoch)).map_err(|error| error.in_step(&step.label))
     }
 
@@ -101,8 +117,11 @@ impl Sinks<'_> {
     fn check_sole_writer(&self, published_at_start: &[u64]) -> Result<()> {
         let published_now = published(self.plan, &*self.attempt.disk)?;
         for sink in self.plan.promises() {
-            if sink.aim == Guarantee::ExactlyOnce && published_now[sink.index] > published_at_start[sink.index] {
-                let cause = "another job has published output in the same place since this one started";
+            if sink.aim == Guarantee::ExactlyOnce
+                && published_now[sink.index] > published_at_start[sink.index]
+            {
+                let cause =
+                    "another job has published output in the same place since this one started";
                 return Err(Error::refused("output_ahead", cause)
                     .help("give each job a place of its own, and each copy of one job the same --checkpoint-dir")
                     .in_step(&sink.step));
@@ -120,9 +139,17 @@ impl Sinks<'_> {
     }
 
     /// Fails if output has vanished that a restored checkpoint takes to be committed.
-    pub(crate) fn check_committed_output(&self, manifest: &Manifest, steps: &[StepState]) -> Result<()> {
+    pub(crate) fn check_committed_output(
+        &self,
+        manifest: &Manifest,
+        steps: &[StepState],
+    ) -> Result<()> {
         for (index, (state, now)) in steps.iter().zip(identity::of(&self.plan.graph)).enumerate() {
-            let is_same_output = state.identity.as_ref().zip(now).is_some_and(|(then, now)| then.look == now.look);
+            let is_same_output = state
+                .identity
+                .as_ref()
+                .zip(now)
+                .is_some_and(|(then, now)| then.look == now.look);
             if !is_same_output || state.counts.received == state.counts.rejected {
                 continue;
             }
@@ -146,8 +173,14 @@ impl Sinks<'_> {
             if let StepBody::Sink(_, sink) = &step.body
                 && let Some(state) = savepoint.steps.get_mut(&step.label.name)
             {
-                let epoch = Epoch { attempt: self.attempt, receipts: &[], items: &state.items, is_last };
-                state.items = Error::catch(|| sink.detach(&epoch)).map_err(|error| error.in_step(&step.label))?;
+                let epoch = Epoch {
+                    attempt: self.attempt,
+                    receipts: &[],
+                    items: &state.items,
+                    is_last,
+                };
+                state.items = Error::catch(|| sink.detach(&epoch))
+                    .map_err(|error| error.in_step(&step.label))?;
             }
         }
         Ok(())
@@ -157,7 +190,9 @@ impl Sinks<'_> {
 /// Returns, for each step, the latest checkpoint whose output the step has made visible, or 0.
 pub fn published(plan: &Plan, disk: &dyn Disk) -> Result<Vec<u64>> {
     let steps = plan.graph.steps().iter().map(|step| match &step.body {
-        StepBody::Sink(_, sink) => Error::catch(|| sink.published(disk)).map_err(|error| error.in_step(&step.label)),
+        StepBody::Sink(_, sink) => {
+            Error::catch(|| sink.published(disk)).map_err(|error| error.in_step(&step.label))
+        }
         _ => Ok(0),
     });
     steps.collect()
@@ -174,7 +209,10 @@ pub fn check_not_behind(plan: &Plan, manifest: &Manifest, published: &[u64]) -> 
         // Without checkpoints, only a source that is read from its start again can repeat anything.
         let cannot_repeat = !plan.is_durable() && sink.guarantee == Some(Guarantee::AtMostOnce);
         let published = published[sink.index];
-        if sink.aim == Guarantee::AtLeastOnce || cannot_repeat || published <= manifest.id.max(manifest.taken) {
+        if sink.aim == Guarantee::AtLeastOnce
+            || cannot_repeat
+            || published <= manifest.id.max(manifest.taken)
+        {
             continue;
         }
         let cause = match manifest.taken {

@@ -95,7 +95,9 @@ impl SharedStatus {
     /// Waits until the job runs or has ended, and returns that status.
     pub(crate) async fn started(&self) -> JobStatus {
         let mut statuses = self.0.subscribe();
-        _ = statuses.wait_for(|status| !matches!(status, JobStatus::Starting | JobStatus::Restarting)).await;
+        _ = statuses
+            .wait_for(|status| !matches!(status, JobStatus::Starting | JobStatus::Restarting))
+            .await;
         self.get()
     }
 }

@@ -39,7 +39,10 @@ static MANIFEST: LazyLock<Option<WorkerManifest>> = LazyLock::new(|| {
     if std::env::var(PARENT_VARIABLE).ok()? != parent_id()?.to_string() {
         return None;
     }
-    match std::fs::read(path).ok().and_then(|bytes| Encoded(bytes).decode().ok()) {
+    match std::fs::read(path)
+        .ok()
+        .and_then(|bytes| Encoded(bytes).decode().ok())
+    {
         Some(manifest) => Some(manifest),
         // A worker must not take itself for the submitting program.
         None => std::process::exit(1),
@@ -68,8 +71,12 @@ pub fn worker_payload() -> Option<&'static [u8]> {
 
 /// Fails if this worker has built another pipeline than the submitting program did.
 pub fn check_same_pipeline(plan: &Plan) -> Result<()> {
-    if MANIFEST.as_ref().is_some_and(|manifest| manifest.fingerprint != fingerprint(plan)) {
-        let cause = "on the cluster, the program builds another pipeline than it did when it was submitted";
+    if MANIFEST
+        .as_ref()
+        .is_some_and(|manifest| manifest.fingerprint != fingerprint(plan))
+    {
+        let cause =
+            "on the cluster, the program builds another pipeline than it did when it was submitted";
         return Err(Error::refused("plan_mismatch", cause).help(
             "let the pipeline depend on the arguments alone, and build any binary for the cluster from the same source",
         ));
@@ -78,7 +85,11 @@ pub fn check_same_pipeline(plan: &Plan) -> Result<()> {
 }
 
 fn fingerprint(plan: &Plan) -> u64 {
-    xxh3_64(serde_json::json!(plan.graph.describe()).to_string().as_bytes())
+    xxh3_64(
+        serde_json::json!(plan.graph.describe())
+            .to_string()
+            .as_bytes(),
+    )
 }
 
 /// What this process does with a job that the program has reached.
@@ -98,15 +109,22 @@ pub(crate) fn role_in(plan: &Plan) -> Result<Role> {
         // A worker must not repeat a local job's output. A job that only collects is run again, since
         // the worker's own pipeline may depend on the result.
         let mut sinks = plan.graph.steps().iter().filter_map(Step::sink);
-        let writes = sinks.any(|sink| !sink.discards && matches!(sink.reach, Reach::Anywhere | Reach::Console));
+        let writes = sinks
+            .any(|sink| !sink.discards && matches!(sink.reach, Reach::Anywhere | Reach::Console));
         if MANIFEST.is_some() && (writes || plan.is_durable()) {
             return Ok(Role::Skip);
         }
-        return Ok(Role::Run { worker_manifest: Vec::new() });
+        return Ok(Role::Run {
+            worker_manifest: Vec::new(),
+        });
     }
     let ordinal = CLUSTER_JOBS.fetch_add(1, SeqCst);
     if let Some(manifest) = &*MANIFEST {
-        return Ok(if manifest.ordinal == ordinal { Role::Work } else { Role::Skip });
+        return Ok(if manifest.ordinal == ordinal {
+            Role::Work
+        } else {
+            Role::Skip
+        });
     }
     let workers = &plan.options.workers;
     let is_workers_first_job = workers.arguments.is_some() || workers.payload.is_some();
@@ -115,5 +133,7 @@ pub(crate) fn role_in(plan: &Plan) -> Result<Role> {
         fingerprint: fingerprint(plan),
         payload: Encoded(workers.payload.clone().unwrap_or_default()),
     };
-    Ok(Role::Run { worker_manifest: Encoded::new(&manifest)?.0 })
+    Ok(Role::Run {
+        worker_manifest: Encoded::new(&manifest)?.0,
+    })
 }

@@ -34,11 +34,18 @@ const STALE: Duration = Duration::from_secs(4);
 const SLOW_START: Duration = Duration::from_secs(15);
 
 fn has_ended(state: &Value) -> bool {
-    ["FINISHED", "FAILED", "CANCELED"].iter().any(|ended| state == ended)
+    ["FINISHED", "FAILED", "CANCELED"]
+        .iter()
+        .any(|ended| state == ended)
 }
 
 pub(crate) fn submit(flink: &Flink, context: &JobContext) -> Result<Ending> {
-    let JobContext { plan, control, notify, .. } = context;
+    let JobContext {
+        plan,
+        control,
+        notify,
+        ..
+    } = context;
     let began = Instant::now();
     let options = plan.options();
     let settings = Settings::new(flink, options)?;
@@ -49,18 +56,27 @@ pub(crate) fn submit(flink: &Flink, context: &JobContext) -> Result<Ending> {
     };
     if let Some(path) = &flink.jar {
         jar::write(&pack()?, path)?;
-        notify(&format!("wrote {0}: start it with `flink run {0}`", path.display()));
+        notify(&format!(
+            "wrote {0}: start it with `flink run {0}`",
+            path.display()
+        ));
         return Ok(Ending::Detached);
     }
     let rest = Rest::new(flink.url.as_deref().unwrap_or_default())?;
     let jobs = rest.call("GET", "/jobs/overview")?;
     let own = settings.roots.first().map(|place| format!(" in {place}"));
     let is_copy = |job: &&Value| {
-        job["name"].as_str().zip(own.as_ref()).is_some_and(|(name, own)| name.ends_with(own))
+        job["name"]
+            .as_str()
+            .zip(own.as_ref())
+            .is_some_and(|(name, own)| name.ends_with(own))
             && !has_ended(&job["state"])
     };
     if let Some(copy) = jobs["jobs"].as_array().into_iter().flatten().find(is_copy) {
-        let cause = format!("the job {} is running there with the same --checkpoint-dir", copy["jid"]);
+        let cause = format!(
+            "the job {} is running there with the same --checkpoint-dir",
+            copy["jid"]
+        );
         return Err(Error::new(ErrorKind::Superseded, cause)
             .help("stop it first, or give each job a place of its own"));
     }
@@ -72,7 +88,9 @@ pub(crate) fn submit(flink: &Flink, context: &JobContext) -> Result<Ending> {
     };
     notify(&format!("submitted the job {job} to {}", rest.address()));
     if options.checkpoints.checkpoint_dir.is_some() {
-        plan.promises().iter().for_each(|promise| notify(&promise.to_string()));
+        plan.promises()
+            .iter()
+            .for_each(|promise| notify(&promise.to_string()));
     }
     if flink.detach {
         return Ok(Ending::Detached);
@@ -80,7 +98,10 @@ pub(crate) fn submit(flink: &Flink, context: &JobContext) -> Result<Ending> {
 
     let client = Client::new(plan.clone(), control.clone(), notify);
     let (parcels, inbox) = sync_channel(1);
-    let own = Letter { is_from_program: true, ..Letter::default() };
+    let own = Letter {
+        is_from_program: true,
+        ..Letter::default()
+    };
     let (leader, saving) = (Letter::default(), Vec::new());
     let mut follower = Follower {
         plan,
@@ -103,14 +124,27 @@ pub(crate) fn submit(flink: &Flink, context: &JobContext) -> Result<Ending> {
         let client = &client;
         let writer = scope.spawn(move || {
             let (mut stream, mut leader) = (Vec::new(), 0);
-            inbox.into_iter().try_for_each(|Letter { sign, content, .. }| {
-                stream.truncate(if std::mem::replace(&mut leader, sign) == sign { usize::MAX } else { 0 });
-                stream.extend(content);
-                take_events(&mut stream)?.into_iter().try_for_each(|news| client.send(news))
-            })
+            inbox
+                .into_iter()
+                .try_for_each(|Letter { sign, content, .. }| {
+                    stream.truncate(if std::mem::replace(&mut leader, sign) == sign {
+                        usize::MAX
+                    } else {
+                        0
+                    });
+                    stream.extend(content);
+                    take_events(&mut stream)?
+                        .into_iter()
+                        .try_for_each(|news| client.send(news))
+                })
         });
         let followed = follower.follow(parcels, || writer.is_finished());
-        (followed, writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        (
+            followed,
+            writer
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+        )
     });
     match written.and(followed) {
         Err(error) if error.kind() == ErrorKind::OutputClosed && plan.promises().len() == 1 => {
@@ -167,16 +201,30 @@ impl Follower<'_> {
         loop {
             if is_lost() || self.control.is_halted() {
                 self.cancel();
-                return if is_lost() { Ok(()) } else { self.plan.halted().map(drop) };
+                return if is_lost() {
+                    Ok(())
+                } else {
+                    self.plan.halted().map(drop)
+                };
             }
             let exchanged = self.exchange(&parcels);
-            heard = if exchanged.is_ok() && self.leader.sign != 0 { Instant::now() } else { heard };
+            heard = if exchanged.is_ok() && self.leader.sign != 0 {
+                Instant::now()
+            } else {
+                heard
+            };
             self.silence = heard.elapsed();
-            pause = if matches!(exchanged, Ok(true)) { POLLS[0] } else { POLLS[1].min(pause * 2) };
+            pause = if matches!(exchanged, Ok(true)) {
+                POLLS[0]
+            } else {
+                POLLS[1].min(pause * 2)
+            };
             if exchanged.is_err() || looked.elapsed() > LOOKS || !self.saving.is_empty() {
                 looked = Instant::now();
                 match self.rest.call("GET", &self.path("/status")) {
-                    Ok(status) if has_ended(&status["status"]) => return self.end(&status["status"]),
+                    Ok(status) if has_ended(&status["status"]) => {
+                        return self.end(&status["status"]);
+                    }
                     Ok(status) => {
                         reached = looked;
                         if status["status"] == "RESTARTING" {
@@ -184,7 +232,8 @@ impl Follower<'_> {
                         }
                     }
                     Err(error) if reached.elapsed() > OUTAGE => {
-                        return Err(error.context(format_args!("the job {} may still be running", self.job)));
+                        return Err(error
+                            .context(format_args!("the job {} may still be running", self.job)));
                     }
                     Err(_) if self.control.status() == JobStatus::Running => {
                         self.is_cut_off = true;
@@ -201,8 +250,10 @@ impl Follower<'_> {
             }
             if is_slow && self.leader.sign == 0 && self.control.is_stopping() {
                 self.cancel();
-                return Err(Error::failed("the job has been cancelled before it started")
-                    .help("free some slots, or lower --parallelism"));
+                return Err(
+                    Error::failed("the job has been cancelled before it started")
+                        .help("free some slots, or lower --parallelism"),
+                );
             }
             self.save().inspect_err(|_| self.cancel())?;
             self.control.wait(pause);
@@ -211,10 +262,11 @@ impl Follower<'_> {
 
     /// Returns whether there was news.
     fn exchange(&mut self, parcels: &SyncSender<Letter>) -> Result<bool> {
-        self.own.flags =
-            (CLOSE * u8::from(self.control.is_stopping())) | (DRAIN * u8::from(self.control.is_draining()));
+        self.own.flags = (CLOSE * u8::from(self.control.is_stopping()))
+            | (DRAIN * u8::from(self.control.is_draining()));
         self.own.sign += 1;
-        let letter = Letter::read(&self.rest.exchange(&self.job, &self.own.write())?).unwrap_or_default();
+        let letter =
+            Letter::read(&self.rest.exchange(&self.job, &self.own.write())?).unwrap_or_default();
         if letter.sign != 0 && self.leader.sign == 0 {
             self.plan.metrics().lock().start_up = self.began.elapsed();
         } else if letter.sign != 0 && letter.sign != self.leader.sign {
@@ -228,10 +280,15 @@ impl Follower<'_> {
             if std::mem::take(&mut self.is_cut_off) && letter.sign == self.leader.sign {
                 self.control.set_status(JobStatus::Running);
             }
-            self.leader = Letter { content: Vec::new(), ..letter };
+            self.leader = Letter {
+                content: Vec::new(),
+                ..letter
+            };
         }
         let parcel = letter.parcel;
-        if letter.content.is_empty() || matches!(parcels.try_send(letter), Err(TrySendError::Full(_))) {
+        if letter.content.is_empty()
+            || matches!(parcels.try_send(letter), Err(TrySendError::Full(_)))
+        {
             return Ok(false);
         }
         self.own.parcel = parcel;
@@ -242,7 +299,10 @@ impl Follower<'_> {
     fn last_failure(&mut self) -> Error {
         let began = Instant::now();
         loop {
-            let history = match self.rest.call("GET", &self.path("/exceptions?maxExceptions=1")) {
+            let history = match self
+                .rest
+                .call("GET", &self.path("/exceptions?maxExceptions=1"))
+            {
                 Ok(history) => history,
                 Err(error) => return error,
             };
@@ -261,9 +321,12 @@ impl Follower<'_> {
 
     fn explain_slow_start(&self) {
         let overview = self.rest.call("GET", "/overview").unwrap_or_default();
-        let slots = overview["slots-available"].as_u64().zip(overview["slots-total"].as_u64());
-        let slots = slots
-            .map_or(String::new(), |(free, all)| format!(", and {free} of the cluster's {all} are free"));
+        let slots = overview["slots-available"]
+            .as_u64()
+            .zip(overview["slots-total"].as_u64());
+        let slots = slots.map_or(String::new(), |(free, all)| {
+            format!(", and {free} of the cluster's {all} are free")
+        });
         (self.notify)(&format!(
             "the job has not started yet: it needs as many slots as its parallelism{slots}"
         ));
@@ -292,9 +355,17 @@ impl Follower<'_> {
         }
         let number = |answer: Value| answer["request-id"].as_str().unwrap_or_default().to_owned();
         for request in self.control.take_savepoint_requests() {
-            let target = request.location.as_deref().or(self.settings.savepoints.as_deref()).map(place);
-            let ask =
-                |target| self.rest.post(&self.path("/savepoints"), &json!({ "target-directory": target }));
+            let target = request
+                .location
+                .as_deref()
+                .or(self.settings.savepoints.as_deref())
+                .map(place);
+            let ask = |target| {
+                self.rest.post(
+                    &self.path("/savepoints"),
+                    &json!({ "target-directory": target }),
+                )
+            };
             match target.transpose().and_then(ask) {
                 Ok(answer) => self.saving.push((number(answer), Some(request))),
                 Err(error) => self.reply(request, Err(error)),
@@ -304,8 +375,10 @@ impl Follower<'_> {
             && self.saving.is_empty()
             && !std::mem::replace(&mut self.is_stopping, true)
         {
-            match self.rest.post(&self.path("/stop"), &json!({ "targetDirectory": self.settings.savepoints }))
-            {
+            match self.rest.post(
+                &self.path("/stop"),
+                &json!({ "targetDirectory": self.settings.savepoints }),
+            ) {
                 Ok(answer) => self.saving.push((number(answer), None)),
                 Err(error) => return Err(not_stopped(error)),
             }
@@ -321,8 +394,10 @@ impl Follower<'_> {
 
     fn collect_savepoints(&mut self) -> Result<()> {
         for (number, request) in std::mem::take(&mut self.saving) {
-            let answer =
-                self.rest.call("GET", &self.path(&format!("/savepoints/{number}"))).unwrap_or_default();
+            let answer = self
+                .rest
+                .call("GET", &self.path(&format!("/savepoints/{number}")))
+                .unwrap_or_default();
             let (location, trace) = (
                 answer["operation"]["location"].as_str(),
                 &answer["operation"]["failure-cause"]["stack-trace"],
@@ -345,7 +420,9 @@ impl Follower<'_> {
                 (None, Some(error), Some(request)) => self.reply(request, Err(error)),
                 // The job is ending by itself or restarting, so the stop is tried again.
                 (None, Some(_), None)
-                    if trace.as_str().is_some_and(|trace| trace.contains("Not all required tasks")) =>
+                    if trace
+                        .as_str()
+                        .is_some_and(|trace| trace.contains("Not all required tasks")) =>
                 {
                     self.is_stopping = false;
                 }

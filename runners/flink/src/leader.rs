@@ -21,14 +21,38 @@ const TICK: Duration = Duration::from_millis(50);
 pub(crate) fn run(plan: Arc<Plan>, host: &HostSender, frames: HostReceiver) -> Result<()> {
     let environment = Arc::new(LocalEnvironment::default());
     let is_attached = plan.placement() == Placement::Cluster(Submission::Attached);
-    let relay = Courier::start(environment.token(), is_attached, host.clone(), frames.control)?;
-    let HostFrame::Restore { request, checkpoint, state } = frames.data.recv().map_err(host_gone)? else {
+    let relay = Courier::start(
+        environment.token(),
+        is_attached,
+        host.clone(),
+        frames.control,
+    )?;
+    let HostFrame::Restore {
+        request,
+        checkpoint,
+        state,
+    } = frames.data.recv().map_err(host_gone)?
+    else {
         return Err(unexpected_frame());
     };
-    let restored = (checkpoint > 0).then_some(EngineCheckpoint { id: checkpoint, leader_state: &state });
-    let leader = Leader::start(plan, environment, Arc::new(host.clone()), Arc::new(relay.clone()), restored)?;
+    let restored = (checkpoint > 0).then_some(EngineCheckpoint {
+        id: checkpoint,
+        leader_state: &state,
+    });
+    let leader = Leader::start(
+        plan,
+        environment,
+        Arc::new(host.clone()),
+        Arc::new(relay.clone()),
+        restored,
+    )?;
     drop(state);
-    let mut driver = Driver { leader, host, relay, has_sent_finish: false };
+    let mut driver = Driver {
+        leader,
+        host,
+        relay,
+        has_sent_finish: false,
+    };
     driver.answer(request, &[])?;
     loop {
         match frames.data.recv_timeout(TICK) {
@@ -56,11 +80,18 @@ impl Driver<'_> {
                 self.leader.receive(record)?;
                 self.pass_on_requests()
             }
-            HostFrame::Barrier { request, checkpoint, is_savepoint } => {
+            HostFrame::Barrier {
+                request,
+                checkpoint,
+                is_savepoint,
+            } => {
                 let state = self.leader.snapshot(checkpoint, is_savepoint)?;
                 self.answer(request, &state)
             }
-            HostFrame::Stored { request, checkpoint } => {
+            HostFrame::Stored {
+                request,
+                checkpoint,
+            } => {
                 self.leader.checkpoint_stored(checkpoint)?;
                 self.answer(request, if self.leader.has_ended() { &[1] } else { &[] })
             }

@@ -68,10 +68,14 @@ impl Flink {
     pub(crate) fn check_destination(&self, options: &RunOptions) -> Result<()> {
         let invalid = |cause, help| Err(Error::refused("invalid_option", cause).help(help));
         match (&self.url, &self.jar) {
-            (None, None) if options.explain.is_none() => {
-                invalid("--runner flink has no cluster", "give --flink-url URL, or --flink-jar FILE")
-            }
-            (Some(_), Some(_)) => invalid("--flink-jar submits nothing to --flink-url", "give only one of them"),
+            (None, None) if options.explain.is_none() => invalid(
+                "--runner flink has no cluster",
+                "give --flink-url URL, or --flink-jar FILE",
+            ),
+            (Some(_), Some(_)) => invalid(
+                "--flink-jar submits nothing to --flink-url",
+                "give only one of them",
+            ),
             _ => Ok(()),
         }
     }

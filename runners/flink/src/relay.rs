@@ -46,7 +46,12 @@ impl Courier {
         outlet: HostSender,
         answers: Receiver<HostFrame>,
     ) -> Result<Self> {
-        let desk = Desk { stream: VecDeque::new(), own: 0, wishes: 0, heard: is_followed.then(Instant::now) };
+        let desk = Desk {
+            stream: VecDeque::new(),
+            own: 0,
+            wishes: 0,
+            heard: is_followed.then(Instant::now),
+        };
         let courier = Self(Arc::new((desk.into(), Condvar::new())));
         let own = courier.clone();
         thread::Builder::new()
@@ -60,8 +65,11 @@ impl Courier {
     }
 
     fn go(&self, token: u32, outlet: &HostSender, answers: &Receiver<HostFrame>) -> Result<()> {
-        let mut letter =
-            Letter { parcel: u64::from(token) << 32, sign: u64::from(token) + 1, ..Letter::default() };
+        let mut letter = Letter {
+            parcel: u64::from(token) << 32,
+            sign: u64::from(token) + 1,
+            ..Letter::default()
+        };
         let (mut pause, mut sign) = (POLLS[0], 0);
         loop {
             let desk = self.desk();
@@ -78,8 +86,7 @@ impl Courier {
                 let HostFrame::RelayAnswer(bytes) = answers.recv().map_err(host_gone)? else {
                     return Err(unexpected_frame());
                 };
-                answer = Letter::read(&bytes)
-                    .filter(|answer| answer.is_from_program);
+                answer = Letter::read(&bytes).filter(|answer| answer.is_from_program);
             }
             let mut desk = self.desk();
             if let Some(answer) = answer {
@@ -88,7 +95,8 @@ impl Courier {
                     desk.heard = Some(Instant::now());
                 }
                 if answer.parcel == letter.parcel {
-                    desk.stream.drain(..std::mem::take(&mut letter.content).len());
+                    desk.stream
+                        .drain(..std::mem::take(&mut letter.content).len());
                     self.0.1.notify_all();
                 }
             }
@@ -100,14 +108,17 @@ impl Courier {
         }
     }
 
-
     pub(crate) fn wishes(&self) -> u8 {
         self.desk().wishes
     }
 
     pub(crate) fn set(&self, flag: u8, is_set: bool) {
         let mut desk = self.desk();
-        desk.own = if is_set { desk.own | flag } else { desk.own & !flag };
+        desk.own = if is_set {
+            desk.own | flag
+        } else {
+            desk.own & !flag
+        };
         self.0.1.notify_all();
     }
 
@@ -115,7 +126,12 @@ impl Courier {
     fn wait_until(&self, left: usize) {
         let mut desk = self.desk();
         while desk.stream.len() > left && desk.is_followed() {
-            desk = self.0.1.wait_timeout(desk, POLLS[1]).unwrap_or_else(PoisonError::into_inner).0;
+            desk = self
+                .0
+                .1
+                .wait_timeout(desk, POLLS[1])
+                .unwrap_or_else(PoisonError::into_inner)
+                .0;
         }
     }
 }

@@ -5,9 +5,9 @@
 
 use std::time::Duration;
 
+use panewise_cluster::JobEvent;
 use panewise_sdk::Result;
 use panewise_sdk::checkpoint::Encoded;
-use panewise_cluster::JobEvent;
 
 /// After this much silence the submitting program is taken to have gone.
 pub(crate) const SILENCE: Duration = Duration::from_secs(60);
@@ -45,7 +45,13 @@ impl Letter {
         let (parcel, rest) = rest.split_first_chunk()?;
         let (sign, content) = rest.split_first_chunk()?;
         let [parcel, sign] = [*parcel, *sign].map(u64::from_be_bytes);
-        Some(Self { is_from_program: side == 1, flags, parcel, sign, content: content.into() })
+        Some(Self {
+            is_from_program: side == 1,
+            flags,
+            parcel,
+            sign,
+            content: content.into(),
+        })
     }
 }
 
@@ -62,7 +68,8 @@ pub(crate) fn take_events(stream: &mut Vec<u8>) -> Result<Vec<JobEvent>> {
     let mut rest = &stream[..];
     let mut events = Vec::new();
     while let Some((length, after_length)) = rest.split_first_chunk()
-        && let Some((event, after_event)) = after_length.split_at_checked(u64::from_be_bytes(*length) as usize)
+        && let Some((event, after_event)) =
+            after_length.split_at_checked(u64::from_be_bytes(*length) as usize)
     {
         events.push(Encoded(event.into()).decode()?);
         rest = after_event;

@@ -28,14 +28,23 @@ pub(crate) struct Rest {
 
 /// The error that one of Flink's stack traces stands for.
 pub(crate) fn failure(trace: &str) -> Error {
-    let message = |text: &'_ str| text.split("\n\tat ").next().unwrap_or_default().trim_end().to_owned();
+    let message = |text: &'_ str| {
+        text.split("\n\tat ")
+            .next()
+            .unwrap_or_default()
+            .trim_end()
+            .to_owned()
+    };
     let Some((_, own)) = trace.rsplit_once("panewise.flink.Failure: ") else {
         let cause = message(trace.rsplit("\nCaused by: ").next().unwrap_or_default());
-        return Error::failed(format_args!("Flink says: {cause}")).help("its web pages and logs have more");
+        return Error::failed(format_args!("Flink says: {cause}"))
+            .help("its web pages and logs have more");
     };
     let own = message(own);
     let (text, kind) = own.rsplit_once("\n  kind: ").unwrap_or((&own, ""));
-    let code = kind.strip_prefix("Refused(\"").and_then(|rest| rest.split('"').next());
+    let code = kind
+        .strip_prefix("Refused(\"")
+        .and_then(|rest| rest.split('"').next());
     let others = [
         ErrorKind::BadRecord,
         ErrorKind::TooLate,
@@ -43,18 +52,32 @@ pub(crate) fn failure(trace: &str) -> Error {
         ErrorKind::Undecodable,
         ErrorKind::Superseded,
     ];
-    let other = others.into_iter().find(|other| format!("{other:?}") == kind).unwrap_or(ErrorKind::Failed);
-    Error::new(code.map_or(other, |code| ErrorKind::Refused(code.to_owned().leak())), text)
+    let other = others
+        .into_iter()
+        .find(|other| format!("{other:?}") == kind)
+        .unwrap_or(ErrorKind::Failed);
+    Error::new(
+        code.map_or(other, |code| ErrorKind::Refused(code.to_owned().leak())),
+        text,
+    )
 }
 
 impl Rest {
     pub(crate) fn new(url: &str) -> Result<Self> {
         // The URL is not repeated, since it may hold a password.
         let invalid = |cause, help| Error::refused("invalid_option", cause).help(help);
-        let url = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-        let url =
-            url.ok_or_else(|| invalid("--flink-url is not a web address", "write it as http://HOST:8081"))?;
-        let config = Agent::config_builder().http_status_as_error(false).timeout_connect(Some(SHORT / 3));
+        let url = Url::parse(url)
+            .ok()
+            .filter(|url| ["http", "https"].contains(&url.scheme()));
+        let url = url.ok_or_else(|| {
+            invalid(
+                "--flink-url is not a web address",
+                "write it as http://HOST:8081",
+            )
+        })?;
+        let config = Agent::config_builder()
+            .http_status_as_error(false)
+            .timeout_connect(Some(SHORT / 3));
         #[cfg(feature = "tls")]
         let config = {
             use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
@@ -71,12 +94,19 @@ impl Rest {
                 "build with Panewise's feature `flink-tls`",
             ));
         }
-        Ok(Self { agent: config.build().into(), url })
+        Ok(Self {
+            agent: config.build().into(),
+            url,
+        })
     }
 
     /// The address without any password.
     pub(crate) fn address(&self) -> String {
-        format!("{}{}", self.url.origin().ascii_serialization(), self.url.path().trim_end_matches('/'))
+        format!(
+            "{}{}",
+            self.url.origin().ascii_serialization(),
+            self.url.path().trim_end_matches('/')
+        )
     }
 
     fn send(
@@ -91,9 +121,13 @@ impl Rest {
                 .help("check that --flink-url is the address of its web pages, and that web.submit.enable is not off")
         };
         let base = self.url[..url::Position::AfterPath].trim_end_matches('/');
-        let request =
-            Request::builder().method(method).uri(format!("{base}{path}")).header("Content-Type", kind);
-        let request = self.agent.configure_request(request.body(body).map_err(|error| unreachable(&error))?);
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("{base}{path}"))
+            .header("Content-Type", kind);
+        let request = self
+            .agent
+            .configure_request(request.body(body).map_err(|error| unreachable(&error))?);
         let mut response = self
             .agent
             .run(request.timeout_global(Some(limit)).build())
@@ -104,8 +138,12 @@ impl Rest {
             .limit(256 << 20)
             .read_to_vec()
             .map_err(|error| unreachable(&error))?;
-        let answer: Value = serde_json::from_slice(&bytes).map_err(|_| unreachable(&response.status()))?;
-        match answer["errors"].as_array().and_then(|errors| errors.last()?.as_str()) {
+        let answer: Value =
+            serde_json::from_slice(&bytes).map_err(|_| unreachable(&response.status()))?;
+        match answer["errors"]
+            .as_array()
+            .and_then(|errors| errors.last()?.as_str())
+        {
             _ if response.status().is_success() => Ok(answer),
             Some(trace) => Err(failure(trace)),
             None => Err(unreachable(&response.status())),
@@ -117,7 +155,12 @@ impl Rest {
     }
 
     pub(crate) fn post(&self, path: &str, body: &Value) -> Result<Value> {
-        self.send("POST", path, ("application/json", body.to_string().into()), SHORT)
+        self.send(
+            "POST",
+            path,
+            ("application/json", body.to_string().into()),
+            SHORT,
+        )
     }
 
     /// Runs a jar, and returns the job's id. The jar does not stay on the cluster.
@@ -125,7 +168,12 @@ impl Rest {
         let head = format!(
             "--{BOUNDARY}\r\nContent-Disposition: form-data; name=\"jarfile\"; filename=\"job.jar\"\r\n\r\n"
         );
-        let form = [head.into_bytes(), jar, format!("\r\n--{BOUNDARY}--\r\n").into()].concat();
+        let form = [
+            head.into_bytes(),
+            jar,
+            format!("\r\n--{BOUNDARY}--\r\n").into(),
+        ]
+        .concat();
         let stored = self.send(
             "POST",
             "/jars/upload",
@@ -134,9 +182,17 @@ impl Rest {
         )?;
         let jar = format!(
             "/jars/{}",
-            stored["filename"].as_str().and_then(|path| path.rsplit('/').next()).unwrap_or_default()
+            stored["filename"]
+                .as_str()
+                .and_then(|path| path.rsplit('/').next())
+                .unwrap_or_default()
         );
-        let job = self.send("POST", &format!("{jar}/run"), ("application/json", "{}".into()), LONGEST);
+        let job = self.send(
+            "POST",
+            &format!("{jar}/run"),
+            ("application/json", "{}".into()),
+            LONGEST,
+        );
         _ = self.call("DELETE", &jar);
         job?["jobid"]
             .as_str()
@@ -146,8 +202,8 @@ impl Rest {
 
     /// Leaves a letter at the job's post office, and returns the leader's.
     pub(crate) fn exchange(&self, job: &str, letter: &[u8]) -> Result<Vec<u8>> {
-        let letter =
-            BASE64_STANDARD.encode([LETTER, ARRAY, &(letter.len() as u32).to_be_bytes(), letter].concat());
+        let letter = BASE64_STANDARD
+            .encode([LETTER, ARRAY, &(letter.len() as u32).to_be_bytes(), letter].concat());
         let answer = self.post(
             &format!("/jobs/{job}/coordinators/panewise"),
             &json!({ "serializedCoordinationRequest": letter }),

@@ -34,7 +34,10 @@ pub(crate) fn place(given: &str) -> Result<String> {
     let whole = if given.contains("://") {
         given.into()
     } else {
-        format!("file://{}", std::path::absolute(given.strip_prefix("file:").unwrap_or(given))?.display())
+        format!(
+            "file://{}",
+            std::path::absolute(given.strip_prefix("file:").unwrap_or(given))?.display()
+        )
     };
     Ok(whole.trim_end_matches('/').into())
 }
@@ -46,12 +49,18 @@ fn millis(duration: Duration) -> String {
 impl Settings {
     pub(crate) fn new(flink: &Flink, run: &RunOptions) -> Result<Self> {
         let options = &run.checkpoints;
-        let [checkpoints, savepoints, from_savepoint] =
-            [&options.checkpoint_dir, &options.savepoint_dir, &options.from_savepoint]
-                .map(|given| given.as_deref().map(place).transpose());
-        let (checkpoints, savepoints, from_savepoint) = (checkpoints?, savepoints?, from_savepoint?);
+        let [checkpoints, savepoints, from_savepoint] = [
+            &options.checkpoint_dir,
+            &options.savepoint_dir,
+            &options.from_savepoint,
+        ]
+        .map(|given| given.as_deref().map(place).transpose());
+        let (checkpoints, savepoints, from_savepoint) =
+            (checkpoints?, savepoints?, from_savepoint?);
         let short = |place: &String| format!("{:08x}", xxh3_64(place.as_bytes()) as u32);
-        let origin = from_savepoint.as_ref().map_or("new".into(), |place| format!("from-{}", short(place)));
+        let origin = from_savepoint
+            .as_ref()
+            .map_or("new".into(), |place| format!("from-{}", short(place)));
         let lineage = format!("{CLUSTER_RUNS}/{origin}");
         // Other jobs may have the same --savepoint-dir.
         let own_savepoints = savepoints
@@ -60,29 +69,57 @@ impl Settings {
             .map(|(all, own)| format!("{all}/of-{}", short(own)));
         let roots = Vec::from_iter(checkpoints.iter().cloned().chain(own_savepoints));
 
-        let restarts = if options.restarts == 0 { RESTARTS } else { options.restarts };
+        let restarts = if options.restarts == 0 {
+            RESTARTS
+        } else {
+            options.restarts
+        };
         let defaults = [
             ("state.backend.type", "rocksdb".into()),
             ("execution.checkpointing.incremental", "true".into()),
             // A barrier waits while a batch job fires its windows.
             ("execution.checkpointing.timeout", "1 h".into()),
-            ("execution.checkpointing.externalized-checkpoint-retention", "RETAIN_ON_CANCELLATION".into()),
+            (
+                "execution.checkpointing.externalized-checkpoint-retention",
+                "RETAIN_ON_CANCELLATION".into(),
+            ),
             ("execution.buffer-timeout.interval", millis(Duration::ZERO)),
             ("restart-strategy.type", "exponential-delay".into()),
-            ("restart-strategy.exponential-delay.attempts-before-reset-backoff", restarts.to_string()),
-            ("restart-strategy.exponential-delay.initial-backoff", millis(options.restart_delay)),
+            (
+                "restart-strategy.exponential-delay.attempts-before-reset-backoff",
+                restarts.to_string(),
+            ),
+            (
+                "restart-strategy.exponential-delay.initial-backoff",
+                millis(options.restart_delay),
+            ),
             (
                 "restart-strategy.exponential-delay.max-backoff",
                 millis(options.restart_delay.max(Duration::from_secs(60))),
             ),
-            ("restart-strategy.exponential-delay.reset-backoff-threshold", "10 min".into()),
+            (
+                "restart-strategy.exponential-delay.reset-backoff-threshold",
+                "10 min".into(),
+            ),
         ];
         let wanted = [
             // A database for each grouping would take longer to open than a small job to run.
-            ("state.backend.type", run.workers.has_small_state.then(|| "hashmap".into())),
-            ("parallelism.default", run.parallelism.map(|workers| workers.to_string())),
-            ("execution.checkpointing.interval", Some(millis(options.checkpoint_interval))),
-            ("execution.checkpointing.dir", checkpoints.as_ref().map(|root| format!("{root}/{lineage}"))),
+            (
+                "state.backend.type",
+                run.workers.has_small_state.then(|| "hashmap".into()),
+            ),
+            (
+                "parallelism.default",
+                run.parallelism.map(|workers| workers.to_string()),
+            ),
+            (
+                "execution.checkpointing.interval",
+                Some(millis(options.checkpoint_interval)),
+            ),
+            (
+                "execution.checkpointing.dir",
+                checkpoints.as_ref().map(|root| format!("{root}/{lineage}")),
+            ),
         ];
         // The protocol rests on these. The leader says what becomes of state whose step has gone.
         let needed = [
@@ -90,18 +127,36 @@ impl Settings {
             ("execution.checkpointing.mode", "EXACTLY_ONCE"),
             ("execution.checkpointing.unaligned.enabled", "false"),
             ("execution.checkpointing.max-concurrent-checkpoints", "1"),
-            ("execution.checkpointing.checkpoints-after-tasks-finish", "true"),
+            (
+                "execution.checkpointing.checkpoints-after-tasks-finish",
+                "true",
+            ),
             ("execution.state-recovery.ignore-unclaimed-state", "true"),
         ];
-        let wanted = wanted.into_iter().filter_map(|(key, value)| Some((key.into(), value?)));
+        let wanted = wanted
+            .into_iter()
+            .filter_map(|(key, value)| Some((key.into(), value?)));
         let needed = needed.map(|(key, value)| (key.into(), value.into()));
-        let binary_name = flink.binary.as_ref().and_then(|binary| Some(binary.file_stem()?.to_string_lossy().into()));
-        let name = run.job_name.clone().or(binary_name).unwrap_or_else(|| run.display_name());
+        let binary_name = flink
+            .binary
+            .as_ref()
+            .and_then(|binary| Some(binary.file_stem()?.to_string_lossy().into()));
+        let name = run
+            .job_name
+            .clone()
+            .or(binary_name)
+            .unwrap_or_else(|| run.display_name());
         Ok(Self {
             name: checkpoints.map_or(name.clone(), |place| format!("{name} in {place}")),
-            savepoints: roots.last().map(|root| format!("{root}/{lineage}")).or(savepoints),
+            savepoints: roots
+                .last()
+                .map(|root| format!("{root}/{lineage}"))
+                .or(savepoints),
             defaults: defaults.map(|(key, value)| (key.into(), value)).into(),
-            overrides: wanted.chain(flink.conf.iter().cloned()).chain(needed).collect(),
+            overrides: wanted
+                .chain(flink.conf.iter().cloned())
+                .chain(needed)
+                .collect(),
             roots,
             lineage,
             from_savepoint,
@@ -110,15 +165,28 @@ impl Settings {
 
     /// Adds the settings to a job's jar, as the host's class `Bundle` reads them.
     pub(crate) fn add_to(&self, jar: &mut Jar) -> Result<()> {
-        let folder = std::env::current_dir().unwrap_or_default().display().to_string();
-        let mut general = vec!["name", &self.name, "folder", &folder, "lineage", &self.lineage];
+        let folder = std::env::current_dir()
+            .unwrap_or_default()
+            .display()
+            .to_string();
+        let mut general = vec![
+            "name",
+            &self.name,
+            "folder",
+            &folder,
+            "lineage",
+            &self.lineage,
+        ];
         if let Some(savepoint) = &self.from_savepoint {
             general.extend(["savepoint", savepoint]);
         }
         jar.add("settings", &zero_terminated(general))?;
         jar.add("roots", &zero_terminated(&self.roots))?;
         for (name, options) in [("defaults", &self.defaults), ("overrides", &self.overrides)] {
-            jar.add(name, &zero_terminated(options.iter().flat_map(|(key, value)| [key, value])))?;
+            jar.add(
+                name,
+                &zero_terminated(options.iter().flat_map(|(key, value)| [key, value])),
+            )?;
         }
         Ok(())
     }

@@ -20,12 +20,14 @@ impl Runner for Microbatch {
             .num_threads(workers)
             .thread_name(|index| format!("panewise-{index}"))
             .build();
-        let pool =
-            pool.map_err(|error| Error::failed(format_args!("cannot start {workers} workers: {error}")))?;
+        let pool = pool.map_err(|error| {
+            Error::failed(format_args!("cannot start {workers} workers: {error}"))
+        })?;
         let stages = execution.into_tasks()?;
         pool.install(|| {
             rounds::run(stages, workers, batches, |work| {
-                pool.broadcast(|worker| work(worker.index())).contains(&true)
+                pool.broadcast(|worker| work(worker.index()))
+                    .contains(&true)
             })
         });
         Ok(())

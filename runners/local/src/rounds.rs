@@ -33,20 +33,31 @@ struct Phase(Vec<Mutex<Vec<Task>>>);
 impl Phase {
     fn new(tasks: Vec<Task>, workers: usize) -> Self {
         let mut shares: Vec<_> = (0..workers).map(|_| Vec::new()).collect();
-        tasks.into_iter().enumerate().for_each(|(number, task)| shares[number % workers].push(task));
+        tasks
+            .into_iter()
+            .enumerate()
+            .for_each(|(number, task)| shares[number % workers].push(task));
         Self(shares.into_iter().map(Mutex::new).collect())
     }
 
     fn share(&self, worker: usize) -> MutexGuard<'_, Vec<Task>> {
-        self.0[worker].lock().unwrap_or_else(PoisonError::into_inner)
+        self.0[worker]
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Gives each task of one worker its turns, and says whether any worked.
     fn work(&self, worker: usize, batches: usize, waker: &Waker) -> bool {
         let mut worked = false;
         self.share(worker).retain_mut(|task| {
-            for _ in 0..if task.reads_source() { batches } else { MOST_TURNS } {
-                let Poll::Ready(turn) = task.poll_turn(&mut Context::from_waker(waker)) else { break };
+            for _ in 0..if task.reads_source() {
+                batches
+            } else {
+                MOST_TURNS
+            } {
+                let Poll::Ready(turn) = task.poll_turn(&mut Context::from_waker(waker)) else {
+                    break;
+                };
                 worked = true;
                 if turn == Turn::Done {
                     return false;
@@ -66,12 +77,18 @@ pub(super) fn run(
     batches: usize,
     each_worker: impl Fn(&(dyn Fn(usize) -> bool + Sync)) -> bool,
 ) {
-    let (sources, later): (Vec<_>, Vec<_>) =
-        stages.into_iter().partition(|tasks| tasks.iter().all(Task::reads_source));
-    let phases = [sources.into_iter().flatten().collect()].into_iter().chain(later);
+    let (sources, later): (Vec<_>, Vec<_>) = stages
+        .into_iter()
+        .partition(|tasks| tasks.iter().all(Task::reads_source));
+    let phases = [sources.into_iter().flatten().collect()]
+        .into_iter()
+        .chain(later);
     let mut phases: Vec<_> = phases.map(|tasks| Phase::new(tasks, workers)).collect();
 
-    let alarm = Arc::new(Alarm { rung: AtomicBool::new(false), sleeper: thread::current() });
+    let alarm = Arc::new(Alarm {
+        rung: AtomicBool::new(false),
+        sleeper: thread::current(),
+    });
     let waker = Waker::from(Arc::clone(&alarm));
     loop {
         let mut worked = false;

@@ -17,10 +17,20 @@ struct Streaming;
 impl Runner for Streaming {
     fn run(&self, execution: Execution) -> Result<()> {
         let workers = execution.plan().parallelism();
-        let pool = Builder::new_multi_thread().worker_threads(workers).thread_name("panewise-worker").build();
-        let pool =
-            pool.map_err(|error| Error::failed(format_args!("cannot start {workers} workers: {error}")))?;
-        let tasks = execution.into_tasks()?.into_iter().flatten().map(|task| pool.spawn(task));
-        pool.block_on(try_join_all(tasks)).map(drop).map_err(Error::failed)
+        let pool = Builder::new_multi_thread()
+            .worker_threads(workers)
+            .thread_name("panewise-worker")
+            .build();
+        let pool = pool.map_err(|error| {
+            Error::failed(format_args!("cannot start {workers} workers: {error}"))
+        })?;
+        let tasks = execution
+            .into_tasks()?
+            .into_iter()
+            .flatten()
+            .map(|task| pool.spawn(task));
+        pool.block_on(try_join_all(tasks))
+            .map(drop)
+            .map_err(Error::failed)
     }
 }

@@ -6,8 +6,9 @@ use super::sheet::TimeStyle;
 
 const SECOND: i128 = 1_000_000;
 /// The steps between ticks from a second to a day. Outside that range they are 1, 2 and 5 times a power of ten.
-const CLOCK_STEPS: [i128; 16] =
-    [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 10_800, 21_600, 43_200];
+const CLOCK_STEPS: [i128; 16] = [
+    1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 10_800, 21_600, 43_200,
+];
 
 /// A range of microseconds, wide enough for any two timestamps.
 pub(super) struct Axis {
@@ -30,13 +31,21 @@ impl Axis {
                 Some(range.map_or((time, time), |(from, to)| (from.min(time), to.max(time))))
             })
             .unwrap_or_default();
-        let margin = if from == to { SECOND } else { (to - from) / 16 + 1 };
-        Self { from: from - margin, to: to + margin }
+        let margin = if from == to {
+            SECOND
+        } else {
+            (to - from) / 16 + 1
+        };
+        Self {
+            from: from - margin,
+            to: to + margin,
+        }
     }
 
     /// How far along a time lies, from 0 to 1.
     pub(super) fn fraction(&self, time: Timestamp) -> f64 {
-        ((i128::from(time.as_micros()) - self.from) as f64 / (self.to - self.from) as f64).clamp(0.0, 1.0)
+        ((i128::from(time.as_micros()) - self.from) as f64 / (self.to - self.from) as f64)
+            .clamp(0.0, 1.0)
     }
 
     /// As many round times as have room for their labels in `pixels`.
@@ -54,13 +63,22 @@ impl Axis {
         let ticks_at = |step: i128| {
             let micros = (self.from.div_euclid(step) + 1..=self.to.div_euclid(step))
                 .filter_map(|nth| i64::try_from(nth * step).ok());
-            Vec::from_iter(micros.map(Timestamp::from_micros).map(|time| (time, style.time(time))))
+            Vec::from_iter(
+                micros
+                    .map(Timestamp::from_micros)
+                    .map(|time| (time, style.time(time))),
+            )
         };
         let room = |step: i128| pixels * step as f64 / (self.to - self.from) as f64;
-        let mut candidates =
-            steps.into_iter().filter(|&step| room(step) >= 48.0).map(|step| (room(step), ticks_at(step)));
-        let fitting = candidates
-            .find(|(room, ticks)| ticks.iter().all(|(_, label)| label.len() as f64 * 7.0 + 14.0 <= *room));
+        let mut candidates = steps
+            .into_iter()
+            .filter(|&step| room(step) >= 48.0)
+            .map(|step| (room(step), ticks_at(step)));
+        let fitting = candidates.find(|(room, ticks)| {
+            ticks
+                .iter()
+                .all(|(_, label)| label.len() as f64 * 7.0 + 14.0 <= *room)
+        });
         fitting.map(|(_, ticks)| ticks).unwrap_or_default()
     }
 }

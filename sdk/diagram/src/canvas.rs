@@ -18,9 +18,14 @@ text{font:12px sans-serif;fill:#1f2328}.head{font-weight:bold}.note{fill:#59636e
 .mark{stroke:#f0f6fc}.halo{stroke:#0d1117}}";
 
 pub fn escaped(text: &str) -> String {
-    let legal = text
-        .replace(|letter: char| letter.is_control() || matches!(letter, '\u{fffe}' | '\u{ffff}'), "\u{fffd}");
-    legal.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+    let legal = text.replace(
+        |letter: char| letter.is_control() || matches!(letter, '\u{fffe}' | '\u{ffff}'),
+        "\u{fffd}",
+    );
+    legal
+        .replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
 }
 
 pub fn clipped(text: &str, most: usize) -> String {
@@ -51,7 +56,11 @@ impl Label {
             false if to + 4.0 + width < panel_width => to + 4.0,
             false => from - 4.0 - width,
         };
-        Self { text, from, is_inside }
+        Self {
+            text,
+            from,
+            is_inside,
+        }
     }
 
     pub(super) fn draw(&self, left: f64, y: f64, class: &str, canvas: &mut Canvas) {
@@ -87,8 +96,10 @@ impl Canvas {
     }
 
     pub(super) fn bar(&mut self, (from, to): (f64, f64), y: f64, timing: Timing, retraction: bool) {
-        let (timing, sort) =
-            (timing.to_string().replace(' ', "-"), if retraction { "retraction" } else { "pane" });
+        let (timing, sort) = (
+            timing.to_string().replace(' ', "-"),
+            if retraction { "retraction" } else { "pane" },
+        );
         let (x, y, width) = (from + 1.0, y - 9.0, (to - from - 2.0).max(2.0));
         self.put(format_args!(
             r#"<rect x="{x:.0}" y="{y:.0}" width="{width:.0}" height="18" rx="3" class="{timing} {sort}"/>"#
@@ -97,22 +108,41 @@ impl Canvas {
 
     pub(super) fn element(&mut self, (x, y): (f64, f64), too_late: bool) {
         if too_late {
-            self.path("miss", format_args!("M{:.0} {:.0}l10 10m0 -10l-10 10", x - 5.0, y - 5.0));
+            self.path(
+                "miss",
+                format_args!("M{:.0} {:.0}l10 10m0 -10l-10 10", x - 5.0, y - 5.0),
+            );
         } else {
-            self.put(format_args!(r#"<circle cx="{x:.0}" cy="{y:.0}" r="4" class="dot"/>"#));
+            self.put(format_args!(
+                r#"<circle cx="{x:.0}" cy="{y:.0}" r="4" class="dot"/>"#
+            ));
         }
     }
 
     pub(super) fn legend(&mut self, (mut x, y): (f64, f64)) {
-        for name in ["element", "too late", "watermark", "early", "on time", "late", "retraction"] {
+        for name in [
+            "element",
+            "too late",
+            "watermark",
+            "early",
+            "on time",
+            "late",
+            "retraction",
+        ] {
             match name {
                 "element" | "too late" => self.element((x + 14.0, y), name == "too late"),
                 "watermark" => self.path("mark", format_args!("M{x} {}h10v-10h10", y + 5.0)),
-                "early" | "retraction" => self.bar((x, x + 22.0), y, Timing::Early, name == "retraction"),
+                "early" | "retraction" => {
+                    self.bar((x, x + 22.0), y, Timing::Early, name == "retraction")
+                }
                 _ => self.bar(
                     (x, x + 22.0),
                     y,
-                    if name == "late" { Timing::Late } else { Timing::OnTime },
+                    if name == "late" {
+                        Timing::Late
+                    } else {
+                        Timing::OnTime
+                    },
                     false,
                 ),
             }

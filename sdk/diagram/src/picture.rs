@@ -39,20 +39,35 @@ struct Layout<'a> {
 
 impl<'a> Layout<'a> {
     fn new(sheet: &'a Sheet, ends: bool) -> Self {
-        let mut keys = Vec::from_iter(BTreeSet::from_iter(sheet.lines.iter().map(|line| &*line.key)));
+        let mut keys = Vec::from_iter(BTreeSet::from_iter(
+            sheet.lines.iter().map(|line| &*line.key),
+        ));
         let steps = sheet.causes.len() + usize::from(ends);
-        let excess = [(keys.len(), MOST_KEYS, "keys"), (steps, MOST_STEPS, "steps")]
-            .into_iter()
-            .filter(|(count, most, _)| count > most);
-        let omissions =
-            excess.map(|(count, most, things)| format!("the first {most} of {count} {things}")).collect();
+        let excess = [
+            (keys.len(), MOST_KEYS, "keys"),
+            (steps, MOST_STEPS, "steps"),
+        ]
+        .into_iter()
+        .filter(|(count, most, _)| count > most);
+        let omissions = excess
+            .map(|(count, most, things)| format!("the first {most} of {count} {things}"))
+            .collect();
         keys.resize(keys.len().clamp(1, MOST_KEYS), "");
 
-        let drawn = || sheet.lines.iter().filter(|line| line.step < MOST_STEPS && keys.contains(&&*line.key));
-        let scripted = sheet.causes.iter().take(MOST_STEPS).filter_map(|cause| match cause.step {
-            ScriptStep::Element(_, time) => Some(time),
-            _ => None,
-        });
+        let drawn = || {
+            sheet
+                .lines
+                .iter()
+                .filter(|line| line.step < MOST_STEPS && keys.contains(&&*line.key))
+        };
+        let scripted = sheet
+            .causes
+            .iter()
+            .take(MOST_STEPS)
+            .filter_map(|cause| match cause.step {
+                ScriptStep::Element(_, time) => Some(time),
+                _ => None,
+            });
         let bounds = drawn().flat_map(|line| [line.entry.window().start, line.entry.window().end]);
         let axis = Axis::covering(scripted.chain(bounds));
         let mut layout = Self {
@@ -65,15 +80,23 @@ impl<'a> Layout<'a> {
             ends: ends && steps <= MOST_STEPS,
         };
         for step in 0..steps.min(MOST_STEPS) {
-            layout.stack(step, drawn().filter(|line| line.step == step).take(MOST_STEPS));
+            layout.stack(
+                step,
+                drawn().filter(|line| line.step == step).take(MOST_STEPS),
+            );
         }
         layout
     }
 
     /// Gives each line of a step the lowest lane above the earlier ones that it would run into.
     fn stack(&mut self, step: usize, lines: impl Iterator<Item = &'a Line>) {
-        let is_element =
-            matches!(self.sheet.causes.get(step), Some(Cause { step: ScriptStep::Element(..), .. }));
+        let is_element = matches!(
+            self.sheet.causes.get(step),
+            Some(Cause {
+                step: ScriptStep::Element(..),
+                ..
+            })
+        );
         let (floor, mut taken) = (self.floors[step], Vec::<(&str, f64, f64, usize)>::new());
         for line in lines {
             let Entry::Pane(pane) = &line.entry else {
@@ -81,13 +104,22 @@ impl<'a> Layout<'a> {
                 continue;
             };
             let ((from, to), label) = self.bar(pane);
-            let (from, to) = (from.min(label.from), to.max(label.from + width_of(&label.text)));
-            let under = taken.iter().filter(|other| other.0 == line.key && other.1 < to && from < other.2);
-            let lane = under.map(|other| other.3 + 1).max().unwrap_or(floor + usize::from(is_element));
+            let (from, to) = (
+                from.min(label.from),
+                to.max(label.from + width_of(&label.text)),
+            );
+            let under = taken
+                .iter()
+                .filter(|other| other.0 == line.key && other.1 < to && from < other.2);
+            let lane = under
+                .map(|other| other.3 + 1)
+                .max()
+                .unwrap_or(floor + usize::from(is_element));
             taken.push((&line.key, from, to, lane));
             self.lines.push((line, lane));
         }
-        self.floors.push(taken.iter().map(|other| other.3).fold(floor, usize::max) + 1);
+        self.floors
+            .push(taken.iter().map(|other| other.3).fold(floor, usize::max) + 1);
     }
 
     /// The most characters of a value that are shown, which take under half of a panel.
@@ -105,7 +137,11 @@ impl<'a> Layout<'a> {
         (
             span,
             Label::new(
-                format!("{} {}", clipped(&pane.value, self.longest_label()), pane.timing),
+                format!(
+                    "{} {}",
+                    clipped(&pane.value, self.longest_label()),
+                    pane.timing
+                ),
                 span,
                 self.panel_width(),
             ),
@@ -126,7 +162,10 @@ impl<'a> Layout<'a> {
         let bottom = top + self.floors.last().map_or(0.0, |&lanes| lanes as f64 * LANE) + 4.0;
         let y = |lane: usize| bottom - 2.0 - (lane as f64 + 0.5) * LANE;
 
-        let turned = format!(r#"transform="translate(14 {:.0}) rotate(-90)""#, (top + bottom) / 2.0);
+        let turned = format!(
+            r#"transform="translate(14 {:.0}) rotate(-90)""#,
+            (top + bottom) / 2.0
+        );
         canvas.put(format_args!(
             r#"<text {turned} text-anchor="middle" class="note">processing time →</text>"#
         ));
@@ -141,19 +180,39 @@ impl<'a> Layout<'a> {
                 );
             }
         }
-        if let Some(&floor) = self.floors.get(self.sheet.causes.len()).filter(|_| self.ends) {
+        if let Some(&floor) = self
+            .floors
+            .get(self.sheet.causes.len())
+            .filter(|_| self.ends)
+        {
             canvas.text((LEFT - 8.0, y(floor)), "end", "note", "end of input");
         }
         for (number, key) in self.keys.iter().enumerate() {
             let left = LEFT + number as f64 * (self.panel_width() + GUTTER);
-            let panel = Panel { layout: self, key, left, right: left + self.panel_width(), top, bottom };
+            let panel = Panel {
+                layout: self,
+                key,
+                left,
+                right: left + self.panel_width(),
+                top,
+                bottom,
+            };
             panel.frame(canvas);
             panel.watermark(&y, canvas);
             panel.panes(&y, canvas);
             panel.elements(&y, canvas);
         }
-        let omissions = String::from_iter(self.omissions.iter().map(|omission| format!("; {omission}")));
-        canvas.text((LEFT, bottom + 32.0), "start", "note", &format!("event time →{omissions}"));
+        let omissions = String::from_iter(
+            self.omissions
+                .iter()
+                .map(|omission| format!("; {omission}")),
+        );
+        canvas.text(
+            (LEFT, bottom + 32.0),
+            "start",
+            "note",
+            &format!("event time →{omissions}"),
+        );
         bottom + 50.0
     }
 }
@@ -173,13 +232,26 @@ impl Panel<'_> {
     }
 
     fn frame(&self, canvas: &mut Canvas) {
-        let Self { layout, left, right, top, bottom, .. } = *self;
-        canvas.path("grid", format_args!("M{left} {top}H{right:.0}V{bottom}H{left}Z"));
+        let Self {
+            layout,
+            left,
+            right,
+            top,
+            bottom,
+            ..
+        } = *self;
+        canvas.path(
+            "grid",
+            format_args!("M{left} {top}H{right:.0}V{bottom}H{left}Z"),
+        );
         if !self.key.is_empty() {
             canvas.text((left, top - 11.0), "start", "head", &clipped(self.key, 40));
         }
         for (tick, label) in layout.axis.ticks(layout.sheet.times, right - left) {
-            canvas.path("grid", format_args!("M{} {top}V{}", self.x(tick), bottom + 4.0));
+            canvas.path(
+                "grid",
+                format_args!("M{} {top}V{}", self.x(tick), bottom + 4.0),
+            );
             canvas.text((self.x(tick), bottom + 14.0), "middle", "note", &label);
         }
     }
@@ -187,35 +259,70 @@ impl Panel<'_> {
     /// The least of the inputs' watermarks, as stairs with the time that has passed shaded.
     fn watermark(&self, y: &impl Fn(usize) -> f64, canvas: &mut Canvas) {
         let Layout { sheet, floors, .. } = self.layout;
-        let inputs = sheet.causes.iter().filter(|cause| !matches!(cause.step, ScriptStep::Clock(_)));
-        let mut watermarks =
-            std::collections::BTreeMap::from_iter(inputs.map(|cause| (cause.input, Timestamp::MIN)));
+        let inputs = sheet
+            .causes
+            .iter()
+            .filter(|cause| !matches!(cause.step, ScriptStep::Clock(_)));
+        let mut watermarks = std::collections::BTreeMap::from_iter(
+            inputs.map(|cause| (cause.input, Timestamp::MIN)),
+        );
         let mut stairs = format!("M{} {}", self.left, self.bottom);
-        let mut climb =
-            |step: usize, time| _ = write!(stairs, "V{}H{}", y(floors[step]) + LANE / 2.0, self.x(time));
+        let mut climb = |step: usize, time| {
+            _ = write!(stairs, "V{}H{}", y(floors[step]) + LANE / 2.0, self.x(time))
+        };
         for (step, cause) in self.layout.steps() {
             if let ScriptStep::Watermark(time) = cause.step {
-                watermarks.entry(cause.input).and_modify(|watermark| *watermark = time.max(*watermark));
-                climb(step, watermarks.values().copied().fold(Timestamp::MAX, Timestamp::min));
+                watermarks
+                    .entry(cause.input)
+                    .and_modify(|watermark| *watermark = time.max(*watermark));
+                climb(
+                    step,
+                    watermarks
+                        .values()
+                        .copied()
+                        .fold(Timestamp::MAX, Timestamp::min),
+                );
             }
         }
         if self.layout.ends {
             climb(sheet.causes.len(), Timestamp::MAX);
         }
-        canvas.path("passed", format_args!("{stairs}V{}H{}Z", self.top, self.left));
+        canvas.path(
+            "passed",
+            format_args!("{stairs}V{}H{}Z", self.top, self.left),
+        );
         canvas.path("mark", format_args!("{stairs}V{}", self.top));
     }
 
     fn lines(&self) -> impl Iterator<Item = &(&Line, usize)> {
-        self.layout.lines.iter().filter(|(line, _)| line.key == self.key)
+        self.layout
+            .lines
+            .iter()
+            .filter(|(line, _)| line.key == self.key)
     }
 
     fn panes(&self, y: &impl Fn(usize) -> f64, canvas: &mut Canvas) {
         for &(line, lane) in self.lines() {
-            let Entry::Pane(pane) = &line.entry else { continue };
+            let Entry::Pane(pane) = &line.entry else {
+                continue;
+            };
             let ((from, to), label) = self.layout.bar(pane);
-            canvas.bar((self.left + from, self.left + to), y(lane), pane.timing, pane.retraction);
-            label.draw(self.left, y(lane), if pane.retraction { "note struck" } else { "head" }, canvas);
+            canvas.bar(
+                (self.left + from, self.left + to),
+                y(lane),
+                pane.timing,
+                pane.retraction,
+            );
+            label.draw(
+                self.left,
+                y(lane),
+                if pane.retraction {
+                    "note struck"
+                } else {
+                    "head"
+                },
+                canvas,
+            );
         }
     }
 
@@ -224,7 +331,9 @@ impl Panel<'_> {
         let Layout { sheet, floors, .. } = self.layout;
         let keys = BTreeSet::from_iter(sheet.lines.iter().map(|line| &line.key));
         for (step, cause) in self.layout.steps() {
-            let ScriptStep::Element((key, value), time) = &cause.step else { continue };
+            let ScriptStep::Element((key, value), time) = &cause.step else {
+                continue;
+            };
             let label = match key {
                 _ if key == self.key => value.clone(),
                 _ if keys.contains(key) && !key.is_empty() => continue,

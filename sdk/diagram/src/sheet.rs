@@ -7,7 +7,6 @@ use panewise_sdk::source::ScriptStep;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::window::Interval;
 
-
 /// Wider cells do not widen their column.
 const WIDEST: usize = 60;
 
@@ -70,7 +69,11 @@ pub enum TimeStyle {
 impl TimeStyle {
     pub(super) fn time(self, time: Timestamp) -> String {
         let is_finite = Timestamp::MIN < time && time < Timestamp::END;
-        if self == Self::Millis && is_finite { time.as_millis().to_string() } else { short_time(time) }
+        if self == Self::Millis && is_finite {
+            time.as_millis().to_string()
+        } else {
+            short_time(time)
+        }
     }
 
     /// Returns a window as text.
@@ -101,14 +104,25 @@ impl Sheet {
                 Entry::TooLate { value, .. } => (0, value),
                 Entry::Pane(pane) => (if pane.retraction { 1 } else { 2 }, &pane.value),
             };
-            (*step, key.clone(), entry.window().end, rank, entry.window().start, value.clone())
+            (
+                *step,
+                key.clone(),
+                entry.window().end,
+                rank,
+                entry.window().start,
+                value.clone(),
+            )
         });
     }
 
     pub(super) fn cause(&self, step: usize) -> String {
-        let Some(Cause { input, step }) = self.causes.get(step) else { return "end of input".into() };
+        let Some(Cause { input, step }) = self.causes.get(step) else {
+            return "end of input".into();
+        };
         let what = match step {
-            ScriptStep::Element((key, value), time) => format!("{key} {value} at {}", self.times.time(*time)),
+            ScriptStep::Element((key, value), time) => {
+                format!("{key} {value} at {}", self.times.time(*time))
+            }
             ScriptStep::Watermark(time) => format!("watermark {}", self.times.time(*time)),
             ScriptStep::Clock(time) => format!("clock {}", self.times.time(*time)),
         };
@@ -125,16 +139,38 @@ impl fmt::Display for Sheet {
         let mut rows = vec![["cause", "key", "window", "time", "pane", "value"].map(String::from)];
         let mut previous = None;
         for Line { step, key, entry } in &self.lines {
-            let cause = if previous.replace(step) == Some(step) { String::new() } else { self.cause(*step) };
+            let cause = if previous.replace(step) == Some(step) {
+                String::new()
+            } else {
+                self.cause(*step)
+            };
             let (time, pane, value) = match entry {
-                Entry::TooLate { value, .. } => (String::new(), "too late".into(), format!("  {value}")),
+                Entry::TooLate { value, .. } => {
+                    (String::new(), "too late".into(), format!("  {value}"))
+                }
                 Entry::Pane(pane) => (
-                    if pane.time == pane.window.last() { String::new() } else { self.times.time(pane.time) },
-                    format!("#{} {}{}", pane.index, pane.timing, if pane.last { ", last" } else { "" }),
+                    if pane.time == pane.window.last() {
+                        String::new()
+                    } else {
+                        self.times.time(pane.time)
+                    },
+                    format!(
+                        "#{} {}{}",
+                        pane.index,
+                        pane.timing,
+                        if pane.last { ", last" } else { "" }
+                    ),
                     format!("{} {}", if pane.retraction { '-' } else { '+' }, pane.value),
                 ),
             };
-            rows.push([cause, key.clone(), self.times.window(entry.window()), time, pane, value]);
+            rows.push([
+                cause,
+                key.clone(),
+                self.times.window(entry.window()),
+                time,
+                pane,
+                value,
+            ]);
         }
         let widths: [Option<usize>; 6] = std::array::from_fn(|column| {
             let widths = rows.iter().map(|row| row[column].chars().count());
@@ -145,7 +181,10 @@ impl fmt::Display for Sheet {
                 .then(|| widths.filter(|&width| width <= WIDEST).max().unwrap_or(0))
         });
         rows.iter().try_for_each(|row| {
-            let cells = row.iter().zip(widths).filter_map(|(cell, width)| Some(format!("{cell:0$}", width?)));
+            let cells = row
+                .iter()
+                .zip(widths)
+                .filter_map(|(cell, width)| Some(format!("{cell:0$}", width?)));
             writeln!(f, "{}", Vec::from_iter(cells).join("  ").trim_end())
         })
     }
@@ -158,5 +197,9 @@ pub fn short_time(time: Timestamp) -> String {
         return text;
     };
     let clock = clock.strip_suffix(":00").unwrap_or(clock);
-    if date == "1970-01-01" { clock.into() } else { format!("{date} {clock}") }
+    if date == "1970-01-01" {
+        clock.into()
+    } else {
+        format!("{date} {clock}")
+    }
 }

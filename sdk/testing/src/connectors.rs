@@ -12,10 +12,10 @@ use panewise_sdk::sink::{Delivery, Epoch, Publish, Sink, SinkInfo, Writer};
 use panewise_sdk::source::{FromIter, Rereading, Source};
 use panewise_sdk::{Element, Error, PCollection, Pipeline, Result};
 
-use panewise_runner::sync::lock;
 use panewise_runner::job;
 use panewise_runner::options::RunOptions;
 use panewise_runner::runner::PlannedJob;
+use panewise_runner::sync::lock;
 
 /// The input is spread over this long, so that checkpoints fall within it.
 const SPREAD: Duration = Duration::from_secs(2);
@@ -33,7 +33,11 @@ enum Crash {
     AfterLastCommit,
 }
 
-const CRASHES: [Crash; 3] = [Crash::AfterCommit, Crash::BeforeCheckpoint, Crash::BeforeCommit];
+const CRASHES: [Crash; 3] = [
+    Crash::AfterCommit,
+    Crash::BeforeCheckpoint,
+    Crash::BeforeCommit,
+];
 const RUNNERS: [&str; 3] = ["streaming", "microbatch", "direct"];
 
 /// Reads a source through up to eight crashes, for as long as its input lasts, on each runner and with different parallelism, and compares what is committed with
@@ -51,15 +55,27 @@ pub fn check_source<S: Source<Item: Debug>>(
     source: impl Fn() -> S,
     expected: impl IntoIterator<Item: Debug>,
 ) {
-    let (expected, info, table) =
-        (metrics(expected.into_iter().map(|item| format!("{item:?}"))), source().info(), Table::default());
+    let (expected, info, table) = (
+        metrics(expected.into_iter().map(|item| format!("{item:?}"))),
+        source().info(),
+        Table::default(),
+    );
     let found = || metrics(lock(&table.0).values().flatten().cloned());
     let has_all = || {
         let found = found();
-        !info.finite && expected.iter().all(|(item, count)| found.get(item) >= Some(count))
+        !info.finite
+            && expected
+                .iter()
+                .all(|(item, count)| found.get(item) >= Some(count))
     };
     let input = |pipeline: &Pipeline| pipeline.read(source()).map(|item| format!("{item:?}"));
-    run_all(input, || table.clone(), expected.values().sum(), info.rereading != Rereading::Never, has_all);
+    run_all(
+        input,
+        || table.clone(),
+        expected.values().sum(),
+        info.rereading != Rereading::Never,
+        has_all,
+    );
     compare(&found(), &expected, info.rereading == Rereading::Redelivery);
 }
 
@@ -106,9 +122,13 @@ fn metrics(items: impl Iterator<Item = String>) -> BTreeMap<String, usize> {
 #[track_caller]
 fn compare(found: &BTreeMap<String, usize>, expected: &BTreeMap<String, usize>, may_repeat: bool) {
     for item in expected.keys().chain(found.keys()) {
-        let [found, expected] = [found, expected].map(|counts| counts.get(item).copied().unwrap_or(0));
+        let [found, expected] =
+            [found, expected].map(|counts| counts.get(item).copied().unwrap_or(0));
         let is_right = found == expected || (may_repeat && expected > 0 && found > expected);
-        assert!(is_right, "after the crashes, {item} is there {found} times, and should be {expected} times");
+        assert!(
+            is_right,
+            "after the crashes, {item} is there {found} times, and should be {expected} times"
+        );
     }
 }
 
@@ -123,9 +143,20 @@ fn run_all<T: Element, K: Sink<T>>(
     let folder = tempfile::tempdir().expect("a folder for the checkpoints");
     let (pause, plans) = (
         SPREAD.div_f64(count.max(1) as f64),
-        [&CRASHES[..], &CRASHES, &[Crash::BeforeLastCommit, Crash::AfterLastCommit]].concat(),
+        [
+            &CRASHES[..],
+            &CRASHES,
+            &[Crash::BeforeLastCommit, Crash::AfterLastCommit],
+        ]
+        .concat(),
     );
-    for (run, crash) in plans.into_iter().filter(|_| crashes).map(Some).chain([None]).enumerate() {
+    for (run, crash) in plans
+        .into_iter()
+        .filter(|_| crashes)
+        .map(Some)
+        .chain([None])
+        .enumerate()
+    {
         let (pipeline, is_armed) = (Pipeline::new(), Arc::new(AtomicBool::new(false)));
         let (arm, runner) = (Arc::clone(&is_armed), RUNNERS[(run + run / 3) % 3]);
         let slowed = input(&pipeline).map(move |item| {
@@ -137,21 +168,29 @@ fn run_all<T: Element, K: Sink<T>>(
             });
             item
         });
-        slowed.write(Crashing { sink: sink(), crash, is_armed, sealed: 0.into() });
+        slowed.write(Crashing {
+            sink: sink(),
+            crash,
+            is_armed,
+            sealed: 0.into(),
+        });
         let options = RunOptions::default()
             .with_runner(runner)
             .with_parallelism(1 + run % 3)
             .with_batch_size(3)
             .with_buffer(1);
-        let options =
-            options.with_checkpoint_dir(&folder).with_checkpoint_interval(Duration::from_millis(20));
+        let options = options
+            .with_checkpoint_dir(&folder)
+            .with_checkpoint_interval(Duration::from_millis(20));
         let (began, mut full_at) = (Instant::now(), None);
         let ending = PlannedJob::new(&pipeline, &options).and_then(|planned| {
             let job = job::start(planned, false, |_| Ok(None))?;
             while !job.status().has_ended() {
                 // Anything beyond what is expected has two more checkpoints in which to show.
                 let count = job.report().checkpoints.count;
-                if began.elapsed() > PATIENCE || (has_all() && *full_at.get_or_insert(count) + 2 <= count) {
+                if began.elapsed() > PATIENCE
+                    || (has_all() && *full_at.get_or_insert(count) + 2 <= count)
+                {
                     job.stop();
                     break;
                 }
@@ -161,7 +200,10 @@ fn run_all<T: Element, K: Sink<T>>(
         });
         match ending {
             Err(error) if !error.to_string().contains(PLANNED) => {
-                panic!("run {} of the job, on {runner}, has failed: {error}", run + 1)
+                panic!(
+                    "run {} of the job, on {runner}, has failed: {error}",
+                    run + 1
+                )
             }
             Err(_) => {}
             Ok(_) => return,
@@ -180,7 +222,8 @@ struct Crashing<K> {
 
 impl<K> Crashing<K> {
     fn reach(&self, point: Crash) -> Result<()> {
-        if self.crash == Some(point) && (self.sealed.load(SeqCst) > 1 || !CRASHES.contains(&point)) {
+        if self.crash == Some(point) && (self.sealed.load(SeqCst) > 1 || !CRASHES.contains(&point))
+        {
             Err(Error::failed(PLANNED))
         } else {
             Ok(())
@@ -202,16 +245,29 @@ impl<K: Publish> Publish for Crashing<K> {
     }
 
     fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
-        self.sealed.fetch_add(usize::from(self.is_armed.load(SeqCst)) + usize::from(epoch.is_last), SeqCst);
-        self.sink.seal(epoch).and_then(|()| self.reach(Crash::BeforeCheckpoint))
+        self.sealed.fetch_add(
+            usize::from(self.is_armed.load(SeqCst)) + usize::from(epoch.is_last),
+            SeqCst,
+        );
+        self.sink
+            .seal(epoch)
+            .and_then(|()| self.reach(Crash::BeforeCheckpoint))
     }
 
     fn commit(&self, epoch: &Epoch<'_>) -> Result<()> {
-        let last = |point| if epoch.is_last { self.reach(point) } else { Ok(()) };
-        self.reach(Crash::BeforeCommit).and(last(Crash::BeforeLastCommit))?;
-        self.sink
-            .commit(epoch)
-            .and_then(|()| self.reach(Crash::AfterCommit).and(last(Crash::AfterLastCommit)))
+        let last = |point| {
+            if epoch.is_last {
+                self.reach(point)
+            } else {
+                Ok(())
+            }
+        };
+        self.reach(Crash::BeforeCommit)
+            .and(last(Crash::BeforeLastCommit))?;
+        self.sink.commit(epoch).and_then(|()| {
+            self.reach(Crash::AfterCommit)
+                .and(last(Crash::AfterLastCommit))
+        })
     }
 
     fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
@@ -266,7 +322,10 @@ impl Publish for Table {
     fn commit(&self, epoch: &Epoch<'_>) -> Result<()> {
         let receipts = Encoded::decode_all::<(u64, Vec<String>)>(epoch.receipts)?;
         if let Some(&(id, _)) = receipts.first() {
-            lock(&self.0).insert(id, receipts.into_iter().flat_map(|(_, rows)| rows).collect());
+            lock(&self.0).insert(
+                id,
+                receipts.into_iter().flat_map(|(_, rows)| rows).collect(),
+            );
         }
         Ok(())
     }

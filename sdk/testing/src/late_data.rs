@@ -10,9 +10,9 @@ use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
-use panewise_diagram::short_time;
 use super::text::{as_expression, difference};
 use super::trial::{Net, flags, options};
+use panewise_diagram::short_time;
 use panewise_runner::options::RunOptions;
 
 const SEEDS: u64 = 100;
@@ -40,9 +40,10 @@ impl<T: Debug> Display for Counterexample<T> {
         )?;
         for step in self.script.steps() {
             let (call, time) = match step {
-                ScriptStep::Element(value, time) => {
-                    (format!("element({}, ", as_expression(&format!("{value:?}"))), time)
-                }
+                ScriptStep::Element(value, time) => (
+                    format!("element({}, ", as_expression(&format!("{value:?}"))),
+                    time,
+                ),
                 ScriptStep::Watermark(time) => ("watermark(".into(), time),
                 ScriptStep::Clock(time) => ("clock(".into(), time),
             };
@@ -94,20 +95,38 @@ pub fn find_late_data_failure<T: Element + Clone + Debug + Sync, U: Element + De
     lateness: Duration,
     transform: impl Fn(PCollection<T>) -> PCollection<U>,
 ) -> Result<Option<Counterexample<T>>> {
-    let (sample, direct) = (Vec::from_iter(sample), options("direct", 1, RunOptions::default().batch_size));
+    let (sample, direct) = (
+        Vec::from_iter(sample),
+        options("direct", 1, RunOptions::default().batch_size),
+    );
     let net = |script: TestStream<T>, options: &RunOptions| {
-        Net::run(&|pipeline: &Pipeline| transform(pipeline.read(script.clone())), options)
-            .map(|net| net.text())
+        Net::run(
+            &|pipeline: &Pipeline| transform(pipeline.read(script.clone())),
+            options,
+        )
+        .map(|net| net.text())
     };
-    let elements =
-        Vec::from_iter(sample.iter().map(|(value, time)| ScriptStep::Element(value.clone(), *time)));
+    let elements = Vec::from_iter(
+        sample
+            .iter()
+            .map(|(value, time)| ScriptStep::Element(value.clone(), *time)),
+    );
     let pipeline = Pipeline::new();
     transform(pipeline.read(TestStream::new())).discard();
-    let is_ordered = pipeline.graph()?.steps().iter().any(|step| step.needs.order);
+    let is_ordered = pipeline
+        .graph()?
+        .steps()
+        .iter()
+        .any(|step| step.needs.order);
     // The batch has its elements in order of time, so that a result that depends on their order shows.
     let batch = |steps: &[ScriptStep<T>]| {
         net(
-            TestStream::from_iter(if is_ordered { steps.to_vec() } else { in_time_order(steps) }).bounded(),
+            TestStream::from_iter(if is_ordered {
+                steps.to_vec()
+            } else {
+                in_time_order(steps)
+            })
+            .bounded(),
             &direct,
         )
     };
@@ -115,8 +134,12 @@ pub fn find_late_data_failure<T: Element + Clone + Debug + Sync, U: Element + De
         steps.iter().cloned().collect(),
         options,
     ) {
-        Ok(stream) => Ok((stream != expected)
-            .then(|| format!("- as a batch\n+ as this stream\n{}", difference(expected, &stream)))),
+        Ok(stream) => Ok((stream != expected).then(|| {
+            format!(
+                "- as a batch\n+ as this stream\n{}",
+                difference(expected, &stream)
+            )
+        })),
         Err(error) if matches!(error.kind(), ErrorKind::Refused(_)) => Err(error),
         Err(error) => Ok(Some(format!("the stream fails: {error}"))),
     };
@@ -124,12 +147,21 @@ pub fn find_late_data_failure<T: Element + Clone + Debug + Sync, U: Element + De
     let expected = batch(&elements)?;
     for seed in 0..SEEDS {
         let mut random = SmallRng::seed_from_u64(seed);
-        let arrivals = if is_ordered { sample.clone() } else { disordered(sample.clone(), &mut random) };
+        let arrivals = if is_ordered {
+            sample.clone()
+        } else {
+            disordered(sample.clone(), &mut random)
+        };
         let steps = random_script(arrivals, lateness, &mut random);
         let runner = ["direct", "microbatch", "streaming"][seed as usize % 3];
-        let mut options =
-            options(runner, random.random_range(1..=3), [1, 3, 4096][random.random_range(0..3_usize)]);
-        let Some(mut finding) = compare(&steps, &expected, &options)? else { continue };
+        let mut options = options(
+            runner,
+            random.random_range(1..=3),
+            [1, 3, 4096][random.random_range(0..3_usize)],
+        );
+        let Some(mut finding) = compare(&steps, &expected, &options)? else {
+            continue;
+        };
         if let Some(simpler) = compare(&steps, &expected, &direct)? {
             (options, finding) = (direct.clone(), simpler);
         }
@@ -137,7 +169,12 @@ pub fn find_late_data_failure<T: Element + Clone + Debug + Sync, U: Element + De
             let found = batch(steps).and_then(|expected| compare(steps, &expected, &options));
             found.ok().flatten().map(|found| finding = found).is_some()
         });
-        return Ok(Some(Counterexample { script: steps.into_iter().collect(), options, seed, finding }));
+        return Ok(Some(Counterexample {
+            script: steps.into_iter().collect(),
+            options,
+            seed,
+            finding,
+        }));
     }
     Ok(None)
 }
@@ -145,7 +182,9 @@ pub fn find_late_data_failure<T: Element + Clone + Debug + Sync, U: Element + De
 fn in_time_order<T: Clone>(steps: &[ScriptStep<T>]) -> Vec<ScriptStep<T>> {
     let mut steps = steps.to_vec();
     steps.sort_by_key(
-        |(ScriptStep::Element(_, time) | ScriptStep::Watermark(time) | ScriptStep::Clock(time))| *time,
+        |(ScriptStep::Element(_, time) | ScriptStep::Watermark(time) | ScriptStep::Clock(time))| {
+            *time
+        },
     );
     steps
 }
@@ -169,8 +208,8 @@ fn random_script<T>(
     }
     let (mut steps, mut watermark, mut clock) = (Vec::new(), Timestamp::MIN, Timestamp::EPOCH);
     for ((value, time), earliest) in sample.into_iter().zip(earliest_to_come) {
-        let next =
-            earliest + [Duration::ZERO, lateness / 2, lateness, lateness][random.random_range(0..4_usize)];
+        let next = earliest
+            + [Duration::ZERO, lateness / 2, lateness, lateness][random.random_range(0..4_usize)];
         if next > watermark && random.random() {
             watermark = next;
             steps.push(ScriptStep::Watermark(watermark));
@@ -191,7 +230,11 @@ fn shrink<S: Clone>(mut steps: Vec<S>, mut fails: impl FnMut(&[S]) -> bool) -> V
         let (before, mut start) = (steps.len(), 0);
         while start < steps.len() {
             let shorter = [&steps[..start], &steps[steps.len().min(start + run)..]].concat();
-            if fails(&shorter) { steps = shorter } else { start += run }
+            if fails(&shorter) {
+                steps = shorter
+            } else {
+                start += run
+            }
         }
         if run == 1 && steps.len() == before {
             return steps;

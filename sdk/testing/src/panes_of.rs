@@ -6,11 +6,11 @@ use panewise_sdk::source::{Inputs, Script, ScriptStep, TestStream};
 use panewise_sdk::{Element, Error, PCollection, Pipeline, Result};
 use serde_json::Value;
 
-use panewise_diagram::{Cause, Entry, Line, Sheet, TimeStyle};
 use super::simulation::stepwise;
 use super::text::{difference, key_and_value, unquoted};
 use super::transcript::Transcript;
 use super::trial::{Build, Net, Trial, flags, options};
+use panewise_diagram::{Cause, Entry, Line, Sheet, TimeStyle};
 use panewise_runner::options::RunOptions;
 
 /// Runs a script through a transform.
@@ -62,7 +62,10 @@ pub trait PanesOf {
     /// If the pipeline is refused or fails, if the crashes change its output, or if it has neither fixed panes nor a
     /// net result.
     #[track_caller]
-    fn assert_survives_crashes<U: Element + Debug>(&self, transform: impl Fn(Self::Input) -> PCollection<U>) {
+    fn assert_survives_crashes<U: Element + Debug>(
+        &self,
+        transform: impl Fn(Self::Input) -> PCollection<U>,
+    ) {
         if let Err(error) = self.try_survive_crashes(transform) {
             panic!("{error}");
         }
@@ -83,7 +86,10 @@ pub trait PanesOf {
 }
 
 fn cause(input: Option<&'static str>, step: &ScriptStep<String>) -> Cause {
-    Cause { input, step: step.map(|text| key_and_value(text)) }
+    Cause {
+        input,
+        step: step.map(|text| key_and_value(text)),
+    }
 }
 
 impl<T: Element + Clone + Debug + Sync> PanesOf for TestStream<T> {
@@ -91,12 +97,24 @@ impl<T: Element + Clone + Debug + Sync> PanesOf for TestStream<T> {
 
     fn played(&self) -> (impl Fn(&Pipeline) -> PCollection<T>, Vec<Cause>) {
         // The steps that a batch skips are not shown.
-        let elements = self.steps().iter().filter(|step| matches!(step, ScriptStep::Element(..)));
-        let script =
-            if self.is_bounded() { Self::from_iter(elements.cloned()).bounded() } else { self.clone() };
-        let causes = script.steps().iter().map(|step| cause(None, &step.map(|value| format!("{value:?}"))));
+        let elements = self
+            .steps()
+            .iter()
+            .filter(|step| matches!(step, ScriptStep::Element(..)));
+        let script = if self.is_bounded() {
+            Self::from_iter(elements.cloned()).bounded()
+        } else {
+            self.clone()
+        };
+        let causes = script
+            .steps()
+            .iter()
+            .map(|step| cause(None, &step.map(|value| format!("{value:?}"))));
         let causes = causes.collect();
-        (move |pipeline: &Pipeline| pipeline.read(script.clone()), causes)
+        (
+            move |pipeline: &Pipeline| pipeline.read(script.clone()),
+            causes,
+        )
     }
 }
 
@@ -110,30 +128,58 @@ impl PanesOf for Script {
 }
 
 fn sheet<U: Debug>(trial: &Trial<U>, causes: &[Cause], is_sorted: bool) -> Sheet {
-    let is_keyed =
-        trial.records.iter().all(|record| !key_and_value(&format!("{:?}", record.pane.value)).0.is_empty());
+    let is_keyed = trial.records.iter().all(|record| {
+        !key_and_value(&format!("{:?}", record.pane.value))
+            .0
+            .is_empty()
+    });
     let too_late = trial.missed.iter().map(|missed| {
         let [key, value] = <[Value; 2]>::from(missed.element().unwrap_or_default());
-        let [key, value] =
-            [key, value].map(|part| if part.is_null() { String::new() } else { part.to_string() });
+        let [key, value] = [key, value].map(|part| {
+            if part.is_null() {
+                String::new()
+            } else {
+                part.to_string()
+            }
+        });
         let (key, value) = if is_keyed {
             (key, value)
         } else {
-            (String::new(), format!("{} {value}", unquoted(&key)).trim().into())
+            (
+                String::new(),
+                format!("{} {value}", unquoted(&key)).trim().into(),
+            )
         };
-        let entry = Entry::TooLate { value, time: missed.time, window: missed.window };
-        Line { step: missed.step, key: unquoted(&key).into(), entry }
+        let entry = Entry::TooLate {
+            value,
+            time: missed.time,
+            window: missed.window,
+        };
+        Line {
+            step: missed.step,
+            key: unquoted(&key).into(),
+            entry,
+        }
     });
     let panes = trial.records.iter().map(|record| {
         let (key, value) = key_and_value(&format!("{:?}", record.pane.value));
-        Line { step: record.step, key, entry: Entry::Pane(record.pane.as_ref().map(|_| value)) }
+        Line {
+            step: record.step,
+            key,
+            entry: Entry::Pane(record.pane.as_ref().map(|_| value)),
+        }
     });
-    let mut sheet =
-        Sheet { causes: causes.into(), lines: too_late.chain(panes).collect(), times: TimeStyle::Clock };
+    let mut sheet = Sheet {
+        causes: causes.into(),
+        lines: too_late.chain(panes).collect(),
+        times: TimeStyle::Clock,
+    };
     if is_sorted {
         sheet.sort();
     } else {
-        sheet.lines.sort_by(|a, b| (a.step, &a.key).cmp(&(b.step, &b.key)));
+        sheet
+            .lines
+            .sort_by(|a, b| (a.step, &a.key).cmp(&(b.step, &b.key)));
     }
     sheet
 }
@@ -144,12 +190,26 @@ fn survive<U: Element + Debug>(build: Build<'_, U>, causes: &[Cause]) -> Result<
     let (what, [unbroken, crashed]) = match Net::run(build, &reference) {
         _ if unbroken.is_exact() => (
             "panes",
-            [unbroken, crashed]
-                .map(|trial| sheet(&Trial { missed: Vec::new(), ..trial }, causes, true).to_string()),
+            [unbroken, crashed].map(|trial| {
+                sheet(
+                    &Trial {
+                        missed: Vec::new(),
+                        ..trial
+                    },
+                    causes,
+                    true,
+                )
+                .to_string()
+            }),
         ),
-        Ok(net) => ("net result", [net.text(), Net::of(build, &stepwise::run)?.text()]),
+        Ok(net) => (
+            "net result",
+            [net.text(), Net::of(build, &stepwise::run)?.text()],
+        ),
         Err(error) => {
-            return Err(error.context("its panes are not fixed, so only a net result could be compared"));
+            return Err(
+                error.context("its panes are not fixed, so only a net result could be compared")
+            );
         }
     };
     if unbroken == crashed {
@@ -167,24 +227,43 @@ fn agree<U: Element + Debug>(build: Build<'_, U>, causes: Vec<Cause>) -> Result<
     let trial = Trial::run(build, &reference)?;
     let is_exact = trial.is_exact();
     // In larger batches, an element that is too late behind a flatten could get ahead of the watermark.
-    let large = if !trial.has_two_inputs() && (trial.count(&["flatten"]) == 0 || !trial.was_overtaken) {
-        RunOptions::default().batch_size
-    } else {
-        1
-    };
-    let others =
-        [("microbatch", 1, 1), ("microbatch", 3, large), ("streaming", 1, large), ("streaming", 3, 1)];
+    let large =
+        if !trial.has_two_inputs() && (trial.count(&["flatten"]) == 0 || !trial.was_overtaken) {
+            RunOptions::default().batch_size
+        } else {
+            1
+        };
+    let others = [
+        ("microbatch", 1, 1),
+        ("microbatch", 3, large),
+        ("streaming", 1, large),
+        ("streaming", 3, 1),
+    ];
 
-    let (expected, net) = (sheet(&trial, &causes, is_exact), Net::run(build, &reference));
-    for options in others.map(|(runner, workers, batch_size)| options(runner, workers, batch_size)) {
+    let (expected, net) = (
+        sheet(&trial, &causes, is_exact),
+        Net::run(build, &reference),
+    );
+    for options in others.map(|(runner, workers, batch_size)| options(runner, workers, batch_size))
+    {
         let failed = |error: Error| error.context(format_args!("under {} only", flags(&options)));
         let (what, direct, other) = match &net {
-            Ok(net) if !is_exact => {
-                ("net results", net.text(), Net::run(build, &options).map_err(failed)?.text())
-            }
+            Ok(net) if !is_exact => (
+                "net results",
+                net.text(),
+                Net::run(build, &options).map_err(failed)?.text(),
+            ),
             _ => {
-                let other = sheet(&Trial::run(build, &options).map_err(failed)?, &causes, is_exact);
-                ("panes", expected.to_string(), if is_exact { other } else { expected.clone() }.to_string())
+                let other = sheet(
+                    &Trial::run(build, &options).map_err(failed)?,
+                    &causes,
+                    is_exact,
+                );
+                (
+                    "panes",
+                    expected.to_string(),
+                    if is_exact { other } else { expected.clone() }.to_string(),
+                )
             }
         };
         if direct != other {
@@ -199,12 +278,18 @@ fn agree<U: Element + Debug>(build: Build<'_, U>, causes: Vec<Cause>) -> Result<
     }
     // A retraction that matches nothing is a fault of the transform. A net result that is refused is only absent.
     let net = match net {
-        Err(error) if !matches!(error.kind(), panewise_sdk::ErrorKind::Refused(_)) => return Err(error),
+        Err(error) if !matches!(error.kind(), panewise_sdk::ErrorKind::Refused(_)) => {
+            return Err(error);
+        }
         net => net,
     };
     // Records of changes are shown in their own order, which their signs no longer tell.
     Ok(Transcript {
-        sheet: sheet(&trial, &causes, is_exact && trial.count(&["changelog"]) == 0),
+        sheet: sheet(
+            &trial,
+            &causes,
+            is_exact && trial.count(&["changelog"]) == 0,
+        ),
         records: trial.records,
         net,
     })

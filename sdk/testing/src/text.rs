@@ -3,7 +3,6 @@
 use panewise_diagram::short_time;
 use panewise_sdk::time::Timestamp;
 
-
 /// Each character with its offset, and whether it is part of a string or character literal.
 fn scan(text: &str) -> impl Iterator<Item = (usize, char, bool)> {
     let (mut quote, mut escaped) = (None, false);
@@ -22,22 +21,29 @@ fn scan(text: &str) -> impl Iterator<Item = (usize, char, bool)> {
 
 /// A string or character without its quotes. Anything else is left as it is.
 pub(super) fn unquoted(text: &str) -> &str {
-    let inner = ['"', '\''].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote));
+    let inner = ['"', '\'']
+        .into_iter()
+        .find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote));
     inner.filter(|inner| !inner.is_empty()).unwrap_or(text)
 }
 
 /// The key and the value of a pair such as `("red", 3)`. Anything else is a value without a key.
 pub(super) fn key_and_value(text: &str) -> (String, String) {
-    let inner = text.strip_prefix('(').and_then(|rest| rest.strip_suffix(')')).unwrap_or_default();
+    let inner = text
+        .strip_prefix('(')
+        .and_then(|rest| rest.strip_suffix(')'))
+        .unwrap_or_default();
     let mut depth = 0;
     let commas = scan(inner).filter(|&(_, letter, quoted)| {
-        depth += i32::from(!quoted && "([{".contains(letter)) - i32::from(!quoted && ")]}".contains(letter));
+        depth += i32::from(!quoted && "([{".contains(letter))
+            - i32::from(!quoted && ")]}".contains(letter));
         !quoted && letter == ',' && depth == 0
     });
     match Vec::from_iter(commas)[..] {
-        [(at, ..)] if at + 1 < inner.len() => {
-            (unquoted(&inner[..at]).into(), inner[at + 1..].trim_start().into())
-        }
+        [(at, ..)] if at + 1 < inner.len() => (
+            unquoted(&inner[..at]).into(),
+            inner[at + 1..].trim_start().into(),
+        ),
         _ => (String::new(), text.into()),
     }
 }

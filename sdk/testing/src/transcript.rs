@@ -9,8 +9,8 @@ use panewise_sdk::sink::Recorded;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::window::Interval;
 
-use panewise_diagram::{Entry, Sheet, TimeStyle};
 use super::trial::Net;
+use panewise_diagram::{Entry, Sheet, TimeStyle};
 
 /// The panes of a transform. It prints as a table with one pane a line, for `insta::assert_snapshot!`.
 ///
@@ -29,7 +29,11 @@ impl<U> Transcript<U> {
 
     /// How many elements were too late, counting each once for each window that it missed.
     pub fn too_late(&self) -> usize {
-        self.sheet.lines.iter().filter(|line| matches!(line.entry, Entry::TooLate { .. })).count()
+        self.sheet
+            .lines
+            .iter()
+            .filter(|line| matches!(line.entry, Entry::TooLate { .. }))
+            .count()
     }
 
     /// What stands at the end: the final values of each window, as `final_values` gives them. For discarding
@@ -51,14 +55,21 @@ impl<U> Transcript<U> {
     }
 
     fn values(&self, wanted: impl Fn(&Pane<U>) -> bool) -> Vec<&U> {
-        self.panes().filter(|pane| !pane.retraction && wanted(pane)).map(|pane| &pane.value).collect()
+        self.panes()
+            .filter(|pane| !pane.retraction && wanted(pane))
+            .map(|pane| &pane.value)
+            .collect()
     }
 }
 
 impl<U: Debug + PartialEq> Transcript<U> {
     /// Asserts the values of all the panes of one window.
     #[track_caller]
-    pub fn assert_window(&self, window: Range<Timestamp>, expected: impl IntoIterator<Item = U>) -> &Self {
+    pub fn assert_window(
+        &self,
+        window: Range<Timestamp>,
+        expected: impl IntoIterator<Item = U>,
+    ) -> &Self {
         let window = Interval::new(window.start, window.end);
         let what = format!("the panes of {}", TimeStyle::Clock.window(window));
         self.assert_values(&what, self.values(|pane| pane.window == window), expected)
@@ -77,7 +88,11 @@ impl<U: Debug + PartialEq> Transcript<U> {
     /// Asserts the values of the [net result](Self::net).
     #[track_caller]
     pub fn assert_net(&self, expected: impl IntoIterator<Item = U>) -> &Self {
-        self.assert_values("the final values", self.net().iter().map(|(_, value)| value).collect(), expected)
+        self.assert_values(
+            "the final values",
+            self.net().iter().map(|(_, value)| value).collect(),
+            expected,
+        )
     }
 
     #[track_caller]
@@ -88,7 +103,11 @@ impl<U: Debug + PartialEq> Transcript<U> {
         expected: impl IntoIterator<Item = U>,
     ) -> &Self {
         let is_missing = |value: &U| {
-            unexpected.iter().position(|other| *other == value).map(|at| unexpected.remove(at)).is_none()
+            unexpected
+                .iter()
+                .position(|other| *other == value)
+                .map(|at| unexpected.remove(at))
+                .is_none()
         };
         let missing = Vec::from_iter(expected.into_iter().filter(is_missing));
         assert!(

@@ -12,8 +12,8 @@ use panewise_sdk::window::Interval;
 use panewise_sdk::{Element, Error, PCollection, Pipeline, Result};
 
 use panewise_diagram::TimeStyle;
-use panewise_runner::options::RunOptions;
 use panewise_runner::job;
+use panewise_runner::options::RunOptions;
 use panewise_runner::runner::PlannedJob;
 
 /// Adds a script and a transform to a pipeline.
@@ -29,8 +29,14 @@ pub(super) fn options(runner: &str, workers: usize, batch_size: usize) -> RunOpt
 
 /// The options as their flags.
 pub(super) fn flags(options: &RunOptions) -> String {
-    let (runner, workers) = (options.runner.as_deref().unwrap_or_default(), options.parallelism.unwrap_or(1));
-    format!("--runner {runner} --parallelism {workers} --batch-size {}", options.batch_size)
+    let (runner, workers) = (
+        options.runner.as_deref().unwrap_or_default(),
+        options.parallelism.unwrap_or(1),
+    );
+    format!(
+        "--runner {runner} --parallelism {workers} --batch-size {}",
+        options.batch_size
+    )
 }
 
 pub(super) struct Trial<U> {
@@ -54,14 +60,24 @@ impl<U: Element + Debug> Trial<U> {
         let plan = Arc::clone(job.plan());
         let report = job.wait()?;
         let (missed, description) = (plan.metrics().lock().missed(), plan.graph().describe());
-        let was_overtaken = !missed.is_empty() || report.steps.iter().any(|step| step.stragglers > 0);
-        Ok(Self { records: records.take(), missed, was_overtaken, description })
+        let was_overtaken =
+            !missed.is_empty() || report.steps.iter().any(|step| step.stragglers > 0);
+        Ok(Self {
+            records: records.take(),
+            missed,
+            was_overtaken,
+            description,
+        })
     }
 }
 
 impl<U> Trial<U> {
     pub(super) fn count(&self, kinds: &[&str]) -> usize {
-        self.description.steps.iter().filter(|step| kinds.contains(&&*step.kind)).count()
+        self.description
+            .steps
+            .iter()
+            .filter(|step| kinds.contains(&&*step.kind))
+            .count()
     }
 
     /// Whether the transform's panes are fixed, and not only their net result.
@@ -73,7 +89,10 @@ impl<U> Trial<U> {
 
     /// Whether a join or a side input reads two collections, whose order then matters.
     pub(super) fn has_two_inputs(&self) -> bool {
-        self.description.steps.iter().any(|step| step.inputs.len() > 1 && step.kind != "flatten")
+        self.description
+            .steps
+            .iter()
+            .any(|step| step.inputs.len() > 1 && step.kind != "flatten")
     }
 }
 
@@ -87,7 +106,10 @@ impl<U: Element + Debug> Net<U> {
     }
 
     /// The same, with another way to run it.
-    pub(super) fn of(build: Build<'_, U>, run: &dyn Fn(Build<'_, U>) -> Result<Trial<U>>) -> Result<Self> {
+    pub(super) fn of(
+        build: Build<'_, U>,
+        run: &dyn Fn(Build<'_, U>) -> Result<Trial<U>>,
+    ) -> Result<Self> {
         let shape = build(&Pipeline::new()).shape();
         if shape.has_retractions() && shape.has_unretracted_panes() {
             return Err(Error::refused(
@@ -101,7 +123,12 @@ impl<U: Element + Debug> Net<U> {
         if shape.has_unretracted_panes() {
             trial = run(&|pipeline: &Pipeline| build(pipeline).closing_panes())?;
         }
-        if let Some(step) = trial.description.steps.iter().find(|step| step.kind == "changelog") {
+        if let Some(step) = trial
+            .description
+            .steps
+            .iter()
+            .find(|step| step.kind == "changelog")
+        {
             return Err(Error::refused(
                 "no_net_result",
                 "its records are a log of changes, which has no net result",
@@ -111,7 +138,9 @@ impl<U: Element + Debug> Net<U> {
         }
         let mut standing = BTreeMap::<_, Vec<U>>::new();
         for Recorded { pane, .. } in trial.records {
-            let copies = standing.entry((pane.window, format!("{:?}", pane.value))).or_default();
+            let copies = standing
+                .entry((pane.window, format!("{:?}", pane.value)))
+                .or_default();
             if !pane.retraction {
                 copies.push(pane.value);
             } else if copies.pop().is_none() {
@@ -125,7 +154,9 @@ impl<U: Element + Debug> Net<U> {
         Ok(Self(
             standing
                 .into_iter()
-                .flat_map(|((window, _), copies)| copies.into_iter().map(move |value| (window, value)))
+                .flat_map(|((window, _), copies)| {
+                    copies.into_iter().map(move |value| (window, value))
+                })
                 .collect(),
         ))
     }

@@ -30,9 +30,21 @@ pub struct Target {
 }
 
 pub const TARGETS: [Target; 3] = [
-    Target { name: "state", decode: decode_state, examples: state_examples },
-    Target { name: "manifests", decode: decode_manifest, examples: || stored_files("checkpoints") },
-    Target { name: "frames", decode: decode_frames, examples: frame_examples },
+    Target {
+        name: "state",
+        decode: decode_state,
+        examples: state_examples,
+    },
+    Target {
+        name: "manifests",
+        decode: decode_manifest,
+        examples: || stored_files("checkpoints"),
+    },
+    Target {
+        name: "frames",
+        decode: decode_frames,
+        examples: frame_examples,
+    },
 ];
 
 /// A value with every kind of serde data.
@@ -40,7 +52,13 @@ pub const TARGETS: [Target; 3] = [
 enum Everything {
     Unit,
     Numbers(u8, i64, u128, i128, f32, f64),
-    Fields { text: String, letter: char, flag: bool, bytes: Encoded, time: Timestamp },
+    Fields {
+        text: String,
+        letter: char,
+        flag: bool,
+        bytes: Encoded,
+        time: Timestamp,
+    },
     Optional(Option<Box<Everything>>),
     List(Vec<Everything>),
     Map(BTreeMap<String, Everything>),
@@ -48,23 +66,43 @@ enum Everything {
 
 static GRAPH: LazyLock<Graph> = LazyLock::new(|| {
     let pipeline = Pipeline::new();
-    pipeline.create([(String::new(), 1_i64)]).sum_per_key().named("totals").discard();
+    pipeline
+        .create([(String::new(), 1_i64)])
+        .sum_per_key()
+        .named("totals")
+        .discard();
     pipeline.graph().unwrap()
 });
 
 /// Returns the contents of the files in one folder of the stored checkpoint, without their trailers.
 fn stored_files(folder: &str) -> Vec<Vec<u8>> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../recovery/fixtures/v1/state").join(folder);
-    let mut paths: Vec<_> = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../recovery/fixtures/v1/state")
+        .join(folder);
+    let mut paths: Vec<_> = std::fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect();
     paths.sort();
-    paths.iter().map(|path| frame::open(&std::fs::read(path).unwrap(), "fixture").unwrap().0.to_vec()).collect()
+    paths
+        .iter()
+        .map(|path| {
+            frame::open(&std::fs::read(path).unwrap(), "fixture")
+                .unwrap()
+                .0
+                .to_vec()
+        })
+        .collect()
 }
 
 fn decode_state(input: &[u8]) -> bool {
     let encoded = Encoded(input.into());
     let records = Record::each(input, KeyGroups::ALL, |mut record| {
         record.key::<Json>()?;
-        while record.next_window::<serde_json::Value>(Timestamp::MIN)?.is_some() {}
+        while record
+            .next_window::<serde_json::Value>(Timestamp::MIN)?
+            .is_some()
+        {}
         Ok(())
     });
     let accepted = [
@@ -97,8 +135,15 @@ fn state_examples() -> Vec<Vec<u8>> {
 fn decode_manifest(input: &[u8]) -> bool {
     static OPTIONS: LazyLock<RunOptions> = LazyLock::new(RunOptions::default);
     _ = frame::open(input, "manifest");
-    let Ok(manifest) = Encoded(input.into()).decode::<Manifest>() else { return false };
-    _ = matching::of(&manifest, &GRAPH, &identity::of(&GRAPH), &OPTIONS.checkpoints);
+    let Ok(manifest) = Encoded(input.into()).decode::<Manifest>() else {
+        return false;
+    };
+    _ = matching::of(
+        &manifest,
+        &GRAPH,
+        &identity::of(&GRAPH),
+        &OPTIONS.checkpoints,
+    );
     true
 }
 
@@ -127,20 +172,50 @@ fn decode_frames(input: &[u8]) -> bool {
 fn frame_examples() -> Vec<Vec<u8>> {
     let mut open = Vec::new();
     let role = Role::Worker(WorkerId { stage: 1, index: 2 });
-    HostFrame::Open { role, layout: b"{}".into() }.write(&mut open).unwrap();
+    HostFrame::Open {
+        role,
+        layout: b"{}".into(),
+    }
+    .write(&mut open)
+    .unwrap();
     let mut record = Vec::new();
-    ChildFrame::Record { destination: Destination::Leader, record: b"record".into() }.write(&mut record).unwrap();
+    ChildFrame::Record {
+        destination: Destination::Leader,
+        record: b"record".into(),
+    }
+    .write(&mut record)
+    .unwrap();
 
-    let mut batch = Batch { values: vec![("key".to_owned(), 7_i64)], ..Batch::default() };
+    let mut batch = Batch {
+        values: vec![("key".to_owned(), 7_i64)],
+        ..Batch::default()
+    };
     batch.columns.times.push(Timestamp::EPOCH);
     batch.push_control_message(ControlMessage::Watermark(Timestamp::EPOCH));
     let mut encoded_batch = Vec::new();
     (batch_codec().encode)(&batch.into(), &mut encoded_batch).unwrap();
 
-    let event = JobEvent::Output { step: 1, bytes: Encoded(vec![3]) };
-    let step = StepSnapshot { step: 0, state: StepState::default(), needs_since: 4 };
-    let snapshot = TaskSnapshot { is_final: false, groups: KeyGroups::ALL, steps: vec![step] };
-    vec![open, record, encoded_batch, Encoded::new(&event).unwrap().0, Encoded::new(&snapshot).unwrap().0]
+    let event = JobEvent::Output {
+        step: 1,
+        bytes: Encoded(vec![3]),
+    };
+    let step = StepSnapshot {
+        step: 0,
+        state: StepState::default(),
+        needs_since: 4,
+    };
+    let snapshot = TaskSnapshot {
+        is_final: false,
+        groups: KeyGroups::ALL,
+        steps: vec![step],
+    };
+    vec![
+        open,
+        record,
+        encoded_batch,
+        Encoded::new(&event).unwrap().0,
+        Encoded::new(&snapshot).unwrap().0,
+    ]
 }
 
 #[cfg(test)]
@@ -155,7 +230,11 @@ mod tests {
         let mut random = SmallRng::seed_from_u64(1);
         for target in &TARGETS {
             let examples = (target.examples)();
-            assert!(examples.iter().any(|example| (target.decode)(example)), "{}", target.name);
+            assert!(
+                examples.iter().any(|example| (target.decode)(example)),
+                "{}",
+                target.name
+            );
             for _ in 0..2000 {
                 let mut input = examples[random.random_range(0..examples.len())].clone();
                 for _ in 0..random.random_range(1..4) {

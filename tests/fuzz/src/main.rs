@@ -19,7 +19,11 @@ mod fuzzer {
     // SAFETY: The allocator passes each call on to the system's, or reports a failure with a null pointer.
     unsafe impl GlobalAlloc for LimitedAllocator {
         unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-            if layout.size() > MAX_ALLOCATION { std::ptr::null_mut() } else { unsafe { System.alloc(layout) } }
+            if layout.size() > MAX_ALLOCATION {
+                std::ptr::null_mut()
+            } else {
+                unsafe { System.alloc(layout) }
+            }
         }
 
         unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
@@ -32,7 +36,10 @@ mod fuzzer {
 
     static TARGET: LazyLock<&Target> = LazyLock::new(|| {
         let name = std::env::var("FUZZ_TARGET").unwrap();
-        TARGETS.iter().find(|target| target.name == name).expect("there is no such target")
+        TARGETS
+            .iter()
+            .find(|target| target.name == name)
+            .expect("there is no such target")
     });
 
     fn write_examples() {

@@ -22,12 +22,20 @@ impl EventSender {
     pub(super) fn new(plan: &Arc<Plan>, client: Arc<dyn ClientLink>) -> Self {
         let log: Notifier = Arc::new(terminal::print_line);
         let fallback = Client::new(Arc::clone(plan), ControlHandle::default(), &log);
-        Self { plan: Arc::clone(plan), client, fallback }
+        Self {
+            plan: Arc::clone(plan),
+            client,
+            fallback,
+        }
     }
 
     pub(super) fn send(&self, event: JobEvent) -> Result<()> {
         self.check_client()?;
-        if self.client.is_connected() { self.client.send(event) } else { self.fallback.send(event) }
+        if self.client.is_connected() {
+            self.client.send(event)
+        } else {
+            self.fallback.send(event)
+        }
     }
 
     /// Waits until the client has every event that has been sent.
@@ -38,15 +46,23 @@ impl EventSender {
 
     /// Fails if a sink's output must go to a client that has gone.
     pub(super) fn check_client(&self) -> Result<()> {
-        if self.plan.placement() != Placement::Cluster(Submission::Attached) || self.client.is_connected() {
+        if self.plan.placement() != Placement::Cluster(Submission::Attached)
+            || self.client.is_connected()
+        {
             return Ok(());
         }
         let mut steps = self.plan.graph().steps().iter();
-        let Some(step) = steps.find(|step| step.sink().is_some_and(|sink| sink.reach != Reach::Anywhere)) else {
+        let Some(step) = steps.find(|step| {
+            step.sink()
+                .is_some_and(|sink| sink.reach != Reach::Anywhere)
+        }) else {
             return Ok(());
         };
-        Err(Error::refused("needs_one_process", "the program that takes its output has been silent for a minute")
-            .help("run the program again, or write to files or a server")
-            .in_step(&step.label))
+        Err(Error::refused(
+            "needs_one_process",
+            "the program that takes its output has been silent for a minute",
+        )
+        .help("run the program again, or write to files or a server")
+        .in_step(&step.label))
     }
 }

@@ -13,7 +13,9 @@ use panewise_runner::checkpoint::matching;
 use panewise_runner::environment::Environment;
 use panewise_runner::metrics::RemoteMetrics;
 use panewise_runner::plan::Plan;
-use panewise_runner::protocol::{Action, AlignedBarrier, Checkpoint, Event, JobInfo, Protocol, StorageOwner};
+use panewise_runner::protocol::{
+    Action, AlignedBarrier, Checkpoint, Event, JobInfo, Protocol, StorageOwner,
+};
 use panewise_runner::sinks::{self, Sinks};
 use panewise_sdk::checkpoint::{Attempt, Encoded, Notifier, Remote};
 use panewise_sdk::time::Timestamp;
@@ -82,7 +84,10 @@ impl Leader {
         }
         let applied_flags = matching::orders(&plan.options().checkpoints).collect();
         let job = JobInfo::new(&plan, attempt.token, applied_flags, StorageOwner::Engine);
-        let checkpoint = Checkpoint { manifest: recovery.restored.manifest.clone(), steps };
+        let checkpoint = Checkpoint {
+            manifest: recovery.restored.manifest.clone(),
+            steps,
+        };
         let (protocol, actions) = Protocol::start(job, checkpoint, recovery.restored.is_committed);
         let mut leader = Self {
             wants_checkpoint: plan.stages().is_empty(),
@@ -113,9 +118,16 @@ impl Leader {
     fn start_workers(&mut self, recovery: &Recovery) -> Result<()> {
         let restored = self.ids.restored;
         if restored > 0 {
-            self.events.send(JobEvent::Notice(format!("resuming from checkpoint {restored}")))?;
+            self.events.send(JobEvent::Notice(format!(
+                "resuming from checkpoint {restored}"
+            )))?;
         }
-        let counts = recovery.matched.steps.iter().map(|step| step.counts).collect();
+        let counts = recovery
+            .matched
+            .steps
+            .iter()
+            .map(|step| step.counts)
+            .collect();
         self.events.send(JobEvent::Started { restored, counts })?;
         self.events.flush()?;
 
@@ -178,7 +190,10 @@ impl Leader {
     /// Does the work that is due by time. Call it several times a second.
     pub fn tick(&mut self) -> Result<()> {
         self.events.check_client()?;
-        if self.metrics_due.is_some_and(|due| due <= self.environment.now()) {
+        if self
+            .metrics_due
+            .is_some_and(|due| due <= self.environment.now())
+        {
             self.send_metrics()?;
         }
         Ok(())
@@ -192,11 +207,19 @@ impl Leader {
             WorkerReport::Wakeup(reply) => self.forward_wakeup(reply)?,
             WorkerReport::Metrics { worker, metrics } => {
                 self.worker_metrics.insert(worker, metrics);
-                self.metrics_due.get_or_insert(self.environment.now() + METRICS_DELAY);
+                self.metrics_due
+                    .get_or_insert(self.environment.now() + METRICS_DELAY);
             }
-            WorkerReport::Snapshot { worker, snapshot, is_draining } => {
+            WorkerReport::Snapshot {
+                worker,
+                snapshot,
+                is_draining,
+            } => {
                 self.is_draining |= is_draining;
-                self.handle(Event::TaskSnapshot { task: worker, snapshot })?;
+                self.handle(Event::TaskSnapshot {
+                    task: worker,
+                    snapshot,
+                })?;
                 if self.protocol.have_all_tasks_finished() {
                     self.wants_checkpoint = true;
                 }
@@ -216,7 +239,11 @@ impl Leader {
         // An engine need not say when a savepoint is stored, unless the job stops there. So the next
         // checkpoint commits the savepoint's output.
         self.wants_checkpoint = is_savepoint && !self.has_input_ended && !self.is_stop_prepared;
-        let commit_counts = self.plan.metrics().lock().commit_counts(self.plan.graph().steps().len());
+        let commit_counts = self
+            .plan
+            .metrics()
+            .lock()
+            .commit_counts(self.plan.graph().steps().len());
         self.handle(Event::BarrierAligned(AlignedBarrier {
             id: self.ids.checkpoint_id(checkpoint),
             time: self.environment.now(),
@@ -229,8 +256,13 @@ impl Leader {
 
     /// Takes the engine's notice that a checkpoint is stored, and commits its output.
     pub fn checkpoint_stored(&mut self, checkpoint: u64) -> Result<()> {
-        self.handle(Event::CheckpointStored { id: self.ids.checkpoint_id(checkpoint) })?;
-        if self.closing_checkpoint.is_some_and(|closing| closing <= checkpoint) {
+        self.handle(Event::CheckpointStored {
+            id: self.ids.checkpoint_id(checkpoint),
+        })?;
+        if self
+            .closing_checkpoint
+            .is_some_and(|closing| closing <= checkpoint)
+        {
             self.handle(Event::CommitRecorded)?;
         }
         if self.protocol.have_all_tasks_finished() {
@@ -247,20 +279,31 @@ impl Leader {
     fn execute(&mut self, actions: Vec<Action>) -> Result<()> {
         for action in actions {
             match action {
-                Action::Store { checkpoint, is_committed } => {
-                    self.state_to_store = LeaderState { manifest: &checkpoint.manifest, is_committed }.encode()?;
+                Action::Store {
+                    checkpoint,
+                    is_committed,
+                } => {
+                    self.state_to_store = LeaderState {
+                        manifest: &checkpoint.manifest,
+                        is_committed,
+                    }
+                    .encode()?;
                 }
                 // Any later checkpoint records the commit. After the job's last, the end of the input brings one.
                 Action::RecordCommit(checkpoint) => self.is_finishing = checkpoint.is_last(),
                 // The engine tells the workers itself, and they run their own commit callbacks.
                 Action::Acknowledge(checkpoint) => {
                     let id = checkpoint.manifest.id;
-                    let new_segments = checkpoint.manifest.pieces().filter(|segment| segment.checkpoint == id);
+                    let new_segments = checkpoint
+                        .manifest
+                        .pieces()
+                        .filter(|segment| segment.checkpoint == id);
                     let bytes = new_segments.map(|segment| segment.bytes).sum();
                     // The commit may have counted rejects.
                     self.metrics_due = Some(Timestamp::MIN);
                     self.send_metrics()?;
-                    self.events.send(JobEvent::CheckpointCommitted { id, bytes })?;
+                    self.events
+                        .send(JobEvent::CheckpointCommitted { id, bytes })?;
                 }
                 // The engine removes its own old checkpoints.
                 Action::Prune { .. } => {}
@@ -270,7 +313,11 @@ impl Leader {
                     self.events.flush()?;
                     self.has_ended = true;
                 }
-                _ => Sinks { plan: &self.plan, attempt: &self.attempt }.execute(&action, &self.published_at_start)?,
+                _ => Sinks {
+                    plan: &self.plan,
+                    attempt: &self.attempt,
+                }
+                .execute(&action, &self.published_at_start)?,
             }
         }
         Ok(())
@@ -286,7 +333,11 @@ impl Leader {
     /// Passes a reply on to every stage that sends to the reply's step.
     fn forward_wakeup(&self, reply: WakeupReply) -> Result<()> {
         for (stage, layout) in self.plan.stages().iter().enumerate() {
-            if layout.nodes.iter().any(|node| node.exit.is_some() && node.step == reply.step) {
+            if layout
+                .nodes
+                .iter()
+                .any(|node| node.exit.is_some() && node.step == reply.step)
+            {
                 Command::Wakeup(reply).broadcast(&self.plan, stage, &*self.transport)?;
             }
         }
@@ -302,7 +353,11 @@ impl Leader {
         for metrics in self.worker_metrics.values() {
             sum += metrics;
         }
-        let commit_counts = self.plan.metrics().lock().commit_counts(self.plan.graph().steps().len());
+        let commit_counts = self
+            .plan
+            .metrics()
+            .lock()
+            .commit_counts(self.plan.graph().steps().len());
         for sink in self.plan.promises() {
             sum.steps.entry(sink.index).or_default().counts += commit_counts[sink.index];
         }
@@ -311,14 +366,29 @@ impl Leader {
 }
 
 /// Returns the leader's attempt, whose notices and relayed output go to the client.
-fn leader_attempt(plan: &Plan, environment: &dyn Environment, events: &Arc<EventSender>) -> Attempt {
+fn leader_attempt(
+    plan: &Plan,
+    environment: &dyn Environment,
+    events: &Arc<EventSender>,
+) -> Attempt {
     let notices = Arc::clone(events);
-    let notify: Notifier = Arc::new(move |notice| _ = notices.send(JobEvent::Notice(notice.into())));
+    let notify: Notifier =
+        Arc::new(move |notice| _ = notices.send(JobEvent::Notice(notice.into())));
     // The leader itself writes only the rejects that a commit finds. They must have arrived before that commit ends.
     let output = Arc::clone(events);
     let send = Arc::new(move |step, bytes| {
-        output.send(JobEvent::Output { step, bytes: Encoded(bytes) })?;
+        output.send(JobEvent::Output {
+            step,
+            bytes: Encoded(bytes),
+        })?;
         output.flush()
     });
-    Attempt { remote: Some(Remote { process: 0, step: 0, send }), ..plan.new_attempt(environment, &notify) }
+    Attempt {
+        remote: Some(Remote {
+            process: 0,
+            step: 0,
+            send,
+        }),
+        ..plan.new_attempt(environment, &notify)
+    }
 }

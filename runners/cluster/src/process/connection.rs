@@ -63,20 +63,25 @@ impl HostSender {
             if error.kind() != io::ErrorKind::FileTooLarge {
                 return host_gone(error);
             }
-            Error::failed("a batch or a checkpoint's pending output is over the cluster's limit of 2 GiB")
-                .help("lower --batch-size or --checkpoint-interval")
+            Error::failed(
+                "a batch or a checkpoint's pending output is over the cluster's limit of 2 GiB",
+            )
+            .help("lower --batch-size or --checkpoint-interval")
         })
     }
 
     /// Answers a request.
     pub fn answer(&self, request: i32, answer: &[u8]) -> Result<()> {
-        self.send_frame(&ChildFrame::Done { request, answer: answer.into() })
+        self.send_frame(&ChildFrame::Done {
+            request,
+            answer: answer.into(),
+        })
     }
 
     /// Reports the error that ends this process. The last line of the message has the error's kind.
     pub(super) fn fail(&self, error: &Error) {
-        let is_fatal =
-            !self.restarts_after_errors || matches!(error.kind(), ErrorKind::Refused(_) | ErrorKind::Superseded);
+        let is_fatal = !self.restarts_after_errors
+            || matches!(error.kind(), ErrorKind::Refused(_) | ErrorKind::Superseded);
         let message = format!("{error}\n  kind: {:?}", error.kind()).into();
         _ = self.send_frame(&ChildFrame::Fail { is_fatal, message });
     }
@@ -84,16 +89,26 @@ impl HostSender {
 
 impl Transport for HostSender {
     fn send(&self, destination: Destination, record: &[u8]) -> Result<()> {
-        self.send_frame(&ChildFrame::Record { destination, record: record.into() })
+        self.send_frame(&ChildFrame::Record {
+            destination,
+            record: record.into(),
+        })
     }
 
     fn show_watermark(&self, watermark: Timestamp) -> Result<()> {
-        let millis = if watermark == Timestamp::MAX { i64::MAX } else { watermark.as_millis() };
+        let millis = if watermark == Timestamp::MAX {
+            i64::MAX
+        } else {
+            watermark.as_millis()
+        };
         self.send_frame(&ChildFrame::Watermark { millis })
     }
 
     fn show_metric(&self, name: &str, value: u64) -> Result<()> {
-        self.send_frame(&ChildFrame::Gauge { name: name.into(), value })
+        self.send_frame(&ChildFrame::Gauge {
+            name: name.into(),
+            value,
+        })
     }
 }
 
@@ -107,30 +122,47 @@ pub(super) fn connect(restarts_after_errors: bool) -> Result<(HostSender, HostRe
     let (send_data, data) = sync_channel(QUEUED_FRAMES);
     let mut socket = BufReader::new(data_socket.try_clone()?);
     let worker = wakeups.clone();
-    thread::Builder::new().name("panewise-input".into()).spawn(move || {
-        while let Ok(frame) = HostFrame::read(&mut socket) && send_data.send(frame).is_ok() {
-            worker.ring();
-        }
-    })?;
+    thread::Builder::new()
+        .name("panewise-input".into())
+        .spawn(move || {
+            while let Ok(frame) = HostFrame::read(&mut socket)
+                && send_data.send(frame).is_ok()
+            {
+                worker.ring();
+            }
+        })?;
 
     let (send_control, control) = channel();
     let (send_stored, stored) = channel();
     let mut socket = BufReader::new(control_socket);
     let worker = wakeups.clone();
     // This thread never waits for the worker, so it ends the process even if a closure is stuck.
-    thread::Builder::new().name("panewise-control".into()).spawn(move || {
-        while let Ok(frame) = HostFrame::read(&mut socket) {
-            _ = match frame {
-                HostFrame::Stored { .. } => send_stored.send(frame),
-                _ => send_control.send(frame),
-            };
-        }
-        drop(send_control);
-        drop(send_stored);
-        worker.halt();
-        thread::sleep(EXIT_GRACE);
-        std::process::exit(1)
-    })?;
-    let sender = HostSender { socket: Arc::new(Mutex::new(data_socket)), restarts_after_errors };
-    Ok((sender, HostReceiver { data, control, stored, wakeups }))
+    thread::Builder::new()
+        .name("panewise-control".into())
+        .spawn(move || {
+            while let Ok(frame) = HostFrame::read(&mut socket) {
+                _ = match frame {
+                    HostFrame::Stored { .. } => send_stored.send(frame),
+                    _ => send_control.send(frame),
+                };
+            }
+            drop(send_control);
+            drop(send_stored);
+            worker.halt();
+            thread::sleep(EXIT_GRACE);
+            std::process::exit(1)
+        })?;
+    let sender = HostSender {
+        socket: Arc::new(Mutex::new(data_socket)),
+        restarts_after_errors,
+    };
+    Ok((
+        sender,
+        HostReceiver {
+            data,
+            control,
+            stored,
+            wakeups,
+        },
+    ))
 }

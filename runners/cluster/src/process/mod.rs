@@ -31,9 +31,16 @@ pub fn serve(plan: &Plan, leader_main: Option<LeaderMain>) -> Result<()> {
     result
 }
 
-fn take_role(plan: &Plan, sender: &HostSender, receiver: HostReceiver, leader_main: Option<LeaderMain>) -> Result<()> {
+fn take_role(
+    plan: &Plan,
+    sender: &HostSender,
+    receiver: HostReceiver,
+    leader_main: Option<LeaderMain>,
+) -> Result<()> {
     worker_process::check_same_pipeline(plan)?;
-    let Ok(HostFrame::Open { role, layout }) = receiver.data.recv() else { return Ok(()) };
+    let Ok(HostFrame::Open { role, layout }) = receiver.data.recv() else {
+        return Ok(());
+    };
     if let Role::Planner { parallelism } = role {
         return sender.answer(0, &describe(plan, &Layout::new(plan, parallelism)?)?);
     }

@@ -23,15 +23,31 @@ use crate::state_log::KeyedStateStore;
 use crate::worker::{CommitCallbacks, Input, Progress, Worker, WorkerId};
 
 /// Works until the host has gone.
-pub(super) fn run(plan: Arc<Plan>, id: WorkerId, sender: &HostSender, receiver: HostReceiver) -> Result<()> {
-    let HostReceiver { data, control, stored, wakeups } = receiver;
+pub(super) fn run(
+    plan: Arc<Plan>,
+    id: WorkerId,
+    sender: &HostSender,
+    receiver: HostReceiver,
+) -> Result<()> {
+    let HostReceiver {
+        data,
+        control,
+        stored,
+        wakeups,
+    } = receiver;
     let control = Rc::new(control);
-    let store = Box::new(HostStateStore { sender: sender.clone(), control: Rc::clone(&control) });
+    let store = Box::new(HostStateStore {
+        sender: sender.clone(),
+        control: Rc::clone(&control),
+    });
     let environment = Arc::new(LocalEnvironment::default());
     let mut worker = Worker::new(plan, id, environment, Arc::new(sender.clone()), store);
     start_callback_thread(worker.commit_callbacks(), stored, sender.clone())?;
     // The runtime serves timers and the I/O of users' futures.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .build()?;
     let _runtime = runtime.enter();
     let mut printed = CapturedStdout::start()?;
 
@@ -51,12 +67,21 @@ pub(super) fn run(plan: Arc<Plan>, id: WorkerId, sender: &HostSender, receiver: 
             continue;
         }
         printed.forward(sender)?;
-        if worker.accepts_input() && let Ok(frame) = data.try_recv() {
+        if worker.accepts_input()
+            && let Ok(frame) = data.try_recv()
+        {
             let input = match frame {
                 HostFrame::Record(record) => Input::Record(record),
-                HostFrame::Barrier { request, checkpoint, is_savepoint } => {
+                HostFrame::Barrier {
+                    request,
+                    checkpoint,
+                    is_savepoint,
+                } => {
                     open_request = request;
-                    Input::Barrier { checkpoint, stops: is_savepoint }
+                    Input::Barrier {
+                        checkpoint,
+                        stops: is_savepoint,
+                    }
                 }
                 HostFrame::End { request } => {
                     open_request = request;
@@ -73,15 +98,28 @@ pub(super) fn run(plan: Arc<Plan>, id: WorkerId, sender: &HostSender, receiver: 
 }
 
 /// Runs the commit callbacks away from the worker, which may be waiting at a barrier.
-fn start_callback_thread(callbacks: CommitCallbacks, notices: Receiver<HostFrame>, sender: HostSender) -> Result<()> {
-    thread::Builder::new().name("panewise-callbacks".into()).spawn(move || {
-        while let Ok(HostFrame::Stored { request, checkpoint }) = notices.recv() {
-            if let Err(error) = callbacks.checkpoint_stored(checkpoint).and_then(|()| sender.answer(request, &[])) {
-                sender.fail(&error);
-                return;
+fn start_callback_thread(
+    callbacks: CommitCallbacks,
+    notices: Receiver<HostFrame>,
+    sender: HostSender,
+) -> Result<()> {
+    thread::Builder::new()
+        .name("panewise-callbacks".into())
+        .spawn(move || {
+            while let Ok(HostFrame::Stored {
+                request,
+                checkpoint,
+            }) = notices.recv()
+            {
+                if let Err(error) = callbacks
+                    .checkpoint_stored(checkpoint)
+                    .and_then(|()| sender.answer(request, &[]))
+                {
+                    sender.fail(&error);
+                    return;
+                }
             }
-        }
-    })?;
+        })?;
     Ok(())
 }
 
@@ -102,11 +140,16 @@ struct HostStateStore {
 
 impl KeyedStateStore for HostStateStore {
     fn put(&self, key_group: usize, number: u64, entry: &[u8]) -> Result<()> {
-        self.sender.send_frame(&ChildFrame::Put { key_group, number, entry: entry.into() })
+        self.sender.send_frame(&ChildFrame::Put {
+            key_group,
+            number,
+            entry: entry.into(),
+        })
     }
 
     fn remove_below(&self, key_group: usize, number: u64) -> Result<()> {
-        self.sender.send_frame(&ChildFrame::Trim { key_group, number })
+        self.sender
+            .send_frame(&ChildFrame::Trim { key_group, number })
     }
 
     fn fetch(&self, key_group: usize) -> Result<BTreeMap<u64, Vec<u8>>> {
@@ -125,7 +168,10 @@ struct CapturedStdout(File);
 
 impl CapturedStdout {
     fn start() -> io::Result<Self> {
-        let file = tempfile::Builder::new().append(true).tempfile()?.into_file();
+        let file = tempfile::Builder::new()
+            .append(true)
+            .tempfile()?
+            .into_file();
         stdout().flush()?;
         rustix::stdio::dup2_stdout(&file)?;
         Ok(Self(file))

@@ -21,13 +21,20 @@ struct Waiting {
 
 impl CommitCallbacks {
     pub(super) fn add(&self, checkpoint: u64, step: StepLabel, callback: CommitCallback) {
-        lock(&self.0).push_back(Waiting { checkpoint, step, callback });
+        lock(&self.0).push_back(Waiting {
+            checkpoint,
+            step,
+            callback,
+        });
     }
 
     /// Takes the engine's notice that a checkpoint is stored, and runs the callbacks that it covers.
     pub fn checkpoint_stored(&self, checkpoint: u64) -> Result<()> {
         let mut waiting = lock(&self.0);
-        let count = waiting.iter().take_while(|waiting| waiting.checkpoint <= checkpoint).count();
+        let count = waiting
+            .iter()
+            .take_while(|waiting| waiting.checkpoint <= checkpoint)
+            .count();
         let due: Vec<Waiting> = waiting.drain(..count).collect();
         drop(waiting);
         for Waiting { step, callback, .. } in due {

@@ -33,7 +33,9 @@ impl WorkerId {
     /// Returns all the workers of a plan, each after those that send to it.
     pub fn all(plan: &Plan) -> impl Iterator<Item = Self> {
         let stages = plan.stages().iter().enumerate();
-        stages.flat_map(|(stage, layout)| (0..layout.instances).map(move |index| Self { stage, index }))
+        stages.flat_map(|(stage, layout)| {
+            (0..layout.instances).map(move |index| Self { stage, index })
+        })
     }
 }
 
@@ -80,7 +82,9 @@ struct WorkerContext {
 impl WorkerContext {
     /// Returns the worker's number among all the job's workers.
     fn number(&self) -> usize {
-        WorkerId::all(&self.plan).take_while(|&id| id < self.id).count()
+        WorkerId::all(&self.plan)
+            .take_while(|&id| id < self.id)
+            .count()
     }
 }
 
@@ -108,7 +112,13 @@ impl Worker {
         store: Box<dyn KeyedStateStore>,
     ) -> Self {
         Self {
-            context: WorkerContext { plan, id, environment, transport, callbacks: CommitCallbacks::default() },
+            context: WorkerContext {
+                plan,
+                id,
+                environment,
+                transport,
+                callbacks: CommitCallbacks::default(),
+            },
             store: Some(store),
             stage: None,
             early_records: VecDeque::new(),
@@ -132,7 +142,9 @@ impl Worker {
     /// Returns how long an idle worker may wait before it must work again.
     pub fn idle_time(&self) -> Duration {
         match self.stage.as_ref().and_then(RunningStage::deadline) {
-            Some(deadline) => time_until(deadline, self.context.environment.now()).min(REPORT_INTERVAL),
+            Some(deadline) => {
+                time_until(deadline, self.context.environment.now()).min(REPORT_INTERVAL)
+            }
             None => REPORT_INTERVAL,
         }
     }
@@ -143,15 +155,21 @@ impl Worker {
             return stage.receive(&self.context, input);
         }
         match input {
-            Input::Record(record) if messages::sender_of(&record).is_some() => self.early_records.push_back(record),
+            Input::Record(record) if messages::sender_of(&record).is_some() => {
+                self.early_records.push_back(record)
+            }
             Input::Record(record) => {
                 let command = messages::decode_control(record)?;
-                if let Some(store) = self.store.take() && let Command::Start(start) = command {
+                if let Some(store) = self.store.take()
+                    && let Command::Start(start) = command
+                {
                     self.stage = Some(RunningStage::start(&self.context, &start, store)?);
                 }
             }
             _ if self.store.is_some() => {
-                return Err(Error::failed("a barrier has reached a worker before the leader has started it"));
+                return Err(Error::failed(
+                    "a barrier has reached a worker before the leader has started it",
+                ));
             }
             Input::Barrier { .. } => self.answer = Some(Progress::BarrierPassed),
             Input::End => self.answer = Some(Progress::Ended),
@@ -165,7 +183,9 @@ impl Worker {
             return Ok(self.answer.take().unwrap_or(Progress::Idle));
         };
         let progress = stage.work(&self.context, waker)?;
-        if stage.accepts_input() && let Some(record) = self.early_records.pop_front() {
+        if stage.accepts_input()
+            && let Some(record) = self.early_records.pop_front()
+        {
             stage.receive(&self.context, Input::Record(record))?;
             return Ok(Progress::Worked);
         }

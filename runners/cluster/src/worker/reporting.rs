@@ -25,7 +25,11 @@ pub(super) struct Reporter {
 
 impl Reporter {
     pub(super) fn new() -> Self {
-        Self { reported: RemoteMetrics::default(), shown_watermark: Timestamp::MIN, reported_at: Timestamp::MIN }
+        Self {
+            reported: RemoteMetrics::default(),
+            shown_watermark: Timestamp::MIN,
+            reported_at: Timestamp::MIN,
+        }
     }
 
     /// Returns whether the interval has passed, or the wall clock has been set back.
@@ -35,7 +39,12 @@ impl Reporter {
 
     /// Reports the metrics if they have changed. Returns whether an at-most-once sink has received more
     /// output, which waits for a checkpoint.
-    pub(super) fn report(&mut self, context: &WorkerContext, stage: &mut Stage, now: Timestamp) -> Result<bool> {
+    pub(super) fn report(
+        &mut self,
+        context: &WorkerContext,
+        stage: &mut Stage,
+        now: Timestamp,
+    ) -> Result<bool> {
         self.reported_at = now;
         stage.look();
         if stage.watermark() > self.shown_watermark {
@@ -48,10 +57,15 @@ impl Reporter {
         }
         self.show_changes(context, &metrics)?;
         let has_waiting_output = context.plan.promises().iter().any(|sink| {
-            sink.aim == Guarantee::AtMostOnce && metrics.steps.get(&sink.index) != self.reported.steps.get(&sink.index)
+            sink.aim == Guarantee::AtMostOnce
+                && metrics.steps.get(&sink.index) != self.reported.steps.get(&sink.index)
         });
         self.reported = metrics.clone();
-        WorkerReport::Metrics { worker: context.number(), metrics }.send(&*context.transport)?;
+        WorkerReport::Metrics {
+            worker: context.number(),
+            metrics,
+        }
+        .send(&*context.transport)?;
         Ok(has_waiting_output)
     }
 
@@ -70,11 +84,15 @@ impl Reporter {
             ];
             for (name, count) in counts {
                 if count > 0 {
-                    context.transport.show_metric(&format!("{step_name} {name}"), count)?;
+                    context
+                        .transport
+                        .show_metric(&format!("{step_name} {name}"), count)?;
                 }
             }
             if let Some(lag) = current.lag {
-                context.transport.show_metric(&format!("{step_name} lag"), lag)?;
+                context
+                    .transport
+                    .show_metric(&format!("{step_name} lag"), lag)?;
             }
         }
         for (name, reading) in &metrics.metrics {
@@ -89,14 +107,23 @@ impl Reporter {
 /// Returns what this process has counted of one stage's steps.
 fn read_metrics(plan: &Plan, stage: usize) -> RemoteMetrics {
     let totals = plan.metrics().lock();
-    let steps = plan.stages()[stage]
-        .nodes
-        .iter()
-        .map(|node| (node.step, StepMetrics { counts: totals.of(node.step), lag: totals.lag(node.step) }));
+    let steps = plan.stages()[stage].nodes.iter().map(|node| {
+        (
+            node.step,
+            StepMetrics {
+                counts: totals.of(node.step),
+                lag: totals.lag(node.step),
+            },
+        )
+    });
     let statuses = totals
         .statuses(plan.graph().steps().len())
         .into_iter()
         .enumerate()
         .filter(|(_, status)| *status != OperatorStatus::default());
-    RemoteMetrics { steps: steps.collect(), statuses: statuses.collect(), metrics: plan.graph().metrics().read() }
+    RemoteMetrics {
+        steps: steps.collect(),
+        statuses: statuses.collect(),
+        metrics: plan.graph().metrics().read(),
+    }
 }

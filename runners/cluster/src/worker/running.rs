@@ -11,7 +11,9 @@ use panewise_runner::checkpoint::manifest::StepState;
 use panewise_runner::checkpoint::store::CheckpointStore;
 use panewise_runner::restore::restore_stage;
 use panewise_runner::stage::{Activity, Stage, StageSnapshot};
-use panewise_sdk::checkpoint::{Attempt, Barrier, CommitCallback, Encoded, KeyGroups, Notifier, Remote, Replay};
+use panewise_sdk::checkpoint::{
+    Attempt, Barrier, CommitCallback, Encoded, KeyGroups, Notifier, Remote, Replay,
+};
 use panewise_sdk::graph::StepBody;
 use panewise_sdk::sink::Epoch;
 use panewise_sdk::time::Timestamp;
@@ -49,7 +51,11 @@ pub(super) struct RunningStage {
 
 impl RunningStage {
     /// Builds the stage, and restores its state.
-    pub(super) fn start(context: &WorkerContext, start: &WorkerStart, store: Box<dyn KeyedStateStore>) -> Result<Self> {
+    pub(super) fn start(
+        context: &WorkerContext,
+        start: &WorkerStart,
+        store: Box<dyn KeyedStateStore>,
+    ) -> Result<Self> {
         let WorkerId { stage, index } = context.id;
         let plan = &*context.plan;
         let attempt = worker_attempt(context, start.ids);
@@ -78,7 +84,9 @@ impl RunningStage {
         let root = plan.root(stage);
         let root_step = plan.stages()[stage].nodes[0].step;
         let state = &start.state.steps[root_step];
-        if start.is_resumed && let StepBody::Source(source) = &root.body {
+        if start.is_resumed
+            && let StepBody::Source(source) = &root.body
+        {
             // The leader has updated the positions. This call only lets the source know that it resumes.
             Error::catch(|| source.update(&state.items, plan.split_request(root_step)))
                 .map_err(|error| error.in_step(&root.label))?;
@@ -89,14 +97,24 @@ impl RunningStage {
             self.log.trim(self.ids.attempt)?;
         }
         let local_store = match &start.import_from {
-            Some(location) => Some(CheckpointStore::open(location, Arc::clone(&self.attempt.disk))?),
+            Some(location) => Some(CheckpointStore::open(
+                location,
+                Arc::clone(&self.attempt.disk),
+            )?),
             None => None,
         };
         let replay = |state: &StepState, groups, visit: Replay<'_>| match &local_store {
             Some(store) => store.replay(&state.pieces, groups, visit),
             None => self.log.replay(&state.pieces, groups, visit),
         };
-        restore_stage(plan, &mut self.stage, (stage, index), &start.state, &self.attempt, &replay)?;
+        restore_stage(
+            plan,
+            &mut self.stage,
+            (stage, index),
+            &start.state,
+            &self.attempt,
+            &replay,
+        )?;
         if let Some(store) = &local_store {
             self.log.import(self.ids.attempt, store, &state.pieces)?;
         }
@@ -104,13 +122,20 @@ impl RunningStage {
     }
 
     pub(super) fn accepts_input(&self) -> bool {
-        let Some(activity) = self.activity else { return false };
-        self.request.is_none() && (activity == Activity::NeedsInput || self.is_finished || self.stage.reads_source())
+        let Some(activity) = self.activity else {
+            return false;
+        };
+        self.request.is_none()
+            && (activity == Activity::NeedsInput || self.is_finished || self.stage.reads_source())
     }
 
     /// Returns the wall-clock time at which the stage wants to work even without input.
     pub(super) fn deadline(&self) -> Option<Timestamp> {
-        if self.is_finished { None } else { self.stage.deadline() }
+        if self.is_finished {
+            None
+        } else {
+            self.stage.deadline()
+        }
     }
 
     pub(super) fn receive(&mut self, context: &WorkerContext, input: Input) -> Result<()> {
@@ -129,7 +154,11 @@ impl RunningStage {
                 }
                 let closes = self.attempt.stopping.load(SeqCst);
                 // The engine stops the job itself, so the stage is not told to.
-                self.stage.begin_checkpoint(Barrier { id: self.ids.checkpoint_id(checkpoint), closes, stops: false });
+                self.stage.begin_checkpoint(Barrier {
+                    id: self.ids.checkpoint_id(checkpoint),
+                    closes,
+                    stops: false,
+                });
                 self.attempt.budget.note_checkpoint();
                 self.request = Some(Request::Barrier { checkpoint });
             }
@@ -168,15 +197,23 @@ impl RunningStage {
         } else if self.reporter.is_due(now) {
             wants_checkpoint = self.reporter.report(context, &mut self.stage, now)?;
         }
-        if (wants_checkpoint || self.attempt.budget.wants_checkpoint()) && !self.has_asked_for_checkpoint {
+        if (wants_checkpoint || self.attempt.budget.wants_checkpoint())
+            && !self.has_asked_for_checkpoint
+        {
             self.has_asked_for_checkpoint = true;
             WorkerReport::WantsCheckpoint.send(&*context.transport)?;
         }
 
         match self.request {
-            Some(Request::Barrier { checkpoint }) if self.is_finished || !self.stage.is_checkpointing() => {
+            Some(Request::Barrier { checkpoint })
+                if self.is_finished || !self.stage.is_checkpointing() =>
+            {
                 for (step, callback) in self.new_callbacks.drain(..) {
-                    context.callbacks.add(checkpoint, context.plan.graph().steps()[step].label.clone(), callback);
+                    context.callbacks.add(
+                        checkpoint,
+                        context.plan.graph().steps()[step].label.clone(),
+                        callback,
+                    );
                 }
                 self.has_asked_for_checkpoint = false;
                 self.request = None;
@@ -207,40 +244,69 @@ impl RunningStage {
 
     /// Gives a snapshot's records to the engine, and the rest to the leader.
     fn hand_over(&mut self, context: &WorkerContext, snapshot: StageSnapshot) -> Result<()> {
-        let StageSnapshot { checkpoint, mut task, records, callbacks, .. } = snapshot;
+        let StageSnapshot {
+            checkpoint,
+            mut task,
+            records,
+            callbacks,
+            ..
+        } = snapshot;
         self.log.append(checkpoint, &records, task.groups)?;
         self.log.trim(task.steps[0].needs_since)?;
         task.steps[0].state.pieces = self.log.take_new_segments();
         // Only this process can make durable what its writers have staged.
         for snapshot in &task.steps {
             let step = &context.plan.graph().steps()[snapshot.step];
-            let StepState { items, receipts, .. } = &snapshot.state;
-            if let StepBody::Sink(_, sink) = &step.body && !(items.is_empty() && receipts.is_empty()) {
-                let epoch = Epoch { attempt: &self.attempt, receipts, items, is_last: false };
+            let StepState {
+                items, receipts, ..
+            } = &snapshot.state;
+            if let StepBody::Sink(_, sink) = &step.body
+                && !(items.is_empty() && receipts.is_empty())
+            {
+                let epoch = Epoch {
+                    attempt: &self.attempt,
+                    receipts,
+                    items,
+                    is_last: false,
+                };
                 Error::catch(|| sink.seal(&epoch)).map_err(|error| error.in_step(&step.label))?;
             }
         }
         self.new_callbacks.extend(callbacks);
         let is_draining = self.is_draining && self.stage.reads_source();
-        WorkerReport::Snapshot { worker: context.number(), snapshot: task, is_draining }.send(&*context.transport)
+        WorkerReport::Snapshot {
+            worker: context.number(),
+            snapshot: task,
+            is_draining,
+        }
+        .send(&*context.transport)
     }
 }
 
 /// Returns a worker's attempt, whose notices and relayed output go through the leader to the client.
 fn worker_attempt(context: &WorkerContext, ids: AttemptIds) -> Attempt {
     let transport = Arc::clone(&context.transport);
-    let notify: Notifier =
-        Arc::new(move |notice| _ = WorkerReport::Event(JobEvent::Notice(notice.into())).send(&*transport));
+    let notify: Notifier = Arc::new(move |notice| {
+        _ = WorkerReport::Event(JobEvent::Notice(notice.into())).send(&*transport)
+    });
     let transport = Arc::clone(&context.transport);
     let send = Arc::new(move |step, bytes| {
-        WorkerReport::Event(JobEvent::Output { step, bytes: Encoded(bytes) }).send(&*transport)
+        WorkerReport::Event(JobEvent::Output {
+            step,
+            bytes: Encoded(bytes),
+        })
+        .send(&*transport)
     });
     Attempt {
         number: ids.attempt,
         token: ids.token,
         restored: ids.restored,
         // The leader is process 0.
-        remote: Some(Remote { process: context.number() as u32 + 1, step: 0, send }),
+        remote: Some(Remote {
+            process: context.number() as u32 + 1,
+            step: 0,
+            send,
+        }),
         ..context.plan.new_attempt(&*context.environment, &notify)
     }
 }

@@ -35,9 +35,10 @@ impl Bucket {
 
     async fn download(&self, path: &Path) -> object_store::Result<Vec<u8>> {
         let size = self.storage.head(path).await?.size;
-        let ranges = (0..size)
-            .step_by(PART)
-            .map(|start| self.storage.get_range(path, start..size.min(start + PART as u64)));
+        let ranges = (0..size).step_by(PART).map(|start| {
+            self.storage
+                .get_range(path, start..size.min(start + PART as u64))
+        });
         let parts = stream::iter(ranges).buffered(AT_ONCE);
         parts
             .try_fold(Vec::new(), async |mut bytes, part| {
@@ -50,9 +51,14 @@ impl Bucket {
 
 impl Storage for Bucket {
     fn list(&self, folder_name: &str) -> io::Result<Vec<String>> {
-        let objects = self.storage.list(Some(&self.prefix.clone().join(folder_name)));
+        let objects = self
+            .storage
+            .list(Some(&self.prefix.clone().join(folder_name)));
         run(async || {
-            objects.map_ok(|object| object.location.filename().unwrap_or_default().into()).try_collect().await
+            objects
+                .map_ok(|object| object.location.filename().unwrap_or_default().into())
+                .try_collect()
+                .await
         })
     }
 
@@ -61,13 +67,28 @@ impl Storage for Bucket {
     }
 
     fn put(&self, folder_name: &str, files: Vec<(String, Vec<u8>)>) -> io::Result<()> {
-        let uploads = files.into_iter().map(|(name, bytes)| self.upload(self.path(folder_name, &name), bytes));
-        run(async || stream::iter(uploads).buffer_unordered(AT_ONCE).try_collect().await)
+        let uploads = files
+            .into_iter()
+            .map(|(name, bytes)| self.upload(self.path(folder_name, &name), bytes));
+        run(async || {
+            stream::iter(uploads)
+                .buffer_unordered(AT_ONCE)
+                .try_collect()
+                .await
+        })
     }
 
     fn create(&self, folder_name: &str, name: &str, _: &str, bytes: Vec<u8>) -> io::Result<()> {
-        run(async || self.storage.put_opts(&self.path(folder_name, name), bytes.into(), PutMode::Create.into()).await)
-            .map(drop)
+        run(async || {
+            self.storage
+                .put_opts(
+                    &self.path(folder_name, name),
+                    bytes.into(),
+                    PutMode::Create.into(),
+                )
+                .await
+        })
+        .map(drop)
     }
 
     fn remove(&self, folder_name: &str, name: &str) -> io::Result<()> {

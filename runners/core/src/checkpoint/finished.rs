@@ -17,7 +17,11 @@ pub(crate) fn definition(step: &Step) -> u64 {
     let input = step.source().map(|source| &source.address);
     let output = step.sink().map(|sink| [&sink.target, &sink.address]);
     let strategy = step.grouping.as_ref().map(|_| &step.input.strategy);
-    xxh3_64(json!([step.description.or(*BUILD), input, output, strategy]).to_string().as_bytes())
+    xxh3_64(
+        json!([step.description.or(*BUILD), input, output, strategy])
+            .to_string()
+            .as_bytes(),
+    )
 }
 
 /// Whether a step is one that the planner adds for some parallelisms only.
@@ -28,12 +32,22 @@ fn is_planned(name: &str) -> bool {
 /// Refuses a pipeline that differs from the one that has finished, since it would seem to have run.
 pub(crate) fn check_unchanged(manifest: &Manifest, graph: &Graph) -> Result<()> {
     let changed = |how: &str| {
-        Error::refused("job_changed", format_args!("the job has finished already, {how}")).help(START_AFRESH)
+        Error::refused(
+            "job_changed",
+            format_args!("the job has finished already, {how}"),
+        )
+        .help(START_AFRESH)
     };
     // A manifest without definitions is of a release that may have made other element-wise steps of the same job.
-    let has_definitions = manifest.steps.values().any(|state| state.definition.is_some());
+    let has_definitions = manifest
+        .steps
+        .values()
+        .any(|state| state.definition.is_some());
     for (step, identity) in graph.steps().iter().zip(identity::of(graph)) {
-        if is_planned(&step.label.name) || step.takes_rejects || (!has_definitions && identity.is_none()) {
+        if is_planned(&step.label.name)
+            || step.takes_rejects
+            || (!has_definitions && identity.is_none())
+        {
             continue;
         }
         let Some(state) = manifest.steps.get(&step.label.name) else {
@@ -58,17 +72,24 @@ pub(crate) fn check_unchanged(manifest: &Manifest, graph: &Graph) -> Result<()> 
     if !has_definitions {
         return Ok(());
     }
-    let is_gone =
-        |name: &&String| !is_planned(name) && graph.steps().iter().all(|step| step.label.name != **name);
+    let is_gone = |name: &&String| {
+        !is_planned(name) && graph.steps().iter().all(|step| step.label.name != **name)
+    };
     match manifest.steps.keys().find(is_gone) {
-        Some(name) => Err(changed(&format!("with a step `{name}` that it no longer has"))),
+        Some(name) => Err(changed(&format!(
+            "with a step `{name}` that it no longer has"
+        ))),
         None => Ok(()),
     }
 }
 
 /// For a job that has finished: refuses it if it has a live input, which nobody would read.
 pub fn check_live_input(graph: &Graph, is_live: fn(&SourceInfo) -> bool) -> Result<()> {
-    let Some(step) = graph.steps().iter().find(|step| step.source().is_some_and(is_live)) else {
+    let Some(step) = graph
+        .steps()
+        .iter()
+        .find(|step| step.source().is_some_and(is_live))
+    else {
         return Ok(());
     };
     let cause = "the job has been drained or its input has ended, which finished it for good, so nothing would read this input";

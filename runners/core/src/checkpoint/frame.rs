@@ -27,9 +27,12 @@ pub fn open<'a>(bytes: &'a [u8], name: &str) -> Result<(&'a [u8], u64)> {
     let (content, version, checksum) =
         verified().ok_or_else(|| damaged(name, "does not match its checksum"))?;
     if version > FORMAT_VERSION {
-        let cause =
-            format!("{name} is in format {version}, and this release reads up to format {FORMAT_VERSION}");
-        return Err(Error::refused("newer_checkpoint", cause).help("use a later release of Panewise"));
+        let cause = format!(
+            "{name} is in format {version}, and this release reads up to format {FORMAT_VERSION}"
+        );
+        return Err(
+            Error::refused("newer_checkpoint", cause).help("use a later release of Panewise")
+        );
     }
     Ok((content, checksum))
 }

@@ -10,8 +10,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::json::Json;
-use super::store::CheckpointStore;
 use super::manifest::{Manifest, Phase, StepState};
+use super::store::CheckpointStore;
 use crate::environment::LocalDisk;
 
 /// A checkpoint folder or a savepoint, opened for reading. `panewise inspect` is built on it.
@@ -63,7 +63,10 @@ pub struct StepSummary {
 }
 
 fn summarise(id: u64, name: &str, step: &StepState) -> Option<Result<StepSummary>> {
-    let (identity, items) = (step.identity.as_ref()?, [&step.items[..], &step.receipts].concat());
+    let (identity, items) = (
+        step.identity.as_ref()?,
+        [&step.items[..], &step.receipts].concat(),
+    );
     let item_bytes: u64 = items.iter().map(|item| item.0.len() as u64).sum();
     let bytes_since = |first| {
         item_bytes
@@ -74,17 +77,29 @@ fn summarise(id: u64, name: &str, step: &StepState) -> Option<Result<StepSummary
                 .map(|segment| segment.bytes)
                 .sum::<u64>()
     };
-    let positions =
-        Encoded::decode_all::<Json>(if ["source", "sink"].contains(&&*identity.kind) { &items } else { &[] });
-    Some(positions.map(|positions| StepSummary {
-        name: name.into(),
-        kind: identity.kind.clone(),
-        settings: identity.settings.clone(),
-        bytes: bytes_since(0),
-        new_bytes: bytes_since(id),
-        watermark: step.watermark,
-        elements: if identity.kind == "source" { step.counts.emitted } else { step.counts.received },
-        positions: positions.into_iter().map(|Json(position)| position).collect(),
+    let positions = Encoded::decode_all::<Json>(if ["source", "sink"].contains(&&*identity.kind) {
+        &items
+    } else {
+        &[]
+    });
+    Some(positions.map(|positions| {
+        StepSummary {
+            name: name.into(),
+            kind: identity.kind.clone(),
+            settings: identity.settings.clone(),
+            bytes: bytes_since(0),
+            new_bytes: bytes_since(id),
+            watermark: step.watermark,
+            elements: if identity.kind == "source" {
+                step.counts.emitted
+            } else {
+                step.counts.received
+            },
+            positions: positions
+                .into_iter()
+                .map(|Json(position)| position)
+                .collect(),
+        }
     }))
 }
 
@@ -112,7 +127,8 @@ fn finding<T>(result: Result<T>) -> Result<Result<T, String>> {
 impl Inspector {
     /// Opens a path or URL. That of a manifest selects one checkpoint.
     pub fn open(location: &str) -> Result<Self> {
-        CheckpointStore::open_at(location, Arc::new(LocalDisk)).map(|(store, only)| Self { store, only })
+        CheckpointStore::open_at(location, Arc::new(LocalDisk))
+            .map(|(store, only)| Self { store, only })
     }
 
     fn ids(&self) -> Result<Vec<u64>> {
@@ -126,9 +142,13 @@ impl Inspector {
         if ids.is_empty() {
             self.store.check_not_on_cluster()?;
             self.store.check_unused()?;
-            let place = self.only.map_or(self.store.location().into(), |id| self.store.manifest_path(id));
-            return Err(Error::failed(format_args!("there is no checkpoint at {place}"))
-                .help("give a job's --checkpoint-dir, or a savepoint"));
+            let place = self.only.map_or(self.store.location().into(), |id| {
+                self.store.manifest_path(id)
+            });
+            return Err(
+                Error::failed(format_args!("there is no checkpoint at {place}"))
+                    .help("give a job's --checkpoint-dir, or a savepoint"),
+            );
         }
         Ok(ids)
     }
@@ -154,7 +174,9 @@ impl Inspector {
     pub fn checkpoints(&self) -> Result<Vec<CheckpointSummary>> {
         let read = |ids: &[u64]| {
             let mut verified = BTreeMap::new();
-            ids.iter().map(|&id| self.checkpoint(id, &mut verified)).collect()
+            ids.iter()
+                .map(|&id| self.checkpoint(id, &mut verified))
+                .collect()
         };
         self.steadily(read, |all: &Vec<CheckpointSummary>| {
             all.iter().all(|checkpoint| checkpoint.faults.is_empty())
@@ -178,11 +200,19 @@ impl Inspector {
         };
         let manifest = match finding(self.store.manifest(id))? {
             Ok(manifest) => manifest,
-            Err(fault) => return Ok(CheckpointSummary { faults: vec![fault], ..summary }),
+            Err(fault) => {
+                return Ok(CheckpointSummary {
+                    faults: vec![fault],
+                    ..summary
+                });
+            }
         };
         for segment in manifest.pieces() {
             if !verified.contains_key(&segment.file) {
-                verified.insert(segment.file.clone(), finding(self.store.records(segment))?.err());
+                verified.insert(
+                    segment.file.clone(),
+                    finding(self.store.records(segment))?.err(),
+                );
             }
             summary.faults.extend(verified[&segment.file].clone());
         }
@@ -191,7 +221,13 @@ impl Inspector {
             .iter()
             .filter_map(|(name, step)| summarise(id, name, step))
             .collect::<Result<_>>()?;
-        summary.steps.sort_by_key(|step| (step.kind != "source", step.kind == "sink"));
-        Ok(CheckpointSummary { time: Some(manifest.time), status: status(&manifest), ..summary })
+        summary
+            .steps
+            .sort_by_key(|step| (step.kind != "source", step.kind == "sink"));
+        Ok(CheckpointSummary {
+            time: Some(manifest.time),
+            status: status(&manifest),
+            ..summary
+        })
     }
 }

@@ -69,7 +69,10 @@ impl<'de> Visitor<'de> for Anything {
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
         let mut map = Map::new();
         while let Some((Json(key), Json(value))) = entries.next_entry()? {
-            map.insert(key.as_str().map_or_else(|| key.to_string(), String::from), value);
+            map.insert(
+                key.as_str().map_or_else(|| key.to_string(), String::from),
+                value,
+            );
         }
         Ok(map.into())
     }

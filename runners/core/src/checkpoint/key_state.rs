@@ -45,15 +45,23 @@ impl KeyState {
     /// Applies a record of a step that is stored row by row.
     fn patch(&mut self, window: Interval, content: &Value) {
         let position = self.windows.iter().position(|held| held.window == window);
-        let mut old = position.map(|position| self.windows.remove(position).held).unwrap_or_default();
+        let mut old = position
+            .map(|position| self.windows.remove(position).held)
+            .unwrap_or_default();
         if content.is_null() {
             return;
         }
         let mut held =
             Map::from_iter(["state", "timers"].map(|part| (part.into(), content[0][part].clone())));
         for (part, patch) in [("rows", &content[1]), ("waiting", &content[2])] {
-            let kept = old.remove(part).filter(|_| patch[0] == false).unwrap_or_default();
-            let changed = [&kept, &patch[1]].into_iter().filter_map(Value::as_array).flatten();
+            let kept = old
+                .remove(part)
+                .filter(|_| patch[0] == false)
+                .unwrap_or_default();
+            let changed = [&kept, &patch[1]]
+                .into_iter()
+                .filter_map(Value::as_array)
+                .flatten();
             let mut rows = BTreeMap::new();
             for (order, row) in changed.enumerate() {
                 rows.entry(row[0].to_string()).or_insert((order, row)).1 = row;
@@ -62,19 +70,26 @@ impl KeyState {
             held.insert(part.into(), rows.into_values().cloned().collect());
         }
         self.windows.insert(
-            self.windows.partition_point(|other| other.window.end <= window.end),
+            self.windows
+                .partition_point(|other| other.window.end <= window.end),
             WindowState { window, held },
         );
     }
 
     /// Shows the keys and values of users' bags and maps, which are stored as bytes.
     fn decode_rows(&mut self) -> Result<()> {
-        let rows = self.windows.iter_mut().filter_map(|window| window.held.get_mut("rows")?.as_array_mut());
+        let rows = self
+            .windows
+            .iter_mut()
+            .filter_map(|window| window.held.get_mut("rows")?.as_array_mut());
         for row in rows.flatten() {
             for part in ["/0/1/key", "/1"] {
-                let Some(bytes) = row.pointer_mut(part) else { continue };
-                *bytes =
-                    Encoded(serde_json::from_value(bytes.take()).map_err(Error::failed)?).decode::<Json>()?.0;
+                let Some(bytes) = row.pointer_mut(part) else {
+                    continue;
+                };
+                *bytes = Encoded(serde_json::from_value(bytes.take()).map_err(Error::failed)?)
+                    .decode::<Json>()?
+                    .0;
             }
         }
         Ok(())
@@ -87,12 +102,16 @@ impl Inspector {
     pub fn key_state(&self, key: &str) -> Result<Vec<KeyState>> {
         let keys = [Some(Value::from(key)), serde_json::from_str(key).ok()];
         let read = |ids: &[u64]| {
-            let manifest = self.store.manifest(ids.last().copied().unwrap_or_default())?;
+            let manifest = self
+                .store
+                .manifest(ids.last().copied().unwrap_or_default())?;
             let steps = manifest
                 .steps
                 .iter()
                 .filter(|(_, step)| {
-                    step.identity.as_ref().is_some_and(|identity| identity.kind != "side input")
+                    step.identity
+                        .as_ref()
+                        .is_some_and(|identity| identity.kind != "side input")
                 })
                 .map(|(name, step)| self.in_step(name, step, &keys));
             Ok(steps.collect::<Result<Vec<_>>>()?.concat())
@@ -100,38 +119,62 @@ impl Inspector {
         self.steadily(read, |_| true)
     }
 
-    fn in_step(&self, name: &str, step: &StepState, keys: &[Option<Value>; 2]) -> Result<Vec<KeyState>> {
+    fn in_step(
+        &self,
+        name: &str,
+        step: &StepState,
+        keys: &[Option<Value>; 2],
+    ) -> Result<Vec<KeyState>> {
         let mut found = BTreeMap::new();
-        self.store.replay(&step.pieces, KeyGroups::ALL, &mut |mut record| {
-            let (Json(key), from) = record.key()?;
-            let Some(which) = keys.iter().position(|wanted| wanted.as_ref() == Some(&key)) else {
-                return Ok(());
-            };
-            let state = found.entry(which).or_insert(KeyState {
-                step: name.into(),
-                key,
-                windows: Vec::new(),
-                slices: Vec::new(),
-            });
-            if record.table == 2 {
-                let stored = record.next_window(Timestamp::MIN)?;
-                stored.into_iter().for_each(|(window, Json(content))| state.patch(window, &content));
-                return Ok(());
-            }
-            let table = if record.table == 0 { &mut state.windows } else { &mut state.slices };
-            table.retain(|held| held.window.end < from);
-            let floor = step.floors.get(record.table).copied().unwrap_or(Timestamp::MIN);
-            while let Some((window, Json(content))) = record.next_window(floor)? {
-                let parts = match content {
-                    Value::Array(parts) if record.table == 0 => parts,
-                    accumulator => vec![accumulator],
+        self.store
+            .replay(&step.pieces, KeyGroups::ALL, &mut |mut record| {
+                let (Json(key), from) = record.key()?;
+                let Some(which) = keys.iter().position(|wanted| wanted.as_ref() == Some(&key))
+                else {
+                    return Ok(());
                 };
-                let held = ["accumulator", "history"].map(String::from).into_iter().zip(parts).collect();
-                table.push(WindowState { window, held });
-            }
-            Ok(())
-        })?;
-        let transform = step.identity.as_ref().and_then(|identity| identity.settings.get("transform"));
+                let state = found.entry(which).or_insert(KeyState {
+                    step: name.into(),
+                    key,
+                    windows: Vec::new(),
+                    slices: Vec::new(),
+                });
+                if record.table == 2 {
+                    let stored = record.next_window(Timestamp::MIN)?;
+                    stored
+                        .into_iter()
+                        .for_each(|(window, Json(content))| state.patch(window, &content));
+                    return Ok(());
+                }
+                let table = if record.table == 0 {
+                    &mut state.windows
+                } else {
+                    &mut state.slices
+                };
+                table.retain(|held| held.window.end < from);
+                let floor = step
+                    .floors
+                    .get(record.table)
+                    .copied()
+                    .unwrap_or(Timestamp::MIN);
+                while let Some((window, Json(content))) = record.next_window(floor)? {
+                    let parts = match content {
+                        Value::Array(parts) if record.table == 0 => parts,
+                        accumulator => vec![accumulator],
+                    };
+                    let held = ["accumulator", "history"]
+                        .map(String::from)
+                        .into_iter()
+                        .zip(parts)
+                        .collect();
+                    table.push(WindowState { window, held });
+                }
+                Ok(())
+            })?;
+        let transform = step
+            .identity
+            .as_ref()
+            .and_then(|identity| identity.settings.get("transform"));
         if transform.is_some_and(|transform| transform == "stateful") {
             found.values_mut().try_for_each(KeyState::decode_rows)?;
         }

@@ -110,7 +110,9 @@ impl Manifest {
     }
 
     pub fn forget_receipts(&mut self) {
-        self.steps.values_mut().for_each(|step| step.receipts.clear());
+        self.steps
+            .values_mut()
+            .for_each(|step| step.receipts.clear());
     }
 }
 
@@ -132,7 +134,10 @@ impl StepState {
 
     /// Drops the records of these groups from before a checkpoint.
     pub fn trim(&mut self, groups: KeyGroups, needs_since: u64) {
-        let old = self.pieces.iter_mut().filter(|segment| segment.checkpoint < needs_since);
+        let old = self
+            .pieces
+            .iter_mut()
+            .filter(|segment| segment.checkpoint < needs_since);
         old.for_each(|segment| segment.groups.0 &= !groups.0);
         self.pieces.retain(|segment| segment.groups.0 != 0);
     }

@@ -10,10 +10,10 @@ pub mod identity;
 mod inspect;
 pub mod json;
 mod key_state;
-pub mod store;
 pub mod manifest;
 pub mod matching;
 mod storage;
+pub mod store;
 
 pub use frame::FORMAT_VERSION;
 pub use inspect::{CheckpointSummary, Inspector, StepSummary};

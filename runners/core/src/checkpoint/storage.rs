@@ -19,7 +19,8 @@ pub(super) trait Storage: Send + Sync {
 
     /// Writes a file, whole or not at all, and fails with `AlreadyExists` if its name is taken. Any temporary
     /// file is named after it and `unique`.
-    fn create(&self, folder_name: &str, name: &str, unique: &str, bytes: Vec<u8>) -> io::Result<()>;
+    fn create(&self, folder_name: &str, name: &str, unique: &str, bytes: Vec<u8>)
+    -> io::Result<()>;
 
     /// Removes a file, if it exists.
     fn remove(&self, folder_name: &str, name: &str) -> io::Result<()>;
@@ -32,7 +33,8 @@ pub(super) fn open(location: &str, disk: Arc<dyn Disk>) -> Result<Box<dyn Storag
         Some((scheme, _)) => {
             // The URL is not repeated, since it may hold a password.
             let invalid = |fault: &str, help| {
-                Error::refused("invalid_option", format_args!("the {scheme} URL {fault}")).help(help)
+                Error::refused("invalid_option", format_args!("the {scheme} URL {fault}"))
+                    .help(help)
             };
             let url = url::Url::parse(location)
                 .map_err(|error| invalid(&format!("is not valid: {error}"), "correct it"))?;
@@ -43,9 +45,9 @@ pub(super) fn open(location: &str, disk: Arc<dyn Disk>) -> Result<Box<dyn Storag
                 ));
             }
             match scheme {
-                "file" => {
-                    url.to_file_path().map_err(|()| invalid("names no local path", "write file:///path"))?
-                }
+                "file" => url
+                    .to_file_path()
+                    .map_err(|()| invalid("names no local path", "write file:///path"))?,
                 #[cfg(feature = "object-store")]
                 _ => return Ok(Box::new(super::bucket::Bucket::new(&url)?)),
                 #[cfg(not(feature = "object-store"))]
@@ -68,11 +70,15 @@ struct Folder {
 
 impl Folder {
     fn write(&self, folder_name: &str, name: &str, bytes: &[u8]) -> io::Result<PathBuf> {
-        let (folder, file) = (self.root.join(folder_name), self.root.join(folder_name).join(name));
+        let (folder, file) = (
+            self.root.join(folder_name),
+            self.root.join(folder_name).join(name),
+        );
         match self.disk.create(&file, bytes) {
-            Err(error) if error.kind() == NotFound => {
-                self.disk.create_folder(&folder).and_then(|()| self.disk.create(&file, bytes))
-            }
+            Err(error) if error.kind() == NotFound => self
+                .disk
+                .create_folder(&folder)
+                .and_then(|()| self.disk.create(&file, bytes)),
             created => created,
         }?;
         self.disk.sync(&file).map(|()| file)
@@ -83,23 +89,43 @@ impl Storage for Folder {
     fn list(&self, folder_name: &str) -> io::Result<Vec<String>> {
         self.disk
             .list(&self.root.join(folder_name))
-            .or_else(|error| if error.kind() == NotFound { Ok(Vec::new()) } else { Err(error) })
+            .or_else(|error| {
+                if error.kind() == NotFound {
+                    Ok(Vec::new())
+                } else {
+                    Err(error)
+                }
+            })
     }
 
     fn get(&self, folder_name: &str, name: &str) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.disk.open(&self.root.join(folder_name).join(name))?.read_to_end(&mut bytes).map(|_| bytes)
+        self.disk
+            .open(&self.root.join(folder_name).join(name))?
+            .read_to_end(&mut bytes)
+            .map(|_| bytes)
     }
 
     fn put(&self, folder_name: &str, files: Vec<(String, Vec<u8>)>) -> io::Result<()> {
-        files.iter().try_for_each(|(name, bytes)| self.write(folder_name, name, bytes).map(drop))?;
+        files
+            .iter()
+            .try_for_each(|(name, bytes)| self.write(folder_name, name, bytes).map(drop))?;
         self.disk.sync_folder(&self.root.join(folder_name))
     }
 
-    fn create(&self, folder_name: &str, name: &str, unique: &str, bytes: Vec<u8>) -> io::Result<()> {
+    fn create(
+        &self,
+        folder_name: &str,
+        name: &str,
+        unique: &str,
+        bytes: Vec<u8>,
+    ) -> io::Result<()> {
         let (folder, temporary) = (self.root.join(folder_name), format!("{name}.{unique}.tmp"));
         self.remove(folder_name, &temporary)?;
-        self.disk.rename(&self.write(folder_name, &temporary, &bytes)?, &folder.join(name))?;
+        self.disk.rename(
+            &self.write(folder_name, &temporary, &bytes)?,
+            &folder.join(name),
+        )?;
         self.disk.sync_folder(&folder)
     }
 

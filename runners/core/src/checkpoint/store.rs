@@ -14,7 +14,7 @@ use panewise_sdk::checkpoint::{Disk, Encoded, KeyGroups, Record, Replay};
 use panewise_sdk::{Error, ErrorKind, Result};
 
 use super::frame::{self, damaged};
-use super::manifest::{Manifest, LogSegment};
+use super::manifest::{LogSegment, Manifest};
 use super::storage::{self, Storage};
 
 const CHECKPOINTS: &str = "checkpoints";
@@ -45,12 +45,18 @@ fn id_of(name: &str) -> Option<u64> {
         [token, number, "state"] => is_token(token) && number.parse::<u64>().is_ok(),
         _ => false,
     };
-    parts[0].parse().ok().filter(|_| is_own && parts[0].len() >= 8)
+    parts[0]
+        .parse()
+        .ok()
+        .filter(|_| is_own && parts[0].len() >= 8)
 }
 
 impl Listing {
     fn ids(&self, ending: &str) -> BTreeSet<u64> {
-        self.0.iter().filter_map(|name| id_of(name).filter(|_| name.ends_with(ending))).collect()
+        self.0
+            .iter()
+            .filter_map(|name| id_of(name).filter(|_| name.ends_with(ending)))
+            .collect()
     }
 
     /// The checkpoints, with those of which only the mark of their commit is left.
@@ -94,7 +100,10 @@ impl LogSegment {
 
 impl CheckpointStore {
     pub fn open(location: &str, disk: Arc<dyn Disk>) -> Result<Self> {
-        Ok(Self { storage: storage::open(location, disk)?, location: location.trim_end_matches('/').into() })
+        Ok(Self {
+            storage: storage::open(location, disk)?,
+            location: location.trim_end_matches('/').into(),
+        })
     }
 
     /// Opens a savepoint or a checkpoint folder, or the one that holds a manifest. Returns that one's number too.
@@ -103,7 +112,10 @@ impl CheckpointStore {
             let (folder_name, id) = path.rsplit_once(['/', '\\'])?;
             Some((folder_name.strip_suffix(CHECKPOINTS)?, id.parse().ok()?))
         });
-        Ok((Self::open(manifest.map_or(location, |(root, _)| root), disk)?, manifest.map(|(_, id)| id)))
+        Ok((
+            Self::open(manifest.map_or(location, |(root, _)| root), disk)?,
+            manifest.map(|(_, id)| id),
+        ))
     }
 
     pub fn location(&self) -> &str {
@@ -115,8 +127,13 @@ impl CheckpointStore {
     }
 
     fn failed(&self, verb: &str, error: io::Error) -> Error {
-        Error::failed(format_args!("cannot {verb} the checkpoints in {}: {error}", self.location))
-            .help("check that it can be reached, may be written to and has space, and run the job again")
+        Error::failed(format_args!(
+            "cannot {verb} the checkpoints in {}: {error}",
+            self.location
+        ))
+        .help(
+            "check that it can be reached, may be written to and has space, and run the job again",
+        )
     }
 
     pub(crate) fn superseded(&self) -> Error {
@@ -126,7 +143,11 @@ impl CheckpointStore {
 
     /// Fails if the job has gone on under a cluster engine, since it would start over here.
     pub fn check_not_on_cluster(&self) -> Result<()> {
-        if self.storage.list(CLUSTER_RUNS).is_ok_and(|runs| !runs.is_empty()) {
+        if self
+            .storage
+            .list(CLUSTER_RUNS)
+            .is_ok_and(|runs| !runs.is_empty())
+        {
             return Err(Error::refused(
                 "invalid_option",
                 format_args!("{} holds a cluster's checkpoints, which only that cluster reads", self.location),
@@ -137,28 +158,43 @@ impl CheckpointStore {
     }
 
     pub fn listing(&self) -> Result<Listing> {
-        self.storage.list(CHECKPOINTS).map(Listing).map_err(|error| self.failed("list", error))
+        self.storage
+            .list(CHECKPOINTS)
+            .map(Listing)
+            .map_err(|error| self.failed("list", error))
     }
 
     pub(crate) fn state_files(&self) -> Result<BTreeSet<String>> {
-        let names = self.storage.list(STATE).map_err(|error| self.failed("list", error))?;
-        Ok(names.into_iter().filter(|name| id_of(name).is_some()).collect())
+        let names = self
+            .storage
+            .list(STATE)
+            .map_err(|error| self.failed("list", error))?;
+        Ok(names
+            .into_iter()
+            .filter(|name| id_of(name).is_some())
+            .collect())
     }
 
     /// Fails if there are state files, which shows that a store without manifests has lost them.
     pub fn check_unused(&self) -> Result<()> {
         let orphan = self.state_files()?.pop_last();
         orphan.map_or(Ok(()), |name| {
-            Err(damaged(&format!("{}/{STATE}/{name}", self.location), "has no manifest"))
+            Err(damaged(
+                &format!("{}/{STATE}/{name}", self.location),
+                "has no manifest",
+            ))
         })
     }
 
     fn read(&self, folder_name: &str, name: &str) -> Result<(Vec<u8>, u64)> {
         let path = format!("{}/{folder_name}/{name}", self.location);
-        let mut bytes = self.storage.get(folder_name, name).map_err(|error| match error.kind() {
-            NotFound => damaged(&path, "is missing"),
-            _ => self.failed("read", error),
-        })?;
+        let mut bytes =
+            self.storage
+                .get(folder_name, name)
+                .map_err(|error| match error.kind() {
+                    NotFound => damaged(&path, "is missing"),
+                    _ => self.failed("read", error),
+                })?;
         let (length, checksum) =
             frame::open(&bytes, &path).map(|(content, checksum)| (content.len(), checksum))?;
         bytes.truncate(length);
@@ -167,8 +203,16 @@ impl CheckpointStore {
 
     pub fn manifest(&self, id: u64) -> Result<Manifest> {
         let (bytes, _) = self.read(CHECKPOINTS, &format!("{id:08}{MANIFEST}"))?;
-        let manifest = Encoded(bytes).decode::<Manifest>().ok().filter(|manifest| manifest.id == id);
-        manifest.ok_or_else(|| damaged(&self.manifest_path(id), "is not the manifest that its name says"))
+        let manifest = Encoded(bytes)
+            .decode::<Manifest>()
+            .ok()
+            .filter(|manifest| manifest.id == id);
+        manifest.ok_or_else(|| {
+            damaged(
+                &self.manifest_path(id),
+                "is not the manifest that its name says",
+            )
+        })
     }
 
     pub fn records(&self, segment: &LogSegment) -> Result<Vec<u8>> {
@@ -182,9 +226,16 @@ impl CheckpointStore {
     }
 
     /// Gives the records of some key groups in a log, oldest first.
-    pub fn replay(&self, pieces: &[LogSegment], groups: KeyGroups, visit: Replay<'_>) -> Result<()> {
-        let mut wanted =
-            pieces.iter().map(|segment| (segment, segment.groups.0 & groups.0)).filter(|&(_, groups)| groups != 0);
+    pub fn replay(
+        &self,
+        pieces: &[LogSegment],
+        groups: KeyGroups,
+        visit: Replay<'_>,
+    ) -> Result<()> {
+        let mut wanted = pieces
+            .iter()
+            .map(|segment| (segment, segment.groups.0 & groups.0))
+            .filter(|&(_, groups)| groups != 0);
         wanted.try_for_each(|(segment, groups)| {
             Record::each(&self.records(segment)?, KeyGroups(groups), &mut *visit)
         })
@@ -194,17 +245,31 @@ impl CheckpointStore {
         if files.is_empty() {
             Ok(())
         } else {
-            self.storage.put(STATE, files).map_err(|error| self.failed("write", error))
+            self.storage
+                .put(STATE, files)
+                .map_err(|error| self.failed("write", error))
         }
     }
 
     /// Copies a manifest's state files from another store, and makes it name the copies.
     pub fn import(&self, manifest: &mut Manifest, from: &Self) -> Result<()> {
         let mut steps = std::mem::take(&mut manifest.steps);
-        for (number, segment) in steps.values_mut().flat_map(|step| &mut step.pieces).enumerate() {
-            let (copy, file) = LogSegment::new(manifest.id, manifest.token, number, segment.groups, from.records(segment)?);
+        for (number, segment) in steps
+            .values_mut()
+            .flat_map(|step| &mut step.pieces)
+            .enumerate()
+        {
+            let (copy, file) = LogSegment::new(
+                manifest.id,
+                manifest.token,
+                number,
+                segment.groups,
+                from.records(segment)?,
+            );
             // An earlier try may have left the name in use.
-            self.storage.remove(STATE, &copy.file).map_err(|error| self.failed("write", error))?;
+            self.storage
+                .remove(STATE, &copy.file)
+                .map_err(|error| self.failed("write", error))?;
             self.put_state(vec![file])?;
             *segment = copy;
         }
@@ -214,35 +279,56 @@ impl CheckpointStore {
 
     /// Makes a checkpoint real, unless another writer has got there or beyond. Returns the manifest's size.
     pub fn append(&self, manifest: &Manifest) -> Result<(u64, Listing)> {
-        let (name, Encoded(mut bytes)) = (format!("{:08}{MANIFEST}", manifest.id), Encoded::new(manifest)?);
+        let (name, Encoded(mut bytes)) = (
+            format!("{:08}{MANIFEST}", manifest.id),
+            Encoded::new(manifest)?,
+        );
         let (checksum, size) = (frame::seal(&mut bytes), bytes.len() as u64);
-        match self.storage.create(CHECKPOINTS, &name, &format!("{:08x}", manifest.token), bytes) {
+        match self.storage.create(
+            CHECKPOINTS,
+            &name,
+            &format!("{:08x}", manifest.token),
+            bytes,
+        ) {
             Ok(()) => {}
             // A request that was retried can collide with itself.
             Err(error)
                 if error.kind() == AlreadyExists
-                    && self.read(CHECKPOINTS, &name).is_ok_and(|(_, stored)| stored == checksum) => {}
+                    && self
+                        .read(CHECKPOINTS, &name)
+                        .is_ok_and(|(_, stored)| stored == checksum) => {}
             Err(error) if error.kind() == AlreadyExists => return Err(self.superseded()),
             // A running copy prunes the temporary file of one that it has outrun.
-            Err(error) if error.kind() == NotFound && self.listing()?.latest() >= Some(manifest.id) => {
+            Err(error)
+                if error.kind() == NotFound && self.listing()?.latest() >= Some(manifest.id) =>
+            {
                 return Err(self.superseded());
             }
             Err(error) => return Err(self.failed("write", error)),
         }
         // A writer that was paused for long finds its number free again, because that has been pruned.
         let listing = self.listing()?;
-        if listing.latest() > Some(manifest.id) { Err(self.superseded()) } else { Ok((size, listing)) }
+        if listing.latest() > Some(manifest.id) {
+            Err(self.superseded())
+        } else {
+            Ok((size, listing))
+        }
     }
 
     /// Makes what is listed durable. Its writer may have crashed before it could.
     pub(crate) fn settle(&self) -> Result<()> {
-        self.storage.put(CHECKPOINTS, Vec::new()).map_err(|error| self.failed("write", error))
+        self.storage
+            .put(CHECKPOINTS, Vec::new())
+            .map_err(|error| self.failed("write", error))
     }
 
     pub(crate) fn mark_committed(&self, id: u64) -> Result<()> {
         let mut bytes = Vec::new();
         frame::seal(&mut bytes);
-        match self.storage.put(CHECKPOINTS, vec![(format!("{id:08}{COMMITTED}"), bytes)]) {
+        match self
+            .storage
+            .put(CHECKPOINTS, vec![(format!("{id:08}{COMMITTED}"), bytes)])
+        {
             Err(error) if error.kind() != AlreadyExists => Err(self.failed("write", error)),
             _ => Ok(()),
         }
@@ -259,16 +345,25 @@ impl CheckpointStore {
         let ids = || kept.iter().map(|manifest| manifest.id);
         let (mut old, needed) = (
             listing.0,
-            BTreeSet::from_iter(kept.iter().flat_map(|manifest| manifest.pieces()).map(|segment| &segment.file)),
+            BTreeSet::from_iter(
+                kept.iter()
+                    .flat_map(|manifest| manifest.pieces())
+                    .map(|segment| &segment.file),
+            ),
         );
         old.retain(|name| id_of(name).is_some_and(|id| Some(id) < ids().min()));
         // A mark goes before its manifest, which would otherwise look lost.
         old.sort();
         let unused = Vec::from_iter(
-            stored.iter().filter(|name| id_of(name) <= ids().max() && !needed.contains(name)).cloned(),
+            stored
+                .iter()
+                .filter(|name| id_of(name) <= ids().max() && !needed.contains(name))
+                .cloned(),
         );
-        let mut files =
-            old.iter().map(|name| (CHECKPOINTS, name)).chain(unused.iter().map(|name| (STATE, name)));
+        let mut files = old
+            .iter()
+            .map(|name| (CHECKPOINTS, name))
+            .chain(unused.iter().map(|name| (STATE, name)));
         files
             .try_for_each(|(folder_name, name)| self.storage.remove(folder_name, name))
             .map_err(|error| self.failed("prune", error))?;

@@ -31,10 +31,19 @@ impl Coordinator<'_> {
     pub(super) fn attempt(&self, standing: &mut Standing) -> Result<Ending> {
         let _span = tracing::info_span!("attempt").entered();
         let began = self.host.now();
-        let (recovery, stages) = tracing::info_span!("restore").in_scope(|| self.recover(standing))?;
-        let micros = self.host.now().as_micros().saturating_sub(began.as_micros());
+        let (recovery, stages) =
+            tracing::info_span!("restore").in_scope(|| self.recover(standing))?;
+        let micros = self
+            .host
+            .now()
+            .as_micros()
+            .saturating_sub(began.as_micros());
         let restore_time = Duration::from_micros(micros.max(0).unsigned_abs());
-        self.plan.metrics.lock().checkpoints.resumed(recovery.attempt.restored, restore_time);
+        self.plan
+            .metrics
+            .lock()
+            .checkpoints
+            .resumed(recovery.attempt.restored, restore_time);
 
         let (mut checkpointer, actions) = Checkpointer::new(self, &recovery);
         let result = match checkpointer.resume(actions) {
@@ -46,7 +55,9 @@ impl Coordinator<'_> {
                 self.run_tasks(stages, &mut checkpointer, standing)
             }
             Ok(Some(ending)) => {
-                finished::check_live_input(&self.plan.graph, |source| source.rereading == Rereading::Never)?;
+                finished::check_live_input(&self.plan.graph, |source| {
+                    source.rereading == Rereading::Never
+                })?;
                 Ok(ending)
             }
             Err(error) => Err(error),
@@ -60,14 +71,20 @@ impl Coordinator<'_> {
 
     /// Tells the user where the job resumes from, and what it guarantees.
     fn announce(&self, restored: u64) {
-        if restored > 0 && let Some(store) = &self.store {
-            self.notify(&format!("resuming from checkpoint {restored} in {}", store.location()));
+        if restored > 0
+            && let Some(store) = &self.store
+        {
+            self.notify(&format!(
+                "resuming from checkpoint {restored} in {}",
+                store.location()
+            ));
         }
         if self.plan.metrics.lock().checkpoints.restarts > 0 {
             return;
         }
         // A job that was asked for no guarantee, and has nothing to resume from, starts quietly.
-        let is_asked = self.store.is_some() || self.plan.options.checkpoints.guarantee != Guarantee::ExactlyOnce;
+        let is_asked = self.store.is_some()
+            || self.plan.options.checkpoints.guarantee != Guarantee::ExactlyOnce;
         for promise in self.plan.promises() {
             if is_asked || promise.commits_early {
                 self.notify(&promise.to_string());
@@ -82,7 +99,11 @@ impl Coordinator<'_> {
         standing: &mut Standing,
     ) -> Result<Ending> {
         let signals = Arc::new(JobSignals::new(self.control));
-        let tasks = stages.iter().flatten().map(|_| TaskSnapshots::default()).collect();
+        let tasks = stages
+            .iter()
+            .flatten()
+            .map(|_| TaskSnapshots::default())
+            .collect();
         self.host.start(stages, Arc::clone(&signals))?;
         self.control.set_status(JobStatus::Running);
         let scheduler = Scheduler {
@@ -107,8 +128,14 @@ impl Coordinator<'_> {
     /// Returns how many elements have gone to at-most-once sinks, which hold them until a checkpoint.
     /// It is `None` if the job has no such sink.
     fn held_for_at_most_once(&self) -> Option<u64> {
-        let sinks = self.plan.promises().iter().filter(|promise| promise.aim == Guarantee::AtMostOnce);
-        sinks.map(|promise| self.plan.metrics.lock().of(promise.index).received).reduce(|a, b| a + b)
+        let sinks = self
+            .plan
+            .promises()
+            .iter()
+            .filter(|promise| promise.aim == Guarantee::AtMostOnce);
+        sinks
+            .map(|promise| self.plan.metrics.lock().of(promise.index).received)
+            .reduce(|a, b| a + b)
     }
 }
 
@@ -127,7 +154,11 @@ impl TaskSnapshots {
     }
 
     fn is_final(&self) -> bool {
-        self.has_finished || self.queue.front().is_some_and(|snapshot| snapshot.task.is_final)
+        self.has_finished
+            || self
+                .queue
+                .front()
+                .is_some_and(|snapshot| snapshot.task.is_final)
     }
 }
 
@@ -149,7 +180,12 @@ struct Scheduler<'a, 'b> {
 
 impl Scheduler<'_, '_> {
     fn run(mut self) -> Result<Ending> {
-        let Coordinator { plan, control, host, .. } = *self.coordinator;
+        let Coordinator {
+            plan,
+            control,
+            host,
+            ..
+        } = *self.coordinator;
         loop {
             // A task reports before it ends, so if the runner has returned, no more snapshots will come.
             let has_returned = self.signals.has_returned();
@@ -172,7 +208,9 @@ impl Scheduler<'_, '_> {
                     None => continue,
                 }
             } else if has_returned {
-                return Err(Error::failed("the runner returned before every task was done"));
+                return Err(Error::failed(
+                    "the runner returned before every task was done",
+                ));
             }
             let wake_at = match self.in_progress {
                 Some(_) => Timestamp::MAX,
@@ -185,7 +223,8 @@ impl Scheduler<'_, '_> {
     /// Makes a checkpoint of one snapshot from each task, and writes the savepoints that wait for it.
     fn complete_checkpoint(&mut self, is_last: bool) -> Result<Option<Ending>> {
         if is_last {
-            self.savepoints.append(&mut self.coordinator.control.take_savepoint_requests());
+            self.savepoints
+                .append(&mut self.coordinator.control.take_savepoint_requests());
         }
         for (number, task) in self.tasks.iter_mut().enumerate() {
             if let Some(snapshot) = task.queue.pop_front() {
@@ -202,21 +241,29 @@ impl Scheduler<'_, '_> {
         }
         drop(totals);
         let ending = result?;
-        self.checkpointer.save(mem::take(&mut self.savepoints), stops && !is_last)?;
+        self.checkpointer
+            .save(mem::take(&mut self.savepoints), stops && !is_last)?;
         Ok(ending)
     }
 
     /// Begins a checkpoint if one is due, and returns the time at which to look again.
     fn trigger_if_due(&mut self, is_stopping: bool) -> Result<Timestamp> {
-        let Coordinator { plan, control, host, .. } = *self.coordinator;
+        let Coordinator {
+            plan,
+            control,
+            host,
+            ..
+        } = *self.coordinator;
         let now = host.now();
-        self.savepoints.append(&mut control.take_savepoint_requests());
+        self.savepoints
+            .append(&mut control.take_savepoint_requests());
         if is_stopping {
             return Ok(self.trigger(now, true));
         }
         if self.coordinator.store.is_none() {
             // Each request is answered with the error that a savepoint needs checkpoints.
-            self.checkpointer.save(mem::take(&mut self.savepoints), false)?;
+            self.checkpointer
+                .save(mem::take(&mut self.savepoints), false)?;
             return Ok(Timestamp::MAX);
         }
         // The wall clock may have been set back.
@@ -241,7 +288,11 @@ impl Scheduler<'_, '_> {
     /// each snapshot wakes the coordinator.
     fn trigger(&mut self, now: Timestamp, stops: bool) -> Timestamp {
         let closes = stops || !self.savepoints.is_empty();
-        let barrier = Barrier { id: self.checkpointer.next_id(), closes, stops };
+        let barrier = Barrier {
+            id: self.checkpointer.next_id(),
+            closes,
+            stops,
+        };
         self.in_progress = Some(barrier);
         self.last_began = now;
         self.held_at_last = self.coordinator.held_for_at_most_once();

@@ -42,17 +42,31 @@ struct NextCheckpoint {
 
 impl<'a> Checkpointer<'a> {
     /// Returns a driver, and the actions with which to call [`resume`](Self::resume).
-    pub(super) fn new(coordinator: &'a Coordinator<'a>, recovery: &'a Recovery) -> (Self, Vec<Action>) {
+    pub(super) fn new(
+        coordinator: &'a Coordinator<'a>,
+        recovery: &'a Recovery,
+    ) -> (Self, Vec<Action>) {
         let storage = match coordinator.store {
             Some(_) => StorageOwner::Driver,
             None => StorageOwner::Nobody,
         };
-        let job = JobInfo::new(coordinator.plan, recovery.attempt.token, recovery.orders.clone(), storage);
-        let restored = Checkpoint { manifest: recovery.manifest.clone(), steps: recovery.matched.steps.clone() };
+        let job = JobInfo::new(
+            coordinator.plan,
+            recovery.attempt.token,
+            recovery.orders.clone(),
+            storage,
+        );
+        let restored = Checkpoint {
+            manifest: recovery.manifest.clone(),
+            steps: recovery.matched.steps.clone(),
+        };
         let (protocol, actions) = Protocol::start(job, restored, recovery.is_committed);
         let checkpointer = Self {
             coordinator,
-            sinks: Sinks { plan: coordinator.plan, attempt: &recovery.attempt },
+            sinks: Sinks {
+                plan: coordinator.plan,
+                attempt: &recovery.attempt,
+            },
             protocol,
             published_at_start: Vec::new(),
             state_files: BTreeSet::new(),
@@ -85,11 +99,22 @@ impl<'a> Checkpointer<'a> {
 
     /// Adds a task's snapshot to the next checkpoint.
     pub(super) fn add_snapshot(&mut self, task: usize, snapshot: StageSnapshot) -> Result<()> {
-        let StageSnapshot { task: mut task_snapshot, records, callbacks, pause, .. } = snapshot;
+        let StageSnapshot {
+            task: mut task_snapshot,
+            records,
+            callbacks,
+            pause,
+            ..
+        } = snapshot;
         if !records.is_empty() {
             let token = self.sinks.attempt.token;
-            let (segment, file) =
-                LogSegment::new(self.next_id(), token, self.next.files.len(), task_snapshot.groups, records);
+            let (segment, file) = LogSegment::new(
+                self.next_id(),
+                token,
+                self.next.files.len(),
+                task_snapshot.groups,
+                records,
+            );
             task_snapshot.steps[0].state.pieces.push(segment);
             self.next.files.push(file);
         }
@@ -97,7 +122,10 @@ impl<'a> Checkpointer<'a> {
         if !task_snapshot.is_final {
             self.next.longest_pause = self.next.longest_pause.max(pause);
         }
-        self.handle(Event::TaskSnapshot { task, snapshot: task_snapshot })?;
+        self.handle(Event::TaskSnapshot {
+            task,
+            snapshot: task_snapshot,
+        })?;
         Ok(())
     }
 
@@ -129,7 +157,9 @@ impl<'a> Checkpointer<'a> {
             match action {
                 Action::Store { checkpoint, .. } => {
                     self.store(&checkpoint.manifest)?;
-                    actions.extend(self.protocol.handle(Event::CheckpointStored { id: checkpoint.manifest.id }));
+                    actions.extend(self.protocol.handle(Event::CheckpointStored {
+                        id: checkpoint.manifest.id,
+                    }));
                 }
                 Action::RecordCommit(checkpoint) => {
                     if let Some(store) = store {
@@ -140,7 +170,8 @@ impl<'a> Checkpointer<'a> {
                 Action::Acknowledge(_) => {
                     let steps = self.coordinator.plan.graph.steps();
                     for (step, callback) in mem::take(&mut self.next).callbacks {
-                        Error::catch(callback).map_err(|error| error.in_step(&steps[step].label))?;
+                        Error::catch(callback)
+                            .map_err(|error| error.in_step(&steps[step].label))?;
                     }
                 }
                 Action::Prune { keep } => {
@@ -149,7 +180,8 @@ impl<'a> Checkpointer<'a> {
                         Some(listing) => listing,
                         None => store.listing()?,
                     };
-                    let keep: Vec<&Manifest> = keep.iter().map(|checkpoint| &checkpoint.manifest).collect();
+                    let keep: Vec<&Manifest> =
+                        keep.iter().map(|checkpoint| &checkpoint.manifest).collect();
                     store.prune(&keep, listing, &mut self.state_files)?;
                 }
                 Action::End(ending) => return Ok(Some(ending)),
@@ -161,15 +193,22 @@ impl<'a> Checkpointer<'a> {
 
     /// Writes a checkpoint's state files, and then its manifest, which makes the checkpoint real.
     fn store(&mut self, manifest: &Manifest) -> Result<()> {
-        let Some(store) = &self.coordinator.store else { return Ok(()) };
+        let Some(store) = &self.coordinator.store else {
+            return Ok(());
+        };
         let files = mem::take(&mut self.next.files);
         let state_bytes: u64 = files.iter().map(|(_, bytes)| bytes.len() as u64).sum();
-        self.state_files.extend(files.iter().map(|(name, _)| name.clone()));
+        self.state_files
+            .extend(files.iter().map(|(name, _)| name.clone()));
         store.put_state(files)?;
         let (manifest_bytes, listing) = store.append(manifest)?;
         self.listing = Some(listing);
         let mut totals = self.coordinator.plan.metrics.lock();
-        totals.took(manifest.id, state_bytes + manifest_bytes, self.next.longest_pause);
+        totals.took(
+            manifest.id,
+            state_bytes + manifest_bytes,
+            self.next.longest_pause,
+        );
         Ok(())
     }
 }

@@ -19,11 +19,11 @@ use panewise_sdk::{Error, ErrorKind, Result};
 
 use crate::checkpoint::store::CheckpointStore;
 use crate::control::ControlHandle;
-use crate::plan::Plan;
-use crate::status::Ending;
-use crate::stage::Stage;
-use crate::status::JobStatus;
 use crate::environment::Environment;
+use crate::plan::Plan;
+use crate::stage::Stage;
+use crate::status::Ending;
+use crate::status::JobStatus;
 use crate::task::JobSignals;
 
 /// How long an attempt that is ending waits for user code that does not return, before leaving it behind.
@@ -67,15 +67,26 @@ struct Standing {
 /// Runs the job to its end. The caller then closes its sinks.
 pub fn run(plan: &Plan, control: &ControlHandle, host: &dyn Host) -> Result<Ending> {
     let options = &plan.options.checkpoints;
-    let store =
-        options.checkpoint_dir.as_ref().map(|location| CheckpointStore::open(location, host.disk())).transpose()?;
+    let store = options
+        .checkpoint_dir
+        .as_ref()
+        .map(|location| CheckpointStore::open(location, host.disk()))
+        .transpose()?;
     // A stop is too late to find out that its savepoint has nowhere to go.
-    options
-        .savepoint_dir
+    options.savepoint_dir.iter().try_for_each(|location| {
+        CheckpointStore::open(location, host.disk())?
+            .listing()
+            .map(drop)
+    })?;
+    store
         .iter()
-        .try_for_each(|location| CheckpointStore::open(location, host.disk())?.listing().map(drop))?;
-    store.iter().try_for_each(CheckpointStore::check_not_on_cluster)?;
-    let coordinator = Coordinator { plan, control, host, store };
+        .try_for_each(CheckpointStore::check_not_on_cluster)?;
+    let coordinator = Coordinator {
+        plan,
+        control,
+        host,
+        store,
+    };
     let (mut standing, mut failures) = (Standing::default(), 0);
     loop {
         let began = host.now();
@@ -90,16 +101,23 @@ pub fn run(plan: &Plan, control: &ControlHandle, host: &dyn Host) -> Result<Endi
             Err(error) => coordinator.successor(&standing).unwrap_or(error),
             ending => return ending,
         };
-        failures = if host.now() >= began + HEALTHY { 1 } else { failures + 1 };
-        let is_hopeless =
-            matches!(error.kind(), ErrorKind::Refused(_) | ErrorKind::Superseded) || standing.has_stragglers;
+        failures = if host.now() >= began + HEALTHY {
+            1
+        } else {
+            failures + 1
+        };
+        let is_hopeless = matches!(error.kind(), ErrorKind::Refused(_) | ErrorKind::Superseded)
+            || standing.has_stragglers;
         if is_hopeless || failures > options.restarts || control.is_stopping() {
             return Err(error);
         }
         control.set_status(JobStatus::Restarting);
         plan.metrics.lock().failed(&error);
         let longest = LONGEST_BACK_OFF.max(options.restart_delay);
-        let delay = options.restart_delay.saturating_mul(2_u32.saturating_pow(failures - 1)).min(longest);
+        let delay = options
+            .restart_delay
+            .saturating_mul(2_u32.saturating_pow(failures - 1))
+            .min(longest);
         coordinator.notify(&format!(
             "error: {error}\nrestart {failures} of {} in {}",
             options.restarts,
@@ -128,7 +146,10 @@ impl Coordinator<'_> {
 
     /// The error that says so, if another copy is known to have taken over.
     fn successor(&self, standing: &Standing) -> Option<Error> {
-        let store = self.store.as_ref().filter(|_| standing.has_claimed && !self.control.is_halted())?;
+        let store = self
+            .store
+            .as_ref()
+            .filter(|_| standing.has_claimed && !self.control.is_halted())?;
         let latest = store.manifest(store.listing().ok()?.latest()?).ok()?;
         (latest.token != self.host.token()).then(|| store.superseded())
     }

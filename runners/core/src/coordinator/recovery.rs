@@ -10,9 +10,9 @@ use panewise_sdk::{Error, ErrorKind, Result};
 use super::rollback::SAVEPOINT;
 use super::{Coordinator, Standing};
 use crate::checkpoint::identity::{self, Identity};
-use crate::checkpoint::store::CheckpointStore;
 use crate::checkpoint::manifest::Manifest;
 use crate::checkpoint::matching::{self, MatchedState};
+use crate::checkpoint::store::CheckpointStore;
 use crate::sinks;
 use crate::stage::Stage;
 
@@ -46,7 +46,9 @@ impl Coordinator<'_> {
         // A running copy is quicker than a load, so once the state is known to fit, the claim goes first.
         for _ in 0..CLAIMS {
             if standing.has_claimed
-                || !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Superseded)
+                || !result
+                    .as_ref()
+                    .is_err_and(|error| error.kind() == ErrorKind::Superseded)
             {
                 break;
             }
@@ -61,15 +63,26 @@ impl Coordinator<'_> {
         loads_first: bool,
     ) -> Result<(Recovery, Vec<Vec<Stage>>)> {
         let mut recovery = self.choose(standing)?;
-        let loaded = loads_first.then(|| self.load(&mut recovery)).transpose().map_err(|error| {
-            // A running copy may have pruned or published what was being read.
-            let is_missing =
-                matches!(error.kind(), ErrorKind::Refused("damaged_checkpoint" | "staged_output_missing"));
-            let has_moved = |store: &&CheckpointStore| {
-                is_missing && store.listing().is_ok_and(|now| now.latest() > Some(recovery.latest))
-            };
-            self.store.as_ref().filter(has_moved).map_or(error, CheckpointStore::superseded)
-        })?;
+        let loaded = loads_first
+            .then(|| self.load(&mut recovery))
+            .transpose()
+            .map_err(|error| {
+                // A running copy may have pruned or published what was being read.
+                let is_missing = matches!(
+                    error.kind(),
+                    ErrorKind::Refused("damaged_checkpoint" | "staged_output_missing")
+                );
+                let has_moved = |store: &&CheckpointStore| {
+                    is_missing
+                        && store
+                            .listing()
+                            .is_ok_and(|now| now.latest() > Some(recovery.latest))
+                };
+                self.store
+                    .as_ref()
+                    .filter(has_moved)
+                    .map_or(error, CheckpointStore::superseded)
+            })?;
         self.claim(&mut recovery, standing)?;
         let stages = loaded.map_or_else(|| self.load(&mut recovery), Ok)?;
         Ok((recovery, stages))
@@ -85,12 +98,17 @@ impl Coordinator<'_> {
             .orders
             .iter()
             .filter(|order| options.from_savepoint.is_some() && order.starts_with(SAVEPOINT));
-        let orders = matching::orders(options).chain(from_savepoint.cloned()).collect();
+        let orders = matching::orders(options)
+            .chain(from_savepoint.cloned())
+            .collect();
         if is_committed {
             manifest.forget_receipts();
         }
-        let identities =
-            if self.store.is_some() { identity::of(graph) } else { vec![None; graph.steps().len()] };
+        let identities = if self.store.is_some() {
+            identity::of(graph)
+        } else {
+            vec![None; graph.steps().len()]
+        };
         let matched = matching::of(&manifest, graph, &identities, options)?;
         sinks::check_not_behind(self.plan, &manifest, &published)?;
 
@@ -108,11 +126,25 @@ impl Coordinator<'_> {
             ..self.plan.new_attempt(self.host, &self.host.notifier())
         };
         let is_committed = is_committed || !manifest.publishes();
-        Ok(Recovery { attempt, manifest, is_committed, matched, identities, orders, latest, origin })
+        Ok(Recovery {
+            attempt,
+            manifest,
+            is_committed,
+            matched,
+            identities,
+            orders,
+            latest,
+            origin,
+        })
     }
 
     fn claim(&self, recovery: &mut Recovery, standing: &mut Standing) -> Result<()> {
-        let Recovery { manifest, attempt, matched, .. } = recovery;
+        let Recovery {
+            manifest,
+            attempt,
+            matched,
+            ..
+        } = recovery;
         let Some(store) = &self.store else {
             manifest.id = attempt.number;
             return Ok(());
@@ -121,7 +153,8 @@ impl Coordinator<'_> {
             // No checkpoint will follow, so there is nothing to fence, and any copy may finish the commit.
             return store.settle();
         }
-        (manifest.id, manifest.token, manifest.time) = (recovery.latest + 1, attempt.token, self.host.now());
+        (manifest.id, manifest.token, manifest.time) =
+            (recovery.latest + 1, attempt.token, self.host.now());
         if let Some(origin) = recovery.origin.take() {
             store.import(manifest, &origin)?;
             let imported = matching::of(
@@ -152,11 +185,16 @@ impl Coordinator<'_> {
 
     /// The number of the latest checkpoint, or 0, and the attempt to read it. Only an empty store is a new start.
     fn latest(&self, standing: &Standing) -> Result<(u64, Result<Found>)> {
-        let Some(store) = &self.store else { return Ok((0, Ok(Found(Manifest::empty(), true)))) };
+        let Some(store) = &self.store else {
+            return Ok((0, Ok(Found(Manifest::empty(), true))));
+        };
         let listing = store.listing()?;
         let id = listing.latest().unwrap_or(0);
-        let manifest =
-            if id == 0 { store.check_unused().map(|()| Manifest::empty()) } else { store.manifest(id) };
+        let manifest = if id == 0 {
+            store.check_unused().map(|()| Manifest::empty())
+        } else {
+            store.manifest(id)
+        };
         match &manifest {
             // A running copy has moved on, and pruned what was listed.
             Err(_) if store.listing()?.latest().unwrap_or(0) != id => Err(store.superseded()),
@@ -169,11 +207,17 @@ impl Coordinator<'_> {
                 Err(store.superseded())
             }
             Ok(manifest) if manifest.is_savepoint => {
-                let cause = format!("{} is a savepoint, which the job would change", store.location());
+                let cause = format!(
+                    "{} is a savepoint, which the job would change",
+                    store.location()
+                );
                 Err(Error::refused("invalid_option", cause)
                     .help("give it to --from-savepoint, with a new --checkpoint-dir"))
             }
-            _ => Ok((id, manifest.map(|manifest| Found(manifest, listing.is_committed(id))))),
+            _ => Ok((
+                id,
+                manifest.map(|manifest| Found(manifest, listing.is_committed(id))),
+            )),
         }
     }
 }

@@ -4,9 +4,9 @@ use panewise_sdk::{Error, ErrorKind, Result};
 
 use super::Coordinator;
 use super::recovery::Found;
-use crate::sinks::output_ahead;
-use crate::checkpoint::store::CheckpointStore;
 use crate::checkpoint::manifest::Manifest;
+use crate::checkpoint::store::CheckpointStore;
+use crate::sinks::output_ahead;
 
 /// How the orders start with which manifests remember the savepoint that they descend from.
 pub(super) const SAVEPOINT: &str = "--from-savepoint";
@@ -16,14 +16,21 @@ impl Coordinator<'_> {
     ///
     /// A place that has acted is not used again, although it may since have gone or got later checkpoints. The
     /// exception is another savepoint that has been put there.
-    pub(super) fn or_savepoint(&self, id: u64, latest: Result<Found>) -> Result<(Found, Option<CheckpointStore>)> {
+    pub(super) fn or_savepoint(
+        &self,
+        id: u64,
+        latest: Result<Found>,
+    ) -> Result<(Found, Option<CheckpointStore>)> {
         let Some(location) = &self.plan.options.checkpoints.from_savepoint else {
             return Ok((latest?, None));
         };
-        let (by_place, savepoint) =
-            (format!("{SAVEPOINT} {}", location.trim_end_matches('/')), self.savepoint(location));
-        let by_number =
-            |manifest: &Manifest| format!("{SAVEPOINT} number {}-{:08x}", manifest.id, manifest.token);
+        let (by_place, savepoint) = (
+            format!("{SAVEPOINT} {}", location.trim_end_matches('/')),
+            self.savepoint(location),
+        );
+        let by_number = |manifest: &Manifest| {
+            format!("{SAVEPOINT} number {}-{:08x}", manifest.id, manifest.token)
+        };
         let has_acted = |latest: &Manifest| match &savepoint {
             Ok((_, Found(savepoint, _))) if savepoint.is_savepoint => {
                 latest.orders.contains(&by_number(savepoint))
@@ -37,7 +44,17 @@ impl Coordinator<'_> {
                 let (store, Found(savepoint, is_committed)) = savepoint?;
                 self.check_rollback(&savepoint, id, latest)?;
                 let orders = [by_place, by_number(&savepoint)].into();
-                Ok((Found(Manifest { orders, is_savepoint: false, ..savepoint }, is_committed), Some(store)))
+                Ok((
+                    Found(
+                        Manifest {
+                            orders,
+                            is_savepoint: false,
+                            ..savepoint
+                        },
+                        is_committed,
+                    ),
+                    Some(store),
+                ))
             }
         }
     }
@@ -65,7 +82,11 @@ impl Coordinator<'_> {
                     damage.to_string().lines().next().unwrap_or_default()
                 ));
                 let listing = store.listing()?;
-                let sound = listing.checkpoints().into_iter().rev().find_map(|id| store.manifest(id).ok());
+                let sound = listing
+                    .checkpoints()
+                    .into_iter()
+                    .rev()
+                    .find_map(|id| store.manifest(id).ok());
                 sound.is_none_or(|sound| {
                     sound.written > savepoint.written
                         || (sound.id + 1..=id).any(|id| listing.is_committed(id))

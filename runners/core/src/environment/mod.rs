@@ -37,7 +37,9 @@ pub struct LocalEnvironment {
 
 impl Default for LocalEnvironment {
     fn default() -> Self {
-        Self { token: RandomState::new().hash_one(()) as u32 }
+        Self {
+            token: RandomState::new().hash_one(()) as u32,
+        }
     }
 }
 

@@ -15,8 +15,7 @@ use crate::options::RunOptions;
 
 /// The memory of one attempt in this process, and where it spills.
 pub(crate) fn budget(options: &RunOptions, notify: Notifier) -> Arc<MemoryBudget> {
-    let memory =
-        options.memory_limit.unwrap_or_else(|| memory() / 4 * 3);
+    let memory = options.memory_limit.unwrap_or_else(|| memory() / 4 * 3);
     let folder = options.spill_dir.clone().unwrap_or_else(std::env::temp_dir);
     let notice = format!(
         "the state has outgrown --memory-limit {}, and part of it now goes to {}, which is slower",
@@ -31,8 +30,16 @@ pub(crate) fn budget(options: &RunOptions, notify: Notifier) -> Arc<MemoryBudget
 fn memory() -> u64 {
     let mut system = sysinfo::System::new();
     system.refresh_memory_specifics(sysinfo::MemoryRefreshKind::nothing().with_ram());
-    let known = [Some(system.total_memory()), system.cgroup_limits().map(|limits| limits.total_memory)];
-    known.into_iter().flatten().filter(|&bytes| bytes > 0).min().unwrap_or(u64::MAX)
+    let known = [
+        Some(system.total_memory()),
+        system.cgroup_limits().map(|limits| limits.total_memory),
+    ];
+    known
+        .into_iter()
+        .flatten()
+        .filter(|&bytes| bytes > 0)
+        .min()
+        .unwrap_or(u64::MAX)
 }
 
 /// A folder, and what to do when it is first used.
@@ -43,14 +50,20 @@ fn failed(folder: &Path, error: io::Error) -> Error {
         "its state is over the memory limit, and cannot be spilled in {}: {error}",
         folder.display()
     ))
-    .help(help_for(&error, "make room there, name another folder with --spill-dir, or raise --memory-limit"))
+    .help(help_for(
+        &error,
+        "make room there, name another folder with --spill-dir, or raise --memory-limit",
+    ))
 }
 
 impl<F: FnOnce() + Send> SpillStorage for Folder<F> {
     fn file(&self) -> Result<Arc<dyn SpillFile>> {
         LazyLock::force(&self.1);
         let file = std::fs::create_dir_all(&self.0).and_then(|()| tempfile::tempfile_in(&self.0));
-        Ok(Arc::new(Temporary(Mutex::new(file.map_err(|error| failed(&self.0, error))?), self.0.clone())))
+        Ok(Arc::new(Temporary(
+            Mutex::new(file.map_err(|error| failed(&self.0, error))?),
+            self.0.clone(),
+        )))
     }
 }
 

@@ -10,12 +10,19 @@ pub fn places(graph: &Graph) -> Vec<(usize, usize)> {
     let steps = graph.steps();
     let mut rows = vec![0; steps.len()];
     for (index, step) in steps.iter().enumerate() {
-        rows[index] = step.inputs.iter().map(|port| rows[port.step] + 1).max().unwrap_or(0);
+        rows[index] = step
+            .inputs
+            .iter()
+            .map(|port| rows[port.step] + 1)
+            .max()
+            .unwrap_or(0);
     }
     // For each step, the row of the last that reads it.
     let mut until = rows.clone();
     for (index, step) in steps.iter().enumerate() {
-        step.inputs.iter().for_each(|port| until[port.step] = until[port.step].max(rows[index]));
+        step.inputs
+            .iter()
+            .for_each(|port| until[port.step] = until[port.step].max(rows[index]));
     }
     let mut order = Vec::from_iter(0..steps.len());
     order.sort_by_key(|&index| rows[index]);
@@ -23,11 +30,17 @@ pub fn places(graph: &Graph) -> Vec<(usize, usize)> {
     for index in order {
         let row = rows[index];
         let inherits = |&lane: &usize| {
-            steps[index].inputs.iter().any(|port| port.step == owners[lane]) && until[owners[lane]] == row
+            steps[index]
+                .inputs
+                .iter()
+                .any(|port| port.step == owners[lane])
+                && until[owners[lane]] == row
         };
         let is_free = |&lane: &usize| until[owners[lane]] < row;
-        lanes[index] =
-            (0..owners.len()).find(inherits).or((0..owners.len()).find(is_free)).unwrap_or(owners.len());
+        lanes[index] = (0..owners.len())
+            .find(inherits)
+            .or((0..owners.len()).find(is_free))
+            .unwrap_or(owners.len());
         owners.resize(owners.len().max(lanes[index] + 1), index);
         owners[lanes[index]] = index;
     }

@@ -22,7 +22,9 @@ fn words(value: &Value) -> String {
     let field = |(name, value): (&String, &Value)| match value {
         Value::Null => Some(name.clone()),
         Value::String(text) if text == "0s" => None,
-        Value::Object(_) | Value::Array(_) => Some(format!("{name}({})", words(value)).replace("()", "")),
+        Value::Object(_) | Value::Array(_) => {
+            Some(format!("{name}({})", words(value)).replace("()", ""))
+        }
         _ => Some(format!("{name} {}", words(value))),
     };
     match value {
@@ -37,7 +39,12 @@ fn words(value: &Value) -> String {
 pub fn windowing(step: &Step) -> String {
     let strategy = &step.input.strategy;
     if step.source().is_some() {
-        return if step.input.bounded { "a batch" } else { "a stream" }.into();
+        return if step.input.bounded {
+            "a batch"
+        } else {
+            "a stream"
+        }
+        .into();
     }
     let has_state = !step.input.bounded && (step.grouping.is_some() || step.state.is_some());
     let fires = has_state && step.grouping.is_some();
@@ -45,10 +52,16 @@ pub fn windowing(step: &Step) -> String {
         Some(format!("window {}", words(&json!(step.window())))),
         (fires && strategy.trigger != Trigger::Default)
             .then(|| format!("trigger {}", words(&json!(strategy.trigger)))),
-        strategy.mode.filter(|_| fires && strategy.is_multi_pane()).map(|mode| words(&json!(mode))),
+        strategy
+            .mode
+            .filter(|_| fires && strategy.is_multi_pane())
+            .map(|mode| words(&json!(mode))),
         (has_state && !strategy.lateness.is_zero())
             .then(|| format!("lateness {}", humantime::format_duration(strategy.lateness))),
-        strategy.too_late.filter(|_| has_state).map(|policy| format!("too late: {}", words(&json!(policy)))),
+        strategy
+            .too_late
+            .filter(|_| has_state)
+            .map(|policy| format!("too late: {}", words(&json!(policy)))),
     ];
     Vec::from_iter(parts.into_iter().flatten()).join("; ")
 }
@@ -56,17 +69,25 @@ pub fn windowing(step: &Step) -> String {
 impl Plan {
     /// Its stages and steps, with each step's windowing and the fast paths that it starts on. Nothing is read or written.
     pub fn explain(&self, format: Explain) -> Result<String> {
-        let (attempt, steps) = (self.new_attempt(&LocalEnvironment::default(), &(Arc::new(|_: &str| {}) as _)), self.graph.steps());
+        let (attempt, steps) = (
+            self.new_attempt(&LocalEnvironment::default(), &(Arc::new(|_: &str| {}) as _)),
+            self.graph.steps(),
+        );
         let mut statuses = vec![OperatorStatus::default(); steps.len()];
-        for stage in (0..self.stages.len())
-            .filter(|&stage| self.stages[stage].nodes.iter().any(|node| steps[node.step].grouping.is_some()))
-        {
+        for stage in (0..self.stages.len()).filter(|&stage| {
+            self.stages[stage]
+                .nodes
+                .iter()
+                .any(|node| steps[node.step].grouping.is_some())
+        }) {
             Stage::statuses(self, stage, &attempt)?
                 .iter()
                 .for_each(|(step, status)| statuses[*step].merge(status));
         }
         let notes = Vec::from_iter(steps.iter().zip(statuses).map(|(step, mut status)| {
-            status.fast_paths.extend(step.defers_windows().then(|| "late assignment".into()));
+            status
+                .fast_paths
+                .extend(step.defers_windows().then(|| "late assignment".into()));
             let paths = Vec::from_iter(status.fast_paths).join(", ");
             Vec::from_iter(
                 [windowing(step)]
@@ -83,13 +104,20 @@ impl Plan {
 
     fn title(&self, stage: usize) -> String {
         let workers = self.stages[stage].instances;
-        format!("stage {}, on {workers} worker{}", stage + 1, if workers == 1 { "" } else { "s" })
+        format!(
+            "stage {}, on {workers} worker{}",
+            stage + 1,
+            if workers == 1 { "" } else { "s" }
+        )
     }
 
     /// The first stage that runs a step.
     pub fn stage_of(&self, step: usize) -> usize {
         let runs = |stage: &crate::plan::StagePlan| {
-            stage.nodes.iter().any(|node| node.step == step && node.exit.is_none())
+            stage
+                .nodes
+                .iter()
+                .any(|node| node.step == step && node.exit.is_none())
         };
         self.stages.iter().position(runs).unwrap_or(0)
     }
@@ -120,27 +148,45 @@ impl Plan {
         let is_root = |step: usize| self.stages.iter().any(|stage| stage.nodes[0].step == step);
         let steps = self.graph.steps().iter().enumerate();
         steps.flat_map(move |(index, step)| {
-            step.inputs.iter().map(move |port| (port.step, index, is_root(index)))
+            step.inputs
+                .iter()
+                .map(move |port| (port.step, index, is_root(index)))
         })
     }
 
     fn dot(&self, notes: &[Vec<String>]) -> String {
         let mut dot = String::from("digraph pipeline {\n  node [shape=box, style=rounded];\n");
         for stage in 0..self.stages.len() {
-            _ = writeln!(dot, "  subgraph cluster_{stage} {{\n    label=\"{}\";", self.title(stage));
-            for (index, step) in
-                self.graph.steps().iter().enumerate().filter(|&(index, _)| self.stage_of(index) == stage)
+            _ = writeln!(
+                dot,
+                "  subgraph cluster_{stage} {{\n    label=\"{}\";",
+                self.title(stage)
+            );
+            for (index, step) in self
+                .graph
+                .steps()
+                .iter()
+                .enumerate()
+                .filter(|&(index, _)| self.stage_of(index) == stage)
             {
                 let lines = [&step.label.name]
                     .into_iter()
                     .chain(&notes[index])
                     .map(|line| line.replace('\\', "\\\\").replace('"', "\\\""));
-                _ = writeln!(dot, "    s{index} [label=\"{}\"];", Vec::from_iter(lines).join("\\n"));
+                _ = writeln!(
+                    dot,
+                    "    s{index} [label=\"{}\"];",
+                    Vec::from_iter(lines).join("\\n")
+                );
             }
             dot += "  }\n";
         }
         self.edges().for_each(|(from, to, is_shuffle)| {
-            _ = writeln!(dot, "  s{from} -> s{to}{};", if is_shuffle { " [style=dashed]" } else { "" })
+            _ = writeln!(
+                dot,
+                "  s{from} -> s{to}{};",
+                if is_shuffle { " [style=dashed]" } else { "" }
+            )
         });
         dot + "}\n"
     }
@@ -153,24 +199,33 @@ impl Plan {
                 .into_iter()
                 .map(|(row, lane)| (10 + lane * CELL.0, 10 + row * CELL.1)),
         );
-        let (width, height) = corners
-            .iter()
-            .fold((0, 0), |(width, height), &(x, y)| (width.max(x + BOX.0 + 10), height.max(y + BOX.1 + 10)));
+        let (width, height) = corners.iter().fold((0, 0), |(width, height), &(x, y)| {
+            (width.max(x + BOX.0 + 10), height.max(y + BOX.1 + 10))
+        });
         let mut svg = format!(
             "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" font-family=\"sans-serif\" font-size=\"11\">\n\
              <rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n"
         );
         for (from, to, is_shuffle) in self.edges() {
-            let ((x, y), (end, top), turn) = (corners[from], corners[to], corners[to].1 - (CELL.1 - BOX.1));
-            let (x, y, end, dashes) =
-                (x + BOX.0 / 2, y + BOX.1, end + BOX.0 / 2, if is_shuffle { "5 3" } else { "none" });
+            let ((x, y), (end, top), turn) =
+                (corners[from], corners[to], corners[to].1 - (CELL.1 - BOX.1));
+            let (x, y, end, dashes) = (
+                x + BOX.0 / 2,
+                y + BOX.1,
+                end + BOX.0 / 2,
+                if is_shuffle { "5 3" } else { "none" },
+            );
             _ = writeln!(
                 svg,
                 r##"<path d="M{x} {y}V{turn}C{x} {top} {end} {turn} {end} {top}" fill="none" stroke="#667" stroke-dasharray="{dashes}"/>"##
             );
         }
         for (index, (step, (x, y))) in self.graph.steps().iter().zip(corners).enumerate() {
-            let fill = if self.stage_of(index).is_multiple_of(2) { "#eef3fb" } else { "#f0f7ee" };
+            let fill = if self.stage_of(index).is_multiple_of(2) {
+                "#eef3fb"
+            } else {
+                "#f0f7ee"
+            };
             _ = writeln!(
                 svg,
                 r##"<rect x="{x}" y="{y}" width="{}" height="{}" rx="8" fill="{fill}" stroke="#99a"/>"##,

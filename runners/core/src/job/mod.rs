@@ -16,9 +16,9 @@ use tokio::sync::oneshot;
 use crate::control::ControlHandle;
 use crate::plan::Plan;
 use crate::report::Report;
+use crate::runner::{PlannedJob, Runner, cannot_start};
 use crate::status::Ending;
 use crate::status::JobStatus;
-use crate::runner::{PlannedJob, Runner, cannot_start};
 use crate::worker_process::{self, Role};
 pub use control::JobControl;
 pub use supervisor::Observer;
@@ -109,7 +109,9 @@ impl Future for Job {
     type Output = Result<Report>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Report>> {
-        Pin::new(&mut self.result).poll(cx).map(|result| result.unwrap_or_else(vanished))
+        Pin::new(&mut self.result)
+            .poll(cx)
+            .map(|result| result.unwrap_or_else(vanished))
     }
 }
 
@@ -121,31 +123,40 @@ impl Drop for Job {
     }
 }
 
-    /// Starts a planned job in the background.
-    ///
-    /// If the job `owns_process`, it obeys the process's signals and logs to standard error. `observer`
-    /// is called only if the job really runs here. In a worker of the job, this function does not return.
-    pub fn start(
-        PlannedJob { plan, runner }: PlannedJob,
-        owns_process: bool,
-        observer: impl FnOnce(&Arc<Plan>) -> Result<Option<Box<dyn Observer>>>,
-    ) -> Result<Job> {
-        let plan = Arc::new(plan);
-        let assignment = assign(&plan, runner)?;
-        let observer = match assignment {
-            Assignment::Run { .. } => observer(&plan)?,
-            Assignment::Skip(_) => None,
-        };
-        let control = ControlHandle::default();
-        let supervisor = Supervisor { plan: Arc::clone(&plan), control: control.clone(), observer, owns_process };
-        let (send_result, result) = oneshot::channel();
-        let thread = thread::Builder::new()
-            .name("panewise-job".into())
-            .spawn(move || _ = send_result.send(supervisor.run(assignment)))
-            .map_err(cannot_start)?;
-        Ok(Job { plan, control, thread: Some(thread), result })
-    }
-
+/// Starts a planned job in the background.
+///
+/// If the job `owns_process`, it obeys the process's signals and logs to standard error. `observer`
+/// is called only if the job really runs here. In a worker of the job, this function does not return.
+pub fn start(
+    PlannedJob { plan, runner }: PlannedJob,
+    owns_process: bool,
+    observer: impl FnOnce(&Arc<Plan>) -> Result<Option<Box<dyn Observer>>>,
+) -> Result<Job> {
+    let plan = Arc::new(plan);
+    let assignment = assign(&plan, runner)?;
+    let observer = match assignment {
+        Assignment::Run { .. } => observer(&plan)?,
+        Assignment::Skip(_) => None,
+    };
+    let control = ControlHandle::default();
+    let supervisor = Supervisor {
+        plan: Arc::clone(&plan),
+        control: control.clone(),
+        observer,
+        owns_process,
+    };
+    let (send_result, result) = oneshot::channel();
+    let thread = thread::Builder::new()
+        .name("panewise-job".into())
+        .spawn(move || _ = send_result.send(supervisor.run(assignment)))
+        .map_err(cannot_start)?;
+    Ok(Job {
+        plan,
+        control,
+        thread: Some(thread),
+        result,
+    })
+}
 
 /// Decides what this process does with a job. It prints the plan for `--explain`, and in one of the job's
 /// workers it does the work and exits.
@@ -156,7 +167,10 @@ fn assign(plan: &Plan, runner: Arc<dyn Runner>) -> Result<Assignment> {
         return Ok(Assignment::Skip(Ending::Explained));
     }
     match worker_process::role_in(plan)? {
-        Role::Run { worker_manifest } => Ok(Assignment::Run { runner, worker_manifest }),
+        Role::Run { worker_manifest } => Ok(Assignment::Run {
+            runner,
+            worker_manifest,
+        }),
         Role::Skip => Ok(Assignment::Skip(Ending::Detached)),
         Role::Work => {
             // The caller's thread may belong to an async runtime, which connectors must not block.

@@ -7,7 +7,11 @@ use crate::control::ControlHandle;
 
 /// The first request to stop lets the job take its checkpoint, and a second does not wait for that.
 fn stop(control: &ControlHandle) {
-    if control.is_stopping() { control.halt() } else { control.stop() }
+    if control.is_stopping() {
+        control.halt()
+    } else {
+        control.stop()
+    }
 }
 
 /// Catches the signals at once, and obeys them for as long as the future is polled.
@@ -15,8 +19,14 @@ fn stop(control: &ControlHandle) {
 pub(crate) fn obey(control: ControlHandle) -> io::Result<impl Future<Output = Infallible>> {
     use tokio::signal::unix::{SignalKind, signal};
 
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let (mut save, mut drain) = (signal(SignalKind::user_defined1())?, signal(SignalKind::user_defined2())?);
+    let (mut interrupt, mut terminate) = (
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::terminate())?,
+    );
+    let (mut save, mut drain) = (
+        signal(SignalKind::user_defined1())?,
+        signal(SignalKind::user_defined2())?,
+    );
     Ok(async move {
         loop {
             tokio::select! {

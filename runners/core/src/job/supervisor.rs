@@ -42,7 +42,10 @@ pub trait Observer: Send {
 
 /// What the supervisor does with its job.
 pub(super) enum Assignment {
-    Run { runner: Arc<dyn Runner>, worker_manifest: Vec<u8> },
+    Run {
+        runner: Arc<dyn Runner>,
+        worker_manifest: Vec<u8>,
+    },
     /// The job is not run, and ends in this way at once.
     Skip(Ending),
 }
@@ -58,7 +61,10 @@ pub(super) struct Supervisor {
 impl Supervisor {
     /// Blocks until the job has ended.
     pub(super) fn run(self, assignment: Assignment) -> Result<Report> {
-        let runtime = Builder::new_current_thread().enable_all().build().map_err(cannot_start);
+        let runtime = Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .map_err(cannot_start);
         let ending = runtime.and_then(|runtime| {
             let ending = runtime.block_on(self.supervise(assignment));
             runtime.shutdown_background();
@@ -91,7 +97,10 @@ impl Supervisor {
 
     async fn supervise(&self, assignment: Assignment) -> Result<Ending> {
         let (runner, worker_manifest) = match assignment {
-            Assignment::Run { runner, worker_manifest } => (runner, worker_manifest),
+            Assignment::Run {
+                runner,
+                worker_manifest,
+            } => (runner, worker_manifest),
             Assignment::Skip(ending) => return Ok(ending),
         };
         // Signals are caught before any sink makes a file that would have to be removed.
@@ -110,10 +119,14 @@ impl Supervisor {
         };
         let (send_ending, ending) = oneshot::channel();
         let run_job = move || {
-            let result = tracing::info_span!("job").in_scope(|| Error::catch(|| job.runner.run_job(&job)));
+            let result =
+                tracing::info_span!("job").in_scope(|| Error::catch(|| job.runner.run_job(&job)));
             _ = send_ending.send(result);
         };
-        thread::Builder::new().name("panewise-coordinator".into()).spawn(run_job).map_err(cannot_start)?;
+        thread::Builder::new()
+            .name("panewise-coordinator".into())
+            .spawn(run_job)
+            .map_err(cannot_start)?;
 
         let obey_signals = async {
             match signals {
@@ -148,7 +161,11 @@ impl Supervisor {
         });
         // Input that cannot be read again is processed for as long as elements keep moving.
         let mut moved = self.elements_moved();
-        while timeout(self.plan.stop_timeout(), &mut halted).await.is_err() && self.plan.reads_on_at_stop() {
+        while timeout(self.plan.stop_timeout(), &mut halted)
+            .await
+            .is_err()
+            && self.plan.reads_on_at_stop()
+        {
             let moved_now = self.elements_moved();
             if moved_now == moved {
                 break;

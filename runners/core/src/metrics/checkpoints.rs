@@ -35,6 +35,7 @@ impl CheckpointReport {
 
     pub fn took(&mut self, id: u64, bytes: u64, pause: Duration) {
         (self.count, self.latest, self.latest_bytes) = (self.count + 1, Some(id), bytes);
-        (self.total_bytes, self.longest_pause) = (self.total_bytes + bytes, self.longest_pause.max(pause));
+        (self.total_bytes, self.longest_pause) =
+            (self.total_bytes + bytes, self.longest_pause.max(pause));
     }
 }

@@ -49,13 +49,27 @@ pub struct Finding {
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "step {}: {}", self.step, self.text)?;
-        self.help.iter().try_for_each(|help| write!(f, "\n  help: {help}"))
+        self.help
+            .iter()
+            .try_for_each(|help| write!(f, "\n  help: {help}"))
     }
 }
 
 impl Finding {
     /// Returns a finding with these fields.
-    pub fn new(symptom: Symptom, step: StepLabel, text: String, help: Option<String>, is_problem: bool) -> Self {
-        Self { symptom, step, text, help, is_problem }
+    pub fn new(
+        symptom: Symptom,
+        step: StepLabel,
+        text: String,
+        help: Option<String>,
+        is_problem: bool,
+    ) -> Self {
+        Self {
+            symptom,
+            step,
+            text,
+            help,
+            is_problem,
+        }
     }
 }

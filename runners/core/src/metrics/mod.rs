@@ -139,7 +139,10 @@ impl AddAssign<&Self> for RemoteMetrics {
             .iter()
             .for_each(|(&step, status)| self.statuses.entry(step).or_default().merge(status));
         for (name, reading) in &other.metrics {
-            self.metrics.entry(name.clone()).and_modify(|own| own.merge(reading)).or_insert(reading.clone());
+            self.metrics
+                .entry(name.clone())
+                .and_modify(|own| own.merge(reading))
+                .or_insert(reading.clone());
         }
     }
 }
@@ -153,7 +156,8 @@ impl JobMetrics {
 impl Totals {
     /// Begins an attempt, with the counts of each step so far.
     pub fn restart(&mut self, restored: Vec<Counts>) {
-        (self.restored, self.instances, self.remote) = (restored, Vec::new(), RemoteMetrics::default());
+        (self.restored, self.instances, self.remote) =
+            (restored, Vec::new(), RemoteMetrics::default());
         self.probes.clear();
         self.commits.clear();
         self.attempts += 1;
@@ -162,14 +166,20 @@ impl Totals {
 
     pub fn took(&mut self, id: u64, bytes: u64, pause: Duration) {
         self.checkpoints.took(id, bytes, pause);
-        self.checkpoint_list.drain(..self.checkpoint_list.len().saturating_sub(LISTED - 1));
-        self.checkpoint_list.push_back((id, SystemTime::now().into(), bytes));
+        self.checkpoint_list
+            .drain(..self.checkpoint_list.len().saturating_sub(LISTED - 1));
+        self.checkpoint_list
+            .push_back((id, SystemTime::now().into(), bytes));
     }
 
     /// Notes an error that the job outlives.
     pub fn failed(&mut self, error: &Error) {
-        let (step, kind) = (error.step().map(|step| step.name.clone()), format!("{:?}", error.kind()));
-        self.failures.drain(..self.failures.len().saturating_sub(LISTED - 1));
+        let (step, kind) = (
+            error.step().map(|step| step.name.clone()),
+            format!("{:?}", error.kind()),
+        );
+        self.failures
+            .drain(..self.failures.len().saturating_sub(LISTED - 1));
         self.failures.push_back(Failure {
             time: SystemTime::now().into(),
             step,
@@ -181,8 +191,13 @@ impl Totals {
     /// The counts of each of this many steps.
     pub fn all(&self, steps: usize) -> Vec<Counts> {
         let mut all = Vec::from_iter((0..steps).map(|step| self.restored(step)));
-        self.remote.steps.iter().for_each(|(&step, remote)| all[step] += remote.counts);
-        self.instances.iter().for_each(|(step, counters)| all[*step] += Counts::from(&**counters));
+        self.remote
+            .steps
+            .iter()
+            .for_each(|(&step, remote)| all[step] += remote.counts);
+        self.instances
+            .iter()
+            .for_each(|(step, counters)| all[*step] += Counts::from(&**counters));
         all
     }
 
@@ -199,7 +214,8 @@ impl Totals {
     }
 
     pub fn note(&mut self, notice: &str) {
-        self.notices.drain(..self.notices.len().saturating_sub(KEPT_NOTICES - 1));
+        self.notices
+            .drain(..self.notices.len().saturating_sub(KEPT_NOTICES - 1));
         self.notices.push(notice.into());
     }
 
@@ -235,7 +251,11 @@ impl Totals {
 
     pub fn of(&self, step: usize) -> Counts {
         let mut counts = self.restored(step);
-        self.remote.steps.get(&step).into_iter().for_each(|remote| counts += remote.counts);
+        self.remote
+            .steps
+            .get(&step)
+            .into_iter()
+            .for_each(|remote| counts += remote.counts);
         self.instances
             .iter()
             .filter(|(own, _)| *own == step)
@@ -246,11 +266,23 @@ impl Totals {
     pub fn lag(&self, step: usize) -> Option<u64> {
         let own = self.instances.iter().filter(|(own, _)| *own == step);
         let remote = self.remote.steps.get(&step).and_then(|remote| remote.lag);
-        own.filter_map(|(_, counters)| *counters.lag.lock().ok()?).chain(remote).reduce(u64::saturating_add)
+        own.filter_map(|(_, counters)| *counters.lag.lock().ok()?)
+            .chain(remote)
+            .reduce(u64::saturating_add)
     }
 
     pub fn missed(&self) -> Vec<DroppedElement> {
-        let lists = self.instances.iter().filter_map(|(_, counters)| counters.dropped_elements.get());
-        lists.flat_map(|missed| missed.lock().unwrap_or_else(PoisonError::into_inner).clone()).collect()
+        let lists = self
+            .instances
+            .iter()
+            .filter_map(|(_, counters)| counters.dropped_elements.get());
+        lists
+            .flat_map(|missed| {
+                missed
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .clone()
+            })
+            .collect()
     }
 }

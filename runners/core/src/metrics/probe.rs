@@ -34,39 +34,59 @@ pub struct OperatorProbe {
 
 impl OperatorProbe {
     pub fn new(step: usize, is_router: bool, peek: Option<KeyInspector>) -> Self {
-        Self { step, is_router, peek, status: Mutex::default(), wanted: 0.into(), keys: Mutex::default() }
+        Self {
+            step,
+            is_router,
+            peek,
+            status: Mutex::default(),
+            wanted: 0.into(),
+            keys: Mutex::default(),
+        }
     }
 }
 
 impl StageProbe {
     pub fn new(nodes: Vec<OperatorProbe>, tap: Option<Arc<dyn GroupingTap>>) -> Arc<Self> {
-        Arc::new(Self { doing: IDLE.into(), wants_status: false.into(), nodes, tap })
+        Arc::new(Self {
+            doing: IDLE.into(),
+            wants_status: false.into(),
+            nodes,
+            tap,
+        })
     }
 
     /// Takes note of a batch that an operator is about to be given.
     pub(crate) fn see_input(&self, position: usize, batch: &AnyBatch) {
         let operator = &self.nodes[position];
-        let Some(peek) = operator.peek.filter(|_| operator.is_router) else { return };
+        let Some(peek) = operator.peek.filter(|_| operator.is_router) else {
+            return;
+        };
         let count = operator.wanted.load(Relaxed).min(batch.len());
         if count > 0 {
             operator.wanted.fetch_sub(count, Relaxed);
             let mut keys = lock(&operator.keys);
             // A regular stride could keep step with the data.
-            let offset = xxh3_64(&batch.columns.time(0).as_micros().to_le_bytes()) as usize ^ keys.len();
+            let offset =
+                xxh3_64(&batch.columns.time(0).as_micros().to_le_bytes()) as usize ^ keys.len();
             for number in 0..count {
-                let row = xxh3_64(&offset.wrapping_add(number).to_le_bytes()) as usize % batch.len();
+                let row =
+                    xxh3_64(&offset.wrapping_add(number).to_le_bytes()) as usize % batch.len();
                 keys.extend((peek.key)(batch, row).ok());
             }
         }
         let sender = std::ptr::from_ref(operator).addr();
-        if let Some([elements, _]) = peek.find && let Some(tap) = &self.tap {
+        if let Some([elements, _]) = peek.find
+            && let Some(tap) = &self.tap
+        {
             tap.see_elements(operator.step, sender, elements, batch);
         }
     }
 
     /// Takes note of a batch from the first operator.
     pub(crate) fn see_output(&self, batch: &AnyBatch) {
-        if let Some([_, panes]) = self.nodes[0].peek.and_then(|peek| peek.find) && let Some(tap) = &self.tap {
+        if let Some([_, panes]) = self.nodes[0].peek.and_then(|peek| peek.find)
+            && let Some(tap) = &self.tap
+        {
             tap.see_panes(self.nodes[0].step, panes, batch);
         }
     }

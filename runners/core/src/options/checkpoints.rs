@@ -74,10 +74,12 @@ pub struct CheckpointOptions {
 }
 
 fn guarantees() -> impl TypedValueParser<Value = Guarantee> {
-    PossibleValuesParser::new(["exactly-once", "at-least-once", "at-most-once"]).map(|name| match &*name {
-        "at-least-once" => Guarantee::AtLeastOnce,
-        "at-most-once" => Guarantee::AtMostOnce,
-        _ => Guarantee::ExactlyOnce,
+    PossibleValuesParser::new(["exactly-once", "at-least-once", "at-most-once"]).map(|name| {
+        match &*name {
+            "at-least-once" => Guarantee::AtLeastOnce,
+            "at-most-once" => Guarantee::AtMostOnce,
+            _ => Guarantee::ExactlyOnce,
+        }
     })
 }
 
@@ -90,19 +92,31 @@ impl CheckpointOptions {
             ("drop-state", !self.drop_state.is_empty()),
             ("keep-state", !self.keep_state.is_empty()),
         ];
-        let lacking = needs_checkpoints.into_iter().filter(move |&(_, is_given)| is_given && !is_durable);
-        let lacking =
-            lacking.map(|(flag, _)| (format!("--{flag} needs checkpoints"), "give --checkpoint-dir too"));
+        let lacking = needs_checkpoints
+            .into_iter()
+            .filter(move |&(_, is_given)| is_given && !is_durable);
+        let lacking = lacking.map(|(flag, _)| {
+            (
+                format!("--{flag} needs checkpoints"),
+                "give --checkpoint-dir too",
+            )
+        });
         let places = [
             ("checkpoint-dir", &self.checkpoint_dir),
             ("savepoint-dir", &self.savepoint_dir),
             ("from-savepoint", &self.from_savepoint),
         ];
-        let empty = places.into_iter().filter(|(_, place)| place.as_ref().is_some_and(String::is_empty));
+        let empty = places
+            .into_iter()
+            .filter(|(_, place)| place.as_ref().is_some_and(String::is_empty));
         let empty = empty.map(|(flag, _)| (format!("--{flag} is empty"), "give a path or a URL"));
         let is_hasty = self.checkpoint_interval < Duration::from_millis(1);
-        let hasty =
-            is_hasty.then(|| ("--checkpoint-interval is under a millisecond".into(), "give a longer one"));
+        let hasty = is_hasty.then(|| {
+            (
+                "--checkpoint-interval is under a millisecond".into(),
+                "give a longer one",
+            )
+        });
         lacking
             .chain(empty)
             .chain(hasty)

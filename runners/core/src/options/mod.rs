@@ -108,8 +108,12 @@ impl std::fmt::Debug for WorkerOptions {
 
 /// A bare number is refused, since it is more likely to mean megabytes than bytes.
 fn parse_size(text: &str) -> Result<u64, String> {
-    let size = text.parse::<bytesize::ByteSize>().ok().filter(|_| text.ends_with(char::is_alphabetic));
-    size.map(|size| size.as_u64()).ok_or("give a number and a unit, such as 512MiB or 4GB".into())
+    let size = text
+        .parse::<bytesize::ByteSize>()
+        .ok()
+        .filter(|_| text.ends_with(char::is_alphabetic));
+    size.map(|size| size.as_u64())
+        .ok_or("give a number and a unit, such as 512MiB or 4GB".into())
 }
 
 #[derive(Parser)]
@@ -134,13 +138,19 @@ impl RunOptions {
     /// Sets [`runner`](Self::runner).
     #[must_use]
     pub fn with_runner(self, name: impl Into<String>) -> Self {
-        Self { runner: Some(name.into()), ..self }
+        Self {
+            runner: Some(name.into()),
+            ..self
+        }
     }
 
     /// Sets [`parallelism`](Self::parallelism).
     #[must_use]
     pub fn with_parallelism(self, workers: usize) -> Self {
-        Self { parallelism: Some(workers), ..self }
+        Self {
+            parallelism: Some(workers),
+            ..self
+        }
     }
 
     /// Sets [`batch_size`](Self::batch_size).
@@ -152,7 +162,10 @@ impl RunOptions {
     /// Sets [`batch_interval`](Self::batch_interval).
     #[must_use]
     pub fn with_batch_interval(self, batch_interval: Duration) -> Self {
-        Self { batch_interval, ..self }
+        Self {
+            batch_interval,
+            ..self
+        }
     }
 
     /// Sets [`buffer`](Self::buffer).
@@ -164,25 +177,37 @@ impl RunOptions {
     /// Sets [`memory_limit`](Self::memory_limit), in bytes.
     #[must_use]
     pub fn with_memory_limit(self, bytes: u64) -> Self {
-        Self { memory_limit: Some(bytes), ..self }
+        Self {
+            memory_limit: Some(bytes),
+            ..self
+        }
     }
 
     /// Sets [`spill_dir`](Self::spill_dir).
     #[must_use]
     pub fn with_spill_dir(self, folder: impl Into<PathBuf>) -> Self {
-        Self { spill_dir: Some(folder.into()), ..self }
+        Self {
+            spill_dir: Some(folder.into()),
+            ..self
+        }
     }
 
     /// Sets [`job_name`](Self::job_name).
     #[must_use]
     pub fn with_job_name(self, name: impl Into<String>) -> Self {
-        Self { job_name: Some(name.into()), ..self }
+        Self {
+            job_name: Some(name.into()),
+            ..self
+        }
     }
 
     /// Sets [`ui`](Self::ui). With the port 0, the job's [report](crate::report::Report::page) has the one that was chosen.
     #[must_use]
     pub fn with_ui(self, address: impl Into<String>) -> Self {
-        Self { ui: Some(address.into()), ..self }
+        Self {
+            ui: Some(address.into()),
+            ..self
+        }
     }
 
     /// Returns [`job_name`](Self::job_name), or else the name of this program.
@@ -191,31 +216,45 @@ impl RunOptions {
             let path = std::env::current_exe().ok()?;
             Some(path.file_stem()?.to_string_lossy().into())
         };
-        self.job_name.clone().or_else(program_name).unwrap_or_default()
+        self.job_name
+            .clone()
+            .or_else(program_name)
+            .unwrap_or_default()
     }
 
     pub(crate) fn validate(&self, is_durable: bool) -> Result<()> {
         let within = |flag: &str, value: usize, range: RangeInclusive<usize>| {
             (!range.contains(&value)).then(|| {
-                Error::refused("invalid_option", format_args!("--{flag} cannot be {value}"))
-                    .help(format_args!("give a number from {} to {}", range.start(), range.end()))
+                Error::refused("invalid_option", format_args!("--{flag} cannot be {value}")).help(
+                    format_args!("give a number from {} to {}", range.start(), range.end()),
+                )
             })
         };
         let faults = [
             within("parallelism", self.parallelism.unwrap_or(1), 1..=KEY_GROUPS),
             within("batch-size", self.batch_size, 1..=1 << 24),
             within("buffer", self.buffer, 1..=1 << 16),
-            self.spill_dir.as_ref().filter(|path| path.is_file()).map(|path| {
-                Error::refused("invalid_option", format_args!("--spill-dir {} is a file", path.display()))
+            self.spill_dir
+                .as_ref()
+                .filter(|path| path.is_file())
+                .map(|path| {
+                    Error::refused(
+                        "invalid_option",
+                        format_args!("--spill-dir {} is a file", path.display()),
+                    )
                     .help("name a folder")
-            }),
+                }),
         ];
         Error::all(
             faults
                 .into_iter()
                 .flatten()
                 .chain(self.checkpoints.faults(is_durable))
-                .chain(self.runner_options.check_unused(self.runner.as_deref()).err()),
+                .chain(
+                    self.runner_options
+                        .check_unused(self.runner.as_deref())
+                        .err(),
+                ),
         )
     }
 }

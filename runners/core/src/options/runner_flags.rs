@@ -28,12 +28,18 @@ impl RunnerFlags {
     /// Returns the flags of the runner type `R`, whose typetag name is `runner`. `R` needs
     /// `#[serde(default)]`, since only the fields that differ from its default are kept.
     pub const fn of<R: Args + Default + Serialize>(runner: &'static str) -> Self {
-        Self { runner, add_to_command: R::augment_args, parse: given_fields::<R> }
+        Self {
+            runner,
+            add_to_command: R::augment_args,
+            parse: given_fields::<R>,
+        }
     }
 }
 
 /// Returns the fields of `R` to which the command line has given another value than the default.
-fn given_fields<R: Args + Default + Serialize>(matches: &ArgMatches) -> Result<Fields, clap::Error> {
+fn given_fields<R: Args + Default + Serialize>(
+    matches: &ArgMatches,
+) -> Result<Fields, clap::Error> {
     let to_fields = |runner: R| {
         serde_json::to_value(runner)
             .and_then(serde_json::from_value::<Fields>)
@@ -52,7 +58,10 @@ pub struct RunnerOptions(BTreeMap<String, Fields>);
 impl RunnerOptions {
     /// Sets the option `name` of a runner, as its flag would.
     pub fn set(&mut self, runner: &str, name: &str, value: impl Into<Value>) {
-        self.0.entry(runner.into()).or_default().insert(name.into(), value.into());
+        self.0
+            .entry(runner.into())
+            .or_default()
+            .insert(name.into(), value.into());
     }
 
     /// Returns the JSON from which typetag builds a runner.
@@ -68,7 +77,8 @@ impl RunnerOptions {
             return Ok(());
         };
         let cause = format!("a --{runner} option is given for another runner");
-        Err(Error::refused("invalid_option", cause).help(format_args!("give --runner {runner} too")))
+        Err(Error::refused("invalid_option", cause)
+            .help(format_args!("give --runner {runner} too")))
     }
 }
 

@@ -32,38 +32,61 @@ impl fmt::Display for Promise {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.guarantee {
             Some(guarantee) => write!(f, "step {} writes {guarantee}", self.step)?,
-            None => write!(f, "step {} may lose or repeat elements after a crash", self.step)?,
+            None => write!(
+                f,
+                "step {} may lose or repeat elements after a crash",
+                self.step
+            )?,
         }
-        if self.reasons.is_empty() { Ok(()) } else { write!(f, ", because {}", self.reasons.join(" and ")) }
+        if self.reasons.is_empty() {
+            Ok(())
+        } else {
+            write!(f, ", because {}", self.reasons.join(" and "))
+        }
     }
 }
 
-fn promise(graph: &Graph, index: usize, sink: &SinkInfo, run: &RunOptions, is_durable: bool) -> Result<Promise> {
+fn promise(
+    graph: &Graph,
+    index: usize,
+    sink: &SinkInfo,
+    run: &RunOptions,
+    is_durable: bool,
+) -> Result<Promise> {
     let source = |is_it: &dyn Fn(&SourceInfo) -> bool| {
-        graph.upstream(index).map(|step| &graph.steps()[step]).find(|step| step.source().is_some_and(is_it))
+        graph
+            .upstream(index)
+            .map(|step| &graph.steps()[step])
+            .find(|step| step.source().is_some_and(is_it))
     };
     let step = graph.steps()[index].label.clone();
     let options = &run.checkpoints;
     let (mut aim, mut reasons) = (sink.aim(options.guarantee), Vec::new());
     if !is_durable
         && sink.guarantee.unwrap_or(options.guarantee) != Guarantee::AtMostOnce
-        && let Some(Step { label, .. }) = source(&|source| source.rereading == Rereading::Redelivery)
+        && let Some(Step { label, .. }) =
+            source(&|source| source.rereading == Rereading::Redelivery)
     {
         let cause = format!(
             "without checkpoints {label} acknowledges each message on receipt, so a stop or a crash would lose those that have \
              not been written yet"
         );
         let help = "give --checkpoint-dir, or accept such losses with --guarantee at-most-once";
-        return Err(Error::refused("needs_checkpoints", cause).help(help).in_step(&step));
+        return Err(Error::refused("needs_checkpoints", cause)
+            .help(help)
+            .in_step(&step));
     }
     if !is_durable && aim == Guarantee::ExactlyOnce && sink.delivery == Delivery::Staged {
         if let Some(Step { label, .. }) =
             source(&|source| !source.finite && source.rereading != Rereading::Never)
         {
-            let cause = format!("{label} never ends, so without checkpoints nothing would ever be committed");
-            let help =
-                "give --checkpoint-dir, or accept duplicates after a crash with --guarantee at-least-once";
-            return Err(Error::refused("needs_checkpoints", cause).help(help).in_step(&step));
+            let cause = format!(
+                "{label} never ends, so without checkpoints nothing would ever be committed"
+            );
+            let help = "give --checkpoint-dir, or accept duplicates after a crash with --guarantee at-least-once";
+            return Err(Error::refused("needs_checkpoints", cause)
+                .help(help)
+                .in_step(&step));
         } else if source(&|source| !source.finite).is_some() {
             aim = Guarantee::AtMostOnce;
         }
@@ -73,7 +96,10 @@ fn promise(graph: &Graph, index: usize, sink: &SinkInfo, run: &RunOptions, is_du
     if repeats && sink.guarantee.unwrap_or(options.guarantee) == Guarantee::ExactlyOnce {
         reasons.push("it cannot hold its output back for a checkpoint".into());
     }
-    if aim == Guarantee::AtMostOnce && !is_durable && source(&|source| !source.forgets(false)).is_some() {
+    if aim == Guarantee::AtMostOnce
+        && !is_durable
+        && source(&|source| !source.forgets(false)).is_some()
+    {
         repeats = true;
         reasons.push("without --checkpoint-dir each run reads its input from the start".into());
     }
@@ -103,28 +129,46 @@ fn promise(graph: &Graph, index: usize, sink: &SinkInfo, run: &RunOptions, is_du
         (true, true) => None,
     };
     let commits_early = aim != Guarantee::ExactlyOnce && sink.delivery == Delivery::Staged;
-    Ok(Promise { step, guarantee, reasons, index, aim, commits_early })
+    Ok(Promise {
+        step,
+        guarantee,
+        reasons,
+        index,
+        aim,
+        commits_early,
+    })
 }
 
 /// The promise of each sink that has an output, or every reason why the job cannot be run so.
-pub(super) fn promises(graph: &Graph, options: &RunOptions, placement: Placement) -> Result<Vec<Promise>> {
+pub(super) fn promises(
+    graph: &Graph,
+    options: &RunOptions,
+    placement: Placement,
+) -> Result<Vec<Promise>> {
     let (mut promises, mut errors) = (Vec::new(), Vec::new());
     for (index, step) in graph.steps().iter().enumerate() {
         // On a cluster a restart is a new run of the program.
         if options.checkpoints.restarts > 0
             && !placement.is_cluster()
-            && step
-                .source()
-                .is_some_and(|source| matches!(source.rereading, Rereading::InNewRun | Rereading::Never))
+            && step.source().is_some_and(|source| {
+                matches!(source.rereading, Rereading::InNewRun | Rereading::Never)
+            })
         {
             let help = "leave out --restarts and run the program again when it fails, or use `FromIter::repeatable` for an iterator";
             errors.push(
-                Error::refused("cannot_restart", "it cannot go back to a checkpoint within one run")
-                    .help(help)
-                    .in_step(&step.label),
+                Error::refused(
+                    "cannot_restart",
+                    "it cannot go back to a checkpoint within one run",
+                )
+                .help(help)
+                .in_step(&step.label),
             );
         }
-        match step.sink().filter(|sink| !sink.discards).map(|sink| promise(graph, index, sink, options, placement.is_durable(options))) {
+        match step
+            .sink()
+            .filter(|sink| !sink.discards)
+            .map(|sink| promise(graph, index, sink, options, placement.is_durable(options)))
+        {
             Some(Ok(promise)) => promises.push(promise),
             Some(Err(error)) => errors.push(error),
             None => {}

@@ -10,7 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use panewise_sdk::checkpoint::{Attempt, Notifier};
-use panewise_sdk::graph::{Description, Graph, OperatorFactory, OperatorSetup, Port, Step, StepBody};
+use panewise_sdk::graph::{
+    Description, Graph, OperatorFactory, OperatorSetup, Port, Step, StepBody,
+};
 use panewise_sdk::operator::Tuning;
 use panewise_sdk::sink::Reach;
 use panewise_sdk::source::SplitRequest;
@@ -18,10 +20,10 @@ use panewise_sdk::{Error, KEY_GROUPS, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::environment::Environment;
-pub use guarantee::Promise;
+use crate::metrics::JobMetrics;
 use crate::options::RunOptions;
 use crate::status::Ending;
-use crate::metrics::JobMetrics;
+pub use guarantee::Promise;
 
 const UNREAD_STREAM_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -127,30 +129,37 @@ impl Plan {
         let (mut roots, mut errors, mut step) = (Vec::new(), Vec::new(), 0);
         while let Some(current @ Step { body, label, .. }) = graph.steps().get(step) {
             let is_root = matches!(body, StepBody::Source(_) | StepBody::Shuffled { .. });
-            let stated = if is_root { stated_parallelism(&graph, step)? } else { None };
+            let stated = if is_root {
+                stated_parallelism(&graph, step)?
+            } else {
+                None
+            };
             let wanted = stated.map_or(parallelism, |(wanted, _)| wanted);
             match body.clone() {
                 StepBody::Source(source) => {
                     let request = split_request(current, wanted, options, placement);
-                    let divided =
-                        match readers.map(|readers| readers.get(&step).map_or(wanted, |&count| count)) {
-                            Some(count) => Ok((
-                                count,
-                                Arc::new(move |setup: &OperatorSetup<'_>| {
-                                    Arc::clone(&source).divide(request)?.1(setup)
-                                }) as _,
-                            )),
-                            None => Error::catch(|| source.divide(request)),
-                        };
+                    let divided = match readers
+                        .map(|readers| readers.get(&step).map_or(wanted, |&count| count))
+                    {
+                        Some(count) => Ok((
+                            count,
+                            Arc::new(move |setup: &OperatorSetup<'_>| {
+                                Arc::clone(&source).divide(request)?.1(setup)
+                            }) as _,
+                        )),
+                        None => Error::catch(|| source.divide(request)),
+                    };
                     match divided {
                         Ok((instances, factory)) => {
                             roots.push((step, instances, factory));
                             // Its elements may lack serde, so they cannot be spread over processes.
-                            if instances < wanted && !placement.is_cluster() && gains_from_spreading(&graph, step)
+                            if instances < wanted
+                                && !placement.is_cluster()
+                                && gains_from_spreading(&graph, step)
                             {
                                 graph.spread(step);
-                            } else if let Some((_, asker)) =
-                                stated.filter(|(_, asker)| instances < wanted && asker.source().is_none())
+                            } else if let Some((_, asker)) = stated
+                                .filter(|(_, asker)| instances < wanted && asker.source().is_none())
                             {
                                 let cause = format!(
                                     "it asks for {wanted} workers, and runs together with {label}, which can use {instances}"
@@ -174,11 +183,22 @@ impl Plan {
 
         let stage_of = |step: usize| roots.iter().position(|&(root, ..)| root == step);
         let stages = roots.iter().map(|(step, instances, factory)| {
-            let root =
-                Node { step: *step, factory: Arc::clone(factory), inputs: Vec::new(), exit: None, side: 0 };
-            StagePlan { instances: *instances, nodes: fuse(&graph, root, stage_of) }
+            let root = Node {
+                step: *step,
+                factory: Arc::clone(factory),
+                inputs: Vec::new(),
+                exit: None,
+                side: 0,
+            };
+            StagePlan {
+                instances: *instances,
+                nodes: fuse(&graph, root, stage_of),
+            }
         });
-        let (stages, promises) = (stages.collect(), guarantee::promises(&graph, options, placement)?);
+        let (stages, promises) = (
+            stages.collect(),
+            guarantee::promises(&graph, options, placement)?,
+        );
         let mut options = options.clone();
         if placement.is_cluster() {
             options.memory_limit.get_or_insert(WORKER_MEMORY);
@@ -228,8 +248,19 @@ impl Plan {
 
     /// Plans the same pipeline again, with metrics of its own. `readers` has the number of instances of
     /// each source, by step. Without it, the sources are asked.
-    pub fn replan(&self, parallelism: usize, readers: Option<&BTreeMap<usize, usize>>) -> Result<Self> {
-        Self::new(self.graph.clone(), parallelism, self.tuning, &self.options, self.placement, readers)
+    pub fn replan(
+        &self,
+        parallelism: usize,
+        readers: Option<&BTreeMap<usize, usize>>,
+    ) -> Result<Self> {
+        Self::new(
+            self.graph.clone(),
+            parallelism,
+            self.tuning,
+            &self.options,
+            self.placement,
+            readers,
+        )
     }
 
     /// Lets no random seed decide the order of work, so that a simulation replays exactly.
@@ -244,7 +275,10 @@ impl Plan {
 
     /// How many workers it needs: the most that it was asked for, as a whole or by a step.
     pub fn parallelism(&self) -> usize {
-        self.stages.iter().map(|stage| stage.instances).fold(self.parallelism, usize::max)
+        self.stages
+            .iter()
+            .map(|stage| stage.instances)
+            .fold(self.parallelism, usize::max)
     }
 
     /// How many batches may queue between two instances.
@@ -263,11 +297,16 @@ impl Plan {
             let fused = stage.nodes.iter().filter(|node| node.exit.is_none());
             StageDescription {
                 parallelism: stage.instances,
-                steps: fused.map(|node| self.graph.steps()[node.step].label.name.clone()).collect(),
+                steps: fused
+                    .map(|node| self.graph.steps()[node.step].label.name.clone())
+                    .collect(),
                 feeds: stage.exits().collect(),
             }
         });
-        PlanDescription { pipeline: self.graph.describe(), stages: stages.collect() }
+        PlanDescription {
+            pipeline: self.graph.describe(),
+            stages: stages.collect(),
+        }
     }
 
     /// Returns an attempt in this process, with no number yet.
@@ -296,19 +335,29 @@ impl Plan {
 
     /// For each instance that sends to an instance of a stage, the input that it feeds.
     pub fn senders(&self, stage: usize) -> Vec<usize> {
-        let instances =
-            self.stages.iter().flat_map(|other| std::iter::repeat_n(&other.nodes, other.instances));
-        instances.flatten().filter(|node| node.exit == Some(stage)).map(|node| node.side).collect()
+        let instances = self
+            .stages
+            .iter()
+            .flat_map(|other| std::iter::repeat_n(&other.nodes, other.instances));
+        instances
+            .flatten()
+            .filter(|node| node.exit == Some(stage))
+            .map(|node| node.side)
+            .collect()
     }
 
     /// The number by which the receivers know the router at `position` in one instance of a stage, as an index into
     /// their [`senders`](Self::senders).
     pub fn sender_number(&self, stage: usize, index: usize, position: usize) -> usize {
         let nodes = &self.stages[stage].nodes;
-        let Some(exit) = nodes[position].exit else { return 0 };
+        let Some(exit) = nodes[position].exit else {
+            return 0;
+        };
         let routers = |nodes: &[Node]| nodes.iter().filter(|node| node.exit == Some(exit)).count();
-        let earlier: usize =
-            self.stages[..stage].iter().map(|other| other.instances * routers(&other.nodes)).sum();
+        let earlier: usize = self.stages[..stage]
+            .iter()
+            .map(|other| other.instances * routers(&other.nodes))
+            .sum();
         earlier + index * routers(nodes) + routers(&nodes[..position])
     }
 
@@ -317,7 +366,8 @@ impl Plan {
         split_request(
             &self.graph.steps()[source],
             stated.map_or(self.parallelism, |(own, _)| own),
-            &self.options, self.placement,
+            &self.options,
+            self.placement,
         )
     }
 
@@ -342,7 +392,8 @@ impl Plan {
     /// For how long a stop waits for its barrier while no element moves.
     pub fn stop_timeout(&self) -> Duration {
         let mut sinks = self.graph.steps().iter().filter_map(Step::sink);
-        let waits_for_reader = sinks.any(|sink| sink.waits_for_host || sink.reach == Reach::Console);
+        let waits_for_reader =
+            sinks.any(|sink| sink.waits_for_host || sink.reach == Reach::Console);
         if self.saves_at_stop() || (self.reads_on_at_stop() && !waits_for_reader) {
             self.options.checkpoints.stop_timeout
         } else if self.reads_on_at_stop() {
@@ -359,7 +410,9 @@ impl Plan {
             return Ok(Ending::Stopped);
         }
         let loss = match self.reads_on_at_stop() {
-            true => ", so the input since the previous checkpoint is lost, as it cannot be read again",
+            true => {
+                ", so the input since the previous checkpoint is lost, as it cannot be read again"
+            }
             false => "",
         };
         Err(Error::failed(format_args!("the job was stopped before it could finish its last checkpoint{loss}")).help(
@@ -390,7 +443,12 @@ impl StagePlan {
     }
 }
 
-fn split_request(source: &Step, parallelism: usize, options: &RunOptions, placement: Placement) -> SplitRequest {
+fn split_request(
+    source: &Step,
+    parallelism: usize,
+    options: &RunOptions,
+    placement: Placement,
+) -> SplitRequest {
     SplitRequest {
         parallelism,
         ordered: source.needs.order,
@@ -402,7 +460,10 @@ fn split_request(source: &Step, parallelism: usize, options: &RunOptions, placem
 /// A bounded input may be dealt out, unless its order is needed or it goes straight to a sink.
 fn gains_from_spreading(graph: &Graph, source: usize) -> bool {
     let Step { input, needs, .. } = &graph.steps()[source];
-    let mut consumers = graph.consumers(Port { step: source, output: 0 });
+    let mut consumers = graph.consumers(Port {
+        step: source,
+        output: 0,
+    });
     input.bounded && !needs.order && consumers.any(|step| graph.steps()[step].sink().is_none())
 }
 
@@ -449,13 +510,19 @@ fn stated_parallelism(graph: &Graph, root: usize) -> Result<Option<(usize, &Step
     let mut stated: Option<(usize, &Step)> = None;
     for (index, step) in graph.steps().iter().enumerate().skip(root) {
         let is_fused = matches!(step.body, StepBody::Fused(_) | StepBody::Sink(..));
-        is_inside[index] = index == root || (is_fused && step.inputs.iter().any(|port| is_inside[port.step]));
+        is_inside[index] =
+            index == root || (is_fused && step.inputs.iter().any(|port| is_inside[port.step]));
         let refuse = |cause: String, help: &str| {
-            Err(Error::refused("invalid_parallelism", cause).help(help).in_step(&step.label))
+            Err(Error::refused("invalid_parallelism", cause)
+                .help(help)
+                .in_step(&step.label))
         };
         match (step.parallelism.filter(|_| is_inside[index]), stated) {
             (Some(own), _) if !(1..=KEY_GROUPS).contains(&own) => {
-                return refuse(format!("its parallelism cannot be {own}"), "give a number from 1 to 128");
+                return refuse(
+                    format!("its parallelism cannot be {own}"),
+                    "give a number from 1 to 128",
+                );
             }
             (Some(own), Some((other, first))) if own != other => {
                 return refuse(

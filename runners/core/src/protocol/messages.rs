@@ -165,7 +165,12 @@ pub struct StepInfo {
 
 impl JobInfo {
     /// Describes one attempt at a plan.
-    pub fn new(plan: &Plan, token: u32, applied_flags: BTreeSet<String>, storage: StorageOwner) -> Self {
+    pub fn new(
+        plan: &Plan,
+        token: u32,
+        applied_flags: BTreeSet<String>,
+        storage: StorageOwner,
+    ) -> Self {
         let mut steps = Vec::new();
         for step in plan.graph().steps() {
             steps.push(StepInfo {
@@ -182,6 +187,12 @@ impl JobInfo {
             }
         }
         let tasks = plan.stages().iter().map(|stage| stage.instances).sum();
-        Self { steps, tasks, token, applied_flags, storage }
+        Self {
+            steps,
+            tasks,
+            token,
+            applied_flags,
+            storage,
+        }
     }
 }

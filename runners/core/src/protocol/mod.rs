@@ -30,7 +30,8 @@ use panewise_sdk::checkpoint::Encoded;
 use crate::checkpoint::manifest::{Manifest, Phase, StepState};
 use crate::status::Ending;
 pub use messages::{
-    Action, AlignedBarrier, Checkpoint, Event, JobInfo, StepInfo, StepSnapshot, StorageOwner, TaskSnapshot,
+    Action, AlignedBarrier, Checkpoint, Event, JobInfo, StepInfo, StepSnapshot, StorageOwner,
+    TaskSnapshot,
 };
 
 /// The checkpoints of one attempt.
@@ -72,7 +73,10 @@ impl Protocol {
         let pending = restored
             .steps
             .iter()
-            .map(|step| StepState { pieces: step.pieces.clone(), ..StepState::default() })
+            .map(|step| StepState {
+                pieces: step.pieces.clone(),
+                ..StepState::default()
+            })
             .collect();
         let protocol = Self {
             latest: Arc::clone(&restored),
@@ -98,7 +102,9 @@ impl Protocol {
 
     /// Returns whether every task has given its final snapshot.
     pub fn have_all_tasks_finished(&self) -> bool {
-        self.tasks.iter().all(|task| task.as_ref().is_some_and(|snapshot| snapshot.is_final))
+        self.tasks
+            .iter()
+            .all(|task| task.as_ref().is_some_and(|snapshot| snapshot.is_final))
     }
 
     /// Takes an event, and returns what the driver must do, in order.
@@ -122,7 +128,12 @@ impl Protocol {
     /// Keeps a task's log segments and committables apart from the rest of its snapshot, because they
     /// still count if the snapshot's checkpoint is aborted.
     fn add_snapshot(&mut self, task: usize, mut snapshot: TaskSnapshot) {
-        for StepSnapshot { step, state, needs_since } in &mut snapshot.steps {
+        for StepSnapshot {
+            step,
+            state,
+            needs_since,
+        } in &mut snapshot.steps
+        {
             let pending = &mut self.pending[*step];
             pending.pieces.append(&mut state.pieces);
             pending.trim(snapshot.groups, *needs_since);
@@ -135,7 +146,10 @@ impl Protocol {
         if self.latest.is_last() {
             // A cluster engine goes on taking checkpoints after the job's last. Each stores that one again.
             let checkpoint = Arc::clone(&self.latest);
-            return vec![Action::Store { checkpoint, is_committed: self.is_latest_committed }];
+            return vec![Action::Store {
+                checkpoint,
+                is_committed: self.is_latest_committed,
+            }];
         }
         if self.job.storage == StorageOwner::Nobody && !self.have_all_tasks_finished() {
             // A job without checkpoints has a barrier only in order to stop, and publishes nothing there.
@@ -151,7 +165,10 @@ impl Protocol {
             self.has_published = true;
             actions.push(Action::CheckSoleWriter);
         }
-        actions.push(Action::Store { checkpoint, is_committed: false });
+        actions.push(Action::Store {
+            checkpoint,
+            is_committed: false,
+        });
         actions
     }
 
@@ -192,9 +209,12 @@ impl Protocol {
         };
         for (index, info) in self.job.steps.iter().enumerate() {
             if info.is_output {
-                manifest.written += steps[index].counts.received - self.restored.steps[index].counts.received;
+                manifest.written +=
+                    steps[index].counts.received - self.restored.steps[index].counts.received;
             }
-            manifest.steps.insert(info.name.clone(), steps[index].clone());
+            manifest
+                .steps
+                .insert(info.name.clone(), steps[index].clone());
         }
         Checkpoint { manifest, steps }
     }
@@ -224,7 +244,9 @@ impl Protocol {
         actions.push(Action::Acknowledge(Arc::clone(&checkpoint)));
         actions.extend(self.sweep_after_commit());
         if !checkpoint.is_last() {
-            actions.push(Action::Prune { keep: vec![checkpoint, previous] });
+            actions.push(Action::Prune {
+                keep: vec![checkpoint, previous],
+            });
             if self.is_stopping {
                 actions.push(Action::End(Ending::Stopped));
             }
@@ -237,7 +259,9 @@ impl Protocol {
         let is_due = |step: &usize| match self.job.storage {
             // An engine's savepoint refers to staged output. It may be restored until this attempt has
             // published output to the same sink, which makes the savepoint too old to use.
-            StorageOwner::Engine => !self.swept.contains(step) && !self.latest.steps[*step].receipts.is_empty(),
+            StorageOwner::Engine => {
+                !self.swept.contains(step) && !self.latest.steps[*step].receipts.is_empty()
+            }
             _ => !self.latest.is_last() && (self.is_stopping || !self.swept.contains(step)),
         };
         let steps: Vec<usize> = (0..self.job.steps.len()).filter(is_due).collect();
@@ -245,7 +269,11 @@ impl Protocol {
             return None;
         }
         self.swept.extend(&steps);
-        Some(Action::SweepSinks { checkpoint: Arc::clone(&self.latest), steps, is_last: false })
+        Some(Action::SweepSinks {
+            checkpoint: Arc::clone(&self.latest),
+            steps,
+            is_last: false,
+        })
     }
 
     /// Ends the job if its last checkpoint is committed. Staged output is removed only now, because a
@@ -262,7 +290,9 @@ impl Protocol {
         };
         vec![
             self.final_sweep(&self.latest),
-            Action::Prune { keep: vec![Arc::clone(&self.latest)] },
+            Action::Prune {
+                keep: vec![Arc::clone(&self.latest)],
+            },
             Action::End(ending),
         ]
     }
@@ -270,6 +300,10 @@ impl Protocol {
     /// Returns the action that removes all staged output, that of this attempt included.
     fn final_sweep(&self, checkpoint: &Arc<Checkpoint>) -> Action {
         let steps = (0..self.job.steps.len()).collect();
-        Action::SweepSinks { checkpoint: Arc::clone(checkpoint), steps, is_last: true }
+        Action::SweepSinks {
+            checkpoint: Arc::clone(checkpoint),
+            steps,
+            is_last: true,
+        }
     }
 }

@@ -10,10 +10,10 @@ use panewise_sdk::operator::Flow;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Result};
 
-use crate::checkpoint::manifest::StepState;
-use crate::protocol::{StepSnapshot, TaskSnapshot};
 use super::{Message, Stage};
+use crate::checkpoint::manifest::StepState;
 use crate::metrics::Counts;
+use crate::protocol::{StepSnapshot, TaskSnapshot};
 
 /// What one instance of a stage gives to one checkpoint.
 pub struct StageSnapshot {
@@ -66,7 +66,8 @@ impl Alignment {
 
     /// The barrier, if it has come from all the `senders` that have not ended.
     pub(super) fn due(&self, senders: usize) -> Option<Barrier> {
-        self.barrier.filter(|_| self.is_begun || self.arrived.len() == senders)
+        self.barrier
+            .filter(|_| self.is_begun || self.arrived.len() == senders)
     }
 }
 
@@ -78,7 +79,9 @@ impl Stage {
 
     /// The last checkpoint that it has begun or passed.
     pub fn checkpoint(&self) -> u64 {
-        self.alignment.barrier.map_or(self.alignment.passed, |barrier| barrier.id)
+        self.alignment
+            .barrier
+            .map_or(self.alignment.passed, |barrier| barrier.id)
     }
 
     /// Whether a checkpoint is on its way through it.
@@ -88,7 +91,11 @@ impl Stage {
 
     /// Whether it may be given this sender's next message, which is not while it waits for other barriers.
     pub(crate) fn takes_from(&self, sender: usize) -> bool {
-        let is_ahead = |own: &Option<u64>| self.steps.iter().any(|other| other.is_some() && other < own);
+        let is_ahead = |own: &Option<u64>| {
+            self.steps
+                .iter()
+                .any(|other| other.is_some() && other < own)
+        };
         !self.alignment.arrived.contains(&sender)
             && (self.is_checkpointing() || !self.steps.get(sender).is_some_and(is_ahead))
     }
@@ -111,7 +118,8 @@ impl Stage {
     pub(super) fn pass(&mut self, barrier: Barrier, now: Timestamp) -> Result<()> {
         self.release();
         self.snapshot(Some(barrier), now)?;
-        self.outbox.extend((0..self.held.len()).map(|link| (link, Message::Barrier(barrier))));
+        self.outbox
+            .extend((0..self.held.len()).map(|link| (link, Message::Barrier(barrier))));
         let alignment = &mut self.alignment;
         (alignment.barrier, alignment.flushed, alignment.passed) = (None, 0, barrier.id);
         (alignment.is_stopped, alignment.is_begun) = (barrier.stops, false);
@@ -123,7 +131,11 @@ impl Stage {
     /// the next checkpoint is the first to use.
     pub(super) fn snapshot(&mut self, barrier: Option<Barrier>, now: Timestamp) -> Result<()> {
         let is_final = barrier.is_none();
-        let barrier = barrier.unwrap_or(Barrier { id: self.alignment.passed + 1, closes: true, stops: false });
+        let barrier = barrier.unwrap_or(Barrier {
+            id: self.alignment.passed + 1,
+            closes: true,
+            stops: false,
+        });
         let mut steps = Vec::new();
         let mut records = Vec::new();
         let mut callbacks = Vec::new();
@@ -134,7 +146,12 @@ impl Stage {
             if position == 0 {
                 records = snapshot.records;
             }
-            callbacks.extend(snapshot.callbacks.into_iter().map(|callback| (node.step, callback)));
+            callbacks.extend(
+                snapshot
+                    .callbacks
+                    .into_iter()
+                    .map(|callback| (node.step, callback)),
+            );
             let state = StepState {
                 counts: Counts::from(&*node.counters),
                 watermark: snapshot.watermark,
@@ -143,14 +160,22 @@ impl Stage {
                 receipts: snapshot.receipts,
                 ..StepState::default()
             };
-            steps.push(StepSnapshot { step: node.step, state, needs_since: snapshot.needs_since });
+            steps.push(StepSnapshot {
+                step: node.step,
+                state,
+                needs_since: snapshot.needs_since,
+            });
         }
         if !is_final && let Some(sampling) = &mut self.sampling {
             steps[0].state.samples = sampling.snapshot();
         }
         self.alignment.taken = Some(StageSnapshot {
             checkpoint: barrier.id,
-            task: TaskSnapshot { is_final, groups: self.alignment.groups, steps },
+            task: TaskSnapshot {
+                is_final,
+                groups: self.alignment.groups,
+                steps,
+            },
             records,
             callbacks,
             pause: Duration::ZERO,

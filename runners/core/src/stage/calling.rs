@@ -28,20 +28,33 @@ impl Stage {
         let node = &mut upstream[position];
         let mut notices = Vec::new();
         let sampling = self.sampling.as_ref().is_some_and(Sampling::is_wanted);
-        let mut cx =
-            Context { now, waker, draining, sampling, notices: &mut notices, emitted: &mut self.emitted };
-        let input = if node.flow == Flow::Ready { node.queue.pop_front() } else { None };
+        let mut cx = Context {
+            now,
+            waker,
+            draining,
+            sampling,
+            notices: &mut notices,
+            emitted: &mut self.emitted,
+        };
+        let input = if node.flow == Flow::Ready {
+            node.queue.pop_front()
+        } else {
+            None
+        };
         // What a shuffle receives was counted by its routers.
-        node.counters
-            .received
-            .add(input.as_ref().filter(|_| position > 0).map_or(0, |(_, batch)| batch.len()));
+        node.counters.received.add(
+            input
+                .as_ref()
+                .filter(|_| position > 0)
+                .map_or(0, |(_, batch)| batch.len()),
+        );
 
         let called = Error::catch(|| {
             let flow = match (input, flush) {
                 (Some((input, batch)), _) => {
-                    self.sampling
-                        .iter_mut()
-                        .try_for_each(|sampling| sampling.reached(position, &node.label.name, &batch))?;
+                    self.sampling.iter_mut().try_for_each(|sampling| {
+                        sampling.reached(position, &node.label.name, &batch)
+                    })?;
                     self.probe.see_input(position, &batch);
                     node.operator.push(input, batch, &mut cx)?
                 }
@@ -54,7 +67,10 @@ impl Stage {
             }
             let emitted = !cx.emitted.is_empty();
             for (output, mut batch) in cx.emitted.drain(..) {
-                if let Destination::Links { round_trip: Some(batch_codec), .. } = &node.destination
+                if let Destination::Links {
+                    round_trip: Some(batch_codec),
+                    ..
+                } = &node.destination
                     && !batch.is_empty()
                 {
                     let mut bytes = Vec::new();
@@ -62,15 +78,21 @@ impl Stage {
                     batch = (batch_codec.decode)(&mut &bytes[..])?;
                 }
                 match &node.destination {
-                    Destination::Links { first, whole_firings: true, .. } => {
+                    Destination::Links {
+                        first,
+                        whole_firings: true,
+                        ..
+                    } => {
                         self.held[first + output].push(batch);
                         self.holding = true;
                     }
-                    Destination::Links { first, .. } => {
-                        self.outbox.push_back((first + output, Message::Batches(vec![batch])))
-                    }
+                    Destination::Links { first, .. } => self
+                        .outbox
+                        .push_back((first + output, Message::Batches(vec![batch]))),
                     Destination::Nodes(outputs) => {
-                        node.counters.emitted.add(if output == 0 { batch.len() } else { 0 });
+                        node.counters
+                            .emitted
+                            .add(if output == 0 { batch.len() } else { 0 });
                         if position == 0 && output == 0 {
                             self.probe.see_output(&batch);
                             self.watermark = last_watermark(&batch).unwrap_or(self.watermark);
@@ -78,11 +100,16 @@ impl Stage {
                         }
                         let Output { readers, cloner } = &outputs[output];
                         let mut deliver = |&(reader, input): &(usize, usize), batch| {
-                            downstream[reader - position - 1].queue.push_back((input, batch));
+                            downstream[reader - position - 1]
+                                .queue
+                                .push_back((input, batch));
                         };
                         // A collection has several readers only if its handle was cloned, which set the cloner.
                         if let Some(clone) = cloner {
-                            readers.iter().skip(1).for_each(|reader| deliver(reader, clone(&batch)));
+                            readers
+                                .iter()
+                                .skip(1)
+                                .for_each(|reader| deliver(reader, clone(&batch)));
                         }
                         if let Some(reader) = readers.first() {
                             deliver(reader, batch);
@@ -92,7 +119,11 @@ impl Stage {
             }
             Ok((flow, emitted))
         });
-        self.notices.extend(notices.into_iter().map(|notice| format!("step {}: {notice}", node.label)));
+        self.notices.extend(
+            notices
+                .into_iter()
+                .map(|notice| format!("step {}: {notice}", node.label)),
+        );
         called.map_err(|error| error.in_step(&node.label))
     }
 }
@@ -105,12 +136,23 @@ pub(super) fn last_step(batch: &AnyBatch) -> Option<u64> {
         .iter()
         .rev()
         .take(3)
-        .find_map(|(_, mark)| if let ControlMessage::Step(step) = mark { Some(*step) } else { None })
+        .find_map(|(_, mark)| {
+            if let ControlMessage::Step(step) = mark {
+                Some(*step)
+            } else {
+                None
+            }
+        })
 }
 
 fn last_watermark(batch: &AnyBatch) -> Option<Timestamp> {
-    batch.columns.control_messages.iter().rev().find_map(|(_, mark)| match mark {
-        ControlMessage::Watermark(time) => Some(*time),
-        _ => None,
-    })
+    batch
+        .columns
+        .control_messages
+        .iter()
+        .rev()
+        .find_map(|(_, mark)| match mark {
+            ControlMessage::Watermark(time) => Some(*time),
+            _ => None,
+        })
 }

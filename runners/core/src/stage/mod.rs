@@ -7,8 +7,8 @@
 mod barriers;
 mod calling;
 pub(crate) mod rejects;
-mod status;
 mod samples;
+mod status;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -23,9 +23,9 @@ use panewise_sdk::status::OperatorStatus;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Result, StepLabel, WakeupReply, WatermarkMerger};
 
-use crate::sync::lock;
-use crate::plan::Plan;
 use crate::metrics::probe::{IDLE, OperatorProbe, StageProbe};
+use crate::plan::Plan;
+use crate::sync::lock;
 use barriers::Alignment;
 pub use barriers::StageSnapshot;
 use calling::last_step;
@@ -121,7 +121,10 @@ impl Stage {
     pub fn new(plan: &Plan, stage: usize, index: usize, attempt: &Attempt) -> Result<Self> {
         let built = Self::build(plan, stage, index, attempt)?;
         let mut totals = plan.metrics.lock();
-        built.nodes.iter().for_each(|node| totals.register(node.step, &node.counters));
+        built
+            .nodes
+            .iter()
+            .for_each(|node| totals.register(node.step, &node.counters));
         totals.probes.push(Arc::clone(&built.probe));
         Ok(built)
     }
@@ -134,14 +137,24 @@ impl Stage {
     ) -> Result<Vec<(usize, OperatorStatus)>> {
         let mut built = Self::build(plan, stage, 0, attempt)?;
         built.look();
-        Ok(built.probe.nodes.iter().map(|operator| (operator.step, lock(&operator.status).clone())).collect())
+        Ok(built
+            .probe
+            .nodes
+            .iter()
+            .map(|operator| (operator.step, lock(&operator.status).clone()))
+            .collect())
     }
 
     fn build(plan: &Plan, stage: usize, index: usize, attempt: &Attempt) -> Result<Self> {
         let (layout, inputs) = (&plan.stages[stage], plan.senders(stage));
-        let count = |senders: &[usize], input: usize| senders.iter().filter(|&&other| other == input).count();
+        let count = |senders: &[usize], input: usize| {
+            senders.iter().filter(|&&other| other == input).count()
+        };
         let sides = Vec::from_iter(
-            inputs.iter().enumerate().map(|(sender, &input)| (input, count(&inputs[..sender], input))),
+            inputs
+                .iter()
+                .enumerate()
+                .map(|(sender, &input)| (input, count(&inputs[..sender], input))),
         );
         let mergers = plan.root(stage).sides.iter().enumerate();
         let mergers = mergers
@@ -151,7 +164,10 @@ impl Stage {
         let (mut nodes, mut links) = (Vec::<Running>::new(), 0);
         for (position, node) in layout.nodes.iter().enumerate() {
             let (step, counters) = (&plan.graph.steps()[node.step], Arc::default());
-            let promise = plan.promises().iter().find(|promise| promise.index == node.step);
+            let promise = plan
+                .promises()
+                .iter()
+                .find(|promise| promise.index == node.step);
             let attempt = Attempt {
                 guarantee: promise.map_or(attempt.guarantee, |promise| promise.aim),
                 ..rejects::attempt_for(&plan.graph, node.step, plan.tuning, attempt)
@@ -171,8 +187,8 @@ impl Stage {
                     attempt,
                 },
             );
-            let operator =
-                Error::catch(|| (node.factory)(&setup)).map_err(|error| error.in_step(&step.label))?;
+            let operator = Error::catch(|| (node.factory)(&setup))
+                .map_err(|error| error.in_step(&step.label))?;
             for (input, &(feeder, output)) in node.inputs.iter().enumerate() {
                 if let Destination::Nodes(outputs) = &mut nodes[feeder].destination {
                     outputs[output].readers.push((position, input));
@@ -191,10 +207,20 @@ impl Stage {
                 }
             } else {
                 Destination::Nodes(
-                    step.outputs.iter().map(|&cloner| Output { readers: Vec::new(), cloner }).collect(),
+                    step.outputs
+                        .iter()
+                        .map(|&cloner| Output {
+                            readers: Vec::new(),
+                            cloner,
+                        })
+                        .collect(),
                 )
             };
-            let flow = if position == 0 && senders == 0 { Flow::More } else { Flow::Ready };
+            let flow = if position == 0 && senders == 0 {
+                Flow::More
+            } else {
+                Flow::Ready
+            };
             nodes.push(Running {
                 operator,
                 step: node.step,
@@ -205,10 +231,13 @@ impl Stage {
                 destination,
             });
         }
-        let spots = layout
-            .nodes
-            .iter()
-            .map(|node| OperatorProbe::new(node.step, node.exit.is_some(), plan.graph.steps()[node.step].peek));
+        let spots = layout.nodes.iter().map(|node| {
+            OperatorProbe::new(
+                node.step,
+                node.exit.is_some(),
+                plan.graph.steps()[node.step].peek,
+            )
+        });
         Ok(Self {
             probe: StageProbe::new(spots.collect(), plan.metrics.lock().tap.clone()),
             nodes,
@@ -227,7 +256,10 @@ impl Stage {
             watermark: Timestamp::MIN,
             script_step: 0,
             live: 0..0,
-            alignment: Alignment::new(attempt.number, KeyGroups::of_instance(index, layout.instances)),
+            alignment: Alignment::new(
+                attempt.number,
+                KeyGroups::of_instance(index, layout.instances),
+            ),
             sampling: Sampling::new(plan, stage).filter(|_| attempt.is_durable),
             attempt: attempt.clone(),
         })
@@ -256,22 +288,31 @@ impl Stage {
                         .filter(|(_, mark)| *mark == ControlMessage::Idle(false))
                         .count();
                     self.mergers[input].merge(own, &mut batch.columns.control_messages, self.now);
-                    let reply =
-                        WakeupReply { step: *step, sender, watermark: self.mergers[input].watermark() };
-                    self.wakeup_replies.extend(std::iter::repeat_n(reply, wakeups));
+                    let reply = WakeupReply {
+                        step: *step,
+                        sender,
+                        watermark: self.mergers[input].watermark(),
+                    };
+                    self.wakeup_replies
+                        .extend(std::iter::repeat_n(reply, wakeups));
                     if !batch.is_blank() {
                         queue.push_back((input, batch));
                     }
                 }
                 if let Some((_, last)) = queue.back_mut().filter(|_| settles) {
-                    last.columns.control_messages.push((last.len(), ControlMessage::Settled));
+                    last.columns
+                        .control_messages
+                        .push((last.len(), ControlMessage::Settled));
                 }
             }
             Message::Barrier(barrier) => self.alignment.arrive(sender, barrier),
             Message::End => {
                 self.senders -= 1;
                 self.steps.get_mut(sender).map(Option::take);
-                queue.push_back((input, AnyBatch::of_control_messages(self.mergers[input].end(own))));
+                queue.push_back((
+                    input,
+                    AnyBatch::of_control_messages(self.mergers[input].end(own)),
+                ));
             }
         }
     }
@@ -305,10 +346,21 @@ impl Stage {
     /// The wall-clock time at which it wants to work even without input.
     pub fn deadline(&self) -> Option<Timestamp> {
         // The operators before one that waits cannot work until it has.
-        let waiting = self.nodes.iter().rposition(|node| node.flow == Flow::Pending);
-        let operators = self.nodes[waiting.unwrap_or(0)..].iter().filter_map(|node| node.operator.deadline());
-        let mergers = if waiting.is_none() { &self.mergers[..] } else { &[] };
-        operators.chain(mergers.iter().filter_map(WatermarkMerger::deadline)).min()
+        let waiting = self
+            .nodes
+            .iter()
+            .rposition(|node| node.flow == Flow::Pending);
+        let operators = self.nodes[waiting.unwrap_or(0)..]
+            .iter()
+            .filter_map(|node| node.operator.deadline());
+        let mergers = if waiting.is_none() {
+            &self.mergers[..]
+        } else {
+            &[]
+        };
+        operators
+            .chain(mergers.iter().filter_map(WatermarkMerger::deadline))
+            .min()
     }
 
     /// The last watermark that its first step has emitted.
@@ -321,8 +373,11 @@ impl Stage {
         self.now = now;
         let activity = self.advance(now, waker, draining);
         // Waiting for a sink or a service counts as that step's time, and waiting for input as nobody's.
-        let waits_for =
-            self.nodes.iter().rposition(|node| node.flow == Flow::Pending).filter(|&position| position > 0);
+        let waits_for = self
+            .nodes
+            .iter()
+            .rposition(|node| node.flow == Flow::Pending)
+            .filter(|&position| position > 0);
         self.probe.doing.store(waits_for.unwrap_or(IDLE), Relaxed);
         activity
     }
@@ -335,20 +390,36 @@ impl Stage {
         if self.alignment.is_stopped {
             return Ok(Activity::Finished);
         }
-        for node in self.nodes.iter_mut().skip(1).filter(|node| node.flow == Flow::Ready) {
-            if node.operator.deadline().is_some_and(|deadline| deadline <= now) {
+        for node in self
+            .nodes
+            .iter_mut()
+            .skip(1)
+            .filter(|node| node.flow == Flow::Ready)
+        {
+            if node
+                .operator
+                .deadline()
+                .is_some_and(|deadline| deadline <= now)
+            {
                 node.flow = Flow::More;
             }
         }
         // A source always has more to do, and leaves that until the barrier has passed.
         let barrier = self.alignment.due(self.senders);
         let first = usize::from(barrier.is_some() && self.reads_source);
-        if self.reads_source && barrier.is_none() && !draining && self.attempt.budget.awaits_checkpoint() {
+        if self.reads_source
+            && barrier.is_none()
+            && !draining
+            && self.attempt.budget.awaits_checkpoint()
+        {
             return Ok(Activity::Waiting);
         }
         let mut worked = false;
         loop {
-            let busy = self.nodes.iter().rposition(|node| node.flow != Flow::Ready || !node.queue.is_empty());
+            let busy = self
+                .nodes
+                .iter()
+                .rposition(|node| node.flow != Flow::Ready || !node.queue.is_empty());
             let busy = busy.filter(|&position| position >= first);
             if busy.is_none_or(|position| position == 0) {
                 // The batches of one message stay together, so that a reshuffle keeps firings whole.
@@ -366,7 +437,12 @@ impl Stage {
                 }
                 (None, Some(barrier)) => return self.pass(barrier, now).map(|()| Activity::Worked),
                 (None, None) if self.senders == 0 => return self.finish(now),
-                (None, None) if self.nodes[0].operator.deadline().is_some_and(|deadline| deadline <= now) => {
+                (None, None)
+                    if self.nodes[0]
+                        .operator
+                        .deadline()
+                        .is_some_and(|deadline| deadline <= now) =>
+                {
                     (0, None)
                 }
                 (None, None) if self.tick_frontiers(now) => continue,
@@ -388,7 +464,9 @@ impl Stage {
         let queue = &mut self.nodes[0].queue;
         for (input, merger) in self.mergers.iter_mut().enumerate() {
             queue.extend(
-                merger.tick(now).map(|watermark| (input, AnyBatch::of_control_messages([watermark]))),
+                merger
+                    .tick(now)
+                    .map(|watermark| (input, AnyBatch::of_control_messages([watermark]))),
             );
         }
         !queue.is_empty()
@@ -397,8 +475,14 @@ impl Stage {
     /// Lets go of the batches that were held until their firing had passed through every step.
     fn release(&mut self) {
         if std::mem::take(&mut self.holding) {
-            let full = self.held.iter_mut().enumerate().filter(|(_, batches)| !batches.is_empty());
-            self.outbox.extend(full.map(|(link, batches)| (link, Message::Batches(std::mem::take(batches)))));
+            let full = self
+                .held
+                .iter_mut()
+                .enumerate()
+                .filter(|(_, batches)| !batches.is_empty());
+            self.outbox.extend(
+                full.map(|(link, batches)| (link, Message::Batches(std::mem::take(batches)))),
+            );
         }
     }
 
@@ -406,10 +490,12 @@ impl Stage {
         if !self.live.is_empty() {
             for position in &mut self.live {
                 let node = &mut self.nodes[position];
-                Error::catch(|| node.operator.finish()).map_err(|error| error.in_step(&node.label))?;
+                Error::catch(|| node.operator.finish())
+                    .map_err(|error| error.in_step(&node.label))?;
             }
             self.snapshot(None, now)?;
-            self.outbox.extend((0..self.held.len()).map(|link| (link, Message::End)));
+            self.outbox
+                .extend((0..self.held.len()).map(|link| (link, Message::End)));
         }
         Ok(Activity::Finished)
     }

@@ -18,20 +18,44 @@ use panewise_sdk::sink::{Epoch, SinkInfo};
 use panewise_sdk::{Error, Result};
 
 /// Rejects belong to no checkpoint, so what they are written as is numbered below all.
-const BARRIER: Barrier = Barrier { id: 0, closes: true, stops: false };
+const BARRIER: Barrier = Barrier {
+    id: 0,
+    closes: true,
+    stops: false,
+};
 
 /// The attempt as one step gets it.
-pub(crate) fn attempt_for(graph: &Graph, step: usize, tuning: Tuning, attempt: &Attempt) -> Attempt {
-    let has_rejects = graph.steps()[step].sink().is_some() && !graph.steps()[step].outputs.is_empty();
+pub(crate) fn attempt_for(
+    graph: &Graph,
+    step: usize,
+    tuning: Tuning,
+    attempt: &Attempt,
+) -> Attempt {
+    let has_rejects =
+        graph.steps()[step].sink().is_some() && !graph.steps()[step].outputs.is_empty();
     let rejects = has_rejects.then(|| -> RejectHandler {
-        let branch = Branch { graph: graph.clone(), tuning, attempt: attempt.clone() };
+        let branch = Branch {
+            graph: graph.clone(),
+            tuning,
+            attempt: attempt.clone(),
+        };
         Arc::new(move |values| {
-            branch.send(Port { step, output: 0 }, Batch { values, ..Batch::default() }.into())
+            branch.send(
+                Port { step, output: 0 },
+                Batch {
+                    values,
+                    ..Batch::default()
+                }
+                .into(),
+            )
         })
     });
     Attempt {
         rejects,
-        remote: attempt.remote.clone().map(|remote| Remote { step, ..remote }),
+        remote: attempt
+            .remote
+            .clone()
+            .map(|remote| Remote { step, ..remote }),
         ..attempt.clone()
     }
 }
@@ -47,7 +71,9 @@ impl Branch {
     /// Takes a batch through every step that reads a collection, and those after them.
     fn send(&self, port: Port, batch: AnyBatch) -> Result<()> {
         let consumers = Vec::from_iter(self.graph.consumers(port));
-        let Some((&last, others)) = consumers.split_last() else { return Ok(()) };
+        let Some((&last, others)) = consumers.split_last() else {
+            return Ok(());
+        };
         if let Some(clone) = self.graph.steps()[port.step].outputs[port.output] {
             for &step in others {
                 self.run(step, clone(&batch))?;
@@ -58,7 +84,9 @@ impl Branch {
 
     fn run(&self, step: usize, batch: AnyBatch) -> Result<()> {
         let outputs = Error::catch(|| self.run_operator(step, batch));
-        for (output, batch) in outputs.map_err(|error| error.in_step(&self.graph.steps()[step].label))? {
+        for (output, batch) in
+            outputs.map_err(|error| error.in_step(&self.graph.steps()[step].label))?
+        {
             self.send(Port { step, output }, batch)?;
         }
         Ok(())
@@ -71,7 +99,10 @@ impl Branch {
             return Err(Error::failed("it cannot take the rejects of a sink"));
         };
         let attempt = attempt_for(&self.graph, index, self.tuning, &self.attempt);
-        let attempt = Attempt { guarantee: Guarantee::AtLeastOnce, ..attempt };
+        let attempt = Attempt {
+            guarantee: Guarantee::AtLeastOnce,
+            ..attempt
+        };
         let instance = OperatorInstance {
             index: 0,
             count: 1,
@@ -99,7 +130,12 @@ impl Branch {
         if let StepBody::Sink(_, sink) = &step.body
             && !snapshot.items.is_empty()
         {
-            sink.append(&Epoch { attempt: &attempt, receipts: &[], items: &snapshot.items, is_last: false })?;
+            sink.append(&Epoch {
+                attempt: &attempt,
+                receipts: &[],
+                items: &snapshot.items,
+                is_last: false,
+            })?;
         }
         Ok(emitted)
     }

@@ -37,8 +37,9 @@ pub(super) struct Sampling {
 impl Sampling {
     /// `None` if the stage has nothing to sample.
     pub(super) fn new(plan: &Plan, stage: usize) -> Option<Self> {
-        let (layout, sampler) =
-            (&plan.stages[stage], |step: &Step| step.grouping.as_ref().map(|grouping| grouping.sampler));
+        let (layout, sampler) = (&plan.stages[stage], |step: &Step| {
+            step.grouping.as_ref().map(|grouping| grouping.sampler)
+        });
         let root = sampler(plan.root(stage)).filter(|_| plan.root(stage).retracts())?;
         let consumers = Vec::from_iter(layout.nodes.iter().map(|node| {
             let step = &plan.graph.steps()[node.step];
@@ -79,9 +80,11 @@ impl Sampling {
 
     /// Takes note of a batch that is about to be pushed to a node.
     pub(super) fn reached(&mut self, node: usize, name: &str, batch: &AnyBatch) -> Result<()> {
-        if let (true, Some(consumer), Some(sample)) =
-            (self.is_tracing && !batch.is_empty(), self.consumers[node], self.kept.back_mut())
-        {
+        if let (true, Some(consumer), Some(sample)) = (
+            self.is_tracing && !batch.is_empty(),
+            self.consumers[node],
+            self.kept.back_mut(),
+        ) {
             let digest = sample.digests.entry(name.into()).or_default();
             *digest = digest.wrapping_add((consumer.digest)(batch)?);
         }
@@ -90,7 +93,14 @@ impl Sampling {
 
     pub(super) fn snapshot(&mut self) -> Vec<PaneSample> {
         (self.wanted, self.is_tracing) = (NEW_PANES, false);
-        while self.kept.iter().skip(1).map(|sample| sample.count).sum::<usize>() >= self.most {
+        while self
+            .kept
+            .iter()
+            .skip(1)
+            .map(|sample| sample.count)
+            .sum::<usize>()
+            >= self.most
+        {
             self.kept.pop_front();
         }
         self.kept.clone().into()
@@ -120,34 +130,49 @@ impl Stage {
         samples: &[PaneSample],
         depends: impl Fn(usize) -> bool,
     ) -> Result<()> {
-        let Some(own) = self.sampling.as_mut().filter(|_| !samples.is_empty()) else { return Ok(()) };
+        let Some(own) = self.sampling.as_mut().filter(|_| !samples.is_empty()) else {
+            return Ok(());
+        };
         let layout = &plan.stages[stage].nodes;
         let mut is_needed = Vec::from_iter(own.consumers.iter().map(Option::is_some));
         for (position, node) in layout.iter().enumerate().rev() {
-            node.inputs.iter().for_each(|&(feeder, _)| is_needed[feeder] |= is_needed[position]);
+            node.inputs
+                .iter()
+                .for_each(|&(feeder, _)| is_needed[feeder] |= is_needed[position]);
         }
         let mut trial = Self::build(plan, stage, 0, attempt)?;
-        for (position, node) in
-            trial.nodes.iter_mut().enumerate().filter(|&(position, _)| position == 0 || !is_needed[position])
+        for (position, node) in trial
+            .nodes
+            .iter_mut()
+            .enumerate()
+            .filter(|&(position, _)| position == 0 || !is_needed[position])
         {
             node.operator = Box::new(Stand(position == 0));
         }
 
         for old in samples {
-            let batch =
-                (own.root.decode)(&old.panes).map_err(|error| error.in_step(&plan.root(stage).label))?;
+            let batch = (own.root.decode)(&old.panes)
+                .map_err(|error| error.in_step(&plan.root(stage).label))?;
             trial.sampling = Sampling::new(plan, stage);
             trial.push(0, Message::Batches(vec![batch]));
             while trial.work(Timestamp::EPOCH, Waker::noop(), false)? == Activity::Worked {}
             trial.outbox.clear();
-            let Some(new) = trial.sampling.take().and_then(|mut sampling| sampling.kept.pop_back()) else {
+            let Some(new) = trial
+                .sampling
+                .take()
+                .and_then(|mut sampling| sampling.kept.pop_back())
+            else {
                 continue;
             };
-            for node in
-                layout.iter().zip(&own.consumers).filter_map(|(node, consumer)| consumer.map(|_| node))
+            for node in layout
+                .iter()
+                .zip(&own.consumers)
+                .filter_map(|(node, consumer)| consumer.map(|_| node))
             {
                 let Step { label, .. } = &plan.graph.steps()[node.step];
-                if depends(node.step) && old.digests.get(&label.name) != new.digests.get(&label.name) {
+                if depends(node.step)
+                    && old.digests.get(&label.name) != new.digests.get(&label.name)
+                {
                     return Err(changed(&plan.root(stage).label.name, &label.name).in_step(label));
                 }
             }

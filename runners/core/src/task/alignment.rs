@@ -22,7 +22,11 @@ pub(crate) struct Position {
 
 impl Position {
     pub(crate) fn new(waker: Arc<AtomicWaker>) -> Arc<Self> {
-        Arc::new(Self { watermark: AtomicI64::new(i64::MIN), paused: AtomicBool::new(false), waker })
+        Arc::new(Self {
+            watermark: AtomicI64::new(i64::MIN),
+            paused: AtomicBool::new(false),
+            waker,
+        })
     }
 }
 
@@ -37,15 +41,28 @@ pub(crate) struct Pace {
 
 impl Pace {
     pub(crate) fn new(own: Arc<Position>, others: Vec<Arc<Position>>, lead: usize) -> Self {
-        Self { own, others, recent: VecDeque::new(), lead }
+        Self {
+            own,
+            others,
+            recent: VecDeque::new(),
+            lead,
+        }
     }
 
     /// Whether to wait. If so, the waker in its position is woken when another reader moves.
     pub(crate) fn is_ahead(&self) -> bool {
-        let Some(&then) = self.recent.front().filter(|_| self.recent.len() == self.lead) else {
+        let Some(&then) = self
+            .recent
+            .front()
+            .filter(|_| self.recent.len() == self.lead)
+        else {
             return false;
         };
-        let is_ahead = || self.others.iter().any(|other| other.watermark.load(SeqCst) < then);
+        let is_ahead = || {
+            self.others
+                .iter()
+                .any(|other| other.watermark.load(SeqCst) < then)
+        };
         is_ahead() && {
             self.own.paused.store(true, SeqCst);
             is_ahead()
@@ -58,7 +75,11 @@ impl Pace {
             self.recent.pop_front();
         }
         self.recent.push_back(watermark.as_micros());
-        self.show(if watermark == Timestamp::MIN { i64::MAX } else { watermark.as_micros() });
+        self.show(if watermark == Timestamp::MIN {
+            i64::MAX
+        } else {
+            watermark.as_micros()
+        });
     }
 
     /// Notes that there is no input at hand.

@@ -22,9 +22,9 @@ use tokio::runtime::Handle;
 use tokio::time::Sleep;
 use tracing::Span;
 
-use alignment::{Pace, Position};
 use crate::plan::Plan;
 use crate::stage::{Activity, Message, Stage, StageSnapshot};
+use alignment::{Pace, Position};
 pub use signals::JobSignals;
 
 /// The longest sleep. Looking at the wall clock again after it bounds the harm of that clock being set.
@@ -32,7 +32,11 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(10);
 
 /// How long to sleep towards `deadline`.
 pub fn time_until(deadline: Timestamp, now: Timestamp) -> Duration {
-    let micros = deadline.as_micros().saturating_sub(now.as_micros()).max(0).unsigned_abs();
+    let micros = deadline
+        .as_micros()
+        .saturating_sub(now.as_micros())
+        .max(0)
+        .unsigned_abs();
     Duration::from_micros(micros).min(LONGEST_SLEEP)
 }
 
@@ -94,7 +98,9 @@ impl Task {
 
     /// How many steps of a test script its source has played, if the batches are of one element.
     pub fn script_step(&self) -> u64 {
-        self.active.as_ref().map_or(0, |active| active.stage.script_step)
+        self.active
+            .as_ref()
+            .map_or(0, |active| active.stage.script_step)
     }
 
     /// Whether a checkpoint has been asked for that it has not yet passed on.
@@ -112,8 +118,14 @@ impl Task {
 
     /// Works on about one batch. If it is pending, the waker is woken when that is worth trying again.
     pub fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Turn> {
-        let Some(active) = &mut self.active else { return Poll::Ready(Turn::Done) };
-        let _runtime = if let Clock::Machine(io) = &self.clock { Some(io.enter()) } else { None };
+        let Some(active) = &mut self.active else {
+            return Poll::Ready(Turn::Done);
+        };
+        let _runtime = if let Clock::Machine(io) = &self.clock {
+            Some(io.enter())
+        } else {
+            None
+        };
         let _span = self.span.enter();
         self.watcher.register(cx.waker());
         if !self.signals.is_halted() {
@@ -123,7 +135,10 @@ impl Task {
                 Err(error) => self.signals.fail(error),
             }
         }
-        self.active.take().and_then(|active| active.pace).inspect(Pace::stand_aside);
+        self.active
+            .take()
+            .and_then(|active| active.pace)
+            .inspect(Pace::stand_aside);
         Poll::Ready(Turn::Done)
     }
 }
@@ -141,7 +156,12 @@ impl Future for Task {
 }
 
 impl Active {
-    fn poll_turn(&mut self, cx: &mut Context<'_>, signals: &JobSignals, clock: &Clock) -> Poll<Result<Turn>> {
+    fn poll_turn(
+        &mut self,
+        cx: &mut Context<'_>,
+        signals: &JobSignals,
+        clock: &Clock,
+    ) -> Poll<Result<Turn>> {
         self.stage.answer();
         // A queue breaks only when the task at its other end has gone, for a reason that is reported there.
         if ready!(self.poll_send(cx)).is_none() {
@@ -150,28 +170,46 @@ impl Active {
         if self.finished {
             return Poll::Ready(Ok(Turn::Done));
         }
-        if let Some(barrier) =
-            signals.requested(self.stage.checkpoint()).filter(|_| self.stage.reads_source())
+        if let Some(barrier) = signals
+            .requested(self.stage.checkpoint())
+            .filter(|_| self.stage.reads_source())
         {
             self.stage.begin_checkpoint(barrier);
         }
         let draining = signals.control.is_draining();
-        if !draining && !self.stage.is_checkpointing() && self.pace.as_ref().is_some_and(Pace::is_ahead) {
+        if !draining
+            && !self.stage.is_checkpointing()
+            && self.pace.as_ref().is_some_and(Pace::is_ahead)
+        {
             return Poll::Pending;
         }
         let now = clock.now();
         loop {
             let activity = self.stage.work(now, cx.waker(), draining)?;
             if let Some(snapshot) = self.stage.take_snapshot() {
-                let micros = clock.now().as_micros().saturating_sub(now.as_micros()).max(0).unsigned_abs();
-                signals
-                    .report(self.number, StageSnapshot { pause: Duration::from_micros(micros), ..snapshot });
+                let micros = clock
+                    .now()
+                    .as_micros()
+                    .saturating_sub(now.as_micros())
+                    .max(0)
+                    .unsigned_abs();
+                signals.report(
+                    self.number,
+                    StageSnapshot {
+                        pause: Duration::from_micros(micros),
+                        ..snapshot
+                    },
+                );
             }
-            self.stage.notices().drain(..).for_each(|notice| signals.notify(notice));
+            self.stage
+                .notices()
+                .drain(..)
+                .for_each(|notice| signals.notify(notice));
             match activity {
-                Activity::Worked => {
-                    self.pace.iter_mut().for_each(|pace| pace.advance(self.stage.watermark()))
-                }
+                Activity::Worked => self
+                    .pace
+                    .iter_mut()
+                    .for_each(|pace| pace.advance(self.stage.watermark())),
                 Activity::Finished => self.finished = true,
                 Activity::Waiting => {
                     self.pace.iter().for_each(Pace::stand_aside);
@@ -218,7 +256,11 @@ impl Active {
             let (sender, queue) = &mut self.inbound[0];
             let (sender, polled) = (
                 *sender,
-                if self.stage.takes_from(*sender) { queue.poll_next_unpin(cx) } else { Poll::Pending },
+                if self.stage.takes_from(*sender) {
+                    queue.poll_next_unpin(cx)
+                } else {
+                    Poll::Pending
+                },
             );
             match polled {
                 Poll::Ready(Some(Message::End)) => drop(self.inbound.pop_front()),
@@ -236,9 +278,12 @@ impl Active {
             return Poll::Pending;
         };
         self.timer.take_if(|(set_for, _)| *set_for != deadline);
-        let (_, sleep) = self
-            .timer
-            .get_or_insert_with(|| (deadline, Box::pin(tokio::time::sleep(time_until(deadline, now)))));
+        let (_, sleep) = self.timer.get_or_insert_with(|| {
+            (
+                deadline,
+                Box::pin(tokio::time::sleep(time_until(deadline, now))),
+            )
+        });
         ready!(sleep.as_mut().poll(cx));
         self.timer = None;
         Poll::Ready(())
@@ -252,8 +297,11 @@ pub fn connect(
     signals: &Arc<JobSignals>,
     clock: &Clock,
 ) -> Vec<Vec<Task>> {
-    let mut inbound: Vec<Vec<Vec<_>>> =
-        plan.stages.iter().map(|stage| (0..stage.instances).map(|_| Vec::new()).collect()).collect();
+    let mut inbound: Vec<Vec<Vec<_>>> = plan
+        .stages
+        .iter()
+        .map(|stage| (0..stage.instances).map(|_| Vec::new()).collect())
+        .collect();
     let (mut stages, mut count) = (Vec::new(), 0);
     for (number, (layout, instances)) in plan.stages.iter().zip(instances).enumerate() {
         let mut tasks = Vec::new();
@@ -270,15 +318,26 @@ pub fn connect(
             let inbound: VecDeque<_> = inbound[number][index].drain(..).enumerate().collect();
             let (reads_source, watcher) = (stage.reads_source(), Arc::default());
             signals.control.watchers().push(Arc::clone(&watcher));
-            let active =
-                Active { stage, number: count, inbound, outbound, timer: None, pace: None, finished: false };
+            let active = Active {
+                stage,
+                number: count,
+                inbound,
+                outbound,
+                timer: None,
+                pace: None,
+                finished: false,
+            };
             tasks.push(Task {
                 active: Some(active),
                 reads_source,
                 signals: Arc::clone(signals),
                 clock: clock.clone(),
                 watcher,
-                span: tracing::debug_span!("stage", step = plan.root(number).label.name, worker = index),
+                span: tracing::debug_span!(
+                    "stage",
+                    step = plan.root(number).label.name,
+                    worker = index
+                ),
             });
             count += 1;
         }
@@ -292,15 +351,23 @@ pub fn connect(
 fn pace_streams(plan: &Plan, stages: &mut [Vec<Task>]) {
     let mut reach = vec![BTreeSet::new(); stages.len()];
     for stage in (0..stages.len()).rev() {
-        let paced = plan.stages[stage]
-            .nodes
-            .iter()
-            .filter_map(|node| node.exit.filter(|&exit| plan.root(exit).keeps_pace_with(node.side)));
-        reach[stage] = paced.flat_map(|exit| reach[exit].iter().copied().chain([exit])).collect();
+        let paced = plan.stages[stage].nodes.iter().filter_map(|node| {
+            node.exit
+                .filter(|&exit| plan.root(exit).keeps_pace_with(node.side))
+        });
+        reach[stage] = paced
+            .flat_map(|exit| reach[exit].iter().copied().chain([exit]))
+            .collect();
     }
-    let streams = stages.iter_mut().enumerate().filter(|(stage, _)| !plan.root(*stage).input.bounded);
+    let streams = stages
+        .iter_mut()
+        .enumerate()
+        .filter(|(stage, _)| !plan.root(*stage).input.bounded);
     let readers = streams.flat_map(|(stage, tasks)| {
-        tasks.iter_mut().filter(|task| task.reads_source).map(move |task| (stage, task))
+        tasks
+            .iter_mut()
+            .filter(|task| task.reads_source)
+            .map(move |task| (stage, task))
     });
     let (readers, positions): (Vec<_>, Vec<_>) = readers
         .map(|(stage, task)| {

@@ -7,8 +7,8 @@ use panewise_sdk::checkpoint::Barrier;
 use panewise_sdk::{Error, Result};
 
 use crate::control::ControlHandle;
-use crate::sync::lock;
 use crate::stage::StageSnapshot;
+use crate::sync::lock;
 
 #[derive(Default)]
 pub struct JobSignals {
@@ -28,7 +28,10 @@ pub struct JobSignals {
 impl JobSignals {
     pub fn new(control: &ControlHandle) -> Self {
         control.watchers().clear();
-        Self { control: control.clone(), ..Self::default() }
+        Self {
+            control: control.clone(),
+            ..Self::default()
+        }
     }
 
     pub fn halt(&self) {
@@ -70,7 +73,11 @@ impl JobSignals {
 
     /// The barrier that has been asked for, if it is not `seen`.
     pub(crate) fn requested(&self, seen: u64) -> Option<Barrier> {
-        if self.barrier_id.load(SeqCst) > seen { *lock(&self.barrier) } else { None }
+        if self.barrier_id.load(SeqCst) > seen {
+            *lock(&self.barrier)
+        } else {
+            None
+        }
     }
 
     pub fn report(&self, task: usize, snapshot: StageSnapshot) {

@@ -42,35 +42,55 @@ impl Change {
     }
 
     fn is_in(&self, folder: &Path) -> bool {
-        self.1.as_ref().map(|(name, _)| name).or(self.0.as_ref()).and_then(|name| name.parent())
+        self.1
+            .as_ref()
+            .map(|(name, _)| name)
+            .or(self.0.as_ref())
+            .and_then(|name| name.parent())
             == Some(folder)
     }
 }
 
 impl Files {
     fn find(&self, file: &Path) -> Result<usize> {
-        self.names.get(file).copied().ok_or(ErrorKind::NotFound.into())
+        self.names
+            .get(file)
+            .copied()
+            .ok_or(ErrorKind::NotFound.into())
     }
 
     fn check_free(&self, file: &Path) -> Result<()> {
-        if self.names.contains_key(file) { Err(ErrorKind::AlreadyExists.into()) } else { Ok(()) }
+        if self.names.contains_key(file) {
+            Err(ErrorKind::AlreadyExists.into())
+        } else {
+            Ok(())
+        }
     }
 
     fn change(&mut self, change: Change) {
         change.apply(&mut self.names);
         change.1.iter().for_each(|(name, _)| self.look_at(name));
-        self.repeated =
-            self.repeated.take().or(change.1.as_ref().and_then(|(name, _)| self.taken.get(name)).cloned());
+        self.repeated = self.repeated.take().or(change
+            .1
+            .as_ref()
+            .and_then(|(name, _)| self.taken.get(name))
+            .cloned());
         self.unsynced.push(change);
     }
 
     fn look_at(&mut self, file: &Path) {
-        let is_hidden =
-            |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(['.', '_']));
+        let is_hidden = |path: &Path| {
+            path.file_name()
+                .is_some_and(|name| name.to_string_lossy().starts_with(['.', '_']))
+        };
         if let Ok(content) = self.find(file).map(|content| &self.contents[content].bytes)
             && !is_hidden(file)
             && !file.starts_with(super::CHECKPOINTS)
-            && self.seen.entry(file.into()).or_insert_with(|| content.clone()) != content
+            && self
+                .seen
+                .entry(file.into())
+                .or_insert_with(|| content.clone())
+                != content
         {
             self.torn.get_or_insert(file.into());
         }
@@ -82,7 +102,9 @@ impl Files {
 
     pub(super) fn list(&self, folder: &Path) -> Vec<String> {
         let inside = self.paths().filter(|path| path.parent() == Some(folder));
-        inside.filter_map(|path| Some(path.file_name()?.to_string_lossy().into())).collect()
+        inside
+            .filter_map(|path| Some(path.file_name()?.to_string_lossy().into()))
+            .collect()
     }
 
     pub(super) fn read(&self, file: &Path) -> Result<Vec<u8>> {
@@ -91,7 +113,10 @@ impl Files {
 
     pub(super) fn create(&mut self, file: &Path, bytes: &[u8]) -> Result<()> {
         self.check_free(file)?;
-        self.contents.push(Content { bytes: bytes.into(), ..Content::default() });
+        self.contents.push(Content {
+            bytes: bytes.into(),
+            ..Content::default()
+        });
         self.change(Change(None, Some((file.into(), self.contents.len() - 1))));
         Ok(())
     }
@@ -134,8 +159,9 @@ impl Files {
 
     /// A reader moves the first part file elsewhere, durably.
     pub(super) fn take_part(&mut self) {
-        let is_part =
-            |file: &&PathBuf| self.names.contains_key(*file) && file.to_string_lossy().contains("part-");
+        let is_part = |file: &&PathBuf| {
+            self.names.contains_key(*file) && file.to_string_lossy().contains("part-")
+        };
         if let Some(part) = self.seen.keys().find(is_part).cloned() {
             self.remove(&part);
             self.sync_folder(part.parent().unwrap_or(&part));
@@ -150,13 +176,20 @@ impl Files {
             .filter(|_| random.random())
             .for_each(|change| change.apply(&mut self.durable_names));
         self.names = self.durable_names.clone();
-        for Content { bytes, synced, is_spoilt } in &mut self.contents {
+        for Content {
+            bytes,
+            synced,
+            is_spoilt,
+        } in &mut self.contents
+        {
             bytes.truncate(random.random_range(*synced..=bytes.len()));
             if random.random() {
                 bytes[*synced..].fill(0);
             }
             (*synced, *is_spoilt) = (bytes.len(), false);
         }
-        Vec::from_iter(self.paths().cloned()).iter().for_each(|file| self.look_at(file));
+        Vec::from_iter(self.paths().cloned())
+            .iter()
+            .for_each(|file| self.look_at(file));
     }
 }

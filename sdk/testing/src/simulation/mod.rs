@@ -21,8 +21,8 @@ use rand::{Rng, SeedableRng};
 
 use super::trial::options;
 use panewise_runner::options::RunOptions;
-use panewise_runner::status::Ending;
 use panewise_runner::runner::PlannedJob;
+use panewise_runner::status::Ending;
 use process::{Process, World};
 
 /// Where the checkpoints are on the simulated disk.
@@ -98,18 +98,25 @@ fn simulate_with(
     state.has_reader = state.random.random_ratio(1, 3);
     state.fault_rate = 0.1_f64.powf(state.random.random_range(1.0..3.0));
     drop(state);
-    let rivalries =
-        run_to_end(&world, build).map_err(|error| error.context(format_args!("with the seed {seed}")))?;
+    let rivalries = run_to_end(&world, build)
+        .map_err(|error| error.context(format_args!("with the seed {seed}")))?;
 
     // A power cut may take back output that was committed early, since no checkpoint has its receipt.
     let pipeline = Pipeline::new();
     build(&pipeline);
-    let plan = PlannedJob::new(&pipeline, &RunOptions::default().with_checkpoint_dir(CHECKPOINTS))?.plan;
+    let plan = PlannedJob::new(
+        &pipeline,
+        &RunOptions::default().with_checkpoint_dir(CHECKPOINTS),
+    )?
+    .plan;
     let is_strict = !plan.promises().iter().any(|promise| promise.commits_early);
 
     let mut state = world.state();
     let faulty = |fault: &str, file: &PathBuf| {
-        Err(Error::failed(format_args!("with the seed {seed}: {} {fault}", file.display())))
+        Err(Error::failed(format_args!(
+            "with the seed {seed}: {} {fault}",
+            file.display()
+        )))
     };
     if let Some(hidden) = state
         .files
@@ -123,12 +130,9 @@ fn simulate_with(
         return faulty("appeared again after a reader had taken it", repeated);
     } else if let Some(torn) = &state.files.torn {
         return faulty("changed after a reader could see it", torn);
-    } else if let Some(lost) = state
-        .files
-        .seen
-        .keys()
-        .find(|file| is_strict && state.files.read(file).is_err() && !state.files.taken.contains(*file))
-    {
+    } else if let Some(lost) = state.files.seen.keys().find(|file| {
+        is_strict && state.files.read(file).is_err() && !state.files.taken.contains(*file)
+    }) {
         return faulty("was visible, and has been lost", lost);
     }
     Ok(Simulated {
@@ -144,18 +148,24 @@ fn new_process(world: &Arc<World>, build: &dyn Fn(&Pipeline)) -> Result<Process>
     let (pipeline, mut state) = (Pipeline::new(), world.state());
     let random = &mut state.random;
     let mut pick = |choices: &[usize]| choices.choose(random).copied().unwrap_or(1);
-    let mut options = options(RUNNERS[pick(&[0, 1, 2])], pick(&[1, 2, 3, 5]), pick(&[1, 1, 2, 7]))
-        .with_buffer(pick(&[1, 1, 4]))
-        .with_batch_interval(Duration::from_millis(3))
-        .with_checkpoint_dir(CHECKPOINTS)
-        .with_checkpoint_interval(Duration::from_millis(pick(&[5, 50, 200, 2000]) as u64))
-        .with_memory_limit(pick(&[1, 3000, usize::MAX, usize::MAX]) as u64)
-        .with_restarts(pick(&[0, 2]) as u32);
+    let mut options = options(
+        RUNNERS[pick(&[0, 1, 2])],
+        pick(&[1, 2, 3, 5]),
+        pick(&[1, 1, 2, 7]),
+    )
+    .with_buffer(pick(&[1, 1, 4]))
+    .with_batch_interval(Duration::from_millis(3))
+    .with_checkpoint_dir(CHECKPOINTS)
+    .with_checkpoint_interval(Duration::from_millis(pick(&[5, 50, 200, 2000]) as u64))
+    .with_memory_limit(pick(&[1, 3000, usize::MAX, usize::MAX]) as u64)
+    .with_restarts(pick(&[0, 2]) as u32);
     options.checkpoints.restart_delay = Duration::from_millis(5);
     drop(state);
     build(&pipeline);
     let prepared = PlannedJob::new(&pipeline, &options).or_else(|error| match error.kind() {
-        ErrorKind::Refused("cannot_restart") => PlannedJob::new(&pipeline, &options.with_restarts(0)),
+        ErrorKind::Refused("cannot_restart") => {
+            PlannedJob::new(&pipeline, &options.with_restarts(0))
+        }
         _ => Err(error),
     });
     prepared.map(|planned| Process::new(world, planned.plan, None))
@@ -167,17 +177,24 @@ fn run_to_end(world: &Arc<World>, build: &dyn Fn(&Pipeline)) -> Result<u32> {
     loop {
         let (faults_before, has_rival) = {
             let mut state = world.state();
-            let (before, has_rival) =
-                (state.faults_left, state.faults_left > 0 && state.random.random_ratio(1, 4));
+            let (before, has_rival) = (
+                state.faults_left,
+                state.faults_left > 0 && state.random.random_ratio(1, 4),
+            );
             state.faults_left -= u32::from(has_rival);
             (before, has_rival)
         };
         rivalries += u32::from(has_rival);
-        let (first, rival) =
-            (new_process(world, build)?, has_rival.then(|| new_process(world, build)).transpose()?);
+        let (first, rival) = (
+            new_process(world, build)?,
+            has_rival.then(|| new_process(world, build)).transpose()?,
+        );
         let endings = thread::scope(|scope| {
             let rival = rival.as_ref().map(|rival| scope.spawn(|| rival.run()));
-            [first.run(), rival.and_then(|rival| rival.join().ok().flatten())]
+            [
+                first.run(),
+                rival.and_then(|rival| rival.join().ok().flatten()),
+            ]
         });
         let was_calm = world.state().faults_left == faults_before;
         for ending in endings.into_iter().flatten() {
@@ -185,7 +202,10 @@ fn run_to_end(world: &Arc<World>, build: &dyn Fn(&Pipeline)) -> Result<u32> {
                 Ok(Ending::AlreadyFinished) if was_calm => return Ok(rivalries),
                 Err(error)
                     if was_calm
-                        || matches!(error.kind(), ErrorKind::Panicked | ErrorKind::Refused("never_ends")) =>
+                        || matches!(
+                            error.kind(),
+                            ErrorKind::Panicked | ErrorKind::Refused("never_ends")
+                        ) =>
                 {
                     return Err(error);
                 }

@@ -21,13 +21,13 @@ use rand::seq::SliceRandom;
 use super::files::Files;
 use super::space::InMemory;
 use panewise_runner::control::ControlHandle;
-use panewise_runner::sync::lock;
 use panewise_runner::coordinator::{self, Host};
-use panewise_runner::plan::Plan;
-use panewise_runner::status::Ending;
-use panewise_runner::stage::Stage;
 use panewise_runner::environment::Environment;
 use panewise_runner::options::RunOptions;
+use panewise_runner::plan::Plan;
+use panewise_runner::stage::Stage;
+use panewise_runner::status::Ending;
+use panewise_runner::sync::lock;
 use panewise_runner::task::JobSignals;
 use panewise_runner::task::{self, Clock, Task, Turn};
 
@@ -75,7 +75,11 @@ impl World {
             power_cuts: 0,
             running: Vec::new(),
         };
-        Arc::new(Self { state: Mutex::new(state), handover: Condvar::new(), micros: Arc::new(START.into()) })
+        Arc::new(Self {
+            state: Mutex::new(state),
+            handover: Condvar::new(),
+            micros: Arc::new(START.into()),
+        })
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
@@ -88,9 +92,9 @@ impl World {
 
     fn wait_for_turn(&self, token: u32) {
         self.handover.notify_all();
-        let waited = self
-            .handover
-            .wait_while(self.state(), |state| state.running.first().is_some_and(|&first| first != token));
+        let waited = self.handover.wait_while(self.state(), |state| {
+            state.running.first().is_some_and(|&first| first != token)
+        });
         drop(waited.unwrap_or_else(PoisonError::into_inner));
     }
 }
@@ -165,7 +169,10 @@ impl Process {
 
     /// Lets the other processes run without waiting for this one.
     pub(super) fn stop_taking_turns(&self) {
-        self.world.state().running.retain(|&token| token != self.token);
+        self.world
+            .state()
+            .running
+            .retain(|&token| token != self.token);
         self.world.handover.notify_all();
     }
 
@@ -189,16 +196,24 @@ impl Process {
 
     /// Gives turns to tasks, unless a task is what has called.
     fn work(&self, turns: usize) {
-        let Ok(mut running) = self.tasks.try_lock() else { return };
-        let Some((tasks, signals)) = running.as_mut() else { return };
+        let Ok(mut running) = self.tasks.try_lock() else {
+            return;
+        };
+        let Some((tasks, signals)) = running.as_mut() else {
+            return;
+        };
         for _ in 0..turns {
             if tasks.is_empty() || !self.is_alive() {
                 break;
             }
             let chosen = self.below(tasks.len());
-            let is_held = self.director.as_ref().is_some_and(|director| !director(self, &tasks[chosen]));
+            let is_held = self
+                .director
+                .as_ref()
+                .is_some_and(|director| !director(self, &tasks[chosen]));
             if !is_held
-                && tasks[chosen].poll_turn(&mut Context::from_waker(Waker::noop())) == Poll::Ready(Turn::Done)
+                && tasks[chosen].poll_turn(&mut Context::from_waker(Waker::noop()))
+                    == Poll::Ready(Turn::Done)
             {
                 tasks.remove(chosen);
             }
@@ -237,7 +252,11 @@ impl Process {
             )))),
             _ => return Ok(true),
         }
-        if self.is_alive() { Ok(false) } else { Err(io::Error::other("the simulated process has crashed")) }
+        if self.is_alive() {
+            Ok(false)
+        } else {
+            Err(io::Error::other("the simulated process has crashed"))
+        }
     }
 
     /// A call that fails has had its effect or not, by chance. `act` is told whether it is to succeed.
@@ -267,7 +286,11 @@ impl Process {
         act: fn(&mut Files, &Path, &[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
         self.call("write", file, |state, succeeds| {
-            let bytes = if succeeds { bytes } else { &bytes[..state.random.random_range(0..=bytes.len())] };
+            let bytes = if succeeds {
+                bytes
+            } else {
+                &bytes[..state.random.random_range(0..=bytes.len())]
+            };
             bytes.hash(&mut state.trace);
             act(&mut state.files, file, bytes)
         })
@@ -285,7 +308,9 @@ impl Environment for Process {
 
     fn budget(&self, options: &RunOptions, _: &Notifier) -> Arc<MemoryBudget> {
         MemoryBudget::new(
-            options.memory_limit.map_or(usize::MAX, |bytes| bytes as usize),
+            options
+                .memory_limit
+                .map_or(usize::MAX, |bytes| bytes as usize),
             Box::new(InMemory),
         )
     }
@@ -301,8 +326,12 @@ impl Host for Process {
     }
 
     fn start(&self, stages: Vec<Vec<Stage>>, signals: Arc<JobSignals>) -> Result<()> {
-        let tasks =
-            task::connect(&self.plan, stages, &signals, &Clock::Simulated(Arc::clone(&self.world.micros)));
+        let tasks = task::connect(
+            &self.plan,
+            stages,
+            &signals,
+            &Clock::Simulated(Arc::clone(&self.world.micros)),
+        );
         *lock(&self.tasks) = Some((tasks.into_iter().flatten().collect(), signals));
         Ok(())
     }
@@ -310,8 +339,10 @@ impl Host for Process {
     fn wait(&self, _: Timestamp) -> Result<()> {
         if self.waits.fetch_add(1, SeqCst) > MOST_WAITS.into() {
             self.world.state().faults_left = 0;
-            return Err(Error::refused("never_ends", "the simulated job does not end")
-                .help("give it finite inputs that wait for nothing"));
+            return Err(
+                Error::refused("never_ends", "the simulated job does not end")
+                    .help("give it finite inputs that wait for nothing"),
+            );
         }
         self.work(1 + self.below(8));
         self.world.pass_time(1_000);
@@ -345,11 +376,17 @@ impl Disk for Process {
     }
 
     fn open(&self, file: &Path) -> io::Result<Box<dyn Read + Send>> {
-        Ok(Box::new(Cursor::new(self.call("open", file, |state, _| state.files.read(file))?)))
+        Ok(Box::new(Cursor::new(self.call(
+            "open",
+            file,
+            |state, _| state.files.read(file),
+        )?)))
     }
 
     fn sync(&self, file: &Path) -> io::Result<()> {
-        self.call("sync", file, |state, succeeds| state.files.sync(file, succeeds))
+        self.call("sync", file, |state, succeeds| {
+            state.files.sync(file, succeeds)
+        })
     }
 
     fn sync_folder(&self, folder: &Path) -> io::Result<()> {

@@ -17,8 +17,10 @@ impl SpillStorage for InMemory {
 
 impl SpillFile for File {
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        let (mut file, end) =
-            (self.0.lock().unwrap_or_else(PoisonError::into_inner), offset as usize + bytes.len());
+        let (mut file, end) = (
+            self.0.lock().unwrap_or_else(PoisonError::into_inner),
+            offset as usize + bytes.len(),
+        );
         let len = file.len().max(end);
         file.resize(len, 0);
         file[offset as usize..end].copy_from_slice(bytes);

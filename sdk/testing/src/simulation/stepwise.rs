@@ -9,9 +9,9 @@ use rand::rngs::SmallRng;
 
 use super::process::{Process, World};
 use super::{CHECKPOINTS, RUNNERS};
+use crate::trial::{Build, Trial, options};
 use panewise_runner::runner::PlannedJob;
 use panewise_runner::task::Task;
-use crate::trial::{Build, Trial, options};
 
 /// No checkpoint comes by itself. Time is made to leap this far when one is wanted.
 const INTERVAL: Duration = Duration::from_secs(1 << 16);
@@ -49,13 +49,27 @@ pub(crate) fn run<U: Element + Debug>(build: Build<'_, U>) -> Result<Trial<U>> {
         let process = Process::new(
             &world,
             plan,
-            Some(Box::new(move |process, task| direct(step as u64, process, task))),
+            Some(Box::new(move |process, task| {
+                direct(step as u64, process, task)
+            })),
         );
         let ending = process.run();
-        records.extend(recorded.take_until(process.plan.metrics().lock().checkpoints.latest.unwrap_or(0)));
+        records.extend(
+            recorded.take_until(
+                process
+                    .plan
+                    .metrics()
+                    .lock()
+                    .checkpoints
+                    .latest
+                    .unwrap_or(0),
+            ),
+        );
         if let Some(ending) = ending {
             ending.map_err(|error| {
-                error.context(format_args!("at step {step} of the script, counting from 1"))
+                error.context(format_args!(
+                    "at step {step} of the script, counting from 1"
+                ))
             })?;
             return Ok(Trial {
                 records,

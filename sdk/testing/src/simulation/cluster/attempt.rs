@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use panewise_cluster::{
-    Client, Destination, EngineCheckpoint, Input, Layout, Leader, Progress, Worker, WorkerId, receiver_of,
+    Client, Destination, EngineCheckpoint, Input, Layout, Leader, Progress, Worker, WorkerId,
+    receiver_of,
 };
 use panewise_runner::environment::Environment;
 use panewise_runner::options::RunOptions;
@@ -98,7 +99,14 @@ fn plan_in_new_process(build: BuildJob<'_>, options: &RunOptions) -> Result<Plan
     build(&pipeline);
     let placement = Placement::Cluster(Submission::Attached);
     let tuning = panewise_cluster::tuning(options);
-    let mut plan = Plan::new(pipeline.graph()?, 1, tuning, options, placement, Some(&BTreeMap::new()))?;
+    let mut plan = Plan::new(
+        pipeline.graph()?,
+        1,
+        tuning,
+        options,
+        placement,
+        Some(&BTreeMap::new()),
+    )?;
     plan.make_repeatable();
     Ok(plan)
 }
@@ -117,31 +125,69 @@ impl<'a> Attempt<'a> {
         let machine = Process::new(world, layout.apply(&submitted)?, None);
         machine.stop_taking_turns();
         let environment: Arc<dyn Environment> = Arc::new(machine.clone());
-        let new_plan = || layout.apply(&plan_in_new_process(build, options)?).map(Arc::new);
+        let new_plan = || {
+            layout
+                .apply(&plan_in_new_process(build, options)?)
+                .map(Arc::new)
+        };
 
         let ids: Vec<WorkerId> = WorkerId::all(&machine.plan).collect();
         let mut workers = Vec::new();
         for &id in &ids {
             let stages = machine.plan.stages();
             let groups = KeyGroups::of_instance(id.index, stages[id.stage].instances);
-            let stored = engine.latest_stored.as_ref().and_then(|checkpoint| checkpoint.stages.get(&id.stage));
+            let stored = engine
+                .latest_stored
+                .as_ref()
+                .and_then(|checkpoint| checkpoint.stages.get(&id.stage));
             let mut entries = stored.cloned().unwrap_or_default();
             entries.retain(|&(group, _), _| (groups.0 >> group) & 1 == 1);
             let state = KeyedState(Rc::new(RefCell::new(entries)));
             let outbox = Arc::new(Outbox::default());
-            let worker = Worker::new(new_plan()?, id, Arc::clone(&environment), outbox.clone(), Box::new(state.clone()));
-            let senders = (0..ids.len()).filter(|&other| stages[ids[other].stage].exits().any(|exit| exit == id.stage));
+            let worker = Worker::new(
+                new_plan()?,
+                id,
+                Arc::clone(&environment),
+                outbox.clone(),
+                Box::new(state.clone()),
+            );
+            let senders = (0..ids.len()).filter(|&other| {
+                stages[ids[other].stage]
+                    .exits()
+                    .any(|exit| exit == id.stage)
+            });
             let inbox = Inbox::new(senders);
-            workers.push(WorkerNode { id, worker, inbox, outbox, state, barrier: 0, is_stopped: false });
+            workers.push(WorkerNode {
+                id,
+                worker,
+                inbox,
+                outbox,
+                state,
+                barrier: 0,
+                is_stopped: false,
+            });
         }
 
-        let client = Arc::new(Client::new(submitted, machine.control.clone(), &(Arc::new(|_: &str| {}) as _)));
+        let client = Arc::new(Client::new(
+            submitted,
+            machine.control.clone(),
+            &(Arc::new(|_: &str| {}) as _),
+        ));
         let leader_outbox = Arc::new(Outbox::default());
         let restored = engine
             .latest_stored
             .as_ref()
-            .map(|checkpoint| EngineCheckpoint { id: checkpoint.id, leader_state: &checkpoint.leader_state });
-        let leader = Leader::start(new_plan()?, environment, leader_outbox.clone(), client.clone(), restored)?;
+            .map(|checkpoint| EngineCheckpoint {
+                id: checkpoint.id,
+                leader_state: &checkpoint.leader_state,
+            });
+        let leader = Leader::start(
+            new_plan()?,
+            environment,
+            leader_outbox.clone(),
+            client.clone(),
+            restored,
+        )?;
         let mut attempt = Self {
             engine,
             next_checkpoint_at: machine.now(),
@@ -180,16 +226,24 @@ impl<'a> Attempt<'a> {
             }
         }
         self.machine.world.state().faults_left = 0;
-        Err(Error::refused("never_ends", "the simulated job does not end")
-            .help("give it finite inputs that wait for nothing"))
+        Err(
+            Error::refused("never_ends", "the simulated job does not end")
+                .help("give it finite inputs that wait for nothing"),
+        )
     }
 
     fn is_unlucky(&self) -> bool {
-        self.machine.world.state().random.random_bool(self.engine.unreliability)
+        self.machine
+            .world
+            .state()
+            .random
+            .random_bool(self.engine.unreliability)
     }
 
     fn live_barrier(&self) -> Option<u64> {
-        self.in_progress.as_ref().map(|in_progress| in_progress.checkpoint.id)
+        self.in_progress
+            .as_ref()
+            .map(|in_progress| in_progress.checkpoint.id)
     }
 
     /// Moves the records that a worker or the leader (`None`) has sent into their channels.
@@ -200,8 +254,13 @@ impl<'a> Attempt<'a> {
                 self.leader_inbox.push(sender, Packet::Record(record));
                 continue;
             };
-            let index = receiver_of(&record, self.machine.plan.stages()[stage].instances).unwrap_or(0);
-            if let Some(node) = self.workers.iter_mut().find(|node| node.id == WorkerId { stage, index }) {
+            let index =
+                receiver_of(&record, self.machine.plan.stages()[stage].instances).unwrap_or(0);
+            if let Some(node) = self
+                .workers
+                .iter_mut()
+                .find(|node| node.id == WorkerId { stage, index })
+            {
                 node.inbox.push(sender, Packet::Record(record));
             }
         }
@@ -218,17 +277,25 @@ impl<'a> Attempt<'a> {
     fn run_worker(&mut self, number: usize) -> Result<()> {
         let choice = self.machine.below(64);
         let live_barrier = self.live_barrier();
-        let is_stop = self.in_progress.as_ref().is_some_and(|in_progress| in_progress.kind == BarrierKind::Stop);
+        let is_stop = self
+            .in_progress
+            .as_ref()
+            .is_some_and(|in_progress| in_progress.kind == BarrierKind::Stop);
         let node = &mut self.workers[number];
         if node.is_stopped {
             return Ok(());
         }
-        if node.worker.accepts_input() && let Some(packet) = node.inbox.pop(choice, live_barrier) {
+        if node.worker.accepts_input()
+            && let Some(packet) = node.inbox.pop(choice, live_barrier)
+        {
             node.worker.receive(match packet {
                 Packet::Record(record) => Input::Record(record),
                 Packet::Barrier(checkpoint) => {
                     node.barrier = checkpoint;
-                    Input::Barrier { checkpoint, stops: is_stop }
+                    Input::Barrier {
+                        checkpoint,
+                        stops: is_stop,
+                    }
                 }
                 Packet::End => Input::End,
             })?;
@@ -239,7 +306,11 @@ impl<'a> Attempt<'a> {
             && let Some(in_progress) = &mut self.in_progress
             && in_progress.checkpoint.id == barrier
         {
-            let stage_state = in_progress.checkpoint.stages.entry(node.id.stage).or_default();
+            let stage_state = in_progress
+                .checkpoint
+                .stages
+                .entry(node.id.stage)
+                .or_default();
             stage_state.extend(node.state.0.borrow().clone());
             node.is_stopped = is_stop;
         }
@@ -296,17 +367,29 @@ impl<'a> Attempt<'a> {
         // An engine ends a job only after every process has had its last notice.
         if in_progress.kind == BarrierKind::Stop || in_progress.is_after_end {
             for worker in receivers {
-                self.notify(&Notice { worker, checkpoint: id })?;
+                self.notify(&Notice {
+                    worker,
+                    checkpoint: id,
+                })?;
             }
             let was_finished = self.client.ending() == Some(Ending::AlreadyFinished);
             if in_progress.is_after_end && !self.leader.has_ended() {
-                return Err(Error::failed("the leader has not ended at the checkpoint after the end of the input"));
+                return Err(Error::failed(
+                    "the leader has not ended at the checkpoint after the end of the input",
+                ));
             }
-            return Ok(Some(if was_finished { Outcome::AlreadyFinished } else { Outcome::Other }));
+            return Ok(Some(if was_finished {
+                Outcome::AlreadyFinished
+            } else {
+                Outcome::Other
+            }));
         }
         for worker in receivers {
             if !self.is_unlucky() {
-                self.notices.push(Notice { worker, checkpoint: id });
+                self.notices.push(Notice {
+                    worker,
+                    checkpoint: id,
+                });
             }
         }
         Ok(None)
@@ -314,7 +397,9 @@ impl<'a> Attempt<'a> {
 
     fn trigger_if_due(&mut self) -> Result<()> {
         let now = self.machine.now();
-        let is_due = now >= self.next_checkpoint_at || self.leader.wants_checkpoint() || self.has_ended_input;
+        let is_due = now >= self.next_checkpoint_at
+            || self.leader.wants_checkpoint()
+            || self.has_ended_input;
         let kind = if self.machine.control.is_stopping() {
             BarrierKind::Stop
         } else if !self.machine.control.take_savepoint_requests().is_empty() {
@@ -332,7 +417,10 @@ impl<'a> Attempt<'a> {
         self.engine.last_id += 1;
         self.next_checkpoint_at = now + self.machine.plan.options().checkpoints.checkpoint_interval;
         self.in_progress = Some(InProgress {
-            checkpoint: StoredCheckpoint { id: self.engine.last_id, ..StoredCheckpoint::default() },
+            checkpoint: StoredCheckpoint {
+                id: self.engine.last_id,
+                ..StoredCheckpoint::default()
+            },
             kind,
             is_doomed: kind != BarrierKind::Stop && self.is_unlucky(),
             is_complete: false,
@@ -347,7 +435,9 @@ impl<'a> Attempt<'a> {
         if self.notices.is_empty() {
             return Ok(());
         }
-        let notice = self.notices.swap_remove(self.machine.below(self.notices.len()));
+        let notice = self
+            .notices
+            .swap_remove(self.machine.below(self.notices.len()));
         self.notify(&notice)?;
         if self.is_unlucky() {
             self.notices.push(notice);
@@ -357,7 +447,10 @@ impl<'a> Attempt<'a> {
 
     fn notify(&mut self, notice: &Notice) -> Result<()> {
         match notice.worker {
-            Some(worker) => self.workers[worker].worker.commit_callbacks().checkpoint_stored(notice.checkpoint)?,
+            Some(worker) => self.workers[worker]
+                .worker
+                .commit_callbacks()
+                .checkpoint_stored(notice.checkpoint)?,
             None => self.leader.checkpoint_stored(notice.checkpoint)?,
         }
         self.route(notice.worker);
@@ -366,13 +459,22 @@ impl<'a> Attempt<'a> {
 
     /// Ends the attempt, and leaves its leader alive to get one last notice during a later attempt.
     fn replace_leader(self) -> Outcome {
-        let stored_checkpoint = self.engine.latest_stored.as_ref().map_or(0, |checkpoint| checkpoint.id);
-        self.engine.zombie = Some(Zombie { leader: self.leader, stored_checkpoint });
+        let stored_checkpoint = self
+            .engine
+            .latest_stored
+            .as_ref()
+            .map_or(0, |checkpoint| checkpoint.id);
+        self.engine.zombie = Some(Zombie {
+            leader: self.leader,
+            stored_checkpoint,
+        });
         Outcome::LeaderReplaced
     }
 
     fn wake_zombie(&mut self) {
-        if self.machine.below(4) == 0 && let Some(mut zombie) = self.engine.zombie.take() {
+        if self.machine.below(4) == 0
+            && let Some(mut zombie) = self.engine.zombie.take()
+        {
             // Nobody hears of a zombie's errors.
             _ = zombie.leader.checkpoint_stored(zombie.stored_checkpoint);
         }

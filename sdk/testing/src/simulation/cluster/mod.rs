@@ -40,16 +40,28 @@ struct Zombie {
 /// alive at once.
 pub(super) fn run_to_end(world: &Arc<World>, build: BuildJob<'_>) -> Result<u32> {
     let unreliability = world.state().random.random_range(0.0..0.5);
-    let mut engine = Engine { last_id: 0, latest_stored: None, zombie: None, unreliability };
+    let mut engine = Engine {
+        last_id: 0,
+        latest_stored: None,
+        zombie: None,
+        unreliability,
+    };
     let mut zombies = 0;
     loop {
         let faults_before = world.state().faults_left;
-        let outcome = Attempt::start(world, &mut engine, build, &random_options(world)).and_then(Attempt::run);
+        let outcome = Attempt::start(world, &mut engine, build, &random_options(world))
+            .and_then(Attempt::run);
         let was_calm = world.state().faults_left == faults_before;
         match outcome {
             Ok(Outcome::AlreadyFinished) if was_calm => return Ok(zombies),
             Ok(Outcome::LeaderReplaced) => zombies += 1,
-            Err(error) if was_calm || matches!(error.kind(), ErrorKind::Panicked | ErrorKind::Refused("never_ends")) => {
+            Err(error)
+                if was_calm
+                    || matches!(
+                        error.kind(),
+                        ErrorKind::Panicked | ErrorKind::Refused("never_ends")
+                    ) =>
+            {
                 return Err(error);
             }
             _ => {}

@@ -50,7 +50,16 @@ impl Inbox {
     /// Returns an inbox with a channel from each of these workers, and one from ahead of the sources.
     pub(super) fn new(workers: impl Iterator<Item = usize>) -> Self {
         let senders = workers.map(Some).chain([None]);
-        Self(senders.map(|sender| Channel { sender, queue: VecDeque::new(), waits_at: None, has_ended: false }).collect())
+        Self(
+            senders
+                .map(|sender| Channel {
+                    sender,
+                    queue: VecDeque::new(),
+                    waits_at: None,
+                    has_ended: false,
+                })
+                .collect(),
+        )
     }
 
     /// Queues a packet, if there is a channel from its sender.

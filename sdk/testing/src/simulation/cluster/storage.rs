@@ -25,7 +25,9 @@ pub(super) struct KeyedState(pub(super) Rc<RefCell<Entries>>);
 
 impl KeyedStateStore for KeyedState {
     fn put(&self, key_group: usize, number: u64, entry: &[u8]) -> Result<()> {
-        self.0.borrow_mut().insert((key_group, number), entry.into());
+        self.0
+            .borrow_mut()
+            .insert((key_group, number), entry.into());
         Ok(())
     }
 
@@ -40,6 +42,8 @@ impl KeyedStateStore for KeyedState {
     fn fetch(&self, key_group: usize) -> Result<BTreeMap<u64, Vec<u8>>> {
         let entries = self.0.borrow();
         let of_group = entries.range((key_group, 0)..(key_group + 1, 0));
-        Ok(of_group.map(|(&(_, number), entry)| (number, entry.clone())).collect())
+        Ok(of_group
+            .map(|(&(_, number), entry)| (number, entry.clone()))
+            .collect())
     }
 }
