@@ -1,7 +1,6 @@
 //! Makes the `Debug` text of users' values readable, and tells two texts apart.
 
 use panewise_diagram::short_time;
-use panewise_sdk::time::Timestamp;
 
 /// Each character with its offset, and whether it is part of a string or character literal.
 fn scan(text: &str) -> impl Iterator<Item = (usize, char, bool)> {
