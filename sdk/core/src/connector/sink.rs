@@ -1,13 +1,18 @@
-//! Where elements end.
+//! The traits that a sink implements.
 //!
-//! A [`Sink`] makes a [`Writer`] for each worker. Output that must appear exactly once takes three steps for
-//! each checkpoint, of which the end of the job is the last, or the only one:
+//! A [`Sink`] creates a [`Writer`] for each worker. Exactly-once output uses a two-phase commit at
+//! each checkpoint. The end of the job counts as the last checkpoint, or the only one:
 //!
 //! ```text
 //! Writer::stage -> Publish::seal -> the checkpoint becomes durable -> Publish::commit
 //! ```
 //!
-//! A sink that does this gets the weaker guarantees from the engine, which takes the same steps earlier.
+//! A sink that implements these steps also supports the weaker guarantees, because the engine can
+//! take the same steps without waiting for a checkpoint.
+//!
+//! A writer hands two kinds of data to a checkpoint. A *committable* describes staged output that
+//! is committed when the checkpoint is durable. A *list-state item* is writer state that the
+//! checkpoint stores for a restore. An *attempt* is one run of the job, from a start or a restore.
 
 use std::path::PathBuf;
 use std::task::{Poll, Waker};
@@ -47,22 +52,24 @@ use crate::time::Timestamp;
 /// let pipeline = Pipeline::new();
 /// pipeline.create([7]).write(Channel(sender));
 /// pipeline.run(&RunOptions::default())?;
-/// assert_eq!(Vec::from_iter(batches.try_iter().flatten()), [7]);
+/// assert_eq!(batches.try_iter().flatten().collect::<Vec<_>>(), [7]);
 /// # Ok::<(), BoxError>(())
 /// ```
 pub trait Sink<T>: Publish {
-    /// What sort of output it is.
+    /// Returns the properties of the sink that the planner needs.
     fn info(&self) -> SinkInfo {
         SinkInfo::default()
     }
 
-    /// A writer for one worker.
+    /// Creates the writer for one worker.
     fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>>;
 }
 
-/// What a sink does once for the whole job, whatever its elements are.
+/// The job-wide part of a sink, which commits the output of all writers. It does not depend on the
+/// element type.
 ///
-/// This one is exactly once. Its receipts hold the rows themselves, under an id that makes a second commit harmless.
+/// The sink in this example is exactly once. Its committables hold the rows themselves, under an id
+/// that makes a second commit harmless.
 ///
 /// ```
 /// use panewise::batch::Batch;
@@ -72,10 +79,10 @@ pub trait Sink<T>: Publish {
 /// use std::collections::BTreeMap;
 /// use std::sync::{Arc, Mutex};
 ///
-/// /// It stands for a database, with the rows of each checkpoint.
+/// /// A stand-in for a database, which holds the rows of each checkpoint.
 /// #[derive(Clone, Default)]
 /// struct Table(Arc<Mutex<BTreeMap<u64, Vec<u32>>>>);
-/// struct Gathering(Vec<u32>);
+/// struct TableWriter(Vec<u32>);
 ///
 /// impl Sink<u32> for Table {
 ///     fn info(&self) -> SinkInfo {
@@ -85,13 +92,14 @@ pub trait Sink<T>: Publish {
 ///     }
 ///
 ///     fn writer(&self, _: &Attempt) -> panewise::Result<Box<dyn Writer<u32>>> {
-///         Ok(Box::new(Gathering(Vec::new())))
+///         Ok(Box::new(TableWriter(Vec::new())))
 ///     }
 /// }
 ///
-/// impl Writer<u32> for Gathering {
+/// impl Writer<u32> for TableWriter {
 ///     fn write(&mut self, batch: Batch<u32>) -> panewise::Result<()> {
-///         Ok(self.0.extend(batch.values))
+///         self.0.extend(batch.values);
+///         Ok(())
 ///     }
 ///
 ///     fn stage(&mut self, snapshot: &mut Snapshot) -> panewise::Result<()> {
@@ -101,74 +109,86 @@ pub trait Sink<T>: Publish {
 ///
 /// impl Publish for Table {
 ///     fn commit(&self, epoch: &Epoch<'_>) -> panewise::Result<()> {
-///         let receipts = Encoded::decode_all::<(u64, Vec<u32>)>(epoch.receipts)?;
-///         if let Some(&(id, _)) = receipts.first() {
-///             self.0.lock().unwrap().entry(id).or_insert(receipts.into_iter().flat_map(|(_, rows)| rows).collect());
+///         let committables = Encoded::decode_all::<(u64, Vec<u32>)>(epoch.receipts)?;
+///         if let Some(&(id, _)) = committables.first() {
+///             let rows = committables.into_iter().flat_map(|(_, rows)| rows).collect();
+///             self.0.lock().unwrap().entry(id).or_insert(rows);
 ///         }
 ///         Ok(())
 ///     }
 /// }
 ///
 /// let table = Table::default();
-/// panewise::testing::simulate(7, |pipeline| _ = pipeline.read(FromIter::repeatable(0..100)).write(table.clone()))?;
+/// panewise::testing::simulate(7, |pipeline| {
+///     pipeline.read(FromIter::repeatable(0..100)).write(table.clone());
+/// })?;
 /// assert_eq!(table.0.lock().unwrap().values().flatten().sum::<u32>(), 4950);
 /// # Ok::<(), BoxError>(())
 /// ```
 ///
-/// Under the weaker guarantees each writer commits by itself, several times for one checkpoint, so a sink that is to
-/// be used so gives each receipt an id of its own.
+/// Under the weaker guarantees, each writer commits on its own, several times per checkpoint. A
+/// sink that supports those guarantees must therefore give each committable a unique id.
 ///
-/// On a cluster these calls and each writer are in different processes, which share only receipts and items. A writer's process
-/// also seals what it has staged, and one commit may have the receipts of several checkpoints, oldest first.
+/// On a cluster, these methods and the writers run in different processes, which share only
+/// committables and list-state items. A writer's process also seals what the writer has staged. One
+/// commit may contain the committables of several checkpoints, oldest first.
 pub trait Publish: Send + Sync + 'static {
-    /// The number of the latest checkpoint whose output is visible, or 0 if there is none or it cannot tell.
-    /// A job that would start from an earlier one is refused, unless the user accepts duplicates.
+    /// Returns the number of the latest checkpoint whose output is visible, or 0 if there is none
+    /// or the sink cannot tell. A job that would start from an earlier checkpoint is rejected,
+    /// unless the user accepts duplicates.
     fn published(&self, _disk: &dyn Disk) -> Result<u64> {
         Ok(0)
     }
 
-    /// Fails if the checkpoint's staged output cannot be carried on with. It must change nothing, since another copy of
-    /// the job may still be running.
+    /// Fails if the job cannot resume from the checkpoint's staged output. This method must change
+    /// nothing, because another copy of the job may still be running.
     fn check(&self, _epoch: &Epoch<'_>) -> Result<()> {
         Ok(())
     }
 
-    /// Runs before each attempt reads any input, so it is the place to fail for an output that cannot be
-    /// written. The epoch is that of the checkpoint that the attempt resumes from.
+    /// Prepares the output before each attempt reads any input. Fail here if the output cannot be
+    /// written. The epoch belongs to the checkpoint that the attempt resumes from.
     fn prepare(&self, _epoch: &Epoch<'_>) -> Result<()> {
         Ok(())
     }
 
-    /// Makes what the writers have staged durable, but not yet visible. Whatever can fail belongs here.
+    /// Makes the staged output durable, but not yet visible. Any work that can fail belongs here,
+    /// and not in `commit`.
     fn seal(&self, _epoch: &Epoch<'_>) -> Result<()> {
         Ok(())
     }
 
-    /// Makes the output of the receipts visible. After a crash it is called again with the same ones, maybe
-    /// in two processes at once, and must not repeat what is visible already.
+    /// Makes the output of the committables visible. After a crash this method is called again with
+    /// the same committables, possibly in two processes at once. It must not repeat output that is
+    /// already visible.
     fn commit(&self, _epoch: &Epoch<'_>) -> Result<()> {
         Ok(())
     }
 
-    /// Removes what earlier attempts staged, apart from the epoch's items, and in the last epoch what this one
-    /// did too. It follows an attempt's first and last commit. It must spare later attempts' output.
+    /// Removes the output that earlier attempts staged, except what the epoch's list-state items
+    /// refer to. In the last epoch, also removes what this attempt staged. This method is called
+    /// after an attempt's first and last commit, and must leave the output of later attempts alone.
     fn sweep(&self, _epoch: &Epoch<'_>) -> Result<()> {
         Ok(())
     }
 
-    /// The items for a savepoint, which must not depend on anything that the job may yet remove.
+    /// Returns the list-state items for a savepoint. They must not depend on anything that the job
+    /// may remove later.
     fn detach(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
         Ok(epoch.items.into())
     }
 
-    /// Before an attempt that resumes a job which has written to this place: says what has vanished of the output that was
-    /// committed by `taken_at`, as far as that can be told from what its readers may do.
+    /// Describes any output that was committed by `taken_at` and has since disappeared, as far as
+    /// the sink can tell such a loss from what the output's consumers are allowed to do. This
+    /// method is called before an attempt resumes a job that has already written to the same path
+    /// or URL.
     fn vanished(&self, _epoch: &Epoch<'_>, _taken_at: Timestamp) -> Option<String> {
         None
     }
 
-    /// For [`Delivery::Whole`]: durably adds a writer's items, which no checkpoint has, to what the last commit publishes. It is
-    /// how such a sink takes the [rejects](crate::sink::Written::rejects) that another sink's commit has found.
+    /// Durably adds a writer's list-state items, which are in no checkpoint, to the output that the
+    /// last commit publishes. A sink with [`Delivery::Whole`] implements this method to accept the
+    /// [rejects](crate::sink::Written::rejects) that another sink finds during its commit.
     fn append(&self, _epoch: &Epoch<'_>) -> Result<()> {
         Err(Error::refused(
             "rejects_need_sink",
@@ -177,94 +197,102 @@ pub trait Publish: Send + Sync + 'static {
         .help("write the rejects to files or a server"))
     }
 
-    /// Takes what a writer on a cluster has [relayed](crate::checkpoint::Remote::relay). See [`Reach`].
+    /// Receives the bytes that a writer on a cluster has
+    /// [relayed](crate::checkpoint::Remote::relay). See [`Reach`].
     fn receive(&self, _bytes: Vec<u8>) -> Result<()> {
         Ok(())
     }
 
-    /// The job has ended, in whatever way. A writer may still be blocked, so this must not wait for one.
+    /// Releases the sink's resources when the job has ended, successfully or not. A writer may
+    /// still be blocked, so this method must not wait for any writer.
     fn close(&self) {}
 }
 
-/// What the writers of one sink gave to one checkpoint.
+/// The data that the writers of one sink gave to one checkpoint.
 #[derive(Clone, Copy)]
 pub struct Epoch<'a> {
-    /// The run that is asking.
+    /// The attempt that makes the call.
     pub attempt: &'a Attempt,
-    /// See [`Snapshot::commit`].
+    /// The committables. See [`Snapshot::commit`].
     pub receipts: &'a [Encoded],
-    /// See [`Snapshot::keep`].
+    /// The list-state items. See [`Snapshot::keep`].
     pub items: &'a [Encoded],
-    /// Whether the job ends with it, for good.
+    /// Whether the job finishes for good with this checkpoint.
     pub is_last: bool,
 }
 
 /// Writes one worker's share of an output.
 pub trait Writer<T>: Send {
-    /// Takes a batch, which may hold marks alone.
+    /// Writes a batch. The batch may hold only control messages and no elements.
     fn write(&mut self, batch: Batch<T>) -> Result<()>;
 
-    /// Whether it can take another batch, or finish. Until then the steps before it wait.
+    /// Returns whether the writer can take another batch, or finish. The upstream steps wait until
+    /// it can.
     fn poll_ready(&mut self, _waker: &Waker) -> Poll<Result<()>> {
         Poll::Ready(Ok(()))
     }
 
-    /// At a checkpoint: hands over what it has written since the last, as receipts to commit or items to keep.
-    /// A writer that stages nothing must not return until what it has written is safe.
+    /// Hands the output written since the last checkpoint to this checkpoint, as committables or as
+    /// list-state items. A writer that stages nothing must not return until its output is durable.
     fn stage(&mut self, _snapshot: &mut Snapshot) -> Result<()> {
         Ok(())
     }
 
-    /// Takes over the items of all the sink's writers in the checkpoint. One writer is asked, before any batch.
+    /// Takes over the list-state items of all the sink's writers from the restored checkpoint. Only
+    /// one writer receives the items, before its first batch.
     fn inherit(&mut self, _items: &[Encoded]) -> Result<()> {
         Ok(())
     }
 
-    /// There are no more batches. One more `stage` follows.
+    /// Signals that no more batches will come. One more call to `stage` follows.
     fn finish(&mut self) -> Result<()> {
         Ok(())
     }
 }
 
-/// What the planner needs to know about a sink.
+/// The properties of a sink that the planner needs.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct SinkInfo {
-    /// Whether its writers look at the signs of their batches. If not, retractions are refused.
+    /// Whether the writers tell retractions from insertions. If not, an input with retractions
+    /// fails validation.
     pub applies_retractions: bool,
-    /// Whether it keeps what stands, so that several panes of one window are refused unless they retract.
+    /// Whether the sink keeps every pane that has not been retracted. If so, an input with several
+    /// panes per window fails validation unless it retracts.
     pub needs_retractions: bool,
-    /// Whether the job waits for the host program to read it, which a program that waits for the job cannot.
+    /// Whether the job waits for the application to read the sink. An application that is blocked
+    /// waiting for the job cannot do that.
     pub waits_for_host: bool,
-    /// The place that it replaces, such as a file, which no other sink may name.
+    /// The path or URL that the sink overwrites. No other sink may have the same target.
     pub target: Option<String>,
-    /// Where it writes at a server, in full but without secrets. A finished job is not taken to have written to another.
+    /// The full address that the sink writes to on a server, without secrets. A finished job does
+    /// not count as having written to a different address.
     pub address: Option<String>,
-    /// The files that it writes, which no source of the pipeline may read.
+    /// The files that the sink writes. No source of the pipeline may read them.
     pub files: Option<OutputFiles>,
-    /// Whether it throws its elements away, so that nothing is lost if the job ends early.
+    /// Whether the sink discards its elements, so that nothing is lost if the job ends early.
     pub discards: bool,
-    /// Whether nothing confirms its output, so that a lost connection can lose some.
+    /// Whether the output is unacknowledged, so that a lost connection can lose some of it.
     pub may_lose: bool,
-    /// When its output becomes visible.
+    /// The point at which the output becomes visible.
     pub delivery: Delivery,
-    /// From where its output can be written.
+    /// The processes that can write the output.
     pub reach: Reach,
-    /// The guarantee that is wanted of it, in place of the job's.
+    /// The guarantee requested for this sink, which overrides the job's guarantee.
     pub guarantee: Option<Guarantee>,
 }
 
 /// A file that a sink writes, or a folder that it fills.
 #[derive(Clone, Debug)]
 pub struct OutputFiles {
-    /// The path, as the program has given it.
+    /// The path, as the program gave it.
     pub path: PathBuf,
-    /// Whether the path is that of a folder.
+    /// Whether the path names a folder.
     pub is_folder: bool,
 }
 
 impl SinkInfo {
-    /// The guarantee that it is run for, in a job with this one.
+    /// Returns the guarantee that the sink runs with in a job whose guarantee is `job`.
     pub fn aim(&self, job: Guarantee) -> Guarantee {
         match (self.delivery, self.guarantee.unwrap_or(job)) {
             (Delivery::Whole, _) => Guarantee::ExactlyOnce,
@@ -274,29 +302,33 @@ impl SinkInfo {
     }
 }
 
-/// Whether a sink can be written from a cluster. For the two that are relayed, [`Publish`] acts in the program that has
-/// submitted the job.
+/// The processes that can write to a sink, which decides whether the sink works on a cluster.
+///
+/// For `Console` and `Memory`, the writers relay their output to the program that submitted the
+/// job, and [`Publish`] runs in that program.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Reach {
-    /// Any process can write it.
+    /// Any process can write the output.
     #[default]
     Anywhere,
-    /// It is the program's standard output or the like, to which writers relay.
+    /// The output is the program's standard output or a similar stream. Writers relay to it.
     Console,
-    /// It is in the program's memory, to which writers relay.
+    /// The output is in the program's memory. Writers relay to it.
     Memory,
-    /// It is in the program's memory, and its writers must be too. A cluster refuses it.
+    /// The output is in the program's memory, and the writers must run there too. A cluster rejects
+    /// the sink.
     Local,
 }
 
-/// When a sink's output becomes visible.
+/// The point at which a sink's output becomes visible.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Delivery {
-    /// As it is written, so it cannot be exactly once.
+    /// The output is visible as soon as it is written, so it cannot be exactly once.
     #[default]
     Immediate,
-    /// When its receipts are committed.
+    /// The output is visible when its committables are committed.
     Staged,
-    /// It is one thing, such as a single file, that checkpoints keep as items until the job ends.
+    /// The output is one object, such as a single file, that becomes visible when the job ends.
+    /// Until then, checkpoints keep it as list-state items.
     Whole,
 }

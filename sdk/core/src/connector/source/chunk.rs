@@ -1,4 +1,4 @@
-//! What a reader fills.
+//! The buffer that a source's reader fills.
 
 use std::task::Waker;
 
@@ -10,15 +10,18 @@ use crate::metrics::counters::Counters;
 use crate::model::batch::{Batch, ControlMessage};
 use crate::time::Timestamp;
 
-/// Takes a [`Reader`](super::Reader)'s elements, and the watermark and clock steps between them.
+/// The buffer for one call to a [`Reader`](super::Reader). It takes elements, and the watermark and
+/// processing-time updates between them.
 ///
-/// A source that has event times adds elements with the `_at` methods, and any other without.
+/// A source with event times adds elements with the `_at` methods. Any other source uses `push` and
+/// `extend`.
 pub struct Chunk<'a, T> {
     pub(crate) batch: &'a mut Batch<T>,
-    /// `None` if a bad record fails the job.
+    /// The records that could not be decoded, or `None` if a bad record fails the job.
     pub(crate) rejects: Option<&'a mut Vec<Reject>>,
     /// The length that the batch should not exceed.
     pub(crate) limit: usize,
+    /// The state from which the split's watermark is estimated.
     pub(crate) estimator: &'a mut Estimator,
     pub(crate) waker: &'a Waker,
     pub(crate) now: Timestamp,
@@ -28,7 +31,7 @@ pub struct Chunk<'a, T> {
 }
 
 impl<T> Chunk<'_, T> {
-    /// How many more elements it should be given.
+    /// Returns how many more elements the reader should add at most.
     #[inline]
     pub fn room(&self) -> usize {
         self.limit.saturating_sub(self.batch.values.len())
@@ -54,26 +57,31 @@ impl<T> Chunk<'_, T> {
 
     /// Adds elements with their event times.
     pub fn extend_at(&mut self, elements: impl IntoIterator<Item = (T, Timestamp)>) {
+        // Extending a pair of vectors unzips the elements in one pass.
         let mut columns = (
             std::mem::take(&mut self.batch.values),
             std::mem::take(&mut self.batch.columns.times),
         );
         columns.extend(elements);
-        (self.batch.values, self.batch.columns.times) = columns;
+        let (values, times) = columns;
+        self.batch.values = values;
+        self.batch.columns.times = times;
     }
 
-    /// Raises the split's watermark, after the elements so far. A lower value does nothing.
+    /// Raises the split's watermark after the elements added so far. A lower value has no effect.
     pub fn watermark(&mut self, time: Timestamp) {
         self.batch
             .push_control_message(ControlMessage::Watermark(time));
     }
 
-    /// Raises the clock of a source whose clock is [recorded](super::Clock::Recorded).
+    /// Advances processing time, for a source whose processing time is
+    /// [recorded](super::Clock::Recorded).
     pub fn clock(&mut self, time: Timestamp) {
         self.batch.push_control_message(ControlMessage::Clock(time));
     }
 
-    /// Reports a record that could not be decoded. Pass the error on: it means that nobody wants rejects.
+    /// Reports a record that could not be decoded. Returns an error if the pipeline does not read
+    /// this source's rejects. The reader must pass that error on.
     pub fn reject(&mut self, reject: Reject) -> Result<()> {
         let Some(rejects) = &mut self.rejects else {
             return Err(Error::new(ErrorKind::BadRecord, reject).help(
@@ -84,27 +92,29 @@ impl<T> Chunk<'_, T> {
         Ok(())
     }
 
-    /// What to wake when there is more, after answering [`Read::Pending`](super::Read::Pending).
+    /// Returns the waker to wake when more input arrives after
+    /// [`Read::Pending`](super::Read::Pending).
     pub fn waker(&self) -> &Waker {
         self.waker
     }
 
-    /// The run that is reading.
+    /// Returns the attempt (the run of the job) that is reading.
     pub fn attempt(&self) -> &Attempt {
         self.attempt
     }
 
-    /// Tells whoever operates the job. The step's name is added.
+    /// Sends a notice to the person who operates the job. The runner adds the step's name.
     pub fn notify(&mut self, notice: impl Into<String>) {
         self.notices.push(notice.into());
     }
 
-    /// Reports that input has gone unread. Pass the error on: it means that the user has not accepted such losses.
+    /// Reports that some input was lost before it was read. Returns an error if the user has not
+    /// accepted data loss. The reader must pass that error on.
     pub fn report_loss(&mut self, cause: impl std::fmt::Display) -> Result<()> {
         self.attempt.report_loss(cause)
     }
 
-    /// The wall-clock time.
+    /// Returns the wall-clock time.
     pub fn now(&self) -> Timestamp {
         self.now
     }

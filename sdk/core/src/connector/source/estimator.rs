@@ -1,8 +1,10 @@
-//! Follows the greatest event time of one split, from which its watermark is estimated, and keeps outliers out of it.
+//! Tracks the greatest event time of one split, ignoring outliers. The split's watermark is
+//! estimated from that time.
 //!
-//! One mistyped date would otherwise move the watermark months ahead, and make all the elements after it late. So a jump
-//! far ahead counts only when the next element confirms it. The watermark then moves just before that element, which is
-//! therefore exactly as late as if the jump had counted at once.
+//! One mistyped date would otherwise move the watermark months ahead and make all later elements
+//! late. So a *jump*, an event time far ahead of the greatest, counts only when the next element
+//! confirms it. The watermark then moves just before the confirming element, so that element is
+//! exactly as late as if the jump had counted at once.
 
 use std::time::Duration;
 
@@ -10,26 +12,31 @@ use serde::{Deserialize, Serialize};
 
 use crate::time::Timestamp;
 
-/// The smallest jump that needs confirming, unless the watermark's lag is longer. It is well short of a day, which is the least
-/// that a mistyped date is off by.
-const FAR: Duration = Duration::from_secs(12 * 3600);
-/// A time this close to the wall clock needs no confirming, since a live stream has such times after any pause.
-const NEAR_CLOCK: Duration = Duration::from_secs(3600);
+/// The smallest jump that needs confirmation, unless the watermark's lag is longer. It is well
+/// under a day, the smallest error of a mistyped date.
+const MIN_JUMP: Duration = Duration::from_secs(12 * 3600);
+/// The distance from the wall clock within which a time needs no confirmation, because a live
+/// stream has such times after any pause.
+const WALL_CLOCK_TOLERANCE: Duration = Duration::from_secs(3600);
 
-/// What one split has seen. Checkpoints store it, so that a restore gives the same watermarks as an unbroken run.
+/// The event-time progress of one split. Checkpoints store it, so that a restored run has the same
+/// watermarks as an uninterrupted run.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Estimator {
-    /// The greatest event time that counts.
+    /// The greatest event time that has been accepted.
     greatest: Timestamp,
-    /// The time of the previous element, if that was a jump. A split's first element is one too.
+    /// The time of the previous element, if that element was a jump. A split's first element also
+    /// counts as a jump.
     unconfirmed: Option<Timestamp>,
 }
 
-/// What an element says about the jump before it.
+/// The result of checking the previous element's jump against the next element.
 pub(crate) enum Verdict {
+    /// The previous element was not a jump.
     NoJump,
-    /// The jump was to this time, which now counts.
+    /// The next element confirms the jump to this time, which is now accepted.
     Confirmed(Timestamp),
+    /// The next element is far behind the jump, so the jump is ignored.
     Outlier,
 }
 
@@ -43,12 +50,12 @@ impl Default for Estimator {
 }
 
 impl Estimator {
-    /// Decides on the previous element, given the time of the next.
+    /// Confirms or discards the previous element's jump, given the time of the next element.
     #[inline]
     pub(crate) fn lateness_tracker(&mut self, next: Timestamp, lag: Duration) -> Verdict {
         match self.unconfirmed.take() {
             None => Verdict::NoJump,
-            Some(jump) if next < jump - FAR.max(lag) / 2 => Verdict::Outlier,
+            Some(jump) if next < jump - MIN_JUMP.max(lag) / 2 => Verdict::Outlier,
             Some(jump) => {
                 self.greatest = jump;
                 Verdict::Confirmed(jump)
@@ -56,17 +63,18 @@ impl Estimator {
         }
     }
 
-    /// Whether a time is beyond all that count.
+    /// Returns whether `time` is later than every accepted time.
     #[inline]
     pub(crate) fn is_beyond(&self, time: Timestamp) -> bool {
         time > self.greatest
     }
 
-    /// Takes a time that [is beyond](Self::is_beyond) the others, and returns whether it counts at once.
+    /// Records a time that [is beyond](Self::is_beyond) the accepted times. Returns true if the
+    /// time is accepted at once, and false if it needs confirmation.
     #[inline]
     pub(crate) fn accept(&mut self, time: Timestamp, lag: Duration, now: Timestamp) -> bool {
-        let is_jump = self.greatest == Timestamp::MIN || time >= self.greatest + FAR.max(lag);
-        if is_jump && !(now - NEAR_CLOCK..=now + NEAR_CLOCK).contains(&time) {
+        let is_jump = self.greatest == Timestamp::MIN || time >= self.greatest + MIN_JUMP.max(lag);
+        if is_jump && !(now - WALL_CLOCK_TOLERANCE..=now + WALL_CLOCK_TOLERANCE).contains(&time) {
             self.unconfirmed = Some(time);
             return false;
         }
@@ -74,7 +82,8 @@ impl Estimator {
         true
     }
 
-    /// The split has no more for now. If it has had just one element, nothing speaks against that one's time, which is returned.
+    /// Accepts and returns the time of the split's only element, if no time has been accepted yet.
+    /// This is called when the split has no more input for now, so nothing contradicts that time.
     pub(crate) fn accept_only_element(&mut self) -> Option<Timestamp> {
         if self.greatest != Timestamp::MIN {
             return None;

@@ -1,8 +1,9 @@
-//! Where elements come from.
+//! The traits that a source implements.
 //!
-//! A [`Source`] divides its input into splits, which are data, and opens a [`Reader`] on each. A split's
-//! watermark must be a function of that split's data, so that a replay gives the same panes. A position is
-//! a split too: what is left of the one that was opened.
+//! A [`Source`] divides its input into *splits*, which are serializable descriptions of parts of
+//! the input, and opens a [`Reader`] on each. A split's watermark must depend only on that split's
+//! data, so that a replay gives the same panes. A read position is also a split: the unread rest of
+//! the split that was opened.
 
 mod chunk;
 pub(crate) mod estimator;
@@ -67,30 +68,33 @@ pub use chunk::Chunk;
 /// # Ok::<(), BoxError>(())
 /// ```
 pub trait Source: Send + Sync + 'static {
-    /// The elements that it gives.
+    /// The type of the elements.
     type Item: Element;
-    /// A part of the input that can be read by itself.
+    /// A part of the input that can be read independently.
     type Split: Data + Sync;
 
-    /// What sort of input it is.
+    /// Returns the properties of the source that the planner needs.
     fn info(&self) -> SourceInfo;
 
-    /// The names of the fields that all its records have, if the input states them in a header or a schema. A job file's steps are checked
-    /// against them before it runs.
+    /// Returns the names of the fields that all records have, if the input declares them in a
+    /// header or a schema. A job file's steps are checked against these names before the job runs.
     fn fields(&self) -> Result<Option<Vec<String>>> {
         Ok(None)
     }
 
-    /// Divides the input. It runs before the job starts, so it is the place to fail for a missing input.
+    /// Divides the input into splits. This method runs before the job starts, so fail here if the
+    /// input is missing.
     ///
-    /// On a cluster every reading process calls it, and [`resume`](Self::resume) too, but only one's answers count.
+    /// On a cluster, every reading process calls this method and [`resume`](Self::resume), but only
+    /// one process's results are used.
     fn splits(&self, request: SplitRequest) -> Result<Vec<Self::Split>>;
 
-    /// Starts to read one split.
+    /// Opens a reader on one split.
     fn open(&self, split: Self::Split) -> Result<Box<dyn Reader<Self::Item, Self::Split>>>;
 
-    /// Compares a checkpoint's splits with the input as it is now, before any is opened. It may update them,
-    /// end them and append new ones. It should fail if what has been read is no longer what the input holds.
+    /// Compares a checkpoint's splits with the current input, before any split is opened. This
+    /// method may update splits, end them and append new ones. It should fail if the input no
+    /// longer holds what was already read.
     fn resume(
         &self,
         _splits: &mut Vec<Position<Self::Split>>,
@@ -99,143 +103,162 @@ pub trait Source: Send + Sync + 'static {
         Ok(())
     }
 
-    /// For a stream that [grows](SourceInfo::grows): its splits besides the `known` ones, whose positions may be out of date. One
-    /// worker asks every second and whenever one of its splits ends, and reads what it is given. It should not block.
+    /// Returns the splits that are not among the `known` ones, for a stream that
+    /// [grows](SourceInfo::grows). The positions in `known` may be out of date. One worker calls
+    /// this method every second and whenever one of its splits ends, and that worker reads the new
+    /// splits. The method should not block.
     fn discover(&self, _known: &[Position<Self::Split>]) -> Result<Vec<Self::Split>> {
         Ok(Vec::new())
     }
 
-    /// A position in a few words, for `panewise inspect`, if its serde form is too long to read.
+    /// Describes a position in a few words for `panewise inspect`, if its serialized form is too
+    /// long to read.
     fn summary(&self, _rest: &Self::Split) -> Option<String> {
         None
     }
 
-    /// A checkpoint with these positions, which are one worker's, is durable, so the input before them will not be asked for again.
+    /// Acknowledges the input before one worker's positions. A checkpoint with these positions is
+    /// durable, so that input will not be read again.
     fn acknowledge(&self, _rests: &[Self::Split]) -> Result<()> {
         Ok(())
     }
 
-    /// The job has ended, in whatever way. A source that the host program feeds lets go of its queue, so that no sender waits.
+    /// Releases the source's resources when the job has ended, successfully or not. A source that
+    /// the application feeds drops its queue here, so that no sender stays blocked.
     fn close(&self) {}
 }
 
-/// How far one split has been read.
+/// The read position in one split.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Position<S> {
-    /// What is left of it.
+    /// The unread rest of the split.
     pub rest: S,
-    /// Whether it has been read to its end.
+    /// Whether the split has been read to its end.
     pub is_done: bool,
 }
 
 /// Reads one split, of type `S`.
 pub trait Reader<T, S>: Send {
-    /// Adds what is at hand to `chunk`, within its [room](Chunk::room). It should not block for long,
-    /// since a checkpoint or a stop may wait for sixteen calls.
+    /// Adds the available elements to `chunk`, up to its [room](Chunk::room). This method should
+    /// not block for long, because a checkpoint or a stop may have to wait for sixteen calls.
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read>;
 
-    /// A split that gives just what this reader has not given yet. Checkpoints store it.
+    /// Returns a split that holds exactly the elements that this reader has not yet produced.
+    /// Checkpoints store that split.
     fn rest(&self) -> S;
 
-    /// Whether [`rest`](Self::rest) is true now, which it need not be within a transaction. A checkpoint reads on until it is.
+    /// Returns whether [`rest`](Self::rest) is accurate now. It may not be in the middle of a
+    /// transaction. Before a checkpoint, the engine keeps reading until this method returns true.
     fn can_pause(&self) -> bool {
         true
     }
 
-    /// How much input waits for it, if it knows: in records, unless the source says otherwise.
+    /// Returns the size of the unread backlog, if known. The unit is records, unless the source
+    /// documents another.
     fn lag(&self) -> Option<u64> {
         None
     }
 
-    /// The job is being drained or stopped. A reader that holds input which cannot be read again stops fetching more,
-    /// and returns true to be read on until it is [`Read::Done`], which it must soon be.
+    /// Tells the reader that the job is being drained or stopped. A reader that holds input which
+    /// cannot be read again should stop fetching and return true. The engine then keeps reading
+    /// until [`Read::Done`], which must come soon.
     fn drain(&mut self) -> bool {
         false
     }
 }
 
-/// How a [`Reader`] goes on.
+/// The state of a [`Reader`] after a call to `read`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Read {
-    /// There may be more at once.
+    /// More input may be available immediately.
     More,
-    /// It has caught up with its input, and there is nothing until it wakes the chunk's [waker](Chunk::waker).
+    /// The reader has caught up with its input. It has nothing more until it wakes the chunk's
+    /// [waker](Chunk::waker).
     Pending,
-    /// There is nothing until then, or until this wall-clock time.
+    /// Like `Pending`, but the reader is also called again at this wall-clock time.
     PendingUntil(Timestamp),
-    /// There is input that it cannot give yet, so it has not caught up and is not idle. It wakes the waker, or
-    /// is asked again at this time.
+    /// Input exists that the reader cannot produce yet, so the reader is neither caught up nor
+    /// idle. It is called again when it wakes the waker, or at this time.
     Fetching(Option<Timestamp>),
     /// The split has ended.
     Done,
 }
 
-/// How a source is asked to divide itself.
+/// The parameters for dividing a source into splits.
 #[derive(Clone, Copy, Debug)]
 pub struct SplitRequest {
-    /// How many workers there are. The splits of a stream whose watermark is an estimate must not depend on it.
+    /// The number of workers. The splits of a stream with an estimated watermark must not depend on
+    /// this number.
     pub parallelism: usize,
     /// Whether the splits will be read one after another, as the recording of a stream.
     pub ordered: bool,
-    /// Whether their positions will be stored.
+    /// Whether checkpoints will store the splits' positions.
     pub is_durable: bool,
-    /// Whether [`Source::resume`] may pass over input that has gone.
+    /// Whether [`Source::resume`] may skip input that no longer exists.
     pub allows_data_loss: bool,
 }
 
-/// What the planner needs to know about a source.
+/// The properties of a source that the planner needs.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SourceInfo {
-    /// Whether it ends by itself, and is to be processed as a batch.
+    /// Whether the source ends by itself and is processed as a batch.
     pub bounded: bool,
-    /// Whether its elements have event times.
+    /// Whether the elements have event times.
     pub timed: bool,
-    /// How far its watermark can be trusted.
+    /// The reliability of the watermark.
     pub watermark: Watermark,
-    /// Where processing time comes from.
+    /// The origin of processing time.
     pub clock: Clock,
-    /// Whether a stream's splits follow one another, and are not read side by side.
+    /// Whether a stream's splits are read one after another, and not concurrently.
     pub sequential: bool,
-    /// Whether its splits were written side by side, so that a replay reads them so too, although it is bounded.
+    /// Whether the splits were written concurrently. A replay then reads them concurrently, even
+    /// though the source is bounded.
     pub is_partitioned: bool,
-    /// Whether it is known to end, as the recording of a stream does.
+    /// Whether the source is known to end, as the recording of a stream does.
     pub finite: bool,
-    /// Whether it may [discover](Source::discover) more splits while it is read. It still ends when all that it has do.
+    /// Whether the source may [discover](Source::discover) more splits while it is read. The source
+    /// still ends when all its known splits have ended.
     pub grows: bool,
-    /// Whether only the process that has built it can read it, as with standard input. A cluster refuses it.
+    /// Whether only the process that built the source can read it, as with standard input. A
+    /// cluster rejects such a source.
     pub is_local: bool,
-    /// Whether it can be read again from a position.
+    /// The conditions under which the source can be read again from a position.
     pub rereading: Rereading,
-    /// How long a split may be caught up and silent before the watermark goes on without it. The default is ten
-    /// seconds, and `None` waits for ever.
+    /// The time for which a split may be caught up and silent before the watermark advances without
+    /// it. The default is ten seconds. `None` waits forever.
     pub idle_after: Option<Duration>,
-    /// Whether such a split's watermark moves on by the time for which it has been silent, and it is not left out.
+    /// Whether an idle split's watermark advances by the length of its silence. Otherwise an idle
+    /// split is left out of the watermark.
     pub advances_when_idle: bool,
-    /// What it reads, such as a file, which tells it from other sources in a checkpoint.
+    /// The name of the input, such as a file's path. A checkpoint uses it to tell this source from
+    /// others.
     pub target: Option<String>,
-    /// What it reads from a server, in full but without secrets. A finished job is not taken to have read another.
+    /// The full address that the source reads on a server, without secrets. A finished job does not
+    /// count as having read a different address.
     pub address: Option<String>,
-    /// For files: whether the path or pattern in `target` would take in a sink's files. The pipeline is then refused.
+    /// For a file source, a function that returns whether the path or pattern in `target` matches a
+    /// sink's files. If it does, the pipeline fails validation.
     pub would_read: Option<fn(&str, &OutputFiles) -> bool>,
 }
 
-/// When a source can go back to a position.
+/// The conditions under which a source can go back to an earlier position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rereading {
-    /// Whenever it is asked to.
+    /// The source can go back at any time.
     Always,
-    /// Only when the program is run again, as with an iterator.
+    /// The source can go back only when the program is run again, as with an iterator.
     InNewRun,
-    /// Its server sends again what was not [acknowledged](Source::acknowledge), so a crash may repeat some. Without checkpoints
-    /// it acknowledges at once, which the user must ask for with the guarantee at most once.
+    /// The server redelivers input that was not [acknowledged](Source::acknowledge), so a crash may
+    /// repeat some elements. Without checkpoints the source acknowledges at once, which the user
+    /// must allow by choosing the at-most-once guarantee.
     Redelivery,
-    /// Never: it gives what comes next, so a crash loses what was read since the last checkpoint.
+    /// The source cannot go back, so a crash loses what was read since the last checkpoint.
     Never,
 }
 
 impl SourceInfo {
-    /// A finite input without event times.
+    /// Returns the properties of a finite input without event times.
     pub fn bounded() -> Self {
         Self {
             bounded: true,
@@ -244,13 +267,14 @@ impl SourceInfo {
         }
     }
 
-    /// Whether what it has given is gone for good, in a job with or without checkpoints.
+    /// Returns whether input is gone for good once it has been read. `is_durable` is whether the
+    /// job takes checkpoints.
     pub fn forgets(&self, is_durable: bool) -> bool {
         self.rereading == Rereading::Never
             || (self.rereading == Rereading::Redelivery && !is_durable)
     }
 
-    /// How long a split must be silent to fall idle, if it can.
+    /// Returns how long a split must be silent to become idle, or `None` if splits never do.
     pub(crate) fn idle_timeout(&self) -> Option<Duration> {
         if self.bounded || self.watermark == Watermark::None {
             None
@@ -259,7 +283,8 @@ impl SourceInfo {
         }
     }
 
-    /// A stream on the wall clock. If it has a watermark, its elements have event times.
+    /// Returns the properties of a stream whose processing time is the wall clock. If the stream
+    /// has a watermark, its elements have event times.
     pub fn unbounded(watermark: Watermark) -> Self {
         Self {
             bounded: false,
@@ -281,22 +306,24 @@ impl SourceInfo {
     }
 }
 
-/// What sort of watermark a stream has, from the weakest.
+/// The kind of watermark that a stream has. The variants are ordered from weakest to strongest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Watermark {
-    /// It does not move until the input ends.
+    /// The watermark does not move until the input ends.
     #[default]
     None,
-    /// Elements may come behind it, so a grouping must say what happens to those that are too late.
+    /// Elements may arrive behind the watermark, so a grouping must say what happens to too-late
+    /// elements.
     Estimated,
-    /// No element should come behind it. One that is too late fails the job, unless a grouping says otherwise.
+    /// No element should arrive behind the watermark. A too-late element fails the job, unless the
+    /// grouping sets another policy.
     Exact,
 }
 
-/// Where a stream's processing time comes from.
+/// The origin of a stream's processing time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Clock {
-    /// The machine.
+    /// The machine's wall clock.
     Wall,
     /// The source, through [`Chunk::clock`].
     Recorded,
