@@ -1,4 +1,4 @@
-//! A source without its element and split types.
+//! The type-erased interface through which a planner uses a source.
 
 use std::sync::Arc;
 
@@ -9,19 +9,20 @@ use crate::error::Result;
 
 /// A [`Source`](crate::source::Source) whose types are erased, as a planner uses it.
 pub trait AnySource: Send + Sync {
-    /// Divides the input among at most `parallelism` instances. Returns how many, and their factory.
-    /// An `ordered` bounded input is read by one.
+    /// Divides the input among at most `request.parallelism` operator instances. Returns the number
+    /// of instances and their factory. An `ordered` bounded input is read by one instance.
     fn divide(self: Arc<Self>, request: SplitRequest) -> Result<(usize, OperatorFactory)>;
 
-    /// The items of a checkpoint before any input, from which instances in several processes get the same splits.
+    /// Returns the initial splits as a checkpoint's list-state items. Instances in several
+    /// processes restore these items to get the same splits.
     fn begin(&self, request: SplitRequest) -> Result<Vec<Encoded>>;
 
-    /// Brings the items that its instances gave to a checkpoint up to date with the input.
+    /// Updates the splits in a checkpoint's list-state items to match the current input.
     fn update(&self, items: &[Encoded], request: SplitRequest) -> Result<Vec<Encoded>>;
 
-    /// The body of a step that reshuffles its elements.
+    /// Returns the body of a step that reshuffles the source's elements.
     fn reshuffle(&self) -> StepBody;
 
-    /// See [`Source::close`](crate::source::Source::close).
+    /// Calls [`Source::close`](crate::source::Source::close).
     fn job_ended(&self);
 }

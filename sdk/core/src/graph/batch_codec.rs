@@ -1,4 +1,6 @@
-//! Batches as bytes, for a shuffle between processes. Both ends run the same program, so the form is not kept stable.
+//! Encodes batches as bytes for a shuffle between processes.
+//!
+//! Both ends run the same program, so the format does not have to be stable.
 
 use crate::codec;
 use crate::element::Data;
@@ -7,17 +9,17 @@ use crate::model::batch::{AnyBatch, Batch, Columns, ControlMessage};
 use crate::model::window::Interval;
 use crate::time::Timestamp;
 
-/// The means to encode what a step's routers send, without knowing its types.
+/// The type-erased functions that encode and decode the batches that a step's routers send.
 #[derive(Clone, Copy)]
 pub struct BatchCodec {
-    /// Appends a batch.
+    /// Appends an encoded batch to the bytes.
     pub encode: fn(&AnyBatch, &mut Vec<u8>) -> Result<()>,
-    /// Takes the batch at the start.
+    /// Decodes the batch at the start of the bytes, and advances past it.
     pub decode: fn(&mut &[u8]) -> Result<AnyBatch>,
 }
 
 impl BatchCodec {
-    /// For batches that each hold one of two types.
+    /// Returns a codec for batches that each hold either values of type `A` or values of type `B`.
     pub(crate) fn of<A: Data, B: Data>() -> Self {
         Self {
             encode: |batch, bytes| {
@@ -31,7 +33,8 @@ impl BatchCodec {
                 }
             },
             decode: |bytes| {
-                let (columns, (is_first, count)) = (take_columns(bytes)?, codec::take(bytes)?);
+                let columns = take_columns(bytes)?;
+                let (is_first, count) = codec::take(bytes)?;
                 if is_first {
                     take_values::<A>(bytes, count, columns)
                 } else {
@@ -43,10 +46,10 @@ impl BatchCodec {
 }
 
 fn put_values<T: Data>(batch: &AnyBatch, bytes: &mut Vec<u8>) -> Result<()> {
-    batch
-        .values::<T>()
-        .iter()
-        .try_for_each(|value| codec::append(bytes, value))
+    for value in batch.values::<T>() {
+        codec::append(bytes, value)?;
+    }
+    Ok(())
 }
 
 fn take_values<T: Data>(bytes: &mut &[u8], count: usize, columns: Columns) -> Result<AnyBatch> {
@@ -57,31 +60,39 @@ fn take_values<T: Data>(bytes: &mut &[u8], count: usize, columns: Columns) -> Re
     Ok(Batch { values, columns }.into())
 }
 
-/// Appends rows of `N` numbers, which is far quicker than serde.
-fn put<const N: usize>(rows: impl ExactSizeIterator<Item = [i64; N]>, bytes: &mut Vec<u8>) {
+/// Appends a row count and then rows of `N` integers. This is much faster than serde.
+fn put_integer_rows<const N: usize>(
+    rows: impl ExactSizeIterator<Item = [i64; N]>,
+    bytes: &mut Vec<u8>,
+) {
     bytes.reserve(8 + rows.len() * N * 8);
     bytes.extend((rows.len() as u64).to_le_bytes());
-    rows.for_each(|row| bytes.extend_from_slice(row.map(i64::to_le_bytes).as_flattened()));
+    for row in rows {
+        bytes.extend_from_slice(row.map(i64::to_le_bytes).as_flattened());
+    }
 }
 
-fn take<const N: usize, T>(bytes: &mut &[u8], make: impl Fn([i64; N]) -> T) -> Result<Vec<T>> {
-    let mut rows = || {
-        let count =
-            usize::try_from(u64::from_le_bytes(*bytes.split_off(..8)?.first_chunk()?)).ok()?;
-        Some(
-            bytes
-                .split_off(..count.checked_mul(N * 8)?)?
-                .as_chunks()
-                .0
-                .as_chunks::<N>()
-                .0,
-        )
-    };
-    let rows = rows().ok_or_else(|| Error::failed("a batch from another worker is cut short"))?;
+/// Decodes the rows that [`put_integer_rows`] wrote, and converts each row with `make`.
+fn take_integer_rows<const N: usize, T>(
+    bytes: &mut &[u8],
+    make: impl Fn([i64; N]) -> T,
+) -> Result<Vec<T>> {
+    let truncated = || Error::failed("a batch from another worker is cut short");
+    let (integers, _) = split_off_rows(bytes, N * 8)
+        .ok_or_else(truncated)?
+        .as_chunks::<8>();
+    let (rows, _) = integers.as_chunks::<N>();
     Ok(rows
         .iter()
         .map(|row| make(row.map(i64::from_le_bytes)))
         .collect())
+}
+
+/// Reads a row count and returns the bytes of that many rows, or `None` if `bytes` is too short.
+fn split_off_rows<'a>(bytes: &mut &'a [u8], row_bytes: usize) -> Option<&'a [u8]> {
+    let count = u64::from_le_bytes(*bytes.split_off(..8)?.first_chunk()?);
+    let length = usize::try_from(count).ok()?.checked_mul(row_bytes)?;
+    bytes.split_off(..length)
 }
 
 fn put_columns(
@@ -94,35 +105,36 @@ fn put_columns(
     }: &Columns,
     bytes: &mut Vec<u8>,
 ) -> Result<()> {
-    put(times.iter().map(|time| [time.as_micros()]), bytes);
-    put(
+    put_integer_rows(times.iter().map(|time| [time.as_micros()]), bytes);
+    put_integer_rows(
         windows
             .iter()
             .map(|window| [window.start.as_micros(), window.end.as_micros()]),
         bytes,
     );
-    let numbers = |&(at, mark): &(usize, ControlMessage)| match mark {
-        ControlMessage::Watermark(time) => [at as i64, 0, time.as_micros()],
-        ControlMessage::Clock(time) => [at as i64, 1, time.as_micros()],
-        ControlMessage::Step(step) => [at as i64, 2, step.cast_signed()],
-        ControlMessage::Idle(is_idle) => [at as i64, 3, is_idle.into()],
-        ControlMessage::Settled => [at as i64, 4, 0],
-        ControlMessage::CaughtUp => [at as i64, 5, 0],
-        ControlMessage::GreatestTime(time) => [at as i64, 6, time.as_micros()],
+    // Each control message is encoded as its row, its kind and its payload.
+    let numbers = |&(row, message): &(usize, ControlMessage)| match message {
+        ControlMessage::Watermark(time) => [row as i64, 0, time.as_micros()],
+        ControlMessage::Clock(time) => [row as i64, 1, time.as_micros()],
+        ControlMessage::Step(step) => [row as i64, 2, step.cast_signed()],
+        ControlMessage::Idle(is_idle) => [row as i64, 3, is_idle.into()],
+        ControlMessage::Settled => [row as i64, 4, 0],
+        ControlMessage::CaughtUp => [row as i64, 5, 0],
+        ControlMessage::GreatestTime(time) => [row as i64, 6, time.as_micros()],
     };
-    put(control_messages.iter().map(numbers), bytes);
+    put_integer_rows(control_messages.iter().map(numbers), bytes);
     codec::append(bytes, &(panes, retractions))
 }
 
 fn take_columns(bytes: &mut &[u8]) -> Result<Columns> {
     let time = Timestamp::from_micros;
-    let times = take(bytes, |[micros]| time(micros))?;
-    let windows = take(bytes, |[start, end]| Interval {
+    let times = take_integer_rows(bytes, |[micros]| time(micros))?;
+    let windows = take_integer_rows(bytes, |[start, end]| Interval {
         start: time(start),
         end: time(end),
     })?;
-    let control_messages = take(bytes, |[at, kind, number]| {
-        let mark = match kind {
+    let control_messages = take_integer_rows(bytes, |[row, kind, number]| {
+        let message = match kind {
             0 => ControlMessage::Watermark(time(number)),
             1 => ControlMessage::Clock(time(number)),
             2 => ControlMessage::Step(number.cast_unsigned()),
@@ -131,7 +143,7 @@ fn take_columns(bytes: &mut &[u8]) -> Result<Columns> {
             5 => ControlMessage::CaughtUp,
             _ => ControlMessage::GreatestTime(time(number)),
         };
-        (at as usize, mark)
+        (row as usize, message)
     })?;
     let (panes, retractions) = codec::take(bytes)?;
     Ok(Columns {
@@ -149,7 +161,7 @@ mod tests {
     use crate::model::pane::{PaneInfo, Timing};
 
     #[test]
-    fn each_type_comes_back_with_every_column_and_mark() {
+    fn each_type_comes_back_with_every_column_and_control_message() {
         let control_messages = [
             ControlMessage::Watermark(Timestamp::MAX),
             ControlMessage::Clock(Timestamp::MIN),
@@ -171,9 +183,13 @@ mod tests {
                 last: true,
             }],
             retractions: vec![true],
-            control_messages: control_messages.clone().map(|mark| (1, mark)).collect(),
+            control_messages: control_messages
+                .clone()
+                .map(|message| (1, message))
+                .collect(),
         };
-        let (batch_codec, mut bytes) = (BatchCodec::of::<String, Option<f64>>(), Vec::new());
+        let batch_codec = BatchCodec::of::<String, Option<f64>>();
+        let mut bytes = Vec::new();
         let text = Batch {
             values: vec!["pane".to_owned()],
             columns: columns.clone(),
@@ -199,13 +215,8 @@ mod tests {
             format!("{:?}", second.typed::<Option<f64>>().unwrap()),
             format!("{number:?}")
         );
-        assert_eq!(
-            (
-                third.len(),
-                third.columns.control_messages.len(),
-                rest.len()
-            ),
-            (0, 8, 0)
-        );
+        assert_eq!(third.len(), 0);
+        assert_eq!(third.columns.control_messages.len(), 8);
+        assert!(rest.is_empty());
     }
 }

@@ -1,4 +1,7 @@
-//! The graph while a program is still adding to it, and the naming of its steps.
+//! Builds the graph as a program adds steps to it, and gives the steps unique names.
+//!
+//! A *composite* is a named transform that expands into several steps. Its name is a prefix of the
+//! names of those steps.
 
 use std::panic::Location;
 
@@ -12,25 +15,36 @@ use crate::error::{Error, Result, StepLabel};
 use crate::graph::status::KeyInspector;
 use crate::metrics::Metrics;
 
+/// The mutable graph behind a [`Pipeline`](super::Pipeline).
 #[derive(Default)]
 pub(crate) struct GraphBuilder {
     pub(crate) steps: Vec<UnvalidatedStep>,
     /// The names of steps and of the composites around them.
     names: Vec<Name>,
     pub(crate) metrics: Metrics,
-    /// The composite that is being expanded.
+    /// The index in `names` of the composite that is being expanded.
     scope: Option<usize>,
-    /// The place of the steps that are being added, if that is not in the program.
+    /// The source location to report for new steps, if they are defined outside the program, as in
+    /// a job file.
     pub(crate) place: Option<String>,
-    /// A hash of the text that describes the steps that are being added, if that is not the program.
+    /// A hash of the text that defines the new steps, if they are defined outside the program.
     pub(crate) description: Option<u64>,
-    /// Misuses of the API, by the step that they concern.
-    faults: Vec<(usize, Fault)>,
+    /// The misuses of the API so far, which are reported at validation.
+    misuses: Vec<Misuse>,
 }
 
-pub(crate) type Fault = Box<dyn Fn() -> Error + Send>;
+/// A misuse of the API, with the contents of its validation error.
+struct Misuse {
+    /// The index of the step that was misused.
+    step: usize,
+    code: &'static str,
+    cause: String,
+    help: &'static str,
+}
 
+/// A step as the program added it. The fields that it shares with [`Step`] are documented there.
 pub(crate) struct UnvalidatedStep {
+    /// The index of the step's name in [`GraphBuilder::names`].
     name: usize,
     takes_rejects: bool,
     description: Option<u64>,
@@ -44,11 +58,14 @@ pub(crate) struct UnvalidatedStep {
     body: StepBody,
 }
 
+/// The name of a step or a composite, before it is made unique.
 struct Name {
     text: String,
-    /// Whether the user chose it.
-    stated: bool,
+    /// Whether the user chose the name.
+    is_user_chosen: bool,
+    /// The index of the enclosing composite's name.
     scope: Option<usize>,
+    /// The source location that added the step or composite.
     place: String,
 }
 
@@ -57,11 +74,12 @@ fn file_and_line(place: &Location<'_>) -> String {
 }
 
 impl GraphBuilder {
+    /// Adds a default name in the current composite, and returns its index.
     #[track_caller]
-    fn name(&mut self, text: &str) -> usize {
+    fn add_name(&mut self, text: &str) -> usize {
         self.names.push(Name {
             text: text.into(),
-            stated: false,
+            is_user_chosen: false,
             scope: self.scope,
             place: self
                 .place
@@ -71,6 +89,7 @@ impl GraphBuilder {
         self.names.len() - 1
     }
 
+    /// Adds a step with `outputs` outputs, and returns its index.
     #[track_caller]
     pub(crate) fn add(
         &mut self,
@@ -81,14 +100,15 @@ impl GraphBuilder {
         body: StepBody,
     ) -> usize {
         let takes_rejects = inputs.iter().any(|port| {
-            let feeder = &self.steps[port.step];
-            feeder.takes_rejects || matches!(feeder.kind, Kind::Sink(_))
+            let producer = &self.steps[port.step];
+            producer.takes_rejects || matches!(producer.kind, Kind::Sink(_))
         });
-        // These steps are numbered apart, so that adding them to a job that is stuck renames no step that has state.
+        // Steps that read rejects are numbered separately, so that adding them to a stuck job does
+        // not rename any step that has state.
         let name = if takes_rejects {
-            self.name(&format!("{name}_rejects"))
+            self.add_name(&format!("{name}_rejects"))
         } else {
-            self.name(name)
+            self.add_name(name)
         };
         self.steps.push(UnvalidatedStep {
             name,
@@ -106,7 +126,7 @@ impl GraphBuilder {
         self.steps.len() - 1
     }
 
-    /// Has the pipeline refused for a misuse of a step.
+    /// Records a misuse of a step, which makes the pipeline fail validation.
     pub(crate) fn refuse(
         &mut self,
         step: usize,
@@ -114,64 +134,78 @@ impl GraphBuilder {
         cause: impl Into<String>,
         help: &'static str,
     ) {
-        let cause = cause.into();
-        self.faults.push((
+        self.misuses.push(Misuse {
             step,
-            Box::new(move || Error::refused(code, &cause).help(help)),
-        ));
+            code,
+            cause: cause.into(),
+            help,
+        });
     }
 
     /// Nests the steps that follow under `name`, until [`Self::leave`].
     #[track_caller]
     pub(crate) fn enter(&mut self, name: &str) {
-        self.scope = Some(self.name(name));
+        self.scope = Some(self.add_name(name));
     }
 
-    /// Nests the steps that follow in the composite that holds a step, until [`Self::leave`].
+    /// Nests the steps that follow in the composite that contains `step`, until [`Self::leave`].
     pub(crate) fn reenter(&mut self, step: usize) {
         self.scope = self.names[self.steps[step].name].scope;
     }
 
-    /// Gives a step another place in the user's source.
+    /// Changes the source location that is reported for a step.
     pub(crate) fn move_to(&mut self, step: usize, place: &'static Location<'static>) {
         self.names[self.steps[step].name].place =
             self.place.clone().unwrap_or(file_and_line(place));
     }
 
+    /// Ends the current composite.
     pub(crate) fn leave(&mut self) {
         self.scope = self.scope.and_then(|scope| self.names[scope].scope);
     }
 
-    /// Renames a step, or the outermost finished composite that holds it.
+    /// Renames a step, or the outermost fully expanded composite that contains the step.
     pub(crate) fn rename(&mut self, step: usize, text: String) {
-        let outwards = |from| std::iter::successors(from, |&name: &usize| self.names[name].scope);
-        let open: Vec<usize> = outwards(self.scope).collect();
-        if let Some(name) = outwards(Some(self.steps[step].name))
-            .take_while(|name| !open.contains(name))
+        let self_and_ancestors =
+            |from| std::iter::successors(from, |&name: &usize| self.names[name].scope);
+        let open_composites: Vec<usize> = self_and_ancestors(self.scope).collect();
+        if let Some(name) = self_and_ancestors(Some(self.steps[step].name))
+            .take_while(|name| !open_composites.contains(name))
             .last()
         {
-            (self.names[name].text, self.names[name].stated) = (text, true);
+            self.names[name].text = text;
+            self.names[name].is_user_chosen = true;
         }
     }
 
-    /// Makes the names unique. Default ones are numbered; those that the user chose must differ already.
+    /// Returns a unique label for each name. Repeated default names are numbered. A repeated name
+    /// that the user chose adds an error to `errors`.
     fn labels(&self, errors: &mut Vec<Error>) -> Vec<StepLabel> {
+        // The key is a name's enclosing composite and its text. The user's names are reserved
+        // first, so that no default name takes one of them.
         let mut uses = HashMap::<(Option<usize>, String), usize>::default();
-        let stated = self.names.iter().filter(|name| name.stated);
-        let mut unclaimed: Vec<_> = stated.map(|name| (name.scope, name.text.clone())).collect();
+        let user_names = self.names.iter().filter(|name| name.is_user_chosen);
+        let mut unclaimed: Vec<_> = user_names
+            .map(|name| (name.scope, name.text.clone()))
+            .collect();
         uses.extend(unclaimed.iter().map(|key| (key.clone(), 1)));
         unclaimed.sort();
         unclaimed.dedup();
 
         let mut labels: Vec<StepLabel> = Vec::new();
         for name in &self.names {
-            let (mut text, key) = (name.text.clone(), (name.scope, name.text.clone()));
-            let repeated = name.stated
-                && unclaimed
-                    .binary_search(&key)
-                    .map(|at| unclaimed.remove(at))
-                    .is_err();
-            while !name.stated && uses.contains_key(&(name.scope, text.clone())) {
+            let mut text = name.text.clone();
+            let key = (name.scope, name.text.clone());
+            let mut repeated = false;
+            if name.is_user_chosen {
+                match unclaimed.binary_search(&key) {
+                    Ok(position) => {
+                        unclaimed.remove(position);
+                    }
+                    Err(_) => repeated = true,
+                }
+            }
+            while !name.is_user_chosen && uses.contains_key(&(name.scope, text.clone())) {
                 let count = uses.entry(key.clone()).or_default();
                 *count += 1;
                 text = format!("{}-{count}", name.text);
@@ -198,26 +232,26 @@ impl GraphBuilder {
         labels
     }
 
-    /// See [`Step::family`].
+    /// Returns the [`Step::family`] of the name with this index.
     fn family(&self, name: usize) -> String {
         let Name {
             text,
-            stated,
+            is_user_chosen,
             scope,
             ..
         } = &self.names[name];
-        let own = if *stated {
+        let segment = if *is_user_chosen {
             format!("\"{text}\"")
         } else {
             text.clone()
         };
-        scope.map_or_else(
-            || own.clone(),
-            |scope| format!("{}/{own}", self.family(scope)),
-        )
+        match scope {
+            Some(scope) => format!("{}/{segment}", self.family(*scope)),
+            None => segment,
+        }
     }
 
-    /// The graph so far, with what can be inferred about each collection.
+    /// Returns the graph so far, with the inferred properties of each collection.
     fn infer(&self, errors: &mut Vec<Error>) -> Graph {
         let labels = self.labels(errors);
         let steps = self.steps.iter().map(|step| Step {
@@ -246,31 +280,27 @@ impl GraphBuilder {
         graph
     }
 
-    /// What is known about a collection, for a transform whose steps depend on that.
+    /// Infers the properties of one collection, for a transform whose expansion depends on them.
     pub(crate) fn shape(&self, port: Port) -> CollectionInfo {
         collection_info::output(&self.infer(&mut Vec::new()).steps[port.step], port.output)
     }
 
-    /// The graph, or every reason to refuse it.
+    /// Validates the graph and returns it, or returns all the validation errors.
     pub(crate) fn finish(&self) -> Result<Graph> {
         let mut errors = Vec::new();
         let graph = self.infer(&mut errors);
-        errors.extend(
-            self.faults
-                .iter()
-                .map(|(step, fault)| fault().in_step(&graph.steps[*step].label)),
-        );
-        let clash = self
-            .metrics
-            .clash
-            .iter()
-            .map(|name| format!("metrics of two sorts are named `{name}`"));
-        errors.extend(clash.map(|cause| {
+        for misuse in &self.misuses {
+            let error = Error::refused(misuse.code, &misuse.cause).help(misuse.help);
+            errors.push(error.in_step(&graph.steps[misuse.step].label));
+        }
+        errors.extend(self.metrics.clash.iter().map(|name| {
+            let cause = format!("metrics of two sorts are named `{name}`");
             Error::refused("duplicate_name", cause).help("give each a name of its own")
         }));
         if errors.is_empty() {
-            errors = validation::of(&graph);
+            errors = validation::validate(&graph);
         }
-        Error::all(errors).map(|()| graph)
+        Error::all(errors)?;
+        Ok(graph)
     }
 }

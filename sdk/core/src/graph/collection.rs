@@ -1,4 +1,4 @@
-//! The typed handle on one step's output. Its methods are in `transforms`, by topic.
+//! The typed handle to one output of a step. Most of its methods are in `transforms`, by topic.
 
 use std::marker::PhantomData;
 use std::sync::mpsc::Sender;
@@ -10,13 +10,14 @@ use crate::model::batch::AnyBatch;
 
 /// A bounded or unbounded collection of elements, each with an event time and a window.
 ///
-/// It is a cheap handle: its methods add steps to the pipeline, and nothing happens until that runs. Clone
-/// it to feed several steps. The elements have no order.
-#[must_use = "a collection that nothing reads is refused; write it, or call `discard`"]
+/// A `PCollection` is a cheap handle. Its methods add steps to the pipeline, and nothing happens
+/// until the pipeline runs. Clone the handle to feed several steps. The elements have no order.
+#[must_use = "a collection that nothing reads fails validation; write it, or call `discard`"]
 pub struct PCollection<T> {
     pub(crate) pipeline: Pipeline,
     pub(crate) port: Port,
-    /// Where a grouping of this collection hands over its too-late elements, if they are wanted.
+    /// The channel on which the next grouping sends the port of its too-late output, if the user
+    /// has asked for that output.
     pub(crate) too_late: Option<Sender<Port>>,
     elements: PhantomData<fn() -> T>,
 }
@@ -33,6 +34,7 @@ impl<T: Element + Clone> Clone for PCollection<T> {
 }
 
 impl<T> PCollection<T> {
+    /// Returns a handle to the given output of the given step.
     pub(crate) fn at(pipeline: &Pipeline, step: usize, output: usize) -> Self {
         Self {
             pipeline: pipeline.clone(),
@@ -42,7 +44,7 @@ impl<T> PCollection<T> {
         }
     }
 
-    /// Adds a step that reads this collection, and returns its position.
+    /// Adds a step that reads this collection, and returns the step's index.
     #[track_caller]
     pub(crate) fn add_step(&self, name: &str, kind: Kind, outputs: usize, body: StepBody) -> usize {
         self.pipeline
@@ -56,17 +58,18 @@ impl<T> PCollection<T> {
         PCollection::at(&self.pipeline, self.add_step(name, kind, 1, body), 0)
     }
 
-    /// The pipeline that it belongs to.
+    /// Returns the pipeline that this collection belongs to.
     pub fn pipeline(&self) -> &Pipeline {
         &self.pipeline
     }
 
-    /// What is known about it from the steps so far.
+    /// Returns the properties of this collection, as inferred from the steps added so far.
     pub fn shape(&self) -> CollectionInfo {
         self.pipeline.builder().shape(self.port)
     }
 
-    /// Names the step or composite that produced it. Errors, reports and checkpoints use the name.
+    /// Names the step or composite that produced this collection. Errors, reports and checkpoints
+    /// use the name.
     ///
     /// ```
     /// # use panewise::prelude::*;

@@ -1,4 +1,4 @@
-//! What can be known about each collection before the job runs.
+//! Infers the properties of each collection before the job runs, from the sources forwards.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,74 +11,88 @@ use crate::graph::keyed_spec::{KeyedSpec, Order};
 use crate::model::trigger::Trigger;
 use crate::model::window::{Global, Mode, PaneTime, Strategy};
 
-/// What is known about a collection.
+/// The properties of a collection that are known before the job runs.
 #[derive(Clone, Debug, Default)]
 pub struct CollectionInfo {
-    /// Whether it ends by itself, and has no watermark or clock steps until then.
+    /// Whether the collection ends by itself, with no watermark or processing-time updates before
+    /// its end.
     pub bounded: bool,
-    /// The settings that a grouping of it would use.
+    /// The windowing strategy that a grouping of the collection would use.
     pub strategy: Strategy,
-    /// The longest idle timeout among its sources, if any of them can fall idle.
+    /// The longest idle timeout among the collection's sources, if any source can become idle.
     pub idle_after: Option<Duration>,
+    /// Whether the elements have event times.
     pub(crate) timed: bool,
-    /// The weakest among its unbounded sources.
+    /// The weakest kind of watermark among the collection's unbounded sources.
     pub(crate) watermark: Watermark,
-    /// Whether processing time is the machine's, and not recorded in the data.
+    /// Whether processing time is the wall clock, and is not recorded in the data.
     pub(crate) wall_clock: bool,
     /// Whether elements keep the windows that an earlier grouping gave them.
     pub(crate) keeps_windows: bool,
+    /// Whether the user has accepted, with `timing_dependent()`, that results may depend on timing.
     pub(crate) timing_dependent: bool,
-    /// Whether each element has a copy in each of several overlapping windows, which no step has grouped yet.
-    pub(crate) has_copies: bool,
-    /// Whether the trigger is the one that `final_values` leaves, which the user never chose.
+    /// Whether each element has a copy in each of several overlapping windows, which no step has
+    /// grouped yet.
+    pub(crate) has_sliding_copies: bool,
+    /// Whether the trigger was left by `final_values`, and was not chosen by the user.
     pub(crate) trigger_is_implied: bool,
-    /// The sources and groupings that it comes from.
-    feeders: BTreeSet<String>,
-    /// Whether branches of one of those have met again, so that its order is lost.
+    /// The names of the nearest sources, groupings and keyed steps upstream.
+    producers: BTreeSet<String>,
+    /// Whether two branches of one of those steps have been flattened together, which loses the
+    /// order of the elements.
     pub(crate) is_rejoined: bool,
-    /// The settings that differ between flattened inputs and have not been restated.
+    /// The window settings that differ between flattened inputs and have not been set again since.
     pub(crate) conflicts: BTreeSet<&'static str>,
     /// The nearest groupings upstream.
     pub(crate) origins: Vec<Origin>,
 }
 
-/// A grouping upstream, and what has become of its panes since.
+/// An upstream step that produces panes, usually a grouping, and what later steps have done to
+/// those panes.
 #[derive(Clone, Debug)]
 pub(crate) struct Origin {
     pub(crate) step: StepLabel,
+    /// The windowing strategy of the upstream step.
     pub(crate) strategy: Strategy,
+    /// Whether the input of the upstream step is bounded.
     pub(crate) bounded: bool,
-    /// The mode, while elements are still several panes for one window and not plain records.
+    /// The accumulation mode, if a window can have several panes and no later step has turned the
+    /// panes into plain records.
     pub(crate) multi_pane: Option<Mode>,
     /// Whether the order of the elements matters, even as plain records.
     pub(crate) is_ordered: bool,
+    /// Whether a later step has given the panes new event times.
     pub(crate) retimed: bool,
-    pub(crate) rows: Rows,
+    /// Whether there is still one element for each key and window.
+    pub(crate) uniqueness: Uniqueness,
 }
 
 impl Origin {
+    /// Returns whether the panes can include retractions.
     fn retracts(&self) -> bool {
         self.multi_pane == Some(Mode::Retracting) && !self.bounded
     }
 }
 
-/// How far elements are still the one result of their key and window.
+/// The degree to which each element is still the only result for its key and window. The variants
+/// are ordered from weakest to strongest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Rows {
+pub(crate) enum Uniqueness {
     /// Keys or windows may have changed, or several elements may share them.
     Reshaped,
-    /// They are, but some may have been left out.
+    /// Each element is the only result for its key and window, but some may have been removed.
     Filtered,
+    /// Every result is present, with its original key and window.
     Intact,
 }
 
 impl CollectionInfo {
-    /// Whether some of its elements can be retractions.
+    /// Returns whether the collection can contain retractions.
     pub fn has_retractions(&self) -> bool {
         self.retracting_origin().is_some()
     }
 
-    /// The names of the steps whose retractions it has.
+    /// Returns the names of the steps whose retractions the collection contains.
     pub fn retracting_steps(&self) -> impl Iterator<Item = &str> {
         self.origins
             .iter()
@@ -86,11 +100,13 @@ impl CollectionInfo {
             .map(|origin| &*origin.step.name)
     }
 
-    /// Whether it can hold several panes of one window that do not retract each other.
+    /// Returns whether the collection can hold several panes of one window that do not retract each
+    /// other.
     pub fn has_unretracted_panes(&self) -> bool {
         self.unretracting_origin().is_some()
     }
 
+    /// Returns the first origin that emits several panes per window without retractions.
     pub(crate) fn unretracting_origin(&self) -> Option<&Origin> {
         self.origins.iter().find(|origin| {
             matches!(
@@ -100,36 +116,48 @@ impl CollectionInfo {
         })
     }
 
+    /// Returns the first origin whose retractions the collection contains.
     pub(crate) fn retracting_origin(&self) -> Option<&Origin> {
         self.origins.iter().find(|origin| origin.retracts())
     }
 
-    /// Whether elements can come behind the watermark. The late panes of a grouping do not count, since that grouping
-    /// has counted the elements that caused them.
+    /// Returns whether elements can arrive behind the watermark. The late panes of a grouping do
+    /// not count, because that grouping has already counted the late elements that caused them.
     pub(crate) fn has_late_elements(&self) -> bool {
         let can_be_late = self.watermark == Watermark::Estimated || self.strategy.allows_lateness();
         !self.bounded && can_be_late && !self.arrives_in_firings()
     }
 
-    /// Whether it comes in firings, each of which a grouping must add whole before it evaluates its trigger.
+    /// Returns whether the elements arrive as the firings of an upstream grouping. A downstream
+    /// grouping must add a whole firing before it evaluates its trigger.
     pub(crate) fn arrives_in_firings(&self) -> bool {
         self.origins.iter().any(|origin| !origin.bounded)
     }
 
-    /// Whether it can hold several panes of one window, or records of them, whose order then matters.
+    /// Returns whether the collection can hold several panes of one window, or records made from
+    /// such panes. The order of the elements then matters.
     pub(crate) fn has_several_panes(&self) -> bool {
         self.origins.iter().any(|origin| origin.is_ordered)
     }
 
-    /// Whether a grouping of it merges windows.
+    /// Returns whether a grouping of the collection merges windows.
     pub fn merges(&self) -> bool {
         self.strategy.window.is_merging() && !self.keeps_windows
     }
 
-    fn degrade(&mut self, rows: Rows) {
-        self.origins
-            .iter_mut()
-            .for_each(|origin| origin.rows = origin.rows.min(rows));
+    /// Lowers the [`Uniqueness`] of every origin to at most `uniqueness`.
+    fn limit_uniqueness(&mut self, uniqueness: Uniqueness) {
+        for origin in &mut self.origins {
+            origin.uniqueness = origin.uniqueness.min(uniqueness);
+        }
+    }
+
+    /// Records that the elements have been given new event times.
+    fn set_retimed(&mut self) {
+        self.timed = true;
+        for origin in &mut self.origins {
+            origin.retimed = true;
+        }
     }
 
     fn of_source(info: &SourceInfo) -> Self {
@@ -147,12 +175,14 @@ impl CollectionInfo {
         }
     }
 
-    /// Whether, as a side input, a window of it can change after it is first read.
+    /// Returns whether, when the collection is a side input, a window's contents can change after
+    /// they are first read.
     pub(crate) fn changes(&self) -> bool {
         !self.bounded && (self.strategy.window.is_global() || self.strategy.allows_lateness())
     }
 
-    /// The two inputs of a join together. The settings and the clock are the first's, but for what concerns lateness.
+    /// Combines the two inputs of a join. The window settings and processing time come from the
+    /// first input, but both inputs contribute to the lateness settings.
     fn join(self, other: Self) -> Self {
         let Self {
             mut strategy,
@@ -176,6 +206,7 @@ impl CollectionInfo {
         }
     }
 
+    /// Combines two inputs of a flatten, and records the window settings in which they differ.
     fn flatten(mut self, other: Self) -> Self {
         self.conflicts.extend(
             self.strategy
@@ -185,8 +216,8 @@ impl CollectionInfo {
         if self.strategy.window.is_merging() && self.keeps_windows != other.keeps_windows {
             self.conflicts.insert("window");
         }
-        self.is_rejoined |= other.is_rejoined || !self.feeders.is_disjoint(&other.feeders);
-        self.feeders.extend(other.feeders);
+        self.is_rejoined |= other.is_rejoined || !self.producers.is_disjoint(&other.producers);
+        self.producers.extend(other.producers);
         for origin in other.origins {
             let same = |known: &Origin| {
                 (&known.step, known.multi_pane, known.retimed)
@@ -203,7 +234,7 @@ impl CollectionInfo {
             watermark: self.watermark.min(other.watermark),
             wall_clock: self.wall_clock || other.wall_clock,
             keeps_windows: self.keeps_windows && other.keeps_windows,
-            has_copies: self.has_copies || other.has_copies,
+            has_sliding_copies: self.has_sliding_copies || other.has_sliding_copies,
             timing_dependent: self.timing_dependent && other.timing_dependent,
             trigger_is_implied: self.trigger_is_implied || other.trigger_is_implied,
             ..self
@@ -211,7 +242,7 @@ impl CollectionInfo {
     }
 }
 
-/// Fills in the input of each step, whose needs must be known.
+/// Fills in `input` and `sides` of each step. The steps' `needs` must already be inferred.
 pub(super) fn infer(steps: &mut [Step]) {
     for index in 0..steps.len() {
         let Step {
@@ -220,11 +251,10 @@ pub(super) fn infer(steps: &mut [Step]) {
             inputs,
             ..
         } = &steps[index];
-        let sides = Vec::from_iter(
-            inputs
-                .iter()
-                .map(|port| output(&steps[port.step], port.output)),
-        );
+        let sides: Vec<_> = inputs
+            .iter()
+            .map(|port| output(&steps[port.step], port.output))
+            .collect();
         let mut input = match kind {
             Kind::Source(info) => CollectionInfo::of_source(info),
             Kind::Flatten => sides
@@ -239,138 +269,148 @@ pub(super) fn infer(steps: &mut [Step]) {
                 .reduce(CollectionInfo::join)
                 .unwrap_or_default(),
         };
-        // Panes that do not retract cannot be netted out later, so only the closing one is fired.
+        // If only each window's last pane is needed and the panes do not retract, no later step
+        // could cancel the earlier panes. So the grouping fires only the closing pane.
         let strategy = &mut input.strategy;
         let only_last = matches!(kind, Kind::Grouping) && needs.last_pane && !needs.every_pane;
         if only_last && strategy.is_multi_pane() && strategy.mode != Some(Mode::Retracting) {
             strategy.trigger = Trigger::Never;
         }
-        (steps[index].input, steps[index].sides) = (input, sides);
+        steps[index].input = input;
+        steps[index].sides = sides;
     }
 }
 
-/// The shape of one of a step's outputs.
+/// Returns the properties of one of a step's outputs.
 pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
-    let mut shape = step.input.clone();
-    shape.degrade(match &step.kind {
+    let mut info = step.input.clone();
+    info.limit_uniqueness(match &step.kind {
         Kind::Map(Mapping::Values | Mapping::ValuesByWindow)
         | Kind::Retime { .. }
-        | Kind::Reshuffle => Rows::Intact,
-        Kind::Window(window) if window.function.is_none() => Rows::Intact,
-        Kind::Map(Mapping::Filter) => Rows::Filtered,
-        _ => Rows::Reshaped,
+        | Kind::Reshuffle => Uniqueness::Intact,
+        Kind::Window(window) if window.function.is_none() => Uniqueness::Intact,
+        Kind::Map(Mapping::Filter) => Uniqueness::Filtered,
+        _ => Uniqueness::Reshaped,
     });
     match &step.kind {
         // Rejected records have no time.
-        Kind::Source(info) if output == 1 => {
-            shape = CollectionInfo::of_source(&SourceInfo {
+        Kind::Source(source) if output == 1 => {
+            info = CollectionInfo::of_source(&SourceInfo {
                 timed: false,
                 watermark: Watermark::None,
                 clock: Clock::Wall,
-                ..info.clone()
+                ..source.clone()
             });
         }
+        // A sink's output holds its rejects.
         Kind::Sink(_) => {
-            shape = CollectionInfo {
-                bounded: shape.bounded,
-                wall_clock: !shape.bounded,
+            info = CollectionInfo {
+                bounded: info.bounded,
+                wall_clock: !info.bounded,
                 ..CollectionInfo::default()
             }
         }
         Kind::Retime { .. } => {
-            // The panes of a global window can come back from the end of time to any time at all.
-            if !shape.bounded
-                && shape
+            // Panes of the global window have the end of time as their event time, so a new event
+            // time can be any distance behind the watermark.
+            if !info.bounded
+                && info
                     .origins
                     .iter()
                     .any(|origin| origin.strategy.window.is_global() && !origin.retimed)
             {
-                shape.watermark = shape.watermark.min(Watermark::Estimated);
+                info.watermark = info.watermark.min(Watermark::Estimated);
             }
-            shape.timed = true;
-            shape
-                .origins
-                .iter_mut()
-                .for_each(|origin| origin.retimed = true);
+            info.set_retimed();
         }
-        Kind::Changelog | Kind::Upserts => shape
-            .origins
-            .iter_mut()
-            .for_each(|origin| origin.multi_pane = None),
+        Kind::Changelog | Kind::Upserts => {
+            for origin in &mut info.origins {
+                origin.multi_pane = None;
+            }
+        }
         Kind::Changes => {
-            shape.strategy.mode = Some(Mode::Retracting);
-            shape.origins.push(Origin {
+            info.strategy.mode = Some(Mode::Retracting);
+            info.origins.push(Origin {
                 step: step.label.clone(),
                 strategy: Strategy::default(),
                 bounded: false,
                 multi_pane: Some(Mode::Retracting),
                 is_ordered: true,
                 retimed: true,
-                rows: Rows::Reshaped,
+                uniqueness: Uniqueness::Reshaped,
             });
         }
-        Kind::Finals if !shape.origins.is_empty() => {
-            (shape.strategy.trigger, shape.strategy.timestamp) = (Trigger::Never, PaneTime::End);
-            shape.trigger_is_implied = true;
-            for origin in &mut shape.origins {
-                (origin.multi_pane, origin.is_ordered, origin.retimed) = (None, false, false);
+        Kind::Finals if !info.origins.is_empty() => {
+            info.strategy.trigger = Trigger::Never;
+            info.strategy.timestamp = PaneTime::End;
+            info.trigger_is_implied = true;
+            for origin in &mut info.origins {
+                origin.multi_pane = None;
+                origin.is_ordered = false;
+                origin.retimed = false;
                 origin.strategy.timestamp = PaneTime::End;
             }
         }
         Kind::Window(window) => {
-            window
-                .stated()
-                .for_each(|setting| _ = shape.conflicts.remove(setting));
-            shape.keeps_windows &= window.function.is_none();
-            if let Some(function) = &window.function {
-                shape.has_copies = function.grid().is_some_and(|grid| grid.overlap() > 1);
+            for setting in window.stated() {
+                info.conflicts.remove(setting);
             }
-            shape.trigger_is_implied &= window.trigger.is_none();
-            shape.timing_dependent |= window.timing_dependent;
-            shape.strategy = shape.strategy.restated(window.clone());
+            info.keeps_windows &= window.function.is_none();
+            if let Some(function) = &window.function {
+                info.has_sliding_copies = function.grid().is_some_and(|grid| grid.overlap() > 1);
+            }
+            info.trigger_is_implied &= window.trigger.is_none();
+            info.timing_dependent |= window.timing_dependent;
+            info.strategy = info.strategy.restated(window.clone());
         }
-        // Too-late elements are plain records behind the watermark, in the window that never expires.
-        Kind::Grouping | Kind::Keyed(..) if output == 1 => {
-            shape.strategy = Strategy::default();
-            shape.origins.clear();
-            shape.watermark = shape.watermark.min(Watermark::Estimated);
-            shape.keeps_windows = false;
+        // Too-late elements are plain records behind the watermark. They are in the global window,
+        // which never expires.
+        Kind::Grouping | Kind::Keyed { .. } if output == 1 => {
+            info.strategy = Strategy::default();
+            info.origins.clear();
+            info.watermark = info.watermark.min(Watermark::Estimated);
+            info.keeps_windows = false;
         }
         Kind::Grouping => {
-            let (strategy, bounded) = (shape.strategy.clone(), shape.bounded);
-            let multi_pane = strategy.mode.filter(|_| strategy.is_multi_pane());
+            let strategy = info.strategy.clone();
+            let bounded = info.bounded;
+            let multi_pane = if strategy.is_multi_pane() {
+                strategy.mode
+            } else {
+                None
+            };
             let is_ordered = multi_pane.is_some() && !bounded;
-            shape.origins = vec![Origin {
+            info.origins = vec![Origin {
                 step: step.label.clone(),
                 strategy,
                 bounded,
                 multi_pane,
                 is_ordered,
                 retimed: false,
-                rows: Rows::Intact,
+                uniqueness: Uniqueness::Intact,
             }];
-            if shape.strategy.trigger.validate().is_ok() {
-                shape.strategy.trigger = shape.strategy.trigger.continuation();
+            if info.strategy.trigger.validate().is_ok() {
+                info.strategy.trigger = info.strategy.trigger.continuation();
             }
-            // Holds make sure that no pane is too late downstream.
-            if shape.watermark == Watermark::Estimated {
-                shape.watermark = Watermark::Exact;
+            // Watermark holds ensure that no pane is too late downstream.
+            if info.watermark == Watermark::Estimated {
+                info.watermark = Watermark::Exact;
             }
-            (shape.timed, shape.keeps_windows, shape.timing_dependent) = (true, true, false);
-            shape.conflicts.clear();
+            info.timed = true;
+            info.keeps_windows = true;
+            info.timing_dependent = false;
+            info.conflicts.clear();
         }
-        Kind::Keyed(spec, _) => keyed(&mut shape, spec, step),
+        Kind::Keyed { spec, .. } => apply_keyed_step(&mut info, spec, step),
         Kind::Side { .. } => {
-            // It cannot end before its side input is ready, and a stream's readiness shows only as it goes on.
-            shape.wall_clock |= shape.bounded && !step.sides[1].bounded;
-            shape.bounded &= step.sides[1].bounded;
+            // The step cannot end before its side input is ready. An unbounded side input becomes
+            // ready only as it runs, so it makes the output unbounded too.
+            info.wall_clock |= info.bounded && !step.sides[1].bounded;
+            info.bounded &= step.sides[1].bounded;
         }
         Kind::Stamp => {
-            (shape.timed, shape.watermark) = (true, Watermark::Exact);
-            shape
-                .origins
-                .iter_mut()
-                .for_each(|origin| origin.retimed = true);
+            info.watermark = Watermark::Exact;
+            info.set_retimed();
         }
         Kind::Async
         | Kind::Source(_)
@@ -381,57 +421,62 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
     }
     if matches!(
         step.kind,
-        Kind::Source(_) | Kind::Grouping | Kind::Keyed(..)
+        Kind::Source(_) | Kind::Grouping | Kind::Keyed { .. }
     ) {
-        (shape.feeders, shape.is_rejoined) = ([step.label.name.clone()].into(), false);
-        shape.has_copies = false;
+        info.producers = [step.label.name.clone()].into();
+        info.is_rejoined = false;
+        info.has_sliding_copies = false;
     }
-    shape
+    info
 }
 
-/// Turns the shape of a keyed step's input into that of its results, which are plain elements.
-fn keyed(shape: &mut CollectionInfo, spec: &KeyedSpec, step: &Step) {
+/// Turns the properties of a keyed step's input into the properties of its results, which are plain
+/// elements.
+fn apply_keyed_step(info: &mut CollectionInfo, spec: &KeyedSpec, step: &Step) {
     if spec.ignores_windows {
-        shape.strategy.window = Arc::new(Global);
-        shape.conflicts.remove("window");
+        info.strategy.window = Arc::new(Global);
+        info.conflicts.remove("window");
     }
     if spec.waits_for_table {
-        shape.watermark = step.sides[0].watermark;
+        info.watermark = step.sides[0].watermark;
     } else if spec.order != Order::Arrival || spec.retracts {
-        shape.watermark = Watermark::Exact;
+        info.watermark = Watermark::Exact;
     }
-    // The panes of a global window keep the end of time as their time, which later windows must know.
-    shape.origins.retain(|origin| {
+    // Panes of the global window keep the end of time as their event time. Their origins are kept
+    // so that later windows can be validated.
+    info.origins.retain(|origin| {
         origin.strategy.window.is_global() && !origin.retimed && !spec.ignores_windows
     });
-    shape
-        .origins
-        .iter_mut()
-        .for_each(|origin| (origin.multi_pane, origin.is_ordered) = (None, false));
-    // So has what is left of a state that lasts as long as the global window.
-    if spec.emits_on_expiry && spec.lifetime.is_none() && shape.strategy.window.is_global() {
-        shape.origins.push(Origin {
+    for origin in &mut info.origins {
+        origin.multi_pane = None;
+        origin.is_ordered = false;
+    }
+    // Output that is emitted when the global window's state expires also has the end of time as its
+    // event time.
+    if spec.emits_on_expiry && spec.lifetime.is_none() && info.strategy.window.is_global() {
+        info.origins.push(Origin {
             step: step.label.clone(),
             strategy: Strategy::default(),
             bounded: true,
             multi_pane: None,
             is_ordered: false,
             retimed: false,
-            rows: Rows::Reshaped,
+            uniqueness: Uniqueness::Reshaped,
         });
     }
-    shape.keeps_windows = !shape.strategy.window.is_global() || !shape.origins.is_empty();
+    info.keeps_windows = !info.strategy.window.is_global() || !info.origins.is_empty();
     if spec.retracts {
-        (shape.strategy.mode, shape.timed, shape.keeps_windows) =
-            (Some(Mode::Retracting), true, true);
-        shape.origins = vec![Origin {
+        info.strategy.mode = Some(Mode::Retracting);
+        info.timed = true;
+        info.keeps_windows = true;
+        info.origins = vec![Origin {
             step: step.label.clone(),
             strategy: Strategy::default(),
             bounded: false,
             multi_pane: Some(Mode::Retracting),
             is_ordered: true,
             retimed: false,
-            rows: Rows::Reshaped,
+            uniqueness: Uniqueness::Reshaped,
         }];
     }
 }

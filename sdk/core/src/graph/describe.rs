@@ -1,4 +1,4 @@
-//! A graph as plain data, without its closures.
+//! Describes a graph as plain data, without its closures.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,10 +6,10 @@ use super::{Graph, Kind, Port};
 use crate::error::StepLabel;
 use crate::model::window::Strategy;
 
-/// Everything about a pipeline that serialises. It can be printed, stored and compared.
+/// The serializable part of a pipeline. A description can be printed, stored and compared.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Description {
-    /// The steps, each after those that it reads.
+    /// The steps, in topological order.
     pub steps: Vec<StepDescription>,
 }
 
@@ -17,22 +17,22 @@ pub struct Description {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct StepDescription {
-    /// Its name and place.
+    /// The step's name and source location.
     #[serde(flatten)]
     pub label: StepLabel,
-    /// What sort of step it is, such as `source`, `map`, `grouping` or `sink`.
+    /// The kind of step, such as `source`, `map`, `grouping` or `sink`.
     pub kind: String,
-    /// The collections that it reads.
+    /// The collections that the step reads.
     pub inputs: Vec<Port>,
-    /// Whether its input is bounded.
+    /// Whether the step's input is bounded.
     pub bounded: bool,
-    /// For a grouping: its window, trigger and other settings.
+    /// The window, trigger and other settings, if the step is a grouping.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub strategy: Option<Strategy>,
 }
 
 impl Graph {
-    /// The graph as plain data.
+    /// Returns the graph as plain data.
     pub fn describe(&self) -> Description {
         let steps = self.steps.iter().map(|step| {
             let kind = match step.kind {
@@ -46,7 +46,7 @@ impl Graph {
                 Kind::Window(_) => "window",
                 Kind::Reshuffle => "reshuffle",
                 Kind::Grouping => "grouping",
-                Kind::Keyed(..) => "keyed",
+                Kind::Keyed { .. } => "keyed",
                 Kind::Side { .. } => "side_input",
                 Kind::Async => "async",
                 Kind::Stamp => "timestamps",

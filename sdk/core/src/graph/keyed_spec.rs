@@ -1,51 +1,66 @@
-//! What validation and the keyed operator need to know about a step that keeps state by key.
+//! The properties of a keyed step, which is a step that runs a keyed function (`KeyedFn`) with
+//! state and timers for each key. Validation and the keyed operator both use them.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// The time that a timer goes by.
+/// The time domain of a timer. Arrays with one entry for each domain are indexed by `domain as
+/// usize`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum TimeDomain {
+    /// Event time.
     Event,
+    /// Processing time.
     Clock,
 }
 
-/// In which order a logic sees elements, and so which are too late for it.
+/// The order in which a keyed function receives elements, which also decides when an element is too
+/// late.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Order {
-    /// As they arrive. One is too late if its window has expired.
+    /// Arrival order. An element is too late if its window has expired.
     #[default]
     Arrival,
-    /// As they arrive, but none that is more than the lateness behind the watermark. Timers wait as long.
+    /// Arrival order, but an element is too late if it is more than the allowed lateness behind the
+    /// watermark. Event-time timers are delayed by the allowed lateness.
     Timely,
-    /// As `Timely`, and in order of event time. Ties go to the second input, and then by arrival.
+    /// Event-time order, with the same lateness rules as `Timely`. For equal times, the second
+    /// input comes first, and then arrival order decides.
     EventTime,
 }
 
-/// When a key's state expires, after its last element.
+/// The time to live of a key's state: a time domain, and a duration counted from the key's last
+/// element.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct StateTtl(pub(crate) TimeDomain, pub(crate) Duration);
 
-/// What the operator and the planner need to know about a logic.
+/// The properties of a keyed function that the operator and the planner need. The arrays are
+/// indexed by input number.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct KeyedSpec {
     pub(crate) order: Order,
-    /// Whether it keeps one state for all of a key's windows, and its output is in the global window.
+    /// Whether the function keeps one state for all of a key's windows, and emits into the global
+    /// window.
     pub(crate) ignores_windows: bool,
-    /// For each input, whether it applies retractions.
+    /// Whether the function applies the retractions of each input.
     pub(crate) takes_retractions: [bool; 2],
-    /// For each input, whether several panes of one window, which do not retract, mean something to it as plain elements.
+    /// Whether the function accepts, as plain elements, several non-retracting panes of one window
+    /// on each input.
     pub(crate) takes_panes: [bool; 2],
-    /// Whether it emits what is left of a key's state as that expires.
+    /// Whether the function emits a key's remaining state when that state expires.
     pub(crate) emits_on_expiry: bool,
+    /// Whether the function emits retractions.
     pub(crate) retracts: bool,
-    /// Whether the user's code handles its timers, and so may set one from another.
+    /// Whether user code handles the timers, and so may set one timer from another.
     pub(crate) has_user_timers: bool,
-    /// Whether the first input waits until the second has been loaded, and never for its watermark.
+    /// Whether the second input is a lookup table. The first input then waits until the table has
+    /// been loaded, but never waits for the table's watermark.
     pub(crate) waits_for_table: bool,
-    /// For each input, whether the result depends on the order of arrival, so that a bounded one must be read in order.
+    /// Whether the result depends on the arrival order of each input, so that a bounded input must
+    /// be read in order.
     pub(crate) needs_order: [bool; 2],
+    /// The time to live of each key's state, if there is one.
     pub(crate) lifetime: Option<StateTtl>,
 }

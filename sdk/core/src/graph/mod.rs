@@ -1,5 +1,8 @@
-//! A pipeline as a runner sees it: steps in order, what is known about each collection, and the means to
-//! build each step's operators.
+//! A pipeline as a runner sees it: the steps in topological order, the properties of each
+//! collection, and the factories that build each step's operators.
+//!
+//! A *stage* is a chain of operators between two shuffles. A *router* is the operator on the
+//! sending side of a shuffle, which picks the receiving instance for each element.
 
 mod any_source;
 mod batch_codec;
@@ -46,27 +49,27 @@ pub type OperatorFactory =
 /// Copies a batch of a collection that has several consumers.
 pub type Cloner = fn(&AnyBatch) -> AnyBatch;
 
-/// What a [`OperatorFactory`] is told.
+/// The arguments of an [`OperatorFactory`].
 pub struct OperatorSetup<'a> {
-    /// The step's input.
+    /// The properties of the step's inputs, combined.
     pub input: &'a CollectionInfo,
-    /// Each of its inputs, if it tells them apart.
+    /// The properties of each input, for a step that tells its inputs apart.
     pub sides: &'a [CollectionInfo],
-    /// For a router: which of those it carries.
+    /// For a router, the index in `sides` of the input that it routes.
     pub side: usize,
-    /// What later steps need of its output.
+    /// The requirements of later steps on this step's output.
     pub needs: DownstreamNeeds,
-    /// How many inputs this instance has.
+    /// The number of inputs of this instance.
     pub inputs: usize,
-    /// How many outputs the step has.
+    /// The number of outputs of the step.
     pub outputs: usize,
-    /// What the step says of itself, if it is a sink.
+    /// The properties of the sink, if the step is a sink.
     pub sink: Option<&'a SinkInfo>,
-    /// Which instance it is.
+    /// The instance to build.
     pub instance: OperatorInstance,
 }
 
-/// One output of one step, which is to say a collection.
+/// One output of one step. A port identifies a collection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Port {
     /// The position of the step in the graph.
@@ -75,137 +78,154 @@ pub struct Port {
     pub output: usize,
 }
 
-/// What a step means, as far as inference and validation care.
+/// The meaning of a step, in as much detail as inference and validation need.
 #[derive(Clone, Debug)]
 pub(crate) enum Kind {
+    /// Reads a source. Output 1, if present, holds the rejects.
     Source(SourceInfo),
-    /// Each output derives from one input element, and keeps its time, window, pane and sign.
+    /// Derives each output element from one input element, keeping its time, window, pane and
+    /// retraction flag.
     Map(Mapping),
     /// Gives elements new times, at most `bound` earlier than their old ones.
-    Retime {
-        bound: Option<Duration>,
-    },
+    Retime { bound: Option<Duration> },
     /// Turns panes and retractions into plain records.
     Changelog,
-    /// The same, as upserts and deletes by key and window.
+    /// Turns panes and retractions into upserts and deletes by key and window.
     Upserts,
     /// Turns plain records into insertions and retractions.
     Changes,
-    /// Passes on an input that has no retractions, and wants only each window's last pane.
+    /// Passes on an input that has no retractions, and needs only each window's last pane.
     Finals,
+    /// Merges several collections into one.
     Flatten,
+    /// Changes the window settings.
     Window(Window),
+    /// Redistributes elements among workers.
     Reshuffle,
+    /// Groups or combines by key and window. Output 1, if present, holds the too-late elements.
     Grouping,
-    /// Keeps state by key. For each input, whether its too-late elements go to output 1.
-    Keyed(KeyedSpec, [bool; 2]),
-    /// Maps its first input with a view of its second.
+    /// Runs a keyed function with state and timers.
+    Keyed {
+        spec: KeyedSpec,
+        /// Whether each input's too-late elements go to output 1, indexed by input number.
+        keeps_too_late: [bool; 2],
+    },
+    /// Maps the first input with a view of the second, which is the side input.
     Side {
+        /// Whether the view keeps every element of the side input, so that none replaces another.
         is_list: bool,
     },
-    /// As a map whose results may come later and in another order, and may differ each time.
+    /// Like `Map`, but results may come later and out of order, and may differ between runs.
     Async,
     /// Gives elements the processing time as their event time, with a watermark to match.
     Stamp,
+    /// Writes to a sink. The output, if present, holds the rejects.
     Sink(SinkInfo),
 }
 
-/// What an element-wise step does, beyond which the planner assumes nothing.
+/// The most that an element-wise step can do to its elements. The planner assumes nothing more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mapping {
-    /// Changes the value of each pair, and nothing else.
+    /// Changes only the value of each key-value pair.
     Values,
-    /// The same, by the window too.
+    /// Like `Values`, but also reads the window.
     ValuesByWindow,
-    /// Leaves some elements out.
+    /// Removes some elements.
     Filter,
-    /// Anything that depends on the element alone.
+    /// Computes any result from the element alone.
     Any,
-    /// Anything that depends on the element, its time, window and pane.
+    /// Computes any result from the element, its time, window and pane.
     WithInfo,
-    /// As `WithInfo`, for a later step that goes by the order of arrival.
+    /// Like `WithInfo`, and feeds a later step that depends on the order of arrival.
     InOrder,
 }
 
-/// How a step runs.
+/// The way that a step runs.
 #[derive(Clone)]
 pub enum StepBody {
-    /// It has no input, and begins a stage.
+    /// The step has no input, and begins a stage.
     Source(Arc<dyn AnySource>),
-    /// It runs wherever its input is.
+    /// The step runs in the same stage as its input.
     Fused(OperatorFactory),
-    /// It begins a stage.
+    /// The step follows a shuffle, and begins a stage.
     Shuffled {
-        /// Runs wherever the input is. Its outputs are the instances of `operator`.
+        /// The sending side, which runs in the input's stage. It has one output for each instance
+        /// of `operator`.
         router: OperatorFactory,
-        /// Takes what the routers send.
+        /// The receiving side, which takes the batches that the routers send.
         operator: OperatorFactory,
-        /// Encodes that. Only a reshuffle that the planner has added lacks it.
+        /// The codec for those batches. Only a reshuffle that the planner has added has none.
         batch_codec: Option<BatchCodec>,
     },
-    /// It runs wherever its input is, and its output is published with checkpoints or at the end.
+    /// The step runs in the same stage as its input, and its output is published at checkpoints or
+    /// at the end of the job.
     Sink(OperatorFactory, Arc<dyn Publish>),
 }
 
 /// One step of a [`Graph`].
 #[derive(Clone)]
 pub struct Step {
-    /// Its name and place.
+    /// The step's name and source location.
     pub label: StepLabel,
-    /// The collections that it reads, all of which come from earlier steps.
+    /// The collections that the step reads, all of which come from earlier steps.
     pub inputs: Vec<Port>,
-    /// For each output, the way to copy its batches if it has several consumers.
+    /// For each output, the function that copies its batches if it has several consumers.
     pub outputs: Vec<Option<Cloner>>,
-    /// How it runs.
+    /// The way that the step runs.
     pub body: StepBody,
-    /// What is known about its input, or about all of them together.
+    /// The properties of the step's inputs, combined.
     pub input: CollectionInfo,
-    /// What is known about each, if it is not a flatten.
+    /// The properties of each input. A flatten does not use them.
     pub sides: Vec<CollectionInfo>,
-    /// How many instances the user wants of it.
+    /// The number of instances that the user has asked for.
     pub parallelism: Option<usize>,
-    /// What its state is, if it has any and is not a source, a grouping or a sink.
+    /// A description of the step's state, if the step has state and is not a source, a grouping or
+    /// a sink.
     pub state: Option<StateInfo>,
-    /// What later steps need of its output.
+    /// The requirements of later steps on this step's output.
     pub needs: DownstreamNeeds,
-    /// Its name without the numbers that tell unnamed steps apart, and with the parts that the user chose
-    /// in quotes. Steps that share this may swap their names when the program is edited.
+    /// The step's name without the numbers that tell unnamed steps apart, and with the parts that
+    /// the user chose in quotes. Steps of the same family may swap names when the program is
+    /// edited.
     pub family: String,
-    /// More about it, if it is a grouping.
+    /// The details of the grouping, if the step is a grouping.
     pub grouping: Option<GroupingInfo>,
-    /// The means to look at its data, if it goes by key.
+    /// The functions that inspect the step's data, if its input is keyed.
     pub peek: Option<KeyInspector>,
-    /// Whether its input comes from a sink's [rejects](crate::sink::Written::rejects).
+    /// Whether the step's input comes from a sink's [rejects](crate::sink::Written::rejects).
     pub takes_rejects: bool,
-    /// A hash of the text that [describes](crate::Pipeline::described_by) it, if there is one.
+    /// A hash of the text that [describes](crate::Pipeline::described_by) the step, if there is
+    /// such a text.
     pub description: Option<u64>,
     pub(crate) kind: Kind,
 }
 
-/// What gives a step's state its meaning.
+/// A description of a step's state, which a restore uses to check that stored state is compatible.
 #[derive(Clone)]
 pub struct StateInfo {
-    /// What sort of step it is.
+    /// The kind of step.
     pub kind: &'static str,
-    /// What a restore must find unchanged.
+    /// The names and values of the settings that must be unchanged at a restore.
     pub settings: Vec<(&'static str, String)>,
-    /// Whether the windows of its inputs are among that.
+    /// Whether the windows of the step's inputs must also be unchanged.
     pub has_windows: bool,
-    /// The table whose records, which are in key group 0, every instance restores.
+    /// The number of the state table that every instance restores in full. Its records are in key
+    /// group 0.
     pub shared_table: Option<usize>,
 }
 
-/// What checkpoints need to know about a grouping, besides its input.
+/// The details of a grouping that checkpoints need, besides the properties of its input.
 #[derive(Clone)]
 pub struct GroupingInfo {
-    /// The [name](crate::combine::CombineFn::name) of its combiner.
+    /// The [name](crate::combine::CombineFn::name) of the grouping's combiner.
     pub combiner: String,
-    /// The means to sample its input and output.
+    /// The functions that sample the grouping's input and output.
     pub sampler: Sampler,
 }
 
 impl Step {
-    /// What to tell a factory of this step, for an instance with this many inputs. `side` is for a router.
+    /// Returns the arguments for one of this step's factories, for an instance with `inputs`
+    /// inputs. For a router, `side` is the input that it routes.
     pub fn setup(
         &self,
         inputs: usize,
@@ -224,8 +244,9 @@ impl Step {
         }
     }
 
-    /// Whether all that one earlier firing sends to an instance of this step must reach it in one piece,
-    /// lest an update show as a dip.
+    /// Returns whether an upstream firing must reach each instance of this step in one piece.
+    /// Otherwise a retraction could be seen without its replacement, and a result would briefly
+    /// dip.
     pub fn takes_whole_firings(&self) -> bool {
         match self.kind {
             Kind::Grouping => {
@@ -235,16 +256,17 @@ impl Step {
         }
     }
 
-    /// Whether it waits for the watermark of an input, so that reading that ahead of the others only adds to its state.
+    /// Returns whether the step waits for the watermark of input `side`. If so, reading that input
+    /// ahead of the others only adds to the step's state.
     pub fn keeps_pace_with(&self, side: usize) -> bool {
         side == 0
             || match &self.kind {
-                Kind::Keyed(spec, _) => !spec.waits_for_table && !spec.retracts,
+                Kind::Keyed { spec, .. } => !spec.waits_for_table && !spec.retracts,
                 _ => !self.sides[side].strategy.window.is_global(),
             }
     }
 
-    /// The windows that it states, or else those of its input.
+    /// Returns the window function that the step sets, or else the window function of its input.
     pub fn window(&self) -> &Arc<dyn WindowFn> {
         match &self.kind {
             Kind::Window(Window {
@@ -255,7 +277,8 @@ impl Step {
         }
     }
 
-    /// Whether it states windows, and leaves it to the next grouping to assign them.
+    /// Returns whether the step sets a window function but leaves window assignment to the next
+    /// grouping.
     pub fn defers_windows(&self) -> bool {
         let is_stated = |window: &Window| {
             window.function.as_ref().is_some_and(|function| {
@@ -265,7 +288,7 @@ impl Step {
         !self.needs.windows && matches!(&self.kind, Kind::Window(window) if is_stated(window))
     }
 
-    /// Whether it is a grouping whose panes are retracted later.
+    /// Returns whether the step is a grouping that can retract its panes.
     pub fn retracts(&self) -> bool {
         let CollectionInfo {
             strategy, bounded, ..
@@ -276,7 +299,7 @@ impl Step {
             && strategy.mode == Some(Mode::Retracting)
     }
 
-    /// What the step says of itself, if it is a source.
+    /// Returns the properties of the source, if the step is a source.
     pub fn source(&self) -> Option<&SourceInfo> {
         match &self.kind {
             Kind::Source(info) => Some(info),
@@ -284,7 +307,7 @@ impl Step {
         }
     }
 
-    /// What the step says of itself, if it is a sink.
+    /// Returns the properties of the sink, if the step is a sink.
     pub fn sink(&self) -> Option<&SinkInfo> {
         match &self.kind {
             Kind::Sink(info) => Some(info),
@@ -301,17 +324,18 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// The steps, each after those that it reads.
+    /// Returns the steps in topological order.
     pub fn steps(&self) -> &[Step] {
         &self.steps
     }
 
-    /// The user's own metrics.
+    /// Returns the user-defined metrics.
     pub fn metrics(&self) -> &Metrics {
         &self.metrics
     }
 
-    /// The steps that read a collection, once for each time that they do.
+    /// Returns the indexes of the steps that read a collection. A step that reads it twice is
+    /// listed twice.
     pub fn consumers(&self, port: Port) -> impl Iterator<Item = usize> {
         let steps = self.steps.iter().enumerate();
         steps.flat_map(move |(index, step)| {
@@ -322,41 +346,41 @@ impl Graph {
         })
     }
 
-    /// The steps that a step's elements come from, directly or not, latest first.
+    /// Returns the indexes of all steps that feed `step`, directly or indirectly, in descending
+    /// order.
     pub fn upstream(&self, step: usize) -> impl Iterator<Item = usize> + use<> {
         let mut feeds = vec![false; step + 1];
         feeds[step] = true;
         for index in (0..=step).rev() {
             if feeds[index] {
-                self.steps[index]
-                    .inputs
-                    .iter()
-                    .for_each(|port| feeds[port.step] = true);
+                for port in &self.steps[index].inputs {
+                    feeds[port.step] = true;
+                }
             }
         }
         (0..step).rev().filter(move |&index| feeds[index])
     }
 
-    /// Whether every source ends by itself.
+    /// Returns whether every source is bounded.
     pub fn is_bounded(&self) -> bool {
         self.steps.iter().all(|step| step.input.bounded)
     }
 
-    /// Inserts a reshuffle just after a source, so that the steps that follow run in parallel although
-    /// the source cannot. Later steps move up by one.
+    /// Inserts a reshuffle just after a source, so that the following steps run in parallel even
+    /// though the source cannot. The index of each later step increases by one.
     pub fn spread(&mut self, source: usize) {
         let StepBody::Source(erased) = &self.steps[source].body else {
             return;
         };
-        let (body, elements) = (
-            erased.reshuffle(),
-            Port {
-                step: source,
-                output: 0,
-            },
-        );
+        let body = erased.reshuffle();
+        let elements = Port {
+            step: source,
+            output: 0,
+        };
         for input in self.steps.iter_mut().flat_map(|step| &mut step.inputs) {
-            input.step += usize::from(input.step > source || *input == elements);
+            if input.step > source || *input == elements {
+                input.step += 1;
+            }
         }
         let mut step = Step {
             inputs: vec![elements],
@@ -364,7 +388,8 @@ impl Graph {
             kind: Kind::Reshuffle,
             ..self.steps[source].clone()
         };
-        (step.sides, step.parallelism) = (vec![step.input.clone()], None);
+        step.sides = vec![step.input.clone()];
+        step.parallelism = None;
         step.label.name.push_str("/spread");
         step.outputs.truncate(1);
         self.steps.insert(source + 1, step);

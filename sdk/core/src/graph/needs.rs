@@ -1,27 +1,31 @@
-//! What each step's consumers need of it, which is inferred from the sinks backwards.
+//! Infers what later steps require of each step's output, from the sinks backwards.
 
 use super::{Kind, Mapping, Step};
 
-/// What the steps after a collection need of it.
+/// The requirements that later steps place on a collection.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DownstreamNeeds {
-    /// A step goes by the order of arrival, so the input must be read in order and stay so.
+    /// Whether a later step depends on the order of arrival, so that the input must be read and
+    /// kept in order.
     pub order: bool,
-    /// A grouping follows, so the watermark must be held back for panes that are still to come.
+    /// Whether a later step, such as a grouping, uses the watermark. The watermark must then be
+    /// held back for panes that are still to come.
     pub progress: bool,
-    /// A step has timers of the user's, which at the end of the input go by its greatest event time.
+    /// Whether a later step has user timers, which need the greatest event time when the input
+    /// ends.
     pub(crate) greatest_time: bool,
-    /// A step other than a grouping can tell whether windows have been assigned.
+    /// Whether a later step other than a grouping can observe the elements' windows.
     pub(crate) windows: bool,
-    /// A step can tell a window's earlier panes from their absence.
+    /// Whether a later step can observe a window's panes before the last.
     pub(super) every_pane: bool,
-    /// A step wants only each window's last pane.
+    /// Whether a later step wants only each window's last pane.
     pub(super) last_pane: bool,
 }
 
-/// What a step needs of its input, given what is needed of its output.
+/// Returns what a step requires of input number `side`, given what is required of its output.
 fn of_input(kind: &Kind, side: usize, output: DownstreamNeeds) -> DownstreamNeeds {
-    let whole = DownstreamNeeds {
+    // These are the requirements of a step that observes every window and every pane.
+    let observes_all = DownstreamNeeds {
         windows: true,
         every_pane: true,
         last_pane: false,
@@ -34,27 +38,27 @@ fn of_input(kind: &Kind, side: usize, output: DownstreamNeeds) -> DownstreamNeed
             greatest_time: output.greatest_time,
             ..DownstreamNeeds::default()
         },
-        Kind::Changelog | Kind::Upserts | Kind::Sink(_) | Kind::Source(_) => whole,
-        Kind::Keyed(spec, _) => DownstreamNeeds {
+        Kind::Changelog | Kind::Upserts | Kind::Sink(_) | Kind::Source(_) => observes_all,
+        Kind::Keyed { spec, .. } => DownstreamNeeds {
             order: spec.needs_order[side],
             progress: true,
             greatest_time: output.greatest_time || spec.has_user_timers,
-            ..whole
+            ..observes_all
         },
         Kind::Side { .. } => DownstreamNeeds {
             order: output.order && side == 0,
             progress: true,
-            ..whole
+            ..observes_all
         },
-        Kind::Async | Kind::Stamp => whole,
+        Kind::Async | Kind::Stamp => observes_all,
         Kind::Changes => DownstreamNeeds {
             order: true,
-            ..whole
+            ..observes_all
         },
         Kind::Finals => DownstreamNeeds {
             every_pane: false,
             last_pane: true,
-            ..whole
+            ..observes_all
         },
         Kind::Map(Mapping::InOrder) => DownstreamNeeds {
             order: true,
@@ -75,7 +79,7 @@ fn of_input(kind: &Kind, side: usize, output: DownstreamNeeds) -> DownstreamNeed
     }
 }
 
-/// Fills in the needs of each step.
+/// Fills in the `needs` of each step.
 pub(super) fn infer(steps: &mut [Step]) {
     for index in (0..steps.len()).rev() {
         for (side, port) in steps[index].inputs.clone().into_iter().enumerate() {

@@ -1,8 +1,9 @@
-//! The interface between a step's code and whatever runs it.
+//! The interface between a step's code and the runner.
 //!
-//! An operator is typed inside and object-safe outside, so its cost of erasure is one virtual call
-//! and one checked downcast for each batch. It has no clock, thread or channel. Its calls follow
-//! this grammar, where a call that does not answer [`Flow::Ready`] is followed by `resume`:
+//! An operator is typed inside and object-safe outside, so type erasure costs one virtual call and
+//! one checked downcast for each batch. An operator has no clock, thread or channel. The runner's
+//! calls follow this grammar, in which a call that does not return [`Flow::Ready`] is followed by
+//! `resume`:
 //!
 //! ```text
 //! restore? open (push resume* | resume | flush+ snapshot)* (finish snapshot | abandon)
@@ -20,82 +21,88 @@ use crate::time::Timestamp;
 
 pub use crate::metrics::counters::{Counter, Counters, DroppedElement};
 
-/// What an operator needs next.
+/// The state of an operator after a call, which tells the runner what to do next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flow {
-    /// It has dealt with all its input. For a source: it has ended.
+    /// The operator has processed all its input. For a source, the input has ended.
     Ready,
-    /// It has more to emit, once what it has emitted is out of the way.
+    /// The operator has more to emit, once the runner has passed on the batches emitted so far.
     More,
-    /// It can go on when the context's waker is woken, or at its deadline.
+    /// The operator can continue when the context's waker is woken, or at its deadline.
     Pending,
 }
 
 /// One running instance of a step.
 pub trait Operator: Send {
-    /// Takes over what a checkpoint holds for its step. An operator that begins a stage is then resumed.
+    /// Restores the step's state from a checkpoint. The runner then resumes an operator that begins
+    /// a stage.
     fn restore(&mut self, _saved: &RestoredState<'_>) -> Result<()> {
         Ok(())
     }
 
-    /// Runs before any input, on the thread pool.
+    /// Prepares the operator before any input. This method runs on the thread pool.
     fn open(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// Takes a batch on a numbered input.
+    /// Processes a batch from the input with this number.
     fn push(&mut self, input: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow>;
 
-    /// Carries on from where the last call stopped. A source is driven by this call alone.
+    /// Continues from where the last call stopped. A source is driven by this method alone.
     fn resume(&mut self, _cx: &mut Context<'_>) -> Result<Flow> {
         Ok(Flow::Ready)
     }
 
-    /// The earliest processing time at which it has something to do.
+    /// Returns the earliest processing time at which the operator has work to do.
     fn deadline(&self) -> Option<Timestamp> {
         None
     }
 
-    /// Emits what it holds that is not part of its state. It is called until it answers [`Flow::Ready`].
+    /// Emits buffered data that is not part of the operator's state, before a checkpoint. The
+    /// runner calls this method until it returns [`Flow::Ready`].
     fn flush(&mut self, _barrier: Barrier, _cx: &mut Context<'_>) -> Result<Flow> {
         Ok(Flow::Ready)
     }
 
-    /// Gives its state to a checkpoint. Nothing has been pushed since `flush` or `finish`.
+    /// Writes the operator's state to a checkpoint. Nothing has been pushed since `flush` or
+    /// `finish`.
     fn snapshot(&mut self, _snapshot: &mut Snapshot) -> Result<()> {
         Ok(())
     }
 
-    /// Shows what it waits for and holds, about twice a second, between any two other calls. It must be quick.
-    fn report_status(&mut self, _sight: &mut OperatorStatus) {}
+    /// Reports what the operator waits for and holds. The runner calls this method about twice a
+    /// second, between any two other calls, so it must be quick.
+    fn report_status(&mut self, _status: &mut OperatorStatus) {}
 
-    /// Every input has ended, after a watermark of [`Timestamp::MAX`].
+    /// Signals that every input has ended, after a watermark of [`Timestamp::MAX`].
     fn finish(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// The job has failed or been stopped, after `open` succeeded and before `finish`.
+    /// Signals that the job has failed or been stopped, after `open` succeeded and before `finish`.
     fn abandon(&mut self) {}
 }
 
-/// What an operator is lent during a call.
+/// The facilities that the runner lends to an operator for one call.
 pub struct Context<'a> {
     /// The wall-clock time.
     pub now: Timestamp,
-    /// To wake after answering [`Flow::Pending`].
+    /// The waker that resumes the operator after it returns [`Flow::Pending`].
     pub waker: &'a Waker,
-    /// Whether sources should end now, as if their input had.
+    /// Whether sources should end now, as if their input had ended.
     pub draining: bool,
-    /// Whether a grouping's next batch is wanted as a [sample](crate::graph::Sampler), and should be small.
+    /// Whether a grouping's next batch is wanted as a [sample](crate::graph::Sampler), and should
+    /// be small.
     pub sampling: bool,
-    /// Sentences for whoever operates the job. The runner adds the step's name.
+    /// Notices for the person who operates the job. The runner adds the step's name.
     pub notices: &'a mut Vec<String>,
     /// The batches emitted so far, each with the number of its output.
     pub emitted: &'a mut Vec<(usize, AnyBatch)>,
 }
 
 impl Context<'_> {
-    /// Sends a batch to a numbered output, unless it is blank.
+    /// Sends a batch to the output with this number, unless it has neither elements nor control
+    /// messages.
     pub fn emit(&mut self, output: usize, batch: impl Into<AnyBatch>) {
         let batch = batch.into();
         if !batch.is_blank() {
@@ -104,36 +111,38 @@ impl Context<'_> {
     }
 }
 
-/// How a runner wants operators to behave. None of it shows in the panes.
+/// The runner's settings for operators. None of them affects the panes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tuning {
     /// The number of elements at which a batch is cut.
     pub batch_size: usize,
-    /// How long a source holds a batch that is not full, in the hope of more input.
+    /// The time for which a source holds a batch that is not full, waiting for more input.
     pub linger: Duration,
-    /// Takes no fast path, and checks the user's keys, values and combiners as it goes.
+    /// Whether operators skip all fast paths, and check the user's keys, values and combiners as
+    /// they run.
     pub checked: bool,
-    /// Lets no random seed decide the order of work, so that a simulation replays exactly.
+    /// Whether operators avoid random seeds that affect the order of work, so that a simulation
+    /// replays exactly.
     pub repeatable: bool,
 }
 
-/// Which instance of a step to build.
+/// The identity and environment of one instance of a step.
 #[derive(Clone)]
 pub struct OperatorInstance {
-    /// Its number, from 0.
+    /// The number of this instance, from 0.
     pub index: usize,
-    /// How many there are. For a router: how many instances it sends to.
+    /// The number of instances. For a router, the number of instances that it sends to.
     pub count: usize,
-    /// For a router: how many routers send to the same instances, with this one.
+    /// For a router, the number of routers that send to the same instances, including this one.
     pub senders: usize,
-    /// For a router: its number among those senders.
+    /// For a router, its number among those routers.
     pub sender: usize,
-    /// The position of its step in the graph.
+    /// The index of the step in the graph.
     pub step: usize,
-    /// The runner's wishes.
+    /// The runner's settings.
     pub tuning: Tuning,
-    /// Where it counts.
+    /// The counters that the instance updates.
     pub counters: Arc<Counters>,
-    /// The run that it is part of.
+    /// The attempt (the run of the job) that the instance belongs to.
     pub attempt: Attempt,
 }

@@ -1,4 +1,4 @@
-//! The handle on a graph under construction.
+//! The user's handle to a graph under construction.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -9,8 +9,8 @@ use crate::metrics::{Counter, Distribution, Gauge};
 
 /// A graph of steps from sources to sinks.
 ///
-/// Building it does no work and returns no errors. Running it first reports every reason to refuse it,
-/// each with the line that added the step. Clones are handles on the same graph.
+/// Building a pipeline does no work and returns no errors. Running it first reports every
+/// validation error, each with the line that added the step. Clones are handles to the same graph.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -24,18 +24,19 @@ use crate::metrics::{Counter, Distribution, Gauge};
 pub struct Pipeline(Arc<Mutex<GraphBuilder>>);
 
 impl Pipeline {
-    /// A pipeline without steps.
+    /// Creates a pipeline without steps.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Validates the pipeline as it stands, and returns it as a runner sees it.
+    /// Validates the steps added so far, and returns the graph that a runner executes.
     pub fn graph(&self) -> Result<Graph> {
         self.builder().finish()
     }
 
-    /// Has errors and reports give `place`, such as `job.yaml:7`, for the steps that `add` adds. It is for a program that builds
-    /// its pipeline from a description.
+    /// Calls `add`, and uses `place`, such as `job.yaml:7`, as the source location of the added
+    /// steps in errors and reports. This method is for programs that build a pipeline from a
+    /// description.
     pub fn at_place<R>(&self, place: impl Into<String>, add: impl FnOnce() -> R) -> R {
         let outer = self.builder().place.replace(place.into());
         let added = add();
@@ -43,8 +44,9 @@ impl Pipeline {
         added
     }
 
-    /// Says that `text` is all that defines the steps that `add` adds, as a step of a job file does. A finished job that is run
-    /// again is then compared by that text, and not by its executable.
+    /// Calls `add`, and declares that `text` fully defines the added steps, as the text of a job
+    /// file's step does. When a finished job is run again, it is then compared by that text and not
+    /// by its executable.
     pub fn described_by<R>(&self, text: &str, add: impl FnOnce() -> R) -> R {
         let outer = self
             .builder()
@@ -70,28 +72,31 @@ impl Pipeline {
         self.builder().metrics.distribution(name)
     }
 
+    /// Locks and returns the graph builder.
     pub(crate) fn builder(&self) -> MutexGuard<'_, GraphBuilder> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Returns whether `other` is a handle to the same graph.
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Nests the steps that are added under `name`, for as long as the result lives.
+    /// Nests new steps in a composite called `name`, until the returned guard is dropped.
     #[track_caller]
     pub(crate) fn nest(&self, name: &str) -> Nesting {
         self.builder().enter(name);
         Nesting(self.clone())
     }
 
-    /// The same, in the composite that holds a step.
+    /// Nests new steps in the composite that contains `step`, until the returned guard is dropped.
     pub(crate) fn reenter(&self, step: usize) -> Nesting {
         self.builder().reenter(step);
         Nesting(self.clone())
     }
 }
 
+/// A guard that ends the current composite when it is dropped.
 pub(crate) struct Nesting(Pipeline);
 
 impl Drop for Nesting {

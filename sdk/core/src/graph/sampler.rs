@@ -1,7 +1,10 @@
-//! The typed parts of the check that the closures between two groupings are what they were.
+//! The typed functions behind the check that the user's closures between two groupings have not
+//! changed since a checkpoint.
 //!
-//! A pane from before a restore is retracted after it, and the retraction must become what the pane did. So a
-//! checkpoint keeps a few panes with digests of what reached the next grouping, and a restore tries them again.
+//! A pane that was emitted before a restore can be retracted after the restore, and the closures
+//! must map the retraction to the same elements as they mapped the pane. So a checkpoint stores a
+//! few sample panes, with digests of what reached the next grouping. A restore runs the samples
+//! through the closures again and compares the digests.
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -12,48 +15,47 @@ use crate::error::Result;
 use crate::model::batch::{AnyBatch, Batch};
 use crate::model::pane::Pane;
 
-/// The size at which a grouper cuts a batch that is wanted as a sample.
-pub(crate) const PANES: usize = 16;
+/// The maximum number of panes in a batch that is wanted as a sample.
+pub(crate) const SAMPLE_PANES: usize = 16;
 
-/// The means to sample a grouping's batches without knowing their types.
+/// The type-erased functions that sample a grouping's batches.
 #[derive(Clone, Copy)]
 pub struct Sampler {
-    /// Encodes a batch of its output.
+    /// Encodes a batch of the grouping's output.
     pub encode: fn(&AnyBatch) -> Result<Encoded>,
-    /// The batch again, without its marks.
+    /// Decodes a batch that `encode` wrote. Control messages are not kept.
     pub decode: fn(&Encoded) -> Result<AnyBatch>,
-    /// The wrapping sum of a hash of each element and its time, in a batch of its input.
+    /// Returns the wrapping sum of the hashes of each element and its time, for a batch of the
+    /// grouping's input.
     pub digest: fn(&AnyBatch) -> Result<u64>,
 }
 
 impl Sampler {
+    /// Returns the sampler for a grouping with these input and output element types.
     pub(crate) fn new<In: Data, Out: Data>() -> Self {
         Self {
             encode: |batch| {
                 let values = batch.values::<Out>().iter().enumerate();
-                Encoded::new(&Vec::from_iter(
-                    values.map(|(row, value)| Pane::of(value, &batch.columns, row)),
-                ))
+                let panes: Vec<_> = values
+                    .map(|(row, value)| Pane::of(value, &batch.columns, row))
+                    .collect();
+                Encoded::new(&panes)
             },
             decode: |encoded| {
                 let mut batch = Batch::default();
-                encoded
-                    .decode::<Vec<Pane<Out>>>()?
-                    .into_iter()
-                    .for_each(|pane| pane.append_to(&mut batch));
+                for pane in encoded.decode::<Vec<Pane<Out>>>()? {
+                    pane.append_to(&mut batch);
+                }
                 Ok(batch.into())
             },
             digest: |batch| {
-                batch
-                    .values::<In>()
-                    .iter()
-                    .enumerate()
-                    .try_fold(0_u64, |sum, (row, value)| {
-                        Ok(sum.wrapping_add(xxh3_64(&codec::encode(&(
-                            value,
-                            batch.columns.time(row).as_micros(),
-                        ))?)))
-                    })
+                let mut sum = 0_u64;
+                for (row, value) in batch.values::<In>().iter().enumerate() {
+                    let micros = batch.columns.time(row).as_micros();
+                    let bytes = codec::encode(&(value, micros))?;
+                    sum = sum.wrapping_add(xxh3_64(&bytes));
+                }
+                Ok(sum)
             },
         }
     }

@@ -1,4 +1,4 @@
-//! What operators show of themselves, from which a runner tells why a job does what it does.
+//! The status that operators report, which a runner uses to diagnose a slow or stuck job.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -14,61 +14,60 @@ use crate::model::pane::Pane;
 use crate::model::window::Interval;
 use crate::time::{Timestamp, least};
 
-/// One or several instances of a step, at one moment. It holds none of the user's data.
+/// The status of one or several instances of a step at one moment. It holds none of the user's
+/// data.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct OperatorStatus {
-    /// The watermark that has reached it.
+    /// The watermark of the step's input.
     pub input_watermark: Option<Timestamp>,
-    /// The watermark that it has sent on.
+    /// The watermark that the step has emitted.
     pub watermark: Option<Timestamp>,
-    /// The earliest time at which its state holds that back, and what that state is.
+    /// The time of the earliest watermark hold, and a description of the state that causes it.
     pub hold: Option<(Timestamp, String)>,
-    /// The watermark at which it next has a window to fire or expire, or a timer.
+    /// The input watermark at which the next window fires or expires, or the next timer fires.
     pub next: Option<Timestamp>,
-    /// For a stream's source: the split that its watermark waits for.
+    /// For an unbounded source, the split that holds the watermark back.
     pub slowest_split: Option<SlowestSplit>,
     /// The greatest watermark of any split.
     pub lead: Option<Timestamp>,
-    /// For a stream's source: whether a split has given input after it had fallen idle.
+    /// For an unbounded source, whether a split has produced input after it had become idle.
     pub has_left_idleness: bool,
-    /// The longest merged window that is open, and the window of the element that last extended it.
+    /// The longest open merged window, followed by the window of the element that last extended it.
     pub session: Option<[Interval; 2]>,
-    /// How many keys have state.
+    /// The number of keys that have state.
     pub keys: u64,
     /// An estimate of the bytes of state in memory.
     pub bytes: u64,
-    /// How late its input has been.
+    /// Statistics on how late the step's input has been.
     pub delays: LatenessStats,
-    /// The fast paths that it takes.
+    /// The names of the fast paths that the step uses.
     pub fast_paths: BTreeSet<String>,
 }
 
-/// A split that has not ended.
+/// The status of the open split that holds a source's watermark back.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct SlowestSplit {
-    /// Its number, and its source's words for it.
+    /// The split's number, with the source's summary of its position.
     pub name: String,
-    /// Its watermark.
+    /// The split's watermark.
     pub watermark: Timestamp,
-    /// If it had nothing when it was last asked: the wall-clock time of its last input.
+    /// The wall-clock time of the split's last input, if the split was waiting after its last read.
     pub silent_since: Option<Timestamp>,
-    /// Whether that was because it has read all there is.
+    /// Whether the split was waiting because it had read all available input.
     pub is_caught_up: bool,
-    /// Whether the watermark goes on without it.
+    /// Whether the watermark advances without this split.
     pub is_idle: bool,
 }
 
 impl OperatorStatus {
-    /// Takes in that of another instance.
+    /// Merges the status of another instance of the same step into this status.
     pub fn merge(&mut self, other: &Self) {
         self.input_watermark = least(self.input_watermark, other.input_watermark);
         self.watermark = least(self.watermark, other.watermark);
-        (self.hold, self.next) = (
-            least(self.hold.take(), other.hold.clone()),
-            least(self.next, other.next),
-        );
+        self.hold = least(self.hold.take(), other.hold.clone());
+        self.next = least(self.next, other.next);
         let splits = self
             .slowest_split
             .take()
@@ -81,79 +80,85 @@ impl OperatorStatus {
             .session
             .into_iter()
             .chain(other.session)
-            .max_by_key(|[whole, _]| width(*whole));
-        (self.keys, self.bytes) = (self.keys + other.keys, self.bytes + other.bytes);
-        (self.delays.judged, self.delays.late) = (
-            self.delays.judged + other.delays.judged,
-            self.delays.late + other.delays.late,
-        );
+            .max_by_key(|[merged, _]| window_micros(*merged));
+        self.keys += other.keys;
+        self.bytes += other.bytes;
+        self.delays.judged += other.delays.judged;
+        self.delays.late += other.delays.late;
         self.delays.needs.merge(&other.delays.needs);
         self.fast_paths.extend(other.fast_paths.iter().cloned());
     }
 
+    /// Adds a number of keys and bytes to the reported size of the state.
     pub(crate) fn add_state(&mut self, (keys, bytes): (usize, usize)) {
-        (self.keys, self.bytes) = (self.keys + keys as u64, self.bytes + bytes as u64);
+        self.keys += keys as u64;
+        self.bytes += bytes as u64;
     }
 
-    pub(crate) fn add_fast_paths<const N: usize>(&mut self, paths: [(&str, bool); N]) {
-        self.fast_paths.extend(
-            paths
-                .into_iter()
-                .filter(|&(_, is_taken)| is_taken)
-                .map(|(name, _)| name.into()),
-        );
+    /// Reports that the step uses the fast path with this name.
+    pub(crate) fn add_fast_path(&mut self, name: &str) {
+        self.fast_paths.insert(name.into());
     }
 
-    /// Notes a hold, unless it is none.
+    /// Reports a watermark hold and its cause. A time of [`Timestamp::MAX`] means that there is no
+    /// hold.
     pub(crate) fn add_hold(&mut self, time: Timestamp, what: &str) {
         self.hold = (time != Timestamp::MAX).then(|| (time, what.into()));
     }
 }
 
-/// In microseconds.
+/// Returns the length of a window in microseconds.
 #[inline]
-pub(crate) fn width(window: Interval) -> u64 {
+pub(crate) fn window_micros(window: Interval) -> u64 {
     window.end.as_micros().abs_diff(window.start.as_micros())
 }
 
-/// How far the elements of this run were behind the watermark of their own input.
+/// Statistics on how far the elements of this run were behind the watermark of their own input.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LatenessStats {
-    /// How many elements were looked at.
+    /// The number of elements that were measured.
     pub judged: u64,
-    /// How many of them needed some lateness.
+    /// The number of measured elements that would be too late without an allowed lateness.
     pub late: u64,
-    /// The microseconds that each of those needed.
+    /// The allowed lateness, in microseconds, that each late element needed.
     pub(crate) needs: Histogram,
 }
 
 impl LatenessStats {
-    /// An allowed lateness that would have kept at least this fraction of the elements. It is at most 2% more than the least such.
+    /// Returns an allowed lateness that would have kept at least `fraction` of the elements. The
+    /// result is at most 2% more than the smallest such lateness.
     pub fn lateness_for(&self, fraction: f64) -> Duration {
+        // This is the number of late elements that must be kept besides the on-time elements.
         let to_keep = (self.judged as f64 * fraction).ceil() - (self.judged - self.late) as f64;
-        let micros = self
-            .needs
-            .quantile((to_keep - 0.5) / self.late as f64)
-            .filter(|_| to_keep > 0.0);
+        let micros = if to_keep > 0.0 {
+            self.needs.quantile((to_keep - 0.5) / self.late as f64)
+        } else {
+            None
+        };
         Duration::from_micros((micros.unwrap_or(0.0) * 1.01).ceil() as u64)
     }
 }
 
-/// The last so many values with a key in a batch, each with its row and as the start of its JSON. The key is the first of several
-/// that fits the type.
+/// A function that finds the last values with a given key in a batch.
+///
+/// The arguments are the batch, candidate encodings of the key, and the maximum number of values.
+/// The first candidate that decodes as the key type is used. Each result is a row number and the
+/// start of the value's JSON.
 pub type FindKey = fn(&AnyBatch, &[Encoded], usize) -> Vec<(usize, Pane<String>)>;
 
-/// The means to look at the data of a step that goes by key, without knowing its types.
+/// The type-erased functions that inspect the data of a step with keyed input.
 #[derive(Clone, Copy)]
 pub struct KeyInspector {
-    /// The key in one row of its input.
+    /// Encodes the key in one row of a batch of the step's input.
     pub key: fn(&AnyBatch, usize) -> Result<Encoded>,
-    /// For a grouping: finds a key's elements, and its panes.
+    /// For a grouping, the function that searches its input, followed by the function that searches
+    /// its output panes.
     pub find: Option<[FindKey; 2]>,
 }
 
 impl KeyInspector {
+    /// Returns the inspector for a step whose input elements are `(K, V)`.
     pub(crate) fn of_keys<K: Key, V: Data>() -> Self {
         let key = |batch: &AnyBatch, row| {
             batch
@@ -164,6 +169,7 @@ impl KeyInspector {
         Self { key, find: None }
     }
 
+    /// Returns the inspector for a grouping of `(K, V)` into `(K, Output)`.
     pub(crate) fn of_grouping<K: Key, V: Data, Output: Data>() -> Self {
         Self {
             find: Some([find::<K, V>, find::<K, Output>]),
@@ -172,10 +178,11 @@ impl KeyInspector {
     }
 }
 
+/// Implements [`FindKey`] for batches of `(K, V)`.
 fn find<K: Key, V: Data>(
     batch: &AnyBatch,
     keys: &[Encoded],
-    most: usize,
+    max_values: usize,
 ) -> Vec<(usize, Pane<String>)> {
     let wanted = keys.iter().find_map(|key| key.decode::<K>().ok());
     let rows = batch
@@ -184,16 +191,17 @@ fn find<K: Key, V: Data>(
         .enumerate()
         .rev()
         .filter(|(_, (key, _))| Some(key) == wanted.as_ref());
-    let mut found = Vec::from_iter(
-        rows.take(most)
-            .map(|(row, (_, value))| (row, Pane::of(start_of(value), &batch.columns, row))),
-    );
+    let mut found: Vec<_> = rows
+        .take(max_values)
+        .map(|(row, (_, value))| (row, Pane::of(json_prefix(value), &batch.columns, row)))
+        .collect();
     found.reverse();
     found
 }
 
-/// It stops when the buffer is full, since a group can be larger than memory.
-fn start_of(value: &impl Serialize) -> String {
+/// Returns the first 80 bytes of a value's JSON, without the quotes if the value is a short string.
+/// Serialization stops when the buffer is full, because a group can be larger than memory.
+fn json_prefix(value: &impl Serialize) -> String {
     let mut text = std::io::Cursor::new([0; 80]);
     let is_whole = serde_json::to_writer(&mut text, value).is_ok();
     let start = String::from_utf8_lossy(&text.get_ref()[..text.position() as usize]);

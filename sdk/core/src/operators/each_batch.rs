@@ -7,17 +7,19 @@ use crate::graph::StepBody;
 use crate::graph::operator::{Context, Flow, Operator};
 use crate::model::batch::AnyBatch;
 
-/// Applies a function to each batch. The function is erased, so this exists once in a binary.
+/// An operator that applies a function to each batch. The function is type-erased, so a binary
+/// contains only one copy of this operator's code.
 #[derive(Clone)]
 pub(crate) struct EachBatch(Arc<dyn Fn(AnyBatch) -> Result<AnyBatch> + Send + Sync>);
 
 impl EachBatch {
     pub(crate) fn new(
-        change: impl Fn(AnyBatch) -> Result<AnyBatch> + Send + Sync + 'static,
+        function: impl Fn(AnyBatch) -> Result<AnyBatch> + Send + Sync + 'static,
     ) -> Self {
-        Self(Arc::new(change))
+        Self(Arc::new(function))
     }
 
+    /// Returns the body of a step that runs this operator in the same stage as its input.
     pub(crate) fn into_body(self) -> StepBody {
         StepBody::Fused(Arc::new(move |_| Ok(Box::new(self.clone()))))
     }

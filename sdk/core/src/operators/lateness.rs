@@ -3,59 +3,67 @@
 use std::sync::Arc;
 
 use crate::graph::OperatorSetup;
-use crate::graph::status::{LatenessStats, width};
+use crate::graph::status::{LatenessStats, window_micros};
 use crate::model::batch::{Columns, ControlMessage};
 use crate::model::window::{Interval, WindowFn};
 use crate::time::Timestamp;
 
-/// Measures [`LatenessStats`] ahead of a shuffle, where no watermark has been dropped yet.
+/// A collector of [`LatenessStats`]. It runs before the shuffle, where watermark coalescing has not
+/// yet dropped any watermark.
 pub(crate) struct LatenessTracker {
-    /// An element is late by the end of its window, or without this by its own time.
-    function: Option<Arc<dyn WindowFn>>,
+    /// The window function, if lateness is measured from the end of an element's window. Otherwise
+    /// it is measured from the element's own time.
+    window_fn: Option<Arc<dyn WindowFn>>,
     watermark: Timestamp,
+    /// Scratch space for the windows of one element.
     assigned: Vec<Interval>,
     pub(crate) delays: LatenessStats,
 }
 
 impl LatenessTracker {
-    /// There is none if no element can be late.
+    /// Returns a tracker, or `None` if no element can be late. `by_window` is whether lateness is
+    /// measured from the end of an element's window.
     pub(crate) fn new(setup: &OperatorSetup<'_>, by_window: bool) -> Option<Self> {
         let input = setup.sides.get(setup.side).unwrap_or(setup.input);
-        (input.has_late_elements() && !(by_window && input.strategy.window.is_global())).then(
-            || Self {
-                function: by_window.then(|| Arc::clone(&input.strategy.window)),
-                watermark: Timestamp::MIN,
-                assigned: Vec::new(),
-                delays: LatenessStats::default(),
-            },
-        )
+        if !input.has_late_elements() || (by_window && input.strategy.window.is_global()) {
+            return None;
+        }
+        Some(Self {
+            window_fn: by_window.then(|| Arc::clone(&input.strategy.window)),
+            watermark: Timestamp::MIN,
+            assigned: Vec::new(),
+            delays: LatenessStats::default(),
+        })
     }
 
-    pub(crate) fn note(&mut self, columns: &Columns) {
+    /// Measures the lateness of each element in a batch.
+    pub(crate) fn observe(&mut self, columns: &Columns) {
         let mut first = 0;
-        for &(at, mark) in &columns.control_messages {
-            if let ControlMessage::Watermark(watermark) = mark {
-                self.note_rows(columns, std::mem::replace(&mut first, at)..at);
+        for &(row, message) in &columns.control_messages {
+            if let ControlMessage::Watermark(watermark) = message {
+                self.observe_rows(columns, first..row);
+                first = row;
                 self.watermark = watermark;
             }
         }
-        self.note_rows(columns, first..columns.times.len());
+        self.observe_rows(columns, first..columns.times.len());
         self.delays.judged += columns.times.len() as u64;
     }
 
-    fn note_rows(&mut self, columns: &Columns, rows: std::ops::Range<usize>) {
+    /// Measures the lateness of some rows that all arrived at the current watermark.
+    fn observe_rows(&mut self, columns: &Columns, rows: std::ops::Range<usize>) {
         let watermark = self.watermark;
         for (row, &time) in rows
             .clone()
             .zip(columns.times.get(rows).unwrap_or_default())
             .filter(|&(_, &time)| time < watermark)
         {
-            let end = match (&self.function, columns.windows.get(row)) {
+            let end = match (&self.window_fn, columns.windows.get(row)) {
                 (None, _) => time.plus(1),
                 (_, Some(window)) => window.end,
-                (Some(function), None) => {
+                (Some(window_fn), None) => {
                     self.assigned.clear();
-                    function.assign(time, &mut self.assigned);
+                    window_fn.assign(time, &mut self.assigned);
                     self.assigned
                         .iter()
                         .map(|window| window.end)
@@ -67,7 +75,7 @@ impl LatenessTracker {
                 self.delays.late += 1;
                 self.delays
                     .needs
-                    .add(width(Interval::new(end, watermark)) as f64 + 1.0);
+                    .add(window_micros(Interval::new(end, watermark)) as f64 + 1.0);
             }
         }
     }

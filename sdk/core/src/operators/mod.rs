@@ -8,4 +8,5 @@ pub(crate) mod progress;
 pub(crate) mod reshuffle;
 pub(crate) mod sink;
 pub(crate) mod source;
+pub(crate) mod too_late;
 pub(crate) mod watermark_merger;

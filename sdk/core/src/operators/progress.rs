@@ -1,4 +1,5 @@
-//! The marks with which an operator that takes in marks tells the next how far it has come.
+//! Produces the control messages with which a stateful operator tells later steps how far it has
+//! come: its output watermark, processing time and idleness.
 
 use std::time::Duration;
 
@@ -7,26 +8,42 @@ use crate::graph::operator::Context;
 use crate::model::batch::ControlMessage;
 use crate::time::Timestamp;
 
-/// It has the news that passes straight through, and what has been sent on.
+/// The progress that an operator has emitted, and the input's control messages that it has yet to
+/// pass on.
 pub(crate) struct Progress {
+    /// The last watermark that was emitted.
     watermark: Timestamp,
+    /// The last processing time that was emitted.
     clock: Timestamp,
-    /// The greatest event time that the input has reported since the last marks were sent on.
+    /// The greatest event time that the input has reported since progress was last emitted.
     greatest_time: Option<Timestamp>,
-    /// Whether the input is idle, and whether the output has been said to be.
-    is_idle: [bool; 2],
-    /// Whether the input has caught up, and whether all that came before has been sent on too.
-    has_caught_up: [bool; 2],
-    /// Whether a later step waits for its watermark.
+    is_input_idle: bool,
+    /// Whether later steps have been told that this operator is idle.
+    is_output_idle: bool,
+    /// Whether the current input batch says that the sources have caught up.
+    has_input_caught_up: bool,
+    /// Whether all output from before the sources caught up is ready, so that later steps can be
+    /// told too.
+    has_output_caught_up: bool,
+    /// Whether a later step waits for this operator's watermark.
     is_awaited: bool,
-    /// Why it waits, and when that is next to be said.
-    reason: Option<(&'static str, Timestamp)>,
+    /// The notice that explains why the operator is waiting, if it is.
+    notice: Option<WaitNotice>,
 }
 
-/// How long a step waits before it says why, if a short wait is usual, and how long before it says so again.
-const PATIENCE: Duration = Duration::from_secs(10);
-const REMINDER: Duration = Duration::from_secs(60);
-const IDLE: &str = "its input is idle while it has windows, elements or timers that wait for more, so later steps wait too";
+/// A notice for the user that is repeated for as long as an operator waits.
+struct WaitNotice {
+    reason: &'static str,
+    /// The wall-clock time at which the notice is next sent.
+    due: Timestamp,
+}
+
+/// The time for which a step waits before its first notice, if a short wait is normal.
+const FIRST_NOTICE_DELAY: Duration = Duration::from_secs(10);
+/// The time between repeats of a notice.
+const NOTICE_INTERVAL: Duration = Duration::from_secs(60);
+/// The notice for an operator whose idle input holds later steps back. It is sent without delay.
+const IDLE_NOTICE: &str = "its input is idle while it has windows, elements or timers that wait for more, so later steps wait too";
 
 impl Progress {
     pub(crate) fn new(setup: &OperatorSetup<'_>) -> Self {
@@ -34,49 +51,60 @@ impl Progress {
             watermark: Timestamp::MIN,
             clock: Timestamp::MIN,
             greatest_time: None,
-            is_idle: [false; 2],
-            has_caught_up: [false; 2],
+            is_input_idle: false,
+            is_output_idle: false,
+            has_input_caught_up: false,
+            has_output_caught_up: false,
             is_awaited: setup.needs.progress,
-            reason: None,
+            notice: None,
         }
     }
 
-    /// Says why elements wait, or else with `None` that they do not. It is said once that has lasted.
+    /// Records why elements are waiting, or with `None` that they are not. The reason is sent as a
+    /// notice once the wait has lasted long enough.
     pub(crate) fn explain(&mut self, reason: Option<&'static str>, cx: &mut Context<'_>) {
+        let current = self.notice.as_ref().map(|notice| notice.reason);
         let Some(reason) = reason else {
-            self.reason.take_if(|(old, _)| *old != IDLE);
+            // The idle notice is kept, so that it is not repeated sooner than its interval.
+            if current != Some(IDLE_NOTICE) {
+                self.notice = None;
+            }
             return;
         };
-        self.reason.take_if(|(old, _)| *old != reason);
-        let (_, next) = self.reason.get_or_insert((
-            reason,
-            if reason == IDLE {
-                cx.now
-            } else {
-                cx.now + PATIENCE
-            },
-        ));
-        if cx.now >= *next {
-            *next = cx.now + REMINDER;
+        let notice = match &mut self.notice {
+            Some(notice) if notice.reason == reason => notice,
+            other => {
+                let due = if reason == IDLE_NOTICE {
+                    cx.now
+                } else {
+                    cx.now + FIRST_NOTICE_DELAY
+                };
+                other.insert(WaitNotice { reason, due })
+            }
+        };
+        if cx.now >= notice.due {
+            notice.due = cx.now + NOTICE_INTERVAL;
             cx.notices.push(reason.into());
         }
     }
 
-    /// All that follows from the input so far is about to be sent on.
+    /// Records that the current input batch is fully processed, and that its output is about to be
+    /// emitted.
     pub(crate) fn finish_input(&mut self) {
-        self.has_caught_up = [false, self.has_caught_up[0]];
+        self.has_output_caught_up = self.has_input_caught_up;
+        self.has_input_caught_up = false;
     }
 
-    /// The watermark that was last sent on.
+    /// Returns the last watermark that was emitted.
     pub(crate) fn watermark(&self) -> Timestamp {
         self.watermark
     }
 
-    /// Takes note of a mark that moves neither the watermark nor the clock.
-    pub(crate) fn note(&mut self, mark: ControlMessage) {
-        match mark {
-            ControlMessage::Idle(is_idle) => self.is_idle[0] = is_idle,
-            ControlMessage::CaughtUp => self.has_caught_up[0] = true,
+    /// Records an input control message that advances neither the watermark nor processing time.
+    pub(crate) fn note(&mut self, message: ControlMessage) {
+        match message {
+            ControlMessage::Idle(is_idle) => self.is_input_idle = is_idle,
+            ControlMessage::CaughtUp => self.has_input_caught_up = true,
             ControlMessage::GreatestTime(time) => {
                 self.greatest_time = self.greatest_time.max(Some(time))
             }
@@ -84,15 +112,23 @@ impl Progress {
         }
     }
 
-    /// Whether an idle output must be said to be active again, ahead of any element.
+    /// Returns the message that makes an idle output active again, if one is needed. The message
+    /// must precede every element of the batch.
     pub(crate) fn wake(&mut self, has_elements: bool) -> Option<ControlMessage> {
-        (self.is_idle[1] && (has_elements || !self.is_idle[0]))
-            .then(|| self.is_idle[1] = false)
-            .map(|()| ControlMessage::Idle(false))
+        let becomes_active = self.is_output_idle && (has_elements || !self.is_input_idle);
+        if !becomes_active {
+            return None;
+        }
+        self.is_output_idle = false;
+        Some(ControlMessage::Idle(false))
     }
 
-    /// The marks that follow a batch. An operator that `holds` anything for a later watermark is not idle, since later steps would
-    /// move on, and what it holds would be too late for them.
+    /// Returns the control messages that follow an output batch. `clock` is the processing time, if
+    /// that comes from the input.
+    ///
+    /// `holds` is whether the operator has state that waits for a later watermark. Such an operator
+    /// never becomes idle, because later steps would then advance, and its output would be too late
+    /// for them.
     pub(crate) fn control_messages(
         &mut self,
         watermark: Timestamp,
@@ -100,21 +136,34 @@ impl Progress {
         holds: bool,
         cx: &mut Context<'_>,
     ) -> [Option<ControlMessage>; 5] {
-        let risen =
-            |sent: &mut Timestamp, now: Timestamp| (now > *sent).then(|| *sent = now).map(|()| now);
-        let falls_idle = self.is_idle == [true, false] && !holds;
-        if self.is_idle == [true, false] && holds && self.is_awaited {
-            self.explain(Some(IDLE), cx);
+        let mut falls_idle = false;
+        if self.is_input_idle && !self.is_output_idle {
+            if !holds {
+                falls_idle = true;
+                self.is_output_idle = true;
+            } else if self.is_awaited {
+                self.explain(Some(IDLE_NOTICE), cx);
+            }
         }
-        self.is_idle[1] |= falls_idle;
+        let mut clock_message = None;
+        if let Some(clock) = clock
+            && clock > self.clock
+        {
+            self.clock = clock;
+            clock_message = Some(ControlMessage::Clock(clock));
+        }
+        let mut watermark_message = None;
+        if watermark > self.watermark {
+            self.watermark = watermark;
+            watermark_message = Some(ControlMessage::Watermark(watermark));
+        }
+        let has_caught_up = std::mem::take(&mut self.has_output_caught_up);
         [
             self.greatest_time.take().map(ControlMessage::GreatestTime),
-            clock
-                .and_then(|clock| risen(&mut self.clock, clock))
-                .map(ControlMessage::Clock),
-            risen(&mut self.watermark, watermark).map(ControlMessage::Watermark),
+            clock_message,
+            watermark_message,
             falls_idle.then_some(ControlMessage::Idle(true)),
-            std::mem::take(&mut self.has_caught_up[1]).then_some(ControlMessage::CaughtUp),
+            has_caught_up.then_some(ControlMessage::CaughtUp),
         ]
     }
 }

@@ -1,4 +1,4 @@
-//! The routers that spread batches over the instances of the next stage, whatever their keys.
+//! The routers that spread batches over the instances of the next stage, regardless of keys.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -10,10 +10,11 @@ use crate::graph::operator::{Context, Flow, Operator};
 use crate::graph::{BatchCodec, OperatorFactory, OperatorSetup, StepBody};
 use crate::model::batch::{AnyBatch, Batch, ControlMessage};
 
-/// Cuts each batch into a run for each receiver.
+/// A router that cuts each batch into one contiguous part for each receiver.
 struct RoundRobinRouter<T> {
     receivers: usize,
-    /// The receiver of the next run, so that small batches go round.
+    /// The receiver of the next batch's first part. It rotates, so that small batches are spread
+    /// too.
     next: usize,
     /// Whether everything goes to one receiver, so that no pane overtakes another of its window.
     keeps_order: bool,
@@ -28,20 +29,24 @@ impl<T: Element> Operator for RoundRobinRouter<T> {
         } = batch.typed::<T>()?;
         columns
             .control_messages
-            .retain(|&(_, mark)| mark != ControlMessage::Settled);
-        let (count, mut values) = (values.len(), values.into_iter());
-        let share = if self.keeps_order {
+            .retain(|&(_, message)| message != ControlMessage::Settled);
+        let count = values.len();
+        let mut values = values.into_iter();
+        let part_size = if self.keeps_order {
             count
         } else {
             count.div_ceil(self.receivers)
         };
         for turn in 0..self.receivers {
-            let rows = Vec::from_iter((turn * share..count).take(share).map(|row| row as u32));
-            let run = Batch {
-                values: values.by_ref().take(share).collect(),
+            let rows: Vec<_> = (turn * part_size..count)
+                .take(part_size)
+                .map(|row| row as u32)
+                .collect();
+            let part = Batch {
+                values: values.by_ref().take(part_size).collect(),
                 columns: columns.select(&rows),
             };
-            cx.emit((self.next + turn) % self.receivers, run);
+            cx.emit((self.next + turn) % self.receivers, part);
         }
         if !self.keeps_order {
             self.next = (self.next + count.min(self.receivers)) % self.receivers;
@@ -50,7 +55,8 @@ impl<T: Element> Operator for RoundRobinRouter<T> {
     }
 }
 
-/// A router that deals batches out, or that `keeps_order` by sending all to one receiver.
+/// Returns a router that spreads batches evenly, or that sends everything to one receiver if
+/// `keeps_order` is set.
 pub(crate) fn round_robin<T: Element>(
     setup: &OperatorSetup<'_>,
     keeps_order: bool,
@@ -64,6 +70,7 @@ pub(crate) fn round_robin<T: Element>(
     })
 }
 
+/// Returns the body of a step that shuffles with `router`, and passes the batches on unchanged.
 pub(crate) fn routed_by(router: OperatorFactory, batch_codec: Option<BatchCodec>) -> StepBody {
     StepBody::Shuffled {
         router,
@@ -72,6 +79,8 @@ pub(crate) fn routed_by(router: OperatorFactory, batch_codec: Option<BatchCodec>
     }
 }
 
+/// Returns the body of a round-robin reshuffle, which keeps the order of the elements if that
+/// matters.
 pub(crate) fn body<T: Element>(batch_codec: Option<BatchCodec>) -> StepBody {
     routed_by(
         Arc::new(|setup| {

@@ -1,4 +1,4 @@
-//! The rules for groupings, and for one that reads the panes of another.
+//! The validation rules for groupings, including a grouping that reads the panes of another.
 
 use super::refuse_if;
 use crate::connector::source::Watermark;
@@ -8,18 +8,23 @@ use crate::graph::collection_info::Origin;
 use crate::model::trigger::Trigger;
 use crate::model::window::{Mode, PaneTime};
 
-/// The rules for a grouping by itself.
-pub(super) fn grouping(input: &CollectionInfo) -> Result<()> {
+/// Checks a grouping's window settings and trigger.
+pub(super) fn check_strategy(input: &CollectionInfo) -> Result<()> {
     let strategy = &input.strategy;
     if !input.conflicts.is_empty() {
-        let settings =
-            Vec::from_iter(input.conflicts.iter().map(|setting| format!("`{setting}`"))).join(", ");
+        let settings: Vec<_> = input
+            .conflicts
+            .iter()
+            .map(|setting| format!("`{setting}`"))
+            .collect();
+        let settings = settings.join(", ");
         return Err(Error::refused(
             "flatten_conflict",
             format_args!("its flattened inputs differ in {settings}"),
         )
         .help("restate what differs with `window_into` after the flatten"));
     }
+    // These triggers lose nothing by finishing, or are reported as invalid by another rule.
     let exempt = match strategy.trigger {
         Trigger::Never => true,
         Trigger::Watermark { .. } => !strategy.allows_lateness(),
@@ -58,9 +63,10 @@ pub(super) fn grouping(input: &CollectionInfo) -> Result<()> {
     )
 }
 
-/// The rules for a grouping that reads the panes of `first`.
-pub(super) fn chained(first: &Origin, input: &CollectionInfo) -> Result<()> {
-    let (second, name) = (&input.strategy, &first.step);
+/// Checks a grouping whose `input` contains the panes of the upstream step `first`.
+pub(super) fn check_chained(first: &Origin, input: &CollectionInfo) -> Result<()> {
+    let second = &input.strategy;
+    let name = &first.step;
     let rewindowed = !input.keeps_windows && !second.window.is_global() && !first.retimed;
     let retracts = first.multi_pane == Some(Mode::Retracting);
     refuse_if(
@@ -86,20 +92,17 @@ pub(super) fn chained(first: &Origin, input: &CollectionInfo) -> Result<()> {
         &format!(
             "the panes of {name} are in the global window and can have the end of time as their time, which no other window holds"
         ),
-        match retracts {
-            false => {
-                "stay in the global window, or give the panes new times with `with_timestamps_within`"
-            }
-            true => {
-                "stay in the global window, or give the panes new times with `with_timestamps_within` and allow as much lateness as a pane can stand before it is retracted"
-            }
+        if retracts {
+            "stay in the global window, or give the panes new times with `with_timestamps_within` and allow as much lateness as a pane can stay current before it is retracted"
+        } else {
+            "stay in the global window, or give the panes new times with `with_timestamps_within`"
         },
     )?;
     refuse_if(
         retracts && second.mode != Some(Mode::Retracting),
         "retractions_ignored",
         &format!(
-            "{name} retracts its panes but this grouping does not, so results that were withdrawn would stand"
+            "{name} retracts its panes but this grouping does not, so retracted results would stay in its output"
         ),
         "leave the mode to be inherited or state `retracting()`, or put `final_values()` between them",
     )?;
@@ -133,8 +136,9 @@ pub(super) fn chained(first: &Origin, input: &CollectionInfo) -> Result<()> {
     )
 }
 
-/// What a grouping has to be told, since no guess is safe.
-pub(super) fn statements(input: &CollectionInfo, keeps_too_late: bool) -> Result<()> {
+/// Checks that the user has made the settings that have no safe default. `keeps_too_late` is
+/// whether the grouping has a too-late output.
+pub(super) fn check_required_settings(input: &CollectionInfo, keeps_too_late: bool) -> Result<()> {
     let strategy = &input.strategy;
     refuse_if(
         strategy.mode.is_none() && strategy.is_multi_pane(),

@@ -1,4 +1,4 @@
-//! The rules for steps with keyed state, for side inputs, and for steps that cannot take retractions.
+//! The validation rules for keyed steps, side inputs, and steps that cannot take retractions.
 
 use super::refuse_if;
 use crate::connector::source::Watermark;
@@ -8,16 +8,20 @@ use crate::graph::keyed_spec::{KeyedSpec, Order, StateTtl, TimeDomain};
 use crate::graph::{CollectionInfo, Step};
 use crate::model::window::Mode;
 
-pub(super) fn plain(input: &CollectionInfo) -> Result<()> {
+/// Checks that the input has no retractions.
+pub(super) fn check_no_retractions(input: &CollectionInfo) -> Result<()> {
     let Some(Origin { step, .. }) = input.retracting_origin() else {
         return Ok(());
     };
-    Err(Error::refused("retractions_ignored", format_args!("it would take the retractions of {step} for data"))
-        .help("before it, call `final_values()` for the net result, or `with_panes()` to see each change as a record"))
+    let cause = format!("it would take the retractions of {step} for data");
+    let help = "before it, call `final_values()` for the net result, or `with_panes()` to see each \
+                change as a record";
+    Err(Error::refused("retractions_ignored", cause).help(help))
 }
 
-/// The rules for a step that needs event times to pass. `keeps_too_late` is whether no policy is needed.
-fn timely(input: &CollectionInfo, keeps_too_late: bool) -> Result<()> {
+/// Checks the input of a step that needs event time to advance. `keeps_too_late` is true if
+/// too-late elements are already provided for.
+fn check_event_time(input: &CollectionInfo, keeps_too_late: bool) -> Result<()> {
     refuse_if(
         !input.timed,
         "no_event_time",
@@ -27,7 +31,7 @@ fn timely(input: &CollectionInfo, keeps_too_late: bool) -> Result<()> {
     refuse_if(
         input.watermark == Watermark::None,
         "no_watermark",
-        "it goes by event time, but its unbounded input has no watermark, so that would never pass",
+        "it goes by event time, but its unbounded input has no watermark, so event time would never advance",
         "call `event_time` and `watermark_lag` on the source",
     )?;
     refuse_if(
@@ -43,13 +47,14 @@ fn timely(input: &CollectionInfo, keeps_too_late: bool) -> Result<()> {
     Err(Error::refused(
         "rewindow_global",
         format_args!(
-            "it goes by event time, and the panes of {step} have the end of time as theirs"
+            "it goes by event time, and the panes of {step} have the end of time as their event time"
         ),
     )
     .help("give them new times with `with_timestamps` or `with_timestamps_within`"))
 }
 
-fn lateness(input: &CollectionInfo, allowed: &CollectionInfo) -> Result<()> {
+/// Checks that `allowed` allows at least as much lateness as every grouping upstream of `input`.
+fn check_lateness(input: &CollectionInfo, allowed: &CollectionInfo) -> Result<()> {
     let Some(origin) = input
         .origins
         .iter()
@@ -67,24 +72,30 @@ fn lateness(input: &CollectionInfo, allowed: &CollectionInfo) -> Result<()> {
     .help("leave `allowed_lateness` to be inherited"))
 }
 
-pub(super) fn keyed(spec: &KeyedSpec, keeps_too_late: [bool; 2], step: &Step) -> Result<()> {
-    let (joint, is_windowed) = (
-        &step.input,
-        !spec.ignores_windows && !step.input.strategy.window.is_global(),
-    );
+/// Checks a keyed step. `keeps_too_late` says, by input number, whether too-late elements go to an
+/// output.
+pub(super) fn check_keyed_step(
+    spec: &KeyedSpec,
+    keeps_too_late: [bool; 2],
+    step: &Step,
+) -> Result<()> {
+    let combined = &step.input;
+    let is_windowed = !spec.ignores_windows && !combined.strategy.window.is_global();
     let by_time = spec.order != Order::Arrival || is_windowed;
     for (side, input) in step.sides.iter().enumerate() {
         if !spec.takes_retractions[side] {
-            plain(input)?;
+            check_no_retractions(input)?;
         }
-        if let Some(Origin { step, .. }) = input
-            .unretracting_origin()
-            .filter(|_| !spec.takes_panes[side] && !input.bounded)
+        if !spec.takes_panes[side]
+            && !input.bounded
+            && let Some(Origin { step, .. }) = input.unretracting_origin()
         {
             let cause = format!(
                 "{step} gives several panes for a window, and it would take each for an element of its own"
             );
-            return Err(Error::refused("partial_input", cause).help("put `final_values()` between them, or make that grouping `retracting()` where this step takes that"));
+            let help = "put `final_values()` between them, or make that grouping `retracting()` \
+                        where this step takes that";
+            return Err(Error::refused("partial_input", cause).help(help));
         }
         refuse_if(
             spec.ignores_windows
@@ -115,25 +126,26 @@ pub(super) fn keyed(spec: &KeyedSpec, keeps_too_late: [bool; 2], step: &Step) ->
         let is_timeless_table =
             side == 1 && input.bounded && !input.timed && spec.order == Order::EventTime;
         if by_time && !is_timeless_table {
-            timely(
+            check_event_time(
                 input,
-                keeps_too_late[side] || joint.strategy.too_late.is_some(),
+                keeps_too_late[side] || combined.strategy.too_late.is_some(),
             )?;
-            lateness(input, joint)?;
+            check_lateness(input, combined)?;
         } else if matches!(spec.lifetime, Some(StateTtl(TimeDomain::Event, _))) {
-            timely(input, true)?;
+            check_event_time(input, true)?;
         }
     }
     refuse_if(
-        !spec.ignores_windows && joint.merges(),
+        !spec.ignores_windows && combined.merges(),
         "merging_state",
         "its windows merge, and nothing says how their states would",
         "use windows that do not merge, or the global window with `time_to_live` in place of a session's gap",
     )
 }
 
-/// `is_list`: whether every element of the side input counts, and none replaces another.
-pub(super) fn side(is_list: bool, step: &Step) -> Result<()> {
+/// Checks a step with a side input. `is_list` is whether the view keeps every element of the side
+/// input, so that none replaces another.
+pub(super) fn check_side_input(is_list: bool, step: &Step) -> Result<()> {
     let [main, side] = &step.sides[..] else {
         return Ok(());
     };
@@ -141,7 +153,7 @@ pub(super) fn side(is_list: bool, step: &Step) -> Result<()> {
     refuse_if(
         side.strategy.window.is_merging(),
         "side_window",
-        "its side input's windows merge, so an element has no one window in it",
+        "its side input's windows merge, so an element has no single matching window in the side input",
         "put the side input in windows that do not merge",
     )?;
     refuse_if(
@@ -156,36 +168,37 @@ pub(super) fn side(is_list: bool, step: &Step) -> Result<()> {
         "its side input's flattened parts differ in `window`",
         "restate that with `window_into`",
     )?;
-    if let Some(Origin {
-        step, multi_pane, ..
-    }) = side.unretracting_origin().filter(|_| !side.bounded)
+    if !side.bounded
+        && let Some(Origin {
+            step, multi_pane, ..
+        }) = side.unretracting_origin()
     {
-        let is_right = if is_list {
+        let required_mode = if is_list {
             Mode::Discarding
         } else {
             Mode::Accumulating
         };
-        let fault = if is_list {
+        let problem = if is_list {
             "each pane would be listed beside those that it repeats"
         } else {
             "each pane is only a part, and would replace the parts before it"
         };
         refuse_if(
-            *multi_pane != Some(is_right),
+            *multi_pane != Some(required_mode),
             "side_panes",
-            &format!("{step} does not retract, so {fault}"),
+            &format!("{step} does not retract, so {problem}"),
             "make that grouping `retracting()`",
         )?;
     }
     if side.changes() {
-        plain(main).map_err(|error| {
+        check_no_retractions(main).map_err(|error| {
             error.context("its side input can change between a pane and its retraction")
         })?;
     }
     if is_windowed {
-        timely(side, side.strategy.too_late.is_some())?;
-        timely(main, main.strategy.too_late.is_some())?;
-        lateness(main, main)?;
+        check_event_time(side, side.strategy.too_late.is_some())?;
+        check_event_time(main, main.strategy.too_late.is_some())?;
+        check_lateness(main, main)?;
     }
     Ok(())
 }

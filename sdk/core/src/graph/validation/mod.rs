@@ -1,5 +1,8 @@
-//! The pipelines that are refused before they read any input, because they would lose data, count it
-//! twice or never answer. Each rule says what would go wrong and how to mend it.
+//! Validates a pipeline before it reads any input. A pipeline fails validation if it would lose
+//! data, count data twice or never produce a result.
+//!
+//! Each error says what would go wrong and how to fix it. An error is printed after the name of its
+//! step, so "it" in a message means that step.
 
 mod groupings;
 mod keyed;
@@ -9,13 +12,10 @@ use super::{Graph, Kind, Port, Step};
 use crate::connector::sink::OutputFiles;
 use crate::connector::source::SourceInfo;
 use crate::error::{Error, Result};
-use crate::model::trigger::Trigger;
 use crate::model::window::Window;
-use groupings::{chained, grouping, statements};
-use views::{changes, finals, sink, upserts};
 
-/// The first refusal of each step, in the order of the steps.
-pub(super) fn of(graph: &Graph) -> Vec<Error> {
+/// Returns the first validation error of each step, in the order of the steps.
+pub(super) fn validate(graph: &Graph) -> Vec<Error> {
     let steps = graph.steps.iter().enumerate();
     steps
         .filter_map(|(index, step)| {
@@ -26,6 +26,7 @@ pub(super) fn of(graph: &Graph) -> Vec<Error> {
         .collect()
 }
 
+/// Returns a validation error if `condition` is true.
 fn refuse_if(condition: bool, code: &'static str, cause: &str, help: &str) -> Result<()> {
     if condition {
         Err(Error::refused(code, cause).help(help))
@@ -34,6 +35,7 @@ fn refuse_if(condition: bool, code: &'static str, cause: &str, help: &str) -> Re
     }
 }
 
+/// Applies the rules for the step's kind, and checks that all the step's outputs are read.
 fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
     refuse_if(
         step.takes_rejects
@@ -45,9 +47,9 @@ fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
     )?;
     match &step.kind {
         Kind::Window(window) => {
-            settings(window)?;
+            check_window(window)?;
             refuse_if(
-                step.input.has_copies && window.function.is_some() && !window.keeps_copies,
+                step.input.has_sliding_copies && window.function.is_some() && !window.keeps_copies,
                 "rewindow_sliding",
                 "its input has a copy of each element in each of several sliding windows, so the new windows would count \
                  elements several times",
@@ -56,12 +58,11 @@ fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
             )?;
         }
         Kind::Grouping => {
-            grouping(&step.input)?;
-            step.input
-                .origins
-                .iter()
-                .try_for_each(|origin| chained(origin, &step.input))?;
-            statements(&step.input, step.outputs.len() > 1)?;
+            groupings::check_strategy(&step.input)?;
+            for origin in &step.input.origins {
+                groupings::check_chained(origin, &step.input)?;
+            }
+            groupings::check_required_settings(&step.input, step.outputs.len() > 1)?;
         }
         Kind::Retime { bound } => refuse_if(
             bound.is_none() && !step.input.bounded,
@@ -70,29 +71,36 @@ fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
             "use `with_timestamps_within`, which holds the watermark back by a bound that you state, or set the \
              time at the source with `event_time`",
         )?,
-        Kind::Keyed(spec, keeps_too_late) => keyed::keyed(spec, *keeps_too_late, step)?,
-        Kind::Side { is_list } => keyed::side(*is_list, step)?,
-        Kind::Async | Kind::Stamp => keyed::plain(&step.input)?,
-        Kind::Finals => finals(&step.input)?,
-        Kind::Upserts => upserts(&step.input)?,
-        Kind::Changes => changes(&step.input)?,
+        Kind::Keyed {
+            spec,
+            keeps_too_late,
+        } => keyed::check_keyed_step(spec, *keeps_too_late, step)?,
+        Kind::Side { is_list } => keyed::check_side_input(*is_list, step)?,
+        Kind::Async | Kind::Stamp => keyed::check_no_retractions(&step.input)?,
+        Kind::Finals => views::check_final_values(&step.input)?,
+        Kind::Upserts => views::check_upserts(&step.input)?,
+        Kind::Changes => views::check_changes(&step.input)?,
         Kind::Sink(info) => {
-            sink(info, &step.input, &graph.steps[..index])?;
-            info.files
-                .as_ref()
-                .map_or(Ok(()), |files| own_output(graph, files))?;
+            views::check_sink(info, &step.input, &graph.steps[..index])?;
+            if let Some(files) = &info.files {
+                check_output_is_not_input(graph, files)?;
+            }
         }
         _ => {}
     }
-    let Some(output) = (0..step.outputs.len()).find(|&output| {
-        graph
-            .consumers(Port {
-                step: index,
-                output,
-            })
-            .next()
-            .is_none()
-    }) else {
+    check_outputs_are_read(graph, index, step)
+}
+
+/// Checks that some step reads each output of `step`.
+fn check_outputs_are_read(graph: &Graph, index: usize, step: &Step) -> Result<()> {
+    let is_unread = |&output: &usize| {
+        let port = Port {
+            step: index,
+            output,
+        };
+        graph.consumers(port).next().is_none()
+    };
+    let Some(output) = (0..step.outputs.len()).find(is_unread) else {
         return Ok(());
     };
     let which = if step.outputs.len() == 1 {
@@ -107,8 +115,8 @@ fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
     .help("send the collection to `write`, `collect` or `for_each`, or call `discard` if it is not wanted"))
 }
 
-/// Refuses a sink whose files are among the job's inputs, or would be on the next run.
-fn own_output(graph: &Graph, files: &OutputFiles) -> Result<()> {
+/// Checks that a sink's files are not among the job's inputs, and would not be on the next run.
+fn check_output_is_not_input(graph: &Graph, files: &OutputFiles) -> Result<()> {
     for step in &graph.steps {
         if let Some(SourceInfo {
             target: Some(pattern),
@@ -127,19 +135,24 @@ fn own_output(graph: &Graph, files: &OutputFiles) -> Result<()> {
     Ok(())
 }
 
-fn settings(window: &Window) -> Result<()> {
-    let invalid = |what: &str, fault| {
-        Error::refused("invalid", format_args!("the {what} is not valid: {fault}"))
-            .help(format_args!("correct the {what} where this step states it"))
+/// Checks the window function and the trigger that a `window_into` step sets.
+fn check_window(window: &Window) -> Result<()> {
+    let invalid = |what: &str, problem| {
+        Error::refused(
+            "invalid",
+            format_args!("the {what} is not valid: {problem}"),
+        )
+        .help(format_args!("correct the {what} where this step states it"))
     };
-    window
-        .function
-        .iter()
-        .try_for_each(|function| function.validate())
-        .map_err(|fault| invalid("window", fault))?;
-    window
-        .trigger
-        .iter()
-        .try_for_each(Trigger::validate)
-        .map_err(|fault| invalid("trigger", fault))
+    if let Some(function) = &window.function {
+        function
+            .validate()
+            .map_err(|problem| invalid("window", problem))?;
+    }
+    if let Some(trigger) = &window.trigger {
+        trigger
+            .validate()
+            .map_err(|problem| invalid("trigger", problem))?;
+    }
+    Ok(())
 }

@@ -1,13 +1,14 @@
-//! The rules for views of panes, users' own changes and sinks.
+//! The validation rules for sinks, and for the steps that convert between panes and plain records.
 
 use super::refuse_if;
 use crate::connector::sink::SinkInfo;
 use crate::error::{Error, Result};
-use crate::graph::collection_info::{Origin, Rows};
+use crate::graph::collection_info::{Origin, Uniqueness};
 use crate::graph::{CollectionInfo, Step};
 use crate::model::window::Mode;
 
-pub(super) fn finals(input: &CollectionInfo) -> Result<()> {
+/// Checks the input of `final_values`.
+pub(super) fn check_final_values(input: &CollectionInfo) -> Result<()> {
     if let Some(Origin { step, .. }) = input.unretracting_origin() {
         let cause = format!(
             "other steps read every pane of {step}, and without retractions its final values cannot be told from them"
@@ -24,7 +25,8 @@ pub(super) fn finals(input: &CollectionInfo) -> Result<()> {
     )
 }
 
-pub(super) fn changes(input: &CollectionInfo) -> Result<()> {
+/// Checks the input of a step that turns plain records into insertions and retractions.
+pub(super) fn check_changes(input: &CollectionInfo) -> Result<()> {
     if let Some(Origin { step, .. }) = input.retracting_origin() {
         let cause = format!("it would take the retractions of {step} for changes");
         return Err(Error::refused("retractions_ignored", cause)
@@ -38,13 +40,14 @@ pub(super) fn changes(input: &CollectionInfo) -> Result<()> {
     )
 }
 
-pub(super) fn upserts(input: &CollectionInfo) -> Result<()> {
+/// Checks that the input of `upserts` has one current element for each key and window.
+pub(super) fn check_upserts(input: &CollectionInfo) -> Result<()> {
     let [
         Origin {
             step: name,
             strategy,
             multi_pane,
-            rows: rows @ (Rows::Intact | Rows::Filtered),
+            uniqueness: uniqueness @ (Uniqueness::Intact | Uniqueness::Filtered),
             ..
         },
     ] = &input.origins[..]
@@ -56,34 +59,24 @@ pub(super) fn upserts(input: &CollectionInfo) -> Result<()> {
         ));
     };
     let accumulates = *multi_pane == Some(Mode::Accumulating);
-    let faults = [
-        (
-            *multi_pane == Some(Mode::Discarding),
-            "each discarding pane is only a part, and would overwrite the parts before it",
-        ),
-        (
-            accumulates && strategy.window.is_merging(),
-            "a window that merges into another would never be deleted",
-        ),
-        (
-            accumulates && *rows == Rows::Filtered,
-            "a row that stops passing the filter would never be deleted",
-        ),
-    ];
-    faults.into_iter().try_for_each(|(applies, fault)| {
-        refuse_if(
-            applies,
-            "upserts_need_retractions",
-            &format!("{name} does not retract, so {fault}"),
-            "make that grouping `retracting()`",
-        )
-    })
+    let problem = if *multi_pane == Some(Mode::Discarding) {
+        "each discarding pane is only a part, and would overwrite the parts before it"
+    } else if accumulates && strategy.window.is_merging() {
+        "a window that merges into another would never be deleted"
+    } else if accumulates && *uniqueness == Uniqueness::Filtered {
+        "a row that stops passing the filter would never be deleted"
+    } else {
+        return Ok(());
+    };
+    let cause = format!("{name} does not retract, so {problem}");
+    Err(Error::refused("upserts_need_retractions", cause).help("make that grouping `retracting()`"))
 }
 
-pub(super) fn sink(info: &SinkInfo, input: &CollectionInfo, earlier: &[Step]) -> Result<()> {
-    if let Some(origin) = input
-        .retracting_origin()
-        .filter(|_| !info.applies_retractions)
+/// Checks that a sink can handle the panes of its input, and that no `earlier` step writes to the
+/// same target.
+pub(super) fn check_sink(info: &SinkInfo, input: &CollectionInfo, earlier: &[Step]) -> Result<()> {
+    if !info.applies_retractions
+        && let Some(origin) = input.retracting_origin()
     {
         let cause = format!(
             "it cannot apply the retractions of {}, and would take them for data",
@@ -93,9 +86,8 @@ pub(super) fn sink(info: &SinkInfo, input: &CollectionInfo, earlier: &[Step]) ->
             "before it, call `with_panes()` for a log of changes, `upserts()` for a table, or `final_values()` for the net result",
         ));
     }
-    if let Some(origin) = input
-        .unretracting_origin()
-        .filter(|_| info.needs_retractions)
+    if info.needs_retractions
+        && let Some(origin) = input.unretracting_origin()
     {
         let cause = format!(
             "{} does not retract, so its outdated panes would stay beside the new ones",
@@ -110,7 +102,7 @@ pub(super) fn sink(info: &SinkInfo, input: &CollectionInfo, earlier: &[Step]) ->
             "duplicate_output",
             format_args!("it would overwrite {target}, which {} writes", other.label),
         )
-        .help("write to another place, or flatten the two collections and write once")),
+        .help("write to another path or URL, or flatten the two collections and write once")),
         _ => Ok(()),
     }
 }

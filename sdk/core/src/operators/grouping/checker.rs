@@ -1,6 +1,7 @@
-//! The checks that the `direct` runner makes on what a user groups.
+//! The checks that the `direct` runner makes on a grouping's keys, values and combiner.
 //!
-//! They find on one thread what would otherwise show only with several workers or stored state.
+//! These checks find, on one thread, bugs that would otherwise show only with several workers or
+//! with checkpoints.
 
 use std::any::type_name;
 use std::collections::VecDeque;
@@ -11,18 +12,26 @@ use crate::element::{Data, Key};
 use crate::error::{Error, Result};
 use crate::model::combine::{CombineFn, check_laws};
 
-/// How many of the latest keys are sampled at a time.
-const KEYS: usize = 32;
-/// How many values of one key make a sample.
-const VALUES: usize = 6;
+/// The number of recent keys that are sampled at a time.
+const MAX_SAMPLED_KEYS: usize = 32;
+/// The number of values of one key that make a full sample.
+const VALUES_PER_SAMPLE: usize = 6;
 
-pub(super) struct Audit<K, V, C> {
+/// Checks that keys and values survive serialization, and that the combiner obeys its laws.
+pub(super) struct InputChecker<K, V, C> {
     combiner: Arc<C>,
-    /// Each key with its key group and some of its values.
-    samples: VecDeque<(K, usize, Vec<V>)>,
+    /// The samples, oldest first.
+    samples: VecDeque<Sample<K, V>>,
 }
 
-impl<K: Key, V: Data, C: CombineFn<V>> Audit<K, V, C> {
+/// Some values of one key, on which the combiner is tested.
+struct Sample<K, V> {
+    key: K,
+    key_group: usize,
+    values: Vec<V>,
+}
+
+impl<K: Key, V: Data, C: CombineFn<V>> InputChecker<K, V, C> {
     pub(super) fn new(combiner: Arc<C>) -> Self {
         Self {
             combiner,
@@ -30,39 +39,46 @@ impl<K: Key, V: Data, C: CombineFn<V>> Audit<K, V, C> {
         }
     }
 
+    /// Checks one element, and adds its value to the sample for its key.
     pub(super) fn check(&mut self, (key, value): &(K, V)) -> Result<()> {
-        let unsound = |fault: &str| {
-            Error::failed(format_args!("keys of type `{}` {fault}", type_name::<K>())).help(
+        let invalid_key =
+            |problem: &str| {
+                Error::failed(format_args!("keys of type `{}` {problem}", type_name::<K>())).help(
                 "a key's serde form picks its worker, so it must hold exactly what `Eq` compares",
             )
-        };
+            };
         if codec::round_trip(key)? != *key {
-            return Err(unsound(
+            return Err(invalid_key(
                 "are not equal to themselves once encoded and decoded",
             ));
         }
-        let (group, value) = (
-            codec::key_group(key)?,
-            codec::round_trip(value).map(|_| value.clone())?,
-        );
-        match self.samples.iter_mut().find(|(other, ..)| other == key) {
-            Some((_, other, _)) if *other != group => {
-                return Err(unsound("can be equal yet encode differently"));
+        let key_group = codec::key_group(key)?;
+        codec::round_trip(value)?;
+        let value = value.clone();
+        match self.samples.iter_mut().find(|sample| sample.key == *key) {
+            Some(sample) if sample.key_group != key_group => {
+                return Err(invalid_key("can be equal yet encode differently"));
             }
-            Some((.., values)) if values.len() == VALUES => {
-                check_laws(&*self.combiner, &std::mem::replace(values, vec![value]))?;
+            Some(sample) if sample.values.len() == VALUES_PER_SAMPLE => {
+                let full_sample = std::mem::replace(&mut sample.values, vec![value]);
+                check_laws(&*self.combiner, &full_sample)?;
             }
-            Some((.., values)) => values.push(value),
-            None => self.samples.push_back((key.clone(), group, vec![value])),
+            Some(sample) => sample.values.push(value),
+            None => self.samples.push_back(Sample {
+                key: key.clone(),
+                key_group,
+                values: vec![value],
+            }),
         }
-        self.check_samples(KEYS)
+        self.check_samples(MAX_SAMPLED_KEYS)
     }
 
     /// Checks and drops all but the latest `kept` samples.
     pub(super) fn check_samples(&mut self, kept: usize) -> Result<()> {
         let excess = self.samples.len().saturating_sub(kept);
-        self.samples
-            .drain(..excess)
-            .try_for_each(|(.., values)| check_laws(&*self.combiner, &values))
+        for sample in self.samples.drain(..excess) {
+            check_laws(&*self.combiner, &sample.values)?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! Drops the marks that a grouping could not tell from their absence.
+//! The watermark coalescing fast path: drops the control messages that cannot affect a grouping's
+//! output, before they are shuffled.
 
 use std::time::Duration;
 
@@ -8,21 +9,30 @@ use crate::model::trigger::machine::TriggerMachine;
 use crate::model::window::Grid;
 use crate::time::{Timestamp, in_micros};
 
-const BEAT: Duration = Duration::from_millis(20);
+/// The interval between heartbeats, which are watermarks that are kept only to show that this
+/// sender is active.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(20);
 
+/// A filter for the control messages that one router sends.
 pub(super) struct WatermarkCoalescer {
-    /// Without a grid, every watermark may matter.
+    /// The regular layout of the windows. Without one, every watermark may matter.
     grid: Option<Grid>,
+    /// The allowed lateness in microseconds.
     lateness: i64,
-    /// The next watermark that makes a window past or expired.
+    /// The next watermark at which a window ends or expires.
     boundary: Timestamp,
+    /// Whether processing-time messages are kept, as they must be if the trigger reads processing
+    /// time.
     keeps_clock: bool,
-    /// Whether a later grouping needs to see time pass, which the last mark of each batch and of each script step shows.
+    /// Whether the last watermark and processing-time message of each batch and of each test-script
+    /// step are kept, because a later grouping needs to see time advance.
     keeps_last: bool,
+    /// Whether a later step needs [`ControlMessage::GreatestTime`].
     keeps_greatest_time: bool,
-    /// When the last watermark of a batch is next kept in any case, if there are other senders. It shows that this one is
-    /// active, which is what lets the receiver go on without those that are idle.
-    next_beat: Timestamp,
+    /// The wall-clock time of the next heartbeat, or [`Timestamp::MAX`] if none is needed. A
+    /// heartbeat keeps the last watermark of a batch. It shows that this sender is active, which
+    /// lets the receiver advance without other senders that are idle.
+    next_heartbeat: Timestamp,
 }
 
 impl WatermarkCoalescer {
@@ -36,7 +46,7 @@ impl WatermarkCoalescer {
                 || TriggerMachine::new(&strategy.trigger).reads_clock(),
             keeps_last: setup.needs.progress,
             keeps_greatest_time: setup.needs.greatest_time,
-            next_beat: if setup.instance.senders > 1 && !setup.input.bounded {
+            next_heartbeat: if setup.instance.senders > 1 && !setup.input.bounded {
                 Timestamp::MIN
             } else {
                 Timestamp::MAX
@@ -44,31 +54,33 @@ impl WatermarkCoalescer {
         }
     }
 
+    /// Returns whether any watermarks can be dropped.
     pub(super) fn has_grid(&self) -> bool {
         self.grid.is_some()
     }
 
-    pub(super) fn thin(
+    /// Removes the control messages that do not matter. `now` is the wall-clock time.
+    pub(super) fn coalesce(
         &mut self,
         control_messages: &mut Vec<(usize, ControlMessage)>,
         now: Timestamp,
     ) {
-        let is_beat = now >= self.next_beat
+        let is_heartbeat = now >= self.next_heartbeat
             && control_messages
                 .iter()
-                .any(|(_, mark)| matches!(mark, ControlMessage::Watermark(_)));
-        if is_beat {
-            self.next_beat = now + BEAT;
+                .any(|(_, message)| matches!(message, ControlMessage::Watermark(_)));
+        if is_heartbeat {
+            self.next_heartbeat = now + HEARTBEAT_INTERVAL;
         }
-        let mut lasts = if self.keeps_last || is_beat {
+        let mut last_messages = if self.keeps_last || is_heartbeat {
             last_positions(control_messages)
         } else {
             Vec::new()
         };
         let mut position = 0;
-        control_messages.retain(|&(_, mark)| {
-            let matters = match mark {
-                ControlMessage::Watermark(time) => self.crosses(time),
+        control_messages.retain(|&(_, message)| {
+            let matters = match message {
+                ControlMessage::Watermark(time) => self.crosses_boundary(time),
                 ControlMessage::Clock(_) => self.keeps_clock,
                 ControlMessage::GreatestTime(_) => self.keeps_greatest_time,
                 ControlMessage::Step(_) | ControlMessage::Idle(_) | ControlMessage::CaughtUp => {
@@ -76,37 +88,43 @@ impl WatermarkCoalescer {
                 }
                 ControlMessage::Settled => false,
             };
-            let is_last = lasts.pop_if(|last| *last == position).is_some();
+            let is_last = last_messages.pop_if(|last| *last == position).is_some();
             position += 1;
             matters || is_last
         });
     }
 
-    fn crosses(&mut self, watermark: Timestamp) -> bool {
+    /// Returns whether a watermark reaches the next window end or expiry. If it does, moves the
+    /// boundary on.
+    fn crosses_boundary(&mut self, watermark: Timestamp) -> bool {
         let Some(grid) = &self.grid else { return true };
-        let crosses = watermark >= self.boundary;
-        if crosses {
+        let crosses_boundary = watermark >= self.boundary;
+        if crosses_boundary {
             let expiry = grid
                 .next_to_end(watermark.plus(-self.lateness))
                 .end
                 .plus(self.lateness);
             self.boundary = grid.next_to_end(watermark).end.min(expiry);
         }
-        crosses
+        crosses_boundary
     }
 }
 
-/// The positions of the last watermark and the last clock mark of a batch and of each script step in it, in descending order.
+/// Returns, in descending order, the positions of the last watermark and the last processing-time
+/// message in a batch and in each test-script step of the batch.
 fn last_positions(control_messages: &[(usize, ControlMessage)]) -> Vec<usize> {
     let mut positions = Vec::new();
-    let (mut wants_watermark, mut wants_clock) = (true, true);
-    for (position, (_, mark)) in control_messages.iter().enumerate().rev() {
-        match mark {
-            ControlMessage::Watermark(_) if std::mem::take(&mut wants_watermark) => {
-                positions.push(position)
+    let mut wants_watermark = true;
+    let mut wants_clock = true;
+    for (position, (_, message)) in control_messages.iter().enumerate().rev() {
+        match message {
+            ControlMessage::Watermark(_) if wants_watermark => {
+                wants_watermark = false;
+                positions.push(position);
             }
-            ControlMessage::Clock(_) if std::mem::take(&mut wants_clock) => {
-                positions.push(position)
+            ControlMessage::Clock(_) if wants_clock => {
+                wants_clock = false;
+                positions.push(position);
             }
             ControlMessage::Step(_) => {
                 wants_watermark = true;

@@ -1,23 +1,29 @@
 //! Grouping by key and window, in two operators with a shuffle between them.
 //!
 //! ```text
-//! router:   thin the marks -> pre-combine -> scatter by key group
-//!                                               | elements, partials, marks
+//! router:   coalesce watermarks -> pre-combine -> scatter by key group
+//!                                                   | elements, partial aggregates,
+//!                                                   | control messages
 //! grouper:  buffer or slices -> windows (the pane machine) -> panes, too-late elements
 //! ```
 //!
-//! The fast paths (`thin`, `precombine`, `buffer`, `slices`) sit in front of the pane machine and never show in the
-//! panes. The `direct` runner takes none of them and runs `audit` instead.
+//! The fast paths (`coalesce`, `precombine`, `buffer` and `slices`) sit in front of the pane
+//! machine and never change the panes. The `direct` runner uses none of them, and runs the checks
+//! in `checker` instead.
+//!
+//! A *grid* describes windows of a fixed size at a fixed period. *Slices* are equal stretches of
+//! event time, each wholly inside or outside any window. If windows do not overlap, each slice is a
+//! window.
 
-mod alarms;
-mod audit;
 mod buffer;
+mod checker;
 mod coalesce;
 mod grouper;
 mod periods;
 mod precombine;
 mod router;
 mod slices;
+mod timers;
 mod windows;
 
 use std::sync::Arc;
@@ -37,44 +43,50 @@ use grouper::Grouper;
 use router::Router;
 pub(crate) use router::scatter;
 
-/// On-time values of one key, combined ahead of the shuffle. Its batch's window column holds their slice.
+/// A key and its partial aggregate: the accumulator of some on-time values that were combined
+/// before the shuffle. The batch's window column holds the values' slice. It is serialized as a
+/// pair.
 #[derive(Clone, Serialize, Deserialize)]
 struct Partial<K, A>(K, A);
 
-/// The router and the grouper of one grouping.
+/// Returns the body of a grouping step, with the factories of its router and its grouper.
 ///
-/// The global window has a pane for the key `seed`, even if no element has that key.
+/// If `seed` is given, the global window emits a pane for the key that `seed` returns, even if the
+/// input is empty.
 pub(crate) fn body<K: Key, V: Data, C: CombineFn<V>>(
     combiner: C,
     seed: Option<fn() -> K>,
 ) -> StepBody {
     let combiner = Arc::new(combiner);
-    let shared = Arc::clone(&combiner);
+    let router_combiner = Arc::clone(&combiner);
     let router: OperatorFactory =
-        Arc::new(move |setup| Ok(Box::new(Router::<K, V, C>::new(setup, &shared))));
+        Arc::new(move |setup| Ok(Box::new(Router::<K, V, C>::new(setup, &router_combiner))));
     let grouper: OperatorFactory = Arc::new(move |setup| {
         let input = setup.input;
-        let mut seed = seed
-            .filter(|_| input.strategy.window.is_global())
-            .map(|seed| seed());
+        let mut seed = match seed {
+            Some(make_key) if input.strategy.window.is_global() => Some(make_key()),
+            _ => None,
+        };
+        // Only the instance that owns the seed key emits its pane.
         if let Some(key) = &seed
             && codec::owner(codec::key_group(key)?, setup.instance.count) != setup.instance.index
         {
             seed = None;
         }
-        // Keeping the values checks each retraction, but stored state must have one form on every runner.
-        let checks = setup.instance.tuning.checked && !setup.instance.attempt.is_durable;
-        Ok(
-            if input.has_retractions() && (checks || !combiner.has_inverse()) {
-                Box::new(Grouper::<K, V, _>::new(
-                    setup,
-                    Arc::new(Retained(Arc::clone(&combiner))),
-                    seed,
-                ))
-            } else {
-                Box::new(Grouper::<K, V, C>::new(setup, Arc::clone(&combiner), seed))
-            },
-        )
+        // Retaining the values lets the grouper check each retraction. A job with checkpoints skips
+        // that check, because stored state must have the same form on every runner.
+        let checks_retractions =
+            setup.instance.tuning.checked && !setup.instance.attempt.is_durable;
+        if input.has_retractions() && (checks_retractions || !combiner.has_inverse()) {
+            let retaining = Arc::new(Retained(Arc::clone(&combiner)));
+            Ok(Box::new(Grouper::<K, V, _>::new(setup, retaining, seed)))
+        } else {
+            Ok(Box::new(Grouper::<K, V, C>::new(
+                setup,
+                Arc::clone(&combiner),
+                seed,
+            )))
+        }
     });
     let batch_codec = Some(BatchCodec::of::<(K, V), Partial<K, C::Accumulator>>());
     StepBody::Shuffled {
@@ -84,7 +96,7 @@ pub(crate) fn body<K: Key, V: Data, C: CombineFn<V>>(
     }
 }
 
-/// The settings as they apply: a bounded input ignores its trigger.
+/// Returns the windowing strategy that actually applies. A bounded input ignores its trigger.
 fn effective_strategy(setup: &OperatorSetup<'_>) -> Strategy {
     let strategy = setup.input.strategy.clone();
     if setup.input.bounded {
@@ -97,23 +109,26 @@ fn effective_strategy(setup: &OperatorSetup<'_>) -> Strategy {
     }
 }
 
-/// The grid of the windows, if the watermark matters only as it crosses one of their ends or expiries.
+/// Returns the grid of the windows, if fast paths are on and the watermark matters only when it
+/// crosses a window's end or expiry.
 fn fast_grid(setup: &OperatorSetup<'_>) -> Option<Grid> {
     let strategy = &setup.input.strategy;
     let fast = !setup.instance.tuning.checked
         && strategy.timestamp == PaneTime::End
         && !strategy.window.is_merging();
-    strategy.window.grid().filter(|_| fast)
+    if fast { strategy.window.grid() } else { None }
 }
 
-/// The same, if nobody can tell when an on-time element was added to its window.
+/// Returns the [`fast_grid`], if the output also cannot depend on when an on-time element was added
+/// to its window.
 fn on_time_grid(setup: &OperatorSetup<'_>) -> Option<Grid> {
-    fast_grid(setup).filter(|_| {
-        !setup.input.has_retractions() && effective_strategy(setup).first_fires_on_time()
-    })
+    let grid = fast_grid(setup)?;
+    let applies = !setup.input.has_retractions() && effective_strategy(setup).first_fires_on_time();
+    applies.then_some(grid)
 }
 
-/// The order in which keys leave a fast path depends on this.
+/// Returns the hasher for the fast paths. It decides the order in which keys leave a fast path, so
+/// a repeatable run uses a fixed seed.
 fn hasher(tuning: Tuning) -> SeedableRandomState {
     if tuning.repeatable {
         SeedableRandomState::fixed()

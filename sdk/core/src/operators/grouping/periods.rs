@@ -1,6 +1,8 @@
-//! When partials must leave, for a grouping whose early panes fire at each period of the clock.
+//! Decides when the pre-combiner must send its partial aggregates, for a grouping whose early panes
+//! fire at each period of processing time.
 //!
-//! Such a trigger cannot tell when within a period an element was added, or how many there were.
+//! Such a trigger cannot tell when an element was added within a period, or how many elements there
+//! were. So elements can be pre-combined within a period.
 
 use std::time::Duration;
 
@@ -10,27 +12,33 @@ use crate::model::trigger::Trigger;
 use crate::model::window::Grid;
 use crate::time::Timestamp;
 
-/// By the machine's clock, partials are held for half of what is left of the period, within these bounds. So an element that
-/// comes just before its end may count as having come in the next.
+/// The lower bound on how long partial aggregates are held, when processing time is the wall clock.
+/// They are held for half of what is left of the period. Because of this bound, an element that
+/// arrives just before a period's end may count as arriving in the next period.
 const SHORTEST_WAIT: Duration = Duration::from_millis(10);
+/// The upper bound on how long partial aggregates are held.
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
 
-pub(super) struct Periods {
+/// The schedule on which partial aggregates are sent.
+pub(super) struct PeriodicFlush {
+    /// The trigger's periods.
     grid: Grid,
-    /// The shortest wait. Absent if the clock comes with the input.
+    /// The shortest time for which partial aggregates are held, or `None` if processing time comes
+    /// from the input.
     wait: Option<Duration>,
-    /// The clock at which the partials that are held must have left.
+    /// The processing time by which the held partial aggregates must be sent.
     due: Option<Timestamp>,
 }
 
-impl Periods {
+impl PeriodicFlush {
+    /// Returns the schedule for a grouping, or `None` if its early trigger is not periodic or its
+    /// input comes from another grouping's firings or has retractions.
     pub(super) fn of(setup: &OperatorSetup<'_>) -> Option<Self> {
-        let (
-            input,
-            Trigger::Watermark {
-                early: Some(early), ..
-            },
-        ) = (setup.input, super::effective_strategy(setup).trigger)
+        let input = setup.input;
+        let trigger = super::effective_strategy(setup).trigger;
+        let Trigger::Watermark {
+            early: Some(early), ..
+        } = trigger
         else {
             return None;
         };
@@ -38,23 +46,27 @@ impl Periods {
             return None;
         };
         let wait = input.wall_clock.then(|| SHORTEST_WAIT.min(period / 10));
-        let grid = Grid::new(period, period, offset)
-            .filter(|_| !input.has_retractions() && !input.arrives_in_firings());
-        grid.map(|grid| Self {
-            grid,
+        if input.has_retractions() || input.arrives_in_firings() {
+            return None;
+        }
+        Some(Self {
+            grid: Grid::new(period, period, offset)?,
             wait,
             due: None,
         })
     }
 
+    /// Returns the wall-clock time at which to call [`Self::is_due`] again.
     pub(super) fn deadline(&self) -> Option<Timestamp> {
-        self.wait.and(self.due)
+        if self.wait.is_some() { self.due } else { None }
     }
 
-    /// By the machine's clock: whether all partials must leave now, given that some are held.
+    /// Returns whether all held partial aggregates must be sent at the wall-clock time `now`, and
+    /// starts a new wait if none is running. Always returns false if processing time comes from the
+    /// input.
     pub(super) fn is_due(&mut self, now: Timestamp) -> bool {
         let Some(wait) = self.wait else { return false };
-        self.due.get_or_insert_with(|| {
+        let due = *self.due.get_or_insert_with(|| {
             let left = self
                 .grid
                 .next_to_end(now)
@@ -63,26 +75,31 @@ impl Periods {
                 .abs_diff(now.as_micros());
             now + Duration::from_micros(left / 2).clamp(wait, LONGEST_WAIT)
         });
-        self.due.take_if(|due| *due <= now).is_some()
+        if due > now {
+            return false;
+        }
+        self.due = None;
+        true
     }
 
-    /// By a recorded clock: cuts a batch after each mark that begins a period. All partials must leave ahead of each piece but
-    /// the last.
+    /// Splits a batch after each recorded processing-time message that begins a period. All partial
+    /// aggregates must be sent before each piece except the last. With the wall clock, the batch
+    /// stays whole.
     pub(super) fn cut<T>(&mut self, mut batch: Batch<T>) -> Vec<Batch<T>> {
-        let mut begins_period = |mark: ControlMessage| match mark {
-            ControlMessage::Clock(clock)
-                if self.wait.is_none() && self.due.is_none_or(|due| due <= clock) =>
+        let mut cuts = Vec::new();
+        for (position, &(_, message)) in batch.columns.control_messages.iter().enumerate() {
+            if let ControlMessage::Clock(clock) = message
+                && self.wait.is_none()
+                && self.due.is_none_or(|due| due <= clock)
             {
                 self.due = Some(self.grid.next_to_end(clock).end);
-                true
+                cuts.push(position);
             }
-            _ => false,
-        };
-        let cuts = Vec::from_iter(
-            (0..batch.columns.control_messages.len())
-                .filter(|&mark| begins_period(batch.columns.control_messages[mark].1)),
-        );
-        let mut pieces = Vec::from_iter(cuts.into_iter().rev().map(|mark| batch.split_off(mark)));
+        }
+        let mut pieces = Vec::with_capacity(cuts.len() + 1);
+        for position in cuts.into_iter().rev() {
+            pieces.push(batch.split_off(position));
+        }
         pieces.push(batch);
         pieces.reverse();
         pieces

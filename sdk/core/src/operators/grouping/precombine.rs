@@ -1,9 +1,16 @@
-//! Combines on-time elements by key and slice before they are shuffled.
+//! The pre-combining fast path: combines on-time elements by key and slice before the shuffle.
 //!
-//! It applies where no pane can fire before the watermark passes its window, so nobody can tell when
-//! an on-time element was added, and with [periods](super::periods) where early panes go by the clock.
-//! A slice's partials leave ahead of the mark that completes the slice. The
-//! receiver's watermark is never ahead of the one that is known here, so they are on time there too.
+//! *Slices* are equal stretches of event time, each wholly inside or outside any window.
+//! Pre-combining applies when no pane can fire before the watermark passes its window, so the
+//! output cannot depend on when an on-time element was added. With [periods](super::periods), it
+//! also applies when early panes fire periodically in processing time.
+//!
+//! A slice's partial aggregates are sent before the watermark that completes the slice. The
+//! receiver's watermark is never ahead of the watermark known here, so the partial aggregates are
+//! on time at the receiver too.
+//!
+//! If keys rarely repeat, pre-combining costs more than it saves. The pre-combiner measures this in
+//! *trials*, and bypasses itself for a while after a bad trial.
 
 use std::hash::BuildHasher;
 use std::hint::black_box;
@@ -25,45 +32,70 @@ use crate::spill::{sampled_weight, weight};
 use crate::state::LOOK_AHEAD;
 use crate::time::Timestamp;
 
-/// Bounds on the bytes of partials that are held. Beyond those all are sent, so memory does not grow with the keys.
-const ROOM: [usize; 2] = [1 << 20, 64 << 20];
-/// The most for partials that hold their values, which gain little from waiting. Others are weighed after so many.
-const MAX_BYTES: usize = 4 << 20;
-/// How many elements pass between two checks of whether combining pays.
-const TRIAL: usize = 1 << 18;
-/// For how many trials' worth of elements it then stands aside, if it does not.
-const REST: usize = 16;
+/// The lower bound on the memory limit for partial aggregates. When the limit is exceeded they are
+/// all sent, so memory does not grow with the number of keys.
+const MIN_MEMORY_LIMIT: usize = 1 << 20;
+/// The upper bound on the memory limit for partial aggregates.
+const MAX_MEMORY_LIMIT: usize = 64 << 20;
+/// The bytes of added values after which accumulators that keep all their values are sent, since
+/// they gain little from waiting. Other accumulators are measured again after this many bytes.
+const MAX_UNMEASURED_BYTES: usize = 4 << 20;
+/// The number of elements in a trial.
+const TRIAL_ELEMENTS: usize = 1 << 18;
+/// The length of the bypass after a bad trial, as a number of trials.
+const BYPASS_TRIALS: usize = 16;
 
-/// How many consecutive slices are found by arithmetic.
-const NEARBY: usize = 32;
+/// The greatest number of consecutive slices that are located by arithmetic and not by hashing.
+const MAX_NEARBY_SLICES: usize = 32;
 
-/// A table of more than this many bytes is beyond the cache, and is read ahead.
-const CACHED: usize = 1 << 20;
+/// The size in bytes beyond which a table is assumed not to fit in the CPU cache, and is
+/// prefetched.
+const CACHE_BYTES: usize = 1 << 20;
 
+/// The partial aggregates of one slice, by key.
 type Partials<K, A> = HashTable<Partial<K, A>>;
 
+/// A slice that has partial aggregates.
+struct OpenSlice<K, A> {
+    interval: Interval,
+    partials: Partials<K, A>,
+}
+
+/// The counts of the current trial.
+#[derive(Default)]
+struct Trial {
+    elements_seen: usize,
+    partials_created: usize,
+}
+
+/// The partial aggregates that one router has not sent yet.
 pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
     combiner: Arc<C>,
     grid: Grid,
     watermark: Timestamp,
-    slices: Vec<(Interval, Partials<K, C::Accumulator>)>,
-    /// Where in `slices` the slice with each start is.
+    slices: Vec<OpenSlice<K, C::Accumulator>>,
+    /// The index in `slices` of each slice, by its start.
     positions: HashMap<Timestamp, usize>,
     /// An emptied table, kept for its capacity.
-    spare: Partials<K, C::Accumulator>,
+    spare_table: Partials<K, C::Accumulator>,
+    /// The earliest end of any open slice.
     earliest_end: Timestamp,
+    /// The number of partial aggregates in all slices.
     held: usize,
-    room: usize,
-    /// About how many bytes of values have gone into the partials since they were last weighed, if they can grow.
+    /// The number of bytes beyond which all partial aggregates are sent.
+    memory_limit: usize,
+    /// The estimated bytes of values added since the accumulators were last measured. It stays 0 if
+    /// accumulators cannot grow.
     bytes: usize,
     hasher: SeedableRandomState,
+    /// The hash of each key in the current batch.
     hashes: Vec<u64>,
-    /// For each element of a run, the position of its slice, or `usize::MAX` if it goes through.
+    /// Scratch space that holds the index of each element's slice, or `usize::MAX` for an element
+    /// that is not pre-combined.
     targets: Vec<usize>,
-    /// The elements seen and the partials created in this trial.
-    trial: (usize, usize),
-    /// How many more elements to let through untouched.
-    resting: usize,
+    trial: Trial,
+    /// The number of elements left in the current bypass.
+    bypass_remaining: usize,
     values: PhantomData<fn(V)>,
 }
 
@@ -71,10 +103,12 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
     pub(super) fn report_status(&self, status: &mut OperatorStatus) {
         status.next = (self.held > 0).then_some(self.earliest_end);
         status.add_state((0, self.held * size_of::<Partial<K, C::Accumulator>>()));
-        status.add_fast_paths([
-            ("pre-combining", self.resting == 0),
-            ("slicing", self.resting == 0 && !self.grid.tumbles()),
-        ]);
+        if self.bypass_remaining == 0 {
+            status.add_fast_path("pre-combining");
+            if !self.grid.tumbles() {
+                status.add_fast_path("slicing");
+            }
+        }
     }
 
     pub(super) fn new(combiner: Arc<C>, grid: Grid, instance: &OperatorInstance) -> Self {
@@ -84,37 +118,40 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             watermark: Timestamp::MIN,
             slices: Vec::new(),
             positions: HashMap::default(),
-            spare: HashTable::new(),
+            spare_table: HashTable::new(),
             earliest_end: Timestamp::MAX,
             held: 0,
-            room: (instance.attempt.budget.limit() / 32 / instance.senders.max(1))
-                .clamp(ROOM[0], ROOM[1]),
+            memory_limit: (instance.attempt.budget.limit() / 32 / instance.senders.max(1))
+                .clamp(MIN_MEMORY_LIMIT, MAX_MEMORY_LIMIT),
             hasher: super::hasher(instance.tuning),
             bytes: 0,
             hashes: Vec::new(),
             targets: Vec::new(),
-            trial: (0, 0),
-            resting: 0,
+            trial: Trial::default(),
+            bypass_remaining: 0,
             values: PhantomData,
         }
     }
 
-    /// Takes the on-time elements out of a batch, and returns the rest with the marks. Whatever
-    /// [`Self::release`] then gives must be sent first.
-    pub(super) fn absorb(&mut self, batch: Batch<(K, V)>) -> Batch<(K, V)> {
-        if self.resting > 0 || (!batch.columns.windows.is_empty() && !self.grid.tumbles()) {
-            self.resting = self.resting.saturating_sub(batch.values.len());
-            batch
-                .columns
-                .control_messages
-                .iter()
-                .for_each(|&(_, mark)| self.pass(mark));
+    /// Combines the on-time elements of a batch, and returns the other elements with the control
+    /// messages. The caller must send the result of [`Self::release`] before the returned batch.
+    pub(super) fn combine(&mut self, batch: Batch<(K, V)>) -> Batch<(K, V)> {
+        if self.bypass_remaining > 0 || (!batch.columns.windows.is_empty() && !self.grid.tumbles())
+        {
+            self.bypass_remaining = self.bypass_remaining.saturating_sub(batch.values.len());
+            for &(_, message) in &batch.columns.control_messages {
+                self.observe(message);
+            }
             return batch;
         }
-        let (count, held) = (batch.values.len(), self.held);
+        let count = batch.values.len();
+        let held = self.held;
         if std::mem::needs_drop::<C::Accumulator>() {
-            self.bytes +=
-                sampled_weight(&batch.values, self.trial.0 >> 3, |(_, value)| weight(value));
+            self.bytes += sampled_weight(
+                &batch.values,
+                self.trial.elements_seen >> 3,
+                |(_, value)| weight(value),
+            );
         }
         self.hashes.clear();
         self.hashes.extend(
@@ -124,32 +161,40 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
                 .map(|(key, _)| self.hasher.hash_one(key)),
         );
 
-        let (mut input, mut values, mut rows) = (Cursor::from(batch), Vec::new(), Vec::new());
+        let mut input = Cursor::from(batch);
+        let mut values = Vec::new();
+        let mut rows = Vec::new();
         loop {
-            self.absorb_run(&mut input, |row, element| {
+            self.combine_run(&mut input, |row, element| {
                 rows.push(row as u32);
                 values.push(element);
             });
-            let Some(mark) = input.take_mark() else { break };
-            self.pass(mark);
+            let Some(message) = input.take_mark() else {
+                break;
+            };
+            self.observe(message);
         }
-        self.review(count, self.held - held);
+        self.update_trial(count, self.held - held);
         Batch {
             values,
             columns: input.columns.select(&rows),
         }
     }
 
-    pub(super) fn pass(&mut self, mark: ControlMessage) {
-        if let ControlMessage::Watermark(time) = mark {
+    /// Raises the known watermark if the message is a watermark.
+    pub(super) fn observe(&mut self, message: ControlMessage) {
+        if let ControlMessage::Watermark(time) = message {
             self.watermark = self.watermark.max(time);
         }
     }
 
-    /// Absorbs the elements up to the next mark, and hands back those that are not on time.
-    fn absorb_run(&mut self, input: &mut Cursor<(K, V)>, mut pass: impl FnMut(usize, (K, V))) {
-        let (run, columns) = (input.run(), &input.columns);
-        // An element that has its window already may have been given another time since.
+    /// Combines the elements up to the next control message. Each element that cannot be combined
+    /// is given to `forward` with its row.
+    fn combine_run(&mut self, input: &mut Cursor<(K, V)>, mut forward: impl FnMut(usize, (K, V))) {
+        let run = input.run();
+        let columns = &input.columns;
+        // An element that already has a window may have been given a new time since, so the window
+        // decides its slice.
         let time = |row: usize| {
             columns
                 .windows
@@ -174,19 +219,18 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
                 .all(|&window| window == first),
         };
         if in_one_slice && let Some(position) = self.position_of(first) {
-            let (partials, mut values) = (
-                &mut self.slices[position].1,
-                std::mem::take(&mut input.values),
-            );
+            let partials = &mut self.slices[position].partials;
+            let mut values = std::mem::take(&mut input.values);
             let before = partials.len();
             for hashes in self.hashes[run].chunks(LOOK_AHEAD) {
-                if partials.allocation_size() > CACHED {
+                if partials.allocation_size() > CACHE_BYTES {
+                    // These lookups only prefetch the table's entries. The result is unused.
                     let ahead = hashes.iter().zip(values.as_slice());
                     black_box(
                         ahead
                             .filter(|&(&hash, (key, _))| {
                                 partials
-                                    .find(hash, |partial| touch(&partial.0, key))
+                                    .find(hash, |partial| prefetch_key(&partial.0, key))
                                     .is_some()
                             })
                             .count(),
@@ -196,27 +240,28 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
                     Self::add(&self.combiner, &self.hasher, partials, hash, element);
                 }
             }
-            (self.held, input.values) = (self.held + partials.len() - before, values);
+            self.held += partials.len() - before;
+            input.values = values;
             return;
         }
 
-        // Which slice an element is in is a toss-up, so that is worked out for all before any table is probed.
+        // The elements are spread unpredictably over several slices. To avoid mispredicted branches
+        // between table probes, the slices of all elements are found first.
         let mut targets = std::mem::take(&mut self.targets);
         targets.clear();
-        if times
-            .and_then(|times| self.locate_nearby(times, &mut targets))
-            .is_none()
-        {
+        let is_located = match times {
+            Some(times) => self.locate_nearby(times, &mut targets),
+            None => false,
+        };
+        if !is_located {
             targets.extend(run.clone().map(|row| {
                 self.position_of(self.grid.slice_of(time(row)))
                     .unwrap_or(usize::MAX)
             }));
         }
-        let (slices, mut values, mut held) = (
-            &mut self.slices[..],
-            std::mem::take(&mut input.values),
-            self.held,
-        );
+        let slices = &mut self.slices[..];
+        let mut values = std::mem::take(&mut input.values);
+        let mut held = self.held;
         for (((row, &hash), &target), element) in run
             .clone()
             .zip(&self.hashes[run])
@@ -224,38 +269,38 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             .zip(&mut values)
         {
             match slices.get_mut(target) {
-                Some((_, partials)) => {
-                    held += usize::from(Self::add(
-                        &self.combiner,
-                        &self.hasher,
-                        partials,
-                        hash,
-                        element,
-                    ))
+                Some(OpenSlice { partials, .. }) => {
+                    let is_new = Self::add(&self.combiner, &self.hasher, partials, hash, element);
+                    // Adding the flag keeps this hot loop free of a branch.
+                    held += usize::from(is_new);
                 }
-                None => pass(row, element),
+                None => forward(row, element),
             }
         }
-        (self.targets, self.held, input.values) = (targets, held, values);
+        self.targets = targets;
+        self.held = held;
+        input.values = values;
     }
 
-    /// Appends the position of each time's slice, without a branch or a hash, if they span only a few.
-    fn locate_nearby(&mut self, times: &[Timestamp], targets: &mut Vec<usize>) -> Option<()> {
+    /// Appends the index of each time's slice to `targets`, without branching or hashing for each
+    /// time. Returns false, and appends nothing, if the times span more than a few slices.
+    fn locate_nearby(&mut self, times: &[Timestamp], targets: &mut Vec<usize>) -> bool {
         let (earliest, latest) = times
             .iter()
             .fold((Timestamp::MAX, Timestamp::MIN), |(low, high), &time| {
                 (low.min(time), high.max(time))
             });
         let mut slice = self.grid.slice_of(earliest);
-        let (start, width) = (
-            slice.start.as_micros(),
-            slice.end.as_micros().abs_diff(slice.start.as_micros()),
-        );
-        let last = latest.as_micros().abs_diff(start).checked_div(width)?;
-        if last >= NEARBY.min(times.len()) as u64 || slice.start == Timestamp::MIN {
-            return None;
+        let start = slice.start.as_micros();
+        let width = slice.end.as_micros().abs_diff(start);
+        // `last` is the number of the latest time's slice, counted from the earliest time's slice.
+        let Some(last) = latest.as_micros().abs_diff(start).checked_div(width) else {
+            return false;
+        };
+        if last >= MAX_NEARBY_SLICES.min(times.len()) as u64 || slice.start == Timestamp::MIN {
+            return false;
         }
-        let mut nearby = [usize::MAX; NEARBY];
+        let mut nearby = [usize::MAX; MAX_NEARBY_SLICES];
         for position in &mut nearby[..=last as usize] {
             *position = self.position_of(slice).unwrap_or(usize::MAX);
             slice = self.grid.slice_of(slice.end);
@@ -264,16 +309,20 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             .iter()
             .map(|time| time.as_micros().wrapping_sub(start).cast_unsigned());
         if last < 3 {
+            // With at most three slices, adding two comparisons avoids both a division and a
+            // branch.
             targets.extend(offsets.map(|offset| {
                 nearby[usize::from(offset >= width) + usize::from(offset / 2 >= width)]
             }));
         } else {
-            targets.extend(offsets.map(|offset| nearby[(offset / width) as usize % NEARBY]));
+            targets.extend(
+                offsets.map(|offset| nearby[(offset / width) as usize % MAX_NEARBY_SLICES]),
+            );
         }
-        Some(())
+        true
     }
 
-    /// Adds an element to its partial, and says whether that is new.
+    /// Adds an element to its key's partial aggregate. Returns whether that aggregate is new.
     #[inline(always)]
     fn add(
         combiner: &C,
@@ -294,7 +343,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
         true
     }
 
-    /// Where a slice's partials are, unless its elements have to go through as they are.
+    /// Returns the index of a slice in `slices`, opening the slice if it is new. Returns `None` if
+    /// the slice's elements must be forwarded uncombined.
     #[inline(always)]
     fn position_of(&mut self, slice: Interval) -> Option<usize> {
         if slice.end <= self.watermark {
@@ -306,6 +356,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             .or_else(|| self.open(slice))
     }
 
+    /// Opens a slice and returns its index. Returns `None` for a slice that is cut off by the start
+    /// or the end of time, or that lies in a gap between windows.
     #[cold]
     fn open(&mut self, slice: Interval) -> Option<usize> {
         let is_clipped = slice != Interval::GLOBAL
@@ -315,65 +367,85 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
         }
         self.earliest_end = self.earliest_end.min(slice.end);
         self.positions.insert(slice.start, self.slices.len());
-        self.slices.push((slice, std::mem::take(&mut self.spare)));
+        self.slices.push(OpenSlice {
+            interval: slice,
+            partials: std::mem::take(&mut self.spare_table),
+        });
         Some(self.slices.len() - 1)
     }
 
-    /// Stands aside if nearly every element made a partial of its own. Overlapping windows gain from
-    /// slices even then.
-    fn review(&mut self, seen: usize, created: usize) {
-        self.trial = (self.trial.0 + seen, self.trial.1 + created);
-        let (length, quarters) = if self.combiner.shrinks() {
-            (TRIAL, 3)
+    /// Adds a batch's counts to the trial. At the end of a trial, starts a bypass if too many
+    /// elements created a new partial aggregate. Overlapping windows are never bypassed, because
+    /// they gain from slicing even then.
+    fn update_trial(&mut self, seen: usize, created: usize) {
+        self.trial.elements_seen += seen;
+        self.trial.partials_created += created;
+        let shrinks = self.combiner.shrinks();
+        let length = if shrinks {
+            TRIAL_ELEMENTS
         } else {
-            (TRIAL / 4, 2)
+            TRIAL_ELEMENTS / 4
         };
-        if self.trial.0 >= length {
-            let (seen, created) = std::mem::take(&mut self.trial);
-            if created > seen / 4 * quarters && self.grid.tumbles() {
-                self.resting = REST * TRIAL;
+        if self.trial.elements_seen >= length {
+            let trial = std::mem::take(&mut self.trial);
+            let quarters = if shrinks { 3 } else { 2 };
+            let max_partials = trial.elements_seen / 4 * quarters;
+            if trial.partials_created > max_partials && self.grid.tumbles() {
+                self.bypass_remaining = BYPASS_TRIALS * TRIAL_ELEMENTS;
             }
         }
     }
 
-    fn is_heavy(&mut self) -> bool {
-        if self.held * size_of::<Partial<K, C::Accumulator>>() > self.room {
+    /// Returns whether the partial aggregates take so much memory that they must all be sent.
+    fn is_over_memory_limit(&mut self) -> bool {
+        if self.held * size_of::<Partial<K, C::Accumulator>>() > self.memory_limit {
             return true;
-        } else if self.bytes <= MAX_BYTES.min(self.room) {
+        } else if self.bytes <= MAX_UNMEASURED_BYTES.min(self.memory_limit) {
             return false;
         } else if !self.combiner.shrinks() {
             return true;
         }
+        // The accumulators may have stayed small, so a sample of them is measured.
         self.bytes = 0;
-        let stride = self.slices.len().div_ceil(NEARBY);
-        let weights = self
-            .slices
-            .iter()
-            .step_by(stride.max(1))
-            .map(|(_, partials)| {
-                let sample = partials
-                    .iter()
-                    .take(LOOK_AHEAD)
-                    .map(|partial| weight(&partial.1));
-                sample.sum::<usize>() * partials.len().max(LOOK_AHEAD) / LOOK_AHEAD
-            });
-        weights.sum::<usize>() * stride > self.room
+        let stride = self.slices.len().div_ceil(MAX_NEARBY_SLICES);
+        let weights =
+            self.slices
+                .iter()
+                .step_by(stride.max(1))
+                .map(|OpenSlice { partials, .. }| {
+                    let sample = partials
+                        .iter()
+                        .take(LOOK_AHEAD)
+                        .map(|partial| weight(&partial.1));
+                    sample.sum::<usize>() * partials.len().max(LOOK_AHEAD) / LOOK_AHEAD
+                });
+        weights.sum::<usize>() * stride > self.memory_limit
     }
 
-    /// Hands over the partials that are due, or `all`, in batches of at most `size`.
+    /// Removes and returns the partial aggregates of the slices that the watermark has completed,
+    /// or of `all` slices, in batches of at most `size`.
     pub(super) fn release(
         &mut self,
         all: bool,
         size: usize,
     ) -> Vec<Batch<Partial<K, C::Accumulator>>> {
-        // The elements that go through while it rests must not get ahead of any.
-        let all = all || self.is_heavy() || self.resting > 0;
-        let (until, held) = (if all { Timestamp::MAX } else { self.watermark }, self.held);
-        let (mut batches, mut batch) = (Vec::new(), Batch::default());
+        // During a bypass, forwarded elements must not overtake any partial aggregate.
+        let all = all || self.is_over_memory_limit() || self.bypass_remaining > 0;
+        let until = if all { Timestamp::MAX } else { self.watermark };
+        let held = self.held;
+        let mut batches = Vec::new();
+        let mut batch = Batch::default();
         if until < self.earliest_end || self.slices.is_empty() {
             return batches;
         }
-        for (slice, mut partials) in self.slices.extract_if(.., |(slice, _)| slice.end <= until) {
+        let completed = self
+            .slices
+            .extract_if(.., |slice| slice.interval.end <= until);
+        for OpenSlice {
+            interval,
+            mut partials,
+        } in completed
+        {
             let count = partials.len();
             self.held -= count;
             let mut rest = partials.drain();
@@ -384,15 +456,16 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
                 batch
                     .values
                     .extend(rest.by_ref().take(size - batch.values.len()));
-                batch.columns.windows.resize(batch.values.len(), slice);
+                batch.columns.windows.resize(batch.values.len(), interval);
                 if batch.values.len() == size {
                     batches.push(std::mem::take(&mut batch));
                 }
             }
             drop(rest);
-            // Draining costs a table's capacity, so only one that was well used is worth keeping.
+            // Draining takes time in proportion to a table's capacity, so only a well-filled table
+            // is worth reusing.
             if count * 4 >= partials.capacity() {
-                self.spare = partials;
+                self.spare_table = partials;
             }
         }
         batches.push(batch);
@@ -401,21 +474,22 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             .slices
             .iter()
             .enumerate()
-            .map(|(position, (slice, _))| (slice.start, position))
+            .map(|(position, slice)| (slice.interval.start, position))
             .collect();
         self.earliest_end = self
             .slices
             .iter()
-            .map(|(slice, _)| slice.end)
+            .map(|slice| slice.interval.end)
             .min()
             .unwrap_or(Timestamp::MAX);
         batches
     }
 }
 
-/// Brings a table's key into the cache. One that owns memory is only measured, since comparing it is slow.
+/// Loads a table's key into the CPU cache. A key that owns heap memory is only measured, because
+/// comparing it is slow.
 #[inline(always)]
-fn touch<K: Key>(held: &K, wanted: &K) -> bool {
+fn prefetch_key<K: Key>(held: &K, wanted: &K) -> bool {
     if std::mem::needs_drop::<K>() {
         black_box(weight(held)) > 0
     } else {
@@ -423,12 +497,11 @@ fn touch<K: Key>(held: &K, wanted: &K) -> bool {
     }
 }
 
-/// It works on signs alone, so that it compiles to vector instructions.
+/// Returns whether all `times` are in `slice`. The check combines sign bits without branching, so
+/// that it compiles to vector instructions.
 fn are_all_in(slice: Interval, times: &[Timestamp]) -> bool {
-    let (first, last) = (
-        slice.start.as_micros(),
-        slice.end.as_micros().saturating_sub(1),
-    );
+    let first = slice.start.as_micros();
+    let last = slice.end.as_micros().saturating_sub(1);
     if last.checked_sub(first).is_none() {
         return times.iter().all(|&time| slice.contains(time));
     }

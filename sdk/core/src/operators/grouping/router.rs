@@ -1,10 +1,12 @@
-//! The sending side of a grouping. Its outputs are the instances of the grouper.
+//! The router, which is the sending side of a grouping. It has one output for each instance of the
+//! grouper.
 
 use std::sync::Arc;
 
-use super::audit::Audit;
+use super::Partial;
+use super::checker::InputChecker;
 use super::coalesce::WatermarkCoalescer;
-use super::periods::Periods;
+use super::periods::PeriodicFlush;
 use super::precombine::Precombiner;
 use crate::checkpoint::{Barrier, RestoredState};
 use crate::codec;
@@ -19,32 +21,40 @@ use crate::model::window::Grid;
 use crate::operators::lateness::LatenessTracker;
 use crate::time::Timestamp;
 
+/// The operator that coalesces watermarks, pre-combines elements, and sends each element to the
+/// grouper that owns its key.
 pub(super) struct Router<K, V, C: CombineFn<V>> {
+    /// The number of grouper instances.
     receivers: usize,
     instance: OperatorInstance,
     batch_size: usize,
-    thinner: WatermarkCoalescer,
-    audit: Option<Audit<K, V, C>>,
+    coalescer: WatermarkCoalescer,
+    checker: Option<InputChecker<K, V, C>>,
     precombiner: Option<Precombiner<K, V, C>>,
-    /// The precombiner, from when this sender falls idle until its receivers have replied to its waking up.
+    /// The pre-combiner while it is suspended: from when this sender becomes idle until it is
+    /// active again and every receiver has replied with its watermark.
     suspended: Option<Precombiner<K, V, C>>,
     is_idle: bool,
-    /// How often this sender has stopped being idle.
+    /// The number of times that this sender has stopped being idle.
     wakeups: usize,
-    periods: Option<Periods>,
+    /// The schedule for sending partial aggregates, if early panes fire periodically.
+    periods: Option<PeriodicFlush>,
     lateness_tracker: Option<LatenessTracker>,
 }
 
 impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
     pub(super) fn new(setup: &OperatorSetup<'_>, combiner: &Arc<C>) -> Self {
         let tuning = setup.instance.tuning;
-        // Slices would put the values of a group out of their order.
-        let grid = super::on_time_grid(setup).filter(|grid| combiner.shrinks() || grid.tumbles());
-        let periodic = super::fast_grid(setup)
-            .filter(Grid::tumbles)
-            .zip(Periods::of(setup));
-        let (grid, periods) =
-            periodic.map_or((grid, None), |(grid, periods)| (Some(grid), Some(periods)));
+        // Slicing would reorder the values of a combiner that keeps all its values.
+        let mut grid =
+            super::on_time_grid(setup).filter(|grid| combiner.shrinks() || grid.tumbles());
+        let mut periods = None;
+        if let Some(tumbling) = super::fast_grid(setup).filter(Grid::tumbles)
+            && let Some(schedule) = PeriodicFlush::of(setup)
+        {
+            grid = Some(tumbling);
+            periods = Some(schedule);
+        }
         Self {
             periods,
             lateness_tracker: LatenessTracker::new(setup, true),
@@ -54,14 +64,17 @@ impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
             is_idle: false,
             wakeups: 0,
             batch_size: tuning.batch_size,
-            thinner: WatermarkCoalescer::new(setup),
-            audit: tuning.checked.then(|| Audit::new(Arc::clone(combiner))),
+            coalescer: WatermarkCoalescer::new(setup),
+            checker: tuning
+                .checked
+                .then(|| InputChecker::new(Arc::clone(combiner))),
             precombiner: grid
                 .map(|grid| Precombiner::new(Arc::clone(combiner), grid, &setup.instance)),
         }
     }
 
-    /// Resumes pre-combining, if the receivers' watermarks have become known since this sender was idle.
+    /// Resumes pre-combining, if the receivers' watermarks have become known since this sender was
+    /// idle.
     fn resume_precombining(&mut self) {
         if self.suspended.is_none() || self.is_idle {
             return;
@@ -78,29 +91,30 @@ impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
                 .watermark(*step, *sender, self.wakeups * self.receivers)
             && let Some(mut precombiner) = self.suspended.take()
         {
-            precombiner.pass(ControlMessage::Watermark(watermark));
+            precombiner.observe(ControlMessage::Watermark(watermark));
             self.precombiner = Some(precombiner);
         }
     }
 
-    /// Sends what is left of a batch, behind the partials that are due, or `all`.
+    /// Pre-combines a batch, sends the partial aggregates that are due (or `all` of them), and then
+    /// sends the rest of the batch.
     fn route(&mut self, mut batch: Batch<(K, V)>, all: bool, cx: &mut Context<'_>) -> Result<()> {
         if let Some(precombiner) = &mut self.precombiner {
-            batch = precombiner.absorb(batch);
+            batch = precombiner.combine(batch);
             self.release(all, cx)?;
         }
         scatter(batch, |(key, _)| key, self.receivers, cx)
     }
 
-    /// Sends the partials that are due, or `all`.
+    /// Sends the partial aggregates that are due, or `all` of them.
     fn release(&mut self, all: bool, cx: &mut Context<'_>) -> Result<()> {
         let size = self.batch_size.saturating_mul(self.receivers);
-        let mut partials = self
-            .precombiner
-            .iter_mut()
-            .flat_map(|precombiner| precombiner.release(all, size));
-        partials
-            .try_for_each(|partials| scatter(partials, |partial| &partial.0, self.receivers, cx))
+        if let Some(precombiner) = &mut self.precombiner {
+            for partials in precombiner.release(all, size) {
+                scatter(partials, |Partial(key, _)| key, self.receivers, cx)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -108,43 +122,50 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Router<K, V, C> {
     fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
         let mut batch = batch.typed::<(K, V)>()?;
         batch.columns.panes = Vec::new();
-        self.lateness_tracker
-            .iter_mut()
-            .for_each(|lateness_tracker| lateness_tracker.note(&batch.columns));
-        self.thinner
-            .thin(&mut batch.columns.control_messages, cx.now);
-        if let Some(audit) = &mut self.audit {
-            batch
-                .values
-                .iter()
-                .try_for_each(|element| audit.check(element))?;
+        if let Some(tracker) = &mut self.lateness_tracker {
+            tracker.observe(&batch.columns);
         }
-        self.resume_precombining();
-        // The grouper must know of its open windows before it falls idle.
-        let mut falls_idle = false;
-        for &(_, mark) in &batch.columns.control_messages {
-            if let ControlMessage::Idle(is_idle) = mark {
-                self.is_idle = is_idle;
-                self.wakeups += usize::from(!is_idle);
-                falls_idle |= is_idle;
+        self.coalescer
+            .coalesce(&mut batch.columns.control_messages, cx.now);
+        if let Some(checker) = &mut self.checker {
+            for element in &batch.values {
+                checker.check(element)?;
             }
         }
-        // Other senders may then take the grouper's watermark beyond this one's, so later partials could be late there.
+        self.resume_precombining();
+        // The grouper must learn of its open windows before it becomes idle, so all partial
+        // aggregates are sent before an idle message.
+        let mut falls_idle = false;
+        for &(_, message) in &batch.columns.control_messages {
+            if let ControlMessage::Idle(is_idle) = message {
+                self.is_idle = is_idle;
+                if is_idle {
+                    falls_idle = true;
+                } else {
+                    self.wakeups += 1;
+                }
+            }
+        }
+        // While this sender is idle, other senders can move the grouper's watermark past this
+        // sender's. Later partial aggregates could then be late, so pre-combining is suspended.
         if falls_idle && self.instance.senders > 1 && self.precombiner.is_some() {
             self.release(true, cx)?;
             self.suspended = self.precombiner.take();
         }
         if let Some(suspended) = &mut self.suspended {
-            for &(_, mark) in &batch.columns.control_messages {
-                suspended.pass(mark);
+            for &(_, message) in &batch.columns.control_messages {
+                suspended.observe(message);
             }
         }
-        let Some(periods) = self.periods.as_mut().filter(|_| self.precombiner.is_some()) else {
-            return self.route(batch, falls_idle, cx).map(|()| Flow::Ready);
+        let (Some(periods), Some(_)) = (&mut self.periods, &self.precombiner) else {
+            self.route(batch, falls_idle, cx)?;
+            return Ok(Flow::Ready);
         };
-        let (is_due, mut pieces) = (periods.is_due(cx.now), periods.cut(batch).into_iter());
+        let is_due = periods.is_due(cx.now);
+        let mut pieces = periods.cut(batch).into_iter();
         while let Some(piece) = pieces.next() {
-            self.route(piece, falls_idle || is_due || pieces.len() > 0, cx)?;
+            let ends_period = pieces.len() > 0;
+            self.route(piece, falls_idle || is_due || ends_period, cx)?;
         }
         Ok(Flow::Ready)
     }
@@ -154,7 +175,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Router<K, V, C> {
             .periods
             .as_mut()
             .is_some_and(|periods| periods.is_due(cx.now));
-        self.release(is_due, cx).map(|()| Flow::Ready)
+        self.release(is_due, cx)?;
+        Ok(Flow::Ready)
     }
 
     fn deadline(&self) -> Option<Timestamp> {
@@ -162,35 +184,41 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Router<K, V, C> {
     }
 
     fn report_status(&mut self, status: &mut OperatorStatus) {
-        self.precombiner
-            .iter()
-            .for_each(|precombiner| precombiner.report_status(status));
-        self.lateness_tracker
-            .iter()
-            .for_each(|lateness_tracker| status.delays = lateness_tracker.delays.clone());
-        status.add_fast_paths([("thinning", self.thinner.has_grid())]);
+        if let Some(precombiner) = &self.precombiner {
+            precombiner.report_status(status);
+        }
+        if let Some(tracker) = &self.lateness_tracker {
+            status.delays = tracker.delays.clone();
+        }
+        if self.coalescer.has_grid() {
+            status.add_fast_path("watermark coalescing");
+        }
     }
 
     fn flush(&mut self, _: Barrier, cx: &mut Context<'_>) -> Result<Flow> {
-        self.release(true, cx).map(|()| Flow::Ready)
+        self.release(true, cx)?;
+        Ok(Flow::Ready)
     }
 
-    /// An input that is new, or has not announced its watermark yet, is behind the grouper.
+    /// Starts from the grouper's restored watermark, because an input that is new or has not yet
+    /// sent its watermark is behind the grouper.
     fn restore(&mut self, saved: &RestoredState<'_>) -> Result<()> {
-        self.precombiner
-            .iter_mut()
-            .for_each(|precombiner| precombiner.pass(ControlMessage::Watermark(saved.watermark)));
+        if let Some(precombiner) = &mut self.precombiner {
+            precombiner.observe(ControlMessage::Watermark(saved.watermark));
+        }
         Ok(())
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.audit
-            .as_mut()
-            .map_or(Ok(()), |audit| audit.check_samples(0))
+        if let Some(checker) = &mut self.checker {
+            checker.check_samples(0)?;
+        }
+        Ok(())
     }
 }
 
-/// Sends each element to the owner of its key, and every mark to all.
+/// Sends each element to the receiver that owns its key, and every control message to all
+/// receivers.
 pub(crate) fn scatter<T: Element, K: Key>(
     batch: Batch<T>,
     key: impl Fn(&T) -> &K,
@@ -201,16 +229,18 @@ pub(crate) fn scatter<T: Element, K: Key>(
         cx.emit(0, batch);
         return Ok(());
     }
-    let (mut owners, mut counts) = (vec![0_u8; batch.values.len()], [0; 256]);
+    // There are at most 128 key groups, so a receiver's number fits in a byte.
+    let mut owners = vec![0_u8; batch.values.len()];
+    let mut counts = [0; 256];
     for (owner, element) in owners.iter_mut().zip(&batch.values) {
         *owner = codec::owner(codec::key_group(key(element))?, receivers) as u8;
         counts[usize::from(*owner)] += 1;
     }
-    let mut parts = Vec::from_iter(
-        counts[..receivers]
-            .iter()
-            .map(|&count| (Vec::with_capacity(count), Vec::with_capacity(count))),
-    );
+    // Each receiver gets a list of values, and a list of the rows that they came from.
+    let mut parts: Vec<_> = counts[..receivers]
+        .iter()
+        .map(|&count| (Vec::with_capacity(count), Vec::with_capacity(count)))
+        .collect();
     for ((row, element), owner) in (0..).zip(batch.values).zip(owners) {
         let (values, rows) = &mut parts[usize::from(owner)];
         values.push(element);

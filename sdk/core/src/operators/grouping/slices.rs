@@ -1,4 +1,7 @@
-//! Keeps partials of overlapping windows once, by slice, and assembles each window as it becomes past.
+//! The slicing fast path for overlapping windows: keeps one partial aggregate for each key and
+//! slice, and assembles a window from its slices when the watermark passes the window's end.
+//!
+//! *Slices* are equal stretches of event time, each wholly inside or outside any window.
 
 use crate::element::{Data, Key};
 use crate::error::Result;
@@ -7,7 +10,15 @@ use crate::model::window::{Grid, Interval};
 use crate::state::{Backing, Slot, Windowed};
 use crate::time::Timestamp;
 
-/// A key wakes at the end of the next window that has one of its slices.
+/// A window of one key, with the merged accumulators of its slices.
+pub(super) struct AssembledWindow<K, A> {
+    pub(super) key: K,
+    pub(super) window: Interval,
+    pub(super) total: A,
+}
+
+/// The accumulators of each key, by slice. A key's event-time timer is set for the end of the next
+/// window that contains one of its slices.
 pub(super) struct Slices<K, A> {
     grid: Grid,
     pub(super) state: Windowed<K, A>,
@@ -21,7 +32,8 @@ impl<K: Key, A: Data> Slices<K, A> {
         }
     }
 
-    /// The slices that end by this are in no window that `watermark` leaves to come.
+    /// Returns the time up to which slices are no longer needed, because every window that contains
+    /// them has ended by `watermark`.
     pub(super) fn floor(&self, watermark: Timestamp) -> Timestamp {
         if watermark == Timestamp::MAX {
             watermark
@@ -30,7 +42,7 @@ impl<K: Key, A: Data> Slices<K, A> {
         }
     }
 
-    /// Carries on with the slices that were loaded.
+    /// Sets the keys' timers after the slices have been loaded from a checkpoint.
     pub(super) fn restored(&mut self, watermark: Timestamp) -> Result<()> {
         let wake = |oldest: Interval| self.grid.next_to_end(oldest.start.max(watermark)).end;
         self.state.restored(
@@ -40,17 +52,19 @@ impl<K: Key, A: Data> Slices<K, A> {
         )
     }
 
+    /// Evicts keys to disk if the job is over its memory budget.
     pub(super) fn spill_if_needed(&mut self) -> Result<()> {
         self.state.spill_if_needed(|_, _| Timestamp::MAX)
     }
 
-    /// When no key in memory is left to visit: thaws some that are due. Returns false if there are none.
+    /// Loads some evicted keys whose timers are due. Call this when no key in memory is due.
+    /// Returns false if there are no such keys.
     pub(super) fn thaw_due(&mut self) -> Result<bool> {
         self.spill_if_needed()?;
         Ok(!self.state.thaw_due(None)?.is_empty())
     }
 
-    /// Adds a partial, all of whose windows lie ahead of the watermark.
+    /// Adds a partial aggregate to a slice. All the slice's windows must end after the watermark.
     pub(super) fn add<V>(
         &mut self,
         combiner: &impl CombineFn<V, Accumulator = A>,
@@ -63,28 +77,32 @@ impl<K: Key, A: Data> Slices<K, A> {
             return;
         };
         if let Some(accumulator) = state.windows.get_mut(slice) {
-            return combiner.merge(accumulator, partial);
+            combiner.merge(accumulator, partial);
+            return;
         }
         state.windows.insert(slice, partial);
-        // A key that wakes before the first window of the slice ends needs no new timer.
+        // A key whose timer fires by the end of this slice needs no new timer.
         if state.wake > slice.end {
             self.state
                 .wake_by(slot, self.grid.next_to_end(slice.start).end);
         }
     }
 
-    /// The next window that the current watermark step makes past, with all that its slices hold.
-    pub(super) fn next_past<V>(
+    /// Assembles and returns the next window that the watermark has passed, and drops the slices
+    /// that no later window needs.
+    pub(super) fn next_ended<V>(
         &mut self,
         combiner: &impl CombineFn<V, Accumulator = A>,
-    ) -> Option<(K, Interval, A)> {
+    ) -> Option<AssembledWindow<K, A>> {
         let (slot, key, state) = self.state.visiting()?;
-        let (key, [window, mut next]) = (key.clone(), self.grid.ending_at(state.wake));
+        let key = key.clone();
+        let [window, mut next] = self.grid.ending_at(state.wake);
         let mut total = combiner.empty();
         state.windows.visit_until(window.end, |partial| {
             combiner.merge(&mut total, partial.clone())
         });
 
+        // Drop the slices before the next window, and skip ahead if that window would be empty.
         while let Some(oldest) = state.windows.first() {
             if oldest.start >= next.start && window.end != Timestamp::MAX {
                 if oldest.start >= next.end {
@@ -95,6 +113,6 @@ impl<K: Key, A: Data> Slices<K, A> {
             state.windows.remove(oldest);
         }
         self.state.sleep(slot, next.end);
-        Some((key, window, total))
+        Some(AssembledWindow { key, window, total })
     }
 }

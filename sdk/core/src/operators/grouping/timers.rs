@@ -1,4 +1,7 @@
-//! The clock time at which each window is next evaluated. A window has at most one.
+//! The processing-time timers of a grouping's windows.
+//!
+//! Each window has at most one timer, set for the time at which its trigger must next be evaluated.
+//! The window's cell stores that time as its "alarm". [`Timestamp::MAX`] means no timer.
 
 use std::collections::BTreeSet;
 
@@ -8,11 +11,12 @@ use crate::model::window::Interval;
 use crate::state::{Slot, WindowMap, Windowed};
 use crate::time::Timestamp;
 
+/// The pending timers in firing order. Each entry is a time, the slot of a key, and a window.
 #[derive(Default)]
-pub(super) struct Alarms(BTreeSet<(Timestamp, Slot, Interval)>);
+pub(super) struct ProcessingTimeTimers(BTreeSet<(Timestamp, Slot, Interval)>);
 
-impl Alarms {
-    /// Brings a window's alarm up to date with its trigger.
+impl ProcessingTimeTimers {
+    /// Moves a window's timer to its trigger's first deadline after the processing time `clock`.
     #[inline]
     pub(super) fn reset<A, O>(
         &mut self,
@@ -24,19 +28,21 @@ impl Alarms {
         let [old, new] = cell.reset_alarm(clock);
         if old != new {
             self.0.remove(&(old, slot, window));
-            self.0
-                .extend((new != Timestamp::MAX).then_some((new, slot, window)));
+            if new != Timestamp::MAX {
+                self.0.insert((new, slot, window));
+            }
         }
     }
 
-    /// Cancels the alarm of a window that is merged away or forgotten.
+    /// Cancels the timer of a window that is merged away or removed.
     #[inline]
     pub(super) fn cancel<A, O>(&mut self, slot: Slot, window: Interval, cell: &mut Cell<A, O>) {
         self.reset(slot, window, cell, Timestamp::MAX);
     }
 
-    /// Cancels the alarms of a key that leaves memory, and returns the first.
-    pub(super) fn release<A, O>(
+    /// Cancels the timers of a key that is evicted from memory, and returns the earliest of their
+    /// times.
+    pub(super) fn cancel_all<A, O>(
         &mut self,
         slot: Slot,
         windows: &mut WindowMap<Cell<A, O>>,
@@ -50,7 +56,7 @@ impl Alarms {
         first
     }
 
-    /// Sets the alarms afresh, after a change of slots.
+    /// Sets all timers again, after the keys have moved to different slots.
     pub(super) fn rebuild<K: Key, A: Data, O: Data>(
         &mut self,
         cells: &mut Windowed<K, Cell<A, O>>,
@@ -63,19 +69,24 @@ impl Alarms {
             };
             state.windows.visit_mut(|window, cell| {
                 let [_, time] = cell.reset_alarm(clock);
-                self.0
-                    .extend((time != Timestamp::MAX).then_some((time, slot, window)));
+                if time != Timestamp::MAX {
+                    self.0.insert((time, slot, window));
+                }
             });
         }
     }
 
+    /// Returns the time of the earliest timer.
     pub(super) fn next(&self) -> Option<Timestamp> {
         self.0.first().map(|&(time, ..)| time)
     }
 
-    /// Takes an alarm that `clock` has reached.
+    /// Removes the earliest timer if it is due at the processing time `clock`, and returns its
+    /// key's slot and its window.
     pub(super) fn take_due(&mut self, clock: Timestamp) -> Option<(Slot, Interval)> {
-        self.next().filter(|&time| time <= clock)?;
+        if self.next()? > clock {
+            return None;
+        }
         self.0.pop_first().map(|(_, slot, window)| (slot, window))
     }
 }

@@ -1,12 +1,18 @@
-//! All the live windows of one grouper: finds or merges each element's window, keeps the timers, and
-//! drives the pane machine when one comes due.
+//! The live windows of one grouper. This code finds or merges each element's window, keeps the
+//! timers, and calls the pane machine when a timer is due.
+//!
+//! A *cell* is the state of one key and window, and a *slot* is a key's index in the state table. A
+//! *cold* key has been evicted to disk, and is *thawed* when it is loaded again. To *visit* a key
+//! is to handle its event-time timer, by firing its windows that have ended and closing those that
+//! have expired.
 
 use std::sync::Arc;
 
-use super::alarms::Alarms;
+use super::timers::ProcessingTimeTimers;
 use crate::element::{Data, Key};
 use crate::error::Result;
-use crate::graph::status::{OperatorStatus, width};
+use crate::graph::keyed_spec::TimeDomain;
+use crate::graph::status::{OperatorStatus, window_micros};
 use crate::model::batch::Batch;
 use crate::model::combine::CombineFn;
 use crate::model::pane::cell::Cell;
@@ -16,40 +22,56 @@ use crate::model::window::{Interval, WindowFn};
 use crate::state::{Backing, Lookup, Slot, WindowMap, Windowed};
 use crate::time::Timestamp;
 
-pub(super) struct Windows<K, V, C: CombineFn<V>> {
+/// The longest merged window seen so far, for the status report.
+#[derive(Clone, Copy)]
+struct LongestSession {
+    slot: Slot,
+    window: Interval,
+    /// The window of the element that last extended the session.
+    extended_by: Interval,
+}
+
+/// The state, timers and watermark holds of all keys and windows.
+pub(super) struct LiveWindows<K, V, C: CombineFn<V>> {
     pub(super) machine: PaneMachine<C>,
     pub(super) cells: Windowed<K, Cell<C::Accumulator, C::Output>>,
+    /// The input watermark and the processing time.
     pub(super) now: Clocks,
-    /// The windows that end by this have expired. It never falls, even if a restore raises the lateness.
+    /// The time up to which windows have expired. It never decreases, even if a restore raises the
+    /// allowed lateness.
     pub(super) expired: Timestamp,
-    /// The panes fired and not yet sent on.
+    /// The panes that have fired but have not been emitted.
     pub(super) panes: Batch<(K, C::Output)>,
     /// The window function, if windows merge.
     merging: Option<Arc<dyn WindowFn>>,
-    /// Whether evaluation waits for [`Self::settle`], so that an earlier grouping's firing arrives whole.
-    defers: bool,
-    /// Whether something was added since, and which windows were then ready.
+    /// Whether triggers are evaluated only at [`Self::settle`], so that an upstream grouping's
+    /// firing is added whole first.
+    defers_evaluation: bool,
+    /// Whether nothing has been added with deferred evaluation since the last upstream firing
+    /// ended.
     is_settled: bool,
-    unsettled: Vec<(Slot, Interval)>,
-    alarms: Alarms,
-    /// The windows left to evaluate in the current step, last first.
-    agenda: Vec<(Slot, Interval)>,
-    /// The clock before the current step, up to which every alarm has gone off.
-    rung_until: Timestamp,
-    /// The watermark before the current step. Between steps it is the watermark.
-    before: Timestamp,
-    /// The last window of the key being visited that the current step has made past.
-    visited: Option<Interval>,
-    fx: Effects<C::Output>,
-    /// The longest merged window that has been added to, with its key and the window that was added.
-    longest: Option<(Slot, [Interval; 2])>,
+    /// The windows that are ready to fire, but whose evaluation is deferred.
+    deferred: Vec<(Slot, Interval)>,
+    timers: ProcessingTimeTimers,
+    /// The windows that are waiting to be evaluated, in reverse order.
+    evaluation_queue: Vec<(Slot, Interval)>,
+    /// The processing time up to which every timer has fired.
+    timers_fired_until: Timestamp,
+    /// The watermark up to which every key has been visited. It is behind `now.watermark` only
+    /// while an advance is being processed.
+    completed_watermark: Timestamp,
+    /// The last window of the key being visited that was evaluated for the current watermark.
+    last_visited: Option<Interval>,
+    /// The panes and watermark holds that the pane machine produces.
+    effects: Effects<C::Output>,
+    longest_session: Option<LongestSession>,
 }
 
-impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
+impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
     pub(super) fn new(
         machine: PaneMachine<C>,
         merging: Option<Arc<dyn WindowFn>>,
-        defers: bool,
+        defers_evaluation: bool,
         backing: Backing<'_>,
     ) -> Self {
         Self {
@@ -62,31 +84,34 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
             },
             panes: Batch::default(),
             merging,
-            defers,
+            defers_evaluation,
             is_settled: true,
-            unsettled: Vec::new(),
-            alarms: Alarms::default(),
-            agenda: Vec::new(),
-            rung_until: Timestamp::MIN,
-            before: Timestamp::MIN,
-            visited: None,
-            fx: Effects::default(),
-            longest: None,
+            deferred: Vec::new(),
+            timers: ProcessingTimeTimers::default(),
+            evaluation_queue: Vec::new(),
+            timers_fired_until: Timestamp::MIN,
+            completed_watermark: Timestamp::MIN,
+            last_visited: None,
+            effects: Effects::default(),
+            longest_session: None,
         }
     }
 
-    /// Carries on with the cells that were loaded. A step to the same watermark must follow, which closes the
-    /// windows that a lower lateness has expired.
+    /// Sets the timers and holds of the cells that were loaded from a checkpoint. The caller must
+    /// then advance the watermark to the same value, which closes the windows that a reduced
+    /// allowed lateness has expired.
     pub(super) fn restored(&mut self, now: Clocks, expired: Timestamp) -> Result<()> {
-        (self.now, self.before, self.rung_until, self.expired) =
-            (now, now.watermark, now.clock, expired);
+        self.now = now;
+        self.completed_watermark = now.watermark;
+        self.timers_fired_until = now.clock;
+        self.expired = expired;
         let rules = &self.machine.rules;
         self.cells.restored(
-            &mut (&mut self.alarms, &mut self.fx.holds),
-            |(alarms, holds), slot, windows| {
+            &mut (&mut self.timers, &mut self.effects.holds),
+            |(timers, holds), slot, windows| {
                 windows.visit_mut(|window, cell| {
                     rules.restored(cell, window, holds);
-                    alarms.reset(slot, window, cell, now.clock);
+                    timers.reset(slot, window, cell, now.clock);
                 });
                 next_visit(
                     rules,
@@ -94,23 +119,25 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
                     windows.after(Interval::new(Timestamp::MAX, now.watermark)),
                 )
             },
-            |(alarms, _), slot, windows| alarms.release(slot, windows),
+            |(timers, _), slot, windows| timers.cancel_all(slot, windows),
         )
     }
 
-    /// The slot of a key that was looked up, which is added if it is new.
+    /// Returns the slot of a key that was looked up. Adds the key if it is new, and thaws it if it
+    /// is cold.
     #[inline(always)]
     pub(super) fn slot(&mut self, lookup: Lookup, key: &K) -> Result<Slot> {
         let (slot, is_thawed) = self.cells.slot(lookup, key)?;
         if is_thawed {
-            self.revive(slot);
+            self.restore_timers(slot);
         }
         Ok(slot)
     }
 
-    /// Sets the alarms of a key that was cold. Its holds have stayed in force.
+    /// Sets the processing-time timers of a key that has been thawed. Its watermark holds stayed in
+    /// force while it was cold.
     #[cold]
-    fn revive(&mut self, slot: Slot) {
+    fn restore_timers(&mut self, slot: Slot) {
         let Some((_, state)) = self.cells.store.table.get_mut(slot) else {
             return;
         };
@@ -118,84 +145,101 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
             self.machine
                 .rules
                 .restored(cell, window, &mut Holds::default());
-            self.alarms.reset(slot, window, cell, self.rung_until);
+            self.timers
+                .reset(slot, window, cell, self.timers_fired_until);
         });
     }
 
-    /// Evicts keys if the job is over its budget, unless some are being worked on.
+    /// Evicts keys if the job is over its memory budget, unless some windows are waiting to be
+    /// evaluated.
     #[inline]
     pub(super) fn spill_if_needed(&mut self) -> Result<()> {
-        if self.cells.store.is_unchecked() && self.agenda.is_empty() && self.unsettled.is_empty() {
+        if self.cells.store.is_unchecked()
+            && self.evaluation_queue.is_empty()
+            && self.deferred.is_empty()
+        {
             self.cells
-                .spill_if_needed(|slot, windows| self.alarms.release(slot, windows))?;
+                .spill_if_needed(|slot, windows| self.timers.cancel_all(slot, windows))?;
         }
         Ok(())
     }
 
-    /// As [`Windowed::thaw_due`].
+    /// Thaws some cold keys that are due by the processing time `clock`, or by the watermark if
+    /// `clock` is `None`. Returns false if there are none.
     fn thaw_due(&mut self, clock: Option<Timestamp>) -> Result<bool> {
         if !self.cells.store.has_cold() {
             return Ok(false);
         }
         self.spill_if_needed()?;
         let slots = self.cells.thaw_due(clock)?;
-        slots.iter().for_each(|&slot| self.revive(slot));
+        for &slot in &slots {
+            self.restore_timers(slot);
+        }
         Ok(!slots.is_empty())
     }
 
-    /// Begins a watermark step.
+    /// Starts an advance of the watermark, which [`Self::visit_next`] completes.
     pub(super) fn advance_watermark(&mut self, watermark: Timestamp) {
         let lateness = if watermark == Timestamp::MAX {
             0
         } else {
             self.machine.rules.lateness
         };
-        (self.now.watermark, self.expired) =
-            (watermark, self.expired.max(watermark.plus(-lateness)));
+        self.now.watermark = watermark;
+        self.expired = self.expired.max(watermark.plus(-lateness));
     }
 
-    /// The watermark that later steps may see.
+    /// Returns the output watermark, which the watermark holds may keep behind the input watermark.
     pub(super) fn output_watermark(&self) -> Timestamp {
-        self.before.min(self.fx.holds.earliest())
+        self.completed_watermark.min(self.effects.holds.earliest())
     }
 
-    /// Whether a window holds the output watermark.
+    /// Returns whether any window has a watermark hold.
     pub(super) fn holds(&self) -> bool {
-        self.fx.holds.earliest() != Timestamp::MAX
+        self.effects.holds.earliest() != Timestamp::MAX
     }
 
     pub(super) fn report_status(&mut self, status: &mut OperatorStatus) {
-        let (table, watermark) = (&self.cells.store.table, self.now.watermark);
-        self.longest.take_if(|(slot, [whole, _])| {
-            whole.end <= watermark
-                || table
-                    .get(*slot)
-                    .is_none_or(|(_, state)| state.windows.around(*whole)[1] != Some(*whole))
-        });
-        (status.input_watermark, status.watermark) =
-            (Some(watermark), Some(self.output_watermark()));
-        (status.session, status.next) = (
-            self.longest.map(|(_, windows)| windows),
-            self.cells.next_wake(),
-        );
-        let what = if self.merging.is_some() {
+        if self
+            .longest_session
+            .is_some_and(|session| !self.is_open(session))
+        {
+            self.longest_session = None;
+        }
+        status.input_watermark = Some(self.now.watermark);
+        status.watermark = Some(self.output_watermark());
+        status.session = self
+            .longest_session
+            .map(|session| [session.window, session.extended_by]);
+        status.next = self.cells.next_wake();
+        let cause = if self.merging.is_some() {
             "an open session"
         } else {
             "a window with a pane still to come"
         };
-        status.add_hold(self.fx.holds.earliest(), what);
+        status.add_hold(self.effects.holds.earliest(), cause);
         status.add_state(self.cells.store.size());
     }
 
+    /// Returns whether a session still exists with the same bounds, and has not ended.
+    fn is_open(&self, session: LongestSession) -> bool {
+        let LongestSession { slot, window, .. } = session;
+        let entry = self.cells.store.table.get(slot);
+        window.end > self.now.watermark
+            && entry.is_some_and(|(_, state)| state.windows.around(window)[1] == Some(window))
+    }
+
+    /// Returns the time of the earliest processing-time timer, including those of cold keys.
     pub(super) fn deadline(&self) -> Option<Timestamp> {
-        self.alarms
+        self.timers
             .next()
             .into_iter()
-            .chain(self.cells.store.next_cold(1))
+            .chain(self.cells.store.next_cold(TimeDomain::Clock as usize))
             .min()
     }
 
-    /// Adds something to a window that has not expired, after merging, and evaluates the trigger.
+    /// Adds a value, a retraction or a partial aggregate to a window that has not expired. Merges
+    /// windows first if they merge, and then evaluates the trigger or defers its evaluation.
     #[inline(always)]
     pub(super) fn add(
         &mut self,
@@ -204,40 +248,45 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         arrival: Arrival<V, C::Accumulator>,
         time: Timestamp,
     ) -> Result<()> {
-        let (machine, fx) = (&self.machine, &mut self.fx);
+        let machine = &self.machine;
+        let effects = &mut self.effects;
         let now = Clocks {
-            watermark: self.before,
+            watermark: self.completed_watermark,
             ..self.now
         };
         let Some((_, state)) = self.cells.store.table.get_mut(slot) else {
             return Ok(());
         };
-        let own = window;
+        let assigned_window = window;
         let mut merged = match &self.merging {
-            Some(function) => take_over(
+            Some(function) => merge_overlapping(
                 &**function,
                 &mut state.windows,
                 &mut window,
                 |content, other, mut cell| {
-                    self.alarms.cancel(slot, other, &mut cell);
+                    self.timers.cancel(slot, other, &mut cell);
                     match content {
-                        Some(content) => machine.merge(content, cell, fx),
+                        Some(content) => machine.merge(content, cell, effects),
                         None => *content = Some(cell),
                     }
                 },
             ),
             None => None,
         };
-        if window != own
-            && self
-                .longest
-                .is_none_or(|(_, [longest, _])| width(window) > width(longest))
+        if window != assigned_window
+            && self.longest_session.is_none_or(|longest_session| {
+                window_micros(window) > window_micros(longest_session.window)
+            })
         {
-            self.longest = Some((slot, [window, own]));
+            self.longest_session = Some(LongestSession {
+                slot,
+                window,
+                extended_by: assigned_window,
+            });
         }
-        merged
-            .iter_mut()
-            .for_each(|cell| machine.merged(cell, window, now));
+        if let Some(cell) = &mut merged {
+            machine.merged(cell, window, now);
+        }
         let (cell, is_new) = match state.windows.get_mut(window) {
             Some(cell) => (cell, false),
             None => (
@@ -248,39 +297,40 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
                 true,
             ),
         };
-        machine.add(cell, window, (arrival, time), now, fx)?;
-        self.alarms.reset(slot, window, cell, now.clock);
+        machine.add(cell, window, (arrival, time), now, effects)?;
+        self.timers.reset(slot, window, cell, now.clock);
         let ready = machine.is_ready(cell, window, now);
 
-        self.cells.store.note_change(
-            slot,
-            if self.merging.is_some() {
-                window.start
+        // A merge removes windows that may end anywhere after the merged window's start.
+        let changed_from = if self.merging.is_some() {
+            window.start
+        } else {
+            window.end
+        };
+        self.cells.store.note_change(slot, changed_from);
+        if is_new {
+            let has_ended = now.watermark >= window.end;
+            let wake = if has_ended {
+                machine.rules.expiry(window)
             } else {
                 window.end
-            },
-        );
-        if is_new {
-            let past = now.watermark >= window.end;
-            self.cells.wake_by(
-                slot,
-                if past {
-                    machine.rules.expiry(window)
-                } else {
-                    window.end
-                },
-            );
+            };
+            self.cells.wake_by(slot, wake);
         }
-        self.is_settled = !self.defers;
-        match (ready, self.defers) {
-            (true, true) => self.unsettled.push((slot, window)),
-            (true, false) => self.evaluate(slot, window)?,
-            (false, _) => {}
+        self.is_settled = !self.defers_evaluation;
+        if ready {
+            if self.defers_evaluation {
+                self.deferred.push((slot, window));
+            } else {
+                self.evaluate(slot, window)?;
+            }
         }
         Ok(())
     }
 
-    /// Takes on-time values that were kept apart until the current watermark step, or until a checkpoint.
+    /// Adds the combined on-time values of a key and window, which were kept in the buffer or the
+    /// slices until the window ended or a checkpoint began. If the window has already expired and
+    /// the key has no other state, its only pane is emitted without touching the table.
     #[inline(always)]
     pub(super) fn add_assembled(
         &mut self,
@@ -296,7 +346,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         };
         if self.now.watermark >= self.machine.rules.expiry(window) && is_absent() {
             self.machine
-                .only_pane(total, window, self.before)?
+                .only_pane(total, window, self.completed_watermark)?
                 .map(|value| (key, value))
                 .append_to(&mut self.panes);
             return Ok(());
@@ -304,41 +354,49 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         self.keep_assembled(&key, window, total)
     }
 
-    /// The same for several keys of one window.
+    /// Does the work of [`Self::add_assembled`] for several keys of one window.
     pub(super) fn add_all_assembled(
         &mut self,
         window: Interval,
         mut totals: impl ExactSizeIterator<Item = (K, C::Accumulator)>,
     ) -> Result<()> {
         if self.now.watermark < self.machine.rules.expiry(window) || !self.cells.store.is_empty() {
-            return totals.try_for_each(|(key, total)| self.add_assembled(key, window, total));
+            for (key, total) in totals {
+                self.add_assembled(key, window, total)?;
+            }
+            return Ok(());
         }
+        // Every key gets exactly one pane with the same metadata, so only the first key's row of
+        // metadata is computed, and that row is repeated.
         let Some((key, total)) = totals.next() else {
             return Ok(());
         };
         self.add_assembled(key, window, total)?;
         self.panes.values.reserve(totals.len());
         for (key, total) in totals {
-            self.panes.values.push((
-                key,
-                self.machine.only_pane(total, window, self.before)?.value,
-            ));
+            let pane = self
+                .machine
+                .only_pane(total, window, self.completed_watermark)?;
+            self.panes.values.push((key, pane.value));
         }
         self.panes.repeat_last_row();
         Ok(())
     }
 
+    /// Stores combined on-time values in the table. They are not part of an upstream firing, so
+    /// `is_settled` does not change.
     #[inline(never)]
     fn keep_assembled(&mut self, key: &K, window: Interval, total: C::Accumulator) -> Result<()> {
-        let (slot, is_settled) = (
-            self.slot(self.cells.store.table.look_up(key), key)?,
-            self.is_settled,
-        );
+        let lookup = self.cells.store.table.look_up(key);
+        let slot = self.slot(lookup, key)?;
+        let is_settled = self.is_settled;
         self.add(slot, window, Arrival::Partial(total), window.start)?;
         self.is_settled = is_settled;
         self.spill_if_needed()
     }
 
+    /// Evaluates a window's trigger, collects any panes that fire, and removes the window if
+    /// nothing is left in it.
     fn evaluate(&mut self, slot: Slot, window: Interval) -> Result<()> {
         let Some((key, state)) = self.cells.store.table.get_mut(slot) else {
             return Ok(());
@@ -346,13 +404,17 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         let Some(cell) = state.windows.get_mut(window) else {
             return Ok(());
         };
-        let fate = self
-            .machine
-            .evaluate(cell, window, self.before, self.now, &mut self.fx)?;
-        emit(key, &mut self.fx, &mut self.panes);
-        self.alarms.reset(slot, window, cell, self.now.clock);
-        if fate == Fate::Emptied {
-            self.alarms.cancel(slot, window, cell);
+        let outcome = self.machine.evaluate(
+            cell,
+            window,
+            self.completed_watermark,
+            self.now,
+            &mut self.effects,
+        )?;
+        collect_panes(key, &mut self.effects, &mut self.panes);
+        self.timers.reset(slot, window, cell, self.now.clock);
+        if outcome == Fate::Emptied {
+            self.timers.cancel(slot, window, cell);
             self.cells.forget(slot, window);
         } else {
             self.cells.store.note_change(slot, window.end);
@@ -360,58 +422,66 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         Ok(())
     }
 
-    /// Puts the windows whose evaluation was deferred on the agenda. Returns whether there were any.
+    /// Ends an upstream firing, and queues the windows whose evaluation was deferred. Returns
+    /// whether any window is queued.
     pub(super) fn settle(&mut self) -> bool {
         self.is_settled = true;
-        self.agenda.append(&mut self.unsettled);
-        self.order_agenda();
-        !self.agenda.is_empty()
+        self.evaluation_queue.append(&mut self.deferred);
+        self.sort_evaluation_queue();
+        !self.evaluation_queue.is_empty()
     }
 
-    /// Whether no firing of an earlier grouping can be half added.
+    /// Returns whether no upstream firing can be partly added.
     pub(super) fn is_settled(&self) -> bool {
         self.is_settled
     }
 
-    /// Begins a clock step.
+    /// Advances processing time, and queues the windows whose timers are due for
+    /// [`Self::evaluate_next`].
     pub(super) fn advance_clock(&mut self, clock: Timestamp) {
         self.now.clock = self.now.clock.max(clock);
-        self.agenda
-            .extend(std::iter::from_fn(|| self.alarms.take_due(clock)));
-        self.order_agenda();
+        while let Some(due) = self.timers.take_due(clock) {
+            self.evaluation_queue.push(due);
+        }
+        self.sort_evaluation_queue();
     }
 
-    /// A window is evaluated at most once in a step.
-    fn order_agenda(&mut self) {
-        self.agenda.sort_unstable_by(|a, b| b.cmp(a));
-        self.agenda.dedup();
+    /// Sorts the queue and removes duplicates, so that a window is evaluated at most once for each
+    /// advance.
+    fn sort_evaluation_queue(&mut self) {
+        self.evaluation_queue.sort_unstable_by(|a, b| b.cmp(a));
+        self.evaluation_queue.dedup();
     }
 
-    /// Evaluates the next window on the agenda. Returns false if there is none.
+    /// Evaluates the next queued window, or thaws keys whose timers are due. Returns false if there
+    /// is nothing left to do.
     pub(super) fn evaluate_next(&mut self) -> Result<bool> {
-        let Some((slot, window)) = self.agenda.pop() else {
+        let Some((slot, window)) = self.evaluation_queue.pop() else {
             let has_thawed = self.thaw_due(Some(self.now.clock))?;
             if has_thawed {
-                self.advance_clock(self.now.clock)
+                self.advance_clock(self.now.clock);
             } else {
-                self.rung_until = self.now.clock
+                self.timers_fired_until = self.now.clock;
             }
             return Ok(has_thawed);
         };
-        self.evaluate(slot, window).map(|()| true)
+        self.evaluate(slot, window)?;
+        Ok(true)
     }
 
-    /// Deals with the next window that the current watermark step makes past or expired. Returns false,
-    /// and ends the step, if there is none.
+    /// Fires or closes the next window that has ended or expired at the current watermark. If there
+    /// is none, completes the watermark's advance and returns false.
     pub(super) fn visit_next(&mut self) -> Result<bool> {
-        let (rules, watermark) = (&self.machine.rules, self.now.watermark);
+        let rules = &self.machine.rules;
+        let watermark = self.now.watermark;
         let Some((slot, key, state)) = self.cells.visiting() else {
             if self.thaw_due(None)? {
                 return Ok(true);
             }
-            (self.before, self.is_settled) = (watermark, true);
-            if self.unsettled.is_empty() && self.cells.shrink() {
-                self.alarms.rebuild(&mut self.cells, self.now.clock);
+            self.completed_watermark = watermark;
+            self.is_settled = true;
+            if self.deferred.is_empty() && self.cells.shrink() {
+                self.timers.rebuild(&mut self.cells, self.now.clock);
             }
             return Ok(false);
         };
@@ -419,20 +489,23 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
         if let Some(window) = first.filter(|&window| watermark >= rules.expiry(window))
             && let Some(mut cell) = state.windows.remove(window)
         {
-            self.alarms.cancel(slot, window, &mut cell);
+            self.timers.cancel(slot, window, &mut cell);
             self.machine
-                .close(cell, window, self.before, &mut self.fx)?;
-            emit(key, &mut self.fx, &mut self.panes);
+                .close(cell, window, self.completed_watermark, &mut self.effects)?;
+            collect_panes(key, &mut self.effects, &mut self.panes);
             return Ok(true);
         }
-        match state.windows.after(
-            self.visited
-                .take()
-                .unwrap_or(Interval::new(Timestamp::MAX, self.before)),
-        ) {
+        // Windows are ordered by their end, so this bound sorts after every window that had ended
+        // at the previous watermark.
+        let already_ended = Interval::new(Timestamp::MAX, self.completed_watermark);
+        let last_handled = self.last_visited.take().unwrap_or(already_ended);
+        match state.windows.after(last_handled) {
             Some(window) if watermark >= window.end => {
                 self.evaluate(slot, window)?;
-                self.visited = self.cells.store.table.get(slot).map(|_| window);
+                // The evaluation may have removed the key.
+                if self.cells.store.table.get(slot).is_some() {
+                    self.last_visited = Some(window);
+                }
             }
             ahead => self.cells.sleep(slot, next_visit(rules, first, ahead)),
         }
@@ -440,7 +513,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Windows<K, V, C> {
     }
 }
 
-/// When a key next needs a visit, given its first window and the first that is not past.
+/// Returns the watermark at which a key next needs a visit: when its `first` window expires, or
+/// when `ahead`, its first window that has not ended, ends.
 #[inline]
 fn next_visit(rules: &Rules, first: Option<Interval>, ahead: Option<Interval>) -> Timestamp {
     let wakes = [
@@ -450,10 +524,13 @@ fn next_visit(rules: &Rules, first: Option<Interval>, ahead: Option<Interval>) -
     wakes.into_iter().flatten().min().unwrap_or(Timestamp::MAX)
 }
 
-/// Grows `window` over the live windows that it merges with, takes them out, and returns what `absorb`
-/// makes of them. If it merely falls within one of them, it becomes that one, which stays.
+/// Extends `window` over the live windows that merge with it, removes those windows, and returns
+/// their state as combined by `absorb`.
+///
+/// If `window` only falls within one live window, `window` becomes that window, nothing is removed,
+/// and the result is `None`.
 #[inline]
-fn take_over<T>(
+fn merge_overlapping<T>(
     function: &dyn WindowFn,
     live: &mut WindowMap<T>,
     window: &mut Interval,
@@ -476,9 +553,10 @@ fn take_over<T>(
     content
 }
 
+/// Moves the panes that the pane machine has fired for a key into the output batch.
 #[inline]
-fn emit<K: Clone, O>(key: &K, fx: &mut Effects<O>, panes: &mut Batch<(K, O)>) {
-    fx.panes
-        .drain(..)
-        .for_each(|pane| pane.map(|value| (key.clone(), value)).append_to(panes));
+fn collect_panes<K: Clone, O>(key: &K, effects: &mut Effects<O>, panes: &mut Batch<(K, O)>) {
+    for pane in effects.panes.drain(..) {
+        pane.map(|value| (key.clone(), value)).append_to(panes);
+    }
 }

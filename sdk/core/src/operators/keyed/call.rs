@@ -1,4 +1,5 @@
-//! What a logic can do during one call: emit, and set timers.
+//! The operations available to a keyed function during one call: emitting elements and setting
+//! timers.
 
 use std::borrow::Cow;
 
@@ -11,56 +12,73 @@ use crate::model::batch::Batch;
 use crate::model::window::Interval;
 use crate::time::Timestamp;
 
-/// The most timers that one key and window may have.
+/// The maximum number of timers that one key and window may have.
 pub const MAX_TIMERS: usize = 1000;
 
+/// A named timer of one key and window. Checkpoints store it.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Timer {
     pub(super) name: Cow<'static, str>,
     pub(super) domain: TimeDomain,
+    /// The time at which the timer fires, in its time domain.
     pub(super) time: Timestamp,
-    /// The event time of its call, beyond which the output watermark does not move until it has fired.
+    /// The timer's output timestamp, which is the event time of the call that it causes. The output
+    /// watermark is held at this time until the timer has fired.
     pub(super) hold: Timestamp,
 }
 
-/// The part of a call that its continuation shares.
+/// The time domain and time of the timer that caused a call.
+#[derive(Clone, Copy)]
+pub(super) struct FiringTimer {
+    pub(super) domain: TimeDomain,
+    pub(super) time: Timestamp,
+}
+
+/// The cause of a call. It stays the same when an unfinished call is resumed.
 #[derive(Clone, Copy)]
 pub(crate) struct Invocation {
-    /// The event time of the element or timer, and of what is emitted.
+    /// The event time of the element or timer, which is also the default time of emitted elements.
     pub(crate) time: Timestamp,
+    /// Whether the element is a retraction.
     pub(crate) is_retraction: bool,
     /// Whether the state is about to expire, so that no timer can be set.
     pub(crate) is_closing: bool,
-    /// The timer that is firing.
-    pub(super) firing: Option<(TimeDomain, Timestamp)>,
+    /// The timer that is firing, if the call is for a timer.
+    pub(super) firing: Option<FiringTimer>,
 }
 
+/// The context of one call to a keyed function with key type `K` and output type `O`.
 pub(crate) struct Call<'a, K, O> {
     pub(crate) key: &'a K,
     pub(crate) window: Interval,
     pub(crate) invocation: Invocation,
-    /// The watermark that event-time timers go by.
+    /// The watermark that event-time timers fire by.
     pub(crate) watermark: Timestamp,
+    /// The processing time.
     pub(crate) clock: Timestamp,
-    /// The watermark that later steps have seen.
-    pub(super) announced: Timestamp,
+    /// The output watermark that has been emitted.
+    pub(super) output_watermark: Timestamp,
     pub(super) timers: &'a mut Vec<Timer>,
+    /// The last sequence number given out for this key and window.
     pub(super) sequence: &'a mut u64,
     pub(super) output: &'a mut Batch<O>,
     pub(super) batch_size: usize,
-    /// Counts the timers that the user's code sets in vain, while its state is closing.
+    /// The counter of timers that user code sets while its state is expiring, which are discarded.
     pub(super) discarded_timers: Option<&'a Counter>,
 }
 
 impl<K, O> Call<'_, K, O> {
+    /// Emits an element at the call's event time.
     #[inline]
     pub(crate) fn emit(&mut self, value: O) {
         self.emit_signed(value, self.invocation.time, false);
     }
 
+    /// Emits an element or a retraction at the event time `time`.
     #[inline]
     pub(crate) fn emit_signed(&mut self, value: O, time: Timestamp, is_retraction: bool) {
         let Batch { values, columns } = &mut *self.output;
+        // These columns stay empty until some element has a value other than the default.
         if is_retraction || !columns.retractions.is_empty() {
             columns.retractions.resize(values.len(), false);
             columns.retractions.push(is_retraction);
@@ -73,30 +91,33 @@ impl<K, O> Call<'_, K, O> {
         values.push(value);
     }
 
-    /// Fails for a time that later steps have been told is past, unless the call's own time is too.
+    /// Fails if `time` is behind the output watermark, unless it is no earlier than the call's own
+    /// event time.
     pub(crate) fn check_time(&self, time: Timestamp) -> Result<()> {
-        if time >= self.announced.min(self.invocation.time) {
+        if time >= self.output_watermark.min(self.invocation.time) {
             return Ok(());
         }
         let cause = format!(
             "it would emit at {time}, behind its output watermark of {}",
-            self.announced
+            self.output_watermark
         );
         Err(Error::failed(cause)
             .help("hold the watermark from when the element arrives, with a timer and `hold`"))
     }
 
-    /// Whether a call that has more to emit should return, and be resumed.
+    /// Returns whether the output batch is full. A call with more to emit should then return, and
+    /// will be resumed.
     pub(crate) fn is_full(&self) -> bool {
         self.output.values.len() >= self.batch_size
     }
 
-    /// A number above all that this key and window have been given.
+    /// Returns a sequence number that is greater than all earlier ones for this key and window.
     pub(crate) fn next_number(&mut self) -> u64 {
         *self.sequence += 1;
         *self.sequence
     }
 
+    /// Returns the time of the timer with this name, if it is set.
     pub(crate) fn timer(&self, name: &str) -> Option<Timestamp> {
         self.timers
             .iter()
@@ -104,18 +125,21 @@ impl<K, O> Call<'_, K, O> {
             .map(|timer| timer.time)
     }
 
+    /// Cancels the timer with this name.
     pub(crate) fn clear_timer(&mut self, name: &str) {
         self.timers.retain(|timer| timer.name != name);
     }
 
-    /// Sets or moves a timer. Its call has the event time at which it fires, or for the clock that of this call.
+    /// Sets or moves a timer. An event-time timer's output timestamp is the time at which it fires.
+    /// A processing-time timer's output timestamp is this call's event time, or the watermark if
+    /// that is later and this call is for a timer.
     pub(crate) fn set_timer(
         &mut self,
         name: impl Into<Cow<'static, str>>,
         domain: TimeDomain,
         time: Timestamp,
     ) -> Result<()> {
-        // A timer that is left must still fire, so it stays as it is.
+        // While state expires, the remaining timers must still fire, so they are left unchanged.
         if self.invocation.is_closing {
             if let Some(discarded) = self.discarded_timers {
                 discarded.add(1);
@@ -127,13 +151,14 @@ impl<K, O> Call<'_, K, O> {
         if self
             .invocation
             .firing
-            .is_some_and(|(firing, at)| firing == domain && time <= at)
+            .is_some_and(|firing| firing.domain == domain && time <= firing.time)
         {
             let cause = format!(
                 "the timer `{name}` is set for {time} by a timer that is no earlier, which could go on for ever"
             );
             return Err(Error::failed(cause).help("set it for a later time"));
-        } else if self.timers.len() == MAX_TIMERS {
+        }
+        if self.timers.len() == MAX_TIMERS {
             return Err(Error::failed(format_args!(
                 "one key has more than the limit of {MAX_TIMERS} timers"
             ))
@@ -153,13 +178,14 @@ impl<K, O> Call<'_, K, O> {
         Ok(())
     }
 
-    /// Gives a timer's call this event time.
+    /// Sets the output timestamp of the timer with this name, which holds the watermark at `time`.
     pub(crate) fn hold(&mut self, name: &str, time: Timestamp) -> Result<()> {
         self.check_time(time)?;
-        self.timers
-            .iter_mut()
-            .filter(|timer| timer.name == name)
-            .for_each(|timer| timer.hold = time);
+        for timer in self.timers.iter_mut() {
+            if timer.name == name {
+                timer.hold = time;
+            }
+        }
         Ok(())
     }
 }

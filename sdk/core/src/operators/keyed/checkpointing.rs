@@ -1,34 +1,39 @@
-//! The keyed operator's part in checkpoints. Its entries are table 2. The schedule follows from them.
+//! Saves the keyed operator's state to a checkpoint, and restores it.
+//!
+//! The entries are stored as keyed-state records. The schedule is not stored, because it is derived
+//! from the entries.
 
 use serde::{Deserialize, Serialize};
 
 use super::KeyedFn;
-use super::operator::{Clock, Keyed};
+use super::operator::{ClockKind, ENTRIES_TABLE, KeyedOperator};
 use crate::checkpoint::{Encoded, RecordWriter, RestoredState, Snapshot};
 use crate::error::Result;
 use crate::state::Store;
 use crate::time::Timestamp;
 
-/// The item of one instance.
+/// The list-state item that each instance stores. The operator's fields of the same names describe
+/// its contents.
 #[derive(Serialize, Deserialize)]
-struct Reached {
+struct SavedProgress {
     horizon: Timestamp,
-    /// The clock, if that comes with the input.
+    /// The processing time, if it comes from the input and not from the wall clock.
     clock: Option<Timestamp>,
     is_loaded: bool,
     #[serde(default)]
     greatest_time: Option<Timestamp>,
 }
 
-impl<L: KeyedFn> Keyed<L> {
+impl<L: KeyedFn> KeyedOperator<L> {
+    /// Writes the operator's state to a checkpoint.
     pub(super) fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
-        let records = RecordWriter::new(&mut snapshot.records, 2, self.tuning.checked);
+        let records = RecordWriter::new(&mut snapshot.records, ENTRIES_TABLE, self.tuning.checked);
         snapshot.needs_since =
             self.entries
                 .save(snapshot.barrier.id, self.tuning.batch_size, records)?;
         snapshot.watermark = Some(self.watermark);
-        let clock = (self.clock_kind == Clock::Recorded).then_some(self.clock);
-        snapshot.keep(&Reached {
+        let clock = (self.clock_kind == ClockKind::Recorded).then_some(self.clock);
+        snapshot.keep(&SavedProgress {
             horizon: self.horizon,
             clock,
             is_loaded: self.is_loaded,
@@ -36,13 +41,13 @@ impl<L: KeyedFn> Keyed<L> {
         })
     }
 
+    /// Restores the operator's state from a checkpoint.
     pub(super) fn load(&mut self, saved: &RestoredState<'_>) -> Result<()> {
         (saved.replay)(saved.groups, &mut |record| {
-            self.entries
-                .load_entry(record)
-                .and_then(|()| self.entries.relieve_unseen())
+            self.entries.load_entry(record)?;
+            self.entries.relieve_unseen()
         })?;
-        for Reached {
+        for SavedProgress {
             horizon,
             clock,
             is_loaded,
@@ -52,8 +57,8 @@ impl<L: KeyedFn> Keyed<L> {
             self.greatest_time = self
                 .greatest_time
                 .max(greatest_time.unwrap_or(Timestamp::MIN));
-            (self.horizon, self.is_loaded) =
-                (self.horizon.max(horizon), self.is_loaded || is_loaded);
+            self.horizon = self.horizon.max(horizon);
+            self.is_loaded |= is_loaded;
             self.clock = self.clock.max(clock.unwrap_or(Timestamp::MIN));
         }
         self.advance(saved.watermark);
@@ -61,7 +66,9 @@ impl<L: KeyedFn> Keyed<L> {
             self,
             |this| &mut this.entries,
             |this, slots| {
-                slots.iter().for_each(|&slot| this.book(slot));
+                for &slot in slots.iter() {
+                    this.reschedule(slot);
+                }
                 this.spill_if_needed()
             },
         )?;

@@ -1,102 +1,120 @@
-//! The calls to a logic, and the order in which a key's elements, timers and expiry come.
+//! Calls the keyed function, and decides the order of an entry's elements, timers and expiry.
+//!
+//! An *entry* is the state of one key and window. Its *queue* holds the elements that wait for the
+//! watermark, or for a lookup table to load. To *visit* an entry is to make the call that is due
+//! for it. A *cold* entry has been evicted to disk, and is *thawed* when it is loaded again.
 
-use super::call::{Call, Invocation, TimeDomain};
-use super::operator::{Clock, Keyed, Unfinished};
-use super::schedule::{Head, Schedule};
+use super::call::{Call, FiringTimer, Invocation, TimeDomain};
+use super::operator::{ClockKind, KeyedOperator, UnfinishedCall};
+use super::schedule::{EntryHead, Schedule};
 use super::{Cell, KeyedFn, Order, Outcome, StateTtl};
 use crate::error::Result;
 use crate::model::window::Interval;
 use crate::state::{Slot, Ticket};
 use crate::time::Timestamp;
 
-/// The event time at which an element of a queue is due: once the watermark is beyond it.
-fn release_of(micros: i64) -> Timestamp {
+/// Returns the watermark at which a queued element with the event time `micros` is due, which is
+/// just after that time.
+fn due_time_of(micros: i64) -> Timestamp {
     Timestamp::from_micros(micros).plus(1)
 }
 
-/// The least event time once a table has been loaded.
-const LOADED: Timestamp = Timestamp::from_micros(i64::MIN + 1);
+/// The lowest value that event time has once a lookup table is loaded. Elements that wait for the
+/// table are due at this time.
+const TABLE_LOADED: Timestamp = Timestamp::from_micros(i64::MIN + 1);
 
-impl<L: KeyedFn> Keyed<L> {
-    /// The time that event-time timers go by, and the clock if timers go by that.
+/// The index of event time in an array that is indexed by time domain.
+const EVENT_TIME: usize = TimeDomain::Event as usize;
+
+/// The times at which an entry's state expires. [`Timestamp::MAX`] means never.
+struct Expiry {
+    /// The end of the time to live, indexed by time domain.
+    ttl: [Timestamp; 2],
+    /// The event time at which the entry's window expires.
+    window: Timestamp,
+}
+
+impl<L: KeyedFn> KeyedOperator<L> {
+    /// Returns the times that timers fire by, indexed by time domain.
     fn now(&self) -> [Timestamp; 2] {
-        let event = if self.spec.order == Order::Arrival {
+        let mut event = if self.spec.order == Order::Arrival {
             self.watermark
         } else {
             self.horizon
         };
-        [
-            match (self.spec.waits_for_table, self.is_loaded) {
-                (false, _) => event,
-                (true, false) => Timestamp::MIN,
-                (true, true) => event.max(LOADED),
-            },
-            if self.clock_kind == Clock::Stopped {
-                Timestamp::MIN
+        if self.spec.waits_for_table {
+            event = if self.is_loaded {
+                event.max(TABLE_LOADED)
             } else {
-                self.clock
-            },
-        ]
+                Timestamp::MIN
+            };
+        }
+        let clock = if self.clock_kind == ClockKind::Bounded {
+            Timestamp::MIN
+        } else {
+            self.clock
+        };
+        [event, clock]
     }
 
-    /// By domain: when a key's state has outlived its lifetime. Then, when its window expires.
-    fn expiries(&self, head: &Head<L::State>, window: Interval) -> ([Timestamp; 2], Timestamp) {
-        let (slack, mut lifetimes) = (
-            if self.spec.order == Order::Arrival {
-                self.lateness
+    /// Returns the times at which an entry's state expires.
+    fn expiry(&self, head: &EntryHead<L::State>, window: Interval) -> Expiry {
+        // In the other orders, event time already lags the watermark by the allowed lateness.
+        let lateness = if self.spec.order == Order::Arrival {
+            self.lateness
+        } else {
+            0
+        };
+        let mut ttl = [Timestamp::MAX; 2];
+        let has_seen_element = head.last_seen != [Timestamp::MIN; 2];
+        if has_seen_element && let Some(StateTtl(domain, lifetime)) = self.spec.lifetime {
+            let delay = if domain == TimeDomain::Event {
+                lateness
             } else {
                 0
-            },
-            [Timestamp::MAX; 2],
-        );
-        if let Some(StateTtl(domain, lifetime)) = self
-            .spec
-            .lifetime
-            .filter(|_| head.last_seen != [Timestamp::MIN; 2])
-        {
-            lifetimes[domain as usize] =
-                (head.last_seen[domain as usize] + lifetime).plus(if domain == TimeDomain::Event {
-                    slack
-                } else {
-                    0
-                });
+            };
+            ttl[domain as usize] = (head.last_seen[domain as usize] + lifetime).plus(delay);
         }
-        (lifetimes, window.end.plus(slack))
+        Expiry {
+            ttl,
+            window: window.end.plus(lateness),
+        }
     }
 
-    /// The event time of what is emitted as a state expires. It is the same in a batch and a stream.
-    fn time_of_expiry(&self, head: &Head<L::State>, window: Interval) -> Timestamp {
+    /// Returns the event time of the elements that are emitted when an entry's state expires. It is
+    /// the same in a batch job and a streaming job.
+    fn time_of_expiry(&self, head: &EntryHead<L::State>, window: Interval) -> Timestamp {
         let by_lifetime = self
             .spec
             .lifetime
             .map(|StateTtl(domain, lifetime)| match domain {
-                TimeDomain::Event => head.last_seen[0] + lifetime,
-                TimeDomain::Clock => head.last_seen[0].max(self.done_until),
+                TimeDomain::Event => head.last_seen[EVENT_TIME] + lifetime,
+                TimeDomain::Clock => head.last_seen[EVENT_TIME].max(self.done_until),
             });
         by_lifetime.map_or(window.last(), |time| time.min(window.last()))
     }
 
-    /// Takes an entry that was cold back into the schedule, where its hold has stayed.
+    /// Puts a thawed entry back into the schedule. Its watermark hold stayed in force while it was
+    /// cold.
     #[cold]
-    pub(super) fn revive(&mut self, slot: Slot, ticket: Ticket) {
-        self.entries
-            .get_mut(slot)
-            .into_iter()
-            .for_each(|(_, entry)| entry.head.booked.hold = ticket.hold);
-        self.book(slot);
+    pub(super) fn restore_schedule(&mut self, slot: Slot, ticket: Ticket) {
+        if let Some((_, entry)) = self.entries.get_mut(slot) {
+            entry.head.scheduled.hold = ticket.hold;
+        }
+        self.reschedule(slot);
     }
 
-    /// Evicts entries if the job is over its budget.
+    /// Evicts entries if the job is over its memory budget.
     #[inline]
     pub(super) fn spill_if_needed(&mut self) -> Result<()> {
         if self.entries.is_unchecked() {
             self.entries
-                .spill_if_needed(|slot, entry| self.schedule.release(slot, entry.head.booked))?;
+                .spill_if_needed(|slot, entry| self.schedule.release(slot, entry.head.scheduled))?;
         }
         Ok(())
     }
 
-    /// Thaws some entries that are due. Returns false if there are none.
+    /// Thaws some cold entries that are due. Returns false if there are none.
     #[cold]
     fn thaw_due(&mut self, [event, clock]: [Timestamp; 2]) -> Result<bool> {
         let event = if self.spec.waits_for_table {
@@ -104,49 +122,51 @@ impl<L: KeyedFn> Keyed<L> {
         } else {
             event
         };
-        let mut thawed = self.entries.thaw_due(0, event)?;
+        let mut thawed = self.entries.thaw_due(TimeDomain::Event as usize, event)?;
         if thawed.is_empty() {
-            thawed = self.entries.thaw_due(1, clock)?;
+            thawed = self.entries.thaw_due(TimeDomain::Clock as usize, clock)?;
         }
-        thawed
-            .iter()
-            .for_each(|&(slot, ticket)| self.revive(slot, ticket));
-        self.closing.extend(
-            thawed
-                .iter()
-                .map(|&(slot, _)| slot)
-                .filter(|_| event == Timestamp::MAX),
-        );
+        for &(slot, ticket) in &thawed {
+            self.restore_schedule(slot, ticket);
+        }
+        if event == Timestamp::MAX {
+            self.closing.extend(thawed.iter().map(|&(slot, _)| slot));
+        }
         Ok(!thawed.is_empty())
     }
 
-    /// After any change to an entry: removes it if it is empty, and otherwise books its next visits and its hold.
+    /// Updates an entry's next visits and its watermark hold, or removes the entry if it is empty.
+    /// This must follow any change to the entry.
     #[inline]
-    pub(super) fn book(&mut self, slot: Slot) {
-        let (now, Some(((_, window), entry))) = (self.now(), self.entries.get(slot)) else {
+    pub(super) fn reschedule(&mut self, slot: Slot) {
+        let now = self.now();
+        let Some(((_, window), entry)) = self.entries.get(slot) else {
             return;
         };
-        let (head, first) = (
-            &entry.head,
-            entry.queue.first().map(|(&(micros, ..), _)| micros),
-        );
+        let head = &entry.head;
+        let first = entry.queue.first().map(|(&(micros, ..), _)| micros);
         let is_empty = head.state.is_none()
             && head.timers.is_empty()
             && entry.rows.is_empty()
             && first.is_none();
         let mut wanted = Ticket::default();
         if !is_empty {
-            let ([event, clock], expiry) = self.expiries(head, *window);
-            // Elements that waited for a table are due as soon as it is loaded, and hold the watermark until they go.
-            let waited = first
-                .filter(|_| self.spec.waits_for_table)
-                .map(Timestamp::from_micros);
-            let release = waited.map_or(first.map_or(Timestamp::MAX, release_of), |_| LOADED);
-            wanted = Ticket {
-                due: [event.min(expiry).min(release), clock],
-                hold: waited.unwrap_or(Timestamp::MAX),
-            };
-            // State that outlasts its end by the lateness must still be on time when it is emitted.
+            let expiry = self.expiry(head, *window);
+            let [event_ttl, clock_ttl] = expiry.ttl;
+            let mut event_due = event_ttl.min(expiry.window);
+            if let Some(micros) = first {
+                if self.spec.waits_for_table {
+                    // An element that waits for a table is due as soon as the table is loaded, and
+                    // holds the watermark until then.
+                    event_due = event_due.min(TABLE_LOADED);
+                    wanted.hold = Timestamp::from_micros(micros);
+                } else {
+                    event_due = event_due.min(due_time_of(micros));
+                }
+            }
+            wanted.due = [event_due, clock_ttl];
+            // The state is kept for the allowed lateness after its end. A hold ensures that what it
+            // emits on expiry is still on time.
             if self.spec.emits_on_expiry && self.spec.order == Order::Arrival && self.lateness > 0 {
                 wanted.hold = wanted.hold.min(self.time_of_expiry(head, *window));
             }
@@ -160,25 +180,26 @@ impl<L: KeyedFn> Keyed<L> {
         }
         if let Some((_, entry)) = self.entries.get_mut(slot) {
             self.schedule
-                .book(slot, &mut entry.head.booked, wanted, now);
+                .reschedule(slot, &mut entry.head.scheduled, wanted, now);
         }
         if is_empty {
             self.entries.remove(slot);
         }
     }
 
-    /// Books everything afresh, after a change of slots.
-    fn book_all(&mut self) {
+    /// Rebuilds the schedule, after the entries have moved to different slots.
+    fn rebuild_schedule(&mut self) {
         self.schedule = Schedule::default();
         for slot in self.entries.slots() {
-            self.entries
-                .get_mut(slot)
-                .into_iter()
-                .for_each(|(_, entry)| entry.head.booked = Ticket::default());
-            self.book(slot);
+            if let Some((_, entry)) = self.entries.get_mut(slot) {
+                entry.head.scheduled = Ticket::default();
+            }
+            self.reschedule(slot);
         }
     }
 
+    /// Makes one call to the keyed function through `act`, and then reschedules the entry. If
+    /// `expires` is set, the entry's state is cleared when the call completes.
     #[inline]
     fn call(
         &mut self,
@@ -187,70 +208,79 @@ impl<L: KeyedFn> Keyed<L> {
         expires: bool,
         act: impl FnOnce(&L, &mut Cell<'_, L>) -> Outcome<L>,
     ) -> Result<()> {
-        let ([watermark, _], clock, announced) =
-            (self.now(), self.clock, self.progress.watermark());
+        let watermark = self.now()[EVENT_TIME];
+        let output_watermark = self.progress.watermark();
         let Some(((key, window), entry)) = self.entries.change(slot) else {
             return Ok(());
         };
-        let Head {
+        let EntryHead {
             state,
             timers,
             sequence,
             last_seen,
             ..
         } = &mut entry.head;
-        let (output, batch_size) = (&mut self.output, self.tuning.batch_size);
         let call = Call {
             key,
             window: *window,
             invocation,
             watermark,
-            clock,
-            announced,
+            clock: self.clock,
+            output_watermark,
             timers,
             sequence,
-            output,
-            batch_size,
+            output: &mut self.output,
+            batch_size: self.tuning.batch_size,
             discarded_timers: self
                 .spec
                 .has_user_timers
                 .then_some(&self.counters.discarded_timers),
         };
-        if let Some(rest) = act(
-            &self.keyed_fn,
-            &mut Cell {
-                state,
-                rows: &mut entry.rows,
-                call,
-            },
-        )? {
-            // Its booking stays as it was, and so does its hold.
-            self.unfinished = Some(Unfinished {
+        let mut cell = Cell {
+            state,
+            rows: &mut entry.rows,
+            call,
+        };
+        if let Some(rest) = act(&self.keyed_fn, &mut cell)? {
+            // The entry's visits and its hold stay unchanged until the call completes.
+            self.unfinished = Some(UnfinishedCall {
                 slot,
                 invocation,
                 rest,
                 expires,
             });
             return Ok(());
-        } else if expires {
-            (*state, *last_seen) = (None, [Timestamp::MIN; 2]);
+        }
+        if expires {
+            *state = None;
+            *last_seen = [Timestamp::MIN; 2];
             entry.rows.clear();
         }
-        self.book(slot);
+        self.reschedule(slot);
         Ok(())
     }
 
-    pub(super) fn enqueue(&mut self, slot: Slot, input: L::Input, time: Timestamp, port: usize) {
+    /// Adds an element from the given input to an entry's queue.
+    pub(super) fn enqueue(
+        &mut self,
+        slot: Slot,
+        input: L::Input,
+        time: Timestamp,
+        input_number: usize,
+    ) {
         if let Some((_, entry)) = self.entries.change(slot) {
             entry.head.sequence += 1;
-            entry.queue.insert(
-                (time.as_micros(), u8::from(port == 0), entry.head.sequence),
-                input,
-            );
+            // The queue is ordered by event time. For equal times, the second input comes first,
+            // and then arrival order decides. Checkpoints store these tuples.
+            let priority = if input_number == 0 { 1 } else { 0 };
+            entry
+                .queue
+                .insert((time.as_micros(), priority, entry.head.sequence), input);
         }
-        self.book(slot);
+        self.reschedule(slot);
     }
 
+    /// Passes an element to the keyed function.
     #[inline]
     pub(super) fn deliver(
         &mut self,
@@ -260,7 +290,7 @@ impl<L: KeyedFn> Keyed<L> {
         is_retraction: bool,
     ) -> Result<()> {
         if let Some((_, entry)) = self.entries.get_mut(slot) {
-            entry.head.last_seen = [entry.head.last_seen[0].max(time), self.clock];
+            entry.head.last_seen = [entry.head.last_seen[EVENT_TIME].max(time), self.clock];
         }
         let invocation = Invocation {
             time,
@@ -273,21 +303,21 @@ impl<L: KeyedFn> Keyed<L> {
         })
     }
 
-    /// Makes the next call that time has brought due. Returns false if there is none.
+    /// Resumes an unfinished call, or does the next piece of work that is due. Returns false if
+    /// there is none.
     #[inline]
-    pub(super) fn work_on_what_is_due(&mut self) -> Result<bool> {
-        if let Some(Unfinished {
+    pub(super) fn do_next_due_work(&mut self) -> Result<bool> {
+        if let Some(UnfinishedCall {
             slot,
             invocation,
             rest,
             expires,
         }) = self.unfinished.take()
         {
-            return self
-                .call(slot, invocation, expires, |keyed_fn, cell| {
-                    keyed_fn.resume(cell, rest)
-                })
-                .map(|()| true);
+            self.call(slot, invocation, expires, |keyed_fn, cell| {
+                keyed_fn.resume(cell, rest)
+            })?;
+            return Ok(true);
         }
         let now = self.now();
         let due = |domain| {
@@ -296,11 +326,13 @@ impl<L: KeyedFn> Keyed<L> {
                 .filter(|&(time, _)| time <= now[domain as usize])
         };
         if let Some((_, slot)) = due(TimeDomain::Event).or_else(|| due(TimeDomain::Clock)) {
-            return self.visit(slot).map(|()| true);
+            self.visit(slot)?;
+            return Ok(true);
         }
         while let Some(&slot) = self.closing.last() {
             if self.entries.get(slot).is_some() {
-                return self.visit(slot).map(|()| true);
+                self.visit(slot)?;
+                return Ok(true);
             }
             self.closing.pop();
         }
@@ -308,63 +340,71 @@ impl<L: KeyedFn> Keyed<L> {
         if self.entries.has_cold() && self.thaw_due(now)? {
             return Ok(true);
         }
-        if std::mem::take(&mut self.is_finishing) {
+        if self.is_firing_last_timers {
+            self.is_firing_last_timers = false;
             self.advance(Timestamp::MAX);
             return Ok(true);
         }
-        if std::mem::replace(&mut self.done_until, now[0]) < now[0] && self.entries.shrink() {
-            self.book_all();
+        let has_advanced = self.done_until < now[EVENT_TIME];
+        self.done_until = now[EVENT_TIME];
+        if has_advanced && self.entries.shrink() {
+            self.rebuild_schedule();
         }
         Ok(false)
     }
 
-    /// Makes at most one call for an entry: the first of its waiting element, its timers and its expiry.
+    /// Makes at most one call for an entry: for its first queued element, a timer or its expiry,
+    /// whichever is due first.
     fn visit(&mut self, slot: Slot) -> Result<()> {
-        let ([now, clock], Some(((_, window), entry))) = (self.now(), self.entries.get(slot))
-        else {
+        let [now, clock] = self.now();
+        let Some(((_, window), entry)) = self.entries.get(slot) else {
             return Ok(());
         };
-        let (head, window, ([lifetime, clock_lifetime], expiry)) =
-            (&entry.head, *window, self.expiries(&entry.head, *window));
-        let (event_timer, clock_timer) = (
-            head.first_timer(TimeDomain::Event),
-            head.first_timer(TimeDomain::Clock),
-        );
-        let release = entry
+        let head = &entry.head;
+        let window = *window;
+        let expiry = self.expiry(head, window);
+        let [event_ttl, clock_ttl] = expiry.ttl;
+        let event_timer = head.first_timer(TimeDomain::Event);
+        let clock_timer = head.first_timer(TimeDomain::Clock);
+        let queue_due = entry
             .queue
             .first()
-            .map(|(&(micros, ..), _)| release_of(micros));
+            .map(|(&(micros, ..), _)| due_time_of(micros));
         let next_timer = event_timer.map_or(Timestamp::MAX, |(_, time)| time);
 
         let has_waited = self.spec.waits_for_table && self.is_loaded;
-        if release.is_some_and(|release| {
-            has_waited || release.min(expiry) <= now.min(next_timer).min(lifetime)
+        if queue_due.is_some_and(|queue_due| {
+            has_waited || queue_due.min(expiry.window) <= now.min(next_timer).min(event_ttl)
         }) {
             let first = self
                 .entries
                 .get_mut(slot)
                 .and_then(|(_, entry)| entry.queue.pop_first());
-            return first.map_or(Ok(()), |((micros, ..), input)| {
-                self.deliver(slot, input, Timestamp::from_micros(micros), false)
-            });
-        }
-
-        // A table outlives the stream that reads it, since it may yet have retractions.
-        if self.spec.waits_for_table {
-            self.book(slot);
+            if let Some(((micros, ..), input)) = first {
+                self.deliver(slot, input, Timestamp::from_micros(micros), false)?;
+            }
             return Ok(());
         }
-        // At the end of the input a key's timers act as they would in a stream, until its last element has gone.
-        let is_ending = now == Timestamp::MAX && release.is_none();
-        let ends_at = if release.is_none() {
-            lifetime.min(expiry)
+
+        // A lookup table never expires, even after the stream that reads it ends, because the table
+        // may still receive retractions.
+        if self.spec.waits_for_table {
+            self.reschedule(slot);
+            return Ok(());
+        }
+        // At the end of the input, a key's timers behave as they would in a stream until its queue
+        // is empty.
+        let is_ending = now == Timestamp::MAX && queue_due.is_none();
+        let ends_at = if queue_due.is_none() {
+            event_ttl.min(expiry.window)
         } else {
-            lifetime
+            event_ttl
         };
-        let is_over =
-            is_ending || (ends_at <= now && ends_at < next_timer) || clock_lifetime <= clock;
+        let is_expiring =
+            is_ending || (ends_at <= now && ends_at < next_timer) || clock_ttl <= clock;
+        // Before state expires, all its remaining timers fire, whether or not they are due.
         let is_due = |timer: Option<(usize, Timestamp)>, now| {
-            timer.filter(|&(_, time)| time <= now || is_over)
+            timer.filter(|&(_, time)| time <= now || is_expiring)
         };
         if let Some((position, _)) = is_due(event_timer, now).or(is_due(clock_timer, clock)) {
             let Some(timer) = self
@@ -377,13 +417,16 @@ impl<L: KeyedFn> Keyed<L> {
             let invocation = Invocation {
                 time: timer.hold,
                 is_retraction: false,
-                is_closing: is_over,
-                firing: Some((timer.domain, timer.time)),
+                is_closing: is_expiring,
+                firing: Some(FiringTimer {
+                    domain: timer.domain,
+                    time: timer.time,
+                }),
             };
             self.call(slot, invocation, false, |keyed_fn, cell| {
                 keyed_fn.timer(cell, &timer.name)
             })
-        } else if is_over {
+        } else if is_expiring {
             let time = self.time_of_expiry(head, window);
             let invocation = Invocation {
                 time,
@@ -395,7 +438,7 @@ impl<L: KeyedFn> Keyed<L> {
                 keyed_fn.expire(cell)
             })
         } else {
-            self.book(slot);
+            self.reschedule(slot);
             Ok(())
         }
     }

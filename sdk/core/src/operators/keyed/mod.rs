@@ -1,14 +1,15 @@
-//! The operator behind everything that keeps state by key and is not a grouping: users' state and timers, the
-//! joins by time and of tables, patterns, and windows by count.
+//! The operator behind every step that keeps state by key and is not a grouping: user state and
+//! timers, time-based joins, table joins, patterns and count windows.
 //!
-//! Each of those is a [`KeyedFn`], which sees one key and window at a time. The operator does the rest, once for
-//! all: routing, ordering by event time, too-late elements, timers, holds, expiry, bounded output and checkpoints.
+//! Each such step is a keyed function ([`KeyedFn`]), which sees one key and window at a time. The
+//! operator does the work that they share: routing, ordering by event time, too-late elements,
+//! timers, watermark holds, state expiry, bounded output and checkpoints.
 
 mod call;
+mod checkpointing;
+mod dispatch;
 mod operator;
-mod saving;
 mod schedule;
-mod step;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -25,91 +26,109 @@ use crate::model::batch::AnyBatch;
 use crate::model::pane::Pane;
 use crate::operators::grouping::scatter;
 use crate::operators::lateness::LatenessTracker;
+pub(crate) use crate::operators::too_late::too_late_error as too_late;
 use crate::state::Rows;
 pub(crate) use call::Call;
 pub use call::MAX_TIMERS;
-use operator::Keyed;
-pub(crate) use operator::too_late;
+use operator::KeyedOperator;
 
-/// What one transform does for a key and window.
+/// A keyed function: the behaviour of one transform for one key and window.
 pub(crate) trait KeyedFn: Send + Sync + Sized + 'static {
     type Key: Key;
     type Input: Data;
     type Output: Element;
-    /// What is small, and is stored whole.
+    /// The small part of the state, which checkpoints store whole.
     type State: Data;
-    /// What may be large, and is stored row by row.
+    /// The key of a row. Rows are the part of the state that may be large, and checkpoints store
+    /// them one by one.
     type Path: Data + Ord;
+    /// The value of a row.
     type Row: Data;
-    /// Where a call has stopped because its output was full.
+    /// The position at which a call stopped because the output batch was full.
     type Rest: Send;
 
+    /// Processes one element.
     fn element(&self, cell: &mut Cell<'_, Self>, input: Self::Input) -> Outcome<Self>;
 
+    /// Handles the firing of a timer.
     fn timer(&self, _cell: &mut Cell<'_, Self>, _name: &str) -> Outcome<Self> {
         Ok(None)
     }
 
-    /// The state and the rows are about to be thrown away. Every timer has fired.
+    /// Handles the expiry of the state and the rows, just before they are removed. Every timer has
+    /// already fired.
     fn expire(&self, _cell: &mut Cell<'_, Self>) -> Outcome<Self> {
         Ok(None)
     }
 
-    /// Carries on a call that has returned `rest`.
+    /// Continues a call that stopped at `rest`.
     fn resume(&self, _cell: &mut Cell<'_, Self>, _rest: Self::Rest) -> Outcome<Self> {
         Ok(None)
     }
 }
 
-/// What is left to do of a call.
+/// The result of a call: `None` if the call is complete, or the position from which to resume it.
 pub(crate) type Outcome<L> = Result<Option<<L as KeyedFn>::Rest>>;
 
-/// One key and window, during one call. It is forgotten when it has no state, rows or timers.
+/// The state of one key and window, with the context of the current call. The operator removes a
+/// key and window that has no state, rows or timers.
 pub(crate) struct Cell<'a, L: KeyedFn> {
     pub(crate) state: &'a mut Option<L::State>,
     pub(crate) rows: &'a mut Rows<L::Path, L::Row>,
     pub(crate) call: Call<'a, L::Key, L::Output>,
 }
 
-/// Sends each element to the owner of its key.
-pub(crate) struct KeyRouter<K, V>(usize, Option<LatenessTracker>, PhantomData<fn(K, V)>);
+/// The router that sends each element to the instance that owns its key.
+pub(crate) struct KeyRouter<K, V> {
+    receivers: usize,
+    lateness_tracker: Option<LatenessTracker>,
+    elements: PhantomData<fn(K, V)>,
+}
 
 impl<K: Key, V: Element> Operator for KeyRouter<K, V> {
     fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
-        self.1
-            .iter_mut()
-            .for_each(|lateness_tracker| lateness_tracker.note(&batch.columns));
-        scatter(batch.typed::<(K, V)>()?, |(key, _)| key, self.0, cx).map(|()| Flow::Ready)
+        if let Some(tracker) = &mut self.lateness_tracker {
+            tracker.observe(&batch.columns);
+        }
+        scatter(batch.typed::<(K, V)>()?, |(key, _)| key, self.receivers, cx)?;
+        Ok(Flow::Ready)
     }
 
     fn report_status(&mut self, status: &mut OperatorStatus) {
-        self.1
-            .iter()
-            .for_each(|lateness_tracker| status.delays = lateness_tracker.delays.clone());
+        if let Some(tracker) = &self.lateness_tracker {
+            status.delays = tracker.delays.clone();
+        }
     }
 }
 
 impl<K: Key, V: Element> KeyRouter<K, V> {
-    /// For a step with this conduct, or for one to which nothing is late.
+    /// Returns the router factory for a keyed step with this `spec`. `None` is for a step at which
+    /// no element can be late.
     pub(crate) fn factory(spec: Option<KeyedSpec>) -> OperatorFactory {
-        let by_window = spec
-            .filter(|spec| spec.order != Order::Arrival || !spec.ignores_windows)
-            .map(|spec| spec.order == Order::Arrival);
+        let spec_with_lateness =
+            spec.filter(|spec| spec.order != Order::Arrival || !spec.ignores_windows);
         Arc::new(move |setup| {
-            Ok(Box::new(Self(
-                setup.instance.count,
-                by_window.and_then(|by_window| LatenessTracker::new(setup, by_window)),
-                PhantomData,
-            )))
+            let lateness_tracker = spec_with_lateness.and_then(|spec| {
+                let by_window = spec.order == Order::Arrival;
+                LatenessTracker::new(setup, by_window)
+            });
+            Ok(Box::new(Self {
+                receivers: setup.instance.count,
+                lateness_tracker,
+                elements: PhantomData,
+            }))
         })
     }
 }
 
 /// A keyed step's too-late elements.
-pub(crate) type Missed<L> = PCollection<Pane<(<L as KeyedFn>::Key, <L as KeyedFn>::Input)>>;
+pub(crate) type TooLateOutput<L> = PCollection<Pane<(<L as KeyedFn>::Key, <L as KeyedFn>::Input)>>;
 
-/// Adds a step with one or two inputs. `form` says what its state is, so that a restore can refuse another's.
-/// The too-late elements are returned if `keeps_too_late` is set for any input.
+/// Adds a keyed step with one or two inputs. Returns its results, and its too-late elements if
+/// `keeps_too_late` is set for any input.
+///
+/// `form` describes the step's state, so that a restore can reject the state of a different
+/// transform.
 #[track_caller]
 pub(crate) fn add<L: KeyedFn>(
     pipeline: &Pipeline,
@@ -118,10 +137,12 @@ pub(crate) fn add<L: KeyedFn>(
     keeps_too_late: [bool; 2],
     spec: KeyedSpec,
     keyed_fn: L,
-) -> (PCollection<L::Output>, Option<Missed<L>>) {
-    let (keyed_fn, has_second) = (Arc::new(keyed_fn), keeps_too_late.contains(&true));
+) -> (PCollection<L::Output>, Option<TooLateOutput<L>>) {
+    let keyed_fn = Arc::new(keyed_fn);
+    let has_too_late_output = keeps_too_late.contains(&true);
+    let outputs = if has_too_late_output { 2 } else { 1 };
     let operator: OperatorFactory = Arc::new(move |setup| {
-        Ok(Box::new(Keyed::new(
+        Ok(Box::new(KeyedOperator::new(
             setup,
             Arc::clone(&keyed_fn),
             spec,
@@ -134,12 +155,15 @@ pub(crate) fn add<L: KeyedFn>(
         operator,
         batch_codec,
     };
-    let mut draft = pipeline.builder();
-    let step = draft.add(
+    let mut builder = pipeline.builder();
+    let step = builder.add(
         name,
-        Kind::Keyed(spec, keeps_too_late),
+        Kind::Keyed {
+            spec,
+            keeps_too_late,
+        },
         inputs,
-        1 + usize::from(has_second),
+        outputs,
         body,
     );
     let order = if spec.order == Order::EventTime {
@@ -148,8 +172,8 @@ pub(crate) fn add<L: KeyedFn>(
         "by arrival"
     };
     let settings = vec![("transform", form), ("order", order.into())];
-    draft.steps[step].peek = Some(KeyInspector::of_keys::<L::Key, L::Input>());
-    draft.steps[step].state = Some(StateInfo {
+    builder.steps[step].peek = Some(KeyInspector::of_keys::<L::Key, L::Input>());
+    builder.steps[step].state = Some(StateInfo {
         kind: "keyed",
         settings,
         has_windows: !spec.ignores_windows,
@@ -157,12 +181,12 @@ pub(crate) fn add<L: KeyedFn>(
     });
     (
         PCollection::at(pipeline, step, 0),
-        has_second.then(|| PCollection::at(pipeline, step, 1)),
+        has_too_late_output.then(|| PCollection::at(pipeline, step, 1)),
     )
 }
 
 impl<K: Key, V: Data> PCollection<(K, V)> {
-    /// Adds a keyed step that reads this collection alone.
+    /// Adds a keyed step whose only input is this collection.
     #[track_caller]
     pub(crate) fn keyed<L: KeyedFn<Key = K, Input = V>>(
         self,
@@ -172,7 +196,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         keyed_fn: L,
     ) -> PCollection<L::Output> {
         let keeps_too_late = [self.too_late.is_some(), false];
-        let (output, missed) = add(
+        let (output, too_late_output) = add(
             &self.pipeline,
             (name, form),
             vec![self.port],
@@ -180,9 +204,12 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
             spec,
             keyed_fn,
         );
-        self.too_late
-            .zip(missed)
-            .map(|(wanted, missed)| wanted.send(missed.port));
+        if let Some(sender) = self.too_late
+            && let Some(too_late_output) = too_late_output
+        {
+            // Sending fails only if the receiver is gone, and then nobody needs the port.
+            let _ = sender.send(too_late_output.port);
+        }
         output
     }
 }

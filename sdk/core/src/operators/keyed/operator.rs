@@ -1,123 +1,146 @@
-//! Works through elements and marks in order, a bounded piece at a time.
+//! The keyed operator. It processes elements and control messages in order, and does a bounded
+//! amount of work in each call.
 //!
-//! Output 0 carries the results and output 1 the too-late elements. Marks leave at the end of each batch.
+//! Output 0 carries the results, and output 1 carries the too-late elements. Progress messages are
+//! emitted at the end of each batch.
+//!
+//! An *entry* is the state of one key and window, and a *slot* is an entry's index in the state
+//! table. To *visit* an entry is to handle its queued element, timer or expiry that is due.
 
-use std::sync::{Arc, Mutex};
+use std::borrow::Cow;
+use std::sync::Arc;
 
 use super::call::{Invocation, TimeDomain};
-use super::schedule::{Head, Schedule};
+use super::schedule::{EntryHead, Schedule};
 use super::{KeyedFn, KeyedSpec, Order};
 use crate::checkpoint::{RestoredState, Snapshot};
-use crate::codec;
-use crate::error::{Error, ErrorKind, Result};
-use crate::graph::operator::{Context, Counters, DroppedElement, Flow, Operator, Tuning};
+use crate::error::Result;
+use crate::graph::operator::{Context, Counters, Flow, Operator, Tuning};
 use crate::graph::status::OperatorStatus;
 use crate::graph::{CollectionInfo, OperatorSetup};
 use crate::model::batch::{AnyBatch, Batch, ControlMessage, Cursor};
-use crate::model::pane::{Pane, Timing};
 use crate::model::window::{Interval, TooLate, WindowFn};
 use crate::operators::progress::Progress;
+use crate::operators::too_late::{TooLateElement, TooLateHandler};
 use crate::operators::watermark_merger::WatermarkMerger;
 use crate::state::{Backing, Entries, Entry, Slot};
-use crate::time::least;
-use crate::time::{Timestamp, in_micros};
+use crate::time::{Timestamp, in_micros, least};
 
+/// The number, in checkpoints, of the state table that holds the entries.
+pub(super) const ENTRIES_TABLE: u8 = 2;
+
+/// The state of one key and window for the keyed function `L`.
 pub(super) type EntryOf<L> = Entry<
-    Head<<L as KeyedFn>::State>,
+    EntryHead<<L as KeyedFn>::State>,
     <L as KeyedFn>::Path,
     <L as KeyedFn>::Row,
     <L as KeyedFn>::Input,
 >;
-type Pair<L> = (<L as KeyedFn>::Key, <L as KeyedFn>::Input);
+/// An input element of the keyed function `L`.
+type KeyedElement<L> = (<L as KeyedFn>::Key, <L as KeyedFn>::Input);
 
-/// Where processing time comes from.
+/// The origin of processing time.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Clock {
+pub(super) enum ClockKind {
+    /// Processing time is the wall clock.
     Wall,
+    /// Processing time comes from control messages in the input.
     Recorded,
-    /// The input is bounded: the time is the machine's, and timers wait for the end.
-    Stopped,
+    /// The input is bounded. Processing time is the wall clock, but processing-time timers fire
+    /// only at the end of the input.
+    Bounded,
 }
 
-/// A call that has more to do, and whether its entry's state is to be thrown away after it.
-pub(super) struct Unfinished<R> {
+/// A call that stopped because the output batch was full, and must be resumed.
+pub(super) struct UnfinishedCall<R> {
     pub(super) slot: Slot,
     pub(super) invocation: Invocation,
+    /// The position at which the call stopped.
     pub(super) rest: R,
+    /// Whether the entry's state is removed when the call completes.
     pub(super) expires: bool,
 }
 
-pub(super) struct Keyed<L: KeyedFn> {
+/// The operator that runs one keyed function. Its calls to the function are in `dispatch`.
+pub(super) struct KeyedOperator<L: KeyedFn> {
     pub(super) keyed_fn: Arc<L>,
     pub(super) spec: KeyedSpec,
     pub(super) entries: Entries<L::Key, EntryOf<L>>,
     pub(super) schedule: Schedule,
-    pub(super) unfinished: Option<Unfinished<L::Rest>>,
-    /// At the end of the input: the entries that are left to close, last first.
+    pub(super) unfinished: Option<UnfinishedCall<L::Rest>>,
+    /// At the end of the input, the entries that are left to close, in reverse order.
     pub(super) closing: Vec<Slot>,
 
+    /// The input watermark.
     pub(super) watermark: Timestamp,
-    /// The watermark less the lateness. It never falls, even if a restore raises the lateness.
+    /// The watermark minus the allowed lateness. It never decreases, even if a restore raises the
+    /// allowed lateness.
     pub(super) horizon: Timestamp,
+    /// The allowed lateness in microseconds.
     pub(super) lateness: i64,
-    /// The event time up to which everything that was due has been done.
+    /// The event time up to which all due work has been done.
     pub(super) done_until: Timestamp,
     /// The greatest event time of the whole input.
     pub(super) greatest_time: Timestamp,
-    /// Whether the input has ended, and the timers up to `greatest_time` are firing before the rest are closed.
-    pub(super) is_finishing: bool,
+    /// Whether the input has ended, and the timers up to `greatest_time` are firing before the
+    /// entries are closed.
+    pub(super) is_firing_last_timers: bool,
+    /// The processing time.
     pub(super) clock: Timestamp,
-    pub(super) clock_kind: Clock,
-    /// Whether the second input has been loaded, if the first waits for that.
+    pub(super) clock_kind: ClockKind,
+    /// Whether the lookup table on input 1 has been loaded. Always true for a step that does not
+    /// wait for a table.
     pub(super) is_loaded: bool,
-    /// Whether the batch in hand says that it has.
+    /// Whether the current input batch completes the loading of the table.
     is_loading_done: bool,
     merger: WatermarkMerger,
     pub(super) progress: Progress,
 
-    /// The batch in hand, and the number of its input.
-    input: (Cursor<Pair<L>>, usize),
-    /// The window function, unless there is only the global window.
-    function: Option<Arc<dyn WindowFn>>,
+    /// The unread rest of the current input batch.
+    input: Cursor<KeyedElement<L>>,
+    /// The number of the input that the current batch came from.
+    input_number: usize,
+    /// The window function, or `None` if there is only the global window.
+    window_fn: Option<Arc<dyn WindowFn>>,
+    /// The windows that the current element has yet to be processed in, in reverse order.
     assigned: Vec<Interval>,
-    /// For each input. `None` sends too-late elements to output 1.
+    /// The too-late policy, by input number. `None` sends too-late elements to output 1.
     policies: [Option<TooLate>; 2],
     pub(super) output: Batch<L::Output>,
-    too_late: Batch<Pane<Pair<L>>>,
-    step: usize,
+    too_late: TooLateHandler<KeyedElement<L>>,
     pub(super) tuning: Tuning,
     pub(super) counters: Arc<Counters>,
-    /// For each input, whether its late elements are counted here.
+    /// Whether this step counts late elements, by input number.
     counts_late: [bool; 2],
 }
 
-impl<L: KeyedFn> Keyed<L> {
+impl<L: KeyedFn> KeyedOperator<L> {
     pub(super) fn new(
         setup: &OperatorSetup<'_>,
         keyed_fn: Arc<L>,
         spec: KeyedSpec,
         keeps_too_late: [bool; 2],
     ) -> Self {
-        let (input, strategy, mut merger) = (
-            setup.input,
-            &setup.input.strategy,
-            WatermarkMerger::new(setup.sides.len(), setup.input.idle_after),
-        );
+        let input = setup.input;
+        let strategy = &input.strategy;
+        let mut merger = WatermarkMerger::new(setup.sides.len(), input.idle_after);
         if setup.sides.len() > 1 {
             merger.ignore_clock(1);
         }
         if spec.waits_for_table {
             merger.ignore_watermark(1);
         }
-        let clock_kind = match (input.bounded, input.wall_clock) {
-            (true, _) => Clock::Stopped,
-            (_, true) => Clock::Wall,
-            _ => Clock::Recorded,
+        let clock_kind = if input.bounded {
+            ClockKind::Bounded
+        } else if input.wall_clock {
+            ClockKind::Wall
+        } else {
+            ClockKind::Recorded
         };
         Self {
             keyed_fn,
             spec,
-            entries: Entries::new(Backing::of(&setup.instance.attempt, 2)),
+            entries: Entries::new(Backing::of(&setup.instance.attempt, ENTRIES_TABLE)),
             schedule: Schedule::default(),
             unfinished: None,
             closing: Vec::new(),
@@ -126,28 +149,28 @@ impl<L: KeyedFn> Keyed<L> {
             lateness: in_micros(strategy.lateness),
             done_until: Timestamp::MIN,
             greatest_time: Timestamp::MIN,
-            is_finishing: false,
+            is_firing_last_timers: false,
             clock: Timestamp::MIN,
             clock_kind,
             is_loaded: !spec.waits_for_table,
             is_loading_done: false,
             merger,
             progress: Progress::new(setup),
-            input: (Cursor::default(), 0),
-            function: (!spec.ignores_windows && !strategy.window.is_global())
+            input: Cursor::default(),
+            input_number: 0,
+            window_fn: (!spec.ignores_windows && !strategy.window.is_global())
                 .then(|| Arc::clone(&strategy.window)),
             assigned: Vec::new(),
             policies: [0, 1].map(|side| {
-                let stated = setup
+                let policy = setup
                     .sides
                     .get(side)
-                    .and_then(|own| own.strategy.too_late)
+                    .and_then(|info| info.strategy.too_late)
                     .or(strategy.too_late);
-                (!keeps_too_late[side]).then_some(stated.unwrap_or(TooLate::Fail))
+                (!keeps_too_late[side]).then_some(policy.unwrap_or(TooLate::Fail))
             }),
             output: Batch::default(),
-            too_late: Batch::default(),
-            step: 0,
+            too_late: TooLateHandler::for_keyed_step(&setup.instance),
             tuning: setup.instance.tuning,
             counters: Arc::clone(&setup.instance.counters),
             counts_late: [0, 1].map(|side| {
@@ -159,21 +182,21 @@ impl<L: KeyedFn> Keyed<L> {
         }
     }
 
+    /// Raises the watermark and the horizon. At the end of the input, starts to close all entries.
     pub(super) fn advance(&mut self, watermark: Timestamp) {
         let lateness = if watermark == Timestamp::MAX {
             0
         } else {
             self.lateness
         };
-        (self.watermark, self.horizon) = (
-            self.watermark.max(watermark),
-            self.horizon.max(watermark.plus(-lateness)),
-        );
+        self.watermark = self.watermark.max(watermark);
+        self.horizon = self.horizon.max(watermark.plus(-lateness));
         self.begin_closing();
     }
 
-    /// Takes a watermark from the input. The last one moves to the greatest event time first, as a stream's would have,
-    /// so that timers which set other timers give the same results in a batch.
+    /// Handles a watermark from the input. At the end of the input, time first advances only to the
+    /// greatest event time, as a stream's watermark would have. Timers that set other timers then
+    /// give the same results in a batch job as in a streaming job.
     fn take_watermark(&mut self, watermark: Timestamp) {
         if watermark == Timestamp::MAX
             && self.spec.has_user_timers
@@ -181,32 +204,37 @@ impl<L: KeyedFn> Keyed<L> {
         {
             self.watermark = self.watermark.max(self.greatest_time);
             self.horizon = self.greatest_time;
-            self.is_finishing = true;
+            self.is_firing_last_timers = true;
         } else {
             self.advance(watermark);
         }
     }
 
+    /// Queues all entries to be closed, if the input has ended. A lookup table's entries are never
+    /// closed.
     pub(super) fn begin_closing(&mut self) {
         if self.watermark == Timestamp::MAX && !self.spec.waits_for_table {
             self.closing = self.entries.slots().rev().collect();
         }
     }
 
-    /// Takes the next element of the batch in hand, for each of its windows.
+    /// Processes the next element of the current batch in one of its windows. The element is
+    /// consumed with its last window.
     fn take_element(&mut self) -> Result<()> {
-        let (cursor, input) = (&mut self.input.0, self.input.1);
+        let cursor = &mut self.input;
+        let input = self.input_number;
         let row = cursor.row();
-        let (time, is_retraction) = (cursor.columns.time(row), cursor.columns.is_retraction(row));
+        let time = cursor.columns.time(row);
+        let is_retraction = cursor.columns.is_retraction(row);
         if self.assigned.is_empty() {
-            match (&self.function, cursor.columns.windows.get(row)) {
+            match (&self.window_fn, cursor.columns.windows.get(row)) {
                 (None, _) => self.assigned.push(Interval::GLOBAL),
                 (_, Some(&window)) => self.assigned.push(window),
-                (Some(function), None) => function.assign_checked(time, &mut self.assigned)?,
+                (Some(window_fn), None) => window_fn.assign_checked(time, &mut self.assigned)?,
             }
             self.assigned.reverse();
         }
-        // One window at a time, since a call may have to be resumed.
+        // Only one window is processed at a time, because a call may have to be resumed.
         let window = self.assigned.pop();
         let element = if self.assigned.is_empty() {
             cursor.values.next()
@@ -218,7 +246,7 @@ impl<L: KeyedFn> Keyed<L> {
         };
         let has_expired = window.end <= self.horizon && window != Interval::GLOBAL;
         if has_expired || (self.spec.order != Order::Arrival && time < self.horizon) {
-            return self.turn_away(element, window, time);
+            return self.handle_too_late(element, window, time);
         }
         let is_late = match self.spec.order {
             Order::Arrival => window.end <= self.watermark && window != Interval::GLOBAL,
@@ -228,9 +256,9 @@ impl<L: KeyedFn> Keyed<L> {
             self.counters.late.add(1);
         }
         let (slot, ticket) = self.entries.slot((element.0, window))?;
-        ticket
-            .into_iter()
-            .for_each(|ticket| self.revive(slot, ticket));
+        if let Some(ticket) = ticket {
+            self.restore_schedule(slot, ticket);
+        }
         if self.spec.order == Order::EventTime || (input == 0 && !self.is_loaded) {
             self.enqueue(slot, element.1, time, input);
             return Ok(());
@@ -238,36 +266,26 @@ impl<L: KeyedFn> Keyed<L> {
         self.deliver(slot, element.1, time, is_retraction)
     }
 
+    /// Applies the current input's too-late policy to an element.
     #[cold]
-    fn turn_away(&mut self, value: Pair<L>, window: Interval, time: Timestamp) -> Result<()> {
-        self.counters.late.add(1);
-        if let Some(Ok(mut missed)) = self.counters.dropped_elements.get().map(Mutex::lock) {
-            missed.push(DroppedElement {
-                step: self.step,
-                window,
-                time,
-                encoded: codec::encode(&value)?,
-            });
-        }
-        match self.policies[self.input.1] {
-            Some(TooLate::Drop) => self.counters.dropped.add(1),
-            Some(TooLate::Fail) => return Err(too_late(time, self.watermark)),
-            None => {
-                self.too_late.values.push(Pane {
-                    value,
-                    window,
-                    time,
-                    timing: Timing::Late,
-                    index: 0,
-                    last: false,
-                    retraction: false,
-                });
-                self.too_late.columns.times.push(time);
-            }
-        }
-        Ok(())
+    fn handle_too_late(
+        &mut self,
+        value: KeyedElement<L>,
+        window: Interval,
+        time: Timestamp,
+    ) -> Result<()> {
+        let element = TooLateElement {
+            element: Cow::Owned(value),
+            window,
+            time,
+            is_retraction: false,
+        };
+        self.too_late
+            .handle(element, self.policies[self.input_number], self.watermark)
     }
 
+    /// Returns the earliest time in `domain` at which an entry needs a visit, including entries
+    /// that have been evicted to disk.
     fn next_visit(&self, domain: TimeDomain) -> Option<Timestamp> {
         self.schedule
             .next(domain)
@@ -277,104 +295,100 @@ impl<L: KeyedFn> Keyed<L> {
             .min()
     }
 
-    /// Sends on the results, followed by the progress made.
+    /// Emits the results and the too-late elements, followed by progress messages. `step` is the
+    /// message that begins the next step of a test script, if one has been reached.
     fn emit(&mut self, step: Option<ControlMessage>, cx: &mut Context<'_>) {
-        let (held, has_elements) = (
-            self.schedule.holds.earliest(),
-            !self.output.values.is_empty() || !self.too_late.values.is_empty(),
-        );
-        let woken = self.progress.wake(has_elements).map(|mark| (0, mark));
-        self.output.columns.control_messages.extend(woken);
-        self.too_late.columns.control_messages.extend(woken);
-        let clock = (self.clock_kind == Clock::Recorded).then_some(self.clock);
+        let held = self.schedule.holds.earliest();
+        let has_elements =
+            !self.output.values.is_empty() || !self.too_late.output.values.is_empty();
+        if let Some(message) = self.progress.wake(has_elements) {
+            self.output.columns.control_messages.push((0, message));
+            self.too_late
+                .output
+                .columns
+                .control_messages
+                .push((0, message));
+        }
+        let clock = (self.clock_kind == ClockKind::Recorded).then_some(self.clock);
         let holds = held != Timestamp::MAX || self.next_visit(TimeDomain::Event).is_some();
         let control_messages =
             self.progress
                 .control_messages(self.done_until.min(held), clock, holds, cx);
-        for mark in control_messages
+        for message in control_messages
             .into_iter()
             .chain([has_elements.then_some(ControlMessage::Settled), step])
             .flatten()
         {
-            self.output.push_control_message(mark);
-            self.too_late.push_control_message(mark);
+            self.output.push_control_message(message);
+            self.too_late.output.push_control_message(message);
         }
         cx.emit(0, std::mem::take(&mut self.output));
-        let too_late = std::mem::take(&mut self.too_late);
+        let too_late = std::mem::take(&mut self.too_late.output);
         if self.policies.contains(&None) {
             cx.emit(1, too_late);
         }
     }
 }
 
-pub(crate) fn too_late(time: Timestamp, watermark: Timestamp) -> Error {
-    Error::new(
-        ErrorKind::TooLate,
-        format_args!("an element at {time} is too late: the watermark is {watermark}"),
-    )
-    .help(TooLate::WAYS_OUT)
-}
-
-impl<L: KeyedFn> Operator for Keyed<L> {
+impl<L: KeyedFn> Operator for KeyedOperator<L> {
     fn push(&mut self, input: usize, mut batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
-        let is_loaded = |&(_, mark): &(usize, ControlMessage)| {
+        let is_loaded = |&(_, message): &(usize, ControlMessage)| {
             matches!(
-                mark,
+                message,
                 ControlMessage::CaughtUp | ControlMessage::Watermark(Timestamp::MAX)
             )
         };
         self.is_loading_done =
             !self.is_loaded && input == 1 && batch.columns.control_messages.iter().any(is_loaded);
         self.merger.merge_input(input, &mut batch, cx.now);
-        self.input = (batch.typed()?.into(), input);
+        self.input = batch.typed()?.into();
+        self.input_number = input;
         self.resume(cx)
     }
 
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
-        if self.clock_kind != Clock::Recorded {
+        if self.clock_kind != ClockKind::Recorded {
             self.clock = self.clock.max(cx.now);
         }
-        // A visit may emit nothing, so a turn is bounded by the work too.
+        // A visit may emit nothing, so the number of iterations is limited as well as the output.
         for _ in 0..self.tuning.batch_size.max(256) * 4 {
-            if self.output.values.len() + self.too_late.values.len() >= self.tuning.batch_size {
+            if self.output.values.len() + self.too_late.output.values.len()
+                >= self.tuning.batch_size
+            {
                 break;
-            } else if self.work_on_what_is_due()? {
+            }
+            if self.do_next_due_work()? {
                 continue;
-            } else if !self.input.0.run().is_empty() {
+            }
+            if !self.input.run().is_empty() {
                 self.take_element()?;
                 continue;
             }
-            match self
-                .input
-                .0
-                .take_mark()
-                .or_else(|| self.merger.tick(cx.now))
-            {
+            match self.input.take_mark().or_else(|| self.merger.tick(cx.now)) {
                 Some(ControlMessage::Watermark(watermark)) => self.take_watermark(watermark),
-                Some(mark @ ControlMessage::GreatestTime(time)) => {
+                Some(message @ ControlMessage::GreatestTime(time)) => {
                     if time < crate::model::batch::greatest_time_limit(cx.now) {
                         self.greatest_time = self.greatest_time.max(time);
                     }
-                    self.progress.note(mark);
+                    self.progress.note(message);
                 }
-                Some(ControlMessage::Clock(clock)) if self.clock_kind == Clock::Recorded => {
+                Some(ControlMessage::Clock(clock)) if self.clock_kind == ClockKind::Recorded => {
                     self.clock = self.clock.max(clock)
                 }
                 step @ Some(ControlMessage::Step(number)) => {
-                    self.step = number as usize;
+                    self.too_late.script_step = number as usize;
                     self.emit(step, cx);
                     return Ok(Flow::More);
                 }
-                Some(mark) => self.progress.note(mark),
-                None if std::mem::take(&mut self.is_loading_done) => self.is_loaded = true,
+                Some(message) => self.progress.note(message),
+                None if self.is_loading_done => {
+                    self.is_loading_done = false;
+                    self.is_loaded = true;
+                }
                 None => {
                     let waits = !self.is_loaded && self.schedule.holds.earliest() != Timestamp::MAX;
-                    self.progress.explain(
-                        waits.then_some(
-                            "elements wait for its table, whose sources have neither ended nor caught up",
-                        ),
-                        cx,
-                    );
+                    let reason = "elements wait for its table, whose sources have neither ended nor caught up";
+                    self.progress.explain(waits.then_some(reason), cx);
                     self.progress.finish_input();
                     self.emit(None, cx);
                     return Ok(Flow::Ready);
@@ -386,7 +400,7 @@ impl<L: KeyedFn> Operator for Keyed<L> {
     }
 
     fn deadline(&self) -> Option<Timestamp> {
-        let timer = if self.clock_kind == Clock::Wall {
+        let timer = if self.clock_kind == ClockKind::Wall {
             self.next_visit(TimeDomain::Clock)
         } else {
             None
@@ -395,25 +409,23 @@ impl<L: KeyedFn> Operator for Keyed<L> {
     }
 
     fn report_status(&mut self, status: &mut OperatorStatus) {
-        (status.input_watermark, status.watermark) =
-            (Some(self.watermark), Some(self.progress.watermark()));
-        let waits = if self.spec.order == Order::Arrival {
+        status.input_watermark = Some(self.watermark);
+        status.watermark = Some(self.progress.watermark());
+        let timer_delay = if self.spec.order == Order::Arrival {
             0
         } else {
             self.lateness
         };
-        status.next = self
-            .next_visit(TimeDomain::Event)
-            .filter(|_| self.is_loaded)
-            .map(|time| time.plus(waits));
-        status.add_hold(
-            self.schedule.holds.earliest(),
-            if self.is_loaded {
-                "a timer"
-            } else {
-                "an element that waits for the table to load"
-            },
-        );
+        let held = self.schedule.holds.earliest();
+        if self.is_loaded {
+            status.next = self
+                .next_visit(TimeDomain::Event)
+                .map(|time| time.plus(timer_delay));
+            status.add_hold(held, "a timer");
+        } else {
+            status.next = None;
+            status.add_hold(held, "an element that waits for the table to load");
+        }
         status.add_state(self.entries.size());
     }
 

@@ -1,4 +1,7 @@
-//! When each key and window next needs a visit, and which times they hold the watermark at.
+//! Tracks when each entry (the state of one key and window) next needs a visit, and the entries'
+//! watermark holds.
+//!
+//! A [`Ticket`] holds an entry's due time in each time domain, and its watermark hold.
 
 use std::collections::BTreeSet;
 
@@ -9,20 +12,24 @@ use crate::model::pane::holds::Holds;
 use crate::state::{Slot, Ticket};
 use crate::time::Timestamp;
 
-/// The part of a key and window's state that is stored whole.
+/// The part of an entry that checkpoints store whole, as opposed to row by row.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Head<S> {
+pub(super) struct EntryHead<S> {
+    /// The keyed function's state.
     pub(super) state: Option<S>,
     pub(super) timers: Vec<Timer>,
+    /// The last sequence number given out for this entry.
     pub(super) sequence: u64,
-    /// The event time and the clock of the last element, from which a lifetime counts.
+    /// The greatest event time of any element and the processing time of the last element, indexed
+    /// by time domain. The state's time to live counts from these.
     #[serde(with = "micros")]
     pub(super) last_seen: [Timestamp; 2],
-    /// What it has in the [`Schedule`].
+    /// The due times and the hold that are registered for this entry in the [`Schedule`].
     #[serde(skip)]
-    pub(super) booked: Ticket,
+    pub(super) scheduled: Ticket,
 }
 
+/// Serializes a pair of timestamps as microseconds.
 mod micros {
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -42,20 +49,21 @@ mod micros {
     }
 }
 
-impl<S> Default for Head<S> {
+impl<S> Default for EntryHead<S> {
     fn default() -> Self {
         Self {
             state: None,
             timers: Vec::new(),
             sequence: 0,
             last_seen: [Timestamp::MIN; 2],
-            booked: Ticket::default(),
+            scheduled: Ticket::default(),
         }
     }
 }
 
-impl<S> Head<S> {
-    /// The position and time of the first timer of a domain. Of those that are set for one time, it is the oldest.
+impl<S> EntryHead<S> {
+    /// Returns the index and time of the earliest timer in a domain. Among timers for the same
+    /// time, the one that was set first wins.
     pub(super) fn first_timer(&self, domain: TimeDomain) -> Option<(usize, Timestamp)> {
         let timers = self
             .timers
@@ -68,42 +76,52 @@ impl<S> Head<S> {
     }
 }
 
+/// The pending visits and the watermark holds of all entries.
 #[derive(Default)]
 pub(super) struct Schedule {
+    /// The visits in time order, indexed by time domain.
     visits: [BTreeSet<(Timestamp, Slot)>; 2],
     pub(super) holds: Holds,
 }
 
 impl Schedule {
-    /// Brings an entry's booking up to date. A visit that has moved to later stays, and is moved when it comes.
+    /// Updates an entry's registration from `scheduled` to `wanted`. `now` is indexed by time
+    /// domain.
+    ///
+    /// A visit that is only postponed stays at its old time, and is moved when that time comes.
+    /// This avoids updating the set for every element.
     #[inline]
-    pub(super) fn book(
+    pub(super) fn reschedule(
         &mut self,
         slot: Slot,
-        booked: &mut Ticket,
+        scheduled: &mut Ticket,
         wanted: Ticket,
         now: [Timestamp; 2],
     ) {
         for (domain, now) in now.into_iter().enumerate() {
-            let (old, new) = (booked.due[domain], wanted.due[domain]);
+            let old = scheduled.due[domain];
+            let new = wanted.due[domain];
             if new < old || (new > old && (old <= now || new == Timestamp::MAX)) {
                 self.visits[domain].remove(&(old, slot));
-                self.visits[domain].extend((new != Timestamp::MAX).then_some((new, slot)));
-                booked.due[domain] = new;
+                if new != Timestamp::MAX {
+                    self.visits[domain].insert((new, slot));
+                }
+                scheduled.due[domain] = new;
             }
         }
-        self.holds.replace(&mut booked.hold, wanted.hold);
+        self.holds.replace(&mut scheduled.hold, wanted.hold);
     }
 
-    /// Cancels the visits of an entry that leaves memory. Its hold stays in force.
-    pub(super) fn release(&mut self, slot: Slot, booked: Ticket) -> Ticket {
-        self.visits
-            .iter_mut()
-            .zip(booked.due)
-            .for_each(|(visits, due)| _ = visits.remove(&(due, slot)));
-        booked
+    /// Cancels the visits of an entry that is evicted from memory, and returns its ticket. The
+    /// entry's watermark hold stays in force.
+    pub(super) fn release(&mut self, slot: Slot, scheduled: Ticket) -> Ticket {
+        for (visits, due) in self.visits.iter_mut().zip(scheduled.due) {
+            visits.remove(&(due, slot));
+        }
+        scheduled
     }
 
+    /// Returns the time and the slot of the earliest visit in a domain.
     pub(super) fn next(&self, domain: TimeDomain) -> Option<(Timestamp, Slot)> {
         self.visits[domain as usize].first().copied()
     }

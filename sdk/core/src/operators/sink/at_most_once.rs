@@ -1,7 +1,8 @@
-//! At most once, for any sink: batches wait in memory until a checkpoint has moved the job past them.
+//! At-most-once delivery for any sink: batches wait in memory until a checkpoint has moved the job
+//! past them.
 //!
-//! A restore then never computes them again, so they cannot repeat, and a crash before they are written
-//! loses them.
+//! A restore never computes those batches again, so they cannot be repeated. A crash before they
+//! are written loses them.
 
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -17,45 +18,54 @@ use crate::error::Result;
 use crate::graph::operator::{Context, Flow, Operator};
 use crate::model::batch::AnyBatch;
 
-/// How many full batches may gather while earlier ones are still to be written.
-const MOST_HELD: usize = 64;
+/// The number of full batches that may be held while an earlier checkpoint's batches are still
+/// unwritten.
+const MAX_HELD_BATCHES: usize = 64;
 
+/// An operator that holds batches, and passes them to a [`SinkOperator`] in a checkpoint's commit
+/// callback.
 pub(crate) struct AtMostOnceSink<T> {
     shared: Arc<Shared<T>>,
+    /// The batches received since the last checkpoint.
     held: Vec<AnyBatch>,
-    /// The elements and batches in `held`, and the most that there should be.
+    /// The number of elements in `held`, plus one for each batch.
     size: usize,
+    /// The `size` beyond which the operator applies backpressure.
     limit: usize,
+    /// Whether the input has ended.
     is_finished: bool,
+    /// Whether the job runs on a cluster.
     is_remote: bool,
 }
 
+/// The state that the operator shares with its commit callbacks.
 struct Shared<T> {
-    writing: Mutex<SinkOperator<T>>,
-    /// How many checkpoints' batches are still to be written.
-    behind: AtomicUsize,
+    operator: Mutex<SinkOperator<T>>,
+    /// The number of checkpoints whose batches are still unwritten.
+    unwritten_checkpoints: AtomicUsize,
+    /// The waker that ends the backpressure when a checkpoint's batches have been written.
     waker: AtomicWaker,
 }
 
 impl<T> Shared<T> {
-    fn writing(&self) -> MutexGuard<'_, SinkOperator<T>> {
-        self.writing.lock().unwrap_or_else(PoisonError::into_inner)
+    fn operator(&self) -> MutexGuard<'_, SinkOperator<T>> {
+        self.operator.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl<T> AtMostOnceSink<T> {
-    /// `writing` must commit early.
-    pub(crate) fn new(writing: SinkOperator<T>, batch_size: usize, is_remote: bool) -> Self {
+    /// Wraps `operator`, which must commit its own output without waiting for checkpoints.
+    pub(crate) fn new(operator: SinkOperator<T>, batch_size: usize, is_remote: bool) -> Self {
         let shared = Shared {
-            writing: Mutex::new(writing),
-            behind: AtomicUsize::new(0),
+            operator: Mutex::new(operator),
+            unwritten_checkpoints: AtomicUsize::new(0),
             waker: AtomicWaker::new(),
         };
         Self {
             shared: Arc::new(shared),
             held: Vec::new(),
             size: 0,
-            limit: MOST_HELD * batch_size,
+            limit: MAX_HELD_BATCHES * batch_size,
             is_finished: false,
             is_remote,
         }
@@ -64,11 +74,11 @@ impl<T> AtMostOnceSink<T> {
 
 impl<T: Element> Operator for AtMostOnceSink<T> {
     fn restore(&mut self, saved: &RestoredState<'_>) -> Result<()> {
-        self.shared.writing().restore(saved)
+        self.shared.operator().restore(saved)
     }
 
     fn open(&mut self) -> Result<()> {
-        self.shared.writing().open()
+        self.shared.operator().open()
     }
 
     fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
@@ -77,41 +87,44 @@ impl<T: Element> Operator for AtMostOnceSink<T> {
         self.resume(cx)
     }
 
-    /// It waits only for a checkpoint whose barrier it has passed, since any other would be waiting for it.
+    /// Applies backpressure only while an earlier checkpoint's batches are unwritten. Waiting for a
+    /// checkpoint whose barrier has not arrived would deadlock, because that checkpoint waits for
+    /// this operator.
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
         self.shared.waker.register(cx.waker);
-        Ok(
-            if self.size > self.limit && self.shared.behind.load(SeqCst) > 0 {
-                Flow::Pending
-            } else {
-                Flow::Ready
-            },
-        )
+        if self.size > self.limit && self.shared.unwritten_checkpoints.load(SeqCst) > 0 {
+            Ok(Flow::Pending)
+        } else {
+            Ok(Flow::Ready)
+        }
     }
 
     fn snapshot(&mut self, snapshot: &mut Snapshot) -> Result<()> {
-        let (shared, held, is_finished) = (
-            Arc::clone(&self.shared),
-            std::mem::take(&mut self.held),
-            self.is_finished,
-        );
-        let mut later = Snapshot::new(snapshot.barrier, snapshot.now);
+        let shared = Arc::clone(&self.shared);
+        let held = std::mem::take(&mut self.held);
+        let is_finished = self.is_finished;
+        let mut commit_snapshot = Snapshot::new(snapshot.barrier, snapshot.now);
         self.size = 0;
-        // A cluster need not complete this checkpoint, so there it counts only while it is being written.
+        // A cluster may never complete this checkpoint, so there the checkpoint counts as unwritten
+        // only while its callback runs.
         let is_remote = self.is_remote;
-        shared.behind.fetch_add(usize::from(!is_remote), SeqCst);
+        if !is_remote {
+            shared.unwritten_checkpoints.fetch_add(1, SeqCst);
+        }
         snapshot.then(move || {
-            shared.behind.fetch_add(usize::from(is_remote), SeqCst);
-            let mut writing = shared.writing();
+            if is_remote {
+                shared.unwritten_checkpoints.fetch_add(1, SeqCst);
+            }
+            let mut operator = shared.operator();
             for batch in held {
-                writing.write(batch)?;
-                block_on(poll_fn(|cx| writing.poll_ready(cx.waker())))?;
+                operator.write(batch)?;
+                block_on(poll_fn(|cx| operator.poll_ready(cx.waker())))?;
             }
             if is_finished {
-                writing.finish()?;
+                operator.finish()?;
             }
-            writing.snapshot(&mut later)?;
-            shared.behind.fetch_sub(1, SeqCst);
+            operator.snapshot(&mut commit_snapshot)?;
+            shared.unwritten_checkpoints.fetch_sub(1, SeqCst);
             shared.waker.wake();
             Ok(())
         });

@@ -1,10 +1,10 @@
-//! The operator that drives one writer, for exactly once or at least once.
+//! The operator that drives one sink writer, for exactly-once or at-least-once delivery.
 //!
-//! Its output, if it has one, carries the records that the writer rejects.
+//! The operator's output, if it has one, carries the records that the writer rejects.
 
-mod deferred;
+mod at_most_once;
 
-pub(crate) use deferred::AtMostOnceSink;
+pub(crate) use at_most_once::AtMostOnceSink;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
@@ -19,30 +19,34 @@ use crate::graph::operator::{Context, Flow, Operator, OperatorInstance};
 use crate::model::batch::{AnyBatch, Batch};
 use crate::time::Timestamp;
 
-/// How long output that does not wait for a checkpoint is gathered before it is committed.
-const EARLY_COMMIT: Duration = Duration::from_millis(500);
+/// The time for which output is collected before it is committed, if commits do not wait for
+/// checkpoints.
+const EARLY_COMMIT_INTERVAL: Duration = Duration::from_millis(500);
 
-/// The rejects of the batch that is being written, which leave as ordinary output. It is `None` at any other time, when no
-/// output can leave, and rejects are written at once.
-type Rejected = Arc<Mutex<Option<Vec<Reject>>>>;
+/// The rejects of the batch that is being written, which are emitted as the operator's output. The
+/// value is `None` at any other time, when the operator cannot emit, and rejects are then written
+/// immediately.
+type PendingRejects = Arc<Mutex<Option<Vec<Reject>>>>;
 
-fn lock(rejected: &Rejected) -> MutexGuard<'_, Option<Vec<Reject>>> {
+fn lock(rejected: &PendingRejects) -> MutexGuard<'_, Option<Vec<Reject>>> {
     rejected.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The operator that passes batches and checkpoints to one [`Writer`].
 pub(crate) struct SinkOperator<T> {
     sink: Arc<dyn Sink<T>>,
     attempt: Attempt,
-    /// `None` until it is opened.
+    /// The writer, or `None` until the operator is opened.
     writer: Option<Box<dyn Writer<T>>>,
-    inheritance: Vec<Encoded>,
-    /// Whether it commits its own output, without waiting for a checkpoint.
+    /// The restored list-state items, which the writer inherits when it is opened.
+    restored_items: Vec<Encoded>,
+    /// Whether the operator commits its own output, without waiting for a checkpoint.
     commits_early: bool,
-    /// When it next does.
-    due: Option<Timestamp>,
-    /// The checkpoint that will cover what is written now.
-    next: u64,
-    rejected: Rejected,
+    /// The wall-clock time of the next early commit.
+    commit_due: Option<Timestamp>,
+    /// The number of the checkpoint that will cover the output being written now.
+    next_checkpoint: u64,
+    rejected: PendingRejects,
 }
 
 impl<T: Element> SinkOperator<T> {
@@ -51,9 +55,13 @@ impl<T: Element> SinkOperator<T> {
         instance: &OperatorInstance,
         commits_early: bool,
     ) -> Self {
-        let (mut attempt, rejected) = (instance.attempt.clone(), Rejected::default());
+        let mut attempt = instance.attempt.clone();
+        let rejected = PendingRejects::default();
+        // Wrap the attempt's reject handler, to count rejects and to capture those found during a
+        // write.
         if let Some(write_now) = attempt.rejects.take() {
-            let (rejected, counters) = (Arc::clone(&rejected), Arc::clone(&instance.counters));
+            let rejected = Arc::clone(&rejected);
+            let counters = Arc::clone(&instance.counters);
             attempt.rejects = Some(Arc::new(move |rejects| {
                 counters.rejected.add(rejects.len());
                 if let Some(held) = &mut *lock(&rejected) {
@@ -63,37 +71,44 @@ impl<T: Element> SinkOperator<T> {
                 write_now(rejects)
             }));
         }
-        let next = attempt.number + 1;
+        let next_checkpoint = attempt.number + 1;
         Self {
             sink,
             attempt,
             writer: None,
-            inheritance: Vec::new(),
+            restored_items: Vec::new(),
             commits_early,
-            due: None,
-            next,
+            commit_due: None,
+            next_checkpoint,
             rejected,
         }
     }
 
+    /// Passes a batch to the writer.
     pub(crate) fn write(&mut self, batch: AnyBatch) -> Result<()> {
-        self.writer
-            .as_mut()
-            .map_or(Ok(()), |writer| writer.write(batch.typed()?))
+        match &mut self.writer {
+            Some(writer) => writer.write(batch.typed()?),
+            None => Ok(()),
+        }
     }
 
+    /// Returns whether the writer can take another batch.
     pub(crate) fn poll_ready(&mut self, waker: &Waker) -> Poll<Result<()>> {
-        self.writer
-            .as_mut()
-            .map_or(Poll::Ready(Ok(())), |writer| writer.poll_ready(waker))
+        match &mut self.writer {
+            Some(writer) => writer.poll_ready(waker),
+            None => Poll::Ready(Ok(())),
+        }
     }
 
+    /// Stages, seals and commits the writer's output without waiting for a checkpoint.
     fn commit_early(&mut self, barrier: Barrier, now: Timestamp) -> Result<()> {
         let mut snapshot = Snapshot::new(barrier, now);
-        self.writer
-            .iter_mut()
-            .try_for_each(|writer| writer.stage(&mut snapshot))?;
-        self.due = (!snapshot.items.is_empty()).then(|| now + EARLY_COMMIT);
+        if let Some(writer) = &mut self.writer {
+            writer.stage(&mut snapshot)?;
+        }
+        // List-state items stand for output that is not committed yet, so another commit must
+        // follow.
+        self.commit_due = (!snapshot.items.is_empty()).then(|| now + EARLY_COMMIT_INTERVAL);
         let epoch = Epoch {
             attempt: &self.attempt,
             receipts: &snapshot.receipts,
@@ -102,16 +117,16 @@ impl<T: Element> SinkOperator<T> {
         };
         self.sink.seal(&epoch)?;
         self.sink.commit(&epoch)?;
-        snapshot
-            .callbacks
-            .into_iter()
-            .try_for_each(|callback| callback())
+        for callback in snapshot.callbacks {
+            callback()?;
+        }
+        Ok(())
     }
 }
 
 impl<T: Element> Operator for SinkOperator<T> {
     fn restore(&mut self, saved: &RestoredState<'_>) -> Result<()> {
-        self.inheritance = if saved.owns_shared_items {
+        self.restored_items = if saved.owns_shared_items {
             saved.items.into()
         } else {
             Vec::new()
@@ -120,14 +135,14 @@ impl<T: Element> Operator for SinkOperator<T> {
     }
 
     fn open(&mut self) -> Result<()> {
-        self.writer
-            .insert(self.sink.writer(&self.attempt)?)
-            .inherit(&std::mem::take(&mut self.inheritance))
+        let writer = self.writer.insert(self.sink.writer(&self.attempt)?);
+        writer.inherit(&std::mem::take(&mut self.restored_items))
     }
 
     fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
         if self.commits_early && !batch.is_empty() {
-            self.due.get_or_insert(cx.now + EARLY_COMMIT);
+            self.commit_due
+                .get_or_insert(cx.now + EARLY_COMMIT_INTERVAL);
         }
         *lock(&self.rejected) = Some(Vec::new());
         self.write(batch)?;
@@ -143,10 +158,13 @@ impl<T: Element> Operator for SinkOperator<T> {
     }
 
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
-        if self.due.is_some_and(|due| due <= cx.now) {
+        if self
+            .commit_due
+            .is_some_and(|commit_due| commit_due <= cx.now)
+        {
             self.commit_early(
                 Barrier {
-                    id: self.next,
+                    id: self.next_checkpoint,
                     closes: false,
                     stops: false,
                 },
@@ -161,13 +179,14 @@ impl<T: Element> Operator for SinkOperator<T> {
     }
 
     fn deadline(&self) -> Option<Timestamp> {
-        self.due
+        self.commit_due
     }
 
     fn snapshot(&mut self, snapshot: &mut Snapshot) -> Result<()> {
-        self.next = snapshot.barrier.id + 1;
+        self.next_checkpoint = snapshot.barrier.id + 1;
         if self.commits_early {
-            // The checkpoint can then hold nothing that a later early commit would take away.
+            // Committing everything now ensures that the checkpoint refers to nothing that a later
+            // early commit would remove.
             return self.commit_early(
                 Barrier {
                     closes: true,
@@ -176,14 +195,16 @@ impl<T: Element> Operator for SinkOperator<T> {
                 snapshot.now,
             );
         }
-        self.writer
-            .iter_mut()
-            .try_for_each(|writer| writer.stage(snapshot))
+        if let Some(writer) = &mut self.writer {
+            writer.stage(snapshot)?;
+        }
+        Ok(())
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.writer
-            .iter_mut()
-            .try_for_each(|writer| writer.finish())
+        if let Some(writer) = &mut self.writer {
+            writer.finish()?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Looks for the splits that a stream gains while it is read.
+//! Discovers the splits that a stream gains while it is being read.
 
 use std::time::Duration;
 
@@ -7,15 +7,18 @@ use crate::connector::source::{Position, Source};
 use crate::error::Result;
 use crate::time::Timestamp;
 
-const PERIOD: Duration = Duration::from_secs(1);
+/// The time between two searches for new splits.
+const DISCOVERY_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(super) struct Growth<S> {
-    /// The splits of all instances, by number.
+/// The state of split discovery for one source.
+pub(super) struct SplitDiscovery<S> {
+    /// The splits of all instances, indexed by split number.
     known: Vec<Position<S>>,
+    /// The wall-clock time of the next search.
     due: Timestamp,
 }
 
-impl<S: Clone> Growth<S> {
+impl<S: Clone> SplitDiscovery<S> {
     pub(super) fn new(all: &[Split<S>]) -> Self {
         Self {
             known: all.iter().map(Split::position).collect(),
@@ -23,25 +26,31 @@ impl<S: Clone> Growth<S> {
         }
     }
 
+    /// Returns the wall-clock time of the next search.
     pub(super) fn due(&self) -> Timestamp {
         self.due
     }
 
-    /// The new splits. It asks the source only if that is due, or if the split with some number has `ended`.
-    pub(super) fn look(
+    /// Records the final position of a split that has ended, and makes a search due at once.
+    pub(super) fn split_ended(&mut self, number: usize, position: Position<S>) {
+        self.known[number] = position;
+        self.due = Timestamp::MIN;
+    }
+
+    /// Asks the source for new splits if a search is due, and returns them.
+    pub(super) fn discover(
         &mut self,
         source: &impl Source<Split = S>,
-        ended: Option<(usize, Position<S>)>,
         now: Timestamp,
     ) -> Result<Vec<Split<S>>> {
-        match ended {
-            Some((number, position)) => self.known[number] = position,
-            None if now < self.due => return Ok(Vec::new()),
-            None => {}
+        if now < self.due {
+            return Ok(Vec::new());
         }
-        self.due = now + PERIOD;
+        self.due = now + DISCOVERY_INTERVAL;
         let found = (self.known.len()..).zip(source.discover(&self.known)?);
-        let found = Vec::from_iter(found.map(|(number, rest)| Split::new(number, rest)));
+        let found: Vec<_> = found
+            .map(|(number, rest)| Split::new(number, rest))
+            .collect();
         self.known.extend(found.iter().map(Split::position));
         Ok(found)
     }

@@ -1,88 +1,141 @@
-//! What it means that a stream's split has nothing to give: it has caught up, and after a while it is idle.
+//! Decides what the silence of a stream's split means.
+//!
+//! A split that has produced all the input that was there when it was opened has *caught up*. A
+//! split that stays silent for the source's idle timeout becomes *idle*, and no longer holds the
+//! watermark back.
 
 use std::time::Duration;
 
-use crate::connector::source::{Read, SourceInfo};
+use crate::connector::source::{Read, SourceInfo, Watermark};
 use crate::model::batch::ControlMessage;
-use crate::time::Timestamp;
+use crate::time::{Timestamp, least};
 
-/// For this long after its first input, a reader without more may only be fetching the rest.
-const WARM_UP: Duration = Duration::from_millis(250);
-/// For this long after it is opened, a reader without any may only be connecting, unless its source has an idle time.
-const CONNECTING: Duration = Duration::from_secs(10);
-/// The longest between two moves of the watermark of a split that advances while it is idle.
-const LONGEST_TICK: Duration = Duration::from_secs(1);
+/// The time after a split's first input during which it does not count as caught up, because its
+/// reader may still be fetching the rest.
+const WARM_UP_TIME: Duration = Duration::from_millis(250);
+/// The time for which a split without any input does not count as caught up, because its reader may
+/// still be connecting. The source's idle timeout is used instead, if it has one.
+const CONNECT_TIME: Duration = Duration::from_secs(10);
+/// The longest time between two checks of a silent split, and so between two moves of a watermark
+/// that advances while idle.
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Default)]
-pub(super) struct Quiet {
-    opened: Option<Timestamp>,
-    first_input: Option<Timestamp>,
-    has_caught_up: bool,
-    /// When its silence began, with its watermark then, and when it was last asked.
-    silence: Option<(Timestamp, Timestamp, Timestamp)>,
-    pub(super) is_idle: bool,
-    /// If it had nothing when it was last asked: since when, and whether it has caught up.
-    pub(super) lull: Option<(Timestamp, bool)>,
+/// A stretch of time in which a split was polled regularly and had no input.
+#[derive(Clone, Copy)]
+struct Silence {
+    began: Timestamp,
+    /// The split's watermark when the silence began.
+    watermark: Timestamp,
+    last_polled: Timestamp,
 }
 
-impl Quiet {
-    /// Notes a read that has given nothing or something, and whether the reader has caught up.
-    pub(super) fn note(&mut self, has_given: bool, read: Read, now: Timestamp) {
-        let since = self
-            .lull
-            .filter(|_| !has_given)
-            .map_or(now, |(since, _)| since);
-        self.lull = match read {
-            Read::Pending | Read::PendingUntil(_) => Some((since, true)),
-            Read::Fetching(_) => Some((since, false)),
+/// The state of a reader that is waiting for input, for the status report.
+#[derive(Clone, Copy)]
+pub(super) struct ReaderWait {
+    /// The time at which the reader began to wait.
+    pub(super) since: Timestamp,
+    /// Whether the reader has read all available input, and is not just fetching.
+    pub(super) is_caught_up: bool,
+}
+
+/// The idleness of one split. All times but the watermark are wall-clock times.
+#[derive(Clone, Default)]
+pub(super) struct SplitIdleness {
+    /// The time at which the split was first found silent.
+    opened: Option<Timestamp>,
+    /// The time of the split's first input.
+    first_input: Option<Timestamp>,
+    /// Whether [`ControlMessage::CaughtUp`] has been sent.
+    has_caught_up: bool,
+    silence: Option<Silence>,
+    pub(super) is_idle: bool,
+    /// The reader's wait, if the last read ended with one.
+    pub(super) wait: Option<ReaderWait>,
+}
+
+impl SplitIdleness {
+    /// Records the result of a read. `has_input` is whether the read produced any input.
+    pub(super) fn record_read(&mut self, has_input: bool, read: Read, now: Timestamp) {
+        let since = match self.wait {
+            Some(wait) if !has_input => wait.since,
+            _ => now,
+        };
+        self.wait = match read {
+            Read::Pending | Read::PendingUntil(_) => Some(ReaderWait {
+                since,
+                is_caught_up: true,
+            }),
+            Read::Fetching(_) => Some(ReaderWait {
+                since,
+                is_caught_up: false,
+            }),
             Read::More | Read::Done => None,
         };
     }
 
-    /// The split has input. Returns the mark that must precede that.
-    pub(super) fn stir(&mut self, now: Timestamp) -> Option<ControlMessage> {
+    /// Records that the split has input. If the split was idle, returns the control message that
+    /// must precede that input.
+    pub(super) fn record_input(&mut self, now: Timestamp) -> Option<ControlMessage> {
         self.first_input.get_or_insert(now);
         self.silence = None;
-        std::mem::take(&mut self.is_idle).then_some(ControlMessage::Idle(false))
+        if !self.is_idle {
+            return None;
+        }
+        self.is_idle = false;
+        Some(ControlMessage::Idle(false))
     }
 
-    /// The split has none. Appends any marks, and returns when to ask it again.
-    pub(super) fn wait(
+    /// Records that the split has no input. Appends any resulting control messages, and returns the
+    /// time at which to poll the split again.
+    pub(super) fn record_silence(
         &mut self,
         info: &SourceInfo,
         watermark: Timestamp,
         now: Timestamp,
         control_messages: &mut Vec<ControlMessage>,
     ) -> Option<Timestamp> {
-        let connected = *self.opened.get_or_insert(now) + info.idle_after.unwrap_or(CONNECTING);
-        let warm = self.first_input.map_or(connected, |first| first + WARM_UP);
-        if now >= warm && !std::mem::replace(&mut self.has_caught_up, true) {
+        let connected = *self.opened.get_or_insert(now) + info.idle_after.unwrap_or(CONNECT_TIME);
+        let caught_up_at = self
+            .first_input
+            .map_or(connected, |first| first + WARM_UP_TIME);
+        if now >= caught_up_at && !self.has_caught_up {
+            self.has_caught_up = true;
             control_messages.push(ControlMessage::CaughtUp);
         }
-        let warming = (!self.has_caught_up).then_some(warm);
-        let Some(limit) = info.idle_after.filter(|_| {
-            !self.is_idle && info.watermark != crate::connector::source::Watermark::None
-        }) else {
-            return warming;
+        let catch_up_deadline = (!self.has_caught_up).then_some(caught_up_at);
+        if self.is_idle || info.watermark == Watermark::None {
+            return catch_up_deadline;
+        }
+        let Some(timeout) = info.idle_after else {
+            return catch_up_deadline;
         };
 
-        // While the job was held up, nobody asked, so that time says nothing about the input.
-        let tick = (limit / 4).clamp(Duration::from_millis(1), LONGEST_TICK);
-        let (began, base, _) = self
-            .silence
-            .filter(|&(.., asked)| now <= asked + tick * 2 + WARM_UP / 10)
-            .unwrap_or((now, watermark, now));
-        self.silence = Some((began, base, now));
-        if now >= began + limit && info.advances_when_idle && base > Timestamp::MIN {
-            control_messages.push(ControlMessage::Watermark(
-                base.plus(now.as_micros() - began.as_micros())
-                    .min(Timestamp::END),
-            ));
-        } else if now >= began + limit {
-            self.is_idle = true;
-            control_messages.push(ControlMessage::Idle(true));
-            return warming;
+        // A long gap between polls means that the job was blocked. That time says nothing about the
+        // input, so the silence starts again.
+        let tick = (timeout / 4).clamp(Duration::from_millis(1), MAX_POLL_INTERVAL);
+        let silence = match self.silence {
+            Some(silence) if now <= silence.last_polled + tick * 2 + WARM_UP_TIME / 10 => Silence {
+                last_polled: now,
+                ..silence
+            },
+            _ => Silence {
+                began: now,
+                watermark,
+                last_polled: now,
+            },
+        };
+        self.silence = Some(silence);
+        if now >= silence.began + timeout {
+            if info.advances_when_idle && silence.watermark > Timestamp::MIN {
+                let elapsed = now.as_micros() - silence.began.as_micros();
+                let advanced = silence.watermark.plus(elapsed).min(Timestamp::END);
+                control_messages.push(ControlMessage::Watermark(advanced));
+            } else {
+                self.is_idle = true;
+                control_messages.push(ControlMessage::Idle(true));
+                return catch_up_deadline;
+            }
         }
-        Some(warming.map_or(now + tick, |warm| warm.min(now + tick)))
+        least(catch_up_deadline, Some(now + tick))
     }
 }

@@ -1,17 +1,22 @@
-//! The operator that reads some of a source's splits and cuts their elements into batches.
+//! The operator that reads one instance's share of a source's splits, and cuts their elements into
+//! batches.
 //!
-//! Output 0 carries the elements and output 1, if there is one, the rejects.
+//! Output 0 carries the elements. Output 1, if present, carries the rejects.
+//!
+//! A split's *index* is its position in this instance's share, and its *number* is its position
+//! among all the source's splits. To *wind down* is to stop fetching input, and to read only what
+//! the readers have already fetched and could not read again.
 
-mod growth;
-mod quiet;
+mod discovery;
+mod idleness;
+mod reading;
 mod splits;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
 use crate::checkpoint::{Barrier, Encoded, RestoredState, Snapshot};
-use crate::connector::source::{Chunk, Position, Read, Reader, Reject, Source, SourceInfo};
+use crate::connector::source::{Reader, Reject, Source, SourceInfo};
 use crate::error::{Error, Result};
 use crate::graph::OperatorSetup;
 use crate::graph::operator::{Context, Flow, Operator, OperatorInstance};
@@ -19,83 +24,91 @@ use crate::graph::status::{OperatorStatus, SlowestSplit};
 use crate::model::batch::{AnyBatch, Batch, ControlMessage};
 use crate::operators::watermark_merger::WatermarkMerger;
 use crate::time::Timestamp;
-use growth::Growth;
-use quiet::Quiet;
-use splits::{Split, Status};
+use discovery::SplitDiscovery;
+use idleness::SplitIdleness;
+use splits::{Split, SplitStatus};
 
-/// How often the readers are called in one turn, which a barrier has to wait for.
-const MOST_READS: usize = 16;
+/// A split that is being read.
+struct OpenSplit<S: Source> {
+    /// The split's index in `splits`, in `idleness` and in the watermark merger.
+    index: usize,
+    reader: Box<dyn Reader<S::Item, S::Split>>,
+}
 
-/// The least time between two notices of one sort.
-const EXPLANATIONS: Duration = Duration::from_secs(60);
-
-/// A reader, with the position of its split in `splits` and in the frontier.
-type Open<S> = (
-    usize,
-    Box<dyn Reader<<S as Source>::Item, <S as Source>::Split>>,
-);
-
+/// The operator for one instance of a source. Its calls to the readers are in `reading`.
 pub(super) struct SourceOperator<S: Source> {
     source: Arc<S>,
     info: SourceInfo,
-    /// This instance's share. Those that have a reader are brought up to date for each snapshot.
+    /// This instance's share of the splits. The position of an open split is updated only at a
+    /// snapshot.
     splits: Vec<Split<S::Split>>,
+    /// The indexes of the splits that have yet to be opened.
     unopened: VecDeque<usize>,
-    /// A stream's splits are all open; a bounded input's one at a time.
-    readers: VecDeque<Open<S>>,
-    /// Present in the one instance that takes new splits.
-    growth: Option<Growth<S::Split>>,
+    /// The open splits. A stream's splits are all open at once, unless the source is sequential. A
+    /// bounded input's splits are opened one at a time.
+    readers: VecDeque<OpenSplit<S>>,
+    /// The search for new splits, in the one instance that takes them.
+    discovery: Option<SplitDiscovery<S::Split>>,
+    /// The merger of the splits' watermarks.
     merger: WatermarkMerger,
-    /// By split.
-    quiet: Vec<Quiet>,
-    /// When it last said why the watermark does what it does.
-    explained: [Timestamp; 2],
+    /// The idleness of each split, by index.
+    idleness: Vec<SplitIdleness>,
+    /// The wall-clock time of the last notice that one split is idle while others are not.
+    split_idle_notice_at: Timestamp,
+    /// The wall-clock time of the last notice that all this instance's splits are idle.
+    all_idle_notice_at: Timestamp,
+    /// The batch that is being filled.
     batch: Batch<S::Item>,
+    /// The rejects that go with `batch`, or `None` if a bad record fails the job.
     rejects: Option<Vec<Reject>>,
-    /// When the batch leaves even if it is not full.
-    cut_at: Option<Timestamp>,
-    /// When a waiting reader wants to be asked again.
+    /// The wall-clock time at which the batch is emitted even if it is not full.
+    emit_at: Option<Timestamp>,
+    /// The earliest wall-clock time at which a waiting reader must be called again.
     wake_at: Option<Timestamp>,
-    /// What becomes of a split whose reader ends: anything but `Done` once the readers are winding down.
-    ending: Status,
+    /// The status that a split gets when its reader ends. It is `Done` normally, `Drained` during a
+    /// drain, and `Open` during a stop.
+    status_on_close: SplitStatus,
     /// Whether the readers have been told to wind down.
     is_winding_down: bool,
-    /// Whether `batch` holds the marks that say where a restore has left the splits.
+    /// Whether `batch` holds the control messages that announce the splits' restored progress.
     is_restored: bool,
-    /// Whether a split has given input after it had fallen idle.
+    /// Whether a split has produced input after it had become idle.
     has_left_idleness: bool,
-    marks_greatest_time: bool,
+    /// Whether a later step needs [`ControlMessage::GreatestTime`].
+    reports_greatest_time: bool,
     instance: OperatorInstance,
 }
 
 impl<S: Source> SourceOperator<S> {
     fn new(source: Arc<S>, splits: &[Split<S::Split>], setup: &OperatorSetup<'_>) -> Self {
-        let mut reading = Self {
+        let mut operator = Self {
             info: source.info(),
             source,
             splits: Vec::new(),
             unopened: VecDeque::new(),
             readers: VecDeque::new(),
-            growth: None,
+            discovery: None,
             merger: WatermarkMerger::new(0, None),
-            quiet: Vec::new(),
-            explained: [Timestamp::MIN; 2],
+            idleness: Vec::new(),
+            split_idle_notice_at: Timestamp::MIN,
+            all_idle_notice_at: Timestamp::MIN,
             batch: Batch::default(),
             rejects: (setup.outputs > 1).then(Vec::new),
-            cut_at: None,
+            emit_at: None,
             wake_at: None,
-            ending: Status::Done,
+            status_on_close: SplitStatus::Done,
             is_winding_down: false,
             is_restored: false,
             has_left_idleness: false,
-            marks_greatest_time: setup.needs.greatest_time,
+            reports_greatest_time: setup.needs.greatest_time,
             instance: setup.instance.clone(),
         };
-        reading.take_share(splits);
-        reading
+        operator.take_share(splits);
+        operator
     }
 
-    /// Takes this instance's splits, and marks how far they have come.
+    /// Takes this instance's share of `all` splits. For a stream, also adds control messages that
+    /// announce the splits' progress to the batch.
     fn take_share(&mut self, all: &[Split<S::Split>]) {
         self.splits = all
             .iter()
@@ -103,26 +116,25 @@ impl<S: Source> SourceOperator<S> {
             .step_by(self.instance.count)
             .cloned()
             .collect();
-        self.growth = (self.info.grows && self.instance.index == 0).then(|| Growth::new(all));
+        self.discovery =
+            (self.info.grows && self.instance.index == 0).then(|| SplitDiscovery::new(all));
         self.unopened = (0..self.splits.len())
-            .filter(|&own| self.splits[own].status == Status::Open)
+            .filter(|&index| self.splits[index].status == SplitStatus::Open)
             .collect();
         self.merger = WatermarkMerger::new(self.splits.len(), self.info.idle_timeout());
-        self.quiet = vec![Quiet::default(); self.splits.len()];
-        for (own, split) in self
-            .splits
-            .iter()
-            .enumerate()
-            .filter(|_| !self.info.bounded)
-        {
+        self.idleness = vec![SplitIdleness::default(); self.splits.len()];
+        if self.info.bounded {
+            return;
+        }
+        for (index, split) in self.splits.iter().enumerate() {
             let mut control_messages = vec![
                 (0, ControlMessage::Clock(split.clock)),
                 (0, ControlMessage::Watermark(split.watermark)),
             ];
             self.merger
-                .merge(own, &mut control_messages, Timestamp::MIN);
-            if split.status != Status::Open {
-                control_messages.extend(self.merger.end(own).map(|mark| (0, mark)));
+                .merge(index, &mut control_messages, Timestamp::MIN);
+            if split.status != SplitStatus::Open {
+                control_messages.extend(self.merger.end(index).map(|message| (0, message)));
             }
             self.batch
                 .columns
@@ -131,61 +143,62 @@ impl<S: Source> SourceOperator<S> {
         }
     }
 
-    /// Takes the splits that have appeared, if it is time to look or one of its own has ended.
-    fn grow(
-        &mut self,
-        ended: Option<Position<S::Split>>,
-        own: usize,
-        now: Timestamp,
-    ) -> Result<()> {
-        let Some(growth) = self.growth.as_mut().filter(|_| self.ending == Status::Done) else {
+    /// Takes on the splits that have appeared, if a search is due and the source is not winding
+    /// down.
+    fn discover_splits(&mut self, now: Timestamp) -> Result<()> {
+        if self.status_on_close != SplitStatus::Done {
+            return Ok(());
+        }
+        let Some(discovery) = &mut self.discovery else {
             return Ok(());
         };
-        for split in growth.look(
-            &*self.source,
-            ended.map(|ended| (self.splits[own].number, ended)),
-            now,
-        )? {
+        for split in discovery.discover(&*self.source, now)? {
             self.unopened.push_back(self.splits.len());
             self.splits.push(split);
-            self.quiet.push(Quiet::default());
+            self.idleness.push(SplitIdleness::default());
             self.merger.add();
         }
         Ok(())
     }
 
-    /// Lets the readers give only what could not be read again, and then leaves every split with this status.
-    fn wind_down(&mut self, status: Status) -> Result<()> {
-        if std::mem::replace(&mut self.is_winding_down, true) {
+    /// Tells the readers to wind down, and closes those that have nothing left to produce. Every
+    /// split that has not ended is left with `status`.
+    fn wind_down(&mut self, status: SplitStatus) -> Result<()> {
+        if self.is_winding_down {
             return Ok(());
         }
-        // A stream that has not been opened may have queued items all the same.
-        self.open_due()?;
-        self.ending = status;
-        self.unopened
-            .drain(..)
-            .for_each(|own| self.splits[own].status = status);
+        self.is_winding_down = true;
+        // A stream that has not been opened may still have queued elements.
+        self.open_splits()?;
+        self.status_on_close = status;
+        for index in self.unopened.drain(..) {
+            self.splits[index].status = status;
+        }
         for position in (0..self.readers.len()).rev() {
-            if !self.readers[position].1.drain() {
+            if !self.readers[position].reader.drain() {
                 self.close(position);
             }
         }
         Ok(())
     }
 
-    /// Whether the job is stopping, and what the readers have fetched ahead must go into its last checkpoint.
-    fn reads_on_for_stop(&self) -> bool {
+    /// Returns whether the job is stopping and the source cannot be read again. The input that the
+    /// readers have already fetched must then go into the last checkpoint.
+    fn must_drain_for_stop(&self) -> bool {
         let attempt = &self.instance.attempt;
         self.info.forgets(attempt.is_durable) && attempt.is_stopping()
     }
 
+    /// Closes the reader at `position` in `readers`, and records its split's final position.
     fn close(&mut self, position: usize) {
-        if let Some((own, reader)) = self.readers.remove(position) {
-            (self.splits[own].rest, self.splits[own].status) = (reader.rest(), self.ending);
+        if let Some(OpenSplit { index, reader }) = self.readers.remove(position) {
+            self.splits[index].rest = reader.rest();
+            self.splits[index].status = self.status_on_close;
         }
     }
 
-    /// How full the batch is. Marks and rejects take memory too.
+    /// Returns the size of the batch, for comparison with the batch size. Control messages and
+    /// rejects count too, because they also take memory.
     fn filled(&self) -> usize {
         let rejects = self.rejects.as_ref().map_or(0, Vec::len);
         self.batch
@@ -195,203 +208,20 @@ impl<S: Source> SourceOperator<S> {
             .max(rejects)
     }
 
-    fn open_due(&mut self) -> Result<()> {
+    /// Opens the splits that should be open now.
+    fn open_splits(&mut self) -> Result<()> {
         let one_at_a_time = self.info.bounded || self.info.sequential;
         while (self.readers.is_empty() || !one_at_a_time)
-            && let Some(own) = self.unopened.pop_front()
+            && let Some(index) = self.unopened.pop_front()
         {
-            self.readers
-                .push_back((own, self.source.open(self.splits[own].rest.clone())?));
+            let reader = self.source.open(self.splits[index].rest.clone())?;
+            self.readers.push_back(OpenSplit { index, reader });
         }
         Ok(())
     }
 
-    /// Asks the reader at `position` once, to fill the batch up to `limit`.
-    fn read(&mut self, position: usize, limit: usize, cx: &mut Context<'_>) -> Result<Read> {
-        let (split, reader) = &mut self.readers[position];
-        let split = *split;
-        let (first, known) = (
-            self.batch.values.len(),
-            self.batch.columns.control_messages.len(),
-        );
-        let read = reader.read(&mut Chunk {
-            batch: &mut self.batch,
-            rejects: self.rejects.as_mut(),
-            limit,
-            estimator: &mut self.splits[split].estimator,
-            waker: cx.waker,
-            now: cx.now,
-            counters: &self.instance.counters,
-            attempt: &self.instance.attempt,
-            notices: cx.notices,
-        })?;
-        // A program may close its sender just after it has asked for a stop, which must not finish the job for good.
-        let is_stop = read == Read::Done && self.reads_on_for_stop();
-        if self.batch.columns.times.len()
-            != if self.info.timed {
-                self.batch.values.len()
-            } else {
-                0
-            }
-        {
-            return Err(Error::failed(
-                "the source's elements do not agree with its `SourceInfo` about having event times",
-            )
-            .help("use `push_at` for every element if `timed` is set, and `push` otherwise"));
-        }
-
-        let mut control_messages = self.batch.columns.control_messages.split_off(known);
-        if self.info.bounded {
-            control_messages.retain(|(_, mark)| matches!(mark, ControlMessage::Step(_)));
-        } else {
-            let is_waiting = matches!(read, Read::Pending | Read::PendingUntil(_));
-            let has_given = self.batch.values.len() > first || !control_messages.is_empty();
-            self.quiet[split].note(has_given, read, cx.now);
-            if let Some(stirred) = (has_given || !is_waiting)
-                .then(|| self.quiet[split].stir(cx.now))
-                .flatten()
-            {
-                control_messages.insert(0, (first, stirred));
-                self.has_left_idleness = true;
-            }
-            self.merger.merge(split, &mut control_messages, cx.now);
-            if is_waiting {
-                control_messages.append(&mut self.wait(split, cx));
-            }
-            if is_stop {
-                self.ending = Status::Open;
-            }
-            if read == Read::Done && self.ending != Status::Open {
-                self.grow(
-                    Some(Position {
-                        rest: self.readers[position].1.rest(),
-                        is_done: true,
-                    }),
-                    split,
-                    cx.now,
-                )?;
-                control_messages.extend(
-                    self.merger
-                        .end(split)
-                        .map(|mark| (self.batch.values.len(), mark)),
-                );
-            }
-        }
-        self.batch
-            .columns
-            .control_messages
-            .append(&mut control_messages);
-        Ok(read)
-    }
-
-    /// The marks that follow from a split's having nothing to give.
-    fn wait(&mut self, split: usize, cx: &mut Context<'_>) -> Vec<(usize, ControlMessage)> {
-        let mut control_messages = Vec::new();
-        let again = self.quiet[split].wait(
-            &self.info,
-            self.merger.watermark_of(split),
-            cx.now,
-            &mut control_messages,
-        );
-        self.wake_at = self.wake_at.into_iter().chain(again).min();
-        let falls_idle = control_messages.contains(&ControlMessage::Idle(true));
-        let mut control_messages = Vec::from_iter(
-            control_messages
-                .into_iter()
-                .map(|mark| (self.batch.values.len(), mark)),
-        );
-        self.merger.merge(split, &mut control_messages, cx.now);
-
-        let (is_last, silence) = (
-            self.merger.is_idle(),
-            self.info.idle_after.unwrap_or_default(),
-        );
-        if falls_idle && self.explained[usize::from(is_last)] + EXPLANATIONS <= cx.now {
-            self.explained[usize::from(is_last)] = cx.now;
-            let (number, silence, watermark) = (
-                self.splits[split].number,
-                humantime::format_duration(silence),
-                self.merger.watermark(),
-            );
-            cx.notices.push(match is_last {
-                false => format!("split {number} has been silent for {silence}, so the watermark goes on without it as others have input"),
-                true if self.instance.count > 1 => format!("split {number} and any others of its worker have been silent for {silence}, so the watermark waits for input, or goes on with the splits that have some"),
-                true => format!("its input has been silent for {silence}, so its watermark waits at {watermark} for more; a step that has another input goes on with that"),
-            });
-        }
-        control_messages
-    }
-
-    /// Reads until the batch is full or nothing is at hand. Returns whether every reader is waiting.
-    fn fill(&mut self, cx: &mut Context<'_>) -> Result<bool> {
-        self.grow(None, 0, cx.now)?;
-        self.wake_at = self
-            .growth
-            .as_ref()
-            .filter(|_| self.ending == Status::Done)
-            .map(Growth::due);
-        // The split that is furthest behind goes first, so that state downstream stays small.
-        self.readers
-            .make_contiguous()
-            .sort_by_key(|&(split, _)| self.merger.watermark_of(split));
-        let (mut waiting, mut reads) = (0, 0);
-        while self.filled() < self.instance.tuning.batch_size {
-            self.open_due()?;
-            if waiting == self.readers.len() {
-                return Ok(true);
-            }
-            let filled = self.filled();
-            match self.read(waiting, self.instance.tuning.batch_size, cx)? {
-                Read::More if self.filled() == filled => break,
-                Read::More => {
-                    reads += 1;
-                    if reads == MOST_READS && !self.instance.tuning.checked {
-                        // The batch stays open a little longer, so that a reader of single elements still fills it.
-                        self.cut_at.get_or_insert(
-                            cx.now + self.instance.tuning.linger.max(Duration::from_millis(1)),
-                        );
-                        return Ok(false);
-                    } else if reads == MOST_READS {
-                        break;
-                    }
-                }
-                Read::Pending | Read::Fetching(None) => waiting += 1,
-                Read::PendingUntil(time) | Read::Fetching(Some(time)) => {
-                    self.wake_at = self.wake_at.into_iter().chain([time]).min();
-                    waiting += 1;
-                }
-                Read::Done => self.close(waiting),
-            }
-        }
-        // Splits whose watermarks are equal take turns.
-        self.readers.rotate_left(self.readers.len().min(1));
-        Ok(false)
-    }
-
-    /// Reads element by element from those that cannot pause, until they can or the batch is full.
-    fn reach_pause(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
-        self.wake_at = None;
-        while let Some(position) = self
-            .readers
-            .iter()
-            .position(|(_, reader)| !reader.can_pause())
-        {
-            match self.read(position, self.batch.values.len() + 1, cx)? {
-                Read::Done => self.close(position),
-                Read::More if self.filled() < self.instance.tuning.batch_size => {}
-                Read::More => return Ok(Flow::More),
-                _ if self.readers[position].1.can_pause() => {}
-                Read::Pending | Read::Fetching(None) => return Ok(Flow::Pending),
-                Read::PendingUntil(time) | Read::Fetching(Some(time)) => {
-                    self.wake_at = Some(time);
-                    return Ok(Flow::Pending);
-                }
-            }
-        }
-        Ok(Flow::Ready)
-    }
-
-    fn cut(&mut self, ended: bool, cx: &mut Context<'_>) {
+    /// Emits the batch and its rejects. If the input has `ended`, the final watermark follows them.
+    fn emit_batch(&mut self, ended: bool, cx: &mut Context<'_>) {
         let mut rejects = Batch {
             values: self
                 .rejects
@@ -404,7 +234,7 @@ impl<S: Source> SourceOperator<S> {
             self.batch.push_control_message(ControlMessage::Settled);
             rejects.push_control_message(ControlMessage::Settled);
         }
-        if self.marks_greatest_time {
+        if self.reports_greatest_time {
             self.batch
                 .columns
                 .mark_greatest_time(crate::model::batch::greatest_time_limit(cx.now));
@@ -414,12 +244,24 @@ impl<S: Source> SourceOperator<S> {
                 .push_control_message(ControlMessage::Watermark(Timestamp::MAX));
             rejects.push_control_message(ControlMessage::Watermark(Timestamp::MAX));
         }
-        self.cut_at = None;
+        self.emit_at = None;
         cx.emit(0, std::mem::take(&mut self.batch));
         if self.rejects.is_some() {
             self.instance.counters.rejected.add(rejects.values.len());
             cx.emit(1, rejects);
         }
+    }
+}
+
+/// Returns the flow of a source that has finished reading, or whose readers are all waiting, or
+/// neither.
+fn flow_after_reading(is_finished: bool, are_all_waiting: bool) -> Flow {
+    if is_finished {
+        Flow::Ready
+    } else if are_all_waiting {
+        Flow::Pending
+    } else {
+        Flow::More
     }
 }
 
@@ -429,41 +271,45 @@ impl<S: Source> Operator for SourceOperator<S> {
     }
 
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
-        // These marks leave in a batch of their own, so that every branch of a fork has them before any element.
-        if std::mem::take(&mut self.is_restored) {
-            self.cut(false, cx);
+        // The restored progress is emitted in a batch of its own, so that every branch of a fork
+        // receives it before any element.
+        if self.is_restored {
+            self.is_restored = false;
+            self.emit_batch(false, cx);
             return Ok(Flow::More);
         }
-        if cx.draining && self.ending == Status::Done {
-            self.wind_down(Status::Drained)?;
-        } else if self.reads_on_for_stop() {
-            self.wind_down(Status::Open)?;
+        if cx.draining && self.status_on_close == SplitStatus::Done {
+            self.wind_down(SplitStatus::Drained)?;
+        } else if self.must_drain_for_stop() {
+            self.wind_down(SplitStatus::Open)?;
         }
         let waiting = self.fill(cx)?;
         if let Some(watermark) = self.merger.tick(cx.now) {
             self.batch.push_control_message(watermark);
         }
         if let Ok(mut lag) = self.instance.counters.lag.lock() {
-            let known = self.readers.iter().filter_map(|(_, reader)| reader.lag());
-            *lag = known.reduce(u64::saturating_add).or(lag.and(Some(0)));
+            let known = self.readers.iter().filter_map(|open| open.reader.lag());
+            match known.reduce(u64::saturating_add) {
+                Some(total) => *lag = Some(total),
+                // If no reader reports a lag any more, an earlier lag drops to zero.
+                None if lag.is_some() => *lag = Some(0),
+                None => {}
+            }
         }
-        let ended =
-            self.readers.is_empty() && self.unopened.is_empty() && self.ending != Status::Open;
+        let ended = self.readers.is_empty()
+            && self.unopened.is_empty()
+            && self.status_on_close != SplitStatus::Open;
         if self.filled() > 0 || !self.batch.is_blank() {
-            self.cut_at
+            self.emit_at
                 .get_or_insert(cx.now + self.instance.tuning.linger);
         }
         if ended
             || self.filled() >= self.instance.tuning.batch_size
-            || self.cut_at.is_some_and(|at| cx.now >= at)
+            || self.emit_at.is_some_and(|at| cx.now >= at)
         {
-            self.cut(ended, cx);
+            self.emit_batch(ended, cx);
         }
-        Ok(match (ended, waiting) {
-            (true, _) => Flow::Ready,
-            (false, true) => Flow::Pending,
-            (false, false) => Flow::More,
-        })
+        Ok(flow_after_reading(ended, waiting))
     }
 
     fn deadline(&self) -> Option<Timestamp> {
@@ -472,7 +318,7 @@ impl<S: Source> Operator for SourceOperator<S> {
         } else {
             self.merger.deadline()
         };
-        [self.cut_at, self.wake_at, grace]
+        [self.emit_at, self.wake_at, grace]
             .into_iter()
             .flatten()
             .min()
@@ -483,76 +329,69 @@ impl<S: Source> Operator for SourceOperator<S> {
             return;
         }
         status.has_left_idleness = self.has_left_idleness;
-        let watermark = |own: &usize| self.merger.watermark_of(*own);
+        let watermark = |open: &OpenSplit<S>| self.merger.watermark_of(open.index);
         let slowest = self
             .readers
             .iter()
-            .min_by_key(|(own, _)| (self.quiet[*own].is_idle, watermark(own)));
-        status.slowest_split = slowest.map(|(own, reader)| {
-            let (quiet, summary) = (&self.quiet[*own], self.source.summary(&reader.rest()));
+            .min_by_key(|open| (self.idleness[open.index].is_idle, watermark(open)));
+        status.slowest_split = slowest.map(|open| {
+            let idleness = &self.idleness[open.index];
+            let number = self.splits[open.index].number;
+            let name = match self.source.summary(&open.reader.rest()) {
+                Some(summary) => format!("split {number} ({summary})"),
+                None => format!("split {number}"),
+            };
             SlowestSplit {
-                name: format!(
-                    "split {}{}",
-                    self.splits[*own].number,
-                    summary.map_or(String::new(), |summary| format!(" ({summary})"))
-                ),
-                watermark: watermark(own),
-                silent_since: quiet.lull.map(|(since, _)| since),
-                is_caught_up: quiet.lull.is_some_and(|(_, is_caught_up)| is_caught_up),
-                is_idle: quiet.is_idle,
+                name,
+                watermark: watermark(open),
+                silent_since: idleness.wait.map(|wait| wait.since),
+                is_caught_up: idleness.wait.is_some_and(|wait| wait.is_caught_up),
+                is_idle: idleness.is_idle,
             }
         });
-        (status.lead, status.watermark) = (
-            self.readers.iter().map(|(own, _)| watermark(own)).max(),
-            Some(self.merger.watermark()),
-        );
-        // An idle worker holds no later step back.
-        status
-            .watermark
-            .take_if(|_| self.merger.is_idle() && self.instance.count > 1);
+        status.lead = self.readers.iter().map(watermark).max();
+        // An idle instance does not hold later steps back if there are other instances.
+        let is_left_out = self.merger.is_idle() && self.instance.count > 1;
+        status.watermark = if is_left_out {
+            None
+        } else {
+            Some(self.merger.watermark())
+        };
     }
 
     fn flush(&mut self, barrier: Barrier, cx: &mut Context<'_>) -> Result<Flow> {
-        if !(self.reads_on_for_stop() && barrier.closes) {
+        if !(self.must_drain_for_stop() && barrier.closes) {
             let flow = self.reach_pause(cx)?;
-            self.cut(false, cx);
+            self.emit_batch(false, cx);
             return Ok(flow);
         }
-        // What has been fetched ahead would be lost, so it goes into the checkpoint.
-        self.wind_down(Status::Open)?;
+        // Input that the readers have already fetched would be lost, so it goes into the
+        // checkpoint.
+        self.wind_down(SplitStatus::Open)?;
         let waiting = self.fill(cx)?;
-        self.cut(false, cx);
-        Ok(match (self.readers.is_empty(), waiting) {
-            (true, _) => Flow::Ready,
-            (false, true) => Flow::Pending,
-            (false, false) => Flow::More,
-        })
+        self.emit_batch(false, cx);
+        Ok(flow_after_reading(self.readers.is_empty(), waiting))
     }
 
     fn snapshot(&mut self, snapshot: &mut Snapshot) -> Result<()> {
-        self.readers
-            .iter()
-            .for_each(|(own, reader)| self.splits[*own].rest = reader.rest());
-        for (own, split) in self
-            .splits
-            .iter_mut()
-            .enumerate()
-            .filter(|_| self.instance.attempt.is_durable)
-        {
-            split.clock = self.merger.clock_of(own).unwrap_or(split.clock);
-            split.watermark = if split.status == Status::Open {
-                self.merger.watermark_of(own)
-            } else {
-                Timestamp::MAX
-            };
-            split.summary = self.source.summary(&split.rest);
-            snapshot.keep(split)?;
+        for open in &self.readers {
+            self.splits[open.index].rest = open.reader.rest();
+        }
+        if self.instance.attempt.is_durable {
+            for (index, split) in self.splits.iter_mut().enumerate() {
+                split.clock = self.merger.clock_of(index).unwrap_or(split.clock);
+                split.watermark = if split.status == SplitStatus::Open {
+                    self.merger.watermark_of(index)
+                } else {
+                    Timestamp::MAX
+                };
+                split.summary = self.source.summary(&split.rest);
+                snapshot.keep(split)?;
+            }
         }
         snapshot.watermark = self.splits.iter().map(|split| split.watermark).min();
-        let (source, rests) = (
-            Arc::clone(&self.source),
-            Vec::from_iter(self.splits.iter().map(|split| split.rest.clone())),
-        );
+        let source = Arc::clone(&self.source);
+        let rests: Vec<_> = self.splits.iter().map(|split| split.rest.clone()).collect();
         snapshot.then(move || source.acknowledge(&rests));
         Ok(())
     }

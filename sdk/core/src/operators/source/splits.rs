@@ -1,4 +1,5 @@
-//! A source's splits before they are read: divided among instances, or taken from a checkpoint.
+//! Prepares a source's splits for reading: divides a new input among instances, or updates the
+//! splits from a checkpoint.
 
 use std::sync::Arc;
 
@@ -14,47 +15,55 @@ use crate::graph::{OperatorFactory, StepBody};
 use crate::operators::reshuffle;
 use crate::time::Timestamp;
 
-/// One split, as an item of a checkpoint.
+/// One split and its progress. Checkpoints store each split as a list-state item.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Split<S> {
-    /// Its place among the source's splits.
+    /// The split's position among all the source's splits.
     pub(super) number: usize,
+    /// The unread rest of the split.
     pub(super) rest: S,
+    /// The source's short description of `rest`, for `panewise inspect`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) summary: Option<String>,
-    pub(super) status: Status,
+    pub(super) status: SplitStatus,
     pub(super) watermark: Timestamp,
+    /// The split's recorded processing time.
     pub(super) clock: Timestamp,
     #[serde(default)]
     pub(super) estimator: Estimator,
 }
 
+/// Whether a split has ended, and how.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Status {
+pub(super) enum SplitStatus {
+    /// The split has not ended.
     Open,
+    /// The split has been read to its end.
     Done,
-    /// A drain ended it, wherever it was.
+    /// A drain ended the split before it was read to its end.
     Drained,
 }
 
 impl<S> Split<S> {
+    /// Returns the split's position in the form that a [`Source`] takes.
     pub(super) fn position(&self) -> Position<S>
     where
         S: Clone,
     {
         Position {
             rest: self.rest.clone(),
-            is_done: self.status == Status::Done,
+            is_done: self.status == SplitStatus::Done,
         }
     }
 
+    /// Creates a split that has not been read.
     pub(super) fn new(number: usize, rest: S) -> Self {
         Self {
             number,
             rest,
             summary: None,
-            status: Status::Open,
+            status: SplitStatus::Open,
             watermark: Timestamp::MIN,
             clock: Timestamp::MIN,
             estimator: Estimator::default(),
@@ -62,7 +71,8 @@ impl<S> Split<S> {
     }
 }
 
-fn in_order(source: &impl Source, request: SplitRequest) -> SplitRequest {
+/// Returns `request` with `ordered` set only if this source's splits are read one after another.
+fn with_ordering(source: &impl Source, request: SplitRequest) -> SplitRequest {
     let info = source.info();
     SplitRequest {
         ordered: (request.ordered && info.bounded) || info.sequential,
@@ -72,9 +82,11 @@ fn in_order(source: &impl Source, request: SplitRequest) -> SplitRequest {
 
 impl<S: Source> AnySource for S {
     fn divide(self: Arc<Self>, request: SplitRequest) -> Result<(usize, OperatorFactory)> {
-        let request = in_order(&*self, request);
+        let request = with_ordering(&*self, request);
         let splits = self.splits(request)?.into_iter().enumerate();
-        let splits = Vec::from_iter(splits.map(|(number, split)| Split::new(number, split)));
+        let splits: Vec<_> = splits
+            .map(|(number, split)| Split::new(number, split))
+            .collect();
         let instances = if request.ordered {
             1
         } else {
@@ -94,7 +106,7 @@ impl<S: Source> AnySource for S {
 
     fn begin(&self, request: SplitRequest) -> Result<Vec<Encoded>> {
         let splits = self
-            .splits(in_order(self, request))?
+            .splits(with_ordering(self, request))?
             .into_iter()
             .enumerate();
         splits
@@ -106,8 +118,9 @@ impl<S: Source> AnySource for S {
         let mut splits = Encoded::decode_all::<Split<S::Split>>(items)?;
         splits.sort_by_key(|split| split.number);
         let mut positions = splits.iter().map(Split::position).collect();
-        self.resume(&mut positions, in_order(self, request))?;
-        if positions.len() > splits.len() && splits.iter().all(|split| split.status != Status::Open)
+        self.resume(&mut positions, with_ordering(self, request))?;
+        if positions.len() > splits.len()
+            && splits.iter().all(|split| split.status != SplitStatus::Open)
         {
             return Err(Error::refused(
                 "input_changed",
@@ -119,16 +132,17 @@ impl<S: Source> AnySource for S {
             match splits.get_mut(number) {
                 Some(split) => {
                     split.rest = rest;
-                    if is_done && split.status == Status::Open {
-                        split.status = Status::Done;
+                    if is_done && split.status == SplitStatus::Open {
+                        split.status = SplitStatus::Done;
                     }
                 }
                 None => splits.push(Split::new(number, rest)),
             }
         }
         if self.info().grows {
-            // The first instance takes the splits that appear, so it must have one that holds its watermark back.
-            splits.sort_by_key(|split| split.status != Status::Open);
+            // The first instance takes the splits that appear later, so it needs an open split that
+            // holds its watermark back.
+            splits.sort_by_key(|split| split.status != SplitStatus::Open);
             for (number, split) in splits.iter_mut().enumerate() {
                 split.number = number;
             }

@@ -1,19 +1,20 @@
 //! The grace period that idle senders get after an outage.
 //!
-//! When all senders have been silent together, the first one to return says nothing about the others: their backlogs
-//! may be only moments behind. So for one idle timeout after such a return, idle senders go on holding the watermark
-//! where it was during the silence.
+//! When all senders have been silent together, the first one to return says nothing about the
+//! others, whose backlogs may be only moments behind. So for one idle timeout after such a return,
+//! idle senders keep holding the watermark where it was during the silence.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::time::Timestamp;
 
-/// The longest time between two looks at the clock while a grace period runs.
-const LONGEST_TICK: Duration = Duration::from_secs(1);
+/// The longest time between two checks of the wall clock while a grace period runs.
+const MAX_TICK: Duration = Duration::from_secs(1);
 
+/// The grace periods of one watermark merger.
 #[derive(Debug)]
-pub(super) struct Grace {
+pub(super) struct GracePeriods {
     /// The idle timeout of the sources upstream, which is also the length of a grace period.
     idle_after: Duration,
     /// The wall-clock time of the latest call to `observe`.
@@ -24,6 +25,7 @@ pub(super) struct Grace {
     periods: VecDeque<Period>,
 }
 
+/// One running grace period.
 #[derive(Debug)]
 struct Period {
     remaining: Duration,
@@ -31,7 +33,7 @@ struct Period {
     watermark: Timestamp,
 }
 
-impl Grace {
+impl GracePeriods {
     pub(super) fn new(idle_after: Duration) -> Self {
         Self {
             idle_after,
@@ -41,12 +43,14 @@ impl Grace {
         }
     }
 
+    /// Returns the time between two checks of the wall clock.
     fn tick(&self) -> Duration {
-        (self.idle_after / 4).clamp(Duration::from_millis(1), LONGEST_TICK)
+        (self.idle_after / 4).clamp(Duration::from_millis(1), MAX_TICK)
     }
 
-    /// Notes the wall-clock time. A long gap between two calls means that the job was held up and took in nothing from
-    /// the idle senders, so little of the gap counts.
+    /// Records the wall-clock time, and counts down the running periods. A long gap between two
+    /// calls means that the job was blocked and read nothing from the idle senders, so little of
+    /// the gap counts.
     pub(super) fn observe(&mut self, now: Timestamp) {
         if self.now == Timestamp::MIN {
             self.last_rise = now;
@@ -59,11 +63,13 @@ impl Grace {
         self.now = now;
     }
 
-    /// Whether a watermark that rises now ends a silence of all the senders. A quarter of the idle timeout counts as
-    /// one, since a sender may have been silent for a while already when the outage began.
+    /// Records that a watermark rises now, and returns whether that ends an outage, which is a
+    /// silence of all senders. A quarter of the idle timeout counts as an outage, because a sender
+    /// may already have been silent for a while when the outage began.
     #[inline]
     pub(super) fn ends_outage(&mut self) -> bool {
-        let last_rise = std::mem::replace(&mut self.last_rise, self.now);
+        let last_rise = self.last_rise;
+        self.last_rise = self.now;
         self.now > last_rise && self.now >= last_rise + self.idle_after / 4
     }
 
@@ -75,7 +81,7 @@ impl Grace {
         });
     }
 
-    /// The watermark at which idle senders hold the others back, if a period is running.
+    /// Returns the watermark at which idle senders hold the others back, if a period is running.
     pub(super) fn limit(&self) -> Option<Timestamp> {
         self.periods.front().map(|period| period.watermark)
     }
@@ -92,7 +98,7 @@ impl Grace {
         self.periods.clear();
     }
 
-    /// When to call `observe` and `expire` next.
+    /// Returns the time at which to call `observe` and `expire` next.
     pub(super) fn deadline(&self) -> Option<Timestamp> {
         self.periods
             .front()

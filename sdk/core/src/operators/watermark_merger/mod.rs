@@ -1,4 +1,4 @@
-//! The progress of several inputs taken together.
+//! Merges the watermarks and other progress of several senders into the progress of one input.
 
 mod grace;
 
@@ -6,53 +6,82 @@ use std::time::Duration;
 
 use crate::model::batch::{AnyBatch, ControlMessage};
 use crate::time::Timestamp;
-use grace::Grace;
+use grace::GracePeriods;
 
-/// Merges the marks of several senders: the clock and the script step are each the least over the senders that
-/// have not ended, and the watermark the least over those that have not been left out either.
+/// Merges the control messages of several senders.
 ///
-/// An idle sender is left out once another moves on, or at once if it has never had a watermark. So when all fall silent
-/// together, in whatever order, the watermark stays. When one of them returns, the others get a grace period of one idle
-/// timeout to return too.
+/// The merged processing time and test-script step are each the minimum over the senders that have
+/// not ended. The merged watermark is the minimum over the senders that have neither ended nor been
+/// left out.
+///
+/// An idle sender is left out once another sender's watermark rises, or at once if it has never had
+/// a watermark. So when all senders fall silent together, in any order, the watermark stays where
+/// it is. When one of them returns, the others get a grace period of one idle timeout to return
+/// too.
 #[derive(Debug)]
 pub struct WatermarkMerger {
-    watermarks: Vec<(Timestamp, Activity)>,
+    senders: Vec<Sender>,
+    /// The merged watermark.
     watermark: Timestamp,
-    /// Whether any sender is [`Activity::Quiet`].
-    has_quiet: bool,
+    /// Whether any sender is [`Activity::Idle`].
+    has_idle: bool,
+    /// Whether all the senders that have not ended are idle.
     is_idle: bool,
-    /// Absent if no sender can fall idle.
-    grace: Option<Grace>,
-    clock: Least<Timestamp>,
-    step: Least<Option<u64>>,
-    caught_up: Least<bool>,
+    /// The grace periods, or `None` if no sender can become idle.
+    grace: Option<GracePeriods>,
+    /// The senders' processing times.
+    clock: MinTracker<Timestamp>,
+    /// The senders' test-script steps.
+    step: MinTracker<Option<u64>>,
+    /// Whether each sender has caught up with its input.
+    caught_up: MinTracker<bool>,
 }
 
+/// The progress of one sender.
+#[derive(Clone, Copy, Debug)]
+struct Sender {
+    /// The sender's watermark, which is [`Timestamp::MAX`] once the sender has ended.
+    watermark: Timestamp,
+    activity: Activity,
+}
+
+impl Sender {
+    /// A sender that has sent nothing.
+    const NEW: Self = Self {
+        watermark: Timestamp::MIN,
+        activity: Activity::Active,
+    };
+}
+
+/// Whether a sender is idle, and whether it holds the watermark back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Activity {
     Active,
-    /// It is idle, and still counts.
-    Quiet,
+    /// The sender is idle, but still holds the watermark back.
+    Idle,
+    /// The sender is idle, and the watermark advances without it.
     LeftOut,
 }
 
 impl WatermarkMerger {
-    /// The frontier of `senders` inputs that have sent nothing. `idle_after` is the idle timeout of their sources.
+    /// Creates a merger for `senders` senders that have sent nothing. `idle_after` is the idle
+    /// timeout of their sources.
     pub fn new(senders: usize, idle_after: Option<Duration>) -> Self {
         Self {
-            watermarks: vec![(Timestamp::MIN, Activity::Active); senders],
+            senders: vec![Sender::NEW; senders],
             watermark: Timestamp::MIN,
-            has_quiet: false,
+            has_idle: false,
             is_idle: false,
-            grace: idle_after.map(Grace::new),
-            clock: Least::new(senders, Timestamp::MIN),
-            step: Least::new(senders, None),
-            caught_up: Least::new(senders, false),
+            grace: idle_after.map(GracePeriods::new),
+            clock: MinTracker::new(senders, Timestamp::MIN),
+            step: MinTracker::new(senders, None),
+            caught_up: MinTracker::new(senders, false),
         }
     }
 
-    /// Rewrites one sender's marks as those of the merged input, dropping the ones that move nothing.
-    /// [`ControlMessage::Settled`] is dropped too, since it says nothing about the other senders.
+    /// Rewrites one sender's control messages as messages of the merged input, and drops those that
+    /// change nothing. [`ControlMessage::Settled`] is dropped too, because it says nothing about
+    /// the other senders.
     pub fn merge(
         &mut self,
         sender: usize,
@@ -62,63 +91,79 @@ impl WatermarkMerger {
         if let Some(grace) = &mut self.grace {
             grace.observe(now);
         }
-        // One mark can change the idleness as well as the watermark, which then takes a second.
-        let (mut kept, mut seconds) = (0, Vec::new());
-        control_messages.retain_mut(|(at, mark)| {
+        // A message can change the merged idleness as well as the watermark. An extra message is
+        // then needed, and is inserted afterwards at the recorded position.
+        let mut kept = 0;
+        let mut idleness_changes = Vec::new();
+        control_messages.retain_mut(|(row, message)| {
             let was_idle = self.is_idle;
-            let merged = match *mark {
-                ControlMessage::Watermark(time) => self.raise(sender, time),
-                ControlMessage::Idle(is_idle) => {
-                    let (watermark, activity) = &mut self.watermarks[sender];
-                    *activity = match is_idle {
-                        false => Activity::Active,
-                        true if *watermark == Timestamp::MIN => Activity::LeftOut,
-                        true => Activity::Quiet,
-                    };
-                    self.recompute()
-                }
-                ControlMessage::Clock(time) => {
-                    self.clock.raise(sender, time).map(ControlMessage::Clock)
-                }
-                ControlMessage::Step(step) => self
-                    .step
-                    .raise(sender, Some(step))
-                    .flatten()
-                    .map(ControlMessage::Step),
-                ControlMessage::CaughtUp => self
-                    .caught_up
-                    .raise(sender, true)
-                    .map(|_| ControlMessage::CaughtUp),
-                ControlMessage::GreatestTime(_) if self.watermarks[sender].0 != Timestamp::MAX => {
-                    Some(*mark)
-                }
-                ControlMessage::GreatestTime(_) | ControlMessage::Settled => None,
-            };
-            kept += usize::from(merged.is_some());
-            if self.is_idle != was_idle {
-                seconds.push((kept, (*at, ControlMessage::Idle(self.is_idle))));
+            let merged = self.merge_message(sender, *message);
+            if let Some(merged) = merged {
+                *message = merged;
+                kept += 1;
             }
-            merged.map(|merged| *mark = merged).is_some()
+            if self.is_idle != was_idle {
+                idleness_changes.push((kept, (*row, ControlMessage::Idle(self.is_idle))));
+            }
+            merged.is_some()
         });
-        seconds
-            .into_iter()
-            .rev()
-            .for_each(|(position, mark)| control_messages.insert(position, mark));
-    }
-
-    /// As [`Self::merge`], for an operator's own input, whose only sign of its end is its last watermark.
-    pub(crate) fn merge_input(&mut self, input: usize, batch: &mut AnyBatch, now: Timestamp) {
-        let (len, control_messages) = (batch.len(), &mut batch.columns.control_messages);
-        let has_ended = control_messages
-            .iter()
-            .any(|&(_, mark)| mark == ControlMessage::Watermark(Timestamp::MAX));
-        self.merge(input, control_messages, now);
-        if has_ended {
-            control_messages.extend(self.end(input).map(|mark| (len, mark)));
+        for (position, change) in idleness_changes.into_iter().rev() {
+            control_messages.insert(position, change);
         }
     }
 
-    /// Lets wall-clock time pass. Returns the new watermark, if the end of a grace period has raised it.
+    /// Applies one sender's control message, and returns the merged input's message if there is
+    /// one.
+    #[inline]
+    fn merge_message(&mut self, sender: usize, message: ControlMessage) -> Option<ControlMessage> {
+        match message {
+            ControlMessage::Watermark(time) => self.raise(sender, time),
+            ControlMessage::Idle(is_idle) => {
+                let sender = &mut self.senders[sender];
+                sender.activity = if !is_idle {
+                    Activity::Active
+                } else if sender.watermark == Timestamp::MIN {
+                    Activity::LeftOut
+                } else {
+                    Activity::Idle
+                };
+                self.recompute()
+            }
+            ControlMessage::Clock(time) => {
+                self.clock.raise(sender, time).map(ControlMessage::Clock)
+            }
+            ControlMessage::Step(step) => self
+                .step
+                .raise(sender, Some(step))
+                .flatten()
+                .map(ControlMessage::Step),
+            ControlMessage::CaughtUp => self
+                .caught_up
+                .raise(sender, true)
+                .map(|_| ControlMessage::CaughtUp),
+            ControlMessage::GreatestTime(_) if self.watermark_of(sender) != Timestamp::MAX => {
+                Some(message)
+            }
+            ControlMessage::GreatestTime(_) | ControlMessage::Settled => None,
+        }
+    }
+
+    /// Calls [`Self::merge`] for a batch on one of an operator's inputs, and [`Self::end`] if the
+    /// batch has that input's final watermark.
+    pub(crate) fn merge_input(&mut self, input: usize, batch: &mut AnyBatch, now: Timestamp) {
+        let len = batch.len();
+        let control_messages = &mut batch.columns.control_messages;
+        let has_ended = control_messages
+            .iter()
+            .any(|&(_, message)| message == ControlMessage::Watermark(Timestamp::MAX));
+        self.merge(input, control_messages, now);
+        if has_ended {
+            control_messages.extend(self.end(input).map(|message| (len, message)));
+        }
+    }
+
+    /// Advances wall-clock time. Returns the new watermark, if the end of a grace period has raised
+    /// it.
     pub fn tick(&mut self, now: Timestamp) -> Option<ControlMessage> {
         let grace = self.grace.as_mut()?;
         grace.observe(now);
@@ -129,40 +174,45 @@ impl WatermarkMerger {
         }
     }
 
-    /// When to call [`tick`](Self::tick) even without input.
+    /// Returns the time at which to call [`tick`](Self::tick) even without input.
     pub fn deadline(&self) -> Option<Timestamp> {
         self.grace.as_ref()?.deadline()
     }
 
+    /// Raises one sender's watermark. Returns the new merged watermark, if it has risen.
     #[inline]
     fn raise(&mut self, sender: usize, to: Timestamp) -> Option<ControlMessage> {
-        let (was, activity) = self.watermarks[sender];
-        if to <= was {
+        let Sender {
+            watermark: previous,
+            activity,
+        } = self.senders[sender];
+        if to <= previous {
             return None;
         }
         let moves_on = activity == Activity::Active && to != Timestamp::MAX;
         if moves_on
-            && self.watermarks.len() > 1
-            && self.grace.as_mut().is_some_and(Grace::ends_outage)
+            && self.senders.len() > 1
+            && self.grace.as_mut().is_some_and(GracePeriods::ends_outage)
         {
             self.begin_grace();
         }
-        self.watermarks[sender].0 = to;
-        let leaves_out = moves_on && self.has_quiet;
+        self.senders[sender].watermark = to;
+        let leaves_out = moves_on && self.has_idle;
         if leaves_out {
-            for (_, activity) in &mut self.watermarks {
-                if *activity == Activity::Quiet {
+            for Sender { activity, .. } in &mut self.senders {
+                if *activity == Activity::Idle {
                     *activity = Activity::LeftOut;
                 }
             }
         }
-        if was <= self.watermark || leaves_out || to == Timestamp::MAX {
+        if previous <= self.watermark || leaves_out || to == Timestamp::MAX {
             self.recompute()
         } else {
             None
         }
     }
 
+    /// Starts a grace period at the lowest watermark of the senders that are not left out.
     #[cold]
     fn begin_grace(&mut self) {
         let watermark = self
@@ -173,29 +223,32 @@ impl WatermarkMerger {
         }
     }
 
-    /// The least watermark among the senders that have not ended and whose activity is wanted.
+    /// Returns the lowest watermark among the senders that have not ended and whose activity
+    /// `is_wanted`.
     fn least(&self, is_wanted: impl Fn(Activity) -> bool) -> Option<Timestamp> {
         let wanted = self
-            .watermarks
+            .senders
             .iter()
-            .filter(|&&(_, activity)| is_wanted(activity));
+            .filter(|sender| is_wanted(sender.activity));
         wanted
-            .map(|&(watermark, _)| watermark)
+            .map(|sender| sender.watermark)
             .min()
             .filter(|&least| least != Timestamp::MAX)
     }
 
-    /// The new watermark, if it has risen.
+    /// Recomputes the merged watermark and idleness. Returns the new watermark, if it has risen.
     fn recompute(&mut self) -> Option<ControlMessage> {
         let has = |wanted: Activity| self.least(|activity| activity == wanted).is_some();
-        let (has_active, has_quiet) = (has(Activity::Active), has(Activity::Quiet));
+        let has_active = has(Activity::Active);
+        let has_idle = has(Activity::Idle);
         let left_out = self.least(|activity| activity == Activity::LeftOut);
-        self.has_quiet = has_quiet;
-        self.is_idle = !has_active && (has_quiet || left_out.is_some());
+        self.has_idle = has_idle;
+        self.is_idle = !has_active && (has_idle || left_out.is_some());
         if let Some(grace) = &mut self.grace
             && self.is_idle
         {
-            // Every sender has now been silent for a whole idle timeout, which is all that a grace period gives.
+            // Every sender has now been silent for a whole idle timeout, which is all that a grace
+            // period gives.
             grace.clear();
         }
 
@@ -204,7 +257,9 @@ impl WatermarkMerger {
             None if self.is_idle => self.watermark,
             None => Timestamp::MAX,
         };
-        if let Some((left_out, limit)) = left_out.zip(self.grace.as_ref().and_then(Grace::limit)) {
+        if let Some((left_out, limit)) =
+            left_out.zip(self.grace.as_ref().and_then(GracePeriods::limit))
+        {
             merged = merged.min(left_out.max(limit));
         }
         if merged <= self.watermark {
@@ -214,97 +269,101 @@ impl WatermarkMerger {
         Some(ControlMessage::Watermark(merged))
     }
 
-    /// Adds a sender that has sent nothing, and so holds the watermark where it is. Its number follows the last.
+    /// Adds a sender that has sent nothing, and so holds the watermark where it is. Its number
+    /// follows the last.
     pub(crate) fn add(&mut self) {
-        self.watermarks.push((Timestamp::MIN, Activity::Active));
+        self.senders.push(Sender::NEW);
         self.clock.add();
         self.step.add();
         self.caught_up.add();
     }
 
-    /// Leaves a sender out from now on, and returns the marks that only it was holding back.
+    /// Ends a sender, and returns the control messages that only this sender was holding back.
     pub fn end(&mut self, sender: usize) -> impl Iterator<Item = ControlMessage> + use<> {
-        let step = self.step.leave(sender).flatten().map(ControlMessage::Step);
-        let clock = self.clock.leave(sender).map(ControlMessage::Clock);
+        let step = self.step.remove(sender).flatten().map(ControlMessage::Step);
+        let clock = self.clock.remove(sender).map(ControlMessage::Clock);
         let caught_up = self
             .caught_up
-            .leave(sender)
+            .remove(sender)
             .map(|_| ControlMessage::CaughtUp);
-        let (was_idle, watermark) = (self.is_idle, self.raise(sender, Timestamp::MAX));
+        let was_idle = self.is_idle;
+        let watermark = self.raise(sender, Timestamp::MAX);
         let idle = (self.is_idle && !was_idle).then_some(ControlMessage::Idle(true));
         [step, clock, caught_up, watermark, idle]
             .into_iter()
             .flatten()
     }
 
-    /// Before any mark: takes no notice of one sender's clock.
+    /// Ignores one sender's processing time. Call this before any message is merged.
     pub(crate) fn ignore_clock(&mut self, sender: usize) {
-        self.clock.leave(sender);
+        self.clock.remove(sender);
     }
 
-    /// Before any mark: takes no notice of one sender's watermark.
+    /// Ignores one sender's watermark. Call this before any message is merged.
     pub(crate) fn ignore_watermark(&mut self, sender: usize) {
-        self.watermarks[sender].0 = Timestamp::MAX;
+        self.senders[sender].watermark = Timestamp::MAX;
     }
 
-    /// The merged watermark.
+    /// Returns the merged watermark.
     pub fn watermark(&self) -> Timestamp {
         self.watermark
     }
 
-    /// Whether all the senders that have not ended are idle.
+    /// Returns whether all the senders that have not ended are idle.
     pub fn is_idle(&self) -> bool {
         self.is_idle
     }
 
-    /// The clock of one sender, unless it has ended.
+    /// Returns the processing time of one sender, or `None` if the sender has ended.
     pub(crate) fn clock_of(&self, sender: usize) -> Option<Timestamp> {
-        self.clock.each[sender]
+        self.clock.values[sender]
     }
 
-    /// The watermark of one sender.
+    /// Returns the watermark of one sender.
     pub(crate) fn watermark_of(&self, sender: usize) -> Timestamp {
-        self.watermarks[sender].0
+        self.senders[sender].watermark
     }
 }
 
-/// The least of several values that only rise. A value that has left is `None`.
+/// The minimum of one non-decreasing value for each sender.
 #[derive(Debug)]
-struct Least<T> {
-    each: Vec<Option<T>>,
+struct MinTracker<T> {
+    /// The value of each sender, or `None` for a sender that has been removed.
+    values: Vec<Option<T>>,
     least: T,
 }
 
-impl<T: Copy + Ord> Least<T> {
+impl<T: Copy + Ord> MinTracker<T> {
     fn new(count: usize, start: T) -> Self {
         Self {
-            each: vec![Some(start); count],
+            values: vec![Some(start); count],
             least: start,
         }
     }
 
+    /// Raises one sender's value. Returns the new minimum, if it has risen.
     fn raise(&mut self, index: usize, to: T) -> Option<T> {
-        let value = self.each[index].as_mut().filter(|value| **value < to)?;
-        if std::mem::replace(value, to) == self.least {
-            self.recompute()
-        } else {
-            None
-        }
+        let value = self.values[index].as_mut().filter(|value| **value < to)?;
+        let was_minimum = *value == self.least;
+        *value = to;
+        if was_minimum { self.recompute() } else { None }
     }
 
+    /// Adds a sender whose value is the current minimum.
     fn add(&mut self) {
-        self.each.push(Some(self.least));
+        self.values.push(Some(self.least));
     }
 
-    fn leave(&mut self, index: usize) -> Option<T> {
-        self.each[index] = None;
+    /// Removes a sender. Returns the new minimum, if it has risen.
+    fn remove(&mut self, index: usize) -> Option<T> {
+        self.values[index] = None;
         self.recompute()
     }
 
-    /// The new least value, if it has risen.
+    /// Recomputes the minimum, and returns it if it has risen.
     fn recompute(&mut self) -> Option<T> {
         self.least = self
-            .each
+            .values
             .iter()
             .flatten()
             .copied()
@@ -340,14 +399,14 @@ mod tests {
         assert_eq!(slow, [(1, ControlMessage::Watermark(at(4)))]);
 
         assert_eq!(
-            Vec::from_iter(merger.end(1)),
+            merger.end(1).collect::<Vec<_>>(),
             [
                 ControlMessage::Clock(at(7)),
                 ControlMessage::Watermark(at(9))
             ]
         );
         assert_eq!(
-            Vec::from_iter(merger.end(0)),
+            merger.end(0).collect::<Vec<_>>(),
             [ControlMessage::Watermark(Timestamp::MAX)]
         );
     }
@@ -356,10 +415,15 @@ mod tests {
     fn an_idle_sender_holds_nobody_back_and_all_idle_is_no_end() {
         let mut merger = WatermarkMerger::new(3, None);
         let mut send = |sender, control_messages: &[ControlMessage]| {
-            let mut control_messages =
-                Vec::from_iter(control_messages.iter().map(|&mark| (0, mark)));
+            let mut control_messages = control_messages
+                .iter()
+                .map(|&message| (0, message))
+                .collect();
             merger.merge(sender, &mut control_messages, at(0));
-            Vec::from_iter(control_messages.into_iter().map(|(_, mark)| mark))
+            control_messages
+                .into_iter()
+                .map(|(_, message)| message)
+                .collect::<Vec<_>>()
         };
         assert_eq!(
             send(

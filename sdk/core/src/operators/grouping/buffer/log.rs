@@ -1,25 +1,43 @@
-//! Some of one window's elements and partials, in order of arrival.
+//! A log holds some of one buffered window's elements and partial aggregates, in order of arrival.
 
 use std::hash::BuildHasher;
 
 use foldhash::fast::SeedableRandomState;
 use hashbrown::HashTable;
+use serde::Serialize;
 
 use super::rank;
 use crate::element::{Data, Key};
 use crate::model::combine::CombineFn;
 use crate::spill::{sampled_weight, weight};
 
-/// A log is combined again once it has this many entries beyond twice the keys that it had.
-const SLACK: usize = 4096;
+/// A log is compacted once it has this many entries more than twice the number of keys that it had
+/// after its last compaction.
+const COMPACTION_SLACK: usize = 4096;
 
+/// An append-only list of elements and partial aggregates. `A` is the accumulator type.
 pub(super) struct Log<K, V, A> {
     elements: Vec<(K, V)>,
-    /// Each with the number of elements that came before it.
-    partials: Vec<(usize, K, A)>,
-    /// Its length when it was last combined.
+    partials: Vec<LoggedPartial<K, A>>,
+    /// The number of keys after the last compaction.
     keys: usize,
+    /// The estimated size of the entries.
     pub(super) bytes: usize,
+}
+
+/// A partial aggregate in a log. It is serialized only to estimate its size.
+#[derive(Serialize)]
+struct LoggedPartial<K, A> {
+    /// The number of the log's elements that arrived before this partial aggregate.
+    elements_before: usize,
+    key: K,
+    accumulator: A,
+}
+
+/// What a log holds for a key in one entry.
+pub(super) enum LogEntry<V, A> {
+    Value(V),
+    Partial(A),
 }
 
 impl<K, V, A> Default for Log<K, V, A> {
@@ -34,8 +52,16 @@ impl<K, V, A> Default for Log<K, V, A> {
 }
 
 impl<K: Key, V: Data, A: Data> Log<K, V, A> {
+    /// Creates a compacted log, which has one accumulator for each key.
     pub(super) fn of(totals: Vec<(K, A)>) -> Self {
-        let partials = Vec::from_iter(totals.into_iter().map(|(key, total)| (0, key, total)));
+        let partials: Vec<_> = totals
+            .into_iter()
+            .map(|(key, accumulator)| LoggedPartial {
+                elements_before: 0,
+                key,
+                accumulator,
+            })
+            .collect();
         Self {
             elements: Vec::new(),
             keys: partials.len(),
@@ -48,95 +74,105 @@ impl<K: Key, V: Data, A: Data> Log<K, V, A> {
         self.elements.len() + self.partials.len()
     }
 
-    pub(super) fn is_untidy(&self) -> bool {
-        self.len() > 2 * self.keys + SLACK
+    /// Returns whether the log has grown enough to be worth compacting.
+    pub(super) fn needs_compaction(&self) -> bool {
+        self.len() > 2 * self.keys + COMPACTION_SLACK
     }
 
+    /// Appends an element whose estimated size is `bytes`.
     #[inline]
     pub(super) fn push(&mut self, element: (K, V), bytes: usize) {
         self.elements.push(element);
         self.bytes += bytes;
     }
 
+    /// Appends a partial aggregate whose estimated size is `bytes`.
     #[inline]
     pub(super) fn push_partial(&mut self, key: K, partial: A, bytes: usize) {
-        self.partials.push((self.elements.len(), key, partial));
+        self.partials.push(LoggedPartial {
+            elements_before: self.elements.len(),
+            key,
+            accumulator: partial,
+        });
         self.bytes += bytes;
     }
 
-    /// Each key with its value, or else its partial.
+    /// Returns all entries with their keys, in order of arrival.
     #[inline]
-    pub(super) fn drain(self) -> impl Iterator<Item = (K, Result<V, A>)> {
-        let (count, mut elements, mut partials) = (
-            self.elements.len(),
-            self.elements.into_iter(),
-            self.partials.into_iter(),
-        );
+    pub(super) fn drain(self) -> impl Iterator<Item = (K, LogEntry<V, A>)> {
+        let count = self.elements.len();
+        let mut elements = self.elements.into_iter();
+        let mut partials = self.partials.into_iter();
         std::iter::from_fn(move || match partials.as_slice().first() {
-            Some((before, ..)) if before + elements.len() == count => {
-                partials.next().map(|(_, key, partial)| (key, Err(partial)))
-            }
-            _ => elements.next().map(|(key, value)| (key, Ok(value))),
+            Some(next) if next.elements_before + elements.len() == count => partials
+                .next()
+                .map(|partial| (partial.key, LogEntry::Partial(partial.accumulator))),
+            _ => elements
+                .next()
+                .map(|(key, value)| (key, LogEntry::Value(value))),
         })
     }
 
-    /// Each key with all that came for it.
+    /// Combines the entries by key, and returns each key with its accumulator.
     pub(super) fn combine(
         self,
         combiner: &impl CombineFn<V, Accumulator = A>,
         hasher: &SeedableRandomState,
     ) -> Vec<(K, A)> {
-        let room = self.len().min(1 << 16);
-        let (mut index, mut totals) = (
-            HashTable::<usize>::with_capacity(room),
-            Vec::<(K, A)>::with_capacity(room),
-        );
+        let capacity = self.len().min(1 << 16);
+        // The index maps a key to its position in `totals`.
+        let mut index = HashTable::<usize>::with_capacity(capacity);
+        let mut totals = Vec::<(K, A)>::with_capacity(capacity);
         for (key, entry) in self.drain() {
             let hash = hasher.hash_one(&key);
-            let known = index
-                .find(hash, |&known| totals[known].0 == key)
-                .copied()
-                .unwrap_or_else(|| {
-                    index.insert_unique(hash, totals.len(), |&known| {
-                        hasher.hash_one(&totals[known].0)
+            let position = match index.find(hash, |&position| totals[position].0 == key) {
+                Some(&position) => position,
+                None => {
+                    index.insert_unique(hash, totals.len(), |&position| {
+                        hasher.hash_one(&totals[position].0)
                     });
                     totals.push((key, combiner.empty()));
                     totals.len() - 1
-                });
+                }
+            };
+            let (_, total) = &mut totals[position];
             match entry {
-                Ok(value) => combiner.add_owned(&mut totals[known].1, value),
-                Err(partial) => combiner.append(&mut totals[known].1, partial),
+                LogEntry::Value(value) => combiner.add_owned(total, value),
+                LogEntry::Partial(partial) => combiner.append(total, partial),
             }
         }
         totals
     }
 
-    /// Its entries as a run holds them: by rank, and then in order of arrival.
+    /// Returns the entries in the form and order of a sorted run: by the key's [`rank`], and then
+    /// by arrival. Each entry is a key with either a value or a partial aggregate.
     pub(super) fn sorted(
         &self,
         hasher: &SeedableRandomState,
     ) -> impl Iterator<Item = (&K, Option<&V>, Option<&A>)> + use<'_, K, V, A> {
+        // A sort key is the rank, an index in `elements`, and an index in `partials`. An element
+        // has `usize::MAX` as the last part, so it sorts after the partial aggregates that arrived
+        // before it.
         let partials = self
             .partials
             .iter()
             .enumerate()
-            .map(|(at, (before, key, _))| (rank(hasher, key), *before, at));
+            .map(|(at, partial)| (rank(hasher, &partial.key), partial.elements_before, at));
         let elements = self
             .elements
             .iter()
             .enumerate()
             .map(|(at, (key, _))| (rank(hasher, key), at, usize::MAX));
-        let mut order = Vec::from_iter(partials.chain(elements));
+        let mut order: Vec<_> = partials.chain(elements).collect();
         order.sort_unstable();
         order
             .into_iter()
             .map(|(_, element, partial)| match self.partials.get(partial) {
-                Some((_, key, partial)) => (key, None, Some(partial)),
-                None => (
-                    &self.elements[element].0,
-                    Some(&self.elements[element].1),
-                    None,
-                ),
+                Some(partial) => (&partial.key, None, Some(&partial.accumulator)),
+                None => {
+                    let (key, value) = &self.elements[element];
+                    (key, Some(value), None)
+                }
             })
     }
 }

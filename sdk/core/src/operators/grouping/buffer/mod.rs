@@ -1,7 +1,12 @@
-//! Gathers on-time elements by window, and groups each window by key only when the watermark passes it.
+//! The buffering fast path: collects on-time elements by window, and groups each window by key only
+//! when the watermark passes the window's end.
 //!
-//! It applies where no pane can fire before that. Most windows then close without their keys ever entering the table or
-//! setting a timer. Under the memory limit, a window's elements go to disk as sorted runs, which are merged at its end.
+//! Buffering applies when no pane can fire before the end of its window. Most windows then close
+//! without their keys ever entering the grouper's state table or setting a timer.
+//!
+//! A window's entries are held in *logs*, which are append-only lists. When the job is over its
+//! memory budget, the logs are spilled to disk as sorted *runs*, which are merged when the window
+//! ends.
 
 mod log;
 mod runs;
@@ -21,36 +26,46 @@ use crate::model::batch::{Batch, Cursor};
 use crate::model::combine::CombineFn;
 use crate::model::window::{Grid, Interval};
 use crate::spill::{Meter, SpillExtent, SpillWriter, sampled_weight, weight};
-use crate::time::Timestamp;
-use crate::time::least;
-use log::Log;
-use runs::Merge;
+use crate::time::{Timestamp, least};
+use log::{Log, LogEntry};
+use runs::RunMerger;
 
-/// A window with this many entries is divided into logs by the hash of the key, each of which is grouped within the cache.
-const LARGE: usize = 1 << 15;
-const LOGS: usize = 64;
-/// With checkpoints, the bytes beyond which it is emptied into the table, so that a barrier does not have to wait long for that.
-const DURABLE_BYTES: usize = 32 << 20;
-/// The bytes of merged runs at which a batch of panes is cut.
-const HEAVY: usize = 8 << 20;
+/// The number of entries beyond which a window's log is partitioned by key hash, so that each
+/// partition can be grouped within the CPU cache.
+const PARTITION_THRESHOLD: usize = 1 << 15;
+/// The number of logs in a partitioned window. It must be a power of two.
+const PARTITIONS: usize = 64;
+/// In a job with checkpoints, the size beyond which the buffer is emptied into the state table, so
+/// that a barrier never waits long for that work.
+const MAX_BYTES_WITH_CHECKPOINTS: usize = 32 << 20;
+/// The number of bytes read back from runs after which a batch of panes is emitted.
+const MAX_MERGED_BYTES: usize = 8 << 20;
 
-/// The order of keys in a run. Its top bits pick the log, and are not those that a hash table goes by.
+/// Returns a key's sort position in a run. The top bits pick the key's log. The hash is rotated so
+/// that those bits differ from the bits that a hash table uses.
 #[inline]
 fn rank<K: Key>(hasher: &SeedableRandomState, key: &K) -> u64 {
     hasher.hash_one(key).rotate_left(24)
 }
 
+/// Keys with their combined accumulators.
 type Totals<K, A> = std::vec::IntoIter<(K, A)>;
-type Closing<'a, K, A> = (Interval, &'a mut Totals<K, A>);
 
-struct Content<K, V, A> {
-    /// One, or [`LOGS`].
+/// Some of the keys of a window that is leaving the buffer.
+pub(super) struct ClosingKeys<'a, K, A> {
+    pub(super) window: Interval,
+    pub(super) totals: &'a mut Totals<K, A>,
+}
+
+/// The buffered entries of one window.
+struct WindowEntries<K, V, A> {
+    /// The entries in memory: either one log, or [`PARTITIONS`] logs partitioned by key.
     logs: Vec<Log<K, V, A>>,
-    /// What came before them.
+    /// The spilled entries, which arrived before those in `logs`.
     runs: Vec<SpillExtent>,
 }
 
-impl<K, V, A> Default for Content<K, V, A> {
+impl<K, V, A> Default for WindowEntries<K, V, A> {
     fn default() -> Self {
         Self {
             logs: vec![Log::default()],
@@ -59,40 +74,47 @@ impl<K, V, A> Default for Content<K, V, A> {
     }
 }
 
-impl<K: Key, V, A> Content<K, V, A> {
+impl<K: Key, V, A> WindowEntries<K, V, A> {
+    /// Returns the log that holds a key's entries.
     #[inline]
     fn log_of(&mut self, hasher: &SeedableRandomState, key: &K) -> &mut Log<K, V, A> {
-        let last = self.logs.len() - 1;
-        &mut self.logs[(rank(hasher, key) >> (u64::BITS - LOGS.ilog2())) as usize & last]
+        let mask = self.logs.len() - 1;
+        let partition = (rank(hasher, key) >> (u64::BITS - PARTITIONS.ilog2())) as usize;
+        &mut self.logs[partition & mask]
     }
 }
 
-/// What is left of a window that is being taken out.
-enum Rest<K, V, A> {
+/// The entries of the closing window that have not been combined yet.
+enum Uncombined<K, V, A> {
     Logs(std::vec::IntoIter<Log<K, V, A>>),
-    Runs(Merge<K, V, A>),
+    Runs(RunMerger<K, V, A>),
 }
 
-pub(super) struct Buffer<K, V, C: CombineFn<V>> {
+/// The on-time elements and partial aggregates of all open windows.
+pub(super) struct WindowBuffer<K, V, C: CombineFn<V>> {
     combiner: Arc<C>,
     grid: Grid,
     hasher: SeedableRandomState,
-    windows: BTreeMap<Interval, Content<K, V, C::Accumulator>>,
-    /// The window that is being taken out, its next keys, and the rest.
+    windows: BTreeMap<Interval, WindowEntries<K, V, C::Accumulator>>,
+    /// The window that is leaving the buffer.
     closing: Interval,
+    /// The keys of the closing window that are combined and ready to leave.
     ready: Totals<K, C::Accumulator>,
-    rest: Rest<K, V, C::Accumulator>,
-    /// The bytes that all the logs hold, and that have been merged from runs since a batch was cut.
+    uncombined: Uncombined<K, V, C::Accumulator>,
+    /// The estimated size of all logs.
     bytes: usize,
-    merged: usize,
-    /// The average bytes of an element in the batch in hand.
-    each: usize,
+    /// The bytes read back from runs since they last caused a batch to be emitted.
+    merged_bytes: usize,
+    /// The average size of an element in the current input batch.
+    entry_bytes: usize,
+    /// The buffer's account with the job's memory budget.
     meter: Meter,
-    shelf: SpillWriter,
+    spill_writer: SpillWriter,
+    /// Whether the job takes checkpoints.
     is_durable: bool,
 }
 
-impl<K: Key, V: Data, C: CombineFn<V>> Buffer<K, V, C> {
+impl<K: Key, V: Data, C: CombineFn<V>> WindowBuffer<K, V, C> {
     pub(super) fn new(combiner: Arc<C>, grid: Grid, instance: &OperatorInstance) -> Self {
         Self {
             combiner,
@@ -101,12 +123,12 @@ impl<K: Key, V: Data, C: CombineFn<V>> Buffer<K, V, C> {
             windows: BTreeMap::new(),
             closing: Interval::GLOBAL,
             ready: Vec::new().into_iter(),
-            rest: Rest::Logs(Vec::new().into_iter()),
+            uncombined: Uncombined::Logs(Vec::new().into_iter()),
             bytes: 0,
-            merged: 0,
-            each: 0,
+            merged_bytes: 0,
+            entry_bytes: 0,
             meter: Meter::new(&instance.attempt.budget),
-            shelf: SpillWriter::new(&instance.attempt.budget),
+            spill_writer: SpillWriter::new(&instance.attempt.budget),
             is_durable: instance.attempt.is_durable,
         }
     }
@@ -123,23 +145,26 @@ impl<K: Key, V: Data, C: CombineFn<V>> Buffer<K, V, C> {
         self.windows.is_empty()
     }
 
-    /// Looks at the elements of a new batch, before [`Self::add_elements`].
-    pub(super) fn weigh(&mut self, elements: &[(K, V)]) {
-        self.each = sampled_weight(elements, self.bytes >> 7, weight)
+    /// Estimates the size of a new batch's elements. Call this before [`Self::add_elements`].
+    pub(super) fn estimate_size(&mut self, elements: &[(K, V)]) {
+        self.entry_bytes = sampled_weight(elements, self.bytes >> 7, weight)
             .div_ceil(elements.len().max(1))
             .max(1);
     }
 
-    /// Takes elements, up to the next mark or the first that is not on time.
+    /// Takes elements from `input`, up to the next control message or the first element that is not
+    /// on time.
     pub(super) fn add_elements(&mut self, input: &mut Cursor<(K, V)>, watermark: Timestamp) {
         let end = input.run().end;
         while input.row() < end {
-            let (first, columns) = (input.row(), &input.columns);
+            let first = input.row();
+            let columns = &input.columns;
             let window = columns
                 .windows
                 .get(first)
                 .copied()
                 .unwrap_or_else(|| self.grid.slice_of(columns.time(first)));
+            // Count the consecutive elements that are in the same window.
             let count = match (
                 columns.windows.get(first..end),
                 columns.times.get(first..end),
@@ -154,90 +179,108 @@ impl<K: Key, V: Data, C: CombineFn<V>> Buffer<K, V, C> {
             if window.end <= watermark || count == 0 {
                 return;
             }
-            let content = self.windows.entry(window).or_default();
+            let entries = self.windows.entry(window).or_default();
             for element in input.values.by_ref().take(count) {
-                content
+                entries
                     .log_of(&self.hasher, &element.0)
-                    .push(element, self.each);
+                    .push(element, self.entry_bytes);
             }
-            self.bytes += count * self.each;
-            // Looking at every log is worth it only now and then.
-            if (first ^ input.row()) >= 256 || input.row() == end || content.logs.len() == 1 {
-                self.bytes = content.tidy(&*self.combiner, &self.hasher, self.bytes);
+            self.bytes += count * self.entry_bytes;
+            // Checking every log of a partitioned window is costly, so it is done only at the end
+            // of the elements or when the row number crosses a multiple of 256.
+            if (first ^ input.row()) >= 256 || input.row() == end || entries.logs.len() == 1 {
+                self.bytes = entries.compact(&*self.combiner, &self.hasher, self.bytes);
             }
         }
     }
 
+    /// Adds a batch of partial aggregates, which are always on time.
     pub(super) fn add_partials(
         &mut self,
         Batch { values, columns }: Batch<Partial<K, C::Accumulator>>,
     ) {
-        let weigh = |Partial(key, partial): &Partial<K, C::Accumulator>| {
+        let estimate_size = |Partial(key, partial): &Partial<K, C::Accumulator>| {
             size_of::<usize>() + weight(key) + weight(partial)
         };
-        // Among groups, a sample could miss the one that is huge.
-        let bytes = match self.combiner.shrinks() {
-            true => sampled_weight(&values, self.bytes >> 7, weigh),
-            false => values.iter().map(weigh).sum(),
+        // An accumulator that keeps all its values can be huge, and sampling could miss it.
+        let bytes = if self.combiner.shrinks() {
+            sampled_weight(&values, self.bytes >> 7, estimate_size)
+        } else {
+            values.iter().map(estimate_size).sum()
         };
-        let (each, mut partials) = (bytes.div_ceil(values.len().max(1)), values.into_iter());
+        let entry_bytes = bytes.div_ceil(values.len().max(1));
+        let mut partials = values.into_iter();
         for same in columns.windows.chunk_by(Interval::eq) {
-            let content = self.windows.entry(same[0]).or_default();
+            let entries = self.windows.entry(same[0]).or_default();
             for Partial(key, partial) in partials.by_ref().take(same.len()) {
-                content
+                entries
                     .log_of(&self.hasher, &key)
-                    .push_partial(key, partial, each);
+                    .push_partial(key, partial, entry_bytes);
             }
-            self.bytes = content.tidy(
+            self.bytes = entries.compact(
                 &*self.combiner,
                 &self.hasher,
-                self.bytes + same.len() * each,
+                self.bytes + same.len() * entry_bytes,
             );
         }
     }
 
-    /// Spills if the job is over its budget. Returns true if it must be emptied into the table instead, for checkpoints.
+    /// Spills the logs to disk if the job is over its memory budget. A job with checkpoints never
+    /// spills the buffer: this method then returns true if the caller must empty the buffer into
+    /// the state table.
     pub(super) fn spill_if_needed(&mut self) -> Result<bool> {
         self.meter.set(self.bytes);
         if self.is_durable {
-            return Ok(self.bytes > DURABLE_BYTES || self.meter.is_over());
-        } else if self.meter.is_over() {
-            self.windows
-                .values_mut()
-                .try_for_each(|content| content.spill(&self.hasher, &mut self.shelf))?;
+            return Ok(self.bytes > MAX_BYTES_WITH_CHECKPOINTS || self.meter.is_over());
+        }
+        if self.meter.is_over() {
+            for entries in self.windows.values_mut() {
+                entries.spill(&self.hasher, &mut self.spill_writer)?;
+            }
             self.bytes = 0;
             self.meter.set(0);
         }
         Ok(false)
     }
 
-    /// The earliest window that ends by `time`, and its next keys to be taken out.
-    pub(super) fn next_past(
+    /// Returns the next keys of the earliest window that ends at or before `time`, or `None` if
+    /// there is no such window.
+    pub(super) fn next_ended(
         &mut self,
         time: Timestamp,
-    ) -> Result<Option<Closing<'_, K, C::Accumulator>>> {
-        while self.ready.len() == 0 && self.refill(time)? {}
-        Ok((self.ready.len() > 0).then_some((self.closing, &mut self.ready)))
+    ) -> Result<Option<ClosingKeys<'_, K, C::Accumulator>>> {
+        while self.ready.len() == 0 {
+            if !self.refill(time)? {
+                return Ok(None);
+            }
+        }
+        Ok(Some(ClosingKeys {
+            window: self.closing,
+            totals: &mut self.ready,
+        }))
     }
 
+    /// Combines more keys of the closing window into `ready`, or starts to close the next window
+    /// that ends at or before `time`. Returns false if there is nothing left to do.
     fn refill(&mut self, time: Timestamp) -> Result<bool> {
-        let largest = HEAVY.min(self.meter.share() / 8);
-        let next = match &mut self.rest {
-            Rest::Logs(logs) => logs
+        let spill_threshold = MAX_MERGED_BYTES.min(self.meter.share() / 8);
+        let next = match &mut self.uncombined {
+            Uncombined::Logs(logs) => logs
                 .next()
                 .map(|log| log.combine(&*self.combiner, &self.hasher)),
-            Rest::Runs(merge) => merge.next(
+            Uncombined::Runs(merger) => merger.next(
                 &*self.combiner,
                 &self.hasher,
-                (&mut self.shelf, largest),
-                &mut self.merged,
+                &mut self.spill_writer,
+                spill_threshold,
+                &mut self.merged_bytes,
             )?,
         };
         if let Some(next) = next {
             self.ready = next.into_iter();
             return Ok(true);
         }
-        self.rest = Rest::Logs(Vec::new().into_iter());
+        self.uncombined = Uncombined::Logs(Vec::new().into_iter());
         self.meter.set(self.bytes);
         let Some(first) = self
             .windows
@@ -246,28 +289,34 @@ impl<K: Key, V: Data, C: CombineFn<V>> Buffer<K, V, C> {
         else {
             return Ok(false);
         };
-        let mut content;
-        (self.closing, content) = first.remove_entry();
-        self.bytes -= content.logs.iter().map(|log| log.bytes).sum::<usize>();
-        self.rest = if content.runs.is_empty() {
-            Rest::Logs(content.logs.into_iter())
+        let (window, mut entries) = first.remove_entry();
+        self.closing = window;
+        self.bytes -= entries.logs.iter().map(|log| log.bytes).sum::<usize>();
+        self.uncombined = if entries.runs.is_empty() {
+            Uncombined::Logs(entries.logs.into_iter())
         } else {
-            content.spill(&self.hasher, &mut self.shelf)?;
-            Rest::Runs(Merge::new(content.runs, &self.hasher)?)
+            entries.spill(&self.hasher, &mut self.spill_writer)?;
+            Uncombined::Runs(RunMerger::new(entries.runs, &self.hasher)?)
         };
         Ok(true)
     }
 
-    /// Whether so much has been read back that the panes should leave before any more is.
+    /// Returns whether so much has been read back from disk that the panes should be emitted before
+    /// more is read. If so, resets the count of bytes read.
     #[inline]
-    pub(super) fn is_heavy(&mut self) -> bool {
-        self.merged > HEAVY && std::mem::take(&mut self.merged) > 0
+    pub(super) fn should_emit(&mut self) -> bool {
+        if self.merged_bytes <= MAX_MERGED_BYTES {
+            return false;
+        }
+        self.merged_bytes = 0;
+        true
     }
 }
 
-impl<K: Key, V: Data, A: Data> Content<K, V, A> {
-    /// Keeps its logs short. Returns what becomes of a total of bytes.
-    fn tidy(
+impl<K: Key, V: Data, A: Data> WindowEntries<K, V, A> {
+    /// Compacts the logs that have grown, and partitions a single log that has become large. Takes
+    /// the buffer's total size in `bytes`, and returns the new total.
+    fn compact(
         &mut self,
         combiner: &impl CombineFn<V, Accumulator = A>,
         hasher: &SeedableRandomState,
@@ -276,30 +325,39 @@ impl<K: Key, V: Data, A: Data> Content<K, V, A> {
         for log in self
             .logs
             .iter_mut()
-            .filter(|log| log.is_untidy() && combiner.shrinks())
+            .filter(|log| log.needs_compaction() && combiner.shrinks())
         {
             bytes -= log.bytes;
             *log = Log::of(std::mem::take(log).combine(combiner, hasher));
             bytes += log.bytes;
         }
         if let [log] = &mut self.logs[..]
-            && log.len() > LARGE
+            && log.len() > PARTITION_THRESHOLD
         {
-            let (each, log) = (log.bytes / log.len(), std::mem::take(log));
-            bytes = bytes - log.bytes + each * log.len();
-            self.logs.resize_with(LOGS, Log::default);
-            log.drain().for_each(|(key, entry)| match entry {
-                Ok(value) => self.log_of(hasher, &key).push((key, value), each),
-                Err(partial) => self.log_of(hasher, &key).push_partial(key, partial, each),
-            });
+            let entry_bytes = log.bytes / log.len();
+            let log = std::mem::take(log);
+            bytes = bytes - log.bytes + entry_bytes * log.len();
+            self.logs.resize_with(PARTITIONS, Log::default);
+            for (key, entry) in log.drain() {
+                let partition = self.log_of(hasher, &key);
+                match entry {
+                    LogEntry::Value(value) => partition.push((key, value), entry_bytes),
+                    LogEntry::Partial(partial) => partition.push_partial(key, partial, entry_bytes),
+                }
+            }
         }
         bytes
     }
 
-    fn spill(&mut self, hasher: &SeedableRandomState, shelf: &mut SpillWriter) -> Result<()> {
+    /// Writes the logs to disk as one sorted run, and empties them.
+    fn spill(
+        &mut self,
+        hasher: &SeedableRandomState,
+        spill_writer: &mut SpillWriter,
+    ) -> Result<()> {
         if self.logs.iter().any(|log| log.len() > 0) {
             self.runs
-                .push(shelf.put(self.logs.iter().flat_map(|log| log.sorted(hasher)))?);
+                .push(spill_writer.put(self.logs.iter().flat_map(|log| log.sorted(hasher)))?);
             self.logs.fill_with(Log::default);
         }
         Ok(())

@@ -1,7 +1,10 @@
-//! Merges the sorted runs of one window, a key at a time.
+//! Merges the sorted runs of one window, one key at a time.
+//!
+//! A run is a sequence of entries on disk, sorted by the [`rank`] of their keys.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
 
 use foldhash::fast::SeedableRandomState;
 
@@ -11,82 +14,122 @@ use crate::error::Result;
 use crate::model::combine::CombineFn;
 use crate::spill::{SpillExtent, SpillWriter, weight};
 
-/// A key, with a value or a partial.
+/// A run's entry as it is stored: a key, with either a value or a partial aggregate.
 type Entry<K, V, A> = (K, Option<V>, Option<A>);
 
-/// What has been read of a run, and the rest.
-struct Run<K, V, A>(std::vec::IntoIter<Entry<K, V, A>>, SpillExtent);
+/// A reader of one run.
+struct RunReader<K, V, A> {
+    /// The remaining entries of the block that was read last.
+    block: std::vec::IntoIter<Entry<K, V, A>>,
+    /// The blocks that are still on disk.
+    unread: SpillExtent,
+}
 
-impl<K: Key, V: Data, A: Data> Run<K, V, A> {
+impl<K: Key, V: Data, A: Data> RunReader<K, V, A> {
+    /// Returns the rank of the next entry, reading a block if necessary, or `None` at the end of
+    /// the run.
     fn next_rank(&mut self, hasher: &SeedableRandomState) -> Result<Option<u64>> {
-        if self.0.len() == 0 {
-            self.0 = self.1.next_block()?.into_iter();
+        if self.block.len() == 0 {
+            self.block = self.unread.next_block()?.into_iter();
         }
-        Ok(self.0.as_slice().first().map(|(key, ..)| rank(hasher, key)))
+        Ok(self
+            .block
+            .as_slice()
+            .first()
+            .map(|(key, ..)| rank(hasher, key)))
     }
 }
 
-pub(super) struct Merge<K, V, A> {
-    runs: Vec<Run<K, V, A>>,
-    /// The next rank of each run that has one, with its position. So a key's entries come in order of arrival.
-    heads: BinaryHeap<Reverse<(u64, usize)>>,
+/// The position of a run in the merge order. Equal ranks are ordered by run, so a key's entries are
+/// merged in order of arrival.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct RunHead {
+    /// The rank of the run's next entry.
+    rank: u64,
+    /// The index of the run.
+    run: usize,
 }
 
-impl<K: Key, V: Data, A: Data> Merge<K, V, A> {
+/// A k-way merge of one window's runs.
+pub(super) struct RunMerger<K, V, A> {
+    runs: Vec<RunReader<K, V, A>>,
+    /// A min-heap with the head of each run that has entries left.
+    heads: BinaryHeap<Reverse<RunHead>>,
+}
+
+impl<K: Key, V: Data, A: Data> RunMerger<K, V, A> {
     pub(super) fn new(runs: Vec<SpillExtent>, hasher: &SeedableRandomState) -> Result<Self> {
-        let (mut runs, mut heads) = (
-            Vec::from_iter(runs.into_iter().map(|run| Run(Vec::new().into_iter(), run))),
-            BinaryHeap::new(),
-        );
+        let mut runs: Vec<_> = runs
+            .into_iter()
+            .map(|unread| RunReader {
+                block: Vec::new().into_iter(),
+                unread,
+            })
+            .collect();
+        let mut heads = BinaryHeap::new();
         for (position, run) in runs.iter_mut().enumerate() {
-            heads.extend(run.next_rank(hasher)?.map(|rank| Reverse((rank, position))));
+            if let Some(rank) = run.next_rank(hasher)? {
+                heads.push(Reverse(RunHead {
+                    rank,
+                    run: position,
+                }));
+            }
         }
         Ok(Self { runs, heads })
     }
 
-    /// The keys of the next rank, which is nearly always one. Their bytes are added to `merged`. An accumulator that grows
-    /// beyond `largest` may move its values to the shelf.
+    /// Combines all entries of the next rank, and returns their keys and accumulators. There is
+    /// nearly always just one key.
+    ///
+    /// The bytes that are read are added to `merged_bytes`. After each `spill_threshold` bytes, the
+    /// accumulator may move its values to `spill_writer`.
     pub(super) fn next(
         &mut self,
         combiner: &impl CombineFn<V, Accumulator = A>,
         hasher: &SeedableRandomState,
-        (shelf, largest): (&mut SpillWriter, usize),
-        merged: &mut usize,
+        spill_writer: &mut SpillWriter,
+        spill_threshold: usize,
+        merged_bytes: &mut usize,
     ) -> Result<Option<Vec<(K, A)>>> {
-        let Some(&Reverse((wanted, _))) = self.heads.peek() else {
+        let Some(&Reverse(RunHead { rank: wanted, .. })) = self.heads.peek() else {
             return Ok(None);
         };
-        let (mut totals, mut bytes) = (Vec::<(K, A)>::with_capacity(1), 0);
-        while let Some(mut head) = self.heads.peek_mut().filter(|head| head.0.0 == wanted) {
-            let run = &mut self.runs[head.0.1];
-            if let Some(entry) = run.0.next() {
+        let mut totals = Vec::<(K, A)>::with_capacity(1);
+        let mut bytes = 0;
+        while let Some(mut top) = self.heads.peek_mut().filter(|top| top.0.rank == wanted) {
+            let Reverse(head) = &mut *top;
+            let run = &mut self.runs[head.run];
+            if let Some(entry) = run.block.next() {
                 bytes += weight(&entry);
                 let (key, value, partial) = entry;
-                let known = totals
-                    .iter()
-                    .position(|(other, _)| *other == key)
-                    .unwrap_or_else(|| {
+                let position = match totals.iter().position(|(other, _)| *other == key) {
+                    Some(position) => position,
+                    None => {
                         totals.push((key, combiner.empty()));
                         totals.len() - 1
-                    });
-                let total = &mut totals[known].1;
-                value
-                    .into_iter()
-                    .for_each(|value| combiner.add_owned(total, value));
-                partial
-                    .into_iter()
-                    .for_each(|partial| combiner.append(total, partial));
-                if bytes > largest {
-                    combiner.shelve(total, shelf)?;
-                    *merged += std::mem::take(&mut bytes);
+                    }
+                };
+                let (_, total) = &mut totals[position];
+                if let Some(value) = value {
+                    combiner.add_owned(total, value);
+                }
+                if let Some(partial) = partial {
+                    combiner.append(total, partial);
+                }
+                if bytes > spill_threshold {
+                    combiner.shelve(total, spill_writer)?;
+                    *merged_bytes += bytes;
+                    bytes = 0;
                 }
             }
             match run.next_rank(hasher)? {
-                Some(rank) => head.0.0 = rank,
-                None => _ = std::collections::binary_heap::PeekMut::pop(head),
+                Some(rank) => head.rank = rank,
+                None => {
+                    PeekMut::pop(top);
+                }
             }
         }
-        *merged += bytes;
+        *merged_bytes += bytes;
         Ok(Some(totals))
     }
 }

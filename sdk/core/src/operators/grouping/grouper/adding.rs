@@ -1,44 +1,47 @@
-//! Takes a grouper's elements and partials in, or turns them away as too late.
+//! Adds elements and partial aggregates to a grouper's windows, and detects the elements that are
+//! too late.
 
-use std::sync::Mutex;
+use std::borrow::Cow;
 
 use super::Grouper;
-use crate::codec;
 use crate::element::{Data, Key};
-use crate::error::{Error, ErrorKind, Result};
-use crate::graph::operator::DroppedElement;
+use crate::error::Result;
 use crate::model::batch::{Batch, Cursor};
 use crate::model::combine::CombineFn;
 use crate::model::pane::machine::Arrival;
-use crate::model::pane::{Pane, Timing};
 use crate::model::window::{Interval, TooLate};
 use crate::operators::grouping::Partial;
+use crate::operators::too_late::{TooLateElement, lateness_error};
 use crate::state::{LOOK_AHEAD, Lookup, Slot};
 use crate::time::Timestamp;
 
 impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
+    /// Adds a batch of partial aggregates to the buffer, the slices or the windows, whichever is in
+    /// use.
     pub(super) fn add_partials(&mut self, batch: Batch<Partial<K, C::Accumulator>>) -> Result<()> {
         if let Some(buffer) = &mut self.buffer {
             buffer.add_partials(batch);
             return Ok(());
         }
-        let (windows, mut partials) = (&mut self.windows, Cursor::from(batch));
+        let windows = &mut self.windows;
+        let mut partials = Cursor::from(batch);
         while partials.values.len() > 0 {
+            // Keys are looked up several at a time, so that their cache misses overlap.
             let keys = partials
                 .values
                 .as_slice()
                 .iter()
                 .take(LOOK_AHEAD)
-                .map(|partial| &partial.0);
+                .map(|Partial(key, _)| key);
             match &self.slices {
                 Some(slices) => slices.state.look_up_all(keys, &mut self.lookups),
                 None => windows.cells.look_up_all(keys, &mut self.lookups),
             }
-            let places = self
+            let targets = self
                 .lookups
                 .iter()
                 .zip(&partials.columns.windows[partials.row()..]);
-            for ((&lookup, &slice), Partial(key, partial)) in places.zip(&mut partials.values) {
+            for ((&lookup, &slice), Partial(key, partial)) in targets.zip(&mut partials.values) {
                 if let Some(slices) = &mut self.slices {
                     let (slot, _) = slices.state.slot(lookup, &key)?;
                     slices.add(&*windows.machine.combiner, slot, slice, partial);
@@ -51,43 +54,54 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         Ok(())
     }
 
-    /// Adds some of the elements before the next mark. A key is only ever borrowed from its batch, since moving
-    /// one out costs more than looking it up.
+    /// Adds some of the elements before the next control message. Keys are only borrowed from the
+    /// batch, because moving a key out costs more than looking it up.
     pub(super) fn add_elements(&mut self, input: &mut Cursor<(K, V)>) -> Result<()> {
-        self.buffer
-            .iter_mut()
-            .for_each(|buffer| buffer.add_elements(input, self.windows.now.watermark));
-        // An on-time element must not get ahead of those in the buffer.
-        let (run, most) = (
-            input.run(),
-            if self.buffer.is_some() { 1 } else { LOOK_AHEAD },
-        );
-        let ahead = input.values.as_slice().iter().take(run.len().min(most));
+        if let Some(buffer) = &mut self.buffer {
+            buffer.add_elements(input, self.windows.now.watermark);
+        }
+        let run = input.run();
+        // With a buffer, only the one element that the buffer did not take is added here. The next
+        // element may be on time, and must not overtake the buffered elements.
+        let max_elements = if self.buffer.is_some() { 1 } else { LOOK_AHEAD };
+        let upcoming = input
+            .values
+            .as_slice()
+            .iter()
+            .take(run.len().min(max_elements));
         self.windows
             .cells
-            .look_up_all(ahead.map(|(key, _)| key), &mut self.lookups);
-        for (index, row) in run.take(most).enumerate() {
-            let (element, lookup) = (&input.values.as_slice()[0], self.lookups[index]);
-            let (time, retraction) = (input.columns.time(row), input.columns.is_retraction(row));
+            .look_up_all(upcoming.map(|(key, _)| key), &mut self.lookups);
+        for (index, row) in run.take(max_elements).enumerate() {
+            let element = &input.values.as_slice()[0];
+            let lookup = self.lookups[index];
+            let time = input.columns.time(row);
+            let is_retraction = input.columns.is_retraction(row);
             let arrival = |value| {
-                if retraction {
+                if is_retraction {
                     Arrival::Retraction(value)
                 } else {
                     Arrival::Value(value)
                 }
             };
+            // The value is cloned into each of its windows but the last, and then moved into the
+            // last.
             let last_window = match (input.columns.windows.get(row), &mut self.tumbling) {
                 (Some(&window), _) => Some(window),
-                (None, Some((_, last))) if last.contains(time) => Some(*last),
-                (None, Some((grid, last))) if time != Timestamp::MAX => {
-                    *last = grid.slice_of(time);
-                    Some(*last)
+                (None, Some(tumbling)) if tumbling.last_window.contains(time) => {
+                    Some(tumbling.last_window)
+                }
+                (None, Some(tumbling)) if time != Timestamp::MAX => {
+                    tumbling.last_window = tumbling.grid.slice_of(time);
+                    Some(tumbling.last_window)
                 }
                 (None, _) => {
-                    self.function.assign_checked(time, &mut self.assigned)?;
+                    self.window_fn.assign_checked(time, &mut self.assigned)?;
                     for index in 1..self.assigned.len() {
                         let window = self.assigned[index - 1];
-                        if let Some(slot) = self.admit(element, lookup, window, time, retraction)? {
+                        if let Some(slot) =
+                            self.admit(element, lookup, window, time, is_retraction)?
+                        {
                             self.windows
                                 .add(slot, window, arrival(element.1.clone()), time)?;
                         }
@@ -95,14 +109,15 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                     self.assigned.last().copied()
                 }
             };
-            let place = match last_window {
-                Some(window) => self
-                    .admit(element, lookup, window, time, retraction)?
-                    .map(|slot| (slot, window)),
+            let slot = match last_window {
+                Some(window) => self.admit(element, lookup, window, time, is_retraction)?,
                 None => None,
             };
-            if let Some(((slot, window), value)) =
-                place.zip(input.values.next().map(|(_, value)| value))
+            // The element is consumed even if it was too late or has no window.
+            let consumed = input.values.next().map(|(_, value)| value);
+            if let Some(window) = last_window
+                && let Some(slot) = slot
+                && let Some(value) = consumed
             {
                 self.windows.add(slot, window, arrival(value), time)?;
             }
@@ -113,7 +128,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         Ok(())
     }
 
-    /// The slot of an element's key, unless it is too late for `window`.
+    /// Returns the slot of an element's key, and counts the element if it is late. If the element
+    /// is too late for `window`, applies the too-late policy and returns `None`.
     #[inline(always)]
     fn admit(
         &mut self,
@@ -121,22 +137,23 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         lookup: Lookup,
         window: Interval,
         time: Timestamp,
-        retraction: bool,
+        is_retraction: bool,
     ) -> Result<Option<Slot>> {
         if window.end <= self.windows.expired {
-            return self
-                .turn_away(element, window, time, retraction)
-                .map(|()| None);
+            self.handle_too_late(element, window, time, is_retraction)?;
+            return Ok(None);
         }
         if window.end <= self.windows.now.watermark && self.counts_late {
             self.counters.late.add(1);
         }
         if self.merges && time < self.windows.expired {
             if self.policy == Some(TooLate::Fail) {
-                return Err(self.too_late_error(
+                let problem = "may belong to a session that has expired";
+                return Err(lateness_error(
                     "an element",
                     time,
-                    "may belong to a session that has expired",
+                    problem,
+                    self.windows.now.watermark,
                 ));
             }
             self.counters.stragglers.add(1);
@@ -144,58 +161,22 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         self.windows.slot(lookup, &element.0).map(Some)
     }
 
+    /// Applies the too-late policy to an element whose window has expired.
     #[cold]
-    fn turn_away(
+    fn handle_too_late(
         &mut self,
         element: &(K, V),
         window: Interval,
         time: Timestamp,
-        retraction: bool,
+        is_retraction: bool,
     ) -> Result<()> {
-        self.counters.late.add(1);
-        if let Some(Ok(mut missed)) = self.counters.dropped_elements.get().map(Mutex::lock) {
-            missed.push(DroppedElement {
-                step: self.step,
-                window,
-                time,
-                encoded: codec::encode(element)?,
-            });
-        }
-        match self.policy {
-            Some(TooLate::Drop) if !retraction => self.counters.dropped.add(1),
-            Some(_) => {
-                let fault = format!("is too late for the window {window}");
-                return Err(match retraction {
-                    false => self.too_late_error("an element", time, &fault),
-                    true => self.too_late_error("a retraction, which is never dropped,", time, &fault).help(
-                        "raise `allowed_lateness`, use the global window, or keep it with `with_too_late`",
-                    ),
-                });
-            }
-            None => {
-                let value = element.clone();
-                self.too_late.values.push(Pane {
-                    value,
-                    window,
-                    time,
-                    timing: Timing::Late,
-                    index: 0,
-                    last: false,
-                    retraction,
-                });
-                self.too_late.columns.times.push(time);
-            }
-        }
-        Ok(())
-    }
-
-    #[cold]
-    fn too_late_error(&self, what: &str, time: Timestamp, fault: &str) -> Error {
-        let watermark = self.windows.now.watermark;
-        Error::new(
-            ErrorKind::TooLate,
-            format_args!("{what} at {time} {fault}: the watermark is {watermark}"),
-        )
-        .help(TooLate::WAYS_OUT)
+        let element = TooLateElement {
+            element: Cow::Borrowed(element),
+            window,
+            time,
+            is_retraction: is_retraction,
+        };
+        self.too_late
+            .handle(element, self.policy, self.windows.now.watermark)
     }
 }

@@ -1,10 +1,12 @@
-//! A grouper's part in checkpoints. Its table 0 holds the windows, and its table 1 the slices.
+//! Saves a grouper's state to a checkpoint, and restores it.
 //!
-//! Timers, alarms and holds are not stored, since they follow from the windows.
+//! The windows and the slices are stored as keyed-state records, in one table each. Timers and
+//! watermark holds are not stored, because they are derived from the windows. Each table has a
+//! *floor*: the event time up to which its windows or slices have expired.
 
 use serde::{Deserialize, Serialize};
 
-use super::Grouper;
+use super::{Grouper, SLICES_TABLE, WINDOWS_TABLE};
 use crate::checkpoint::{Encoded, RecordWriter, RestoredState, Snapshot};
 use crate::element::{Data, Key};
 use crate::error::{Error, Result};
@@ -12,20 +14,22 @@ use crate::model::combine::CombineFn;
 use crate::model::pane::machine::Clocks;
 use crate::time::Timestamp;
 
-/// The item of one instance.
+/// The list-state item that each grouper instance stores.
 #[derive(Serialize, Deserialize)]
-struct Progress {
-    /// The clock, if that comes with the input.
+struct SavedProgress {
+    /// The processing time, if it comes from the input and not from the wall clock.
     clock: Option<Timestamp>,
-    /// Whether the global window is still owed the pane that it gets even without elements.
+    /// Whether the global window has yet to emit the pane that it gets even without elements.
     awaits_seed: bool,
 }
 
 impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
+    /// Writes the grouper's state to a checkpoint.
     pub(super) fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
         self.empty_buffer()?;
-        let (Clocks { watermark, clock }, id) = (self.windows.now, snapshot.barrier.id);
-        let records = RecordWriter::new(&mut snapshot.records, 0, self.tuning.checked);
+        let Clocks { watermark, clock } = self.windows.now;
+        let id = snapshot.barrier.id;
+        let records = RecordWriter::new(&mut snapshot.records, WINDOWS_TABLE, self.tuning.checked);
         snapshot.needs_since =
             self.windows
                 .cells
@@ -33,34 +37,36 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                 .save(id, self.tuning.batch_size, records)?;
         snapshot.floors.push(self.windows.expired);
         if let Some(slices) = &mut self.slices {
-            let records = RecordWriter::new(&mut snapshot.records, 1, self.tuning.checked);
-            snapshot.needs_since = snapshot.needs_since.min(slices.state.store.save(
-                id,
-                self.tuning.batch_size,
-                records,
-            )?);
+            let records =
+                RecordWriter::new(&mut snapshot.records, SLICES_TABLE, self.tuning.checked);
+            let needs_since = slices
+                .state
+                .store
+                .save(id, self.tuning.batch_size, records)?;
+            snapshot.needs_since = snapshot.needs_since.min(needs_since);
             snapshot.floors.push(slices.floor(watermark));
         }
         snapshot.watermark = Some(watermark);
-        snapshot.keep(&Progress {
+        snapshot.keep(&SavedProgress {
             clock: (!self.wall_clock).then_some(clock),
             awaits_seed: self.seed.is_some(),
         })
     }
 
+    /// Restores the grouper's state from a checkpoint.
     pub(super) fn load(&mut self, saved: &RestoredState<'_>) -> Result<()> {
-        (saved.replay)(saved.groups, &mut |record| match (
-            record.table,
-            saved.floors.get(record.table),
-            &mut self.slices,
-        ) {
-            (0, Some(&floor), _) => self.windows.cells.load(record, floor),
-            (1, Some(&floor), Some(slices)) => slices.state.load(record, floor),
-            _ => Err(Error::failed("it has state for windows of another kind")),
+        (saved.replay)(saved.groups, &mut |record| {
+            let floor = saved.floors.get(record.table);
+            match (u8::try_from(record.table), floor, &mut self.slices) {
+                (Ok(WINDOWS_TABLE), Some(&floor), _) => self.windows.cells.load(record, floor),
+                (Ok(SLICES_TABLE), Some(&floor), Some(slices)) => slices.state.load(record, floor),
+                _ => Err(Error::failed("it has state for windows of another kind")),
+            }
         })?;
-        let progress = Encoded::decode_all::<Progress>(saved.items)?;
-        self.seed
-            .take_if(|_| !progress.iter().any(|instance| instance.awaits_seed));
+        let progress = Encoded::decode_all::<SavedProgress>(saved.items)?;
+        if !progress.iter().any(|instance| instance.awaits_seed) {
+            self.seed = None;
+        }
         let clock = progress
             .iter()
             .filter_map(|instance| instance.clock)
@@ -75,10 +81,10 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             },
             expired,
         )?;
-        self.slices
-            .iter_mut()
-            .try_for_each(|slices| slices.restored(saved.watermark))?;
-        self.begin_watermark_step(saved.watermark);
+        if let Some(slices) = &mut self.slices {
+            slices.restored(saved.watermark)?;
+        }
+        self.begin_watermark_advance(saved.watermark);
         Ok(())
     }
 }

@@ -1,17 +1,22 @@
-//! The receiving side of a grouping: works through elements and marks in order, a bounded piece at a time.
+//! The grouper, which is the receiving side of a grouping. It processes elements and control
+//! messages in order, and emits a bounded amount in each call.
 //!
-//! Output 0 carries the panes and output 1 the too-late elements. An output batch holds whole firings and
-//! has marks only at its end, which is what lets a later grouping take in a firing all at once.
+//! Output 0 carries the panes, and output 1 carries the too-late elements. An output batch holds
+//! whole firings, with the progress messages at its end. That layout lets a later grouping take in
+//! a firing all at once.
+//!
+//! Each advance of the watermark or of processing time can fire any number of panes, so it is
+//! processed in resumable [phases](Phase).
 
 mod adding;
-mod saving;
+mod checkpointing;
 
 use std::sync::Arc;
 
 use super::Partial;
-use super::buffer::Buffer;
-use super::slices::Slices;
-use super::windows::Windows;
+use super::buffer::{ClosingKeys, WindowBuffer};
+use super::slices::{AssembledWindow, Slices};
+use super::windows::LiveWindows;
 use crate::checkpoint::{RestoredState, Snapshot};
 use crate::element::{Data, Key};
 use crate::error::Result;
@@ -21,74 +26,99 @@ use crate::graph::sampler;
 use crate::graph::status::OperatorStatus;
 use crate::model::batch::{AnyBatch, Batch, ControlMessage, Cursor};
 use crate::model::combine::CombineFn;
-use crate::model::pane::Pane;
 use crate::model::pane::machine::{PaneMachine, Rules};
 use crate::model::window::{Grid, Interval, TooLate, WindowFn};
 use crate::operators::progress::Progress;
+use crate::operators::too_late::TooLateHandler;
 use crate::state::{Backing, Lookup};
-use crate::time::Timestamp;
-use crate::time::least;
+use crate::time::{Timestamp, least};
 
-/// What is left of the current step.
+/// The number, in checkpoints, of the state table that holds the windows.
+const WINDOWS_TABLE: u8 = 0;
+/// The number, in checkpoints, of the state table that holds the slices.
+const SLICES_TABLE: u8 = 1;
+
+/// The kind of work that the grouper is doing.
 #[derive(Clone, Copy)]
 enum Phase {
+    /// Reading elements and control messages.
     Reading,
+    /// Evaluating the triggers of windows whose processing-time timer has fired, or whose
+    /// evaluation was deferred.
     Evaluating,
+    /// After the watermark advances: taking the windows that have ended out of the buffer or the
+    /// slices.
     Assembling,
+    /// After `Assembling`: firing the windows that have ended, and closing those that have expired.
     Visiting,
 }
 
+/// A shortcut for assigning windows that do not overlap, without calling the window function.
+struct TumblingWindows {
+    grid: Grid,
+    /// The window of the previous element, which is likely to hold the next element too.
+    last_window: Interval,
+}
+
+/// The operator that groups by key and window, and emits panes.
 pub(super) struct Grouper<K, V, C: CombineFn<V>> {
-    windows: Windows<K, V, C>,
+    windows: LiveWindows<K, V, C>,
+    /// The state of the slicing fast path, if the windows overlap regularly.
     slices: Option<Slices<K, C::Accumulator>>,
-    buffer: Option<Buffer<K, V, C>>,
-    /// The key that gets an empty pane at the end of the input, unless an element comes.
+    /// The state of the buffering fast path, if that path applies.
+    buffer: Option<WindowBuffer<K, V, C>>,
+    /// The key that gets an empty pane at the end of the input, unless an element arrives.
     seed: Option<K>,
-    function: Arc<dyn WindowFn>,
-    /// The grid, if each element has one window that arithmetic finds, and the last such window.
-    tumbling: Option<(Grid, Interval)>,
+    window_fn: Arc<dyn WindowFn>,
+    /// The shortcut for window assignment, if it applies.
+    tumbling: Option<TumblingWindows>,
+    /// Whether windows merge.
     merges: bool,
+    /// Whether this step counts late elements. It does not if an upstream grouping has counted
+    /// them.
     counts_late: bool,
-    /// `None` sends too-late elements to output 1.
+    /// The policy for too-late elements. `None` sends them to output 1.
     policy: Option<TooLate>,
-    too_late: Batch<Pane<(K, V)>>,
+    too_late: TooLateHandler<(K, V)>,
+    /// Whether the trigger reads processing time, and processing time is the wall clock.
     wall_clock: bool,
-    /// These come ahead of the input.
+    /// The partial aggregates to add before the rest of `input` is read.
     partials: Option<Batch<Partial<K, C::Accumulator>>>,
+    /// The unread rest of the current input batch.
     input: Cursor<(K, V)>,
     phase: Phase,
-    /// The script step that has been reached.
-    step: usize,
     progress: Progress,
-    /// The size at which the batch that is being filled is cut.
+    /// The number of output elements at which the current batch is emitted.
     batch_size: usize,
     tuning: Tuning,
     counters: Arc<Counters>,
+    /// Scratch space for the table lookups of the next few keys.
     lookups: Vec<Lookup>,
+    /// Scratch space for the windows of one element.
     assigned: Vec<Interval>,
 }
 
 impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     pub(super) fn new(setup: &OperatorSetup<'_>, combiner: Arc<C>, seed: Option<K>) -> Self {
-        let (input, strategy) = (setup.input, super::effective_strategy(setup));
+        let input = setup.input;
+        let strategy = super::effective_strategy(setup);
         let rules = Rules::new(&strategy, setup.needs.progress, input.has_retractions());
         let merges = input.merges();
         let wall_clock = input.wall_clock && rules.trigger.reads_clock();
         let buffer = super::on_time_grid(setup)
             .filter(Grid::tumbles)
-            .map(|grid| Buffer::new(Arc::clone(&combiner), grid, &setup.instance));
+            .map(|grid| WindowBuffer::new(Arc::clone(&combiner), grid, &setup.instance));
         let machine = PaneMachine { rules, combiner };
-        let (merging, attempt) = (
-            merges.then(|| Arc::clone(&strategy.window)),
-            &setup.instance.attempt,
-        );
-        let windows = Windows::new(
+        let merging = merges.then(|| Arc::clone(&strategy.window));
+        let attempt = &setup.instance.attempt;
+        let windows = LiveWindows::new(
             machine,
             merging,
             input.arrives_in_firings(),
-            Backing::of(attempt, 0),
+            Backing::of(attempt, WINDOWS_TABLE),
         );
-        // A runner without fast paths may be restored from one with them.
+        // Slices exist even if fast paths are off, because the job may be restored from a
+        // checkpoint that has slices.
         let overlapping = strategy
             .window
             .grid()
@@ -97,21 +127,21 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         Self {
             windows,
             seed,
-            slices: overlapping.map(|grid| Slices::new(grid, Backing::of(attempt, 1))),
+            slices: overlapping.map(|grid| Slices::new(grid, Backing::of(attempt, SLICES_TABLE))),
             buffer,
-            function: strategy.window,
-            tumbling: grid
-                .filter(Grid::tumbles)
-                .map(|grid| (grid, grid.slice_of(Timestamp::EPOCH))),
+            window_fn: strategy.window,
+            tumbling: grid.filter(Grid::tumbles).map(|grid| TumblingWindows {
+                grid,
+                last_window: grid.slice_of(Timestamp::EPOCH),
+            }),
             merges,
             counts_late: input.has_late_elements(),
             policy: (setup.outputs == 1).then_some(strategy.too_late.unwrap_or(TooLate::Fail)),
-            too_late: Batch::default(),
+            too_late: TooLateHandler::for_grouping(&setup.instance),
             wall_clock,
             partials: None,
             input: Cursor::default(),
             phase: Phase::Reading,
-            step: 0,
             progress: Progress::new(setup),
             batch_size: setup.instance.tuning.batch_size,
             tuning: setup.instance.tuning,
@@ -121,54 +151,58 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         }
     }
 
+    /// Returns whether the output batch is large enough to emit.
     #[inline]
     fn is_full(&self) -> bool {
-        self.windows.panes.values.len() + self.too_late.values.len() >= self.batch_size
+        self.windows.panes.values.len() + self.too_late.output.values.len() >= self.batch_size
     }
 
-    /// Keeps its state within the job's budget.
+    /// Keeps the grouper's state within the job's memory budget.
     fn spill_if_needed(&mut self) -> Result<()> {
-        if self
-            .buffer
-            .as_mut()
-            .map_or(Ok(false), Buffer::spill_if_needed)?
-        {
-            self.empty_buffer()?;
+        if let Some(buffer) = &mut self.buffer {
+            let must_empty = buffer.spill_if_needed()?;
+            if must_empty {
+                self.empty_buffer()?;
+            }
         }
-        self.slices
-            .iter_mut()
-            .try_for_each(Slices::spill_if_needed)?;
+        if let Some(slices) = &mut self.slices {
+            slices.spill_if_needed()?;
+        }
         self.windows.spill_if_needed()
     }
 
-    /// Between steps: moves all that the buffer holds into the table.
+    /// Moves the buffer's contents into the state table. This must not be called while a time
+    /// advance is being processed.
     fn empty_buffer(&mut self) -> Result<()> {
         let Some(buffer) = &mut self.buffer else {
             return Ok(());
         };
-        while let Some((window, totals)) = buffer.next_past(Timestamp::MAX)? {
+        while let Some(ClosingKeys { window, totals }) = buffer.next_ended(Timestamp::MAX)? {
             self.windows.add_all_assembled(window, totals)?;
         }
         Ok(())
     }
 
-    /// Whether only more of its own input can move it on to fire what it has.
+    /// Returns whether the grouper has windows that can fire only after more input advances its
+    /// watermark.
     fn has_open_windows(&self) -> bool {
         let is_empty = self.windows.cells.store.is_empty()
-            && self.buffer.as_ref().is_none_or(Buffer::is_empty)
+            && self.buffer.as_ref().is_none_or(WindowBuffer::is_empty)
             && self
                 .slices
                 .as_ref()
                 .is_none_or(|slices| slices.state.store.is_empty());
-        !is_empty && !self.function.is_global()
+        !is_empty && !self.window_fn.is_global()
     }
 
-    fn begin_clock_step(&mut self, clock: Timestamp) {
+    /// Starts to process an advance of processing time.
+    fn begin_clock_advance(&mut self, clock: Timestamp) {
         self.windows.advance_clock(clock);
         self.phase = Phase::Evaluating;
     }
 
-    fn begin_watermark_step(&mut self, watermark: Timestamp) {
+    /// Starts to process an advance of the watermark.
+    fn begin_watermark_advance(&mut self, watermark: Timestamp) {
         self.windows.advance_watermark(watermark);
         if let Some(slices) = &mut self.slices {
             slices.state.advance(watermark);
@@ -176,8 +210,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         self.phase = Phase::Assembling;
     }
 
-    /// Takes the windows that the step makes past from the buffer or the slices, until the batch is full, and then moves on
-    /// to visiting.
+    /// Takes the windows that have ended out of the buffer or the slices, until the output batch is
+    /// full. When none is left, moves on to [`Phase::Visiting`].
     fn assemble(&mut self) -> Result<()> {
         loop {
             let room = self
@@ -185,18 +219,23 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                 .saturating_sub(self.windows.panes.values.len())
                 .max(1);
             if let Some(buffer) = &mut self.buffer {
-                let Some((window, totals)) = buffer.next_past(self.windows.now.watermark)? else {
+                let Some(ClosingKeys { window, totals }) =
+                    buffer.next_ended(self.windows.now.watermark)?
+                else {
                     break;
                 };
                 self.windows.add_all_assembled(window, totals.take(room))?;
-                if buffer.is_heavy() {
+                if buffer.should_emit() {
+                    // The batch now counts as full, so it is emitted before more is read.
                     self.batch_size = 0;
                 }
             } else if let Some(slices) = &mut self.slices {
-                match slices.next_past(&*self.windows.machine.combiner) {
-                    Some((key, window, total)) => self.windows.add_assembled(key, window, total)?,
-                    None if slices.thaw_due()? => {}
-                    None => break,
+                if let Some(AssembledWindow { key, window, total }) =
+                    slices.next_ended(&*self.windows.machine.combiner)
+                {
+                    self.windows.add_assembled(key, window, total)?;
+                } else if !slices.thaw_due()? {
+                    break;
                 }
             } else {
                 break;
@@ -205,9 +244,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                 return Ok(());
             }
         }
-        if let Some(key) = self
-            .seed
-            .take_if(|_| self.windows.now.watermark == Timestamp::MAX)
+        if self.windows.now.watermark == Timestamp::MAX
+            && let Some(key) = self.seed.take()
         {
             self.windows.add_assembled(
                 key,
@@ -215,42 +253,101 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                 self.windows.machine.combiner.empty(),
             )?;
         }
-        self.slices
-            .iter_mut()
-            .for_each(|slices| _ = slices.state.shrink());
+        if let Some(slices) = &mut self.slices {
+            slices.state.shrink();
+        }
         self.windows.cells.advance(self.windows.now.watermark);
         self.phase = Phase::Visiting;
         Ok(())
     }
 
-    /// Sends on what has fired, followed by the progress made.
+    /// Does the next piece of work in [`Phase::Reading`]. Returns a flow if it has emitted a batch
+    /// and the current call must end.
+    fn read_next(&mut self, cx: &mut Context<'_>) -> Result<Option<Flow>> {
+        if self.wall_clock && cx.now > self.windows.now.clock && self.windows.is_settled() {
+            self.begin_clock_advance(cx.now);
+        } else if let Some(partials) = self.partials.take() {
+            self.add_partials(partials)?;
+            self.spill_if_needed()?;
+        } else if !self.input.run().is_empty() {
+            let mut input = std::mem::take(&mut self.input);
+            self.add_elements(&mut input)?;
+            self.input = input;
+        } else if self.input.at_mark() && self.windows.settle() {
+            // A control message ends an upstream firing, so the deferred triggers are evaluated
+            // first.
+            self.phase = Phase::Evaluating;
+        } else {
+            return Ok(self.read_control_message(cx));
+        }
+        Ok(None)
+    }
+
+    /// Handles the next control message, or the end of the input batch. Returns a flow if it has
+    /// emitted a batch and the current call must end.
+    fn read_control_message(&mut self, cx: &mut Context<'_>) -> Option<Flow> {
+        match self.input.take_mark() {
+            Some(ControlMessage::Watermark(watermark))
+                if watermark > self.windows.now.watermark =>
+            {
+                self.begin_watermark_advance(watermark);
+            }
+            Some(ControlMessage::Clock(clock)) if !self.wall_clock => {
+                self.begin_clock_advance(clock)
+            }
+            step @ Some(ControlMessage::Step(number)) => {
+                self.too_late.script_step = number as usize;
+                self.emit(step, cx);
+                return Some(Flow::More);
+            }
+            Some(message) => self.progress.note(message),
+            None => {
+                self.progress.finish_input();
+                self.emit(None, cx);
+                return Some(Flow::Ready);
+            }
+        }
+        None
+    }
+
+    /// Emits the fired panes and the too-late elements, followed by progress messages. `step` is
+    /// the message that begins the next step of a test script, if one has been reached.
     fn emit(&mut self, step: Option<ControlMessage>, cx: &mut Context<'_>) {
         let has_elements =
-            !self.windows.panes.values.is_empty() || !self.too_late.values.is_empty();
-        let woken = self.progress.wake(has_elements).map(|mark| (0, mark));
-        self.windows.panes.columns.control_messages.extend(woken);
-        self.too_late.columns.control_messages.extend(woken);
+            !self.windows.panes.values.is_empty() || !self.too_late.output.values.is_empty();
+        if let Some(message) = self.progress.wake(has_elements) {
+            self.windows
+                .panes
+                .columns
+                .control_messages
+                .push((0, message));
+            self.too_late
+                .output
+                .columns
+                .control_messages
+                .push((0, message));
+        }
         let clock = (!self.wall_clock).then_some(self.windows.now.clock);
         let holds = self.windows.holds() || self.has_open_windows();
         let control_messages =
             self.progress
                 .control_messages(self.windows.output_watermark(), clock, holds, cx);
-        for mark in control_messages
+        for message in control_messages
             .into_iter()
             .chain([has_elements.then_some(ControlMessage::Settled), step])
             .flatten()
         {
-            self.windows.panes.push_control_message(mark);
-            self.too_late.push_control_message(mark);
+            self.windows.panes.push_control_message(message);
+            self.too_late.output.push_control_message(message);
         }
-        // A full batch is likely to be followed by another.
+        // A full batch is likely to be followed by another, so the next is allocated at that size.
         let next = Batch::of_panes(if self.is_full() {
             self.windows.panes.values.len()
         } else {
             0
         });
         cx.emit(0, std::mem::replace(&mut self.windows.panes, next));
-        let too_late = std::mem::take(&mut self.too_late);
+        let too_late = std::mem::take(&mut self.too_late.output);
         if self.policy.is_none() {
             cx.emit(1, too_late);
         }
@@ -259,79 +356,53 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
 
 impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
     fn push(&mut self, _: usize, mut batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
-        self.seed.take_if(|_| !batch.is_empty());
+        if !batch.is_empty() {
+            self.seed = None;
+        }
         if batch.holds::<Partial<K, C::Accumulator>>() {
+            // The partial aggregates are set aside, and the batch's control messages become the
+            // input.
             let control_messages = AnyBatch::of_control_messages(
                 batch
                     .columns
                     .control_messages
                     .drain(..)
-                    .map(|(_, mark)| mark),
+                    .map(|(_, message)| message),
             );
-            self.partials = Some(std::mem::replace(&mut batch, control_messages).typed()?);
+            self.partials = Some(batch.typed()?);
+            batch = control_messages;
         }
         self.input = batch.typed()?.into();
-        self.buffer
-            .iter_mut()
-            .for_each(|buffer| buffer.weigh(self.input.values.as_slice()));
+        if let Some(buffer) = &mut self.buffer {
+            buffer.estimate_size(self.input.values.as_slice());
+        }
         self.spill_if_needed()?;
         self.resume(cx)
     }
 
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
-        self.batch_size = self.tuning.batch_size.min(if cx.sampling {
-            sampler::PANES
-        } else {
-            usize::MAX
-        });
+        self.batch_size = self.tuning.batch_size;
+        if cx.sampling {
+            self.batch_size = self.batch_size.min(sampler::SAMPLE_PANES);
+        }
         while !self.is_full() {
             match self.phase {
-                Phase::Evaluating if self.windows.evaluate_next()? => {}
-                Phase::Visiting if self.windows.visit_next()? => {}
-                Phase::Evaluating | Phase::Visiting => self.phase = Phase::Reading,
+                Phase::Evaluating => {
+                    if !self.windows.evaluate_next()? {
+                        self.phase = Phase::Reading;
+                    }
+                }
                 Phase::Assembling => self.assemble()?,
-                Phase::Reading
-                    if self.wall_clock
-                        && cx.now > self.windows.now.clock
-                        && self.windows.is_settled() =>
-                {
-                    self.begin_clock_step(cx.now);
-                }
-                Phase::Reading if self.partials.is_some() => {
-                    self.partials
-                        .take()
-                        .map_or(Ok(()), |partials| self.add_partials(partials))?;
-                    self.spill_if_needed()?;
-                }
-                Phase::Reading if !self.input.run().is_empty() => {
-                    let mut input = std::mem::take(&mut self.input);
-                    self.add_elements(&mut input)?;
-                    self.input = input;
-                }
-                Phase::Reading if self.input.at_mark() && self.windows.settle() => {
-                    self.phase = Phase::Evaluating
-                }
-                Phase::Reading => match self.input.take_mark() {
-                    Some(ControlMessage::Watermark(watermark))
-                        if watermark > self.windows.now.watermark =>
-                    {
-                        self.begin_watermark_step(watermark)
+                Phase::Visiting => {
+                    if !self.windows.visit_next()? {
+                        self.phase = Phase::Reading;
                     }
-                    Some(ControlMessage::Clock(clock)) if !self.wall_clock => {
-                        self.begin_clock_step(clock)
+                }
+                Phase::Reading => {
+                    if let Some(flow) = self.read_next(cx)? {
+                        return Ok(flow);
                     }
-                    step @ Some(ControlMessage::Step(number)) => {
-                        self.step = number as usize;
-                        self.emit(step, cx);
-                        return Ok(Flow::More);
-                    }
-                    Some(mark) => self.progress.note(mark),
-                    None => {
-                        self.progress.finish_input();
-                        self.emit(None, cx);
-                        return Ok(Flow::Ready);
-                    }
-                },
+                }
             }
         }
         self.emit(None, cx);
@@ -339,19 +410,23 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
     }
 
     fn deadline(&self) -> Option<Timestamp> {
-        self.windows.deadline().filter(|_| self.wall_clock)
+        if self.wall_clock {
+            self.windows.deadline()
+        } else {
+            None
+        }
     }
 
     fn report_status(&mut self, status: &mut OperatorStatus) {
         self.windows.report_status(status);
-        self.buffer
-            .iter()
-            .for_each(|buffer| buffer.report_status(status));
+        if let Some(buffer) = &self.buffer {
+            buffer.report_status(status);
+            status.add_fast_path("buffering");
+        }
         if let Some(slices) = &self.slices {
             status.next = least(status.next, slices.state.next_wake());
             status.add_state(slices.state.store.size());
         }
-        status.add_fast_paths([("buffering", self.buffer.is_some())]);
     }
 
     fn snapshot(&mut self, snapshot: &mut Snapshot) -> Result<()> {
