@@ -7,6 +7,7 @@
 //! among all the source's splits. To *wind down* is to stop fetching input, and to read only what
 //! the readers have already fetched and could not read again.
 
+mod batch_sizer;
 mod discovery;
 mod idleness;
 mod reading;
@@ -24,6 +25,7 @@ use crate::graph::status::{OperatorStatus, SlowestSplit};
 use crate::model::batch::{AnyBatch, Batch, ControlMessage};
 use crate::operators::watermark_merger::WatermarkMerger;
 use crate::time::Timestamp;
+use batch_sizer::BatchSizer;
 use discovery::SplitDiscovery;
 use idleness::SplitIdleness;
 use splits::{Split, SplitStatus};
@@ -59,6 +61,8 @@ pub(super) struct SourceOperator<S: Source> {
     all_idle_notice_at: Timestamp,
     /// The batch that is being filled.
     batch: Batch<S::Item>,
+    /// The size at which `batch` is full.
+    batch_sizer: BatchSizer,
     /// The rejects that go with `batch`, or `None` if a bad record fails the job.
     rejects: Option<Vec<Reject>>,
     /// The wall-clock time at which the batch is emitted even if it is not full.
@@ -81,8 +85,10 @@ pub(super) struct SourceOperator<S: Source> {
 
 impl<S: Source> SourceOperator<S> {
     fn new(source: Arc<S>, splits: &[Split<S::Split>], setup: &OperatorSetup<'_>) -> Self {
+        let info = source.info();
+        let batch_sizer = BatchSizer::new(&info, setup.instance.tuning.batch_size);
         let mut operator = Self {
-            info: source.info(),
+            info,
             source,
             splits: Vec::new(),
             unopened: VecDeque::new(),
@@ -93,6 +99,7 @@ impl<S: Source> SourceOperator<S> {
             split_idle_notice_at: Timestamp::MIN,
             all_idle_notice_at: Timestamp::MIN,
             batch: Batch::default(),
+            batch_sizer,
             rejects: (setup.outputs > 1).then(Vec::new),
             emit_at: None,
             wake_at: None,
@@ -222,6 +229,7 @@ impl<S: Source> SourceOperator<S> {
 
     /// Emits the batch and its rejects. If the input has `ended`, the final watermark follows them.
     fn emit_batch(&mut self, ended: bool, cx: &mut Context<'_>) {
+        self.batch_sizer.record_batch(self.filled(), cx.now);
         let mut rejects = Batch {
             values: self
                 .rejects
@@ -304,7 +312,7 @@ impl<S: Source> Operator for SourceOperator<S> {
                 .get_or_insert(cx.now + self.instance.tuning.linger);
         }
         if ended
-            || self.filled() >= self.instance.tuning.batch_size
+            || self.filled() >= self.batch_sizer.size()
             || self.emit_at.is_some_and(|at| cx.now >= at)
         {
             self.emit_batch(ended, cx);

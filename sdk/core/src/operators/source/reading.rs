@@ -168,6 +168,7 @@ impl<S: Source> SourceOperator<S> {
     /// Reads until the batch is full, no input is available, or the readers have been called
     /// [`MAX_READS_PER_CALL`] times. Returns whether every reader is waiting.
     pub(super) fn fill(&mut self, cx: &mut Context<'_>) -> Result<bool> {
+        self.batch_sizer.adjust(cx.now);
         self.discover_splits(cx.now)?;
         self.wake_at = match &self.discovery {
             Some(discovery) if self.status_on_close == SplitStatus::Done => Some(discovery.due()),
@@ -181,13 +182,13 @@ impl<S: Source> SourceOperator<S> {
         // reader to call.
         let mut waiting = 0;
         let mut reads = 0;
-        while self.filled() < self.instance.tuning.batch_size {
+        while self.filled() < self.batch_sizer.size() {
             self.open_splits()?;
             if waiting == self.readers.len() {
                 return Ok(true);
             }
             let filled = self.filled();
-            match self.read(waiting, self.instance.tuning.batch_size, cx)? {
+            match self.read(waiting, self.batch_sizer.size(), cx)? {
                 Read::More if self.filled() == filled => break,
                 Read::More => {
                     reads += 1;
@@ -218,6 +219,7 @@ impl<S: Source> SourceOperator<S> {
     /// Before a checkpoint, reads one element at a time from each reader that cannot pause, until
     /// all can pause or the batch is full.
     pub(super) fn reach_pause(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
+        self.batch_sizer.adjust(cx.now);
         self.wake_at = None;
         while let Some(position) = self
             .readers
@@ -226,7 +228,7 @@ impl<S: Source> SourceOperator<S> {
         {
             match self.read(position, self.batch.values.len() + 1, cx)? {
                 Read::Done => self.close(position),
-                Read::More if self.filled() < self.instance.tuning.batch_size => {}
+                Read::More if self.filled() < self.batch_sizer.size() => {}
                 Read::More => return Ok(Flow::More),
                 _ if self.readers[position].reader.can_pause() => {}
                 Read::Pending | Read::Fetching(None) => return Ok(Flow::Pending),
