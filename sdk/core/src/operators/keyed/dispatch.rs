@@ -1,0 +1,445 @@
+//! Calls the keyed function, and decides the order of an entry's elements, timers and expiry.
+//!
+//! An *entry* is the state of one key and window. Its *queue* holds the elements that wait for the
+//! watermark, or for a lookup table to load. To *visit* an entry is to make the call that is due
+//! for it. A *cold* entry has been evicted to disk, and is *thawed* when it is loaded again.
+
+use super::call::{Call, FiringTimer, Invocation, TimeDomain};
+use super::operator::{ClockKind, KeyedOperator, UnfinishedCall};
+use super::schedule::{EntryHead, Schedule};
+use super::{Cell, KeyedFn, Order, Outcome, StateTtl};
+use crate::error::Result;
+use crate::model::window::Interval;
+use crate::state::{Slot, Ticket};
+use crate::time::Timestamp;
+
+/// Returns the watermark at which a queued element with the event time `micros` is due, which is
+/// just after that time.
+fn due_time_of(micros: i64) -> Timestamp {
+    Timestamp::from_micros(micros).plus(1)
+}
+
+/// The lowest value that event time has once a lookup table is loaded. Elements that wait for the
+/// table are due at this time.
+const TABLE_LOADED: Timestamp = Timestamp::from_micros(i64::MIN + 1);
+
+/// The index of event time in an array that is indexed by time domain.
+const EVENT_TIME: usize = TimeDomain::Event as usize;
+
+/// The times at which an entry's state expires. [`Timestamp::MAX`] means never.
+struct Expiry {
+    /// The end of the time to live, indexed by time domain.
+    ttl: [Timestamp; 2],
+    /// The event time at which the entry's window expires.
+    window: Timestamp,
+}
+
+impl<L: KeyedFn> KeyedOperator<L> {
+    /// Returns the times that timers fire by, indexed by time domain.
+    fn now(&self) -> [Timestamp; 2] {
+        let mut event = if self.spec.order == Order::Arrival {
+            self.watermark
+        } else {
+            self.horizon
+        };
+        if self.spec.waits_for_table {
+            event = if self.is_loaded {
+                event.max(TABLE_LOADED)
+            } else {
+                Timestamp::MIN
+            };
+        }
+        let clock = if self.clock_kind == ClockKind::Bounded {
+            Timestamp::MIN
+        } else {
+            self.clock
+        };
+        [event, clock]
+    }
+
+    /// Returns the times at which an entry's state expires.
+    fn expiry(&self, head: &EntryHead<L::State>, window: Interval) -> Expiry {
+        // In the other orders, event time already lags the watermark by the allowed lateness.
+        let lateness = if self.spec.order == Order::Arrival {
+            self.lateness
+        } else {
+            0
+        };
+        let mut ttl = [Timestamp::MAX; 2];
+        let has_seen_element = head.last_seen != [Timestamp::MIN; 2];
+        if has_seen_element && let Some(StateTtl(domain, lifetime)) = self.spec.lifetime {
+            let delay = if domain == TimeDomain::Event {
+                lateness
+            } else {
+                0
+            };
+            ttl[domain as usize] = (head.last_seen[domain as usize] + lifetime).plus(delay);
+        }
+        Expiry {
+            ttl,
+            window: window.end.plus(lateness),
+        }
+    }
+
+    /// Returns the event time of the elements that are emitted when an entry's state expires. It is
+    /// the same in a batch job and a streaming job.
+    fn time_of_expiry(&self, head: &EntryHead<L::State>, window: Interval) -> Timestamp {
+        let by_lifetime = self
+            .spec
+            .lifetime
+            .map(|StateTtl(domain, lifetime)| match domain {
+                TimeDomain::Event => head.last_seen[EVENT_TIME] + lifetime,
+                TimeDomain::Clock => head.last_seen[EVENT_TIME].max(self.done_until),
+            });
+        by_lifetime.map_or(window.last(), |time| time.min(window.last()))
+    }
+
+    /// Puts a thawed entry back into the schedule. Its watermark hold stayed in force while it was
+    /// cold.
+    #[cold]
+    pub(super) fn restore_schedule(&mut self, slot: Slot, ticket: Ticket) {
+        if let Some((_, entry)) = self.entries.get_mut(slot) {
+            entry.head.scheduled.hold = ticket.hold;
+        }
+        self.reschedule(slot);
+    }
+
+    /// Evicts entries if the job is over its memory budget.
+    #[inline]
+    pub(super) fn spill_if_needed(&mut self) -> Result<()> {
+        if self.entries.is_unchecked() {
+            self.entries
+                .spill_if_needed(|slot, entry| self.schedule.release(slot, entry.head.scheduled))?;
+        }
+        Ok(())
+    }
+
+    /// Thaws some cold entries that are due. Returns false if there are none.
+    #[cold]
+    fn thaw_due(&mut self, [event, clock]: [Timestamp; 2]) -> Result<bool> {
+        let event = if self.spec.waits_for_table {
+            event.min(Timestamp::END)
+        } else {
+            event
+        };
+        let mut thawed = self.entries.thaw_due(TimeDomain::Event as usize, event)?;
+        if thawed.is_empty() {
+            thawed = self.entries.thaw_due(TimeDomain::Clock as usize, clock)?;
+        }
+        for &(slot, ticket) in &thawed {
+            self.restore_schedule(slot, ticket);
+        }
+        if event == Timestamp::MAX {
+            self.closing.extend(thawed.iter().map(|&(slot, _)| slot));
+        }
+        Ok(!thawed.is_empty())
+    }
+
+    /// Updates an entry's next visits and its watermark hold, or removes the entry if it is empty.
+    /// This must follow any change to the entry.
+    #[inline]
+    pub(super) fn reschedule(&mut self, slot: Slot) {
+        let now = self.now();
+        let Some(((_, window), entry)) = self.entries.get(slot) else {
+            return;
+        };
+        let head = &entry.head;
+        let first = entry.queue.first().map(|(&(micros, ..), _)| micros);
+        let is_empty = head.state.is_none()
+            && head.timers.is_empty()
+            && entry.rows.is_empty()
+            && first.is_none();
+        let mut wanted = Ticket::default();
+        if !is_empty {
+            let expiry = self.expiry(head, *window);
+            let [event_ttl, clock_ttl] = expiry.ttl;
+            let mut event_due = event_ttl.min(expiry.window);
+            if let Some(micros) = first {
+                if self.spec.waits_for_table {
+                    // An element that waits for a table is due as soon as the table is loaded, and
+                    // holds the watermark until then.
+                    event_due = event_due.min(TABLE_LOADED);
+                    wanted.hold = Timestamp::from_micros(micros);
+                } else {
+                    event_due = event_due.min(due_time_of(micros));
+                }
+            }
+            wanted.due = [event_due, clock_ttl];
+            // The state is kept for the allowed lateness after its end. A hold ensures that what it
+            // emits on expiry is still on time.
+            if self.spec.emits_on_expiry && self.spec.order == Order::Arrival && self.lateness > 0 {
+                wanted.hold = wanted.hold.min(self.time_of_expiry(head, *window));
+            }
+            for timer in &head.timers {
+                wanted.due[timer.domain as usize] =
+                    wanted.due[timer.domain as usize].min(timer.time);
+                if timer.domain == TimeDomain::Clock || timer.hold < timer.time {
+                    wanted.hold = wanted.hold.min(timer.hold);
+                }
+            }
+        }
+        if let Some((_, entry)) = self.entries.get_mut(slot) {
+            self.schedule
+                .reschedule(slot, &mut entry.head.scheduled, wanted, now);
+        }
+        if is_empty {
+            self.entries.remove(slot);
+        }
+    }
+
+    /// Rebuilds the schedule, after the entries have moved to different slots.
+    fn rebuild_schedule(&mut self) {
+        self.schedule = Schedule::default();
+        for slot in self.entries.slots() {
+            if let Some((_, entry)) = self.entries.get_mut(slot) {
+                entry.head.scheduled = Ticket::default();
+            }
+            self.reschedule(slot);
+        }
+    }
+
+    /// Makes one call to the keyed function through `act`, and then reschedules the entry. If
+    /// `expires` is set, the entry's state is cleared when the call completes.
+    #[inline]
+    fn call(
+        &mut self,
+        slot: Slot,
+        invocation: Invocation,
+        expires: bool,
+        act: impl FnOnce(&L, &mut Cell<'_, L>) -> Outcome<L>,
+    ) -> Result<()> {
+        let watermark = self.now()[EVENT_TIME];
+        let output_watermark = self.progress.watermark();
+        let Some(((key, window), entry)) = self.entries.change(slot) else {
+            return Ok(());
+        };
+        let EntryHead {
+            state,
+            timers,
+            sequence,
+            last_seen,
+            ..
+        } = &mut entry.head;
+        let call = Call {
+            key,
+            window: *window,
+            invocation,
+            watermark,
+            clock: self.clock,
+            output_watermark,
+            timers,
+            sequence,
+            output: &mut self.output,
+            batch_size: self.tuning.batch_size,
+            discarded_timers: self
+                .spec
+                .has_user_timers
+                .then_some(&self.counters.discarded_timers),
+        };
+        let mut cell = Cell {
+            state,
+            rows: &mut entry.rows,
+            call,
+        };
+        if let Some(rest) = act(&self.keyed_fn, &mut cell)? {
+            // The entry's visits and its hold stay unchanged until the call completes.
+            self.unfinished = Some(UnfinishedCall {
+                slot,
+                invocation,
+                rest,
+                expires,
+            });
+            return Ok(());
+        }
+        if expires {
+            *state = None;
+            *last_seen = [Timestamp::MIN; 2];
+            entry.rows.clear();
+        }
+        self.reschedule(slot);
+        Ok(())
+    }
+
+    /// Adds an element from the given input to an entry's queue.
+    pub(super) fn enqueue(
+        &mut self,
+        slot: Slot,
+        input: L::Input,
+        time: Timestamp,
+        input_number: usize,
+    ) {
+        if let Some((_, entry)) = self.entries.change(slot) {
+            entry.head.sequence += 1;
+            // The queue is ordered by event time. For equal times, the second input comes first,
+            // and then arrival order decides. Checkpoints store these tuples.
+            let priority = if input_number == 0 { 1 } else { 0 };
+            entry
+                .queue
+                .insert((time.as_micros(), priority, entry.head.sequence), input);
+        }
+        self.reschedule(slot);
+    }
+
+    /// Passes an element to the keyed function.
+    #[inline]
+    pub(super) fn deliver(
+        &mut self,
+        slot: Slot,
+        input: L::Input,
+        time: Timestamp,
+        is_retraction: bool,
+    ) -> Result<()> {
+        if let Some((_, entry)) = self.entries.get_mut(slot) {
+            entry.head.last_seen = [entry.head.last_seen[EVENT_TIME].max(time), self.clock];
+        }
+        let invocation = Invocation {
+            time,
+            is_retraction,
+            is_closing: false,
+            firing: None,
+        };
+        self.call(slot, invocation, false, |keyed_fn, cell| {
+            keyed_fn.element(cell, input)
+        })
+    }
+
+    /// Resumes an unfinished call, or does the next piece of work that is due. Returns false if
+    /// there is none.
+    #[inline]
+    pub(super) fn do_next_due_work(&mut self) -> Result<bool> {
+        if let Some(UnfinishedCall {
+            slot,
+            invocation,
+            rest,
+            expires,
+        }) = self.unfinished.take()
+        {
+            self.call(slot, invocation, expires, |keyed_fn, cell| {
+                keyed_fn.resume(cell, rest)
+            })?;
+            return Ok(true);
+        }
+        let now = self.now();
+        let due = |domain| {
+            self.schedule
+                .next(domain)
+                .filter(|&(time, _)| time <= now[domain as usize])
+        };
+        if let Some((_, slot)) = due(TimeDomain::Event).or_else(|| due(TimeDomain::Clock)) {
+            self.visit(slot)?;
+            return Ok(true);
+        }
+        while let Some(&slot) = self.closing.last() {
+            if self.entries.get(slot).is_some() {
+                self.visit(slot)?;
+                return Ok(true);
+            }
+            self.closing.pop();
+        }
+        self.spill_if_needed()?;
+        if self.entries.has_cold() && self.thaw_due(now)? {
+            return Ok(true);
+        }
+        if self.is_firing_last_timers {
+            self.is_firing_last_timers = false;
+            self.advance(Timestamp::MAX);
+            return Ok(true);
+        }
+        let has_advanced = self.done_until < now[EVENT_TIME];
+        self.done_until = now[EVENT_TIME];
+        if has_advanced && self.entries.shrink() {
+            self.rebuild_schedule();
+        }
+        Ok(false)
+    }
+
+    /// Makes at most one call for an entry: for its first queued element, a timer or its expiry,
+    /// whichever is due first.
+    fn visit(&mut self, slot: Slot) -> Result<()> {
+        let [now, clock] = self.now();
+        let Some(((_, window), entry)) = self.entries.get(slot) else {
+            return Ok(());
+        };
+        let head = &entry.head;
+        let window = *window;
+        let expiry = self.expiry(head, window);
+        let [event_ttl, clock_ttl] = expiry.ttl;
+        let event_timer = head.first_timer(TimeDomain::Event);
+        let clock_timer = head.first_timer(TimeDomain::Clock);
+        let queue_due = entry
+            .queue
+            .first()
+            .map(|(&(micros, ..), _)| due_time_of(micros));
+        let next_timer = event_timer.map_or(Timestamp::MAX, |(_, time)| time);
+
+        let has_waited = self.spec.waits_for_table && self.is_loaded;
+        if queue_due.is_some_and(|queue_due| {
+            has_waited || queue_due.min(expiry.window) <= now.min(next_timer).min(event_ttl)
+        }) {
+            let first = self
+                .entries
+                .get_mut(slot)
+                .and_then(|(_, entry)| entry.queue.pop_first());
+            if let Some(((micros, ..), input)) = first {
+                self.deliver(slot, input, Timestamp::from_micros(micros), false)?;
+            }
+            return Ok(());
+        }
+
+        // A lookup table never expires, even after the stream that reads it ends, because the table
+        // may still receive retractions.
+        if self.spec.waits_for_table {
+            self.reschedule(slot);
+            return Ok(());
+        }
+        // At the end of the input, a key's timers behave as they would in a stream until its queue
+        // is empty.
+        let is_ending = now == Timestamp::MAX && queue_due.is_none();
+        let ends_at = if queue_due.is_none() {
+            event_ttl.min(expiry.window)
+        } else {
+            event_ttl
+        };
+        let is_expiring =
+            is_ending || (ends_at <= now && ends_at < next_timer) || clock_ttl <= clock;
+        // Before state expires, all its remaining timers fire, whether or not they are due.
+        let is_due = |timer: Option<(usize, Timestamp)>, now| {
+            timer.filter(|&(_, time)| time <= now || is_expiring)
+        };
+        if let Some((position, _)) = is_due(event_timer, now).or(is_due(clock_timer, clock)) {
+            let Some(timer) = self
+                .entries
+                .get_mut(slot)
+                .map(|(_, entry)| entry.head.timers.remove(position))
+            else {
+                return Ok(());
+            };
+            let invocation = Invocation {
+                time: timer.hold,
+                is_retraction: false,
+                is_closing: is_expiring,
+                firing: Some(FiringTimer {
+                    domain: timer.domain,
+                    time: timer.time,
+                }),
+            };
+            self.call(slot, invocation, false, |keyed_fn, cell| {
+                keyed_fn.timer(cell, &timer.name)
+            })
+        } else if is_expiring {
+            let time = self.time_of_expiry(head, window);
+            let invocation = Invocation {
+                time,
+                is_retraction: false,
+                is_closing: true,
+                firing: None,
+            };
+            self.call(slot, invocation, true, |keyed_fn, cell| {
+                keyed_fn.expire(cell)
+            })
+        } else {
+            self.reschedule(slot);
+            Ok(())
+        }
+    }
+}
