@@ -231,3 +231,244 @@ fn a_file_with_only_a_header_is_the_same_when_it_is_saved_again() {
     );
     assert_eq!(code(run("id,note\n1,x\n", 3)), "input_changed");
 }
+
+/// Following a log through rotations that happen faster than the job polls.
+mod rotation {
+    use std::fs::{self, File};
+    use std::io::Write;
+    use std::path::PathBuf;
+    use std::sync::mpsc::{Receiver, channel};
+    use std::time::SystemTime;
+
+    use flate2::write::GzEncoder;
+    use panewise::prelude::*;
+    use panewise::runner::Job;
+    use tempfile::TempDir;
+
+    /// A folder with the log `app.log`.
+    struct LogFolder(TempDir);
+
+    /// A job that follows the log, and the lines that it reads.
+    struct Following {
+        job: Job,
+        lines: Receiver<String>,
+    }
+
+    impl LogFolder {
+        /// Creates the log, and has a job read it and stop.
+        fn already_read(text: &str) -> Self {
+            let folder = Self(TempDir::new().unwrap());
+            folder.append("app.log", text);
+            folder.follow().expect(text.lines()).stop();
+            folder
+        }
+
+        fn path(&self, name: &str) -> PathBuf {
+            self.0.path().join(name)
+        }
+
+        fn open(&self, name: &str) -> File {
+            let path = self.path(name);
+            File::options()
+                .create(true)
+                .append(true)
+                .open(path)
+                .unwrap()
+        }
+
+        fn append(&self, name: &str, text: &str) {
+            self.open(name).write_all(text.as_bytes()).unwrap();
+        }
+
+        fn modified(&self, name: &str) -> SystemTime {
+            self.path(name).metadata().unwrap().modified().unwrap()
+        }
+
+        fn rename_log(&self, name: &str) {
+            fs::rename(self.path("app.log"), self.path(name)).unwrap();
+        }
+
+        fn copy_and_truncate(&self, name: &str) {
+            fs::copy(self.path("app.log"), self.path(name)).unwrap();
+            fs::write(self.path("app.log"), "").unwrap();
+        }
+
+        /// Replaces a file with its archive, which keeps the file's date, as `gzip` does.
+        fn gzip(&self, name: &str) {
+            let mut archive = self.open(&format!("{name}.gz"));
+            let text = fs::read(self.path(name)).unwrap();
+            archive.write_all(&compress(&text)).unwrap();
+            archive.set_modified(self.modified(name)).unwrap();
+            fs::remove_file(self.path(name)).unwrap();
+        }
+
+        fn follow(&self) -> Following {
+            let pipeline = Pipeline::new();
+            let (sender, lines) = channel();
+            pipeline
+                .read(Text::new(self.path("app.log")).follow())
+                .for_each(move |line| _ = sender.send(line));
+            let options = RunOptions::default().with_checkpoint_dir(self.path("state"));
+            let job = pipeline.spawn(&options).unwrap();
+            Following { job, lines }
+        }
+    }
+
+    impl Following {
+        #[track_caller]
+        fn expect<'a>(self, lines: impl IntoIterator<Item = &'a str>) -> Self {
+            for line in lines {
+                assert_eq!(self.lines.recv_timeout(secs(20)).unwrap(), line);
+            }
+            self
+        }
+
+        #[track_caller]
+        fn stop(self) {
+            self.job.stop();
+            self.job.wait().unwrap();
+            assert_eq!(self.lines.try_recv().ok(), None);
+        }
+
+        /// Returns the job's error, which must come before any line.
+        #[track_caller]
+        fn error(self) -> String {
+            assert_eq!(self.lines.recv_timeout(secs(20)).ok(), None);
+            self.job.stop();
+            self.job.wait().unwrap_err().to_string()
+        }
+    }
+
+    fn compress(text: &[u8]) -> Vec<u8> {
+        let mut archive = GzEncoder::new(Vec::new(), Default::default());
+        archive.write_all(text).unwrap();
+        archive.finish().unwrap()
+    }
+
+    #[test]
+    fn archives_with_the_same_date_are_all_read_once() {
+        let folder = LogFolder::already_read("a\n");
+        let date = folder.modified("app.log");
+        for (name, text) in [
+            ("app.log.1", "b\n"),
+            ("app.log.2", "c\n"),
+            ("app.log.3", "d\n"),
+        ] {
+            folder.append("app.log", text);
+            folder.open("app.log").set_modified(date).unwrap();
+            folder.rename_log(name);
+            folder.gzip(name);
+        }
+        folder.append("app.log", "e\n");
+        folder.follow().expect(["b", "c", "d", "e"]).stop();
+
+        folder.rename_log("app.log.4");
+        folder.gzip("app.log.4");
+        folder.append("app.log", "f\n");
+        folder.follow().expect(["f"]).stop();
+    }
+
+    #[test]
+    fn a_half_written_archive_is_waited_for() {
+        let folder = LogFolder::already_read("a\n");
+        let archive = compress(b"a\nb\n");
+        let (start, end) = archive.split_at(12);
+        folder.open("app.log.1.gz").write_all(start).unwrap();
+        fs::remove_file(folder.path("app.log")).unwrap();
+        folder.append("app.log", "c\n");
+        let job = folder.follow();
+        assert!(job.lines.recv_timeout(millis(300)).is_err());
+        folder.open("app.log.1.gz").write_all(end).unwrap();
+        job.expect(["b", "c"]).stop();
+    }
+
+    #[test]
+    fn a_running_job_reads_every_line_of_a_burst_of_compressed_rotations() {
+        let folder = LogFolder::already_read("first\n");
+        let job = folder.follow();
+        let lines: Vec<String> = (0..200).map(|number| format!("line {number}")).collect();
+        for (number, line) in lines.iter().enumerate() {
+            let name = format!("app.log.{number}");
+            folder.append("app.log", &format!("{line}\n"));
+            folder.rename_log(&name);
+            folder.append("app.log", "");
+            folder.gzip(&name);
+            std::thread::sleep(millis(5));
+        }
+        job.expect(lines.iter().map(String::as_str)).stop();
+    }
+
+    #[test]
+    fn the_error_for_a_removed_log_names_the_log_and_its_folder() {
+        let folder = LogFolder::already_read("a\n");
+        fs::remove_file(folder.path("app.log")).unwrap();
+        let error = folder.follow().error();
+        let searched = format!("is not in {},", folder.0.path().display());
+        assert!(
+            error.contains("app.log has been rotated out of reach") && error.contains(&searched),
+            "{error}"
+        );
+    }
+
+    #[test]
+    fn a_truncated_log_that_starts_as_before_is_recognized_by_its_copy() {
+        let folder = LogFolder::already_read("started\n");
+        folder.append("app.log", "old\n");
+        folder.copy_and_truncate("app.log.1");
+        folder.append("app.log", "started\nnew and longer\n");
+        let expected = ["old", "started", "new and longer"];
+        folder.follow().expect(expected).stop();
+
+        // A copy without a truncation is not read.
+        folder.append("app.log", "before\n");
+        fs::copy(folder.path("app.log"), folder.path("app.log.2")).unwrap();
+        folder.append("app.log", "after\n");
+        folder.follow().expect(["before", "after"]).stop();
+    }
+
+    #[test]
+    fn a_copy_of_a_repetitive_log_that_may_hide_a_truncation_is_an_error() {
+        let folder = LogFolder::already_read(&"ping\n".repeat(2));
+        folder.append("app.log", "ping\n");
+        folder.copy_and_truncate("app.log.1");
+        folder.append("app.log", &"ping\n".repeat(4));
+        let error = folder.follow().error();
+        assert!(
+            error.contains("app.log.1") && error.contains("emptied and refilled"),
+            "{error}"
+        );
+    }
+
+    #[test]
+    fn numbers_before_the_extension_are_followed_and_other_logs_are_left_alone() {
+        for name in ["app.N.log", "app-2027-01-0N.log", "app_2027010N.log"] {
+            let folder = LogFolder::already_read("a\n");
+            for (number, text) in [("1", "b\n"), ("2", "c\n"), ("3", "d\n")] {
+                folder.append("app.log", text);
+                folder.rename_log(&name.replace('N', number));
+                // Dates order the files, and the file system's clock is coarse.
+                std::thread::sleep(millis(15));
+            }
+            folder.gzip(&name.replace('N', "2"));
+            folder.append("app-1.log", "another log\n");
+            folder.append("app2.log", "another log\n");
+            folder.append("app.log", "e\n");
+            folder.follow().expect(["b", "c", "d", "e"]).stop();
+        }
+    }
+
+    #[test]
+    fn a_file_that_may_be_a_rotation_or_another_log_is_an_error() {
+        let folder = LogFolder::already_read("a\n");
+        folder.rename_log("app-1.log");
+        folder.append("app.log", "b\n");
+        folder.append("app-2.log", "whose?\n");
+        let later = SystemTime::now() + secs(1);
+        folder.open("app-2.log").set_modified(later).unwrap();
+        let error = folder.follow().error();
+        assert!(
+            error.contains("app-2.log has been rotated out of"),
+            "{error}"
+        );
+    }
+}

@@ -1,6 +1,8 @@
-//! How a watched file is known again: by its inode and birth, and by samples of what it held when it was last opened.
+//! What a watched or followed source stores about each file, and how it recognizes a file again.
 //!
-//! So a file can be renamed, and one that only takes another's name or inode is new.
+//! A file is recognized by its *identity* (inode and creation time) and by a *sample*: a checksum
+//! of both ends of what the file held when it was last opened. So a renamed file is still known,
+//! and a file that only takes over another's name or inode is new.
 
 use std::collections::HashMap;
 use std::fs::Metadata;
@@ -15,10 +17,11 @@ use crate::files::compression::Compression;
 use crate::files::handle::Handle;
 use crate::files::pieces::Piece;
 
-/// How many bytes are sampled at each end.
-pub(super) const SAMPLE: u64 = 4096;
+/// How many bytes a sample covers at each end.
+pub(super) const SAMPLE_BYTES: u64 = 4096;
 
-/// A file's inode, where there are any, and when it was made.
+/// A file's inode (0 on systems without inodes) and its creation time, if that is known.
+/// Checkpoints store this tuple.
 pub(super) type Identity = (u64, Option<Timestamp>);
 
 pub(super) fn identity(file: &Metadata) -> Identity {
@@ -29,123 +32,244 @@ pub(super) fn identity(file: &Metadata) -> Identity {
     (inode, file.created().ok().map(Timestamp::from))
 }
 
-/// The file that the process prints to, if it is one.
+/// Returns the identity of the file that standard output is redirected to, if there is one.
 pub(super) fn standard_output() -> Option<Identity> {
-    Path::new("/dev/stdout")
-        .metadata()
-        .ok()
-        .filter(Metadata::is_file)
-        .map(|file| identity(&file))
+    let file = Path::new("/dev/stdout").metadata().ok()?;
+    file.is_file().then(|| identity(&file))
 }
 
-/// A file that has been seen.
+/// The stored entry for one file that the source has seen.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(unreachable_pub)]
 pub struct Seen {
+    /// The file's latest path, and the read position in it.
     pub(super) piece: Piece,
     pub(super) identity: Identity,
-    /// Its size when it was last opened, with the sample of that.
+    /// The file's size when it was last opened.
     pub(super) size: u64,
+    /// The sample of the file's first `size` bytes.
     pub(super) sample: Option<u32>,
+    /// The file's modification time when it was last opened.
     pub(super) modified: Timestamp,
-    /// Whether all its whole lines up to that size have been read, and whether what follows those has too.
-    pub(super) is_read: [bool; 2],
-    /// Whether it matched the path when it was last found.
+    pub(super) is_read: ReadExtent,
+    /// Whether the file matched the source's path when it was last found.
     pub(super) is_live: bool,
-    /// The size at which its last line was last looked at.
+    /// The path of the followed log that the file belongs to. Earlier releases did not store it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) log: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Role::is_input")]
+    pub(super) role: Role,
+    /// Whether a poll of this run has found that a followed file no longer exists.
     #[serde(skip)]
-    pub(super) reviewed: u64,
-    /// Its size when it was last found in this run.
+    pub(super) is_gone: bool,
+    /// The size at which the file was last checked for a missing final line break.
+    #[serde(skip)]
+    pub(super) checked_size: u64,
+    /// The file's size when this run last found it.
     #[serde(skip)]
     found_size: Option<u64>,
-    /// Its size and date at the last look, or none if it was missing, and since when by the job's own clock.
     #[serde(skip)]
-    steady: Option<(Option<(u64, Timestamp)>, Timestamp)>,
+    last_change: Option<Change>,
+}
+
+/// How much of a file has been read. Checkpoints store the two fields as an array.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(from = "[bool; 2]", into = "[bool; 2]")]
+pub(super) struct ReadExtent {
+    /// Whether every line that has its line break has been read.
+    pub(super) whole_lines: bool,
+    /// Whether the text after the last line break has been read too.
+    pub(super) to_end: bool,
+}
+
+impl ReadExtent {
+    pub(super) const UNFINISHED: Self = Self {
+        whole_lines: false,
+        to_end: false,
+    };
+    pub(super) const ALL: Self = Self {
+        whole_lines: true,
+        to_end: true,
+    };
+}
+
+impl From<[bool; 2]> for ReadExtent {
+    fn from([whole_lines, to_end]: [bool; 2]) -> Self {
+        Self {
+            whole_lines,
+            to_end,
+        }
+    }
+}
+
+impl From<ReadExtent> for [bool; 2] {
+    fn from(extent: ReadExtent) -> Self {
+        [extent.whole_lines, extent.to_end]
+    }
+}
+
+/// Why a file has an entry.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Role {
+    /// The file is read.
+    #[default]
+    Input,
+    /// The file is named like a rotated log but is never read: it was rotated before the job's
+    /// first start, or it belongs to another log.
+    Ignored,
+    /// The file is a copy of the start of an input file. It takes that file's place if the file is
+    /// truncated or removed.
+    Copy,
+}
+
+impl Role {
+    pub(super) fn is_input(&self) -> bool {
+        *self == Self::Input
+    }
+}
+
+/// The latest change that a poll has noticed in a file.
+#[derive(Clone, Copy, Debug)]
+struct Change {
+    /// The file's size and modification time since the change, or `None` if the file is missing.
+    state: Option<(u64, Timestamp)>,
+    /// The processing time of the poll.
+    noticed_at: Timestamp,
 }
 
 impl Seen {
-    /// A file of which nothing has been read.
-    pub(super) fn new(identity: Identity, found: &Found) -> Self {
+    /// Creates the entry for a file of which nothing has been read.
+    pub(super) fn new(found: &Found) -> Self {
         Self {
             piece: Piece::whole(found.path.clone()),
-            identity,
+            identity: found.identity,
             size: 0,
-            sample: Some(crc32fast::hash(&[])),
+            sample: checksum(&[], 0),
             modified: found.modified,
-            is_read: [true; 2],
-            is_live: found.is_wanted,
-            reviewed: 0,
+            is_read: ReadExtent::ALL,
+            is_live: found.is_live,
+            log: None,
+            role: Role::Input,
+            is_gone: false,
+            checked_size: 0,
             found_size: None,
-            steady: None,
+            last_change: None,
         }
     }
 
-    /// When it was last written, as far as that is known. Format 1 has no date for a file that was empty.
+    /// Returns when the file was last written, as far as that is known. Checkpoint format 1 has no
+    /// modification time for a file that was empty.
     pub(super) fn date(&self) -> Timestamp {
+        let (_, created) = self.identity;
         if self.modified == Timestamp::MIN {
-            self.identity.1.unwrap_or(Timestamp::MAX)
+            created.unwrap_or(Timestamp::MAX)
         } else {
             self.modified
         }
     }
 
-    /// Notes how it is now, and returns since when it has been so.
-    pub(super) fn note(&mut self, found: Option<&Found>, now: Timestamp) -> Timestamp {
+    /// Records the file's present state, and returns since when the file has been in that state.
+    pub(super) fn observe(&mut self, found: Option<&Found>, now: Timestamp) -> Timestamp {
+        if let Some(found) = found {
+            self.found_size = Some(found.size);
+        }
         let state = found.map(|found| (found.size, found.modified));
-        self.found_size = found.map(|found| found.size).or(self.found_size);
-        self.steady
-            .insert(
-                self.steady
-                    .filter(|(before, _)| *before == state)
-                    .unwrap_or((state, now)),
-            )
-            .1
+        if let Some(change) = self.last_change
+            && change.state == state
+        {
+            return change.noticed_at;
+        }
+        self.last_change = Some(Change {
+            state,
+            noticed_at: now,
+        });
+        now
     }
 
-    /// Forgets its size and sample, which say nothing about the archive that it has become.
+    /// Points the entry at the file where its content is now.
+    pub(super) fn move_to(&mut self, found: &Found) {
+        if found.identity != self.identity {
+            self.piece.handle = None;
+        }
+        self.identity = found.identity;
+        self.piece.path = found.path.clone();
+        self.is_live = found.is_live;
+        self.is_gone = false;
+    }
+
+    /// Forgets the size and the sample, which say nothing about the archive that the file has
+    /// become. The read position stays valid, because it counts decompressed text.
     pub(super) fn restart_in_archive(&mut self) {
         self.size = 0;
-        self.sample = Some(crc32fast::hash(&[]));
-        self.is_read = [false; 2];
+        self.sample = checksum(&[], 0);
+        self.is_read = ReadExtent::UNFINISHED;
     }
 
-    /// Whether this run has found it at any look.
+    /// Records that nothing in a file is left to read.
+    pub(super) fn skip_to_end(&mut self, found: &Found) -> io::Result<()> {
+        self.size = found.size;
+        self.sample = found.sample(found.size)?;
+        self.modified = found.modified;
+        self.is_read = ReadExtent::ALL;
+        Ok(())
+    }
+
+    /// Records that a followed file no longer exists, and that any loss has been reported.
+    pub(super) fn mark_gone(&mut self) {
+        let (_, created) = self.identity;
+        // A truncated log keeps its inode, which now belongs to the entry for the new content.
+        self.identity = (u64::MAX, created);
+        self.piece.handle = None;
+        self.is_live = false;
+        self.is_gone = true;
+        self.is_read.whole_lines = true;
+        self.found_size = None;
+    }
+
+    /// Returns whether any poll of this run has found the file.
     pub(super) fn has_been_found(&self) -> bool {
         self.found_size.is_some()
     }
 
-    /// Whether it is known to have had records that have not been read.
+    /// Returns whether the file is known to have had records that have not been read.
     pub(super) fn has_unread(&self) -> bool {
-        !self.is_read[0] || self.found_size.is_some_and(|size| size > self.size)
+        !self.is_read.whole_lines || self.found_size.is_some_and(|size| size > self.size)
     }
 
-    /// Whether a file still starts with what this one had.
+    pub(super) fn is_compressed(&self) -> bool {
+        Compression::of(&self.piece.path) != Compression::None
+    }
+
+    /// Returns whether `found` starts with the bytes that this entry's file held.
     pub(super) fn is_start_of(&self, found: &Found) -> io::Result<bool> {
-        Ok((found.size, found.modified) == (self.size, self.modified)
-            || found.sample(self.size)? == self.sample)
+        let is_unchanged = found.size == self.size && found.modified == self.modified;
+        Ok(is_unchanged || found.sample(self.size)? == self.sample)
     }
 }
 
-/// A file as it is now.
+/// A file as the current poll has found it.
+#[derive(Clone)]
 pub(super) struct Found {
     pub(super) path: PathBuf,
-    /// Present if it is held open. It may then have left its path.
+    pub(super) identity: Identity,
+    /// The open file, if it is held open. The file may then have left its path.
     pub(super) handle: Option<Handle>,
     pub(super) size: u64,
     pub(super) modified: Timestamp,
-    /// Whether it matches the source's path.
-    pub(super) is_wanted: bool,
+    /// Whether the file matches the source's path.
+    pub(super) is_live: bool,
 }
 
 impl Found {
-    pub(super) fn new(path: PathBuf, file: &Metadata, is_wanted: bool) -> Self {
-        let modified = file.modified().unwrap_or(SystemTime::UNIX_EPOCH).into();
+    pub(super) fn new(path: PathBuf, file: &Metadata, is_live: bool) -> Self {
         Self {
             path,
+            identity: identity(file),
             handle: None,
             size: file.len(),
-            modified,
-            is_wanted,
+            modified: file.modified().unwrap_or(SystemTime::UNIX_EPOCH).into(),
+            is_live,
         }
     }
 
@@ -153,15 +277,22 @@ impl Found {
         Compression::of(&self.path) != Compression::None
     }
 
+    /// Opens the file. Fails with `NotFound` if another file has taken its path.
     pub(super) fn open(&self) -> io::Result<Handle> {
-        self.handle
-            .clone()
-            .map_or_else(|| Handle::open(&self.path), Ok)
+        if let Some(handle) = &self.handle {
+            return Ok(handle.clone());
+        }
+        let handle = Handle::open(&self.path)?;
+        if identity(&handle.metadata()?) != self.identity {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        Ok(handle)
     }
 
-    /// Up to `count` bytes from each of some offsets.
+    /// Reads up to `count` bytes at each of the offsets.
     fn bytes_at(&self, offsets: &[u64], count: u64) -> io::Result<Vec<u8>> {
-        let (mut file, mut bytes) = (self.open()?, Vec::new());
+        let mut file = self.open()?;
+        let mut bytes = Vec::new();
         for &offset in offsets {
             file.seek(SeekFrom::Start(offset))?;
             (&mut file).take(count).read_to_end(&mut bytes)?;
@@ -169,14 +300,18 @@ impl Found {
         Ok(bytes)
     }
 
-    /// A checksum of both ends of its first `size` bytes, if it has as many.
+    /// Returns the sample of the file's first `size` bytes, or `None` if the file is shorter or
+    /// has gone.
     pub(super) fn sample(&self, size: u64) -> io::Result<Option<u32>> {
-        match self.bytes_at(&[0, size.saturating_sub(SAMPLE)], size.min(SAMPLE)) {
+        let offsets = [0, size.saturating_sub(SAMPLE_BYTES)];
+        match self.bytes_at(&offsets, size.min(SAMPLE_BYTES)) {
+            Ok(ends) => Ok(checksum(&ends, size)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            bytes => bytes.map(|bytes| checksum(&bytes, size)),
+            Err(error) => Err(error),
         }
     }
 
+    /// Returns whether the file's last line has no line break.
     pub(super) fn lacks_line_break(&self) -> bool {
         let last = self
             .bytes_at(&[self.size.saturating_sub(1)], 1)
@@ -184,7 +319,7 @@ impl Found {
         last.iter().any(|&byte| !ends_line(byte))
     }
 
-    /// Whether a line of a plain file goes on past its first `size` bytes.
+    /// Returns whether a line of an uncompressed file continues past the first `size` bytes.
     pub(super) fn is_cut_at(&self, size: u64) -> bool {
         let around = self
             .bytes_at(&[size.saturating_sub(1)], 2)
@@ -193,48 +328,32 @@ impl Found {
     }
 }
 
-/// The sample of a file's first `size` bytes, given both ends of those.
+/// Computes the sample of a file's first `size` bytes from both ends of those bytes. Returns `None`
+/// if the ends are incomplete.
 pub(super) fn checksum(ends: &[u8], size: u64) -> Option<u32> {
-    (ends.len() as u64 == 2 * size.min(SAMPLE)).then(|| crc32fast::hash(ends))
+    (ends.len() as u64 == 2 * size.min(SAMPLE_BYTES)).then(|| crc32fast::hash(ends))
 }
 
-/// A zero is half of a line break in UTF-16.
+/// Returns whether a byte is part of a line break. A zero byte is half of one in UTF-16.
 fn ends_line(byte: u8) -> bool {
     b"\r\n\0".contains(&byte)
 }
 
-pub(super) fn find(
-    paths: impl IntoIterator<Item = PathBuf>,
-    is_wanted: bool,
-) -> io::Result<HashMap<Identity, Found>> {
-    let mut found = HashMap::new();
+/// Returns the regular files among the paths that match the source's pattern, except the file that
+/// the job prints to.
+pub(super) fn find_live(paths: Vec<PathBuf>) -> io::Result<HashMap<Identity, Found>> {
+    let mut files = HashMap::new();
     for path in paths {
         match path.metadata() {
-            Err(error) if is_wanted && error.kind() != io::ErrorKind::NotFound => {
-                return Err(error);
-            }
             Ok(file) if file.is_file() => {
-                _ = found.insert(identity(&file), Found::new(path, &file, is_wanted))
+                files.insert(identity(&file), Found::new(path, &file, true));
             }
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => {}
         }
     }
-    Ok(found)
-}
-
-/// The files in the same folder.
-pub(super) fn beside(path: &Path) -> io::Result<HashMap<Identity, Found>> {
-    let folder = path
-        .parent()
-        .filter(|folder| *folder != Path::new(""))
-        .unwrap_or(Path::new("."));
-    find(
-        folder
-            .read_dir()
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.path()),
-        false,
-    )
+    if let Some(printed) = standard_output() {
+        files.remove(&printed);
+    }
+    Ok(files)
 }

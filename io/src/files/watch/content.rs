@@ -1,0 +1,141 @@
+//! Compares the text of log files, whether they are compressed or not.
+
+use std::collections::HashMap;
+use std::io::{self, Read};
+
+use panewise_sdk::time::Timestamp;
+
+use super::SETTLE_TIME;
+use super::seen::{Found, Identity, SAMPLE_BYTES, checksum};
+use crate::files::compression::Compression;
+
+/// The length and the sample of a text, which identify it as the start of a file.
+#[derive(Clone, Copy)]
+pub(super) struct Prefix {
+    pub(super) size: u64,
+    pub(super) sample: Option<u32>,
+}
+
+/// Reads the text of files, and caches what it learns so that no poll decompresses an archive again.
+#[derive(Default)]
+pub(super) struct Contents {
+    archives: HashMap<Identity, Archive>,
+    /// The processing time of the current poll.
+    now: Option<Timestamp>,
+}
+
+/// What is known about the text of one archive.
+struct Archive {
+    compressed_size: u64,
+    /// The length of the text, or `None` if the archive is incomplete or damaged.
+    text_size: Option<u64>,
+    /// The samples of the text, by the length of the prefix that each covers.
+    samples: HashMap<u64, Option<u32>>,
+    first_used: Option<Timestamp>,
+    last_used: Option<Timestamp>,
+}
+
+impl Contents {
+    /// Starts a poll, and forgets the archives that the previous poll did not ask about.
+    pub(super) fn start_poll(&mut self, now: Timestamp) {
+        self.archives
+            .retain(|_, archive| archive.last_used == self.now);
+        self.now = Some(now);
+    }
+
+    fn archive(&mut self, file: &Found) -> io::Result<&mut Archive> {
+        let cached = self.archives.remove(&file.identity);
+        let mut archive = match cached {
+            Some(archive) if archive.compressed_size == file.size => archive,
+            _ => Archive {
+                compressed_size: file.size,
+                text_size: io::copy(&mut open_text(file)?, &mut io::sink()).ok(),
+                samples: HashMap::new(),
+                first_used: self.now,
+                last_used: self.now,
+            },
+        };
+        archive.last_used = self.now;
+        Ok(self.archives.entry(file.identity).or_insert(archive))
+    }
+
+    /// Returns whether a file is an archive that is still being written. An incomplete archive that
+    /// has stopped growing is damaged instead, which its reader reports.
+    pub(super) fn is_unfinished_archive(&mut self, file: &Found) -> io::Result<bool> {
+        if !file.is_compressed() {
+            return Ok(false);
+        }
+        let now = self.now;
+        let archive = self.archive(file)?;
+        let settles_at = archive.first_used.map(|time| time + SETTLE_TIME);
+        Ok(archive.text_size.is_none() && now < settles_at)
+    }
+
+    /// Returns the length of a file's text, or `None` for a damaged archive.
+    pub(super) fn text_size(&mut self, file: &Found) -> io::Result<Option<u64>> {
+        if file.is_compressed() {
+            Ok(self.archive(file)?.text_size)
+        } else {
+            Ok(Some(file.size))
+        }
+    }
+
+    /// Returns the prefix that covers all of a file's text.
+    pub(super) fn whole_text(&mut self, file: &Found) -> io::Result<Prefix> {
+        let size = self.text_size(file)?.unwrap_or(u64::MAX);
+        let sample = self.sample(file, size)?;
+        Ok(Prefix { size, sample })
+    }
+
+    pub(super) fn starts_with(&mut self, file: &Found, prefix: Prefix) -> io::Result<bool> {
+        Ok(prefix.sample.is_some() && self.sample(file, prefix.size)? == prefix.sample)
+    }
+
+    /// Returns whether `file` starts with all of the text of `copy`.
+    pub(super) fn starts_with_file(&mut self, file: &Found, copy: &Found) -> io::Result<bool> {
+        let prefix = self.whole_text(copy)?;
+        self.starts_with(file, prefix)
+    }
+
+    /// Returns the sample of the first `size` bytes of a file's text, if the text is that long.
+    fn sample(&mut self, file: &Found, size: u64) -> io::Result<Option<u32>> {
+        if !file.is_compressed() {
+            return file.sample(size);
+        }
+        let archive = self.archive(file)?;
+        if archive.text_size.is_none_or(|text_size| text_size < size) {
+            return Ok(None);
+        }
+        if let Some(&sample) = archive.samples.get(&size) {
+            return Ok(sample);
+        }
+        let mut ends = Vec::new();
+        for offset in [0, size.saturating_sub(SAMPLE_BYTES)] {
+            let mut text = open_text(file)?;
+            io::copy(&mut text.by_ref().take(offset), &mut io::sink())?;
+            text.take(size.min(SAMPLE_BYTES)).read_to_end(&mut ends)?;
+        }
+        let sample = checksum(&ends, size);
+        archive.samples.insert(size, sample);
+        Ok(sample)
+    }
+}
+
+fn open_text(file: &Found) -> io::Result<Box<dyn Read + Send>> {
+    Compression::of(&file.path).reader(file.open()?)
+}
+
+/// Returns the first few kilobytes of a file's text.
+pub(super) fn head(file: &Found) -> io::Result<Vec<u8>> {
+    let mut head = Vec::new();
+    // An archive that is still being written ends with an error, after the text that it has so far.
+    _ = open_text(file)?.take(SAMPLE_BYTES).read_to_end(&mut head);
+    Ok(head)
+}
+
+/// Returns whether a file starts with the same lines over and over, as a heartbeat log does.
+pub(super) fn repeats_itself(file: &Found) -> io::Result<bool> {
+    let head = head(file)?;
+    let mut line_ends = memchr::memchr_iter(b'\n', &head[..head.len() / 2]);
+    Ok(line_ends.any(|end| head.starts_with(&head[end + 1..])))
+}

@@ -1,0 +1,196 @@
+//! Polls the logs of a followed source.
+//!
+//! Listing a folder and reading its files is not atomic, and rotation may happen meanwhile. So a
+//! poll works on a copy of the entries, and counts only if no log was rotated while it ran.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use panewise_sdk::Result;
+use panewise_sdk::time::Timestamp;
+
+use super::content::Contents;
+use super::names::{Listing, numbering};
+use super::rotation::LogPoll;
+use super::seen::{Found, Identity, Seen};
+use super::{Survey, Tracked, live_files, unreadable_at};
+use crate::files::stored::is_pattern;
+
+/// How often a poll is tried before the source waits for the next poll.
+const MAX_ATTEMPTS: usize = 3;
+
+/// What a followed source keeps between polls, apart from its entries.
+#[derive(Default)]
+pub(super) struct Follower {
+    contents: Contents,
+    /// Whether a poll of this run has succeeded.
+    has_polled: bool,
+}
+
+/// The files of a source at one moment.
+struct Snapshot {
+    /// The files that match the source's path.
+    live: HashMap<Identity, Found>,
+    /// The files with numbered names, by the path of their log.
+    numbered: BTreeMap<PathBuf, Vec<Found>>,
+    listing: Listing,
+}
+
+impl Snapshot {
+    fn new(live: HashMap<Identity, Found>, logs: impl Iterator<Item = PathBuf>) -> Self {
+        let mut listing = Listing::default();
+        let mut numbered = BTreeMap::new();
+        for log in logs {
+            let files = listing.numbered_files(&log);
+            numbered.insert(log, files);
+        }
+        Self {
+            live,
+            numbered,
+            listing,
+        }
+    }
+
+    /// Returns which file each path leads to.
+    fn names(&self) -> HashSet<(&Path, Identity)> {
+        let files = self.live.values().chain(self.numbered.values().flatten());
+        files.map(|file| (&*file.path, file.identity)).collect()
+    }
+}
+
+impl Follower {
+    /// Finds out where the entries' files are now, and which files are new.
+    pub(super) fn poll(&mut self, path: &Path, entries: &[Seen], now: Timestamp) -> Result<Survey> {
+        self.contents.start_poll(now);
+        for _ in 0..MAX_ATTEMPTS {
+            if let Some(survey) = self.try_poll(path, entries, now)? {
+                self.has_polled |= !survey.must_wait;
+                return Ok(survey);
+            }
+        }
+        Ok(Survey {
+            must_wait: true,
+            ..Survey::default()
+        })
+    }
+
+    /// Polls once. Returns `None` if a log was rotated meanwhile.
+    fn try_poll(&mut self, path: &Path, all: &[Seen], now: Timestamp) -> Result<Option<Survey>> {
+        let unreadable = |error| unreadable_at(path, error);
+        let live = live_files(path)?;
+        let samples_before = samples(&live).map_err(unreadable)?;
+        let logs = group_by_log(path, all, &live);
+        let mut snapshot = Snapshot::new(live, logs.keys().cloned());
+
+        let survey = self.survey(path, logs, &mut snapshot, now);
+
+        let after = Snapshot::new(live_files(path)?, snapshot.numbered.keys().cloned());
+        let is_truncated = samples(&snapshot.live).map_err(unreadable)? != samples_before
+            || samples_before.values().any(Option::is_none);
+        if is_truncated || after.names() != snapshot.names() {
+            return Ok(None);
+        }
+        match survey {
+            Ok(survey) => Ok(Some(survey)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(unreadable(error)),
+        }
+    }
+
+    fn survey(
+        &mut self,
+        path: &Path,
+        logs: BTreeMap<PathBuf, Vec<Seen>>,
+        snapshot: &mut Snapshot,
+        now: Timestamp,
+    ) -> io::Result<Survey> {
+        let live_by_path: HashMap<&Path, &Found> = snapshot
+            .live
+            .values()
+            .map(|file| (&*file.path, file))
+            .collect();
+        let inputs = |entries: &[Seen]| -> Vec<Identity> {
+            let inputs = entries.iter().filter(|seen| seen.role.is_input());
+            inputs.map(|seen| seen.identity).collect()
+        };
+        let mut reserved: HashSet<Identity> = snapshot.live.keys().copied().collect();
+        reserved.extend(logs.values().flat_map(|entries| inputs(entries)));
+
+        let mut survey = Survey::default();
+        for (log, entries) in logs {
+            for own in inputs(&entries) {
+                if !snapshot.live.contains_key(&own) {
+                    reserved.remove(&own);
+                }
+            }
+            // A source that has already waited for its only log has not missed any rotation.
+            let is_new_log = entries.is_empty() && !(self.has_polled && log == path);
+            let mut unclaimed = snapshot.numbered[&log].clone();
+            unclaimed.retain(|file| !reserved.contains(&file.identity));
+            let first_entry = survey.entries.len();
+            let poll = LogPoll {
+                log: &log,
+                entries: entries.into_iter().map(Tracked::missing).collect(),
+                live_file: live_by_path.get(&*log).map(|&file| file.clone()),
+                unclaimed,
+                reserved: &reserved,
+                listing: &mut snapshot.listing,
+                contents: &mut self.contents,
+                survey: &mut survey,
+                now,
+            };
+            if is_new_log {
+                poll.start()?;
+            } else {
+                poll.update()?;
+            }
+            let claimed = survey.entries[first_entry..]
+                .iter()
+                .map(|entry| &entry.seen);
+            let claimed = claimed.filter(|seen| seen.role.is_input());
+            reserved.extend(claimed.map(|seen| seen.identity));
+        }
+        Ok(survey)
+    }
+}
+
+/// Samples each live file at the size that it was found with. A sample changes only if the file is
+/// truncated or replaced.
+fn samples(live: &HashMap<Identity, Found>) -> io::Result<HashMap<Identity, Option<u32>>> {
+    live.values()
+        .map(|file| Ok((file.identity, file.sample(file.size)?)))
+        .collect()
+}
+
+/// Groups the entries by the path of their log. A log that is new gets an empty group.
+fn group_by_log(
+    path: &Path,
+    entries: &[Seen],
+    live: &HashMap<Identity, Found>,
+) -> BTreeMap<PathBuf, Vec<Seen>> {
+    let mut logs: BTreeMap<PathBuf, Vec<Seen>> = BTreeMap::new();
+    for file in live.values() {
+        logs.insert(file.path.clone(), Vec::new());
+    }
+    if !is_pattern(path) {
+        logs.insert(path.into(), Vec::new());
+    }
+    for seen in entries {
+        let own_path = &seen.piece.path;
+        let log = match (live.get(&seen.identity), &seen.log) {
+            (Some(file), _) if seen.role.is_input() => &file.path,
+            (_, Some(log)) => log,
+            // Earlier releases did not store the log's path.
+            _ if seen.is_live => own_path,
+            _ if !is_pattern(path) => path,
+            _ => logs
+                .keys()
+                .find(|log| log.parent() == own_path.parent() && numbering(log, own_path).is_some())
+                .unwrap_or(own_path),
+        };
+        let log = log.to_path_buf();
+        logs.entry(log).or_default().push(seen.clone());
+    }
+    logs
+}

@@ -1,0 +1,136 @@
+//! Recognizes the names that rotation gives to a log, and lists the files that have such names.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+
+use super::seen::{Found, standard_output};
+use crate::files::compression::Compression;
+use crate::files::staged::is_part;
+
+/// A run of at least this many digits is a date, and a shorter run is a counter or part of a date.
+const MIN_DATE_DIGITS: usize = 6;
+
+/// How a file's name adds a number or a date to a log's name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Numbering {
+    /// Only rotation gives such a name: `app.log.1` or `app.log-20270101.gz` for `app.log`.
+    Certain,
+    /// Another log could have such a name too: `app-1.log` or `app.2027-01-01.log`. The text is the
+    /// name's template: the added part with its digits masked, such as `-#` or `.#-#-#`.
+    Ambiguous(String),
+}
+
+/// Returns how the name of `file` is numbered, or `None` if it is no numbered name of `log`.
+pub(super) fn numbering(log: &Path, file: &Path) -> Option<Numbering> {
+    let name = file_name(&without_compression(file));
+    let log_name = file_name(log);
+    if let Some(added) = name.strip_prefix(&log_name)
+        && is_number(added)
+        && file != log
+    {
+        if log.extension().is_some() || added.is_empty() || added.starts_with('.') {
+            return Some(Numbering::Certain);
+        }
+        return Some(Numbering::Ambiguous(template(added)));
+    }
+    let stem = log.file_stem()?.to_string_lossy();
+    let extension = &log_name[stem.len()..];
+    let added = name.strip_prefix(&*stem)?.strip_suffix(extension)?;
+    let has_digit = added.contains(|letter: char| letter.is_ascii_digit());
+    (has_digit && is_number(added)).then(|| Numbering::Ambiguous(template(added)))
+}
+
+/// Returns whether a text has only the characters of a counter, a date or a time.
+fn is_number(text: &str) -> bool {
+    text.chars()
+        .all(|letter| letter.is_ascii_digit() || ".-_:TZ".contains(letter))
+}
+
+/// Replaces each run of digits with `D` if it is a date, and otherwise with `#`.
+fn template(number: &str) -> String {
+    let runs = number
+        .as_bytes()
+        .chunk_by(|left, right| left.is_ascii_digit() && right.is_ascii_digit());
+    runs.map(|run| match run[0] {
+        b'0'..=b'9' if run.len() >= MIN_DATE_DIGITS => 'D',
+        b'0'..=b'9' => '#',
+        separator => char::from(separator),
+    })
+    .collect()
+}
+
+/// Returns a path without the extension that marks it as compressed.
+pub(super) fn without_compression(path: &Path) -> PathBuf {
+    if Compression::of(path) == Compression::None {
+        path.into()
+    } else {
+        path.with_extension("")
+    }
+}
+
+fn file_name(path: &Path) -> String {
+    let name = path.file_name().unwrap_or_default();
+    name.to_string_lossy().into_owned()
+}
+
+/// Returns the folder that a file is in.
+pub(super) fn folder_of(path: &Path) -> &Path {
+    path.parent()
+        .filter(|folder| *folder != Path::new(""))
+        .unwrap_or(Path::new("."))
+}
+
+/// Returns whether a file may be a job's output. The output of a job that copies a log starts just
+/// as the log does, and must not be mistaken for a rotated copy.
+pub(super) fn may_be_output(found: &Found) -> bool {
+    let name = file_name(&found.path);
+    name.starts_with('.') || is_part(&name) || standard_output() == Some(found.identity)
+}
+
+/// The file names in some folders. Each folder is listed once, however many logs it has.
+#[derive(Default)]
+pub(super) struct Listing {
+    names_by_folder: HashMap<PathBuf, BTreeSet<String>>,
+}
+
+impl Listing {
+    /// Returns the files that have a numbered name of `log`, in order of their names.
+    pub(super) fn numbered_files(&mut self, log: &Path) -> Vec<Found> {
+        let stem = log.file_stem().unwrap_or_default().to_string_lossy();
+        self.names(log)
+            .range(stem.to_string()..)
+            .take_while(|name| name.starts_with(&*stem))
+            .map(|name| log.with_file_name(name))
+            .filter(|path| numbering(log, path).is_some())
+            .filter_map(regular_file)
+            .collect()
+    }
+
+    /// Returns the files in the folder of `log` that do not have a numbered name.
+    pub(super) fn other_files(&mut self, log: &Path) -> Vec<Found> {
+        self.names(log)
+            .iter()
+            .map(|name| log.with_file_name(name))
+            .filter(|path| numbering(log, path).is_none())
+            .filter_map(regular_file)
+            .collect()
+    }
+
+    fn names(&mut self, log: &Path) -> &BTreeSet<String> {
+        let folder = folder_of(log);
+        let list = || {
+            let entries = folder.read_dir().into_iter().flatten().flatten();
+            entries
+                .filter_map(|entry| entry.file_name().into_string().ok())
+                .collect()
+        };
+        self.names_by_folder
+            .entry(folder.into())
+            .or_insert_with(list)
+    }
+}
+
+fn regular_file(path: PathBuf) -> Option<Found> {
+    let file = path.metadata().ok()?;
+    file.is_file().then(|| Found::new(path, &file, false))
+}

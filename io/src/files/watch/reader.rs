@@ -1,0 +1,344 @@
+//! The reader of a watched or followed source. It polls for changes, queues the files that have
+//! something new, and reads those files one at a time.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use panewise_sdk::source::{Chunk, Read, Reader, Source};
+use panewise_sdk::time::Timestamp;
+use panewise_sdk::{Element, Error, Result};
+
+use super::follow::Follower;
+use super::seen::{Found, ReadExtent, Seen};
+use super::{RECENT_LOGS, SETTLE_TIME, Survey, Tracked, is_linked, live_files, unreadable_at};
+use crate::files::Files;
+use crate::files::format::Decode;
+use crate::files::pieces::Piece;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+
+/// How long a watched file is remembered after it has gone, since it may only be on its way to
+/// another name.
+const MISSING_FILE_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(super) struct Watcher<F, T> {
+    files: Files<F, T>,
+    /// The state for following rotations, or `None` if the files are only watched.
+    follower: Option<Follower>,
+    /// Whether each file is complete when it appears.
+    are_whole: bool,
+    entries: Vec<Seen>,
+    /// The files that have something to read, in reading order.
+    queue: VecDeque<QueuedFile>,
+    /// The file that is being read, and its reader.
+    current: Option<(QueuedFile, Box<dyn Reader<T, Piece>>)>,
+    next_poll: Timestamp,
+    /// Whether some input must wait until its file is known to be complete.
+    is_unsettled: bool,
+    /// Whether the job has given the notice that no file matches.
+    has_reported_no_match: bool,
+}
+
+/// A file that has something to read.
+struct QueuedFile {
+    /// The index of the file's entry.
+    index: usize,
+    found: Found,
+    /// Whether the file has stopped growing, so that a last line without a line break is read too.
+    is_complete: bool,
+}
+
+impl<T: Element, F: Decode<T>> Watcher<F, T> {
+    pub(super) fn new(
+        files: Files<F, T>,
+        entries: Vec<Seen>,
+        follows: bool,
+        are_whole: bool,
+    ) -> Self {
+        Self {
+            files,
+            follower: follows.then(Follower::default),
+            are_whole,
+            entries,
+            queue: VecDeque::new(),
+            current: None,
+            next_poll: Timestamp::MIN,
+            is_unsettled: false,
+            has_reported_no_match: false,
+        }
+    }
+
+    fn follows(&self) -> bool {
+        self.follower.is_some()
+    }
+
+    fn has_input(&self) -> bool {
+        self.entries.iter().any(|seen| seen.role.is_input())
+    }
+
+    /// Finds each watched file again, and adds the new files in order of their names.
+    fn poll_watched_files(&self, now: Timestamp) -> Result<Survey> {
+        let path = &self.files.path;
+        let mut unclaimed = live_files(path)?;
+        let mut survey = Survey::default();
+        for mut seen in self.entries.iter().cloned() {
+            let is_gone = match unclaimed.get(&seen.identity) {
+                Some(file) => !seen
+                    .is_start_of(file)
+                    .map_err(|error| unreadable_at(path, error))?,
+                None => now >= seen.observe(None, now) + MISSING_FILE_TIMEOUT,
+            };
+            if !is_gone {
+                let found = unclaimed.remove(&seen.identity);
+                if let Some(file) = &found {
+                    seen.move_to(file);
+                }
+                survey.entries.push(Tracked { seen, found });
+            } else if seen.has_unread() {
+                survey.losses.push(format!(
+                    "{} has gone or been replaced before all of it was read",
+                    seen.piece.name()
+                ));
+            }
+        }
+        let mut new_files: Vec<Found> = unclaimed.into_values().collect();
+        new_files.sort_by(|left, right| left.path.cmp(&right.path));
+        survey
+            .entries
+            .extend(new_files.into_iter().map(|file| Tracked {
+                seen: Seen::new(&file),
+                found: Some(file),
+            }));
+        Ok(survey)
+    }
+
+    /// Updates the entries, and queues the files that have something new.
+    fn poll(&mut self, chunk: &mut Chunk<'_, T>) -> Result<()> {
+        let survey = match &mut self.follower {
+            Some(follower) => follower.poll(&self.files.path, &self.entries, chunk.now())?,
+            None => self.poll_watched_files(chunk.now())?,
+        };
+        self.is_unsettled = survey.must_wait || !survey.paused_logs.is_empty();
+        if survey.must_wait {
+            return Ok(());
+        }
+        for loss in &survey.losses {
+            chunk.report_loss(format_args!("{loss}"))?;
+        }
+        for notice in survey.notices {
+            chunk.notify(notice);
+        }
+
+        let had_input = self.has_input();
+        let recent_since = recent_since(&survey.entries);
+        let mut present = Vec::new();
+        self.entries.clear();
+        for Tracked { seen, found } in survey.entries {
+            if seen.is_gone && seen.date() < recent_since {
+                continue;
+            }
+            if let Some(file) = found
+                && seen.role.is_input()
+                && !survey.paused_logs.contains(&file.path)
+            {
+                present.push((self.entries.len(), file));
+            }
+            self.entries.push(seen);
+        }
+        if !self.has_input() && !self.has_reported_no_match {
+            self.has_reported_no_match = true;
+            chunk.notify(format!("no file matches {} yet", self.files.path.display()));
+        }
+        // After a crash, only a checkpoint can tell that the log has been rotated since.
+        if self.follows() && !had_input && self.has_input() {
+            chunk.attempt().ask_for_checkpoint();
+        }
+
+        // A log is read after the files that have been rotated out of it.
+        present.sort_by_key(|(_, file)| file.is_live);
+        for (index, file) in present {
+            let is_recent = self.entries[index].date() >= recent_since;
+            self.schedule(index, file, is_recent, chunk);
+        }
+        Ok(())
+    }
+
+    /// Queues a file if it has anything new, and holds a followed file open while that is needed.
+    fn schedule(
+        &mut self,
+        index: usize,
+        mut found: Found,
+        is_recent: bool,
+        chunk: &mut Chunk<'_, T>,
+    ) {
+        let follows = self.follows();
+        let seen = &mut self.entries[index];
+        let now = chunk.now();
+        let unchanged_since = seen.observe(Some(&found), now);
+        // A poll accepts a rotated archive only when it has been written in full.
+        let is_rotated_archive = !found.is_live && found.is_compressed();
+        let is_settled = is_rotated_archive || now >= unchanged_since + SETTLE_TIME;
+        let may_grow = found.is_live && !self.are_whole && !found.is_compressed();
+        let is_complete = is_settled && !may_grow;
+
+        if is_settled
+            && may_grow
+            && !follows
+            && seen.is_read.whole_lines
+            && seen.checked_size != found.size
+        {
+            seen.checked_size = found.size;
+            if found.lacks_line_break() {
+                chunk.notify(format!(
+                    "the last line of {} waits for its line break; if files appear whole, call \
+                     `whole_files`, or in a job file give `mode: watch_whole_files`",
+                    found.path.display()
+                ));
+            }
+        }
+
+        if follows && found.size > seen.size {
+            // A job that is restored from a checkpoint must know that the file has unread lines.
+            seen.is_read.whole_lines = false;
+        }
+        let has_new_input = found.size > seen.size
+            || !seen.is_read.whole_lines
+            || (is_complete && !seen.is_read.to_end);
+        let is_moved_away = is_recent && found.handle.as_ref().is_some_and(is_linked);
+        if is_complete && !has_new_input && !is_moved_away {
+            seen.piece.handle = None;
+        } else if follows && seen.piece.handle.is_none() {
+            // A log is held open until all of it has been read, since it may be removed at any time.
+            seen.piece.handle = found.open().ok();
+        }
+        found.handle = seen.piece.handle.clone();
+
+        if has_new_input && !is_settled && found.is_compressed() {
+            self.is_unsettled = true;
+        } else if has_new_input {
+            self.queue.push_back(QueuedFile {
+                index,
+                found,
+                is_complete,
+            });
+        }
+    }
+
+    /// Opens a queued file, unless it has been moved or truncated since the poll, or does not have
+    /// its whole header yet.
+    fn open(&mut self, file: QueuedFile, now: Timestamp) -> Result<()> {
+        let seen = &mut self.entries[file.index];
+        let found = &file.found;
+        let sample = found.sample(found.size);
+        let reader = self
+            .files
+            .open(seen.piece.up_to(found.size, file.is_complete));
+        let sample = sample.map_err(|error| unreadable_at(&seen.piece.path, error))?;
+        if sample.is_none() || !has_same_start(seen, found) {
+            // The next poll finds out what has happened. Later files wait, to keep lines in order.
+            self.queue.clear();
+            return Ok(());
+        }
+        if seen.is_read.to_end && found.is_cut_at(seen.size) {
+            let cause = format!(
+                "the last line of {} has grown since it was read as a whole record",
+                found.path.display()
+            );
+            return Err(Error::refused("input_changed", cause).help(
+                "correct the output for that record and move the file away; write slow files \
+                 under a name that starts with a dot, or do not say that files appear whole",
+            ));
+        }
+        if reader.is_err() && now < seen.observe(Some(found), now) + SETTLE_TIME {
+            self.is_unsettled = true;
+            return Ok(());
+        }
+        seen.size = found.size;
+        seen.sample = sample;
+        seen.modified = found.modified;
+        seen.is_read = ReadExtent::UNFINISHED;
+        self.current = Some((file, reader?));
+        Ok(())
+    }
+}
+
+/// Returns whether a file still starts with the bytes that its entry has sampled.
+fn has_same_start(seen: &Seen, found: &Found) -> bool {
+    found
+        .sample(seen.size)
+        .is_ok_and(|sample| sample == seen.sample)
+}
+
+/// Returns the modification time from which a followed file counts as [recent](RECENT_LOGS).
+fn recent_since(entries: &[Tracked]) -> Timestamp {
+    let inputs = entries
+        .iter()
+        .map(|entry| &entry.seen)
+        .filter(|seen| seen.role.is_input());
+    let live_count = inputs.clone().filter(|seen| seen.is_live).count();
+    let mut dates: Vec<Timestamp> = inputs.map(Seen::date).collect();
+    dates.sort_unstable();
+    let first_recent = dates.len().saturating_sub(RECENT_LOGS * live_count.max(1));
+    dates.get(first_recent).copied().unwrap_or(Timestamp::MIN)
+}
+
+impl<T: Element, F: Decode<T>> Reader<T, Vec<Seen>> for Watcher<F, T> {
+    fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read> {
+        let follows = self.follows();
+        if let Some((file, reader)) = &mut self.current {
+            let seen = &mut self.entries[file.index];
+            if follows && file.found.is_live && !has_same_start(seen, &file.found) {
+                // The log has been truncated. The next poll finds the rest in the log's copy.
+                seen.piece = reader.rest();
+                self.current = None;
+                self.queue.clear();
+            } else if reader.read(chunk)? == Read::Done {
+                seen.piece = reader.rest();
+                seen.is_read = ReadExtent {
+                    whole_lines: true,
+                    to_end: file.is_complete,
+                };
+                self.current = None;
+            }
+        } else if let Some(file) = self.queue.pop_front() {
+            self.open(file, chunk.now())?;
+        } else if chunk.now() >= self.next_poll {
+            self.next_poll = chunk.now() + POLL_INTERVAL;
+            self.poll(chunk)?;
+        }
+
+        if self.current.is_some() || !self.queue.is_empty() {
+            Ok(Read::More)
+        } else if self.is_unsettled {
+            Ok(Read::Fetching(Some(self.next_poll)))
+        } else {
+            Ok(Read::PendingUntil(self.next_poll))
+        }
+    }
+
+    fn rest(&self) -> Vec<Seen> {
+        let mut entries = self.entries.clone();
+        if let Some((file, reader)) = &self.current {
+            entries[file.index].piece = reader.rest();
+        }
+        // A position must not keep a removed log's disk space from being freed.
+        for seen in &mut entries {
+            seen.piece.handle = None;
+        }
+        entries
+    }
+
+    fn lag(&self) -> Option<u64> {
+        let unread_bytes = |file: &QueuedFile| {
+            file.found
+                .size
+                .saturating_sub(self.entries[file.index].size)
+        };
+        let mut lag = self.queue.iter().map(unread_bytes).sum();
+        if let Some((file, reader)) = &self.current {
+            let offset = reader.rest().progress.map_or(0, |read| read.start.offset);
+            lag += self.entries[file.index].size.saturating_sub(offset);
+        }
+        Some(lag)
+    }
+}
