@@ -1,4 +1,4 @@
-//! One field as a serde deserializer.
+//! A serde deserializer for the text of one field.
 
 use std::any::type_name;
 use std::str::FromStr;
@@ -10,69 +10,96 @@ use serde::{Deserialize, Serialize};
 
 use super::Fault;
 
-/// How an input spells times and numbers, where their text leaves that open.
+/// How an input spells times and numbers, where their text is ambiguous.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
 pub struct Locale {
-    /// The order of day and month, and the zone.
+    /// The order of day and month, and the time zone.
     pub times: Spelling,
     /// Whether a comma comes before the decimals, and a dot or a space between thousands.
     pub decimal_comma: bool,
 }
 
 impl Locale {
-    /// Under a decimal comma, a number as programs write it, if the text is one.
+    /// Rewrites a number such as `1.234,50` as `1234.50`. Returns `None` if the text is no such
+    /// number, or if the locale has no decimal comma.
     pub fn plain_number(&self, text: &str) -> Option<String> {
-        let text = Some(text.trim()).filter(|_| self.decimal_comma)?;
+        if !self.decimal_comma {
+            return None;
+        }
+        let text = text.trim();
         let (whole, decimals) = text.split_once(',').unwrap_or((text, "0"));
         let is_digits =
             |part: &str| !part.is_empty() && part.bytes().all(|letter| letter.is_ascii_digit());
         let mut groups = whole
             .strip_prefix(['-', '+'])
             .unwrap_or(whole)
-            .split(THOUSANDS);
-        let first = groups
-            .next()
-            .filter(|first| is_digits(first) && is_digits(decimals))?;
+            .split(THOUSANDS_SEPARATORS);
+        let first = groups.next()?;
+        if !is_digits(first) || !is_digits(decimals) {
+            return None;
+        }
         let is_number = groups.all(|group| {
             group.len() == 3 && is_digits(group) && first.len() <= 3 && !first.starts_with('0')
         });
-        is_number.then(|| text.replace(THOUSANDS, "").replace(',', "."))
+        is_number.then(|| text.replace(THOUSANDS_SEPARATORS, "").replace(',', "."))
     }
 }
 
-const THOUSANDS: [char; 4] = ['.', ' ', '\u{a0}', '\u{202f}'];
+/// The characters that may separate thousands under a decimal comma: a dot and three kinds of
+/// space.
+const THOUSANDS_SEPARATORS: [char; 4] = ['.', ' ', '\u{a0}', '\u{202f}'];
 
+/// A deserializer for one field: the field's text, and the input's locale unless that is the
+/// default.
 pub(crate) struct Field<'a>(pub(crate) &'a str, pub(crate) Option<&'a Locale>);
 
-impl Field<'_> {
-    #[inline]
-    fn parse<T: FromStr>(&self) -> Result<T, Fault> {
-        if let Some(locale) = self.1.filter(|locale| locale.decimal_comma) {
-            return locale
-                .plain_number(self.0)
-                .and_then(|plain| plain.parse().ok())
-                .ok_or_else(|| self.is_not(type_name::<T>()));
-        }
-        self.0
-            .parse()
-            .or_else(|_| self.0.trim().parse())
-            .map_err(|_| self.is_not(type_name::<T>()))
+impl<'a> Field<'a> {
+    #[inline(always)]
+    fn text(&self) -> &'a str {
+        let Self(text, _) = *self;
+        text
     }
 
+    #[inline(always)]
+    fn locale(&self) -> Option<&'a Locale> {
+        let Self(_, locale) = *self;
+        locale
+    }
+}
+
+impl Field<'_> {
+    /// Parses the field as a number or a character, allowing spaces around it.
+    #[inline]
+    fn parse<T: FromStr>(&self) -> Result<T, Fault> {
+        if let Some(locale) = self.locale().filter(|locale| locale.decimal_comma) {
+            return locale
+                .plain_number(self.text())
+                .and_then(|plain| plain.parse().ok())
+                .ok_or_else(|| self.invalid_value(type_name::<T>()));
+        }
+        self.text()
+            .parse()
+            .or_else(|_| self.text().trim().parse())
+            .map_err(|_| self.invalid_value(type_name::<T>()))
+    }
+
+    /// Returns the error for a field that is not a valid value of the type named `wanted`.
     #[cold]
-    fn is_not(&self, wanted: &str) -> Fault {
-        let text: String = self.0.trim().chars().take(64).collect();
+    fn invalid_value(&self, wanted: &str) -> Fault {
+        let text: String = self.text().trim().chars().take(64).collect();
         if text.is_empty() {
             return Fault::custom(format_args!(
-                "it is empty, where a `{wanted}` is needed; to allow that, make the field an `Option`"
+                "it is empty, where a `{wanted}` is needed; to allow that, make the field an \
+                 `Option`"
             ));
         }
-        let hint = if self.1.is_some_and(|locale| locale.decimal_comma) {
+        let hint = if self.locale().is_some_and(|locale| locale.decimal_comma) {
             " under `decimal_comma`"
         } else if text.contains(',') && text.replace([',', '.'], "").parse::<i128>().is_ok() {
-            "; a comma could mark decimals or thousands, so state `decimal_comma` or write numbers without one"
+            "; a comma could mark decimals or thousands, so state `decimal_comma` or write \
+             numbers without one"
         } else if ["na", "n/a", "null", "none", "-"].contains(&&*text.to_lowercase()) {
             "; leave a missing value empty, or read the column as text"
         } else {
@@ -82,7 +109,8 @@ impl Field<'_> {
     }
 }
 
-macro_rules! parsed {
+/// Implements `deserialize_*` methods that parse the field's text.
+macro_rules! deserialize_by_parsing {
     ($($method:ident $visit:ident),*) => {$(
         #[inline]
         fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
@@ -94,52 +122,64 @@ macro_rules! parsed {
 impl<'de> Deserializer<'de> for Field<'de> {
     type Error = Fault;
 
-    /// For a type that does not say what it wants, such as one under `flatten`. Digits after a leading
-    /// zero stay text, so that a code such as 00123 keeps its meaning.
+    /// Infers the value's type, for a record type that does not ask for one, as under
+    /// `#[serde(flatten)]`. Digits after a leading zero stay text, so that a code such as 00123
+    /// keeps its meaning.
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        let is_number = match self.0.trim_start_matches('-').as_bytes() {
+        let is_number = match self.text().trim_start_matches('-').as_bytes() {
             [b'0', b'0'..=b'9', ..] => false,
             [first, ..] => first.is_ascii_digit(),
             [] => false,
         };
-        let plain = self.1.and_then(|locale| locale.plain_number(self.0));
-        let text = plain.as_deref().unwrap_or(self.0);
-        match (text.parse(), text.parse(), text.parse()) {
-            (Ok(integer), ..) if is_number => visitor.visit_i64(integer),
-            (_, Ok(float), _) if is_number && text.contains('.') => visitor.visit_f64(float),
-            (.., Ok(truth)) => visitor.visit_bool(truth),
-            _ => visitor.visit_borrowed_str(self.0),
+        let plain = self
+            .locale()
+            .and_then(|locale| locale.plain_number(self.text()));
+        let text = plain.as_deref().unwrap_or(self.text());
+        if is_number && let Ok(integer) = text.parse() {
+            visitor.visit_i64(integer)
+        } else if is_number
+            && text.contains('.')
+            && let Ok(float) = text.parse()
+        {
+            visitor.visit_f64(float)
+        } else if let Ok(boolean) = text.parse() {
+            visitor.visit_bool(boolean)
+        } else {
+            visitor.visit_borrowed_str(self.text())
         }
     }
 
-    parsed!(
-        deserialize_i8 visit_i8, deserialize_i16 visit_i16, deserialize_i32 visit_i32, deserialize_i64 visit_i64,
-        deserialize_i128 visit_i128, deserialize_u8 visit_u8, deserialize_u16 visit_u16, deserialize_u32 visit_u32,
-        deserialize_u64 visit_u64, deserialize_u128 visit_u128, deserialize_f32 visit_f32, deserialize_f64 visit_f64,
+    deserialize_by_parsing!(
+        deserialize_i8 visit_i8, deserialize_i16 visit_i16, deserialize_i32 visit_i32,
+        deserialize_i64 visit_i64,
+        deserialize_i128 visit_i128, deserialize_u8 visit_u8, deserialize_u16 visit_u16,
+        deserialize_u32 visit_u32,
+        deserialize_u64 visit_u64, deserialize_u128 visit_u128, deserialize_f32 visit_f32,
+        deserialize_f64 visit_f64,
         deserialize_char visit_char
     );
 
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        match &*self.0.trim().to_ascii_lowercase() {
+        match &*self.text().trim().to_ascii_lowercase() {
             "true" | "yes" | "1" => visitor.visit_bool(true),
             "false" | "no" | "0" => visitor.visit_bool(false),
-            _ => Err(self.is_not("bool")),
+            _ => Err(self.invalid_value("bool")),
         }
     }
 
     #[inline]
     fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        visitor.visit_borrowed_str(self.0)
+        visitor.visit_borrowed_str(self.text())
     }
 
     #[inline]
     fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        visitor.visit_borrowed_str(self.0)
+        visitor.visit_borrowed_str(self.text())
     }
 
     #[inline]
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        if self.0.is_empty() {
+        if self.text().is_empty() {
             visitor.visit_none()
         } else {
             visitor.visit_some(self)
@@ -152,16 +192,15 @@ impl<'de> Deserializer<'de> for Field<'de> {
         name: &str,
         visitor: V,
     ) -> Result<V::Value, Fault> {
-        match self.1.filter(|_| name == Spelling::SERDE_NAME) {
-            Some(locale) => visitor.visit_string(
-                locale
-                    .times
-                    .parse(self.0)
-                    .map_err(Fault::custom)?
-                    .to_string(),
-            ),
-            None => visitor.visit_newtype_struct(self),
+        // A timestamp announces itself by this name, and is given its text in the standard
+        // spelling.
+        if let Some(locale) = self.locale()
+            && name == Spelling::SERDE_NAME
+        {
+            let time = locale.times.parse(self.text()).map_err(Fault::custom)?;
+            return visitor.visit_string(time.to_string());
         }
+        visitor.visit_newtype_struct(self)
     }
 
     fn deserialize_enum<V: Visitor<'de>>(
@@ -170,12 +209,12 @@ impl<'de> Deserializer<'de> for Field<'de> {
         names: &'static [&str],
         visitor: V,
     ) -> Result<V::Value, Fault> {
-        let text = self.0.trim();
-        let loosely = names
+        let text = self.text().trim();
+        let case_insensitive_match = names
             .iter()
             .find(|name| !names.contains(&text) && name.eq_ignore_ascii_case(text));
         visitor.visit_enum(BorrowedStrDeserializer::new(
-            loosely.copied().unwrap_or(text),
+            case_insensitive_match.copied().unwrap_or(text),
         ))
     }
 
@@ -184,5 +223,7 @@ impl<'de> Deserializer<'de> for Field<'de> {
         visitor.visit_unit()
     }
 
-    serde::forward_to_deserialize_any! { bytes byte_buf unit unit_struct seq tuple tuple_struct map struct identifier }
+    serde::forward_to_deserialize_any! {
+        bytes byte_buf unit unit_struct seq tuple tuple_struct map struct identifier
+    }
 }

@@ -1,4 +1,4 @@
-//! A serde serializer that lays a nested record out as one row of named columns.
+//! A serde serializer that flattens a nested record into one row of named columns.
 
 use std::fmt::{Display, Write};
 use std::ops::Range;
@@ -8,40 +8,52 @@ use serde::ser::{self, Error, Impossible, Serialize, Serializer};
 use super::Fault;
 use crate::local_text::LocalMeaning;
 
-type Done = Result<(), Fault>;
+type SerializeResult = Result<(), Fault>;
 
-/// What a column's text stands for.
+/// The kind of value that a column's text represents.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Sort {
-    /// A number or a truth value.
+    /// A number or a boolean.
     Plain,
     Text,
-    /// It is empty.
+    /// No value. The text is empty.
     Null,
-    /// Two hexadecimal digits for each byte.
+    /// Bytes, as two hexadecimal digits each.
     Bytes,
     Json,
 }
 
-/// The columns of one record. Its buffers serve for one record after another.
+/// The columns of one flattened record. The buffers are reused for one record after another.
 #[derive(Default)]
 pub(crate) struct Flat {
+    /// The names and values of all columns, concatenated.
     text: String,
-    /// Where each column's name and value are in `text`.
-    columns: Vec<([Range<usize>; 2], Sort)>,
-    /// The columns that hold [`LocalText`](crate::LocalText).
+    /// The columns, as ranges of `text`.
+    columns: Vec<Column>,
+    /// The index and the meaning of each column that holds [`LocalText`](crate::LocalText).
     pub(crate) local: Vec<(usize, LocalMeaning)>,
-    /// The names of the fields that hold lists, whose items have become columns without names.
+    /// The names of the fields that hold lists. The items of those lists have become unnamed
+    /// columns.
     pub(crate) lists: Vec<String>,
-    /// The names under which a value is not taken apart, and becomes JSON.
+    /// The names of the fields whose values are written as one JSON column instead of being
+    /// flattened.
     pub(crate) whole: Vec<String>,
     /// The names of the fields that enclose the current value, joined by `_`.
     path: String,
+    /// Whether the current value is an item of a tuple or a list, and so has no name.
     in_tuple: bool,
 }
 
+/// The location of one column in [`Flat::text`].
+struct Column {
+    name: Range<usize>,
+    value: Range<usize>,
+    sort: Sort,
+}
+
 impl Flat {
-    pub(crate) fn fill(&mut self, record: &impl Serialize) -> Done {
+    /// Replaces the columns with those of a record.
+    pub(crate) fn fill(&mut self, record: &impl Serialize) -> SerializeResult {
         self.text.clear();
         self.columns.clear();
         self.local.clear();
@@ -50,82 +62,94 @@ impl Flat {
     }
 
     /// Adds the columns of another record.
-    pub(crate) fn append(&mut self, record: &impl Serialize) -> Done {
+    pub(crate) fn append(&mut self, record: &impl Serialize) -> SerializeResult {
         record.serialize(self)
     }
 
-    /// The name of each column, which is empty for a part of a tuple or list.
+    /// Returns the name of each column. The name is empty for an item of a tuple or a list.
     pub(crate) fn names(&self) -> impl ExactSizeIterator<Item = &str> {
         self.columns
             .iter()
-            .map(|([name, _], _)| &self.text[name.clone()])
+            .map(|column| &self.text[column.name.clone()])
     }
 
+    /// Returns a column's text and kind.
     pub(crate) fn value(&self, column: usize) -> (&str, Sort) {
-        let ([_, value], sort) = &self.columns[column];
+        let Column { value, sort, .. } = &self.columns[column];
         (&self.text[value.clone()], *sort)
     }
 
-    fn column(&mut self, value: impl Display, sort: Sort) -> Done {
-        let start = self.text.len();
-        self.text
-            .push_str(if self.in_tuple { "" } else { &self.path });
-        let middle = self.text.len();
+    /// Adds a column for the current path.
+    fn column(&mut self, value: impl Display, sort: Sort) -> SerializeResult {
+        let name_start = self.text.len();
+        if !self.in_tuple {
+            self.text.push_str(&self.path);
+        }
+        let value_start = self.text.len();
         write!(self.text, "{value}").map_err(Fault::custom)?;
-        self.columns
-            .push(([start..middle, middle..self.text.len()], sort));
+        self.columns.push(Column {
+            name: name_start..value_start,
+            value: value_start..self.text.len(),
+            sort,
+        });
         Ok(())
     }
 
-    /// Lays out a part of the record: a field with a name, or an item without.
-    pub(crate) fn part<T: Serialize + ?Sized>(&mut self, name: Option<&str>, value: &T) -> Done {
-        let outer = (
-            self.path.len(),
-            std::mem::replace(&mut self.in_tuple, name.is_none()),
-        );
+    /// Flattens one part of the record: a named field, or an unnamed item.
+    pub(crate) fn part<T: Serialize + ?Sized>(
+        &mut self,
+        name: Option<&str>,
+        value: &T,
+    ) -> SerializeResult {
+        let outer_path_length = self.path.len();
+        let outer_in_tuple = self.in_tuple;
+        self.in_tuple = name.is_none();
         if let Some(name) = name {
-            self.path
-                .extend([if self.path.is_empty() { "" } else { "_" }, name]);
+            if !self.path.is_empty() {
+                self.path.push('_');
+            }
+            self.path.push_str(name);
         }
         let done = if name.is_some() && self.whole.contains(&self.path) {
-            json(value).and_then(|json| self.column(json, Sort::Json))
+            to_json(value).and_then(|json| self.column(json, Sort::Json))
         } else {
             value.serialize(&mut *self)
         };
-        self.path.truncate(outer.0);
-        self.in_tuple = outer.1;
+        self.path.truncate(outer_path_length);
+        self.in_tuple = outer_in_tuple;
         done
     }
 }
 
-/// A value as JSON, unless it has a float that would become `null`.
-fn json<T: Serialize + ?Sized>(value: &T) -> Result<String, Fault> {
-    let (json, mut parts) = (
-        serde_json::to_string(value).map_err(Fault::custom)?,
-        Flat::default(),
-    );
+/// Returns a value as JSON. Fails if the value has a float that is not finite, which JSON would
+/// turn into `null`.
+fn to_json<T: Serialize + ?Sized>(value: &T) -> Result<String, Fault> {
+    let json = serde_json::to_string(value).map_err(Fault::custom)?;
     if json.contains("null") {
-        _ = parts.fill(&value);
+        let mut flat = Flat::default();
+        _ = flat.fill(&value);
+        let is_not_finite =
+            |column| matches!(flat.value(column), ("NaN" | "inf" | "-inf", Sort::Plain));
+        if (0..flat.columns.len()).any(is_not_finite) {
+            return Err(Fault::custom(
+                "a list or a JSON value has a number that is not finite",
+            ));
+        }
     }
-    match (0..parts.columns.len())
-        .any(|part| matches!(parts.value(part), ("NaN" | "inf" | "-inf", Sort::Plain)))
-    {
-        true => Err(Fault::custom(
-            "a list or a JSON value has a number that is not finite",
-        )),
-        false => Ok(json),
-    }
+    Ok(json)
 }
 
-fn has_fields<T>(variant: &str) -> Result<T, Fault> {
+/// Returns the error for an enum variant with fields, which has no flat form.
+fn reject_variant<T>(variant: &str) -> Result<T, Fault> {
     Err(Fault::custom(format_args!(
         "the enum variant `{variant}` has fields"
     )))
 }
 
-macro_rules! displayed {
+/// Implements `serialize_*` methods that write a value through `Display`.
+macro_rules! serialize_by_display {
     ($($method:ident $type:ty),*) => {$(
-        fn $method(self, value: $type) -> Done {
+        fn $method(self, value: $type) -> SerializeResult {
             self.column(value, Sort::Plain)
         }
     )*};
@@ -138,53 +162,59 @@ impl<'a> Serializer for &'a mut Flat {
     type SerializeTuple = Self;
     type SerializeTupleStruct = Self;
     type SerializeStruct = Self;
-    type SerializeMap = Entries<'a>;
+    type SerializeMap = MapSerializer<'a>;
     type SerializeTupleVariant = Impossible<(), Fault>;
     type SerializeStructVariant = Impossible<(), Fault>;
 
-    displayed!(
-        serialize_bool bool, serialize_i8 i8, serialize_i16 i16, serialize_i32 i32, serialize_i64 i64,
-        serialize_i128 i128, serialize_u8 u8, serialize_u16 u16, serialize_u32 u32, serialize_u64 u64,
+    serialize_by_display!(
+        serialize_bool bool, serialize_i8 i8, serialize_i16 i16, serialize_i32 i32,
+        serialize_i64 i64,
+        serialize_i128 i128, serialize_u8 u8, serialize_u16 u16, serialize_u32 u32,
+        serialize_u64 u64,
         serialize_u128 u128, serialize_f32 f32, serialize_f64 f64
     );
 
-    fn serialize_char(self, value: char) -> Done {
+    fn serialize_char(self, value: char) -> SerializeResult {
         self.collect_str(&value)
     }
 
-    fn serialize_str(self, value: &str) -> Done {
+    fn serialize_str(self, value: &str) -> SerializeResult {
         self.collect_str(value)
     }
 
-    fn collect_str<T: Display + ?Sized>(self, value: &T) -> Done {
+    fn collect_str<T: Display + ?Sized>(self, value: &T) -> SerializeResult {
         self.column(value, Sort::Text)
     }
 
-    fn serialize_bytes(self, value: &[u8]) -> Done {
+    fn serialize_bytes(self, value: &[u8]) -> SerializeResult {
         self.column(hex::encode(value), Sort::Bytes)
     }
 
-    fn serialize_none(self) -> Done {
+    fn serialize_none(self) -> SerializeResult {
         self.column("", Sort::Null)
     }
 
-    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Done {
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> SerializeResult {
         value.serialize(self)
     }
 
-    fn serialize_unit(self) -> Done {
+    fn serialize_unit(self) -> SerializeResult {
         self.column("", Sort::Null)
     }
 
-    fn serialize_unit_struct(self, name: &str) -> Done {
+    fn serialize_unit_struct(self, name: &str) -> SerializeResult {
         self.column(name, Sort::Text)
     }
 
-    fn serialize_unit_variant(self, _: &str, _: u32, variant: &str) -> Done {
+    fn serialize_unit_variant(self, _: &str, _: u32, variant: &str) -> SerializeResult {
         self.column(variant, Sort::Text)
     }
 
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, name: &str, value: &T) -> Done {
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(
+        self,
+        name: &str,
+        value: &T,
+    ) -> SerializeResult {
         if let Some(meaning) = LocalMeaning::of_marker(name) {
             self.local.push((self.columns.len(), meaning));
         }
@@ -197,8 +227,8 @@ impl<'a> Serializer for &'a mut Flat {
         _: u32,
         variant: &str,
         _: &T,
-    ) -> Done {
-        has_fields(variant)
+    ) -> SerializeResult {
+        reject_variant(variant)
     }
 
     fn serialize_tuple_variant(
@@ -208,7 +238,7 @@ impl<'a> Serializer for &'a mut Flat {
         variant: &str,
         _: usize,
     ) -> Result<Impossible<(), Fault>, Fault> {
-        has_fields(variant)
+        reject_variant(variant)
     }
 
     fn serialize_struct_variant(
@@ -218,7 +248,7 @@ impl<'a> Serializer for &'a mut Flat {
         variant: &str,
         _: usize,
     ) -> Result<Impossible<(), Fault>, Fault> {
-        has_fields(variant)
+        reject_variant(variant)
     }
 
     fn serialize_seq(self, _: Option<usize>) -> Result<Self, Fault> {
@@ -240,69 +270,78 @@ impl<'a> Serializer for &'a mut Flat {
         Ok(self)
     }
 
-    fn serialize_map(self, _: Option<usize>) -> Result<Entries<'a>, Fault> {
-        Ok(Entries {
+    fn serialize_map(self, _: Option<usize>) -> Result<MapSerializer<'a>, Fault> {
+        Ok(MapSerializer {
             flat: self,
             key: Flat::default(),
         })
     }
 }
 
-macro_rules! items {
+/// Implements the serializers of lists and tuples, whose items become unnamed columns.
+macro_rules! serialize_as_unnamed_columns {
     ($($serializer:ident $method:ident),*) => {$(
         impl ser::$serializer for &mut Flat {
             type Ok = ();
             type Error = Fault;
 
-            fn $method<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
+            fn $method<T: Serialize + ?Sized>(&mut self, value: &T) -> SerializeResult {
                 self.part(None, value)
             }
 
-            fn end(self) -> Done {
+            fn end(self) -> SerializeResult {
                 Ok(())
             }
         }
     )*};
 }
 
-items!(SerializeSeq serialize_element, SerializeTuple serialize_element, SerializeTupleStruct serialize_field);
+serialize_as_unnamed_columns!(
+    SerializeSeq serialize_element, SerializeTuple serialize_element,
+    SerializeTupleStruct serialize_field
+);
 
 impl ser::SerializeStruct for &mut Flat {
     type Ok = ();
     type Error = Fault;
 
-    fn serialize_field<T: Serialize + ?Sized>(&mut self, name: &'static str, value: &T) -> Done {
+    fn serialize_field<T: Serialize + ?Sized>(
+        &mut self,
+        name: &'static str,
+        value: &T,
+    ) -> SerializeResult {
         self.part(Some(name), value)
     }
 
-    fn skip_field(&mut self, name: &'static str) -> Done {
+    fn skip_field(&mut self, name: &'static str) -> SerializeResult {
         self.part(Some(name), &())
     }
 
-    fn end(self) -> Done {
+    fn end(self) -> SerializeResult {
         Ok(())
     }
 }
 
-/// A map, whose keys name its columns.
-pub(crate) struct Entries<'a> {
+/// The serializer of a map, whose keys name its columns.
+pub(crate) struct MapSerializer<'a> {
     flat: &'a mut Flat,
+    /// The current key, whose text is the name for the next value.
     key: Flat,
 }
 
-impl ser::SerializeMap for Entries<'_> {
+impl ser::SerializeMap for MapSerializer<'_> {
     type Ok = ();
     type Error = Fault;
 
-    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Done {
+    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> SerializeResult {
         self.key.fill(&key)
     }
 
-    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> SerializeResult {
         self.flat.part(Some(&self.key.text), value)
     }
 
-    fn end(self) -> Done {
+    fn end(self) -> SerializeResult {
         Ok(())
     }
 }

@@ -1,4 +1,7 @@
-//! Finds a file's header and separator, by what the record type asks for.
+//! Finds a file's header and separator, guided by the fields that the record type asks for.
+//!
+//! A *title* is the name of a column as the file spells it. A *caption* is a line above the header,
+//! such as the name of a report.
 
 use std::cmp::Reverse;
 
@@ -12,26 +15,29 @@ use super::{CsvFormat, Locale};
 use crate::fields::Wanted;
 use crate::files::blocks::{Blocks, count_lines};
 
+/// The separators that are detected.
 const SEPARATORS: &[u8] = b",;\t|";
 /// How many rows are searched for the header.
-const ROWS: usize = 50;
-/// How many rows after a header are looked at for another.
-const TITLE_ROWS: usize = 3;
-/// What people write for no value.
-const BLANKS: [&str; 9] = ["", "-", "?", "NA", "N/A", "#N/A", "NaN", "null", "none"];
+const MAX_SEARCHED_ROWS: usize = 50;
+/// How many rows after a supposed header are checked for being the real header.
+const MAX_CAPTION_ROWS: usize = 3;
+/// The texts that commonly stand for a missing value.
+const MISSING_VALUES: [&str; 9] = ["", "-", "?", "NA", "N/A", "#N/A", "NaN", "null", "none"];
 
-/// How one file is laid out.
+/// The layout of one file.
 pub(super) struct Layout {
     pub(super) separator: u8,
-    /// The names as the file has them, or none if it has no header.
+    /// The column names as the file spells them. Empty if the file has no header.
     pub(super) titles: Vec<String>,
-    /// The names as the record type has them, or none if fields go by position.
+    /// The column names as the record type spells them. Empty if fields are matched by position.
     pub(super) names: Vec<String>,
-    /// Whether the header has spaces around its names, so that those around values are padding too.
+    /// Whether the header has spaces around its titles, so that spaces around values are padding
+    /// too.
     pub(super) padded: bool,
-    /// Whether the columns are just the record type's fields, in their order, so that no names need be matched.
+    /// Whether the columns are exactly the record type's fields in their order, so that rows can be
+    /// decoded without matching names.
     pub(super) is_in_order: bool,
-    /// There is none if all is as programs write it.
+    /// How times and numbers are spelled, or `None` for the default spelling.
     pub(super) locale: Option<Locale>,
 }
 
@@ -39,140 +45,206 @@ pub(super) struct Layout {
 struct Candidate {
     separator: u8,
     titles: Vec<String>,
-    /// The offset of the byte after it.
+    /// The offset of the byte after the row.
     end: usize,
-    /// How many fields it names, and how many of those to the letter.
+    /// How many of the record type's fields the row names.
     matches: usize,
+    /// How many of those fields the row spells exactly.
     exact: usize,
 }
 
-/// The first `count` rows that are not empty under each separator, up to one that names every field.
-fn candidates(
-    head: &[u8],
-    separators: &[u8],
-    fields: &Names<'_>,
-    count: usize,
-) -> Vec<Vec<Candidate>> {
-    let under = |&separator: &u8| {
-        let (mut rows, mut row, mut found) = (
-            tokenizer(head, separator),
-            ByteRecord::new(),
-            Vec::<Candidate>::new(),
-        );
-        while found.len() < count
-            && found
-                .last()
-                .is_none_or(|last| fields.is_empty() || last.matches < fields.len())
-            && rows.read_byte_record(&mut row).unwrap_or(false)
-        {
-            let mut titles: Vec<String> = row
-                .iter()
-                .map(|title| String::from_utf8_lossy(title).into())
-                .collect();
-            titles.truncate(
-                titles
-                    .iter()
-                    .rposition(|title| !title.trim().is_empty())
-                    .map_or(0, |last| last + 1),
-            );
-            let (matches, exact) = fields.count_in(&titles);
-            let end = rows.position().byte() as usize;
-            // Under one separator, an empty row of another's would be a title.
-            let is_blank = titles
-                .iter()
-                .flat_map(|title| title.trim().bytes())
-                .all(|byte| SEPARATORS.contains(&byte));
-            found.extend((!is_blank).then_some(Candidate {
-                separator,
-                titles,
-                end,
-                matches,
-                exact,
-            }));
-        }
-        found
-    };
-    separators.iter().map(under).collect()
+/// The row that is most likely the header.
+#[derive(Clone, Copy)]
+struct Choice<'c> {
+    row: &'c Candidate,
+    /// Whether the row could be data, or could have data above it.
+    is_doubtful: bool,
 }
 
-/// Whether what has been taken for the header may be a title. The next row then has only words, and names as many fields. If there are
-/// none to name, such a row soon after it has numbers or dates under one of its words.
-fn has_header_below(header: &Candidate, rest: &[u8], fields: &Names<'_>) -> bool {
-    let rows = candidates(rest, &[header.separator], &Names::default(), ROWS)
-        .pop()
-        .unwrap_or_default();
-    let is_blank = |cell: &str| {
-        BLANKS
+/// Returns the first `count` rows that are not blank when split at `separator`. Stops early after a
+/// row that names every field.
+fn candidates(head: &[u8], separator: u8, fields: &Names<'_>, count: usize) -> Vec<Candidate> {
+    let mut rows = tokenizer(head, separator);
+    let mut row = ByteRecord::new();
+    let mut found = Vec::new();
+    while found.len() < count && rows.read_byte_record(&mut row).unwrap_or(false) {
+        let mut titles: Vec<String> = row
             .iter()
-            .any(|blank| cell.trim().eq_ignore_ascii_case(blank))
-    };
-    let is_value = |cell: &str| {
-        cell.trim_start_matches([' ', '-', '+'])
-            .starts_with(|first: char| first.is_ascii_digit())
-    };
-    rows.iter()
-        .enumerate()
-        .take(TITLE_ROWS)
-        .any(|(at, Candidate { titles, .. })| {
-            let cells = |rows: &[Candidate], column: usize| {
-                let cells = rows.iter().filter_map(|row| row.titles.get(column));
-                Vec::from_iter(
-                    cells
-                        .filter(|cell| !is_blank(cell))
-                        .map(|cell| is_value(cell)),
-                )
-            };
-            let starts_values = |column: usize| {
-                let (above, below) = (cells(&rows[..at], column), cells(&rows[at + 1..], column));
-                !above.contains(&true) && !below.is_empty() && !below.contains(&false)
-            };
-            let is_words = *titles != header.titles
-                && titles.iter().all(|cell| !is_blank(cell) && !is_value(cell));
-            is_words
-                && match header.matches {
-                    0 => (0..titles.len()).any(starts_values),
-                    matches => at == 0 && fields.count_in(titles).0 >= matches,
-                }
-        })
+            .map(|title| String::from_utf8_lossy(title).into())
+            .collect();
+        while titles.last().is_some_and(|title| title.trim().is_empty()) {
+            titles.pop();
+        }
+        // A blank row that uses another separator, such as `;;;`, must not count as a title.
+        let is_blank = titles
+            .iter()
+            .flat_map(|title| title.trim().bytes())
+            .all(|byte| SEPARATORS.contains(&byte));
+        if is_blank {
+            continue;
+        }
+        let (matches, exact) = fields.count_in(&titles);
+        found.push(Candidate {
+            separator,
+            titles,
+            end: rows.position().byte() as usize,
+            matches,
+            exact,
+        });
+        if !fields.is_empty() && matches >= fields.len() {
+            break;
+        }
+    }
+    found
 }
 
-/// The likeliest header, and whether it could be a row of data or have one above it.
-fn choose<'c>(
-    candidates: &'c [Vec<Candidate>],
-    fields: &Names<'_>,
-) -> Option<(&'c Candidate, bool)> {
-    let searched = candidates.iter().flat_map(|rows| {
-        rows.iter()
-            .take(if fields.is_empty() { 1 } else { ROWS })
-            .map(move |row| (row, rows))
-    });
+fn is_missing_value(cell: &str) -> bool {
+    MISSING_VALUES
+        .iter()
+        .any(|missing| cell.trim().eq_ignore_ascii_case(missing))
+}
+
+/// Returns whether a cell starts like a number or a date.
+fn is_numeric(cell: &str) -> bool {
+    cell.trim_start_matches([' ', '-', '+'])
+        .starts_with(|first: char| first.is_ascii_digit())
+}
+
+/// Returns the cells of one column that have a value.
+fn column_values(rows: &[Candidate], column: usize) -> impl Iterator<Item = &str> {
+    rows.iter()
+        .filter_map(move |row| row.titles.get(column))
+        .map(String::as_str)
+        .filter(|cell| !is_missing_value(cell))
+}
+
+/// Returns whether the supposed header may be a caption, with the real header below it in `rest`.
+///
+/// The real header has only words. If the supposed header names some fields, the real header must
+/// be the next row and name as many. Otherwise it must come soon, and start a column of numbers or
+/// dates.
+fn has_header_below(header: &Candidate, rest: &[u8], fields: &Names<'_>) -> bool {
+    let rows = candidates(rest, header.separator, &Names::default(), MAX_SEARCHED_ROWS);
+    let is_header = |index: usize| {
+        let titles = &rows[index].titles;
+        let is_word = |cell: &String| !is_missing_value(cell) && !is_numeric(cell);
+        if *titles == header.titles || !titles.iter().all(is_word) {
+            return false;
+        }
+        if header.matches > 0 {
+            let (matches, _) = fields.count_in(titles);
+            return index == 0 && matches >= header.matches;
+        }
+        let above = &rows[..index];
+        let below = &rows[index + 1..];
+        (0..titles.len()).any(|column| {
+            !column_values(above, column).any(is_numeric)
+                && column_values(below, column).next().is_some()
+                && column_values(below, column).all(is_numeric)
+        })
+    };
+    (0..rows.len().min(MAX_CAPTION_ROWS)).any(is_header)
+}
+
+/// Chooses the likeliest header. `candidates` has one list of rows for each separator.
+fn choose<'c>(candidates: &'c [Vec<Candidate>], fields: &Names<'_>) -> Option<Choice<'c>> {
+    let searched_rows = if fields.is_empty() {
+        1
+    } else {
+        MAX_SEARCHED_ROWS
+    };
+    let searched = candidates
+        .iter()
+        .flat_map(|rows| rows.iter().take(searched_rows).map(move |row| (row, rows)));
     let (best, rows) = searched
         .min_by_key(|(row, _)| (Reverse((row.matches, row.exact, row.titles.len())), row.end))?;
-    let is_as_wide = |row: &&Candidate| row.titles.len() >= best.titles.len();
     if fields.is_empty() {
-        // With no names to look for, a title shows by having one column where later rows have more.
-        return Some((
-            best,
-            best.titles.len() == 1 && candidates.iter().flatten().any(|row| row.titles.len() > 1),
-        ));
+        // With no names to look for, a caption shows by having one column where later rows have
+        // more.
+        let has_wider_row = candidates.iter().flatten().any(|row| row.titles.len() > 1);
+        return Some(Choice {
+            row: best,
+            is_doubtful: best.titles.len() == 1 && has_wider_row,
+        });
     }
-    if let Some(first) = rows
-        .first()
-        .filter(is_as_wide)
-        .filter(|first| first.exact > 0)
+    let is_as_wide = |row: &Candidate| row.titles.len() >= best.titles.len();
+    if let Some(first) = rows.first()
+        && is_as_wide(first)
+        && first.exact > 0
     {
-        return Some((first, false));
+        return Some(Choice {
+            row: first,
+            is_doubtful: false,
+        });
     }
-    let mut tabular_above = rows
-        .iter()
-        .take_while(|row| row.end < best.end)
-        .filter(is_as_wide);
-    Some((
-        best,
-        tabular_above.any(|row| row.matches > 0 || best.matches < fields.len()),
-    ))
+    let mut rows_above = rows.iter().take_while(|row| row.end < best.end);
+    let is_doubtful =
+        rows_above.any(|row| is_as_wide(row) && (row.matches > 0 || best.matches < fields.len()));
+    Some(Choice {
+        row: best,
+        is_doubtful,
+    })
 }
 
+/// Revises the choice of header for records that are not structs. A map need not have the expected
+/// columns, so a single match may be a value in a row of data.
+fn revise_for_map<'c>(candidates: &'c [Vec<Candidate>], choice: Choice<'c>) -> Option<Choice<'c>> {
+    let best = choice.row;
+    let first = choose(candidates, &Names::default());
+    if best.matches == 0 {
+        return first;
+    }
+    let Some(Choice { row: first_row, .. }) = first else {
+        return Some(choice);
+    };
+    let is_as_wide = first_row.titles.len() >= best.titles.len();
+    let has_number = first_row
+        .titles
+        .iter()
+        .any(|title| title.trim().parse::<i64>().is_ok());
+    if (best.matches < 2 || choice.is_doubtful) && is_as_wide && !has_number {
+        return first;
+    }
+    let may_be_data = best.matches < 2 && first_row.end < best.end && is_as_wide;
+    Some(Choice {
+        row: best,
+        is_doubtful: choice.is_doubtful || may_be_data,
+    })
+}
+
+/// Reads until the header can be chosen, and returns the candidate rows for each separator. If
+/// `is_position_known` is set, only the first row is a candidate.
+fn read_candidates(
+    blocks: &mut Blocks,
+    separators: &[u8],
+    fields: &Names<'_>,
+    is_position_known: bool,
+) -> Result<Vec<Vec<Candidate>>> {
+    let count = if is_position_known {
+        1
+    } else {
+        MAX_SEARCHED_ROWS
+    };
+    let mut has_more = true;
+    loop {
+        let rows: Vec<Vec<Candidate>> = separators
+            .iter()
+            .map(|&separator| candidates(blocks.head(), separator, fields, count))
+            .collect();
+        // A live input must not wait for rows that could only confirm a good match.
+        let is_good = choose(&rows, fields).is_some_and(|choice| {
+            is_position_known
+                || choice.row.matches * 2 > fields.len()
+                || (fields.is_empty() && rows.iter().any(|rows| rows.len() > 1))
+        });
+        if is_good || !has_more || rows.iter().any(|rows| rows.len() == MAX_SEARCHED_ROWS) {
+            return Ok(rows);
+        }
+        has_more = blocks.read_more()?;
+    }
+}
+
+/// Discards the first `count` lines.
 fn skip_lines(blocks: &mut Blocks, count: usize) -> Result<()> {
     for _ in 0..count {
         while !blocks.head().contains(&b'\n') && blocks.read_more()? {}
@@ -185,128 +257,99 @@ fn skip_lines(blocks: &mut Blocks, count: usize) -> Result<()> {
     Ok(())
 }
 
-/// Reads up to the end of the header, if there is one.
+/// Reads up to the end of the header, if there is one, and returns the file's layout.
 pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks) -> Result<Layout> {
     let wanted = Wanted::by::<T>();
     let has_header = match (format.has_header, wanted) {
         (Some(stated), _) => stated,
         (None, Wanted::Positions) => {
             return Err(Error::failed(
-                "its records are read by position, so nothing shows whether the first row is a header",
+                "its records are read by position, so nothing shows whether the first row is a \
+                 header",
             )
-            .help("call `has_header(true)` or `has_header(false)`, or read a struct with named fields"));
+            .help(
+                "call `has_header(true)` or `has_header(false)`, or read a struct with named \
+             fields",
+            ));
         }
         (None, _) => true,
     };
-    let (expected, locale) = (
-        Vec::from_iter(format.expected.iter().flatten().map(String::as_str)),
-        Some(format.locale).filter(|locale| *locale != Locale::default()),
-    );
+    let expected: Vec<&str> = format
+        .expected
+        .iter()
+        .flatten()
+        .map(String::as_str)
+        .collect();
+    let locale = (format.locale != Locale::default()).then_some(format.locale);
     let is_struct = matches!(wanted, Wanted::Fields(_));
-    let listed = match wanted {
+    let field_names = match wanted {
         Wanted::Fields(fields) if has_header => fields,
         Wanted::AnyNames if has_header => &expected[..],
         _ => &[],
     };
-    let fields = &Names::new(listed);
+    let fields = &Names::new(field_names);
     let separators = format
         .separator
         .as_ref()
         .map_or(SEPARATORS, std::slice::from_ref);
     skip_lines(blocks, format.skip_lines.unwrap_or(0))?;
-    let is_placed = format.skip_lines.is_some() || !has_header;
-    let mut more = true;
-    let rows = loop {
-        let rows = candidates(
-            blocks.head(),
-            separators,
-            fields,
-            if is_placed { 1 } else { ROWS },
-        );
-        // A live input must not wait for rows that could only confirm a good match.
-        let is_good = choose(&rows, fields).is_some_and(|(row, _)| {
-            is_placed
-                || row.matches * 2 > fields.len()
-                || (fields.is_empty() && rows.iter().any(|rows| rows.len() > 1))
-        });
-        if is_good || !more || rows.iter().any(|rows| rows.len() == ROWS) {
-            break rows;
-        }
-        more = blocks.read_more()?;
+    let is_position_known = format.skip_lines.is_some() || !has_header;
+    let rows = read_candidates(blocks, separators, fields, is_position_known)?;
+    let choice = match choose(&rows, fields) {
+        Some(choice) if !is_struct => revise_for_map(&rows, choice),
+        choice => choice,
     };
-    let mut found = choose(&rows, fields);
-    // A map need not have the columns that are expected, so one match may be a value in a row of data.
-    if let Some((best, is_doubtful)) = found.filter(|_| !is_struct) {
-        let first = choose(&rows, &Names::default());
-        let is_title = |row: &Candidate| {
-            row.titles.len() < best.titles.len()
-                || row
-                    .titles
-                    .iter()
-                    .any(|title| title.trim().parse::<i64>().is_ok())
-        };
-        if best.matches == 0
-            || ((best.matches < 2 || is_doubtful)
-                && first.is_some_and(|(first, _)| !is_title(first)))
-        {
-            found = first;
-        } else if best.matches < 2
-            && first.is_some_and(|(first, _)| {
-                first.end < best.end && first.titles.len() >= best.titles.len()
-            })
-        {
-            found = Some((best, true));
-        }
-    }
 
-    let separator = found.map_or(separators[0], |(row, _)| row.separator);
+    let separator = choice.map_or(separators[0], |choice| choice.row.separator);
     blocks.separator = Some(separator);
-    let Some((
-        header @ &Candidate {
-            ref titles,
-            end,
-            matches,
-            ..
-        },
-        is_doubtful,
-    )) = found.filter(|_| has_header)
-    else {
-        return Ok(Layout {
-            separator,
-            titles: Vec::new(),
-            names: Vec::new(),
-            padded: false,
-            is_in_order: false,
-            locale,
-        });
+    let (header, is_doubtful) = match choice {
+        Some(Choice { row, is_doubtful }) if has_header => (row, is_doubtful),
+        _ => {
+            return Ok(Layout {
+                separator,
+                titles: Vec::new(),
+                names: Vec::new(),
+                padded: false,
+                is_in_order: false,
+                locale,
+            });
+        }
     };
-    if matches == 0 && is_struct && !fields.is_empty() {
+    let titles = &header.titles;
+    let end = header.end;
+    if header.matches == 0 && is_struct && !fields.is_empty() {
         let cause = format!(
-            "none of its first {ROWS} rows is a header with any of the columns {}",
-            listed.join(", ")
+            "none of its first {MAX_SEARCHED_ROWS} rows is a header with any of the columns {}",
+            field_names.join(", ")
         );
         return Err(Error::new(ErrorKind::BadRecord, cause).help(
-            "add a header, state `separator` or `has_header(false)`, or rename the fields; the file must be UTF-8 or have its `encoding` stated, \
-             and compressed only if its name ends in .gz or .zst",
+            "add a header, state `separator` or `has_header(false)`, or rename the fields; the \
+             file must be UTF-8 or have its `encoding` stated, and compressed only if its name \
+             ends in .gz or .zst",
         ));
     }
-    if is_doubtful || (!is_placed && has_header_below(header, &blocks.head()[end..], fields)) {
+    if is_doubtful
+        || (!is_position_known && has_header_below(header, &blocks.head()[end..], fields))
+    {
         let line = count_lines(blocks.head()[..end].trim_ascii_end()) + 1;
         let cause = format!(
             "it is not clear whether line {line} is its header, and so which rows are data"
         );
-        return Err(Error::new(ErrorKind::BadRecord, cause).help("say how many lines come before the header with `skip_lines`, and state `separator` if there is one column"));
+        return Err(Error::new(ErrorKind::BadRecord, cause).help(
+            "say how many lines come before the header with `skip_lines`, and state `separator` \
+             if there is one column",
+        ));
     }
     blocks.take(end);
     let names = match wanted {
         Wanted::Positions => Vec::new(),
         _ => fields.of_columns(titles, is_struct || format.expected.is_some())?,
     };
-    wanted.check_spelling(&Vec::from_iter(names.iter().map(String::as_str)))?;
+    wanted.check_spelling(&names.iter().map(String::as_str).collect::<Vec<_>>())?;
     Ok(Layout {
         separator,
         padded: titles.iter().any(|title| title.trim() != title),
-        is_in_order: is_struct && !fields.is_empty() && names == listed,
+        is_in_order: is_struct && !fields.is_empty() && names == field_names,
         locale,
         titles: titles.clone(),
         names,

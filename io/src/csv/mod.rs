@@ -1,7 +1,7 @@
-//! Comma-separated values, and their relatives with other separators.
+//! The CSV format, with any separator.
 //!
-//! The `csv` crate splits and quotes fields. The mapping to serde is here, so that every fault names its
-//! column, headers match loosely, and nested records can be written.
+//! The `csv` crate splits and quotes fields. The mapping to serde is implemented here, so that
+//! every error names its column, headers match loosely, and nested records can be written.
 
 pub(crate) mod field;
 pub(crate) mod flatten;
@@ -19,14 +19,17 @@ use panewise_sdk::time::{DateOrder, Zone};
 use crate::files::Files;
 pub use field::Locale;
 
-/// CSV files, through serde. See [`Files`] for the constructors and the options that all formats have.
+/// CSV files, read and written through serde. See [`Files`] for the constructors and the options
+/// that all formats have.
 ///
-/// **Reading.** A struct's fields are found by name in the header, in any order, ignoring letter case, spaces
-/// and punctuation. The separator is whichever of `,` `;` tab and `|` makes them match. Lines above the
-/// header, repeats of it and empty rows are skipped. An empty field is `None`. Fields are not nested.
+/// **Reading.** A struct's fields are found by name in the header, in any order, ignoring letter
+/// case, spaces and punctuation. The separator is whichever of `,` `;` tab and `|` makes the names
+/// match. Lines above the header, repeats of the header and empty rows are skipped. An empty field
+/// is `None`. Fields are not nested.
 ///
-/// **Writing.** Nested structs and tuples are flattened into columns. If each column has a field name, those
-/// are the header; otherwise there is none unless it is [given](Files::header).
+/// **Writing.** Nested structs and tuples are flattened into columns. If each column has a field
+/// name, the names form the header. Otherwise the file has no header unless one is
+/// [given](Files::header).
 ///
 /// ```no_run
 /// # use panewise::prelude::*;
@@ -38,7 +41,8 @@ pub use field::Locale;
 ///
 /// # let pipeline = Pipeline::new();
 /// let sales = pipeline.read(Csv::<Sale>::new("sales.csv"));
-/// sales.map(|sale| (sale.shop, sale.cents)).sum_per_key().write(Csv::stdout().header(["shop", "cents"]));
+/// let totals = sales.map(|sale| (sale.shop, sale.cents)).sum_per_key();
+/// totals.write(Csv::stdout().header(["shop", "cents"]));
 /// ```
 pub type Csv<T> = Files<CsvFormat, T>;
 
@@ -48,12 +52,14 @@ pub struct CsvFormat {
     separator: Option<u8>,
     has_header: Option<bool>,
     skip_lines: Option<usize>,
+    /// The header to write.
     header: Option<Vec<String>>,
     encoding: Option<String>,
     locale: Locale,
+    /// The columns that [`Files::expecting`] has named.
     expected: Option<Vec<String>>,
     is_for_spreadsheet: bool,
-    /// The names of the columns of the first record written, which all others must have too.
+    /// The column names of the first record written. All other records must have the same columns.
     columns: Arc<OnceLock<Vec<String>>>,
 }
 
@@ -64,21 +70,23 @@ impl<T> Files<CsvFormat, T> {
         self
     }
 
-    /// Says whether there is a header. Without one, fields are matched by position. It must be said when
-    /// reading tuples, since nothing would show that the first row had been taken for a header.
+    /// States whether the file has a header. Without a header, fields are matched by position. This
+    /// must be stated when reading tuples, since nothing would show that the first row had been
+    /// mistaken for a header.
     pub fn has_header(mut self, has_header: bool) -> Self {
         self.format.has_header = Some(has_header);
         self
     }
 
-    /// Says how many lines come before the header, or before the data if there is none. By default the
-    /// header is searched for.
+    /// States how many lines come before the header, or before the data if there is no header. By
+    /// default the header is searched for.
     pub fn skip_lines(mut self, lines: usize) -> Self {
         self.format.skip_lines = Some(lines);
         self
     }
 
-    /// Reads a file without a byte-order mark in this encoding, such as `windows-1252`, by its label on the web.
+    /// Sets the encoding of files without a byte-order mark, by its WHATWG label, such as
+    /// `windows-1252`.
     pub fn encoding(mut self, label: impl Into<String>) -> Self {
         self.format.encoding = Some(label.into());
         self
@@ -90,7 +98,7 @@ impl<T> Files<CsvFormat, T> {
         self
     }
 
-    /// Reads times that name no zone in this one, and not in UTC.
+    /// Reads times that name no zone as times in this zone, instead of UTC.
     pub fn zone(mut self, zone: Zone) -> Self {
         self.format.locale.times.zone = Some(zone);
         self
@@ -102,16 +110,18 @@ impl<T> Files<CsvFormat, T> {
         self
     }
 
-    /// For records that are maps: the columns to look for, as a struct's fields are. They show which row is the header, and a
-    /// column that differs from one only in letter case or punctuation takes its name. In writing, they give the order of the
-    /// columns, and the header of a file that gets no record.
+    /// Names the columns to expect, for records that are maps. In reading, the names act as a
+    /// struct's fields do: they show which row is the header, and a column that differs from a name
+    /// only in letter case or punctuation takes that name. In writing, the names give the order of
+    /// the columns, and the header of a file that gets no record.
     pub fn expecting(mut self, columns: impl IntoIterator<Item: Into<String>>) -> Self {
         self.format.expected = Some(columns.into_iter().map(Into::into).collect());
         self
     }
 
-    /// Writes text so that a spreadsheet does not take it for a formula. Where it starts with `=`, `+`, `-` or `@`, or has one
-    /// after another separator or a line break, that gets a `'` in front. Numbers stay as they are, and so does text that is just a negative number.
+    /// Writes text so that a spreadsheet does not take it for a formula. A `'` is put before a `=`,
+    /// `+`, `-` or `@` that starts the text, or that follows another separator or a line break.
+    /// Numbers stay as they are, and so does text that is just a negative number.
     pub fn for_spreadsheet(mut self) -> Self {
         self.format.is_for_spreadsheet = true;
         self
@@ -124,23 +134,15 @@ impl<T> Files<CsvFormat, T> {
     }
 }
 
-/// What serde reports about one record.
-#[derive(Debug)]
+/// An error in serializing or deserializing one record.
+#[derive(Debug, thiserror::Error)]
 pub(crate) enum Fault {
+    /// The record type needs a field for which the file has no column.
+    #[error("the header has no column `{0}`")]
     Missing(&'static str),
+    #[error("{0}")]
     Other(String),
 }
-
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Missing(field) => write!(f, "the header has no column `{field}`"),
-            Self::Other(cause) => f.write_str(cause),
-        }
-    }
-}
-
-impl std::error::Error for Fault {}
 
 impl serde::de::Error for Fault {
     fn custom<T: fmt::Display>(message: T) -> Self {

@@ -1,26 +1,38 @@
-//! Matches the titles of columns to the fields that are asked for.
+//! Matches the titles of a file's columns to the fields that the record type asks for.
 
 use std::collections::{HashMap, HashSet};
 
 use panewise_sdk::{Error, ErrorKind, Result};
 
-/// The names of the fields.
+/// The names of the record type's fields.
 #[derive(Default)]
 pub(super) struct Names<'f> {
     exact: HashSet<&'f str>,
-    /// By their letters and whether those include signs, each with its position.
-    alike: HashMap<(String, bool), Vec<(usize, &'f str)>>,
+    /// The fields by their loose names. Each field comes with its position in the record type.
+    by_loose_name: HashMap<LooseName, Vec<(usize, &'f str)>>,
 }
 
-fn is_sign(letter: char) -> bool {
+/// A name without letter case, spaces and punctuation.
+#[derive(PartialEq, Eq, Hash)]
+struct LooseName {
+    text: String,
+    /// Whether symbols have been kept in the text.
+    has_symbols: bool,
+}
+
+/// Returns whether a character is a symbol such as `$` or `%`, which can distinguish two columns.
+fn is_symbol(letter: char) -> bool {
     !letter.is_alphanumeric() && !letter.is_whitespace() && !"_-.()".contains(letter)
 }
 
-fn letters(name: &str, has_signs: bool) -> (String, bool) {
+fn loose_name(name: &str, has_symbols: bool) -> LooseName {
     let kept = name
         .chars()
-        .filter(|&letter| letter.is_alphanumeric() || (has_signs && is_sign(letter)));
-    (kept.flat_map(char::to_lowercase).collect(), has_signs)
+        .filter(|&letter| letter.is_alphanumeric() || (has_symbols && is_symbol(letter)));
+    LooseName {
+        text: kept.flat_map(char::to_lowercase).collect(),
+        has_symbols,
+    }
 }
 
 fn trimmed(titles: &[String]) -> HashSet<&str> {
@@ -29,17 +41,17 @@ fn trimmed(titles: &[String]) -> HashSet<&str> {
 
 impl<'f> Names<'f> {
     pub(super) fn new(fields: &[&'f str]) -> Self {
-        let mut alike = HashMap::<_, Vec<_>>::new();
+        let mut by_loose_name = HashMap::<_, Vec<_>>::new();
         for (at, &field) in fields.iter().enumerate() {
-            alike
-                .entry(letters(field, field.contains(is_sign)))
+            by_loose_name
+                .entry(loose_name(field, field.contains(is_symbol)))
                 .or_default()
                 .push((at, field));
         }
-        alike.retain(|(letters, _), _| !letters.is_empty());
+        by_loose_name.retain(|name, _| !name.text.is_empty());
         Self {
             exact: fields.iter().copied().collect(),
-            alike,
+            by_loose_name,
         }
     }
 
@@ -51,12 +63,14 @@ impl<'f> Names<'f> {
         self.exact.is_empty()
     }
 
-    /// The field that a column is for: the one spelt the same, or else the same but for case and punctuation. If a field has a
-    /// sign, such as `$`, the column must have that.
+    /// Returns the field that a column is read into: the field with exactly that name, or else the
+    /// first field that differs only in letter case and punctuation and has no exact column of its
+    /// own. If a field's name has a symbol such as `$`, the title must have that symbol too.
     fn field_for(&self, title: &str, titles: &HashSet<&str>) -> Option<&'f str> {
         self.exact.get(title.trim()).copied().or_else(|| {
-            let alike = [false, true].map(|has_signs| self.alike.get(&letters(title, has_signs)));
-            let unclaimed = alike
+            let by_loose_name = [false, true]
+                .map(|has_symbols| self.by_loose_name.get(&loose_name(title, has_symbols)));
+            let unclaimed = by_loose_name
                 .into_iter()
                 .flatten()
                 .flatten()
@@ -65,24 +79,31 @@ impl<'f> Names<'f> {
         })
     }
 
-    /// How many of them a row names, and how many of those to the letter.
+    /// Returns how many fields a row names, and how many of those it spells exactly.
     pub(super) fn count_in(&self, titles: &[String]) -> (usize, usize) {
         let titles = trimmed(titles);
-        let named = HashSet::<_>::from_iter(
-            titles
-                .iter()
-                .filter_map(|title| self.field_for(title, &titles)),
-        );
+        let named: HashSet<&str> = titles
+            .iter()
+            .filter_map(|title| self.field_for(title, &titles))
+            .collect();
         (named.len(), titles.intersection(&self.exact).count())
     }
 
-    /// A column without a title, or with that of an earlier one, is named by its number, unless it may be a field that is read.
-    /// `are_all` says that no other fields are.
-    pub(super) fn of_columns(&self, titles: &[String], are_all: bool) -> Result<Vec<String>> {
-        let (mut names, mut taken, all) = (Vec::new(), HashSet::new(), trimmed(titles));
+    /// Returns the name under which each column is presented to the record type. A column without a
+    /// title, or with a repeated title, gets its number as a suffix. A repeated title is an error
+    /// instead if the record type may read that column. `reads_only_listed_fields` says that the
+    /// record type reads no fields other than these.
+    pub(super) fn of_columns(
+        &self,
+        titles: &[String],
+        reads_only_listed_fields: bool,
+    ) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        let mut taken = HashSet::new();
+        let all_titles = trimmed(titles);
         for (number, title) in (1..).zip(titles) {
             let mut name = self
-                .field_for(title, &all)
+                .field_for(title, &all_titles)
                 .unwrap_or(title.trim())
                 .to_owned();
             let numbered = format!(
@@ -90,7 +111,8 @@ impl<'f> Names<'f> {
                 if name.is_empty() { "column" } else { &name }
             );
             let is_read = self.exact.contains(&*name) && !self.exact.contains(&*numbered);
-            if !is_read && (name.is_empty() || (taken.contains(&name) && are_all)) {
+            if !is_read && (name.is_empty() || (taken.contains(&name) && reads_only_listed_fields))
+            {
                 name = numbered;
             }
             if !taken.insert(name.clone()) {

@@ -16,6 +16,7 @@ use super::{CsvFormat, Fault};
 use crate::files::blocks::{Block, Blocks};
 use crate::files::format::{BadRecord, Decode, Decoded, Decoder};
 
+/// Returns a reader that splits bytes into rows and fields, and allows rows of different lengths.
 pub(super) fn tokenizer(bytes: &[u8], separator: u8) -> Reader<&[u8]> {
     ReaderBuilder::new()
         .has_headers(false)
@@ -24,11 +25,13 @@ pub(super) fn tokenizer(bytes: &[u8], separator: u8) -> Reader<&[u8]> {
         .from_reader(bytes)
 }
 
-/// Where each separator and line break is, and then the end. Fields are too short for `memchr`, which starts afresh for each.
+/// Returns the offset of each separator and line break, and finally the length of `bytes`. Fields
+/// are too short for `memchr` to be fast, so this compares 64 bytes at a time and keeps a bit mask
+/// of the matches.
 #[inline]
 fn field_ends(bytes: &[u8], separator: u8) -> impl Iterator<Item = usize> {
     let wanted = [separator, b'\n', b'\r'].map(u8x16::splat);
-    let bits_of = move |chunk: &[u8; 64]| {
+    let mask_of = move |chunk: &[u8; 64]| {
         chunk
             .as_chunks()
             .0
@@ -39,25 +42,32 @@ fn field_ends(bytes: &[u8], separator: u8) -> impl Iterator<Item = usize> {
                 bits << 16 | u64::from((separators | feeds | returns).move_mask() as u16)
             })
     };
-    let ((chunks, rest), mut last) = (bytes.as_chunks(), [0; 64]);
+    // The final, partial chunk is padded. Its mask has one extra bit for the end of the input.
+    let (chunks, rest) = bytes.as_chunks();
+    let mut last = [0; 64];
     last[..rest.len()].copy_from_slice(rest);
-    let last = (bits_of(&last) & !(u64::MAX << rest.len())) | 1 << rest.len();
-    let (mut next, mut bits) = (0, 0_u64);
+    let last_mask = (mask_of(&last) & !(u64::MAX << rest.len())) | 1 << rest.len();
+    let mut next_chunk = 0;
+    let mut bits = 0_u64;
     std::iter::from_fn(move || {
         while bits == 0 {
-            bits = chunks
-                .get(next)
-                .map(bits_of)
-                .or((next == chunks.len()).then_some(last))?;
-            next += 1;
+            bits = match chunks.get(next_chunk) {
+                Some(chunk) => mask_of(chunk),
+                None if next_chunk == chunks.len() => last_mask,
+                None => return None,
+            };
+            next_chunk += 1;
         }
-        let end = (next - 1) * 64 + bits.trailing_zeros() as usize;
+        let end = (next_chunk - 1) * 64 + bits.trailing_zeros() as usize;
         bits &= bits - 1;
         Some(end)
     })
 }
 
-pub struct CsvDecoder(Layout);
+/// The decoder for one CSV file.
+pub struct CsvDecoder {
+    layout: Layout,
+}
 
 impl<T: DeserializeOwned> Decode<T> for CsvFormat {
     const MULTILINE: bool = true;
@@ -76,20 +86,25 @@ impl<T: DeserializeOwned> Decode<T> for CsvFormat {
     }
 
     fn begin(&self, blocks: &mut Blocks) -> Result<CsvDecoder> {
-        header::find::<T>(self, blocks).map(CsvDecoder)
+        let layout = header::find::<T>(self, blocks)?;
+        Ok(CsvDecoder { layout })
     }
 }
 
 impl<T: DeserializeOwned> Decoder<T> for CsvDecoder {
     fn decode(&self, block: &Block, decoded: &mut Decoded<T>) -> Result<()> {
-        let (bytes, separator, mut bounds) = (&block.bytes[..], self.0.separator, Vec::new());
+        let bytes = &block.bytes[..];
+        let separator = self.layout.separator;
+        let mut bounds = Vec::new();
         if memchr(b'"', bytes).is_some() {
             return self.decode_quoted(bytes, decoded);
         }
-        // Without quotes, the fields can be read where they are.
-        let (text, mut start) = (str::from_utf8(bytes).ok(), 0);
+        // Without quotes, the fields can be read in place.
+        let text = str::from_utf8(bytes).ok();
+        let mut start = 0;
         for end in field_ends(bytes, separator) {
-            bounds.push(std::mem::replace(&mut start, end + 1)..end);
+            bounds.push(start..end);
+            start = end + 1;
             if bytes.get(end) != Some(&separator) {
                 let line = bounds[0].start..end;
                 if !line.is_empty() {
@@ -110,34 +125,33 @@ impl<T: DeserializeOwned> Decoder<T> for CsvDecoder {
     }
 
     fn fields(&self) -> Option<Vec<String>> {
-        Some(self.0.names.clone()).filter(|names| !names.is_empty())
+        Some(self.layout.names.clone()).filter(|names| !names.is_empty())
     }
 }
 
 impl CsvDecoder {
+    /// Decodes a block that has quotes, through the `csv` crate's tokenizer.
     fn decode_quoted<T: DeserializeOwned>(
         &self,
         bytes: &[u8],
         decoded: &mut Decoded<T>,
     ) -> Result<()> {
-        let (mut rows, mut record, mut bounds, mut start) = (
-            tokenizer(bytes, self.0.separator),
-            ByteRecord::new(),
-            Vec::new(),
-            0,
-        );
+        let mut rows = tokenizer(bytes, self.layout.separator);
+        let mut record = ByteRecord::new();
+        let mut bounds = Vec::new();
+        let mut start = 0;
+        let is_break = |byte: &&u8| matches!(byte, b'\r' | b'\n');
         while rows.read_byte_record(&mut record).map_err(Error::failed)? {
-            let (end, is_break) = (rows.position().byte() as usize, |byte: &&u8| {
-                matches!(byte, b'\r' | b'\n')
-            });
+            let end = rows.position().byte() as usize;
+            // The row's own range leaves out the line breaks around it.
             let first = start + bytes[start..end].iter().take_while(is_break).count();
             let line = first..end - bytes[first..end].iter().rev().take_while(is_break).count();
             start = end;
-            if let Some((column, cause)) = misquoted(&bytes[line.clone()], &self.0) {
+            if let Some((column, cause)) = find_bad_quoting(&bytes[line.clone()], &self.layout) {
                 let is_fatal = memchr(b'\n', &bytes[line.clone()]).is_some();
                 decoded.bad.push(BadRecord {
                     bytes: line,
-                    column: Some(self.name(column)),
+                    column: Some(self.column_name(column)),
                     cause: cause.into(),
                     is_fatal,
                 });
@@ -155,6 +169,8 @@ impl CsvDecoder {
         Ok(())
     }
 
+    /// Decodes one row. The fast path for columns in the order of the record's fields is tried
+    /// first.
     #[inline(always)]
     fn decode_row<T: DeserializeOwned>(
         &self,
@@ -162,16 +178,17 @@ impl CsvDecoder {
         line: Range<usize>,
         decoded: &mut Decoded<T>,
     ) -> Result<()> {
-        if holds_no_record(fields, &self.0) {
+        if holds_no_record(fields, &self.layout) {
             return Ok(());
         }
-        match Row::decode_in_order(fields, &self.0) {
+        match Row::decode_in_order(fields, &self.layout) {
             Some(record) => decoded.push(record, line.start),
             None => self.decode_any_row(fields, line, decoded)?,
         }
         Ok(())
     }
 
+    /// Decodes a row with its columns in any order, or adds it to the bad records.
     #[inline(never)]
     fn decode_any_row<T: DeserializeOwned>(
         &self,
@@ -179,19 +196,18 @@ impl CsvDecoder {
         line: Range<usize>,
         decoded: &mut Decoded<T>,
     ) -> Result<()> {
-        match Row::decode(fields, &self.0) {
+        match Row::decode(fields, &self.layout) {
             Ok(record) => decoded.push(record, line.start),
-            Err((_, fault @ Fault::Missing(_))) => {
-                let cause = format!("{fault}; it has {}", self.0.titles.join(", "));
+            Err((_, error @ Fault::Missing(_))) => {
+                let cause = format!("{error}; it has {}", self.layout.titles.join(", "));
                 return Err(Error::new(ErrorKind::BadRecord, cause)
                     .help("rename the column or the field, or make the field an `Option`"));
             }
-            Err((column, fault)) => {
-                let (column, cause) = (column.map(|column| self.name(column)), fault.to_string());
+            Err((column, error)) => {
                 decoded.bad.push(BadRecord {
                     bytes: line,
-                    column,
-                    cause,
+                    column: column.map(|column| self.column_name(column)),
+                    cause: error.to_string(),
                     is_fatal: false,
                 });
             }
@@ -199,26 +215,30 @@ impl CsvDecoder {
         Ok(())
     }
 
-    fn name(&self, column: usize) -> String {
-        self.0
+    /// Returns a column's title, or its number from 1 if it has no title.
+    fn column_name(&self, column: usize) -> String {
+        self.layout
             .titles
             .get(column)
             .map_or((column + 1).to_string(), |title| title.trim().into())
     }
 }
 
-/// An empty row, or the header again, as where files have been joined. With one column there is no
-/// telling a header from a value, and `""` is how an empty value is written.
+/// Returns whether a row is blank or repeats the header, as happens where files have been
+/// concatenated. In a file with one column, a header cannot be told from a value, and `""` is how
+/// an empty value is written.
 #[inline]
 fn holds_no_record(fields: Fields<'_>, layout: &Layout) -> bool {
-    let (count, titles) = (fields.bounds.len(), &layout.titles);
-    let first = fields.iter().next().and_then(<[u8]>::first);
-    if first.is_some_and(|first| {
-        !first.is_ascii_whitespace()
-            && titles.first().and_then(|title| title.as_bytes().first()) != Some(first)
-    }) {
+    let count = fields.bounds.len();
+    let titles = &layout.titles;
+    // The first byte alone shows that most rows hold a record.
+    if let Some(first) = fields.iter().next().and_then(<[u8]>::first)
+        && !first.is_ascii_whitespace()
+        && titles.first().and_then(|title| title.as_bytes().first()) != Some(first)
+    {
         return false;
-    } else if count == 1 && titles.len() <= 1 {
+    }
+    if count == 1 && titles.len() <= 1 {
         return !fields.bounds[0].is_empty() && fields.are_blank_from(0);
     }
     let is_title = |(field, title): (&[u8], &String)| field == title.as_bytes();
@@ -226,10 +246,11 @@ fn holds_no_record(fields: Fields<'_>, layout: &Layout) -> bool {
         || (!titles.is_empty() && count >= titles.len() && fields.iter().zip(titles).all(is_title))
 }
 
-/// The column and the fault, if a row's quotes do not pair up. The `csv` crate accepts any quoting, so
-/// one stray quote would silently swallow the rows after it.
-fn misquoted(row: &[u8], layout: &Layout) -> Option<(usize, &'static str)> {
-    let (mut rest, mut column) = (row, 0);
+/// Returns the column and the cause if a row's quotes do not pair up. The `csv` crate accepts any
+/// quoting, so one stray quote would silently swallow the rows after it.
+fn find_bad_quoting(row: &[u8], layout: &Layout) -> Option<(usize, &'static str)> {
+    let mut rest = row;
+    let mut column = 0;
     loop {
         let quoted = rest.starts_with(b"\"");
         while let Some(inside) = rest.strip_prefix(b"\"") {
@@ -239,20 +260,16 @@ fn misquoted(row: &[u8], layout: &Layout) -> Option<(usize, &'static str)> {
             rest = &inside[close + 1..];
         }
         let end = memchr(layout.separator, rest);
-        let after = &rest[..end.unwrap_or(rest.len())];
-        if quoted
-            && !(if layout.padded {
-                after.trim_ascii()
-            } else {
-                after
-            })
-            .is_empty()
-        {
-            return Some((
-                column,
-                "text follows a closing quote; look for a stray quote, and double those inside a field",
-            ));
+        let mut after_quote = &rest[..end.unwrap_or(rest.len())];
+        if layout.padded {
+            after_quote = after_quote.trim_ascii();
         }
-        (rest, column) = (&rest[end? + 1..], column + 1);
+        if quoted && !after_quote.is_empty() {
+            let cause = "text follows a closing quote; look for a stray quote, and double those \
+                         inside a field";
+            return Some((column, cause));
+        }
+        rest = &rest[end? + 1..];
+        column += 1;
     }
 }

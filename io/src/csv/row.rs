@@ -1,4 +1,4 @@
-//! One row as a serde deserializer, which keeps track of the column that it has reached.
+//! A serde deserializer for one row, which tracks its column so that an error can name it.
 
 use std::ops::Range;
 
@@ -16,9 +16,9 @@ use super::header::Layout;
 #[derive(Clone, Copy)]
 pub(super) struct Fields<'a> {
     pub(super) bytes: &'a [u8],
-    /// The same, if they are all UTF-8.
+    /// `bytes` as text, if all of it is UTF-8.
     pub(super) text: Option<&'a str>,
-    /// Where in those each field is.
+    /// The range of each field in `bytes`.
     pub(super) bounds: &'a [Range<usize>],
 }
 
@@ -30,6 +30,7 @@ impl<'a> Fields<'a> {
             .map(move |bounds| &self.bytes[bounds.clone()])
     }
 
+    /// Returns whether the fields from `column` on hold only whitespace.
     #[inline]
     pub(super) fn are_blank_from(self, column: usize) -> bool {
         self.iter()
@@ -39,17 +40,21 @@ impl<'a> Fields<'a> {
     }
 }
 
+/// The deserializer for one row.
 pub(super) struct Row<'a> {
     fields: Fields<'a>,
     layout: &'a Layout,
+    /// Whether the row is presented as a sequence rather than as a map.
     by_position: bool,
+    /// The next column to decode.
     next: usize,
-    /// The column that was being decoded when a fault arose.
-    at_fault: Option<usize>,
+    /// The column that was being decoded when an error occurred.
+    failed_column: Option<usize>,
 }
 
 impl<'a> Row<'a> {
-    /// The record, if its fields are the row's in their order and nothing is amiss. Otherwise [`Self::decode`] must be asked.
+    /// Decodes a row by position, which is the fast path. Returns `None` if the columns are not the
+    /// record's fields in order, or on any error. The caller must then use [`Self::decode`].
     #[inline(always)]
     pub(super) fn decode_in_order<T: DeserializeOwned>(
         fields: Fields<'a>,
@@ -63,19 +68,19 @@ impl<'a> Row<'a> {
             layout,
             by_position: true,
             next: 0,
-            at_fault: None,
+            failed_column: None,
         };
-        T::deserialize(&mut row)
-            .ok()
-            .filter(|_| row.next == fields.bounds.len())
+        let record = T::deserialize(&mut row).ok()?;
+        (row.next == fields.bounds.len()).then_some(record)
     }
 
-    /// The record, or the column at fault and the cause.
+    /// Decodes a row. An error comes with the column that caused it, if that is known.
     pub(super) fn decode<T: DeserializeOwned>(
         fields: Fields<'a>,
         layout: &'a Layout,
     ) -> Result<T, (Option<usize>, Fault)> {
-        let (count, expected) = (fields.bounds.len(), layout.titles.len());
+        let count = fields.bounds.len();
+        let expected = layout.titles.len();
         if count < expected
             || (count > expected && expected > 0 && !fields.are_blank_from(expected))
         {
@@ -92,9 +97,9 @@ impl<'a> Row<'a> {
             layout,
             by_position: layout.names.is_empty(),
             next: 0,
-            at_fault: None,
+            failed_column: None,
         };
-        let record = T::deserialize(&mut row).map_err(|fault| (row.at_fault, fault))?;
+        let record = T::deserialize(&mut row).map_err(|error| (row.failed_column, error))?;
         if layout.names.is_empty() && !fields.are_blank_from(row.next) {
             return Err((
                 Some(row.next),
@@ -107,6 +112,7 @@ impl<'a> Row<'a> {
         Ok(record)
     }
 
+    /// Decodes the next column with `decode`, and notes the column if that fails.
     #[inline(always)]
     fn decode_field<T>(
         &mut self,
@@ -117,49 +123,50 @@ impl<'a> Row<'a> {
         let bounds = self.fields.bounds.get(column).cloned().unwrap_or_default();
         let text = match self.fields.text.and_then(|text| text.get(bounds.clone())) {
             Some(text) => Ok(text),
-            None => checked(&self.fields.bytes[bounds]),
+            None => checked_utf8(&self.fields.bytes[bounds]),
         };
-        let decoded = text.and_then(|text| {
-            decode(Field(
-                if self.layout.padded {
-                    unpadded(text)?
-                } else {
-                    text
-                },
-                self.layout.locale.as_ref(),
-            ))
+        let decoded = text.and_then(|mut text| {
+            if self.layout.padded {
+                text = unpadded(text)?;
+            }
+            decode(Field(text, self.layout.locale.as_ref()))
         });
-        decoded.inspect_err(|_| self.at_fault = Some(column))
+        if decoded.is_err() {
+            self.failed_column = Some(column);
+        }
+        decoded
     }
 }
 
+/// Validates one field of a block that is not all UTF-8.
 #[cold]
-fn checked(field: &[u8]) -> Result<&str, Fault> {
+fn checked_utf8(field: &[u8]) -> Result<&str, Fault> {
     str::from_utf8(field).map_err(|_| {
         Fault::custom(
-            "the text is not UTF-8; save the file as UTF-8, or state its `encoding`, such as windows-1252",
+            "the text is not UTF-8; save the file as UTF-8, or state its `encoding`, such as \
+             windows-1252",
         )
     })
 }
 
-/// A field without its padding. A quote after padding is not one to the tokenizer, so it is dealt with here.
+/// Returns a field without its padding. The tokenizer does not recognize a quote that follows
+/// padding, so such quotes are removed here.
 fn unpadded(field: &str) -> Result<&str, Fault> {
     let text = field.trim();
-    match text
-        .strip_prefix('"')
-        .filter(|_| !field.starts_with('"'))
-        .map(|rest| rest.strip_suffix('"'))
-    {
-        None => Ok(text),
-        Some(Some(inner)) if !inner.contains('"') => Ok(inner),
-        Some(_) => Err(Fault::custom(
-            "a space comes before its opening quote; remove that space",
-        )),
+    match text.strip_prefix('"') {
+        Some(rest) if !field.starts_with('"') => match rest.strip_suffix('"') {
+            Some(inner) if !inner.contains('"') => Ok(inner),
+            _ => Err(Fault::custom(
+                "a space comes before its opening quote; remove that space",
+            )),
+        },
+        _ => Ok(text),
     }
 }
 
-/// A record type that is a single value reads the one column.
-macro_rules! single {
+/// Implements `deserialize_*` methods for record types that are a single value, which read one
+/// column.
+macro_rules! deserialize_single_column {
     ($($method:ident)*) => {$(
         fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
             self.decode_field(|field| field.$method(visitor))
@@ -190,13 +197,16 @@ impl<'de> Deserializer<'de> for &mut Row<'de> {
         visitor.visit_newtype_struct(self)
     }
 
-    single! {
-        deserialize_bool deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_u8 deserialize_u16
-        deserialize_u32 deserialize_u64 deserialize_f32 deserialize_f64 deserialize_str deserialize_string
+    deserialize_single_column! {
+        deserialize_bool deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64
+        deserialize_u8 deserialize_u16
+        deserialize_u32 deserialize_u64 deserialize_f32 deserialize_f64 deserialize_str
+        deserialize_string
     }
 
     serde::forward_to_deserialize_any! {
-        char bytes byte_buf option unit unit_struct seq tuple tuple_struct map struct enum identifier ignored_any
+        char bytes byte_buf option unit unit_struct seq tuple tuple_struct map struct enum
+        identifier ignored_any
     }
 }
 

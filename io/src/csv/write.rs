@@ -11,9 +11,23 @@ use super::CsvFormat;
 use super::flatten::{Flat, Sort};
 use crate::files::format::Encode;
 
-fn unfit(cause: impl std::fmt::Display) -> Error {
-    Error::failed(format_args!("cannot write a record as CSV: {cause}"))
-        .help("give every record the same plain fields, as a struct or a job file's `select` does, or write JSON Lines")
+/// Returns the error for a record that CSV cannot represent.
+fn cannot_write(cause: impl std::fmt::Display) -> Error {
+    Error::failed(format_args!("cannot write a record as CSV: {cause}")).help(
+        "give every record the same plain fields, as a struct or a job file's `select` does, or \
+         write JSON Lines",
+    )
+}
+
+/// Returns whether a text is a negative number, with any decimal and thousands separators.
+fn is_negative_number(text: &str) -> bool {
+    let Some(digits) = text.strip_prefix('-') else {
+        return false;
+    };
+    let is_part_of_number =
+        |letter: char| letter.is_ascii_digit() || "., \u{a0}\u{202f}".contains(letter);
+    digits.starts_with(|first: char| first.is_ascii_digit())
+        && digits.chars().all(is_part_of_number)
 }
 
 impl CsvFormat {
@@ -23,12 +37,13 @@ impl CsvFormat {
             .from_writer(bytes)
     }
 
-    /// Those of the first record. They are in the order that is expected, since any record may come first.
-    fn columns_of(&self, first: &Flat) -> Vec<String> {
-        let names = Vec::from_iter(first.names().map(String::from));
+    /// Returns the file's columns, given the first record. If the record has the expected columns,
+    /// the expected order is used, since any record may come first.
+    fn column_order(&self, first: &Flat) -> Vec<String> {
+        let names: Vec<String> = first.names().map(String::from).collect();
         let are_alike = |expected: &&Vec<String>| {
             expected.len() == names.len()
-                && BTreeSet::from_iter(*expected) == BTreeSet::from_iter(&names)
+                && expected.iter().collect::<BTreeSet<_>>() == names.iter().collect()
         };
         self.expected
             .as_ref()
@@ -37,33 +52,27 @@ impl CsvFormat {
             .clone()
     }
 
-    /// A spreadsheet may split at another separator than the file's, and then starts cells within a field.
-    fn field<'a>(&self, (text, sort): (&'a str, Sort)) -> Cow<'a, [u8]> {
+    /// Returns a field's bytes, with formulas escaped if the file is for a spreadsheet. A
+    /// spreadsheet may split at another separator than the file's, so each possible cell within the
+    /// field is escaped.
+    fn escaped_field<'a>(&self, (text, sort): (&'a str, Sort)) -> Cow<'a, [u8]> {
         if !self.is_for_spreadsheet || sort != Sort::Text {
             return text.as_bytes().into();
         }
-        let own = char::from(self.separator.unwrap_or(b','));
-        let cells = text.split_inclusive(|letter| letter != own && ",;\t\r\n".contains(letter));
-        let guard = |cell: &str| {
-            let is_number = text.strip_prefix('-').is_some_and(|rest| {
-                rest.starts_with(|first: char| first.is_ascii_digit())
-                    && rest.chars().all(|letter| {
-                        letter.is_ascii_digit() || "., \u{a0}\u{202f}".contains(letter)
-                    })
-            });
-            if cell
+        let separator = char::from(self.separator.unwrap_or(b','));
+        let cells =
+            text.split_inclusive(|letter| letter != separator && ",;\t\r\n".contains(letter));
+        let mut escaped = String::new();
+        for cell in cells {
+            let is_formula = cell
                 .trim_start_matches([' ', '\t', '"'])
-                .starts_with(['=', '+', '-', '@'])
-                && !is_number
-            {
-                "'"
-            } else {
-                ""
+                .starts_with(['=', '+', '-', '@']);
+            if is_formula && !is_negative_number(text) {
+                escaped.push('\'');
             }
-        };
-        String::from_iter(cells.flat_map(|cell| [guard(cell), cell]))
-            .into_bytes()
-            .into()
+            escaped.push_str(cell);
+        }
+        escaped.into_bytes().into()
     }
 }
 
@@ -75,37 +84,37 @@ impl<T: Serialize> Encode<T> for CsvFormat {
     }
 
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
-        let (mut writer, mut flat) = (self.writer(bytes), Flat::default());
+        let mut writer = self.writer(bytes);
+        let mut flat = Flat::default();
         for record in records {
-            flat.fill(record).map_err(unfit)?;
-            let columns = self.columns.get_or_init(|| self.columns_of(&flat));
-            let (count, expected) = (
-                flat.names().len(),
-                self.header.as_ref().unwrap_or(columns).len(),
-            );
+            flat.fill(record).map_err(cannot_write)?;
+            let columns = self.columns.get_or_init(|| self.column_order(&flat));
+            let count = flat.names().len();
+            let expected = self.header.as_ref().unwrap_or(columns).len();
             if count != expected {
-                return Err(unfit(format_args!(
+                return Err(cannot_write(format_args!(
                     "it has {count} columns, and the file has {expected}"
                 )));
             }
-            let fields = (0..count).map(|column| self.field(flat.value(column)));
+            let fields = (0..count).map(|column| self.escaped_field(flat.value(column)));
             if flat.names().eq(columns) {
-                writer.write_record(fields).map_err(unfit)?;
+                writer.write_record(fields).map_err(cannot_write)?;
                 continue;
             }
             // A map may list the same columns in another order.
-            let values = HashMap::<_, _>::from_iter(flat.names().zip(fields));
-            let value = |name: &String| {
-                values
-                    .get(&**name)
-                    .filter(|_| values.len() == count)
-                    .ok_or_else(|| unfit(format_args!("it lacks the file's column `{name}`")))
+            let values: HashMap<_, _> = flat.names().zip(fields).collect();
+            let has_distinct_names = values.len() == count;
+            let value = |name: &String| match values.get(&**name) {
+                Some(value) if has_distinct_names => Ok(value),
+                _ => Err(cannot_write(format_args!(
+                    "it lacks the file's column `{name}`"
+                ))),
             };
             writer
                 .write_record(columns.iter().map(value).collect::<Result<Vec<_>>>()?)
-                .map_err(unfit)?;
+                .map_err(cannot_write)?;
         }
-        writer.flush().map_err(unfit)
+        writer.flush().map_err(cannot_write)
     }
 
     fn header(&self) -> Result<Vec<u8>> {
@@ -113,15 +122,16 @@ impl<T: Serialize> Encode<T> for CsvFormat {
         let named =
             named.filter(|names| !names.is_empty() && names.iter().all(|name| !name.is_empty()));
         let mut bytes = Vec::new();
-        if let Some(names) = self
-            .header
-            .as_ref()
-            .or(named)
-            .filter(|_| self.has_header != Some(false))
+        if self.has_header != Some(false)
+            && let Some(names) = self.header.as_ref().or(named)
         {
             self.writer(&mut bytes)
-                .write_record(names.iter().map(|name| self.field((name, Sort::Text))))
-                .map_err(unfit)?;
+                .write_record(
+                    names
+                        .iter()
+                        .map(|name| self.escaped_field((name, Sort::Text))),
+                )
+                .map_err(cannot_write)?;
         }
         Ok(bytes)
     }
