@@ -1,4 +1,4 @@
-//! One row's values, taken from their columns, as a serde deserializer.
+//! A serde deserializer that assembles one row's nested values from their columns.
 
 use std::fmt;
 
@@ -9,50 +9,51 @@ use serde::de::{
 };
 
 use super::columns::{Columns, Value};
-use super::shape::{Kind, Meaning, Node};
+use super::schema::{LeafType, Node, NodeKind};
 
-#[derive(Debug)]
-pub(super) enum Fault {
-    /// The row does not fit the type, with the column if that is known.
-    Unfit(Option<String>, String),
-    Missing(&'static str),
-    File(ParquetError),
+/// An error in assembling one row.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum AssembleError {
+    /// The row does not fit the record type.
+    #[error("{cause}")]
+    BadRow {
+        /// The path of the column that does not fit, if that is known.
+        column: Option<String>,
+        cause: String,
+    },
+    /// The record type needs a field for which the file has no column.
+    #[error("it has no column `{0}`")]
+    MissingColumn(&'static str),
+    /// The file cannot be read.
+    #[error(transparent)]
+    File(#[from] ParquetError),
 }
 
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Unfit(_, cause) => f.write_str(cause),
-            Self::Missing(field) => write!(f, "it has no column `{field}`"),
-            Self::File(error) => error.fmt(f),
-        }
-    }
-}
-
-impl std::error::Error for Fault {}
-
-impl Error for Fault {
+impl Error for AssembleError {
     fn custom<T: fmt::Display>(cause: T) -> Self {
-        Self::Unfit(None, cause.to_string())
+        Self::BadRow {
+            column: None,
+            cause: cause.to_string(),
+        }
     }
 
     fn missing_field(field: &'static str) -> Self {
-        Self::Missing(field)
+        Self::MissingColumn(field)
     }
 }
 
-impl From<ParquetError> for Fault {
-    fn from(error: ParquetError) -> Self {
-        Self::File(error)
-    }
+/// The deserializer for the value of one schema node in the current row.
+pub(super) struct ValueDeserializer<'a, 'b> {
+    pub(super) node: &'a Node,
+    pub(super) columns: &'a mut Columns<'b>,
 }
 
-pub(super) struct Place<'a, 'b>(pub(super) &'a Node, pub(super) &'a mut Columns<'b>);
-
-fn decimal(value: &Value, scale: i32) -> Option<String> {
+/// Formats a decimal, which is stored as an integer or as big-endian bytes. Returns `None` if it is
+/// out of range.
+fn decimal_text(value: &Value, scale: i32) -> Option<String> {
     let number = match value {
-        Value::Narrow(number) => i128::from(*number),
-        Value::Wide(number) => i128::from(*number),
+        Value::Int32(number) => i128::from(*number),
+        Value::Int64(number) => i128::from(*number),
         Value::Bytes(bytes) => {
             let (first, rest) = bytes.data().split_first()?;
             rest.iter()
@@ -72,7 +73,8 @@ fn decimal(value: &Value, scale: i32) -> Option<String> {
     ))
 }
 
-/// What a visitor has asked for, where a value has several forms.
+/// The form that a visitor has asked for. This matters where a value has several forms, as a
+/// decimal does.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Wanted {
     Any,
@@ -81,71 +83,74 @@ enum Wanted {
     Sequence,
 }
 
-impl<'de> Place<'_, '_> {
-    fn is_null(&mut self) -> Result<bool, Fault> {
-        let Self(node, columns) = self;
-        let is_null = node.is_optional && columns.definition(node.leaves.start)? < node.defined;
+impl<'de> ValueDeserializer<'_, '_> {
+    /// Returns whether the value is null, and consumes the value if so.
+    fn is_null(&mut self) -> Result<bool, AssembleError> {
+        let Self { node, columns } = self;
+        let is_null =
+            node.is_optional && columns.definition(node.leaves.start)? < node.definition_level;
         if is_null {
-            columns.skip(node.leaves.clone(), node.depth)?;
+            columns.skip(node.leaves.clone(), node.list_depth)?;
         }
         Ok(is_null)
     }
 
+    /// Passes the value to a visitor. `fields` are the field names if the visitor is a struct's.
     fn visit<V: Visitor<'de>>(
         mut self,
         wanted: Wanted,
         fields: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, AssembleError> {
         if self.is_null()? {
-            return visitor.visit_unit().map_err(|_: Fault| {
-                Fault::custom("it is null; to allow that, make the field an `Option`")
+            return visitor.visit_unit().map_err(|_: AssembleError| {
+                AssembleError::custom("it is null; to allow that, make the field an `Option`")
             });
         }
-        let Self(node, columns) = self;
+        let Self { node, columns } = self;
         match &node.kind {
-            Kind::Leaf(_, meaning) => {
+            NodeKind::Leaf(_, leaf_type) => {
                 let value = columns
                     .take(node.leaves.start)?
                     .ok_or_else(|| ParquetError::General("a value is missing".into()))?;
-                leaf(value, *meaning, wanted, visitor)
+                visit_leaf(value, *leaf_type, wanted, visitor)
             }
-            Kind::Group(nodes) if wanted == Wanted::Sequence => {
-                let mut parts = Parts {
+            NodeKind::Group(nodes) if wanted == Wanted::Sequence => {
+                let mut group = GroupAccess {
                     nodes,
                     fields,
                     columns,
                 };
-                let value = visitor.visit_seq(&mut parts)?;
-                if parts.nodes.is_empty() {
+                let value = visitor.visit_seq(&mut group)?;
+                if group.nodes.is_empty() {
                     Ok(value)
                 } else {
-                    Err(Fault::custom("it has more columns than the tuple"))
+                    Err(AssembleError::custom("it has more columns than the tuple"))
                 }
             }
-            Kind::Group(nodes) => visitor.visit_map(Parts {
+            NodeKind::Group(nodes) => visitor.visit_map(GroupAccess {
                 nodes,
                 fields,
                 columns,
             }),
-            Kind::List(element) | Kind::Map(element) => {
-                let has_more = columns.definition(node.leaves.start)? > node.defined;
+            NodeKind::List(element) | NodeKind::Map(element) => {
+                let has_more = columns.definition(node.leaves.start)? > node.definition_level;
                 if !has_more {
-                    columns.skip(node.leaves.clone(), node.depth)?;
+                    columns.skip(node.leaves.clone(), node.list_depth)?;
                 }
-                let mut items = Items {
+                let mut items = ListAccess {
                     element,
                     columns,
                     has_more,
                 };
-                let is_map = matches!(node.kind, Kind::Map(_)) && wanted != Wanted::Sequence;
+                let is_map = matches!(node.kind, NodeKind::Map(_)) && wanted != Wanted::Sequence;
                 let value = if is_map {
                     visitor.visit_map(&mut items)
                 } else {
                     visitor.visit_seq(&mut items)
                 }?;
                 if items.has_more {
-                    Err(Fault::custom("the list is too long"))
+                    Err(AssembleError::custom("the list is too long"))
                 } else {
                     Ok(value)
                 }
@@ -154,84 +159,108 @@ impl<'de> Place<'_, '_> {
     }
 }
 
-fn leaf<'de, V: Visitor<'de>>(
+/// Passes a leaf's value to a visitor. Decimals, timestamps and dates become text unless a number
+/// is wanted.
+fn visit_leaf<'de, V: Visitor<'de>>(
     value: Value,
-    meaning: Meaning,
+    leaf_type: LeafType,
     wanted: Wanted,
     visitor: V,
-) -> Result<V::Value, Fault> {
-    let beyond = || Fault::custom("it is out of range");
-    match (value, meaning) {
-        (value, Meaning::Decimal(_, scale, _)) => {
-            match (decimal(&value, scale).ok_or_else(beyond)?, wanted) {
-                (text, Wanted::Float) => visitor.visit_f64(text.parse().map_err(Fault::custom)?),
-                (text, Wanted::Integer) => {
-                    let whole = text
-                        .split_once('.')
-                        .filter(|(_, rest)| rest.bytes().all(|digit| digit == b'0'));
-                    let whole = whole.map_or(&*text, |(whole, _)| whole);
-                    match (whole.parse(), whole.parse(), whole.parse()) {
-                        (Ok(number), ..) => visitor.visit_i64(number),
-                        (_, Ok(number), _) => visitor.visit_u64(number),
-                        (.., Ok(number)) => visitor.visit_i128(number),
-                        _ => visitor.visit_string(text),
-                    }
-                }
-                (text, _) => visitor.visit_string(text),
-            }
+) -> Result<V::Value, AssembleError> {
+    let out_of_range = || AssembleError::custom("it is out of range");
+    match (value, leaf_type) {
+        (value, LeafType::Decimal { scale, .. }) => {
+            let text = decimal_text(&value, scale).ok_or_else(out_of_range)?;
+            visit_decimal(text, wanted, visitor)
         }
-        (Value::Wide(count), Meaning::Time(unit)) if wanted != Wanted::Integer => {
-            let each = 1_000_000_000 / unit;
+        (Value::Int64(count), LeafType::Time { nanos_per_unit }) if wanted != Wanted::Integer => {
+            let units_per_second = 1_000_000_000 / nanos_per_unit;
             let time = DateTime::from_timestamp(
-                count.div_euclid(each),
-                (count.rem_euclid(each) * unit) as u32,
+                count.div_euclid(units_per_second),
+                (count.rem_euclid(units_per_second) * nanos_per_unit) as u32,
             )
-            .ok_or_else(beyond)?;
+            .ok_or_else(out_of_range)?;
             visitor.visit_string(time.to_rfc3339_opts(SecondsFormat::AutoSi, true))
         }
-        (Value::Narrow(days), Meaning::Date) if wanted != Wanted::Integer => visitor.visit_string(
+        (Value::Int32(days), LeafType::Date) if wanted != Wanted::Integer => visitor.visit_string(
             DateTime::from_timestamp(i64::from(days) * 86_400, 0)
-                .ok_or_else(beyond)?
+                .ok_or_else(out_of_range)?
                 .date_naive()
                 .to_string(),
         ),
-        (Value::Narrow(number), Meaning::Unsigned) => visitor.visit_u32(number.cast_unsigned()),
-        (Value::Wide(number), Meaning::Unsigned) => visitor.visit_u64(number.cast_unsigned()),
-        (Value::Narrow(number), _) => visitor.visit_i32(number),
-        (Value::Wide(number), _) => visitor.visit_i64(number),
-        (Value::Truth(truth), _) => visitor.visit_bool(truth),
-        (Value::Single(number), _) => visitor.visit_f32(number),
+        (Value::Int32(number), LeafType::Unsigned) => visitor.visit_u32(number.cast_unsigned()),
+        (Value::Int64(number), LeafType::Unsigned) => visitor.visit_u64(number.cast_unsigned()),
+        (Value::Int32(number), _) => visitor.visit_i32(number),
+        (Value::Int64(number), _) => visitor.visit_i64(number),
+        (Value::Bool(boolean), _) => visitor.visit_bool(boolean),
+        (Value::Float(number), _) => visitor.visit_f32(number),
         (Value::Double(number), _) => visitor.visit_f64(number),
         (Value::Bytes(bytes), _) if wanted == Wanted::Sequence => bytes
             .data()
             .to_vec()
             .into_deserializer()
             .deserialize_any(visitor),
-        (Value::Bytes(bytes), Meaning::Text) => {
-            visitor.visit_str(bytes.as_utf8().map_err(Fault::custom)?)
+        (Value::Bytes(bytes), LeafType::Text) => {
+            visitor.visit_str(bytes.as_utf8().map_err(AssembleError::custom)?)
         }
         (Value::Bytes(bytes), _) => visitor.visit_bytes(bytes.data()),
     }
 }
 
-macro_rules! wanting {
+/// Passes a decimal to a visitor, as a number if one is wanted and the decimal fits.
+fn visit_decimal<'de, V: Visitor<'de>>(
+    text: String,
+    wanted: Wanted,
+    visitor: V,
+) -> Result<V::Value, AssembleError> {
+    if wanted == Wanted::Float {
+        return visitor.visit_f64(text.parse().map_err(AssembleError::custom)?);
+    }
+    if wanted != Wanted::Integer {
+        return visitor.visit_string(text);
+    }
+    let integer = match text.split_once('.') {
+        Some((whole, fraction)) if fraction.bytes().all(|digit| digit == b'0') => whole,
+        _ => &text,
+    };
+    if let Ok(number) = integer.parse() {
+        visitor.visit_i64(number)
+    } else if let Ok(number) = integer.parse() {
+        visitor.visit_u64(number)
+    } else if let Ok(number) = integer.parse() {
+        visitor.visit_i128(number)
+    } else {
+        visitor.visit_string(text)
+    }
+}
+
+/// Implements `deserialize_*` methods that ask for one [`Wanted`] form.
+macro_rules! deserialize_as {
     ($wanted:ident $($method:ident)*) => {$(
-        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, AssembleError> {
             self.visit(Wanted::$wanted, &[], visitor)
         }
     )*};
 }
 
-impl<'de> Deserializer<'de> for Place<'_, '_> {
-    type Error = Fault;
+impl<'de> Deserializer<'de> for ValueDeserializer<'_, '_> {
+    type Error = AssembleError;
 
-    wanting!(Any deserialize_any);
-    wanting!(Integer deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_i128);
-    wanting!(Integer deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64 deserialize_u128);
-    wanting!(Float deserialize_f32 deserialize_f64);
-    wanting!(Sequence deserialize_seq);
+    deserialize_as!(Any deserialize_any);
+    deserialize_as!(
+        Integer deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_i128
+    );
+    deserialize_as!(
+        Integer deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64 deserialize_u128
+    );
+    deserialize_as!(Float deserialize_f32 deserialize_f64);
+    deserialize_as!(Sequence deserialize_seq);
 
-    fn deserialize_tuple<V: Visitor<'de>>(self, _: usize, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_tuple<V: Visitor<'de>>(
+        self,
+        _: usize,
+        visitor: V,
+    ) -> Result<V::Value, AssembleError> {
         self.deserialize_seq(visitor)
     }
 
@@ -240,7 +269,7 @@ impl<'de> Deserializer<'de> for Place<'_, '_> {
         _: &str,
         _: usize,
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, AssembleError> {
         self.deserialize_seq(visitor)
     }
 
@@ -249,11 +278,14 @@ impl<'de> Deserializer<'de> for Place<'_, '_> {
         _: &str,
         fields: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, AssembleError> {
         self.visit(Wanted::Any, fields, visitor)
     }
 
-    fn deserialize_option<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_option<V: Visitor<'de>>(
+        mut self,
+        visitor: V,
+    ) -> Result<V::Value, AssembleError> {
         if self.is_null()? {
             visitor.visit_none()
         } else {
@@ -265,7 +297,7 @@ impl<'de> Deserializer<'de> for Place<'_, '_> {
         self,
         _: &str,
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, AssembleError> {
         visitor.visit_newtype_struct(self)
     }
 
@@ -274,59 +306,74 @@ impl<'de> Deserializer<'de> for Place<'_, '_> {
         _: &str,
         _: &'static [&str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, AssembleError> {
         visitor.visit_enum(<String as serde::Deserialize>::deserialize(self)?.into_deserializer())
     }
 
-    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        self.1.skip(self.0.leaves.clone(), self.0.depth)?;
+    fn deserialize_ignored_any<V: Visitor<'de>>(
+        self,
+        visitor: V,
+    ) -> Result<V::Value, AssembleError> {
+        self.columns
+            .skip(self.node.leaves.clone(), self.node.list_depth)?;
         visitor.visit_unit()
     }
 
-    serde::forward_to_deserialize_any! { bool char str string bytes byte_buf unit unit_struct map identifier }
+    serde::forward_to_deserialize_any! {
+        bool char str string bytes byte_buf unit unit_struct map identifier
+    }
 }
 
-/// The rest of a group's fields.
-struct Parts<'a, 'b> {
+/// Access to the remaining fields of a group.
+struct GroupAccess<'a, 'b> {
     nodes: &'a [Node],
-    /// The names that a struct has, which a column's may differ from in letter case.
+    /// The struct's field names. A column's name may differ from a field's in letter case.
     fields: &'static [&'static str],
     columns: &'a mut Columns<'b>,
 }
 
-impl<'de> SeqAccess<'de> for Parts<'_, '_> {
-    type Error = Fault;
+impl<'de> SeqAccess<'de> for GroupAccess<'_, '_> {
+    type Error = AssembleError;
 
     fn next_element_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Fault> {
+    ) -> Result<Option<S::Value>, AssembleError> {
         let Some(node) = self.nodes.split_off_first() else {
             return Ok(None);
         };
-        seed.deserialize(Place(node, self.columns))
-            .map(Some)
-            .map_err(|fault| match fault {
-                Fault::Unfit(None, cause) => Fault::Unfit(Some(node.name.clone()), cause),
-                Fault::Unfit(Some(inner), cause) => {
-                    Fault::Unfit(Some(format!("{}.{inner}", node.name)), cause)
+        seed.deserialize(ValueDeserializer {
+            node,
+            columns: self.columns,
+        })
+        .map(Some)
+        .map_err(|error| match error {
+            AssembleError::BadRow { column, cause } => {
+                let path = match column {
+                    Some(inner) => format!("{}.{inner}", node.name),
+                    None => node.name.clone(),
+                };
+                AssembleError::BadRow {
+                    column: Some(path),
+                    cause,
                 }
-                other => other,
-            })
+            }
+            other => other,
+        })
     }
 }
 
-impl<'de> MapAccess<'de> for Parts<'_, '_> {
-    type Error = Fault;
+impl<'de> MapAccess<'de> for GroupAccess<'_, '_> {
+    type Error = AssembleError;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Fault> {
+    ) -> Result<Option<S::Value>, AssembleError> {
         let Some(name) = self.nodes.first().map(|node| &*node.name) else {
             return Ok(None);
         };
-        let loosely = || {
+        let case_insensitive_match = || {
             self.fields
                 .iter()
                 .copied()
@@ -335,67 +382,88 @@ impl<'de> MapAccess<'de> for Parts<'_, '_> {
         let name = if self.fields.contains(&name) {
             name
         } else {
-            loosely().unwrap_or(name)
+            case_insensitive_match().unwrap_or(name)
         };
         seed.deserialize(name.into_deserializer()).map(Some)
     }
 
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
+    fn next_value_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<S::Value, AssembleError> {
         self.next_element_seed(seed)?
-            .ok_or_else(|| Fault::custom("a value was asked for before its name"))
+            .ok_or_else(|| AssembleError::custom("a value was asked for before its name"))
     }
 }
 
-/// The rest of a list or a map.
-struct Items<'a, 'b> {
+/// Access to the remaining elements of a list, or entries of a map.
+struct ListAccess<'a, 'b> {
     element: &'a Node,
     columns: &'a mut Columns<'b>,
     has_more: bool,
 }
 
-impl<'de> Items<'_, '_> {
-    fn read<S: DeserializeSeed<'de>>(&mut self, node: &Node, seed: S) -> Result<S::Value, Fault> {
-        let value = seed.deserialize(Place(node, self.columns))?;
+impl<'de> ListAccess<'_, '_> {
+    /// Deserializes one element, key or value, and notes whether the list continues.
+    fn read<S: DeserializeSeed<'de>>(
+        &mut self,
+        node: &Node,
+        seed: S,
+    ) -> Result<S::Value, AssembleError> {
+        let value = seed.deserialize(ValueDeserializer {
+            node,
+            columns: self.columns,
+        })?;
         self.has_more = self
             .columns
-            .continues(self.element.leaves.start, self.element.depth);
+            .continues(self.element.leaves.start, self.element.list_depth);
         Ok(value)
     }
 }
 
-fn entry(element: &Node) -> Result<[&Node; 2], Fault> {
+/// Returns the nodes of a map entry's key and value.
+fn key_and_value(element: &Node) -> Result<(&Node, &Node), AssembleError> {
     match &element.kind {
-        Kind::Group(nodes) if nodes.len() == 2 => Ok([&nodes[0], &nodes[1]]),
-        _ => Err(Fault::custom("the map's entries are not keys and values")),
+        NodeKind::Group(nodes) if nodes.len() == 2 => Ok((&nodes[0], &nodes[1])),
+        _ => Err(AssembleError::custom(
+            "the map's entries are not keys and values",
+        )),
     }
 }
 
-impl<'de> SeqAccess<'de> for Items<'_, '_> {
-    type Error = Fault;
+impl<'de> SeqAccess<'de> for ListAccess<'_, '_> {
+    type Error = AssembleError;
 
     fn next_element_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Fault> {
-        self.has_more
-            .then(|| self.read(self.element, seed))
-            .transpose()
+    ) -> Result<Option<S::Value>, AssembleError> {
+        if !self.has_more {
+            return Ok(None);
+        }
+        self.read(self.element, seed).map(Some)
     }
 }
 
-impl<'de> MapAccess<'de> for Items<'_, '_> {
-    type Error = Fault;
+impl<'de> MapAccess<'de> for ListAccess<'_, '_> {
+    type Error = AssembleError;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Fault> {
-        self.has_more
-            .then(|| self.read(entry(self.element)?[0], seed))
-            .transpose()
+    ) -> Result<Option<S::Value>, AssembleError> {
+        if !self.has_more {
+            return Ok(None);
+        }
+        let (key, _) = key_and_value(self.element)?;
+        self.read(key, seed).map(Some)
     }
 
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
-        self.read(entry(self.element)?[1], seed)
+    fn next_value_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<S::Value, AssembleError> {
+        let (_, value) = key_and_value(self.element)?;
+        self.read(value, seed)
     }
 }

@@ -1,4 +1,5 @@
-//! Cursors over the columns of one row group. A column is fetched only when it is first asked for.
+//! Cursors over the columns of one row group. A column is fetched only when it is first needed. The
+//! module `schema` explains definition and repetition levels.
 
 use parquet::column::reader::ColumnReader;
 use parquet::data_type::ByteArray;
@@ -6,97 +7,112 @@ use parquet::errors::{ParquetError, Result};
 use parquet::file::reader::FileReader;
 
 /// How many rows are decoded at a time.
-const ROWS: usize = 1024;
-/// The Julian day of 1970-01-01, from which an `INT96` counts.
-const EPOCH_DAY: i64 = 2_440_588;
+const ROWS_PER_BATCH: usize = 1024;
+/// The Julian day of 1970-01-01. An `INT96` timestamp counts Julian days.
+const UNIX_EPOCH_JULIAN_DAY: i64 = 2_440_588;
 
+/// A physical value from a column.
 pub(super) enum Value {
-    Truth(bool),
-    Narrow(i32),
-    Wide(i64),
-    Single(f32),
+    Bool(bool),
+    Int32(i32),
+    Int64(i64),
+    Float(f32),
     Double(f64),
     Bytes(ByteArray),
 }
 
-/// One entry of a column.
-struct Level {
+/// One entry of a column: its levels, and its value unless it is a null or an empty list.
+struct Entry {
     definition: i16,
     repetition: i16,
     value: Option<Value>,
 }
 
+/// The cursor over one column.
 struct Column {
     reader: ColumnReader,
-    full: i16,
-    /// Those of whole rows, last first.
-    levels: Vec<Level>,
+    /// The definition level of an entry that has a value.
+    max_definition: i16,
+    /// The decoded entries that have not been taken, in reverse order. They end with a whole row.
+    entries: Vec<Entry>,
     /// How many rows have had an entry taken.
-    begun: u64,
+    rows_started: u64,
 }
 
 impl Column {
+    /// Decodes the next batch of rows.
     fn refill(&mut self) -> Result<()> {
-        let (mut definitions, mut repetitions) = (Vec::new(), Vec::new());
+        let mut definitions = Vec::new();
+        let mut repetitions = Vec::new();
         macro_rules! read {
             ($reader:ident, $value:expr) => {{
                 let mut values = Vec::new();
                 let (_, _, count) = $reader.read_records(
-                    ROWS,
+                    ROWS_PER_BATCH,
                     Some(&mut definitions),
                     Some(&mut repetitions),
                     &mut values,
                 )?;
-                (count, Vec::from_iter(values.into_iter().map($value)))
+                (count, values.into_iter().map($value).collect::<Vec<_>>())
             }};
         }
         let (count, mut values) = match &mut self.reader {
-            ColumnReader::BoolColumnReader(reader) => read!(reader, Value::Truth),
-            ColumnReader::Int32ColumnReader(reader) => read!(reader, Value::Narrow),
-            ColumnReader::Int64ColumnReader(reader) => read!(reader, Value::Wide),
+            ColumnReader::BoolColumnReader(reader) => read!(reader, Value::Bool),
+            ColumnReader::Int32ColumnReader(reader) => read!(reader, Value::Int32),
+            ColumnReader::Int64ColumnReader(reader) => read!(reader, Value::Int64),
             ColumnReader::Int96ColumnReader(reader) => {
-                read!(reader, |time| Value::Wide(micros(time.data())))
+                read!(reader, |time| Value::Int64(int96_to_micros(time.data())))
             }
-            ColumnReader::FloatColumnReader(reader) => read!(reader, Value::Single),
+            ColumnReader::FloatColumnReader(reader) => read!(reader, Value::Float),
             ColumnReader::DoubleColumnReader(reader) => read!(reader, Value::Double),
             ColumnReader::ByteArrayColumnReader(reader) => read!(reader, Value::Bytes),
             ColumnReader::FixedLenByteArrayColumnReader(reader) => {
                 read!(reader, |bytes| Value::Bytes(bytes.into()))
             }
         };
-        self.levels.extend((0..count).rev().map(|index| {
-            let [definition, repetition] =
-                [&definitions, &repetitions].map(|levels| levels.get(index).copied().unwrap_or(0));
-            Level {
+        self.entries.extend((0..count).rev().map(|index| {
+            // A column that is never null or repeated stores no levels.
+            let definition = definitions.get(index).copied().unwrap_or(0);
+            let repetition = repetitions.get(index).copied().unwrap_or(0);
+            let value = if definition == self.max_definition {
+                values.pop()
+            } else {
+                None
+            };
+            Entry {
                 definition,
                 repetition,
-                value: (definition == self.full).then(|| values.pop()).flatten(),
+                value,
             }
         }));
         if count == 0 {
-            Err(ParquetError::EOF(
+            return Err(ParquetError::EOF(
                 "a column has fewer rows than its row group".into(),
-            ))
-        } else {
-            Ok(())
+            ));
         }
+        Ok(())
     }
 
+    /// Consumes the next entry, and returns its value.
     fn take(&mut self) -> Option<Value> {
-        let level = self.levels.pop()?;
-        self.begun += u64::from(level.repetition == 0);
-        level.value
+        let entry = self.entries.pop()?;
+        // This runs for every value, so it avoids a branch.
+        self.rows_started += u64::from(entry.repetition == 0);
+        entry.value
     }
 }
 
-fn micros(int96: &[u32]) -> i64 {
+/// Converts a legacy `INT96` timestamp (nanoseconds of the day, then the Julian day) to
+/// microseconds since the Unix epoch.
+fn int96_to_micros(int96: &[u32]) -> i64 {
     let &[low, high, day] = int96 else { return 0 };
     let within = ((u64::from(high) << 32 | u64::from(low)) / 1000).cast_signed();
-    (i64::from(day.cast_signed()) - EPOCH_DAY)
+    (i64::from(day.cast_signed()) - UNIX_EPOCH_JULIAN_DAY)
         .saturating_mul(86_400_000_000)
         .saturating_add(within)
 }
 
+/// The columns of a row group, positioned at one row.
 pub(super) struct Columns<'a> {
     pub(super) file: &'a dyn FileReader,
     pub(super) cursors: &'a mut Cursors,
@@ -104,8 +120,11 @@ pub(super) struct Columns<'a> {
     pub(super) row: u64,
 }
 
+/// The cursors of one row group, which are kept from row to row.
 pub(super) struct Cursors {
+    /// The index of the row group.
     group: usize,
+    /// The cursor for each leaf, or `None` if the column has not been needed yet.
     columns: Vec<Option<Column>>,
 }
 
@@ -119,14 +138,15 @@ impl Cursors {
 }
 
 impl Columns<'_> {
-    /// A column at its next entry of this row. What earlier rows have left is skipped, so a bad one costs only itself.
+    /// Returns a column's cursor, positioned at its next entry in this row. Entries that earlier
+    /// rows left unread are skipped, so a bad row does not affect later rows.
     fn column(&mut self, leaf: usize) -> Result<&mut Column> {
         let Cursors { group, columns } = &mut *self.cursors;
         columns.resize_with(columns.len().max(leaf + 1), || None);
         let column = match &mut columns[leaf] {
             Some(column) => column,
             unopened => {
-                let full = self
+                let max_definition = self
                     .file
                     .metadata()
                     .file_metadata()
@@ -136,50 +156,60 @@ impl Columns<'_> {
                 let reader = self.file.get_row_group(*group)?.get_column_reader(leaf)?;
                 unopened.insert(Column {
                     reader,
-                    full,
-                    levels: Vec::new(),
-                    begun: 0,
+                    max_definition,
+                    entries: Vec::new(),
+                    rows_started: 0,
                 })
             }
         };
         loop {
-            match column.levels.last() {
-                None => column.refill()?,
-                Some(next) if column.begun + u64::from(next.repetition == 0) <= self.row => {
-                    drop(column.take())
-                }
-                Some(_) => return Ok(column),
+            let Some(next) = column.entries.last() else {
+                column.refill()?;
+                continue;
+            };
+            // The number, from 1, of the entry's row. This is computed without a branch for speed.
+            let row_number = column.rows_started + u64::from(next.repetition == 0);
+            if row_number > self.row {
+                return Ok(column);
             }
+            column.take();
         }
     }
 
+    /// Returns the definition level of a column's next entry.
     pub(super) fn definition(&mut self, leaf: usize) -> Result<i16> {
         Ok(self
             .column(leaf)?
-            .levels
+            .entries
             .last()
-            .map_or(0, |level| level.definition))
+            .map_or(0, |entry| entry.definition))
     }
 
+    /// Consumes a column's next entry, and returns its value.
     pub(super) fn take(&mut self, leaf: usize) -> Result<Option<Value>> {
         self.column(leaf).map(Column::take)
     }
 
-    /// After an entry has been taken: whether the list at this depth has another.
-    pub(super) fn continues(&self, leaf: usize, depth: i16) -> bool {
+    /// Returns, after an entry has been taken, whether the list at `list_depth` has another
+    /// element.
+    pub(super) fn continues(&self, leaf: usize, list_depth: i16) -> bool {
         let next = self
             .cursors
             .columns
             .get(leaf)
-            .and_then(|column| column.as_ref()?.levels.last());
-        next.is_some_and(|level| level.repetition >= depth)
+            .and_then(|column| column.as_ref()?.entries.last());
+        next.is_some_and(|entry| entry.repetition >= list_depth)
     }
 
-    /// Passes over one value that lies within `depth` lists. Outside any, the next row does that by itself.
-    pub(super) fn skip(&mut self, leaves: std::ops::Range<usize>, depth: i16) -> Result<()> {
-        for leaf in leaves.filter(|_| depth > 0) {
+    /// Skips one value that is enclosed by `list_depth` lists. A value outside any list needs no
+    /// skipping, because the next row skips what is left of this row.
+    pub(super) fn skip(&mut self, leaves: std::ops::Range<usize>, list_depth: i16) -> Result<()> {
+        if list_depth == 0 {
+            return Ok(());
+        }
+        for leaf in leaves {
             self.take(leaf)?;
-            while self.continues(leaf, depth + 1) {
+            while self.continues(leaf, list_depth + 1) {
                 self.take(leaf)?;
             }
         }

@@ -1,10 +1,10 @@
-//! Apache Parquet files, through serde.
+//! Apache Parquet files, read and written through serde.
 //!
 //! | Rust | Parquet |
 //! | --- | --- |
-//! | Numbers, `bool`, `String`, an enum without fields | The same, and text |
+//! | Numbers, `bool`, `String`, an enum without fields | The same numbers and booleans, and text |
 //! | `Option`, `Vec`, a map, a struct or tuple | Null, a list, a map, a group. `Vec<u8>` is binary |
-//! | `Timestamp` and its like | A timestamp, written in microseconds. Any unit, and a date, can be read |
+//! | `Timestamp` and similar types | A timestamp, written in microseconds. Any unit, and a date, can be read |
 //! | `String`, or a type that is stored as one | A decimal of up to 38 digits, which [`decimal`](crate::Files::decimal) writes |
 //!
 //! ```no_run
@@ -20,12 +20,13 @@
 //!
 //! # let pipeline = Pipeline::new();
 //! let sales = pipeline.read(ParquetSource::<Sale>::new("sales/*.parquet"));
-//! sales.filter(|sale| !sale.tags.is_empty()).write(ParquetSink::new("tagged.parquet").decimal("price", 12, 2));
+//! let tagged = sales.filter(|sale| !sale.tags.is_empty());
+//! tagged.write(ParquetSink::new("tagged.parquet").decimal("price", 12, 2));
 //! ```
 
 mod assemble;
 mod columns;
-mod shape;
+mod schema;
 mod shred;
 mod source;
 mod trace;

@@ -1,4 +1,6 @@
-//! Takes rows apart into columns. Whatever does not fit fails here, and so never reaches a checkpoint.
+//! Splits nested rows into columns, which Parquet calls shredding. A value that does not fit the
+//! schema fails here, and so never reaches a checkpoint. The module `schema` explains definition
+//! and repetition levels.
 
 use panewise_sdk::checkpoint::Encoded;
 use panewise_sdk::time::Timestamp;
@@ -6,22 +8,26 @@ use parquet::basic::Type as Physical;
 use serde::{Deserialize, Serialize};
 use serde_value::Value;
 
-use super::shape::{Kind, Meaning, Node};
+use super::schema::{LeafType, Node, NodeKind};
 use crate::local_text::TIME_AS_DATE;
 
 const MILLIS_PER_DAY: i64 = 86_400_000;
 
-/// Some rows of one column.
+/// The entries of one column for some rows. Staged files store this.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Strip {
+pub(super) struct ColumnBuffer {
+    /// The definition level of each entry.
     pub(super) definitions: Vec<i16>,
+    /// The repetition level of each entry.
     pub(super) repetitions: Vec<i16>,
-    /// The values of a fixed size, as their bits, or else the length of each in `bytes`.
+    /// The bits of each value if values have a fixed size, and otherwise the length of each value
+    /// in `bytes`.
     pub(super) numbers: Vec<i64>,
+    /// The concatenated values, if they are byte arrays.
     pub(super) bytes: Encoded,
 }
 
-impl Strip {
+impl ColumnBuffer {
     pub(super) fn append(&mut self, mut other: Self) {
         self.definitions.append(&mut other.definitions);
         self.repetitions.append(&mut other.repetitions);
@@ -29,6 +35,7 @@ impl Strip {
         self.bytes.0.append(&mut other.bytes.0);
     }
 
+    /// Returns the number of bytes that the entries take in memory.
     pub(super) fn size(&self) -> usize {
         size_of_val(&self.definitions[..]) * 2 + size_of_val(&self.numbers[..]) + self.bytes.0.len()
     }
@@ -39,94 +46,89 @@ impl Strip {
     }
 }
 
-/// Notes an entry in each of a node's columns.
-fn mark(node: &Node, definition: i16, repetition: i16, strips: &mut [Strip]) {
-    for strip in &mut strips[node.leaves.clone()] {
-        strip.definitions.push(definition);
-        strip.repetitions.push(repetition);
+/// Adds the levels of one entry to each of a node's columns.
+fn push_levels(node: &Node, definition: i16, repetition: i16, columns: &mut [ColumnBuffer]) {
+    for column in &mut columns[node.leaves.clone()] {
+        column.definitions.push(definition);
+        column.repetitions.push(repetition);
     }
 }
 
-/// Adds a value, which continues the list at the depth `repetition`.
+/// Adds a value to the columns of a node. `repetition` is the repetition level of the value's first
+/// entry.
 pub(super) fn shred(
     node: &Node,
     value: Value,
     repetition: i16,
-    strips: &mut [Strip],
+    columns: &mut [ColumnBuffer],
 ) -> Result<(), String> {
-    let unfit = |cause: &str| Err(format!("`{}` {cause}", node.name));
+    let fail = |cause: &str| Err(format!("`{}` {cause}", node.name));
     match (&node.kind, value) {
         (_, Value::Option(Some(value)) | Value::Newtype(value)) => {
-            shred(node, *value, repetition, strips)
+            shred(node, *value, repetition, columns)
         }
         (_, Value::Option(None) | Value::Unit) if node.is_optional => {
-            mark(node, node.defined - 1, repetition, strips);
+            push_levels(node, node.definition_level - 1, repetition, columns);
             Ok(())
         }
-        (Kind::List(_) | Kind::Map(_), Value::Unit) => {
-            shred(node, Value::Seq(Vec::new()), repetition, strips)
+        (NodeKind::List(_) | NodeKind::Map(_), Value::Unit) => {
+            shred(node, Value::Seq(Vec::new()), repetition, columns)
         }
         (_, Value::Option(None) | Value::Unit) => {
-            unfit("has no value or is skipped, and is no `Option`")
+            fail("has no value or is skipped, and is no `Option`")
         }
-        (Kind::Leaf(_, Meaning::Date), Value::String(text)) if is_instant(&text) => {
+        (NodeKind::Leaf(_, LeafType::Date), Value::String(text)) if has_ambiguous_day(&text) => {
             let (cause, remedy) = TIME_AS_DATE;
-            unfit(&format!("{cause}; {remedy}"))
+            fail(&format!("{cause}; {remedy}"))
         }
-        (&Kind::Leaf(physical, meaning), value) => {
-            mark(node, node.defined, repetition, strips);
-            leaf(physical, meaning, value, &mut strips[node.leaves.start])
-                .map_or_else(|| unfit("does not fit its column"), Ok)
+        (&NodeKind::Leaf(physical, leaf_type), value) => {
+            push_levels(node, node.definition_level, repetition, columns);
+            match push_value(physical, leaf_type, value, &mut columns[node.leaves.start]) {
+                Some(()) => Ok(()),
+                None => fail("does not fit its column"),
+            }
         }
-        (Kind::Group(nodes), Value::Map(mut fields)) => {
+        (NodeKind::Group(nodes), Value::Map(mut fields)) => {
             for node in nodes {
-                shred(
-                    node,
-                    fields
-                        .remove(&Value::String(node.name.clone()))
-                        .unwrap_or(Value::Unit),
-                    repetition,
-                    strips,
-                )?;
+                let value = fields.remove(&Value::String(node.name.clone()));
+                shred(node, value.unwrap_or(Value::Unit), repetition, columns)?;
             }
-            fields
-                .into_keys()
-                .next()
-                .map_or(Ok(()), |name| unfit(&format!("has no column for {name:?}")))
+            match fields.into_keys().next() {
+                Some(name) => fail(&format!("has no column for {name:?}")),
+                None => Ok(()),
+            }
         }
-        (Kind::Group(nodes), Value::Seq(values)) if nodes.len() == values.len() => nodes
-            .iter()
-            .zip(values)
-            .try_for_each(|(node, value)| shred(node, value, repetition, strips)),
-        (Kind::Map(_), Value::Map(entries)) => shred(
-            node,
-            Value::Seq(
-                entries
-                    .into_iter()
-                    .map(|(key, value)| Value::Seq(vec![key, value]))
-                    .collect(),
-            ),
-            repetition,
-            strips,
-        ),
-        (Kind::List(element) | Kind::Map(element), Value::Seq(values)) => {
+        (NodeKind::Group(nodes), Value::Seq(values)) if nodes.len() == values.len() => {
+            for (node, value) in nodes.iter().zip(values) {
+                shred(node, value, repetition, columns)?;
+            }
+            Ok(())
+        }
+        (NodeKind::Map(_), Value::Map(entries)) => {
+            let pairs = entries
+                .into_iter()
+                .map(|(key, value)| Value::Seq(vec![key, value]));
+            shred(node, Value::Seq(pairs.collect()), repetition, columns)
+        }
+        (NodeKind::List(element) | NodeKind::Map(element), Value::Seq(values)) => {
             if values.is_empty() {
-                mark(node, node.defined, repetition, strips);
+                push_levels(node, node.definition_level, repetition, columns);
             }
-            let repetitions = [repetition]
-                .into_iter()
-                .chain(std::iter::repeat(element.depth));
-            values
-                .into_iter()
-                .zip(repetitions)
-                .try_for_each(|(value, repetition)| shred(element, value, repetition, strips))
+            // Each element after the first continues this list.
+            let mut repetition = repetition;
+            for value in values {
+                shred(element, value, repetition, columns)?;
+                repetition = element.list_depth;
+            }
+            Ok(())
         }
-        _ => unfit("does not have the shape of its column"),
+        _ => fail("does not have the shape of its column"),
     }
 }
 
-/// Whether text is a time that does not start a day in UTC, and either names no local day or names another than UTC has.
-fn is_instant(text: &str) -> bool {
+/// Returns whether a text is a time whose day depends on a time zone. That is so unless the time is
+/// midnight in UTC, or is written with a local date that equals its date in UTC.
+fn has_ambiguous_day(text: &str) -> bool {
     let Ok(time) = text.parse::<Timestamp>() else {
         return false;
     };
@@ -142,8 +144,9 @@ fn is_instant(text: &str) -> bool {
     text.ends_with('Z') || written_date.is_some_and(|date| day(date) != day(time))
 }
 
-/// A decimal's digits without the point, unless that would lose any.
-fn unscaled(value: Value, digits: i32, scale: i32) -> Option<i128> {
+/// Returns a decimal's digits as an integer, without the point. Returns `None` if the value is no
+/// number or would lose digits.
+fn unscaled(value: Value, precision: i32, scale: i32) -> Option<i128> {
     let text = match value {
         Value::String(text) => text,
         Value::F32(number) => number.to_string(),
@@ -152,47 +155,68 @@ fn unscaled(value: Value, digits: i32, scale: i32) -> Option<i128> {
         other => other.deserialize_into::<i64>().ok()?.to_string(),
     };
     let (whole, fraction) = text.split_once('.').unwrap_or((&text, ""));
-    let (fraction, scale) = (fraction.trim_end_matches('0'), usize::try_from(scale).ok()?);
-    let is_sound = fraction.len() <= scale
+    let fraction = fraction.trim_end_matches('0');
+    let scale = usize::try_from(scale).ok()?;
+    let is_valid = fraction.len() <= scale
         && fraction.bytes().all(|digit| digit.is_ascii_digit())
         && text.contains(|digit: char| digit.is_ascii_digit());
-    let number: i128 = format!("{whole}{fraction:0<scale$}")
-        .parse()
-        .ok()
-        .filter(|_| is_sound)?;
-    (number.unsigned_abs() < 10_u128.checked_pow(digits.try_into().ok()?)?).then_some(number)
+    if !is_valid {
+        return None;
+    }
+    let number: i128 = format!("{whole}{fraction:0<scale$}").parse().ok()?;
+    (number.unsigned_abs() < 10_u128.checked_pow(precision.try_into().ok()?)?).then_some(number)
 }
 
-fn leaf(physical: Physical, meaning: Meaning, value: Value, strip: &mut Strip) -> Option<()> {
-    let number = match (physical, meaning, value) {
-        (Physical::INT32 | Physical::INT64, Meaning::Decimal(digits, scale, _), value) => {
-            unscaled(value, digits, scale)?.try_into().ok()?
-        }
-        (_, Meaning::Decimal(digits, scale, length), value) => {
-            let bytes = unscaled(value, digits, scale)?.to_be_bytes();
-            strip.push_bytes(
-                &bytes[if length > 0 {
-                    bytes.len().checked_sub(length as usize)?
-                } else {
-                    0
-                }..],
-            );
+/// Adds a value to a leaf's column. Returns `None` if the value does not fit the column's type.
+fn push_value(
+    physical: Physical,
+    leaf_type: LeafType,
+    value: Value,
+    column: &mut ColumnBuffer,
+) -> Option<()> {
+    let number = match (physical, leaf_type, value) {
+        (
+            Physical::INT32 | Physical::INT64,
+            LeafType::Decimal {
+                precision, scale, ..
+            },
+            value,
+        ) => unscaled(value, precision, scale)?.try_into().ok()?,
+        (
+            _,
+            LeafType::Decimal {
+                precision,
+                scale,
+                length,
+            },
+            value,
+        ) => {
+            let bytes = unscaled(value, precision, scale)?.to_be_bytes();
+            // A column of a fixed length takes only the low bytes.
+            let start = if length > 0 {
+                bytes.len().checked_sub(length as usize)?
+            } else {
+                0
+            };
+            column.push_bytes(&bytes[start..]);
             return Some(());
         }
-        (Physical::INT64, Meaning::Time(unit), Value::String(text)) => {
+        (Physical::INT64, LeafType::Time { nanos_per_unit }, Value::String(text)) => {
             (i128::from(text.parse::<Timestamp>().ok()?.as_micros()) * 1000)
-                .div_euclid(unit.into())
+                .div_euclid(nanos_per_unit.into())
                 .try_into()
                 .ok()?
         }
-        (Physical::INT32, Meaning::Date, Value::String(text)) => text
+        (Physical::INT32, LeafType::Date, Value::String(text)) => text
             .parse::<Timestamp>()
             .ok()?
             .as_millis()
             .div_euclid(MILLIS_PER_DAY),
-        (Physical::BOOLEAN, _, Value::Bool(truth)) => truth.into(),
-        (Physical::INT32, Meaning::Unsigned, value) => value.deserialize_into::<u32>().ok()?.into(),
-        (Physical::INT64, Meaning::Unsigned, value) => {
+        (Physical::BOOLEAN, _, Value::Bool(boolean)) => boolean.into(),
+        (Physical::INT32, LeafType::Unsigned, value) => {
+            value.deserialize_into::<u32>().ok()?.into()
+        }
+        (Physical::INT64, LeafType::Unsigned, value) => {
             value.deserialize_into::<u64>().ok()?.cast_signed()
         }
         (Physical::INT32, _, value) => value.deserialize_into::<i32>().ok()?.into(),
@@ -203,19 +227,17 @@ fn leaf(physical: Physical, meaning: Meaning, value: Value, strip: &mut Strip) -
             .to_bits()
             .cast_signed(),
         (Physical::BYTE_ARRAY, _, value) => {
-            strip.push_bytes(&match value {
+            column.push_bytes(&match value {
                 Value::String(text) => text.into(),
                 Value::Char(letter) => letter.to_string().into(),
-                Value::Bytes(bytes) if meaning != Meaning::Text => bytes,
-                other => other
-                    .deserialize_into()
-                    .ok()
-                    .filter(|_| meaning != Meaning::Text)?,
+                Value::Bytes(bytes) if leaf_type != LeafType::Text => bytes,
+                _ if leaf_type == LeafType::Text => return None,
+                other => other.deserialize_into().ok()?,
             });
             return Some(());
         }
         _ => return None,
     };
-    strip.numbers.push(number);
+    column.numbers.push(number);
     Some(())
 }

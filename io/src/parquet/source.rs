@@ -1,4 +1,4 @@
-//! Parquet files as a source. A split is a run of one file's row groups.
+//! The Parquet source. A split is a range of one file's row groups.
 
 use std::collections::BTreeSet;
 use std::io::{BufReader, Read as _, Seek, SeekFrom};
@@ -15,17 +15,21 @@ use parquet::file::reader::{ChunkReader, FileReader, Length, SerializedFileReade
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::assemble::{Fault, Place};
+use super::assemble::{AssembleError, ValueDeserializer};
 use super::columns::{Columns, Cursors};
-use super::shape::Node;
+use super::schema::Node;
 use crate::fields::Wanted;
 use crate::files::stored::{self, Seekable};
 
-/// A file is known by its size and a checksum of so many of its last bytes, which describe its columns.
-const FOOTER: u64 = 64 << 10;
-type Stamp = (u64, u32);
+/// How many of a file's last bytes its fingerprint covers. Those bytes describe the file's columns.
+const FOOTER_BYTES: u64 = 64 << 10;
 
-/// The rows of Parquet files. A struct's fields are found by name, in any letter case, and other columns are not read.
+/// A file's size and a checksum of its last bytes, which show whether the file has changed.
+/// Checkpoints store this tuple.
+type Fingerprint = (u64, u32);
+
+/// A bounded source of the rows of Parquet files. A struct's fields are found by name, in any
+/// letter case, and other columns are not read.
 #[derive(Debug)]
 #[must_use = "pass it to `read`"]
 pub struct ParquetSource<T> {
@@ -34,7 +38,7 @@ pub struct ParquetSource<T> {
 }
 
 impl<T> ParquetSource<T> {
-    /// The file at `path`, or those that match a pattern such as `sales/**/*.parquet`.
+    /// Reads the file at `path`, or the files that match a pattern such as `sales/**/*.parquet`.
     pub fn new(path: impl AsRef<Path>) -> Self {
         Self {
             path: path.as_ref().into(),
@@ -43,26 +47,27 @@ impl<T> ParquetSource<T> {
     }
 }
 
-/// What is left of some row groups.
+/// The unread part of a range of row groups. Checkpoints store this.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(unreachable_pub)]
-pub struct Groups {
+pub struct RowGroups {
     path: PathBuf,
-    stamp: Stamp,
+    stamp: Fingerprint,
     groups: Range<usize>,
-    /// How many rows of the first have been read.
+    /// How many rows of the first row group have been read.
     given: u64,
 }
 
-/// One open file, with its size and a position of the holder's own. It stays the same file if another takes its name.
+/// An open file whose clones each have their own position. It remains the same file if another file
+/// takes its name.
 #[derive(Clone)]
-struct Pages {
+struct SharedFile {
     file: Arc<Mutex<Box<dyn Seekable>>>,
     size: u64,
     position: u64,
 }
 
-impl std::io::Read for Pages {
+impl std::io::Read for SharedFile {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
         let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
         let count = file
@@ -73,13 +78,13 @@ impl std::io::Read for Pages {
     }
 }
 
-impl Length for Pages {
+impl Length for SharedFile {
     fn len(&self) -> u64 {
         self.size
     }
 }
 
-impl ChunkReader for Pages {
+impl ChunkReader for SharedFile {
     type T = BufReader<Self>;
 
     fn get_read(&self, position: u64) -> parquet::errors::Result<Self::T> {
@@ -104,6 +109,7 @@ impl ChunkReader for Pages {
     }
 }
 
+/// Returns the error for a file that cannot be read as Parquet.
 fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::failed(format_args!(
         "{}: cannot read it as Parquet: {cause}",
@@ -112,24 +118,29 @@ fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
     .help("check that it is a whole Parquet file")
 }
 
-fn open(path: &Path) -> Result<(SerializedFileReader<Pages>, Stamp)> {
+/// Opens a file, and reads its metadata and its fingerprint.
+fn open(path: &Path) -> Result<(SerializedFileReader<SharedFile>, Fingerprint)> {
     let open = || -> parquet::errors::Result<_> {
         let mut file = stored::open(path)?;
         let size = file.seek(SeekFrom::End(0))?;
-        let pages = Pages {
+        let shared = SharedFile {
             file: Arc::new(Mutex::new(file)),
             size,
             position: 0,
         };
-        let end = pages.get_bytes(size.saturating_sub(FOOTER), size.min(FOOTER) as usize)?;
+        let end = shared.get_bytes(
+            size.saturating_sub(FOOTER_BYTES),
+            size.min(FOOTER_BYTES) as usize,
+        )?;
         Ok((
-            SerializedFileReader::new(pages)?,
+            SerializedFileReader::new(shared)?,
             (size, crc32fast::hash(&end)),
         ))
     };
     open().map_err(|error| damaged(path, error))
 }
 
+/// Returns the error for a file that has changed since the splits were made.
 fn changed(path: &Path) -> Error {
     Error::refused(
         "input_changed",
@@ -140,7 +151,7 @@ fn changed(path: &Path) -> Error {
 
 impl<T: Element + DeserializeOwned> Source for ParquetSource<T> {
     type Item = T;
-    type Split = Groups;
+    type Split = RowGroups;
 
     fn info(&self) -> SourceInfo {
         let mut info = SourceInfo::bounded();
@@ -149,23 +160,20 @@ impl<T: Element + DeserializeOwned> Source for ParquetSource<T> {
         info
     }
 
-    /// Those of the first file.
+    /// Returns the column names of the first file.
     fn fields(&self) -> Result<Option<Vec<String>>> {
-        let of = |path: &PathBuf| {
-            let (file, _) = open(path)?;
-            Ok(file
-                .metadata()
-                .file_metadata()
-                .schema()
-                .get_fields()
-                .iter()
-                .map(|field| field.name().into())
-                .collect())
+        let paths = stored::expand(&self.path)?;
+        let Some(path) = paths.first() else {
+            return Ok(None);
         };
-        stored::expand(&self.path)?.first().map(of).transpose()
+        let (file, _) = open(path)?;
+        let columns = file.metadata().file_metadata().schema().get_fields();
+        Ok(Some(
+            columns.iter().map(|column| column.name().into()).collect(),
+        ))
     }
 
-    fn splits(&self, request: SplitRequest) -> Result<Vec<Groups>> {
+    fn splits(&self, request: SplitRequest) -> Result<Vec<RowGroups>> {
         let mut splits = Vec::new();
         for path in stored::expand(&self.path)? {
             let (file, stamp) = open(&path)?;
@@ -176,7 +184,7 @@ impl<T: Element + DeserializeOwned> Source for ParquetSource<T> {
                 request.parallelism.min(count).max(1)
             };
             let groups = (0..parts).map(|part| count * part / parts..count * (part + 1) / parts);
-            splits.extend(groups.map(|groups| Groups {
+            splits.extend(groups.map(|groups| RowGroups {
                 path: path.clone(),
                 stamp,
                 groups,
@@ -186,31 +194,33 @@ impl<T: Element + DeserializeOwned> Source for ParquetSource<T> {
         Ok(splits)
     }
 
-    fn resume(&self, splits: &mut Vec<Position<Groups>>, request: SplitRequest) -> Result<()> {
-        let (now, file) = (self.splits(request)?, |split: &Groups| {
-            (split.path.clone(), split.stamp)
-        });
-        let [now, then] = [
-            BTreeSet::from_iter(now.iter().map(file)),
-            splits.iter().map(|split| file(&split.rest)).collect(),
-        ];
-        now.symmetric_difference(&then)
-            .next()
-            .map_or(Ok(()), |(path, _)| Err(changed(path)))
+    fn resume(&self, splits: &mut Vec<Position<RowGroups>>, request: SplitRequest) -> Result<()> {
+        let file_of = |split: &RowGroups| (split.path.clone(), split.stamp);
+        let current: BTreeSet<_> = self.splits(request)?.iter().map(file_of).collect();
+        let stored: BTreeSet<_> = splits.iter().map(|split| file_of(&split.rest)).collect();
+        match current.symmetric_difference(&stored).next() {
+            Some((path, _)) => Err(changed(path)),
+            None => Ok(()),
+        }
     }
 
-    fn open(&self, rest: Groups) -> Result<Box<dyn Reader<T, Groups>>> {
+    fn open(&self, rest: RowGroups) -> Result<Box<dyn Reader<T, RowGroups>>> {
         let (file, stamp) = open(&rest.path)?;
         if stamp != rest.stamp {
             return Err(changed(&rest.path));
         }
         let columns = file.metadata().file_metadata().schema().get_fields();
         Wanted::by::<T>()
-            .check_spelling(&Vec::from_iter(columns.iter().map(|column| column.name())))
+            .check_spelling(
+                &columns
+                    .iter()
+                    .map(|column| column.name())
+                    .collect::<Vec<_>>(),
+            )
             .map_err(|error| error.context(rest.path.display()))?;
         let root = Node::of(file.metadata().file_metadata().schema())
             .map_err(|cause| damaged(&rest.path, cause))?;
-        Ok(Box::new(Rows {
+        Ok(Box::new(RowReader {
             file,
             root,
             cursors: Cursors::new(rest.groups.start),
@@ -218,7 +228,7 @@ impl<T: Element + DeserializeOwned> Source for ParquetSource<T> {
         }))
     }
 
-    fn summary(&self, rest: &Groups) -> Option<String> {
+    fn summary(&self, rest: &RowGroups) -> Option<String> {
         Some(format!(
             "{}, row group {}, row {}",
             rest.path.display(),
@@ -228,76 +238,79 @@ impl<T: Element + DeserializeOwned> Source for ParquetSource<T> {
     }
 }
 
-struct Rows {
-    file: SerializedFileReader<Pages>,
+/// The reader of one split.
+struct RowReader {
+    file: SerializedFileReader<SharedFile>,
+    /// The file's schema.
     root: Node,
     cursors: Cursors,
-    rest: Groups,
+    rest: RowGroups,
 }
 
-impl<T: DeserializeOwned> Reader<T, Groups> for Rows {
+impl<T: DeserializeOwned> Reader<T, RowGroups> for RowReader {
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read> {
-        let Groups {
+        let RowGroups {
             path,
             groups,
             given,
             ..
         } = &mut self.rest;
-        let all = self.file.metadata().row_groups();
-        let Some(group) = all.get(groups.start).filter(|_| groups.start < groups.end) else {
-            return Ok(Read::Done);
+        let row_groups = self.file.metadata().row_groups();
+        let group = match row_groups.get(groups.start) {
+            Some(group) if groups.start < groups.end => group,
+            _ => return Ok(Read::Done),
         };
         let count = group.num_rows().max(0).unsigned_abs();
         for row in (*given..count).take(chunk.room()) {
-            match T::deserialize(Place(
-                &self.root,
-                &mut Columns {
-                    file: &self.file,
-                    cursors: &mut self.cursors,
-                    row,
-                },
-            )) {
+            let mut columns = Columns {
+                file: &self.file,
+                cursors: &mut self.cursors,
+                row,
+            };
+            let deserializer = ValueDeserializer {
+                node: &self.root,
+                columns: &mut columns,
+            };
+            match T::deserialize(deserializer) {
                 Ok(record) => chunk.push(record),
-                Err(Fault::Unfit(column, cause)) => {
-                    let before: i64 = all[..groups.start]
-                        .iter()
-                        .map(|group| group.num_rows())
-                        .sum();
-                    let input = format!(
-                        "{}, row {}",
-                        path.display(),
-                        before.unsigned_abs() + row + 1
-                    );
+                Err(AssembleError::BadRow { column, cause }) => {
+                    let earlier_groups = &row_groups[..groups.start];
+                    let rows_before: i64 =
+                        earlier_groups.iter().map(|group| group.num_rows()).sum();
+                    let row_number = rows_before.unsigned_abs() + row + 1;
                     chunk.reject(Reject {
-                        input,
+                        input: format!("{}, row {row_number}", path.display()),
                         line: None,
                         column,
                         cause,
                         record: String::new(),
                     })?;
                 }
-                Err(fault @ Fault::Missing(field)) => {
-                    let is_folder = path.to_string_lossy().contains(&format!("{field}="));
-                    return Err(Error::failed(format_args!("{}: {fault}", path.display())).help(
-                        if is_folder {
-                            "a folder's name is not read as a column, so write that column into the files too"
-                        } else {
-                            "rename the field, or make it an `Option`"
-                        },
-                    ));
+                Err(error @ AssembleError::MissingColumn(field)) => {
+                    let is_partition = path.to_string_lossy().contains(&format!("{field}="));
+                    let help = if is_partition {
+                        "a folder's name is not read as a column, so write that column into the \
+                         files too"
+                    } else {
+                        "rename the field, or make it an `Option`"
+                    };
+                    return Err(
+                        Error::failed(format_args!("{}: {error}", path.display())).help(help)
+                    );
                 }
-                Err(Fault::File(error)) => return Err(damaged(path, error)),
+                Err(AssembleError::File(error)) => return Err(damaged(path, error)),
             }
             *given += 1;
         }
         if *given >= count {
-            (groups.start, *given) = (groups.start + 1, 0);
+            groups.start += 1;
+            *given = 0;
             self.cursors = Cursors::new(groups.start);
         }
         Ok(Read::More)
     }
 
-    fn rest(&self) -> Groups {
+    fn rest(&self) -> RowGroups {
         self.rest.clone()
     }
 }

@@ -1,6 +1,8 @@
-//! Finds a type's schema by deserializing one made-up value, and noting what the type asks for.
+//! Derives a record type's schema by deserializing one made-up value, and noting what the type asks
+//! for.
 //!
-//! A type that asks for text and refuses an empty one is tried with a time and then with a number, which tells a timestamp.
+//! If a type asks for text and rejects the empty string, the trace is repeated with a time and then
+//! with a number. A type that accepts the time is a timestamp.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,58 +11,79 @@ use parquet::basic::{
     ConvertedType as Converted, LogicalType, Repetition, TimeUnit, Type as Physical,
 };
 use parquet::schema::types::Type;
-use serde::de::value::Error as Fault;
+use serde::de::value::Error as TraceError;
 use serde::de::{
     DeserializeOwned, DeserializeSeed, Deserializer, Error, IntoDeserializer, MapAccess, SeqAccess,
     Visitor,
 };
 
-use super::shape::DEEPEST;
+use super::schema::MAX_NESTING;
 
-const TEXTS: [&str; 3] = ["", "2000-01-01T00:00:00Z", "0"];
+/// The texts that are offered, in turn, to a type that asks for text.
+const TRIAL_TEXTS: [&str; 3] = ["", "2000-01-01T00:00:00Z", "0"];
 
-/// For some columns, the digits in all and after the point.
-pub(super) type Decimals = BTreeMap<String, (u8, u8)>;
+/// The index of the time in [`TRIAL_TEXTS`].
+const TIME_TEXT: usize = 1;
 
+/// The most digits of a decimal that is stored as an `INT64`. A longer decimal takes 16 bytes.
+const MAX_INT64_DIGITS: u8 = 18;
+
+/// The size of a decimal column.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct DecimalType {
+    /// The total number of digits.
+    pub(super) digits: u8,
+    /// The number of digits after the point.
+    pub(super) scale: u8,
+}
+
+/// The columns that are written as decimals, by their paths.
+pub(super) type Decimals = BTreeMap<String, DecimalType>;
+
+/// The state of a trace, which is kept when the trace is repeated.
 #[derive(Default)]
 struct Trace {
-    /// Which of the texts each column is given, and the one that has just refused its own.
-    texts: BTreeMap<String, usize>,
-    refused: Option<String>,
+    /// For each column that has rejected a text, the index of the text to offer now.
+    text_indexes: BTreeMap<String, usize>,
+    /// The column that has just rejected its text.
+    rejected_by: Option<String>,
     decimals: Decimals,
-    unused: Decimals,
+    /// The decimals that no column has matched yet.
+    unused_decimals: Decimals,
+    /// The current nesting depth.
     depth: usize,
 }
 
+/// Returns the schema of `T`, or the reason why it has none.
 pub(super) fn schema<T: DeserializeOwned>(decimals: &Decimals) -> Result<Type, String> {
     let mut trace = Trace {
         decimals: decimals.clone(),
-        unused: decimals.clone(),
+        unused_decimals: decimals.clone(),
         ..Trace::default()
     };
     let mut fields = Vec::new();
-    while let Err(fault) = T::deserialize(Probe {
+    while let Err(error) = T::deserialize(Probe {
         trace: &mut trace,
         fields: &mut fields,
         name: "row",
         path: String::new(),
         is_optional: false,
     }) {
-        let next = trace
-            .refused
-            .take()
-            .map(|path| trace.texts.entry(path).or_default())
-            .filter(|text| **text + 1 < TEXTS.len());
-        *next.ok_or_else(|| fault.to_string())? += 1;
+        // Offer the next text to the column that has rejected one, if there is such a column.
+        let column = trace.rejected_by.take().ok_or_else(|| error.to_string())?;
+        let index = trace.text_indexes.entry(column).or_default();
+        *index += 1;
+        if *index == TRIAL_TEXTS.len() {
+            return Err(error.to_string());
+        }
     }
-    match (
-        fields.pop().map(Arc::unwrap_or_clone),
-        trace.unused.keys().next(),
-    ) {
-        (_, Some(column)) => Err(format!(
+    if let Some(column) = trace.unused_decimals.keys().next() {
+        return Err(format!(
             "it has no field `{column}` of text or a number, to be a decimal"
-        )),
-        (Some(root), _)
+        ));
+    }
+    match fields.pop() {
+        Some(root)
             if root.is_group()
                 && root.get_basic_info().converted_type() == Converted::NONE
                 && !root.is_optional() =>
@@ -74,27 +97,29 @@ pub(super) fn schema<T: DeserializeOwned>(decimals: &Decimals) -> Result<Type, S
     }
 }
 
+/// A deserializer that makes up one value, and records the value's Parquet type.
 struct Probe<'a> {
     trace: &'a mut Trace,
-    /// Where its type goes.
+    /// The list that the value's type is added to.
     fields: &'a mut Vec<Arc<Type>>,
     name: &'a str,
-    /// The names of the structs' fields that lead to it, joined by dots.
+    /// The names of the struct fields that lead to the value, joined by dots.
     path: String,
     is_optional: bool,
 }
 
+/// Builds a group type.
 fn group(
     name: &str,
     repetition: Repetition,
     logical: Option<LogicalType>,
     fields: Vec<Arc<Type>>,
-) -> Result<Arc<Type>, Fault> {
+) -> Result<Arc<Type>, TraceError> {
     let group = Type::group_type_builder(name)
         .with_repetition(repetition)
         .with_logical_type(logical)
         .with_fields(fields);
-    group.build().map(Arc::new).map_err(Fault::custom)
+    group.build().map(Arc::new).map_err(TraceError::custom)
 }
 
 impl Probe<'_> {
@@ -106,27 +131,24 @@ impl Probe<'_> {
         }
     }
 
-    fn leaf(
+    /// Records the value as a column of the given type, unless the user has made it a decimal.
+    fn add_leaf(
         &mut self,
         physical: Physical,
         converted: Converted,
         logical: Option<LogicalType>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), TraceError> {
         let builder = match self.trace.decimals.get(&self.path) {
-            Some(&(digits, scale)) => {
-                self.trace.unused.remove(&self.path);
-                let builder = Type::primitive_type_builder(
-                    self.name,
-                    if digits > 18 {
-                        Physical::FIXED_LEN_BYTE_ARRAY
-                    } else {
-                        Physical::INT64
-                    },
-                );
-                let builder = builder
-                    .with_length(if digits > 18 { 16 } else { -1 })
-                    .with_converted_type(Converted::DECIMAL);
+            Some(&DecimalType { digits, scale }) => {
+                self.trace.unused_decimals.remove(&self.path);
+                let builder = if digits > MAX_INT64_DIGITS {
+                    Type::primitive_type_builder(self.name, Physical::FIXED_LEN_BYTE_ARRAY)
+                        .with_length(16)
+                } else {
+                    Type::primitive_type_builder(self.name, Physical::INT64).with_length(-1)
+                };
                 builder
+                    .with_converted_type(Converted::DECIMAL)
                     .with_precision(digits.into())
                     .with_scale(scale.into())
             }
@@ -138,46 +160,50 @@ impl Probe<'_> {
             builder
                 .with_repetition(self.repetition())
                 .build()
-                .map_err(Fault::custom)?
+                .map_err(TraceError::custom)?
                 .into(),
         );
         Ok(())
     }
 
-    /// Traces parts with these names. Only a struct's or a tuple's go into the path.
-    fn parts<R>(
+    /// Traces the children of a value, which have these names, and returns the made-up value and
+    /// the children's types. `is_named` is set for a struct or a tuple, whose children's names
+    /// extend the path.
+    fn children<R>(
         &mut self,
         names: &[&str],
         is_named: bool,
-        visit: impl FnOnce(&mut Parts<'_>) -> Result<R, Fault>,
-    ) -> Result<(R, Vec<Arc<Type>>), Fault> {
+        visit: impl FnOnce(&mut Children<'_>) -> Result<R, TraceError>,
+    ) -> Result<(R, Vec<Arc<Type>>), TraceError> {
         self.trace.depth += 1;
-        if self.trace.depth > DEEPEST / 2 {
-            return Err(Fault::custom(format_args!(
+        if self.trace.depth > MAX_NESTING / 2 {
+            return Err(TraceError::custom(format_args!(
                 "`{}` contains itself, or is nested too deeply",
                 self.name
             )));
         }
-        let mut parts = Parts {
+        let mut children = Children {
             trace: self.trace,
             fields: Vec::new(),
             names,
             path: &self.path,
             is_named,
         };
-        let (value, fields) = (visit(&mut parts), parts.fields);
+        let value = visit(&mut children);
+        let fields = children.fields;
         self.trace.depth -= 1;
         Ok((value?, fields))
     }
 
-    fn record<'de, V: Visitor<'de>>(
+    /// Traces a struct or a tuple, and records it as a group.
+    fn trace_record<'de, V: Visitor<'de>>(
         mut self,
         names: &[&str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
-        let (value, fields) = self.parts(names, true, |parts| visitor.visit_seq(parts))?;
+    ) -> Result<V::Value, TraceError> {
+        let (value, fields) = self.children(names, true, |children| visitor.visit_seq(children))?;
         if fields.len() != names.len() {
-            return Err(Fault::custom(format_args!(
+            return Err(TraceError::custom(format_args!(
                 "a field of `{}` has an alias, so its name is not known",
                 self.name
             )));
@@ -188,25 +214,27 @@ impl Probe<'_> {
     }
 }
 
-macro_rules! leaves {
+/// Implements `deserialize_*` methods that record a column and give the visitor a made-up value.
+macro_rules! deserialize_leaves {
     ($($method:ident $visit:ident $value:expr, $physical:ident $converted:ident;)*) => {$(
-        fn $method<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, Fault> {
-            self.leaf(Physical::$physical, Converted::$converted, None).and_then(|()| visitor.$visit($value))
+        fn $method<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, TraceError> {
+            self.add_leaf(Physical::$physical, Converted::$converted, None)?;
+            visitor.$visit($value)
         }
     )*};
 }
 
 impl<'de> Deserializer<'de> for Probe<'_> {
-    type Error = Fault;
+    type Error = TraceError;
 
-    fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Fault> {
-        Err(Fault::custom(format_args!(
+    fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, TraceError> {
+        Err(TraceError::custom(format_args!(
             "`{}` has no fixed type that Parquet has",
             self.name
         )))
     }
 
-    leaves! {
+    deserialize_leaves! {
         deserialize_bool visit_bool true, BOOLEAN NONE;
         deserialize_i8 visit_i8 1, INT32 INT_8;
         deserialize_i16 visit_i16 1, INT32 INT_16;
@@ -223,28 +251,35 @@ impl<'de> Deserializer<'de> for Probe<'_> {
         deserialize_byte_buf visit_bytes &[], BYTE_ARRAY NONE;
     }
 
-    fn deserialize_str<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, Fault> {
-        let place = format!("{} {}", self.path, self.name);
-        let text = self.trace.texts.get(&place).copied().unwrap_or(0);
+    fn deserialize_str<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, TraceError> {
+        let column_key = format!("{} {}", self.path, self.name);
+        let text = self
+            .trace
+            .text_indexes
+            .get(&column_key)
+            .copied()
+            .unwrap_or(0);
         match text {
-            1 => self.leaf(
+            TIME_TEXT => self.add_leaf(
                 Physical::INT64,
                 Converted::NONE,
                 Some(LogicalType::timestamp(true, TimeUnit::MICROS)),
             )?,
-            _ => self.leaf(
+            _ => self.add_leaf(
                 Physical::BYTE_ARRAY,
                 Converted::NONE,
                 Some(LogicalType::String),
             )?,
         }
-        visitor.visit_str(TEXTS[text]).map_err(|_: Fault| {
-            self.trace.refused = Some(place);
-            Fault::custom(format_args!("`{}` takes only some texts", self.name))
-        })
+        visitor
+            .visit_str(TRIAL_TEXTS[text])
+            .map_err(|_: TraceError| {
+                self.trace.rejected_by = Some(column_key);
+                TraceError::custom(format_args!("`{}` takes only some texts", self.name))
+            })
     }
 
-    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, TraceError> {
         self.deserialize_str(visitor)
     }
 
@@ -253,8 +288,8 @@ impl<'de> Deserializer<'de> for Probe<'_> {
         _: &str,
         variants: &'static [&str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
-        self.leaf(
+    ) -> Result<V::Value, TraceError> {
+        self.add_leaf(
             Physical::BYTE_ARRAY,
             Converted::NONE,
             Some(LogicalType::String),
@@ -262,7 +297,7 @@ impl<'de> Deserializer<'de> for Probe<'_> {
         visitor.visit_enum(variants.first().copied().unwrap_or("").into_deserializer())
     }
 
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, TraceError> {
         visitor.visit_some(Self {
             is_optional: true,
             ..self
@@ -273,16 +308,18 @@ impl<'de> Deserializer<'de> for Probe<'_> {
         self,
         _: &str,
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, TraceError> {
         visitor.visit_newtype_struct(self)
     }
 
-    fn deserialize_seq<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, Fault> {
-        let (value, element) = self.parts(&["element"], false, |parts| visitor.visit_seq(parts))?;
+    fn deserialize_seq<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, TraceError> {
+        let (value, element) =
+            self.children(&["element"], false, |children| visitor.visit_seq(children))?;
+        // A list of bytes is stored as one binary value.
         if element.iter().all(|byte| {
             byte.get_basic_info().converted_type() == Converted::UINT_8 && !byte.is_optional()
         }) {
-            self.leaf(Physical::BYTE_ARRAY, Converted::NONE, None)?;
+            self.add_leaf(Physical::BYTE_ARRAY, Converted::NONE, None)?;
         } else {
             let inner = group("list", Repetition::REPEATED, None, element)?;
             self.fields.push(group(
@@ -295,9 +332,10 @@ impl<'de> Deserializer<'de> for Probe<'_> {
         Ok(value)
     }
 
-    fn deserialize_map<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, Fault> {
-        let (value, entry) =
-            self.parts(&["key", "value"], false, |parts| visitor.visit_map(parts))?;
+    fn deserialize_map<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, TraceError> {
+        let (value, entry) = self.children(&["key", "value"], false, |children| {
+            visitor.visit_map(children)
+        })?;
         let inner = group("key_value", Repetition::REPEATED, None, entry)?;
         self.fields.push(group(
             self.name,
@@ -312,9 +350,12 @@ impl<'de> Deserializer<'de> for Probe<'_> {
         self,
         length: usize,
         visitor: V,
-    ) -> Result<V::Value, Fault> {
-        let names = Vec::from_iter((1..=length).map(|number| format!("_{number}")));
-        self.record(&Vec::from_iter(names.iter().map(String::as_str)), visitor)
+    ) -> Result<V::Value, TraceError> {
+        let names: Vec<String> = (1..=length).map(|number| format!("_{number}")).collect();
+        self.trace_record(
+            &names.iter().map(String::as_str).collect::<Vec<_>>(),
+            visitor,
+        )
     }
 
     fn deserialize_tuple_struct<V: Visitor<'de>>(
@@ -322,7 +363,7 @@ impl<'de> Deserializer<'de> for Probe<'_> {
         _: &str,
         length: usize,
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, TraceError> {
         self.deserialize_tuple(length, visitor)
     }
 
@@ -331,35 +372,42 @@ impl<'de> Deserializer<'de> for Probe<'_> {
         _: &str,
         fields: &'static [&str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
-        self.record(fields, visitor)
+    ) -> Result<V::Value, TraceError> {
+        self.trace_record(fields, visitor)
     }
 
     serde::forward_to_deserialize_any! { i128 u128 unit unit_struct identifier ignored_any }
 }
 
-struct Parts<'a> {
+/// Access to the made-up children of a struct, tuple, list or map.
+struct Children<'a> {
     trace: &'a mut Trace,
+    /// The types of the children traced so far.
     fields: Vec<Arc<Type>>,
+    /// The names of the remaining children.
     names: &'a [&'a str],
     path: &'a str,
+    /// Whether the children's names extend the path.
     is_named: bool,
 }
 
-impl<'de> SeqAccess<'de> for Parts<'_> {
-    type Error = Fault;
+impl<'de> SeqAccess<'de> for Children<'_> {
+    type Error = TraceError;
 
     fn next_element_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Fault> {
+    ) -> Result<Option<S::Value>, TraceError> {
         let Some(&name) = self.names.split_off_first() else {
             return Ok(None);
         };
-        let path = match (self.is_named || name == "key", self.path) {
-            (false, path) => path.into(),
-            (true, "") => name.into(),
-            (true, path) => format!("{path}.{name}"),
+        // A map's key gets its own path, so that the map's path means the map's values.
+        let path = if !self.is_named && name != "key" {
+            self.path.into()
+        } else if self.path.is_empty() {
+            name.into()
+        } else {
+            format!("{}.{name}", self.path)
         };
         seed.deserialize(Probe {
             trace: self.trace,
@@ -372,18 +420,21 @@ impl<'de> SeqAccess<'de> for Parts<'_> {
     }
 }
 
-impl<'de> MapAccess<'de> for Parts<'_> {
-    type Error = Fault;
+impl<'de> MapAccess<'de> for Children<'_> {
+    type Error = TraceError;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Fault> {
+    ) -> Result<Option<S::Value>, TraceError> {
         self.next_element_seed(seed)
     }
 
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
+    fn next_value_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<S::Value, TraceError> {
         self.next_element_seed(seed)?
-            .ok_or_else(|| Fault::custom("a map has a value without a key"))
+            .ok_or_else(|| TraceError::custom("a map has a value without a key"))
     }
 }

@@ -1,5 +1,6 @@
-//! Parquet as a format to write. A file cannot be appended to, so its rows are staged as frames of [`Strip`]s, and packed when it
-//! is complete. Each frame has its length in front.
+//! The Parquet format for writing. A Parquet file cannot be appended to, so its rows are staged as
+//! *frames* and packed into a file when they are complete. A frame is a length followed by one
+//! encoded [`ColumnBuffer`] for each column.
 
 use std::io;
 use std::sync::{Arc, OnceLock};
@@ -16,69 +17,78 @@ use parquet::schema::types::Type;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::shape::{Kind, Meaning, Node};
-use super::shred::{Strip, shred};
-use super::trace::{self, Decimals};
+use super::schema::{LeafType, Node, NodeKind};
+use super::shred::{ColumnBuffer, shred};
+use super::trace::{self, DecimalType, Decimals};
 use crate::Files;
 use crate::files::format::{Encode, Pack};
 
-/// The bytes in memory at which a row group is written.
-const ROW_GROUP: usize = 64 << 20;
+/// The number of buffered bytes at which a row group is written.
+const ROW_GROUP_BYTES: usize = 64 << 20;
 
-/// A Parquet file to write, or with [`parts`](Files::parts) a folder of them. The schema follows from the type, and pages are
-/// compressed with zstd.
+/// A sink that writes a Parquet file or, with [`parts`](Files::parts), a folder of them. The schema
+/// is derived from the record type, and pages are compressed with zstd.
 pub type ParquetSink<T> = Files<ParquetFormat, T>;
 
 /// The format of [`ParquetSink`].
 #[derive(Clone, Default)]
 pub struct ParquetFormat {
     decimals: Decimals,
+    /// The schema that [`Files::schema`] has stated.
     stated: Option<String>,
-    schema: Arc<OnceLock<Result<Schema, String>>>,
+    /// The schema, or the reason why there is none. It is resolved on first use.
+    schema: Arc<OnceLock<Result<ResolvedSchema, String>>>,
 }
 
-struct Schema {
+/// A schema in the forms that writing needs.
+struct ResolvedSchema {
     root: Node,
     fields: Arc<Type>,
+    /// A checksum of the schema's text, which checkpoints store with staged rows.
     checksum: u32,
 }
 
 impl<T> Files<ParquetFormat, T> {
-    /// Writes a field of text or a number as a decimal with so many `digits`, of which `scale` follow the point. A value that would have
-    /// to be rounded fails the job. Dots join the names of nested fields.
+    /// Writes a text or number field as a decimal with `digits` digits, of which `scale` follow the
+    /// point. A value that would have to be rounded fails the job. Name a nested field with dots,
+    /// as in `order.price`.
     pub fn decimal(mut self, field: impl Into<String>, digits: u8, scale: u8) -> Self {
-        self.format.decimals.insert(field.into(), (digits, scale));
+        self.format
+            .decimals
+            .insert(field.into(), DecimalType { digits, scale });
         self
     }
 
-    /// States the schema in Parquet's own notation, such as `message row { required int32 day (DATE); }`, for a type from which
-    /// none follows.
+    /// States the schema in Parquet's own notation, such as `message row { required int32 day
+    /// (DATE); }`. Use this for a record type from which no schema can be derived.
     pub fn schema(mut self, message: impl Into<String>) -> Self {
         self.format.stated = Some(message.into());
         self
     }
 
-    /// The path of each column in the stated schema that parses text, and whether it holds timestamps.
+    /// Returns the path of each column of the stated schema that parses text (a timestamp, date or
+    /// decimal), and whether the column holds timestamps.
     #[doc(hidden)]
     pub fn typed_columns(&self) -> Vec<(Vec<String>, bool)> {
-        let fields = self
-            .format
-            .stated
-            .as_deref()
-            .map(parquet::schema::parser::parse_message_type);
         let mut columns = Vec::new();
-        if let Some(root) = fields.and_then(|fields| Node::of(&fields.ok()?).ok()) {
+        if let Some(message) = &self.format.stated
+            && let Ok(fields) = parquet::schema::parser::parse_message_type(message)
+            && let Ok(root) = Node::of(&fields)
+        {
             add_typed_columns(&root, &[], &mut columns);
         }
         columns
     }
 }
 
+/// Adds the [typed columns](Files::typed_columns) under a node, which is at `path`.
 fn add_typed_columns(node: &Node, path: &[String], columns: &mut Vec<(Vec<String>, bool)>) {
     match &node.kind {
-        Kind::Leaf(_, Meaning::Time(_)) => columns.push((path.into(), true)),
-        Kind::Leaf(_, Meaning::Date | Meaning::Decimal(..)) => columns.push((path.into(), false)),
-        Kind::Group(nodes) => {
+        NodeKind::Leaf(_, LeafType::Time { .. }) => columns.push((path.into(), true)),
+        NodeKind::Leaf(_, LeafType::Date | LeafType::Decimal { .. }) => {
+            columns.push((path.into(), false))
+        }
+        NodeKind::Group(nodes) => {
             for node in nodes {
                 add_typed_columns(
                     node,
@@ -92,7 +102,8 @@ fn add_typed_columns(node: &Node, path: &[String], columns: &mut Vec<(Vec<String
 }
 
 impl ParquetFormat {
-    fn resolved<T: DeserializeOwned>(&self) -> Result<&Schema> {
+    /// Returns the stated schema, or else the schema derived from `T`.
+    fn resolve_schema<T: DeserializeOwned>(&self) -> Result<&ResolvedSchema> {
         let schema = self.schema.get_or_init(|| {
             let fields = match &self.stated {
                 Some(message) => parquet::schema::parser::parse_message_type(message)
@@ -101,7 +112,7 @@ impl ParquetFormat {
             };
             let mut text = Vec::new();
             parquet::schema::printer::print_schema(&mut text, &fields);
-            Ok(Schema {
+            Ok(ResolvedSchema {
                 root: Node::of(&fields)?,
                 fields: fields.into(),
                 checksum: crc32fast::hash(&text),
@@ -129,29 +140,29 @@ impl<T: Serialize + DeserializeOwned> Encode<T> for ParquetFormat {
     }
 
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
-        let Schema { root, .. } = self.resolved::<T>()?;
-        let mut strips = vec![Strip::default(); root.leaves.len()];
+        let ResolvedSchema { root, .. } = self.resolve_schema::<T>()?;
+        let mut columns = vec![ColumnBuffer::default(); root.leaves.len()];
         for record in records {
             let value = serde_value::to_value(record).map_err(|error| error.to_string());
             value
-                .and_then(|value| shred(root, value, 0, &mut strips))
+                .and_then(|value| shred(root, value, 0, &mut columns))
                 .map_err(|cause| {
                     Error::failed(format_args!("cannot write a record as Parquet: {cause}"))
                         .help("change the value, or the column with `decimal` or `schema`")
                 })?;
         }
-        let Encoded(frame) = Encoded::new(&strips)?;
+        let Encoded(frame) = Encoded::new(&columns)?;
         bytes.extend((frame.len() as u64).to_le_bytes());
         bytes.extend(frame);
         Ok(())
     }
 
     fn schema(&self) -> Result<Option<u32>> {
-        Ok(Some(self.resolved::<T>()?.checksum))
+        Ok(Some(self.resolve_schema::<T>()?.checksum))
     }
 
     fn packer(&self) -> Result<Option<Box<dyn Pack>>> {
-        let Schema { root, fields, .. } = self.resolved::<T>()?;
+        let ResolvedSchema { root, fields, .. } = self.resolve_schema::<T>()?;
         let properties = WriterProperties::builder()
             .set_compression(Compression::ZSTD(Default::default()))
             .build();
@@ -160,36 +171,40 @@ impl<T: Serialize + DeserializeOwned> Encode<T> for ParquetFormat {
         Ok(Some(Box::new(Packer {
             file,
             unread: Vec::new(),
-            strips: vec![Strip::default(); root.leaves.len()],
+            columns: vec![ColumnBuffer::default(); root.leaves.len()],
         })))
     }
 }
 
+/// Converts staged frames to a Parquet file.
 struct Packer {
     file: SerializedFileWriter<Vec<u8>>,
-    /// The start of a frame.
+    /// The bytes of an incomplete frame.
     unread: Vec<u8>,
-    strips: Vec<Strip>,
+    /// The rows of the next row group.
+    columns: Vec<ColumnBuffer>,
 }
 
 impl Packer {
-    fn write_group(&mut self) -> parquet::errors::Result<()> {
+    /// Writes the buffered rows as one row group.
+    fn write_row_group(&mut self) -> parquet::errors::Result<()> {
         let mut group = self.file.next_row_group()?;
-        for Strip {
+        for ColumnBuffer {
             definitions,
             repetitions,
             numbers,
             bytes,
-        } in self.strips.iter_mut().map(std::mem::take)
+        } in self.columns.iter_mut().map(std::mem::take)
         {
-            let (Some(mut column), mut bytes) = (group.next_column()?, Bytes::from(bytes.0)) else {
+            let Some(mut column) = group.next_column()? else {
                 break;
             };
-            let mut piece = |length: i64| ByteArray::from(bytes.split_to(length as usize));
+            let mut bytes = Bytes::from(bytes.0);
+            let mut next_bytes = |length: i64| ByteArray::from(bytes.split_to(length as usize));
             macro_rules! write {
                 ($writer:ident, $value:expr) => {
                     $writer.write_batch(
-                        &Vec::from_iter(numbers.into_iter().map($value)),
+                        &numbers.into_iter().map($value).collect::<Vec<_>>(),
                         Some(&definitions),
                         Some(&repetitions),
                     )?
@@ -206,9 +221,9 @@ impl Packer {
                 ColumnWriter::DoubleColumnWriter(writer) => {
                     write!(writer, |bits| f64::from_bits(bits.cast_unsigned()))
                 }
-                ColumnWriter::ByteArrayColumnWriter(writer) => write!(writer, piece),
+                ColumnWriter::ByteArrayColumnWriter(writer) => write!(writer, next_bytes),
                 ColumnWriter::FixedLenByteArrayColumnWriter(writer) => {
-                    write!(writer, |length| piece(length).into())
+                    write!(writer, |length| next_bytes(length).into())
                 }
             };
             column.close()?;
@@ -226,13 +241,13 @@ impl Pack for Packer {
             .split_first_chunk()
             .and_then(|(length, rest)| rest.split_at_checked(u64::from_le_bytes(*length) as usize))
         {
-            let strips: Vec<Strip> = Encoded(frame.into()).decode().map_err(io::Error::other)?;
-            self.strips
-                .iter_mut()
-                .zip(strips)
-                .for_each(|(all, more)| all.append(more));
-            if self.strips.iter().map(Strip::size).sum::<usize>() >= ROW_GROUP {
-                self.write_group()?;
+            let columns: Vec<ColumnBuffer> =
+                Encoded(frame.into()).decode().map_err(io::Error::other)?;
+            for (buffered, more) in self.columns.iter_mut().zip(columns) {
+                buffered.append(more);
+            }
+            if self.columns.iter().map(ColumnBuffer::size).sum::<usize>() >= ROW_GROUP_BYTES {
+                self.write_row_group()?;
             }
             rest = after;
         }
@@ -244,8 +259,9 @@ impl Pack for Packer {
     fn finish(mut self: Box<Self>) -> io::Result<Vec<u8>> {
         if !self.unread.is_empty() {
             return Err(io::Error::other("the rows that are staged are cut short"));
-        } else if self.strips.iter().any(|strip| strip.size() > 0) {
-            self.write_group()?;
+        }
+        if self.columns.iter().any(|column| column.size() > 0) {
+            self.write_row_group()?;
         }
         Ok(self.file.into_inner()?)
     }
