@@ -1,26 +1,30 @@
-//! The fields that a record type reads, and the check that none of them is a misspelling of a column.
+//! Finds out which fields a record type reads, and checks that no field is a misspelling of a
+//! column.
 
 use panewise_sdk::{Error, ErrorKind, Result};
 use serde::de::{self, DeserializeOwned, Deserializer, Visitor};
 
-/// What a type asks a deserializer for.
+/// What a record type asks a deserializer for.
 #[derive(Clone, Copy)]
 pub(crate) enum Wanted {
-    /// A struct's fields, with their aliases.
+    /// The fields of a struct, including their aliases.
     Fields(&'static [&'static str]),
+    /// A map, which takes columns of any name.
     AnyNames,
+    /// A tuple or a single value, which takes columns by position.
     Positions,
 }
 
 impl Wanted {
+    /// Returns what `T` asks for, by starting to deserialize a value of `T`.
     pub(crate) fn by<T: DeserializeOwned>() -> Self {
         let mut wanted = Self::Positions;
         _ = T::deserialize(Probe(&mut wanted));
         wanted
     }
 
-    /// Fails if a field has no column, while a column that is not read has nearly the same name. An `Option` would
-    /// otherwise read as `None` in every row.
+    /// Fails if a field has no column while an unread column has nearly the same name. An `Option`
+    /// field would otherwise be `None` in every row.
     pub(crate) fn check_spelling(self, columns: &[&str]) -> Result<()> {
         let Self::Fields(fields) = self else {
             return Ok(());
@@ -35,7 +39,8 @@ impl Wanted {
                 let cause =
                     format!("it has no column `{field}`, but has `{column}`, which no field reads");
                 return Err(Error::new(ErrorKind::BadRecord, cause).help(format_args!(
-                    "correct the name; if those are different columns, say so by giving the struct a field for `{column}` \
+                    "correct the name; if those are different columns, say so by giving the \
+                     struct a field for `{column}` \
                      too, such as an `Option<serde::de::IgnoredAny>`"
                 )));
             }
@@ -44,23 +49,25 @@ impl Wanted {
     }
 }
 
-/// Whether one name could be a slip of the finger for the other. Short names, and names that differ in a number, cannot be told so.
+/// Returns whether one name could be a typo of the other. Short names, and names that differ in a
+/// digit, never count as typos.
 fn is_similar(one: &str, other: &str) -> bool {
-    let keep = |name: &str, is_kept: fn(&char) -> bool| {
-        String::from_iter(name.to_lowercase().chars().filter(is_kept))
+    let keep = |name: &str, is_kept: fn(&char) -> bool| -> String {
+        name.to_lowercase().chars().filter(is_kept).collect()
     };
-    let [one_letters, other_letters] =
-        [one, other].map(|name| keep(name, |letter| letter.is_alphabetic()));
-    let most_slips = match one_letters.len().max(other_letters.len()) {
+    let one_letters = keep(one, |letter| letter.is_alphabetic());
+    let other_letters = keep(other, |letter| letter.is_alphabetic());
+    let max_typos = match one_letters.len().max(other_letters.len()) {
         0..4 => return false,
         4..10 => 1,
         _ => 2,
     };
     keep(one, char::is_ascii_digit) == keep(other, char::is_ascii_digit)
-        && one_letters.len().abs_diff(other_letters.len()) <= most_slips
-        && strsim::osa_distance(&one_letters, &other_letters) <= most_slips
+        && one_letters.len().abs_diff(other_letters.len()) <= max_typos
+        && strsim::osa_distance(&one_letters, &other_letters) <= max_typos
 }
 
+/// A deserializer that records what it is asked for, and then fails.
 struct Probe<'a>(&'a mut Wanted);
 
 impl<'de> Deserializer<'de> for Probe<'_> {
@@ -94,7 +101,8 @@ impl<'de> Deserializer<'de> for Probe<'_> {
     }
 
     serde::forward_to_deserialize_any! {
-        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf option unit
+        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf option
+        unit
         unit_struct seq tuple tuple_struct enum identifier ignored_any
     }
 }

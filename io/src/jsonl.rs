@@ -1,4 +1,4 @@
-//! JSON Lines: one JSON value a line.
+//! The JSON Lines format, in which each line is one JSON value.
 
 use panewise_sdk::Result;
 use serde::Serialize;
@@ -9,8 +9,8 @@ use crate::files::Files;
 use crate::files::blocks::{Block, Blocks};
 use crate::files::format::{BadRecord, Decode, Decoded, Decoder, Encode, NOT_UTF8};
 
-/// JSON Lines files, through serde. Blank lines are skipped, and a value nested 128 deep is a bad record.
-/// See [`Files`] for the constructors and options.
+/// JSON Lines files, read and written through serde. Blank lines are skipped, and a value nested
+/// 128 deep is a bad record. See [`Files`] for the constructors and options.
 ///
 /// ```no_run
 /// # use panewise::prelude::*;
@@ -39,18 +39,17 @@ impl<T: DeserializeOwned> Decode<T> for JsonlFormat {
 
 impl<T: DeserializeOwned> Decoder<T> for JsonlFormat {
     fn decode(&self, block: &Block, decoded: &mut Decoded<T>) -> Result<()> {
-        for line in block
-            .lines()
-            .filter(|line| !block.bytes[line.clone()].trim_ascii().is_empty())
-        {
-            let (column, cause) = match str::from_utf8(&block.bytes[line.clone()])
-                .map(serde_json::from_str)
-            {
+        for line in block.lines() {
+            let bytes = &block.bytes[line.clone()];
+            if bytes.trim_ascii().is_empty() {
+                continue;
+            }
+            let (column, cause) = match str::from_utf8(bytes).map(serde_json::from_str) {
                 Ok(Ok(record)) => {
                     decoded.push(record, line.start);
                     continue;
                 }
-                Ok(Err(error)) => (error.column(), describe(&error, &block.bytes[line.clone()])),
+                Ok(Err(error)) => (error.column(), describe(&error, bytes)),
                 Err(error) => (error.valid_up_to() + 1, NOT_UTF8.into()),
             };
             decoded.bad.push(BadRecord {
@@ -64,7 +63,8 @@ impl<T: DeserializeOwned> Decoder<T> for JsonlFormat {
     }
 }
 
-/// serde_json's message, without its position, which takes the record for the whole file.
+/// Returns serde_json's message, with advice for common mistakes. The position is left out, because
+/// serde_json counts it as if the record were the whole file.
 fn describe(error: &serde_json::Error, line: &[u8]) -> String {
     let message = error.to_string();
     let cause = message
@@ -73,7 +73,8 @@ fn describe(error: &serde_json::Error, line: &[u8]) -> String {
     match line.trim_ascii_start() {
         [b'[', rest @ ..] if matches!(rest.trim_ascii_start(), [] | [b'{', ..]) => {
             format!(
-                "{cause}; if the file is one JSON array, write each item on a line, as `jq -c '.[]'` does"
+                "{cause}; if the file is one JSON array, write each item on a line, as `jq -c \
+                 '.[]'` does"
             )
         }
         _ if error.is_eof() => format!("{cause}; each line must hold one whole JSON value"),

@@ -22,7 +22,7 @@ pub mod parquet;
 #[cfg(feature = "postgres")]
 pub mod postgres;
 mod rejects;
-// Each connector uses a part of it.
+// Each connector uses only a part of this module.
 #[cfg(feature = "service")]
 #[cfg_attr(
     not(all(feature = "kafka", feature = "postgres", feature = "mqtt")),

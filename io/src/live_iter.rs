@@ -1,4 +1,4 @@
-//! An iterator that waits for its items, as a stream.
+//! An unbounded source that reads from a blocking iterator or a channel.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -19,14 +19,15 @@ use crate::feed;
 
 /// How many items the iterator may run ahead of the job.
 const READ_AHEAD: usize = 1024;
-/// How often a thread that waits for a channel looks whether the job is ending.
-const POLL: Duration = Duration::from_millis(20);
+/// How often a thread that waits on a channel checks whether the job is ending.
+const CLOSE_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
-/// The items of an iterator that may block or never end, as an unbounded input. It runs on a thread of its
-/// own, and each item enters the job as it comes.
+/// An unbounded source of the items of an iterator that may block or never end. The iterator runs
+/// on its own thread, and each item enters the job as it arrives.
 ///
-/// Give it a [`Receiver`] as it is. A stop or a drain then processes all that was sent before it, and drops the receiver. Any other
-/// iterator is read until it has nothing more, as by [`FromStream`].
+/// Pass a [`Receiver`] directly, without adapters. A stop or a drain then processes everything that
+/// was sent before it, and drops the receiver. Any other iterator is read until it has nothing
+/// more, as [`FromStream`] reads a stream.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -42,26 +43,28 @@ const POLL: Duration = Duration::from_millis(20);
 /// ```
 pub struct LiveIter<I: Iterator>(TakeOnce<Items<I>>);
 
+/// The input. A channel is kept apart because it can be drained without blocking.
 enum Items<I: Iterator> {
     Channel(Receiver<I::Item>),
     Other(I),
 }
 
 impl<I: Iterator + 'static> LiveIter<I> {
-    /// A source of these items.
+    /// Creates a source of these items.
     pub fn new(items: impl IntoIterator<IntoIter = I> + 'static) -> Self {
         let mut items = Some(items);
+        // The downcast succeeds only if the items are a `Receiver`.
         let receiver = (&mut items as &mut dyn Any)
             .downcast_mut()
             .and_then(Option::take);
-        let other = || {
-            Items::Other(
-                items
-                    .expect("the items are taken only if they are a channel")
-                    .into_iter(),
-            )
+        let items = match receiver {
+            Some(receiver) => Items::Channel(receiver),
+            None => {
+                let items = items.expect("the items are taken only if they are a channel");
+                Items::Other(items.into_iter())
+            }
         };
-        Self(TakeOnce::new(receiver.map_or_else(other, Items::Channel)))
+        Self(TakeOnce::new(items))
     }
 }
 
@@ -77,7 +80,8 @@ impl<I: Iterator<Item: Element> + Send + 'static> Source for LiveIter<I> {
 
     fn info(&self) -> SourceInfo {
         let mut info = SourceInfo::unbounded(Watermark::None);
-        (info.rereading, info.is_local) = (Rereading::Never, true);
+        info.rereading = Rereading::Never;
+        info.is_local = true;
         info
     }
 
@@ -104,7 +108,7 @@ impl<I: Iterator<Item: Element> + Send + 'static> Source for LiveIter<I> {
     }
 }
 
-/// Pulls the items on a thread of their own.
+/// Starts a thread that pulls the items, and returns a reader of them.
 fn read_ahead<T: Element>(
     mut items: impl Iterator<Item = T> + Send + 'static,
 ) -> Result<Box<dyn Reader<T, ()>>> {
@@ -119,22 +123,24 @@ fn read_ahead<T: Element>(
             }
         }
     })?;
-    // A panic goes on in the stage, which reports it with the step.
+    // A panic in the iterator is resumed on the stage's thread, which reports it with the step's
+    // name.
     FromStream::new(receiver.map(|item| item.unwrap_or_else(|panic| resume_unwind(panic)))).open(())
 }
 
-/// A channel's items. Once `is_closing` is set it takes all that are queued and drops the receiver, so later sends fail.
+/// Returns a channel's items. Once `is_closing` is set, the iterator takes all queued items and
+/// drops the receiver, so that later sends fail.
 fn until_closing<T>(receiver: Receiver<T>, is_closing: Arc<AtomicBool>) -> impl Iterator<Item = T> {
     let mut receiver = Some(receiver);
     let mut rest = Vec::new().into_iter();
     std::iter::from_fn(move || {
         while let Some(open) = &receiver {
             if is_closing.load(SeqCst) {
-                rest = Vec::from_iter(open.try_iter()).into_iter();
+                rest = open.try_iter().collect::<Vec<_>>().into_iter();
                 receiver = None;
                 break;
             }
-            match open.recv_timeout(POLL) {
+            match open.recv_timeout(CLOSE_CHECK_INTERVAL) {
                 Err(RecvTimeoutError::Timeout) => {}
                 received => return received.ok(),
             }
@@ -143,6 +149,7 @@ fn until_closing<T>(receiver: Receiver<T>, is_closing: Arc<AtomicBool>) -> impl 
     })
 }
 
+/// A reader that closes its channel when the job drains or ends.
 struct ChannelReader<T> {
     reader: Box<dyn Reader<T, ()>>,
     is_closing: Arc<AtomicBool>,

@@ -1,26 +1,29 @@
-//! Text that a typed column would misread, because it means something else under the locale of its input.
+//! Marks text whose meaning depends on the locale of its input, such as `1.234,50` or `03/04/2013`.
+//! A sink with typed columns would misread such text.
 
 use serde::{Serialize, Serializer};
 
-/// Why a time is not written to a column of dates, and the remedy.
+/// The cause and the remedy for a time that is written to a column of dates.
 #[cfg(any(feature = "parquet", feature = "postgres"))]
 pub(crate) const TIME_AS_DATE: (&str, &str) = (
     "is a time, whose day depends on a time zone, and the column holds dates",
-    "write the day that you mean as text such as 2026-04-01, with `formatTime` in a job file, or use a timestamp column",
+    "write the day that you mean as text such as 2026-04-01, with `formatTime` in a job file, or \
+     use a timestamp column",
 );
 
-/// What depends on the locale in a text.
+/// The aspect of a text that depends on the locale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LocalMeaning {
-    /// It is a number with a decimal comma, or with marks between its thousands.
+    /// The text is a number with a decimal comma or with thousands separators.
     Number,
-    /// It is a date that does not start with its year.
+    /// The text is a date that does not start with its year.
     Date,
-    /// It is a time in a zone that it does not name.
+    /// The text is a time that does not name its zone.
     Zone,
 }
 
 impl LocalMeaning {
+    /// Returns the name of the serde newtype that marks text with this meaning.
     fn marker(self) -> &'static str {
         match self {
             Self::Number => "$panewise::LocalNumber",
@@ -29,13 +32,14 @@ impl LocalMeaning {
         }
     }
 
+    /// Returns the meaning that the name of a serde newtype marks, if any.
     pub(crate) fn of_marker(name: &str) -> Option<Self> {
         [Self::Number, Self::Date, Self::Zone]
             .into_iter()
             .find(|meaning| meaning.marker() == name)
     }
 
-    /// Why such text is not written to a typed column, and what to do instead.
+    /// Returns why such text is not written to a typed column, and what to do instead.
     pub fn cause_and_remedy(self) -> (&'static str, &'static str) {
         match self {
             Self::Number => (
@@ -44,7 +48,8 @@ impl LocalMeaning {
             ),
             Self::Date => (
                 "is text that was read with `dates`, which the column knows nothing of",
-                "convert the field in a `compute`, with `timestamp(…)`, or for a column of dates with `formatTime`",
+                "convert the field in a `compute`, with `timestamp(…)`, or for a column of dates \
+                 with `formatTime`",
             ),
             Self::Zone => (
                 "is text that was read with `zone`, which the column knows nothing of",
@@ -54,12 +59,14 @@ impl LocalMeaning {
     }
 }
 
-/// Text that serializes as it is, and that a PostgreSQL sink refuses to give to a column which would misread it.
+/// Text with a locale-dependent meaning. The text serializes unchanged, but a PostgreSQL sink
+/// rejects it for a column that would misread it.
 #[derive(Clone, Copy, Debug)]
 pub struct LocalText<'a>(pub &'a str, pub LocalMeaning);
 
 impl Serialize for LocalText<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_newtype_struct(self.1.marker(), self.0)
+        let Self(text, meaning) = *self;
+        serializer.serialize_newtype_struct(meaning.marker(), text)
     }
 }

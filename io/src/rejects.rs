@@ -1,15 +1,16 @@
-//! How a sink reports a record that it cannot write.
+//! Reports the records that a sink cannot write. Such records are called rejects (dead letters).
 
 use panewise_sdk::checkpoint::Attempt;
 use panewise_sdk::source::Reject;
 use panewise_sdk::{Error, Result};
 use serde::Serialize;
 
-/// Records that an output cannot take, on their way to the sink's rejects.
+/// A buffer of records that an output cannot take, until they are reported as the sink's rejects.
 pub(crate) struct Rejects {
     attempt: Attempt,
     records: Vec<Reject>,
-    /// The records of a commit that have been added, each by its block and its position there.
+    /// The records of a commit that have been rejected, each as its block and its position in the
+    /// block.
     #[cfg(feature = "postgres")]
     known: std::collections::HashSet<(usize, usize)>,
 }
@@ -24,7 +25,8 @@ impl Rejects {
         }
     }
 
-    /// Sets a record aside, for the reason that `error` gives. If nobody wants rejects, it fails at once and names the record.
+    /// Sets a record aside, for the reason that `error` gives. If the pipeline does not read the
+    /// sink's rejects, fails at once with an error that names the record.
     pub(crate) fn add(
         &mut self,
         output: impl Into<String>,
@@ -45,14 +47,15 @@ impl Rejects {
         self.attempt
             .reject(vec![reject])
             .map_err(|named| match error.way_out() {
-                Some(way_out) => named.help(format_args!(
-                    "{way_out}; or set such records aside with `rejects` on this `write`"
+                Some(remedy) => named.help(format_args!(
+                    "{remedy}; or set such records aside with `rejects` on this `write`"
                 )),
                 None => named,
             })
     }
 
-    /// The same for a record that a codec has turned down. Any error but a bad record's, or one without `record`, is returned.
+    /// Sets aside a record that a codec could not encode. Returns `error` instead if it is not a
+    /// bad-record error, or if `record` is `None`.
     #[cfg(any(feature = "amqp", feature = "kafka", feature = "mqtt", feature = "tcp"))]
     pub(crate) fn add_unencoded(
         &mut self,
@@ -68,25 +71,27 @@ impl Rejects {
         }
     }
 
-    /// Whether this record of a commit is rejected for the first time. A transaction that is tried again must not repeat it.
+    /// Notes that a record of a commit is rejected, and returns whether that is the first time. A
+    /// retried transaction must not report the record again.
     #[cfg(feature = "postgres")]
     pub(crate) fn is_new(&mut self, block: usize, position: usize) -> bool {
         self.known.insert((block, position))
     }
 
-    /// Reports the records that have been added. They are safe when it returns.
+    /// Reports the records that have been added. The records are safely stored when this returns.
     pub(crate) fn report(&mut self) -> Result<()> {
         self.attempt.reject(std::mem::take(&mut self.records))
     }
 }
 
-/// A record as JSON, or a note if JSON cannot hold it.
+/// Returns a record as JSON, or a note if JSON cannot represent the record.
 pub(crate) fn json_text(record: &impl Serialize) -> String {
     serde_json::to_string(record)
         .unwrap_or_else(|error| format!("(it cannot be shown as JSON: {error})"))
 }
 
-/// A message as text. Bytes that are not UTF-8 are given in hexadecimal after `\x`, so that none is lost.
+/// Returns a message as text. A message that is not UTF-8 is given in hexadecimal after `\x`, so
+/// that no byte is lost.
 #[cfg(any(feature = "amqp", feature = "kafka", feature = "mqtt", feature = "tcp"))]
 pub(crate) fn message_text(bytes: &[u8]) -> String {
     str::from_utf8(bytes).map_or_else(|_| format!("\\x{}", hex::encode(bytes)), String::from)

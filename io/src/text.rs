@@ -1,4 +1,4 @@
-//! Plain text, a line to a record.
+//! The plain text format, in which each line is one record.
 
 use std::fmt::Display;
 use std::io::Write;
@@ -15,7 +15,8 @@ use crate::files::format::{BadRecord, Decode, Decoded, Decoder, Encode, NOT_UTF8
 /// ```no_run
 /// # use panewise::prelude::*;
 /// # let pipeline = Pipeline::new();
-/// pipeline.read(Text::new("logs/*.gz")).filter(|line| line.contains("ERROR")).write(Text::stdout());
+/// let lines = pipeline.read(Text::new("logs/*.gz"));
+/// lines.filter(|line| line.contains("ERROR")).write(Text::stdout());
 /// ```
 pub type Text<T> = Files<TextFormat, T>;
 
@@ -34,22 +35,20 @@ impl Decode<String> for TextFormat {
 impl Decoder<String> for TextFormat {
     fn decode(&self, block: &Block, decoded: &mut Decoded<String>) -> Result<()> {
         // Checking a whole block is several times faster than checking each of its lines.
-        let whole = str::from_utf8(&block.bytes);
+        let block_text = str::from_utf8(&block.bytes);
         for line in block.lines() {
-            match whole
-                .map(|text| &text[line.clone()])
-                .or_else(|_| str::from_utf8(&block.bytes[line.clone()]))
-            {
+            let text = match block_text {
+                Ok(text) => Ok(&text[line.clone()]),
+                Err(_) => str::from_utf8(&block.bytes[line.clone()]),
+            };
+            match text {
                 Ok(text) => decoded.push(text.into(), line.start),
-                Err(error) => {
-                    let column = Some((error.valid_up_to() + 1).to_string());
-                    decoded.bad.push(BadRecord {
-                        bytes: line,
-                        column,
-                        cause: NOT_UTF8.into(),
-                        is_fatal: false,
-                    });
-                }
+                Err(error) => decoded.bad.push(BadRecord {
+                    bytes: line,
+                    column: Some((error.valid_up_to() + 1).to_string()),
+                    cause: NOT_UTF8.into(),
+                    is_fatal: false,
+                }),
             }
         }
         Ok(())
@@ -61,14 +60,15 @@ impl<T: Display> Encode<T> for TextFormat {
 
     fn show(record: &T) -> String {
         let mut text = String::new();
+        // Unlike `to_string`, this does not panic if the record's `Display` fails.
         _ = std::fmt::Write::write_fmt(&mut text, format_args!("{record}"));
         text
     }
 
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
-        records
-            .iter()
-            .try_for_each(|record| writeln!(bytes, "{record}"))
-            .map_err(Error::failed)
+        for record in records {
+            writeln!(bytes, "{record}").map_err(Error::failed)?;
+        }
+        Ok(())
     }
 }

@@ -1,7 +1,9 @@
-//! An object store as a [`Disk`], so that files are read, staged and committed there as they are on this machine.
+//! Implements [`Disk`] for an object store, so that files are read, staged and committed there in
+//! the same way as local files.
 //!
-//! An object cannot be appended to or renamed. So a file that is being written is a folder of numbered *chunks*, and renaming it joins
-//! those into one object and then removes them. The object appears whole, and a second try finds it there.
+//! An object cannot be appended to or renamed. So a file that is being written is a folder of
+//! numbered objects, called *chunks*. Renaming the file joins the chunks into one object and then
+//! removes them. The object appears whole, and a retried rename finds that it already exists.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -19,36 +21,44 @@ use super::{PART, run, upload};
 use crate::files::stored::{Remote, Stamp, Stored};
 use crate::service::lock;
 
-/// The bytes that a reader first fetches. It takes twice as many each time that it reads on.
-const FIRST_FETCH: u64 = 64 << 10;
+/// The size of a reader's first request. Each further sequential request is twice as large.
+const FIRST_FETCH_BYTES: u64 = 64 << 10;
 
-/// The bytes that the files being written share in memory.
-const HELD: usize = 64 << 20;
+/// The memory budget that all files being written share.
+const MAX_BUFFERED_BYTES: usize = 64 << 20;
 
-/// How many chunks a file has, and what follows those.
-type Unsent = (u64, Vec<u8>);
-
-struct Bucket {
-    store: Box<dyn ObjectStore>,
-    /// Its URL, without a path.
-    root: String,
-    /// The files that are being written.
-    open: Mutex<HashMap<PathBuf, Arc<Mutex<Unsent>>>>,
+/// A file that is being written.
+#[derive(Default)]
+struct OpenFile {
+    /// How many chunks have been uploaded.
+    chunk_count: u64,
+    /// The bytes that follow those chunks.
+    buffer: Vec<u8>,
 }
 
-/// The bucket of a path that is a URL. The process has one client for each.
+/// The client for one bucket.
+struct Bucket {
+    store: Box<dyn ObjectStore>,
+    /// The bucket's URL, without a path.
+    root: String,
+    /// The files that are being written.
+    open: Mutex<HashMap<PathBuf, Arc<Mutex<OpenFile>>>>,
+}
+
+/// Returns the bucket of a path that is a URL. The process keeps one client for each bucket.
 pub(crate) fn of(path: &Path) -> Result<Arc<dyn Remote>> {
     static BUCKETS: LazyLock<Mutex<HashMap<String, Arc<Bucket>>>> = LazyLock::new(Mutex::default);
     let text = path.to_string_lossy();
-    let root = Vec::from_iter(text.splitn(4, '/').take(3)).join("/");
-    let is_signed = text.split('?').skip(1).any(|rest| {
+    let root = text.splitn(4, '/').take(3).collect::<Vec<_>>().join("/");
+    // A question mark may be a wildcard, so only one with `name=value` after it starts a query.
+    let has_query = text.split('?').skip(1).any(|rest| {
         rest.split('/')
             .next()
             .is_some_and(|rest| rest.contains('='))
     });
     let url = url::Url::parse(&root)
         .ok()
-        .filter(|url| url.password().is_none() && url.query().is_none() && !is_signed);
+        .filter(|url| url.password().is_none() && url.query().is_none() && !has_query);
     let url = url.ok_or_else(|| {
         Error::refused(
             "invalid_url",
@@ -68,27 +78,30 @@ pub(crate) fn of(path: &Path) -> Result<Arc<dyn Remote>> {
     Ok(buckets.entry(root).or_insert(bucket.into()).clone())
 }
 
-fn name(chunk: u64) -> String {
+/// Returns the name of a chunk's object. The names sort in the order of the chunks.
+fn chunk_name(chunk: u64) -> String {
     format!("{chunk:010}")
 }
 
 impl Bucket {
+    /// Converts a URL to the key of an object in this bucket.
     fn key(&self, path: &Path) -> io::Result<Key> {
         let within = path.to_str().and_then(|path| path.strip_prefix(&self.root));
         Key::parse(within.ok_or_else(|| io::Error::other("it is in another bucket"))?)
             .map_err(io::Error::other)
     }
 
-    /// The objects under a path, in order.
-    fn under(&self, path: &Path) -> io::Result<Vec<ObjectMeta>> {
+    /// Returns the objects under a path, in order of their keys.
+    fn objects_under(&self, path: &Path) -> io::Result<Vec<ObjectMeta>> {
         let key = self.key(path)?;
         let mut objects: Vec<_> = run(async || self.store.list(Some(&key)).try_collect().await)?;
         objects.sort_by(|a: &ObjectMeta, b| a.location.cmp(&b.location));
         Ok(objects)
     }
 
-    /// Whether an empty object of a listing is a marker such as `data/2026/`, which consoles make for a folder. The listing
-    /// has dropped its slash, so there is no object of the name that is left.
+    /// Returns whether an empty object in a listing is a marker such as `data/2026/`, which web
+    /// consoles create for a folder. The listing drops the marker's final slash, so no object has
+    /// the listed key.
     fn is_folder_marker(&self, key: &Key) -> io::Result<bool> {
         match run(async || self.store.head(key).await) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(true),
@@ -96,21 +109,22 @@ impl Bucket {
         }
     }
 
-    /// A file's chunks. One that has lost its first has been renamed, and was being removed.
+    /// Returns a file's chunks. A file without its first chunk counts as not found: it has been
+    /// renamed, and the removal of its chunks was interrupted.
     fn chunks(&self, file: &Path) -> io::Result<Vec<ObjectMeta>> {
         self.sync(file)?;
-        Some(self.under(file)?)
-            .filter(|chunks| {
-                chunks
-                    .first()
-                    .is_some_and(|first| first.location.filename() == Some(&name(0)))
-            })
-            .ok_or_else(|| io::ErrorKind::NotFound.into())
+        let chunks = self.objects_under(file)?;
+        match chunks.first() {
+            Some(first) if first.location.filename() == Some(&chunk_name(0)) => Ok(chunks),
+            _ => Err(io::ErrorKind::NotFound.into()),
+        }
     }
 
+    /// Uploads the chunks of the file `from` as the object `to`, and then removes the chunks.
     fn join(&self, chunks: Vec<ObjectMeta>, from: &Path, to: &Path) -> io::Result<()> {
         let size = chunks.iter().map(|chunk| chunk.size).sum();
-        let (mut chunks, to) = (chunks.into_iter(), self.key(to)?);
+        let mut chunks = chunks.into_iter();
+        let to = self.key(to)?;
         let next = async || match chunks.next() {
             Some(chunk) => Ok(Some(
                 self.store.get(&chunk.location).await?.bytes().await?.into(),
@@ -146,14 +160,14 @@ impl Disk for Bucket {
     }
 
     fn append(&self, file: &Path, bytes: &[u8]) -> io::Result<()> {
-        let unsent = lock(&self.open)
+        let open_file = lock(&self.open)
             .get(file)
             .cloned()
             .ok_or(io::ErrorKind::NotFound)?;
-        let share = (HELD / lock(&self.open).len().max(1)).min(PART / 2);
+        let share = (MAX_BUFFERED_BYTES / lock(&self.open).len().max(1)).min(PART / 2);
         for piece in bytes.chunks(PART / 2) {
-            lock(&unsent).1.extend_from_slice(piece);
-            if lock(&unsent).1.len() >= share {
+            lock(&open_file).buffer.extend_from_slice(piece);
+            if lock(&open_file).buffer.len() >= share {
                 self.sync(file)?;
             }
         }
@@ -165,24 +179,30 @@ impl Disk for Bucket {
             .chunks(file)?
             .into_iter()
             .map(|chunk| PathBuf::from(format!("{}/{}", self.root, chunk.location)));
-        Ok(Box::new(Chunks {
+        Ok(Box::new(ChunksReader {
             rest: chunks.collect(),
             current: Box::new(io::empty()),
         }))
     }
 
-    /// The lock is held throughout, so that a chunk which a worker has begun to send is there when the coordinator's call returns.
+    /// Uploads the buffered bytes as the next chunk. The file's lock is held throughout, so a chunk
+    /// that a worker has begun to send exists when the coordinator's call returns.
     fn sync(&self, file: &Path) -> io::Result<()> {
-        let Some(unsent) = lock(&self.open).get(file).cloned() else {
+        let Some(open_file) = lock(&self.open).get(file).cloned() else {
             return Ok(());
         };
-        let (count, held) = &mut *lock(&unsent);
-        if *count > 0 && held.is_empty() {
+        let OpenFile {
+            chunk_count,
+            buffer,
+        } = &mut *lock(&open_file);
+        if *chunk_count > 0 && buffer.is_empty() {
             return Ok(());
         }
-        let (key, bytes) = (self.key(file)?.join(name(*count)), held.clone());
+        let key = self.key(file)?.join(chunk_name(*chunk_count));
+        let bytes = buffer.clone();
         run(async || self.store.put(&key, bytes.into()).await)?;
-        (*count, *held) = (*count + 1, Vec::new());
+        *chunk_count += 1;
+        *buffer = Vec::new();
         Ok(())
     }
 
@@ -190,12 +210,16 @@ impl Disk for Bucket {
         Ok(())
     }
 
-    /// Chunks are removed only once their object exists. So if it does not after they have been listed, that list is whole.
+    /// Joins the chunks into the object `to`, unless that object exists. Chunks are removed only
+    /// after their object exists. So if the object does not exist after the chunks have been
+    /// listed, the list is complete.
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        let (chunks, key) = (self.chunks(from)?, self.key(to)?);
+        let chunks = self.chunks(from)?;
+        let key = self.key(to)?;
         match run(async || self.store.head(&key).await) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => self.join(chunks, from, to),
-            found => found.and(Err(io::ErrorKind::AlreadyExists.into())),
+            Err(error) => Err(error),
+            Ok(_) => Err(io::ErrorKind::AlreadyExists.into()),
         }
     }
 
@@ -205,12 +229,13 @@ impl Disk for Bucket {
 
     fn remove(&self, file: &Path) -> io::Result<()> {
         lock(&self.open).remove(file);
-        self.under(file)?.iter().try_for_each(|chunk| {
+        for chunk in self.objects_under(file)? {
             match run(async || self.store.delete(&chunk.location).await) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-                removed => removed,
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                removed => removed?,
             }
-        })
+        }
+        Ok(())
     }
 }
 
@@ -219,12 +244,12 @@ impl Remote for Bucket {
         let key = self.key(file)?;
         let object = run(async || self.store.head(&key).await)?;
         let stamp = Some(Stamp::new(object.size, Some(object.last_modified.into())));
-        let open = move || Object {
+        let open = move || ObjectReader {
             bucket: Arc::clone(&self),
             object: object.clone(),
             position: 0,
             fetched: Bytes::new(),
-            fetch: FIRST_FETCH,
+            next_fetch_bytes: FIRST_FETCH_BYTES,
         };
         Ok(Stored {
             stamp,
@@ -234,7 +259,7 @@ impl Remote for Bucket {
 
     fn files_under(&self, folder: &Path) -> io::Result<Vec<PathBuf>> {
         let mut files = Vec::new();
-        for object in self.under(folder)? {
+        for object in self.objects_under(folder)? {
             if object.size > 0 || !self.is_folder_marker(&object.location)? {
                 files.push(format!("{}/{}", self.root, object.location).into());
             }
@@ -243,20 +268,23 @@ impl Remote for Bucket {
     }
 }
 
-/// Reads one version of an object, and fails if that is replaced.
-struct Object {
+/// A reader of one version of an object. Reading fails if the object is replaced.
+struct ObjectReader {
     bucket: Arc<Bucket>,
     object: ObjectMeta,
     position: u64,
-    /// What follows the position.
+    /// The fetched bytes that follow the position.
     fetched: Bytes,
-    fetch: u64,
+    next_fetch_bytes: u64,
 }
 
-impl Read for Object {
+impl Read for ObjectReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.fetched.is_empty() && self.position < self.object.size {
-            let length = self.fetch.max(buffer.len() as u64).min(PART as u64);
+            let length = self
+                .next_fetch_bytes
+                .max(buffer.len() as u64)
+                .min(PART as u64);
             let range = Some((self.position..self.object.size.min(self.position + length)).into());
             let options = GetOptions {
                 range,
@@ -271,7 +299,7 @@ impl Read for Object {
                     .bytes()
                     .await
             })?;
-            self.fetch = length * 2;
+            self.next_fetch_bytes = length * 2;
         }
         let count = (&mut self.fetched).reader().read(buffer)?;
         self.position += count as u64;
@@ -279,7 +307,7 @@ impl Read for Object {
     }
 }
 
-impl Seek for Object {
+impl Seek for ObjectReader {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         let position = match to {
             SeekFrom::Start(position) => position,
@@ -291,28 +319,31 @@ impl Seek for Object {
             .filter(|&ahead| ahead <= self.fetched.len() as u64)
         {
             Some(ahead) => self.fetched.advance(ahead as usize),
-            None => (self.fetched, self.fetch) = (Bytes::new(), FIRST_FETCH),
+            None => {
+                self.fetched = Bytes::new();
+                self.next_fetch_bytes = FIRST_FETCH_BYTES;
+            }
         }
         self.position = position;
         Ok(self.position)
     }
 }
 
-struct Chunks {
+/// A reader of a file's chunks, one after another.
+struct ChunksReader {
     rest: std::collections::VecDeque<PathBuf>,
     current: Box<dyn Read + Send>,
 }
 
-impl Read for Chunks {
+impl Read for ChunksReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
             let count = self.current.read(buffer)?;
-            let Some(next) = self
-                .rest
-                .front()
-                .filter(|_| count == 0 && !buffer.is_empty())
-            else {
+            if count > 0 || buffer.is_empty() {
                 return Ok(count);
+            }
+            let Some(next) = self.rest.front() else {
+                return Ok(0);
             };
             self.current = crate::files::stored::open(next)?;
             self.rest.pop_front();

@@ -1,4 +1,5 @@
-//! A client for Amazon S3 and its like, Google Cloud Storage or Azure Blob Storage, which files and checkpoints share.
+//! The client for object stores (Amazon S3 and compatible stores, Google Cloud Storage and Azure
+//! Blob Storage). File connectors and checkpoint storage both use it.
 
 pub(crate) mod files;
 
@@ -13,13 +14,15 @@ use object_store::{ObjectStore, ObjectStoreExt, ObjectStoreScheme, RetryConfig, 
 use panewise_sdk::{Error, Result};
 use url::Url;
 
-/// A request is retried for this long. After that `--restarts` decides.
-const PATIENCE: Duration = Duration::from_secs(15);
-/// A request has 30 seconds by default, so a large file travels in parts of this size.
+/// How long a request is retried. After that the job fails, and `--restarts` decides whether it
+/// restarts.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(15);
+/// The bytes in one part of a large upload or download. Parts are needed because a request times
+/// out after 30 seconds by default.
 pub const PART: usize = 16 << 20;
 
-/// The store that a URL names, and the path in it. Credentials, region and endpoint come from the environment, as each service's
-/// own tools take them.
+/// Returns the store that a URL names, and the path within the store. Credentials, region and
+/// endpoint come from the environment variables that each service's own tools use.
 pub fn connect(url: &Url) -> Result<(Box<dyn ObjectStore>, Path)> {
     let invalid = |cause: &dyn std::fmt::Display| {
         Error::refused("invalid_option", format_args!("cannot use {url}: {cause}")).help(
@@ -28,7 +31,7 @@ pub fn connect(url: &Url) -> Result<(Box<dyn ObjectStore>, Path)> {
     };
     let (scheme, prefix) = ObjectStoreScheme::parse(url).map_err(|error| invalid(&error))?;
     let retry = RetryConfig {
-        retry_timeout: PATIENCE,
+        retry_timeout: RETRY_TIMEOUT,
         ..RetryConfig::default()
     };
     macro_rules! build {
@@ -55,7 +58,7 @@ pub fn connect(url: &Url) -> Result<(Box<dyn ObjectStore>, Path)> {
     Ok((store, prefix))
 }
 
-/// Waits for some requests.
+/// Runs some requests to completion, and converts their error to an I/O error.
 pub fn run<T: Send>(
     requests: impl AsyncFnOnce() -> object_store::Result<T> + Send,
 ) -> io::Result<T> {
@@ -70,18 +73,21 @@ pub fn run<T: Send>(
         })
 }
 
-/// The size of the parts in which an object is uploaded. S3 takes at most 10,000, so those of a huge object are larger.
+/// Returns the size of the parts in which an object is uploaded. S3 takes at most 10,000 parts, so
+/// a huge object has larger parts.
 fn part_size(object_size: u64) -> usize {
     PART.max(usize::try_from(object_size.div_ceil(10_000)).unwrap_or(usize::MAX))
 }
 
-/// Writes one object of the pieces that `next` gives, which have `size` bytes in all. A store keeps the parts of an upload that fails, so that is aborted.
+/// Writes one object from the pieces that `next` returns, which have `size` bytes in all. A failed
+/// upload is aborted, because the store would otherwise keep its parts.
 pub async fn upload(
     store: &dyn ObjectStore,
     path: &Path,
     size: u64,
     mut next: impl AsyncFnMut() -> object_store::Result<Option<Vec<u8>>>,
 ) -> object_store::Result<()> {
+    // An object that fits in one part is sent in a single request.
     let mut start = Vec::new();
     while start.len() <= PART {
         let Some(piece) = next().await? else {

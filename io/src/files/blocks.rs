@@ -9,89 +9,114 @@ use panewise_sdk::{Error, ErrorKind, Result};
 
 use super::progress::{Place, changed};
 
-/// How much is read at a time. A block and its records should fit in a core's cache.
+/// How many bytes are read at a time. A block and its records should fit in a core's cache.
 const BLOCK_BYTES: usize = 128 << 10;
 
-/// Whole records.
+/// A run of whole records that have not been decoded.
 pub struct Block {
     pub(crate) bytes: Vec<u8>,
-    /// Where in its piece it starts and ends.
-    pub(crate) span: [Place; 2],
+    /// The block's start within its piece.
+    pub(crate) start: Place,
+    /// The block's end within its piece.
+    pub(crate) end: Place,
 }
 
 impl Block {
-    /// Where each line is, without its LF or CRLF.
+    /// Returns the range of each line, without its LF or CRLF.
     pub(crate) fn lines(&self) -> impl Iterator<Item = Range<usize>> {
         let unterminated = (!self.bytes.ends_with(b"\n")).then_some(self.bytes.len());
         let mut start = 0;
         memchr_iter(b'\n', &self.bytes)
             .chain(unterminated)
             .map(move |end| {
-                let line = std::mem::replace(&mut start, end + 1)..end;
-                line.start..end - usize::from(self.bytes[line].ends_with(b"\r"))
+                let mut line = start..end;
+                start = end + 1;
+                if self.bytes[line.clone()].ends_with(b"\r") {
+                    line.end -= 1;
+                }
+                line
             })
     }
 }
 
+/// Returns the number of line feeds.
 pub(crate) fn count_lines(bytes: &[u8]) -> u64 {
     memchr_iter(b'\n', bytes).count() as u64
 }
 
+/// A reader that cuts a stream of bytes into [`Block`]s.
 pub struct Blocks {
     source: Box<dyn Read + Send>,
-    /// What has been read and not handed out. It starts at the start of a record.
+    /// The bytes that have been read but not returned. They begin at the start of a record.
     buffer: Vec<u8>,
+    /// The maximum size of a record, in bytes.
     limit: usize,
+    /// Whether the source has reached its end.
     ended: bool,
     scan: Scan,
     /// The field separator, if fields can be quoted and hold line breaks.
     pub(crate) separator: Option<u8>,
-    /// What has been handed out or skipped. Its CRC is kept only if `is_durable`.
+    /// The position after all that has been returned or skipped. Its CRC is maintained only if
+    /// `is_durable` is set.
     pub(crate) place: Place,
+    /// Whether positions are stored in checkpoints.
     is_durable: bool,
-    /// Where the next block must end, because a checkpoint counts its records.
+    /// The position at which the next block must end, because a checkpoint counts the records of
+    /// that block.
     pub(super) forced_end: Option<Place>,
-    /// Whether what follows the last whole record is left for later.
+    /// Whether the input may grow, so that the bytes after the last whole record are left for
+    /// later.
     pub(super) is_growing: bool,
     /// Whether a record has exceeded the limit.
     pub(crate) overflowed: bool,
 }
 
-/// How far the buffer has been searched for the end of a record.
+/// The state of the search for the last end of a record in the buffer.
 #[derive(Default)]
 struct Scan {
+    /// How far the buffer has been searched.
     position: usize,
     /// The position after the last line break that was outside quotes.
     boundary: usize,
+    /// Whether `position` is inside a quoted field.
     quoted: bool,
-    /// The position after the quote that last closed a field. One there makes the two an escaped quote.
-    closed: usize,
+    /// The position after the quote that last closed a field. If another quote is at that position,
+    /// the pair is an escaped quote.
+    after_closing_quote: usize,
 }
 
 impl Scan {
-    /// As in the `csv` crate, a quote opens a field only at its start, and CR alone ends a record.
+    /// Searches the rest of the buffer. As in the `csv` crate, a quote opens a field only at the
+    /// field's start, and a lone CR ends a record.
     fn advance(&mut self, buffer: &[u8], separator: Option<u8>) {
         loop {
             let rest = &buffer[self.position..];
-            let quote = separator.and_then(|_| memchr(b'"', rest));
-            let plain = &rest[..if self.quoted {
-                0
+            let quote = if separator.is_some() {
+                memchr(b'"', rest)
             } else {
-                quote.unwrap_or(rest.len())
-            }];
-            let line_break = if separator.is_some() {
-                memrchr2(b'\n', b'\r', plain)
-            } else {
-                memrchr(b'\n', plain)
+                None
             };
-            self.boundary = line_break.map_or(self.boundary, |at| self.position + at + 1);
+            let unquoted = if self.quoted {
+                &[]
+            } else {
+                &rest[..quote.unwrap_or(rest.len())]
+            };
+            let line_break = if separator.is_some() {
+                memrchr2(b'\n', b'\r', unquoted)
+            } else {
+                memrchr(b'\n', unquoted)
+            };
+            if let Some(at) = line_break {
+                self.boundary = self.position + at + 1;
+            }
             let Some(quote) = quote.map(|at| self.position + at) else {
                 break;
             };
             if self.quoted {
-                (self.quoted, self.closed) = (false, quote + 1);
+                self.quoted = false;
+                self.after_closing_quote = quote + 1;
             } else {
-                self.quoted = quote == self.closed
+                self.quoted = quote == self.after_closing_quote
                     || quote == self.boundary
                     || Some(buffer[quote - 1]) == separator;
             }
@@ -103,13 +128,12 @@ impl Scan {
 
 impl Blocks {
     pub(crate) fn new(source: Box<dyn Read + Send>, limit: usize, is_durable: bool) -> Self {
-        let scan = Scan::default();
         Self {
             source,
             buffer: Vec::new(),
             limit,
             ended: false,
-            scan,
+            scan: Scan::default(),
             separator: None,
             place: Place::default(),
             is_durable,
@@ -119,13 +143,12 @@ impl Blocks {
         }
     }
 
-    /// Reads once, which on a pipe gives whatever has arrived. Returns false at the end of the input.
+    /// Reads from the source once, which on a pipe gives whatever has arrived. Returns false at the
+    /// end of the input.
     pub(crate) fn read_more(&mut self) -> Result<bool> {
         // The buffer never holds more than one record of the greatest size and its CRLF.
-        let (filled, room) = (
-            self.buffer.len(),
-            self.limit.saturating_add(2) - self.buffer.len(),
-        );
+        let filled = self.buffer.len();
+        let room = self.limit.saturating_add(2) - filled;
         if room == 0 {
             return Err(self.overflow());
         }
@@ -143,6 +166,7 @@ impl Blocks {
         Ok(!self.ended)
     }
 
+    /// Notes that a record exceeds the limit, and returns the error.
     fn overflow(&mut self) -> Error {
         self.overflowed = true;
         let help = if self.scan.quoted {
@@ -159,16 +183,18 @@ impl Blocks {
         ))
     }
 
-    /// The whole lines that have been read so far, to look for a header in.
+    /// Returns the whole lines in the buffer, in which a format can look for its header.
     pub(crate) fn head(&self) -> &[u8] {
         let whole = memrchr2(b'\n', b'\r', &self.buffer).map_or(0, |at| at + 1);
         &self.buffer[..if self.ended { self.buffer.len() } else { whole }]
     }
 
-    /// Takes bytes that end at the end of a record.
+    /// Removes the first `count` bytes of the buffer and returns them as a block. They must end at
+    /// the end of a record.
     pub(crate) fn take(&mut self, count: usize) -> Block {
         let rest = self.buffer.split_off(count);
-        let (bytes, start) = (std::mem::replace(&mut self.buffer, rest), self.place);
+        let bytes = std::mem::replace(&mut self.buffer, rest);
+        let start = self.place;
         self.scan = Scan::default();
         self.place.offset += count as u64;
         self.place.lines += count_lines(&bytes);
@@ -179,11 +205,13 @@ impl Blocks {
         }
         Block {
             bytes,
-            span: [start, self.place],
+            start,
+            end: self.place,
         }
     }
 
-    /// Reads up to a place that an earlier run reached, and fails unless the input is the same that far.
+    /// Reads up to a position that an earlier run reached, and passes the bytes to `take`. Fails
+    /// unless the input is unchanged up to that position.
     pub(super) fn read_until(&mut self, place: Place, mut take: impl FnMut(Vec<u8>)) -> Result<()> {
         while self.place.offset < place.offset && (!self.buffer.is_empty() || self.read_more()?) {
             let left = usize::try_from(place.offset - self.place.offset).unwrap_or(usize::MAX);
@@ -196,15 +224,16 @@ impl Blocks {
         }
     }
 
+    /// Returns the next block, or `None` at the end of the input.
     pub(crate) fn next(&mut self) -> Result<Option<Block>> {
         if let Some(end) = self.forced_end.take() {
             let mut block = Block {
                 bytes: Vec::new(),
-                span: [self.place, end],
+                start: self.place,
+                end,
             };
-            return self
-                .read_until(end, |bytes| block.bytes.extend(bytes))
-                .map(|()| Some(block));
+            self.read_until(end, |bytes| block.bytes.extend(bytes))?;
+            return Ok(Some(block));
         }
         loop {
             self.scan.advance(&self.buffer, self.separator);
@@ -212,13 +241,16 @@ impl Blocks {
                 return Ok(Some(self.take(self.scan.boundary)));
             }
             if !self.read_more()? {
-                return Ok((!self.buffer.is_empty() && !self.is_growing)
-                    .then(|| self.take(self.buffer.len())));
+                if self.buffer.is_empty() || self.is_growing {
+                    return Ok(None);
+                }
+                return Ok(Some(self.take(self.buffer.len())));
             }
         }
     }
 }
 
+/// Converts a read error to an error with advice. The caller adds the file's name as context.
 pub(crate) fn unreadable(error: io::Error) -> Error {
     let help = match error.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => {

@@ -1,4 +1,4 @@
-//! Compression, as a file's name says.
+//! Compresses and decompresses files. A file's extension determines its compression.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
@@ -7,6 +7,7 @@ use std::path::Path;
 use flate2::read::MultiGzDecoder;
 use flate2::write::GzEncoder;
 
+/// A compression format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Compression {
     None,
@@ -15,21 +16,18 @@ pub(super) enum Compression {
 }
 
 impl Compression {
+    /// Returns the compression that a path's extension indicates.
     pub(super) fn of(path: &Path) -> Self {
-        match path
-            .extension()
-            .map(|extension| extension.to_ascii_lowercase())
-            .as_ref()
-            .and_then(|e| e.to_str())
-        {
+        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+        match extension.to_str() {
             Some("gz" | "gzip") => Self::Gzip,
             Some("zst" | "zstd") => Self::Zstd,
             _ => Self::None,
         }
     }
 
-    /// How the name of a file in this format ends.
-    pub(super) fn name(self, format: &str) -> String {
+    /// Returns the full extension of a compressed file, such as `csv.gz` for the format `csv`.
+    pub(super) fn extension(self, format: &str) -> String {
         match self {
             Self::None => format.into(),
             Self::Gzip => format!("{format}.gz"),
@@ -37,19 +35,21 @@ impl Compression {
         }
     }
 
-    /// One whole archive.
+    /// Compresses bytes into one complete archive.
     pub(super) fn compress(self, bytes: Vec<u8>) -> io::Result<Vec<u8>> {
         match self {
             Self::None => Ok(bytes),
             Self::Gzip => {
                 let mut archive = GzEncoder::new(Vec::new(), flate2::Compression::default());
-                archive.write_all(&bytes).and_then(|()| archive.finish())
+                archive.write_all(&bytes)?;
+                archive.finish()
             }
             Self::Zstd => zstd::encode_all(&*bytes, 0),
         }
     }
 
-    /// Reads every member of a file that is several archives joined together.
+    /// Returns a decompressing reader. If the file is several concatenated archives, the reader
+    /// reads them all.
     pub(super) fn reader(
         self,
         file: impl Read + Send + 'static,
@@ -61,6 +61,7 @@ impl Compression {
         })
     }
 
+    /// Returns a compressing writer.
     pub(super) fn writer(self, file: File) -> io::Result<Box<dyn Finish>> {
         Ok(match self {
             Self::None => Box::new(BufWriter::new(file)),
@@ -70,7 +71,7 @@ impl Compression {
     }
 }
 
-/// A writer whose last bytes are written by a call that can fail, and not by its drop.
+/// A writer whose last bytes are written by a call that can report failure, rather than on drop.
 pub(super) trait Finish: Write + Send {
     fn finish(self: Box<Self>) -> io::Result<File>;
 }

@@ -1,4 +1,5 @@
-//! What a file format provides. The traits are public in name only, which keeps the set of formats closed.
+//! The traits that a file format implements. They are `pub` but not exported, so other crates
+//! cannot add formats.
 #![allow(unreachable_pub)]
 
 use std::io;
@@ -8,63 +9,71 @@ use encoding_rs::Encoding;
 use panewise_sdk::{ErrorKind, Result};
 
 use super::blocks::{Block, Blocks};
-use super::is_standard;
+use super::write::output_name;
 use crate::rejects::Rejects;
 
+/// A file format that can be read.
 pub trait Decode<T>: Clone + Send + Sync + 'static {
-    /// Whether a record can hold a line break, so that a file cannot be cut at just any.
+    /// Whether a record can contain a line break, so that a file cannot be cut at every line break.
     const MULTILINE: bool = false;
 
     type Decoder: Decoder<T>;
 
-    /// The encoding of a file without a byte-order mark, if that is not UTF-8.
+    /// Returns the encoding of a file without a byte-order mark, if that is not UTF-8.
     fn encoding(&self) -> Result<Option<&'static Encoding>> {
         Ok(None)
     }
 
-    /// Takes whatever precedes the records of one file, such as a header.
+    /// Consumes whatever precedes the records of one file, such as a header, and returns the file's
+    /// decoder.
     fn begin(&self, blocks: &mut Blocks) -> Result<Self::Decoder>;
 }
 
+/// A decoder for the blocks of one file.
 pub trait Decoder<T>: Send + Sync + 'static {
-    /// An error is a fault of the whole file. That of one record goes into `decoded`.
+    /// Decodes a block. A returned error fails the whole file. An error in one record is added to
+    /// `decoded` instead.
     fn decode(&self, block: &Block, decoded: &mut Decoded<T>) -> Result<()>;
 
-    /// The names of the fields, if the file has stated them.
+    /// Returns the names of the fields, if the file states them.
     fn fields(&self) -> Option<Vec<String>> {
         None
     }
 }
 
+/// A file format that can be written.
 pub trait Encode<T>: Clone + Send + Sync + 'static {
-    /// What the names of part files end in.
+    /// The extension of part files.
     const EXTENSION: &'static str;
 
-    /// Whether what it encodes must be [packed](Self::packer) to become a file.
+    /// Whether the encoded records must be [packed](Self::packer) to become a file.
     const IS_PACKED: bool = false;
 
-    /// Appends whole records.
+    /// Appends the encoded records to `bytes`.
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()>;
 
-    /// A record as text, for the sink's rejects.
+    /// Returns a record as text, for the sink's rejects.
     fn show(record: &T) -> String;
 
-    /// What precedes the records. It is asked for after the first have been encoded, if there are any.
+    /// Returns the bytes that precede the records. If there are records, this is called after the
+    /// first have been encoded.
     fn header(&self) -> Result<Vec<u8>> {
         Ok(Vec::new())
     }
 
-    /// For a packed format, a checksum of what its encoded records depend on.
+    /// Returns, for a packed format, a checksum of the schema that the encoded records depend on.
     fn schema(&self) -> Result<Option<u32>> {
         Ok(None)
     }
 
+    /// Returns, for a packed format, a packer for one file.
     fn packer(&self) -> Result<Option<Box<dyn Pack>>> {
         Ok(None)
     }
 }
 
-/// Appends the records that the format can hold, and adds the others to `rejects`. Returns the positions of those others.
+/// Appends the records that the format can represent, and adds the others to `rejects`. Returns the
+/// positions of the rejected records.
 pub(super) fn encode_or_reject<T, F: Encode<T>>(
     format: &F,
     records: &[T],
@@ -72,44 +81,45 @@ pub(super) fn encode_or_reject<T, F: Encode<T>>(
     path: &Path,
     rejects: &mut Rejects,
 ) -> Result<Vec<usize>> {
-    let (start, mut positions) = (bytes.len(), Vec::new());
+    let start = bytes.len();
     match format.encode(records, bytes) {
+        Ok(()) => return Ok(Vec::new()),
         Err(error) if error.kind() == ErrorKind::Failed => bytes.truncate(start),
-        encoded => return encoded.map(|()| positions),
+        Err(error) => return Err(error),
     }
+    // Some record is bad, so each record is encoded separately.
+    let mut positions = Vec::new();
     for (position, record) in records.iter().enumerate() {
         let start = bytes.len();
         if let Err(error) = format.encode(std::slice::from_ref(record), bytes) {
             bytes.truncate(start);
-            let output = if is_standard(path) {
-                "standard output".into()
-            } else {
-                path.display().to_string()
-            };
-            rejects.add(output, F::show(record), &error)?;
+            rejects.add(output_name(path), F::show(record), &error)?;
             positions.push(position);
         }
     }
-    rejects.report().map(|()| positions)
+    rejects.report()?;
+    Ok(positions)
 }
 
-/// Makes a file of encoded records. Each call returns the next of its bytes.
+/// Converts staged records to a file in a format that cannot be appended to, such as Parquet. Each
+/// call returns the file's next bytes.
 pub trait Pack {
-    /// Takes some of what was encoded, cut anywhere.
+    /// Takes the next staged bytes, which may be cut anywhere.
     fn push(&mut self, staged: &[u8]) -> io::Result<Vec<u8>>;
 
     fn finish(self: Box<Self>) -> io::Result<Vec<u8>>;
 }
 
-/// The content of one block.
+/// The decoded content of one block.
 pub struct Decoded<T> {
     pub(super) records: Vec<T>,
-    /// Where in its block each record starts, if that is wanted.
+    /// The offset of each record in the block, if origins are wanted.
     pub(super) starts: Option<Vec<usize>>,
     pub(crate) bad: Vec<BadRecord>,
 }
 
 impl<T> Decoded<T> {
+    /// Adds a record that starts at the offset `start` in the block.
     #[inline(always)]
     pub(crate) fn push(&mut self, record: T, start: usize) {
         self.records.push(record);
@@ -119,13 +129,15 @@ impl<T> Decoded<T> {
     }
 }
 
+/// A record that could not be decoded.
 pub(crate) struct BadRecord {
-    /// Where it is in its block.
+    /// The record's range in its block.
     pub(crate) bytes: std::ops::Range<usize>,
     pub(crate) column: Option<String>,
     pub(crate) cause: String,
-    /// Whether it may have swallowed good records, so that it cannot be set aside.
+    /// Whether the record may have swallowed good records, so that it cannot be set aside.
     pub(crate) is_fatal: bool,
 }
 
+/// The cause for a record that is not valid UTF-8.
 pub(crate) const NOT_UTF8: &str = "the text is not UTF-8; save the file as UTF-8";

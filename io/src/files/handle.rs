@@ -28,11 +28,15 @@ impl Handle {
         self.lock().metadata()
     }
 
-    /// Acts on the file at this handle's position, and keeps the position that results.
-    fn at_position<T>(&mut self, act: impl FnOnce(&mut File) -> io::Result<T>) -> io::Result<T> {
+    /// Runs an operation on the file at this handle's position, and keeps the resulting position.
+    fn at_position<T>(
+        &mut self,
+        operation: impl FnOnce(&mut File) -> io::Result<T>,
+    ) -> io::Result<T> {
         let mut file = self.lock();
         file.seek(SeekFrom::Start(self.position))?;
-        let (result, position) = (act(&mut file)?, file.stream_position()?);
+        let result = operation(&mut file)?;
+        let position = file.stream_position()?;
         drop(file);
         self.position = position;
         Ok(result)

@@ -1,11 +1,12 @@
 //! Reading and writing files of records, whatever their format.
 //!
 //! ```text
-//! pattern -> pieces -> bytes (decompressed, UTF-8) -> blocks of whole records -> a format's decoder
+//! pattern -> pieces -> bytes (decompressed, UTF-8) -> blocks of whole records -> decoder
 //! ```
 //!
-//! Large plain files are cut into pieces that workers read side by side. A piece that cannot be cut, or
-//! that must stay in order, has its blocks decoded on several threads and put back in order.
+//! A *piece* is a range of one file, and is the source's split. Large uncompressed files are cut
+//! into pieces that workers read in parallel. If a piece cannot be cut, or must stay in order, its
+//! blocks are decoded on several threads and put back in order.
 
 pub(crate) mod blocks;
 mod compression;
@@ -33,14 +34,16 @@ pub use watch::Watch;
 /// The default limit on the size of one record: 16 MiB.
 pub const MAX_RECORD_BYTES: usize = 16 << 20;
 
+/// A function that stores a record's origin in the record.
 type NoteOrigin<T> = fn(&mut T, Origin);
 
-/// Files of records of type `T` in the format `F`, to read or to write. Use it as [`Text`](crate::Text),
-/// [`Csv`](crate::Csv) or [`Jsonl`](crate::Jsonl). With the feature `object-store`, a path may be `s3://bucket/path`.
+/// Files of records of type `T` in the format `F`, to read or to write. Use this type through its
+/// aliases [`Text`](crate::Text), [`Csv`](crate::Csv) and [`Jsonl`](crate::Jsonl). With the feature
+/// `object-store`, a path may be `s3://bucket/path`.
 ///
-/// A name that ends in `.gz` or `.zst` is compressed, and `-` is standard input or output. Input is UTF-8,
-/// or UTF-16 with a byte-order mark. An output file appears, whole, only when the job has succeeded. For
-/// output that appears as the job goes on, see [`parts`](Self::parts).
+/// A file whose name ends in `.gz` or `.zst` is compressed, and `-` is standard input or output.
+/// Input is UTF-8, or UTF-16 with a byte-order mark. An output file appears, whole, only when the
+/// job has succeeded. For output that appears while the job runs, see [`parts`](Self::parts).
 #[derive(Debug)]
 #[must_use = "pass it to `read` or `write`"]
 pub struct Files<F, T> {
@@ -53,7 +56,8 @@ pub struct Files<F, T> {
 }
 
 impl<F: Default, T> Files<F, T> {
-    /// The file at `path`. To read, it may also be a pattern such as `logs/2013-*.csv.gz`.
+    /// Names the file at `path`. For reading, the path may be a pattern such as
+    /// `logs/2013-*.csv.gz`.
     pub fn new(path: impl AsRef<Path>) -> Self {
         Self {
             format: F::default(),
@@ -65,19 +69,21 @@ impl<F: Default, T> Files<F, T> {
         }
     }
 
-    /// Standard input. It is a bounded input unless it is made [`unbounded`](Self::unbounded) or replayed.
+    /// Names standard input. The input is bounded unless it is made [`unbounded`](Self::unbounded)
+    /// or replayed.
     pub fn stdin() -> Self {
         Self::new("-")
     }
 
-    /// Standard output, which gets each record as soon as it is ready.
+    /// Names standard output, which gets each record as soon as the record is ready.
     pub fn stdout() -> Self {
         Self::new("-")
     }
 }
 
 impl<F, T> Files<F, T> {
-    /// Reads it in order as a stream, so that triggers fire before it ends.
+    /// Reads the input in order as an unbounded stream, so that triggers fire before the input
+    /// ends.
     pub fn unbounded(self) -> Self {
         Self {
             bounded: false,
@@ -85,7 +91,8 @@ impl<F, T> Files<F, T> {
         }
     }
 
-    /// Gives each record that is read its file and line, so that a later step can name them.
+    /// Calls `note` with each record that is read and its file and line, so that a later step can
+    /// name them.
     pub fn with_origin(self, note: fn(&mut T, Origin)) -> Self {
         Self {
             note_origin: Some(note),
@@ -93,7 +100,7 @@ impl<F, T> Files<F, T> {
         }
     }
 
-    /// Changes the size above which a record fails the job, from [`MAX_RECORD_BYTES`].
+    /// Sets the size above which a record fails the job. The default is [`MAX_RECORD_BYTES`].
     pub fn max_record_bytes(self, limit: usize) -> Self {
         Self {
             max_record_bytes: limit,
@@ -102,6 +109,14 @@ impl<F, T> Files<F, T> {
     }
 }
 
+/// Returns whether a path stands for standard input or output.
 fn is_standard(path: &Path) -> bool {
     path == Path::new("-")
+}
+
+/// Returns the folder that a file is in, which is `.` for a bare name.
+fn folder_of(path: &Path) -> &Path {
+    path.parent()
+        .filter(|folder| *folder != Path::new(""))
+        .unwrap_or(Path::new("."))
 }

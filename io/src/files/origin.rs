@@ -1,4 +1,4 @@
-//! Where a record is in its file.
+//! The file and line that a record came from.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -9,9 +9,11 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::blocks::unreadable;
 use super::pieces::Piece;
 
-/// Numbers the lines of one piece. Those before the piece are counted only when a number is first needed.
+/// Converts line counts within one piece to line numbers in the file. The lines before the piece
+/// are counted only when a number is first needed.
 pub(super) struct Lines {
     pub(super) piece: Piece,
+    /// The number of lines before the piece.
     before: OnceLock<u64>,
 }
 
@@ -23,7 +25,8 @@ impl Lines {
         })
     }
 
-    /// The number in the file of the line that follows `lines` of the piece.
+    /// Returns the line number, in the file, of the line that follows the first `lines` lines of
+    /// the piece.
     pub(super) fn number(&self, lines: u64) -> Result<u64> {
         let before = match self.before.get() {
             Some(&before) => before,
@@ -36,39 +39,50 @@ impl Lines {
     }
 }
 
-/// The file and line of a record, for a message. See [`Files::with_origin`](super::Files::with_origin).
+/// The file and line of a record, for a message. See
+/// [`Files::with_origin`](super::Files::with_origin).
 ///
-/// Its serde form is text such as `sales.csv:12`, so it survives spilling, checkpoints and a cluster.
+/// An origin is serialized as text such as `sales.csv:12`, so it survives spilling, checkpoints and
+/// transfer between processes.
 #[derive(Clone)]
 pub struct Origin(Location);
 
 #[derive(Clone)]
 enum Location {
-    /// After this many lines of a piece.
-    InPiece(Arc<Lines>, u64),
-    Decoded {
-        file: Arc<str>,
-        line: Option<u64>,
+    /// A record that this process has read. Its line number is computed on demand.
+    InPiece {
+        lines: Arc<Lines>,
+        /// The number of lines of the piece that precede the record.
+        lines_before: u64,
     },
+    /// An origin that has been deserialized.
+    Decoded { file: Arc<str>, line: Option<u64> },
 }
 
 impl Origin {
-    pub(super) fn new(piece: Arc<Lines>, lines_before: u64) -> Self {
-        Self(Location::InPiece(piece, lines_before))
+    pub(super) fn new(lines: Arc<Lines>, lines_before: u64) -> Self {
+        Self(Location::InPiece {
+            lines,
+            lines_before,
+        })
     }
 
-    /// The name of the file.
+    /// Returns the name of the file.
     pub fn file(&self) -> String {
         match &self.0 {
-            Location::InPiece(lines, _) => lines.piece.name(),
+            Location::InPiece { lines, .. } => lines.piece.name(),
             Location::Decoded { file, .. } => file.to_string(),
         }
     }
 
-    /// The line on which the record starts, from 1. Finding it may mean reading the start of the file, so there is none if that has gone.
+    /// Returns the line on which the record starts, counted from 1. Finding the line may require
+    /// reading the start of the file, so the result is `None` if the file has gone.
     pub fn line(&self) -> Option<u64> {
         match &self.0 {
-            Location::InPiece(lines, before) => lines.number(*before).ok(),
+            Location::InPiece {
+                lines,
+                lines_before,
+            } => lines.number(*lines_before).ok(),
             Location::Decoded { line, .. } => *line,
         }
     }
@@ -97,8 +111,10 @@ impl<'de> Deserialize<'de> for Origin {
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.file())?;
-        self.line()
-            .map_or(Ok(()), |line| write!(f, ", line {line}"))
+        if let Some(line) = self.line() {
+            write!(f, ", line {line}")?;
+        }
+        Ok(())
     }
 }
 

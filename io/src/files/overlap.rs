@@ -6,26 +6,31 @@ use glob::Pattern;
 use panewise_sdk::sink::OutputFiles;
 
 use super::is_standard;
-use super::stored::{MATCHING, is_pattern, is_remote, walk};
+use super::stored::{MATCH_OPTIONS, is_pattern, is_remote, walk};
 
-/// Whether a path or pattern to read takes in a sink's files, now or on the next run.
+/// Returns whether an input path or pattern includes a sink's files, now or on the next run.
 pub fn would_read(input: &str, output: &OutputFiles) -> bool {
-    let (input, path) = (Path::new(input), &output.path);
+    let input = Path::new(input);
+    let path = &output.path;
     let name = Path::new(input.file_name().unwrap_or_default());
-    let is_read = match output.is_folder {
-        // Parts have so many names that no pattern may look among them.
-        true if name == Path::new("**") => would_match(input, &path.join("part")),
-        true if is_pattern(name) => would_match(&input.with_file_name("*"), &path.join("part")),
-        true => None,
-        // A device can be both read and written.
-        false if is_standard(path) || (path.exists() && !path.is_file()) => None,
-        false => would_match(input, path).max(reads_now(input, path)),
-    };
-    is_read == Some(true)
+    if output.is_folder {
+        // Part files have so many possible names that no pattern may match within their folder.
+        let part_file = path.join("part");
+        if name == Path::new("**") {
+            return would_match(input, &part_file) == Some(true);
+        }
+        return is_pattern(name)
+            && would_match(&input.with_file_name("*"), &part_file) == Some(true);
+    }
+    // A device can be both read and written.
+    if is_standard(path) || (path.exists() && !path.is_file()) {
+        return false;
+    }
+    would_match(input, path) == Some(true) || reads_now(input, path) == Some(true)
 }
 
-/// The nearest folder above a path that exists, in its one spelling, and the rest.
-fn divided(path: &Path) -> Option<(PathBuf, &Path)> {
+/// Splits a path into its nearest existing folder, in canonical form, and the rest.
+fn split_at_existing_folder(path: &Path) -> Option<(PathBuf, &Path)> {
     path.ancestors().skip(1).find_map(|folder| {
         Some((
             Path::new(".").join(folder).canonicalize().ok()?,
@@ -34,13 +39,12 @@ fn divided(path: &Path) -> Option<(PathBuf, &Path)> {
     })
 }
 
-/// Whether an input is a file that exists, or matches it under any name.
+/// Returns whether the output is an existing file that the input names or matches, even through a
+/// link. Returns `None` if that cannot be determined.
 fn reads_now(input: &Path, output: &Path) -> Option<bool> {
-    let (file, (from, pattern)) = (
-        output.canonicalize().ok().filter(|file| file.is_file())?,
-        divided(input)?,
-    );
-    let pattern = Path::new(&Pattern::escape(from.to_str()?)).join(pattern);
+    let file = output.canonicalize().ok().filter(|file| file.is_file())?;
+    let (input_folder, pattern) = split_at_existing_folder(input)?;
+    let pattern = Path::new(&Pattern::escape(input_folder.to_str()?)).join(pattern);
     let found = walk(pattern.to_str()?).flatten();
     Some(
         found
@@ -49,20 +53,22 @@ fn reads_now(input: &Path, output: &Path) -> Option<bool> {
     )
 }
 
-/// Whether a pattern would match a file once that is there.
+/// Returns whether a pattern would match the output file once that file exists. Returns `None` if
+/// that cannot be determined.
 fn would_match(pattern: &Path, output: &Path) -> Option<bool> {
     if is_remote(pattern) || is_remote(output) {
         return Some(
             Pattern::new(pattern.to_str()?)
                 .ok()?
-                .matches_path_with(output, MATCHING),
+                .matches_path_with(output, MATCH_OPTIONS),
         );
     }
-    let ((from, pattern), (to, name)) = (divided(pattern)?, divided(output)?);
-    let output = to.join(name);
+    let (input_folder, pattern) = split_at_existing_folder(pattern)?;
+    let (output_folder, name) = split_at_existing_folder(output)?;
+    let output = output_folder.join(name);
     Some(
         Pattern::new(pattern.to_str()?)
             .ok()?
-            .matches_path_with(output.strip_prefix(from).ok()?, MATCHING),
+            .matches_path_with(output.strip_prefix(input_folder).ok()?, MATCH_OPTIONS),
     )
 }

@@ -1,6 +1,8 @@
-//! The hidden file that a job without checkpoints writes, until that takes its real name.
+//! The hidden file that a job without checkpoints writes its output to, and renames when the job
+//! succeeds.
 //!
-//! The job holds a lock on the file. One without a lock was left by a job that was killed, so the next job removes it.
+//! The job holds a lock on the file. An unlocked file was left by a job that was killed, so the
+//! next job removes it.
 
 use std::fs::File;
 use std::io;
@@ -8,17 +10,18 @@ use std::path::Path;
 
 use tempfile::TempPath;
 
+/// The start of each hidden file's name.
 const PREFIX: &str = ".panewise-partial-";
 
-/// A hidden file, which is removed when this is dropped.
+/// A hidden output file, which is removed when this value is dropped.
 pub(super) struct Partial {
     path: TempPath,
-    /// It holds the lock.
+    /// The open file, which holds the lock.
     file: File,
 }
 
 impl Partial {
-    /// Makes one in a folder, and removes those there that have been abandoned.
+    /// Creates a hidden file in a folder, and removes the abandoned hidden files there.
     pub(super) fn create(folder: &Path) -> io::Result<Self> {
         remove_abandoned(folder);
         loop {
@@ -26,7 +29,8 @@ impl Partial {
                 .prefix(PREFIX)
                 .make_in(folder, |path| File::create_new(path))?;
             let (file, path) = created.into_parts();
-            // Another job may have taken it for abandoned, in the moment before the lock.
+            // In the moment before the lock was taken, another job may have removed the file as
+            // abandoned.
             if try_lock(&file) != Some(false) && path.exists() {
                 return Ok(Self { path, file });
             }
@@ -37,12 +41,13 @@ impl Partial {
         &self.file
     }
 
+    /// Renames the file to its final path.
     pub(super) fn publish(self, target: &Path) -> io::Result<()> {
         Ok(self.path.persist(target)?)
     }
 }
 
-/// Whatever cannot be removed is no reason to fail this job.
+/// Removes a folder's unlocked hidden files. A failure to remove one does not fail this job.
 fn remove_abandoned(folder: &Path) {
     for entry in folder.read_dir().into_iter().flatten().flatten() {
         if entry.file_name().to_string_lossy().starts_with(PREFIX)
@@ -55,7 +60,8 @@ fn remove_abandoned(folder: &Path) {
     }
 }
 
-/// Whether the lock was free and is now held, or `None` where files cannot be locked.
+/// Tries to lock a file. Returns whether the lock is now held, or `None` where files cannot be
+/// locked.
 #[cfg(unix)]
 fn try_lock(file: &File) -> Option<bool> {
     match rustix::fs::flock(file, rustix::fs::FlockOperation::NonBlockingLockExclusive) {

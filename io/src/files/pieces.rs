@@ -1,4 +1,5 @@
-//! Divides the files of a pattern into pieces that can be read side by side.
+//! Divides the files of a pattern into pieces that can be read in parallel. A piece is the split of
+//! a file source.
 #![allow(unreachable_pub)]
 
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
@@ -21,7 +22,7 @@ use super::progress::{Progress, changed};
 use super::stored::{self, Seekable, Stamp, Stored, expand};
 
 /// Below this many bytes, a second worker costs more than it saves.
-pub(super) const SMALLEST_PIECE: u64 = 256 << 10;
+pub(super) const MIN_PIECE_BYTES: u64 = 256 << 10;
 
 /// A range of one file that starts and ends between records.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,56 +31,51 @@ pub struct Piece {
     start: u64,
     /// `None` is the end of the file.
     end: Option<u64>,
-    /// How many threads read and decode ahead of the stage. With none, the stage does that itself.
+    /// How many threads read and decode ahead of the stage. With 0, the stage reads and decodes by
+    /// itself.
     pub(super) threads: usize,
-    /// How far it has been read, if that is stored. The piece is then a whole file.
+    /// The read position, if checkpoints store one. The piece is then a whole file.
     pub(super) progress: Option<Progress>,
-    /// Whether its last line may yet get longer.
+    /// Whether the piece's last line may still grow.
     #[serde(skip)]
     is_growing: bool,
-    /// The file itself, if it is held open and so need no longer be at its path.
+    /// The open file, if it is held open. The file then need no longer be at its path.
     #[serde(skip)]
     pub(super) handle: Option<Handle>,
 }
 
-/// How the pieces of an input are wanted.
+/// The settings for dividing an input into pieces.
 pub(super) struct Division {
     pub(super) workers: usize,
-    /// Whether they are read one after another, so that cutting files gains nothing.
+    /// Whether the pieces are read one after another, so that cutting files gains nothing.
     pub(super) ordered: bool,
-    /// Whether positions in them are stored. Files are then not cut, since a cut depends on the parallelism,
-    /// and would move if an unread record were corrected.
+    /// Whether checkpoints store positions in the pieces. Files are then not cut, since a cut
+    /// depends on the parallelism and would move if an unread record were corrected.
     pub(super) is_durable: bool,
-    pub(super) smallest: u64,
+    pub(super) min_piece_bytes: u64,
     pub(super) max_record_bytes: usize,
 }
 
+/// Returns the pieces of all files that a path or pattern names.
 pub(super) fn divide<T, F: Decode<T>>(
     path: &Path,
     format: &F,
     division: &Division,
 ) -> Result<Vec<Piece>> {
-    // Pipes and devices have no size, and can be opened only once.
-    let stamped = |path: PathBuf| {
-        Ok((
-            Stored::at(&path)
-                .map_err(|error| unreadable(error).context(path.display()))?
-                .stamp,
-            path,
-        ))
-    };
-    let files = expand(path)?
-        .into_iter()
-        .map(stamped)
-        .collect::<Result<Vec<_>>>()?;
+    // Pipes and devices have no stamp and so no size, and can be opened only once.
+    let mut files = Vec::new();
+    for path in expand(path)? {
+        let file = Stored::at(&path).map_err(|error| unreadable(error).context(path.display()))?;
+        files.push((file.stamp, path));
+    }
     let total: u64 = files
         .iter()
         .filter_map(|(stamp, _)| Some(stamp.as_ref()?.bytes))
         .sum();
-    let share = total
+    let bytes_each = total
         .div_ceil(division.workers as u64)
-        .max(division.smallest);
-    let spare = if division.ordered {
+        .max(division.min_piece_bytes);
+    let threads_per_file = if division.ordered {
         division.workers
     } else {
         division.workers / files.len()
@@ -97,9 +93,11 @@ pub(super) fn divide<T, F: Decode<T>>(
             ..Piece::whole(path)
         };
         let cuts = match size {
-            Some(size) if size > share && !division.ordered && !division.is_durable => {
-                let parts = size.div_ceil(share);
-                let targets = Vec::from_iter((1..parts).map(|part| size / parts * part));
+            Some(size) if size > bytes_each && !division.ordered && !division.is_durable => {
+                let parts = size.div_ceil(bytes_each);
+                let targets = (1..parts)
+                    .map(|part| size / parts * part)
+                    .collect::<Vec<_>>();
                 whole
                     .cuts(format, &targets, division.max_record_bytes)
                     .map_err(|error| error.context(whole.name()))?
@@ -107,14 +105,16 @@ pub(super) fn divide<T, F: Decode<T>>(
             _ => Vec::new(),
         };
         whole.threads = match size {
-            None => spare.max(1),
-            Some(size) if cuts.is_empty() && spare > 1 && size > division.smallest => spare,
+            None => threads_per_file.max(1),
+            Some(size)
+                if cuts.is_empty() && threads_per_file > 1 && size > division.min_piece_bytes =>
+            {
+                threads_per_file
+            }
             Some(_) => 0,
         };
-        let (starts, ends) = (
-            [0].into_iter().chain(cuts.clone()),
-            cuts.into_iter().map(Some).chain([None]),
-        );
+        let starts = [0].into_iter().chain(cuts.clone());
+        let ends = cuts.into_iter().map(Some).chain([None]);
         pieces.extend(starts.zip(ends).map(|(start, end)| Piece {
             start,
             end,
@@ -125,6 +125,7 @@ pub(super) fn divide<T, F: Decode<T>>(
 }
 
 impl Piece {
+    /// Creates a piece that covers a whole file.
     pub(super) fn whole(path: PathBuf) -> Self {
         Self {
             path,
@@ -137,7 +138,7 @@ impl Piece {
         }
     }
 
-    /// What is left of a file that may grow, within its first `size` bytes.
+    /// Returns the unread part of the first `size` bytes of a file that may grow.
     pub(super) fn up_to(&self, size: u64, is_complete: bool) -> Self {
         let progress = Some(Progress {
             stamp: Some(Stamp::new(size, None)),
@@ -151,7 +152,7 @@ impl Piece {
         }
     }
 
-    /// The file, as it is stored.
+    /// Opens the file, without decompressing it.
     pub(super) fn file(&self) -> io::Result<Box<dyn Seekable>> {
         match &self.handle {
             Some(handle) => Ok(Box::new(handle.clone())),
@@ -159,6 +160,7 @@ impl Piece {
         }
     }
 
+    /// Returns the file's name for messages.
     pub(super) fn name(&self) -> String {
         if is_standard(&self.path) {
             "standard input".into()
@@ -167,7 +169,8 @@ impl Piece {
         }
     }
 
-    /// The bytes from `start` to the end of the piece. From the start of a file they are made UTF-8.
+    /// Returns a reader from the offset `start` to the end of the piece. Bytes that are read from
+    /// the start of the file are converted to UTF-8.
     fn bytes(
         &self,
         start: u64,
@@ -197,7 +200,8 @@ impl Piece {
         })
     }
 
-    /// The blocks of the piece, and the decoder that its file's header calls for.
+    /// Opens the piece at its read position. Returns its blocks, and the decoder that the file's
+    /// header calls for.
     pub(super) fn open<T, F: Decode<T>>(
         &self,
         format: &F,
@@ -208,30 +212,24 @@ impl Piece {
         let separator = blocks.separator;
         if self.start > 0 {
             blocks = self.blocks(format, self.start, limit)?;
-        } else if let Some(Progress {
-            start, end, stamp, ..
-        }) = self
-            .progress
-            .as_ref()
-            .filter(|progress| progress.end.offset > 0)
+        } else if let Some(progress) = &self.progress
+            && progress.end.offset > 0
         {
-            match stamp
-                .as_ref()
-                .map(|_| self.text_start(format))
-                .transpose()?
-                .flatten()
-            {
-                Some(text_start) => {
-                    (blocks, blocks.place) = (
-                        self.blocks(format, text_start + start.offset, limit)?,
-                        *start,
-                    )
-                }
-                None => blocks.read_until(*start, drop)?,
+            // A pipe has no stamp, and cannot seek.
+            let text_start = match progress.stamp {
+                Some(_) => self.text_start(format)?,
+                None => None,
+            };
+            if let Some(text_start) = text_start {
+                blocks = self.blocks(format, text_start + progress.start.offset, limit)?;
+                blocks.place = progress.start;
+            } else {
+                blocks.read_until(progress.start, drop)?;
             }
-            blocks.forced_end = (end != start).then_some(*end);
+            blocks.forced_end = (progress.end != progress.start).then_some(progress.end);
         }
-        (blocks.separator, blocks.is_growing) = (separator, self.is_growing);
+        blocks.separator = separator;
+        blocks.is_growing = self.is_growing;
         Ok((blocks, decoder))
     }
 
@@ -243,22 +241,23 @@ impl Piece {
         ))
     }
 
-    /// Where a file's text starts, if offsets in that are offsets in the file. In UTF-16 or a legacy encoding they are not.
+    /// Returns the offset of the file's text, after any byte-order mark. Returns `None` if offsets
+    /// in the text are not offsets in the file, as with compression, UTF-16 or a legacy encoding.
     fn text_start<T>(&self, format: &impl Decode<T>) -> Result<Option<u64>> {
         let mut file = BufReader::new(self.file().map_err(unreadable)?);
-        Ok(match file.fill_buf().map_err(unreadable)? {
-            _ if Compression::of(&self.path) != Compression::None
-                || format.encoding()?.is_some() =>
-            {
-                None
-            }
+        let head = file.fill_buf().map_err(unreadable)?;
+        if Compression::of(&self.path) != Compression::None || format.encoding()?.is_some() {
+            return Ok(None);
+        }
+        Ok(match head {
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => None,
             [0xef, 0xbb, 0xbf, ..] => Some(3),
             _ => Some(0),
         })
     }
 
-    /// Carries on from a checkpoint's piece, if what that had read is the same here. The file may have moved.
+    /// Takes over the read position of a checkpoint's piece. Fails unless this piece starts with
+    /// the text that the earlier piece had read. The file may have moved.
     pub(super) fn resume<T>(
         &mut self,
         earlier: &Self,
@@ -269,16 +268,18 @@ impl Piece {
         let (Some(fresh), Some(progress)) = (self.progress.clone(), &earlier.progress) else {
             return Ok(());
         };
-        // A pipe can be read only once, so its reader checks it, if it is to have one.
-        let is_checked = if fresh.stamp.is_none() {
+        // A pipe can be read only once, so its reader does the check. A finished pipe gets no
+        // reader, and is checked here.
+        let can_skip_check = if fresh.stamp.is_none() {
             !is_done
         } else {
-            (&self.path, &fresh.stamp) == (&earlier.path, &progress.stamp)
+            self.path == earlier.path && fresh.stamp == progress.stamp
         };
-        if !is_checked {
+        if !can_skip_check {
             // A file that had no record has no position either, although it may have a header.
             let mut blocks = if is_done && progress.end.offset == 0 {
-                self.open(format, limit)?.0
+                let (blocks, _) = self.open(format, limit)?;
+                blocks
             } else {
                 self.blocks(format, 0, limit)?
             };
@@ -296,7 +297,8 @@ impl Piece {
         Ok(())
     }
 
-    /// How many lines of the file precede the piece. It reads them, so ask only to report a fault.
+    /// Returns how many lines of the file precede the piece. This reads those lines, so call it
+    /// only to report an error.
     pub(super) fn lines_before(&self) -> io::Result<u64> {
         let mut lines = 0;
         if self.start > 0 {
@@ -310,16 +312,16 @@ impl Piece {
         Ok(lines)
     }
 
-    /// For each target, a place soon after it at which a record starts.
+    /// Returns, for each target offset, an offset soon after it at which a record starts.
     fn cuts<T, F: Decode<T>>(&self, format: &F, targets: &[u64], limit: usize) -> Result<Vec<u64>> {
-        let Some(mark) = self.text_start(format)? else {
+        let Some(bom_bytes) = self.text_start(format)? else {
             return Ok(Vec::new());
         };
         if !F::MULTILINE {
             return self.line_starts(targets, 0).map_err(unreadable);
         }
         let (mut blocks, _) = self.open(format, limit)?;
-        let header_end = blocks.place.offset + mark;
+        let header_end = blocks.place.offset + bom_bytes;
         let mut cuts = self.line_starts(targets, header_end).map_err(unreadable)?;
         if cuts
             .last()
@@ -327,41 +329,44 @@ impl Piece {
         {
             return Ok(cuts);
         }
-        // Only a scan from the start can tell which line breaks are inside quotes. A fault that stops it
-        // is met again, and reported with its line, by the reader of the last piece.
+        // Only a scan from the start can tell which line breaks are inside quotes. If an error
+        // stops the scan, the reader of the last piece meets the error again and reports it with
+        // its line.
         cuts.clear();
         for &target in targets {
-            while blocks.place.offset + mark < target {
+            while blocks.place.offset + bom_bytes < target {
                 let Ok(Some(_)) = blocks.next() else {
                     return Ok(cuts);
                 };
             }
-            cuts.push(blocks.place.offset + mark);
+            cuts.push(blocks.place.offset + bom_bytes);
         }
         cuts.dedup();
         Ok(cuts)
     }
 
-    /// For each target, where the next line starts, from `least` on.
-    fn line_starts(&self, targets: &[u64], least: u64) -> io::Result<Vec<u64>> {
-        let (mut file, mut cuts) = (BufReader::new(self.file()?), Vec::new());
+    /// Returns, for each target offset, the start of the next line at or after `min_offset`.
+    fn line_starts(&self, targets: &[u64], min_offset: u64) -> io::Result<Vec<u64>> {
+        let mut file = BufReader::new(self.file()?);
+        let mut cuts = Vec::new();
         for &target in targets {
-            let target = file.seek(SeekFrom::Start(target.max(least)))?;
+            let target = file.seek(SeekFrom::Start(target.max(min_offset)))?;
             cuts.push(target + file.skip_until(b'\n')? as u64);
         }
         cuts.dedup();
         Ok(cuts)
     }
 
-    /// Searches a range of the file on several threads. It says no if anything fails.
+    /// Returns whether a range of the file has no quote, searching on several threads. Returns
+    /// false on any error.
     fn has_no_quote(&self, range: Range<u64>, threads: u64) -> bool {
-        let share = (range.end - range.start).div_ceil(threads);
+        let bytes_each = (range.end - range.start).div_ceil(threads);
         let search = |start: u64| -> io::Result<bool> {
             let mut file = self.file()?;
             file.seek(SeekFrom::Start(start))?;
             let mut file = BufReader::with_capacity(
                 1 << 17,
-                file.take(share.min(range.end.saturating_sub(start))),
+                file.take(bytes_each.min(range.end.saturating_sub(start))),
             );
             while memchr(b'"', file.fill_buf()?).is_none() && !file.buffer().is_empty() {
                 file.consume(file.buffer().len());
@@ -371,9 +376,9 @@ impl Piece {
         thread::scope(|scope| {
             let start = |part| {
                 thread::Builder::new()
-                    .spawn_scoped(scope, move || search(range.start + part * share))
+                    .spawn_scoped(scope, move || search(range.start + part * bytes_each))
             };
-            let searches = Vec::from_iter((0..threads).map(start));
+            let searches: Vec<_> = (0..threads).map(start).collect();
             searches
                 .into_iter()
                 .all(|search| search.is_ok_and(|search| matches!(search.join(), Ok(Ok(true)))))

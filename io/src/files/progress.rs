@@ -1,35 +1,44 @@
-//! How far a file has been read, and the check that what has been read is still what it holds.
+//! The read position in a file, with a checksum that detects changes to the part already read.
 //!
-//! Offsets count the text as it is after decompression, in UTF-8. So one form serves every kind of file.
+//! Offsets count the text after decompression and conversion to UTF-8, so one form of position
+//! serves every kind of file.
 
 use panewise_sdk::Error;
 use serde::{Deserialize, Serialize};
 
 use super::stored::Stamp;
 
-/// A place between two records.
+/// A position between two records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Place {
     pub(crate) offset: u64,
+    /// The number of line breaks before the position.
     pub(crate) lines: u64,
-    /// The CRC-32 of all before it, which unlike most hashes can be carried on from its value.
+    /// The CRC-32 of all text before the position. Unlike most hashes, a CRC can be continued from
+    /// its value.
     pub(crate) crc: u32,
 }
 
+/// How far a file has been read. Checkpoints store this.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Progress {
-    /// The block that is being given out. The two are equal between blocks.
+    /// The start of the block whose records are being emitted. Between blocks, `start` equals
+    /// `end`.
     pub(super) start: Place,
+    /// The end of that block.
     pub(super) end: Place,
-    /// How many of its records have been given. Its rejects all have.
+    /// How many of the block's records have been emitted. All of the block's rejects have been
+    /// reported.
     pub(super) given: usize,
-    /// A pipe has none.
+    /// The file's size and modification time, or `None` for a pipe.
     pub(super) stamp: Option<Stamp>,
 }
 
+/// Returns the error for an input that differs from what a checkpoint has read.
 pub(super) fn changed() -> Error {
-    Error::refused("input_changed", "it has changed in the part that was read before the checkpoint").help(
-        "put the input back as it was, or start again with a new --checkpoint-dir; read a pipe that gives new data \
-         each time with `unbounded()`",
+    let cause = "it has changed in the part that was read before the checkpoint";
+    Error::refused("input_changed", cause).help(
+        "put the input back as it was, or start again with a new --checkpoint-dir; read a pipe \
+         that gives new data each time with `unbounded()`",
     )
 }

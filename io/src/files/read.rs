@@ -1,4 +1,4 @@
-//! Files as a source.
+//! Implements [`Source`] for [`Files`]. Each split is a [`Piece`] of a file.
 
 use std::task::{Context, Poll};
 
@@ -9,17 +9,19 @@ use panewise_sdk::{Element, Error, Result};
 
 use super::Files;
 use super::format::{Decode, Decoder};
-use super::pieces::{self, Division, Piece, SMALLEST_PIECE};
+use super::pieces::{self, Division, MIN_PIECE_BYTES, Piece};
 use super::progress::Progress;
 use super::stored::expand;
 use super::supply::{Parsed, Supply};
 
 impl<F, T> Files<F, T> {
+    /// Returns whether the path is standard input, or exists and is not a regular file.
     fn is_pipe(&self) -> bool {
         super::is_standard(&self.path) || self.path.metadata().is_ok_and(|file| !file.is_file())
     }
 
-    /// Whether it gives new data each time that it is opened. A bounded pipe is taken to give the same again.
+    /// Returns whether the input gives new data each time it is opened. A bounded pipe is assumed
+    /// to give the same data again.
     fn is_live(&self) -> bool {
         !self.bounded && self.is_pipe()
     }
@@ -35,7 +37,8 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
         } else {
             SourceInfo::unbounded(Watermark::None)
         };
-        (info.sequential, info.finite) = (!self.bounded, !self.is_live());
+        info.sequential = !self.bounded;
+        info.finite = !self.is_live();
         info.target = Some(self.path.display().to_string());
         info.would_read = Some(super::would_read);
         info.is_local = self.is_pipe() && !self.path.is_dir();
@@ -47,23 +50,22 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
         info
     }
 
-    /// Those of the first file that has any. A pipe can be read only once, and so has none.
+    /// Returns the field names of the first file that states any. A pipe can be read only once, so
+    /// its names are unknown.
     fn fields(&self) -> Result<Option<Vec<String>>> {
         if self.info().is_local {
             return Ok(None);
         }
-        let of = |piece: Piece| {
-            let opened = piece.open(&self.format, self.max_record_bytes);
-            opened
-                .map(|(_, decoder)| decoder.fields())
-                .map_err(|error| error.context(piece.name()))
-                .transpose()
-        };
-        expand(&self.path)?
-            .into_iter()
-            .map(Piece::whole)
-            .find_map(of)
-            .transpose()
+        for path in expand(&self.path)? {
+            let piece = Piece::whole(path);
+            let (_, decoder) = piece
+                .open(&self.format, self.max_record_bytes)
+                .map_err(|error| error.context(piece.name()))?;
+            if let Some(fields) = decoder.fields() {
+                return Ok(Some(fields));
+            }
+        }
+        Ok(None)
     }
 
     fn splits(&self, request: SplitRequest) -> Result<Vec<Piece>> {
@@ -71,7 +73,7 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
             workers: request.parallelism,
             ordered: request.ordered || !self.bounded,
             is_durable: request.is_durable && !self.is_live(),
-            smallest: SMALLEST_PIECE,
+            min_piece_bytes: MIN_PIECE_BYTES,
             max_record_bytes: self.max_record_bytes,
         };
         pieces::divide(&self.path, &self.format, &division)
@@ -104,9 +106,11 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
     fn resume(&self, splits: &mut Vec<Position<Piece>>, request: SplitRequest) -> Result<()> {
         let pieces = self.splits(request)?;
         if pieces.len() != splits.len() {
-            let (pattern, now, then) = (self.path.display(), pieces.len(), splits.len());
             let cause = format!(
-                "the number of files that match {pattern} has changed from {then} to {now}"
+                "the number of files that match {} has changed from {} to {}",
+                self.path.display(),
+                splits.len(),
+                pieces.len(),
             );
             return Err(Error::refused("input_changed", cause)
                 .help("put the input back as it was, or start again with a new --checkpoint-dir"));
@@ -121,14 +125,15 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
     }
 }
 
+/// The reader of one piece.
 struct PieceReader<T, D> {
     piece: Piece,
     supply: Supply<T, D>,
-    /// What is left of the last block.
+    /// The records of the current block that have not been emitted.
     records: std::vec::IntoIter<T>,
-    /// Whether the next block is one that an earlier run had begun to give out.
+    /// Whether an earlier run has already emitted part of the next block.
     is_resuming: bool,
-    /// Whether a wait for its input means that there is none.
+    /// Whether the input is a pipe, so that waiting for it means that no input is available.
     is_pipe: bool,
 }
 
@@ -140,7 +145,8 @@ impl<T: Element, D: Decoder<T>> Reader<T, Piece> for PieceReader<T, D> {
             let Parsed {
                 records,
                 rejects,
-                span,
+                start,
+                end,
             } = match self
                 .supply
                 .poll_next(&mut Context::from_waker(chunk.waker()))
@@ -153,20 +159,27 @@ impl<T: Element, D: Decoder<T>> Reader<T, Piece> for PieceReader<T, D> {
                 Poll::Pending => return Ok(Read::Fetching(None)),
             };
             self.records = records.into_iter();
-            if std::mem::take(&mut self.is_resuming) {
-                self.records.by_ref().take(progress.given).for_each(drop);
+            if self.is_resuming {
+                self.is_resuming = false;
+                // Skip the records that the earlier run has emitted.
+                if progress.given > 0 {
+                    self.records.nth(progress.given - 1);
+                }
             } else {
-                rejects
-                    .into_iter()
-                    .try_for_each(|reject| chunk.reject(reject))?;
-                ([progress.start, progress.end], progress.given) = (span, 0);
+                for reject in rejects {
+                    chunk.reject(reject)?;
+                }
+                progress.start = start;
+                progress.end = end;
+                progress.given = 0;
             }
         }
         let count = chunk.room().min(self.records.len());
         chunk.extend(self.records.by_ref().take(count));
         progress.given += count;
         if self.records.len() == 0 {
-            (progress.start, progress.given) = (progress.end, 0);
+            progress.start = progress.end;
+            progress.given = 0;
         }
         Ok(Read::More)
     }

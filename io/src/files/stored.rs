@@ -1,4 +1,4 @@
-//! Finds and opens files, on this machine or, where a path is a URL, in an object store.
+//! Finds and opens files, either on this machine or, if a path is a URL, in an object store.
 #![allow(unreachable_pub)]
 
 use std::fs::File;
@@ -14,21 +14,25 @@ use serde::{Deserialize, Serialize};
 use super::blocks::unreadable;
 use super::is_standard;
 
-/// Files whose names start with a dot include outputs that are not finished.
-pub(super) const MATCHING: glob::MatchOptions = glob::MatchOptions {
+/// The options for matching patterns. Wildcards skip names that start with a dot, because
+/// unfinished outputs have such names.
+pub(super) const MATCH_OPTIONS: glob::MatchOptions = glob::MatchOptions {
     case_sensitive: true,
     require_literal_separator: true,
     require_literal_leading_dot: true,
 };
 
+/// An open file.
 pub trait Seekable: Read + Seek + Send {}
 
 impl<F: Read + Seek + Send> Seekable for F {}
 
-/// While this is the same, a file is taken to be the same without being read.
+/// A file's size and modification time. While the stamp is unchanged, the file is assumed to be
+/// unchanged without being read.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Stamp {
     pub(crate) bytes: u64,
+    /// Seconds and nanoseconds since the Unix epoch. Checkpoints store this tuple.
     modified: Option<(u64, u32)>,
 }
 
@@ -44,19 +48,22 @@ impl Stamp {
 
 /// A file that exists.
 pub(crate) struct Stored {
-    /// A pipe has none.
+    /// The file's stamp, or `None` for a pipe.
     pub(crate) stamp: Option<Stamp>,
+    /// Opens the file.
     pub(crate) open: Box<dyn Fn() -> io::Result<Box<dyn Seekable>> + Send + Sync>,
 }
 
-/// What is asked of an object store.
+/// The operations that reading files needs from an object store.
 pub(crate) trait Remote: Disk {
+    /// Looks up a file.
     fn find(self: Arc<Self>, file: &Path) -> io::Result<Stored>;
 
-    /// The files under a folder, at any depth.
+    /// Returns the files under a folder, at any depth.
     fn files_under(&self, folder: &Path) -> io::Result<Vec<PathBuf>>;
 }
 
+/// Returns whether a path is a URL.
 pub(crate) fn is_remote(path: &Path) -> bool {
     let scheme = path.to_str().and_then(|path| path.split_once("://"));
     scheme.is_some_and(|(scheme, _)| {
@@ -64,7 +71,7 @@ pub(crate) fn is_remote(path: &Path) -> bool {
     })
 }
 
-/// The store that a path is in, unless it is local.
+/// Returns the object store that a path is in, or `None` for a local path.
 pub(crate) fn remote(path: &Path) -> Result<Option<Arc<dyn Remote>>> {
     if !is_remote(path) {
         return Ok(None);
@@ -77,18 +84,19 @@ pub(crate) fn remote(path: &Path) -> Result<Option<Arc<dyn Remote>>> {
 }
 
 impl Stored {
+    /// Looks up the file at a local path or a URL.
     pub(crate) fn at(path: &Path) -> io::Result<Self> {
         if let Some(remote) = remote(path).map_err(io::Error::other)? {
             return remote.find(path);
         }
-        let file = (!is_standard(path))
-            .then(|| path.metadata())
-            .transpose()?
-            .filter(|file| file.is_file());
-        let (stamp, path) = (
-            file.map(|file| Stamp::new(file.len(), file.modified().ok())),
-            path.to_owned(),
-        );
+        let mut stamp = None;
+        if !is_standard(path) {
+            let file = path.metadata()?;
+            if file.is_file() {
+                stamp = Some(Stamp::new(file.len(), file.modified().ok()));
+            }
+        }
+        let path = path.to_owned();
         Ok(Self {
             stamp,
             open: Box::new(move || Ok(Box::new(File::open(&path)?))),
@@ -96,9 +104,10 @@ impl Stored {
     }
 }
 
-/// Gives an error about a path in an object store the help that fits there.
+/// Replaces an error's help with advice about object stores, if the path is a URL.
 pub(super) fn explain(path: &Path, error: Error) -> Error {
-    let help = "check the bucket, the name, and the endpoint and credentials in the environment; read a folder by a pattern such as FOLDER/**";
+    let help = "check the bucket, the name, and the endpoint and credentials in the environment; \
+                read a folder by a pattern such as FOLDER/**";
     if is_remote(path) {
         error.help(help)
     } else {
@@ -110,11 +119,12 @@ pub(crate) fn open(path: &Path) -> io::Result<Box<dyn Seekable>> {
     (Stored::at(path)?.open)()
 }
 
-/// The files that a path or pattern names, of which there must be one, in order of their names.
+/// Returns the files that a path or pattern names, in order of their names. Fails if there is none.
 pub(crate) fn expand(path: &Path) -> Result<Vec<PathBuf>> {
-    let (paths, about) = (matches(path)?, |error: Error| error.context(path.display()));
+    let paths = matches(path)?;
+    let with_path = |error: Error| error.context(path.display());
     if paths.is_empty() {
-        return Err(about(
+        return Err(with_path(
             Error::failed("no file matches this pattern").help("check its folder and its spelling"),
         ));
     } else if path.is_dir() && !is_standard(path) {
@@ -125,25 +135,29 @@ pub(crate) fn expand(path: &Path) -> Result<Vec<PathBuf>> {
             "to read the files in it, give a pattern such as {}",
             path.join(if is_nested { "**" } else { "*" }).display()
         );
-        return Err(about(Error::failed("it is a folder").help(help)));
+        return Err(with_path(Error::failed("it is a folder").help(help)));
     } else if paths == [path] {
-        Stored::at(path).map_err(|error| about(explain(path, unreadable(error))))?;
+        Stored::at(path).map_err(|error| with_path(explain(path, unreadable(error))))?;
     }
     Ok(paths)
 }
 
+/// Returns whether a path has wildcards.
 pub(super) fn is_pattern(path: &Path) -> bool {
     path.to_string_lossy().contains(['*', '?', '['])
 }
 
-/// The files that a pattern matches, or the path itself if it is none.
+/// Returns the files that a pattern matches. A path that is not a pattern is returned as it is,
+/// whether or not it exists.
 pub(super) fn matches(path: &Path) -> Result<Vec<PathBuf>> {
-    let (remote, about) = (remote(path)?, |error: Error| error.context(path.display()));
-    let Some(pattern) = path.to_str().filter(|_| is_pattern(path) && !path.exists()) else {
-        return Ok(vec![path.into()]);
+    let remote = remote(path)?;
+    let with_path = |error: Error| error.context(path.display());
+    let pattern = match path.to_str() {
+        Some(pattern) if is_pattern(path) && !path.exists() => pattern,
+        _ => return Ok(vec![path.into()]),
     };
     let invalid = |error: glob::PatternError| {
-        about(Error::failed(error.msg).help("write patterns with *, **, ? and [a-z]"))
+        with_path(Error::failed(error.msg).help("write patterns with *, **, ? and [a-z]"))
     };
     // By itself a final `**` matches only folders.
     let pattern = format!(
@@ -152,37 +166,37 @@ pub(super) fn matches(path: &Path) -> Result<Vec<PathBuf>> {
     );
     let Some(remote) = remote else {
         glob::Pattern::new(&pattern).map_err(invalid)?;
-        check_folders(Path::new(&pattern)).map_err(about)?;
+        check_folders(Path::new(&pattern)).map_err(with_path)?;
         let mut paths = Vec::new();
         for found in walk(&pattern) {
-            paths.extend(unless_gone(found).map_err(about)?);
+            paths.extend(unless_gone(found).map_err(with_path)?);
         }
         paths.retain(|path| !path.is_dir());
         return Ok(paths);
     };
-    let (pattern, folder) = (
-        glob::Pattern::new(&pattern).map_err(invalid)?,
-        path.ancestors().find(|folder| !is_pattern(folder)),
-    );
+    let pattern = glob::Pattern::new(&pattern).map_err(invalid)?;
+    let folder = path.ancestors().find(|folder| !is_pattern(folder));
     let mut paths = remote
         .files_under(folder.unwrap_or(path))
-        .map_err(|error| about(explain(path, unreadable(error))))?;
-    paths.retain(|path| pattern.matches_path_with(path, MATCHING));
+        .map_err(|error| with_path(explain(path, unreadable(error))))?;
+    paths.retain(|path| pattern.matches_path_with(path, MATCH_OPTIONS));
     paths.sort();
     Ok(paths)
 }
 
-/// What a local pattern matches, without the hidden files and folders that it does not name.
+/// Returns the matches of a local pattern, except hidden files and folders that the pattern does
+/// not name.
 pub(super) fn walk(pattern: &str) -> impl Iterator<Item = glob::GlobResult> {
-    // Under `require_literal_leading_dot`, the `glob` crate panics in a folder that has a name which is not UTF-8.
+    // With `require_literal_leading_dot`, the `glob` crate panics in a folder that has a name which
+    // is not UTF-8.
     let options = glob::MatchOptions {
         require_literal_leading_dot: false,
-        ..MATCHING
+        ..MATCH_OPTIONS
     };
     let is_hidden = move |path: &Path| {
         path.iter().any(|name| {
             name.as_encoded_bytes().starts_with(b".")
-                && !Path::new(pattern).iter().any(|own| own == name)
+                && !Path::new(pattern).iter().any(|part| part == name)
         })
     };
     let all = glob::glob_with(pattern, options).into_iter().flatten();
@@ -195,7 +209,7 @@ pub(super) fn walk(pattern: &str) -> impl Iterator<Item = glob::GlobResult> {
     })
 }
 
-/// A match, or nothing if its folder has been removed in the meantime.
+/// Returns the path of a match, or `None` if its folder has been removed in the meantime.
 fn unless_gone(found: glob::GlobResult) -> Result<Option<PathBuf>> {
     match found {
         Ok(path) => Ok(Some(path)),
@@ -215,8 +229,8 @@ fn cannot_enter(folder: &Path, error: &io::Error) -> Error {
     ))
 }
 
-/// Fails if a folder that a local pattern leads through cannot be entered. The `glob` crate takes that for a folder without
-/// matches. It cannot match a name that is not UTF-8 either.
+/// Fails if a local pattern leads through a folder that cannot be entered, or should match a name
+/// that is not UTF-8. The `glob` crate would silently skip both.
 fn check_folders(pattern: &Path) -> Result<()> {
     let mut parent = PathBuf::new();
     for component in pattern.components() {
@@ -237,7 +251,7 @@ fn check_folders(pattern: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Checks one folder, in which `component` of a pattern is about to be looked for.
+/// Checks one folder in which `component` of a pattern is about to be matched.
 fn check_folder(folder: &Path, component: &Path) -> Result<()> {
     let inside = folder.join(".");
     match inside.metadata() {
@@ -261,7 +275,7 @@ fn check_folder(folder: &Path, component: &Path) -> Result<()> {
         .flatten()
         .map(|entry| entry.file_name())
     {
-        if name.to_str().is_none() && pattern.matches_with(&name.to_string_lossy(), MATCHING) {
+        if name.to_str().is_none() && pattern.matches_with(&name.to_string_lossy(), MATCH_OPTIONS) {
             let path = folder.join(name);
             if component == Path::new("**") && !path.is_dir() {
                 continue;

@@ -1,4 +1,5 @@
-//! Turns a piece's blocks into records, on the stage's thread or ahead of it on others.
+//! Decodes a piece's blocks into records, either on the stage's thread or ahead of the stage on
+//! other threads.
 
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
@@ -16,14 +17,17 @@ use super::progress::Place;
 use super::{Files, NoteOrigin};
 use crate::feed;
 
-/// The content of one block.
+/// The records and rejects of one block.
 pub(super) struct Parsed<T> {
     pub(super) records: Vec<T>,
     pub(super) rejects: Vec<Reject>,
-    pub(super) span: [Place; 2],
+    /// The block's start within its piece.
+    pub(super) start: Place,
+    /// The block's end within its piece.
+    pub(super) end: Place,
 }
 
-/// Decodes the blocks of one piece, and says where in the file its faults are.
+/// Decodes the blocks of one piece, and adds the file name and line to each error.
 pub(super) struct Parser<T, D> {
     file: Arc<Lines>,
     decoder: D,
@@ -43,11 +47,14 @@ impl<T, D: Decoder<T>> Parser<T, D> {
     }
 
     fn parse(&self, block: &Block) -> Result<Parsed<T>> {
-        let room =
-            ((block.span[1].lines - block.span[0].lines) as usize + 1).min(block.bytes.len() / 8);
-        let starts = self.note_origin.map(|_| Vec::with_capacity(room));
+        let capacity =
+            ((block.end.lines - block.start.lines) as usize + 1).min(block.bytes.len() / 8);
+        let starts = self
+            .note_origin
+            .is_some()
+            .then(|| Vec::with_capacity(capacity));
         let mut decoded = Decoded {
-            records: Vec::with_capacity(room),
+            records: Vec::with_capacity(capacity),
             starts,
             bad: Vec::new(),
         };
@@ -84,132 +91,169 @@ impl<T, D: Decoder<T>> Parser<T, D> {
         Ok(Parsed {
             rejects: rejects.collect::<Result<_>>()?,
             records: decoded.records,
-            span: block.span,
+            start: block.start,
+            end: block.end,
         })
     }
 }
 
-/// Gives how many lines of the piece come before each of some offsets in a block, which must be in order.
+/// Returns a function that gives the number of the piece's lines before an offset in the block. The
+/// function must be called with increasing offsets.
 fn line_counter(block: &Block) -> impl FnMut(usize) -> u64 {
-    let (mut counted, mut lines) = (0, block.span[0].lines);
+    let mut counted_to = 0;
+    let mut lines = block.start.lines;
     move |offset| {
-        lines += count_lines(&block.bytes[std::mem::replace(&mut counted, offset)..offset]);
+        lines += count_lines(&block.bytes[counted_to..offset]);
+        counted_to = offset;
         lines
     }
 }
 
-/// A block that some thread is decoding.
-type Promise<T> = oneshot::Receiver<Result<Parsed<T>>>;
+/// The future result of a block that some thread is decoding.
+type PendingBlock<T> = oneshot::Receiver<Result<Parsed<T>>>;
 
-/// Starts threads that take turns to cut a block and queue its promise, and then decode side by side.
+/// The state that the read-ahead threads of one piece share.
+struct ReadAhead<T, D> {
+    input: Mutex<OrderedInput<T>>,
+    parser: Parser<T, D>,
+}
+
+/// The input and the output queue. One lock covers both, so that results are queued in input order.
+struct OrderedInput<T> {
+    blocks: Blocks,
+    queue: mpsc::Sender<PendingBlock<T>>,
+}
+
+/// Starts threads that take turns to cut a block and queue its future result, and then decode their
+/// blocks in parallel.
 fn read_ahead<T: Element, D: Decoder<T>>(
     open: impl FnOnce() -> Result<(Blocks, Parser<T, D>)> + Send + 'static,
     threads: usize,
-) -> Result<mpsc::Receiver<Promise<T>>> {
-    let (mut queue, promises) = mpsc::channel(2 * threads);
+) -> Result<mpsc::Receiver<PendingBlock<T>>> {
+    let (mut queue, pending_blocks) = mpsc::channel(2 * threads);
     feed::spawn(move || match Error::catch(open) {
         Err(error) => {
-            let (keep, promise) = oneshot::channel();
-            _ = (keep.send(Err(error)), queue.start_send(promise));
+            let (result_sender, pending) = oneshot::channel();
+            _ = result_sender.send(Err(error));
+            _ = queue.start_send(pending);
         }
         Ok((blocks, parser)) => {
-            let shared = Arc::new((Mutex::new((blocks, queue)), parser));
-            let work = move || while decode_next(&shared.0, &shared.1).is_some() {};
-            // Fewer threads than were wanted are only slower.
-            (1..threads).for_each(|_| _ = feed::spawn(work.clone()));
+            let input = Mutex::new(OrderedInput { blocks, queue });
+            let shared = Arc::new(ReadAhead { input, parser });
+            let work = move || while shared.decode_next().is_some() {};
+            for _ in 1..threads {
+                // A thread that cannot be started only makes reading slower.
+                _ = feed::spawn(work.clone());
+            }
             work();
         }
     })?;
-    Ok(promises)
+    Ok(pending_blocks)
 }
 
-fn decode_next<T, D: Decoder<T>>(
-    turn: &Mutex<(Blocks, mpsc::Sender<Promise<T>>)>,
-    parser: &Parser<T, D>,
-) -> Option<()> {
-    let (keep, promise) = oneshot::channel();
-    let block = {
-        let (blocks, queue) = &mut *turn.lock().ok()?;
-        feed::wait_for_room(queue).then_some(())?;
-        let block = Error::catch(|| parser.next_block(blocks)).transpose()?;
-        queue.start_send(promise).ok()?;
-        if block.is_err() {
-            queue.close_channel();
-        }
-        block
-    };
-    keep.send(block.and_then(|block| Error::catch(|| parser.parse(&block))))
-        .ok()
+impl<T, D: Decoder<T>> ReadAhead<T, D> {
+    /// Cuts and decodes one block. Returns `None` when the thread should end.
+    fn decode_next(&self) -> Option<()> {
+        let (result_sender, pending) = oneshot::channel();
+        let block = {
+            let OrderedInput { blocks, queue } = &mut *self.input.lock().ok()?;
+            if !feed::wait_for_room(queue) {
+                return None;
+            }
+            let block = Error::catch(|| self.parser.next_block(blocks)).transpose()?;
+            queue.start_send(pending).ok()?;
+            if block.is_err() {
+                queue.close_channel();
+            }
+            block
+        };
+        let parsed = block.and_then(|block| Error::catch(|| self.parser.parse(&block)));
+        result_sender.send(parsed).ok()
+    }
 }
 
+/// The decoded blocks of one piece, in order.
 pub(super) enum Supply<T, D> {
-    Here(Box<(Blocks, Parser<T, D>)>),
-    /// The queue of promises, and the one that is being waited for.
-    Ahead(mpsc::Receiver<Promise<T>>, Option<Promise<T>>),
+    /// The stage's own thread reads and decodes.
+    Inline {
+        blocks: Box<Blocks>,
+        parser: Parser<T, D>,
+    },
+    /// Other threads read and decode ahead of the stage.
+    Ahead {
+        queue: mpsc::Receiver<PendingBlock<T>>,
+        /// The block that the stage is waiting for.
+        awaited: Option<PendingBlock<T>>,
+    },
 }
 
 impl<T: Element, D: Decoder<T>> Supply<T, D> {
     pub(super) fn new(piece: Piece, files: &Files<impl Decode<T, Decoder = D>, T>) -> Result<Self> {
-        let (threads, format, limit, note_origin) = (
-            piece.threads,
-            files.format.clone(),
-            files.max_record_bytes,
-            files.note_origin,
-        );
+        let threads = piece.threads;
+        let format = files.format.clone();
+        let limit = files.max_record_bytes;
+        let note_origin = files.note_origin;
         let open = move || {
             let (blocks, decoder) = piece
                 .open(&format, limit)
                 .map_err(|error| error.context(piece.name()))?;
-            Ok((
-                blocks,
-                Parser {
-                    file: Lines::new(piece),
-                    decoder,
-                    note_origin,
-                },
-            ))
+            let parser = Parser {
+                file: Lines::new(piece),
+                decoder,
+                note_origin,
+            };
+            Ok((blocks, parser))
         };
-        if threads == 0 {
-            open().map(|here| Self::Here(Box::new(here)))
-        } else {
-            Ok(Self::Ahead(read_ahead(open, threads)?, None))
+        if threads > 0 {
+            return Ok(Self::Ahead {
+                queue: read_ahead(open, threads)?,
+                awaited: None,
+            });
         }
+        let (blocks, parser) = open()?;
+        Ok(Self::Inline {
+            blocks: Box::new(blocks),
+            parser,
+        })
     }
 
+    /// Returns whether the next block has been read, and another thread is decoding it.
     pub(super) fn is_decoding(&self) -> bool {
-        matches!(self, Self::Ahead(_, Some(_)))
+        matches!(
+            self,
+            Self::Ahead {
+                awaited: Some(_),
+                ..
+            }
+        )
     }
 
-    /// Stops reading ahead, and says whether anything may have been.
+    /// Stops reading ahead. Returns whether blocks may have been read ahead already.
     pub(super) fn close(&mut self) -> bool {
-        let Self::Ahead(promises, _) = self else {
+        let Self::Ahead { queue, .. } = self else {
             return false;
         };
-        promises.close();
+        queue.close();
         true
     }
 
+    /// Polls for the next block. The result is `None` at the end of the piece.
     pub(super) fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Parsed<T>>>> {
         match self {
-            Self::Here(here) => {
-                let (blocks, parser) = &mut **here;
-                Poll::Ready(
-                    parser
-                        .next_block(blocks)
-                        .transpose()
-                        .map(|block| parser.parse(&block?)),
-                )
+            Self::Inline { blocks, parser } => {
+                let block = parser.next_block(blocks).transpose();
+                Poll::Ready(block.map(|block| parser.parse(&block?)))
             }
-            Self::Ahead(promises, awaited) => {
+            Self::Ahead { queue, awaited } => {
                 if awaited.is_none() {
-                    *awaited = std::task::ready!(promises.poll_next_unpin(cx));
+                    *awaited = std::task::ready!(queue.poll_next_unpin(cx));
                 }
-                let Some(promise) = awaited else {
+                let Some(pending) = awaited else {
                     return Poll::Ready(None);
                 };
-                let kept = std::task::ready!(promise.poll_unpin(cx));
+                let received = std::task::ready!(pending.poll_unpin(cx));
                 *awaited = None;
-                Poll::Ready(Some(kept.unwrap_or_else(|_| {
+                Poll::Ready(Some(received.unwrap_or_else(|_| {
                     Err(Error::failed("a thread that read the input has died"))
                 })))
             }
@@ -229,7 +273,8 @@ mod tests {
     use crate::files::pieces::{self, Division};
     use crate::{Csv, Text};
 
-    /// Reads a file in as many pieces as it allows, with blocks no larger than `limit`.
+    /// Reads a file in as many pieces as it allows, with blocks no larger than `limit`. Returns the
+    /// number of pieces, and all records and rejects.
     fn read_in_pieces<T, F: Decode<T>>(
         format: &F,
         content: &[u8],
@@ -242,11 +287,13 @@ mod tests {
             workers,
             ordered: false,
             is_durable: false,
-            smallest: 1,
+            min_piece_bytes: 1,
             max_record_bytes: limit,
         };
         let pieces = pieces::divide(file.path(), format, &division).unwrap();
-        let (count, mut all) = (pieces.len(), (Vec::new(), Vec::new()));
+        let count = pieces.len();
+        let mut records = Vec::new();
+        let mut rejects = Vec::new();
         for piece in pieces {
             let (mut blocks, decoder) = piece.open(format, limit).unwrap();
             let parser = Parser {
@@ -255,14 +302,12 @@ mod tests {
                 note_origin: None,
             };
             while let Some(block) = parser.next_block(&mut blocks).unwrap() {
-                let Parsed {
-                    records, rejects, ..
-                } = parser.parse(&block).unwrap();
-                all.0.extend(records);
-                all.1.extend(rejects);
+                let parsed = parser.parse(&block).unwrap();
+                records.extend(parsed.records);
+                rejects.extend(parsed.rejects);
             }
         }
-        (count, all)
+        (count, (records, rejects))
     }
 
     #[test]
@@ -279,7 +324,7 @@ mod tests {
                 "{workers} workers, limit {limit}"
             );
             assert_eq!(
-                Vec::from_iter(rejects.iter().map(|reject| reject.line)),
+                rejects.iter().map(|reject| reject.line).collect::<Vec<_>>(),
                 [Some(4)]
             );
         }
@@ -288,12 +333,14 @@ mod tests {
     #[test]
     fn rows_without_quotes_appear_once_wherever_the_file_is_cut() {
         let format = Csv::<(usize, String)>::new("").has_header(true).format;
-        let rows = Vec::from_iter((0..140).map(|length| (length, "x".repeat(length))));
+        let rows = (0..140)
+            .map(|length| (length, "x".repeat(length)))
+            .collect::<Vec<_>>();
         for (workers, ending) in (1..40).zip(["\n", "\r\n", "\r"].into_iter().cycle()) {
             let lines = rows[..100 + workers]
                 .iter()
                 .map(|(id, text)| format!("{ending}{id},{text}"));
-            let content = format!("\"id\",{}", "t".repeat(900)) + &String::from_iter(lines);
+            let content = format!("\"id\",{}", "t".repeat(900)) + &lines.collect::<String>();
             let (_, read) = read_in_pieces(&format, content.as_bytes(), workers, 1000);
             assert_eq!(
                 read,
@@ -308,12 +355,13 @@ mod tests {
         let format = Csv::<(u32, String)>::new("").has_header(true).format;
         for seed in 0..60 {
             let mut random = SmallRng::seed_from_u64(seed);
-            let (mut content, mut rows) = (String::from("\u{feff}\"id\",text\r\n"), Vec::new());
+            let mut content = String::from("\u{feff}\"id\",text\r\n");
+            let mut rows = Vec::new();
             for id in 0..40 {
                 let parts = ["\n", "\r\n", "\"", ",", "7,", "x"];
-                let mut text = String::from_iter(
-                    (0..random.random_range(0..5)).map(|_| *parts.choose(&mut random).unwrap()),
-                );
+                let mut text = (0..random.random_range(0..5))
+                    .map(|_| *parts.choose(&mut random).unwrap())
+                    .collect::<String>();
                 if random.random_ratio(1, 5) {
                     text = "5\" disk".into();
                     content += &format!("{id},{text}\n");
@@ -322,7 +370,8 @@ mod tests {
                 }
                 rows.push((id, text));
             }
-            let (workers, limit) = (random.random_range(2..30), random.random_range(20..60));
+            let workers = random.random_range(2..30);
+            let limit = random.random_range(20..60);
             let (pieces, read) = read_in_pieces(&format, content.as_bytes(), workers, limit);
             assert!(pieces > 1);
             assert_eq!(read, (rows, Vec::new()), "seed {seed}");

@@ -1,8 +1,9 @@
-//! Files as a sink.
+//! Implements [`Sink`] for [`Files`]: a single output file, a pipe or standard output.
 //!
-//! Workers encode side by side and append whole records to a hidden file beside the target. On success
-//! that is synced and renamed, so a reader sees the old file or the new one, and never a part. With
-//! checkpoints the records must outlive the process, and `staged` keeps them.
+//! Workers encode in parallel and append whole records to a hidden file beside the target. When the
+//! job succeeds, the hidden file is synced and renamed, so a reader sees the old file or the new
+//! file and never a partial one. With checkpoints, the records must outlive the process, so the
+//! module `staged` stores them instead.
 
 use std::fmt;
 use std::fs::File;
@@ -21,24 +22,28 @@ use panewise_sdk::{Element, Error, ErrorKind, Result};
 use super::compression::{Compression, Finish};
 use super::format::{Encode, encode_or_reject};
 use super::partial::Partial;
-use super::staged::Whole;
+use super::staged::StagedFile;
 use super::stored::{Stored, is_remote, remote};
-use super::{Files, is_standard};
+use super::{Files, folder_of, is_standard};
 use crate::rejects::Rejects;
 
-/// What the writers of one sink share.
+/// The state that all writers of one sink share.
 #[derive(Clone, Default)]
 pub(super) struct Output {
-    /// It has a lock of its own, so that closing never waits for a writer that is blocked.
+    /// The hidden file. It has its own lock, so that closing the sink never waits for a blocked
+    /// writer.
     staged: Arc<Mutex<Option<Partial>>>,
-    open: Arc<Mutex<Open>>,
+    open: Arc<Mutex<OpenOutput>>,
+    /// The next serial number for a staged segment.
     serials: Arc<AtomicU64>,
 }
 
+/// The stream that records are appended to.
 #[derive(Default)]
-struct Open {
-    /// `None` for standard output.
+struct OpenOutput {
+    /// The open file, or `None` for standard output.
     file: Option<Box<dyn Finish>>,
+    /// Whether the header has been written.
     has_header: bool,
 }
 
@@ -52,12 +57,18 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn unwritable(path: &Path, error: io::Error) -> Error {
-    let name = if is_standard(path) {
+/// Returns an output's name for messages.
+pub(super) fn output_name(path: &Path) -> String {
+    if is_standard(path) {
         "standard output".into()
     } else {
         path.display().to_string()
-    };
+    }
+}
+
+/// Converts a write error to an error with the output's name and advice.
+fn unwritable(path: &Path, error: io::Error) -> Error {
+    let name = output_name(path);
     if error.kind() == io::ErrorKind::BrokenPipe {
         return Error::new(
             ErrorKind::OutputClosed,
@@ -70,21 +81,19 @@ fn unwritable(path: &Path, error: io::Error) -> Error {
     ))
 }
 
-/// The file that a path leads to through any links, whether or not it exists yet.
+/// Returns the file that a path leads to through any links, whether or not the file exists yet.
 fn resolve(path: &Path) -> io::Result<PathBuf> {
     if is_remote(path) {
         return Ok(path.into());
     }
     path.canonicalize().or_else(|error| {
-        let folder = path
-            .parent()
-            .filter(|folder| *folder != Path::new(""))
-            .unwrap_or(Path::new("."));
+        let folder = folder_of(path);
         Ok(folder.canonicalize()?.join(path.file_name().ok_or(error)?))
     })
 }
 
-/// A pipe, a device or a name for an open descriptor must be written to, and not replaced.
+/// Returns whether the output replaces the file at a path. A pipe, a device or a name for an open
+/// descriptor is written to in place instead.
 fn is_replaced(path: &Path) -> bool {
     let is_descriptor = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"]
         .iter()
@@ -95,6 +104,7 @@ fn is_replaced(path: &Path) -> bool {
 }
 
 impl Output {
+    /// Opens the output: a new hidden file, or the pipe or device itself.
     fn create(&self, path: &Path) -> io::Result<()> {
         let file = if !is_replaced(path) {
             File::options().append(true).open(path)?
@@ -120,9 +130,10 @@ impl Output {
         records: &[u8],
     ) -> Result<()> {
         let mut open = lock(&self.open);
-        let header = if std::mem::replace(&mut open.has_header, true) {
+        let header = if open.has_header {
             Vec::new()
         } else {
+            open.has_header = true;
             header()?
         };
         let write = |to: &mut dyn Write| to.write_all(&header).and_then(|()| to.write_all(records));
@@ -131,7 +142,8 @@ impl Output {
             None => {
                 let mut stdout = io::stdout().lock();
                 if stdout.is_terminal() && io::stderr().is_terminal() {
-                    // The job's status line may be where the records are about to go.
+                    // Erase the job's status line, which may be where the records are about to
+                    // appear.
                     _ = io::stderr().write_all(b"\x1b[K");
                 }
                 write(&mut stdout).and_then(|()| stdout.flush())
@@ -142,8 +154,9 @@ impl Output {
 }
 
 impl<F, T> Files<F, T> {
-    /// The staging of a file whose rows must outlive the process, or that cannot be written as they come.
-    fn durable(&self, attempt: &Attempt) -> Result<Option<Whole>>
+    /// Returns the staged form of the output, if its records must outlive the process or cannot be
+    /// written as they arrive.
+    fn staged_file(&self, attempt: &Attempt) -> Result<Option<StagedFile>>
     where
         F: Encode<T>,
     {
@@ -152,13 +165,13 @@ impl<F, T> Files<F, T> {
                 Error::refused("invalid", "its format cannot be written to a pipe")
                     .help("name a file"),
             );
-        } else if !(attempt.is_durable || F::IS_PACKED || remote(&self.path)?.is_some())
-            || !is_replaced(&self.path)
-        {
+        }
+        let needs_staging = attempt.is_durable || F::IS_PACKED || remote(&self.path)?.is_some();
+        if !needs_staging || !is_replaced(&self.path) {
             return Ok(None);
         }
         let target = resolve(&self.path).map_err(|error| unwritable(&self.path, error))?;
-        Ok(Some(Whole::new(
+        Ok(Some(StagedFile::new(
             target,
             Compression::of(&self.path),
             Arc::clone(&self.output.serials),
@@ -168,8 +181,8 @@ impl<F, T> Files<F, T> {
 
 impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
     fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
-        if let Some(whole) = self.durable(epoch.attempt)? {
-            return whole.prepare(&self.format, epoch);
+        if let Some(staged) = self.staged_file(epoch.attempt)? {
+            return staged.prepare(&self.format, epoch);
         }
         // After a restart, a pipe is open already and has had its header.
         if epoch.is_last || is_standard(&self.path) || lock(&self.output.open).file.is_some() {
@@ -181,18 +194,18 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
     }
 
     fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
-        if let Some(whole) = self.durable(epoch.attempt)? {
-            return whole.seal(epoch);
+        if let Some(staged) = self.staged_file(epoch.attempt)? {
+            return staged.seal(epoch);
         }
         if !epoch.is_last {
-            let flushed = lock(&self.output.open)
-                .file
-                .as_mut()
-                .map_or(Ok(()), |file| file.flush());
-            return flushed.map_err(|error| unwritable(&self.path, error));
+            if let Some(file) = &mut lock(&self.output.open).file {
+                file.flush()
+                    .map_err(|error| unwritable(&self.path, error))?;
+            }
+            return Ok(());
         }
         match self.output.append(&self.path, || self.format.header(), &[]) {
-            // With no record to write, nothing is lost on a reader that has gone.
+            // There is no record to write, so nothing is lost if the pipe's reader has gone.
             Err(error) if error.kind() == ErrorKind::OutputClosed => {}
             appended => appended?,
         }
@@ -207,17 +220,18 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
     }
 
     fn commit(&self, epoch: &Epoch<'_>) -> Result<()> {
-        if let Some(whole) = self.durable(epoch.attempt)? {
-            return whole.commit::<T>(&self.format, epoch);
+        if let Some(staged) = self.staged_file(epoch.attempt)? {
+            return staged.commit::<T>(&self.format, epoch);
         }
         let Some(staged) = lock(&self.output.staged).take() else {
             return Ok(());
         };
         let publish = |target: PathBuf| {
             staged.publish(&target)?;
-            target
-                .parent()
-                .map_or(Ok(()), |folder| epoch.attempt.disk.sync_folder(folder))
+            if let Some(folder) = target.parent() {
+                epoch.attempt.disk.sync_folder(folder)?;
+            }
+            Ok(())
         };
         resolve(&self.path)
             .and_then(publish)
@@ -225,37 +239,47 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
     }
 
     fn check(&self, epoch: &Epoch<'_>) -> Result<()> {
-        self.durable(epoch.attempt)?
-            .map_or(Ok(()), |whole| whole.check(&self.format, epoch))
+        match self.staged_file(epoch.attempt)? {
+            Some(staged) => staged.check(&self.format, epoch),
+            None => Ok(()),
+        }
     }
 
     fn detach(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
-        self.durable(epoch.attempt)?
-            .map_or(Ok(Vec::new()), |whole| whole.detach(epoch))
+        match self.staged_file(epoch.attempt)? {
+            Some(staged) => staged.detach(epoch),
+            None => Ok(Vec::new()),
+        }
     }
 
     fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
-        self.durable(epoch.attempt)?
-            .map_or(Ok(()), |whole| whole.sweep(epoch))
+        match self.staged_file(epoch.attempt)? {
+            Some(staged) => staged.sweep(epoch),
+            None => Ok(()),
+        }
     }
 
     fn append(&self, epoch: &Epoch<'_>) -> Result<()> {
-        self.durable(epoch.attempt)?
-            .map_or(Ok(()), |whole| whole.append(epoch))
+        match self.staged_file(epoch.attempt)? {
+            Some(staged) => staged.append(epoch),
+            None => Ok(()),
+        }
     }
 
     fn vanished(&self, epoch: &Epoch<'_>, _: Timestamp) -> Option<String> {
-        let is_not_found = |error: &io::Error| error.kind() == io::ErrorKind::NotFound;
-        let is_missing = || match is_remote(&self.path) {
-            true => Stored::at(&self.path).as_ref().is_err_and(is_not_found),
+        if !epoch.is_last {
+            return None;
+        }
+        let error = if is_remote(&self.path) {
+            Stored::at(&self.path).err()?
+        } else if is_replaced(&self.path) {
+            let opened = resolve(&self.path).and_then(|target| epoch.attempt.disk.open(&target));
+            opened.err()?
+        } else {
             // Opening a pipe would wait for its writer.
-            false if !is_replaced(&self.path) => false,
-            false => resolve(&self.path)
-                .and_then(|target| epoch.attempt.disk.open(&target))
-                .as_ref()
-                .is_err_and(is_not_found),
+            return None;
         };
-        (epoch.is_last && is_missing()).then(|| {
+        (error.kind() == io::ErrorKind::NotFound).then(|| {
             format!(
                 "the job has finished, but its output {} has been removed since",
                 self.path.display()
@@ -264,17 +288,15 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
     }
 
     fn receive(&self, bytes: Vec<u8>) -> Result<()> {
-        let [header, records]: [Encoded; 2] = Encoded(bytes).decode()?;
-        self.output.append(&self.path, || Ok(header.0), &records.0)
+        let [Encoded(header), Encoded(records)] = Encoded(bytes).decode()?;
+        self.output.append(&self.path, || Ok(header), &records)
     }
 
     fn close(&self) {
         lock(&self.output.staged).take();
-        _ = self
-            .output
-            .open
-            .try_lock()
-            .map(|mut open| *open = Open::default());
+        if let Ok(mut open) = self.output.open.try_lock() {
+            *open = OpenOutput::default();
+        }
     }
 }
 
@@ -297,14 +319,13 @@ impl<T: Element, F: Encode<T>> Sink<T> for Files<F, T> {
     }
 
     fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>> {
-        if let Some(whole) = self.durable(attempt)? {
-            return Ok(whole.writer(&self.format, attempt));
+        if let Some(staged) = self.staged_file(attempt)? {
+            return Ok(staged.writer(&self.format, attempt));
         }
-        let (format, path, output) = (self.format.clone(), self.path.clone(), self.output.clone());
         Ok(Box::new(FileWriter {
-            format,
-            path,
-            output,
+            format: self.format.clone(),
+            path: self.path.clone(),
+            output: self.output.clone(),
             remote: attempt.remote.clone(),
             bytes: Vec::new(),
             rejects: Rejects::new(attempt),
@@ -313,11 +334,14 @@ impl<T: Element, F: Encode<T>> Sink<T> for Files<F, T> {
     }
 }
 
+/// One worker's writer for an output that is not staged.
 struct FileWriter<F, T> {
     format: F,
     path: PathBuf,
     output: Output,
+    /// The link to the process that owns the output, if this worker runs in another process.
     remote: Option<Remote>,
+    /// A reused buffer for the encoded batch.
     bytes: Vec<u8>,
     rejects: Rejects,
     records: PhantomData<fn(T)>,
@@ -339,17 +363,15 @@ impl<T, F: Encode<T>> Writer<T> for FileWriter<F, T> {
         if self.bytes.is_empty() {
             return Ok(());
         }
-        match &self.remote {
-            // Only a process that has seen a record may know the header.
-            Some(remote) => remote.relay(
-                Encoded::new(
-                    &[self.format.header()?, std::mem::take(&mut self.bytes)].map(Encoded),
-                )?
-                .0,
-            ),
-            None => self
+        let Some(remote) = &self.remote else {
+            return self
                 .output
-                .append(&self.path, || self.format.header(), &self.bytes),
-        }
+                .append(&self.path, || self.format.header(), &self.bytes);
+        };
+        // The header is sent too, since it may be known only to a process that has seen a record.
+        let header = Encoded(self.format.header()?);
+        let records = Encoded(std::mem::take(&mut self.bytes));
+        let Encoded(message) = Encoded::new(&[header, records])?;
+        remote.relay(message)
     }
 }

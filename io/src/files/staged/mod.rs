@@ -1,8 +1,10 @@
-//! Output that commits with checkpoints. Each worker appends to hidden files of its own, called segments,
-//! and a checkpoint records how long each was at the barrier.
+//! File output that commits with checkpoints. Each worker appends to its own hidden files, called
+//! *segments*, and a checkpoint records how long each segment was at the barrier. A segment that is
+//! still open is stored as a list-state item, and a closed segment is a committable.
 //!
-//! A segment that an earlier attempt left open may be longer than that, and may still be growing if that
-//! attempt is alive. So it is never renamed or cut: its recorded bytes are copied, and the copy is what is committed.
+//! A segment that an earlier attempt left open may be longer than the checkpoint records, and may
+//! still be growing if that attempt is alive. So such a segment is never renamed or truncated. Its
+//! recorded bytes are copied, and the copy is committed.
 
 mod fields;
 mod parts;
@@ -25,45 +27,51 @@ use super::format::{Encode, Pack};
 use super::stored::{explain, is_remote, remote};
 pub use parts::Parts;
 pub(super) use parts::is_part;
-pub(super) use whole::Whole;
+pub(super) use whole::StagedFile;
 
+/// How many bytes of a segment are copied at a time.
 const COPY_BYTES: u64 = 4 << 20;
 /// How many serial numbers each process of a cluster has.
-const SERIALS: u64 = 10_000_000_000;
+const SERIALS_PER_PROCESS: u64 = 10_000_000_000;
 
-/// What tells one hidden file from every other.
+/// The unique identifier of a hidden file.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Id {
+struct SegmentId {
+    /// The number of the attempt that created the file.
     attempt: u64,
+    /// That attempt's random token.
     token: u32,
     serial: u64,
 }
 
-/// A hidden file as a checkpoint knows it.
+/// A checkpoint's record of one segment.
 #[derive(Clone, Serialize, Deserialize)]
 struct Segment {
-    id: Id,
-    /// The first file that held its rows, after which its part is named.
-    origin: Id,
+    id: SegmentId,
+    /// The first hidden file that held the segment's rows. The part file is named after that file.
+    origin: SegmentId,
+    /// How many bytes of the file the checkpoint covers.
     length: u64,
+    /// The CRC-32 of those bytes.
     crc: u32,
-    /// The checkpoint that its part is named after, or 0 for the one that is to commit it.
+    /// The checkpoint that the part file is named after, or 0 for whichever checkpoint commits the
+    /// segment.
     checkpoint: u64,
-    /// The window of its records, if parts are cut by window.
+    /// The window of the segment's records, if part files are cut by window.
     window: Option<Interval>,
-    /// The folders within the sink's that its part goes into, each followed by a slash.
+    /// The partition folders that the part file goes into, each followed by a slash.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     within: String,
-    /// Its format and compression, as its part's name ends.
+    /// The part file's extension, which gives the format and the compression.
     extension: String,
     /// See [`Encode::schema`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     schema: Option<u32>,
-    /// What must precede its records, if it does not start with that itself.
+    /// The header that must precede the records, if the segment does not start with it.
     header: String,
-    /// The sink's folder, as the program gave it.
+    /// The sink's folder, as the pipeline gave it.
     folder: String,
-    /// Its bytes, in a savepoint.
+    /// The segment's bytes, if they are stored inline, as in a savepoint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     content: Option<Encoded>,
 }
@@ -71,16 +79,18 @@ struct Segment {
 /// The hidden files of one sink.
 #[derive(Clone, Debug)]
 struct Staging {
-    /// The file or the folder that they become.
+    /// The output file or folder that the hidden files become.
     output: PathBuf,
+    /// The folder that holds the hidden files.
     folder: PathBuf,
-    /// How their names start.
+    /// The start of each hidden file's name.
     prefix: String,
+    /// The next serial number within this process.
     serials: Arc<AtomicU64>,
 }
 
 impl Staging {
-    /// The attempt's own, unless the folder is in an object store.
+    /// Returns the object store that the folder is in, or else the local disk.
     fn disk(&self, local: &Arc<dyn Disk>) -> Result<Arc<dyn Disk>> {
         let Some(remote) = remote(&self.folder)? else {
             return Ok(Arc::clone(local));
@@ -88,30 +98,30 @@ impl Staging {
         Ok(remote)
     }
 
-    fn new_id(&self, attempt: &Attempt) -> Id {
+    fn new_id(&self, attempt: &Attempt) -> SegmentId {
         let first = attempt
             .remote
             .as_ref()
-            .map_or(0, |remote| u64::from(remote.process) * SERIALS);
-        Id {
+            .map_or(0, |remote| u64::from(remote.process) * SERIALS_PER_PROCESS);
+        SegmentId {
             attempt: attempt.number,
             token: attempt.token,
             serial: first + self.serials.fetch_add(1, Relaxed),
         }
     }
 
-    fn path(
-        &self,
-        Id {
+    /// Returns the path of a hidden file.
+    fn path(&self, id: SegmentId) -> PathBuf {
+        let SegmentId {
             attempt,
             token,
             serial,
-        }: Id,
-    ) -> PathBuf {
+        } = id;
         self.folder
             .join(format!("{}{attempt}-{token:08x}-{serial}", self.prefix))
     }
 
+    /// Converts a write error to an error with the folder's name and advice.
     fn failed(&self, error: io::Error) -> Error {
         let help = help_for(
             &error,
@@ -124,6 +134,7 @@ impl Staging {
         explain(&self.folder, error.help(help))
     }
 
+    /// Returns the error for a segment whose file is missing or damaged.
     fn missing(&self, segment: &Segment) -> Error {
         let path = self.path(segment.id);
         let cause = format!(
@@ -131,12 +142,12 @@ impl Staging {
             path.display()
         );
         Error::refused("staged_output_missing", cause).help(
-            "write to the place that the job had and put the file back, or give --drop-state with this step's name \
-             if those rows have been taken or are not wanted",
+            "write to the path that the job had before and put the file back, or give --drop-state \
+             with this step's name if those rows have been taken or are not wanted",
         )
     }
 
-    /// Fails unless this format can pack the rows that are staged, or leave them as they are.
+    /// Fails unless the staged rows have the schema that this format writes.
     fn check_schema<T>(&self, format: &impl Encode<T>, epoch: &Epoch<'_>) -> Result<()> {
         let schema = format.schema()?;
         if Encoded::decode_all::<Segment>(epoch.items)?
@@ -145,12 +156,19 @@ impl Staging {
         {
             return Ok(());
         }
-        Err(Error::refused("state_mismatch", format_args!("the rows that are staged in {} have another format or schema", self.folder.display()))
-.help("run the old program until it has published them, which for parts a stop does, or use a new --checkpoint-dir"))
+        let cause = format!(
+            "the rows that are staged in {} have another format or schema",
+            self.folder.display()
+        );
+        Err(Error::refused("state_mismatch", cause).help(
+            "run the old program until it has published them, which for part files a stop does, or \
+             use a new --checkpoint-dir",
+        ))
     }
 
-    /// Fails now if no file can be made in this format.
-    fn try_out<T>(
+    /// Fails early if no file can be written in this format, by creating and removing an empty
+    /// file.
+    fn check_writable<T>(
         &self,
         format: &impl Encode<T>,
         compression: Compression,
@@ -162,35 +180,34 @@ impl Staging {
                     .help("leave out gzip or zstd"),
             );
         }
-        let (disk, path) = (self.disk(&attempt.disk)?, self.path(self.new_id(attempt)));
-        let tried = disk.create(&path, &[]).and_then(|()| {
-            if is_remote(&path) {
-                disk.sync(&path)
-            } else {
-                Ok(())
-            }
-        });
-        tried
-            .and_then(|()| disk.remove(&path))
-            .map_err(|error| self.failed(error))
+        let disk = self.disk(&attempt.disk)?;
+        let path = self.path(self.new_id(attempt));
+        let failed = |error| self.failed(error);
+        disk.create(&path, &[]).map_err(failed)?;
+        // An object store is not contacted until a file is synced.
+        if is_remote(&path) {
+            disk.sync(&path).map_err(failed)?;
+        }
+        disk.remove(&path).map_err(failed)
     }
 
+    /// Syncs the segments that this attempt has written, before a checkpoint refers to them.
     fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
-        let (number, disk) = (&epoch.attempt.number, self.disk(&epoch.attempt.disk)?);
+        let disk = self.disk(&epoch.attempt.disk)?;
         let mut segments = Encoded::decode_all::<Segment>(&[epoch.receipts, epoch.items].concat())?;
-        segments.retain(|segment| segment.id.attempt == *number);
+        segments.retain(|segment| segment.id.attempt == epoch.attempt.number);
         if segments.is_empty() {
             return Ok(());
         }
-        let synced = segments
-            .iter()
-            .try_for_each(|segment| disk.sync(&self.path(segment.id)));
-        synced
-            .and_then(|()| disk.sync_folder(&self.folder))
-            .map_err(|error| self.failed(error))
+        let failed = |error| self.failed(error);
+        for segment in &segments {
+            disk.sync(&self.path(segment.id)).map_err(failed)?;
+        }
+        disk.sync_folder(&self.folder).map_err(failed)
     }
 
-    /// Gives a segment's recorded bytes, a few megabytes at a time, and fails if they are not what was written.
+    /// Passes a segment's recorded bytes to `take`, a few megabytes at a time. Fails if the bytes
+    /// differ from what was written.
     fn read(
         &self,
         disk: &dyn Disk,
@@ -207,12 +224,9 @@ impl Staging {
         if let Some(Encoded(content)) = &segment.content {
             return take(content).map_err(|error| self.failed(error));
         }
-        let (mut file, mut crc) = (
-            disk.open(&self.path(segment.id))
-                .map_err(failed)?
-                .take(segment.length),
-            crc32fast::Hasher::new(),
-        );
+        let file = disk.open(&self.path(segment.id)).map_err(failed)?;
+        let mut file = file.take(segment.length);
+        let mut crc = crc32fast::Hasher::new();
         let mut bytes = Vec::new();
         while file
             .by_ref()
@@ -232,15 +246,17 @@ impl Staging {
         }
     }
 
-    /// Makes a hidden file of `start` and the recorded bytes of each segment, as they are or packed.
+    /// Creates a hidden file that holds `start` and then the recorded bytes of each segment. With a
+    /// packer, the segments' bytes are packed first.
     fn join(
         &self,
         attempt: &Attempt,
         start: &[u8],
         segments: &[Segment],
         mut packer: Option<Box<dyn Pack>>,
-    ) -> Result<Id> {
-        let (disk, id) = (&*self.disk(&attempt.disk)?, self.new_id(attempt));
+    ) -> Result<SegmentId> {
+        let disk = &*self.disk(&attempt.disk)?;
+        let id = self.new_id(attempt);
         let append = |bytes: &[u8]| disk.append(&self.path(id), bytes);
         disk.create(&self.path(id), start)
             .map_err(|error| self.failed(error))?;
@@ -250,64 +266,66 @@ impl Staging {
                 None => append(bytes),
             })?;
         }
-        packer
-            .map_or(Ok(()), |packer| append(&packer.finish()?))
-            .map(|()| id)
-            .map_err(|error| self.failed(error))
-    }
-
-    /// See [`Publish::sweep`](panewise_sdk::sink::Publish::sweep).
-    fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
-        let (Attempt { number, token, .. }, disk) =
-            (epoch.attempt, &self.disk(&epoch.attempt.disk)?);
-        let kept = Encoded::decode_all::<Segment>(if epoch.is_last { &[] } else { epoch.items })?;
-        let kept = Vec::from_iter(kept.iter().map(|segment| self.path(segment.id)));
-        let is_finished_with = |name: &&String| {
-            let mut fields = name
-                .strip_prefix(&self.prefix)
-                .into_iter()
-                .flat_map(|id| id.split('-'));
-            let (Some(Ok(attempt)), Some(Ok(owner))) = (
-                fields.next().map(str::parse::<u64>),
-                fields.next().map(|token| u32::from_str_radix(token, 16)),
-            ) else {
-                return false;
-            };
-            attempt <= *number && (epoch.is_last || (attempt, owner) != (*number, *token))
-        };
-        let names = names_in(&**disk, &self.folder).map_err(|error| self.failed(error))?;
-        let paths = names
-            .iter()
-            .filter(is_finished_with)
-            .map(|name| self.folder.join(name));
-        paths
-            .filter(|path| !kept.contains(path))
-            .try_for_each(|path| disk.remove(&path))
-            .map_err(|error| self.failed(error))
-    }
-}
-
-/// The names in a folder, which need not exist.
-fn names_in(disk: &dyn Disk, folder: &Path) -> io::Result<Vec<String>> {
-    disk.list(folder).or_else(|error| {
-        if error.kind() == io::ErrorKind::NotFound {
-            Ok(Vec::new())
-        } else {
-            Err(error)
+        if let Some(packer) = packer {
+            let rest = packer.finish().map_err(|error| self.failed(error))?;
+            append(&rest).map_err(|error| self.failed(error))?;
         }
-    })
+        Ok(id)
+    }
+
+    /// Removes the hidden files that no checkpoint needs. See
+    /// [`Publish::sweep`](panewise_sdk::sink::Publish::sweep).
+    fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
+        let attempt = epoch.attempt;
+        let disk = self.disk(&attempt.disk)?;
+        let kept = Encoded::decode_all::<Segment>(if epoch.is_last { &[] } else { epoch.items })?;
+        let kept: Vec<PathBuf> = kept.iter().map(|segment| self.path(segment.id)).collect();
+        let failed = |error| self.failed(error);
+        for name in names_in(&*disk, &self.folder).map_err(failed)? {
+            let Some((number, token)) = self.creator(&name) else {
+                continue;
+            };
+            let is_own = number == attempt.number && token == attempt.token;
+            let may_be_in_use = number > attempt.number || (is_own && !epoch.is_last);
+            let path = self.folder.join(name);
+            if !may_be_in_use && !kept.contains(&path) {
+                disk.remove(&path).map_err(failed)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the number and the token of the attempt that created a hidden file, or `None` if
+    /// the name is not that of a hidden file of this sink.
+    fn creator(&self, name: &str) -> Option<(u64, u32)> {
+        let mut fields = name.strip_prefix(&self.prefix)?.split('-');
+        let number = fields.next()?.parse().ok()?;
+        let token = u32::from_str_radix(fields.next()?, 16).ok()?;
+        Some((number, token))
+    }
 }
 
-/// The same, with the names in its folders by field.
+/// Returns the names in a folder, or no names if the folder does not exist.
+fn names_in(disk: &dyn Disk, folder: &Path) -> io::Result<Vec<String>> {
+    match disk.list(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        names => names,
+    }
+}
+
+/// Returns the names of the files in a folder and in its partition folders.
 fn names_under(disk: &dyn Disk, folder: &Path) -> io::Result<Vec<String>> {
     let mut names = Vec::new();
     for name in names_in(disk, folder)? {
-        match (name.contains('=') && !name.starts_with('.'))
-            .then(|| names_under(disk, &folder.join(&name)))
-        {
-            Some(Ok(inner)) => names.extend(inner),
-            Some(Err(error)) if error.kind() != io::ErrorKind::NotADirectory => return Err(error),
-            _ => names.push(name),
+        let may_be_partition = name.contains('=') && !name.starts_with('.');
+        if !may_be_partition {
+            names.push(name);
+            continue;
+        }
+        match names_under(disk, &folder.join(&name)) {
+            Ok(inner) => names.extend(inner),
+            Err(error) if error.kind() == io::ErrorKind::NotADirectory => names.push(name),
+            Err(error) => return Err(error),
         }
     }
     Ok(names)

@@ -1,8 +1,8 @@
-//! A folder of part files, each of which appears whole when a checkpoint covers it.
+//! A sink that writes a folder of part files. Each part file appears whole when a checkpoint covers
+//! it.
 
 use std::collections::{BTreeSet, HashSet};
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use panewise_sdk::checkpoint::{Attempt, Disk, Encoded};
@@ -10,24 +10,27 @@ use panewise_sdk::sink::{Delivery, Epoch, OutputFiles, Publish, Sink, SinkInfo, 
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Element, Error, Result};
 
-use super::fields::Fields;
-use super::writer::{Rules, SegmentWriter};
-use super::{Id, Segment, Staging, names_under};
+use super::fields::PartitionFields;
+use super::writer::{RollingPolicy, SegmentWriter};
+use super::{Segment, SegmentId, Staging, names_under};
 use crate::files::compression::Compression;
 use crate::files::format::Encode;
 use crate::files::stored::{is_remote, remote};
 use crate::files::{Files, is_standard};
 
-/// A folder of part files, which [`Files::parts`] makes. Readers never see a part of a file, or a row twice.
+/// A sink that writes a folder of part files. [`Files::parts`] creates it. Readers never see an
+/// incomplete file, or a row twice.
 ///
-/// Each worker writes parts of its own, each with the format's header. By default every checkpoint
-/// publishes them all. With one of the rules below, a part stays hidden until a checkpoint at which a rule
-/// closes it, or until the job stops or ends. Names that start with a dot are not finished.
+/// Each worker writes its own part files, each with the format's header. By default, every
+/// checkpoint publishes them all. With one of the rules below, a part file stays hidden until a
+/// checkpoint at which a rule closes it, or until the job stops or ends. Files whose names start
+/// with a dot are unfinished.
 ///
 /// ```no_run
 /// # use panewise::prelude::*;
 /// # let counts = Pipeline::new().create([("red", 3)]);
-/// counts.write(Csv::new("counts").header(["team", "count"]).parts().max_bytes(64 << 20).max_age(mins(5)).gzip());
+/// let parts = Csv::new("counts").header(["team", "count"]).parts();
+/// counts.write(parts.max_bytes(64 << 20).max_age(mins(5)).gzip());
 /// ```
 #[derive(Debug)]
 #[must_use = "pass it to `write`"]
@@ -35,13 +38,13 @@ pub struct Parts<F, T> {
     format: F,
     staging: Staging,
     compression: Compression,
-    rules: Rules,
-    fields: Fields<T>,
+    policy: RollingPolicy,
+    fields: PartitionFields<T>,
 }
 
 impl<F, T> Files<F, T> {
-    /// Takes the path for a folder, and writes [`Parts`] into it as the job goes on. The folder is made if it
-    /// is missing, and belongs to this sink alone.
+    /// Treats the path as a folder, and writes [part files](Parts) into it while the job runs. The
+    /// folder is created if it is missing, and must belong to this sink alone.
     pub fn parts(self) -> Parts<F, T> {
         let staging = Staging {
             output: self.path.clone(),
@@ -53,62 +56,63 @@ impl<F, T> Files<F, T> {
             format: self.format,
             staging,
             compression: Compression::None,
-            rules: Rules::default(),
-            fields: Fields(Vec::new()),
+            policy: RollingPolicy::default(),
+            fields: PartitionFields::new(),
         }
     }
 }
 
 impl<F, T> Parts<F, T> {
-    /// Gives each window parts of its own, whose names start with its bounds. They close once the watermark has
-    /// passed the window, so late panes go into further ones. Those of the global window close at once.
+    /// Gives each window its own part files, whose names start with the window's bounds. The files
+    /// close once the watermark has passed the window, so late panes go into further files. The
+    /// files of the global window close at the next checkpoint.
     pub fn by_window(self) -> Self {
         Self {
-            rules: Rules {
+            policy: RollingPolicy {
                 by_window: true,
-                ..self.rules
+                ..self.policy
             },
             ..self
         }
     }
 
-    /// Puts each record's part in the folder `field=value`, which query engines read as a column. Each further call adds a
-    /// level. Punctuation in a value is escaped as in a URL.
+    /// Puts each record into a part file in the folder `field=value`, which query engines read as a
+    /// column. Each further call adds a level of folders. Punctuation in a value is escaped as in a
+    /// URL.
     pub fn folder_by<V: ToString>(
         mut self,
         field: &str,
         value: impl Fn(&T) -> V + Send + Sync + 'static,
     ) -> Self {
-        self.fields.0.push((
-            field.into(),
-            Arc::new(move |record| value(record).to_string()),
-        ));
+        self.fields
+            .push(field, move |record| value(record).to_string());
         self
     }
 
-    /// Closes a part before the record that would take it over this size, measured before compression.
+    /// Closes a part file before the record that would take it over this size, measured before
+    /// compression.
     pub fn max_bytes(self, bytes: u64) -> Self {
         Self {
-            rules: Rules {
+            policy: RollingPolicy {
                 max_bytes: Some(bytes),
-                ..self.rules
+                ..self.policy
             },
             ..self
         }
     }
 
-    /// Closes a part at the first checkpoint at which it is this old by the wall clock.
+    /// Closes a part file at the first checkpoint at which the file is this old by the wall clock.
     pub fn max_age(self, age: Duration) -> Self {
         Self {
-            rules: Rules {
+            policy: RollingPolicy {
                 max_age: Some(age),
-                ..self.rules
+                ..self.policy
             },
             ..self
         }
     }
 
-    /// Compresses the parts, whose names then end in `.gz`.
+    /// Compresses the part files, whose names then end in `.gz`.
     pub fn gzip(self) -> Self {
         Self {
             compression: Compression::Gzip,
@@ -116,7 +120,7 @@ impl<F, T> Parts<F, T> {
         }
     }
 
-    /// Compresses the parts, whose names then end in `.zst`.
+    /// Compresses the part files, whose names then end in `.zst`.
     pub fn zstd(self) -> Self {
         Self {
             compression: Compression::Zstd,
@@ -125,47 +129,56 @@ impl<F, T> Parts<F, T> {
     }
 }
 
-/// The checkpoint, the token and the serial number in the name of a part.
-fn parse(name: &str) -> Option<(u64, u32, u64)> {
-    let mut fields = name
-        .rsplit_once("part-")
-        .filter(|_| !name.starts_with('.'))?
-        .1
-        .split(['-', '.']);
-    Some((
-        fields.next()?.parse().ok()?,
-        u32::from_str_radix(fields.next()?, 16).ok()?,
-        fields.next()?.parse().ok()?,
-    ))
+/// The numbers in the name of a part file.
+struct PartName {
+    checkpoint: u64,
+    token: u32,
+    serial: u64,
 }
 
-/// Whether a file has the name of a part, of any job.
+/// Parses the name of a published part file.
+fn parse(name: &str) -> Option<PartName> {
+    if name.starts_with('.') {
+        return None;
+    }
+    let (_, numbers) = name.rsplit_once("part-")?;
+    let mut fields = numbers.split(['-', '.']);
+    Some(PartName {
+        checkpoint: fields.next()?.parse().ok()?,
+        token: u32::from_str_radix(fields.next()?, 16).ok()?,
+        serial: fields.next()?.parse().ok()?,
+    })
+}
+
+/// Returns whether a file is named like a part file of any job.
 pub(in crate::files) fn is_part(name: &str) -> bool {
     parse(name).is_some()
 }
 
-/// The token and the serial number of each part.
+/// Returns the token and the serial number of each part file among the names. The pair identifies
+/// the segment that the file came from.
 pub(super) fn parts_among(names: &[String]) -> HashSet<(u32, u64)> {
     names
         .iter()
         .filter_map(|name| parse(name))
-        .map(|(_, token, serial)| (token, serial))
+        .map(|part| (part.token, part.serial))
         .collect()
 }
 
-/// In order of name, the parts of one window hold each key's records in the order of their writing.
-fn name(
-    Segment {
-        origin: Id { token, serial, .. },
+/// Returns the path of a segment's part file within the sink's folder. Sorted by name, the part
+/// files of one window hold each key's records in the order in which they were written.
+fn part_path(segment: &Segment) -> String {
+    let Segment {
+        origin,
         checkpoint,
         window,
         within,
         extension,
         ..
-    }: &Segment,
-) -> String {
-    let plain = |time: Timestamp| time.to_string().replace(['-', ':'], "");
-    let window = window.map(|window| format!("{}-{}-", plain(window.start), plain(window.end)));
+    } = segment;
+    let SegmentId { token, serial, .. } = origin;
+    let compact = |time: Timestamp| time.to_string().replace(['-', ':'], "");
+    let window = window.map(|window| format!("{}-{}-", compact(window.start), compact(window.end)));
     format!(
         "{within}{}part-{checkpoint:08}-{token:08x}-{serial:08}.{extension}",
         window.unwrap_or_default()
@@ -173,29 +186,28 @@ fn name(
 }
 
 impl<F, T> Parts<F, T> {
+    /// Returns the names of all files in the sink's folder and its partition folders.
     fn names(&self, disk: &dyn Disk) -> Result<Vec<String>> {
         names_under(disk, &self.staging.folder).map_err(|error| self.staging.failed(error))
     }
 
-    /// Makes sure that each segment is there, hidden or as a part. After a rollback, that part may be longer.
-    fn find(&self, disk: &dyn Disk, segments: &[Segment]) -> Result<()> {
-        let names = if segments.is_empty() {
-            Vec::new()
-        } else {
-            self.names(disk)?
-        };
-        let (parts, paths) = (
-            parts_among(&names),
-            HashSet::<_>::from_iter(names.iter().map(|name| self.staging.folder.join(name))),
-        );
-        let is_missing = |&&Segment { id, origin, .. }: &&Segment| {
-            !parts.contains(&(origin.token, origin.serial))
-                && !paths.contains(&self.staging.path(id))
-        };
-        segments
-            .iter()
-            .find(is_missing)
-            .map_or(Ok(()), |segment| Err(self.staging.missing(segment)))
+    /// Fails unless each segment exists, either as a hidden file or as a part file. After a
+    /// rollback to an older checkpoint, the part file may be longer than the segment.
+    fn check_present(&self, disk: &dyn Disk, segments: &[Segment]) -> Result<()> {
+        if segments.is_empty() {
+            return Ok(());
+        }
+        let names = self.names(disk)?;
+        let published = parts_among(&names);
+        let folder = &self.staging.folder;
+        let paths: HashSet<_> = names.iter().map(|name| folder.join(name)).collect();
+        for segment in segments {
+            let is_published = published.contains(&(segment.origin.token, segment.origin.serial));
+            if !is_published && !paths.contains(&self.staging.path(segment.id)) {
+                return Err(self.staging.missing(segment));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -206,7 +218,7 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
             .names(remote.as_deref().map_or(disk, |remote| remote))?
             .iter()
             .filter_map(|name| parse(name))
-            .map(|(checkpoint, ..)| checkpoint)
+            .map(|part| part.checkpoint)
             .max()
             .unwrap_or(0))
     }
@@ -224,22 +236,24 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
             .create_folder(&self.staging.folder);
         created.map_err(|error| self.staging.failed(error))?;
         self.staging
-            .try_out(&self.format, self.compression, epoch.attempt)
+            .check_writable(&self.format, self.compression, epoch.attempt)
     }
 
-    /// A file of a receipt goes only by being published, and a reader may then have taken it. So that is no fault, as long as
-    /// this is the folder that it was in.
+    /// Checks that the open segments exist. A committable's hidden file disappears only by being
+    /// published, and a reader may then have taken the part file. So a missing committable is an
+    /// error only if the sink's folder has changed.
     fn check(&self, epoch: &Epoch<'_>) -> Result<()> {
         self.staging.check_schema(&self.format, epoch)?;
         let mut needed = Encoded::decode_all::<Segment>(epoch.receipts)?;
         needed.retain(|segment| segment.folder != self.staging.folder.display().to_string());
-        self.find(
+        self.check_present(
             &*self.staging.disk(&epoch.attempt.disk)?,
             &[needed, Encoded::decode_all(epoch.items)?].concat(),
         )
     }
 
-    /// Readers may take every part, but they have no reason to remove the folder.
+    /// Reports a folder that has been removed. Readers may take every part file, but they have no
+    /// reason to remove the folder.
     fn vanished(&self, epoch: &Epoch<'_>, taken_at: Timestamp) -> Option<String> {
         let folder = &self.staging.folder;
         if is_remote(folder) || !epoch.attempt.disk.is_created_after(folder, taken_at) {
@@ -262,34 +276,39 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
         if epoch.receipts.is_empty() {
             return Ok(());
         }
-        let (disk, mut gone) = (&self.staging.disk(&epoch.attempt.disk)?, Vec::new());
+        let disk = self.staging.disk(&epoch.attempt.disk)?;
+        let folder = &self.staging.folder;
+        let failed = |error| self.staging.failed(error);
         let segments = Encoded::decode_all::<Segment>(epoch.receipts)?;
-        let inner = segments.iter().filter(|segment| !segment.within.is_empty());
-        let inner =
-            BTreeSet::from_iter(inner.map(|segment| self.staging.folder.join(&segment.within)));
-        inner
+        let partition_folders: BTreeSet<_> = segments
             .iter()
-            .try_for_each(|folder| disk.create_folder(folder))
-            .map_err(|error| self.staging.failed(error))?;
+            .filter(|segment| !segment.within.is_empty())
+            .map(|segment| folder.join(&segment.within))
+            .collect();
+        for partition in &partition_folders {
+            disk.create_folder(partition).map_err(failed)?;
+        }
+        let mut gone = Vec::new();
         for segment in segments {
             let hidden = self.staging.path(segment.id);
-            match disk.rename(&hidden, &self.staging.folder.join(name(&segment))) {
+            match disk.rename(&hidden, &folder.join(part_path(&segment))) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => gone.push(segment),
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => disk
-                    .remove(&hidden)
-                    .map_err(|error| self.staging.failed(error))?,
-                renamed => renamed.map_err(|error| self.staging.failed(error))?,
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                    disk.remove(&hidden).map_err(failed)?;
+                }
+                renamed => renamed.map_err(failed)?,
             }
         }
-        // An attempt commits its own files once, so nobody should have taken those.
+        // An earlier attempt may have published its files already. This attempt commits each of its
+        // own files only once, so those must not be missing.
         gone.retain(|segment| {
-            (segment.id.attempt, segment.id.token) == (epoch.attempt.number, epoch.attempt.token)
+            segment.id.attempt == epoch.attempt.number && segment.id.token == epoch.attempt.token
         });
-        self.find(&**disk, &gone)?;
-        let mut folders = inner.iter().chain([&self.staging.folder]);
-        folders
-            .try_for_each(|folder| disk.sync_folder(folder))
-            .map_err(|error| self.staging.failed(error))
+        self.check_present(&*disk, &gone)?;
+        for changed in partition_folders.iter().chain([folder]) {
+            disk.sync_folder(changed).map_err(failed)?;
+        }
+        Ok(())
     }
 
     fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
@@ -320,7 +339,7 @@ impl<F: Encode<T>, T: Element> Sink<T> for Parts<F, T> {
             &self.format,
             &self.staging,
             self.compression,
-            Some(self.rules),
+            Some(self.policy),
             self.fields.clone(),
             attempt,
         )))

@@ -1,7 +1,9 @@
-//! A single output file in a job with checkpoints. Its segments outlive crashes, and are joined at the end.
+//! A single output file in a job with checkpoints. The file's segments outlive crashes, and are
+//! joined when the job ends.
 //!
-//! Rows that are [appended](Whole::append) between checkpoints are in no manifest. Each such group is a hidden file that holds
-//! its own description, and is found by its name.
+//! Rows that are [appended](StagedFile::append) between checkpoints are not listed in any
+//! checkpoint. Each group of such rows is a hidden file that holds both the rows and their
+//! description, and is found by its name.
 
 use std::io::{Read, Write};
 use std::path::PathBuf;
@@ -12,21 +14,22 @@ use panewise_sdk::checkpoint::{Attempt, Disk, Encoded};
 use panewise_sdk::sink::{Epoch, Writer};
 use panewise_sdk::{Element, Error, Result};
 
-use super::fields::Fields;
+use super::fields::PartitionFields;
 use super::writer::SegmentWriter;
 use super::{Segment, Staging, names_in};
 use crate::files::compression::Compression;
 use crate::files::format::Encode;
 use crate::files::stored::is_remote;
 
-pub(in crate::files) struct Whole {
+/// An output file whose rows are staged in segments until the job ends.
+pub(in crate::files) struct StagedFile {
     target: PathBuf,
     compression: Compression,
     staging: Staging,
 }
 
-impl Whole {
-    /// `target` must have a folder and a name.
+impl StagedFile {
+    /// Creates the staging for `target`, which must have a folder and a file name.
     pub(in crate::files) fn new(
         target: PathBuf,
         compression: Compression,
@@ -59,11 +62,13 @@ impl Whole {
             &self.staging,
             self.compression,
             None,
-            Fields(Vec::new()),
+            PartitionFields::new(),
             attempt,
         ))
     }
 
+    /// Checks that the file can be written. A job that starts from scratch also removes the
+    /// appended rows of an earlier job.
     pub(in crate::files) fn prepare<T>(
         &self,
         format: &impl Encode<T>,
@@ -73,9 +78,10 @@ impl Whole {
             self.remove_appended(epoch.attempt)?;
         }
         self.staging
-            .try_out(format, self.compression, epoch.attempt)
+            .check_writable(format, self.compression, epoch.attempt)
     }
 
+    /// Returns the start of the name of each file of appended rows.
     fn appended_prefix(&self) -> String {
         format!(
             ".{}.appended-",
@@ -83,17 +89,20 @@ impl Whole {
         )
     }
 
+    /// Returns the files of appended rows, in the order in which they were written.
     fn appended_files(&self, disk: &dyn Disk) -> Result<Vec<PathBuf>> {
-        let (folder, prefix) = (&self.staging.folder, self.appended_prefix());
+        let folder = &self.staging.folder;
+        let prefix = self.appended_prefix();
         let mut names = names_in(disk, folder).map_err(|error| self.staging.failed(error))?;
         names.retain(|name| name.starts_with(&prefix));
         names.sort();
         Ok(names.iter().map(|name| folder.join(name)).collect())
     }
 
-    /// The segments that have been appended, each with its bytes inside it.
+    /// Returns the appended segments, each with its bytes inline.
     fn appended(&self, attempt: &Attempt) -> Result<Vec<Encoded>> {
-        let (disk, mut segments) = (self.staging.disk(&attempt.disk)?, Vec::new());
+        let disk = self.staging.disk(&attempt.disk)?;
+        let mut segments = Vec::new();
         for path in self.appended_files(&*disk)? {
             let mut bytes = Vec::new();
             disk.open(&path)
@@ -113,13 +122,12 @@ impl Whole {
         Ok(())
     }
 
-    /// See [`Publish::append`](panewise_sdk::sink::Publish::append).
+    /// Stores rows outside any checkpoint. See
+    /// [`Publish::append`](panewise_sdk::sink::Publish::append).
     pub(in crate::files) fn append(&self, epoch: &Epoch<'_>) -> Result<()> {
         let Encoded(bytes) = Encoded::new(&self.with_content(epoch)?)?;
-        let (disk, id) = (
-            self.staging.disk(&epoch.attempt.disk)?,
-            self.staging.new_id(epoch.attempt),
-        );
+        let disk = self.staging.disk(&epoch.attempt.disk)?;
+        let id = self.staging.new_id(epoch.attempt);
         let name = format!(
             "{}{:08}-{:08x}-{:08}",
             self.appended_prefix(),
@@ -128,7 +136,8 @@ impl Whole {
             id.serial
         );
         let path = self.staging.folder.join(name);
-        // An object store writes a file whole, and can read back only a file that it has not renamed.
+        // In an object store the file is written under its final name. The write is atomic there,
+        // and a renamed file could not be read back through `Disk`.
         let unfinished = if is_remote(&path) {
             path.clone()
         } else {
@@ -145,19 +154,18 @@ impl Whole {
         write().map_err(|error| self.staging.failed(error))
     }
 
+    /// Fails unless the checkpoint's segments exist and have this sink's format.
     pub(in crate::files) fn check<T, F: Encode<T>>(
         &self,
         format: &F,
         epoch: &Epoch<'_>,
     ) -> Result<()> {
         self.staging.check_schema(format, epoch)?;
-        let (segments, folder) = (
-            Encoded::decode_all::<Segment>(epoch.items)?,
-            &self.staging.folder,
-        );
+        let segments = Encoded::decode_all::<Segment>(epoch.items)?;
+        let folder = &self.staging.folder;
         if let Some(Segment { extension, .. }) = segments
             .iter()
-            .find(|segment| segment.extension != self.compression.name(F::EXTENSION))
+            .find(|segment| segment.extension != self.compression.extension(F::EXTENSION))
         {
             let cause = format!(
                 "the rows that are staged for {} are in another format, {extension}",
@@ -168,18 +176,22 @@ impl Whole {
         }
         let names = names_in(&*self.staging.disk(&epoch.attempt.disk)?, folder)
             .map_err(|error| self.staging.failed(error))?;
-        let paths = Vec::from_iter(names.iter().map(|name| folder.join(name)));
-        let missing = segments.iter().find(|segment| {
-            segment.content.is_none() && !paths.contains(&self.staging.path(segment.id))
-        });
-        missing.map_or(Ok(()), |segment| Err(self.staging.missing(segment)))
+        let paths: Vec<PathBuf> = names.iter().map(|name| folder.join(name)).collect();
+        for segment in &segments {
+            if segment.content.is_none() && !paths.contains(&self.staging.path(segment.id)) {
+                return Err(self.staging.missing(segment));
+            }
+        }
+        Ok(())
     }
 
+    /// Returns all segments with their bytes inline, so that a savepoint does not depend on the
+    /// hidden files.
     pub(in crate::files) fn detach(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
         Ok([self.with_content(epoch)?, self.appended(epoch.attempt)?].concat())
     }
 
-    /// The items with their bytes inside them.
+    /// Returns the checkpoint's segments, each with its bytes inline.
     fn with_content(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
         let segments =
             Encoded::decode_all::<Segment>(if epoch.is_last { &[] } else { epoch.items })?;
@@ -198,6 +210,7 @@ impl Whole {
         segments.into_iter().map(detach).collect()
     }
 
+    /// Checks that all segments have the same header, and syncs them.
     pub(in crate::files) fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
         let segments = Encoded::decode_all::<Segment>(epoch.items)?;
         if segments
@@ -214,6 +227,7 @@ impl Whole {
         self.staging.seal(epoch)
     }
 
+    /// At the end of the job, joins all segments and replaces the output file with the result.
     pub(in crate::files) fn commit<T>(
         &self,
         format: &impl Encode<T>,
@@ -226,27 +240,25 @@ impl Whole {
             &[epoch.items, &self.appended(epoch.attempt)?].concat(),
         )?;
         let disk = &self.staging.disk(&epoch.attempt.disk)?;
-        let header = segments.first().map_or_else(
-            || format.header(),
-            |segment| Ok(segment.header.clone().into()),
-        )?;
+        let header = match segments.first() {
+            Some(segment) => segment.header.clone().into(),
+            None => format.header()?,
+        };
         let header = self
             .compression
             .compress(header)
             .map_err(|error| self.staging.failed(error))?;
-        let joined = self.staging.path(self.staging.join(
-            epoch.attempt,
-            &header,
-            &segments,
-            format.packer()?,
-        )?);
-        let published = disk
-            .sync(&joined)
-            .and_then(|()| disk.replace(&joined, &self.target))
-            .and_then(|()| disk.sync_folder(&self.staging.folder));
-        published.map_err(|error| self.staging.failed(error))
+        let id = self
+            .staging
+            .join(epoch.attempt, &header, &segments, format.packer()?)?;
+        let joined = self.staging.path(id);
+        let failed = |error| self.staging.failed(error);
+        disk.sync(&joined).map_err(failed)?;
+        disk.replace(&joined, &self.target).map_err(failed)?;
+        disk.sync_folder(&self.staging.folder).map_err(failed)
     }
 
+    /// Removes the hidden files that are no longer needed.
     pub(in crate::files) fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
         if epoch.is_last {
             self.remove_appended(epoch.attempt)?;

@@ -1,4 +1,4 @@
-//! One worker's segments: fills them, and closes them by size, age or window.
+//! The writer that fills one worker's segments, and closes them by size, age or window.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,50 +10,64 @@ use panewise_sdk::sink::Writer;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::window::Interval;
 
-use super::fields::Fields;
+use super::fields::PartitionFields;
 use super::parts::parts_among;
 use super::{Segment, Staging, names_under};
 use crate::files::compression::Compression;
 use crate::files::format::{Encode, encode_or_reject};
 use crate::rejects::Rejects;
 
-/// How many bytes wait in memory, over all of a writer's segments. No file stays open, so there can be many.
-const BUFFERED: usize = 1 << 20;
+/// The maximum number of bytes that wait in memory, over all of a writer's segments. No file handle
+/// stays open, so a writer can have many segments.
+const MAX_BUFFERED_BYTES: usize = 1 << 20;
 
-/// When a segment becomes a part. With no rule, that is at every checkpoint.
+/// The rules that say when a segment closes and becomes a part file. Without any rule, a segment
+/// closes at every checkpoint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Rules {
+pub(super) struct RollingPolicy {
     pub(super) by_window: bool,
     pub(super) max_bytes: Option<u64>,
     pub(super) max_age: Option<Duration>,
 }
 
-/// The window and the folders that a segment's records share.
-type Place = (Option<Interval>, String);
-
-struct Filling {
-    segment: Segment,
-    buffer: Vec<u8>,
-    /// Its bytes before compression, with those in the buffer.
-    size: u64,
-    /// The checkpoint before its first record, or else the one after.
-    born: Option<Timestamp>,
+/// What the records of one segment have in common.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Partition {
+    /// The records' window, if part files are cut by window and the window is not global.
+    window: Option<Interval>,
+    /// The partition folders, each followed by a slash.
+    folders: String,
 }
 
+/// A segment that still takes records.
+struct OpenSegment {
+    segment: Segment,
+    /// The encoded records that have not been written to the segment's file.
+    buffer: Vec<u8>,
+    /// The segment's size before compression, including the buffer.
+    size: u64,
+    /// The time from which the segment's age is counted: that of the checkpoint before its first
+    /// record or, if there was none, of the checkpoint after.
+    opened_at: Option<Timestamp>,
+}
+
+/// One worker's writer for a staged output.
 pub(super) struct SegmentWriter<F, T> {
     format: F,
     staging: Staging,
     compression: Compression,
-    /// `None` if the segments are never parts, and are joined when the job ends.
-    rules: Option<Rules>,
+    /// The rolling policy, or `None` if the segments never become part files and are joined when
+    /// the job ends.
+    policy: Option<RollingPolicy>,
     attempt: Attempt,
-    filling: BTreeMap<Place, Filling>,
+    open_segments: BTreeMap<Partition, OpenSegment>,
+    /// The number of bytes added since all buffers were last flushed.
     buffered: usize,
-    /// Those that take no more records, and have not been given up for commit.
-    full: Vec<Segment>,
+    /// The segments that take no more records and have not become committables.
+    closed: Vec<Segment>,
     watermark: Timestamp,
     last_checkpoint: Option<Timestamp>,
-    fields: Fields<T>,
+    fields: PartitionFields<T>,
     rejects: Rejects,
 }
 
@@ -62,19 +76,19 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
         format: &F,
         staging: &Staging,
         compression: Compression,
-        rules: Option<Rules>,
-        fields: Fields<T>,
+        policy: Option<RollingPolicy>,
+        fields: PartitionFields<T>,
         attempt: &Attempt,
     ) -> Self {
         Self {
             format: format.clone(),
             staging: staging.clone(),
             compression,
-            rules,
+            policy,
             attempt: attempt.clone(),
-            filling: BTreeMap::new(),
+            open_segments: BTreeMap::new(),
             buffered: 0,
-            full: Vec::new(),
+            closed: Vec::new(),
             watermark: Timestamp::MIN,
             last_checkpoint: None,
             fields,
@@ -82,42 +96,44 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
         }
     }
 
-    fn begin(&self, (window, within): Place) -> Result<Filling> {
-        let (header, id) = (self.format.header()?, self.staging.new_id(&self.attempt));
-        let (buffer, header) = if self.rules.is_some() {
-            (header, Vec::new())
+    /// Starts a segment. Its file is created by the first flush.
+    fn open_segment(&self, partition: Partition) -> Result<OpenSegment> {
+        let format_header = self.format.header()?;
+        let id = self.staging.new_id(&self.attempt);
+        // Each part file starts with the header. Segments that are joined get one header at the
+        // end.
+        let mut buffer = Vec::new();
+        let mut header = String::new();
+        if self.policy.is_some() {
+            buffer = format_header;
         } else {
-            (Vec::new(), header)
-        };
-        let header = String::from_utf8_lossy(&header).into();
-        let (extension, folder) = (
-            self.compression.name(F::EXTENSION),
-            self.staging.folder.display().to_string(),
-        );
+            header = String::from_utf8_lossy(&format_header).into();
+        }
         let segment = Segment {
             id,
             origin: id,
             length: 0,
             crc: 0,
             checkpoint: 0,
-            window,
-            within,
-            extension,
+            window: partition.window,
+            within: partition.folders,
+            extension: self.compression.extension(F::EXTENSION),
             schema: self.format.schema()?,
             header,
-            folder,
+            folder: self.staging.folder.display().to_string(),
             content: None,
         };
-        Ok(Filling {
+        Ok(OpenSegment {
             segment,
             size: buffer.len() as u64,
             buffer,
-            born: self.last_checkpoint,
+            opened_at: self.last_checkpoint,
         })
     }
 
-    /// Adds records of one place. A part exceeds its size only if one record does.
-    fn add(&mut self, place: &Place, records: &[T]) -> Result<()> {
+    /// Adds records of one partition. A part file exceeds its maximum size only if a single record
+    /// does.
+    fn add(&mut self, partition: &Partition, records: &[T]) -> Result<()> {
         let mut bytes = Vec::new();
         let rejected = encode_or_reject(
             &self.format,
@@ -127,179 +143,176 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
             &mut self.rejects,
         )?;
         if !rejected.is_empty() {
+            // Add each run of good records separately, so that no record is rejected twice when a
+            // run is halved below.
             let mut start = 0;
             for end in rejected.into_iter().chain([records.len()]) {
                 if start < end {
-                    self.add(place, &records[start..end])?;
+                    self.add(partition, &records[start..end])?;
                 }
                 start = end + 1;
             }
             return Ok(());
         }
-        let (mut filling, is_new) = match self.filling.remove(place) {
-            Some(filling) => (filling, false),
-            None => (self.begin(place.clone())?, true),
+        let (mut open, is_new) = match self.open_segments.remove(partition) {
+            Some(open) => (open, false),
+            None => (self.open_segment(partition.clone())?, true),
         };
         let limit = self
-            .rules
-            .and_then(|rules| rules.max_bytes)
+            .policy
+            .and_then(|policy| policy.max_bytes)
             .unwrap_or(u64::MAX);
-        if filling.size + bytes.len() as u64 > limit && !(is_new && records.len() == 1) {
+        if open.size + bytes.len() as u64 > limit && !(is_new && records.len() == 1) {
             if records.len() == 1 {
-                self.close(filling)?;
-                return self.add(place, records);
+                self.close(open)?;
+                return self.add(partition, records);
             }
-            self.filling
-                .extend((!is_new).then(|| (place.clone(), filling)));
-            return records
-                .chunks(records.len().div_ceil(2))
-                .try_for_each(|half| self.add(place, half));
-        }
-        (filling.size, self.buffered) = (
-            filling.size + bytes.len() as u64,
-            self.buffered + bytes.len(),
-        );
-        filling.buffer.append(&mut bytes);
-        self.filling.insert(place.clone(), filling);
-        if self.buffered > BUFFERED {
-            self.flush_all()
-        } else {
-            Ok(())
-        }
-    }
-
-    /// A compressed segment is a row of whole archives, so it can be cut wherever it has been flushed.
-    fn flush(
-        &self,
-        Filling {
-            segment, buffer, ..
-        }: &mut Filling,
-    ) -> Result<()> {
-        if buffer.is_empty() {
+            if !is_new {
+                self.open_segments.insert(partition.clone(), open);
+            }
+            for half in records.chunks(records.len().div_ceil(2)) {
+                self.add(partition, half)?;
+            }
             return Ok(());
         }
-        let (disk, path) = (
-            self.staging.disk(&self.attempt.disk)?,
-            self.staging.path(segment.id),
-        );
-        let written = self
-            .compression
-            .compress(std::mem::take(buffer))
-            .and_then(|bytes| {
-                let mut crc = crc32fast::Hasher::new_with_initial(segment.crc);
-                crc.update(&bytes);
-                (segment.length, segment.crc) =
-                    (segment.length + bytes.len() as u64, crc.finalize());
-                if segment.length == bytes.len() as u64 {
-                    disk.create(&path, &bytes)
-                } else {
-                    disk.append(&path, &bytes)
-                }
-            });
-        written.map_err(|error| self.staging.failed(error))
-    }
-
-    fn flush_all(&mut self) -> Result<()> {
-        let mut filling = std::mem::take(&mut self.filling);
-        filling
-            .values_mut()
-            .try_for_each(|filling| self.flush(filling))?;
-        (self.filling, self.buffered) = (filling, 0);
+        open.size += bytes.len() as u64;
+        self.buffered += bytes.len();
+        open.buffer.append(&mut bytes);
+        self.open_segments.insert(partition.clone(), open);
+        if self.buffered > MAX_BUFFERED_BYTES {
+            self.flush_all()?;
+        }
         Ok(())
     }
 
-    fn close(&mut self, mut filling: Filling) -> Result<()> {
-        self.flush(&mut filling)?;
-        self.full.push(filling.segment);
+    /// Writes a segment's buffer to its file. Each flush writes one complete archive, so a
+    /// compressed segment is valid up to any flushed length.
+    fn flush(&self, open: &mut OpenSegment) -> Result<()> {
+        let OpenSegment {
+            segment, buffer, ..
+        } = open;
+        if buffer.is_empty() {
+            return Ok(());
+        }
+        let disk = self.staging.disk(&self.attempt.disk)?;
+        let path = self.staging.path(segment.id);
+        let failed = |error| self.staging.failed(error);
+        let bytes = self
+            .compression
+            .compress(std::mem::take(buffer))
+            .map_err(failed)?;
+        let is_first_flush = segment.length == 0;
+        let mut crc = crc32fast::Hasher::new_with_initial(segment.crc);
+        crc.update(&bytes);
+        segment.crc = crc.finalize();
+        segment.length += bytes.len() as u64;
+        if is_first_flush {
+            disk.create(&path, &bytes).map_err(failed)
+        } else {
+            disk.append(&path, &bytes).map_err(failed)
+        }
+    }
+
+    fn flush_all(&mut self) -> Result<()> {
+        let mut open_segments = std::mem::take(&mut self.open_segments);
+        for open in open_segments.values_mut() {
+            self.flush(open)?;
+        }
+        self.open_segments = open_segments;
+        self.buffered = 0;
+        Ok(())
+    }
+
+    fn close(&mut self, mut open: OpenSegment) -> Result<()> {
+        self.flush(&mut open)?;
+        self.closed.push(open.segment);
         Ok(())
     }
 }
 
 impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
     fn write(&mut self, Batch { values, columns }: Batch<T>) -> Result<()> {
-        for (_, mark) in &columns.control_messages {
-            if let ControlMessage::Watermark(watermark) = *mark {
+        for (_, message) in &columns.control_messages {
+            if let ControlMessage::Watermark(watermark) = *message {
                 self.watermark = watermark;
             }
         }
-        let by_window = self.rules.is_some_and(|rules| rules.by_window);
-        if !by_window && self.fields.0.is_empty() {
+        let by_window = self.policy.is_some_and(|policy| policy.by_window);
+        if !by_window && self.fields.is_empty() {
             return if values.is_empty() {
                 Ok(())
             } else {
-                self.add(&Place::default(), &values)
+                self.add(&Partition::default(), &values)
             };
         }
-        let mut places = BTreeMap::<Place, Vec<T>>::new();
+        let mut partitions = BTreeMap::<Partition, Vec<T>>::new();
         for (row, value) in values.into_iter().enumerate() {
-            let window = columns
-                .windows
-                .get(row)
-                .copied()
-                .filter(|&window| by_window && window != Interval::GLOBAL);
-            places
-                .entry((window, self.fields.folders(&value)?))
+            let window = match columns.windows.get(row) {
+                Some(&window) if by_window && window != Interval::GLOBAL => Some(window),
+                _ => None,
+            };
+            let folders = self.fields.folders(&value)?;
+            partitions
+                .entry(Partition { window, folders })
                 .or_default()
                 .push(value);
         }
-        places
-            .iter()
-            .try_for_each(|(place, values)| self.add(place, values))
+        for (partition, values) in &partitions {
+            self.add(partition, values)?;
+        }
+        Ok(())
     }
 
     fn stage(&mut self, snapshot: &mut Snapshot) -> Result<()> {
         self.flush_all()?;
         self.last_checkpoint = Some(snapshot.now);
-        for (place, mut filling) in std::mem::take(&mut self.filling) {
-            let born = *filling.born.get_or_insert(snapshot.now);
-            let is_due = |rules: Rules| {
+        for (partition, mut open) in std::mem::take(&mut self.open_segments) {
+            let opened_at = *open.opened_at.get_or_insert(snapshot.now);
+            let is_due = |policy: RollingPolicy| {
                 snapshot.barrier.closes
-                    || rules == Rules::default()
-                    || rules.max_age.is_some_and(|age| born + age <= snapshot.now)
-                    || (rules.by_window
-                        && place.0.is_none_or(|window| window.end <= self.watermark))
+                    || policy == RollingPolicy::default()
+                    || policy
+                        .max_age
+                        .is_some_and(|age| opened_at + age <= snapshot.now)
+                    || (policy.by_window
+                        && partition
+                            .window
+                            .is_none_or(|window| window.end <= self.watermark))
             };
-            if self.rules.is_some_and(is_due) {
-                self.close(filling)?;
+            if self.policy.is_some_and(is_due) {
+                self.close(open)?;
             } else {
                 snapshot.keep(&Segment {
                     checkpoint: snapshot.barrier.id,
-                    ..filling.segment.clone()
+                    ..open.segment.clone()
                 })?;
-                self.filling.insert(place, filling);
+                self.open_segments.insert(partition, open);
             }
         }
-        if self.rules.is_none() {
-            return self
-                .full
-                .iter()
-                .try_for_each(|segment| snapshot.keep(segment));
-        }
-        self.full.drain(..).try_for_each(|mut segment| {
-            if let packer @ Some(_) = self.format.packer()? {
-                // The last checkpoint may need the rows as they are, until this one is durable.
-                let (disk, staged) = (
-                    self.staging.disk(&self.attempt.disk)?,
-                    self.staging.path(segment.id),
-                );
-                segment.id = self.staging.join(
-                    &self.attempt,
-                    &[],
-                    std::slice::from_ref(&segment),
-                    packer,
-                )?;
-                snapshot.then(move || Ok(disk.remove(&staged)?));
+        if self.policy.is_none() {
+            for segment in &self.closed {
+                snapshot.keep(segment)?;
             }
-            let checkpoint = if segment.checkpoint == 0 {
-                snapshot.barrier.id
-            } else {
-                segment.checkpoint
-            };
-            snapshot.commit(&Segment {
-                checkpoint,
-                ..segment
-            })
-        })
+            return Ok(());
+        }
+        for mut segment in self.closed.drain(..) {
+            if let Some(packer) = self.format.packer()? {
+                let disk = self.staging.disk(&self.attempt.disk)?;
+                let unpacked = self.staging.path(segment.id);
+                let segments = std::slice::from_ref(&segment);
+                segment.id = self
+                    .staging
+                    .join(&self.attempt, &[], segments, Some(packer))?;
+                // The previous checkpoint may need the unpacked rows until this checkpoint is
+                // durable.
+                snapshot.then(move || Ok(disk.remove(&unpacked)?));
+            }
+            if segment.checkpoint == 0 {
+                segment.checkpoint = snapshot.barrier.id;
+            }
+            snapshot.commit(&segment)?;
+        }
+        Ok(())
     }
 
     fn inherit(&mut self, items: &[Encoded]) -> Result<()> {
@@ -315,22 +328,24 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
         };
         let published = parts_among(&names);
         for segment in segments {
-            if self.rules.is_none() && segment.content.is_none() {
-                self.full.push(segment);
-            // After a rollback, its rows may be in a part already.
-            } else if self.rules.is_none()
-                || !published.contains(&(segment.origin.token, segment.origin.serial))
-            {
-                let id =
-                    self.staging
-                        .join(&self.attempt, &[], std::slice::from_ref(&segment), None)?;
-                self.full.push(Segment {
-                    id,
-                    folder: self.staging.folder.display().to_string(),
-                    content: None,
-                    ..segment
-                });
+            if self.policy.is_none() && segment.content.is_none() {
+                // The final join copies the recorded bytes, so the segment need not be copied now.
+                self.closed.push(segment);
+                continue;
             }
+            // After a rollback to an older checkpoint, the rows may be in a part file already.
+            let origin = segment.origin;
+            if self.policy.is_some() && published.contains(&(origin.token, origin.serial)) {
+                continue;
+            }
+            let segments = std::slice::from_ref(&segment);
+            let id = self.staging.join(&self.attempt, &[], segments, None)?;
+            self.closed.push(Segment {
+                id,
+                folder: self.staging.folder.display().to_string(),
+                content: None,
+                ..segment
+            });
         }
         Ok(())
     }

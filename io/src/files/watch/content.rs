@@ -16,7 +16,8 @@ pub(super) struct Prefix {
     pub(super) sample: Option<u32>,
 }
 
-/// Reads the text of files, and caches what it learns so that no poll decompresses an archive again.
+/// Reads the text of files, and caches what it learns so that no poll decompresses an archive
+/// again.
 #[derive(Default)]
 pub(super) struct Contents {
     archives: HashMap<Identity, Archive>,

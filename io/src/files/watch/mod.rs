@@ -1,8 +1,8 @@
 //! A source for files that appear and grow while the job runs.
 //!
 //! The source has one split, which is a list of entries, one for each file that it has seen. Its
-//! reader *polls* four times a second: it finds each entry's file again, adds entries for new files,
-//! and then reads whatever is new.
+//! reader *polls* four times a second: it finds each entry's file again, adds entries for new
+//! files, and then reads whatever is new.
 
 mod content;
 mod follow;
@@ -153,7 +153,8 @@ impl Tracked {
 struct Survey {
     /// The entries that replace those of the previous poll.
     entries: Vec<Tracked>,
-    /// Descriptions of input that may have been lost. Each fails the job unless data loss is allowed.
+    /// Descriptions of input that may have been lost. Each fails the job unless data loss is
+    /// allowed.
     losses: Vec<String>,
     notices: Vec<String>,
     /// The followed logs whose live files must not be read yet.
@@ -171,8 +172,8 @@ fn unreadable_at(path: &Path, error: io::Error) -> Error {
     unreadable(error).context(path.display())
 }
 
-/// Returns whether an open file is still in some folder. If so, its writer may continue, and holding
-/// it open wastes no disk space.
+/// Returns whether an open file is still in some folder. If so, its writer may continue, and
+/// holding it open wastes no disk space.
 fn is_linked(handle: &Handle) -> bool {
     #[cfg(unix)]
     return handle

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::seen::{Found, standard_output};
 use crate::files::compression::Compression;
+use crate::files::folder_of;
 use crate::files::staged::is_part;
 
 /// A run of at least this many digits is a date, and a shorter run is a counter or part of a date.
@@ -71,13 +72,6 @@ pub(super) fn without_compression(path: &Path) -> PathBuf {
 fn file_name(path: &Path) -> String {
     let name = path.file_name().unwrap_or_default();
     name.to_string_lossy().into_owned()
-}
-
-/// Returns the folder that a file is in.
-pub(super) fn folder_of(path: &Path) -> &Path {
-    path.parent()
-        .filter(|folder| *folder != Path::new(""))
-        .unwrap_or(Path::new("."))
 }
 
 /// Returns whether a file may be a job's output. The output of a job that copies a log starts just

@@ -208,7 +208,8 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         if is_complete && !has_new_input && !is_moved_away {
             seen.piece.handle = None;
         } else if follows && seen.piece.handle.is_none() {
-            // A log is held open until all of it has been read, since it may be removed at any time.
+            // A log is held open until all of it has been read, since it may be removed at any
+            // time.
             seen.piece.handle = found.open().ok();
         }
         found.handle = seen.piece.handle.clone();

@@ -6,16 +6,17 @@
 //! a numbered name that is left over, and is no older than the log was at the previous poll, has
 //! been rotated out between the two polls and is read from its start.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::Path;
 
 use panewise_sdk::time::Timestamp;
 
 use super::content::{Contents, Prefix, head, repeats_itself};
-use super::names::{Listing, Numbering, folder_of, may_be_output, numbering, without_compression};
+use super::names::{Listing, Numbering, may_be_output, numbering, without_compression};
 use super::seen::{Found, Identity, Role, Seen};
 use super::{RECENT_LOGS, SETTLE_TIME, Survey, Tracked, is_linked};
+use crate::files::folder_of;
 
 /// The state of one poll of one log.
 pub(super) struct LogPoll<'a> {
@@ -135,11 +136,11 @@ impl LogPoll<'_> {
 
     /// Leaves out each archive that is being made from a file that is still there.
     fn drop_archives_of_present_files(&mut self) -> io::Result<()> {
+        let files = self.unclaimed.iter().chain(&self.live_file);
+        let files_by_path: HashMap<&Path, &Found> = files.map(|file| (&*file.path, file)).collect();
         let mut redundant = Vec::new();
         for archive in self.unclaimed.iter().filter(|file| file.is_compressed()) {
-            let path = without_compression(&archive.path);
-            let mut files = self.unclaimed.iter().chain(&self.live_file);
-            if let Some(original) = files.find(|file| file.path == path)
+            if let Some(original) = files_by_path.get(&*without_compression(&archive.path))
                 && head(original)?.starts_with(&head(archive)?)
             {
                 redundant.push(archive.identity);
@@ -296,7 +297,7 @@ impl LogPoll<'_> {
                     || self
                         .entries
                         .iter()
-                        .any(|e| e.seen.identity == file.identity)
+                        .any(|entry| entry.seen.identity == file.identity)
             };
             let others = self.listing.other_files(self.log).into_iter();
             files.extend(others.filter(|file| !is_claimed(file) && !may_be_output(file)));
