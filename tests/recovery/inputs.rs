@@ -242,8 +242,10 @@ mod rotation {
 
     use flate2::write::GzEncoder;
     use panewise::prelude::*;
-    use panewise::runner::Job;
+    use panewise::runner::{Job, JobStatus};
     use tempfile::TempDir;
+
+    use crate::support::eventually;
 
     /// A folder with the log `app.log`.
     struct LogFolder(TempDir);
@@ -333,8 +335,8 @@ mod rotation {
         /// Returns the job's error, which must come before any line.
         #[track_caller]
         fn error(self) -> String {
-            assert_eq!(self.lines.recv_timeout(secs(20)).ok(), None);
-            self.job.stop();
+            eventually(|| matches!(self.job.status(), JobStatus::Failed(_)));
+            assert_eq!(self.lines.try_recv().ok(), None);
             self.job.wait().unwrap_err().to_string()
         }
     }
