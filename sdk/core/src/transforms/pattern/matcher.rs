@@ -1,74 +1,128 @@
-//! Runs a pattern over one key's events.
+//! The keyed function that matches a pattern against one key's events, as a nondeterministic
+//! finite automaton (NFA).
 //!
-//! A *run* is a partial match together with the one step that it waits for. Taking an event makes a run for each step
-//! that could come next. The events themselves are kept once, as rows.
+//! A step of the pattern *takes* an event by adding the event to a partial match. A *run* is a
+//! partial match together with the one step that it waits for, which is its *target*. When a run's
+//! target takes an event, the run forks into one new run for each step that could come next.
+//!
+//! Runs refer to events by sequence number. Each event is stored once, as a row of the key's state.
 
 use std::collections::BTreeSet;
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::matches::{Match, PartialMatch, StepNames, Taken};
-use super::{Link, Pattern, Skip, Step};
+use super::matches::{Match, PartialMatch, StepNames, TakenEvent};
+use super::{Contiguity, Pattern, Skip, Step};
 use crate::element::{Data, Key};
 use crate::error::Error;
-use crate::operators::keyed::{self, Cell, KeyedFn, TimeDomain};
+use crate::operators::keyed::{Cell, KeyedFn, Outcome, TimeDomain};
 use crate::time::Timestamp;
 
-/// A match, or a partial one that has timed out.
-pub(super) type Outcome<K, V> = Result<(K, Match<V>), (K, Match<V>)>;
+/// The name of the event-time timer that times out the oldest runs.
+const TIMEOUT_TIMER: &str = "limit";
 
+/// A key with a complete match (`Ok`), or with a partial match that has timed out (`Err`).
+pub(super) type MatchResult<K, V> = Result<(K, Match<V>), (K, Match<V>)>;
+
+/// A partial match and the step that it waits for.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Run {
-    taken: Taken,
-    /// The position of the step that it waits for. Beyond the last, it waits only to outlast the negated steps.
+    /// The events taken so far, in order. It is empty only in [`Matcher::initial_runs`].
+    taken: Vec<TakenEvent>,
+    /// The index of the step that the run waits for. If it equals the number of steps, the run has
+    /// all its events, and waits only to confirm that the final negated steps are not violated.
     target: usize,
-    /// How many events that step has taken.
+    /// The number of events that the target step has taken.
     count: usize,
-    /// Whether no event has come since the last that it took.
+    /// Whether the last event that the run took is also the key's most recent event.
     is_adjacent: bool,
-    /// Whether its events are a match as they are, so that they cannot also time out.
+    /// Whether `taken` is already a complete match, and so must not be reported as timed out.
     has_matched: bool,
 }
 
-pub(super) struct Matcher<K, V> {
-    pattern: Pattern<V>,
-    names: StepNames,
-    keeps_timeouts: bool,
-    /// The runs that have taken nothing.
-    starts: Vec<Run>,
-    keys: PhantomData<fn(K)>,
-}
-
-/// The steps that can take the event after one of the step before `from`, and the end if that can be reached.
-fn reachable<V>(steps: &[Step<V>], from: usize) -> impl Iterator<Item = usize> {
-    let last = steps[from..]
-        .iter()
-        .position(Step::is_needed)
-        .map_or(steps.len(), |needed| from + needed);
-    (from..=last).filter(|&target| steps.get(target).is_none_or(|step| !step.is_negated))
-}
-
-impl<K: Key, V: Data> Matcher<K, V> {
-    pub(super) fn new(pattern: Pattern<V>, keeps_timeouts: bool) -> Self {
-        let start = |target| Run {
-            taken: Vec::new(),
+impl Run {
+    fn new(taken: Vec<TakenEvent>, target: usize, count: usize) -> Self {
+        Self {
+            taken,
             target,
-            count: 0,
+            count,
             is_adjacent: true,
             has_matched: false,
-        };
-        Self {
-            names: StepNames::of(&pattern.steps),
-            starts: reachable(&pattern.steps, 0).map(start).collect(),
-            pattern,
-            keeps_timeouts,
-            keys: PhantomData,
         }
     }
 
-    /// The negated steps between a run's last event and its target.
-    fn guards(&self, run: &Run) -> impl Iterator<Item = &Step<V>> {
+    /// Returns the sequence number of the run's first event.
+    fn first_event(&self) -> u64 {
+        first_event(&self.taken)
+    }
+}
+
+/// Returns the sequence number of the first event of a nonempty match.
+fn first_event(taken: &[TakenEvent]) -> u64 {
+    let (_, sequence) = taken[0];
+    sequence
+}
+
+/// Returns the run whose first event is the earliest.
+fn oldest_run(runs: &[Run]) -> Option<&Run> {
+    runs.iter().min_by_key(|run| run.first_event())
+}
+
+/// Returns the possible targets of a run that has finished the steps before index `from`.
+///
+/// These are the non-negated steps from `from` through the next required step. If no required step
+/// is left, they also include `steps.len()`, which stands for the end of the pattern.
+fn reachable_targets<V>(steps: &[Step<V>], from: usize) -> impl Iterator<Item = usize> {
+    let last = steps[from..]
+        .iter()
+        .position(Step::is_required)
+        .map_or(steps.len(), |offset| from + offset);
+    (from..=last).filter(|&target| steps.get(target).is_none_or(|step| !step.is_negated))
+}
+
+/// The keyed function that advances a key's runs with each event.
+pub(super) struct Matcher<K, V> {
+    pattern: Pattern<V>,
+    step_names: StepNames,
+    /// Whether partial matches are emitted when they time out.
+    emits_timeouts: bool,
+    /// The runs that have taken no events. Every event is offered to them, to start new matches.
+    initial_runs: Vec<Run>,
+    key_type: PhantomData<fn(K)>,
+}
+
+impl<K: Key, V: Data> Matcher<K, V> {
+    pub(super) fn new(pattern: Pattern<V>, emits_timeouts: bool) -> Self {
+        let initial_runs = reachable_targets(&pattern.steps, 0)
+            .map(|target| Run::new(Vec::new(), target, 0))
+            .collect();
+        Self {
+            step_names: StepNames::of(&pattern.steps),
+            initial_runs,
+            pattern,
+            emits_timeouts,
+            key_type: PhantomData,
+        }
+    }
+
+    /// Returns a view of the `taken` events that resolves them to their stored values.
+    fn partial_match<'a>(
+        &'a self,
+        cell: &'a Cell<'_, Self>,
+        taken: &'a [TakenEvent],
+    ) -> PartialMatch<'a, V> {
+        PartialMatch {
+            steps: &self.pattern.steps,
+            step_names: &self.step_names,
+            taken,
+            events: cell.rows,
+        }
+    }
+
+    /// Returns the negated steps between the step that took a run's last event and its target.
+    fn negated_steps(&self, run: &Run) -> impl Iterator<Item = &Step<V>> {
         let from = run
             .taken
             .last()
@@ -78,141 +132,190 @@ impl<K: Key, V: Data> Matcher<K, V> {
             .filter(|step| step.is_negated)
     }
 
-    /// Appends what a run becomes by taking an event.
-    fn take(&self, run: &Run, number: u64, runs: &mut Vec<Run>, found: &mut Vec<Taken>) {
-        let (steps, count) = (&self.pattern.steps, run.count + 1);
-        let taken = [&run.taken[..], &[(run.target, number)]].concat();
-        let again = (count < steps[run.target].most).then_some((run.target, count));
-        let onwards = reachable(steps, run.target + 1)
-            .filter(|_| count >= steps[run.target].least)
-            .map(|target| (target, 0));
-        let next = again.into_iter().chain(onwards);
-        let mut next = Vec::from_iter(next.map(|(target, count)| Run {
-            taken: taken.clone(),
-            target,
-            count,
-            is_adjacent: true,
-            has_matched: false,
-        }));
-        if next
-            .pop_if(|last| last.target == steps.len() && self.guards(last).next().is_none())
-            .is_some()
-        {
-            next.iter_mut().for_each(|run| run.has_matched = true);
-            found.push(taken);
+    /// Lets a run's target take the event with number `sequence`. Appends the resulting runs to
+    /// `runs`, and appends the result to `matches` if the event completes a match.
+    fn take_event(
+        &self,
+        run: &Run,
+        sequence: u64,
+        runs: &mut Vec<Run>,
+        matches: &mut Vec<Vec<TakenEvent>>,
+    ) {
+        let steps = &self.pattern.steps;
+        let step = &steps[run.target];
+        let count = run.count + 1;
+        let taken = [&run.taken[..], &[(run.target, sequence)]].concat();
+
+        let mut forks = Vec::new();
+        if count < step.max_count {
+            forks.push(Run::new(taken.clone(), run.target, count));
         }
-        runs.append(&mut next);
+        if count >= step.min_count {
+            for target in reachable_targets(steps, run.target + 1) {
+                forks.push(Run::new(taken.clone(), target, 0));
+            }
+        }
+        let is_complete = forks.last().is_some_and(|fork| {
+            fork.target == steps.len() && self.negated_steps(fork).next().is_none()
+        });
+        if is_complete {
+            forks.pop();
+            for fork in &mut forks {
+                fork.has_matched = true;
+            }
+            matches.push(taken);
+        }
+        runs.append(&mut forks);
     }
 
-    /// Emits the matches that the skip rule leaves, and gives up the runs that it does not.
-    fn emit(
+    /// Applies the skip rule to an emitted match. Returns a range of sequence numbers: the other
+    /// matches and runs that begin in this range are discarded. `None` discards nothing.
+    fn skipped_range(&self, taken: &[TakenEvent]) -> Option<Range<u64>> {
+        let after_first = first_event(taken) + 1;
+        let (_, last) = taken[taken.len() - 1];
+        let events_of_step = |name: &'static str| {
+            taken
+                .iter()
+                .filter(move |&&(step, _)| *self.pattern.steps[step].name == *name)
+                .map(|&(_, sequence)| sequence)
+        };
+        Some(match self.pattern.skip {
+            Skip::Nothing => return None,
+            Skip::ToNext => first_event(taken)..after_first,
+            Skip::PastLast => 0..last + 1,
+            Skip::ToFirst(name) => 0..events_of_step(name).next().unwrap_or(0).max(after_first),
+            Skip::ToLast(name) => {
+                0..events_of_step(name)
+                    .next_back()
+                    .unwrap_or(0)
+                    .max(after_first)
+            }
+        })
+    }
+
+    /// Emits matches at event time `time`. After each match, discards the other matches and the
+    /// runs that the skip rule excludes.
+    fn emit_matches(
         &self,
         cell: &mut Cell<'_, Self>,
-        mut found: Vec<Taken>,
+        mut matches: Vec<Vec<TakenEvent>>,
         runs: &mut Vec<Run>,
         time: Timestamp,
     ) {
-        found.sort_by(|a, b| (b[0].1, a.len(), b).cmp(&(a[0].1, b.len(), a)));
-        while let Some(taken) = found.pop() {
-            let so_far = PartialMatch {
-                steps: &self.pattern.steps,
-                names: &self.names,
-                taken: &taken,
-                events: cell.rows,
-            };
+        // Matches are popped from the end, so sort in reverse order of priority. The earliest start
+        // has priority, then the longest match, then the smallest list of steps and events.
+        matches.sort_by(|a, b| {
+            first_event(b)
+                .cmp(&first_event(a))
+                .then(a.len().cmp(&b.len()))
+                .then_with(|| b.cmp(a))
+        });
+        while let Some(taken) = matches.pop() {
+            let found = self.partial_match(cell, &taken).to_match();
             cell.call
-                .emit_signed(Ok((cell.call.key.clone(), so_far.to_match())), time, false);
-            let (first, last) = (taken[0].1, taken[taken.len() - 1].1);
-            let of = |name: &'static str| {
-                taken
-                    .iter()
-                    .filter(move |&&(step, _)| *self.pattern.steps[step].name == *name)
-                    .map(|&(_, number)| number)
-            };
-            let skipped = match self.pattern.skip {
-                Skip::Nothing => continue,
-                Skip::ToNext => first..first + 1,
-                Skip::PastLast => 0..last + 1,
-                Skip::ToFirst(name) => 0..of(name).next().unwrap_or(0).max(first + 1),
-                Skip::ToLast(name) => 0..of(name).next_back().unwrap_or(0).max(first + 1),
-            };
-            found.retain(|other| !skipped.contains(&other[0].1));
-            runs.retain(|run| !skipped.contains(&run.taken[0].1));
+                .emit_signed(Ok((cell.call.key.clone(), found)), time, false);
+            if let Some(skipped) = self.skipped_range(&taken) {
+                matches.retain(|other| !skipped.contains(&first_event(other)));
+                runs.retain(|run| !skipped.contains(&run.first_event()));
+            }
         }
     }
 
+    /// Returns the event time at which a run times out, if the pattern has a time limit.
     fn deadline(&self, cell: &Cell<'_, Self>, run: &Run) -> Option<Timestamp> {
-        Some(cell.rows.get(&run.taken[0].1)?.0 + self.pattern.within?)
+        let (start_time, _) = cell.rows.get(&run.first_event())?;
+        Some(*start_time + self.pattern.within?)
     }
 
-    /// Ends the runs that began with the earliest event.
-    fn time_out(&self, cell: &mut Cell<'_, Self>, runs: &mut Vec<Run>) {
-        let Some(oldest) = runs.iter().min_by_key(|run| run.taken[0].1) else {
+    /// Returns the earliest deadline of any run.
+    fn earliest_deadline(&self, cell: &Cell<'_, Self>, runs: &[Run]) -> Option<Timestamp> {
+        runs.iter().filter_map(|run| self.deadline(cell, run)).min()
+    }
+
+    /// Ends all runs that began with the earliest event. A run that was waiting only on negated
+    /// steps becomes a match. The other runs time out.
+    fn time_out_oldest(&self, cell: &mut Cell<'_, Self>, runs: &mut Vec<Run>) {
+        let Some(oldest) = oldest_run(runs) else {
             return;
         };
-        let (first, time) = (
-            oldest.taken[0].1,
-            self.deadline(cell, oldest)
-                .unwrap_or(Timestamp::END)
-                .min(cell.call.window.last()),
-        );
-        let ended = runs.extract_if(.., |run| run.taken[0].1 == first);
-        let (found, unfinished): (Vec<_>, Vec<_>) =
-            ended.partition(|run| run.target == self.pattern.steps.len());
-        let found = Vec::from_iter(found.into_iter().map(|run| run.taken));
-        let unfinished = unfinished
-            .iter()
-            .filter(|run| self.keeps_timeouts && !run.has_matched && !found.contains(&run.taken));
-        let is_skipped = !found.is_empty() && self.pattern.skip != Skip::Nothing;
-        for taken in BTreeSet::from_iter(unfinished.filter(|_| !is_skipped).map(|run| &run.taken)) {
-            let so_far = PartialMatch {
-                steps: &self.pattern.steps,
-                names: &self.names,
-                taken,
-                events: cell.rows,
-            };
-            cell.call
-                .emit_signed(Err((cell.call.key.clone(), so_far.to_match())), time, false);
+        let start = oldest.first_event();
+        let time = self
+            .deadline(cell, oldest)
+            .unwrap_or(Timestamp::END)
+            .min(cell.call.window.last());
+
+        let mut matches = Vec::new();
+        let mut incomplete = Vec::new();
+        for run in runs.extract_if(.., |run| run.first_event() == start) {
+            if run.target == self.pattern.steps.len() {
+                matches.push(run.taken);
+            } else {
+                incomplete.push(run);
+            }
         }
-        self.emit(cell, found, runs, time);
+
+        // Every skip rule except `Nothing` discards the runs that begin with a match's first event.
+        let are_skipped = !matches.is_empty() && self.pattern.skip != Skip::Nothing;
+        if self.emits_timeouts && !are_skipped {
+            // Runs with different targets can have the same events. Report those events once.
+            let timed_out: BTreeSet<_> = incomplete
+                .iter()
+                .filter(|run| !run.has_matched && !matches.contains(&run.taken))
+                .map(|run| &run.taken)
+                .collect();
+            for taken in timed_out {
+                let partial = self.partial_match(cell, taken).to_match();
+                cell.call
+                    .emit_signed(Err((cell.call.key.clone(), partial)), time, false);
+            }
+        }
+        self.emit_matches(cell, matches, runs, time);
     }
 
-    /// Stores the runs, drops the events that none has taken, and sets the timer.
-    fn keep(&self, cell: &mut Cell<'_, Self>, runs: Vec<Run>) -> keyed::Outcome<Self> {
-        let longest = runs.iter().map(|run| run.taken.len()).max().unwrap_or(0);
-        if runs.len().max(longest) > self.pattern.limit {
-            let cause = format!(
-                "one key has more than {} partial matches, or events in one",
-                self.pattern.limit
-            );
-            return Err(Error::failed(cause)
-                .help("add `within`, a `skip` rule or stricter conditions, or raise `max_partial_matches`"));
+    /// Removes the stored events that no run refers to, once most of the events may be unused.
+    fn remove_unused_events(cell: &mut Cell<'_, Self>, runs: &[Run]) {
+        let references: usize = runs.iter().map(|run| run.taken.len()).sum();
+        if cell.rows.len() <= 2 * references {
+            return;
         }
-        if cell.rows.len() > 2 * runs.iter().map(|run| run.taken.len()).sum::<usize>() {
-            let taken = BTreeSet::from_iter(
-                runs.iter()
-                    .flat_map(|run| &run.taken)
-                    .map(|&(_, number)| number),
-            );
-            let unused = Vec::from_iter(
-                cell.rows
-                    .range(..)
-                    .map(|(&number, _)| number)
-                    .filter(|number| !taken.contains(number)),
-            );
-            unused
-                .iter()
-                .for_each(|number| _ = cell.rows.remove(number));
-        }
-        match runs
+        let used: BTreeSet<u64> = runs
             .iter()
-            .min_by_key(|run| run.taken[0].1)
-            .and_then(|oldest| self.deadline(cell, oldest))
-        {
-            Some(deadline) => cell.call.set_timer("limit", TimeDomain::Event, deadline)?,
-            None => cell.call.clear_timer("limit"),
+            .flat_map(|run| &run.taken)
+            .map(|&(_, sequence)| sequence)
+            .collect();
+        let unused: Vec<u64> = cell
+            .rows
+            .range(..)
+            .map(|(&sequence, _)| sequence)
+            .filter(|sequence| !used.contains(sequence))
+            .collect();
+        for sequence in &unused {
+            cell.rows.remove(sequence);
         }
-        *cell.state = Some(runs).filter(|runs| !runs.is_empty());
+    }
+
+    /// Stores the runs as the key's state, and sets the timer for the oldest run. Fails if the runs
+    /// exceed the pattern's limit.
+    fn store_runs(&self, cell: &mut Cell<'_, Self>, runs: Vec<Run>) -> Outcome<Self> {
+        let limit = self.pattern.max_partial_matches;
+        let longest = runs.iter().map(|run| run.taken.len()).max().unwrap_or(0);
+        if runs.len() > limit || longest > limit {
+            let cause = format!(
+                "one key has more than {limit} partial matches, or a partial match with more \
+                 than {limit} events"
+            );
+            let help = "add `within`, a `skip` rule or stricter conditions, or raise \
+                        `max_partial_matches`";
+            return Err(Error::failed(cause).help(help));
+        }
+        Self::remove_unused_events(cell, &runs);
+        match oldest_run(&runs).and_then(|oldest| self.deadline(cell, oldest)) {
+            Some(deadline) => cell
+                .call
+                .set_timer(TIMEOUT_TIMER, TimeDomain::Event, deadline)?,
+            None => cell.call.clear_timer(TIMEOUT_TIMER),
+        }
+        *cell.state = if runs.is_empty() { None } else { Some(runs) };
         Ok(None)
     }
 }
@@ -220,93 +323,102 @@ impl<K: Key, V: Data> Matcher<K, V> {
 impl<K: Key, V: Data> KeyedFn for Matcher<K, V> {
     type Key = K;
     type Input = V;
-    type Output = Outcome<K, V>;
+    type Output = MatchResult<K, V>;
     type State = Vec<Run>;
+    /// An event's sequence number.
     type Path = u64;
+    /// An event's time and value.
     type Row = (Timestamp, V);
     type Rest = ();
 
-    fn element(&self, cell: &mut Cell<'_, Self>, value: V) -> keyed::Outcome<Self> {
-        let (steps, number, time) = (
-            &self.pattern.steps,
-            cell.call.next_number(),
-            cell.call.invocation.time,
-        );
-        let (mut runs, mut found, mut is_taken) = (Vec::new(), Vec::new(), false);
-        for mut run in cell
-            .state
-            .take()
+    fn element(&self, cell: &mut Cell<'_, Self>, value: V) -> Outcome<Self> {
+        let sequence = cell.call.next_number();
+        let time = cell.call.invocation.time;
+        let old_runs = cell.state.take().unwrap_or_default();
+        let mut runs = Vec::new();
+        let mut matches = Vec::new();
+        let mut event_is_taken = false;
+
+        for mut run in old_runs
             .into_iter()
-            .flatten()
-            .chain(self.starts.iter().cloned())
+            .chain(self.initial_runs.iter().cloned())
         {
-            let so_far = PartialMatch {
-                steps,
-                names: &self.names,
-                taken: &run.taken,
-                events: cell.rows,
+            let partial = self.partial_match(cell, &run.taken);
+            let satisfies = |step: &Step<V>| {
+                step.conditions
+                    .iter()
+                    .all(|condition| condition(&value, &partial))
             };
-            let passes = |step: &Step<V>| step.tests.iter().all(|test| test(&value, &so_far));
-            let is_barred_by = |link| {
-                self.guards(&run)
-                    .any(|guard| guard.link == link && passes(guard))
+            let violates_negated_step = |contiguity| {
+                self.negated_steps(&run)
+                    .any(|step| step.contiguity == contiguity && satisfies(step))
             };
-            if run.is_adjacent && is_barred_by(Link::Nothing) {
+            // A `not_next` step applies only to the event directly after the run's last event.
+            if run.is_adjacent && violates_negated_step(Contiguity::Strict) {
                 continue;
             }
-            let waits_on = match steps.get(run.target) {
+            // Besides forking, the run itself may ignore this event and wait for a later event.
+            let can_ignore_event = match self.pattern.steps.get(run.target) {
                 Some(step) => {
-                    let fits = passes(step);
-                    if fits {
-                        self.take(&run, number, &mut runs, &mut found);
+                    let is_satisfied = satisfies(step);
+                    if is_satisfied {
+                        self.take_event(&run, sequence, &mut runs, &mut matches);
+                        event_is_taken = true;
                     }
-                    is_taken |= fits;
-                    let link = if run.count > 0 {
-                        step.inner_link
+                    let contiguity = if run.count > 0 {
+                        step.inner_contiguity
                     } else {
-                        step.link
+                        step.contiguity
                     };
-                    !run.taken.is_empty()
-                        && (link == Link::Anything || (link == Link::Misfits && !fits))
+                    // An initial run is never stored, because the next event gets a fresh copy.
+                    !run.taken.is_empty() && contiguity.allows_ignoring(is_satisfied)
                 }
-                None if self.guards(&run).all(|guard| guard.link == Link::Nothing) => {
-                    found.push(run.taken);
+                // Only `not_next` steps were left and this event violates none, so the run matches.
+                None if self
+                    .negated_steps(&run)
+                    .all(|step| step.contiguity == Contiguity::Strict) =>
+                {
+                    matches.push(run.taken);
                     continue;
                 }
+                // The run ends in `not_followed_by`, so it waits for its deadline.
                 None => true,
             };
-            if waits_on && !is_barred_by(Link::Misfits) {
+            if can_ignore_event && !violates_negated_step(Contiguity::Relaxed) {
                 run.is_adjacent = false;
                 runs.push(run);
             }
         }
-        if is_taken {
-            cell.rows.insert(number, (time, value));
+        if event_is_taken {
+            cell.rows.insert(sequence, (time, value));
         }
-        // What has outlasted its negated step is a match now, and so cannot time out while it waits for more.
-        runs.iter_mut()
-            .filter(|run| !run.is_adjacent)
-            .for_each(|run| run.has_matched |= found.contains(&run.taken));
-        self.emit(cell, found, &mut runs, time);
-        self.keep(cell, runs)
+        // A match that this event confirmed, by not violating `not_next`, can have the same events
+        // as a run that still waits. That run must not report the events as timed out later.
+        for run in &mut runs {
+            if !run.is_adjacent && matches.contains(&run.taken) {
+                run.has_matched = true;
+            }
+        }
+        self.emit_matches(cell, matches, &mut runs, time);
+        self.store_runs(cell, runs)
     }
 
-    fn timer(&self, cell: &mut Cell<'_, Self>, _: &str) -> keyed::Outcome<Self> {
+    /// Times out all runs that have the earliest deadline.
+    fn timer(&self, cell: &mut Cell<'_, Self>, _: &str) -> Outcome<Self> {
         let mut runs = cell.state.take().unwrap_or_default();
-        let deadline = |cell: &Cell<'_, Self>, runs: &[Run]| {
-            runs.iter().filter_map(|run| self.deadline(cell, run)).min()
-        };
-        let due = deadline(cell, &runs);
-        while due.is_some() && deadline(cell, &runs) == due {
-            self.time_out(cell, &mut runs);
+        if let Some(due) = self.earliest_deadline(cell, &runs) {
+            while self.earliest_deadline(cell, &runs) == Some(due) {
+                self.time_out_oldest(cell, &mut runs);
+            }
         }
-        self.keep(cell, runs)
+        self.store_runs(cell, runs)
     }
 
-    fn expire(&self, cell: &mut Cell<'_, Self>) -> keyed::Outcome<Self> {
+    /// Times out all remaining runs.
+    fn expire(&self, cell: &mut Cell<'_, Self>) -> Outcome<Self> {
         let mut runs = cell.state.take().unwrap_or_default();
         while !runs.is_empty() {
-            self.time_out(cell, &mut runs);
+            self.time_out_oldest(cell, &mut runs);
         }
         Ok(None)
     }

@@ -1,4 +1,4 @@
-//! The events of a match, and of one that is still being made.
+//! The types that give user code the events of a complete or partial pattern match.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -11,15 +11,17 @@ use super::Step;
 use crate::state::Rows;
 use crate::time::Timestamp;
 
-/// The events that a pattern took, in order.
+/// The events that matched a [`Pattern`](super::Pattern), in order.
 ///
-/// Asking it for a step that the pattern does not have is a panic, which fails the job with the names that there are.
+/// # Panics
+/// The methods that take a step name panic if the pattern has no such step. The panic fails the
+/// job, and its message lists the valid names.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Match<V> {
-    /// There is at least one.
+    /// The matched events. There is always at least one.
     pub events: Vec<Event<V>>,
     #[serde(skip)]
-    steps: StepNames,
+    step_names: StepNames,
 }
 
 impl<V: fmt::Debug> fmt::Debug for Match<V> {
@@ -30,8 +32,10 @@ impl<V: fmt::Debug> fmt::Debug for Match<V> {
     }
 }
 
-/// The names of a pattern's steps. They only serve to catch a mistyped one, so they are no part of a match's value, and
-/// a match that has been decoded has none.
+/// The names of a pattern's steps, which are used only to detect a mistyped name.
+///
+/// The names are not part of a match's value: comparison and hashing ignore them, and a
+/// deserialized match has none.
 #[derive(Clone, Default)]
 pub(super) struct StepNames(Option<Arc<[Arc<str>]>>);
 
@@ -42,8 +46,9 @@ impl StepNames {
         ))
     }
 
+    /// Panics if the names are known and do not include `step`.
     #[track_caller]
-    fn check(&self, step: &str) {
+    fn assert_contains(&self, step: &str) {
         if let Some(names) = &self.0
             && !names.iter().any(|name| **name == *step)
         {
@@ -81,91 +86,96 @@ impl Hash for StepNames {
 
 /// One event of a [`Match`].
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Event<V> {
-    /// The name of the step that took it.
+    /// The name of the pattern step that took the event.
     pub step: Arc<str>,
-    /// Its event time.
+    /// The event time.
     pub time: Timestamp,
-    /// The value.
+    /// The event's value.
     pub value: V,
 }
 
 impl<V> Match<V> {
-    /// The values that a step took, in order.
+    /// Returns the values that the named step took, in order.
     #[track_caller]
     pub fn all(&self, step: &str) -> impl DoubleEndedIterator<Item = &V> {
-        self.steps.check(step);
+        self.step_names.assert_contains(step);
         self.events
             .iter()
             .filter(move |event| *event.step == *step)
             .map(|event| &event.value)
     }
 
-    /// The first value that a step took.
+    /// Returns the first value that the named step took.
     #[track_caller]
     pub fn first(&self, step: &str) -> Option<&V> {
         self.all(step).next()
     }
 
-    /// The last value that a step took.
+    /// Returns the last value that the named step took.
     #[track_caller]
     pub fn last(&self, step: &str) -> Option<&V> {
         self.all(step).next_back()
     }
 }
 
-/// For each event that has been taken: the position of its step, and its number among the key's events.
-pub(super) type Taken = Vec<(usize, u64)>;
+/// A reference to an event in a match: the index of the step that took the event, and the event's
+/// sequence number within its key. Checkpoints store this tuple.
+pub(super) type TakenEvent = (usize, u64);
 
-/// What a partial match has taken, for a [condition](super::Pattern::and) to look at.
+/// The events that an incomplete match has taken so far. A condition added with
+/// [`Pattern::and`](super::Pattern::and) can inspect them.
 pub struct PartialMatch<'a, V> {
     pub(super) steps: &'a [Step<V>],
-    pub(super) names: &'a StepNames,
-    pub(super) taken: &'a [(usize, u64)],
+    pub(super) step_names: &'a StepNames,
+    pub(super) taken: &'a [TakenEvent],
+    /// The event time and value of each of the key's stored events, by sequence number.
     pub(super) events: &'a Rows<u64, (Timestamp, V)>,
 }
 
 impl<V> PartialMatch<'_, V> {
-    /// The values that a step has taken, in order.
+    /// Returns the values that the named step has taken so far, in order.
     #[track_caller]
     pub fn all(&self, step: &str) -> impl DoubleEndedIterator<Item = &V> {
-        self.names.check(step);
+        self.step_names.assert_contains(step);
         let taken = self
             .taken
             .iter()
-            .filter(move |&&(position, _)| *self.steps[position].name == *step);
+            .filter(move |&&(step_index, _)| *self.steps[step_index].name == *step);
         taken
-            .filter_map(|(_, number)| self.events.get(number))
+            .filter_map(|(_, sequence)| self.events.get(sequence))
             .map(|(_, value)| value)
     }
 
-    /// The first value that a step has taken.
+    /// Returns the first value that the named step has taken so far.
     #[track_caller]
     pub fn first(&self, step: &str) -> Option<&V> {
         self.all(step).next()
     }
 
-    /// The last value that a step has taken.
+    /// Returns the last value that the named step has taken so far.
     #[track_caller]
     pub fn last(&self, step: &str) -> Option<&V> {
         self.all(step).next_back()
     }
 
+    /// Copies the events into an owned [`Match`].
     pub(super) fn to_match(&self) -> Match<V>
     where
         V: Clone,
     {
-        let events = self.taken.iter().filter_map(|(position, number)| {
-            let (time, value) = self.events.get(number)?.clone();
+        let events = self.taken.iter().filter_map(|(step_index, sequence)| {
+            let (time, value) = self.events.get(sequence)?.clone();
             Some(Event {
-                step: Arc::clone(&self.steps[*position].name),
+                step: Arc::clone(&self.steps[*step_index].name),
                 time,
                 value,
             })
         });
         Match {
             events: events.collect(),
-            steps: self.names.clone(),
+            step_names: self.step_names.clone(),
         }
     }
 }

@@ -1,4 +1,8 @@
-//! Patterns over each key's elements, in order of event time.
+//! Pattern matching over each key's elements in event-time order, like Flink's CEP library.
+//!
+//! A [`Pattern`] is a sequence of named *steps*, each with a condition. The elements are called
+//! *events*. A step *takes* an event that satisfies its condition, which adds the event to a
+//! *partial match*. When every step is satisfied, the partial match becomes a [`Match`].
 
 mod matcher;
 mod matches;
@@ -9,175 +13,264 @@ use std::time::Duration;
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
 use crate::operators::keyed::{KeyedSpec, Order};
-use matcher::Matcher;
+use matcher::{MatchResult, Matcher};
 pub use matches::{Event, Match, PartialMatch};
 
-/// The default limit on the partial matches of one key, and on the events of one match.
+/// The default limit on the number of partial matches per key, and on the events in one match.
 pub const MAX_PARTIAL_MATCHES: usize = 10_000;
+/// The greatest number of steps in a pattern.
 const MAX_STEPS: usize = 256;
 
-type Test<V> = Arc<dyn Fn(&V, &PartialMatch<'_, V>) -> bool + Send + Sync>;
+/// A step's condition on an event, given the partial match that the event would extend.
+type Condition<V> = Arc<dyn Fn(&V, &PartialMatch<'_, V>) -> bool + Send + Sync>;
 
-/// What may come between an event and the one before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Link {
-    Nothing,
-    /// Events that do not fit.
-    Misfits,
-    Anything,
+/// The rule for which events may come between two consecutive events of a match.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Contiguity {
+    /// No events may come between them.
+    Strict,
+    /// Events that do not satisfy the step's condition may come between them.
+    Relaxed,
+    /// Any events may come between them.
+    NonDeterministic,
 }
 
+impl Contiguity {
+    /// Returns whether a partial match may ignore an event and keep waiting for the same step.
+    fn allows_ignoring(self, satisfies_step: bool) -> bool {
+        match self {
+            Self::Strict => false,
+            Self::Relaxed => !satisfies_step,
+            Self::NonDeterministic => true,
+        }
+    }
+
+    /// Returns the name that checkpoints store. Changing a name would prevent restoring them.
+    fn stored_name(self) -> &'static str {
+        match self {
+            Self::Strict => "Nothing",
+            Self::Relaxed => "Misfits",
+            Self::NonDeterministic => "Anything",
+        }
+    }
+}
+
+/// One step of a [`Pattern`].
 #[derive(Clone)]
 struct Step<V> {
     name: Arc<str>,
-    tests: Vec<Test<V>>,
-    /// To the step before, and between its own repetitions.
-    link: Link,
-    inner_link: Link,
-    least: usize,
-    most: usize,
+    /// The conditions, all of which an event must satisfy.
+    conditions: Vec<Condition<V>>,
+    /// The contiguity between the previous step's last event and this step's first event.
+    contiguity: Contiguity,
+    /// The contiguity between this step's own events, if the step repeats.
+    inner_contiguity: Contiguity,
+    /// The least number of events that the step takes.
+    min_count: usize,
+    /// The greatest number of events that the step takes.
+    max_count: usize,
     is_optional: bool,
+    /// Whether an event that satisfies the conditions discards the partial match instead of
+    /// extending it.
     is_negated: bool,
 }
 
-/// Which partial matches are given up when a match is found.
+impl<V> Step<V> {
+    /// Returns whether every match must contain an event for this step.
+    fn is_required(&self) -> bool {
+        !self.is_negated && !self.is_optional && self.min_count > 0
+    }
+
+    /// Describes the step. Checkpoints store this text to detect that the pattern has changed.
+    fn stored_description(&self) -> String {
+        let Self {
+            name,
+            min_count,
+            max_count,
+            ..
+        } = self;
+        let negated = if self.is_negated { "!" } else { "" };
+        let optional = if self.is_optional { "?" } else { "" };
+        let contiguity = self.contiguity.stored_name();
+        let inner_contiguity = self.inner_contiguity.stored_name();
+        format!(
+            "{negated}{name}{optional}{{{min_count},{max_count}}} {contiguity} {inner_contiguity}"
+        )
+    }
+}
+
+/// The after-match skip rule, which selects the partial matches to discard when a match is found.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Skip {
-    /// None, so that matches may overlap in every way.
+    /// Discards no partial matches, so matches may overlap in any way.
     #[default]
     Nothing,
-    /// Those that begin with the same event.
+    /// Discards the partial matches that begin with the same event as the match.
     ToNext,
-    /// Those that begin with or before its last event, so that matches never overlap.
+    /// Discards the partial matches that begin at or before the match's last event, so matches
+    /// never overlap.
     PastLast,
-    /// Those that begin with or before its first event, or before the first that this step took.
+    /// Discards the partial matches that begin before the first event that the named step took, and
+    /// also any that begin at or before the match's first event.
     ToFirst(&'static str),
-    /// The same, before the last that this step took.
+    /// Discards the partial matches that begin before the last event that the named step took, and
+    /// also any that begin at or before the match's first event.
     ToLast(&'static str),
 }
 
-/// A sequence of named steps, each with a condition. See [`PCollection::find`].
+/// A sequence of named steps, each with a condition. See [`PCollection::find`] for an example.
 ///
-/// A method that does not add a step applies to the one before it.
+/// Start with [`begin`](Self::begin), and add steps with methods such as [`next`](Self::next) and
+/// [`followed_by`](Self::followed_by). Modifiers such as [`and`](Self::and), [`times`](Self::times)
+/// and [`optional`](Self::optional) apply to the most recently added step.
 #[derive(Clone)]
 #[must_use = "pass it to `find`"]
 pub struct Pattern<V> {
     steps: Vec<Step<V>>,
+    /// The time limit from a match's first event to its last event.
     within: Option<Duration>,
     skip: Skip,
-    limit: usize,
+    max_partial_matches: usize,
+}
+
+/// The reason why a pattern is invalid, and how to fix the pattern.
+struct InvalidPattern {
+    cause: &'static str,
+    help: &'static str,
 }
 
 impl<V: Data> Pattern<V> {
-    fn then(
+    /// Appends a step that takes exactly one event.
+    fn add_step(
         mut self,
         name: &str,
-        link: Link,
-        is_negated: bool,
-        test: impl Fn(&V) -> bool + Send + Sync + 'static,
+        contiguity: Contiguity,
+        condition: impl Fn(&V) -> bool + Send + Sync + 'static,
     ) -> Self {
-        let tests: Vec<Test<V>> = vec![Arc::new(move |value, _| test(value))];
+        let condition: Condition<V> = Arc::new(move |value, _| condition(value));
         self.steps.push(Step {
             name: name.into(),
-            tests,
-            link,
-            inner_link: Link::Misfits,
-            least: 1,
-            most: 1,
+            conditions: vec![condition],
+            contiguity,
+            inner_contiguity: Contiguity::Relaxed,
+            min_count: 1,
+            max_count: 1,
             is_optional: false,
-            is_negated,
+            is_negated: false,
         });
         self
     }
 
-    fn last(mut self, change: impl FnOnce(&mut Step<V>)) -> Self {
-        self.steps.last_mut().map(change);
+    /// Changes the most recently added step.
+    fn modify_last_step(mut self, modify: impl FnOnce(&mut Step<V>)) -> Self {
+        if let Some(step) = self.steps.last_mut() {
+            modify(step);
+        }
         self
     }
 
-    /// A pattern that any event which passes the test can begin.
-    pub fn begin(name: &str, test: impl Fn(&V) -> bool + Send + Sync + 'static) -> Self {
+    /// Starts a pattern. Every event that satisfies `condition` begins a partial match.
+    pub fn begin(name: &str, condition: impl Fn(&V) -> bool + Send + Sync + 'static) -> Self {
         let empty = Self {
             steps: Vec::new(),
             within: None,
             skip: Skip::Nothing,
-            limit: MAX_PARTIAL_MATCHES,
+            max_partial_matches: MAX_PARTIAL_MATCHES,
         };
-        empty.then(name, Link::Misfits, false, test)
+        empty.add_step(name, Contiguity::Relaxed, condition)
     }
 
-    /// The key's very next event must pass.
-    pub fn next(self, name: &str, test: impl Fn(&V) -> bool + Send + Sync + 'static) -> Self {
-        self.then(name, Link::Nothing, false, test)
+    /// Adds a step that takes the key's very next event, which must satisfy `condition`.
+    pub fn next(self, name: &str, condition: impl Fn(&V) -> bool + Send + Sync + 'static) -> Self {
+        self.add_step(name, Contiguity::Strict, condition)
     }
 
-    /// The first later event that passes is taken.
+    /// Adds a step that takes the first later event that satisfies `condition`. Other events in
+    /// between are ignored.
     pub fn followed_by(
         self,
         name: &str,
-        test: impl Fn(&V) -> bool + Send + Sync + 'static,
+        condition: impl Fn(&V) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.then(name, Link::Misfits, false, test)
+        self.add_step(name, Contiguity::Relaxed, condition)
     }
 
-    /// Each later event that passes is taken, in a match of its own.
+    /// Adds a step that takes any later event that satisfies `condition`. Each such event leads to
+    /// a separate match.
     pub fn followed_by_any(
         self,
         name: &str,
-        test: impl Fn(&V) -> bool + Send + Sync + 'static,
+        condition: impl Fn(&V) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.then(name, Link::Anything, false, test)
+        self.add_step(name, Contiguity::NonDeterministic, condition)
     }
 
-    /// The key's very next event must not pass. As the last step, it also holds if none comes in time.
-    pub fn not_next(self, name: &str, test: impl Fn(&V) -> bool + Send + Sync + 'static) -> Self {
-        self.then(name, Link::Nothing, true, test)
+    /// Adds a negated step: the key's very next event must not satisfy `condition`.
+    ///
+    /// At the end of a pattern, this step also succeeds if no further event arrives in time.
+    pub fn not_next(
+        self,
+        name: &str,
+        condition: impl Fn(&V) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.add_step(name, Contiguity::Strict, condition)
+            .modify_last_step(|step| step.is_negated = true)
     }
 
-    /// No event may pass before the one that a later step takes. As the last step, none may until the time is up, so
-    /// the pattern needs [`within`](Self::within).
+    /// Adds a negated step: no event may satisfy `condition` before a later step takes an event.
+    ///
+    /// At the end of a pattern, no event may satisfy `condition` until the time limit is reached,
+    /// so the pattern needs [`within`](Self::within).
     pub fn not_followed_by(
         self,
         name: &str,
-        test: impl Fn(&V) -> bool + Send + Sync + 'static,
+        condition: impl Fn(&V) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.then(name, Link::Misfits, true, test)
+        self.add_step(name, Contiguity::Relaxed, condition)
+            .modify_last_step(|step| step.is_negated = true)
     }
 
-    /// A further condition, which sees the events that have been taken so far.
+    /// Adds another condition to the last step. This condition also receives the partial match, so
+    /// it can compare an event with the events taken so far.
     pub fn and(
         self,
-        test: impl Fn(&V, &PartialMatch<'_, V>) -> bool + Send + Sync + 'static,
+        condition: impl Fn(&V, &PartialMatch<'_, V>) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.last(|step| step.tests.push(Arc::new(test)))
+        self.modify_last_step(|step| step.conditions.push(Arc::new(condition)))
     }
 
-    /// The step takes this many events. Those that do not pass may come between them.
+    /// Makes the last step take exactly `count` events. Events that do not satisfy the step's
+    /// condition may come between them.
     pub fn times(self, count: usize) -> Self {
         self.times_between(count, count)
     }
 
-    /// The step takes from `least` to `most` events. Each number that fits gives a match of its own.
-    pub fn times_between(self, least: usize, most: usize) -> Self {
-        self.last(|step| (step.least, step.most) = (least, most))
+    /// Makes the last step take from `min` to `max` events, inclusive. Each possible number of
+    /// events leads to a separate match.
+    pub fn times_between(self, min: usize, max: usize) -> Self {
+        self.modify_last_step(|step| {
+            step.min_count = min;
+            step.max_count = max;
+        })
     }
 
-    /// The step takes any number of events, and at least one.
+    /// Makes the last step take one or more events.
     pub fn one_or_more(self) -> Self {
         self.times_between(1, usize::MAX)
     }
 
-    /// The step may also take no event.
+    /// Allows the last step to take no events.
     pub fn optional(self) -> Self {
-        self.last(|step| step.is_optional = true)
+        self.modify_last_step(|step| step.is_optional = true)
     }
 
-    /// Nothing may come between the step's own events.
+    /// Requires the events of the last step to be consecutive, with no other events between them.
     pub fn consecutive(self) -> Self {
-        self.last(|step| step.inner_link = Link::Nothing)
+        self.modify_last_step(|step| step.inner_contiguity = Contiguity::Strict)
     }
 
-    /// A match's last event must be less than this after its first. A partial match times out then.
+    /// Sets a time limit: a match's last event must be less than `limit` after its first event, in
+    /// event time. A partial match that reaches the limit times out.
     pub fn within(self, limit: Duration) -> Self {
         Self {
             within: Some(limit),
@@ -185,108 +278,110 @@ impl<V: Data> Pattern<V> {
         }
     }
 
-    /// What to give up after each match. Of matches that are found at once, the one that began first goes first, and
-    /// then the longest, and then the one with the earlier step, or else the earlier event, where they first differ.
+    /// Sets which partial matches are discarded after each match.
+    ///
+    /// If several matches are found at once, they are emitted in this order, and the skip rule is
+    /// applied after each:
+    ///
+    /// 1. The match that began first comes first.
+    /// 2. Among matches that began together, the longest comes first.
+    /// 3. Among matches of equal length, the first event at which they differ decides: the match
+    ///    with the earlier step comes first, or else the match with the earlier event.
     pub fn skip(self, skip: Skip) -> Self {
         Self { skip, ..self }
     }
 
-    /// Changes the number of partial matches of one key, or of events in one, above which the job fails, from
-    /// [`MAX_PARTIAL_MATCHES`].
+    /// Sets the limit on the number of partial matches per key, and on the events in one partial
+    /// match. The job fails if either exceeds the limit. The default is [`MAX_PARTIAL_MATCHES`].
     pub fn max_partial_matches(self, limit: usize) -> Self {
-        Self { limit, ..self }
+        Self {
+            max_partial_matches: limit,
+            ..self
+        }
     }
 
-    /// What is wrong with it, and the way out.
-    fn fault(&self) -> Option<(&'static str, &'static str)> {
+    /// Returns the first reason why the pattern is invalid, if there is one.
+    fn validate(&self) -> Result<(), InvalidPattern> {
+        let invalid = |cause, help| Err(InvalidPattern { cause, help });
         let steps = &self.steps;
-        let end = &steps[steps.iter().rposition(Step::is_needed).unwrap_or(0)..];
-        let before_first = &steps[..steps.iter().position(Step::is_needed).unwrap_or(0)];
-        let skips_to_none = match self.skip {
-            Skip::ToFirst(name) | Skip::ToLast(name) => !steps
-                .iter()
-                .any(|step| *step.name == *name && !step.is_negated),
-            _ => false,
-        };
-        let faults = [
-            (
-                steps.len() > MAX_STEPS,
+        if steps.len() > MAX_STEPS {
+            return invalid(
                 "it has more than 256 steps",
-                "use `times` for steps that are alike",
-            ),
-            (
-                steps
-                    .iter()
-                    .any(|step| step.most == 0 || step.least > step.most),
-                "a step can take no number of events",
-                "give `times` a positive number, the lesser first",
-            ),
-            (
-                steps
-                    .iter()
-                    .any(|step| step.is_negated && (step.is_optional || step.most != 1)),
+                "use `times` for repeated steps",
+            );
+        }
+        if steps
+            .iter()
+            .any(|step| step.max_count == 0 || step.min_count > step.max_count)
+        {
+            return invalid(
+                "a step's number of events is zero or an empty range",
+                "give `times` a positive number, and give `times_between` the smaller number first",
+            );
+        }
+        if steps
+            .iter()
+            .any(|step| step.is_negated && (step.is_optional || step.max_count != 1))
+        {
+            return invalid(
                 "a negated step is optional or repeats",
-                "leave it as it is",
-            ),
-            (
-                !steps.iter().any(Step::is_needed),
-                "every step is optional, so it would match nothing at all",
-                "require one",
-            ),
-            (
-                before_first.iter().any(|step| step.is_negated),
-                "a negated step has only optional ones before it",
-                "require one of those",
-            ),
-            (
-                self.within.is_none()
-                    && end
-                        .iter()
-                        .any(|step| step.is_negated && step.link != Link::Nothing),
-                "it ends in `not_followed_by` without a time limit, so it could never be sure",
+                "do not use `optional` or a repeat count on a negated step",
+            );
+        }
+        let Some(first_required) = steps.iter().position(Step::is_required) else {
+            return invalid(
+                "every step is optional, so a match could have no events",
+                "make at least one step required",
+            );
+        };
+        if steps[..first_required].iter().any(|step| step.is_negated) {
+            return invalid(
+                "a negated step has only optional steps before it",
+                "make one of the earlier steps required",
+            );
+        }
+        let ends_in_not_followed_by = steps
+            .iter()
+            .rev()
+            .take_while(|step| !step.is_required())
+            .any(|step| step.is_negated && step.contiguity != Contiguity::Strict);
+        if ends_in_not_followed_by && self.within.is_none() {
+            return invalid(
+                "it ends in `not_followed_by` without a time limit, so a match could never be \
+                 confirmed",
                 "add `within`",
-            ),
-            (
-                self.within == Some(Duration::ZERO),
-                "its time limit is zero",
-                "give a longer one",
-            ),
-            (
-                skips_to_none,
+            );
+        }
+        if self.within == Some(Duration::ZERO) {
+            return invalid("its time limit is zero", "give `within` a longer duration");
+        }
+        if let Skip::ToFirst(name) | Skip::ToLast(name) = self.skip
+            && !steps
+                .iter()
+                .any(|step| *step.name == *name && !step.is_negated)
+        {
+            return invalid(
                 "its `skip` rule names no step that takes an event",
-                "check the spelling",
-            ),
-        ];
-        faults
-            .into_iter()
-            .find(|&(applies, ..)| applies)
-            .map(|(_, cause, help)| (cause, help))
+                "check the spelling of the step's name",
+            );
+        }
+        Ok(())
     }
 }
 
-impl<V> Step<V> {
-    /// Whether every match has an event for it.
-    fn is_needed(&self) -> bool {
-        !self.is_negated && !self.is_optional && self.least > 0
-    }
-}
-
-/// Each key with a match, or with a partial one.
+/// A collection of complete or partial matches, each paired with its key.
 pub type Matches<K, V> = PCollection<(K, Match<V>)>;
 
 impl<K: Key, V: Data> PCollection<(K, V)> {
-    /// The matches of a pattern among the elements of each key and window, in order of event time and then of arrival.
-    /// Each has the time at which it was complete.
-    ///
-    /// An element waits until the watermark is the allowed lateness beyond it, and one that comes later than that is too
-    /// late. A partial match is kept until it fails or times out, which without [`within`](Pattern::within) may be never.
-    /// Retractions and merging windows are refused.
+    /// Finds the matches of a [`Pattern`] among the values of each key and window.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
-    /// let charges = [(1, "12:00"), (5, "12:01"), (900, "12:02")].map(|(amount, time)| (amount, at(time)));
-    /// let charges = pipeline.create(charges).with_timestamps(|charge| charge.1).map(|(amount, _)| ("card".to_string(), amount));
+    /// let charges = pipeline
+    ///     .create([(1, at("12:00")), (5, at("12:01")), (900, at("12:02"))])
+    ///     .with_timestamps(|&(_, time)| time)
+    ///     .map(|(amount, _)| ("card".to_string(), amount));
     /// let probing = Pattern::begin("probe", |&amount| amount < 2)
     ///     .followed_by("large", |&amount| amount > 500)
     ///     .within(mins(10));
@@ -294,63 +389,67 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!(alerts.take(), [Some(900)]);
     /// ```
+    ///
+    /// Values are matched in event-time order, and equal event times in order of arrival. A match's
+    /// event time is the time at which the match became complete.
+    ///
+    /// Each value is buffered until the watermark passes its event time plus the allowed lateness.
+    /// A value that arrives after that is [too late](Self::with_too_late).
+    ///
+    /// A partial match stays in state until it fails or times out. Without
+    /// [`within`](Pattern::within), that may never happen.
+    ///
+    /// The pipeline fails validation if the input has retractions or merging windows.
     #[track_caller]
     pub fn find(self, pattern: Pattern<V>) -> Matches<K, V> {
         let _nesting = self.pipeline.nest("find");
-        self.outcomes(pattern, false).filter_map(Result::ok)
+        self.add_matcher(pattern, false).filter_map(Result::ok)
     }
 
-    /// As [`find`](Self::find), and also the partial matches that time out, or that are left when their window or the
-    /// input ends. Each has the time at which its time was up, or else the last instant of its window. Those that fail,
-    /// are skipped or are matches as they stand are not among them.
+    /// Works like [`find`](Self::find), and also returns a second collection with the partial
+    /// matches that time out.
+    ///
+    /// A partial match times out when it reaches the pattern's time limit, and then has that time
+    /// as its event time. It also times out when its window or the input ends, and then has the
+    /// last instant of its window as its event time.
+    ///
+    /// The second collection excludes partial matches that failed, that the skip rule discarded, or
+    /// whose events already form a complete match.
     #[track_caller]
     pub fn find_with_timeouts(self, pattern: Pattern<V>) -> (Matches<K, V>, Matches<K, V>) {
         let _nesting = self.pipeline.nest("find");
-        self.outcomes(pattern, true).split_results()
+        self.add_matcher(pattern, true).split_results()
     }
 
+    /// Adds the keyed step that runs a pattern, and validates the pattern.
     #[track_caller]
-    fn outcomes(
+    fn add_matcher(
         self,
         pattern: Pattern<V>,
-        keeps_timeouts: bool,
-    ) -> PCollection<matcher::Outcome<K, V>> {
-        let steps = pattern.steps.iter().map(
-            |Step {
-                 name,
-                 link,
-                 inner_link,
-                 least,
-                 most,
-                 is_optional,
-                 is_negated,
-                 ..
-             }| {
-                format!(
-                    "{}{name}{}{{{least},{most}}} {link:?} {inner_link:?}",
-                    if *is_negated { "!" } else { "" },
-                    if *is_optional { "?" } else { "" }
-                )
-            },
-        );
-        let (form, fault) = (
-            format!("the pattern {}", Vec::from_iter(steps).join(", ")),
-            pattern.fault(),
-        );
+        emits_timeouts: bool,
+    ) -> PCollection<MatchResult<K, V>> {
+        let steps: Vec<String> = pattern.steps.iter().map(Step::stored_description).collect();
+        let description = format!("the pattern {}", steps.join(", "));
+        let validation = pattern.validate();
         let spec = KeyedSpec {
             order: Order::EventTime,
             needs_order: [true; 2],
             ..KeyedSpec::default()
         };
-        let outcomes = self.keyed("match", form, spec, Matcher::new(pattern, keeps_timeouts));
-        if let Some((cause, help)) = fault {
-            outcomes.pipeline.builder().refuse(
-                outcomes.port.step,
+        let results = self.keyed(
+            "match",
+            description,
+            spec,
+            Matcher::new(pattern, emits_timeouts),
+        );
+        if let Err(InvalidPattern { cause, help }) = validation {
+            results.pipeline.builder().refuse(
+                results.port.step,
                 "invalid",
                 format!("the pattern is not valid: {cause}"),
                 help,
             );
         }
-        outcomes
+        results
     }
 }

@@ -1,4 +1,8 @@
-//! State that can be large, since a checkpoint writes only the rows that have changed. Rows are kept encoded.
+//! [`Bag`] and [`StateMap`]: list and map state for a stateful step.
+//!
+//! Each entry is a separate, encoded row in the state of its key and window. A checkpoint writes
+//! only the rows that have changed, so these collections can be large. Each nonempty collection has
+//! one extra row that holds its length.
 
 use std::borrow::Cow;
 use std::marker::PhantomData;
@@ -10,65 +14,91 @@ use crate::checkpoint::Encoded;
 use crate::element::Data;
 use crate::error::Result;
 
-/// The name of a bag or map, and a place in it.
-pub(super) type Path = (Cow<'static, str>, Place);
+/// The key of a row: the name of a bag or map, and the row's key within that collection.
+pub(super) type RowKey = (Cow<'static, str>, EntryKey);
 
+/// The key of a row within one bag or map. The variants' order matters: `Length` sorts first.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Place {
+pub(super) enum EntryKey {
+    /// The row that holds the collection's number of entries.
     Length,
+    /// A bag's entry, by sequence number.
     Index(u64),
+    /// A map's entry, by encoded key.
     Key(Encoded),
 }
 
 impl<K, O> StateContext<'_, '_, K, O> {
+    /// Returns the number of entries in the named collection.
     fn length(&self, name: &'static str) -> usize {
         self.rows
-            .get(&(name.into(), Place::Length))
+            .get(&(name.into(), EntryKey::Length))
             .and_then(|length| length.decode().ok())
             .unwrap_or(0)
     }
 
-    /// Sets or removes a row, and returns what it held.
-    fn put(
+    /// Sets an entry, or removes it if `value` is `None`, and updates the collection's length.
+    /// Returns the entry's previous value.
+    fn set_entry(
         &mut self,
         name: &'static str,
-        place: Place,
-        row: Option<Encoded>,
+        entry_key: EntryKey,
+        value: Option<Encoded>,
     ) -> Result<Option<Encoded>> {
-        let (path, is_there) = ((name.into(), place), row.is_some());
-        let old = match row {
-            Some(row) => self.rows.insert(path, row),
-            None => self.rows.remove(&path),
+        let row_key = (name.into(), entry_key);
+        let mut length = self.length(name);
+        let previous = match value {
+            Some(value) => {
+                length += 1;
+                self.rows.insert(row_key, value)
+            }
+            None => self.rows.remove(&row_key),
         };
-        match self.length(name) + usize::from(is_there) - usize::from(old.is_some()) {
-            0 => self.rows.remove(&(name.into(), Place::Length)),
-            length => self
-                .rows
-                .insert((name.into(), Place::Length), Encoded::new(&length)?),
-        };
-        Ok(old)
+        if previous.is_some() {
+            length -= 1;
+        }
+        let length_key = (name.into(), EntryKey::Length);
+        if length == 0 {
+            self.rows.remove(&length_key);
+        } else {
+            self.rows.insert(length_key, Encoded::new(&length)?);
+        }
+        Ok(previous)
     }
 
-    fn rows_of(&self, name: &'static str) -> impl Iterator<Item = (&Place, &Encoded)> {
-        let rows = self.rows.range((name.into(), Place::Index(0))..);
-        rows.take_while(move |((other, _), _)| other == name)
-            .map(|((_, place), row)| (place, row))
+    /// Returns the entries of the named collection in order, without its length row.
+    fn entries(&self, name: &'static str) -> impl Iterator<Item = (&EntryKey, &Encoded)> {
+        self.rows
+            .range((name.into(), EntryKey::Index(0))..)
+            .take_while(move |((row_name, _), _)| row_name == name)
+            .map(|((_, entry_key), value)| (entry_key, value))
     }
 
+    /// Removes all rows of the named collection.
     fn remove_all(&mut self, name: &'static str) {
-        let places = Vec::from_iter(
-            self.rows_of(name)
-                .map(|(place, _)| place.clone())
-                .chain([Place::Length]),
-        );
-        places
-            .into_iter()
-            .for_each(|place| _ = self.rows.remove(&(name.into(), place)));
+        let entry_keys: Vec<_> = self
+            .entries(name)
+            .map(|(entry_key, _)| entry_key.clone())
+            .collect();
+        for entry_key in entry_keys {
+            self.rows.remove(&(name.into(), entry_key));
+        }
+        self.rows.remove(&(name.into(), EntryKey::Length));
+    }
+
+    /// Encodes a key or value for the named collection. A collection's first entry is also decoded
+    /// again, so that a type that cannot be decoded fails early.
+    fn encode_entry<T: Data>(&self, name: &'static str, value: &T) -> Result<Encoded> {
+        if self.length(name) == 0 {
+            Encoded::checked(value)
+        } else {
+            Encoded::new(value)
+        }
     }
 }
 
-/// The name and type of a list that each key and window has. Adding to it does not rewrite the rest.
+/// A handle to a list in the state of each key and window, like Beam's `BagState`.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -88,75 +118,87 @@ impl<K, O> StateContext<'_, '_, K, O> {
 /// # pipeline.run(&RunOptions::default()).unwrap();
 /// assert_eq!(paths.take(), ["home > cart"]);
 /// ```
+///
+/// The handle holds only the list's name and type. Appending a value does not rewrite the other
+/// values in a checkpoint.
 #[derive(Debug)]
-pub struct Bag<T>(&'static str, PhantomData<fn(T) -> T>);
+pub struct Bag<T> {
+    name: &'static str,
+    types: PhantomData<fn(T) -> T>,
+}
 
 impl<T: Data> Bag<T> {
-    /// Each bag and map of a step needs a name of its own.
+    /// Creates a handle. The name must be unique among the bags and maps of a step.
     pub const fn named(name: &'static str) -> Self {
-        Self(name, PhantomData)
+        Self {
+            name,
+            types: PhantomData,
+        }
     }
 
     /// Appends a value.
     pub fn push<K, O>(&self, cx: &mut StateContext<'_, '_, K, O>, value: &T) -> Result<()> {
-        let (index, row) = (cx.call.next_number(), cx.checked(self.0, value)?);
-        cx.put(self.0, Place::Index(index), Some(row)).map(drop)
+        let index = cx.call.next_number();
+        let value = cx.encode_entry(self.name, value)?;
+        cx.set_entry(self.name, EntryKey::Index(index), Some(value))?;
+        Ok(())
     }
 
-    /// The number of values.
+    /// Returns the number of values.
     pub fn len<K, O>(&self, cx: &StateContext<'_, '_, K, O>) -> usize {
-        cx.length(self.0)
+        cx.length(self.name)
     }
 
-    /// The values, oldest first.
+    /// Returns the values, oldest first.
     pub fn iter<K, O>(&self, cx: &StateContext<'_, '_, K, O>) -> impl Iterator<Item = Result<T>> {
-        cx.rows_of(self.0).map(|(_, row)| row.decode())
+        cx.entries(self.name).map(|(_, row)| row.decode())
     }
 
-    /// Takes the oldest value out.
+    /// Removes and returns the oldest value.
     pub fn pop<K, O>(&self, cx: &mut StateContext<'_, '_, K, O>) -> Result<Option<T>> {
-        let Some(oldest) = cx.rows_of(self.0).next().map(|(place, _)| place.clone()) else {
+        let Some(oldest) = cx
+            .entries(self.name)
+            .next()
+            .map(|(entry_key, _)| entry_key.clone())
+        else {
             return Ok(None);
         };
-        cx.put(self.0, oldest, None)?
+        cx.set_entry(self.name, oldest, None)?
             .map(|row| row.decode())
             .transpose()
     }
 
-    /// Takes all the values out, oldest first.
+    /// Removes and returns all values, oldest first.
     pub fn take<K, O>(&self, cx: &mut StateContext<'_, '_, K, O>) -> Result<Vec<T>> {
         let values = self.iter(cx).collect();
-        cx.remove_all(self.0);
+        cx.remove_all(self.name);
         values
     }
 }
 
-impl<K, O> StateContext<'_, '_, K, O> {
-    /// Encodes a value. The first in each bag or map is decoded again, so that a type which cannot be fails early.
-    fn checked<T: Data>(&self, name: &'static str, value: &T) -> Result<Encoded> {
-        if self.length(name) == 0 {
-            Encoded::checked(value)
-        } else {
-            Encoded::new(value)
-        }
-    }
+/// A handle to a map from `A` to `B` in the state of each key and window, like Beam's `MapState`.
+///
+/// The handle holds only the map's name and types. Changing an entry does not rewrite the other
+/// entries in a checkpoint. Two map keys are equal if their serialized forms are equal.
+#[derive(Debug)]
+pub struct StateMap<A, B> {
+    name: &'static str,
+    types: PhantomData<fn(A, B) -> A>,
 }
 
-/// The name and types of a map that each key and window has. Changing an entry does not rewrite the rest.
-/// Its keys are matched by their serde form.
-#[derive(Debug)]
-pub struct StateMap<A, B>(&'static str, PhantomData<fn(A, B) -> A>);
-
 impl<A: Data, B: Data> StateMap<A, B> {
-    /// Each bag and map of a step needs a name of its own.
+    /// Creates a handle. The name must be unique among the bags and maps of a step.
     pub const fn named(name: &'static str) -> Self {
-        Self(name, PhantomData)
+        Self {
+            name,
+            types: PhantomData,
+        }
     }
 
-    /// The value of a key.
+    /// Returns the value of a key.
     pub fn get<K, O>(&self, cx: &StateContext<'_, '_, K, O>, key: &A) -> Result<Option<B>> {
         cx.rows
-            .get(&(self.0.into(), Place::Key(Encoded::new(key)?)))
+            .get(&(self.name.into(), EntryKey::Key(Encoded::new(key)?)))
             .map(Encoded::decode)
             .transpose()
     }
@@ -168,35 +210,38 @@ impl<A: Data, B: Data> StateMap<A, B> {
         key: &A,
         value: &B,
     ) -> Result<()> {
-        let (key, value) = (cx.checked(self.0, key)?, cx.checked(self.0, value)?);
-        cx.put(self.0, Place::Key(key), Some(value)).map(drop)
+        let key = cx.encode_entry(self.name, key)?;
+        let value = cx.encode_entry(self.name, value)?;
+        cx.set_entry(self.name, EntryKey::Key(key), Some(value))?;
+        Ok(())
     }
 
-    /// Takes a key's value out.
+    /// Removes a key, and returns its value.
     pub fn remove<K, O>(&self, cx: &mut StateContext<'_, '_, K, O>, key: &A) -> Result<Option<B>> {
-        cx.put(self.0, Place::Key(Encoded::new(key)?), None)?
+        cx.set_entry(self.name, EntryKey::Key(Encoded::new(key)?), None)?
             .map(|row| row.decode())
             .transpose()
     }
 
-    /// The number of entries.
+    /// Returns the number of entries.
     pub fn len<K, O>(&self, cx: &StateContext<'_, '_, K, O>) -> usize {
-        cx.length(self.0)
+        cx.length(self.name)
     }
 
-    /// The entries, in an order that is always the same but is not that of their keys.
+    /// Returns the entries. Their order is deterministic, but is not the sort order of their keys.
     pub fn iter<K, O>(
         &self,
         cx: &StateContext<'_, '_, K, O>,
     ) -> impl Iterator<Item = Result<(A, B)>> {
-        cx.rows_of(self.0).filter_map(|(place, row)| match place {
-            Place::Key(key) => Some(key.decode().and_then(|key| Ok((key, row.decode()?)))),
-            _ => None,
-        })
+        cx.entries(self.name)
+            .filter_map(|(entry_key, row)| match entry_key {
+                EntryKey::Key(key) => Some(key.decode().and_then(|key| Ok((key, row.decode()?)))),
+                _ => None,
+            })
     }
 
     /// Removes every entry.
     pub fn clear<K, O>(&self, cx: &mut StateContext<'_, '_, K, O>) {
-        cx.remove_all(self.0);
+        cx.remove_all(self.name);
     }
 }

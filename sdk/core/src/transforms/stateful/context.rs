@@ -1,8 +1,8 @@
-//! What a stateful closure is lent.
+//! The context that the closures of a stateful step receive.
 
 use std::borrow::Cow;
 
-use super::collections::Path;
+use super::collections::RowKey;
 use crate::checkpoint::Encoded;
 use crate::error::BoxError;
 use crate::model::window::Interval;
@@ -10,58 +10,69 @@ use crate::operators::keyed::{Call, TimeDomain};
 use crate::state::Rows;
 use crate::time::Timestamp;
 
-/// One call for one key and window: its time, its timers, its [bags](super::Bag) and [maps](super::StateMap), and
-/// the output.
+/// The context of one call to a stateful closure, for one key and window. It gives access to times,
+/// timers, [bags](super::Bag), [maps](super::StateMap) and the output.
 pub struct StateContext<'a, 'b, K, O> {
     pub(super) call: &'a mut Call<'b, K, O>,
-    pub(super) rows: &'a mut Rows<Path, Encoded>,
+    /// The entries of all bags and maps.
+    pub(super) rows: &'a mut Rows<RowKey, Encoded>,
+    /// Whether the closure has called [`clear`](Self::clear).
     pub(super) is_cleared: bool,
 }
 
 impl<K, O> StateContext<'_, '_, K, O> {
-    /// The key.
+    /// Returns the current key.
     pub fn key(&self) -> &K {
         self.call.key
     }
 
-    /// The window.
+    /// Returns the current window.
     pub fn window(&self) -> Interval {
         self.call.window
     }
 
-    /// The event time of the element, the timer or the expiry.
+    /// Returns the event time of this call: the time of the element, the timer or the expiry.
     pub fn time(&self) -> Timestamp {
         self.call.invocation.time
     }
 
-    /// The watermark that event-time timers go by. What it is at a given element depends on timing.
+    /// Returns the watermark that fires event-time timers. Its value when a given element is
+    /// processed depends on timing.
     pub fn watermark(&self) -> Timestamp {
         self.call.watermark
     }
 
-    /// The processing time: the machine's, unless the source records its own.
+    /// Returns the current processing time. This is the wall clock, unless the source records its
+    /// own processing time.
     pub fn clock(&self) -> Timestamp {
         self.call.clock
     }
 
-    /// Whether the state is about to expire, so that timers fire before their time and no more can be set.
+    /// Returns whether the state is about to expire. If so, the remaining timers fire early, and no
+    /// new timers can be set.
     pub fn is_closing(&self) -> bool {
         self.call.invocation.is_closing
     }
 
-    /// Outputs a value at this call's [time](Self::time).
+    /// Emits a value with this call's [event time](Self::time).
     pub fn emit(&mut self, value: O) {
         self.call.emit(value);
     }
 
-    /// Outputs a value at another event time. It fails if the watermark has been let past that: see [`hold`](Self::hold).
+    /// Emits a value with the given event time.
+    ///
+    /// Fails if the step's output watermark has already passed `time`. Use [`hold`](Self::hold) to
+    /// keep the watermark back.
     pub fn emit_at(&mut self, value: O, time: Timestamp) -> Result<(), BoxError> {
         self.call.check_time(time)?;
         self.call.emit_signed(value, time, false);
         Ok(())
     }
 
-    /// Sets or moves a timer, to fire when the watermark reaches `time`. What it emits is on time for later steps.
+    /// Sets an event-time timer that fires when the watermark reaches `time`. It replaces any timer
+    /// with the same name.
+    ///
+    /// The timer's output is on time for later steps.
     pub fn set_timer(
         &mut self,
         name: impl Into<Cow<'static, str>>,
@@ -70,10 +81,13 @@ impl<K, O> StateContext<'_, '_, K, O> {
         Ok(self.call.set_timer(name, TimeDomain::Event, time)?)
     }
 
-    /// Sets or moves a timer, to fire when the [clock](Self::clock) reaches `time`. In a batch it fires at the end.
+    /// Sets a processing-time timer that fires when [processing time](Self::clock) reaches `time`.
+    /// It replaces any timer with the same name. With a bounded input, the timer fires at the end.
     ///
-    /// Its call has the event time of this one, and the watermark is held there until then. If a timer sets it, that
-    /// is the watermark if later, so that a timer which repeats does not hold event time still.
+    /// When the timer fires, its call has the event time of the call that set it, and the output
+    /// watermark is held at that time until then. If the timer is set from another timer, it uses
+    /// the current watermark instead when that is later, so that a repeating timer does not stall
+    /// event time.
     pub fn set_clock_timer(
         &mut self,
         name: impl Into<Cow<'static, str>>,
@@ -82,24 +96,29 @@ impl<K, O> StateContext<'_, '_, K, O> {
         Ok(self.call.set_timer(name, TimeDomain::Clock, time)?)
     }
 
-    /// Gives the call of a timer that is set this event time, and holds the watermark there until it has fired or is
-    /// set again. So elements that are buffered can be emitted at their own times, and still be on time.
+    /// Sets the output timestamp of an existing timer, like Beam's `withOutputTimestamp`.
+    ///
+    /// The timer's call gets `time` as its event time. The output watermark is held at `time` until
+    /// the timer fires or is set again. Use a hold to emit buffered elements with their original
+    /// event times, without making them late.
     pub fn hold(&mut self, timer: &str, time: Timestamp) -> Result<(), BoxError> {
         Ok(self.call.hold(timer, time)?)
     }
 
-    /// The time for which a timer is set.
+    /// Returns the time for which the named timer is set.
     pub fn timer(&self, name: &str) -> Option<Timestamp> {
         self.call.timer(name)
     }
 
-    /// Cancels a timer, even one that is due already.
+    /// Cancels the named timer, even if it is already due.
     pub fn clear_timer(&mut self, name: &str) {
         self.call.clear_timer(name);
     }
 
-    /// Empties the bags and maps now, and forgets the state when this call returns. Timers stay. A key without any
-    /// of these takes no memory.
+    /// Clears the state of the current key and window. Bags and maps are emptied immediately, and
+    /// the state value is removed when this call returns. Timers are not affected.
+    ///
+    /// A key that has no state value, bags, maps or timers takes no memory.
     pub fn clear(&mut self) {
         self.rows.clear();
         self.is_cleared = true;

@@ -1,4 +1,5 @@
-//! Users' own state and timers, by key and window.
+//! User-defined state and timers for each key and window, like a stateful `DoFn` in Beam or a
+//! `KeyedProcessFunction` in Flink. Start with [`PCollection::stateful`].
 
 mod collections;
 mod context;
@@ -6,31 +7,38 @@ mod context;
 use std::panic::Location;
 use std::time::Duration;
 
+use crate::checkpoint::Encoded;
 use crate::element::{Data, Element, Key};
-use crate::error::BoxError;
+use crate::error::{BoxError, Error};
 use crate::graph::PCollection;
 pub use crate::operators::keyed::MAX_TIMERS;
 use crate::operators::keyed::{Cell, KeyedFn, KeyedSpec, Order, Outcome, StateTtl, TimeDomain};
-use collections::Path;
+use collections::RowKey;
 pub use collections::{Bag, StateMap};
 pub use context::StateContext;
 
+/// A user closure that receives the state `S`, one argument and the context.
 type Callback<K, S, Argument, O> = Box<
     dyn Fn(&mut S, Argument, &mut StateContext<'_, '_, K, O>) -> Result<(), BoxError> + Send + Sync,
 >;
+
+/// A user closure that receives the state `S`, the name of a timer and the context.
 type TimerCallback<K, S, O> = Box<
     dyn Fn(&mut S, &str, &mut StateContext<'_, '_, K, O>) -> Result<(), BoxError> + Send + Sync,
 >;
 
-/// A step with state that is being set up. [`PCollection::stateful`] begins it, and [`outputs`](Self::outputs) adds it.
+/// A builder for a stateful step. [`PCollection::stateful`] creates the builder, and
+/// [`outputs`](Self::outputs) adds the step to the pipeline.
 #[must_use = "call `outputs`"]
 pub struct Stateful<K, V, S, O> {
     input: PCollection<(K, V)>,
     spec: KeyedSpec,
     callbacks: Callbacks<K, V, S, O>,
-    place: &'static Location<'static>,
+    /// The location of the call to `stateful`, which error messages show for the step.
+    source_location: &'static Location<'static>,
 }
 
+/// The keyed function that calls the user's closures.
 struct Callbacks<K, V, S, O> {
     element: Callback<K, S, V, O>,
     timer: Option<TimerCallback<K, S, O>>,
@@ -38,18 +46,17 @@ struct Callbacks<K, V, S, O> {
 }
 
 impl<K: Key, V: Data> PCollection<(K, V)> {
-    /// Calls a closure with each value and the state of its key and window, which starts as the default.
-    ///
-    /// The state is kept until it is [cleared](StateContext::clear), its window expires or it
-    /// [outlives its time](Stateful::time_to_live); in the global window that is otherwise for ever. Elements come
-    /// as they arrive, late ones too, unless they are asked for [in order](Stateful::in_event_time_order). One whose
-    /// window has expired is too late. Retractions and merging windows are refused.
+    /// Starts a step that calls a closure with each value and with the mutable state of the value's
+    /// key and window. The state starts as `S::default()`.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
-    /// let pings = pipeline.read(TestStream::new().element(('a', ()), at("12:00")).element(('a', ()), at("12:03")));
-    /// let silences = pings
+    /// let pings = TestStream::new()
+    ///     .element(('a', ()), at("12:00"))
+    ///     .element(('a', ()), at("12:03"));
+    /// let silences = pipeline
+    ///     .read(pings)
     ///     .stateful(|count: &mut u32, (), cx| {
     ///         *count += 1;
     ///         cx.set_timer("silent", cx.time() + mins(5))
@@ -64,6 +71,16 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!(silences.take(), [('a', 2, at("12:08"))]);
     /// ```
+    ///
+    /// The state is kept until it is [cleared](StateContext::clear), its window expires, or its
+    /// [time to live](Stateful::time_to_live) ends. In the global window, state that is not cleared
+    /// and has no time to live is kept forever.
+    ///
+    /// Values are processed in order of arrival, including late values, unless you ask for
+    /// [event-time order](Stateful::in_event_time_order). A value whose window has expired is
+    /// [too late](Self::with_too_late).
+    ///
+    /// The pipeline fails validation if the input has retractions or merging windows.
     #[track_caller]
     pub fn stateful<S: Data + Default, O: Element>(
         self,
@@ -86,16 +103,17 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
             input: self,
             spec,
             callbacks,
-            place: Location::caller(),
+            source_location: Location::caller(),
         }
     }
 }
 
 impl<K: Key, V: Data, S: Data + Default, O: Element> Stateful<K, V, S, O> {
-    /// Calls a closure with the name of each timer that fires. Timers with one time fire in the order in which they were set.
+    /// Sets the closure that is called with the name of each timer that fires. Timers with the same
+    /// time fire in the order in which they were set.
     ///
-    /// When the state expires, the input ends or the job is drained, the timers that are left fire once, those of
-    /// event time first, and can set no more.
+    /// When the state expires, the input ends or the job is drained, each remaining timer fires
+    /// once, event-time timers first. These last calls cannot set new timers.
     pub fn on_timer(
         mut self,
         fire: impl Fn(&mut S, &str, &mut StateContext<'_, '_, K, O>) -> Result<(), BoxError>
@@ -108,8 +126,11 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> Stateful<K, V, S, O> {
         self
     }
 
-    /// Calls a closure with state that is about to be thrown away, after its last timer, unless it was cleared.
-    /// The event time is the end of its time to live, or else the last instant of its window.
+    /// Sets the closure that receives the state just before it expires, after its last timer has
+    /// fired. The closure is not called if the state was cleared.
+    ///
+    /// The call's event time is the end of the state's time to live, or else the last instant of
+    /// the window.
     pub fn on_expiry(
         mut self,
         expire: impl Fn(S, &mut StateContext<'_, '_, K, O>) -> Result<(), BoxError>
@@ -124,30 +145,34 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> Stateful<K, V, S, O> {
         self
     }
 
-    /// Gives each key's elements and event-time timers in order of time, with equal elements in order of arrival
-    /// and after the timers. The result is then the same in a batch and a stream, except that the timers which are left
-    /// when the input ends can [set no more](Self::on_timer).
+    /// Processes each key's values and event-time timers in event-time order. At equal times,
+    /// timers come first, and then values in order of arrival.
     ///
-    /// An element waits in state until the watermark is the allowed lateness beyond it. One that comes later than
-    /// that is too late.
+    /// The result is then the same for a bounded input and for a stream, except that the timers
+    /// that remain when the input ends [cannot set new timers](Self::on_timer).
+    ///
+    /// Each value is buffered until the watermark passes its event time plus the allowed lateness.
+    /// A value that arrives after that is [too late](PCollection::with_too_late).
     pub fn in_event_time_order(mut self) -> Self {
         self.spec.order = Order::EventTime;
         self
     }
 
-    /// Lets the state expire once event time is this far beyond its latest element, plus the allowed lateness.
+    /// Expires a key's state when the watermark passes the event time of the key's latest value
+    /// plus `lifetime` plus the allowed lateness.
     pub fn time_to_live(mut self, lifetime: Duration) -> Self {
         self.spec.lifetime = Some(StateTtl(TimeDomain::Event, lifetime));
         self
     }
 
-    /// Lets the state expire once it has had no element for this long by the clock.
+    /// Expires a key's state when the key has received no value for `lifetime` in processing time.
     pub fn clock_time_to_live(mut self, lifetime: Duration) -> Self {
         self.spec.lifetime = Some(StateTtl(TimeDomain::Clock, lifetime));
         self
     }
 
-    /// What the closures emit, in the window of its state.
+    /// Adds the step to the pipeline, and returns the values that the closures emit. Each value is
+    /// in the window of the state that produced it.
     pub fn outputs(self) -> PCollection<O> {
         let outputs = self
             .input
@@ -155,13 +180,14 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> Stateful<K, V, S, O> {
         outputs
             .pipeline
             .builder()
-            .move_to(outputs.port.step, self.place);
+            .move_to(outputs.port.step, self.source_location);
         outputs
     }
 }
 
 impl<K: Key, V: Data, S: Data + Default, O: Element> Callbacks<K, V, S, O> {
-    fn call(
+    /// Calls a user closure with the state and a context, and removes the state if it was cleared.
+    fn run_callback(
         cell: &mut Cell<'_, Self>,
         callback: impl FnOnce(&mut S, &mut StateContext<'_, '_, K, O>) -> Result<(), BoxError>,
     ) -> Outcome<Self> {
@@ -183,33 +209,29 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> KeyedFn for Callbacks<K, V,
     type Input = V;
     type Output = O;
     type State = S;
-    type Path = Path;
-    type Row = crate::checkpoint::Encoded;
+    type Path = RowKey;
+    type Row = Encoded;
     type Rest = ();
 
     fn element(&self, cell: &mut Cell<'_, Self>, value: V) -> Outcome<Self> {
-        Self::call(cell, |state, cx| (self.element)(state, value, cx))
+        Self::run_callback(cell, |state, cx| (self.element)(state, value, cx))
     }
 
     fn timer(&self, cell: &mut Cell<'_, Self>, name: &str) -> Outcome<Self> {
-        let unheard = || {
-            crate::Error::failed(format_args!(
-                "the timer `{name}` has fired, and nothing listens"
-            ))
-            .help("add `on_timer`")
+        let Some(timer) = &self.timer else {
+            let cause = format!("the timer `{name}` has fired, but the step has no timer callback");
+            return Err(Error::failed(cause).help("add `on_timer`"));
         };
-        let timer = self.timer.as_ref().ok_or_else(unheard)?;
-        Self::call(cell, |state, cx| timer(state, name, cx))
+        Self::run_callback(cell, |state, cx| timer(state, name, cx))
     }
 
     fn expire(&self, cell: &mut Cell<'_, Self>) -> Outcome<Self> {
-        match self
-            .expiry
-            .as_ref()
-            .filter(|_| cell.state.is_some() || !cell.rows.is_empty())
-        {
-            Some(expiry) => Self::call(cell, |state, cx| expiry(state, (), cx)),
-            None => Ok(None),
+        let has_state = cell.state.is_some() || !cell.rows.is_empty();
+        match &self.expiry {
+            Some(expiry) if has_state => {
+                Self::run_callback(cell, |state, cx| expiry(state, (), cx))
+            }
+            _ => Ok(None),
         }
     }
 }
