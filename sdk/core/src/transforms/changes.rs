@@ -1,69 +1,71 @@
-//! Turns users' own records into a collection that retracts.
+//! Transforms that turn ordinary records into a collection with retractions: `apply_changes` for
+//! explicit inserts and deletes, and `latest_per_key` for updates that replace a key's value.
 
 use serde::{Deserialize, Serialize};
 
 use crate::element::{Data, Element, Key};
 use crate::error::BoxError;
-use crate::graph::PCollection;
-use crate::graph::{Kind, Mapping};
+use crate::graph::{Kind, Mapping, PCollection};
 use crate::model::batch::Batch;
 use crate::model::combine::CombineFn;
 use crate::model::trigger::{AtCount, Compose};
 use crate::model::window::{Emit, PaneTime, Window};
 use crate::time::Timestamp;
 
-/// An element to add to a collection, or to take out of it again.
+/// An insertion into a collection, or a removal from it. See [`PCollection::apply_changes`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Change<T> {
     /// Adds the element.
     Insert(T),
-    /// Takes out an equal element that was inserted earlier, and that is in the same window.
+    /// Removes an equal element that was inserted earlier in the same window.
     Retract(T),
 }
 
 impl<T: Element> PCollection<Change<T>> {
-    /// The collection that these changes make, in retracting mode.
-    ///
-    /// A retraction must follow its insertion in the same source and split, so a bounded input is read in
-    /// order. One that comes too late for its window is never dropped: it fails the job, or goes to the
-    /// [too-late output](Self::with_too_late).
+    /// Turns a collection of changes into a collection in retracting mode. Each [`Change::Insert`]
+    /// becomes an element, and each [`Change::Retract`] becomes a retraction.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
-    /// let edits = pipeline.create([(None, 10), (None, 5), (Some(10), 7)]); // the old price, and the new
-    /// let prices = edits.flat_map(|(old, new)| old.map(Change::Retract).into_iter().chain([Change::Insert(new)]));
-    /// let highest = prices.apply_changes().combine_globally(panewise::combine::Max).collect();
+    /// // Each edit is (old price, new price).
+    /// let edits = pipeline.create([(None, 10), (None, 5), (Some(10), 7)]);
+    /// let changes = edits.flat_map(|(old, new)| {
+    ///     old.map(Change::Retract).into_iter().chain([Change::Insert(new)])
+    /// });
+    /// let prices = changes.apply_changes();
+    /// let highest = prices.combine_globally(panewise::combine::Max).collect();
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!(highest.take(), [Some(7)]);
     /// ```
+    ///
+    /// A retraction must come after its insertion, in the same source and split. For that reason a
+    /// bounded input is read in order.
+    ///
+    /// A retraction that is too late for its window is never dropped. It either fails the job or
+    /// goes to the [too-late output](Self::with_too_late).
     #[track_caller]
     pub fn apply_changes(self) -> PCollection<T> {
-        self.each_batch(
-            "apply_changes",
-            Kind::Changes,
-            |Batch {
-                 values,
-                 mut columns,
-             }| {
-                columns.retractions = values
-                    .iter()
-                    .map(|change| matches!(change, Change::Retract(_)))
-                    .collect();
-                let values = values
-                    .into_iter()
-                    .map(|(Change::Insert(value) | Change::Retract(value))| value);
-                Ok(Batch {
-                    values: values.collect(),
-                    columns,
-                })
-            },
-        )
+        self.each_batch("apply_changes", Kind::Changes, |batch| {
+            let Batch {
+                values,
+                mut columns,
+            } = batch;
+            columns.retractions = values
+                .iter()
+                .map(|change| matches!(change, Change::Retract(_)))
+                .collect();
+            let values = values
+                .into_iter()
+                .map(|(Change::Insert(value) | Change::Retract(value))| value)
+                .collect();
+            Ok(Batch { values, columns })
+        })
     }
 }
 
-/// The value with the greatest time, and of those the last to arrive.
+/// A combiner that keeps the value with the greatest event time. On a tie, the last to arrive wins.
 struct Latest;
 
 impl<V: Data> CombineFn<(Timestamp, V)> for Latest {
@@ -78,20 +80,24 @@ impl<V: Data> CombineFn<(Timestamp, V)> for Latest {
         self.add_owned(latest, update.clone());
     }
 
-    fn add_owned(&self, latest: &mut Self::Accumulator, update: (Timestamp, V)) {
-        if latest.as_ref().is_none_or(|(time, _)| *time <= update.0) {
-            *latest = Some(update);
+    fn add_owned(&self, latest: &mut Self::Accumulator, (time, value): (Timestamp, V)) {
+        if latest
+            .as_ref()
+            .is_none_or(|(latest_time, _)| *latest_time <= time)
+        {
+            *latest = Some((time, value));
         }
     }
 
     fn merge(&self, latest: &mut Self::Accumulator, other: Self::Accumulator) {
-        other
-            .into_iter()
-            .for_each(|update| self.add_owned(latest, update));
+        if let Some(update) = other {
+            self.add_owned(latest, update);
+        }
     }
 
     fn result(&self, latest: &Self::Accumulator) -> Result<V, BoxError> {
-        Ok(latest.as_ref().ok_or("a key has no value")?.1.clone())
+        let (_, value) = latest.as_ref().ok_or("a key has no value")?;
+        Ok(value.clone())
     }
 
     fn is_exact(&self) -> bool {
@@ -100,47 +106,50 @@ impl<V: Data> CombineFn<(Timestamp, V)> for Latest {
 }
 
 impl<K: Key, V: Data> PCollection<(K, V)> {
-    /// A table of each key's latest value, in the global window. Each update retracts the value before it.
-    ///
-    /// The latest is the one with the greatest event time, and of those the last to arrive. Every key is kept
-    /// until the input ends, and if the input retracts so is every value that stands.
-    /// For deletions, make the value an `Option` and filter the table.
+    /// Returns a table of each key's latest value, in the global window. Each update retracts the
+    /// key's previous value.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
-    /// let moves = pipeline.read(TestStream::new().element((1, 'A'), at("09:00")).element((2, 'A'), at("09:01")).element((1, 'B'), at("09:02")));
-    /// let cars_by_depot = moves.latest_per_key().values().count_per_element().final_values().collect();
+    /// // Each element is (car, depot).
+    /// let moves = TestStream::new()
+    ///     .element((1, 'A'), at("09:00"))
+    ///     .element((2, 'A'), at("09:01"))
+    ///     .element((1, 'B'), at("09:02"));
+    /// let depots = pipeline.read(moves).latest_per_key().values();
+    /// let cars_by_depot = depots.count_per_element().final_values().collect();
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!(cars_by_depot.take_sorted(), [('A', 1), ('B', 1)]);
     /// ```
+    ///
+    /// The latest value is the value with the greatest event time. On a tie, the last to arrive
+    /// wins.
+    ///
+    /// Every key stays in state until the input ends. If the input has retractions, every value
+    /// that has not been retracted stays in state too.
+    ///
+    /// To support deletions, make the value an `Option` and filter the table.
     #[track_caller]
     pub fn latest_per_key(self) -> Self {
         let _nesting = self.pipeline.nest("latest_per_key");
-        let table = Window::global()
+        let window = Window::global()
             .trigger(AtCount(1).repeat())
             .retracting()
-            .pane_time(PaneTime::End);
-        let stamped = self.each_batch(
-            "stamp",
-            Kind::Map(Mapping::InOrder),
-            |Batch { values, columns }| {
-                let values = values
-                    .into_iter()
-                    .enumerate()
-                    .map(|(row, (key, value))| (key, (columns.time(row), value)));
-                Ok(Batch {
-                    values: values.collect(),
-                    columns,
-                })
-            },
-        );
-        stamped
-            .window_into(
-                table
-                    .on_time_pane(Emit::IfNonempty)
-                    .closing_pane(Emit::IfNonempty),
-            )
+            .pane_time(PaneTime::End)
+            .on_time_pane(Emit::IfNonempty)
+            .closing_pane(Emit::IfNonempty);
+        let timestamped = self.each_batch("stamp", Kind::Map(Mapping::InOrder), |batch| {
+            let Batch { values, columns } = batch;
+            let values = values
+                .into_iter()
+                .enumerate()
+                .map(|(row, (key, value))| (key, (columns.time(row), value)))
+                .collect();
+            Ok(Batch { values, columns })
+        });
+        timestamped
+            .window_into(window)
             .combine_as("combine", Latest)
     }
 }

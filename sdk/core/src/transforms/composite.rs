@@ -1,13 +1,13 @@
-//! Transforms that are built from others.
+//! Composite transforms: reusable pieces of a pipeline that are built from other transforms.
 
 use std::any::type_name;
 
-use crate::graph::PCollection;
-use crate::graph::Pipeline;
+use crate::graph::{PCollection, Pipeline};
 
-/// A reusable piece of a pipeline, whose steps nest under its name.
+/// A reusable piece of a pipeline. The steps that it adds are nested under its name.
 ///
-/// Any function from a collection is one. Implement the trait for a transform that has settings.
+/// Every function that takes a collection is already a `PTransform`. Implement the trait for a
+/// transform that has settings.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -26,27 +26,33 @@ use crate::graph::Pipeline;
 /// }
 ///
 /// let pipeline = Pipeline::new();
-/// let long = pipeline.create(["a pane of glass"]).apply(words).apply(LongerThan(4)).collect();
+/// let lines = pipeline.create(["a pane of glass"]);
+/// let long = lines.apply(words).apply(LongerThan(4)).collect();
 /// pipeline.run(&RunOptions::default())?;
 /// assert_eq!(long.take(), ["glass"]);
 /// # Ok::<(), BoxError>(())
 /// ```
 pub trait PTransform<Input>: Sized {
-    /// What it returns: usually a collection, or several.
+    /// The result of the transform: usually one or more collections.
     type Output;
 
-    /// Adds its steps to the pipeline.
+    /// Adds the transform's steps to the pipeline.
     fn expand(self, input: Input) -> Self::Output;
 
-    /// The name that its steps nest under. The default is that of the function or type.
+    /// Returns the name that the transform's steps are nested under. The default is the name of the
+    /// function or type, or `apply` for a closure.
     fn name(&self) -> String {
-        let path = type_name::<Self>();
-        let name = path
-            .split('<')
+        let full_name = type_name::<Self>();
+        // The type name of a closure ends in `{{closure}}`.
+        if full_name.ends_with('}') {
+            return "apply".into();
+        }
+        let without_generics = full_name.split('<').next().unwrap_or(full_name);
+        let without_modules = without_generics
+            .rsplit("::")
             .next()
-            .and_then(|path| path.rsplit("::").next())
-            .filter(|_| !path.ends_with('}'));
-        name.unwrap_or("apply").into()
+            .unwrap_or(without_generics);
+        without_modules.into()
     }
 }
 
@@ -59,7 +65,7 @@ impl<Input, Output, F: FnOnce(Input) -> Output> PTransform<Input> for F {
 }
 
 impl<T> PCollection<T> {
-    /// Applies a [`PTransform`].
+    /// Applies a [`PTransform`] to this collection.
     #[track_caller]
     pub fn apply<P: PTransform<Self>>(self, transform: P) -> P::Output {
         self.pipeline.clone().apply(self, transform)

@@ -1,4 +1,5 @@
-//! User code with set-up, tear-down and any number of outputs, and the steps that are built on it.
+//! The [`DoFn`] trait for user code with setup, teardown and several outputs, and the transforms
+//! that are built on it.
 
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -6,15 +7,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::emitter::{Emitter, Emitters, Outputs};
 use crate::element::Element;
 use crate::error::{BoxError, Error, Result};
-use crate::graph::PCollection;
 use crate::graph::operator::{Context, Flow, Operator};
-use crate::graph::{Kind, Mapping, StepBody};
+use crate::graph::{Kind, Mapping, PCollection, StepBody};
 use crate::model::batch::{AnyBatch, Cursor, ElementInfo};
 
-/// A function over elements that needs more than a closure gives. Each worker runs its own clone.
-///
-/// What it emits should depend on the element alone. If its input has retractions it must, since a
-/// retraction goes through it just as the element that it cancels did.
+/// A per-element function with setup, teardown and any number of outputs. Run it with
+/// [`PCollection::par_do`].
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -32,7 +30,12 @@ use crate::model::batch::{AnyBatch, Cursor, ElementInfo};
 ///         Ok(())
 ///     }
 ///
-///     fn process(&mut self, code: usize, _: ElementInfo, (known, unknown): &mut Self::Output) -> Result<(), BoxError> {
+///     fn process(
+///         &mut self,
+///         code: usize,
+///         _: ElementInfo,
+///         (known, unknown): &mut Self::Output,
+///     ) -> Result<(), BoxError> {
 ///         match self.names.get(code) {
 ///             Some(name) => known.emit(name),
 ///             None => unknown.emit(code),
@@ -43,23 +46,32 @@ use crate::model::batch::{AnyBatch, Cursor, ElementInfo};
 ///
 /// let pipeline = Pipeline::new();
 /// let (known, unknown) = pipeline.create([1, 7]).par_do(Decode::default());
-/// let (known, unknown) = (known.collect_local(), unknown.collect_local());
+/// let known = known.collect_local();
+/// let unknown = unknown.collect_local();
 /// pipeline.run(&RunOptions::default())?;
-/// assert_eq!((known.take(), unknown.take()), (vec!["one"], vec![7]));
+/// assert_eq!(known.take(), ["one"]);
+/// assert_eq!(unknown.take(), [7]);
 /// # Ok::<(), BoxError>(())
 /// ```
+///
+/// Each worker runs its own clone of the function.
+///
+/// The output should depend only on the input element. This is required if the input has
+/// retractions: a retraction passes through the function just like the element that it cancels, and
+/// must produce the same output.
 pub trait DoFn: Clone + Send + 'static {
-    /// The elements that it takes.
+    /// The type of the input elements.
     type Input: Element;
-    /// An [`Emitter`], or a tuple or array of them.
+    /// The outputs: one [`Emitter`], or a tuple or array of emitters.
     type Output: Emitters;
 
-    /// Runs once on each clone, before its first element.
+    /// Prepares the function. It is called once on each clone, before the first element.
     fn setup(&mut self) -> Result<(), BoxError> {
         Ok(())
     }
 
-    /// Runs for each element and window. An error fails the job.
+    /// Processes one element. An element in several windows is processed once per window. An error
+    /// fails the job.
     fn process(
         &mut self,
         element: Self::Input,
@@ -67,20 +79,22 @@ pub trait DoFn: Clone + Send + 'static {
         output: &mut Self::Output,
     ) -> Result<(), BoxError>;
 
-    /// Runs once on each clone that was set up, also when the job fails or is stopped.
+    /// Releases resources. It is called once on each clone that was set up, even if the job fails
+    /// or is stopped.
     fn teardown(&mut self) -> Result<(), BoxError> {
         Ok(())
     }
 }
 
-struct ParDo<D: DoFn> {
+/// The operator that runs a [`DoFn`]. It pauses whenever its output batch is full.
+struct ParDoOperator<D: DoFn> {
     function: D,
     input: Cursor<D::Input>,
     output: D::Output,
     batch_size: usize,
 }
 
-impl<D: DoFn> Operator for ParDo<D> {
+impl<D: DoFn> Operator for ParDoOperator<D> {
     fn open(&mut self) -> Result<()> {
         Ok(self.function.setup()?)
     }
@@ -92,7 +106,7 @@ impl<D: DoFn> Operator for ParDo<D> {
 
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
         for (row, element) in (self.input.row()..).zip(&mut self.input.values) {
-            self.output.begin(row);
+            self.output.set_current_row(row);
             self.function
                 .process(element, self.input.columns.info(row), &mut self.output)?;
             if self.output.buffered() >= self.batch_size {
@@ -114,21 +128,27 @@ impl<D: DoFn> Operator for ParDo<D> {
     }
 
     fn abandon(&mut self) {
-        // The error that ended the job is the one to report.
+        // Ignore a teardown error, so that it does not hide the error that ended the job.
         _ = self.function.teardown();
     }
 }
 
-/// A closure as a [`DoFn`].
-struct Closure<F, T, O>(Arc<F>, PhantomData<fn(T, O)>);
+/// An adapter that runs a closure as a [`DoFn`].
+struct ClosureDoFn<F, T, O> {
+    closure: Arc<F>,
+    types: PhantomData<fn(T, O)>,
+}
 
-impl<F, T, O> Clone for Closure<F, T, O> {
+impl<F, T, O> Clone for ClosureDoFn<F, T, O> {
     fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0), PhantomData)
+        Self {
+            closure: Arc::clone(&self.closure),
+            types: PhantomData,
+        }
     }
 }
 
-impl<T: Element, O: Emitters, F> DoFn for Closure<F, T, O>
+impl<T: Element, O: Emitters, F> DoFn for ClosureDoFn<F, T, O>
 where
     F: Fn(T, &mut O) -> Result<(), BoxError> + Send + Sync + 'static,
 {
@@ -137,11 +157,12 @@ where
 
     #[inline]
     fn process(&mut self, element: T, _: ElementInfo, output: &mut O) -> Result<(), BoxError> {
-        (self.0)(element, output)
+        (self.closure)(element, output)
     }
 }
 
 impl<T: Element> PCollection<T> {
+    /// Adds a step that runs a [`DoFn`], and returns its output collections.
     #[track_caller]
     fn add_do_fn<D: DoFn<Input = T>>(
         self,
@@ -149,6 +170,7 @@ impl<T: Element> PCollection<T> {
         kind: Kind,
         function: D,
     ) -> <D::Output as Emitters>::Collections {
+        // The operator factory must be `Sync`, but a `DoFn` only has to be `Send`.
         let function = Mutex::new(function);
         let body = StepBody::Fused(Arc::new(move |setup| {
             let function = function
@@ -156,122 +178,135 @@ impl<T: Element> PCollection<T> {
                 .unwrap_or_else(PoisonError::into_inner)
                 .clone();
             let batch_size = setup.instance.tuning.batch_size;
-            Ok(Box::new(ParDo {
+            Ok(Box::new(ParDoOperator {
                 function,
                 input: Cursor::default(),
                 output: D::Output::new(),
                 batch_size,
             }))
         }));
-        D::Output::collections(
-            &self.pipeline,
-            self.add_step(name, kind, D::Output::COUNT, body),
-        )
+        let step = self.add_step(name, kind, D::Output::COUNT, body);
+        D::Output::collections(&self.pipeline, step)
     }
 
+    /// Adds a step that runs a closure as a [`DoFn`], and returns its output collections.
     #[track_caller]
-    fn emit_with<O: Emitters>(
+    fn add_closure<O: Emitters>(
         self,
         name: &str,
         process: impl Fn(T, &mut O) -> Result<(), BoxError> + Send + Sync + 'static,
     ) -> O::Collections {
-        self.add_do_fn(
-            name,
-            Kind::Map(Mapping::Any),
-            Closure(Arc::new(process), PhantomData),
-        )
+        let function = ClosureDoFn {
+            closure: Arc::new(process),
+            types: PhantomData,
+        };
+        self.add_do_fn(name, Kind::Map(Mapping::Any), function)
     }
 
-    /// Runs a [`DoFn`], and returns a collection for each of its outputs.
+    /// Runs a [`DoFn`] on each element, and returns one collection for each of its outputs.
     #[track_caller]
     pub fn par_do<D: DoFn<Input = T>>(self, function: D) -> <D::Output as Emitters>::Collections {
         self.add_do_fn("par_do", Kind::Map(Mapping::WithInfo), function)
     }
 
-    /// Replaces each element with those that the closure emits. Unlike an iterator that
-    /// [`flat_map`](Self::flat_map) returns, the closure can borrow from its element.
+    /// Replaces each element with the elements that the closure writes to an [`Emitter`].
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
     /// let lines = pipeline.create([String::from("to be")]);
-    /// let words = lines.flat_map_into(|line, words| words.extend(line.split(' ').map(String::from))).collect();
+    /// let words = lines
+    ///     .flat_map_into(|line, words| words.extend(line.split(' ').map(String::from)))
+    ///     .collect();
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!(words.take(), ["to", "be"]);
     /// ```
+    ///
+    /// Use this method when the outputs come from an iterator that borrows from the input element.
+    /// The closure of [`flat_map`](Self::flat_map) cannot return such an iterator.
     #[track_caller]
     pub fn flat_map_into<U: Element>(
         self,
         expand: impl Fn(T, &mut Emitter<U>) + Send + Sync + 'static,
     ) -> PCollection<U> {
-        self.emit_with("flat_map_into", move |element, output: &mut Emitter<U>| {
+        self.add_closure("flat_map_into", move |element, output: &mut Emitter<U>| {
             expand(element, output);
             Ok(())
         })
     }
 
-    /// As [`flat_map_into`](Self::flat_map_into), with a tuple of emitters, and a collection of its own type for each.
+    /// Splits the collection into several collections, which may have different element types. The
+    /// closure writes to a tuple of [`Emitter`]s, and each emitter fills one output collection.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
-    /// let (numbers, words) = pipeline.create(["7", "x"]).split_into(|text, (numbers, words): &mut (Emitter<_>, Emitter<_>)| {
-    ///     match text.parse::<u8>() {
+    /// let (numbers, words) = pipeline.create(["7", "x"]).split_into(
+    ///     |text, (numbers, words): &mut (Emitter<_>, Emitter<_>)| match text.parse::<u8>() {
     ///         Ok(number) => numbers.emit(number),
     ///         Err(_) => words.emit(text),
-    ///     }
-    /// });
-    /// # let (numbers, words) = (numbers.collect_local(), words.collect_local());
+    ///     },
+    /// );
+    /// # let numbers = numbers.collect_local();
+    /// # let words = words.collect_local();
     /// # pipeline.run(&RunOptions::default()).unwrap();
-    /// assert_eq!((numbers.take(), words.take()), (vec![7], vec!["x"]));
+    /// assert_eq!(numbers.take(), [7]);
+    /// assert_eq!(words.take(), ["x"]);
     /// ```
     #[track_caller]
     pub fn split_into<O: Emitters>(
         self,
         split: impl Fn(T, &mut O) + Send + Sync + 'static,
     ) -> O::Collections {
-        self.emit_with("split_into", move |element, outputs: &mut O| {
+        self.add_closure("split_into", move |element, outputs: &mut O| {
             split(element, outputs);
             Ok(())
         })
     }
 
-    /// Replaces each element, or leaves it out.
+    /// Replaces each element with the value that the closure returns, or drops the element if the
+    /// closure returns `None`.
     #[track_caller]
     pub fn filter_map<U: Element>(
         self,
-        change: impl Fn(T) -> Option<U> + Send + Sync + 'static,
+        function: impl Fn(T) -> Option<U> + Send + Sync + 'static,
     ) -> PCollection<U> {
-        self.emit_with("filter_map", move |element, output: &mut Emitter<U>| {
-            output.extend(change(element));
+        self.add_closure("filter_map", move |element, output: &mut Emitter<U>| {
+            output.extend(function(element));
             Ok(())
         })
     }
 
-    /// Sends each element to the collection whose number the closure gives.
+    /// Splits the collection into `N` collections. The closure returns the index of the collection
+    /// that an element goes to.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
     /// let [even, odd] = pipeline.create([4, 7]).partition(|n| n % 2);
-    /// let (even, odd) = (even.collect(), odd.collect());
+    /// let even = even.collect();
+    /// let odd = odd.collect();
     /// # pipeline.run(&RunOptions::default()).unwrap();
-    /// assert_eq!((even.take(), odd.take()), (vec![4], vec![7]));
+    /// assert_eq!(even.take(), [4]);
+    /// assert_eq!(odd.take(), [7]);
     /// ```
+    ///
+    /// The job fails if the index is not below `N`.
     #[track_caller]
     pub fn partition<const N: usize>(
         self,
         choose: impl Fn(&T) -> usize + Send + Sync + 'static,
     ) -> [Self; N] {
-        self.emit_with(
+        self.add_closure(
             "partition",
             move |element, outputs: &mut [Emitter<T>; N]| {
-                let chosen = choose(&element);
-                let absent = || {
-                    Error::failed(format_args!("there is no partition {chosen}"))
-                        .help(format_args!("return a number below {N}"))
+                let index = choose(&element);
+                let Some(output) = outputs.get_mut(index) else {
+                    let error = Error::failed(format_args!("there is no partition {index}"))
+                        .help(format_args!("return a number below {N}"));
+                    return Err(error.into());
                 };
-                outputs.get_mut(chosen).ok_or_else(absent)?.emit(element);
+                output.emit(element);
                 Ok(())
             },
         )
@@ -279,19 +314,23 @@ impl<T: Element> PCollection<T> {
 }
 
 impl<T: Element, E: Element> PCollection<Result<T, E>> {
-    /// Parts the successes from the failures, so that the job can go on and keep both.
+    /// Splits a collection of `Result`s into the `Ok` values and the `Err` values, so that the job
+    /// can continue after errors and keep them.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
-    /// let (numbers, bad) = pipeline.create(["7", "x"]).map(|text| text.parse::<u8>().map_err(|_| text)).split_results();
-    /// let (numbers, bad) = (numbers.collect_local(), bad.collect_local());
+    /// let parsed = pipeline.create(["7", "x"]).map(|text| text.parse::<u8>().map_err(|_| text));
+    /// let (numbers, invalid) = parsed.split_results();
+    /// let numbers = numbers.collect_local();
+    /// let invalid = invalid.collect_local();
     /// # pipeline.run(&RunOptions::default()).unwrap();
-    /// assert_eq!((numbers.take(), bad.take()), (vec![7], vec!["x"]));
+    /// assert_eq!(numbers.take(), [7]);
+    /// assert_eq!(invalid.take(), ["x"]);
     /// ```
     #[track_caller]
     pub fn split_results(self) -> (PCollection<T>, PCollection<E>) {
-        self.emit_with(
+        self.add_closure(
             "split_results",
             |result, (successes, failures): &mut (Emitter<T>, Emitter<E>)| {
                 match result {

@@ -1,64 +1,76 @@
-//! Where user code puts its outputs.
+//! Emitters: the buffers into which a `DoFn` or closure writes its output elements.
+//!
+//! An emitter records which input row produced each value. When the emitter is flushed, each value
+//! gets the event time, window and pane of that row.
 
 use std::ops::Range;
 
 use crate::element::Element;
-use crate::graph::PCollection;
-use crate::graph::Pipeline;
 use crate::graph::operator::Context;
+use crate::graph::{PCollection, Pipeline};
 use crate::model::batch::{Batch, Columns};
 
-/// Takes the outputs for the current element. Each keeps that element's time, window and pane.
+/// A buffer for the outputs of the current input element. Each output keeps that element's event
+/// time, window and pane.
 #[derive(Debug)]
 pub struct Emitter<T> {
     values: Vec<T>,
-    /// The input row of each value.
-    rows: Vec<u32>,
-    row: u32,
+    /// For each value, the row of the input batch that produced it.
+    input_rows: Vec<u32>,
+    /// The row of the input element that is being processed.
+    current_row: u32,
 }
 
 impl<T> Emitter<T> {
-    /// Outputs a value.
+    /// Emits a value.
     #[inline]
     pub fn emit(&mut self, value: T) {
         self.values.push(value);
-        self.rows.push(self.row);
+        self.input_rows.push(self.current_row);
     }
 }
 
 impl<T> Extend<T> for Emitter<T> {
     fn extend<I: IntoIterator<Item = T>>(&mut self, values: I) {
-        values.into_iter().for_each(|value| self.emit(value));
+        for value in values {
+            self.emit(value);
+        }
     }
 }
 
-/// The outputs of a [`DoFn`](super::DoFn): an [`Emitter`], or a tuple or array of them.
+/// The outputs of a [`DoFn`](super::DoFn): one [`Emitter`], or a tuple or array of emitters.
 pub trait Emitters: Outputs + Send + 'static {
-    /// The collections that they fill, in the same arrangement.
+    /// The output collections: one collection, or a tuple or array that mirrors the emitters.
     type Collections;
 
+    /// Returns the output collections of the step with index `step`.
     #[doc(hidden)]
     fn collections(pipeline: &Pipeline, step: usize) -> Self::Collections;
 }
 
-/// The engine's side of [`Emitters`]. It is not exported, which seals that trait.
+/// The methods of [`Emitters`] that operators call. This trait is not exported, so users cannot
+/// implement `Emitters`.
 #[allow(unreachable_pub)]
 pub trait Outputs {
+    /// The number of emitters.
     const COUNT: usize;
 
+    /// Creates empty emitters.
     fn new() -> Self;
 
-    /// Attributes what is emitted next to an input row.
-    fn begin(&mut self, row: usize);
+    /// Sets the input row that the following outputs come from.
+    fn set_current_row(&mut self, row: usize);
 
+    /// Returns the number of values emitted since the last flush.
     fn buffered(&self) -> usize;
 
-    /// Sends on what is buffered, with a range of the input's marks, to the outputs from `first`.
+    /// Sends each emitter's values downstream as a batch, together with the given range of the
+    /// input's control messages. The emitters use consecutive outputs, from `first_output`.
     fn flush(
         &mut self,
         input: &Columns,
         control_messages: Range<usize>,
-        first: usize,
+        first_output: usize,
         cx: &mut Context<'_>,
     );
 }
@@ -69,14 +81,14 @@ impl<T: Element> Outputs for Emitter<T> {
     fn new() -> Self {
         Self {
             values: Vec::new(),
-            rows: Vec::new(),
-            row: 0,
+            input_rows: Vec::new(),
+            current_row: 0,
         }
     }
 
     #[inline]
-    fn begin(&mut self, row: usize) {
-        self.row = row as u32;
+    fn set_current_row(&mut self, row: usize) {
+        self.current_row = row as u32;
     }
 
     #[inline]
@@ -91,16 +103,13 @@ impl<T: Element> Outputs for Emitter<T> {
         output: usize,
         cx: &mut Context<'_>,
     ) {
-        let columns = input.select_with(&self.rows, &input.control_messages[control_messages]);
-        let next = Vec::with_capacity(self.values.len() + self.values.len() / 8);
-        self.rows.clear();
-        cx.emit(
-            output,
-            Batch {
-                values: std::mem::replace(&mut self.values, next),
-                columns,
-            },
-        );
+        let columns =
+            input.select_with(&self.input_rows, &input.control_messages[control_messages]);
+        // Expect the next batch to be about as large as this batch.
+        let next_buffer = Vec::with_capacity(self.values.len() + self.values.len() / 8);
+        let values = std::mem::replace(&mut self.values, next_buffer);
+        self.input_rows.clear();
+        cx.emit(output, Batch { values, columns });
     }
 }
 
@@ -119,8 +128,10 @@ impl<T: Element, const N: usize> Outputs for [Emitter<T>; N] {
         std::array::from_fn(|_| Emitter::new())
     }
 
-    fn begin(&mut self, row: usize) {
-        self.iter_mut().for_each(|emitter| emitter.begin(row));
+    fn set_current_row(&mut self, row: usize) {
+        for emitter in self {
+            emitter.set_current_row(row);
+        }
     }
 
     fn buffered(&self) -> usize {
@@ -131,12 +142,12 @@ impl<T: Element, const N: usize> Outputs for [Emitter<T>; N] {
         &mut self,
         input: &Columns,
         control_messages: Range<usize>,
-        first: usize,
+        first_output: usize,
         cx: &mut Context<'_>,
     ) {
-        (first..).zip(self).for_each(|(output, emitter)| {
-            emitter.flush(input, control_messages.clone(), output, cx)
-        });
+        for (index, emitter) in self.iter_mut().enumerate() {
+            emitter.flush(input, control_messages.clone(), first_output + index, cx);
+        }
     }
 }
 
@@ -148,7 +159,8 @@ impl<T: Element, const N: usize> Emitters for [Emitter<T>; N] {
     }
 }
 
-macro_rules! tuple {
+/// Implements [`Emitters`] for a tuple of emitters, given each field's type parameter and index.
+macro_rules! impl_emitters_for_tuple {
     ($($T:ident $i:tt)+) => {
         impl<$($T: Element),+> Outputs for ($(Emitter<$T>,)+) {
             const COUNT: usize = [$($i),+].len();
@@ -157,16 +169,22 @@ macro_rules! tuple {
                 ($(Emitter::<$T>::new(),)+)
             }
 
-            fn begin(&mut self, row: usize) {
-                $(self.$i.begin(row);)+
+            fn set_current_row(&mut self, row: usize) {
+                $(self.$i.set_current_row(row);)+
             }
 
             fn buffered(&self) -> usize {
                 0 $(+ self.$i.buffered())+
             }
 
-            fn flush(&mut self, input: &Columns, control_messages: Range<usize>, first: usize, cx: &mut Context<'_>) {
-                $(self.$i.flush(input, control_messages.clone(), first + $i, cx);)+
+            fn flush(
+                &mut self,
+                input: &Columns,
+                control_messages: Range<usize>,
+                first_output: usize,
+                cx: &mut Context<'_>,
+            ) {
+                $(self.$i.flush(input, control_messages.clone(), first_output + $i, cx);)+
             }
         }
 
@@ -180,8 +198,8 @@ macro_rules! tuple {
     };
 }
 
-tuple!(A 0 B 1);
-tuple!(A 0 B 1 C 2);
-tuple!(A 0 B 1 C 2 D 3);
-tuple!(A 0 B 1 C 2 D 3 E 4);
-tuple!(A 0 B 1 C 2 D 3 E 4 F 5);
+impl_emitters_for_tuple!(A 0 B 1);
+impl_emitters_for_tuple!(A 0 B 1 C 2);
+impl_emitters_for_tuple!(A 0 B 1 C 2 D 3);
+impl_emitters_for_tuple!(A 0 B 1 C 2 D 3 E 4);
+impl_emitters_for_tuple!(A 0 B 1 C 2 D 3 E 4 F 5);

@@ -1,25 +1,27 @@
-//! Replaces each element with an iterator's items, which leave in bounded batches however many they are.
+//! The `flat_map` transform, which replaces each element with the items of an iterator.
+//!
+//! The output is emitted in batches of bounded size, however many items an iterator yields.
 
 use std::sync::Arc;
 
 use super::emitter::{Emitter, Outputs};
 use crate::element::Element;
 use crate::error::{BoxError, Result};
-use crate::graph::PCollection;
 use crate::graph::operator::{Context, Flow, Operator};
-use crate::graph::{Kind, Mapping, StepBody};
+use crate::graph::{Kind, Mapping, PCollection, StepBody};
 use crate::model::batch::{AnyBatch, Cursor};
 
-struct FlatMap<T, I: Iterator, F> {
+/// The operator that expands each element. It pauses whenever its output batch is full.
+struct FlatMapOperator<T, I: Iterator, F> {
     expand: Arc<F>,
     input: Cursor<T>,
-    /// The items that are left of the last element taken.
-    rest: Option<I>,
+    /// The remaining items of the element that was being expanded when the output batch filled up.
+    unfinished: Option<I>,
     output: Emitter<I::Item>,
     batch_size: usize,
 }
 
-impl<T: Element, I, F> Operator for FlatMap<T, I, F>
+impl<T: Element, I, F> Operator for FlatMapOperator<T, I, F>
 where
     I: Iterator<Item: Element> + Send,
     F: Fn(T) -> Result<I, BoxError> + Send + Sync,
@@ -30,11 +32,11 @@ where
     }
 
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
-        while self.rest.is_some() || self.input.values.len() > 0 {
-            let mut items = match self.rest.take() {
+        while self.unfinished.is_some() || self.input.values.len() > 0 {
+            let mut items = match self.unfinished.take() {
                 Some(items) => items,
                 None => {
-                    self.output.begin(self.input.row());
+                    self.output.set_current_row(self.input.row());
                     let Some(element) = self.input.values.next() else {
                         break;
                     };
@@ -47,16 +49,20 @@ where
                 self.output.emit(item);
             }
             if self.output.buffered() == self.batch_size {
-                self.rest = Some(items);
+                self.unfinished = Some(items);
                 break;
             }
         }
-        let control_messages = self
-            .input
-            .take_marks(self.input.row() - usize::from(self.rest.is_some()));
+        // Control messages that follow a partly expanded element must wait for its remaining items.
+        let finished_rows = if self.unfinished.is_some() {
+            self.input.row() - 1
+        } else {
+            self.input.row()
+        };
+        let control_messages = self.input.take_marks(finished_rows);
         self.output
             .flush(&self.input.columns, control_messages, 0, cx);
-        Ok(if self.rest.is_some() {
+        Ok(if self.unfinished.is_some() {
             Flow::More
         } else {
             Flow::Ready
@@ -65,7 +71,7 @@ where
 }
 
 impl<T: Element> PCollection<T> {
-    /// Replaces each element with any number of others, which keep its time, window and pane.
+    /// Replaces each element with zero or more elements.
     ///
     /// ```
     /// # use panewise::prelude::*;
@@ -74,6 +80,8 @@ impl<T: Element> PCollection<T> {
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!(below.take(), [0, 1, 2]);
     /// ```
+    ///
+    /// The outputs keep the input element's event time, window and pane.
     #[track_caller]
     pub fn flat_map<I>(
         self,
@@ -82,14 +90,12 @@ impl<T: Element> PCollection<T> {
     where
         I: IntoIterator<Item: Element, IntoIter: Send + 'static>,
     {
-        self.then(
-            "flat_map",
-            Kind::Map(Mapping::Any),
-            body(move |element| Ok(expand(element).into_iter())),
-        )
+        let body = flat_map_body(move |element| Ok(expand(element).into_iter()));
+        self.then("flat_map", Kind::Map(Mapping::Any), body)
     }
 
-    /// As [`flat_map`](Self::flat_map), where an error fails the job.
+    /// Works like [`flat_map`](Self::flat_map) with a closure that can fail. An error fails the
+    /// job.
     #[track_caller]
     pub fn try_flat_map<I, E>(
         self,
@@ -100,11 +106,16 @@ impl<T: Element> PCollection<T> {
         E: Into<BoxError>,
     {
         let expand = move |element| expand(element).map(I::into_iter).map_err(E::into);
-        self.then("try_flat_map", Kind::Map(Mapping::Any), body(expand))
+        self.then(
+            "try_flat_map",
+            Kind::Map(Mapping::Any),
+            flat_map_body(expand),
+        )
     }
 }
 
-fn body<T: Element, I>(
+/// Returns the body of a step that runs a [`FlatMapOperator`].
+fn flat_map_body<T: Element, I>(
     expand: impl Fn(T) -> Result<I, BoxError> + Send + Sync + 'static,
 ) -> StepBody
 where
@@ -112,13 +123,12 @@ where
 {
     let expand = Arc::new(expand);
     StepBody::Fused(Arc::new(move |setup| {
-        let (expand, batch_size) = (Arc::clone(&expand), setup.instance.tuning.batch_size);
-        Ok(Box::new(FlatMap {
-            expand,
+        Ok(Box::new(FlatMapOperator {
+            expand: Arc::clone(&expand),
             input: Cursor::default(),
-            rest: None,
+            unfinished: None,
             output: Emitter::new(),
-            batch_size,
+            batch_size: setup.instance.tuning.batch_size,
         }))
     }))
 }

@@ -1,42 +1,52 @@
-//! The union of several collections.
+//! The `flatten` transform: the union of several collections.
 //!
-//! It moves nothing: the steps that follow run beside each input. Only inputs that meet within one stage
-//! need this operator to merge their marks; across stages the next shuffle does that.
+//! Flattening does not shuffle. The steps that follow it run in the stage of each input. The
+//! operator merges watermarks and other control messages only for inputs that are in the same
+//! stage. For inputs in different stages, the next shuffle merges them.
 
 use std::sync::Arc;
 
 use crate::element::Element;
 use crate::error::Result;
-use crate::graph::PCollection;
-use crate::graph::Pipeline;
 use crate::graph::operator::{Context, Flow, Operator};
-use crate::graph::{Kind, StepBody};
+use crate::graph::{Kind, PCollection, Pipeline, StepBody};
 use crate::model::batch::{AnyBatch, ControlMessage};
 use crate::operators::watermark_merger::WatermarkMerger;
 use crate::time::Timestamp;
 
-struct Flatten {
+/// The operator that forwards the batches of all inputs and merges their control messages.
+struct FlattenOperator {
     merger: WatermarkMerger,
-    /// How many [`ControlMessage::Settled`] each input has passed. A firing is whole once all have passed its mark.
-    settled: Vec<usize>,
+    /// The number of [`ControlMessage::Settled`] messages received on each input. That message ends
+    /// the output of a trigger firing, so it is forwarded only when every input has delivered it.
+    settled_counts: Vec<usize>,
 }
 
-impl Operator for Flatten {
+impl FlattenOperator {
+    /// Replaces the control messages of one input's batch with those of the merged output.
+    fn merge_control_messages(&mut self, input: usize, batch: &mut AnyBatch, now: Timestamp) {
+        let element_count = batch.len();
+        let messages = &mut batch.columns.control_messages;
+        let settled_before = self.settled_counts.iter().copied().min();
+        self.settled_counts[input] += messages
+            .iter()
+            .filter(|(_, message)| *message == ControlMessage::Settled)
+            .count();
+        let settled_after = self.settled_counts.iter().copied().min();
+        self.merger.merge(input, messages, now);
+        if settled_after > settled_before {
+            // Insert the message directly after the batch's last element.
+            let index = messages.partition_point(|&(row, _)| row < element_count);
+            messages.insert(index, (element_count, ControlMessage::Settled));
+        }
+    }
+}
+
+impl Operator for FlattenOperator {
     fn push(&mut self, input: usize, mut batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
-        if self.settled.len() > 1 {
-            let (end, control_messages) = (batch.len(), &mut batch.columns.control_messages);
-            let before = self.settled.iter().copied().min();
-            self.settled[input] += control_messages
-                .iter()
-                .filter(|(_, mark)| *mark == ControlMessage::Settled)
-                .count();
-            self.merger.merge(input, control_messages, cx.now);
-            if self.settled.iter().copied().min() > before {
-                control_messages.insert(
-                    control_messages.partition_point(|&(at, _)| at < end),
-                    (end, ControlMessage::Settled),
-                );
-            }
+        let has_several_inputs = self.settled_counts.len() > 1;
+        if has_several_inputs {
+            self.merge_control_messages(input, &mut batch, cx.now);
         }
         cx.emit(0, batch);
         self.resume(cx)
@@ -53,9 +63,7 @@ impl Operator for Flatten {
 }
 
 impl Pipeline {
-    /// One collection with the elements of all. Its watermark is the least of theirs.
-    ///
-    /// Before a grouping, any window settings in which they differ must be restated.
+    /// Merges several collections into one collection that has all their elements.
     ///
     /// ```
     /// # use panewise::prelude::*;
@@ -65,57 +73,63 @@ impl Pipeline {
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!(total.take(), [10]);
     /// ```
+    ///
+    /// The output watermark is the minimum of the input watermarks. If the inputs differ in any
+    /// window settings, set those settings again with `window_into` before the next grouping.
     #[track_caller]
     pub fn flatten<T: Element>(
         &self,
         collections: impl IntoIterator<Item = PCollection<T>>,
     ) -> PCollection<T> {
-        let (ours, foreign): (Vec<_>, Vec<_>) = collections
+        let (inputs, foreign): (Vec<_>, Vec<_>) = collections
             .into_iter()
             .partition(|other| self.is(&other.pipeline));
-        if ours.is_empty() && foreign.is_empty() {
+        if inputs.is_empty() && foreign.is_empty() {
             return self.create([]);
         }
         let body = StepBody::Fused(Arc::new(|setup| {
-            Ok(Box::new(Flatten {
+            Ok(Box::new(FlattenOperator {
                 merger: WatermarkMerger::new(setup.inputs, setup.input.idle_after),
-                settled: vec![0; setup.inputs],
+                settled_counts: vec![0; setup.inputs],
             }))
         }));
-        let mut draft = self.builder();
-        let step = draft.add(
+        let mut builder = self.builder();
+        let step = builder.add(
             "flatten",
             Kind::Flatten,
-            ours.iter().map(|input| input.port).collect(),
+            inputs.iter().map(|input| input.port).collect(),
             1,
             body,
         );
         if !foreign.is_empty() {
-            draft.refuse(
+            builder.refuse(
                 step,
                 "foreign_collection",
-                "one of its inputs belongs to another pipeline",
+                "one of the inputs belongs to another pipeline",
                 "build all the collections from the same `Pipeline`",
             );
         }
         PCollection::at(self, step, 0)
     }
-}
 
-impl Pipeline {
-    /// The collection, as an input for a step of this pipeline, which is refused if it belongs to another.
+    /// Returns `collection` if it belongs to this pipeline. Otherwise records a validation error,
+    /// and returns a placeholder that does belong to this pipeline.
     #[track_caller]
-    pub(crate) fn own<T: Element>(&self, collection: PCollection<T>) -> PCollection<T> {
+    pub(super) fn check_same_pipeline<T: Element>(
+        &self,
+        collection: PCollection<T>,
+    ) -> PCollection<T> {
         if self.is(&collection.pipeline) {
             collection
         } else {
+            // `flatten` reports the foreign collection.
             self.flatten([collection])
         }
     }
 }
 
 impl<T: Element> PCollection<T> {
-    /// The elements of both collections. See [`Pipeline::flatten`].
+    /// Merges this collection with another. See [`Pipeline::flatten`].
     #[track_caller]
     pub fn flatten_with(self, other: Self) -> Self {
         self.pipeline.clone().flatten([self, other])

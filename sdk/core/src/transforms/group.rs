@@ -1,11 +1,16 @@
-//! Groupings: by key and globally, into groups or through combiners.
+//! Groupings: the transforms that aggregate elements by window, either per key or globally.
+//!
+//! A grouping emits a *pane* each time the trigger fires for a key and window. An element is
+//! *too late* for a grouping if its window has already expired.
+//!
+//! `with_too_late` asks for those elements by putting a channel sender in the input collection's
+//! `too_late` field. The grouping then adds a second output, and sends that output's port back.
 
 use std::sync::mpsc;
 
 use crate::element::{Data, Element, Key};
-use crate::graph::PCollection;
 use crate::graph::status::KeyInspector;
-use crate::graph::{GroupingInfo, Kind, Port, Sampler};
+use crate::graph::{GroupingInfo, Kind, PCollection, Port, Sampler};
 use crate::model::combine::{
     Aggregates, CombineFn, Count, Group, Max, Mean, Min, Number, Sum, ToGroup, Top,
 };
@@ -13,9 +18,12 @@ use crate::model::pane::Pane;
 use crate::operators::grouping;
 
 impl<K: Key, V: Data> PCollection<(K, V)> {
-    /// Adds a grouping, whose too-late elements are its output 1 if `keeps_too_late`.
+    /// Adds a grouping step, and returns its panes.
+    ///
+    /// If `keeps_too_late` is set, the step's output 1 carries the too-late elements. `seed`
+    /// returns a key that gets a result in the global window even if the input is empty.
     #[track_caller]
-    pub(crate) fn grouping<C: CombineFn<V>>(
+    pub(super) fn grouping<C: CombineFn<V>>(
         self,
         name: &str,
         combiner: C,
@@ -27,31 +35,33 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
             sampler: Sampler::new::<(K, V), (K, C::Output)>(),
         };
         let body = grouping::body(combiner, seed);
-        let step = self.add_step(name, Kind::Grouping, 1 + usize::from(keeps_too_late), body);
+        let outputs = if keeps_too_late { 2 } else { 1 };
+        let step = self.add_step(name, Kind::Grouping, outputs, body);
         self.pipeline.builder().steps[step].grouping = Some(info);
         self.pipeline.builder().steps[step].peek =
             Some(KeyInspector::of_grouping::<K, V, C::Output>());
         PCollection::at(&self.pipeline, step, 0)
     }
 
+    /// Adds a grouping step with the given name, and answers any `with_too_late` request.
     #[track_caller]
-    pub(crate) fn combine_as<C: CombineFn<V>>(
+    pub(super) fn combine_as<C: CombineFn<V>>(
         mut self,
         name: &str,
         combiner: C,
     ) -> PCollection<(K, C::Output)> {
-        let wanted = self.too_late.take();
-        let panes = self.grouping(name, combiner, None, wanted.is_some());
-        wanted.map(|wanted| {
-            wanted.send(Port {
+        let too_late_sender = self.too_late.take();
+        let panes = self.grouping(name, combiner, None, too_late_sender.is_some());
+        if let Some(sender) = too_late_sender {
+            _ = sender.send(Port {
                 output: 1,
                 ..panes.port
-            })
-        });
+            });
+        }
         panes
     }
 
-    /// All the values of each key and window.
+    /// Collects all values of each key and window into a [`Group`].
     ///
     /// ```
     /// # use panewise::prelude::*;
@@ -71,22 +81,27 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         self.combine_as("group_by_key", ToGroup)
     }
 
-    /// Reduces the values of each key and window with a [`CombineFn`].
+    /// Combines the values of each key and window with a [`CombineFn`].
     #[track_caller]
     pub fn combine_per_key<C: CombineFn<V>>(self, combiner: C) -> PCollection<(K, C::Output)> {
         self.combine_as("combine_per_key", combiner)
     }
 
-    /// Computes up to eight results for each key and window in one pass. Tuples nest, for more.
+    /// Computes several aggregates for each key and window in one pass.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
     /// let trips = pipeline.create([('a', (10, 2.5)), ('a', (30, 0.5))]);
-    /// let totals = trips.aggregate_per_key(|a| (a.count(), a.max(|trip| trip.0), a.mean(|trip| trip.1))).collect();
+    /// let totals = trips
+    ///     .aggregate_per_key(|a| (a.count(), a.max(|trip| trip.0), a.mean(|trip| trip.1)))
+    ///     .collect();
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!(totals.take(), [('a', (2, Some(30), Some(1.5)))]);
     /// ```
+    ///
+    /// `build` returns one of the [`Aggregates`], or a tuple of up to eight. For more than eight,
+    /// nest the tuples.
     #[track_caller]
     pub fn aggregate_per_key<C: CombineFn<V>>(
         self,
@@ -95,7 +110,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         self.combine_as("aggregate_per_key", build(Aggregates::new()))
     }
 
-    /// The number of values of each key and window.
+    /// Counts the values of each key and window.
     #[track_caller]
     pub fn count_per_key(self) -> PCollection<(K, u64)> {
         self.combine_as("count_per_key", Count)
@@ -103,13 +118,15 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
 }
 
 impl<K: Key, N: Number> PCollection<(K, N)> {
-    /// The [`Sum`] of each key and window.
+    /// Computes the [`Sum`] of the values of each key and window.
     #[track_caller]
     pub fn sum_per_key(self) -> Self {
         self.combine_as("sum_per_key", Sum)
     }
 
-    /// The [`Mean`] of each key and window. It is `None` only in a pane without elements.
+    /// Computes the [`Mean`] of the values of each key and window.
+    ///
+    /// The result is `None` only for a pane that has no elements.
     #[track_caller]
     pub fn mean_per_key(self) -> PCollection<(K, Option<f64>)> {
         self.combine_as("mean_per_key", Mean)
@@ -117,19 +134,23 @@ impl<K: Key, N: Number> PCollection<(K, N)> {
 }
 
 impl<K: Key, V: Data + PartialOrd> PCollection<(K, V)> {
-    /// The least value of each key and window. It is `None` only in a pane without elements.
+    /// Finds the smallest value of each key and window.
+    ///
+    /// The result is `None` only for a pane that has no elements.
     #[track_caller]
     pub fn min_per_key(self) -> PCollection<(K, Option<V>)> {
         self.combine_as("min_per_key", Min)
     }
 
-    /// The greatest value of each key and window. It is `None` only in a pane without elements.
+    /// Finds the largest value of each key and window.
+    ///
+    /// The result is `None` only for a pane that has no elements.
     #[track_caller]
     pub fn max_per_key(self) -> PCollection<(K, Option<V>)> {
         self.combine_as("max_per_key", Max)
     }
 
-    /// The `count` greatest values of each key and window, greatest first.
+    /// Finds the `count` largest values of each key and window, in descending order.
     #[track_caller]
     pub fn top_per_key(self, count: usize) -> PCollection<(K, Vec<V>)> {
         self.combine_as("top_per_key", Top(count))
@@ -137,7 +158,8 @@ impl<K: Key, V: Data + PartialOrd> PCollection<(K, V)> {
 }
 
 impl<T: Data> PCollection<T> {
-    /// Groups elements that `pair` turns into keys and values, and that `unpair` turns back.
+    /// Adds a grouping over elements that are not key-value pairs. `pair` turns each element into a
+    /// pair, and `unpair` turns a too-late pair back into the original element.
     #[track_caller]
     fn combine_paired<K: Key, V: Data, C: CombineFn<V>>(
         mut self,
@@ -146,23 +168,24 @@ impl<T: Data> PCollection<T> {
         combiner: C,
         seed: Option<fn() -> K>,
     ) -> PCollection<(K, C::Output)> {
-        let wanted = self.too_late.take();
-        let panes = self
-            .map_as("pair", pair)
-            .grouping("combine", combiner, seed, wanted.is_some());
-        if let Some(wanted) = wanted {
+        let too_late_sender = self.too_late.take();
+        let pairs = self.map_as("pair", pair);
+        let panes = pairs.grouping("combine", combiner, seed, too_late_sender.is_some());
+        if let Some(sender) = too_late_sender {
             let too_late = PCollection::<Pane<(K, V)>>::at(&panes.pipeline, panes.port.step, 1);
-            _ = wanted.send(
-                too_late
-                    .map_as("unpair", move |element| element.map(unpair))
-                    .port,
-            );
+            let unpaired = too_late.map_as("unpair", move |pane| pane.map(unpair));
+            _ = sender.send(unpaired.port);
         }
         panes
     }
 
+    /// Adds a global grouping with the given name, by giving every element the key `()`.
     #[track_caller]
-    fn combine_all_as<C: CombineFn<T>>(self, name: &str, combiner: C) -> PCollection<C::Output> {
+    fn combine_globally_as<C: CombineFn<T>>(
+        self,
+        name: &str,
+        combiner: C,
+    ) -> PCollection<C::Output> {
         let _nesting = self.pipeline.nest(name);
         self.combine_paired(
             |value| ((), value),
@@ -173,67 +196,74 @@ impl<T: Data> PCollection<T> {
         .values()
     }
 
-    /// Reduces all the elements of each window with a [`CombineFn`].
+    /// Combines all elements of each window with a [`CombineFn`].
     ///
-    /// A window without elements has no result, except the global window when the input ends: the
-    /// count of an empty file is 0.
+    /// A window without elements produces no result. The exception is the global window, which
+    /// always produces a result when the input ends: the count of an empty file is 0.
     #[track_caller]
     pub fn combine_globally<C: CombineFn<T>>(self, combiner: C) -> PCollection<C::Output> {
-        self.combine_all_as("combine_globally", combiner)
+        self.combine_globally_as("combine_globally", combiner)
     }
 
-    /// As [`aggregate_per_key`](Self::aggregate_per_key), over all the elements of each window.
+    /// Computes several aggregates over all elements of each window in one pass. See
+    /// [`aggregate_per_key`](Self::aggregate_per_key) for an example.
     #[track_caller]
     pub fn aggregate_globally<C: CombineFn<T>>(
         self,
         build: impl FnOnce(Aggregates<T>) -> C,
     ) -> PCollection<C::Output> {
-        self.combine_all_as("aggregate_globally", build(Aggregates::new()))
+        self.combine_globally_as("aggregate_globally", build(Aggregates::new()))
     }
 
-    /// The number of elements in each window.
+    /// Counts the elements of each window.
     #[track_caller]
     pub fn count_globally(self) -> PCollection<u64> {
-        self.combine_all_as("count_globally", Count)
+        self.combine_globally_as("count_globally", Count)
     }
 }
 
 impl<N: Number> PCollection<N> {
-    /// The [`Sum`] of each window.
+    /// Computes the [`Sum`] of the elements of each window.
     #[track_caller]
     pub fn sum_globally(self) -> Self {
-        self.combine_all_as("sum_globally", Sum)
+        self.combine_globally_as("sum_globally", Sum)
     }
 
-    /// The [`Mean`] of each window. It is `None` only in a pane without elements.
+    /// Computes the [`Mean`] of the elements of each window.
+    ///
+    /// The result is `None` only for a pane that has no elements.
     #[track_caller]
     pub fn mean_globally(self) -> PCollection<Option<f64>> {
-        self.combine_all_as("mean_globally", Mean)
+        self.combine_globally_as("mean_globally", Mean)
     }
 }
 
 impl<T: Data + PartialOrd> PCollection<T> {
-    /// The least element of each window. It is `None` only in a pane without elements.
+    /// Finds the smallest element of each window.
+    ///
+    /// The result is `None` only for a pane that has no elements.
     #[track_caller]
     pub fn min_globally(self) -> PCollection<Option<T>> {
-        self.combine_all_as("min_globally", Min)
+        self.combine_globally_as("min_globally", Min)
     }
 
-    /// The greatest element of each window. It is `None` only in a pane without elements.
+    /// Finds the largest element of each window.
+    ///
+    /// The result is `None` only for a pane that has no elements.
     #[track_caller]
     pub fn max_globally(self) -> PCollection<Option<T>> {
-        self.combine_all_as("max_globally", Max)
+        self.combine_globally_as("max_globally", Max)
     }
 
-    /// The `count` greatest elements of each window, greatest first.
+    /// Finds the `count` largest elements of each window, in descending order.
     #[track_caller]
     pub fn top_globally(self, count: usize) -> PCollection<Vec<T>> {
-        self.combine_all_as("top_globally", Top(count))
+        self.combine_globally_as("top_globally", Top(count))
     }
 }
 
 impl<T: Key> PCollection<T> {
-    /// How often each different element occurs in each window.
+    /// Counts how often each distinct element occurs in each window.
     ///
     /// ```
     /// # use panewise::prelude::*;
@@ -253,7 +283,10 @@ impl<T: Key> PCollection<T> {
         )
     }
 
-    /// Each different element once for each window, and for each pane in which it occurs.
+    /// Emits each distinct element once per window.
+    ///
+    /// If the trigger fires several times for a window, an element is emitted once for each pane
+    /// that contains it.
     #[track_caller]
     pub fn distinct(self) -> Self {
         let _nesting = self.pipeline.nest("distinct");
@@ -263,49 +296,62 @@ impl<T: Key> PCollection<T> {
 }
 
 impl<T: Element> PCollection<T> {
-    /// Groups this collection in the closure, and also returns the elements that came too late for that
-    /// grouping, in place of its [`too_late`](crate::window::Window::too_late) policy.
+    /// Captures the elements that are too late for a grouping or join, which usually means that
+    /// their window has expired.
     ///
-    /// There is one record for each element and window that it missed, with that window, the element's own
-    /// time, and its sign. The records themselves are in the global window.
+    /// The closure receives this collection, and must apply the grouping or join to it. Returns the
+    /// closure's result and a collection of the too-late elements.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
-    /// let script = TestStream::new().element(3, at("12:00")).watermark(at("12:30")).element(4, at("12:01"));
-    /// let (sums, too_late) =
-    ///     pipeline.read(script).window_into(Window::fixed(mins(5))).with_too_late(|points| points.sum_globally());
-    /// let (sums, too_late) = (sums.collect(), too_late.map(|late| (late.value, late.window.end)).collect());
+    /// let script = TestStream::new()
+    ///     .element(3, at("12:00"))
+    ///     .watermark(at("12:30"))
+    ///     .element(4, at("12:01"));
+    /// let (sums, too_late) = pipeline
+    ///     .read(script)
+    ///     .window_into(Window::fixed(mins(5)))
+    ///     .with_too_late(|points| points.sum_globally());
+    /// let sums = sums.collect();
+    /// let too_late = too_late.map(|late| (late.value, late.window.end)).collect();
     /// # pipeline.run(&RunOptions::default()).unwrap();
-    /// assert_eq!((sums.take(), too_late.take()), (vec![3], vec![(4, at("12:05"))]));
+    /// assert_eq!(sums.take(), [3]);
+    /// assert_eq!(too_late.take(), [(4, at("12:05"))]);
     /// ```
+    ///
+    /// This method overrides the window's [`too_late`](crate::window::Window::too_late) policy.
+    ///
+    /// An element produces one [`Pane`] record for each window that it missed. The record holds
+    /// that window, the element's event time, and whether the element is a retraction. The records
+    /// themselves are in the global window.
     #[track_caller]
     pub fn with_too_late<R>(mut self, group: impl FnOnce(Self) -> R) -> (R, PCollection<Pane<T>>) {
-        let (pipeline, (wanted, handed_over)) = (self.pipeline.clone(), mpsc::channel());
-        self.too_late = Some(wanted);
+        let pipeline = self.pipeline.clone();
+        let (port_sender, port_receiver) = mpsc::channel();
+        self.too_late = Some(port_sender);
         let result = group(self);
-        let mut outputs: Vec<_> = handed_over
+        let mut outputs: Vec<_> = port_receiver
             .try_iter()
             .map(|port| PCollection::at(&pipeline, port.step, port.output))
             .collect();
         if outputs.is_empty() {
-            let nothing = pipeline.create([]).named("with_too_late");
-            let help = "only `window_into` may come before the grouping or join; move other steps ahead of `with_too_late`";
+            // Add an empty source, so that there is a step to report the error on.
+            let placeholder = pipeline.create([]).named("with_too_late");
             pipeline.builder().refuse(
-                nothing.port.step,
+                placeholder.port.step,
                 "no_grouping",
-                "its closure does not group the collection that it is given",
-                help,
+                "the closure does not group the collection that it is given",
+                "only `window_into` may come before the grouping or join; move other steps ahead \
+                 of `with_too_late`",
             );
-            outputs.push(nothing);
+            outputs.push(placeholder);
         }
-        (
-            result,
-            if outputs.len() == 1 {
-                outputs.remove(0)
-            } else {
-                pipeline.flatten(outputs)
-            },
-        )
+        let too_late = if outputs.len() == 1 {
+            outputs.remove(0)
+        } else {
+            pipeline.flatten(outputs)
+        };
+        (result, too_late)
     }
 }

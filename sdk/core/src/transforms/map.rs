@@ -1,106 +1,108 @@
-//! Steps that give at most one element for each, as a tight loop over a whole batch.
+//! Element-wise transforms that produce at most one output per input, such as `map` and `filter`.
+//! Each transform runs as a tight loop over a whole batch.
 
 use crate::element::Element;
 use crate::error::{BoxError, Result};
-use crate::graph::PCollection;
-use crate::graph::{Kind, Mapping};
+use crate::graph::{Kind, Mapping, PCollection};
 use crate::model::batch::{Batch, ElementInfo};
 use crate::model::window::Interval;
 use crate::operators::each_batch::EachBatch;
 
-const PLAIN: Kind = Kind::Map(Mapping::Any);
+/// The step kind of a map that may change elements in any way, but does not read their metadata.
+const PLAIN_MAP: Kind = Kind::Map(Mapping::Any);
 
-/// Keeps the elements that pass, without a branch that depends on them.
+/// Removes the elements for which `keep` returns false.
 #[inline]
-fn retain<T, E>(
-    Batch {
+fn retain<T, E>(batch: Batch<T>, keep: impl Fn(&T) -> Result<bool, E>) -> Result<Batch<T>, E> {
+    let Batch {
         mut values,
         columns,
-    }: Batch<T>,
-    keep: impl Fn(&T) -> Result<bool, E>,
-) -> Result<Batch<T>, E> {
-    let (mut rows, mut kept) = (vec![0; values.len()], 0);
+    } = batch;
+    let mut kept_rows = vec![0; values.len()];
+    let mut kept_count = 0;
+    // This hot loop has no branch on the predicate's result. Every element is moved to the end of
+    // the kept prefix, and the prefix grows only if the element passes.
     for row in 0..values.len() {
         let passes = keep(&values[row])?;
-        values.swap(kept, row);
-        rows[kept] = row as u32;
-        kept += usize::from(passes);
+        values.swap(kept_count, row);
+        kept_rows[kept_count] = row as u32;
+        kept_count += usize::from(passes);
     }
-    if kept == values.len() {
+    if kept_count == values.len() {
         return Ok(Batch { values, columns });
     }
-    values.truncate(kept);
-    Ok(Batch {
-        values,
-        columns: columns.select(&rows[..kept]),
-    })
+    values.truncate(kept_count);
+    let columns = columns.select(&kept_rows[..kept_count]);
+    Ok(Batch { values, columns })
 }
 
 impl<T: Element> PCollection<T> {
-    /// Adds a step that changes each batch as a whole.
+    /// Adds a step that applies `function` to each whole batch.
     #[track_caller]
-    pub(crate) fn each_batch<U: Element>(
+    pub(super) fn each_batch<U: Element>(
         self,
         name: &str,
         kind: Kind,
-        change: impl Fn(Batch<T>) -> Result<Batch<U>> + Send + Sync + 'static,
+        function: impl Fn(Batch<T>) -> Result<Batch<U>> + Send + Sync + 'static,
     ) -> PCollection<U> {
-        self.then(
-            name,
-            kind,
-            EachBatch::new(move |batch| Ok(change(batch.typed()?)?.into())).into_body(),
-        )
+        let operator = EachBatch::new(move |batch| Ok(function(batch.typed()?)?.into()));
+        self.then(name, kind, operator.into_body())
     }
 
+    /// Adds a `map` step with the given name.
     #[track_caller]
-    pub(crate) fn map_as<U: Element>(
+    pub(super) fn map_as<U: Element>(
         self,
         name: &str,
-        change: impl Fn(T) -> U + Send + Sync + 'static,
+        function: impl Fn(T) -> U + Send + Sync + 'static,
     ) -> PCollection<U> {
-        self.each_batch(name, PLAIN, move |Batch { values, columns }| {
-            Ok(Batch {
-                values: values.into_iter().map(&change).collect(),
-                columns,
-            })
+        self.each_batch(name, PLAIN_MAP, move |Batch { values, columns }| {
+            let values = values.into_iter().map(&function).collect();
+            Ok(Batch { values, columns })
         })
     }
 
-    /// Replaces each element. The new one keeps its time, window and pane.
+    /// Replaces each element with the result of a closure.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
-    /// let odd_squares = pipeline.create([2, 3, 4]).filter(|n| n % 2 == 1).map(|n| n * n).collect();
+    /// let numbers = pipeline.create([2, 3, 4]);
+    /// let odd_squares = numbers.filter(|n| n % 2 == 1).map(|n| n * n).collect();
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!(odd_squares.take(), [9]);
     /// ```
+    ///
+    /// The result keeps the input element's event time, window and pane.
     #[track_caller]
     pub fn map<U: Element>(
         self,
-        change: impl Fn(T) -> U + Send + Sync + 'static,
+        function: impl Fn(T) -> U + Send + Sync + 'static,
     ) -> PCollection<U> {
-        self.map_as("map", change)
+        self.map_as("map", function)
     }
 
-    /// As [`map`](Self::map), where an error fails the job. To go on instead, map to a `Result` and call
+    /// Works like [`map`](Self::map) with a closure that can fail. An error fails the job.
+    ///
+    /// To continue after errors, `map` to a `Result` and call
     /// [`split_results`](Self::split_results).
     #[track_caller]
     pub fn try_map<U: Element, E: Into<BoxError>>(
         self,
-        change: impl Fn(T) -> Result<U, E> + Send + Sync + 'static,
+        function: impl Fn(T) -> Result<U, E> + Send + Sync + 'static,
     ) -> PCollection<U> {
-        self.each_batch("try_map", PLAIN, move |Batch { values, columns }| {
+        self.each_batch("try_map", PLAIN_MAP, move |Batch { values, columns }| {
             let values = values
                 .into_iter()
-                .map(&change)
+                .map(&function)
                 .collect::<Result<_, E>>()
                 .map_err(E::into)?;
             Ok(Batch { values, columns })
         })
     }
 
-    /// As [`map`](Self::map), with the element's time, window and pane.
+    /// Works like [`map`](Self::map), but the closure also receives the element's event time,
+    /// window and pane.
     ///
     /// ```
     /// # use panewise::prelude::*;
@@ -118,45 +120,44 @@ impl<T: Element> PCollection<T> {
     #[track_caller]
     pub fn map_with<U: Element>(
         self,
-        change: impl Fn(T, ElementInfo) -> U + Send + Sync + 'static,
+        function: impl Fn(T, ElementInfo) -> U + Send + Sync + 'static,
     ) -> PCollection<U> {
-        self.each_batch(
-            "map_with",
-            Kind::Map(Mapping::WithInfo),
-            move |Batch { values, columns }| {
-                let values = values
-                    .into_iter()
-                    .enumerate()
-                    .map(|(row, value)| change(value, columns.info(row)))
-                    .collect();
-                Ok(Batch { values, columns })
-            },
-        )
+        let kind = Kind::Map(Mapping::WithInfo);
+        self.each_batch("map_with", kind, move |Batch { values, columns }| {
+            let values = values
+                .into_iter()
+                .enumerate()
+                .map(|(row, value)| function(value, columns.info(row)))
+                .collect();
+            Ok(Batch { values, columns })
+        })
     }
 
-    /// As [`filter_map`](Self::filter_map), with the element's time, window and pane.
+    /// Works like [`filter_map`](Self::filter_map), but the closure also receives the element's
+    /// event time, window and pane.
     #[track_caller]
     pub fn filter_map_with<U: Element>(
         self,
-        change: impl Fn(T, ElementInfo) -> Option<U> + Send + Sync + 'static,
+        function: impl Fn(T, ElementInfo) -> Option<U> + Send + Sync + 'static,
     ) -> PCollection<U> {
-        self.each_batch(
-            "filter_map_with",
-            Kind::Map(Mapping::WithInfo),
-            move |Batch { values, columns }| {
-                let changed = |(row, value): (u32, T)| {
-                    Some((row, change(value, columns.info(row as usize))?))
-                };
-                let (rows, values): (Vec<_>, _) = (0..).zip(values).filter_map(changed).unzip();
-                Ok(Batch {
-                    values,
-                    columns: columns.select(&rows),
-                })
-            },
-        )
+        let kind = Kind::Map(Mapping::WithInfo);
+        self.each_batch("filter_map_with", kind, move |Batch { values, columns }| {
+            let mut kept_rows = Vec::new();
+            let mut outputs = Vec::new();
+            for (row, value) in values.into_iter().enumerate() {
+                if let Some(output) = function(value, columns.info(row)) {
+                    kept_rows.push(row as u32);
+                    outputs.push(output);
+                }
+            }
+            Ok(Batch {
+                values: outputs,
+                columns: columns.select(&kept_rows),
+            })
+        })
     }
 
-    /// Keeps the elements that pass a test.
+    /// Keeps only the elements for which the closure returns true.
     #[track_caller]
     pub fn filter(self, keep: impl Fn(&T) -> bool + Send + Sync + 'static) -> Self {
         self.each_batch("filter", Kind::Map(Mapping::Filter), move |batch| {
@@ -164,7 +165,7 @@ impl<T: Element> PCollection<T> {
         })
     }
 
-    /// As [`filter`](Self::filter), where an error fails the job.
+    /// Works like [`filter`](Self::filter) with a closure that can fail. An error fails the job.
     #[track_caller]
     pub fn try_filter<E: Into<BoxError>>(
         self,
@@ -175,7 +176,7 @@ impl<T: Element> PCollection<T> {
         })
     }
 
-    /// Pairs each element with a key, ready for a grouping.
+    /// Turns each element into a `(key, element)` pair, for a grouping or join by key.
     ///
     /// ```
     /// # use panewise::prelude::*;
@@ -194,77 +195,67 @@ impl<T: Element> PCollection<T> {
 }
 
 impl<K: Element, V: Element> PCollection<(K, V)> {
-    /// Replaces each value, and keeps its key.
+    /// Replaces the value of each pair with the result of a closure, and keeps the key.
     #[track_caller]
     pub fn map_values<U: Element>(
         self,
-        change: impl Fn(V) -> U + Send + Sync + 'static,
+        function: impl Fn(V) -> U + Send + Sync + 'static,
     ) -> PCollection<(K, U)> {
-        self.each_batch(
-            "map_values",
-            Kind::Map(Mapping::Values),
-            move |Batch { values, columns }| {
-                Ok(Batch {
-                    values: values
-                        .into_iter()
-                        .map(|(key, value)| (key, change(value)))
-                        .collect(),
-                    columns,
-                })
-            },
-        )
+        let kind = Kind::Map(Mapping::Values);
+        self.each_batch("map_values", kind, move |Batch { values, columns }| {
+            let values = values
+                .into_iter()
+                .map(|(key, value)| (key, function(value)))
+                .collect();
+            Ok(Batch { values, columns })
+        })
     }
 
-    /// As [`map_values`](Self::map_values), where an error fails the job.
+    /// Works like [`map_values`](Self::map_values) with a closure that can fail. An error fails the
+    /// job.
     #[track_caller]
     pub fn try_map_values<U: Element, E: Into<BoxError>>(
         self,
-        change: impl Fn(V) -> Result<U, E> + Send + Sync + 'static,
+        function: impl Fn(V) -> Result<U, E> + Send + Sync + 'static,
     ) -> PCollection<(K, U)> {
-        self.each_batch(
-            "try_map_values",
-            Kind::Map(Mapping::Values),
-            move |Batch { values, columns }| {
-                let values = values
-                    .into_iter()
-                    .map(|(key, value)| Ok((key, change(value)?)));
-                Ok(Batch {
-                    values: values.collect::<Result<_, E>>().map_err(E::into)?,
-                    columns,
-                })
-            },
-        )
+        let kind = Kind::Map(Mapping::Values);
+        self.each_batch("try_map_values", kind, move |Batch { values, columns }| {
+            let values = values
+                .into_iter()
+                .map(|(key, value)| Ok((key, function(value)?)))
+                .collect::<Result<_, E>>()
+                .map_err(E::into)?;
+            Ok(Batch { values, columns })
+        })
     }
 
-    /// As [`map_values`](Self::map_values), with the key and the window. Unlike after `map_with`, `upserts` may follow.
+    /// Works like [`map_values`](Self::map_values), but the closure also receives the key and the
+    /// window.
+    ///
+    /// [`upserts`](Self::upserts) may follow this step, whereas it may not follow `map_with`.
     #[track_caller]
     pub fn map_values_with<U: Element>(
         self,
-        change: impl Fn(&K, V, Interval) -> U + Send + Sync + 'static,
+        function: impl Fn(&K, V, Interval) -> U + Send + Sync + 'static,
     ) -> PCollection<(K, U)> {
-        self.each_batch(
-            "map_values_with",
-            Kind::Map(Mapping::ValuesByWindow),
-            move |Batch { values, columns }| {
-                let changed = |(row, (key, value))| {
-                    let value = change(&key, value, columns.info(row).window);
-                    (key, value)
-                };
-                Ok(Batch {
-                    values: values.into_iter().enumerate().map(changed).collect(),
-                    columns,
-                })
-            },
-        )
+        let kind = Kind::Map(Mapping::ValuesByWindow);
+        self.each_batch("map_values_with", kind, move |Batch { values, columns }| {
+            let map_pair = |(row, (key, value))| {
+                let value = function(&key, value, columns.info(row).window);
+                (key, value)
+            };
+            let values = values.into_iter().enumerate().map(map_pair).collect();
+            Ok(Batch { values, columns })
+        })
     }
 
-    /// The key of each pair.
+    /// Replaces each pair with its key.
     #[track_caller]
     pub fn keys(self) -> PCollection<K> {
         self.map_as("keys", |(key, _)| key)
     }
 
-    /// The value of each pair.
+    /// Replaces each pair with its value.
     #[track_caller]
     pub fn values(self) -> PCollection<V> {
         self.map_as("values", |(_, value)| value)

@@ -1,44 +1,47 @@
-//! Views that turn the panes of a grouping into an ordinary collection.
+//! Transforms that turn the panes of a grouping into plain records: a changelog, upserts, or each
+//! window's final value.
+//!
+//! A *pane* is the output of one trigger firing for a key and window. In retracting mode, each new
+//! pane is preceded by a *retraction* that cancels the pane that it replaces.
 
 use serde::{Deserialize, Serialize};
 
 use crate::codec;
 use crate::element::{Data, Element};
 use crate::error::Error;
-use crate::graph::Kind;
-use crate::graph::PCollection;
+use crate::graph::{Kind, PCollection};
 use crate::model::batch::Batch;
 use crate::model::pane::Pane;
 use crate::model::trigger::Never;
 use crate::model::window::{Interval, PaneTime, Window};
 
 impl<T: Element> PCollection<T> {
-    /// The changelog: every pane and retraction as a plain record of its value, window, timing and sign.
+    /// Returns the collection's changelog. Every element and retraction becomes a [`Pane`] record
+    /// with its value, its window, its timing, and whether it is a retraction.
     ///
-    /// Later steps take retractions for data from here on. To read the window and still let retractions
-    /// cancel, use [`map_with`](Self::map_with).
+    /// Later steps treat these records as ordinary data, so a retraction no longer cancels
+    /// anything. To read an element's window while retractions keep working, use
+    /// [`map_with`](Self::map_with).
     #[track_caller]
     pub fn with_panes(self) -> PCollection<Pane<T>> {
-        self.each_batch(
-            "with_panes",
-            Kind::Changelog,
-            |Batch {
-                 values,
-                 mut columns,
-             }| {
-                let values = values
-                    .into_iter()
-                    .enumerate()
-                    .map(|(row, value)| Pane::of(value, &columns, row))
-                    .collect();
-                columns.retractions = Vec::new();
-                Ok(Batch { values, columns })
-            },
-        )
+        self.each_batch("with_panes", Kind::Changelog, |batch| {
+            let Batch {
+                values,
+                mut columns,
+            } = batch;
+            let values = values
+                .into_iter()
+                .enumerate()
+                .map(|(row, value)| Pane::of(value, &columns, row))
+                .collect();
+            columns.retractions = Vec::new();
+            Ok(Batch { values, columns })
+        })
     }
 
-    /// [`final_values`](Self::final_values) of a collection without retractions, for which the test kit
-    /// cannot ask that its elements serialise.
+    /// Implements [`final_values`](Self::final_values) for a collection without retractions.
+    ///
+    /// The test kit calls this method directly, because it cannot require serializable elements.
     #[doc(hidden)]
     #[track_caller]
     pub fn closing_panes(self) -> Self {
@@ -54,111 +57,125 @@ impl<T: Element> PCollection<T> {
     }
 }
 
-/// A change to the row of one key and window.
+/// A change to a table that has one row per key and window. See [`PCollection::upserts`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Upsert<K, V> {
-    /// The key.
+    /// The row's key.
     pub key: K,
-    /// The window.
+    /// The row's window.
     pub window: Interval,
-    /// The row's new value, or the one that it had if it is deleted.
+    /// The row's new value, or its last value if the row is deleted.
     pub value: V,
     /// Whether the row is deleted.
     pub delete: bool,
 }
 
 impl<K: Element + PartialEq, V: Element> PCollection<(K, V)> {
-    /// The changes that keep a table with one row for each key and window up to date. A retraction with its
-    /// replacement is one upsert, and a retraction without one is a delete.
-    ///
-    /// It must follow a grouping by key or [`latest_per_key`](Self::latest_per_key), with at most
-    /// `map_values` and `filter` between, since only then is each row known to have one value.
+    /// Converts panes into the upserts and deletes that keep a table up to date. The table has one
+    /// row per key and window.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
-    /// let points = pipeline.read(TestStream::new().element(('a', 3), at("12:00")).element(('a', 4), at("12:01")));
+    /// let points = TestStream::new()
+    ///     .element(('a', 3), at("12:00"))
+    ///     .element(('a', 4), at("12:01"));
     /// let window = Window::global().trigger(AtCount(1).repeat()).retracting();
-    /// let low = points.window_into(window).sum_per_key().filter(|&(_, total)| total < 5);
-    /// let changes = low.upserts().map(|row| (row.key, row.value, row.delete)).collect();
+    /// let totals = pipeline.read(points).window_into(window).sum_per_key();
+    /// let low_totals = totals.filter(|&(_, total)| total < 5);
+    /// let changes = low_totals.upserts().map(|row| (row.key, row.value, row.delete)).collect();
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!(changes.take(), [('a', 3, false), ('a', 3, true)]);
     /// ```
+    ///
+    /// A retraction and the value that replaces it become one upsert. A retraction without a
+    /// replacement becomes a delete.
+    ///
+    /// The input must come from a grouping by key or from [`latest_per_key`](Self::latest_per_key),
+    /// with only `map_values` and `filter` steps in between. Only then is each row known to have a
+    /// single value.
     #[track_caller]
     pub fn upserts(self) -> PCollection<Upsert<K, V>> {
-        self.each_batch(
-            "upserts",
-            Kind::Upserts,
-            |Batch {
-                 values,
-                 mut columns,
-             }| {
-                // No step since the grouping can have come between a retraction and its replacement.
-                let place = |row: usize| {
-                    values
-                        .get(row)
-                        .map(|(key, _)| (key, columns.info(row).window))
-                };
-                let is_replaced = |row| {
-                    columns.is_retraction(row)
-                        && !columns.is_retraction(row + 1)
-                        && place(row) == place(row + 1)
-                };
-                let replaced = Vec::from_iter((0..values.len()).map(is_replaced));
+        self.each_batch("upserts", Kind::Upserts, |batch| Ok(to_upserts(batch)))
+    }
+}
 
-                let (mut rows, mut upserts) = (Vec::new(), Vec::new());
-                for (row, (key, value)) in values
-                    .into_iter()
-                    .enumerate()
-                    .filter(|&(row, _)| !replaced[row])
-                {
-                    rows.push(row as u32);
-                    upserts.push(Upsert {
-                        key,
-                        window: columns.info(row).window,
-                        value,
-                        delete: columns.is_retraction(row),
-                    });
-                }
-                columns.retractions = Vec::new();
-                Ok(Batch {
-                    values: upserts,
-                    columns: columns.select(&rows),
-                })
-            },
-        )
+/// Converts a batch of panes and retractions into upserts and deletes.
+fn to_upserts<K: PartialEq, V>(batch: Batch<(K, V)>) -> Batch<Upsert<K, V>> {
+    let Batch {
+        values,
+        mut columns,
+    } = batch;
+    // A replacement directly follows its retraction, because the steps that are allowed after the
+    // grouping cannot separate the two.
+    let key_and_window = |row: usize| {
+        values
+            .get(row)
+            .map(|(key, _)| (key, columns.info(row).window))
+    };
+    let is_replaced_retraction: Vec<bool> = (0..values.len())
+        .map(|row| {
+            columns.is_retraction(row)
+                && !columns.is_retraction(row + 1)
+                && key_and_window(row) == key_and_window(row + 1)
+        })
+        .collect();
+
+    let mut kept_rows = Vec::new();
+    let mut upserts = Vec::new();
+    for (row, (key, value)) in values.into_iter().enumerate() {
+        if is_replaced_retraction[row] {
+            continue;
+        }
+        kept_rows.push(row as u32);
+        upserts.push(Upsert {
+            key,
+            window: columns.info(row).window,
+            value,
+            delete: columns.is_retraction(row),
+        });
+    }
+    columns.retractions = Vec::new();
+    Batch {
+        values: upserts,
+        columns: columns.select(&kept_rows),
     }
 }
 
 impl<T: Data> PCollection<T> {
-    /// Each window's final value, once, when the window expires: the net result of all its panes.
-    ///
-    /// The result is single-pane, so any sink or grouping can read it. Each value has the last instant
-    /// of its window as its time, and the trigger is [`Never`] unless that is restated.
-    ///
-    /// Retractions are netted out, which keeps the standing values until then. A grouping that
-    /// does not retract is told to fire only as it closes, so nothing else may read its panes.
+    /// Emits each window's final value once, when the window expires. The final value is the net
+    /// result of all the window's panes.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
-    /// let points = pipeline.read(TestStream::new().element(3, at("12:00")).element(4, at("12:01")));
-    /// let running = points.window_into(Window::fixed(mins(5)).trigger(AtCount(1).repeat()).retracting()).sum_globally();
-    /// let totals = running.final_values().collect();
+    /// let points = TestStream::new().element(3, at("12:00")).element(4, at("12:01"));
+    /// let window = Window::fixed(mins(5)).trigger(AtCount(1).repeat()).retracting();
+    /// let running_totals = pipeline.read(points).window_into(window).sum_globally();
+    /// let totals = running_totals.final_values().collect();
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!(totals.take(), [7]);
     /// ```
+    ///
+    /// The output has one pane per window, so any sink or grouping can read it. Each value's event
+    /// time is the last instant of its window. Later groupings use the trigger [`Never`], unless
+    /// you set another trigger.
+    ///
+    /// If the input has retractions, the values that have not been retracted stay in state until
+    /// the window expires. If the input has no retractions, the preceding grouping is changed to
+    /// fire only when the window expires, so no other step may read that grouping's panes.
     #[track_caller]
     pub fn final_values(self) -> Self {
         if !self.shape().has_retractions() {
             return self.closing_panes();
         }
         let _nesting = self.pipeline.nest("final_values");
-        // Any key serves under which a retraction meets its original.
+        // The grouping cancels each retraction against its original. Any key works, as long as
+        // equal values get equal keys.
         self.try_map(|value| Ok::<_, Error>((codec::key_group(&value)?, value)))
             .window_into(Window::inherited().trigger(Never).pane_time(PaneTime::End))
             .group_by_key()
-            .flat_map(|(_, standing)| standing)
+            .flat_map(|(_, current_values)| current_values)
             .closing_panes()
     }
 }

@@ -1,73 +1,90 @@
-//! The methods that say where elements go, and on how many workers steps run.
+//! Methods that redistribute elements among workers, and that set the parallelism of a stage.
+//!
+//! A *stage* is a chain of steps that run together. Each source, grouping or reshuffle starts a
+//! new stage.
 
 use std::sync::Arc;
 
 use crate::element::{Data, Key};
-use crate::graph::{BatchCodec, Kind, PCollection};
+use crate::graph::{BatchCodec, Kind, OperatorFactory, PCollection};
 use crate::operators::keyed::KeyRouter;
 use crate::operators::reshuffle::{body, round_robin, routed_by};
 
 impl<K: Key, V: Data> PCollection<(K, V)> {
-    /// Sends all the elements of one key to one worker, in the order in which each sender has them. So a `DoFn` that follows
-    /// can keep a cache by key.
+    /// Sends all elements with the same key to the same worker, so that a following `DoFn` can keep
+    /// a cache by key.
+    ///
+    /// Elements that come from the same upstream worker stay in order.
     #[track_caller]
     pub fn reshuffle_by_key(self) -> Self {
+        let router = KeyRouter::<K, V>::factory(None);
+        let codec = BatchCodec::of::<(K, V), ()>();
         self.then(
             "reshuffle_by_key",
             Kind::Reshuffle,
-            routed_by(
-                KeyRouter::<K, V>::factory(None),
-                Some(BatchCodec::of::<(K, V), ()>()),
-            ),
+            routed_by(router, Some(codec)),
         )
     }
 }
 
 impl<T: Data> PCollection<T> {
-    /// Spreads the elements evenly over the workers, so that the steps that follow run in parallel.
+    /// Spreads the elements evenly over the workers, so that the following steps run in parallel.
     ///
-    /// Use it after a stream with one split, or after a step that multiplies a few elements into many.
-    /// Their order is lost, so only the net result of a later grouping is fixed, and not its panes. The
-    /// panes of a multi-pane grouping, which are spread by key already, stay together and in order.
+    /// Use it after a stream that has one split, or after a step that expands a few elements into
+    /// many.
+    ///
+    /// The order of the elements is lost. A later grouping still has a deterministic net result,
+    /// but its individual panes can differ between runs. If the input comes from a grouping that
+    /// emits several panes per window, the panes are already spread by key, so they stay together
+    /// and in order.
     #[track_caller]
     pub fn reshuffle(self) -> Self {
-        self.then(
-            "reshuffle",
-            Kind::Reshuffle,
-            body::<T>(Some(BatchCodec::of::<T, ()>())),
-        )
+        let codec = BatchCodec::of::<T, ()>();
+        self.then("reshuffle", Kind::Reshuffle, body::<T>(Some(codec)))
     }
 
-    /// Hands each worker's elements, in order, to one worker of the steps that follow. So those run beside the steps before, or
-    /// on [fewer workers](Self::parallelism), and no batch is taken apart.
+    /// Starts a new stage without spreading the elements: each worker sends all of its elements, in
+    /// order, to one worker of the following steps.
+    ///
+    /// The following steps can then run concurrently with the preceding steps, or on
+    /// [fewer workers](Self::parallelism). Batches of elements are passed on whole.
     #[track_caller]
     pub fn reshuffle_locally(self) -> Self {
+        let router: OperatorFactory = Arc::new(|setup| Ok(round_robin::<T>(setup, true)));
+        let codec = BatchCodec::of::<T, ()>();
         self.then(
             "reshuffle_locally",
             Kind::Reshuffle,
-            routed_by(
-                Arc::new(|setup| Ok(round_robin::<T>(setup, true))),
-                Some(BatchCodec::of::<T, ()>()),
-            ),
+            routed_by(router, Some(codec)),
         )
     }
 }
 
 impl<T> PCollection<T> {
-    /// Runs the step that produced it on this many workers, in place of `--parallelism`.
-    ///
-    /// Steps run together from one source, grouping or reshuffle to the next, so this applies to all of those. Put a reshuffle
-    /// before and after a step that alone should differ.
+    /// Sets the number of workers for the step that produced this collection, overriding
+    /// `--parallelism`.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
     /// # let fetch = |page: u32| page;
-    /// pipeline.create(0..100).reshuffle().map(fetch).parallelism(16).reshuffle_locally().parallelism(1).discard();
+    /// pipeline
+    ///     .create(0..100)
+    ///     .reshuffle()
+    ///     .map(fetch)
+    ///     .parallelism(16)
+    ///     .reshuffle_locally()
+    ///     .parallelism(1)
+    ///     .discard();
     /// let stages = pipeline.plan(&RunOptions::default().with_parallelism(1))?.describe().stages;
-    /// assert_eq!(Vec::from_iter(stages.iter().map(|stage| stage.parallelism)), [1, 16, 1]);
+    /// let workers: Vec<_> = stages.iter().map(|stage| stage.parallelism).collect();
+    /// assert_eq!(workers, [1, 16, 1]);
     /// # Ok::<(), BoxError>(())
     /// ```
+    ///
+    /// The setting applies to the step's whole stage: all steps from one source, grouping or
+    /// reshuffle up to the next. To change the parallelism of a single step, put a reshuffle before
+    /// and after that step.
     pub fn parallelism(self, workers: usize) -> Self {
         self.pipeline.builder().steps[self.port.step].parallelism = Some(workers);
         self

@@ -1,51 +1,52 @@
-//! States windows and pane settings for the steps that follow.
+//! Transforms that set the windowing strategy for the steps that follow.
 //!
-//! Windows depend on time alone, so they are left for the grouping to assign unless a step before it
-//! could tell. A sliding window then costs one element in the shuffle, and not one for each window.
+//! A window function depends only on an element's event time. So unless a step before the next
+//! grouping needs the windows, `window_into` leaves the assignment to the grouping. An element in
+//! sliding windows is then shuffled once, instead of once per window.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::element::Element;
 use crate::error::{Error, Result};
-use crate::graph::PCollection;
 use crate::graph::operator::{Context, Flow, Operator};
-use crate::graph::{Kind, OperatorFactory, StepBody};
+use crate::graph::{Kind, OperatorFactory, PCollection, StepBody};
 use crate::model::batch::{AnyBatch, Batch, Cursor};
 use crate::model::window::{ByElement, Interval, Window, WindowFn};
 use crate::operators::each_batch::EachBatch;
 
-/// Gives each element its window, with a copy for each further one.
-struct Assign<T> {
+/// The operator that assigns windows. It emits one copy of an element for each of its windows.
+struct AssignWindows<T> {
     function: Arc<dyn WindowFn>,
     input: Cursor<T>,
+    /// A reusable buffer for the windows of one element.
     assigned: Vec<Interval>,
     batch_size: usize,
 }
 
-impl<T: Element + Clone> Operator for Assign<T> {
+impl<T: Element + Clone> Operator for AssignWindows<T> {
     fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
         self.input = batch.typed()?.into();
         self.resume(cx)
     }
 
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
-        let (mut values, mut rows, mut windows) = (Vec::new(), Vec::new(), Vec::new());
+        let mut values = Vec::new();
+        let mut input_rows = Vec::new();
+        let mut windows = Vec::new();
         for (row, value) in (self.input.row()..).zip(&mut self.input.values) {
-            self.function
-                .assign_checked(self.input.columns.time(row), &mut self.assigned)?;
+            let time = self.input.columns.time(row);
+            self.function.assign_checked(time, &mut self.assigned)?;
             values.extend(std::iter::repeat_n(value, self.assigned.len()));
-            rows.resize(values.len(), row as u32);
+            input_rows.resize(values.len(), row as u32);
             windows.append(&mut self.assigned);
             if values.len() >= self.batch_size {
                 break;
             }
         }
-        let control_messages = self.input.take_marks(self.input.row());
-        let mut columns = self.input.columns.select_with(
-            &rows,
-            &self.input.columns.control_messages[control_messages],
-        );
+        let message_range = self.input.take_marks(self.input.row());
+        let messages = &self.input.columns.control_messages[message_range];
+        let mut columns = self.input.columns.select_with(&input_rows, messages);
         columns.windows = windows;
         cx.emit(0, Batch { values, columns });
         Ok(if self.input.values.len() == 0 {
@@ -57,38 +58,43 @@ impl<T: Element + Clone> Operator for Assign<T> {
 }
 
 impl<T: Element + Clone> PCollection<T> {
-    /// Puts the elements in windows, and says when and how later groupings emit their panes.
-    ///
-    /// An element in several windows counts as one element in each, for every step that follows.
+    /// Assigns the elements to windows, and sets when and how later groupings emit their panes.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
-    /// let clicks = pipeline.create([at("12:00"), at("12:04"), at("12:08")]).with_timestamps(|&time| time);
+    /// let clicks = pipeline
+    ///     .create([at("12:00"), at("12:04"), at("12:08")])
+    ///     .with_timestamps(|&time| time);
     /// let visits = clicks.window_into(Window::sessions(mins(5))).count_globally().collect();
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!(visits.take(), [3]);
     /// ```
+    ///
+    /// If an element belongs to several windows, every following step sees it once per window.
     #[track_caller]
     pub fn window_into(self, window: Window) -> Self {
         let function = window.function.clone();
         let factory: OperatorFactory = Arc::new(move |setup| {
             Ok(match &function {
+                // Only the trigger or other settings change, so the elements keep their windows.
                 None => Box::new(EachBatch::new(Ok)),
                 Some(function) if setup.needs.windows && !function.is_global() => {
-                    Box::new(Assign::<T> {
+                    Box::new(AssignWindows::<T> {
                         function: Arc::clone(function),
                         input: Cursor::default(),
                         assigned: Vec::new(),
                         batch_size: setup.instance.tuning.batch_size,
                     })
                 }
+                // The new window is global, or the grouping will assign it. Clear the old windows.
                 Some(_) => Box::new(EachBatch::new(|mut batch| {
                     batch.columns.windows = Vec::new();
                     Ok(batch)
                 })),
             })
         });
+        // Carry a `with_too_late` request forward to the grouping that follows.
         let too_late = self.too_late.clone();
         let mut windowed = self.then(
             "window_into",
@@ -99,44 +105,46 @@ impl<T: Element + Clone> PCollection<T> {
         windowed
     }
 
-    /// Puts each element in a window from its time until its own gap has passed. A key's windows merge where they overlap, as
-    /// [sessions](Window::sessions) do. State the other settings with [`Window::inherited`].
+    /// Assigns the elements to session windows whose gap depends on the element.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
-    /// let visits = TestStream::new().element("film".to_string(), at("12:00")).element("page".into(), at("13:00"));
-    /// let sessions = pipeline.read(visits).sessions_by(|page| if page == "film" { hours(2) } else { mins(5) });
-    /// let sizes = sessions.count_globally().collect();
+    /// let visits = TestStream::new()
+    ///     .element("film".to_string(), at("12:00"))
+    ///     .element("page".to_string(), at("13:00"));
+    /// let sizes = pipeline
+    ///     .read(visits)
+    ///     .sessions_by(|page| if page == "film" { hours(2) } else { mins(5) })
+    ///     .count_globally()
+    ///     .collect();
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!(sizes.take(), [2]);
     /// ```
+    ///
+    /// Each element's window starts at its event time and lasts for the element's `gap`. A key's
+    /// overlapping windows merge, as with [`Window::sessions`].
+    ///
+    /// To set the trigger or other window settings, follow this call with
+    /// [`window_into`](Self::window_into) and [`Window::inherited`].
     #[track_caller]
     pub fn sessions_by(self, gap: impl Fn(&T) -> Duration + Send + Sync + 'static) -> Self {
+        // Carry a `with_too_late` request forward to the grouping that follows.
         let too_late = self.too_late.clone();
-        let mut windowed = self.each_batch(
-            "sessions_by",
-            Kind::Window(Window::new(ByElement)),
-            move |mut batch: Batch<T>| {
-                let times = (0..).map(|row| batch.columns.time(row));
-                let windows = Vec::from_iter(
-                    batch
-                        .values
-                        .iter()
-                        .zip(times)
-                        .map(|(value, time)| Interval::new(time, time + gap(value))),
-                );
-                if let Some(empty) = windows.iter().find(|window| window.start >= window.end) {
-                    return Err(Error::failed(format_args!(
-                        "the element at {} has no gap",
-                        empty.start
-                    ))
-                    .help("give at least a microsecond"));
-                }
-                batch.columns.windows = windows;
-                Ok(batch)
-            },
-        );
+        let kind = Kind::Window(Window::new(ByElement));
+        let mut windowed = self.each_batch("sessions_by", kind, move |mut batch: Batch<T>| {
+            let window_of = |(row, value)| {
+                let start = batch.columns.time(row);
+                Interval::new(start, start + gap(value))
+            };
+            let windows: Vec<_> = batch.values.iter().enumerate().map(window_of).collect();
+            if let Some(empty) = windows.iter().find(|window| window.start >= window.end) {
+                let cause = format!("the element at {} has no gap", empty.start);
+                return Err(Error::failed(cause).help("return a gap of at least one microsecond"));
+            }
+            batch.columns.windows = windows;
+            Ok(batch)
+        });
         windowed.too_late = too_late;
         windowed
     }

@@ -1,177 +1,221 @@
-//! The join of two streams by the time between their values.
+//! The interval join, which matches two values if their event times are within a given distance.
+//!
+//! The values of both inputs are stored in event-time order. A new value is matched against the
+//! other input's stored values. A timer evicts each value when the watermark passes the time of its
+//! last possible match, and an outer join then emits the value if it never matched.
 
 use std::marker::PhantomData;
 
-use super::{Either, Join, Row};
+use super::{Either, Join, JoinedRow};
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
 use crate::operators::keyed::{Cell, KeyedFn, KeyedSpec, Order, Outcome, TimeDomain};
 use crate::time::Timestamp;
 
-/// A value's input, event time in microseconds, and number.
-type Path = (usize, i64, u64);
+/// The name of the event-time timer that evicts values.
+const EVICTION_TIMER: &str = "evict";
 
-struct ByInterval<K, L, R> {
-    /// For each input: how long after a value the first and the last of its matches can be.
-    reach: [[i64; 2]; 2],
-    keeps: [bool; 2],
+/// The key under which a value is stored: its input number, its event time in microseconds, and its
+/// sequence number.
+type RowKey = (usize, i64, u64);
+
+/// The inclusive range of a match's event time minus a value's event time, in microseconds.
+#[derive(Clone, Copy)]
+pub(super) struct TimeBounds {
+    pub(super) lower: i64,
+    pub(super) upper: i64,
+}
+
+/// The keyed function that runs the interval join.
+struct IntervalJoin<K, L, R> {
+    /// The bounds within which a value finds its matches, indexed by the value's input number.
+    bounds: [TimeBounds; 2],
+    /// Whether unmatched values are emitted, indexed by input number.
+    keeps_unmatched: [bool; 2],
     types: PhantomData<fn(K, L, R)>,
 }
 
-enum Rest {
-    /// A new value, and the first of the other input's that it has yet to meet.
-    Matching(Path, Path),
+/// The work that is left when a call stops because its output batch is full.
+enum RemainingWork {
+    /// Matching a new value with the other input's values, starting at `next_partner`.
+    Matching { value: RowKey, next_partner: RowKey },
+    /// Evicting values that can no longer match.
     Evicting,
 }
 
+/// Adds the keyed step for an interval join. `bounds` limits the right value's event time relative
+/// to the left value's event time.
 #[track_caller]
 pub(super) fn join<K: Key, L: Data, R: Data>(
     join: Join<K, L, R>,
-    [least, most]: [i64; 2],
-    keeps: [bool; 2],
-) -> PCollection<(K, Row<L, R>)> {
-    let keyed_fn = ByInterval {
-        reach: [[least, most], [-most, -least]],
-        keeps,
+    bounds: TimeBounds,
+    keeps_unmatched: [bool; 2],
+) -> PCollection<(K, JoinedRow<L, R>)> {
+    let TimeBounds { lower, upper } = bounds;
+    let reversed = TimeBounds {
+        lower: -upper,
+        upper: -lower,
+    };
+    let keyed_fn = IntervalJoin {
+        bounds: [bounds, reversed],
+        keeps_unmatched,
         types: PhantomData,
     };
     let spec = KeyedSpec {
         order: Order::Timely,
         ..KeyedSpec::default()
     };
-    let rows = join.keyed(
-        format!("a join from {least} to {most} microseconds"),
-        spec,
-        keyed_fn,
-    );
-    if least > most {
+    let description = format!("a join from {lower} to {upper} microseconds");
+    let rows = join.add_keyed_step(description, spec, keyed_fn);
+    if lower > upper {
         rows.pipeline.builder().refuse(
             rows.port.step,
             "invalid",
-            "its interval ends before it starts",
-            "give the lesser duration first",
+            "the join's interval ends before it starts",
+            "give the shorter duration first",
         );
     }
     rows
 }
 
-impl<K: Key, L: Data, R: Data> ByInterval<K, L, R> {
-    /// The value that is first to be beyond any further match, with the time of its last possible one.
-    fn oldest(&self, cell: &Cell<'_, Self>) -> Option<(Timestamp, Path)> {
-        let firsts = [0, 1].map(|side| {
-            cell.rows
-                .range((side, i64::MIN, 0)..(side + 1, i64::MIN, 0))
-                .next()
-        });
-        let firsts = firsts.into_iter().flatten().map(|(&path, _)| {
-            (
-                Timestamp::from_micros(path.1).plus(self.reach[path.0][1]),
-                path,
-            )
-        });
-        firsts.min()
+impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
+    /// Finds the value that is next to be evicted. Returns the event time of its last possible
+    /// match, and its row key.
+    fn next_eviction(&self, cell: &Cell<'_, Self>) -> Option<(Timestamp, RowKey)> {
+        let oldest_of_input = |input: usize| {
+            let all_values = (input, i64::MIN, 0)..(input + 1, i64::MIN, 0);
+            let (&row_key, _) = cell.rows.range(all_values).next()?;
+            let (_, micros, _) = row_key;
+            let last_match_time = Timestamp::from_micros(micros).plus(self.bounds[input].upper);
+            Some((last_match_time, row_key))
+        };
+        (0..2).filter_map(oldest_of_input).min()
     }
 
-    fn set_timer(&self, cell: &mut Cell<'_, Self>) -> Outcome<Self> {
-        self.oldest(cell)
-            .map_or(Ok(()), |(last, _)| {
-                cell.call
-                    .set_timer("evict", TimeDomain::Event, last.plus(1))
-            })
-            .map(|()| None)
+    /// Sets the timer for the next eviction, if any values are stored.
+    fn set_eviction_timer(&self, cell: &mut Cell<'_, Self>) -> Outcome<Self> {
+        if let Some((last_match_time, _)) = self.next_eviction(cell) {
+            cell.call
+                .set_timer(EVICTION_TIMER, TimeDomain::Event, last_match_time.plus(1))?;
+        }
+        Ok(None)
     }
 
+    /// Removes the values that can no longer match. An outer join emits the unmatched values.
     fn evict(&self, cell: &mut Cell<'_, Self>) -> Outcome<Self> {
-        let watermark = cell.call.watermark;
-        while let Some((last, path)) = self
-            .oldest(cell)
-            .filter(|&(last, _)| last.plus(1) <= watermark)
+        while let Some((last_match_time, row_key)) = self.next_eviction(cell)
+            && last_match_time.plus(1) <= cell.call.watermark
         {
             if cell.call.is_full() {
-                return Ok(Some(Rest::Evicting));
-            } else if let Some((value, false)) =
-                cell.rows.remove(&path).filter(|_| self.keeps[path.0])
+                return Ok(Some(RemainingWork::Evicting));
+            }
+            let (input, micros, _) = row_key;
+            let removed = cell.rows.remove(&row_key);
+            if let Some((value, has_matched)) = removed
+                && !has_matched
+                && self.keeps_unmatched[input]
             {
-                let time = last.max(Timestamp::from_micros(path.1)).min(Timestamp::END);
-                cell.call
-                    .emit_signed((cell.call.key.clone(), value.alone()), time, false);
+                let time = last_match_time
+                    .max(Timestamp::from_micros(micros))
+                    .min(Timestamp::END);
+                let row = (cell.call.key.clone(), value.into_unmatched_row());
+                cell.call.emit_signed(row, time, false);
             }
         }
-        self.set_timer(cell)
+        self.set_eviction_timer(cell)
     }
 
-    fn meet(&self, cell: &mut Cell<'_, Self>, own: Path, first: Path) -> Outcome<Self> {
-        let (last, mut met, mut rest) = (
-            (
-                first.0,
-                own.1.saturating_add(self.reach[own.0][1]),
-                u64::MAX,
-            ),
-            Vec::new(),
-            None,
-        );
-        let Some((value, _)) = cell.rows.get(&own) else {
+    /// Emits the pairs of the value at `row_key` with its matches in the other input, starting at
+    /// `first_partner`.
+    fn emit_matches(
+        &self,
+        cell: &mut Cell<'_, Self>,
+        row_key: RowKey,
+        first_partner: RowKey,
+    ) -> Outcome<Self> {
+        let Some((value, _)) = cell.rows.get(&row_key) else {
             return Ok(None);
         };
-        for (&path, (other, has_met)) in cell.rows.range(first..=last) {
+        let (input, micros, _) = row_key;
+        let last_partner = (
+            1 - input,
+            micros.saturating_add(self.bounds[input].upper),
+            u64::MAX,
+        );
+
+        // The rows cannot change during the scan, so they are flagged as matched afterwards.
+        let mut rows_to_flag = Vec::new();
+        let mut remaining = None;
+        for (&partner_key, (partner, partner_has_matched)) in
+            cell.rows.range(first_partner..=last_partner)
+        {
             if cell.call.is_full() {
-                rest = Some(Rest::Matching(own, path));
+                remaining = Some(RemainingWork::Matching {
+                    value: row_key,
+                    next_partner: partner_key,
+                });
                 break;
             }
+            let (_, partner_micros, _) = partner_key;
+            let time = Timestamp::from_micros(micros.max(partner_micros));
             cell.call.emit_signed(
-                (cell.call.key.clone(), value.with(other)),
-                Timestamp::from_micros(own.1.max(path.1)),
+                (cell.call.key.clone(), value.joined_with(partner)),
+                time,
                 false,
             );
-            met.extend(
-                [(met.is_empty()).then_some(own), (!has_met).then_some(path)]
-                    .into_iter()
-                    .flatten(),
-            );
+            if rows_to_flag.is_empty() {
+                rows_to_flag.push(row_key);
+            }
+            if !partner_has_matched {
+                rows_to_flag.push(partner_key);
+            }
         }
-        met.iter()
-            .filter_map(|path| cell.rows.get_mut(path).map(|(_, has_met)| *has_met = true))
-            .for_each(drop);
-        if rest.is_some() {
-            Ok(rest)
-        } else {
-            self.set_timer(cell)
+        for matched_key in &rows_to_flag {
+            if let Some((_, has_matched)) = cell.rows.get_mut(matched_key) {
+                *has_matched = true;
+            }
         }
+        if remaining.is_some() {
+            return Ok(remaining);
+        }
+        self.set_eviction_timer(cell)
     }
 }
 
-impl<K: Key, L: Data, R: Data> KeyedFn for ByInterval<K, L, R> {
+impl<K: Key, L: Data, R: Data> KeyedFn for IntervalJoin<K, L, R> {
     type Key = K;
     type Input = Either<L, R>;
-    type Output = (K, Row<L, R>);
+    type Output = (K, JoinedRow<L, R>);
     type State = ();
-    type Path = Path;
-    /// A value, and whether it has met any.
+    type Path = RowKey;
+    /// A value, and whether it has matched any value of the other input.
     type Row = (Either<L, R>, bool);
-    type Rest = Rest;
+    type Rest = RemainingWork;
 
     fn element(&self, cell: &mut Cell<'_, Self>, value: Either<L, R>) -> Outcome<Self> {
-        let own = (
-            value.index(),
-            cell.call.invocation.time.as_micros(),
-            cell.call.next_number(),
+        let input = value.input_number();
+        let micros = cell.call.invocation.time.as_micros();
+        let row_key = (input, micros, cell.call.next_number());
+        cell.rows.insert(row_key, (value, false));
+        let first_partner = (
+            1 - input,
+            micros.saturating_add(self.bounds[input].lower),
+            0,
         );
-        cell.rows.insert(own, (value, false));
-        self.meet(
-            cell,
-            own,
-            (1 - own.0, own.1.saturating_add(self.reach[own.0][0]), 0),
-        )
+        self.emit_matches(cell, row_key, first_partner)
     }
 
     fn timer(&self, cell: &mut Cell<'_, Self>, _: &str) -> Outcome<Self> {
         self.evict(cell)
     }
 
-    fn resume(&self, cell: &mut Cell<'_, Self>, rest: Rest) -> Outcome<Self> {
-        match rest {
-            Rest::Matching(own, next) => self.meet(cell, own, next),
-            Rest::Evicting => self.evict(cell),
+    fn resume(&self, cell: &mut Cell<'_, Self>, remaining: RemainingWork) -> Outcome<Self> {
+        match remaining {
+            RemainingWork::Matching {
+                value,
+                next_partner,
+            } => self.emit_matches(cell, value, next_partner),
+            RemainingWork::Evicting => self.evict(cell),
         }
     }
 }

@@ -1,28 +1,41 @@
-//! The joins of a stream to a table, in which each left value meets at most one on the right.
+//! Lookup joins, which join a stream (the left input) to a table (the right input). Each left value
+//! matches at most one right value.
 
 use std::marker::PhantomData;
 
 use super::{Either, Join};
 use crate::codec;
 use crate::element::{Data, Key};
+use crate::error::Result;
 use crate::graph::PCollection;
 use crate::model::pane::machine::unmatched_retraction;
 use crate::model::window::Mode;
 use crate::operators::keyed::{Cell, KeyedFn, KeyedSpec, Order, Outcome};
 
-/// A join of a stream to a table. Each result has the time of its left value, and is in the global window.
+/// A join of a stream to a table, from [`Join::as_of`] or [`Join::latest`]. Finish it with
+/// [`inner`](Self::inner) or [`left_outer`](Self::left_outer).
+///
+/// Each result has the event time of its left value, and is in the global window.
 #[must_use = "call `inner` or `left_outer`"]
 pub struct Lookup<K, L, R> {
     join: Join<K, L, R>,
+    /// Whether this is an `as_of` join instead of a `latest` join.
     is_as_of: bool,
 }
 
 impl<K: Key, L: Data, R: Data> Join<K, L, R> {
-    /// Each left value meets the last right one whose event time is not after its own, however old. So a replay gives
-    /// the same answer. Of right values with one time, the last to arrive counts.
+    /// Matches each left value with the right value that was in effect at the left value's event
+    /// time, like an event-time temporal join in Flink.
     ///
-    /// Values wait until the watermark of both inputs is the allowed lateness beyond them, and one that comes later than
-    /// that is too late. One right value is then kept for each key, for ever. Retractions are refused.
+    /// The match is the latest right value whose event time is at or before the left value's event
+    /// time, however old it is. If several right values have that time, the last to arrive is used.
+    /// The join goes by event time, so a replay gives the same result.
+    ///
+    /// Each value is buffered until the watermarks of both inputs pass its event time plus the
+    /// allowed lateness. A value that arrives after that is [too late](PCollection::with_too_late).
+    /// One right value per key stays in state forever.
+    ///
+    /// The pipeline fails validation if an input has retractions.
     pub fn as_of(self) -> Lookup<K, L, R> {
         Lookup {
             join: self,
@@ -30,12 +43,20 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
         }
     }
 
-    /// Each left value meets the right one that is the latest when it arrives: of those that stand, the one with the
-    /// greatest event time, and of those the last. If the table changes, the result depends on timing.
+    /// Matches each left value with the right value that is the latest when the left value arrives,
+    /// like a processing-time temporal join in Flink.
     ///
-    /// Left values wait in state until the table has been loaded, which is when its sources have ended or first caught
-    /// up. They never wait for its watermark, and nothing is late. The table is kept for ever, and may retract. The left
-    /// input may not. Of equal right values, a retraction takes out the last that has its event time, or else the latest.
+    /// The latest right value is the one with the greatest event time that has not been retracted.
+    /// On a tie, the last to arrive is used. If the table changes while the job runs, the result
+    /// depends on timing.
+    ///
+    /// Left values wait in state until the table has been loaded, which is when its sources have
+    /// ended or have caught up for the first time. Left values never wait for the table's
+    /// watermark, and no value is late. The table stays in state forever.
+    ///
+    /// The table may have retractions, but the left input may not. If a retraction equals several
+    /// right values, it removes the last value that has the retraction's event time, or else the
+    /// latest value.
     pub fn latest(self) -> Lookup<K, L, R> {
         Lookup {
             join: self,
@@ -45,121 +66,128 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
 }
 
 impl<K: Key, L: Data, R: Data> Lookup<K, L, R> {
-    /// Also the left values that meet none.
+    /// Emits every left value, paired with its match or with `None`.
     #[track_caller]
     pub fn left_outer(self) -> PCollection<(K, (L, Option<R>))> {
-        let (_nesting, table) = (
-            self.join.left.pipeline.nest("join"),
-            self.join.right.shape(),
-        );
-        let (spec, retracts) = (
-            KeyedSpec {
-                needs_order: [false, true],
-                ..KeyedSpec::default()
-            },
-            table.has_retractions(),
-        );
-        let keyed_fn = Looking {
-            retracts,
+        let _nesting = self.join.left.pipeline.nest("join");
+        let table = self.join.right.shape();
+        let table_retracts = table.has_retractions();
+        let keyed_fn = LookupJoin {
+            table_retracts,
             types: PhantomData,
         };
+        // The arrays in a `KeyedSpec` are indexed by input number: left, then right.
+        let common_spec = KeyedSpec {
+            needs_order: [false, true],
+            ..KeyedSpec::default()
+        };
         if self.is_as_of {
-            return self.join.keyed(
-                "a join as of event time".into(),
-                KeyedSpec {
-                    order: Order::EventTime,
-                    ..spec
-                },
-                keyed_fn,
-            );
+            let spec = KeyedSpec {
+                order: Order::EventTime,
+                ..common_spec
+            };
+            return self
+                .join
+                .add_keyed_step("a join as of event time".into(), spec, keyed_fn);
         }
+
         let spec = KeyedSpec {
             waits_for_table: true,
             takes_retractions: [false, true],
             takes_panes: [false, true],
-            ..spec
+            ..common_spec
         };
-        let rows = self.join.keyed(
-            format!(
-                "a join to the latest {}",
-                if retracts { "standing value" } else { "value" }
-            ),
-            spec,
-            keyed_fn,
-        );
-        if !table.bounded
+        // Checkpoints store this description, so its wording must not change.
+        let description = if table_retracts {
+            "a join to the latest standing value"
+        } else {
+            "a join to the latest value"
+        };
+        let rows = self.join.add_keyed_step(description.into(), spec, keyed_fn);
+        let table_has_discarding_panes = !table.bounded
             && table
                 .unretracting_origin()
-                .is_some_and(|origin| origin.multi_pane == Some(Mode::Discarding))
-        {
-            let cause = "each discarding pane of its table is only a part, and would replace the parts before it";
+                .is_some_and(|origin| origin.multi_pane == Some(Mode::Discarding));
+        if table_has_discarding_panes {
             rows.pipeline.builder().refuse(
                 rows.port.step,
                 "partial_input",
-                cause,
+                "the join's table comes from a grouping in discarding mode, so each pane is only a \
+                 partial result, but it would replace the earlier panes",
                 "make that grouping `retracting()` or `accumulating()`",
             );
         }
         rows
     }
 
-    /// Only the values that meet.
+    /// Emits only the left values that have a match, paired with that match.
     #[track_caller]
     pub fn inner(self) -> PCollection<(K, (L, R))> {
         let rows = self.left_outer();
+        // Nest the filter in the same composite as the join.
         let _nesting = rows.pipeline.reenter(rows.port.step);
         rows.filter_map(|(key, (left, right))| Some((key, (left, right?))))
     }
 }
 
-struct Looking<K, L, R> {
-    retracts: bool,
+/// The keyed function for both lookup joins. It pairs each left value with the latest right value
+/// seen so far. The two joins differ in the order in which the keyed operator delivers the values.
+struct LookupJoin<K, L, R> {
+    /// Whether the table has retractions, which can make an older value the latest again.
+    table_retracts: bool,
     types: PhantomData<fn(K, L, R)>,
 }
 
-impl<K: Key, L: Data, R: Data> KeyedFn for Looking<K, L, R> {
+impl<K: Key, L: Data, R: Data> LookupJoin<K, L, R> {
+    /// Inserts or retracts a right value.
+    fn update_table(&self, cell: &mut Cell<'_, Self>, right: R) -> Result<()> {
+        let versions = cell.state.get_or_insert_default();
+        let time = cell.call.invocation.time.as_micros();
+        if cell.call.invocation.is_retraction {
+            let encoding = codec::encode(&right)?;
+            // Prefer a version with the same event time. On a tie, `max_by_key` returns the last.
+            let (index, _) = versions
+                .iter()
+                .enumerate()
+                .filter(|(_, (_, value))| codec::encode(value).is_ok_and(|bytes| bytes == encoding))
+                .max_by_key(|&(_, &(version_time, _))| version_time == time)
+                .ok_or_else(unmatched_retraction)?;
+            versions.remove(index);
+        } else {
+            let index = versions.partition_point(|&(version_time, _)| version_time <= time);
+            versions.insert(index, (time, right));
+            if !self.table_retracts {
+                // Only the latest version can ever be matched again.
+                versions.drain(..versions.len() - 1);
+            }
+        }
+        if versions.is_empty() {
+            *cell.state = None;
+        }
+        Ok(())
+    }
+}
+
+impl<K: Key, L: Data, R: Data> KeyedFn for LookupJoin<K, L, R> {
     type Key = K;
     type Input = Either<L, R>;
     type Output = (K, (L, Option<R>));
-    /// The right values that may yet be the latest, in order, each with its time in microseconds.
+    /// The versions of the right value that are or may become the latest, oldest first. Each is an
+    /// event time in microseconds and a value.
     type State = Vec<(i64, R)>;
     type Path = ();
     type Row = ();
     type Rest = ();
 
     fn element(&self, cell: &mut Cell<'_, Self>, value: Either<L, R>) -> Outcome<Self> {
-        let right = match value {
-            Either::Right(right) => right,
+        match value {
             Either::Left(left) => {
-                let right = cell
-                    .state
-                    .as_ref()
-                    .and_then(|standing| standing.last())
-                    .map(|(_, right)| right.clone());
+                let latest = cell.state.as_ref().and_then(|versions| versions.last());
+                let right = latest.map(|(_, right)| right.clone());
                 cell.call.emit((cell.call.key.clone(), (left, right)));
-                return Ok(None);
             }
-        };
-        let (standing, time) = (
-            cell.state.get_or_insert_default(),
-            cell.call.invocation.time.as_micros(),
-        );
-        if cell.call.invocation.is_retraction {
-            let encoding = codec::encode(&right)?;
-            let same = standing
-                .iter()
-                .enumerate()
-                .filter(|(_, (_, other))| codec::encode(other).is_ok_and(|other| other == encoding))
-                .max_by_key(|&(_, &(other, _))| other == time);
-            standing.remove(same.ok_or_else(unmatched_retraction)?.0);
-        } else {
-            standing.insert(
-                standing.partition_point(|&(other, _)| other <= time),
-                (time, right),
-            );
-            standing.drain(..if self.retracts { 0 } else { standing.len() - 1 });
+            Either::Right(right) => self.update_table(cell, right)?,
         }
-        cell.state.take_if(|standing| standing.is_empty());
         Ok(None)
     }
 }

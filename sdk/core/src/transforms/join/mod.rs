@@ -1,65 +1,118 @@
-//! Joins of two keyed collections, and co-groups of several. Output leaves in bounded batches, however many rows
-//! one row meets.
+//! Joins of two keyed collections, and co-groups of several.
+//!
+//! Start with [`PCollection::join`], choose a rule for which values *match*, and then choose an
+//! inner or outer join. Output is emitted in batches of bounded size, however many matches one
+//! value has.
 
+mod co_group;
 mod interval;
 mod lookup;
 mod tables;
 mod window;
 
+use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::element::{Data, Key};
-use crate::graph::PCollection;
+use crate::graph::{PCollection, Port};
 use crate::model::pane::Pane;
 use crate::operators::keyed::{self, KeyedFn, KeyedSpec};
 use crate::time::in_micros;
+pub use co_group::CoGroup;
+use interval::TimeBounds;
 pub use lookup::Lookup;
-pub use window::CoGroup;
 
-/// A value of either input.
+/// The input number of a join's left input.
+const LEFT: usize = 0;
+/// The input number of a join's right input.
+const RIGHT: usize = 1;
+
+/// A value from the left or the right input of a join.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Either<L, R> {
-    /// One of the first.
+    /// A value from the left input.
     #[serde(rename = "l")]
     Left(L),
-    /// One of the second.
+    /// A value from the right input.
     #[serde(rename = "r")]
     Right(R),
 }
 
-/// A row of a join. At least one side is there.
-type Row<L, R> = (Option<L>, Option<R>);
+/// An output row of a join: a left value, a right value, or both.
+type JoinedRow<L, R> = (Option<L>, Option<R>);
+
+/// A collection in which each value is tagged with the input that it came from.
+type Tagged<K, L, R> = PCollection<(K, Either<L, R>)>;
+
+/// The senders of the inputs' `with_too_late` requests, indexed by input number. A join answers a
+/// request by sending the port of the collection that has the input's too-late elements.
+type TooLateSenders = [Option<Sender<Port>>; 2];
 
 impl<L: Clone, R: Clone> Either<L, R> {
-    fn index(&self) -> usize {
-        usize::from(matches!(self, Self::Right(_)))
+    /// Returns the number of the input that the value came from.
+    fn input_number(&self) -> usize {
+        match self {
+            Self::Left(_) => LEFT,
+            Self::Right(_) => RIGHT,
+        }
     }
 
-    fn alone(self) -> Row<L, R> {
+    /// Returns the value if it came from the left input.
+    fn into_left(self) -> Option<L> {
+        match self {
+            Self::Left(left) => Some(left),
+            Self::Right(_) => None,
+        }
+    }
+
+    /// Returns the value if it came from the right input.
+    fn into_right(self) -> Option<R> {
+        match self {
+            Self::Left(_) => None,
+            Self::Right(right) => Some(right),
+        }
+    }
+
+    /// Returns the row that an outer join emits for this value if it has no match.
+    fn into_unmatched_row(self) -> JoinedRow<L, R> {
         match self {
             Self::Left(left) => (Some(left), None),
             Self::Right(right) => (None, Some(right)),
         }
     }
 
-    /// The row with a value of the other input.
-    fn with(&self, other: &Self) -> Row<L, R> {
-        let (own, other) = (self.clone().alone(), other.clone().alone());
-        (own.0.or(other.0), own.1.or(other.1))
+    /// Returns the row that pairs this value with `partner`, which is from the other input.
+    fn joined_with(&self, partner: &Self) -> JoinedRow<L, R> {
+        match self {
+            Self::Left(left) => (Some(left.clone()), partner.clone().into_right()),
+            Self::Right(right) => (partner.clone().into_left(), Some(right.clone())),
+        }
     }
 }
 
 impl<K: Key, L: Data> PCollection<(K, L)> {
-    /// Begins a join on the key. Say which values meet, and then which are kept without a match.
+    /// Starts a join by key, with this collection as the left input.
+    ///
+    /// Next, call a method of [`Join`] to choose which values match. Then choose an inner or outer
+    /// join.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
-    /// let orders = pipeline.create([(1, at("12:00")), (2, at("12:01"))]).with_timestamps(|order| order.1);
-    /// let payments = pipeline.create([(1, at("12:10")), (2, at("14:00"))]).with_timestamps(|payment| payment.1);
-    /// let paid = orders.join(payments).between(mins(0), hours(1)).left_outer().map_values(|(_, payment)| payment).collect();
+    /// let orders = pipeline
+    ///     .create([(1, at("12:00")), (2, at("12:01"))])
+    ///     .with_timestamps(|order| order.1);
+    /// let payments = pipeline
+    ///     .create([(1, at("12:10")), (2, at("14:00"))])
+    ///     .with_timestamps(|payment| payment.1);
+    /// let paid = orders
+    ///     .join(payments)
+    ///     .between(mins(0), hours(1))
+    ///     .left_outer()
+    ///     .map_values(|(_, payment)| payment)
+    ///     .collect();
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!(paid.take_sorted(), [(1, Some(at("12:10"))), (2, None)]);
     /// ```
@@ -68,64 +121,110 @@ impl<K: Key, L: Data> PCollection<(K, L)> {
     }
 }
 
-/// Two collections that are to be joined.
-#[must_use = "say which values meet"]
+/// The two inputs of a join, from [`PCollection::join`]. Its methods choose which values match.
+#[must_use = "choose which values match, such as with `by_window` or `between`"]
 pub struct Join<K, L, R> {
     left: PCollection<(K, L)>,
     right: PCollection<(K, R)>,
 }
 
-enum Rule {
+/// The rule for which values with the same key match.
+enum MatchRule {
     Window,
-    /// The least and the greatest microseconds by which the right may follow the left.
-    Interval(i64, i64),
+    /// The bounds limit the right value's event time relative to the left value's event time.
+    Interval(TimeBounds),
     Tables,
 }
 
-/// A join in which both sides can be kept without a match.
+/// A join whose matching rule has been chosen. Finish it with [`inner`](Self::inner),
+/// [`left_outer`](Self::left_outer), [`right_outer`](Self::right_outer) or
+/// [`full_outer`](Self::full_outer).
 #[must_use = "call `inner`, or one of the outer joins"]
-pub struct Pairing<K, L, R>(Join<K, L, R>, Rule);
+pub struct Pairing<K, L, R> {
+    join: Join<K, L, R>,
+    rule: MatchRule,
+}
 
 impl<K: Key, L: Data, R: Data> Join<K, L, R> {
-    /// Values meet if they are in the same window. Both inputs must have the same windows, which may merge.
+    /// Matches values that are in the same window. Both inputs must use the same window function,
+    /// which may be a merging function such as sessions.
     ///
-    /// It is a grouping: values are kept until their window expires, and the trigger, the lateness and retractions act as
-    /// in any other. If a window can have several panes they must retract, so that no unmatched row outlives its match.
+    /// This join is a grouping. Values stay in state until their window expires, and the trigger,
+    /// the allowed lateness and retractions work as in any other grouping.
+    ///
+    /// If a window can have several panes, it must be in retracting mode, so that an unmatched row
+    /// is retracted when its match arrives.
     pub fn by_window(self) -> Pairing<K, L, R> {
-        Pairing(self, Rule::Window)
+        Pairing {
+            join: self,
+            rule: MatchRule::Window,
+        }
     }
 
-    /// Values meet if the right one's event time is from `least` to `most` after the left one's, both included.
+    /// Matches values if the right value's event time is from `min` to `max` after the left value's
+    /// event time, inclusive. This is an interval join.
     ///
-    /// A pair comes out as soon as both are there, at the later one's time, in the global window. A value is kept until
-    /// the watermark of both inputs is the allowed lateness beyond its last possible match, and only then can it be
-    /// found unmatched. It then has the time of that match, or its own if that is later. One that comes more than the
-    /// lateness behind is too late. Retractions are refused.
-    pub fn between(self, least: Duration, most: Duration) -> Pairing<K, L, R> {
-        Pairing(self, Rule::Interval(in_micros(least), in_micros(most)))
+    /// A pair is emitted as soon as both values have arrived. The pair has the later of their event
+    /// times, and is in the global window.
+    ///
+    /// A value stays in state until the watermarks of both inputs pass the time of its last
+    /// possible match plus the allowed lateness. Only then can an outer join emit the value as
+    /// unmatched. The unmatched row has the time of that last possible match, or the value's own
+    /// event time if that is later.
+    ///
+    /// A value that arrives more than the allowed lateness behind the watermark is
+    /// [too late](PCollection::with_too_late). The pipeline fails validation if an input has
+    /// retractions.
+    pub fn between(self, min: Duration, max: Duration) -> Pairing<K, L, R> {
+        let bounds = TimeBounds {
+            lower: in_micros(min),
+            upper: in_micros(max),
+        };
+        Pairing {
+            join: self,
+            rule: MatchRule::Interval(bounds),
+        }
     }
 
-    /// As [`between`](Self::between), from `before` ahead of the left one until `after` it.
+    /// Matches values if the right value's event time is at most `before` earlier and at most
+    /// `after` later than the left value's event time. The rules of [`between`](Self::between)
+    /// apply.
     pub fn within(self, before: Duration, after: Duration) -> Pairing<K, L, R> {
-        Pairing(self, Rule::Interval(-in_micros(before), in_micros(after)))
+        let bounds = TimeBounds {
+            lower: -in_micros(before),
+            upper: in_micros(after),
+        };
+        Pairing {
+            join: self,
+            rule: MatchRule::Interval(bounds),
+        }
     }
 
-    /// Both inputs are tables, whose rows are all the values that stand. Whenever one changes, the rows of the join that no
-    /// longer hold are retracted and the new ones emitted, in the global window.
+    /// Joins the inputs as two changing tables, whose rows are the values that have not been
+    /// retracted.
     ///
-    /// A value is kept until it is retracted, so an input that only grows is kept for ever: make it a table of each key's
-    /// last value with [`latest_per_key`](PCollection::latest_per_key). Event time plays no part, and nothing is late.
+    /// Whenever either table changes, the join retracts the rows that are no longer valid and emits
+    /// the new rows, in the global window. Event time is ignored, and no value is late.
+    ///
+    /// A value stays in state until it is retracted, so an input without retractions is kept
+    /// forever. To keep only each key's latest value, apply
+    /// [`latest_per_key`](PCollection::latest_per_key) to the input first.
     pub fn tables(self) -> Pairing<K, L, R> {
-        Pairing(self, Rule::Tables)
+        Pairing {
+            join: self,
+            rule: MatchRule::Tables,
+        }
     }
 
-    /// Pairs nothing, and gives each value with its side. So a [`stateful`](PCollection::stateful) step can keep one state for both.
+    /// Merges both inputs into one collection without matching them, and tags each value with its
+    /// input. A following [`stateful`](PCollection::stateful) step can then keep one state for both
+    /// inputs, like a `KeyedCoProcessFunction` in Flink.
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
-    /// let (limits, amounts) = (pipeline.create([('a', 5)]), pipeline.create([('a', 2.5), ('a', 7.5)]));
-    /// let (limits, amounts) = (limits.with_timestamps(|_| at("12:00")), amounts.with_timestamps(|_| at("12:01")));
+    /// let limits = pipeline.create([('a', 5)]).with_timestamps(|_| at("12:00"));
+    /// let amounts = pipeline.create([('a', 2.5), ('a', 7.5)]).with_timestamps(|_| at("12:01"));
     /// let excesses = limits.join(amounts).either().stateful(|limit: &mut f64, value, cx| {
     ///     match value {
     ///         Either::Left(new) => *limit = new.into(),
@@ -141,146 +240,135 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
     #[track_caller]
     pub fn either(self) -> PCollection<(K, Either<L, R>)> {
         let _nesting = self.left.pipeline.nest("either");
-        let (left, right) = self.tagged();
+        let [left, right] = self.tag_inputs();
         left.flatten_with(right)
     }
 
-    /// Both inputs under one type, and a keyed step that reads them.
+    /// Adds a keyed step that reads both inputs. Checkpoints store `description`, to detect that
+    /// the join has changed.
     #[track_caller]
-    fn keyed<J: KeyedFn<Key = K, Input = Either<L, R>>>(
+    fn add_keyed_step<J: KeyedFn<Key = K, Input = Either<L, R>>>(
         self,
-        form: String,
+        description: String,
         spec: KeyedSpec,
         keyed_fn: J,
     ) -> PCollection<J::Output> {
-        let (pipeline, wanted) = (
-            self.left.pipeline.clone(),
-            [self.left.too_late.clone(), self.right.too_late.clone()],
-        );
-        let (left, right) = self.tagged();
+        let pipeline = self.left.pipeline.clone();
+        let too_late_senders = self.too_late_senders();
+        let keeps_too_late = too_late_senders.each_ref().map(Option::is_some);
+        let [left, right] = self.tag_inputs();
         let spec = KeyedSpec {
             ignores_windows: true,
             ..spec
         };
-        let keeps_too_late = wanted.each_ref().map(Option::is_some);
-        let (rows, missed) = keyed::add(
+        let (rows, too_late) = keyed::add(
             &pipeline,
-            ("match", form),
+            ("match", description),
             vec![left.port, right.port],
             keeps_too_late,
             spec,
             keyed_fn,
         );
-        missed
-            .into_iter()
-            .for_each(|missed| Self::hand_over(missed, &wanted));
+        if let Some(too_late) = too_late {
+            Self::split_too_late(too_late, &too_late_senders);
+        }
         rows
     }
 
+    /// Returns the senders of any `with_too_late` requests on the inputs.
+    fn too_late_senders(&self) -> TooLateSenders {
+        [self.left.too_late.clone(), self.right.too_late.clone()]
+    }
+
+    /// Wraps the values of both inputs in [`Either`], so that the inputs have the same type.
     #[track_caller]
-    #[allow(clippy::type_complexity)]
-    fn tagged(
-        self,
-    ) -> (
-        PCollection<(K, Either<L, R>)>,
-        PCollection<(K, Either<L, R>)>,
-    ) {
+    fn tag_inputs(self) -> [Tagged<K, L, R>; 2] {
         let left = self
             .left
             .map_as("left", |(key, left)| (key, Either::Left(left)));
         let right = self
             .right
             .map_as("right", |(key, right)| (key, Either::Right(right)));
-        let right = left.pipeline.own(right);
-        (left, right)
+        let right = left.pipeline.check_same_pipeline(right);
+        [left, right]
     }
 
-    /// Gives each input's too-late elements to whoever wants them.
+    /// Splits the join's too-late elements by input, and answers the `with_too_late` requests.
     #[track_caller]
-    fn hand_over(
-        missed: PCollection<Pane<(K, Either<L, R>)>>,
-        wanted: &[Option<std::sync::mpsc::Sender<crate::graph::Port>>; 2],
-    ) {
-        fn part<K, V, L: Clone, R: Clone>(
-            pane: Pane<(K, Either<L, R>)>,
-            pick: fn(Row<L, R>) -> Option<V>,
-        ) -> Option<Pane<(K, V)>> {
-            let Pane {
-                value: (key, side),
-                window,
-                time,
-                timing,
-                index,
-                last,
-                retraction,
-            } = pane;
-            Some(Pane {
-                value: (key, pick(side.alone())?),
-                window,
-                time,
-                timing,
-                index,
-                last,
-                retraction,
-            })
+    fn split_too_late(too_late: PCollection<Pane<(K, Either<L, R>)>>, senders: &TooLateSenders) {
+        if let Some(sender) = &senders[LEFT] {
+            let left = too_late
+                .clone()
+                .filter_map(|pane| untag(pane, Either::into_left));
+            _ = sender.send(left.port);
         }
-        wanted[0].as_ref().map(|wanted| {
-            wanted.send(
-                missed
-                    .clone()
-                    .filter_map(|pane| part(pane, |row| row.0))
-                    .port,
-            )
-        });
-        wanted[1].as_ref().map(|wanted| {
-            wanted.send(
-                missed
-                    .clone()
-                    .filter_map(|pane| part(pane, |row| row.1))
-                    .port,
-            )
-        });
+        if let Some(sender) = &senders[RIGHT] {
+            let right = too_late
+                .clone()
+                .filter_map(|pane| untag(pane, Either::into_right));
+            _ = sender.send(right.port);
+        }
     }
 }
 
+/// Unwraps the tagged value of a too-late record, or returns `None` if `select` rejects the value.
+fn untag<K, V, L, R>(
+    pane: Pane<(K, Either<L, R>)>,
+    select: fn(Either<L, R>) -> Option<V>,
+) -> Option<Pane<(K, V)>> {
+    let (key, tagged) = pane.value;
+    Some(Pane {
+        value: (key, select(tagged)?),
+        window: pane.window,
+        time: pane.time,
+        timing: pane.timing,
+        index: pane.index,
+        last: pane.last,
+        retraction: pane.retraction,
+    })
+}
+
 impl<K: Key, L: Data, R: Data> Pairing<K, L, R> {
-    /// `keeps` says for each input whether its values come out without a match.
+    /// Adds the join's steps.
+    ///
+    /// `keeps_unmatched` says whether unmatched values are emitted, and is indexed by input number.
+    /// `to_output` converts a row to the result type of the inner or outer join.
     #[track_caller]
-    fn rows<T: Data>(
+    fn add_steps<T: Data>(
         self,
-        keeps: [bool; 2],
-        shape: impl Fn(Row<L, R>) -> Option<T> + Copy + Send + Sync + 'static,
+        keeps_unmatched: [bool; 2],
+        to_output: impl Fn(JoinedRow<L, R>) -> Option<T> + Copy + Send + Sync + 'static,
     ) -> PCollection<(K, T)> {
-        let _nesting = self.0.left.pipeline.nest("join");
-        let rows = match self.1 {
-            Rule::Window => return window::join(self.0, keeps, shape),
-            Rule::Interval(least, most) => interval::join(self.0, [least, most], keeps),
-            Rule::Tables => tables::join(self.0, keeps),
+        let _nesting = self.join.left.pipeline.nest("join");
+        let rows = match self.rule {
+            MatchRule::Window => return window::join(self.join, keeps_unmatched, to_output),
+            MatchRule::Interval(bounds) => interval::join(self.join, bounds, keeps_unmatched),
+            MatchRule::Tables => tables::join(self.join, keeps_unmatched),
         };
-        rows.filter_map(move |(key, row)| Some((key, shape(row)?)))
+        rows.filter_map(move |(key, row)| Some((key, to_output(row)?)))
     }
 
-    /// Only the values that meet.
+    /// Emits only the matching pairs.
     #[track_caller]
     pub fn inner(self) -> PCollection<(K, (L, R))> {
-        self.rows([false, false], |(left, right)| left.zip(right))
+        self.add_steps([false, false], |(left, right)| left.zip(right))
     }
 
-    /// Also the left values that meet none.
+    /// Emits the matching pairs, and each unmatched left value paired with `None`.
     #[track_caller]
     pub fn left_outer(self) -> PCollection<(K, (L, Option<R>))> {
-        self.rows([true, false], |(left, right)| Some((left?, right)))
+        self.add_steps([true, false], |(left, right)| Some((left?, right)))
     }
 
-    /// Also the right values that meet none.
+    /// Emits the matching pairs, and each unmatched right value paired with `None`.
     #[track_caller]
     pub fn right_outer(self) -> PCollection<(K, (Option<L>, R))> {
-        self.rows([false, true], |(left, right)| Some((left, right?)))
+        self.add_steps([false, true], |(left, right)| Some((left, right?)))
     }
 
-    /// Also the values of either side that meet none.
+    /// Emits the matching pairs, and each unmatched value of either input paired with `None`.
     #[track_caller]
-    pub fn full_outer(self) -> PCollection<(K, Row<L, R>)> {
-        self.rows([true, true], Some)
+    pub fn full_outer(self) -> PCollection<(K, JoinedRow<L, R>)> {
+        self.add_steps([true, true], Some)
     }
 }

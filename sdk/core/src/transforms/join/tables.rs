@@ -1,8 +1,14 @@
-//! The join of two tables, which retracts its rows as either changes.
+//! The join of two changing tables, like a regular streaming join in Flink SQL.
+//!
+//! Each input is a table whose rows are its values that have not been retracted. When either table
+//! changes, the join retracts the output rows that are no longer valid and emits the new rows.
+//!
+//! Every output row has the event time [`Timestamp::END`], so that a retraction is an exact copy of
+//! the row that it cancels.
 
 use std::marker::PhantomData;
 
-use super::{Either, Join, Row};
+use super::{Either, Join, JoinedRow};
 use crate::checkpoint::Encoded;
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
@@ -10,118 +16,141 @@ use crate::model::pane::machine::unmatched_retraction;
 use crate::operators::keyed::{Cell, KeyedFn, KeyedSpec, Outcome};
 use crate::time::Timestamp;
 
-/// A value's input, its encoding, by which a retraction finds it, and its number.
-type Path = (usize, Encoded, u64);
+/// The key under which a value is stored: its input number, its encoding, and its sequence number.
+/// A retraction finds the value by the encoding.
+type RowKey = (usize, Encoded, u64);
 
-struct OfTables<K, L, R> {
-    keeps: [bool; 2],
+/// The keyed function that stores both tables' values for one key, and joins each change.
+struct TableJoin<K, L, R> {
+    /// Whether unmatched values are emitted, indexed by input number.
+    keeps_unmatched: [bool; 2],
     types: PhantomData<fn(K, L, R)>,
 }
 
-/// A value that has come or gone, whether it is the first or last of its input, and the next that it meets.
-struct Change<L, R>(Either<L, R>, bool, Path);
+/// An inserted or retracted value that is being joined with the other input's values.
+struct PendingChange<L, R> {
+    value: Either<L, R>,
+    /// Whether the change made its input go from empty to nonempty, or from nonempty to empty. The
+    /// other input's values then switch between unmatched and matched.
+    toggles_matched: bool,
+    /// The row key at which to continue scanning the other input.
+    next_partner: RowKey,
+}
 
+/// Adds the keyed step for a table join.
 #[track_caller]
 pub(super) fn join<K: Key, L: Data, R: Data>(
     join: Join<K, L, R>,
-    keeps: [bool; 2],
-) -> PCollection<(K, Row<L, R>)> {
+    keeps_unmatched: [bool; 2],
+) -> PCollection<(K, JoinedRow<L, R>)> {
+    let description = format!("a join of tables that keeps {keeps_unmatched:?}");
     let spec = KeyedSpec {
         takes_retractions: [true; 2],
         retracts: true,
         ..KeyedSpec::default()
     };
-    join.keyed(
-        format!("a join of tables that keeps {keeps:?}"),
-        spec,
-        OfTables {
-            keeps,
-            types: PhantomData,
-        },
-    )
+    let keyed_fn = TableJoin {
+        keeps_unmatched,
+        types: PhantomData,
+    };
+    join.add_keyed_step(description, spec, keyed_fn)
 }
 
-impl<K: Key, L: Data, R: Data> KeyedFn for OfTables<K, L, R> {
+impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
     type Key = K;
     type Input = Either<L, R>;
-    type Output = (K, Row<L, R>);
-    /// How many values each input has.
+    type Output = (K, JoinedRow<L, R>);
+    /// The number of stored values, indexed by input number.
     type State = [u64; 2];
-    type Path = Path;
+    type Path = RowKey;
     type Row = Either<L, R>;
-    type Rest = Change<L, R>;
+    type Rest = PendingChange<L, R>;
 
     fn element(&self, cell: &mut Cell<'_, Self>, value: Either<L, R>) -> Outcome<Self> {
-        let (own, encoding, is_retraction) = (
-            value.index(),
-            Encoded::new(&value)?,
-            cell.call.invocation.is_retraction,
-        );
+        let input = value.input_number();
+        let other_input = 1 - input;
+        let encoding = Encoded::new(&value)?;
+        let is_retraction = cell.call.invocation.is_retraction;
         let mut counts = cell.state.unwrap_or_default();
         if is_retraction {
-            let same = cell
+            let equal_values = (input, encoding.clone(), 0)..=(input, encoding, u64::MAX);
+            let (row_key, _) = cell
                 .rows
-                .range((own, encoding.clone(), 0)..=(own, encoding, u64::MAX))
-                .next();
-            let path = same
-                .map(|(path, _)| path.clone())
+                .range(equal_values)
+                .next()
                 .ok_or_else(unmatched_retraction)?;
-            cell.rows.remove(&path);
-            counts[own] -= 1;
+            let row_key = row_key.clone();
+            cell.rows.remove(&row_key);
+            counts[input] -= 1;
         } else {
-            cell.rows
-                .insert((own, encoding, cell.call.next_number()), value.clone());
-            counts[own] += 1;
+            let sequence = cell.call.next_number();
+            cell.rows.insert((input, encoding, sequence), value.clone());
+            counts[input] += 1;
         }
-        *cell.state = (counts != [0, 0]).then_some(counts);
-        if counts[1 - own] > 0 {
+        *cell.state = if counts == [0, 0] { None } else { Some(counts) };
+
+        if counts[other_input] > 0 {
+            let toggles_matched = if is_retraction {
+                counts[input] == 0
+            } else {
+                counts[input] == 1
+            };
+            let next_partner = (other_input, Encoded(Vec::new()), 0);
             return self.resume(
                 cell,
-                Change(
+                PendingChange {
                     value,
-                    counts[own] == u64::from(!is_retraction),
-                    (1 - own, Encoded(Vec::new()), 0),
-                ),
+                    toggles_matched,
+                    next_partner,
+                },
             );
-        } else if self.keeps[own] {
-            cell.call.emit_signed(
-                (cell.call.key.clone(), value.alone()),
-                Timestamp::END,
-                is_retraction,
-            );
+        }
+        if self.keeps_unmatched[input] {
+            let row = (cell.call.key.clone(), value.into_unmatched_row());
+            cell.call.emit_signed(row, Timestamp::END, is_retraction);
         }
         Ok(None)
     }
 
-    /// Every row has the end of time as its time, so that a retraction is a copy of what it cancels.
-    fn resume(
-        &self,
-        cell: &mut Cell<'_, Self>,
-        Change(value, is_only, next): Change<L, R>,
-    ) -> Outcome<Self> {
-        let (other, is_retraction, call) =
-            (next.0, cell.call.invocation.is_retraction, &mut cell.call);
-        for (path, partner) in cell
+    /// Joins a change with the other input's values. Returns the remaining work if the output batch
+    /// fills up.
+    fn resume(&self, cell: &mut Cell<'_, Self>, change: PendingChange<L, R>) -> Outcome<Self> {
+        let PendingChange {
+            value,
+            toggles_matched,
+            next_partner,
+        } = change;
+        let (other_input, _, _) = next_partner;
+        let is_retraction = cell.call.invocation.is_retraction;
+        let updates_unmatched_rows = toggles_matched && self.keeps_unmatched[other_input];
+        let call = &mut cell.call;
+        let partners = cell
             .rows
-            .range(next..)
-            .take_while(|(path, _)| path.0 == other)
-        {
+            .range(next_partner..)
+            .take_while(|((input, _, _), _)| *input == other_input);
+        for (row_key, partner) in partners {
             if call.is_full() {
-                return Ok(Some(Change(value, is_only, path.clone())));
+                return Ok(Some(PendingChange {
+                    value,
+                    toggles_matched,
+                    next_partner: row_key.clone(),
+                }));
             }
-            let (pair, alone) = (
-                Some(value.with(partner)),
-                (is_only && self.keeps[other]).then(|| partner.clone().alone()),
-            );
-            let (old, new) = if is_retraction {
-                (pair, alone)
-            } else {
-                (alone, pair)
+            let mut emit = |row, is_retraction| {
+                call.emit_signed((call.key.clone(), row), Timestamp::END, is_retraction);
             };
-            old.into_iter()
-                .for_each(|row| call.emit_signed((call.key.clone(), row), Timestamp::END, true));
-            new.into_iter()
-                .for_each(|row| call.emit_signed((call.key.clone(), row), Timestamp::END, false));
+            // A retraction is always emitted before the row that replaces it.
+            if is_retraction {
+                emit(value.joined_with(partner), true);
+                if updates_unmatched_rows {
+                    emit(partner.clone().into_unmatched_row(), false);
+                }
+            } else {
+                if updates_unmatched_rows {
+                    emit(partner.clone().into_unmatched_row(), true);
+                }
+                emit(value.joined_with(partner), false);
+            }
         }
         Ok(None)
     }

@@ -1,21 +1,24 @@
-//! Co-groups and the join by window: a flatten and a grouping, whose groups are then taken apart.
+//! The window join, which matches values that have the same key and window.
+//!
+//! Both inputs are tagged, flattened and grouped. Each group is then expanded into the cross
+//! product of its left and right values.
 
-use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{Join, Row};
+use super::{Either, Join, JoinedRow, LEFT, RIGHT};
 use crate::element::{Data, Key};
 use crate::error::BoxError;
 use crate::graph::PCollection;
-use crate::graph::Pipeline;
-use crate::model::combine::{CombineFn, Group, ToGroup};
+use crate::model::combine::{CombineFn, ToGroup};
 use crate::model::pane::Pane;
 use crate::model::window::Mode;
 
-/// The values of both sides. Most keys have few, which then need no allocation.
+/// The values of both inputs for one key and window. Most keys have so few values that they need no
+/// heap allocation.
 type Values<V> = SmallVec<[V; 4]>;
 
-/// As [`ToGroup`], and stored alike, for groups that must be in memory anyway.
+/// A combiner that collects all values in memory, where the cross product needs them anyway. It has
+/// the same name and stored form as [`ToGroup`].
 struct ToValues;
 
 impl<V: Data> CombineFn<V> for ToValues {
@@ -69,136 +72,116 @@ impl<V: Data> CombineFn<V> for ToValues {
     }
 }
 
+/// Adds the steps of a window join.
+///
+/// `keeps_unmatched` says whether unmatched values are emitted, and is indexed by input number.
+/// `to_output` converts a row to the result type of the inner or outer join.
 #[track_caller]
 pub(super) fn join<K: Key, L: Data, R: Data, T: Data>(
     join: Join<K, L, R>,
-    keeps: [bool; 2],
-    shape: impl Fn(Row<L, R>) -> Option<T> + Copy + Send + Sync + 'static,
+    keeps_unmatched: [bool; 2],
+    to_output: impl Fn(JoinedRow<L, R>) -> Option<T> + Copy + Send + Sync + 'static,
 ) -> PCollection<(K, T)> {
-    let (pipeline, wanted) = (
-        join.left.pipeline.clone(),
-        [join.left.too_late.clone(), join.right.too_late.clone()],
-    );
-    let (left, right) = join.tagged();
+    let pipeline = join.left.pipeline.clone();
+    let too_late_senders = join.too_late_senders();
+    let keeps_too_late = too_late_senders.iter().any(Option::is_some);
+    let [left, right] = join.tag_inputs();
     let both = left.flatten_with(right);
-    let (input, keeps_too_late) = (both.shape(), wanted.iter().any(Option::is_some));
+    let input = both.shape();
     let groups = both.grouping("match", ToValues, None, keeps_too_late);
     let step = groups.port.step;
     if keeps_too_late {
-        Join::<K, L, R>::hand_over(PCollection::<Pane<_>>::at(&pipeline, step, 1), &wanted);
+        let too_late = PCollection::<Pane<_>>::at(&pipeline, step, 1);
+        Join::<K, L, R>::split_too_late(too_late, &too_late_senders);
     }
-    if keeps_too_late && wanted.iter().any(Option::is_none) {
-        let cause = "the too-late elements of only one input are kept, and those of the other would be lost";
-        pipeline.builder().refuse(
-            step,
-            "missing_too_late",
-            cause,
-            "call `with_too_late` on both inputs, or on neither",
-        );
-    } else if !input.bounded
+
+    let has_unretracted_panes = !input.bounded
         && input.strategy.is_multi_pane()
         && input
             .strategy
             .mode
-            .is_some_and(|mode| mode != Mode::Retracting)
-    {
-        let cause = "its windows have several panes that do not retract, so rows would be missed or repeated";
+            .is_some_and(|mode| mode != Mode::Retracting);
+    if keeps_too_late && too_late_senders.iter().any(Option::is_none) {
+        pipeline.builder().refuse(
+            step,
+            "missing_too_late",
+            "the too-late elements of only one input are kept, and those of the other would be \
+             lost",
+            "call `with_too_late` on both inputs, or on neither",
+        );
+    } else if has_unretracted_panes {
         pipeline.builder().refuse(
             step,
             "join_needs_retractions",
-            cause,
+            "the join's windows have several panes that do not retract, so rows would be missed or \
+             repeated",
             "make the windows `retracting()`, or leave out early firings and lateness",
         );
     }
 
-    groups.flat_map(move |(key, mut sides)| {
-        // The left ones go to the front, without a branch.
-        let (mut lefts, all) = (0, &mut sides[..]);
-        for next in 0..all.len() {
-            all.swap(lefts, next);
-            lefts += 1 - all[lefts].index();
-        }
-        // A side without values counts as one that is absent, if the other is kept.
-        let [height, width] = [
-            lefts.max(keeps[1].into()),
-            (sides.len() - lefts).max(keeps[0].into()),
-        ];
-        let mut count = if sides.is_empty() { 0 } else { height * width };
-        let (mut left, mut right) = (0, 0);
-        std::iter::from_fn(move || {
-            count = count.checked_sub(1)?;
-            let row = (
-                sides[..lefts]
-                    .get(left)
-                    .and_then(|side| side.clone().alone().0),
-                sides
-                    .get(lefts + right)
-                    .and_then(|side| side.clone().alone().1),
-            );
-            (left, right) = if right + 1 == width {
-                (left + 1, 0)
-            } else {
-                (left, right + 1)
-            };
-            Some((key.clone(), shape(row)?))
-        })
-    })
+    groups.flat_map(move |(key, values)| cross_product(key, values, keeps_unmatched, to_output))
 }
 
-/// A tuple of two to five collections with one type of key. See [`Pipeline::co_group`].
-pub trait CoGroup {
-    /// Each key with a tuple of groups.
-    type Output;
-
-    #[doc(hidden)]
-    fn co_group(self, pipeline: &Pipeline) -> Self::Output;
-}
-
-macro_rules! tuple {
-    ($OneOf:ident $($V:ident $i:tt)+) => {
-        #[derive(Clone, Serialize, Deserialize)]
-        enum $OneOf<$($V),+> {
-            $($V($V)),+
-        }
-
-        impl<K: Key, $($V: Data),+> CoGroup for ($(PCollection<(K, $V)>,)+) {
-            type Output = PCollection<(K, ($(Group<$V>,)+))>;
-
-            #[track_caller]
-            fn co_group(self, pipeline: &Pipeline) -> Self::Output {
-                let inputs = [$(self.$i.map_as("tag", |(key, value)| (key, $OneOf::$V(value)))),+];
-                pipeline.flatten(inputs).group_by_key().map_values(|group| {
-                    let mut parts = ($(Vec::<$V>::new(),)+);
-                    group.into_iter().for_each(|value| match value {
-                        $($OneOf::$V(value) => parts.$i.push(value)),+
-                    });
-                    ($(Group::of(parts.$i),)+)
-                })
-            }
-        }
-    };
-}
-
-tuple!(OneOf2 A 0 B 1);
-tuple!(OneOf3 A 0 B 1 C 2);
-tuple!(OneOf4 A 0 B 1 C 2 D 3);
-tuple!(OneOf5 A 0 B 1 C 2 D 3 E 4);
-
-impl Pipeline {
-    /// The values of each key and window in each of several collections. It is a grouping like
-    /// [`group_by_key`](PCollection::group_by_key) in every other way.
-    ///
-    /// ```
-    /// # use panewise::prelude::*;
-    /// # let pipeline = Pipeline::new();
-    /// let (names, visits) = (pipeline.create([(1, 'a')]), pipeline.create([(1, ()), (1, ()), (2, ())]));
-    /// let users = pipeline.co_group((names, visits)).map_values(|(names, visits)| (names.into_vec(), visits.into_iter().count())).collect();
-    /// # pipeline.run(&RunOptions::default()).unwrap();
-    /// assert_eq!(users.take_sorted(), [(1, (vec!['a'], 2)), (2, (vec![], 1))]);
-    /// ```
-    #[track_caller]
-    pub fn co_group<C: CoGroup>(&self, collections: C) -> C::Output {
-        let _nesting = self.nest("co_group");
-        collections.co_group(self)
+/// Moves the left values to the front, and returns their number.
+#[inline]
+fn partition_by_input<L: Clone, R: Clone>(values: &mut [Either<L, R>]) -> usize {
+    let mut left_count = 0;
+    // The arithmetic on input numbers keeps this hot loop free of branches.
+    for index in 0..values.len() {
+        values.swap(left_count, index);
+        left_count += 1 - values[left_count].input_number();
     }
+    left_count
+}
+
+/// Returns the output for one key and window: every left value paired with every right value.
+#[inline]
+fn cross_product<K: Key, L: Data, R: Data, T>(
+    key: K,
+    mut values: Values<Either<L, R>>,
+    keeps_unmatched: [bool; 2],
+    to_output: impl Fn(JoinedRow<L, R>) -> Option<T>,
+) -> impl Iterator<Item = (K, T)> {
+    let left_count = partition_by_input(&mut values);
+    let right_count = values.len() - left_count;
+    // If an input has no values and the other input's unmatched values are kept, the empty input
+    // contributes a single `None` to the product.
+    let left_slots = if keeps_unmatched[RIGHT] {
+        left_count.max(1)
+    } else {
+        left_count
+    };
+    let right_slots = if keeps_unmatched[LEFT] {
+        right_count.max(1)
+    } else {
+        right_count
+    };
+    let mut remaining_rows = if values.is_empty() {
+        0
+    } else {
+        left_slots * right_slots
+    };
+    let mut left_index = 0;
+    let mut right_index = 0;
+    std::iter::from_fn(move || {
+        if remaining_rows == 0 {
+            return None;
+        }
+        remaining_rows -= 1;
+        let (left_values, right_values) = values.split_at(left_count);
+        let left = left_values
+            .get(left_index)
+            .cloned()
+            .and_then(Either::into_left);
+        let right = right_values
+            .get(right_index)
+            .cloned()
+            .and_then(Either::into_right);
+        right_index += 1;
+        if right_index == right_slots {
+            right_index = 0;
+            left_index += 1;
+        }
+        Some((key.clone(), to_output((left, right))?))
+    })
 }

@@ -1,6 +1,5 @@
-//! History from one source, and then a stream from another.
-
-use std::ops::{Bound, RangeBounds};
+//! A source that reads a finite *history* from one source, and then switches to a *live* stream
+//! from another source, like Flink's `HybridSource`.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,21 +11,24 @@ use crate::error::{Error, Result};
 use crate::model::batch::{Batch, ControlMessage};
 use crate::time::Timestamp;
 
-/// A replay that hands over to a stream. See [`Timed::then`].
+/// A source that replays a history and then continues with a live stream. See [`Timed::then`].
 pub struct Backfill<H, L> {
     history: H,
     live: L,
+    /// The event time that separates the history from the live stream, if the two overlap.
     boundary: Option<Timestamp>,
 }
 
 impl<S: Source> Timed<S> {
-    /// Reads this [replay](Self::replay) to its end and then `live`, under one watermark, so that windows span the two. To leave
-    /// no gap and no overlap, start `live` at the offsets where the history ends, or give a time to [`Backfill::at`].
+    /// Reads this [replay](Self::replay) to its end as the history, and then reads the `live`
+    /// stream. Both share one watermark, so a window can contain elements of both.
     ///
     /// ```
     /// # use panewise::prelude::*;
-    /// let read = |times: [&str; 2]| FromIter::new(times.map(at)).event_time(|&time| time).replay(mins(5));
-    /// let both = read(["09:00", "10:10"]).then(read(["09:00", "10:10"])).at(at("10:00"));
+    /// let replay = |times: [&str; 2]| {
+    ///     FromIter::new(times.map(at)).event_time(|&time| time).replay(mins(5))
+    /// };
+    /// let both = replay(["09:00", "10:10"]).then(replay(["09:00", "10:10"])).at(at("10:00"));
     ///
     /// let pipeline = Pipeline::new();
     /// let times = pipeline.read(both).collect();
@@ -34,6 +36,9 @@ impl<S: Source> Timed<S> {
     /// assert_eq!(times.take(), [at("09:00"), at("10:10")]);
     /// # Ok::<(), BoxError>(())
     /// ```
+    ///
+    /// To avoid a gap or an overlap, either start `live` at the offsets where the history ends, or
+    /// set a boundary with [`Backfill::at`].
     pub fn then<L: Source<Item = S::Item>>(self, live: Timed<L>) -> Backfill<Self, Timed<L>> {
         Backfill {
             history: self,
@@ -44,7 +49,9 @@ impl<S: Source> Timed<S> {
 }
 
 impl<H, L> Backfill<H, L> {
-    /// Takes the elements before this event time from the history, and all others from the stream, so the two may overlap.
+    /// Sets the event time at which to switch sources, so that the two sources may overlap.
+    /// Elements before `boundary` are taken only from the history, and all other elements only from
+    /// the live stream.
     #[must_use]
     pub fn at(self, boundary: Timestamp) -> Self {
         Self {
@@ -54,13 +61,17 @@ impl<H, L> Backfill<H, L> {
     }
 }
 
-/// A split of a [`Backfill`].
+/// A split of a [`Backfill`]. The first split is always the history. The live stream's splits are
+/// added when the history has been read.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum BackfillSplit<H, L> {
-    /// The history, with the stream's splits as they were when the job began. A history that cannot be found is an error only
-    /// if it is still needed.
+    /// The history's split, and the live stream's splits as they were when the job began.
+    ///
+    /// If the history could not be found, the first field holds the error message. That error is
+    /// reported only if the history still has to be read.
     History(Result<H, String>, Vec<L>),
+    /// A split of the live stream.
     Live(L),
 }
 
@@ -69,122 +80,99 @@ impl<H: Source, L: Source<Item = H::Item>> Source for Backfill<H, L> {
     type Split = BackfillSplit<H::Split, L::Split>;
 
     fn info(&self) -> SourceInfo {
-        let (history, live) = (self.history.info(), self.live.info());
-        let is_weaker = live.rereading == Rereading::Always;
+        let history = self.history.info();
+        let live = self.live.info();
+        // If the live source can always be reread, the history limits rereading.
+        let rereading = if live.rereading == Rereading::Always {
+            history.rereading
+        } else {
+            live.rereading
+        };
         SourceInfo {
             grows: true,
             is_local: history.is_local || live.is_local,
-            rereading: if is_weaker {
-                history.rereading
-            } else {
-                live.rereading
-            },
+            rereading,
             ..live
         }
     }
 
     fn splits(&self, request: SplitRequest) -> Result<Vec<Self::Split>> {
-        let (history, live) = (self.history.info(), self.live.info());
-        let refuse = |cause, help| Err(Error::refused("invalid", cause).help(help));
-        if !history.finite {
-            return refuse("its history never ends", "read the history from files");
-        } else if history.is_partitioned {
-            return refuse(
-                "its history has partitions, which have no one order",
-                "read the history from files",
-            );
-        } else if [history.watermark, live.watermark].contains(&Watermark::None) {
-            return refuse(
-                "a part has no watermark",
-                "call `replay` on the history, and `watermark_lag` on the stream",
-            );
-        } else if history.clock != live.clock {
-            return refuse(
-                "only one part has a recorded clock",
-                "call `clock` on both, or on neither",
-            );
-        }
-        let history = self
-            .history
-            .splits(SplitRequest {
-                ordered: true,
-                ..request
-            })
-            .map_err(|error| error.to_string());
-        let history =
-            history.and_then(|mut splits| splits.pop().ok_or("its history has no split".into()));
-        Ok(vec![BackfillSplit::History(
-            history,
-            self.live.splits(request)?,
-        )])
+        validate(&self.history.info(), &self.live.info())?;
+        // An ordered request gives the history a single split.
+        let history = match self.history.splits(SplitRequest {
+            ordered: true,
+            ..request
+        }) {
+            Ok(mut splits) => splits
+                .pop()
+                .ok_or_else(|| "the history has no split".to_string()),
+            Err(error) => Err(error.to_string()),
+        };
+        let live = self.live.splits(request)?;
+        Ok(vec![BackfillSplit::History(history, live)])
     }
 
     fn open(&self, split: Self::Split) -> Result<Box<dyn Reader<H::Item, Self::Split>>> {
         Ok(match split {
-            BackfillSplit::History(split, live) => Box::new(Clipped {
+            BackfillSplit::History(split, live) => Box::new(TimeRangeReader {
                 reader: self.history.open(split.map_err(Error::failed)?)?,
-                wrap: move |rest| BackfillSplit::History(Ok(rest), live.clone()),
-                times: (
-                    Bound::Unbounded,
-                    self.boundary.map_or(Bound::Unbounded, Bound::Excluded),
-                ),
+                wrap_split: move |rest| BackfillSplit::History(Ok(rest), live.clone()),
+                start: None,
+                end: self.boundary,
             }),
-            BackfillSplit::Live(split) => Box::new(Clipped {
+            BackfillSplit::Live(split) => Box::new(TimeRangeReader {
                 reader: self.live.open(split)?,
-                wrap: BackfillSplit::Live,
-                times: (
-                    self.boundary.map_or(Bound::Unbounded, Bound::Included),
-                    Bound::Unbounded,
-                ),
+                wrap_split: BackfillSplit::Live,
+                start: self.boundary,
+                end: None,
             }),
         })
     }
 
-    /// Once the history has been read, its files may go.
+    /// Resumes only the source that is currently being read, so the history's files may be deleted
+    /// once they have been read.
     fn resume(&self, splits: &mut Vec<Position<Self::Split>>, request: SplitRequest) -> Result<()> {
-        if let [
-            Position {
-                rest: BackfillSplit::History(Ok(rest), _),
-                is_done: false,
-            },
-        ] = &mut splits[..]
+        if let [position] = &mut splits[..]
+            && !position.is_done
+            && let BackfillSplit::History(Ok(rest), _) = &mut position.rest
         {
-            let mut own = vec![Position {
+            let mut history = vec![Position {
                 rest: rest.clone(),
                 is_done: false,
             }];
             self.history.resume(
-                &mut own,
+                &mut history,
                 SplitRequest {
                     ordered: true,
                     ..request
                 },
             )?;
-            own.pop()
-                .into_iter()
-                .for_each(|position| *rest = position.rest);
+            if let Some(resumed) = history.pop() {
+                *rest = resumed.rest;
+            }
             return Ok(());
         }
-        let mut live = live_of(splits);
+        let mut live = live_positions(splits);
         self.live.resume(&mut live, request)?;
+        // Keep the history's split, and replace the live splits.
         splits.truncate(1);
-        splits.extend(live.into_iter().map(|Position { rest, is_done }| Position {
-            rest: BackfillSplit::Live(rest),
-            is_done,
-        }));
+        for Position { rest, is_done } in live {
+            splits.push(Position {
+                rest: BackfillSplit::Live(rest),
+                is_done,
+            });
+        }
         Ok(())
     }
 
     fn discover(&self, known: &[Position<Self::Split>]) -> Result<Vec<Self::Split>> {
         let found = match known {
-            [
-                Position {
-                    rest: BackfillSplit::History(_, live),
-                    is_done: true,
-                },
-            ] => live.clone(),
-            [_] => Vec::new(),
-            _ => self.live.discover(&live_of(known))?,
+            [only] => match &only.rest {
+                // The history has just ended, so switch to the live stream.
+                BackfillSplit::History(_, live) if only.is_done => live.clone(),
+                _ => Vec::new(),
+            },
+            _ => self.live.discover(&live_positions(known))?,
         };
         Ok(found.into_iter().map(BackfillSplit::Live).collect())
     }
@@ -197,11 +185,15 @@ impl<H: Source, L: Source<Item = H::Item>> Source for Backfill<H, L> {
     }
 
     fn acknowledge(&self, splits: &[Self::Split]) -> Result<()> {
-        let (mut history, mut live) = (Vec::new(), Vec::new());
-        splits.iter().cloned().for_each(|split| match split {
-            BackfillSplit::History(rest, _) => history.extend(rest),
-            BackfillSplit::Live(rest) => live.push(rest),
-        });
+        let mut history = Vec::new();
+        let mut live = Vec::new();
+        for split in splits {
+            match split {
+                BackfillSplit::History(Ok(rest), _) => history.push(rest.clone()),
+                BackfillSplit::History(Err(_), _) => {}
+                BackfillSplit::Live(rest) => live.push(rest.clone()),
+            }
+        }
         self.history.acknowledge(&history)?;
         self.live.acknowledge(&live)
     }
@@ -212,7 +204,35 @@ impl<H: Source, L: Source<Item = H::Item>> Source for Backfill<H, L> {
     }
 }
 
-fn live_of<H, L: Clone>(splits: &[Position<BackfillSplit<H, L>>]) -> Vec<Position<L>> {
+/// Checks that a history and a live stream can be combined.
+fn validate(history: &SourceInfo, live: &SourceInfo) -> Result<()> {
+    let invalid = |cause, help| Err(Error::refused("invalid", cause).help(help));
+    if !history.finite {
+        return invalid("the history never ends", "read the history from files");
+    }
+    if history.is_partitioned {
+        return invalid(
+            "the history has partitions, so it has no single order",
+            "read the history from files",
+        );
+    }
+    if history.watermark == Watermark::None || live.watermark == Watermark::None {
+        return invalid(
+            "the history or the live stream has no watermark",
+            "call `replay` on the history, and `watermark_lag` on the stream",
+        );
+    }
+    if history.clock != live.clock {
+        return invalid(
+            "only one of the history and the live stream has a recorded clock",
+            "call `clock` on both, or on neither",
+        );
+    }
+    Ok(())
+}
+
+/// Returns the positions of the live stream's splits.
+fn live_positions<H, L: Clone>(splits: &[Position<BackfillSplit<H, L>>]) -> Vec<Position<L>> {
     let live = |Position { rest, is_done }: &Position<BackfillSplit<H, L>>| match rest {
         BackfillSplit::Live(rest) => Some(Position {
             rest: rest.clone(),
@@ -223,41 +243,56 @@ fn live_of<H, L: Clone>(splits: &[Position<BackfillSplit<H, L>>]) -> Vec<Positio
     splits.iter().filter_map(live).collect()
 }
 
-/// Gives a reader's elements within some event times, and no watermark beyond those.
-struct Clipped<T, S, F> {
+/// A reader that keeps only the elements in a range of event times, and does not let the watermark
+/// pass the end of that range.
+struct TimeRangeReader<T, S, F> {
     reader: Box<dyn Reader<T, S>>,
-    wrap: F,
-    times: (Bound<Timestamp>, Bound<Timestamp>),
+    /// The function that converts the inner reader's split to a [`BackfillSplit`].
+    wrap_split: F,
+    /// The inclusive start of the range, if there is one.
+    start: Option<Timestamp>,
+    /// The exclusive end of the range, if there is one.
+    end: Option<Timestamp>,
 }
 
-impl<T, S, W, F: Fn(S) -> W + Send> Reader<T, W> for Clipped<T, S, F> {
+impl<T, S, F> TimeRangeReader<T, S, F> {
+    /// Returns whether an event time is in the range.
+    fn is_in_range(&self, time: Timestamp) -> bool {
+        self.start.is_none_or(|start| start <= time) && self.end.is_none_or(|end| time < end)
+    }
+}
+
+impl<T, S, W, F: Fn(S) -> W + Send> Reader<T, W> for TimeRangeReader<T, S, F> {
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read> {
-        let (first, known) = (
-            chunk.batch.values.len(),
-            chunk.batch.columns.control_messages.len(),
-        );
+        // The batch may already have contents. Only what this call adds is filtered.
+        let first_row = chunk.batch.values.len();
+        let first_message = chunk.batch.columns.control_messages.len();
         let read = self.reader.read(chunk)?;
         let Batch { values, columns } = &mut *chunk.batch;
-        let kept = Vec::from_iter(
-            (first..values.len()).filter(|&row| self.times.contains(&columns.times[row])),
-        );
-        for (at, mark) in &mut columns.control_messages[known..] {
-            *at = first + kept.partition_point(|row| row < at);
-            if let (ControlMessage::Watermark(time), Bound::Excluded(end)) = (mark, self.times.1) {
-                *time = end.min(*time);
+        let kept_rows: Vec<usize> = (first_row..values.len())
+            .filter(|&row| self.is_in_range(columns.times[row]))
+            .collect();
+        for (position, message) in &mut columns.control_messages[first_message..] {
+            // A message's position is the number of elements before it, so count only kept
+            // elements.
+            *position = first_row + kept_rows.partition_point(|row| row < position);
+            if let ControlMessage::Watermark(watermark) = message
+                && let Some(end) = self.end
+            {
+                *watermark = end.min(*watermark);
             }
         }
-        for (to, &from) in (first..).zip(&kept) {
+        for (to, &from) in (first_row..).zip(&kept_rows) {
             values.swap(to, from);
             columns.times.swap(to, from);
         }
-        values.truncate(first + kept.len());
-        columns.times.truncate(first + kept.len());
+        values.truncate(first_row + kept_rows.len());
+        columns.times.truncate(first_row + kept_rows.len());
         Ok(read)
     }
 
     fn rest(&self) -> W {
-        (self.wrap)(self.reader.rest())
+        (self.wrap_split)(self.reader.rest())
     }
 
     fn can_pause(&self) -> bool {

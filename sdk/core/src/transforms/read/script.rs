@@ -1,7 +1,8 @@
 //! A test script with several inputs.
 //!
-//! It is one source of steps, from which each input picks its own. So the steps of all inputs reach a
-//! transform in the order in which they are written.
+//! The whole script is a single source whose elements are the script's steps. Each input's
+//! collection picks out the steps that belong to it. The steps of all inputs therefore reach a
+//! transform in the order in which they were written.
 
 use std::any::Any;
 use std::fmt::Debug;
@@ -11,28 +12,38 @@ use std::time::Duration;
 
 use super::{ScriptStep, TestStream};
 use crate::element::Element;
-use crate::error::Error;
-use crate::graph::PCollection;
-use crate::graph::Pipeline;
-use crate::graph::{Kind, Mapping};
+use crate::error::{Error, Result};
+use crate::graph::{Kind, Mapping, PCollection, Pipeline};
 use crate::model::batch::{Batch, ControlMessage, Cursor};
 use crate::time::Timestamp;
 
-trait Value: Any + Debug + Send + Sync {}
+/// An element of any type, so that one script can hold the elements of all its inputs.
+trait AnyValue: Any + Debug + Send + Sync {}
 
-impl<T: Any + Debug + Send + Sync> Value for T {}
+impl<T: Any + Debug + Send + Sync> AnyValue for T {}
 
-/// A step, with the name of its input unless it moves the clock.
-type Event = (Option<&'static str>, ScriptStep<Arc<dyn Value>>);
+/// A step of a script, with the input that it belongs to.
+#[derive(Clone, Debug)]
+struct InputStep {
+    /// The input's name, or `None` for a processing-time step, which applies to all inputs.
+    input: Option<&'static str>,
+    step: ScriptStep<Arc<dyn AnyValue>>,
+}
 
-/// One input of a [`Script`], which has elements of type `T` and a watermark of its own.
+/// One input of a [`Script`]. It has elements of type `T`, and its own watermark.
 #[derive(Debug)]
-pub struct Input<T>(&'static str, PhantomData<fn(T) -> T>);
+pub struct Input<T> {
+    name: &'static str,
+    element_type: PhantomData<fn(T) -> T>,
+}
 
 impl<T> Input<T> {
-    /// An input under a name, which transcripts show. Each input of a script needs its own.
+    /// Creates an input. The name appears in transcripts, and must be unique within a script.
     pub const fn named(name: &'static str) -> Self {
-        Self(name, PhantomData)
+        Self {
+            name,
+            element_type: PhantomData,
+        }
     }
 }
 
@@ -44,7 +55,8 @@ impl<T> Clone for Input<T> {
 
 impl<T> Copy for Input<T> {}
 
-/// As a [`TestStream`], for several inputs that share one clock.
+/// A test script like [`TestStream`], but with several inputs. Each input has its own watermark,
+/// and all inputs share one processing time.
 ///
 /// ```
 /// use panewise::prelude::*;
@@ -54,62 +66,66 @@ impl<T> Copy for Input<T> {}
 /// let script = Script::new()
 ///     .element(shop, 3, at("12:01"))
 ///     .watermark(shop, at("12:05"))
-///     .element(web, 4, at("12:02")) // on time, since its own watermark has not moved
+///     .element(web, 4, at("12:02")) // on time, because the watermark of `web` has not moved
 ///     .watermark(web, at("12:05"));
 /// let transcript = script.panes_of(|inputs| {
-///     inputs.get(shop).flatten_with(inputs.get(web)).window_into(Window::fixed(mins(5))).sum_globally()
+///     let sales = inputs.get(shop).flatten_with(inputs.get(web));
+///     sales.window_into(Window::fixed(mins(5))).sum_globally()
 /// });
 /// transcript.assert_net([7]);
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Script {
-    events: Vec<Event>,
+    steps: Vec<InputStep>,
     bounded: bool,
 }
 
 impl Script {
-    /// A script without steps.
+    /// Creates an empty script.
     pub fn new() -> Self {
         Self::default()
     }
 
-    fn push(mut self, input: Option<&'static str>, step: ScriptStep<Arc<dyn Value>>) -> Self {
-        self.events.push((input, step));
+    fn push(mut self, input: Option<&'static str>, step: ScriptStep<Arc<dyn AnyValue>>) -> Self {
+        self.steps.push(InputStep { input, step });
         self
     }
 
-    /// An element with this event time arrives on an input.
+    /// Appends the arrival of an element on `input`, with the given event time.
     pub fn element<T: Element + Debug + Sync>(
         self,
         input: Input<T>,
         value: T,
         time: Timestamp,
     ) -> Self {
-        self.push(Some(input.0), ScriptStep::Element(Arc::new(value), time))
+        self.push(Some(input.name), ScriptStep::Element(Arc::new(value), time))
     }
 
-    /// The watermark of an input rises to `time`.
+    /// Appends a step that advances the watermark of `input` to `time`.
     pub fn watermark<T>(self, input: Input<T>, time: Timestamp) -> Self {
-        self.push(Some(input.0), ScriptStep::Watermark(time))
+        self.push(Some(input.name), ScriptStep::Watermark(time))
     }
 
-    /// The clock rises to `time`.
+    /// Appends a step that advances processing time to `time`.
     pub fn clock(self, time: Timestamp) -> Self {
         self.push(None, ScriptStep::Clock(time))
     }
 
-    /// The clock rises by `duration`.
+    /// Appends a step that advances processing time by `duration`.
     pub fn advance_clock(self, duration: Duration) -> Self {
-        let clocks = self.events.iter().filter_map(|(_, step)| match step {
-            ScriptStep::Clock(time) => Some(*time),
-            _ => None,
-        });
-        let time = clocks.fold(Timestamp::EPOCH, Timestamp::max) + duration;
+        let processing_times = self
+            .steps
+            .iter()
+            .filter_map(|InputStep { step, .. }| match step {
+                ScriptStep::Clock(time) => Some(*time),
+                _ => None,
+            });
+        let time = processing_times.fold(Timestamp::EPOCH, Timestamp::max) + duration;
         self.clock(time)
     }
 
-    /// Plays it as a batch, for a script that has only elements.
+    /// Makes all inputs bounded. Use this for a script that has only elements.
     pub fn bounded(self) -> Self {
         Self {
             bounded: true,
@@ -117,68 +133,73 @@ impl Script {
         }
     }
 
-    /// Each step with the name of its input, and with elements as their `Debug` text.
+    /// Returns each step with the name of its input, which is `None` for a processing-time step.
+    /// Elements are returned as their `Debug` text.
     pub fn steps(&self) -> impl Iterator<Item = (Option<&'static str>, ScriptStep<String>)> {
-        self.events
+        self.steps
             .iter()
-            .map(|(input, step)| (*input, step.map(|value| format!("{value:?}"))))
+            .map(|InputStep { input, step }| (*input, step.map(|value| format!("{value:?}"))))
     }
 
-    /// Adds the script to a pipeline. Run that with a batch size of 1, or inputs may overtake each other.
+    /// Adds the script to a pipeline, and returns its inputs.
+    ///
+    /// Run the pipeline with a batch size of 1. Otherwise one input may overtake another.
     #[track_caller]
     pub fn read(&self, pipeline: &Pipeline) -> Inputs {
-        let events = self
-            .events
+        let mut source: TestStream<InputStep> = self
+            .steps
             .iter()
-            .map(|event| ScriptStep::Element(event.clone(), Timestamp::EPOCH));
-        let events = TestStream::from_iter(events);
-        Inputs(pipeline.read(if self.bounded {
-            events.bounded()
-        } else {
-            events
-        }))
+            .map(|step| ScriptStep::Element(step.clone(), Timestamp::EPOCH))
+            .collect();
+        if self.bounded {
+            source = source.bounded();
+        }
+        Inputs(pipeline.read(source))
     }
 }
 
-/// The inputs of a [`Script`] in one pipeline.
-pub struct Inputs(PCollection<Event>);
+/// The inputs of a [`Script`] that has been added to a pipeline.
+pub struct Inputs(PCollection<InputStep>);
 
 impl Inputs {
-    /// The collection of one input.
+    /// Returns the collection of one input.
     #[track_caller]
     pub fn get<T: Element + Clone>(&self, input: Input<T>) -> PCollection<T> {
-        self.0
-            .clone()
-            .each_batch(input.0, Kind::Map(Mapping::Any), move |batch| {
-                let (mut events, mut output) = (Cursor::from(batch), Batch::default());
-                loop {
-                    while let Some(mark) = events.take_mark() {
-                        output.push_control_message(mark);
-                    }
-                    match events.values.next() {
-                        None => return Ok(output),
-                        Some((name, _)) if name.is_some_and(|name| name != input.0) => {}
-                        Some((_, ScriptStep::Watermark(time))) => {
-                            output.push_control_message(ControlMessage::Watermark(time))
-                        }
-                        Some((_, ScriptStep::Clock(time))) => {
-                            output.push_control_message(ControlMessage::Clock(time))
-                        }
-                        Some((_, ScriptStep::Element(value, time))) => {
-                            let clash = || {
-                                Error::failed("two inputs of the script have this name")
-                                    .help("give each its own")
-                            };
-                            output.values.push(
-                                (&*value as &dyn Any)
-                                    .downcast_ref::<T>()
-                                    .ok_or_else(clash)?
-                                    .clone(),
-                            );
-                            output.columns.times.push(time);
-                        }
-                    }
-                }
-            })
+        let all_steps = self.0.clone();
+        all_steps.each_batch(input.name, Kind::Map(Mapping::Any), move |batch| {
+            play_steps(batch, input.name)
+        })
+    }
+}
+
+/// Converts a batch of script steps into the elements and control messages of the named input.
+fn play_steps<T: Element + Clone>(batch: Batch<InputStep>, input_name: &str) -> Result<Batch<T>> {
+    let mut steps = Cursor::from(batch);
+    let mut output = Batch::default();
+    loop {
+        while let Some(message) = steps.take_mark() {
+            output.push_control_message(message);
+        }
+        let Some(InputStep { input, step }) = steps.values.next() else {
+            return Ok(output);
+        };
+        if input.is_some_and(|name| name != input_name) {
+            continue;
+        }
+        match step {
+            ScriptStep::Watermark(time) => {
+                output.push_control_message(ControlMessage::Watermark(time))
+            }
+            ScriptStep::Clock(time) => output.push_control_message(ControlMessage::Clock(time)),
+            ScriptStep::Element(value, time) => {
+                // The type can differ only if another input has the same name.
+                let Some(value) = (&*value as &dyn Any).downcast_ref::<T>() else {
+                    return Err(Error::failed("two inputs of the script have this name")
+                        .help("give each input a different name"));
+                };
+                output.values.push(value.clone());
+                output.columns.times.push(time);
+            }
+        }
     }
 }

@@ -1,4 +1,9 @@
-//! A `futures` stream as a source.
+//! A source that reads a `futures` [`Stream`].
+//!
+//! A stream cannot be read twice, so when the job is stopped or drained, the reader first takes the
+//! items that are already queued. If the stream is a channel's receiver, the reader closes the
+//! channel and reads to its end. For any other stream, the reader has to estimate when the queue is
+//! empty.
 
 use std::any::Any;
 use std::pin::Pin;
@@ -16,18 +21,16 @@ use crate::element::Element;
 use crate::error::Result;
 use crate::time::Timestamp;
 
-/// A stream that cannot be closed has given all that was queued once it has been silent for this long.
-const SILENCE: Duration = Duration::from_secs(1);
-/// A stream that is never silent must not keep its job from ending. It is read for this long.
-const LONGEST: Duration = Duration::from_secs(5);
-/// If such a stream has never run dry either, a drain reads at least this many items from it, however long they take.
-const LEAST_DRAINED: usize = 1 << 20;
+/// The time without an item after which a stream that cannot be closed is assumed to be empty.
+const QUIET_PERIOD: Duration = Duration::from_secs(1);
+/// The time after which the reader gives up on a stream that cannot be closed and keeps yielding
+/// items, so that the job can end.
+const MAX_DRAIN_TIME: Duration = Duration::from_secs(5);
+/// The number of items that a drain reads, even beyond [`MAX_DRAIN_TIME`], from a stream that
+/// cannot be closed and has never been empty. It does not apply to a stop.
+const MIN_DRAINED_ITEMS: usize = 1 << 20;
 
-/// The items of a [`Stream`], as an unbounded input. It is polled within a tokio runtime, and only as fast
-/// as the job takes its items.
-///
-/// Give it the receiver of a [`futures::channel::mpsc`] channel as it is. A stop or a drain then closes the channel, so each item
-/// is either processed or refused to its sender. Any other stream cannot be closed, and is read until it has nothing more.
+/// An unbounded source that reads the items of a [`Stream`].
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -45,11 +48,18 @@ const LEAST_DRAINED: usize = 1 << 20;
 /// assert_eq!(counts.take(), [1]);
 /// # Ok::<(), BoxError>(())
 /// ```
+///
+/// The stream is polled inside a tokio runtime, and only as fast as the job consumes its items.
+///
+/// If the stream is the receiver of a [`futures::channel::mpsc`] channel, pass the receiver
+/// directly, without adapters. A stop or a drain then closes the channel, so each item is either
+/// processed or its send fails. Any other stream cannot be closed, and is read until it has no more
+/// items ready.
 #[derive(Debug)]
 pub struct FromStream<S>(TakeOnce<S>);
 
 impl<S: Stream> FromStream<S> {
-    /// A source of this stream's items.
+    /// Creates a source that reads `stream`.
     pub fn new(stream: S) -> Self {
         Self(TakeOnce::new(stream))
     }
@@ -73,30 +83,34 @@ impl<S: Stream<Item: Element> + Send + 'static> Source for FromStream<S> {
 
     fn open(&self, (): ()) -> Result<Box<dyn Reader<S::Item, ()>>> {
         Ok(Box::new(StreamReader {
-            stream: Input::new(self.0.take()?),
-            winding_down: None,
+            stream: InputStream::new(self.0.take()?),
+            drain_progress: None,
         }))
     }
 
+    /// Drops the stream if it was never opened, so that its senders do not wait forever.
     fn close(&self) {
         _ = self.0.take();
     }
 }
 
-/// A stream, by whether it is a channel that can be closed.
-enum Input<S: Stream> {
+/// A stream, classified by whether it is a channel's receiver, which can be closed.
+enum InputStream<S: Stream> {
     Bounded(Receiver<S::Item>),
     Unbounded(UnboundedReceiver<S::Item>),
     Other(Pin<Box<S>>),
 }
 
-impl<S: Stream + 'static> Input<S> {
+impl<S: Stream + 'static> InputStream<S> {
+    /// Classifies a stream by its concrete type.
     fn new(stream: S) -> Self {
+        // The `Option` allows moving the stream out through a `&mut dyn Any`.
         let mut stream = Some(stream);
         let any: &mut dyn Any = &mut stream;
         if let Some(receiver) = any.downcast_mut().and_then(Option::take) {
             return Self::Bounded(receiver);
-        } else if let Some(receiver) = any.downcast_mut().and_then(Option::take) {
+        }
+        if let Some(receiver) = any.downcast_mut().and_then(Option::take) {
             return Self::Unbounded(receiver);
         }
         Self::Other(Box::pin(
@@ -113,46 +127,61 @@ impl<S: Stream + 'static> Input<S> {
     }
 }
 
+/// The reader of a [`FromStream`] source.
 struct StreamReader<S: Stream> {
-    stream: Input<S>,
-    /// Present once the job is ending, if the stream could not be closed.
-    winding_down: Option<WindingDown>,
+    stream: InputStream<S>,
+    /// The progress of the final read. It is set when the job is stopped or drained, if the stream
+    /// cannot be closed.
+    drain_progress: Option<DrainProgress>,
 }
 
-/// Decides when a stream that cannot be closed has given all that was queued.
-struct WindingDown {
-    /// How many items the stream said that it held.
-    queued: usize,
-    taken: usize,
-    began: Option<Timestamp>,
-    silent_since: Option<Timestamp>,
-    has_run_dry: bool,
+/// The state that decides when a stream that cannot be closed has yielded all its queued items.
+#[derive(Default)]
+struct DrainProgress {
+    /// The number of queued items when the drain began, according to the stream's size hint.
+    queued_items: usize,
+    /// The number of items read since the drain began.
+    items_read: usize,
+    started_at: Option<Timestamp>,
+    /// The time since which the stream has yielded no item.
+    quiet_since: Option<Timestamp>,
+    /// Whether the stream has had no item ready at any point during the drain.
+    has_been_empty: bool,
 }
 
-impl WindingDown {
-    fn after<T>(&mut self, taken: usize, is_dry: bool, chunk: &mut Chunk<'_, T>) -> Read {
-        let began = *self.began.get_or_insert(chunk.now);
-        self.taken += taken;
-        self.has_run_dry |= is_dry;
-        if taken > 0 {
-            self.silent_since = None;
+impl DrainProgress {
+    /// Records a read of `new_items` items, after which the stream `is_empty` or not. Returns
+    /// whether and when to read again.
+    fn record_read<T>(
+        &mut self,
+        new_items: usize,
+        is_empty: bool,
+        chunk: &mut Chunk<'_, T>,
+    ) -> Read {
+        let started_at = *self.started_at.get_or_insert(chunk.now);
+        self.items_read += new_items;
+        self.has_been_empty |= is_empty;
+        if new_items > 0 {
+            self.quiet_since = None;
         }
-        let least = if self.has_run_dry || chunk.attempt.is_stopping() {
-            0
+        let min_items = if self.has_been_empty || chunk.attempt.is_stopping() {
+            self.queued_items
         } else {
-            LEAST_DRAINED
+            self.queued_items.max(MIN_DRAINED_ITEMS)
         };
-        if chunk.now >= began + LONGEST && self.taken >= least.max(self.queued) {
+        if chunk.now >= started_at + MAX_DRAIN_TIME && self.items_read >= min_items {
             chunk.notify(
-                "its stream was still giving items, and is not read any further; a channel's receiver would have been closed",
+                "the stream was still giving items, and is not read any further; a channel's \
+                 receiver would have been closed",
             );
             return Read::Done;
-        } else if !is_dry {
+        }
+        if !is_empty {
             return Read::More;
         }
-        let last_call = *self.silent_since.get_or_insert(chunk.now) + SILENCE;
-        if chunk.now < last_call {
-            Read::Fetching(Some(last_call))
+        let quiet_deadline = *self.quiet_since.get_or_insert(chunk.now) + QUIET_PERIOD;
+        if chunk.now < quiet_deadline {
+            Read::Fetching(Some(quiet_deadline))
         } else {
             Read::Done
         }
@@ -169,30 +198,30 @@ impl<S: Stream<Item: Send> + Send + 'static> Reader<S::Item, ()> for StreamReade
                 Poll::Pending => break,
             }
         }
-        let is_dry = chunk.room() > 0;
-        Ok(match &mut self.winding_down {
-            Some(winding_down) => winding_down.after(room - chunk.room(), is_dry, chunk),
-            None if is_dry => Read::Pending,
+        let is_empty = chunk.room() > 0;
+        Ok(match &mut self.drain_progress {
+            Some(drain_progress) => {
+                drain_progress.record_read(room - chunk.room(), is_empty, chunk)
+            }
+            None if is_empty => Read::Pending,
             None => Read::More,
         })
     }
 
     fn rest(&self) {}
 
+    /// Closes the stream if possible. Returns whether the reader has remaining items to deliver.
     fn drain(&mut self) -> bool {
         match &mut self.stream {
-            Input::Bounded(receiver) => receiver.close(),
-            Input::Unbounded(receiver) => receiver.close(),
-            // An endless stream makes its items as they are asked for, so it has none queued.
-            Input::Other(stream) if stream.size_hint().0 == usize::MAX => return false,
-            Input::Other(stream) => {
-                let queued = stream.size_hint().0;
-                self.winding_down = Some(WindingDown {
-                    queued,
-                    taken: 0,
-                    began: None,
-                    silent_since: None,
-                    has_run_dry: false,
+            InputStream::Bounded(receiver) => receiver.close(),
+            InputStream::Unbounded(receiver) => receiver.close(),
+            // An infinite stream generates its items on demand, so it has none queued.
+            InputStream::Other(stream) if stream.size_hint().0 == usize::MAX => return false,
+            InputStream::Other(stream) => {
+                let (queued_items, _) = stream.size_hint();
+                self.drain_progress = Some(DrainProgress {
+                    queued_items,
+                    ..DrainProgress::default()
                 });
             }
         }

@@ -1,4 +1,5 @@
-//! A stream that is written out step by step, for tests.
+//! A source for tests that plays a script of elements, watermarks and processing-time steps, like
+//! Beam's `TestStream`.
 
 use std::time::Duration;
 
@@ -10,10 +11,11 @@ use crate::error::Result;
 use crate::model::batch::ControlMessage;
 use crate::time::Timestamp;
 
-/// A time for a test: a time of day on 1970-01-01 such as `12:00` or `12:00:30.5`, or any [`Timestamp`].
+/// Parses a time for a test: either a time of day on 1970-01-01, such as `12:00` or `12:00:30.5`,
+/// or a full [`Timestamp`].
 ///
 /// # Panics
-/// If the text is neither.
+/// Panics if the text is in neither format.
 #[track_caller]
 pub fn at(time: &str) -> Timestamp {
     match format!("1970-01-01 {time}")
@@ -25,10 +27,7 @@ pub fn at(time: &str) -> Timestamp {
     }
 }
 
-/// A script of elements, watermarks and clock moves.
-///
-/// The watermark starts at −∞ and the clock at the epoch. Neither falls: a lower value does nothing. After
-/// the last step the input ends, which takes the watermark to +∞.
+/// A source that plays a script of elements, watermark advances and processing-time advances.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -38,10 +37,15 @@ pub fn at(time: &str) -> Timestamp {
 ///     .watermark(at("12:02"))
 ///     .element(("red", 2), at("12:01:10")); // late
 /// ```
+///
+/// The watermark starts at −∞, and processing time starts at the Unix epoch. Neither moves
+/// backwards: a step with an earlier time has no effect. After the last step the input ends, which
+/// advances the watermark to +∞.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct TestStream<T> {
     steps: Vec<ScriptStep<T>>,
+    /// The processing time after the steps added so far.
     clock: Timestamp,
     bounded: bool,
 }
@@ -51,14 +55,14 @@ pub struct TestStream<T> {
 pub enum ScriptStep<T> {
     /// An element arrives, with its event time.
     Element(T, Timestamp),
-    /// The watermark rises.
+    /// The watermark advances to this time.
     Watermark(Timestamp),
-    /// The clock rises.
+    /// Processing time advances to this time.
     Clock(Timestamp),
 }
 
 impl<T> ScriptStep<T> {
-    /// The same step, with another value if it is an element.
+    /// Returns a copy of the step. If the step is an element, its value is converted with `change`.
     pub fn map<U>(&self, change: impl FnOnce(&T) -> U) -> ScriptStep<U> {
         match self {
             Self::Element(value, time) => ScriptStep::Element(change(value), *time),
@@ -85,12 +89,12 @@ impl<T> Default for TestStream<T> {
 }
 
 impl<T> TestStream<T> {
-    /// A script without steps.
+    /// Creates an empty script.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Appends any step.
+    /// Appends a step.
     pub fn step(mut self, step: ScriptStep<T>) -> Self {
         if let ScriptStep::Clock(clock) = step {
             self.clock = self.clock.max(clock);
@@ -99,28 +103,29 @@ impl<T> TestStream<T> {
         self
     }
 
-    /// An element with this event time arrives.
+    /// Appends the arrival of an element with the given event time.
     pub fn element(self, value: T, time: Timestamp) -> Self {
         self.step(ScriptStep::Element(value, time))
     }
 
-    /// The watermark rises to `time`.
+    /// Appends a step that advances the watermark to `time`.
     pub fn watermark(self, time: Timestamp) -> Self {
         self.step(ScriptStep::Watermark(time))
     }
 
-    /// The clock rises to `time`.
+    /// Appends a step that advances processing time to `time`.
     pub fn clock(self, time: Timestamp) -> Self {
         self.step(ScriptStep::Clock(time))
     }
 
-    /// The clock rises by `duration`.
+    /// Appends a step that advances processing time by `duration`.
     pub fn advance_clock(self, duration: Duration) -> Self {
         let time = self.clock + duration;
         self.clock(time)
     }
 
-    /// The same elements as a batch. Watermark and clock steps are skipped, and keep their numbers.
+    /// Makes the script a bounded input. Watermark and processing-time steps then have no effect,
+    /// but still count in the numbering of steps.
     pub fn bounded(self) -> Self {
         Self {
             bounded: true,
@@ -128,12 +133,12 @@ impl<T> TestStream<T> {
         }
     }
 
-    /// Whether it is played as a batch.
+    /// Returns whether the script is played as a bounded input.
     pub fn is_bounded(&self) -> bool {
         self.bounded
     }
 
-    /// The steps so far.
+    /// Returns the steps added so far.
     pub fn steps(&self) -> &[ScriptStep<T>] {
         &self.steps
     }
@@ -141,7 +146,7 @@ impl<T> TestStream<T> {
 
 impl<T: Element + Clone + Sync> Source for TestStream<T> {
     type Item = T;
-    /// How many steps have been played.
+    /// The number of steps that have been played.
     type Split = usize;
 
     fn info(&self) -> SourceInfo {
@@ -159,31 +164,36 @@ impl<T: Element + Clone + Sync> Source for TestStream<T> {
 
     fn open(&self, played: usize) -> Result<Box<dyn Reader<T, usize>>> {
         let steps = self.steps.get(played..).unwrap_or_default().to_vec();
-        Ok(Box::new(Playing {
+        Ok(Box::new(TestStreamReader {
             steps: steps.into_iter(),
-            number: played as u64,
-            started: false,
+            steps_played: played as u64,
+            has_started: false,
         }))
     }
 }
 
-struct Playing<T> {
+/// The reader that plays a script. After each step it emits a [`ControlMessage::Step`], so that
+/// outputs can be traced to the step that caused them.
+struct TestStreamReader<T> {
     steps: std::vec::IntoIter<ScriptStep<T>>,
-    number: u64,
-    started: bool,
+    steps_played: u64,
+    has_started: bool,
 }
 
-impl<T: Send> Reader<T, usize> for Playing<T> {
+impl<T: Send> Reader<T, usize> for TestStreamReader<T> {
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read> {
-        // The clock starts in a batch of its own, so that every branch of a fork has it before any element.
-        if !std::mem::replace(&mut self.started, true) {
+        if !self.has_started {
+            self.has_started = true;
+            // Send the initial processing time in a batch of its own, so that every branch of the
+            // pipeline receives it before any element.
             chunk.clock(Timestamp::EPOCH);
-            // A script says for itself in which order a table and a stream arrive.
+            // Report the source as caught up immediately, so that no step waits for a table to
+            // load. The script alone decides the order in which a table and a stream arrive.
             chunk.batch.push_control_message(ControlMessage::CaughtUp);
-            if self.number > 0 {
+            if self.steps_played > 0 {
                 chunk
                     .batch
-                    .push_control_message(ControlMessage::Step(self.number));
+                    .push_control_message(ControlMessage::Step(self.steps_played));
             }
             return Ok(Read::More);
         }
@@ -194,15 +204,15 @@ impl<T: Send> Reader<T, usize> for Playing<T> {
                 Some(ScriptStep::Clock(time)) => chunk.clock(time),
                 None => return Ok(Read::Done),
             }
-            self.number += 1;
+            self.steps_played += 1;
             chunk
                 .batch
-                .push_control_message(ControlMessage::Step(self.number));
+                .push_control_message(ControlMessage::Step(self.steps_played));
         }
         Ok(Read::More)
     }
 
     fn rest(&self) -> usize {
-        self.number as usize
+        self.steps_played as usize
     }
 }

@@ -1,4 +1,4 @@
-//! A stream of the time.
+//! A source that emits the wall-clock time periodically, like Beam's `PeriodicImpulse`.
 
 use std::time::Duration;
 
@@ -6,24 +6,30 @@ use crate::connector::source::{Chunk, Read, Reader, Source, SourceInfo, SplitReq
 use crate::error::{Error, Result};
 use crate::time::{Timestamp, in_micros};
 
-/// The wall-clock time, when the job starts and then once every period. Each tick is its own event time.
-///
-/// A checkpoint holds when the next is due. Ticks that were missed, as while the job was down, become one.
-/// It never ends, so a job that reads it must be stopped or drained.
+/// A source that emits the wall-clock time when the job starts, and then once per period.
 ///
 /// ```no_run
 /// # use panewise::prelude::*;
 /// # let pipeline = Pipeline::new();
-/// let blocklist = pipeline.read(Ticks::every(mins(5))).try_map(|_| std::fs::read_to_string("blocked.txt")).as_value();
+/// let blocklist = pipeline
+///     .read(Ticks::every(mins(5)))
+///     .try_map(|_| std::fs::read_to_string("blocked.txt"))
+///     .as_value();
 /// ```
+///
+/// Each tick's event time equals its value. Checkpoints store when the next tick is due. If several
+/// ticks were missed, for example while the job was down, only one tick is emitted for them.
+///
+/// The source never ends, so a job that reads it must be stopped or drained.
 #[derive(Clone, Copy, Debug)]
 pub struct Ticks {
     period: Duration,
+    /// In a reader, the time at which the next tick is due, or `MIN` before the first tick.
     next: Timestamp,
 }
 
 impl Ticks {
-    /// A tick for each `period`.
+    /// Creates a source that ticks once per `period`.
     pub fn every(period: Duration) -> Self {
         Self {
             period,
@@ -34,7 +40,7 @@ impl Ticks {
 
 impl Source for Ticks {
     type Item = Timestamp;
-    /// When the next is due.
+    /// The time at which the next tick is due.
     type Split = Timestamp;
 
     fn info(&self) -> SourceInfo {
@@ -47,8 +53,8 @@ impl Source for Ticks {
     fn splits(&self, _: SplitRequest) -> Result<Vec<Timestamp>> {
         if self.period < Duration::from_millis(1) {
             return Err(
-                Error::refused("invalid", "its period is under a millisecond")
-                    .help("give a longer one"),
+                Error::refused("invalid", "the tick period is under a millisecond")
+                    .help("use a period of at least one millisecond"),
             );
         }
         Ok(vec![Timestamp::MIN])
@@ -63,15 +69,16 @@ impl Reader<Timestamp, Timestamp> for Ticks {
     fn read(&mut self, chunk: &mut Chunk<'_, Timestamp>) -> Result<Read> {
         let now = chunk.now();
         if now >= self.next {
-            let late = if self.next == Timestamp::MIN {
+            let overdue_micros = if self.next == Timestamp::MIN {
                 0
             } else {
                 now.as_micros() - self.next.as_micros()
             };
-            let tick = now.plus(-(late % in_micros(self.period)));
+            // Emit only the most recent scheduled tick.
+            let tick = now.plus(-(overdue_micros % in_micros(self.period)));
             self.next = tick + self.period;
             chunk.push_at(tick, tick);
-            // Not up to the next tick, which would fire windows before their time.
+            // Advancing the watermark all the way to the next tick would fire windows too early.
             chunk.watermark(tick.plus(1));
         }
         Ok(Read::PendingUntil(self.next))

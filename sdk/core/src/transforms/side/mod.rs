@@ -1,4 +1,5 @@
-//! Side inputs: a collection that every worker sees whole, beside each element of another.
+//! Side inputs. A *side input* is a collection that is broadcast to every worker, so that a closure
+//! can read it while processing each element of another collection, the *main input*.
 
 mod operator;
 mod views;
@@ -8,32 +9,47 @@ use std::sync::Arc;
 
 use crate::element::{Data, Element, Key};
 use crate::error::{BoxError, Result};
-use crate::graph::PCollection;
 use crate::graph::operator::{Context, Flow, Operator};
-use crate::graph::{BatchCodec, Kind, OperatorFactory, StateInfo, StepBody};
+use crate::graph::{BatchCodec, Kind, OperatorFactory, PCollection, StateInfo, StepBody};
 use crate::model::batch::AnyBatch;
 use crate::operators::each_batch::EachBatch;
 use crate::operators::reshuffle;
-use operator::Beside;
+use operator::{MAIN_INPUT, SIDE_TABLE, SideInputOperator};
 pub use views::SideView;
 
-/// A collection that is read as a `V`: an `Option`, a `Vec` or a `HashMap`. Clone it to use it in several steps.
+/// A collection that a closure reads as a `V`: an `Option`, a `Vec` or a `HashMap`.
 ///
-/// An element sees the side input's window that holds the last instant of its own, or the earliest of several. It waits
-/// in state until that is ready:
+/// Create a side input with [`as_value`](PCollection::as_value), [`as_list`](PCollection::as_list)
+/// or [`as_map`](PCollection::as_map), and pass it to a method such as
+/// [`map_with_side`](PCollection::map_with_side). Clone it to use it in several steps.
 ///
-/// | The side input is | It is ready | Afterwards |
+/// # Windows
+/// Each main element reads the side input window that contains the last instant of the element's
+/// own window. If several windows do, it reads the earliest. The element waits in state until that
+/// window is ready:
+///
+/// | Side input | Ready | Afterwards |
 /// | --- | --- | --- |
-/// | bounded | at its end | It never changes |
-/// | a stream, in windows | when its watermark has passed the window | Late panes change it for later elements |
-/// | a stream, in the global window | when its sources have caught up, and for a value when there is one | Each element sees it as it is then |
+/// | Bounded | When it ends | It never changes |
+/// | A windowed stream | When its watermark passes the window | Later elements see its late panes |
+/// | A stream in the global window | When its sources catch up | Later elements see changes |
 ///
-/// Every worker holds a copy. A window of it is kept until it is ready and the main input's watermark is the allowed
-/// lateness beyond it. If the side input is in windows, an element of either input is too late once its own window has expired.
+/// With `as_value`, a stream in the global window must also have a value before it is ready.
 ///
-/// The side input's retractions are applied: of equal elements, one takes out the last that has its event time, or else
-/// the latest. The main input's pass through, unless the side input can change.
-#[must_use = "pass it to `map_with_side` or the like"]
+/// # State and lateness
+/// Every worker holds a copy of the side input. A side input window is kept until it is ready and
+/// the main input's watermark has passed its end plus the allowed lateness.
+///
+/// If the side input is windowed, an element of either input is too late once the element's own
+/// window has expired.
+///
+/// # Retractions
+/// Retractions in the side input are applied. If a retraction equals several elements, it removes
+/// the last element that has the retraction's event time, or else the latest element.
+///
+/// Retractions in the main input pass through the closure. They are allowed only if the side input
+/// cannot change.
+#[must_use = "pass it to a method such as `map_with_side`"]
 pub struct SideInput<V: SideView>(PCollection<V::Item>);
 
 impl<V: SideView> Clone for SideInput<V> {
@@ -43,39 +59,70 @@ impl<V: SideView> Clone for SideInput<V> {
 }
 
 impl<T: Data> PCollection<T> {
-    /// The one element of each window, as a side input. If it can change, that is the one with the greatest event time,
-    /// and of those the last. If it cannot, a second element fails the job.
+    /// Turns the collection into a [side input](SideInput) with a single value per window.
+    ///
+    /// If the side input can change, the value is the element with the greatest event time, and on
+    /// a tie the last to arrive. If it cannot change, a second element in a window fails the job.
     pub fn as_value(self) -> SideInput<Option<T>> {
         SideInput(self)
     }
 
-    /// All the elements of each window, in no order, as a side input.
+    /// Turns the collection into a [side input](SideInput) that lists all elements of each window,
+    /// in no particular order.
     pub fn as_list(self) -> SideInput<Vec<T>> {
         SideInput(self)
     }
 }
 
 impl<K: Key, V: Data> PCollection<(K, V)> {
-    /// The pairs of each window, as a side input. Each key's value is chosen as by [`as_value`](Self::as_value).
+    /// Turns the collection into a [side input](SideInput) with one map per window. Each key's
+    /// value is chosen by the rules of [`as_value`](Self::as_value).
     pub fn as_map(self) -> SideInput<HashMap<K, V>> {
         SideInput(self)
     }
 }
 
-/// Sends every batch to all the receivers.
-struct Broadcast(usize, fn(&AnyBatch) -> AnyBatch);
+/// The router that sends every batch to all receivers.
+struct BroadcastRouter {
+    receivers: usize,
+    /// The function that clones a type-erased batch of the side input's elements.
+    clone_batch: fn(&AnyBatch) -> AnyBatch,
+}
 
-impl Operator for Broadcast {
+impl Operator for BroadcastRouter {
     fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
-        (1..self.0).for_each(|receiver| cx.emit(receiver, self.1(&batch)));
+        for receiver in 1..self.receivers {
+            cx.emit(receiver, (self.clone_batch)(&batch));
+        }
         cx.emit(0, batch);
         Ok(Flow::Ready)
     }
 }
 
+/// Returns the factory for the routers of both inputs. The side input is broadcast, and each sender
+/// of the main input sends all its elements to one instance.
+fn router_factory<T: Data, V: SideView>() -> OperatorFactory {
+    Arc::new(|setup| {
+        if setup.side != MAIN_INPUT {
+            return Ok(Box::new(BroadcastRouter {
+                receivers: setup.instance.count,
+                clone_batch: AnyBatch::clone_as::<V::Item>,
+            }));
+        }
+        // A pane may be stored in a checkpoint while it waits for the side input. Its retraction
+        // must reach the same instance, even after a restore with a different parallelism, so
+        // such an input goes entirely to instance 0.
+        if setup.sides[MAIN_INPUT].has_several_panes() && setup.instance.attempt.is_durable {
+            return Ok(Box::new(EachBatch::new(Ok)));
+        }
+        Ok(reshuffle::round_robin::<T>(setup, true))
+    })
+}
+
 impl<T: Data> PCollection<T> {
+    /// Adds a step that expands each element with a view of a side input.
     #[track_caller]
-    fn beside<V: SideView, I>(
+    fn add_side_input_step<V: SideView, I>(
         self,
         name: &str,
         SideInput(side): SideInput<V>,
@@ -84,56 +131,41 @@ impl<T: Data> PCollection<T> {
     where
         I: Iterator<Item: Element> + Send + 'static,
     {
-        let (side, expand) = (self.pipeline.own(side), Arc::new(expand));
-        let router: OperatorFactory = Arc::new(|setup| {
-            Ok(if setup.side == 0 {
-                // A pane that waits in a checkpoint must be where its retraction goes, at any parallelism.
-                let is_pinned =
-                    setup.sides[0].has_several_panes() && setup.instance.attempt.is_durable;
-                if is_pinned {
-                    Box::new(EachBatch::new(Ok))
-                } else {
-                    reshuffle::round_robin::<T>(setup, true)
-                }
-            } else {
-                Box::new(Broadcast(
-                    setup.instance.count,
-                    AnyBatch::clone_as::<V::Item>,
-                ))
-            })
+        let side = self.pipeline.check_same_pipeline(side);
+        let expand = Arc::new(expand);
+        let operator: OperatorFactory = Arc::new(move |setup| {
+            Ok(Box::new(SideInputOperator::<T, V, I>::new(
+                setup,
+                expand.clone(),
+            )))
         });
-        let operator: OperatorFactory =
-            Arc::new(move |setup| Ok(Box::new(Beside::<T, V, I>::new(setup, expand.clone()))));
-        let mut draft = self.pipeline.builder();
-        let step = draft.add(
-            name,
-            Kind::Side {
-                is_list: V::FORM == "list",
-            },
-            vec![self.port, side.port],
-            1,
-            StepBody::Shuffled {
-                router,
-                operator,
-                batch_codec: Some(BatchCodec::of::<T, V::Item>()),
-            },
-        );
-        draft.steps[step].state = Some(StateInfo {
+        let body = StepBody::Shuffled {
+            router: router_factory::<T, V>(),
+            operator,
+            batch_codec: Some(BatchCodec::of::<T, V::Item>()),
+        };
+        let kind = Kind::Side {
+            is_list: V::FORM == "list",
+        };
+        let mut builder = self.pipeline.builder();
+        let step = builder.add(name, kind, vec![self.port, side.port], 1, body);
+        builder.steps[step].state = Some(StateInfo {
             kind: "side input",
             settings: vec![("form", V::FORM.into())],
             has_windows: true,
-            shared_table: Some(2),
+            shared_table: Some(SIDE_TABLE.into()),
         });
         PCollection::at(&self.pipeline, step, 0)
     }
 
-    /// As [`map`](Self::map), with a [side input](SideInput).
+    /// Works like [`map`](Self::map), but the closure also receives a [side input](SideInput).
     ///
     /// ```
     /// # use panewise::prelude::*;
     /// # let pipeline = Pipeline::new();
     /// let names = pipeline.create([(1, 'a'), (2, 'b')]).as_map();
-    /// let named = pipeline.create([2, 3]).map_with_side(names, |id, names| names.get(&id).copied()).collect();
+    /// let ids = pipeline.create([2, 3]);
+    /// let named = ids.map_with_side(names, |id, names| names.get(&id).copied()).collect();
     /// # pipeline.run(&RunOptions::default()).unwrap();
     /// assert_eq!(named.take_sorted(), [None, Some('b')]);
     /// ```
@@ -141,26 +173,28 @@ impl<T: Data> PCollection<T> {
     pub fn map_with_side<V: SideView, U: Element>(
         self,
         side: SideInput<V>,
-        change: impl Fn(T, &V) -> U + Send + Sync + 'static,
+        function: impl Fn(T, &V) -> U + Send + Sync + 'static,
     ) -> PCollection<U> {
-        self.beside("map_with_side", side, move |element, view| {
-            Ok(std::iter::once(change(element, view)))
+        self.add_side_input_step("map_with_side", side, move |element, view| {
+            Ok(std::iter::once(function(element, view)))
         })
     }
 
-    /// As [`filter`](Self::filter), with a [side input](SideInput).
+    /// Works like [`filter`](Self::filter), but the closure also receives a
+    /// [side input](SideInput).
     #[track_caller]
     pub fn filter_with_side<V: SideView>(
         self,
         side: SideInput<V>,
         keep: impl Fn(&T, &V) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.beside("filter_with_side", side, move |element, view| {
+        self.add_side_input_step("filter_with_side", side, move |element, view| {
             Ok(keep(&element, view).then_some(element).into_iter())
         })
     }
 
-    /// As [`try_flat_map`](Self::try_flat_map), with a [side input](SideInput).
+    /// Works like [`try_flat_map`](Self::try_flat_map), but the closure also receives a
+    /// [side input](SideInput).
     #[track_caller]
     pub fn try_flat_map_with_side<V: SideView, I>(
         self,
@@ -170,7 +204,7 @@ impl<T: Data> PCollection<T> {
     where
         I: IntoIterator<Item: Element, IntoIter: Send + 'static>,
     {
-        self.beside("try_flat_map_with_side", side, move |element, view| {
+        self.add_side_input_step("try_flat_map_with_side", side, move |element, view| {
             expand(element, view).map(I::into_iter)
         })
     }

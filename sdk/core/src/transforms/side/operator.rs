@@ -1,13 +1,18 @@
-//! Maps input 0 with a view of input 1, and keeps elements waiting until their window of that is ready.
+//! The operator that maps the main input with a view of a side input.
 //!
-//! Every instance holds the whole side input, and the first stores it, as table 2. The elements that wait are table 3.
+//! Each main element reads one window of the side input. If that window is not *ready* (see
+//! [`SideInput`](super::SideInput)), the element waits in state, and holds the output watermark,
+//! until the window is ready.
+//!
+//! The side input is broadcast, so every instance of the operator has all of it. Only instance 0
+//! writes the side input to checkpoints, and every instance restores from that copy.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::views::{Rivals, SideView, Windows};
+use super::views::{DuplicatePolicy, SideView, SideWindows};
 use crate::checkpoint::{Encoded, KeyGroups, RecordWriter, RestoredState, Snapshot};
 use crate::codec;
 use crate::element::{Data, Element};
@@ -24,270 +29,430 @@ use crate::operators::watermark_merger::WatermarkMerger;
 use crate::state::{Backing, Entries, Entry, Slot, Store};
 use crate::time::{Timestamp, in_micros};
 
-type Expand<T, V, I> = Arc<dyn Fn(T, &V) -> Result<I, BoxError> + Send + Sync>;
-/// The elements that wait for one window. Its head is the last number that was given, and their least time.
-type Waiting<T> = Entry<(u64, Option<Timestamp>), (), (), (T, Facts)>;
+/// The input number of the main input.
+pub(super) const MAIN_INPUT: usize = 0;
+/// The input number of the side input.
+const SIDE_INPUT: usize = 1;
 
-/// The item of one instance.
+/// The checkpoint table that stores the side input.
+pub(super) const SIDE_TABLE: u8 = 2;
+/// The checkpoint table that stores the waiting main elements.
+const WAITING_TABLE: u8 = 3;
+
+/// The bit set that contains only key group 0, which instance 0 owns at any parallelism.
+const KEY_GROUP_ZERO: KeyGroups = KeyGroups(1);
+
+/// The user's function, which maps a main element and a view of the side input to its results.
+type MapFunction<T, V, I> = Arc<dyn Fn(T, &V) -> Result<I, BoxError> + Send + Sync>;
+
+/// The main elements that wait for one side window.
+///
+/// The entry's head is the last sequence number assigned and the elements' earliest event time. The
+/// entry's queue holds each element with its metadata.
+type WaitingElements<T> = Entry<(u64, Option<Timestamp>), (), (), (T, Facts)>;
+
+/// The list-state item that each instance stores in a checkpoint.
 #[derive(Serialize, Deserialize)]
-struct Reached {
-    /// For each input: its watermark, and that less its lateness.
+struct SavedProgress {
+    /// The watermark and the expiry watermark of each input, indexed by input number.
     watermarks: [(Timestamp, Timestamp); 2],
-    /// Whether a side input in the global window is ready.
+    /// Whether a streaming side input in the global window is ready.
     is_ready: bool,
 }
 
-pub(super) struct Beside<T, V: SideView, I: Iterator> {
-    expand: Expand<T, V, I>,
-    strategies: [Strategy; 2],
-    side: Windows<V>,
-    watermarks: [(Timestamp, Timestamp); 2],
-    /// Whether the side input is a stream in the global window, whether it has caught up, and whether it is ready.
-    is_live: bool,
-    has_caught_up: bool,
-    is_ready: bool,
-    is_side_idle: bool,
+/// The windowing strategy and event-time progress of one input.
+struct InputState {
+    strategy: Strategy,
+    watermark: Timestamp,
+    /// The watermark minus the allowed lateness. Windows that end by this time have expired.
+    expiry_watermark: Timestamp,
+}
 
-    waiting: Entries<u32, Waiting<T>>,
-    /// A key that this instance owns. That of the first is the first's at any parallelism.
-    key: u32,
-    /// The entries of `waiting`, by the end of their window.
-    pending: BTreeSet<(Timestamp, Slot)>,
+impl InputState {
+    fn new(strategy: Strategy) -> Self {
+        Self {
+            strategy,
+            watermark: Timestamp::MIN,
+            expiry_watermark: Timestamp::MIN,
+        }
+    }
+
+    /// Advances the watermark and the expiry watermark. Neither moves backwards.
+    fn advance(&mut self, watermark: Timestamp) {
+        let expiry_watermark = if watermark == Timestamp::MAX {
+            Timestamp::MAX
+        } else {
+            watermark.plus(-in_micros(self.strategy.lateness))
+        };
+        self.watermark = self.watermark.max(watermark);
+        self.expiry_watermark = self.expiry_watermark.max(expiry_watermark);
+    }
+}
+
+/// The results of one main element that are not in the output batch yet.
+struct UnfinishedResults<I> {
+    results: I,
+    /// The element's event time, window and pane, which the results inherit.
+    metadata: Facts,
+}
+
+/// The operator that maps main elements of type `T`, with a side view `V`, to iterators `I`.
+pub(super) struct SideInputOperator<T, V: SideView, I: Iterator> {
+    function: MapFunction<T, V, I>,
+    main: InputState,
+    side: InputState,
+    side_windows: SideWindows<V>,
+    /// Whether the side input is a stream in the global window. Its watermark never passes that
+    /// window, so `global_stream_is_ready` decides when it is ready.
+    side_is_global_stream: bool,
+    /// Whether the side input's sources have delivered all that they had when they were opened.
+    side_has_caught_up: bool,
+    global_stream_is_ready: bool,
+    side_is_idle: bool,
+
+    /// The waiting main elements, by `state_key` and side window.
+    waiting: Entries<u32, WaitingElements<T>>,
+    /// An artificial key in a key group that this instance owns. State must have a key, but main
+    /// elements have none. Instance 0 uses a key that it owns at any parallelism.
+    state_key: u32,
+    /// The entries of `waiting`, as pairs of the side window's end and the entry's slot.
+    waiting_by_end: BTreeSet<(Timestamp, Slot)>,
+    /// The watermark holds, one for each entry of `waiting`.
     holds: Holds,
 
     merger: WatermarkMerger,
     progress: Progress,
-    clock: Option<Timestamp>,
+    /// The latest processing time that the main input has reported.
+    processing_time: Option<Timestamp>,
+    /// The part of the main input's batch that has not been processed yet.
     input: Cursor<T>,
-    /// What is left of the results of one element.
-    rest: Option<(I, Facts)>,
+    unfinished: Option<UnfinishedResults<I>>,
     output: Batch<I::Item>,
-    assigned: Vec<Interval>,
+    /// A reusable buffer for window assignment.
+    assigned_windows: Vec<Interval>,
     instance: OperatorInstance,
 }
 
-/// The least number that is in one of these key groups.
-fn key_in(groups: KeyGroups) -> u32 {
+/// Returns whether the bit set `groups` contains a key group.
+fn contains_group(groups: KeyGroups, group: impl Into<usize>) -> bool {
+    (groups.0 >> group.into()) & 1 == 1
+}
+
+/// Returns the smallest integer key that hashes to one of the given key groups.
+fn smallest_key_in(groups: KeyGroups) -> u32 {
     (0..)
-        .find(|key| codec::key_group(key).is_ok_and(|group| groups.0 >> group & 1 == 1))
+        .find(|key| codec::key_group(key).is_ok_and(|group| contains_group(groups, group)))
         .unwrap_or(0)
 }
 
-impl<T: Data, V: SideView, I: Iterator<Item: Element>> Beside<T, V, I> {
-    pub(super) fn new(setup: &OperatorSetup<'_>, expand: Expand<T, V, I>) -> Self {
-        let (side, instance, mut merger) = (
-            &setup.sides[1],
-            setup.instance.clone(),
-            WatermarkMerger::new(2, None),
-        );
-        merger.ignore_clock(1);
-        merger.ignore_watermark(1);
-        let rivals = match (
-            side.has_retractions(),
-            side.changes() || side.has_several_panes(),
-        ) {
-            (true, _) => Rivals::Stay,
-            (_, true) => Rivals::Replace,
-            _ => Rivals::Fail,
+impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I> {
+    pub(super) fn new(setup: &OperatorSetup<'_>, function: MapFunction<T, V, I>) -> Self {
+        let side = &setup.sides[SIDE_INPUT];
+        let instance = setup.instance.clone();
+        let is_first_instance = instance.index == 0;
+
+        // The output's watermark and processing time follow the main input only.
+        let mut merger = WatermarkMerger::new(2, None);
+        merger.ignore_clock(SIDE_INPUT);
+        merger.ignore_watermark(SIDE_INPUT);
+
+        let duplicate_policy = if side.has_retractions() {
+            DuplicatePolicy::KeepAll
+        } else if side.changes() || side.has_several_panes() {
+            DuplicatePolicy::KeepLatest
+        } else {
+            DuplicatePolicy::Fail
+        };
+        let side_backing = Backing {
+            is_durable: instance.attempt.is_durable && is_first_instance,
+            ..Backing::of(&instance.attempt, SIDE_TABLE)
+        };
+        let state_key_groups = if is_first_instance {
+            KEY_GROUP_ZERO
+        } else {
+            KeyGroups::of_instance(instance.index, instance.count)
         };
         Self {
-            expand,
-            strategies: [0, 1].map(|input| setup.sides[input].strategy.clone()),
-            side: Windows::new(
-                key_in(KeyGroups(1)),
-                Backing {
-                    is_durable: instance.attempt.is_durable && instance.index == 0,
-                    ..Backing::of(&instance.attempt, 2)
-                },
-                rivals,
+            function,
+            main: InputState::new(setup.sides[MAIN_INPUT].strategy.clone()),
+            side: InputState::new(side.strategy.clone()),
+            side_windows: SideWindows::new(
+                smallest_key_in(KEY_GROUP_ZERO),
+                side_backing,
+                duplicate_policy,
             ),
-            watermarks: [(Timestamp::MIN, Timestamp::MIN); 2],
-            is_live: !side.bounded && side.strategy.window.is_global(),
-            has_caught_up: false,
-            is_ready: false,
-            is_side_idle: false,
-            waiting: Entries::new(Backing::of(&instance.attempt, 3)),
-            key: key_in(if instance.index == 0 {
-                KeyGroups(1)
-            } else {
-                KeyGroups::of_instance(instance.index, instance.count)
-            }),
-            pending: BTreeSet::new(),
+            side_is_global_stream: !side.bounded && side.strategy.window.is_global(),
+            side_has_caught_up: false,
+            global_stream_is_ready: false,
+            side_is_idle: false,
+            waiting: Entries::new(Backing::of(&instance.attempt, WAITING_TABLE)),
+            state_key: smallest_key_in(state_key_groups),
+            waiting_by_end: BTreeSet::new(),
             holds: Holds::default(),
             merger,
             progress: Progress::new(setup),
-            clock: None,
+            processing_time: None,
             input: Cursor::default(),
-            rest: None,
+            unfinished: None,
             output: Batch::default(),
-            assigned: Vec::new(),
+            assigned_windows: Vec::new(),
             instance,
         }
     }
 
-    fn advance(&mut self, input: usize, to: Timestamp) {
-        let ((watermark, horizon), lateness) = (
-            &mut self.watermarks[input],
-            in_micros(self.strategies[input].lateness),
-        );
-        (*watermark, *horizon) = (
-            to.max(*watermark),
-            to.plus(if to == Timestamp::MAX { 0 } else { -lateness })
-                .max(*horizon),
-        );
-    }
-
-    /// Whether an element's window has expired, in which case it has been counted or has failed the job.
-    fn is_turned_away(&self, input: usize, facts: Facts) -> Result<bool> {
-        let (watermark, horizon) = self.watermarks[input];
-        if self.strategies[1].window.is_global() || facts.window().end > horizon {
+    /// Applies the too-late policy to an element of `input` whose window has expired: either counts
+    /// the element as dropped, or fails. Returns whether the element is dropped.
+    ///
+    /// If the side input is in the global window, no element of either input is too late.
+    fn drop_if_too_late(&self, input: &InputState, metadata: Facts) -> Result<bool> {
+        if self.side.strategy.window.is_global() || metadata.window().end > input.expiry_watermark {
             return Ok(false);
-        } else if self.strategies[input].too_late != Some(TooLate::Drop) || facts.is_retraction {
-            return Err(too_late(facts.time(), watermark));
+        }
+        if input.strategy.too_late != Some(TooLate::Drop) || metadata.is_retraction {
+            return Err(too_late(metadata.time(), input.watermark));
         }
         self.instance.counters.late.add(1);
         self.instance.counters.dropped.add(1);
         Ok(true)
     }
 
-    /// The side windows that end by this have no reader left. One that is not ready may have readers waiting at another
-    /// instance, which after a restore get it from what the first has stored.
-    fn floor(&self) -> Timestamp {
-        let ready = if self.is_ready {
+    /// Returns the time up to which side windows are ready.
+    fn ready_until(&self) -> Timestamp {
+        if self.global_stream_is_ready {
             Timestamp::MAX
         } else {
-            self.watermarks[1].0
-        };
-        self.pending
-            .first()
-            .map_or(ready, |(end, _)| end.plus(-1).min(ready))
-            .min(self.watermarks[0].1)
+            self.side.watermark
+        }
     }
 
-    fn take_side(&mut self, batch: Batch<V::Item>) -> Result<()> {
+    /// Returns whether the side window that ends at `window_end` is ready.
+    fn is_ready(&self, window_end: Timestamp) -> bool {
+        window_end <= self.ready_until()
+    }
+
+    /// Returns the garbage-collection time: no main element will read a side window that ends by
+    /// it.
+    ///
+    /// A window that is not ready is always kept. Elements may be waiting for it at another
+    /// instance, which after a restore gets the window from the copy that instance 0 stored.
+    fn garbage_collection_time(&self) -> Timestamp {
+        let time = self.ready_until().min(self.main.expiry_watermark);
+        match self.waiting_by_end.first() {
+            Some((earliest_awaited_end, _)) => time.min(earliest_awaited_end.plus(-1)),
+            None => time,
+        }
+    }
+
+    /// Applies the elements and control messages of a side-input batch.
+    fn process_side_batch(&mut self, batch: Batch<V::Item>) -> Result<()> {
         let mut input = Cursor::from(batch);
         loop {
             for (row, item) in input.run().zip(&mut input.values) {
-                let facts = input.columns.facts(row);
-                let window = if self.strategies[1].window.is_global() {
+                let metadata = input.columns.facts(row);
+                if self.drop_if_too_late(&self.side, metadata)? {
+                    continue;
+                }
+                let window = if self.side.strategy.window.is_global() {
                     Interval::GLOBAL
                 } else {
-                    facts.window()
+                    metadata.window()
                 };
-                if !self.is_turned_away(1, facts)? && window.end > self.floor() {
-                    self.side
-                        .apply(window, &item, facts.time(), facts.is_retraction)?;
+                if window.end > self.garbage_collection_time() {
+                    self.side_windows.apply(
+                        window,
+                        &item,
+                        metadata.time(),
+                        metadata.is_retraction,
+                    )?;
                 }
             }
             match input.take_mark() {
-                Some(ControlMessage::Watermark(watermark)) => self.advance(1, watermark),
-                Some(ControlMessage::Idle(is_idle)) => self.is_side_idle = is_idle,
-                Some(mark) => self.has_caught_up |= mark == ControlMessage::CaughtUp,
+                Some(ControlMessage::Watermark(watermark)) => self.side.advance(watermark),
+                Some(ControlMessage::Idle(is_idle)) => self.side_is_idle = is_idle,
+                Some(ControlMessage::CaughtUp) => self.side_has_caught_up = true,
+                Some(_) => {}
                 None => break,
             }
         }
-        self.is_ready |= self.is_live
-            && self.has_caught_up
-            && (V::FORM != "value" || self.side.has(Interval::GLOBAL));
+        // A single-value side input is not ready until it has a value.
+        if self.side_is_global_stream
+            && self.side_has_caught_up
+            && (V::FORM != "value" || self.side_windows.has_elements(Interval::GLOBAL))
+        {
+            self.global_stream_is_ready = true;
+        }
         Ok(())
     }
 
-    fn is_ready_until(&self, end: Timestamp) -> bool {
-        self.is_ready || end <= self.watermarks[1].0
-    }
-
-    fn begin(&mut self, element: T, facts: Facts, window: Interval) -> Result<()> {
-        self.rest = Some(((self.expand)(element, self.side.view(window))?, facts));
+    /// Calls the user's function with an element and a side window, and stores the results in
+    /// `unfinished`.
+    fn call_function(&mut self, element: T, metadata: Facts, side_window: Interval) -> Result<()> {
+        let results = (self.function)(element, self.side_windows.view(side_window))?;
+        self.unfinished = Some(UnfinishedResults { results, metadata });
         Ok(())
     }
 
-    fn take_main(&mut self) -> Result<()> {
-        let facts = self.input.columns.facts(self.input.row());
+    /// Processes the next main element, or makes it wait if its side window is not ready.
+    fn process_main_element(&mut self) -> Result<()> {
+        let metadata = self.input.columns.facts(self.input.row());
         let Some(element) = self.input.values.next() else {
             return Ok(());
         };
-        if self.is_turned_away(0, facts)? {
+        if self.drop_if_too_late(&self.main, metadata)? {
             return Ok(());
         }
-        self.strategies[1]
+        // The element reads the earliest side window that contains the end of its main window.
+        let main_window = metadata.window();
+        self.side
+            .strategy
             .window
-            .assign_checked(facts.window().last(), &mut self.assigned)?;
-        let window = self.assigned.first().copied().unwrap_or(facts.window());
-        if self.is_ready_until(window.end) {
-            return self.begin(element, facts, window);
+            .assign_checked(main_window.last(), &mut self.assigned_windows)?;
+        let side_window = self
+            .assigned_windows
+            .first()
+            .copied()
+            .unwrap_or(main_window);
+        if self.is_ready(side_window.end) {
+            self.call_function(element, metadata, side_window)
+        } else {
+            self.add_waiting_element(element, metadata, side_window)
         }
-        let (slot, _) = self.waiting.slot((self.key, window))?;
-        if let Some((
-            _,
-            Entry {
-                head: (number, least),
-                queue,
-                ..
-            },
-        )) = self.waiting.change(slot)
-        {
-            *number += 1;
-            queue.insert((0, 0, *number), (element, facts));
-            let mut held = least.unwrap_or(Timestamp::MAX);
-            let time = held.min(facts.time()).min(Timestamp::END);
-            self.holds.replace(&mut held, time);
-            *least = Some(held);
+    }
+
+    /// Stores a main element until `side_window` is ready, and holds the watermark at its time.
+    fn add_waiting_element(
+        &mut self,
+        element: T,
+        metadata: Facts,
+        side_window: Interval,
+    ) -> Result<()> {
+        let (slot, _) = self.waiting.slot((self.state_key, side_window))?;
+        if let Some((_, entry)) = self.waiting.change(slot) {
+            let (last_sequence, earliest_time) = &mut entry.head;
+            *last_sequence += 1;
+            // The queue sorts by (time, rank, sequence). Only the order of arrival matters here.
+            entry
+                .queue
+                .insert((0, 0, *last_sequence), (element, metadata));
+            let mut hold = earliest_time.unwrap_or(Timestamp::MAX);
+            let new_hold = hold.min(metadata.time()).min(Timestamp::END);
+            self.holds.replace(&mut hold, new_hold);
+            *earliest_time = Some(hold);
         }
-        self.pending.insert((window.end, slot));
+        self.waiting_by_end.insert((side_window.end, slot));
         Ok(())
     }
 
-    /// Begins on the next element that has waited long enough. Returns false if there is none.
-    fn release(&mut self) -> Result<bool> {
-        let Some(&(_, slot)) = self
-            .pending
-            .first()
-            .filter(|&&(end, _)| self.is_ready_until(end))
-        else {
+    /// Processes one waiting element whose side window is ready, or removes that window's entry if
+    /// no element is left in it. Returns false if there was nothing to do.
+    fn release_waiting_element(&mut self) -> Result<bool> {
+        let Some(&(window_end, slot)) = self.waiting_by_end.first() else {
             return Ok(false);
         };
-        let Some((&(_, window), entry)) = self.waiting.change(slot) else {
+        if !self.is_ready(window_end) {
             return Ok(false);
-        };
-        if let Some((_, (element, facts))) = entry.queue.pop_first() {
-            return self.begin(element, facts, window).map(|()| true);
         }
-        self.holds
-            .replace(&mut entry.head.1.unwrap_or(Timestamp::MAX), Timestamp::MAX);
+        let Some((&(_, side_window), entry)) = self.waiting.change(slot) else {
+            return Ok(false);
+        };
+        if let Some((_, (element, metadata))) = entry.queue.pop_first() {
+            self.call_function(element, metadata, side_window)?;
+            return Ok(true);
+        }
+        let (_, earliest_time) = entry.head;
+        // `Timestamp::MAX` stands for no hold, so this releases the entry's hold.
+        let mut hold = earliest_time.unwrap_or(Timestamp::MAX);
+        self.holds.replace(&mut hold, Timestamp::MAX);
         self.waiting.remove(slot);
-        self.pending.pop_first();
+        self.waiting_by_end.pop_first();
         Ok(true)
     }
 
-    fn emit(&mut self, last: Option<ControlMessage>, cx: &mut Context<'_>) {
-        self.side.forget_until(self.floor());
-        let (held, has_elements) = (self.holds.earliest(), !self.output.values.is_empty());
-        self.output
-            .columns
-            .control_messages
-            .extend(self.progress.wake(has_elements).map(|mark| (0, mark)));
-        let control_messages = self.progress.control_messages(
-            self.watermarks[0].0.min(held),
-            self.clock,
-            held != Timestamp::MAX,
-            cx,
-        );
-        control_messages
-            .into_iter()
-            .chain([last])
-            .flatten()
-            .for_each(|mark| self.output.push_control_message(mark));
+    /// Moves one element's results into the output batch. Returns whether they all fit. If they do
+    /// not, the remainder goes back into `self.unfinished`.
+    fn buffer_results(&mut self, mut unfinished: UnfinishedResults<I>) -> bool {
+        let batch_size = self.instance.tuning.batch_size;
+        // All elements of a batch must have the same metadata columns.
+        if self.output.fits(unfinished.metadata) {
+            let room = batch_size - self.output.values.len();
+            for result in unfinished.results.by_ref().take(room) {
+                self.output.push(result, unfinished.metadata);
+            }
+            if self.output.values.len() < batch_size {
+                return true;
+            }
+        }
+        self.unfinished = Some(unfinished);
+        false
+    }
+
+    /// Emits the output batch, followed by the progress messages and then by `last_message`.
+    fn emit(&mut self, last_message: Option<ControlMessage>, cx: &mut Context<'_>) {
+        self.side_windows
+            .remove_until(self.garbage_collection_time());
+        let has_elements = !self.output.values.is_empty();
+        // If the output was idle, announce that it is active before the first element.
+        if let Some(message) = self.progress.wake(has_elements) {
+            self.output.columns.control_messages.push((0, message));
+        }
+        let hold = self.holds.earliest();
+        let has_hold = hold != Timestamp::MAX;
+        let watermark = self.main.watermark.min(hold);
+        let messages =
+            self.progress
+                .control_messages(watermark, self.processing_time, has_hold, cx);
+        for message in messages.into_iter().flatten().chain(last_message) {
+            self.output.push_control_message(message);
+        }
         cx.emit(0, std::mem::take(&mut self.output));
+    }
+
+    /// Emits the remaining output once the input batch is fully processed. Also tells the user if
+    /// elements are waiting for a side input that may not become ready soon.
+    fn finish_batch(&mut self, cx: &mut Context<'_>) {
+        let is_blocked = !self.waiting_by_end.is_empty()
+            && (self.side.strategy.window.is_global() || self.side_is_idle);
+        let reason = "elements wait for its side input, which is idle or has not been loaded";
+        self.progress.explain(is_blocked.then_some(reason), cx);
+        self.progress.finish_input();
+        self.emit(Some(ControlMessage::Settled), cx);
+    }
+
+    /// Rebuilds `waiting_by_end` and the watermark holds from the restored waiting elements.
+    fn index_restored_elements(&mut self) {
+        for slot in self.waiting.slots() {
+            let Some(((_, side_window), entry)) = self.waiting.get(slot) else {
+                continue;
+            };
+            let (_, earliest_time) = entry.head;
+            if self.is_ready(side_window.end) {
+                // These elements were released before the checkpoint. Their records can survive in
+                // older checkpoint files that are kept for the side input.
+                self.waiting.remove(slot);
+            } else {
+                self.waiting_by_end.insert((side_window.end, slot));
+                let mut no_hold = Timestamp::MAX;
+                self.holds
+                    .replace(&mut no_hold, earliest_time.unwrap_or(Timestamp::MAX));
+            }
+        }
     }
 }
 
-impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator for Beside<T, V, I> {
+impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator
+    for SideInputOperator<T, V, I>
+{
     fn push(&mut self, input: usize, mut batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
-        if input == 1 {
-            let control_messages = AnyBatch::of_control_messages(
-                batch.columns.control_messages.iter().map(|&(_, mark)| mark),
-            );
-            self.take_side(std::mem::replace(&mut batch, control_messages).typed()?)?;
+        if input == SIDE_INPUT {
+            // The side input's elements are consumed here. Only its control messages continue.
+            let messages = batch
+                .columns
+                .control_messages
+                .iter()
+                .map(|&(_, message)| message);
+            let messages_only = AnyBatch::of_control_messages(messages);
+            self.process_side_batch(batch.typed()?)?;
+            batch = messages_only;
         }
         self.merger.merge_input(input, &mut batch, cx.now);
         self.input = batch.typed()?.into();
@@ -295,47 +460,35 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator for Besid
     }
 
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
-        let size = self.instance.tuning.batch_size;
-        for _ in 0..size.max(256) * 4 {
-            if let Some((mut results, facts)) = self.rest.take() {
-                if !self.output.fits(facts) {
-                    self.rest = Some((results, facts));
+        // Bound the work per call, even if the elements produce no output.
+        let max_iterations = self.instance.tuning.batch_size.max(256) * 4;
+        for _ in 0..max_iterations {
+            if let Some(unfinished) = self.unfinished.take() {
+                let all_fit = self.buffer_results(unfinished);
+                if !all_fit {
                     break;
                 }
-                let room = size - self.output.values.len();
-                results
-                    .by_ref()
-                    .take(room)
-                    .for_each(|result| self.output.push(result, facts));
-                if self.output.values.len() == size {
-                    self.rest = Some((results, facts));
-                    break;
+                continue;
+            }
+            if self.release_waiting_element()? {
+                continue;
+            }
+            let next_is_element = !self.input.run().is_empty();
+            if next_is_element {
+                self.process_main_element()?;
+                continue;
+            }
+            match self.input.take_mark() {
+                Some(ControlMessage::Watermark(watermark)) => self.main.advance(watermark),
+                Some(ControlMessage::Clock(time)) => self.processing_time = Some(time),
+                Some(script_step @ ControlMessage::Step(_)) => {
+                    self.emit(Some(script_step), cx);
+                    return Ok(Flow::More);
                 }
-            } else if self.release()? {
-            } else if !self.input.run().is_empty() {
-                self.take_main()?;
-            } else {
-                match self.input.take_mark() {
-                    Some(ControlMessage::Watermark(watermark)) => self.advance(0, watermark),
-                    Some(ControlMessage::Clock(clock)) => self.clock = Some(clock),
-                    step @ Some(ControlMessage::Step(_)) => {
-                        self.emit(step, cx);
-                        return Ok(Flow::More);
-                    }
-                    Some(mark) => self.progress.note(mark),
-                    None => {
-                        let waits = !self.pending.is_empty()
-                            && (self.strategies[1].window.is_global() || self.is_side_idle);
-                        self.progress.explain(
-                            waits.then_some(
-                                "elements wait for its side input, which is idle or has not been loaded",
-                            ),
-                            cx,
-                        );
-                        self.progress.finish_input();
-                        self.emit(Some(ControlMessage::Settled), cx);
-                        return Ok(Flow::Ready);
-                    }
+                Some(message) => self.progress.note(message),
+                None => {
+                    self.finish_batch(cx);
+                    return Ok(Flow::Ready);
                 }
             }
         }
@@ -344,8 +497,8 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator for Besid
     }
 
     fn report_status(&mut self, status: &mut OperatorStatus) {
-        (status.input_watermark, status.watermark) =
-            (Some(self.watermarks[0].0), Some(self.progress.watermark()));
+        status.input_watermark = Some(self.main.watermark);
+        status.watermark = Some(self.progress.watermark());
         status.add_hold(
             self.holds.earliest(),
             "an element that waits for the side input",
@@ -354,61 +507,48 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator for Besid
     }
 
     fn snapshot(&mut self, snapshot: &mut Snapshot) -> Result<()> {
-        let (id, tuning) = (snapshot.barrier.id, self.instance.tuning);
-        let side = self.side.save(
-            id,
-            tuning.batch_size,
-            RecordWriter::new(&mut snapshot.records, 2, tuning.checked),
-        )?;
-        let waiting = self.waiting.save(
-            id,
-            tuning.batch_size,
-            RecordWriter::new(&mut snapshot.records, 3, tuning.checked),
-        )?;
-        (snapshot.needs_since, snapshot.watermark) =
-            (side.min(waiting), Some(self.watermarks[0].0));
-        snapshot.keep(&Reached {
-            watermarks: self.watermarks,
-            is_ready: self.is_ready,
+        let checkpoint = snapshot.barrier.id;
+        let tuning = self.instance.tuning;
+        // Checkpoints are incremental. Each `save` returns the oldest checkpoint that it needs.
+        let writer = RecordWriter::new(&mut snapshot.records, SIDE_TABLE, tuning.checked);
+        let side_needs_since = self
+            .side_windows
+            .save(checkpoint, tuning.batch_size, writer)?;
+        let writer = RecordWriter::new(&mut snapshot.records, WAITING_TABLE, tuning.checked);
+        let waiting_needs_since = self.waiting.save(checkpoint, tuning.batch_size, writer)?;
+        snapshot.needs_since = side_needs_since.min(waiting_needs_since);
+        snapshot.watermark = Some(self.main.watermark);
+        snapshot.keep(&SavedProgress {
+            watermarks: [&self.main, &self.side]
+                .map(|input| (input.watermark, input.expiry_watermark)),
+            is_ready: self.global_stream_is_ready,
         })
     }
 
     fn restore(&mut self, saved: &RestoredState<'_>) -> Result<()> {
-        (saved.replay)(
-            KeyGroups(saved.groups.0 | 1),
-            &mut |record| match record.table {
-                2 => self.side.load(record),
-                _ if saved.groups.0 >> record.group & 1 == 1 => self.waiting.load_entry(record),
-                _ => Ok(()),
-            },
-        )?;
-        for Reached {
-            watermarks,
-            is_ready,
-        } in Encoded::decode_all(saved.items)?
-        {
-            (self.watermarks, self.is_ready) = (watermarks, self.is_ready || is_ready);
-        }
-        for slot in self.waiting.slots() {
-            let Some(&(
-                (_, window),
-                Entry {
-                    head: (_, least), ..
-                },
-            )) = self.waiting.get(slot)
-            else {
-                continue;
-            };
-            // Elements that were ready have left. Their records can outlast them in pieces that the side input still needs.
-            if self.is_ready_until(window.end) {
-                self.waiting.remove(slot);
+        // Read this instance's key groups, and also key group 0, which holds the side input.
+        let groups = KeyGroups(saved.groups.0 | KEY_GROUP_ZERO.0);
+        (saved.replay)(groups, &mut |record| {
+            if record.table == usize::from(SIDE_TABLE) {
+                self.side_windows.load(record)
+            } else if contains_group(saved.groups, record.group) {
+                self.waiting.load_entry(record)
             } else {
-                self.pending.insert((window.end, slot));
-                self.holds
-                    .replace(&mut { Timestamp::MAX }, least.unwrap_or(Timestamp::MAX));
+                Ok(())
             }
+        })?;
+        for progress in Encoded::decode_all::<SavedProgress>(saved.items)? {
+            let inputs = [&mut self.main, &mut self.side];
+            for (input, (watermark, expiry_watermark)) in
+                inputs.into_iter().zip(progress.watermarks)
+            {
+                input.watermark = watermark;
+                input.expiry_watermark = expiry_watermark;
+            }
+            self.global_stream_is_ready |= progress.is_ready;
         }
-        self.side.restored()?;
+        self.index_restored_elements();
+        self.side_windows.finish_restore()?;
         Store::restored(&mut self.waiting, |waiting| waiting, |_, _| Ok(()))
     }
 }

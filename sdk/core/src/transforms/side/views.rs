@@ -1,4 +1,12 @@
-//! A side input's windows: the rows that are stored, and the view of them that a closure reads.
+//! The storage of a side input, and the views through which closures read it.
+//!
+//! Each window's elements are stored as rows, which checkpoints save. A *view* is the `Option`,
+//! `Vec` or `HashMap` that is built from a window's rows. A view is built on first use, and is then
+//! updated in place where possible.
+//!
+//! An element's *view key* says which other elements it replaces: all elements of an `Option` have
+//! the same view key, and the elements of a `HashMap` use their map key. In a `Vec` no element
+//! replaces another, and the view key is the whole element, so that a retraction can find it.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -10,39 +18,43 @@ use crate::model::window::Interval;
 use crate::state::{Backing, Entries, Entry, Slot, Store};
 use crate::time::Timestamp;
 
-/// What a side input can be read as: an `Option`, a `Vec` or a `HashMap`.
+/// A type that a side input can be read as: an `Option`, a `Vec` or a `HashMap`.
 pub trait SideView: Default + Send + 'static {
-    /// The elements that it is made of.
+    /// The type of the side input's elements.
     type Item: Data;
 
+    /// The kind of view: `"value"`, `"list"` or `"map"`. Checkpoints store this name.
     #[doc(hidden)]
     const FORM: &'static str;
 
-    /// What an element shares with those that it replaces.
+    /// Returns the encoded key that an element has in common with the elements that it replaces.
     #[doc(hidden)]
-    fn place(item: &Self::Item) -> Result<Encoded>;
+    fn view_key(item: &Self::Item) -> Result<Encoded>;
 
+    /// Adds an element to the view, replacing any previous value for its view key. A list keeps
+    /// all elements.
     #[doc(hidden)]
-    fn put(&mut self, item: &Self::Item);
+    fn insert_item(&mut self, item: &Self::Item);
 
-    /// Empties an element's place. Returns false if that would take as long as making the view afresh.
+    /// Removes the value for an element's view key. Returns false, without removing it, if that
+    /// would take as long as rebuilding the view.
     #[doc(hidden)]
-    fn take_out(&mut self, item: &Self::Item) -> bool;
+    fn try_remove_item(&mut self, item: &Self::Item) -> bool;
 }
 
 impl<T: Data> SideView for Option<T> {
     type Item = T;
     const FORM: &'static str = "value";
 
-    fn place(_: &T) -> Result<Encoded> {
+    fn view_key(_: &T) -> Result<Encoded> {
         Encoded::new(&())
     }
 
-    fn put(&mut self, item: &T) {
+    fn insert_item(&mut self, item: &T) {
         *self = Some(item.clone());
     }
 
-    fn take_out(&mut self, _: &T) -> bool {
+    fn try_remove_item(&mut self, _: &T) -> bool {
         *self = None;
         true
     }
@@ -52,15 +64,15 @@ impl<T: Data> SideView for Vec<T> {
     type Item = T;
     const FORM: &'static str = "list";
 
-    fn place(item: &T) -> Result<Encoded> {
+    fn view_key(item: &T) -> Result<Encoded> {
         Encoded::new(item)
     }
 
-    fn put(&mut self, item: &T) {
+    fn insert_item(&mut self, item: &T) {
         self.push(item.clone());
     }
 
-    fn take_out(&mut self, _: &T) -> bool {
+    fn try_remove_item(&mut self, _: &T) -> bool {
         false
     }
 }
@@ -69,64 +81,98 @@ impl<K: Key, V: Data> SideView for HashMap<K, V> {
     type Item = (K, V);
     const FORM: &'static str = "map";
 
-    fn place((key, _): &(K, V)) -> Result<Encoded> {
+    fn view_key((key, _): &(K, V)) -> Result<Encoded> {
         Encoded::new(key)
     }
 
-    fn put(&mut self, (key, value): &(K, V)) {
+    fn insert_item(&mut self, (key, value): &(K, V)) {
         self.insert(key.clone(), value.clone());
     }
 
-    fn take_out(&mut self, (key, _): &(K, V)) -> bool {
+    fn try_remove_item(&mut self, (key, _): &(K, V)) -> bool {
         self.remove(key);
         true
     }
 }
 
-/// An element's place, its time in microseconds, and its number. The last in each place counts, or in a list all do.
-type Path = (Encoded, i64, u64);
-/// Its head is the last number that was given.
-type Stored<T> = Entry<u64, Path, T, ()>;
+/// The key under which an element is stored: its view key, its event time in microseconds, and its
+/// sequence number. A list shows all rows. The other views show the last row of each view key.
+type RowKey = (Encoded, i64, u64);
 
-/// What becomes of an element whose place is taken.
+/// The stored elements of one window. The entry's head is the last sequence number assigned.
+type StoredWindow<T> = Entry<u64, RowKey, T, ()>;
+
+/// The policy for an element whose view key already has an element. It does not apply to lists.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Rivals {
+pub(super) enum DuplicatePolicy {
+    /// Fails the job.
     Fail,
-    /// The older one goes.
-    Replace,
-    /// Both stay, since either may be retracted.
-    Stay,
+    /// Removes the older element.
+    KeepLatest,
+    /// Keeps both elements, because either may be retracted later.
+    KeepAll,
 }
 
-pub(super) struct Windows<V: SideView> {
-    /// They all have one key, which is in key group 0.
-    entries: Entries<u32, Stored<V::Item>>,
-    key: u32,
-    /// By end. A view is `None` until it is made, or made again.
-    views: BTreeMap<(Timestamp, Timestamp), (Slot, Option<V>)>,
-    rivals: Rivals,
-    empty: V,
+/// A window as a map key that sorts by the window's end.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct WindowKey {
+    end: Timestamp,
+    start: Timestamp,
 }
 
-impl<V: SideView> Windows<V> {
-    pub(super) fn new(key: u32, backing: Backing<'_>, rivals: Rivals) -> Self {
+impl WindowKey {
+    fn of(window: Interval) -> Self {
+        Self {
+            end: window.end,
+            start: window.start,
+        }
+    }
+}
+
+/// The location of one window's rows, and the view of those rows.
+struct CachedView<V> {
+    /// The window's slot in [`SideWindows::entries`].
+    slot: Slot,
+    /// The view, or `None` if it must be built before its next use.
+    view: Option<V>,
+}
+
+/// The contents of all windows of a side input.
+pub(super) struct SideWindows<V: SideView> {
+    /// The stored elements, by `state_key` and window.
+    entries: Entries<u32, StoredWindow<V::Item>>,
+    /// The artificial key under which all windows are stored. It is in key group 0.
+    state_key: u32,
+    views: BTreeMap<WindowKey, CachedView<V>>,
+    duplicate_policy: DuplicatePolicy,
+    /// The view of a window that has no elements.
+    empty_view: V,
+}
+
+impl<V: SideView> SideWindows<V> {
+    pub(super) fn new(
+        state_key: u32,
+        backing: Backing<'_>,
+        duplicate_policy: DuplicatePolicy,
+    ) -> Self {
         Self {
             entries: Entries::new(backing),
-            key,
+            state_key,
             views: BTreeMap::new(),
-            rivals,
-            empty: V::default(),
+            duplicate_policy,
+            empty_view: V::default(),
         }
     }
 
-    pub(super) fn has(&self, window: Interval) -> bool {
-        let entry = self
-            .views
-            .get(&(window.end, window.start))
-            .and_then(|&(slot, _)| self.entries.get(slot));
-        entry.is_some_and(|(_, entry)| !entry.rows.is_empty())
+    /// Returns whether a window has any elements.
+    pub(super) fn has_elements(&self, window: Interval) -> bool {
+        self.views
+            .get(&WindowKey::of(window))
+            .and_then(|cached| self.entries.get(cached.slot))
+            .is_some_and(|(_, entry)| !entry.rows.is_empty())
     }
 
+    /// Applies an element or a retraction to a window's rows and to its view.
     pub(super) fn apply(
         &mut self,
         window: Interval,
@@ -134,112 +180,132 @@ impl<V: SideView> Windows<V> {
         time: Timestamp,
         is_retraction: bool,
     ) -> Result<()> {
-        let (slot, _) = self.entries.slot((self.key, window))?;
-        let (slot, view) = self
+        let (slot, _) = self.entries.slot((self.state_key, window))?;
+        let cached = self
             .views
-            .entry((window.end, window.start))
-            .or_insert((slot, None));
-        let (
-            Some((
-                _,
-                Entry {
-                    head: number, rows, ..
-                },
-            )),
-            place,
-        ) = (self.entries.change(*slot), V::place(item)?)
+            .entry(WindowKey::of(window))
+            .or_insert(CachedView { slot, view: None });
+        let Some((
+            _,
+            Entry {
+                head: last_sequence,
+                rows,
+                ..
+            },
+        )) = self.entries.change(cached.slot)
         else {
             return Ok(());
         };
-        let (all, is_list) = (
-            (place.clone(), i64::MIN, 0)..=(place.clone(), i64::MAX, u64::MAX),
-            V::FORM == "list",
-        );
+        let view_key = V::view_key(item)?;
+        let same_view_key =
+            (view_key.clone(), i64::MIN, 0)..=(view_key.clone(), i64::MAX, u64::MAX);
+        let is_list = V::FORM == "list";
+
         if is_retraction {
             let encoding = Encoded::new(item)?;
-            let same = rows
-                .range(all.clone())
-                .filter(|(_, other)| Encoded::new(other).is_ok_and(|other| other == encoding))
-                .max_by_key(|(path, _)| path.1 == time.as_micros());
-            let path = same
-                .map(|(path, _)| path.clone())
+            // Prefer a row with the same event time. On a tie, `max_by_key` returns the last.
+            let retracted = rows
+                .range(same_view_key.clone())
+                .filter(|(_, stored)| Encoded::new(stored).is_ok_and(|stored| stored == encoding))
+                .max_by_key(|((_, micros, _), _)| *micros == time.as_micros())
+                .map(|(row_key, _)| row_key.clone())
                 .ok_or_else(unmatched_retraction)?;
-            rows.remove(&path);
-            view.take_if(|view| !view.take_out(item));
-        } else {
-            *number += 1;
-            rows.insert((place, time.as_micros(), *number), item.clone());
-        }
-        if !is_list && self.rivals != Rivals::Stay && rows.range(all.clone()).nth(1).is_some() {
-            if self.rivals == Rivals::Fail {
-                let what = if V::FORM == "map" {
-                    "two values for one key"
-                } else {
-                    "two values"
-                };
-                return Err(Error::failed(format_args!(
-                    "its side input has {what} in the window {window}"
-                ))
-                .help("combine or group them first, or use `as_list`"));
+            rows.remove(&retracted);
+            if let Some(view) = &mut cached.view {
+                let was_removed = view.try_remove_item(item);
+                if !was_removed {
+                    cached.view = None;
+                }
             }
-            let oldest = rows.range(all.clone()).next().map(|(path, _)| path.clone());
-            oldest.map(|oldest| rows.remove(&oldest));
-        }
-        let counts = if is_list {
-            Some(item)
         } else {
-            rows.range(all).next_back().map(|(_, item)| item)
-        };
-        view.iter_mut()
-            .zip(counts)
-            .for_each(|(view, item)| view.put(item));
+            *last_sequence += 1;
+            rows.insert((view_key, time.as_micros(), *last_sequence), item.clone());
+        }
+
+        let allows_duplicates = is_list || self.duplicate_policy == DuplicatePolicy::KeepAll;
+        if !allows_duplicates && rows.range(same_view_key.clone()).nth(1).is_some() {
+            if self.duplicate_policy == DuplicatePolicy::Fail {
+                return Err(Self::duplicate_error(window));
+            }
+            let oldest = rows
+                .range(same_view_key.clone())
+                .next()
+                .map(|(row_key, _)| row_key.clone());
+            if let Some(oldest) = oldest {
+                rows.remove(&oldest);
+            }
+        }
+
+        // After a retraction a list has no view, so a retracted element is never added back here.
+        if let Some(view) = &mut cached.view {
+            if is_list {
+                view.insert_item(item);
+            } else if let Some((_, latest)) = rows.range(same_view_key).next_back() {
+                view.insert_item(latest);
+            }
+        }
         Ok(())
     }
 
+    /// Returns the error for a second element with the same view key.
+    fn duplicate_error(window: Interval) -> Error {
+        let duplicate = if V::FORM == "map" {
+            "two values for one key"
+        } else {
+            "two values"
+        };
+        Error::failed(format_args!(
+            "the side input has {duplicate} in the window {window}"
+        ))
+        .help("combine or group the values first, or use `as_list`")
+    }
+
+    /// Returns the view of a window, and builds it from the rows if necessary.
     pub(super) fn view(&mut self, window: Interval) -> &V {
-        let Some((slot, view)) = self.views.get_mut(&(window.end, window.start)) else {
-            return &self.empty;
+        let Some(CachedView { slot, view }) = self.views.get_mut(&WindowKey::of(window)) else {
+            return &self.empty_view;
         };
         view.get_or_insert_with(|| {
             let mut view = V::default();
-            self.entries
-                .get(*slot)
-                .iter()
-                .flat_map(|(_, entry)| entry.rows.range(..))
-                .for_each(|(_, item)| view.put(item));
+            if let Some((_, entry)) = self.entries.get(*slot) {
+                for (_, item) in entry.rows.range(..) {
+                    view.insert_item(item);
+                }
+            }
             view
         })
     }
 
-    /// Forgets the windows that end by `time`.
-    pub(super) fn forget_until(&mut self, time: Timestamp) {
-        while let Some(first) = self
-            .views
-            .first_entry()
-            .filter(|first| first.key().0 <= time)
+    /// Removes the windows that end at or before `time`.
+    pub(super) fn remove_until(&mut self, time: Timestamp) {
+        while let Some(earliest) = self.views.first_entry()
+            && earliest.key().end <= time
         {
-            self.entries.remove(first.remove().0);
+            let cached = earliest.remove();
+            self.entries.remove(cached.slot);
         }
     }
 
+    /// Writes the changed rows to a checkpoint. Returns the oldest checkpoint that is still needed.
     pub(super) fn save(
         &mut self,
-        id: u64,
+        checkpoint: u64,
         batch_size: usize,
         records: RecordWriter<'_>,
     ) -> Result<u64> {
-        self.entries.save(id, batch_size, records)
+        self.entries.save(checkpoint, batch_size, records)
     }
 
+    /// Loads one keyed-state record from a checkpoint.
     pub(super) fn load(&mut self, record: Record<'_>) -> Result<()> {
         self.entries.load_entry(record)
     }
 
-    pub(super) fn restored(&mut self) -> Result<()> {
+    /// Indexes the windows after all records have been loaded.
+    pub(super) fn finish_restore(&mut self) -> Result<()> {
         let windows = self.entries.slots().filter_map(|slot| {
-            self.entries
-                .get(slot)
-                .map(|((_, window), _)| ((window.end, window.start), (slot, None)))
+            let ((_, window), _) = self.entries.get(slot)?;
+            Some((WindowKey::of(*window), CachedView { slot, view: None }))
         });
         self.views = windows.collect();
         Store::restored(&mut self.entries, |entries| entries, |_, _| Ok(()))

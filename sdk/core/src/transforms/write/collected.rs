@@ -1,4 +1,8 @@
-//! Sinks that keep elements for the host program.
+//! The `collect` and `record` sinks, which keep elements in memory for the application to take.
+//!
+//! A checkpoint *covers* the elements that were produced since the previous checkpoint. Elements
+//! are kept with the number of that checkpoint, so that a restart can remove the elements that the
+//! job will produce again.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -14,15 +18,18 @@ use crate::graph::PCollection;
 use crate::model::batch::{Batch, ControlMessage, Cursor};
 use crate::model::pane::Pane;
 
-/// The elements that a job has produced so far in this run. They are complete once it has succeeded.
+/// The elements that a job has produced so far in this run, from [`PCollection::collect`]. The
+/// elements are complete once the job has succeeded.
 ///
-/// A restart withdraws those that it will produce again, unless they have been taken.
+/// When the job restarts, elements that it will produce again are removed, unless they have already
+/// been taken.
 #[derive(Debug)]
 #[must_use = "call `take` after the job has run"]
-pub struct Collected<T>(Arc<Mutex<Vec<Covered<T>>>>);
+pub struct Collected<T>(Arc<Mutex<Vec<CheckpointElements<T>>>>);
 
-/// Elements, with the number of the checkpoint that covers them.
-type Covered<T> = (u64, Vec<T>);
+/// A checkpoint's number, and elements that the checkpoint covers. A cluster's workers send this
+/// tuple to the application in encoded form.
+type CheckpointElements<T> = (u64, Vec<T>);
 
 impl<T> Clone for Collected<T> {
     fn clone(&self) -> Self {
@@ -31,32 +38,36 @@ impl<T> Clone for Collected<T> {
 }
 
 impl<T> Collected<T> {
-    fn elements(&self) -> MutexGuard<'_, Vec<Covered<T>>> {
+    fn lock(&self) -> MutexGuard<'_, Vec<CheckpointElements<T>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn add(&self, (checkpoint, new): Covered<T>) {
-        let mut elements = self.elements();
-        match elements.last_mut() {
-            Some((covering, last)) if *covering == checkpoint => last.extend(new),
-            _ => elements.push((checkpoint, new)),
+    /// Appends elements that `checkpoint` covers.
+    fn add(&self, checkpoint: u64, elements: Vec<T>) {
+        let mut groups = self.lock();
+        match groups.last_mut() {
+            Some((last_checkpoint, last)) if *last_checkpoint == checkpoint => {
+                last.extend(elements)
+            }
+            _ => groups.push((checkpoint, elements)),
         }
     }
 
-    /// Takes the elements out, in the order in which the workers delivered them.
+    /// Removes and returns all elements, in the order in which the workers delivered them.
     pub fn take(&self) -> Vec<T> {
         self.take_until(u64::MAX)
     }
 
-    /// Takes out those that this checkpoint covers, which no restart withdraws.
+    /// Removes and returns the elements that were produced before the given checkpoint. Once that
+    /// checkpoint is complete, no restart produces these elements again.
     pub fn take_until(&self, checkpoint: u64) -> Vec<T> {
-        self.elements()
+        self.lock()
             .extract_if(.., |(covering, _)| *covering <= checkpoint)
             .flat_map(|(_, elements)| elements)
             .collect()
     }
 
-    /// Takes the elements out, in ascending order.
+    /// Removes and returns all elements, in ascending order.
     pub fn take_sorted(&self) -> Vec<T>
     where
         T: Ord,
@@ -67,56 +78,77 @@ impl<T> Collected<T> {
     }
 }
 
-/// An element, with the step of a [`TestStream`](crate::source::TestStream) that caused it.
+/// An output element, with the step of a [`TestStream`](crate::source::TestStream) that caused it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Recorded<T> {
-    /// The position of the step, from 0. The end of the input comes after the last. Behind several
-    /// groupings it is the least that their inputs had reached.
+    /// The index of the script step, from 0. The end of the input counts as one step after the
+    /// last. Downstream of several groupings, it is the lowest step that their inputs had reached.
     pub step: usize,
-    /// The element.
+    /// The element, with its window, its pane, and whether it is a retraction.
     pub pane: Pane<T>,
 }
 
-/// How elements come back from a cluster.
-type Coder<U> = (
-    fn(&Covered<U>) -> Result<Vec<u8>>,
-    fn(&[u8]) -> Result<Covered<U>>,
-);
-
-fn coder<U: Serialize + DeserializeOwned>() -> Option<Coder<U>> {
-    Some((codec::encode, codec::decode))
+/// The functions that serialize elements, so that a cluster can send them to the application.
+struct RelayCodec<U> {
+    encode: fn(&CheckpointElements<U>) -> Result<Vec<u8>>,
+    decode: fn(&[u8]) -> Result<CheckpointElements<U>>,
 }
 
-/// A sink, and each of its writers, that keeps what a closure makes of the batches.
-struct Collecting<U, F> {
+impl<U: Serialize + DeserializeOwned> RelayCodec<U> {
+    fn new() -> Self {
+        Self {
+            encode: codec::encode,
+            decode: codec::decode,
+        }
+    }
+}
+
+impl<U> Clone for RelayCodec<U> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<U> Copy for RelayCodec<U> {}
+
+/// A sink that converts each batch with a closure and keeps the results. The same type serves as
+/// the sink and as each of its writers.
+struct CollectSink<U, F> {
     collected: Collected<U>,
     applies_retractions: bool,
     convert: F,
-    coder: Option<Coder<U>>,
+    /// The codec, or `None` if the elements cannot be serialized, so the sink only runs locally.
+    codec: Option<RelayCodec<U>>,
+    /// In a writer, the number of the next checkpoint, which covers what is being written now.
     checkpoint: u64,
+    /// In a writer on a cluster, the connection to the application.
     remote: Option<Remote>,
 }
 
-impl<U: Element, F: Send + Sync + 'static> Publish for Collecting<U, F> {
+impl<U: Element, F: Send + Sync + 'static> Publish for CollectSink<U, F> {
+    /// Removes the elements that were produced after the checkpoint that the job restores.
     fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
         self.collected
-            .elements()
+            .lock()
             .retain(|&(checkpoint, _)| checkpoint <= epoch.attempt.restored);
         Ok(())
     }
 
+    /// Adds the elements that a writer on a cluster has sent.
     fn receive(&self, bytes: Vec<u8>) -> Result<()> {
-        self.coder
-            .iter()
-            .try_for_each(|(_, decode)| decode(&bytes).map(|new| self.collected.add(new)))
+        if let Some(codec) = self.codec {
+            let (checkpoint, elements) = (codec.decode)(&bytes)?;
+            self.collected.add(checkpoint, elements);
+        }
+        Ok(())
     }
 }
 
 impl<T, U: Element, F: FnMut(Batch<T>) -> Vec<U> + Clone + Send + Sync + 'static> Sink<T>
-    for Collecting<U, F>
+    for CollectSink<U, F>
 {
     fn info(&self) -> SinkInfo {
-        let reach = if self.coder.is_some() {
+        let reach = if self.codec.is_some() {
             Reach::Memory
         } else {
             Reach::Local
@@ -129,28 +161,30 @@ impl<T, U: Element, F: FnMut(Batch<T>) -> Vec<U> + Clone + Send + Sync + 'static
     }
 
     fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>> {
-        let (collected, convert, remote) = (
-            self.collected.clone(),
-            self.convert.clone(),
-            attempt.remote.clone(),
-        );
         Ok(Box::new(Self {
-            collected,
-            convert,
+            collected: self.collected.clone(),
+            applies_retractions: self.applies_retractions,
+            convert: self.convert.clone(),
+            codec: self.codec,
             checkpoint: attempt.number + 1,
-            remote,
-            ..*self
+            remote: attempt.remote.clone(),
         }))
     }
 }
 
-impl<T, U: Element, F: FnMut(Batch<T>) -> Vec<U> + Send> Writer<T> for Collecting<U, F> {
+impl<T, U: Element, F: FnMut(Batch<T>) -> Vec<U> + Send> Writer<T> for CollectSink<U, F> {
     fn write(&mut self, batch: Batch<T>) -> Result<()> {
-        let new = (self.checkpoint, (self.convert)(batch));
-        match self.remote.as_ref().zip(self.coder) {
-            _ if new.1.is_empty() => {}
-            Some((remote, (encode, _))) => remote.relay(encode(&new)?)?,
-            None => self.collected.add(new),
+        let elements = (self.convert)(batch);
+        if elements.is_empty() {
+            return Ok(());
+        }
+        if let Some(remote) = &self.remote
+            && let Some(codec) = self.codec
+        {
+            let bytes = (codec.encode)(&(self.checkpoint, elements))?;
+            remote.relay(bytes)?;
+        } else {
+            self.collected.add(self.checkpoint, elements);
         }
         Ok(())
     }
@@ -161,17 +195,18 @@ impl<T, U: Element, F: FnMut(Batch<T>) -> Vec<U> + Send> Writer<T> for Collectin
     }
 }
 
-/// Turns one worker's batches into records.
+/// Returns a closure that converts one worker's batches to records, and tracks the script step.
 fn recorder<T>() -> impl FnMut(Batch<T>) -> Vec<Recorded<T>> + Clone {
     let mut step = 0;
     move |batch| {
-        let (mut input, mut records) = (Cursor::from(batch), Vec::new());
+        let mut input = Cursor::from(batch);
+        let mut records = Vec::new();
         loop {
-            let run = input.run().zip(&mut input.values);
-            records.extend(run.map(|(row, value)| Recorded {
-                step,
-                pane: Pane::of(value, &input.columns, row),
-            }));
+            // Record the elements up to the next control message.
+            for (row, value) in input.run().zip(&mut input.values) {
+                let pane = Pane::of(value, &input.columns, row);
+                records.push(Recorded { step, pane });
+            }
             match input.take_mark() {
                 Some(ControlMessage::Step(number)) => step = number as usize,
                 Some(_) => {}
@@ -182,55 +217,60 @@ fn recorder<T>() -> impl FnMut(Batch<T>) -> Vec<Recorded<T>> + Clone {
 }
 
 impl<T: Element> PCollection<T> {
+    /// Adds a [`CollectSink`] step with the given name.
     #[track_caller]
     fn collect_as<U: Element>(
         self,
         name: &str,
         applies_retractions: bool,
-        coder: Option<Coder<U>>,
+        codec: Option<RelayCodec<U>>,
         convert: impl FnMut(Batch<T>) -> Vec<U> + Clone + Send + Sync + 'static,
     ) -> Collected<U> {
-        let all = Collected(Arc::default());
-        let collected = all.clone();
-        self.write_as(
-            name,
-            Collecting {
-                collected,
-                applies_retractions,
-                convert,
-                coder,
-                checkpoint: 0,
-                remote: None,
-            },
-        );
-        all
+        let collected = Collected(Arc::default());
+        let sink = CollectSink {
+            collected: collected.clone(),
+            applies_retractions,
+            convert,
+            codec,
+            checkpoint: 0,
+            remote: None,
+        };
+        self.write_as(name, sink);
+        collected
     }
 
-    /// Keeps the elements in memory, for the program to take after the job. They are encoded only if they come from a cluster.
+    /// Keeps the elements in memory, so that the application can take them after the job has run.
+    ///
+    /// The elements are serialized only if the job runs on a cluster.
     #[track_caller]
     pub fn collect(self) -> Collected<T>
     where
         T: Serialize + DeserializeOwned,
     {
-        self.collect_as("collect", false, coder(), |batch| batch.values)
+        self.collect_as("collect", false, Some(RelayCodec::new()), |batch| {
+            batch.values
+        })
     }
 
-    /// As [`collect`](Self::collect), for a type without serde, such as `&str`. A cluster refuses it.
+    /// Works like [`collect`](Self::collect) for elements that cannot be deserialized, such as
+    /// `&str`. The pipeline fails validation on a cluster.
     #[track_caller]
     pub fn collect_local(self) -> Collected<T> {
         self.collect_as("collect", false, None, |batch| batch.values)
     }
 
-    /// Keeps every pane and retraction in memory, with the script step that caused it.
+    /// Keeps every pane and retraction in memory, together with the step of the test script that
+    /// caused it.
     #[track_caller]
     pub fn record(self) -> Collected<Recorded<T>>
     where
         T: Serialize + DeserializeOwned,
     {
-        self.collect_as("record", true, coder(), recorder())
+        self.collect_as("record", true, Some(RelayCodec::new()), recorder())
     }
 
-    /// As [`record`](Self::record), for a type without serde. A cluster refuses it.
+    /// Works like [`record`](Self::record) for elements that cannot be serialized. The pipeline
+    /// fails validation on a cluster.
     #[track_caller]
     pub fn record_local(self) -> Collected<Recorded<T>> {
         self.collect_as("record", true, None, recorder())

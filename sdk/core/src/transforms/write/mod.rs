@@ -1,7 +1,9 @@
-//! The method that adds a sink to a pipeline, and the sinks that hand elements to the host program.
+//! The method that adds a sink to a pipeline, and the sinks that pass elements to the application
+//! that embeds the job.
 
 mod collected;
-mod memory;
+mod for_each;
+mod output_stream;
 mod view;
 
 use std::fmt;
@@ -14,10 +16,10 @@ use crate::graph::{Kind, OperatorFactory, PCollection, Pipeline, StepBody};
 use crate::operators::sink::{AtMostOnceSink, SinkOperator};
 
 pub use collected::{Collected, Recorded};
-pub use memory::OutputStream;
+pub use output_stream::OutputStream;
 pub use view::View;
 
-/// The step that [`write`](PCollection::write) has added.
+/// A handle to a sink step, from [`PCollection::write`]. Use it to configure the step.
 ///
 /// ```no_run
 /// # use panewise::prelude::*;
@@ -44,23 +46,29 @@ impl Written {
         self
     }
 
-    /// The records that the sink cannot write, or that its server rejects, each with the cause. Without this, the first such
-    /// record fails the job. The other records keep the sink's guarantee.
-    ///
-    /// A server may reject a record only when a checkpoint is committed, or after the last. So only element-wise steps and
-    /// sinks may follow, and a crash during that commit can report the record again.
+    /// Returns the sink's rejects (dead letters): the records that the sink cannot write or that
+    /// its server rejects, each with the cause.
     ///
     /// ```no_run
     /// # use panewise::prelude::*;
-    /// # let (orders, table) = (Pipeline::new().create([7]), Jsonl::new("orders.jsonl"));
+    /// # let orders = Pipeline::new().create([7]);
+    /// # let table = Jsonl::new("orders.jsonl");
     /// orders.write(table).rejects().write(Csv::new("rejects").parts());
     /// ```
+    ///
+    /// If you do not call this method, the first such record fails the job. The sink's guarantee
+    /// still holds for all other records.
+    ///
+    /// A server may reject a record as late as the commit of a checkpoint, including the job's
+    /// final commit. For that reason, only element-wise steps and sinks may read the rejects, and a
+    /// crash during a commit can report the same record twice.
     pub fn rejects(self) -> PCollection<Reject> {
+        // A sink step has no outputs by default. Give it one output for the rejects.
         self.pipeline.builder().steps[self.step].outputs = vec![None];
         PCollection::at(&self.pipeline, self.step, 0)
     }
 
-    /// Asks this sink for another guarantee than the job's.
+    /// Sets the delivery guarantee of this sink, overriding the job's guarantee.
     pub fn guarantee(self, guarantee: Guarantee) -> Self {
         if let Kind::Sink(info) = &mut self.pipeline.builder().steps[self.step].kind {
             info.guarantee = Some(guarantee);
@@ -70,60 +78,68 @@ impl Written {
 }
 
 impl Pipeline {
-    /// Calls `add`, and returns its result with the step of each sink that it has added. It is for a program that builds its
-    /// pipeline from a description.
+    /// Calls `add`, and returns its result together with a handle to each sink that it added.
+    ///
+    /// This method is for programs that build a pipeline from a description, such as a job file.
     pub fn sinks_added_by<R>(&self, add: impl FnOnce() -> R) -> (R, Vec<Written>) {
-        let first = self.builder().steps.len();
+        let first_new_step = self.builder().steps.len();
         let result = add();
-        let draft = self.builder();
-        let sinks = (first..draft.steps.len())
-            .filter(|&step| matches!(draft.steps[step].kind, Kind::Sink(_)));
-        (
-            result,
-            sinks
-                .map(|step| Written {
-                    pipeline: self.clone(),
-                    step,
-                })
-                .collect(),
-        )
+        let builder = self.builder();
+        let sinks = (first_new_step..builder.steps.len())
+            .filter(|&step| matches!(builder.steps[step].kind, Kind::Sink(_)))
+            .map(|step| Written {
+                pipeline: self.clone(),
+                step,
+            })
+            .collect();
+        (result, sinks)
     }
 }
 
+/// Returns the factory for a sink's operators. The delivery guarantee decides which operator runs.
+fn operator_factory<T: Element>(sink: Arc<dyn Sink<T>>) -> OperatorFactory {
+    Arc::new(move |setup| {
+        let sink = Arc::clone(&sink);
+        let instance = &setup.instance;
+        let info = setup.sink.cloned().unwrap_or_default();
+        let guarantee = info.aim(instance.attempt.guarantee);
+        if guarantee == Guarantee::AtMostOnce && instance.attempt.is_durable && !info.discards {
+            let inner = SinkOperator::new(sink, instance, true);
+            let is_on_cluster = instance.attempt.remote.is_some();
+            return Ok(Box::new(AtMostOnceSink::new(
+                inner,
+                instance.tuning.batch_size,
+                is_on_cluster,
+            )));
+        }
+        // Without exactly-once, a writer commits its staged output itself, instead of waiting for a
+        // checkpoint to complete.
+        let commits_itself =
+            guarantee != Guarantee::ExactlyOnce && info.delivery == Delivery::Staged;
+        Ok(Box::new(SinkOperator::new(sink, instance, commits_itself)))
+    })
+}
+
 impl<T: Element> PCollection<T> {
+    /// Adds a sink step with the given name.
     #[track_caller]
-    pub(crate) fn write_as(self, name: &str, sink: impl Sink<T>) -> Written {
-        let (info, sink): (_, Arc<dyn Sink<T>>) = (sink.info(), Arc::new(sink));
+    fn write_as(self, name: &str, sink: impl Sink<T>) -> Written {
+        let kind = Kind::Sink(sink.info());
+        let sink: Arc<dyn Sink<T>> = Arc::new(sink);
         let publish: Arc<dyn Publish> = sink.clone();
-        let factory: OperatorFactory = Arc::new(move |setup| {
-            let (attempt, info) = (
-                &setup.instance.attempt,
-                setup.sink.cloned().unwrap_or_default(),
-            );
-            let (sink, aim) = (Arc::clone(&sink), info.aim(attempt.guarantee));
-            Ok(
-                if aim == Guarantee::AtMostOnce && attempt.is_durable && !info.discards {
-                    Box::new(AtMostOnceSink::new(
-                        SinkOperator::new(sink, &setup.instance, true),
-                        setup.instance.tuning.batch_size,
-                        attempt.remote.is_some(),
-                    ))
-                } else {
-                    Box::new(SinkOperator::new(
-                        sink,
-                        &setup.instance,
-                        aim != Guarantee::ExactlyOnce && info.delivery == Delivery::Staged,
-                    ))
-                },
-            )
-        });
+        let step = self.add_step(
+            name,
+            kind,
+            0,
+            StepBody::Sink(operator_factory(sink), publish),
+        );
         Written {
-            step: self.add_step(name, Kind::Sink(info), 0, StepBody::Sink(factory, publish)),
             pipeline: self.pipeline,
+            step,
         }
     }
 
-    /// Sends the elements to a sink.
+    /// Writes the elements to a sink.
     #[track_caller]
     pub fn write(self, sink: impl Sink<T>) -> Written {
         self.write_as("write", sink)

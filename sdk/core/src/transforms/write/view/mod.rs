@@ -1,6 +1,9 @@
-//! What stands in a retracting collection, for the host program to query while the job runs.
+//! The `view` sink: an in-memory materialized view of a collection, which the application can query
+//! while the job runs.
+//!
+//! The view contains the *current* pairs: those that have been emitted and not retracted.
 
-mod updating;
+mod sink;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -16,13 +19,10 @@ use crate::graph::PCollection;
 use crate::model::pane::machine::unmatched_retraction;
 use crate::model::window::Interval;
 use crate::time::Timestamp;
-use updating::ViewSink;
+use sink::ViewSink;
 
-/// The pairs that stand in a collection: those emitted and not retracted. Clones share them.
-///
-/// A pane replaces those that it retracts in one step, so an update never shows as a gap. Different keys may
-/// be updated at different moments. The results of expired
-/// windows stay until [`forget_until`](Self::forget_until) removes them. Each checkpoint holds all of it.
+/// A queryable, in-memory copy of a collection's current pairs: those that have been emitted and
+/// not retracted. Create it with [`PCollection::view`]. Clones of a view share the same contents.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -30,7 +30,8 @@ use updating::ViewSink;
 /// let (votes, received) = std::sync::mpsc::channel();
 /// let pipeline = Pipeline::new();
 /// let running = Window::global().trigger(AtCount(1).repeat()).retracting();
-/// let tally = pipeline.read(LiveIter::new(received)).window_into(running).count_per_element().view();
+/// let ballots = pipeline.read(LiveIter::new(received));
+/// let tally = ballots.window_into(running).count_per_element().view();
 /// let job = pipeline.spawn(&RunOptions::default())?;
 ///
 /// votes.send('y')?;
@@ -38,19 +39,46 @@ use updating::ViewSink;
 /// assert!(tally.until(|tally| tally.latest(&'y') == Some(2)).await);
 /// # Ok::<(), BoxError>(()) }).unwrap();
 /// ```
+///
+/// A new pane and the retraction of the pane that it replaces are applied atomically, so a key
+/// never appears to be missing during an update. Different keys may be updated at different
+/// moments.
+///
+/// The results of expired windows stay in the view until [`forget_until`](Self::forget_until)
+/// removes them. Every checkpoint stores the whole view.
 #[must_use = "query it while or after the job runs"]
-pub struct View<K, V>(Arc<Mutex<Standing<K, V>>>);
+pub struct View<K, V>(Arc<Mutex<ViewState<K, V>>>);
 
-/// The values of one key by the end of their window and their encoding, each with how often it stands.
-type Rows<V> = BTreeMap<(Timestamp, Timestamp, Vec<u8>), (V, usize)>;
+/// The values of one key, in order of their windows' ends.
+type ViewRows<V> = BTreeMap<RowKey, Row<V>>;
 
-struct Standing<K, V> {
-    keys: HashMap<K, Rows<V>>,
-    forgotten: Timestamp,
+/// The identity of a row, by which a retraction finds it.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct RowKey {
+    window_end: Timestamp,
+    window_start: Timestamp,
+    encoded_value: Vec<u8>,
+}
+
+/// A distinct value in one key and window.
+struct Row<V> {
+    value: V,
+    /// The number of times that the value was emitted, minus the number of times it was retracted.
+    count: usize,
+}
+
+/// The state that a view's clones and writers share.
+struct ViewState<K, V> {
+    keys: HashMap<K, ViewRows<V>>,
+    /// The time up to which windows have been removed. Changes to those windows are ignored.
+    forgotten_until: Timestamp,
+    /// A counter that increases with every update, so that [`View::until`] can detect changes.
     version: u64,
+    /// Whether the job has started and has loaded the view from its checkpoint, if it has one.
     is_restored: bool,
-    ended: bool,
-    waiting: Vec<Waker>,
+    has_ended: bool,
+    /// The tasks that wait in [`View::until`] for the next update.
+    waiters: Vec<Waker>,
 }
 
 impl<K, V> Clone for View<K, V> {
@@ -59,148 +87,166 @@ impl<K, V> Clone for View<K, V> {
     }
 }
 
-fn listed<V: Clone>(rows: &Rows<V>) -> impl Iterator<Item = (Interval, V)> {
-    rows.iter().flat_map(|(&(end, start, _), (value, count))| {
-        std::iter::repeat_n((Interval::new(start, end), value.clone()), *count)
+/// Returns a key's values with their windows. Each value is repeated according to its count.
+fn with_windows<V: Clone>(rows: &ViewRows<V>) -> impl Iterator<Item = (Interval, V)> {
+    rows.iter().flat_map(|(row_key, row)| {
+        let window = Interval::new(row_key.window_start, row_key.window_end);
+        std::iter::repeat_n((window, row.value.clone()), row.count)
     })
 }
 
 impl<K: Key, V: Data> View<K, V> {
-    fn standing(&self) -> MutexGuard<'_, Standing<K, V>> {
+    fn lock(&self) -> MutexGuard<'_, ViewState<K, V>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The values of a key with their windows, in order of the windows' ends.
+    /// Returns a key's values with their windows, in order of the windows' ends.
     pub fn get(&self, key: &K) -> Vec<(Interval, V)> {
-        self.standing()
+        self.lock()
             .keys
             .get(key)
             .into_iter()
-            .flat_map(listed)
+            .flat_map(with_windows)
             .collect()
     }
 
-    /// The value of a key in its last window, which in the global window is simply its value.
+    /// Returns a key's value in its latest window. In the global window, that is simply the key's
+    /// value.
     pub fn latest(&self, key: &K) -> Option<V> {
-        self.standing()
+        self.lock()
             .keys
             .get(key)?
             .last_key_value()
-            .map(|(_, (value, _))| value.clone())
+            .map(|(_, row)| row.value.clone())
     }
 
-    /// Everything that stands, at one moment, with the keys in no order.
+    /// Returns the whole contents of the view at one moment. The keys are in no particular order.
     pub fn snapshot(&self) -> Vec<(K, Interval, V)> {
-        let standing = self.standing();
-        standing
+        let state = self.lock();
+        state
             .keys
             .iter()
             .flat_map(|(key, rows)| {
-                listed(rows).map(|(window, value)| (key.clone(), window, value))
+                with_windows(rows).map(|(window, value)| (key.clone(), window, value))
             })
             .collect()
     }
 
-    /// Removes the windows that end by `time`, and ignores their later changes. A view of an endless
-    /// windowed stream grows unless this is called now and then.
+    /// Removes the windows that end at or before `time`, and ignores later changes to them.
+    ///
+    /// Call this method periodically for an unbounded, windowed stream. Otherwise the view keeps
+    /// growing.
     pub fn forget_until(&self, time: Timestamp) {
-        let mut standing = self.standing();
-        standing.forgotten = standing.forgotten.max(time);
-        standing.keys.retain(|_, rows| {
-            rows.retain(|&(end, ..), _| end > time);
+        let mut state = self.lock();
+        state.forgotten_until = state.forgotten_until.max(time);
+        state.keys.retain(|_, rows| {
+            rows.retain(|row_key, _| row_key.window_end > time);
             !rows.is_empty()
         });
     }
 
-    /// Whether the view is up to date: the job has restored it from its checkpoint, and has not ended. Before that the view is
-    /// empty, and afterwards it keeps its last values.
+    /// Returns whether the view is being kept up to date: the job has restored the view from its
+    /// checkpoint, and has not ended.
+    ///
+    /// The view is empty before it is live, and keeps its last contents afterwards.
     pub fn is_live(&self) -> bool {
-        let standing = self.standing();
-        standing.is_restored && !standing.ended
+        let state = self.lock();
+        state.is_restored && !state.has_ended
     }
 
-    /// Whether the job has ended, in whatever way, so that the view will not change again.
+    /// Returns whether the job has ended, successfully or not. If so, the view no longer changes.
     pub fn has_ended(&self) -> bool {
-        self.standing().ended
+        self.lock().has_ended
     }
 
-    /// Waits until a condition holds, testing it once the view is restored and after each change. Returns false if the job ends first.
-    pub async fn until(&self, mut holds: impl FnMut(&Self) -> bool) -> bool {
+    /// Waits until `condition` is true, and returns true. Returns false if the job ends first.
+    ///
+    /// The condition is tested once the view is restored, and again after each change.
+    pub async fn until(&self, mut condition: impl FnMut(&Self) -> bool) -> bool {
         loop {
-            let (version, is_restored, ended) = {
-                let standing = self.standing();
-                (standing.version, standing.is_restored, standing.ended)
-            };
-            if is_restored && holds(self) {
+            // Release the lock before calling the condition, which will query the view.
+            let ViewState {
+                version,
+                is_restored,
+                has_ended,
+                ..
+            } = *self.lock();
+            if is_restored && condition(self) {
                 return true;
-            } else if ended {
+            }
+            if has_ended {
                 return false;
             }
-            poll_fn(|cx| {
-                let mut standing = self.standing();
-                if standing.version != version {
-                    return Poll::Ready(());
-                }
-                if !standing
-                    .waiting
-                    .iter()
-                    .any(|waker| waker.will_wake(cx.waker()))
-                {
-                    standing.waiting.push(cx.waker().clone());
-                }
-                Poll::Pending
-            })
-            .await;
+            poll_fn(|cx| self.poll_changed(version, cx.waker())).await;
         }
     }
 
-    /// Makes a change under the lock, and then tells those who wait.
-    fn update<R>(&self, change: impl FnOnce(&mut Standing<K, V>) -> R) -> R {
-        let mut standing = self.standing();
-        let (result, waiting) = (change(&mut standing), std::mem::take(&mut standing.waiting));
-        standing.version += 1;
-        drop(standing);
-        waiting.into_iter().for_each(Waker::wake);
+    /// Returns `Ready` if the view has changed since `version`. Otherwise registers the waker.
+    fn poll_changed(&self, version: u64, waker: &Waker) -> Poll<()> {
+        let mut state = self.lock();
+        if state.version != version {
+            return Poll::Ready(());
+        }
+        if !state.waiters.iter().any(|waiter| waiter.will_wake(waker)) {
+            state.waiters.push(waker.clone());
+        }
+        Poll::Pending
+    }
+
+    /// Changes the state under the lock, and then wakes the waiting tasks.
+    fn update<R>(&self, change: impl FnOnce(&mut ViewState<K, V>) -> R) -> R {
+        let mut state = self.lock();
+        let result = change(&mut state);
+        let waiters = std::mem::take(&mut state.waiters);
+        state.version += 1;
+        drop(state);
+        for waiter in waiters {
+            waiter.wake();
+        }
         result
     }
 }
 
+/// An insertion or retraction of one pair.
 struct Update<K, V> {
     key: K,
     value: V,
-    encoding: Vec<u8>,
+    encoded_value: Vec<u8>,
     window: Interval,
-    retraction: bool,
+    is_retraction: bool,
 }
 
-impl<K: Key, V> Standing<K, V> {
-    fn apply(
-        &mut self,
-        Update {
+impl<K: Key, V> ViewState<K, V> {
+    /// Applies an update. Fails for a retraction of a pair that is not in the view.
+    fn apply(&mut self, update: Update<K, V>) -> Result<()> {
+        let Update {
             key,
             value,
-            encoding,
+            encoded_value,
             window,
-            retraction,
-        }: Update<K, V>,
-    ) -> Result<()> {
-        let row = (window.end, window.start, encoding);
-        if window.end <= self.forgotten {
+            is_retraction,
+        } = update;
+        if window.end <= self.forgotten_until {
             return Ok(());
-        } else if !retraction {
-            self.keys
-                .entry(key)
-                .or_default()
-                .entry(row)
-                .or_insert((value, 0))
-                .1 += 1;
+        }
+        let row_key = RowKey {
+            window_end: window.end,
+            window_start: window.start,
+            encoded_value,
+        };
+        if !is_retraction {
+            let rows = self.keys.entry(key).or_default();
+            let row = rows.entry(row_key).or_insert(Row { value, count: 0 });
+            row.count += 1;
             return Ok(());
         }
         let rows = self.keys.get_mut(&key).ok_or_else(unmatched_retraction)?;
-        match rows.entry(row) {
-            Entry::Vacant(_) => return Err(unmatched_retraction()),
-            Entry::Occupied(mut row) if row.get().1 > 1 => row.get_mut().1 -= 1,
-            Entry::Occupied(row) => drop(row.remove()),
+        let Entry::Occupied(mut row) = rows.entry(row_key) else {
+            return Err(unmatched_retraction());
+        };
+        row.get_mut().count -= 1;
+        if row.get().count == 0 {
+            row.remove();
         }
         if rows.is_empty() {
             self.keys.remove(&key);
@@ -210,18 +256,19 @@ impl<K: Key, V> Standing<K, V> {
 }
 
 impl<K: Key, V: Data> PCollection<(K, V)> {
-    /// Keeps what stands in the collection in a [`View`], which the program can query while the job runs.
+    /// Keeps the collection's current (not retracted) pairs in a [`View`], which the application
+    /// can query while the job runs.
     #[track_caller]
     pub fn view(self) -> View<K, V> {
-        let standing = Standing {
+        let state = ViewState {
             keys: HashMap::default(),
-            forgotten: Timestamp::MIN,
+            forgotten_until: Timestamp::MIN,
             version: 0,
             is_restored: false,
-            ended: false,
-            waiting: Vec::new(),
+            has_ended: false,
+            waiters: Vec::new(),
         };
-        let view = View(Arc::new(Mutex::new(standing)));
+        let view = View(Arc::new(Mutex::new(state)));
         self.write_as("view", ViewSink(view.clone()));
         view
     }

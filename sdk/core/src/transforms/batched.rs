@@ -1,0 +1,103 @@
+//! The `batched` transform, which collects each key's values into batches, like Beam's
+//! `GroupIntoBatches`.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use crate::element::{Data, Key};
+use crate::graph::PCollection;
+use crate::operators::keyed::{Cell, KeyedFn, KeyedSpec, Outcome, TimeDomain};
+use crate::time::Timestamp;
+
+/// The name of the processing-time timer that emits an incomplete batch.
+const FLUSH_TIMER: &str = "wait";
+
+/// The keyed function that buffers values until the batch is full or has waited too long.
+struct GroupIntoBatches<K, V> {
+    max_size: usize,
+    max_wait: Duration,
+    types: PhantomData<fn(K, V)>,
+}
+
+impl<K: Key, V: Data> GroupIntoBatches<K, V> {
+    /// Emits the buffered values, if there are any, and clears the state.
+    fn flush(cell: &mut Cell<'_, Self>) {
+        if let Some((batch, time)) = cell.state.take() {
+            cell.call
+                .emit_signed((cell.call.key.clone(), batch), time, false);
+        }
+    }
+}
+
+impl<K: Key, V: Data> KeyedFn for GroupIntoBatches<K, V> {
+    type Key = K;
+    type Input = V;
+    type Output = (K, Vec<V>);
+    /// The buffered values and their greatest event time, which becomes the batch's event time.
+    type State = (Vec<V>, Timestamp);
+    type Path = ();
+    type Row = ();
+    type Rest = ();
+
+    fn element(&self, cell: &mut Cell<'_, Self>, value: V) -> Outcome<Self> {
+        let (batch, greatest_time) = cell.state.get_or_insert((Vec::new(), Timestamp::MIN));
+        *greatest_time = cell.call.invocation.time.max(*greatest_time);
+        batch.push(value);
+        if batch.len() >= self.max_size {
+            cell.call.clear_timer(FLUSH_TIMER);
+            Self::flush(cell);
+        } else if batch.len() == 1 {
+            let flush_at = cell.call.clock + self.max_wait;
+            cell.call
+                .set_timer(FLUSH_TIMER, TimeDomain::Clock, flush_at)?;
+        }
+        Ok(None)
+    }
+
+    fn timer(&self, cell: &mut Cell<'_, Self>, _: &str) -> Outcome<Self> {
+        Self::flush(cell);
+        Ok(None)
+    }
+}
+
+impl<K: Key, V: Data> PCollection<(K, V)> {
+    /// Collects the values of each key and window into batches, for example to send many values to
+    /// a service in one request.
+    ///
+    /// ```
+    /// # use panewise::prelude::*;
+    /// # let pipeline = Pipeline::new();
+    /// let numbers = pipeline.create((1..=5).map(|n| ((), n)));
+    /// let batches = numbers.batched(2, secs(1)).values().collect();
+    /// # pipeline.run(&RunOptions::default()).unwrap();
+    /// assert_eq!(batches.take(), [vec![1, 2], vec![3, 4], vec![5]]);
+    /// ```
+    ///
+    /// A batch is emitted when it has `size` values, or when `wait` has passed in processing time
+    /// since its first value arrived. Which values share a batch therefore depends on timing. To
+    /// batch values regardless of their key, first key them by a few arbitrary numbers.
+    ///
+    /// A batch's event time is the greatest event time of its values. The batch is on time for
+    /// later steps if any of its values is on time. A value whose window has expired is
+    /// [too late](Self::with_too_late).
+    ///
+    /// The pipeline fails validation if the input has retractions.
+    #[track_caller]
+    pub fn batched(self, size: usize, wait: Duration) -> PCollection<(K, Vec<V>)> {
+        let keyed_fn = GroupIntoBatches {
+            max_size: size,
+            max_wait: wait,
+            types: PhantomData,
+        };
+        let batches = self.keyed("batched", "batches".into(), KeyedSpec::default(), keyed_fn);
+        if size == 0 {
+            batches.pipeline.builder().refuse(
+                batches.port.step,
+                "invalid",
+                "the batch size is zero",
+                "use a size of at least 1",
+            );
+        }
+        batches
+    }
+}

@@ -1,0 +1,103 @@
+//! The `break_ties_by` transform, which sorts a key's values that have the same event time.
+
+use std::marker::PhantomData;
+
+use crate::element::{Data, Key};
+use crate::graph::PCollection;
+use crate::operators::keyed::{Cell, KeyedFn, KeyedSpec, Order, Outcome, TimeDomain};
+use crate::time::Timestamp;
+
+/// The name of the event-time timer that emits the buffered values.
+const FLUSH_TIMER: &str = "next";
+
+/// The keyed function that buffers the values of one event time and emits them in order of rank.
+/// The keyed operator already delivers values in event-time order.
+struct BreakTies<K, V, R> {
+    rank: Box<dyn Fn(&V) -> R + Send + Sync>,
+    key_type: PhantomData<fn(K)>,
+}
+
+impl<K: Key, V: Data, R: Data + Ord> KeyedFn for BreakTies<K, V, R> {
+    type Key = K;
+    type Input = V;
+    type Output = (K, V);
+    /// The event time of the buffered values.
+    type State = Timestamp;
+    /// A buffered value's rank and its sequence number, which keeps equal ranks in arrival order.
+    type Path = (R, u64);
+    type Row = V;
+    type Rest = ();
+
+    fn element(&self, cell: &mut Cell<'_, Self>, value: V) -> Outcome<Self> {
+        if cell.state.is_none() {
+            let time = cell.call.invocation.time;
+            *cell.state = Some(time);
+            // The timer fires after all values with this event time, and before any later value.
+            cell.call
+                .set_timer(FLUSH_TIMER, TimeDomain::Event, time.plus(1))?;
+            // The hold makes the timer emit the values at their own event time.
+            cell.call.hold(FLUSH_TIMER, time)?;
+        }
+        let rank = (self.rank)(&value);
+        let sequence = cell.call.next_number();
+        cell.rows.insert((rank, sequence), value);
+        Ok(None)
+    }
+
+    fn timer(&self, cell: &mut Cell<'_, Self>, _: &str) -> Outcome<Self> {
+        self.resume(cell, ())
+    }
+
+    /// Emits the buffered values. Returns `Some` to be called again if the output batch fills up.
+    fn resume(&self, cell: &mut Cell<'_, Self>, (): ()) -> Outcome<Self> {
+        while let Some((_, value)) = cell.rows.pop_first() {
+            cell.call.emit((cell.call.key.clone(), value));
+            if cell.call.is_full() {
+                return Ok(Some(()));
+            }
+        }
+        *cell.state = None;
+        Ok(None)
+    }
+}
+
+impl<K: Key, V: Data> PCollection<(K, V)> {
+    /// Sorts each key's values by event time, and sorts values with equal event times by `rank`.
+    ///
+    /// ```
+    /// # use panewise::prelude::*;
+    /// # let pipeline = Pipeline::new();
+    /// let script = TestStream::new()
+    ///     .element(((), 9), at("12:01"))
+    ///     .element(((), 5), at("12:00"))
+    ///     .element(((), 2), at("12:01"));
+    /// let sorted = pipeline.read(script).break_ties_by(|&id| id).windows_of(3).values().collect();
+    /// # pipeline.run(&RunOptions::default()).unwrap();
+    /// assert_eq!(sorted.take(), [[5, 2, 9]]);
+    /// ```
+    ///
+    /// Steps that work in event-time order process equal event times in order of arrival. Put this
+    /// transform before such a step, with the same key, so that the result does not depend on how
+    /// the inputs interleave.
+    ///
+    /// Each value is buffered until the watermark passes its event time plus the allowed lateness.
+    /// A value that arrives after that is [too late](Self::with_too_late).
+    ///
+    /// The pipeline fails validation if the input has retractions.
+    #[track_caller]
+    pub fn break_ties_by<R: Data + Ord>(
+        self,
+        rank: impl Fn(&V) -> R + Send + Sync + 'static,
+    ) -> Self {
+        let spec = KeyedSpec {
+            order: Order::EventTime,
+            needs_order: [true; 2],
+            ..KeyedSpec::default()
+        };
+        let keyed_fn = BreakTies {
+            rank: Box::new(rank),
+            key_type: PhantomData,
+        };
+        self.keyed("break_ties_by", "ties".into(), spec, keyed_fn)
+    }
+}

@@ -1,0 +1,140 @@
+//! The `deduplicate` transform, which drops an element if its id has been seen recently.
+//!
+//! The *horizon* is the greatest distance in time at which two elements with the same id count as
+//! duplicates.
+
+use std::marker::PhantomData;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use crate::connector::source::Watermark;
+use crate::element::{Data, Key};
+use crate::graph::PCollection;
+use crate::model::pane::Pane;
+use crate::operators::keyed::{Cell, KeyedFn, KeyedSpec, Outcome, StateTtl, TimeDomain};
+use crate::time::{Timestamp, in_micros};
+
+/// The keyed function that drops duplicates. Its key is the element's id.
+struct Deduplicate<K, T> {
+    /// The time domain in which the horizon is measured. If it is `None`, all elements count as
+    /// having the same time, so ids are never forgotten.
+    domain: Option<TimeDomain>,
+    horizon_micros: i64,
+    allowed_lateness_micros: i64,
+    types: PhantomData<fn(K, T)>,
+}
+
+impl<K: Key, T: Data> KeyedFn for Deduplicate<K, T> {
+    type Key = K;
+    type Input = T;
+    type Output = T;
+    /// The times of the elements that were kept, in microseconds and in ascending order.
+    type State = Vec<i64>;
+    type Path = ();
+    type Row = ();
+    type Rest = ();
+
+    fn element(&self, cell: &mut Cell<'_, Self>, element: T) -> Outcome<Self> {
+        let time = match self.domain {
+            Some(TimeDomain::Event) => cell.call.invocation.time,
+            Some(TimeDomain::Clock) => cell.call.clock,
+            None => Timestamp::EPOCH,
+        };
+        let earliest_expected = match self.domain {
+            Some(TimeDomain::Event) => cell.call.watermark.plus(-self.allowed_lateness_micros),
+            Some(TimeDomain::Clock) => cell.call.clock,
+            None => Timestamp::MIN,
+        };
+        let kept_times = cell.state.get_or_insert_default();
+
+        // Forget the times that are too old to match any element that is still expected.
+        let forget_before = earliest_expected.plus(-self.horizon_micros).as_micros();
+        let expired = kept_times.partition_point(|&kept| kept < forget_before);
+        kept_times.drain(..expired);
+
+        let range_start = time.plus(-self.horizon_micros).as_micros();
+        let range_end = time.plus(self.horizon_micros).as_micros();
+        let position = kept_times.partition_point(|&kept| kept < range_start);
+        let is_duplicate = kept_times
+            .get(position)
+            .is_some_and(|&kept| kept <= range_end);
+        if !is_duplicate {
+            kept_times.insert(position, time.as_micros());
+            cell.call.emit(element);
+        }
+        Ok(None)
+    }
+}
+
+impl<T: Data> PCollection<T> {
+    /// Drops duplicate elements. An element is a duplicate if an element with the same `id` and
+    /// window has already been kept, and their event times are at most `horizon` apart.
+    ///
+    /// ```
+    /// # use panewise::prelude::*;
+    /// # let pipeline = Pipeline::new();
+    /// let script = TestStream::new()
+    ///     .element((7, 'a'), at("12:00"))
+    ///     .element((7, 'b'), at("12:01"))
+    ///     .element((7, 'c'), at("14:00"));
+    /// let kept = pipeline.read(script).deduplicate(hours(1), |&(id, _)| id).values().collect();
+    /// # pipeline.run(&RunOptions::default()).unwrap();
+    /// assert_eq!(kept.take(), ['a', 'c']);
+    /// ```
+    ///
+    /// The first element to arrive is kept, and is emitted immediately. Its id is remembered until
+    /// the watermark passes its event time plus the horizon plus the allowed lateness. A duplicate
+    /// that arrives after that is not detected.
+    ///
+    /// For a stream without a watermark, the horizon is measured in processing time. For a bounded
+    /// input without event times, every id is remembered.
+    ///
+    /// The pipeline fails validation if the input has retractions.
+    #[track_caller]
+    pub fn deduplicate<K: Key>(
+        mut self,
+        horizon: Duration,
+        id: impl Fn(&T) -> K + Send + Sync + 'static,
+    ) -> Self {
+        let _nesting = self.pipeline.nest("deduplicate");
+        let input = self.shape();
+        let domain = if input.timed && input.watermark != Watermark::None {
+            Some(TimeDomain::Event)
+        } else if !input.bounded {
+            Some(TimeDomain::Clock)
+        } else {
+            None
+        };
+        // The extra microsecond lets a duplicate that is exactly one horizon away find its id.
+        let time_to_live = horizon.saturating_add(Duration::from_micros(1));
+        let spec = KeyedSpec {
+            needs_order: [true; 2],
+            lifetime: domain.map(|domain| StateTtl(domain, time_to_live)),
+            ..KeyedSpec::default()
+        };
+        let keyed_fn = Deduplicate {
+            domain,
+            horizon_micros: in_micros(horizon),
+            allowed_lateness_micros: in_micros(input.strategy.lateness),
+            types: PhantomData,
+        };
+
+        // The keyed step's too-late elements are (id, element) pairs, but `with_too_late` expects
+        // plain elements. Intercept that output here, and remove the ids before passing it on.
+        let too_late_sender = self.too_late.take();
+        let (keyed_sender, keyed_receiver) = mpsc::channel();
+        let mut by_id = self.key_by(id);
+        if too_late_sender.is_some() {
+            by_id.too_late = Some(keyed_sender);
+        }
+        let output = by_id.keyed("first", format!("ids by {domain:?}"), spec, keyed_fn);
+        if let Some(sender) = too_late_sender
+            && let Ok(port) = keyed_receiver.try_recv()
+        {
+            let pairs = PCollection::<Pane<(K, T)>>::at(&output.pipeline, port.step, port.output);
+            let elements = pairs.map(|pane| pane.map(|(_, element)| element));
+            _ = sender.send(elements.port);
+        }
+        output
+    }
+}
