@@ -3,18 +3,29 @@
 use std::cell::Cell;
 use std::process::ExitCode;
 
-use futures::SinkExt;
 use futures::channel::mpsc::{Sender, channel};
 use futures::executor::block_on;
+use futures::{SinkExt, Stream};
 use panewise::prelude::*;
 use panewise::runner::{Job, JobStatus};
 use panewise::sink::View;
+use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 
 use crate::support::{RUNNERS, Site, code, eventually};
 
-/// A job that counts what it is fed, and fails at a zero.
+/// Spawns a job that counts the numbers sent to a `futures` channel, and fails at a zero.
 fn counter(site: &Site) -> (Sender<u32>, View<(), u64>, panewise::Result<Job>) {
-    let (pipeline, (numbers, received)) = (Pipeline::new(), channel(100));
+    let (numbers, received) = channel(100);
+    let (count, job) = count_stream(site, received);
+    (numbers, count, job)
+}
+
+/// Spawns a job that counts the numbers of a stream, and fails at a zero.
+fn count_stream(
+    site: &Site,
+    received: impl Stream<Item = u32> + Send + 'static,
+) -> (View<(), u64>, panewise::Result<Job>) {
+    let pipeline = Pipeline::new();
     let checked = pipeline
         .read(FromStream::new(received))
         .try_map(|number: u32| 1_u32.checked_div(number).ok_or("a zero"));
@@ -25,11 +36,8 @@ fn counter(site: &Site) -> (Sender<u32>, View<(), u64>, panewise::Result<Job>) {
         .count_per_element()
         .named("count")
         .view();
-    (
-        numbers,
-        count,
-        pipeline.spawn(&site.options.clone().with_restarts(0)),
-    )
+    let job = pipeline.spawn(&site.options.clone().with_restarts(0));
+    (count, job)
 }
 
 #[test]
@@ -52,6 +60,65 @@ fn every_item_that_was_accepted_before_a_stop_is_there_when_the_job_is_ready_aga
         accepted += feeder.join().unwrap() as u64;
         assert_eq!(job.wait().unwrap().ending, Ending::Stopped);
     }
+}
+
+/// On each runner, stops a job while a thread keeps sending to its channel, and checks that the job
+/// has counted every item whose send succeeded.
+///
+/// `open_channel` returns a stream, and a function that sends one item and reports success.
+fn assert_stop_loses_no_accepted_item<S, F>(open_channel: impl Fn() -> (S, F))
+where
+    S: Stream<Item = u32> + Send + 'static,
+    F: Fn() -> bool + Send + 'static,
+{
+    let mut site = Site::new();
+    let mut accepted = 0;
+    for runner in RUNNERS {
+        let (received, send) = open_channel();
+        let (count, job) = count_stream(site.on(runner, 2), received);
+        let job = job.unwrap();
+        block_on(job.ready()).unwrap();
+        assert_eq!(count.latest(&()).unwrap_or(0), accepted);
+
+        let feeder = std::thread::spawn(move || {
+            let mut sent = 0;
+            while send() {
+                sent += 1;
+            }
+            sent
+        });
+        eventually(|| count.latest(&()) > Some(accepted + 100));
+        job.stop();
+        accepted += feeder.join().unwrap();
+        let report = job.wait().unwrap();
+        assert_eq!(report.ending, Ending::Stopped);
+        assert_eq!(count.latest(&()), Some(accepted), "on {runner}");
+        // A channel that is left open loses items only in a race, but always causes this notice.
+        let gave_up = |notice: &String| notice.contains("not read any further");
+        assert!(!report.notices.iter().any(gave_up), "on {runner}");
+    }
+}
+
+#[test]
+fn a_stop_closes_a_bounded_tokio_channel_and_loses_no_accepted_item() {
+    assert_stop_loses_no_accepted_item(|| {
+        let (sender, receiver) = tokio::sync::mpsc::channel(1000);
+        let send = move || sender.blocking_send(1).is_ok();
+        (ReceiverStream::new(receiver), send)
+    });
+}
+
+#[test]
+fn a_stop_closes_an_unbounded_tokio_channel_and_loses_no_accepted_item() {
+    assert_stop_loses_no_accepted_item(|| {
+        let (sender, receiver) = tokio::sync::mpsc::unbounded_channel();
+        let send = move || {
+            // The channel has no backpressure, so pause to keep its backlog small.
+            std::thread::sleep(std::time::Duration::from_micros(50));
+            sender.send(1).is_ok()
+        };
+        (UnboundedReceiverStream::new(receiver), send)
+    });
 }
 
 #[test]

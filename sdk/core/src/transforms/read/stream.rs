@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use futures::Stream;
 use futures::channel::mpsc::{Receiver, UnboundedReceiver};
+use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 
 use super::TakeOnce;
 use crate::connector::source::{
@@ -51,10 +52,15 @@ const MIN_DRAINED_ITEMS: usize = 1 << 20;
 ///
 /// The stream is polled inside a tokio runtime, and only as fast as the job consumes its items.
 ///
-/// If the stream is the receiver of a [`futures::channel::mpsc`] channel, pass the receiver
-/// directly, without adapters. A stop or a drain then closes the channel, so each item is either
-/// processed or its send fails. Any other stream cannot be closed, and is read until it has no more
-/// items ready.
+/// A stop or a drain closes the channel behind any of these streams, so each item is either
+/// processed or its send fails:
+///
+/// - The receiver of a [`futures::channel::mpsc`] channel.
+/// - The receiver of a `tokio::sync::mpsc` channel, wrapped in a [`ReceiverStream`] or an
+///   [`UnboundedReceiverStream`].
+///
+/// Pass such a stream directly, without adapters such as `map` or `boxed`. Any other stream cannot
+/// be closed, and is read until it has no more items ready.
 #[derive(Debug)]
 pub struct FromStream<S>(TakeOnce<S>);
 
@@ -96,8 +102,10 @@ impl<S: Stream<Item: Element> + Send + 'static> Source for FromStream<S> {
 
 /// A stream, classified by whether it is a channel's receiver, which can be closed.
 enum InputStream<S: Stream> {
-    Bounded(Receiver<S::Item>),
-    Unbounded(UnboundedReceiver<S::Item>),
+    FuturesBounded(Receiver<S::Item>),
+    FuturesUnbounded(UnboundedReceiver<S::Item>),
+    TokioBounded(ReceiverStream<S::Item>),
+    TokioUnbounded(UnboundedReceiverStream<S::Item>),
     Other(Pin<Box<S>>),
 }
 
@@ -108,10 +116,16 @@ impl<S: Stream + 'static> InputStream<S> {
         let mut stream = Some(stream);
         let any: &mut dyn Any = &mut stream;
         if let Some(receiver) = any.downcast_mut().and_then(Option::take) {
-            return Self::Bounded(receiver);
+            return Self::FuturesBounded(receiver);
         }
         if let Some(receiver) = any.downcast_mut().and_then(Option::take) {
-            return Self::Unbounded(receiver);
+            return Self::FuturesUnbounded(receiver);
+        }
+        if let Some(receiver) = any.downcast_mut().and_then(Option::take) {
+            return Self::TokioBounded(receiver);
+        }
+        if let Some(receiver) = any.downcast_mut().and_then(Option::take) {
+            return Self::TokioUnbounded(receiver);
         }
         Self::Other(Box::pin(
             stream.expect("the stream is taken only if it is a channel"),
@@ -120,8 +134,10 @@ impl<S: Stream + 'static> InputStream<S> {
 
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<S::Item>> {
         match self {
-            Self::Bounded(receiver) => Pin::new(receiver).poll_next(cx),
-            Self::Unbounded(receiver) => Pin::new(receiver).poll_next(cx),
+            Self::FuturesBounded(receiver) => Pin::new(receiver).poll_next(cx),
+            Self::FuturesUnbounded(receiver) => Pin::new(receiver).poll_next(cx),
+            Self::TokioBounded(receiver) => Pin::new(receiver).poll_next(cx),
+            Self::TokioUnbounded(receiver) => Pin::new(receiver).poll_next(cx),
             Self::Other(stream) => stream.as_mut().poll_next(cx),
         }
     }
@@ -213,8 +229,10 @@ impl<S: Stream<Item: Send> + Send + 'static> Reader<S::Item, ()> for StreamReade
     /// Closes the stream if possible. Returns whether the reader has remaining items to deliver.
     fn drain(&mut self) -> bool {
         match &mut self.stream {
-            InputStream::Bounded(receiver) => receiver.close(),
-            InputStream::Unbounded(receiver) => receiver.close(),
+            InputStream::FuturesBounded(receiver) => receiver.close(),
+            InputStream::FuturesUnbounded(receiver) => receiver.close(),
+            InputStream::TokioBounded(receiver) => receiver.close(),
+            InputStream::TokioUnbounded(receiver) => receiver.close(),
             // An infinite stream generates its items on demand, so it has none queued.
             InputStream::Other(stream) if stream.size_hint().0 == usize::MAX => return false,
             InputStream::Other(stream) => {
