@@ -53,7 +53,8 @@ fn put_values<T: Data>(batch: &AnyBatch, bytes: &mut Vec<u8>) -> Result<()> {
 }
 
 fn take_values<T: Data>(bytes: &mut &[u8], count: usize, columns: Columns) -> Result<AnyBatch> {
-    let mut values = Vec::<T>::with_capacity(count);
+    // Each value takes at least a byte, so a damaged count cannot size the allocation.
+    let mut values = Vec::<T>::with_capacity(count.min(bytes.len()));
     for _ in 0..count {
         values.push(codec::take(bytes)?);
     }
