@@ -152,7 +152,7 @@ impl Error {
     }
 
     /// Returns the advice on how to fix the problem, if there is any.
-    pub fn way_out(&self) -> Option<&str> {
+    pub fn remedy(&self) -> Option<&str> {
         self.0.help.as_deref()
     }
 

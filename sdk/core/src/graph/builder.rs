@@ -127,7 +127,7 @@ impl GraphBuilder {
     }
 
     /// Records a misuse of a step, which makes the pipeline fail validation.
-    pub(crate) fn refuse(
+    pub(crate) fn add_validation_error(
         &mut self,
         step: usize,
         code: &'static str,
@@ -154,7 +154,7 @@ impl GraphBuilder {
     }
 
     /// Changes the source location that is reported for a step.
-    pub(crate) fn move_to(&mut self, step: usize, place: &'static Location<'static>) {
+    pub(crate) fn set_location(&mut self, step: usize, place: &'static Location<'static>) {
         self.names[self.steps[step].name].place =
             self.place.clone().unwrap_or(file_and_line(place));
     }
@@ -293,7 +293,7 @@ impl GraphBuilder {
             let error = Error::refused(misuse.code, &misuse.cause).help(misuse.help);
             errors.push(error.in_step(&graph.steps[misuse.step].label));
         }
-        errors.extend(self.metrics.clash.iter().map(|name| {
+        errors.extend(self.metrics.conflicting_name.iter().map(|name| {
             let cause = format!("metrics of two sorts are named `{name}`");
             Error::refused("duplicate_name", cause).help("give each a name of its own")
         }));

@@ -340,7 +340,7 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
                 uniqueness: Uniqueness::Reshaped,
             });
         }
-        Kind::Finals if !info.origins.is_empty() => {
+        Kind::FinalValues if !info.origins.is_empty() => {
             info.strategy.trigger = Trigger::Never;
             info.strategy.timestamp = PaneTime::End;
             info.trigger_is_implied = true;
@@ -352,7 +352,7 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
             }
         }
         Kind::Window(window) => {
-            for setting in window.stated() {
+            for setting in window.explicit_settings() {
                 info.conflicts.remove(setting);
             }
             info.keeps_windows &= window.function.is_none();
@@ -361,7 +361,7 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
             }
             info.trigger_is_implied &= window.trigger.is_none();
             info.timing_dependent |= window.timing_dependent;
-            info.strategy = info.strategy.restated(window.clone());
+            info.strategy = info.strategy.overridden_by(window.clone());
         }
         // Too-late elements are plain records behind the watermark. They are in the global window,
         // which never expires.
@@ -408,14 +408,14 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
             info.wall_clock |= info.bounded && !step.sides[1].bounded;
             info.bounded &= step.sides[1].bounded;
         }
-        Kind::Stamp => {
+        Kind::ProcessingTimeStamps => {
             info.watermark = Watermark::Exact;
             info.set_retimed();
         }
         Kind::Async
         | Kind::Source(_)
         | Kind::Map(_)
-        | Kind::Finals
+        | Kind::FinalValues
         | Kind::Flatten
         | Kind::Reshuffle => {}
     }

@@ -41,7 +41,7 @@ impl Graph {
                 Kind::Retime { .. } => "timestamps",
                 Kind::Changelog | Kind::Upserts => "changelog",
                 Kind::Changes => "changes",
-                Kind::Finals => "final_values",
+                Kind::FinalValues => "final_values",
                 Kind::Flatten => "flatten",
                 Kind::Window(_) => "window",
                 Kind::Reshuffle => "reshuffle",
@@ -49,7 +49,7 @@ impl Graph {
                 Kind::Keyed { .. } => "keyed",
                 Kind::Side { .. } => "side_input",
                 Kind::Async => "async",
-                Kind::Stamp => "timestamps",
+                Kind::ProcessingTimeStamps => "timestamps",
                 Kind::Sink(_) => "sink",
             };
             StepDescription {

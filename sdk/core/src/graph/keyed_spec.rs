@@ -25,8 +25,8 @@ pub(crate) enum Order {
     Arrival,
     /// Arrival order, but an element is too late if it is more than the allowed lateness behind the
     /// watermark. Event-time timers are delayed by the allowed lateness.
-    Timely,
-    /// Event-time order, with the same lateness rules as `Timely`. For equal times, the second
+    ArrivalWithinLateness,
+    /// Event-time order, with the same lateness rules as `ArrivalWithinLateness`. For equal times, the second
     /// input comes first, and then arrival order decides.
     EventTime,
 }

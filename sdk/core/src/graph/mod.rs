@@ -95,7 +95,7 @@ pub(crate) enum Kind {
     /// Turns plain records into insertions and retractions.
     Changes,
     /// Passes on an input that has no retractions, and needs only each window's last pane.
-    Finals,
+    FinalValues,
     /// Merges several collections into one.
     Flatten,
     /// Changes the window settings.
@@ -118,7 +118,7 @@ pub(crate) enum Kind {
     /// Like `Map`, but results may come later and out of order, and may differ between runs.
     Async,
     /// Gives elements the processing time as their event time, with a watermark to match.
-    Stamp,
+    ProcessingTimeStamps,
     /// Writes to a sink. The output, if present, holds the rejects.
     Sink(SinkInfo),
 }

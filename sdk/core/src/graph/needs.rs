@@ -50,12 +50,12 @@ fn of_input(kind: &Kind, side: usize, output: DownstreamNeeds) -> DownstreamNeed
             progress: true,
             ..observes_all
         },
-        Kind::Async | Kind::Stamp => observes_all,
+        Kind::Async | Kind::ProcessingTimeStamps => observes_all,
         Kind::Changes => DownstreamNeeds {
             order: true,
             ..observes_all
         },
-        Kind::Finals => DownstreamNeeds {
+        Kind::FinalValues => DownstreamNeeds {
             every_pane: false,
             last_pane: true,
             ..observes_all

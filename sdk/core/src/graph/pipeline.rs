@@ -84,22 +84,22 @@ impl Pipeline {
 
     /// Nests new steps in a composite called `name`, until the returned guard is dropped.
     #[track_caller]
-    pub(crate) fn nest(&self, name: &str) -> Nesting {
+    pub(crate) fn nest(&self, name: &str) -> CompositeGuard {
         self.builder().enter(name);
-        Nesting(self.clone())
+        CompositeGuard(self.clone())
     }
 
     /// Nests new steps in the composite that contains `step`, until the returned guard is dropped.
-    pub(crate) fn reenter(&self, step: usize) -> Nesting {
+    pub(crate) fn reenter(&self, step: usize) -> CompositeGuard {
         self.builder().reenter(step);
-        Nesting(self.clone())
+        CompositeGuard(self.clone())
     }
 }
 
 /// A guard that ends the current composite when it is dropped.
-pub(crate) struct Nesting(Pipeline);
+pub(crate) struct CompositeGuard(Pipeline);
 
-impl Drop for Nesting {
+impl Drop for CompositeGuard {
     fn drop(&mut self) {
         self.0.builder().leave();
     }

@@ -192,7 +192,7 @@ impl Metric {
 pub struct Metrics {
     by_name: BTreeMap<String, Metric>,
     /// A name that was given to metrics of two different kinds, which fails validation.
-    pub(crate) clash: Option<String>,
+    pub(crate) conflicting_name: Option<String>,
 }
 
 impl Metrics {
@@ -214,7 +214,7 @@ macro_rules! metric {
                 match self.by_name.entry(name.into()).or_insert(Metric::$Type(new.clone())) {
                     Metric::$Type(known) => known.clone(),
                     _ => {
-                        self.clash = Some(name.into());
+                        self.conflicting_name = Some(name.into());
                         new
                     }
                 }

@@ -70,14 +70,14 @@ pub struct ElementInfo {
 /// One element's entries in the columns of its batch, for an operator that keeps the element longer
 /// than the batch. A field is `None` if the batch does not have that column.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Facts {
+pub(crate) struct ElementMetadata {
     time: Option<Timestamp>,
     window: Option<Interval>,
     pane: Option<PaneInfo>,
     pub(crate) is_retraction: bool,
 }
 
-impl Facts {
+impl ElementMetadata {
     /// Returns the event time, or [`Timestamp::MIN`] if the element has none.
     pub(crate) fn time(self) -> Timestamp {
         self.time.unwrap_or(Timestamp::MIN)
@@ -92,8 +92,8 @@ impl Facts {
 impl Columns {
     /// Returns a copy of the entries that the columns have for one element.
     #[inline]
-    pub(crate) fn facts(&self, row: usize) -> Facts {
-        Facts {
+    pub(crate) fn metadata(&self, row: usize) -> ElementMetadata {
+        ElementMetadata {
             time: self.times.get(row).copied(),
             window: self.windows.get(row).copied(),
             pane: self.panes.get(row).copied(),
@@ -109,7 +109,7 @@ impl Columns {
 
     /// Inserts a [`ControlMessage::GreatestTime`] at the start of the batch, with the greatest
     /// event time that is before `limit`.
-    pub(crate) fn mark_greatest_time(&mut self, limit: Timestamp) {
+    pub(crate) fn insert_greatest_time(&mut self, limit: Timestamp) {
         let times = self.times.iter().copied();
         if let Some(greatest) = times.filter(|&time| time < limit).max() {
             let message = ControlMessage::GreatestTime(greatest);
@@ -124,7 +124,7 @@ impl Columns {
         self.control_messages
             .retain(|(_, message)| !matches!(message, ControlMessage::GreatestTime(_)));
         // The panes of the global window have the time `END`, which is not a time from the input.
-        self.mark_greatest_time(Timestamp::END);
+        self.insert_greatest_time(Timestamp::END);
     }
 
     /// Returns whether an element is a retraction.
@@ -245,24 +245,24 @@ impl<T> Batch<T> {
 
     /// Returns whether an element has entries for the same columns as the batch's elements so far.
     #[inline]
-    pub(crate) fn fits(&self, facts: Facts) -> bool {
+    pub(crate) fn fits(&self, metadata: ElementMetadata) -> bool {
         if self.values.is_empty() {
             return true;
         }
-        let first = self.columns.facts(0);
-        first.time.is_some() == facts.time.is_some()
-            && first.window.is_some() == facts.window.is_some()
-            && first.pane.is_some() == facts.pane.is_some()
+        let first = self.columns.metadata(0);
+        first.time.is_some() == metadata.time.is_some()
+            && first.window.is_some() == metadata.window.is_some()
+            && first.pane.is_some() == metadata.pane.is_some()
     }
 
     /// Appends an element that [fits](Self::fits).
     #[inline]
-    pub(crate) fn push(&mut self, value: T, facts: Facts) {
+    pub(crate) fn push(&mut self, value: T, metadata: ElementMetadata) {
         let columns = &mut self.columns;
-        columns.push_retraction_flag(self.values.len(), facts.is_retraction);
-        columns.times.extend(facts.time);
-        columns.windows.extend(facts.window);
-        columns.panes.extend(facts.pane);
+        columns.push_retraction_flag(self.values.len(), metadata.is_retraction);
+        columns.times.extend(metadata.time);
+        columns.windows.extend(metadata.window);
+        columns.panes.extend(metadata.pane);
         self.values.push(value);
     }
 
@@ -453,12 +453,12 @@ impl<T> Cursor<T> {
     }
 
     /// Returns whether a control message precedes the next element.
-    pub(crate) fn at_mark(&self) -> bool {
+    pub(crate) fn at_control_message(&self) -> bool {
         self.next_message().is_some_and(|(at, _)| at <= self.row())
     }
 
     /// Takes the next control message, if it precedes the next element.
-    pub(crate) fn take_mark(&mut self) -> Option<ControlMessage> {
+    pub(crate) fn take_control_message(&mut self) -> Option<ControlMessage> {
         let (at, message) = self.next_message()?;
         if at > self.row() {
             return None;
@@ -469,7 +469,7 @@ impl<T> Cursor<T> {
 
     /// Takes the control messages that at most `rows` elements precede. Returns their indexes in
     /// `columns.control_messages`.
-    pub(crate) fn take_marks(&mut self, rows: usize) -> Range<usize> {
+    pub(crate) fn take_control_messages(&mut self, rows: usize) -> Range<usize> {
         let start = self.messages_taken;
         let messages = &self.columns.control_messages;
         self.messages_taken = messages.partition_point(|&(at, _)| at <= rows);

@@ -10,7 +10,7 @@ use crate::time::Timestamp;
 
 /// The progress that an operator has emitted, and the input's control messages that it has yet to
 /// pass on.
-pub(crate) struct Progress {
+pub(crate) struct OutputProgress {
     /// The last watermark that was emitted.
     watermark: Timestamp,
     /// The last processing time that was emitted.
@@ -45,7 +45,7 @@ const NOTICE_INTERVAL: Duration = Duration::from_secs(60);
 /// The notice for an operator whose idle input holds later steps back. It is sent without delay.
 const IDLE_NOTICE: &str = "its input is idle while it has windows, elements or timers that wait for more, so later steps wait too";
 
-impl Progress {
+impl OutputProgress {
     pub(crate) fn new(setup: &OperatorSetup<'_>) -> Self {
         Self {
             watermark: Timestamp::MIN,

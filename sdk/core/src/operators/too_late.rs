@@ -133,5 +133,5 @@ pub(super) fn lateness_error(
     watermark: Timestamp,
 ) -> Error {
     let cause = format!("{subject} at {time} {problem}: the watermark is {watermark}");
-    Error::new(ErrorKind::TooLate, cause).help(TooLate::WAYS_OUT)
+    Error::new(ErrorKind::TooLate, cause).help(TooLate::REMEDIES)
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{MemoryBudget, Meter, SpillExtent, SpillWriter};
+use super::{MemoryBudget, MemoryMeter, SpillExtent, SpillWriter};
 use crate::codec::Encoded;
 use crate::error::Result;
 
@@ -13,7 +13,7 @@ pub struct SpillBuffer {
     spilled: Vec<SpillExtent>,
     /// The newer blocks, which are still in memory.
     in_memory: Vec<Encoded>,
-    meter: Meter,
+    meter: MemoryMeter,
     writer: SpillWriter,
 }
 
@@ -23,7 +23,7 @@ impl SpillBuffer {
         Self {
             spilled: Vec::new(),
             in_memory: Vec::new(),
-            meter: Meter::new(budget),
+            meter: MemoryMeter::new(budget),
             writer: SpillWriter::new(budget),
         }
     }

@@ -37,9 +37,9 @@ pub trait SpillFile: Send + Sync {
 pub struct MemoryBudget {
     /// The bytes of state at which steps begin to spill.
     limit: usize,
-    /// The sum of the estimates of all [`Meter`]s, in bytes.
+    /// The sum of the estimates of all [`MemoryMeter`]s, in bytes.
     used: AtomicUsize,
-    /// The number of live [`Meter`]s.
+    /// The number of live [`MemoryMeter`]s.
     meter_count: AtomicUsize,
     /// The bytes of evicted state that stay in memory until the next checkpoint.
     unsaved: AtomicUsize,
@@ -104,13 +104,13 @@ impl MemoryBudget {
 
 /// A meter that charges the memory of one container, such as a table or a buffer, to a
 /// [`MemoryBudget`].
-pub(crate) struct Meter {
+pub(crate) struct MemoryMeter {
     budget: Arc<MemoryBudget>,
     /// The container's estimated size.
     bytes: usize,
 }
 
-impl Meter {
+impl MemoryMeter {
     pub(crate) fn new(budget: &Arc<MemoryBudget>) -> Self {
         budget.meter_count.fetch_add(1, Relaxed);
         Self {
@@ -153,7 +153,7 @@ impl Meter {
     }
 }
 
-impl Drop for Meter {
+impl Drop for MemoryMeter {
     fn drop(&mut self) {
         self.set(0);
         self.budget.meter_count.fetch_sub(1, Relaxed);

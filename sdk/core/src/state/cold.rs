@@ -11,7 +11,7 @@
 //! | --- | --- |
 //! | The event time at which the key is due | The key's hash |
 //! | The processing time at which the key is due | The key's hash |
-//! | The key's hash | The [`Ticket`], the key's length, the key, and its checkpoint record |
+//! | The key's hash | The [`ColdKeyInfo`], the key's length, the key, and its checkpoint record |
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
 use crate::spill::sorted::{Entry, Scan, SortedSection, SortedWriter, merge, split_words};
-use crate::spill::{MemoryBudget, Meter};
+use crate::spill::{MemoryBudget, MemoryMeter};
 use crate::time::Timestamp;
 
 /// The index of event time, in arrays by time domain and among a run's sections.
@@ -40,7 +40,7 @@ const KEYS_PER_FILTER_WORD: usize = 5;
 /// The facts about a cold key that are available without decoding its state. [`Timestamp::MAX`]
 /// stands for "none".
 #[derive(Clone, Copy)]
-pub(crate) struct Ticket {
+pub(crate) struct ColdKeyInfo {
     /// The times at which the key's owner must process the key, indexed by time domain:
     /// [`EVENT_TIME`] and then [`PROCESSING_TIME`].
     pub(crate) due: [Timestamp; 2],
@@ -48,7 +48,7 @@ pub(crate) struct Ticket {
     pub(crate) hold: Timestamp,
 }
 
-impl Default for Ticket {
+impl Default for ColdKeyInfo {
     fn default() -> Self {
         Self {
             due: [Timestamp::MAX; 2],
@@ -69,7 +69,7 @@ fn time_of(sort_key: u64) -> Timestamp {
 
 /// A cold key that has been taken out of its run.
 pub(super) struct TakenKey {
-    pub(super) ticket: Ticket,
+    pub(super) cold_info: ColdKeyInfo,
     /// The encoded key.
     pub(super) key: Vec<u8>,
     /// The key's state, as a checkpoint record.
@@ -78,7 +78,7 @@ pub(super) struct TakenKey {
 
 /// The payload of an entry in the [`RECORDS`] section.
 struct Payload<'a> {
-    ticket: Ticket,
+    cold_info: ColdKeyInfo,
     key: &'a [u8],
     record: &'a [u8],
 }
@@ -90,12 +90,12 @@ impl<'a> Payload<'a> {
         let (key, record) = rest
             .split_at_checked(key_length as usize)
             .ok_or_else(damaged)?;
-        let ticket = Ticket {
+        let cold_info = ColdKeyInfo {
             due: [time_of(event_time), time_of(processing_time)],
             hold: time_of(hold),
         };
         Ok(Self {
-            ticket,
+            cold_info,
             key,
             record,
         })
@@ -145,7 +145,7 @@ impl LiveSerials {
         self.len -= 1;
         let payload = Payload::parse(entry.bytes)?;
         Ok(TakenKey {
-            ticket: payload.ticket,
+            cold_info: payload.cold_info,
             key: payload.key.to_vec(),
             record: payload.record.to_vec(),
         })
@@ -279,7 +279,7 @@ pub(super) struct ColdKeys {
 }
 
 impl ColdKeys {
-    pub(super) fn new(meter: &Meter) -> Self {
+    pub(super) fn new(meter: &MemoryMeter) -> Self {
         Self {
             budget: Arc::clone(meter.budget()),
             runs: Vec::new(),
@@ -301,7 +301,7 @@ impl ColdKeys {
     }
 
     /// Adds a key that is not cold yet. Call [`Self::flush`] after the last key.
-    pub(super) fn put(&mut self, key: &[u8], ticket: Ticket, record: &[u8]) -> Result<()> {
+    pub(super) fn put(&mut self, key: &[u8], cold_info: ColdKeyInfo, record: &[u8]) -> Result<()> {
         let hash = xxh3_64(key);
         let serial = self.live.issue();
         let WriteBuffer { bytes, sections } = &mut self.buffer;
@@ -311,9 +311,9 @@ impl ColdKeys {
         let after_hash = start + size_of_val(&hash);
         let header = [
             hash,
-            sort_key_of(ticket.due[EVENT_TIME]),
-            sort_key_of(ticket.due[PROCESSING_TIME]),
-            sort_key_of(ticket.hold),
+            sort_key_of(cold_info.due[EVENT_TIME]),
+            sort_key_of(cold_info.due[PROCESSING_TIME]),
+            sort_key_of(cold_info.hold),
             key.len() as u64,
         ];
         bytes.extend_from_slice(header.map(u64::to_le_bytes).as_flattened());
@@ -326,7 +326,7 @@ impl ColdKeys {
             payload: after_hash..bytes.len(),
         });
         for domain in [EVENT_TIME, PROCESSING_TIME] {
-            let due = ticket.due[domain];
+            let due = cold_info.due[domain];
             if due != Timestamp::MAX {
                 self.next_due[domain] = self.next_due[domain].min(due);
                 sections[domain].push(BufferedEntry {
@@ -526,7 +526,7 @@ mod tests {
     fn it_agrees_with_a_map_in_few_runs_that_stay_in_proportion_to_it() {
         for seed in 0..6 {
             let mut random = SmallRng::seed_from_u64(seed);
-            let mut cold = ColdKeys::new(&Meter::new(&MemoryBudget::in_memory(0)));
+            let mut cold = ColdKeys::new(&MemoryMeter::new(&MemoryBudget::in_memory(0)));
             let mut model = BTreeMap::new();
             let keys = [20, 2_000][seed as usize % 2];
             let mut peak = 0;
@@ -537,7 +537,7 @@ mod tests {
                         let taken = cold
                             .take(&key)
                             .unwrap()
-                            .map(|key| (key.ticket.due, key.record));
+                            .map(|key| (key.cold_info.due, key.record));
                         assert_eq!(taken, model.remove(&key));
                     } else if let std::collections::btree_map::Entry::Vacant(place) =
                         model.entry(key)
@@ -552,7 +552,7 @@ mod tests {
                         let record = [&place.key()[..], &vec![now as u8; length]].concat();
                         cold.put(
                             place.key(),
-                            Ticket {
+                            ColdKeyInfo {
                                 due,
                                 hold: Timestamp::MAX,
                             },
@@ -577,9 +577,9 @@ mod tests {
                 let domain = now as usize % 2;
                 let time = Timestamp::from_secs(now);
                 while let Some(taken) = cold.take_due(domain, time).unwrap() {
-                    assert!(taken.ticket.due[domain] <= time);
+                    assert!(taken.cold_info.due[domain] <= time);
                     assert_eq!(
-                        Some((taken.ticket.due, taken.record)),
+                        Some((taken.cold_info.due, taken.record)),
                         model.remove(&taken.key)
                     );
                 }

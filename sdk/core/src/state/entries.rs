@@ -6,7 +6,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::cold::Ticket;
+use super::cold::ColdKeyInfo;
 use super::journal::KeyState;
 use super::rows::{Patch, Rows};
 use super::store::Store;
@@ -20,7 +20,7 @@ use crate::time::Timestamp;
 
 /// A position in an entry's queue: the event time in microseconds, a rank among equal times, and a
 /// sequence number of arrival. Checkpoints store this tuple.
-pub(crate) type Turn = (i64, u8, u64);
+pub(crate) type QueuePosition = (i64, u8, u64);
 
 /// The state of one key and window. `H` is the type of the head, `P` of a row's key, `R` of a row's
 /// value, and `W` of a waiting element.
@@ -31,12 +31,12 @@ pub(crate) struct Entry<H, P, R, W> {
     /// The large part of the state, which is written row by row.
     pub(crate) rows: Rows<P, R>,
     /// The elements that wait to be processed in event-time order.
-    pub(crate) queue: Rows<Turn, W>,
+    pub(crate) queue: Rows<QueuePosition, W>,
 }
 
 /// The content of an entry's checkpoint record: the head, the patch of the rows, and the patch of
 /// the queue. The record of a removed entry holds `None` instead.
-type Stored<H, P, R, W> = (H, Patch<P, R>, Patch<Turn, W>);
+type Stored<H, P, R, W> = (H, Patch<P, R>, Patch<QueuePosition, W>);
 
 impl<K: Key, H, P: Data + Ord, R: Data, W: Data> KeyState<(K, Interval)> for Entry<H, P, R, W>
 where
@@ -119,7 +119,7 @@ impl<K: Key, H: Default + Serialize + DeserializeOwned, P: Data + Ord, R: Data, 
     /// Returns the slot of an entry, and adds the entry if it is new. If the entry was cold, also
     /// returns its ticket.
     #[inline]
-    pub(crate) fn slot(&mut self, key: (K, Interval)) -> Result<(Slot, Option<Ticket>)> {
+    pub(crate) fn slot(&mut self, key: (K, Interval)) -> Result<(Slot, Option<ColdKeyInfo>)> {
         let lookup = self.table.look_up(&key);
         match self.table.find(lookup, &key) {
             Some(slot) => Ok((slot, None)),

@@ -14,10 +14,10 @@ mod timers;
 mod window_map;
 mod windowed;
 
-pub(crate) use cold::Ticket;
+pub(crate) use cold::ColdKeyInfo;
 pub(crate) use entries::{Entries, Entry};
 pub(crate) use rows::Rows;
-pub(crate) use store::{Backing, Store};
+pub(crate) use store::{StoreConfig, Store};
 pub(crate) use table::{Lookup, Slot};
 pub(crate) use window_map::WindowMap;
 pub(crate) use windowed::Windowed;

@@ -10,14 +10,14 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::LOOK_AHEAD;
-use super::cold::{ColdKeys, PROCESSING_TIME, TakenKey, Ticket};
+use super::cold::{ColdKeys, PROCESSING_TIME, TakenKey, ColdKeyInfo};
 use super::journal::{Journal, KeyState, MAX_LOG_RATIO};
 use super::table::{Lookup, Slot, Table};
 use crate::checkpoint::{Attempt, KeyGroups, Record, RecordWriter};
 use crate::codec;
 use crate::element::Key;
 use crate::error::Result;
-use crate::spill::{MemoryBudget, Meter, weight};
+use crate::spill::{MemoryBudget, MemoryMeter, weight};
 use crate::time::Timestamp;
 
 /// The bytes that a key takes in the hash index and among the timers, both of which grow by
@@ -35,7 +35,7 @@ const EARLIEST_SEEN: Timestamp = Timestamp::from_micros(i64::MIN + 1);
 
 /// The settings that connect a store to its job's checkpoints and memory budget.
 #[derive(Clone, Copy)]
-pub(crate) struct Backing<'a> {
+pub(crate) struct StoreConfig<'a> {
     /// The number of the store's table among the tables of its step.
     pub(crate) table: u8,
     /// Whether the job has checkpoints.
@@ -43,7 +43,7 @@ pub(crate) struct Backing<'a> {
     pub(crate) budget: &'a Arc<MemoryBudget>,
 }
 
-impl<'a> Backing<'a> {
+impl<'a> StoreConfig<'a> {
     /// Returns the settings for the table with the given number in an attempt.
     pub(crate) fn of(attempt: &'a Attempt, table: u8) -> Self {
         Self {
@@ -71,7 +71,7 @@ pub(crate) struct Store<K, V> {
     pub(super) journal: Option<Box<Journal<K>>>,
     /// The cold keys, or `None` if there are none.
     cold: Option<Box<Evicted>>,
-    meter: Meter,
+    meter: MemoryMeter,
     /// The number of changes since the last estimate of the memory.
     recent_changes: usize,
     /// The number of changes before the last estimate, which seeds the choice of the sample.
@@ -85,13 +85,13 @@ pub(crate) struct Store<K, V> {
 }
 
 impl<K, V> Store<K, V> {
-    pub(crate) fn new(backing: Backing<'_>) -> Self {
+    pub(crate) fn new(config: StoreConfig<'_>) -> Self {
         Self {
             table: Table::default(),
-            table_number: backing.table,
-            journal: backing.is_durable.then(|| Box::new(Journal::new())),
+            table_number: config.table,
+            journal: config.is_durable.then(|| Box::new(Journal::new())),
             cold: None,
-            meter: Meter::new(backing.budget),
+            meter: MemoryMeter::new(config.budget),
             recent_changes: 0,
             earlier_changes: 0,
             check_after: 0,
@@ -140,7 +140,7 @@ impl<K, V> Store<K, V> {
 
     /// Returns whether enough has changed that the owner should call [`Self::spill_if_needed`].
     #[inline]
-    pub(crate) fn is_unchecked(&self) -> bool {
+    pub(crate) fn needs_memory_check(&self) -> bool {
         self.recent_changes > self.check_after
     }
 
@@ -171,18 +171,18 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
     /// Brings a key that is not in memory into the table, by thawing the key or by adding it as a
     /// new key. Returns the key's slot, and the key's ticket if the key was cold.
     #[inline]
-    pub(super) fn admit(&mut self, lookup: Lookup, key: K) -> Result<(Slot, Option<Ticket>)> {
+    pub(super) fn admit(&mut self, lookup: Lookup, key: K) -> Result<(Slot, Option<ColdKeyInfo>)> {
         if let Some(cold) = &mut self.cold
             && let Some(taken) = cold.keys.take(&codec::encode(&key)?)?
         {
-            return self.thaw(taken).map(|(slot, ticket)| (slot, Some(ticket)));
+            return self.thaw(taken).map(|(slot, cold_info)| (slot, Some(cold_info)));
         }
         Ok((self.table.insert(lookup, key, V::empty()), None))
     }
 
     /// Decodes a cold key that has been taken, and inserts the key into the table.
     #[cold]
-    fn thaw(&mut self, taken: TakenKey) -> Result<(Slot, Ticket)> {
+    fn thaw(&mut self, taken: TakenKey) -> Result<(Slot, ColdKeyInfo)> {
         if self.cold.as_ref().is_some_and(|cold| cold.keys.len() == 0) {
             self.cold = None;
         }
@@ -199,7 +199,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         state.mark_all_changed();
         let slot = self.table.insert(self.table.look_up(&key), key, state);
         self.note_change(slot, Timestamp::MIN);
-        Ok((slot, taken.ticket))
+        Ok((slot, taken.cold_info))
     }
 
     /// Thaws some of the cold keys that are due at or before `time` in the given time domain. At
@@ -208,7 +208,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         &mut self,
         domain: usize,
         time: Timestamp,
-    ) -> Result<Vec<(Slot, Ticket)>> {
+    ) -> Result<Vec<(Slot, ColdKeyInfo)>> {
         let mut thawed = Vec::new();
         let mut bytes_left = self.meter.share() / 8 + 1;
         while bytes_left > 0
@@ -217,9 +217,9 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
             && cold.keys.next_due(domain) <= time
             && let Some(taken) = cold.keys.take_due(domain, time)?
         {
-            let (slot, ticket) = self.thaw(taken)?;
+            let (slot, cold_info) = self.thaw(taken)?;
             bytes_left = bytes_left.saturating_sub(self.weight_of(slot));
-            thawed.push((slot, ticket));
+            thawed.push((slot, cold_info));
         }
         Ok(thawed)
     }
@@ -253,7 +253,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
     /// slot, and return the key's ticket.
     pub(crate) fn spill_if_needed(
         &mut self,
-        release: impl FnMut(Slot, &mut V) -> Ticket,
+        release: impl FnMut(Slot, &mut V) -> ColdKeyInfo,
     ) -> Result<bool> {
         self.earlier_changes = self.earlier_changes.wrapping_add(self.recent_changes);
         self.recent_changes = 0;
@@ -274,7 +274,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
 
     /// Evicts keys until half of the store's memory is free. Keys that have not been used since the
     /// last eviction go first.
-    fn evict_half(&mut self, mut release: impl FnMut(Slot, &mut V) -> Ticket) -> Result<()> {
+    fn evict_half(&mut self, mut release: impl FnMut(Slot, &mut V) -> ColdKeyInfo) -> Result<()> {
         let Evicted {
             keys: mut cold,
             is_used,
@@ -301,9 +301,9 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
             let Some((key, state)) = self.table.get_mut(slot) else {
                 continue;
             };
-            let mut ticket = release(slot, state);
+            let mut cold_info = release(slot, state);
             if !self.is_loading {
-                ticket.due[PROCESSING_TIME] = ticket.due[PROCESSING_TIME].max(EARLIEST_SEEN);
+                cold_info.due[PROCESSING_TIME] = cold_info.due[PROCESSING_TIME].max(EARLIEST_SEEN);
             }
             encoded_key.clear();
             codec::append(&mut encoded_key, key)?;
@@ -314,7 +314,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
                 journal.evict::<V>(&record, self.table_number)?;
                 unsaved_bytes += record.len();
             }
-            cold.put(&encoded_key, ticket, &record)?;
+            cold.put(&encoded_key, cold_info, &record)?;
             self.table.remove(slot);
         }
         cold.flush()?;
@@ -389,11 +389,11 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
 
     /// Evicts keys if the job is over its budget during a restore, before the owner has seen any
     /// key. The evicted keys are marked [`UNSEEN`], so that [`Self::restored`] finds them.
-    pub(crate) fn relieve_unseen(&mut self) -> Result<()> {
-        if self.is_unchecked() {
+    pub(crate) fn spill_during_restore(&mut self) -> Result<()> {
+        if self.needs_memory_check() {
             let journal = self.journal.take();
             self.is_loading = true;
-            self.spill_if_needed(|_, _| Ticket {
+            self.spill_if_needed(|_, _| ColdKeyInfo {
                 due: [Timestamp::MAX, UNSEEN],
                 hold: Timestamp::MAX,
             })?;

@@ -7,9 +7,9 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::cold::{EVENT_TIME, PROCESSING_TIME, Ticket};
+use super::cold::{EVENT_TIME, PROCESSING_TIME, ColdKeyInfo};
 use super::journal::KeyState;
-use super::store::{Backing, Store};
+use super::store::{StoreConfig, Store};
 use super::table::{Lookup, Slot};
 use super::timers::Timers;
 use super::{LOOK_AHEAD, WindowMap};
@@ -116,9 +116,9 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         least(self.timers.earliest(), self.store.next_cold(EVENT_TIME))
     }
 
-    pub(crate) fn new(backing: Backing<'_>) -> Self {
+    pub(crate) fn new(config: StoreConfig<'_>) -> Self {
         Self {
-            store: Store::new(backing),
+            store: Store::new(config),
             timers: Timers::default(),
             watermark: Timestamp::MIN,
             due: Vec::new(),
@@ -148,11 +148,11 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         if let Some(slot) = self.store.table.find(lookup, key) {
             return Ok((slot, false));
         }
-        let (slot, ticket) = self.store.admit(lookup, key.clone())?;
-        if let Some(ticket) = ticket {
-            self.wake_by(slot, ticket.due[EVENT_TIME]);
+        let (slot, cold_info) = self.store.admit(lookup, key.clone())?;
+        if let Some(cold_info) = cold_info {
+            self.wake_by(slot, cold_info.due[EVENT_TIME]);
         }
-        Ok((slot, ticket.is_some()))
+        Ok((slot, cold_info.is_some()))
     }
 
     /// Thaws some of the cold keys that are due, and returns their slots.
@@ -164,8 +164,8 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
             Some(time) => self.store.thaw_due(PROCESSING_TIME, time)?,
             None => self.store.thaw_due(EVENT_TIME, self.watermark)?,
         };
-        for (slot, ticket) in &thawed {
-            self.wake_by(*slot, ticket.due[EVENT_TIME]);
+        for (slot, cold_info) in &thawed {
+            self.wake_by(*slot, cold_info.due[EVENT_TIME]);
         }
         let slots: Vec<_> = thawed.into_iter().map(|(slot, _)| slot).collect();
         if processing_time.is_none() {
@@ -182,14 +182,14 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         &mut self,
         mut release: impl FnMut(Slot, &mut WindowMap<T>) -> Timestamp,
     ) -> Result<()> {
-        let ticket = |slot, state: &mut KeyWindows<T>| Ticket {
+        let cold_info = |slot, state: &mut KeyWindows<T>| ColdKeyInfo {
             due: [state.wake, release(slot, &mut state.windows)],
-            ..Ticket::default()
+            ..ColdKeyInfo::default()
         };
-        if !self.store.is_unchecked() || !self.due.is_empty() {
+        if !self.store.needs_memory_check() || !self.due.is_empty() {
             return Ok(());
         }
-        let has_evicted = self.store.spill_if_needed(ticket)?;
+        let has_evicted = self.store.spill_if_needed(cold_info)?;
         if has_evicted {
             self.reset_timers();
         }
@@ -270,7 +270,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
     pub(crate) fn load(&mut self, mut record: Record<'_>, floor: Timestamp) -> Result<()> {
         let (key, from) = record.checked_key::<K>()?;
         self.store.load(key, record, from, floor)?;
-        self.store.relieve_unseen()
+        self.store.spill_during_restore()
     }
 
     /// Finishes a restore. Calls `wake` with each key, which must return the key's wake time.
@@ -354,7 +354,7 @@ mod tests {
     use crate::state::journal::MAX_LOG_RATIO;
 
     fn windowed() -> Windowed<u32, u64> {
-        Windowed::new(Backing {
+        Windowed::new(StoreConfig {
             table: 0,
             is_durable: true,
             budget: &MemoryBudget::in_memory(usize::MAX),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
-use crate::operators::keyed::{Cell, KeyedFn, KeyedSpec, Outcome, TimeDomain};
+use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, CallResult, TimeDomain};
 use crate::time::Timestamp;
 
 /// The name of the processing-time timer that emits an incomplete batch.
@@ -21,7 +21,7 @@ struct GroupIntoBatches<K, V> {
 
 impl<K: Key, V: Data> GroupIntoBatches<K, V> {
     /// Emits the buffered values, if there are any, and clears the state.
-    fn flush(cell: &mut Cell<'_, Self>) {
+    fn flush(cell: &mut KeyedContext<'_, Self>) {
         if let Some((batch, time)) = cell.state.take() {
             cell.call
                 .emit_signed((cell.call.key.clone(), batch), time, false);
@@ -35,11 +35,11 @@ impl<K: Key, V: Data> KeyedFn for GroupIntoBatches<K, V> {
     type Output = (K, Vec<V>);
     /// The buffered values and their greatest event time, which becomes the batch's event time.
     type State = (Vec<V>, Timestamp);
-    type Path = ();
+    type RowKey = ();
     type Row = ();
-    type Rest = ();
+    type Continuation = ();
 
-    fn element(&self, cell: &mut Cell<'_, Self>, value: V) -> Outcome<Self> {
+    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
         let (batch, greatest_time) = cell.state.get_or_insert((Vec::new(), Timestamp::MIN));
         *greatest_time = cell.call.invocation.time.max(*greatest_time);
         batch.push(value);
@@ -54,7 +54,7 @@ impl<K: Key, V: Data> KeyedFn for GroupIntoBatches<K, V> {
         Ok(None)
     }
 
-    fn timer(&self, cell: &mut Cell<'_, Self>, _: &str) -> Outcome<Self> {
+    fn timer(&self, cell: &mut KeyedContext<'_, Self>, _: &str) -> CallResult<Self> {
         Self::flush(cell);
         Ok(None)
     }
@@ -91,7 +91,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         };
         let batches = self.keyed("batched", "batches".into(), KeyedSpec::default(), keyed_fn);
         if size == 0 {
-            batches.pipeline.builder().refuse(
+            batches.pipeline.builder().add_validation_error(
                 batches.port.step,
                 "invalid",
                 "the batch size is zero",

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
-use crate::operators::keyed::{Cell, KeyedFn, KeyedSpec, Order, Outcome, TimeDomain};
+use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, Order, CallResult, TimeDomain};
 use crate::time::Timestamp;
 
 /// The name of the event-time timer that emits the buffered values.
@@ -24,11 +24,11 @@ impl<K: Key, V: Data, R: Data + Ord> KeyedFn for BreakTies<K, V, R> {
     /// The event time of the buffered values.
     type State = Timestamp;
     /// A buffered value's rank and its sequence number, which keeps equal ranks in arrival order.
-    type Path = (R, u64);
+    type RowKey = (R, u64);
     type Row = V;
-    type Rest = ();
+    type Continuation = ();
 
-    fn element(&self, cell: &mut Cell<'_, Self>, value: V) -> Outcome<Self> {
+    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
         if cell.state.is_none() {
             let time = cell.call.invocation.time;
             *cell.state = Some(time);
@@ -44,12 +44,12 @@ impl<K: Key, V: Data, R: Data + Ord> KeyedFn for BreakTies<K, V, R> {
         Ok(None)
     }
 
-    fn timer(&self, cell: &mut Cell<'_, Self>, _: &str) -> Outcome<Self> {
+    fn timer(&self, cell: &mut KeyedContext<'_, Self>, _: &str) -> CallResult<Self> {
         self.resume(cell, ())
     }
 
     /// Emits the buffered values. Returns `Some` to be called again if the output batch fills up.
-    fn resume(&self, cell: &mut Cell<'_, Self>, (): ()) -> Outcome<Self> {
+    fn resume(&self, cell: &mut KeyedContext<'_, Self>, (): ()) -> CallResult<Self> {
         while let Some((_, value)) = cell.rows.pop_first() {
             cell.call.emit((cell.call.key.clone(), value));
             if cell.call.is_full() {

@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use crate::connector::source::Watermark;
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
-use crate::operators::keyed::{Cell, KeyedFn, KeyedSpec, Order, Outcome};
+use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, Order, CallResult};
 
 /// The keyed function that buffers values and emits each count window when it is full.
 struct CountWindows<K, V> {
@@ -21,7 +21,7 @@ struct CountWindows<K, V> {
 
 impl<K: Key, V: Data> CountWindows<K, V> {
     /// Emits all buffered values as one window.
-    fn emit_window(cell: &mut Cell<'_, Self>) {
+    fn emit_window(cell: &mut KeyedContext<'_, Self>) {
         let key = cell.call.key.clone();
         let values = cell
             .rows
@@ -39,11 +39,11 @@ impl<K: Key, V: Data> KeyedFn for CountWindows<K, V> {
     /// The number of values seen so far, and the number seen when the last window was emitted.
     type State = (u64, u64);
     /// A buffered value's index among the key's values.
-    type Path = u64;
+    type RowKey = u64;
     type Row = V;
-    type Rest = ();
+    type Continuation = ();
 
-    fn element(&self, cell: &mut Cell<'_, Self>, value: V) -> Outcome<Self> {
+    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
         let (index, mut seen_at_last_emit) = cell.state.unwrap_or_default();
         // If the step is larger than the size, values between two windows are skipped.
         if index % self.step < self.size {
@@ -74,7 +74,7 @@ impl<K: Key, V: Data> KeyedFn for CountWindows<K, V> {
     }
 
     /// Emits the first incomplete window, if it has a value that has not been emitted yet.
-    fn expire(&self, cell: &mut Cell<'_, Self>) -> Outcome<Self> {
+    fn expire(&self, cell: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
         if let Some((_, seen_at_last_emit)) = *cell.state
             && cell.rows.range(seen_at_last_emit..).next().is_some()
         {
@@ -154,7 +154,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
             keyed_fn,
         );
         if size == 0 || step == 0 {
-            windows.pipeline.builder().refuse(
+            windows.pipeline.builder().add_validation_error(
                 windows.port.step,
                 "invalid",
                 "the window size or step is zero",

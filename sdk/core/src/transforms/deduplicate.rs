@@ -11,7 +11,7 @@ use crate::connector::source::Watermark;
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
 use crate::model::pane::Pane;
-use crate::operators::keyed::{Cell, KeyedFn, KeyedSpec, Outcome, StateTtl, TimeDomain};
+use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, CallResult, StateTtl, TimeDomain};
 use crate::time::{Timestamp, in_micros};
 
 /// The keyed function that drops duplicates. Its key is the element's id.
@@ -30,11 +30,11 @@ impl<K: Key, T: Data> KeyedFn for Deduplicate<K, T> {
     type Output = T;
     /// The times of the elements that were kept, in microseconds and in ascending order.
     type State = Vec<i64>;
-    type Path = ();
+    type RowKey = ();
     type Row = ();
-    type Rest = ();
+    type Continuation = ();
 
-    fn element(&self, cell: &mut Cell<'_, Self>, element: T) -> Outcome<Self> {
+    fn element(&self, cell: &mut KeyedContext<'_, Self>, element: T) -> CallResult<Self> {
         let time = match self.domain {
             Some(TimeDomain::Event) => cell.call.invocation.time,
             Some(TimeDomain::Clock) => cell.call.clock,

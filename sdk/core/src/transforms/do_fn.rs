@@ -113,7 +113,7 @@ impl<D: DoFn> Operator for ParDoOperator<D> {
                 break;
             }
         }
-        let control_messages = self.input.take_marks(self.input.row());
+        let control_messages = self.input.take_control_messages(self.input.row());
         self.output
             .flush(&self.input.columns, control_messages, 0, cx);
         Ok(if self.input.values.len() == 0 {

@@ -59,7 +59,7 @@ where
         } else {
             self.input.row()
         };
-        let control_messages = self.input.take_marks(finished_rows);
+        let control_messages = self.input.take_control_messages(finished_rows);
         self.output
             .flush(&self.input.columns, control_messages, 0, cx);
         Ok(if self.unfinished.is_some() {

@@ -102,7 +102,7 @@ impl Pipeline {
             body,
         );
         if !foreign.is_empty() {
-            builder.refuse(
+            builder.add_validation_error(
                 step,
                 "foreign_collection",
                 "one of the inputs belongs to another pipeline",

@@ -338,7 +338,7 @@ impl<T: Element> PCollection<T> {
         if outputs.is_empty() {
             // Add an empty source, so that there is a step to report the error on.
             let placeholder = pipeline.create([]).named("with_too_late");
-            pipeline.builder().refuse(
+            pipeline.builder().add_validation_error(
                 placeholder.port.step,
                 "no_grouping",
                 "the closure does not group the collection that it is given",

@@ -46,7 +46,7 @@ impl<T: Element> PCollection<T> {
     #[track_caller]
     pub fn closing_panes(self) -> Self {
         let is_grouped = !self.shape().origins.is_empty();
-        self.each_batch("final_values", Kind::Finals, move |mut batch| {
+        self.each_batch("final_values", Kind::FinalValues, move |mut batch| {
             if is_grouped {
                 batch.columns.times = (0..batch.values.len())
                     .map(|row| batch.columns.info(row).window.last())

@@ -135,7 +135,7 @@ impl<T: Element> PCollection<T> {
                 is_streaming,
             }))
         }));
-        let output = self.then("with_processing_time", Kind::Stamp, body);
+        let output = self.then("with_processing_time", Kind::ProcessingTimeStamps, body);
         output.pipeline.builder().steps[output.port.step].state = Some(StateInfo {
             kind: "clock",
             settings: Vec::new(),

@@ -25,7 +25,7 @@ impl<T: Data> PCollection<T> {
             codec::encode(element).map(|bytes| hash_to_fraction(&bytes) < fraction)
         });
         if !(0.0..=1.0).contains(&fraction) {
-            sample.pipeline.builder().refuse(
+            sample.pipeline.builder().add_validation_error(
                 sample.port.step,
                 "invalid",
                 format!("the fraction {fraction} is out of range"),

@@ -18,7 +18,7 @@ use std::time::Duration;
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
 use crate::model::combine::{Aggregates, CombineFn};
-use crate::operators::keyed::{Cell, KeyedFn, KeyedSpec, Order, Outcome, StateTtl, TimeDomain};
+use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, Order, CallResult, StateTtl, TimeDomain};
 use crate::time::in_micros;
 
 /// The unit in which a window's length and a value's position are measured.
@@ -41,7 +41,7 @@ struct TrailingAggregate<K, V, C> {
 
 impl<K: Key, V: Data, C: CombineFn<V>> TrailingAggregate<K, V, C> {
     /// Returns the position of the value that is being processed.
-    fn current_position(&self, cell: &Cell<'_, Self>) -> i64 {
+    fn current_position(&self, cell: &KeyedContext<'_, Self>) -> i64 {
         match self.unit {
             Unit::Values => match cell.rows.range(..).next_back() {
                 Some((_, (last_position, _, _))) => last_position + 1,
@@ -53,7 +53,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> TrailingAggregate<K, V, C> {
 
     /// Removes the values that are outside the window that ends at `window_end`. Returns whether
     /// any removed value was part of the running aggregate.
-    fn evict(&self, cell: &mut Cell<'_, Self>, window_end: i64) -> bool {
+    fn evict(&self, cell: &mut KeyedContext<'_, Self>, window_end: i64) -> bool {
         let cutoff = window_end.saturating_sub(self.length);
         let mut evicted_newer_value = false;
         while let Some((_, (position, _, suffix))) = cell.rows.first()
@@ -66,7 +66,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> TrailingAggregate<K, V, C> {
     }
 
     /// Recomputes the suffix aggregates and the running aggregate from the remaining values.
-    fn rebuild(&self, cell: &mut Cell<'_, Self>) {
+    fn rebuild(&self, cell: &mut KeyedContext<'_, Self>) {
         let combiner = &self.combiner;
         // If an accumulator is as large as the values in it, suffix aggregates would take quadratic
         // space. Such a combiner gets none, and only its running aggregate is recomputed.
@@ -100,13 +100,13 @@ impl<K: Key, V: Data, C: CombineFn<V>> KeyedFn for TrailingAggregate<K, V, C> {
     /// The running aggregate of the newer values.
     type State = C::Accumulator;
     /// A value's sequence number.
-    type Path = u64;
+    type RowKey = u64;
     /// A value's position, an accumulator of that value alone, and its suffix aggregate if it is an
     /// older value.
     type Row = (i64, C::Accumulator, Option<C::Accumulator>);
-    type Rest = ();
+    type Continuation = ();
 
-    fn element(&self, cell: &mut Cell<'_, Self>, value: V) -> Outcome<Self> {
+    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
         let combiner = &self.combiner;
         let position = self.current_position(cell);
         let needs_rebuild = self.evict(cell, position);
@@ -187,7 +187,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         };
         let results = self.keyed("trailing", description, spec, keyed_fn);
         if length_micros == 0 {
-            results.pipeline.builder().refuse(
+            results.pipeline.builder().add_validation_error(
                 results.port.step,
                 "invalid",
                 "the window length is zero",
@@ -233,7 +233,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         };
         let results = self.keyed("trailing_count", description, spec, keyed_fn);
         if count == 0 {
-            results.pipeline.builder().refuse(
+            results.pipeline.builder().add_validation_error(
                 results.port.step,
                 "invalid",
                 "the count is zero",

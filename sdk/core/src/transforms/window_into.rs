@@ -44,7 +44,7 @@ impl<T: Element + Clone> Operator for AssignWindows<T> {
                 break;
             }
         }
-        let message_range = self.input.take_marks(self.input.row());
+        let message_range = self.input.take_control_messages(self.input.row());
         let messages = &self.input.columns.control_messages[message_range];
         let mut columns = self.input.columns.select_with(&input_rows, messages);
         columns.windows = windows;

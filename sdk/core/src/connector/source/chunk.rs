@@ -3,7 +3,7 @@
 use std::task::Waker;
 
 use super::Reject;
-use super::estimator::Estimator;
+use super::estimator::WatermarkEstimator;
 use crate::checkpoint::Attempt;
 use crate::error::{Error, ErrorKind, Result};
 use crate::metrics::counters::Counters;
@@ -22,7 +22,7 @@ pub struct Chunk<'a, T> {
     /// The length that the batch should not exceed.
     pub(crate) limit: usize,
     /// The state from which the split's watermark is estimated.
-    pub(crate) estimator: &'a mut Estimator,
+    pub(crate) estimator: &'a mut WatermarkEstimator,
     pub(crate) waker: &'a Waker,
     pub(crate) now: Timestamp,
     pub(crate) counters: &'a Counters,

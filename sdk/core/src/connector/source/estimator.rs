@@ -22,7 +22,7 @@ const WALL_CLOCK_TOLERANCE: Duration = Duration::from_secs(3600);
 /// The event-time progress of one split. Checkpoints store it, so that a restored run has the same
 /// watermarks as an uninterrupted run.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Estimator {
+pub(crate) struct WatermarkEstimator {
     /// The greatest event time that has been accepted.
     greatest: Timestamp,
     /// The time of the previous element, if that element was a jump. A split's first element also
@@ -31,7 +31,7 @@ pub(crate) struct Estimator {
 }
 
 /// The result of checking the previous element's jump against the next element.
-pub(crate) enum Verdict {
+pub(crate) enum JumpCheck {
     /// The previous element was not a jump.
     NoJump,
     /// The next element confirms the jump to this time, which is now accepted.
@@ -40,7 +40,7 @@ pub(crate) enum Verdict {
     Outlier,
 }
 
-impl Default for Estimator {
+impl Default for WatermarkEstimator {
     fn default() -> Self {
         Self {
             greatest: Timestamp::MIN,
@@ -49,16 +49,16 @@ impl Default for Estimator {
     }
 }
 
-impl Estimator {
+impl WatermarkEstimator {
     /// Confirms or discards the previous element's jump, given the time of the next element.
     #[inline]
-    pub(crate) fn lateness_tracker(&mut self, next: Timestamp, lag: Duration) -> Verdict {
+    pub(crate) fn check_previous_jump(&mut self, next: Timestamp, lag: Duration) -> JumpCheck {
         match self.unconfirmed.take() {
-            None => Verdict::NoJump,
-            Some(jump) if next < jump - MIN_JUMP.max(lag) / 2 => Verdict::Outlier,
+            None => JumpCheck::NoJump,
+            Some(jump) if next < jump - MIN_JUMP.max(lag) / 2 => JumpCheck::Outlier,
             Some(jump) => {
                 self.greatest = jump;
-                Verdict::Confirmed(jump)
+                JumpCheck::Confirmed(jump)
             }
         }
     }

@@ -76,8 +76,8 @@ fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
             keeps_too_late,
         } => keyed::check_keyed_step(spec, *keeps_too_late, step)?,
         Kind::Side { is_list } => keyed::check_side_input(*is_list, step)?,
-        Kind::Async | Kind::Stamp => keyed::check_no_retractions(&step.input)?,
-        Kind::Finals => views::check_final_values(&step.input)?,
+        Kind::Async | Kind::ProcessingTimeStamps => keyed::check_no_retractions(&step.input)?,
+        Kind::FinalValues => views::check_final_values(&step.input)?,
         Kind::Upserts => views::check_upserts(&step.input)?,
         Kind::Changes => views::check_changes(&step.input)?,
         Kind::Sink(info) => {

@@ -122,8 +122,8 @@ impl<V, P, C: CombineFn<P>, F: Fn(&V) -> P + Send + Sync + 'static> CombineFn<V>
         self.combiner.append(accumulator, later);
     }
 
-    fn shelve(&self, accumulator: &mut C::Accumulator, writer: &mut SpillWriter) -> Result<()> {
-        self.combiner.shelve(accumulator, writer)
+    fn spill(&self, accumulator: &mut C::Accumulator, writer: &mut SpillWriter) -> Result<()> {
+        self.combiner.spill(accumulator, writer)
     }
 
     fn finish(&self, accumulator: C::Accumulator) -> Result<C::Output, BoxError> {
@@ -179,12 +179,12 @@ macro_rules! tuple {
                 $(self.$i.append(&mut accumulator.$i, later.$i);)+
             }
 
-            fn shelve(
+            fn spill(
                 &self,
                 accumulator: &mut Self::Accumulator,
                 writer: &mut SpillWriter,
             ) -> Result<()> {
-                $(self.$i.shelve(&mut accumulator.$i, writer)?;)+
+                $(self.$i.spill(&mut accumulator.$i, writer)?;)+
                 Ok(())
             }
 

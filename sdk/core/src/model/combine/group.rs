@@ -252,7 +252,7 @@ impl<V: Data> CombineFn<V> for ToGroup {
         }
     }
 
-    fn shelve(&self, group: &mut Group<V>, writer: &mut SpillWriter) -> Result<()> {
+    fn spill(&self, group: &mut Group<V>, writer: &mut SpillWriter) -> Result<()> {
         let empty = || {
             Box::new(SpilledValues {
                 extents: VecDeque::new(),

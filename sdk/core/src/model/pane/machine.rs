@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use super::cell::{Cell, History};
+use super::window_state::{WindowState, History};
 use super::holds::Holds;
 use super::{Pane, Timing};
 use crate::error::{Error, Result};
@@ -17,7 +17,7 @@ use crate::time::{Timestamp, in_micros};
 
 /// The current event time and processing time of a grouping.
 #[derive(Clone, Copy)]
-pub(crate) struct Clocks {
+pub(crate) struct CurrentTimes {
     /// The input watermark.
     pub(crate) watermark: Timestamp,
     /// The processing time.
@@ -44,15 +44,15 @@ impl<O> Default for Effects<O> {
 /// Whether a window still exists after its trigger has been evaluated.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[must_use]
-pub(crate) enum Fate {
+pub(crate) enum WindowStatus {
     /// The window still exists.
-    Lives,
+    Live,
     /// Retractions have removed all of the window's values, and the caller must delete the window.
     Emptied,
 }
 
 /// The windowing rules of one grouping, which are independent of its combiner.
-pub(crate) struct Rules {
+pub(crate) struct PaneRules {
     pub(crate) trigger: TriggerMachine,
     /// The allowed lateness, in microseconds.
     pub(crate) lateness: i64,
@@ -70,7 +70,7 @@ pub(crate) struct Rules {
     needs_history: bool,
 }
 
-impl Rules {
+impl PaneRules {
     /// Creates the rules. `needs_holds` says whether a later step depends on the output watermark,
     /// and `has_retractions` says whether the input has retractions.
     pub(crate) fn new(strategy: &Strategy, needs_holds: bool, has_retractions: bool) -> Self {
@@ -153,11 +153,11 @@ impl Rules {
     /// Recomputes the parts of a restored window's history that a checkpoint does not store.
     pub(crate) fn restored<A, O>(
         &self,
-        cell: &mut Cell<A, O>,
+        window_state: &mut WindowState<A, O>,
         window: Interval,
         holds: &mut Holds,
     ) {
-        if let Some(history) = &mut cell.history {
+        if let Some(history) = &mut window_state.history {
             history.earliest_pane_time = history
                 .current_panes
                 .iter()
@@ -174,7 +174,7 @@ impl Rules {
         history: &mut History<O>,
         window: Interval,
         time: Timestamp,
-        now: Clocks,
+        now: CurrentTimes,
         effects: &mut Effects<O>,
     ) {
         history.has_new_elements = true;
@@ -187,7 +187,7 @@ impl Rules {
 }
 
 /// An input to a window.
-pub(crate) enum Arrival<V, A> {
+pub(crate) enum PaneInput<V, A> {
     /// A value to add.
     Value(V),
     /// A value to remove.
@@ -198,12 +198,12 @@ pub(crate) enum Arrival<V, A> {
 
 /// The pane machine of one grouping: the grouping's rules and its combiner.
 pub(crate) struct PaneMachine<C> {
-    pub(crate) rules: Rules,
+    pub(crate) rules: PaneRules,
     pub(crate) combiner: Arc<C>,
 }
 
-/// The type of [`Cell`] for the combiner `C` over values of the type `V`.
-type CellOf<C, V> = Cell<<C as CombineFn<V>>::Accumulator, <C as CombineFn<V>>::Output>;
+/// The type of [`WindowState`] for the combiner `C` over values of the type `V`.
+type WindowStateOf<C, V> = WindowState<<C as CombineFn<V>>::Accumulator, <C as CombineFn<V>>::Output>;
 
 impl<C> PaneMachine<C> {
     /// Adds an input with the event time `time` to a window, and lets the trigger observe the
@@ -211,46 +211,46 @@ impl<C> PaneMachine<C> {
     #[inline]
     pub(crate) fn add<V>(
         &self,
-        cell: &mut CellOf<C, V>,
+        window_state: &mut WindowStateOf<C, V>,
         window: Interval,
-        (arrival, time): (Arrival<V, C::Accumulator>, Timestamp),
-        now: Clocks,
+        (arrival, time): (PaneInput<V, C::Accumulator>, Timestamp),
+        now: CurrentTimes,
         effects: &mut Effects<C::Output>,
     ) -> Result<()>
     where
         C: CombineFn<V>,
     {
-        let is_retraction = matches!(arrival, Arrival::Retraction(_));
-        if self.rules.needs_history || cell.history.is_some() {
-            let history = cell.history.get_or_insert_default();
+        let is_retraction = matches!(arrival, PaneInput::Retraction(_));
+        if self.rules.needs_history || window_state.history.is_some() {
+            let history = window_state.history.get_or_insert_default();
             let change = if is_retraction { -1 } else { 1 };
             let value_count = history.value_count.checked_add_signed(change);
             history.value_count = value_count.ok_or_else(unmatched_retraction)?;
             self.rules.observe(history, window, time, now, effects);
         }
         match arrival {
-            Arrival::Value(value) => self.combiner.add_owned(&mut cell.accumulator, value),
-            Arrival::Retraction(value) => self.combiner.retract(&mut cell.accumulator, &value)?,
-            Arrival::Partial(partial) => self.combiner.append(&mut cell.accumulator, partial),
+            PaneInput::Value(value) => self.combiner.add_owned(&mut window_state.accumulator, value),
+            PaneInput::Retraction(value) => self.combiner.retract(&mut window_state.accumulator, &value)?,
+            PaneInput::Partial(partial) => self.combiner.append(&mut window_state.accumulator, partial),
         }
         Ok(())
     }
 
-    /// Merges the window state `other` into `cell`. Call [`Self::merged`] after the last merge.
+    /// Merges the window state `other` into `window_state`. Call [`Self::merged`] after the last merge.
     pub(crate) fn merge<V>(
         &self,
-        cell: &mut CellOf<C, V>,
-        other: CellOf<C, V>,
+        window_state: &mut WindowStateOf<C, V>,
+        other: WindowStateOf<C, V>,
         effects: &mut Effects<C::Output>,
     ) where
         C: CombineFn<V>,
     {
         self.combiner
-            .merge(&mut cell.accumulator, other.accumulator);
-        if cell.history.is_none() && other.history.is_none() {
+            .merge(&mut window_state.accumulator, other.accumulator);
+        if window_state.history.is_none() && other.history.is_none() {
             return;
         }
-        let history = cell.history.get_or_insert_default();
+        let history = window_state.history.get_or_insert_default();
         let mut other = other.history.unwrap_or_default();
         effects.holds.replace(&mut other.hold, Timestamp::MAX);
         self.rules
@@ -268,11 +268,11 @@ impl<C> PaneMachine<C> {
         history.current_panes.append(&mut other.current_panes);
     }
 
-    /// Finishes a merge: makes `cell` the state of the new window `window`, which replaces one or
+    /// Finishes a merge: makes `window_state` the state of the new window `window`, which replaces one or
     /// more other windows.
     #[inline]
-    pub(crate) fn merged<A, O>(&self, cell: &mut Cell<A, O>, window: Interval, now: Clocks) {
-        if let Some(history) = &mut cell.history {
+    pub(crate) fn merged<A, O>(&self, window_state: &mut WindowState<A, O>, window: Interval, now: CurrentTimes) {
+        if let Some(history) = &mut window_state.history {
             history.index = 0;
             self.rules
                 .trigger
@@ -282,12 +282,12 @@ impl<C> PaneMachine<C> {
 
     /// Returns whether the window's trigger is ready to fire.
     #[inline]
-    pub(crate) fn is_ready<A, O>(&self, cell: &Cell<A, O>, window: Interval, now: Clocks) -> bool {
+    pub(crate) fn is_ready<A, O>(&self, window_state: &WindowState<A, O>, window: Interval, now: CurrentTimes) -> bool {
         let trigger_time = TriggerTime {
             is_past_end: now.watermark >= window.end,
             processing_time: now.clock,
         };
-        match &cell.history {
+        match &window_state.history {
             Some(history) => self.rules.trigger.is_ready(&history.trigger, trigger_time),
             // A trigger that has observed nothing can be ready only because of the watermark.
             None => {
@@ -304,21 +304,21 @@ impl<C> PaneMachine<C> {
     /// current advance.
     pub(crate) fn evaluate<V>(
         &self,
-        cell: &mut CellOf<C, V>,
+        window_state: &mut WindowStateOf<C, V>,
         window: Interval,
         previous_watermark: Timestamp,
-        now: Clocks,
+        now: CurrentTimes,
         effects: &mut Effects<C::Output>,
-    ) -> Result<Fate>
+    ) -> Result<WindowStatus>
     where
         C: CombineFn<V>,
     {
-        if !self.is_ready(cell, window, now) {
-            return Ok(Fate::Lives);
+        if !self.is_ready(window_state, window, now) {
+            return Ok(WindowStatus::Live);
         }
         let rules = &self.rules;
         let timing = timing(window, previous_watermark, now.watermark);
-        let history = cell.history.get_or_insert_default();
+        let history = window_state.history.get_or_insert_default();
         let trigger_time = TriggerTime {
             is_past_end: timing != Timing::Early,
             processing_time: now.clock,
@@ -334,10 +334,10 @@ impl<C> PaneMachine<C> {
             let value = match rules.mode {
                 Mode::Discarding => {
                     let accumulator =
-                        std::mem::replace(&mut cell.accumulator, self.combiner.empty());
+                        std::mem::replace(&mut window_state.accumulator, self.combiner.empty());
                     self.combiner.finish(accumulator)
                 }
-                Mode::Accumulating | Mode::Retracting => self.combiner.result(&cell.accumulator),
+                Mode::Accumulating | Mode::Retracting => self.combiner.result(&window_state.accumulator),
             };
             let value = value.map_err(|error| in_window(error.into(), window))?;
             let pane = Pane {
@@ -358,7 +358,7 @@ impl<C> PaneMachine<C> {
             effects.panes.push(pane);
         }
         rules.renew_hold(history, window, &mut effects.holds);
-        Ok(if emptied { Fate::Emptied } else { Fate::Lives })
+        Ok(if emptied { WindowStatus::Emptied } else { WindowStatus::Live })
     }
 
     /// Performs the closing firing of a window that has expired. `previous_watermark` is the
@@ -366,7 +366,7 @@ impl<C> PaneMachine<C> {
     #[inline]
     pub(crate) fn close<V>(
         &self,
-        cell: CellOf<C, V>,
+        window_state: WindowStateOf<C, V>,
         window: Interval,
         previous_watermark: Timestamp,
         effects: &mut Effects<C::Output>,
@@ -378,7 +378,7 @@ impl<C> PaneMachine<C> {
         let timing = timing(window, previous_watermark, Timestamp::MAX);
         let mut index = 0;
         let mut pending_time = None;
-        if let Some(mut history) = cell.history {
+        if let Some(mut history) = window_state.history {
             effects.holds.replace(&mut history.hold, Timestamp::MAX);
             let emptied = rules.is_emptied(&history);
             let emits = history.has_new_elements
@@ -393,7 +393,7 @@ impl<C> PaneMachine<C> {
             index = history.index;
             pending_time = history.pending_time;
         }
-        let pane = self.only_pane(cell.accumulator, window, previous_watermark)?;
+        let pane = self.closing_pane(window_state.accumulator, window, previous_watermark)?;
         effects.panes.push(Pane {
             time: rules.pane_time_of(window, pending_time),
             index,
@@ -404,7 +404,7 @@ impl<C> PaneMachine<C> {
 
     /// Returns the closing pane of a window that has received elements and has never fired.
     #[inline(always)]
-    pub(crate) fn only_pane<V>(
+    pub(crate) fn closing_pane<V>(
         &self,
         total: C::Accumulator,
         window: Interval,

@@ -183,7 +183,7 @@ impl TriggerMachine {
     }
 
     /// Returns whether the trigger depends on processing time.
-    pub(crate) fn reads_clock(&self) -> bool {
+    pub(crate) fn uses_processing_time(&self) -> bool {
         self.nodes
             .iter()
             .any(|node| matches!(node.kind, NodeKind::Delay(_) | NodeKind::Aligned { .. }))

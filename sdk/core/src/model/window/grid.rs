@@ -44,7 +44,7 @@ impl Grid {
 
     /// Returns whether the windows are tumbling windows, so that each slice is a window.
     #[inline]
-    pub(crate) fn tumbles(&self) -> bool {
+    pub(crate) fn is_tumbling(&self) -> bool {
         self.size == self.period
     }
 

@@ -34,7 +34,7 @@ pub enum TooLate {
 
 impl TooLate {
     /// The advice in the error for a too-late element.
-    pub(crate) const WAYS_OUT: &str = "raise the allowed lateness or the watermark's lag, or \
+    pub(crate) const REMEDIES: &str = "raise the allowed lateness or the watermark's lag, or \
         `idle_after` if a split had been silent; or drop and count such elements with \
         `too_late(TooLate::Drop)`, which in a job file is `too_late: drop`; in Rust, \
         `with_too_late` keeps them";

@@ -66,7 +66,7 @@ fn flagged_names<const N: usize>(
 
 impl Window {
     /// Returns the names of the settings that are given explicitly.
-    pub(crate) fn stated(&self) -> impl Iterator<Item = &'static str> {
+    pub(crate) fn explicit_settings(&self) -> impl Iterator<Item = &'static str> {
         flagged_names([
             ("window", self.function.is_some()),
             ("trigger", self.trigger.is_some()),
@@ -98,7 +98,7 @@ impl Strategy {
     }
 
     /// Returns this strategy, overridden by the settings that `window` gives explicitly.
-    pub(crate) fn restated(self, window: Window) -> Self {
+    pub(crate) fn overridden_by(self, window: Window) -> Self {
         Self {
             window: window.function.unwrap_or(self.window),
             trigger: window.trigger.unwrap_or(self.trigger),

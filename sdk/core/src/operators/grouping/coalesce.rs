@@ -43,7 +43,7 @@ impl WatermarkCoalescer {
             lateness: in_micros(strategy.lateness),
             boundary: Timestamp::MIN,
             keeps_clock: setup.instance.tuning.checked
-                || TriggerMachine::new(&strategy.trigger).reads_clock(),
+                || TriggerMachine::new(&strategy.trigger).uses_processing_time(),
             keeps_last: setup.needs.progress,
             keeps_greatest_time: setup.needs.greatest_time,
             next_heartbeat: if setup.instance.senders > 1 && !setup.input.bounded {

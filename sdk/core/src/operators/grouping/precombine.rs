@@ -105,7 +105,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
         status.add_state((0, self.held * size_of::<Partial<K, C::Accumulator>>()));
         if self.bypass_remaining == 0 {
             status.add_fast_path("pre-combining");
-            if !self.grid.tumbles() {
+            if !self.grid.is_tumbling() {
                 status.add_fast_path("slicing");
             }
         }
@@ -136,7 +136,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
     /// Combines the on-time elements of a batch, and returns the other elements with the control
     /// messages. The caller must send the result of [`Self::release`] before the returned batch.
     pub(super) fn combine(&mut self, batch: Batch<(K, V)>) -> Batch<(K, V)> {
-        if self.bypass_remaining > 0 || (!batch.columns.windows.is_empty() && !self.grid.tumbles())
+        if self.bypass_remaining > 0 || (!batch.columns.windows.is_empty() && !self.grid.is_tumbling())
         {
             self.bypass_remaining = self.bypass_remaining.saturating_sub(batch.values.len());
             for &(_, message) in &batch.columns.control_messages {
@@ -169,7 +169,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
                 rows.push(row as u32);
                 values.push(element);
             });
-            let Some(message) = input.take_mark() else {
+            let Some(message) = input.take_control_message() else {
                 break;
             };
             self.observe(message);
@@ -390,7 +390,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             let trial = std::mem::take(&mut self.trial);
             let quarters = if shrinks { 3 } else { 2 };
             let max_partials = trial.elements_seen / 4 * quarters;
-            if trial.partials_created > max_partials && self.grid.tumbles() {
+            if trial.partials_created > max_partials && self.grid.is_tumbling() {
                 self.bypass_remaining = BYPASS_TRIALS * TRIAL_ELEMENTS;
             }
         }

@@ -47,9 +47,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
         let tuning = setup.instance.tuning;
         // Slicing would reorder the values of a combiner that keeps all its values.
         let mut grid =
-            super::on_time_grid(setup).filter(|grid| combiner.shrinks() || grid.tumbles());
+            super::on_time_grid(setup).filter(|grid| combiner.shrinks() || grid.is_tumbling());
         let mut periods = None;
-        if let Some(tumbling) = super::fast_grid(setup).filter(Grid::tumbles)
+        if let Some(tumbling) = super::fast_grid(setup).filter(Grid::is_tumbling)
             && let Some(schedule) = PeriodicFlush::of(setup)
         {
             grid = Some(tumbling);

@@ -7,7 +7,7 @@ use crate::element::{Data, Key};
 use crate::error::Result;
 use crate::model::combine::CombineFn;
 use crate::model::window::{Grid, Interval};
-use crate::state::{Backing, Slot, Windowed};
+use crate::state::{StoreConfig, Slot, Windowed};
 use crate::time::Timestamp;
 
 /// A window of one key, with the merged accumulators of its slices.
@@ -25,10 +25,10 @@ pub(super) struct Slices<K, A> {
 }
 
 impl<K: Key, A: Data> Slices<K, A> {
-    pub(super) fn new(grid: Grid, backing: Backing<'_>) -> Self {
+    pub(super) fn new(grid: Grid, config: StoreConfig<'_>) -> Self {
         Self {
             grid,
-            state: Windowed::new(backing),
+            state: Windowed::new(config),
         }
     }
 

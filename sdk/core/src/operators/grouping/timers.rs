@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use crate::element::{Data, Key};
-use crate::model::pane::cell::Cell;
+use crate::model::pane::window_state::WindowState;
 use crate::model::window::Interval;
 use crate::state::{Slot, WindowMap, Windowed};
 use crate::time::Timestamp;
@@ -22,10 +22,10 @@ impl ProcessingTimeTimers {
         &mut self,
         slot: Slot,
         window: Interval,
-        cell: &mut Cell<A, O>,
+        window_state: &mut WindowState<A, O>,
         clock: Timestamp,
     ) {
-        let [old, new] = cell.reset_alarm(clock);
+        let [old, new] = window_state.reset_alarm(clock);
         if old != new {
             self.0.remove(&(old, slot, window));
             if new != Timestamp::MAX {
@@ -36,8 +36,8 @@ impl ProcessingTimeTimers {
 
     /// Cancels the timer of a window that is merged away or removed.
     #[inline]
-    pub(super) fn cancel<A, O>(&mut self, slot: Slot, window: Interval, cell: &mut Cell<A, O>) {
-        self.reset(slot, window, cell, Timestamp::MAX);
+    pub(super) fn cancel<A, O>(&mut self, slot: Slot, window: Interval, window_state: &mut WindowState<A, O>) {
+        self.reset(slot, window, window_state, Timestamp::MAX);
     }
 
     /// Cancels the timers of a key that is evicted from memory, and returns the earliest of their
@@ -45,11 +45,11 @@ impl ProcessingTimeTimers {
     pub(super) fn cancel_all<A, O>(
         &mut self,
         slot: Slot,
-        windows: &mut WindowMap<Cell<A, O>>,
+        windows: &mut WindowMap<WindowState<A, O>>,
     ) -> Timestamp {
         let mut first = Timestamp::MAX;
-        windows.visit_mut(|window, cell| {
-            let [time, _] = cell.reset_alarm(Timestamp::MAX);
+        windows.visit_mut(|window, window_state| {
+            let [time, _] = window_state.reset_alarm(Timestamp::MAX);
             self.0.remove(&(time, slot, window));
             first = first.min(time);
         });
@@ -59,16 +59,16 @@ impl ProcessingTimeTimers {
     /// Sets all timers again, after the keys have moved to different slots.
     pub(super) fn rebuild<K: Key, A: Data, O: Data>(
         &mut self,
-        cells: &mut Windowed<K, Cell<A, O>>,
+        window_states: &mut Windowed<K, WindowState<A, O>>,
         clock: Timestamp,
     ) {
         self.0.clear();
-        for slot in cells.store.table.slots() {
-            let Some((_, state)) = cells.store.table.get_mut(slot) else {
+        for slot in window_states.store.table.slots() {
+            let Some((_, state)) = window_states.store.table.get_mut(slot) else {
                 continue;
             };
-            state.windows.visit_mut(|window, cell| {
-                let [_, time] = cell.reset_alarm(clock);
+            state.windows.visit_mut(|window, window_state| {
+                let [_, time] = window_state.reset_alarm(clock);
                 if time != Timestamp::MAX {
                     self.0.insert((time, slot, window));
                 }

@@ -15,11 +15,11 @@ use crate::graph::keyed_spec::TimeDomain;
 use crate::graph::status::{OperatorStatus, window_micros};
 use crate::model::batch::Batch;
 use crate::model::combine::CombineFn;
-use crate::model::pane::cell::Cell;
+use crate::model::pane::window_state::WindowState;
 use crate::model::pane::holds::Holds;
-use crate::model::pane::machine::{Arrival, Clocks, Effects, Fate, PaneMachine, Rules};
+use crate::model::pane::machine::{PaneInput, CurrentTimes, Effects, WindowStatus, PaneMachine, PaneRules};
 use crate::model::window::{Interval, WindowFn};
-use crate::state::{Backing, Lookup, Slot, WindowMap, Windowed};
+use crate::state::{StoreConfig, Lookup, Slot, WindowMap, Windowed};
 use crate::time::Timestamp;
 
 /// The longest merged window seen so far, for the status report.
@@ -34,9 +34,9 @@ struct LongestSession {
 /// The state, timers and watermark holds of all keys and windows.
 pub(super) struct LiveWindows<K, V, C: CombineFn<V>> {
     pub(super) machine: PaneMachine<C>,
-    pub(super) cells: Windowed<K, Cell<C::Accumulator, C::Output>>,
+    pub(super) window_states: Windowed<K, WindowState<C::Accumulator, C::Output>>,
     /// The input watermark and the processing time.
-    pub(super) now: Clocks,
+    pub(super) now: CurrentTimes,
     /// The time up to which windows have expired. It never decreases, even if a restore raises the
     /// allowed lateness.
     pub(super) expired: Timestamp,
@@ -72,13 +72,13 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         machine: PaneMachine<C>,
         merging: Option<Arc<dyn WindowFn>>,
         defers_evaluation: bool,
-        backing: Backing<'_>,
+        config: StoreConfig<'_>,
     ) -> Self {
         Self {
             machine,
-            cells: Windowed::new(backing),
+            window_states: Windowed::new(config),
             expired: Timestamp::MIN,
-            now: Clocks {
+            now: CurrentTimes {
                 watermark: Timestamp::MIN,
                 clock: Timestamp::MIN,
             },
@@ -100,18 +100,18 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
     /// Sets the timers and holds of the cells that were loaded from a checkpoint. The caller must
     /// then advance the watermark to the same value, which closes the windows that a reduced
     /// allowed lateness has expired.
-    pub(super) fn restored(&mut self, now: Clocks, expired: Timestamp) -> Result<()> {
+    pub(super) fn restored(&mut self, now: CurrentTimes, expired: Timestamp) -> Result<()> {
         self.now = now;
         self.completed_watermark = now.watermark;
         self.timers_fired_until = now.clock;
         self.expired = expired;
         let rules = &self.machine.rules;
-        self.cells.restored(
+        self.window_states.restored(
             &mut (&mut self.timers, &mut self.effects.holds),
             |(timers, holds), slot, windows| {
-                windows.visit_mut(|window, cell| {
-                    rules.restored(cell, window, holds);
-                    timers.reset(slot, window, cell, now.clock);
+                windows.visit_mut(|window, window_state| {
+                    rules.restored(window_state, window, holds);
+                    timers.reset(slot, window, window_state, now.clock);
                 });
                 next_visit(
                     rules,
@@ -127,7 +127,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
     /// is cold.
     #[inline(always)]
     pub(super) fn slot(&mut self, lookup: Lookup, key: &K) -> Result<Slot> {
-        let (slot, is_thawed) = self.cells.slot(lookup, key)?;
+        let (slot, is_thawed) = self.window_states.slot(lookup, key)?;
         if is_thawed {
             self.restore_timers(slot);
         }
@@ -138,15 +138,15 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
     /// force while it was cold.
     #[cold]
     fn restore_timers(&mut self, slot: Slot) {
-        let Some((_, state)) = self.cells.store.table.get_mut(slot) else {
+        let Some((_, state)) = self.window_states.store.table.get_mut(slot) else {
             return;
         };
-        state.windows.visit_mut(|window, cell| {
+        state.windows.visit_mut(|window, window_state| {
             self.machine
                 .rules
-                .restored(cell, window, &mut Holds::default());
+                .restored(window_state, window, &mut Holds::default());
             self.timers
-                .reset(slot, window, cell, self.timers_fired_until);
+                .reset(slot, window, window_state, self.timers_fired_until);
         });
     }
 
@@ -154,11 +154,11 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
     /// evaluated.
     #[inline]
     pub(super) fn spill_if_needed(&mut self) -> Result<()> {
-        if self.cells.store.is_unchecked()
+        if self.window_states.store.needs_memory_check()
             && self.evaluation_queue.is_empty()
             && self.deferred.is_empty()
         {
-            self.cells
+            self.window_states
                 .spill_if_needed(|slot, windows| self.timers.cancel_all(slot, windows))?;
         }
         Ok(())
@@ -167,11 +167,11 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
     /// Thaws some cold keys that are due by the processing time `clock`, or by the watermark if
     /// `clock` is `None`. Returns false if there are none.
     fn thaw_due(&mut self, clock: Option<Timestamp>) -> Result<bool> {
-        if !self.cells.store.has_cold() {
+        if !self.window_states.store.has_cold() {
             return Ok(false);
         }
         self.spill_if_needed()?;
-        let slots = self.cells.thaw_due(clock)?;
+        let slots = self.window_states.thaw_due(clock)?;
         for &slot in &slots {
             self.restore_timers(slot);
         }
@@ -211,20 +211,20 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         status.session = self
             .longest_session
             .map(|session| [session.window, session.extended_by]);
-        status.next = self.cells.next_wake();
+        status.next = self.window_states.next_wake();
         let cause = if self.merging.is_some() {
             "an open session"
         } else {
             "a window with a pane still to come"
         };
         status.add_hold(self.effects.holds.earliest(), cause);
-        status.add_state(self.cells.store.size());
+        status.add_state(self.window_states.store.size());
     }
 
     /// Returns whether a session still exists with the same bounds, and has not ended.
     fn is_open(&self, session: LongestSession) -> bool {
         let LongestSession { slot, window, .. } = session;
-        let entry = self.cells.store.table.get(slot);
+        let entry = self.window_states.store.table.get(slot);
         window.end > self.now.watermark
             && entry.is_some_and(|(_, state)| state.windows.around(window)[1] == Some(window))
     }
@@ -234,7 +234,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         self.timers
             .next()
             .into_iter()
-            .chain(self.cells.store.next_cold(TimeDomain::Clock as usize))
+            .chain(self.window_states.store.next_cold(TimeDomain::Clock as usize))
             .min()
     }
 
@@ -245,16 +245,16 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         &mut self,
         slot: Slot,
         mut window: Interval,
-        arrival: Arrival<V, C::Accumulator>,
+        arrival: PaneInput<V, C::Accumulator>,
         time: Timestamp,
     ) -> Result<()> {
         let machine = &self.machine;
         let effects = &mut self.effects;
-        let now = Clocks {
+        let now = CurrentTimes {
             watermark: self.completed_watermark,
             ..self.now
         };
-        let Some((_, state)) = self.cells.store.table.get_mut(slot) else {
+        let Some((_, state)) = self.window_states.store.table.get_mut(slot) else {
             return Ok(());
         };
         let assigned_window = window;
@@ -263,11 +263,11 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
                 &**function,
                 &mut state.windows,
                 &mut window,
-                |content, other, mut cell| {
-                    self.timers.cancel(slot, other, &mut cell);
+                |content, other, mut window_state| {
+                    self.timers.cancel(slot, other, &mut window_state);
                     match content {
-                        Some(content) => machine.merge(content, cell, effects),
-                        None => *content = Some(cell),
+                        Some(content) => machine.merge(content, window_state, effects),
+                        None => *content = Some(window_state),
                     }
                 },
             ),
@@ -284,22 +284,22 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
                 extended_by: assigned_window,
             });
         }
-        if let Some(cell) = &mut merged {
-            machine.merged(cell, window, now);
+        if let Some(window_state) = &mut merged {
+            machine.merged(window_state, window, now);
         }
-        let (cell, is_new) = match state.windows.get_mut(window) {
-            Some(cell) => (cell, false),
+        let (window_state, is_new) = match state.windows.get_mut(window) {
+            Some(window_state) => (window_state, false),
             None => (
                 state.windows.insert(
                     window,
-                    merged.unwrap_or_else(|| Cell::new(machine.combiner.empty())),
+                    merged.unwrap_or_else(|| WindowState::new(machine.combiner.empty())),
                 ),
                 true,
             ),
         };
-        machine.add(cell, window, (arrival, time), now, effects)?;
-        self.timers.reset(slot, window, cell, now.clock);
-        let ready = machine.is_ready(cell, window, now);
+        machine.add(window_state, window, (arrival, time), now, effects)?;
+        self.timers.reset(slot, window, window_state, now.clock);
+        let ready = machine.is_ready(window_state, window, now);
 
         // A merge removes windows that may end anywhere after the merged window's start.
         let changed_from = if self.merging.is_some() {
@@ -307,7 +307,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         } else {
             window.end
         };
-        self.cells.store.note_change(slot, changed_from);
+        self.window_states.store.note_change(slot, changed_from);
         if is_new {
             let has_ended = now.watermark >= window.end;
             let wake = if has_ended {
@@ -315,7 +315,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
             } else {
                 window.end
             };
-            self.cells.wake_by(slot, wake);
+            self.window_states.wake_by(slot, wake);
         }
         self.is_settled = !self.defers_evaluation;
         if ready {
@@ -338,7 +338,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         window: Interval,
         total: C::Accumulator,
     ) -> Result<()> {
-        let store = &self.cells.store;
+        let store = &self.window_states.store;
         let is_absent = || {
             store.is_empty()
                 || (!store.has_cold()
@@ -346,7 +346,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         };
         if self.now.watermark >= self.machine.rules.expiry(window) && is_absent() {
             self.machine
-                .only_pane(total, window, self.completed_watermark)?
+                .closing_pane(total, window, self.completed_watermark)?
                 .map(|value| (key, value))
                 .append_to(&mut self.panes);
             return Ok(());
@@ -360,7 +360,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         window: Interval,
         mut totals: impl ExactSizeIterator<Item = (K, C::Accumulator)>,
     ) -> Result<()> {
-        if self.now.watermark < self.machine.rules.expiry(window) || !self.cells.store.is_empty() {
+        if self.now.watermark < self.machine.rules.expiry(window) || !self.window_states.store.is_empty() {
             for (key, total) in totals {
                 self.add_assembled(key, window, total)?;
             }
@@ -376,7 +376,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         for (key, total) in totals {
             let pane = self
                 .machine
-                .only_pane(total, window, self.completed_watermark)?;
+                .closing_pane(total, window, self.completed_watermark)?;
             self.panes.values.push((key, pane.value));
         }
         self.panes.repeat_last_row();
@@ -387,10 +387,10 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
     /// `is_settled` does not change.
     #[inline(never)]
     fn keep_assembled(&mut self, key: &K, window: Interval, total: C::Accumulator) -> Result<()> {
-        let lookup = self.cells.store.table.look_up(key);
+        let lookup = self.window_states.store.table.look_up(key);
         let slot = self.slot(lookup, key)?;
         let is_settled = self.is_settled;
-        self.add(slot, window, Arrival::Partial(total), window.start)?;
+        self.add(slot, window, PaneInput::Partial(total), window.start)?;
         self.is_settled = is_settled;
         self.spill_if_needed()
     }
@@ -398,26 +398,26 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
     /// Evaluates a window's trigger, collects any panes that fire, and removes the window if
     /// nothing is left in it.
     fn evaluate(&mut self, slot: Slot, window: Interval) -> Result<()> {
-        let Some((key, state)) = self.cells.store.table.get_mut(slot) else {
+        let Some((key, state)) = self.window_states.store.table.get_mut(slot) else {
             return Ok(());
         };
-        let Some(cell) = state.windows.get_mut(window) else {
+        let Some(window_state) = state.windows.get_mut(window) else {
             return Ok(());
         };
         let outcome = self.machine.evaluate(
-            cell,
+            window_state,
             window,
             self.completed_watermark,
             self.now,
             &mut self.effects,
         )?;
         collect_panes(key, &mut self.effects, &mut self.panes);
-        self.timers.reset(slot, window, cell, self.now.clock);
-        if outcome == Fate::Emptied {
-            self.timers.cancel(slot, window, cell);
-            self.cells.forget(slot, window);
+        self.timers.reset(slot, window, window_state, self.now.clock);
+        if outcome == WindowStatus::Emptied {
+            self.timers.cancel(slot, window, window_state);
+            self.window_states.forget(slot, window);
         } else {
-            self.cells.store.note_change(slot, window.end);
+            self.window_states.store.note_change(slot, window.end);
         }
         Ok(())
     }
@@ -474,24 +474,24 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
     pub(super) fn visit_next(&mut self) -> Result<bool> {
         let rules = &self.machine.rules;
         let watermark = self.now.watermark;
-        let Some((slot, key, state)) = self.cells.visiting() else {
+        let Some((slot, key, state)) = self.window_states.visiting() else {
             if self.thaw_due(None)? {
                 return Ok(true);
             }
             self.completed_watermark = watermark;
             self.is_settled = true;
-            if self.deferred.is_empty() && self.cells.shrink() {
-                self.timers.rebuild(&mut self.cells, self.now.clock);
+            if self.deferred.is_empty() && self.window_states.shrink() {
+                self.timers.rebuild(&mut self.window_states, self.now.clock);
             }
             return Ok(false);
         };
         let first = state.windows.first();
         if let Some(window) = first.filter(|&window| watermark >= rules.expiry(window))
-            && let Some(mut cell) = state.windows.remove(window)
+            && let Some(mut window_state) = state.windows.remove(window)
         {
-            self.timers.cancel(slot, window, &mut cell);
+            self.timers.cancel(slot, window, &mut window_state);
             self.machine
-                .close(cell, window, self.completed_watermark, &mut self.effects)?;
+                .close(window_state, window, self.completed_watermark, &mut self.effects)?;
             collect_panes(key, &mut self.effects, &mut self.panes);
             return Ok(true);
         }
@@ -503,11 +503,11 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
             Some(window) if watermark >= window.end => {
                 self.evaluate(slot, window)?;
                 // The evaluation may have removed the key.
-                if self.cells.store.table.get(slot).is_some() {
+                if self.window_states.store.table.get(slot).is_some() {
                     self.last_visited = Some(window);
                 }
             }
-            ahead => self.cells.sleep(slot, next_visit(rules, first, ahead)),
+            ahead => self.window_states.sleep(slot, next_visit(rules, first, ahead)),
         }
         Ok(true)
     }
@@ -516,7 +516,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
 /// Returns the watermark at which a key next needs a visit: when its `first` window expires, or
 /// when `ahead`, its first window that has not ended, ends.
 #[inline]
-fn next_visit(rules: &Rules, first: Option<Interval>, ahead: Option<Interval>) -> Timestamp {
+fn next_visit(rules: &PaneRules, first: Option<Interval>, ahead: Option<Interval>) -> Timestamp {
     let wakes = [
         ahead.map(|window| window.end),
         first.map(|window| rules.expiry(window)),

@@ -45,7 +45,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
     pub(super) fn load(&mut self, saved: &RestoredState<'_>) -> Result<()> {
         (saved.replay)(saved.groups, &mut |record| {
             self.entries.load_entry(record)?;
-            self.entries.relieve_unseen()
+            self.entries.spill_during_restore()
         })?;
         for SavedProgress {
             horizon,

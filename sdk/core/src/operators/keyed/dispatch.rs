@@ -7,10 +7,10 @@
 use super::call::{Call, FiringTimer, Invocation, TimeDomain};
 use super::operator::{ClockKind, KeyedOperator, UnfinishedCall};
 use super::schedule::{EntryHead, Schedule};
-use super::{Cell, KeyedFn, Order, Outcome, StateTtl};
+use super::{KeyedContext, KeyedFn, Order, CallResult, StateTtl};
 use crate::error::Result;
 use crate::model::window::Interval;
-use crate::state::{Slot, Ticket};
+use crate::state::{Slot, ColdKeyInfo};
 use crate::time::Timestamp;
 
 /// Returns the watermark at which a queued element with the event time `micros` is due, which is
@@ -97,9 +97,9 @@ impl<L: KeyedFn> KeyedOperator<L> {
     /// Puts a thawed entry back into the schedule. Its watermark hold stayed in force while it was
     /// cold.
     #[cold]
-    pub(super) fn restore_schedule(&mut self, slot: Slot, ticket: Ticket) {
+    pub(super) fn restore_schedule(&mut self, slot: Slot, cold_info: ColdKeyInfo) {
         if let Some((_, entry)) = self.entries.get_mut(slot) {
-            entry.head.scheduled.hold = ticket.hold;
+            entry.head.scheduled.hold = cold_info.hold;
         }
         self.reschedule(slot);
     }
@@ -107,7 +107,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
     /// Evicts entries if the job is over its memory budget.
     #[inline]
     pub(super) fn spill_if_needed(&mut self) -> Result<()> {
-        if self.entries.is_unchecked() {
+        if self.entries.needs_memory_check() {
             self.entries
                 .spill_if_needed(|slot, entry| self.schedule.release(slot, entry.head.scheduled))?;
         }
@@ -126,8 +126,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
         if thawed.is_empty() {
             thawed = self.entries.thaw_due(TimeDomain::Clock as usize, clock)?;
         }
-        for &(slot, ticket) in &thawed {
-            self.restore_schedule(slot, ticket);
+        for &(slot, cold_info) in &thawed {
+            self.restore_schedule(slot, cold_info);
         }
         if event == Timestamp::MAX {
             self.closing.extend(thawed.iter().map(|&(slot, _)| slot));
@@ -149,7 +149,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             && head.timers.is_empty()
             && entry.rows.is_empty()
             && first.is_none();
-        let mut wanted = Ticket::default();
+        let mut wanted = ColdKeyInfo::default();
         if !is_empty {
             let expiry = self.expiry(head, *window);
             let [event_ttl, clock_ttl] = expiry.ttl;
@@ -192,7 +192,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
         self.schedule = Schedule::default();
         for slot in self.entries.slots() {
             if let Some((_, entry)) = self.entries.get_mut(slot) {
-                entry.head.scheduled = Ticket::default();
+                entry.head.scheduled = ColdKeyInfo::default();
             }
             self.reschedule(slot);
         }
@@ -206,7 +206,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
         slot: Slot,
         invocation: Invocation,
         expires: bool,
-        act: impl FnOnce(&L, &mut Cell<'_, L>) -> Outcome<L>,
+        act: impl FnOnce(&L, &mut KeyedContext<'_, L>) -> CallResult<L>,
     ) -> Result<()> {
         let watermark = self.now()[EVENT_TIME];
         let output_watermark = self.progress.watermark();
@@ -236,7 +236,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
                 .has_user_timers
                 .then_some(&self.counters.discarded_timers),
         };
-        let mut cell = Cell {
+        let mut cell = KeyedContext {
             state,
             rows: &mut entry.rows,
             call,

@@ -41,40 +41,40 @@ pub(crate) trait KeyedFn: Send + Sync + Sized + 'static {
     type State: Data;
     /// The key of a row. Rows are the part of the state that may be large, and checkpoints store
     /// them one by one.
-    type Path: Data + Ord;
+    type RowKey: Data + Ord;
     /// The value of a row.
     type Row: Data;
     /// The position at which a call stopped because the output batch was full.
-    type Rest: Send;
+    type Continuation: Send;
 
     /// Processes one element.
-    fn element(&self, cell: &mut Cell<'_, Self>, input: Self::Input) -> Outcome<Self>;
+    fn element(&self, cell: &mut KeyedContext<'_, Self>, input: Self::Input) -> CallResult<Self>;
 
     /// Handles the firing of a timer.
-    fn timer(&self, _cell: &mut Cell<'_, Self>, _name: &str) -> Outcome<Self> {
+    fn timer(&self, _cell: &mut KeyedContext<'_, Self>, _name: &str) -> CallResult<Self> {
         Ok(None)
     }
 
     /// Handles the expiry of the state and the rows, just before they are removed. Every timer has
     /// already fired.
-    fn expire(&self, _cell: &mut Cell<'_, Self>) -> Outcome<Self> {
+    fn expire(&self, _cell: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
         Ok(None)
     }
 
     /// Continues a call that stopped at `rest`.
-    fn resume(&self, _cell: &mut Cell<'_, Self>, _rest: Self::Rest) -> Outcome<Self> {
+    fn resume(&self, _cell: &mut KeyedContext<'_, Self>, _rest: Self::Continuation) -> CallResult<Self> {
         Ok(None)
     }
 }
 
 /// The result of a call: `None` if the call is complete, or the position from which to resume it.
-pub(crate) type Outcome<L> = Result<Option<<L as KeyedFn>::Rest>>;
+pub(crate) type CallResult<L> = Result<Option<<L as KeyedFn>::Continuation>>;
 
 /// The state of one key and window, with the context of the current call. The operator removes a
 /// key and window that has no state, rows or timers.
-pub(crate) struct Cell<'a, L: KeyedFn> {
+pub(crate) struct KeyedContext<'a, L: KeyedFn> {
     pub(crate) state: &'a mut Option<L::State>,
-    pub(crate) rows: &'a mut Rows<L::Path, L::Row>,
+    pub(crate) rows: &'a mut Rows<L::RowKey, L::Row>,
     pub(crate) call: Call<'a, L::Key, L::Output>,
 }
 

@@ -20,10 +20,10 @@ use crate::graph::status::OperatorStatus;
 use crate::graph::{CollectionInfo, OperatorSetup};
 use crate::model::batch::{AnyBatch, Batch, ControlMessage, Cursor};
 use crate::model::window::{Interval, TooLate, WindowFn};
-use crate::operators::progress::Progress;
+use crate::operators::progress::OutputProgress;
 use crate::operators::too_late::{TooLateElement, TooLateHandler};
 use crate::operators::watermark_merger::WatermarkMerger;
-use crate::state::{Backing, Entries, Entry, Slot};
+use crate::state::{StoreConfig, Entries, Entry, Slot};
 use crate::time::{Timestamp, in_micros, least};
 
 /// The number, in checkpoints, of the state table that holds the entries.
@@ -32,7 +32,7 @@ pub(super) const ENTRIES_TABLE: u8 = 2;
 /// The state of one key and window for the keyed function `L`.
 pub(super) type EntryOf<L> = Entry<
     EntryHead<<L as KeyedFn>::State>,
-    <L as KeyedFn>::Path,
+    <L as KeyedFn>::RowKey,
     <L as KeyedFn>::Row,
     <L as KeyedFn>::Input,
 >;
@@ -67,7 +67,7 @@ pub(super) struct KeyedOperator<L: KeyedFn> {
     pub(super) spec: KeyedSpec,
     pub(super) entries: Entries<L::Key, EntryOf<L>>,
     pub(super) schedule: Schedule,
-    pub(super) unfinished: Option<UnfinishedCall<L::Rest>>,
+    pub(super) unfinished: Option<UnfinishedCall<L::Continuation>>,
     /// At the end of the input, the entries that are left to close, in reverse order.
     pub(super) closing: Vec<Slot>,
 
@@ -94,7 +94,7 @@ pub(super) struct KeyedOperator<L: KeyedFn> {
     /// Whether the current input batch completes the loading of the table.
     is_loading_done: bool,
     merger: WatermarkMerger,
-    pub(super) progress: Progress,
+    pub(super) progress: OutputProgress,
 
     /// The unread rest of the current input batch.
     input: Cursor<KeyedElement<L>>,
@@ -140,7 +140,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
         Self {
             keyed_fn,
             spec,
-            entries: Entries::new(Backing::of(&setup.instance.attempt, ENTRIES_TABLE)),
+            entries: Entries::new(StoreConfig::of(&setup.instance.attempt, ENTRIES_TABLE)),
             schedule: Schedule::default(),
             unfinished: None,
             closing: Vec::new(),
@@ -155,7 +155,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             is_loaded: !spec.waits_for_table,
             is_loading_done: false,
             merger,
-            progress: Progress::new(setup),
+            progress: OutputProgress::new(setup),
             input: Cursor::default(),
             input_number: 0,
             window_fn: (!spec.ignores_windows && !strategy.window.is_global())
@@ -250,14 +250,14 @@ impl<L: KeyedFn> KeyedOperator<L> {
         }
         let is_late = match self.spec.order {
             Order::Arrival => window.end <= self.watermark && window != Interval::GLOBAL,
-            Order::Timely | Order::EventTime => time < self.watermark,
+            Order::ArrivalWithinLateness | Order::EventTime => time < self.watermark,
         };
         if is_late && self.counts_late[input] {
             self.counters.late.add(1);
         }
-        let (slot, ticket) = self.entries.slot((element.0, window))?;
-        if let Some(ticket) = ticket {
-            self.restore_schedule(slot, ticket);
+        let (slot, cold_info) = self.entries.slot((element.0, window))?;
+        if let Some(cold_info) = cold_info {
+            self.restore_schedule(slot, cold_info);
         }
         if self.spec.order == Order::EventTime || (input == 0 && !self.is_loaded) {
             self.enqueue(slot, element.1, time, input);
@@ -364,7 +364,7 @@ impl<L: KeyedFn> Operator for KeyedOperator<L> {
                 self.take_element()?;
                 continue;
             }
-            match self.input.take_mark().or_else(|| self.merger.tick(cx.now)) {
+            match self.input.take_control_message().or_else(|| self.merger.tick(cx.now)) {
                 Some(ControlMessage::Watermark(watermark)) => self.take_watermark(watermark),
                 Some(message @ ControlMessage::GreatestTime(time)) => {
                     if time < crate::model::batch::greatest_time_limit(cx.now) {

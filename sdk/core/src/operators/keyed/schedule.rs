@@ -1,7 +1,7 @@
 //! Tracks when each entry (the state of one key and window) next needs a visit, and the entries'
 //! watermark holds.
 //!
-//! A [`Ticket`] holds an entry's due time in each time domain, and its watermark hold.
+//! A [`ColdKeyInfo`] holds an entry's due time in each time domain, and its watermark hold.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::call::{TimeDomain, Timer};
 use crate::model::pane::holds::Holds;
-use crate::state::{Slot, Ticket};
+use crate::state::{Slot, ColdKeyInfo};
 use crate::time::Timestamp;
 
 /// The part of an entry that checkpoints store whole, as opposed to row by row.
@@ -26,7 +26,7 @@ pub(super) struct EntryHead<S> {
     pub(super) last_seen: [Timestamp; 2],
     /// The due times and the hold that are registered for this entry in the [`Schedule`].
     #[serde(skip)]
-    pub(super) scheduled: Ticket,
+    pub(super) scheduled: ColdKeyInfo,
 }
 
 /// Serializes a pair of timestamps as microseconds.
@@ -56,7 +56,7 @@ impl<S> Default for EntryHead<S> {
             timers: Vec::new(),
             sequence: 0,
             last_seen: [Timestamp::MIN; 2],
-            scheduled: Ticket::default(),
+            scheduled: ColdKeyInfo::default(),
         }
     }
 }
@@ -94,8 +94,8 @@ impl Schedule {
     pub(super) fn reschedule(
         &mut self,
         slot: Slot,
-        scheduled: &mut Ticket,
-        wanted: Ticket,
+        scheduled: &mut ColdKeyInfo,
+        wanted: ColdKeyInfo,
         now: [Timestamp; 2],
     ) {
         for (domain, now) in now.into_iter().enumerate() {
@@ -114,7 +114,7 @@ impl Schedule {
 
     /// Cancels the visits of an entry that is evicted from memory, and returns its ticket. The
     /// entry's watermark hold stays in force.
-    pub(super) fn release(&mut self, slot: Slot, scheduled: Ticket) -> Ticket {
+    pub(super) fn release(&mut self, slot: Slot, scheduled: ColdKeyInfo) -> ColdKeyInfo {
         for (visits, due) in self.visits.iter_mut().zip(scheduled.due) {
             visits.remove(&(due, slot));
         }

@@ -245,7 +245,7 @@ impl<S: Source> SourceOperator<S> {
         if self.reports_greatest_time {
             self.batch
                 .columns
-                .mark_greatest_time(crate::model::batch::greatest_time_limit(cx.now));
+                .insert_greatest_time(crate::model::batch::greatest_time_limit(cx.now));
         }
         if ended {
             self.batch

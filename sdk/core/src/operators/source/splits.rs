@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::SourceOperator;
 use crate::checkpoint::Encoded;
-use crate::connector::source::estimator::Estimator;
+use crate::connector::source::estimator::WatermarkEstimator;
 use crate::connector::source::{Position, Source, SplitRequest};
 use crate::error::{Error, Result};
 use crate::graph::AnySource;
@@ -30,7 +30,7 @@ pub(super) struct Split<S> {
     /// The split's recorded processing time.
     pub(super) clock: Timestamp,
     #[serde(default)]
-    pub(super) estimator: Estimator,
+    pub(super) estimator: WatermarkEstimator,
 }
 
 /// Whether a split has ended, and how.
@@ -66,7 +66,7 @@ impl<S> Split<S> {
             status: SplitStatus::Open,
             watermark: Timestamp::MIN,
             clock: Timestamp::MIN,
-            estimator: Estimator::default(),
+            estimator: WatermarkEstimator::default(),
         }
     }
 }

@@ -9,7 +9,7 @@ use std::marker::PhantomData;
 use super::{Either, Join, JoinedRow};
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
-use crate::operators::keyed::{Cell, KeyedFn, KeyedSpec, Order, Outcome, TimeDomain};
+use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, Order, CallResult, TimeDomain};
 use crate::time::Timestamp;
 
 /// The name of the event-time timer that evicts values.
@@ -62,13 +62,13 @@ pub(super) fn join<K: Key, L: Data, R: Data>(
         types: PhantomData,
     };
     let spec = KeyedSpec {
-        order: Order::Timely,
+        order: Order::ArrivalWithinLateness,
         ..KeyedSpec::default()
     };
     let description = format!("a join from {lower} to {upper} microseconds");
     let rows = join.add_keyed_step(description, spec, keyed_fn);
     if lower > upper {
-        rows.pipeline.builder().refuse(
+        rows.pipeline.builder().add_validation_error(
             rows.port.step,
             "invalid",
             "the join's interval ends before it starts",
@@ -81,7 +81,7 @@ pub(super) fn join<K: Key, L: Data, R: Data>(
 impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
     /// Finds the value that is next to be evicted. Returns the event time of its last possible
     /// match, and its row key.
-    fn next_eviction(&self, cell: &Cell<'_, Self>) -> Option<(Timestamp, RowKey)> {
+    fn next_eviction(&self, cell: &KeyedContext<'_, Self>) -> Option<(Timestamp, RowKey)> {
         let oldest_of_input = |input: usize| {
             let all_values = (input, i64::MIN, 0)..(input + 1, i64::MIN, 0);
             let (&row_key, _) = cell.rows.range(all_values).next()?;
@@ -93,7 +93,7 @@ impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
     }
 
     /// Sets the timer for the next eviction, if any values are stored.
-    fn set_eviction_timer(&self, cell: &mut Cell<'_, Self>) -> Outcome<Self> {
+    fn set_eviction_timer(&self, cell: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
         if let Some((last_match_time, _)) = self.next_eviction(cell) {
             cell.call
                 .set_timer(EVICTION_TIMER, TimeDomain::Event, last_match_time.plus(1))?;
@@ -102,7 +102,7 @@ impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
     }
 
     /// Removes the values that can no longer match. An outer join emits the unmatched values.
-    fn evict(&self, cell: &mut Cell<'_, Self>) -> Outcome<Self> {
+    fn evict(&self, cell: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
         while let Some((last_match_time, row_key)) = self.next_eviction(cell)
             && last_match_time.plus(1) <= cell.call.watermark
         {
@@ -129,10 +129,10 @@ impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
     /// `first_partner`.
     fn emit_matches(
         &self,
-        cell: &mut Cell<'_, Self>,
+        cell: &mut KeyedContext<'_, Self>,
         row_key: RowKey,
         first_partner: RowKey,
-    ) -> Outcome<Self> {
+    ) -> CallResult<Self> {
         let Some((value, _)) = cell.rows.get(&row_key) else {
             return Ok(None);
         };
@@ -187,12 +187,12 @@ impl<K: Key, L: Data, R: Data> KeyedFn for IntervalJoin<K, L, R> {
     type Input = Either<L, R>;
     type Output = (K, JoinedRow<L, R>);
     type State = ();
-    type Path = RowKey;
+    type RowKey = RowKey;
     /// A value, and whether it has matched any value of the other input.
     type Row = (Either<L, R>, bool);
-    type Rest = RemainingWork;
+    type Continuation = RemainingWork;
 
-    fn element(&self, cell: &mut Cell<'_, Self>, value: Either<L, R>) -> Outcome<Self> {
+    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: Either<L, R>) -> CallResult<Self> {
         let input = value.input_number();
         let micros = cell.call.invocation.time.as_micros();
         let row_key = (input, micros, cell.call.next_number());
@@ -205,11 +205,11 @@ impl<K: Key, L: Data, R: Data> KeyedFn for IntervalJoin<K, L, R> {
         self.emit_matches(cell, row_key, first_partner)
     }
 
-    fn timer(&self, cell: &mut Cell<'_, Self>, _: &str) -> Outcome<Self> {
+    fn timer(&self, cell: &mut KeyedContext<'_, Self>, _: &str) -> CallResult<Self> {
         self.evict(cell)
     }
 
-    fn resume(&self, cell: &mut Cell<'_, Self>, remaining: RemainingWork) -> Outcome<Self> {
+    fn resume(&self, cell: &mut KeyedContext<'_, Self>, remaining: RemainingWork) -> CallResult<Self> {
         match remaining {
             RemainingWork::Matching {
                 value,

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::graph::PCollection;
 use crate::model::pane::machine::unmatched_retraction;
 use crate::model::window::Mode;
-use crate::operators::keyed::{Cell, KeyedFn, KeyedSpec, Order, Outcome};
+use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, Order, CallResult};
 
 /// A join of a stream to a table, from [`Join::as_of`] or [`Join::latest`]. Finish it with
 /// [`inner`](Self::inner) or [`left_outer`](Self::left_outer).
@@ -109,7 +109,7 @@ impl<K: Key, L: Data, R: Data> Lookup<K, L, R> {
                 .unretracting_origin()
                 .is_some_and(|origin| origin.multi_pane == Some(Mode::Discarding));
         if table_has_discarding_panes {
-            rows.pipeline.builder().refuse(
+            rows.pipeline.builder().add_validation_error(
                 rows.port.step,
                 "partial_input",
                 "the join's table comes from a grouping in discarding mode, so each pane is only a \
@@ -140,7 +140,7 @@ struct LookupJoin<K, L, R> {
 
 impl<K: Key, L: Data, R: Data> LookupJoin<K, L, R> {
     /// Inserts or retracts a right value.
-    fn update_table(&self, cell: &mut Cell<'_, Self>, right: R) -> Result<()> {
+    fn update_table(&self, cell: &mut KeyedContext<'_, Self>, right: R) -> Result<()> {
         let versions = cell.state.get_or_insert_default();
         let time = cell.call.invocation.time.as_micros();
         if cell.call.invocation.is_retraction {
@@ -175,11 +175,11 @@ impl<K: Key, L: Data, R: Data> KeyedFn for LookupJoin<K, L, R> {
     /// The versions of the right value that are or may become the latest, oldest first. Each is an
     /// event time in microseconds and a value.
     type State = Vec<(i64, R)>;
-    type Path = ();
+    type RowKey = ();
     type Row = ();
-    type Rest = ();
+    type Continuation = ();
 
-    fn element(&self, cell: &mut Cell<'_, Self>, value: Either<L, R>) -> Outcome<Self> {
+    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: Either<L, R>) -> CallResult<Self> {
         match value {
             Either::Left(left) => {
                 let latest = cell.state.as_ref().and_then(|versions| versions.last());

@@ -13,7 +13,7 @@ use crate::checkpoint::Encoded;
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
 use crate::model::pane::machine::unmatched_retraction;
-use crate::operators::keyed::{Cell, KeyedFn, KeyedSpec, Outcome};
+use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, CallResult};
 use crate::time::Timestamp;
 
 /// The key under which a value is stored: its input number, its encoding, and its sequence number.
@@ -62,11 +62,11 @@ impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
     type Output = (K, JoinedRow<L, R>);
     /// The number of stored values, indexed by input number.
     type State = [u64; 2];
-    type Path = RowKey;
+    type RowKey = RowKey;
     type Row = Either<L, R>;
-    type Rest = PendingChange<L, R>;
+    type Continuation = PendingChange<L, R>;
 
-    fn element(&self, cell: &mut Cell<'_, Self>, value: Either<L, R>) -> Outcome<Self> {
+    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: Either<L, R>) -> CallResult<Self> {
         let input = value.input_number();
         let other_input = 1 - input;
         let encoding = Encoded::new(&value)?;
@@ -114,7 +114,7 @@ impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
 
     /// Joins a change with the other input's values. Returns the remaining work if the output batch
     /// fills up.
-    fn resume(&self, cell: &mut Cell<'_, Self>, change: PendingChange<L, R>) -> Outcome<Self> {
+    fn resume(&self, cell: &mut KeyedContext<'_, Self>, change: PendingChange<L, R>) -> CallResult<Self> {
         let PendingChange {
             value,
             toggles_matched,

@@ -102,7 +102,7 @@ pub(super) fn join<K: Key, L: Data, R: Data, T: Data>(
             .mode
             .is_some_and(|mode| mode != Mode::Retracting);
     if keeps_too_late && too_late_senders.iter().any(Option::is_none) {
-        pipeline.builder().refuse(
+        pipeline.builder().add_validation_error(
             step,
             "missing_too_late",
             "the too-late elements of only one input are kept, and those of the other would be \
@@ -110,7 +110,7 @@ pub(super) fn join<K: Key, L: Data, R: Data, T: Data>(
             "call `with_too_late` on both inputs, or on neither",
         );
     } else if has_unretracted_panes {
-        pipeline.builder().refuse(
+        pipeline.builder().add_validation_error(
             step,
             "join_needs_retractions",
             "the join's windows have several panes that do not retract, so rows would be missed or \

@@ -107,7 +107,7 @@ impl<T: Element + Clone> PCollection<T> {
         }));
         let step = self.add_step("map_async", Kind::Async, outputs, body);
         if !(1..=MAX_CONCURRENCY).contains(&calls.concurrency) {
-            self.pipeline.builder().refuse(
+            self.pipeline.builder().add_validation_error(
                 step,
                 "invalid",
                 format!("the step cannot make {} calls at once", calls.concurrency),

@@ -25,7 +25,7 @@ use crate::element::Element;
 use crate::error::{BoxError, Error, Result};
 use crate::graph::OperatorSetup;
 use crate::graph::operator::{Context, Flow, Operator};
-use crate::model::batch::{AnyBatch, Batch, ControlMessage, Cursor, Facts};
+use crate::model::batch::{AnyBatch, Batch, ControlMessage, Cursor, ElementMetadata};
 use crate::time::Timestamp;
 
 /// The user's function, which starts one try for an element.
@@ -49,7 +49,7 @@ enum QueueEntry<T, U> {
     /// A finished call whose result waits for the entries before it.
     Finished {
         result: Result<U, DeadLetter<T>>,
-        metadata: Facts,
+        metadata: ElementMetadata,
     },
     /// A placeholder for a call whose result was already emitted, in unordered mode.
     Vacant,
@@ -59,7 +59,7 @@ enum QueueEntry<T, U> {
 struct PendingCall<T> {
     element: T,
     /// The element's event time, window and pane, which the result inherits.
-    metadata: Facts,
+    metadata: ElementMetadata,
     /// The number of tries started so far.
     tries: u32,
     /// The time at which the running try times out. If no try is running, the time at which the
@@ -163,7 +163,7 @@ impl<T: Element + Clone, U: Element> AsyncMapOperator<T, U> {
         let now = self.now();
         let length_before = self.queue.len();
         while self.queue.len() < self.settings.concurrency * QUEUE_ENTRIES_PER_CALL {
-            if let Some(message) = self.input.take_mark() {
+            if let Some(message) = self.input.take_control_message() {
                 if message == ControlMessage::Watermark(Timestamp::MAX) {
                     self.input_has_ended = true;
                 }
@@ -173,7 +173,7 @@ impl<T: Element + Clone, U: Element> AsyncMapOperator<T, U> {
             if self.timers.len() >= self.settings.concurrency {
                 break;
             }
-            let metadata = self.input.columns.facts(self.input.row());
+            let metadata = self.input.columns.metadata(self.input.row());
             let Some(element) = self.input.values.next() else {
                 break;
             };
@@ -275,7 +275,7 @@ impl<T: Element + Clone, U: Element> AsyncMapOperator<T, U> {
     fn buffer_result(
         &mut self,
         result: Result<U, DeadLetter<T>>,
-        metadata: Facts,
+        metadata: ElementMetadata,
         cx: &mut Context<'_>,
     ) {
         // All elements of a batch must have the same metadata columns.
@@ -405,7 +405,7 @@ impl<T: Element + Clone, U: Element> Operator for AsyncMapOperator<T, U> {
         }
         self.emit_batches(cx);
 
-        let has_unqueued_input = self.input.values.len() > 0 || self.input.at_mark();
+        let has_unqueued_input = self.input.values.len() > 0 || self.input.at_control_message();
         let awaits_last_calls = self.input_has_ended && !self.queue.is_empty();
         if output_is_full {
             Ok(Flow::More)

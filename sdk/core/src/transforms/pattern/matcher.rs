@@ -17,7 +17,7 @@ use super::matches::{Match, PartialMatch, StepNames, TakenEvent};
 use super::{Contiguity, Pattern, Skip, Step};
 use crate::element::{Data, Key};
 use crate::error::Error;
-use crate::operators::keyed::{Cell, KeyedFn, Outcome, TimeDomain};
+use crate::operators::keyed::{KeyedContext, KeyedFn, CallResult, TimeDomain};
 use crate::time::Timestamp;
 
 /// The name of the event-time timer that times out the oldest runs.
@@ -110,7 +110,7 @@ impl<K: Key, V: Data> Matcher<K, V> {
     /// Returns a view of the `taken` events that resolves them to their stored values.
     fn partial_match<'a>(
         &'a self,
-        cell: &'a Cell<'_, Self>,
+        cell: &'a KeyedContext<'_, Self>,
         taken: &'a [TakenEvent],
     ) -> PartialMatch<'a, V> {
         PartialMatch {
@@ -197,7 +197,7 @@ impl<K: Key, V: Data> Matcher<K, V> {
     /// runs that the skip rule excludes.
     fn emit_matches(
         &self,
-        cell: &mut Cell<'_, Self>,
+        cell: &mut KeyedContext<'_, Self>,
         mut matches: Vec<Vec<TakenEvent>>,
         runs: &mut Vec<Run>,
         time: Timestamp,
@@ -222,19 +222,19 @@ impl<K: Key, V: Data> Matcher<K, V> {
     }
 
     /// Returns the event time at which a run times out, if the pattern has a time limit.
-    fn deadline(&self, cell: &Cell<'_, Self>, run: &Run) -> Option<Timestamp> {
+    fn deadline(&self, cell: &KeyedContext<'_, Self>, run: &Run) -> Option<Timestamp> {
         let (start_time, _) = cell.rows.get(&run.first_event())?;
         Some(*start_time + self.pattern.within?)
     }
 
     /// Returns the earliest deadline of any run.
-    fn earliest_deadline(&self, cell: &Cell<'_, Self>, runs: &[Run]) -> Option<Timestamp> {
+    fn earliest_deadline(&self, cell: &KeyedContext<'_, Self>, runs: &[Run]) -> Option<Timestamp> {
         runs.iter().filter_map(|run| self.deadline(cell, run)).min()
     }
 
     /// Ends all runs that began with the earliest event. A run that was waiting only on negated
     /// steps becomes a match. The other runs time out.
-    fn time_out_oldest(&self, cell: &mut Cell<'_, Self>, runs: &mut Vec<Run>) {
+    fn time_out_oldest(&self, cell: &mut KeyedContext<'_, Self>, runs: &mut Vec<Run>) {
         let Some(oldest) = oldest_run(runs) else {
             return;
         };
@@ -273,7 +273,7 @@ impl<K: Key, V: Data> Matcher<K, V> {
     }
 
     /// Removes the stored events that no run refers to, once most of the events may be unused.
-    fn remove_unused_events(cell: &mut Cell<'_, Self>, runs: &[Run]) {
+    fn remove_unused_events(cell: &mut KeyedContext<'_, Self>, runs: &[Run]) {
         let references: usize = runs.iter().map(|run| run.taken.len()).sum();
         if cell.rows.len() <= 2 * references {
             return;
@@ -296,7 +296,7 @@ impl<K: Key, V: Data> Matcher<K, V> {
 
     /// Stores the runs as the key's state, and sets the timer for the oldest run. Fails if the runs
     /// exceed the pattern's limit.
-    fn store_runs(&self, cell: &mut Cell<'_, Self>, runs: Vec<Run>) -> Outcome<Self> {
+    fn store_runs(&self, cell: &mut KeyedContext<'_, Self>, runs: Vec<Run>) -> CallResult<Self> {
         let limit = self.pattern.max_partial_matches;
         let longest = runs.iter().map(|run| run.taken.len()).max().unwrap_or(0);
         if runs.len() > limit || longest > limit {
@@ -326,12 +326,12 @@ impl<K: Key, V: Data> KeyedFn for Matcher<K, V> {
     type Output = MatchResult<K, V>;
     type State = Vec<Run>;
     /// An event's sequence number.
-    type Path = u64;
+    type RowKey = u64;
     /// An event's time and value.
     type Row = (Timestamp, V);
-    type Rest = ();
+    type Continuation = ();
 
-    fn element(&self, cell: &mut Cell<'_, Self>, value: V) -> Outcome<Self> {
+    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
         let sequence = cell.call.next_number();
         let time = cell.call.invocation.time;
         let old_runs = cell.state.take().unwrap_or_default();
@@ -404,7 +404,7 @@ impl<K: Key, V: Data> KeyedFn for Matcher<K, V> {
     }
 
     /// Times out all runs that have the earliest deadline.
-    fn timer(&self, cell: &mut Cell<'_, Self>, _: &str) -> Outcome<Self> {
+    fn timer(&self, cell: &mut KeyedContext<'_, Self>, _: &str) -> CallResult<Self> {
         let mut runs = cell.state.take().unwrap_or_default();
         if let Some(due) = self.earliest_deadline(cell, &runs) {
             while self.earliest_deadline(cell, &runs) == Some(due) {
@@ -415,7 +415,7 @@ impl<K: Key, V: Data> KeyedFn for Matcher<K, V> {
     }
 
     /// Times out all remaining runs.
-    fn expire(&self, cell: &mut Cell<'_, Self>) -> Outcome<Self> {
+    fn expire(&self, cell: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
         let mut runs = cell.state.take().unwrap_or_default();
         while !runs.is_empty() {
             self.time_out_oldest(cell, &mut runs);

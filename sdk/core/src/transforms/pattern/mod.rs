@@ -443,7 +443,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
             Matcher::new(pattern, emits_timeouts),
         );
         if let Err(InvalidPattern { cause, help }) = validation {
-            results.pipeline.builder().refuse(
+            results.pipeline.builder().add_validation_error(
                 results.port.step,
                 "invalid",
                 format!("the pattern is not valid: {cause}"),

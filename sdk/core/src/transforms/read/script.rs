@@ -177,7 +177,7 @@ fn play_steps<T: Element + Clone>(batch: Batch<InputStep>, input_name: &str) -> 
     let mut steps = Cursor::from(batch);
     let mut output = Batch::default();
     loop {
-        while let Some(message) = steps.take_mark() {
+        while let Some(message) = steps.take_control_message() {
             output.push_control_message(message);
         }
         let Some(InputStep { input, step }) = steps.values.next() else {

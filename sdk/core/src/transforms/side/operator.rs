@@ -20,13 +20,13 @@ use crate::error::{BoxError, Result};
 use crate::graph::OperatorSetup;
 use crate::graph::operator::{Context, Flow, Operator, OperatorInstance};
 use crate::graph::status::OperatorStatus;
-use crate::model::batch::{AnyBatch, Batch, ControlMessage, Cursor, Facts};
+use crate::model::batch::{AnyBatch, Batch, ControlMessage, Cursor, ElementMetadata};
 use crate::model::pane::holds::Holds;
 use crate::model::window::{Interval, Strategy, TooLate};
 use crate::operators::keyed::too_late;
-use crate::operators::progress::Progress;
+use crate::operators::progress::OutputProgress;
 use crate::operators::watermark_merger::WatermarkMerger;
-use crate::state::{Backing, Entries, Entry, Slot, Store};
+use crate::state::{StoreConfig, Entries, Entry, Slot, Store};
 use crate::time::{Timestamp, in_micros};
 
 /// The input number of the main input.
@@ -49,7 +49,7 @@ type MapFunction<T, V, I> = Arc<dyn Fn(T, &V) -> Result<I, BoxError> + Send + Sy
 ///
 /// The entry's head is the last sequence number assigned and the elements' earliest event time. The
 /// entry's queue holds each element with its metadata.
-type WaitingElements<T> = Entry<(u64, Option<Timestamp>), (), (), (T, Facts)>;
+type WaitingElements<T> = Entry<(u64, Option<Timestamp>), (), (), (T, ElementMetadata)>;
 
 /// The list-state item that each instance stores in a checkpoint.
 #[derive(Serialize, Deserialize)]
@@ -93,7 +93,7 @@ impl InputState {
 struct UnfinishedResults<I> {
     results: I,
     /// The element's event time, window and pane, which the results inherit.
-    metadata: Facts,
+    metadata: ElementMetadata,
 }
 
 /// The operator that maps main elements of type `T`, with a side view `V`, to iterators `I`.
@@ -121,7 +121,7 @@ pub(super) struct SideInputOperator<T, V: SideView, I: Iterator> {
     holds: Holds,
 
     merger: WatermarkMerger,
-    progress: Progress,
+    progress: OutputProgress,
     /// The latest processing time that the main input has reported.
     processing_time: Option<Timestamp>,
     /// The part of the main input's batch that has not been processed yet.
@@ -163,9 +163,9 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
         } else {
             DuplicatePolicy::Fail
         };
-        let side_backing = Backing {
+        let side_backing = StoreConfig {
             is_durable: instance.attempt.is_durable && is_first_instance,
-            ..Backing::of(&instance.attempt, SIDE_TABLE)
+            ..StoreConfig::of(&instance.attempt, SIDE_TABLE)
         };
         let state_key_groups = if is_first_instance {
             KEY_GROUP_ZERO
@@ -185,12 +185,12 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
             side_has_caught_up: false,
             global_stream_is_ready: false,
             side_is_idle: false,
-            waiting: Entries::new(Backing::of(&instance.attempt, WAITING_TABLE)),
+            waiting: Entries::new(StoreConfig::of(&instance.attempt, WAITING_TABLE)),
             state_key: smallest_key_in(state_key_groups),
             waiting_by_end: BTreeSet::new(),
             holds: Holds::default(),
             merger,
-            progress: Progress::new(setup),
+            progress: OutputProgress::new(setup),
             processing_time: None,
             input: Cursor::default(),
             unfinished: None,
@@ -204,7 +204,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
     /// the element as dropped, or fails. Returns whether the element is dropped.
     ///
     /// If the side input is in the global window, no element of either input is too late.
-    fn drop_if_too_late(&self, input: &InputState, metadata: Facts) -> Result<bool> {
+    fn drop_if_too_late(&self, input: &InputState, metadata: ElementMetadata) -> Result<bool> {
         if self.side.strategy.window.is_global() || metadata.window().end > input.expiry_watermark {
             return Ok(false);
         }
@@ -248,7 +248,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
         let mut input = Cursor::from(batch);
         loop {
             for (row, item) in input.run().zip(&mut input.values) {
-                let metadata = input.columns.facts(row);
+                let metadata = input.columns.metadata(row);
                 if self.drop_if_too_late(&self.side, metadata)? {
                     continue;
                 }
@@ -266,7 +266,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
                     )?;
                 }
             }
-            match input.take_mark() {
+            match input.take_control_message() {
                 Some(ControlMessage::Watermark(watermark)) => self.side.advance(watermark),
                 Some(ControlMessage::Idle(is_idle)) => self.side_is_idle = is_idle,
                 Some(ControlMessage::CaughtUp) => self.side_has_caught_up = true,
@@ -286,7 +286,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
 
     /// Calls the user's function with an element and a side window, and stores the results in
     /// `unfinished`.
-    fn call_function(&mut self, element: T, metadata: Facts, side_window: Interval) -> Result<()> {
+    fn call_function(&mut self, element: T, metadata: ElementMetadata, side_window: Interval) -> Result<()> {
         let results = (self.function)(element, self.side_windows.view(side_window))?;
         self.unfinished = Some(UnfinishedResults { results, metadata });
         Ok(())
@@ -294,7 +294,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
 
     /// Processes the next main element, or makes it wait if its side window is not ready.
     fn process_main_element(&mut self) -> Result<()> {
-        let metadata = self.input.columns.facts(self.input.row());
+        let metadata = self.input.columns.metadata(self.input.row());
         let Some(element) = self.input.values.next() else {
             return Ok(());
         };
@@ -323,7 +323,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
     fn add_waiting_element(
         &mut self,
         element: T,
-        metadata: Facts,
+        metadata: ElementMetadata,
         side_window: Interval,
     ) -> Result<()> {
         let (slot, _) = self.waiting.slot((self.state_key, side_window))?;
@@ -478,7 +478,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator
                 self.process_main_element()?;
                 continue;
             }
-            match self.input.take_mark() {
+            match self.input.take_control_message() {
                 Some(ControlMessage::Watermark(watermark)) => self.main.advance(watermark),
                 Some(ControlMessage::Clock(time)) => self.processing_time = Some(time),
                 Some(script_step @ ControlMessage::Step(_)) => {

@@ -15,7 +15,7 @@ use crate::element::{Data, Key};
 use crate::error::{Error, Result};
 use crate::model::pane::machine::unmatched_retraction;
 use crate::model::window::Interval;
-use crate::state::{Backing, Entries, Entry, Slot, Store};
+use crate::state::{StoreConfig, Entries, Entry, Slot, Store};
 use crate::time::Timestamp;
 
 /// A type that a side input can be read as: an `Option`, a `Vec` or a `HashMap`.
@@ -152,11 +152,11 @@ pub(super) struct SideWindows<V: SideView> {
 impl<V: SideView> SideWindows<V> {
     pub(super) fn new(
         state_key: u32,
-        backing: Backing<'_>,
+        config: StoreConfig<'_>,
         duplicate_policy: DuplicatePolicy,
     ) -> Self {
         Self {
-            entries: Entries::new(backing),
+            entries: Entries::new(config),
             state_key,
             views: BTreeMap::new(),
             duplicate_policy,

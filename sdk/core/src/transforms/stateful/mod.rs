@@ -12,7 +12,7 @@ use crate::element::{Data, Element, Key};
 use crate::error::{BoxError, Error};
 use crate::graph::PCollection;
 pub use crate::operators::keyed::MAX_TIMERS;
-use crate::operators::keyed::{Cell, KeyedFn, KeyedSpec, Order, Outcome, StateTtl, TimeDomain};
+use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, Order, CallResult, StateTtl, TimeDomain};
 use collections::RowKey;
 pub use collections::{Bag, StateMap};
 pub use context::StateContext;
@@ -180,7 +180,7 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> Stateful<K, V, S, O> {
         outputs
             .pipeline
             .builder()
-            .move_to(outputs.port.step, self.source_location);
+            .set_location(outputs.port.step, self.source_location);
         outputs
     }
 }
@@ -188,9 +188,9 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> Stateful<K, V, S, O> {
 impl<K: Key, V: Data, S: Data + Default, O: Element> Callbacks<K, V, S, O> {
     /// Calls a user closure with the state and a context, and removes the state if it was cleared.
     fn run_callback(
-        cell: &mut Cell<'_, Self>,
+        cell: &mut KeyedContext<'_, Self>,
         callback: impl FnOnce(&mut S, &mut StateContext<'_, '_, K, O>) -> Result<(), BoxError>,
-    ) -> Outcome<Self> {
+    ) -> CallResult<Self> {
         let mut context = StateContext {
             call: &mut cell.call,
             rows: cell.rows,
@@ -209,15 +209,15 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> KeyedFn for Callbacks<K, V,
     type Input = V;
     type Output = O;
     type State = S;
-    type Path = RowKey;
+    type RowKey = RowKey;
     type Row = Encoded;
-    type Rest = ();
+    type Continuation = ();
 
-    fn element(&self, cell: &mut Cell<'_, Self>, value: V) -> Outcome<Self> {
+    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
         Self::run_callback(cell, |state, cx| (self.element)(state, value, cx))
     }
 
-    fn timer(&self, cell: &mut Cell<'_, Self>, name: &str) -> Outcome<Self> {
+    fn timer(&self, cell: &mut KeyedContext<'_, Self>, name: &str) -> CallResult<Self> {
         let Some(timer) = &self.timer else {
             let cause = format!("the timer `{name}` has fired, but the step has no timer callback");
             return Err(Error::failed(cause).help("add `on_timer`"));
@@ -225,7 +225,7 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> KeyedFn for Callbacks<K, V,
         Self::run_callback(cell, |state, cx| timer(state, name, cx))
     }
 
-    fn expire(&self, cell: &mut Cell<'_, Self>) -> Outcome<Self> {
+    fn expire(&self, cell: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
         let has_state = cell.state.is_some() || !cell.rows.is_empty();
         match &self.expiry {
             Some(expiry) if has_state => {

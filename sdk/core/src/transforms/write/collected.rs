@@ -207,7 +207,7 @@ fn recorder<T>() -> impl FnMut(Batch<T>) -> Vec<Recorded<T>> + Clone {
                 let pane = Pane::of(value, &input.columns, row);
                 records.push(Recorded { step, pane });
             }
-            match input.take_mark() {
+            match input.take_control_message() {
                 Some(ControlMessage::Step(number)) => step = number as usize,
                 Some(_) => {}
                 None => break records,

@@ -25,7 +25,7 @@ use crate::graph::status::OperatorStatus;
 use crate::model::batch::{Batch, Cursor};
 use crate::model::combine::CombineFn;
 use crate::model::window::{Grid, Interval};
-use crate::spill::{Meter, SpillExtent, SpillWriter, sampled_weight, weight};
+use crate::spill::{MemoryMeter, SpillExtent, SpillWriter, sampled_weight, weight};
 use crate::time::{Timestamp, least};
 use log::{Log, LogEntry};
 use runs::RunMerger;
@@ -108,7 +108,7 @@ pub(super) struct WindowBuffer<K, V, C: CombineFn<V>> {
     /// The average size of an element in the current input batch.
     entry_bytes: usize,
     /// The buffer's account with the job's memory budget.
-    meter: Meter,
+    meter: MemoryMeter,
     spill_writer: SpillWriter,
     /// Whether the job takes checkpoints.
     is_durable: bool,
@@ -127,7 +127,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> WindowBuffer<K, V, C> {
             bytes: 0,
             merged_bytes: 0,
             entry_bytes: 0,
-            meter: Meter::new(&instance.attempt.budget),
+            meter: MemoryMeter::new(&instance.attempt.budget),
             spill_writer: SpillWriter::new(&instance.attempt.budget),
             is_durable: instance.attempt.is_durable,
         }

@@ -117,7 +117,7 @@ impl<K: Key, V: Data, A: Data> RunMerger<K, V, A> {
                     combiner.append(total, partial);
                 }
                 if bytes > spill_threshold {
-                    combiner.shelve(total, spill_writer)?;
+                    combiner.spill(total, spill_writer)?;
                     *merged_bytes += bytes;
                     bytes = 0;
                 }

@@ -8,7 +8,7 @@ use crate::element::{Data, Key};
 use crate::error::Result;
 use crate::model::batch::{Batch, Cursor};
 use crate::model::combine::CombineFn;
-use crate::model::pane::machine::Arrival;
+use crate::model::pane::machine::PaneInput;
 use crate::model::window::{Interval, TooLate};
 use crate::operators::grouping::Partial;
 use crate::operators::too_late::{TooLateElement, lateness_error};
@@ -35,7 +35,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                 .map(|Partial(key, _)| key);
             match &self.slices {
                 Some(slices) => slices.state.look_up_all(keys, &mut self.lookups),
-                None => windows.cells.look_up_all(keys, &mut self.lookups),
+                None => windows.window_states.look_up_all(keys, &mut self.lookups),
             }
             let targets = self
                 .lookups
@@ -47,7 +47,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                     slices.add(&*windows.machine.combiner, slot, slice, partial);
                 } else {
                     let slot = windows.slot(lookup, &key)?;
-                    windows.add(slot, slice, Arrival::Partial(partial), slice.last())?;
+                    windows.add(slot, slice, PaneInput::Partial(partial), slice.last())?;
                 }
             }
         }
@@ -70,7 +70,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             .iter()
             .take(run.len().min(max_elements));
         self.windows
-            .cells
+            .window_states
             .look_up_all(upcoming.map(|(key, _)| key), &mut self.lookups);
         for (index, row) in run.take(max_elements).enumerate() {
             let element = &input.values.as_slice()[0];
@@ -79,9 +79,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             let is_retraction = input.columns.is_retraction(row);
             let arrival = |value| {
                 if is_retraction {
-                    Arrival::Retraction(value)
+                    PaneInput::Retraction(value)
                 } else {
-                    Arrival::Value(value)
+                    PaneInput::Value(value)
                 }
             };
             // The value is cloned into each of its windows but the last, and then moved into the

@@ -11,7 +11,7 @@ use crate::checkpoint::{Encoded, RecordWriter, RestoredState, Snapshot};
 use crate::element::{Data, Key};
 use crate::error::{Error, Result};
 use crate::model::combine::CombineFn;
-use crate::model::pane::machine::Clocks;
+use crate::model::pane::machine::CurrentTimes;
 use crate::time::Timestamp;
 
 /// The list-state item that each grouper instance stores.
@@ -27,12 +27,12 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     /// Writes the grouper's state to a checkpoint.
     pub(super) fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
         self.empty_buffer()?;
-        let Clocks { watermark, clock } = self.windows.now;
+        let CurrentTimes { watermark, clock } = self.windows.now;
         let id = snapshot.barrier.id;
         let records = RecordWriter::new(&mut snapshot.records, WINDOWS_TABLE, self.tuning.checked);
         snapshot.needs_since =
             self.windows
-                .cells
+                .window_states
                 .store
                 .save(id, self.tuning.batch_size, records)?;
         snapshot.floors.push(self.windows.expired);
@@ -58,7 +58,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         (saved.replay)(saved.groups, &mut |record| {
             let floor = saved.floors.get(record.table);
             match (u8::try_from(record.table), floor, &mut self.slices) {
-                (Ok(WINDOWS_TABLE), Some(&floor), _) => self.windows.cells.load(record, floor),
+                (Ok(WINDOWS_TABLE), Some(&floor), _) => self.windows.window_states.load(record, floor),
                 (Ok(SLICES_TABLE), Some(&floor), Some(slices)) => slices.state.load(record, floor),
                 _ => Err(Error::failed("it has state for windows of another kind")),
             }
@@ -75,7 +75,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
 
         let expired = saved.floors.first().copied().unwrap_or(Timestamp::MIN);
         self.windows.restored(
-            Clocks {
+            CurrentTimes {
                 watermark: saved.watermark,
                 clock,
             },

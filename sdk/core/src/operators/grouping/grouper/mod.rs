@@ -26,11 +26,11 @@ use crate::graph::sampler;
 use crate::graph::status::OperatorStatus;
 use crate::model::batch::{AnyBatch, Batch, ControlMessage, Cursor};
 use crate::model::combine::CombineFn;
-use crate::model::pane::machine::{PaneMachine, Rules};
+use crate::model::pane::machine::{PaneMachine, PaneRules};
 use crate::model::window::{Grid, Interval, TooLate, WindowFn};
-use crate::operators::progress::Progress;
+use crate::operators::progress::OutputProgress;
 use crate::operators::too_late::TooLateHandler;
-use crate::state::{Backing, Lookup};
+use crate::state::{StoreConfig, Lookup};
 use crate::time::{Timestamp, least};
 
 /// The number, in checkpoints, of the state table that holds the windows.
@@ -87,7 +87,7 @@ pub(super) struct Grouper<K, V, C: CombineFn<V>> {
     /// The unread rest of the current input batch.
     input: Cursor<(K, V)>,
     phase: Phase,
-    progress: Progress,
+    progress: OutputProgress,
     /// The number of output elements at which the current batch is emitted.
     batch_size: usize,
     tuning: Tuning,
@@ -102,11 +102,11 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     pub(super) fn new(setup: &OperatorSetup<'_>, combiner: Arc<C>, seed: Option<K>) -> Self {
         let input = setup.input;
         let strategy = super::effective_strategy(setup);
-        let rules = Rules::new(&strategy, setup.needs.progress, input.has_retractions());
+        let rules = PaneRules::new(&strategy, setup.needs.progress, input.has_retractions());
         let merges = input.merges();
-        let wall_clock = input.wall_clock && rules.trigger.reads_clock();
+        let wall_clock = input.wall_clock && rules.trigger.uses_processing_time();
         let buffer = super::on_time_grid(setup)
-            .filter(Grid::tumbles)
+            .filter(Grid::is_tumbling)
             .map(|grid| WindowBuffer::new(Arc::clone(&combiner), grid, &setup.instance));
         let machine = PaneMachine { rules, combiner };
         let merging = merges.then(|| Arc::clone(&strategy.window));
@@ -115,22 +115,22 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             machine,
             merging,
             input.arrives_in_firings(),
-            Backing::of(attempt, WINDOWS_TABLE),
+            StoreConfig::of(attempt, WINDOWS_TABLE),
         );
         // Slices exist even if fast paths are off, because the job may be restored from a
         // checkpoint that has slices.
         let overlapping = strategy
             .window
             .grid()
-            .filter(|grid| !grid.tumbles() && !merges);
+            .filter(|grid| !grid.is_tumbling() && !merges);
         let grid = super::fast_grid(setup);
         Self {
             windows,
             seed,
-            slices: overlapping.map(|grid| Slices::new(grid, Backing::of(attempt, SLICES_TABLE))),
+            slices: overlapping.map(|grid| Slices::new(grid, StoreConfig::of(attempt, SLICES_TABLE))),
             buffer,
             window_fn: strategy.window,
-            tumbling: grid.filter(Grid::tumbles).map(|grid| TumblingWindows {
+            tumbling: grid.filter(Grid::is_tumbling).map(|grid| TumblingWindows {
                 grid,
                 last_window: grid.slice_of(Timestamp::EPOCH),
             }),
@@ -142,7 +142,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             partials: None,
             input: Cursor::default(),
             phase: Phase::Reading,
-            progress: Progress::new(setup),
+            progress: OutputProgress::new(setup),
             batch_size: setup.instance.tuning.batch_size,
             tuning: setup.instance.tuning,
             counters: Arc::clone(&setup.instance.counters),
@@ -186,7 +186,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     /// Returns whether the grouper has windows that can fire only after more input advances its
     /// watermark.
     fn has_open_windows(&self) -> bool {
-        let is_empty = self.windows.cells.store.is_empty()
+        let is_empty = self.windows.window_states.store.is_empty()
             && self.buffer.as_ref().is_none_or(WindowBuffer::is_empty)
             && self
                 .slices
@@ -256,7 +256,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         if let Some(slices) = &mut self.slices {
             slices.state.shrink();
         }
-        self.windows.cells.advance(self.windows.now.watermark);
+        self.windows.window_states.advance(self.windows.now.watermark);
         self.phase = Phase::Visiting;
         Ok(())
     }
@@ -273,7 +273,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             let mut input = std::mem::take(&mut self.input);
             self.add_elements(&mut input)?;
             self.input = input;
-        } else if self.input.at_mark() && self.windows.settle() {
+        } else if self.input.at_control_message() && self.windows.settle() {
             // A control message ends an upstream firing, so the deferred triggers are evaluated
             // first.
             self.phase = Phase::Evaluating;
@@ -286,7 +286,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     /// Handles the next control message, or the end of the input batch. Returns a flow if it has
     /// emitted a batch and the current call must end.
     fn read_control_message(&mut self, cx: &mut Context<'_>) -> Option<Flow> {
-        match self.input.take_mark() {
+        match self.input.take_control_message() {
             Some(ControlMessage::Watermark(watermark))
                 if watermark > self.windows.now.watermark =>
             {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Timed, TimingSettings};
-use crate::connector::source::estimator::Verdict;
+use crate::connector::source::estimator::JumpCheck;
 use crate::connector::source::{Chunk, Position, Read, Reader, Reject, Source};
 use crate::error::Result;
 use crate::model::batch::{Batch, ControlMessage};
@@ -152,14 +152,14 @@ impl<S: Source> TimedReader<S> {
             if let Some(lag) = self.timing.lag
                 && time <= max_event_time
             {
-                match estimator.lateness_tracker(time, lag) {
-                    Verdict::NoJump => {}
-                    Verdict::Confirmed(jump_time) => {
+                match estimator.check_previous_jump(time, lag) {
+                    JumpCheck::NoJump => {}
+                    JumpCheck::Confirmed(jump_time) => {
                         columns
                             .control_messages
                             .push((row, watermark_behind(jump_time, lag)));
                     }
-                    Verdict::Outlier => chunk.counters.premature.add(1),
+                    JumpCheck::Outlier => chunk.counters.premature.add(1),
                 }
             }
             // Processing time advances before the element.

@@ -96,7 +96,7 @@ impl<K: Key, V: Data> Writer<(K, V)> for ViewWriter<K, V> {
                     is_retraction,
                 });
             }
-            match input.take_mark() {
+            match input.take_control_message() {
                 // This message ends the output of a trigger firing.
                 Some(ControlMessage::Settled) => self.apply_pending_updates()?,
                 Some(_) => {}

@@ -13,7 +13,7 @@ use crate::time::Timestamp;
 ///
 /// A checkpoint stores a cell as a sequence of the accumulator and, if there is one, the history.
 #[derive(Deserialize)]
-pub(crate) struct Cell<A, O> {
+pub(crate) struct WindowState<A, O> {
     /// The combined elements of the next pane. Merge: by the combiner.
     pub(super) accumulator: A,
     /// The firing state, which is allocated when first needed. Most windows receive elements, close
@@ -74,7 +74,7 @@ impl<O> Default for History<O> {
     }
 }
 
-impl<A, O> Cell<A, O> {
+impl<A, O> WindowState<A, O> {
     pub(crate) fn new(accumulator: A) -> Self {
         Self {
             accumulator,
@@ -107,7 +107,7 @@ fn never() -> Timestamp {
     Timestamp::MAX
 }
 
-impl<A: Serialize, O: Serialize> Serialize for Cell<A, O> {
+impl<A: Serialize, O: Serialize> Serialize for WindowState<A, O> {
     #[inline]
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match &self.history {
