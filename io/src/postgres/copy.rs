@@ -7,10 +7,12 @@ use panewise_sdk::window::Interval;
 use panewise_sdk::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::table::{Column, Table};
 use super::values::ColumnType;
 use crate::csv::flatten::{Flat, Sort};
+use crate::local_text::LocalMeaning;
 use crate::rejects::{Rejects, json_text};
 use crate::service::outbox::Unsent;
 
@@ -36,7 +38,9 @@ impl Layout {
                 .map(|position| &table.columns[position]);
             let holds_json = column.is_some_and(|column| {
                 let kind = ColumnType::of(column);
-                column.is_json || kind.is_number() || kind == ColumnType::Boolean
+                (column.is_json && !column.is_array)
+                    || kind.is_number()
+                    || kind == ColumnType::Boolean
             });
             let json = match *value {
                 Some(text) if holds_json && is_json(text) => text.into(),
@@ -104,6 +108,20 @@ impl Rows {
             .help(format_args!("correct it in a `map`, or a job file's `select`, or change the table, whose columns are: {columns}"))
     }
 
+    /// Returns the error for a field that has no column. If the field is nested in an object that
+    /// does have a column, the error names that column's type as the cause.
+    fn missing_column(&self, name: &str) -> Error {
+        let mut outer_names = name.match_indices('_').map(|(end, _)| &name[..end]);
+        let Some(position) = outer_names.find_map(|outer| self.table.position(outer)) else {
+            return self.unfit(format_args!("there is no column `{name}`"));
+        };
+        let column = &self.table.columns[position];
+        self.unfit(format_args!(
+            "there is no column `{name}`, and `{}` has the type {}, which takes no nested fields as `json` and `jsonb` do",
+            column.name, column.type_name
+        ))
+    }
+
     pub(super) fn append(
         &mut self,
         element: &impl Serialize,
@@ -163,8 +181,10 @@ impl Rows {
             .iter()
             .find(|name| self.table.position(name).is_some())
         {
-            Some(name) => Err(Error::failed(format_args!("its `{name}` is a list"))
-                .help("use an array or a JSON column")),
+            Some(name) => Err(Error::failed(format_args!(
+                "its `{name}` is a list or an empty object"
+            ))
+            .help("use an array or a JSON column")),
             None => Ok(()),
         }
     }
@@ -203,7 +223,7 @@ impl Rows {
                 columns_of(part)
             };
             if columns.is_empty() {
-                return Err(self.unfit(format_args!("there is no column `{name}`")));
+                return Err(self.missing_column(name));
             } else if sources.iter().any(|(other, _)| columns.contains(other)) {
                 return Err(self.unfit(format_args!("it has two values for `{name}`")));
             }
@@ -332,13 +352,13 @@ impl Rows {
                 .iter()
                 .find(|(own, _)| *own == part)
                 .map(|&(_, meaning)| meaning);
-            let (cause, remedy) = if let Some(misreading) = kind.misreading(text, meaning) {
+            if column.is_array {
+                self.check_array(column, text)?;
+                continue;
+            }
+            let (cause, remedy) = if let Some(misreading) = misreading(column, kind, text, meaning)
+            {
                 misreading
-            } else if column.is_bytes && (text.starts_with(r#""\\x"#) || text.starts_with(r"\x")) {
-                (
-                    "is text in the form that PostgreSQL shows bytes in, and would be encoded a second time",
-                    "read the column as `Vec<u8>`, or select `encode(column, 'hex')` and write that to a text column",
-                )
             } else if part < keys
                 && self.commits_repeatedly
                 && kind.alters_key(text)
@@ -351,13 +371,36 @@ impl Rows {
             } else {
                 continue;
             };
-            let cause = format!(
-                "cannot write to {}: `{text:.64}` in `{}` {cause}",
-                self.table.name, column.name
-            );
-            return Err(Error::refused("value_would_change", cause).help(remedy));
+            return Err(self.would_change(column, text, cause).help(remedy));
         }
         Ok(())
+    }
+
+    /// Applies the checks of the element type to each string in a list, which is given as JSON.
+    fn check_array(&self, column: &Column, list: &str) -> Result<()> {
+        let kind = ColumnType::base_of(column);
+        if !(kind.is_temporal() || matches!(kind, ColumnType::Time { .. }) || column.is_bytes) {
+            return Ok(());
+        }
+        let mut pending = vec![serde_json::from_str(list).unwrap_or(Value::Null)];
+        while let Some(value) = pending.pop() {
+            if let Value::Array(items) = value {
+                pending.extend(items.into_iter().rev());
+            } else if let Value::String(text) = value
+                && let Some((cause, remedy)) = misreading(column, kind, &text, None)
+            {
+                return Err(self.would_change(column, &text, cause).help(remedy));
+            }
+        }
+        Ok(())
+    }
+
+    fn would_change(&self, column: &Column, text: &str, cause: &str) -> Error {
+        let cause = format!(
+            "cannot write to {}: `{text:.64}` in `{}` {cause}",
+            self.table.name, column.name
+        );
+        Error::refused("value_would_change", cause)
     }
 
     /// Writes the row's values, or says why the server would reject it. The row then never reaches a checkpoint.
@@ -415,6 +458,29 @@ fn is_json(text: &str) -> bool {
     serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
 }
 
+/// Returns why the server would store another value than the one that is meant, and the remedy.
+fn misreading(
+    column: &Column,
+    kind: ColumnType,
+    text: &str,
+    meaning: Option<LocalMeaning>,
+) -> Option<(&'static str, &'static str)> {
+    if column.is_bytes && (text.starts_with(r#""\\x"#) || text.starts_with(r"\x")) {
+        return Some((
+            "is text in the form that PostgreSQL shows bytes in, and would be encoded a second time",
+            "read the column as `Vec<u8>`, or select `encode(column, 'hex')` and write that to a text column",
+        ));
+    }
+    kind.misreading(text, meaning)
+}
+
+/// Returns the hexadecimal digits for a JSON string or a JSON list of bytes.
+fn json_to_hex(json: &str) -> Result<String, &'static str> {
+    let bytes = serde_json::from_str::<Vec<u8>>(json)
+        .or_else(|_| serde_json::from_str::<String>(json).map(Vec::from));
+    bytes.map(hex::encode).map_err(|_| "is not bytes")
+}
+
 fn cell(
     column: &Column,
     (text, sort): (&str, Sort),
@@ -424,31 +490,19 @@ fn cell(
         Sort::Plain | Sort::Text if column.is_array && !text.starts_with('{') => {
             return Err("is an array, which takes a list in a named field");
         }
+        Sort::Text if column.is_array => return escape(text, block),
+        Sort::Json if text.replace("\\\\", "").contains("\\u0000") && !column.is_bytes => {
+            return Err(NUL);
+        }
+        Sort::Json if column.is_array => return escape(&array(column, text)?, block),
         Sort::Text if column.is_json && !is_json(text) => {
             return Err("is JSON, which takes a named field");
         }
         Sort::Plain => block.extend(text.as_bytes()),
         Sort::Bytes => block.extend(b"\\\\x".iter().chain(text.as_bytes())),
         Sort::Json if column.is_bytes => {
-            let bytes = serde_json::from_str::<Vec<u8>>(text)
-                .or_else(|_| serde_json::from_str::<String>(text).map(Vec::from));
-            return cell(
-                column,
-                (
-                    &hex::encode(bytes.map_err(|_| "is not bytes")?),
-                    Sort::Bytes,
-                ),
-                block,
-            );
+            return cell(column, (&json_to_hex(text)?, Sort::Bytes), block);
         }
-        Sort::Json if column.is_array => {
-            let value = serde_json::from_str(text)
-                .ok()
-                .filter(Value::is_array)
-                .ok_or("is not a list")?;
-            return cell(column, (&array(&value), Sort::Text), block);
-        }
-        Sort::Json if text.replace("\\\\", "").contains("\\u0000") => return Err(NUL),
         Sort::Text if column.is_bytes => {
             return cell(column, (&hex::encode(text), Sort::Bytes), block);
         }
@@ -486,12 +540,23 @@ fn unescape(field: &str) -> String {
     Vec::from_iter(pieces).join("\\")
 }
 
-fn array(value: &Value) -> String {
+/// Converts a JSON list to an array literal. A list within the list is a further dimension, unless
+/// the element type is JSON or `bytea`, in which case it is one element.
+fn array(column: &Column, list: &str) -> Result<String, &'static str> {
     let quoted = |text: &str| format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""));
-    match value {
-        Value::Null => "NULL".into(),
-        Value::Array(items) => format!("{{{}}}", Vec::from_iter(items.iter().map(array)).join(",")),
-        Value::String(text) => quoted(text),
-        other => quoted(&other.to_string()),
+    let items: Vec<&RawValue> = serde_json::from_str(list).map_err(|_| "is not a list")?;
+    let mut elements = Vec::new();
+    for item in items {
+        elements.push(match item.get() {
+            "null" => "NULL".into(),
+            json if column.is_json => quoted(json),
+            json if column.is_bytes => quoted(&format!("\\x{}", json_to_hex(json)?)),
+            json if json.starts_with('[') => array(column, json)?,
+            json if json.starts_with('"') => {
+                quoted(&serde_json::from_str::<String>(json).map_err(|_| "is not text")?)
+            }
+            json => quoted(json),
+        });
     }
+    Ok(format!("{{{}}}", elements.join(",")))
 }

@@ -26,15 +26,19 @@ pub(super) type Declared = (u32, i32);
 pub(super) struct Column {
     pub(super) name: String,
     pub(super) declared: Declared,
-    pub(super) is_json: bool,
+    /// The declared type as SQL spells it.
+    pub(super) type_name: String,
     pub(super) is_array: bool,
+    /// Whether the base type is `json` or `jsonb`.
+    pub(super) is_json: bool,
+    /// Whether the base type is `bytea`.
     pub(super) is_bytes: bool,
     /// Whether a sequence fills it.
     pub(super) is_serial: bool,
     /// Whether a row must give it a value.
     pub(super) is_required: bool,
     pub(super) takes_null: bool,
-    /// The declared type, or for a domain the type beneath.
+    /// The type beneath all domains. For an array, this is the type of the elements.
     pub(super) base: Declared,
     /// Whether it holds text, as opposed to values that are parsed from text.
     pub(super) is_text: bool,
@@ -44,12 +48,21 @@ pub(super) struct Column {
 
 const TABLE: &str = "SELECT c.oid, quote_ident(nspname), format('%I.%I', nspname, relname), relkind = 'r', relreplident = 'f' \
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = to_regclass($1)";
-const COLUMNS: &str = "SELECT attname::text, t.typname IN ('json', 'jsonb'), t.typcategory = 'A', t.typname = 'bytea', \
+const COLUMNS: &str = "SELECT attname::text, b.typname IN ('json', 'jsonb'), base.is_array, b.typname = 'bytea', \
     attidentity <> '' OR coalesce(pg_get_expr(adbin, adrelid) LIKE 'nextval(%', false), \
     attnotnull AND NOT atthasdef AND attidentity = '', NOT attnotnull, atttypid, atttypmod, \
-    b.oid, greatest(atttypmod, t.typtypmod), b.typcategory IN ('S', 'E'), \
-    (b.typname IN ('text', 'varchar') OR b.typcategory = 'E') AND coalesce(collisdeterministic, true) \
-    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid JOIN pg_type b ON b.oid = coalesce(nullif(t.typbasetype, 0), t.oid) \
+    b.oid, base.modifier, b.typcategory IN ('S', 'E'), \
+    (b.typname IN ('text', 'varchar') OR b.typcategory = 'E') AND coalesce(collisdeterministic, true), \
+    format_type(atttypid, atttypmod) \
+    FROM pg_attribute CROSS JOIN LATERAL (\
+        WITH RECURSIVE chain (id, modifier, is_array, depth) AS (\
+            SELECT atttypid, atttypmod, false, 0 UNION ALL \
+            SELECT CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END, \
+                greatest(modifier, typtypmod), is_array OR typtype <> 'd', depth + 1 \
+            FROM chain JOIN pg_type t ON t.oid = id \
+            WHERE typtype = 'd' OR (typcategory = 'A' AND typelem <> 0)) \
+        SELECT * FROM chain ORDER BY depth DESC LIMIT 1) base \
+    JOIN pg_type b ON b.oid = base.id \
     LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum) LEFT JOIN pg_collation c ON c.oid = attcollation \
     WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum";
 const KEYS: &str = "SELECT ARRAY(SELECT attname::text FROM pg_attribute \
@@ -86,6 +99,7 @@ impl Table {
                 base: (row.get(9), row.get(10)),
                 is_text: row.get(11),
                 compares_bytes: row.get(12),
+                type_name: row.get(13),
             });
         let columns = columns.collect();
         let keys = client

@@ -3,7 +3,7 @@
 use tokio_postgres::types::Type;
 
 use super::table::Column;
-use crate::local_text::LocalMeaning;
+use crate::local_text::{LocalMeaning, TIME_AS_DATE};
 
 /// What a type's modifier has on top of the length or the digits that it states.
 const MODIFIER_OFFSET: i32 = 4;
@@ -22,7 +22,9 @@ pub(super) enum ColumnType {
     /// With the most characters, if the type states them.
     Text(Option<usize>),
     Date,
-    Time,
+    Time {
+        has_zone: bool,
+    },
     Timestamp {
         has_zone: bool,
         decimals: usize,
@@ -32,7 +34,17 @@ pub(super) enum ColumnType {
 }
 
 impl ColumnType {
+    /// Returns the type of a column. An array is `Other`.
     pub(super) fn of(column: &Column) -> Self {
+        if column.is_array {
+            Self::Other
+        } else {
+            Self::base_of(column)
+        }
+    }
+
+    /// Returns the type of a column or, for an array, the type of its elements.
+    pub(super) fn base_of(column: &Column) -> Self {
         let (oid, modifier) = column.base;
         let size = usize::try_from(modifier - MODIFIER_OFFSET).ok();
         let decimals = usize::try_from(modifier).unwrap_or(6);
@@ -49,7 +61,8 @@ impl ColumnType {
             }
             Type::VARCHAR | Type::BPCHAR => Self::Text(size),
             Type::DATE => Self::Date,
-            Type::TIME | Type::TIMETZ => Self::Time,
+            Type::TIME => Self::Time { has_zone: false },
+            Type::TIMETZ => Self::Time { has_zone: true },
             Type::TIMESTAMP => Self::Timestamp {
                 has_zone: false,
                 decimals,
@@ -118,9 +131,26 @@ impl ColumnType {
             | (Self::Timestamp { has_zone: true, .. }, Some(meaning @ LocalMeaning::Zone)) => {
                 Some(meaning.cause_and_remedy())
             }
-            (Self::Date, _) if text.ends_with('Z') && has_time_of_day(text) => {
-                Some(crate::local_text::TIME_AS_DATE)
+            (Self::Date, _)
+                if has_zone_other_than_utc(text)
+                    || (text.ends_with('Z') && has_time_of_day(text)) =>
+            {
+                Some(TIME_AS_DATE)
             }
+            (Self::Date, _) if has_time_of_day(text) => Some((
+                "has a time of day, and the column holds dates",
+                TIME_AS_DATE.1,
+            )),
+            (
+                Self::Timestamp {
+                    has_zone: false, ..
+                }
+                | Self::Time { has_zone: false },
+                _,
+            ) if has_zone_other_than_utc(text) => Some((
+                "has a time zone or an offset, which the column would drop",
+                "use a column with a time zone, such as `timestamptz`, or convert the value to UTC, with `timestamp(…)` in a job file",
+            )),
             _ if self.is_temporal() && has_ambiguous_date(text) => Some((
                 "does not say whether the day or the month comes first",
                 "write dates with the year first; in a job file, state `dates` on the `read` and convert the field with `timestamp(…)`",
@@ -146,8 +176,7 @@ impl ColumnType {
                 stored != text.parse::<f64>().ok()
             }
             Self::Text(Some(most)) => text.chars().count() > most,
-            Self::Date => has_time_of_day(text),
-            Self::Time => text.contains('T'),
+            Self::Time { .. } => text.contains('T'),
             // The column would drop an offset.
             Self::Timestamp {
                 has_zone: false, ..
@@ -210,19 +239,42 @@ fn significant_digits(text: &str) -> Option<(usize, usize)> {
     })
 }
 
-/// Whether a date is followed by a time other than midnight.
+/// Returns the digits of the time of day in a text, if it has one, and the text that follows them.
+fn split_at_time(text: &str) -> Option<(&str, &str)> {
+    let time = match text.find(':') {
+        Some(colon) => {
+            let separator = text[..colon].rfind(['T', 't', ' ']);
+            &text[separator.map_or(0, |index| index + 1)..]
+        }
+        // ISO 8601's basic format, such as 20260101T2330, has no colon.
+        None => {
+            let (date, time) = text.split_once('T')?;
+            date.ends_with(|letter: char| letter.is_ascii_digit())
+                .then_some(time)?
+        }
+    };
+    let end = time.find(|letter| !matches!(letter, '0'..='9' | ':' | '.'));
+    Some(time.split_at(end.unwrap_or(time.len())))
+}
+
+/// Returns whether a text has a time other than midnight.
 fn has_time_of_day(text: &str) -> bool {
-    let Some(colon) = text.find(':') else {
+    split_at_time(text).is_some_and(|(time, _)| time.contains(|digit| matches!(digit, '1'..='9')))
+}
+
+/// Returns whether a time is followed by an offset or the name of a zone, other than UTC.
+fn has_zone_other_than_utc(text: &str) -> bool {
+    let Some((_, suffix)) = split_at_time(text) else {
         return false;
     };
-    let hour = text[..colon].rsplit(['T', ' ']).next().unwrap_or_default();
-    let rest = text[colon..]
-        .split(['Z', '+', '-', ' '])
-        .next()
-        .unwrap_or_default();
-    hour.bytes()
-        .chain(rest.bytes())
-        .any(|letter| matches!(letter, b'1'..=b'9'))
+    suffix.split_whitespace().any(|word| {
+        let is_year = word.bytes().all(|letter| letter.is_ascii_digit());
+        let name = word.trim_end_matches(['+', '-', '0', ':']);
+        let is_harmless = ["", "Z", "UTC", "GMT", "AM", "PM", "AD", "BC"]
+            .iter()
+            .any(|harmless| name.eq_ignore_ascii_case(harmless));
+        !is_year && !is_harmless
+    })
 }
 
 /// Whether text starts with a date such as 03/04/2013, which the server reads by a setting of its own.

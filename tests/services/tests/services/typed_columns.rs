@@ -40,11 +40,10 @@ fn two_keys_never_become_one_row() {
         (
             "timestamp",
             "2026-05-01T10:00:00Z",
-            "2026-05-01T10:00:00+02:00",
+            "2026-05-01T10:00:00+00:00",
         ),
         ("real", "16777216", "16777217"),
         ("varchar(2)", "ab", "ab "),
-        ("date", "2026-05-01", "2026-05-01 10:00"),
         (
             "timestamptz(0)",
             "2026-05-01T10:00:00Z",
@@ -248,6 +247,82 @@ fn a_list_is_not_spread_over_other_columns() {
             PostgresSink::new(DATABASE, &name),
             &RunOptions::default(),
         )
+    });
+}
+
+/// Writes a value to a column of the given type, and returns what is stored, as JSON.
+fn store(sql_type: &str, value: &serde_json::Value) -> panewise::Result<serde_json::Value> {
+    let name = table(&format!("v {sql_type}"));
+    let sink = PostgresSink::new(DATABASE, &name);
+    write(vec![json!({"v": value})], sink, &RunOptions::default())?;
+    Ok(serde_json::from_str(&psql(&format!("SELECT to_jsonb(v) FROM {name}"))).unwrap())
+}
+
+#[test]
+fn a_value_is_checked_alike_in_a_column_and_in_an_array() {
+    let _servers = shared();
+    for (sql_type, text, cause) in [
+        ("date", "03/04/2013", "the day or the month"),
+        ("date", "2026-01-01T23:30:00-05:00", "holds dates"),
+        ("date", "2026-01-01T00:00:00-05:00", "holds dates"),
+        ("date", "2026-01-01 23:30", "holds dates"),
+        ("timestamp", "2026-01-01T23:30:00-05:00", "would drop"),
+        ("timestamp", "20260101T233000+1000", "would drop"),
+        ("timestamp", "2026-01-01 11:30 PM EST", "would drop"),
+        ("time", "23:30:00-05:00", "would drop"),
+        ("bytea", "\\x41", "a second time"),
+    ] {
+        let array = format!("{sql_type}[]");
+        assert_fails(cause, || store(sql_type, &json!(text)));
+        assert_fails(cause, || store(&array, &json!([[null, text]])));
+    }
+    for (sql_type, text, stored) in [
+        ("date", "2026-01-01T00:00:00Z", "2026-01-01"),
+        ("timestamp", "2026-01-01T23:30:00Z", "2026-01-01T23:30:00"),
+        ("timestamp", "2026-01-01 23:30+00:00", "2026-01-01T23:30:00"),
+        ("timestamp", "2026-01-01 11:30 PM", "2026-01-01T23:30:00"),
+        ("timetz", "23:30:00-05", "23:30:00-05"),
+        ("bytea", "A", "\\x41"),
+    ] {
+        let array = format!("{sql_type}[]");
+        assert_eq!(store(sql_type, &json!(text)).unwrap(), json!(stored));
+        assert_eq!(store(&array, &json!([text])).unwrap(), json!([stored]));
+    }
+}
+
+#[test]
+fn each_item_of_a_list_is_one_json_value_or_one_string_of_bytes() {
+    let _servers = shared();
+    let values = json!(["1", "true", "null", "x\"\\", 1, [2, [3]], {"a": "b"}, null]);
+    assert_eq!(store("jsonb[]", &values).unwrap(), values);
+    let bytes = store("bytea[]", &json!([[1, 2], [255]]));
+    assert_eq!(bytes.unwrap(), json!(["\\x0102", "\\xff"]));
+}
+
+#[test]
+fn a_domain_acts_as_its_base_type() {
+    let _servers = shared();
+    let domain_over = |base: &str| {
+        let name = fresh("domain");
+        psql(&format!("CREATE DOMAIN {name} AS {base}"));
+        name
+    };
+    let document = domain_over(&domain_over("jsonb"));
+    let object = json!({"a": 1});
+    assert_eq!(store(&document, &object).unwrap(), object);
+    let days = domain_over(&format!("{}[]", domain_over("date")));
+    assert_fails("the day or the month", || {
+        store(&days, &json!(["03/04/2013"]))
+    });
+}
+
+#[test]
+fn a_column_that_takes_no_nested_fields_is_named_with_its_type() {
+    let _servers = shared();
+    let pair = fresh("pair");
+    psql(&format!("CREATE TYPE {pair} AS (a int, b text)"));
+    assert_fails(&format!("`v` has the type {pair}"), || {
+        store(&pair, &json!({"a": 1, "b": "x"}))
     });
 }
 
