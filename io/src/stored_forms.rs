@@ -1,4 +1,5 @@
-//! The serde forms that the connectors have put in checkpoints and on servers. A release must go on reading each of them.
+//! Tests of the serialized forms that connectors have stored in checkpoints and on servers. Every
+//! later release must still read each of these forms.
 
 use panewise_sdk::checkpoint::Encoded;
 use panewise_sdk::source::Source;
@@ -8,8 +9,10 @@ use serde_json::{Value, json};
 
 use crate::{Text, TextFormat, Watch};
 
+/// Asserts that a `T` can be read from `form`, and has the same form after a round trip through the
+/// checkpoint encoding.
 #[track_caller]
-fn keeps<T: Serialize + DeserializeOwned>(form: Value) {
+fn assert_round_trips<T: Serialize + DeserializeOwned>(form: Value) {
     let stored = Encoded::new(&serde_json::from_value::<T>(form.clone()).unwrap()).unwrap();
     assert_eq!(
         serde_json::to_value(stored.decode::<T>().unwrap()).unwrap(),
@@ -17,39 +20,40 @@ fn keeps<T: Serialize + DeserializeOwned>(form: Value) {
     );
 }
 
+/// Asserts the same round trip for the position of the source `S`.
 #[track_caller]
-fn keeps_position<S: Source>(form: Value) {
-    keeps::<S::Split>(form);
+fn assert_position_round_trips<S: Source>(form: Value) {
+    assert_round_trips::<S::Split>(form);
 }
 
 #[test]
 fn files() {
-    let (start, end) = (
-        json!({"offset": 4, "lines": 1, "crc": 7}),
-        json!({"offset": 9, "lines": 2, "crc": 8}),
-    );
+    let start = json!({"offset": 4, "lines": 1, "crc": 7});
+    let end = json!({"offset": 9, "lines": 2, "crc": 8});
     let progress =
         json!({"start": start, "end": end, "given": 1, "stamp": {"bytes": 9, "modified": [1, 2]}});
     let piece =
         json!({"path": "a.txt", "start": 0, "end": null, "threads": 2, "progress": progress});
-    keeps_position::<Text<String>>(piece.clone());
-    keeps_position::<Watch<TextFormat, String>>(json!([{
-        "piece": piece, "identity": [5, "2026-05-01T00:00:00Z"], "size": 9, "sample": 3, "modified": "2026-05-02T00:00:00Z",
-        "is_read": [true, false], "is_live": true,
+    assert_position_round_trips::<Text<String>>(piece.clone());
+    assert_position_round_trips::<Watch<TextFormat, String>>(json!([{
+        "piece": piece, "identity": [5, "2026-05-01T00:00:00Z"], "size": 9, "sample": 3,
+        "modified": "2026-05-02T00:00:00Z", "is_read": [true, false], "is_live": true,
     }]));
 }
 
 #[cfg(feature = "parquet")]
 #[test]
 fn parquet() {
-    let groups = json!({"path": "a.parquet", "stamp": [900, 7], "groups": {"start": 1, "end": 3}, "given": 20});
-    keeps_position::<crate::parquet::ParquetSource<u8>>(groups);
+    let groups = json!({
+        "path": "a.parquet", "stamp": [900, 7], "groups": {"start": 1, "end": 3}, "given": 20,
+    });
+    assert_position_round_trips::<crate::parquet::ParquetSource<u8>>(groups);
 }
 
 #[cfg(feature = "kafka")]
 #[test]
 fn kafka() {
-    keeps_position::<crate::kafka::KafkaSource<u8>>(
+    assert_position_round_trips::<crate::kafka::KafkaSource<u8>>(
         json!({"place": ["sales", 2], "next": 40, "end": null}),
     );
 }
@@ -59,24 +63,28 @@ fn kafka() {
 fn postgres() {
     use crate::postgres::{PostgresChanges, PostgresQuery};
 
-    keeps_position::<PostgresQuery<u8>>(json!(true));
-    let shape = json!({"oid": 16_400, "columns": [["price", [1700, -1], 1700]]});
-    for progress in [json!("new"), json!("claimed"), json!({"at": [2048, shape]})] {
-        keeps_position::<PostgresChanges<u8>>(progress);
+    assert_position_round_trips::<PostgresQuery<u8>>(json!(true));
+    let schema = json!({"oid": 16_400, "columns": [["price", [1700, -1], 1700]]});
+    for progress in [
+        json!("new"),
+        json!("claimed"),
+        json!({"at": [2048, schema]}),
+    ] {
+        assert_position_round_trips::<PostgresChanges<u8>>(progress);
     }
 }
 
 #[cfg(feature = "mqtt")]
 #[test]
 fn brokers() {
-    keeps_position::<crate::mqtt::MqttSource<u8>>(json!({"name": 77, "count": 3}));
+    assert_position_round_trips::<crate::mqtt::MqttSource<u8>>(json!({"name": 77, "count": 3}));
 }
 
 #[cfg(any(feature = "kafka", feature = "postgres"))]
 #[test]
-fn output_for_a_server() {
-    use crate::service::outbox::{Marker, Receipt};
+fn outbox() {
+    use crate::service::outbox::{CommitMarker, Committable};
 
-    keeps::<Marker>(json!({"checkpoint": 4, "token": 9, "blocks": 2}));
-    keeps::<Receipt>(json!({"checkpoint": 4, "token": 9, "blocks": []}));
+    assert_round_trips::<CommitMarker>(json!({"checkpoint": 4, "token": 9, "blocks": 2}));
+    assert_round_trips::<Committable>(json!({"checkpoint": 4, "token": 9, "blocks": []}));
 }

@@ -1,5 +1,8 @@
-//! Servers that push messages and take them, without positions or transactions. A protocol is a small [`Subscriber`] and [`Publisher`], and
-//! [`Subscription`] and [`Publication`] do the rest.
+//! Connectors for message brokers and sockets: servers that push and accept messages, but have no
+//! offsets or transactions.
+//!
+//! Each protocol implements the small traits [`Subscriber`] and [`Publisher`]. [`Subscription`] and
+//! [`Publication`] turn those into a source and a sink.
 #![allow(unreachable_pub)]
 
 #[cfg(feature = "amqp")]
@@ -17,131 +20,169 @@ use panewise_sdk::source::Rereading;
 use panewise_sdk::{Error, Result};
 use tokio::sync::mpsc::Sender;
 
-use crate::service::{Address, Dialect};
+use crate::service::{Address, UrlSyntax};
 pub use publication::Publication;
 pub use subscription::Subscription;
 
-/// The most messages that wait for their acknowledgement.
-const WINDOW: u16 = 8192;
+/// The largest number of unacknowledged messages that a source asks its broker for.
+const MAX_PREFETCH: u16 = 8192;
 
-/// What a connection has to tell.
-#[allow(dead_code, reason = "each protocol uses some")]
+/// An event from a subscriber's connection. A `Tag` is what acknowledges a message.
+#[allow(dead_code, reason = "each protocol uses only some of the variants")]
 pub enum Event<Tag> {
-    Message {
-        topic: String,
-        payload: Vec<u8>,
-        tag: Tag,
-    },
-    /// A message that is only to be acknowledged.
-    Unwanted(Tag),
-    /// The server sends no more than so many messages ahead of their acknowledgement.
-    Window(usize),
+    /// A message to decode and emit.
+    Message { message: Message, tag: Tag },
+    /// A message that is acknowledged without being emitted.
+    Skipped(Tag),
+    /// The number of unacknowledged messages at which the broker now stops sending.
+    Prefetch(usize),
+    /// The number of messages that wait at the broker.
     Lag(u64),
+    /// A message for the user.
     Notice(String),
 }
 
-/// A connection's events. An error is its last.
-pub type Events<Tag> = Sender<Result<Event<Tag>>>;
+/// The channel through which a connection reports its events. An error is the last event.
+pub type EventSender<Tag> = Sender<Result<Event<Tag>>>;
 
-/// Each with its topic.
-pub type Messages = Vec<(String, Vec<u8>)>;
-
-/// A message that the server will never take.
-pub struct Rejection {
+/// An encoded message.
+pub struct Message {
+    /// The topic, the routing key, or the address of the TCP peer.
     topic: String,
     payload: Vec<u8>,
+}
+
+/// A message that the server will never accept.
+pub struct Rejection {
+    message: Message,
     error: Error,
-    /// Whether every message with this topic would be rejected.
+    /// Whether every message with the same topic would be rejected.
     is_about_topic: bool,
 }
 
-/// What a new connection is told about the job's earlier ones.
-#[allow(dead_code, reason = "each protocol uses some")]
-pub struct History {
-    /// The job's name at the server, if it has checkpoints.
-    name: Option<u64>,
+impl Rejection {
+    /// Creates a rejection that is caused by the message's content, such as its size.
+    fn of_payload(message: Message, error: Error) -> Self {
+        Self {
+            message,
+            error,
+            is_about_topic: false,
+        }
+    }
+
+    /// Creates a rejection that is caused by the message's topic.
+    #[cfg(any(feature = "amqp", feature = "mqtt"))]
+    fn of_topic(message: Message, error: Error) -> Self {
+        Self {
+            message,
+            error,
+            is_about_topic: true,
+        }
+    }
+}
+
+/// What a new connection needs to know about the job's earlier connections.
+#[allow(dead_code, reason = "each protocol uses only some of the fields")]
+pub struct SessionHistory {
+    /// The random number that identifies the job at the broker, if the job has checkpoints.
+    session_id: Option<u64>,
     /// Whether the job has been resumed, or has lost a connection.
     may_have_connected: bool,
-    /// The path of the URL that it last subscribed with, if that is known.
-    path: Option<Arc<str>>,
+    /// The path of the URL that the job last subscribed with, if that is known.
+    previous_path: Option<Arc<str>>,
+    /// Whether the job runs with `--allow-data-loss`.
     allows_data_loss: bool,
 }
 
-/// One connection that receives. The trait is public in name only. Dropping it ends the connection.
+/// A connection that receives messages. Dropping the subscriber closes the connection.
+///
+/// The trait is `pub` only because [`Subscription`] names it. Other crates cannot implement it.
 pub trait Subscriber: Sized + 'static {
-    const DIALECT: &'static Dialect;
+    /// The URLs that the protocol accepts.
+    const URL_SYNTAX: &'static UrlSyntax;
+    /// Whether the server sends unacknowledged messages again.
     const REREADING: Rereading;
-    /// So many messages that wait for their acknowledgement bring a checkpoint forward.
-    const HASTY_AT: usize;
-    /// What acknowledges a message on the connection that it came by.
+    /// The number of unacknowledged messages at which the source asks for an early checkpoint.
+    const CHECKPOINT_THRESHOLD: usize;
+    /// The handle that acknowledges a message, which is valid only on the message's connection.
     type Tag: 'static;
 
+    /// Connects, and starts passing messages to `events`.
     fn subscribe(
         address: &Address,
-        history: History,
-        events: Events<Self::Tag>,
+        history: SessionHistory,
+        events: EventSender<Self::Tag>,
     ) -> impl Future<Output = Result<Self>>;
 
-    /// Acknowledges the oldest messages.
+    /// Acknowledges the messages with these tags, which are the oldest unacknowledged ones.
     fn acknowledge(&mut self, tags: Vec<Self::Tag>) -> impl Future<Output = Result<()>>;
 
-    /// For a protocol whose server cannot send again: passes on what has arrived, and then ends the events. It returns
-    /// whether it does.
-    fn close(&mut self) -> bool {
+    /// Makes the connection pass on the messages that have arrived, and then close its channel of
+    /// events. Returns whether the protocol does so, which it must if its server cannot resend.
+    fn begin_drain(&mut self) -> bool {
         false
     }
 }
 
-/// One connection that sends.
+/// A connection that sends messages.
 pub trait Publisher: Sized + Send + 'static {
-    const DIALECT: &'static Dialect;
-    /// Whether the server says that it has a message.
+    /// The URLs that the protocol accepts.
+    const URL_SYNTAX: &'static UrlSyntax;
+    /// Whether the server confirms that it has received a message.
     const CONFIRMS: bool = true;
 
+    /// Opens a connection.
     fn connect(address: &Address) -> impl Future<Output = Result<Self>>;
 
-    /// The topic of the messages that have none of their own.
-    fn topic(address: &Address) -> &str;
+    /// Returns the topic that the URL names, which is used unless the sink chooses one per message.
+    fn default_topic(address: &Address) -> &str;
 
-    /// Returns when the server has taken or rejected them all. If it fails, it removes those that were rejected, and may remove
-    /// those that were taken.
+    /// Sends the messages, and waits until the server has accepted or rejected each of them.
+    ///
+    /// Rejected messages are added to `rejected`. After an error, `messages` holds those that
+    /// should be sent again: never a rejected one, but possibly one that the server has accepted.
     fn publish(
         &mut self,
         address: &Address,
-        messages: &mut Messages,
+        messages: &mut Vec<Message>,
         rejected: &mut Vec<Rejection>,
     ) -> impl Future<Output = Result<()>>;
 }
 
-/// Trusts the system's authorities and the option `ca`, and shows the options `cert` and `key` if the server asks.
+/// Returns a TLS client that trusts the system's certificate authorities and those in the option
+/// `ca`. If the server asks for a client certificate, it presents the options `cert` and `key`.
 #[cfg(any(feature = "mqtt", feature = "tcp"))]
-fn tls(address: &Address) -> Result<native_tls::TlsConnector> {
+fn tls_connector(address: &Address) -> Result<native_tls::TlsConnector> {
     let mut builder = native_tls::TlsConnector::builder();
-    if let Some(pem) = address.file("ca")? {
-        let authorities = native_tls::Certificate::stack_from_pem(&pem).map_err(unusable)?;
-        authorities
-            .into_iter()
-            .for_each(|authority| _ = builder.add_root_certificate(authority));
+    if let Some(pem) = address.read_file("ca")? {
+        for authority in native_tls::Certificate::stack_from_pem(&pem).map_err(certificate_error)? {
+            builder.add_root_certificate(authority);
+        }
     }
-    identity(address)?.map(|identity| builder.identity(identity));
-    builder.build().map_err(unusable)
+    if let Some(identity) = tls_identity(address)? {
+        builder.identity(identity);
+    }
+    builder.build().map_err(certificate_error)
+}
+
+/// Reads the certificate and the private key in the options `cert` and `key`, if both are given.
+#[cfg(any(feature = "mqtt", feature = "tcp"))]
+fn tls_identity(address: &Address) -> Result<Option<native_tls::Identity>> {
+    let certificate = address.read_file("cert")?;
+    let key = address.read_file("key")?;
+    let Some((certificate, key)) = certificate.zip(key) else {
+        return Ok(None);
+    };
+    native_tls::Identity::from_pkcs8(&certificate, &key)
+        .map(Some)
+        .map_err(certificate_error)
 }
 
 #[cfg(any(feature = "mqtt", feature = "tcp"))]
-fn identity(address: &Address) -> Result<Option<native_tls::Identity>> {
-    let files = address.file("cert")?.zip(address.file("key")?);
-    files
-        .map(|(certificate, key)| {
-            native_tls::Identity::from_pkcs8(&certificate, &key).map_err(unusable)
-        })
-        .transpose()
-}
-
-#[cfg(any(feature = "mqtt", feature = "tcp"))]
-fn unusable(error: native_tls::Error) -> panewise_sdk::Error {
-    panewise_sdk::Error::refused(
+fn certificate_error(error: native_tls::Error) -> Error {
+    Error::refused(
         "invalid_url",
-        format_args!("its certificates cannot be used: {error}"),
+        format_args!("the URL's certificates cannot be used: {error}"),
     )
-    .help("`ca` and `cert` are PEM files, and `key` is one in PKCS #8")
+    .help("`ca` and `cert` are PEM files, and `key` is a PEM file in PKCS #8")
 }

@@ -1,4 +1,5 @@
-//! A sink that waits until the server has taken each batch, so that a checkpoint never covers a message that could be lost.
+//! The sink for brokers and sockets. It waits until the server has accepted each batch, so that a
+//! checkpoint never covers a message that could still be lost.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -9,35 +10,38 @@ use panewise_sdk::checkpoint::{Attempt, Notifier};
 use panewise_sdk::sink::{Publish, Sink, SinkInfo, Writer};
 use panewise_sdk::{Element, Result};
 
-use super::{Messages, Publisher, Rejection};
+use super::{Message, Publisher, Rejection};
 use crate::codec::Encode;
 use crate::rejects::{Rejects, message_text};
-use crate::service::{Address, PATIENCE, TIMEOUT, Url, block_on, persist};
+use crate::service::{Address, MAX_OUTAGE, REQUEST_TIMEOUT, Url, block_on, retry};
 
-type Topic<T> = Option<Arc<dyn Fn(&T) -> String + Send + Sync>>;
+/// A function that chooses the topic for an element.
+type TopicFn<T> = Arc<dyn Fn(&T) -> String + Send + Sync>;
 
-/// Sends each element to a server at once, so a crash or a lost connection may repeat some. Use it as `MqttSink`, `AmqpSink` or
-/// `TcpSink`.
+/// A sink that sends each element to a server immediately, so a crash or a lost connection may
+/// repeat some elements. Use it as `MqttSink`, `AmqpSink` or `TcpSink`.
+///
+/// `P` is the protocol, and `T` is the type of the elements.
 #[must_use = "pass it to `write`"]
-pub struct Publication<B, T> {
+pub struct Publication<P, T> {
     url: Url,
     codec: Arc<dyn Encode<T>>,
-    topic: Topic<T>,
-    protocol: PhantomData<fn() -> B>,
+    topic: Option<TopicFn<T>>,
+    protocol: PhantomData<fn() -> P>,
 }
 
-impl<B: Publisher, T> Publication<B, T> {
-    /// Sends to where the URL says, as `codec` writes.
+impl<P: Publisher, T> Publication<P, T> {
+    /// Creates a sink that encodes elements with `codec`, and sends them to the URL.
     pub fn new(url: impl Into<String>, codec: impl Encode<T>) -> Self {
         Self {
-            url: Url::new(url, B::DIALECT),
+            url: Url::new(url, P::URL_SYNTAX),
             codec: Arc::new(codec),
             topic: None,
             protocol: PhantomData,
         }
     }
 
-    /// Gives each message a topic or routing key of its own.
+    /// Chooses the topic or routing key for each message.
     pub fn topic(self, topic: impl Fn(&T) -> String + Send + Sync + 'static) -> Self {
         Self {
             topic: Some(Arc::new(topic)),
@@ -46,120 +50,118 @@ impl<B: Publisher, T> Publication<B, T> {
     }
 }
 
-impl<B: Publisher, T: 'static> Publish for Publication<B, T> {}
+impl<P: Publisher, T: 'static> Publish for Publication<P, T> {}
 
-impl<B: Publisher, T: Element> Sink<T> for Publication<B, T> {
+impl<P: Publisher, T: Element> Sink<T> for Publication<P, T> {
     fn info(&self) -> SinkInfo {
         let mut info = SinkInfo::default();
-        info.may_lose = !B::CONFIRMS;
-        info.address = Some(self.url.names());
+        info.may_lose = !P::CONFIRMS;
+        info.address = Some(self.url.resource_name());
         info
     }
 
     fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>> {
         let address = self.url.parse()?;
-        let connection = Some(block_on(async || {
-            address.in_time(B::connect(&address)).await
-        })?);
-        let (codec, topic, notify) = (
-            Arc::clone(&self.codec),
-            self.topic.clone(),
-            attempt.notify.clone(),
-        );
-        Ok(Box::new(Sending::<B, T> {
+        let publisher = block_on(async || address.with_timeout(P::connect(&address)).await)?;
+        Ok(Box::new(PublicationWriter::<P, T> {
             address,
-            connection,
-            codec,
-            topic,
-            notify,
+            publisher: Some(publisher),
+            codec: Arc::clone(&self.codec),
+            topic: self.topic.clone(),
+            notify: attempt.notify.clone(),
             rejects: Rejects::new(attempt),
         }))
     }
 }
 
-struct Sending<B, T> {
+/// One worker's writer, which has its own connection.
+struct PublicationWriter<P, T> {
     address: Address,
-    connection: Option<B>,
+    /// The open connection, or `None` if it has failed.
+    publisher: Option<P>,
     codec: Arc<dyn Encode<T>>,
-    topic: Topic<T>,
+    topic: Option<TopicFn<T>>,
     notify: Notifier,
     rejects: Rejects,
 }
 
-impl<B: Publisher, T: 'static> Writer<T> for Sending<B, T> {
+impl<P: Publisher, T: 'static> Writer<T> for PublicationWriter<P, T> {
     fn write(&mut self, batch: Batch<T>) -> Result<()> {
         let mut messages = Vec::new();
         for element in &batch.values {
-            let topic = self
-                .topic
-                .as_ref()
-                .map_or_else(|| B::topic(&self.address).into(), |topic| topic(element));
+            let topic = match &self.topic {
+                Some(topic) => topic(element),
+                None => P::default_topic(&self.address).into(),
+            };
             let mut payload = Vec::new();
             match self.codec.encode(&topic, element, &mut payload) {
-                Ok(()) => messages.push((topic, payload)),
-                Err(error) => self.rejects.add_unencoded(
-                    format!("`{topic}`"),
-                    self.codec.show(element),
-                    error,
-                )?,
+                Ok(()) => messages.push(Message { topic, payload }),
+                Err(error) => {
+                    let record = self.codec.show(element);
+                    self.rejects
+                        .add_unencoded(format!("`{topic}`"), record, error)?;
+                }
             }
         }
-        for Rejection {
-            topic,
-            payload,
-            error,
-            is_about_topic,
-        } in self.publish(messages)?
-        {
-            // A topic that all messages share is a mistake in the job.
-            if is_about_topic && self.topic.is_none() {
-                return Err(error);
+        for rejection in self.publish(messages)? {
+            // A bad topic that all messages share is a mistake in the job, and not a reject.
+            if rejection.is_about_topic && self.topic.is_none() {
+                return Err(rejection.error);
             }
-            self.rejects
-                .add(format!("`{topic}`"), message_text(&payload), &error)?;
+            let Message { topic, payload } = rejection.message;
+            self.rejects.add(
+                format!("`{topic}`"),
+                message_text(&payload),
+                &rejection.error,
+            )?;
         }
         self.rejects.report()
     }
 }
 
-impl<B: Publisher, T> Sending<B, T> {
-    /// Waits until the server has taken the messages, and returns those that it rejects.
-    fn publish(&mut self, mut messages: Messages) -> Result<Vec<Rejection>> {
-        let (address, notify) = (&self.address, &self.notify);
+impl<P: Publisher, T> PublicationWriter<P, T> {
+    /// Sends the messages, reconnecting as needed, and returns those that the server rejects.
+    fn publish(&mut self, mut messages: Vec<Message>) -> Result<Vec<Rejection>> {
         let mut rejected = Vec::new();
         if messages.is_empty() {
             return Ok(rejected);
         }
-        let mut idle = self.connection.take();
-        self.connection = Some(persist(&**notify, || {
+        let address = &self.address;
+        let notify = &self.notify;
+        let mut idle_publisher = self.publisher.take();
+        let publisher = retry(&**notify, || {
             block_on(async || {
                 loop {
-                    let mut connection = match idle.take() {
-                        Some(idle) => idle,
-                        None => address.in_time(B::connect(address)).await?,
+                    let mut publisher = match idle_publisher.take() {
+                        Some(publisher) => publisher,
+                        None => address.with_timeout(P::connect(address)).await?,
                     };
-                    let overdue = async {
-                        tokio::time::sleep(TIMEOUT * 2).await;
+                    let timeout = async {
+                        tokio::time::sleep(REQUEST_TIMEOUT * 2).await;
                         notify(&format!("messages wait for {address}"));
-                        tokio::time::sleep(PATIENCE).await;
+                        tokio::time::sleep(MAX_OUTAGE).await;
                     };
-                    let known = rejected.len();
-                    let published = tokio::select! {
-                        published = connection.publish(address, &mut messages, &mut rejected) => published,
-                        () = overdue => Err(address.unreachable("it takes no messages")),
+                    let rejected_before = rejected.len();
+                    let result = tokio::select! {
+                        result = publisher.publish(address, &mut messages, &mut rejected) => result,
+                        () = timeout => Err(address.unreachable("the server takes no messages")),
                     };
-                    // A server that ends the connection over one message is not away.
-                    if published.is_ok() || rejected.len() == known {
-                        return published.map(|()| connection);
+                    match result {
+                        Ok(()) => return Ok(publisher),
+                        // The server has closed the connection because of a bad message. That is
+                        // not an outage, so reconnect without a delay.
+                        Err(_) if rejected.len() > rejected_before => {}
+                        Err(error) => return Err(error),
                     }
                 }
             })
-        })?);
+        })?;
+        self.publisher = Some(publisher);
         Ok(rejected)
     }
 }
 
-impl<B, T> fmt::Debug for Publication<B, T> {
+impl<P, T> fmt::Debug for Publication<P, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Publication")
             .field("url", &self.url)

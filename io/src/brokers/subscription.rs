@@ -1,7 +1,9 @@
-//! A source that acknowledges each message once a checkpoint covers it.
+//! The source for brokers and sockets. It acknowledges each message once a checkpoint covers it.
 //!
-//! The count in its position means nothing to a later reader: the server sends again
-//! what was not acknowledged. The connection outlives the reader, since the last checkpoint follows that one's end.
+//! The source's position is a count of messages, which only says what to acknowledge. A later
+//! reader does not resume from that count, because the broker itself resends every unacknowledged
+//! message. The connection outlives the reader, because the last checkpoint completes after the
+//! reader has ended.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -15,73 +17,92 @@ use std::time::{Duration, Instant};
 use panewise_sdk::source::{
     Position, Reader, Rereading, Source, SourceInfo, SplitRequest, Watermark,
 };
-use panewise_sdk::{Element, ErrorKind, Result};
+use panewise_sdk::{Element, Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::{Receiver, UnboundedReceiver, UnboundedSender, channel, unbounded_channel};
 
-use super::{Event, History, Subscriber, WINDOW};
+use super::{Event, MAX_PREFETCH, Message, SessionHistory, Subscriber};
 use crate::codec::Decode;
-use crate::service::fed::{self, Feeder, Item};
-use crate::service::{Address, Url, lock, reject};
+use crate::service::async_reader::{self, Feeder, Item};
+use crate::service::{Address, BackOff, Url, lock, reject_message};
 
-/// How long a checkpoint waits for its acknowledgements to leave. If they do not, messages are only repeated.
-const ACKNOWLEDGING: Duration = Duration::from_secs(1);
+/// The time that a checkpoint waits for its acknowledgements to be sent. If they are never sent,
+/// messages are repeated but not lost.
+const MAX_ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_secs(1);
+/// The time that a connection must last to reset the back-off.
+const STABLE_CONNECTION_TIME: Duration = Duration::from_secs(5);
+/// The total payload size above which messages are passed to the reader, however few they are.
+const MAX_UNFLUSHED_BYTES: usize = 1 << 20;
+/// The capacity of the channel of events, for a server that cannot resend messages.
+const SMALL_CHANNEL_CAPACITY: usize = 256;
+/// The number of messages after which the lag is reported while there is a backlog.
+const LAG_REPORT_INTERVAL: u64 = 256;
 
-/// A connection that has lasted this long starts the back-off afresh.
-const LASTING: Duration = Duration::from_secs(5);
-/// The bytes of messages at which they go to the reader, however few they are.
-const HEAVY: usize = 1 << 20;
-
-/// A position: a random name for the job at the server, and how many messages this reader has given.
+/// The source's position, which checkpoints store.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Session {
-    name: u64,
+    /// A random number that identifies the job at the broker.
+    #[serde(rename = "name")]
+    id: u64,
+    /// The number of messages that the current reader has received.
     count: u64,
-    /// The path of the URL, once the job has subscribed with it. A position of format 1 may lack it.
+    /// The path of the URL, once the job has subscribed with it. A checkpoint of format 1 may lack
+    /// the path.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     path: Option<Arc<str>>,
 }
 
-/// A count of messages to acknowledge, and something to drop when that is done.
-type Order = (u64, std::sync::mpsc::Sender<()>);
-
-/// The messages from a server, as a stream. Use it as `MqttSource`, `AmqpSource` or `TcpSource`.
-#[must_use = "pass it to `read`"]
-pub struct Subscription<B, T> {
-    url: Url,
-    codec: Arc<dyn Decode<T>>,
-    is_durable: AtomicBool,
-    is_resumed: AtomicBool,
-    allows_data_loss: AtomicBool,
-    orders: Mutex<Option<UnboundedSender<Order>>>,
-    protocol: PhantomData<fn() -> B>,
+/// A request to acknowledge messages, which is made when a checkpoint has completed.
+struct AckRequest {
+    /// The [`Session::count`] in the checkpoint.
+    count: u64,
+    /// A sender that is never used. Dropping it tells the requester that the request is done.
+    _done: std::sync::mpsc::Sender<()>,
 }
 
-impl<B: Subscriber, T> Subscription<B, T> {
-    /// The messages that the URL names, as `codec` reads them.
+/// An unbounded source of the messages from a server. Use it as `MqttSource`, `AmqpSource` or
+/// `TcpSource`.
+///
+/// `P` is the protocol, and `T` is the type of the elements.
+#[must_use = "pass it to `read`"]
+pub struct Subscription<P, T> {
+    url: Url,
+    codec: Arc<dyn Decode<T>>,
+    /// Whether the job has checkpoints. `splits` and `resume` set these three flags for `open`.
+    is_durable: AtomicBool,
+    /// Whether the job has been restored from a checkpoint.
+    is_resumed: AtomicBool,
+    /// Whether the job runs with `--allow-data-loss`.
+    allows_data_loss: AtomicBool,
+    /// The channel to the current receiver, unless that acknowledges messages as they arrive.
+    ack_requests: Mutex<Option<UnboundedSender<AckRequest>>>,
+    protocol: PhantomData<fn() -> P>,
+}
+
+impl<P: Subscriber, T> Subscription<P, T> {
+    /// Creates a source of the messages at the URL, which `codec` decodes.
     pub fn new(url: impl Into<String>, codec: impl Decode<T>) -> Self {
-        let (url, codec) = (Url::new(url, B::DIALECT), Arc::new(codec));
         Self {
-            url,
-            codec,
+            url: Url::new(url, P::URL_SYNTAX),
+            codec: Arc::new(codec),
             is_durable: false.into(),
             is_resumed: false.into(),
             allows_data_loss: false.into(),
-            orders: Mutex::default(),
+            ack_requests: Mutex::default(),
             protocol: PhantomData,
         }
     }
 }
 
-impl<B: Subscriber, T: Element> Source for Subscription<B, T> {
+impl<P: Subscriber, T: Element> Source for Subscription<P, T> {
     type Item = T;
     type Split = Session;
 
     fn info(&self) -> SourceInfo {
         let mut info = SourceInfo::unbounded(Watermark::None);
-        info.rereading = B::REREADING;
+        info.rereading = P::REREADING;
         info.target = Some(self.url.path());
-        info.address = Some(self.url.names());
+        info.address = Some(self.url.resource_name());
         info
     }
 
@@ -89,293 +110,338 @@ impl<B: Subscriber, T: Element> Source for Subscription<B, T> {
         self.is_durable.store(request.is_durable, SeqCst);
         self.allows_data_loss
             .store(request.allows_data_loss, SeqCst);
-        self.url.parse().map(|_| {
-            vec![Session {
-                name: RandomState::new().hash_one(()),
-                count: 0,
-                path: None,
-            }]
-        })
+        // Parsing the URL reports a mistake in it before the job starts.
+        self.url.parse()?;
+        Ok(vec![Session {
+            id: RandomState::new().hash_one(()),
+            count: 0,
+            path: None,
+        }])
     }
 
     fn resume(&self, splits: &mut Vec<Position<Session>>, request: SplitRequest) -> Result<()> {
         self.allows_data_loss
             .store(request.allows_data_loss, SeqCst);
         self.is_resumed.store(true, SeqCst);
-        splits.iter_mut().for_each(|split| split.rest.count = 0);
+        for split in splits {
+            split.rest.count = 0;
+        }
         Ok(())
     }
 
     fn open(&self, session: Session) -> Result<Box<dyn Reader<T, Session>>> {
-        let (address, codec, (sender, orders)) = (
-            self.url.parse()?,
-            Arc::clone(&self.codec),
-            unbounded_channel(),
-        );
-        let (is_durable, is_resumed) = (self.is_durable.load(SeqCst), self.is_resumed.load(SeqCst));
-        let forgets = self.info().forgets(is_durable);
-        *lock(&self.orders) = Some(sender).filter(|_| !forgets);
+        let address = self.url.parse()?;
+        let codec = Arc::clone(&self.codec);
+        let is_resumed = self.is_resumed.load(SeqCst);
         let allows_data_loss = self.allows_data_loss.load(SeqCst);
-        fed::reader(session.clone(), forgets, async move |feeder| {
-            let mut inbox = Inbox::<B, T> {
+        let cannot_replay = self.info().forgets(self.is_durable.load(SeqCst));
+        let (sender, ack_requests) = unbounded_channel();
+        *lock(&self.ack_requests) = if cannot_replay { None } else { Some(sender) };
+        async_reader::spawn(session.clone(), cannot_replay, async move |feeder| {
+            let receiver = MessageReceiver::<P, T> {
                 address,
                 codec,
-                orders,
-                forgets,
+                feeder,
+                ack_requests,
+                cannot_replay,
                 allows_data_loss,
                 session,
-                hasty_at: B::HASTY_AT,
-                at_server: 0,
-                bytes: 0,
+                checkpoint_threshold: P::CHECKPOINT_THRESHOLD,
+                broker_backlog: 0,
+                unflushed_bytes: 0,
                 unacknowledged: VecDeque::new(),
-                early: VecDeque::new(),
+                buffered_events: VecDeque::new(),
             };
-            if !forgets && !is_resumed {
-                // The server keeps messages under the name, so a checkpoint must have that first.
-                feeder.push(Item::WantsCheckpoint);
-                feeder.wait(false, inbox.orders.recv()).await?;
-            }
-            let (mut connection, mut back_off) = (inbox.connect(is_resumed).await, None);
-            loop {
-                let error = match connection {
-                    Ok(connection) => {
-                        let (began, error) =
-                            (Instant::now(), inbox.follow(connection, feeder).await);
-                        back_off = Some(
-                            back_off
-                                .filter(|_| began.elapsed() < LASTING)
-                                .unwrap_or_default(),
-                        );
-                        error
-                    }
-                    Err(error) => error,
-                };
-                let Some(back_off) = &mut back_off else {
-                    return Err(error);
-                };
-                feeder.back_off(back_off, error).await?;
-                connection = inbox.connect(true).await;
-            }
+            receiver.run(is_resumed).await
         })
     }
 
     fn acknowledge(&self, sessions: &[Session]) -> Result<()> {
+        let Some(session) = sessions.first() else {
+            return Ok(());
+        };
+        let Some(requests) = lock(&self.ack_requests).clone() else {
+            return Ok(());
+        };
         let (done, wait) = std::sync::mpsc::channel();
-        lock(&self.orders)
-            .as_ref()
-            .zip(sessions.first())
-            .map(|(orders, session)| orders.send((session.count, done.clone())));
-        drop(done);
-        _ = wait.recv_timeout(ACKNOWLEDGING);
+        _ = requests.send(AckRequest {
+            count: session.count,
+            _done: done,
+        });
+        drop(requests);
+        _ = wait.recv_timeout(MAX_ACKNOWLEDGEMENT_WAIT);
         Ok(())
     }
 
-    /// The connection ends, so that the server can give what it has not had acknowledged to another job.
+    /// Ends the connection, so that the broker can give the unacknowledged messages to another job.
     fn close(&self) {
-        lock(&self.orders).take();
+        *lock(&self.ack_requests) = None;
     }
 }
 
-struct Inbox<B: Subscriber, T> {
+/// The state of the loop that receives messages for one reader, over any number of connections.
+struct MessageReceiver<'a, P: Subscriber, T> {
     address: Address,
     codec: Arc<dyn Decode<T>>,
-    orders: UnboundedReceiver<Order>,
-    /// Whether each message is acknowledged at once.
-    forgets: bool,
+    feeder: &'a mut Feeder<T, Session>,
+    ack_requests: UnboundedReceiver<AckRequest>,
+    /// Whether messages are never read twice, because the server cannot resend them or the job has
+    /// no checkpoints. Each message is then acknowledged without waiting for a checkpoint.
+    cannot_replay: bool,
     allows_data_loss: bool,
     session: Session,
-    /// So many messages that wait for their acknowledgement bring a checkpoint forward.
-    hasty_at: usize,
-    /// How many messages the server has said that it holds.
-    at_server: u64,
-    /// Those of the messages that have been pushed since the last flush for their size.
-    bytes: usize,
-    /// The tags of the last messages, on the current connection.
-    unacknowledged: VecDeque<B::Tag>,
-    /// What has come while acknowledgements were leaving.
-    early: VecDeque<Result<Event<B::Tag>>>,
+    /// The number of unacknowledged messages at which the source asks for an early checkpoint.
+    checkpoint_threshold: usize,
+    /// The number of messages that the broker last said were waiting there.
+    broker_backlog: u64,
+    /// The total payload size since the last flush for [`MAX_UNFLUSHED_BYTES`].
+    unflushed_bytes: usize,
+    /// The tags of the unacknowledged messages on the current connection, oldest first.
+    unacknowledged: VecDeque<P::Tag>,
+    /// The events that arrived while acknowledgements were being sent.
+    buffered_events: VecDeque<Result<Event<P::Tag>>>,
 }
 
-type Connection<B> = (B, Receiver<Result<Event<<B as Subscriber>::Tag>>>);
+/// An open connection, and the receiving end of its events.
+struct Connection<P: Subscriber> {
+    subscriber: P,
+    events: Receiver<Result<Event<P::Tag>>>,
+}
 
-impl<B: Subscriber, T: 'static> Inbox<B, T> {
-    async fn connect(&mut self, may_have_connected: bool) -> Result<Connection<B>> {
-        self.unacknowledged.clear();
-        self.early.clear();
-        let (sender, events) = channel(if B::REREADING == Rereading::Never {
-            256
-        } else {
-            usize::from(WINDOW) * 2
-        });
-        let history = History {
-            name: (!self.forgets).then_some(self.session.name),
-            may_have_connected,
-            path: self.session.path.clone(),
-            allows_data_loss: self.allows_data_loss,
-        };
-        let broker = self
-            .address
-            .in_time(B::subscribe(&self.address, history, sender))
-            .await?;
-        self.session.path = Some(self.address.path.as_str().into());
-        Ok((broker, events))
+/// The next thing for a [`MessageReceiver`] to handle.
+enum Input<Tag> {
+    AckRequest(AckRequest),
+    /// An event, or `None` if the connection has closed its channel.
+    Event(Option<Result<Event<Tag>>>),
+}
+
+impl<P: Subscriber, T: 'static> MessageReceiver<'_, P, T> {
+    /// Receives messages, and reconnects after transient errors. Returns only with an error.
+    async fn run(mut self, is_resumed: bool) -> Result<()> {
+        if !self.cannot_replay && !is_resumed {
+            // The broker keeps messages under the session's id, so a checkpoint must record that
+            // id before the first connection.
+            self.feeder.push(Item::RequestCheckpoint);
+            self.feeder.wait(false, self.ack_requests.recv()).await?;
+        }
+        // The first connection is tried only once, so that a wrong address is reported at once.
+        let mut connection = self.connect(is_resumed).await?;
+        let mut back_off = BackOff::default();
+        loop {
+            let start = Instant::now();
+            let mut error = self.receive_until_error(connection).await;
+            if start.elapsed() >= STABLE_CONNECTION_TIME {
+                back_off = BackOff::default();
+            }
+            connection = loop {
+                self.feeder.back_off(&mut back_off, error).await?;
+                match self.connect(true).await {
+                    Ok(connection) => break connection,
+                    Err(connect_error) => error = connect_error,
+                }
+            };
+        }
     }
 
-    /// A broker may send more than its window, and its connection would then wait for room and send nothing.
-    async fn acknowledge(
-        &mut self,
-        (broker, events): &mut Connection<B>,
-        count: u64,
-    ) -> Result<()> {
-        let due = self
-            .unacknowledged
-            .len()
-            .saturating_sub(self.session.count.saturating_sub(count) as usize);
+    /// Opens a connection, and forgets the tags and events of the previous one.
+    async fn connect(&mut self, may_have_connected: bool) -> Result<Connection<P>> {
+        self.unacknowledged.clear();
+        self.buffered_events.clear();
+        let capacity = if P::REREADING == Rereading::Never {
+            SMALL_CHANNEL_CAPACITY
+        } else {
+            usize::from(MAX_PREFETCH) * 2
+        };
+        let (sender, events) = channel(capacity);
+        let history = SessionHistory {
+            session_id: (!self.cannot_replay).then_some(self.session.id),
+            may_have_connected,
+            previous_path: self.session.path.clone(),
+            allows_data_loss: self.allows_data_loss,
+        };
+        let subscriber = self
+            .address
+            .with_timeout(P::subscribe(&self.address, history, sender))
+            .await?;
+        self.session.path = Some(self.address.path.as_str().into());
+        Ok(Connection { subscriber, events })
+    }
+
+    /// Acknowledges the messages up to the position `count`.
+    async fn acknowledge(&mut self, connection: &mut Connection<P>, count: u64) -> Result<()> {
+        let later_messages = self.session.count.saturating_sub(count) as usize;
+        let due = self.unacknowledged.len().saturating_sub(later_messages);
         if due == 0 {
             return Ok(());
         }
-        let mut sent = pin!(
+        let tags = self.unacknowledged.drain(..due).collect();
+        let mut sending = pin!(
             self.address
-                .in_time(broker.acknowledge(self.unacknowledged.drain(..due).collect()))
+                .with_timeout(connection.subscriber.acknowledge(tags))
         );
+        // Events are taken in the meantime. A broker may send more than its prefetch limit, and a
+        // connection whose channel is full would not send the acknowledgements.
         loop {
             tokio::select! {
                 biased;
-                sent = &mut sent => return sent,
-                Some(event) = events.recv() => self.early.push_back(event),
+                result = &mut sending => return result,
+                Some(event) = connection.events.recv() => self.buffered_events.push_back(event),
             }
         }
     }
 
-    /// How many events have come and are not yet taken.
-    fn waiting(&self, (_, events): &Connection<B>) -> u64 {
-        (events.len() + self.early.len()) as u64
+    /// Returns the number of events that have arrived and have not been handled.
+    fn local_backlog(&self, connection: &Connection<P>) -> u64 {
+        (connection.events.len() + self.buffered_events.len()) as u64
     }
 
-    /// Feeds the messages until that fails.
-    async fn follow(
-        &mut self,
-        mut connection: Connection<B>,
-        feeder: &mut Feeder<T, Session>,
-    ) -> panewise_sdk::Error {
-        feeder.push(Item::Place(self.session.clone()));
+    fn report_lag(&mut self, connection: &Connection<P>) {
+        let lag = self.broker_backlog + self.local_backlog(connection);
+        self.feeder.push(Item::Lag(lag));
+    }
+
+    /// Returns whether so many messages wait for a checkpoint that the broker may stop sending.
+    fn needs_checkpoint(&self) -> bool {
+        !self.cannot_replay && self.unacknowledged.len() >= self.checkpoint_threshold
+    }
+
+    /// Emits messages until the connection fails or the reader is closed, and returns that error.
+    async fn receive_until_error(&mut self, mut connection: Connection<P>) -> Error {
+        self.feeder.push(Item::Position(self.session.clone()));
         let error = loop {
-            if let Err(error) = self.step(&mut connection, feeder).await {
+            if let Err(error) = self.handle_next_input(&mut connection).await {
                 break error;
             }
         };
-        // The error was counted among what waited, and the rest of that goes with the connection.
-        feeder.push(Item::Lag(self.at_server));
+        // The last lag included the local backlog, which is discarded with the connection.
+        self.feeder.push(Item::Lag(self.broker_backlog));
         if error.kind() == ErrorKind::OutputClosed {
-            if connection.0.close() {
-                feeder.wind_down();
-                while self.step(&mut connection, feeder).await.is_ok() {}
+            if connection.subscriber.begin_drain() {
+                self.feeder.ignore_stop_signal();
+                while self.handle_next_input(&mut connection).await.is_ok() {}
             }
-            while let Some((count, _done)) = self.orders.recv().await {
-                _ = self.acknowledge(&mut connection, count).await;
+            // The last checkpoint is still to come. The channel ends when the source is closed.
+            while let Some(request) = self.ack_requests.recv().await {
+                _ = self.acknowledge(&mut connection, request.count).await;
             }
         }
         error
     }
 
-    async fn step(
-        &mut self,
-        connection: &mut Connection<B>,
-        feeder: &mut Feeder<T, Session>,
-    ) -> Result<()> {
-        if self.bytes > HEAVY {
-            self.bytes = 0;
-            feeder.flush().await?;
+    /// Waits for an event or for a request to acknowledge, and handles it.
+    async fn handle_next_input(&mut self, connection: &mut Connection<P>) -> Result<()> {
+        if self.unflushed_bytes > MAX_UNFLUSHED_BYTES {
+            self.unflushed_bytes = 0;
+            self.feeder.flush().await?;
         }
-        let is_due = self.unacknowledged.len()
-            >= if connection.1.is_empty() {
-                1
-            } else {
-                self.hasty_at
-            };
-        if self.forgets && is_due {
-            // A stop gives what the reader has, and no more.
-            feeder.flush().await?;
+        // Without checkpoints, messages are acknowledged when there is a pause, or else in bulk.
+        let min_count = if connection.events.is_empty() {
+            1
+        } else {
+            self.checkpoint_threshold
+        };
+        if self.cannot_replay && self.unacknowledged.len() >= min_count {
+            // A stop emits only what has reached the reader, so the flush must come first.
+            self.feeder.flush().await?;
             self.acknowledge(connection, self.session.count).await?;
         }
-        // The server may be holding more back, so silence does not mean that there is none.
-        let is_held_up = !self.forgets && self.unacknowledged.len() >= self.hasty_at;
-        let next = async {
-            tokio::select! {
-                biased;
-                Some(order) = self.orders.recv() => Err(order),
-                event = async { if self.early.is_empty() { connection.1.recv().await } else { self.early.pop_front() } } => Ok(event),
+        // If the broker may be waiting for acknowledgements, silence does not mean that it has no
+        // more messages.
+        let silence_means_caught_up = !self.needs_checkpoint();
+        let next_event = async {
+            match self.buffered_events.pop_front() {
+                Some(event) => Some(event),
+                None => connection.events.recv().await,
             }
         };
-        match feeder.wait(!is_held_up, next).await? {
-            Err((count, _done)) => {
-                self.acknowledge(connection, count).await?;
-                if self.unacknowledged.len() >= self.hasty_at {
-                    feeder.push(Item::WantsCheckpoint);
+        let next_input = async {
+            tokio::select! {
+                biased;
+                Some(request) = self.ack_requests.recv() => Input::AckRequest(request),
+                event = next_event => Input::Event(event),
+            }
+        };
+        match self
+            .feeder
+            .wait(silence_means_caught_up, next_input)
+            .await?
+        {
+            Input::AckRequest(request) => {
+                self.acknowledge(connection, request.count).await?;
+                if self.needs_checkpoint() {
+                    self.feeder.push(Item::RequestCheckpoint);
+                }
+                Ok(())
+            }
+            Input::Event(Some(event)) => self.handle_event(event?, connection),
+            Input::Event(None) => Err(self.address.unreachable("the connection has ended")),
+        }
+    }
+
+    fn handle_event(&mut self, event: Event<P::Tag>, connection: &Connection<P>) -> Result<()> {
+        match event {
+            Event::Message { message, tag } => {
+                self.emit(&message)?;
+                self.advance(tag, connection);
+            }
+            Event::Skipped(tag) => self.advance(tag, connection),
+            Event::Prefetch(prefetch) => {
+                self.checkpoint_threshold = prefetch.min(P::CHECKPOINT_THRESHOLD);
+                if self.needs_checkpoint() {
+                    self.feeder.push(Item::RequestCheckpoint);
                 }
             }
-            Ok(event) => match event
-                .ok_or_else(|| self.address.unreachable("the connection has ended"))??
-            {
-                Event::Lag(lag) => {
-                    self.at_server = lag;
-                    feeder.push(Item::Lag(lag + self.waiting(connection)));
-                }
-                Event::Notice(notice) => {
-                    feeder.push(Item::Notice(notice));
-                    feeder.push(Item::Lag(self.at_server + self.waiting(connection)));
-                }
-                Event::Message {
-                    topic,
-                    payload,
-                    tag,
-                } => {
-                    feeder.push(match self.codec.decode(&topic, &payload) {
-                        Ok(record) => Item::Record(record),
-                        Err(error) => {
-                            let input = format!(
-                                "message {} of this run, from `{topic}` at {}",
-                                self.session.count + 1,
-                                self.address.hosts
-                            );
-                            Item::Reject(
-                                reject(error, input, &payload)
-                                    .map_err(|error| error.into_refusal("refused_by_server"))?
-                                    .into(),
-                            )
-                        }
-                    });
-                    self.bytes += payload.len();
-                    self.count(tag, connection, feeder);
-                }
-                Event::Unwanted(tag) => self.count(tag, connection, feeder),
-                Event::Window(window) => {
-                    self.hasty_at = window.min(B::HASTY_AT);
-                    if !self.forgets && self.unacknowledged.len() >= self.hasty_at {
-                        feeder.push(Item::WantsCheckpoint);
-                    }
-                }
-            },
+            Event::Lag(backlog) => {
+                self.broker_backlog = backlog;
+                self.report_lag(connection);
+            }
+            Event::Notice(notice) => {
+                self.feeder.push(Item::Notice(notice));
+                self.report_lag(connection);
+            }
         }
         Ok(())
     }
 
-    /// Moves the position past a message.
-    fn count(&mut self, tag: B::Tag, connection: &Connection<B>, feeder: &mut Feeder<T, Session>) {
+    /// Decodes a message, and emits it as a record or as a reject.
+    fn emit(&mut self, message: &Message) -> Result<()> {
+        let Message { topic, payload } = message;
+        match self.codec.decode(topic, payload) {
+            Ok(record) => self.feeder.push(Item::Record(record)),
+            Err(error) => {
+                let input = format!(
+                    "message {} of this run, from `{topic}` at {}",
+                    self.session.count + 1,
+                    self.address.hosts
+                );
+                // The codec's own error must be permanent, or the source would reconnect and retry.
+                let reject = reject_message(error, input, payload)
+                    .map_err(|error| error.into_refusal("refused_by_server"))?;
+                self.feeder.push(Item::Reject(reject.into()));
+            }
+        }
+        self.unflushed_bytes += payload.len();
+        Ok(())
+    }
+
+    /// Moves the position past a message, and keeps the message's tag for its acknowledgement.
+    fn advance(&mut self, tag: P::Tag, connection: &Connection<P>) {
         self.session.count += 1;
         self.unacknowledged.push_back(tag);
-        let here = self.waiting(connection);
-        if here == 0 || self.session.count.is_multiple_of(256) {
-            feeder.push(Item::Lag(self.at_server + here));
+        let local_backlog = self.local_backlog(connection);
+        if local_backlog == 0 || self.session.count.is_multiple_of(LAG_REPORT_INTERVAL) {
+            self.feeder
+                .push(Item::Lag(self.broker_backlog + local_backlog));
         }
-        feeder.push(Item::Place(self.session.clone()));
-        if !self.forgets && self.unacknowledged.len() == self.hasty_at {
-            feeder.push(Item::WantsCheckpoint);
+        self.feeder.push(Item::Position(self.session.clone()));
+        // Only the message that reaches the threshold asks for a checkpoint.
+        if !self.cannot_replay && self.unacknowledged.len() == self.checkpoint_threshold {
+            self.feeder.push(Item::RequestCheckpoint);
         }
     }
 }
 
-impl<B, T> fmt::Debug for Subscription<B, T> {
+impl<P, T> fmt::Debug for Subscription<P, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Subscription")
             .field("url", &self.url)

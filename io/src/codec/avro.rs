@@ -1,9 +1,10 @@
-//! Avro in Confluent's wire format: a zero, a schema's number in four bytes, and the value.
+//! Avro in Confluent's wire format: a zero byte, the schema's id as four big-endian bytes, and then
+//! the value. The schemas are in a schema registry.
 
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::io::{self, Read};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use apache_avro::Schema;
 use apache_avro::types::Value;
@@ -16,110 +17,139 @@ use ureq::Agent;
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 
 use super::{Decode, Encode, bad_record};
-use crate::service::{BackOff, Dialect, TIMEOUT, Url, refused};
+use crate::service::{BackOff, REQUEST_TIMEOUT, Url, UrlSyntax, permanent_error};
 
-static HTTP: Dialect = Dialect {
+/// The syntax of a registry's URL. The HTTP client chooses the default port.
+static HTTP: UrlSyntax = UrlSyntax {
     schemes: &["http", "https"],
-    port: 0,
+    default_port: 0,
     options: Some(&[]),
 };
 
-/// Avro values whose schemas are in a registry with Confluent's interface.
+/// The number of times that registering a schema is retried, even if the registry has never
+/// answered. A registration can fail because it collides with that of another job.
+const REGISTRATION_RETRIES: usize = 3;
+
+/// A codec for Avro values whose schemas are in a registry with Confluent's API.
 ///
-/// A record is read by its writer's schema and then by serde, so fields are found by name. A time is read as its number.
-/// Schemas that refer to others are not supported.
+/// A record is decoded with the schema that it was written with, and is then deserialized by serde,
+/// so fields are matched by name. A time is read as its number. Schemas that refer to other schemas
+/// are not supported.
 ///
 /// ```no_run
 /// # use panewise::io::codec::Avro;
-/// let reading = Avro::new("https://user:password@registry.example.com");
-/// let writing = reading.clone().with_schema(r#"{"type": "record", "name": "Sale", "fields": [{"name": "cents", "type": "long"}]}"#);
+/// let decoder = Avro::new("https://user:password@registry.example.com");
+/// let encoder = decoder.clone().with_schema(
+///     r#"{"type": "record", "name": "Sale", "fields": [{"name": "cents", "type": "long"}]}"#,
+/// );
 /// ```
 #[derive(Clone, Debug)]
 pub struct Avro {
     registry: Url,
+    /// The schema for encoding, as JSON.
     schema: Option<String>,
-    by_number: Arc<RwLock<HashMap<u32, Arc<Schema>>>>,
-    by_subject: Arc<RwLock<HashMap<String, u32>>>,
+    /// The schemas that have been fetched from the registry.
+    schemas_by_id: Arc<RwLock<HashMap<u32, Arc<Schema>>>>,
+    /// The id that `schema` has been given under each subject.
+    ids_by_subject: Arc<RwLock<HashMap<String, u32>>>,
 }
 
+/// The body of the registry's response.
 #[derive(Deserialize)]
-struct Answer {
+struct RegistryResponse {
+    /// The schema's id, in the response to a registration.
     id: Option<u32>,
+    /// The schema as JSON, in the response to a lookup.
     schema: Option<String>,
+}
+
+fn read_lock<T>(lock: &RwLock<T>) -> RwLockReadGuard<'_, T> {
+    lock.read().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn write_lock<T>(lock: &RwLock<T>) -> RwLockWriteGuard<'_, T> {
+    lock.write().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Returns an HTTP client that trusts the system's certificate authorities.
+fn http_agent() -> Agent {
+    let tls = TlsConfig::builder()
+        .provider(TlsProvider::NativeTls)
+        .root_certs(RootCerts::PlatformVerifier)
+        .build();
+    Agent::config_builder()
+        .timeout_global(Some(REQUEST_TIMEOUT))
+        .http_status_as_error(false)
+        .tls_config(tls)
+        .max_redirects(0)
+        .build()
+        .new_agent()
 }
 
 impl Avro {
-    /// A codec that reads, given the URL under which the registry has `/schemas` and `/subjects`.
+    /// Creates a codec that can decode. `registry` is the URL under which the registry has
+    /// `/schemas` and `/subjects`.
     pub fn new(registry: impl Into<String>) -> Self {
-        let registry = Url::new(registry, &HTTP);
         Self {
-            registry,
+            registry: Url::new(registry, &HTTP),
             schema: None,
-            by_number: Arc::default(),
-            by_subject: Arc::default(),
+            schemas_by_id: Arc::default(),
+            ids_by_subject: Arc::default(),
         }
     }
 
-    /// Writes too, with this schema, which it registers under the subject `TOPIC-value`, or `TOPIC-key`.
+    /// Lets the codec encode too, with this schema. The codec registers the schema under the
+    /// subject `TOPIC-value`, or `TOPIC-key` for keys.
     #[must_use]
     pub fn with_schema(self, schema: impl Into<String>) -> Self {
         Self {
             schema: Some(schema.into()),
-            by_subject: Arc::default(),
+            ids_by_subject: Arc::default(),
             ..self
         }
     }
 
-    /// Once the registry has answered, it is waited for while it is away. Before that only a registration is tried again, since
-    /// it can collide with another job's.
-    fn ask(&self, path: &str, body: Option<&str>) -> Result<Option<Answer>> {
-        let (mut back_off, mut spare_tries) =
-            (BackOff::default(), 0..if body.is_some() { 3 } else { 0 });
-        let has_answered = || {
-            !self
-                .by_number
-                .read()
-                .unwrap_or_else(PoisonError::into_inner)
-                .is_empty()
+    /// Calls [`Self::request_once`], with retries. An outage is waited out only once the registry
+    /// has supplied a schema, so that a wrong URL is reported at once.
+    fn request(&self, path: &str, body: Option<&str>) -> Result<Option<RegistryResponse>> {
+        let mut back_off = BackOff::default();
+        let mut retries_left = if body.is_some() {
+            REGISTRATION_RETRIES
+        } else {
+            0
         };
         loop {
-            match self.ask_once(path, body) {
-                Err(error) if has_answered() || spare_tries.next().is_some() => {
-                    std::thread::sleep(back_off.within_patience(error, &|_| ())?)
+            let error = match self.request_once(path, body) {
+                Ok(response) => return Ok(response),
+                Err(error) => error,
+            };
+            let has_answered_before = !read_lock(&self.schemas_by_id).is_empty();
+            if !has_answered_before {
+                if retries_left == 0 {
+                    return Err(error);
                 }
-                answer => return answer,
+                retries_left -= 1;
             }
+            std::thread::sleep(back_off.next_delay_within_limit(error, &|_| ())?);
         }
     }
 
-    fn ask_once(&self, path: &str, body: Option<&str>) -> Result<Option<Answer>> {
+    /// Sends a POST request if there is a `body`, and otherwise a GET request. Returns `None` if
+    /// the registry does not have what `path` names.
+    fn request_once(&self, path: &str, body: Option<&str>) -> Result<Option<RegistryResponse>> {
         let address = self.registry.parse()?;
-        let tls = TlsConfig::builder()
-            .provider(TlsProvider::NativeTls)
-            .root_certs(RootCerts::PlatformVerifier);
-        let config = Agent::config_builder()
-            .timeout_global(Some(TIMEOUT))
-            .http_status_as_error(false);
-        let agent = config
-            .tls_config(tls.build())
-            .max_redirects(0)
-            .build()
-            .new_agent();
+        let base_url = address.to_string();
         let mut request = ureq::http::Request::builder()
             .method(if body.is_some() { "POST" } else { "GET" })
-            .uri(format!(
-                "{}/{path}",
-                address.to_string().trim_end_matches('/')
-            ))
+            .uri(format!("{}/{path}", base_url.trim_end_matches('/')))
             .header("Content-Type", "application/vnd.schemaregistry.v1+json");
         if let Some(user) = &address.user {
-            let login = BASE64_STANDARD.encode(format!(
-                "{user}:{}",
-                address.password.as_deref().unwrap_or("")
-            ));
+            let password = address.password.as_deref().unwrap_or("");
+            let login = BASE64_STANDARD.encode(format!("{user}:{password}"));
             request = request.header("Authorization", format!("Basic {login}"));
         }
-        let request = request.body(body.unwrap_or("")).map_err(refused)?;
+        let request = request.body(body.unwrap_or("")).map_err(permanent_error)?;
+        let agent = http_agent();
         let mut response = agent
             .run(request)
             .map_err(|error| address.unreachable(error))?;
@@ -127,13 +157,15 @@ impl Avro {
             .body_mut()
             .read_to_string()
             .map_err(|error| address.unreachable(error))?;
-        let (status, excerpt) = (response.status(), String::from_iter(text.chars().take(300)));
+        let status = response.status();
+        let excerpt: String = text.chars().take(300).collect();
         let cause = format!("the schema registry at {address} answers {status}: {excerpt}");
         match status.as_u16() {
             200 => serde_json::from_str(&text)
                 .map(Some)
-                .map_err(|_| refused(cause).help("check its URL")),
-            // Any other 404 is from a wrong URL, and says nothing about the record.
+                .map_err(|_| permanent_error(cause).help("check the registry's URL")),
+            // This 404 is the registry's own "not found". Any other 404 comes from a wrong URL, and
+            // says nothing about the record.
             404 if text.contains("error_code")
                 && !text.contains("RESTEASY")
                 && !text.contains("HTTP 404") =>
@@ -141,113 +173,139 @@ impl Avro {
                 Ok(None)
             }
             429 | 500.. => Err(Error::failed(cause)),
-            _ => Err(refused(cause)
-                .help("check its URL, the password, and that the schema is compatible")),
+            _ => Err(permanent_error(cause)
+                .help("check the registry's URL, the password, and that the schema is compatible")),
         }
     }
 
-    fn schema(&self, number: u32) -> Result<Arc<Schema>> {
-        if let Some(schema) = self
-            .by_number
-            .read()
-            .unwrap_or_else(PoisonError::into_inner)
-            .get(&number)
-        {
+    /// Returns the schema with this id, fetching it on first use.
+    fn schema_by_id(&self, id: u32) -> Result<Arc<Schema>> {
+        if let Some(schema) = read_lock(&self.schemas_by_id).get(&id) {
             return Ok(Arc::clone(schema));
         }
-        let text = self
-            .ask(&format!("schemas/ids/{number}"), None)?
-            .and_then(|answer| answer.schema);
-        let text =
-            text.ok_or_else(|| bad_record(format_args!("the registry has no schema {number}")))?;
+        let response = self.request(&format!("schemas/ids/{id}"), None)?;
+        let Some(text) = response.and_then(|response| response.schema) else {
+            return Err(bad_record(format_args!("the registry has no schema {id}")));
+        };
         let schema = Schema::parse_str(&text).map_err(|error| {
             bad_record(format_args!(
-                "its schema, {number}, cannot be read as Avro: {error}"
+                "the schema {id} cannot be read as Avro: {error}"
             ))
         })?;
-        let mut known = self
-            .by_number
-            .write()
-            .unwrap_or_else(PoisonError::into_inner);
-        Ok(Arc::clone(known.entry(number).or_insert(schema.into())))
+        let mut schemas = write_lock(&self.schemas_by_id);
+        Ok(Arc::clone(schemas.entry(id).or_insert(schema.into())))
     }
 
+    /// Returns the id of the codec's schema, registering it under `subject` on first use.
     fn register(&self, subject: &str) -> Result<u32> {
-        if let Some(&number) = self
-            .by_subject
-            .read()
-            .unwrap_or_else(PoisonError::into_inner)
-            .get(subject)
-        {
-            return Ok(number);
+        if let Some(&id) = read_lock(&self.ids_by_subject).get(subject) {
+            return Ok(id);
         }
-        // A registry may fail when several workers register one schema at once.
-        let mut known = self
-            .by_subject
-            .write()
-            .unwrap_or_else(PoisonError::into_inner);
-        if let Some(&number) = known.get(subject) {
-            return Ok(number);
+        // The lock is held during the request, because a registry may fail if several workers
+        // register the same schema at once.
+        let mut ids = write_lock(&self.ids_by_subject);
+        if let Some(&id) = ids.get(subject) {
+            return Ok(id);
         }
-        let schema = self
-            .schema
-            .as_ref()
-            .ok_or_else(|| refused("Avro needs a schema to write").help("call `with_schema`"))?;
-        Schema::parse_str(schema)
-            .map_err(|error| refused(format_args!("the Avro schema is not valid: {error}")))?;
-        let path = format!(
-            "subjects/{}/versions",
-            utf8_percent_encode(subject, NON_ALPHANUMERIC)
-        );
-        let answer = self.ask(
-            &path,
-            Some(&serde_json::json!({ "schema": schema }).to_string()),
-        )?;
-        let number = answer.and_then(|answer| answer.id);
-        let number = number.ok_or_else(|| {
-            refused("the registry gave the schema no number").help("check its URL")
+        let Some(schema) = &self.schema else {
+            return Err(permanent_error("Avro needs a schema to write").help("call `with_schema`"));
+        };
+        Schema::parse_str(schema).map_err(|error| {
+            permanent_error(format_args!("the Avro schema is not valid: {error}"))
         })?;
-        known.insert(subject.into(), number);
-        Ok(number)
+        let encoded_subject = utf8_percent_encode(subject, NON_ALPHANUMERIC);
+        let body = serde_json::json!({ "schema": schema }).to_string();
+        let response =
+            self.request(&format!("subjects/{encoded_subject}/versions"), Some(&body))?;
+        let Some(id) = response.and_then(|response| response.id) else {
+            return Err(permanent_error("the registry gave the schema no id")
+                .help("check the registry's URL"));
+        };
+        ids.insert(subject.into(), id);
+        Ok(id)
+    }
+
+    /// Appends a value in the wire format, with the schema that is registered under `subject`.
+    fn encode_for_subject(
+        &self,
+        subject: &str,
+        value: &impl Serialize,
+        bytes: &mut Vec<u8>,
+    ) -> Result<()> {
+        let id = self.register(subject)?;
+        let schema = self.schema_by_id(id)?;
+        let value = apache_avro::to_value(value).map_err(mismatch_error)?;
+        let resolved = value.clone().resolve(&schema).map_err(mismatch_error)?;
+        if let Some(cause) = find_loss(&value, &resolved) {
+            return Err(mismatch_error(cause));
+        }
+        let datum = apache_avro::to_avro_datum(&schema, resolved).map_err(mismatch_error)?;
+        bytes.push(0);
+        bytes.extend(id.to_be_bytes());
+        bytes.extend(datum);
+        Ok(())
     }
 }
 
 impl<T: DeserializeOwned> Decode<T> for Avro {
     fn decode(&self, _: &str, bytes: &[u8]) -> Result<T> {
-        let Some((&[0, a, b, c, d], mut rest)) = bytes.split_first_chunk() else {
+        let Some((&[0, id @ ..], mut datum)) = bytes.split_first_chunk::<5>() else {
             return Err(bad_record(
-                "it does not start with a zero and a schema's number, as Confluent's Avro does",
+                "the message does not start with a zero and a schema's id, as Confluent's Avro does",
             ));
         };
-        let schema = self.schema(u32::from_be_bytes([a, b, c, d]))?;
-        // A damaged length would otherwise ask for more memory than there is.
+        let schema = self.schema_by_id(u32::from_be_bytes(id))?;
+        // Without this limit, a damaged length could ask for more memory than there is.
         apache_avro::util::max_allocation_bytes(crate::MAX_RECORD_BYTES);
-        let value = apache_avro::from_avro_datum(&schema, &mut (&mut rest).chain(CutShort), None)
-            .map_err(bad_record)?;
-        if !rest.is_empty() {
-            return Err(bad_record("it is longer than its schema allows"));
+        let mut reader = (&mut datum).chain(FailAtEnd);
+        let value = apache_avro::from_avro_datum(&schema, &mut reader, None).map_err(bad_record)?;
+        if !datum.is_empty() {
+            return Err(bad_record("the message is longer than its schema allows"));
         }
         apache_avro::from_value(&value).map_err(bad_record)
     }
 }
 
-/// What follows a record. The library would take a plain end for null.
-struct CutShort;
+impl<T: Serialize> Encode<T> for Avro {
+    fn encode(&self, topic: &str, value: &T, bytes: &mut Vec<u8>) -> Result<()> {
+        self.encode_for_subject(&format!("{topic}-value"), value, bytes)
+    }
 
-impl Read for CutShort {
+    fn encode_key(&self, topic: &str, key: &T, bytes: &mut Vec<u8>) -> Result<()> {
+        self.encode_for_subject(&format!("{topic}-key"), key, bytes)
+    }
+
+    fn show(&self, value: &T) -> Option<String> {
+        serde_json::to_string(value).ok()
+    }
+}
+
+/// A reader that always fails, which is chained after a message's bytes. `apache_avro` would decode
+/// an ordinary end of input as null.
+struct FailAtEnd;
+
+impl Read for FailAtEnd {
     fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
         Err(io::Error::new(
             io::ErrorKind::InvalidData,
-            "it is cut short",
+            "the message is cut short",
         ))
     }
 }
 
-/// Says what the library has dropped or replaced to make a value fit its schema, which it does without a word.
-fn loss(value: &Value, resolved: &Value) -> Option<String> {
+fn mismatch_error(cause: impl Display) -> Error {
+    bad_record(format_args!(
+        "a record does not fit the Avro schema: {cause}"
+    ))
+    .help("give the record the schema's fields and symbols, and no others")
+}
+
+/// Compares a value with the result of resolving it against a schema, and describes the first thing
+/// that was lost. `apache_avro` silently drops or replaces whatever does not fit the schema.
+fn find_loss(value: &Value, resolved: &Value) -> Option<String> {
     match (value, resolved) {
-        (Value::Union(_, value), _) => loss(value, resolved),
-        (_, Value::Union(_, resolved)) => loss(value, resolved),
+        (Value::Union(_, value), _) => find_loss(value, resolved),
+        (_, Value::Union(_, resolved)) => find_loss(value, resolved),
         (Value::Long(wide), Value::Int(narrow)) if *wide != i64::from(*narrow) => {
             Some("a number is too large for an `int`".into())
         }
@@ -256,69 +314,33 @@ fn loss(value: &Value, resolved: &Value) -> Option<String> {
         {
             Some(format!("the schema has no symbol `{given}`"))
         }
-        (Value::Array(values), Value::Array(all)) => values
+        (Value::Array(items), Value::Array(resolved_items)) => items
             .iter()
-            .zip(all)
-            .find_map(|(value, resolved)| loss(value, resolved)),
+            .zip(resolved_items)
+            .find_map(|(item, resolved)| find_loss(item, resolved)),
         (Value::Record(fields), _) => fields
             .iter()
-            .find_map(|(name, value)| field_loss(name, value, resolved)),
+            .find_map(|(name, value)| find_field_loss(name, value, resolved)),
         (Value::Map(entries), _) => entries
             .iter()
-            .find_map(|(name, value)| field_loss(name, value, resolved)),
+            .find_map(|(name, value)| find_field_loss(name, value, resolved)),
         _ => None,
     }
 }
 
-/// The same for one field of a value, given all that the value has become.
-fn field_loss(name: &str, value: &Value, resolved: &Value) -> Option<String> {
-    let kept = match resolved {
+/// Describes what was lost from the field `name` of a record or a map. `resolved_parent` is what
+/// that whole record or map has been resolved to.
+fn find_field_loss(name: &str, value: &Value, resolved_parent: &Value) -> Option<String> {
+    let resolved = match resolved_parent {
         Value::Record(fields) => fields
             .iter()
-            .find(|(own, _)| own == name)
-            .map(|(_, kept)| kept),
+            .find(|(field_name, _)| field_name == name)
+            .map(|(_, resolved)| resolved),
         Value::Map(entries) => entries.get(name),
         _ => return None,
     };
-    match kept {
-        Some(kept) => loss(value, kept),
+    match resolved {
+        Some(resolved) => find_loss(value, resolved),
         None => Some(format!("the schema has no field `{name}`")),
-    }
-}
-
-impl<T: Serialize> Encode<T> for Avro {
-    fn encode(&self, topic: &str, value: &T, bytes: &mut Vec<u8>) -> Result<()> {
-        self.write(&format!("{topic}-value"), value, bytes)
-    }
-
-    fn encode_key(&self, topic: &str, key: &T, bytes: &mut Vec<u8>) -> Result<()> {
-        self.write(&format!("{topic}-key"), key, bytes)
-    }
-
-    fn show(&self, value: &T) -> Option<String> {
-        serde_json::to_string(value).ok()
-    }
-}
-
-impl Avro {
-    fn write(&self, subject: &str, value: &impl Serialize, bytes: &mut Vec<u8>) -> Result<()> {
-        let number = self.register(subject)?;
-        let (schema, unfit) = (self.schema(number)?, |cause: &dyn Display| {
-            bad_record(format_args!(
-                "a record does not fit the Avro schema: {cause}"
-            ))
-            .help("give the record the schema's fields and symbols, and no others")
-        });
-        let value = apache_avro::to_value(value).map_err(|error| unfit(&error))?;
-        let resolved = value
-            .clone()
-            .resolve(&schema)
-            .map_err(|error| unfit(&error))?;
-        if let Some(cause) = loss(&value, &resolved) {
-            return Err(unfit(&cause));
-        }
-        let datum = apache_avro::to_avro_datum(&schema, resolved).map_err(|error| unfit(&error))?;
-        bytes.extend([0].into_iter().chain(number.to_be_bytes()).chain(datum));
-        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! How the bytes of a message become an element, and back.
+//! Codecs, which convert between the bytes of a message and an element.
 
 #[cfg(feature = "avro")]
 mod avro;
@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 #[cfg(feature = "avro")]
 pub use avro::Avro;
 
-/// Reads messages.
+/// A codec that decodes messages into elements of type `T`.
 ///
 /// ```
 /// use panewise::io::codec::{Decode, bad_record};
@@ -22,39 +22,43 @@ pub use avro::Avro;
 ///
 /// impl Decode<u32> for BigEndian {
 ///     fn decode(&self, _topic: &str, bytes: &[u8]) -> panewise::Result<u32> {
-///         bytes.try_into().map(u32::from_be_bytes).map_err(|_| bad_record("it does not have four bytes"))
+///         let bytes = bytes.try_into().map_err(|_| bad_record("expected four bytes"))?;
+///         Ok(u32::from_be_bytes(bytes))
 ///     }
 /// }
 /// assert_eq!(BigEndian.decode("readings", &[0, 0, 1, 2])?, 258);
 /// # Ok::<(), panewise::Error>(())
 /// ```
 pub trait Decode<T>: Send + Sync + 'static {
-    /// A [`bad_record`] can go to the rejects. Any other error fails the job.
+    /// Decodes one message from `topic`. After a [`bad_record`] error, the message can go to the
+    /// source's rejects (dead letters). Any other error fails the job.
     fn decode(&self, topic: &str, bytes: &[u8]) -> Result<T>;
 }
 
-/// Writes messages.
+/// A codec that encodes elements of type `T` as messages.
 pub trait Encode<T>: Send + Sync + 'static {
-    /// Appends one message.
+    /// Appends the message for `value` to `bytes`.
     fn encode(&self, topic: &str, value: &T, bytes: &mut Vec<u8>) -> Result<()>;
 
-    /// Appends a message's key.
+    /// Appends a message's key to `bytes`. By default, a key is encoded like a value.
     fn encode_key(&self, topic: &str, key: &T, bytes: &mut Vec<u8>) -> Result<()> {
         self.encode(topic, key, bytes)
     }
 
-    /// A value as text. With this, a value that `encode` turns down as a [`bad_record`] can go to the sink's rejects.
+    /// Formats a value as text. If this returns text, a value for which `encode` fails with a
+    /// [`bad_record`] error can go to the sink's rejects (dead letters).
     fn show(&self, _value: &T) -> Option<String> {
         None
     }
 }
 
-/// The error for a message that is itself at fault.
+/// Returns an error that is caused by one bad message, as opposed to the job or a server.
 pub fn bad_record(cause: impl Display) -> Error {
     Error::new(ErrorKind::BadRecord, cause)
 }
 
-/// One JSON value, through serde. A float that is not finite is written as `null`.
+/// A codec for one JSON value per message, which uses serde. A float that is not finite is written
+/// as `null`.
 #[derive(Clone, Copy, Debug)]
 pub struct Json;
 
@@ -77,7 +81,7 @@ impl<T: Serialize> Encode<T> for Json {
     }
 }
 
-/// The bytes as they are.
+/// A codec that passes the bytes through unchanged.
 #[derive(Clone, Copy, Debug)]
 pub struct Raw;
 
@@ -94,7 +98,7 @@ impl<T: AsRef<[u8]>> Encode<T> for Raw {
     }
 }
 
-/// Text. It reads a `String`, and writes anything with `Display`.
+/// A codec for UTF-8 text. It decodes to a `String`, and encodes any type that has `Display`.
 #[derive(Clone, Copy, Debug)]
 pub struct Utf8;
 
@@ -110,7 +114,8 @@ impl<T: Display> Encode<T> for Utf8 {
     }
 }
 
-/// Reads each message with another codec, and puts its topic or routing key in front.
+/// A decoder that wraps another codec, and pairs each element with its message's topic or routing
+/// key, as `(topic, element)`.
 #[derive(Clone, Copy, Debug)]
 pub struct WithTopic<C>(pub C);
 

@@ -1,4 +1,6 @@
-//! What a source does beside the reading, on threads that come and go.
+//! The Kafka source's work other than reading: discovering partitions, checking topic ids, and
+//! committing offsets to the consumer group. Each request runs on a short-lived thread, so that an
+//! unreachable cluster does not block the job.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -9,156 +11,198 @@ use panewise_sdk::{Error, Result};
 use rdkafka::Offset;
 use rdkafka::consumer::{CommitMode, Consumer};
 
-use super::client::{Cluster, Place, list, within};
-use super::partitions::Partition;
-use super::topic_ids::{TopicId, topic_ids};
+use super::client::{Cluster, TopicPartition, offset_list, run_with_time_limit};
+use super::partitions::PartitionSplit;
+use super::topic_ids::{TopicId, fetch_topic_ids};
 use crate::service::lock;
 
-/// How often it looks for new partitions.
-const DISCOVERY: Duration = Duration::from_secs(5);
-/// How often it asks for the ids of the topics that are being read.
-const ID_CHECK: Duration = Duration::from_secs(2);
-/// How long a checkpoint waits for the group to take its offsets, which only lag tools need.
-const COMMITTING: Duration = Duration::from_millis(500);
+/// The interval at which the source looks for new partitions.
+const DISCOVERY_INTERVAL: Duration = Duration::from_secs(5);
+/// The interval at which the source fetches the ids of the topics that it reads.
+const TOPIC_ID_INTERVAL: Duration = Duration::from_secs(2);
+/// The time that a checkpoint waits for its offsets to be committed to the consumer group. Only
+/// tools that show lag need those offsets.
+const MAX_COMMIT_WAIT: Duration = Duration::from_millis(500);
 
-/// The last answer to a question that is asked again and again.
+/// The latest answer to a request that is repeated periodically.
 struct Polled<T> {
-    /// When it came. It is `None` while the next is on its way.
-    at: Option<Instant>,
+    /// The time of the answer, or `None` while the next request is in progress.
+    answered_at: Option<Instant>,
     answer: T,
 }
 
 impl<T> Polled<T> {
     fn new(answer: T) -> Self {
         Self {
-            at: Some(Instant::now()),
+            answered_at: Some(Instant::now()),
             answer,
         }
     }
 
-    /// Whether to ask again now.
-    fn take_turn(&mut self, period: Duration) -> bool {
-        self.at.take_if(|at| at.elapsed() >= period).is_some()
+    /// Returns whether the next request is due. If so, marks it as in progress, and the caller must
+    /// make it.
+    fn begin_request_if_due(&mut self, interval: Duration) -> bool {
+        let is_due = self
+            .answered_at
+            .is_some_and(|time| time.elapsed() >= interval);
+        if is_due {
+            self.answered_at = None;
+        }
+        is_due
     }
 }
 
-pub(super) struct Background {
-    pub(super) cluster: Cluster,
-    pub(super) notices: Mutex<Vec<String>>,
-    new_partitions: Mutex<Polled<Vec<Partition>>>,
-    /// The topics that readers have asked about.
-    topics: Mutex<BTreeSet<String>>,
-    ids: Mutex<Polled<BTreeMap<String, TopicId>>>,
-    /// Offsets for the group, each with whether it has been committed.
-    offsets: Mutex<BTreeMap<Place, (i64, bool)>>,
-    is_committing: AtomicBool,
-    has_complained: AtomicBool,
+/// A partition's offset in the latest completed checkpoint.
+struct GroupOffset {
+    offset: i64,
+    /// Whether the offset has been committed to the consumer group.
+    is_committed: bool,
 }
 
-impl Background {
+/// The state of one source's background requests.
+pub(super) struct BackgroundTasks {
+    pub(super) cluster: Cluster,
+    /// Messages for the user, which the next reader that checks its status passes on.
+    pub(super) notices: Mutex<Vec<String>>,
+    /// The splits for partitions that have been discovered and not yet handed to the runner.
+    new_splits: Mutex<Polled<Vec<PartitionSplit>>>,
+    /// The topics whose ids readers have asked about.
+    watched_topics: Mutex<BTreeSet<String>>,
+    topic_ids: Mutex<Polled<BTreeMap<String, TopicId>>>,
+    group_offsets: Mutex<BTreeMap<TopicPartition, GroupOffset>>,
+    /// Whether a thread is committing offsets.
+    is_committing: AtomicBool,
+    /// Whether the user has been told that a commit failed, which is done only once.
+    has_reported_commit_failure: AtomicBool,
+}
+
+impl BackgroundTasks {
     pub(super) fn new(cluster: Cluster) -> Self {
         Self {
             cluster,
             notices: Mutex::default(),
-            new_partitions: Mutex::new(Polled::new(Vec::new())),
-            topics: Mutex::default(),
-            ids: Mutex::new(Polled::new(BTreeMap::new())),
-            offsets: Mutex::default(),
+            new_splits: Mutex::new(Polled::new(Vec::new())),
+            watched_topics: Mutex::default(),
+            topic_ids: Mutex::new(Polled::new(BTreeMap::new())),
+            group_offsets: Mutex::default(),
             is_committing: false.into(),
-            has_complained: false.into(),
+            has_reported_commit_failure: false.into(),
         }
     }
 
-    /// Forgets what it has found out for an earlier attempt.
+    /// Discards the answers that were fetched for an earlier attempt.
     pub(super) fn reset(&self) {
-        lock(&self.new_partitions).answer.clear();
-        lock(&self.ids).answer.clear();
+        lock(&self.new_splits).answer.clear();
+        lock(&self.topic_ids).answer.clear();
     }
 
-    /// The partitions that have been found besides the `known` ones. It does not wait for the cluster.
+    /// Returns splits for the partitions that the last search found and that are not `known`.
+    /// Starts the next search if it is due, without waiting for it.
     pub(super) fn discover(
         self: &Arc<Self>,
         pattern: Option<String>,
-        known: BTreeSet<Place>,
-    ) -> Result<Vec<Partition>> {
-        let mut polled = lock(&self.new_partitions);
+        known: BTreeSet<TopicPartition>,
+    ) -> Result<Vec<PartitionSplit>> {
+        let mut polled = lock(&self.new_splits);
         let mut found = std::mem::take(&mut polled.answer);
-        found.retain(|partition| !known.contains(&partition.place));
-        if polled.take_turn(DISCOVERY) {
-            let background = Arc::clone(self);
-            // The readers report a cluster that is away.
+        found.retain(|split| !known.contains(&split.partition));
+        if polled.begin_request_if_due(DISCOVERY_INTERVAL) {
+            let tasks = Arc::clone(self);
+            // Errors are ignored here, because the readers report an unreachable cluster.
             crate::feed::spawn(move || {
-                let mut places = background
+                let mut partitions = tasks
                     .cluster
-                    .input(pattern.as_deref())
+                    .input_partitions(pattern.as_deref())
                     .unwrap_or_default();
-                places.retain(|place| !known.contains(place));
-                let found = background.cluster.whole(&places).unwrap_or_default();
-                *lock(&background.new_partitions) = Polled::new(found);
+                partitions.retain(|partition| !known.contains(partition));
+                let splits = tasks.cluster.new_splits(&partitions).unwrap_or_default();
+                *lock(&tasks.new_splits) = Polled::new(splits);
             })?;
         }
         Ok(found)
     }
 
-    /// Says so if a partition's topic has lately been seen with another id. It does not wait for the cluster.
-    pub(super) fn replacement(self: &Arc<Self>, partition: &Partition) -> Result<Option<String>> {
-        lock(&self.topics).insert(partition.place.0.clone());
-        let mut polled = lock(&self.ids);
-        if polled.take_turn(ID_CHECK) {
-            let background = Arc::clone(self);
+    /// Returns a message for the user if the last answer shows the split's topic with another id.
+    /// Starts the next request if it is due, without waiting for it.
+    pub(super) fn check_topic_id(
+        self: &Arc<Self>,
+        split: &PartitionSplit,
+    ) -> Result<Option<String>> {
+        lock(&self.watched_topics).insert(split.topic().to_owned());
+        let mut polled = lock(&self.topic_ids);
+        if polled.begin_request_if_due(TOPIC_ID_INTERVAL) {
+            let tasks = Arc::clone(self);
             crate::feed::spawn(move || {
-                let topics = lock(&background.topics).clone();
-                let ids = topic_ids(
-                    &background.cluster,
-                    &topics.iter().map(String::as_str).collect(),
-                );
-                *lock(&background.ids) = Polled::new(ids.unwrap_or_default());
+                let topics = lock(&tasks.watched_topics).clone();
+                let topics = topics.iter().map(String::as_str).collect();
+                let ids = fetch_topic_ids(&tasks.cluster, &topics).unwrap_or_default();
+                *lock(&tasks.topic_ids) = Polled::new(ids);
             })?;
         }
-        Ok(partition.replacement(&polled.answer))
+        Ok(split.recreated_topic_message(&polled.answer))
     }
 
-    /// Gives the partitions' offsets to the group.
-    pub(super) fn acknowledge(self: &Arc<Self>, partitions: &[Partition]) {
-        let mut offsets = lock(&self.offsets);
-        for partition in partitions.iter().filter(|partition| !partition.is_gone) {
-            let Some(next) = partition.next else { continue };
-            let own = offsets
-                .entry(partition.place.clone())
-                .or_insert((next, false));
-            *own = (next, own.1 && own.0 == next);
+    /// Commits the splits' offsets to the consumer group, waiting at most [`MAX_COMMIT_WAIT`].
+    pub(super) fn commit_offsets(self: &Arc<Self>, splits: &[PartitionSplit]) {
+        let mut offsets = lock(&self.group_offsets);
+        for split in splits.iter().filter(|split| !split.is_gone) {
+            let Some(offset) = split.next else { continue };
+            let has_moved = offsets
+                .get(&split.partition)
+                .is_none_or(|known| known.offset != offset);
+            if has_moved {
+                offsets.insert(
+                    split.partition.clone(),
+                    GroupOffset {
+                        offset,
+                        is_committed: false,
+                    },
+                );
+            }
         }
-        let is_due = offsets.values().any(|(_, is_done)| !is_done);
+        let has_uncommitted = offsets.values().any(|offset| !offset.is_committed);
         drop(offsets);
-        if is_due && !self.is_committing.swap(true, SeqCst) {
-            let background = Arc::clone(self);
-            within(COMMITTING, move || background.commit());
+        if has_uncommitted && !self.is_committing.swap(true, SeqCst) {
+            let tasks = Arc::clone(self);
+            run_with_time_limit(MAX_COMMIT_WAIT, move || tasks.run_commit());
         }
     }
 
-    fn commit(&self) {
-        let due = Vec::from_iter(
-            lock(&self.offsets)
-                .iter()
-                .filter(|(_, (_, is_done))| !is_done)
-                .map(|(place, &(next, _))| (place.clone(), next)),
-        );
-        let offsets = list(
-            due.iter()
-                .map(|(place, next)| (place, Offset::Offset(*next))),
-        );
-        match offsets
-            .and_then(|offsets| self.cluster.client.commit(&offsets, CommitMode::Sync).map_err(Error::failed))
+    /// Runs the thread that commits offsets, and reports its first failure to the user.
+    fn run_commit(&self) {
+        if let Err(error) = self.commit_uncommitted()
+            && !self.has_reported_commit_failure.swap(true, SeqCst)
         {
-            Ok(()) => due.into_iter().for_each(|(place, next)| {
-                _ = lock(&self.offsets).entry(place).and_modify(|own| own.1 = own.0 == next)
-            }),
-            Err(error) if !self.has_complained.swap(true, SeqCst) => lock(&self.notices).push(format!(
-                "its group has not taken its offsets, which affects only tools that show lag: {error}"
-            )),
-            Err(_) => {}
+            lock(&self.notices).push(format!(
+                "the consumer group has not taken its offsets, which affects only tools that show lag: {error}"
+            ));
         }
-        self.cluster.trouble();
+        // This empties the client's queue of events, which would otherwise grow.
+        self.cluster.take_broker_error();
         self.is_committing.store(false, SeqCst);
+    }
+
+    fn commit_uncommitted(&self) -> Result<()> {
+        let uncommitted: BTreeMap<_, _> = lock(&self.group_offsets)
+            .iter()
+            .filter(|(_, known)| !known.is_committed)
+            .map(|(partition, known)| (partition.clone(), known.offset))
+            .collect();
+        let list = offset_list(
+            uncommitted
+                .iter()
+                .map(|(partition, &offset)| (partition, Offset::Offset(offset))),
+        )?;
+        self.cluster
+            .client
+            .commit(&list, CommitMode::Sync)
+            .map_err(Error::failed)?;
+        for (partition, offset) in uncommitted {
+            if let Some(known) = lock(&self.group_offsets).get_mut(&partition) {
+                // A later checkpoint may have moved the offset in the meantime.
+                known.is_committed = known.offset == offset;
+            }
+        }
+        Ok(())
     }
 }

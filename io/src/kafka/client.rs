@@ -1,4 +1,4 @@
-//! Makes librdkafka's clients, and asks the cluster about its topics.
+//! Creates librdkafka's clients, collects their events, and queries the cluster's metadata.
 
 use std::collections::HashMap;
 use std::ops::Deref;
@@ -6,45 +6,59 @@ use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use panewise_sdk::{Error, Result};
+use rdkafka::admin::AdminClient;
 use rdkafka::config::FromClientConfigAndContext;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::producer::{DeliveryResult, ProducerContext};
 use rdkafka::{ClientConfig, ClientContext, Offset, Statistics, TopicPartitionList};
 
-use crate::service::{Address, Dialect, TIMEOUT, lock, program, refused};
+use crate::service::{Address, REQUEST_TIMEOUT, UrlSyntax, client_name, lock, permanent_error};
 
-pub(super) static KAFKA: Dialect = Dialect {
+/// The syntax of Kafka URLs.
+pub(super) static KAFKA: UrlSyntax = UrlSyntax {
     schemes: &["kafka", "kafkas"],
-    port: 9092,
+    default_port: 9092,
     options: None,
 };
 
-/// How long closing a client is waited for. It can block for as long as its brokers are away.
-const CLOSING: Duration = Duration::from_secs(1);
+/// The longest wait for a client to close. Closing can block for as long as the brokers are down.
+const MAX_CLOSE_WAIT: Duration = Duration::from_secs(1);
 
-/// A topic and one of its partitions.
-pub(super) type Place = (String, i32);
+/// A topic and the number of one of its partitions. Checkpoints store this as a pair.
+pub(super) type TopicPartition = (String, i32);
 
-/// What a client has reported by the way.
-#[derive(Default)]
-pub(super) struct Reports {
-    /// The last trouble with a broker, and whether that was about logging in.
-    pub(super) trouble: Mutex<Option<(String, bool)>>,
-    /// Why the first record that could not be delivered has failed, unless that was a fault of the records.
-    pub(super) undelivered: Mutex<Option<KafkaError>>,
-    /// The id of each record in a batch that was rejected for what it holds, with the reason.
-    pub(super) rejected: Mutex<HashMap<usize, Code>>,
-    /// For each partition whose broker is up, the offset up to which it can be read.
-    pub(super) ends: Mutex<Option<HashMap<Place, i64>>>,
+/// The name and the value of a librdkafka setting.
+pub(super) type Setting<'a> = (&'a str, &'a str);
+
+/// An error in the connection to a broker.
+pub(super) struct BrokerError {
+    pub(super) reason: String,
+    is_authentication: bool,
 }
 
-impl ClientContext for Reports {
+/// The events that a client has reported through its callbacks.
+#[derive(Default)]
+pub(super) struct ClientEvents {
+    /// The latest error in the connection to a broker.
+    pub(super) broker_error: Mutex<Option<BrokerError>>,
+    /// The first delivery error that was not caused by the content of the records.
+    pub(super) delivery_error: Mutex<Option<KafkaError>>,
+    /// The records in batches that were rejected for their content: the reason, by record id.
+    pub(super) rejected: Mutex<HashMap<usize, Code>>,
+    /// The last stable offset of each partition whose broker is up, from the latest statistics.
+    pub(super) stable_offsets: Mutex<Option<HashMap<TopicPartition, i64>>>,
+}
+
+impl ClientContext for ClientEvents {
     fn error(&self, error: KafkaError, reason: &str) {
         match error.rdkafka_error_code() {
             Some(Code::AllBrokersDown | Code::PartitionEOF) | None => {}
             Some(code) => {
-                *lock(&self.trouble) = Some((reason.into(), code == Code::Authentication))
+                *lock(&self.broker_error) = Some(BrokerError {
+                    reason: reason.into(),
+                    is_authentication: code == Code::Authentication,
+                });
             }
         }
     }
@@ -56,22 +70,23 @@ impl ClientContext for Reports {
                 .values()
                 .any(|broker| broker.nodeid == id && broker.state == "UP")
         };
-        let partitions = statistics.topics.iter().flat_map(|(name, topic)| {
-            let served = topic
-                .partitions
-                .values()
-                .filter(|partition| is_up(partition.broker));
-            served.map(|partition| ((name.clone(), partition.partition), partition.ls_offset))
-        });
-        *lock(&self.ends) = Some(partitions.collect());
+        let mut offsets = HashMap::new();
+        for (name, topic) in &statistics.topics {
+            for partition in topic.partitions.values() {
+                if is_up(partition.broker) {
+                    offsets.insert((name.clone(), partition.partition), partition.ls_offset);
+                }
+            }
+        }
+        *lock(&self.stable_offsets) = Some(offsets);
     }
 }
 
-impl ConsumerContext for Reports {}
+impl ConsumerContext for ClientEvents {}
 
-impl Reports {
+impl ClientEvents {
     /// Notes that the record with this id has not been delivered.
-    pub(super) fn add_failure(&self, id: usize, error: &KafkaError) {
+    pub(super) fn add_delivery_failure(&self, record_id: usize, error: &KafkaError) {
         match error.rdkafka_error_code() {
             Some(
                 code @ (Code::MessageSizeTooLarge
@@ -79,106 +94,106 @@ impl Reports {
                 | Code::InvalidRecord
                 | Code::InvalidDifferentRecord),
             ) => {
-                lock(&self.rejected).insert(id, code);
+                lock(&self.rejected).insert(record_id, code);
             }
             _ => {
-                lock(&self.undelivered).get_or_insert_with(|| error.clone());
+                lock(&self.delivery_error).get_or_insert_with(|| error.clone());
             }
         }
     }
 }
 
-impl ProducerContext for Reports {
+impl ProducerContext for ClientEvents {
     /// The record's id.
     type DeliveryOpaque = usize;
 
-    fn delivery(&self, result: &DeliveryResult<'_>, id: usize) {
+    fn delivery(&self, result: &DeliveryResult<'_>, record_id: usize) {
         if let Err((error, _)) = result {
-            self.add_failure(id, error);
+            self.add_delivery_failure(record_id, error);
         }
     }
 }
 
-/// Something that is dropped on another thread, so that it cannot keep the job from ending.
-pub(super) struct Detached<T: Send + 'static>(Option<T>);
+/// A client that is dropped on another thread, so that closing it cannot keep the job from ending.
+pub(super) struct DropInBackground<T: Send + 'static>(Option<T>);
 
-impl<T: Send + 'static> Detached<T> {
-    pub(super) fn new(inner: T) -> Self {
-        Self(Some(inner))
+impl<T: Send + 'static> DropInBackground<T> {
+    pub(super) fn new(client: T) -> Self {
+        Self(Some(client))
     }
 }
 
-impl<T: Send + 'static> Deref for Detached<T> {
+impl<T: Send + 'static> Deref for DropInBackground<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        self.0
-            .as_ref()
-            .expect("it is taken only when it is dropped")
+        self.0.as_ref().expect("the client is taken only by `drop`")
     }
 }
 
-impl<T: Send + 'static> Drop for Detached<T> {
+impl<T: Send + 'static> Drop for DropInBackground<T> {
     fn drop(&mut self) {
-        let inner = self.0.take();
-        within(CLOSING, move || drop(inner));
+        let client = self.0.take();
+        run_with_time_limit(MAX_CLOSE_WAIT, move || drop(client));
     }
 }
 
-/// Does some work on another thread, and waits for it no longer than `limit`.
-pub(super) fn within(limit: Duration, work: impl FnOnce() + Send + 'static) {
-    let (done, wait) = mpsc::channel::<()>();
+/// Runs `work` on another thread, and waits for it for at most `limit`. The work continues after
+/// that.
+pub(super) fn run_with_time_limit(limit: Duration, work: impl FnOnce() + Send + 'static) {
+    let (sender, receiver) = mpsc::channel::<()>();
     _ = crate::feed::spawn(move || {
         work();
-        drop(done);
+        drop(sender);
     });
-    _ = wait.recv_timeout(limit);
+    _ = receiver.recv_timeout(limit);
 }
 
-/// A client with some `defaults`, then the URL's settings, and then the `fixed` ones, on which the guarantees rest.
-pub(super) fn create<C: FromClientConfigAndContext<Reports>>(
+/// Creates a client. The URL's options override the `defaults`, but not the `fixed` settings, on
+/// which the delivery guarantees depend.
+pub(super) fn create_client<C: FromClientConfigAndContext<ClientEvents>>(
     address: &Address,
-    defaults: &[(&str, &str)],
-    fixed: &[(&str, &str)],
+    defaults: &[Setting<'_>],
+    fixed: &[Setting<'_>],
 ) -> Result<C> {
-    let protocol = match (address.user.is_some(), address.scheme == "kafkas") {
-        (false, false) => "plaintext",
-        (false, true) => "ssl",
-        (true, false) => "sasl_plaintext",
-        (true, true) => "sasl_ssl",
+    let uses_tls = address.scheme == "kafkas";
+    let protocol = match &address.user {
+        None if uses_tls => "ssl",
+        None => "plaintext",
+        Some(_) if uses_tls => "sasl_ssl",
+        Some(_) => "sasl_plaintext",
     };
-    let (mut config, name) = (ClientConfig::new(), program());
-    let mut set = |name: &str, value: &str| _ = config.set(name, value);
-    set(
-        "bootstrap.servers",
-        if address.hosts.is_empty() {
-            "127.0.0.1"
-        } else {
-            &address.hosts
-        },
-    );
-    set("security.protocol", protocol);
-    set("client.id", &name);
-    set("reconnect.backoff.max.ms", "2000");
+    let hosts = if address.hosts.is_empty() {
+        "127.0.0.1"
+    } else {
+        &address.hosts
+    };
+    let mut config = ClientConfig::new();
+    config.set("bootstrap.servers", hosts);
+    config.set("security.protocol", protocol);
+    config.set("client.id", client_name());
+    config.set("reconnect.backoff.max.ms", "2000");
     if let Some(user) = &address.user {
-        set(
-            "sasl.mechanism",
-            address.option("sasl.mechanisms").unwrap_or("PLAIN"),
-        );
-        set("sasl.username", user);
-        set("sasl.password", address.password.as_deref().unwrap_or(""));
+        // `sasl.mechanisms` is an alias, which must not be contradicted by the default.
+        let mechanism = address.option("sasl.mechanisms").unwrap_or("PLAIN");
+        config.set("sasl.mechanism", mechanism);
+        config.set("sasl.username", user);
+        config.set("sasl.password", address.password.as_deref().unwrap_or(""));
     }
-    defaults.iter().for_each(|(name, value)| set(name, value));
-    address
-        .options
-        .iter()
-        .for_each(|(name, value)| set(name, value));
-    fixed.iter().for_each(|(name, value)| set(name, value));
+    for &(name, value) in defaults {
+        config.set(name, value);
+    }
+    for (name, value) in &address.options {
+        config.set(name, value);
+    }
+    for &(name, value) in fixed {
+        config.set(name, value);
+    }
     config
-        .create_with_context(Reports::default())
+        .create_with_context(ClientEvents::default())
         .map_err(|error| {
             let cause = match error {
-                // Its own message has the value, which may be a secret.
+                // The full message includes the setting's value, which may be a secret.
                 KafkaError::ClientConfig(_, cause, ..) => cause,
                 other => other.to_string(),
             };
@@ -190,68 +205,84 @@ pub(super) fn create<C: FromClientConfigAndContext<Reports>>(
         })
 }
 
-pub(super) fn consumer(address: &Address, fixed: &[(&str, &str)]) -> Result<BaseConsumer<Reports>> {
+/// Creates a client for creating and describing topics.
+pub(super) fn create_admin_client(
+    address: &Address,
+) -> Result<DropInBackground<AdminClient<ClientEvents>>> {
+    create_client(address, &[], &[]).map(DropInBackground::new)
+}
+
+/// Creates a consumer that never commits or resets offsets by itself. The URL's options do not
+/// override the `fixed` settings.
+pub(super) fn create_consumer(
+    address: &Address,
+    fixed: &[Setting<'_>],
+) -> Result<BaseConsumer<ClientEvents>> {
+    let group_id = client_name();
     let defaults = [
-        ("group.id", &*program()),
-        // These three count for each partition, and a partition that is full must not wait long for one that is silent.
+        ("group.id", group_id.as_str()),
+        // These three apply to each partition. They keep a partition with a full queue from
+        // waiting long for a partition that is idle.
         ("queued.max.messages.kbytes", "8192"),
         ("fetch.queue.backoff.ms", "5"),
         ("fetch.wait.max.ms", "100"),
     ];
-    let always = [
+    let always_fixed = [
         ("enable.auto.commit", "false"),
         ("enable.auto.offset.store", "false"),
         ("enable.partition.eof", "true"),
         ("auto.offset.reset", "error"),
         ("allow.auto.create.topics", "false"),
     ];
-    create(address, &defaults, &[&always, fixed].concat())
+    create_client(address, &defaults, &[&always_fixed, fixed].concat())
 }
 
-/// A client that reads no records.
+/// A client for the cluster's metadata, offsets and commit markers, as opposed to the job's data.
 pub(super) struct Cluster {
     pub(super) address: Address,
-    pub(super) client: Detached<BaseConsumer<Reports>>,
+    pub(super) client: DropInBackground<BaseConsumer<ClientEvents>>,
 }
 
 impl Cluster {
-    pub(super) fn new(address: Address, fixed: &[(&str, &str)]) -> Result<Self> {
-        Ok(Self {
-            client: Detached::new(consumer(&address, fixed)?),
-            address,
-        })
+    pub(super) fn new(address: Address, fixed: &[Setting<'_>]) -> Result<Self> {
+        let client = DropInBackground::new(create_consumer(&address, fixed)?);
+        Ok(Self { address, client })
     }
 
-    /// Takes what has been reported, which would otherwise pile up.
-    pub(super) fn trouble(&self) -> Option<(String, bool)> {
-        // Without a wait it would stop at the first line of the log.
+    /// Handles the client's queued events, and takes the latest broker error.
+    pub(super) fn take_broker_error(&self) -> Option<BrokerError> {
+        // With a zero timeout, `poll` would return `None` at the first log event.
         while self.client.poll(Duration::from_millis(10)).is_some() {}
-        lock(&self.client.context().trouble).take()
+        lock(&self.client.context().broker_error).take()
     }
 
-    pub(super) fn explain(&self, error: KafkaError) -> Error {
-        match self.trouble() {
-            Some((reason, true)) => {
-                refused(format_args!("cannot log in to {}: {reason}", self.address))
-                    .help("check the user, the password and `sasl.mechanism`")
-            }
-            Some((reason, false)) => self.address.unreachable(reason),
+    /// Converts the error of a request. The latest broker error, if any, is given as the cause,
+    /// because it says more.
+    pub(super) fn request_error(&self, error: KafkaError) -> Error {
+        match self.take_broker_error() {
+            Some(BrokerError {
+                reason,
+                is_authentication: true,
+            }) => permanent_error(format_args!("cannot log in to {}: {reason}", self.address))
+                .help("check the user, the password and `sasl.mechanism`"),
+            Some(BrokerError { reason, .. }) => self.address.unreachable(reason),
             None => self.address.unreachable(error),
         }
     }
 
-    /// The partitions of a topic, or of all. There are none if it does not exist.
-    pub(super) fn partitions(&self, topic: Option<&str>) -> Result<Vec<Place>> {
+    /// Returns the sorted partitions of one topic, or of all topics. A topic that does not exist
+    /// has none.
+    pub(super) fn partitions(&self, topic: Option<&str>) -> Result<Vec<TopicPartition>> {
         let metadata = self
             .client
-            .fetch_metadata(topic, TIMEOUT)
-            .map_err(|error| self.explain(error))?;
-        let mut places = Vec::new();
+            .fetch_metadata(topic, REQUEST_TIMEOUT)
+            .map_err(|error| self.request_error(error))?;
+        let mut partitions = Vec::new();
         for topic in metadata.topics() {
             match topic.error().map(Code::from) {
                 None | Some(Code::UnknownTopicOrPartition | Code::LeaderNotAvailable) => {}
                 Some(code) => {
-                    return Err(refused(format_args!(
+                    return Err(permanent_error(format_args!(
                         "cannot use the topic `{}` at {}: {code}",
                         topic.name(),
                         self.address.hosts
@@ -259,69 +290,73 @@ impl Cluster {
                     .help("check its name, and the user's rights"));
                 }
             }
-            places.extend(
-                topic
-                    .partitions()
-                    .iter()
-                    .map(|partition| (topic.name().into(), partition.id())),
+            for partition in topic.partitions() {
+                partitions.push((topic.name().into(), partition.id()));
+            }
+        }
+        partitions.sort();
+        Ok(partitions)
+    }
+
+    pub(super) fn has_topic(&self, topic: &str) -> Result<bool> {
+        Ok(!self.partitions(Some(topic))?.is_empty())
+    }
+
+    /// Fails unless the topic exists.
+    pub(super) fn require_topic(&self, topic: &str) -> Result<()> {
+        if !self.has_topic(topic)? {
+            let hosts = &self.address.hosts;
+            return Err(
+                permanent_error(format_args!("there is no topic `{topic}` at {hosts}"))
+                    .help("check its name, or create it"),
             );
         }
-        places.sort();
-        Ok(places)
+        Ok(())
     }
 
-    /// The same for a topic that must exist.
-    pub(super) fn require(&self, topic: &str) -> Result<Vec<Place>> {
-        Some(self.partitions(Some(topic))?)
-            .filter(|places| !places.is_empty())
-            .ok_or_else(|| {
-                refused(format_args!(
-                    "there is no topic `{topic}` at {}",
-                    self.address.hosts
-                ))
-                .help("check its name, or create it")
-            })
-    }
-
-    /// Each partition's first offset, its end, or the first from a time in milliseconds, if it has one.
-    pub(super) fn offsets(&self, places: &[Place], wanted: Offset) -> Result<Vec<Option<i64>>> {
-        let ask = |list| {
-            let found = self.client.offsets_for_times(list, TIMEOUT * 2)?;
-            found
-                .elements()
-                .iter()
-                .try_for_each(|element| element.error())
-                .map(|()| found.to_topic_map())
+    /// Looks up an offset in each partition, or `None` where there is no such offset. `wanted` is
+    /// `Beginning`, `End`, or `Offset(time)` for the first record from that time in milliseconds.
+    pub(super) fn offsets(
+        &self,
+        partitions: &[TopicPartition],
+        wanted: Offset,
+    ) -> Result<Vec<Option<i64>>> {
+        let timeout = REQUEST_TIMEOUT * 2;
+        let look_up = |request| -> KafkaResult<_> {
+            let answer = self.client.offsets_for_times(request, timeout)?;
+            for element in answer.elements() {
+                element.error()?;
+            }
+            Ok(answer.to_topic_map())
         };
-        // The cluster has just named these partitions, so a fault is likely to be an election.
-        let (began, list) = (
-            Instant::now(),
-            list(places.iter().map(|place| (place, wanted)))?,
-        );
+        let start = Instant::now();
+        let request = offset_list(partitions.iter().map(|partition| (partition, wanted)))?;
         let found = loop {
-            match ask(list.clone()) {
-                Err(_) if began.elapsed() < TIMEOUT * 2 => {
+            match look_up(request.clone()) {
+                Ok(found) => break found,
+                // The cluster has just listed these partitions, so the likely cause of an error is
+                // a leader election. Refresh the metadata and try again.
+                Err(_) if start.elapsed() < timeout => {
                     std::thread::sleep(Duration::from_millis(200));
                     self.partitions(None)?;
                 }
-                found => break found.map_err(|error| self.explain(error))?,
+                Err(error) => return Err(self.request_error(error)),
             }
         };
-        Ok(places
-            .iter()
-            .map(|place| found.get(place)?.to_raw().filter(|&offset| offset >= 0))
-            .collect())
+        let offset_of = |partition| found.get(partition)?.to_raw().filter(|&offset| offset >= 0);
+        Ok(partitions.iter().map(offset_of).collect())
     }
 }
 
-pub(super) fn list<'a>(
-    offsets: impl IntoIterator<Item = (&'a Place, Offset)>,
+/// Builds librdkafka's list of partitions with an offset for each.
+pub(super) fn offset_list<'a>(
+    offsets: impl IntoIterator<Item = (&'a TopicPartition, Offset)>,
 ) -> Result<TopicPartitionList> {
     let mut list = TopicPartitionList::new();
-    for ((topic, partition), offset) in offsets {
-        list.add_partition(topic, *partition)
+    for ((topic, number), offset) in offsets {
+        list.add_partition(topic, *number)
             .set_offset(offset)
-            .map_err(refused)?;
+            .map_err(permanent_error)?;
     }
     Ok(list)
 }

@@ -1,135 +1,168 @@
-//! The compacted topic that holds each sink's marker, under the sink's id.
+//! The compacted topic that holds each Kafka sink's commit marker, with the sink's id as the key.
+//!
+//! A commit marker says how much of a sink's output has been written. See
+//! [`crate::service::outbox`].
 
 use std::time::{Duration, Instant};
 
 use panewise_sdk::Result;
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::admin::{AdminOptions, NewTopic, TopicReplication};
 use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::{Message, Offset};
 
-use super::client::{Cluster, Detached, Reports, create, list};
-use crate::service::outbox::Marker;
-use crate::service::{Address, PATIENCE, TIMEOUT, block_on, refused};
+use super::client::{Cluster, TopicPartition, create_admin_client, offset_list};
+use crate::service::outbox::CommitMarker;
+use crate::service::{Address, MAX_OUTAGE, REQUEST_TIMEOUT, block_on, permanent_error};
 
-pub(super) const TOPIC: &str = "panewise-commits";
+/// The name of the topic.
+pub(super) const MARKER_TOPIC: &str = "panewise-commits";
 
-/// Creates it unless it exists. Short segments keep it quick to read, since the open one is never compacted.
-pub(super) fn ensure(cluster: &Cluster) -> Result<()> {
-    if !cluster.partitions(Some(TOPIC))?.is_empty() {
+/// Returns the topic's only partition.
+fn marker_partition() -> TopicPartition {
+    (MARKER_TOPIC.into(), 0)
+}
+
+/// Creates the topic unless it exists.
+pub(super) fn ensure_topic(cluster: &Cluster) -> Result<()> {
+    if cluster.has_topic(MARKER_TOPIC)? {
         return Ok(());
     }
-    let admin = Detached::new(create::<AdminClient<Reports>>(&cluster.address, &[], &[])?);
-    let topic = NewTopic::new(TOPIC, 1, TopicReplication::Fixed(-1))
+    let admin = create_admin_client(&cluster.address)?;
+    // A replication factor of -1 is the cluster's default. Short segments keep the topic quick to
+    // read, because the active segment is never compacted.
+    let topic = NewTopic::new(MARKER_TOPIC, 1, TopicReplication::Fixed(-1))
         .set("cleanup.policy", "compact")
         .set("segment.ms", "3600000");
     let options = AdminOptions::new()
-        .request_timeout(Some(TIMEOUT * 4))
-        .operation_timeout(Some(TIMEOUT * 2));
+        .request_timeout(Some(REQUEST_TIMEOUT * 4))
+        .operation_timeout(Some(REQUEST_TIMEOUT * 2));
     let results = block_on(async || {
         admin
             .create_topics([&topic], &options)
             .await
-            .map_err(|error| cluster.explain(error))
+            .map_err(|error| cluster.request_error(error))
     })?;
-    if let Some((_, code)) = results
-        .into_iter()
-        .filter_map(Result::err)
-        .find(|(_, code)| *code != Code::TopicAlreadyExists)
-    {
-        return Err(refused(format_args!(
-            "cannot create the topic `{TOPIC}`, which exactly once needs: {code}"
-        ))
-        .help("create it with one partition and cleanup.policy=compact"));
+    for result in results {
+        if let Err((_, code)) = result
+            && code != Code::TopicAlreadyExists
+        {
+            return Err(permanent_error(format_args!(
+                "cannot create the topic `{MARKER_TOPIC}`, which exactly once needs: {code}"
+            ))
+            .help("create it with one partition and cleanup.policy=compact"));
+        }
     }
-    // Each broker hears of it a moment later.
-    let began = Instant::now();
-    while cluster.partitions(Some(TOPIC))?.is_empty() && began.elapsed() < TIMEOUT {
+    // The brokers learn of the new topic a moment later.
+    let start = Instant::now();
+    while !cluster.has_topic(MARKER_TOPIC)? && start.elapsed() < REQUEST_TIMEOUT {
         std::thread::sleep(Duration::from_millis(50));
     }
     Ok(())
 }
 
-/// A sink's last marker that can be read now.
-pub(super) fn peek(address: &Address, sink: &str) -> Result<Option<Marker>> {
-    read(address, sink, 0, &|_| ())
+/// Returns the last marker of a sink that can be read without waiting for open transactions.
+pub(super) fn peek(address: &Address, sink_id: &str) -> Result<Option<CommitMarker>> {
+    read_marker(address, sink_id, 0, &|_| ())
 }
 
-/// A sink's last marker. Another sink's open transaction can hide that, so it waits for all that have begun.
+/// Returns a sink's last marker. Another sink's open transaction can hide that marker, so this
+/// waits for all transactions that have begun.
 pub(super) fn latest(
     address: &Address,
-    sink: &str,
+    sink_id: &str,
     notify: &dyn Fn(&str),
-) -> Result<Option<Marker>> {
+) -> Result<Option<CommitMarker>> {
     let cluster = Cluster::new(address.clone(), &[("isolation.level", "read_uncommitted")])?;
-    let end = cluster
-        .offsets(&[(TOPIC.into(), 0)], Offset::End)?
-        .pop()
-        .flatten();
-    read(address, sink, end.unwrap_or(0), notify)
+    read_marker(address, sink_id, end_offset(&cluster)?, notify)
 }
 
-/// Reads all that is committed, and at least up to `end`.
-fn read(address: &Address, sink: &str, end: i64, notify: &dyn Fn(&str)) -> Result<Option<Marker>> {
-    let fixed = [
-        ("isolation.level", "read_committed"),
-        ("fetch.wait.max.ms", "10"),
-    ];
-    let (cluster, place) = (
-        Cluster::new(address.clone(), &fixed)?,
-        (TOPIC.to_owned(), 0),
-    );
-    if cluster.partitions(Some(TOPIC))?.is_empty() {
-        return Ok(None);
-    }
-    let (began, mut marker, mut has_said) = (Instant::now(), None, false);
-    while cluster
-        .offsets(std::slice::from_ref(&place), Offset::End)?
-        .pop()
-        .flatten()
-        .unwrap_or(0)
-        < end
-    {
-        if began.elapsed() > PATIENCE * 2 {
-            return Err(address.unreachable(format_args!("a transaction in `{TOPIC}` stays open")));
-        } else if began.elapsed() > TIMEOUT && !std::mem::replace(&mut has_said, true) {
+/// Returns the end of the topic. Under `read_committed`, the end is where the first open
+/// transaction begins.
+fn end_offset(cluster: &Cluster) -> Result<i64> {
+    let mut offsets = cluster.offsets(&[marker_partition()], Offset::End)?;
+    Ok(offsets.pop().flatten().unwrap_or(0))
+}
+
+/// Waits until no transaction before `offset` is open.
+fn wait_until_stable(
+    cluster: &Cluster,
+    sink_id: &str,
+    offset: i64,
+    notify: &dyn Fn(&str),
+) -> Result<()> {
+    let start = Instant::now();
+    let mut has_notified = false;
+    while end_offset(cluster)? < offset {
+        if start.elapsed() > MAX_OUTAGE * 2 {
+            return Err(cluster
+                .address
+                .unreachable(format_args!("a transaction in `{MARKER_TOPIC}` stays open")));
+        }
+        if start.elapsed() > REQUEST_TIMEOUT && !has_notified {
+            has_notified = true;
             notify(&format!(
-                "the sink `{sink}` waits for another's transaction in `{TOPIC}` to end"
+                "the sink `{sink_id}` waits for another's transaction in `{MARKER_TOPIC}` to end"
             ));
         }
         std::thread::sleep(Duration::from_millis(100));
     }
+    Ok(())
+}
+
+/// Reads all committed markers, at least up to `min_end_offset`, and returns the sink's last one.
+fn read_marker(
+    address: &Address,
+    sink_id: &str,
+    min_end_offset: i64,
+    notify: &dyn Fn(&str),
+) -> Result<Option<CommitMarker>> {
+    let settings = [
+        ("isolation.level", "read_committed"),
+        ("fetch.wait.max.ms", "10"),
+    ];
+    let cluster = Cluster::new(address.clone(), &settings)?;
+    if !cluster.has_topic(MARKER_TOPIC)? {
+        return Ok(None);
+    }
+    wait_until_stable(&cluster, sink_id, min_end_offset, notify)?;
+    let assignment = offset_list([(&marker_partition(), Offset::Beginning)])?;
     cluster
         .client
-        .assign(&list([(&place, Offset::Beginning)])?)
-        .map_err(|error| cluster.explain(error))?;
-    let mut heard = Instant::now();
-    while heard.elapsed() < TIMEOUT * 4 {
+        .assign(&assignment)
+        .map_err(|error| cluster.request_error(error))?;
+    let damaged = |error| {
+        permanent_error(format_args!(
+            "the marker of `{sink_id}` in `{MARKER_TOPIC}` is damaged: {error}"
+        ))
+        .help("give the sink a new `id`")
+    };
+    let mut marker = None;
+    let mut last_message_time = Instant::now();
+    while last_message_time.elapsed() < REQUEST_TIMEOUT * 4 {
         match cluster.client.poll(Duration::from_millis(100)) {
             Some(Ok(message)) => {
-                heard = Instant::now();
-                if message.key() == Some(sink.as_bytes()) {
+                last_message_time = Instant::now();
+                if message.key() == Some(sink_id.as_bytes()) {
+                    // A tombstone removes the marker.
                     marker = message
                         .payload()
                         .map(serde_json::from_slice)
                         .transpose()
-                        .map_err(|error| {
-                            refused(format_args!(
-                                "the marker of `{sink}` in `{TOPIC}` is damaged: {error}"
-                            ))
-                            .help("give the sink a new `id`")
-                        })?;
+                        .map_err(damaged)?;
                 }
             }
             Some(Err(KafkaError::PartitionEOF(_))) => return Ok(marker),
             Some(Err(KafkaError::MessageConsumption(code @ Code::TopicAuthorizationFailed))) => {
-                return Err(refused(format_args!("cannot read `{TOPIC}`: {code}"))
-                    .help("give the user that right"));
+                return Err(
+                    permanent_error(format_args!("cannot read `{MARKER_TOPIC}`: {code}"))
+                        .help("give the user that right"),
+                );
             }
             Some(Err(_)) | None => {}
         }
     }
     Err(cluster
-        .explain(KafkaError::NoMessageReceived)
-        .context(format_args!("reading `{TOPIC}`")))
+        .request_error(KafkaError::NoMessageReceived)
+        .context(format_args!("reading `{MARKER_TOPIC}`")))
 }

@@ -1,7 +1,8 @@
 //! Apache Kafka, through librdkafka.
 //!
-//! The URL is `kafka://user:password@host:9092,other:9092/topic?setting=value`, or `kafkas://` for TLS. Its options are librdkafka's
-//! settings, such as `group.id`, `ssl.ca.location` and `sasl.mechanism`, which is `PLAIN` by default.
+//! The URL is `kafka://user:password@host:9092,other:9092/topic?setting=value`, or `kafkas://` for
+//! TLS. The URL's options are librdkafka's settings, such as `group.id`, `ssl.ca.location` and
+//! `sasl.mechanism`, which is `PLAIN` by default.
 //!
 //! ```no_run
 //! use panewise::io::codec::Json;
@@ -15,7 +16,8 @@
 //! }
 //!
 //! # let pipeline = Pipeline::new();
-//! let clicks = KafkaSource::new("kafka://localhost/clicks", Json).event_time(|click: &Click| click.at);
+//! let clicks = KafkaSource::new("kafka://localhost/clicks", Json)
+//!     .event_time(|click: &Click| click.at);
 //! pipeline
 //!     .read(clicks.watermark_lag(secs(30)))
 //!     .map(|click| click.page)
@@ -32,10 +34,10 @@ mod partitions;
 mod producer;
 mod reader;
 mod records;
-mod rules;
 mod sink;
 mod source;
 mod topic_ids;
+mod topic_rules;
 
 pub use partitions::Bound;
 pub use sink::KafkaSink;

@@ -1,4 +1,5 @@
-//! Which partitions there are, where each starts and ends, and whether it is still the one that a checkpoint knows.
+//! The source's splits, one for each Kafka partition: which partitions exist, where each starts and
+//! ends, and whether each still matches what a checkpoint says about it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -10,71 +11,92 @@ use rdkafka::Offset;
 use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
 
-use super::client::{Cluster, Place};
-use super::topic_ids::{TopicId, topic_ids};
-use crate::service::refused;
+use super::client::{Cluster, TopicPartition};
+use super::markers::MARKER_TOPIC;
+use super::topic_ids::{TopicId, fetch_topic_ids};
+use crate::service::permanent_error;
 
-/// A place in each partition.
+/// The position in each partition at which a source starts or ends.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Bound {
-    /// The oldest record that is kept.
+    /// The oldest record that Kafka still has.
     Earliest,
-    /// The end, as it is when the job first starts.
+    /// The end of the partition, as it is when the job first starts.
     Latest,
-    /// The first record whose Kafka timestamp is this or later, or else the end.
+    /// The first record whose Kafka timestamp is this time or later, or else the end.
     Time(Timestamp),
-    /// An offset for each topic and partition. One that is left out is read whole.
+    /// An offset for each topic and partition. A partition that is not listed is read in full.
     Offsets(BTreeMap<(String, i32), i64>),
 }
 
-/// What is left of a partition.
+/// The unread part of a partition, which checkpoints store.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Partition {
-    pub(super) place: Place,
-    /// Format 1 may lack it for a partition that had not given a record.
+pub struct PartitionSplit {
+    #[serde(rename = "place")]
+    pub(super) partition: TopicPartition,
+    /// The next offset to read. A checkpoint of format 1 may lack it if no record had been read.
     pub(super) next: Option<i64>,
+    /// The offset before which a bounded source stops.
     pub(super) end: Option<i64>,
-    /// Absent if the cluster has given none.
+    /// The topic's id, unless the cluster has no ids.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) topic_id: Option<TopicId>,
-    /// Whether the user has accepted that it is gone. A partition of the same name is then a new one.
+    /// Whether the user has accepted the loss of the partition. A partition that later has the same
+    /// topic and number then counts as a new one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_gone: bool,
-    /// Whether it has just been found, and is read from whatever its first offset is by the time that it is opened.
+    /// Whether the partition has just been discovered. It is then read from whatever its first
+    /// offset is when it is opened, even if `next` has expired by then.
     #[serde(skip)]
     pub(super) is_new: bool,
 }
 
-impl fmt::Display for Partition {
+impl fmt::Display for PartitionSplit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "topic `{}`, partition {}", self.place.0, self.place.1)
+        let (topic, number) = &self.partition;
+        write!(f, "topic `{topic}`, partition {number}")
     }
 }
 
-impl Partition {
-    /// Says so if its topic now has another id.
-    pub(super) fn replacement(&self, ids: &BTreeMap<String, TopicId>) -> Option<String> {
-        let topic = &self.place.0;
-        let is_replaced = self.topic_id? != *ids.get(topic)?;
-        is_replaced.then(|| {
-            format!(
-                "the topic `{topic}` has been deleted and created again, so its offsets have started anew"
-            )
+impl PartitionSplit {
+    pub(super) fn topic(&self) -> &str {
+        let (topic, _) = &self.partition;
+        topic
+    }
+
+    /// Returns a message for the user if the split's topic has a different id in `current_ids`.
+    pub(super) fn recreated_topic_message(
+        &self,
+        current_ids: &BTreeMap<String, TopicId>,
+    ) -> Option<String> {
+        let topic = self.topic();
+        let is_recreated = self.topic_id? != *current_ids.get(topic)?;
+        is_recreated.then(|| {
+            format!("the topic `{topic}` has been deleted and created again, so its offsets have restarted")
         })
     }
+
+    /// Returns the message for the user if the partition does not have the split's next offset.
+    pub(super) fn missing_offset_message(&self) -> String {
+        let offset = self.next.unwrap_or(0);
+        format!(
+            "{self} does not hold offset {offset}: its records have expired, or it has been truncated or replaced"
+        )
+    }
 }
 
-/// The partitions that these splits read or have read.
-pub(super) fn known_places(splits: &[Position<Partition>]) -> BTreeSet<Place> {
+/// Returns the partitions that these splits read or have read.
+pub(super) fn known_partitions(splits: &[Position<PartitionSplit>]) -> BTreeSet<TopicPartition> {
     splits
         .iter()
         .filter(|split| !split.rest.is_gone)
-        .map(|split| split.rest.place.clone())
+        .map(|split| split.rest.partition.clone())
         .collect()
 }
 
 impl Cluster {
-    /// The topics that the URL names.
+    /// Returns the topics that the URL names.
     pub(super) fn named_topics(&self) -> impl Iterator<Item = &str> {
         self.address
             .path
@@ -83,148 +105,144 @@ impl Cluster {
             .filter(|topic| !topic.is_empty())
     }
 
-    /// The partitions of the URL's topics that exist, and of those that match a pattern.
-    pub(super) fn input(&self, pattern: Option<&str>) -> Result<Vec<Place>> {
-        let mut places = BTreeSet::new();
+    /// Returns the sorted partitions of the existing topics that the URL names or that match
+    /// `pattern`. The pattern never matches an internal topic.
+    pub(super) fn input_partitions(&self, pattern: Option<&str>) -> Result<Vec<TopicPartition>> {
+        let mut partitions = BTreeSet::new();
         for topic in self.named_topics() {
-            places.extend(self.partitions(Some(topic))?);
+            partitions.extend(self.partitions(Some(topic))?);
         }
         if let Some(pattern) = pattern {
             let regex = Regex::new(&format!("^(?:{pattern})$")).map_err(|error| {
                 Error::refused(
                     "invalid",
-                    format_args!("`{pattern}` is no regular expression: {error}"),
+                    format_args!("`{pattern}` is not a regular expression: {error}"),
                 )
             })?;
             let is_wanted = |topic: &str| {
-                regex.is_match(topic) && !topic.starts_with("__") && topic != super::markers::TOPIC
+                regex.is_match(topic) && !topic.starts_with("__") && topic != MARKER_TOPIC
             };
-            places.extend(
+            partitions.extend(
                 self.partitions(None)?
                     .into_iter()
                     .filter(|(topic, _)| is_wanted(topic)),
             );
         }
-        Ok(places.into_iter().collect())
+        Ok(partitions.into_iter().collect())
     }
 
-    /// A split for each of these partitions, from its first offset on.
-    pub(super) fn whole(&self, places: &[Place]) -> Result<Vec<Partition>> {
-        if places.is_empty() {
+    /// Returns a split for each of these partitions that starts at the partition's first offset.
+    pub(super) fn new_splits(&self, partitions: &[TopicPartition]) -> Result<Vec<PartitionSplit>> {
+        if partitions.is_empty() {
             return Ok(Vec::new());
         }
-        let ids = topic_ids(
-            self,
-            &places.iter().map(|(topic, _)| topic.as_str()).collect(),
-        );
-        let ids = ids.ok_or_else(|| self.address.unreachable("it does not describe its topics"))?;
-        let split = |(place, next): (&Place, Option<i64>)| Partition {
-            place: place.clone(),
-            next,
-            end: None,
-            topic_id: ids.get(&place.0).copied(),
-            is_gone: false,
-            is_new: true,
-        };
-        Ok(places
+        let topics = partitions.iter().map(|(topic, _)| topic.as_str()).collect();
+        let ids = fetch_topic_ids(self, &topics).ok_or_else(|| {
+            self.address
+                .unreachable("the cluster does not describe its topics")
+        })?;
+        let first_offsets = self.offsets(partitions, Offset::Beginning)?;
+        let splits = partitions
             .iter()
-            .zip(self.offsets(places, Offset::Beginning)?)
-            .map(split)
-            .collect())
+            .zip(first_offsets)
+            .map(|((topic, number), next)| PartitionSplit {
+                partition: (topic.clone(), *number),
+                next,
+                end: None,
+                topic_id: ids.get(topic).copied(),
+                is_gone: false,
+                is_new: true,
+            });
+        Ok(splits.collect())
     }
 
-    /// Compares a checkpoint's splits with the `places` that the input has now. It moves each split past records that have gone,
-    /// and returns a sentence for each such loss.
-    pub(super) fn catch_up(
+    /// Compares a checkpoint's splits with the sorted `partitions` that the input has now. Moves
+    /// each split past the records that have been lost, and returns a message for each loss.
+    pub(super) fn skip_lost_records(
         &self,
-        splits: &mut [Position<Partition>],
-        places: &[Place],
+        splits: &mut [Position<PartitionSplit>],
+        partitions: &[TopicPartition],
     ) -> Result<Vec<String>> {
-        let present = self.whole(places)?;
-        let ends = if places.is_empty() {
+        let current_splits = self.new_splits(partitions)?;
+        let end_offsets = if partitions.is_empty() {
             Vec::new()
         } else {
-            self.offsets(places, Offset::End)?
+            self.offsets(partitions, Offset::End)?
         };
-        let ids = present
+        let current_ids = current_splits
             .iter()
-            .filter_map(|whole| Some((whole.place.0.clone(), whole.topic_id?)))
+            .filter_map(|split| Some((split.topic().to_owned(), split.topic_id?)))
             .collect();
         let mut losses = Vec::new();
-        for Position { rest, is_done } in splits.iter_mut().filter(|split| !split.is_done) {
-            let Ok(index) = places.binary_search(&rest.place) else {
+        for position in splits.iter_mut().filter(|position| !position.is_done) {
+            let split = &mut position.rest;
+            let Ok(index) = partitions.binary_search(&split.partition) else {
                 losses.push(format!(
-                    "it was reading {rest}, which is no longer part of its input"
+                    "the source was reading {split}, which is no longer part of its input"
                 ));
-                rest.is_gone = true;
-                *is_done = true;
+                split.is_gone = true;
+                position.is_done = true;
                 continue;
             };
-            let first = present[index].next;
-            let next = rest.next.or(first);
-            let loss = rest
-                .replacement(&ids)
-                .or_else(|| (next < first || next > ends[index]).then(|| lacks_offset(rest)));
-            let is_same_topic = rest.topic_id.is_some() && rest.topic_id == present[index].topic_id;
-            rest.next = match loss {
-                None => next,
-                // The partition has lost its last records, and those that it has kept have been read.
-                Some(_) if is_same_topic && next > ends[index] => ends[index],
-                Some(_) => first,
-            };
-            rest.topic_id = present[index].topic_id;
-            losses.extend(loss);
+            let first = current_splits[index].next;
+            let end = end_offsets[index];
+            let current_id = current_splits[index].topic_id;
+            let next = split.next.or(first);
+            let is_same_topic = split.topic_id.is_some() && split.topic_id == current_id;
+            if let Some(message) = split.recreated_topic_message(&current_ids) {
+                losses.push(message);
+                split.next = first;
+            } else if next < first || next > end {
+                losses.push(split.missing_offset_message());
+                // If the partition has lost its last records, the remaining ones have been read.
+                let is_truncated = is_same_topic && next > end;
+                split.next = if is_truncated { end } else { first };
+            } else {
+                split.next = next;
+            }
+            split.topic_id = current_id;
         }
         losses.dedup();
         Ok(losses)
     }
 
-    /// A bound's offset in each partition, given their ends. One that is left out has none.
-    pub(super) fn resolve(
+    /// Returns a bound's offset in each of the partitions, or `None` where [`Bound::Offsets`] does
+    /// not list the partition. `end_offsets` has the end of each partition.
+    pub(super) fn resolve_bound(
         &self,
         bound: &Bound,
-        places: &[Place],
-        ends: &[Option<i64>],
+        partitions: &[TopicPartition],
+        end_offsets: &[Option<i64>],
     ) -> Result<Vec<Option<i64>>> {
         match bound {
-            Bound::Earliest => self.offsets(places, Offset::Beginning),
-            Bound::Latest => Ok(ends.into()),
+            Bound::Earliest => self.offsets(partitions, Offset::Beginning),
+            Bound::Latest => Ok(end_offsets.into()),
             Bound::Time(time) => {
-                let found = self.offsets(places, Offset::Offset(time.as_millis().max(0)))?;
+                let found = self.offsets(partitions, Offset::Offset(time.as_millis().max(0)))?;
                 Ok(found
                     .into_iter()
-                    .zip(ends)
+                    .zip(end_offsets)
                     .map(|(offset, end)| offset.or(*end))
                     .collect())
             }
             Bound::Offsets(offsets) => {
-                let is_held = |place, &offset| {
-                    places
-                        .iter()
-                        .zip(ends)
-                        .any(|(own, end)| own == place && (0..=end.unwrap_or(0)).contains(&offset))
-                };
-                match offsets
-                    .iter()
-                    .find(|(place, offset)| !is_held(*place, *offset))
-                {
-                    Some(((topic, partition), offset)) => Err(refused(format_args!(
-                        "its input has no offset {offset} in topic `{topic}`, partition {partition}"
-                    ))
-                    .help("state offsets up to the ends of the partitions that it reads")),
-                    None => Ok(places
-                        .iter()
-                        .map(|place| offsets.get(place).copied())
-                        .collect()),
+                for (listed, offset) in offsets {
+                    let exists = partitions.iter().zip(end_offsets).any(|(partition, end)| {
+                        partition == listed && (0..=end.unwrap_or(0)).contains(offset)
+                    });
+                    if !exists {
+                        let (topic, number) = listed;
+                        return Err(permanent_error(format_args!(
+                            "the input has no offset {offset} in topic `{topic}`, partition {number}"
+                        ))
+                        .help("state offsets up to the ends of the partitions that the source reads"));
+                    }
                 }
+                Ok(partitions
+                    .iter()
+                    .map(|partition| offsets.get(partition).copied())
+                    .collect())
             }
         }
     }
-}
-
-pub(super) fn lacks_offset(partition: &Partition) -> String {
-    let offset = partition.next.unwrap_or(0);
-    format!(
-        "{partition} does not hold offset {offset}: its records have expired, or it has been cut or replaced"
-    )
 }

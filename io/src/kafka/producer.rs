@@ -1,6 +1,8 @@
-//! Writes blocks of records, with or without transactions.
+//! Sends the Kafka sink's blocks of records, with or without transactions.
 //!
-//! A cluster rejects a whole batch for one record. That record is found by sending the batch's records again in halves.
+//! [`crate::service::outbox`] explains blocks and commit markers. The cluster rejects a whole batch
+//! if one of its records is bad. That record is found by sending the batch's records again in
+//! halves.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -10,23 +12,27 @@ use std::time::{Duration, Instant};
 use panewise_sdk::checkpoint::{Attempt, Guarantee, Notifier};
 use panewise_sdk::{Error, ErrorKind, Result};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
-use rdkafka::message::Header;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _, PurgeConfig};
 
-use super::client::{Cluster, Detached, Reports, create};
-use super::markers;
-use super::records::{Record, halves, records};
-use super::rules::{Rules, TOO_LARGE};
+use super::client::{ClientEvents, Cluster, DropInBackground, Setting, create_client};
+use super::markers::{self, MARKER_TOPIC};
+use super::records::{Record, parse_records, split_in_half};
+use super::topic_rules::{DEFAULT_CLIENT_LIMIT, TOO_LARGE_HELP, TopicRules};
 use crate::rejects::Rejects;
-use crate::service::outbox::{Blocks, Destination, HELD, Link, Marker, Move, fenced};
-use crate::service::{Address, PATIENCE, TIMEOUT, Url, lock, persist, refused};
+use crate::service::outbox::{
+    Claim, CommitMarker, Connection, Destination, GetBlock, MAX_UNFLUSHED_BYTES, MarkerUpdate,
+    fenced_error,
+};
+use crate::service::{Address, MAX_OUTAGE, REQUEST_TIMEOUT, Url, lock, permanent_error, retry};
 
-pub(super) struct Topics {
+/// The cluster that a sink writes to.
+pub(super) struct KafkaDestination {
     pub(super) url: Url,
     pub(super) cluster: OnceLock<Arc<Cluster>>,
 }
 
-impl Topics {
+impl KafkaDestination {
+    /// Returns the client for metadata, creating it on first use.
     pub(super) fn cluster(&self) -> Result<&Arc<Cluster>> {
         if let Some(cluster) = self.cluster.get() {
             return Ok(cluster);
@@ -35,213 +41,224 @@ impl Topics {
         Ok(self.cluster.get_or_init(|| cluster.into()))
     }
 
-    fn producer(
+    fn create_producer(
         &self,
         attempt: &Attempt,
-        sink: &str,
-        transactional: &[(&str, &str)],
+        sink_id: &str,
+        extra_settings: &[Setting<'_>],
     ) -> Result<Producer> {
         let address = self.url.parse()?;
-        // A transaction must outlast an outage that the sink waits for.
-        let timeout = (PATIENCE + TIMEOUT * 6).as_millis().to_string();
-        let batch_size = match &*address.path {
-            "" => "1000000".into(),
-            topic => Rules::of(&address, topic)?.batch_size().to_string(),
+        // A transaction must outlast any outage that the sink waits for.
+        let timeout = (MAX_OUTAGE + REQUEST_TIMEOUT * 6).as_millis().to_string();
+        let batch_size = match address.path.as_str() {
+            "" => DEFAULT_CLIENT_LIMIT.to_string(),
+            topic => TopicRules::fetch(&address, topic)?.batch_size().to_string(),
         };
         let defaults = [
-            ("batch.size", &*batch_size),
-            // Java's clients put a key in the same partition.
+            ("batch.size", batch_size.as_str()),
+            // This partitioner puts a key in the same partition as Java's clients do.
             ("partitioner", "murmur2_random"),
             ("compression.type", "lz4"),
-            ("transaction.timeout.ms", &*timeout),
+            ("transaction.timeout.ms", timeout.as_str()),
         ];
         let fixed = [
             ("enable.idempotence", "true"),
             ("delivery.report.only.error", "true"),
             ("allow.auto.create.topics", "false"),
         ];
-        let client = Detached::new(create(
-            &address,
-            &defaults,
-            &[&fixed, transactional].concat(),
-        )?);
+        let client = create_client(&address, &defaults, &[&fixed, extra_settings].concat())?;
         Ok(Producer {
-            client,
+            client: DropInBackground::new(client),
             address,
-            sink: sink.into(),
+            sink_id: sink_id.into(),
             notify: attempt.notify.clone(),
-            held: Vec::new(),
-            held_bytes: 0,
+            unflushed: Vec::new(),
+            unflushed_bytes: 0,
         })
     }
 }
 
-impl Destination for Topics {
-    type Link = Producer;
-    /// So many can be written well within `transaction.timeout.ms`.
-    const AT_ONCE: usize = 32;
+impl Destination for KafkaDestination {
+    type Connection = Producer;
+    /// A number of blocks that can be written well within `transaction.timeout.ms`.
+    const MAX_BLOCKS_PER_TRANSACTION: usize = 32;
 
     fn check(&self) -> Result<()> {
-        match &*self.url.path() {
-            "" => self.cluster()?.partitions(None).map(drop),
-            topic => self.cluster()?.require(topic).map(drop),
+        let topic = self.url.path();
+        let cluster = self.cluster()?;
+        if topic.is_empty() {
+            // The topics are not known yet, so this checks only the connection.
+            cluster.partitions(None)?;
+            return Ok(());
         }
+        cluster.require_topic(&topic)
     }
 
-    fn peek(&self, sink: &str) -> Result<Option<Marker>> {
-        match markers::peek(&self.url.parse()?, sink) {
-            // A user without the right to read markers can still write under the weaker guarantees.
+    fn peek_marker(&self, sink_id: &str) -> Result<Option<CommitMarker>> {
+        match markers::peek(&self.url.parse()?, sink_id) {
+            // A user who may not read markers can still write without exactly once.
             Err(error) if error.to_string().contains("TopicAuthorizationFailed") => Ok(None),
-            marker => marker,
+            result => result,
         }
     }
 
-    fn claim(&self, sink: &str, attempt: &Attempt) -> Result<(Producer, Option<Marker>)> {
-        let once = if attempt.is_durable {
-            String::new()
+    fn claim(&self, sink_id: &str, attempt: &Attempt) -> Result<Claim<Producer>> {
+        let transactional_id = if attempt.is_durable {
+            format!("panewise-{sink_id}")
         } else {
-            format!("-{:08x}", attempt.token)
+            // A job without checkpoints has no earlier copy, and must not fence any other job.
+            format!("panewise-{sink_id}-{:08x}", attempt.token)
         };
-        let producer = self.producer(
-            attempt,
-            sink,
-            &[("transactional.id", &format!("panewise-{sink}{once}"))],
-        )?;
-        // This fences earlier copies, and ends the transaction that one of them has left open.
+        let producer =
+            self.create_producer(attempt, sink_id, &[("transactional.id", &transactional_id)])?;
+        // This fences earlier copies of the job, and ends any transaction that they left open.
         producer
-            .until_settled(|| producer.client.init_transactions(TIMEOUT))?
-            .map_err(|error| producer.explain(error))?;
-        if !attempt.is_durable {
-            return Ok((producer, None));
+            .retry_until_decided(|| producer.client.init_transactions(REQUEST_TIMEOUT))?
+            .map_err(|error| producer.write_error(error))?;
+        let mut marker = None;
+        if attempt.is_durable {
+            let notify = &*attempt.notify;
+            retry(notify, || markers::ensure_topic(self.cluster()?))?;
+            marker = retry(notify, || {
+                markers::latest(&producer.address, sink_id, notify)
+            })?;
         }
-        persist(&*attempt.notify, || markers::ensure(self.cluster()?))?;
-        let marker = persist(&*attempt.notify, || {
-            markers::latest(&producer.address, sink, &*attempt.notify)
-        })?;
-        Ok((producer, marker))
+        Ok(Claim {
+            connection: producer,
+            marker,
+        })
     }
 
     fn connect(&self, attempt: &Attempt) -> Result<Producer> {
-        self.producer(attempt, "", &[])
+        self.create_producer(attempt, "", &[])
     }
 }
 
+/// A Kafka producer, which is transactional if it comes from [`Destination::claim`].
 pub(super) struct Producer {
-    client: Detached<BaseProducer<Reports>>,
+    client: DropInBackground<BaseProducer<ClientEvents>>,
     address: Address,
-    sink: String,
+    /// The key of the sink's commit marker. It is empty if the producer is not transactional.
+    sink_id: String,
     notify: Notifier,
     /// The blocks that have been sent since the last flush.
-    held: Vec<Vec<u8>>,
-    held_bytes: usize,
+    unflushed: Vec<Vec<u8>>,
+    unflushed_bytes: usize,
 }
 
-/// What is done with a transaction whose records the cluster has taken.
+/// The way to end a transaction whose records the cluster has accepted.
 #[derive(Clone, Copy)]
-enum End<'a> {
-    /// It is committed, with the sink's new marker if it has one.
-    Commit(Option<&'a [u8]>),
-    /// It has only been a trial of the records.
+enum Ending<'a> {
+    /// Commit, together with the sink's new marker if it has one.
+    Commit { marker: Option<&'a [u8]> },
+    /// Abort, because the transaction has only tested whether the records are accepted.
     Abort,
 }
 
-fn rejection(code: Code) -> Error {
+/// Blocks whose records may share Kafka batches. Records of different groups never share a batch.
+type BlockGroup<'a> = Vec<&'a [u8]>;
+
+/// Returns the error for a record that the cluster has rejected with this code.
+fn rejection_error(code: Code) -> Error {
     let help = match code {
-        Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => TOO_LARGE,
+        Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => TOO_LARGE_HELP,
         _ => "check the topic's settings, and give the records keys if it is compacted",
     };
     Error::new(
         ErrorKind::BadRecord,
-        format_args!("the cluster rejects it: {code}"),
+        format_args!("the cluster rejects the record: {code}"),
     )
     .help(help)
 }
 
 impl Producer {
-    fn explain(&self, error: KafkaError) -> Error {
-        let fatal = self.client.client().fatal_error();
-        let code = fatal
-            .as_ref()
-            .map(|(code, _)| *code)
-            .or(error.rdkafka_error_code());
-        let cause = format!(
-            "cannot write to {}: {}",
-            self.address,
-            fatal
-                .as_ref()
-                .map_or(error.to_string(), |(_, reason)| reason.clone())
-        );
+    /// Converts an error of the producer. If the client has had a fatal error, that is the cause.
+    fn write_error(&self, error: KafkaError) -> Error {
+        let fatal_error = self.client.client().fatal_error();
+        let is_fatal = fatal_error.is_some();
+        let (code, reason) = match fatal_error {
+            Some((code, reason)) => (Some(code), reason),
+            None => (error.rdkafka_error_code(), error.to_string()),
+        };
+        let cause = format!("cannot write to {}: {reason}", self.address);
         match code {
-            Some(Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch)
-                if fatal.is_some() =>
-            {
-                fenced(&self.sink).context(format_args!(
+            Some(Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch) if is_fatal => {
+                fenced_error(&self.sink_id).context(format_args!(
                     "unless a transaction has timed out at {}",
                     self.address
                 ))
             }
             Some(
                 Code::TopicAuthorizationFailed | Code::UnknownTopicOrPartition | Code::UnknownTopic,
-            ) => refused(cause).help("check that the topic exists, and that the user may write it"),
-            Some(Code::InvalidTimestamp) => refused(cause).help("set this machine's clock"),
-            _ if fatal.is_some() => {
-                refused(cause).help("check the user's rights, and run the job again")
+            ) => permanent_error(cause)
+                .help("check that the topic exists, and that the user may write it"),
+            Some(Code::InvalidTimestamp) => permanent_error(cause).help("set this machine's clock"),
+            _ if is_fatal => {
+                permanent_error(cause).help("check the user's rights, and run the job again")
             }
             _ => Error::failed(cause).help("check that the cluster is running"),
         }
     }
 
-    /// Repeats a call about a transaction for as long as its outcome is not known.
-    fn until_settled(&self, call: impl Fn() -> KafkaResult<()>) -> Result<KafkaResult<()>> {
-        persist(&*self.notify, || match call() {
+    /// Repeats a transactional call until it has definitely succeeded or failed, and returns that
+    /// result. The outer error means that the outcome is still unknown after [`MAX_OUTAGE`].
+    fn retry_until_decided(&self, call: impl Fn() -> KafkaResult<()>) -> Result<KafkaResult<()>> {
+        retry(&*self.notify, || match call() {
             Err(KafkaError::Transaction(error)) if error.is_retriable() => {
                 Err(self.address.unreachable(error))
             }
             Err(error @ KafkaError::Flush(_)) => Err(self.address.unreachable(error)),
-            outcome => Ok(outcome),
+            result => Ok(result),
         })
     }
 
-    /// Waits until `is_over`, while the client works. It keeps trying by itself, and gives a record up after `message.timeout.ms`.
-    fn wait(&self, mut is_over: impl FnMut() -> KafkaResult<bool>) -> KafkaResult<()> {
-        let (began, mut said) = (Instant::now(), Instant::now());
+    /// Polls the client until `is_done` returns true or a delivery fails. The client retries
+    /// deliveries by itself, and gives up on a record after `message.timeout.ms`.
+    fn poll_until(&self, mut is_done: impl FnMut() -> bool) -> KafkaResult<()> {
+        let start = Instant::now();
+        let mut last_notice = start;
         loop {
             self.client.poll(Duration::ZERO);
-            let is_over = is_over()?;
-            if let Some(error) = lock(&self.client.context().undelivered).take() {
+            let is_done = is_done();
+            if let Some(error) = lock(&self.client.context().delivery_error).take() {
                 return Err(error);
-            } else if is_over {
+            }
+            if is_done {
                 return Ok(());
-            } else if began.elapsed() > PATIENCE * 2 {
+            }
+            if start.elapsed() > MAX_OUTAGE * 2 {
                 return Err(KafkaError::Flush(Code::OperationTimedOut));
-            } else if said.elapsed() > TIMEOUT * 2 {
-                said = Instant::now();
+            }
+            if last_notice.elapsed() > REQUEST_TIMEOUT * 2 {
+                last_notice = Instant::now();
                 (self.notify)(&format!("records wait for {}", self.address));
             }
             std::thread::sleep(Duration::from_millis(1));
         }
     }
 
+    /// Adds a record to the client's queue, waiting for room if the queue is full.
     fn enqueue(&self, record: BaseRecord<'_, [u8], [u8], usize>) -> KafkaResult<()> {
         let Err((_, record)) = self.client.send(record) else {
             return Ok(());
         };
         let mut unsent = Some(record);
-        self.wait(|| {
+        self.poll_until(|| {
             let Some(record) = unsent.take() else {
-                return Ok(true);
+                return true;
             };
             match self.client.send(record) {
                 Ok(()) => {}
                 Err((KafkaError::MessageProduction(Code::QueueFull), record)) => {
-                    unsent = Some(record)
+                    unsent = Some(record);
                 }
-                Err((error, record)) => self
-                    .client
-                    .context()
-                    .add_failure(record.delivery_opaque, &error),
+                Err((error, record)) => {
+                    self.client
+                        .context()
+                        .add_delivery_failure(record.delivery_opaque, &error);
+                }
             }
-            Ok(unsent.is_none())
+            unsent.is_none()
         })
     }
 
@@ -250,208 +267,244 @@ impl Producer {
             let mut outgoing = BaseRecord::with_opaque_to(record.topic, record.id());
             outgoing.key = record.key;
             outgoing.payload = record.value;
-            for (key, value) in record.headers {
-                outgoing.headers = Some(
-                    outgoing
-                        .headers
-                        .unwrap_or_default()
-                        .insert(Header { key, value }),
-                );
+            for header in record.headers {
+                outgoing.headers = Some(outgoing.headers.unwrap_or_default().insert(header));
             }
             self.enqueue(outgoing)?;
         }
         Ok(())
     }
 
-    fn deliver(&self) -> KafkaResult<()> {
-        self.wait(|| Ok(self.client.in_flight_count() == 0))
+    /// Waits until every queued record has been delivered or rejected.
+    fn wait_for_delivery(&self) -> KafkaResult<()> {
+        self.poll_until(|| self.client.in_flight_count() == 0)
     }
 
-    /// The ids of the records whose batches have been rejected since the last call, each with the reason.
+    /// Returns the reason, by record id, for each record whose batch has been rejected since the
+    /// last call.
     fn take_rejected(&self) -> HashMap<usize, Code> {
         std::mem::take(&mut *lock(&self.client.context().rejected))
     }
 
-    /// Sends groups of blocks within the open transaction. No batch has records of two groups.
-    fn fill_transaction(&self, groups: &[Vec<&[u8]>], end: End<'_>) -> KafkaResult<()> {
+    /// Sends the blocks, and the marker if there is one, within the open transaction.
+    fn send_in_transaction(
+        &self,
+        groups: &[BlockGroup<'_>],
+        ending: Ending<'_>,
+    ) -> KafkaResult<()> {
         for blocks in groups {
-            self.enqueue_all(blocks.iter().flat_map(|block| records(block)))?;
-            self.deliver()?;
+            self.enqueue_all(blocks.iter().flat_map(|block| parse_records(block)))?;
+            self.wait_for_delivery()?;
         }
-        // The marker goes last, since an open transaction keeps every other sink from reading its own.
-        if let End::Commit(Some(marker)) = end {
-            let record = BaseRecord::with_opaque_to(markers::TOPIC, 0).partition(0);
-            self.enqueue(record.key(self.sink.as_bytes()).payload(marker))?;
+        // The marker goes last, because an open transaction in the marker topic keeps every other
+        // sink from reading its marker.
+        if let Ending::Commit {
+            marker: Some(marker),
+        } = ending
+        {
+            let record = BaseRecord::with_opaque_to(MARKER_TOPIC, 0).partition(0);
+            self.enqueue(record.key(self.sink_id.as_bytes()).payload(marker))?;
         }
-        self.deliver()
+        self.wait_for_delivery()
     }
 
+    /// Aborts the open transaction. The result is that of [`Self::retry_until_decided`].
     fn abort(&self) -> Result<KafkaResult<()>> {
-        self.until_settled(|| {
-            // An abort waits until the report on each record has been taken, also on those that it purges.
+        self.retry_until_decided(|| {
+            // An abort waits until the delivery report of each record has been polled, including
+            // the reports of purged records.
             self.client
                 .purge(PurgeConfig::default().queue().non_blocking());
-            let began = Instant::now();
-            while self.client.in_flight_count() > 0 && began.elapsed() < TIMEOUT {
+            let start = Instant::now();
+            while self.client.in_flight_count() > 0 && start.elapsed() < REQUEST_TIMEOUT {
                 self.client.poll(Duration::from_millis(1));
             }
-            self.client.abort_transaction(TIMEOUT)
+            self.client.abort_transaction(REQUEST_TIMEOUT)
         })
     }
 
-    /// Runs one transaction until its outcome is known. If the cluster rejects a record, it aborts and returns the reason.
-    fn run_transaction(&self, groups: &[Vec<&[u8]>], end: End<'_>) -> Result<Option<Code>> {
-        // A transaction whose outcome is not known must not be written again before the marker has been read, so that is no
-        // error for this loop.
-        persist(&*self.notify, || {
-            lock(&self.client.context().undelivered).take();
-            self.take_rejected();
-            self.client
-                .begin_transaction()
-                .map_err(|error| self.explain(error).into_refusal("refused_by_server"))?;
-            let mut outcome = self.fill_transaction(groups, end);
-            let is_whole = outcome.is_ok() && lock(&self.client.context().rejected).is_empty();
-            if is_whole && matches!(end, End::Commit(_)) {
-                match self.until_settled(|| self.client.commit_transaction(TIMEOUT * 2)) {
-                    Ok(Ok(())) => return Ok(Ok(None)),
-                    Ok(failed) => outcome = failed,
-                    Err(unknown) => return Ok(Err(unknown)),
-                }
-            }
-            let failure = outcome.err().map(|error| self.explain(error));
-            let aborted = self.abort();
-            let reason = self
-                .take_rejected()
-                .into_values()
-                .min_by_key(|&code| code == Code::InvalidDifferentRecord);
-            match (aborted, failure) {
-                (Ok(Ok(())), Some(error)) if reason.is_none() => Err(error),
-                (Ok(Ok(())), _) => Ok(Ok(reason)),
-                (_, Some(error)) if error.kind() != ErrorKind::Failed => Ok(Err(error)),
-                (Ok(Err(fatal)), _) => Ok(Err(self.explain(fatal))),
-                (Err(unknown), _) => Ok(Err(unknown)),
-            }
-        })?
+    /// Runs a transaction, and repeats it if it was aborted after a transient error. If the cluster
+    /// rejects a record, aborts the transaction and returns the reason.
+    fn run_transaction(
+        &self,
+        groups: &[BlockGroup<'_>],
+        ending: Ending<'_>,
+    ) -> Result<Option<Code>> {
+        retry(&*self.notify, || self.try_transaction(groups, ending))?
     }
 
-    /// Tries the blocks in transactions that it aborts. Returns the runs of records that the cluster takes, in order.
-    fn sort_out<'a>(
+    /// Runs a transaction once.
+    ///
+    /// The outer error goes to [`retry`], which repeats the transaction if that error is transient.
+    /// The inner result is final. An unknown outcome is an inner error, because such a transaction
+    /// must not be written again before the marker has been read.
+    fn try_transaction(
+        &self,
+        groups: &[BlockGroup<'_>],
+        ending: Ending<'_>,
+    ) -> Result<Result<Option<Code>>> {
+        let events = self.client.context();
+        *lock(&events.delivery_error) = None;
+        lock(&events.rejected).clear();
+        self.client
+            .begin_transaction()
+            .map_err(|error| self.write_error(error).into_refusal("refused_by_server"))?;
+        let mut result = self.send_in_transaction(groups, ending);
+        let is_all_accepted = result.is_ok() && lock(&events.rejected).is_empty();
+        if is_all_accepted && matches!(ending, Ending::Commit { .. }) {
+            match self.retry_until_decided(|| self.client.commit_transaction(REQUEST_TIMEOUT * 2)) {
+                Ok(Ok(())) => return Ok(Ok(None)),
+                Ok(Err(error)) => result = Err(error),
+                Err(unknown_outcome) => return Ok(Err(unknown_outcome)),
+            }
+        }
+        let failure = result.err().map(|error| self.write_error(error));
+        let aborted = self.abort();
+        // `InvalidDifferentRecord` only says that another record in the batch was bad, so any other
+        // code is preferred.
+        let rejection = self
+            .take_rejected()
+            .into_values()
+            .min_by_key(|&code| code == Code::InvalidDifferentRecord);
+        match (aborted, failure) {
+            (Ok(Ok(())), Some(error)) if rejection.is_none() => Err(error),
+            (Ok(Ok(())), _) => Ok(Ok(rejection)),
+            // The abort has failed too. A permanent error from before it is the better explanation.
+            (_, Some(error)) if error.kind() != ErrorKind::Failed => Ok(Err(error)),
+            (Ok(Err(abort_error)), _) => Ok(Err(self.write_error(abort_error))),
+            (Err(unknown_outcome), _) => Ok(Err(unknown_outcome)),
+        }
+    }
+
+    /// Finds the bad records by bisecting the blocks in transactions that are aborted, and adds
+    /// those records to `rejects`. Returns the other records in order, grouped as they were tested.
+    fn remove_bad_records<'a>(
         &self,
         blocks: &[&'a [u8]],
         rejects: &mut Rejects,
-    ) -> Result<Vec<Vec<&'a [u8]>>> {
+    ) -> Result<Vec<BlockGroup<'a>>> {
         let mut accepted = Vec::new();
-        let mut pending = Vec::from_iter(blocks.iter().rev().copied());
+        let mut pending: Vec<_> = blocks.iter().rev().copied().collect();
         while let Some(block) = pending.pop() {
-            match (
-                self.run_transaction(&[vec![block]], End::Abort)?,
-                halves(block),
-            ) {
-                (None, _) => accepted.push(vec![block]),
-                (Some(_), Some((first, second))) => pending.extend([second, first]),
-                (Some(code), None) => records(block)
-                    .try_for_each(|record| record.reject(&rejection(code), rejects))?,
+            let Some(code) = self.run_transaction(&[vec![block]], Ending::Abort)? else {
+                accepted.push(vec![block]);
+                continue;
+            };
+            if let Some((first, second)) = split_in_half(block) {
+                pending.extend([second, first]);
+                continue;
+            }
+            for record in parse_records(block) {
+                record.reject(&rejection_error(code), rejects)?;
             }
         }
         Ok(accepted)
     }
 
-    /// Outside a transaction: sends the records of rejected batches again. Returns the ids of those that are at fault.
-    fn resend(&self, failed: Vec<Record<'_>>, rejects: &mut Rejects) -> Result<HashSet<usize>> {
-        let mut at_fault = HashSet::new();
-        let mut pending = vec![failed];
+    /// Sends records again without a transaction, bisecting those whose batches are rejected. Adds
+    /// the bad records to `rejects`, and returns their ids.
+    fn resend(&self, records: Vec<Record<'_>>, rejects: &mut Rejects) -> Result<HashSet<usize>> {
+        let mut bad_ids = HashSet::new();
+        let mut pending = vec![records];
         while let Some(mut group) = pending.pop() {
             self.enqueue_all(group.clone())
-                .and_then(|()| self.deliver())
-                .map_err(|error| self.explain(error))?;
+                .map_err(|error| self.write_error(error))?;
+            self.wait_for_delivery()
+                .map_err(|error| self.write_error(error))?;
             let rejected = self.take_rejected();
             if let [record] = &group[..] {
                 if let Some(&code) = rejected.get(&record.id()) {
-                    record.reject(&rejection(code), rejects)?;
-                    at_fault.insert(record.id());
+                    record.reject(&rejection_error(code), rejects)?;
+                    bad_ids.insert(record.id());
                 }
                 continue;
             }
             group.retain(|record| rejected.contains_key(&record.id()));
-            let second = group.split_off(group.len() / 2);
-            pending.extend([second, group].into_iter().filter(|half| !half.is_empty()));
+            let second_half = group.split_off(group.len() / 2);
+            pending.extend(
+                [second_half, group]
+                    .into_iter()
+                    .filter(|half| !half.is_empty()),
+            );
         }
-        Ok(at_fault)
+        Ok(bad_ids)
     }
 }
 
-impl Link for Producer {
+impl Connection for Producer {
     fn transact(
         &mut self,
-        blocks: Blocks<'_>,
+        get_block: GetBlock<'_>,
         numbers: Range<usize>,
-        marker: Option<&Move<'_>>,
+        update: Option<&MarkerUpdate<'_>>,
         attempt: &Attempt,
     ) -> Result<()> {
-        let blocks = numbers.map(blocks).collect::<Result<Vec<_>>>()?;
-        let blocks = Vec::from_iter(blocks.iter().map(Vec::as_slice));
-        let marker = marker
-            .map(|step| serde_json::to_vec(&step.to))
+        let blocks = numbers.map(get_block).collect::<Result<Vec<_>>>()?;
+        let blocks: BlockGroup<'_> = blocks.iter().map(Vec::as_slice).collect();
+        let marker = update
+            .map(|update| serde_json::to_vec(&update.to))
             .transpose()
-            .map_err(refused)?;
-        let end = End::Commit(marker.as_deref());
-        if self
-            .run_transaction(std::slice::from_ref(&blocks), end)?
-            .is_none()
-        {
+            .map_err(permanent_error)?;
+        let ending = Ending::Commit {
+            marker: marker.as_deref(),
+        };
+        let rejection = self.run_transaction(std::slice::from_ref(&blocks), ending)?;
+        if rejection.is_none() {
             return Ok(());
         }
         let mut rejects = Rejects::new(attempt);
-        let accepted = self.sort_out(&blocks, &mut rejects)?;
+        let accepted = self.remove_bad_records(&blocks, &mut rejects)?;
         rejects.report()?;
-        match self.run_transaction(&accepted, end)? {
+        match self.run_transaction(&accepted, ending)? {
             None => Ok(()),
             Some(code) => {
-                Err(rejection(code).context(format_args!("a record for {}", self.address)))
+                Err(rejection_error(code).context(format_args!("a record for {}", self.address)))
             }
         }
     }
 
     fn send(&mut self, block: Vec<u8>, attempt: &Attempt) -> Result<()> {
-        self.enqueue_all(records(&block))
-            .map_err(|error| self.explain(error))?;
-        self.held_bytes += block.len();
-        self.held.push(block);
-        if self.held_bytes > HELD {
-            self.flush(attempt)
-        } else {
-            Ok(())
+        self.enqueue_all(parse_records(&block))
+            .map_err(|error| self.write_error(error))?;
+        self.unflushed_bytes += block.len();
+        self.unflushed.push(block);
+        if self.unflushed_bytes > MAX_UNFLUSHED_BYTES {
+            self.flush(attempt)?;
         }
+        Ok(())
     }
 
     fn flush(&mut self, attempt: &Attempt) -> Result<()> {
-        self.deliver().map_err(|error| self.explain(error))?;
-        self.held_bytes = 0;
-        let held = std::mem::take(&mut self.held);
+        self.wait_for_delivery()
+            .map_err(|error| self.write_error(error))?;
+        self.unflushed_bytes = 0;
+        let blocks = std::mem::take(&mut self.unflushed);
         let rejected = self.take_rejected();
         if rejected.is_empty() {
             return Ok(());
         }
-        let all = || held.iter().flat_map(|block| records(block));
-        let failed = Vec::from_iter(all().filter(|record| rejected.contains_key(&record.id())));
-        let keys: HashSet<_> = failed
+        let all_records = || blocks.iter().flat_map(|block| parse_records(block));
+        let failed: Vec<_> = all_records()
+            .filter(|record| rejected.contains_key(&record.id()))
+            .collect();
+        let failed_keys: HashSet<_> = failed
             .iter()
             .filter_map(|record| Some((record.topic, record.key?)))
             .collect();
         let mut rejects = Rejects::new(attempt);
-        let at_fault = self.resend(failed, &mut rejects)?;
+        let bad_ids = self.resend(failed, &mut rejects)?;
         if attempt.guarantee == Guarantee::AtLeastOnce {
-            // A record that was sent again may now follow a later one of its key, so the last of each such key is repeated.
-            let mut latest = HashMap::new();
-            for record in all().filter(|record| !at_fault.contains(&record.id())) {
-                if let Some(key) = record
-                    .key
-                    .filter(|&key| keys.contains(&(record.topic, key)))
+            // A resent record may now follow a later record with the same key. Repeating the last
+            // record of each such key restores the key's final value.
+            let mut last_by_key = HashMap::new();
+            for record in all_records().filter(|record| !bad_ids.contains(&record.id())) {
+                if let Some(key) = record.key
+                    && failed_keys.contains(&(record.topic, key))
                 {
-                    latest.insert((record.topic, key), record);
+                    last_by_key.insert((record.topic, key), record);
                 }
             }
-            self.resend(latest.into_values().collect(), &mut rejects)?;
+            self.resend(last_by_key.into_values().collect(), &mut rejects)?;
         }
         rejects.report()
     }

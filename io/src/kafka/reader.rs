@@ -1,4 +1,7 @@
-//! Reads one partition. A source's partitions share one client, and each has its own queue there, so each is paused by itself.
+//! The reader of one Kafka partition.
+//!
+//! A source's readers share one consumer. Each partition has its own queue in that consumer, so
+//! that one partition can be paused while the others are read.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -13,175 +16,185 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{BorrowedMessage, Message};
 
-use super::background::Background;
-use super::client::{Detached, Reports, consumer, list};
-use super::partitions::{Partition, lacks_offset};
-use crate::service::{Address, lock, refused, reject};
+use super::background::BackgroundTasks;
+use super::client::{ClientEvents, DropInBackground, create_consumer, offset_list};
+use super::partitions::PartitionSplit;
+use crate::service::{Address, lock, permanent_error, reject_message};
 
-/// How often a reader looks at its broker's health and its partition's end.
-const REVIEW: Duration = Duration::from_millis(500);
-/// The least time between two notices about brokers.
-const COMPLAINTS: Duration = Duration::from_secs(10);
+/// The interval at which a reader checks its broker's health and its partition's end.
+const STATUS_INTERVAL: Duration = Duration::from_millis(500);
+/// The shortest time between two notices about broker errors.
+const MIN_NOTICE_INTERVAL: Duration = Duration::from_secs(10);
+/// The number of times that a status check polls the consumer's main queue.
+const POLLS_PER_STATUS_CHECK: usize = 16;
 
-pub(super) type Decoder<T> = Arc<dyn Fn(&str, &BorrowedMessage<'_>) -> Result<T> + Send + Sync>;
+/// A function that decodes a record, given its topic.
+pub(super) type DecodeFn<T> = Arc<dyn Fn(&str, &BorrowedMessage<'_>) -> Result<T> + Send + Sync>;
 
-pub(super) struct Fetcher {
-    client: Detached<Arc<BaseConsumer<Reports>>>,
+/// The consumer that a source's readers share.
+pub(super) struct SharedConsumer {
+    client: DropInBackground<Arc<BaseConsumer<ClientEvents>>>,
     address: Address,
-    background: Arc<Background>,
-    complained: Mutex<Option<Instant>>,
+    background: Arc<BackgroundTasks>,
+    /// The time of the last notice about a broker error.
+    last_notice: Mutex<Option<Instant>>,
 }
 
-impl Fetcher {
-    pub(super) fn new(background: Arc<Background>) -> Result<Arc<Self>> {
-        let address = &background.cluster.address;
-        let client = Detached::new(Arc::new(consumer(
-            address,
-            &[("statistics.interval.ms", "1000")],
-        )?));
+impl SharedConsumer {
+    pub(super) fn new(background: Arc<BackgroundTasks>) -> Result<Arc<Self>> {
+        let address = background.cluster.address.clone();
+        let consumer = create_consumer(&address, &[("statistics.interval.ms", "1000")])?;
         Ok(Arc::new(Self {
-            client,
-            address: address.clone(),
+            client: DropInBackground::new(Arc::new(consumer)),
+            address,
             background,
-            complained: Mutex::default(),
+            last_notice: Mutex::default(),
         }))
     }
 
-    /// Takes what the client has reported about no partition in particular, and returns the notices.
-    fn attend(&self) -> Result<Vec<String>> {
-        // It gives nothing after statistics, as it does when it has nothing.
-        for event in (0..16).filter_map(|_| self.client.poll(Duration::ZERO)) {
-            match event {
-                Ok(message) => {
+    /// Handles the consumer's events that belong to no partition, and returns notices for the user.
+    fn poll_events(&self) -> Result<Vec<String>> {
+        // `poll` returns `None` after handling statistics as well as when the queue is empty, so
+        // `None` is no reason to stop.
+        for _ in 0..POLLS_PER_STATUS_CHECK {
+            match self.client.poll(Duration::ZERO) {
+                Some(Ok(message)) => {
                     return Err(Error::failed(format_args!(
-                        "a record of `{}` has missed its queue",
+                        "a record of `{}` has missed its partition's queue",
                         message.topic()
                     )));
                 }
-                Err(error @ KafkaError::MessageConsumptionFatal(_)) => {
+                Some(Err(error @ KafkaError::MessageConsumptionFatal(_))) => {
                     return Err(self.address.unreachable(error));
                 }
-                Err(_) => {}
+                Some(Err(_)) | None => {}
             }
         }
-        let (mut notices, mut complained) = (
-            std::mem::take(&mut *lock(&self.background.notices)),
-            lock(&self.complained),
-        );
-        if let Some((reason, _)) = lock(&self.client.context().trouble).take()
-            && complained.is_none_or(|at| at.elapsed() >= COMPLAINTS)
+        let mut notices = std::mem::take(&mut *lock(&self.background.notices));
+        let mut last_notice = lock(&self.last_notice);
+        let broker_error = lock(&self.client.context().broker_error).take();
+        if let Some(error) = broker_error
+            && last_notice.is_none_or(|time| time.elapsed() >= MIN_NOTICE_INTERVAL)
         {
-            *complained = Some(Instant::now());
+            *last_notice = Some(Instant::now());
             notices.push(format!(
-                "it has trouble with {}, and keeps trying: {reason}",
-                self.address
+                "the source has trouble with {}, and keeps trying: {}",
+                self.address, error.reason
             ));
         }
         Ok(notices)
     }
 }
 
+/// The reader of one partition.
 pub(super) struct PartitionReader<T> {
-    /// It must be dropped before the fetcher, which closes the client.
-    queue: PartitionQueue<Reports>,
-    fetcher: Arc<Fetcher>,
-    partition: Partition,
-    decode: Decoder<T>,
+    /// The partition's queue. It must be dropped before `consumer`, which closes the client.
+    queue: PartitionQueue<ClientEvents>,
+    consumer: Arc<SharedConsumer>,
+    split: PartitionSplit,
+    decode: DecodeFn<T>,
+    /// The waker that is called when the queue stops being empty.
     waker: Arc<AtomicWaker>,
-    /// Whether the last that it has heard is that the partition has no more.
+    /// Whether the last event from the queue was the end of the partition.
     is_at_end: bool,
-    /// Whether its broker is up, without which silence means nothing.
-    is_served: bool,
-    readable_until: Option<i64>,
-    next_review: Timestamp,
+    /// Whether the partition's broker is up. If it is not, an empty queue does not mean that the
+    /// partition is idle.
+    is_broker_up: bool,
+    /// The partition's last stable offset, up to which committed records can be read.
+    stable_offset: Option<i64>,
+    next_status_check: Timestamp,
+    /// Whether the next status check asks for a checkpoint.
     wants_checkpoint: bool,
 }
 
 impl<T> PartitionReader<T> {
+    /// Assigns the partition to the consumer, starting at the split's next offset.
     pub(super) fn new(
-        fetcher: Arc<Fetcher>,
-        mut partition: Partition,
-        decode: Decoder<T>,
+        consumer: Arc<SharedConsumer>,
+        mut split: PartitionSplit,
+        decode: DecodeFn<T>,
         wants_checkpoint: bool,
     ) -> Result<Self> {
-        let (topic, number) = &partition.place;
-        let queue = fetcher.client.split_partition_queue(topic, *number);
-        let (mut queue, waker) = (
-            queue.ok_or_else(|| refused(format_args!("cannot read {partition}")))?,
-            Arc::<AtomicWaker>::default(),
-        );
-        let shared = Arc::clone(&waker);
-        queue.set_nonempty_callback(move || shared.wake());
-        let start = match partition.next {
-            Some(next) if !partition.is_new => Offset::Offset(next),
+        let (topic, number) = &split.partition;
+        let Some(mut queue) = consumer.client.split_partition_queue(topic, *number) else {
+            return Err(permanent_error(format_args!("cannot read {split}")));
+        };
+        let waker = Arc::<AtomicWaker>::default();
+        let queue_waker = Arc::clone(&waker);
+        queue.set_nonempty_callback(move || queue_waker.wake());
+        let start = match split.next {
+            Some(next) if !split.is_new => Offset::Offset(next),
             _ => Offset::Beginning,
         };
-        partition.is_new = false;
-        let start = list([(&partition.place, start)])?;
-        fetcher
+        split.is_new = false;
+        let assignment = offset_list([(&split.partition, start)])?;
+        consumer
             .client
-            .incremental_assign(&start)
-            .map_err(|error| fetcher.address.unreachable(error))?;
-        let (is_at_end, is_served, readable_until, next_review) =
-            (false, true, None, Timestamp::MIN);
+            .incremental_assign(&assignment)
+            .map_err(|error| consumer.address.unreachable(error))?;
         Ok(Self {
             queue,
-            fetcher,
-            partition,
+            consumer,
+            split,
             decode,
             waker,
-            is_at_end,
-            is_served,
-            readable_until,
-            next_review,
+            is_at_end: false,
+            is_broker_up: true,
+            stable_offset: None,
+            next_status_check: Timestamp::MIN,
             wants_checkpoint,
         })
     }
 
-    fn review(&mut self, chunk: &mut Chunk<'_, T>) -> Result<()> {
-        self.next_review = chunk.now() + REVIEW;
-        self.fetcher
-            .attend()?
-            .into_iter()
-            .for_each(|notice| chunk.notify(notice));
-        if let Some(loss) = self.fetcher.background.replacement(&self.partition)? {
-            return Err(lost(loss, chunk));
+    /// Passes on notices, fails if the topic has been recreated, and updates what the reader knows
+    /// about the broker and the partition's end.
+    fn check_status(&mut self, chunk: &mut Chunk<'_, T>) -> Result<()> {
+        self.next_status_check = chunk.now() + STATUS_INTERVAL;
+        for notice in self.consumer.poll_events()? {
+            chunk.notify(notice);
         }
-        if let Some(ends) = &*lock(&self.fetcher.client.context().ends) {
-            let end = ends.get(&self.partition.place).copied();
-            (self.is_served, self.readable_until) = (
-                end.is_some(),
-                end.filter(|&end| end >= 0).or(self.readable_until),
-            );
+        if let Some(cause) = self.consumer.background.check_topic_id(&self.split)? {
+            return Err(data_loss_error(cause, chunk));
         }
-        // Markers of transactions and aborted records take offsets and are never delivered.
-        if self.is_at_end && self.partition.next < self.readable_until {
-            let positions = self.fetcher.client.position().map_err(Error::failed)?;
-            let own = positions.find_partition(&self.partition.place.0, self.partition.place.1);
-            let passed = own
-                .and_then(|own| own.offset().to_raw())
+        if let Some(offsets) = &*lock(&self.consumer.client.context().stable_offsets) {
+            let offset = offsets.get(&self.split.partition).copied();
+            self.is_broker_up = offset.is_some();
+            // A negative offset means that the client does not know it yet.
+            self.stable_offset = offset.filter(|&offset| offset >= 0).or(self.stable_offset);
+        }
+        // Transaction markers and aborted records take up offsets but are never delivered, so the
+        // consumer's position can be ahead of the last record.
+        if self.is_at_end && self.split.next < self.stable_offset {
+            let positions = self.consumer.client.position().map_err(Error::failed)?;
+            let (topic, number) = &self.split.partition;
+            let position = positions
+                .find_partition(topic, *number)
+                .and_then(|entry| entry.offset().to_raw())
                 .filter(|&offset| offset >= 0);
-            self.partition.next = self.partition.next.max(passed);
+            self.split.next = self.split.next.max(position);
         }
-        if std::mem::take(&mut self.wants_checkpoint) {
+        if self.wants_checkpoint {
+            self.wants_checkpoint = false;
             chunk.attempt().ask_for_checkpoint();
         }
         Ok(())
     }
 
-    fn fault(&self, error: KafkaError, chunk: &Chunk<'_, T>) -> Error {
+    /// Converts an error from the partition's queue.
+    fn read_error(&self, error: KafkaError, chunk: &Chunk<'_, T>) -> Error {
         match error.rdkafka_error_code() {
             Some(Code::AutoOffsetReset | Code::OffsetOutOfRange) => {
-                lost(lacks_offset(&self.partition), chunk)
+                data_loss_error(self.split.missing_offset_message(), chunk)
             }
-            _ => Error::failed(format_args!("cannot read {}: {error}", self.partition))
+            _ => Error::failed(format_args!("cannot read {}: {error}", self.split))
                 .help("check the topic, and the user's rights"),
         }
     }
 }
 
-/// The error for records that have gone. If the user accepts such losses it restarts the job, which then moves past them.
-fn lost<T>(cause: String, chunk: &Chunk<'_, T>) -> Error {
+/// Returns the error for records that have been lost. Under `--allow-data-loss` the error is
+/// transient, so the job restarts and then skips the lost records.
+fn data_loss_error<T>(cause: String, chunk: &Chunk<'_, T>) -> Error {
     if chunk.attempt().allows_data_loss {
         Error::failed(cause)
     } else {
@@ -189,65 +202,64 @@ fn lost<T>(cause: String, chunk: &Chunk<'_, T>) -> Error {
     }
 }
 
-impl<T> Reader<T, Partition> for PartitionReader<T> {
+impl<T> Reader<T, PartitionSplit> for PartitionReader<T> {
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read> {
-        if chunk.now() >= self.next_review {
-            self.review(chunk)?;
+        if chunk.now() >= self.next_status_check {
+            self.check_status(chunk)?;
         }
         self.waker.register(chunk.waker());
-        let end = self.partition.end.unwrap_or(i64::MAX);
+        let end = self.split.end.unwrap_or(i64::MAX);
         for _ in 0..chunk.room() {
-            if self.partition.next.unwrap_or(0) >= end {
+            if self.split.next.unwrap_or(0) >= end {
                 return Ok(Read::Done);
             }
             match self.queue.poll(Duration::ZERO) {
-                Some(Ok(message)) if message.offset() >= end => self.partition.next = Some(end),
+                Some(Ok(message)) if message.offset() >= end => self.split.next = Some(end),
                 Some(Ok(message)) => {
-                    match (self.decode)(&self.partition.place.0, &message) {
+                    match (self.decode)(self.split.topic(), &message) {
                         Ok(record) => chunk.push(record),
                         Err(error) => {
-                            let input = format!("{}, offset {}", self.partition, message.offset());
-                            chunk.reject(reject(
-                                error,
-                                input,
-                                message.payload().unwrap_or_default(),
-                            )?)?
+                            let input = format!("{}, offset {}", self.split, message.offset());
+                            let payload = message.payload().unwrap_or_default();
+                            chunk.reject(reject_message(error, input, payload)?)?;
                         }
                     }
-                    (self.partition.next, self.is_at_end) = (Some(message.offset() + 1), false);
+                    self.split.next = Some(message.offset() + 1);
+                    self.is_at_end = false;
                 }
-                // A bounded read ends no later than the partition did when the job began.
+                // A bounded split ends no later than the partition did when the job began, so the
+                // end of the partition is also the end of the split.
                 Some(Err(KafkaError::PartitionEOF(_))) if end < i64::MAX => {
-                    self.partition.next = Some(end)
+                    self.split.next = Some(end);
                 }
                 Some(Err(KafkaError::PartitionEOF(_))) => self.is_at_end = true,
-                Some(Err(error)) => return Err(self.fault(error, chunk)),
-                None if self.is_at_end && self.is_served => {
-                    return Ok(Read::PendingUntil(self.next_review));
+                Some(Err(error)) => return Err(self.read_error(error, chunk)),
+                None if self.is_at_end && self.is_broker_up => {
+                    return Ok(Read::PendingUntil(self.next_status_check));
                 }
-                None => return Ok(Read::Fetching(Some(self.next_review))),
+                None => return Ok(Read::Fetching(Some(self.next_status_check))),
             }
         }
         Ok(Read::More)
     }
 
-    fn rest(&self) -> Partition {
-        self.partition.clone()
+    fn rest(&self) -> PartitionSplit {
+        self.split.clone()
     }
 
     fn lag(&self) -> Option<u64> {
-        let until = self.partition.end.or(self.readable_until)?;
-        Some(if self.is_at_end {
-            0
-        } else {
-            (until - self.partition.next?).max(0).unsigned_abs()
-        })
+        let end = self.split.end.or(self.stable_offset)?;
+        if self.is_at_end {
+            return Some(0);
+        }
+        Some((end - self.split.next?).max(0).unsigned_abs())
     }
 }
 
 impl<T> Drop for PartitionReader<T> {
     fn drop(&mut self) {
-        _ = list([(&self.partition.place, Offset::Invalid)])
-            .map(|own| self.fetcher.client.incremental_unassign(&own));
+        if let Ok(assignment) = offset_list([(&self.split.partition, Offset::Invalid)]) {
+            _ = self.consumer.client.incremental_unassign(&assignment);
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! Turns elements into records.
+//! The Kafka sink, and the encoding of its elements into blocks of records. [`super::producer`]
+//! sends the blocks.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -14,87 +15,94 @@ use serde::Serialize;
 
 use super::Header;
 use super::client::{Cluster, KAFKA};
-use super::producer::Topics;
-use super::records::{put, records};
-use super::rules::Rules;
+use super::producer::KafkaDestination;
+use super::records::{parse_records, write_field};
+use super::topic_rules::TopicRules;
 use crate::codec::{Encode, Json};
 use crate::rejects::Rejects;
-use crate::service::outbox::{Outbox, Unsent, publish_by_outbox};
-use crate::service::{Url, persist};
+use crate::service::outbox::{BlockBuffer, Outbox, impl_publish_by_outbox};
+use crate::service::{Url, client_name, retry};
 
-/// Appends a key or a value for a topic, and says whether there is one.
-type Field<T> = Arc<dyn Fn(&str, &T, &mut Vec<u8>) -> Result<bool> + Send + Sync>;
-/// Gives an element as text, if its codec can.
-type Show<T> = Arc<dyn Fn(&T) -> Option<String> + Send + Sync>;
-type Part<T, P> = Option<Arc<dyn Fn(&T) -> P + Send + Sync>>;
+/// A function that appends an element's key or value to a buffer, given the topic. It returns
+/// `false` if the key or value is null.
+type EncodeFn<T> = Arc<dyn Fn(&str, &T, &mut Vec<u8>) -> Result<bool> + Send + Sync>;
+/// A function that computes something from an element.
+type ElementFn<T, R> = Arc<dyn Fn(&T) -> R + Send + Sync>;
 
-/// Writes to the URL's topic, which must exist.
+/// A sink that writes to the URL's topic, which must exist.
 ///
-/// It is exactly once for consumers with `isolation.level=read_committed`, who see records when the checkpoint that covers them is
-/// durable. That needs the topic `panewise-commits`, which it creates. Under `at-least-once` records leave at once.
+/// The output is exactly once for consumers with `isolation.level=read_committed`, which see a
+/// record once the checkpoint that covers it is durable. Exactly once needs the topic
+/// `panewise-commits`, which the sink creates. Under `at-least-once`, records are sent immediately.
 #[must_use = "pass it to `write`"]
 pub struct KafkaSink<T> {
-    outbox: Outbox<Topics>,
-    value: Field<T>,
-    show: Show<T>,
-    key: Option<Field<T>>,
-    topic: Part<T, String>,
-    headers: Part<T, Vec<Header>>,
+    outbox: Outbox<KafkaDestination>,
+    encode_value: EncodeFn<T>,
+    encode_key: Option<EncodeFn<T>>,
+    /// The function that formats an element for the sink's rejects, if the codec can do that.
+    show: ElementFn<T, Option<String>>,
+    topic: Option<ElementFn<T, String>>,
+    headers: Option<ElementFn<T, Vec<Header>>>,
 }
 
 impl<T: 'static> KafkaSink<T> {
-    /// A record without a key for each element. For a changelog, call `with_panes()` before it.
+    /// Creates a sink that writes a record without a key for each element. To write a changelog,
+    /// call `with_panes()` on the collection first.
     pub fn new(url: impl Into<String>, codec: impl Encode<T>) -> Self {
         let codec = Arc::new(codec);
-        let shower = Arc::clone(&codec);
-        let value: Field<T> = Arc::new(move |topic, element, bytes| {
-            codec.encode(topic, element, bytes).map(|()| true)
+        let show_codec = Arc::clone(&codec);
+        let encode_value: EncodeFn<T> = Arc::new(move |topic, element, bytes| {
+            codec.encode(topic, element, bytes)?;
+            Ok(true)
         });
-        Self::with(
-            url,
-            value,
-            Arc::new(move |element| shower.show(element)),
-            None,
-        )
+        let show: ElementFn<T, Option<String>> = Arc::new(move |element| show_codec.show(element));
+        Self::with_encoders(url, None, encode_value, show)
     }
 
-    fn with(url: impl Into<String>, value: Field<T>, show: Show<T>, key: Option<Field<T>>) -> Self {
+    fn with_encoders(
+        url: impl Into<String>,
+        encode_key: Option<EncodeFn<T>>,
+        encode_value: EncodeFn<T>,
+        show: ElementFn<T, Option<String>>,
+    ) -> Self {
         let url = Url::new(url, &KAFKA);
-        let id = Some(url.path())
-            .filter(|topic| !topic.is_empty())
-            .unwrap_or_else(crate::service::program);
+        let topic = url.path();
+        let id = if topic.is_empty() {
+            client_name()
+        } else {
+            topic
+        };
+        let destination = KafkaDestination {
+            url,
+            cluster: OnceLock::new(),
+        };
         Self {
-            outbox: Outbox::new(
-                Topics {
-                    url,
-                    cluster: OnceLock::new(),
-                },
-                id,
-            ),
-            value,
+            outbox: Outbox::new(destination, id),
+            encode_value,
+            encode_key,
             show,
-            key,
             topic: None,
             headers: None,
         }
     }
 
-    /// Gives each record a key, which decides its partition as it does for Java's clients.
+    /// Gives each record a key. The key selects the same partition as it does in Java's clients.
     pub fn key<K>(
         self,
         codec: impl Encode<K>,
         key: impl Fn(&T) -> K + Send + Sync + 'static,
     ) -> Self {
-        let key: Field<T> = Arc::new(move |topic, element, bytes| {
-            codec.encode_key(topic, &key(element), bytes).map(|()| true)
+        let encode_key: EncodeFn<T> = Arc::new(move |topic, element, bytes| {
+            codec.encode_key(topic, &key(element), bytes)?;
+            Ok(true)
         });
         Self {
-            key: Some(key),
+            encode_key: Some(encode_key),
             ..self
         }
     }
 
-    /// Sends each record to a topic of its own, which must exist.
+    /// Chooses the topic for each record. The topic must exist.
     pub fn topic(self, topic: impl Fn(&T) -> String + Send + Sync + 'static) -> Self {
         Self {
             topic: Some(Arc::new(topic)),
@@ -110,7 +118,8 @@ impl<T: 'static> KafkaSink<T> {
         }
     }
 
-    /// Names its transactions and its marker, in place of the URL's topic. Jobs that write to one topic need different names.
+    /// Sets the name of the sink's transactions and of its entry in `panewise-commits`, which is
+    /// the URL's topic by default. Jobs that write to the same topic need different ids.
     pub fn id(mut self, id: impl Into<String>) -> Self {
         self.outbox.id = id.into();
         self
@@ -118,143 +127,162 @@ impl<T: 'static> KafkaSink<T> {
 }
 
 impl<K: Serialize + 'static, V: 'static> KafkaSink<Upsert<K, V>> {
-    /// A table, for a compacted topic: each row's value, or a tombstone when it is deleted. The record's key is the row's as JSON, or
-    /// outside the global window `{"key": …, "window": …}`.
+    /// Creates a sink that keeps a table in a compacted topic. It writes each row's value, or a
+    /// tombstone when the row is deleted.
+    ///
+    /// The record's key is the row's key as JSON. Outside the global window, the record's key is
+    /// `{"key": …, "window": …}`.
     pub fn upserts(url: impl Into<String>, codec: impl Encode<V>) -> Self {
         #[derive(Serialize)]
-        struct Windowed<'a, K> {
+        struct WindowedKey<'a, K> {
             key: &'a K,
             window: Interval,
         }
 
         let codec = Arc::new(codec);
-        let shower = Arc::clone(&codec);
-        let show: Show<Upsert<K, V>> = Arc::new(move |row| {
-            Some(format!(
-                r#"{{"key":{},"value":{}}}"#,
-                Json.show(&row.key)?,
-                shower.show(&row.value)?
-            ))
+        let show_codec = Arc::clone(&codec);
+        let show: ElementFn<Upsert<K, V>, Option<String>> = Arc::new(move |row| {
+            let key = Json.show(&row.key)?;
+            let value = show_codec.show(&row.value)?;
+            Some(format!(r#"{{"key":{key},"value":{value}}}"#))
         });
-        let value: Field<Upsert<K, V>> = Arc::new(move |topic, row, bytes| match row.delete {
-            true => Ok(false),
-            false => codec.encode(topic, &row.value, bytes).map(|()| true),
+        let encode_value: EncodeFn<Upsert<K, V>> = Arc::new(move |topic, row, bytes| {
+            if row.delete {
+                return Ok(false);
+            }
+            codec.encode(topic, &row.value, bytes)?;
+            Ok(true)
         });
-        let key: Field<Upsert<K, V>> = Arc::new(
-            |topic,
-             &Upsert {
-                 ref key, window, ..
-             },
-             bytes| match window == Interval::GLOBAL {
-                true => Json.encode(topic, key, bytes).map(|()| true),
-                false => Json
-                    .encode(topic, &Windowed { key, window }, bytes)
-                    .map(|()| true),
-            },
-        );
-        Self::with(url, value, show, Some(key))
+        let encode_key: EncodeFn<Upsert<K, V>> = Arc::new(|topic, row, bytes| {
+            if row.window == Interval::GLOBAL {
+                Json.encode(topic, &row.key, bytes)?;
+            } else {
+                Json.encode(
+                    topic,
+                    &WindowedKey {
+                        key: &row.key,
+                        window: row.window,
+                    },
+                    bytes,
+                )?;
+            }
+            Ok(true)
+        });
+        Self::with_encoders(url, Some(encode_key), encode_value, show)
     }
 }
 
-publish_by_outbox!(KafkaSink);
+impl_publish_by_outbox!(KafkaSink);
 
 impl<T: Element> Sink<T> for KafkaSink<T> {
     fn info(&self) -> SinkInfo {
         self.outbox
-            .info("Kafka", self.outbox.destination.url.names())
+            .info("Kafka", self.outbox.destination.url.resource_name())
     }
 
     fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>> {
         let cluster = Arc::clone(self.outbox.destination.cluster()?);
         if cluster.address.path.is_empty() && self.topic.is_none() {
-            return Err(Error::refused("invalid_url", "it has no topic to write to")
-                .help("end the URL with /TOPIC, or call `topic`"));
+            return Err(
+                Error::refused("invalid_url", "the sink has no topic to write to")
+                    .help("end the URL with /TOPIC, or call `topic`"),
+            );
         }
-        let mut encoder = Encoder {
+        let mut encoder = RecordEncoder {
             cluster,
-            fields: [self.key.clone(), Some(self.value.clone())],
+            encode_key: self.encode_key.clone(),
+            encode_value: self.encode_value.clone(),
             show: self.show.clone(),
             topic: self.topic.clone(),
             headers: self.headers.clone(),
             rules: HashMap::new(),
-            field: Vec::new(),
+            scratch: Vec::new(),
             notify: attempt.notify.clone(),
         };
-        self.outbox.writer(
-            attempt,
-            move |batch: Batch<T>, unsent: &mut Unsent, rejects: &mut Rejects| {
+        let encode_batch =
+            move |batch: Batch<T>, buffer: &mut BlockBuffer, rejects: &mut Rejects| {
                 // A topic that was missing may have been created since the last batch.
                 encoder.rules.retain(|_, rules| rules.is_some());
-                batch
-                    .values
-                    .iter()
-                    .try_for_each(|element| encoder.write(element, unsent, rejects))
-            },
-        )
+                for element in &batch.values {
+                    encoder.write(element, buffer, rejects)?;
+                }
+                Ok(())
+            };
+        self.outbox.writer(attempt, encode_batch)
     }
 }
 
-/// One writer's way from elements to records.
-struct Encoder<T> {
+/// One writer's encoder of elements into records. The functions are those of the [`KafkaSink`].
+struct RecordEncoder<T> {
     cluster: Arc<Cluster>,
-    /// The key and the value.
-    fields: [Option<Field<T>>; 2],
-    show: Show<T>,
-    topic: Part<T, String>,
-    headers: Part<T, Vec<Header>>,
-    /// Those of each topic so far, or `None` if it does not exist.
-    rules: HashMap<String, Option<Rules>>,
-    /// A buffer for one field.
-    field: Vec<u8>,
+    encode_key: Option<EncodeFn<T>>,
+    encode_value: EncodeFn<T>,
+    show: ElementFn<T, Option<String>>,
+    topic: Option<ElementFn<T, String>>,
+    headers: Option<ElementFn<T, Vec<Header>>>,
+    /// The rules of each topic that has been used, or `None` if the topic does not exist.
+    rules: HashMap<String, Option<TopicRules>>,
+    /// A reusable buffer for one key or value.
+    scratch: Vec<u8>,
     notify: Notifier,
 }
 
-impl<T> Encoder<T> {
-    fn write(&mut self, element: &T, unsent: &mut Unsent, rejects: &mut Rejects) -> Result<()> {
-        let own = self.topic.as_ref().map(|topic| topic(element));
-        let topic = own.as_ref().unwrap_or(&self.cluster.address.path);
+impl<T> RecordEncoder<T> {
+    /// Appends an element to the open block as a record, or adds it to the rejects.
+    fn write(
+        &mut self,
+        element: &T,
+        buffer: &mut BlockBuffer,
+        rejects: &mut Rejects,
+    ) -> Result<()> {
+        let element_topic = self.topic.as_ref().map(|topic| topic(element));
+        let topic = element_topic.as_ref().unwrap_or(&self.cluster.address.path);
         let rules = match self.rules.get(topic) {
-            Some(rules) => *rules,
-            None => *self.rules.entry(topic.clone()).or_insert(rules_of(
-                &self.cluster,
-                topic,
-                &self.notify,
-            )?),
+            Some(&rules) => rules,
+            None => {
+                let rules = fetch_rules(&self.cluster, topic, &self.notify)?;
+                self.rules.insert(topic.clone(), rules);
+                rules
+            }
         };
-        let block = &mut unsent.open;
+        let block = &mut buffer.open;
         let start = block.len();
-        put(block, Some(topic.as_bytes()));
-        for field in &self.fields {
-            self.field.clear();
-            match field
-                .as_ref()
-                .map_or(Ok(false), |field| field(topic, element, &mut self.field))
-            {
-                Ok(exists) => put(block, exists.then_some(&self.field)),
+        write_field(block, Some(topic.as_bytes()));
+        for encode in [self.encode_key.as_ref(), Some(&self.encode_value)] {
+            let Some(encode) = encode else {
+                write_field(block, None);
+                continue;
+            };
+            self.scratch.clear();
+            match encode(topic, element, &mut self.scratch) {
+                Ok(is_present) => write_field(block, is_present.then_some(&self.scratch)),
                 Err(error) => {
                     block.truncate(start);
-                    return rejects.add_unencoded(
-                        format!("topic `{topic}`"),
-                        (self.show)(element),
-                        error,
-                    );
+                    let record = (self.show)(element);
+                    return rejects.add_unencoded(format!("topic `{topic}`"), record, error);
                 }
             }
         }
-        for (name, value) in self.headers.iter().flat_map(|headers| headers(element)) {
-            put(block, Some(name.as_bytes()));
-            put(block, value.as_deref());
+        if let Some(headers) = &self.headers {
+            for (name, value) in headers(element) {
+                write_field(block, Some(name.as_bytes()));
+                write_field(block, value.as_deref());
+            }
         }
-        put(block, None);
+        write_field(block, None);
 
-        let Some(record) = records(&block[start..]).next() else {
+        let Some(record) = parse_records(&block[start..]).next() else {
             return Ok(());
         };
-        if let Err(error) = rules.map_or_else(|| Err(no_topic(topic)), |rules| rules.check(&record))
-        {
-            // What is wrong with every record is a mistake in the job.
-            if own.is_none() && rules.is_none_or(|rules| rules.is_compacted && record.key.is_none())
-            {
+        let checked = match rules {
+            Some(rules) => rules.check(&record),
+            None => Err(missing_topic_error(topic)),
+        };
+        if let Err(error) = checked {
+            // A problem that every record would have is a mistake in the job, and not a reject.
+            let affects_every_record = element_topic.is_none()
+                && rules.is_none_or(|rules| rules.is_compacted && record.key.is_none());
+            if affects_every_record {
                 return Err(error
                     .context(format_args!("a record for `{topic}`"))
                     .into_refusal("refused_by_server"));
@@ -262,28 +290,28 @@ impl<T> Encoder<T> {
             record.reject(&error, rejects)?;
             block.truncate(start);
         }
-        unsent.cut(false);
+        buffer.close_block_if_full();
         Ok(())
     }
 }
 
-/// A topic's rules, if it exists.
-fn rules_of(cluster: &Cluster, topic: &str, notify: &Notifier) -> Result<Option<Rules>> {
-    if !is_valid_name(topic) || persist(&**notify, || cluster.partitions(Some(topic)))?.is_empty() {
+/// Returns a topic's rules, or `None` if the topic does not exist.
+fn fetch_rules(cluster: &Cluster, topic: &str, notify: &Notifier) -> Result<Option<TopicRules>> {
+    if !is_valid_topic_name(topic) || !retry(&**notify, || cluster.has_topic(topic))? {
         return Ok(None);
     }
-    Rules::of(&cluster.address, topic).map(Some)
+    TopicRules::fetch(&cluster.address, topic).map(Some)
 }
 
-fn is_valid_name(topic: &str) -> bool {
+fn is_valid_topic_name(topic: &str) -> bool {
     (1..250).contains(&topic.len())
         && topic
             .chars()
             .all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter))
 }
 
-fn no_topic(topic: &str) -> Error {
-    if is_valid_name(topic) {
+fn missing_topic_error(topic: &str) -> Error {
+    if is_valid_topic_name(topic) {
         return Error::failed(format_args!("there is no topic `{topic}`"))
             .help("check its name, or create it");
     }

@@ -1,4 +1,4 @@
-//! Kafka as a source. Each partition is a split.
+//! The Kafka source. Each partition is a split.
 
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -10,61 +10,69 @@ use rdkafka::Offset;
 use rdkafka::message::{BorrowedMessage, Headers, Message as _};
 use serde::{Deserialize, Serialize};
 
-use super::background::Background;
+use super::background::BackgroundTasks;
 use super::client::{Cluster, KAFKA};
-use super::partitions::{Bound, Partition, known_places};
-use super::reader::{Decoder, Fetcher, PartitionReader};
+use super::partitions::{Bound, PartitionSplit, known_partitions};
+use super::reader::{DecodeFn, PartitionReader, SharedConsumer};
 use crate::codec::{Decode, bad_record};
-use crate::service::{Url, lock, refused};
+use crate::service::{Url, lock, permanent_error};
 
-/// A header's name and value.
+/// The name and the value of a record's header.
 pub type Header = (String, Option<Vec<u8>>);
 
-/// A record with all that Kafka knows about it.
+/// A Kafka record with all of its metadata.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Message<T> {
-    /// Its topic.
+    /// The topic that the record was read from.
     pub topic: String,
-    /// Its partition.
+    /// The number of the record's partition.
     pub partition: i32,
-    /// Its offset.
+    /// The record's offset in its partition.
     pub offset: i64,
-    /// Its Kafka timestamp.
+    /// The record's Kafka timestamp.
     pub time: Option<Timestamp>,
-    /// Its key.
+    /// The record's key.
     pub key: Option<Vec<u8>>,
-    /// Its headers, in order.
+    /// The record's headers, in order.
     pub headers: Vec<Header>,
-    /// Its value, unless it is a tombstone.
+    /// The decoded value, or `None` for a tombstone.
     pub value: Option<T>,
 }
 
-/// The committed records of the URL's topics, which commas separate, from the earliest on.
+/// A source of the committed records in the URL's topics, which are separated by commas. By default
+/// it starts at the earliest record.
 ///
-/// Each partition has a watermark of its own, and one that is added later is read from its start. Offsets are in the checkpoint. They
-/// are also committed to the URL's `group.id`, or else to `panewise-PROGRAM`, but never read from there.
+/// Each partition has its own watermark, and a partition that is added later is read from its
+/// start. The offsets are stored in checkpoints. They are also committed to the consumer group in
+/// the URL's `group.id`, or else to `panewise-PROGRAM`, but are never read from there.
 #[must_use = "pass it to `read`"]
 pub struct KafkaSource<T> {
     url: Url,
+    /// A regular expression for further topics.
     pattern: Option<String>,
     start: Bound,
+    /// The end of the input, if the source is bounded.
     end: Option<Bound>,
-    decode: Decoder<T>,
-    background: OnceLock<Arc<Background>>,
-    fetcher: Mutex<Weak<Fetcher>>,
+    decode: DecodeFn<T>,
+    background: OnceLock<Arc<BackgroundTasks>>,
+    /// The consumer of the open readers, which closes when the last of them is dropped.
+    consumer: Mutex<Weak<SharedConsumer>>,
 }
 
 impl<T: 'static> KafkaSource<T> {
-    /// The records' values. A tombstone is a bad record.
+    /// Creates a source of the records' values. A tombstone is a bad record.
     pub fn new(url: impl Into<String>, codec: impl Decode<T>) -> Self {
-        Self::with(url, move |topic, message| {
-            let tombstone =
-                || bad_record("it is a tombstone, which only `KafkaSource::messages` can give");
-            codec.decode(topic, message.payload().ok_or_else(tombstone)?)
+        Self::with_decoder(url, move |topic, message| {
+            let Some(payload) = message.payload() else {
+                return Err(bad_record(
+                    "it is a tombstone, which only `KafkaSource::messages` can give",
+                ));
+            };
+            codec.decode(topic, payload)
         })
     }
 
-    fn with(
+    fn with_decoder(
         url: impl Into<String>,
         decode: impl Fn(&str, &BorrowedMessage<'_>) -> Result<T> + Send + Sync + 'static,
     ) -> Self {
@@ -75,11 +83,12 @@ impl<T: 'static> KafkaSource<T> {
             end: None,
             decode: Arc::new(decode),
             background: OnceLock::new(),
-            fetcher: Mutex::default(),
+            consumer: Mutex::default(),
         }
     }
 
-    /// Also reads the topics whose whole names match a regular expression, including those that are created later.
+    /// Also reads the topics whose whole names match a regular expression, including topics that
+    /// are created later.
     pub fn matching(self, pattern: impl Into<String>) -> Self {
         Self {
             pattern: Some(pattern.into()),
@@ -87,12 +96,13 @@ impl<T: 'static> KafkaSource<T> {
         }
     }
 
-    /// Where a job starts that has no checkpoint.
+    /// Sets where the source starts if the job has no checkpoint.
     pub fn start(self, start: Bound) -> Self {
         Self { start, ..self }
     }
 
-    /// Makes it a bounded input, which ends before this place, or at what was the end when the job first started.
+    /// Makes the source bounded. Each partition is read until just before `end`, but no further
+    /// than where the partition ended when the job first started.
     pub fn until(self, end: Bound) -> Self {
         Self {
             end: Some(end),
@@ -100,21 +110,23 @@ impl<T: 'static> KafkaSource<T> {
         }
     }
 
-    fn background(&self) -> Result<&Arc<Background>> {
+    /// Returns the background tasks, creating their client on first use.
+    fn background(&self) -> Result<&Arc<BackgroundTasks>> {
         if let Some(background) = self.background.get() {
             return Ok(background);
         }
-        let background = Background::new(Cluster::new(self.url.parse()?, &[])?);
+        let background = BackgroundTasks::new(Cluster::new(self.url.parse()?, &[])?);
         Ok(self.background.get_or_init(|| background.into()))
     }
 }
 
 impl<T: 'static> KafkaSource<Message<T>> {
-    /// The records with their keys, headers and places, tombstones included.
+    /// Creates a source of whole records, with their keys, headers and offsets, including
+    /// tombstones.
     pub fn messages(url: impl Into<String>, codec: impl Decode<T>) -> Self {
-        Self::with(url, move |topic, message| {
+        Self::with_decoder(url, move |topic, message| {
             let headers = message.headers().into_iter().flat_map(Headers::iter);
-            // The library panics at a name that is not UTF-8.
+            // `rdkafka` panics on a header name that is not UTF-8.
             let headers = Error::catch(|| {
                 Ok(headers
                     .map(|header| (header.key.into(), header.value.map(Vec::from)))
@@ -138,7 +150,7 @@ impl<T: 'static> KafkaSource<Message<T>> {
 
 impl<T: Element> Source for KafkaSource<T> {
     type Item = T;
-    type Split = Partition;
+    type Split = PartitionSplit;
 
     fn info(&self) -> SourceInfo {
         let mut info = if self.end.is_some() {
@@ -146,77 +158,81 @@ impl<T: Element> Source for KafkaSource<T> {
         } else {
             SourceInfo::unbounded(Watermark::None)
         };
-        (info.grows, info.is_partitioned) = (self.end.is_none(), true);
-        info.target = Some(format!(
-            "{}{}",
-            self.url.path(),
-            self.pattern.as_deref().unwrap_or("")
-        ));
+        info.grows = self.end.is_none();
+        info.is_partitioned = true;
+        let pattern = self.pattern.as_deref().unwrap_or("");
+        info.target = Some(format!("{}{pattern}", self.url.path()));
         info.address = info.target.clone();
         info
     }
 
-    fn splits(&self, request: SplitRequest) -> Result<Vec<Partition>> {
+    fn splits(&self, request: SplitRequest) -> Result<Vec<PartitionSplit>> {
         let cluster = &self.background()?.cluster;
-        for topic in cluster.named_topics().filter(|_| !request.allows_data_loss) {
-            cluster.require(topic).map_err(|error| match error.kind() {
-                ErrorKind::Refused(_) if request.is_durable => error.help(
-                    "check its name and the user's rights, or create it; if it has been deleted on purpose, take it out of the URL \
-                     and run the job once with --allow-data-loss",
-                ),
-                _ => error,
-            })?;
+        if !request.allows_data_loss {
+            for topic in cluster.named_topics() {
+                cluster
+                    .require_topic(topic)
+                    .map_err(|error| match error.kind() {
+                        ErrorKind::Refused(_) if request.is_durable => error.help(
+                            "check the topic's name and the user's rights, or create it; if it has \
+                         been deleted on purpose, take it out of the URL and run the job once \
+                         with --allow-data-loss",
+                        ),
+                        _ => error,
+                    })?;
+            }
         }
-        let places = cluster.input(self.pattern.as_deref())?;
-        if places.is_empty() {
-            return Err(refused(format_args!(
-                "it has no topic to read at {}",
+        let partitions = cluster.input_partitions(self.pattern.as_deref())?;
+        if partitions.is_empty() {
+            return Err(permanent_error(format_args!(
+                "the source has no topic to read at {}",
                 cluster.address
             ))
             .help("end the URL with /TOPIC, or give a pattern that some topic matches"));
         }
-        let mut splits = cluster.whole(&places)?;
-        let ends = cluster.offsets(&places, Offset::End)?;
+        let mut splits = cluster.new_splits(&partitions)?;
+        let end_offsets = cluster.offsets(&partitions, Offset::End)?;
         if self.start != Bound::Earliest {
-            for (split, start) in
-                splits
-                    .iter_mut()
-                    .zip(cluster.resolve(&self.start, &places, &ends)?)
-            {
+            let starts = cluster.resolve_bound(&self.start, &partitions, &end_offsets)?;
+            for (split, start) in splits.iter_mut().zip(starts) {
                 split.next = start.or(split.next);
                 split.is_new = start.is_none();
             }
         }
         if let Some(end) = &self.end {
-            for (index, stop) in cluster
-                .resolve(end, &places, &ends)?
-                .into_iter()
-                .enumerate()
-            {
-                splits[index].end = stop.or(ends[index]);
+            let stops = cluster.resolve_bound(end, &partitions, &end_offsets)?;
+            for (index, stop) in stops.into_iter().enumerate() {
+                splits[index].end = stop.or(end_offsets[index]);
             }
         }
         Ok(splits)
     }
 
-    fn resume(&self, splits: &mut Vec<Position<Partition>>, request: SplitRequest) -> Result<()> {
+    fn resume(
+        &self,
+        splits: &mut Vec<Position<PartitionSplit>>,
+        request: SplitRequest,
+    ) -> Result<()> {
         let background = self.background()?;
         let cluster = &background.cluster;
         background.reset();
+        // A topic that has been added to the URL since the checkpoint must exist.
         for topic in cluster.named_topics() {
-            if !splits.iter().any(|split| split.rest.place.0 == topic) {
-                cluster.require(topic)?;
+            if !splits.iter().any(|split| split.rest.topic() == topic) {
+                cluster.require_topic(topic)?;
             }
         }
-        let mut places = cluster.input(self.pattern.as_deref())?;
-        if places.is_empty() && self.end.is_none() {
-            return Err(Error::refused(
-                "input_changed",
-                format_args!("no topic that it reads is left at {}", cluster.address),
-            )
-            .help("check the URL, or create the topic again and run the job once with --allow-data-loss"));
+        let mut partitions = cluster.input_partitions(self.pattern.as_deref())?;
+        if partitions.is_empty() && self.end.is_none() {
+            let cause = format!(
+                "no topic that the source reads is left at {}",
+                cluster.address
+            );
+            return Err(Error::refused("input_changed", cause).help(
+                "check the URL, or create the topic again and run the job once with --allow-data-loss",
+            ));
         }
-        for loss in cluster.catch_up(splits, &places)? {
+        for loss in cluster.skip_lost_records(splits, &partitions)? {
             if !request.allows_data_loss {
                 return Err(Error::data_loss(loss));
             }
@@ -224,46 +240,47 @@ impl<T: Element> Source for KafkaSource<T> {
                 .push(format!("{loss}; going on, as --allow-data-loss is given"));
         }
         if self.end.is_none() {
-            let known = known_places(splits);
-            places.retain(|place| !known.contains(place));
-            splits.extend(cluster.whole(&places)?.into_iter().map(|rest| Position {
-                rest,
-                is_done: false,
-            }));
+            let known = known_partitions(splits);
+            partitions.retain(|partition| !known.contains(partition));
+            for split in cluster.new_splits(&partitions)? {
+                splits.push(Position {
+                    rest: split,
+                    is_done: false,
+                });
+            }
         }
         Ok(())
     }
 
-    fn discover(&self, known: &[Position<Partition>]) -> Result<Vec<Partition>> {
+    fn discover(&self, known: &[Position<PartitionSplit>]) -> Result<Vec<PartitionSplit>> {
         if self.end.is_some() {
             return Ok(Vec::new());
         }
         self.background()?
-            .discover(self.pattern.clone(), known_places(known))
+            .discover(self.pattern.clone(), known_partitions(known))
     }
 
-    fn open(&self, partition: Partition) -> Result<Box<dyn Reader<T, Partition>>> {
-        let (background, mut shared) = (self.background()?, lock(&self.fetcher));
-        let fetcher = shared
-            .upgrade()
-            .map_or_else(|| Fetcher::new(Arc::clone(background)), Ok)?;
-        *shared = Arc::downgrade(&fetcher);
-        // A crash before the first checkpoint would otherwise start at a later end.
-        let is_urgent = self.start == Bound::Latest;
-        Ok(Box::new(PartitionReader::new(
-            fetcher,
-            partition,
-            Arc::clone(&self.decode),
-            is_urgent,
-        )?))
+    fn open(&self, split: PartitionSplit) -> Result<Box<dyn Reader<T, PartitionSplit>>> {
+        let background = self.background()?;
+        let mut shared = lock(&self.consumer);
+        let consumer = match shared.upgrade() {
+            Some(consumer) => consumer,
+            None => SharedConsumer::new(Arc::clone(background))?,
+        };
+        *shared = Arc::downgrade(&consumer);
+        // Without an early checkpoint, a job that crashed would start again at a later end.
+        let wants_checkpoint = self.start == Bound::Latest;
+        let reader =
+            PartitionReader::new(consumer, split, Arc::clone(&self.decode), wants_checkpoint)?;
+        Ok(Box::new(reader))
     }
 
-    fn summary(&self, partition: &Partition) -> Option<String> {
-        Some(format!("{partition}, offset {}", partition.next?))
+    fn summary(&self, split: &PartitionSplit) -> Option<String> {
+        Some(format!("{split}, offset {}", split.next?))
     }
 
-    fn acknowledge(&self, partitions: &[Partition]) -> Result<()> {
-        self.background()?.acknowledge(partitions);
+    fn acknowledge(&self, splits: &[PartitionSplit]) -> Result<()> {
+        self.background()?.commit_offsets(splits);
         Ok(())
     }
 }

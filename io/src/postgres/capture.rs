@@ -1,8 +1,12 @@
-//! Change capture: a table's rows in a snapshot, and then its changes from the log.
+//! Change data capture: emits a table's rows from a snapshot, and then the table's changes from
+//! PostgreSQL's write-ahead log ("the log").
 //!
-//! A position is the end of a transaction in the log, and the slot is confirmed only up to one that is in a checkpoint. A crash
-//! loses the snapshot, so no checkpoint falls within that, and the next run makes a new slot. It may drop the old one because a
-//! checkpoint from before says that the name is this job's.
+//! The source's position is the end of a transaction in the log. The replication slot is confirmed
+//! only up to a position that is in a completed checkpoint.
+//!
+//! A snapshot cannot be resumed after a crash, so no checkpoint is taken while it is read, and the
+//! next run creates the slot again. That run may drop the old slot, because a checkpoint from
+//! before the snapshot records that the slot's name belongs to this job.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -10,7 +14,7 @@ use std::time::Duration;
 
 use panewise_sdk::transforms::Change;
 use panewise_sdk::{Error, ErrorKind, Result};
-use pgwire_replication::{Lsn, ReplicationClient, ReplicationEvent as Event};
+use pgwire_replication::{Lsn, ReplicationClient, ReplicationConfig, ReplicationEvent as Event};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -18,257 +22,323 @@ use tokio::time::MissedTickBehavior;
 use tokio_postgres::Client;
 
 use super::catalog::Catalog;
-use super::cells::decode;
-use super::connection::{connect, explain, explain_replication, quote, replication};
-use super::log::{self, Entry};
+use super::connection::{connect, quote, replication_config, replication_error, sql_error};
+use super::decode::decode_row;
+use super::pgoutput::{self, Message};
 use super::query::feed_rows;
-use super::shape::{Projection, Selection, Shape, left_out};
+use super::schema::{Projection, Selection, SnapshotSchema, uncaptured_columns};
 use super::slot::Slot;
 use super::table::{Column, Table};
 use crate::fields::Wanted;
-use crate::service::fed::{Feeder, Item};
-use crate::service::{Address, BackOff, refused};
+use crate::service::async_reader::{Feeder, Item};
+use crate::service::{Address, BackOff, permanent_error};
 
-/// How often the server is told what is confirmed, and asked for the lag.
-const REVIEW: Duration = Duration::from_secs(1);
-/// A server that is shutting down asks for a reply again and again until all is confirmed, for which it may itself be needed. It
-/// is let go after so many within one review.
-const PLEAS: usize = 10;
-/// Both connections must outlast a snapshot of any size. An older server lacks some of these settings.
-const NO_TIMEOUTS: &str = "SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN \
-    ('statement_timeout', 'transaction_timeout', 'idle_in_transaction_session_timeout', 'idle_session_timeout')";
+/// The interval at which the source confirms its position, checks the table and measures its lag.
+const STATUS_INTERVAL: Duration = Duration::from_secs(1);
 
-/// How far change capture has come.
+/// The number of requests for a reply, within one status interval, above which the source
+/// disconnects. A server that is shutting down repeats that request until all changes are
+/// confirmed, but the checkpoint that would confirm them may itself need that server.
+const MAX_REPLY_REQUESTS: usize = 10;
+
+/// The statement that lets a connection outlast a snapshot of any size. It goes through
+/// `pg_settings` because older servers lack some of these settings.
+const DISABLE_TIMEOUTS: &str = "SELECT set_config(name, '0', false) FROM pg_settings \
+    WHERE name IN ('statement_timeout', 'transaction_timeout', \
+    'idle_in_transaction_session_timeout', 'idle_session_timeout')";
+
+/// The position of change capture, which checkpoints store.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[allow(unreachable_pub)]
 pub enum Progress {
+    /// Nothing has been done yet.
     New,
-    /// The slot's name is this job's, and no row has been given.
+    /// The slot's name belongs to this job, and no row has been emitted.
     Claimed,
-    /// The snapshot has been given, and each transaction that ends by this place in the log.
-    At(u64, Arc<Shape>),
+    /// The snapshot has been emitted, and so has each transaction that ends at or before this
+    /// position in the log.
+    At(u64, Arc<SnapshotSchema>),
 }
 
 impl Progress {
-    fn position(&self) -> u64 {
-        if let Self::At(position, _) = self {
-            *position
-        } else {
-            0
+    /// Returns the position in the log, or 0 before the snapshot has been emitted.
+    fn log_position(&self) -> u64 {
+        match self {
+            Self::At(position, _) => *position,
+            Self::New | Self::Claimed => 0,
         }
     }
 }
 
+/// The state of one reader of a table's changes.
 pub(super) struct Capture<'a, T> {
     pub(super) address: Address,
+    /// The SQL connection. The changes arrive through a separate replication connection.
     pub(super) client: Client,
     pub(super) table: Table,
-    pub(super) slot: String,
-    pub(super) publication: String,
+    pub(super) slot_name: String,
+    pub(super) publication_name: String,
+    /// Whether the job has checkpoints. Without them, the slot is temporary.
     pub(super) is_durable: bool,
-    pub(super) acknowledged: watch::Receiver<Progress>,
+    /// The progress in the latest completed checkpoint.
+    pub(super) checkpointed: watch::Receiver<Progress>,
     pub(super) progress: Progress,
     pub(super) selection: Selection,
     pub(super) projection: Projection,
-    /// Whether the first look at the catalog takes it that no rewrite of the table has changed a value.
+    /// Whether the next check of the catalog assumes that no rewrite of the table has changed a
+    /// value. It applies to the first check only.
     pub(super) accepts_rewrites: bool,
-    /// The columns that the job has been told it does not get.
-    pub(super) left_out: Vec<String>,
-    /// How many changes of the next transaction have been given, which a new connection sends again.
-    pub(super) given: u64,
+    /// The columns that the user has already been told are not captured.
+    pub(super) reported_columns: Vec<String>,
+    /// The number of changes that have been emitted from the transaction after `progress`. A new
+    /// connection sends those changes again, and they are then skipped.
+    pub(super) emitted_changes: u64,
     pub(super) feeder: &'a mut Feeder<Change<T>, Progress>,
 }
 
+/// A replication slot that has just been created.
+struct NewSlot {
+    /// The replication connection, which keeps the snapshot alive.
+    replication: ReplicationClient,
+    /// The position in the log at which the slot's changes begin.
+    start: Lsn,
+    /// The name of the exported snapshot, which shows the database as it was at `start`.
+    snapshot_name: String,
+}
+
+/// Returns a query for these columns of the table.
+fn select_sql<'a>(table: &Table, columns: impl Iterator<Item = &'a Column>) -> String {
+    let names: Vec<_> = columns.map(|column| quote(&column.name)).collect();
+    format!("SELECT {} FROM ONLY {}", names.join(", "), table.name)
+}
+
 impl<T: DeserializeOwned> Capture<'_, T> {
-    fn slot(&self) -> Slot<'_> {
-        Slot {
-            client: &self.client,
-            address: &self.address,
-            name: &self.slot,
-        }
-    }
-
-    fn reach(&mut self, progress: Progress) {
-        self.progress = progress.clone();
-        self.given = 0;
-        self.feeder.push(Item::Place(progress));
-    }
-
-    fn pass(&mut self, position: Lsn) {
-        if let Progress::At(_, shape) = &self.progress {
-            self.reach(Progress::At(
-                position.0.max(self.progress.position()),
-                Arc::clone(shape),
-            ));
-        }
-    }
-
-    /// Fails if the table has changed in a way that the log has no rows for.
-    async fn check_table(&mut self) -> Result<()> {
-        let Progress::At(position, shape) = &self.progress else {
-            return Ok(());
-        };
-        let publication = Slot {
-            name: &self.publication,
-            ..self.slot()
-        };
-        self.address
-            .in_time(publication.check_published(&self.table, shape.oid))
-            .await?;
-        let now = self
-            .address
-            .in_time(Catalog::read(&self.client, &self.address, shape.oid))
-            .await?;
-        let mut shape = Shape::clone(shape);
-        shape.update(
-            &self.table,
-            &self.selection,
-            &now,
-            std::mem::take(&mut self.accepts_rewrites),
-        )?;
-        let captured = Vec::from_iter(shape.columns.iter().map(|(name, ..)| name.as_str()));
-        for name in left_out(&self.table, &self.selection, &now, &captured)? {
-            if !self.left_out.contains(&name) {
-                self.feeder.push(Item::Notice(format!(
-                    "its rows lack the column `{name}` of {}, which is generated or has been added since the snapshot",
-                    self.table.name
-                )));
-                self.left_out.push(name);
-            }
-        }
-        self.progress = Progress::At(*position, shape.into());
-        Ok(())
-    }
-
+    /// Emits the snapshot unless that has been done, and then the changes. Reconnects after
+    /// transient errors, and returns only with an error.
     pub(super) async fn run(mut self) -> Result<()> {
-        let mut session = if matches!(self.progress, Progress::At(..)) {
-            None
-        } else {
-            Some(self.snapshot().await?)
+        let mut replication = match self.progress {
+            Progress::At(..) => None,
+            Progress::New | Progress::Claimed => Some(self.take_snapshot().await?),
         };
         let mut back_off = BackOff::default();
         loop {
-            let Err(error) = self.follow(session.take(), &mut back_off).await;
+            let Err(error) = self.stream_changes(replication.take(), &mut back_off).await;
             if !self.is_durable && error.kind() == ErrorKind::Failed {
                 return Err(error
-                    .context("its temporary slot has gone with the connection")
+                    .context("the temporary slot has been lost with the connection")
                     .help("run the job with --checkpoint-dir"));
             }
             self.feeder.back_off(&mut back_off, error).await?;
         }
     }
 
-    /// Makes the slot, and gives the rows that the table had at its start.
-    async fn snapshot(&mut self) -> Result<ReplicationClient> {
-        let names = Vec::from_iter(self.table.columns.iter().map(|column| column.name.as_str()));
+    fn slot(&self) -> Slot<'_> {
+        Slot {
+            client: &self.client,
+            address: &self.address,
+            name: &self.slot_name,
+        }
+    }
+
+    fn publication(&self) -> Slot<'_> {
+        Slot {
+            name: &self.publication_name,
+            ..self.slot()
+        }
+    }
+
+    fn replication_config(&self) -> Result<ReplicationConfig> {
+        let config = replication_config(&self.address, &self.slot_name, &self.publication_name)?;
+        Ok(config.with_status_interval(STATUS_INTERVAL))
+    }
+
+    /// Sets the progress, and passes it to the reader as a position for checkpoints.
+    fn set_progress(&mut self, progress: Progress) {
+        self.progress = progress.clone();
+        self.emitted_changes = 0;
+        self.feeder.push(Item::Position(progress));
+    }
+
+    /// Moves the progress forward to a position between two transactions in the log.
+    fn advance_to(&mut self, position: Lsn) {
+        if let Progress::At(current, schema) = &self.progress {
+            self.set_progress(Progress::At(position.0.max(*current), Arc::clone(schema)));
+        }
+    }
+
+    /// Fails if the table has changed in a way that leaves no rows in the log. Also tells the user
+    /// about columns that are not captured.
+    async fn check_table(&mut self) -> Result<()> {
+        let Progress::At(position, schema) = &self.progress else {
+            return Ok(());
+        };
+        let address = &self.address;
+        address
+            .with_timeout(self.publication().check_published(&self.table, schema.oid))
+            .await?;
+        let catalog = address
+            .with_timeout(Catalog::read(&self.client, address, schema.oid))
+            .await?;
+        let mut schema = SnapshotSchema::clone(schema);
+        let accepts_rewrites = self.accepts_rewrites;
+        self.accepts_rewrites = false;
+        schema.update_catalog(&self.table, &self.selection, &catalog, accepts_rewrites)?;
+        let captured: Vec<_> = schema.column_names().collect();
+        for name in uncaptured_columns(&self.table, &self.selection, &catalog, &captured)? {
+            if !self.reported_columns.contains(&name) {
+                self.feeder.push(Item::Notice(format!(
+                    "the source's rows lack the column `{name}` of {}, which is generated or \
+                     has been added since the snapshot",
+                    self.table.name
+                )));
+                self.reported_columns.push(name);
+            }
+        }
+        self.progress = Progress::At(*position, schema.into());
+        Ok(())
+    }
+
+    /// Creates the publication and the slot, and emits the rows that the table has at the slot's
+    /// start. Returns the replication connection, which then streams the changes.
+    async fn take_snapshot(&mut self) -> Result<ReplicationClient> {
+        let names: Vec<_> = self
+            .table
+            .columns
+            .iter()
+            .map(|column| column.name.as_str())
+            .collect();
         Wanted::by::<T>()
             .check_spelling(&names)
             .map_err(|error| error.context(&self.table.name))?;
         let catalog = Catalog::read(&self.client, &self.address, self.table.oid).await?;
-        left_out(&self.table, &self.selection, &catalog, &names)?;
-        Slot {
-            name: &self.publication,
-            ..self.slot()
+        // This fails if the job asks for a generated column.
+        uncaptured_columns(&self.table, &self.selection, &catalog, &names)?;
+        self.publication().ensure_publication(&self.table).await?;
+        if self.progress == Progress::Claimed {
+            self.drop_old_slot().await?;
+        } else if self.is_durable {
+            self.claim_slot_name().await?;
         }
-        .publish(&self.table)
-        .await?;
-        let is_own = self.progress == Progress::Claimed;
-        if self.is_durable && !is_own {
-            self.slot().check_free().await?;
-            self.reach(Progress::Claimed);
-            self.feeder.push(Item::WantsCheckpoint);
-            let claimed = self
-                .acknowledged
-                .wait_for(|progress| *progress == Progress::Claimed);
-            self.feeder
-                .wait(false, claimed)
-                .await?
-                .map_err(Error::failed)?;
+
+        let mut slot = self.create_slot().await?;
+        if self.is_durable {
+            self.feeder.push(Item::Notice(format!(
+                "the source has made the replication slot `{}`, for which the server keeps its \
+                 log until you drop it",
+                self.slot_name
+            )));
         }
+        let schema = self.emit_snapshot(&slot.snapshot_name).await?;
+        self.slot().check_can_resume_at(slot.start.0).await?;
+        slot.replication
+            .start()
+            .await
+            .map_err(|error| replication_error(&self.address, error))?;
+        self.set_progress(Progress::At(slot.start.0, schema.into()));
+        self.feeder.push(Item::RequestCheckpoint);
+        Ok(slot.replication)
+    }
+
+    /// Checks that no slot has the name, and waits until a checkpoint records the name as this
+    /// job's.
+    async fn claim_slot_name(&mut self) -> Result<()> {
+        self.slot().check_name_is_free().await?;
+        self.set_progress(Progress::Claimed);
+        self.feeder.push(Item::RequestCheckpoint);
+        let claimed = self
+            .checkpointed
+            .wait_for(|progress| *progress == Progress::Claimed);
+        self.feeder
+            .wait(false, claimed)
+            .await?
+            .map_err(Error::failed)?;
+        Ok(())
+    }
+
+    /// Drops the slot of an earlier run that did not finish its snapshot.
+    async fn drop_old_slot(&mut self) -> Result<()> {
         let mut back_off = BackOff::default();
-        while is_own && let Err(error) = self.slot().remove().await {
-            // The server notices only after a moment that an earlier run has died.
+        // The slot stays in use until the server notices that the earlier run has died.
+        while let Err(error) = self.slot().drop_if_exists().await {
             if self.client.is_closed() {
                 return Err(error);
             }
             self.feeder.back_off(&mut back_off, error).await?;
         }
+        Ok(())
+    }
 
-        let (address, fault) = (&self.address, |error| {
-            explain_replication(&self.address, error)
-        });
-        let config =
-            replication(address, &self.slot, &self.publication)?.with_status_interval(REVIEW);
-        let mut session = ReplicationClient::connect_gated(config)
+    /// Opens a replication connection, and creates the slot together with a snapshot.
+    async fn create_slot(&mut self) -> Result<NewSlot> {
+        let config = self.replication_config()?;
+        let to_error = |error| replication_error(&self.address, error);
+        let mut replication = ReplicationClient::connect_gated(config)
             .await
-            .map_err(fault)?;
-        session.simple_query(NO_TIMEOUTS).await.map_err(fault)?;
+            .map_err(to_error)?;
+        replication
+            .simple_query(DISABLE_TIMEOUTS)
+            .await
+            .map_err(to_error)?;
         self.client
-            .batch_execute(NO_TIMEOUTS)
+            .batch_execute(DISABLE_TIMEOUTS)
             .await
-            .map_err(|error| explain(address, error))?;
+            .map_err(|error| sql_error(&self.address, error))?;
         let create = format!(
             "CREATE_REPLICATION_SLOT {} {} LOGICAL pgoutput EXPORT_SNAPSHOT",
-            self.slot,
+            self.slot_name,
             if self.is_durable { "" } else { "TEMPORARY" }
         );
         let rows = self
             .feeder
-            .wait(false, session.simple_query(&create))
+            .wait(false, replication.simple_query(&create))
             .await?
-            .map_err(fault)?;
+            .map_err(to_error)?;
+        // The answer's columns are the slot's name, its start, and the snapshot's name.
         let field = |column: usize| str::from_utf8(rows.first()?.get(column)?.as_ref()?).ok();
+        let no_snapshot = || permanent_error("the server has given the slot no snapshot");
         let start = field(1)
             .and_then(|text| Lsn::parse(text).ok())
-            .zip(field(2));
-        let (start, snapshot) =
-            start.ok_or_else(|| refused("the server has given the slot no snapshot"))?;
-
-        if self.is_durable {
-            let notice = format!(
-                "it has made the replication slot `{}`, for which the server keeps its log until you drop it",
-                self.slot
-            );
-            self.feeder.push(Item::Notice(notice));
-        }
-        let shape = self.give_rows(snapshot).await?;
-        self.slot().check_holds(start.0).await?;
-        session
-            .start()
-            .await
-            .map_err(|error| explain_replication(&self.address, error))?;
-        self.reach(Progress::At(start.0, shape.into()));
-        self.feeder.push(Item::WantsCheckpoint);
-        Ok(session)
+            .ok_or_else(no_snapshot)?;
+        let snapshot_name = field(2).ok_or_else(no_snapshot)?.to_owned();
+        Ok(NewSlot {
+            replication,
+            start,
+            snapshot_name,
+        })
     }
 
-    /// Gives the rows in an exported snapshot.
-    async fn give_rows(&mut self, snapshot: &str) -> Result<Shape> {
-        let (client, address, table) = (&self.client, &self.address, &self.table);
-        let fault = |error| explain(address, error);
+    /// Emits the rows in an exported snapshot as insertions, and returns their schema.
+    async fn emit_snapshot(&mut self, snapshot_name: &str) -> Result<SnapshotSchema> {
+        let Self {
+            client,
+            address,
+            table,
+            selection,
+            feeder,
+            ..
+        } = self;
+        let to_error = |error| sql_error(address, error);
         let begin = format!(
-            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT '{}'; SET LOCAL row_security = off",
-            snapshot.replace('\'', "''")
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT '{}'; \
+             SET LOCAL row_security = off",
+            snapshot_name.replace('\'', "''")
         );
-        client.batch_execute(&begin).await.map_err(fault)?;
-        let select = |columns: &mut dyn Iterator<Item = &Column>| {
-            let names = Vec::from_iter(columns.map(|column| quote(&column.name)));
-            format!("SELECT {} FROM ONLY {}", names.join(", "), table.name)
-        };
+        client.batch_execute(&begin).await.map_err(to_error)?;
         // Preparing a query locks the table against being altered.
-        let all = self
-            .feeder
-            .wait(false, client.prepare(&select(&mut table.columns.iter())))
+        let select_all = select_sql(table, table.columns.iter());
+        let statement = feeder
+            .wait(false, client.prepare(&select_all))
             .await?
-            .map_err(fault)?;
+            .map_err(to_error)?;
         let catalog = Catalog::read(client, address, table.oid).await?;
-        let file = client
+        let current_file: Option<u32> = client
             .query_one("SELECT pg_relation_filenode($1::oid)", &[&table.oid])
             .await
-            .map_err(fault)?;
-        if file.get::<_, Option<u32>>(0) != Some(catalog.file) {
-            // The rewritten table would look empty.
+            .map_err(to_error)?
+            .get(0);
+        if current_file != Some(catalog.file) {
+            // A table that was rewritten after the snapshot looks empty in that snapshot.
             return Err(Error::failed(format_args!(
                 "{} has been rewritten just as its snapshot was taken",
                 table.name
@@ -276,110 +346,126 @@ impl<T: DeserializeOwned> Capture<'_, T> {
             .help("run the job again"));
         }
 
-        let sql = select(
-            &mut table
+        let selected = table
+            .columns
+            .iter()
+            .filter(|column| selection.contains(&column.name));
+        let sql = select_sql(table, selected);
+        let input = format!("a row of {}", table.name);
+        feed_rows(client, address, &sql, &input, feeder, Change::Insert).await?;
+        client.batch_execute("COMMIT").await.map_err(to_error)?;
+        let columns =
+            table
                 .columns
                 .iter()
-                .filter(|column| self.selection.has(&column.name)),
-        );
-        feed_rows(
-            (client, address),
-            (&format!("a row of {}", table.name), &sql),
-            self.feeder,
-            Change::Insert,
-        )
-        .await?;
-        client.batch_execute("COMMIT").await.map_err(fault)?;
-        let columns = table.columns.iter().zip(all.columns());
-        let columns = columns
-            .map(|(column, read)| (column.name.clone(), column.declared, read.type_().oid()));
-        Ok(Shape {
+                .zip(statement.columns())
+                .map(|(column, result_column)| {
+                    (
+                        column.name.clone(),
+                        column.declared_type,
+                        result_column.type_().oid(),
+                    )
+                });
+        Ok(SnapshotSchema {
             oid: table.oid,
             columns: columns.collect(),
             catalog: Some(catalog),
         })
     }
 
-    fn confirmed(&self) -> Lsn {
-        Lsn(if self.is_durable {
-            self.acknowledged.borrow().position()
+    /// Returns the position up to which the server may discard its log.
+    fn confirmed_position(&self) -> Lsn {
+        if self.is_durable {
+            Lsn(self.checkpointed.borrow().log_position())
         } else {
-            self.progress.position()
-        })
+            Lsn(self.progress.log_position())
+        }
     }
 
+    /// Opens both connections again, and resumes replication at the current progress.
     async fn reconnect(&mut self) -> Result<ReplicationClient> {
-        let position = self.progress.position();
+        let position = self.progress.log_position();
         self.client = connect(&self.address).await?;
-        self.slot().check_holds(position).await?;
+        self.slot().check_can_resume_at(position).await?;
         self.check_table().await?;
-        let config =
-            replication(&self.address, &self.slot, &self.publication)?.with_status_interval(REVIEW);
-        let config = config
+        let config = self
+            .replication_config()?
             .with_start_lsn(Lsn(position))
-            .with_ack_lsn(self.confirmed());
+            .with_ack_lsn(self.confirmed_position());
         ReplicationClient::connect(config)
             .await
-            .map_err(|error| explain_replication(&self.address, error))
+            .map_err(|error| replication_error(&self.address, error))
     }
 
-    /// Gives the changes until the connection fails.
-    async fn follow(
+    /// Emits changes until the connection fails. Connects first if `replication` is `None`.
+    async fn stream_changes(
         &mut self,
-        session: Option<ReplicationClient>,
+        replication: Option<ReplicationClient>,
         back_off: &mut BackOff,
     ) -> Result<Infallible> {
-        let mut session = if let Some(session) = session {
-            session
-        } else {
-            self.reconnect().await?
+        let mut replication = match replication {
+            Some(replication) => replication,
+            None => self.reconnect().await?,
         };
-        let (mut seen, mut is_within, mut pleas) = (0, self.given > 0, 0);
-        let mut reviews = tokio::time::interval(REVIEW);
-        reviews.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        // The number of the current transaction's changes that this connection has received.
+        let mut received_changes = 0;
+        let mut is_in_transaction = self.emitted_changes > 0;
         let mut is_caught_up = false;
+        let mut reply_requests = 0;
+        let mut status_timer = tokio::time::interval(STATUS_INTERVAL);
+        status_timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            let next = async {
+            let next_event = async {
                 tokio::select! {
                     biased;
-                    _ = reviews.tick() => None,
-                    event = session.recv() => Some(event),
+                    _ = status_timer.tick() => None,
+                    event = replication.recv() => Some(event),
                 }
             };
-            let Some(event) = self.feeder.wait(is_caught_up && !is_within, next).await? else {
-                self.check_table().await?;
-                session.update_applied_lsn(self.confirmed());
-                let extent = self.address.in_time(self.slot().extent()).await?;
-                self.feeder.push(Item::Lag(
-                    extent.map_or(0, |[confirmed, end]| end.saturating_sub(confirmed)),
-                ));
-                pleas = 0;
+            let is_idle = is_caught_up && !is_in_transaction;
+            let Some(event) = self.feeder.wait(is_idle, next_event).await? else {
+                self.update_status(&mut replication).await?;
+                reply_requests = 0;
                 continue;
             };
-            let event = event.map_err(|error| explain_replication(&self.address, error))?;
+            let event = event.map_err(|error| replication_error(&self.address, error))?;
             *back_off = BackOff::default();
-            match event.ok_or_else(|| self.address.unreachable("it has closed the connection"))? {
-                Event::Begin { .. } => (seen, is_within) = (0, true),
+            let Some(event) = event else {
+                return Err(self
+                    .address
+                    .unreachable("the server has closed the connection"));
+            };
+            match event {
+                Event::Begin { .. } => {
+                    received_changes = 0;
+                    is_in_transaction = true;
+                }
                 Event::Commit { end_lsn, .. } => {
-                    is_within = false;
-                    self.pass(end_lsn);
+                    is_in_transaction = false;
+                    self.advance_to(end_lsn);
                 }
                 Event::XLogData {
                     data, wal_start, ..
-                } => self.give(&data, wal_start, &mut seen).await?,
+                } => {
+                    self.handle_message(&data, wal_start, &mut received_changes)
+                        .await?;
+                }
                 Event::KeepAlive {
                     wal_end,
                     reply_requested,
                     ..
                 } => {
-                    pleas += usize::from(reply_requested);
                     is_caught_up = true;
-                    if pleas > PLEAS {
-                        return Err(self.address.unreachable("it is shutting down"));
+                    if reply_requested {
+                        reply_requests += 1;
                     }
-                    // The slot must move on while only other tables are written, or the server would keep their log for ever.
-                    if !is_within && self.progress.position() < wal_end.0 {
-                        self.pass(wal_end);
+                    if reply_requests > MAX_REPLY_REQUESTS {
+                        return Err(self.address.unreachable("the server is shutting down"));
+                    }
+                    // The slot must advance even while only other tables are written, or the
+                    // server would keep the log of those tables forever.
+                    if !is_in_transaction && self.progress.log_position() < wal_end.0 {
+                        self.advance_to(wal_end);
                     }
                 }
                 Event::Message { .. } | Event::StoppedAt { .. } => {}
@@ -387,45 +473,85 @@ impl<T: DeserializeOwned> Capture<'_, T> {
         }
     }
 
-    async fn give(&mut self, message: &[u8], at: Lsn, seen: &mut u64) -> Result<()> {
-        let Progress::At(_, shape) = &self.progress else {
+    /// Checks the table, confirms the position to the server, and reports the lag.
+    async fn update_status(&mut self, replication: &mut ReplicationClient) -> Result<()> {
+        self.check_table().await?;
+        replication.update_applied_lsn(self.confirmed_position());
+        let positions = self.address.with_timeout(self.slot().positions()).await?;
+        let lag = positions.map_or(0, |slot| slot.log_end.saturating_sub(slot.confirmed));
+        self.feeder.push(Item::Lag(lag));
+        Ok(())
+    }
+
+    /// Handles one `pgoutput` message from this `position` in the log. A change is counted in
+    /// `received_changes`, and is emitted unless an earlier connection has emitted it.
+    async fn handle_message(
+        &mut self,
+        message: &[u8],
+        position: Lsn,
+        received_changes: &mut u64,
+    ) -> Result<()> {
+        let Progress::At(_, schema) = &self.progress else {
             return Ok(());
         };
-        let (old, new) = match log::parse(message, shape.oid)? {
-            Entry::Change(old, new) => (old, new),
-            Entry::Columns(columns) => {
-                self.projection = shape.project(&self.table, &self.selection, &columns)?;
-                // The server describes the table again after each change to it, ahead of the next row.
-                return self.check_table().await;
+        match pgoutput::parse(message, schema.oid)? {
+            Message::Change { old, new } => {
+                *received_changes += 1;
+                if *received_changes > self.emitted_changes {
+                    self.emitted_changes = *received_changes;
+                    self.emit_change(old.as_deref(), new.as_deref(), position)?;
+                }
             }
-            Entry::Other => return Ok(()),
-        };
-        *seen += 1;
-        if *seen <= self.given {
-            return Ok(());
-        }
-        self.given = *seen;
-        let mut item: fn(Change<T>) -> Item<Change<T>, Progress> = Item::Record;
-        for (values, change) in [
-            (old, Change::Retract as fn(T) -> Change<T>),
-            (new, Change::Insert),
-        ] {
-            let Some(values) = values else { continue };
-            let values = Vec::from_iter(
-                self.projection
-                    .positions
-                    .iter()
-                    .map(|&at| values.get(at).copied().flatten()),
-            );
-            self.feeder
-                .push(match decode("", &self.projection.columns, &values)? {
-                    Ok(row) => std::mem::replace(&mut item, Item::Companion)(change(row)),
-                    Err(mut reject) => {
-                        reject.input = format!("the change to {} at {at}", self.table.name);
-                        Item::Reject(reject)
-                    }
-                });
+            Message::Relation(columns) => {
+                self.projection = schema.project(&self.table, &self.selection, &columns)?;
+                // The server sends this message after each schema change, before the next row.
+                self.check_table().await?;
+            }
+            Message::Other => {}
         }
         Ok(())
+    }
+
+    /// Emits the retraction of the old row and the insertion of the new row.
+    fn emit_change(
+        &mut self,
+        old: Option<&[Option<&str>]>,
+        new: Option<&[Option<&str>]>,
+        position: Lsn,
+    ) -> Result<()> {
+        let mut has_retraction = false;
+        if let Some(values) = old
+            && let Some(row) = self.decode_or_reject(values, position)?
+        {
+            self.feeder.push(Item::Record(Change::Retract(row)));
+            has_retraction = true;
+        }
+        if let Some(values) = new
+            && let Some(row) = self.decode_or_reject(values, position)?
+        {
+            // The two halves of an update stay in one batch.
+            if has_retraction {
+                self.feeder.push(Item::PairedRecord(Change::Insert(row)));
+            } else {
+                self.feeder.push(Item::Record(Change::Insert(row)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Decodes a row of the log. If the row cannot be decoded, emits a reject and returns `None`.
+    fn decode_or_reject(&mut self, values: &[Option<&str>], position: Lsn) -> Result<Option<T>> {
+        let indexes = self.projection.log_indexes.iter();
+        let selected: Vec<_> = indexes
+            .map(|&index| values.get(index).copied().flatten())
+            .collect();
+        match decode_row("", &self.projection.columns, &selected)? {
+            Ok(row) => Ok(Some(row)),
+            Err(mut reject) => {
+                reject.input = format!("the change to {} at {position}", self.table.name);
+                self.feeder.push(Item::Reject(reject));
+                Ok(None)
+            }
+        }
     }
 }

@@ -1,46 +1,59 @@
-//! Notices the changes to a captured table that the log has no rows for, by comparing what the catalog says over time.
+//! Detects schema changes that alter a captured table's values without leaving rows in the
+//! write-ahead log, such as `ALTER COLUMN … TYPE`. It does so by comparing the table's entries in
+//! the system catalog over time.
 
 use panewise_sdk::Result;
 use serde::{Deserialize, Serialize};
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
-use super::connection::explain;
-use super::table::Declared;
+use super::connection::sql_error;
+use super::table::SqlType;
 use crate::service::Address;
 
-const ATTRIBUTES: &str = "SELECT relfilenode, attname::text, attnum, atttypid, atttypmod, a.xmin::text, atthasmissing, d.oid, \
-    ARRAY(SELECT e.oid || ' ' || enumlabel FROM pg_enum e WHERE enumtypid IN (t.oid, t.typelem, t.typbasetype)) \
+/// The query for the columns of the table with the oid `$1`. Each row starts with the table's file
+/// number, followed by the fields of [`Attribute`].
+const ATTRIBUTES_QUERY: &str = "SELECT relfilenode, attname::text, attnum, atttypid, atttypmod, \
+    a.xmin::text, atthasmissing, d.oid, \
+    ARRAY(SELECT e.oid || ' ' || enumlabel FROM pg_enum e \
+        WHERE enumtypid IN (t.oid, t.typelem, t.typbasetype)) \
     FROM pg_class c JOIN pg_attribute a ON attrelid = c.oid JOIN pg_type t ON t.oid = atttypid \
     LEFT JOIN pg_attrdef d ON (adrelid, adnum) = (attrelid, attnum) \
     WHERE c.oid = $1 AND attnum > 0 AND NOT attisdropped ORDER BY attnum";
 
-/// A table's columns, generated ones included.
+/// A table's entries in the system catalog at one time, which checkpoints store.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Catalog {
-    /// The number of the table's file. It changes whenever the table is rewritten, which `VACUUM FULL` does too.
+    /// The number of the table's file. It changes whenever the table is rewritten, even by
+    /// `VACUUM FULL`.
     pub(super) file: u32,
+    /// The table's columns, including generated ones.
     pub(super) attributes: Vec<Attribute>,
 }
 
+/// A column's entry in `pg_attribute`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Attribute {
     pub(super) name: String,
-    /// A column that is dropped and added again gets a new number.
+    /// The column's number. A column that is dropped and added again gets a new number.
     number: i16,
-    declared: Declared,
-    /// The transaction that last changed its definition.
+    #[serde(rename = "declared")]
+    declared_type: SqlType,
+    /// The id of the transaction that last changed the column's definition.
     version: String,
-    /// Whether older rows have their value from the catalog. Any rewrite ends that, and so changes the version.
+    /// Whether rows from before the column was added get their value from the catalog. Any rewrite
+    /// of the table stores the value in those rows, and so changes `version`.
     has_missing_values: bool,
-    /// The oid of its default, which `ALTER … TYPE` makes anew.
+    /// The oid of the column's default, which `ALTER … TYPE` replaces with a new one.
     default: Option<u32>,
-    /// The oid and the label of each value, if it holds an enum.
+    /// The oid and the label of each of the enum's values, if the column holds an enum.
     labels: Vec<String>,
-    /// How its values have come to differ from those in the snapshot and the log, if they have.
-    pub(super) change: Option<Alteration>,
+    /// The reason why the column's values differ from those in the snapshot and the log, if any.
+    #[serde(rename = "change")]
+    pub(super) alteration: Option<Alteration>,
 }
 
+/// A schema change that may have changed a column's values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Alteration {
@@ -51,7 +64,8 @@ pub(super) enum Alteration {
 }
 
 impl Alteration {
-    pub(super) fn text(self) -> &'static str {
+    /// Returns the part of a sentence that follows the column's name.
+    pub(super) fn description(self) -> &'static str {
         match self {
             Self::Dropped => "has been dropped or renamed",
             Self::Retyped => "has been given another type",
@@ -61,28 +75,38 @@ impl Alteration {
     }
 }
 
-/// Whether a column's values read the same under both types. Another length changes no text.
-pub(super) fn reads_the_same(then: Declared, now: Declared, read_as: &Type) -> bool {
-    then == now || (*read_as == Type::VARCHAR && then.0 == now.0)
+/// Returns whether a column's values have the same text under its `old` and its `new` type.
+/// Changing the length of a `varchar` changes no text.
+pub(super) fn has_same_text_format(old: SqlType, new: SqlType, decoded_as: &Type) -> bool {
+    let (old_oid, _) = old;
+    let (new_oid, _) = new;
+    old == new || (*decoded_as == Type::VARCHAR && old_oid == new_oid)
 }
 
 impl Attribute {
-    fn alteration(&self, now: &Self, is_rewritten: bool) -> Option<Alteration> {
-        let has_only_got_its_values = self.has_missing_values
-            && !now.has_missing_values
+    /// Returns how the column has been altered between this entry and the `current` one.
+    fn compare(&self, current: &Self, is_table_rewritten: bool) -> Option<Alteration> {
+        // Such a rewrite changes the version, but no value.
+        let only_stored_missing_values = self.has_missing_values
+            && !current.has_missing_values
             && self.default.is_some()
-            && self.default == now.default;
-        if self.number != now.number {
+            && self.default == current.default;
+        let (type_oid, _) = self.declared_type;
+        let decoded_as = Type::from_oid(type_oid).unwrap_or(Type::TEXT);
+        if self.number != current.number {
             Some(Alteration::Dropped)
-        } else if !reads_the_same(
-            self.declared,
-            now.declared,
-            &Type::from_oid(self.declared.0).unwrap_or(Type::TEXT),
-        ) {
+        } else if !has_same_text_format(self.declared_type, current.declared_type, &decoded_as) {
             Some(Alteration::Retyped)
-        } else if self.labels.iter().any(|label| !now.labels.contains(label)) {
+        } else if self
+            .labels
+            .iter()
+            .any(|label| !current.labels.contains(label))
+        {
             Some(Alteration::Relabelled)
-        } else if is_rewritten && self.version != now.version && !has_only_got_its_values {
+        } else if is_table_rewritten
+            && self.version != current.version
+            && !only_stored_missing_values
+        {
             Some(Alteration::Rewritten)
         } else {
             None
@@ -91,20 +115,21 @@ impl Attribute {
 }
 
 impl Catalog {
-    pub(super) async fn read(client: &Client, address: &Address, table: u32) -> Result<Self> {
+    /// Reads a table's current entries from the server.
+    pub(super) async fn read(client: &Client, address: &Address, table_oid: u32) -> Result<Self> {
         let rows = client
-            .query_typed(ATTRIBUTES, &[(&table, Type::OID)])
+            .query_typed(ATTRIBUTES_QUERY, &[(&table_oid, Type::OID)])
             .await
-            .map_err(|error| explain(address, error))?;
+            .map_err(|error| sql_error(address, error))?;
         let attributes = rows.iter().map(|row| Attribute {
             name: row.get(1),
             number: row.get(2),
-            declared: (row.get(3), row.get(4)),
+            declared_type: (row.get(3), row.get(4)),
             version: row.get(5),
             has_missing_values: row.get(6),
             default: row.get(7),
             labels: row.get(8),
-            change: None,
+            alteration: None,
         });
         Ok(Self {
             file: rows.first().map_or(0, |row| row.get(0)),
@@ -112,40 +137,43 @@ impl Catalog {
         })
     }
 
-    pub(super) fn get(&self, column: &str) -> Option<&Attribute> {
+    /// Returns the entry of the column with this name.
+    pub(super) fn attribute(&self, name: &str) -> Option<&Attribute> {
         self.attributes
             .iter()
-            .find(|attribute| attribute.name == column)
+            .find(|attribute| attribute.name == name)
     }
 
-    /// Its columns as they are `now`. One that has been altered stays as it was, and is marked.
-    pub(super) fn updated(&self, now: &Self) -> Self {
+    /// Returns this catalog's columns with their `current` entries. A column that has been altered
+    /// keeps its old entry, with the alteration recorded in it.
+    pub(super) fn updated(&self, current: &Self) -> Self {
+        let is_table_rewritten = self.file != current.file;
         let mut attributes = self.attributes.clone();
-        for attribute in attributes
-            .iter_mut()
-            .filter(|attribute| attribute.change.is_none())
-        {
-            let Some(current) = now.get(&attribute.name) else {
-                attribute.change = Some(Alteration::Dropped);
+        for attribute in &mut attributes {
+            if attribute.alteration.is_some() {
+                continue;
+            }
+            let Some(current_attribute) = current.attribute(&attribute.name) else {
+                attribute.alteration = Some(Alteration::Dropped);
                 continue;
             };
-            match attribute.alteration(current, self.file != now.file) {
-                None => *attribute = current.clone(),
-                change => attribute.change = change,
+            match attribute.compare(current_attribute, is_table_rewritten) {
+                Some(alteration) => attribute.alteration = Some(alteration),
+                None => *attribute = current_attribute.clone(),
             }
         }
         Self {
-            file: now.file,
+            file: current.file,
             attributes,
         }
     }
 
-    /// Takes the user's word that rewriting the table has changed no value.
+    /// Forgets the recorded rewrites, because the user has confirmed that they changed no value.
     pub(super) fn accept_rewrites(&mut self) {
         for attribute in &mut self.attributes {
-            attribute
-                .change
-                .take_if(|change| *change == Alteration::Rewritten);
+            if attribute.alteration == Some(Alteration::Rewritten) {
+                attribute.alteration = None;
+            }
         }
     }
 }

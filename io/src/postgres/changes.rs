@@ -1,4 +1,4 @@
-//! A table's changes as a source.
+//! The source that captures a table's changes. [`super::capture`] does the reading.
 
 use std::hash::{BuildHasher, RandomState};
 use std::marker::PhantomData;
@@ -14,51 +14,61 @@ use tokio::sync::watch;
 
 use super::capture::{Capture, Progress};
 use super::connection::{POSTGRES, connect};
-use super::shape::Selection;
+use super::schema::{Projection, Selection};
 use super::slot::Slot;
 use super::table::Table;
 use crate::fields::Wanted;
-use crate::service::{Url, block_on, fed, lock};
+use crate::service::{Url, async_reader, block_on, lock};
 
-/// A table's rows as insertions, and then its changes in the order of their commits. Follow it with `apply_changes`.
+/// An unbounded source that emits a table's rows as insertions, and then the table's changes in
+/// commit order. Follow it with `apply_changes`.
 ///
-/// An update is a retraction and an insertion. The table needs `REPLICA IDENTITY FULL`, the server `wal_level = logical`, and the
-/// user the right to replicate. It creates a publication and a slot, which makes the server keep its log for the job, so drop that
-/// when you retire the job. Without checkpoints the slot is temporary. Its lag is in bytes of log.
+/// An update is a retraction followed by an insertion. The table needs `REPLICA IDENTITY FULL`, the
+/// server needs `wal_level = logical`, and the user needs the right to replicate.
+///
+/// The source creates a publication and a replication slot. The slot makes the server keep its
+/// write-ahead log for the job, so drop the slot when you retire the job. Without checkpoints, the
+/// slot is temporary. The source's lag is measured in bytes of log.
 #[derive(Debug)]
 #[must_use = "pass it to `read`"]
 pub struct PostgresChanges<T> {
     url: Url,
     table: String,
+    /// The name of the replication slot and of the publication.
     slot: String,
+    /// The columns that the user has chosen with [`Self::columns`].
     columns: Option<Vec<String>>,
+    /// Whether the job has checkpoints. `splits` sets this for `open`.
     is_durable: AtomicBool,
+    /// Whether the job was resumed with `--allow-data-loss`. `resume` sets this for the next
+    /// `open`.
     allows_data_loss: AtomicBool,
-    acknowledged: Mutex<Option<watch::Sender<Progress>>>,
-    rows: PhantomData<fn() -> T>,
+    /// The channel that tells the current reader its progress in the latest completed checkpoint.
+    checkpointed: Mutex<Option<watch::Sender<Progress>>>,
+    row_type: PhantomData<fn() -> T>,
 }
 
 impl<T> PostgresChanges<T> {
-    /// The rows and changes of `table`.
+    /// Creates a source of the rows and changes of `table`.
     pub fn new(url: impl Into<String>, table: impl Into<String>) -> Self {
         let table = table.into();
-        let plain = table
+        let identifier = table
             .to_lowercase()
             .replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
-        let (url, slot) = (Url::new(url, &POSTGRES), format!("panewise_{plain:.45}"));
         Self {
-            url,
+            url: Url::new(url, &POSTGRES),
             table,
-            slot,
+            slot: format!("panewise_{identifier:.45}"),
             columns: None,
-            allows_data_loss: false.into(),
             is_durable: false.into(),
-            acknowledged: Mutex::default(),
-            rows: PhantomData,
+            allows_data_loss: false.into(),
+            checkpointed: Mutex::default(),
+            row_type: PhantomData,
         }
     }
 
-    /// Names the replication slot and the publication, in place of `panewise_TABLE`. Each job needs its own on a server.
+    /// Sets the name of the replication slot and of the publication, which is `panewise_TABLE` by
+    /// default. Each job on a server needs its own name.
     pub fn slot(self, name: impl Into<String>) -> Self {
         Self {
             slot: name.into(),
@@ -66,7 +76,8 @@ impl<T> PostgresChanges<T> {
         }
     }
 
-    /// Reads only these columns, so that the others may be dropped or altered. A struct reads only its fields in any case.
+    /// Reads only these columns, so that the others may be dropped or altered. If the elements are
+    /// structs, only the columns for their fields are read anyway.
     pub fn columns(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
         Self {
             columns: Some(names.into_iter().map(Into::into).collect()),
@@ -74,16 +85,37 @@ impl<T> PostgresChanges<T> {
         }
     }
 
-    fn with_slot<R: Send>(&self, act: impl AsyncFnOnce(Slot<'_>) -> Result<R> + Send) -> Result<R> {
+    /// Opens a connection, and calls `action` with a handle for the source's slot.
+    fn with_slot<R: Send>(
+        &self,
+        action: impl AsyncFnOnce(Slot<'_>) -> Result<R> + Send,
+    ) -> Result<R> {
         let address = self.url.parse()?;
         block_on(async || {
-            act(Slot {
-                client: &connect(&address).await?,
+            let client = connect(&address).await?;
+            action(Slot {
+                client: &client,
                 address: &address,
                 name: &self.slot,
             })
             .await
         })
+    }
+
+    /// Returns the columns to read: those that the user has chosen, or else the fields of `T`.
+    fn selection(&self) -> Selection
+    where
+        T: DeserializeOwned,
+    {
+        if let Some(columns) = &self.columns {
+            return Selection::Named(columns.clone());
+        }
+        match Wanted::by::<T>() {
+            Wanted::Fields(fields) => {
+                Selection::Named(fields.iter().map(|&field| field.into()).collect())
+            }
+            _ => Selection::All,
+        }
     }
 }
 
@@ -94,7 +126,7 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
     fn info(&self) -> SourceInfo {
         let mut info = SourceInfo::unbounded(Watermark::None);
         info.target = Some(self.table.clone());
-        info.address = Some(format!("{} {}", self.url.names(), self.table));
+        info.address = Some(format!("{} {}", self.url.resource_name(), self.table));
         info
     }
 
@@ -102,18 +134,13 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
         let table = self.with_slot(async |slot| {
             Table::describe(slot.client, slot.address, &self.table).await
         })?;
-        Ok(Some(
-            table
-                .columns
-                .into_iter()
-                .map(|column| column.name)
-                .collect(),
-        ))
+        let names = table.columns.into_iter().map(|column| column.name);
+        Ok(Some(names.collect()))
     }
 
     fn splits(&self, request: SplitRequest) -> Result<Vec<Progress>> {
         self.is_durable.store(request.is_durable, SeqCst);
-        self.with_slot(async |slot| slot.check(&self.table).await.map(drop))?;
+        self.with_slot(async |slot| slot.check_table(&self.table).await)?;
         Ok(vec![Progress::New])
     }
 
@@ -124,47 +151,47 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
     }
 
     fn open(&self, progress: Progress) -> Result<Box<dyn Reader<Change<T>, Progress>>> {
-        let (sender, acknowledged) = watch::channel(progress.clone());
-        *lock(&self.acknowledged) = Some(sender);
-        let (address, table, publication) =
-            (self.url.parse()?, self.table.clone(), self.slot.clone());
+        let (sender, checkpointed) = watch::channel(progress.clone());
+        *lock(&self.checkpointed) = Some(sender);
+        let address = self.url.parse()?;
+        let table_name = self.table.clone();
+        let publication_name = self.slot.clone();
         let is_durable = self.is_durable.load(SeqCst);
+        // `--allow-data-loss` applies only to the first reader after the job is resumed.
         let accepts_rewrites = self.allows_data_loss.swap(false, SeqCst);
-        let selection = Selection(match Wanted::by::<T>() {
-            Wanted::Fields(fields) if self.columns.is_none() => {
-                Some(fields.iter().map(|&field| field.into()).collect())
-            }
-            _ => self.columns.clone(),
-        });
-        let once = if is_durable {
-            String::new()
+        let selection = self.selection();
+        let slot_name = if is_durable {
+            self.slot.clone()
         } else {
-            format!("_{:08x}", RandomState::new().hash_one(()) as u32)
+            // A temporary slot gets a random suffix, so that it collides with no other slot.
+            format!(
+                "{}_{:08x}",
+                self.slot,
+                RandomState::new().hash_one(()) as u32
+            )
         };
-        fed::reader(progress.clone(), false, async move |feeder| {
+        async_reader::spawn(progress.clone(), false, async move |feeder| {
             let client = connect(&address).await?;
-            let table = Slot {
+            let slot = Slot {
                 client: &client,
                 address: &address,
-                name: &publication,
-            }
-            .check(&table)
-            .await?;
-            let slot = format!("{publication}{once}");
+                name: &publication_name,
+            };
+            let table = slot.check_table(&table_name).await?;
             let capture = Capture {
                 address,
                 client,
                 table,
-                slot,
-                publication,
+                slot_name,
+                publication_name,
                 is_durable,
-                acknowledged,
+                checkpointed,
                 progress,
                 selection,
-                projection: Default::default(),
+                projection: Projection::default(),
                 accepts_rewrites,
-                left_out: Vec::new(),
-                given: 0,
+                reported_columns: Vec::new(),
+                emitted_changes: 0,
                 feeder,
             };
             capture.run().await
@@ -179,10 +206,11 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
     }
 
     fn acknowledge(&self, positions: &[Progress]) -> Result<()> {
-        lock(&self.acknowledged)
-            .iter()
-            .zip(positions)
-            .for_each(|(sender, progress)| _ = sender.send_replace(progress.clone()));
+        if let Some(sender) = &*lock(&self.checkpointed)
+            && let Some(progress) = positions.first()
+        {
+            sender.send_replace(progress.clone());
+        }
         Ok(())
     }
 }

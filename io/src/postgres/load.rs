@@ -1,7 +1,8 @@
 //! Loads blocks of rows into a table, within a transaction.
 //!
-//! Appended rows are copied straight in. Upserts are copied to a temporary table, and applied from there. When the server
-//! rejects a row, the blocks are loaded again in halves under savepoints, until each row that it rejects stands alone.
+//! Appended rows are copied straight into the table. Upserts are copied to a temporary table, and
+//! applied from there. When the server rejects a row, the blocks are loaded again in halves under
+//! savepoints, until each rejected row has been isolated.
 
 use std::iter::Peekable;
 use std::ops::Range;
@@ -12,46 +13,49 @@ use futures::SinkExt;
 use panewise_sdk::{Error, ErrorKind, Result};
 use tokio_postgres::Transaction;
 
-use super::connection::{ADD_REFERENCED_ROW, explain, explain_write, quote};
-use super::copy::Layout;
+use super::connection::{FOREIGN_KEY_HELP, quote, sql_error, write_error};
+use super::copy_format::Layout;
 use super::table::Table;
 use crate::rejects::Rejects;
-use crate::service::outbox::Blocks;
-use crate::service::{Address, refused};
+use crate::service::outbox::GetBlock;
+use crate::service::{Address, permanent_error};
 
 /// The temporary table that upserts are copied to.
 const CHANGES: &str = "pg_temp.panewise_changes";
-/// The temporary table that gathers upserts which have been applied in pieces.
+/// The temporary table that collects the upserts which have been applied in pieces.
 const APPLIED: &str = "pg_temp.panewise_applied";
 
+/// A block, split into its header and its rows.
 struct Block {
     number: usize,
     layout: Layout,
+    /// One line for each row, in the text format of `COPY`.
     rows: Bytes,
 }
 
 impl Block {
     fn parse(number: usize, bytes: Vec<u8>) -> Result<Self> {
-        let start = memchr::memchr(b'\n', &bytes).map_or(0, |end| end + 1);
-        let layout = serde_json::from_slice(&bytes[..start]).map_err(refused)?;
+        let rows_start = memchr::memchr(b'\n', &bytes).map_or(0, |end| end + 1);
+        let layout = serde_json::from_slice(&bytes[..rows_start]).map_err(permanent_error)?;
         Ok(Self {
             number,
             layout,
-            rows: Bytes::from(bytes).slice(start..),
+            rows: Bytes::from(bytes).slice(rows_start..),
         })
     }
 }
 
 /// A row that the server has rejected.
-struct Rejected {
-    /// The number of its block, and of its line there.
-    position: (usize, usize),
-    row: Bytes,
+struct RejectedRow {
+    block_number: usize,
+    /// The row's index within its block.
+    line_number: usize,
+    line: Bytes,
     error: Error,
 }
 
 /// Takes the next block if it has this layout.
-fn next_with(
+fn next_with_layout(
     layout: &Layout,
     blocks: &mut Peekable<impl Iterator<Item = Result<Block>>>,
 ) -> Option<Block> {
@@ -60,49 +64,57 @@ fn next_with(
         .ok()
 }
 
-fn list(names: &[String], item: impl Fn(&str) -> String, separator: &str) -> String {
-    Vec::from_iter(names.iter().map(|name| item(&quote(name)))).join(separator)
+/// Quotes each column name, passes it to `format`, and joins the results with `separator`.
+fn join_columns(names: &[String], format: impl Fn(&str) -> String, separator: &str) -> String {
+    let items: Vec<_> = names.iter().map(|name| format(&quote(name))).collect();
+    items.join(separator)
 }
 
-/// The SQL for the rows of one layout. For appended rows, all but `copy` are empty.
+/// Returns the quoted column names, separated by commas.
+fn column_list(names: &[String]) -> String {
+    join_columns(names, str::to_owned, ", ")
+}
+
+/// The SQL that loads rows of one layout.
 #[derive(Default)]
 struct Statements {
+    /// The statements that create the table [`CHANGES`]. Empty for appended rows.
     prepare: String,
+    /// The `COPY` statement that takes the rows.
     copy: String,
-    /// Of several changes to one row, the last counts.
+    /// The statements that apply [`CHANGES`] to the table. Of several changes to one row, the last
+    /// one wins. Empty for appended rows.
     apply: String,
 }
 
 impl Statements {
     fn new(table: &Table, layout: &Layout) -> Self {
         let name = &table.name;
-        let columns = list(&layout.columns, str::to_owned, ", ");
+        let columns = column_list(&layout.columns);
         if layout.keys.is_empty() {
             return Self {
                 copy: format!("COPY {name} ({columns}) FROM STDIN"),
                 ..Self::default()
             };
         }
-        let keys = list(&layout.keys, str::to_owned, ", ");
-        let values = Vec::from_iter(
-            layout
-                .columns
-                .iter()
-                .filter(|column| !layout.keys.contains(column))
-                .cloned(),
-        );
-        let updates = list(
-            &values,
-            |column| format!("{column} = excluded.{column}"),
-            ", ",
-        );
-        let action = if values.is_empty() {
+        let keys = column_list(&layout.keys);
+        let value_columns: Vec<_> = layout
+            .columns
+            .iter()
+            .filter(|column| !layout.keys.contains(column))
+            .cloned()
+            .collect();
+        let on_conflict = if value_columns.is_empty() {
             "NOTHING".into()
         } else {
-            format!("UPDATE SET {updates}")
+            let assignment = |column: &str| format!("{column} = excluded.{column}");
+            format!(
+                "UPDATE SET {}",
+                join_columns(&value_columns, assignment, ", ")
+            )
         };
-        let same_key = list(&layout.keys, |key| format!("t.{key} = c.{key}"), " AND ");
-        let last = format!(
+        let same_key = join_columns(&layout.keys, |key| format!("t.{key} = c.{key}"), " AND ");
+        let last_changes = format!(
             "(SELECT DISTINCT ON ({keys}) * FROM {CHANGES} ORDER BY {keys}, panewise_order DESC) c"
         );
         let spelling = if layout.has_spellings {
@@ -112,18 +124,22 @@ impl Statements {
         };
         Self {
             prepare: format!(
-                "CREATE TEMPORARY TABLE {CHANGES} AS SELECT {columns}, NULL::text AS panewise_spelling, false AS panewise_deletes \
-                 FROM {name} WITH NO DATA; ALTER TABLE {CHANGES} ADD panewise_order bigserial"
+                "CREATE TEMPORARY TABLE {CHANGES} AS SELECT {columns}, \
+                 NULL::text AS panewise_spelling, false AS panewise_deletes \
+                 FROM {name} WITH NO DATA; \
+                 ALTER TABLE {CHANGES} ADD panewise_order bigserial"
             ),
             copy: format!("COPY {CHANGES} ({columns}, {spelling}panewise_deletes) FROM STDIN"),
             apply: format!(
-                "DELETE FROM {name} t USING {last} WHERE panewise_deletes AND {same_key}; \
-                 INSERT INTO {name} ({columns}) SELECT {columns} FROM {last} WHERE NOT panewise_deletes ON CONFLICT ({keys}) DO {action}"
+                "DELETE FROM {name} t USING {last_changes} WHERE panewise_deletes AND {same_key}; \
+                 INSERT INTO {name} ({columns}) SELECT {columns} FROM {last_changes} \
+                 WHERE NOT panewise_deletes ON CONFLICT ({keys}) DO {on_conflict}"
             ),
         }
     }
 }
 
+/// The loader of blocks into one table, within one open transaction.
 pub(super) struct Loader<'a> {
     pub(super) transaction: &'a Transaction<'a>,
     pub(super) address: &'a Address,
@@ -137,38 +153,44 @@ impl Loader<'_> {
         self.transaction
             .batch_execute(sql)
             .await
-            .map_err(|error| explain_write(self.address, error))
+            .map_err(|error| write_error(self.address, error))
     }
 
+    /// Sends chunks of whole lines in a single `COPY`.
     async fn copy(
         &self,
         statements: &Statements,
-        rows: impl IntoIterator<Item = Bytes>,
+        chunks: impl IntoIterator<Item = Bytes>,
     ) -> Result<()> {
-        let fault = |error| explain_write(self.address, error);
-        let mut sink = pin!(
-            self.transaction
-                .copy_in(&statements.copy)
-                .await
-                .map_err(fault)?
-        );
-        for rows in rows {
-            sink.send(rows).await.map_err(fault)?;
+        let to_error = |error| write_error(self.address, error);
+        let sink = self
+            .transaction
+            .copy_in(&statements.copy)
+            .await
+            .map_err(to_error)?;
+        let mut sink = pin!(sink);
+        for chunk in chunks {
+            sink.send(chunk).await.map_err(to_error)?;
         }
-        sink.finish().await.map(drop).map_err(fault)
+        sink.finish().await.map_err(to_error)?;
+        Ok(())
     }
 
-    /// Loads every row. An error of the kind `BadRecord` means that the server has rejected one.
-    pub(super) async fn load_all(&self, blocks: Blocks<'_>, numbers: Range<usize>) -> Result<()> {
+    /// Loads every row. An error of the kind `BadRecord` means that the server has rejected a row.
+    pub(super) async fn load_all(
+        &self,
+        get_block: GetBlock<'_>,
+        numbers: Range<usize>,
+    ) -> Result<()> {
         let mut blocks = numbers
-            .map(|number| Block::parse(number, blocks(number)?))
+            .map(|number| Block::parse(number, get_block(number)?))
             .peekable();
         while let Some(Block { layout, rows, .. }) = blocks.next().transpose()? {
             let statements = Statements::new(self.table, &layout);
             self.execute(&statements.prepare).await?;
-            let further =
-                std::iter::from_fn(|| next_with(&layout, &mut blocks)).map(|block| block.rows);
-            self.copy(&statements, std::iter::once(rows).chain(further))
+            let further_rows = std::iter::from_fn(|| next_with_layout(&layout, &mut blocks))
+                .map(|block| block.rows);
+            self.copy(&statements, std::iter::once(rows).chain(further_rows))
                 .await?;
             if !layout.keys.is_empty() {
                 self.execute(&format!("ANALYZE {CHANGES}; {}", statements.apply))
@@ -180,52 +202,45 @@ impl Loader<'_> {
         Ok(())
     }
 
-    /// Loads the rows that the server takes, and adds the others to `rejects`.
+    /// Loads the rows that the server accepts, and adds the others to `rejects`.
     pub(super) async fn load_acceptable(
         &self,
-        blocks: Blocks<'_>,
+        get_block: GetBlock<'_>,
         numbers: Range<usize>,
         rejects: &mut Rejects,
     ) -> Result<()> {
-        // A deferred constraint would reject the commit, and no row in particular.
+        // A deferred constraint would fail the commit, and not any row in particular.
         self.execute("SET CONSTRAINTS ALL IMMEDIATE").await?;
         let mut blocks = numbers
-            .map(|number| Block::parse(number, blocks(number)?))
+            .map(|number| Block::parse(number, get_block(number)?))
             .peekable();
         while let Some(first) = blocks.next().transpose()? {
-            let statements = Statements::new(self.table, &first.layout);
-            let has_keys = !first.layout.keys.is_empty();
+            let layout = &first.layout;
+            let statements = Statements::new(self.table, layout);
+            let has_keys = !layout.keys.is_empty();
             if has_keys {
+                let prepare = &statements.prepare;
                 self.execute(&format!(
-                    "{}; CREATE TEMPORARY TABLE {APPLIED} (LIKE {CHANGES})",
-                    statements.prepare
+                    "{prepare}; CREATE TEMPORARY TABLE {APPLIED} (LIKE {CHANGES})"
                 ))
                 .await?;
             }
-            let mut reject = |Rejected {
-                                  position,
-                                  row,
-                                  error,
-                              }| {
-                if rejects.is_new(position.0, position.1) {
-                    rejects.add(
-                        &self.table.name,
-                        first.layout.show_line(self.table, &row),
-                        &error,
-                    )?;
+            let mut reject = |row: RejectedRow| {
+                if rejects.is_new(row.block_number, row.line_number) {
+                    let record = layout.line_to_json(self.table, &row.line);
+                    rejects.add(&self.table.name, record, &row.error)?;
                 }
                 Ok(())
             };
             let mut orphans = self.bisect(&statements, &first, &mut reject).await?;
-            while let Some(block) = next_with(&first.layout, &mut blocks) {
+            while let Some(block) = next_with_layout(layout, &mut blocks) {
                 orphans.extend(self.bisect(&statements, &block, &mut reject).await?);
             }
-            self.retry(&statements, orphans)
-                .await?
-                .into_iter()
-                .try_for_each(reject)?;
+            for row in self.retry_orphans(&statements, orphans).await? {
+                reject(row)?;
+            }
             if has_keys {
-                self.check_keys(&first.layout, APPLIED).await?;
+                self.check_keys(layout, APPLIED).await?;
                 self.execute(&format!("DROP TABLE {CHANGES}, {APPLIED}"))
                     .await?;
             }
@@ -233,19 +248,22 @@ impl Loader<'_> {
         Ok(())
     }
 
-    /// Loads a block's rows in order. A range of them that the server rejects is loaded as two halves. It returns the appended
-    /// rows that break a foreign key, since the rows that they refer to may yet follow.
+    /// Loads a block's rows in order. A range of rows that the server rejects is loaded again as
+    /// two halves, and a single rejected row is passed to `reject`.
+    ///
+    /// *Orphans* are returned instead of being rejected. An orphan is an appended row that violates
+    /// a foreign key, and the row that it refers to may still follow.
     async fn bisect(
         &self,
         statements: &Statements,
         block: &Block,
-        reject: &mut impl FnMut(Rejected) -> Result<()>,
-    ) -> Result<Vec<Rejected>> {
+        reject: &mut impl FnMut(RejectedRow) -> Result<()>,
+    ) -> Result<Vec<RejectedRow>> {
         let mut orphans = Vec::new();
         let line_ends = memchr::memchr_iter(b'\n', &block.rows).map(|end| end + 1);
-        let offsets = Vec::from_iter(std::iter::once(0).chain(line_ends));
-        let mut pending = Vec::new();
-        pending.push(0..offsets.len() - 1);
+        let offsets: Vec<_> = std::iter::once(0).chain(line_ends).collect();
+        let all_lines = 0..offsets.len() - 1;
+        let mut pending = vec![all_lines];
         while let Some(lines) = pending.pop() {
             let rows = block.rows.slice(offsets[lines.start]..offsets[lines.end]);
             let Some(error) = self.try_rows(statements, rows.clone()).await? else {
@@ -256,119 +274,131 @@ impl Loader<'_> {
                 pending.extend([middle..lines.end, lines.start..middle]);
                 continue;
             }
-            let rejected = Rejected {
-                position: (block.number, lines.start),
-                row: rows,
+            let is_orphan =
+                block.layout.keys.is_empty() && error.way_out() == Some(FOREIGN_KEY_HELP);
+            let row = RejectedRow {
+                block_number: block.number,
+                line_number: lines.start,
+                line: rows,
                 error,
             };
-            if block.layout.keys.is_empty() && rejected.error.way_out() == Some(ADD_REFERENCED_ROW)
-            {
-                orphans.push(rejected);
+            if is_orphan {
+                orphans.push(row);
             } else {
-                reject(rejected)?;
+                reject(row)?;
             }
         }
         Ok(orphans)
     }
 
-    /// Tries rows again, last first, for as long as the server takes any. Returns the rest.
-    async fn retry(
+    /// Tries the orphans again, last first, in rounds until the server accepts no more of them.
+    /// Returns the rest, in their original order.
+    async fn retry_orphans(
         &self,
         statements: &Statements,
-        mut rows: Vec<Rejected>,
-    ) -> Result<Vec<Rejected>> {
+        mut orphans: Vec<RejectedRow>,
+    ) -> Result<Vec<RejectedRow>> {
         loop {
-            let count = rows.len();
-            let mut left = Vec::new();
-            while let Some(rejected) = rows.pop() {
-                if self
-                    .try_rows(statements, rejected.row.clone())
-                    .await?
-                    .is_some()
-                {
-                    left.push(rejected);
+            let count = orphans.len();
+            let mut still_rejected = Vec::new();
+            while let Some(row) = orphans.pop() {
+                let rejection = self.try_rows(statements, row.line.clone()).await?;
+                if rejection.is_some() {
+                    still_rejected.push(row);
                 }
             }
-            rows = left.into_iter().rev().collect();
-            if rows.len() == count {
-                return Ok(rows);
+            still_rejected.reverse();
+            orphans = still_rejected;
+            if orphans.len() == count {
+                return Ok(orphans);
             }
         }
     }
 
-    /// Loads some rows, or none of them if the server rejects one. It then returns the server's reason.
+    /// Loads some rows under a savepoint. If the server rejects one, loads none of them and returns
+    /// the server's reason.
     async fn try_rows(&self, statements: &Statements, rows: Bytes) -> Result<Option<Error>> {
         self.execute("SAVEPOINT panewise").await?;
-        let mut loaded = self.copy(statements, [rows]).await;
+        let mut result = self.copy(statements, [rows]).await;
         let mut release = "RELEASE panewise".to_owned();
-        if !statements.apply.is_empty() {
-            if loaded.is_ok() {
-                loaded = self
-                    .execute(&format!(
-                        "{}; INSERT INTO {APPLIED} TABLE {CHANGES}",
-                        statements.apply
-                    ))
+        let apply = &statements.apply;
+        if !apply.is_empty() {
+            if result.is_ok() {
+                result = self
+                    .execute(&format!("{apply}; INSERT INTO {APPLIED} TABLE {CHANGES}"))
                     .await;
             }
-            // Outside a savepoint, emptying the table takes neither a new file nor a further lock.
+            // Outside a savepoint, emptying the table needs neither a new file nor a further lock.
             release += &format!("; TRUNCATE {CHANGES}");
         }
-        match loaded {
-            Ok(()) => self.execute(&release).await.map(|()| None),
-            Err(error) if error.kind() == ErrorKind::BadRecord => self
-                .execute(&format!("ROLLBACK TO panewise; {release}"))
-                .await
-                .map(|()| Some(error)),
+        match result {
+            Ok(()) => {
+                self.execute(&release).await?;
+                Ok(None)
+            }
+            Err(error) if error.kind() == ErrorKind::BadRecord => {
+                self.execute(&format!("ROLLBACK TO panewise; {release}"))
+                    .await?;
+                Ok(Some(error))
+            }
             Err(error) => Err(error),
         }
     }
 
-    /// Fails if two keys that differ in the job have become one row. `changes` holds the upserts that have been applied.
+    /// Fails if two keys that differ in the job have become one row. `changes` is the temporary
+    /// table that holds the upserts which have been applied.
     async fn check_keys(&self, layout: &Layout, changes: &str) -> Result<()> {
         let name = &self.table.name;
-        let keys = list(&layout.keys, str::to_owned, ", ");
-        let stored_order = Vec::from_iter(
-            layout
-                .columns
-                .iter()
-                .filter(|column| layout.keys.contains(column))
-                .cloned(),
-        );
-        let shown = |table: &str| {
-            format!(
-                "concat_ws(', ', {})",
-                list(&stored_order, |key| format!("{table}.{key}"), ", ")
-            )
+        let keys = column_list(&layout.keys);
+        let keys_in_table_order: Vec<_> = layout
+            .columns
+            .iter()
+            .filter(|column| layout.keys.contains(column))
+            .cloned()
+            .collect();
+        // Returns an SQL expression for the text of the key in the table with this alias.
+        let key_text = |alias: &str| {
+            let columns = join_columns(&keys_in_table_order, |key| format!("{alias}.{key}"), ", ");
+            format!("concat_ws(', ', {columns}) COLLATE \"C\"")
         };
+        let new_key = key_text("c");
+        // This finds equal keys that have different spellings within the transaction.
         let mut sql = format!(
-            "SELECT min(coalesce(panewise_spelling, {key})), max(coalesce(panewise_spelling, {key})) FROM {changes} c \
-             WHERE EXISTS (SELECT FROM {changes} WHERE panewise_spelling IS NOT NULL) GROUP BY {keys} \
-             HAVING min(coalesce(panewise_spelling, '') COLLATE \"C\") <> max(coalesce(panewise_spelling, '') COLLATE \"C\")",
-            key = format!("{} COLLATE \"C\"", shown("c")),
+            "SELECT min(coalesce(panewise_spelling, {new_key})), \
+             max(coalesce(panewise_spelling, {new_key})) FROM {changes} c \
+             WHERE EXISTS (SELECT FROM {changes} WHERE panewise_spelling IS NOT NULL) \
+             GROUP BY {keys} \
+             HAVING min(coalesce(panewise_spelling, '') COLLATE \"C\") \
+             <> max(coalesce(panewise_spelling, '') COLLATE \"C\")"
         );
         if self.commits_repeatedly {
-            // A type such as `citext` keeps the spelling of the key that came first.
+            // A type such as `citext` keeps the spelling of the key that came first, so new keys
+            // can be compared with those of earlier transactions too.
+            let stored_key = key_text("t");
             sql += &format!(
-                " UNION ALL SELECT {stored} COLLATE \"C\", {new} COLLATE \"C\" FROM {changes} c JOIN {name} t USING ({keys}) \
-                 WHERE panewise_spelling IS NOT NULL AND {stored} COLLATE \"C\" <> {new} COLLATE \"C\"",
-                stored = shown("t"),
-                new = shown("c"),
+                " UNION ALL SELECT {stored_key}, {new_key} \
+                 FROM {changes} c JOIN {name} t USING ({keys}) \
+                 WHERE panewise_spelling IS NOT NULL AND {stored_key} <> {new_key}"
             );
         }
-        let pair = self
+        let collisions = self
             .transaction
             .query_typed(&format!("{sql} LIMIT 1"), &[])
-            .await;
-        let Some(pair) = pair.map_err(|error| explain(self.address, error))?.pop() else {
+            .await
+            .map_err(|error| sql_error(self.address, error))?;
+        let Some(collision) = collisions.last() else {
             return Ok(());
         };
-        let [one, other]: [String; 2] = [pair.get(0), pair.get(1)];
+        let first: String = collision.get(0);
+        let second: String = collision.get(1);
         let cause = format!(
-            "the keys ({one}) and ({other}) differ in the job, and would be one row of {name}"
+            "the keys ({first}) and ({second}) differ in the job, and would be one row of {name}"
         );
-        Err(Error::refused("value_would_change", cause).help(format_args!(
-            "give ({keys}) types that tell them apart, such as text, and run the job again; or convert the key to the columns' types \
-             before grouping, and start afresh"
-        )))
+        Err(
+            Error::refused("value_would_change", cause).help(format_args!(
+                "give ({keys}) types that tell them apart, such as text, and run the job again; or \
+             convert the key to the columns' types before grouping, and start afresh"
+            )),
+        )
     }
 }

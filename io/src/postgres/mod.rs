@@ -1,8 +1,10 @@
-//! PostgreSQL 12 or later: a table as a sink, a query as a bounded input, and from version 14 a table's changes as a stream.
+//! PostgreSQL 12 or later: a table as a sink, a query as a bounded input, and, from version 14, a
+//! table's changes as a stream.
 //!
-//! The URL is `postgres://user:password@host:5432/database`. Without a password in it, `PGPASSWORD` is used. TLS is on, and the
-//! server's certificate and name are verified, unless the host is loopback or the URL has `sslmode=disable`. The other options are
-//! `sslrootcert`, `sslcert` and `sslkey`. A table's name is as in SQL: `scores`, `games.scores` or `"Scores"`.
+//! The URL is `postgres://user:password@host:5432/database`. If the URL has no password,
+//! `PGPASSWORD` is used. TLS is on, and the server's certificate and name are verified, unless the
+//! host is loopback or the URL has `sslmode=disable`. The other options are `sslrootcert`,
+//! `sslcert` and `sslkey`. A table is named as in SQL: `scores`, `games.scores` or `"Scores"`.
 //!
 //! ```no_run
 //! use panewise::io::postgres::{PostgresChanges, PostgresSink};
@@ -28,15 +30,16 @@
 
 mod capture;
 mod catalog;
-mod cells;
 mod changes;
 mod connection;
 mod copy;
-mod link;
+mod copy_format;
+mod decode;
+mod destination;
 mod load;
-mod log;
+mod pgoutput;
 mod query;
-mod shape;
+mod schema;
 mod sink;
 mod slot;
 mod table;

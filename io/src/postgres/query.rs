@@ -1,4 +1,4 @@
-//! The rows of a query.
+//! The source that reads the rows of an SQL query.
 
 use std::marker::PhantomData;
 use std::pin::pin;
@@ -9,22 +9,23 @@ use panewise_sdk::{Element, Result};
 use serde::de::DeserializeOwned;
 use tokio_postgres::{Client, SimpleQueryMessage};
 
-use super::cells::decode;
-use super::connection::{POSTGRES, connect, explain};
+use super::connection::{POSTGRES, connect, sql_error};
+use super::decode::{RowColumn, decode_row};
 use crate::fields::Wanted;
-use crate::service::fed::{self, Feeder, Item};
+use crate::service::async_reader::{self, Feeder, Item};
 use crate::service::{Address, Url, block_on};
 
-/// The rows of one query, which may only read, as a bounded input.
+/// A bounded source of the rows of one read-only query.
 ///
-/// A struct's fields are found by name, and a tuple's by position. The query sees one snapshot and cannot be taken up in
-/// the middle, so a checkpoint waits for its end.
+/// A struct's fields are matched to columns by name, and a tuple's by position. The query sees one
+/// snapshot of the database and cannot be resumed midway, so a checkpoint waits for it to end.
 ///
 /// ```no_run
 /// # use panewise::prelude::*;
 /// # use panewise::io::postgres::PostgresQuery;
 /// # let pipeline = Pipeline::new();
-/// let query = PostgresQuery::<(String, i64)>::new("postgres://app@localhost/shop", "SELECT shop, cents FROM sales");
+/// let url = "postgres://app@localhost/shop";
+/// let query = PostgresQuery::<(String, i64)>::new(url, "SELECT shop, cents FROM sales");
 /// pipeline.read(query).sum_per_key().write(Csv::stdout());
 /// ```
 #[derive(Debug)]
@@ -32,53 +33,59 @@ use crate::service::{Address, Url, block_on};
 pub struct PostgresQuery<T> {
     url: Url,
     sql: String,
-    rows: PhantomData<fn() -> T>,
+    row_type: PhantomData<fn() -> T>,
 }
 
 impl<T> PostgresQuery<T> {
-    /// The rows that `sql` gives.
+    /// Creates a source of the rows that `sql` returns.
     pub fn new(url: impl Into<String>, sql: impl Into<String>) -> Self {
         Self {
             url: Url::new(url, &POSTGRES),
             sql: sql.into(),
-            rows: PhantomData,
+            row_type: PhantomData,
         }
     }
 }
 
-/// Feeds each row of a query, as `wrap` makes it an element.
+/// Runs a query, decodes each row as an `R`, and pushes the element that `to_element` makes of it.
+/// `input` describes the rows in errors and rejects.
 pub(super) async fn feed_rows<R: DeserializeOwned, T, S>(
-    (client, address): (&Client, &Address),
-    (input, sql): (&str, &str),
+    client: &Client,
+    address: &Address,
+    sql: &str,
+    input: &str,
     feeder: &mut Feeder<T, S>,
-    wrap: fn(R) -> T,
+    to_element: fn(R) -> T,
 ) -> Result<()> {
-    let fault = |error| explain(address, error);
+    let to_error = |error| sql_error(address, error);
     let statement = feeder
         .wait(false, client.prepare(sql))
         .await?
-        .map_err(fault)?;
-    let columns = Vec::from_iter(
-        statement
-            .columns()
-            .iter()
-            .map(|column| (column.name().into(), column.type_().clone())),
-    );
-    let names = Vec::from_iter(statement.columns().iter().map(|column| column.name()));
+        .map_err(to_error)?;
+    let columns: Vec<_> = statement
+        .columns()
+        .iter()
+        .map(|column| RowColumn {
+            name: column.name().into(),
+            sql_type: column.type_().clone(),
+        })
+        .collect();
+    let names: Vec<_> = columns.iter().map(|column| column.name.as_str()).collect();
     Wanted::by::<R>()
         .check_spelling(&names)
         .map_err(|error| error.context(input))?;
-    let mut rows = pin!(client.simple_query_raw(sql).await.map_err(fault)?);
-    while let Some(message) = feeder.wait(false, rows.next()).await? {
-        if let SimpleQueryMessage::Row(row) = message.map_err(fault)? {
-            let values = (0..row.len())
-                .map(|column| row.try_get(column))
-                .collect::<Result<Vec<_>, _>>()
-                .map_err(fault)?;
-            feeder.push(
-                decode(input, &columns, &values)?
-                    .map_or_else(Item::Reject, |row| Item::Record(wrap(row))),
-            );
+    let mut messages = pin!(client.simple_query_raw(sql).await.map_err(to_error)?);
+    while let Some(message) = feeder.wait(false, messages.next()).await? {
+        let SimpleQueryMessage::Row(row) = message.map_err(to_error)? else {
+            continue;
+        };
+        let values = (0..row.len())
+            .map(|column| row.try_get(column))
+            .collect::<Result<Vec<_>, _>>()
+            .map_err(to_error)?;
+        match decode_row(input, &columns, &values)? {
+            Ok(row) => feeder.push(Item::Record(to_element(row))),
+            Err(reject) => feeder.push(Item::Reject(reject)),
         }
     }
     Ok(())
@@ -86,59 +93,60 @@ pub(super) async fn feed_rows<R: DeserializeOwned, T, S>(
 
 impl<T: Element + DeserializeOwned> Source for PostgresQuery<T> {
     type Item = T;
-    /// Whether it has been read.
+    /// Whether the query has been read to its end.
     type Split = bool;
 
     fn info(&self) -> SourceInfo {
         let mut info = SourceInfo::bounded();
-        info.address = Some(format!(
-            "{} {:08x}",
-            self.url.names(),
-            crc32fast::hash(self.sql.as_bytes())
-        ));
+        let query_hash = crc32fast::hash(self.sql.as_bytes());
+        info.address = Some(format!("{} {query_hash:08x}", self.url.resource_name()));
         info
     }
 
     fn fields(&self) -> Result<Option<Vec<String>>> {
         let address = self.url.parse()?;
         let statement = block_on(async || {
-            connect(&address)
-                .await?
+            let client = connect(&address).await?;
+            client
                 .prepare(&self.sql)
                 .await
-                .map_err(|error| explain(&address, error))
+                .map_err(|error| sql_error(&address, error))
         })?;
-        Ok(Some(
-            statement
-                .columns()
-                .iter()
-                .map(|column| column.name().into())
-                .collect(),
-        ))
+        let names = statement
+            .columns()
+            .iter()
+            .map(|column| column.name().into());
+        Ok(Some(names.collect()))
     }
 
     fn splits(&self, _: SplitRequest) -> Result<Vec<bool>> {
-        self.fields().map(|_| vec![false])
+        // Preparing the query reports a mistake in it before the job starts.
+        self.fields()?;
+        Ok(vec![false])
     }
 
     fn open(&self, is_read: bool) -> Result<Box<dyn Reader<T, bool>>> {
-        let (address, sql) = (self.url.parse()?, self.sql.clone());
-        fed::reader(is_read, false, async move |feeder| {
-            if !is_read {
-                let client = connect(&address).await?;
-                client
-                    .batch_execute("BEGIN READ ONLY")
-                    .await
-                    .map_err(|error| explain(&address, error))?;
-                feed_rows(
-                    (&client, &address),
-                    ("a row of the query", &sql),
-                    feeder,
-                    |row| row,
-                )
-                .await?;
-                feeder.push(Item::Place(true));
+        let address = self.url.parse()?;
+        let sql = self.sql.clone();
+        async_reader::spawn(is_read, false, async move |feeder| {
+            if is_read {
+                return Ok(());
             }
+            let client = connect(&address).await?;
+            client
+                .batch_execute("BEGIN READ ONLY")
+                .await
+                .map_err(|error| sql_error(&address, error))?;
+            feed_rows(
+                &client,
+                &address,
+                &sql,
+                "a row of the query",
+                feeder,
+                |row| row,
+            )
+            .await?;
+            feeder.push(Item::Position(true));
             Ok(())
         })
     }

@@ -1,4 +1,4 @@
-//! A table as a sink.
+//! The sink that writes to a PostgreSQL table.
 
 use std::fmt;
 use std::sync::Mutex;
@@ -11,47 +11,53 @@ use panewise_sdk::{Element, Result};
 use serde::Serialize;
 
 use super::connection::POSTGRES;
-use super::copy::Rows;
-use super::link::{Database, commits_repeatedly};
+use super::copy::RowEncoder;
+use super::destination::{TableDestination, commits_repeatedly};
 use crate::rejects::Rejects;
 use crate::service::Url;
-use crate::service::outbox::{Outbox, Unsent, publish_by_outbox};
+use crate::service::outbox::{BlockBuffer, Outbox, impl_publish_by_outbox};
 
-type Encode<T> = fn(&mut Rows, &T, &mut Unsent, &mut Rejects) -> Result<()>;
+/// The function that encodes one element: [`RowEncoder::append`] or [`RowEncoder::upsert`].
+type EncodeFn<T> = fn(&mut RowEncoder, &T, &mut BlockBuffer, &mut Rejects) -> Result<()>;
 
-/// Writes to a table that exists, exactly once. Each checkpoint's rows appear in one transaction, with an entry in the table
-/// `panewise_commits`, which it creates. Without checkpoints all rows appear when the job has succeeded.
+/// A sink that writes to an existing table, exactly once.
 ///
-/// A struct's fields go to the columns of their names, and a nested one's to `outer_inner`, unless its own name is that of a JSON,
-/// array or `bytea` column. Values without names, such as a tuple's, fill the remaining columns in order.
+/// Each checkpoint's rows appear in one transaction, together with an entry in the table
+/// `panewise_commits`, which the sink creates. Without checkpoints, all rows appear when the job
+/// has succeeded.
+///
+/// A struct's fields go to the columns of the same names. The fields of a nested struct go to
+/// columns named `outer_inner`, unless `outer` is a JSON, array or `bytea` column. Values without
+/// names, such as those of a tuple, fill the remaining columns in order.
 #[must_use = "pass it to `write`"]
 pub struct PostgresSink<T> {
-    outbox: Outbox<Database>,
-    encode: Encode<T>,
+    outbox: Outbox<TableDestination>,
+    encode: EncodeFn<T>,
 }
 
 impl<T> PostgresSink<T> {
-    fn with(url: impl Into<String>, name: String, encode: Encode<T>) -> Self {
-        let database = Database {
+    fn with_encoding(url: impl Into<String>, table_name: String, encode: EncodeFn<T>) -> Self {
+        let destination = TableDestination {
             url: Url::new(url, &POSTGRES),
-            name: name.clone(),
+            table_name: table_name.clone(),
             table: Mutex::default(),
         };
         Self {
-            outbox: Outbox::new(database, name),
+            outbox: Outbox::new(destination, table_name),
             encode,
         }
     }
 
-    /// Appends a row for each element.
+    /// Creates a sink that appends a row for each element.
     pub fn new(url: impl Into<String>, table: impl Into<String>) -> Self
     where
         T: Serialize,
     {
-        Self::with(url, table.into(), Rows::append)
+        Self::with_encoding(url, table.into(), RowEncoder::append)
     }
 
-    /// Names its entry in `panewise_commits`, in place of the table's name. Jobs that write to one table need different names.
+    /// Sets the name of the sink's entry in `panewise_commits`, which is the table's name by
+    /// default. Jobs that write to the same table need different ids.
     pub fn id(mut self, id: impl Into<String>) -> Self {
         self.outbox.id = id.into();
         self
@@ -59,46 +65,51 @@ impl<T> PostgresSink<T> {
 }
 
 impl<K: Serialize, V: Serialize> PostgresSink<Upsert<K, V>> {
-    /// Keeps a row for each key and window: the key's columns, `window_start` and `window_end` if the table has them, and the value's
-    /// columns. The key and the window need a unique index.
+    /// Creates a sink that keeps one row for each key and window.
+    ///
+    /// A row consists of the key's columns, `window_start` and `window_end` if the table has them,
+    /// and the value's columns. The columns of the key and the window need a unique index.
     pub fn upserts(url: impl Into<String>, table: impl Into<String>) -> Self {
-        Self::with(url, table.into(), Rows::upsert)
+        Self::with_encoding(url, table.into(), RowEncoder::upsert)
     }
 }
 
-publish_by_outbox!(PostgresSink);
+impl_publish_by_outbox!(PostgresSink);
 
 impl<T: Element> Sink<T> for PostgresSink<T> {
     fn info(&self) -> SinkInfo {
-        let Database { url, name, .. } = &self.outbox.destination;
-        self.outbox
-            .info("PostgreSQL", format!("{} {name}", url.names()))
+        let TableDestination {
+            url, table_name, ..
+        } = &self.outbox.destination;
+        self.outbox.info(
+            "PostgreSQL",
+            format!("{} {table_name}", url.resource_name()),
+        )
     }
 
     fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>> {
-        let mut rows = Rows::new(
-            self.outbox.destination.table()?,
-            commits_repeatedly(attempt),
-        );
+        let table = self.outbox.destination.table()?;
+        let mut encoder = RowEncoder::new(table, commits_repeatedly(attempt));
         let encode = self.encode;
-        self.outbox.writer(
-            attempt,
-            move |batch: Batch<T>, unsent: &mut Unsent, rejects: &mut Rejects| {
-                batch
-                    .values
-                    .iter()
-                    .try_for_each(|element| encode(&mut rows, element, unsent, rejects))
-            },
-        )
+        let encode_batch =
+            move |batch: Batch<T>, buffer: &mut BlockBuffer, rejects: &mut Rejects| {
+                for element in &batch.values {
+                    encode(&mut encoder, element, buffer, rejects)?;
+                }
+                Ok(())
+            };
+        self.outbox.writer(attempt, encode_batch)
     }
 }
 
 impl<T> fmt::Debug for PostgresSink<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Database { url, name, .. } = &self.outbox.destination;
+        let TableDestination {
+            url, table_name, ..
+        } = &self.outbox.destination;
         f.debug_struct("PostgresSink")
             .field("url", url)
-            .field("table", name)
+            .field("table", table_name)
             .finish_non_exhaustive()
     }
 }

@@ -1,14 +1,16 @@
-//! What a column would make of a value, as far as that can be told before the value is in a checkpoint.
+//! Checks that predict what a column would do with a value: reject it, misread it or round it.
+//!
+//! The sink runs these checks before a row goes into a checkpoint, without asking the server.
 
 use tokio_postgres::types::Type;
 
 use super::table::Column;
 use crate::local_text::{LocalMeaning, TIME_AS_DATE};
 
-/// What a type's modifier has on top of the length or the digits that it states.
+/// The amount that PostgreSQL adds to a type's length or precision to form the type's modifier.
 const MODIFIER_OFFSET: i32 = 4;
 
-/// The sorts of column that are told apart here.
+/// The kinds of column that the checks distinguish.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum ColumnType {
     Boolean,
@@ -17,9 +19,9 @@ pub(super) enum ColumnType {
     },
     Real,
     Double,
-    /// With the most digits, and how many of those follow the point, if the type states them.
-    Numeric(Option<(usize, usize)>),
-    /// With the most characters, if the type states them.
+    /// `numeric`, with its limits if the type states them.
+    Numeric(Option<NumericLimits>),
+    /// Text, with the maximum number of characters if the type states it.
     Text(Option<usize>),
     Date,
     Time {
@@ -27,10 +29,33 @@ pub(super) enum ColumnType {
     },
     Timestamp {
         has_zone: bool,
+        /// The number of digits in the fraction of a second.
         decimals: usize,
     },
     Uuid,
     Other,
+}
+
+/// The arguments of `numeric(precision, scale)`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct NumericLimits {
+    /// The maximum number of digits.
+    precision: usize,
+    /// The number of those digits that follow the decimal point.
+    scale: usize,
+}
+
+/// The reason why the server would store a different value from the one that the job means.
+pub(super) struct Misreading {
+    /// The rest of a sentence whose subject is the value.
+    pub(super) cause: &'static str,
+    pub(super) remedy: &'static str,
+}
+
+impl From<(&'static str, &'static str)> for Misreading {
+    fn from((cause, remedy): (&'static str, &'static str)) -> Self {
+        Self { cause, remedy }
+    }
 }
 
 impl ColumnType {
@@ -45,7 +70,8 @@ impl ColumnType {
 
     /// Returns the type of a column or, for an array, the type of its elements.
     pub(super) fn base_of(column: &Column) -> Self {
-        let (oid, modifier) = column.base;
+        let (oid, modifier) = column.base_type;
+        // A type without a modifier has -1.
         let size = usize::try_from(modifier - MODIFIER_OFFSET).ok();
         let decimals = usize::try_from(modifier).unwrap_or(6);
         match Type::from_oid(oid).unwrap_or(Type::UNKNOWN) {
@@ -56,8 +82,11 @@ impl ColumnType {
             Type::FLOAT4 => Self::Real,
             Type::FLOAT8 => Self::Double,
             Type::NUMERIC => {
-                let digits = size.map(|size| (size >> 16, size & 0xffff));
-                Self::Numeric(digits.filter(|(all, decimals)| decimals <= all))
+                let limits = size.map(|size| NumericLimits {
+                    precision: size >> 16,
+                    scale: size & 0xffff,
+                });
+                Self::Numeric(limits.filter(|limits| limits.scale <= limits.precision))
             }
             Type::VARCHAR | Type::BPCHAR => Self::Text(size),
             Type::DATE => Self::Date,
@@ -84,14 +113,17 @@ impl ColumnType {
         )
     }
 
-    pub(super) fn is_temporal(self) -> bool {
+    /// Returns whether the type is a date or a timestamp.
+    pub(super) fn has_date(self) -> bool {
         matches!(self, Self::Date | Self::Timestamp { .. })
     }
 
-    /// Why the server is sure to reject the value, if it is.
+    /// Returns the reason if the server is sure to reject the value. The reason is the rest of a
+    /// sentence whose subject is the value.
     pub(super) fn rejection(self, text: &str) -> Option<String> {
         match self {
             Self::Integer { bits } => match text.trim().parse::<i128>() {
+                // A number fits if all bits from the column's sign bit upwards are equal.
                 Ok(number) if !matches!(number >> (bits - 1), 0 | -1) => {
                     Some(format!("is out of range for an integer of {bits} bits"))
                 }
@@ -103,70 +135,84 @@ impl ColumnType {
                 }
                 _ => None,
             },
-            Self::Numeric(Some((all, decimals))) => {
-                let (whole, _) = significant_digits(text)?;
-                (whole > all - decimals)
-                    .then(|| format!("is too large for numeric({all}, {decimals})"))
+            Self::Numeric(Some(NumericLimits { precision, scale })) => {
+                let is_too_large = significant_digits(text)?.before_point > precision - scale;
+                is_too_large.then(|| format!("is too large for numeric({precision}, {scale})"))
             }
-            Self::Text(Some(most))
-                if text.len() > most && text.trim_end_matches(' ').chars().count() > most =>
+            Self::Text(Some(max_length))
+                if text.len() > max_length
+                    && text.trim_end_matches(' ').chars().count() > max_length =>
             {
-                Some(format!("is too long for a column of {most} characters"))
+                Some(format!(
+                    "is too long for a column of {max_length} characters"
+                ))
             }
             _ => None,
         }
     }
 
-    /// Why the server could store another value than the one that is meant, and the remedy.
+    /// Returns the reason if the server could accept the value and store a different one.
+    /// `meaning` is set if the text was read under a locale that affects what it means.
     pub(super) fn misreading(
         self,
         text: &str,
         meaning: Option<LocalMeaning>,
-    ) -> Option<(&'static str, &'static str)> {
-        match (self, meaning) {
-            (_, Some(meaning @ LocalMeaning::Number)) if self.is_number() => {
-                Some(meaning.cause_and_remedy())
-            }
-            (Self::Date | Self::Timestamp { .. }, Some(meaning @ LocalMeaning::Date))
-            | (Self::Timestamp { has_zone: true, .. }, Some(meaning @ LocalMeaning::Zone)) => {
-                Some(meaning.cause_and_remedy())
-            }
-            (Self::Date, _)
+    ) -> Option<Misreading> {
+        if let Some(meaning) = meaning
+            && self.is_affected_by(meaning)
+        {
+            return Some(meaning.cause_and_remedy().into());
+        }
+        match self {
+            Self::Date
                 if has_zone_other_than_utc(text)
                     || (text.ends_with('Z') && has_time_of_day(text)) =>
             {
-                Some(TIME_AS_DATE)
+                Some(TIME_AS_DATE.into())
             }
-            (Self::Date, _) if has_time_of_day(text) => Some((
-                "has a time of day, and the column holds dates",
-                TIME_AS_DATE.1,
-            )),
-            (
-                Self::Timestamp {
-                    has_zone: false, ..
-                }
-                | Self::Time { has_zone: false },
-                _,
-            ) if has_zone_other_than_utc(text) => Some((
-                "has a time zone or an offset, which the column would drop",
-                "use a column with a time zone, such as `timestamptz`, or convert the value to UTC, with `timestamp(…)` in a job file",
-            )),
-            _ if self.is_temporal() && has_ambiguous_date(text) => Some((
-                "does not say whether the day or the month comes first",
-                "write dates with the year first; in a job file, state `dates` on the `read` and convert the field with `timestamp(…)`",
-            )),
+            Self::Date if has_time_of_day(text) => Some(Misreading {
+                cause: "has a time of day, and the column holds dates",
+                ..TIME_AS_DATE.into()
+            }),
+            Self::Timestamp {
+                has_zone: false, ..
+            }
+            | Self::Time { has_zone: false }
+                if has_zone_other_than_utc(text) =>
+            {
+                Some(Misreading {
+                    cause: "has a time zone or an offset, which the column would drop",
+                    remedy: "use a column with a time zone, such as `timestamptz`, or convert the \
+                             value to UTC, with `timestamp(…)` in a job file",
+                })
+            }
+            Self::Date | Self::Timestamp { .. } if has_ambiguous_date(text) => Some(Misreading {
+                cause: "does not say whether the day or the month comes first",
+                remedy: "write dates with the year first; in a job file, state `dates` on the \
+                         `read` and convert the field with `timestamp(…)`",
+            }),
             _ => None,
         }
     }
 
-    /// Whether the column would round a key or respell it, so that it could not be told from another key.
+    /// Returns whether the server would parse the part of a text that depends on the locale.
+    fn is_affected_by(self, meaning: LocalMeaning) -> bool {
+        match meaning {
+            LocalMeaning::Number => self.is_number(),
+            LocalMeaning::Date => self.has_date(),
+            LocalMeaning::Zone => matches!(self, Self::Timestamp { has_zone: true, .. }),
+        }
+    }
+
+    /// Returns whether the column would round or normalize a key, so that the key could become
+    /// equal to a different key.
     pub(super) fn alters_key(self, text: &str) -> bool {
         match self {
             Self::Boolean => !matches!(text, "true" | "false"),
             Self::Integer { .. } => is_padded(text) || text == "-0" || text.parse::<i64>().is_err(),
             Self::Numeric(_) | Self::Real | Self::Double if is_padded(text) => true,
-            Self::Numeric(Some((_, decimals))) => {
-                significant_digits(text).is_some_and(|(_, own)| own > decimals)
+            Self::Numeric(Some(limits)) => {
+                significant_digits(text).is_some_and(|digits| digits.after_point > limits.scale)
             }
             Self::Real => {
                 let stored = text
@@ -175,24 +221,12 @@ impl ColumnType {
                     .and_then(|stored| stored.to_string().parse::<f64>().ok());
                 stored != text.parse::<f64>().ok()
             }
-            Self::Text(Some(most)) => text.chars().count() > most,
+            Self::Text(Some(max_length)) => text.chars().count() > max_length,
+            // The column would drop the date.
             Self::Time { .. } => text.contains('T'),
-            // The column would drop an offset.
-            Self::Timestamp {
-                has_zone: false, ..
-            } if text
-                .split_once(':')
-                .is_some_and(|(_, rest)| rest.contains(['+', '-'])) =>
-            {
-                true
-            }
-            Self::Timestamp { decimals, .. } => {
-                let fraction = text.rsplit_once('.').map_or("", |(_, fraction)| fraction);
-                let digits = fraction
-                    .split(|letter: char| !letter.is_ascii_digit())
-                    .next()
-                    .unwrap_or_default();
-                digits.trim_end_matches('0').len() > decimals
+            Self::Timestamp { has_zone, decimals } => {
+                let drops_offset = !has_zone && has_offset(text);
+                drops_offset || second_decimals(text) > decimals
             }
             Self::Uuid => {
                 text.len() != 36 || text.contains(|letter: char| letter.is_ascii_uppercase())
@@ -201,11 +235,12 @@ impl ColumnType {
         }
     }
 
-    /// Whether a key is written in the one way that is usual for its value, so that no other such key can match it.
-    pub(super) fn is_usual_spelling(self, column: &Column, text: &str) -> bool {
+    /// Returns whether a key is known to be the canonical text for its value. Two different
+    /// canonical keys are never equal in the column.
+    pub(super) fn is_canonical(self, column: &Column, text: &str) -> bool {
         match self {
             Self::Boolean | Self::Integer { .. } => !self.alters_key(text),
-            Self::Text(_) => column.compares_bytes && !text.ends_with(' '),
+            Self::Text(_) => column.compares_bytewise && !text.ends_with(' '),
             Self::Timestamp { .. } => {
                 text.ends_with("infinity")
                     || (text.len() == "2026-01-01T00:00:00Z".len() && text.ends_with('Z'))
@@ -215,7 +250,7 @@ impl ColumnType {
     }
 }
 
-/// Whether a number starts with a plus sign, a space or a needless zero.
+/// Returns whether a number starts with a plus sign, a space or a needless zero.
 fn is_padded(number: &str) -> bool {
     matches!(
         number.trim_start_matches('-').as_bytes(),
@@ -223,20 +258,40 @@ fn is_padded(number: &str) -> bool {
     )
 }
 
-/// How many digits a plain decimal has before its point and after it, without the zeros at either end.
-fn significant_digits(text: &str) -> Option<(usize, usize)> {
+/// The numbers of digits in a decimal, without leading and trailing zeros.
+struct DigitCounts {
+    before_point: usize,
+    after_point: usize,
+}
+
+/// Counts the digits of a decimal. Returns `None` for other text, such as `1e5`.
+fn significant_digits(text: &str) -> Option<DigitCounts> {
     let unsigned = text.trim().trim_start_matches(['-', '+']);
     let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
-    let is_plain = whole
+    let is_decimal = whole
         .bytes()
         .chain(fraction.bytes())
         .all(|letter| letter.is_ascii_digit());
-    is_plain.then(|| {
-        (
-            whole.trim_start_matches('0').len(),
-            fraction.trim_end_matches('0').len(),
-        )
+    is_decimal.then(|| DigitCounts {
+        before_point: whole.trim_start_matches('0').len(),
+        after_point: fraction.trim_end_matches('0').len(),
     })
+}
+
+/// Returns whether a timestamp has a numeric offset, even a zero one.
+fn has_offset(text: &str) -> bool {
+    text.split_once(':')
+        .is_some_and(|(_, rest)| rest.contains(['+', '-']))
+}
+
+/// Returns the number of digits in a timestamp's fraction of a second, without trailing zeros.
+fn second_decimals(text: &str) -> usize {
+    let fraction = text.rsplit_once('.').map_or("", |(_, fraction)| fraction);
+    let digits = fraction
+        .split(|letter: char| !letter.is_ascii_digit())
+        .next()
+        .unwrap_or_default();
+    digits.trim_end_matches('0').len()
 }
 
 /// Returns the digits of the time of day in a text, if it has one, and the text that follows them.
@@ -277,7 +332,8 @@ fn has_zone_other_than_utc(text: &str) -> bool {
     })
 }
 
-/// Whether text starts with a date such as 03/04/2013, which the server reads by a setting of its own.
+/// Returns whether a text starts with a date such as 03/04/2013, which the server would read
+/// according to its own `DateStyle`.
 fn has_ambiguous_date(text: &str) -> bool {
     let date = text
         .trim_start()

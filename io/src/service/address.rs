@@ -1,4 +1,5 @@
-//! A service's URL, which is never shown with its user, password or options.
+//! The URL of a server, as given and as parsed. Neither form is ever displayed with its user,
+//! password or options.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,118 +7,140 @@ use std::fmt;
 use panewise_sdk::{Error, Result};
 use percent_encoding::percent_decode_str;
 
-/// What one service's URLs look like.
+use super::REQUEST_TIMEOUT;
+
+/// The URLs that one connector accepts.
 #[allow(unreachable_pub)]
-pub struct Dialect {
+pub struct UrlSyntax {
     pub(crate) schemes: &'static [&'static str],
-    pub(crate) port: u16,
-    /// Any will do if there is no list.
+    pub(crate) default_port: u16,
+    /// The names of the allowed options, or `None` if any option is allowed.
     pub(crate) options: Option<&'static [&'static str]>,
 }
 
+/// A URL as the user gave it, which may be invalid.
 #[derive(Clone)]
-pub(crate) struct Url(String, &'static Dialect);
+pub(crate) struct Url {
+    text: String,
+    syntax: &'static UrlSyntax,
+}
 
-/// `scheme://user:password@hosts/path?options`, where several hosts may be joined by commas.
+/// A parsed URL: `scheme://user:password@hosts/path?options`.
 #[derive(Clone)]
 #[allow(unreachable_pub)]
 pub struct Address {
     pub(crate) scheme: String,
     pub(crate) user: Option<String>,
     pub(crate) password: Option<String>,
+    /// One or more of `host` or `host:port`, joined by commas.
     pub(crate) hosts: String,
+    /// The path, without its leading slash.
     pub(crate) path: String,
     pub(crate) options: BTreeMap<String, String>,
     default_port: u16,
 }
 
-fn invalid(cause: impl fmt::Display) -> Error {
-    Error::refused("invalid_url", format_args!("its URL {cause}"))
+fn invalid_url(cause: impl fmt::Display) -> Error {
+    Error::refused("invalid_url", format_args!("the URL {cause}"))
 }
 
-fn decode(text: &str) -> Result<String> {
+fn percent_decode(text: &str) -> Result<String> {
     percent_decode_str(text)
         .decode_utf8()
         .map(String::from)
-        .map_err(|_| invalid("is not UTF-8"))
+        .map_err(|_| invalid_url("is not UTF-8"))
 }
 
-/// A host and its port, if that is given.
+/// Splits `host:port` into the host and the port, if there is one.
 fn split_port(host: &str) -> (&str, Option<&str>) {
-    let parts = host.rsplit_once(':').filter(|_| !host.ends_with(']'));
-    parts.map_or((host, None), |(name, port)| (name, Some(port)))
+    // The colons in `[::1]` belong to an IPv6 address.
+    match host.rsplit_once(':') {
+        Some((name, port)) if !host.ends_with(']') => (name, Some(port)),
+        _ => (host, None),
+    }
 }
 
 impl Url {
-    pub(crate) fn new(url: impl Into<String>, dialect: &'static Dialect) -> Self {
-        Self(url.into(), dialect)
+    pub(crate) fn new(url: impl Into<String>, syntax: &'static UrlSyntax) -> Self {
+        Self {
+            text: url.into(),
+            syntax,
+        }
     }
 
+    /// Parses the URL, or fails with `invalid_url`.
     pub(crate) fn parse(&self) -> Result<Address> {
-        let (
-            url,
-            Dialect {
-                schemes,
-                port,
-                options: known,
-            },
-        ) = (self.0.trim(), self.1);
-        let parts = url
-            .split_once("://")
-            .map(|(scheme, rest)| (scheme.to_ascii_lowercase(), rest));
-        let Some((scheme, rest)) = parts.filter(|(scheme, _)| schemes.contains(&&**scheme)) else {
-            return Err(invalid("does not start as it should")
-                .help(format_args!("start it with {}://", schemes.join(":// or "))));
-        };
+        let schemes = self.syntax.schemes;
+        let (scheme, rest) = self.text.trim().split_once("://").unwrap_or_default();
+        let scheme = scheme.to_ascii_lowercase();
+        if !schemes.contains(&scheme.as_str()) {
+            return Err(
+                invalid_url("does not start with a scheme that this connector supports")
+                    .help(format_args!("start it with {}://", schemes.join(":// or "))),
+            );
+        }
         let (authority, rest) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
         let (login, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
         let has_bad_port = |host| {
-            split_port(host)
-                .1
-                .is_some_and(|port| port.parse::<u16>().is_err())
+            let (_, port) = split_port(host);
+            port.is_some_and(|port| port.parse::<u16>().is_err())
         };
-        // Either may be part of a password, which must not be taken for the host and shown.
+        // Both are signs of an unescaped password, which must not be displayed as the host.
         if rest.contains('@') || hosts.split(',').any(has_bad_port) {
-            return Err(invalid("has a port that is no number, or an `@` after its host").help(
+            return Err(invalid_url("has a port that is not a number, or an `@` after its host").help(
                 "within a password or an option, write `@` as %40, `/` as %2F, `?` as %3F and `&` as %26",
             ));
         }
         let (path, query) = rest.split_once('?').unwrap_or((rest, ""));
-        let mut options = BTreeMap::new();
-        for option in query.split('&').filter(|option| !option.is_empty()) {
-            let (name, value) = option.split_once('=').unwrap_or((option, ""));
-            if let Some(known) = known.filter(|known| !known.contains(&name)) {
-                return Err(invalid(format_args!("has the unknown option `{name}`"))
-                    .help(format_args!("the options are: {}", known.join(", "))));
-            }
-            options.insert(name.into(), decode(value)?);
-        }
-        let (user, password) = login
-            .split_once(':')
-            .map_or((login, None), |(user, password)| (user, Some(password)));
+        let options = self.parse_options(query)?;
+        let (user, password) = match login.split_once(':') {
+            Some((user, password)) => (user, Some(password)),
+            None => (login, None),
+        };
         Ok(Address {
             scheme,
-            user: Some(decode(user)?).filter(|user| !user.is_empty()),
-            password: password.map(decode).transpose()?,
+            user: Some(percent_decode(user)?).filter(|user| !user.is_empty()),
+            password: password.map(percent_decode).transpose()?,
             hosts: hosts.into(),
-            path: decode(path.strip_prefix('/').unwrap_or(path))?,
+            path: percent_decode(path.strip_prefix('/').unwrap_or(path))?,
             options,
-            default_port: *port,
+            default_port: self.syntax.default_port,
         })
     }
 
-    /// Its path and the options that name an input or output, which stay the same when the server moves.
-    pub(crate) fn names(&self) -> String {
+    /// Parses the part of the URL after the `?`.
+    fn parse_options(&self, query: &str) -> Result<BTreeMap<String, String>> {
+        let mut options = BTreeMap::new();
+        for option in query.split('&').filter(|option| !option.is_empty()) {
+            let (name, value) = option.split_once('=').unwrap_or((option, ""));
+            if let Some(allowed) = self.syntax.options
+                && !allowed.contains(&name)
+            {
+                return Err(invalid_url(format_args!("has the unknown option `{name}`"))
+                    .help(format_args!("the options are: {}", allowed.join(", "))));
+            }
+            options.insert(name.into(), percent_decode(value)?);
+        }
+        Ok(options)
+    }
+
+    /// Returns the path together with the options that name an input or output. This text stays
+    /// the same when the server moves to another host. It is empty if the URL is invalid.
+    pub(crate) fn resource_name(&self) -> String {
         let Ok(address) = self.parse() else {
             return String::new();
         };
-        let options = ["queue", "exchange", "routing_key"]
-            .map(|name| address.option(name).map(|value| format!("{name}={value}")));
-        let parts = std::iter::once(address.path.clone()).chain(options.into_iter().flatten());
-        Vec::from_iter(parts).join(" ")
+        let mut parts = vec![address.path.clone()];
+        for name in ["queue", "exchange", "routing_key"] {
+            if let Some(value) = address.option(name) {
+                parts.push(format!("{name}={value}"));
+            }
+        }
+        parts.join(" ")
     }
 
-    /// Its path, which names the input or output and stays the same when the server moves.
+    /// Returns the path, which names the input or output and stays the same when the server moves.
+    /// It is empty if the URL is invalid.
     pub(crate) fn path(&self) -> String {
         self.parse().map(|address| address.path).unwrap_or_default()
     }
@@ -125,75 +148,69 @@ impl Url {
 
 impl fmt::Debug for Url {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.parse()
-            .map_or("an invalid URL".into(), |address| address.to_string())
-            .fmt(f)
+        match self.parse() {
+            Ok(address) => address.to_string().fmt(f),
+            Err(_) => "an invalid URL".fmt(f),
+        }
     }
 }
 
 impl Address {
-    /// Its one host, which is loopback if none is named, and the port.
+    /// Returns the host and the port of a URL that has a single host. The host defaults to
+    /// loopback, and the port to the connector's default.
     pub(crate) fn endpoint(&self) -> (&str, u16) {
-        let (name, port) = split_port(&self.hosts);
-        let name = if name.is_empty() {
+        self.endpoint_or(self.default_port)
+    }
+
+    /// Returns the host and the port as [`Self::endpoint`] does, but with another default port.
+    pub(crate) fn endpoint_or(&self, default_port: u16) -> (&str, u16) {
+        let (host, port) = split_port(&self.hosts);
+        let host = if host.is_empty() {
             "127.0.0.1"
         } else {
-            name.trim_matches(['[', ']'])
+            host.trim_matches(['[', ']'])
         };
-        (
-            name,
-            port.and_then(|port| port.parse().ok())
-                .unwrap_or(self.default_port),
-        )
+        let port = port.and_then(|port| port.parse().ok());
+        (host, port.unwrap_or(default_port))
     }
 
-    /// The same, with another default for the port.
-    pub(crate) fn endpoint_or(&self, port: u16) -> (&str, u16) {
-        (
-            self.endpoint().0,
-            split_port(&self.hosts)
-                .1
-                .map_or(port, |_| self.endpoint().1),
-        )
-    }
-
+    /// Returns the value of an option in the URL.
     pub(crate) fn option(&self, name: &str) -> Option<&str> {
         self.options.get(name).map(String::as_str)
     }
 
-    /// The content of the file that an option names.
-    pub(crate) fn file(&self, option: &str) -> Result<Option<Vec<u8>>> {
-        let read = |path| {
-            std::fs::read(path).map_err(|error| {
-                invalid(format_args!("names {path}, which cannot be read: {error}"))
-            })
+    /// Reads the file that an option names, if the URL has that option.
+    pub(crate) fn read_file(&self, option: &str) -> Result<Option<Vec<u8>>> {
+        let Some(path) = self.option(option) else {
+            return Ok(None);
         };
-        self.option(option).map(read).transpose()
+        std::fs::read(path).map(Some).map_err(|error| {
+            invalid_url(format_args!("names {path}, which cannot be read: {error}"))
+        })
     }
 
+    /// Returns the transient error for a server that cannot be reached.
     pub(crate) fn unreachable(&self, cause: impl fmt::Display) -> Error {
         Error::failed(format_args!("cannot reach {self}: {cause}"))
             .help("check the host, the port and the TLS settings, and that the server is running")
     }
 
-    /// A step of connecting, which must not take long.
-    pub(crate) async fn in_time<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
-        let answer = tokio::time::timeout(super::TIMEOUT, step).await;
-        answer
-            .map_err(|_| self.unreachable(format_args!("no answer within {:?}", super::TIMEOUT)))?
+    /// Awaits a request to the server, and fails if that takes longer than [`REQUEST_TIMEOUT`].
+    pub(crate) async fn with_timeout<T>(
+        &self,
+        request: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        match tokio::time::timeout(REQUEST_TIMEOUT, request).await {
+            Ok(answer) => answer,
+            Err(_) => Err(self.unreachable(format_args!("no answer within {REQUEST_TIMEOUT:?}"))),
+        }
     }
 }
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{}://{}{}{}",
-            self.scheme,
-            self.hosts,
-            if self.path.is_empty() { "" } else { "/" },
-            self.path
-        )
+        let slash = if self.path.is_empty() { "" } else { "/" };
+        write!(f, "{}://{}{slash}{}", self.scheme, self.hosts, self.path)
     }
 }
 
@@ -201,15 +218,15 @@ impl fmt::Display for Address {
 mod tests {
     use super::*;
 
-    static ANY: Dialect = Dialect {
+    static SYNTAX: UrlSyntax = UrlSyntax {
         schemes: &["x"],
-        port: 7,
+        default_port: 7,
         options: Some(&["ca"]),
     };
 
     #[test]
-    fn its_parts_are_decoded() {
-        let address = Url::new(" X://a%2Fb:p@s:s@[::1]:9/sensors/+/#?ca=%2Fa+b", &ANY)
+    fn the_parts_of_a_url_are_decoded() {
+        let address = Url::new(" X://a%2Fb:p@s:s@[::1]:9/sensors/+/#?ca=%2Fa+b", &SYNTAX)
             .parse()
             .unwrap();
         assert_eq!(
@@ -221,11 +238,11 @@ mod tests {
             (("::1", 9), "sensors/+/#", Some("/a+b"))
         );
         assert_eq!(
-            Url::new("x://[::1]", &ANY).parse().unwrap().endpoint(),
+            Url::new("x://[::1]", &SYNTAX).parse().unwrap().endpoint(),
             ("::1", 7)
         );
         assert_eq!(
-            Url::new("x://:9", &ANY).parse().unwrap().endpoint(),
+            Url::new("x://:9", &SYNTAX).parse().unwrap().endpoint(),
             ("127.0.0.1", 9)
         );
     }
@@ -240,7 +257,7 @@ mod tests {
             "x://u:1?secret@h",
             "x://h?pw=secret",
         ] {
-            let url = Url::new(url, &ANY);
+            let url = Url::new(url, &SYNTAX);
             let shown = format!(
                 "{url:?} {:?}",
                 url.parse().map(|address| address.unreachable("no"))

@@ -1,10 +1,12 @@
-//! What the connectors to servers share.
+//! Code that is shared by the connectors to servers: errors, retries and the async runtime.
 //!
-//! A fault that may pass, such as a lost connection, is an error of the kind `Failed`, and is tried again with [`BackOff`]. One that
-//! will not, such as a wrong password, is [`refused`]. The first connection is tried once, so that a wrong address is known at once.
+//! A *transient* error, such as a lost connection, has the kind `Failed` and is retried with
+//! [`BackOff`]. A *permanent* error, such as a wrong password, is made by [`permanent_error`] and
+//! is not retried. A connector's first connection is tried only once, so that a wrong address is
+//! reported immediately.
 
 mod address;
-pub(crate) mod fed;
+pub(crate) mod async_reader;
 #[cfg(any(feature = "kafka", feature = "postgres"))]
 pub(crate) mod outbox;
 
@@ -17,32 +19,39 @@ use panewise_sdk::{Error, ErrorKind, Result};
 use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Runtime};
 
-pub(crate) use address::{Address, Dialect, Url};
+pub(crate) use address::{Address, Url, UrlSyntax};
 
-/// How long a server has to answer a request that needs no work.
-pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a sink waits for a server that has gone. A source waits for ever, since it holds nothing up.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(300);
-const DELAYS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(10)];
+/// The time that a server has to answer a request that needs no work.
+pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// The longest time that a sink waits for an unreachable server. A source waits indefinitely,
+/// because it blocks nothing else.
+pub(crate) const MAX_OUTAGE: Duration = Duration::from_secs(300);
+/// The delay before the first retry.
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(100);
+/// The longest delay between two retries.
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(10);
 
-pub(crate) fn refused(cause: impl Display) -> Error {
+/// Returns an error with the code `refused_by_server`, which is never retried.
+pub(crate) fn permanent_error(cause: impl Display) -> Error {
     Error::refused("refused_by_server", cause)
 }
 
+/// Locks a mutex, even if a panic has poisoned it.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A stable name for this program at a server.
-pub(crate) fn program() -> String {
+/// Returns the name by which servers know this program, which is the same in every run.
+pub(crate) fn client_name() -> String {
     let name = std::env::current_exe()
         .ok()
         .and_then(|path| Some(path.file_stem()?.to_str()?.to_owned()));
     format!("panewise-{}", name.as_deref().unwrap_or("job"))
 }
 
-/// The reject for a message that could not be decoded, or the error if that was not the message's fault.
-pub(crate) fn reject(error: Error, input: String, bytes: &[u8]) -> Result<Reject> {
+/// Turns a decoding error into a reject (a dead letter) for the message `bytes`. Returns the error
+/// itself if the message did not cause it. `input` says where the message came from.
+pub(crate) fn reject_message(error: Error, input: String, bytes: &[u8]) -> Result<Reject> {
     if error.kind() != ErrorKind::BadRecord {
         return Err(error.context(input));
     }
@@ -56,7 +65,7 @@ pub(crate) fn reject(error: Error, input: String, bytes: &[u8]) -> Result<Reject
     })
 }
 
-/// The runtime that keeps connections alive, whatever the workers are doing.
+/// Returns the shared Tokio runtime, which keeps connections alive even while workers are busy.
 pub(crate) fn runtime() -> Result<&'static Runtime> {
     static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
         Builder::new_multi_thread()
@@ -72,7 +81,8 @@ pub(crate) fn runtime() -> Result<&'static Runtime> {
     })
 }
 
-/// Waits for some work. It runs on another thread, since this one may belong to a runtime already.
+/// Runs async work to completion. The work runs on a new thread, because the calling thread may
+/// already belong to a Tokio runtime.
 pub(crate) fn block_on<T: Send>(work: impl AsyncFnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
         let thread =
@@ -83,67 +93,65 @@ pub(crate) fn block_on<T: Send>(work: impl AsyncFnOnce() -> Result<T> + Send) ->
     })
 }
 
-/// Makes a socket send at once, and notice within minutes that its peer has vanished.
-pub(crate) fn keep_alive(socket: TcpStream) -> std::io::Result<TcpStream> {
-    socket2::SockRef::from(&socket)
-        .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_secs(30)))?;
-    socket.set_nodelay(true).map(|()| socket)
+/// Makes a socket send without delay, and notice within minutes if its peer has vanished.
+pub(crate) fn configure_socket(socket: TcpStream) -> std::io::Result<TcpStream> {
+    let keepalive = socket2::TcpKeepalive::new().with_time(Duration::from_secs(30));
+    socket2::SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
+    socket.set_nodelay(true)?;
+    Ok(socket)
 }
 
-/// The waits of one outage, each twice as long as the last.
+/// The exponential back-off during one outage: each delay is twice as long as the one before.
 #[derive(Default)]
 pub(crate) struct BackOff {
-    began: Option<Instant>,
+    /// The time of the first call to [`Self::next_delay_within_limit`].
+    outage_start: Option<Instant>,
+    /// The latest delay.
     delay: Duration,
 }
 
 impl BackOff {
-    /// How long to wait after an error, with a sentence that says so. An error that will not pass is returned.
-    pub(crate) fn after(&mut self, error: Error) -> Result<(Duration, String)> {
+    /// Returns how long to wait after a transient error, and a notice that tells the user so.
+    /// Fails with the error if it is permanent.
+    pub(crate) fn next_delay(&mut self, error: Error) -> Result<(Duration, String)> {
         if error.kind() != ErrorKind::Failed {
             return Err(error);
         }
-        self.delay = (self.delay * 2).clamp(DELAYS[0], DELAYS[1]);
+        self.delay = (self.delay * 2).clamp(MIN_RETRY_DELAY, MAX_RETRY_DELAY);
         let cause = error.to_string();
-        Ok((
-            self.delay,
-            format!(
-                "{}; trying again in {:?}",
-                cause.lines().next().unwrap_or(""),
-                self.delay
-            ),
-        ))
+        let first_line = cause.lines().next().unwrap_or("");
+        let notice = format!("{first_line}; trying again in {:?}", self.delay);
+        Ok((self.delay, notice))
     }
 
-    /// The same, for at most [`PATIENCE`].
-    pub(crate) fn within_patience(
+    /// Returns how long to wait after a transient error, and passes a notice to `notify`. Fails
+    /// with the error if it is permanent, or if the outage has lasted longer than [`MAX_OUTAGE`].
+    pub(crate) fn next_delay_within_limit(
         &mut self,
         error: Error,
         notify: &dyn Fn(&str),
     ) -> Result<Duration> {
-        if self.began.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
-            return Err(error.context(format_args!(
-                "after {} minutes of trying",
-                PATIENCE.as_secs() / 60
-            )));
+        let outage_start = self.outage_start.get_or_insert_with(Instant::now);
+        if outage_start.elapsed() > MAX_OUTAGE {
+            let minutes = MAX_OUTAGE.as_secs() / 60;
+            return Err(error.context(format_args!("after {minutes} minutes of trying")));
         }
-        self.after(error).map(|(delay, notice)| {
-            notify(&notice);
-            delay
-        })
+        let (delay, notice) = self.next_delay(error)?;
+        notify(&notice);
+        Ok(delay)
     }
 }
 
-/// Tries until it succeeds, is refused, or runs out of patience.
-pub(crate) fn persist<T>(
+/// Calls `operation` until it succeeds, fails permanently, or has failed for [`MAX_OUTAGE`].
+pub(crate) fn retry<T>(
     notify: &dyn Fn(&str),
-    mut attempt: impl FnMut() -> Result<T>,
+    mut operation: impl FnMut() -> Result<T>,
 ) -> Result<T> {
     let mut back_off = BackOff::default();
     loop {
-        match attempt() {
-            Err(error) => std::thread::sleep(back_off.within_patience(error, notify)?),
-            done => return done,
+        match operation() {
+            Ok(value) => return Ok(value),
+            Err(error) => std::thread::sleep(back_off.next_delay_within_limit(error, notify)?),
         }
     }
 }

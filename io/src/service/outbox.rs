@@ -1,13 +1,16 @@
-//! Exactly once, for any server that has transactions.
+//! Exactly-once output to any server that has transactions.
 //!
-//! Writers only encode, and their blocks of records go into the checkpoint. Once that is durable, the blocks are written in
-//! a transaction that also moves the sink's [`Marker`] at the server. After a crash the marker says which are left. No transaction
-//! stays open across a checkpoint, so a server that gives up on one loses nothing.
+//! Writers only encode records into *blocks* of about 1 MiB, which are stored in the checkpoint.
+//! Once the checkpoint is durable, the blocks are written in a transaction that also updates the
+//! sink's [`CommitMarker`] on the server. After a crash, the marker says which blocks are still to
+//! be written. No transaction stays open across a checkpoint, so nothing is lost if the server
+//! aborts one.
 //!
-//! A job without checkpoints has no marker, and its blocks wait in a [`SpillBuffer`] until it has succeeded. Under the weaker guarantees
-//! each writer sends by itself.
+//! A job without checkpoints has no marker, and its blocks wait in a [`SpillBuffer`] until the job
+//! has succeeded. Under at-least-once and at-most-once, each writer sends its blocks directly.
 //!
-//! A record that the server rejects is left out of the transaction, and reported to the sink's rejects before that commits.
+//! A record that the server rejects is left out of the transaction, and is reported to the sink's
+//! rejects (dead letters) before the transaction commits.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -19,129 +22,170 @@ use panewise_sdk::batch::Batch;
 use panewise_sdk::checkpoint::{Attempt, Encoded, Guarantee, Snapshot};
 use panewise_sdk::sink::{Delivery, Epoch, SinkInfo, Writer};
 use panewise_sdk::spill::SpillBuffer;
-use panewise_sdk::{Error, Result};
+use panewise_sdk::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use super::lock;
 use crate::rejects::Rejects;
 
 /// The size at which a block is full.
-const BLOCK: usize = 1 << 20;
-/// How many blocks a writer gathers before it asks for a checkpoint, and waits for the commit of the last.
-const HEAVY: usize = 64;
-/// Under the weaker guarantees, the bytes at which a link does not wait for the next flush.
-pub(crate) const HELD: usize = 16 << 20;
+const BLOCK_BYTES: usize = 1 << 20;
+/// The number of buffered blocks at which a writer asks for a checkpoint, and waits until the
+/// previous checkpoint has been committed.
+const MAX_BUFFERED_BLOCKS: usize = 64;
+/// The number of bytes above which [`Connection::send`] flushes without being asked to.
+pub(crate) const MAX_UNFLUSHED_BYTES: usize = 16 << 20;
+/// The advice for errors that two jobs cause by sharing a marker.
+const UNIQUE_ID_HELP: &str =
+    "if another job writes to the same topic or table, give each sink its own `id`";
 
-/// How far a sink's output has been written.
+/// The server's record of how much of a sink's output has been written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Marker {
+pub(crate) struct CommitMarker {
+    /// The id of the latest checkpoint that has had blocks written.
     pub(crate) checkpoint: u64,
-    /// That of the attempt which took the checkpoint, since another job's has the same numbers.
+    /// The token of the attempt that took the checkpoint. Another job uses the same checkpoint ids,
+    /// so the id alone is not enough.
     pub(crate) token: u32,
-    /// How many of the checkpoint's blocks.
+    /// The number of the checkpoint's blocks that have been written.
     pub(crate) blocks: usize,
 }
 
-/// A change of one sink's marker.
-pub(crate) struct Move<'a> {
-    pub(crate) sink: &'a str,
-    pub(crate) from: Option<Marker>,
-    pub(crate) to: Marker,
+/// A change to one sink's marker, which is part of a transaction.
+pub(crate) struct MarkerUpdate<'a> {
+    pub(crate) sink_id: &'a str,
+    /// The marker that the server is expected to have.
+    pub(crate) from: Option<CommitMarker>,
+    pub(crate) to: CommitMarker,
 }
 
-/// Gives a block by its number, as often as a transaction has to be tried.
-pub(crate) type Blocks<'a> = &'a (dyn Fn(usize) -> Result<Vec<u8>> + Sync);
+/// A function that returns a block by its number. It is called again if a transaction is retried.
+pub(crate) type GetBlock<'a> = &'a (dyn Fn(usize) -> Result<Vec<u8>> + Sync);
 
-/// The server's side of a sink.
+/// The table or the topics that a sink writes to.
 pub(crate) trait Destination: Send + Sync + 'static {
-    type Link: Link;
-    /// The most blocks in one transaction.
-    const AT_ONCE: usize;
+    type Connection: Connection;
+    const MAX_BLOCKS_PER_TRANSACTION: usize;
 
-    /// Fails if it cannot be written.
+    /// Fails if the destination cannot be written to.
     fn check(&self) -> Result<()>;
 
-    /// A sink's marker, as far as that can be known without disturbing a running copy of the job.
-    fn peek(&self, sink: &str) -> Result<Option<Marker>>;
+    /// Returns a sink's marker, as far as it can be read without disturbing a running copy of the
+    /// job.
+    fn peek_marker(&self, sink_id: &str) -> Result<Option<CommitMarker>>;
 
-    /// A link for transactions, with the sink's marker if the job has checkpoints. No earlier copy can move that unnoticed.
-    fn claim(&self, sink: &str, attempt: &Attempt) -> Result<(Self::Link, Option<Marker>)>;
+    /// Returns a connection for transactions, and the sink's marker if the job has checkpoints.
+    /// Afterwards, no earlier copy of the job can update the marker unnoticed.
+    fn claim(&self, sink_id: &str, attempt: &Attempt) -> Result<Claim<Self::Connection>>;
 
-    /// A link for [`Link::send`].
-    fn connect(&self, attempt: &Attempt) -> Result<Self::Link>;
+    /// Returns a connection for [`Connection::send`].
+    fn connect(&self, attempt: &Attempt) -> Result<Self::Connection>;
 }
 
-/// A connection, which waits out a server's absence by itself. It reports each record that the server rejects.
-pub(crate) trait Link: Send + 'static {
-    /// Writes some blocks and moves the marker, all or nothing.
+/// The connection through which a sink commits, and the sink's current marker.
+pub(crate) struct Claim<C> {
+    pub(crate) connection: C,
+    pub(crate) marker: Option<CommitMarker>,
+}
+
+/// A connection to a [`Destination`]. It retries by itself while the server is unreachable, and
+/// reports each record that the server rejects.
+pub(crate) trait Connection: Send + 'static {
+    /// Writes the blocks with the given numbers and updates the marker, all or nothing.
     fn transact(
         &mut self,
-        blocks: Blocks<'_>,
+        get_block: GetBlock<'_>,
         numbers: Range<usize>,
-        marker: Option<&Move<'_>>,
+        update: Option<&MarkerUpdate<'_>>,
         attempt: &Attempt,
     ) -> Result<()>;
 
-    /// Writes a block, now or by the next flush.
+    /// Writes a block without a marker, either now or by the next flush.
     fn send(&mut self, block: Vec<u8>, attempt: &Attempt) -> Result<()>;
 
+    /// Waits until the server has taken or rejected everything that has been sent.
     fn flush(&mut self, attempt: &Attempt) -> Result<()>;
 }
 
-/// Encoded records. A block can be written without any other.
+/// Encoded records that have not been sent. Each block can be written without any other.
 #[derive(Default)]
-pub(crate) struct Unsent {
-    full: Vec<Vec<u8>>,
+pub(crate) struct BlockBuffer {
+    /// The blocks that take no more records.
+    closed: Vec<Vec<u8>>,
+    /// The block to which records are appended.
     pub(crate) open: Vec<u8>,
 }
 
-impl Unsent {
-    /// Between two records: begins a new block if the open one is full, or in any case.
-    pub(crate) fn cut(&mut self, in_any_case: bool) {
-        if self.open.len() >= if in_any_case { 1 } else { BLOCK } {
+impl BlockBuffer {
+    /// Closes the open block, unless it is empty. Must be called between two records.
+    pub(crate) fn close_block(&mut self) {
+        if !self.open.is_empty() {
             self.open.shrink_to_fit();
-            self.full.push(std::mem::take(&mut self.open));
+            self.closed.push(std::mem::take(&mut self.open));
+        }
+    }
+
+    /// Closes the open block if it is full. Must be called between two records.
+    pub(crate) fn close_block_if_full(&mut self) {
+        if self.open.len() >= BLOCK_BYTES {
+            self.close_block();
         }
     }
 }
 
-/// What one writer gives to one checkpoint.
+/// The output of one writer for one checkpoint, as the checkpoint stores it.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Receipt {
+pub(crate) struct Committable {
     checkpoint: u64,
+    /// The token of the attempt that took the checkpoint.
     token: u32,
     blocks: Vec<Encoded>,
 }
 
-/// The last two checkpoints that had output from one writer. It shows where the marker must have been.
-type Staged = [u64; 2];
+/// The ids of the last two checkpoints for which a writer had output, older first, or zeros. They
+/// are the writer's list state, and tell a restored job how far the marker must have advanced.
+type RecentCheckpoints = [u64; 2];
 
+/// The part of a sink that creates its writers and commits their output.
 pub(crate) struct Outbox<D: Destination> {
     pub(crate) destination: D,
-    /// The name of the marker.
+    /// The sink's id, under which the server stores its marker.
     pub(crate) id: String,
-    shared: Arc<Mutex<Shared<D::Link>>>,
+    shared: Arc<Mutex<SharedState<D::Connection>>>,
 }
 
-struct Shared<L> {
-    claim: Option<(L, Option<Marker>)>,
-    pile: Option<SpillBuffer>,
+/// The state that an outbox shares with its writers during one attempt.
+struct SharedState<C> {
+    /// The claim on the marker, which is made on first use.
+    claim: Option<Claim<C>>,
+    /// The blocks of a job without checkpoints, which are written when the job has succeeded.
+    spilled_blocks: Option<SpillBuffer>,
 }
 
-const OWN_ID: &str = "if another job writes to the same place, give each sink an `id` of its own";
+impl<C> SharedState<C> {
+    fn new() -> Self {
+        Self {
+            claim: None,
+            spilled_blocks: None,
+        }
+    }
+}
+
+/// Returns the checkpoint id in a marker, or 0 if there is no marker.
+fn checkpoint_id(marker: Option<CommitMarker>) -> u64 {
+    marker.map_or(0, |marker| marker.checkpoint)
+}
 
 impl<D: Destination> Outbox<D> {
     pub(crate) fn new(destination: D, id: String) -> Self {
         Self {
             destination,
             id,
-            shared: Arc::new(Mutex::new(Shared {
-                claim: None,
-                pile: None,
-            })),
+            shared: Arc::new(Mutex::new(SharedState::new())),
         }
     }
 
+    /// Describes the sink. `service` is the kind of server, such as "Kafka".
     pub(crate) fn info(&self, service: &str, address: String) -> SinkInfo {
         let mut info = SinkInfo::default();
         info.delivery = Delivery::Staged;
@@ -150,214 +194,258 @@ impl<D: Destination> Outbox<D> {
         info
     }
 
-    fn claimed<T>(
+    /// Calls `action` with the claim on the marker, making the claim first if there is none.
+    fn with_claim<T>(
         &self,
         attempt: &Attempt,
-        act: impl FnOnce(&mut D::Link, &mut Option<Marker>) -> Result<T>,
+        action: impl FnOnce(&mut Claim<D::Connection>) -> Result<T>,
     ) -> Result<T> {
-        let claim = &mut lock(&self.shared).claim;
-        let (link, marker) = match claim {
+        let mut shared = lock(&self.shared);
+        let claim = match &mut shared.claim {
             Some(claim) => claim,
-            None => claim.insert(self.destination.claim(&self.id, attempt)?),
+            empty @ None => empty.insert(self.destination.claim(&self.id, attempt)?),
         };
-        act(link, marker)
+        action(claim)
     }
 
+    /// Returns the id of the latest checkpoint that has output on the server, or 0.
     pub(crate) fn published(&self) -> Result<u64> {
-        let known = lock(&self.shared).claim.as_ref().map(|&(_, marker)| marker);
-        Ok(known
-            .map_or_else(|| self.destination.peek(&self.id), Ok)?
-            .map_or(0, |marker| marker.checkpoint))
+        let claimed_marker = lock(&self.shared).claim.as_ref().map(|claim| claim.marker);
+        let marker = match claimed_marker {
+            Some(marker) => marker,
+            None => self.destination.peek_marker(&self.id)?,
+        };
+        Ok(checkpoint_id(marker))
     }
 
+    /// Starts an attempt: checks the destination and, if the restored checkpoint says that there
+    /// has been output, the marker.
     pub(crate) fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
-        *lock(&self.shared) = Shared {
-            claim: None,
-            pile: None,
-        };
+        *lock(&self.shared) = SharedState::new();
         self.destination.check()?;
-        let pending = Encoded::decode_all::<Receipt>(epoch.receipts)?
+        let first_pending = Encoded::decode_all::<Committable>(epoch.receipts)?
             .iter()
-            .map(|receipt| receipt.checkpoint)
+            .map(|committable| committable.checkpoint)
             .min();
-        let staged = Encoded::decode_all::<Staged>(epoch.items)?
+        let last_committed = Encoded::decode_all::<RecentCheckpoints>(epoch.items)?
             .into_iter()
-            .flatten();
-        let committed = staged
-            .filter(|&id| pending.is_none_or(|pending| id < pending))
+            .flatten()
+            .filter(|&id| first_pending.is_none_or(|pending| id < pending))
             .max();
-        committed
-            .or(pending.map(|_| 0))
-            .map_or(Ok(()), |committed| {
-                self.check_marker(epoch.attempt, committed)
-            })
-    }
-
-    /// Claims the marker, which must lie between a checkpoint that was committed and the one that the attempt resumes from.
-    fn check_marker(&self, attempt: &Attempt, committed: u64) -> Result<()> {
-        let found = self.claimed(attempt, |_, marker| {
-            Ok(marker.map_or(0, |marker| marker.checkpoint))
-        })?;
-        let (code, cause) = match found {
-            _ if attempt.allows_duplicates => return Ok(()),
-            _ if found < committed => (
-                "output_behind",
-                format!(
-                    "has no record of checkpoint {committed}, which the job has committed, so it may have lost output"
-                ),
-            ),
-            _ if found > attempt.restored => (
-                "output_ahead",
-                format!(
-                    "has the output of checkpoint {found}, and the job would go back and repeat that"
-                ),
-            ),
-            _ => return Ok(()),
-        };
-        Err(Error::refused(
-            code,
-            format_args!("for the sink `{}`, the server {cause}", self.id),
-        )
-        .help(format_args!(
-            "check the URL and the `id`, or go on with --allow-duplicates; {OWN_ID}"
-        )))
-    }
-
-    pub(crate) fn commit(&self, epoch: &Epoch<'_>) -> Result<()> {
-        let runs = |from: usize, count: usize| {
-            (from..count)
-                .step_by(D::AT_ONCE)
-                .map(move |first| first..count.min(first.saturating_add(D::AT_ONCE)))
-        };
-        let pile = lock(&self.shared).pile.take_if(|_| epoch.is_last);
-        if let Some(pile) = pile {
-            return self.claimed(epoch.attempt, |link, _| {
-                for run in runs(0, pile.count()) {
-                    link.transact(&|number| pile.get(number), run, None, epoch.attempt)?;
-                }
-                Ok(())
-            });
+        if last_committed.is_some() || first_pending.is_some() {
+            self.check_marker(epoch.attempt, last_committed.unwrap_or(0))?;
         }
-        let receipts = Encoded::decode_all::<Receipt>(epoch.receipts)?;
-        let Some(&Receipt {
-            checkpoint, token, ..
-        }) = receipts.iter().max_by_key(|receipt| receipt.checkpoint)
+        Ok(())
+    }
+
+    /// Claims the marker, and fails unless it lies between the checkpoint `committed` and the
+    /// checkpoint that the attempt was restored from.
+    fn check_marker(&self, attempt: &Attempt, committed: u64) -> Result<()> {
+        let found = self.with_claim(attempt, |claim| Ok(checkpoint_id(claim.marker)))?;
+        if attempt.allows_duplicates {
+            return Ok(());
+        }
+        let mismatch = |code, cause: String| {
+            Error::refused(
+                code,
+                format_args!("for the sink `{}`, the server {cause}", self.id),
+            )
+            .help(format_args!(
+                "check the URL and the `id`, or go on with --allow-duplicates; {UNIQUE_ID_HELP}"
+            ))
+        };
+        if found < committed {
+            let cause = format!(
+                "has no record of checkpoint {committed}, which the job has committed, so the server may have lost output"
+            );
+            return Err(mismatch("output_behind", cause));
+        }
+        if found > attempt.restored {
+            let cause = format!(
+                "has the output of checkpoint {found}, and the job would go back and repeat that"
+            );
+            return Err(mismatch("output_ahead", cause));
+        }
+        Ok(())
+    }
+
+    /// Splits a range of block numbers into one range for each transaction.
+    fn transaction_ranges(blocks: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let size = D::MAX_BLOCKS_PER_TRANSACTION;
+        let end = blocks.end;
+        blocks
+            .step_by(size)
+            .map(move |first| first..end.min(first.saturating_add(size)))
+    }
+
+    /// Writes the blocks of a completed checkpoint, skipping any that the server already has. At
+    /// the end of a job without checkpoints, writes all of the job's blocks.
+    pub(crate) fn commit(&self, epoch: &Epoch<'_>) -> Result<()> {
+        if epoch.is_last {
+            let spilled_blocks = lock(&self.shared).spilled_blocks.take();
+            if let Some(blocks) = spilled_blocks {
+                return self.commit_without_marker(&blocks, epoch.attempt);
+            }
+        }
+        let committables = Encoded::decode_all::<Committable>(epoch.receipts)?;
+        let Some(latest) = committables
+            .iter()
+            .max_by_key(|committable| committable.checkpoint)
         else {
             return Ok(());
         };
-        let blocks = Vec::from_iter(receipts.iter().flat_map(|receipt| &receipt.blocks));
-        self.claimed(epoch.attempt, |link, marker| {
-            // An earlier commit may have had just the first of these receipts.
-            let begun = marker.filter(|marker| {
-                receipts
-                    .iter()
-                    .any(|own| (own.checkpoint, own.token) == (marker.checkpoint, marker.token))
-            });
-            for run in runs(begun.map_or(0, |marker| marker.blocks), blocks.len()) {
-                let step = Move {
-                    sink: &self.id,
-                    from: *marker,
-                    to: Marker {
-                        checkpoint,
-                        token,
-                        blocks: run.end,
+        let blocks: Vec<_> = committables
+            .iter()
+            .flat_map(|committable| &committable.blocks)
+            .collect();
+        self.with_claim(epoch.attempt, |claim| {
+            // The marker may be that of any of these committables, because an earlier commit may
+            // have covered only the first few.
+            let is_from_committables = |marker: &CommitMarker| {
+                committables.iter().any(|committable| {
+                    committable.checkpoint == marker.checkpoint && committable.token == marker.token
+                })
+            };
+            let written = claim
+                .marker
+                .filter(is_from_committables)
+                .map_or(0, |marker| marker.blocks);
+            let get_block = |number: usize| Ok(blocks[number].0.clone());
+            for numbers in Self::transaction_ranges(written..blocks.len()) {
+                let update = MarkerUpdate {
+                    sink_id: &self.id,
+                    from: claim.marker,
+                    to: CommitMarker {
+                        checkpoint: latest.checkpoint,
+                        token: latest.token,
+                        blocks: numbers.end,
                     },
                 };
-                link.transact(
-                    &|number| Ok(blocks[number].0.clone()),
-                    run,
-                    Some(&step),
-                    epoch.attempt,
-                )?;
-                *marker = Some(step.to);
+                claim
+                    .connection
+                    .transact(&get_block, numbers, Some(&update), epoch.attempt)?;
+                claim.marker = Some(update.to);
             }
             Ok(())
         })
     }
 
+    /// Writes the blocks of a job without checkpoints.
+    fn commit_without_marker(&self, blocks: &SpillBuffer, attempt: &Attempt) -> Result<()> {
+        self.with_claim(attempt, |claim| {
+            for numbers in Self::transaction_ranges(0..blocks.count()) {
+                claim
+                    .connection
+                    .transact(&|number| blocks.get(number), numbers, None, attempt)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Creates a writer that calls `encode` to append each batch to its blocks.
     pub(crate) fn writer<T>(
         &self,
         attempt: &Attempt,
-        encode: impl FnMut(Batch<T>, &mut Unsent, &mut Rejects) -> Result<()> + Send + 'static,
+        encode: impl FnMut(Batch<T>, &mut BlockBuffer, &mut Rejects) -> Result<()> + Send + 'static,
     ) -> Result<Box<dyn Writer<T>>> {
-        let is_exact = attempt.guarantee == Guarantee::ExactlyOnce;
-        // On a cluster the claim is that of the one process which commits.
-        if is_exact && attempt.remote.is_none() && lock(&self.shared).claim.is_none() {
+        let is_exactly_once = attempt.guarantee == Guarantee::ExactlyOnce;
+        // On a cluster, only the one process that commits may claim the marker.
+        if is_exactly_once && attempt.remote.is_none() && lock(&self.shared).claim.is_none() {
             self.check_marker(attempt, 0)?;
         }
-        Ok(Box::new(Gathering {
+        let rejects = Rejects::new(attempt);
+        let connection = if is_exactly_once {
+            None
+        } else {
+            Some(self.destination.connect(attempt)?)
+        };
+        Ok(Box::new(OutboxWriter {
             encode,
-            unsent: Unsent::default(),
-            rejects: Rejects::new(attempt),
-            link: (!is_exact)
-                .then(|| self.destination.connect(attempt))
-                .transpose()?,
+            buffer: BlockBuffer::default(),
+            rejects,
+            connection,
             shared: Arc::clone(&self.shared),
-            staged: [0; 2],
+            recent_checkpoints: [0; 2],
             uncommitted: Arc::default(),
             attempt: attempt.clone(),
         }))
     }
 }
 
-/// The error for a marker that somebody else has moved.
-pub(crate) fn fenced(sink: &str) -> Error {
-    let cause = format!("another job or copy has taken over the sink `{sink}`");
-    Error::new(panewise_sdk::ErrorKind::Superseded, cause).help(OWN_ID)
+/// Returns the error for a marker that another job, or another copy of this job, has updated.
+pub(crate) fn fenced_error(sink_id: &str) -> Error {
+    let cause = format!("another job or copy has taken over the sink `{sink_id}`");
+    Error::new(ErrorKind::Superseded, cause).help(UNIQUE_ID_HELP)
 }
 
-struct Gathering<E, L> {
+/// One worker's writer. `E` is the function that encodes a batch, and `C` is the connection.
+struct OutboxWriter<E, C> {
     encode: E,
-    unsent: Unsent,
+    buffer: BlockBuffer,
     rejects: Rejects,
-    /// Present under the weaker guarantees.
-    link: Option<L>,
-    shared: Arc<Mutex<Shared<L>>>,
-    staged: Staged,
-    /// How many checkpoints that it has passed have not been committed, and what waits for them.
-    uncommitted: Arc<(AtomicUsize, AtomicWaker)>,
+    /// The writer's own connection, which it has only under at-least-once and at-most-once.
+    connection: Option<C>,
+    shared: Arc<Mutex<SharedState<C>>>,
+    recent_checkpoints: RecentCheckpoints,
+    uncommitted: Arc<UncommittedCheckpoints>,
     attempt: Attempt,
 }
 
-impl<E, L: Link> Gathering<E, L> {
-    /// Passes on the blocks that do not wait for a checkpoint.
-    fn pass_on(&mut self, all: bool) -> Result<()> {
-        self.unsent.cut(all || self.link.is_some());
-        match &mut self.link {
-            Some(link) => self
-                .unsent
-                .full
-                .drain(..)
-                .try_for_each(|block| link.send(block, &self.attempt)),
-            None if self.attempt.is_durable => Ok(()),
-            None => self.unsent.full.drain(..).try_for_each(|block| {
+/// The checkpoints whose barriers a writer has passed, and that have not been committed.
+#[derive(Default)]
+struct UncommittedCheckpoints {
+    count: AtomicUsize,
+    /// The waker of the writer's task, which is woken at each commit.
+    waker: AtomicWaker,
+}
+
+impl<E, C: Connection> OutboxWriter<E, C> {
+    /// Sends or spills the closed blocks, unless they have to go into a checkpoint.
+    fn forward_closed_blocks(&mut self) -> Result<()> {
+        if let Some(connection) = &mut self.connection {
+            for block in self.buffer.closed.drain(..) {
+                connection.send(block, &self.attempt)?;
+            }
+        } else if !self.attempt.is_durable {
+            for block in self.buffer.closed.drain(..) {
                 lock(&self.shared)
-                    .pile
+                    .spilled_blocks
                     .get_or_insert_with(|| SpillBuffer::new(&self.attempt.budget))
-                    .push(block)
-            }),
+                    .push(block)?;
+            }
         }
+        Ok(())
     }
 }
 
-impl<T, E: FnMut(Batch<T>, &mut Unsent, &mut Rejects) -> Result<()> + Send, L: Link> Writer<T>
-    for Gathering<E, L>
+impl<T, E, C> Writer<T> for OutboxWriter<E, C>
+where
+    E: FnMut(Batch<T>, &mut BlockBuffer, &mut Rejects) -> Result<()> + Send,
+    C: Connection,
 {
     fn write(&mut self, batch: Batch<T>) -> Result<()> {
-        (self.encode)(batch, &mut self.unsent, &mut self.rejects)?;
+        (self.encode)(batch, &mut self.buffer, &mut self.rejects)?;
         self.rejects.report()?;
-        if self.unsent.full.len() >= HEAVY {
+        if self.buffer.closed.len() >= MAX_BUFFERED_BLOCKS {
             self.attempt.ask_for_checkpoint();
         }
-        self.pass_on(false)
+        if self.connection.is_some() {
+            self.buffer.close_block();
+        } else {
+            self.buffer.close_block_if_full();
+        }
+        self.forward_closed_blocks()
     }
 
-    /// It waits only for a checkpoint whose barrier it has passed, since any other would be waiting for it. A cluster need not
-    /// complete that one, and holds the writer back at the next barrier instead.
+    /// Applies backpressure while the buffer is full.
+    ///
+    /// The writer waits only for a checkpoint whose barrier it has passed, because any other
+    /// checkpoint would be waiting for the writer. A cluster may never complete that checkpoint, so
+    /// there the writer does not wait, and is held back at the next barrier instead.
     fn poll_ready(&mut self, waker: &Waker) -> Poll<Result<()>> {
-        self.uncommitted.1.register(waker);
-        if self.unsent.full.len() >= HEAVY
-            && self.uncommitted.0.load(SeqCst) > 0
+        self.uncommitted.waker.register(waker);
+        if self.buffer.closed.len() >= MAX_BUFFERED_BLOCKS
+            && self.uncommitted.count.load(SeqCst) > 0
             && self.attempt.remote.is_none()
         {
             Poll::Pending
@@ -367,46 +455,51 @@ impl<T, E: FnMut(Batch<T>, &mut Unsent, &mut Rejects) -> Result<()> + Send, L: L
     }
 
     fn stage(&mut self, snapshot: &mut Snapshot) -> Result<()> {
-        self.pass_on(true)?;
-        if let Some(link) = &mut self.link {
-            return link.flush(&self.attempt);
-        } else if !self.unsent.full.is_empty() {
-            let (checkpoint, blocks) = (
-                snapshot.barrier.id,
-                self.unsent.full.drain(..).map(Encoded).collect(),
-            );
-            self.staged = [self.staged[1], checkpoint];
-            snapshot.commit(&Receipt {
+        self.buffer.close_block();
+        self.forward_closed_blocks()?;
+        if let Some(connection) = &mut self.connection {
+            return connection.flush(&self.attempt);
+        }
+        if !self.buffer.closed.is_empty() {
+            let checkpoint = snapshot.barrier.id;
+            let blocks = self.buffer.closed.drain(..).map(Encoded).collect();
+            let [_, previous] = self.recent_checkpoints;
+            self.recent_checkpoints = [previous, checkpoint];
+            snapshot.commit(&Committable {
                 checkpoint,
                 token: self.attempt.token,
                 blocks,
             })?;
         }
         let uncommitted = Arc::clone(&self.uncommitted);
-        uncommitted.0.fetch_add(1, SeqCst);
+        uncommitted.count.fetch_add(1, SeqCst);
         snapshot.then(move || {
-            uncommitted.0.fetch_sub(1, SeqCst);
-            uncommitted.1.wake();
+            uncommitted.count.fetch_sub(1, SeqCst);
+            uncommitted.waker.wake();
             Ok(())
         });
-        snapshot.keep(&self.staged)
+        snapshot.keep(&self.recent_checkpoints)
     }
 
-    /// After an accepted loss or rollback the marker says nothing about the earlier checkpoints.
     fn inherit(&mut self, items: &[Encoded]) -> Result<()> {
-        let latest = Encoded::decode_all::<Staged>(items)?
+        let latest = Encoded::decode_all::<RecentCheckpoints>(items)?
             .into_iter()
             .flatten()
             .max();
-        self.staged = [latest
-            .filter(|_| !self.attempt.allows_duplicates)
-            .unwrap_or(0); 2];
+        // Once the user has accepted a loss or a rollback with `--allow-duplicates`, the marker
+        // says nothing about the earlier checkpoints.
+        let latest = if self.attempt.allows_duplicates {
+            0
+        } else {
+            latest.unwrap_or(0)
+        };
+        self.recent_checkpoints = [latest; 2];
         Ok(())
     }
 }
 
-/// Implements [`Publish`](panewise_sdk::sink::Publish) for a sink with the field `outbox`.
-macro_rules! publish_by_outbox {
+/// Implements [`Publish`](panewise_sdk::sink::Publish) for a sink that has a field `outbox`.
+macro_rules! impl_publish_by_outbox {
     ($Sink:ident) => {
         impl<T: 'static> panewise_sdk::sink::Publish for $Sink<T> {
             fn published(&self, _: &dyn panewise_sdk::checkpoint::Disk) -> Result<u64> {
@@ -424,4 +517,4 @@ macro_rules! publish_by_outbox {
     };
 }
 
-pub(crate) use publish_by_outbox;
+pub(crate) use impl_publish_by_outbox;

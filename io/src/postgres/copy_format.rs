@@ -1,0 +1,177 @@
+//! The format of the sink's blocks, which checkpoints store.
+//!
+//! A block starts with its [`Layout`], as one line of JSON. Each further line is a row in the text
+//! format of PostgreSQL's `COPY`: values are separated by tabs, and `\N` is null.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::table::{Column, Table};
+use super::values::ColumnType;
+use crate::csv::flatten::Sort;
+
+/// The reason why a value cannot be written, as the rest of a sentence whose subject is the value.
+type Cause = &'static str;
+
+const HAS_NUL: Cause = "has the character NUL, which PostgreSQL cannot store";
+
+/// The header of a block, which says what each of the block's lines holds.
+#[derive(Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Layout {
+    /// The names of the columns, in the order of the values in a line.
+    pub(super) columns: Vec<String>,
+    /// The names of the columns that identify a row, sorted. If there are any, the rows are
+    /// upserts, and each line ends in `t` if it deletes its row and in `f` otherwise.
+    pub(super) keys: Vec<String>,
+    /// Whether each line has the key's *spelling* before that flag. The spelling is the key's text
+    /// as the job has it, or null if that text is canonical.
+    #[serde(default)]
+    pub(super) has_spellings: bool,
+}
+
+impl Layout {
+    /// Formats a row as a JSON object, for the sink's rejects.
+    pub(super) fn row_to_json(
+        &self,
+        table: &Table,
+        values: &[Option<&str>],
+        is_deleted: bool,
+    ) -> String {
+        let mut fields = Vec::new();
+        for (name, value) in self.columns.iter().zip(values) {
+            let column = table.column_index(name).map(|index| &table.columns[index]);
+            let is_unquoted = column.is_some_and(|column| {
+                let column_type = ColumnType::of(column);
+                (column.is_json && !column.is_array)
+                    || column_type.is_number()
+                    || column_type == ColumnType::Boolean
+            });
+            let json = match *value {
+                Some(text) if is_unquoted && is_valid_json(text) => text.into(),
+                other => Value::from(other).to_string(),
+            };
+            fields.push(format!("{}:{json}", Value::from(name.as_str())));
+        }
+        if is_deleted {
+            fields.push(r#""panewise_deletes":true"#.into());
+        }
+        format!("{{{}}}", fields.join(","))
+    }
+
+    /// Formats a line of a block as a JSON object, for the sink's rejects.
+    pub(super) fn line_to_json(&self, table: &Table, line: &[u8]) -> String {
+        let line = String::from_utf8_lossy(line);
+        let fields = line.trim_end_matches('\n').split('\t');
+        let values: Vec<_> = fields
+            .map(|field| (field != "\\N").then(|| unescape(field)))
+            .collect();
+        let values: Vec<_> = values.iter().map(Option::as_deref).collect();
+        let is_deleted = !self.keys.is_empty() && line.ends_with("\tt\n");
+        self.row_to_json(table, &values, is_deleted)
+    }
+}
+
+fn is_valid_json(text: &str) -> bool {
+    serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
+}
+
+/// Appends a value that is not null, in the form that its column takes. `sort` says what the
+/// value's `text` represents.
+pub(super) fn write_value(
+    column: &Column,
+    text: &str,
+    sort: Sort,
+    block: &mut Vec<u8>,
+) -> Result<(), Cause> {
+    match sort {
+        Sort::Plain | Sort::Text if column.is_array && !text.starts_with('{') => {
+            return Err("is an array, which takes a list in a named field");
+        }
+        // The text is an array literal already.
+        Sort::Text if column.is_array => write_escaped(text, block)?,
+        Sort::Text if column.is_json && !is_valid_json(text) => {
+            return Err("is JSON, which takes a named field");
+        }
+        Sort::Text if column.is_bytes => write_bytes(&hex::encode(text), block),
+        Sort::Plain => block.extend(text.as_bytes()),
+        Sort::Bytes => write_bytes(text, block),
+        Sort::Json if !column.is_bytes && json_has_nul(text) => return Err(HAS_NUL),
+        Sort::Json if column.is_array => write_escaped(&array_literal(column, text)?, block)?,
+        Sort::Json if column.is_bytes => write_bytes(&json_to_hex(text)?, block),
+        _ => write_escaped(text, block)?,
+    }
+    Ok(())
+}
+
+/// Appends a `bytea` value, given its hexadecimal digits.
+fn write_bytes(digits: &str, block: &mut Vec<u8>) {
+    block.extend(b"\\\\x");
+    block.extend(digits.as_bytes());
+}
+
+/// Appends text with the escapes that `COPY` needs.
+pub(super) fn write_escaped(text: &str, block: &mut Vec<u8>) -> Result<(), Cause> {
+    let is_special = |byte: &u8| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r' | 0);
+    for piece in text.as_bytes().split_inclusive(is_special) {
+        let (plain, escape): (_, &[u8]) = match piece.split_last() {
+            Some((b'\\', plain)) => (plain, b"\\\\"),
+            Some((b'\t', plain)) => (plain, b"\\t"),
+            Some((b'\n', plain)) => (plain, b"\\n"),
+            Some((b'\r', plain)) => (plain, b"\\r"),
+            Some((0, _)) => return Err(HAS_NUL),
+            _ => (piece, b""),
+        };
+        block.extend_from_slice(plain);
+        block.extend_from_slice(escape);
+    }
+    Ok(())
+}
+
+/// Reverses [`write_escaped`].
+fn unescape(field: &str) -> String {
+    let pieces: Vec<_> = field
+        .split("\\\\")
+        .map(|piece| {
+            piece
+                .replace("\\t", "\t")
+                .replace("\\n", "\n")
+                .replace("\\r", "\r")
+        })
+        .collect();
+    pieces.join("\\")
+}
+
+/// Returns whether JSON text has the escape for NUL. Escaped backslashes are removed first, because
+/// `\\u0000` is not that escape.
+fn json_has_nul(json: &str) -> bool {
+    json.replace("\\\\", "").contains("\\u0000")
+}
+
+/// Returns the hexadecimal digits for a JSON string or a JSON list of bytes.
+fn json_to_hex(json: &str) -> Result<String, Cause> {
+    let bytes = serde_json::from_str::<Vec<u8>>(json)
+        .or_else(|_| serde_json::from_str::<String>(json).map(Vec::from));
+    bytes.map(hex::encode).map_err(|_| "is not bytes")
+}
+
+/// Converts a JSON list to an array literal. A list within the list is a further dimension, unless
+/// the element type is JSON or `bytea`, in which case it is one element.
+fn array_literal(column: &Column, list: &str) -> Result<String, Cause> {
+    let quoted = |text: &str| format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""));
+    let items: Vec<&RawValue> = serde_json::from_str(list).map_err(|_| "is not a list")?;
+    let mut elements = Vec::new();
+    for item in items {
+        elements.push(match item.get() {
+            "null" => "NULL".into(),
+            json if column.is_json => quoted(json),
+            json if column.is_bytes => quoted(&format!("\\x{}", json_to_hex(json)?)),
+            json if json.starts_with('[') => array_literal(column, json)?,
+            json if json.starts_with('"') => {
+                quoted(&serde_json::from_str::<String>(json).map_err(|_| "is not text")?)
+            }
+            json => quoted(json),
+        });
+    }
+    Ok(format!("{{{}}}", elements.join(",")))
+}

@@ -1,0 +1,348 @@
+//! A serde deserializer for a row whose values are in PostgreSQL's text format.
+
+use std::borrow::Cow;
+use std::cell::Cell;
+
+use panewise_sdk::source::Reject;
+use serde::de::value::{MapDeserializer, SeqDeserializer};
+use serde::de::{DeserializeOwned, Deserializer, Error, IntoDeserializer, Visitor};
+use tokio_postgres::types::{Kind, Type};
+
+use crate::csv::Fault;
+use crate::csv::field::Field;
+use crate::service::permanent_error;
+
+/// A column of the rows that are decoded.
+pub(super) struct RowColumn {
+    pub(super) name: String,
+    pub(super) sql_type: Type,
+}
+
+/// Decodes a row into an element, or into a reject that names `input` as its origin. A missing
+/// column affects every row, so it is an error and not a reject.
+pub(super) fn decode_row<T: DeserializeOwned>(
+    input: &str,
+    columns: &[RowColumn],
+    values: &[Option<&str>],
+) -> panewise_sdk::Result<Result<T, Box<Reject>>> {
+    let current_column = Cell::new(None);
+    let row = RowDeserializer {
+        columns,
+        values,
+        current_column: &current_column,
+    };
+    match T::deserialize(row) {
+        Ok(element) => Ok(Ok(element)),
+        Err(Fault::Missing(field)) => {
+            let names: Vec<_> = columns.iter().map(|column| column.name.as_str()).collect();
+            Err(
+                permanent_error(format_args!("the rows have no column `{field}`")).help(
+                    format_args!("name the field after one of: {}", names.join(", ")),
+                ),
+            )
+        }
+        Err(Fault::Other(cause)) => {
+            let texts: Vec<_> = values.iter().map(|value| value.unwrap_or("NULL")).collect();
+            Ok(Err(Box::new(Reject {
+                input: input.into(),
+                line: None,
+                column: current_column.get().map(String::from),
+                cause,
+                record: texts.join(", "),
+            })))
+        }
+    }
+}
+
+/// A deserializer that presents a row as a map by column name, or as a sequence.
+struct RowDeserializer<'a> {
+    columns: &'a [RowColumn],
+    values: &'a [Option<&'a str>],
+    /// The name of the column that was read last, which a reject names.
+    current_column: &'a Cell<Option<&'a str>>,
+}
+
+impl<'a> RowDeserializer<'a> {
+    /// Returns each column's name and value, and updates `current_column` as they are read.
+    fn entries(self) -> impl Iterator<Item = (&'a str, ValueDeserializer<'a>)> {
+        self.columns
+            .iter()
+            .zip(self.values)
+            .map(move |(column, text)| {
+                self.current_column.set(Some(&column.name));
+                let value = ValueDeserializer {
+                    sql_type: &column.sql_type,
+                    text: text.map(Cow::from),
+                };
+                (column.name.as_str(), value)
+            })
+    }
+}
+
+impl<'de> Deserializer<'de> for RowDeserializer<'_> {
+    type Error = Fault;
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        MapDeserializer::new(self.entries()).deserialize_any(visitor)
+    }
+
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        SeqDeserializer::new(self.entries().map(|(_, value)| value)).deserialize_any(visitor)
+    }
+
+    fn deserialize_tuple<V: Visitor<'de>>(self, _: usize, visitor: V) -> Result<V::Value, Fault> {
+        self.deserialize_seq(visitor)
+    }
+
+    fn deserialize_tuple_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        _: usize,
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
+        self.deserialize_seq(visitor)
+    }
+
+    serde::forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf
+        option unit unit_struct newtype_struct map struct enum identifier ignored_any
+    }
+}
+
+/// A deserializer for one column's value, or for one element of an array.
+struct ValueDeserializer<'a> {
+    sql_type: &'a Type,
+    /// The value's text, or `None` for NULL.
+    text: Option<Cow<'a, str>>,
+}
+
+impl ValueDeserializer<'_> {
+    /// Returns the text, and fails if the value is NULL.
+    fn text(&self) -> Result<&str, Fault> {
+        self.text
+            .as_deref()
+            .ok_or_else(|| Fault::custom("it is NULL; to allow that, make the field an `Option`"))
+    }
+
+    /// Parses the value if its type is `json` or `jsonb`.
+    fn json(&self) -> Result<Option<serde_json::Value>, Fault> {
+        if !matches!(*self.sql_type, Type::JSON | Type::JSONB) {
+            return Ok(None);
+        }
+        serde_json::from_str(self.text()?)
+            .map(Some)
+            .map_err(Fault::custom)
+    }
+
+    /// Returns the bytes of a `bytea` value, or the UTF-8 text of any other value.
+    fn bytes(&self) -> Result<Vec<u8>, Fault> {
+        let text = self.text()?;
+        match text.strip_prefix("\\x") {
+            Some(digits) if *self.sql_type == Type::BYTEA => {
+                hex::decode(digits).map_err(Fault::custom)
+            }
+            _ => Ok(text.into()),
+        }
+    }
+}
+
+/// Splits an array such as `{a,"b \"c\"",NULL,{1,2}}` into its elements, with `None` for NULL. An
+/// inner array is one element, which keeps its quotes and escapes. Returns `None` if the text is
+/// not an array.
+fn split_array(array: &str) -> Option<Vec<Option<String>>> {
+    // An array whose indexes do not start at 1 has its bounds in front, as in `[0:1]={a,b}`.
+    let after_brace = match array.split_once("]={") {
+        Some((_, rest)) if array.starts_with('[') => rest,
+        _ => array.strip_prefix('{')?,
+    };
+    let content = after_brace.strip_suffix('}')?;
+    let mut elements = Vec::new();
+    if content.is_empty() {
+        return Some(elements);
+    }
+    let finish = |text: String, has_quotes: bool| (has_quotes || text != "NULL").then_some(text);
+    let mut element = String::new();
+    let mut has_quotes = false;
+    let mut is_in_quotes = false;
+    let mut depth = 0;
+    let mut letters = content.chars();
+    while let Some(letter) = letters.next() {
+        match letter {
+            ',' if depth == 0 && !is_in_quotes => {
+                elements.push(finish(std::mem::take(&mut element), has_quotes));
+                has_quotes = false;
+            }
+            '\\' => {
+                if depth > 0 {
+                    element.push('\\');
+                }
+                element.extend(letters.next());
+            }
+            '"' => {
+                is_in_quotes = !is_in_quotes;
+                has_quotes = true;
+                if depth > 0 {
+                    element.push('"');
+                }
+            }
+            '{' if !is_in_quotes => {
+                depth += 1;
+                element.push(letter);
+            }
+            '}' if !is_in_quotes => {
+                depth -= 1;
+                element.push(letter);
+            }
+            _ => element.push(letter),
+        }
+    }
+    elements.push(finish(element, has_quotes));
+    Some(elements)
+}
+
+/// Defines `deserialize_*` methods that parse a number in the same way as for a CSV field.
+macro_rules! deserialize_numbers {
+    ($($method:ident $visit:ident $type:ty),*) => {$(
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+            let field = Field(self.text()?, None);
+            visitor.$visit(<$type as serde::Deserialize>::deserialize(field)?)
+        }
+    )*};
+}
+
+impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
+    type Error = Fault;
+
+    /// Chooses the form by the SQL type. A `numeric` is presented as text, so that it stays exact.
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        match *self.sql_type {
+            _ if self.text.is_none() => visitor.visit_unit(),
+            Type::BOOL => self.deserialize_bool(visitor),
+            Type::INT2 | Type::INT4 | Type::INT8 | Type::OID => self.deserialize_i64(visitor),
+            Type::FLOAT4 | Type::FLOAT8 => self.deserialize_f64(visitor),
+            Type::JSON | Type::JSONB => self
+                .json()?
+                .unwrap_or_default()
+                .deserialize_any(visitor)
+                .map_err(Fault::custom),
+            _ if matches!(self.sql_type.kind(), Kind::Array(_)) => self.deserialize_seq(visitor),
+            _ => self.deserialize_str(visitor),
+        }
+    }
+
+    deserialize_numbers!(
+        deserialize_i8 visit_i8 i8,
+        deserialize_i16 visit_i16 i16,
+        deserialize_i32 visit_i32 i32,
+        deserialize_i64 visit_i64 i64,
+        deserialize_i128 visit_i128 i128,
+        deserialize_u8 visit_u8 u8,
+        deserialize_u16 visit_u16 u16,
+        deserialize_u32 visit_u32 u32,
+        deserialize_u64 visit_u64 u64,
+        deserialize_u128 visit_u128 u128,
+        deserialize_f32 visit_f32 f32,
+        deserialize_f64 visit_f64 f64
+    );
+
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        match self.text()? {
+            "t" | "true" => visitor.visit_bool(true),
+            "f" | "false" => visitor.visit_bool(false),
+            other => visitor.visit_str(other),
+        }
+    }
+
+    /// Presents the text, with timestamps converted to RFC 3339.
+    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        match (self.text()?, self.sql_type) {
+            (text, &(Type::TIMESTAMP | Type::TIMESTAMPTZ)) => {
+                visitor.visit_string(text.replacen(' ', "T", 1).replace("+00", "Z"))
+            }
+            (text, &(Type::JSON | Type::JSONB)) if text.starts_with('"') => {
+                self.deserialize_any(visitor)
+            }
+            (text, _) => visitor.visit_str(text),
+        }
+    }
+
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        self.deserialize_str(visitor)
+    }
+
+    fn deserialize_bytes<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        visitor.visit_byte_buf(self.bytes()?)
+    }
+
+    fn deserialize_byte_buf<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        self.deserialize_bytes(visitor)
+    }
+
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        if *self.sql_type == Type::BYTEA {
+            return self.bytes()?.into_deserializer().deserialize_any(visitor);
+        }
+        if self.json()?.is_some() {
+            return self.deserialize_any(visitor);
+        }
+        let element_type = match self.sql_type.kind() {
+            // The elements of a multidimensional array are arrays of the same type.
+            Kind::Array(_) if self.text()?.starts_with("{{") => self.sql_type,
+            Kind::Array(element_type) => element_type,
+            _ => &Type::TEXT,
+        };
+        let elements =
+            split_array(self.text()?).ok_or_else(|| Fault::custom("the value is not an array"))?;
+        let elements = elements.into_iter().map(|text| ValueDeserializer {
+            sql_type: element_type,
+            text: text.map(Cow::from),
+        });
+        SeqDeserializer::new(elements).deserialize_any(visitor)
+    }
+
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        if self.text.is_none() {
+            visitor.visit_none()
+        } else {
+            visitor.visit_some(self)
+        }
+    }
+
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
+        visitor.visit_newtype_struct(self)
+    }
+
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        name: &'static str,
+        variants: &'static [&str],
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
+        match self.json()? {
+            Some(json) => json
+                .deserialize_enum(name, variants, visitor)
+                .map_err(Fault::custom),
+            None => visitor.visit_enum(self.text()?.into_deserializer()),
+        }
+    }
+
+    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        visitor.visit_unit()
+    }
+
+    serde::forward_to_deserialize_any! {
+        char unit unit_struct tuple tuple_struct map struct identifier
+    }
+}
+
+impl IntoDeserializer<'_, Fault> for ValueDeserializer<'_> {
+    type Deserializer = Self;
+
+    fn into_deserializer(self) -> Self {
+        self
+    }
+}
