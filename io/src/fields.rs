@@ -6,7 +6,7 @@ use serde::de::{self, DeserializeOwned, Deserializer, Visitor};
 
 /// What a record type asks a deserializer for.
 #[derive(Clone, Copy)]
-pub(crate) enum Wanted {
+pub(crate) enum RequestedFields {
     /// The fields of a struct, including their aliases.
     Fields(&'static [&'static str]),
     /// A map, which takes columns of any name.
@@ -15,7 +15,7 @@ pub(crate) enum Wanted {
     Positions,
 }
 
-impl Wanted {
+impl RequestedFields {
     /// Returns what `T` asks for, by starting to deserialize a value of `T`.
     pub(crate) fn by<T: DeserializeOwned>() -> Self {
         let mut wanted = Self::Positions;
@@ -68,7 +68,7 @@ fn is_similar(one: &str, other: &str) -> bool {
 }
 
 /// A deserializer that records what it is asked for, and then fails.
-struct Probe<'a>(&'a mut Wanted);
+struct Probe<'a>(&'a mut RequestedFields);
 
 impl<'de> Deserializer<'de> for Probe<'_> {
     type Error = de::value::Error;
@@ -83,12 +83,12 @@ impl<'de> Deserializer<'de> for Probe<'_> {
         fields: &'static [&str],
         visitor: V,
     ) -> Result<V::Value, Self::Error> {
-        *self.0 = Wanted::Fields(fields);
+        *self.0 = RequestedFields::Fields(fields);
         self.deserialize_any(visitor)
     }
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Self::Error> {
-        *self.0 = Wanted::AnyNames;
+        *self.0 = RequestedFields::AnyNames;
         self.deserialize_any(visitor)
     }
 

@@ -46,7 +46,7 @@ impl Rejects {
         }
         self.attempt
             .reject(vec![reject])
-            .map_err(|named| match error.way_out() {
+            .map_err(|named| match error.remedy() {
                 Some(remedy) => named.help(format_args!(
                     "{remedy}; or set such records aside with `rejects` on this `write`"
                 )),

@@ -8,7 +8,7 @@ use serde::de::value::BorrowedStrDeserializer;
 use serde::de::{Deserializer, Error, Visitor};
 use serde::{Deserialize, Serialize};
 
-use super::Fault;
+use super::RecordError;
 
 /// How an input spells times and numbers, where their text is ambiguous.
 #[derive(
@@ -72,7 +72,7 @@ impl<'a> Field<'a> {
 impl Field<'_> {
     /// Parses the field as a number or a character, allowing spaces around it.
     #[inline]
-    fn parse<T: FromStr>(&self) -> Result<T, Fault> {
+    fn parse<T: FromStr>(&self) -> Result<T, RecordError> {
         if let Some(locale) = self.locale().filter(|locale| locale.decimal_comma) {
             return locale
                 .plain_number(self.text())
@@ -87,10 +87,10 @@ impl Field<'_> {
 
     /// Returns the error for a field that is not a valid value of the type named `wanted`.
     #[cold]
-    fn invalid_value(&self, wanted: &str) -> Fault {
+    fn invalid_value(&self, wanted: &str) -> RecordError {
         let text: String = self.text().trim().chars().take(64).collect();
         if text.is_empty() {
-            return Fault::custom(format_args!(
+            return RecordError::custom(format_args!(
                 "it is empty, where a `{wanted}` is needed; to allow that, make the field an \
                  `Option`"
             ));
@@ -105,7 +105,7 @@ impl Field<'_> {
         } else {
             ""
         };
-        Fault::custom(format_args!("`{text}` is not a valid `{wanted}`{hint}"))
+        RecordError::custom(format_args!("`{text}` is not a valid `{wanted}`{hint}"))
     }
 }
 
@@ -113,19 +113,19 @@ impl Field<'_> {
 macro_rules! deserialize_by_parsing {
     ($($method:ident $visit:ident),*) => {$(
         #[inline]
-        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
             visitor.$visit(self.parse()?)
         }
     )*};
 }
 
 impl<'de> Deserializer<'de> for Field<'de> {
-    type Error = Fault;
+    type Error = RecordError;
 
     /// Infers the value's type, for a record type that does not ask for one, as under
     /// `#[serde(flatten)]`. Digits after a leading zero stay text, so that a code such as 00123
     /// keeps its meaning.
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         let is_number = match self.text().trim_start_matches('-').as_bytes() {
             [b'0', b'0'..=b'9', ..] => false,
             [first, ..] => first.is_ascii_digit(),
@@ -159,7 +159,7 @@ impl<'de> Deserializer<'de> for Field<'de> {
         deserialize_char visit_char
     );
 
-    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         match &*self.text().trim().to_ascii_lowercase() {
             "true" | "yes" | "1" => visitor.visit_bool(true),
             "false" | "no" | "0" => visitor.visit_bool(false),
@@ -168,17 +168,17 @@ impl<'de> Deserializer<'de> for Field<'de> {
     }
 
     #[inline]
-    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         visitor.visit_borrowed_str(self.text())
     }
 
     #[inline]
-    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         visitor.visit_borrowed_str(self.text())
     }
 
     #[inline]
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         if self.text().is_empty() {
             visitor.visit_none()
         } else {
@@ -191,13 +191,16 @@ impl<'de> Deserializer<'de> for Field<'de> {
         self,
         name: &str,
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, RecordError> {
         // A timestamp announces itself by this name, and is given its text in the standard
         // spelling.
         if let Some(locale) = self.locale()
             && name == Spelling::SERDE_NAME
         {
-            let time = locale.times.parse(self.text()).map_err(Fault::custom)?;
+            let time = locale
+                .times
+                .parse(self.text())
+                .map_err(RecordError::custom)?;
             return visitor.visit_string(time.to_string());
         }
         visitor.visit_newtype_struct(self)
@@ -208,7 +211,7 @@ impl<'de> Deserializer<'de> for Field<'de> {
         _: &str,
         names: &'static [&str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, RecordError> {
         let text = self.text().trim();
         let case_insensitive_match = names
             .iter()
@@ -219,7 +222,7 @@ impl<'de> Deserializer<'de> for Field<'de> {
     }
 
     #[inline]
-    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         visitor.visit_unit()
     }
 

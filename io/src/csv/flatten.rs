@@ -5,14 +5,14 @@ use std::ops::Range;
 
 use serde::ser::{self, Error, Impossible, Serialize, Serializer};
 
-use super::Fault;
+use super::RecordError;
 use crate::local_text::LocalMeaning;
 
-type SerializeResult = Result<(), Fault>;
+type SerializeResult = Result<(), RecordError>;
 
 /// The kind of value that a column's text represents.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Sort {
+pub(crate) enum ValueKind {
     /// A number or a boolean.
     Plain,
     Text,
@@ -25,14 +25,14 @@ pub(crate) enum Sort {
 
 /// The columns of one flattened record. The buffers are reused for one record after another.
 #[derive(Default)]
-pub(crate) struct Flat {
+pub(crate) struct FlatRecord {
     /// The names and values of all columns, concatenated.
     text: String,
     /// The columns, as ranges of `text`.
     columns: Vec<Column>,
     /// The index and the meaning of each column that holds [`LocalText`](crate::LocalText).
     pub(crate) local: Vec<(usize, LocalMeaning)>,
-    /// The names of the fields that hold lists. The items of those lists have become unnamed
+    /// The names of the fields that hold lists or empty objects. List items have become unnamed
     /// columns.
     pub(crate) lists: Vec<String>,
     /// The names of the fields whose values are written as one JSON column instead of being
@@ -44,14 +44,14 @@ pub(crate) struct Flat {
     in_tuple: bool,
 }
 
-/// The location of one column in [`Flat::text`].
+/// The location of one column in [`FlatRecord::text`].
 struct Column {
     name: Range<usize>,
     value: Range<usize>,
-    sort: Sort,
+    sort: ValueKind,
 }
 
-impl Flat {
+impl FlatRecord {
     /// Replaces the columns with those of a record.
     pub(crate) fn fill(&mut self, record: &impl Serialize) -> SerializeResult {
         self.text.clear();
@@ -74,19 +74,19 @@ impl Flat {
     }
 
     /// Returns a column's text and kind.
-    pub(crate) fn value(&self, column: usize) -> (&str, Sort) {
+    pub(crate) fn value(&self, column: usize) -> (&str, ValueKind) {
         let Column { value, sort, .. } = &self.columns[column];
         (&self.text[value.clone()], *sort)
     }
 
     /// Adds a column for the current path.
-    fn column(&mut self, value: impl Display, sort: Sort) -> SerializeResult {
+    fn column(&mut self, value: impl Display, sort: ValueKind) -> SerializeResult {
         let name_start = self.text.len();
         if !self.in_tuple {
             self.text.push_str(&self.path);
         }
         let value_start = self.text.len();
-        write!(self.text, "{value}").map_err(Fault::custom)?;
+        write!(self.text, "{value}").map_err(RecordError::custom)?;
         self.columns.push(Column {
             name: name_start..value_start,
             value: value_start..self.text.len(),
@@ -110,11 +110,16 @@ impl Flat {
             }
             self.path.push_str(name);
         }
+        let column_count = self.columns.len();
         let done = if name.is_some() && self.whole.contains(&self.path) {
-            to_json(value).and_then(|json| self.column(json, Sort::Json))
+            to_json(value).and_then(|json| self.column(json, ValueKind::Json))
         } else {
             value.serialize(&mut *self)
         };
+        // An empty object yields no column, so a sink would otherwise not see the field at all.
+        if name.is_some() && self.columns.len() == column_count {
+            self.lists.push(self.path.clone());
+        }
         self.path.truncate(outer_path_length);
         self.in_tuple = outer_in_tuple;
         done
@@ -123,15 +128,19 @@ impl Flat {
 
 /// Returns a value as JSON. Fails if the value has a float that is not finite, which JSON would
 /// turn into `null`.
-fn to_json<T: Serialize + ?Sized>(value: &T) -> Result<String, Fault> {
-    let json = serde_json::to_string(value).map_err(Fault::custom)?;
+fn to_json<T: Serialize + ?Sized>(value: &T) -> Result<String, RecordError> {
+    let json = serde_json::to_string(value).map_err(RecordError::custom)?;
     if json.contains("null") {
-        let mut flat = Flat::default();
+        let mut flat = FlatRecord::default();
         _ = flat.fill(&value);
-        let is_not_finite =
-            |column| matches!(flat.value(column), ("NaN" | "inf" | "-inf", Sort::Plain));
+        let is_not_finite = |column| {
+            matches!(
+                flat.value(column),
+                ("NaN" | "inf" | "-inf", ValueKind::Plain)
+            )
+        };
         if (0..flat.columns.len()).any(is_not_finite) {
-            return Err(Fault::custom(
+            return Err(RecordError::custom(
                 "a list or a JSON value has a number that is not finite",
             ));
         }
@@ -140,8 +149,8 @@ fn to_json<T: Serialize + ?Sized>(value: &T) -> Result<String, Fault> {
 }
 
 /// Returns the error for an enum variant with fields, which has no flat form.
-fn reject_variant<T>(variant: &str) -> Result<T, Fault> {
-    Err(Fault::custom(format_args!(
+fn reject_variant<T>(variant: &str) -> Result<T, RecordError> {
+    Err(RecordError::custom(format_args!(
         "the enum variant `{variant}` has fields"
     )))
 }
@@ -150,21 +159,21 @@ fn reject_variant<T>(variant: &str) -> Result<T, Fault> {
 macro_rules! serialize_by_display {
     ($($method:ident $type:ty),*) => {$(
         fn $method(self, value: $type) -> SerializeResult {
-            self.column(value, Sort::Plain)
+            self.column(value, ValueKind::Plain)
         }
     )*};
 }
 
-impl<'a> Serializer for &'a mut Flat {
+impl<'a> Serializer for &'a mut FlatRecord {
     type Ok = ();
-    type Error = Fault;
+    type Error = RecordError;
     type SerializeSeq = Self;
     type SerializeTuple = Self;
     type SerializeTupleStruct = Self;
     type SerializeStruct = Self;
     type SerializeMap = MapSerializer<'a>;
-    type SerializeTupleVariant = Impossible<(), Fault>;
-    type SerializeStructVariant = Impossible<(), Fault>;
+    type SerializeTupleVariant = Impossible<(), RecordError>;
+    type SerializeStructVariant = Impossible<(), RecordError>;
 
     serialize_by_display!(
         serialize_bool bool, serialize_i8 i8, serialize_i16 i16, serialize_i32 i32,
@@ -183,15 +192,15 @@ impl<'a> Serializer for &'a mut Flat {
     }
 
     fn collect_str<T: Display + ?Sized>(self, value: &T) -> SerializeResult {
-        self.column(value, Sort::Text)
+        self.column(value, ValueKind::Text)
     }
 
     fn serialize_bytes(self, value: &[u8]) -> SerializeResult {
-        self.column(hex::encode(value), Sort::Bytes)
+        self.column(hex::encode(value), ValueKind::Bytes)
     }
 
     fn serialize_none(self) -> SerializeResult {
-        self.column("", Sort::Null)
+        self.column("", ValueKind::Null)
     }
 
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> SerializeResult {
@@ -199,15 +208,15 @@ impl<'a> Serializer for &'a mut Flat {
     }
 
     fn serialize_unit(self) -> SerializeResult {
-        self.column("", Sort::Null)
+        self.column("", ValueKind::Null)
     }
 
     fn serialize_unit_struct(self, name: &str) -> SerializeResult {
-        self.column(name, Sort::Text)
+        self.column(name, ValueKind::Text)
     }
 
     fn serialize_unit_variant(self, _: &str, _: u32, variant: &str) -> SerializeResult {
-        self.column(variant, Sort::Text)
+        self.column(variant, ValueKind::Text)
     }
 
     fn serialize_newtype_struct<T: Serialize + ?Sized>(
@@ -237,7 +246,7 @@ impl<'a> Serializer for &'a mut Flat {
         _: u32,
         variant: &str,
         _: usize,
-    ) -> Result<Impossible<(), Fault>, Fault> {
+    ) -> Result<Impossible<(), RecordError>, RecordError> {
         reject_variant(variant)
     }
 
@@ -247,33 +256,33 @@ impl<'a> Serializer for &'a mut Flat {
         _: u32,
         variant: &str,
         _: usize,
-    ) -> Result<Impossible<(), Fault>, Fault> {
+    ) -> Result<Impossible<(), RecordError>, RecordError> {
         reject_variant(variant)
     }
 
-    fn serialize_seq(self, _: Option<usize>) -> Result<Self, Fault> {
+    fn serialize_seq(self, _: Option<usize>) -> Result<Self, RecordError> {
         if !self.in_tuple && !self.path.is_empty() {
             self.lists.push(self.path.clone());
         }
         Ok(self)
     }
 
-    fn serialize_tuple(self, _: usize) -> Result<Self, Fault> {
+    fn serialize_tuple(self, _: usize) -> Result<Self, RecordError> {
         Ok(self)
     }
 
-    fn serialize_tuple_struct(self, _: &str, _: usize) -> Result<Self, Fault> {
+    fn serialize_tuple_struct(self, _: &str, _: usize) -> Result<Self, RecordError> {
         Ok(self)
     }
 
-    fn serialize_struct(self, _: &str, _: usize) -> Result<Self, Fault> {
+    fn serialize_struct(self, _: &str, _: usize) -> Result<Self, RecordError> {
         Ok(self)
     }
 
-    fn serialize_map(self, _: Option<usize>) -> Result<MapSerializer<'a>, Fault> {
+    fn serialize_map(self, _: Option<usize>) -> Result<MapSerializer<'a>, RecordError> {
         Ok(MapSerializer {
             flat: self,
-            key: Flat::default(),
+            key: FlatRecord::default(),
         })
     }
 }
@@ -281,9 +290,9 @@ impl<'a> Serializer for &'a mut Flat {
 /// Implements the serializers of lists and tuples, whose items become unnamed columns.
 macro_rules! serialize_as_unnamed_columns {
     ($($serializer:ident $method:ident),*) => {$(
-        impl ser::$serializer for &mut Flat {
+        impl ser::$serializer for &mut FlatRecord {
             type Ok = ();
-            type Error = Fault;
+            type Error = RecordError;
 
             fn $method<T: Serialize + ?Sized>(&mut self, value: &T) -> SerializeResult {
                 self.part(None, value)
@@ -301,9 +310,9 @@ serialize_as_unnamed_columns!(
     SerializeTupleStruct serialize_field
 );
 
-impl ser::SerializeStruct for &mut Flat {
+impl ser::SerializeStruct for &mut FlatRecord {
     type Ok = ();
-    type Error = Fault;
+    type Error = RecordError;
 
     fn serialize_field<T: Serialize + ?Sized>(
         &mut self,
@@ -324,14 +333,14 @@ impl ser::SerializeStruct for &mut Flat {
 
 /// The serializer of a map, whose keys name its columns.
 pub(crate) struct MapSerializer<'a> {
-    flat: &'a mut Flat,
+    flat: &'a mut FlatRecord,
     /// The current key, whose text is the name for the next value.
-    key: Flat,
+    key: FlatRecord,
 }
 
 impl ser::SerializeMap for MapSerializer<'_> {
     type Ok = ();
-    type Error = Fault;
+    type Error = RecordError;
 
     fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> SerializeResult {
         self.key.fill(&key)

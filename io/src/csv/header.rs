@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use super::names::Names;
 use super::read::tokenizer;
 use super::{CsvFormat, Locale};
-use crate::fields::Wanted;
+use crate::fields::RequestedFields;
 use crate::files::blocks::{Blocks, count_lines};
 
 /// The separators that are detected.
@@ -259,10 +259,10 @@ fn skip_lines(blocks: &mut Blocks, count: usize) -> Result<()> {
 
 /// Reads up to the end of the header, if there is one, and returns the file's layout.
 pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks) -> Result<Layout> {
-    let wanted = Wanted::by::<T>();
+    let wanted = RequestedFields::by::<T>();
     let has_header = match (format.has_header, wanted) {
         (Some(stated), _) => stated,
-        (None, Wanted::Positions) => {
+        (None, RequestedFields::Positions) => {
             return Err(Error::failed(
                 "its records are read by position, so nothing shows whether the first row is a \
                  header",
@@ -281,10 +281,10 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
         .map(String::as_str)
         .collect();
     let locale = (format.locale != Locale::default()).then_some(format.locale);
-    let is_struct = matches!(wanted, Wanted::Fields(_));
+    let is_struct = matches!(wanted, RequestedFields::Fields(_));
     let field_names = match wanted {
-        Wanted::Fields(fields) if has_header => fields,
-        Wanted::AnyNames if has_header => &expected[..],
+        RequestedFields::Fields(fields) if has_header => fields,
+        RequestedFields::AnyNames if has_header => &expected[..],
         _ => &[],
     };
     let fields = &Names::new(field_names);
@@ -342,7 +342,7 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
     }
     blocks.take(end);
     let names = match wanted {
-        Wanted::Positions => Vec::new(),
+        RequestedFields::Positions => Vec::new(),
         _ => fields.of_columns(titles, is_struct || format.expected.is_some())?,
     };
     wanted.check_spelling(&names.iter().map(String::as_str).collect::<Vec<_>>())?;

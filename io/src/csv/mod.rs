@@ -136,7 +136,7 @@ impl<T> Files<CsvFormat, T> {
 
 /// An error in serializing or deserializing one record.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Fault {
+pub(crate) enum RecordError {
     /// The record type needs a field for which the file has no column.
     #[error("the header has no column `{0}`")]
     Missing(&'static str),
@@ -144,7 +144,7 @@ pub(crate) enum Fault {
     Other(String),
 }
 
-impl serde::de::Error for Fault {
+impl serde::de::Error for RecordError {
     fn custom<T: fmt::Display>(message: T) -> Self {
         Self::Other(message.to_string())
     }
@@ -154,7 +154,7 @@ impl serde::de::Error for Fault {
     }
 }
 
-impl serde::ser::Error for Fault {
+impl serde::ser::Error for RecordError {
     fn custom<T: fmt::Display>(message: T) -> Self {
         Self::Other(message.to_string())
     }

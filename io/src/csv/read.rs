@@ -12,7 +12,7 @@ use wide::u8x16;
 
 use super::header::{self, Layout};
 use super::row::{Fields, Row};
-use super::{CsvFormat, Fault};
+use super::{CsvFormat, RecordError};
 use crate::files::blocks::{Block, Blocks};
 use crate::files::format::{BadRecord, Decode, Decoded, Decoder};
 
@@ -198,7 +198,7 @@ impl CsvDecoder {
     ) -> Result<()> {
         match Row::decode(fields, &self.layout) {
             Ok(record) => decoded.push(record, line.start),
-            Err((_, error @ Fault::Missing(_))) => {
+            Err((_, error @ RecordError::Missing(_))) => {
                 let cause = format!("{error}; it has {}", self.layout.titles.join(", "));
                 return Err(Error::new(ErrorKind::BadRecord, cause)
                     .help("rename the column or the field, or make the field an `Option`"));

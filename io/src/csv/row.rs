@@ -8,7 +8,7 @@ use serde::de::{
     DeserializeOwned, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor,
 };
 
-use super::Fault;
+use super::RecordError;
 use super::field::Field;
 use super::header::Layout;
 
@@ -78,7 +78,7 @@ impl<'a> Row<'a> {
     pub(super) fn decode<T: DeserializeOwned>(
         fields: Fields<'a>,
         layout: &'a Layout,
-    ) -> Result<T, (Option<usize>, Fault)> {
+    ) -> Result<T, (Option<usize>, RecordError)> {
         let count = fields.bounds.len();
         let expected = layout.titles.len();
         if count < expected
@@ -90,7 +90,7 @@ impl<'a> Row<'a> {
                 ""
             };
             let cause = format!("the row has {count} fields, and the header has {expected}{hint}");
-            return Err((Some(count.min(expected)), Fault::Other(cause)));
+            return Err((Some(count.min(expected)), RecordError::Other(cause)));
         }
         let mut row = Self {
             fields,
@@ -103,7 +103,7 @@ impl<'a> Row<'a> {
         if layout.names.is_empty() && !fields.are_blank_from(row.next) {
             return Err((
                 Some(row.next),
-                Fault::Other(format!(
+                RecordError::Other(format!(
                     "the row has {count} fields, and the record type takes {}",
                     row.next
                 )),
@@ -116,8 +116,8 @@ impl<'a> Row<'a> {
     #[inline(always)]
     fn decode_field<T>(
         &mut self,
-        decode: impl FnOnce(Field<'a>) -> Result<T, Fault>,
-    ) -> Result<T, Fault> {
+        decode: impl FnOnce(Field<'a>) -> Result<T, RecordError>,
+    ) -> Result<T, RecordError> {
         let column = self.next;
         self.next += 1;
         let bounds = self.fields.bounds.get(column).cloned().unwrap_or_default();
@@ -140,9 +140,9 @@ impl<'a> Row<'a> {
 
 /// Validates one field of a block that is not all UTF-8.
 #[cold]
-fn checked_utf8(field: &[u8]) -> Result<&str, Fault> {
+fn checked_utf8(field: &[u8]) -> Result<&str, RecordError> {
     str::from_utf8(field).map_err(|_| {
-        Fault::custom(
+        RecordError::custom(
             "the text is not UTF-8; save the file as UTF-8, or state its `encoding`, such as \
              windows-1252",
         )
@@ -151,12 +151,12 @@ fn checked_utf8(field: &[u8]) -> Result<&str, Fault> {
 
 /// Returns a field without its padding. The tokenizer does not recognize a quote that follows
 /// padding, so such quotes are removed here.
-fn unpadded(field: &str) -> Result<&str, Fault> {
+fn unpadded(field: &str) -> Result<&str, RecordError> {
     let text = field.trim();
     match text.strip_prefix('"') {
         Some(rest) if !field.starts_with('"') => match rest.strip_suffix('"') {
             Some(inner) if !inner.contains('"') => Ok(inner),
-            _ => Err(Fault::custom(
+            _ => Err(RecordError::custom(
                 "a space comes before its opening quote; remove that space",
             )),
         },
@@ -168,17 +168,17 @@ fn unpadded(field: &str) -> Result<&str, Fault> {
 /// column.
 macro_rules! deserialize_single_column {
     ($($method:ident)*) => {$(
-        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
             self.decode_field(|field| field.$method(visitor))
         }
     )*};
 }
 
 impl<'de> Deserializer<'de> for &mut Row<'de> {
-    type Error = Fault;
+    type Error = RecordError;
 
     #[inline]
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         if self.by_position {
             visitor.visit_seq(self)
         } else {
@@ -190,7 +190,7 @@ impl<'de> Deserializer<'de> for &mut Row<'de> {
         self,
         name: &'static str,
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, RecordError> {
         if name == Spelling::SERDE_NAME {
             return self.decode_field(|field| field.deserialize_newtype_struct(name, visitor));
         }
@@ -211,13 +211,13 @@ impl<'de> Deserializer<'de> for &mut Row<'de> {
 }
 
 impl<'de> SeqAccess<'de> for Row<'de> {
-    type Error = Fault;
+    type Error = RecordError;
 
     #[inline(always)]
     fn next_element_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Fault> {
+    ) -> Result<Option<S::Value>, RecordError> {
         if self.next < self.fields.bounds.len() {
             self.next_value_seed(seed).map(Some)
         } else {
@@ -227,13 +227,13 @@ impl<'de> SeqAccess<'de> for Row<'de> {
 }
 
 impl<'de> MapAccess<'de> for Row<'de> {
-    type Error = Fault;
+    type Error = RecordError;
 
     #[inline(always)]
     fn next_key_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Fault> {
+    ) -> Result<Option<S::Value>, RecordError> {
         self.layout
             .names
             .get(self.next)
@@ -242,7 +242,10 @@ impl<'de> MapAccess<'de> for Row<'de> {
     }
 
     #[inline(always)]
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
+    fn next_value_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<S::Value, RecordError> {
         self.decode_field(|field| seed.deserialize(field))
     }
 }

@@ -8,7 +8,7 @@ use panewise_sdk::{Error, Result};
 use serde::Serialize;
 
 use super::CsvFormat;
-use super::flatten::{Flat, Sort};
+use super::flatten::{FlatRecord, ValueKind};
 use crate::files::format::Encode;
 
 /// Returns the error for a record that CSV cannot represent.
@@ -39,7 +39,7 @@ impl CsvFormat {
 
     /// Returns the file's columns, given the first record. If the record has the expected columns,
     /// the expected order is used, since any record may come first.
-    fn column_order(&self, first: &Flat) -> Vec<String> {
+    fn column_order(&self, first: &FlatRecord) -> Vec<String> {
         let names: Vec<String> = first.names().map(String::from).collect();
         let are_alike = |expected: &&Vec<String>| {
             expected.len() == names.len()
@@ -55,8 +55,8 @@ impl CsvFormat {
     /// Returns a field's bytes, with formulas escaped if the file is for a spreadsheet. A
     /// spreadsheet may split at another separator than the file's, so each possible cell within the
     /// field is escaped.
-    fn escaped_field<'a>(&self, (text, sort): (&'a str, Sort)) -> Cow<'a, [u8]> {
-        if !self.is_for_spreadsheet || sort != Sort::Text {
+    fn escaped_field<'a>(&self, (text, sort): (&'a str, ValueKind)) -> Cow<'a, [u8]> {
+        if !self.is_for_spreadsheet || sort != ValueKind::Text {
             return text.as_bytes().into();
         }
         let separator = char::from(self.separator.unwrap_or(b','));
@@ -85,7 +85,7 @@ impl<T: Serialize> Encode<T> for CsvFormat {
 
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
         let mut writer = self.writer(bytes);
-        let mut flat = Flat::default();
+        let mut flat = FlatRecord::default();
         for record in records {
             flat.fill(record).map_err(cannot_write)?;
             let columns = self.columns.get_or_init(|| self.column_order(&flat));
@@ -129,7 +129,7 @@ impl<T: Serialize> Encode<T> for CsvFormat {
                 .write_record(
                     names
                         .iter()
-                        .map(|name| self.escaped_field((name, Sort::Text))),
+                        .map(|name| self.escaped_field((name, ValueKind::Text))),
                 )
                 .map_err(cannot_write)?;
         }

@@ -29,7 +29,7 @@ use super::query::feed_rows;
 use super::schema::{Projection, Selection, SnapshotSchema, uncaptured_columns};
 use super::slot::Slot;
 use super::table::{Column, Table};
-use crate::fields::Wanted;
+use crate::fields::RequestedFields;
 use crate::service::async_reader::{Feeder, Item};
 use crate::service::{Address, BackOff, permanent_error};
 
@@ -208,7 +208,7 @@ impl<T: DeserializeOwned> Capture<'_, T> {
             .iter()
             .map(|column| column.name.as_str())
             .collect();
-        Wanted::by::<T>()
+        RequestedFields::by::<T>()
             .check_spelling(&names)
             .map_err(|error| error.context(&self.table.name))?;
         let catalog = Catalog::read(&self.client, &self.address, self.table.oid).await?;

@@ -17,7 +17,7 @@ use super::connection::{POSTGRES, connect};
 use super::schema::{Projection, Selection};
 use super::slot::Slot;
 use super::table::Table;
-use crate::fields::Wanted;
+use crate::fields::RequestedFields;
 use crate::service::{Url, async_reader, block_on, lock};
 
 /// An unbounded source that emits a table's rows as insertions, and then the table's changes in
@@ -110,8 +110,8 @@ impl<T> PostgresChanges<T> {
         if let Some(columns) = &self.columns {
             return Selection::Named(columns.clone());
         }
-        match Wanted::by::<T>() {
-            Wanted::Fields(fields) => {
+        match RequestedFields::by::<T>() {
+            RequestedFields::Fields(fields) => {
                 Selection::Named(fields.iter().map(|&field| field.into()).collect())
             }
             _ => Selection::All,

@@ -17,7 +17,7 @@ use serde_json::Value;
 use super::copy_format::{Layout, write_escaped, write_value};
 use super::table::{Column, Table};
 use super::values::{ColumnType, Misreading};
-use crate::csv::flatten::{Flat, Sort};
+use crate::csv::flatten::{FlatRecord, ValueKind};
 use crate::local_text::LocalMeaning;
 use crate::rejects::{Rejects, json_text};
 use crate::service::outbox::BlockBuffer;
@@ -48,7 +48,7 @@ pub(super) struct RowEncoder {
     /// compare all of their keys.
     commits_repeatedly: bool,
     /// The fields of the current element.
-    flat: Flat,
+    flat: FlatRecord,
     /// The field names for which `bindings` and `layout` were computed.
     bound_names: Vec<String>,
     /// The number of those fields that were the key, or `None` before the first element.
@@ -60,7 +60,7 @@ pub(super) struct RowEncoder {
 
 impl RowEncoder {
     pub(super) fn new(table: Arc<Table>, commits_repeatedly: bool) -> Self {
-        let mut flat = Flat::default();
+        let mut flat = FlatRecord::default();
         // These columns take a nested value as a whole, so it is not flattened.
         flat.whole = table
             .columns
@@ -197,7 +197,7 @@ impl RowEncoder {
             return vec![index];
         }
         let (_, sort) = self.flat.value(field);
-        if name.is_empty() || sort != Sort::Null {
+        if name.is_empty() || sort != ValueKind::Null {
             return Vec::new();
         }
         // A nested struct that is `None` is a single null field, which fills all of its columns.
@@ -360,7 +360,7 @@ impl RowEncoder {
     /// Returns the text of one of the current element's fields, or `None` if the field is null.
     fn field_text(&self, field: usize) -> Option<&str> {
         match self.flat.value(field) {
-            (_, Sort::Null) | ("null", Sort::Json) => None,
+            (_, ValueKind::Null) | ("null", ValueKind::Json) => None,
             (text, _) => Some(text),
         }
     }

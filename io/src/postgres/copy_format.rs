@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 
 use super::table::{Column, Table};
 use super::values::ColumnType;
-use crate::csv::flatten::Sort;
+use crate::csv::flatten::ValueKind;
 
 /// The reason why a value cannot be written, as the rest of a sentence whose subject is the value.
 type Cause = &'static str;
@@ -81,24 +81,24 @@ fn is_valid_json(text: &str) -> bool {
 pub(super) fn write_value(
     column: &Column,
     text: &str,
-    sort: Sort,
+    sort: ValueKind,
     block: &mut Vec<u8>,
 ) -> Result<(), Cause> {
     match sort {
-        Sort::Plain | Sort::Text if column.is_array && !text.starts_with('{') => {
+        ValueKind::Plain | ValueKind::Text if column.is_array && !text.starts_with('{') => {
             return Err("is an array, which takes a list in a named field");
         }
         // The text is an array literal already.
-        Sort::Text if column.is_array => write_escaped(text, block)?,
-        Sort::Text if column.is_json && !is_valid_json(text) => {
+        ValueKind::Text if column.is_array => write_escaped(text, block)?,
+        ValueKind::Text if column.is_json && !is_valid_json(text) => {
             return Err("is JSON, which takes a named field");
         }
-        Sort::Text if column.is_bytes => write_bytes(&hex::encode(text), block),
-        Sort::Plain => block.extend(text.as_bytes()),
-        Sort::Bytes => write_bytes(text, block),
-        Sort::Json if !column.is_bytes && json_has_nul(text) => return Err(HAS_NUL),
-        Sort::Json if column.is_array => write_escaped(&array_literal(column, text)?, block)?,
-        Sort::Json if column.is_bytes => write_bytes(&json_to_hex(text)?, block),
+        ValueKind::Text if column.is_bytes => write_bytes(&hex::encode(text), block),
+        ValueKind::Plain => block.extend(text.as_bytes()),
+        ValueKind::Bytes => write_bytes(text, block),
+        ValueKind::Json if !column.is_bytes && json_has_nul(text) => return Err(HAS_NUL),
+        ValueKind::Json if column.is_array => write_escaped(&array_literal(column, text)?, block)?,
+        ValueKind::Json if column.is_bytes => write_bytes(&json_to_hex(text)?, block),
         _ => write_escaped(text, block)?,
     }
     Ok(())

@@ -8,7 +8,7 @@ use serde::de::value::{MapDeserializer, SeqDeserializer};
 use serde::de::{DeserializeOwned, Deserializer, Error, IntoDeserializer, Visitor};
 use tokio_postgres::types::{Kind, Type};
 
-use crate::csv::Fault;
+use crate::csv::RecordError;
 use crate::csv::field::Field;
 use crate::service::permanent_error;
 
@@ -33,7 +33,7 @@ pub(super) fn decode_row<T: DeserializeOwned>(
     };
     match T::deserialize(row) {
         Ok(element) => Ok(Ok(element)),
-        Err(Fault::Missing(field)) => {
+        Err(RecordError::Missing(field)) => {
             let names: Vec<_> = columns.iter().map(|column| column.name.as_str()).collect();
             Err(
                 permanent_error(format_args!("the rows have no column `{field}`")).help(
@@ -41,7 +41,7 @@ pub(super) fn decode_row<T: DeserializeOwned>(
                 ),
             )
         }
-        Err(Fault::Other(cause)) => {
+        Err(RecordError::Other(cause)) => {
             let texts: Vec<_> = values.iter().map(|value| value.unwrap_or("NULL")).collect();
             Ok(Err(Box::new(Reject {
                 input: input.into(),
@@ -80,17 +80,21 @@ impl<'a> RowDeserializer<'a> {
 }
 
 impl<'de> Deserializer<'de> for RowDeserializer<'_> {
-    type Error = Fault;
+    type Error = RecordError;
 
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         MapDeserializer::new(self.entries()).deserialize_any(visitor)
     }
 
-    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         SeqDeserializer::new(self.entries().map(|(_, value)| value)).deserialize_any(visitor)
     }
 
-    fn deserialize_tuple<V: Visitor<'de>>(self, _: usize, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_tuple<V: Visitor<'de>>(
+        self,
+        _: usize,
+        visitor: V,
+    ) -> Result<V::Value, RecordError> {
         self.deserialize_seq(visitor)
     }
 
@@ -99,7 +103,7 @@ impl<'de> Deserializer<'de> for RowDeserializer<'_> {
         _: &str,
         _: usize,
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, RecordError> {
         self.deserialize_seq(visitor)
     }
 
@@ -118,28 +122,28 @@ struct ValueDeserializer<'a> {
 
 impl ValueDeserializer<'_> {
     /// Returns the text, and fails if the value is NULL.
-    fn text(&self) -> Result<&str, Fault> {
-        self.text
-            .as_deref()
-            .ok_or_else(|| Fault::custom("it is NULL; to allow that, make the field an `Option`"))
+    fn text(&self) -> Result<&str, RecordError> {
+        self.text.as_deref().ok_or_else(|| {
+            RecordError::custom("it is NULL; to allow that, make the field an `Option`")
+        })
     }
 
     /// Parses the value if its type is `json` or `jsonb`.
-    fn json(&self) -> Result<Option<serde_json::Value>, Fault> {
+    fn json(&self) -> Result<Option<serde_json::Value>, RecordError> {
         if !matches!(*self.sql_type, Type::JSON | Type::JSONB) {
             return Ok(None);
         }
         serde_json::from_str(self.text()?)
             .map(Some)
-            .map_err(Fault::custom)
+            .map_err(RecordError::custom)
     }
 
     /// Returns the bytes of a `bytea` value, or the UTF-8 text of any other value.
-    fn bytes(&self) -> Result<Vec<u8>, Fault> {
+    fn bytes(&self) -> Result<Vec<u8>, RecordError> {
         let text = self.text()?;
         match text.strip_prefix("\\x") {
             Some(digits) if *self.sql_type == Type::BYTEA => {
-                hex::decode(digits).map_err(Fault::custom)
+                hex::decode(digits).map_err(RecordError::custom)
             }
             _ => Ok(text.into()),
         }
@@ -203,7 +207,7 @@ fn split_array(array: &str) -> Option<Vec<Option<String>>> {
 /// Defines `deserialize_*` methods that parse a number in the same way as for a CSV field.
 macro_rules! deserialize_numbers {
     ($($method:ident $visit:ident $type:ty),*) => {$(
-        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
             let field = Field(self.text()?, None);
             visitor.$visit(<$type as serde::Deserialize>::deserialize(field)?)
         }
@@ -211,10 +215,10 @@ macro_rules! deserialize_numbers {
 }
 
 impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
-    type Error = Fault;
+    type Error = RecordError;
 
     /// Chooses the form by the SQL type. A `numeric` is presented as text, so that it stays exact.
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         match *self.sql_type {
             _ if self.text.is_none() => visitor.visit_unit(),
             Type::BOOL => self.deserialize_bool(visitor),
@@ -224,7 +228,7 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
                 .json()?
                 .unwrap_or_default()
                 .deserialize_any(visitor)
-                .map_err(Fault::custom),
+                .map_err(RecordError::custom),
             _ if matches!(self.sql_type.kind(), Kind::Array(_)) => self.deserialize_seq(visitor),
             _ => self.deserialize_str(visitor),
         }
@@ -245,7 +249,7 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
         deserialize_f64 visit_f64 f64
     );
 
-    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         match self.text()? {
             "t" | "true" => visitor.visit_bool(true),
             "f" | "false" => visitor.visit_bool(false),
@@ -254,7 +258,7 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
     }
 
     /// Presents the text, with timestamps converted to RFC 3339.
-    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         match (self.text()?, self.sql_type) {
             (text, &(Type::TIMESTAMP | Type::TIMESTAMPTZ)) => {
                 visitor.visit_string(text.replacen(' ', "T", 1).replace("+00", "Z"))
@@ -266,19 +270,19 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
         }
     }
 
-    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         self.deserialize_str(visitor)
     }
 
-    fn deserialize_bytes<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_bytes<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         visitor.visit_byte_buf(self.bytes()?)
     }
 
-    fn deserialize_byte_buf<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_byte_buf<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         self.deserialize_bytes(visitor)
     }
 
-    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         if *self.sql_type == Type::BYTEA {
             return self.bytes()?.into_deserializer().deserialize_any(visitor);
         }
@@ -291,8 +295,8 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
             Kind::Array(element_type) => element_type,
             _ => &Type::TEXT,
         };
-        let elements =
-            split_array(self.text()?).ok_or_else(|| Fault::custom("the value is not an array"))?;
+        let elements = split_array(self.text()?)
+            .ok_or_else(|| RecordError::custom("the value is not an array"))?;
         let elements = elements.into_iter().map(|text| ValueDeserializer {
             sql_type: element_type,
             text: text.map(Cow::from),
@@ -300,7 +304,7 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
         SeqDeserializer::new(elements).deserialize_any(visitor)
     }
 
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         if self.text.is_none() {
             visitor.visit_none()
         } else {
@@ -312,7 +316,7 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
         self,
         _: &str,
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, RecordError> {
         visitor.visit_newtype_struct(self)
     }
 
@@ -321,16 +325,16 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
         name: &'static str,
         variants: &'static [&str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, RecordError> {
         match self.json()? {
             Some(json) => json
                 .deserialize_enum(name, variants, visitor)
-                .map_err(Fault::custom),
+                .map_err(RecordError::custom),
             None => visitor.visit_enum(self.text()?.into_deserializer()),
         }
     }
 
-    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         visitor.visit_unit()
     }
 
@@ -339,7 +343,7 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
     }
 }
 
-impl IntoDeserializer<'_, Fault> for ValueDeserializer<'_> {
+impl IntoDeserializer<'_, RecordError> for ValueDeserializer<'_> {
     type Deserializer = Self;
 
     fn into_deserializer(self) -> Self {

@@ -275,7 +275,7 @@ impl Loader<'_> {
                 continue;
             }
             let is_orphan =
-                block.layout.keys.is_empty() && error.way_out() == Some(FOREIGN_KEY_HELP);
+                block.layout.keys.is_empty() && error.remedy() == Some(FOREIGN_KEY_HELP);
             let row = RejectedRow {
                 block_number: block.number,
                 line_number: lines.start,

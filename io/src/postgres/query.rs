@@ -11,7 +11,7 @@ use tokio_postgres::{Client, SimpleQueryMessage};
 
 use super::connection::{POSTGRES, connect, sql_error};
 use super::decode::{RowColumn, decode_row};
-use crate::fields::Wanted;
+use crate::fields::RequestedFields;
 use crate::service::async_reader::{self, Feeder, Item};
 use crate::service::{Address, Url, block_on};
 
@@ -71,7 +71,7 @@ pub(super) async fn feed_rows<R: DeserializeOwned, T, S>(
         })
         .collect();
     let names: Vec<_> = columns.iter().map(|column| column.name.as_str()).collect();
-    Wanted::by::<R>()
+    RequestedFields::by::<R>()
         .check_spelling(&names)
         .map_err(|error| error.context(input))?;
     let mut messages = pin!(client.simple_query_raw(sql).await.map_err(to_error)?);

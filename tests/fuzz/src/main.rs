@@ -49,7 +49,9 @@ mod fuzzer {
         }
     }
 
-    libfuzzer_sys::fuzz_target!(init: write_examples(), |input: &[u8]| _ = (TARGET.decode)(input));
+    libfuzzer_sys::fuzz_target!(init: write_examples(), |input: &[u8]| {
+        (TARGET.decode)(input);
+    });
 }
 
 #[cfg(not(fuzzing))]

@@ -34,7 +34,10 @@ pub(crate) enum Order {
 /// The time to live of a key's state: a time domain, and a duration counted from the key's last
 /// element.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct StateTtl(pub(crate) TimeDomain, pub(crate) Duration);
+pub(crate) struct StateTtl {
+    pub(crate) domain: TimeDomain,
+    pub(crate) duration: Duration,
+}
 
 /// The properties of a keyed function that the operator and the planner need. The arrays are
 /// indexed by input number.

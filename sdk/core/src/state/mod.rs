@@ -17,7 +17,7 @@ mod windowed;
 pub(crate) use cold::ColdKeyInfo;
 pub(crate) use entries::{Entries, Entry};
 pub(crate) use rows::Rows;
-pub(crate) use store::{StoreConfig, Store};
+pub(crate) use store::{Store, StoreConfig};
 pub(crate) use table::{Lookup, Slot};
 pub(crate) use window_map::WindowMap;
 pub(crate) use windowed::Windowed;

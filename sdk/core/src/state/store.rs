@@ -10,7 +10,7 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::LOOK_AHEAD;
-use super::cold::{ColdKeys, PROCESSING_TIME, TakenKey, ColdKeyInfo};
+use super::cold::{ColdKeyInfo, ColdKeys, PROCESSING_TIME, TakenKey};
 use super::journal::{Journal, KeyState, MAX_LOG_RATIO};
 use super::table::{Lookup, Slot, Table};
 use crate::checkpoint::{Attempt, KeyGroups, Record, RecordWriter};
@@ -175,7 +175,9 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         if let Some(cold) = &mut self.cold
             && let Some(taken) = cold.keys.take(&codec::encode(&key)?)?
         {
-            return self.thaw(taken).map(|(slot, cold_info)| (slot, Some(cold_info)));
+            return self
+                .thaw(taken)
+                .map(|(slot, cold_info)| (slot, Some(cold_info)));
         }
         Ok((self.table.insert(lookup, key, V::empty()), None))
     }

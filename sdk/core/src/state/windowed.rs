@@ -7,9 +7,9 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::cold::{EVENT_TIME, PROCESSING_TIME, ColdKeyInfo};
+use super::cold::{ColdKeyInfo, EVENT_TIME, PROCESSING_TIME};
 use super::journal::KeyState;
-use super::store::{StoreConfig, Store};
+use super::store::{Store, StoreConfig};
 use super::table::{Lookup, Slot};
 use super::timers::Timers;
 use super::{LOOK_AHEAD, WindowMap};

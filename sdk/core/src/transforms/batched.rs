@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
-use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, CallResult, TimeDomain};
+use crate::operators::keyed::{CallResult, KeyedContext, KeyedFn, KeyedSpec, TimeDomain};
 use crate::time::Timestamp;
 
 /// The name of the processing-time timer that emits an incomplete batch.

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
-use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, Order, CallResult, TimeDomain};
+use crate::operators::keyed::{CallResult, KeyedContext, KeyedFn, KeyedSpec, Order, TimeDomain};
 use crate::time::Timestamp;
 
 /// The name of the event-time timer that emits the buffered values.

@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use crate::connector::source::Watermark;
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
-use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, Order, CallResult};
+use crate::operators::keyed::{CallResult, KeyedContext, KeyedFn, KeyedSpec, Order};
 
 /// The keyed function that buffers values and emits each count window when it is full.
 struct CountWindows<K, V> {

@@ -11,7 +11,7 @@ use crate::connector::source::Watermark;
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
 use crate::model::pane::Pane;
-use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, CallResult, StateTtl, TimeDomain};
+use crate::operators::keyed::{CallResult, KeyedContext, KeyedFn, KeyedSpec, StateTtl, TimeDomain};
 use crate::time::{Timestamp, in_micros};
 
 /// The keyed function that drops duplicates. Its key is the element's id.
@@ -109,7 +109,10 @@ impl<T: Data> PCollection<T> {
         let time_to_live = horizon.saturating_add(Duration::from_micros(1));
         let spec = KeyedSpec {
             needs_order: [true; 2],
-            lifetime: domain.map(|domain| StateTtl(domain, time_to_live)),
+            lifetime: domain.map(|domain| StateTtl {
+                domain,
+                duration: time_to_live,
+            }),
             ..KeyedSpec::default()
         };
         let keyed_fn = Deduplicate {

@@ -18,7 +18,9 @@ use std::time::Duration;
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
 use crate::model::combine::{Aggregates, CombineFn};
-use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, Order, CallResult, StateTtl, TimeDomain};
+use crate::operators::keyed::{
+    CallResult, KeyedContext, KeyedFn, KeyedSpec, Order, StateTtl, TimeDomain,
+};
 use crate::time::in_micros;
 
 /// The unit in which a window's length and a value's position are measured.
@@ -176,7 +178,10 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         let spec = KeyedSpec {
             order: Order::EventTime,
             needs_order: [true; 2],
-            lifetime: Some(StateTtl(TimeDomain::Event, length)),
+            lifetime: Some(StateTtl {
+                domain: TimeDomain::Event,
+                duration: length,
+            }),
             ..KeyedSpec::default()
         };
         let keyed_fn = TrailingAggregate {

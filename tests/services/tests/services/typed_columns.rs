@@ -327,6 +327,12 @@ fn a_column_that_takes_no_nested_fields_is_named_with_its_type() {
 }
 
 #[test]
+fn an_empty_object_is_not_stored_as_null() {
+    let _servers = shared();
+    assert_fails("an empty object", || store("text", &json!({})));
+}
+
+#[test]
 fn bytes_are_not_encoded_twice() {
     let (_servers, copy, folder) = (shared(), table("b bytea"), TempDir::new().unwrap());
     let read =

@@ -131,7 +131,13 @@ pub(super) fn check_keyed_step(
                 keeps_too_late[side] || combined.strategy.too_late.is_some(),
             )?;
             check_lateness(input, combined)?;
-        } else if matches!(spec.lifetime, Some(StateTtl(TimeDomain::Event, _))) {
+        } else if matches!(
+            spec.lifetime,
+            Some(StateTtl {
+                domain: TimeDomain::Event,
+                ..
+            })
+        ) {
             check_event_time(input, true)?;
         }
     }

@@ -94,11 +94,7 @@ pub trait CombineFn<V>: Send + Sync + 'static {
 
     /// Spills the accumulator's values to disk, if the combiner does not need them in memory.
     #[doc(hidden)]
-    fn spill(
-        &self,
-        _accumulator: &mut Self::Accumulator,
-        _writer: &mut SpillWriter,
-    ) -> Result<()> {
+    fn spill(&self, _accumulator: &mut Self::Accumulator, _writer: &mut SpillWriter) -> Result<()> {
         Ok(())
     }
 

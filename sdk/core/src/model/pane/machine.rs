@@ -6,8 +6,8 @@
 
 use std::sync::Arc;
 
-use super::window_state::{WindowState, History};
 use super::holds::Holds;
+use super::window_state::{History, WindowState};
 use super::{Pane, Timing};
 use crate::error::{Error, Result};
 use crate::model::combine::CombineFn;
@@ -203,7 +203,8 @@ pub(crate) struct PaneMachine<C> {
 }
 
 /// The type of [`WindowState`] for the combiner `C` over values of the type `V`.
-type WindowStateOf<C, V> = WindowState<<C as CombineFn<V>>::Accumulator, <C as CombineFn<V>>::Output>;
+type WindowStateOf<C, V> =
+    WindowState<<C as CombineFn<V>>::Accumulator, <C as CombineFn<V>>::Output>;
 
 impl<C> PaneMachine<C> {
     /// Adds an input with the event time `time` to a window, and lets the trigger observe the
@@ -229,9 +230,15 @@ impl<C> PaneMachine<C> {
             self.rules.observe(history, window, time, now, effects);
         }
         match arrival {
-            PaneInput::Value(value) => self.combiner.add_owned(&mut window_state.accumulator, value),
-            PaneInput::Retraction(value) => self.combiner.retract(&mut window_state.accumulator, &value)?,
-            PaneInput::Partial(partial) => self.combiner.append(&mut window_state.accumulator, partial),
+            PaneInput::Value(value) => self
+                .combiner
+                .add_owned(&mut window_state.accumulator, value),
+            PaneInput::Retraction(value) => self
+                .combiner
+                .retract(&mut window_state.accumulator, &value)?,
+            PaneInput::Partial(partial) => {
+                self.combiner.append(&mut window_state.accumulator, partial)
+            }
         }
         Ok(())
     }
@@ -271,7 +278,12 @@ impl<C> PaneMachine<C> {
     /// Finishes a merge: makes `window_state` the state of the new window `window`, which replaces one or
     /// more other windows.
     #[inline]
-    pub(crate) fn merged<A, O>(&self, window_state: &mut WindowState<A, O>, window: Interval, now: CurrentTimes) {
+    pub(crate) fn merged<A, O>(
+        &self,
+        window_state: &mut WindowState<A, O>,
+        window: Interval,
+        now: CurrentTimes,
+    ) {
         if let Some(history) = &mut window_state.history {
             history.index = 0;
             self.rules
@@ -282,7 +294,12 @@ impl<C> PaneMachine<C> {
 
     /// Returns whether the window's trigger is ready to fire.
     #[inline]
-    pub(crate) fn is_ready<A, O>(&self, window_state: &WindowState<A, O>, window: Interval, now: CurrentTimes) -> bool {
+    pub(crate) fn is_ready<A, O>(
+        &self,
+        window_state: &WindowState<A, O>,
+        window: Interval,
+        now: CurrentTimes,
+    ) -> bool {
         let trigger_time = TriggerTime {
             is_past_end: now.watermark >= window.end,
             processing_time: now.clock,
@@ -337,7 +354,9 @@ impl<C> PaneMachine<C> {
                         std::mem::replace(&mut window_state.accumulator, self.combiner.empty());
                     self.combiner.finish(accumulator)
                 }
-                Mode::Accumulating | Mode::Retracting => self.combiner.result(&window_state.accumulator),
+                Mode::Accumulating | Mode::Retracting => {
+                    self.combiner.result(&window_state.accumulator)
+                }
             };
             let value = value.map_err(|error| in_window(error.into(), window))?;
             let pane = Pane {
@@ -358,7 +377,11 @@ impl<C> PaneMachine<C> {
             effects.panes.push(pane);
         }
         rules.renew_hold(history, window, &mut effects.holds);
-        Ok(if emptied { WindowStatus::Emptied } else { WindowStatus::Live })
+        Ok(if emptied {
+            WindowStatus::Emptied
+        } else {
+            WindowStatus::Live
+        })
     }
 
     /// Performs the closing firing of a window that has expired. `previous_watermark` is the

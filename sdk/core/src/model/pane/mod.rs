@@ -1,9 +1,9 @@
 //! Panes. A pane is the result that a grouping emits for one key and window each time the window
 //! fires.
 
-pub(crate) mod window_state;
 pub(crate) mod holds;
 pub(crate) mod machine;
+pub(crate) mod window_state;
 
 use std::fmt;
 

@@ -136,7 +136,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
     /// Combines the on-time elements of a batch, and returns the other elements with the control
     /// messages. The caller must send the result of [`Self::release`] before the returned batch.
     pub(super) fn combine(&mut self, batch: Batch<(K, V)>) -> Batch<(K, V)> {
-        if self.bypass_remaining > 0 || (!batch.columns.windows.is_empty() && !self.grid.is_tumbling())
+        if self.bypass_remaining > 0
+            || (!batch.columns.windows.is_empty() && !self.grid.is_tumbling())
         {
             self.bypass_remaining = self.bypass_remaining.saturating_sub(batch.values.len());
             for &(_, message) in &batch.columns.control_messages {

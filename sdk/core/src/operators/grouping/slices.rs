@@ -7,7 +7,7 @@ use crate::element::{Data, Key};
 use crate::error::Result;
 use crate::model::combine::CombineFn;
 use crate::model::window::{Grid, Interval};
-use crate::state::{StoreConfig, Slot, Windowed};
+use crate::state::{Slot, StoreConfig, Windowed};
 use crate::time::Timestamp;
 
 /// A window of one key, with the merged accumulators of its slices.

@@ -36,7 +36,12 @@ impl ProcessingTimeTimers {
 
     /// Cancels the timer of a window that is merged away or removed.
     #[inline]
-    pub(super) fn cancel<A, O>(&mut self, slot: Slot, window: Interval, window_state: &mut WindowState<A, O>) {
+    pub(super) fn cancel<A, O>(
+        &mut self,
+        slot: Slot,
+        window: Interval,
+        window_state: &mut WindowState<A, O>,
+    ) {
         self.reset(slot, window, window_state, Timestamp::MAX);
     }
 

@@ -15,11 +15,13 @@ use crate::graph::keyed_spec::TimeDomain;
 use crate::graph::status::{OperatorStatus, window_micros};
 use crate::model::batch::Batch;
 use crate::model::combine::CombineFn;
-use crate::model::pane::window_state::WindowState;
 use crate::model::pane::holds::Holds;
-use crate::model::pane::machine::{PaneInput, CurrentTimes, Effects, WindowStatus, PaneMachine, PaneRules};
+use crate::model::pane::machine::{
+    CurrentTimes, Effects, PaneInput, PaneMachine, PaneRules, WindowStatus,
+};
+use crate::model::pane::window_state::WindowState;
 use crate::model::window::{Interval, WindowFn};
-use crate::state::{StoreConfig, Lookup, Slot, WindowMap, Windowed};
+use crate::state::{Lookup, Slot, StoreConfig, WindowMap, Windowed};
 use crate::time::Timestamp;
 
 /// The longest merged window seen so far, for the status report.
@@ -234,7 +236,11 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         self.timers
             .next()
             .into_iter()
-            .chain(self.window_states.store.next_cold(TimeDomain::Clock as usize))
+            .chain(
+                self.window_states
+                    .store
+                    .next_cold(TimeDomain::Clock as usize),
+            )
             .min()
     }
 
@@ -360,7 +366,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         window: Interval,
         mut totals: impl ExactSizeIterator<Item = (K, C::Accumulator)>,
     ) -> Result<()> {
-        if self.now.watermark < self.machine.rules.expiry(window) || !self.window_states.store.is_empty() {
+        if self.now.watermark < self.machine.rules.expiry(window)
+            || !self.window_states.store.is_empty()
+        {
             for (key, total) in totals {
                 self.add_assembled(key, window, total)?;
             }
@@ -412,7 +420,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
             &mut self.effects,
         )?;
         collect_panes(key, &mut self.effects, &mut self.panes);
-        self.timers.reset(slot, window, window_state, self.now.clock);
+        self.timers
+            .reset(slot, window, window_state, self.now.clock);
         if outcome == WindowStatus::Emptied {
             self.timers.cancel(slot, window, window_state);
             self.window_states.forget(slot, window);
@@ -490,8 +499,12 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
             && let Some(mut window_state) = state.windows.remove(window)
         {
             self.timers.cancel(slot, window, &mut window_state);
-            self.machine
-                .close(window_state, window, self.completed_watermark, &mut self.effects)?;
+            self.machine.close(
+                window_state,
+                window,
+                self.completed_watermark,
+                &mut self.effects,
+            )?;
             collect_panes(key, &mut self.effects, &mut self.panes);
             return Ok(true);
         }
@@ -507,7 +520,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
                     self.last_visited = Some(window);
                 }
             }
-            ahead => self.window_states.sleep(slot, next_visit(rules, first, ahead)),
+            ahead => self
+                .window_states
+                .sleep(slot, next_visit(rules, first, ahead)),
         }
         Ok(true)
     }

@@ -7,10 +7,10 @@
 use super::call::{Call, FiringTimer, Invocation, TimeDomain};
 use super::operator::{ClockKind, KeyedOperator, UnfinishedCall};
 use super::schedule::{EntryHead, Schedule};
-use super::{KeyedContext, KeyedFn, Order, CallResult, StateTtl};
+use super::{CallResult, KeyedContext, KeyedFn, Order, StateTtl};
 use crate::error::Result;
 use crate::model::window::Interval;
-use crate::state::{Slot, ColdKeyInfo};
+use crate::state::{ColdKeyInfo, Slot};
 use crate::time::Timestamp;
 
 /// Returns the watermark at which a queued element with the event time `micros` is due, which is
@@ -67,7 +67,12 @@ impl<L: KeyedFn> KeyedOperator<L> {
         };
         let mut ttl = [Timestamp::MAX; 2];
         let has_seen_element = head.last_seen != [Timestamp::MIN; 2];
-        if has_seen_element && let Some(StateTtl(domain, lifetime)) = self.spec.lifetime {
+        if has_seen_element
+            && let Some(StateTtl {
+                domain,
+                duration: lifetime,
+            }) = self.spec.lifetime
+        {
             let delay = if domain == TimeDomain::Event {
                 lateness
             } else {
@@ -84,13 +89,15 @@ impl<L: KeyedFn> KeyedOperator<L> {
     /// Returns the event time of the elements that are emitted when an entry's state expires. It is
     /// the same in a batch job and a streaming job.
     fn time_of_expiry(&self, head: &EntryHead<L::State>, window: Interval) -> Timestamp {
-        let by_lifetime = self
-            .spec
-            .lifetime
-            .map(|StateTtl(domain, lifetime)| match domain {
+        let by_lifetime = self.spec.lifetime.map(
+            |StateTtl {
+                 domain,
+                 duration: lifetime,
+             }| match domain {
                 TimeDomain::Event => head.last_seen[EVENT_TIME] + lifetime,
                 TimeDomain::Clock => head.last_seen[EVENT_TIME].max(self.done_until),
-            });
+            },
+        );
         by_lifetime.map_or(window.last(), |time| time.min(window.last()))
     }
 

@@ -26,7 +26,6 @@ use crate::model::batch::AnyBatch;
 use crate::model::pane::Pane;
 use crate::operators::grouping::scatter;
 use crate::operators::lateness::LatenessTracker;
-pub(crate) use crate::operators::too_late::too_late_error as too_late;
 use crate::state::Rows;
 pub(crate) use call::Call;
 pub use call::MAX_TIMERS;
@@ -62,7 +61,11 @@ pub(crate) trait KeyedFn: Send + Sync + Sized + 'static {
     }
 
     /// Continues a call that stopped at `rest`.
-    fn resume(&self, _cell: &mut KeyedContext<'_, Self>, _rest: Self::Continuation) -> CallResult<Self> {
+    fn resume(
+        &self,
+        _cell: &mut KeyedContext<'_, Self>,
+        _rest: Self::Continuation,
+    ) -> CallResult<Self> {
         Ok(None)
     }
 }

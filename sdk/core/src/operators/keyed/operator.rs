@@ -23,7 +23,7 @@ use crate::model::window::{Interval, TooLate, WindowFn};
 use crate::operators::progress::OutputProgress;
 use crate::operators::too_late::{TooLateElement, TooLateHandler};
 use crate::operators::watermark_merger::WatermarkMerger;
-use crate::state::{StoreConfig, Entries, Entry, Slot};
+use crate::state::{Entries, Entry, Slot, StoreConfig};
 use crate::time::{Timestamp, in_micros, least};
 
 /// The number, in checkpoints, of the state table that holds the entries.
@@ -364,7 +364,11 @@ impl<L: KeyedFn> Operator for KeyedOperator<L> {
                 self.take_element()?;
                 continue;
             }
-            match self.input.take_control_message().or_else(|| self.merger.tick(cx.now)) {
+            match self
+                .input
+                .take_control_message()
+                .or_else(|| self.merger.tick(cx.now))
+            {
                 Some(ControlMessage::Watermark(watermark)) => self.take_watermark(watermark),
                 Some(message @ ControlMessage::GreatestTime(time)) => {
                     if time < crate::model::batch::greatest_time_limit(cx.now) {

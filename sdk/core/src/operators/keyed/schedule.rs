@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::call::{TimeDomain, Timer};
 use crate::model::pane::holds::Holds;
-use crate::state::{Slot, ColdKeyInfo};
+use crate::state::{ColdKeyInfo, Slot};
 use crate::time::Timestamp;
 
 /// The part of an entry that checkpoints store whole, as opposed to row by row.

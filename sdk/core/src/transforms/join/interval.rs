@@ -9,7 +9,7 @@ use std::marker::PhantomData;
 use super::{Either, Join, JoinedRow};
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
-use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, Order, CallResult, TimeDomain};
+use crate::operators::keyed::{CallResult, KeyedContext, KeyedFn, KeyedSpec, Order, TimeDomain};
 use crate::time::Timestamp;
 
 /// The name of the event-time timer that evicts values.
@@ -209,7 +209,11 @@ impl<K: Key, L: Data, R: Data> KeyedFn for IntervalJoin<K, L, R> {
         self.evict(cell)
     }
 
-    fn resume(&self, cell: &mut KeyedContext<'_, Self>, remaining: RemainingWork) -> CallResult<Self> {
+    fn resume(
+        &self,
+        cell: &mut KeyedContext<'_, Self>,
+        remaining: RemainingWork,
+    ) -> CallResult<Self> {
         match remaining {
             RemainingWork::Matching {
                 value,

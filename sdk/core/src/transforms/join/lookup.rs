@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::graph::PCollection;
 use crate::model::pane::machine::unmatched_retraction;
 use crate::model::window::Mode;
-use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, Order, CallResult};
+use crate::operators::keyed::{CallResult, KeyedContext, KeyedFn, KeyedSpec, Order};
 
 /// A join of a stream to a table, from [`Join::as_of`] or [`Join::latest`]. Finish it with
 /// [`inner`](Self::inner) or [`left_outer`](Self::left_outer).

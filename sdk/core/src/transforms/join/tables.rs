@@ -13,7 +13,7 @@ use crate::checkpoint::Encoded;
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
 use crate::model::pane::machine::unmatched_retraction;
-use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, CallResult};
+use crate::operators::keyed::{CallResult, KeyedContext, KeyedFn, KeyedSpec};
 use crate::time::Timestamp;
 
 /// The key under which a value is stored: its input number, its encoding, and its sequence number.
@@ -114,7 +114,11 @@ impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
 
     /// Joins a change with the other input's values. Returns the remaining work if the output batch
     /// fills up.
-    fn resume(&self, cell: &mut KeyedContext<'_, Self>, change: PendingChange<L, R>) -> CallResult<Self> {
+    fn resume(
+        &self,
+        cell: &mut KeyedContext<'_, Self>,
+        change: PendingChange<L, R>,
+    ) -> CallResult<Self> {
         let PendingChange {
             value,
             toggles_matched,

@@ -17,7 +17,7 @@ use super::matches::{Match, PartialMatch, StepNames, TakenEvent};
 use super::{Contiguity, Pattern, Skip, Step};
 use crate::element::{Data, Key};
 use crate::error::Error;
-use crate::operators::keyed::{KeyedContext, KeyedFn, CallResult, TimeDomain};
+use crate::operators::keyed::{CallResult, KeyedContext, KeyedFn, TimeDomain};
 use crate::time::Timestamp;
 
 /// The name of the event-time timer that times out the oldest runs.

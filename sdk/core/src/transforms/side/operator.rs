@@ -23,10 +23,10 @@ use crate::graph::status::OperatorStatus;
 use crate::model::batch::{AnyBatch, Batch, ControlMessage, Cursor, ElementMetadata};
 use crate::model::pane::holds::Holds;
 use crate::model::window::{Interval, Strategy, TooLate};
-use crate::operators::keyed::too_late;
 use crate::operators::progress::OutputProgress;
+use crate::operators::too_late::too_late_error;
 use crate::operators::watermark_merger::WatermarkMerger;
-use crate::state::{StoreConfig, Entries, Entry, Slot, Store};
+use crate::state::{Entries, Entry, Slot, Store, StoreConfig};
 use crate::time::{Timestamp, in_micros};
 
 /// The input number of the main input.
@@ -209,7 +209,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
             return Ok(false);
         }
         if input.strategy.too_late != Some(TooLate::Drop) || metadata.is_retraction {
-            return Err(too_late(metadata.time(), input.watermark));
+            return Err(too_late_error(metadata.time(), input.watermark));
         }
         self.instance.counters.late.add(1);
         self.instance.counters.dropped.add(1);
@@ -286,7 +286,12 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
 
     /// Calls the user's function with an element and a side window, and stores the results in
     /// `unfinished`.
-    fn call_function(&mut self, element: T, metadata: ElementMetadata, side_window: Interval) -> Result<()> {
+    fn call_function(
+        &mut self,
+        element: T,
+        metadata: ElementMetadata,
+        side_window: Interval,
+    ) -> Result<()> {
         let results = (self.function)(element, self.side_windows.view(side_window))?;
         self.unfinished = Some(UnfinishedResults { results, metadata });
         Ok(())

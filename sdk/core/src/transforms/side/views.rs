@@ -15,7 +15,7 @@ use crate::element::{Data, Key};
 use crate::error::{Error, Result};
 use crate::model::pane::machine::unmatched_retraction;
 use crate::model::window::Interval;
-use crate::state::{StoreConfig, Entries, Entry, Slot, Store};
+use crate::state::{Entries, Entry, Slot, Store, StoreConfig};
 use crate::time::Timestamp;
 
 /// A type that a side input can be read as: an `Option`, a `Vec` or a `HashMap`.

@@ -12,7 +12,9 @@ use crate::element::{Data, Element, Key};
 use crate::error::{BoxError, Error};
 use crate::graph::PCollection;
 pub use crate::operators::keyed::MAX_TIMERS;
-use crate::operators::keyed::{KeyedContext, KeyedFn, KeyedSpec, Order, CallResult, StateTtl, TimeDomain};
+use crate::operators::keyed::{
+    CallResult, KeyedContext, KeyedFn, KeyedSpec, Order, StateTtl, TimeDomain,
+};
 use collections::RowKey;
 pub use collections::{Bag, StateMap};
 pub use context::StateContext;
@@ -161,13 +163,19 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> Stateful<K, V, S, O> {
     /// Expires a key's state when the watermark passes the event time of the key's latest value
     /// plus `lifetime` plus the allowed lateness.
     pub fn time_to_live(mut self, lifetime: Duration) -> Self {
-        self.spec.lifetime = Some(StateTtl(TimeDomain::Event, lifetime));
+        self.spec.lifetime = Some(StateTtl {
+            domain: TimeDomain::Event,
+            duration: lifetime,
+        });
         self
     }
 
     /// Expires a key's state when the key has received no value for `lifetime` in processing time.
     pub fn clock_time_to_live(mut self, lifetime: Duration) -> Self {
-        self.spec.lifetime = Some(StateTtl(TimeDomain::Clock, lifetime));
+        self.spec.lifetime = Some(StateTtl {
+            domain: TimeDomain::Clock,
+            duration: lifetime,
+        });
         self
     }
 

@@ -58,7 +58,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         (saved.replay)(saved.groups, &mut |record| {
             let floor = saved.floors.get(record.table);
             match (u8::try_from(record.table), floor, &mut self.slices) {
-                (Ok(WINDOWS_TABLE), Some(&floor), _) => self.windows.window_states.load(record, floor),
+                (Ok(WINDOWS_TABLE), Some(&floor), _) => {
+                    self.windows.window_states.load(record, floor)
+                }
                 (Ok(SLICES_TABLE), Some(&floor), Some(slices)) => slices.state.load(record, floor),
                 _ => Err(Error::failed("it has state for windows of another kind")),
             }

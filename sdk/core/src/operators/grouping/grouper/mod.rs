@@ -30,7 +30,7 @@ use crate::model::pane::machine::{PaneMachine, PaneRules};
 use crate::model::window::{Grid, Interval, TooLate, WindowFn};
 use crate::operators::progress::OutputProgress;
 use crate::operators::too_late::TooLateHandler;
-use crate::state::{StoreConfig, Lookup};
+use crate::state::{Lookup, StoreConfig};
 use crate::time::{Timestamp, least};
 
 /// The number, in checkpoints, of the state table that holds the windows.
@@ -127,7 +127,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         Self {
             windows,
             seed,
-            slices: overlapping.map(|grid| Slices::new(grid, StoreConfig::of(attempt, SLICES_TABLE))),
+            slices: overlapping
+                .map(|grid| Slices::new(grid, StoreConfig::of(attempt, SLICES_TABLE))),
             buffer,
             window_fn: strategy.window,
             tumbling: grid.filter(Grid::is_tumbling).map(|grid| TumblingWindows {
@@ -256,7 +257,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         if let Some(slices) = &mut self.slices {
             slices.state.shrink();
         }
-        self.windows.window_states.advance(self.windows.now.watermark);
+        self.windows
+            .window_states
+            .advance(self.windows.now.watermark);
         self.phase = Phase::Visiting;
         Ok(())
     }
