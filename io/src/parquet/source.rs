@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::assemble::{AssembleError, ValueDeserializer};
 use super::columns::{Columns, Cursors};
 use super::schema::Node;
-use crate::fields::Wanted;
+use crate::fields::RequestedFields;
 use crate::files::stored::{self, Seekable};
 
 /// How many of a file's last bytes its fingerprint covers. Those bytes describe the file's columns.
@@ -210,7 +210,7 @@ impl<T: Element + DeserializeOwned> Source for ParquetSource<T> {
             return Err(changed(&rest.path));
         }
         let columns = file.metadata().file_metadata().schema().get_fields();
-        Wanted::by::<T>()
+        RequestedFields::by::<T>()
             .check_spelling(
                 &columns
                     .iter()
