@@ -1,4 +1,5 @@
-//! `--runner direct`: one thread, a fixed order of work, no fast paths, and checks on the user's code.
+//! The runner `direct`, for tests and debugging. It uses one thread, works in a fixed order, takes
+//! no fast paths, and checks the user's code.
 
 use std::time::Duration;
 
@@ -6,17 +7,24 @@ use panewise_sdk::Result;
 use panewise_sdk::operator::Tuning;
 use serde::{Deserialize, Serialize};
 
-use super::rounds;
 use panewise_runner::options::RunOptions;
 use panewise_runner::runner::{Execution, Runner};
 
+use crate::rounds;
+
+/// The runner `direct`, which has no options of its own.
 #[derive(Serialize, Deserialize)]
 struct Direct;
 
 #[typetag::serde(name = "direct")]
 impl Runner for Direct {
     fn run(&self, execution: Execution) -> Result<()> {
-        rounds::run(execution.into_tasks()?, 1, 1, |work| work(0));
+        let workers = 1;
+        let source_batches = 1;
+        // The calling thread is the only worker, and has the index 0.
+        rounds::run(execution.into_tasks()?, workers, source_batches, |work| {
+            work(0)
+        });
         Ok(())
     }
 

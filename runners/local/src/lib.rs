@@ -1,5 +1,5 @@
-//! The runners of [Panewise](https://docs.rs/panewise) that work within one process: `direct`, `microbatch` and
-//! `streaming`. Linking this crate registers them under those names.
+//! The runners of [Panewise](https://docs.rs/panewise) that work within one process: `direct`,
+//! `microbatch` and `streaming`. Linking this crate registers them under those names.
 
 mod direct;
 mod microbatch;

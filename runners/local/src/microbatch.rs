@@ -1,21 +1,25 @@
-//! `--runner microbatch`: cuts the input by count or time, and runs each stage's partitions on rayon.
+//! The runner `microbatch`. It cuts the input into batches by count or by time, and runs the
+//! instances of each stage in parallel on a rayon thread pool, one stage after another.
 
 use panewise_sdk::operator::Tuning;
 use panewise_sdk::{Error, Result};
 use rayon::ThreadPoolBuilder;
 use serde::{Deserialize, Serialize};
 
-use super::rounds;
 use panewise_runner::options::RunOptions;
 use panewise_runner::runner::{Execution, Runner};
 
+use crate::rounds;
+
+/// The runner `microbatch`, which has no options of its own.
 #[derive(Serialize, Deserialize)]
 struct Microbatch;
 
 #[typetag::serde(name = "microbatch")]
 impl Runner for Microbatch {
     fn run(&self, execution: Execution) -> Result<()> {
-        let (workers, batches) = (execution.plan().parallelism(), execution.plan().buffer());
+        let workers = execution.plan().parallelism();
+        let source_batches = execution.plan().buffer();
         let pool = ThreadPoolBuilder::new()
             .num_threads(workers)
             .thread_name(|index| format!("panewise-{index}"))
@@ -25,9 +29,9 @@ impl Runner for Microbatch {
         })?;
         let stages = execution.into_tasks()?;
         pool.install(|| {
-            rounds::run(stages, workers, batches, |work| {
-                pool.broadcast(|worker| work(worker.index()))
-                    .contains(&true)
+            rounds::run(stages, workers, source_batches, |work| {
+                let made_progress = pool.broadcast(|worker| work(worker.index()));
+                made_progress.contains(&true)
             })
         });
         Ok(())

@@ -1,7 +1,11 @@
-//! Scheduling in rounds. In each, the workers read their shares of the input, and then take one stage
-//! after another through all that has been sent to it.
+//! The scheduler of the runners `direct` and `microbatch`, which works in rounds.
 //!
-//! A partition stays with one worker, so that its state stays in one core's cache.
+//! A *task* is one instance of a stage, and a *turn* is one bounded piece of a task's work. A
+//! *round* is a sequence of *phases*. In the first phase the sources read some input. Each later
+//! phase runs one stage over all the input that has been sent to it. The workers run the tasks of a
+//! phase in parallel, and all finish that phase before the next begins.
+//!
+//! A task always runs on the same worker, so that its state stays in one core's cache.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -10,97 +14,128 @@ use std::thread::{self, Thread};
 
 use panewise_runner::task::{Task, Turn};
 
-/// The most turns that a task without a source gets in one round, so that no step starves the rest.
-const MOST_TURNS: usize = 4096;
+/// The most turns that a task without a source gets in one round, so that it cannot starve the
+/// other tasks.
+const MAX_TURNS_PER_ROUND: usize = 4096;
 
-/// It keeps a flag of its own, since user code on the same thread can use up the thread's unpark token.
-struct Alarm {
-    rung: AtomicBool,
-    sleeper: Thread,
+/// The waker of every task, which unparks the scheduler's thread.
+struct SchedulerWaker {
+    /// Whether a task has been woken since the scheduler last checked. The thread's own unpark
+    /// token is not enough, because user code on the same thread can consume that token.
+    is_woken: AtomicBool,
+    scheduler: Thread,
 }
 
-impl Wake for Alarm {
-    fn wake(self: Arc<Self>) {
-        if !self.rung.swap(true, SeqCst) {
-            self.sleeper.unpark();
+impl SchedulerWaker {
+    /// Parks the scheduler's thread until a task has been woken.
+    fn wait(&self) {
+        while !self.is_woken.swap(false, SeqCst) {
+            thread::park();
         }
     }
 }
 
-/// Tasks that work side by side, as a share for each worker.
-struct Phase(Vec<Mutex<Vec<Task>>>);
+impl Wake for SchedulerWaker {
+    fn wake(self: Arc<Self>) {
+        let was_woken = self.is_woken.swap(true, SeqCst);
+        if !was_woken {
+            self.scheduler.unpark();
+        }
+    }
+}
+
+/// The tasks that run in parallel in one part of a round.
+struct Phase {
+    /// The unfinished tasks of each worker, indexed by worker.
+    tasks_by_worker: Vec<Mutex<Vec<Task>>>,
+}
 
 impl Phase {
+    /// Assigns the tasks to the workers in round-robin order.
     fn new(tasks: Vec<Task>, workers: usize) -> Self {
-        let mut shares: Vec<_> = (0..workers).map(|_| Vec::new()).collect();
-        tasks
-            .into_iter()
-            .enumerate()
-            .for_each(|(number, task)| shares[number % workers].push(task));
-        Self(shares.into_iter().map(Mutex::new).collect())
+        let mut tasks_by_worker: Vec<_> = (0..workers).map(|_| Vec::new()).collect();
+        for (index, task) in tasks.into_iter().enumerate() {
+            tasks_by_worker[index % workers].push(task);
+        }
+        Self {
+            tasks_by_worker: tasks_by_worker.into_iter().map(Mutex::new).collect(),
+        }
     }
 
-    fn share(&self, worker: usize) -> MutexGuard<'_, Vec<Task>> {
-        self.0[worker]
+    /// Locks the unfinished tasks of one worker.
+    fn tasks_of(&self, worker: usize) -> MutexGuard<'_, Vec<Task>> {
+        self.tasks_by_worker[worker]
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Gives each task of one worker its turns, and says whether any worked.
-    fn work(&self, worker: usize, batches: usize, waker: &Waker) -> bool {
-        let mut worked = false;
-        self.share(worker).retain_mut(|task| {
-            for _ in 0..if task.reads_source() {
-                batches
+    /// Returns whether all the tasks of the phase are done.
+    fn is_done(&self) -> bool {
+        (0..self.tasks_by_worker.len()).all(|worker| self.tasks_of(worker).is_empty())
+    }
+
+    /// Gives each task of one worker its turns, and drops the tasks that are done. Returns whether
+    /// any task made progress.
+    fn run_worker(&self, worker: usize, source_batches: usize, waker: &Waker) -> bool {
+        let mut made_progress = false;
+        self.tasks_of(worker).retain_mut(|task| {
+            let max_turns = if task.reads_source() {
+                source_batches
             } else {
-                MOST_TURNS
-            } {
+                MAX_TURNS_PER_ROUND
+            };
+            for _ in 0..max_turns {
                 let Poll::Ready(turn) = task.poll_turn(&mut Context::from_waker(waker)) else {
                     break;
                 };
-                worked = true;
+                made_progress = true;
                 if turn == Turn::Done {
                     return false;
                 }
             }
             true
         });
-        worked
+        made_progress
     }
 }
 
-/// Runs rounds until every task is done, and sleeps when none can work. A source reads at most `batches`
-/// in a round. `each_worker` calls its argument with each worker's number, and says whether any worked.
-pub(super) fn run(
+/// Runs rounds until every task is done, and sleeps while no task can make progress.
+///
+/// `stages` holds the tasks of each stage. A source task reads at most `source_batches` batches in
+/// a round. `run_on_each_worker` must call its argument once on each worker, with the index of that
+/// worker, and return whether any of the calls returned true.
+pub(crate) fn run(
     stages: Vec<Vec<Task>>,
     workers: usize,
-    batches: usize,
-    each_worker: impl Fn(&(dyn Fn(usize) -> bool + Sync)) -> bool,
+    source_batches: usize,
+    run_on_each_worker: impl Fn(&(dyn Fn(usize) -> bool + Sync)) -> bool,
 ) {
-    let (sources, later): (Vec<_>, Vec<_>) = stages
+    let (source_stages, other_stages): (Vec<_>, Vec<_>) = stages
         .into_iter()
         .partition(|tasks| tasks.iter().all(Task::reads_source));
-    let phases = [sources.into_iter().flatten().collect()]
-        .into_iter()
-        .chain(later);
-    let mut phases: Vec<_> = phases.map(|tasks| Phase::new(tasks, workers)).collect();
+    let source_tasks = source_stages.into_iter().flatten().collect();
+    let mut phases = vec![Phase::new(source_tasks, workers)];
+    for tasks in other_stages {
+        phases.push(Phase::new(tasks, workers));
+    }
 
-    let alarm = Arc::new(Alarm {
-        rung: AtomicBool::new(false),
-        sleeper: thread::current(),
+    let scheduler_waker = Arc::new(SchedulerWaker {
+        is_woken: AtomicBool::new(false),
+        scheduler: thread::current(),
     });
-    let waker = Waker::from(Arc::clone(&alarm));
+    let waker = Waker::from(Arc::clone(&scheduler_waker));
     loop {
-        let mut worked = false;
-        phases.retain(|phase| {
-            worked |= each_worker(&|worker| phase.work(worker, batches, &waker));
-            (0..workers).any(|worker| !phase.share(worker).is_empty())
-        });
+        let mut made_progress = false;
+        for phase in &phases {
+            made_progress |=
+                run_on_each_worker(&|worker| phase.run_worker(worker, source_batches, &waker));
+        }
+        phases.retain(|phase| !phase.is_done());
         if phases.is_empty() {
             return;
         }
-        while !worked && !alarm.rung.swap(false, SeqCst) {
-            thread::park();
+        if !made_progress {
+            scheduler_waker.wait();
         }
     }
 }
