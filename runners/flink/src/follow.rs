@@ -1,441 +1,399 @@
-//! Submits a job, and stays with it: takes its news, passes on what it is told, and learns how it has ended.
+//! Follows a submitted job from the client (the submitting program) until the job ends.
+//!
+//! The calling thread polls Flink's REST API. It exchanges messages with the job's leader through
+//! the relay (see [`crate::relay_message`]), watches the job's state, and passes on the user's
+//! requests to stop, drain or save the job. A second thread decodes the leader's events and writes
+//! the job's output. Standard output may block, and meanwhile the leader must still get heartbeats
+//! and the user must still be able to stop the job.
 
-use std::sync::mpsc::{SyncSender, TrySendError, sync_channel};
+use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use panewise_sdk::checkpoint::Notifier;
-use panewise_sdk::{Error, ErrorKind, Result};
-use serde_json::{Value, json};
-
-use panewise_cluster::jar::{self, Jar};
 use panewise_cluster::{Client, ClientLink};
-use panewise_runner::control::{ControlHandle, SavepointRequest};
+use panewise_runner::control::ControlHandle;
 use panewise_runner::plan::Plan;
 use panewise_runner::runner::JobContext;
 use panewise_runner::status::{Ending, JobStatus};
+use panewise_sdk::checkpoint::Notifier;
+use panewise_sdk::{Error, ErrorKind, Result};
+use serde_json::Value;
 
-use crate::options::Flink;
-use crate::relay_message::{CLOSE, DRAIN, Letter, SILENCE, take_events};
-use crate::rest::{Rest, failure};
-use crate::settings::{Settings, place};
+use crate::relay_message::{CLIENT_TIMEOUT, RelayMessage, flag, take_events};
+use crate::rest::{RestClient, error_from_stack_trace, is_terminal_state};
+use crate::savepoints::Savepoints;
+use crate::settings::JobSettings;
 
-/// `runners/flink-host` as Maven builds it.
-const HOST_JAR: &[u8] = include_bytes!("host.jar");
-
-/// The wait between two letters doubles from the first to the second while there is no news.
-const POLLS: [Duration; 2] = [Duration::from_millis(4), Duration::from_millis(200)];
-/// How often the job's state is asked for.
-const LOOKS: Duration = Duration::from_secs(1);
-/// For how long the JobManager may be out of reach.
-const OUTAGE: Duration = Duration::from_secs(120);
-/// A little over the default of Flink's `web.refresh-interval`.
-const STALE: Duration = Duration::from_secs(4);
+/// The wait after an exchange that brought a chunk. The wait doubles after any other exchange.
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(4);
+/// The longest wait between two exchanges with the relay.
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// The usual time between two requests for the job's state.
+const STATE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// The longest time for which the JobManager may be unreachable.
+const MAX_OUTAGE: Duration = Duration::from_secs(120);
+/// The greatest age of the cached data from which Flink answers. This is a little over the default
+/// of Flink's `web.refresh-interval`.
+const MAX_CACHE_AGE: Duration = Duration::from_secs(4);
+/// The time after which the user is told that the job has not started yet.
 const SLOW_START: Duration = Duration::from_secs(15);
 
-fn has_ended(state: &Value) -> bool {
-    ["FINISHED", "FAILED", "CANCELED"]
-        .iter()
-        .any(|ended| state == ended)
-}
-
-pub(crate) fn submit(flink: &Flink, context: &JobContext) -> Result<Ending> {
+/// Follows a job until it ends, and returns how it ended. `started_at` is the time at which the
+/// submission began.
+pub(crate) fn follow_job(
+    context: &JobContext,
+    rest: &RestClient,
+    job_id: &str,
+    settings: &JobSettings,
+    started_at: Instant,
+) -> Result<Ending> {
     let JobContext {
         plan,
         control,
         notify,
         ..
     } = context;
-    let began = Instant::now();
-    let options = plan.options();
-    let settings = Settings::new(flink, options)?;
-    let pack = || {
-        let mut jar = Jar::new(HOST_JAR, context, &flink.program()?, "--flink-binary")?;
-        settings.add_to(&mut jar)?;
-        jar.finish()
-    };
-    if let Some(path) = &flink.jar {
-        jar::write(&pack()?, path)?;
-        notify(&format!(
-            "wrote {0}: start it with `flink run {0}`",
-            path.display()
-        ));
-        return Ok(Ending::Detached);
-    }
-    let rest = Rest::new(flink.url.as_deref().unwrap_or_default())?;
-    let jobs = rest.call("GET", "/jobs/overview")?;
-    let own = settings.roots.first().map(|place| format!(" in {place}"));
-    let is_copy = |job: &&Value| {
-        job["name"]
-            .as_str()
-            .zip(own.as_ref())
-            .is_some_and(|(name, own)| name.ends_with(own))
-            && !has_ended(&job["state"])
-    };
-    if let Some(copy) = jobs["jobs"].as_array().into_iter().flatten().find(is_copy) {
-        let cause = format!(
-            "the job {} is running there with the same --checkpoint-dir",
-            copy["jid"]
-        );
-        return Err(Error::new(ErrorKind::Superseded, cause)
-            .help("stop it first, or give each job a place of its own"));
-    }
-    let job = match rest.run(pack()?) {
-        Err(error) if error.kind() == ErrorKind::Refused("already_finished") => {
-            return Ok(Ending::AlreadyFinished);
-        }
-        job => job?,
-    };
-    notify(&format!("submitted the job {job} to {}", rest.address()));
-    if options.checkpoints.checkpoint_dir.is_some() {
-        plan.promises()
-            .iter()
-            .for_each(|promise| notify(&promise.to_string()));
-    }
-    if flink.detach {
-        return Ok(Ending::Detached);
-    }
-
     let client = Client::new(plan.clone(), control.clone(), notify);
-    let (parcels, inbox) = sync_channel(1);
-    let own = Letter {
-        is_from_program: true,
-        ..Letter::default()
-    };
-    let (leader, saving) = (Letter::default(), Vec::new());
     let mut follower = Follower {
         plan,
         control,
         notify,
         rest,
-        job,
-        settings,
-        began,
-        own,
-        leader,
-        saving,
-        is_stopping: false,
-        silence: Duration::ZERO,
-        failed_at: None,
-        is_cut_off: false,
+        job_id,
+        started_at,
+        savepoints: Savepoints::new(rest, job_id, settings, notify),
+        heartbeat: 0,
+        accepted_chunk_id: 0,
+        leader_attempt: None,
+        leader_flags: 0,
+        leader_silence: Duration::ZERO,
+        job_manager_reached_at: Instant::now(),
+        last_failure_time: None,
+        was_running_before_outage: false,
+        has_reported_slow_start: false,
     };
-    // Standard output may block, while the job must still be seen to be followed, and be stopped.
-    let (followed, written) = thread::scope(|scope| {
-        let client = &client;
-        let writer = scope.spawn(move || {
-            let (mut stream, mut leader) = (Vec::new(), 0);
-            inbox
-                .into_iter()
-                .try_for_each(|Letter { sign, content, .. }| {
-                    stream.truncate(if std::mem::replace(&mut leader, sign) == sign {
-                        usize::MAX
-                    } else {
-                        0
-                    });
-                    stream.extend(content);
-                    take_events(&mut stream)?
-                        .into_iter()
-                        .try_for_each(|news| client.send(news))
-                })
-        });
-        let followed = follower.follow(parcels, || writer.is_finished());
-        (
-            followed,
-            writer
-                .join()
-                .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-        )
+    let (chunk_sender, chunk_receiver) = sync_channel(1);
+    let result = thread::scope(|scope| {
+        let writer = scope.spawn(|| deliver_events(chunk_receiver, &client));
+        let followed = follower.poll_until_end(chunk_sender, || writer.is_finished());
+        let delivered = writer
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        delivered.and(followed)
     });
-    match written.and(followed) {
-        Err(error) if error.kind() == ErrorKind::OutputClosed && plan.promises().len() == 1 => {
-            Ok(Ending::OutputClosed)
+
+    if let Err(error) = result {
+        // A closed standard output is a normal ending if the job has no other output.
+        let has_one_output = plan.promises().len() == 1;
+        if error.kind() == ErrorKind::OutputClosed && has_one_output {
+            return Ok(Ending::OutputClosed);
         }
-        Ok(()) if client.ending().is_none() && follower.silence > SILENCE / 2 => {
-            Err(Error::failed("the job has ended while it was out of reach")
-                .help("Flink's pages say whether it completed or was stopped"))
-        }
-        Ok(()) if client.ending().is_none() && !follower.is_stopping => {
-            notify("the job has been stopped on the cluster");
-            Ok(Ending::Stopped)
-        }
-        ended => ended.map(|()| client.ending().unwrap_or(Ending::Stopped)),
+        return Err(error);
     }
+    if let Some(ending) = client.ending() {
+        return Ok(ending);
+    }
+    // After a long silence the leader may have given up on the client, and not reported the ending.
+    if follower.leader_silence > CLIENT_TIMEOUT / 2 {
+        return Err(
+            Error::failed("the job ended while this program could not reach it")
+                .help("Flink's web interface shows whether the job completed or was stopped"),
+        );
+    }
+    if !follower.savepoints.has_requested_stop() {
+        notify("the job has been stopped on the cluster");
+    }
+    Ok(Ending::Stopped)
 }
 
+/// Joins the chunks of the leader's messages into events, and gives each event to the client.
+fn deliver_events(messages: Receiver<RelayMessage>, client: &Client) -> Result<()> {
+    let mut stream = Vec::new();
+    let mut attempt = 0;
+    for message in messages {
+        if message.attempt_or_heartbeat != attempt {
+            // The job has restarted, so the rest of an incomplete event will never arrive.
+            stream.clear();
+            attempt = message.attempt_or_heartbeat;
+        }
+        stream.extend(message.chunk);
+        for event in take_events(&mut stream)? {
+            client.send(event)?;
+        }
+    }
+    Ok(())
+}
+
+/// The state of the thread that polls Flink for one job.
 struct Follower<'a> {
     plan: &'a Plan,
     control: &'a ControlHandle,
     notify: &'a Notifier,
-    rest: Rest,
-    job: String,
-    settings: Settings,
-    began: Instant,
-    own: Letter,
-    /// The head of the leader's latest letter.
-    leader: Letter,
-    /// The savepoints that are under way, by Flink's number. That of a stop has no request.
-    saving: Vec<(String, Option<SavepointRequest>)>,
-    is_stopping: bool,
-    /// How long it is since the last letter from the leader.
-    silence: Duration,
-    /// Flink's time of the last failure that has been told.
-    failed_at: Option<u64>,
-    /// Whether the job was running when the JobManager went out of reach. Its figures are then not to be diagnosed.
-    is_cut_off: bool,
+    rest: &'a RestClient,
+    job_id: &'a str,
+    /// The time at which the submission began.
+    started_at: Instant,
+    savepoints: Savepoints<'a>,
+    /// The number of messages sent to the relay. Its growth shows the leader that the client lives.
+    heartbeat: u64,
+    /// The id of the last chunk that was handed to the output thread.
+    accepted_chunk_id: u64,
+    /// The attempt that the leader's latest message named, or `None` until the job has started.
+    leader_attempt: Option<u64>,
+    /// The flags of the leader's latest message.
+    leader_flags: u8,
+    /// The time since the relay last returned a message from the leader.
+    leader_silence: Duration,
+    /// The time of the last successful request for the job's state.
+    job_manager_reached_at: Instant,
+    /// Flink's timestamp of the last failure that was reported to the user.
+    last_failure_time: Option<u64>,
+    /// Whether the job was running when the JobManager became unreachable. The job is shown as
+    /// restarting during the outage, so that its stale metrics are not diagnosed.
+    was_running_before_outage: bool,
+    has_reported_slow_start: bool,
 }
 
 impl Follower<'_> {
-    fn path(&self, rest: &str) -> String {
-        format!("/jobs/{}{rest}", self.job)
+    /// Returns the REST path of the job, followed by `suffix`.
+    fn job_path(&self, suffix: &str) -> String {
+        format!("/jobs/{}{suffix}", self.job_id)
     }
 
+    /// Asks Flink to cancel the job, and ignores a failure to do so.
     fn cancel(&self) {
-        _ = self.rest.call("PATCH", &self.path("?mode=cancel"));
+        _ = self.rest.call("PATCH", &self.job_path("?mode=cancel"));
     }
 
-    /// Returns when the job has finished, or has been cancelled because its output `is_lost`.
-    fn follow(&mut self, parcels: SyncSender<Letter>, is_lost: impl Fn() -> bool) -> Result<()> {
-        let (mut pause, mut looked, mut reached, mut is_slow) =
-            (POLLS[0], Instant::now(), Instant::now(), false);
-        let mut heard = Instant::now();
+    fn has_job_started(&self) -> bool {
+        self.leader_attempt.is_some()
+    }
+
+    /// Polls Flink until the job ends, and sends each message with a new chunk to `chunks`.
+    ///
+    /// Cancels the job if the user halts it or if the output thread has failed. The second case
+    /// returns `Ok`, because the output thread has the error.
+    fn poll_until_end(
+        &mut self,
+        chunks: SyncSender<RelayMessage>,
+        has_output_failed: impl Fn() -> bool,
+    ) -> Result<()> {
+        let mut poll_interval = MIN_POLL_INTERVAL;
+        let mut state_checked_at = Instant::now();
+        let mut leader_heard_at = Instant::now();
         loop {
-            if is_lost() || self.control.is_halted() {
+            if has_output_failed() || self.control.is_halted() {
                 self.cancel();
-                return if is_lost() {
-                    Ok(())
-                } else {
-                    self.plan.halted().map(drop)
-                };
+                if has_output_failed() {
+                    return Ok(());
+                }
+                return self.plan.halted().map(drop);
             }
-            let exchanged = self.exchange(&parcels);
-            heard = if exchanged.is_ok() && self.leader.sign != 0 {
-                Instant::now()
-            } else {
-                heard
+
+            let got_chunk = self.exchange_messages(&chunks);
+            if got_chunk.is_ok() && self.has_job_started() {
+                leader_heard_at = Instant::now();
+            }
+            self.leader_silence = leader_heard_at.elapsed();
+            poll_interval = match got_chunk {
+                Ok(true) => MIN_POLL_INTERVAL,
+                Ok(false) | Err(_) => MAX_POLL_INTERVAL.min(poll_interval * 2),
             };
-            self.silence = heard.elapsed();
-            pause = if matches!(exchanged, Ok(true)) {
-                POLLS[0]
-            } else {
-                POLLS[1].min(pause * 2)
-            };
-            if exchanged.is_err() || looked.elapsed() > LOOKS || !self.saving.is_empty() {
-                looked = Instant::now();
-                match self.rest.call("GET", &self.path("/status")) {
-                    Ok(status) if has_ended(&status["status"]) => {
-                        return self.end(&status["status"]);
-                    }
-                    Ok(status) => {
-                        reached = looked;
-                        if status["status"] == "RESTARTING" {
-                            self.control.set_status(JobStatus::Restarting);
-                        }
-                    }
-                    Err(error) if reached.elapsed() > OUTAGE => {
-                        return Err(error
-                            .context(format_args!("the job {} may still be running", self.job)));
-                    }
-                    Err(_) if self.control.status() == JobStatus::Running => {
-                        self.is_cut_off = true;
-                        self.control.set_status(JobStatus::Restarting);
-                    }
-                    Err(_) => {}
+
+            if got_chunk.is_err()
+                || state_checked_at.elapsed() > STATE_CHECK_INTERVAL
+                || self.savepoints.has_pending()
+            {
+                state_checked_at = Instant::now();
+                if let Some(terminal_state) = self.check_job_state()? {
+                    return self.handle_end(&terminal_state);
                 }
             }
-            if self.leader.sign == 0
-                && self.began.elapsed() > SLOW_START
-                && !std::mem::replace(&mut is_slow, true)
-            {
-                self.explain_slow_start();
+            if !self.has_job_started() {
+                self.check_slow_start()?;
             }
-            if is_slow && self.leader.sign == 0 && self.control.is_stopping() {
+            if let Err(error) = self.advance_savepoints() {
                 self.cancel();
-                return Err(
-                    Error::failed("the job has been cancelled before it started")
-                        .help("free some slots, or lower --parallelism"),
-                );
+                return Err(error);
             }
-            self.save().inspect_err(|_| self.cancel())?;
-            self.control.wait(pause);
+            self.control.wait(poll_interval);
         }
     }
 
-    /// Returns whether there was news.
-    fn exchange(&mut self, parcels: &SyncSender<Letter>) -> Result<bool> {
-        self.own.flags = (CLOSE * u8::from(self.control.is_stopping()))
-            | (DRAIN * u8::from(self.control.is_draining()));
-        self.own.sign += 1;
-        let letter =
-            Letter::read(&self.rest.exchange(&self.job, &self.own.write())?).unwrap_or_default();
-        if letter.sign != 0 && self.leader.sign == 0 {
-            self.plan.metrics().lock().start_up = self.began.elapsed();
-        } else if letter.sign != 0 && letter.sign != self.leader.sign {
-            self.plan.metrics().lock().checkpoints.restarts += 1;
-            self.control.set_status(JobStatus::Restarting);
-            let error = self.last_failure();
-            self.plan.metrics().lock().failed(&error);
-            (self.notify)(&format!("error: {error}\nFlink has restarted the job"));
+    /// Sends the client's message to the relay, and acts on the leader's latest message. Returns
+    /// whether a new chunk was accepted.
+    fn exchange_messages(&mut self, chunks: &SyncSender<RelayMessage>) -> Result<bool> {
+        self.heartbeat += 1;
+        let message = RelayMessage {
+            is_from_client: true,
+            flags: self.requests(),
+            chunk_id: self.accepted_chunk_id,
+            attempt_or_heartbeat: self.heartbeat,
+            chunk: Vec::new(),
+        };
+        let answer = self.rest.call_relay(self.job_id, &message.encode())?;
+        let answer = RelayMessage::decode(&answer).unwrap_or_default();
+        if answer.attempt_or_heartbeat != 0 {
+            self.track_attempt(answer.attempt_or_heartbeat);
+            self.leader_flags = answer.flags;
         }
-        if letter.sign != 0 {
-            if std::mem::take(&mut self.is_cut_off) && letter.sign == self.leader.sign {
-                self.control.set_status(JobStatus::Running);
-            }
-            self.leader = Letter {
-                content: Vec::new(),
-                ..letter
-            };
-        }
-        let parcel = letter.parcel;
-        if letter.content.is_empty()
-            || matches!(parcels.try_send(letter), Err(TrySendError::Full(_)))
-        {
+        if answer.chunk.is_empty() {
             return Ok(false);
         }
-        self.own.parcel = parcel;
+        let chunk_id = answer.chunk_id;
+        if let Err(TrySendError::Full(_)) = chunks.try_send(answer) {
+            // The output thread is behind. The leader repeats the chunk until it is acknowledged.
+            return Ok(false);
+        }
+        self.accepted_chunk_id = chunk_id;
         Ok(true)
     }
 
-    /// Flink answers from a copy that may be some seconds old, so this waits for a failure that it has not told yet.
-    fn last_failure(&mut self) -> Error {
-        let began = Instant::now();
+    /// Returns the user's requests as the flags of a message.
+    fn requests(&self) -> u8 {
+        let mut flags = 0;
+        if self.control.is_stopping() {
+            flags |= flag::PREPARE_STOP;
+        }
+        if self.control.is_draining() {
+            flags |= flag::DRAIN;
+        }
+        flags
+    }
+
+    /// Records the attempt that the leader's message names. The first attempt shows that the job
+    /// has started, and a different attempt shows that Flink has restarted the job.
+    fn track_attempt(&mut self, attempt: u64) {
+        match self.leader_attempt {
+            None => self.plan.metrics().lock().start_up = self.started_at.elapsed(),
+            Some(previous) if previous != attempt => self.report_restart(),
+            Some(_) if self.was_running_before_outage => {
+                self.control.set_status(JobStatus::Running);
+            }
+            Some(_) => {}
+        }
+        self.was_running_before_outage = false;
+        self.leader_attempt = Some(attempt);
+    }
+
+    /// Counts a restart, and tells the user its cause.
+    fn report_restart(&mut self) {
+        self.plan.metrics().lock().checkpoints.restarts += 1;
+        self.control.set_status(JobStatus::Restarting);
+        let error = self.fetch_last_failure();
+        self.plan.metrics().lock().failed(&error);
+        (self.notify)(&format!("error: {error}\nFlink has restarted the job"));
+    }
+
+    /// Asks Flink for the job's state, and returns that state if the job has ended. Fails if the
+    /// JobManager has been unreachable for longer than [`MAX_OUTAGE`].
+    fn check_job_state(&mut self) -> Result<Option<Value>> {
+        let asked_at = Instant::now();
+        match self.rest.get(&self.job_path("/status")) {
+            Ok(answer) => {
+                let state = &answer["status"];
+                if is_terminal_state(state) {
+                    return Ok(Some(state.clone()));
+                }
+                self.job_manager_reached_at = asked_at;
+                if state == "RESTARTING" {
+                    self.control.set_status(JobStatus::Restarting);
+                }
+            }
+            Err(error) => {
+                if self.job_manager_reached_at.elapsed() > MAX_OUTAGE {
+                    let job_id = self.job_id;
+                    return Err(
+                        error.context(format_args!("the job {job_id} may still be running"))
+                    );
+                }
+                if self.control.status() == JobStatus::Running {
+                    self.was_running_before_outage = true;
+                    self.control.set_status(JobStatus::Restarting);
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Returns the cause of the job's latest failure. Flink answers from a cache, so this waits up
+    /// to [`MAX_CACHE_AGE`] for a failure that is newer than the last one reported.
+    fn fetch_last_failure(&mut self) -> Error {
+        let first_asked_at = Instant::now();
         loop {
-            let history = match self
-                .rest
-                .call("GET", &self.path("/exceptions?maxExceptions=1"))
-            {
+            let history = match self.rest.get(&self.job_path("/exceptions?maxExceptions=1")) {
                 Ok(history) => history,
                 Err(error) => return error,
             };
             let latest = &history["exceptionHistory"]["entries"][0];
-            if latest["timestamp"].as_u64() > self.failed_at || began.elapsed() > STALE {
-                self.failed_at = latest["timestamp"].as_u64();
-                return failure(
-                    latest["stacktrace"]
-                        .as_str()
-                        .unwrap_or("no cause is on record, as after the loss of a JobManager"),
-                );
+            let failure_time = latest["timestamp"].as_u64();
+            if failure_time > self.last_failure_time || first_asked_at.elapsed() > MAX_CACHE_AGE {
+                self.last_failure_time = failure_time;
+                let trace = latest["stacktrace"]
+                    .as_str()
+                    .unwrap_or("no cause was recorded, which happens when a JobManager is lost");
+                return error_from_stack_trace(trace);
             }
-            thread::sleep(POLLS[1]);
+            thread::sleep(MAX_POLL_INTERVAL);
         }
     }
 
-    fn explain_slow_start(&self) {
-        let overview = self.rest.call("GET", "/overview").unwrap_or_default();
-        let slots = overview["slots-available"]
-            .as_u64()
-            .zip(overview["slots-total"].as_u64());
-        let slots = slots.map_or(String::new(), |(free, all)| {
-            format!(", and {free} of the cluster's {all} are free")
-        });
-        (self.notify)(&format!(
-            "the job has not started yet: it needs as many slots as its parallelism{slots}"
-        ));
+    /// Tells the user once that the job is slow to start. From then on a request to stop cancels
+    /// the job, because a job that has not started cannot take a savepoint.
+    fn check_slow_start(&mut self) -> Result<()> {
+        if !self.has_reported_slow_start && self.started_at.elapsed() > SLOW_START {
+            self.has_reported_slow_start = true;
+            self.report_slow_start();
+        }
+        if self.has_reported_slow_start && self.control.is_stopping() {
+            self.cancel();
+            return Err(
+                Error::failed("the job has been cancelled before it started")
+                    .help("free some slots, or lower --parallelism"),
+            );
+        }
+        Ok(())
     }
 
-    fn end(&mut self, state: &Value) -> Result<()> {
-        if state == "FAILED" {
-            return Err(self.last_failure());
-        } else if state == "CANCELED" {
+    /// Tells the user that the job may be waiting for slots, and how many slots are free.
+    fn report_slow_start(&self) {
+        let overview = self.rest.get("/overview").unwrap_or_default();
+        let mut notice =
+            String::from("the job has not started yet: it needs as many slots as its parallelism");
+        if let Some(free) = overview["slots-available"].as_u64()
+            && let Some(total) = overview["slots-total"].as_u64()
+        {
+            notice += &format!(", and {free} of the cluster's {total} slots are free");
+        }
+        (self.notify)(&notice);
+    }
+
+    /// Returns the error of a job that has failed or was cancelled. For a job that has finished,
+    /// waits for the results of its savepoints.
+    fn handle_end(&mut self, terminal_state: &Value) -> Result<()> {
+        if terminal_state == "FAILED" {
+            return Err(self.fetch_last_failure());
+        }
+        if terminal_state == "CANCELED" {
             return Err(Error::failed("the job has been cancelled on the cluster")
                 .help("with --checkpoint-dir, the same command resumes from its last checkpoint"));
         }
-        let began = Instant::now();
-        while !self.saving.is_empty() && began.elapsed() < LOOKS * 5 {
-            self.collect_savepoints()?;
-            thread::sleep(POLLS[0]);
-        }
-        Ok(())
+        self.savepoints.wait_for_results()
     }
 
-    /// Begins the savepoints that are wanted, and the stop after those.
-    fn save(&mut self) -> Result<()> {
-        // Flink refuses them until every task runs.
-        if self.leader.sign == 0 || self.plan.metrics().lock().remote.steps.is_empty() {
+    /// Triggers the savepoints that the user has requested, and collects their results. Stops the
+    /// job once the leader has prepared for that.
+    fn advance_savepoints(&mut self) -> Result<()> {
+        // Flink rejects a savepoint until every task runs, which the first metrics show.
+        if !self.has_job_started() || self.plan.metrics().lock().remote.steps.is_empty() {
             return Ok(());
         }
-        let number = |answer: Value| answer["request-id"].as_str().unwrap_or_default().to_owned();
         for request in self.control.take_savepoint_requests() {
-            let target = request
-                .location
-                .as_deref()
-                .or(self.settings.savepoints.as_deref())
-                .map(place);
-            let ask = |target| {
-                self.rest.post(
-                    &self.path("/savepoints"),
-                    &json!({ "target-directory": target }),
-                )
-            };
-            match target.transpose().and_then(ask) {
-                Ok(answer) => self.saving.push((number(answer), Some(request))),
-                Err(error) => self.reply(request, Err(error)),
-            }
+            self.savepoints.trigger(request);
         }
-        if self.leader.flags & CLOSE != 0
-            && self.saving.is_empty()
-            && !std::mem::replace(&mut self.is_stopping, true)
-        {
-            match self.rest.post(
-                &self.path("/stop"),
-                &json!({ "targetDirectory": self.settings.savepoints }),
-            ) {
-                Ok(answer) => self.saving.push((number(answer), None)),
-                Err(error) => return Err(not_stopped(error)),
-            }
+        if self.leader_flags & flag::PREPARE_STOP != 0 {
+            self.savepoints.stop_job_when_idle()?;
         }
-        self.collect_savepoints()
+        self.savepoints.collect_results()
     }
-
-    fn reply(&self, request: SavepointRequest, outcome: Result<()>) {
-        if let Err(Err(unheard)) = request.reply.send(outcome) {
-            (self.notify)(&format!("error: no savepoint was written: {unheard}"));
-        }
-    }
-
-    fn collect_savepoints(&mut self) -> Result<()> {
-        for (number, request) in std::mem::take(&mut self.saving) {
-            let answer = self
-                .rest
-                .call("GET", &self.path(&format!("/savepoints/{number}")))
-                .unwrap_or_default();
-            let (location, trace) = (
-                answer["operation"]["location"].as_str(),
-                &answer["operation"]["failure-cause"]["stack-trace"],
-            );
-            match (location, trace.as_str().map(failure), request) {
-                (Some(location), _, Some(request)) => {
-                    (self.notify)(&format!("wrote the savepoint {location}"));
-                    self.reply(request, Ok(()));
-                }
-                (Some(location), _, None) if self.settings.roots.is_empty() => {
-                    (self.notify)(&format!(
-                        "stopped, with its windows open: resume it with --from-savepoint {location}"
-                    ));
-                }
-                (Some(location), _, None) => {
-                    (self.notify)(&format!(
-                        "stopped at the savepoint {location}, with its windows open: run the same command to resume"
-                    ));
-                }
-                (None, Some(error), Some(request)) => self.reply(request, Err(error)),
-                // The job is ending by itself or restarting, so the stop is tried again.
-                (None, Some(_), None)
-                    if trace
-                        .as_str()
-                        .is_some_and(|trace| trace.contains("Not all required tasks")) =>
-                {
-                    self.is_stopping = false;
-                }
-                (None, Some(error), None) => return Err(not_stopped(error)),
-                (None, None, request) => self.saving.push((number, request)),
-            }
-        }
-        Ok(())
-    }
-}
-
-fn not_stopped(error: Error) -> Error {
-    error
-        .context("the job could not be stopped with a savepoint, so it has been cancelled")
-        .help("a stop needs --checkpoint-dir, --savepoint-dir or the cluster's own; a new run starts as after a crash")
 }

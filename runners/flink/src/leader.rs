@@ -1,4 +1,7 @@
-//! Runs the job's leader by the frames of the host's `Leader` operator.
+//! Runs the job's [`Leader`] in a child process of the Java host's `LeaderOperator`.
+//!
+//! The host's frames bring the leader its records, barriers and checkpoint notices. The relay
+//! brings the requests of the client, which is the submitting program.
 
 use std::sync::Arc;
 use std::sync::mpsc::RecvTimeoutError;
@@ -11,17 +14,17 @@ use panewise_runner::environment::{Environment, LocalEnvironment};
 use panewise_runner::plan::{Placement, Plan, Submission};
 use panewise_sdk::Result;
 
-use crate::relay::Courier;
-use crate::relay_message::{CHECKPOINT, CLOSE, DRAIN};
+use crate::relay::RelayLink;
+use crate::relay_message::flag;
 
-/// How often the leader looks at the program's requests while no frame comes.
-const TICK: Duration = Duration::from_millis(50);
+/// The longest wait for a frame, after which the leader checks the client's requests anyway.
+const TICK_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Works until the host has gone.
+/// Restores the leader from the host's first frame, and then drives it until the host has gone.
 pub(crate) fn run(plan: Arc<Plan>, host: &HostSender, frames: HostReceiver) -> Result<()> {
     let environment = Arc::new(LocalEnvironment::default());
     let is_attached = plan.placement() == Placement::Cluster(Submission::Attached);
-    let relay = Courier::start(
+    let relay = RelayLink::start(
         environment.token(),
         is_attached,
         host.clone(),
@@ -35,6 +38,7 @@ pub(crate) fn run(plan: Arc<Plan>, host: &HostSender, frames: HostReceiver) -> R
     else {
         return Err(unexpected_frame());
     };
+    // The host sends the number 0 if Flink has restored no checkpoint.
     let restored = (checkpoint > 0).then_some(EngineCheckpoint {
         id: checkpoint,
         leader_state: &state,
@@ -47,7 +51,7 @@ pub(crate) fn run(plan: Arc<Plan>, host: &HostSender, frames: HostReceiver) -> R
         restored,
     )?;
     drop(state);
-    let mut driver = Driver {
+    let mut driver = LeaderDriver {
         leader,
         host,
         relay,
@@ -55,30 +59,32 @@ pub(crate) fn run(plan: Arc<Plan>, host: &HostSender, frames: HostReceiver) -> R
     };
     driver.answer(request, &[])?;
     loop {
-        match frames.data.recv_timeout(TICK) {
+        match frames.data.recv_timeout(TICK_INTERVAL) {
             Ok(frame) => driver.handle(frame)?,
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
         }
-        driver.obey_program()?;
+        driver.apply_client_requests()?;
         driver.leader.tick()?;
     }
 }
 
-/// Connects a leader to Flink.
-struct Driver<'a> {
+/// The adapter between a leader and Flink.
+struct LeaderDriver<'a> {
     leader: Leader,
     host: &'a HostSender,
-    relay: Courier,
+    relay: RelayLink,
+    /// Whether the host has been told to end the job's input.
     has_sent_finish: bool,
 }
 
-impl Driver<'_> {
+impl LeaderDriver<'_> {
+    /// Passes a frame to the leader, and answers the frame if it is a request.
     fn handle(&mut self, frame: HostFrame) -> Result<()> {
         match frame {
             HostFrame::Record(record) => {
                 self.leader.receive(record)?;
-                self.pass_on_requests()
+                self.forward_leader_requests()
             }
             HostFrame::Barrier {
                 request,
@@ -93,7 +99,9 @@ impl Driver<'_> {
                 checkpoint,
             } => {
                 self.leader.checkpoint_stored(checkpoint)?;
-                self.answer(request, if self.leader.has_ended() { &[1] } else { &[] })
+                // An answer that is not empty tells the host that the job has ended for good.
+                let answer: &[u8] = if self.leader.has_ended() { &[1] } else { &[] };
+                self.answer(request, answer)
             }
             HostFrame::End { request } => {
                 self.leader.end_input();
@@ -103,14 +111,16 @@ impl Driver<'_> {
         }
     }
 
+    /// Answers a request of the host, after forwarding any request that the leader has for Flink.
     fn answer(&mut self, request: i32, answer: &[u8]) -> Result<()> {
-        self.pass_on_requests()?;
+        self.forward_leader_requests()?;
         self.host.answer(request, answer)
     }
 
     /// Asks Flink for a checkpoint or for the end of the input, if the leader wants that.
-    fn pass_on_requests(&mut self) -> Result<()> {
-        self.relay.set(CHECKPOINT, self.leader.wants_checkpoint());
+    fn forward_leader_requests(&mut self) -> Result<()> {
+        self.relay
+            .set_flag(flag::WANTS_CHECKPOINT, self.leader.wants_checkpoint());
         if self.leader.is_finishing() && !self.has_sent_finish {
             self.has_sent_finish = true;
             self.host.send_frame(&ChildFrame::Finish)?;
@@ -118,16 +128,16 @@ impl Driver<'_> {
         Ok(())
     }
 
-    /// Acts on the submitting program's requests, and confirms each by repeating its flag.
-    fn obey_program(&mut self) -> Result<()> {
-        let requests = self.relay.wishes();
-        if requests & DRAIN != 0 {
+    /// Acts on the client's requests, and confirms each by setting the same flag for the client.
+    fn apply_client_requests(&mut self) -> Result<()> {
+        let requests = self.relay.client_requests();
+        if requests & flag::DRAIN != 0 {
             self.leader.drain()?;
-            self.relay.set(DRAIN, true);
+            self.relay.set_flag(flag::DRAIN, true);
         }
-        if requests & CLOSE != 0 {
+        if requests & flag::PREPARE_STOP != 0 {
             self.leader.prepare_stop()?;
-            self.relay.set(CLOSE, true);
+            self.relay.set_flag(flag::PREPARE_STOP, true);
         }
         Ok(())
     }

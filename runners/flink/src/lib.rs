@@ -1,5 +1,6 @@
-//! The runner `flink` of [Panewise](https://docs.rs/panewise). It runs the program as the workers of an
-//! Apache Flink job, under the Java host in `runners/flink-host`.
+//! The runner `flink` of [Panewise](https://docs.rs/panewise). This runner runs the user's
+//! program as the workers of an Apache Flink job. The *host*, which is the Java code in
+//! `runners/flink-host`, starts each worker as a child process of a Flink operator.
 //!
 //! ```text
 //! in the submitting program:  pack a jar -> submit it over REST -> follow the job -> Client
@@ -19,6 +20,8 @@ mod relay;
 mod relay_message;
 mod rest;
 mod runner;
+mod savepoints;
 mod settings;
+mod submit;
 
 pub use options::FlinkRunOptions;

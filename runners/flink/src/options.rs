@@ -8,7 +8,9 @@ use panewise_runner::plan::Submission;
 use panewise_sdk::{Error, Result};
 use serde::{Deserialize, Serialize};
 
+/// The value of `--runner` that chooses Flink.
 const RUNNER_NAME: &str = "flink";
+/// The heading of these flags in `--help`.
 const HEADING: &str = "Flink";
 
 /// The runner `flink`, with its options.
@@ -21,31 +23,36 @@ pub(crate) struct Flink {
     #[arg(id = "flink_url", long = "flink-url", value_name = "URL", help_heading = HEADING)]
     pub(crate) url: Option<String>,
 
-    /// Leave the job to the cluster once it is submitted, and do not follow it
+    /// Exit as soon as the job is submitted, and leave the job running on the cluster
     #[arg(id = "flink_detach", long = "flink-detach", help_heading = HEADING)]
     pub(crate) detach: bool,
 
-    /// Write the job to this file, for `flink run` or the Kubernetes operator, and do not submit it
+    /// Write the job's jar to this file, for `flink run` or the Kubernetes operator, instead of
+    /// submitting it
     #[arg(id = "flink_jar", long = "flink-jar", value_name = "FILE", help_heading = HEADING)]
     pub(crate) jar: Option<PathBuf>,
 
-    /// A build of this program for the cluster's machines, if they are unlike this one
+    /// Send this build of the program instead, if the cluster has a different operating system,
+    /// processor or C library
     #[arg(id = "flink_binary", long = "flink-binary", value_name = "FILE", help_heading = HEADING)]
     pub(crate) binary: Option<PathBuf>,
 
-    /// One of Flink's own options, for this job. Flink shows these
-    #[arg(id = "flink_conf", long = "flink-conf", value_name = "KEY=VALUE", value_parser = pair, help_heading = HEADING)]
+    /// Set one of Flink's own options for this job. Flink's web interface shows the value
+    #[arg(id = "flink_conf", long = "flink-conf", value_name = "KEY=VALUE", help_heading = HEADING)]
+    #[arg(value_parser = parse_key_value)]
     pub(crate) conf: Vec<(String, String)>,
 }
 
 inventory::submit!(RunnerFlags::of::<Flink>(RUNNER_NAME));
 
-fn pair(text: &str) -> Result<(String, String), &'static str> {
+/// Splits a value of `--flink-conf` into its key and its value.
+fn parse_key_value(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
     Ok((key.into(), value.into()))
 }
 
 impl Flink {
+    /// Returns whether the job is only packed, is submitted and left, or is submitted and followed.
     pub(crate) fn submission(&self) -> Submission {
         if self.jar.is_some() {
             Submission::PackageOnly
@@ -69,7 +76,7 @@ impl Flink {
         let invalid = |cause, help| Err(Error::refused("invalid_option", cause).help(help));
         match (&self.url, &self.jar) {
             (None, None) if options.explain.is_none() => invalid(
-                "--runner flink has no cluster",
+                "--runner flink has no cluster to submit the job to",
                 "give --flink-url URL, or --flink-jar FILE",
             ),
             (Some(_), Some(_)) => invalid(
@@ -81,9 +88,10 @@ impl Flink {
     }
 }
 
-/// Chooses Flink in code. The prelude has this trait.
+/// An extension of [`RunOptions`] that chooses Flink in code. The prelude includes this trait.
 pub trait FlinkRunOptions {
-    /// Chooses the runner `flink`, and sets the address of the cluster's web interface, as `--flink-url` does.
+    /// Chooses the runner `flink`, and sets the address of the cluster's web interface, as
+    /// `--flink-url` does.
     #[must_use]
     fn with_flink(self, url: impl Into<String>) -> Self;
 }

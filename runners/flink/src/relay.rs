@@ -1,4 +1,9 @@
-//! The leader's side of the post: a thread that keeps exchanging letters, and the news that waits for it.
+//! The leader's side of the relay, through which the leader reaches the client (the submitting
+//! program).
+//!
+//! The leader queues its events here. A background thread sends the queue to the relay in chunks,
+//! and reads the client's acknowledgements and requests from the answers. [`crate::relay_message`]
+//! describes the messages.
 
 use std::collections::VecDeque;
 use std::sync::mpsc::Receiver;
@@ -6,150 +11,196 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use panewise_sdk::Result;
-
 use panewise_cluster::frame::{ChildFrame, HostFrame};
 use panewise_cluster::process::{HostSender, host_gone, unexpected_frame};
 use panewise_cluster::{ClientLink, JobEvent};
 use panewise_runner::sync::lock;
+use panewise_sdk::Result;
 
-use crate::relay_message::{Letter, SILENCE, append_event};
+use crate::relay_message::{CLIENT_TIMEOUT, RelayMessage, append_event};
 
-/// Flink's calls carry 10 MiB at most.
-const PARCEL: usize = 2 << 20;
-/// The wait between two letters doubles from the first to the second while nothing happens.
-const POLLS: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(100)];
+/// The size of the largest chunk. Flink's remote calls carry 10 MiB at most.
+const MAX_CHUNK_BYTES: usize = 2 << 20;
+/// The size of the queue above which sending an event blocks.
+const MAX_QUEUED_BYTES: usize = 2 * MAX_CHUNK_BYTES;
+/// The wait after a message with a new chunk. The wait grows by half with each further message.
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// The longest wait between two messages.
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-struct Desk {
-    /// All news that has not been acknowledged.
-    stream: VecDeque<u8>,
-    /// The flags of the leader's letters, and of the program's.
-    own: u8,
-    wishes: u8,
-    /// When the program last gave a sign of life, if there is one that follows the job.
-    heard: Option<Instant>,
+/// The state that the leader's thread shares with the background thread.
+struct RelayState {
+    /// The bytes of the event stream that the client has not acknowledged.
+    unacknowledged: VecDeque<u8>,
+    /// The flags for the leader's next message.
+    leader_flags: u8,
+    /// The flags of the client's latest message, which are its requests.
+    client_flags: u8,
+    /// The time of the client's latest heartbeat, or `None` if no client is attached to the job.
+    last_heartbeat: Option<Instant>,
 }
 
-impl Desk {
-    fn is_followed(&self) -> bool {
-        self.heard.is_some_and(|heard| heard.elapsed() < SILENCE)
+impl RelayState {
+    fn is_client_connected(&self) -> bool {
+        self.last_heartbeat
+            .is_some_and(|heartbeat| heartbeat.elapsed() < CLIENT_TIMEOUT)
     }
 }
 
+/// The leader's connection to the relay. Clones share one queue and one background thread.
 #[derive(Clone)]
-pub(crate) struct Courier(Arc<(Mutex<Desk>, Condvar)>);
+pub(crate) struct RelayLink {
+    state: Arc<Mutex<RelayState>>,
+    /// Signals a change to the queue or to the leader's flags.
+    changed: Arc<Condvar>,
+}
 
-impl Courier {
+impl RelayLink {
+    /// Starts the background thread. `attempt_token` is the random number of this attempt of the
+    /// job. `answers` receives the frames of the host's control socket.
     pub(crate) fn start(
-        token: u32,
-        is_followed: bool,
-        outlet: HostSender,
+        attempt_token: u32,
+        is_client_attached: bool,
+        host: HostSender,
         answers: Receiver<HostFrame>,
     ) -> Result<Self> {
-        let desk = Desk {
-            stream: VecDeque::new(),
-            own: 0,
-            wishes: 0,
-            heard: is_followed.then(Instant::now),
+        let state = RelayState {
+            unacknowledged: VecDeque::new(),
+            leader_flags: 0,
+            client_flags: 0,
+            last_heartbeat: is_client_attached.then(Instant::now),
         };
-        let courier = Self(Arc::new((desk.into(), Condvar::new())));
-        let own = courier.clone();
+        let link = Self {
+            state: Arc::new(Mutex::new(state)),
+            changed: Arc::new(Condvar::new()),
+        };
+        let thread_link = link.clone();
         thread::Builder::new()
-            .name("panewise-courier".into())
-            .spawn(move || own.go(token, &outlet, &answers))?;
-        Ok(courier)
+            .name("panewise-relay".into())
+            .spawn(move || thread_link.poll_relay(attempt_token, &host, &answers))?;
+        Ok(link)
     }
 
-    fn desk(&self) -> MutexGuard<'_, Desk> {
-        lock(&self.0.0)
+    fn state(&self) -> MutexGuard<'_, RelayState> {
+        lock(&self.state)
     }
 
-    fn go(&self, token: u32, outlet: &HostSender, answers: &Receiver<HostFrame>) -> Result<()> {
-        let mut letter = Letter {
-            parcel: u64::from(token) << 32,
-            sign: u64::from(token) + 1,
-            ..Letter::default()
+    /// Exchanges messages with the relay until the host has gone.
+    fn poll_relay(
+        &self,
+        attempt_token: u32,
+        host: &HostSender,
+        answers: &Receiver<HostFrame>,
+    ) -> Result<()> {
+        let mut message = RelayMessage {
+            // Chunk ids start from the token, so that an acknowledgement of an earlier attempt's
+            // chunk does not match a chunk of this attempt.
+            chunk_id: u64::from(attempt_token) << 32,
+            // The value 0 would mean that there is no leader yet.
+            attempt_or_heartbeat: u64::from(attempt_token) + 1,
+            ..RelayMessage::default()
         };
-        let (mut pause, mut sign) = (POLLS[0], 0);
+        let mut poll_interval = MIN_POLL_INTERVAL;
+        let mut client_heartbeat = 0;
         loop {
-            let desk = self.desk();
-            if letter.content.is_empty() && !desk.stream.is_empty() {
-                letter.content.extend(desk.stream.iter().take(PARCEL));
-                (letter.parcel, pause) = (letter.parcel.wrapping_add(1), POLLS[0]);
+            let state = self.state();
+            if message.chunk.is_empty() && !state.unacknowledged.is_empty() {
+                let next_chunk = state.unacknowledged.iter().take(MAX_CHUNK_BYTES);
+                message.chunk.extend(next_chunk);
+                message.chunk_id = message.chunk_id.wrapping_add(1);
+                poll_interval = MIN_POLL_INTERVAL;
             }
-            letter.flags = desk.own;
-            let is_needed = desk.heard.is_some() || desk.own != 0;
-            drop(desk);
-            let mut answer = None;
-            if is_needed {
-                outlet.send_frame(&ChildFrame::Relay(letter.write().into()))?;
-                let HostFrame::RelayAnswer(bytes) = answers.recv().map_err(host_gone)? else {
-                    return Err(unexpected_frame());
-                };
-                answer = Letter::read(&bytes).filter(|answer| answer.is_from_program);
-            }
-            let mut desk = self.desk();
-            if let Some(answer) = answer {
-                desk.wishes = answer.flags;
-                if std::mem::replace(&mut sign, answer.sign) != answer.sign {
-                    desk.heard = Some(Instant::now());
-                }
-                if answer.parcel == letter.parcel {
-                    desk.stream
-                        .drain(..std::mem::take(&mut letter.content).len());
-                    self.0.1.notify_all();
-                }
-            }
-            let is_idle = |desk: &mut Desk| {
-                desk.own == letter.flags && (desk.stream.is_empty() || !letter.content.is_empty())
+            message.flags = state.leader_flags;
+            // A job without a client uses the relay only to ask for checkpoints.
+            let needs_relay = state.last_heartbeat.is_some() || state.leader_flags != 0;
+            drop(state);
+
+            let answer = if needs_relay {
+                exchange(&message, host, answers)?
+            } else {
+                None
             };
-            drop(self.0.1.wait_timeout_while(desk, pause, is_idle));
-            pause = POLLS[1].min(pause + pause / 2);
+
+            let mut state = self.state();
+            if let Some(answer) = answer {
+                state.client_flags = answer.flags;
+                if answer.attempt_or_heartbeat != client_heartbeat {
+                    client_heartbeat = answer.attempt_or_heartbeat;
+                    state.last_heartbeat = Some(Instant::now());
+                }
+                if answer.chunk_id == message.chunk_id {
+                    state.unacknowledged.drain(..message.chunk.len());
+                    message.chunk = Vec::new();
+                    self.changed.notify_all();
+                }
+            }
+
+            let has_nothing_new = |state: &mut RelayState| {
+                let has_next_chunk = message.chunk.is_empty() && !state.unacknowledged.is_empty();
+                state.leader_flags == message.flags && !has_next_chunk
+            };
+            drop(
+                self.changed
+                    .wait_timeout_while(state, poll_interval, has_nothing_new),
+            );
+            poll_interval = MAX_POLL_INTERVAL.min(poll_interval + poll_interval / 2);
         }
     }
 
-    pub(crate) fn wishes(&self) -> u8 {
-        self.desk().wishes
+    /// Returns the flags of the client's latest message.
+    pub(crate) fn client_requests(&self) -> u8 {
+        self.state().client_flags
     }
 
-    pub(crate) fn set(&self, flag: u8, is_set: bool) {
-        let mut desk = self.desk();
-        desk.own = if is_set {
-            desk.own | flag
+    /// Sets or clears a flag in the leader's messages.
+    pub(crate) fn set_flag(&self, flag: u8, is_set: bool) {
+        let mut state = self.state();
+        if is_set {
+            state.leader_flags |= flag;
         } else {
-            desk.own & !flag
-        };
-        self.0.1.notify_all();
+            state.leader_flags &= !flag;
+        }
+        self.changed.notify_all();
     }
 
-    /// Waits until at most this many bytes have not reached the program, or that has gone.
-    fn wait_until(&self, left: usize) {
-        let mut desk = self.desk();
-        while desk.stream.len() > left && desk.is_followed() {
-            desk = self
-                .0
-                .1
-                .wait_timeout(desk, POLLS[1])
-                .unwrap_or_else(PoisonError::into_inner)
-                .0;
+    /// Waits until at most `max_bytes` are unacknowledged, or until the client has gone.
+    fn wait_for_acknowledgements(&self, max_bytes: usize) {
+        let mut state = self.state();
+        while state.unacknowledged.len() > max_bytes && state.is_client_connected() {
+            let waited = self.changed.wait_timeout(state, MAX_POLL_INTERVAL);
+            state = waited.unwrap_or_else(PoisonError::into_inner).0;
         }
     }
 }
 
-impl ClientLink for Courier {
-    /// Waits while much is unsent, which holds the job back.
+/// Sends a message to the relay through the host, and returns the client's latest message. Returns
+/// `None` if the client has sent none yet, or if the host could not reach the relay.
+fn exchange(
+    message: &RelayMessage,
+    host: &HostSender,
+    answers: &Receiver<HostFrame>,
+) -> Result<Option<RelayMessage>> {
+    host.send_frame(&ChildFrame::Relay(message.encode().into()))?;
+    let HostFrame::RelayAnswer(bytes) = answers.recv().map_err(host_gone)? else {
+        return Err(unexpected_frame());
+    };
+    Ok(RelayMessage::decode(&bytes).filter(|answer| answer.is_from_client))
+}
+
+impl ClientLink for RelayLink {
+    /// Queues an event. Blocks while the queue is full, which puts back pressure on the job.
     fn send(&self, event: JobEvent) -> Result<()> {
-        append_event(&event, &mut self.desk().stream)?;
-        self.0.1.notify_all();
-        self.wait_until(2 * PARCEL);
+        append_event(&event, &mut self.state().unacknowledged)?;
+        self.changed.notify_all();
+        self.wait_for_acknowledgements(MAX_QUEUED_BYTES);
         Ok(())
     }
 
     fn flush(&self) {
-        self.wait_until(0);
+        self.wait_for_acknowledgements(0);
     }
 
     fn is_connected(&self) -> bool {
-        self.desk().is_followed()
+        self.state().is_client_connected()
     }
 }

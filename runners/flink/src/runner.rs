@@ -1,4 +1,4 @@
-//! Flink as a [`Runner`].
+//! Implements [`Runner`] for Flink, and registers the runner under the name `flink`.
 
 use panewise_runner::options::RunOptions;
 use panewise_runner::plan::{Placement, Plan};
@@ -7,8 +7,8 @@ use panewise_runner::status::Ending;
 use panewise_sdk::Result;
 use panewise_sdk::operator::Tuning;
 
-use crate::follow;
 use crate::options::Flink;
+use crate::submit;
 
 #[typetag::serde(name = "flink")]
 impl Runner for Flink {
@@ -20,7 +20,8 @@ impl Runner for Flink {
         panewise_cluster::tuning(options)
     }
 
-    /// The plan that is made here is only checked and shown. The cluster's own default applies there.
+    /// Returns 1, because the submitting program only checks and displays its plan. The job is
+    /// planned again on the cluster, with the cluster's default parallelism.
     fn default_parallelism(&self) -> usize {
         1
     }
@@ -31,7 +32,7 @@ impl Runner for Flink {
     }
 
     fn run_job(&self, job: &JobContext) -> Result<Ending> {
-        follow::submit(self, job)
+        submit::run_job(self, job)
     }
 
     #[cfg(unix)]

@@ -1,193 +1,241 @@
-//! The run options in Flink's terms.
+//! Translates the run options into the settings that the Java host reads from the job's jar: the
+//! job's name, Flink's configuration, and the directories of checkpoints and savepoints.
+//!
+//! A *snapshot* is a checkpoint or a savepoint. A *lineage* is all the runs that descend from the
+//! same `--from-savepoint`, or from none. Each lineage has its own directory, so the host can tell
+//! whether a savepoint has been used already, and then resumes from a later snapshot instead.
+//!
+//! ```text
+//! checkpoints:  CHECKPOINT_DIR/LINEAGE_DIR
+//! savepoints:   SAVEPOINT_DIR/of-HASH_OF_CHECKPOINT_DIR/LINEAGE_DIR, or with the checkpoints
+//! ```
 
 use std::time::Duration;
-
-use panewise_sdk::Result;
-use xxhash_rust::xxh3::xxh3_64;
 
 use panewise_cluster::frame::zero_terminated;
 use panewise_cluster::jar::Jar;
 use panewise_runner::checkpoint::store::CLUSTER_RUNS;
 use panewise_runner::options::RunOptions;
+use panewise_sdk::Result;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::options::Flink;
 
-/// How often Flink restarts a job whose worker or machine is lost, unless `--restarts` is given.
-const RESTARTS: u32 = 10;
+/// The number of times that Flink restarts a job whose worker or machine is lost, unless
+/// `--restarts` is given.
+const DEFAULT_RESTARTS: u32 = 10;
+/// The limit to which the delay between restarts grows, unless `--restart-delay` is longer.
+const MAX_RESTART_DELAY: Duration = Duration::from_secs(60);
+/// The shortest duration that is passed to Flink.
+const MIN_DURATION: Duration = Duration::from_millis(10);
 
-pub(crate) struct Settings {
-    pub(crate) name: String,
-    /// The places under which the same command's earlier runs have left checkpoints and savepoints.
-    pub(crate) roots: Vec<String>,
-    /// The folder within each of those for the runs that descend from one savepoint, or from none.
-    pub(crate) lineage: String,
-    /// Where a stop writes its savepoint, unless that is left to the cluster.
-    pub(crate) savepoints: Option<String>,
-    pub(crate) from_savepoint: Option<String>,
-    /// Flink's options, where the cluster states none and in any case.
-    pub(crate) defaults: Vec<(String, String)>,
-    pub(crate) overrides: Vec<(String, String)>,
+/// The options that the checkpoint protocol relies on. Not even `--flink-conf` overrides them.
+const REQUIRED_CONFIG: [(&str, &str); 6] = [
+    ("execution.runtime-mode", "STREAMING"),
+    ("execution.checkpointing.mode", "EXACTLY_ONCE"),
+    ("execution.checkpointing.unaligned.enabled", "false"),
+    ("execution.checkpointing.max-concurrent-checkpoints", "1"),
+    (
+        "execution.checkpointing.checkpoints-after-tasks-finish",
+        "true",
+    ),
+    // The leader, and not Flink, decides what happens to the state of a step that was removed.
+    ("execution.state-recovery.ignore-unclaimed-state", "true"),
+];
+
+/// Entries of Flink's configuration. A later entry replaces an earlier entry with the same key.
+#[derive(Default)]
+struct FlinkConfig {
+    /// Keys and values, alternating, as the host reads them.
+    keys_and_values: Vec<String>,
 }
 
-/// Flink takes only absolute places. It names a local one `file:/path`.
-pub(crate) fn place(given: &str) -> Result<String> {
-    let whole = if given.contains("://") {
-        given.into()
-    } else {
-        format!(
-            "file://{}",
-            std::path::absolute(given.strip_prefix("file:").unwrap_or(given))?.display()
-        )
-    };
-    Ok(whole.trim_end_matches('/').into())
+impl FlinkConfig {
+    fn set(&mut self, key: &str, value: &str) {
+        self.keys_and_values.push(key.to_owned());
+        self.keys_and_values.push(value.to_owned());
+    }
 }
 
-fn millis(duration: Duration) -> String {
-    format!("{} ms", duration.as_millis().max(10))
+/// The settings of one job on Flink.
+pub(crate) struct JobSettings {
+    /// The job's name in Flink, which ends with the checkpoint directory if there is one.
+    name: String,
+    /// The directories under which earlier runs of the same command have left snapshots. The first
+    /// is `--checkpoint-dir`, and the list is empty without that flag.
+    pub(crate) snapshot_roots: Vec<String>,
+    /// The directory of this run's lineage, relative to each of the roots.
+    lineage_dir: String,
+    /// The directory for new savepoints, or `None` to use the cluster's own.
+    pub(crate) savepoint_dir: Option<String>,
+    from_savepoint: Option<String>,
+    /// The options that apply only if the cluster's configuration does not set them.
+    defaults: FlinkConfig,
+    /// The options that replace the cluster's configuration.
+    overrides: FlinkConfig,
 }
 
-impl Settings {
-    pub(crate) fn new(flink: &Flink, run: &RunOptions) -> Result<Self> {
-        let options = &run.checkpoints;
-        let [checkpoints, savepoints, from_savepoint] = [
-            &options.checkpoint_dir,
-            &options.savepoint_dir,
-            &options.from_savepoint,
-        ]
-        .map(|given| given.as_deref().map(place).transpose());
-        let (checkpoints, savepoints, from_savepoint) =
-            (checkpoints?, savepoints?, from_savepoint?);
-        let short = |place: &String| format!("{:08x}", xxh3_64(place.as_bytes()) as u32);
-        let origin = from_savepoint
-            .as_ref()
-            .map_or("new".into(), |place| format!("from-{}", short(place)));
-        let lineage = format!("{CLUSTER_RUNS}/{origin}");
-        // Other jobs may have the same --savepoint-dir.
-        let own_savepoints = savepoints
-            .as_ref()
-            .zip(checkpoints.as_ref())
-            .map(|(all, own)| format!("{all}/of-{}", short(own)));
-        let roots = Vec::from_iter(checkpoints.iter().cloned().chain(own_savepoints));
+impl JobSettings {
+    pub(crate) fn new(flink: &Flink, options: &RunOptions) -> Result<Self> {
+        let optional_url = |path: &Option<String>| path.as_deref().map(absolute_url).transpose();
+        let checkpoint_root = optional_url(&options.checkpoints.checkpoint_dir)?;
+        let savepoint_root = optional_url(&options.checkpoints.savepoint_dir)?;
+        let from_savepoint = optional_url(&options.checkpoints.from_savepoint)?;
 
-        let restarts = if options.restarts == 0 {
-            RESTARTS
-        } else {
-            options.restarts
+        let lineage_dir = match &from_savepoint {
+            Some(savepoint) => format!("{CLUSTER_RUNS}/from-{}", short_hash(savepoint)),
+            None => format!("{CLUSTER_RUNS}/new"),
         };
-        let defaults = [
-            ("state.backend.type", "rocksdb".into()),
-            ("execution.checkpointing.incremental", "true".into()),
-            // A barrier waits while a batch job fires its windows.
-            ("execution.checkpointing.timeout", "1 h".into()),
-            (
-                "execution.checkpointing.externalized-checkpoint-retention",
-                "RETAIN_ON_CANCELLATION".into(),
-            ),
-            ("execution.buffer-timeout.interval", millis(Duration::ZERO)),
-            ("restart-strategy.type", "exponential-delay".into()),
-            (
-                "restart-strategy.exponential-delay.attempts-before-reset-backoff",
-                restarts.to_string(),
-            ),
-            (
-                "restart-strategy.exponential-delay.initial-backoff",
-                millis(options.restart_delay),
-            ),
-            (
-                "restart-strategy.exponential-delay.max-backoff",
-                millis(options.restart_delay.max(Duration::from_secs(60))),
-            ),
-            (
-                "restart-strategy.exponential-delay.reset-backoff-threshold",
-                "10 min".into(),
-            ),
-        ];
-        let wanted = [
-            // A database for each grouping would take longer to open than a small job to run.
-            (
-                "state.backend.type",
-                run.workers.has_small_state.then(|| "hashmap".into()),
-            ),
-            (
-                "parallelism.default",
-                run.parallelism.map(|workers| workers.to_string()),
-            ),
-            (
-                "execution.checkpointing.interval",
-                Some(millis(options.checkpoint_interval)),
-            ),
-            (
-                "execution.checkpointing.dir",
-                checkpoints.as_ref().map(|root| format!("{root}/{lineage}")),
-            ),
-        ];
-        // The protocol rests on these. The leader says what becomes of state whose step has gone.
-        let needed = [
-            ("execution.runtime-mode", "STREAMING"),
-            ("execution.checkpointing.mode", "EXACTLY_ONCE"),
-            ("execution.checkpointing.unaligned.enabled", "false"),
-            ("execution.checkpointing.max-concurrent-checkpoints", "1"),
-            (
-                "execution.checkpointing.checkpoints-after-tasks-finish",
-                "true",
-            ),
-            ("execution.state-recovery.ignore-unclaimed-state", "true"),
-        ];
-        let wanted = wanted
-            .into_iter()
-            .filter_map(|(key, value)| Some((key.into(), value?)));
-        let needed = needed.map(|(key, value)| (key.into(), value.into()));
-        let binary_name = flink
-            .binary
-            .as_ref()
-            .and_then(|binary| Some(binary.file_stem()?.to_string_lossy().into()));
-        let name = run
-            .job_name
-            .clone()
-            .or(binary_name)
-            .unwrap_or_else(|| run.display_name());
+        let mut name = job_name(flink, options);
+        let mut snapshot_roots = Vec::new();
+        if let Some(checkpoint_root) = &checkpoint_root {
+            name = format!("{name} in {checkpoint_root}");
+            snapshot_roots.push(checkpoint_root.clone());
+            if let Some(savepoint_root) = &savepoint_root {
+                // Other jobs may have the same --savepoint-dir, so this job takes a subdirectory.
+                snapshot_roots.push(format!(
+                    "{savepoint_root}/of-{}",
+                    short_hash(checkpoint_root)
+                ));
+            }
+        }
+        let checkpoint_dir = checkpoint_root.map(|root| format!("{root}/{lineage_dir}"));
+        let savepoint_dir = match snapshot_roots.last() {
+            Some(root) => Some(format!("{root}/{lineage_dir}")),
+            None => savepoint_root,
+        };
         Ok(Self {
-            name: checkpoints.map_or(name.clone(), |place| format!("{name} in {place}")),
-            savepoints: roots
-                .last()
-                .map(|root| format!("{root}/{lineage}"))
-                .or(savepoints),
-            defaults: defaults.map(|(key, value)| (key.into(), value)).into(),
-            overrides: wanted
-                .chain(flink.conf.iter().cloned())
-                .chain(needed)
-                .collect(),
-            roots,
-            lineage,
+            name,
+            snapshot_roots,
+            lineage_dir,
+            savepoint_dir,
             from_savepoint,
+            defaults: default_config(options),
+            overrides: overriding_config(flink, options, checkpoint_dir.as_deref()),
         })
     }
 
-    /// Adds the settings to a job's jar, as the host's class `Bundle` reads them.
+    /// Adds the settings to a job's jar, as the entries that the host's class `JobJar` reads.
     pub(crate) fn add_to(&self, jar: &mut Jar) -> Result<()> {
-        let folder = std::env::current_dir()
-            .unwrap_or_default()
-            .display()
-            .to_string();
-        let mut general = vec![
-            "name",
-            &self.name,
-            "folder",
-            &folder,
-            "lineage",
-            &self.lineage,
-        ];
+        let working_dir = std::env::current_dir().unwrap_or_default();
+        let working_dir = working_dir.display().to_string();
+        // Keys and values alternate.
+        let mut settings: Vec<&str> = Vec::new();
+        settings.extend(["name", &self.name]);
+        settings.extend(["folder", &working_dir]);
+        settings.extend(["lineage", &self.lineage_dir]);
         if let Some(savepoint) = &self.from_savepoint {
-            general.extend(["savepoint", savepoint]);
+            settings.extend(["savepoint", savepoint]);
         }
-        jar.add("settings", &zero_terminated(general))?;
-        jar.add("roots", &zero_terminated(&self.roots))?;
-        for (name, options) in [("defaults", &self.defaults), ("overrides", &self.overrides)] {
-            jar.add(
-                name,
-                &zero_terminated(options.iter().flat_map(|(key, value)| [key, value])),
-            )?;
-        }
-        Ok(())
+        jar.add("settings", &zero_terminated(settings))?;
+        jar.add("roots", &zero_terminated(&self.snapshot_roots))?;
+        jar.add("defaults", &zero_terminated(&self.defaults.keys_and_values))?;
+        jar.add(
+            "overrides",
+            &zero_terminated(&self.overrides.keys_and_values),
+        )
     }
+}
+
+/// Returns the name that the user gave the job, or else the name of the program.
+fn job_name(flink: &Flink, options: &RunOptions) -> String {
+    if let Some(name) = &options.job_name {
+        return name.clone();
+    }
+    match flink.binary.as_ref().and_then(|binary| binary.file_stem()) {
+        Some(binary_name) => binary_name.to_string_lossy().into(),
+        None => options.display_name(),
+    }
+}
+
+/// Returns the options that apply only if the cluster's configuration does not set them.
+fn default_config(options: &RunOptions) -> FlinkConfig {
+    let mut config = FlinkConfig::default();
+    config.set("state.backend.type", "rocksdb");
+    config.set("execution.checkpointing.incremental", "true");
+    // The timeout is long because a barrier waits while a batch job fires its windows.
+    config.set("execution.checkpointing.timeout", "1 h");
+    config.set(
+        "execution.checkpointing.externalized-checkpoint-retention",
+        "RETAIN_ON_CANCELLATION",
+    );
+    config.set(
+        "execution.buffer-timeout.interval",
+        &format_duration(MIN_DURATION),
+    );
+
+    let restarts = match options.checkpoints.restarts {
+        0 => DEFAULT_RESTARTS,
+        restarts => restarts,
+    };
+    let restart_delay = options.checkpoints.restart_delay;
+    config.set("restart-strategy.type", "exponential-delay");
+    config.set(
+        "restart-strategy.exponential-delay.attempts-before-reset-backoff",
+        &restarts.to_string(),
+    );
+    config.set(
+        "restart-strategy.exponential-delay.initial-backoff",
+        &format_duration(restart_delay),
+    );
+    config.set(
+        "restart-strategy.exponential-delay.max-backoff",
+        &format_duration(restart_delay.max(MAX_RESTART_DELAY)),
+    );
+    config.set(
+        "restart-strategy.exponential-delay.reset-backoff-threshold",
+        "10 min",
+    );
+    config
+}
+
+/// Returns the options that replace the cluster's configuration. In rising order of precedence,
+/// they come from the run options, from `--flink-conf` and from [`REQUIRED_CONFIG`].
+fn overriding_config(
+    flink: &Flink,
+    options: &RunOptions,
+    checkpoint_dir: Option<&str>,
+) -> FlinkConfig {
+    let mut config = FlinkConfig::default();
+    if options.workers.has_small_state {
+        // Opening a RocksDB database for each grouping would take longer than running a small job.
+        config.set("state.backend.type", "hashmap");
+    }
+    if let Some(parallelism) = options.parallelism {
+        config.set("parallelism.default", &parallelism.to_string());
+    }
+    let interval = format_duration(options.checkpoints.checkpoint_interval);
+    config.set("execution.checkpointing.interval", &interval);
+    if let Some(checkpoint_dir) = checkpoint_dir {
+        config.set("execution.checkpointing.dir", checkpoint_dir);
+    }
+    for (key, value) in &flink.conf {
+        config.set(key, value);
+    }
+    for (key, value) in REQUIRED_CONFIG {
+        config.set(key, value);
+    }
+    config
+}
+
+/// Converts a path or URL into the absolute URL that Flink needs, without a final slash. Also
+/// accepts `file:/path`, which is how Flink prints a local path.
+pub(crate) fn absolute_url(path_or_url: &str) -> Result<String> {
+    let url = if path_or_url.contains("://") {
+        path_or_url.into()
+    } else {
+        let path = path_or_url.strip_prefix("file:").unwrap_or(path_or_url);
+        format!("file://{}", std::path::absolute(path)?.display())
+    };
+    Ok(url.trim_end_matches('/').into())
+}
+
+/// Returns eight hexadecimal digits that stand for a URL in the name of a directory.
+fn short_hash(url: &str) -> String {
+    format!("{:08x}", xxh3_64(url.as_bytes()) as u32)
+}
+
+/// Formats a duration for Flink's configuration, raising it to [`MIN_DURATION`] if it is shorter.
+fn format_duration(duration: Duration) -> String {
+    format!("{} ms", duration.max(MIN_DURATION).as_millis())
 }

@@ -7,34 +7,149 @@ import java.nio.channels.GatheringByteChannel;
 import java.nio.channels.ReadableByteChannel;
 import java.nio.charset.StandardCharsets;
 
-/** One message to or from a child. {@code runners/cluster/src/frame.rs} says what each carries. */
-record Frame(Tag tag, int a, long b, byte[] payload) {
+/**
+ * One message to or from a {@link ChildProcess}. {@code runners/cluster/src/frame.rs} defines the
+ * protocol.
+ *
+ * <pre>
+ * frame = tag (1 byte), int (4 bytes), long (8 bytes), length (4 bytes), payload
+ * </pre>
+ *
+ * <p>The tag says what the two numbers and the payload mean. The methods of this class name those
+ * meanings.
+ */
+record Frame(Tag tag, int intField, long longField, byte[] payload) {
+    /** The payload of a frame that has none. */
     static final byte[] EMPTY = {};
-    private static final int HEAD = 17;
+    /** The number that stands for the leader, as a role or a destination. A stage has its index. */
+    static final int LEADER = -1;
+    /** The number that stands for the planner, as a role. */
+    static final int PLANNER = -2;
+    private static final int HEADER_BYTES = 17;
 
+    /** The kind of a frame. A tag's ordinal is its byte in the protocol, so the order is fixed. */
     enum Tag {
-        OPEN, RESTORE, DATA, BARRIER, END, COMPLETE, GO, ENTRY, ANSWER,
-        DONE, PUT, TRIM, FETCH, WATERMARK, GAUGE, CALL, FINISH, FAIL
+        /** To the child: its role, and the job's layout. */
+        OPEN,
+        /** To the leader: its state in the checkpoint that Flink has restored. */
+        RESTORE,
+        /** In either direction: a record that Flink carries between two children. */
+        RECORD,
+        /** To the child: an aligned checkpoint barrier. */
+        BARRIER,
+        /** To the child: there is no more input. */
+        END,
+        /** To the child: a checkpoint is complete. */
+        STORED,
+        /** To a worker: Flink has its snapshot, so the worker may go on. */
+        RESUME,
+        /** To a worker: one entry in answer to {@link #FETCH}, or the end of those entries. */
+        ENTRY,
+        /** To the leader: the answer to {@link #RELAY}. */
+        RELAY_ANSWER,
+        /** From the child: the answer to a request. */
+        DONE,
+        /** From a worker: an entry to add to the state log of a key group. */
+        PUT,
+        /** From a worker: the number below which a key group's entries are to be removed. */
+        TRIM,
+        /** From a worker: a request for all the entries of a key group. */
+        FETCH,
+        /** From a worker: its watermark, for display. */
+        WATERMARK,
+        /** From a worker: the name and value of a metric, for display. */
+        GAUGE,
+        /** From the leader: a message for the {@link Relay}. */
+        RELAY,
+        /** From the leader: the job's input is to end. */
+        FINISH,
+        /** From the child: the message of an error. */
+        FAIL
     }
 
+    /** Returns a frame that has only a payload. */
+    static Frame of(Tag tag, byte[] payload) {
+        return new Frame(tag, 0, 0, payload);
+    }
+
+    /** Returns the frame for one entry of a key group's state log. */
+    static Frame entry(long entryNumber, byte[] entry) {
+        return new Frame(Tag.ENTRY, 1, entryNumber, entry);
+    }
+
+    /** Returns the frame that follows the last entry of a key group's state log. */
+    static Frame endOfEntries() {
+        return new Frame(Tag.ENTRY, 0, 0, EMPTY);
+    }
+
+    /** Returns the payload of a barrier, which is one byte that says whether it is a savepoint. */
+    static byte[] barrierPayload(boolean isSavepoint) {
+        return new byte[] {(byte) (isSavepoint ? 1 : 0)};
+    }
+
+    /** Returns the number of a request, which the request's DONE frame repeats. */
+    int request() {
+        return intField;
+    }
+
+    /** Returns the destination of a child's RECORD: the index of a stage, or {@link #LEADER}. */
+    int destination() {
+        return intField;
+    }
+
+    /** Returns the key group of a PUT, TRIM or FETCH frame. */
+    int keyGroup() {
+        return intField;
+    }
+
+    /** Returns whether a restart would not fix the error of a FAIL frame. */
+    boolean isFatal() {
+        return intField == 1;
+    }
+
+    /** Returns the entry number of a PUT or TRIM frame. */
+    long entryNumber() {
+        return longField;
+    }
+
+    /** Returns the time of a WATERMARK frame. */
+    long watermarkMillis() {
+        return longField;
+    }
+
+    /** Returns the value of a GAUGE frame. */
+    long gaugeValue() {
+        return longField;
+    }
+
+    /** Returns the payload as text: the name in a GAUGE frame, or the message in a FAIL frame. */
     String text() {
         return new String(payload, StandardCharsets.UTF_8);
     }
 
+    /** Writes the whole frame. */
     void write(GatheringByteChannel channel) throws IOException {
-        ByteBuffer head = ByteBuffer.allocate(HEAD).put((byte) tag.ordinal()).putInt(a).putLong(b);
-        ByteBuffer[] parts = {head.putInt(payload.length).flip(), ByteBuffer.wrap(payload)};
-        while (parts[0].hasRemaining() || parts[1].hasRemaining()) {
-            channel.write(parts);
+        ByteBuffer header = ByteBuffer.allocate(HEADER_BYTES);
+        header.put((byte) tag.ordinal()).putInt(intField).putLong(longField).putInt(payload.length);
+        header.flip();
+        ByteBuffer body = ByteBuffer.wrap(payload);
+        ByteBuffer[] buffers = {header, body};
+        while (header.hasRemaining() || body.hasRemaining()) {
+            channel.write(buffers);
         }
     }
 
+    /** Reads one frame. Throws {@link EOFException} if the channel ends first. */
     static Frame read(ReadableByteChannel channel) throws IOException {
-        ByteBuffer head = fill(channel, HEAD);
-        return new Frame(Tag.values()[head.get()], head.getInt(), head.getLong(), fill(channel, head.getInt()).array());
+        ByteBuffer header = readFully(channel, HEADER_BYTES);
+        Tag tag = Tag.values()[header.get()];
+        int intField = header.getInt();
+        long longField = header.getLong();
+        int length = header.getInt();
+        return new Frame(tag, intField, longField, readFully(channel, length).array());
     }
 
-    private static ByteBuffer fill(ReadableByteChannel channel, int length) throws IOException {
+    private static ByteBuffer readFully(ReadableByteChannel channel, int length) throws IOException {
         ByteBuffer bytes = ByteBuffer.allocate(length);
         while (bytes.hasRemaining()) {
             if (channel.read(bytes) < 0) {

@@ -12,63 +12,93 @@ import java.util.function.Supplier;
 import org.apache.flink.api.common.operators.MailboxExecutor;
 import org.apache.flink.util.function.ThrowingConsumer;
 
-/** Brings a child's frames from the thread that reads them to the task's, through its mailbox. */
+/**
+ * A queue that brings a child's frames from the reader thread to the task's thread. The inbox posts
+ * a mail (an action) to the task's mailbox, and that mail handles the queued frames in order.
+ */
 final class Inbox {
-    private static final int QUEUED = 16;
+    /** The number of queued frames at which the reader thread blocks. */
+    private static final int MAX_QUEUED_FRAMES = 16;
+    /** The time between checks for a failed child, while waiting without the mailbox. */
     private static final long POLL_MILLIS = 20;
 
     private final MailboxExecutor mailbox;
-    private final Supplier<CompletableFuture<?>> room;
+    /** A supplier of a future that completes when the task's output can take more records. */
+    private final Supplier<CompletableFuture<?>> outputAvailability;
+    /** The consumer of every frame that is not the reply to a request. */
     private final ThrowingConsumer<Frame, Exception> handler;
-    private final BlockingQueue<Frame> frames = new ArrayBlockingQueue<>(QUEUED);
-    private final Map<Integer, CompletableFuture<byte[]>> replies = new HashMap<>();
-    private final AtomicBoolean isPosted = new AtomicBoolean();
+    private final BlockingQueue<Frame> frames = new ArrayBlockingQueue<>(MAX_QUEUED_FRAMES);
+    /**
+     * The replies that have not arrived, by request number. Only the task's thread uses the map.
+     */
+    private final Map<Integer, CompletableFuture<byte[]>> pendingReplies = new HashMap<>();
+    /** Whether a call to {@link #drain} is on its way, so that no further mail is needed. */
+    private final AtomicBoolean isDrainScheduled = new AtomicBoolean();
+    /** The error with which the reader thread has ended, or null. */
     private volatile RuntimeException failure;
 
-    /** {@code room} gives a future that is done when the task's output can take more. */
-    Inbox(MailboxExecutor mailbox, Supplier<CompletableFuture<?>> room, ThrowingConsumer<Frame, Exception> handler) {
+    Inbox(MailboxExecutor mailbox, Supplier<CompletableFuture<?>> outputAvailability,
+            ThrowingConsumer<Frame, Exception> handler) {
         this.mailbox = mailbox;
-        this.room = room;
+        this.outputAvailability = outputAvailability;
         this.handler = handler;
     }
 
+    /** Queues a frame for the task's thread. Blocks while the queue is full. */
     void put(Frame frame) throws InterruptedException {
         frames.put(frame);
         wake();
     }
 
-    /** The task's thread throws this, after the frames before it. */
+    /** Makes the task's thread throw this error, after it has handled the queued frames. */
     void fail(RuntimeException error) {
         failure = error;
         wake();
     }
 
-    /** Ends a wait of the task's thread. */
+    /** Schedules a drain of the queue, which also wakes the task's thread if that is yielding. */
     void wake() {
-        if (!isPosted.getAndSet(true)) {
-            post();
+        boolean wasScheduled = isDrainScheduled.getAndSet(true);
+        if (!wasScheduled) {
+            postDrain();
         }
     }
 
-    CompletableFuture<byte[]> expect(int request) {
-        return replies.computeIfAbsent(request, unseen -> new CompletableFuture<>());
+    /** Returns a future for the payload of the reply to a request. */
+    CompletableFuture<byte[]> expectReply(int request) {
+        return pendingReplies.computeIfAbsent(request, key -> new CompletableFuture<>());
     }
 
-    /** A task that is ending closes its mailbox first, and then acts on the notices and barriers left in it. */
+    /**
+     * Handles frames until a reply has arrived, and returns the reply.
+     *
+     * <p>A task that is ending closes its mailbox first, and then acts on the checkpoint notices
+     * and barriers that are left in the mailbox. This method then reads the queue directly.
+     */
     byte[] await(CompletableFuture<byte[]> reply) throws Exception {
-        boolean isOpen = post();
+        boolean isMailboxOpen = postDrain();
         while (!reply.isDone()) {
-            if (isOpen) {
+            if (isMailboxOpen) {
                 mailbox.yield();
-            } else if (!take(frames.poll(POLL_MILLIS, TimeUnit.MILLISECONDS))) {
-                checkChild();
+            } else {
+                pollFrame();
             }
         }
         return reply.join();
     }
 
-    /** Returns whether the mailbox still takes mail. */
-    private boolean post() {
+    /** Waits briefly for a frame and handles it, without using the mailbox. */
+    private void pollFrame() throws Exception {
+        Frame frame = frames.poll(POLL_MILLIS, TimeUnit.MILLISECONDS);
+        if (frame == null) {
+            throwIfChildFailed();
+        } else {
+            dispatch(frame);
+        }
+    }
+
+    /** Posts a mail that calls {@link #drain}. Returns false if the mailbox is closed. */
+    private boolean postDrain() {
         try {
             mailbox.execute(this::drain, "Frames from a worker");
             return true;
@@ -77,32 +107,32 @@ final class Inbox {
         }
     }
 
+    /** Handles the frames that are queued now, or postpones that while the output is full. */
     private void drain() throws Exception {
         // Blocking on a full output would keep barriers out, and hide the back pressure from Flink.
-        CompletableFuture<?> available = room.get();
+        CompletableFuture<?> available = outputAvailability.get();
         if (!available.isDone()) {
-            available.thenRun(this::post);
+            available.thenRun(this::postDrain);
             return;
         }
-        isPosted.set(false);
-        for (int left = frames.size(); left > 0; left--) {
-            take(frames.remove());
+        isDrainScheduled.set(false);
+        for (int remaining = frames.size(); remaining > 0; remaining--) {
+            dispatch(frames.remove());
         }
-        checkChild();
+        throwIfChildFailed();
     }
 
-    private boolean take(Frame frame) throws Exception {
-        if (frame == null) {
-            return false;
-        } else if (frame.tag() == Frame.Tag.DONE) {
-            replies.remove(frame.a()).complete(frame.payload());
+    /** Completes a request with its reply, or passes any other frame to the handler. */
+    private void dispatch(Frame frame) throws Exception {
+        if (frame.tag() == Frame.Tag.DONE) {
+            pendingReplies.remove(frame.request()).complete(frame.payload());
         } else {
             handler.accept(frame);
         }
-        return true;
     }
 
-    private void checkChild() {
+    /** Throws the child's failure, once all the frames before the failure have been handled. */
+    private void throwIfChildFailed() {
         if (failure != null && frames.isEmpty()) {
             throw failure;
         }

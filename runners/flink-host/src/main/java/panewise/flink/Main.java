@@ -7,6 +7,7 @@ import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 import org.apache.flink.api.common.eventtime.WatermarkStrategy;
 import org.apache.flink.api.common.typeinfo.Types;
 import org.apache.flink.configuration.CheckpointingOptions;
@@ -15,75 +16,124 @@ import org.apache.flink.configuration.StateRecoveryOptions;
 import org.apache.flink.streaming.api.datastream.DataStream;
 import org.apache.flink.streaming.api.datastream.SingleOutputStreamOperator;
 import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
+import org.apache.flink.util.OutputTag;
 
 /**
- * Has the program in this jar plan its stages, and makes a Flink job of them.
+ * The entry point of a job's jar. It runs the user's program as the <em>planner</em>, which
+ * describes the job's stages, and then builds and executes a Flink job of those stages.
  *
  * <pre>
- * Lifeline -> Head -> a Stage for each -> Leader
- *              ^------- Meeting ------------'
+ * BarrierSource -> HeadOperator -> a StageOperator for each stage -> LeaderOperator
+ *                       ^---------- commands, by LeaderChannel -----------'
  * </pre>
+ *
+ * <p>Savepoints store state under the operators' uids, so the uids here must never change.
  */
 public final class Main {
+    private static final String BARRIER_SOURCE_UID = "panewise barriers";
+    private static final String HEAD_UID = "panewise orders";
+    /** The start of a stage's uid, which the name of the stage follows. */
+    private static final String STAGE_UID_PREFIX = "step ";
+
     private Main() {
     }
 
-    /** It takes no arguments, since Flink would show them. The program's are in the jar. */
+    /**
+     * Runs the job. This method takes no arguments, because Flink's web interface would show them.
+     * The arguments of the user's program are in the jar instead.
+     */
     public static void main(String[] ignored) throws Exception {
         StreamExecutionEnvironment flink = StreamExecutionEnvironment.getExecutionEnvironment();
-        Map<String, String> settings = Bundle.map("settings");
+        Map<String, String> settings = JobJar.readMap("settings");
         configure(flink, settings);
-        try (Child planner = Child.ofBundle(Path.of(System.getProperty("java.io.tmpdir")), false)) {
-            planner.write(new Frame(Frame.Tag.OPEN, Hosting.PLANNER, flink.getParallelism(), Frame.EMPTY));
-            List<String> texts = Bundle.texts(planner.read().payload());
-            build(flink, texts.get(0).getBytes(StandardCharsets.UTF_8), Layout.parse(texts.subList(1, texts.size())));
+        Path temporaryDirectory = Path.of(System.getProperty("java.io.tmpdir"));
+        try (ChildProcess planner = ChildProcess.startFromJar(temporaryDirectory, false)) {
+            planner.writeData(new Frame(Frame.Tag.OPEN, Frame.PLANNER, flink.getParallelism(), Frame.EMPTY));
+            // The answer is the job's layout as JSON, followed by the descriptions of the stages.
+            List<String> answer = JobJar.splitZeroTerminated(planner.read().payload());
+            byte[] jobLayout = answer.get(0).getBytes(StandardCharsets.UTF_8);
+            List<StageLayout> stages = StageLayout.parse(answer.subList(1, answer.size()));
+            buildGraph(flink, jobLayout, stages);
         }
         flink.execute(settings.get("name"));
     }
 
+    /**
+     * Applies the job's options to Flink, and chooses the checkpoint or savepoint to start from.
+     */
     private static void configure(StreamExecutionEnvironment flink, Map<String, String> settings) throws IOException {
-        Map<String, String> wanted = new HashMap<>(Bundle.map("defaults"));
-        wanted.keySet().removeAll(flink.getConfiguration().toMap().keySet());
-        wanted.putAll(Bundle.map("overrides"));
-        Configuration configuration = Configuration.fromMap(wanted);
+        Map<String, String> options = new HashMap<>(JobJar.readMap("defaults"));
+        // A default applies only if the cluster does not set the option.
+        options.keySet().removeAll(flink.getConfiguration().toMap().keySet());
+        options.putAll(JobJar.readMap("overrides"));
+        Configuration configuration = Configuration.fromMap(options);
+        // A savepoint that was given to Flink itself, as by `flink run -s`, takes precedence.
         if (flink.getConfiguration().get(StateRecoveryOptions.SAVEPOINT_PATH) == null) {
-            Snapshots.choose(Bundle.list("roots"), settings.get("lineage"), settings.get("savepoint"))
-                    .ifPresent(path -> configuration.set(StateRecoveryOptions.SAVEPOINT_PATH, path));
+            Optional<String> snapshot = SnapshotFinder.findSnapshotToRestore(
+                    JobJar.readList("roots"), settings.get("lineage"), settings.get("savepoint"));
+            if (snapshot.isPresent()) {
+                configuration.set(StateRecoveryOptions.SAVEPOINT_PATH, snapshot.get());
+            }
         }
         flink.configure(configuration, Main.class.getClassLoader());
         if (flink.getConfiguration().get(CheckpointingOptions.CHECKPOINTS_DIRECTORY) == null) {
-            throw new Failure("the cluster has no place for checkpoints, which every job on it takes\n  help: give"
-                    + " --checkpoint-dir, with a place that all its machines share");
+            throw new Failure("the cluster has no checkpoint directory, and every job on Flink takes checkpoints"
+                    + "\n  help: give --checkpoint-dir a path or URL that all the cluster's machines share");
         }
     }
 
-    private static void build(StreamExecutionEnvironment flink, byte[] plan, List<Layout> stages) {
-        SingleOutputStreamOperator<byte[]> head = single(flink.fromSource(new Lifeline(),
-                WatermarkStrategy.noWatermarks(), "barriers", Routes.BYTES), "panewise barriers");
-        head = single(head.transform("orders", Routes.BYTES, new Factory(Head.class, Head::new)), "panewise orders");
-        List<SingleOutputStreamOperator<byte[]>> built = new ArrayList<>();
-        DataStream<byte[]> reports = head;
-        for (Layout stage : stages) {
-            DataStream<byte[]> input = head.getSideOutput(Routes.to(stage.number()));
-            for (int sender = 0; sender < stage.number(); sender++) {
-                if (stages.get(sender).exits().contains(stage.number())) {
-                    input = input.union(built.get(sender).getSideOutput(Routes.to(stage.number())));
+    /** Adds all the job's operators. A stage sends only to stages that come later in the list. */
+    private static void buildGraph(StreamExecutionEnvironment flink, byte[] jobLayout, List<StageLayout> stages) {
+        SingleOutputStreamOperator<byte[]> barriers =
+                flink.fromSource(new BarrierSource(), WatermarkStrategy.noWatermarks(), "barriers", RecordRouter.BYTES);
+        placeInLeaderSlot(barriers, BARRIER_SOURCE_UID);
+        OperatorFactory headFactory = new OperatorFactory(HeadOperator.class, HeadOperator::new);
+        SingleOutputStreamOperator<byte[]> head = barriers.transform("commands", RecordRouter.BYTES, headFactory);
+        placeInLeaderSlot(head, HEAD_UID);
+
+        List<SingleOutputStreamOperator<byte[]>> stageOperators = new ArrayList<>();
+        DataStream<byte[]> leaderInput = head;
+        for (StageLayout stage : stages) {
+            OutputTag<byte[]> toStage = RecordRouter.outputTo(stage.index());
+            DataStream<byte[]> input = head.getSideOutput(toStage);
+            for (int sender = 0; sender < stage.index(); sender++) {
+                if (stages.get(sender).receivers().contains(stage.index())) {
+                    input = input.union(stageOperators.get(sender).getSideOutput(toStage));
                 }
             }
-            input = stage.isKeyed() ? input.keyBy(new Routes(), Types.INT)
-                    : input.partitionCustom(new Routes(), new Routes());
-            Factory factory = new Factory(Stage.class, parameters -> new Stage(parameters, stage, plan));
-            built.add(input.transform(stage.name(), Routes.BYTES, factory).uid("step " + stage.name())
-                    // Flink's pages show a description as HTML.
-                    .setDescription(stage.steps().replace("&", "&amp;").replace("<", "&lt;"))
-                    .setParallelism(stage.instances()).setMaxParallelism(Routes.GROUPS));
-            reports = reports.union(built.get(stage.number()));
+            SingleOutputStreamOperator<byte[]> operator = addStage(input, stage, jobLayout);
+            stageOperators.add(operator);
+            leaderInput = leaderInput.union(operator);
         }
-        single(reports.global().transform("commits", Routes.BYTES, new Factory.Coordinated(plan)), Leader.UID);
+
+        OperatorFactory leaderFactory = new OperatorFactory.ForLeader(jobLayout);
+        SingleOutputStreamOperator<byte[]> leader =
+                leaderInput.global().transform("commits", RecordRouter.BYTES, leaderFactory);
+        placeInLeaderSlot(leader, LeaderOperator.UID);
     }
 
-    private static SingleOutputStreamOperator<byte[]> single(SingleOutputStreamOperator<byte[]> operator, String uid) {
-        operator.getTransformation().setCoLocationGroupKey(Leader.UID);
-        return operator.uid(uid).setParallelism(1).setMaxParallelism(1);
+    /** Shuffles a stage's input to its instances, and adds the stage's operator. */
+    private static SingleOutputStreamOperator<byte[]> addStage(DataStream<byte[]> input, StageLayout stage,
+            byte[] jobLayout) {
+        DataStream<byte[]> shuffled = stage.isKeyed()
+                ? input.keyBy(new RecordRouter(), Types.INT)
+                : input.partitionCustom(new RecordRouter(), new RecordRouter());
+        OperatorFactory factory =
+                new OperatorFactory(StageOperator.class, parameters -> new StageOperator(parameters, stage, jobLayout));
+        // Flink's web interface shows a description as HTML.
+        String description = stage.steps().replace("&", "&amp;").replace("<", "&lt;");
+        return shuffled.transform(stage.name(), RecordRouter.BYTES, factory)
+                .uid(STAGE_UID_PREFIX + stage.name())
+                .setDescription(description)
+                .setParallelism(stage.instances())
+                .setMaxParallelism(RecordRouter.KEY_GROUPS);
+    }
+
+    /**
+     * Gives an operator its uid and a single instance, which runs in the same slot as the leader.
+     */
+    private static void placeInLeaderSlot(SingleOutputStreamOperator<byte[]> operator, String uid) {
+        operator.getTransformation().setCoLocationGroupKey(LeaderOperator.UID);
+        operator.uid(uid).setParallelism(1).setMaxParallelism(1);
     }
 }

@@ -18,76 +18,85 @@ import org.apache.flink.runtime.execution.SuppressRestartsException;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 
+/** Tests of the host's classes that need no running Flink. */
 class HostTest {
     @Test
-    void eachGroupGoesToTheInstanceThatThePlannerMeans() {
-        for (int instances = 1; instances <= Routes.GROUPS; instances++) {
-            for (int group = 0; group < Routes.GROUPS; group++) {
-                Integer key = new Routes().getKey(new byte[] {(byte) group});
-                assertEquals(group * instances / Routes.GROUPS, new Routes().partition(key, instances));
+    void eachKeyGroupIsRoutedToTheInstanceThatOwnsIt() {
+        RecordRouter router = new RecordRouter();
+        for (int instances = 1; instances <= RecordRouter.KEY_GROUPS; instances++) {
+            for (int group = 0; group < RecordRouter.KEY_GROUPS; group++) {
+                Integer key = router.getKey(new byte[] {(byte) group});
+                assertEquals(group * instances / RecordRouter.KEY_GROUPS, router.partition(key, instances));
             }
         }
     }
 
     @Test
-    void aFrameComesBackAndAnEndIsNoticed() throws Exception {
+    void aFrameSurvivesARoundTripAndTheEndOfInputThrows() throws Exception {
         Pipe pipe = Pipe.open();
         new Frame(Frame.Tag.PUT, -1, 1L << 40, new byte[] {1, 2}).write(pipe.sink());
         pipe.sink().close();
         Frame frame = Frame.read(pipe.source());
-        assertEquals(List.of(Frame.Tag.PUT, -1, 1L << 40), List.of(frame.tag(), frame.a(), frame.b()));
+        assertEquals(List.of(Frame.Tag.PUT, -1, 1L << 40), List.of(frame.tag(), frame.intField(), frame.longField()));
         assertArrayEquals(new byte[] {1, 2}, frame.payload());
         assertThrows(EOFException.class, () -> Frame.read(pipe.source()));
     }
 
     @Test
-    void aLayoutKeepsEmptyTextsAndNamesEachExitOnce() {
-        String texts = String.join("\0", "read", "a, b", "1", "false", "1 1", "sum", "", "3", "true", "", "");
-        Layout first = new Layout(0, "read", "a, b", 1, false, List.of(1));
-        assertEquals(List.of(first, new Layout(1, "sum", "", 3, true, List.of())),
-                Layout.parse(Bundle.texts(texts.getBytes(StandardCharsets.UTF_8))));
+    void aStageLayoutKeepsEmptyFieldsAndListsEachReceiverOnce() {
+        String fields = String.join("\0", "read", "a, b", "1", "false", "1 1", "sum", "", "3", "true", "", "");
+        StageLayout read = new StageLayout(0, "read", "a, b", 1, false, List.of(1));
+        StageLayout sum = new StageLayout(1, "sum", "", 3, true, List.of());
+        assertEquals(List.of(read, sum),
+                StageLayout.parse(JobJar.splitZeroTerminated(fields.getBytes(StandardCharsets.UTF_8))));
     }
 
     @Test
-    void aParcelIsHandedOutUntilItIsAcknowledged() {
-        PostOffice office = new PostOffice(null);
-        byte[] parcel = new byte[30];
-        byte[] reader = new byte[18];
-        parcel[9] = 7;
-        reader[0] = 1;
-        office.exchange(parcel);
-        assertArrayEquals(parcel, office.exchange(reader));
-        reader[9] = 7;
-        assertArrayEquals(Arrays.copyOf(parcel, 18), office.exchange(reader));
-        assertArrayEquals(reader, office.exchange(parcel));
+    void theRelayRepeatsAChunkUntilItIsAcknowledged() {
+        int headerBytes = 18;
+        int lastByteOfChunkId = 9;
+        byte[] fromLeader = new byte[headerBytes + 12];
+        fromLeader[lastByteOfChunkId] = 7;
+        byte[] fromClient = new byte[headerBytes];
+        // The first byte says that the message is the client's.
+        fromClient[0] = 1;
+
+        Relay relay = new Relay(null);
+        relay.exchange(fromLeader);
+        assertArrayEquals(fromLeader, relay.exchange(fromClient));
+        // The client acknowledges the chunk, and from then on gets only the header.
+        fromClient[lastByteOfChunkId] = 7;
+        assertArrayEquals(Arrays.copyOf(fromLeader, headerBytes), relay.exchange(fromClient));
+        assertArrayEquals(fromClient, relay.exchange(fromLeader));
     }
 
     @Test
     void aSavepointIsUsedOnceAndThenTheLatestCheckpoint(@TempDir Path root) throws Exception {
-        List<String> all = List.of(root.resolve("all").toString());
+        List<String> roots = List.of(root.resolve("all").toString());
         String lineage = "from-1";
         String saved = root.resolve("saved").toString();
-        assertEquals(Optional.empty(), Snapshots.choose(all, lineage, saved));
-        metadata(root.resolve("saved/savepoint-a"), 1);
-        metadata(root.resolve("all/jobs/j/chk-9"), 2);
-        assertTrue(Snapshots.choose(all, lineage, saved).orElseThrow().endsWith("savepoint-a"));
-        assertTrue(Snapshots.choose(all, lineage, null).orElseThrow().endsWith("chk-9"));
-        metadata(root.resolve("all/from-1/k/chk-2"), 3);
+        assertEquals(Optional.empty(), SnapshotFinder.findSnapshotToRestore(roots, lineage, saved));
+        writeSnapshot(root.resolve("saved/savepoint-a"), 1);
+        writeSnapshot(root.resolve("all/jobs/j/chk-9"), 2);
+        assertTrue(SnapshotFinder.findSnapshotToRestore(roots, lineage, saved).orElseThrow().endsWith("savepoint-a"));
+        assertTrue(SnapshotFinder.findSnapshotToRestore(roots, lineage, null).orElseThrow().endsWith("chk-9"));
+        writeSnapshot(root.resolve("all/from-1/k/chk-2"), 3);
         Files.createDirectories(root.resolve("all/from-1/k/chk-3"));
-        assertTrue(Snapshots.choose(all, lineage, saved).orElseThrow().endsWith("chk-2"));
-        Snapshots.markFinished(all, lineage);
-        assertThrows(Failure.class, () -> Snapshots.choose(all, lineage, saved));
+        assertTrue(SnapshotFinder.findSnapshotToRestore(roots, lineage, saved).orElseThrow().endsWith("chk-2"));
+        SnapshotFinder.markFinished(roots, lineage);
+        assertThrows(Failure.class, () -> SnapshotFinder.findSnapshotToRestore(roots, lineage, saved));
     }
 
-    private static void metadata(Path folder, int second) throws Exception {
+    /** Creates an empty snapshot that was last modified this many seconds after the epoch. */
+    private static void writeSnapshot(Path folder, int second) throws Exception {
         Path file = Files.createFile(Files.createDirectories(folder).resolve("_metadata"));
         Files.setLastModifiedTime(file, FileTime.fromMillis(second * 1000L));
     }
 
     @Test
-    void aProgramThatEndsAtOnceIsReportedWithItsLastWords() {
+    void aProgramThatEndsAtOnceIsReportedWithItsStandardError() {
         ProcessBuilder program = new ProcessBuilder("sh", "-c", "echo no such library >&2; exit 127");
-        String text = assertThrows(SuppressRestartsException.class, () -> new Child().start(program))
+        String text = assertThrows(SuppressRestartsException.class, () -> new ChildProcess().start(program))
                 .getCause().getMessage();
         assertTrue(text.contains("cannot run on the") && text.contains("127, and said:\nno such library"), text);
     }

@@ -13,11 +13,13 @@ import org.apache.flink.streaming.runtime.tasks.mailbox.TaskMailboxImpl;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.Timeout;
 
+/** Tests of the {@link Inbox}, with an open mailbox and with the closed one of an ending task. */
 @Timeout(60)
 class InboxTest {
     private final List<Frame.Tag> handled = new ArrayList<>();
 
-    private Inbox inbox(boolean isEnding) {
+    /** Returns an inbox whose output always has room. Its mailbox is closed if {@code isEnding}. */
+    private Inbox newInbox(boolean isEnding) {
         TaskMailboxImpl mailbox = new TaskMailboxImpl();
         if (isEnding) {
             mailbox.quiesce();
@@ -29,8 +31,8 @@ class InboxTest {
     @Test
     void aReplyComesAfterTheFramesBeforeItEvenToATaskThatIsEnding() throws Exception {
         for (boolean isEnding : new boolean[] {false, true}) {
-            Inbox inbox = inbox(isEnding);
-            CompletableFuture<byte[]> reply = inbox.expect(7);
+            Inbox inbox = newInbox(isEnding);
+            CompletableFuture<byte[]> reply = inbox.expectReply(7);
             inbox.put(new Frame(Frame.Tag.GAUGE, 0, 0, Frame.EMPTY));
             inbox.put(new Frame(Frame.Tag.DONE, 7, 0, new byte[] {1}));
             assertArrayEquals(new byte[] {1}, inbox.await(reply));
@@ -41,9 +43,10 @@ class InboxTest {
     @Test
     void aChildThatHasFailedEndsTheWait() {
         for (boolean isEnding : new boolean[] {false, true}) {
-            Inbox inbox = inbox(isEnding);
-            inbox.fail(new Failure("it has gone"));
-            assertEquals("it has gone", assertThrows(Failure.class, () -> inbox.await(inbox.expect(1))).getMessage());
+            Inbox inbox = newInbox(isEnding);
+            inbox.fail(new Failure("the child has exited"));
+            Failure failure = assertThrows(Failure.class, () -> inbox.await(inbox.expectReply(1)));
+            assertEquals("the child has exited", failure.getMessage());
         }
     }
 }

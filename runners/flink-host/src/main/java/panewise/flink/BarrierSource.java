@@ -14,10 +14,15 @@ import org.apache.flink.core.io.InputStatus;
 import org.apache.flink.core.io.SimpleVersionedSerializer;
 
 /**
- * The job's only source for Flink. It gives barriers and no record, and ends when the leader has committed the last
- * output. So no task ends early, which would take its state out of later checkpoints.
+ * The only source that Flink knows of. It emits checkpoint barriers and no records, since the
+ * pipeline's own sources run in workers.
+ *
+ * <p>This source ends only when the leader has committed the last output. So no task ends early,
+ * which would take the task's state out of later checkpoints.
+ *
+ * <p>Flink requires an enumerator state that is not null, so that state is always {@code true}.
  */
-final class Lifeline implements Source<byte[], SourceSplit, Boolean> {
+final class BarrierSource implements Source<byte[], SourceSplit, Boolean> {
     @Override
     public Boundedness getBoundedness() {
         return Boundedness.CONTINUOUS_UNBOUNDED;
@@ -25,34 +30,40 @@ final class Lifeline implements Source<byte[], SourceSplit, Boolean> {
 
     @Override
     public SourceReader<byte[], SourceSplit> createReader(SourceReaderContext context) {
-        return new Reader(Meeting.of(context.metricGroup()).finished);
+        return new Reader(LeaderChannel.forAttempt(context.metricGroup()).finishing);
     }
 
     @Override
     public SplitEnumerator<SourceSplit, Boolean> createEnumerator(SplitEnumeratorContext<SourceSplit> context) {
-        return new NoSplits();
+        return new EmptyEnumerator();
     }
 
     @Override
     public SplitEnumerator<SourceSplit, Boolean> restoreEnumerator(SplitEnumeratorContext<SourceSplit> context,
-            Boolean none) {
-        return new NoSplits();
+            Boolean state) {
+        return new EmptyEnumerator();
     }
 
     @Override
     public SimpleVersionedSerializer<SourceSplit> getSplitSerializer() {
-        return new Constant<>(null);
+        return new ConstantSerializer<>(null);
     }
 
     @Override
     public SimpleVersionedSerializer<Boolean> getEnumeratorCheckpointSerializer() {
-        return new Constant<>(true);
+        return new ConstantSerializer<>(true);
     }
 
-    private record Reader(CompletableFuture<Void> isAvailable) implements SourceReader<byte[], SourceSplit> {
+    /** A reader that has no records, and that ends when the future {@code finishing} completes. */
+    private record Reader(CompletableFuture<Void> finishing) implements SourceReader<byte[], SourceSplit> {
+        @Override
+        public CompletableFuture<Void> isAvailable() {
+            return finishing;
+        }
+
         @Override
         public InputStatus pollNext(ReaderOutput<byte[]> output) {
-            return isAvailable.isDone() ? InputStatus.END_OF_INPUT : InputStatus.NOTHING_AVAILABLE;
+            return finishing.isDone() ? InputStatus.END_OF_INPUT : InputStatus.NOTHING_AVAILABLE;
         }
 
         @Override
@@ -77,7 +88,8 @@ final class Lifeline implements Source<byte[], SourceSplit, Boolean> {
         }
     }
 
-    private static final class NoSplits implements SplitEnumerator<SourceSplit, Boolean> {
+    /** An enumerator that has no splits to assign. */
+    private static final class EmptyEnumerator implements SplitEnumerator<SourceSplit, Boolean> {
         @Override
         public Boolean snapshotState(long checkpoint) {
             return true;
@@ -104,19 +116,20 @@ final class Lifeline implements Source<byte[], SourceSplit, Boolean> {
         }
     }
 
-    private record Constant<T>(T value) implements SimpleVersionedSerializer<T> {
+    /** A serializer that writes no bytes, and always reads the same value. */
+    private record ConstantSerializer<T>(T value) implements SimpleVersionedSerializer<T> {
         @Override
         public int getVersion() {
             return 1;
         }
 
         @Override
-        public byte[] serialize(T same) {
+        public byte[] serialize(T ignored) {
             return Frame.EMPTY;
         }
 
         @Override
-        public T deserialize(int version, byte[] none) {
+        public T deserialize(int version, byte[] ignored) {
             return value;
         }
     }
