@@ -1,12 +1,13 @@
-//! The console of a running [Panewise](https://docs.rs/panewise) job: its diagnosis, status line, web page and
-//! Prometheus metrics.
+//! The console of a running [Panewise](https://docs.rs/panewise) job: its diagnosis, status line,
+//! web page and Prometheus metrics.
 //!
 //! ```text
-//! stages' probes -> live (rates, shares of time, keys) -> diagnosis -> report, status line, log
-//!                                                                   -> server: page, JSON, Prometheus
+//! samples of the stages -> live statistics -> diagnosis -> report, status line, log
+//!                                                       -> server: page, JSON, Prometheus
 //! ```
 //!
-//! The console only observes. The job's stages publish to the plan's metrics, and know nothing of it.
+//! The console only observes. The job's stages publish to the plan's metrics, and do not depend on
+//! the console.
 
 mod diagnosis;
 mod live;
@@ -33,7 +34,7 @@ use panewise_sdk::checkpoint::Notifier;
 use monitor::Monitor;
 use server::Server;
 
-/// The observer of one job.
+/// The console of one job. It runs beside the job as the job's [`Observer`].
 pub struct Console {
     monitor: Arc<Monitor>,
     /// The server, if `--ui` is given.
@@ -46,14 +47,15 @@ impl Console {
     /// Attaches a console to a plan that is about to run, and binds the address of `--ui`.
     pub fn new(plan: &Arc<Plan>, owns_process: bool) -> Result<Self> {
         let mut server = None;
+        // The worker processes of a cluster serve no page.
         if let Some(address) = &plan.options().ui
             && worker_payload().is_none()
         {
-            let bound = Server::bind(address)?;
+            let new_server = Server::bind(address)?;
             let mut totals = plan.metrics().lock();
-            totals.page = Some(bound.address);
-            totals.page_url = Some(bound.url());
-            server = Some(Arc::new(bound));
+            totals.page = Some(new_server.address);
+            totals.page_url = Some(new_server.url());
+            server = Some(Arc::new(new_server));
         }
         Ok(Self {
             monitor: Arc::new(Monitor::new(plan)),
@@ -62,6 +64,7 @@ impl Console {
         })
     }
 
+    /// Announces the page's URL and runs the server. Without a server, the future stays pending.
     async fn serve(&self, control: &ControlHandle) -> Result<Infallible> {
         let Some(server) = self.server.clone() else {
             return pending().await;

@@ -1,4 +1,4 @@
-//! Samples a running job, and keeps its figures and its diagnosis up to date.
+//! Samples a running job, and keeps its statistics and its diagnosis up to date.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -13,57 +13,59 @@ use panewise_sdk::checkpoint::Notifier;
 use tokio::time::MissedTickBehavior;
 
 use crate::diagnosis;
-use crate::live::Live;
+use crate::live::JobStats;
 use crate::trace::Tracer;
 
 /// How often the monitor samples what each stage is doing.
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(25);
-/// After how many samples the monitor works out the figures and the diagnosis.
+/// The number of samples between two updates of the statistics and the diagnosis.
 const SAMPLES_PER_REFRESH: usize = 20;
-/// How long a problem must last before it is logged, and how long before it is logged again.
+/// How long a problem must last before it is logged.
 const FIRST_LOG_DELAY: Duration = Duration::from_secs(10);
+/// How often a lasting problem is logged again.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(300);
 
-/// All that the console knows about a job.
+/// The console's view of one job: its plan, its statistics and the trace of one key.
 pub(crate) struct Monitor {
     pub(crate) plan: Arc<Plan>,
-    /// The job's figures. Whoever also locks the plan's metrics must lock this first.
-    pub(crate) live: Mutex<Live>,
+    /// The job's statistics. Code that also locks the plan's metrics must take this lock first.
+    pub(crate) stats: Mutex<JobStats>,
     pub(crate) tracer: Arc<Tracer>,
 }
 
 impl Monitor {
+    /// Creates a monitor, and registers its tracer with the plan.
     pub(crate) fn new(plan: &Arc<Plan>) -> Self {
         let tracer = Arc::new(Tracer::default());
         plan.metrics().lock().tap = Some(tracer.clone());
         Self {
             plan: Arc::clone(plan),
-            live: Mutex::default(),
+            stats: Mutex::default(),
             tracer,
         }
     }
 
-    /// Works out the figures and the diagnosis from what the stages have last published.
+    /// Recomputes the statistics and the diagnosis from what the stages have last published.
     pub(crate) fn refresh(&self) {
-        let mut live = lock(&self.live);
+        let mut stats = lock(&self.stats);
         let mut totals = self.plan.metrics().lock();
-        live.roll(&self.plan, &totals);
-        totals.findings = diagnosis::of(&self.plan, &live);
+        stats.update(&self.plan, &totals);
+        totals.findings = diagnosis::diagnose(&self.plan, &stats);
     }
 
-    /// Watches the job for as long as the future is polled, and logs the problems that last.
+    /// Samples the job until the future is dropped, and logs the problems that last.
     pub(crate) async fn watch(&self, control: &ControlHandle, notify: &Notifier) -> Infallible {
         let mut ticks = tokio::time::interval(SAMPLE_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let identity = |finding: &Finding| (finding.symptom, finding.step.name.clone());
-        // When each current problem is next to be logged.
+        // The time at which each current problem is logged next.
         let mut log_times = HashMap::new();
         loop {
             for sample in 1..=SAMPLES_PER_REFRESH {
                 ticks.tick().await;
-                // The stages are asked for their operators' statuses one tick before those are needed.
+                // The stages get one tick in which to publish their operators' statuses.
                 let asks_for_status = sample == SAMPLES_PER_REFRESH - 1;
-                lock(&self.live).sample(&self.plan.metrics().lock(), asks_for_status);
+                lock(&self.stats).sample(&self.plan.metrics().lock(), asks_for_status);
                 if asks_for_status {
                     control.wake_tasks();
                 }

@@ -1,237 +1,267 @@
-//! `/metrics`, in version 0.0.4 of Prometheus's text format. Users' names are labels, so they can be any text.
+//! Writes the response to `/metrics`, in version 0.0.4 of Prometheus's text format.
+//!
+//! The names of steps and of user metrics appear only as label values, so they can be any text.
 
 use std::fmt::Write;
 
-use panewise_sdk::metrics::Reading;
-
-use super::live::{Step, is_finite};
-use crate::monitor::Monitor;
 use panewise_runner::report::{Report, StepReport};
 use panewise_runner::status::Ending;
 use panewise_runner::sync::lock;
+use panewise_sdk::metrics::Reading;
+use panewise_sdk::time::Timestamp;
 
-/// A sample's suffix and labels, and its value.
-type PaneSample = (String, f64);
+use crate::live::{StepStats, is_finite};
+use crate::monitor::Monitor;
 
-fn label(name: &str, value: &str) -> String {
-    format!(
-        "{name}=\"{}\"",
-        value
-            .replace('\\', "\\\\")
-            .replace('"', "\\\"")
-            .replace('\n', "\\n")
-    )
+/// The quantiles that are exported for a user's distribution.
+const QUANTILES: [f64; 3] = [0.5, 0.9, 0.99];
+
+/// One line of a metric family.
+struct Sample {
+    /// The text that follows the family's name, such as `{step="read"}` or `_sum{name="size"}`.
+    suffix: String,
+    value: f64,
 }
 
-fn family(
-    text: &mut String,
-    name: &str,
-    help: &str,
-    samples: impl IntoIterator<Item = PaneSample>,
-) {
-    let kind = match name {
-        "user_distribution" => "summary",
-        _ if name.ends_with("_total") => "counter",
-        _ => "gauge",
-    };
-    _ = writeln!(
-        text,
-        "# HELP panewise_{name} {help}\n# TYPE panewise_{name} {kind}"
-    );
-    for (rest, value) in samples {
-        _ = writeln!(
-            text,
-            "panewise_{name}{rest} {}",
-            if value == f64::INFINITY {
-                "+Inf".into()
-            } else {
-                value.to_string()
-            }
-        );
+impl Sample {
+    /// Returns a sample with `labels`, which are separated by commas.
+    fn labelled(labels: &str, value: f64) -> Self {
+        Self {
+            suffix: format!("{{{labels}}}"),
+            value,
+        }
     }
 }
 
-type OfStep = fn(&StepReport, &Step) -> Option<f64>;
+/// A metric family that has a sample for each step.
+struct StepMetric {
+    name: &'static str,
+    help: &'static str,
+    /// Returns a step's value, or `None` if the step has no sample.
+    value: fn(&StepReport, &StepStats) -> Option<f64>,
+}
 
-const OF_STEPS: [(&str, &str, OfStep); 11] = [
-    (
-        "step_received_total",
-        "Elements that a step has taken in.",
-        |step, _| Some(step.received as f64),
-    ),
-    (
-        "step_emitted_total",
-        "Elements that a step has sent on.",
-        |step, _| Some(step.emitted as f64),
-    ),
-    (
-        "step_late_total",
-        "Elements that came behind the watermark.",
-        |step, _| Some(step.late as f64),
-    ),
-    (
-        "step_dropped_total",
-        "Elements dropped as too late.",
-        |step, _| Some(step.dropped as f64),
-    ),
-    (
-        "step_rejected_total",
-        "Records that could not be decoded.",
-        |step, _| Some(step.rejected as f64),
-    ),
-    (
-        "source_lag",
-        "How much input waits for a source.",
-        |step, _| Some(step.lag? as f64),
-    ),
-    (
-        "step_watermark_timestamp_seconds",
-        "A step's output watermark.",
-        |_, live| Some(live.watermarks[1].filter(is_finite)?.as_micros() as f64 / 1e6),
-    ),
-    (
-        "step_busy_ratio",
-        "The greatest share of a worker's time that goes to a step.",
-        |_, live| Some(live.busy),
-    ),
-    (
-        "step_backpressure_ratio",
-        "The greatest share of a worker's time in which it cannot send.",
-        |_, live| Some(live.blocked),
-    ),
-    (
-        "step_state_keys",
-        "Keys that have state, not counting elements that are only buffered.",
-        |_, live| Some(live.status.keys as f64),
-    ),
-    (
-        "step_state_bytes",
-        "An estimate of the state in memory.",
-        |_, live| Some(live.status.bytes as f64),
-    ),
+const STEP_METRICS: [StepMetric; 11] = [
+    StepMetric {
+        name: "step_received_total",
+        help: "Elements that a step has received.",
+        value: |step, _| Some(step.received as f64),
+    },
+    StepMetric {
+        name: "step_emitted_total",
+        help: "Elements that a step has emitted.",
+        value: |step, _| Some(step.emitted as f64),
+    },
+    StepMetric {
+        name: "step_late_total",
+        help: "Elements that arrived behind the watermark.",
+        value: |step, _| Some(step.late as f64),
+    },
+    StepMetric {
+        name: "step_dropped_total",
+        help: "Elements dropped as too late.",
+        value: |step, _| Some(step.dropped as f64),
+    },
+    StepMetric {
+        name: "step_rejected_total",
+        help: "Records that could not be decoded.",
+        value: |step, _| Some(step.rejected as f64),
+    },
+    StepMetric {
+        name: "source_lag",
+        help: "The backlog of input that a source has not read yet.",
+        value: |step, _| Some(step.lag? as f64),
+    },
+    StepMetric {
+        name: "step_watermark_timestamp_seconds",
+        help: "A step's output watermark.",
+        value: |_, stats| stats.output_watermark.filter(is_finite).map(epoch_seconds),
+    },
+    StepMetric {
+        name: "step_busy_ratio",
+        help: "The greatest share of time that any worker spends in a step.",
+        value: |_, stats| Some(stats.busy),
+    },
+    StepMetric {
+        name: "step_backpressure_ratio",
+        help: "The greatest share of time for which any worker of a step is under back pressure.",
+        value: |_, stats| Some(stats.blocked),
+    },
+    StepMetric {
+        name: "step_state_keys",
+        help: "Keys that have state, not counting elements that are only buffered.",
+        value: |_, stats| Some(stats.status.keys as f64),
+    },
+    StepMetric {
+        name: "step_state_bytes",
+        help: "The estimated size of a step's state in memory.",
+        value: |_, stats| Some(stats.status.bytes as f64),
+    },
 ];
 
-pub(crate) fn of(monitor: &Monitor) -> String {
-    let plan = &monitor.plan;
-    let (report, mut text) = (Report::new(plan, Ending::Running), String::new());
-    let live = lock(&monitor.live);
-    let (totals, unseen, checkpoints) =
-        (plan.metrics().lock(), Step::default(), &report.checkpoints);
-    let latest = totals
-        .checkpoint_list
-        .back()
-        .map(|(_, time, _)| time.as_micros() as f64 / 1e6);
-    let of_job = [
-        (
-            "read_total",
-            "Elements that the sources have given.",
-            Some(report.read as f64),
-        ),
-        (
-            "written_total",
-            "Elements that the sinks have taken.",
-            Some(report.written as f64),
-        ),
-        (
-            "restarts_total",
-            "Restarts within this run.",
-            Some(checkpoints.restarts.into()),
-        ),
-        (
-            "checkpoints_total",
-            "Checkpoints that this run has completed.",
-            Some(checkpoints.count as f64),
-        ),
-        (
-            "checkpoint_failures_total",
-            "Checkpoints that could not be stored or committed.",
-            Some(checkpoints.failures as f64),
-        ),
-        (
-            "checkpoint_bytes_total",
-            "What the checkpoints have written.",
-            Some(checkpoints.total_bytes as f64),
-        ),
-        (
-            "last_checkpoint_timestamp_seconds",
-            "When the latest was completed.",
-            latest,
-        ),
-    ];
-    for (name, help, value) in of_job {
-        family(
-            &mut text,
-            name,
-            help,
-            value.map(|value| (String::new(), value)),
-        );
-    }
-    for (name, help, value) in OF_STEPS {
-        let samples = report.steps.iter().enumerate().filter_map(|(index, step)| {
-            Some((
-                format!("{{{}}}", label("step", &step.label.name)),
-                value(step, live.steps.get(index).unwrap_or(&unseen))?,
-            ))
-        });
-        family(&mut text, name, help, samples);
-    }
-    let problems = report
-        .findings
-        .iter()
-        .filter(|finding| finding.is_problem)
-        .map(|finding| {
-            (
-                format!(
-                    "{{{},symptom={}}}",
-                    label("step", &finding.step.name),
-                    serde_json::json!(finding.symptom)
-                ),
-                1.0,
-            )
-        });
-    family(
-        &mut text,
-        "problem",
-        "A problem that the diagnosis sees now.",
-        problems,
-    );
+/// Returns all the job's metrics as text.
+pub(crate) fn render(monitor: &Monitor) -> String {
+    let report = Report::new(&monitor.plan, Ending::Running);
+    let job_stats = lock(&monitor.stats);
+    let totals = monitor.plan.metrics().lock();
+    let last_checkpoint = totals.checkpoint_list.back().map(|&(_, time, _)| time);
 
-    let mut own: [Vec<PaneSample>; 3] = Default::default();
-    for (name, reading) in report
-        .metrics
-        .iter()
-        .map(|(name, reading)| (label("name", name), reading))
-    {
+    let mut text = String::new();
+    write_job_metrics(&mut text, &report, last_checkpoint);
+    write_step_metrics(&mut text, &report, &job_stats.steps);
+    write_problems(&mut text, &report);
+    write_user_metrics(&mut text, &report);
+    text
+}
+
+fn write_job_metrics(text: &mut String, report: &Report, last_checkpoint: Option<Timestamp>) {
+    let mut write_metric = |name: &str, help: &str, value: Option<f64>| {
+        let sample = value.map(|value| Sample {
+            suffix: String::new(),
+            value,
+        });
+        write_family(text, name, help, sample);
+    };
+    let checkpoints = &report.checkpoints;
+    write_metric(
+        "read_total",
+        "Elements that the sources have emitted.",
+        Some(report.read as f64),
+    );
+    write_metric(
+        "written_total",
+        "Elements that the sinks have received.",
+        Some(report.written as f64),
+    );
+    write_metric(
+        "restarts_total",
+        "Restarts within this run.",
+        Some(checkpoints.restarts.into()),
+    );
+    write_metric(
+        "checkpoints_total",
+        "Checkpoints that this run has completed.",
+        Some(checkpoints.count as f64),
+    );
+    write_metric(
+        "checkpoint_failures_total",
+        "Checkpoints that could not be stored or committed.",
+        Some(checkpoints.failures as f64),
+    );
+    write_metric(
+        "checkpoint_bytes_total",
+        "Bytes that the checkpoints have written.",
+        Some(checkpoints.total_bytes as f64),
+    );
+    write_metric(
+        "last_checkpoint_timestamp_seconds",
+        "The time at which the latest checkpoint was completed.",
+        last_checkpoint.map(epoch_seconds),
+    );
+}
+
+fn write_step_metrics(text: &mut String, report: &Report, step_stats: &[StepStats]) {
+    // `step_stats` is empty until the monitor's first update.
+    let empty_stats = StepStats::default();
+    for metric in STEP_METRICS {
+        let samples = report.steps.iter().enumerate().filter_map(|(index, step)| {
+            let stats = step_stats.get(index).unwrap_or(&empty_stats);
+            let value = (metric.value)(step, stats)?;
+            Some(Sample::labelled(&label("step", &step.label.name), value))
+        });
+        write_family(text, metric.name, metric.help, samples);
+    }
+}
+
+fn write_problems(text: &mut String, report: &Report) {
+    let problems = report.findings.iter().filter(|finding| finding.is_problem);
+    let samples = problems.map(|finding| {
+        let step = label("step", &finding.step.name);
+        let quoted_symptom = serde_json::json!(finding.symptom);
+        Sample::labelled(&format!("{step},symptom={quoted_symptom}"), 1.0)
+    });
+    write_family(
+        text,
+        "problem",
+        "A problem that the diagnosis currently reports.",
+        samples,
+    );
+}
+
+/// Writes the counters, gauges and distributions that the pipeline defines.
+fn write_user_metrics(text: &mut String, report: &Report) {
+    let mut counters = Vec::new();
+    let mut gauges = Vec::new();
+    let mut distributions = Vec::new();
+    for (name, reading) in report.metrics.iter() {
+        let name = label("name", name);
         match reading {
-            Reading::Counter(total) => own[0].push((format!("{{{name}}}"), *total as f64)),
-            Reading::Gauge(value) => {
-                own[1].extend(value.map(|value| (format!("{{{name}}}"), value)))
-            }
+            Reading::Counter(total) => counters.push(Sample::labelled(&name, *total as f64)),
+            Reading::Gauge(Some(value)) => gauges.push(Sample::labelled(&name, *value)),
+            Reading::Gauge(None) => {}
             Reading::Distribution(summary) => {
-                let quantile = |fraction| {
-                    Some((
-                        format!("{{{name},quantile=\"{fraction}\"}}"),
-                        summary.quantile(fraction)?,
-                    ))
-                };
-                own[2].extend([0.5, 0.9, 0.99].into_iter().filter_map(quantile));
-                own[2].extend([
-                    (format!("_sum{{{name}}}"), summary.sum),
-                    (format!("_count{{{name}}}"), summary.count as f64),
-                ]);
+                for quantile in QUANTILES {
+                    if let Some(value) = summary.quantile(quantile) {
+                        let labels = format!("{name},quantile=\"{quantile}\"");
+                        distributions.push(Sample::labelled(&labels, value));
+                    }
+                }
+                distributions.push(Sample {
+                    suffix: format!("_sum{{{name}}}"),
+                    value: summary.sum,
+                });
+                distributions.push(Sample {
+                    suffix: format!("_count{{{name}}}"),
+                    value: summary.count as f64,
+                });
             }
         }
     }
-    for (name, samples) in ["user_total", "user_value", "user_distribution"]
-        .into_iter()
-        .zip(own)
-    {
-        family(
-            &mut text,
-            name,
-            "The pipeline's own metrics of this sort.",
-            samples,
-        );
+    write_family(text, "user_total", "The pipeline's own counters.", counters);
+    write_family(text, "user_value", "The pipeline's own gauges.", gauges);
+    write_family(
+        text,
+        "user_distribution",
+        "The pipeline's own distributions.",
+        distributions,
+    );
+}
+
+/// Writes the metric family `panewise_{name}`. The family's type follows from its name.
+fn write_family(
+    text: &mut String,
+    name: &str,
+    help: &str,
+    samples: impl IntoIterator<Item = Sample>,
+) {
+    let metric_type = if name == "user_distribution" {
+        "summary"
+    } else if name.ends_with("_total") {
+        "counter"
+    } else {
+        "gauge"
+    };
+    // Writing to a `String` cannot fail.
+    _ = writeln!(text, "# HELP panewise_{name} {help}");
+    _ = writeln!(text, "# TYPE panewise_{name} {metric_type}");
+    for Sample { suffix, value } in samples {
+        if value == f64::INFINITY {
+            _ = writeln!(text, "panewise_{name}{suffix} +Inf");
+        } else {
+            _ = writeln!(text, "panewise_{name}{suffix} {value}");
+        }
     }
-    text
+}
+
+/// Returns `name="value"`, with the value escaped.
+fn label(name: &str, value: &str) -> String {
+    let escaped = value
+        .replace('\\', "\\\\")
+        .replace('"', "\\\"")
+        .replace('\n', "\\n");
+    format!("{name}=\"{escaped}\"")
+}
+
+fn epoch_seconds(time: Timestamp) -> f64 {
+    time.as_micros() as f64 / 1e6
 }

@@ -1,59 +1,68 @@
-//! The status line that a long run shows on a terminal.
+//! The status line that a long-running job shows on a terminal.
 
+use std::convert::Infallible;
 use std::io::{Write, stderr};
 use std::time::{Duration, Instant};
 
+use panewise_runner::report::{Report, grouped};
+use panewise_runner::status::Ending;
 use panewise_runner::sync::lock;
 use panewise_runner::terminal::{ERASE_LINE, has_status_line};
 
 use crate::monitor::Monitor;
-use panewise_runner::report::{Report, grouped};
-use panewise_runner::status::Ending;
 
-const QUIET_START: Duration = Duration::from_secs(1);
-const REFRESH: Duration = Duration::from_millis(200);
+/// The time before the line first appears, so that a short job shows no line.
+const INITIAL_DELAY: Duration = Duration::from_secs(1);
+const REDRAW_INTERVAL: Duration = Duration::from_millis(200);
+/// The escape sequence that turns the terminal's line wrapping off.
+const WRAPPING_OFF: &str = "\x1b[?7l";
+/// The escape sequence that turns the terminal's line wrapping on.
+const WRAPPING_ON: &str = "\x1b[?7h";
 
-/// Erases the line when the display ends, however that happens.
-struct Line;
+/// A guard that erases the status line when it is dropped.
+struct EraseOnDrop;
 
-impl Drop for Line {
+impl Drop for EraseOnDrop {
     fn drop(&mut self) {
         _ = stderr().write_all(ERASE_LINE.as_bytes());
     }
 }
 
-/// Keeps the line up to date until it is dropped. It does nothing unless standard error is a terminal.
-pub(crate) async fn show(monitor: &Monitor) -> std::convert::Infallible {
+/// Redraws the status line until the future is dropped. Does nothing unless standard error is a
+/// terminal.
+pub(crate) async fn show(monitor: &Monitor) -> Infallible {
     if !has_status_line() {
         return std::future::pending().await;
     }
-    let began = Instant::now();
-    tokio::time::sleep(QUIET_START).await;
-    let _line = Line;
+    let started_at = Instant::now();
+    tokio::time::sleep(INITIAL_DELAY).await;
+    let _guard = EraseOnDrop;
     loop {
-        let (report, elapsed) = (Report::new(&monitor.plan, Ending::Running), began.elapsed());
-        let rate = grouped(
-            lock(&monitor.live)
-                .latest()
-                .map_or(0, |point| point.read as u64),
-        );
-        let (read, written, seconds) = (
-            grouped(report.read),
-            grouped(report.written),
-            elapsed.as_secs(),
-        );
-        let lag = report.steps.iter().filter_map(|step| step.lag).max();
-        let lag = lag.map_or(String::new(), |lag| format!(", lag {}", grouped(lag)));
-        let finding = report
-            .findings
-            .first()
-            .map(|finding| format!("; `{}`: {}", finding.step.name, finding.text));
-        let rest = lag + &finding.unwrap_or_default().replace(char::is_control, " ");
-        // Wrapping is turned off meanwhile, since a line that wraps cannot be erased.
-        let line = format!(
-            "{ERASE_LINE}\x1b[?7l{seconds} s: read {read} ({rate} a second), wrote {written}{rest}\x1b[?7h\r"
-        );
+        let text = status_text(monitor, started_at.elapsed());
+        // A line that has wrapped cannot be erased, so wrapping is off while the line is written.
+        let line = format!("{ERASE_LINE}{WRAPPING_OFF}{text}{WRAPPING_ON}\r");
         _ = stderr().write_all(line.as_bytes());
-        tokio::time::sleep(REFRESH).await;
+        tokio::time::sleep(REDRAW_INTERVAL).await;
     }
+}
+
+/// Returns the job's counts, its largest source lag and its first finding, on one line.
+fn status_text(monitor: &Monitor, elapsed: Duration) -> String {
+    let report = Report::new(&monitor.plan, Ending::Running);
+    let latest = lock(&monitor.stats).latest();
+    let read_rate = latest.map_or(0, |point| point.read as u64);
+    let mut text = format!(
+        "{} s: read {} ({} a second), wrote {}",
+        elapsed.as_secs(),
+        grouped(report.read),
+        grouped(read_rate),
+        grouped(report.written)
+    );
+    if let Some(lag) = report.steps.iter().filter_map(|step| step.lag).max() {
+        text += &format!(", lag {}", grouped(lag));
+    }
+    if let Some(finding) = report.findings.first() {
+        text += &format!("; `{}`: {}", finding.step.name, finding.text);
+    }
+    text.replace(char::is_control, " ")
 }

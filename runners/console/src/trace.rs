@@ -1,9 +1,15 @@
-//! Follows one key through one grouping, for the page's pane diagram. Until a key is chosen it costs a load for each batch.
+//! Records the latest elements and panes of one key in one grouping, for the page's pane diagram.
+//!
+//! Until the user chooses a key, tracing costs one atomic load for each batch.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
+use panewise_diagram::{Cause, Entry, Line, Sheet, TimeStyle};
+use panewise_runner::checkpoint::json::Json;
+use panewise_runner::metrics::probe::GroupingTap;
+use panewise_runner::sync::lock;
 use panewise_sdk::batch::{AnyBatch, ControlMessage};
 use panewise_sdk::checkpoint::Encoded;
 use panewise_sdk::pane::Pane;
@@ -12,55 +18,141 @@ use panewise_sdk::status::FindKey;
 use panewise_sdk::time::Timestamp;
 use serde_json::Value;
 
-use panewise_diagram::{Cause, Entry, Line, Sheet, TimeStyle};
-use panewise_runner::checkpoint::json::Json;
-use panewise_runner::metrics::probe::GroupingTap;
-use panewise_runner::sync::lock;
+/// The number of elements that a trace keeps, and also the number of panes.
+const MAX_EVENTS_PER_KIND: usize = 6;
 
-/// How many of the latest elements are kept, and how many of the latest panes.
-const EVENTS: usize = 6;
-
+/// The observer of a job's groupings, which records the trace of at most one key.
 #[derive(Default)]
 pub(crate) struct Tracer {
-    /// Whether users' data may be shown.
+    /// Whether the page's switch "Sample data" is on, so that the user's data may be shown.
     is_sampling: AtomicBool,
-    /// One more than the step that is traced, or 0.
-    step: AtomicUsize,
+    /// The index of the traced step plus one, or 0 if no step is traced.
+    step_plus_one: AtomicUsize,
     trace: Mutex<Trace>,
 }
 
+/// The traced key, and its latest events.
 #[derive(Default)]
 struct Trace {
-    typed: String,
-    /// What that may mean.
-    keys: Vec<Encoded>,
-    /// By sender.
-    watermarks: BTreeMap<usize, Timestamp>,
-    /// Each with the watermark at the time, and whether it is a pane and not an element.
-    events: VecDeque<(Timestamp, bool, Pane<String>)>,
+    /// The key as the user typed it.
+    key_text: String,
+    /// The keys that `key_text` may mean. The grouping uses the first that fits its key type.
+    candidate_keys: Vec<Encoded>,
+    /// The latest watermark of each sender to the grouping.
+    sender_watermarks: BTreeMap<usize, Timestamp>,
+    /// The latest events, oldest first.
+    events: VecDeque<Event>,
 }
 
-/// A value as JSON, where text by itself has no quotes.
-pub(crate) fn text(value: &Encoded) -> Option<String> {
+/// An element that entered the grouping, or a pane that left the grouping.
+struct Event {
+    kind: EventKind,
+    /// The grouping's input watermark when the event was recorded.
+    watermark: Timestamp,
+    /// The value as text, with its event time, window and pane information.
+    record: Pane<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum EventKind {
+    Element,
+    Pane,
+}
+
+/// A trace, in the form in which it is drawn.
+pub(crate) struct TraceDiagram {
+    /// The index of the traced step.
+    pub(crate) step: usize,
+    /// The key as the user typed it.
+    pub(crate) key: String,
+    pub(crate) sheet: Sheet,
+}
+
+/// Returns a value as JSON, but a string without its quotes. Returns `None` if decoding fails.
+pub(crate) fn value_text(value: &Encoded) -> Option<String> {
     let Json(json) = value.decode().ok()?;
-    Some(json.as_str().map_or_else(|| json.to_string(), String::from))
+    match json.as_str() {
+        Some(text) => Some(text.to_owned()),
+        None => Some(json.to_string()),
+    }
 }
 
 impl Trace {
+    /// Returns the lowest of the senders' watermarks.
     fn watermark(&self) -> Timestamp {
-        self.watermarks
-            .values()
-            .copied()
-            .min()
-            .unwrap_or(Timestamp::MIN)
+        let lowest = self.sender_watermarks.values().copied().min();
+        lowest.unwrap_or(Timestamp::MIN)
     }
 
-    fn add(&mut self, is_pane: bool, event: Pane<String>) {
-        let mut alike = (0..self.events.len()).filter(|&index| self.events[index].1 == is_pane);
-        if let Some(oldest) = alike.next().filter(|_| alike.count() + 1 == EVENTS) {
+    /// Records an event, and removes the oldest event of the same kind if there are too many.
+    fn add_event(&mut self, kind: EventKind, record: Pane<String>) {
+        let count = self
+            .events
+            .iter()
+            .filter(|event| event.kind == kind)
+            .count();
+        if count == MAX_EVENTS_PER_KIND
+            && let Some(oldest) = self.events.iter().position(|event| event.kind == kind)
+        {
             self.events.remove(oldest);
         }
-        self.events.push_back((self.watermark(), is_pane, event));
+        let watermark = self.watermark();
+        self.events.push_back(Event {
+            kind,
+            watermark,
+            record,
+        });
+    }
+
+    /// Records the sender's watermark, if the control message is a watermark.
+    fn see_control_message(&mut self, sender: usize, message: ControlMessage) {
+        if let ControlMessage::Watermark(watermark) = message {
+            self.sender_watermarks.insert(sender, watermark);
+        }
+    }
+
+    /// Returns the events as a script of elements and watermarks, with the panes that they caused.
+    fn to_sheet(&self) -> Sheet {
+        let mut causes = Vec::new();
+        let mut lines = Vec::new();
+        let mut previous_watermark = Timestamp::MIN;
+        for Event {
+            kind,
+            watermark,
+            record,
+        } in &self.events
+        {
+            // Every pane needs a cause, so a watermark is added if the first event is a pane.
+            let lacks_cause = *kind == EventKind::Pane && causes.is_empty();
+            if *watermark != previous_watermark || lacks_cause {
+                causes.push(Cause {
+                    input: None,
+                    step: ScriptStep::Watermark(*watermark),
+                });
+            }
+            previous_watermark = *watermark;
+
+            match kind {
+                EventKind::Pane => lines.push(Line {
+                    step: causes.len() - 1,
+                    key: String::new(),
+                    entry: Entry::Pane(record.clone()),
+                }),
+                EventKind::Element => {
+                    let prefix = if record.retraction { "retract " } else { "" };
+                    let value = format!("{prefix}{}", record.value);
+                    causes.push(Cause {
+                        input: None,
+                        step: ScriptStep::Element((String::new(), value), record.time),
+                    });
+                }
+            }
+        }
+        Sheet {
+            causes,
+            lines,
+            times: TimeStyle::Clock,
+        }
     }
 }
 
@@ -69,105 +161,79 @@ impl Tracer {
         self.is_sampling.load(Relaxed)
     }
 
+    /// Turns sampling on or off. Turning sampling off discards the trace.
     pub(crate) fn set_sampling(&self, is_on: bool) {
         self.is_sampling.store(is_on, Relaxed);
         if !is_on {
-            self.step.store(0, Relaxed);
+            self.step_plus_one.store(0, Relaxed);
             *lock(&self.trace) = Trace::default();
         }
     }
 
-    /// A key is text, or JSON if its type is anything else.
-    pub(crate) fn choose(&self, step: usize, typed: &str) {
-        let meanings = [Value::from(typed)]
-            .into_iter()
-            .chain(serde_json::from_str(typed).ok());
-        let keys = meanings.filter_map(|key| Encoded::new(&key).ok()).collect();
+    /// Starts to trace a key in the grouping `step`, in place of any earlier trace. `key_text` is
+    /// the key itself if the keys are strings, and otherwise the key's JSON.
+    pub(crate) fn start_trace(&self, step: usize, key_text: &str) {
+        let mut candidates = vec![Value::from(key_text)];
+        if let Ok(json) = serde_json::from_str(key_text) {
+            candidates.push(json);
+        }
+        let candidate_keys = candidates
+            .iter()
+            .filter_map(|key| Encoded::new(key).ok())
+            .collect();
         let mut trace = lock(&self.trace);
         *trace = Trace {
-            typed: typed.into(),
-            keys,
+            key_text: key_text.into(),
+            candidate_keys,
             ..Trace::default()
         };
-        self.step.store(step + 1, Relaxed);
+        self.step_plus_one.store(step + 1, Relaxed);
     }
 
-    /// The step, the key and what has happened to it, if one is chosen.
-    pub(crate) fn sheet(&self) -> Option<(usize, String, Sheet)> {
-        let (step, trace) = (self.step.load(Relaxed).checked_sub(1)?, lock(&self.trace));
-        let (mut sheet, mut drawn) = (
-            Sheet {
-                causes: Vec::new(),
-                lines: Vec::new(),
-                times: TimeStyle::Clock,
-            },
-            Timestamp::MIN,
-        );
-        for (watermark, is_pane, event) in &trace.events {
-            if std::mem::replace(&mut drawn, *watermark) != *watermark
-                || (*is_pane && sheet.causes.is_empty())
-            {
-                sheet.causes.push(Cause {
-                    input: None,
-                    step: ScriptStep::Watermark(*watermark),
-                });
-            }
-            if *is_pane {
-                let entry = Entry::Pane(event.clone());
-                sheet.lines.push(Line {
-                    step: sheet.causes.len() - 1,
-                    key: String::new(),
-                    entry,
-                });
-            } else {
-                let value = format!(
-                    "{}{}",
-                    if event.retraction { "retract " } else { "" },
-                    event.value
-                );
-                sheet.causes.push(Cause {
-                    input: None,
-                    step: ScriptStep::Element((String::new(), value), event.time),
-                });
-            }
-        }
-        Some((step, trace.typed.clone(), sheet))
+    /// Returns the current trace, if a key is being traced.
+    pub(crate) fn diagram(&self) -> Option<TraceDiagram> {
+        let step = self.step_plus_one.load(Relaxed).checked_sub(1)?;
+        let trace = lock(&self.trace);
+        Some(TraceDiagram {
+            step,
+            key: trace.key_text.clone(),
+            sheet: trace.to_sheet(),
+        })
+    }
+
+    fn is_tracing(&self, step: usize) -> bool {
+        self.step_plus_one.load(Relaxed) == step + 1
     }
 }
 
 impl GroupingTap for Tracer {
     fn see_elements(&self, step: usize, sender: usize, find: FindKey, batch: &AnyBatch) {
-        if self.step.load(Relaxed) != step + 1 {
+        if !self.is_tracing(step) {
             return;
         }
-        let keys = lock(&self.trace).keys.clone();
-        let (found, mut control_messages) = (
-            find(batch, &keys, EVENTS),
-            batch.columns.control_messages.iter().peekable(),
-        );
+        let keys = lock(&self.trace).candidate_keys.clone();
+        let elements = find(batch, &keys, MAX_EVENTS_PER_KIND);
+        let mut messages = batch.columns.control_messages.iter().peekable();
         let mut trace = lock(&self.trace);
-        for (row, element) in found
-            .into_iter()
-            .map(|(row, element)| (row, Some(element)))
-            .chain([(usize::MAX, None)])
-        {
-            while let Some(&(_, mark)) = control_messages.next_if(|&&(at, _)| at <= row) {
-                if let ControlMessage::Watermark(watermark) = mark {
-                    trace.watermarks.insert(sender, watermark);
-                }
+        // Elements and control messages are recorded in the order that they have in the batch.
+        for (row, element) in elements {
+            while let Some(&(_, message)) = messages.next_if(|&&(position, _)| position <= row) {
+                trace.see_control_message(sender, message);
             }
-            element
-                .into_iter()
-                .for_each(|element| trace.add(false, element));
+            trace.add_event(EventKind::Element, element);
+        }
+        for &(_, message) in messages {
+            trace.see_control_message(sender, message);
         }
     }
 
     fn see_panes(&self, step: usize, find: FindKey, batch: &AnyBatch) {
-        if self.step.load(Relaxed) == step + 1 {
-            let keys = lock(&self.trace).keys.clone();
-            find(batch, &keys, EVENTS)
-                .into_iter()
-                .for_each(|(_, pane)| lock(&self.trace).add(true, pane));
+        if !self.is_tracing(step) {
+            return;
+        }
+        let keys = lock(&self.trace).candidate_keys.clone();
+        for (_, pane) in find(batch, &keys, MAX_EVENTS_PER_KIND) {
+            lock(&self.trace).add_event(EventKind::Pane, pane);
         }
     }
 }

@@ -1,101 +1,202 @@
-// Asks for the job's state twice a second, and sends the user's actions.
+// Polls the job's state, shows the state on the page, and sends the user's actions to the job.
 
 import { showCharts } from "./charts.js";
 import { showStep } from "./details.js";
+import { byId, createElement, setText, showStatistics, updateList } from "./dom.js";
+import { formatBytes, formatCount, formatTimeOfDay } from "./format.js";
 import { showGraph } from "./graph.js";
-import { byId, bytes, clock, element, figures, fill, whole, write } from "./text.js";
 
-/** @type {State | undefined} */
-let state;
-let selected = -1;
+const POLL_INTERVAL_MILLIS = 500;
+const HTTP_UNAUTHORIZED = 401;
 
-// The token from the printed URL is kept for this tab, and taken out of the address bar.
-const token = new URLSearchParams(location.search).get("token");
-if (token) {
-  sessionStorage.setItem("token", token);
+/** The first entry of the diagnosis when no finding is a problem. */
+const NO_PROBLEMS = {
+  step: { name: "" },
+  text: "No problems found.",
+  help: null,
+  is_problem: false,
+};
+
+/**
+ * The latest state that the job has sent.
+ * @type {State | undefined}
+ */
+let latestState;
+/** The index of the selected step, or -1 before the first state arrives. */
+let selectedStep = -1;
+
+// The token from the printed URL is kept for this tab, and removed from the address bar.
+const urlToken = new URLSearchParams(location.search).get("token");
+if (urlToken) {
+  sessionStorage.setItem("token", urlToken);
   history.replaceState(null, "", location.pathname);
 }
 
-/** @param {string} path @param {string} method */
-const request = (path, method) =>
-  fetch(path, { method, headers: { "X-Panewise": "1", Authorization: `Bearer ${sessionStorage.getItem("token") ?? ""}` } });
-
-/** @param {string} action @param {Record<string, string>} query @param {string} done */
-async function act(action, query = {}, done = "") {
-  const answer = await request(`api/${action}?${new URLSearchParams(query)}`, "POST").catch(() => undefined);
-  write(byId("message"), answer?.ok ? done : ((await answer?.text()) ?? "The job cannot be reached."));
+/**
+ * Sends a request with the token. Returns undefined if the job cannot be reached.
+ * @param {string} method
+ * @param {string} path
+ */
+function request(method, path) {
+  const token = sessionStorage.getItem("token") ?? "";
+  const headers = { "X-Panewise": "1", Authorization: `Bearer ${token}` };
+  return fetch(path, { method, headers }).catch(() => undefined);
 }
 
-/** @param {string} key */
-const choose = (key) => act("trace", { step: state?.steps[selected].name ?? "", key });
-
-/** @param {number} step */
-function select(step) {
-  selected = step;
-  if (state) show(state);
+/**
+ * Asks the job to perform an action, and shows the outcome.
+ * @param {string} action
+ * @param {Record<string, string>} query
+ * @param {string} successMessage
+ */
+async function sendAction(action, query = {}, successMessage = "") {
+  const response = await request("POST", `api/${action}?${new URLSearchParams(query)}`);
+  if (!response) {
+    setText(byId("message"), "The job cannot be reached.");
+  } else if (response.ok) {
+    setText(byId("message"), successMessage);
+  } else {
+    setText(byId("message"), await response.text());
+  }
 }
 
-/** @param {string} id @param {string[]} lines @param {string} none */
-const log = (id, lines, none) => fill(byId(id), lines.length > 0 ? lines : [none], () => element("li", ""), write);
+/**
+ * Asks the job to record the elements and panes of one key in the selected step.
+ * @param {string} key
+ */
+function traceKey(key) {
+  sendAction("trace", { step: latestState?.steps[selectedStep].name ?? "", key });
+}
+
+/** @param {number} index */
+function selectStep(index) {
+  selectedStep = index;
+  if (latestState) showState(latestState);
+}
+
+/**
+ * Shows lines in the list that has this ID, or `placeholder` if there are no lines.
+ * @param {string} id
+ * @param {string[]} lines
+ * @param {string} placeholder
+ */
+function showLog(id, lines, placeholder) {
+  const items = lines.length > 0 ? lines : [placeholder];
+  updateList(byId(id), items, () => createElement("li", ""), setText);
+}
 
 /** @param {string} status */
 function showStatus(status) {
-  write(byId("status"), status);
+  setText(byId("status"), status);
   byId("status").dataset.status = status;
 }
 
 /** @param {State} state */
-function show(state) {
-  if (!state.steps[selected]) selected = Math.max(0, state.steps.findIndex((step) => step.has_panes));
+function showHeader(state) {
   document.title = `${state.name} · Panewise`;
-  write(byId("name"), state.name ?? "");
+  setText(byId("name"), state.name ?? "");
   showStatus(state.status);
-  const { read, written, late, dropped, rejected } = state;
-  const totals = { Read: read, Written: written, Late: late, Dropped: dropped, Rejected: rejected };
-  figures("totals", Object.entries(totals).map(([name, count]) => [name, whole(count)]));
+  showStatistics("totals", [
+    { label: "Read", value: formatCount(state.read) },
+    { label: "Written", value: formatCount(state.written) },
+    { label: "Late", value: formatCount(state.late) },
+    { label: "Dropped", value: formatCount(state.dropped) },
+    { label: "Rejected", value: formatCount(state.rejected) },
+  ]);
   byId("savepoint").disabled = !state.has_checkpoints;
+}
 
-  const calm = { step: { name: "" }, text: "Nothing is holding the job back.", help: null, is_problem: false };
-  const findings = state.findings.some((found) => found.is_problem) ? state.findings : [calm, ...state.findings];
-  const item = () => element("li", "finding", element("b", ""), " ", element("span", ""), " ", element("span", "muted"));
-  fill(byId("findings"), findings, item, (node, found) => {
-    node.dataset.problem = String(found.is_problem);
-    write(node.children[0], found.step.name && `${found.step.name}:`);
-    write(node.children[1], found.step.name ? `${found.text}.` : found.text);
-    write(node.children[2], found.help ? `Help: ${found.help}.` : "");
+function createFindingItem() {
+  const stepName = createElement("b", "");
+  const text = createElement("span", "");
+  const help = createElement("span", "muted");
+  return createElement("li", "finding", stepName, " ", text, " ", help);
+}
+
+/** @param {Finding[]} findings */
+function showFindings(findings) {
+  const hasProblem = findings.some((finding) => finding.is_problem);
+  const entries = hasProblem ? findings : [NO_PROBLEMS, ...findings];
+  updateList(byId("findings"), entries, createFindingItem, (item, finding) => {
+    const [stepName, text, help] = item.children;
+    item.dataset.problem = String(finding.is_problem);
+    setText(stepName, finding.step.name ? `${finding.step.name}:` : "");
+    setText(text, finding.step.name ? `${finding.text}.` : finding.text);
+    setText(help, finding.help ? `Help: ${finding.help}.` : "");
   });
+}
 
-  showGraph(state, selected, select);
-  showStep(state, selected, choose);
+/** @param {State} state */
+function showCheckpoints(state) {
+  const lines = state.checkpoints.map(
+    ({ time, id, bytes }) => `${formatTimeOfDay(time)}  checkpoint ${id}, ${formatBytes(bytes)}`,
+  );
+  const placeholder = state.has_checkpoints ? "None yet." : "The job has no --checkpoint-dir.";
+  showLog("checkpoints", lines.reverse(), placeholder);
+}
+
+/** @param {State} state */
+function showErrorsAndNotices(state) {
+  const hint = "The message may quote your data. Turn on “Sample data” to see the message.";
+  const errors = state.errors.map((error) => {
+    const text = error.text ?? `${error.kind} in ${error.step ?? "the job"}. ${hint}`;
+    return `${formatTimeOfDay(error.time)}  ${text}`;
+  });
+  const notices = [...state.notices];
+  showLog("errors", [...errors.reverse(), ...notices.reverse()], "None.");
+}
+
+/** @param {State} state */
+function showState(state) {
+  if (!state.steps[selectedStep]) {
+    const firstGrouping = state.steps.findIndex((step) => step.has_panes);
+    selectedStep = Math.max(0, firstGrouping);
+  }
+  showHeader(state);
+  showFindings(state.findings);
+  showGraph(state, selectedStep, selectStep);
+  showStep(state, selectedStep, traceKey);
   showCharts(state.history);
-  const checkpoints = state.checkpoints.map((taken) => `${clock(taken.time)}  number ${taken.id}, ${bytes(taken.bytes)}`);
-  log("checkpoints", checkpoints.reverse(), state.has_checkpoints ? "None yet." : "The job has no --checkpoint-dir.");
-  const hidden = "Its text may quote data, and shows with “Sample data”.";
-  const errors = state.errors.map((error) => `${clock(error.time)}  ${error.text ?? `${error.kind} in ${error.step ?? "the job"}. ${hidden}`}`);
-  log("errors", [...errors.reverse(), ...[...state.notices].reverse()], "None.");
-  byId("own").hidden = state.metrics.length === 0;
-  figures("metrics", state.metrics.map((metric) => [metric.name, metric.value]));
+  showCheckpoints(state);
+  showErrorsAndNotices(state);
+  const metrics = state.metrics.map(({ name, value }) => ({ label: name, value }));
+  byId("user-metrics").hidden = metrics.length === 0;
+  showStatistics("metrics", metrics);
 }
 
+/** Fetches and shows the job's state, and schedules the next poll. */
 async function poll() {
-  const answer = await request("api/state", "GET").catch(() => undefined);
+  const response = await request("GET", "api/state");
   /** @type {State | undefined} */
-  const fresh = answer?.ok ? await answer.json().catch(() => undefined) : undefined;
-  byId("login").hidden = answer?.status !== 401;
-  setTimeout(poll, 500);
-  if (!fresh) return showStatus(answer?.status === 401 ? "locked" : "ended, or out of reach");
-  if (fresh.sampling !== state?.sampling) byId("sampling").checked = fresh.sampling;
-  state = fresh;
-  show(state);
+  const state = response?.ok ? await response.json().catch(() => undefined) : undefined;
+  const needsToken = response?.status === HTTP_UNAUTHORIZED;
+  byId("login").hidden = !needsToken;
+  setTimeout(poll, POLL_INTERVAL_MILLIS);
+  if (!state) {
+    showStatus(needsToken ? "token required" : "ended or unreachable");
+    return;
+  }
+  // The checkbox is set only on a change, so that a poll does not undo the user's click.
+  if (state.sampling !== latestState?.sampling) byId("sampling").checked = state.sampling;
+  latestState = state;
+  showState(state);
 }
 
-byId("sampling").addEventListener("change", () => act("sampling", { on: String(byId("sampling").checked) }));
-byId("savepoint").addEventListener("click", () => act("savepoint", {}, "The savepoint has been written."));
-byId("drain").addEventListener("click", () => confirm("Fire every window, and finish the job for good?") && act("drain"));
-byId("stop").addEventListener("click", () => confirm("Stop the job, with its windows open?") && act("stop"));
-byId("choose").addEventListener("submit", (event) => {
+byId("sampling").addEventListener("change", () => {
+  sendAction("sampling", { on: String(byId("sampling").checked) });
+});
+byId("savepoint").addEventListener("click", () => {
+  sendAction("savepoint", {}, "The savepoint has been written.");
+});
+byId("drain").addEventListener("click", () => {
+  if (confirm("Fire every window and finish the job permanently?")) sendAction("drain");
+});
+byId("stop").addEventListener("click", () => {
+  if (confirm("Stop the job without firing its open windows?")) sendAction("stop");
+});
+byId("trace-form").addEventListener("submit", (event) => {
   event.preventDefault();
-  choose(byId("key").value);
+  traceKey(byId("key").value);
 });
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
