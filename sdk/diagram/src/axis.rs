@@ -1,38 +1,63 @@
-//! The event-time axis of a picture: its range, and round times to label.
+//! The event-time axis of a picture: its range, and its ticks at round times.
 
 use panewise_sdk::time::Timestamp;
 
-use super::sheet::TimeStyle;
+use crate::canvas::CHARACTER_WIDTH;
+use crate::sheet::{TimeStyle, is_finite};
 
-const SECOND: i128 = 1_000_000;
-/// The steps between ticks from a second to a day. Outside that range they are 1, 2 and 5 times a power of ten.
-const CLOCK_STEPS: [i128; 16] = [
+const MICROS_PER_MILLI: i128 = 1000;
+const MICROS_PER_SECOND: i128 = 1_000_000;
+const MICROS_PER_DAY: i128 = 86_400 * MICROS_PER_SECOND;
+/// The possible intervals between ticks, from a second to half a day. Shorter and longer intervals
+/// are 1, 2 or 5 times a power of ten.
+const TICK_INTERVAL_SECONDS: [i128; 16] = [
     1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 10_800, 21_600, 43_200,
 ];
+/// The least distance between two ticks, in pixels.
+const MIN_TICK_SPACING: f64 = 48.0;
+/// The least distance between the labels of two ticks, in pixels.
+const MIN_LABEL_GAP: f64 = 14.0;
 
-/// A range of microseconds, wide enough for any two timestamps.
-pub(super) struct Axis {
+/// A range of event time, in microseconds. `i128` holds the difference of any two timestamps.
+pub(crate) struct Axis {
     from: i128,
     to: i128,
 }
 
-fn decimal_steps(unit: i128) -> impl Iterator<Item = i128> {
+/// A labelled time on the axis.
+pub(crate) struct Tick {
+    pub(crate) time: Timestamp,
+    pub(crate) label: String,
+}
+
+/// Returns `unit` times 1, 2, 5, 10, 20, 50 and so on.
+fn decimal_intervals(unit: i128) -> impl Iterator<Item = i128> {
     (0..20).flat_map(move |power| [1, 2, 5].map(|digit| unit * digit * 10_i128.pow(power)))
 }
 
+/// Returns the possible intervals between ticks, in microseconds, shortest first.
+fn tick_intervals(style: TimeStyle) -> Vec<i128> {
+    match style {
+        TimeStyle::Millis => decimal_intervals(MICROS_PER_MILLI).collect(),
+        TimeStyle::Clock => decimal_intervals(1)
+            .take_while(|&interval| interval < MICROS_PER_SECOND)
+            .chain(TICK_INTERVAL_SECONDS.map(|seconds| seconds * MICROS_PER_SECOND))
+            .chain(decimal_intervals(MICROS_PER_DAY))
+            .collect(),
+    }
+}
+
 impl Axis {
-    /// The range of the finite ones among `times`, with a margin.
-    pub(super) fn covering(times: impl Iterator<Item = Timestamp>) -> Self {
-        let finite = times
-            .filter(|&time| Timestamp::MIN < time && time < Timestamp::END)
-            .map(|time| i128::from(time.as_micros()));
-        let (from, to) = finite
-            .fold(None, |range: Option<(i128, i128)>, time| {
-                Some(range.map_or((time, time), |(from, to)| (from.min(time), to.max(time))))
-            })
-            .unwrap_or_default();
+    /// Returns an axis that covers the finite times among `times`, with a margin on both sides.
+    pub(crate) fn covering(times: impl Iterator<Item = Timestamp>) -> Self {
+        let micros: Vec<_> = times
+            .filter(|&time| is_finite(time))
+            .map(|time| i128::from(time.as_micros()))
+            .collect();
+        let from = micros.iter().copied().min().unwrap_or(0);
+        let to = micros.iter().copied().max().unwrap_or(0);
         let margin = if from == to {
-            SECOND
+            MICROS_PER_SECOND
         } else {
             (to - from) / 16 + 1
         };
@@ -42,43 +67,40 @@ impl Axis {
         }
     }
 
-    /// How far along a time lies, from 0 to 1.
-    pub(super) fn fraction(&self, time: Timestamp) -> f64 {
-        ((i128::from(time.as_micros()) - self.from) as f64 / (self.to - self.from) as f64)
-            .clamp(0.0, 1.0)
+    /// Returns the position of a time on the axis, from 0 to 1.
+    pub(crate) fn fraction(&self, time: Timestamp) -> f64 {
+        let offset = i128::from(time.as_micros()) - self.from;
+        (offset as f64 / (self.to - self.from) as f64).clamp(0.0, 1.0)
     }
 
-    /// As many round times as have room for their labels in `pixels`.
-    pub(super) fn ticks(&self, style: TimeStyle, pixels: f64) -> Vec<(Timestamp, String)> {
-        let steps: Vec<i128> = match style {
-            TimeStyle::Millis => decimal_steps(1000).collect(),
-            TimeStyle::Clock => {
-                let fractions = decimal_steps(1).take_while(|&step| step < SECOND);
-                fractions
-                    .chain(CLOCK_STEPS.map(|step| step * SECOND))
-                    .chain(decimal_steps(86_400 * SECOND))
-                    .collect()
+    /// Returns the densest ticks whose labels fit on an axis that is `width` pixels long.
+    pub(crate) fn ticks(&self, style: TimeStyle, width: f64) -> Vec<Tick> {
+        for interval in tick_intervals(style) {
+            let spacing = width * interval as f64 / (self.to - self.from) as f64;
+            if spacing < MIN_TICK_SPACING {
+                continue;
             }
-        };
-        let ticks_at = |step: i128| {
-            let micros = (self.from.div_euclid(step) + 1..=self.to.div_euclid(step))
-                .filter_map(|nth| i64::try_from(nth * step).ok());
-            Vec::from_iter(
-                micros
-                    .map(Timestamp::from_micros)
-                    .map(|time| (time, style.time(time))),
-            )
-        };
-        let room = |step: i128| pixels * step as f64 / (self.to - self.from) as f64;
-        let mut candidates = steps
-            .into_iter()
-            .filter(|&step| room(step) >= 48.0)
-            .map(|step| (room(step), ticks_at(step)));
-        let fitting = candidates.find(|(room, ticks)| {
-            ticks
-                .iter()
-                .all(|(_, label)| label.len() as f64 * 7.0 + 14.0 <= *room)
-        });
-        fitting.map(|(_, ticks)| ticks).unwrap_or_default()
+            let ticks = self.ticks_every(interval, style);
+            let fits =
+                |tick: &Tick| tick.label.len() as f64 * CHARACTER_WIDTH + MIN_LABEL_GAP <= spacing;
+            if ticks.iter().all(fits) {
+                return ticks;
+            }
+        }
+        Vec::new()
+    }
+
+    /// Returns a tick at each multiple of `interval` microseconds on the axis.
+    fn ticks_every(&self, interval: i128, style: TimeStyle) -> Vec<Tick> {
+        let first = self.from.div_euclid(interval) + 1;
+        let last = self.to.div_euclid(interval);
+        (first..=last)
+            .filter_map(|multiple| i64::try_from(multiple * interval).ok())
+            .map(Timestamp::from_micros)
+            .map(|time| Tick {
+                time,
+                label: style.time(time),
+            })
+            .collect()
     }
 }

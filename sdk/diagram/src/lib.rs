@@ -1,8 +1,9 @@
-//! Tables and SVG pictures of panes, for [Panewise](https://docs.rs/panewise)'s test kit, its web page and
-//! `panewise replay`.
+//! Tables and SVG pictures of panes, for [Panewise](https://docs.rs/panewise)'s test kit,
+//! its web page and `panewise replay`.
 
 mod axis;
 mod canvas;
+mod layout;
 mod picture;
 mod sheet;
 

@@ -1,222 +1,141 @@
-//! Draws a [`Sheet`] as SVG: event time across, processing time up, and a panel for each key.
+//! Draws a [`Sheet`] as SVG, with a panel for each key.
 //!
-//! Processing time is the order of the script's steps, each of which gets as many lanes as it needs, so that
-//! nothing is drawn over anything else.
+//! Event time runs from left to right. Processing time, which is the order of the script's steps,
+//! runs upwards. Each step is drawn in one or more *lanes* (rows), which the [`Layout`] assigns.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
-use panewise_sdk::pane::Pane;
 use panewise_sdk::source::ScriptStep;
 use panewise_sdk::time::Timestamp;
 
-use super::axis::Axis;
-use super::canvas::{Canvas, Label, clipped, width_of};
-use super::sheet::{Cause, Entry, Line, Sheet};
+use crate::axis::Tick;
+use crate::canvas::{Canvas, Label, Span, clipped};
+use crate::layout::{LEFT_MARGIN, Layout, MIN_PICTURE_WIDTH, PlacedLine};
+use crate::sheet::{Entry, Sheet};
 
-const MOST_KEYS: usize = 4;
-const MOST_STEPS: usize = 300;
+/// The height of a lane, and of a heading, in pixels.
+const LANE_HEIGHT: f64 = 22.0;
+/// The height of the legend at the top of a picture, in pixels.
+const LEGEND_HEIGHT: f64 = 38.0;
+const MAX_KEY_CHARS: usize = 40;
+const MAX_TITLE_CHARS: usize = 100;
 
-const LANE: f64 = 22.0;
-const LEFT: f64 = 110.0;
-const GUTTER: f64 = 28.0;
-const WIDTH: f64 = 800.0;
-
-/// Where the things of one sheet go. Heights are in lanes, from the bottom.
-struct Layout<'a> {
-    sheet: &'a Sheet,
-    axis: Axis,
-    keys: Vec<&'a str>,
-    /// The lines that are drawn, each with its lane.
-    lines: Vec<(&'a Line, usize)>,
-    /// The lowest lane of each step that is drawn, and then the number of lanes.
-    floors: Vec<usize>,
-    /// What was left out.
-    omissions: Vec<String>,
-    /// Whether the end of the input is drawn.
-    ends: bool,
+/// Draws several sheets in one SVG image, each under its title. See [`Sheet::to_svg`].
+pub fn picture<'a>(sheets: impl IntoIterator<Item = (&'a str, &'a Sheet)>) -> String {
+    draw_sheets(sheets, true)
 }
 
-impl<'a> Layout<'a> {
-    fn new(sheet: &'a Sheet, ends: bool) -> Self {
-        let mut keys = Vec::from_iter(BTreeSet::from_iter(
-            sheet.lines.iter().map(|line| &*line.key),
-        ));
-        let steps = sheet.causes.len() + usize::from(ends);
-        let excess = [
-            (keys.len(), MOST_KEYS, "keys"),
-            (steps, MOST_STEPS, "steps"),
-        ]
-        .into_iter()
-        .filter(|(count, most, _)| count > most);
-        let omissions = excess
-            .map(|(count, most, things)| format!("the first {most} of {count} {things}"))
-            .collect();
-        keys.resize(keys.len().clamp(1, MOST_KEYS), "");
-
-        let drawn = || {
-            sheet
-                .lines
-                .iter()
-                .filter(|line| line.step < MOST_STEPS && keys.contains(&&*line.key))
-        };
-        let scripted = sheet
-            .causes
-            .iter()
-            .take(MOST_STEPS)
-            .filter_map(|cause| match cause.step {
-                ScriptStep::Element(_, time) => Some(time),
-                _ => None,
-            });
-        let bounds = drawn().flat_map(|line| [line.entry.window().start, line.entry.window().end]);
-        let axis = Axis::covering(scripted.chain(bounds));
-        let mut layout = Self {
-            sheet,
-            axis,
-            keys: keys.clone(),
-            lines: Vec::new(),
-            floors: vec![0],
-            omissions,
-            ends: ends && steps <= MOST_STEPS,
-        };
-        for step in 0..steps.min(MOST_STEPS) {
-            layout.stack(
-                step,
-                drawn().filter(|line| line.step == step).take(MOST_STEPS),
-            );
-        }
-        layout
+impl Sheet {
+    /// Returns the picture of the panes, as SVG that follows the viewer's light or dark theme.
+    ///
+    /// Event time runs from left to right, and processing time upwards, with a row for each step of
+    /// the script. The picture shows the elements, the watermark, each pane as a bar over its
+    /// window, and retractions as dashed bars. It has a panel for each of the first four keys, and
+    /// shows the first 300 steps.
+    pub fn to_svg(&self) -> String {
+        picture([("", self)])
     }
 
-    /// Gives each line of a step the lowest lane above the earlier ones that it would run into.
-    fn stack(&mut self, step: usize, lines: impl Iterator<Item = &'a Line>) {
-        let is_element = matches!(
-            self.sheet.causes.get(step),
-            Some(Cause {
-                step: ScriptStep::Element(..),
-                ..
-            })
-        );
-        let (floor, mut taken) = (self.floors[step], Vec::<(&str, f64, f64, usize)>::new());
-        for line in lines {
-            let Entry::Pane(pane) = &line.entry else {
-                self.lines.push((line, floor));
-                continue;
-            };
-            let ((from, to), label) = self.bar(pane);
-            let (from, to) = (
-                from.min(label.from),
-                to.max(label.from + width_of(&label.text)),
-            );
-            let under = taken
-                .iter()
-                .filter(|other| other.0 == line.key && other.1 < to && from < other.2);
-            let lane = under
-                .map(|other| other.3 + 1)
-                .max()
-                .unwrap_or(floor + usize::from(is_element));
-            taken.push((&line.key, from, to, lane));
-            self.lines.push((line, lane));
-        }
-        self.floors
-            .push(taken.iter().map(|other| other.3).fold(floor, usize::max) + 1);
-    }
-
-    /// The most characters of a value that are shown, which take under half of a panel.
-    fn longest_label(&self) -> usize {
-        (self.panel_width() / 2.0 / width_of("x")) as usize - 9
-    }
-
-    /// How far a time is from the left of its panel.
-    fn x(&self, time: Timestamp) -> f64 {
-        (self.panel_width() * self.axis.fraction(time)).round()
-    }
-
-    fn bar(&self, pane: &Pane<String>) -> ((f64, f64), Label) {
-        let span = (self.x(pane.window.start), self.x(pane.window.end));
-        (
-            span,
-            Label::new(
-                format!(
-                    "{} {}",
-                    clipped(&pane.value, self.longest_label()),
-                    pane.timing
-                ),
-                span,
-                self.panel_width(),
-            ),
-        )
-    }
-
-    fn panel_width(&self) -> f64 {
-        ((WIDTH - LEFT) / self.keys.len() as f64).max(345.0).round() - GUTTER
-    }
-
-    fn steps(&self) -> impl Iterator<Item = (usize, &'a Cause)> {
-        self.sheet.causes.iter().take(MOST_STEPS).enumerate()
-    }
-
-    /// Draws below the height `top`, and returns the height at which it ends.
-    fn draw(&self, top: f64, canvas: &mut Canvas) -> f64 {
-        let top = top + if self.keys == [""] { 4.0 } else { LANE };
-        let bottom = top + self.floors.last().map_or(0.0, |&lanes| lanes as f64 * LANE) + 4.0;
-        let y = |lane: usize| bottom - 2.0 - (lane as f64 + 0.5) * LANE;
-
-        let turned = format!(
-            r#"transform="translate(14 {:.0}) rotate(-90)""#,
-            (top + bottom) / 2.0
-        );
-        canvas.put(format_args!(
-            r#"<text {turned} text-anchor="middle" class="note">processing time →</text>"#
-        ));
-        for (step, cause) in self.steps() {
-            if let ScriptStep::Clock(time) = cause.step {
-                let time = self.sheet.times.time(time);
-                canvas.text(
-                    (LEFT - 8.0, y(self.floors[step])),
-                    "end",
-                    "note",
-                    &format!("clock {}", time.rsplit(' ').next().unwrap_or(&time)),
-                );
-            }
-        }
-        if let Some(&floor) = self
-            .floors
-            .get(self.sheet.causes.len())
-            .filter(|_| self.ends)
-        {
-            canvas.text((LEFT - 8.0, y(floor)), "end", "note", "end of input");
-        }
-        for (number, key) in self.keys.iter().enumerate() {
-            let left = LEFT + number as f64 * (self.panel_width() + GUTTER);
-            let panel = Panel {
-                layout: self,
-                key,
-                left,
-                right: left + self.panel_width(),
-                top,
-                bottom,
-            };
-            panel.frame(canvas);
-            panel.watermark(&y, canvas);
-            panel.panes(&y, canvas);
-            panel.elements(&y, canvas);
-        }
-        let omissions = String::from_iter(
-            self.omissions
-                .iter()
-                .map(|omission| format!("; {omission}")),
-        );
-        canvas.text(
-            (LEFT, bottom + 32.0),
-            "start",
-            "note",
-            &format!("event time →{omissions}"),
-        );
-        bottom + 50.0
+    /// Returns the same picture as [`to_svg`](Self::to_svg), for an input that has not ended.
+    pub fn to_live_svg(&self) -> String {
+        draw_sheets([("", self)], false)
     }
 }
 
+fn draw_sheets<'a>(
+    sheets: impl IntoIterator<Item = (&'a str, &'a Sheet)>,
+    has_input_ended: bool,
+) -> String {
+    let mut canvas = Canvas::default();
+    let mut width = MIN_PICTURE_WIDTH;
+    let mut height = LEGEND_HEIGHT;
+    canvas.legend(LEFT_MARGIN, 18.0);
+    for (title, sheet) in sheets {
+        if !title.is_empty() {
+            canvas.text(
+                8.0,
+                height + 10.0,
+                "start",
+                "head",
+                &clipped(title, MAX_TITLE_CHARS),
+            );
+            height += LANE_HEIGHT;
+        }
+        let layout = Layout::new(sheet, has_input_ended);
+        width = width.max(layout.total_width());
+        height = draw_sheet(&layout, height, &mut canvas);
+    }
+    canvas.finish(width, height)
+}
+
+/// Draws one sheet below `sheet_top`, and returns the y coordinate at which the drawing ends.
+fn draw_sheet(layout: &Layout<'_>, sheet_top: f64, canvas: &mut Canvas) -> f64 {
+    let heading_height = if layout.keys == [""] {
+        4.0
+    } else {
+        LANE_HEIGHT
+    };
+    let top = sheet_top + heading_height;
+    let bottom = top + layout.lane_count() as f64 * LANE_HEIGHT + 4.0;
+
+    draw_processing_time_axis(layout, top, bottom, canvas);
+    for (index, key) in layout.keys.iter().enumerate() {
+        let left = layout.panel_left(index);
+        let right = left + layout.panel_width();
+        let panel = Panel {
+            layout,
+            key,
+            left,
+            right,
+            top,
+            bottom,
+        };
+        panel.draw_grid(canvas);
+        panel.draw_watermark(canvas);
+        panel.draw_panes(canvas);
+        panel.draw_elements(canvas);
+    }
+
+    let mut caption = String::from("event time →");
+    for note in &layout.truncation_notes {
+        caption += &format!("; {note}");
+    }
+    canvas.text(LEFT_MARGIN, bottom + 32.0, "start", "note", &caption);
+    bottom + 50.0
+}
+
+/// Draws the title of the vertical axis, and labels the advances of processing time and the end of
+/// the input.
+fn draw_processing_time_axis(layout: &Layout<'_>, top: f64, bottom: f64, canvas: &mut Canvas) {
+    let middle = (top + bottom) / 2.0;
+    let rotation = format!(r#"transform="translate(14 {middle:.0}) rotate(-90)""#);
+    canvas.push_markup(format_args!(
+        r#"<text {rotation} text-anchor="middle" class="note">processing time →</text>"#
+    ));
+
+    let mut label_step = |step: usize, text: &str| {
+        let y = lane_centre(bottom, layout.first_lanes[step]);
+        canvas.text(LEFT_MARGIN - 8.0, y, "end", "note", text);
+    };
+    for (step, cause) in layout.drawn_steps() {
+        if let ScriptStep::Clock(time) = cause.step {
+            let time = layout.sheet.times.time(time);
+            let without_date = time.rsplit(' ').next().unwrap_or(&time);
+            label_step(step, &format!("clock {without_date}"));
+        }
+    }
+    if layout.shows_end {
+        label_step(layout.sheet.causes.len(), "end of input");
+    }
+}
+
+/// Returns the y coordinate of the middle of a lane, in a panel whose lower edge is at `bottom`.
+fn lane_centre(bottom: f64, lane: usize) -> f64 {
+    bottom - 2.0 - (lane as f64 + 0.5) * LANE_HEIGHT
+}
+
+/// The rectangle in which one key is drawn.
 struct Panel<'a> {
     layout: &'a Layout<'a>,
     key: &'a str,
@@ -228,162 +147,143 @@ struct Panel<'a> {
 
 impl Panel<'_> {
     fn x(&self, time: Timestamp) -> f64 {
-        self.left + self.layout.x(time)
+        self.left + self.layout.x_in_panel(time)
     }
 
-    fn frame(&self, canvas: &mut Canvas) {
+    /// Returns the y coordinate of the middle of a script step's first lane.
+    fn step_y(&self, step: usize) -> f64 {
+        lane_centre(self.bottom, self.layout.first_lanes[step])
+    }
+
+    /// Returns the lines of this panel's key.
+    fn lines(&self) -> impl Iterator<Item = &PlacedLine<'_>> {
+        self.layout
+            .lines
+            .iter()
+            .filter(|placed| placed.line.key == self.key)
+    }
+
+    /// Draws the panel's border, its heading and the ticks of event time.
+    fn draw_grid(&self, canvas: &mut Canvas) {
         let Self {
             layout,
+            key,
             left,
             right,
             top,
             bottom,
-            ..
         } = *self;
         canvas.path(
             "grid",
             format_args!("M{left} {top}H{right:.0}V{bottom}H{left}Z"),
         );
-        if !self.key.is_empty() {
-            canvas.text((left, top - 11.0), "start", "head", &clipped(self.key, 40));
-        }
-        for (tick, label) in layout.axis.ticks(layout.sheet.times, right - left) {
-            canvas.path(
-                "grid",
-                format_args!("M{} {top}V{}", self.x(tick), bottom + 4.0),
+        if !key.is_empty() {
+            canvas.text(
+                left,
+                top - 11.0,
+                "start",
+                "head",
+                &clipped(key, MAX_KEY_CHARS),
             );
-            canvas.text((self.x(tick), bottom + 14.0), "middle", "note", &label);
+        }
+        for Tick { time, label } in layout.axis.ticks(layout.sheet.times, right - left) {
+            let x = self.x(time);
+            canvas.path("grid", format_args!("M{x} {top}V{}", bottom + 4.0));
+            canvas.text(x, bottom + 14.0, "middle", "note", &label);
         }
     }
 
-    /// The least of the inputs' watermarks, as stairs with the time that has passed shaded.
-    fn watermark(&self, y: &impl Fn(usize) -> f64, canvas: &mut Canvas) {
-        let Layout { sheet, floors, .. } = self.layout;
-        let inputs = sheet
-            .causes
+    /// Draws the lowest of the inputs' watermarks as a staircase, and shades the event time that
+    /// the watermark has passed.
+    fn draw_watermark(&self, canvas: &mut Canvas) {
+        let causes = &self.layout.sheet.causes;
+        let mut input_watermarks: BTreeMap<_, _> = causes
             .iter()
-            .filter(|cause| !matches!(cause.step, ScriptStep::Clock(_)));
-        let mut watermarks = std::collections::BTreeMap::from_iter(
-            inputs.map(|cause| (cause.input, Timestamp::MIN)),
-        );
-        let mut stairs = format!("M{} {}", self.left, self.bottom);
-        let mut climb = |step: usize, time| {
-            _ = write!(stairs, "V{}H{}", y(floors[step]) + LANE / 2.0, self.x(time))
+            .filter(|cause| !matches!(cause.step, ScriptStep::Clock(_)))
+            .map(|cause| (cause.input, Timestamp::MIN))
+            .collect();
+        let mut staircase = format!("M{} {}", self.left, self.bottom);
+        let mut add_stair = |step: usize, watermark: Timestamp| {
+            let y = self.step_y(step) + LANE_HEIGHT / 2.0;
+            _ = write!(staircase, "V{y}H{}", self.x(watermark));
         };
-        for (step, cause) in self.layout.steps() {
+        for (step, cause) in self.layout.drawn_steps() {
             if let ScriptStep::Watermark(time) = cause.step {
-                watermarks
-                    .entry(cause.input)
-                    .and_modify(|watermark| *watermark = time.max(*watermark));
-                climb(
-                    step,
-                    watermarks
-                        .values()
-                        .copied()
-                        .fold(Timestamp::MAX, Timestamp::min),
-                );
+                if let Some(watermark) = input_watermarks.get_mut(&cause.input) {
+                    *watermark = time.max(*watermark);
+                }
+                let lowest = input_watermarks
+                    .values()
+                    .copied()
+                    .fold(Timestamp::MAX, Timestamp::min);
+                add_stair(step, lowest);
             }
         }
-        if self.layout.ends {
-            climb(sheet.causes.len(), Timestamp::MAX);
+        if self.layout.shows_end {
+            add_stair(causes.len(), Timestamp::MAX);
         }
         canvas.path(
             "passed",
-            format_args!("{stairs}V{}H{}Z", self.top, self.left),
+            format_args!("{staircase}V{}H{}Z", self.top, self.left),
         );
-        canvas.path("mark", format_args!("{stairs}V{}", self.top));
+        canvas.path("mark", format_args!("{staircase}V{}", self.top));
     }
 
-    fn lines(&self) -> impl Iterator<Item = &(&Line, usize)> {
-        self.layout
-            .lines
-            .iter()
-            .filter(|(line, _)| line.key == self.key)
-    }
-
-    fn panes(&self, y: &impl Fn(usize) -> f64, canvas: &mut Canvas) {
-        for &(line, lane) in self.lines() {
+    fn draw_panes(&self, canvas: &mut Canvas) {
+        for &PlacedLine { line, lane } in self.lines() {
             let Entry::Pane(pane) = &line.entry else {
                 continue;
             };
-            let ((from, to), label) = self.layout.bar(pane);
-            canvas.bar(
-                (self.left + from, self.left + to),
-                y(lane),
-                pane.timing,
-                pane.retraction,
-            );
-            label.draw(
-                self.left,
-                y(lane),
-                if pane.retraction {
-                    "note struck"
-                } else {
-                    "head"
-                },
-                canvas,
-            );
+            let y = lane_centre(self.bottom, lane);
+            let span = Span {
+                left: self.x(pane.window.start),
+                right: self.x(pane.window.end),
+            };
+            canvas.bar(span, y, pane.timing, pane.retraction);
+            let class = if pane.retraction {
+                "note struck"
+            } else {
+                "head"
+            };
+            self.layout
+                .pane_label(pane)
+                .draw(self.left, y, class, canvas);
         }
     }
 
-    /// The elements of this key, and those whose key no pane has.
-    fn elements(&self, y: &impl Fn(usize) -> f64, canvas: &mut Canvas) {
-        let Layout { sheet, floors, .. } = self.layout;
-        let keys = BTreeSet::from_iter(sheet.lines.iter().map(|line| &line.key));
-        for (step, cause) in self.layout.steps() {
+    /// Draws the elements of this panel's key. An element without a key, or with a key that has no
+    /// lines, is drawn in every panel.
+    fn draw_elements(&self, canvas: &mut Canvas) {
+        let layout = self.layout;
+        let keys_with_lines: BTreeSet<_> =
+            layout.sheet.lines.iter().map(|line| &line.key).collect();
+        for (step, cause) in layout.drawn_steps() {
             let ScriptStep::Element((key, value), time) = &cause.step else {
                 continue;
             };
-            let label = match key {
-                _ if key == self.key => value.clone(),
-                _ if keys.contains(key) && !key.is_empty() => continue,
-                _ => format!("{key} {value}"),
+            let text = if key == self.key {
+                value.clone()
+            } else if key.is_empty() || !keys_with_lines.contains(key) {
+                format!("{key} {value}")
+            } else {
+                continue;
             };
-            let too_late = self
-                .lines()
-                .any(|(line, _)| line.step == step && matches!(line.entry, Entry::TooLate { .. }));
-            let (x, y) = (self.x(*time), y(floors[step]));
-            canvas.element((x, y), too_late);
-            let label = clipped(label.trim_start(), self.layout.longest_label())
-                + if too_late { " too late" } else { "" };
-            let span = (x - self.left - 5.0, x - self.left + 5.0);
-            Label::new(label, span, self.right - self.left).draw(self.left, y, "", canvas);
+            let is_too_late = self.lines().any(|placed| {
+                placed.line.step == step && matches!(placed.line.entry, Entry::TooLate { .. })
+            });
+            let y = self.step_y(step);
+            canvas.element(self.x(*time), y, is_too_late);
+
+            let mut text = clipped(text.trim_start(), layout.max_value_chars());
+            if is_too_late {
+                text += " too late";
+            }
+            let centre = layout.x_in_panel(*time);
+            let span = Span {
+                left: centre - 5.0,
+                right: centre + 5.0,
+            };
+            Label::new(text, span, layout.panel_width()).draw(self.left, y, "", canvas);
         }
-    }
-}
-
-/// Several sheets in one SVG image, each under its title. See [`Sheet::to_svg`].
-pub fn picture<'a>(sheets: impl IntoIterator<Item = (&'a str, &'a Sheet)>) -> String {
-    draw(sheets, true)
-}
-
-fn draw<'a>(sheets: impl IntoIterator<Item = (&'a str, &'a Sheet)>, ends: bool) -> String {
-    let (mut canvas, mut width, mut height) = (Canvas::default(), WIDTH, 38.0);
-    canvas.legend((LEFT, 18.0));
-    for (title, sheet) in sheets {
-        if !title.is_empty() {
-            canvas.text((8.0, height + 10.0), "start", "head", &clipped(title, 100));
-            height += LANE;
-        }
-        let layout = Layout::new(sheet, ends);
-        width = width.max(LEFT + layout.keys.len() as f64 * (layout.panel_width() + GUTTER));
-        height = layout.draw(height, &mut canvas);
-    }
-    canvas.finish(width, height)
-}
-
-impl Sheet {
-    /// The picture of the panes, as SVG that follows the viewer's light or dark theme.
-    ///
-    /// Event time runs across and processing time up, a row for each step of the script. It shows the
-    /// elements, the watermark, each pane as a bar over its window, and retractions as dashed bars. It has a
-    /// panel for each of the first four keys, and draws the first 300 steps.
-    pub fn to_svg(&self) -> String {
-        picture([("", self)])
-    }
-
-    /// The same for an input that has not ended.
-    pub fn to_live_svg(&self) -> String {
-        draw([("", self)], false)
     }
 }

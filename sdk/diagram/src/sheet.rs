@@ -1,4 +1,7 @@
-//! A script and what came of it, as text: what the table and the picture of panes are made from.
+//! [`Sheet`], the data from which the table and the picture of panes are made.
+//!
+//! A *script* is a pipeline's input as a list of *steps*. Each step is an element, a watermark or
+//! an advance of processing time. A sheet lists the steps, and the panes that each step caused.
 
 use std::fmt;
 
@@ -7,69 +10,75 @@ use panewise_sdk::source::ScriptStep;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::window::Interval;
 
-/// Wider cells do not widen their column.
-const WIDEST: usize = 60;
+/// The greatest width of a table's column. A wider cell overflows, and does not widen its column.
+const MAX_COLUMN_WIDTH: usize = 60;
+const HEADINGS: [&str; 6] = ["cause", "key", "window", "time", "pane", "value"];
 
-/// A script and its panes. It prints as a table, and [draws](Self::to_svg) as a picture.
+/// The cells of one row of the table.
+type Row = [String; HEADINGS.len()];
+
+/// A script and the panes that it caused, with keys and values as text. A sheet prints as a table,
+/// and [`to_svg`](Self::to_svg) draws it as a picture.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sheet {
-    /// The script.
+    /// The steps of the script.
     pub causes: Vec<Cause>,
-    /// What came of it, in order of step.
+    /// The panes and the too-late elements, ordered by the step that caused them.
     pub lines: Vec<Line>,
-    /// How times are written.
+    /// The format of times.
     pub times: TimeStyle,
 }
 
-/// One step of a script.
+/// One step of a script, which may cause panes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cause {
-    /// The name of its input, if the script has several.
+    /// The name of the step's input, if the script has several.
     pub input: Option<&'static str>,
-    /// The step. An element is its key, which may be empty, and its value.
+    /// The step. An element is a pair of its key, which may be empty, and its value.
     pub step: ScriptStep<(String, String)>,
 }
 
-/// One line of a transcript.
+/// One row of the table: a pane or a too-late element.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Line {
-    /// The position of its cause. The end of the input comes after the last.
+    /// The index of the line's cause in [`Sheet::causes`]. The index after the last cause means
+    /// the end of the input.
     pub step: usize,
     /// The key, which may be empty.
     pub key: String,
-    /// What happened.
+    /// The pane or the too-late element.
     pub entry: Entry,
 }
 
-/// What a [`Line`] records.
+/// The content of a [`Line`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Entry {
     /// A pane or a retraction.
     Pane(Pane<String>),
     /// An element that came too late for a window.
     TooLate {
-        /// Its value.
+        /// The element's value.
         value: String,
-        /// Its event time.
+        /// The element's event time.
         time: Timestamp,
-        /// The window.
+        /// The window that had expired.
         window: Interval,
     },
 }
 
-/// How a [`Sheet`] writes times.
+/// The format in which a [`Sheet`] writes times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TimeStyle {
-    /// As `12:00:30`, after the date unless that is 1970-01-01.
+    /// A time of day such as `12:00:30`, preceded by the date unless the date is 1970-01-01.
     Clock,
-    /// As milliseconds since the epoch, rounded down.
+    /// Milliseconds since the epoch, rounded down.
     Millis,
 }
 
 impl TimeStyle {
-    pub(super) fn time(self, time: Timestamp) -> String {
-        let is_finite = Timestamp::MIN < time && time < Timestamp::END;
-        if self == Self::Millis && is_finite {
+    /// Returns a time as text.
+    pub(crate) fn time(self, time: Timestamp) -> String {
+        if self == Self::Millis && is_finite(time) {
             time.as_millis().to_string()
         } else {
             short_time(time)
@@ -87,7 +96,7 @@ impl TimeStyle {
 }
 
 impl Entry {
-    pub(super) fn window(&self) -> Interval {
+    pub(crate) fn window(&self) -> Interval {
         match self {
             Self::Pane(pane) => pane.window,
             Self::TooLate { window, .. } => *window,
@@ -96,110 +105,149 @@ impl Entry {
 }
 
 impl Sheet {
-    /// Puts the lines in an order that does not depend on the runner: by step, key and window, with each
-    /// retraction before its replacement. It holds if no window fires twice in a step.
+    /// Sorts the lines into an order that does not depend on the runner: by step, key and window,
+    /// with each retraction before its replacement. The order is right only if no window fires
+    /// twice in one step.
     pub fn sort(&mut self) {
         self.lines.sort_by_cached_key(|Line { step, key, entry }| {
             let (rank, value) = match entry {
                 Entry::TooLate { value, .. } => (0, value),
-                Entry::Pane(pane) => (if pane.retraction { 1 } else { 2 }, &pane.value),
+                Entry::Pane(pane) if pane.retraction => (1, &pane.value),
+                Entry::Pane(pane) => (2, &pane.value),
             };
+            let window = entry.window();
             (
                 *step,
                 key.clone(),
-                entry.window().end,
+                window.end,
                 rank,
-                entry.window().start,
+                window.start,
                 value.clone(),
             )
         });
     }
 
-    pub(super) fn cause(&self, step: usize) -> String {
-        let Some(Cause { input, step }) = self.causes.get(step) else {
+    /// Describes the script step at `index`, for the table's column "cause".
+    fn cause_text(&self, index: usize) -> String {
+        let Some(Cause { input, step }) = self.causes.get(index) else {
             return "end of input".into();
         };
-        let what = match step {
+        let text = match step {
             ScriptStep::Element((key, value), time) => {
                 format!("{key} {value} at {}", self.times.time(*time))
             }
             ScriptStep::Watermark(time) => format!("watermark {}", self.times.time(*time)),
             ScriptStep::Clock(time) => format!("clock {}", self.times.time(*time)),
         };
-        input.map_or_else(String::new, |input| format!("{input}: ")) + what.trim_start()
+        let text = text.trim_start();
+        match input {
+            Some(input) => format!("{input}: {text}"),
+            None => text.into(),
+        }
+    }
+
+    /// Returns the cells of a line's row, in the order of [`HEADINGS`].
+    fn row(&self, line: &Line, cause: String) -> Row {
+        let key = line.key.clone();
+        let window = self.times.window(line.entry.window());
+        match &line.entry {
+            Entry::TooLate { value, .. } => [
+                cause,
+                key,
+                window,
+                String::new(),
+                "too late".into(),
+                format!("  {value}"),
+            ],
+            Entry::Pane(pane) => {
+                // A pane's time is shown only if it is not the default, the end of its window.
+                let time = if pane.time == pane.window.last() {
+                    String::new()
+                } else {
+                    self.times.time(pane.time)
+                };
+                let last = if pane.last { ", last" } else { "" };
+                let pane_info = format!("#{} {}{last}", pane.index, pane.timing);
+                let sign = if pane.retraction { '-' } else { '+' };
+                [
+                    cause,
+                    key,
+                    window,
+                    time,
+                    pane_info,
+                    format!("{sign} {}", pane.value),
+                ]
+            }
+        }
     }
 }
 
-/// One line for each pane. The columns for keys and for pane times appear only where they say something.
+/// Returns the width of a column, or `None` if the column is empty below its heading.
+fn column_width(rows: &[Row], column: usize) -> Option<usize> {
+    if rows[1..].iter().all(|row| row[column].is_empty()) {
+        return None;
+    }
+    let widths = rows.iter().map(|row| row[column].chars().count());
+    Some(
+        widths
+            .filter(|&width| width <= MAX_COLUMN_WIDTH)
+            .max()
+            .unwrap_or(0),
+    )
+}
+
+/// Writes the table, with one row for each line. Empty columns are left out.
 impl fmt::Display for Sheet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.lines.is_empty() {
             return writeln!(f, "no panes");
         }
-        let mut rows = vec![["cause", "key", "window", "time", "pane", "value"].map(String::from)];
-        let mut previous = None;
-        for Line { step, key, entry } in &self.lines {
-            let cause = if previous.replace(step) == Some(step) {
+        let mut rows = vec![HEADINGS.map(String::from)];
+        let mut previous_step = None;
+        for line in &self.lines {
+            // Only the first row of each step shows the cause.
+            let cause = if previous_step == Some(line.step) {
                 String::new()
             } else {
-                self.cause(*step)
+                self.cause_text(line.step)
             };
-            let (time, pane, value) = match entry {
-                Entry::TooLate { value, .. } => {
-                    (String::new(), "too late".into(), format!("  {value}"))
-                }
-                Entry::Pane(pane) => (
-                    if pane.time == pane.window.last() {
-                        String::new()
-                    } else {
-                        self.times.time(pane.time)
-                    },
-                    format!(
-                        "#{} {}{}",
-                        pane.index,
-                        pane.timing,
-                        if pane.last { ", last" } else { "" }
-                    ),
-                    format!("{} {}", if pane.retraction { '-' } else { '+' }, pane.value),
-                ),
-            };
-            rows.push([
-                cause,
-                key.clone(),
-                self.times.window(entry.window()),
-                time,
-                pane,
-                value,
-            ]);
+            previous_step = Some(line.step);
+            rows.push(self.row(line, cause));
         }
-        let widths: [Option<usize>; 6] = std::array::from_fn(|column| {
-            let widths = rows.iter().map(|row| row[column].chars().count());
-            widths
-                .clone()
-                .skip(1)
-                .any(|width| width > 0)
-                .then(|| widths.filter(|&width| width <= WIDEST).max().unwrap_or(0))
-        });
-        rows.iter().try_for_each(|row| {
-            let cells = row
-                .iter()
-                .zip(widths)
-                .filter_map(|(cell, width)| Some(format!("{cell:0$}", width?)));
-            writeln!(f, "{}", Vec::from_iter(cells).join("  ").trim_end())
-        })
+
+        let widths: Vec<_> = (0..HEADINGS.len())
+            .map(|column| column_width(&rows, column))
+            .collect();
+        for row in &rows {
+            let mut cells = Vec::new();
+            for (cell, &width) in row.iter().zip(&widths) {
+                if let Some(width) = width {
+                    cells.push(format!("{cell:width$}"));
+                }
+            }
+            writeln!(f, "{}", cells.join("  ").trim_end())?;
+        }
+        Ok(())
     }
 }
 
-/// A time of day if it falls on the first day of the epoch, as those of `at` do, and otherwise with its date.
+/// Returns whether a time lies strictly between the start and the end of time.
+pub(crate) fn is_finite(time: Timestamp) -> bool {
+    Timestamp::MIN < time && time < Timestamp::END
+}
+
+/// Formats a time as `12:00` or `12:00:30`, preceded by its date unless the date is 1970-01-01.
+/// That is the date which the test kit's `at` gives to a time of day.
 pub fn short_time(time: Timestamp) -> String {
     let text = time.to_string();
-    let Some((date, clock)) = text.strip_suffix('Z').and_then(|text| text.split_once('T')) else {
+    let Some((date, time_of_day)) = text.strip_suffix('Z').and_then(|text| text.split_once('T'))
+    else {
         return text;
     };
-    let clock = clock.strip_suffix(":00").unwrap_or(clock);
+    let time_of_day = time_of_day.strip_suffix(":00").unwrap_or(time_of_day);
     if date == "1970-01-01" {
-        clock.into()
+        time_of_day.into()
     } else {
-        format!("{date} {clock}")
+        format!("{date} {time_of_day}")
     }
 }
