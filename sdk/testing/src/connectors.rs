@@ -1,4 +1,8 @@
-//! Puts a source or a sink through failures around its checkpoints, with real clocks, files and servers.
+//! Checks that a source or a sink survives crashes around its checkpoints.
+//!
+//! The checks use the wall clock, real files and real servers. A check runs one job several times,
+//! and each run resumes from the checkpoint of the run before. The job's sink is wrapped in a
+//! [`CrashingSink`], which makes the run fail at a chosen point of the checkpoint protocol.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -17,221 +21,271 @@ use panewise_runner::options::RunOptions;
 use panewise_runner::runner::PlannedJob;
 use panewise_runner::sync::lock;
 
-/// The input is spread over this long, so that checkpoints fall within it.
-const SPREAD: Duration = Duration::from_secs(2);
-/// How long a run may take.
-const PATIENCE: Duration = Duration::from_secs(60);
-const PLANNED: &str = "the test kit has crashed the job";
+/// The time over which the input is spread, so that checkpoints happen in the middle of the input.
+const INPUT_DURATION: Duration = Duration::from_secs(2);
+/// The time after which a run is stopped.
+const RUN_TIMEOUT: Duration = Duration::from_secs(60);
+/// The message of the error with which a [`CrashingSink`] fails.
+const CRASH_MESSAGE: &str = "the test kit has crashed the job";
+/// The runners that the runs use in turn.
+const RUNNERS: [&str; 3] = ["streaming", "microbatch", "direct"];
 
+/// The point of the checkpoint protocol at which a run crashes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Crash {
+enum CrashPoint {
+    /// After the sink is sealed, and before the checkpoint is stored.
     BeforeCheckpoint,
+    /// After the checkpoint is stored, and before the sink commits.
     BeforeCommit,
     AfterCommit,
-    /// Of the last checkpoint, which is the only commit of some sinks.
+    /// Before the commit of the job's last checkpoint, which is the only commit of some sinks.
     BeforeLastCommit,
     AfterLastCommit,
 }
 
-const CRASHES: [Crash; 3] = [
-    Crash::AfterCommit,
-    Crash::BeforeCheckpoint,
-    Crash::BeforeCommit,
-];
-const RUNNERS: [&str; 3] = ["streaming", "microbatch", "direct"];
+impl CrashPoint {
+    /// Returns whether the crash happens while the input is still being read.
+    fn is_mid_input(self) -> bool {
+        !matches!(self, Self::BeforeLastCommit | Self::AfterLastCommit)
+    }
+}
 
-/// Reads a source through up to eight crashes, for as long as its input lasts, on each runner and with different parallelism, and compares what is committed with
-/// `expected`, in any order and by its `Debug` text. `source` is called for each run. Some hundred elements suit it.
+/// The crash of each run. One more run follows, which does not crash.
+const CRASH_SCHEDULE: [CrashPoint; 8] = [
+    CrashPoint::AfterCommit,
+    CrashPoint::BeforeCheckpoint,
+    CrashPoint::BeforeCommit,
+    CrashPoint::AfterCommit,
+    CrashPoint::BeforeCheckpoint,
+    CrashPoint::BeforeCommit,
+    CrashPoint::BeforeLastCommit,
+    CrashPoint::AfterLastCommit,
+];
+
+/// The number of times that each element occurs, by the element's `Debug` text.
+type Occurrences = BTreeMap<String, usize>;
+
+/// Reads a source through up to eight crashes, and compares the committed elements with `expected`.
 ///
-/// A source that is [sent its input again](Rereading::Redelivery) may repeat elements, and one that can [never](Rereading::Never)
-/// go back is run once. One that does not end is stopped when it has given all. It panics on any other difference.
+/// The runs use each local runner and different parallelisms, and crash for as long as the input
+/// lasts. `source` is called for each run. Elements are compared by their `Debug` text, in any
+/// order. A few hundred elements are a good amount.
+///
+/// A source whose input is [redelivered](Rereading::Redelivery) may repeat elements. A source that
+/// can [never](Rereading::Never) reread its input is run once, without crashes. An unbounded source
+/// is stopped when it has emitted all the expected elements.
 ///
 /// ```
 /// # use panewise::prelude::*;
 /// panewise::testing::check_source(|| FromIter::repeatable(0..200), 0..200);
 /// ```
+///
+/// # Panics
+/// If the elements differ in any other way, or if a run fails by itself.
 #[track_caller]
 pub fn check_source<S: Source<Item: Debug>>(
     source: impl Fn() -> S,
     expected: impl IntoIterator<Item: Debug>,
 ) {
-    let (expected, info, table) = (
-        metrics(expected.into_iter().map(|item| format!("{item:?}"))),
-        source().info(),
-        Table::default(),
-    );
-    let found = || metrics(lock(&table.0).values().flatten().cloned());
-    let has_all = || {
-        let found = found();
+    let expected = count_debug_texts(expected);
+    let info = source().info();
+    let sink = MemorySink::default();
+    let is_complete = || {
+        let found = sink.committed_rows();
         !info.finite
             && expected
                 .iter()
-                .all(|(item, count)| found.get(item) >= Some(count))
+                .all(|(element, count)| found.get(element) >= Some(count))
     };
     let input = |pipeline: &Pipeline| pipeline.read(source()).map(|item| format!("{item:?}"));
-    run_all(
+    let crashes: &[CrashPoint] = if info.rereading == Rereading::Never {
+        &[]
+    } else {
+        &CRASH_SCHEDULE
+    };
+    run_with_crashes(
         input,
-        || table.clone(),
+        || sink.clone(),
         expected.values().sum(),
-        info.rereading != Rereading::Never,
-        has_all,
+        crashes,
+        is_complete,
     );
-    compare(&found(), &expected, info.rereading == Rereading::Redelivery);
+
+    let may_repeat = info.rereading == Rereading::Redelivery;
+    assert_same_elements(&sink.committed_rows(), &expected, may_repeat);
 }
 
-/// Writes `items` through up to eight crashes, on each runner and with different parallelism, and compares them with what `read_back` then
-/// finds, in any order and by its `Debug` text. `sink` is called for each run. Some hundred elements suit it.
+/// Writes `items` to a sink through up to eight crashes, and compares them with the elements that
+/// `read_back` then returns.
 ///
-/// A sink whose output is [immediate](Delivery::Immediate) may repeat elements. It panics on any other difference.
+/// The runs use each local runner and different parallelisms. `sink` is called for each run.
+/// Elements are compared by their `Debug` text, in any order. A few hundred elements are a good
+/// amount. A sink whose delivery is [immediate](Delivery::Immediate) may repeat elements.
 ///
 /// ```
 /// # use panewise::prelude::*;
 /// # let folder = tempfile::tempdir()?;
 /// let path = folder.path().join("numbers.txt");
-/// let read_back = || Vec::from_iter(std::fs::read_to_string(&path).unwrap().lines().map(|line| line.parse::<u32>().unwrap()));
-/// panewise::testing::check_sink(Vec::from_iter(0..200), || Text::new(&path), read_back);
+/// let read_back = || -> Vec<u32> {
+///     let text = std::fs::read_to_string(&path).unwrap();
+///     text.lines().map(|line| line.parse().unwrap()).collect()
+/// };
+/// let numbers: Vec<u32> = (0..200).collect();
+/// panewise::testing::check_sink(numbers, || Text::new(&path), read_back);
 /// # Ok::<(), BoxError>(())
 /// ```
+///
+/// # Panics
+/// If the elements differ in any other way, or if a run fails by itself.
 #[track_caller]
 pub fn check_sink<T: Element + Clone + Debug + Sync, K: Sink<T>, R: IntoIterator<Item: Debug>>(
     items: Vec<T>,
     sink: impl Fn() -> K,
     read_back: impl FnOnce() -> R,
 ) {
-    run_all(
-        |pipeline| pipeline.read(FromIter::repeatable(items.clone())),
-        &sink,
-        items.len(),
-        true,
-        || false,
-    );
-    let found = metrics(read_back().into_iter().map(|item| format!("{item:?}")));
-    compare(
-        &found,
-        &metrics(items.iter().map(|item| format!("{item:?}"))),
-        sink().info().delivery == Delivery::Immediate,
-    );
+    let input = |pipeline: &Pipeline| pipeline.read(FromIter::repeatable(items.clone()));
+    run_with_crashes(input, &sink, items.len(), &CRASH_SCHEDULE, || false);
+
+    let found = count_debug_texts(read_back());
+    let expected = count_debug_texts(&items);
+    let may_repeat = sink().info().delivery == Delivery::Immediate;
+    assert_same_elements(&found, &expected, may_repeat);
 }
 
-fn metrics(items: impl Iterator<Item = String>) -> BTreeMap<String, usize> {
-    let mut counts = BTreeMap::new();
-    items.for_each(|item| *counts.entry(item).or_default() += 1);
-    counts
+fn count_debug_texts(elements: impl IntoIterator<Item: Debug>) -> Occurrences {
+    count_texts(elements.into_iter().map(|element| format!("{element:?}")))
 }
 
+fn count_texts(texts: impl Iterator<Item = String>) -> Occurrences {
+    let mut occurrences = Occurrences::new();
+    for text in texts {
+        *occurrences.entry(text).or_default() += 1;
+    }
+    occurrences
+}
+
+/// Asserts that each element occurs as often as expected. With `may_repeat`, an expected element
+/// may also occur more often.
 #[track_caller]
-fn compare(found: &BTreeMap<String, usize>, expected: &BTreeMap<String, usize>, may_repeat: bool) {
-    for item in expected.keys().chain(found.keys()) {
-        let [found, expected] =
-            [found, expected].map(|counts| counts.get(item).copied().unwrap_or(0));
-        let is_right = found == expected || (may_repeat && expected > 0 && found > expected);
+fn assert_same_elements(found: &Occurrences, expected: &Occurrences, may_repeat: bool) {
+    for element in expected.keys().chain(found.keys()) {
+        let found = found.get(element).copied().unwrap_or(0);
+        let expected = expected.get(element).copied().unwrap_or(0);
+        let is_allowed_repeat = may_repeat && expected > 0 && found > expected;
         assert!(
-            is_right,
-            "after the crashes, {item} is there {found} times, and should be {expected} times"
+            found == expected || is_allowed_repeat,
+            "after the crashes, {element} is there {found} times, and should be {expected} times"
         );
     }
 }
 
+/// Runs a job that writes `input` to `sink`, once for each of `crashes` and then once without a
+/// crash. Returns as soon as a run succeeds. `is_complete` says whether an unbounded job has
+/// committed all its expected output, and can be stopped.
 #[track_caller]
-fn run_all<T: Element, K: Sink<T>>(
+fn run_with_crashes<T: Element, K: Sink<T>>(
     input: impl Fn(&Pipeline) -> PCollection<T>,
     sink: impl Fn() -> K,
-    count: usize,
-    crashes: bool,
-    has_all: impl Fn() -> bool,
+    element_count: usize,
+    crashes: &[CrashPoint],
+    is_complete: impl Fn() -> bool,
 ) {
-    let folder = tempfile::tempdir().expect("a folder for the checkpoints");
-    let (pause, plans) = (
-        SPREAD.div_f64(count.max(1) as f64),
-        [
-            &CRASHES[..],
-            &CRASHES,
-            &[Crash::BeforeLastCommit, Crash::AfterLastCommit],
-        ]
-        .concat(),
-    );
-    for (run, crash) in plans
-        .into_iter()
-        .filter(|_| crashes)
-        .map(Some)
-        .chain([None])
-        .enumerate()
-    {
-        let (pipeline, is_armed) = (Pipeline::new(), Arc::new(AtomicBool::new(false)));
-        let (arm, runner) = (Arc::clone(&is_armed), RUNNERS[(run + run / 3) % 3]);
-        let slowed = input(&pipeline).map(move |item| {
-            arm.store(true, SeqCst);
-            std::thread::sleep(if crash.is_some_and(|crash| CRASHES.contains(&crash)) {
-                pause
-            } else {
-                Duration::ZERO
-            });
-            item
+    let checkpoint_dir = tempfile::tempdir().expect("a folder for the checkpoints");
+    let delay_per_element = INPUT_DURATION.div_f64(element_count.max(1) as f64);
+    for run in 0..=crashes.len() {
+        let crash_point = crashes.get(run).copied();
+        let pipeline = Pipeline::new();
+        let has_seen_element = Arc::new(AtomicBool::new(false));
+        let slowed_input = input(&pipeline).map({
+            let has_seen_element = Arc::clone(&has_seen_element);
+            move |element| {
+                has_seen_element.store(true, SeqCst);
+                if crash_point.is_some_and(CrashPoint::is_mid_input) {
+                    std::thread::sleep(delay_per_element);
+                }
+                element
+            }
         });
-        slowed.write(Crashing {
+        slowed_input.write(CrashingSink {
             sink: sink(),
-            crash,
-            is_armed,
-            sealed: 0.into(),
+            crash_point,
+            has_seen_element,
+            seal_count: AtomicUsize::new(0),
         });
+
+        // The order of runners shifts every three runs, so a crash point recurs on another runner.
+        let runner = RUNNERS[(run + run / 3) % 3];
         let options = RunOptions::default()
             .with_runner(runner)
             .with_parallelism(1 + run % 3)
             .with_batch_size(3)
-            .with_buffer(1);
-        let options = options
-            .with_checkpoint_dir(&folder)
+            .with_buffer(1)
+            .with_checkpoint_dir(&checkpoint_dir)
             .with_checkpoint_interval(Duration::from_millis(20));
-        let (began, mut full_at) = (Instant::now(), None);
-        let ending = PlannedJob::new(&pipeline, &options).and_then(|planned| {
-            let job = job::start(planned, false, |_| Ok(None))?;
-            while !job.status().has_ended() {
-                // Anything beyond what is expected has two more checkpoints in which to show.
-                let count = job.report().checkpoints.count;
-                if began.elapsed() > PATIENCE
-                    || (has_all() && *full_at.get_or_insert(count) + 2 <= count)
-                {
-                    job.stop();
-                    break;
-                }
-                std::thread::sleep(Duration::from_millis(10));
-            }
-            job.wait()
-        });
-        match ending {
-            Err(error) if !error.to_string().contains(PLANNED) => {
-                panic!(
-                    "run {} of the job, on {runner}, has failed: {error}",
-                    run + 1
-                )
-            }
-            Err(_) => {}
-            Ok(_) => return,
+        match run_once(&pipeline, &options, &is_complete) {
+            Ok(()) => return,
+            Err(error) if error.to_string().contains(CRASH_MESSAGE) => {}
+            Err(error) => panic!(
+                "run {} of the job, on {runner}, has failed: {error}",
+                run + 1
+            ),
         }
     }
 }
 
-/// A sink that fails at a checkpoint soon after its first element.
-struct Crashing<K> {
+/// Runs a job until it ends, times out, or has been complete for two checkpoints. Those two
+/// checkpoints give unexpected elements a chance to appear.
+fn run_once(
+    pipeline: &Pipeline,
+    options: &RunOptions,
+    is_complete: &dyn Fn() -> bool,
+) -> Result<()> {
+    let started_at = Instant::now();
+    let planned = PlannedJob::new(pipeline, options)?;
+    let job = job::start(planned, false, |_| Ok(None))?;
+    let mut checkpoints_when_complete = None;
+    while !job.status().has_ended() {
+        let checkpoints = job.report().checkpoints.count;
+        let mut should_stop = started_at.elapsed() > RUN_TIMEOUT;
+        if !should_stop && is_complete() {
+            let complete_since = *checkpoints_when_complete.get_or_insert(checkpoints);
+            should_stop = checkpoints >= complete_since + 2;
+        }
+        if should_stop {
+            job.stop();
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    job.wait()?;
+    Ok(())
+}
+
+/// A wrapper that makes a sink fail at its crash point. A crash in the middle of the input happens
+/// at a checkpoint soon after the run's first element.
+struct CrashingSink<K> {
     sink: K,
-    crash: Option<Crash>,
-    is_armed: Arc<AtomicBool>,
-    /// The checkpoints since an element came. The first may have begun before that.
-    sealed: AtomicUsize,
+    crash_point: Option<CrashPoint>,
+    /// Whether the run has read an element.
+    has_seen_element: Arc<AtomicBool>,
+    /// The number of checkpoints that were sealed after the run's first element. The job's last
+    /// checkpoint counts once more.
+    seal_count: AtomicUsize,
 }
 
-impl<K> Crashing<K> {
-    fn reach(&self, point: Crash) -> Result<()> {
-        if self.crash == Some(point) && (self.sealed.load(SeqCst) > 1 || !CRASHES.contains(&point))
-        {
-            Err(Error::failed(PLANNED))
-        } else {
-            Ok(())
+impl<K> CrashingSink<K> {
+    /// Fails if the run is due to crash at `point`.
+    fn crash_if_at(&self, point: CrashPoint) -> Result<()> {
+        // The first checkpoint that is counted may have begun before the first element.
+        let is_too_early = point.is_mid_input() && self.seal_count.load(SeqCst) <= 1;
+        if self.crash_point == Some(point) && !is_too_early {
+            return Err(Error::failed(CRASH_MESSAGE));
         }
+        Ok(())
     }
 }
 
-impl<K: Publish> Publish for Crashing<K> {
+impl<K: Publish> Publish for CrashingSink<K> {
     fn published(&self, disk: &dyn Disk) -> Result<u64> {
         self.sink.published(disk)
     }
@@ -245,29 +299,27 @@ impl<K: Publish> Publish for Crashing<K> {
     }
 
     fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
-        self.sealed.fetch_add(
-            usize::from(self.is_armed.load(SeqCst)) + usize::from(epoch.is_last),
-            SeqCst,
-        );
-        self.sink
-            .seal(epoch)
-            .and_then(|()| self.reach(Crash::BeforeCheckpoint))
+        if self.has_seen_element.load(SeqCst) {
+            self.seal_count.fetch_add(1, SeqCst);
+        }
+        if epoch.is_last {
+            self.seal_count.fetch_add(1, SeqCst);
+        }
+        self.sink.seal(epoch)?;
+        self.crash_if_at(CrashPoint::BeforeCheckpoint)
     }
 
     fn commit(&self, epoch: &Epoch<'_>) -> Result<()> {
-        let last = |point| {
-            if epoch.is_last {
-                self.reach(point)
-            } else {
-                Ok(())
-            }
-        };
-        self.reach(Crash::BeforeCommit)
-            .and(last(Crash::BeforeLastCommit))?;
-        self.sink.commit(epoch).and_then(|()| {
-            self.reach(Crash::AfterCommit)
-                .and(last(Crash::AfterLastCommit))
-        })
+        self.crash_if_at(CrashPoint::BeforeCommit)?;
+        if epoch.is_last {
+            self.crash_if_at(CrashPoint::BeforeLastCommit)?;
+        }
+        self.sink.commit(epoch)?;
+        self.crash_if_at(CrashPoint::AfterCommit)?;
+        if epoch.is_last {
+            self.crash_if_at(CrashPoint::AfterLastCommit)?;
+        }
+        Ok(())
     }
 
     fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
@@ -279,7 +331,7 @@ impl<K: Publish> Publish for Crashing<K> {
     }
 }
 
-impl<T, K: Sink<T>> Sink<T> for Crashing<K> {
+impl<T, K: Sink<T>> Sink<T> for CrashingSink<K> {
     fn info(&self) -> SinkInfo {
         self.sink.info()
     }
@@ -289,13 +341,27 @@ impl<T, K: Sink<T>> Sink<T> for Crashing<K> {
     }
 }
 
-/// The rows of each checkpoint that has been committed.
+/// An exactly-once sink that keeps its rows in memory. Clones share the rows.
 #[derive(Clone, Default)]
-struct Table(Arc<Mutex<BTreeMap<u64, Vec<String>>>>);
+struct MemorySink {
+    /// The rows of each committed checkpoint. A repeated commit replaces the checkpoint's rows.
+    rows_by_checkpoint: Arc<Mutex<BTreeMap<u64, Vec<String>>>>,
+}
 
-struct Rows(Vec<String>);
+/// The writer of a [`MemorySink`]. Its committable is a pair of a checkpoint's ID and its rows.
+#[derive(Default)]
+struct MemoryWriter {
+    /// The rows that were written since the last checkpoint.
+    rows: Vec<String>,
+}
 
-impl Sink<String> for Table {
+impl MemorySink {
+    fn committed_rows(&self) -> Occurrences {
+        count_texts(lock(&self.rows_by_checkpoint).values().flatten().cloned())
+    }
+}
+
+impl Sink<String> for MemorySink {
     fn info(&self) -> SinkInfo {
         let mut info = SinkInfo::default();
         info.delivery = Delivery::Staged;
@@ -303,29 +369,30 @@ impl Sink<String> for Table {
     }
 
     fn writer(&self, _: &Attempt) -> Result<Box<dyn Writer<String>>> {
-        Ok(Box::new(Rows(Vec::new())))
+        Ok(Box::new(MemoryWriter::default()))
     }
 }
 
-impl Writer<String> for Rows {
+impl Writer<String> for MemoryWriter {
     fn write(&mut self, batch: Batch<String>) -> Result<()> {
-        self.0.extend(batch.values);
+        self.rows.extend(batch.values);
         Ok(())
     }
 
     fn stage(&mut self, snapshot: &mut Snapshot) -> Result<()> {
-        snapshot.commit(&(snapshot.barrier.id, std::mem::take(&mut self.0)))
+        snapshot.commit(&(snapshot.barrier.id, std::mem::take(&mut self.rows)))
     }
 }
 
-impl Publish for Table {
+impl Publish for MemorySink {
     fn commit(&self, epoch: &Epoch<'_>) -> Result<()> {
-        let receipts = Encoded::decode_all::<(u64, Vec<String>)>(epoch.receipts)?;
-        if let Some(&(id, _)) = receipts.first() {
-            lock(&self.0).insert(
-                id,
-                receipts.into_iter().flat_map(|(_, rows)| rows).collect(),
-            );
+        let committables = Encoded::decode_all::<(u64, Vec<String>)>(epoch.receipts)?;
+        if let Some(&(checkpoint_id, _)) = committables.first() {
+            let rows = committables
+                .into_iter()
+                .flat_map(|(_, rows)| rows)
+                .collect();
+            lock(&self.rows_by_checkpoint).insert(checkpoint_id, rows);
         }
         Ok(())
     }

@@ -1,15 +1,20 @@
 //! The test kit: runs a script through a transform on every local runner, and shows its panes.
 //!
-//! Time comes from the script, so no test sleeps.
+//! A *script* is a pipeline's input as a list of elements, watermarks and advances of processing
+//! time. All time comes from the script, so no test sleeps.
 //!
 //! ```
 //! use panewise::prelude::*;
 //!
 //! fn totals(points: PCollection<(char, i64)>) -> PCollection<(char, i64)> {
-//!     points.window_into(Window::fixed(mins(2)).allowed_lateness(hours(1)).retracting()).sum_per_key()
+//!     let window = Window::fixed(mins(2)).allowed_lateness(hours(1)).retracting();
+//!     points.window_into(window).sum_per_key()
 //! }
 //!
-//! let points = TestStream::new().element(('a', 3), at("12:00")).watermark(at("12:02")).element(('a', 2), at("12:01"));
+//! let points = TestStream::new()
+//!     .element(('a', 3), at("12:00"))
+//!     .watermark(at("12:02"))
+//!     .element(('a', 2), at("12:01"));
 //! let transcript = points.panes_of(totals);
 //! transcript.assert_timing(Timing::Late, [('a', 5)]);
 //! println!("{transcript}"); // or `insta::assert_snapshot!(transcript)`

@@ -1,31 +1,36 @@
-//! Runs a script on every local runner, and holds them to one answer.
+//! Runs a script on every local runner, and checks that the runners agree.
+//!
+//! Runs are compared pane by pane if the transform's panes are deterministic. Otherwise they are
+//! compared by their *net result*: the values that are current (not retracted) at the end.
 
 use std::fmt::Debug;
 
-use panewise_sdk::source::{Inputs, Script, ScriptStep, TestStream};
-use panewise_sdk::{Element, Error, PCollection, Pipeline, Result};
-use serde_json::Value;
-
-use super::simulation::stepwise;
-use super::text::{difference, key_and_value, unquoted};
-use super::transcript::Transcript;
-use super::trial::{Build, Net, Trial, flags, options};
 use panewise_diagram::{Cause, Entry, Line, Sheet, TimeStyle};
 use panewise_runner::options::RunOptions;
+use panewise_sdk::operator::DroppedElement;
+use panewise_sdk::source::{Inputs, Script, ScriptStep, TestStream};
+use panewise_sdk::{Element, Error, ErrorKind, PCollection, Pipeline, Result};
+use serde_json::Value;
 
-/// Runs a script through a transform.
+use crate::simulation::stepwise;
+use crate::text::{diff, key_and_value, unquoted};
+use crate::transcript::Transcript;
+use crate::trial::{BuildTest, NetResult, Trial, as_flags, run_options};
+
+/// The methods that run a script through a transform.
 pub trait PanesOf {
-    /// What the transform is given: a collection, or for a [`Script`] its [`Inputs`].
+    /// The transform's argument: a collection, or the [`Inputs`] of a [`Script`].
     type Input;
 
-    /// The transcript of the direct runner, which the other local runners must agree with.
+    /// Returns the transcript of the direct runner, and checks that the other local runners agree.
     ///
-    /// They must give the same panes. If the transform has several groupings, a flatten or a reshuffle, its
-    /// panes are not fixed, and they must give the same net result. If it has none, as after `with_panes` or
-    /// `upserts`, they must only succeed.
+    /// The runners must emit the same panes. But if the transform has several groupings, a flatten
+    /// or a reshuffle, its panes are not deterministic, and the runners must only give the same net
+    /// result. If the transform has no net result either, as after `with_panes` or `upserts`, the
+    /// runners must only succeed.
     ///
     /// # Panics
-    /// If the pipeline is refused or fails, or if the runners disagree.
+    /// If the pipeline fails validation or fails to run, or if the runners disagree.
     #[track_caller]
     fn panes_of<U: Element + Debug>(
         &self,
@@ -37,30 +42,39 @@ pub trait PanesOf {
         }
     }
 
-    /// As [`panes_of`](Self::panes_of), with an error in place of a panic.
+    /// Does the same as [`panes_of`](Self::panes_of), but returns an error in place of a panic.
     fn try_panes_of<U: Element + Debug>(
         &self,
         transform: impl Fn(Self::Input) -> PCollection<U>,
     ) -> Result<Transcript<U>> {
-        let (read, causes) = self.played();
-        agree(&|pipeline: &Pipeline| transform(read(pipeline)), causes)
+        let (read, causes) = self.reader_and_causes();
+        compare_runners(&|pipeline: &Pipeline| transform(read(pipeline)), &causes)
     }
 
-    /// Crashes the job after every step of the script, and restores it from a checkpoint on another runner and
-    /// parallelism. Its panes, or its net result if those are not fixed, must be an unbroken run's.
+    /// Asserts that crashes do not change a transform's output.
     ///
-    /// It finds state that a checkpoint does not hold, such as a field that serde skips or a count in a `DoFn`.
+    /// The job crashes after every step of the script, and is restored from a checkpoint with
+    /// another runner and parallelism. Its panes must equal the panes of a run without crashes. If
+    /// the panes are not deterministic, the net results must be equal.
+    ///
+    /// This check finds state that is missing from checkpoints, such as a field that serde skips or
+    /// a counter in a `DoFn`.
     ///
     /// ```
     /// # use panewise::prelude::*;
-    /// let visits = TestStream::new().element('a', at("12:00")).watermark(at("12:20")).element('a', at("12:05"));
+    /// let visits = TestStream::new()
+    ///     .element('a', at("12:00"))
+    ///     .watermark(at("12:20"))
+    ///     .element('a', at("12:05"));
     /// let sessions = Window::sessions(mins(10)).allowed_lateness(hours(1)).retracting();
-    /// visits.assert_survives_crashes(|visits| visits.window_into(sessions.clone()).count_per_element());
+    /// visits.assert_survives_crashes(|visits| {
+    ///     visits.window_into(sessions.clone()).count_per_element()
+    /// });
     /// ```
     ///
     /// # Panics
-    /// If the pipeline is refused or fails, if the crashes change its output, or if it has neither fixed panes nor a
-    /// net result.
+    /// If the pipeline fails validation or fails to run, if the crashes change its output, or if it
+    /// has neither deterministic panes nor a net result.
     #[track_caller]
     fn assert_survives_crashes<U: Element + Debug>(
         &self,
@@ -71,21 +85,24 @@ pub trait PanesOf {
         }
     }
 
-    /// As [`assert_survives_crashes`](Self::assert_survives_crashes), with an error in place of a panic.
+    /// Does the same as [`assert_survives_crashes`](Self::assert_survives_crashes), but returns an
+    /// error in place of a panic.
     fn try_survive_crashes<U: Element + Debug>(
         &self,
         transform: impl Fn(Self::Input) -> PCollection<U>,
     ) -> Result<()> {
-        let (read, causes) = self.played();
-        survive(&|pipeline: &Pipeline| transform(read(pipeline)), &causes)
+        let (read, causes) = self.reader_and_causes();
+        compare_with_crashes(&|pipeline: &Pipeline| transform(read(pipeline)), &causes)
     }
 
-    /// The means to add the script to a pipeline, and its steps as a transcript shows them.
+    /// Returns a function that adds the script to a pipeline, and the script's steps as a
+    /// transcript shows them.
     #[doc(hidden)]
-    fn played(&self) -> (impl Fn(&Pipeline) -> Self::Input, Vec<Cause>);
+    fn reader_and_causes(&self) -> (impl Fn(&Pipeline) -> Self::Input, Vec<Cause>);
 }
 
-fn cause(input: Option<&'static str>, step: &ScriptStep<String>) -> Cause {
+/// Converts a script step, whose element is `Debug` text, to the form that a transcript shows.
+fn to_cause(input: Option<&'static str>, step: &ScriptStep<String>) -> Cause {
     Cause {
         input,
         step: step.map(|text| key_and_value(text)),
@@ -95,202 +112,231 @@ fn cause(input: Option<&'static str>, step: &ScriptStep<String>) -> Cause {
 impl<T: Element + Clone + Debug + Sync> PanesOf for TestStream<T> {
     type Input = PCollection<T>;
 
-    fn played(&self) -> (impl Fn(&Pipeline) -> PCollection<T>, Vec<Cause>) {
-        // The steps that a batch skips are not shown.
-        let elements = self
-            .steps()
-            .iter()
-            .filter(|step| matches!(step, ScriptStep::Element(..)));
+    fn reader_and_causes(&self) -> (impl Fn(&Pipeline) -> PCollection<T>, Vec<Cause>) {
         let script = if self.is_bounded() {
-            Self::from_iter(elements.cloned()).bounded()
+            // A batch ignores watermarks and processing time, so the transcript leaves them out.
+            let elements = self
+                .steps()
+                .iter()
+                .filter(|step| matches!(step, ScriptStep::Element(..)));
+            elements.cloned().collect::<Self>().bounded()
         } else {
             self.clone()
         };
         let causes = script
             .steps()
             .iter()
-            .map(|step| cause(None, &step.map(|value| format!("{value:?}"))));
-        let causes = causes.collect();
-        (
-            move |pipeline: &Pipeline| pipeline.read(script.clone()),
-            causes,
-        )
+            .map(|step| to_cause(None, &step.map(|value| format!("{value:?}"))))
+            .collect();
+        let read = move |pipeline: &Pipeline| pipeline.read(script.clone());
+        (read, causes)
     }
 }
 
 impl PanesOf for Script {
     type Input = Inputs;
 
-    fn played(&self) -> (impl Fn(&Pipeline) -> Inputs, Vec<Cause>) {
-        let causes = self.steps().map(|(input, step)| cause(input, &step));
+    fn reader_and_causes(&self) -> (impl Fn(&Pipeline) -> Inputs, Vec<Cause>) {
+        let causes = self.steps().map(|(input, step)| to_cause(input, &step));
         (|pipeline: &Pipeline| self.read(pipeline), causes.collect())
     }
 }
 
-fn sheet<U: Debug>(trial: &Trial<U>, causes: &[Cause], is_sorted: bool) -> Sheet {
-    let is_keyed = trial.records.iter().all(|record| {
-        !key_and_value(&format!("{:?}", record.pane.value))
-            .0
-            .is_empty()
-    });
-    let too_late = trial.missed.iter().map(|missed| {
-        let [key, value] = <[Value; 2]>::from(missed.element().unwrap_or_default());
-        let [key, value] = [key, value].map(|part| {
-            if part.is_null() {
-                String::new()
-            } else {
-                part.to_string()
-            }
-        });
-        let (key, value) = if is_keyed {
-            (key, value)
-        } else {
-            (
-                String::new(),
-                format!("{} {value}", unquoted(&key)).trim().into(),
-            )
-        };
-        let entry = Entry::TooLate {
-            value,
-            time: missed.time,
-            window: missed.window,
-        };
-        Line {
-            step: missed.step,
-            key: unquoted(&key).into(),
-            entry,
-        }
-    });
-    let panes = trial.records.iter().map(|record| {
+/// The order of a sheet's lines within one script step and key.
+#[derive(Clone, Copy)]
+enum LineOrder {
+    /// The order of [`Sheet::sort`], which is the same on every runner.
+    Canonical,
+    /// The order in which the lines were emitted.
+    Emitted,
+}
+
+/// Returns the panes and the too-late elements of a run as a sheet.
+fn to_sheet<U: Debug>(trial: &Trial<U>, causes: &[Cause], order: LineOrder) -> Sheet {
+    let mut pane_lines = Vec::new();
+    for record in &trial.records {
         let (key, value) = key_and_value(&format!("{:?}", record.pane.value));
-        Line {
+        let entry = Entry::Pane(record.pane.as_ref().map(|_| value));
+        pane_lines.push(Line {
             step: record.step,
             key,
-            entry: Entry::Pane(record.pane.as_ref().map(|_| value)),
-        }
-    });
+            entry,
+        });
+    }
+    let is_keyed = pane_lines.iter().all(|line| !line.key.is_empty());
+    let too_late_lines = trial
+        .dropped
+        .iter()
+        .map(|dropped| too_late_line(dropped, is_keyed));
     let mut sheet = Sheet {
         causes: causes.into(),
-        lines: too_late.chain(panes).collect(),
+        lines: too_late_lines.chain(pane_lines).collect(),
         times: TimeStyle::Clock,
     };
-    if is_sorted {
-        sheet.sort();
-    } else {
-        sheet
+    match order {
+        LineOrder::Canonical => sheet.sort(),
+        LineOrder::Emitted => sheet
             .lines
-            .sort_by(|a, b| (a.step, &a.key).cmp(&(b.step, &b.key)));
+            .sort_by(|a, b| (a.step, &a.key).cmp(&(b.step, &b.key))),
     }
     sheet
 }
 
-fn survive<U: Element + Debug>(build: Build<'_, U>, causes: &[Cause]) -> Result<()> {
-    let reference = options("direct", 1, 1);
-    let (unbroken, crashed) = (Trial::run(build, &reference)?, stepwise::run(build)?);
-    let (what, [unbroken, crashed]) = match Net::run(build, &reference) {
-        _ if unbroken.is_exact() => (
-            "panes",
-            [unbroken, crashed].map(|trial| {
-                sheet(
-                    &Trial {
-                        missed: Vec::new(),
-                        ..trial
-                    },
-                    causes,
-                    true,
-                )
-                .to_string()
-            }),
-        ),
-        Ok(net) => (
-            "net result",
-            [net.text(), Net::of(build, &stepwise::run)?.text()],
-        ),
-        Err(error) => {
-            return Err(
-                error.context("its panes are not fixed, so only a net result could be compared")
-            );
+/// Returns the line of a dropped element. Unless the output `is_keyed`, the table has no column for
+/// keys, so the element's key is shown as part of its value.
+fn too_late_line(dropped: &DroppedElement, is_keyed: bool) -> Line {
+    let json_text = |json: Value| {
+        if json.is_null() {
+            String::new()
+        } else {
+            json.to_string()
         }
     };
+    let (key, value) = dropped.element().unwrap_or_default();
+    let mut key = unquoted(&json_text(key)).to_owned();
+    let mut value = json_text(value);
+    if !is_keyed {
+        value = format!("{key} {value}").trim().to_owned();
+        key.clear();
+    }
+    let entry = Entry::TooLate {
+        value,
+        time: dropped.time,
+        window: dropped.window,
+    };
+    Line {
+        step: dropped.step,
+        key,
+        entry,
+    }
+}
+
+/// Returns the options of the run with which all other runs are compared.
+fn reference_options() -> RunOptions {
+    run_options("direct", 1, 1)
+}
+
+/// Checks that a run which crashes after every script step has the output of a run without crashes.
+fn compare_with_crashes<U: Element + Debug>(
+    build: BuildTest<'_, U>,
+    causes: &[Cause],
+) -> Result<()> {
+    let mut unbroken = Trial::run(build, &reference_options())?;
+    let crashed = stepwise::run(build)?;
+    let unbroken_net = NetResult::run(build, &reference_options());
+
+    if unbroken.has_deterministic_panes() {
+        // The run with crashes does not list its too-late elements.
+        unbroken.dropped.clear();
+        let table = |trial| to_sheet(trial, causes, LineOrder::Canonical).to_string();
+        return check_unchanged_by_crashes("panes", &table(&unbroken), &table(&crashed));
+    }
+    let unbroken_net = unbroken_net.map_err(|error| {
+        error.context("the panes are not deterministic, so only a net result could be compared")
+    })?;
+    let crashed_net = NetResult::run_with(build, &stepwise::run)?;
+    check_unchanged_by_crashes("net result", &unbroken_net.text(), &crashed_net.text())
+}
+
+/// Fails if the texts of two outputs differ. `subject` says what the texts show.
+fn check_unchanged_by_crashes(subject: &str, unbroken: &str, crashed: &str) -> Result<()> {
     if unbroken == crashed {
         return Ok(());
     }
-    let cause = format!(
-        "crashes change the {what}\n- unbroken\n+ crashed after every step\n{}",
-        difference(&unbroken, &crashed)
+    let message = format!(
+        "crashes change the {subject}\n- unbroken\n+ crashed after every step\n{}",
+        diff(unbroken, crashed)
     );
-    Err(Error::failed(cause.trim_end()).help("a checkpoint holds only accumulators and panes, as serde sees them; look for a skipped field, or for state in a closure or `DoFn`"))
+    Err(Error::failed(message.trim_end()).help(
+        "a checkpoint holds only accumulators and panes, as serde sees them; look for a skipped \
+         field, or for state in a closure or `DoFn`",
+    ))
 }
 
-fn agree<U: Element + Debug>(build: Build<'_, U>, causes: Vec<Cause>) -> Result<Transcript<U>> {
-    let reference = options("direct", 1, 1);
-    let trial = Trial::run(build, &reference)?;
-    let is_exact = trial.is_exact();
-    // In larger batches, an element that is too late behind a flatten could get ahead of the watermark.
-    let large =
-        if !trial.has_two_inputs() && (trial.count(&["flatten"]) == 0 || !trial.was_overtaken) {
-            RunOptions::default().batch_size
-        } else {
-            1
-        };
-    let others = [
-        ("microbatch", 1, 1),
-        ("microbatch", 3, large),
-        ("streaming", 1, large),
-        ("streaming", 3, 1),
-    ];
+/// Checks that the other runners agree with the direct runner, and returns the direct runner's
+/// transcript.
+fn compare_runners<U: Element + Debug>(
+    build: BuildTest<'_, U>,
+    causes: &[Cause],
+) -> Result<Transcript<U>> {
+    let reference = Trial::run(build, &reference_options())?;
+    let is_deterministic = reference.has_deterministic_panes();
+    let expected_table = to_sheet(&reference, causes, LineOrder::Canonical).to_string();
+    let net = NetResult::run(build, &reference_options());
 
-    let (expected, net) = (
-        sheet(&trial, &causes, is_exact),
-        Net::run(build, &reference),
-    );
-    for options in others.map(|(runner, workers, batch_size)| options(runner, workers, batch_size))
-    {
-        let failed = |error: Error| error.context(format_args!("under {} only", flags(&options)));
-        let (what, direct, other) = match &net {
-            Ok(net) if !is_exact => (
-                "net results",
-                net.text(),
-                Net::run(build, &options).map_err(failed)?.text(),
-            ),
-            _ => {
-                let other = sheet(
-                    &Trial::run(build, &options).map_err(failed)?,
-                    &causes,
-                    is_exact,
-                );
-                (
-                    "panes",
-                    expected.to_string(),
-                    if is_exact { other } else { expected.clone() }.to_string(),
-                )
-            }
-        };
-        if direct != other {
-            let cause = format!(
-                "the runners give different {what}\n- --runner direct\n+ {}\n{}",
-                flags(&options),
-                difference(&direct, &other)
-            );
-            return Err(Error::failed(cause.trim_end())
-                .help("values are compared by their `Debug` text; look for a closure or combiner that depends on order, chance or the machine's time, for a `HashMap`, or for floats that need rounding"));
+    for options in other_runner_options(&reference) {
+        let add_flags =
+            |error: Error| error.context(format_args!("under {} only", as_flags(&options)));
+        if is_deterministic {
+            let trial = Trial::run(build, &options).map_err(add_flags)?;
+            let table = to_sheet(&trial, causes, LineOrder::Canonical).to_string();
+            check_runner_agrees("panes", &options, &expected_table, &table)?;
+        } else if let Ok(expected) = &net {
+            let actual = NetResult::run(build, &options).map_err(add_flags)?;
+            check_runner_agrees("net results", &options, &expected.text(), &actual.text())?;
+        } else {
+            // There is nothing to compare, so the run must only succeed.
+            Trial::run(build, &options).map_err(add_flags)?;
         }
     }
-    // A retraction that matches nothing is a fault of the transform. A net result that is refused is only absent.
+
+    // A validation error only means that the output has no net result. Any other error, such as a
+    // retraction that matches no pane, is a bug in the transform.
     let net = match net {
-        Err(error) if !matches!(error.kind(), panewise_sdk::ErrorKind::Refused(_)) => {
-            return Err(error);
-        }
+        Err(error) if !matches!(error.kind(), ErrorKind::Refused(_)) => return Err(error),
         net => net,
     };
-    // Records of changes are shown in their own order, which their signs no longer tell.
+    // The records of a changelog are not retractions, so sorting could not restore their order.
+    let order = if is_deterministic && reference.count_steps(&["changelog"]) == 0 {
+        LineOrder::Canonical
+    } else {
+        LineOrder::Emitted
+    };
     Ok(Transcript {
-        sheet: sheet(
-            &trial,
-            &causes,
-            is_exact && trial.count(&["changelog"]) == 0,
-        ),
-        records: trial.records,
+        sheet: to_sheet(&reference, causes, order),
+        records: reference.records,
         net,
     })
+}
+
+/// Returns the options of the runs that are compared with the reference run.
+fn other_runner_options<U>(reference: &Trial<U>) -> [RunOptions; 4] {
+    // Large batches change how inputs interleave. That matters to a step with two inputs. After a
+    // flatten, it could also let a too-late element arrive before the watermark.
+    let has_flatten = reference.count_steps(&["flatten"]) > 0;
+    let depends_on_interleaving =
+        reference.has_two_inputs() || (has_flatten && reference.exceeded_lateness);
+    let max_batch_size = if depends_on_interleaving {
+        1
+    } else {
+        RunOptions::default().batch_size
+    };
+    [
+        run_options("microbatch", 1, 1),
+        run_options("microbatch", 3, max_batch_size),
+        run_options("streaming", 1, max_batch_size),
+        run_options("streaming", 3, 1),
+    ]
+}
+
+/// Fails if `actual`, the output under `options`, differs from the direct runner's output.
+/// `subject` says what the texts show.
+fn check_runner_agrees(
+    subject: &str,
+    options: &RunOptions,
+    expected: &str,
+    actual: &str,
+) -> Result<()> {
+    if expected == actual {
+        return Ok(());
+    }
+    let message = format!(
+        "the runners give different {subject}\n- --runner direct\n+ {}\n{}",
+        as_flags(options),
+        diff(expected, actual)
+    );
+    Err(Error::failed(message.trim_end()).help(
+        "values are compared by their `Debug` text; look for a closure or combiner that depends on \
+         order, chance or the machine's time, for a `HashMap`, or for floats that need rounding",
+    ))
 }

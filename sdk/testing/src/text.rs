@@ -1,25 +1,52 @@
-//! Makes the `Debug` text of users' values readable, and tells two texts apart.
+//! Parses the `Debug` text of users' values, to show the values readably, and compares texts.
 
 use panewise_diagram::short_time;
 use panewise_sdk::time::Timestamp;
 
-/// Each character with its offset, and whether it is part of a string or character literal.
-fn scan(text: &str) -> impl Iterator<Item = (usize, char, bool)> {
-    let (mut quote, mut escaped) = (None, false);
-    text.char_indices().map(move |(at, letter)| {
-        let was_quoted = quote.is_some();
-        match letter {
-            _ if std::mem::take(&mut escaped) => {}
-            '\\' => escaped = was_quoted,
-            '"' | '\'' if !was_quoted => quote = Some(letter),
-            _ if quote == Some(letter) => quote = None,
-            _ => {}
-        }
-        (at, letter, was_quoted || quote.is_some())
-    })
+/// One character of `Debug` text.
+struct ScannedChar {
+    /// The byte offset in the text.
+    offset: usize,
+    character: char,
+    /// Whether the character is part of a string or character literal, including the quotes.
+    is_quoted: bool,
 }
 
-/// A string or character without its quotes. Anything else is left as it is.
+impl ScannedChar {
+    /// Returns whether the character can be part of a name, a number or a timestamp.
+    fn is_in_word(&self) -> bool {
+        !self.is_quoted && (self.character.is_alphanumeric() || "-:.".contains(self.character))
+    }
+}
+
+/// Splits `Debug` text into characters, and notes which of them are in literals.
+fn scan(text: &str) -> Vec<ScannedChar> {
+    let mut scanned = Vec::new();
+    let mut open_quote = None;
+    let mut is_escaped = false;
+    for (offset, character) in text.char_indices() {
+        let was_quoted = open_quote.is_some();
+        if is_escaped {
+            is_escaped = false;
+        } else if character == '\\' {
+            is_escaped = was_quoted;
+        } else if !was_quoted && matches!(character, '"' | '\'') {
+            open_quote = Some(character);
+        } else if open_quote == Some(character) {
+            open_quote = None;
+        }
+        let is_quoted = was_quoted || open_quote.is_some();
+        scanned.push(ScannedChar {
+            offset,
+            character,
+            is_quoted,
+        });
+    }
+    scanned
+}
+
+/// Removes the quotes from a string or character literal that is not empty. Returns any other text
+/// unchanged.
 pub(super) fn unquoted(text: &str) -> &str {
     let inner = ['"', '\'']
         .into_iter()
@@ -27,44 +54,65 @@ pub(super) fn unquoted(text: &str) -> &str {
     inner.filter(|inner| !inner.is_empty()).unwrap_or(text)
 }
 
-/// The key and the value of a pair such as `("red", 3)`. Anything else is a value without a key.
+/// Splits the text of a pair, such as `("red", 3)`, into its key and its value. Any other text is
+/// returned as the value, with an empty key.
 pub(super) fn key_and_value(text: &str) -> (String, String) {
     let inner = text
         .strip_prefix('(')
         .and_then(|rest| rest.strip_suffix(')'))
         .unwrap_or_default();
-    let mut depth = 0;
-    let commas = scan(inner).filter(|&(_, letter, quoted)| {
-        depth += i32::from(!quoted && "([{".contains(letter))
-            - i32::from(!quoted && ")]}".contains(letter));
-        !quoted && letter == ',' && depth == 0
-    });
-    match Vec::from_iter(commas)[..] {
-        [(at, ..)] if at + 1 < inner.len() => (
-            unquoted(&inner[..at]).into(),
-            inner[at + 1..].trim_start().into(),
-        ),
-        _ => (String::new(), text.into()),
+    // A pair has exactly one top-level comma. In a tuple such as `(1,)`, nothing follows the comma.
+    if let [comma] = top_level_commas(inner)[..]
+        && comma + 1 < inner.len()
+    {
+        let key = unquoted(&inner[..comma]);
+        let value = inner[comma + 1..].trim_start();
+        return (key.into(), value.into());
     }
+    (String::new(), text.into())
 }
 
-/// `Debug` text as a Rust expression, as far as strings and timestamps go.
+/// Returns the offsets of the commas that are outside all brackets and literals.
+fn top_level_commas(text: &str) -> Vec<usize> {
+    let mut offsets = Vec::new();
+    let mut depth = 0;
+    for scanned in scan(text) {
+        if scanned.is_quoted {
+            continue;
+        }
+        match scanned.character {
+            '(' | '[' | '{' => depth += 1,
+            ')' | ']' | '}' => depth -= 1,
+            ',' if depth == 0 => offsets.push(scanned.offset),
+            _ => {}
+        }
+    }
+    offsets
+}
+
+/// Turns `Debug` text into a Rust expression. Only strings and timestamps are rewritten.
 pub(super) fn as_expression(text: &str) -> String {
-    let letters = Vec::from_iter(scan(text));
-    let is_word = |&(_, letter, quoted): &(usize, char, bool)| {
-        !quoted && (letter.is_alphanumeric() || "-:.".contains(letter))
+    let is_same_token = |a: &ScannedChar, b: &ScannedChar| {
+        (a.is_quoted && b.is_quoted) || (a.is_in_word() && b.is_in_word())
     };
-    let tokens = letters.chunk_by(|a, b| (a.2 && b.2) || (is_word(a) && is_word(b)));
-    let tokens = tokens.map(|token| String::from_iter(token.iter().map(|&(_, letter, _)| letter)));
-    String::from_iter(tokens.map(|token| match token.parse() {
-        _ if token.starts_with('"') => token + ".into()",
-        Ok(time) if token.ends_with('Z') => format!("at(\"{}\")", short_time(time)),
-        _ => token,
-    }))
+    let mut expression = String::new();
+    for characters in scan(text).chunk_by(is_same_token) {
+        let token: String = characters.iter().map(|scanned| scanned.character).collect();
+        if token.starts_with('"') {
+            expression += &format!("{token}.into()");
+        } else if token.ends_with('Z')
+            && let Ok(time) = token.parse::<Timestamp>()
+        {
+            expression += &format!("at(\"{}\")", short_time(time));
+        } else {
+            expression += &token;
+        }
+    }
+    expression
 }
 
-/// The lines of both texts, marked `-` where only `left` has them and `+` where only `right` does.
-pub(super) fn difference(left: &str, right: &str) -> String {
+/// Returns a unified diff, in which `-` marks the lines of `left` and `+` the lines of `right`.
+pub(super) fn diff(left: &str, right: &str) -> String {
     similar::TextDiff::from_lines(left, right)
         .unified_diff()
         .context_radius(4)

@@ -1,33 +1,37 @@
-//! What a transform made of a script, to snapshot or to assert on.
+//! [`Transcript`]: the panes that a transform emitted for a script, for snapshots and assertions.
 
 use std::fmt::{self, Debug, Display};
 use std::ops::Range;
 
+use panewise_diagram::{Entry, Sheet, TimeStyle};
 use panewise_sdk::Result;
 use panewise_sdk::pane::{Pane, Timing};
 use panewise_sdk::sink::Recorded;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::window::Interval;
 
-use super::trial::Net;
-use panewise_diagram::{Entry, Sheet, TimeStyle};
+use crate::trial::NetResult;
 
-/// The panes of a transform. It prints as a table with one pane a line, for `insta::assert_snapshot!`.
+/// The panes that a transform emitted. A transcript prints as a table with one pane on each line,
+/// which suits `insta::assert_snapshot!`.
 ///
 /// A failed assertion prints that table too. Assertions leave out retractions and ignore order.
 pub struct Transcript<U> {
+    /// The script and the panes as text, for the table and the picture.
     pub(super) sheet: Sheet,
+    /// The panes and retractions, in the order in which they were emitted.
     pub(super) records: Vec<Recorded<U>>,
-    pub(super) net: Result<Net<U>>,
+    /// The net result, or the reason why the output has none.
+    pub(super) net: Result<NetResult<U>>,
 }
 
 impl<U> Transcript<U> {
-    /// Every pane and retraction, as they were emitted.
+    /// Returns every pane and retraction, in the order in which they were emitted.
     pub fn panes(&self) -> impl Iterator<Item = &Pane<U>> {
         self.records.iter().map(|record| &record.pane)
     }
 
-    /// How many elements were too late, counting each once for each window that it missed.
+    /// Returns the number of too-late elements. An element counts once for each window it missed.
     pub fn too_late(&self) -> usize {
         self.sheet
             .lines
@@ -36,27 +40,29 @@ impl<U> Transcript<U> {
             .count()
     }
 
-    /// What stands at the end: the final values of each window, as `final_values` gives them. For discarding
-    /// panes, that is what the transform makes of a window's whole content.
+    /// Returns the net result: the final values of each window, as `final_values` gives them. For
+    /// discarding panes, the net result is the transform's result for a window's whole content.
     ///
     /// # Panics
-    /// If the output has none: it is a log of changes, or `final_values` would refuse it.
+    /// If the output has no net result, because it is a log of changes or because `final_values`
+    /// would reject it.
     #[track_caller]
     pub fn net(&self) -> &[(Interval, U)] {
         match &self.net {
-            Ok(net) => &net.0,
+            Ok(net) => &net.values,
             Err(error) => panic!("{error}"),
         }
     }
 
-    /// The picture of the panes. See [`Sheet::to_svg`].
+    /// Returns the picture of the panes. See [`Sheet::to_svg`].
     pub fn to_svg(&self) -> String {
         self.sheet.to_svg()
     }
 
-    fn values(&self, wanted: impl Fn(&Pane<U>) -> bool) -> Vec<&U> {
+    /// Returns the values of the panes that `is_wanted` selects, without retractions.
+    fn values(&self, is_wanted: impl Fn(&Pane<U>) -> bool) -> Vec<&U> {
         self.panes()
-            .filter(|pane| !pane.retraction && wanted(pane))
+            .filter(|pane| !pane.retraction && is_wanted(pane))
             .map(|pane| &pane.value)
             .collect()
     }
@@ -71,8 +77,12 @@ impl<U: Debug + PartialEq> Transcript<U> {
         expected: impl IntoIterator<Item = U>,
     ) -> &Self {
         let window = Interval::new(window.start, window.end);
-        let what = format!("the panes of {}", TimeStyle::Clock.window(window));
-        self.assert_values(&what, self.values(|pane| pane.window == window), expected)
+        let description = format!("the panes of {}", TimeStyle::Clock.window(window));
+        self.assert_values(
+            &description,
+            self.values(|pane| pane.window == window),
+            expected,
+        )
     }
 
     /// Asserts the values of all the panes with one timing.
@@ -95,24 +105,26 @@ impl<U: Debug + PartialEq> Transcript<U> {
         )
     }
 
+    /// Asserts that `actual` and `expected` hold the same values, in any order.
     #[track_caller]
     fn assert_values(
         &self,
-        what: &str,
-        mut unexpected: Vec<&U>,
+        description: &str,
+        actual: Vec<&U>,
         expected: impl IntoIterator<Item = U>,
     ) -> &Self {
-        let is_missing = |value: &U| {
-            unexpected
-                .iter()
-                .position(|other| *other == value)
-                .map(|at| unexpected.remove(at))
-                .is_none()
-        };
-        let missing = Vec::from_iter(expected.into_iter().filter(is_missing));
+        let mut unexpected = actual;
+        let mut missing = Vec::new();
+        for value in expected {
+            if let Some(index) = unexpected.iter().position(|other| **other == value) {
+                unexpected.remove(index);
+            } else {
+                missing.push(value);
+            }
+        }
         assert!(
             missing.is_empty() && unexpected.is_empty(),
-            "{what} are not as expected\n   missing: {missing:?}\nunexpected: {unexpected:?}\n\n{self}"
+            "{description} are not as expected\n   missing: {missing:?}\nunexpected: {unexpected:?}\n\n{self}"
         );
         self
     }

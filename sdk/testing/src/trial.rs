@@ -1,25 +1,28 @@
-//! One run of a transform under test.
+//! Runs a transform under test once, and computes its net result.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
+use panewise_diagram::TimeStyle;
+use panewise_runner::job;
+use panewise_runner::options::RunOptions;
+use panewise_runner::runner::PlannedJob;
 use panewise_sdk::graph::Description;
 use panewise_sdk::operator::DroppedElement;
 use panewise_sdk::sink::Recorded;
 use panewise_sdk::window::Interval;
 use panewise_sdk::{Element, Error, PCollection, Pipeline, Result};
 
-use panewise_diagram::TimeStyle;
-use panewise_runner::job;
-use panewise_runner::options::RunOptions;
-use panewise_runner::runner::PlannedJob;
+/// The names of the local runners.
+pub(super) const RUNNERS: [&str; 3] = ["direct", "microbatch", "streaming"];
 
-/// Adds a script and a transform to a pipeline.
-pub(super) type Build<'a, U> = &'a dyn Fn(&Pipeline) -> PCollection<U>;
+/// A function that adds a script and a transform to a pipeline, and returns the transform's output.
+pub(super) type BuildTest<'a, U> = &'a dyn Fn(&Pipeline) -> PCollection<U>;
 
-pub(super) fn options(runner: &str, workers: usize, batch_size: usize) -> RunOptions {
+/// Returns the options of a test run, which never waits between microbatches.
+pub(super) fn run_options(runner: &str, workers: usize, batch_size: usize) -> RunOptions {
     RunOptions::default()
         .with_runner(runner)
         .with_parallelism(workers)
@@ -27,28 +30,30 @@ pub(super) fn options(runner: &str, workers: usize, batch_size: usize) -> RunOpt
         .with_batch_interval(Duration::ZERO)
 }
 
-/// The options as their flags.
-pub(super) fn flags(options: &RunOptions) -> String {
-    let (runner, workers) = (
-        options.runner.as_deref().unwrap_or_default(),
-        options.parallelism.unwrap_or(1),
-    );
-    format!(
-        "--runner {runner} --parallelism {workers} --batch-size {}",
-        options.batch_size
-    )
+/// Returns the runner, the parallelism and the batch size as command-line flags.
+pub(super) fn as_flags(options: &RunOptions) -> String {
+    let runner = options.runner.as_deref().unwrap_or_default();
+    let workers = options.parallelism.unwrap_or(1);
+    let batch_size = options.batch_size;
+    format!("--runner {runner} --parallelism {workers} --batch-size {batch_size}")
 }
 
+/// The outcome of one run of a transform.
 pub(super) struct Trial<U> {
+    /// The panes and retractions, each with the script step that caused it.
     pub(super) records: Vec<Recorded<U>>,
-    pub(super) missed: Vec<DroppedElement>,
-    /// Whether an element came more than the allowed lateness behind the watermark, and that showed.
-    pub(super) was_overtaken: bool,
+    /// The elements that were dropped as too late.
+    pub(super) dropped: Vec<DroppedElement>,
+    /// Whether a grouping saw an element that was more than the allowed lateness behind the
+    /// watermark. Such an element was dropped, or was kept in a session.
+    pub(super) exceeded_lateness: bool,
+    /// The steps of the pipeline.
     pub(super) description: Description,
 }
 
 impl<U: Element + Debug> Trial<U> {
-    pub(super) fn run(build: Build<'_, U>, options: &RunOptions) -> Result<Self> {
+    /// Builds the pipeline, and runs it to its end.
+    pub(super) fn run(build: BuildTest<'_, U>, options: &RunOptions) -> Result<Self> {
         let pipeline = Pipeline::new();
         let records = build(&pipeline).record_local();
         let mut planned = PlannedJob::new(&pipeline, options)?;
@@ -59,35 +64,34 @@ impl<U: Element + Debug> Trial<U> {
         let job = job::start(planned, false, |_| Ok(None))?;
         let plan = Arc::clone(job.plan());
         let report = job.wait()?;
-        let (missed, description) = (plan.metrics().lock().missed(), plan.graph().describe());
-        let was_overtaken =
-            !missed.is_empty() || report.steps.iter().any(|step| step.stragglers > 0);
+        let dropped = plan.metrics().lock().missed();
+        let exceeded_lateness =
+            !dropped.is_empty() || report.steps.iter().any(|step| step.stragglers > 0);
         Ok(Self {
             records: records.take(),
-            missed,
-            was_overtaken,
-            description,
+            dropped,
+            exceeded_lateness,
+            description: plan.graph().describe(),
         })
     }
 }
 
 impl<U> Trial<U> {
-    pub(super) fn count(&self, kinds: &[&str]) -> usize {
-        self.description
-            .steps
-            .iter()
-            .filter(|step| kinds.contains(&&*step.kind))
-            .count()
+    /// Returns the number of the pipeline's steps that have one of these kinds.
+    pub(super) fn count_steps(&self, kinds: &[&str]) -> usize {
+        let steps = self.description.steps.iter();
+        steps.filter(|step| kinds.contains(&&*step.kind)).count()
     }
 
-    /// Whether the transform's panes are fixed, and not only their net result.
-    pub(super) fn is_exact(&self) -> bool {
-        self.count(&["grouping", "keyed"]) <= 1
-            && self.count(&["flatten", "reshuffle", "async"]) == 0
+    /// Returns whether every runner must emit the same panes, and not only the same net result.
+    pub(super) fn has_deterministic_panes(&self) -> bool {
+        self.count_steps(&["grouping", "keyed"]) <= 1
+            && self.count_steps(&["flatten", "reshuffle", "async"]) == 0
             && !self.has_two_inputs()
     }
 
-    /// Whether a join or a side input reads two collections, whose order then matters.
+    /// Returns whether a step reads two collections whose interleaving matters, as a join or a step
+    /// with a side input does.
     pub(super) fn has_two_inputs(&self) -> bool {
         self.description
             .steps
@@ -96,54 +100,61 @@ impl<U> Trial<U> {
     }
 }
 
-/// What stands at the end of a run, in order of window and `Debug` text.
-pub(super) struct Net<U>(pub(super) Vec<(Interval, U)>);
+/// The values that are current (not retracted) at the end of a run.
+pub(super) struct NetResult<U> {
+    /// Each value with its window, ordered by window and then by `Debug` text.
+    pub(super) values: Vec<(Interval, U)>,
+}
 
-impl<U: Element + Debug> Net<U> {
-    /// Runs the transform, and cancels its retractions or else takes only its closing panes.
-    pub(super) fn run(build: Build<'_, U>, options: &RunOptions) -> Result<Self> {
-        Self::of(build, &|build| Trial::run(build, options))
+impl<U: Element + Debug> NetResult<U> {
+    /// Runs the transform, and returns its net result. Retractions cancel their panes. If later
+    /// panes replace earlier panes without retractions, only each window's closing pane counts.
+    pub(super) fn run(build: BuildTest<'_, U>, options: &RunOptions) -> Result<Self> {
+        Self::run_with(build, &|build| Trial::run(build, options))
     }
 
-    /// The same, with another way to run it.
-    pub(super) fn of(
-        build: Build<'_, U>,
-        run: &dyn Fn(Build<'_, U>) -> Result<Trial<U>>,
+    /// Does the same as [`run`](Self::run), but runs each pipeline with `run_trial`.
+    pub(super) fn run_with(
+        build: BuildTest<'_, U>,
+        run_trial: &dyn Fn(BuildTest<'_, U>) -> Result<Trial<U>>,
     ) -> Result<Self> {
-        let shape = build(&Pipeline::new()).shape();
-        if shape.has_retractions() && shape.has_unretracted_panes() {
+        let output_info = build(&Pipeline::new()).shape();
+        if output_info.has_retractions() && output_info.has_unretracted_panes() {
             return Err(Error::refused(
                 "no_net_result",
                 "the output mixes panes that retract with panes that do not",
             )
             .help("make every grouping `retracting()`"));
         }
-        // The transform runs as it is in any case, since asking for closing panes hides faults of its trigger.
-        let mut trial = run(build)?;
-        if shape.has_unretracted_panes() {
-            trial = run(&|pipeline: &Pipeline| build(pipeline).closing_panes())?;
+        // The unchanged transform always runs, because `closing_panes` hides bugs in its trigger.
+        let mut trial = run_trial(build)?;
+        if output_info.has_unretracted_panes() {
+            trial = run_trial(&|pipeline: &Pipeline| build(pipeline).closing_panes())?;
         }
-        if let Some(step) = trial
-            .description
-            .steps
-            .iter()
-            .find(|step| step.kind == "changelog")
-        {
+        let steps = &trial.description.steps;
+        if let Some(step) = steps.iter().find(|step| step.kind == "changelog") {
             return Err(Error::refused(
                 "no_net_result",
-                "its records are a log of changes, which has no net result",
+                "this step emits a log of changes, which has no net result",
             )
             .help("test the transform without this step")
             .in_step(&step.label));
         }
-        let mut standing = BTreeMap::<_, Vec<U>>::new();
-        for Recorded { pane, .. } in trial.records {
-            let copies = standing
-                .entry((pane.window, format!("{:?}", pane.value)))
-                .or_default();
+        Self::cancel_retractions(trial.records)
+    }
+
+    /// Returns the panes that no retraction cancels. Panes match by window and `Debug` text.
+    fn cancel_retractions(records: Vec<Recorded<U>>) -> Result<Self> {
+        let mut current = BTreeMap::<_, Vec<U>>::new();
+        for Recorded { pane, .. } in records {
+            let text = format!("{:?}", pane.value);
+            let copies = current.entry((pane.window, text)).or_default();
             if !pane.retraction {
                 copies.push(pane.value);
-            } else if copies.pop().is_none() {
+                continue;
+            }
+            let retracted = copies.pop();
+            if retracted.is_none() {
                 return Err(Error::failed(format_args!(
                     "the retraction of {:?} in {} matches no pane",
                     pane.value, pane.window
@@ -151,19 +162,16 @@ impl<U: Element + Debug> Net<U> {
                 .help("every closure after a retracting step must be deterministic"));
             }
         }
-        Ok(Self(
-            standing
-                .into_iter()
-                .flat_map(|((window, _), copies)| {
-                    copies.into_iter().map(move |value| (window, value))
-                })
-                .collect(),
-        ))
+        let mut values = Vec::new();
+        for ((window, _), copies) in current {
+            values.extend(copies.into_iter().map(|value| (window, value)));
+        }
+        Ok(Self { values })
     }
 
-    /// A line for each value.
+    /// Returns the net result as text, with one line for each value.
     pub(super) fn text(&self) -> String {
-        self.0
+        self.values
             .iter()
             .map(|(window, value)| format!("{}  {value:?}\n", TimeStyle::Clock.window(*window)))
             .collect()

@@ -1,4 +1,8 @@
-//! Files in memory, which a power cut treats as a real disk may.
+//! A file system in memory, in which a power cut loses unsynced changes as it may on a real disk.
+//!
+//! The file system also plays a *reader*: another program that watches the job's output. The reader
+//! sees every file outside the checkpoint folder whose name does not start with `.` or `_`, and may
+//! take part files away.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{ErrorKind, Result};
@@ -6,93 +10,128 @@ use std::path::{Path, PathBuf};
 
 use rand::Rng;
 
+use super::CHECKPOINTS;
+
+/// The content of one file, apart from its name.
 #[derive(Default)]
-struct Content {
+struct Inode {
     bytes: Vec<u8>,
-    /// How many of them are durable.
-    synced: usize,
-    /// Whether a sync has failed. As on Linux, a later one then succeeds without saving what that lost.
-    is_spoilt: bool,
+    /// The number of leading bytes that survive a power cut.
+    synced_len: usize,
+    /// Whether a sync has failed. As on Linux, a later sync then succeeds without saving the bytes
+    /// that the failed sync lost.
+    has_failed_sync: bool,
 }
 
-/// A change to a folder: a name that goes, and one that comes with its file. A renaming has both.
-struct Change(Option<PathBuf>, Option<(PathBuf, usize)>);
+/// The path of each file, with the index of its inode.
+type Names = BTreeMap<PathBuf, usize>;
 
-/// Every folder exists.
+/// A change to the entries of a folder.
+enum NameChange {
+    Create {
+        path: PathBuf,
+        inode: usize,
+    },
+    Rename {
+        from: PathBuf,
+        to: PathBuf,
+        inode: usize,
+    },
+    Remove {
+        path: PathBuf,
+    },
+}
+
+impl NameChange {
+    fn apply(&self, names: &mut Names) {
+        match self {
+            Self::Create { path, inode } => {
+                names.insert(path.clone(), *inode);
+            }
+            Self::Rename { from, to, inode } => {
+                names.remove(from);
+                names.insert(to.clone(), *inode);
+            }
+            Self::Remove { path } => {
+                names.remove(path);
+            }
+        }
+    }
+
+    /// Returns the folder whose sync makes this change durable.
+    fn folder(&self) -> Option<&Path> {
+        match self {
+            Self::Create { path, .. } | Self::Remove { path } => path.parent(),
+            Self::Rename { to, .. } => to.parent(),
+        }
+    }
+}
+
+/// The simulated file system. Every folder exists.
 #[derive(Default)]
-pub(super) struct Files {
-    contents: Vec<Content>,
-    names: BTreeMap<PathBuf, usize>,
-    durable_names: BTreeMap<PathBuf, usize>,
-    unsynced: Vec<Change>,
-    /// What a reader found in each file whose name is not hidden, when it first appeared.
+pub(super) struct FileSystem {
+    inodes: Vec<Inode>,
+    /// The files that exist now.
+    names: Names,
+    /// The files that exist without the changes in `unsynced_changes`.
+    durable_names: Names,
+    /// The changes whose folder has not been synced, oldest first.
+    unsynced_changes: Vec<NameChange>,
+    /// Each file that the reader has seen, with the content that the file had at first.
     pub(super) seen: BTreeMap<PathBuf, Vec<u8>>,
-    /// The files that a reader has taken away.
+    /// The files that the reader has taken away.
     pub(super) taken: BTreeSet<PathBuf>,
-    /// One of those that has appeared again.
-    pub(super) repeated: Option<PathBuf>,
-    /// A file that a reader has found in two states.
-    pub(super) torn: Option<PathBuf>,
+    /// The first file that appeared again after the reader had taken it.
+    pub(super) reappeared: Option<PathBuf>,
+    /// The first file whose content changed after the reader had seen it.
+    pub(super) changed_after_seen: Option<PathBuf>,
 }
 
-impl Change {
-    fn apply(&self, names: &mut BTreeMap<PathBuf, usize>) {
-        self.0.iter().for_each(|gone| _ = names.remove(gone));
-        names.extend(self.1.clone());
-    }
-
-    fn is_in(&self, folder: &Path) -> bool {
-        self.1
-            .as_ref()
-            .map(|(name, _)| name)
-            .or(self.0.as_ref())
-            .and_then(|name| name.parent())
-            == Some(folder)
-    }
-}
-
-impl Files {
-    fn find(&self, file: &Path) -> Result<usize> {
+impl FileSystem {
+    fn inode_of(&self, file: &Path) -> Result<usize> {
         self.names
             .get(file)
             .copied()
             .ok_or(ErrorKind::NotFound.into())
     }
 
-    fn check_free(&self, file: &Path) -> Result<()> {
+    fn check_absent(&self, file: &Path) -> Result<()> {
         if self.names.contains_key(file) {
-            Err(ErrorKind::AlreadyExists.into())
-        } else {
-            Ok(())
+            return Err(ErrorKind::AlreadyExists.into());
         }
+        Ok(())
     }
 
-    fn change(&mut self, change: Change) {
+    /// Makes a change visible. The change is not durable until its folder is synced.
+    fn change_names(&mut self, change: NameChange) {
         change.apply(&mut self.names);
-        change.1.iter().for_each(|(name, _)| self.look_at(name));
-        self.repeated = self.repeated.take().or(change
-            .1
-            .as_ref()
-            .and_then(|(name, _)| self.taken.get(name))
-            .cloned());
-        self.unsynced.push(change);
+        if let NameChange::Create { path, .. } | NameChange::Rename { to: path, .. } = &change {
+            self.show_to_reader(path);
+            if self.reappeared.is_none() && self.taken.contains(path) {
+                self.reappeared = Some(path.clone());
+            }
+        }
+        self.unsynced_changes.push(change);
     }
 
-    fn look_at(&mut self, file: &Path) {
-        let is_hidden = |path: &Path| {
-            path.file_name()
-                .is_some_and(|name| name.to_string_lossy().starts_with(['.', '_']))
+    /// Records the content that the reader sees in a file, if the file is visible to the reader.
+    fn show_to_reader(&mut self, file: &Path) {
+        let is_hidden = file
+            .file_name()
+            .is_some_and(|name| name.to_string_lossy().starts_with(['.', '_']));
+        if is_hidden || file.starts_with(CHECKPOINTS) {
+            return;
+        }
+        let Ok(inode) = self.inode_of(file) else {
+            return;
         };
-        if let Ok(content) = self.find(file).map(|content| &self.contents[content].bytes)
-            && !is_hidden(file)
-            && !file.starts_with(super::CHECKPOINTS)
-            && self
-                .seen
-                .entry(file.into())
-                .or_insert_with(|| content.clone())
-                != content
-        {
-            self.torn.get_or_insert(file.into());
+        let content = &self.inodes[inode].bytes;
+        let first_content = self
+            .seen
+            .entry(file.into())
+            .or_insert_with(|| content.clone());
+        if first_content != content && self.changed_after_seen.is_none() {
+            self.changed_after_seen = Some(file.into());
         }
     }
 
@@ -100,96 +139,123 @@ impl Files {
         self.names.keys()
     }
 
+    /// Returns the names of the files that are directly in a folder.
     pub(super) fn list(&self, folder: &Path) -> Vec<String> {
-        let inside = self.paths().filter(|path| path.parent() == Some(folder));
-        inside
+        self.paths()
+            .filter(|path| path.parent() == Some(folder))
             .filter_map(|path| Some(path.file_name()?.to_string_lossy().into()))
             .collect()
     }
 
     pub(super) fn read(&self, file: &Path) -> Result<Vec<u8>> {
-        Ok(self.contents[self.find(file)?].bytes.clone())
+        Ok(self.inodes[self.inode_of(file)?].bytes.clone())
     }
 
+    /// Creates a file. Fails if the file exists.
     pub(super) fn create(&mut self, file: &Path, bytes: &[u8]) -> Result<()> {
-        self.check_free(file)?;
-        self.contents.push(Content {
+        self.check_absent(file)?;
+        let inode = self.inodes.len();
+        self.inodes.push(Inode {
             bytes: bytes.into(),
-            ..Content::default()
+            ..Inode::default()
         });
-        self.change(Change(None, Some((file.into(), self.contents.len() - 1))));
+        self.change_names(NameChange::Create {
+            path: file.into(),
+            inode,
+        });
         Ok(())
     }
 
     pub(super) fn append(&mut self, file: &Path, bytes: &[u8]) -> Result<()> {
-        let content = self.find(file)?;
-        self.contents[content].bytes.extend(bytes);
-        self.look_at(file);
+        let inode = self.inode_of(file)?;
+        self.inodes[inode].bytes.extend(bytes);
+        self.show_to_reader(file);
         Ok(())
     }
 
+    /// Makes a file's content durable if the sync `succeeds`, and otherwise records the failure.
     pub(super) fn sync(&mut self, file: &Path, succeeds: bool) -> Result<()> {
-        let content = self.find(file)?;
-        let content = &mut self.contents[content];
-        content.is_spoilt |= !succeeds && content.synced < content.bytes.len();
-        if !content.is_spoilt {
-            content.synced = content.bytes.len();
+        let index = self.inode_of(file)?;
+        let inode = &mut self.inodes[index];
+        if !succeeds && inode.synced_len < inode.bytes.len() {
+            inode.has_failed_sync = true;
+        }
+        if !inode.has_failed_sync {
+            inode.synced_len = inode.bytes.len();
         }
         Ok(())
     }
 
+    /// Makes the changes to a folder's entries durable.
     pub(super) fn sync_folder(&mut self, folder: &Path) {
-        self.unsynced
-            .extract_if(.., |change| change.is_in(folder))
-            .for_each(|change| change.apply(&mut self.durable_names));
+        for change in self
+            .unsynced_changes
+            .extract_if(.., |change| change.folder() == Some(folder))
+        {
+            change.apply(&mut self.durable_names);
+        }
     }
 
-    pub(super) fn rename(&mut self, from: &Path, to: &Path, replaces: bool) -> Result<()> {
-        let content = self.find(from)?;
-        if !replaces {
-            self.check_free(to)?;
-        }
-        self.change(Change(Some(from.into()), Some((to.into(), content))));
+    /// Renames a file. Fails if `to` exists.
+    pub(super) fn rename(&mut self, from: &Path, to: &Path) -> Result<()> {
+        // A missing source is reported before an existing target.
+        self.inode_of(from)?;
+        self.check_absent(to)?;
+        self.replace(from, to)
+    }
+
+    /// Renames a file, and replaces `to` if it exists.
+    pub(super) fn replace(&mut self, from: &Path, to: &Path) -> Result<()> {
+        let inode = self.inode_of(from)?;
+        self.change_names(NameChange::Rename {
+            from: from.into(),
+            to: to.into(),
+            inode,
+        });
         Ok(())
     }
 
     pub(super) fn remove(&mut self, file: &Path) {
-        self.change(Change(Some(file.into()), None));
+        self.change_names(NameChange::Remove { path: file.into() });
     }
 
-    /// A reader moves the first part file elsewhere, durably.
-    pub(super) fn take_part(&mut self) {
-        let is_part = |file: &&PathBuf| {
+    /// Lets the reader take the first part file away, durably.
+    pub(super) fn take_part_file(&mut self) {
+        let is_part_file = |file: &&PathBuf| {
             self.names.contains_key(*file) && file.to_string_lossy().contains("part-")
         };
-        if let Some(part) = self.seen.keys().find(is_part).cloned() {
-            self.remove(&part);
-            self.sync_folder(part.parent().unwrap_or(&part));
-            self.taken.insert(part);
+        if let Some(file) = self.seen.keys().find(is_part_file).cloned() {
+            self.remove(&file);
+            self.sync_folder(file.parent().unwrap_or(&file));
+            self.taken.insert(file);
         }
     }
 
-    /// Keeps any subset of the changes to folders that were not synced, and any part of such writes.
+    /// Simulates a power cut. A random subset of the unsynced changes to folders survives. Each
+    /// file keeps a random prefix of its unsynced bytes, and that prefix may turn into zeros.
     pub(super) fn cut_power(&mut self, random: &mut impl Rng) {
-        self.unsynced
-            .drain(..)
-            .filter(|_| random.random())
-            .for_each(|change| change.apply(&mut self.durable_names));
-        self.names = self.durable_names.clone();
-        for Content {
-            bytes,
-            synced,
-            is_spoilt,
-        } in &mut self.contents
-        {
-            bytes.truncate(random.random_range(*synced..=bytes.len()));
-            if random.random() {
-                bytes[*synced..].fill(0);
+        for change in self.unsynced_changes.drain(..) {
+            let survives: bool = random.random();
+            if survives {
+                change.apply(&mut self.durable_names);
             }
-            (*synced, *is_spoilt) = (bytes.len(), false);
         }
-        Vec::from_iter(self.paths().cloned())
-            .iter()
-            .for_each(|file| self.look_at(file));
+        self.names = self.durable_names.clone();
+
+        for inode in &mut self.inodes {
+            let surviving_len = random.random_range(inode.synced_len..=inode.bytes.len());
+            inode.bytes.truncate(surviving_len);
+            let is_zeroed: bool = random.random();
+            if is_zeroed {
+                inode.bytes[inode.synced_len..].fill(0);
+            }
+            inode.synced_len = inode.bytes.len();
+            inode.has_failed_sync = false;
+        }
+
+        let files: Vec<_> = self.paths().cloned().collect();
+        for file in &files {
+            self.show_to_reader(file);
+        }
     }
 }

@@ -1,60 +1,67 @@
-//! Deterministic simulation: the real stages, coordinator and sinks, under a seeded scheduler and a disk that
-//! is slow, fails, and loses what was not synced.
+//! Deterministic simulation of whole jobs.
+//!
+//! The real stages, coordinator and sinks run under a seeded scheduler, on a simulated disk that is
+//! slow, fails, and loses unsynced data. A *fault* is any event that the simulation injects, such
+//! as a crash, a failed disk call or a second copy of the job. Each simulation has a limited number
+//! of faults, so that the job can finish in the end.
 
 mod cluster;
 mod files;
 mod process;
-mod space;
+mod spill;
 pub(super) mod stepwise;
 
 use std::collections::BTreeMap;
 use std::hash::Hasher;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use panewise_runner::options::RunOptions;
+use panewise_runner::runner::PlannedJob;
+use panewise_runner::status::Ending;
 use panewise_sdk::{Error, ErrorKind, Pipeline, Result};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
-use super::trial::options;
-use panewise_runner::options::RunOptions;
-use panewise_runner::runner::PlannedJob;
-use panewise_runner::status::Ending;
-use process::{Process, World};
+use crate::trial::{RUNNERS, run_options};
+use process::{Process, World, WorldState};
 
-/// Where the checkpoints are on the simulated disk.
+/// The checkpoint folder on the simulated disk.
 const CHECKPOINTS: &str = "simulated checkpoints";
-const RUNNERS: [&str; 3] = ["direct", "microbatch", "streaming"];
 
-/// What a simulated job has left behind.
+/// The output of a simulated job, and the counts of the faults that the job survived.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Simulated {
     /// Every file that a reader could see at any moment, with its content.
     pub files: BTreeMap<PathBuf, Vec<u8>>,
-    /// How often a process crashed, or the power was cut.
+    /// The number of process crashes, including power cuts.
     pub crashes: u32,
-    /// How often anything went wrong, those included.
+    /// The number of injected faults of all kinds, including the crashes.
     pub faults: u32,
-    /// How often two copies of the job ran at once.
+    /// The number of times that two copies of the job ran at once.
     pub rivalries: u32,
-    /// A hash of everything that was done to the disk. It is the same whenever the seed is.
+    /// A hash of every call to the disk. The same seed always gives the same hash.
     pub trace: u64,
 }
 
-/// Runs a job to its end through crashes, power cuts, failing writes and syncs, stops, savepoints, readers that take its
-/// files, and second copies of itself. Each process builds the pipeline afresh, and has another runner, parallelism, batch size
-/// and memory limit.
+/// Runs a job to its end under simulated faults, and returns the job's output.
 ///
-/// Nothing touches the real disk: [part files](https://docs.rs/panewise/latest/panewise/io/struct.Parts.html), and
-/// any sink that writes through [`Attempt::disk`](panewise_sdk::checkpoint::Attempt::disk), end up in the result.
-/// The sources must be finite. A seed replays exactly, as long as they use no threads or clocks of their own.
+/// The faults are crashes, power cuts, failing writes and syncs, stops, savepoints, readers that
+/// take the job's files away, and second copies of the job. Each simulated process builds the
+/// pipeline afresh, with a random runner, parallelism, batch size and memory limit.
 ///
-/// It fails if the job cannot finish once the faults have ceased, if a visible file ever changes, if one that
-/// was committed exactly once is gone at the end, or if a hidden one is left.
+/// Nothing touches the real disk. The result holds the job's
+/// [part files](https://docs.rs/panewise/latest/panewise/io/struct.Parts.html), and the files of
+/// any sink that writes through [`Attempt::disk`](panewise_sdk::checkpoint::Attempt::disk). The
+/// sources must be finite. A seed replays exactly, unless a source uses its own threads or clocks.
+///
+/// The simulation fails if the job cannot finish after the last fault, if a visible file ever
+/// changes, if a file that was committed exactly once is gone at the end, or if a hidden file is
+/// left behind.
 ///
 /// ```
 /// use panewise::prelude::*;
@@ -65,7 +72,8 @@ pub struct Simulated {
 ///         let totals = pipeline.read(FromIter::repeatable(1..=100)).sum_globally();
 ///         totals.write(Text::new("total").parts());
 ///     })?;
-///     assert_eq!(Vec::from_iter(simulated.files.into_values()), [b"5050\n"]);
+///     let contents: Vec<_> = simulated.files.into_values().collect();
+///     assert_eq!(contents, [b"5050\n"]);
 /// }
 /// # Ok::<(), BoxError>(())
 /// ```
@@ -75,17 +83,18 @@ pub fn simulate(seed: u64, build: impl Fn(&Pipeline)) -> Result<Simulated> {
 
 /// Does the same as [`simulate`], with the job on a simulated cluster.
 ///
-/// Each worker and the leader build the pipeline for themselves. Besides the faults of the disk, the cluster
-/// aborts checkpoints, takes savepoints, loses, delays and repeats its notices that a checkpoint is stored,
-/// and replaces the leader while the old one may still commit.
+/// Each worker and the leader build the pipeline for themselves. Besides the faults of the disk,
+/// the cluster aborts checkpoints and takes savepoints. It loses, delays and repeats its notices
+/// that a checkpoint is stored, and it replaces the leader while the old leader may still commit.
 pub fn simulate_cluster(seed: u64, build: impl Fn(&Pipeline)) -> Result<Simulated> {
     simulate_with(seed, &build, cluster::run_to_end)
 }
 
-/// Adds the job's steps to a pipeline.
+/// A function that adds the job's steps to a pipeline.
 type BuildJob<'a> = &'a dyn Fn(&Pipeline);
 
-/// Runs the job with `run_to_end`, which returns how often two copies ran at once, and checks the files.
+/// Runs the job with `run_to_end`, and checks the job's files. `run_to_end` returns the number of
+/// times that two copies of the job ran at once.
 fn simulate_with(
     seed: u64,
     build: BuildJob<'_>,
@@ -93,124 +102,140 @@ fn simulate_with(
 ) -> Result<Simulated> {
     let world = World::new(SmallRng::seed_from_u64(seed));
     let mut state = world.state();
-    let most_faults = state.random.random_range(1..=12);
-    state.faults_left = most_faults;
-    state.has_reader = state.random.random_ratio(1, 3);
+    let max_faults = state.random.random_range(1..=12);
+    state.faults_left = max_faults;
+    state.reader_takes_files = state.random.random_ratio(1, 3);
     state.fault_rate = 0.1_f64.powf(state.random.random_range(1.0..3.0));
     drop(state);
-    let rivalries = run_to_end(&world, build)
+    let overlaps = run_to_end(&world, build)
         .map_err(|error| error.context(format_args!("with the seed {seed}")))?;
 
-    // A power cut may take back output that was committed early, since no checkpoint has its receipt.
-    let pipeline = Pipeline::new();
-    build(&pipeline);
-    let plan = PlannedJob::new(
-        &pipeline,
-        &RunOptions::default().with_checkpoint_dir(CHECKPOINTS),
-    )?
-    .plan;
-    let is_strict = !plan.promises().iter().any(|promise| promise.commits_early);
-
+    let commits_early = has_sink_that_commits_early(build)?;
     let mut state = world.state();
-    let faulty = |fault: &str, file: &PathBuf| {
-        Err(Error::failed(format_args!(
-            "with the seed {seed}: {} {fault}",
-            file.display()
-        )))
-    };
-    if let Some(hidden) = state
-        .files
-        .paths()
-        .find(|path| !path.starts_with(CHECKPOINTS) && !state.files.seen.contains_key(*path))
-    {
-        return faulty("was left behind", hidden);
-    }
-    state.cut_power();
-    if let Some(repeated) = state.files.repeated.as_ref().filter(|_| is_strict) {
-        return faulty("appeared again after a reader had taken it", repeated);
-    } else if let Some(torn) = &state.files.torn {
-        return faulty("changed after a reader could see it", torn);
-    } else if let Some(lost) = state.files.seen.keys().find(|file| {
-        is_strict && state.files.read(file).is_err() && !state.files.taken.contains(*file)
-    }) {
-        return faulty("was visible, and has been lost", lost);
-    }
+    check_files(&mut state, seed, commits_early)?;
     Ok(Simulated {
         files: state.files.seen.clone(),
         crashes: state.crashes,
-        faults: most_faults - state.faults_left,
-        rivalries,
+        faults: max_faults - state.faults_left,
+        rivalries: overlaps,
         trace: state.trace.finish(),
     })
 }
 
-fn new_process(world: &Arc<World>, build: &dyn Fn(&Pipeline)) -> Result<Process> {
-    let (pipeline, mut state) = (Pipeline::new(), world.state());
-    let random = &mut state.random;
-    let mut pick = |choices: &[usize]| choices.choose(random).copied().unwrap_or(1);
-    let mut options = options(
-        RUNNERS[pick(&[0, 1, 2])],
-        pick(&[1, 2, 3, 5]),
-        pick(&[1, 1, 2, 7]),
-    )
-    .with_buffer(pick(&[1, 1, 4]))
-    .with_batch_interval(Duration::from_millis(3))
-    .with_checkpoint_dir(CHECKPOINTS)
-    .with_checkpoint_interval(Duration::from_millis(pick(&[5, 50, 200, 2000]) as u64))
-    .with_memory_limit(pick(&[1, 3000, usize::MAX, usize::MAX]) as u64)
-    .with_restarts(pick(&[0, 2]) as u32);
-    options.checkpoints.restart_delay = Duration::from_millis(5);
-    drop(state);
+/// Returns whether a sink of the job commits output before a checkpoint covers that output.
+fn has_sink_that_commits_early(build: BuildJob<'_>) -> Result<bool> {
+    let pipeline = Pipeline::new();
     build(&pipeline);
-    let prepared = PlannedJob::new(&pipeline, &options).or_else(|error| match error.kind() {
-        ErrorKind::Refused("cannot_restart") => {
-            PlannedJob::new(&pipeline, &options.with_restarts(0))
-        }
-        _ => Err(error),
-    });
-    prepared.map(|planned| Process::new(world, planned.plan, None))
+    let options = RunOptions::default().with_checkpoint_dir(CHECKPOINTS);
+    let plan = PlannedJob::new(&pipeline, &options)?.plan;
+    Ok(plan.promises().iter().any(|promise| promise.commits_early))
 }
 
-/// Starts processes until one that meets no fault finds the job finished. Returns how often there were two.
-fn run_to_end(world: &Arc<World>, build: &dyn Fn(&Pipeline)) -> Result<u32> {
-    let mut rivalries = 0;
+/// Checks the files of a finished job. Cuts the power once more, to check that they are durable.
+///
+/// If a sink `commits_early`, files may be lost or appear again. No checkpoint holds the
+/// committable of such a file, so a power cut may undo the commit.
+fn check_files(state: &mut WorldState, seed: u64, commits_early: bool) -> Result<()> {
+    let fail = |file: &Path, problem: &str| {
+        Err(Error::failed(format_args!(
+            "with the seed {seed}: {} {problem}",
+            file.display()
+        )))
+    };
+    for path in state.files.paths() {
+        if !path.starts_with(CHECKPOINTS) && !state.files.seen.contains_key(path) {
+            return fail(path, "was left behind");
+        }
+    }
+
+    state.cut_power();
+    let files = &state.files;
+    if !commits_early && let Some(path) = &files.reappeared {
+        return fail(path, "appeared again after a reader had taken it");
+    }
+    if let Some(path) = &files.changed_after_seen {
+        return fail(path, "changed after a reader could see it");
+    }
+    let is_lost = |path: &&PathBuf| files.read(path).is_err() && !files.taken.contains(*path);
+    if !commits_early && let Some(path) = files.seen.keys().find(is_lost) {
+        return fail(path, "was visible, and has been lost");
+    }
+    Ok(())
+}
+
+fn random_options(random: &mut SmallRng) -> RunOptions {
+    let mut pick = |choices: &[usize]| choices.choose(random).copied().unwrap_or(1);
+    let runner = RUNNERS[pick(&[0, 1, 2])];
+    let workers = pick(&[1, 2, 3, 5]);
+    let batch_size = pick(&[1, 1, 2, 7]);
+    let mut options = run_options(runner, workers, batch_size)
+        .with_buffer(pick(&[1, 1, 4]))
+        .with_batch_interval(Duration::from_millis(3))
+        .with_checkpoint_dir(CHECKPOINTS)
+        .with_checkpoint_interval(Duration::from_millis(pick(&[5, 50, 200, 2000]) as u64))
+        .with_memory_limit(pick(&[1, 3000, usize::MAX, usize::MAX]) as u64)
+        .with_restarts(pick(&[0, 2]) as u32);
+    options.checkpoints.restart_delay = Duration::from_millis(5);
+    options
+}
+
+/// Builds the pipeline, and returns a process that will run it with random options.
+fn new_process(world: &Arc<World>, build: BuildJob<'_>) -> Result<Process> {
+    let options = random_options(&mut world.state().random);
+    let pipeline = Pipeline::new();
+    build(&pipeline);
+    let planned = match PlannedJob::new(&pipeline, &options) {
+        Err(error) if matches!(error.kind(), ErrorKind::Refused("cannot_restart")) => {
+            PlannedJob::new(&pipeline, &options.with_restarts(0))?
+        }
+        result => result?,
+    };
+    Ok(Process::new(world, planned.plan, None))
+}
+
+/// Starts processes until a process without faults finds that the job has already finished.
+/// Returns the number of times that two processes ran at once.
+fn run_to_end(world: &Arc<World>, build: BuildJob<'_>) -> Result<u32> {
+    let mut overlaps = 0;
     loop {
-        let (faults_before, has_rival) = {
-            let mut state = world.state();
-            let (before, has_rival) = (
-                state.faults_left,
-                state.faults_left > 0 && state.random.random_ratio(1, 4),
-            );
-            state.faults_left -= u32::from(has_rival);
-            (before, has_rival)
+        let mut state = world.state();
+        let faults_before = state.faults_left;
+        let starts_second_copy = state.faults_left > 0 && state.random.random_ratio(1, 4);
+        if starts_second_copy {
+            state.faults_left -= 1;
+            overlaps += 1;
+        }
+        drop(state);
+
+        let first = new_process(world, build)?;
+        let outcomes = if starts_second_copy {
+            let second = new_process(world, build)?;
+            thread::scope(|scope| {
+                let second_thread = scope.spawn(|| second.run());
+                let first_outcome = first.run();
+                let second_outcome = second_thread.join().ok().flatten();
+                vec![first_outcome, second_outcome]
+            })
+        } else {
+            vec![first.run()]
         };
-        rivalries += u32::from(has_rival);
-        let (first, rival) = (
-            new_process(world, build)?,
-            has_rival.then(|| new_process(world, build)).transpose()?,
-        );
-        let endings = thread::scope(|scope| {
-            let rival = rival.as_ref().map(|rival| scope.spawn(|| rival.run()));
-            [
-                first.run(),
-                rival.and_then(|rival| rival.join().ok().flatten()),
-            ]
-        });
-        let was_calm = world.state().faults_left == faults_before;
-        for ending in endings.into_iter().flatten() {
-            match ending {
-                Ok(Ending::AlreadyFinished) if was_calm => return Ok(rivalries),
-                Err(error)
-                    if was_calm
-                        || matches!(
-                            error.kind(),
-                            ErrorKind::Panicked | ErrorKind::Refused("never_ends")
-                        ) =>
-                {
-                    return Err(error);
-                }
+
+        let had_fault = world.state().faults_left != faults_before;
+        // The outcome of a process that has crashed is `None`.
+        for outcome in outcomes.into_iter().flatten() {
+            match outcome {
+                Ok(Ending::AlreadyFinished) if !had_fault => return Ok(overlaps),
+                Err(error) if !had_fault || is_always_a_bug(&error) => return Err(error),
                 _ => {}
             }
         }
     }
+}
+
+/// Returns whether an error is a panic or a hang, which no injected fault excuses.
+fn is_always_a_bug(error: &Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::Panicked | ErrorKind::Refused("never_ends")
+    )
 }

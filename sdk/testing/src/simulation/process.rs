@@ -1,7 +1,9 @@
-//! One simulated process: the real coordinator and tasks, on one thread, in a world of seeded chance.
+//! A simulated process, which runs the real coordinator and tasks on one thread, and the [`World`]
+//! that all processes of a simulation share.
 //!
-//! Each call to the disk, and each wait of the coordinator, is a point at which tasks take turns, time passes,
-//! another process runs, or something goes wrong.
+//! Each call to the disk, and each wait of the coordinator, is a *scheduling point*. At such a
+//! point, the seeded random generator decides whether tasks take turns, another process runs, or a
+//! fault is injected.
 
 use std::hash::{DefaultHasher, Hash};
 use std::io::{self, Cursor, Read};
@@ -10,16 +12,6 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 
-use panewise_sdk::checkpoint::{Disk, Notifier};
-use panewise_sdk::spill::MemoryBudget;
-use panewise_sdk::time::Timestamp;
-use panewise_sdk::{Error, Result};
-use rand::Rng;
-use rand::rngs::SmallRng;
-use rand::seq::SliceRandom;
-
-use super::files::Files;
-use super::space::InMemory;
 use panewise_runner::control::ControlHandle;
 use panewise_runner::coordinator::{self, Host};
 use panewise_runner::environment::Environment;
@@ -28,165 +20,196 @@ use panewise_runner::plan::Plan;
 use panewise_runner::stage::Stage;
 use panewise_runner::status::Ending;
 use panewise_runner::sync::lock;
-use panewise_runner::task::JobSignals;
-use panewise_runner::task::{self, Clock, Task, Turn};
+use panewise_runner::task::{self, Clock, JobSignals, Task, Turn};
+use panewise_sdk::checkpoint::{Disk, Notifier};
+use panewise_sdk::spill::MemoryBudget;
+use panewise_sdk::time::Timestamp;
+use panewise_sdk::{Error, Result};
+use rand::Rng;
+use rand::rngs::SmallRng;
+use rand::seq::SliceRandom;
 
-/// A process that waits more often than this is taken to hang.
-const MOST_WAITS: u32 = 1_000_000;
+use super::CHECKPOINTS;
+use super::files::FileSystem;
+use super::spill::MemorySpillStorage;
 
-/// Simulated time starts in the year 2100, so that no real data seems to come from the future.
-const START: i64 = 4_102_444_800_000_000;
+/// The number of waits of a coordinator after which its process is considered to hang.
+const MAX_WAITS: i64 = 1_000_000;
+/// The start of simulated time. It is the year 2100, so that no real data seems to be from the
+/// future.
+const START_MICROS: i64 = 4_102_444_800_000_000;
+/// The simulated time that one turn of a task, or one wait of the coordinator, takes.
+const TURN_MICROS: i64 = 1_000;
 
-/// What the processes of one simulation share.
+/// The disk, the clock and the random generator that the processes of one simulation share.
 pub(super) struct World {
-    state: Mutex<State>,
-    /// Signals a change of `State::running`.
-    handover: Condvar,
-    micros: Arc<AtomicI64>,
+    state: Mutex<WorldState>,
+    /// The condition that is signalled when [`WorldState::run_queue`] changes.
+    run_queue_changed: Condvar,
+    /// The simulated wall clock, in microseconds since the epoch.
+    now_micros: Arc<AtomicI64>,
 }
 
-pub(super) struct State {
+/// The part of a [`World`] that is behind its lock.
+pub(super) struct WorldState {
     pub(super) random: SmallRng,
-    pub(super) files: Files,
+    pub(super) files: FileSystem,
     /// A hash of every call to the disk.
     pub(super) trace: DefaultHasher,
-    /// How many more things may go wrong, and the chance of that at each point.
+    /// The number of faults that may still be injected.
     pub(super) faults_left: u32,
+    /// The probability of a fault at each scheduling point.
     pub(super) fault_rate: f64,
-    /// Whether somebody takes part files away as they appear.
-    pub(super) has_reader: bool,
+    /// Whether a reader takes part files away as they appear.
+    pub(super) reader_takes_files: bool,
+    /// The number of crashes so far, with or without a power cut.
     pub(super) crashes: u32,
     power_cuts: u32,
-    /// The processes that take turns. The first is the one that runs.
-    pub(super) running: Vec<u32>,
+    /// The tokens of the processes that take turns. Only the first process runs.
+    run_queue: Vec<u32>,
 }
 
 impl World {
+    /// Returns a world with an empty disk and no faults.
     pub(super) fn new(random: SmallRng) -> Arc<Self> {
-        let (files, trace) = Default::default();
-        let state = State {
+        let state = WorldState {
             random,
-            files,
-            trace,
+            files: FileSystem::default(),
+            trace: DefaultHasher::default(),
             faults_left: 0,
             fault_rate: 0.0,
-            has_reader: false,
+            reader_takes_files: false,
             crashes: 0,
             power_cuts: 0,
-            running: Vec::new(),
+            run_queue: Vec::new(),
         };
         Arc::new(Self {
             state: Mutex::new(state),
-            handover: Condvar::new(),
-            micros: Arc::new(START.into()),
+            run_queue_changed: Condvar::new(),
+            now_micros: Arc::new(AtomicI64::new(START_MICROS)),
         })
     }
 
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+    pub(super) fn state(&self) -> MutexGuard<'_, WorldState> {
         lock(&self.state)
     }
 
     pub(super) fn pass_time(&self, micros: i64) {
-        self.micros.fetch_add(micros, SeqCst);
+        self.now_micros.fetch_add(micros, SeqCst);
     }
 
+    /// Blocks until the process with this token is first in the run queue.
     fn wait_for_turn(&self, token: u32) {
-        self.handover.notify_all();
-        let waited = self.handover.wait_while(self.state(), |state| {
-            state.running.first().is_some_and(|&first| first != token)
+        self.run_queue_changed.notify_all();
+        let state = self.run_queue_changed.wait_while(self.state(), |state| {
+            state.run_queue.first().is_some_and(|&first| first != token)
         });
-        drop(waited.unwrap_or_else(PoisonError::into_inner));
+        drop(state.unwrap_or_else(PoisonError::into_inner));
     }
 }
 
-impl State {
+impl WorldState {
+    /// Kills every process, and loses some of the data that was not synced.
     pub(super) fn cut_power(&mut self) {
         self.power_cuts += 1;
         self.files.cut_power(&mut self.random);
     }
 }
 
-/// Says whether a process goes on. It may hold a task back, by saying so for that.
-pub(super) type Director = Box<dyn Fn(&Process, &Task) -> bool + Send + Sync>;
+/// A function that is called before each turn of a task, and returns whether the task may run.
+pub(super) type TaskGate = Box<dyn Fn(&Process, &Task) -> bool + Send + Sync>;
 
+/// A handle on a simulated process. The handle is also the job's environment, host and disk.
 #[derive(Clone)]
-pub(super) struct Process(Arc<Inner>);
+pub(super) struct Process(Arc<ProcessState>);
 
-pub(super) struct Inner {
+/// The state that the handles on one [`Process`] share.
+pub(super) struct ProcessState {
     pub(super) world: Arc<World>,
     pub(super) plan: Plan,
+    /// A random number that identifies the process.
     token: u32,
     pub(super) control: ControlHandle,
+    /// Whether the process has crashed or ended.
     is_dead: AtomicBool,
-    /// How many there had been when it started. The next one ends it.
-    power_cuts: u32,
-    waits: AtomicI64,
-    tasks: Mutex<Option<(Vec<Task>, Arc<JobSignals>)>>,
-    director: Option<Director>,
+    /// The world's count of power cuts when the process started. The next cut kills the process.
+    power_cuts_at_start: u32,
+    /// The number of times that the coordinator has waited.
+    wait_count: AtomicI64,
+    running: Mutex<Option<RunningTasks>>,
+    task_gate: Option<TaskGate>,
+}
+
+/// The unfinished tasks of the current attempt.
+struct RunningTasks {
+    tasks: Vec<Task>,
+    signals: Arc<JobSignals>,
 }
 
 impl std::ops::Deref for Process {
-    type Target = Inner;
+    type Target = ProcessState;
 
-    fn deref(&self) -> &Inner {
+    fn deref(&self) -> &ProcessState {
         &self.0
     }
 }
 
 impl Process {
-    /// It takes its turn behind the processes that exist.
-    pub(super) fn new(world: &Arc<World>, mut plan: Plan, director: Option<Director>) -> Self {
+    /// Creates a process, and adds it to the end of the run queue.
+    pub(super) fn new(world: &Arc<World>, mut plan: Plan, task_gate: Option<TaskGate>) -> Self {
         let mut state = world.state();
-        let (token, power_cuts) = (state.random.random(), state.power_cuts);
-        state.running.push(token);
+        let token = state.random.random();
+        state.run_queue.push(token);
         plan.make_repeatable();
-        let (control, is_dead, waits, tasks) = Default::default();
-        Self(Arc::new(Inner {
+        Self(Arc::new(ProcessState {
             world: Arc::clone(world),
             plan,
             token,
-            control,
-            is_dead,
-            power_cuts,
-            waits,
-            tasks,
-            director,
+            control: ControlHandle::default(),
+            is_dead: AtomicBool::new(false),
+            power_cuts_at_start: state.power_cuts,
+            wait_count: AtomicI64::new(0),
+            running: Mutex::new(None),
+            task_gate,
         }))
     }
 
-    /// Returns `None` if it has crashed.
+    /// Runs the job, and returns how it ended. Returns `None` if the process crashed.
     pub(super) fn run(&self) -> Option<Result<Ending>> {
         self.world.wait_for_turn(self.token);
-        let ending = Error::catch(|| coordinator::run(&self.plan, &self.control, self));
-        // The tasks hold handles on the process.
-        let ending = self.is_alive().then_some(ending);
+        let result = Error::catch(|| coordinator::run(&self.plan, &self.control, self));
+        let outcome = self.is_alive().then_some(result);
         self.is_dead.store(true, SeqCst);
-        lock(&self.tasks).take();
+        // The tasks hold handles on the process, so they are dropped to break the cycle.
+        *lock(&self.running) = None;
         self.plan.close();
         self.stop_taking_turns();
-        ending
+        outcome
     }
 
-    /// Lets the other processes run without waiting for this one.
+    /// Removes this process from the run queue, so that other processes do not wait for it.
     pub(super) fn stop_taking_turns(&self) {
         self.world
             .state()
-            .running
+            .run_queue
             .retain(|&token| token != self.token);
-        self.world.handover.notify_all();
+        self.world.run_queue_changed.notify_all();
     }
 
     pub(super) fn is_alive(&self) -> bool {
-        !self.is_dead.load(SeqCst) && self.world.state().power_cuts == self.power_cuts
+        !self.is_dead.load(SeqCst) && self.world.state().power_cuts == self.power_cuts_at_start
     }
 
-    pub(super) fn crash(&self, cuts_power: bool) {
-        let mut state = self.world.state();
+    /// Kills this process. The disk keeps all its data.
+    fn crash(&self) {
         self.is_dead.store(true, SeqCst);
-        state.crashes += 1;
-        if cuts_power {
-            state.cut_power();
-        }
+        self.world.state().crashes += 1;
+    }
+
+    /// Kills every process. The disk loses some of the data that was not synced.
+    pub(super) fn crash_with_power_cut(&self) {
+        self.crash();
+        self.world.state().cut_power();
     }
 
     /// Returns a random number below `limit`.
@@ -194,12 +217,13 @@ impl Process {
         self.world.state().random.random_range(0..limit)
     }
 
-    /// Gives turns to tasks, unless a task is what has called.
-    fn work(&self, turns: usize) {
-        let Ok(mut running) = self.tasks.try_lock() else {
+    /// Gives up to `turns` turns to random tasks. Does nothing if the caller is itself a task.
+    fn run_tasks(&self, turns: usize) {
+        // The lock is held while a task runs, so a call from a task fails to take it.
+        let Ok(mut running) = self.running.try_lock() else {
             return;
         };
-        let Some((tasks, signals)) = running.as_mut() else {
+        let Some(RunningTasks { tasks, signals }) = running.as_mut() else {
             return;
         };
         for _ in 0..turns {
@@ -207,17 +231,17 @@ impl Process {
                 break;
             }
             let chosen = self.below(tasks.len());
-            let is_held = self
-                .director
-                .as_ref()
-                .is_some_and(|director| !director(self, &tasks[chosen]));
-            if !is_held
-                && tasks[chosen].poll_turn(&mut Context::from_waker(Waker::noop()))
-                    == Poll::Ready(Turn::Done)
-            {
-                tasks.remove(chosen);
+            let may_run = match &self.task_gate {
+                Some(gate) => gate(self, &tasks[chosen]),
+                None => true,
+            };
+            if may_run {
+                let turn = tasks[chosen].poll_turn(&mut Context::from_waker(Waker::noop()));
+                if turn == Poll::Ready(Turn::Done) {
+                    tasks.remove(chosen);
+                }
             }
-            self.world.pass_time(1_000);
+            self.world.pass_time(TURN_MICROS);
         }
         if tasks.is_empty() {
             signals.runner_returned(Ok(()));
@@ -225,81 +249,94 @@ impl Process {
         }
     }
 
-    /// Lets things happen, and says whether the next call to the disk is to fail.
+    /// Randomly lets another process run, lets the reader take a file, and injects a fault.
+    ///
+    /// Returns whether the next call to the disk must fail, or an error if the process is dead.
     pub(super) fn interfere(&self) -> io::Result<bool> {
         let mut state = self.world.state();
-        if state.running.len() > 1 && state.random.random_ratio(1, 30) {
-            state.running.rotate_left(1);
+        if state.run_queue.len() > 1 && state.random.random_ratio(1, 30) {
+            state.run_queue.rotate_left(1);
             drop(state);
             self.world.wait_for_turn(self.token);
             state = self.world.state();
         }
-        if state.has_reader && state.random.random_ratio(1, 4) {
-            state.files.take_part();
+        if state.reader_takes_files && state.random.random_ratio(1, 4) {
+            state.files.take_part_file();
         }
-        let (rate, kind) = (state.fault_rate, state.random.random_range(0..10));
-        let is_faulty = state.faults_left > 0 && state.random.random_bool(rate);
-        state.faults_left -= u32::from(is_faulty);
+        let fault_kind = state.random.random_range(0..10);
+        let fault_rate = state.fault_rate;
+        let injects_fault = state.faults_left > 0 && state.random.random_bool(fault_rate);
+        if injects_fault {
+            state.faults_left -= 1;
+        }
         drop(state);
-        match kind {
-            _ if !is_faulty || !self.is_alive() => {}
-            0..5 => self.crash(kind < 3),
-            5 => self.control.stop(),
-            6 => drop(self.control.request_savepoint(Some(format!(
-                "{}/savepoint-{}",
-                super::CHECKPOINTS,
-                self.below(1 << 30)
-            )))),
-            _ => return Ok(true),
+
+        if injects_fault && self.is_alive() {
+            match fault_kind {
+                0..3 => self.crash_with_power_cut(),
+                3..5 => self.crash(),
+                5 => self.control.stop(),
+                6 => {
+                    let path = format!("{CHECKPOINTS}/savepoint-{}", self.below(1 << 30));
+                    // Nothing waits for the savepoint's result.
+                    drop(self.control.request_savepoint(Some(path)));
+                }
+                _ => return Ok(true),
+            }
         }
-        if self.is_alive() {
-            Ok(false)
-        } else {
-            Err(io::Error::other("the simulated process has crashed"))
+        if !self.is_alive() {
+            return Err(io::Error::other("the simulated process has crashed"));
         }
+        Ok(false)
     }
 
-    /// A call that fails has had its effect or not, by chance. `act` is told whether it is to succeed.
-    fn call<T>(
+    /// Performs one call to the disk, as a scheduling point. A call that fails may or may not have
+    /// had its effect. The second argument of `operation` says whether the call succeeds.
+    fn disk_call<T>(
         &self,
         name: &str,
         path: &Path,
-        act: impl FnOnce(&mut State, bool) -> io::Result<T>,
+        operation: impl FnOnce(&mut WorldState, bool) -> io::Result<T>,
     ) -> io::Result<T> {
-        self.work([0, 0, 0, 1, 2, 20][self.below(6)]);
+        // The disk is slow, so tasks may run during the call.
+        let turns = [0, 0, 0, 1, 2, 20][self.below(6)];
+        self.run_tasks(turns);
         let fails = self.interfere()?;
         let mut state = self.world.state();
         (self.token, name, path, fails).hash(&mut state.trace);
         if !fails {
-            return act(&mut state, true);
-        } else if state.random.random() {
-            _ = act(&mut state, false);
+            return operation(&mut state, true);
+        }
+        let has_effect: bool = state.random.random();
+        if has_effect {
+            _ = operation(&mut state, false);
         }
         Err(io::Error::other("a simulated fault"))
     }
 
-    /// A write that fails, as on a full disk, leaves a part of its bytes.
+    /// Creates or appends to a file with `operation`. A write that fails may leave a prefix of its
+    /// bytes, as on a full disk.
     fn write(
         &self,
         file: &Path,
         bytes: &[u8],
-        act: fn(&mut Files, &Path, &[u8]) -> io::Result<()>,
+        operation: fn(&mut FileSystem, &Path, &[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
-        self.call("write", file, |state, succeeds| {
-            let bytes = if succeeds {
+        self.disk_call("write", file, |state, succeeds| {
+            let written = if succeeds {
                 bytes
             } else {
                 &bytes[..state.random.random_range(0..=bytes.len())]
             };
-            bytes.hash(&mut state.trace);
-            act(&mut state.files, file, bytes)
+            written.hash(&mut state.trace);
+            operation(&mut state.files, file, written)
         })
     }
 }
 
 impl Environment for Process {
     fn now(&self) -> Timestamp {
-        Timestamp::from_micros(self.world.micros.load(SeqCst))
+        Timestamp::from_micros(self.world.now_micros.load(SeqCst))
     }
 
     fn disk(&self) -> Arc<dyn Disk> {
@@ -307,12 +344,10 @@ impl Environment for Process {
     }
 
     fn budget(&self, options: &RunOptions, _: &Notifier) -> Arc<MemoryBudget> {
-        MemoryBudget::new(
-            options
-                .memory_limit
-                .map_or(usize::MAX, |bytes| bytes as usize),
-            Box::new(InMemory),
-        )
+        let limit = options
+            .memory_limit
+            .map_or(usize::MAX, |bytes| bytes as usize);
+        MemoryBudget::new(limit, Box::new(MemorySpillStorage))
     }
 
     fn token(&self) -> u32 {
@@ -326,27 +361,27 @@ impl Host for Process {
     }
 
     fn start(&self, stages: Vec<Vec<Stage>>, signals: Arc<JobSignals>) -> Result<()> {
-        let tasks = task::connect(
-            &self.plan,
-            stages,
-            &signals,
-            &Clock::Simulated(Arc::clone(&self.world.micros)),
-        );
-        *lock(&self.tasks) = Some((tasks.into_iter().flatten().collect(), signals));
+        let clock = Clock::Simulated(Arc::clone(&self.world.now_micros));
+        let tasks_by_stage = task::connect(&self.plan, stages, &signals, &clock);
+        let tasks = tasks_by_stage.into_iter().flatten().collect();
+        *lock(&self.running) = Some(RunningTasks { tasks, signals });
         Ok(())
     }
 
     fn wait(&self, _: Timestamp) -> Result<()> {
-        if self.waits.fetch_add(1, SeqCst) > MOST_WAITS.into() {
+        let earlier_waits = self.wait_count.fetch_add(1, SeqCst);
+        if earlier_waits > MAX_WAITS {
             self.world.state().faults_left = 0;
             return Err(
                 Error::refused("never_ends", "the simulated job does not end")
-                    .help("give it finite inputs that wait for nothing"),
+                    .help("give the job finite inputs that wait for nothing"),
             );
         }
-        self.work(1 + self.below(8));
-        self.world.pass_time(1_000);
-        self.interfere().map(drop).map_err(Error::failed)
+        self.run_tasks(1 + self.below(8));
+        self.world.pass_time(TURN_MICROS);
+        // A wait makes no call to the disk, so a disk fault has no effect here.
+        self.interfere().map_err(Error::failed)?;
+        Ok(())
     }
 
     fn notifier(&self) -> Notifier {
@@ -356,11 +391,11 @@ impl Host for Process {
 
 impl Disk for Process {
     fn create_folder(&self, folder: &Path) -> io::Result<()> {
-        self.call("create_folder", folder, |_, _| Ok(()))
+        self.disk_call("create_folder", folder, |_, _| Ok(()))
     }
 
     fn list(&self, folder: &Path) -> io::Result<Vec<String>> {
-        self.call("list", folder, |state, _| {
+        self.disk_call("list", folder, |state, _| {
             let mut names = state.files.list(folder);
             names.shuffle(&mut state.random);
             Ok(names)
@@ -368,44 +403,41 @@ impl Disk for Process {
     }
 
     fn create(&self, file: &Path, bytes: &[u8]) -> io::Result<()> {
-        self.write(file, bytes, Files::create)
+        self.write(file, bytes, FileSystem::create)
     }
 
     fn append(&self, file: &Path, bytes: &[u8]) -> io::Result<()> {
-        self.write(file, bytes, Files::append)
+        self.write(file, bytes, FileSystem::append)
     }
 
     fn open(&self, file: &Path) -> io::Result<Box<dyn Read + Send>> {
-        Ok(Box::new(Cursor::new(self.call(
-            "open",
-            file,
-            |state, _| state.files.read(file),
-        )?)))
+        let bytes = self.disk_call("open", file, |state, _| state.files.read(file))?;
+        Ok(Box::new(Cursor::new(bytes)))
     }
 
     fn sync(&self, file: &Path) -> io::Result<()> {
-        self.call("sync", file, |state, succeeds| {
+        self.disk_call("sync", file, |state, succeeds| {
             state.files.sync(file, succeeds)
         })
     }
 
     fn sync_folder(&self, folder: &Path) -> io::Result<()> {
-        self.call("sync_folder", folder, |state, _| {
+        self.disk_call("sync_folder", folder, |state, _| {
             state.files.sync_folder(folder);
             Ok(())
         })
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        self.call("rename", to, |state, _| state.files.rename(from, to, false))
+        self.disk_call("rename", to, |state, _| state.files.rename(from, to))
     }
 
     fn replace(&self, from: &Path, to: &Path) -> io::Result<()> {
-        self.call("replace", to, |state, _| state.files.rename(from, to, true))
+        self.disk_call("replace", to, |state, _| state.files.replace(from, to))
     }
 
     fn remove(&self, file: &Path) -> io::Result<()> {
-        self.call("remove", file, |state, _| {
+        self.disk_call("remove", file, |state, _| {
             state.files.remove(file);
             Ok(())
         })
