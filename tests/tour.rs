@@ -1,5 +1,7 @@
-//! Generates the manual's tour from the code between the marks below, and fails if the page is out of date.
-//! To rewrite the page and its pictures, run it with `UPDATE_TOUR=1`.
+//! Generates `docs/tour.md` and its pictures, and fails if those files are out of date.
+//!
+//! The page quotes the code between the `<name>` comments below. To rewrite the page and its
+//! pictures, run this test with `UPDATE_TOUR=1`.
 
 use std::fs;
 
@@ -60,88 +62,108 @@ fn sessions(scores: Scores) -> Scores {
 // </sessions>
 
 const INTRODUCTION: &str = "\
-# A tour
-
-One data set, five ways. A team scores points in a mobile game, and the scores reach us out of order. This script has \
-them in their order of arrival, with the clock and the watermark between them:";
+This page computes five different results from one data set. A team scores points in a mobile \
+game, and the scores arrive out of order. The script below lists the scores in their order of \
+arrival. Between the scores, `clock` advances processing time and `watermark` advances the \
+watermark:";
 
 const HOW_TO_READ: &str = "\
-Each table is what [`panes_of`](testing.md) prints. In each picture, event time runs across and the script runs upwards. \
-`tests/tour.rs` generates this page.";
+Each table below is the output of [`panes_of`](testing.md). In each picture, event time runs \
+from left to right, and the steps of the script run from bottom to top. `tests/tour.rs` \
+generates this page.";
 
-struct Stop {
+/// The width at which the page's paragraphs are wrapped.
+const MAX_LINE_LENGTH: usize = 120;
+
+/// One section of the tour.
+struct Section {
     title: &'static str,
+    /// The name of the transform's function, and of the comments that enclose its code.
     name: &'static str,
     transform: fn(Scores) -> Scores,
+    /// Whether the script is run as a batch, and not as a stream.
     is_batch: bool,
+    /// The section's paragraph.
     text: &'static str,
 }
 
-const STOPS: [Stop; 5] = [
-    Stop {
+const SECTIONS: [Section; 5] = [
+    Section {
         title: "Classic batch",
         name: "classic",
         transform: classic,
         is_batch: true,
-        text: "**What** is computed: a sum for each team. With no window there is one answer, when the input ends.",
+        text: "The transform says **what** is computed: here, a sum for each team. Without \
+               windowing there is one result, which is emitted when the input ends.",
     },
-    Stop {
+    Section {
         title: "Windowed batch",
         name: "windowed",
         transform: windowed,
         is_batch: true,
-        text: "**Where** in event time: in windows of two minutes. The order of arrival plays no part.",
+        text: "Windowing says **where** in event time the scores are grouped: here, in fixed \
+               windows of two minutes. In a batch, the order of arrival does not affect the \
+               result.",
     },
-    Stop {
+    Section {
         title: "Streaming",
         name: "windowed",
         transform: windowed,
         is_batch: false,
-        text: "The same transform on a stream. Each window fires as the watermark passes its end. But the watermark is \
-               a guess: the 7 comes behind it and is dropped, so the first window says 4 where the batch said 11.",
+        text: "This is the same transform, run on a stream. Each window fires when the watermark \
+               passes the window's end. But the watermark is only an estimate. The score of 7 \
+               arrives behind the watermark and is dropped, so the first window's sum is 4, and \
+               not 11 as in the batch.",
     },
-    Stop {
+    Section {
         title: "Early and late firings",
         name: "early_and_late",
         transform: early_and_late,
         is_batch: false,
-        text: "**When** panes come out: also each minute before the watermark, and for each late score. Every \
-               window's last pane now equals the batch's.",
+        text: "A trigger says **when** panes are emitted. This trigger fires at the watermark, \
+               every minute before that, and once for each late score. Ten minutes of allowed \
+               lateness keep the score of 7, so each window's last pane now equals the batch \
+               result.",
     },
-    Stop {
+    Section {
         title: "Retracting sessions",
         name: "sessions",
         transform: sessions,
         is_batch: false,
-        text: "**How** panes relate: each retracts those that it replaces. The 7 bridges two sessions that have both \
-               fired, so both are taken back. Adding up the signed values gives the true total, 28, which is why such \
-               panes can [feed another grouping](retractions.md).",
+        text: "The accumulation mode says **how** the panes of a window relate. In retracting \
+               mode, each pane is preceded by retractions of the panes that it replaces. The \
+               score of 7 merges two sessions that have both fired, so both of their panes are \
+               retracted. The signed values add up to the true total of 28, which is why \
+               retracting panes can [feed another grouping](retractions.md).",
     },
 ];
 
+/// Returns the code in this file between the opening and the closing comment with this name.
 fn code(name: &str) -> &'static str {
-    let (_, rest) = include_str!("tour.rs")
-        .split_once(&format!("// <{name}>"))
-        .unwrap();
-    rest.split_once(&format!("// </{name}>")).unwrap().0.trim()
+    let source = include_str!("tour.rs");
+    let (_, rest) = source.split_once(&format!("// <{name}>")).unwrap();
+    let (code, _) = rest.split_once(&format!("// </{name}>")).unwrap();
+    code.trim()
 }
 
-/// Breaks a paragraph into lines of at most 120 characters.
-fn wrapped(text: &str) -> String {
-    text.split(' ').fold(String::new(), |text, word| {
-        let line = text.lines().last().unwrap_or_default().len();
-        let gap = if line == 0 {
-            ""
-        } else if line + 1 + word.len() > 120 {
-            "\n"
+/// Breaks a paragraph into lines of at most `MAX_LINE_LENGTH` characters.
+fn wrapped(paragraph: &str) -> String {
+    let mut lines: Vec<String> = Vec::new();
+    for word in paragraph.split(' ') {
+        if let Some(line) = lines.last_mut()
+            && line.len() + 1 + word.len() <= MAX_LINE_LENGTH
+        {
+            line.push(' ');
+            line.push_str(word);
         } else {
-            " "
-        };
-        text + gap + word
-    })
+            lines.push(word.to_owned());
+        }
+    }
+    lines.join("\n")
 }
 
-fn publish(name: &str, content: &str) {
+/// Asserts that a file under `docs/` has this content. With `UPDATE_TOUR`, writes the file first.
+fn assert_up_to_date(name: &str, content: &str) {
     let path = format!("{}/docs/{name}", env!("CARGO_MANIFEST_DIR"));
     if std::env::var_os("UPDATE_TOUR").is_some() {
         fs::write(&path, content).unwrap();
@@ -156,29 +178,28 @@ fn publish(name: &str, content: &str) {
 #[test]
 fn the_tour_shows_what_the_code_does() {
     let mut page = format!(
-        "{}\n\n```rust\n{}\n```\n\n{}\n",
+        "# A tour\n\n{}\n\n```rust\n{}\n```\n\n{}\n",
         wrapped(INTRODUCTION),
         code("data"),
         wrapped(HOW_TO_READ)
     );
-    for Stop {
+    for Section {
         title,
         name,
         transform,
         is_batch,
         text,
-    } in STOPS
+    } in SECTIONS
     {
-        let (script, call) = if is_batch {
-            (scores().bounded(), "scores().bounded()")
-        } else {
-            (scores(), "scores()")
-        };
-        let (transcript, picture) = (
-            script.panes_of(transform),
-            format!("tour/{}.svg", title.to_lowercase().replace(' ', "-")),
-        );
-        publish(&picture, &transcript.to_svg());
+        let mut script = scores();
+        let mut call = String::from("scores()");
+        if is_batch {
+            script = script.bounded();
+            call += ".bounded()";
+        }
+        let transcript = script.panes_of(transform);
+        let picture = format!("tour/{}.svg", title.to_lowercase().replace(' ', "-"));
+        assert_up_to_date(&picture, &transcript.to_svg());
         page += &format!(
             "\n## {title}\n\n{}\n\n```rust\n{}\n\nprintln!(\"{{}}\", {call}.panes_of({name}));\n```\n\n\
              ```text\n{transcript}```\n\n![The panes of the table above, by event time and processing time]({picture})\n",
@@ -186,7 +207,7 @@ fn the_tour_shows_what_the_code_does() {
             code(name),
         );
     }
-    publish("tour.md", &page);
+    assert_up_to_date("tour.md", &page);
 }
 
 #[test]
