@@ -1,4 +1,5 @@
-//! What a job can be told from outside. It bypasses the queues.
+//! The requests that a job can be given from outside: stop, drain, halt and savepoint. They bypass
+//! the tasks' queues.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -15,32 +16,40 @@ use crate::sync::lock;
 /// The requests that a job has been given, and its status. Clones share them. A runner obeys the
 /// requests and sets the status.
 #[derive(Clone, Default)]
-pub struct ControlHandle(Arc<Orders>);
+pub struct ControlHandle(Arc<ControlState>);
 
+/// The state that the clones of a [`ControlHandle`] share.
 #[derive(Default)]
-struct Orders {
+struct ControlState {
     status: SharedStatus,
     stopping: Arc<AtomicBool>,
     draining: AtomicBool,
-    /// The stop has taken too long, or has been insisted on.
+    /// Whether the job must stop without a checkpoint, because a stop has timed out or has been
+    /// requested twice.
     halted: AtomicBool,
     has_ended: AtomicBool,
+    /// The requests for savepoints that the runner has not taken yet.
     savepoints: Mutex<Vec<SavepointRequest>>,
     /// The wakers of the current attempt's tasks.
-    watchers: Mutex<Vec<Arc<AtomicWaker>>>,
+    task_wakers: Mutex<Vec<Arc<AtomicWaker>>>,
+    /// The notification that each request to stop or halt sends.
     stopped: Notify,
-    /// Whether the coordinator has something to look at.
-    bell: (Mutex<bool>, Condvar),
+    /// Whether the coordinator has been woken since it last waited.
+    has_event: Mutex<bool>,
+    /// Wakes the coordinator when `has_event` is set.
+    event_signal: Condvar,
 }
 
+/// A request for a savepoint, which the runner serves.
 pub struct SavepointRequest {
-    /// `None` is a new folder in `--savepoint-dir`.
+    /// The path or URL of the savepoint. `None` means a new folder in `--savepoint-dir`.
     pub location: Option<String>,
+    /// The channel on which the runner reports whether the savepoint was written.
     pub reply: oneshot::Sender<Result<()>>,
 }
 
 impl ControlHandle {
-    /// What the job is doing.
+    /// Returns what the job is doing.
     pub fn status(&self) -> JobStatus {
         match self.0.status.get() {
             status if status.has_ended() => status,
@@ -50,7 +59,8 @@ impl ControlHandle {
         }
     }
 
-    /// Waits until the job has restored its state and its views, and takes input. It returns an error if the job has failed.
+    /// Waits until the job has restored its state and its views, and takes input. Returns an error
+    /// if the job has failed.
     pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         let status = self.0.status.clone();
         async move {
@@ -66,31 +76,34 @@ impl ControlHandle {
         self.0.status.set(status);
     }
 
-    /// The flag that is set when the job is told to stop.
+    /// Returns the flag that is set when the job is told to stop.
     pub fn stopping(&self) -> Arc<AtomicBool> {
         Arc::clone(&self.0.stopping)
     }
 
-    /// Ends the job as soon as it has processed what the host program has fed it. Open windows do not fire.
+    /// Ends the job as soon as it has processed what the application has fed it. Open windows do
+    /// not fire.
     ///
-    /// With `--checkpoint-dir` it first takes a checkpoint and commits its output, and can be resumed from there.
-    /// Without, what waits to be published is thrown away.
+    /// With `--checkpoint-dir`, the job first takes a checkpoint and commits its output, and can be
+    /// resumed from there. Without checkpoints, output that waits to be published is discarded.
     pub fn stop(&self) {
         self.0.stopping.store(true, SeqCst);
         self.0.stopped.notify_one();
         self.ring();
     }
 
-    /// Stops reading, as if every input ended here. All windows fire, and the job succeeds and is finished.
+    /// Stops reading, as if every input ended here. All windows fire, and the job succeeds and is
+    /// finished.
     ///
-    /// What the host program has fed it is processed first.
+    /// What the application has fed the job is processed first.
     pub fn drain(&self) {
         self.0.draining.store(true, SeqCst);
         self.wake_tasks();
     }
 
-    /// Takes a checkpoint, commits its output, and copies it to a new path or URL, while the job goes on.
-    /// The request is made at once, so it can be followed by [`stop`](Self::stop) before it is awaited.
+    /// Takes a checkpoint, commits its output, and copies it to a new path or URL, while the job
+    /// goes on. The request is made at once, so it can be followed by [`stop`](Self::stop) before
+    /// it is awaited.
     pub fn savepoint(&self, location: &str) -> impl Future<Output = Result<()>> + Send + use<> {
         let outcome = self.request_savepoint(Some(location.into()));
         async {
@@ -102,8 +115,11 @@ impl ControlHandle {
         }
     }
 
+    /// Queues a request for a savepoint, and returns the channel for its result. The channel is
+    /// closed at once if the job has ended.
     pub fn request_savepoint(&self, location: Option<String>) -> oneshot::Receiver<Result<()>> {
-        let ((reply, outcome), mut requests) = (oneshot::channel(), lock(&self.0.savepoints));
+        let (reply, outcome) = oneshot::channel();
+        let mut requests = lock(&self.0.savepoints);
         if !self.0.has_ended.load(SeqCst) {
             requests.push(SavepointRequest { location, reply });
         }
@@ -111,6 +127,7 @@ impl ControlHandle {
         outcome
     }
 
+    /// Removes and returns the queued requests for savepoints.
     pub fn take_savepoint_requests(&self) -> Vec<SavepointRequest> {
         std::mem::take(&mut lock(&self.0.savepoints))
     }
@@ -122,52 +139,63 @@ impl ControlHandle {
         self.wake_tasks();
     }
 
+    /// Marks the job as ended, which fails all queued and later requests for savepoints.
     pub fn end(&self) {
         self.0.has_ended.store(true, SeqCst);
         self.take_savepoint_requests();
     }
 
+    /// Returns whether the job has been marked as ended.
     pub fn has_ended(&self) -> bool {
         self.0.has_ended.load(SeqCst)
     }
 
+    /// Returns whether the job has been told to stop or halt.
     pub fn is_stopping(&self) -> bool {
         self.0.stopping.load(SeqCst)
     }
 
+    /// Returns whether the job has been told to drain.
     pub fn is_draining(&self) -> bool {
         self.0.draining.load(SeqCst)
     }
 
+    /// Returns whether the job has been told to stop without a checkpoint.
     pub fn is_halted(&self) -> bool {
         self.0.halted.load(SeqCst)
     }
 
-    /// Ends at each call of `stop` or `halt`.
-    pub async fn stopped(&self) {
+    /// Waits for a call of `stop` or `halt`. A call that was made while nothing waited counts too.
+    pub(crate) async fn stopped(&self) {
         self.0.stopped.notified().await;
     }
 
-    pub(crate) fn watchers(&self) -> MutexGuard<'_, Vec<Arc<AtomicWaker>>> {
-        lock(&self.0.watchers)
+    /// Locks the list of the wakers of the current attempt's tasks.
+    pub(crate) fn task_wakers(&self) -> MutexGuard<'_, Vec<Arc<AtomicWaker>>> {
+        lock(&self.0.task_wakers)
     }
 
+    /// Wakes every task of the current attempt.
     pub fn wake_tasks(&self) {
-        self.watchers().iter().for_each(|watcher| watcher.wake());
+        for waker in self.task_wakers().iter() {
+            waker.wake();
+        }
     }
 
+    /// Wakes the coordinator from [`wait`](Self::wait). If the coordinator is not waiting, its next
+    /// wait returns at once.
     pub fn ring(&self) {
-        *lock(&self.0.bell.0) = true;
-        self.0.bell.1.notify_one();
+        *lock(&self.0.has_event) = true;
+        self.0.event_signal.notify_one();
     }
 
-    /// Blocks until the bell has rung, or for `limit`.
+    /// Blocks until the coordinator is woken, or for `limit` at most.
     pub fn wait(&self, limit: Duration) {
-        let waited = self
+        let (mut has_event, _) = self
             .0
-            .bell
-            .1
-            .wait_timeout_while(lock(&self.0.bell.0), limit, |rung| !*rung);
-        *waited.unwrap_or_else(PoisonError::into_inner).0 = false;
+            .event_signal
+            .wait_timeout_while(lock(&self.0.has_event), limit, |has_event| !*has_event)
+            .unwrap_or_else(PoisonError::into_inner);
+        *has_event = false;
     }
 }

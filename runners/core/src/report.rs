@@ -1,4 +1,4 @@
-//! What a job has done.
+//! The report of what a job has done.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -12,31 +12,33 @@ use crate::metrics::{CheckpointReport, Counts, Finding};
 use crate::plan::Plan;
 use crate::status::Ending;
 
-/// The counts of a job. Those of one that has resumed include the runs before.
+/// The counts of a job. The counts of a resumed job include its earlier runs.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Report {
-    /// How it ended.
+    /// How the job ended.
     pub ending: Ending,
-    /// The elements that its sources gave.
+    /// The number of elements that the job's sources gave.
     pub read: u64,
-    /// The elements that its sinks took, without those that they rejected.
+    /// The number of elements that the job's sinks took, without the elements that they rejected.
     pub written: u64,
     /// The counts of each step.
     pub steps: Vec<StepReport>,
     /// The checkpoints of this run.
     pub checkpoints: CheckpointReport,
-    /// The last hundred lines that it has logged, such as why a watermark waits. They also go to `tracing`.
+    /// The last hundred lines that the job has logged, such as why a watermark waits. The lines
+    /// also go to `tracing`.
     pub notices: Vec<String>,
     /// The user's own metrics, by name.
     pub metrics: BTreeMap<String, Reading>,
     /// On a cluster, how long it took from submitting until the workers were told to start.
     pub start_up: Duration,
-    /// Its diagnosis, at most a second old, with problems first.
+    /// The job's diagnosis, at most a second old, with problems first.
     pub findings: Vec<Finding>,
-    /// Where `--ui` listens.
+    /// The address at which `--ui` listens.
     pub page: Option<SocketAddr>,
-    /// The URL that opens the page. It has the token, unless that is from `PANEWISE_UI_TOKEN`, so keep it secret.
+    /// The URL that opens the web page. Keep the URL secret: it contains the page's token, unless
+    /// the token is from `PANEWISE_UI_TOKEN`.
     pub page_url: Option<String>,
 }
 
@@ -44,32 +46,34 @@ pub struct Report {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StepReport {
-    /// Its name and place.
+    /// The step's name and source location.
     pub label: StepLabel,
     /// Elements taken in.
     pub received: u64,
-    /// Elements sent on through its first output.
+    /// Elements sent on through the step's first output.
     pub emitted: u64,
-    /// Elements that came behind their input's watermark, whether they were kept or not, once for each window that
-    /// they were late for.
+    /// Elements that came behind their input's watermark, whether they were kept or not, once for
+    /// each window that they were late for.
     pub late: u64,
     /// Elements dropped as too late, once for each window that they missed.
     pub dropped: u64,
-    /// Elements more than the allowed lateness behind the watermark that were kept in a session, although
-    /// they may have belonged to one that had expired.
+    /// Elements more than the allowed lateness behind the watermark that were kept in a session,
+    /// although they may have belonged to a session that had expired.
     pub stragglers: u64,
     /// Records that a source or a sink sent to its rejects.
     pub rejected: u64,
-    /// Elements that were kept, but were stamped too far ahead, of the wall clock or of their neighbours, to move the
-    /// watermark.
+    /// Elements that were kept, but were stamped too far ahead, of the wall clock or of their
+    /// neighbours, to move the watermark.
     pub premature: u64,
     /// Timers that never fired, because they were set while their state was closing.
     pub discarded_timers: u64,
-    /// For a source that knows, how much input waits for it: in records, unless the source says otherwise.
+    /// How much input waits to be read, if the step is a source that knows. The unit is records,
+    /// unless the source says otherwise.
     pub lag: Option<u64>,
 }
 
 impl Report {
+    /// Returns a report of the plan's current metrics.
     pub fn new(plan: &Plan, ending: Ending) -> Self {
         let totals = plan.metrics.lock();
         let mut report = Self {
@@ -97,11 +101,9 @@ impl Report {
                 premature,
                 discarded_timers,
             } = totals.of(index);
-            report.read += if matches!(step.body, StepBody::Source(_)) {
-                emitted
-            } else {
-                0
-            };
+            if matches!(step.body, StepBody::Source(_)) {
+                report.read += emitted;
+            }
             if step.sink().is_some_and(|sink| !sink.discards) && !step.takes_rejects {
                 report.written += received.saturating_sub(rejected);
             }
@@ -121,62 +123,78 @@ impl Report {
         report
     }
 
-    /// The elements that came late, over all steps.
+    /// Returns the number of late elements, over all steps.
     pub fn late(&self) -> u64 {
         self.steps.iter().map(|step| step.late).sum()
     }
 
-    /// Its totals in one line.
+    /// Returns the job's totals as one line.
     pub fn summary(&self) -> String {
-        let [read, written, late, dropped, rejected] = [
-            self.read,
-            self.written,
-            self.late(),
-            self.dropped(),
-            self.rejected(),
-        ]
-        .map(grouped);
+        let read = grouped(self.read);
+        let written = grouped(self.written);
+        let late = grouped(self.late());
+        let dropped = grouped(self.dropped());
+        let rejected = grouped(self.rejected());
         format!("read {read}, wrote {written}, late {late}, dropped {dropped}, rejected {rejected}")
     }
 
-    /// The elements that were dropped as too late, over all steps.
+    /// Returns the number of elements that were dropped as too late, over all steps.
     pub fn dropped(&self) -> u64 {
         self.steps.iter().map(|step| step.dropped).sum()
     }
 
-    /// The records that were rejected, over all sources and sinks.
+    /// Returns the number of records that were rejected, over all sources and sinks.
     pub fn rejected(&self) -> u64 {
         self.steps.iter().map(|step| step.rejected).sum()
     }
 
-    /// A sentence for each step at which something did not reach a pane in the usual way.
+    /// Returns a sentence for each unusual count of each step, such as dropped elements or rejected
+    /// records.
     pub fn notes(&self) -> impl Iterator<Item = String> {
-        self.steps.iter().flat_map(|step| {
-            let notes = [
-                (step.dropped, "dropped", "too-late element", ""),
-                (step.stragglers, "kept", "element", " that may have missed an expired session"),
-                (
-                    step.premature,
-                    "read",
-                    "element",
-                    " stamped too far in the future to move the watermark: beyond `max_ahead`, or far ahead of the next element",
-                ),
-                (step.discarded_timers, "discarded", "timer", " set as the input ended or the state expired; see `is_closing`"),
-                (step.rejected, "rejected", "bad record", ""),
-            ];
-            notes.into_iter().filter(|&(count, ..)| count > 0).map(|(count, verb, noun, rest)| {
-                format!(
-                    "step {} {verb} {} {noun}{}{rest}",
-                    step.label,
-                    grouped(count),
-                    if count == 1 { "" } else { "s" }
-                )
-            })
-        })
+        self.steps.iter().flat_map(StepReport::notes)
     }
 }
 
-/// A number with commas between its thousands.
+impl StepReport {
+    /// Returns a sentence for each of the step's unusual counts that is not zero.
+    fn notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        let mut add = |count: u64, verb: &str, noun: &str, detail: &str| {
+            if count > 0 {
+                let plural = if count == 1 { "" } else { "s" };
+                let count = grouped(count);
+                notes.push(format!(
+                    "step {} {verb} {count} {noun}{plural}{detail}",
+                    self.label
+                ));
+            }
+        };
+        add(self.dropped, "dropped", "too-late element", "");
+        add(
+            self.stragglers,
+            "kept",
+            "element",
+            " that may have missed an expired session",
+        );
+        add(
+            self.premature,
+            "read",
+            "element",
+            " stamped too far in the future to move the watermark: beyond `max_ahead`, or far \
+             ahead of the next element",
+        );
+        add(
+            self.discarded_timers,
+            "discarded",
+            "timer",
+            " set as the input ended or the state expired; see `is_closing`",
+        );
+        add(self.rejected, "rejected", "bad record", "");
+        notes
+    }
+}
+
+/// Formats a number with commas between its thousands.
 pub fn grouped(number: u64) -> String {
     if number < 1000 {
         number.to_string()

@@ -1,4 +1,5 @@
-//! Checks that a job can continue from a checkpoint, and gives each operator its share of the state.
+//! Checks that a job can continue from a checkpoint, and gives each operator its share of the
+//! state.
 
 use panewise_sdk::checkpoint::{Attempt, KeyGroups, Replay, RestoredState};
 use panewise_sdk::graph::{Step, StepBody};
@@ -7,17 +8,19 @@ use panewise_sdk::{Error, ErrorKind, Result};
 
 use crate::checkpoint::finished;
 use crate::checkpoint::manifest::{Manifest, StepState};
-use crate::checkpoint::matching::{MatchedState, start_empty};
+use crate::checkpoint::matching::{MatchedState, start_empty_help};
 use crate::plan::Plan;
 use crate::sinks::Sinks;
 use crate::stage::Stage;
 
-/// State that the program cannot take over is a refusal. Other errors say for themselves what to do.
-fn unfit(error: Error, step: &Step) -> Error {
+/// Turns an error in decoding a step's state into a validation error that says how to migrate the
+/// state.
+fn state_mismatch(error: Error, step: &Step) -> Error {
     let help = format!(
-        "a new field needs a serde default, a renamed one an alias, and a removed one --keep-state '{}'; otherwise {}",
+        "a new field needs a serde default, a renamed one an alias, and a removed one \
+         --keep-state '{}'; otherwise {}",
         step.label.name,
-        start_empty(step)
+        start_empty_help(step)
     );
     error
         .context("its state in the checkpoint does not fit")
@@ -26,8 +29,9 @@ fn unfit(error: Error, step: &Step) -> Error {
         .in_step(&step.label)
 }
 
-/// Brings the sources' positions up to date, and checks that the sinks can continue from a checkpoint.
-/// Nothing outside the process is changed, since another copy of the job may still be running.
+/// Brings the sources' positions up to date, and checks that the sinks can continue from a
+/// checkpoint. Nothing outside the process is changed, since another copy of the job may still be
+/// running.
 pub fn check_checkpoint(
     sinks: &Sinks<'_>,
     manifest: &Manifest,
@@ -47,13 +51,15 @@ pub fn check_checkpoint(
     Ok(())
 }
 
-/// Has each source compare its positions with its input.
+/// Lets each source compare its stored positions with its input, and update them.
 fn update_sources(plan: &Plan, steps: &mut [StepState]) -> Result<()> {
     for (index, (step, state)) in plan.graph.steps().iter().zip(steps).enumerate() {
-        if let (StepBody::Source(source), true) = (&step.body, state.holds_state()) {
+        if let StepBody::Source(source) = &step.body
+            && state.holds_state()
+        {
             let updated = Error::catch(|| source.update(&state.items, plan.split_request(index)));
             state.items = updated.map_err(|error| match error.kind() {
-                ErrorKind::Undecodable => unfit(error, step),
+                ErrorKind::Undecodable => state_mismatch(error, step),
                 _ => error.in_step(&step.label),
             })?;
         }
@@ -61,33 +67,37 @@ fn update_sources(plan: &Plan, steps: &mut [StepState]) -> Result<()> {
     Ok(())
 }
 
-/// Gives the records of some key groups in a step's log, oldest first.
-type Log<'a> = &'a dyn Fn(&StepState, KeyGroups, Replay<'_>) -> Result<()>;
+/// A function that replays the keyed-state records of some key groups from a step's log, oldest
+/// first.
+type LogReader<'a> = &'a dyn Fn(&StepState, KeyGroups, Replay<'_>) -> Result<()>;
 
-/// Gives each operator of one instance its share.
+/// Gives each operator of instance `index` of a stage its share of the matched state.
 pub fn restore_stage(
     plan: &Plan,
     instance: &mut Stage,
     (stage, index): (usize, usize),
     matched: &MatchedState,
     attempt: &Attempt,
-    replay: Log<'_>,
+    replay: LogReader<'_>,
 ) -> Result<()> {
-    let (layout, steps) = (&plan.stages[stage], plan.graph.steps());
-    let explain = |error: Error, step: usize| {
+    let stage_plan = &plan.stages[stage];
+    let steps = plan.graph.steps();
+    // Errors other than a failure to decode already say what to do.
+    let explain_error = |error: Error, step: usize| {
         if error.kind() == ErrorKind::Undecodable {
-            unfit(error, &steps[step])
+            state_mismatch(error, &steps[step])
         } else {
             error
         }
     };
-    for (position, node) in layout
+    for (position, node) in stage_plan
         .nodes
         .iter()
         .enumerate()
         .filter(|(_, node)| matched.steps[node.step].holds_state())
     {
-        // A step after a flatten is in several stages.
+        // A step after a flatten is in several stages, and only its first copy gets the list-state
+        // items that the instances share.
         let is_first = plan.stages[..stage]
             .iter()
             .flat_map(|earlier| &earlier.nodes)
@@ -98,11 +108,11 @@ pub fn restore_stage(
             owns_shared_items: index == 0 && is_first,
             watermark: state.watermark.unwrap_or(Timestamp::MIN),
             floors: &state.floors,
-            groups: KeyGroups::of_instance(index, layout.instances),
+            groups: KeyGroups::of_instance(index, stage_plan.instances),
             replay: &|groups, visit| {
-                let is_vouched = matched.vouched.contains(&steps[node.step].label.name);
+                let is_kept_by_flag = matched.vouched.contains(&steps[node.step].label.name);
                 replay(state, groups, &mut |record| {
-                    visit(if is_vouched {
+                    visit(if is_kept_by_flag {
                         record.dropping_unknown_fields()
                     } else {
                         record
@@ -112,10 +122,10 @@ pub fn restore_stage(
         };
         instance
             .restore(position, &saved)
-            .map_err(|error| explain(error, node.step))?;
+            .map_err(|error| explain_error(error, node.step))?;
     }
-    let root = layout.nodes[0].step;
-    let depends = |step: usize| {
+    let root = stage_plan.nodes[0].step;
+    let needs_same_input = |step: usize| {
         matched.steps[step].holds_state() && !matched.vouched.contains(&steps[step].label.name)
     };
     let samples = if index == 0 {
@@ -124,6 +134,6 @@ pub fn restore_stage(
         &[]
     };
     instance
-        .inherit_samples(plan, stage, attempt, samples, depends)
-        .map_err(|error| explain(error, root))
+        .inherit_samples(plan, stage, attempt, samples, needs_same_input)
+        .map_err(|error| explain_error(error, root))
 }

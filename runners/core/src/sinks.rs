@@ -149,7 +149,7 @@ impl Sinks<'_> {
                 .identity
                 .as_ref()
                 .zip(now)
-                .is_some_and(|(then, now)| then.look == now.look);
+                .is_some_and(|(then, now)| then.settings_hash == now.settings_hash);
             if !is_same_output || state.counts.received == state.counts.rejected {
                 continue;
             }

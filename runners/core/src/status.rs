@@ -1,4 +1,4 @@
-//! Where a job is in its life.
+//! The status of a job, and the ways in which a job can end.
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,24 +10,26 @@ use tokio::sync::watch;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Ending {
-    /// It has not ended yet.
+    /// The job has not ended yet.
     Running,
-    /// Its inputs ended, and its outputs are complete.
+    /// The job's inputs ended, and its outputs are complete.
     Completed,
-    /// It was drained. Its outputs are published, and are complete for the input that it read.
+    /// The job was drained. Its outputs are published, and are complete for the input that it read.
     Drained,
-    /// It was stopped, with its windows open. It can be resumed if it has checkpoints, and if not, what
-    /// waited to be published was thrown away.
+    /// The job was stopped with its windows open. A job with checkpoints can be resumed. A job
+    /// without them has discarded the output that was waiting to be published.
     Stopped,
-    /// Its checkpoints show that an earlier run completed or drained it, so this one did nothing.
+    /// The checkpoints show that an earlier run completed or drained the job, so this run did
+    /// nothing.
     AlreadyFinished,
-    /// The reader of its only output went away, as `head` does.
+    /// The reader of the job's only output closed the pipe, as `head` does.
     OutputClosed,
-    /// It was left to a cluster, or written as a jar, so nothing is known of its result.
+    /// The job was left to a cluster, or written as a jar, so its result is unknown.
     Detached,
-    /// It has failed. Only [`Job::report`](crate::job::Job::report) says so, since waiting for the job gives the error.
+    /// The job has failed. Only [`Job::report`](crate::job::Job::report) gives this value, since
+    /// waiting for the job returns the error.
     Failed,
-    /// Its plan was printed, and it was not run.
+    /// The job's plan was printed, and the job was not run.
     Explained,
 }
 
@@ -35,31 +37,31 @@ pub enum Ending {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum JobStatus {
-    /// It is loading its checkpoint, or preparing its sinks.
+    /// The job is loading its checkpoint, or preparing its sinks.
     #[default]
     Starting,
-    /// It has its state, and takes input.
+    /// The job has restored its state, and takes input.
     Running,
-    /// It has failed, and is going back to its latest checkpoint.
+    /// The job has failed, and is restarting from its latest checkpoint.
     Restarting,
-    /// It has been told to drain.
+    /// The job has been told to drain.
     Draining,
-    /// It has been told to stop.
+    /// The job has been told to stop.
     Stopping,
-    /// It has ended without a failure.
+    /// The job has ended without a failure.
     Ended(Ending),
-    /// It has ended with an error, whose text this is.
+    /// The job has ended with the error that has this text.
     Failed(String),
 }
 
 impl JobStatus {
-    /// Whether the job has ended, in whatever way.
+    /// Returns whether the job has ended, with or without a failure.
     pub fn has_ended(&self) -> bool {
         matches!(self, Self::Ended(_) | Self::Failed(_))
     }
 }
 
-/// One word, which quotes none of the user's data.
+/// Writes one word, which quotes none of the user's data.
 impl fmt::Display for JobStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
@@ -74,7 +76,8 @@ impl fmt::Display for JobStatus {
     }
 }
 
-/// The status as the runner reports it, without what the job has been told. Clones share it.
+/// The status that the runner reports, which does not reflect requests to stop or drain. Clones
+/// share one status.
 #[derive(Clone, Default)]
 pub(crate) struct SharedStatus(Arc<watch::Sender<JobStatus>>);
 
@@ -83,7 +86,8 @@ impl SharedStatus {
         self.0.borrow().clone()
     }
 
-    /// Sets it, unless the job has ended. A thread that was left behind may still report.
+    /// Sets the status, unless the job has ended. An abandoned thread may still report after the
+    /// end.
     pub(crate) fn set(&self, status: JobStatus) {
         self.0.send_modify(|current| {
             if !current.has_ended() {

@@ -1,4 +1,4 @@
-//! A prefix in Amazon S3, Google Cloud Storage or Azure Blob Storage, as a store.
+//! Checkpoint storage under a prefix in Amazon S3, Google Cloud Storage or Azure Blob Storage.
 
 use std::io;
 
@@ -10,9 +10,12 @@ use panewise_sdk::Result;
 use url::Url;
 
 use super::storage::Storage;
+use super::store::NewFile;
 
-const AT_ONCE: usize = 8;
+/// How many files are uploaded, or ranges of one file downloaded, at a time.
+const MAX_CONCURRENT_REQUESTS: usize = 8;
 
+/// The objects under one prefix of a bucket.
 pub(super) struct Bucket {
     storage: Box<dyn ObjectStore>,
     prefix: Path,
@@ -27,22 +30,24 @@ impl Bucket {
         self.prefix.clone().join(folder_name).join(name)
     }
 
+    /// Writes one object.
     async fn upload(&self, path: Path, bytes: Vec<u8>) -> object_store::Result<()> {
         let size = bytes.len() as u64;
         let mut whole = Some(bytes);
         upload(&*self.storage, &path, size, async || Ok(whole.take())).await
     }
 
+    /// Reads one object, as several ranges at a time.
     async fn download(&self, path: &Path) -> object_store::Result<Vec<u8>> {
         let size = self.storage.head(path).await?.size;
         let ranges = (0..size).step_by(PART).map(|start| {
             self.storage
                 .get_range(path, start..size.min(start + PART as u64))
         });
-        let parts = stream::iter(ranges).buffered(AT_ONCE);
-        parts
-            .try_fold(Vec::new(), async |mut bytes, part| {
-                bytes.extend_from_slice(&part);
+        let chunks = stream::iter(ranges).buffered(MAX_CONCURRENT_REQUESTS);
+        chunks
+            .try_fold(Vec::new(), async |mut bytes, chunk| {
+                bytes.extend_from_slice(&chunk);
                 Ok(bytes)
             })
             .await
@@ -66,13 +71,13 @@ impl Storage for Bucket {
         run(async || self.download(&self.path(folder_name, name)).await)
     }
 
-    fn put(&self, folder_name: &str, files: Vec<(String, Vec<u8>)>) -> io::Result<()> {
+    fn put(&self, folder_name: &str, files: Vec<NewFile>) -> io::Result<()> {
         let uploads = files
             .into_iter()
-            .map(|(name, bytes)| self.upload(self.path(folder_name, &name), bytes));
+            .map(|NewFile { name, bytes }| self.upload(self.path(folder_name, &name), bytes));
         run(async || {
             stream::iter(uploads)
-                .buffer_unordered(AT_ONCE)
+                .buffer_unordered(MAX_CONCURRENT_REQUESTS)
                 .try_collect()
                 .await
         })

@@ -1,50 +1,54 @@
-//! What may be run on the checkpoints of a job that has finished: only that same job, for which nothing is left to do.
+//! Validates a job that is started on the checkpoints of a finished job. Only that same job is
+//! accepted, and it has nothing left to do.
 
 use panewise_sdk::graph::{Graph, Step};
 use panewise_sdk::source::SourceInfo;
 use panewise_sdk::{Error, Result};
 use serde_json::json;
-use xxhash_rust::xxh3::xxh3_64;
 
-use super::identity::{self, BUILD};
+use super::identity::{self, EXECUTABLE_HASH};
 use super::manifest::Manifest;
 
-const START_AFRESH: &str = "to run it from the start, give it a new --checkpoint-dir";
+/// The help text for a job that differs from the finished job.
+const NEW_CHECKPOINT_DIR_HELP: &str = "to run it from the start, give it a new --checkpoint-dir";
 
-/// A hash of all that is known to decide what a step does. Closures cannot be compared, so for a step of a Rust program
-/// that includes the executable.
+/// Returns a hash of everything known to decide what a step does. Closures cannot be compared, so
+/// the hash of a step of a Rust program includes the executable.
 pub(crate) fn definition(step: &Step) -> u64 {
     let input = step.source().map(|source| &source.address);
     let output = step.sink().map(|sink| [&sink.target, &sink.address]);
     let strategy = step.grouping.as_ref().map(|_| &step.input.strategy);
-    xxh3_64(
-        json!([step.description.or(*BUILD), input, output, strategy])
-            .to_string()
-            .as_bytes(),
-    )
+    identity::hash_json(&json!([
+        step.description.or(*EXECUTABLE_HASH),
+        input,
+        output,
+        strategy
+    ]))
 }
 
-/// Whether a step is one that the planner adds for some parallelisms only.
-fn is_planned(name: &str) -> bool {
+/// Returns whether the named step is a reshuffle that the planner adds for some parallelisms only.
+fn is_added_by_planner(name: &str) -> bool {
     name.ends_with("/spread")
 }
 
-/// Refuses a pipeline that differs from the one that has finished, since it would seem to have run.
+/// Rejects a pipeline that differs from the finished pipeline, since it would otherwise seem to
+/// have run.
 pub(crate) fn check_unchanged(manifest: &Manifest, graph: &Graph) -> Result<()> {
     let changed = |how: &str| {
         Error::refused(
             "job_changed",
             format_args!("the job has finished already, {how}"),
         )
-        .help(START_AFRESH)
+        .help(NEW_CHECKPOINT_DIR_HELP)
     };
-    // A manifest without definitions is of a release that may have made other element-wise steps of the same job.
+    // A manifest without definitions is from an earlier release, which may have built other
+    // element-wise steps for the same job.
     let has_definitions = manifest
         .steps
         .values()
         .any(|state| state.definition.is_some());
     for (step, identity) in graph.steps().iter().zip(identity::of(graph)) {
-        if is_planned(&step.label.name)
+        if is_added_by_planner(&step.label.name)
             || step.takes_rejects
             || (!has_definitions && identity.is_none())
         {
@@ -54,10 +58,12 @@ pub(crate) fn check_unchanged(manifest: &Manifest, graph: &Graph) -> Result<()> 
             return Err(changed("without this step").in_step(&step.label));
         };
         let is_same = match state.definition {
-            Some(then) => then == definition(step),
-            // A manifest without definitions still tells where each sink wrote, and from which inputs and groupings.
+            Some(stored) => stored == definition(step),
+            // A manifest without definitions still tells where each sink wrote, and from which
+            // inputs and groupings.
             None if step.sink().is_some() => {
-                state.identity.as_ref().map(|then| then.look) == identity.map(|now| now.look)
+                state.identity.as_ref().map(|stored| stored.settings_hash)
+                    == identity.map(|current| current.settings_hash)
             }
             None => true,
         };
@@ -73,7 +79,7 @@ pub(crate) fn check_unchanged(manifest: &Manifest, graph: &Graph) -> Result<()> 
         return Ok(());
     }
     let is_gone = |name: &&String| {
-        !is_planned(name) && graph.steps().iter().all(|step| step.label.name != **name)
+        !is_added_by_planner(name) && graph.steps().iter().all(|step| step.label.name != **name)
     };
     match manifest.steps.keys().find(is_gone) {
         Some(name) => Err(changed(&format!(
@@ -83,7 +89,8 @@ pub(crate) fn check_unchanged(manifest: &Manifest, graph: &Graph) -> Result<()> 
     }
 }
 
-/// For a job that has finished: refuses it if it has a live input, which nobody would read.
+/// Rejects a finished job that has a source for which `is_live` returns true, since nothing would
+/// read that source.
 pub fn check_live_input(graph: &Graph, is_live: fn(&SourceInfo) -> bool) -> Result<()> {
     let Some(step) = graph
         .steps()
@@ -92,8 +99,11 @@ pub fn check_live_input(graph: &Graph, is_live: fn(&SourceInfo) -> bool) -> Resu
     else {
         return Ok(());
     };
-    let cause = "the job has been drained or its input has ended, which finished it for good, so nothing would read this input";
+    let cause = "the job has been drained or its input has ended, which finished it for good, so \
+                 nothing would read this input";
+    let help = "give it a new --checkpoint-dir; to shut down and resume later, call `stop` before \
+                closing any sender";
     Err(Error::refused("job_finished", cause)
-        .help("give it a new --checkpoint-dir; to shut down and resume later, call `stop` before closing any sender")
+        .help(help)
         .in_step(&step.label))
 }

@@ -1,11 +1,14 @@
-//! The trailer of every file: a magic word, the format's version, and a checksum of all before it.
+//! The trailer of every checkpoint file: a magic word, the format's version, and a checksum of all
+//! the bytes before the checksum.
 
 use panewise_sdk::{Error, Result};
 use xxhash_rust::xxh3::xxh3_64;
 
-/// The version of the checkpoint format that this release writes. It reads this one and all earlier ones.
+/// The version of the checkpoint format that this release writes. The release reads this version
+/// and all earlier versions.
 pub const FORMAT_VERSION: u32 = 1;
 
+/// The bytes with which a trailer starts.
 const MAGIC: &[u8; 8] = b"PANEWISE";
 
 /// Appends the trailer, and returns the checksum.
@@ -16,12 +19,14 @@ pub fn seal(bytes: &mut Vec<u8>) -> u64 {
     checksum
 }
 
-/// The content of the file with this name, and its checksum.
+/// Verifies a file's trailer, and returns the file's content and checksum. `name` names the file in
+/// errors.
 pub fn open<'a>(bytes: &'a [u8], name: &str) -> Result<(&'a [u8], u64)> {
     let verified = || {
         let (checked, checksum) = bytes.split_last_chunk()?;
         let (rest, version) = checked.split_last_chunk()?;
-        let (content, checksum) = (rest.strip_suffix(MAGIC)?, u64::from_le_bytes(*checksum));
+        let content = rest.strip_suffix(MAGIC)?;
+        let checksum = u64::from_le_bytes(*checksum);
         (xxh3_64(checked) == checksum).then_some((content, u32::from_le_bytes(*version), checksum))
     };
     let (content, version, checksum) =
@@ -37,10 +42,13 @@ pub fn open<'a>(bytes: &'a [u8], name: &str) -> Result<(&'a [u8], u64)> {
     Ok((content, checksum))
 }
 
-pub(crate) fn damaged(name: &str, fault: impl std::fmt::Display) -> Error {
-    Error::refused("damaged_checkpoint", format_args!("the checkpoint file {name} {fault}")).help(
-        "put back a good copy; or find a sound checkpoint with `panewise inspect`, and give its manifest or a \
-         savepoint to --from-savepoint",
+/// Returns the error for a checkpoint file that is missing or corrupt. `problem` completes a
+/// sentence about the file.
+pub(crate) fn damaged(name: &str, problem: impl std::fmt::Display) -> Error {
+    let cause = format!("the checkpoint file {name} {problem}");
+    Error::refused("damaged_checkpoint", cause).help(
+        "put back a good copy; or find a sound checkpoint with `panewise inspect`, and give its \
+         manifest or a savepoint to --from-savepoint",
     )
 }
 

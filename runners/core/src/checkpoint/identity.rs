@@ -1,33 +1,41 @@
-//! What a checkpoint records about each step that can have state, in order to know it again.
+//! What a checkpoint records about each step that can have state, so that a restore can recognize
+//! the step.
+//!
+//! The names and values of the settings in this file are stored and hashed, so they are part of the
+//! checkpoint format.
 
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::sync::LazyLock;
 
-use panewise_sdk::graph::{Graph, StateInfo, Step};
+use panewise_sdk::graph::{Graph, Step};
 use panewise_sdk::sink::Delivery;
 use panewise_sdk::source::Clock;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
+/// The description by which a restore recognizes a step that can have state.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Identity {
-    /// `source`, `grouping`, `keyed`, `side input`, `clock` or `sink`.
+    /// The kind of step: `source`, `grouping`, `keyed`, `side input`, `clock` or `sink`.
     pub kind: String,
-    /// What gives its state its meaning, and so may not change.
+    /// The settings that give the step's state its meaning, and so may not change.
     pub settings: BTreeMap<String, String>,
-    /// See [`Step::family`].
+    /// The family of the step's name. See [`Step::family`].
     pub family: String,
-    /// A hash of its settings and target, and of those of all the steps with state before it.
-    pub look: u64,
-    /// A hash of its look, the source lines that lead to it, and the executable. While that stays the same,
-    /// the program has not been edited.
-    pub trace: u64,
+    /// A hash of the step's kind, settings and target, and of this hash of each upstream step that
+    /// can have state.
+    #[serde(rename = "look")]
+    pub settings_hash: u64,
+    /// A hash of `settings_hash`, the source locations of the step and its upstream steps, and the
+    /// executable. While this hash stays the same, the program has not been edited.
+    #[serde(rename = "trace")]
+    pub program_hash: u64,
 }
 
 /// A hash of the executable's size and first bytes, where linkers put a hash of the whole.
-pub(super) static BUILD: LazyLock<Option<u64>> = LazyLock::new(|| {
+pub(super) static EXECUTABLE_HASH: LazyLock<Option<u64>> = LazyLock::new(|| {
     let file = std::fs::File::open(std::env::current_exe().ok()?).ok()?;
     let mut bytes = file.metadata().ok()?.len().to_le_bytes().to_vec();
     file.take(16 << 10)
@@ -36,139 +44,145 @@ pub(super) static BUILD: LazyLock<Option<u64>> = LazyLock::new(|| {
         .map(|_| xxh3_64(&bytes))
 });
 
-type Settings = Vec<(&'static str, String)>;
+/// What decides the meaning of one step's state.
+struct StateDescription<'a> {
+    kind: &'static str,
+    /// The name and value of each setting. The order is hashed.
+    settings: Vec<(&'static str, String)>,
+    /// What a source reads, or what a sink writes to.
+    target: Option<&'a String>,
+}
 
-/// The kind, the settings and the target of a step that can have state.
-fn describe(step: &Step) -> Option<(&'static str, Settings, Option<&String>)> {
-    let input = (
-        "input",
-        if step.input.bounded {
-            "bounded"
-        } else {
-            "a stream"
-        }
-        .into(),
-    );
+/// Describes a step's state, or returns `None` if the step can have no state.
+fn describe(step: &Step) -> Option<StateDescription<'_>> {
+    let boundedness = if step.input.bounded {
+        "bounded"
+    } else {
+        "a stream"
+    };
+    let input = ("input", boundedness.to_string());
     if let Some(source) = step.source() {
-        let clock = if source.clock == Clock::Wall {
-            "the machine's"
-        } else {
-            "recorded"
-        };
-        let settings = [input]
-            .into_iter()
-            .chain((!source.bounded).then(|| ("clock", clock.into())));
-        return Some(("source", settings.collect(), source.target.as_ref()));
+        let mut settings = vec![input];
+        if !source.bounded {
+            let clock = if source.clock == Clock::Wall {
+                "the machine's"
+            } else {
+                "recorded"
+            };
+            settings.push(("clock", clock.into()));
+        }
+        return Some(StateDescription {
+            kind: "source",
+            settings,
+            target: source.target.as_ref(),
+        });
     }
-    if let Some(sink) = step
-        .sink()
-        .filter(|sink| sink.delivery != Delivery::Immediate)
+    if let Some(sink) = step.sink()
+        && sink.delivery != Delivery::Immediate
     {
         let output = if sink.delivery == Delivery::Staged {
             "in parts"
         } else {
             "whole"
         };
-        return Some((
-            "sink",
-            vec![("output", output.into())],
-            sink.target.as_ref(),
-        ));
+        return Some(StateDescription {
+            kind: "sink",
+            settings: vec![("output", output.into())],
+            target: sink.target.as_ref(),
+        });
     }
-    if let Some(StateInfo {
-        kind,
-        settings,
-        has_windows,
-        ..
-    }) = &step.state
-    {
-        let windows = step
-            .sides
-            .iter()
-            .zip(["window", "second window"])
-            .filter(|_| *has_windows);
-        let windows = windows.map(|(side, name)| (name, json!(side.strategy.window).to_string()));
-        return Some((
-            kind,
-            settings
-                .iter()
-                .cloned()
-                .chain(windows)
-                .chain([input])
-                .collect(),
-            None,
-        ));
+    if let Some(state) = &step.state {
+        let mut settings = state.settings.to_vec();
+        if state.has_windows {
+            for (side, name) in step.sides.iter().zip(["window", "second window"]) {
+                settings.push((name, json!(side.strategy.window).to_string()));
+            }
+        }
+        settings.push(input);
+        return Some(StateDescription {
+            kind: state.kind,
+            settings,
+            target: None,
+        });
     }
-    let (grouping, strategy) = (step.grouping.as_ref()?, &step.input.strategy);
+    let grouping = step.grouping.as_ref()?;
+    let strategy = &step.input.strategy;
+    let merging = if step.input.merges() { "on" } else { "off" };
+    let input_mode = if step.input.has_retractions() {
+        "retracting"
+    } else {
+        "plain"
+    };
     let mut settings = vec![
         input,
         ("combiner", grouping.combiner.clone()),
         ("window", json!(strategy.window).to_string()),
-        (
-            "merging",
-            if step.input.merges() { "on" } else { "off" }.into(),
-        ),
+        ("merging", merging.into()),
         ("trigger", json!(strategy.trigger).to_string()),
         ("pane time", json!(strategy.timestamp).to_string()),
-        (
-            "input's mode",
-            if step.input.has_retractions() {
-                "retracting"
-            } else {
-                "plain"
-            }
-            .into(),
-        ),
+        ("input's mode", input_mode.into()),
     ];
-    // A window with one pane has no mode to keep to, so it can gain a lateness and a mode together.
-    settings.extend(
-        strategy
-            .is_multi_pane()
-            .then(|| ("mode", json!(strategy.mode).to_string())),
-    );
-    Some(("grouping", settings, None))
+    // A window with one pane records no mode, so a later version of the job can give it a lateness
+    // and a mode together.
+    if strategy.is_multi_pane() {
+        settings.push(("mode", json!(strategy.mode).to_string()));
+    }
+    Some(StateDescription {
+        kind: "grouping",
+        settings,
+        target: None,
+    })
 }
 
-/// The identity of each step.
+/// Returns the hash of a value's JSON text.
+pub(super) fn hash_json(value: &Value) -> u64 {
+    xxh3_64(value.to_string().as_bytes())
+}
+
+/// Returns the identity of each step, or `None` for a step that can have no state.
 pub fn of(graph: &Graph) -> Vec<Option<Identity>> {
     let mut identities: Vec<Option<Identity>> = Vec::new();
     for (index, step) in graph.steps().iter().enumerate() {
-        let identity = describe(step).map(|(kind, settings, target)| {
-            let before = graph
-                .upstream(index)
-                .filter_map(|step| identities[step].as_ref());
-            let mut before = Vec::from_iter(before.map(|identity| identity.look));
-            before.sort_unstable();
-            let look = xxh3_64(
-                json!([kind, settings, target, before])
-                    .to_string()
-                    .as_bytes(),
-            );
-            // The reshuffle that the planner may add has the place of its source.
-            let mut places = Vec::from_iter(
-                graph
-                    .upstream(index)
-                    .map(|step| &graph.steps()[step].label.place),
-            );
-            places.dedup();
-            let trace = xxh3_64(
-                json!([look, step.label.place, places, *BUILD])
-                    .to_string()
-                    .as_bytes(),
-            );
-            let settings = settings
+        let Some(StateDescription {
+            kind,
+            settings,
+            target,
+        }) = describe(step)
+        else {
+            identities.push(None);
+            continue;
+        };
+        let mut upstream_hashes: Vec<_> = graph
+            .upstream(index)
+            .filter_map(|step| identities[step].as_ref())
+            .map(|identity| identity.settings_hash)
+            .collect();
+        upstream_hashes.sort_unstable();
+        let settings_hash = hash_json(&json!([kind, settings, target, upstream_hashes]));
+
+        let mut locations: Vec<_> = graph
+            .upstream(index)
+            .map(|step| &graph.steps()[step].label.place)
+            .collect();
+        // A reshuffle that the planner adds has the location of its source, and must not count.
+        locations.dedup();
+        let program_hash = hash_json(&json!([
+            settings_hash,
+            step.label.place,
+            locations,
+            *EXECUTABLE_HASH
+        ]));
+
+        identities.push(Some(Identity {
+            kind: kind.into(),
+            settings: settings
                 .into_iter()
                 .map(|(name, value)| (name.into(), value))
-                .collect();
-            Identity {
-                kind: kind.into(),
-                settings,
-                family: step.family.clone(),
-                look,
-                trace,
-            }
-        });
-        identities.push(identity);
+                .collect(),
+            family: step.family.clone(),
+            settings_hash,
+            program_hash,
+        }));
     }
     identities
 }

@@ -1,4 +1,4 @@
-//! Reads checkpoints without the program that wrote them, and without disturbing it.
+//! Reads checkpoints without the program that wrote them, and without disturbing a running job.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,59 +14,62 @@ use super::manifest::{Manifest, Phase, StepState};
 use super::store::CheckpointStore;
 use crate::environment::LocalDisk;
 
+/// How many times a read is tried while a running job keeps changing the list of checkpoints.
+const MAX_READ_TRIES: u32 = 10;
+
 /// A checkpoint folder or a savepoint, opened for reading. `panewise inspect` is built on it.
 pub struct Inspector {
     pub(super) store: CheckpointStore,
-    /// The one checkpoint that was asked for.
+    /// The number of the checkpoint to read, if the path of one manifest was given.
     only: Option<u64>,
 }
 
-/// One checkpoint.
+/// A summary of one checkpoint.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct CheckpointSummary {
-    /// Its number.
+    /// The checkpoint's number.
     pub id: u64,
-    /// The path of its manifest, which `--from-savepoint` takes.
+    /// The path of the checkpoint's manifest, which `--from-savepoint` accepts.
     pub manifest: String,
-    /// When it was written, if its manifest can be read.
+    /// When the checkpoint was written, if its manifest can be read.
     pub time: Option<Timestamp>,
-    /// `running`, `draining`, `drained`, `completed`, `savepoint`, `start` for the copy with which a run begins,
-    /// or `unreadable`.
+    /// One of `running`, `draining`, `drained`, `completed`, `savepoint`, `unreadable`, or `start`
+    /// for the copy of a checkpoint with which a run begins.
     pub status: &'static str,
-    /// What is wrong with its files. Every checksum has been verified.
+    /// A message for each of the checkpoint's files that is damaged. Every checksum has been
+    /// verified.
     pub faults: Vec<String>,
-    /// Its steps that have state.
+    /// The checkpoint's steps that can have state.
     pub steps: Vec<StepSummary>,
 }
 
-/// One step of a checkpoint.
+/// A summary of one step of a checkpoint.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct StepSummary {
-    /// Its name.
+    /// The step's name.
     pub name: String,
-    /// Such as `source`, `grouping`, `keyed` or `sink`.
+    /// The kind of step, such as `source`, `grouping`, `keyed` or `sink`.
     pub kind: String,
     /// The settings that a restore must keep.
     pub settings: BTreeMap<String, String>,
-    /// The size of all that a restore reads for it.
+    /// The size of everything that a restore reads for the step.
     pub bytes: u64,
     /// How many of those bytes this checkpoint wrote.
     pub new_bytes: u64,
-    /// Its watermark.
+    /// The step's watermark.
     pub watermark: Option<Timestamp>,
-    /// The elements that it has taken in, or a source has given.
+    /// The number of elements that the step has taken in, or that a source has given.
     pub elements: u64,
-    /// For a source, the position of each split. For a sink, what it has staged.
+    /// For a source, the position of each split. For a sink, its staged output.
     pub positions: Vec<Value>,
 }
 
-fn summarise(id: u64, name: &str, step: &StepState) -> Option<Result<StepSummary>> {
-    let (identity, items) = (
-        step.identity.as_ref()?,
-        [&step.items[..], &step.receipts].concat(),
-    );
+/// Summarizes one step of checkpoint `id`, or returns `None` if the step can have no state.
+fn summarize(id: u64, name: &str, step: &StepState) -> Option<Result<StepSummary>> {
+    let identity = step.identity.as_ref()?;
+    let items = [&step.items[..], &step.receipts].concat();
     let item_bytes: u64 = items.iter().map(|item| item.0.len() as u64).sum();
     let bytes_since = |first| {
         item_bytes
@@ -103,6 +106,7 @@ fn summarise(id: u64, name: &str, step: &StepState) -> Option<Result<StepSummary
     }))
 }
 
+/// Returns the value of [`CheckpointSummary::status`] for a manifest.
 fn status(manifest: &Manifest) -> &'static str {
     match manifest.phase {
         _ if manifest.is_savepoint => "savepoint",
@@ -114,8 +118,9 @@ fn status(manifest: &Manifest) -> &'static str {
     }
 }
 
-/// Damage is a finding. Any other error ends the inspection.
-fn finding<T>(result: Result<T>) -> Result<Result<T, String>> {
+/// Turns an error about a damaged file into the inner error, a one-line message for the summary.
+/// Any other error stays the outer error, which ends the inspection.
+fn catch_damage<T>(result: Result<T>) -> Result<Result<T, String>> {
     match result {
         Err(error) if error.kind() == ErrorKind::Refused("damaged_checkpoint") => {
             Ok(Err(error.to_string().lines().take(1).collect()))
@@ -125,52 +130,55 @@ fn finding<T>(result: Result<T>) -> Result<Result<T, String>> {
 }
 
 impl Inspector {
-    /// Opens a path or URL. That of a manifest selects one checkpoint.
+    /// Opens a path or URL. The path or URL of a manifest selects that one checkpoint.
     pub fn open(location: &str) -> Result<Self> {
         CheckpointStore::open_at(location, Arc::new(LocalDisk))
             .map(|(store, only)| Self { store, only })
     }
 
+    /// Returns the numbers of the checkpoints to read, oldest first. Fails if there are none.
     fn ids(&self) -> Result<Vec<u64>> {
-        let ids = Vec::from_iter(
-            self.store
-                .listing()?
-                .checkpoints()
-                .into_iter()
-                .filter(|&id| self.only.is_none_or(|only| only == id)),
-        );
+        let ids: Vec<_> = self
+            .store
+            .listing()?
+            .checkpoints()
+            .into_iter()
+            .filter(|&id| self.only.is_none_or(|only| only == id))
+            .collect();
         if ids.is_empty() {
             self.store.check_not_on_cluster()?;
             self.store.check_unused()?;
-            let place = self.only.map_or(self.store.location().into(), |id| {
+            let location = self.only.map_or(self.store.location().into(), |id| {
                 self.store.manifest_path(id)
             });
             return Err(
-                Error::failed(format_args!("there is no checkpoint at {place}"))
+                Error::failed(format_args!("there is no checkpoint at {location}"))
                     .help("give a job's --checkpoint-dir, or a savepoint"),
             );
         }
         Ok(ids)
     }
 
-    /// Tries again whenever a running job has pruned what was being read.
-    pub(super) fn steadily<T>(
+    /// Calls `read` with the checkpoints' numbers. Tries again if the result is an error or is not
+    /// intact while the list of checkpoints has changed, since a running job may have pruned the
+    /// files.
+    pub(super) fn read_with_retries<T>(
         &self,
         read: impl Fn(&[u64]) -> Result<T>,
-        is_sound: impl Fn(&T) -> bool,
+        is_intact: impl Fn(&T) -> bool,
     ) -> Result<T> {
-        let mut tries_left = 10;
+        let mut tries_left = MAX_READ_TRIES;
         loop {
             let ids = self.ids()?;
             let result = read(&ids);
             tries_left -= 1;
-            if result.as_ref().is_ok_and(&is_sound) || tries_left == 0 || self.ids()? == ids {
+            if result.as_ref().is_ok_and(&is_intact) || tries_left == 0 || self.ids()? == ids {
                 return result;
             }
         }
     }
 
-    /// Every checkpoint, oldest first.
+    /// Returns a summary of every checkpoint, oldest first.
     pub fn checkpoints(&self) -> Result<Vec<CheckpointSummary>> {
         let read = |ids: &[u64]| {
             let mut verified = BTreeMap::new();
@@ -178,12 +186,13 @@ impl Inspector {
                 .map(|&id| self.checkpoint(id, &mut verified))
                 .collect()
         };
-        self.steadily(read, |all: &Vec<CheckpointSummary>| {
+        self.read_with_retries(read, |all: &Vec<CheckpointSummary>| {
             all.iter().all(|checkpoint| checkpoint.faults.is_empty())
         })
     }
 
-    /// `verified` has the state files that have been read, each with its fault.
+    /// Summarizes one checkpoint. `verified` has the state files that have already been read, each
+    /// with the message about its damage if it has any.
     fn checkpoint(
         &self,
         id: u64,
@@ -198,11 +207,11 @@ impl Inspector {
             faults: Vec::new(),
             steps: Vec::new(),
         };
-        let manifest = match finding(self.store.manifest(id))? {
+        let manifest = match catch_damage(self.store.manifest(id))? {
             Ok(manifest) => manifest,
-            Err(fault) => {
+            Err(damage) => {
                 return Ok(CheckpointSummary {
-                    faults: vec![fault],
+                    faults: vec![damage],
                     ..summary
                 });
             }
@@ -211,7 +220,7 @@ impl Inspector {
             if !verified.contains_key(&segment.file) {
                 verified.insert(
                     segment.file.clone(),
-                    finding(self.store.records(segment))?.err(),
+                    catch_damage(self.store.records(segment))?.err(),
                 );
             }
             summary.faults.extend(verified[&segment.file].clone());
@@ -219,7 +228,7 @@ impl Inspector {
         summary.steps = manifest
             .steps
             .iter()
-            .filter_map(|(name, step)| summarise(id, name, step))
+            .filter_map(|(name, step)| summarize(id, name, step))
             .collect::<Result<_>>()?;
         summary
             .steps

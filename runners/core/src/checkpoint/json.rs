@@ -1,4 +1,4 @@
-//! Any stored value as JSON, without its type.
+//! Decodes any stored value as JSON, without knowing its type.
 
 use std::fmt;
 
@@ -6,18 +6,21 @@ use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Number, Value};
 
-/// What JSON lacks becomes text: a key that is not text, a very large integer, a float that is not finite.
+/// A stored value as JSON. What JSON cannot represent becomes text: a map key that is not text, a
+/// very large integer, or a float that is not finite.
 #[derive(serde::Serialize)]
 pub struct Json(pub Value);
 
 impl<'de> Deserialize<'de> for Json {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Anything).map(Self)
+        deserializer.deserialize_any(JsonVisitor).map(Self)
     }
 }
 
-struct Anything;
+/// The serde visitor that turns any value into JSON.
+struct JsonVisitor;
 
+/// Defines one visitor method for each scalar type, from the expression that converts it.
 macro_rules! scalars {
     ($($method:ident($value:ident: $type:ty) => $json:expr;)*) => {$(
         fn $method<E>(self, $value: $type) -> Result<Value, E> {
@@ -26,11 +29,12 @@ macro_rules! scalars {
     )*};
 }
 
+/// Returns `number`, or `value` as text if JSON has no such number.
 fn number_or_text(number: Option<Number>, value: impl ToString) -> Value {
     number.map_or_else(|| value.to_string().into(), Value::Number)
 }
 
-impl<'de> Visitor<'de> for Anything {
+impl<'de> Visitor<'de> for JsonVisitor {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

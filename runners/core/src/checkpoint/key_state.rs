@@ -1,4 +1,4 @@
-//! One key's state, replayed from a checkpoint's records.
+//! Shows one key's state, by replaying the keyed-state records of a checkpoint.
 
 use std::collections::BTreeMap;
 
@@ -13,6 +13,11 @@ use super::inspect::Inspector;
 use super::json::Json;
 use super::manifest::StepState;
 
+/// The table number of the records that hold a grouping's windows. Table 1 holds its slices.
+const WINDOWS_TABLE: usize = 0;
+/// The table number of the records that hold changes to state that is stored row by row.
+const ROWS_TABLE: usize = 2;
+
 /// What one step holds for one key.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
@@ -21,28 +26,34 @@ pub struct KeyState {
     pub step: String,
     /// The key.
     pub key: Value,
-    /// Its live windows, in order of their ends.
+    /// The key's live windows, in order of their ends.
     pub windows: Vec<WindowState>,
-    /// Elements of overlapping windows that are kept once, by slice of time, until each window ends.
+    /// The key's slices of time. Elements of overlapping windows are kept once, in a slice, until
+    /// each of the windows ends.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub slices: Vec<WindowState>,
 }
 
-/// What is held for one window or slice.
+/// The state of one window or slice.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct WindowState {
-    /// Its bounds.
+    /// The bounds of the window or slice.
     #[serde(flatten)]
     pub window: Interval,
-    /// A grouping has an `accumulator`, and once there are any, a `history` of the trigger's progress and the panes that
-    /// stand. Another step has a `state`, `timers`, `rows`, and the elements that are `waiting` for their turn.
+    /// The state, by name. A grouping has an `accumulator` and, once there is anything to record, a
+    /// `history` of the trigger's progress and of the current (not retracted) panes. Any other step
+    /// has a `state`, `timers`, `rows`, and the elements that are `waiting` for their turn.
     #[serde(flatten)]
     pub held: Map<String, Value>,
 }
 
 impl KeyState {
-    /// Applies a record of a step that is stored row by row.
+    /// Applies a record of a step whose state is stored row by row.
+    ///
+    /// `content` is null if the window was removed. Otherwise it is
+    /// `[{state, timers}, rows, waiting]`, where each of the last two is `[is_cleared, changes]`. A
+    /// change is `[row key, value]`, and a null value removes the row.
     fn patch(&mut self, window: Interval, content: &Value) {
         let position = self.windows.iter().position(|held| held.window == window);
         let mut old = position
@@ -51,23 +62,32 @@ impl KeyState {
         if content.is_null() {
             return;
         }
-        let mut held =
-            Map::from_iter(["state", "timers"].map(|part| (part.into(), content[0][part].clone())));
-        for (part, patch) in [("rows", &content[1]), ("waiting", &content[2])] {
-            let kept = old
-                .remove(part)
-                .filter(|_| patch[0] == false)
-                .unwrap_or_default();
-            let changed = [&kept, &patch[1]]
+        let mut held = Map::new();
+        for field in ["state", "timers"] {
+            held.insert(field.into(), content[0][field].clone());
+        }
+        for (field, patch) in [("rows", &content[1]), ("waiting", &content[2])] {
+            let keeps_old_rows = patch[0] == false;
+            let old_rows = if keeps_old_rows {
+                old.remove(field).unwrap_or_default()
+            } else {
+                Value::Null
+            };
+            let versions = [&old_rows, &patch[1]]
                 .into_iter()
                 .filter_map(Value::as_array)
                 .flatten();
+            // By row key: the position at which the row first appeared, and its latest version.
             let mut rows = BTreeMap::new();
-            for (order, row) in changed.enumerate() {
-                rows.entry(row[0].to_string()).or_insert((order, row)).1 = row;
+            for (order, row) in versions.enumerate() {
+                let (_, latest) = rows.entry(row[0].to_string()).or_insert((order, row));
+                *latest = row;
             }
-            let rows = BTreeMap::from_iter(rows.into_values().filter(|(_, row)| !row[1].is_null()));
-            held.insert(part.into(), rows.into_values().cloned().collect());
+            let rows_in_order: BTreeMap<_, _> = rows
+                .into_values()
+                .filter(|(_, row)| !row[1].is_null())
+                .collect();
+            held.insert(field.into(), rows_in_order.into_values().cloned().collect());
         }
         self.windows.insert(
             self.windows
@@ -76,15 +96,15 @@ impl KeyState {
         );
     }
 
-    /// Shows the keys and values of users' bags and maps, which are stored as bytes.
+    /// Decodes the keys and values of users' bags and maps, which are stored as bytes.
     fn decode_rows(&mut self) -> Result<()> {
         let rows = self
             .windows
             .iter_mut()
             .filter_map(|window| window.held.get_mut("rows")?.as_array_mut());
         for row in rows.flatten() {
-            for part in ["/0/1/key", "/1"] {
-                let Some(bytes) = row.pointer_mut(part) else {
+            for pointer in ["/0/1/key", "/1"] {
+                let Some(bytes) = row.pointer_mut(pointer) else {
                     continue;
                 };
                 *bytes = Encoded(serde_json::from_value(bytes.take()).map_err(Error::failed)?)
@@ -97,8 +117,8 @@ impl KeyState {
 }
 
 impl Inspector {
-    /// The state of a key in each step that has any, in the latest checkpoint. The key is given as JSON, or
-    /// as plain text.
+    /// Returns the state of a key in each step that has any, in the latest checkpoint. The key is
+    /// given as JSON, or as plain text.
     pub fn key_state(&self, key: &str) -> Result<Vec<KeyState>> {
         let keys = [Some(Value::from(key)), serde_json::from_str(key).ok()];
         let read = |ids: &[u64]| {
@@ -113,13 +133,15 @@ impl Inspector {
                         .as_ref()
                         .is_some_and(|identity| identity.kind != "side input")
                 })
-                .map(|(name, step)| self.in_step(name, step, &keys));
+                .map(|(name, step)| self.key_state_in_step(name, step, &keys));
             Ok(steps.collect::<Result<Vec<_>>>()?.concat())
         };
-        self.steadily(read, |_| true)
+        self.read_with_retries(read, |_| true)
     }
 
-    fn in_step(
+    /// Returns the state that one step has for each of `keys`, which are the requested key read as
+    /// plain text and read as JSON.
+    fn key_state_in_step(
         &self,
         name: &str,
         step: &StepState,
@@ -139,18 +161,18 @@ impl Inspector {
                     windows: Vec::new(),
                     slices: Vec::new(),
                 });
-                if record.table == 2 {
-                    let stored = record.next_window(Timestamp::MIN)?;
-                    stored
-                        .into_iter()
-                        .for_each(|(window, Json(content))| state.patch(window, &content));
+                if record.table == ROWS_TABLE {
+                    if let Some((window, Json(content))) = record.next_window(Timestamp::MIN)? {
+                        state.patch(window, &content);
+                    }
                     return Ok(());
                 }
-                let table = if record.table == 0 {
+                let table = if record.table == WINDOWS_TABLE {
                     &mut state.windows
                 } else {
                     &mut state.slices
                 };
+                // The record replaces all the windows that end at `from` or later.
                 table.retain(|held| held.window.end < from);
                 let floor = step
                     .floors
@@ -158,14 +180,14 @@ impl Inspector {
                     .copied()
                     .unwrap_or(Timestamp::MIN);
                 while let Some((window, Json(content))) = record.next_window(floor)? {
-                    let parts = match content {
-                        Value::Array(parts) if record.table == 0 => parts,
+                    let values = match content {
+                        Value::Array(values) if record.table == WINDOWS_TABLE => values,
                         accumulator => vec![accumulator],
                     };
                     let held = ["accumulator", "history"]
                         .map(String::from)
                         .into_iter()
-                        .zip(parts)
+                        .zip(values)
                         .collect();
                     table.push(WindowState { window, held });
                 }
@@ -176,7 +198,9 @@ impl Inspector {
             .as_ref()
             .and_then(|identity| identity.settings.get("transform"));
         if transform.is_some_and(|transform| transform == "stateful") {
-            found.values_mut().try_for_each(KeyState::decode_rows)?;
+            for state in found.values_mut() {
+                state.decode_rows()?;
+            }
         }
         Ok(found
             .into_values()

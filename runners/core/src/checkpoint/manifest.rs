@@ -1,4 +1,7 @@
-//! The one file that makes a checkpoint real. Its fields are stored by name, so their names are the format.
+//! The manifest: the file that describes a checkpoint. A checkpoint exists once its manifest has
+//! been written.
+//!
+//! The fields of these types are stored by name, so their names are part of the checkpoint format.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,68 +12,95 @@ use serde::{Deserialize, Serialize};
 use super::identity::Identity;
 use crate::metrics::Counts;
 
+/// The description of one checkpoint.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Manifest {
+    /// The checkpoint's number.
     pub id: u64,
-    /// The checkpoint whose state it holds, or 0 for none. That is an earlier one if this is a *claim*: the
-    /// copy with which an attempt begins, and which fences off any other.
+    /// The number of the checkpoint at which the state was taken, or 0 for no state. This is below
+    /// `id` if the manifest is a *claim*: the copy of a manifest with which an attempt begins, and
+    /// which fences other copies of the job.
     pub taken: u64,
-    /// That of the process that wrote it.
+    /// The random number that identifies the process that wrote the manifest.
     pub token: u32,
+    /// The wall-clock time at which the manifest was made.
     pub time: Timestamp,
+    /// How far the job had come.
     pub phase: Phase,
+    /// Whether the manifest belongs to a savepoint, which no job may write to.
     pub is_savepoint: bool,
-    /// The flags that act once, such as `--drop-state x`, and have.
+    /// The flags that act only once, such as `--drop-state x`, and have already been applied.
     pub orders: BTreeSet<String>,
-    /// How many elements have ever gone to sinks, which shows whether a rollback would repeat any.
+    /// How many elements have ever gone to sinks, which shows whether a rollback would repeat
+    /// output.
     pub written: u64,
+    /// The state of each step, by name.
     pub steps: BTreeMap<String, StepState>,
 }
 
+/// How far a job had come at a checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
+    /// The job was reading its input.
     Running,
+    /// The job had been told to drain, and had not finished yet.
     Draining,
+    /// The job had finished by being drained.
     Drained,
+    /// The job had finished because its inputs ended.
     Completed,
 }
 
 impl Phase {
+    /// Returns whether the job had finished, so that no checkpoint follows.
     pub fn is_last(self) -> bool {
         matches!(self, Self::Drained | Self::Completed)
     }
 }
 
-/// What all the instances of one step gave. See [`Snapshot`](panewise_sdk::checkpoint::Snapshot).
+/// The snapshots of all the instances of one step, combined. See
+/// [`Snapshot`](panewise_sdk::checkpoint::Snapshot).
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct StepState {
-    /// Absent for a step that can have no state.
+    /// What a restore recognizes the step by, or `None` if the step can have no state.
     pub identity: Option<Identity>,
-    /// In a job's last manifest: a hash of what the step was.
+    /// A hash of what the step does. Only a job's last manifest has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub definition: Option<u64>,
+    /// The step's counts, over all runs of the job.
     pub counts: Counts,
+    /// The lowest watermark among the step's instances.
     pub watermark: Option<Timestamp>,
+    /// The floor of each of the step's tables of keyed state. A window that ends at or before the
+    /// floor has expired, and a restore skips it.
     pub floors: Vec<Timestamp>,
+    /// The step's list-state items, such as the positions of a source's splits.
     pub items: Vec<Encoded>,
+    /// A sink's committables, which describe the staged output that this checkpoint publishes.
     pub receipts: Vec<Encoded>,
-    /// The log of its keyed state, oldest first.
+    /// The segments of the step's keyed-state log, oldest first.
     pub pieces: Vec<LogSegment>,
+    /// Samples of a retracting grouping's panes, with which a restore detects changed closures.
     pub samples: Vec<PaneSample>,
 }
 
-/// A file of records.
+/// One file of keyed-state records.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LogSegment {
+    /// The file's name in the store's folder of state files.
     pub file: String,
+    /// The checkpoint for which the file was written.
     pub checkpoint: u64,
-    /// The key groups whose records in it still count.
+    /// The key groups whose records in the file are still needed.
     pub groups: KeyGroups,
+    /// The file's size.
     pub bytes: u64,
+    /// The checksum in the file's trailer.
     pub checksum: u64,
-    /// Where a cluster engine has the records, and `file` is the name of their step there: a copy of those that every instance needs.
+    /// A copy of the records that every instance needs. It is set only where a cluster engine
+    /// stores the records, in which case `file` is the name of their step in that engine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shared: Option<Encoded>,
 }
@@ -78,14 +108,17 @@ pub struct LogSegment {
 /// A few of a retracting grouping's panes, with digests of what they became at each later grouping.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PaneSample {
+    /// One batch of panes, encoded.
     pub panes: Encoded,
+    /// The number of panes in the batch.
     pub count: usize,
-    /// By the name of the later grouping. One that got nothing is left out.
+    /// The digest at each later grouping, by that grouping's name. A grouping that received nothing
+    /// is left out.
     pub digests: BTreeMap<String, u64>,
 }
 
 impl Manifest {
-    /// That of a job that has not begun.
+    /// Returns the manifest of a job that has not begun.
     pub fn empty() -> Self {
         Self {
             id: 0,
@@ -100,23 +133,27 @@ impl Manifest {
         }
     }
 
+    /// Returns the log segments of all steps.
     pub fn pieces(&self) -> impl Iterator<Item = &LogSegment> {
         self.steps.values().flat_map(|step| &step.pieces)
     }
 
-    /// Whether its commit leaves a mark, without which a restore commits it again.
+    /// Returns whether the checkpoint's commit must be recorded. Without that record, a restore
+    /// commits the checkpoint again.
     pub(crate) fn publishes(&self) -> bool {
         self.phase.is_last() || self.steps.values().any(|step| !step.receipts.is_empty())
     }
 
+    /// Removes the committables of all steps, once they have been committed.
     pub fn forget_receipts(&mut self) {
-        self.steps
-            .values_mut()
-            .for_each(|step| step.receipts.clear());
+        for step in self.steps.values_mut() {
+            step.receipts.clear();
+        }
     }
 }
 
 impl StepState {
+    /// Returns whether the step has any list-state items, committables or keyed state.
     pub fn holds_state(&self) -> bool {
         !(self.items.is_empty() && self.receipts.is_empty() && self.pieces.is_empty())
     }
@@ -132,13 +169,13 @@ impl StepState {
         self.samples.extend_from_slice(&instance.samples);
     }
 
-    /// Drops the records of these groups from before a checkpoint.
+    /// Drops the records of `groups` that were written before checkpoint `needs_since`.
     pub fn trim(&mut self, groups: KeyGroups, needs_since: u64) {
-        let old = self
-            .pieces
-            .iter_mut()
-            .filter(|segment| segment.checkpoint < needs_since);
-        old.for_each(|segment| segment.groups.0 &= !groups.0);
+        for segment in &mut self.pieces {
+            if segment.checkpoint < needs_since {
+                segment.groups.0 &= !groups.0;
+            }
+        }
         self.pieces.retain(|segment| segment.groups.0 != 0);
     }
 }

@@ -1,4 +1,5 @@
-//! Gives each step of a pipeline its state from a checkpoint, or refuses if there is any doubt.
+//! Assigns the state in a checkpoint to the steps of a pipeline, by name. Validation fails if there
+//! is any doubt that a state belongs to its step.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,19 +14,22 @@ use crate::options::CheckpointOptions;
 /// A checkpoint's state, in the order of a graph's steps.
 #[derive(Serialize, Deserialize)]
 pub struct MatchedState {
-    /// A step that starts empty has at most its counts.
+    /// The state of each step. A step that starts empty has at most its counts.
     pub steps: Vec<StepState>,
-    /// The steps whose state the user has said to keep under its name, in spite of any doubt.
+    /// The steps that `--keep-state` has told to keep their own state, although a check might doubt
+    /// that it fits.
     pub vouched: BTreeSet<String>,
 }
 
-/// What is left of a step's name after `outer`, if that names it or a composite around it.
-fn within<'a>(name: &'a str, outer: &str) -> Option<&'a str> {
+/// Returns the rest of a step's name after `outer`, if `outer` names the step or a composite around
+/// it.
+fn strip_step_prefix<'a>(name: &'a str, outer: &str) -> Option<&'a str> {
     name.strip_prefix(outer)
         .filter(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
-/// The text under which manifests remember each flag that acts once.
+/// Returns the text by which manifests record each `--drop-state` and `--keep-state` flag, so that
+/// the flag acts only once.
 pub fn orders(options: &CheckpointOptions) -> impl Iterator<Item = String> {
     let drops = options
         .drop_state
@@ -39,87 +43,122 @@ pub fn orders(options: &CheckpointOptions) -> impl Iterator<Item = String> {
     )
 }
 
-/// The states by the names that they are to have, each with whether a flag put it there and its old name.
-type Edited = BTreeMap<String, (StepState, Option<String>)>;
+/// One `--drop-state` or `--keep-state` flag.
+struct StateFlag<'a> {
+    /// The step or composite in the checkpoint that the flag names.
+    old_name: &'a str,
+    /// The name under which the state is kept, or `None` if the state is dropped.
+    new_name: Option<&'a str>,
+}
 
-/// Applies the flags that have not acted yet.
-fn edit(manifest: &Manifest, options: &CheckpointOptions) -> Result<Edited> {
-    let drops = options.drop_state.iter().map(|name| (&**name, None));
+/// One step's stored state, after the flags have been applied.
+#[derive(Default)]
+struct EditedState {
+    state: StepState,
+    /// The step's name in the checkpoint, if `--keep-state` has applied to it.
+    kept_from: Option<String>,
+}
+
+/// Returns the flags that have not acted on this checkpoint yet. Fails if one names no step.
+fn pending_flags<'a>(
+    manifest: &Manifest,
+    options: &'a CheckpointOptions,
+) -> Result<Vec<StateFlag<'a>>> {
+    let drops = options.drop_state.iter().map(|name| (name.as_str(), None));
     let keeps = options.keep_state.iter().map(|names| {
-        names
-            .split_once('=')
-            .map_or((&**names, Some(&**names)), |(old, new)| (old, Some(new)))
+        let (old, new) = names.split_once('=').unwrap_or((names, names));
+        (old, Some(new))
     });
-    let mut edits = Vec::from_iter(orders(options).zip(drops.chain(keeps)));
-    edits.retain(|(order, _)| manifest.taken > 0 && !manifest.orders.contains(order));
-    if let Some((order, _)) = edits.iter().find(|(_, (old, _))| {
-        manifest
+    let mut flags = Vec::new();
+    for (text, (old_name, new_name)) in orders(options).zip(drops.chain(keeps)) {
+        if manifest.taken == 0 || manifest.orders.contains(&text) {
+            continue;
+        }
+        if manifest
             .steps
             .keys()
-            .all(|name| within(name, old).is_none())
-    }) {
-        let names = Vec::from_iter(
-            manifest
+            .all(|name| strip_step_prefix(name, old_name).is_none())
+        {
+            let names: Vec<_> = manifest
                 .steps
                 .iter()
                 .filter(|(_, step)| step.holds_state())
-                .map(|(name, _)| format!("`{name}`")),
-        );
-        return Err(Error::refused(
-            "invalid_option",
-            format_args!("{order} names no step of the checkpoint"),
-        )
-        .help(format_args!("these have state: {}", names.join(", "))));
+                .map(|(name, _)| format!("`{name}`"))
+                .collect();
+            let cause = format!("{text} names no step of the checkpoint");
+            let help = format!("these steps have state: {}", names.join(", "));
+            return Err(Error::refused("invalid_option", cause).help(help));
+        }
+        flags.push(StateFlag { old_name, new_name });
     }
+    Ok(flags)
+}
 
-    let edit_of = |name: &str| {
-        edits.iter().find_map(|(_, (old, new))| {
-            within(name, old).map(|rest| new.map(|new| format!("{new}{rest}")))
-        })
+/// Applies the flags that have not acted yet, and returns the checkpoint's states by their new
+/// names.
+fn apply_flags(
+    manifest: &Manifest,
+    options: &CheckpointOptions,
+) -> Result<BTreeMap<String, EditedState>> {
+    let flags = pending_flags(manifest, options)?;
+    // Returns a step's name after the first flag that applies to it, or `None` if it is dropped.
+    let name_after_flags = |name: &str| {
+        for flag in &flags {
+            if let Some(rest) = strip_step_prefix(name, flag.old_name) {
+                return flag.new_name.map(|new_name| format!("{new_name}{rest}"));
+            }
+        }
+        Some(name.to_string())
     };
-    let mut edited = Edited::new();
+    let mut edited = BTreeMap::<String, EditedState>::new();
     for (name, state) in &manifest.steps {
-        let Some(new) = edit_of(name).unwrap_or_else(|| Some(name.clone())) else {
+        let Some(new_name) = name_after_flags(name) else {
             continue;
         };
         let mut state = state.clone();
         for sample in &mut state.samples {
-            let digests = std::mem::take(&mut sample.digests).into_iter();
-            sample.digests = digests
-                .filter_map(|(name, digest)| Some((edit_of(&name).unwrap_or(Some(name))?, digest)))
+            sample.digests = sample
+                .digests
+                .iter()
+                .filter_map(|(name, &digest)| Some((name_after_flags(name)?, digest)))
                 .collect();
         }
         let is_taken = edited
-            .get(&new)
-            .is_some_and(|(other, _)| other.holds_state());
+            .get(&new_name)
+            .is_some_and(|other| other.state.holds_state());
         if is_taken && state.holds_state() {
-            return Err(Error::refused(
-                "invalid_option",
-                format_args!("two states of the checkpoint would be named `{new}`"),
-            )
-            .help(
+            let cause = format!("two states of the checkpoint would be named `{new_name}`");
+            return Err(Error::refused("invalid_option", cause).help(
                 "give each its own step with --keep-state OLD=NEW, or drop one with --drop-state",
             ));
-        } else if !is_taken {
-            edited.insert(new, (state, edit_of(name).map(|_| name.clone())));
+        }
+        if !is_taken {
+            let is_flagged = flags
+                .iter()
+                .any(|flag| strip_step_prefix(name, flag.old_name).is_some());
+            let kept_from = is_flagged.then(|| name.clone());
+            edited.insert(new_name, EditedState { state, kept_from });
         }
     }
     Ok(edited)
 }
 
+/// Returns the error for a step whose stored state does not fit it.
 fn mismatch(step: &Step, cause: impl std::fmt::Display) -> Error {
     Error::refused("state_mismatch", cause)
-        .help(start_empty(step))
+        .help(start_empty_help(step))
         .in_step(&step.label)
 }
 
-pub(crate) fn start_empty(step: &Step) -> String {
+/// Returns the help text that tells the user how to start a step without its state.
+pub(crate) fn start_empty_help(step: &Step) -> String {
     format!(
         "undo the change, or start the step empty with --drop-state '{}'",
         step.label.name
     )
 }
 
+/// Fails if a step's kind, or a setting that gives its state its meaning, has changed.
 fn compare(step: &Step, old: &Identity, new: &Identity) -> Result<()> {
     if old.kind != new.kind {
         return Err(mismatch(
@@ -130,7 +169,8 @@ fn compare(step: &Step, old: &Identity, new: &Identity) -> Result<()> {
             ),
         ));
     }
-    // A window that has lost its lateness has no mode. That matters only to panes that are still to be retracted.
+    // A window that has lost its lateness has no `mode` setting any more. That matters only if the
+    // mode was retracting, since panes may still have to be retracted.
     let differs = |&(name, was): &(&String, &String)| {
         new.settings
             .get(name)
@@ -146,21 +186,41 @@ fn compare(step: &Step, old: &Identity, new: &Identity) -> Result<()> {
     ))
 }
 
-/// Whether a step is the one that had its name, although the number in that may have moved to another.
-fn is_beyond_doubt(old: &Identity, new: &Identity, olds: &[&Identity], news: &[&Identity]) -> bool {
-    let kin = |all: &[&Identity], alike: bool| {
+/// Returns whether a step is certainly the step that had its name in the checkpoint.
+///
+/// Unnamed steps of one family are told apart only by a number, which an edit of the program may
+/// move to another step. `old_identities` and `new_identities` are all the identities of the
+/// checkpoint and of the pipeline.
+fn is_beyond_doubt(
+    old: &Identity,
+    new: &Identity,
+    old_identities: &[&Identity],
+    new_identities: &[&Identity],
+) -> bool {
+    let family_size = |all: &[&Identity]| {
         all.iter()
-            .filter(|other| other.family == new.family && (!alike || other.look == new.look))
+            .filter(|other| other.family == new.family)
             .count()
     };
-    let is_alone = kin(olds, false) <= 1 && kin(news, false) <= 1;
-    is_alone
-        || old.trace == new.trace && kin(olds, true) == kin(news, true)
-        || old.look == new.look && kin(olds, true) <= 1 && kin(news, true) <= 1
+    if family_size(old_identities) <= 1 && family_size(new_identities) <= 1 {
+        return true;
+    }
+    let lookalikes = |all: &[&Identity]| {
+        all.iter()
+            .filter(|other| other.family == new.family && other.settings_hash == new.settings_hash)
+            .count()
+    };
+    let is_program_unchanged = old.program_hash == new.program_hash
+        && lookalikes(old_identities) == lookalikes(new_identities);
+    let has_unique_settings = old.settings_hash == new.settings_hash
+        && lookalikes(old_identities) <= 1
+        && lookalikes(new_identities) <= 1;
+    is_program_unchanged || has_unique_settings
 }
 
-/// Fails for a step that starts empty, and would be sent retractions of what it never saw.
-fn check_new(graph: &Graph, index: usize, steps: &[StepState], phase: Phase) -> Result<()> {
+/// Validates a step that starts empty. Fails if the step would get retractions of elements that it
+/// never saw, or if it is a new source of a finished job.
+fn check_empty_step(graph: &Graph, index: usize, steps: &[StepState], phase: Phase) -> Result<()> {
     let step = &graph.steps()[index];
     if step.source().is_some() && phase.is_last() {
         let cause = "the job has finished already, without this input";
@@ -173,24 +233,36 @@ fn check_new(graph: &Graph, index: usize, steps: &[StepState], phase: Phase) -> 
             .retracting_steps()
             .any(|name| name == graph.steps()[other].label.name)
     };
-    let mut restored = graph.upstream(index).filter(is_origin).flat_map(|origin| {
-        // Retractions that a user makes come from the state of the sources.
-        [origin].into_iter().chain(
-            graph
-                .upstream(origin)
-                .filter(move |_| graph.steps()[origin].grouping.is_none()),
-        )
-    });
-    let Some(origin) = restored.find(|&other| steps[other].holds_state()) else {
+    // The steps whose state decides which retractions this step will get.
+    let mut origins = Vec::new();
+    for origin in graph.upstream(index).filter(is_origin) {
+        origins.push(origin);
+        if graph.steps()[origin].grouping.is_none() {
+            // Retractions that user code makes come from the state of the sources.
+            origins.extend(graph.upstream(origin));
+        }
+    }
+    let Some(origin) = origins
+        .into_iter()
+        .find(|&other| steps[other].holds_state())
+    else {
         return Ok(());
     };
     let name = &graph.steps()[origin].label.name;
-    Err(Error::refused("state_mismatch", format_args!("it starts empty, and would get retractions of what `{name}` gave before the checkpoint"))
-        .help(format_args!("start that empty too with --drop-state '{name}', or use a new --checkpoint-dir; if this step was renamed, use --keep-state OLD=NEW"))
+    let cause = format!(
+        "it starts empty, and would get retractions of what `{name}` gave before the checkpoint"
+    );
+    let help = format!(
+        "start that step empty too with --drop-state '{name}', or use a new --checkpoint-dir; if \
+         this step was renamed, use --keep-state OLD=NEW"
+    );
+    Err(Error::refused("state_mismatch", cause)
+        .help(help)
         .in_step(&step.label))
 }
 
-/// Fails for a step that starts again from nothing, where later steps or the output still have what it gave before.
+/// Validates a step whose state has been dropped. Fails if later steps, or the job's output, still
+/// hold what the step emitted before.
 fn check_dropped(
     graph: &Graph,
     index: usize,
@@ -205,8 +277,10 @@ fn check_dropped(
         .is_some_and(StepState::holds_state)
     {
         return Ok(());
-    } else if step.source().is_some() && manifest.written > 0 && !options.allow_duplicates {
-        let cause = "without its state it reads its input from the start, and the job would repeat its output";
+    }
+    if step.source().is_some() && manifest.written > 0 && !options.allow_duplicates {
+        let cause = "without its state it reads its input from the start, and the job would \
+                     repeat its output";
         return Err(Error::refused("output_ahead", cause)
             .help("accept that with --allow-duplicates")
             .in_step(label));
@@ -227,96 +301,116 @@ fn check_dropped(
         return Ok(());
     };
     let name = &other.label.name;
-    Err(Error::refused(
-        "state_mismatch",
-        format_args!("it starts empty, so its earlier panes would stand in `{name}` for ever"),
-    )
-    .help(format_args!(
-        "start that empty too with --drop-state '{name}', or let them stand with --keep-state '{name}'"
-    ))
-    .in_step(label))
+    let cause =
+        format!("it starts empty, so its earlier panes would never be retracted from `{name}`");
+    let help = format!(
+        "start that step empty too with --drop-state '{name}', or keep those panes with \
+         --keep-state '{name}'"
+    );
+    Err(Error::refused("state_mismatch", cause)
+        .help(help)
+        .in_step(label))
 }
 
-/// Reports every reason to refuse at once. `identities` are those of the graph's steps.
+/// Returns the error for an unnamed step whose state may belong to another step.
+fn ambiguous_state(step: &Step) -> Error {
+    let name = &step.label.name;
+    let cause = "it has no name of its own, like others of its kind, and the program has changed, \
+                 so their states may have been swapped";
+    let help = format!(
+        "say which is which with --keep-state '{name}' or --keep-state OLD=NEW; naming such steps \
+         with `named` avoids this"
+    );
+    Error::refused("ambiguous_state", cause)
+        .help(help)
+        .in_step(&step.label)
+}
+
+/// Returns the error for a stored state that no step takes. `empty_steps` has the positions of the
+/// steps that could have state and got none.
+fn orphaned_state(name: &str, graph: &Graph, empty_steps: &[usize]) -> Error {
+    let candidates: Vec<_> = empty_steps
+        .iter()
+        .map(|&step| format!("`{}`", graph.steps()[step].label.name))
+        .collect();
+    let hint = if candidates.is_empty() {
+        String::new()
+    } else {
+        format!(" (without state are {})", candidates.join(", "))
+    };
+    let cause =
+        format!("the checkpoint has state for a step `{name}`, and the pipeline has no such step");
+    let help = format!(
+        "if it was renamed, give --keep-state '{name}=NEW'{hint}; if it was removed, give \
+         --drop-state '{name}'"
+    );
+    Error::refused("orphaned_state", cause).help(help)
+}
+
+/// Assigns a checkpoint's state to the steps of a graph, or returns an error that lists every
+/// reason why that fails. `identities` has the identity of each step of the graph.
 pub fn of(
     manifest: &Manifest,
     graph: &Graph,
     identities: &[Option<Identity>],
     options: &CheckpointOptions,
 ) -> Result<MatchedState> {
-    let olds = Vec::from_iter(
-        manifest
-            .steps
-            .values()
-            .filter_map(|step| step.identity.as_ref()),
-    );
-    let (mut edited, news) = (
-        edit(manifest, options)?,
-        Vec::from_iter(identities.iter().flatten()),
-    );
-    let (mut matched, mut errors) = (
-        MatchedState {
-            steps: Vec::new(),
-            vouched: BTreeSet::new(),
-        },
-        Vec::new(),
-    );
-    let mut fresh = Vec::new();
+    let old_identities: Vec<_> = manifest
+        .steps
+        .values()
+        .filter_map(|step| step.identity.as_ref())
+        .collect();
+    let new_identities: Vec<_> = identities.iter().flatten().collect();
+    let mut unassigned = apply_flags(manifest, options)?;
+    let mut matched = MatchedState {
+        steps: Vec::new(),
+        vouched: BTreeSet::new(),
+    };
+    let mut errors = Vec::new();
+    // The steps that can have state, and get none.
+    let mut empty_steps = Vec::new();
     for (index, (step, new)) in graph.steps().iter().zip(identities).enumerate() {
         let name = &step.label.name;
-        let is_usable = edited
+        // State that is stored under the name of a stateless step stays unassigned.
+        let is_usable = unassigned
             .get(name)
-            .is_some_and(|(state, _)| new.is_some() || !state.holds_state());
-        let (state, moved_from) = is_usable
-            .then(|| edited.remove(name))
-            .flatten()
-            .unwrap_or_default();
-        if let Some((old, new)) = state
-            .identity
-            .as_ref()
-            .zip(new.as_ref())
-            .filter(|_| state.holds_state())
+            .is_some_and(|stored| new.is_some() || !stored.state.holds_state());
+        let stored = if is_usable {
+            unassigned.remove(name)
+        } else {
+            None
+        };
+        let EditedState { state, kept_from } = stored.unwrap_or_default();
+        if state.holds_state()
+            && let Some(old) = &state.identity
+            && let Some(new) = new
         {
-            if moved_from.is_none() && !is_beyond_doubt(old, new, &olds, &news) {
-                let cause = "it has no name of its own, like others of its kind, and the program has changed, so their states may have changed places";
-                let help = format!(
-                    "say which is which with --keep-state '{name}' or --keep-state OLD=NEW; naming such steps with `named` avoids this"
-                );
-                errors.push(
-                    Error::refused("ambiguous_state", cause)
-                        .help(help)
-                        .in_step(&step.label),
-                );
-            } else {
-                errors.extend(compare(step, old, new).err());
+            if kept_from.is_none() && !is_beyond_doubt(old, new, &old_identities, &new_identities) {
+                errors.push(ambiguous_state(step));
+            } else if let Err(error) = compare(step, old, new) {
+                errors.push(error);
             }
         } else if new.is_some() {
-            fresh.push(index);
+            empty_steps.push(index);
         }
-        matched.vouched.extend(moved_from.filter(|old| old == name));
+        if kept_from.as_ref() == Some(name) {
+            matched.vouched.insert(name.clone());
+        }
         matched.steps.push(state);
     }
 
-    let candidates = Vec::from_iter(
-        fresh
-            .iter()
-            .map(|&step| format!("`{}`", graph.steps()[step].label.name)),
-    );
-    let hint = if candidates.is_empty() {
-        String::new()
-    } else {
-        format!(" (without state are {})", candidates.join(", "))
-    };
-    errors.extend(edited.iter().filter(|(_, (state, _))| state.holds_state()).map(|(name, _)| {
-        Error::refused("orphaned_state", format_args!("the checkpoint has state for a step `{name}`, and the pipeline has no such step"))
-            .help(format_args!("if it was renamed, give --keep-state '{name}=NEW'{hint}; if it was removed, give --drop-state '{name}'"))
-    }));
-    if errors.is_empty() {
-        errors.extend(fresh.into_iter().filter_map(|index| {
-            check_new(graph, index, &matched.steps, manifest.phase)
-                .and_then(|()| check_dropped(graph, index, manifest, &matched, options))
-                .err()
-        }));
+    for (name, stored) in &unassigned {
+        if stored.state.holds_state() {
+            errors.push(orphaned_state(name, graph, &empty_steps));
+        }
     }
-    Error::all(errors).map(|()| matched)
+    if errors.is_empty() {
+        for index in empty_steps {
+            let checked = check_empty_step(graph, index, &matched.steps, manifest.phase)
+                .and_then(|()| check_dropped(graph, index, manifest, &matched, options));
+            errors.extend(checked.err());
+        }
+    }
+    Error::all(errors)?;
+    Ok(matched)
 }

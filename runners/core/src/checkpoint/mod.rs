@@ -1,4 +1,5 @@
-//! Checkpoints as they are stored: their files, the places that hold them, and the means to look inside.
+//! Checkpoints as they are stored: their files, the stores that hold them, and tools to inspect
+//! them.
 //!
 //! docs/checkpoint-format.md describes the format.
 

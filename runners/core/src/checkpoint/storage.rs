@@ -1,4 +1,4 @@
-//! A place for files that are written once: a folder, or a prefix in an object store.
+//! Storage for files that are written once: a local folder, or a prefix in an object store.
 
 use std::io::{self, ErrorKind::NotFound, Read};
 use std::path::PathBuf;
@@ -7,18 +7,22 @@ use std::sync::Arc;
 use panewise_sdk::checkpoint::Disk;
 use panewise_sdk::{Error, Result};
 
-/// Each file is on a *shelf*, which is a folder one level down. A write that has returned is durable.
+use super::store::NewFile;
+
+/// A root with one level of folders, which hold files. A write is durable once it has returned.
 pub(super) trait Storage: Send + Sync {
-    /// The names on a shelf, in no order. One that does not exist is empty.
+    /// Returns the names of the files in a folder, in no order. A folder that does not exist is
+    /// empty.
     fn list(&self, folder_name: &str) -> io::Result<Vec<String>>;
 
+    /// Reads a whole file.
     fn get(&self, folder_name: &str, name: &str) -> io::Result<Vec<u8>>;
 
     /// Writes files under unused names. A crash may leave any of them cut short.
-    fn put(&self, folder_name: &str, files: Vec<(String, Vec<u8>)>) -> io::Result<()>;
+    fn put(&self, folder_name: &str, files: Vec<NewFile>) -> io::Result<()>;
 
-    /// Writes a file, whole or not at all, and fails with `AlreadyExists` if its name is taken. Any temporary
-    /// file is named after it and `unique`.
+    /// Writes a file atomically, and fails with `AlreadyExists` if its name is taken. Any temporary
+    /// file is named after `name` and `unique`.
     fn create(&self, folder_name: &str, name: &str, unique: &str, bytes: Vec<u8>)
     -> io::Result<()>;
 
@@ -26,18 +30,18 @@ pub(super) trait Storage: Send + Sync {
     fn remove(&self, folder_name: &str, name: &str) -> io::Result<()>;
 }
 
-/// The store at a path or URL.
+/// Opens the storage at a path or URL.
 pub(super) fn open(location: &str, disk: Arc<dyn Disk>) -> Result<Box<dyn Storage>> {
     let root = match location.split_once("://") {
         None => location.into(),
         Some((scheme, _)) => {
             // The URL is not repeated, since it may hold a password.
-            let invalid = |fault: &str, help| {
-                Error::refused("invalid_option", format_args!("the {scheme} URL {fault}"))
+            let invalid = |problem: &str, help| {
+                Error::refused("invalid_option", format_args!("the {scheme} URL {problem}"))
                     .help(help)
             };
             let url = url::Url::parse(location)
-                .map_err(|error| invalid(&format!("is not valid: {error}"), "correct it"))?;
+                .map_err(|error| invalid(&format!("is not valid: {error}"), "correct the URL"))?;
             if url.password().is_some() || url.query().is_some() {
                 return Err(invalid(
                     "has a password or a query",
@@ -63,17 +67,17 @@ pub(super) fn open(location: &str, disk: Arc<dyn Disk>) -> Result<Box<dyn Storag
     Ok(Box::new(Folder { root, disk }))
 }
 
+/// Storage in a folder of a file system.
 struct Folder {
     root: PathBuf,
     disk: Arc<dyn Disk>,
 }
 
 impl Folder {
+    /// Creates and syncs a file, and returns its path. Creates the folder too if it is missing.
     fn write(&self, folder_name: &str, name: &str, bytes: &[u8]) -> io::Result<PathBuf> {
-        let (folder, file) = (
-            self.root.join(folder_name),
-            self.root.join(folder_name).join(name),
-        );
+        let folder = self.root.join(folder_name);
+        let file = folder.join(name);
         match self.disk.create(&file, bytes) {
             Err(error) if error.kind() == NotFound => self
                 .disk
@@ -81,35 +85,31 @@ impl Folder {
                 .and_then(|()| self.disk.create(&file, bytes)),
             created => created,
         }?;
-        self.disk.sync(&file).map(|()| file)
+        self.disk.sync(&file)?;
+        Ok(file)
     }
 }
 
 impl Storage for Folder {
     fn list(&self, folder_name: &str) -> io::Result<Vec<String>> {
-        self.disk
-            .list(&self.root.join(folder_name))
-            .or_else(|error| {
-                if error.kind() == NotFound {
-                    Ok(Vec::new())
-                } else {
-                    Err(error)
-                }
-            })
+        match self.disk.list(&self.root.join(folder_name)) {
+            Err(error) if error.kind() == NotFound => Ok(Vec::new()),
+            result => result,
+        }
     }
 
     fn get(&self, folder_name: &str, name: &str) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.disk
             .open(&self.root.join(folder_name).join(name))?
-            .read_to_end(&mut bytes)
-            .map(|_| bytes)
+            .read_to_end(&mut bytes)?;
+        Ok(bytes)
     }
 
-    fn put(&self, folder_name: &str, files: Vec<(String, Vec<u8>)>) -> io::Result<()> {
-        files
-            .iter()
-            .try_for_each(|(name, bytes)| self.write(folder_name, name, bytes).map(drop))?;
+    fn put(&self, folder_name: &str, files: Vec<NewFile>) -> io::Result<()> {
+        for file in &files {
+            self.write(folder_name, &file.name, &file.bytes)?;
+        }
         self.disk.sync_folder(&self.root.join(folder_name))
     }
 
@@ -120,12 +120,11 @@ impl Storage for Folder {
         unique: &str,
         bytes: Vec<u8>,
     ) -> io::Result<()> {
-        let (folder, temporary) = (self.root.join(folder_name), format!("{name}.{unique}.tmp"));
-        self.remove(folder_name, &temporary)?;
-        self.disk.rename(
-            &self.write(folder_name, &temporary, &bytes)?,
-            &folder.join(name),
-        )?;
+        let folder = self.root.join(folder_name);
+        let temporary_name = format!("{name}.{unique}.tmp");
+        self.remove(folder_name, &temporary_name)?;
+        let temporary = self.write(folder_name, &temporary_name, &bytes)?;
+        self.disk.rename(&temporary, &folder.join(name))?;
         self.disk.sync_folder(&folder)
     }
 

@@ -1,9 +1,9 @@
-//! The checkpoints in one store.
+//! Reads, writes and prunes the checkpoints at one path or URL.
 //!
 //! ```text
-//! checkpoints/00000007.manifest     created only if absent, which is what fences a second writer
-//! checkpoints/00000007.committed    its output has been published
-//! state/00000007-5f3a90c1-0.state   records, which later manifests may name too
+//! checkpoints/00000007.manifest     created only if absent, which fences a second writer
+//! checkpoints/00000007.committed    the commit marker: the output has been published
+//! state/00000007-5f3a90c1-0.state   keyed-state records, which later manifests may name too
 //! ```
 
 use std::collections::BTreeSet;
@@ -17,71 +17,86 @@ use super::frame::{self, damaged};
 use super::manifest::{LogSegment, Manifest};
 use super::storage::{self, Storage};
 
-const CHECKPOINTS: &str = "checkpoints";
-const STATE: &str = "state";
+/// The folder of manifests and commit markers.
+const CHECKPOINTS_FOLDER: &str = "checkpoints";
+/// The folder of state files.
+const STATE_FOLDER: &str = "state";
 /// The folder in which a cluster engine keeps its own checkpoints.
 pub const CLUSTER_RUNS: &str = "runs";
-const MANIFEST: &str = ".manifest";
-const COMMITTED: &str = ".committed";
+/// The file name suffix of a manifest.
+const MANIFEST_SUFFIX: &str = ".manifest";
+/// The file name suffix of a commit marker.
+const COMMITTED_SUFFIX: &str = ".committed";
 
+/// The checkpoints of one job, or one savepoint.
 pub struct CheckpointStore {
     storage: Box<dyn Storage>,
     location: String,
 }
 
-/// The names on the shelf of manifests, at one moment.
+/// The file names in the folder of manifests, at one moment.
 pub struct Listing(Vec<String>);
 
-/// A state file that has yet to be written.
-pub type Unwritten = (String, Vec<u8>);
+/// A file that has yet to be written.
+pub(crate) struct NewFile {
+    pub(crate) name: String,
+    pub(crate) bytes: Vec<u8>,
+}
 
-/// The checkpoint for which a file was written, if its name is one that a job gives. Other files are left alone.
-fn id_of(name: &str) -> Option<u64> {
+/// Returns the number of the checkpoint for which a file was written, or `None` if a job never
+/// writes such a name. Such foreign files are left alone.
+fn checkpoint_id_of(name: &str) -> Option<u64> {
     let is_token = |text: &str| text.len() == 8 && u32::from_str_radix(text, 16).is_ok();
-    let parts = Vec::from_iter(name.split(['.', '-']));
-    let is_own = match parts[1..] {
+    let fields: Vec<_> = name.split(['.', '-']).collect();
+    let is_job_file = match fields[1..] {
         ["manifest" | "committed"] => true,
         ["manifest", token, "tmp"] => is_token(token),
         [token, number, "state"] => is_token(token) && number.parse::<u64>().is_ok(),
         _ => false,
     };
-    parts[0]
-        .parse()
-        .ok()
-        .filter(|_| is_own && parts[0].len() >= 8)
+    if !is_job_file || fields[0].len() < 8 {
+        return None;
+    }
+    fields[0].parse().ok()
 }
 
 impl Listing {
-    fn ids(&self, ending: &str) -> BTreeSet<u64> {
+    /// Returns the numbers of the checkpoints that have a file with this suffix.
+    fn ids(&self, suffix: &str) -> BTreeSet<u64> {
         self.0
             .iter()
-            .filter_map(|name| id_of(name).filter(|_| name.ends_with(ending)))
+            .filter(|name| name.ends_with(suffix))
+            .filter_map(|name| checkpoint_id_of(name))
             .collect()
     }
 
-    /// The checkpoints, with those of which only the mark of their commit is left.
+    /// Returns the numbers of all checkpoints, including any of which only the commit marker is
+    /// left.
     pub fn checkpoints(&self) -> BTreeSet<u64> {
-        &self.ids(MANIFEST) | &self.ids(COMMITTED)
+        &self.ids(MANIFEST_SUFFIX) | &self.ids(COMMITTED_SUFFIX)
     }
 
+    /// Returns the number of the latest checkpoint.
     pub fn latest(&self) -> Option<u64> {
         self.checkpoints().pop_last()
     }
 
+    /// Returns whether a checkpoint has a commit marker.
     pub fn is_committed(&self, id: u64) -> bool {
-        self.ids(COMMITTED).contains(&id)
+        self.ids(COMMITTED_SUFFIX).contains(&id)
     }
 }
 
 impl LogSegment {
-    /// The piece for these records, and its file. `number` tells it from the others of its manifest.
-    pub fn new(
+    /// Returns the log segment for these keyed-state records, and the file to write. `number` tells
+    /// the segment from the other new segments of its manifest.
+    pub(crate) fn new(
         checkpoint: u64,
         token: u32,
         number: usize,
         groups: KeyGroups,
         mut records: Vec<u8>,
-    ) -> (Self, Unwritten) {
+    ) -> (Self, NewFile) {
         let checksum = frame::seal(&mut records);
         let file = format!("{checkpoint:08}-{token:08x}-{number}.state");
         (
@@ -93,12 +108,16 @@ impl LogSegment {
                 checksum,
                 shared: None,
             },
-            (file, records),
+            NewFile {
+                name: file,
+                bytes: records,
+            },
         )
     }
 }
 
 impl CheckpointStore {
+    /// Opens the store at a path or URL, which need not exist yet.
     pub fn open(location: &str, disk: Arc<dyn Disk>) -> Result<Self> {
         Ok(Self {
             storage: storage::open(location, disk)?,
@@ -106,11 +125,15 @@ impl CheckpointStore {
         })
     }
 
-    /// Opens a savepoint or a checkpoint folder, or the one that holds a manifest. Returns that one's number too.
+    /// Opens a savepoint or a checkpoint folder. If `location` names a manifest, opens the store
+    /// that holds the manifest, and also returns the manifest's number.
     pub fn open_at(location: &str, disk: Arc<dyn Disk>) -> Result<(Self, Option<u64>)> {
-        let manifest = location.strip_suffix(MANIFEST).and_then(|path| {
+        let manifest = location.strip_suffix(MANIFEST_SUFFIX).and_then(|path| {
             let (folder_name, id) = path.rsplit_once(['/', '\\'])?;
-            Some((folder_name.strip_suffix(CHECKPOINTS)?, id.parse().ok()?))
+            Some((
+                folder_name.strip_suffix(CHECKPOINTS_FOLDER)?,
+                id.parse().ok()?,
+            ))
         });
         Ok((
             Self::open(manifest.map_or(location, |(root, _)| root), disk)?,
@@ -118,74 +141,88 @@ impl CheckpointStore {
         ))
     }
 
+    /// Returns the store's path or URL, without a trailing slash.
     pub fn location(&self) -> &str {
         &self.location
     }
 
+    /// Returns the path or URL of a checkpoint's manifest.
     pub(crate) fn manifest_path(&self, id: u64) -> String {
-        format!("{}/{CHECKPOINTS}/{id:08}{MANIFEST}", self.location)
+        format!(
+            "{}/{CHECKPOINTS_FOLDER}/{id:08}{MANIFEST_SUFFIX}",
+            self.location
+        )
     }
 
+    /// Returns the error for a failure of the storage. `verb` says what was being done.
     fn failed(&self, verb: &str, error: io::Error) -> Error {
         Error::failed(format_args!(
             "cannot {verb} the checkpoints in {}: {error}",
             self.location
         ))
-        .help(
-            "check that it can be reached, may be written to and has space, and run the job again",
+        .help("check that the storage is reachable, writable and not full, and run the job again")
+    }
+
+    /// Returns the error for a job whose store has been taken over by another copy.
+    pub(crate) fn superseded(&self) -> Error {
+        let cause = format!("another copy of the job is using {}", self.location);
+        Error::new(ErrorKind::Superseded, cause).help(
+            "this copy has changed nothing that matters; give each job a --checkpoint-dir of its \
+             own",
         )
     }
 
-    pub(crate) fn superseded(&self) -> Error {
-        Error::new(ErrorKind::Superseded, format_args!("another copy of the job is using {}", self.location))
-            .help("this one has changed nothing that matters; give each job a --checkpoint-dir of its own")
-    }
-
-    /// Fails if the job has gone on under a cluster engine, since it would start over here.
+    /// Fails if the store holds a cluster engine's checkpoints, since a local run would ignore them
+    /// and start over.
     pub fn check_not_on_cluster(&self) -> Result<()> {
         if self
             .storage
             .list(CLUSTER_RUNS)
             .is_ok_and(|runs| !runs.is_empty())
         {
-            return Err(Error::refused(
-                "invalid_option",
-                format_args!("{} holds a cluster's checkpoints, which only that cluster reads", self.location),
-            )
-            .help("resume the job with that cluster's --runner, or give a new --checkpoint-dir to start over"));
+            let cause = format!(
+                "{} holds a cluster's checkpoints, which only that cluster reads",
+                self.location
+            );
+            return Err(Error::refused("invalid_option", cause).help(
+                "resume the job with that cluster's --runner, or give a new --checkpoint-dir to \
+                 start over",
+            ));
         }
         Ok(())
     }
 
+    /// Lists the store's manifests and commit markers.
     pub fn listing(&self) -> Result<Listing> {
         self.storage
-            .list(CHECKPOINTS)
+            .list(CHECKPOINTS_FOLDER)
             .map(Listing)
             .map_err(|error| self.failed("list", error))
     }
 
+    /// Returns the names of the store's state files.
     pub(crate) fn state_files(&self) -> Result<BTreeSet<String>> {
         let names = self
             .storage
-            .list(STATE)
+            .list(STATE_FOLDER)
             .map_err(|error| self.failed("list", error))?;
         Ok(names
             .into_iter()
-            .filter(|name| id_of(name).is_some())
+            .filter(|name| checkpoint_id_of(name).is_some())
             .collect())
     }
 
-    /// Fails if there are state files, which shows that a store without manifests has lost them.
+    /// Fails if the store has state files. Call this for a store without manifests, where state
+    /// files show that the manifests have been lost.
     pub fn check_unused(&self) -> Result<()> {
-        let orphan = self.state_files()?.pop_last();
-        orphan.map_or(Ok(()), |name| {
-            Err(damaged(
-                &format!("{}/{STATE}/{name}", self.location),
-                "has no manifest",
-            ))
-        })
+        let Some(orphan) = self.state_files()?.pop_last() else {
+            return Ok(());
+        };
+        let path = format!("{}/{STATE_FOLDER}/{orphan}", self.location);
+        Err(damaged(&path, "has no manifest"))
     }
 
+    /// Reads and verifies a file. Returns its content without the trailer, and its checksum.
     fn read(&self, folder_name: &str, name: &str) -> Result<(Vec<u8>, u64)> {
         let path = format!("{}/{folder_name}/{name}", self.location);
         let mut bytes =
@@ -201,8 +238,9 @@ impl CheckpointStore {
         Ok((bytes, checksum))
     }
 
+    /// Reads the manifest of a checkpoint.
     pub fn manifest(&self, id: u64) -> Result<Manifest> {
-        let (bytes, _) = self.read(CHECKPOINTS, &format!("{id:08}{MANIFEST}"))?;
+        let (bytes, _) = self.read(CHECKPOINTS_FOLDER, &format!("{id:08}{MANIFEST_SUFFIX}"))?;
         let manifest = Encoded(bytes)
             .decode::<Manifest>()
             .ok()
@@ -215,43 +253,45 @@ impl CheckpointStore {
         })
     }
 
+    /// Reads the keyed-state records of a log segment.
     pub fn records(&self, segment: &LogSegment) -> Result<Vec<u8>> {
-        match self.read(STATE, &segment.file)? {
+        match self.read(STATE_FOLDER, &segment.file)? {
             (records, checksum) if checksum == segment.checksum => Ok(records),
             _ => Err(damaged(
-                &format!("{}/{STATE}/{}", self.location, segment.file),
+                &format!("{}/{STATE_FOLDER}/{}", self.location, segment.file),
                 "is not the one that its manifest names",
             )),
         }
     }
 
-    /// Gives the records of some key groups in a log, oldest first.
+    /// Calls `visit` with each keyed-state record of some key groups in a log, oldest first.
     pub fn replay(
         &self,
-        pieces: &[LogSegment],
+        segments: &[LogSegment],
         groups: KeyGroups,
         visit: Replay<'_>,
     ) -> Result<()> {
-        let mut wanted = pieces
-            .iter()
-            .map(|segment| (segment, segment.groups.0 & groups.0))
-            .filter(|&(_, groups)| groups != 0);
-        wanted.try_for_each(|(segment, groups)| {
-            Record::each(&self.records(segment)?, KeyGroups(groups), &mut *visit)
-        })
+        for segment in segments {
+            let wanted = segment.groups.0 & groups.0;
+            if wanted != 0 {
+                Record::each(&self.records(segment)?, KeyGroups(wanted), &mut *visit)?;
+            }
+        }
+        Ok(())
     }
 
-    pub(crate) fn put_state(&self, files: Vec<Unwritten>) -> Result<()> {
+    /// Writes new state files.
+    pub(crate) fn put_state(&self, files: Vec<NewFile>) -> Result<()> {
         if files.is_empty() {
             Ok(())
         } else {
             self.storage
-                .put(STATE, files)
+                .put(STATE_FOLDER, files)
                 .map_err(|error| self.failed("write", error))
         }
     }
 
-    /// Copies a manifest's state files from another store, and makes it name the copies.
+    /// Copies a manifest's state files from another store, and makes the manifest name the copies.
     pub fn import(&self, manifest: &mut Manifest, from: &Self) -> Result<()> {
         let mut steps = std::mem::take(&mut manifest.steps);
         for (number, segment) in steps
@@ -268,7 +308,7 @@ impl CheckpointStore {
             );
             // An earlier try may have left the name in use.
             self.storage
-                .remove(STATE, &copy.file)
+                .remove(STATE_FOLDER, &copy.file)
                 .map_err(|error| self.failed("write", error))?;
             self.put_state(vec![file])?;
             *segment = copy;
@@ -277,15 +317,16 @@ impl CheckpointStore {
         Ok(())
     }
 
-    /// Makes a checkpoint real, unless another writer has got there or beyond. Returns the manifest's size.
+    /// Writes a manifest, which completes its checkpoint. Fails with `Superseded` if another writer
+    /// has reached or passed that checkpoint's number. Returns the manifest's size, and the listing
+    /// after the write.
     pub fn append(&self, manifest: &Manifest) -> Result<(u64, Listing)> {
-        let (name, Encoded(mut bytes)) = (
-            format!("{:08}{MANIFEST}", manifest.id),
-            Encoded::new(manifest)?,
-        );
-        let (checksum, size) = (frame::seal(&mut bytes), bytes.len() as u64);
+        let name = format!("{:08}{MANIFEST_SUFFIX}", manifest.id);
+        let Encoded(mut bytes) = Encoded::new(manifest)?;
+        let checksum = frame::seal(&mut bytes);
+        let size = bytes.len() as u64;
         match self.storage.create(
-            CHECKPOINTS,
+            CHECKPOINTS_FOLDER,
             &name,
             &format!("{:08x}", manifest.token),
             bytes,
@@ -295,10 +336,10 @@ impl CheckpointStore {
             Err(error)
                 if error.kind() == AlreadyExists
                     && self
-                        .read(CHECKPOINTS, &name)
+                        .read(CHECKPOINTS_FOLDER, &name)
                         .is_ok_and(|(_, stored)| stored == checksum) => {}
             Err(error) if error.kind() == AlreadyExists => return Err(self.superseded()),
-            // A running copy prunes the temporary file of one that it has outrun.
+            // A running copy prunes the temporary file of a copy that it has overtaken.
             Err(error)
                 if error.kind() == NotFound && self.listing()?.latest() >= Some(manifest.id) =>
             {
@@ -306,7 +347,8 @@ impl CheckpointStore {
             }
             Err(error) => return Err(self.failed("write", error)),
         }
-        // A writer that was paused for long finds its number free again, because that has been pruned.
+        // A writer that was paused for long finds its number free again, because that checkpoint
+        // has been pruned.
         let listing = self.listing()?;
         if listing.latest() > Some(manifest.id) {
             Err(self.superseded())
@@ -315,59 +357,68 @@ impl CheckpointStore {
         }
     }
 
-    /// Makes what is listed durable. Its writer may have crashed before it could.
-    pub(crate) fn settle(&self) -> Result<()> {
+    /// Makes the listed manifests durable, in case their writer crashed before it could.
+    pub(crate) fn sync_manifests(&self) -> Result<()> {
         self.storage
-            .put(CHECKPOINTS, Vec::new())
+            .put(CHECKPOINTS_FOLDER, Vec::new())
             .map_err(|error| self.failed("write", error))
     }
 
+    /// Writes the commit marker of a checkpoint, unless the marker exists.
     pub(crate) fn mark_committed(&self, id: u64) -> Result<()> {
         let mut bytes = Vec::new();
         frame::seal(&mut bytes);
-        match self
-            .storage
-            .put(CHECKPOINTS, vec![(format!("{id:08}{COMMITTED}"), bytes)])
-        {
+        let marker = NewFile {
+            name: format!("{id:08}{COMMITTED_SUFFIX}"),
+            bytes,
+        };
+        match self.storage.put(CHECKPOINTS_FOLDER, vec![marker]) {
             Err(error) if error.kind() != AlreadyExists => Err(self.failed("write", error)),
             _ => Ok(()),
         }
     }
 
-    /// Removes the checkpoints before those that are kept, and the files among `stored` that only they name.
-    /// Whatever is newer may be a successor's, and stays.
+    /// Removes the checkpoints that are older than those in `kept`, and the state files in `stored`
+    /// that no kept manifest names. Newer files stay, since they may belong to a copy of the job
+    /// that has taken over.
     pub(crate) fn prune(
         &self,
         kept: &[&Manifest],
         listing: Listing,
         stored: &mut BTreeSet<String>,
     ) -> Result<()> {
-        let ids = || kept.iter().map(|manifest| manifest.id);
-        let (mut old, needed) = (
-            listing.0,
-            BTreeSet::from_iter(
-                kept.iter()
-                    .flat_map(|manifest| manifest.pieces())
-                    .map(|segment| &segment.file),
-            ),
-        );
-        old.retain(|name| id_of(name).is_some_and(|id| Some(id) < ids().min()));
-        // A mark goes before its manifest, which would otherwise look lost.
-        old.sort();
-        let unused = Vec::from_iter(
-            stored
-                .iter()
-                .filter(|name| id_of(name) <= ids().max() && !needed.contains(name))
-                .cloned(),
-        );
-        let mut files = old
+        let oldest_kept = kept.iter().map(|manifest| manifest.id).min();
+        let newest_kept = kept.iter().map(|manifest| manifest.id).max();
+        let needed: BTreeSet<_> = kept
             .iter()
-            .map(|name| (CHECKPOINTS, name))
-            .chain(unused.iter().map(|name| (STATE, name)));
-        files
-            .try_for_each(|(folder_name, name)| self.storage.remove(folder_name, name))
-            .map_err(|error| self.failed("prune", error))?;
-        unused.iter().for_each(|name| _ = stored.remove(name));
+            .flat_map(|manifest| manifest.pieces())
+            .map(|segment| &segment.file)
+            .collect();
+        let Listing(mut old) = listing;
+        old.retain(|name| checkpoint_id_of(name).is_some_and(|id| Some(id) < oldest_kept));
+        // Sorting puts each commit marker before its manifest. A marker that outlived its manifest
+        // would make the manifest look lost.
+        old.sort();
+        let unused: Vec<_> = stored
+            .iter()
+            .filter(|name| checkpoint_id_of(name) <= newest_kept && !needed.contains(name))
+            .cloned()
+            .collect();
+
+        let remove = |folder_name: &str, name: &str| {
+            self.storage
+                .remove(folder_name, name)
+                .map_err(|error| self.failed("prune", error))
+        };
+        for name in &old {
+            remove(CHECKPOINTS_FOLDER, name)?;
+        }
+        for name in &unused {
+            remove(STATE_FOLDER, name)?;
+        }
+        for name in &unused {
+            stored.remove(name);
+        }
         Ok(())
     }
 }

@@ -13,7 +13,7 @@ use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Result};
 
 use super::checkpointer::Checkpointer;
-use super::{Coordinator, GRACE, Standing};
+use super::{AttemptHistory, Coordinator, TASK_EXIT_TIMEOUT};
 use crate::checkpoint::finished;
 use crate::checkpoint::manifest::Phase;
 use crate::control::SavepointRequest;
@@ -28,11 +28,11 @@ const MIN_CHECKPOINT_GAP: Duration = Duration::from_millis(100);
 
 impl Coordinator<'_> {
     /// Runs the job from its latest checkpoint until it ends or fails.
-    pub(super) fn attempt(&self, standing: &mut Standing) -> Result<Ending> {
+    pub(super) fn attempt(&self, history: &mut AttemptHistory) -> Result<Ending> {
         let _span = tracing::info_span!("attempt").entered();
         let began = self.host.now();
         let (recovery, stages) =
-            tracing::info_span!("restore").in_scope(|| self.recover(standing))?;
+            tracing::info_span!("restore").in_scope(|| self.recover(history))?;
         let micros = self
             .host
             .now()
@@ -52,7 +52,7 @@ impl Coordinator<'_> {
                     self.control.drain();
                 }
                 self.announce(recovery.attempt.restored);
-                self.run_tasks(stages, &mut checkpointer, standing)
+                self.run_tasks(stages, &mut checkpointer, history)
             }
             Ok(Some(ending)) => {
                 finished::check_live_input(&self.plan.graph, |source| {
@@ -96,7 +96,7 @@ impl Coordinator<'_> {
         &self,
         stages: Vec<Vec<Stage>>,
         checkpointer: &mut Checkpointer<'a>,
-        standing: &mut Standing,
+        history: &mut AttemptHistory,
     ) -> Result<Ending> {
         let signals = Arc::new(JobSignals::new(self.control));
         let tasks = stages
@@ -118,8 +118,8 @@ impl Coordinator<'_> {
         };
         let ending = scheduler.run();
         signals.halt();
-        self.wait_for(GRACE, || signals.has_returned())?;
-        standing.has_stragglers = !signals.has_returned();
+        self.wait_for(TASK_EXIT_TIMEOUT, || signals.has_returned())?;
+        history.has_unfinished_tasks = !signals.has_returned();
         let ending = ending?;
         signals.check()?;
         Ok(ending)

@@ -10,7 +10,7 @@ use panewise_sdk::{Error, Result};
 use super::Coordinator;
 use super::recovery::Recovery;
 use crate::checkpoint::manifest::{LogSegment, Manifest};
-use crate::checkpoint::store::{Listing, Unwritten};
+use crate::checkpoint::store::{Listing, NewFile};
 use crate::protocol::{Action, AlignedBarrier, Checkpoint, Event, JobInfo, Protocol, StorageOwner};
 use crate::sinks::{self, Sinks};
 use crate::stage::StageSnapshot;
@@ -33,7 +33,7 @@ pub(super) struct Checkpointer<'a> {
 
 #[derive(Default)]
 struct NextCheckpoint {
-    files: Vec<Unwritten>,
+    files: Vec<NewFile>,
     /// The commit callbacks, each with the position of its step.
     callbacks: Vec<(usize, CommitCallback)>,
     /// The longest that any task has paused for its snapshot.
@@ -53,7 +53,7 @@ impl<'a> Checkpointer<'a> {
         let job = JobInfo::new(
             coordinator.plan,
             recovery.attempt.token,
-            recovery.orders.clone(),
+            recovery.applied_flags.clone(),
             storage,
         );
         let restored = Checkpoint {
@@ -197,9 +197,9 @@ impl<'a> Checkpointer<'a> {
             return Ok(());
         };
         let files = mem::take(&mut self.next.files);
-        let state_bytes: u64 = files.iter().map(|(_, bytes)| bytes.len() as u64).sum();
+        let state_bytes: u64 = files.iter().map(|file| file.bytes.len() as u64).sum();
         self.state_files
-            .extend(files.iter().map(|(name, _)| name.clone()));
+            .extend(files.iter().map(|file| file.name.clone()));
         store.put_state(files)?;
         let (manifest_bytes, listing) = store.append(manifest)?;
         self.listing = Some(listing);

@@ -13,7 +13,8 @@ use crate::sinks::Sinks;
 use crate::stage::Stage;
 
 impl Coordinator<'_> {
-    /// Does all that could show the checkpoint not to fit, and changes nothing outside. Returns the stages.
+    /// Runs every check that could show that the checkpoint does not fit, and returns the restored
+    /// stages. Changes nothing outside the process.
     pub(super) fn load(&self, recovery: &mut Recovery) -> Result<Vec<Vec<Stage>>> {
         self.plan.metrics.lock().restart(
             recovery
@@ -37,43 +38,53 @@ impl Coordinator<'_> {
         if is_last {
             Ok(Vec::new())
         } else {
-            self.stages(recovery)
+            self.build_stages(recovery)
         }
     }
 
-    /// The instances of each stage, restored side by side.
-    fn stages(&self, recovery: &Recovery) -> Result<Vec<Vec<Stage>>> {
-        let stages = self.plan.stages.iter().enumerate().map(|(stage, layout)| {
-            let instances = (0..layout.instances)
-                .map(|index| Stage::new(self.plan, stage, index, &recovery.attempt));
-            let mut instances = instances.collect::<Result<Vec<_>>>()?;
-            let restore = |(index, instance)| self.restore(instance, stage, index, recovery);
-            if self.host.has_threads()
-                && !recovery.matched.steps[layout.nodes[0].step]
-                    .pieces
-                    .is_empty()
-            {
-                thread::scope(|scope| {
-                    let threads = Vec::from_iter(
-                        instances
-                            .iter_mut()
-                            .enumerate()
-                            .map(|instance| scope.spawn(move || restore(instance))),
-                    );
-                    threads.into_iter().try_for_each(|thread| {
-                        thread
-                            .join()
-                            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-                    })
-                })?;
+    /// Builds and restores the instances of each stage.
+    fn build_stages(&self, recovery: &Recovery) -> Result<Vec<Vec<Stage>>> {
+        let mut stages = Vec::new();
+        for (stage, stage_plan) in self.plan.stages.iter().enumerate() {
+            let mut instances = (0..stage_plan.instances)
+                .map(|index| Stage::new(self.plan, stage, index, &recovery.attempt))
+                .collect::<Result<Vec<_>>>()?;
+            let root_state = &recovery.matched.steps[stage_plan.nodes[0].step];
+            if self.host.has_threads() && !root_state.pieces.is_empty() {
+                self.restore_in_parallel(&mut instances, stage, recovery)?;
             } else {
-                instances.iter_mut().enumerate().try_for_each(restore)?;
+                for (index, instance) in instances.iter_mut().enumerate() {
+                    self.restore(instance, stage, index, recovery)?;
+                }
             }
-            Ok(instances)
-        });
-        stages.collect()
+            stages.push(instances);
+        }
+        Ok(stages)
     }
 
+    /// Restores each instance of a stage on a thread of its own.
+    fn restore_in_parallel(
+        &self,
+        instances: &mut [Stage],
+        stage: usize,
+        recovery: &Recovery,
+    ) -> Result<()> {
+        thread::scope(|scope| {
+            let mut threads = Vec::new();
+            for (index, instance) in instances.iter_mut().enumerate() {
+                threads.push(scope.spawn(move || self.restore(instance, stage, index, recovery)));
+            }
+            for thread in threads {
+                thread
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Restores instance `index` of a stage, from the savepoint if its files have not been copied
+    /// yet, and otherwise from the job's store.
     fn restore(
         &self,
         instance: &mut Stage,
@@ -81,7 +92,7 @@ impl Coordinator<'_> {
         index: usize,
         recovery: &Recovery,
     ) -> Result<()> {
-        let Some(store) = recovery.origin.as_ref().or(self.store.as_ref()) else {
+        let Some(store) = recovery.savepoint_store.as_ref().or(self.store.as_ref()) else {
             return Ok(());
         };
         let replay = |state: &StepState, groups, visit: Replay<'_>| {

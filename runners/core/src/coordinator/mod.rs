@@ -1,7 +1,10 @@
-//! Sees one job through: recovers, starts the tasks, takes checkpoints, commits, and restarts after a failure.
+//! Runs one job in this process: recovers, starts the tasks, takes checkpoints, commits, and
+//! restarts after a failure. An *attempt* is one run of the tasks, from a restore until the job
+//! ends or fails.
 //!
-//! It is plain blocking code whose only contact with the world is a [`Host`], so the simulator runs it as it is.
-//! A job without `--checkpoint-dir` takes the same steps, with one checkpoint at its end that is stored nowhere.
+//! The coordinator is plain blocking code whose only contact with the world is a [`Host`], so the
+//! simulator runs it unchanged. A job without `--checkpoint-dir` takes the same steps, with one
+//! checkpoint at its end that is stored nowhere.
 
 mod attempt;
 mod checkpointer;
@@ -26,45 +29,49 @@ use crate::status::Ending;
 use crate::status::JobStatus;
 use crate::task::JobSignals;
 
-/// How long an attempt that is ending waits for user code that does not return, before leaving it behind.
-pub(crate) const GRACE: Duration = Duration::from_secs(3);
-const LONGEST_BACK_OFF: Duration = Duration::from_secs(60);
-/// An attempt that has lasted this long has all its restarts again.
-const HEALTHY: Duration = Duration::from_secs(600);
+/// How long an ending attempt waits for user code to return, before abandoning its threads.
+pub(crate) const TASK_EXIT_TIMEOUT: Duration = Duration::from_secs(3);
+/// The limit up to which the delay between restarts doubles.
+const MAX_RESTART_DELAY: Duration = Duration::from_secs(60);
+/// How long an attempt must last for the count of failures to start again.
+const HEALTHY_ATTEMPT_DURATION: Duration = Duration::from_secs(600);
 
 /// What a coordinator needs of its process, besides the [`Environment`].
 pub trait Host: Environment {
     /// Whether work may be spread over threads.
     fn has_threads(&self) -> bool;
 
-    /// Runs the stages in the background, and tells the switches when they have all ended.
+    /// Runs the stages in the background, and calls [`JobSignals::runner_returned`] when they have
+    /// all ended.
     fn start(&self, stages: Vec<Vec<Stage>>, signals: Arc<JobSignals>) -> Result<()>;
 
-    /// Blocks until something has happened, or until this time at the latest. It may return early.
+    /// Blocks until the coordinator is woken, or until the wall-clock time `until`. The call may
+    /// return early.
     fn wait(&self, until: Timestamp) -> Result<()>;
 
-    /// Returns the function that tells whoever operates the job.
+    /// Returns the function that shows a notice to whoever operates the job.
     fn notifier(&self) -> Notifier;
 }
 
+/// What all the attempts of one job share.
 struct Coordinator<'a> {
     plan: &'a Plan,
     control: &'a ControlHandle,
     host: &'a dyn Host,
-    /// Absent without `--checkpoint-dir`.
+    /// The job's checkpoints, or `None` without `--checkpoint-dir`.
     store: Option<CheckpointStore>,
 }
 
-/// How far an attempt has come, which decides what may follow its failure.
+/// What the attempts so far have done, which decides what may follow a failure.
 #[derive(Default)]
-struct Standing {
-    /// Whether any attempt of this process has held the checkpoints.
+struct AttemptHistory {
+    /// Whether any attempt of this process has claimed the checkpoint store.
     has_claimed: bool,
-    /// Whether the tasks of the last one may still be running.
-    has_stragglers: bool,
+    /// Whether tasks of the latest attempt may still be running.
+    has_unfinished_tasks: bool,
 }
 
-/// Runs the job to its end. The caller then closes its sinks.
+/// Runs the job to its end. The caller must then close the job's sinks.
 pub fn run(plan: &Plan, control: &ControlHandle, host: &dyn Host) -> Result<Ending> {
     let options = &plan.options.checkpoints;
     let store = options
@@ -72,48 +79,48 @@ pub fn run(plan: &Plan, control: &ControlHandle, host: &dyn Host) -> Result<Endi
         .as_ref()
         .map(|location| CheckpointStore::open(location, host.disk()))
         .transpose()?;
-    // A stop is too late to find out that its savepoint has nowhere to go.
-    options.savepoint_dir.iter().try_for_each(|location| {
-        CheckpointStore::open(location, host.disk())?
-            .listing()
-            .map(drop)
-    })?;
-    store
-        .iter()
-        .try_for_each(CheckpointStore::check_not_on_cluster)?;
+    // Check the savepoint folder now: when the job stops, it is too late to find it unusable.
+    if let Some(location) = &options.savepoint_dir {
+        CheckpointStore::open(location, host.disk())?.listing()?;
+    }
+    if let Some(store) = &store {
+        store.check_not_on_cluster()?;
+    }
     let coordinator = Coordinator {
         plan,
         control,
         host,
         store,
     };
-    let (mut standing, mut failures) = (Standing::default(), 0);
+    let mut history = AttemptHistory::default();
+    let mut failures = 0;
     loop {
         let began = host.now();
-        let error = match coordinator.attempt(&mut standing) {
+        let error = match coordinator.attempt(&mut history) {
             Err(error) if error.kind() == ErrorKind::OutputClosed && plan.promises().len() == 1 => {
                 return Ok(Ending::OutputClosed);
             }
             Err(error) if error.kind() == ErrorKind::OutputClosed => {
                 return Err(error.context("the job's other outputs are incomplete"));
             }
-            // A successor takes away the files that this copy was using, which is then what it trips over.
-            Err(error) => coordinator.successor(&standing).unwrap_or(error),
+            // A copy of the job that takes over removes files that this copy was using, so being
+            // superseded may first show as some other error.
+            Err(error) => coordinator.takeover_error(&history).unwrap_or(error),
             ending => return ending,
         };
-        failures = if host.now() >= began + HEALTHY {
+        failures = if host.now() >= began + HEALTHY_ATTEMPT_DURATION {
             1
         } else {
             failures + 1
         };
-        let is_hopeless = matches!(error.kind(), ErrorKind::Refused(_) | ErrorKind::Superseded)
-            || standing.has_stragglers;
-        if is_hopeless || failures > options.restarts || control.is_stopping() {
+        let is_permanent = matches!(error.kind(), ErrorKind::Refused(_) | ErrorKind::Superseded)
+            || history.has_unfinished_tasks;
+        if is_permanent || failures > options.restarts || control.is_stopping() {
             return Err(error);
         }
         control.set_status(JobStatus::Restarting);
         plan.metrics.lock().failed(&error);
-        let longest = LONGEST_BACK_OFF.max(options.restart_delay);
+        let longest = MAX_RESTART_DELAY.max(options.restart_delay);
         let delay = options
             .restart_delay
             .saturating_mul(2_u32.saturating_pow(failures - 1))
@@ -132,10 +139,12 @@ pub fn run(plan: &Plan, control: &ControlHandle, host: &dyn Host) -> Result<Endi
 }
 
 impl Coordinator<'_> {
+    /// Shows a notice to whoever operates the job.
     fn notify(&self, notice: &str) {
         self.host.notifier()(notice);
     }
 
+    /// Blocks until `is_over` returns true, or for `limit` at most.
     fn wait_for(&self, limit: Duration, is_over: impl Fn() -> bool) -> Result<()> {
         let until = self.host.now() + limit;
         while !is_over() && self.host.now() < until {
@@ -144,12 +153,12 @@ impl Coordinator<'_> {
         Ok(())
     }
 
-    /// The error that says so, if another copy is known to have taken over.
-    fn successor(&self, standing: &Standing) -> Option<Error> {
-        let store = self
-            .store
-            .as_ref()
-            .filter(|_| standing.has_claimed && !self.control.is_halted())?;
+    /// Returns a `Superseded` error if another copy of the job is known to have taken over.
+    fn takeover_error(&self, history: &AttemptHistory) -> Option<Error> {
+        let store = self.store.as_ref()?;
+        if !history.has_claimed || self.control.is_halted() {
+            return None;
+        }
         let latest = store.manifest(store.listing().ok()?.latest()?).ok()?;
         (latest.token != self.host.token()).then(|| store.superseded())
     }

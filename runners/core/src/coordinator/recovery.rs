@@ -1,14 +1,17 @@
-//! Chooses the checkpoint that an attempt starts from, checks that it may, and claims the store.
+//! Chooses the checkpoint that an attempt starts from, validates it, and claims the store.
 //!
-//! Nothing is written until the checks have passed and the state has been loaded, so a program that is refused leaves a running copy alone.
+//! To *claim* the store, an attempt writes a copy of the restored manifest under the next
+//! checkpoint number. That fences any other running copy of the job, which then fails to write that
+//! number. Nothing is written until validation has passed and the state has been loaded, so a
+//! program that is rejected does not disturb a running copy.
 
 use std::collections::BTreeSet;
 
 use panewise_sdk::checkpoint::Attempt;
 use panewise_sdk::{Error, ErrorKind, Result};
 
-use super::rollback::SAVEPOINT;
-use super::{Coordinator, Standing};
+use super::rollback::SAVEPOINT_FLAG;
+use super::{AttemptHistory, Coordinator};
 use crate::checkpoint::identity::{self, Identity};
 use crate::checkpoint::manifest::Manifest;
 use crate::checkpoint::matching::{self, MatchedState};
@@ -16,89 +19,115 @@ use crate::checkpoint::store::CheckpointStore;
 use crate::sinks;
 use crate::stage::Stage;
 
-/// How often a new copy of a job races a running one for the next manifest.
-const CLAIMS: usize = 20;
+/// How many more times a new copy of a job tries to write the next manifest before a running copy
+/// does.
+const MAX_CLAIM_RETRIES: usize = 20;
 
-/// Where an attempt starts.
+/// The starting point of an attempt.
 pub(super) struct Recovery {
     pub(super) attempt: Attempt,
     /// The latest manifest, which is this attempt's claim unless the job has finished.
     pub(super) manifest: Manifest,
-    /// Whether its output has been published.
+    /// Whether the output of `manifest` has been published.
     pub(super) is_committed: bool,
+    /// The state of `manifest`, assigned to the pipeline's steps.
     pub(super) matched: MatchedState,
+    /// The identity of each step that can have state, by step.
     pub(super) identities: Vec<Option<Identity>>,
-    /// The flags that act once, for its checkpoints to remember.
-    pub(super) orders: BTreeSet<String>,
+    /// The flags that act only once, for the attempt's manifests to record.
+    pub(super) applied_flags: BTreeSet<String>,
     /// The number of the store's latest checkpoint before the claim, or 0.
     latest: u64,
     /// The savepoint that holds the state files, until the claim has copied them.
-    pub(super) origin: Option<CheckpointStore>,
+    pub(super) savepoint_store: Option<CheckpointStore>,
 }
 
-/// A manifest, and whether its output has been published.
-pub(super) struct Found(pub(super) Manifest, pub(super) bool);
+/// A checkpoint that has been read from a store.
+pub(super) struct StoredCheckpoint {
+    pub(super) manifest: Manifest,
+    /// Whether the checkpoint's output has been published.
+    pub(super) is_committed: bool,
+}
 
 impl Coordinator<'_> {
-    /// Returns where the attempt starts, and its stages with their state.
-    pub(super) fn recover(&self, standing: &mut Standing) -> Result<(Recovery, Vec<Vec<Stage>>)> {
-        let mut result = self.try_to_recover(standing, true);
-        // A running copy is quicker than a load, so once the state is known to fit, the claim goes first.
-        for _ in 0..CLAIMS {
-            if standing.has_claimed
-                || !result
-                    .as_ref()
-                    .is_err_and(|error| error.kind() == ErrorKind::Superseded)
-            {
+    /// Returns the attempt's starting point, and the instances of each stage with their state.
+    pub(super) fn recover(
+        &self,
+        history: &mut AttemptHistory,
+    ) -> Result<(Recovery, Vec<Vec<Stage>>)> {
+        let mut result = self.try_to_recover(history, true);
+        // A running copy may take checkpoints faster than this copy can load one. The first try has
+        // shown that the state fits, so the retries claim before they load.
+        for _ in 0..MAX_CLAIM_RETRIES {
+            let is_superseded = result
+                .as_ref()
+                .is_err_and(|error| error.kind() == ErrorKind::Superseded);
+            if history.has_claimed || !is_superseded {
                 break;
             }
-            result = self.try_to_recover(standing, false);
+            result = self.try_to_recover(history, false);
         }
         result
     }
 
+    /// Chooses a checkpoint, and then loads it and claims the store, in the order that
+    /// `loads_first` selects.
     fn try_to_recover(
         &self,
-        standing: &mut Standing,
+        history: &mut AttemptHistory,
         loads_first: bool,
     ) -> Result<(Recovery, Vec<Vec<Stage>>)> {
-        let mut recovery = self.choose(standing)?;
-        let loaded = loads_first
-            .then(|| self.load(&mut recovery))
-            .transpose()
-            .map_err(|error| {
-                // A running copy may have pruned or published what was being read.
-                let is_missing = matches!(
-                    error.kind(),
-                    ErrorKind::Refused("damaged_checkpoint" | "staged_output_missing")
-                );
-                let has_moved = |store: &&CheckpointStore| {
-                    is_missing
-                        && store
-                            .listing()
-                            .is_ok_and(|now| now.latest() > Some(recovery.latest))
-                };
-                self.store
-                    .as_ref()
-                    .filter(has_moved)
-                    .map_or(error, CheckpointStore::superseded)
-            })?;
-        self.claim(&mut recovery, standing)?;
-        let stages = loaded.map_or_else(|| self.load(&mut recovery), Ok)?;
+        let mut recovery = self.choose(history)?;
+        let stages = if loads_first {
+            let stages = self
+                .load(&mut recovery)
+                .map_err(|error| self.explain_load_error(error, recovery.latest))?;
+            self.claim(&mut recovery, history)?;
+            stages
+        } else {
+            self.claim(&mut recovery, history)?;
+            self.load(&mut recovery)?
+        };
         Ok((recovery, stages))
     }
 
-    fn choose(&self, standing: &Standing) -> Result<Recovery> {
-        let (options, graph) = (&self.plan.options.checkpoints, &self.plan.graph);
-        // The sinks are asked first, so that what a running copy commits meanwhile does not seem to be ahead.
+    /// Turns an error about a missing file into `Superseded` if the store now has a checkpoint
+    /// after `latest_id`. A running copy may then have pruned or published the file.
+    fn explain_load_error(&self, error: Error, latest_id: u64) -> Error {
+        let is_missing = matches!(
+            error.kind(),
+            ErrorKind::Refused("damaged_checkpoint" | "staged_output_missing")
+        );
+        if is_missing
+            && let Some(store) = &self.store
+            && store
+                .listing()
+                .is_ok_and(|listing| listing.latest() > Some(latest_id))
+        {
+            return store.superseded();
+        }
+        error
+    }
+
+    /// Selects the checkpoint to start from, matches its state to the pipeline, and numbers the
+    /// attempt. Writes nothing.
+    fn choose(&self, history: &AttemptHistory) -> Result<Recovery> {
+        let options = &self.plan.options.checkpoints;
+        let graph = &self.plan.graph;
+        // The sinks are read before the store, so that output which a running copy commits
+        // meanwhile does not seem to be ahead of the checkpoint.
         let published = sinks::published(self.plan, &*self.host.disk())?;
-        let (latest, found) = self.latest(standing)?;
-        let (Found(mut manifest, is_committed), origin) = self.or_savepoint(latest, found)?;
+        let (latest, found) = self.latest(history)?;
+        let (found, savepoint_store) = self.savepoint_or_latest(latest, found)?;
+        let StoredCheckpoint {
+            mut manifest,
+            is_committed,
+        } = found;
         let from_savepoint = manifest
             .orders
             .iter()
-            .filter(|order| options.from_savepoint.is_some() && order.starts_with(SAVEPOINT));
-        let orders = matching::orders(options)
+            .filter(|flag| options.from_savepoint.is_some() && flag.starts_with(SAVEPOINT_FLAG));
+        let applied_flags = matching::orders(options)
             .chain(from_savepoint.cloned())
             .collect();
         if is_committed {
@@ -112,11 +141,11 @@ impl Coordinator<'_> {
         let matched = matching::of(&manifest, graph, &identities, options)?;
         sinks::check_not_behind(self.plan, &manifest, &published)?;
 
-        // Later parts must be numbered above all that exist.
+        // New part files must be numbered above all that exist.
         let floor = published.into_iter().fold(manifest.taken, u64::max);
         let number = match &self.store {
             None => floor,
-            Some(_) if manifest.phase.is_last() && origin.is_none() => latest,
+            Some(_) if manifest.phase.is_last() && savepoint_store.is_none() => latest,
             Some(_) => floor.max(latest + 1),
         };
         let attempt = Attempt {
@@ -132,13 +161,15 @@ impl Coordinator<'_> {
             is_committed,
             matched,
             identities,
-            orders,
+            applied_flags,
             latest,
-            origin,
+            savepoint_store,
         })
     }
 
-    fn claim(&self, recovery: &mut Recovery, standing: &mut Standing) -> Result<()> {
+    /// Writes the attempt's claim, which fences any other copy of the job. State files of a
+    /// savepoint are copied into the store first.
+    fn claim(&self, recovery: &mut Recovery, history: &mut AttemptHistory) -> Result<()> {
         let Recovery {
             manifest,
             attempt,
@@ -150,28 +181,29 @@ impl Coordinator<'_> {
             return Ok(());
         };
         if attempt.number == recovery.latest {
-            // No checkpoint will follow, so there is nothing to fence, and any copy may finish the commit.
-            return store.settle();
+            // No checkpoint will follow, so there is nothing to fence, and any copy may finish the
+            // commit.
+            return store.sync_manifests();
         }
-        (manifest.id, manifest.token, manifest.time) =
-            (recovery.latest + 1, attempt.token, self.host.now());
-        if let Some(origin) = recovery.origin.take() {
-            store.import(manifest, &origin)?;
+        manifest.id = recovery.latest + 1;
+        manifest.token = attempt.token;
+        manifest.time = self.host.now();
+        if let Some(savepoint_store) = recovery.savepoint_store.take() {
+            store.import(manifest, &savepoint_store)?;
             let imported = matching::of(
                 manifest,
                 &self.plan.graph,
                 &recovery.identities,
                 &self.plan.options.checkpoints,
             )?;
-            matched
-                .steps
-                .iter_mut()
-                .zip(imported.steps)
-                .for_each(|(step, imported)| step.pieces = imported.pieces);
+            for (step, imported) in matched.steps.iter_mut().zip(imported.steps) {
+                step.pieces = imported.pieces;
+            }
         }
-        // Only the very next number fences a running copy, so a leap takes a second manifest.
+        // Only the very next number fences a running copy, so an attempt with a higher number needs
+        // a second manifest.
         store.append(manifest)?;
-        standing.has_claimed = true;
+        history.has_claimed = true;
         if attempt.number > manifest.id {
             manifest.id = attempt.number;
             store.append(manifest)?;
@@ -183,10 +215,17 @@ impl Coordinator<'_> {
         }
     }
 
-    /// The number of the latest checkpoint, or 0, and the attempt to read it. Only an empty store is a new start.
-    fn latest(&self, standing: &Standing) -> Result<(u64, Result<Found>)> {
+    /// Returns the number of the latest checkpoint, or 0, and the result of reading it. A job
+    /// starts from scratch only if its store is empty.
+    fn latest(&self, history: &AttemptHistory) -> Result<(u64, Result<StoredCheckpoint>)> {
         let Some(store) = &self.store else {
-            return Ok((0, Ok(Found(Manifest::empty(), true))));
+            return Ok((
+                0,
+                Ok(StoredCheckpoint {
+                    manifest: Manifest::empty(),
+                    is_committed: true,
+                }),
+            ));
         };
         let listing = store.listing()?;
         let id = listing.latest().unwrap_or(0);
@@ -198,12 +237,12 @@ impl Coordinator<'_> {
         match &manifest {
             // A running copy has moved on, and pruned what was listed.
             Err(_) if store.listing()?.latest().unwrap_or(0) != id => Err(store.superseded()),
-            Ok(_) if standing.has_claimed && id == 0 => {
+            Ok(_) if history.has_claimed && id == 0 => {
                 let cause = format!("the checkpoints in {} have vanished", store.location());
                 Err(Error::refused("damaged_checkpoint", cause)
-                    .help("put them back, or run the job again to start from nothing"))
+                    .help("put the checkpoints back, or run the job again to start from nothing"))
             }
-            Ok(manifest) if standing.has_claimed && manifest.token != self.host.token() => {
+            Ok(manifest) if history.has_claimed && manifest.token != self.host.token() => {
                 Err(store.superseded())
             }
             Ok(manifest) if manifest.is_savepoint => {
@@ -212,11 +251,14 @@ impl Coordinator<'_> {
                     store.location()
                 );
                 Err(Error::refused("invalid_option", cause)
-                    .help("give it to --from-savepoint, with a new --checkpoint-dir"))
+                    .help("give the savepoint to --from-savepoint, with a new --checkpoint-dir"))
             }
             _ => Ok((
                 id,
-                manifest.map(|manifest| Found(manifest, listing.is_committed(id))),
+                manifest.map(|manifest| StoredCheckpoint {
+                    manifest,
+                    is_committed: listing.is_committed(id),
+                }),
             )),
         }
     }

@@ -1,102 +1,114 @@
-//! Starting from a savepoint, and the consent that going back behind published output needs.
+//! Starts a job from a savepoint. If the job has published output since the savepoint, that is a
+//! *rollback*, which needs `--allow-duplicates`.
 
 use panewise_sdk::{Error, ErrorKind, Result};
 
 use super::Coordinator;
-use super::recovery::Found;
+use super::recovery::StoredCheckpoint;
 use crate::checkpoint::manifest::Manifest;
 use crate::checkpoint::store::CheckpointStore;
 use crate::sinks::output_ahead;
 
-/// How the orders start with which manifests remember the savepoint that they descend from.
-pub(super) const SAVEPOINT: &str = "--from-savepoint";
+/// The prefix of the applied flags by which a manifest records the savepoint that it descends from.
+pub(super) const SAVEPOINT_FLAG: &str = "--from-savepoint";
 
 impl Coordinator<'_> {
-    /// The savepoint and its store, unless none is given or the latest checkpoint descends from it.
+    /// Returns the checkpoint named by `--from-savepoint`, with its store. Returns `latest` instead
+    /// if that flag is not given, or if `latest` already descends from the savepoint.
     ///
-    /// A place that has acted is not used again, although it may since have gone or got later checkpoints. The
-    /// exception is another savepoint that has been put there.
-    pub(super) fn or_savepoint(
+    /// A path or URL that has been applied once is not used again, even if it has since been
+    /// removed or has got later checkpoints. The exception is a different savepoint that has been
+    /// put there.
+    pub(super) fn savepoint_or_latest(
         &self,
-        id: u64,
-        latest: Result<Found>,
-    ) -> Result<(Found, Option<CheckpointStore>)> {
+        latest_id: u64,
+        latest: Result<StoredCheckpoint>,
+    ) -> Result<(StoredCheckpoint, Option<CheckpointStore>)> {
         let Some(location) = &self.plan.options.checkpoints.from_savepoint else {
             return Ok((latest?, None));
         };
-        let (by_place, savepoint) = (
-            format!("{SAVEPOINT} {}", location.trim_end_matches('/')),
-            self.savepoint(location),
-        );
-        let by_number = |manifest: &Manifest| {
-            format!("{SAVEPOINT} number {}-{:08x}", manifest.id, manifest.token)
+        let location_flag = format!("{SAVEPOINT_FLAG} {}", location.trim_end_matches('/'));
+        let number_flag = |manifest: &Manifest| {
+            format!(
+                "{SAVEPOINT_FLAG} number {}-{:08x}",
+                manifest.id, manifest.token
+            )
         };
-        let has_acted = |latest: &Manifest| match &savepoint {
-            Ok((_, Found(savepoint, _))) if savepoint.is_savepoint => {
-                latest.orders.contains(&by_number(savepoint))
+        let opened = self.open_savepoint(location);
+        let is_applied = |latest: &Manifest| match &opened {
+            Ok((_, savepoint)) if savepoint.manifest.is_savepoint => {
+                latest.orders.contains(&number_flag(&savepoint.manifest))
             }
-            _ => latest.orders.contains(&by_place),
+            _ => latest.orders.contains(&location_flag),
         };
         match latest {
-            Ok(latest) if has_acted(&latest.0) => Ok((latest, None)),
+            Ok(latest) if is_applied(&latest.manifest) => Ok((latest, None)),
             Err(error) if error.kind() != ErrorKind::Refused("damaged_checkpoint") => Err(error),
             latest => {
-                let (store, Found(savepoint, is_committed)) = savepoint?;
-                self.check_rollback(&savepoint, id, latest)?;
-                let orders = [by_place, by_number(&savepoint)].into();
-                Ok((
-                    Found(
-                        Manifest {
-                            orders,
-                            is_savepoint: false,
-                            ..savepoint
-                        },
-                        is_committed,
-                    ),
-                    Some(store),
-                ))
+                let (store, mut savepoint) = opened?;
+                self.check_rollback(&savepoint.manifest, latest_id, latest)?;
+                savepoint.manifest.orders =
+                    [location_flag, number_flag(&savepoint.manifest)].into();
+                savepoint.manifest.is_savepoint = false;
+                Ok((savepoint, Some(store)))
             }
         }
     }
 
-    fn savepoint(&self, location: &str) -> Result<(CheckpointStore, Found)> {
+    /// Reads the manifest at `location`, or the latest manifest if `location` is a folder.
+    fn open_savepoint(&self, location: &str) -> Result<(CheckpointStore, StoredCheckpoint)> {
         let (store, id) = CheckpointStore::open_at(location, self.host.disk())?;
         let listing = store.listing()?;
         let Some(id) = id.or(listing.latest()) else {
-            return Err(Error::refused("invalid_option", format_args!("there is no savepoint at {location}"))
-                .help("give the folder that holds `checkpoints`, or leave the flag out to resume from --checkpoint-dir"));
+            let cause = format!("there is no savepoint at {location}");
+            return Err(Error::refused("invalid_option", cause).help(
+                "give the folder that holds `checkpoints`, or leave the flag out to resume from \
+                 --checkpoint-dir",
+            ));
         };
         let manifest = store.manifest(id)?;
         let is_committed = manifest.is_savepoint || listing.is_committed(id);
-        Ok((store, Found(manifest, is_committed)))
+        Ok((
+            store,
+            StoredCheckpoint {
+                manifest,
+                is_committed,
+            },
+        ))
     }
 
-    /// Refuses to go back to a savepoint if the job's own checkpoints show that it has written more since, or if
-    /// they are too damaged to show that it has not.
-    fn check_rollback(&self, savepoint: &Manifest, id: u64, latest: Result<Found>) -> Result<()> {
+    /// Rejects the savepoint if the job's own checkpoints show that the job has written more since,
+    /// or if they are too damaged to rule that out.
+    fn check_rollback(
+        &self,
+        savepoint: &Manifest,
+        latest_id: u64,
+        latest: Result<StoredCheckpoint>,
+    ) -> Result<()> {
         let has_written = match (latest, &self.store) {
-            (Ok(Found(latest, _)), _) => latest.written > savepoint.written,
-            (Err(damage), Some(store)) if id > 0 => {
+            (Ok(latest), _) => latest.manifest.written > savepoint.written,
+            (Err(damage), Some(store)) if latest_id > 0 => {
                 self.notify(&format!(
-                    "passing over checkpoint {id}: {}",
+                    "passing over checkpoint {latest_id}: {}",
                     damage.to_string().lines().next().unwrap_or_default()
                 ));
                 let listing = store.listing()?;
-                let sound = listing
+                let newest_intact = listing
                     .checkpoints()
                     .into_iter()
                     .rev()
                     .find_map(|id| store.manifest(id).ok());
-                sound.is_none_or(|sound| {
-                    sound.written > savepoint.written
-                        || (sound.id + 1..=id).any(|id| listing.is_committed(id))
+                newest_intact.is_none_or(|intact| {
+                    intact.written > savepoint.written
+                        || (intact.id + 1..=latest_id).any(|id| listing.is_committed(id))
                 })
             }
             (Err(_), _) => false,
         };
         if has_written && !self.plan.options.checkpoints.allow_duplicates {
             return Err(output_ahead(format_args!(
-                "by checkpoint {id} the job had written more than at the savepoint, and it would write that again"
+                "by checkpoint {latest_id} the job had written more than at the savepoint, and it \
+                 would write that again"
             )));
         }
         Ok(())

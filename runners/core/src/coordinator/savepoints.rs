@@ -9,8 +9,8 @@ use crate::checkpoint::store::CheckpointStore;
 use crate::control::SavepointRequest;
 
 impl Checkpointer<'_> {
-    /// Copies the latest checkpoint for those who asked, and into `--savepoint-dir` if the job is stopping.
-    /// Only a failure of that last copy is the job's.
+    /// Writes a savepoint for each request, and one into `--savepoint-dir` if the job `stops`. Only
+    /// a failure of that last savepoint fails the job.
     pub(super) fn save(&self, mut requests: Vec<SavepointRequest>, stops: bool) -> Result<()> {
         let is_automatic = stops
             && self
@@ -23,9 +23,9 @@ impl Checkpointer<'_> {
         requests.retain(|request| !is_automatic || request.location.is_some());
         requests.dedup_by(|a, b| a.location.is_none() && b.location.is_none());
         for SavepointRequest { location, reply } in requests {
-            if let Err(Err(unheard)) = reply.send(self.export(location)) {
+            if let Err(Err(error)) = reply.send(self.export(location)) {
                 self.coordinator
-                    .notify(&format!("error: no savepoint was written: {unheard}"));
+                    .notify(&format!("error: no savepoint was written: {error}"));
             }
         }
         if is_automatic {
@@ -35,34 +35,28 @@ impl Checkpointer<'_> {
         }
     }
 
+    /// Copies the latest checkpoint to `location`, or else to a new folder in `--savepoint-dir`.
     fn export(&self, location: Option<String>) -> Result<()> {
         let Coordinator {
             plan, host, store, ..
         } = self.coordinator;
-        let lacks = |flag| {
+        let missing_flag = |flag| {
             Error::refused("invalid_option", format_args!("a savepoint needs {flag}"))
-                .help("start the job with it")
+                .help("start the job with that flag")
         };
-        let (store, Manifest { id, token, .. }) = (
-            store.as_ref().ok_or_else(|| lacks("--checkpoint-dir"))?,
-            &self.protocol.latest().manifest,
-        );
-        let in_folder = || {
-            Some(format!(
-                "{}/savepoint-{id:08}-{token:08x}",
-                plan.options
-                    .checkpoints
-                    .savepoint_dir
-                    .as_ref()?
-                    .trim_end_matches('/')
-            ))
+        let store = store
+            .as_ref()
+            .ok_or_else(|| missing_flag("--checkpoint-dir"))?;
+        let location = match (location, &plan.options.checkpoints.savepoint_dir) {
+            (Some(location), _) => location,
+            (None, Some(folder)) => {
+                let Manifest { id, token, .. } = &self.protocol.latest().manifest;
+                let folder = folder.trim_end_matches('/');
+                format!("{folder}/savepoint-{id:08}-{token:08x}")
+            }
+            (None, None) => return Err(missing_flag("--savepoint-dir")),
         };
-        let target = CheckpointStore::open(
-            &location
-                .or_else(in_folder)
-                .ok_or_else(|| lacks("--savepoint-dir"))?,
-            host.disk(),
-        )?;
+        let target = CheckpointStore::open(&location, host.disk())?;
         if target.listing()?.latest().is_some() {
             let cause = format!(
                 "{} holds a savepoint or checkpoints already",

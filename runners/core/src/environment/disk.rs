@@ -1,4 +1,4 @@
-//! The machine's own files.
+//! The machine's own file system.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Result, Write};
@@ -8,9 +8,11 @@ use panewise_sdk::checkpoint::Disk;
 use panewise_sdk::time::Timestamp;
 use tempfile::TempPath;
 
+/// The [`Disk`] that reads and writes the machine's real files.
 pub struct LocalDisk;
 
-fn or_here(folder: &Path) -> &Path {
+/// Returns `folder`, or the current folder if the path is empty.
+fn or_current_folder(folder: &Path) -> &Path {
     if folder == Path::new("") {
         Path::new(".")
     } else {
@@ -22,18 +24,18 @@ impl Disk for LocalDisk {
     fn create_folder(&self, folder: &Path) -> Result<()> {
         let missing = folder
             .ancestors()
-            .take_while(|folder| !or_here(folder).exists())
+            .take_while(|folder| !or_current_folder(folder).exists())
             .count();
-        fs::create_dir_all(or_here(folder))?;
-        folder
-            .ancestors()
-            .skip(1)
-            .take(missing)
-            .try_for_each(|parent| self.sync_folder(parent))
+        fs::create_dir_all(or_current_folder(folder))?;
+        // A new folder is durable only once its parent has been synced.
+        for parent in folder.ancestors().skip(1).take(missing) {
+            self.sync_folder(parent)?;
+        }
+        Ok(())
     }
 
     fn is_created_after(&self, folder: &Path, time: Timestamp) -> bool {
-        match or_here(folder).metadata() {
+        match or_current_folder(folder).metadata() {
             Ok(folder) => folder
                 .created()
                 .is_ok_and(|created| Timestamp::from(created) > time),
@@ -42,7 +44,7 @@ impl Disk for LocalDisk {
     }
 
     fn list(&self, folder: &Path) -> Result<Vec<String>> {
-        fs::read_dir(or_here(folder))?
+        fs::read_dir(or_current_folder(folder))?
             .map(|entry| Ok(entry?.file_name().to_string_lossy().into()))
             .collect()
     }
@@ -63,10 +65,10 @@ impl Disk for LocalDisk {
         File::options().append(true).open(file)?.sync_all()
     }
 
-    /// Windows has no call for this.
+    /// Does nothing on Windows, which has no call to sync a folder.
     fn sync_folder(&self, folder: &Path) -> Result<()> {
         if cfg!(unix) {
-            File::open(or_here(folder))?.sync_all()
+            File::open(or_current_folder(folder))?.sync_all()
         } else {
             Ok(())
         }
@@ -79,19 +81,16 @@ impl Disk for LocalDisk {
     }
 
     fn replace(&self, from: &Path, to: &Path) -> Result<()> {
-        to.metadata().map_or(Ok(()), |existing| {
-            fs::set_permissions(from, existing.permissions())
-        })?;
+        if let Ok(existing) = to.metadata() {
+            fs::set_permissions(from, existing.permissions())?;
+        }
         fs::rename(from, to)
     }
 
     fn remove(&self, file: &Path) -> Result<()> {
-        fs::remove_file(file).or_else(|error| {
-            if error.kind() == ErrorKind::NotFound {
-                Ok(())
-            } else {
-                Err(error)
-            }
-        })
+        match fs::remove_file(file) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => result,
+        }
     }
 }

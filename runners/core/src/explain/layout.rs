@@ -1,11 +1,12 @@
-//! Where the steps go when a pipeline is drawn, from top to bottom.
+//! Lays out a pipeline's steps on a grid, for a drawing that runs from top to bottom.
 //!
-//! A step carries on the lane of an input, which stays reserved until all that read it have been placed. So an edge runs straight down
-//! its lane and turns only above its end, and never crosses a step.
+//! A *lane* is a column of the grid. A step continues the lane of one of its inputs if it can. A
+//! lane stays reserved until all the steps that read its last step have been placed. So an edge
+//! runs straight down its lane, turns only just above its end, and never crosses a step.
 
 use panewise_sdk::graph::Graph;
 
-/// The row and the lane of each step.
+/// Returns the row and the lane of each step.
 pub fn places(graph: &Graph) -> Vec<(usize, usize)> {
     let steps = graph.steps();
     let mut rows = vec![0; steps.len()];
@@ -17,32 +18,34 @@ pub fn places(graph: &Graph) -> Vec<(usize, usize)> {
             .max()
             .unwrap_or(0);
     }
-    // For each step, the row of the last that reads it.
-    let mut until = rows.clone();
+    // By step: the row of the last step that reads it.
+    let mut last_reader_row = rows.clone();
     for (index, step) in steps.iter().enumerate() {
-        step.inputs
-            .iter()
-            .for_each(|port| until[port.step] = until[port.step].max(rows[index]));
+        for port in &step.inputs {
+            last_reader_row[port.step] = last_reader_row[port.step].max(rows[index]);
+        }
     }
-    let mut order = Vec::from_iter(0..steps.len());
+    let mut order: Vec<usize> = (0..steps.len()).collect();
     order.sort_by_key(|&index| rows[index]);
-    let (mut lanes, mut owners) = (vec![0; steps.len()], Vec::<usize>::new());
+    let mut lanes = vec![0; steps.len()];
+    // By lane: the step that was last placed in it.
+    let mut owners: Vec<usize> = Vec::new();
     for index in order {
         let row = rows[index];
-        let inherits = |&lane: &usize| {
-            steps[index]
-                .inputs
-                .iter()
-                .any(|port| port.step == owners[lane])
-                && until[owners[lane]] == row
-        };
-        let is_free = |&lane: &usize| until[owners[lane]] < row;
-        lanes[index] = (0..owners.len())
-            .find(inherits)
-            .or((0..owners.len()).find(is_free))
-            .unwrap_or(owners.len());
-        owners.resize(owners.len().max(lanes[index] + 1), index);
-        owners[lanes[index]] = index;
+        let inherited_lane = owners.iter().position(|&owner| {
+            steps[index].inputs.iter().any(|port| port.step == owner)
+                && last_reader_row[owner] == row
+        });
+        let free_lane = owners
+            .iter()
+            .position(|&owner| last_reader_row[owner] < row);
+        if let Some(lane) = inherited_lane.or(free_lane) {
+            lanes[index] = lane;
+            owners[lane] = index;
+        } else {
+            lanes[index] = owners.len();
+            owners.push(index);
+        }
     }
     rows.into_iter().zip(lanes).collect()
 }

@@ -6,6 +6,7 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use panewise_sdk::Result;
+use panewise_sdk::checkpoint::Notifier;
 use panewise_sdk::graph::Step;
 use panewise_sdk::status::OperatorStatus;
 use panewise_sdk::trigger::Trigger;
@@ -17,25 +18,45 @@ use crate::plan::Plan;
 use crate::stage::Stage;
 use panewise_diagram::{clipped, escaped};
 
-/// A setting in few words, such as `sliding(period 1h, size 6h)`.
-fn words(value: &Value) -> String {
+/// The size of a step's box in the SVG, in pixels.
+const BOX_WIDTH: usize = 420;
+const BOX_HEIGHT: usize = 92;
+/// The size of a cell of the SVG's grid, which holds one box and the gaps beside and below it.
+const CELL_WIDTH: usize = 440;
+const CELL_HEIGHT: usize = 120;
+/// The margin around the SVG's boxes, and between a box's left edge and its text.
+const MARGIN: usize = 10;
+/// The most characters that fit in one line of a box.
+const MAX_LINE_CHARS: usize = 68;
+
+/// Describes a setting in a few words, such as `sliding(period 1h, size 6h)`.
+fn describe_setting(value: &Value) -> String {
     let field = |(name, value): (&String, &Value)| match value {
         Value::Null => Some(name.clone()),
         Value::String(text) if text == "0s" => None,
         Value::Object(_) | Value::Array(_) => {
-            Some(format!("{name}({})", words(value)).replace("()", ""))
+            Some(format!("{name}({})", describe_setting(value)).replace("()", ""))
         }
-        _ => Some(format!("{name} {}", words(value))),
+        _ => Some(format!("{name} {}", describe_setting(value))),
     };
     match value {
-        Value::Object(fields) => Vec::from_iter(fields.iter().filter_map(field)).join(", "),
-        Value::Array(parts) => Vec::from_iter(parts.iter().map(words)).join(", "),
+        Value::Object(fields) => fields
+            .iter()
+            .filter_map(field)
+            .collect::<Vec<_>>()
+            .join(", "),
+        Value::Array(values) => values
+            .iter()
+            .map(describe_setting)
+            .collect::<Vec<_>>()
+            .join(", "),
         Value::String(text) => text.clone(),
         _ => value.to_string(),
     }
 }
 
-/// A step's windows, and for a step with state the settings that apply to them.
+/// Describes a step's windows. For a step with state on a stream, adds the trigger, mode and
+/// lateness that apply. For a source, says only whether it is bounded.
 pub fn windowing(step: &Step) -> String {
     let strategy = &step.input.strategy;
     if step.source().is_some() {
@@ -48,61 +69,75 @@ pub fn windowing(step: &Step) -> String {
     }
     let has_state = !step.input.bounded && (step.grouping.is_some() || step.state.is_some());
     let fires = has_state && step.grouping.is_some();
-    let parts = [
-        Some(format!("window {}", words(&json!(step.window())))),
-        (fires && strategy.trigger != Trigger::Default)
-            .then(|| format!("trigger {}", words(&json!(strategy.trigger)))),
-        strategy
-            .mode
-            .filter(|_| fires && strategy.is_multi_pane())
-            .map(|mode| words(&json!(mode))),
-        (has_state && !strategy.lateness.is_zero())
-            .then(|| format!("lateness {}", humantime::format_duration(strategy.lateness))),
-        strategy
-            .too_late
-            .filter(|_| has_state)
-            .map(|policy| format!("too late: {}", words(&json!(policy)))),
-    ];
-    Vec::from_iter(parts.into_iter().flatten()).join("; ")
+    let mut settings = vec![format!(
+        "window {}",
+        describe_setting(&json!(step.window()))
+    )];
+    if fires && strategy.trigger != Trigger::Default {
+        settings.push(format!(
+            "trigger {}",
+            describe_setting(&json!(strategy.trigger))
+        ));
+    }
+    if fires
+        && strategy.is_multi_pane()
+        && let Some(mode) = strategy.mode
+    {
+        settings.push(describe_setting(&json!(mode)));
+    }
+    if has_state && !strategy.lateness.is_zero() {
+        settings.push(format!(
+            "lateness {}",
+            humantime::format_duration(strategy.lateness)
+        ));
+    }
+    if has_state && let Some(policy) = strategy.too_late {
+        settings.push(format!("too late: {}", describe_setting(&json!(policy))));
+    }
+    settings.join("; ")
 }
 
 impl Plan {
-    /// Its stages and steps, with each step's windowing and the fast paths that it starts on. Nothing is read or written.
+    /// Describes the plan's stages and steps, with each step's windowing and the fast paths that
+    /// the step starts on. No input is read, and no output is written.
     pub fn explain(&self, format: Explain) -> Result<String> {
-        let (attempt, steps) = (
-            self.new_attempt(&LocalEnvironment::default(), &(Arc::new(|_: &str| {}) as _)),
-            self.graph.steps(),
-        );
+        let ignore_notices: Notifier = Arc::new(|_: &str| {});
+        let attempt = self.new_attempt(&LocalEnvironment::default(), &ignore_notices);
+        let steps = self.graph.steps();
         let mut statuses = vec![OperatorStatus::default(); steps.len()];
-        for stage in (0..self.stages.len()).filter(|&stage| {
-            self.stages[stage]
+        for (stage, stage_plan) in self.stages.iter().enumerate() {
+            if stage_plan
                 .nodes
                 .iter()
                 .any(|node| steps[node.step].grouping.is_some())
-        }) {
-            Stage::statuses(self, stage, &attempt)?
-                .iter()
-                .for_each(|(step, status)| statuses[*step].merge(status));
+            {
+                for (step, status) in Stage::statuses(self, stage, &attempt)? {
+                    statuses[step].merge(&status);
+                }
+            }
         }
-        let notes = Vec::from_iter(steps.iter().zip(statuses).map(|(step, mut status)| {
-            status
-                .fast_paths
-                .extend(step.defers_windows().then(|| "late assignment".into()));
-            let paths = Vec::from_iter(status.fast_paths).join(", ");
-            Vec::from_iter(
-                [windowing(step)]
-                    .into_iter()
-                    .chain((!paths.is_empty()).then(|| format!("fast paths: {paths}"))),
-            )
-        }));
+        // By step: a line about its windowing, and then a line with its fast paths if it has any.
+        let mut notes = Vec::new();
+        for (step, mut status) in steps.iter().zip(statuses) {
+            if step.defers_windows() {
+                status.fast_paths.insert("late assignment".into());
+            }
+            let mut lines = vec![windowing(step)];
+            if !status.fast_paths.is_empty() {
+                let paths: Vec<_> = status.fast_paths.into_iter().collect();
+                lines.push(format!("fast paths: {}", paths.join(", ")));
+            }
+            notes.push(lines);
+        }
         Ok(match format {
-            Explain::Text => self.text(&notes),
-            Explain::Dot => self.dot(&notes),
-            Explain::Svg => self.svg(&notes),
+            Explain::Text => self.render_text(&notes),
+            Explain::Dot => self.render_dot(&notes),
+            Explain::Svg => self.render_svg(&notes),
         })
     }
 
-    fn title(&self, stage: usize) -> String {
+    /// Returns the heading of a stage, such as `stage 2, on 4 workers`.
+    fn stage_title(&self, stage: usize) -> String {
         let workers = self.stages[stage].instances;
         format!(
             "stage {}, on {workers} worker{}",
@@ -111,7 +146,7 @@ impl Plan {
         )
     }
 
-    /// The first stage that runs a step.
+    /// Returns the first stage that runs a step.
     pub fn stage_of(&self, step: usize) -> usize {
         let runs = |stage: &crate::plan::StagePlan| {
             stage
@@ -122,10 +157,11 @@ impl Plan {
         self.stages.iter().position(runs).unwrap_or(0)
     }
 
-    fn text(&self, notes: &[Vec<String>]) -> String {
+    /// Writes the plan as a list of stages and their steps. `notes` has the lines about each step.
+    fn render_text(&self, notes: &[Vec<String>]) -> String {
         let mut text = String::new();
         for (number, stage) in self.stages.iter().enumerate() {
-            _ = writeln!(text, "{}", self.title(number));
+            _ = writeln!(text, "{}", self.stage_title(number));
             for node in &stage.nodes {
                 let label = &self.graph.steps()[node.step].label;
                 _ = match node.exit {
@@ -143,7 +179,8 @@ impl Plan {
         text
     }
 
-    /// Each with whether it is a shuffle.
+    /// Returns each edge of the graph as the step that produces, the step that consumes, and
+    /// whether the edge is a shuffle.
     pub fn edges(&self) -> impl Iterator<Item = (usize, usize, bool)> {
         let is_root = |step: usize| self.stages.iter().any(|stage| stage.nodes[0].step == step);
         let steps = self.graph.steps().iter().enumerate();
@@ -154,13 +191,15 @@ impl Plan {
         })
     }
 
-    fn dot(&self, notes: &[Vec<String>]) -> String {
+    /// Writes the plan for Graphviz, with a cluster for each stage and a dashed edge for each
+    /// shuffle.
+    fn render_dot(&self, notes: &[Vec<String>]) -> String {
         let mut dot = String::from("digraph pipeline {\n  node [shape=box, style=rounded];\n");
         for stage in 0..self.stages.len() {
             _ = writeln!(
                 dot,
                 "  subgraph cluster_{stage} {{\n    label=\"{}\";",
-                self.title(stage)
+                self.stage_title(stage)
             );
             for (index, step) in self
                 .graph
@@ -176,48 +215,50 @@ impl Plan {
                 _ = writeln!(
                     dot,
                     "    s{index} [label=\"{}\"];",
-                    Vec::from_iter(lines).join("\\n")
+                    lines.collect::<Vec<_>>().join("\\n")
                 );
             }
             dot += "  }\n";
         }
-        self.edges().for_each(|(from, to, is_shuffle)| {
-            _ = writeln!(
-                dot,
-                "  s{from} -> s{to}{};",
-                if is_shuffle { " [style=dashed]" } else { "" }
-            )
-        });
+        for (from, to, is_shuffle) in self.edges() {
+            let style = if is_shuffle { " [style=dashed]" } else { "" };
+            _ = writeln!(dot, "  s{from} -> s{to}{style};");
+        }
         dot + "}\n"
     }
 
-    fn svg(&self, notes: &[Vec<String>]) -> String {
-        const BOX: (usize, usize) = (420, 92);
-        const CELL: (usize, usize) = (440, 120);
-        let corners = Vec::from_iter(
-            layout::places(&self.graph)
-                .into_iter()
-                .map(|(row, lane)| (10 + lane * CELL.0, 10 + row * CELL.1)),
-        );
-        let (width, height) = corners.iter().fold((0, 0), |(width, height), &(x, y)| {
-            (width.max(x + BOX.0 + 10), height.max(y + BOX.1 + 10))
-        });
+    /// Draws the plan with a box for each step and a dashed edge for each shuffle.
+    fn render_svg(&self, notes: &[Vec<String>]) -> String {
+        // By step: the x and y of the top left corner of its box.
+        let corners: Vec<_> = layout::places(&self.graph)
+            .into_iter()
+            .map(|(row, lane)| (MARGIN + lane * CELL_WIDTH, MARGIN + row * CELL_HEIGHT))
+            .collect();
+        let mut width = 0;
+        let mut height = 0;
+        for &(x, y) in &corners {
+            width = width.max(x + BOX_WIDTH + MARGIN);
+            height = height.max(y + BOX_HEIGHT + MARGIN);
+        }
         let mut svg = format!(
             "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" font-family=\"sans-serif\" font-size=\"11\">\n\
              <rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n"
         );
         for (from, to, is_shuffle) in self.edges() {
-            let ((x, y), (end, top), turn) =
-                (corners[from], corners[to], corners[to].1 - (CELL.1 - BOX.1));
-            let (x, y, end, dashes) = (
-                x + BOX.0 / 2,
-                y + BOX.1,
-                end + BOX.0 / 2,
-                if is_shuffle { "5 3" } else { "none" },
+            // The edge runs down from the middle of one box, and curves in the gap above the other.
+            let (from_left, from_top) = corners[from];
+            let (to_left, end_y) = corners[to];
+            let start_x = from_left + BOX_WIDTH / 2;
+            let start_y = from_top + BOX_HEIGHT;
+            let end_x = to_left + BOX_WIDTH / 2;
+            let turn_y = end_y - (CELL_HEIGHT - BOX_HEIGHT);
+            let dashes = if is_shuffle { "5 3" } else { "none" };
+            let path = format!(
+                "M{start_x} {start_y}V{turn_y}C{start_x} {end_y} {end_x} {turn_y} {end_x} {end_y}"
             );
             _ = writeln!(
                 svg,
-                r##"<path d="M{x} {y}V{turn}C{x} {top} {end} {turn} {end} {top}" fill="none" stroke="#667" stroke-dasharray="{dashes}"/>"##
+                r##"<path d="{path}" fill="none" stroke="#667" stroke-dasharray="{dashes}"/>"##
             );
         }
         for (index, (step, (x, y))) in self.graph.steps().iter().zip(corners).enumerate() {
@@ -229,13 +270,19 @@ impl Plan {
             _ = writeln!(
                 svg,
                 r##"<rect x="{x}" y="{y}" width="{}" height="{}" rx="8" fill="{fill}" stroke="#99a"/>"##,
-                BOX.0, BOX.1
+                BOX_WIDTH, BOX_HEIGHT
             );
-            let parts = Vec::from_iter(notes[index][0].split("; "));
-            let (first, rest) = parts.split_at(parts.len().min(2));
-            let (first, rest) = (first.join("\n"), rest.join("; "));
-            let place = format!("{}, {}", step.label.place, self.title(self.stage_of(index)));
-            let lines = [&*step.label.name, &place]
+            // The first two settings get a line each, and the rest share one.
+            let settings: Vec<_> = notes[index][0].split("; ").collect();
+            let (first, rest) = settings.split_at(settings.len().min(2));
+            let first = first.join("\n");
+            let rest = rest.join("; ");
+            let location = format!(
+                "{}, {}",
+                step.label.place,
+                self.stage_title(self.stage_of(index))
+            );
+            let lines = [&*step.label.name, &location]
                 .into_iter()
                 .chain(first.lines())
                 .chain(rest.lines())
@@ -245,9 +292,9 @@ impl Plan {
                 _ = writeln!(
                     svg,
                     r#"<text x="{}" y="{}" font-weight="{weight}">{}</text>"#,
-                    x + 10,
+                    x + MARGIN,
                     y + 16 + number * 14,
-                    escaped(&clipped(line, 68))
+                    escaped(&clipped(line, MAX_LINE_CHARS))
                 );
             }
         }

@@ -24,11 +24,11 @@ pub use control::JobControl;
 pub use supervisor::Observer;
 use supervisor::{Assignment, Supervisor};
 
-/// The stack of a worker's thread is as large as a main thread's usually is.
+/// The stack size of a worker's thread, which is the usual size for a main thread.
 const WORKER_STACK_BYTES: usize = 8 << 20;
 
-/// A running job. Await it, or [`wait`](Self::wait) for it, to learn how it ended. Dropping it stops the job,
-/// and waits for that.
+/// A running job. Await it, or [`wait`](Self::wait) for it, to learn how it ended. Dropping it
+/// stops the job, and blocks until the job has ended.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -48,23 +48,24 @@ pub struct Job {
     result: oneshot::Receiver<Result<Report>>,
 }
 
-fn vanished<E>(_: E) -> Result<Report> {
+/// Returns the error for a job whose thread has ended without sending its result.
+fn missing_result<E>(_: E) -> Result<Report> {
     Err(Error::failed("the job's thread ended without a result"))
 }
 
 impl Job {
     /// Blocks until the job has ended.
     pub fn wait(mut self) -> Result<Report> {
-        self.thread.take().map(JoinHandle::join);
-        self.result.try_recv().unwrap_or_else(vanished)
+        self.join_thread();
+        self.result.try_recv().unwrap_or_else(missing_result)
     }
 
-    /// See [`JobControl::stop`].
+    /// Tells the job to stop. See [`JobControl::stop`].
     pub fn stop(&self) {
         self.control.stop();
     }
 
-    /// See [`JobControl::drain`].
+    /// Tells the job to drain. See [`JobControl::drain`].
     pub fn drain(&self) {
         self.control.drain();
     }
@@ -74,17 +75,17 @@ impl Job {
         futures::executor::block_on(self.control.savepoint(location))
     }
 
-    /// A handle that can stop or drain the job while this one is being awaited.
+    /// Returns a handle that can stop or drain the job while the job is being awaited.
     pub fn control(&self) -> JobControl {
         JobControl(self.control.clone())
     }
 
-    /// What the job is doing. A [`JobControl`] can tell that too, from anywhere.
+    /// Returns what the job is doing. A [`JobControl`] gives the same from any thread.
     pub fn status(&self) -> JobStatus {
         self.control.status()
     }
 
-    /// See [`JobControl::ready`].
+    /// Waits until the job takes input. See [`JobControl::ready`].
     pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         self.control.ready()
     }
@@ -94,7 +95,7 @@ impl Job {
         &self.plan
     }
 
-    /// The counts so far, and how the job has ended if it has.
+    /// Returns the job's counts so far, and how the job has ended if it has.
     pub fn report(&self) -> Report {
         let ending = match self.status() {
             JobStatus::Ended(ending) => ending,
@@ -102,6 +103,14 @@ impl Job {
             _ => Ending::Running,
         };
         Report::new(&self.plan, ending)
+    }
+
+    /// Blocks until the job's thread has ended.
+    fn join_thread(&mut self) {
+        if let Some(thread) = self.thread.take() {
+            // A panic in the thread shows as a missing result.
+            _ = thread.join();
+        }
     }
 }
 
@@ -111,7 +120,7 @@ impl Future for Job {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Report>> {
         Pin::new(&mut self.result)
             .poll(cx)
-            .map(|result| result.unwrap_or_else(vanished))
+            .map(|result| result.unwrap_or_else(missing_result))
     }
 }
 
@@ -119,14 +128,15 @@ impl Drop for Job {
     fn drop(&mut self) {
         self.control.stop();
         // The program may be about to exit, and unfinished files must be gone by then.
-        self.thread.take().map(JoinHandle::join);
+        self.join_thread();
     }
 }
 
 /// Starts a planned job in the background.
 ///
 /// If the job `owns_process`, it obeys the process's signals and logs to standard error. `observer`
-/// is called only if the job really runs here. In a worker of the job, this function does not return.
+/// is called only if the job really runs here. In a worker of the job, this function does not
+/// return.
 pub fn start(
     PlannedJob { plan, runner }: PlannedJob,
     owns_process: bool,
@@ -158,11 +168,11 @@ pub fn start(
     })
 }
 
-/// Decides what this process does with a job. It prints the plan for `--explain`, and in one of the job's
-/// workers it does the work and exits.
+/// Decides what this process does with a job. Prints the plan for `--explain`. In one of the job's
+/// workers, does the work and exits.
 fn assign(plan: &Plan, runner: Arc<dyn Runner>) -> Result<Assignment> {
     if let Some(format) = plan.options.explain {
-        // The reader of standard output may have seen enough.
+        // The reader of standard output may have closed the pipe.
         _ = std::io::stdout().write_all(plan.explain(format)?.as_bytes());
         return Ok(Assignment::Skip(Ending::Explained));
     }

@@ -1,11 +1,13 @@
-//! What signals do to a job that is the whole program.
+//! Handles the operating system's signals for a job that is the whole program.
+//!
+//! SIGINT and SIGTERM stop the job, SIGUSR1 asks for a savepoint, and SIGUSR2 drains the job.
 
 use std::convert::Infallible;
 use std::io;
 
 use crate::control::ControlHandle;
 
-/// The first request to stop lets the job take its checkpoint, and a second does not wait for that.
+/// Stops the job after its checkpoint, or at once if the job has already been told to stop.
 fn stop(control: &ControlHandle) {
     if control.is_stopping() {
         control.halt()
@@ -14,19 +16,18 @@ fn stop(control: &ControlHandle) {
     }
 }
 
-/// Catches the signals at once, and obeys them for as long as the future is polled.
+/// Installs the signal handlers at once, and acts on signals for as long as the returned future is
+/// polled.
 #[cfg(unix)]
-pub(crate) fn obey(control: ControlHandle) -> io::Result<impl Future<Output = Infallible>> {
+pub(crate) fn handle_signals(
+    control: ControlHandle,
+) -> io::Result<impl Future<Output = Infallible>> {
     use tokio::signal::unix::{SignalKind, signal};
 
-    let (mut interrupt, mut terminate) = (
-        signal(SignalKind::interrupt())?,
-        signal(SignalKind::terminate())?,
-    );
-    let (mut save, mut drain) = (
-        signal(SignalKind::user_defined1())?,
-        signal(SignalKind::user_defined2())?,
-    );
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut save = signal(SignalKind::user_defined1())?;
+    let mut drain = signal(SignalKind::user_defined2())?;
     Ok(async move {
         loop {
             tokio::select! {
@@ -39,8 +40,12 @@ pub(crate) fn obey(control: ControlHandle) -> io::Result<impl Future<Output = In
     })
 }
 
+/// Installs a handler for Ctrl-C at once, and acts on it for as long as the returned future is
+/// polled.
 #[cfg(windows)]
-pub(crate) fn obey(control: ControlHandle) -> io::Result<impl Future<Output = Infallible>> {
+pub(crate) fn handle_signals(
+    control: ControlHandle,
+) -> io::Result<impl Future<Output = Infallible>> {
     let mut interrupt = tokio::signal::windows::ctrl_c()?;
     Ok(async move {
         loop {

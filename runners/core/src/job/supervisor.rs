@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 
 use super::os_signals;
 use crate::control::ControlHandle;
-use crate::coordinator::GRACE;
+use crate::coordinator::TASK_EXIT_TIMEOUT;
 use crate::plan::Plan;
 use crate::report::Report;
 use crate::runner::{JobContext, Runner, cannot_start};
@@ -106,7 +106,7 @@ impl Supervisor {
         // Signals are caught before any sink makes a file that would have to be removed.
         let mut signals = None;
         if self.owns_process {
-            signals = Some(os_signals::obey(self.control.clone()).map_err(cannot_start)?);
+            signals = Some(os_signals::handle_signals(self.control.clone()).map_err(cannot_start)?);
         }
         let notify = self.notifier();
         let job = JobContext {
@@ -164,7 +164,7 @@ impl Supervisor {
         while timeout(self.plan.stop_timeout(), &mut halted)
             .await
             .is_err()
-            && self.plan.reads_on_at_stop()
+            && self.plan.has_unrepeatable_input()
         {
             let moved_now = self.elements_moved();
             if moved_now == moved {
@@ -174,7 +174,7 @@ impl Supervisor {
         }
         self.control.halt();
         // The coordinator waits for its tasks for the grace period, and needs a moment after that.
-        sleep(GRACE + GRACE / 4).await;
+        sleep(TASK_EXIT_TIMEOUT + TASK_EXIT_TIMEOUT / 4).await;
     }
 
     /// Returns how many elements the steps have taken in so far.

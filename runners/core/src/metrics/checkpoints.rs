@@ -2,40 +2,46 @@
 
 use std::time::Duration;
 
-/// What one run has done with checkpoints.
+/// Statistics of the checkpoints of one run of a job.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CheckpointReport {
-    /// The checkpoint that it last resumed from.
+    /// The checkpoint that the run last resumed from.
     pub resumed_from: Option<u64>,
-    /// How long it took to load that.
+    /// How long that checkpoint took to load.
     pub restore_time: Duration,
-    /// How often it has restarted.
+    /// How many times the run has restarted after a failure.
     pub restarts: u32,
-    /// How many checkpoints it has taken.
+    /// How many checkpoints the run has taken.
     pub count: u64,
-    /// How many could not be stored or committed.
+    /// How many checkpoints could not be stored or committed.
     pub failures: u64,
-    /// The number of the latest.
+    /// The number of the latest checkpoint.
     pub latest: Option<u64>,
-    /// The bytes that the latest wrote.
+    /// The bytes that the latest checkpoint wrote.
     pub latest_bytes: u64,
-    /// The bytes that they all wrote.
+    /// The bytes that all the run's checkpoints wrote.
     pub total_bytes: u64,
-    /// The longest that a worker has been kept from its input by taking a snapshot.
+    /// The longest time for which taking a snapshot has kept a worker from its input.
     pub longest_pause: Duration,
 }
 
 impl CheckpointReport {
+    /// Records that checkpoint `id` was restored in `time`. An `id` of 0 means that the job started
+    /// from scratch.
     pub fn resumed(&mut self, id: u64, time: Duration) {
         if id > 0 {
-            (self.resumed_from, self.restore_time) = (Some(id), time);
+            self.resumed_from = Some(id);
+            self.restore_time = time;
         }
     }
 
-    pub fn took(&mut self, id: u64, bytes: u64, pause: Duration) {
-        (self.count, self.latest, self.latest_bytes) = (self.count + 1, Some(id), bytes);
-        (self.total_bytes, self.longest_pause) =
-            (self.total_bytes + bytes, self.longest_pause.max(pause));
+    /// Records a checkpoint that wrote `bytes`, and that paused a worker for `pause` at most.
+    pub(crate) fn took(&mut self, id: u64, bytes: u64, pause: Duration) {
+        self.count += 1;
+        self.latest = Some(id);
+        self.latest_bytes = bytes;
+        self.total_bytes += bytes;
+        self.longest_pause = self.longest_pause.max(pause);
     }
 }

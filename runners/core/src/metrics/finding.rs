@@ -5,28 +5,28 @@ use std::fmt;
 use panewise_sdk::StepLabel;
 use serde::Serialize;
 
-/// What sort of [`Finding`] it is, from the most telling.
+/// The kind of a [`Finding`]. The most informative kinds come first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Symptom {
     /// A sink takes most of the time, so the steps before it wait.
     SlowSink,
-    /// Another step does.
+    /// A step other than a sink takes most of the time.
     Bottleneck,
     /// A checkpoint or its commit takes long, so exactly-once output waits.
     SlowCheckpoint,
-    /// A split of a source gives nothing.
+    /// A split of a source gives no elements.
     SilentSplit,
-    /// A step's state, such as a timer, keeps its watermark behind its input's.
+    /// A step's state, such as a timer, holds the step's watermark behind its input watermark.
     HeldWatermark,
     /// A session keeps growing.
     OpenSession,
-    /// Elements come behind the watermark.
+    /// Elements arrive behind the watermark.
     LateData,
     /// One key has much of a step's input.
     HotKey,
-    /// What a step's next window waits for.
+    /// A step's next window is waiting to fire. The finding says what the window waits for.
     NextWindow,
 }
 
@@ -34,24 +34,25 @@ pub enum Symptom {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
-    /// What sort it is.
+    /// The kind of finding.
     pub symptom: Symptom,
-    /// The step that it is about.
+    /// The step that the finding is about.
     pub step: StepLabel,
-    /// What has been seen.
+    /// What has been observed.
     pub text: String,
-    /// What could be done about it.
+    /// What the user could do about the finding.
     pub help: Option<String>,
-    /// Whether it delays or loses output, and does not just describe a healthy job.
+    /// Whether the symptom delays or loses output. Other findings only describe a healthy job.
     pub is_problem: bool,
 }
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "step {}: {}", self.step, self.text)?;
-        self.help
-            .iter()
-            .try_for_each(|help| write!(f, "\n  help: {help}"))
+        if let Some(help) = &self.help {
+            write!(f, "\n  help: {help}")?;
+        }
+        Ok(())
     }
 }
 

@@ -1,4 +1,5 @@
-//! A job's counts: those that a checkpoint gave it, and those of each instance since.
+//! A job's metrics. A step's counts are the sum of the counts restored from a checkpoint, and of
+//! what each instance of the step has counted since.
 
 mod checkpoints;
 mod finding;
@@ -7,7 +8,7 @@ pub mod probe;
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::ops::AddAssign;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant, SystemTime};
 
 use panewise_sdk::Error;
@@ -22,20 +23,31 @@ pub use checkpoints::CheckpointReport;
 pub use finding::{Finding, Symptom};
 use probe::{GroupingTap, StageProbe};
 
-const KEPT_NOTICES: usize = 100;
-const LISTED: usize = 20;
+/// How many of the latest notices are kept.
+const MAX_NOTICES: usize = 100;
+/// How many of the latest checkpoints, and of the latest failures, are kept.
+const MAX_HISTORY_ENTRIES: usize = 20;
 
-/// [`Counters`] at one moment.
+/// The values of a step's [`Counters`] at one moment. [`StepReport`](crate::report::StepReport)
+/// defines each count in full.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Counts {
+    /// Elements taken in.
     pub received: u64,
+    /// Elements sent on through the step's first output.
     pub emitted: u64,
+    /// Elements that arrived behind the watermark.
     pub late: u64,
+    /// Elements dropped as too late.
     pub dropped: u64,
+    /// Elements kept in a session, although they may have belonged to an expired session.
     pub stragglers: u64,
+    /// Records that a source or a sink sent to its rejects.
     pub rejected: u64,
+    /// Elements stamped too far ahead to move the watermark.
     pub premature: u64,
+    /// Timers that never fired, because they were set while their state was closing.
     pub discarded_timers: u64,
 }
 
@@ -67,54 +79,78 @@ impl AddAssign for Counts {
     }
 }
 
+/// A job's metrics, behind a lock that its stages, coordinator and observers share.
 #[derive(Default)]
 pub struct JobMetrics(Mutex<Totals>);
 
+/// The contents of [`JobMetrics`].
 #[derive(Default)]
 pub struct Totals {
-    /// By step. It may be short.
+    /// The counts from the restored checkpoint, by step. A missing entry counts as zero.
     restored: Vec<Counts>,
-    /// Each with the position of its step.
-    instances: Vec<(usize, Arc<Counters>)>,
-    /// By sink: what its commits have counted in this attempt.
+    /// The counters of each operator instance in this process.
+    instances: Vec<InstanceCounters>,
+    /// What each sink's commits have counted in this attempt, by step.
     commits: BTreeMap<usize, Arc<Counters>>,
     /// Whether too-late elements are kept, for the test kit.
     pub records_dropped_elements: bool,
+    /// The statistics of this run's checkpoints.
     pub checkpoints: CheckpointReport,
+    /// The latest notices for the user, oldest first.
     pub notices: Vec<String>,
-    /// What the workers on a cluster have said.
+    /// The metrics that the workers on a cluster have reported.
     pub remote: RemoteMetrics,
+    /// On a cluster, the time from submitting the job until the workers were told to start.
     pub start_up: Duration,
-    /// One for each instance of a stage.
+    /// The probe of each stage instance.
     pub probes: Vec<Arc<StageProbe>>,
-    /// What the probes of later attempts show their groupings' batches to.
+    /// The tap that stages built from now on show their groupings' batches to.
     pub tap: Option<Arc<dyn GroupingTap>>,
-    /// How many attempts have begun. The probes and the instances' counts are those of the latest.
+    /// How many attempts have begun. The probes and the instances' counters belong to the latest
+    /// attempt.
     pub attempts: u64,
     /// When the checkpoint that is in progress began.
     pub checkpoint_began: Option<Instant>,
     /// The latest diagnosis, with problems first.
     pub findings: Vec<Finding>,
+    /// The address at which `--ui` listens.
     pub page: Option<SocketAddr>,
+    /// The URL that opens the web page. The URL may contain the page's token.
     pub page_url: Option<String>,
-    /// The latest checkpoints, each with its time and bytes, and the latest errors.
+    /// The number, wall-clock time and size in bytes of each of the latest checkpoints, oldest
+    /// first.
     pub checkpoint_list: VecDeque<(u64, Timestamp, u64)>,
+    /// The latest errors that the job has survived, oldest first.
     pub failures: VecDeque<Failure>,
 }
 
+/// The counters of one operator instance.
+struct InstanceCounters {
+    /// The position of the operator's step in the graph.
+    step: usize,
+    counters: Arc<Counters>,
+}
+
+/// An error after which the job was restarted.
 pub struct Failure {
+    /// The wall-clock time of the error.
     pub time: Timestamp,
+    /// The name of the step that failed, if the error names one.
     pub step: Option<String>,
+    /// The error's kind, as text that quotes none of the user's data.
     pub kind: String,
+    /// The error's full message.
     pub text: String,
 }
 
 /// What one or several processes have counted since their attempt began.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct RemoteMetrics {
-    /// By step: its counts, and its lag.
+    /// The counts and lag of each step, by step.
     pub steps: BTreeMap<usize, StepMetrics>,
+    /// The status of each step's operators, by step.
     pub statuses: BTreeMap<usize, OperatorStatus>,
+    /// The user's own metrics, by name.
     pub metrics: BTreeMap<String, Reading>,
 }
 
@@ -123,63 +159,67 @@ pub struct RemoteMetrics {
 pub struct StepMetrics {
     /// The counts of the step's elements.
     pub counts: Counts,
-    /// For a source that knows: how much input waits for it.
+    /// How much input waits to be read, if the step is a source that knows.
     pub lag: Option<u64>,
 }
 
 impl AddAssign<&Self> for RemoteMetrics {
     fn add_assign(&mut self, other: &Self) {
         for (&step, &StepMetrics { counts, lag }) in &other.steps {
-            let own = self.steps.entry(step).or_default();
-            own.counts += counts;
-            own.lag = own.lag.into_iter().chain(lag).reduce(u64::saturating_add);
+            let total = self.steps.entry(step).or_default();
+            total.counts += counts;
+            total.lag = total.lag.into_iter().chain(lag).reduce(u64::saturating_add);
         }
-        other
-            .statuses
-            .iter()
-            .for_each(|(&step, status)| self.statuses.entry(step).or_default().merge(status));
+        for (&step, status) in &other.statuses {
+            self.statuses.entry(step).or_default().merge(status);
+        }
         for (name, reading) in &other.metrics {
             self.metrics
                 .entry(name.clone())
-                .and_modify(|own| own.merge(reading))
+                .and_modify(|total| total.merge(reading))
                 .or_insert(reading.clone());
         }
     }
 }
 
 impl JobMetrics {
+    /// Locks the metrics for reading or updating.
     pub fn lock(&self) -> MutexGuard<'_, Totals> {
         lock(&self.0)
     }
 }
 
 impl Totals {
-    /// Begins an attempt, with the counts of each step so far.
+    /// Begins an attempt. `restored` has each step's counts from the attempt's checkpoint.
     pub fn restart(&mut self, restored: Vec<Counts>) {
-        (self.restored, self.instances, self.remote) =
-            (restored, Vec::new(), RemoteMetrics::default());
+        self.restored = restored;
+        self.instances = Vec::new();
+        self.remote = RemoteMetrics::default();
         self.probes.clear();
         self.commits.clear();
         self.attempts += 1;
         self.checkpoint_began = None;
     }
 
+    /// Records a checkpoint that wrote `bytes`, and that paused a worker for `pause` at most.
     pub fn took(&mut self, id: u64, bytes: u64, pause: Duration) {
         self.checkpoints.took(id, bytes, pause);
-        self.checkpoint_list
-            .drain(..self.checkpoint_list.len().saturating_sub(LISTED - 1));
+        self.checkpoint_list.drain(
+            ..self
+                .checkpoint_list
+                .len()
+                .saturating_sub(MAX_HISTORY_ENTRIES - 1),
+        );
         self.checkpoint_list
             .push_back((id, SystemTime::now().into(), bytes));
     }
 
-    /// Notes an error that the job outlives.
+    /// Records an error that the job survives.
     pub fn failed(&mut self, error: &Error) {
-        let (step, kind) = (
-            error.step().map(|step| step.name.clone()),
-            format!("{:?}", error.kind()),
-        );
+        let step = error.step().map(|step| step.name.clone());
+        let kind = format!("{:?}", error.kind());
         self.failures
-            .drain(..self.failures.len().saturating_sub(LISTED - 1));
+            .drain(..self.failures.len().saturating_sub(MAX_HISTORY_ENTRIES - 1));
         self.failures.push_back(Failure {
             time: SystemTime::now().into(),
             step,
@@ -188,45 +228,49 @@ impl Totals {
         });
     }
 
-    /// The counts of each of this many steps.
+    /// Returns the counts of every step. `steps` is the number of steps in the graph.
     pub fn all(&self, steps: usize) -> Vec<Counts> {
-        let mut all = Vec::from_iter((0..steps).map(|step| self.restored(step)));
-        self.remote
-            .steps
-            .iter()
-            .for_each(|(&step, remote)| all[step] += remote.counts);
-        self.instances
-            .iter()
-            .for_each(|(step, counters)| all[*step] += Counts::from(&**counters));
-        all
+        let mut counts: Vec<_> = (0..steps).map(|step| self.restored(step)).collect();
+        for (&step, remote) in &self.remote.steps {
+            counts[step] += remote.counts;
+        }
+        for instance in &self.instances {
+            counts[instance.step] += Counts::from(&*instance.counters);
+        }
+        counts
     }
 
-    /// What each has last shown.
+    /// Returns the status that each step last published, merged over its instances. `steps` is the
+    /// number of steps in the graph.
     pub fn statuses(&self, steps: usize) -> Vec<OperatorStatus> {
-        let mut all = Vec::from_iter(
-            (0..steps).map(|step| self.remote.statuses.get(&step).cloned().unwrap_or_default()),
-        );
-        self.probes
-            .iter()
-            .flat_map(|probe| &probe.nodes)
-            .for_each(|operator| all[operator.step].merge(&lock(&operator.status)));
-        all
+        let mut statuses: Vec<_> = (0..steps)
+            .map(|step| self.remote.statuses.get(&step).cloned().unwrap_or_default())
+            .collect();
+        for operator in self.probes.iter().flat_map(|probe| &probe.nodes) {
+            statuses[operator.step].merge(&lock(&operator.status));
+        }
+        statuses
     }
 
+    /// Records a notice for the user, and drops the oldest notice if there are too many.
     pub fn note(&mut self, notice: &str) {
         self.notices
-            .drain(..self.notices.len().saturating_sub(KEPT_NOTICES - 1));
+            .drain(..self.notices.len().saturating_sub(MAX_NOTICES - 1));
         self.notices.push(notice.into());
     }
 
+    /// Adds the counters of one instance of a step.
     pub(crate) fn register(&mut self, step: usize, counters: &Arc<Counters>) {
         if self.records_dropped_elements {
             counters.dropped_elements.get_or_init(Mutex::default);
         }
-        self.instances.push((step, Arc::clone(counters)));
+        self.instances.push(InstanceCounters {
+            step,
+            counters: Arc::clone(counters),
+        });
     }
 
-    /// Where a sink's commits count the records that its server rejects.
+    /// Returns the counters in which a sink's commits count the records that its server rejects.
     pub(crate) fn commit_counters(&mut self, step: usize) -> Arc<Counters> {
         if !self.commits.contains_key(&step) {
             let counters = Arc::default();
@@ -236,7 +280,8 @@ impl Totals {
         Arc::clone(&self.commits[&step])
     }
 
-    /// Returns, for each of this many steps, what its commits have counted in this attempt.
+    /// Returns what each step's commits have counted in this attempt. `steps` is the number of
+    /// steps in the graph.
     pub fn commit_counts(&self, steps: usize) -> Vec<Counts> {
         let mut all = vec![Counts::default(); steps];
         for (&step, counters) in &self.commits {
@@ -245,44 +290,46 @@ impl Totals {
         all
     }
 
+    /// Returns a step's counts from the checkpoint that the attempt started from.
     pub fn restored(&self, step: usize) -> Counts {
         self.restored.get(step).copied().unwrap_or_default()
     }
 
-    pub fn of(&self, step: usize) -> Counts {
-        let mut counts = self.restored(step);
-        self.remote
-            .steps
-            .get(&step)
-            .into_iter()
-            .for_each(|remote| counts += remote.counts);
+    /// Returns the counters of a step's instances in this process.
+    fn local_counters(&self, step: usize) -> impl Iterator<Item = &Counters> {
         self.instances
             .iter()
-            .filter(|(own, _)| *own == step)
-            .for_each(|(_, counters)| counts += Counts::from(&**counters));
+            .filter(move |instance| instance.step == step)
+            .map(|instance| &*instance.counters)
+    }
+
+    /// Returns the counts of one step.
+    pub fn of(&self, step: usize) -> Counts {
+        let mut counts = self.restored(step);
+        if let Some(remote) = self.remote.steps.get(&step) {
+            counts += remote.counts;
+        }
+        for counters in self.local_counters(step) {
+            counts += Counts::from(counters);
+        }
         counts
     }
 
+    /// Returns how much input waits for a source, if the source knows.
     pub fn lag(&self, step: usize) -> Option<u64> {
-        let own = self.instances.iter().filter(|(own, _)| *own == step);
         let remote = self.remote.steps.get(&step).and_then(|remote| remote.lag);
-        own.filter_map(|(_, counters)| *counters.lag.lock().ok()?)
+        self.local_counters(step)
+            .filter_map(|counters| *counters.lag.lock().ok()?)
             .chain(remote)
             .reduce(u64::saturating_add)
     }
 
+    /// Returns the elements that were dropped as too late, if `records_dropped_elements` is set.
     pub fn missed(&self) -> Vec<DroppedElement> {
-        let lists = self
-            .instances
+        self.instances
             .iter()
-            .filter_map(|(_, counters)| counters.dropped_elements.get());
-        lists
-            .flat_map(|missed| {
-                missed
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .clone()
-            })
+            .filter_map(|instance| instance.counters.dropped_elements.get())
+            .flat_map(|dropped| lock(dropped).clone())
             .collect()
     }
 }

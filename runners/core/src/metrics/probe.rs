@@ -1,4 +1,7 @@
-//! How a stage lets itself be watched. It only stores what it is doing, and does anything more when it is asked.
+//! Probes, through which an observer watches running stages.
+//!
+//! A stage always records which operator it is in. It publishes statuses and samples keys only when
+//! the observer asks. A *router* is the operator that sends a stage's elements into a shuffle.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -10,34 +13,45 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::sync::lock;
 
-/// What a stage can be doing, besides working in or waiting for the operator at some position.
+/// The activity of a stage that is waiting for input.
 pub(crate) const IDLE: usize = usize::MAX;
+/// The activity of a stage that cannot send, because a receiver's queue is full.
 pub const BLOCKED: usize = usize::MAX - 1;
 
+/// What one instance of a stage publishes to observers.
 pub struct StageProbe {
+    /// The stage's activity: the position of the operator that it is running or waiting for,
+    /// [`BLOCKED`], or `usize::MAX` while it waits for input.
     pub doing: AtomicUsize,
+    /// Whether an observer has asked the stage to publish its operators' statuses.
     pub wants_status: AtomicBool,
-    /// One for each operator.
+    /// The probe of each operator, by position in the stage.
     pub nodes: Vec<OperatorProbe>,
     tap: Option<Arc<dyn GroupingTap>>,
 }
 
+/// What one operator instance publishes to observers.
 pub struct OperatorProbe {
+    /// The position of the operator's step in the graph.
     pub step: usize,
+    /// Whether the operator sends elements into its step's shuffle.
     pub is_router: bool,
-    peek: Option<KeyInspector>,
+    /// The functions that read keys from the step's batches, if the step is keyed.
+    key_inspector: Option<KeyInspector>,
+    /// The status that the operator last published.
     pub status: Mutex<OperatorStatus>,
-    /// For a router: how many more keys are wanted, and those that it has picked.
+    /// How many more keys the observer wants a router to sample.
     pub wanted: AtomicUsize,
+    /// The keys that a router has sampled.
     pub keys: Mutex<Vec<Encoded>>,
 }
 
 impl OperatorProbe {
-    pub fn new(step: usize, is_router: bool, peek: Option<KeyInspector>) -> Self {
+    pub(crate) fn new(step: usize, is_router: bool, key_inspector: Option<KeyInspector>) -> Self {
         Self {
             step,
             is_router,
-            peek,
+            key_inspector,
             status: Mutex::default(),
             wanted: 0.into(),
             keys: Mutex::default(),
@@ -46,7 +60,7 @@ impl OperatorProbe {
 }
 
 impl StageProbe {
-    pub fn new(nodes: Vec<OperatorProbe>, tap: Option<Arc<dyn GroupingTap>>) -> Arc<Self> {
+    pub(crate) fn new(nodes: Vec<OperatorProbe>, tap: Option<Arc<dyn GroupingTap>>) -> Arc<Self> {
         Arc::new(Self {
             doing: IDLE.into(),
             wants_status: false.into(),
@@ -55,36 +69,43 @@ impl StageProbe {
         })
     }
 
-    /// Takes note of a batch that an operator is about to be given.
-    pub(crate) fn see_input(&self, position: usize, batch: &AnyBatch) {
+    /// Samples keys from a batch that a router is about to be given, and shows the batch to the
+    /// tap. Does nothing for other operators.
+    pub(crate) fn observe_input(&self, position: usize, batch: &AnyBatch) {
         let operator = &self.nodes[position];
-        let Some(peek) = operator.peek.filter(|_| operator.is_router) else {
+        if !operator.is_router {
+            return;
+        }
+        let Some(key_inspector) = operator.key_inspector else {
             return;
         };
         let count = operator.wanted.load(Relaxed).min(batch.len());
         if count > 0 {
             operator.wanted.fetch_sub(count, Relaxed);
             let mut keys = lock(&operator.keys);
-            // A regular stride could keep step with the data.
+            // Rows are picked by hash, since a regular stride could match a pattern in the data.
             let offset =
                 xxh3_64(&batch.columns.time(0).as_micros().to_le_bytes()) as usize ^ keys.len();
             for number in 0..count {
                 let row =
                     xxh3_64(&offset.wrapping_add(number).to_le_bytes()) as usize % batch.len();
-                keys.extend((peek.key)(batch, row).ok());
+                keys.extend((key_inspector.key)(batch, row).ok());
             }
         }
         let sender = std::ptr::from_ref(operator).addr();
-        if let Some([elements, _]) = peek.find
+        if let Some([elements, _]) = key_inspector.find
             && let Some(tap) = &self.tap
         {
             tap.see_elements(operator.step, sender, elements, batch);
         }
     }
 
-    /// Takes note of a batch from the first operator.
-    pub(crate) fn see_output(&self, batch: &AnyBatch) {
-        if let Some([_, panes]) = self.nodes[0].peek.and_then(|peek| peek.find)
+    /// Shows the tap a batch that the stage's first operator has emitted, if that operator is a
+    /// grouping.
+    pub(crate) fn observe_output(&self, batch: &AnyBatch) {
+        if let Some([_, panes]) = self.nodes[0]
+            .key_inspector
+            .and_then(|key_inspector| key_inspector.find)
             && let Some(tap) = &self.tap
         {
             tap.see_panes(self.nodes[0].step, panes, batch);
@@ -92,7 +113,8 @@ impl StageProbe {
     }
 }
 
-/// Sees the batches that enter and leave each grouping, on the workers' threads. It must be quick.
+/// Sees the batches that enter and leave each grouping, on the workers' threads. Its methods must
+/// be quick.
 pub trait GroupingTap: Send + Sync {
     /// Sees a batch that one sender is about to route to the grouping `step`.
     fn see_elements(&self, step: usize, sender: usize, find: FindKey, batch: &AnyBatch);

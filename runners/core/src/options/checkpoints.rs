@@ -11,9 +11,11 @@ use panewise_sdk::checkpoint::Guarantee;
 
 use super::RunOptions;
 
+/// The heading of these flags in `--help`.
 const HEADING: &str = "Checkpoints";
 
-/// The part of [`RunOptions`] that concerns crashes and upgrades. A place is a path or an object store's URL.
+/// The part of [`RunOptions`] that concerns crashes and upgrades. Each location is a path or an
+/// object store's URL.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -24,56 +26,59 @@ const HEADING: &str = "Checkpoints";
 #[command(about = None, long_about = None)]
 #[non_exhaustive]
 pub struct CheckpointOptions {
-    /// Where to keep checkpoints. The same command, run again, resumes from the latest
-    #[arg(long, value_name = "PLACE", help_heading = HEADING)]
+    /// Where to keep checkpoints. The same command, run again, resumes from the latest checkpoint
+    #[arg(long, value_name = "PATH_OR_URL", help_heading = HEADING)]
     pub checkpoint_dir: Option<String>,
 
-    /// How often to take one, and so how often exactly-once output appears
+    /// How often to take a checkpoint, and so how often exactly-once output appears
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_duration, help_heading = HEADING)]
     pub checkpoint_interval: Duration,
 
-    /// How often an element is written if the job crashes. The weaker two give earlier output
-    #[arg(long, value_name = "NAME", default_value = "exactly-once", value_parser = guarantees(), help_heading = HEADING)]
+    /// How many times an element is written if the job crashes. The two weaker guarantees give
+    /// earlier output
+    #[arg(long, value_name = "NAME", default_value = "exactly-once", value_parser = guarantee_parser(), help_heading = HEADING)]
     pub guarantee: Guarantee,
 
-    /// How many times to go back to the latest checkpoint after a failure
+    /// How many times to restart from the latest checkpoint after a failure
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = HEADING)]
     pub restarts: u32,
 
-    /// The wait before the first restart. It doubles with each, up to a minute
+    /// The delay before the first restart. The delay doubles with each restart, up to a minute
     #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = parse_duration, help_heading = HEADING)]
     pub restart_delay: Duration,
 
-    /// How long a job that is told to stop may take over its last checkpoint
+    /// How long a job that is told to stop may spend on its last checkpoint
     #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = parse_duration, help_heading = HEADING)]
     pub stop_timeout: Duration,
 
     /// Where to write a savepoint when the job is stopped, and on SIGUSR1
-    #[arg(long, value_name = "PLACE", help_heading = HEADING)]
+    #[arg(long, value_name = "PATH_OR_URL", help_heading = HEADING)]
     pub savepoint_dir: Option<String>,
 
-    /// Start from this savepoint or manifest, unless the checkpoints already descend from it
-    #[arg(long, value_name = "PLACE", help_heading = HEADING)]
+    /// Start from this savepoint or manifest, unless the job's checkpoints already descend from it
+    #[arg(long, value_name = "PATH_OR_URL", help_heading = HEADING)]
     pub from_savepoint: Option<String>,
 
-    /// Start even if that repeats output that has been published
+    /// Start even if the job will repeat output that it has already published
     #[arg(long, help_heading = HEADING)]
     pub allow_duplicates: bool,
 
-    /// Go on even if unread input, or output that was committed, has gone
+    /// Continue even if unread input or committed output is missing
     #[arg(long, help_heading = HEADING)]
     pub allow_data_loss: bool,
 
-    /// Throw away the stored state of this step or composite, once
+    /// Discard the stored state of this step or composite. The flag acts only once
     #[arg(long, value_name = "STEP", help_heading = HEADING)]
     pub drop_state: Vec<String>,
 
-    /// Give the stored state of OLD to the step NEW, or to OLD in spite of a doubt, once
+    /// Give the stored state of the step OLD to the step NEW, or keep it in OLD although a check
+    /// doubts that it fits. The flag acts only once
     #[arg(long, value_name = "OLD[=NEW]", help_heading = HEADING)]
     pub keep_state: Vec<String>,
 }
 
-fn guarantees() -> impl TypedValueParser<Value = Guarantee> {
+/// Returns the parser of the value of `--guarantee`.
+fn guarantee_parser() -> impl TypedValueParser<Value = Guarantee> {
     PossibleValuesParser::new(["exactly-once", "at-least-once", "at-most-once"]).map(|name| {
         match &*name {
             "at-least-once" => Guarantee::AtLeastOnce,
@@ -84,7 +89,8 @@ fn guarantees() -> impl TypedValueParser<Value = Guarantee> {
 }
 
 impl CheckpointOptions {
-    pub(super) fn faults(&self, is_durable: bool) -> impl Iterator<Item = Error> {
+    /// Returns an error for each invalid option. `is_durable` says whether the job has checkpoints.
+    pub(super) fn validation_errors(&self, is_durable: bool) -> Vec<Error> {
         let needs_checkpoints = [
             ("restarts", self.restarts > 0),
             ("savepoint-dir", self.savepoint_dir.is_some()),
@@ -92,43 +98,43 @@ impl CheckpointOptions {
             ("drop-state", !self.drop_state.is_empty()),
             ("keep-state", !self.keep_state.is_empty()),
         ];
-        let lacking = needs_checkpoints
-            .into_iter()
-            .filter(move |&(_, is_given)| is_given && !is_durable);
-        let lacking = lacking.map(|(flag, _)| {
-            (
-                format!("--{flag} needs checkpoints"),
-                "give --checkpoint-dir too",
-            )
-        });
-        let places = [
+        let mut errors = Vec::new();
+        let mut reject = |cause: &str, help: &str| {
+            errors.push(Error::refused("invalid_option", cause).help(help));
+        };
+        for (flag, is_given) in needs_checkpoints {
+            if is_given && !is_durable {
+                reject(
+                    &format!("--{flag} needs checkpoints"),
+                    "give --checkpoint-dir too",
+                );
+            }
+        }
+        let locations = [
             ("checkpoint-dir", &self.checkpoint_dir),
             ("savepoint-dir", &self.savepoint_dir),
             ("from-savepoint", &self.from_savepoint),
         ];
-        let empty = places
-            .into_iter()
-            .filter(|(_, place)| place.as_ref().is_some_and(String::is_empty));
-        let empty = empty.map(|(flag, _)| (format!("--{flag} is empty"), "give a path or a URL"));
-        let is_hasty = self.checkpoint_interval < Duration::from_millis(1);
-        let hasty = is_hasty.then(|| {
-            (
-                "--checkpoint-interval is under a millisecond".into(),
-                "give a longer one",
-            )
-        });
-        lacking
-            .chain(empty)
-            .chain(hasty)
-            .map(|(cause, help)| Error::refused("invalid_option", cause).help(help))
+        for (flag, location) in locations {
+            if location.as_ref().is_some_and(String::is_empty) {
+                reject(&format!("--{flag} is empty"), "give a path or a URL");
+            }
+        }
+        if self.checkpoint_interval < Duration::from_millis(1) {
+            reject(
+                "--checkpoint-interval is under a millisecond",
+                "give a longer interval",
+            );
+        }
+        errors
     }
 }
 
 impl RunOptions {
     /// Sets [`checkpoint_dir`](CheckpointOptions::checkpoint_dir).
     #[must_use]
-    pub fn with_checkpoint_dir(mut self, place: impl AsRef<Path>) -> Self {
-        self.checkpoints.checkpoint_dir = Some(place.as_ref().display().to_string());
+    pub fn with_checkpoint_dir(mut self, location: impl AsRef<Path>) -> Self {
+        self.checkpoints.checkpoint_dir = Some(location.as_ref().display().to_string());
         self
     }
 
@@ -155,8 +161,8 @@ impl RunOptions {
 
     /// Sets [`from_savepoint`](CheckpointOptions::from_savepoint).
     #[must_use]
-    pub fn with_savepoint(mut self, place: impl AsRef<Path>) -> Self {
-        self.checkpoints.from_savepoint = Some(place.as_ref().display().to_string());
+    pub fn with_savepoint(mut self, location: impl AsRef<Path>) -> Self {
+        self.checkpoints.from_savepoint = Some(location.as_ref().display().to_string());
         self
     }
 }

@@ -13,14 +13,15 @@ use panewise_sdk::{Error, KEY_GROUPS, Result};
 pub use checkpoints::CheckpointOptions;
 pub use runner_flags::{RunnerFlags, RunnerOptions};
 
+/// The heading of these flags in `--help`.
 const HEADING: &str = "Run options";
-const BATCH_SIZE: usize = 4096;
-const BUFFER: usize = 16;
+const DEFAULT_BATCH_SIZE: usize = 4096;
+const DEFAULT_BUFFER: usize = 16;
 
-/// How to run a pipeline. None of it changes the result.
+/// The options that say how to run a pipeline. None of them changes the result.
 ///
-/// Add it to a program's own arguments with `#[command(flatten)]`, read it with [`Self::from_args`], or
-/// build it in code:
+/// Add them to a program's own arguments with `#[command(flatten)]`, read them with
+/// [`Self::from_args`], or build them in code:
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -30,39 +31,44 @@ const BUFFER: usize = 16;
 #[command(about = None, long_about = None)]
 #[non_exhaustive]
 pub struct RunOptions {
-    /// direct, microbatch, streaming or the name of a cluster runner (by default microbatch for bounded input, otherwise streaming)
+    /// The runner: direct, microbatch, streaming or the name of a cluster runner (by default
+    /// microbatch for bounded input, otherwise streaming)
     #[arg(long, value_name = "NAME", help_heading = HEADING)]
     pub runner: Option<String>,
 
-    /// Workers, from 1 to 128 (by default one for each core, 1 on direct, or the cluster's default)
+    /// The number of workers, from 1 to 128 (by default one for each core, 1 on the direct runner,
+    /// or the cluster's default)
     #[arg(long, value_name = "N", help_heading = HEADING)]
     pub parallelism: Option<usize>,
 
-    /// The most elements in a batch
-    #[arg(long, value_name = "N", default_value_t = BATCH_SIZE, help_heading = HEADING)]
+    /// The maximum number of elements in a batch
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_BATCH_SIZE, help_heading = HEADING)]
     pub batch_size: usize,
 
-    /// How long microbatch waits for a batch to fill
+    /// How long the microbatch runner waits for a batch to fill
     #[arg(long, value_name = "DURATION", default_value = "100ms", value_parser = humantime::parse_duration, help_heading = HEADING)]
     pub batch_interval: Duration,
 
     /// How many batches may queue between two workers before the sender waits
-    #[arg(long, value_name = "N", default_value_t = BUFFER, help_heading = HEADING)]
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_BUFFER, help_heading = HEADING)]
     pub buffer: usize,
 
-    /// The memory beyond which state goes to disk, such as 4GiB (by default three quarters of the machine's or container's, or 1GiB for each worker on a cluster)
+    /// The memory limit above which state is spilled to disk, such as 4GiB (by default three
+    /// quarters of the machine's or container's memory, or 1GiB for each worker on a cluster)
     #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = HEADING)]
     pub memory_limit: Option<u64>,
 
-    /// Where that state goes (by default the folder for temporary files)
+    /// The folder for spilled state (by default the folder for temporary files)
     #[arg(long, value_name = "DIR", help_heading = HEADING)]
     pub spill_dir: Option<PathBuf>,
 
-    /// What the web page and a cluster call the job (by default the name of the program or the job file)
+    /// The job's name on the web page and on a cluster (by default the name of the program or the
+    /// job file)
     #[arg(long, value_name = "NAME", help_heading = HEADING)]
     pub job_name: Option<String>,
 
-    /// Serve a web page and /metrics, at a port or HOST:PORT. Its token is printed, or is the variable PANEWISE_UI_TOKEN, which it needs beyond loopback
+    /// Serve a web page and /metrics, at a port or HOST:PORT. The page's token is printed, or is
+    /// read from the variable PANEWISE_UI_TOKEN, which an address other than loopback requires
     #[arg(long, value_name = "ADDRESS", num_args = 0..=1, default_missing_value = "127.0.0.1:8090", help_heading = HEADING)]
     pub ui: Option<String>,
 
@@ -83,11 +89,11 @@ pub struct RunOptions {
     pub workers: WorkerOptions,
 }
 
-/// The part of [`RunOptions`] that says how a cluster runs the program as its workers. Local runners
-/// ignore it.
+/// The part of [`RunOptions`] that says how a cluster runs the program as its workers. Local
+/// runners ignore it.
 ///
-/// Each worker runs `main` until it reaches the job. If `arguments` or `payload` is set, the job must
-/// be the first cluster job that the workers reach.
+/// Each worker runs `main` until it reaches the job. If `arguments` or `payload` is set, the job
+/// must be the first cluster job that the workers reach.
 #[derive(Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WorkerOptions {
@@ -95,27 +101,38 @@ pub struct WorkerOptions {
     pub arguments: Option<Vec<String>>,
     /// What [`worker_payload`](crate::worker_process::worker_payload) returns in the workers.
     pub payload: Option<Vec<u8>>,
-    /// Whether the job's state is known to be tiny, so that the cluster need not open a database for it.
+    /// Whether the job's state is known to be tiny, so that the cluster need not open a database
+    /// for it.
     pub has_small_state: bool,
 }
 
-/// The arguments and the payload are left out, since they may hold passwords.
+/// Leaves out the arguments and the payload, since they may hold passwords.
 impl std::fmt::Debug for WorkerOptions {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("WorkerOptions").finish_non_exhaustive()
     }
 }
 
-/// A bare number is refused, since it is more likely to mean megabytes than bytes.
+/// Parses a size in bytes. A number without a unit is rejected, since the user is more likely to
+/// mean megabytes than bytes.
 fn parse_size(text: &str) -> Result<u64, String> {
-    let size = text
-        .parse::<bytesize::ByteSize>()
-        .ok()
-        .filter(|_| text.ends_with(char::is_alphabetic));
-    size.map(|size| size.as_u64())
-        .ok_or("give a number and a unit, such as 512MiB or 4GB".into())
+    match text.parse::<bytesize::ByteSize>() {
+        Ok(size) if text.ends_with(char::is_alphabetic) => Ok(size.as_u64()),
+        _ => Err("give a number and a unit, such as 512MiB or 4GB".into()),
+    }
 }
 
+/// Fails if the value of a numeric flag is outside `range`.
+fn check_range(flag: &str, value: usize, range: RangeInclusive<usize>) -> Result<()> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    let help = format!("give a number from {} to {}", range.start(), range.end());
+    Err(Error::refused("invalid_option", format_args!("--{flag} cannot be {value}")).help(help))
+}
+
+// The command line of a program that has no arguments of its own. A doc comment here would appear
+// in `--help`.
 #[derive(Parser)]
 struct OnlyRunOptions {
     #[command(flatten)]
@@ -129,8 +146,8 @@ impl Default for RunOptions {
 }
 
 impl RunOptions {
-    /// Reads the command line of a program that has no arguments of its own. On a mistake, or for
-    /// `--help`, it prints the usage and exits.
+    /// Reads the command line of a program that has no arguments of its own. For an invalid command
+    /// line, or for `--help`, prints the usage and exits.
     pub fn from_args() -> Self {
         OnlyRunOptions::parse().options
     }
@@ -201,7 +218,8 @@ impl RunOptions {
         }
     }
 
-    /// Sets [`ui`](Self::ui). With the port 0, the job's [report](crate::report::Report::page) has the one that was chosen.
+    /// Sets [`ui`](Self::ui). With the port 0, the job's [report](crate::report::Report::page) has
+    /// the port that was chosen.
     #[must_use]
     pub fn with_ui(self, address: impl Into<String>) -> Self {
         Self {
@@ -222,50 +240,38 @@ impl RunOptions {
             .unwrap_or_default()
     }
 
+    /// Returns an error that lists every invalid option. `is_durable` says whether the job has
+    /// checkpoints.
     pub(crate) fn validate(&self, is_durable: bool) -> Result<()> {
-        let within = |flag: &str, value: usize, range: RangeInclusive<usize>| {
-            (!range.contains(&value)).then(|| {
-                Error::refused("invalid_option", format_args!("--{flag} cannot be {value}")).help(
-                    format_args!("give a number from {} to {}", range.start(), range.end()),
-                )
-            })
-        };
-        let faults = [
-            within("parallelism", self.parallelism.unwrap_or(1), 1..=KEY_GROUPS),
-            within("batch-size", self.batch_size, 1..=1 << 24),
-            within("buffer", self.buffer, 1..=1 << 16),
-            self.spill_dir
-                .as_ref()
-                .filter(|path| path.is_file())
-                .map(|path| {
-                    Error::refused(
-                        "invalid_option",
-                        format_args!("--spill-dir {} is a file", path.display()),
-                    )
-                    .help("name a folder")
-                }),
-        ];
-        Error::all(
-            faults
-                .into_iter()
-                .flatten()
-                .chain(self.checkpoints.faults(is_durable))
-                .chain(
-                    self.runner_options
-                        .check_unused(self.runner.as_deref())
-                        .err(),
-                ),
-        )
+        let mut errors = Vec::new();
+        errors.extend(
+            check_range("parallelism", self.parallelism.unwrap_or(1), 1..=KEY_GROUPS).err(),
+        );
+        errors.extend(check_range("batch-size", self.batch_size, 1..=1 << 24).err());
+        errors.extend(check_range("buffer", self.buffer, 1..=1 << 16).err());
+        if let Some(path) = &self.spill_dir
+            && path.is_file()
+        {
+            let cause = format!("--spill-dir {} is a file", path.display());
+            errors.push(Error::refused("invalid_option", cause).help("name a folder"));
+        }
+        errors.extend(self.checkpoints.validation_errors(is_durable));
+        errors.extend(
+            self.runner_options
+                .check_unused(self.runner.as_deref())
+                .err(),
+        );
+        Error::all(errors)
     }
 }
 
-/// How [`Plan::explain`](crate::plan::Plan::explain) writes a plan.
+/// The format in which [`Plan::explain`](crate::plan::Plan::explain) writes a plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Explain {
     /// A list of stages and their steps
     Text,
-    /// For Graphviz
+    /// A graph in the DOT language, for Graphviz
     Dot,
-    /// A picture
+    /// An SVG image
     Svg,
 }

@@ -1,4 +1,4 @@
-//! What a job can promise of each output, given its sources, its sinks and its options.
+//! Works out the delivery guarantee of each sink, from the job's sources, sinks and options.
 
 use std::fmt;
 
@@ -11,20 +11,24 @@ use panewise_sdk::{Error, Result, StepLabel};
 use super::Placement;
 use crate::options::RunOptions;
 
-/// What one sink's output is like after a crash. It prints as the sentence that a job starts with.
+/// The guarantee that one sink's output has after a crash. Its `Display` form is the sentence that
+/// the job prints when it starts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Promise {
     /// The sink.
     pub step: StepLabel,
-    /// What it can really give. `None` means that a crash may both lose and repeat elements.
+    /// The guarantee that the sink really gives. `None` means that a crash may both lose and repeat
+    /// elements.
     pub guarantee: Option<Guarantee>,
-    /// Why that is less than was asked for.
+    /// The reasons why `guarantee` is weaker than the guarantee that was asked for.
     pub reasons: Vec<String>,
+    /// The position of the sink's step in the graph.
     pub index: usize,
-    /// What it is run for.
+    /// The guarantee that the sink is run for, which decides when it writes and commits.
     pub aim: Guarantee,
-    /// Whether it commits its own output, which it must be told to finish when the job stops.
+    /// Whether the sink commits its own output without waiting for a checkpoint. Such a sink must
+    /// be told to finish when the job stops.
     pub commits_early: bool,
 }
 
@@ -46,30 +50,34 @@ impl fmt::Display for Promise {
     }
 }
 
-fn promise(
+/// Returns the guarantee of the sink at step `index`, or a validation error if the sink needs
+/// checkpoints and the job has none.
+fn sink_guarantee(
     graph: &Graph,
     index: usize,
     sink: &SinkInfo,
     run: &RunOptions,
     is_durable: bool,
 ) -> Result<Promise> {
-    let source = |is_it: &dyn Fn(&SourceInfo) -> bool| {
+    let upstream_source = |predicate: &dyn Fn(&SourceInfo) -> bool| {
         graph
             .upstream(index)
             .map(|step| &graph.steps()[step])
-            .find(|step| step.source().is_some_and(is_it))
+            .find(|step| step.source().is_some_and(predicate))
     };
     let step = graph.steps()[index].label.clone();
     let options = &run.checkpoints;
-    let (mut aim, mut reasons) = (sink.aim(options.guarantee), Vec::new());
+    let requested = sink.guarantee.unwrap_or(options.guarantee);
+    let mut aim = sink.aim(options.guarantee);
+    let mut reasons = Vec::new();
     if !is_durable
-        && sink.guarantee.unwrap_or(options.guarantee) != Guarantee::AtMostOnce
+        && requested != Guarantee::AtMostOnce
         && let Some(Step { label, .. }) =
-            source(&|source| source.rereading == Rereading::Redelivery)
+            upstream_source(&|source| source.rereading == Rereading::Redelivery)
     {
         let cause = format!(
-            "without checkpoints {label} acknowledges each message on receipt, so a stop or a crash would lose those that have \
-             not been written yet"
+            "without checkpoints {label} acknowledges each message on receipt, so a stop or a \
+             crash would lose those that have not been written yet"
         );
         let help = "give --checkpoint-dir, or accept such losses with --guarantee at-most-once";
         return Err(Error::refused("needs_checkpoints", cause)
@@ -78,51 +86,52 @@ fn promise(
     }
     if !is_durable && aim == Guarantee::ExactlyOnce && sink.delivery == Delivery::Staged {
         if let Some(Step { label, .. }) =
-            source(&|source| !source.finite && source.rereading != Rereading::Never)
+            upstream_source(&|source| !source.finite && source.rereading != Rereading::Never)
         {
             let cause = format!(
                 "{label} never ends, so without checkpoints nothing would ever be committed"
             );
-            let help = "give --checkpoint-dir, or accept duplicates after a crash with --guarantee at-least-once";
+            let help = "give --checkpoint-dir, or accept duplicates after a crash with --guarantee \
+                        at-least-once";
             return Err(Error::refused("needs_checkpoints", cause)
                 .help(help)
                 .in_step(&step));
-        } else if source(&|source| !source.finite).is_some() {
+        } else if upstream_source(&|source| !source.finite).is_some() {
             aim = Guarantee::AtMostOnce;
         }
     }
 
-    let mut repeats = aim == Guarantee::AtLeastOnce;
-    if repeats && sink.guarantee.unwrap_or(options.guarantee) == Guarantee::ExactlyOnce {
+    let mut may_repeat = aim == Guarantee::AtLeastOnce;
+    if may_repeat && requested == Guarantee::ExactlyOnce {
         reasons.push("it cannot hold its output back for a checkpoint".into());
     }
     if aim == Guarantee::AtMostOnce
         && !is_durable
-        && source(&|source| !source.forgets(false)).is_some()
+        && upstream_source(&|source| !source.forgets(false)).is_some()
     {
-        repeats = true;
+        may_repeat = true;
         reasons.push("without --checkpoint-dir each run reads its input from the start".into());
     }
-    let mut loses = aim == Guarantee::AtMostOnce && !repeats;
-    if let Some(Step { label, .. }) = source(&|source| source.forgets(is_durable)) {
-        loses = true;
+    let mut may_lose = aim == Guarantee::AtMostOnce && !may_repeat;
+    if let Some(Step { label, .. }) = upstream_source(&|source| source.forgets(is_durable)) {
+        may_lose = true;
         reasons.push(format!("{label} cannot read its input again"));
     }
     if let Some(Step { label, .. }) =
-        source(&|source| is_durable && source.rereading == Rereading::Redelivery)
+        upstream_source(&|source| is_durable && source.rereading == Rereading::Redelivery)
     {
-        repeats = true;
+        may_repeat = true;
         reasons.push(format!("{label} may be sent a message again"));
     }
     if graph.steps()[index].takes_rejects && is_durable {
-        repeats = true;
+        may_repeat = true;
         reasons.push("a server may reject a record again".into());
     }
     if sink.may_lose {
-        loses = true;
+        may_lose = true;
         reasons.push("nothing confirms what it sends".into());
     }
-    let guarantee = match (loses, repeats) {
+    let guarantee = match (may_lose, may_repeat) {
         (false, false) => Some(Guarantee::ExactlyOnce),
         (false, true) => Some(Guarantee::AtLeastOnce),
         (true, false) => Some(Guarantee::AtMostOnce),
@@ -139,13 +148,15 @@ fn promise(
     })
 }
 
-/// The promise of each sink that has an output, or every reason why the job cannot be run so.
+/// Returns the guarantee of each sink that keeps its elements, or an error that lists every reason
+/// why the job cannot run with these options.
 pub(super) fn promises(
     graph: &Graph,
     options: &RunOptions,
     placement: Placement,
 ) -> Result<Vec<Promise>> {
-    let (mut promises, mut errors) = (Vec::new(), Vec::new());
+    let mut promises = Vec::new();
+    let mut errors = Vec::new();
     for (index, step) in graph.steps().iter().enumerate() {
         // On a cluster a restart is a new run of the program.
         if options.checkpoints.restarts > 0
@@ -154,7 +165,8 @@ pub(super) fn promises(
                 matches!(source.rereading, Rereading::InNewRun | Rereading::Never)
             })
         {
-            let help = "leave out --restarts and run the program again when it fails, or use `FromIter::repeatable` for an iterator";
+            let help = "leave out --restarts and run the program again when it fails, or use \
+                        `FromIter::repeatable` for an iterator";
             errors.push(
                 Error::refused(
                     "cannot_restart",
@@ -164,15 +176,15 @@ pub(super) fn promises(
                 .in_step(&step.label),
             );
         }
-        match step
-            .sink()
-            .filter(|sink| !sink.discards)
-            .map(|sink| promise(graph, index, sink, options, placement.is_durable(options)))
+        if let Some(sink) = step.sink()
+            && !sink.discards
         {
-            Some(Ok(promise)) => promises.push(promise),
-            Some(Err(error)) => errors.push(error),
-            None => {}
+            match sink_guarantee(graph, index, sink, options, placement.is_durable(options)) {
+                Ok(sink_guarantee) => promises.push(sink_guarantee),
+                Err(error) => errors.push(error),
+            }
         }
     }
-    Error::all(errors).map(|()| promises)
+    Error::all(errors)?;
+    Ok(promises)
 }

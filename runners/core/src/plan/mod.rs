@@ -1,8 +1,11 @@
-//! Fuses a graph's steps into stages.
+//! The plan of a job: its graph, divided into stages of fused steps.
 //!
-//! A stage begins at a source or just after a shuffle, and takes in every step that can be reached from
-//! there without crossing another. A step after a flatten is therefore copied into the stage of each input.
+//! A *stage* begins at a source or just after a shuffle, and takes in every step that can be
+//! reached from there without crossing another shuffle. A step after a flatten is therefore copied
+//! into the stage of each input. A stage's first step is its *root*. A *router* is the operator
+//! that sends a stage's elements into a shuffle, and so to the root of a later stage.
 
+mod fusion;
 mod guarantee;
 
 use std::collections::BTreeMap;
@@ -10,13 +13,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use panewise_sdk::checkpoint::{Attempt, Notifier};
-use panewise_sdk::graph::{
-    Description, Graph, OperatorFactory, OperatorSetup, Port, Step, StepBody,
-};
+use panewise_sdk::graph::{Description, Graph, OperatorFactory, Step, StepBody};
 use panewise_sdk::operator::Tuning;
 use panewise_sdk::sink::Reach;
 use panewise_sdk::source::SplitRequest;
-use panewise_sdk::{Error, KEY_GROUPS, Result};
+use panewise_sdk::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::environment::Environment;
@@ -25,29 +26,32 @@ use crate::options::RunOptions;
 use crate::status::Ending;
 pub use guarantee::Promise;
 
+/// How long a stop waits for a sink whose reader, the application or the console, may have stopped
+/// reading.
 const UNREAD_STREAM_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The default memory limit of a worker on a cluster, which shares its machine with an unknown number
-/// of others.
+/// The default memory limit of a worker on a cluster, which shares its machine with an unknown
+/// number of others.
 const WORKER_MEMORY: u64 = 1 << 30;
 
 /// Where a runner executes a plan's stages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
-    /// In the process that has built the pipeline.
+    /// The stages run in the process that has built the pipeline.
     InProcess,
-    /// In other processes, each of which builds the pipeline again. Such a job always has checkpoints.
+    /// The stages run in other processes, each of which builds the pipeline again. Such a job
+    /// always has checkpoints.
     Cluster(Submission),
 }
 
 /// What the program does with a job that runs on a cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Submission {
-    /// It starts the job, and stays to receive its output and metrics.
+    /// The program starts the job, and stays to receive its output and metrics.
     Attached,
-    /// It starts the job, and leaves it to the cluster.
+    /// The program starts the job, and leaves it to the cluster.
     Detached,
-    /// It only writes the job to a file, for another tool to start.
+    /// The program only writes the job to a file, for another tool to start.
     PackageOnly,
 }
 
@@ -71,26 +75,45 @@ pub struct Plan {
     pub(crate) options: RunOptions,
     pub(crate) metrics: JobMetrics,
     placement: Placement,
-    /// Whether a stage takes the steps of a test script in their order, whichever senders they come from.
+    /// Whether a stage takes the steps of a test script in their order, whichever senders they come
+    /// from.
     pub(crate) in_lockstep: bool,
+    /// The delivery guarantee of each sink that keeps its elements.
     promises: Vec<Promise>,
+    /// The parallelism of the steps that do not state their own.
     parallelism: usize,
 }
 
+/// One stage of a [`Plan`].
 pub struct StagePlan {
+    /// How many instances of the stage run.
     pub instances: usize,
-    /// The first is the root, and each comes after those that feed it.
+    /// The stage's operators. The first is the root, and each comes after the operators that feed
+    /// it.
     pub nodes: Vec<Node>,
 }
 
+/// One operator of a stage: a step, or the router of a later stage's root.
 pub struct Node {
+    /// The position of the operator's step in the graph. A router has the step that this stage
+    /// sends to.
     pub step: usize,
     pub(crate) factory: OperatorFactory,
-    /// For each of its inputs in this stage: the node and the output that feed it.
-    pub inputs: Vec<(usize, usize)>,
-    /// For a router: the stage that it sends to, and which input of that stage's first step it carries.
+    /// The output that feeds each of the operator's inputs in this stage.
+    pub(crate) inputs: Vec<NodeOutput>,
+    /// The stage that a router sends to, or `None` if the operator is not a router.
     pub exit: Option<usize>,
-    pub side: usize,
+    /// The input of the target stage's root that a router feeds. The value is 0 for other
+    /// operators.
+    pub(crate) side: usize,
+}
+
+/// One output of one operator of a stage.
+#[derive(Clone, Copy)]
+pub(crate) struct NodeOutput {
+    /// The operator's position in its stage.
+    pub(crate) node: usize,
+    pub(crate) output: usize,
 }
 
 /// A [`Plan`] as plain data, which survives any serde format that describes itself.
@@ -106,17 +129,20 @@ pub struct PlanDescription {
 /// One stage of a [`PlanDescription`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StageDescription {
-    /// How many instances of it run.
+    /// How many instances of the stage run.
     pub parallelism: usize,
-    /// The names of the steps that are fused in it.
+    /// The names of the steps that are fused in the stage.
     pub steps: Vec<String>,
-    /// The positions of the stages that it sends to.
+    /// The positions of the stages that this stage sends to.
     pub feeds: Vec<usize>,
 }
 
 impl Plan {
-    /// `readers` is how many instances each source has, by step, if the sources are not to be asked until they are read. One that it
-    /// leaves out has as many as are wanted.
+    /// Divides a graph into stages, and validates it against the options.
+    ///
+    /// Without `readers`, each source is asked now how many instances it can use. With `readers`,
+    /// the sources are not asked until they are read, and `readers` has the number of instances of
+    /// each source, by step. A source that is not in `readers` gets the full parallelism.
     pub fn new(
         mut graph: Graph,
         parallelism: usize,
@@ -125,80 +151,8 @@ impl Plan {
         placement: Placement,
         readers: Option<&BTreeMap<usize, usize>>,
     ) -> Result<Self> {
-        // The step at which each stage begins, with its number of instances and its factory.
-        let (mut roots, mut errors, mut step) = (Vec::new(), Vec::new(), 0);
-        while let Some(current @ Step { body, label, .. }) = graph.steps().get(step) {
-            let is_root = matches!(body, StepBody::Source(_) | StepBody::Shuffled { .. });
-            let stated = if is_root {
-                stated_parallelism(&graph, step)?
-            } else {
-                None
-            };
-            let wanted = stated.map_or(parallelism, |(wanted, _)| wanted);
-            match body.clone() {
-                StepBody::Source(source) => {
-                    let request = split_request(current, wanted, options, placement);
-                    let divided = match readers
-                        .map(|readers| readers.get(&step).map_or(wanted, |&count| count))
-                    {
-                        Some(count) => Ok((
-                            count,
-                            Arc::new(move |setup: &OperatorSetup<'_>| {
-                                Arc::clone(&source).divide(request)?.1(setup)
-                            }) as _,
-                        )),
-                        None => Error::catch(|| source.divide(request)),
-                    };
-                    match divided {
-                        Ok((instances, factory)) => {
-                            roots.push((step, instances, factory));
-                            // Its elements may lack serde, so they cannot be spread over processes.
-                            if instances < wanted
-                                && !placement.is_cluster()
-                                && gains_from_spreading(&graph, step)
-                            {
-                                graph.spread(step);
-                            } else if let Some((_, asker)) = stated
-                                .filter(|(_, asker)| instances < wanted && asker.source().is_none())
-                            {
-                                let cause = format!(
-                                    "it asks for {wanted} workers, and runs together with {label}, which can use {instances}"
-                                );
-                                errors.push(
-                                    Error::refused("invalid_parallelism", cause)
-                                        .help("put `reshuffle()` before it")
-                                        .in_step(&asker.label),
-                                );
-                            }
-                        }
-                        Err(error) => errors.push(error.in_step(label)),
-                    }
-                }
-                StepBody::Shuffled { operator, .. } => roots.push((step, wanted, operator)),
-                StepBody::Fused(_) | StepBody::Sink(..) => {}
-            }
-            step += 1;
-        }
-        Error::all(errors)?;
-
-        let stage_of = |step: usize| roots.iter().position(|&(root, ..)| root == step);
-        let stages = roots.iter().map(|(step, instances, factory)| {
-            let root = Node {
-                step: *step,
-                factory: Arc::clone(factory),
-                inputs: Vec::new(),
-                exit: None,
-                side: 0,
-            };
-            StagePlan {
-                instances: *instances,
-                nodes: fuse(&graph, root, stage_of),
-            }
-        });
-        let (stages, promises) = (
-            stages.collect(),
-            guarantee::promises(&graph, options, placement)?,
-        );
+        let stages = fusion::plan_stages(&mut graph, parallelism, options, placement, readers)?;
+        let promises = guarantee::promises(&graph, options, placement)?;
         let mut options = options.clone();
         if placement.is_cluster() {
             options.memory_limit.get_or_insert(WORKER_MEMORY);
@@ -216,7 +170,7 @@ impl Plan {
         })
     }
 
-    /// The steps.
+    /// Returns the graph of the pipeline's steps.
     pub fn graph(&self) -> &Graph {
         &self.graph
     }
@@ -246,8 +200,8 @@ impl Plan {
         &self.metrics
     }
 
-    /// Plans the same pipeline again, with metrics of its own. `readers` has the number of instances of
-    /// each source, by step. Without it, the sources are asked.
+    /// Plans the same pipeline again, with metrics of its own. `readers` has the number of
+    /// instances of each source, by step. Without it, the sources are asked.
     pub fn replan(
         &self,
         parallelism: usize,
@@ -273,7 +227,8 @@ impl Plan {
         self.in_lockstep = true;
     }
 
-    /// How many workers it needs: the most that it was asked for, as a whole or by a step.
+    /// Returns how many workers the job needs, which is the highest parallelism of the job or of
+    /// any stage.
     pub fn parallelism(&self) -> usize {
         self.stages
             .iter()
@@ -281,17 +236,17 @@ impl Plan {
             .fold(self.parallelism, usize::max)
     }
 
-    /// How many batches may queue between two instances.
+    /// Returns how many batches may queue between two instances.
     pub fn buffer(&self) -> usize {
         self.options.buffer
     }
 
-    /// What each output is like after a crash.
+    /// Returns the guarantee that each output has after a crash.
     pub fn promises(&self) -> &[Promise] {
         &self.promises
     }
 
-    /// The plan as plain data.
+    /// Returns the plan as plain data.
     pub fn describe(&self) -> PlanDescription {
         let stages = self.stages.iter().map(|stage| {
             let fused = stage.nodes.iter().filter(|node| node.exit.is_none());
@@ -329,12 +284,14 @@ impl Plan {
         }
     }
 
+    /// Returns the first step of a stage.
     pub fn root(&self, stage: usize) -> &Step {
         &self.graph.steps()[self.stages[stage].nodes[0].step]
     }
 
-    /// For each instance that sends to an instance of a stage, the input that it feeds.
-    pub fn senders(&self, stage: usize) -> Vec<usize> {
+    /// Returns, for each router instance that sends to a stage, the input of the stage's root that
+    /// the router feeds.
+    pub(crate) fn senders(&self, stage: usize) -> Vec<usize> {
         let instances = self
             .stages
             .iter()
@@ -346,8 +303,9 @@ impl Plan {
             .collect()
     }
 
-    /// The number by which the receivers know the router at `position` in one instance of a stage, as an index into
-    /// their [`senders`](Self::senders).
+    /// Returns the number by which receivers know the router at `position` in instance `index` of a
+    /// stage. A receiver's senders are numbered by stage, then by instance, then by position.
+    /// Returns 0 if the operator is not a router.
     pub fn sender_number(&self, stage: usize, index: usize, position: usize) -> usize {
         let nodes = &self.stages[stage].nodes;
         let Some(exit) = nodes[position].exit else {
@@ -361,23 +319,27 @@ impl Plan {
         earlier + index * routers(nodes) + routers(&nodes[..position])
     }
 
+    /// Returns the request with which the source at step `source` is divided into splits.
     pub fn split_request(&self, source: usize) -> SplitRequest {
-        let stated = stated_parallelism(&self.graph, source).ok().flatten();
-        split_request(
+        let stated = fusion::stated_parallelism(&self.graph, source)
+            .ok()
+            .flatten();
+        fusion::split_request(
             &self.graph.steps()[source],
-            stated.map_or(self.parallelism, |(own, _)| own),
+            stated.map_or(self.parallelism, |stated| stated.workers),
             &self.options,
             self.placement,
         )
     }
 
-    /// Whether a stop has anything to save or to publish first.
+    /// Returns whether the job has state to save, or output to publish, before it stops.
     fn saves_at_stop(&self) -> bool {
         self.is_durable() || self.promises.iter().any(|promise| promise.commits_early)
     }
 
-    /// Whether a source holds input that cannot be read again, which a stop processes first.
-    pub(crate) fn reads_on_at_stop(&self) -> bool {
+    /// Returns whether a source holds input that cannot be read again, which the job processes
+    /// before it stops.
+    pub(crate) fn has_unrepeatable_input(&self) -> bool {
         self.graph
             .steps()
             .iter()
@@ -385,18 +347,20 @@ impl Plan {
             .any(|source| source.forgets(self.is_durable()))
     }
 
+    /// Returns whether a stop sends a last barrier through the job, instead of halting the tasks at
+    /// once.
     pub(crate) fn stops_at_barrier(&self) -> bool {
-        self.saves_at_stop() || self.reads_on_at_stop()
+        self.saves_at_stop() || self.has_unrepeatable_input()
     }
 
-    /// For how long a stop waits for its barrier while no element moves.
+    /// Returns how long a stop waits for its barrier while no element moves.
     pub fn stop_timeout(&self) -> Duration {
         let mut sinks = self.graph.steps().iter().filter_map(Step::sink);
         let waits_for_reader =
             sinks.any(|sink| sink.waits_for_host || sink.reach == Reach::Console);
-        if self.saves_at_stop() || (self.reads_on_at_stop() && !waits_for_reader) {
+        if self.saves_at_stop() || (self.has_unrepeatable_input() && !waits_for_reader) {
             self.options.checkpoints.stop_timeout
-        } else if self.reads_on_at_stop() {
+        } else if self.has_unrepeatable_input() {
             // Whoever stops a job has often stopped reading its stream or its standard output.
             UNREAD_STREAM_TIMEOUT
         } else {
@@ -404,26 +368,28 @@ impl Plan {
         }
     }
 
-    /// How the job has ended if it was stopped without a barrier.
+    /// Returns the result of a job that was halted before its last barrier had passed. The result
+    /// is an error if the job had something to save.
     pub fn halted(&self) -> Result<Ending> {
         if !self.saves_at_stop() {
             return Ok(Ending::Stopped);
         }
-        let loss = match self.reads_on_at_stop() {
-            true => {
-                ", so the input since the previous checkpoint is lost, as it cannot be read again"
-            }
-            false => "",
+        let loss = if self.has_unrepeatable_input() {
+            ", so the input since the previous checkpoint is lost, as it cannot be read again"
+        } else {
+            ""
         };
-        Err(Error::failed(format_args!("the job was stopped before it could finish its last checkpoint{loss}")).help(
-            "a new run starts as after a crash; look for a step, sink or store that is stuck, or raise --stop-timeout",
+        let cause = format!("the job was stopped before it could finish its last checkpoint{loss}");
+        Err(Error::failed(cause).help(
+            "a new run starts as after a crash; look for a step, sink or store that is stuck, or \
+             raise --stop-timeout",
         ))
     }
 
     /// Tells the sources and the sinks that the job has ended.
     pub fn close(&self) {
         for step in self.graph.steps() {
-            // The job has its result already.
+            // An error here is ignored, since the job already has its result.
             _ = Error::catch(|| {
                 match &step.body {
                     StepBody::Source(source) => source.job_ended(),
@@ -437,105 +403,8 @@ impl Plan {
 }
 
 impl StagePlan {
-    /// The stages that it sends to.
+    /// Returns the stage that each of this stage's routers sends to.
     pub fn exits(&self) -> impl Iterator<Item = usize> {
         self.nodes.iter().filter_map(|node| node.exit)
     }
-}
-
-fn split_request(
-    source: &Step,
-    parallelism: usize,
-    options: &RunOptions,
-    placement: Placement,
-) -> SplitRequest {
-    SplitRequest {
-        parallelism,
-        ordered: source.needs.order,
-        is_durable: placement.is_durable(options),
-        allows_data_loss: options.checkpoints.allow_data_loss,
-    }
-}
-
-/// A bounded input may be dealt out, unless its order is needed or it goes straight to a sink.
-fn gains_from_spreading(graph: &Graph, source: usize) -> bool {
-    let Step { input, needs, .. } = &graph.steps()[source];
-    let mut consumers = graph.consumers(Port {
-        step: source,
-        output: 0,
-    });
-    input.bounded && !needs.order && consumers.any(|step| graph.steps()[step].sink().is_none())
-}
-
-fn fuse(graph: &Graph, root: Node, stage_of: impl Fn(usize) -> Option<usize>) -> Vec<Node> {
-    let mut node_of = vec![None; graph.steps().len()];
-    node_of[root.step] = Some(0);
-    let mut nodes = vec![root];
-    for (index, step) in graph.steps().iter().enumerate() {
-        let feeder = |port: &Port| Some((node_of[port.step]?, port.output));
-        match &step.body {
-            StepBody::Fused(factory) | StepBody::Sink(factory, _) => {
-                let inputs = Vec::from_iter(step.inputs.iter().filter_map(feeder));
-                if !inputs.is_empty() {
-                    node_of[index] = Some(nodes.len());
-                    nodes.push(Node {
-                        step: index,
-                        factory: Arc::clone(factory),
-                        inputs,
-                        exit: None,
-                        side: 0,
-                    });
-                }
-            }
-            StepBody::Shuffled { router, .. } => {
-                nodes.extend(step.inputs.iter().enumerate().filter_map(|(side, port)| {
-                    Some(Node {
-                        step: index,
-                        factory: Arc::clone(router),
-                        inputs: vec![feeder(port)?],
-                        exit: stage_of(index),
-                        side,
-                    })
-                }))
-            }
-            StepBody::Source(_) => {}
-        }
-    }
-    nodes
-}
-
-/// The parallelism that steps ask for, among those that run in the stage that begins at `root`.
-fn stated_parallelism(graph: &Graph, root: usize) -> Result<Option<(usize, &Step)>> {
-    let mut is_inside = vec![false; graph.steps().len()];
-    let mut stated: Option<(usize, &Step)> = None;
-    for (index, step) in graph.steps().iter().enumerate().skip(root) {
-        let is_fused = matches!(step.body, StepBody::Fused(_) | StepBody::Sink(..));
-        is_inside[index] =
-            index == root || (is_fused && step.inputs.iter().any(|port| is_inside[port.step]));
-        let refuse = |cause: String, help: &str| {
-            Err(Error::refused("invalid_parallelism", cause)
-                .help(help)
-                .in_step(&step.label))
-        };
-        match (step.parallelism.filter(|_| is_inside[index]), stated) {
-            (Some(own), _) if !(1..=KEY_GROUPS).contains(&own) => {
-                return refuse(
-                    format!("its parallelism cannot be {own}"),
-                    "give a number from 1 to 128",
-                );
-            }
-            (Some(own), Some((other, first))) if own != other => {
-                return refuse(
-                    format!(
-                        "it asks for {own} workers, and runs together with {}, which asks for {other}",
-                        first.label
-                    ),
-                    "put `reshuffle()` between them",
-                );
-            }
-            (Some(own), _) => stated = Some((own, step)),
-            (None, _) => {}
-        }
-    }
-    Ok(stated)
 }

@@ -1,7 +1,8 @@
-//! A stage's part in checkpoints: aligns barriers, takes snapshots, and restores.
+//! A stage's role in checkpoints: aligns barriers, takes snapshots, and restores.
 //!
-//! Once a sender's barrier has come, nothing more is taken from that sender until all have sent theirs or
-//! ended. Then each operator is flushed in turn, all are snapshotted, and the barrier is sent on.
+//! Once a sender's barrier has arrived, nothing more is taken from that sender until every sender
+//! has sent its barrier or ended. Then each operator is flushed in turn, all operators are
+//! snapshotted, and the barrier is sent on.
 
 use std::time::Duration;
 
@@ -17,35 +18,43 @@ use crate::protocol::{StepSnapshot, TaskSnapshot};
 
 /// What one instance of a stage gives to one checkpoint.
 pub struct StageSnapshot {
-    /// The checkpoint that it was taken for. A final snapshot has the number after the last barrier.
+    /// The checkpoint that the snapshot was taken for. A final snapshot has the number after the
+    /// last barrier.
     pub checkpoint: u64,
-    /// The part that goes into the manifest. It names no log segment until the records are stored.
+    /// The data that goes into the manifest. It names no log segment until `records` have been
+    /// stored.
     pub task: TaskSnapshot,
-    /// The keyed-state records of the stage's first step, which is the only one that can have any.
+    /// The keyed-state records of the stage's first step, which is the only step that can have any.
     pub records: Vec<u8>,
-    /// What to run once the checkpoint is committed, each with the position of its step.
+    /// The callbacks to run once the checkpoint is committed, each with the position of its step.
     pub callbacks: Vec<(usize, CommitCallback)>,
-    /// How long the turn took in which the snapshot was made.
+    /// The duration of the turn in which the snapshot was taken.
     pub pause: Duration,
 }
 
-pub(super) struct Alignment {
-    /// The barrier that is on its way through, and the senders from which it has come.
+/// A stage's progress in aligning and passing checkpoint barriers.
+pub(super) struct BarrierAlignment {
+    /// The barrier that is on its way through the stage.
     barrier: Option<Barrier>,
+    /// The senders from which that barrier has arrived.
     arrived: Vec<usize>,
-    /// Whether a runner has begun it here, so that no sender is waited for.
+    /// Whether the runner has begun the checkpoint at this stage, so that no sender is waited for.
     is_begun: bool,
-    /// How many operators have been flushed for it.
+    /// How many operators have been flushed for the barrier.
     pub(super) flushed: usize,
     /// The last checkpoint that the stage has given a snapshot to.
     passed: u64,
-    /// Whether that one stopped the job.
+    /// Whether the last barrier that passed has stopped the job.
     pub(super) is_stopped: bool,
+    /// The key groups that this instance owns.
     groups: KeyGroups,
+    /// The latest snapshot, until the runner takes it.
     taken: Option<StageSnapshot>,
 }
 
-impl Alignment {
+impl BarrierAlignment {
+    /// Returns the state before the first barrier. The attempt's checkpoints are numbered above
+    /// `attempt`.
     pub(super) fn new(attempt: u64, groups: KeyGroups) -> Self {
         Self {
             barrier: None,
@@ -59,76 +68,90 @@ impl Alignment {
         }
     }
 
+    /// Records that a barrier has arrived from a sender.
     pub(super) fn arrive(&mut self, sender: usize, barrier: Barrier) {
         self.barrier = Some(barrier);
         self.arrived.push(sender);
     }
 
-    /// The barrier, if it has come from all the `senders` that have not ended.
+    /// Returns the barrier if it is aligned. `senders` is the number of senders that have not
+    /// ended.
     pub(super) fn due(&self, senders: usize) -> Option<Barrier> {
-        self.barrier
-            .filter(|_| self.is_begun || self.arrived.len() == senders)
+        if self.is_begun || self.arrived.len() == senders {
+            self.barrier
+        } else {
+            None
+        }
     }
 }
 
 impl Stage {
     /// Begins a checkpoint at a stage that reads a source, or whose senders the runner has aligned.
     pub fn begin_checkpoint(&mut self, barrier: Barrier) {
-        (self.alignment.barrier, self.alignment.is_begun) = (Some(barrier), true);
+        self.alignment.barrier = Some(barrier);
+        self.alignment.is_begun = true;
     }
 
-    /// The last checkpoint that it has begun or passed.
+    /// Returns the number of the last checkpoint that the stage has begun or passed.
     pub fn checkpoint(&self) -> u64 {
         self.alignment
             .barrier
             .map_or(self.alignment.passed, |barrier| barrier.id)
     }
 
-    /// Whether a checkpoint is on its way through it.
+    /// Returns whether a barrier is on its way through the stage.
     pub fn is_checkpointing(&self) -> bool {
         self.alignment.barrier.is_some()
     }
 
-    /// Whether it may be given this sender's next message, which is not while it waits for other barriers.
+    /// Returns whether the stage may be given a sender's next message. A sender is blocked while
+    /// the stage waits for the other senders' barriers, or while it is ahead of another sender in a
+    /// test script.
     pub(crate) fn takes_from(&self, sender: usize) -> bool {
-        let is_ahead = |own: &Option<u64>| {
-            self.steps
+        let is_ahead = |reached: &Option<u64>| {
+            self.sender_script_steps
                 .iter()
-                .any(|other| other.is_some() && other < own)
+                .any(|other| other.is_some() && other < reached)
         };
         !self.alignment.arrived.contains(&sender)
-            && (self.is_checkpointing() || !self.steps.get(sender).is_some_and(is_ahead))
+            && (self.is_checkpointing()
+                || !self.sender_script_steps.get(sender).is_some_and(is_ahead))
     }
 
-    /// The snapshot that its last piece of work has made, if it made one.
+    /// Returns the snapshot that the stage's last piece of work has taken, if it took one.
     pub fn take_snapshot(&mut self) -> Option<StageSnapshot> {
         self.alignment.taken.take()
     }
 
-    /// Before any work: gives the operator at `position` the state of its step.
+    /// Gives the operator at `position` the state of its step. Call this before any work.
     pub fn restore(&mut self, position: usize, saved: &RestoredState<'_>) -> Result<()> {
-        let node = &mut self.nodes[position];
+        let running = &mut self.operators[position];
         if position == 0 {
-            node.flow = Flow::More;
+            running.flow = Flow::More;
         }
-        Error::catch(|| node.operator.restore(saved)).map_err(|error| error.in_step(&node.label))
+        Error::catch(|| running.operator.restore(saved))
+            .map_err(|error| error.in_step(&running.label))
     }
 
-    /// Takes the snapshot for a barrier that every operator has been flushed for, and sends the barrier on.
-    pub(super) fn pass(&mut self, barrier: Barrier, now: Timestamp) -> Result<()> {
-        self.release();
+    /// Takes the snapshot for a barrier that every operator has been flushed for, and sends the
+    /// barrier on.
+    pub(super) fn pass_barrier(&mut self, barrier: Barrier, now: Timestamp) -> Result<()> {
+        self.release_held();
         self.snapshot(Some(barrier), now)?;
         self.outbox
             .extend((0..self.held.len()).map(|link| (link, Message::Barrier(barrier))));
         let alignment = &mut self.alignment;
-        (alignment.barrier, alignment.flushed, alignment.passed) = (None, 0, barrier.id);
-        (alignment.is_stopped, alignment.is_begun) = (barrier.stops, false);
+        alignment.barrier = None;
+        alignment.flushed = 0;
+        alignment.passed = barrier.id;
+        alignment.is_stopped = barrier.stops;
+        alignment.is_begun = false;
         alignment.arrived.clear();
         Ok(())
     }
 
-    /// Takes a snapshot of every operator. Without a barrier it is the stage's final snapshot, which
-    /// the next checkpoint is the first to use.
+    /// Takes a snapshot of every operator. Without a barrier it is the stage's final snapshot,
+    /// which the next checkpoint is the first to use.
     pub(super) fn snapshot(&mut self, barrier: Option<Barrier>, now: Timestamp) -> Result<()> {
         let is_final = barrier.is_none();
         let barrier = barrier.unwrap_or(Barrier {
@@ -139,10 +162,10 @@ impl Stage {
         let mut steps = Vec::new();
         let mut records = Vec::new();
         let mut callbacks = Vec::new();
-        for (position, node) in self.nodes.iter_mut().enumerate() {
+        for (position, running) in self.operators.iter_mut().enumerate() {
             let mut snapshot = Snapshot::new(barrier, now);
-            Error::catch(|| node.operator.snapshot(&mut snapshot))
-                .map_err(|error| error.in_step(&node.label))?;
+            Error::catch(|| running.operator.snapshot(&mut snapshot))
+                .map_err(|error| error.in_step(&running.label))?;
             if position == 0 {
                 records = snapshot.records;
             }
@@ -150,10 +173,10 @@ impl Stage {
                 snapshot
                     .callbacks
                     .into_iter()
-                    .map(|callback| (node.step, callback)),
+                    .map(|callback| (running.step, callback)),
             );
             let state = StepState {
-                counts: Counts::from(&*node.counters),
+                counts: Counts::from(&*running.counters),
                 watermark: snapshot.watermark,
                 floors: snapshot.floors,
                 items: snapshot.items,
@@ -161,7 +184,7 @@ impl Stage {
                 ..StepState::default()
             };
             steps.push(StepSnapshot {
-                step: node.step,
+                step: running.step,
                 state,
                 needs_since: snapshot.needs_since,
             });

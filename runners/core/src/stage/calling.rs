@@ -9,12 +9,12 @@ use panewise_sdk::operator::{Context, Flow};
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Result};
 
-use super::samples::Sampling;
-use super::{Destination, Message, Output, Stage};
+use super::samples::PaneSampler;
+use super::{Destination, Message, OperatorInput, Output, Stage};
 
 impl Stage {
-    /// Calls one operator, or flushes it for a barrier, and passes on what it emits. Returns its answer, and
-    /// whether it emitted anything.
+    /// Calls the operator at `position`, or flushes it for a barrier, and delivers what it emits.
+    /// Returns the operator's answer, and whether it emitted anything.
     pub(super) fn call(
         &mut self,
         position: usize,
@@ -24,10 +24,10 @@ impl Stage {
         draining: bool,
     ) -> Result<(Flow, bool)> {
         self.probe.doing.store(position, Relaxed);
-        let (upstream, downstream) = self.nodes.split_at_mut(position + 1);
-        let node = &mut upstream[position];
+        let (upstream, downstream) = self.operators.split_at_mut(position + 1);
+        let running = &mut upstream[position];
         let mut notices = Vec::new();
-        let sampling = self.sampling.as_ref().is_some_and(Sampling::is_wanted);
+        let sampling = self.sampling.as_ref().is_some_and(PaneSampler::is_wanted);
         let mut cx = Context {
             now,
             waker,
@@ -36,33 +36,37 @@ impl Stage {
             notices: &mut notices,
             emitted: &mut self.emitted,
         };
-        let input = if node.flow == Flow::Ready {
-            node.queue.pop_front()
+        let input = if running.flow == Flow::Ready {
+            running.queue.pop_front()
         } else {
             None
         };
-        // What a shuffle receives was counted by its routers.
-        node.counters.received.add(
-            input
-                .as_ref()
-                .filter(|_| position > 0)
-                .map_or(0, |(_, batch)| batch.len()),
-        );
+        // The input of a stage's first operator has already been counted by the routers that sent
+        // it.
+        if position > 0
+            && let Some((_, batch)) = &input
+        {
+            running.counters.received.add(batch.len());
+        }
 
         let called = Error::catch(|| {
             let flow = match (input, flush) {
                 (Some((input, batch)), _) => {
-                    self.sampling.iter_mut().try_for_each(|sampling| {
-                        sampling.reached(position, &node.label.name, &batch)
-                    })?;
-                    self.probe.see_input(position, &batch);
-                    node.operator.push(input, batch, &mut cx)?
+                    if let Some(sampling) = &mut self.sampling {
+                        sampling.add_to_digest(position, &running.label.name, &batch)?;
+                    }
+                    self.probe.observe_input(position, &batch);
+                    running.operator.push(input, batch, &mut cx)?
                 }
-                (None, Some(barrier)) => node.operator.flush(barrier, &mut cx)?,
-                (None, None) => node.operator.resume(&mut cx)?,
+                (None, Some(barrier)) => running.operator.flush(barrier, &mut cx)?,
+                (None, None) => running.operator.resume(&mut cx)?,
             };
-            node.flow = if flush.is_some() { node.flow } else { flow };
-            if let Some(sampling) = self.sampling.as_mut().filter(|_| position == 0) {
+            if flush.is_none() {
+                running.flow = flow;
+            }
+            if position == 0
+                && let Some(sampling) = &mut self.sampling
+            {
                 sampling.root_emitted(cx.emitted)?;
             }
             let emitted = !cx.emitted.is_empty();
@@ -70,14 +74,14 @@ impl Stage {
                 if let Destination::Links {
                     round_trip: Some(batch_codec),
                     ..
-                } = &node.destination
+                } = &running.destination
                     && !batch.is_empty()
                 {
                     let mut bytes = Vec::new();
                     (batch_codec.encode)(&batch, &mut bytes)?;
                     batch = (batch_codec.decode)(&mut &bytes[..])?;
                 }
-                match &node.destination {
+                match &running.destination {
                     Destination::Links {
                         first,
                         whole_firings: true,
@@ -89,27 +93,27 @@ impl Stage {
                     Destination::Links { first, .. } => self
                         .outbox
                         .push_back((first + output, Message::Batches(vec![batch]))),
-                    Destination::Nodes(outputs) => {
-                        node.counters
-                            .emitted
-                            .add(if output == 0 { batch.len() } else { 0 });
+                    Destination::Operators(outputs) => {
+                        if output == 0 {
+                            running.counters.emitted.add(batch.len());
+                        }
                         if position == 0 && output == 0 {
-                            self.probe.see_output(&batch);
+                            self.probe.observe_output(&batch);
                             self.watermark = last_watermark(&batch).unwrap_or(self.watermark);
-                            self.script_step = last_step(&batch).unwrap_or(self.script_step);
+                            self.script_step = last_script_step(&batch).unwrap_or(self.script_step);
                         }
                         let Output { readers, cloner } = &outputs[output];
-                        let mut deliver = |&(reader, input): &(usize, usize), batch| {
-                            downstream[reader - position - 1]
+                        let mut deliver = |reader: &OperatorInput, batch| {
+                            downstream[reader.position - position - 1]
                                 .queue
-                                .push_back((input, batch));
+                                .push_back((reader.input, batch));
                         };
-                        // A collection has several readers only if its handle was cloned, which set the cloner.
+                        // A collection has several readers only if its handle was cloned, which set
+                        // the cloner.
                         if let Some(clone) = cloner {
-                            readers
-                                .iter()
-                                .skip(1)
-                                .for_each(|reader| deliver(reader, clone(&batch)));
+                            for reader in readers.iter().skip(1) {
+                                deliver(reader, clone(&batch));
+                            }
                         }
                         if let Some(reader) = readers.first() {
                             deliver(reader, batch);
@@ -122,22 +126,23 @@ impl Stage {
         self.notices.extend(
             notices
                 .into_iter()
-                .map(|notice| format!("step {}: {notice}", node.label)),
+                .map(|notice| format!("step {}: {notice}", running.label)),
         );
-        called.map_err(|error| error.in_step(&node.label))
+        called.map_err(|error| error.in_step(&running.label))
     }
 }
 
-/// The script step that a batch ends with, if it is the batch of one step.
-pub(super) fn last_step(batch: &AnyBatch) -> Option<u64> {
+/// Returns the script step that a batch ends with, if the batch was made by one script step. Only
+/// the last three control messages are searched.
+pub(super) fn last_script_step(batch: &AnyBatch) -> Option<u64> {
     batch
         .columns
         .control_messages
         .iter()
         .rev()
         .take(3)
-        .find_map(|(_, mark)| {
-            if let ControlMessage::Step(step) = mark {
+        .find_map(|(_, message)| {
+            if let ControlMessage::Step(step) = message {
                 Some(*step)
             } else {
                 None
@@ -145,13 +150,14 @@ pub(super) fn last_step(batch: &AnyBatch) -> Option<u64> {
         })
 }
 
+/// Returns the last watermark among a batch's control messages.
 fn last_watermark(batch: &AnyBatch) -> Option<Timestamp> {
     batch
         .columns
         .control_messages
         .iter()
         .rev()
-        .find_map(|(_, mark)| match mark {
+        .find_map(|(_, message)| match message {
             ControlMessage::Watermark(time) => Some(*time),
             _ => None,
         })

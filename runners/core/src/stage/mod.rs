@@ -1,10 +1,16 @@
 //! One instance of a stage: fused operators, as a passive, single-threaded state machine.
 //!
-//! It has no clock, thread or channel. The operator furthest downstream always goes first, so each holds
-//! at most a batch or two however much one input expands. The exception is a shuffle that takes whole
-//! firings: all that one batch of panes expands to is held until the last of it is ready.
+//! A stage has no clock, thread or channel. The operator furthest downstream always runs first, so
+//! each operator holds at most a batch or two however much one input expands. The exception is a
+//! shuffle that takes whole *firings*, a firing being the retractions and the new pane that a
+//! window emits together: everything that one batch of panes expands to is held until the last of
+//! it is ready.
+//!
+//! A *router* is an operator that sends elements to a later stage. A *script step* is one action of
+//! a test script, which a test source marks with a control message.
 
 mod barriers;
+mod build;
 mod calling;
 pub(crate) mod rejects;
 mod samples;
@@ -16,323 +22,222 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use panewise_sdk::batch::{AnyBatch, ControlMessage};
-use panewise_sdk::checkpoint::{Attempt, Barrier, KeyGroups};
-use panewise_sdk::graph::{BatchCodec, Cloner, StepBody};
-use panewise_sdk::operator::{Counters, Flow, Operator, OperatorInstance};
-use panewise_sdk::status::OperatorStatus;
+use panewise_sdk::checkpoint::{Attempt, Barrier};
+use panewise_sdk::graph::{BatchCodec, Cloner};
+use panewise_sdk::operator::{Counters, Flow, Operator};
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Result, StepLabel, WakeupReply, WatermarkMerger};
 
-use crate::metrics::probe::{IDLE, OperatorProbe, StageProbe};
-use crate::plan::Plan;
-use crate::sync::lock;
-use barriers::Alignment;
+use crate::metrics::probe::{IDLE, StageProbe};
+use barriers::BarrierAlignment;
 pub use barriers::StageSnapshot;
-use calling::last_step;
-use samples::Sampling;
+use calling::last_script_step;
+use samples::PaneSampler;
 
 /// What one instance of a stage sends to one instance of another.
 pub enum Message {
-    /// Batches that must be taken in together, because they may hold parts of one firing.
+    /// Batches that must be taken in together, because they may belong to one firing.
     Batches(Vec<AnyBatch>),
-    /// A checkpoint covers all that the sender has sent so far.
+    /// A checkpoint barrier. The checkpoint covers everything that the sender has sent before it.
     Barrier(Barrier),
     /// The sender has finished.
     End,
 }
 
-/// Where a [`Stage`] stands after a piece of work.
+/// The state of a [`Stage`] after a piece of work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activity {
-    /// It did something, and may have more to do.
+    /// The stage did something, and may have more to do.
     Worked,
-    /// It has nothing to do until it is given a message, or until its deadline.
+    /// The stage has nothing to do until it is given a message, or until its deadline.
     NeedsInput,
     /// A source or sink is waiting, for the waker or until the deadline.
     Waiting,
-    /// All its work is done, or a barrier has stopped it. Its last messages may still have to be taken.
+    /// The stage has done all its work, or a barrier has stopped it. Its outbox may still hold
+    /// messages.
     Finished,
 }
 
-/// One running instance of a stage of a [`Plan`].
+/// One running instance of a stage of a [`Plan`](crate::plan::Plan).
 ///
-/// Its *senders* are the instances of the stages that feed it, and its *links* the instances of the stages
-/// that it feeds. Both are numbered by stage and then by instance.
+/// The instance's *senders* are the instances of the stages that feed it, and its *links* are the
+/// instances of the stages that it feeds. Both are numbered by stage and then by instance.
 pub struct Stage {
-    nodes: Vec<Running>,
-    /// One for each input of the first step.
+    /// The operators, in the order of the plan. Each comes after the operators that feed it.
+    operators: Vec<RunningOperator>,
+    /// The watermark merger of each input of the first operator.
     mergers: Vec<WatermarkMerger>,
-    /// For each sender, its input and its number among that one's senders.
-    sides: Vec<(usize, usize)>,
-    /// For each sender that has not ended, the script step that it has reached, if those are taken in order.
-    steps: Vec<Option<u64>>,
+    /// The input that each sender feeds, by sender.
+    sender_inputs: Vec<SenderInput>,
+    /// The script step that each sender has reached, or `None` once the sender has ended. The list
+    /// is empty unless the plan runs in lockstep.
+    sender_script_steps: Vec<Option<u64>>,
     notices: Vec<String>,
     wakeup_replies: Vec<WakeupReply>,
     /// The wall-clock time of the latest piece of work.
     now: Timestamp,
     reads_source: bool,
     /// How many senders have not ended.
-    senders: usize,
-    /// For each link, the batches that wait for the rest of their firing.
+    open_senders: usize,
+    /// The batches that wait for the rest of their firing, by link.
     held: Vec<Vec<AnyBatch>>,
+    /// Whether `held` has any batch.
     holding: bool,
+    /// The messages to send, each with its link.
     outbox: VecDeque<(usize, Message)>,
+    /// A reused buffer for the batches of one operator call, each with the number of its output.
     emitted: Vec<(usize, AnyBatch)>,
-    /// The last watermark and script step that its first operator has emitted.
+    /// The last watermark that the first operator has emitted.
     watermark: Timestamp,
-    pub script_step: u64,
-    /// The operators in this range have been opened and not finished.
+    /// The last script step that the first operator has emitted.
+    pub(crate) script_step: u64,
+    /// The positions of the operators that have been opened and not finished.
     live: std::ops::Range<usize>,
-    alignment: Alignment,
-    sampling: Option<Sampling>,
+    alignment: BarrierAlignment,
+    /// The pane sampler, if the job has checkpoints and the stage has anything to sample.
+    sampling: Option<PaneSampler>,
     attempt: Attempt,
     probe: Arc<StageProbe>,
 }
 
-struct Running {
+/// The input of the first operator that one sender feeds.
+#[derive(Clone, Copy)]
+struct SenderInput {
+    input: usize,
+    /// The sender's number among the senders of that input.
+    index_in_input: usize,
+}
+
+/// One operator of a stage, with its queued input.
+struct RunningOperator {
     operator: Box<dyn Operator>,
+    /// The position of the operator's step in the graph.
     step: usize,
     label: StepLabel,
     counters: Arc<Counters>,
+    /// The batches that the operator has not been given yet, each with the number of its input.
     queue: VecDeque<(usize, AnyBatch)>,
+    /// The operator's answer to its latest call, which says whether it can take another batch.
     flow: Flow,
     destination: Destination,
 }
 
+/// One output of an operator.
 struct Output {
-    /// The nodes that read it, each with the number of its input.
-    readers: Vec<(usize, usize)>,
+    /// The operators in the stage that read the output.
+    readers: Vec<OperatorInput>,
+    /// The function that copies a batch, if the output may have several readers.
     cloner: Option<Cloner>,
 }
 
+/// One input of one operator of a stage.
+#[derive(Clone, Copy)]
+struct OperatorInput {
+    /// The operator's position in the stage.
+    position: usize,
+    input: usize,
+}
+
+/// Where an operator's batches go.
 enum Destination {
-    Nodes(Vec<Output>),
-    /// A router's outputs are consecutive links.
+    /// The batches go to later operators of the same stage. There is one entry for each output.
+    Operators(Vec<Output>),
+    /// The operator is a router, and its outputs are consecutive links.
     Links {
+        /// The link of output 0.
         first: usize,
+        /// Whether batches are held until their whole firing can be sent as one message.
         whole_firings: bool,
-        /// Present if elements are encoded and decoded on their way, so that whatever serde loses shows in tests.
+        /// The codec with which elements are encoded and decoded on their way, if the plan is
+        /// checked. Tests then show whatever serde loses.
         round_trip: Option<BatchCodec>,
     },
 }
 
 impl Stage {
-    /// Builds instance `index` of a stage.
-    pub fn new(plan: &Plan, stage: usize, index: usize, attempt: &Attempt) -> Result<Self> {
-        let built = Self::build(plan, stage, index, attempt)?;
-        let mut totals = plan.metrics.lock();
-        built
-            .nodes
-            .iter()
-            .for_each(|node| totals.register(node.step, &node.counters));
-        totals.probes.push(Arc::clone(&built.probe));
-        Ok(built)
-    }
-
-    /// What each operator of a stage shows before any input, with its step.
-    pub fn statuses(
-        plan: &Plan,
-        stage: usize,
-        attempt: &Attempt,
-    ) -> Result<Vec<(usize, OperatorStatus)>> {
-        let mut built = Self::build(plan, stage, 0, attempt)?;
-        built.look();
-        Ok(built
-            .probe
-            .nodes
-            .iter()
-            .map(|operator| (operator.step, lock(&operator.status).clone()))
-            .collect())
-    }
-
-    fn build(plan: &Plan, stage: usize, index: usize, attempt: &Attempt) -> Result<Self> {
-        let (layout, inputs) = (&plan.stages[stage], plan.senders(stage));
-        let count = |senders: &[usize], input: usize| {
-            senders.iter().filter(|&&other| other == input).count()
-        };
-        let sides = Vec::from_iter(
-            inputs
-                .iter()
-                .enumerate()
-                .map(|(sender, &input)| (input, count(&inputs[..sender], input))),
-        );
-        let mergers = plan.root(stage).sides.iter().enumerate();
-        let mergers = mergers
-            .map(|(input, shape)| WatermarkMerger::new(count(&inputs, input), shape.idle_after))
-            .collect();
-        let senders = inputs.len();
-        let (mut nodes, mut links) = (Vec::<Running>::new(), 0);
-        for (position, node) in layout.nodes.iter().enumerate() {
-            let (step, counters) = (&plan.graph.steps()[node.step], Arc::default());
-            let promise = plan
-                .promises()
-                .iter()
-                .find(|promise| promise.index == node.step);
-            let attempt = Attempt {
-                guarantee: promise.map_or(attempt.guarantee, |promise| promise.aim),
-                ..rejects::attempt_for(&plan.graph, node.step, plan.tuning, attempt)
-            };
-            let count = plan.stages[node.exit.unwrap_or(stage)].instances;
-            let setup = step.setup(
-                node.inputs.len(),
-                node.side,
-                OperatorInstance {
-                    index,
-                    count,
-                    senders: node.exit.map_or(0, |exit| plan.senders(exit).len()),
-                    sender: plan.sender_number(stage, index, position),
-                    step: node.step,
-                    tuning: plan.tuning,
-                    counters: Arc::clone(&counters),
-                    attempt,
-                },
-            );
-            let operator = Error::catch(|| (node.factory)(&setup))
-                .map_err(|error| error.in_step(&step.label))?;
-            for (input, &(feeder, output)) in node.inputs.iter().enumerate() {
-                if let Destination::Nodes(outputs) = &mut nodes[feeder].destination {
-                    outputs[output].readers.push((position, input));
-                }
-            }
-            let destination = if node.exit.is_some() {
-                links += count;
-                let round_trip = match step.body {
-                    StepBody::Shuffled { batch_codec, .. } if plan.tuning.checked => batch_codec,
-                    _ => None,
-                };
-                Destination::Links {
-                    first: links - count,
-                    whole_firings: step.takes_whole_firings(),
-                    round_trip,
-                }
-            } else {
-                Destination::Nodes(
-                    step.outputs
-                        .iter()
-                        .map(|&cloner| Output {
-                            readers: Vec::new(),
-                            cloner,
-                        })
-                        .collect(),
-                )
-            };
-            let flow = if position == 0 && senders == 0 {
-                Flow::More
-            } else {
-                Flow::Ready
-            };
-            nodes.push(Running {
-                operator,
-                step: node.step,
-                label: step.label.clone(),
-                counters,
-                queue: VecDeque::new(),
-                flow,
-                destination,
-            });
-        }
-        let spots = layout.nodes.iter().map(|node| {
-            OperatorProbe::new(
-                node.step,
-                node.exit.is_some(),
-                plan.graph.steps()[node.step].peek,
-            )
-        });
-        Ok(Self {
-            probe: StageProbe::new(spots.collect(), plan.metrics.lock().tap.clone()),
-            nodes,
-            mergers,
-            sides,
-            steps: vec![Some(0); if plan.in_lockstep { senders } else { 0 }],
-            notices: Vec::new(),
-            wakeup_replies: Vec::new(),
-            now: Timestamp::MIN,
-            reads_source: senders == 0,
-            senders,
-            held: std::iter::repeat_with(Vec::new).take(links).collect(),
-            holding: false,
-            outbox: VecDeque::new(),
-            emitted: Vec::new(),
-            watermark: Timestamp::MIN,
-            script_step: 0,
-            live: 0..0,
-            alignment: Alignment::new(
-                attempt.number,
-                KeyGroups::of_instance(index, layout.instances),
-            ),
-            sampling: Sampling::new(plan, stage).filter(|_| attempt.is_durable),
-            attempt: attempt.clone(),
-        })
-    }
-
-    /// Whether it begins at a source.
+    /// Returns whether the stage begins at a source.
     pub fn reads_source(&self) -> bool {
         self.reads_source
     }
 
-    /// Gives it a message, after it has answered [`Activity::NeedsInput`].
+    /// Gives the stage a sender's message. Call this only after [`work`](Self::work) has returned
+    /// [`Activity::NeedsInput`].
     pub fn push(&mut self, sender: usize, message: Message) {
-        let Running { queue, step, .. } = &mut self.nodes[0];
-        let (input, own) = self.sides[sender];
         match message {
-            Message::Batches(batches) => {
-                let settles = batches.iter().any(|batch| !batch.is_empty());
-                for mut batch in batches {
-                    if let Some(reached) = self.steps.get_mut(sender) {
-                        *reached = last_step(&batch).or(*reached);
-                    }
-                    let wakeups = batch
-                        .columns
-                        .control_messages
-                        .iter()
-                        .filter(|(_, mark)| *mark == ControlMessage::Idle(false))
-                        .count();
-                    self.mergers[input].merge(own, &mut batch.columns.control_messages, self.now);
-                    let reply = WakeupReply {
-                        step: *step,
-                        sender,
-                        watermark: self.mergers[input].watermark(),
-                    };
-                    self.wakeup_replies
-                        .extend(std::iter::repeat_n(reply, wakeups));
-                    if !batch.is_blank() {
-                        queue.push_back((input, batch));
-                    }
-                }
-                if let Some((_, last)) = queue.back_mut().filter(|_| settles) {
-                    last.columns
-                        .control_messages
-                        .push((last.len(), ControlMessage::Settled));
-                }
-            }
+            Message::Batches(batches) => self.push_batches(sender, batches),
             Message::Barrier(barrier) => self.alignment.arrive(sender, barrier),
             Message::End => {
-                self.senders -= 1;
-                self.steps.get_mut(sender).map(Option::take);
-                queue.push_back((
+                self.open_senders -= 1;
+                if let Some(reached) = self.sender_script_steps.get_mut(sender) {
+                    *reached = None;
+                }
+                let SenderInput {
                     input,
-                    AnyBatch::of_control_messages(self.mergers[input].end(own)),
-                ));
+                    index_in_input,
+                } = self.sender_inputs[sender];
+                let batch = AnyBatch::of_control_messages(self.mergers[input].end(index_in_input));
+                self.operators[0].queue.push_back((input, batch));
             }
         }
     }
 
-    /// The messages to send, each with its link. Empty this before asking for more work.
+    /// Merges the watermarks of one message's batches with the other senders' watermarks, and
+    /// queues the batches for the first operator.
+    fn push_batches(&mut self, sender: usize, batches: Vec<AnyBatch>) {
+        let RunningOperator { queue, step, .. } = &mut self.operators[0];
+        let SenderInput {
+            input,
+            index_in_input,
+        } = self.sender_inputs[sender];
+        let has_elements = batches.iter().any(|batch| !batch.is_empty());
+        for mut batch in batches {
+            if let Some(reached) = self.sender_script_steps.get_mut(sender) {
+                *reached = last_script_step(&batch).or(*reached);
+            }
+            // Each time that the sender stops being idle, it is told the merged watermark.
+            let control_messages = &mut batch.columns.control_messages;
+            let wakeups = control_messages
+                .iter()
+                .filter(|(_, message)| *message == ControlMessage::Idle(false))
+                .count();
+            self.mergers[input].merge(index_in_input, control_messages, self.now);
+            let reply = WakeupReply {
+                step: *step,
+                sender,
+                watermark: self.mergers[input].watermark(),
+            };
+            self.wakeup_replies
+                .extend(std::iter::repeat_n(reply, wakeups));
+            if !batch.is_blank() {
+                queue.push_back((input, batch));
+            }
+        }
+        // A message holds whole firings, so its end is a point at which no firing is incomplete.
+        if has_elements && let Some((_, last)) = queue.back_mut() {
+            last.columns
+                .control_messages
+                .push((last.len(), ControlMessage::Settled));
+        }
+    }
+
+    /// Returns the messages to send, each with its link. Empty the outbox before asking for more
+    /// work.
     pub fn outbox(&mut self) -> &mut VecDeque<(usize, Message)> {
         &mut self.outbox
     }
 
-    /// What its steps have to say to whoever operates the job.
+    /// Returns the notices that the stage's steps have for whoever operates the job.
     pub fn notices(&mut self) -> &mut Vec<String> {
         &mut self.notices
     }
 
-    /// Its replies to senders that have stopped being idle, for the runner to deliver.
+    /// Returns the stage's replies to senders that have stopped being idle, for the runner to
+    /// deliver.
     pub fn wakeup_replies(&mut self) -> &mut Vec<WakeupReply> {
         &mut self.wakeup_replies
     }
 
-    /// Delivers those replies, for a runner whose senders are all in this process.
+    /// Delivers the wakeup replies, for a runner whose senders are all in this process.
     pub(crate) fn deliver_wakeup_replies(&mut self) {
         for reply in self.wakeup_replies.drain(..) {
             self.attempt.wakeup_replies.add(reply);
@@ -343,16 +248,16 @@ impl Stage {
         !self.outbox.is_empty()
     }
 
-    /// The wall-clock time at which it wants to work even without input.
+    /// Returns the wall-clock time at which the stage has work to do even without input.
     pub fn deadline(&self) -> Option<Timestamp> {
-        // The operators before one that waits cannot work until it has.
+        // The operators upstream of a waiting operator cannot run until it has stopped waiting.
         let waiting = self
-            .nodes
+            .operators
             .iter()
-            .rposition(|node| node.flow == Flow::Pending);
-        let operators = self.nodes[waiting.unwrap_or(0)..]
+            .rposition(|running| running.flow == Flow::Pending);
+        let operators = self.operators[waiting.unwrap_or(0)..]
             .iter()
-            .filter_map(|node| node.operator.deadline());
+            .filter_map(|running| running.operator.deadline());
         let mergers = if waiting.is_none() {
             &self.mergers[..]
         } else {
@@ -363,50 +268,48 @@ impl Stage {
             .min()
     }
 
-    /// The last watermark that its first step has emitted.
+    /// Returns the last watermark that the stage's first operator has emitted.
     pub fn watermark(&self) -> Timestamp {
         self.watermark
     }
 
-    /// Does a bounded piece of work: about one batch, through all its steps. `draining` ends its source.
+    /// Does a bounded piece of work: about one batch, through all the stage's steps. If `draining`
+    /// is set, the stage's source ends.
     pub fn work(&mut self, now: Timestamp, waker: &Waker, draining: bool) -> Result<Activity> {
         self.now = now;
         let activity = self.advance(now, waker, draining);
-        // Waiting for a sink or a service counts as that step's time, and waiting for input as nobody's.
+        // Waiting for a sink or a service counts as that step's time, but waiting for input counts
+        // as no step's time.
         let waits_for = self
-            .nodes
+            .operators
             .iter()
-            .rposition(|node| node.flow == Flow::Pending)
+            .rposition(|running| running.flow == Flow::Pending)
             .filter(|&position| position > 0);
         self.probe.doing.store(waits_for.unwrap_or(IDLE), Relaxed);
         activity
     }
 
+    /// Opens the operators if they are new, and calls them, furthest downstream first, until about
+    /// one batch has passed through or the stage must wait.
     fn advance(&mut self, now: Timestamp, waker: &Waker, draining: bool) -> Result<Activity> {
-        while let Some(node) = self.nodes.get_mut(self.live.end) {
-            Error::catch(|| node.operator.open()).map_err(|error| error.in_step(&node.label))?;
+        while let Some(running) = self.operators.get_mut(self.live.end) {
+            Error::catch(|| running.operator.open())
+                .map_err(|error| error.in_step(&running.label))?;
             self.live.end += 1;
         }
         if self.alignment.is_stopped {
             return Ok(Activity::Finished);
         }
-        for node in self
-            .nodes
-            .iter_mut()
-            .skip(1)
-            .filter(|node| node.flow == Flow::Ready)
-        {
-            if node
-                .operator
-                .deadline()
-                .is_some_and(|deadline| deadline <= now)
-            {
-                node.flow = Flow::More;
+        // An operator whose deadline has passed must be resumed. The first operator's deadline is
+        // checked below, once no other work is left.
+        for running in self.operators.iter_mut().skip(1) {
+            if running.flow == Flow::Ready && running.is_due(now) {
+                running.flow = Flow::More;
             }
         }
-        // A source always has more to do, and leaves that until the barrier has passed.
-        let barrier = self.alignment.due(self.senders);
-        let first = usize::from(barrier.is_some() && self.reads_source);
+        let barrier = self.alignment.due(self.open_senders);
+        // A source always has more to do, so the source is skipped until the barrier has passed.
+        let skips_source = barrier.is_some() && self.reads_source;
         if self.reads_source
             && barrier.is_none()
             && !draining
@@ -417,14 +320,16 @@ impl Stage {
         let mut worked = false;
         loop {
             let busy = self
-                .nodes
+                .operators
                 .iter()
-                .rposition(|node| node.flow != Flow::Ready || !node.queue.is_empty());
-            let busy = busy.filter(|&position| position >= first);
+                .rposition(|running| running.flow != Flow::Ready || !running.queue.is_empty());
+            // `busy` is the position of the operator furthest downstream that has work to do.
+            let busy = busy.filter(|&position| position > 0 || !skips_source);
             if busy.is_none_or(|position| position == 0) {
-                // The batches of one message stay together, so that a reshuffle keeps firings whole.
-                if self.nodes[0].flow != Flow::Ready || self.nodes[0].queue.is_empty() {
-                    self.release();
+                // The batches of one message stay together, so that a reshuffle keeps firings
+                // whole.
+                if self.operators[0].flow != Flow::Ready || self.operators[0].queue.is_empty() {
+                    self.release_held();
                 }
                 if worked {
                     return Ok(Activity::Worked);
@@ -432,25 +337,21 @@ impl Stage {
             }
             let (position, flush) = match (busy, barrier) {
                 (Some(position), _) => (position, None),
-                (None, Some(_)) if self.alignment.flushed < self.nodes.len() => {
+                (None, Some(_)) if self.alignment.flushed < self.operators.len() => {
                     (self.alignment.flushed, barrier)
                 }
-                (None, Some(barrier)) => return self.pass(barrier, now).map(|()| Activity::Worked),
-                (None, None) if self.senders == 0 => return self.finish(now),
-                (None, None)
-                    if self.nodes[0]
-                        .operator
-                        .deadline()
-                        .is_some_and(|deadline| deadline <= now) =>
-                {
-                    (0, None)
+                (None, Some(barrier)) => {
+                    return self.pass_barrier(barrier, now).map(|()| Activity::Worked);
                 }
-                (None, None) if self.tick_frontiers(now) => continue,
+                (None, None) if self.open_senders == 0 => return self.finish(now),
+                (None, None) if self.operators[0].is_due(now) => (0, None),
+                (None, None) if self.tick_mergers(now) => continue,
                 (None, None) => return Ok(Activity::NeedsInput),
             };
             match self.call(position, flush, now, waker, draining)? {
                 (Flow::Ready, emitted) if flush.is_some() => {
-                    (self.alignment.flushed, worked) = (position + 1, worked || emitted)
+                    self.alignment.flushed = position + 1;
+                    worked |= emitted;
                 }
                 (Flow::Pending, false) => return Ok(Activity::Waiting),
                 (Flow::More, _) if position > 0 => return Ok(Activity::Worked),
@@ -459,39 +360,41 @@ impl Stage {
         }
     }
 
-    /// Queues the watermarks that the end of a grace period has raised, and returns whether there are any.
-    fn tick_frontiers(&mut self, now: Timestamp) -> bool {
-        let queue = &mut self.nodes[0].queue;
+    /// Queues the watermarks that the end of a grace period has raised, and returns whether there
+    /// are any.
+    fn tick_mergers(&mut self, now: Timestamp) -> bool {
+        let queue = &mut self.operators[0].queue;
         for (input, merger) in self.mergers.iter_mut().enumerate() {
-            queue.extend(
-                merger
-                    .tick(now)
-                    .map(|watermark| (input, AnyBatch::of_control_messages([watermark]))),
-            );
+            if let Some(watermark) = merger.tick(now) {
+                queue.push_back((input, AnyBatch::of_control_messages([watermark])));
+            }
         }
         !queue.is_empty()
     }
 
-    /// Lets go of the batches that were held until their firing had passed through every step.
-    fn release(&mut self) {
-        if std::mem::take(&mut self.holding) {
-            let full = self
-                .held
-                .iter_mut()
-                .enumerate()
-                .filter(|(_, batches)| !batches.is_empty());
-            self.outbox.extend(
-                full.map(|(link, batches)| (link, Message::Batches(std::mem::take(batches)))),
-            );
+    /// Moves to the outbox the batches that were held until their firing had passed through every
+    /// step.
+    fn release_held(&mut self) {
+        if !self.holding {
+            return;
+        }
+        self.holding = false;
+        for (link, batches) in self.held.iter_mut().enumerate() {
+            if !batches.is_empty() {
+                self.outbox
+                    .push_back((link, Message::Batches(std::mem::take(batches))));
+            }
         }
     }
 
+    /// Finishes each operator, takes the final snapshot, and sends [`Message::End`] on every link.
+    /// Later calls do nothing.
     fn finish(&mut self, now: Timestamp) -> Result<Activity> {
         if !self.live.is_empty() {
             for position in &mut self.live {
-                let node = &mut self.nodes[position];
-                Error::catch(|| node.operator.finish())
-                    .map_err(|error| error.in_step(&node.label))?;
+                let running = &mut self.operators[position];
+                Error::catch(|| running.operator.finish())
+                    .map_err(|error| error.in_step(&running.label))?;
             }
             self.snapshot(None, now)?;
             self.outbox
@@ -501,17 +404,27 @@ impl Stage {
     }
 }
 
+impl RunningOperator {
+    /// Returns whether the operator's deadline has passed.
+    fn is_due(&self, now: Timestamp) -> bool {
+        self.operator
+            .deadline()
+            .is_some_and(|deadline| deadline <= now)
+    }
+}
+
 impl Drop for Stage {
     fn drop(&mut self) {
         self.look();
         self.probe.doing.store(IDLE, Relaxed);
-        for (position, mut node) in self.nodes.drain(..).enumerate() {
-            // User code may panic again here. The job has its result already.
+        for (position, mut running) in self.operators.drain(..).enumerate() {
+            // User code may panic again here. The error is ignored, since the job already has its
+            // result.
             _ = Error::catch(|| {
                 if self.live.contains(&position) {
-                    node.operator.abandon();
+                    running.operator.abandon();
                 }
-                drop(node);
+                drop(running);
                 Ok(())
             });
         }

@@ -1,8 +1,10 @@
-//! Writes a sink's rejects at once, when they cannot travel with the job's other elements.
+//! Writes a sink's rejects (dead letters) immediately, since they cannot travel with the job's
+//! other elements.
 //!
-//! A server rejects some records only at a commit, when the checkpoint is already durable and the workers may have
-//! finished. So the steps that read the rejects are run on the spot, and their sinks commit before the sink that has
-//! rejected the records does. A crash between the two repeats those rejects, and loses none.
+//! A server rejects some records only at a commit, when the checkpoint is already durable and the
+//! workers may have finished. So the steps that read the rejects are run on the caller's thread,
+//! and their sinks commit before the rejecting sink does. A crash between the two commits repeats
+//! those rejects, and loses none.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -17,14 +19,16 @@ use panewise_sdk::operator::{Context, Flow, Operator, OperatorInstance, Tuning};
 use panewise_sdk::sink::{Epoch, SinkInfo};
 use panewise_sdk::{Error, Result};
 
-/// Rejects belong to no checkpoint, so what they are written as is numbered below all.
-const BARRIER: Barrier = Barrier {
+/// The barrier with which rejects are flushed. Rejects belong to no checkpoint, so its number is
+/// below that of every checkpoint.
+const REJECTS_BARRIER: Barrier = Barrier {
     id: 0,
     closes: true,
     stops: false,
 };
 
-/// The attempt as one step gets it.
+/// Returns the attempt as one step sees it. A sink with an output for rejects gets a handler that
+/// writes them.
 pub(crate) fn attempt_for(
     graph: &Graph,
     step: usize,
@@ -33,23 +37,21 @@ pub(crate) fn attempt_for(
 ) -> Attempt {
     let has_rejects =
         graph.steps()[step].sink().is_some() && !graph.steps()[step].outputs.is_empty();
-    let rejects = has_rejects.then(|| -> RejectHandler {
-        let branch = Branch {
+    let mut rejects: Option<RejectHandler> = None;
+    if has_rejects {
+        let branch = RejectBranch {
             graph: graph.clone(),
             tuning,
             attempt: attempt.clone(),
         };
-        Arc::new(move |values| {
-            branch.send(
-                Port { step, output: 0 },
-                Batch {
-                    values,
-                    ..Batch::default()
-                }
-                .into(),
-            )
-        })
-    });
+        rejects = Some(Arc::new(move |values| {
+            let batch = Batch {
+                values,
+                ..Batch::default()
+            };
+            branch.send(Port { step, output: 0 }, batch.into())
+        }));
+    }
     Attempt {
         rejects,
         remote: attempt
@@ -60,17 +62,17 @@ pub(crate) fn attempt_for(
     }
 }
 
-/// What the steps that read a sink's rejects are run with.
-struct Branch {
+/// Runs the steps downstream of a sink's rejects.
+struct RejectBranch {
     graph: Graph,
     tuning: Tuning,
     attempt: Attempt,
 }
 
-impl Branch {
-    /// Takes a batch through every step that reads a collection, and those after them.
+impl RejectBranch {
+    /// Sends a batch through every step that reads `port`, and through all the steps after those.
     fn send(&self, port: Port, batch: AnyBatch) -> Result<()> {
-        let consumers = Vec::from_iter(self.graph.consumers(port));
+        let consumers = self.graph.consumers(port).collect::<Vec<_>>();
         let Some((&last, others)) = consumers.split_last() else {
             return Ok(());
         };
@@ -82,6 +84,7 @@ impl Branch {
         self.run(last, batch)
     }
 
+    /// Runs one step on a batch, and sends on what the step emits.
     fn run(&self, step: usize, batch: AnyBatch) -> Result<()> {
         let outputs = Error::catch(|| self.run_operator(step, batch));
         for (output, batch) in
@@ -92,11 +95,12 @@ impl Branch {
         Ok(())
     }
 
-    /// Gives one batch to an operator of its own, and returns what that emits.
+    /// Runs a new operator for step `index` on one batch, and commits its output if it is a sink.
+    /// Returns the emitted batches, each with the number of its output.
     fn run_operator(&self, index: usize, batch: AnyBatch) -> Result<Vec<(usize, AnyBatch)>> {
         let step = &self.graph.steps()[index];
         let (StepBody::Fused(factory) | StepBody::Sink(factory, _)) = &step.body else {
-            return Err(Error::failed("it cannot take the rejects of a sink"));
+            return Err(Error::failed("this step cannot take the rejects of a sink"));
         };
         let attempt = attempt_for(&self.graph, index, self.tuning, &self.attempt);
         let attempt = Attempt {
@@ -125,7 +129,7 @@ impl Branch {
         operator.open()?;
         let emitted = process(&mut *operator, batch)?;
         operator.finish()?;
-        let mut snapshot = Snapshot::new(BARRIER, SystemTime::now().into());
+        let mut snapshot = Snapshot::new(REJECTS_BARRIER, SystemTime::now().into());
         operator.snapshot(&mut snapshot)?;
         if let StepBody::Sink(_, sink) = &step.body
             && !snapshot.items.is_empty()
@@ -141,9 +145,12 @@ impl Branch {
     }
 }
 
-/// Pushes a batch, and resumes the operator until it has dealt with that and holds nothing back.
+/// Pushes a batch, resumes the operator until it has processed the batch, and then flushes it.
+/// Returns the emitted batches, each with the number of its output.
 fn process(operator: &mut dyn Operator, batch: AnyBatch) -> Result<Vec<(usize, AnyBatch)>> {
-    let (mut input, mut emitted, mut is_flushing) = (Some(batch), Vec::new(), false);
+    let mut input = Some(batch);
+    let mut emitted = Vec::new();
+    let mut is_flushing = false;
     block_on(poll_fn(|task| {
         let mut cx = Context {
             now: SystemTime::now().into(),
@@ -156,7 +163,7 @@ fn process(operator: &mut dyn Operator, batch: AnyBatch) -> Result<Vec<(usize, A
         loop {
             let flow = match input.take() {
                 Some(batch) => operator.push(0, batch, &mut cx)?,
-                None if is_flushing => operator.flush(BARRIER, &mut cx)?,
+                None if is_flushing => operator.flush(REJECTS_BARRIER, &mut cx)?,
                 None => operator.resume(&mut cx)?,
             };
             match flow {

@@ -1,7 +1,9 @@
-//! Notices a change in the closures between a retracting grouping and the next.
+//! Detects a change in the closures between a retracting grouping and the next grouping. After such
+//! a change, a retraction would no longer cancel what its pane added.
 //!
-//! While the job runs, a stage notes a few of its grouping's batches, and digests of what each became on the
-//! way to each later grouping. A restore sends the same batches through the new code.
+//! While the job runs, a stage samples a few of its grouping's batches of panes, with a digest of
+//! what each batch has become when it reaches each later grouping. A restore sends the same batches
+//! through the new code, in a *trial* copy of the stage, and compares the digests.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::task::Waker;
@@ -17,89 +19,126 @@ use super::{Activity, Message, Stage};
 use crate::checkpoint::manifest::PaneSample;
 use crate::plan::Plan;
 
-/// How many panes an instance samples between two checkpoints, and how many a whole step keeps.
-const NEW_PANES: usize = 32;
-const KEPT_PANES: usize = 256;
-/// A sample that is larger than this is not kept.
-const LARGEST: usize = 64 << 10;
+/// How many panes an instance samples between two checkpoints.
+const PANES_PER_CHECKPOINT: usize = 32;
+/// How many sampled panes all the instances of a step keep together.
+const MAX_KEPT_PANES: usize = 256;
+/// The size in bytes above which an encoded sample is not kept.
+const MAX_SAMPLE_BYTES: usize = 64 << 10;
 
-pub(super) struct Sampling {
+/// Samples the panes of the retracting grouping at which a stage begins.
+pub(super) struct PaneSampler {
+    /// The functions that encode and decode the grouping's panes.
     root: Sampler,
-    /// For each node: its step's sampler, if it is the router of a grouping that takes retractions.
+    /// By operator position: the sampler of the operator's step, if the operator is the router of a
+    /// grouping that takes retractions.
     consumers: Vec<Option<Sampler>>,
+    /// How many more panes to sample before the next checkpoint.
     wanted: usize,
-    /// Whether what flows through the stage stems from the last of `kept`.
+    /// Whether the batches now flowing through the stage stem from the last sample in `kept`.
     is_tracing: bool,
+    /// The samples, oldest first.
     kept: VecDeque<PaneSample>,
-    most: usize,
+    /// How many panes this instance keeps. A snapshot drops the oldest sample while the others have
+    /// this many.
+    max_panes: usize,
 }
 
-impl Sampling {
-    /// `None` if the stage has nothing to sample.
+impl PaneSampler {
+    /// Returns the sampler of a stage, or `None` if the stage has nothing to sample.
     pub(super) fn new(plan: &Plan, stage: usize) -> Option<Self> {
-        let (layout, sampler) = (&plan.stages[stage], |step: &Step| {
-            step.grouping.as_ref().map(|grouping| grouping.sampler)
-        });
-        let root = sampler(plan.root(stage)).filter(|_| plan.root(stage).retracts())?;
-        let consumers = Vec::from_iter(layout.nodes.iter().map(|node| {
-            let step = &plan.graph.steps()[node.step];
-            sampler(step).filter(|_| node.exit.is_some() && step.input.has_retractions())
-        }));
-        let most = NEW_PANES.max(KEPT_PANES / layout.instances);
-        let is_needed = consumers.iter().any(Option::is_some);
-        is_needed.then(|| Self {
+        let stage_plan = &plan.stages[stage];
+        let sampler = |step: &Step| step.grouping.as_ref().map(|grouping| grouping.sampler);
+        let root = sampler(plan.root(stage))?;
+        if !plan.root(stage).retracts() {
+            return None;
+        }
+        let consumers: Vec<_> = stage_plan
+            .nodes
+            .iter()
+            .map(|node| {
+                let step = &plan.graph.steps()[node.step];
+                let routes_retractions = node.exit.is_some() && step.input.has_retractions();
+                if routes_retractions {
+                    sampler(step)
+                } else {
+                    None
+                }
+            })
+            .collect();
+        if consumers.iter().all(Option::is_none) {
+            return None;
+        }
+        Some(Self {
             root,
             consumers,
-            wanted: NEW_PANES,
+            wanted: PANES_PER_CHECKPOINT,
             is_tracing: false,
             kept: VecDeque::new(),
-            most,
+            max_panes: PANES_PER_CHECKPOINT.max(MAX_KEPT_PANES / stage_plan.instances),
         })
     }
 
+    /// Returns whether more panes should be sampled before the next checkpoint.
     pub(super) fn is_wanted(&self) -> bool {
         self.wanted > 0
     }
 
-    /// Takes note of what one call of the first operator has emitted.
+    /// Samples the output of one call of the first operator, if that output is a single batch of
+    /// panes.
     pub(super) fn root_emitted(&mut self, emitted: &[(usize, AnyBatch)]) -> Result<()> {
         self.is_tracing = false;
+        if !self.is_wanted() {
+            return Ok(());
+        }
         let mut batches = emitted.iter().filter(|(_, batch)| !batch.is_empty());
-        if let (true, Some((0, batch)), None) = (self.is_wanted(), batches.next(), batches.next()) {
+        if let Some((0, batch)) = batches.next()
+            && batches.next().is_none()
+        {
             self.wanted = self.wanted.saturating_sub(batch.len());
             let panes = (self.root.encode)(batch)?;
-            self.is_tracing = panes.0.len() <= LARGEST;
-            self.kept.extend(self.is_tracing.then(|| PaneSample {
-                panes,
-                count: batch.len(),
-                digests: BTreeMap::new(),
-            }));
+            if panes.0.len() <= MAX_SAMPLE_BYTES {
+                self.is_tracing = true;
+                self.kept.push_back(PaneSample {
+                    panes,
+                    count: batch.len(),
+                    digests: BTreeMap::new(),
+                });
+            }
         }
         Ok(())
     }
 
-    /// Takes note of a batch that is about to be pushed to a node.
-    pub(super) fn reached(&mut self, node: usize, name: &str, batch: &AnyBatch) -> Result<()> {
-        if let (true, Some(consumer), Some(sample)) = (
-            self.is_tracing && !batch.is_empty(),
-            self.consumers[node],
-            self.kept.back_mut(),
-        ) {
+    /// Adds a batch to the current sample's digest for the step `name`, if the operator at position
+    /// `node` is the router of a later grouping.
+    pub(super) fn add_to_digest(
+        &mut self,
+        node: usize,
+        name: &str,
+        batch: &AnyBatch,
+    ) -> Result<()> {
+        if self.is_tracing
+            && !batch.is_empty()
+            && let Some(consumer) = self.consumers[node]
+            && let Some(sample) = self.kept.back_mut()
+        {
             let digest = sample.digests.entry(name.into()).or_default();
             *digest = digest.wrapping_add((consumer.digest)(batch)?);
         }
         Ok(())
     }
 
+    /// Returns the samples for a checkpoint, and begins to sample for the next checkpoint.
     pub(super) fn snapshot(&mut self) -> Vec<PaneSample> {
-        (self.wanted, self.is_tracing) = (NEW_PANES, false);
+        self.wanted = PANES_PER_CHECKPOINT;
+        self.is_tracing = false;
         while self
             .kept
             .iter()
             .skip(1)
             .map(|sample| sample.count)
             .sum::<usize>()
-            >= self.most
+            >= self.max_panes
         {
             self.kept.pop_front();
         }
@@ -107,12 +146,15 @@ impl Sampling {
     }
 }
 
-/// Stands in for an operator that a trial must not run. It passes its input on, or drops it.
-struct Stand(bool);
+/// Replaces an operator that a trial must not run.
+struct StubOperator {
+    /// Whether the input is passed on. Otherwise it is dropped.
+    forwards: bool,
+}
 
-impl Operator for Stand {
+impl Operator for StubOperator {
     fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
-        if self.0 {
+        if self.forwards {
             cx.emit(0, batch);
         }
         Ok(Flow::Ready)
@@ -120,8 +162,8 @@ impl Operator for Stand {
 }
 
 impl Stage {
-    /// Takes over a checkpoint's samples. It fails if they now become something else for a later grouping
-    /// whose state `depends` on them.
+    /// Takes over a checkpoint's samples. Fails if a sample now becomes something else by the time
+    /// it reaches a later grouping for which `depends` returns true.
     pub(crate) fn inherit_samples(
         &mut self,
         plan: &Plan,
@@ -130,30 +172,34 @@ impl Stage {
         samples: &[PaneSample],
         depends: impl Fn(usize) -> bool,
     ) -> Result<()> {
-        let Some(own) = self.sampling.as_mut().filter(|_| !samples.is_empty()) else {
+        if samples.is_empty() {
+            return Ok(());
+        }
+        let Some(sampler) = &mut self.sampling else {
             return Ok(());
         };
-        let layout = &plan.stages[stage].nodes;
-        let mut is_needed = Vec::from_iter(own.consumers.iter().map(Option::is_some));
-        for (position, node) in layout.iter().enumerate().rev() {
-            node.inputs
-                .iter()
-                .for_each(|&(feeder, _)| is_needed[feeder] |= is_needed[position]);
+        let stage_plan = &plan.stages[stage].nodes;
+        // By position: whether the operator leads to a later grouping, so that the trial must run
+        // it.
+        let mut is_needed: Vec<_> = sampler.consumers.iter().map(Option::is_some).collect();
+        for (position, node) in stage_plan.iter().enumerate().rev() {
+            for input in &node.inputs {
+                is_needed[input.node] |= is_needed[position];
+            }
         }
         let mut trial = Self::build(plan, stage, 0, attempt)?;
-        for (position, node) in trial
-            .nodes
-            .iter_mut()
-            .enumerate()
-            .filter(|&(position, _)| position == 0 || !is_needed[position])
-        {
-            node.operator = Box::new(Stand(position == 0));
+        for (position, node) in trial.operators.iter_mut().enumerate() {
+            if position == 0 || !is_needed[position] {
+                node.operator = Box::new(StubOperator {
+                    forwards: position == 0,
+                });
+            }
         }
 
         for old in samples {
-            let batch = (own.root.decode)(&old.panes)
+            let batch = (sampler.root.decode)(&old.panes)
                 .map_err(|error| error.in_step(&plan.root(stage).label))?;
-            trial.sampling = Sampling::new(plan, stage);
+            trial.sampling = PaneSampler::new(plan, stage);
             trial.push(0, Message::Batches(vec![batch]));
             while trial.work(Timestamp::EPOCH, Waker::noop(), false)? == Activity::Worked {}
             trial.outbox.clear();
@@ -164,29 +210,31 @@ impl Stage {
             else {
                 continue;
             };
-            for node in layout
-                .iter()
-                .zip(&own.consumers)
-                .filter_map(|(node, consumer)| consumer.map(|_| node))
-            {
+            for (node, consumer) in stage_plan.iter().zip(&sampler.consumers) {
                 let Step { label, .. } = &plan.graph.steps()[node.step];
-                if depends(node.step)
+                if consumer.is_some()
+                    && depends(node.step)
                     && old.digests.get(&label.name) != new.digests.get(&label.name)
                 {
-                    return Err(changed(&plan.root(stage).label.name, &label.name).in_step(label));
+                    return Err(
+                        changed_closure(&plan.root(stage).label.name, &label.name).in_step(label)
+                    );
                 }
             }
-            own.kept.push_back(new);
+            sampler.kept.push_back(new);
         }
         Ok(())
     }
 }
 
-fn changed(origin: &str, consumer: &str) -> Error {
+/// Returns the error for a change in the closures between the groupings `origin` and `consumer`.
+fn changed_closure(origin: &str, consumer: &str) -> Error {
     let cause = format!(
-        "the steps between `{origin}` and this one give other results than they did, so a retraction would not cancel what its pane added"
+        "the steps between `{origin}` and this one give other results than they did, so a \
+         retraction would not cancel what its pane added"
     );
     Error::refused("changed_closure", cause).help(format_args!(
-        "undo the change, start both empty with --drop-state, or give --keep-state '{consumer}' if no pane that still stands is affected"
+        "undo the change, start both empty with --drop-state, or give --keep-state '{consumer}' if \
+         no current pane is affected"
     ))
 }

@@ -10,25 +10,27 @@ use crate::metrics::probe::BLOCKED;
 use crate::sync::lock;
 
 impl Stage {
-    /// Says that it cannot send, since a receiver is behind.
-    pub(crate) fn note_blocked(&self) {
+    /// Records that the stage cannot send, because a receiver is behind.
+    pub(crate) fn record_blocked(&self) {
         self.probe.doing.store(BLOCKED, Relaxed);
     }
 
-    /// Has its operators show themselves, if the job's diagnosis has asked for that. Call it whenever the stage's task is woken.
-    pub fn answer(&mut self) {
+    /// Publishes the operators' statuses if an observer has asked for them. Call this whenever the
+    /// stage's task is woken.
+    pub(crate) fn publish_status_if_requested(&mut self) {
         if self.probe.wants_status.load(Relaxed) {
             self.probe.wants_status.store(false, Relaxed);
             self.look();
         }
     }
 
+    /// Publishes each operator's current status to its probe.
     pub fn look(&mut self) {
-        for (node, operator) in self.nodes.iter_mut().zip(&self.probe.nodes) {
+        for (running, operator) in self.operators.iter_mut().zip(&self.probe.nodes) {
             let mut status = OperatorStatus::default();
-            // A source's summary is user code, and a fault there must not end the job.
+            // A source's summary is user code, and a panic there must not end the job.
             _ = Error::catch(|| {
-                node.operator.report_status(&mut status);
+                running.operator.report_status(&mut status);
                 Ok(())
             });
             *lock(&operator.status) = status;

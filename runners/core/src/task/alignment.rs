@@ -1,8 +1,10 @@
-//! Pauses a stream's reader that runs ahead of the others in event time.
+//! Watermark alignment: pauses a reader of an unbounded source that runs ahead of other readers in
+//! event time.
 //!
-//! Whatever it reads beyond the slowest one's watermark only piles up as state. The lead is measured in
-//! batches, so it needs no knowledge of the scale of event time. The slowest reader is never paused, and
-//! one that is waiting for input holds nobody back.
+//! Whatever a reader reads beyond the slowest reader's watermark only piles up as state. A reader's
+//! lead is measured in batches, so alignment needs no knowledge of the scale of event time. The
+//! slowest reader is never paused, and a reader that is waiting for input holds no other reader
+//! back.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,16 +13,17 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 use futures::task::AtomicWaker;
 use panewise_sdk::time::Timestamp;
 
-/// What a reader shows to the others.
-pub(crate) struct Position {
-    /// Its watermark in microseconds, or `i64::MAX` while nobody should wait for it. Until its first turn,
-    /// everybody should.
+/// The progress that a reader publishes to the other readers.
+pub(crate) struct ReaderProgress {
+    /// The reader's watermark in microseconds. The value is `i64::MIN` until the reader's first
+    /// turn, so that all others wait for it, and `i64::MAX` while none should.
     watermark: AtomicI64,
+    /// Whether the reader waits to be woken when another reader advances.
     paused: AtomicBool,
     waker: Arc<AtomicWaker>,
 }
 
-impl Position {
+impl ReaderProgress {
     pub(crate) fn new(waker: Arc<AtomicWaker>) -> Arc<Self> {
         Arc::new(Self {
             watermark: AtomicI64::new(i64::MIN),
@@ -30,65 +33,75 @@ impl Position {
     }
 }
 
-pub(crate) struct Pace {
-    own: Arc<Position>,
-    /// The readers whose elements meet this one's in some stage.
-    others: Vec<Arc<Position>>,
-    /// The watermarks after the latest `lead` batches.
-    recent: VecDeque<i64>,
-    lead: usize,
+/// Decides when one reader must pause.
+pub(crate) struct WatermarkAligner {
+    /// The progress of this reader.
+    progress: Arc<ReaderProgress>,
+    /// The readers whose elements reach a stage that this reader's elements also reach.
+    others: Vec<Arc<ReaderProgress>>,
+    /// This reader's watermark after each of its latest `max_lead` batches, oldest first.
+    recent_watermarks: VecDeque<i64>,
+    /// How many batches the reader may be ahead of the slowest reader.
+    max_lead: usize,
 }
 
-impl Pace {
-    pub(crate) fn new(own: Arc<Position>, others: Vec<Arc<Position>>, lead: usize) -> Self {
+impl WatermarkAligner {
+    pub(crate) fn new(
+        progress: Arc<ReaderProgress>,
+        others: Vec<Arc<ReaderProgress>>,
+        max_lead: usize,
+    ) -> Self {
         Self {
-            own,
+            progress,
             others,
-            recent: VecDeque::new(),
-            lead,
+            recent_watermarks: VecDeque::new(),
+            max_lead,
         }
     }
 
-    /// Whether to wait. If so, the waker in its position is woken when another reader moves.
+    /// Returns whether the reader must pause. If so, its task is woken when another reader
+    /// advances.
     pub(crate) fn is_ahead(&self) -> bool {
-        let Some(&then) = self
-            .recent
-            .front()
-            .filter(|_| self.recent.len() == self.lead)
-        else {
+        if self.recent_watermarks.len() != self.max_lead {
+            return false;
+        }
+        let Some(&oldest) = self.recent_watermarks.front() else {
             return false;
         };
-        let is_ahead = || {
+        let is_any_behind = || {
             self.others
                 .iter()
-                .any(|other| other.watermark.load(SeqCst) < then)
+                .any(|other| other.watermark.load(SeqCst) < oldest)
         };
-        is_ahead() && {
-            self.own.paused.store(true, SeqCst);
-            is_ahead()
+        if !is_any_behind() {
+            return false;
         }
+        self.progress.paused.store(true, SeqCst);
+        // Check again, since a reader that advanced before the flag was set sent no wakeup.
+        is_any_behind()
     }
 
-    /// Notes that a batch was read.
+    /// Records that the reader has read a batch, and has reached `watermark`.
     pub(crate) fn advance(&mut self, watermark: Timestamp) {
-        if self.recent.len() == self.lead {
-            self.recent.pop_front();
+        if self.recent_watermarks.len() == self.max_lead {
+            self.recent_watermarks.pop_front();
         }
-        self.recent.push_back(watermark.as_micros());
-        self.show(if watermark == Timestamp::MIN {
+        self.recent_watermarks.push_back(watermark.as_micros());
+        self.publish(if watermark == Timestamp::MIN {
             i64::MAX
         } else {
             watermark.as_micros()
         });
     }
 
-    /// Notes that there is no input at hand.
-    pub(crate) fn stand_aside(&self) {
-        self.show(i64::MAX);
+    /// Records that the reader has no input at hand, so that no other reader waits for it.
+    pub(crate) fn mark_idle(&self) {
+        self.publish(i64::MAX);
     }
 
-    fn show(&self, watermark: i64) {
-        self.own.watermark.store(watermark, SeqCst);
+    /// Publishes the reader's watermark, and wakes the readers that are paused.
+    fn publish(&self, watermark: i64) {
+        self.progress.watermark.store(watermark, SeqCst);
         for other in self.others.iter().filter(|other| other.paused.load(SeqCst)) {
             other.paused.store(false, SeqCst);
             other.waker.wake();

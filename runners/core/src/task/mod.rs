@@ -1,7 +1,8 @@
-//! A stage instance with its queues and its timer: what every in-process runner schedules.
+//! A *task* is a stage instance with its queues and its timer. Every in-process runner schedules
+//! tasks.
 //!
 //! Each sender has a bounded queue of its own to each receiver. A task takes no input while it has
-//! something unsent, which is how a slow step holds back the sources.
+//! an unsent message, which is how a slow step applies backpressure to the sources.
 
 mod alignment;
 mod signals;
@@ -24,28 +25,33 @@ use tracing::Span;
 
 use crate::plan::Plan;
 use crate::stage::{Activity, Message, Stage, StageSnapshot};
-use alignment::{Pace, Position};
+use alignment::{ReaderProgress, WatermarkAligner};
 pub use signals::JobSignals;
 
-/// The longest sleep. Looking at the wall clock again after it bounds the harm of that clock being set.
-const LONGEST_SLEEP: Duration = Duration::from_secs(10);
+/// The longest sleep. The wall clock is read again after each sleep, which bounds the delay if that
+/// clock is adjusted.
+const MAX_SLEEP: Duration = Duration::from_secs(10);
 
-/// How long to sleep towards `deadline`.
+/// The batches that a reader may be ahead of the slowest reader, on top of two full queues.
+const EXTRA_LEAD_BATCHES: usize = 32;
+
+/// Returns how long to sleep towards `deadline`, which is ten seconds at most.
 pub fn time_until(deadline: Timestamp, now: Timestamp) -> Duration {
     let micros = deadline
         .as_micros()
         .saturating_sub(now.as_micros())
         .max(0)
         .unsigned_abs();
-    Duration::from_micros(micros).min(LONGEST_SLEEP)
+    Duration::from_micros(micros).min(MAX_SLEEP)
 }
 
-/// Where a task gets the time.
+/// The source of a task's wall-clock time.
 #[derive(Clone)]
 pub enum Clock {
-    /// The machine, with the runtime for timers and for the I/O of users' streams.
+    /// The machine's clock, with the runtime for timers and for the I/O of users' streams.
     Machine(Handle),
-    /// Microseconds that a simulator sets. It polls tasks unasked, so they need no timers.
+    /// A time in microseconds that a simulator sets. The simulator polls tasks without being woken,
+    /// so they need no timers.
     Simulated(Arc<AtomicI64>),
 }
 
@@ -61,62 +67,86 @@ impl Clock {
 /// The outcome of [`Task::poll_turn`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Turn {
-    /// It did something, and should be given another turn.
+    /// The task did something, and should be given another turn.
     Worked,
-    /// It has finished or failed, or the job has stopped.
+    /// The task has finished or failed, or the job has stopped.
     Done,
 }
 
-/// One unit of scheduling. As a future, it takes turns until it is done, yielding after each.
+/// One unit of scheduling. As a future, a task takes turns until it is done, and yields after each
+/// turn.
 pub struct Task {
-    /// `None` once it is done.
-    active: Option<Active>,
+    /// The stage and its queues, or `None` once the task is done.
+    active: Option<ActiveTask>,
     reads_source: bool,
     signals: Arc<JobSignals>,
     clock: Clock,
-    watcher: Arc<AtomicWaker>,
+    /// The waker through which the coordinator and other readers wake the task.
+    waker: Arc<AtomicWaker>,
     span: Span,
 }
 
-struct Active {
+/// The parts of a task that are dropped when the task is done.
+struct ActiveTask {
     stage: Stage,
-    /// Its number among all the job's tasks.
+    /// The task's number among all the job's tasks.
     number: usize,
-    /// Each with its sender's number, until that ends. The one that was read last is at the back.
-    inbound: VecDeque<(usize, Receiver<Message>)>,
+    /// The queue from each sender that has not ended. The queue that was polled last is at the
+    /// back.
+    inbound: VecDeque<InboundQueue>,
+    /// The queue to each receiver, by link number.
     outbound: Vec<Sender<Message>>,
-    timer: Option<(Timestamp, Pin<Box<Sleep>>)>,
-    pace: Option<Pace>,
+    timer: Option<DeadlineTimer>,
+    /// The watermark alignment of a task that reads an unbounded source alongside other readers.
+    aligner: Option<WatermarkAligner>,
+    /// Whether the stage has finished. Its last messages may still be unsent.
     finished: bool,
 }
 
+/// The queue from one sender.
+struct InboundQueue {
+    sender: usize,
+    messages: Receiver<Message>,
+}
+
+/// A timer that wakes a task at its stage's deadline.
+struct DeadlineTimer {
+    deadline: Timestamp,
+    sleep: Pin<Box<Sleep>>,
+}
+
 impl Task {
-    /// Whether its stage begins at a source.
+    /// Returns whether the task's stage begins at a source.
     pub fn reads_source(&self) -> bool {
         self.reads_source
     }
 
-    /// How many steps of a test script its source has played, if the batches are of one element.
+    /// Returns how many steps of a test script the task's source has played, provided that each
+    /// batch has one element.
     pub fn script_step(&self) -> u64 {
         self.active
             .as_ref()
             .map_or(0, |active| active.stage.script_step)
     }
 
-    /// Whether a checkpoint has been asked for that it has not yet passed on.
+    /// Returns whether a checkpoint has been requested whose barrier the task has not yet sent on.
     pub fn has_barrier(&self) -> bool {
-        self.active.as_ref().is_some_and(|Active { stage, .. }| {
-            stage.is_checkpointing()
-                || stage.has_unsent()
-                || self.signals.requested(stage.checkpoint()).is_some()
-        })
+        self.active
+            .as_ref()
+            .is_some_and(|ActiveTask { stage, .. }| {
+                stage.is_checkpointing()
+                    || stage.has_unsent()
+                    || self.signals.requested(stage.checkpoint()).is_some()
+            })
     }
 
+    /// Returns whether the task's attempt has been halted.
     pub fn is_halted(&self) -> bool {
         self.signals.is_halted()
     }
 
-    /// Works on about one batch. If it is pending, the waker is woken when that is worth trying again.
+    /// Works on about one batch. After `Pending`, the waker is woken when another turn may make
+    /// progress.
     pub fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Turn> {
         let Some(active) = &mut self.active else {
             return Poll::Ready(Turn::Done);
@@ -127,7 +157,7 @@ impl Task {
             None
         };
         let _span = self.span.enter();
-        self.watcher.register(cx.waker());
+        self.waker.register(cx.waker());
         if !self.signals.is_halted() {
             match ready!(active.poll_turn(cx, &self.signals, &self.clock)) {
                 Ok(Turn::Worked) => return Poll::Ready(Turn::Worked),
@@ -135,10 +165,9 @@ impl Task {
                 Err(error) => self.signals.fail(error),
             }
         }
-        self.active
-            .take()
-            .and_then(|active| active.pace)
-            .inspect(Pace::stand_aside);
+        if let Some(aligner) = self.active.take().and_then(|active| active.aligner) {
+            aligner.mark_idle();
+        }
         Poll::Ready(Turn::Done)
     }
 }
@@ -155,31 +184,35 @@ impl Future for Task {
     }
 }
 
-impl Active {
+impl ActiveTask {
+    /// Sends what is unsent, and then lets the stage do one piece of work.
     fn poll_turn(
         &mut self,
         cx: &mut Context<'_>,
         signals: &JobSignals,
         clock: &Clock,
     ) -> Poll<Result<Turn>> {
-        self.stage.answer();
-        // A queue breaks only when the task at its other end has gone, for a reason that is reported there.
+        self.stage.publish_status_if_requested();
+        // A queue breaks only when the task at its other end has gone, and that task reports the
+        // reason.
         if ready!(self.poll_send(cx)).is_none() {
             return Poll::Ready(Ok(Turn::Done));
         }
         if self.finished {
             return Poll::Ready(Ok(Turn::Done));
         }
-        if let Some(barrier) = signals
-            .requested(self.stage.checkpoint())
-            .filter(|_| self.stage.reads_source())
+        if self.stage.reads_source()
+            && let Some(barrier) = signals.requested(self.stage.checkpoint())
         {
             self.stage.begin_checkpoint(barrier);
         }
         let draining = signals.control.is_draining();
         if !draining
             && !self.stage.is_checkpointing()
-            && self.pace.as_ref().is_some_and(Pace::is_ahead)
+            && self
+                .aligner
+                .as_ref()
+                .is_some_and(WatermarkAligner::is_ahead)
         {
             return Poll::Pending;
         }
@@ -201,18 +234,20 @@ impl Active {
                     },
                 );
             }
-            self.stage
-                .notices()
-                .drain(..)
-                .for_each(|notice| signals.notify(notice));
+            for notice in self.stage.notices().drain(..) {
+                signals.notify(notice);
+            }
             match activity {
-                Activity::Worked => self
-                    .pace
-                    .iter_mut()
-                    .for_each(|pace| pace.advance(self.stage.watermark())),
+                Activity::Worked => {
+                    if let Some(aligner) = &mut self.aligner {
+                        aligner.advance(self.stage.watermark());
+                    }
+                }
                 Activity::Finished => self.finished = true,
                 Activity::Waiting => {
-                    self.pace.iter().for_each(Pace::stand_aside);
+                    if let Some(aligner) = &self.aligner {
+                        aligner.mark_idle();
+                    }
                     _ = self.poll_send(cx);
                     ready!(self.poll_deadline(now, clock, cx));
                 }
@@ -231,7 +266,7 @@ impl Active {
         }
     }
 
-    /// Empties the stage's outbox. `None` if a receiver has gone.
+    /// Sends the messages in the stage's outbox. Returns `None` if a receiver has gone.
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<Option<()>> {
         let outbox = self.stage.outbox();
         while let Some(&(link, _)) = outbox.front() {
@@ -239,7 +274,7 @@ impl Active {
                 Poll::Ready(Ok(())) => {}
                 Poll::Ready(Err(_)) => return Poll::Ready(None),
                 Poll::Pending => {
-                    self.stage.note_blocked();
+                    self.stage.record_blocked();
                     return Poll::Pending;
                 }
             }
@@ -250,18 +285,17 @@ impl Active {
         Poll::Ready(Some(()))
     }
 
-    /// The next message, from each sender in turn. `None` if one has gone without ending.
+    /// Returns the next message and its sender, polling the senders in turn. Returns `None` if a
+    /// sender has gone without sending [`Message::End`].
     fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<Option<(usize, Message)>> {
         for _ in 0..self.inbound.len() {
-            let (sender, queue) = &mut self.inbound[0];
-            let (sender, polled) = (
-                *sender,
-                if self.stage.takes_from(*sender) {
-                    queue.poll_next_unpin(cx)
-                } else {
-                    Poll::Pending
-                },
-            );
+            let queue = &mut self.inbound[0];
+            let sender = queue.sender;
+            let polled = if self.stage.takes_from(sender) {
+                queue.messages.poll_next_unpin(cx)
+            } else {
+                Poll::Pending
+            };
             match polled {
                 Poll::Ready(Some(Message::End)) => drop(self.inbound.pop_front()),
                 _ => self.inbound.rotate_left(1),
@@ -273,18 +307,18 @@ impl Active {
         Poll::Pending
     }
 
+    /// Waits for the stage's deadline. Stays pending if there is no deadline, or if the clock is
+    /// simulated.
     fn poll_deadline(&mut self, now: Timestamp, clock: &Clock, cx: &mut Context<'_>) -> Poll<()> {
         let (Some(deadline), Clock::Machine(_)) = (self.stage.deadline(), clock) else {
             return Poll::Pending;
         };
-        self.timer.take_if(|(set_for, _)| *set_for != deadline);
-        let (_, sleep) = self.timer.get_or_insert_with(|| {
-            (
-                deadline,
-                Box::pin(tokio::time::sleep(time_until(deadline, now))),
-            )
+        self.timer.take_if(|timer| timer.deadline != deadline);
+        let timer = self.timer.get_or_insert_with(|| DeadlineTimer {
+            deadline,
+            sleep: Box::pin(tokio::time::sleep(time_until(deadline, now))),
         });
-        ready!(sleep.as_mut().poll(cx));
+        ready!(timer.sleep.as_mut().poll(cx));
         self.timer = None;
         Poll::Ready(())
     }
@@ -297,12 +331,14 @@ pub fn connect(
     signals: &Arc<JobSignals>,
     clock: &Clock,
 ) -> Vec<Vec<Task>> {
+    // The receiving ends of the queues, by stage, instance and sender.
     let mut inbound: Vec<Vec<Vec<_>>> = plan
         .stages
         .iter()
         .map(|stage| (0..stage.instances).map(|_| Vec::new()).collect())
         .collect();
-    let (mut stages, mut count) = (Vec::new(), 0);
+    let mut stages = Vec::new();
+    let mut task_count = 0;
     for (number, (layout, instances)) in plan.stages.iter().zip(instances).enumerate() {
         let mut tasks = Vec::new();
         for (index, stage) in instances.into_iter().enumerate() {
@@ -315,16 +351,21 @@ pub fn connect(
                     queues.push(receiver);
                 }
             }
-            let inbound: VecDeque<_> = inbound[number][index].drain(..).enumerate().collect();
-            let (reads_source, watcher) = (stage.reads_source(), Arc::default());
-            signals.control.watchers().push(Arc::clone(&watcher));
-            let active = Active {
+            let inbound = inbound[number][index]
+                .drain(..)
+                .enumerate()
+                .map(|(sender, messages)| InboundQueue { sender, messages })
+                .collect();
+            let reads_source = stage.reads_source();
+            let waker = Arc::default();
+            signals.control.task_wakers().push(Arc::clone(&waker));
+            let active = ActiveTask {
                 stage,
-                number: count,
+                number: task_count,
                 inbound,
                 outbound,
                 timer: None,
-                pace: None,
+                aligner: None,
                 finished: false,
             };
             tasks.push(Task {
@@ -332,56 +373,71 @@ pub fn connect(
                 reads_source,
                 signals: Arc::clone(signals),
                 clock: clock.clone(),
-                watcher,
+                waker,
                 span: tracing::debug_span!(
                     "stage",
                     step = plan.root(number).label.name,
                     worker = index
                 ),
             });
-            count += 1;
+            task_count += 1;
         }
         stages.push(tasks);
     }
-    pace_streams(plan, &mut stages);
+    align_watermarks(plan, &mut stages);
     stages
 }
 
-/// Lets each reader of a stream watch those whose elements meet its own.
-fn pace_streams(plan: &Plan, stages: &mut [Vec<Task>]) {
-    let mut reach = vec![BTreeSet::new(); stages.len()];
+/// Aligns each reader of an unbounded source with the readers whose elements reach a common stage.
+fn align_watermarks(plan: &Plan, stages: &mut [Vec<Task>]) {
+    // By stage: the later stages that it feeds, directly or not, through inputs that ask for
+    // alignment.
+    let mut downstream = vec![BTreeSet::new(); stages.len()];
     for stage in (0..stages.len()).rev() {
-        let paced = plan.stages[stage].nodes.iter().filter_map(|node| {
+        let aligned_targets = plan.stages[stage].nodes.iter().filter_map(|node| {
             node.exit
-                .filter(|&exit| plan.root(exit).keeps_pace_with(node.side))
+                .filter(|&target| plan.root(target).keeps_pace_with(node.side))
         });
-        reach[stage] = paced
-            .flat_map(|exit| reach[exit].iter().copied().chain([exit]))
+        downstream[stage] = aligned_targets
+            .flat_map(|target| downstream[target].iter().copied().chain([target]))
             .collect();
     }
-    let streams = stages
-        .iter_mut()
-        .enumerate()
-        .filter(|(stage, _)| !plan.root(*stage).input.bounded);
-    let readers = streams.flat_map(|(stage, tasks)| {
-        tasks
-            .iter_mut()
-            .filter(|task| task.reads_source)
-            .map(move |task| (stage, task))
-    });
-    let (readers, positions): (Vec<_>, Vec<_>) = readers
-        .map(|(stage, task)| {
-            let position = Position::new(Arc::clone(&task.watcher));
-            (task, (stage, position))
-        })
-        .unzip();
-    for (task, (stage, own)) in readers.into_iter().zip(&positions) {
-        let meets = positions.iter().filter(|(other, position)| {
-            !Arc::ptr_eq(position, own) && !reach[*stage].is_disjoint(&reach[*other])
-        });
-        let others: Vec<_> = meets.map(|(_, position)| Arc::clone(position)).collect();
-        if let Some(active) = task.active.as_mut().filter(|_| !others.is_empty()) {
-            active.pace = Some(Pace::new(Arc::clone(own), others, 2 * plan.buffer() + 32));
+
+    /// A task that reads an unbounded source.
+    struct Reader {
+        stage: usize,
+        instance: usize,
+        progress: Arc<ReaderProgress>,
+    }
+    let mut readers = Vec::new();
+    for (stage, tasks) in stages.iter().enumerate() {
+        for (instance, task) in tasks.iter().enumerate() {
+            if task.reads_source && !plan.root(stage).input.bounded {
+                let progress = ReaderProgress::new(Arc::clone(&task.waker));
+                readers.push(Reader {
+                    stage,
+                    instance,
+                    progress,
+                });
+            }
+        }
+    }
+    let max_lead = 2 * plan.buffer() + EXTRA_LEAD_BATCHES;
+    for reader in &readers {
+        let others: Vec<_> = readers
+            .iter()
+            .filter(|other| !Arc::ptr_eq(&other.progress, &reader.progress))
+            .filter(|other| !downstream[reader.stage].is_disjoint(&downstream[other.stage]))
+            .map(|other| Arc::clone(&other.progress))
+            .collect();
+        if !others.is_empty()
+            && let Some(active) = &mut stages[reader.stage][reader.instance].active
+        {
+            active.aligner = Some(WatermarkAligner::new(
+                Arc::clone(&reader.progress),
+                others,
+                max_lead,
+            ));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What passes between the coordinator and the tasks of one attempt. It bypasses the queues.
+//! The signals between the coordinator and the tasks of one attempt. They bypass the tasks' queues.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
@@ -10,52 +10,71 @@ use crate::control::ControlHandle;
 use crate::stage::StageSnapshot;
 use crate::sync::lock;
 
+/// The state through which one attempt's coordinator and tasks signal each other.
 #[derive(Default)]
 pub struct JobSignals {
+    /// The requests that the job has been given from outside.
     pub control: ControlHandle,
+    /// Whether this attempt's tasks must stop where they are.
     halted: AtomicBool,
     /// Whether the runner has returned, so that no task is left.
     has_returned: AtomicBool,
+    /// The attempt's first error.
     failure: Mutex<Option<Error>>,
-    /// The latest barrier, and its number again where that is cheap to read.
+    /// The latest barrier that the coordinator has requested.
     barrier: Mutex<Option<Barrier>>,
+    /// The number of `barrier`, which tasks can read without a lock.
     barrier_id: AtomicU64,
-    /// Each with the number of its task.
+    /// The snapshots that the coordinator has not taken yet, each with the number of its task.
     snapshots: Mutex<Vec<(usize, StageSnapshot)>>,
+    /// The notices for the user that the coordinator has not taken yet.
     notices: Mutex<Vec<String>>,
 }
 
 impl JobSignals {
+    /// Returns the signals of a new attempt, and forgets the wakers of the previous attempt's
+    /// tasks.
     pub fn new(control: &ControlHandle) -> Self {
-        control.watchers().clear();
+        control.task_wakers().clear();
         Self {
             control: control.clone(),
             ..Self::default()
         }
     }
 
+    /// Makes the attempt's tasks stop where they are.
     pub fn halt(&self) {
         self.halted.store(true, SeqCst);
         self.control.wake_tasks();
     }
 
+    /// Returns whether this attempt, or the whole job, has been halted.
     pub fn is_halted(&self) -> bool {
         self.halted.load(SeqCst) || self.control.is_halted()
     }
 
-    /// Ends the attempt. Only its first failure is kept, since the others follow from that one.
+    /// Ends the attempt with an error. Only the first error is kept, since the others follow from
+    /// it.
     pub fn fail(&self, error: Error) {
         lock(&self.failure).get_or_insert(error);
         self.halt();
         self.control.ring();
     }
 
-    pub fn check(&self) -> Result<()> {
-        lock(&self.failure).take().map_or(Ok(()), Err)
+    /// Removes and returns the attempt's error, if there is one.
+    pub(crate) fn check(&self) -> Result<()> {
+        match lock(&self.failure).take() {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
     }
 
+    /// Tells the coordinator that the runner has returned with this result, so that no task is
+    /// left.
     pub fn runner_returned(&self, result: Result<()>) {
-        result.unwrap_or_else(|error| self.fail(error));
+        if let Err(error) = result {
+            self.fail(error);
+        }
         self.has_returned.store(true, SeqCst);
         self.control.ring();
     }
@@ -65,13 +84,13 @@ impl JobSignals {
     }
 
     /// Asks the sources to begin a checkpoint.
-    pub fn request(&self, barrier: Barrier) {
+    pub(crate) fn request(&self, barrier: Barrier) {
         *lock(&self.barrier) = Some(barrier);
         self.barrier_id.store(barrier.id, SeqCst);
         self.control.wake_tasks();
     }
 
-    /// The barrier that has been asked for, if it is not `seen`.
+    /// Returns the requested barrier, if its number is above `seen`.
     pub(crate) fn requested(&self, seen: u64) -> Option<Barrier> {
         if self.barrier_id.load(SeqCst) > seen {
             *lock(&self.barrier)
@@ -80,12 +99,14 @@ impl JobSignals {
         }
     }
 
-    pub fn report(&self, task: usize, snapshot: StageSnapshot) {
+    /// Gives a task's snapshot to the coordinator.
+    pub(crate) fn report(&self, task: usize, snapshot: StageSnapshot) {
         lock(&self.snapshots).push((task, snapshot));
         self.control.ring();
     }
 
-    pub fn notify(&self, notice: String) {
+    /// Gives the coordinator a notice for the user.
+    pub(crate) fn notify(&self, notice: String) {
         lock(&self.notices).push(notice);
         self.control.ring();
     }

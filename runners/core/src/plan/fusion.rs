@@ -1,0 +1,234 @@
+//! Divides a graph into stages, and decides how many instances each stage has.
+//!
+//! The [parent module](super) defines *stage*, *root* and *router*.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use panewise_sdk::graph::{Graph, OperatorFactory, OperatorSetup, Port, Step, StepBody};
+use panewise_sdk::source::SplitRequest;
+use panewise_sdk::{Error, KEY_GROUPS, Result};
+
+use super::{Node, NodeOutput, Placement, StagePlan};
+use crate::options::RunOptions;
+
+/// The step at which a stage begins.
+struct StageRoot {
+    /// The position of the step in the graph.
+    step: usize,
+    /// How many instances of the stage run.
+    instances: usize,
+    factory: OperatorFactory,
+}
+
+/// A parallelism that a step has asked for.
+#[derive(Clone, Copy)]
+pub(super) struct StatedParallelism<'a> {
+    pub(super) workers: usize,
+    /// The last step of the stage that asks for this parallelism.
+    step: &'a Step,
+}
+
+/// Returns the stages of a graph, each after the stages that feed it. Adds a reshuffle after each
+/// source that has too few splits and gains from one. [`Plan::new`](super::Plan::new) describes
+/// `readers`.
+pub(super) fn plan_stages(
+    graph: &mut Graph,
+    parallelism: usize,
+    options: &RunOptions,
+    placement: Placement,
+    readers: Option<&BTreeMap<usize, usize>>,
+) -> Result<Vec<StagePlan>> {
+    let mut roots = Vec::new();
+    let mut errors = Vec::new();
+    // The loop may add steps to the graph, so it cannot hold an iterator.
+    let mut step = 0;
+    while let Some(current @ Step { body, label, .. }) = graph.steps().get(step) {
+        let is_root = matches!(body, StepBody::Source(_) | StepBody::Shuffled { .. });
+        let stated = if is_root {
+            stated_parallelism(graph, step)?
+        } else {
+            None
+        };
+        let wanted = stated.map_or(parallelism, |stated| stated.workers);
+        match body.clone() {
+            StepBody::Source(source) => {
+                let request = split_request(current, wanted, options, placement);
+                let divided = match readers {
+                    Some(readers) => {
+                        let instances = readers.get(&step).copied().unwrap_or(wanted);
+                        let divide_later: OperatorFactory =
+                            Arc::new(move |setup: &OperatorSetup<'_>| {
+                                let (_, factory) = Arc::clone(&source).divide(request)?;
+                                factory(setup)
+                            });
+                        Ok((instances, divide_later))
+                    }
+                    None => Error::catch(|| source.divide(request)),
+                };
+                match divided {
+                    Ok((instances, factory)) => {
+                        roots.push(StageRoot {
+                            step,
+                            instances,
+                            factory,
+                        });
+                        // A source's elements may lack serde, so they cannot be spread over the
+                        // processes of a cluster.
+                        if instances < wanted
+                            && !placement.is_cluster()
+                            && gains_from_spreading(graph, step)
+                        {
+                            graph.spread(step);
+                        } else if instances < wanted
+                            && let Some(stated) = stated
+                            && stated.step.source().is_none()
+                        {
+                            let cause = format!(
+                                "it asks for {wanted} workers, and runs together with {label}, \
+                                 which can use {instances}"
+                            );
+                            errors.push(
+                                Error::refused("invalid_parallelism", cause)
+                                    .help("put `reshuffle()` before it")
+                                    .in_step(&stated.step.label),
+                            );
+                        }
+                    }
+                    Err(error) => errors.push(error.in_step(label)),
+                }
+            }
+            StepBody::Shuffled { operator, .. } => roots.push(StageRoot {
+                step,
+                instances: wanted,
+                factory: operator,
+            }),
+            StepBody::Fused(_) | StepBody::Sink(..) => {}
+        }
+        step += 1;
+    }
+    Error::all(errors)?;
+    Ok(roots.iter().map(|root| fuse(graph, root, &roots)).collect())
+}
+
+/// Returns the request with which a source is divided among `parallelism` instances.
+pub(super) fn split_request(
+    source: &Step,
+    parallelism: usize,
+    options: &RunOptions,
+    placement: Placement,
+) -> SplitRequest {
+    SplitRequest {
+        parallelism,
+        ordered: source.needs.order,
+        is_durable: placement.is_durable(options),
+        allows_data_loss: options.checkpoints.allow_data_loss,
+    }
+}
+
+/// Returns whether a source's elements should be spread over more workers than read them. That
+/// holds for a bounded source, unless its order is needed or only sinks read it.
+fn gains_from_spreading(graph: &Graph, source: usize) -> bool {
+    let Step { input, needs, .. } = &graph.steps()[source];
+    let mut consumers = graph.consumers(Port {
+        step: source,
+        output: 0,
+    });
+    input.bounded && !needs.order && consumers.any(|step| graph.steps()[step].sink().is_none())
+}
+
+/// Returns the stage that begins at `root`. `roots` has the root of every stage, in order.
+fn fuse(graph: &Graph, root: &StageRoot, roots: &[StageRoot]) -> StagePlan {
+    // By step: its position in the stage, if it is in the stage.
+    let mut node_of = vec![None; graph.steps().len()];
+    node_of[root.step] = Some(0);
+    let mut nodes = vec![Node {
+        step: root.step,
+        factory: Arc::clone(&root.factory),
+        inputs: Vec::new(),
+        exit: None,
+        side: 0,
+    }];
+    for (index, step) in graph.steps().iter().enumerate() {
+        let output_in_stage = |port: &Port| {
+            Some(NodeOutput {
+                node: node_of[port.step]?,
+                output: port.output,
+            })
+        };
+        match &step.body {
+            StepBody::Fused(factory) | StepBody::Sink(factory, _) => {
+                let inputs: Vec<_> = step.inputs.iter().filter_map(output_in_stage).collect();
+                if !inputs.is_empty() {
+                    node_of[index] = Some(nodes.len());
+                    nodes.push(Node {
+                        step: index,
+                        factory: Arc::clone(factory),
+                        inputs,
+                        exit: None,
+                        side: 0,
+                    });
+                }
+            }
+            StepBody::Shuffled { router, .. } => {
+                for (side, port) in step.inputs.iter().enumerate() {
+                    if let Some(input) = output_in_stage(port) {
+                        nodes.push(Node {
+                            step: index,
+                            factory: Arc::clone(router),
+                            inputs: vec![input],
+                            exit: roots.iter().position(|root| root.step == index),
+                            side,
+                        });
+                    }
+                }
+            }
+            StepBody::Source(_) => {}
+        }
+    }
+    StagePlan {
+        instances: root.instances,
+        nodes,
+    }
+}
+
+/// Returns the parallelism that the steps ask for in the stage that begins at step `root`. Fails if
+/// a step's parallelism is out of range, or if two steps disagree.
+pub(super) fn stated_parallelism(
+    graph: &Graph,
+    root: usize,
+) -> Result<Option<StatedParallelism<'_>>> {
+    let mut is_in_stage = vec![false; graph.steps().len()];
+    let mut stated: Option<StatedParallelism<'_>> = None;
+    for (index, step) in graph.steps().iter().enumerate().skip(root) {
+        let is_fused = matches!(step.body, StepBody::Fused(_) | StepBody::Sink(..));
+        is_in_stage[index] =
+            index == root || (is_fused && step.inputs.iter().any(|port| is_in_stage[port.step]));
+        if !is_in_stage[index] {
+            continue;
+        }
+        let Some(workers) = step.parallelism else {
+            continue;
+        };
+        let invalid = |cause: String, help: &str| {
+            Error::refused("invalid_parallelism", cause)
+                .help(help)
+                .in_step(&step.label)
+        };
+        if !(1..=KEY_GROUPS).contains(&workers) {
+            let cause = format!("its parallelism cannot be {workers}");
+            return Err(invalid(cause, "give a number from 1 to 128"));
+        }
+        if let Some(earlier) = stated
+            && earlier.workers != workers
+        {
+            let cause = format!(
+                "it asks for {workers} workers, and runs together with {}, which asks for {}",
+                earlier.step.label, earlier.workers
+            );
+            return Err(invalid(cause, "put `reshuffle()` between them"));
+        }
+        stated = Some(StatedParallelism { workers, step });
+    }
+    Ok(stated)
+}

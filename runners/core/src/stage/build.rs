@@ -1,0 +1,213 @@
+//! Builds one instance of a stage from the plan: creates its operators, and connects their outputs.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use panewise_sdk::checkpoint::{Attempt, KeyGroups};
+use panewise_sdk::graph::StepBody;
+use panewise_sdk::operator::{Flow, OperatorInstance};
+use panewise_sdk::status::OperatorStatus;
+use panewise_sdk::time::Timestamp;
+use panewise_sdk::{Error, Result, WatermarkMerger};
+
+use super::barriers::BarrierAlignment;
+use super::samples::PaneSampler;
+use super::{Destination, OperatorInput, Output, RunningOperator, SenderInput, Stage, rejects};
+use crate::metrics::probe::{OperatorProbe, StageProbe};
+use crate::plan::Plan;
+use crate::sync::lock;
+
+impl Stage {
+    /// Builds instance `index` of a stage, and registers its counters and probe in the plan's
+    /// metrics.
+    pub fn new(plan: &Plan, stage: usize, index: usize, attempt: &Attempt) -> Result<Self> {
+        let built = Self::build(plan, stage, index, attempt)?;
+        let mut metrics = plan.metrics.lock();
+        for operator in &built.operators {
+            metrics.register(operator.step, &operator.counters);
+        }
+        metrics.probes.push(Arc::clone(&built.probe));
+        Ok(built)
+    }
+
+    /// Returns the status that each operator of a stage has before any input, with the position of
+    /// the operator's step.
+    pub(crate) fn statuses(
+        plan: &Plan,
+        stage: usize,
+        attempt: &Attempt,
+    ) -> Result<Vec<(usize, OperatorStatus)>> {
+        let mut built = Self::build(plan, stage, 0, attempt)?;
+        built.look();
+        Ok(built
+            .probe
+            .nodes
+            .iter()
+            .map(|operator| (operator.step, lock(&operator.status).clone()))
+            .collect())
+    }
+
+    /// Builds instance `index` of a stage, without registering it in the plan's metrics.
+    pub(super) fn build(
+        plan: &Plan,
+        stage: usize,
+        index: usize,
+        attempt: &Attempt,
+    ) -> Result<Self> {
+        let stage_plan = &plan.stages[stage];
+        let mut sender_inputs: Vec<SenderInput> = Vec::new();
+        for input in plan.senders(stage) {
+            let index_in_input = count_senders(&sender_inputs, input);
+            sender_inputs.push(SenderInput {
+                input,
+                index_in_input,
+            });
+        }
+        let mergers = plan
+            .root(stage)
+            .sides
+            .iter()
+            .enumerate()
+            .map(|(input, collection)| {
+                WatermarkMerger::new(count_senders(&sender_inputs, input), collection.idle_after)
+            })
+            .collect();
+        let senders = sender_inputs.len();
+        let reads_source = senders == 0;
+
+        let mut operators = build_operators(plan, stage, index, attempt)?;
+        if reads_source {
+            // A source has work to do without being given a batch.
+            operators[0].flow = Flow::More;
+        }
+        let links = stage_plan
+            .exits()
+            .map(|target| plan.stages[target].instances)
+            .sum();
+        let probes = stage_plan
+            .nodes
+            .iter()
+            .map(|node| {
+                OperatorProbe::new(
+                    node.step,
+                    node.exit.is_some(),
+                    plan.graph.steps()[node.step].peek,
+                )
+            })
+            .collect();
+        let tap = plan.metrics.lock().tap.clone();
+        Ok(Self {
+            probe: StageProbe::new(probes, tap),
+            operators,
+            mergers,
+            sender_inputs,
+            sender_script_steps: vec![Some(0); if plan.in_lockstep { senders } else { 0 }],
+            notices: Vec::new(),
+            wakeup_replies: Vec::new(),
+            now: Timestamp::MIN,
+            reads_source,
+            open_senders: senders,
+            held: std::iter::repeat_with(Vec::new).take(links).collect(),
+            holding: false,
+            outbox: VecDeque::new(),
+            emitted: Vec::new(),
+            watermark: Timestamp::MIN,
+            script_step: 0,
+            live: 0..0,
+            alignment: BarrierAlignment::new(
+                attempt.number,
+                KeyGroups::of_instance(index, stage_plan.instances),
+            ),
+            sampling: if attempt.is_durable {
+                PaneSampler::new(plan, stage)
+            } else {
+                None
+            },
+            attempt: attempt.clone(),
+        })
+    }
+}
+
+/// Returns how many of `senders` feed `input`.
+fn count_senders(senders: &[SenderInput], input: usize) -> usize {
+    senders
+        .iter()
+        .filter(|sender| sender.input == input)
+        .count()
+}
+
+/// Creates the operators of instance `index` of a stage, and connects each to its readers or links.
+fn build_operators(
+    plan: &Plan,
+    stage: usize,
+    index: usize,
+    attempt: &Attempt,
+) -> Result<Vec<RunningOperator>> {
+    let mut operators: Vec<RunningOperator> = Vec::new();
+    let mut next_link = 0;
+    for (position, node) in plan.stages[stage].nodes.iter().enumerate() {
+        let step = &plan.graph.steps()[node.step];
+        let counters = Arc::default();
+        let promise = plan
+            .promises()
+            .iter()
+            .find(|promise| promise.index == node.step);
+        let attempt = Attempt {
+            guarantee: promise.map_or(attempt.guarantee, |promise| promise.aim),
+            ..rejects::attempt_for(&plan.graph, node.step, plan.tuning, attempt)
+        };
+        // A router is told how many instances it sends to. Any other operator is told how many its
+        // own stage has.
+        let count = plan.stages[node.exit.unwrap_or(stage)].instances;
+        let instance = OperatorInstance {
+            index,
+            count,
+            senders: node.exit.map_or(0, |target| plan.senders(target).len()),
+            sender: plan.sender_number(stage, index, position),
+            step: node.step,
+            tuning: plan.tuning,
+            counters: Arc::clone(&counters),
+            attempt,
+        };
+        let setup = step.setup(node.inputs.len(), node.side, instance);
+        let operator =
+            Error::catch(|| (node.factory)(&setup)).map_err(|error| error.in_step(&step.label))?;
+
+        for (input, feeder) in node.inputs.iter().enumerate() {
+            if let Destination::Operators(outputs) = &mut operators[feeder.node].destination {
+                outputs[feeder.output]
+                    .readers
+                    .push(OperatorInput { position, input });
+            }
+        }
+        let destination = if node.exit.is_some() {
+            let first = next_link;
+            next_link += count;
+            let round_trip = match step.body {
+                StepBody::Shuffled { batch_codec, .. } if plan.tuning.checked => batch_codec,
+                _ => None,
+            };
+            Destination::Links {
+                first,
+                whole_firings: step.takes_whole_firings(),
+                round_trip,
+            }
+        } else {
+            let outputs = step.outputs.iter().map(|&cloner| Output {
+                readers: Vec::new(),
+                cloner,
+            });
+            Destination::Operators(outputs.collect())
+        };
+        operators.push(RunningOperator {
+            operator,
+            step: node.step,
+            label: step.label.clone(),
+            counters,
+            queue: VecDeque::new(),
+            flow: Flow::Ready,
+            destination,
+        });
+    }
+    Ok(operators)
+}
