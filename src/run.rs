@@ -49,7 +49,7 @@ impl Run for Pipeline {
     fn spawn(&self, options: &RunOptions) -> Result<Job> {
         let planned = PlannedJob::new(self, options)?;
         if let Err(error) = check_unfinished(&planned.plan) {
-            planned.plan.close();
+            planned.plan.close_connectors();
             return Err(error);
         }
         start(planned, false)

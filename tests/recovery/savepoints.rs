@@ -167,7 +167,7 @@ fn a_local_runner_does_not_start_over_where_the_job_has_gone_on_under_flink() {
     assert!(
         error
             .to_string()
-            .contains("resume the job with --runner flink"),
+            .contains("resume the job with that cluster's --runner"),
         "{error}"
     );
 }

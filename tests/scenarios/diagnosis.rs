@@ -266,7 +266,7 @@ fn the_lateness_that_is_advised_keeps_what_it_says() {
         );
         assert_eq!(
             report.findings[0].text,
-            "189 of 10,000 elements (1.89%) came late, with 189 dropped under its allowed lateness of 0s; 1m 31s would have kept 99% of all, and 3m 1s 99.9%"
+            "189 of 10,000 elements (1.89%) came late, with 189 dropped under an allowed lateness of 0s; an allowed lateness of 1m 31s would have kept 99% of all elements, and 3m 1s would have kept 99.9%"
         );
         let dropped = [85, 91, 175, 181].map(|seconds| run(runner, secs(seconds)).dropped());
         assert!(

@@ -10,10 +10,8 @@ use crate::support::{failure, failure_on, setups};
 fn an_error_in_a_closure_names_the_step_and_its_line() {
     for options in setups() {
         let pipeline = Pipeline::new();
-        let (numbers, line) = (
-            pipeline.create(["1", "x"]).try_map(str::parse::<u8>),
-            line!(),
-        );
+        let line = line!() + 1;
+        let numbers = pipeline.create(["1", "x"]).try_map(str::parse::<u8>);
         numbers.named("parse").sum_globally().discard();
         let error = pipeline.run(&options).unwrap_err();
         assert_eq!(

@@ -134,7 +134,7 @@ impl<P: Subscriber, T: Element> Source for Subscription<P, T> {
         let codec = Arc::clone(&self.codec);
         let is_resumed = self.is_resumed.load(SeqCst);
         let allows_data_loss = self.allows_data_loss.load(SeqCst);
-        let cannot_replay = self.info().forgets(self.is_durable.load(SeqCst));
+        let cannot_replay = self.info().cannot_replay(self.is_durable.load(SeqCst));
         let (sender, ack_requests) = unbounded_channel();
         *lock(&self.ack_requests) = if cannot_replay { None } else { Some(sender) };
         async_reader::spawn(session.clone(), cannot_replay, async move |feeder| {

@@ -9,6 +9,8 @@
 //! blocks are decoded on several threads and put back in order.
 
 pub(crate) mod blocks;
+#[cfg(feature = "object-store")]
+mod bucket_files;
 mod compression;
 pub(crate) mod format;
 mod handle;

@@ -77,7 +77,7 @@ pub(crate) fn remote(path: &Path) -> Result<Option<Arc<dyn Remote>>> {
         return Ok(None);
     }
     #[cfg(feature = "object-store")]
-    return crate::bucket::files::of(path).map(Some);
+    return super::bucket_files::of(path).map(Some);
     #[cfg(not(feature = "object-store"))]
     Err(Error::refused("invalid_url", "its path is a URL")
         .help("give a local path, or build with the feature `object-store`"))

@@ -119,8 +119,8 @@ impl Client {
     fn start(&self, restored: u64, counts: Vec<Counts>) -> Result<()> {
         lock(&self.attempt).restored = restored;
         let mut totals = self.plan.metrics().lock();
-        totals.restart(counts);
-        totals.checkpoints.resumed(restored, Duration::ZERO);
+        totals.begin_attempt(counts);
+        totals.checkpoints.record_restore(restored, Duration::ZERO);
         drop(totals);
         self.call_sinks(false, |sink, epoch| sink.prepare(epoch))?;
         self.control.set_status(JobStatus::Running);
@@ -166,9 +166,11 @@ impl ClientLink for Client {
                 notify(&notice);
             }
             JobEvent::Metrics(metrics) => self.plan.metrics().lock().remote = metrics,
-            JobEvent::CheckpointCommitted { id, bytes } => {
-                self.plan.metrics().lock().took(id, bytes, Duration::ZERO)
-            }
+            JobEvent::CheckpointCommitted { id, bytes } => self
+                .plan
+                .metrics()
+                .lock()
+                .record_checkpoint(id, bytes, Duration::ZERO),
             JobEvent::Ended(ending) => self.end(ending)?,
         }
         Ok(())

@@ -169,7 +169,7 @@ fn input_codec(plan: &Plan, stage: usize) -> Result<BatchCodec> {
 pub(crate) fn links(plan: &Plan, stage: usize, index: usize) -> Result<Vec<Link>> {
     let mut links = Vec::new();
     for (position, node) in plan.stages()[stage].nodes.iter().enumerate() {
-        let Some(next_stage) = node.exit else {
+        let Some(next_stage) = node.target_stage else {
             continue;
         };
         let sender = plan.sender_number(stage, index, position) as u32;

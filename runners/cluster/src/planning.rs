@@ -39,7 +39,7 @@ pub fn check_plan(plan: &Plan) -> Result<()> {
 /// Returns the reason why a step cannot run on a cluster, if there is one.
 fn check_step(step: &Step, plan: &Plan) -> Option<Error> {
     let is_deferred = step.sink().is_some_and(|sink| {
-        sink.aim(plan.options().checkpoints.guarantee) == Guarantee::AtMostOnce
+        sink.effective_guarantee(plan.options().checkpoints.guarantee) == Guarantee::AtMostOnce
     });
     let (cause, help) = match step.sink().map(|sink| sink.reach) {
         _ if step.source().is_some_and(|source| source.is_local) => (

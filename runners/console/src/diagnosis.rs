@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use panewise_runner::metrics::{Finding, Symptom};
 use panewise_runner::plan::Plan;
-use panewise_runner::report::grouped;
+use panewise_runner::report::format_count;
 use panewise_sdk::checkpoint::Encoded;
 use panewise_sdk::graph::Step;
 use panewise_sdk::source::Watermark;
@@ -225,16 +225,19 @@ fn late_data(step: &Step, stats: &StepStats, idle_split_resumed: bool) -> Option
             "{} of {} elements ({}) came late, with {} dropped under an allowed lateness of {}; \
              an allowed lateness of {} would have kept 99% of all elements, and {} would have \
              kept 99.9%",
-            grouped(lateness.late),
-            grouped(lateness.judged),
-            format_percent(lateness.late as f64 / lateness.judged as f64),
-            grouped(dropped),
+            format_count(lateness.late),
+            format_count(lateness.measured),
+            format_percent(lateness.late as f64 / lateness.measured as f64),
+            format_count(dropped),
             format_duration(step.input.strategy.lateness),
             format_duration(lateness.lateness_for(0.99)),
             format_duration(lateness.lateness_for(0.999)),
         )
     } else if dropped > 0 {
-        format!("{} elements were dropped as too late", grouped(dropped))
+        format!(
+            "{} elements were dropped as too late",
+            format_count(dropped)
+        )
     } else {
         return None;
     };
@@ -403,7 +406,10 @@ fn format_duration(duration: Duration) -> String {
     };
     let millis = duration.as_micros().div_ceil(unit_millis * 1000) * unit_millis;
     if millis >= 3 * MILLIS_PER_DAY {
-        format!("{} days", grouped(millis.div_ceil(MILLIS_PER_DAY) as u64))
+        format!(
+            "{} days",
+            format_count(millis.div_ceil(MILLIS_PER_DAY) as u64)
+        )
     } else {
         humantime::format_duration(Duration::from_millis(millis as u64)).to_string()
     }

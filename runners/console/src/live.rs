@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use panewise_runner::metrics::probe::BLOCKED;
-use panewise_runner::metrics::{Counts, Totals};
+use panewise_runner::metrics::{Counts, MetricsState};
 use panewise_runner::plan::Plan;
 use panewise_runner::sync::lock;
 use panewise_sdk::checkpoint::Encoded;
@@ -208,7 +208,7 @@ impl JobStats {
     }
 
     /// Forgets the samples and counts of an earlier attempt, if the job has restarted.
-    fn reset_after_restart(&mut self, totals: &Totals) {
+    fn reset_after_restart(&mut self, totals: &MetricsState) {
         if self.attempt != totals.attempts {
             self.attempt = totals.attempts;
             self.activity_samples.clear();
@@ -218,12 +218,12 @@ impl JobStats {
 
     /// Records what each stage is doing, and asks each stage to pick some keys. With
     /// `asks_for_status`, also asks each stage to publish the statuses of its operators.
-    pub(crate) fn sample(&mut self, totals: &Totals, asks_for_status: bool) {
+    pub(crate) fn sample(&mut self, totals: &MetricsState, asks_for_status: bool) {
         self.reset_after_restart(totals);
         self.activity_samples
             .resize_with(totals.probes.len(), VecDeque::new);
         for (probe, samples) in totals.probes.iter().zip(&mut self.activity_samples) {
-            push_bounded(samples, probe.doing.load(Relaxed), MAX_ACTIVITY_SAMPLES);
+            push_bounded(samples, probe.activity.load(Relaxed), MAX_ACTIVITY_SAMPLES);
             probe.wants_status.fetch_or(asks_for_status, Relaxed);
             for operator in &probe.nodes {
                 operator.wanted.fetch_max(KEYS_PER_SAMPLE, Relaxed);
@@ -232,7 +232,7 @@ impl JobStats {
     }
 
     /// Recomputes all statistics, and adds a point to the history.
-    pub(crate) fn update(&mut self, plan: &Plan, totals: &Totals) {
+    pub(crate) fn update(&mut self, plan: &Plan, totals: &MetricsState) {
         self.reset_after_restart(totals);
         self.checkpoint_began = totals.checkpoint_began;
         let steps = plan.graph().steps();
@@ -243,9 +243,9 @@ impl JobStats {
     }
 
     /// Updates each step's status, watermarks, counts and rates.
-    fn update_steps(&mut self, steps: &[Step], totals: &Totals) {
+    fn update_steps(&mut self, steps: &[Step], totals: &MetricsState) {
         let updated_at = Instant::now();
-        let all_counts = totals.all(steps.len());
+        let all_counts = totals.all_counts(steps.len());
         let statuses = totals.statuses(steps.len());
         self.steps.resize_with(steps.len(), StepStats::default);
         // A step comes after the steps that it reads, so their watermarks are already updated.
@@ -267,7 +267,10 @@ impl JobStats {
 
             let stats = &mut self.steps[index];
             stats.update_status(&steps[index], status, upstream_watermark, updated_at);
-            stats.update_drops(counts.dropped - totals.restored(index).dropped, updated_at);
+            stats.update_drops(
+                counts.dropped - totals.restored_counts(index).dropped,
+                updated_at,
+            );
             stats.counts = counts;
             stats.input_rate = rate_of(|counts| counts.received);
             stats.output_rate = rate_of(|counts| counts.emitted);
@@ -280,7 +283,7 @@ impl JobStats {
     }
 
     /// Updates the job's load, and each step's shares of time, workers and sampled keys.
-    fn update_from_probes(&mut self, totals: &Totals) {
+    fn update_from_probes(&mut self, totals: &MetricsState) {
         for stats in &mut self.steps {
             stats.busy = 0.0;
             stats.blocked = 0.0;
@@ -320,7 +323,7 @@ impl JobStats {
         self.load = max_stage_load.max(total_load / workers as f64);
     }
 
-    fn history_point(&self, steps: &[Step], totals: &Totals) -> HistoryPoint {
+    fn history_point(&self, steps: &[Step], totals: &MetricsState) -> HistoryPoint {
         let mut read = 0.0;
         let mut written = 0.0;
         for (step, stats) in steps.iter().zip(&self.steps) {

@@ -104,7 +104,7 @@ pub(crate) fn render(monitor: &Monitor) -> String {
     let report = Report::new(&monitor.plan, Ending::Running);
     let job_stats = lock(&monitor.stats);
     let totals = monitor.plan.metrics().lock();
-    let last_checkpoint = totals.checkpoint_list.back().map(|&(_, time, _)| time);
+    let last_checkpoint = totals.recent_checkpoints.back().map(|&(_, time, _)| time);
 
     let mut text = String::new();
     write_job_metrics(&mut text, &report, last_checkpoint);

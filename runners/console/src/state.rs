@@ -50,7 +50,7 @@ pub(crate) fn to_json(monitor: &Monitor, control: &ControlHandle) -> Value {
         })
         .collect();
     let checkpoints: Vec<_> = totals
-        .checkpoint_list
+        .recent_checkpoints
         .iter()
         .map(|&(id, time, bytes)| json!({ "id": id, "time": time.as_millis(), "bytes": bytes }))
         .collect();
@@ -90,7 +90,7 @@ pub(crate) fn to_json(monitor: &Monitor, control: &ControlHandle) -> Value {
 }
 
 fn steps_json(plan: &Plan, report: &Report, job_stats: &JobStats, is_sampling: bool) -> Vec<Value> {
-    let positions = layout::places(plan.graph());
+    let positions = layout::grid_positions(plan.graph());
     let descriptions = plan.graph().describe().steps;
     // `job_stats.steps` is empty until the monitor's first update.
     let empty_stats = StepStats::default();

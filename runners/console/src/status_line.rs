@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::io::{Write, stderr};
 use std::time::{Duration, Instant};
 
-use panewise_runner::report::{Report, grouped};
+use panewise_runner::report::{Report, format_count};
 use panewise_runner::status::Ending;
 use panewise_runner::sync::lock;
 use panewise_runner::terminal::{ERASE_LINE, has_status_line};
@@ -54,12 +54,12 @@ fn status_text(monitor: &Monitor, elapsed: Duration) -> String {
     let mut text = format!(
         "{} s: read {} ({} a second), wrote {}",
         elapsed.as_secs(),
-        grouped(report.read),
-        grouped(read_rate),
-        grouped(report.written)
+        format_count(report.read),
+        format_count(read_rate),
+        format_count(report.written)
     );
     if let Some(lag) = report.steps.iter().filter_map(|step| step.lag).max() {
-        text += &format!(", lag {}", grouped(lag));
+        text += &format!(", lag {}", format_count(lag));
     }
     if let Some(finding) = report.findings.first() {
         text += &format!("; `{}`: {}", finding.step.name, finding.text);

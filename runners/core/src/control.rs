@@ -77,7 +77,7 @@ impl ControlHandle {
     }
 
     /// Returns the flag that is set when the job is told to stop.
-    pub fn stopping(&self) -> Arc<AtomicBool> {
+    pub fn stop_flag(&self) -> Arc<AtomicBool> {
         Arc::clone(&self.0.stopping)
     }
 
@@ -89,7 +89,7 @@ impl ControlHandle {
     pub fn stop(&self) {
         self.0.stopping.store(true, SeqCst);
         self.0.stopped.notify_one();
-        self.ring();
+        self.wake_driver();
     }
 
     /// Stops reading, as if every input ended here. All windows fire, and the job succeeds and is
@@ -123,7 +123,7 @@ impl ControlHandle {
         if !self.0.has_ended.load(SeqCst) {
             requests.push(SavepointRequest { location, reply });
         }
-        self.ring();
+        self.wake_driver();
         outcome
     }
 
@@ -140,7 +140,7 @@ impl ControlHandle {
     }
 
     /// Marks the job as ended, which fails all queued and later requests for savepoints.
-    pub fn end(&self) {
+    pub fn mark_ended(&self) {
         self.0.has_ended.store(true, SeqCst);
         self.take_savepoint_requests();
     }
@@ -184,7 +184,7 @@ impl ControlHandle {
 
     /// Wakes the coordinator from [`wait`](Self::wait). If the coordinator is not waiting, its next
     /// wait returns at once.
-    pub fn ring(&self) {
+    pub fn wake_driver(&self) {
         *lock(&self.0.has_event) = true;
         self.0.event_signal.notify_one();
     }

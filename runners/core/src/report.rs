@@ -100,7 +100,7 @@ impl Report {
                 rejected,
                 premature,
                 discarded_timers,
-            } = totals.of(index);
+            } = totals.step_counts(index);
             if matches!(step.body, StepBody::Source(_)) {
                 report.read += emitted;
             }
@@ -130,11 +130,11 @@ impl Report {
 
     /// Returns the job's totals as one line.
     pub fn summary(&self) -> String {
-        let read = grouped(self.read);
-        let written = grouped(self.written);
-        let late = grouped(self.late());
-        let dropped = grouped(self.dropped());
-        let rejected = grouped(self.rejected());
+        let read = format_count(self.read);
+        let written = format_count(self.written);
+        let late = format_count(self.late());
+        let dropped = format_count(self.dropped());
+        let rejected = format_count(self.rejected());
         format!("read {read}, wrote {written}, late {late}, dropped {dropped}, rejected {rejected}")
     }
 
@@ -162,7 +162,7 @@ impl StepReport {
         let mut add = |count: u64, verb: &str, noun: &str, detail: &str| {
             if count > 0 {
                 let plural = if count == 1 { "" } else { "s" };
-                let count = grouped(count);
+                let count = format_count(count);
                 notes.push(format!(
                     "step {} {verb} {count} {noun}{plural}{detail}",
                     self.label
@@ -195,10 +195,10 @@ impl StepReport {
 }
 
 /// Formats a number with commas between its thousands.
-pub fn grouped(number: u64) -> String {
+pub fn format_count(number: u64) -> String {
     if number < 1000 {
         number.to_string()
     } else {
-        format!("{},{:03}", grouped(number / 1000), number % 1000)
+        format!("{},{:03}", format_count(number / 1000), number % 1000)
     }
 }

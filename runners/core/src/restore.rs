@@ -110,7 +110,7 @@ pub fn restore_stage(
             floors: &state.floors,
             groups: KeyGroups::of_instance(index, stage_plan.instances),
             replay: &|groups, visit| {
-                let is_kept_by_flag = matched.vouched.contains(&steps[node.step].label.name);
+                let is_kept_by_flag = matched.kept_by_flag.contains(&steps[node.step].label.name);
                 replay(state, groups, &mut |record| {
                     visit(if is_kept_by_flag {
                         record.dropping_unknown_fields()
@@ -126,7 +126,7 @@ pub fn restore_stage(
     }
     let root = stage_plan.nodes[0].step;
     let needs_same_input = |step: usize| {
-        matched.steps[step].holds_state() && !matched.vouched.contains(&steps[step].label.name)
+        matched.steps[step].holds_state() && !matched.kept_by_flag.contains(&steps[step].label.name)
     };
     let samples = if index == 0 {
         &matched.steps[root].samples[..]

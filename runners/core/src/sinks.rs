@@ -17,7 +17,7 @@ use crate::stage::rejects;
 /// Returns the error for a start that would repeat published output.
 pub(crate) fn output_ahead(cause: impl Display) -> Error {
     Error::refused("output_ahead", cause)
-        .help("use a new place for the output and a new --checkpoint-dir, or accept the duplicates with --allow-duplicates")
+        .help("use a new path or URL for the output and a new --checkpoint-dir, or accept the duplicates with --allow-duplicates")
 }
 
 /// The sinks of a plan, as one attempt calls them.
@@ -117,13 +117,13 @@ impl Sinks<'_> {
     fn check_sole_writer(&self, published_at_start: &[u64]) -> Result<()> {
         let published_now = published(self.plan, &*self.attempt.disk)?;
         for sink in self.plan.promises() {
-            if sink.aim == Guarantee::ExactlyOnce
+            if sink.target_guarantee == Guarantee::ExactlyOnce
                 && published_now[sink.index] > published_at_start[sink.index]
             {
                 let cause =
                     "another job has published output in the same place since this one started";
                 return Err(Error::refused("output_ahead", cause)
-                    .help("give each job a place of its own, and each copy of one job the same --checkpoint-dir")
+                    .help("give each job an output of its own, and each copy of one job the same --checkpoint-dir")
                     .in_step(&sink.step));
             }
         }
@@ -144,7 +144,11 @@ impl Sinks<'_> {
         manifest: &Manifest,
         steps: &[StepState],
     ) -> Result<()> {
-        for (index, (state, now)) in steps.iter().zip(identity::of(&self.plan.graph)).enumerate() {
+        for (index, (state, now)) in steps
+            .iter()
+            .zip(identity::step_identities(&self.plan.graph))
+            .enumerate()
+        {
             let is_same_output = state
                 .identity
                 .as_ref()
@@ -209,7 +213,7 @@ pub fn check_not_behind(plan: &Plan, manifest: &Manifest, published: &[u64]) -> 
         // Without checkpoints, only a source that is read from its start again can repeat anything.
         let cannot_repeat = !plan.is_durable() && sink.guarantee == Some(Guarantee::AtMostOnce);
         let published = published[sink.index];
-        if sink.aim == Guarantee::AtLeastOnce
+        if sink.target_guarantee == Guarantee::AtLeastOnce
             || cannot_repeat
             || published <= manifest.id.max(manifest.taken)
         {

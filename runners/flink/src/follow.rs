@@ -187,7 +187,7 @@ impl Follower<'_> {
                 if has_output_failed() {
                     return Ok(());
                 }
-                return self.plan.halted().map(drop);
+                return self.plan.result_after_halt().map(drop);
             }
 
             let got_chunk = self.exchange_messages(&chunks);
@@ -281,7 +281,7 @@ impl Follower<'_> {
         self.plan.metrics().lock().checkpoints.restarts += 1;
         self.control.set_status(JobStatus::Restarting);
         let error = self.fetch_last_failure();
-        self.plan.metrics().lock().failed(&error);
+        self.plan.metrics().lock().record_failure(&error);
         (self.notify)(&format!("error: {error}\nFlink has restarted the job"));
     }
 

@@ -177,7 +177,7 @@ impl JobFile {
                 add_steps: || step.add_to(pipeline, previous_output.as_ref(), &context, mode),
             };
             let rows = pipeline
-                .at_place(self.document.location(step.node.line), || {
+                .at_location(self.document.location(step.node.line), || {
                     pipeline.described_by(&step.definition(), || pipeline.apply((), composite))
                 })
                 .map_err(|error| context.locate_at_line(step.node.line, error))?;

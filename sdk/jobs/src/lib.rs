@@ -15,7 +15,6 @@ mod job;
 mod paths;
 mod reading;
 mod record;
-mod row;
 mod row_schema;
 mod rows;
 mod script;
@@ -32,11 +31,11 @@ pub use expression::Expression;
 pub use job::JobFile;
 pub use reading::{Input, Item};
 pub use record::{Decimals, Record};
-pub use row::Row;
 pub use rows::Rows;
 pub use rust_decimal::Decimal;
 pub use steps::{Reader, Transform, Writer};
 pub use value::Value;
+pub use value::row::Row;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/extending-job-files.md")]

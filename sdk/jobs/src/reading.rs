@@ -20,10 +20,10 @@ use crate::duration::FixedDuration;
 use crate::errors::invalid_job;
 use crate::expression::Expression;
 use crate::record::{Record, TextRow, to_json};
-use crate::row::Row;
 use crate::row_schema::{FieldUsage, RowSchema};
 use crate::rows::Rows;
 use crate::value::Value;
+use crate::value::row::Row;
 
 /// An element type that a job file's source can produce: a [`Row`], a [`Record`], a `String` (which
 /// becomes the field `line`), or a [`Change`] of one of those types.

@@ -10,8 +10,8 @@ use rust_decimal::Decimal;
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::ser::{Error as _, Serialize, Serializer};
 
-use crate::row::Row;
 use crate::value::Value;
+use crate::value::row::Row;
 
 /// The way to serialize a decimal number that is not an `i64`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -11,8 +11,8 @@ use std::sync::Arc;
 use panewise::Result;
 
 use crate::errors::{invalid_job, unknown_name};
-use crate::row::Row;
 use crate::value::Value;
+use crate::value::row::Row;
 
 /// The most fields in a schema, counting nested fields. Joins of joins can double the number of
 /// fields with each step.

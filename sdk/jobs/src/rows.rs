@@ -5,9 +5,9 @@ use panewise::{BoxError, Result};
 
 use crate::errors::invalid_job;
 use crate::record::{Decimals, Record};
-use crate::row::Row;
 use crate::row_schema::{NullPadding, RowSchema};
 use crate::value::Value;
+use crate::value::row::Row;
 
 /// A collection of rows, together with what is known about their fields before the job runs.
 #[derive(Clone)]
@@ -65,7 +65,7 @@ impl Rows {
 
     /// Returns whether the rows are in the global window.
     pub(crate) fn is_in_global_window(&self) -> bool {
-        self.keyed.shape().strategy.window.is_global()
+        self.keyed.info().strategy.window.is_global()
     }
 
     /// Applies `change` to each row. `added` names the fields that `change` adds, so that later

@@ -16,10 +16,10 @@ use crate::errors::{invalid_job, unknown_name, with_job_file_help};
 use crate::job::JobFile;
 use crate::reading::{FieldLookup, ReadSettings};
 use crate::record::Record;
-use crate::row::Row;
 use crate::rows::Rows;
 use crate::step::{Action, BuildMode, Step};
 use crate::value::Value;
+use crate::value::row::Row;
 use crate::yaml::{Content, Document};
 
 /// One item of a script. Exactly one of `row`, `watermark` and `clock` must be set.

@@ -15,8 +15,8 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::row::Row;
 use crate::value::Value;
+use crate::value::row::Row;
 
 /// A value that is stored together with the name of its type.
 #[derive(Serialize, Deserialize)]

@@ -121,6 +121,8 @@ pub(super) fn diff(left: &str, right: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use panewise_sdk::time::Timestamp;
+
     use super::*;
 
     #[test]

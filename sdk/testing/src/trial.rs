@@ -64,7 +64,7 @@ impl<U: Element + Debug> Trial<U> {
         let job = job::start(planned, false, |_| Ok(None))?;
         let plan = Arc::clone(job.plan());
         let report = job.wait()?;
-        let dropped = plan.metrics().lock().missed();
+        let dropped = plan.metrics().lock().dropped_elements();
         let exceeded_lateness =
             !dropped.is_empty() || report.steps.iter().any(|step| step.stragglers > 0);
         Ok(Self {
@@ -118,7 +118,7 @@ impl<U: Element + Debug> NetResult<U> {
         build: BuildTest<'_, U>,
         run_trial: &dyn Fn(BuildTest<'_, U>) -> Result<Trial<U>>,
     ) -> Result<Self> {
-        let output_info = build(&Pipeline::new()).shape();
+        let output_info = build(&Pipeline::new()).info();
         if output_info.has_retractions() && output_info.has_unretracted_panes() {
             return Err(Error::refused(
                 "no_net_result",

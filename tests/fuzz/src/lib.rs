@@ -138,10 +138,10 @@ fn decode_manifest(input: &[u8]) -> bool {
     let Ok(manifest) = Encoded(input.into()).decode::<Manifest>() else {
         return false;
     };
-    _ = matching::of(
+    _ = matching::match_state(
         &manifest,
         &GRAPH,
-        &identity::of(&GRAPH),
+        &identity::step_identities(&GRAPH),
         &OPTIONS.checkpoints,
     );
     true

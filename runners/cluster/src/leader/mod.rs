@@ -82,7 +82,7 @@ impl Leader {
                 step.pieces.clear();
             }
         }
-        let applied_flags = matching::orders(&plan.options().checkpoints).collect();
+        let applied_flags = matching::state_flags(&plan.options().checkpoints).collect();
         let job = JobInfo::new(&plan, attempt.token, applied_flags, StorageOwner::Engine);
         let checkpoint = Checkpoint {
             manifest: recovery.restored.manifest.clone(),
@@ -296,7 +296,7 @@ impl Leader {
                     let id = checkpoint.manifest.id;
                     let new_segments = checkpoint
                         .manifest
-                        .pieces()
+                        .segments()
                         .filter(|segment| segment.checkpoint == id);
                     let bytes = new_segments.map(|segment| segment.bytes).sum();
                     // The commit may have counted rejects.
@@ -336,7 +336,7 @@ impl Leader {
             if layout
                 .nodes
                 .iter()
-                .any(|node| node.exit.is_some() && node.step == reply.step)
+                .any(|node| node.target_stage.is_some() && node.step == reply.step)
             {
                 Command::Wakeup(reply).broadcast(&self.plan, stage, &*self.transport)?;
             }

@@ -84,11 +84,15 @@ impl Recovery {
             local_store = Some(store);
         }
         if restored.is_committed {
-            restored.manifest.forget_receipts();
+            restored.manifest.clear_committables();
         }
         let manifest = &restored.manifest;
-        let mut matched =
-            matching::of(manifest, plan.graph(), &identity::of(plan.graph()), options)?;
+        let mut matched = matching::match_state(
+            manifest,
+            plan.graph(),
+            &identity::step_identities(plan.graph()),
+            options,
+        )?;
         if local_store.is_none() {
             check_no_state_moved(plan, &matched.steps)?;
         }
@@ -159,7 +163,7 @@ impl Recovery {
             ids: self.ids,
             state: MatchedState {
                 steps,
-                vouched: self.matched.vouched.clone(),
+                kept_by_flag: self.matched.kept_by_flag.clone(),
             },
             is_resumed: !self.new_sources.contains(&nodes[0].step),
             import_from: self

@@ -51,7 +51,7 @@ fn take_role(
         (_, Some(leader_main)) => leader_main(Arc::clone(&plan), sender, receiver),
         (_, None) => Err(unexpected_frame()),
     };
-    plan.close();
+    plan.close_connectors();
     result
 }
 

@@ -128,7 +128,7 @@ struct WakeWorker(ControlHandle);
 
 impl Wake for WakeWorker {
     fn wake(self: Arc<Self>) {
-        self.0.ring();
+        self.0.wake_driver();
     }
 }
 

@@ -46,7 +46,7 @@ impl Reporter {
         now: Timestamp,
     ) -> Result<bool> {
         self.reported_at = now;
-        stage.look();
+        stage.publish_status();
         if stage.watermark() > self.shown_watermark {
             self.shown_watermark = stage.watermark();
             context.transport.show_watermark(stage.watermark())?;
@@ -57,7 +57,7 @@ impl Reporter {
         }
         self.show_changes(context, &metrics)?;
         let has_waiting_output = context.plan.promises().iter().any(|sink| {
-            sink.aim == Guarantee::AtMostOnce
+            sink.target_guarantee == Guarantee::AtMostOnce
                 && metrics.steps.get(&sink.index) != self.reported.steps.get(&sink.index)
         });
         self.reported = metrics.clone();
@@ -111,7 +111,7 @@ fn read_metrics(plan: &Plan, stage: usize) -> RemoteMetrics {
         (
             node.step,
             StepMetrics {
-                counts: totals.of(node.step),
+                counts: totals.step_counts(node.step),
                 lag: totals.lag(node.step),
             },
         )

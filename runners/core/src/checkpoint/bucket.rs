@@ -5,7 +5,7 @@ use std::io;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode};
-use panewise_io::bucket::{PART, connect, run, upload};
+use panewise_io::bucket::{PART_BYTES, connect, run, upload};
 use panewise_sdk::Result;
 use url::Url;
 
@@ -40,9 +40,9 @@ impl Bucket {
     /// Reads one object, as several ranges at a time.
     async fn download(&self, path: &Path) -> object_store::Result<Vec<u8>> {
         let size = self.storage.head(path).await?.size;
-        let ranges = (0..size).step_by(PART).map(|start| {
+        let ranges = (0..size).step_by(PART_BYTES).map(|start| {
             self.storage
-                .get_range(path, start..size.min(start + PART as u64))
+                .get_range(path, start..size.min(start + PART_BYTES as u64))
         });
         let chunks = stream::iter(ranges).buffered(MAX_CONCURRENT_REQUESTS);
         chunks

@@ -47,7 +47,7 @@ pub(crate) fn check_unchanged(manifest: &Manifest, graph: &Graph) -> Result<()> 
         .steps
         .values()
         .any(|state| state.definition.is_some());
-    for (step, identity) in graph.steps().iter().zip(identity::of(graph)) {
+    for (step, identity) in graph.steps().iter().zip(identity::step_identities(graph)) {
         if is_added_by_planner(&step.label.name)
             || step.takes_rejects
             || (!has_definitions && identity.is_none())

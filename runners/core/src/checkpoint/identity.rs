@@ -140,7 +140,7 @@ pub(super) fn hash_json(value: &Value) -> u64 {
 }
 
 /// Returns the identity of each step, or `None` for a step that can have no state.
-pub fn of(graph: &Graph) -> Vec<Option<Identity>> {
+pub fn step_identities(graph: &Graph) -> Vec<Option<Identity>> {
     let mut identities: Vec<Option<Identity>> = Vec::new();
     for (index, step) in graph.steps().iter().enumerate() {
         let Some(StateDescription {

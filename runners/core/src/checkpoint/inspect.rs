@@ -216,7 +216,7 @@ impl Inspector {
                 });
             }
         };
-        for segment in manifest.pieces() {
+        for segment in manifest.segments() {
             if !verified.contains_key(&segment.file) {
                 verified.insert(
                     segment.file.clone(),

@@ -134,7 +134,7 @@ impl Manifest {
     }
 
     /// Returns the log segments of all steps.
-    pub fn pieces(&self) -> impl Iterator<Item = &LogSegment> {
+    pub fn segments(&self) -> impl Iterator<Item = &LogSegment> {
         self.steps.values().flat_map(|step| &step.pieces)
     }
 
@@ -145,7 +145,7 @@ impl Manifest {
     }
 
     /// Removes the committables of all steps, once they have been committed.
-    pub fn forget_receipts(&mut self) {
+    pub fn clear_committables(&mut self) {
         for step in self.steps.values_mut() {
             step.receipts.clear();
         }

@@ -18,7 +18,7 @@ pub struct MatchedState {
     pub steps: Vec<StepState>,
     /// The steps that `--keep-state` has told to keep their own state, although a check might doubt
     /// that it fits.
-    pub vouched: BTreeSet<String>,
+    pub kept_by_flag: BTreeSet<String>,
 }
 
 /// Returns the rest of a step's name after `outer`, if `outer` names the step or a composite around
@@ -30,7 +30,7 @@ fn strip_step_prefix<'a>(name: &'a str, outer: &str) -> Option<&'a str> {
 
 /// Returns the text by which manifests record each `--drop-state` and `--keep-state` flag, so that
 /// the flag acts only once.
-pub fn orders(options: &CheckpointOptions) -> impl Iterator<Item = String> {
+pub fn state_flags(options: &CheckpointOptions) -> impl Iterator<Item = String> {
     let drops = options
         .drop_state
         .iter()
@@ -70,7 +70,7 @@ fn pending_flags<'a>(
         (old, Some(new))
     });
     let mut flags = Vec::new();
-    for (text, (old_name, new_name)) in orders(options).zip(drops.chain(keeps)) {
+    for (text, (old_name, new_name)) in state_flags(options).zip(drops.chain(keeps)) {
         if manifest.taken == 0 || manifest.orders.contains(&text) {
             continue;
         }
@@ -290,7 +290,7 @@ fn check_dropped(
         .iter()
         .zip(&matched.steps)
         .filter(|(other, state)| {
-            state.holds_state() && !matched.vouched.contains(&other.label.name)
+            state.holds_state() && !matched.kept_by_flag.contains(&other.label.name)
         });
     let Some((other, _)) = later.find(|(other, _)| {
         other
@@ -349,7 +349,7 @@ fn orphaned_state(name: &str, graph: &Graph, empty_steps: &[usize]) -> Error {
 
 /// Assigns a checkpoint's state to the steps of a graph, or returns an error that lists every
 /// reason why that fails. `identities` has the identity of each step of the graph.
-pub fn of(
+pub fn match_state(
     manifest: &Manifest,
     graph: &Graph,
     identities: &[Option<Identity>],
@@ -364,7 +364,7 @@ pub fn of(
     let mut unassigned = apply_flags(manifest, options)?;
     let mut matched = MatchedState {
         steps: Vec::new(),
-        vouched: BTreeSet::new(),
+        kept_by_flag: BTreeSet::new(),
     };
     let mut errors = Vec::new();
     // The steps that can have state, and get none.
@@ -394,7 +394,7 @@ pub fn of(
             empty_steps.push(index);
         }
         if kept_from.as_ref() == Some(name) {
-            matched.vouched.insert(name.clone());
+            matched.kept_by_flag.insert(name.clone());
         }
         matched.steps.push(state);
     }

@@ -391,7 +391,7 @@ impl CheckpointStore {
         let newest_kept = kept.iter().map(|manifest| manifest.id).max();
         let needed: BTreeSet<_> = kept
             .iter()
-            .flat_map(|manifest| manifest.pieces())
+            .flat_map(|manifest| manifest.segments())
             .map(|segment| &segment.file)
             .collect();
         let Listing(mut old) = listing;

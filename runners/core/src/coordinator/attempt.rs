@@ -43,7 +43,7 @@ impl Coordinator<'_> {
             .metrics
             .lock()
             .checkpoints
-            .resumed(recovery.attempt.restored, restore_time);
+            .record_restore(recovery.attempt.restored, restore_time);
 
         let (mut checkpointer, actions) = Checkpointer::new(self, &recovery);
         let result = match checkpointer.resume(actions) {
@@ -132,9 +132,9 @@ impl Coordinator<'_> {
             .plan
             .promises()
             .iter()
-            .filter(|promise| promise.aim == Guarantee::AtMostOnce);
+            .filter(|promise| promise.target_guarantee == Guarantee::AtMostOnce);
         sinks
-            .map(|promise| self.plan.metrics.lock().of(promise.index).received)
+            .map(|promise| self.plan.metrics.lock().step_counts(promise.index).received)
             .reduce(|a, b| a + b)
     }
 }
@@ -198,7 +198,7 @@ impl Scheduler<'_, '_> {
             self.signals.check()?;
             let is_stopping = control.is_stopping();
             if control.is_halted() || (is_stopping && !plan.stops_at_barrier()) {
-                return plan.halted();
+                return plan.result_after_halt();
             }
 
             let is_last = self.tasks.iter().all(TaskSnapshots::is_final);

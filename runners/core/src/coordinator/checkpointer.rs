@@ -204,7 +204,7 @@ impl<'a> Checkpointer<'a> {
         let (manifest_bytes, listing) = store.append(manifest)?;
         self.listing = Some(listing);
         let mut totals = self.coordinator.plan.metrics.lock();
-        totals.took(
+        totals.record_checkpoint(
             manifest.id,
             state_bytes + manifest_bytes,
             self.next.longest_pause,

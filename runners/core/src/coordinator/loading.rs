@@ -16,7 +16,7 @@ impl Coordinator<'_> {
     /// Runs every check that could show that the checkpoint does not fit, and returns the restored
     /// stages. Changes nothing outside the process.
     pub(super) fn load(&self, recovery: &mut Recovery) -> Result<Vec<Vec<Stage>>> {
-        self.plan.metrics.lock().restart(
+        self.plan.metrics.lock().begin_attempt(
             recovery
                 .matched
                 .steps

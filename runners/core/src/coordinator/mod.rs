@@ -119,7 +119,7 @@ pub fn run(plan: &Plan, control: &ControlHandle, host: &dyn Host) -> Result<Endi
             return Err(error);
         }
         control.set_status(JobStatus::Restarting);
-        plan.metrics.lock().failed(&error);
+        plan.metrics.lock().record_failure(&error);
         let longest = MAX_RESTART_DELAY.max(options.restart_delay);
         let delay = options
             .restart_delay

@@ -127,18 +127,18 @@ impl Coordinator<'_> {
             .orders
             .iter()
             .filter(|flag| options.from_savepoint.is_some() && flag.starts_with(SAVEPOINT_FLAG));
-        let applied_flags = matching::orders(options)
+        let applied_flags = matching::state_flags(options)
             .chain(from_savepoint.cloned())
             .collect();
         if is_committed {
-            manifest.forget_receipts();
+            manifest.clear_committables();
         }
         let identities = if self.store.is_some() {
-            identity::of(graph)
+            identity::step_identities(graph)
         } else {
             vec![None; graph.steps().len()]
         };
-        let matched = matching::of(&manifest, graph, &identities, options)?;
+        let matched = matching::match_state(&manifest, graph, &identities, options)?;
         sinks::check_not_behind(self.plan, &manifest, &published)?;
 
         // New part files must be numbered above all that exist.
@@ -151,7 +151,7 @@ impl Coordinator<'_> {
         let attempt = Attempt {
             number,
             restored: manifest.taken,
-            stopping: self.control.stopping(),
+            stopping: self.control.stop_flag(),
             ..self.plan.new_attempt(self.host, &self.host.notifier())
         };
         let is_committed = is_committed || !manifest.publishes();
@@ -190,7 +190,7 @@ impl Coordinator<'_> {
         manifest.time = self.host.now();
         if let Some(savepoint_store) = recovery.savepoint_store.take() {
             store.import(manifest, &savepoint_store)?;
-            let imported = matching::of(
+            let imported = matching::match_state(
                 manifest,
                 &self.plan.graph,
                 &recovery.identities,

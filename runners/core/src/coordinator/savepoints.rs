@@ -68,7 +68,7 @@ impl Checkpointer<'_> {
             is_savepoint: true,
             ..self.protocol.latest().manifest.clone()
         };
-        savepoint.forget_receipts();
+        savepoint.clear_committables();
         self.sinks.detach(&mut savepoint)?;
         target.import(&mut savepoint, store)?;
         target.append(&savepoint)?;

@@ -7,7 +7,7 @@
 use panewise_sdk::graph::Graph;
 
 /// Returns the row and the lane of each step.
-pub fn places(graph: &Graph) -> Vec<(usize, usize)> {
+pub fn grid_positions(graph: &Graph) -> Vec<(usize, usize)> {
     let steps = graph.steps();
     let mut rows = vec![0; steps.len()];
     for (index, step) in steps.iter().enumerate() {

@@ -152,7 +152,7 @@ impl Plan {
             stage
                 .nodes
                 .iter()
-                .any(|node| node.step == step && node.exit.is_none())
+                .any(|node| node.step == step && node.target_stage.is_none())
         };
         self.stages.iter().position(runs).unwrap_or(0)
     }
@@ -164,7 +164,7 @@ impl Plan {
             _ = writeln!(text, "{}", self.stage_title(number));
             for node in &stage.nodes {
                 let label = &self.graph.steps()[node.step].label;
-                _ = match node.exit {
+                _ = match node.target_stage {
                     Some(exit) => writeln!(text, "  -> stage {}", exit + 1),
                     None => writeln!(
                         text,
@@ -230,7 +230,7 @@ impl Plan {
     /// Draws the plan with a box for each step and a dashed edge for each shuffle.
     fn render_svg(&self, notes: &[Vec<String>]) -> String {
         // By step: the x and y of the top left corner of its box.
-        let corners: Vec<_> = layout::places(&self.graph)
+        let corners: Vec<_> = layout::grid_positions(&self.graph)
             .into_iter()
             .map(|(row, lane)| (MARGIN + lane * CELL_WIDTH, MARGIN + row * CELL_HEIGHT))
             .collect();

@@ -70,7 +70,7 @@ impl Supervisor {
             runtime.shutdown_background();
             ending
         });
-        self.control.end();
+        self.control.mark_ended();
         if let Some(observer) = self.observer {
             observer.job_ended();
         }
@@ -78,7 +78,7 @@ impl Supervisor {
             Ok(ending) => JobStatus::Ended(*ending),
             Err(error) => JobStatus::Failed(error.to_string()),
         });
-        self.plan.close();
+        self.plan.close_connectors();
         ending.map(|ending| Report::new(&self.plan, ending))
     }
 
@@ -88,7 +88,7 @@ impl Supervisor {
         let owns_process = self.owns_process;
         Arc::new(move |notice| {
             tracing::info!("{notice}");
-            plan.metrics.lock().note(notice);
+            plan.metrics.lock().record_notice(notice);
             if owns_process {
                 terminal::print_line(notice);
             }
@@ -142,7 +142,7 @@ impl Supervisor {
         };
         tokio::select! {
             ending = ending => ending.map_err(Error::failed)?,
-            () = self.halt_if_stop_times_out() => self.plan.halted(),
+            () = self.halt_if_stop_times_out() => self.plan.result_after_halt(),
             Err(error) = observe => {
                 self.control.halt();
                 Err(error)
@@ -179,7 +179,11 @@ impl Supervisor {
 
     /// Returns how many elements the steps have taken in so far.
     fn elements_moved(&self) -> u64 {
-        let counts = self.plan.metrics.lock().all(self.plan.graph.steps().len());
+        let counts = self
+            .plan
+            .metrics
+            .lock()
+            .all_counts(self.plan.graph.steps().len());
         counts.iter().map(|counts| counts.received).sum()
     }
 }

@@ -29,7 +29,7 @@ pub struct CheckpointReport {
 impl CheckpointReport {
     /// Records that checkpoint `id` was restored in `time`. An `id` of 0 means that the job started
     /// from scratch.
-    pub fn resumed(&mut self, id: u64, time: Duration) {
+    pub fn record_restore(&mut self, id: u64, time: Duration) {
         if id > 0 {
             self.resumed_from = Some(id);
             self.restore_time = time;
@@ -37,7 +37,7 @@ impl CheckpointReport {
     }
 
     /// Records a checkpoint that wrote `bytes`, and that paused a worker for `pause` at most.
-    pub(crate) fn took(&mut self, id: u64, bytes: u64, pause: Duration) {
+    pub(crate) fn record_checkpoint(&mut self, id: u64, bytes: u64, pause: Duration) {
         self.count += 1;
         self.latest = Some(id);
         self.latest_bytes = bytes;

@@ -81,11 +81,11 @@ impl AddAssign for Counts {
 
 /// A job's metrics, behind a lock that its stages, coordinator and observers share.
 #[derive(Default)]
-pub struct JobMetrics(Mutex<Totals>);
+pub struct JobMetrics(Mutex<MetricsState>);
 
 /// The contents of [`JobMetrics`].
 #[derive(Default)]
-pub struct Totals {
+pub struct MetricsState {
     /// The counts from the restored checkpoint, by step. A missing entry counts as zero.
     restored: Vec<Counts>,
     /// The counters of each operator instance in this process.
@@ -119,7 +119,7 @@ pub struct Totals {
     pub page_url: Option<String>,
     /// The number, wall-clock time and size in bytes of each of the latest checkpoints, oldest
     /// first.
-    pub checkpoint_list: VecDeque<(u64, Timestamp, u64)>,
+    pub recent_checkpoints: VecDeque<(u64, Timestamp, u64)>,
     /// The latest errors that the job has survived, oldest first.
     pub failures: VecDeque<Failure>,
 }
@@ -184,14 +184,14 @@ impl AddAssign<&Self> for RemoteMetrics {
 
 impl JobMetrics {
     /// Locks the metrics for reading or updating.
-    pub fn lock(&self) -> MutexGuard<'_, Totals> {
+    pub fn lock(&self) -> MutexGuard<'_, MetricsState> {
         lock(&self.0)
     }
 }
 
-impl Totals {
+impl MetricsState {
     /// Begins an attempt. `restored` has each step's counts from the attempt's checkpoint.
-    pub fn restart(&mut self, restored: Vec<Counts>) {
+    pub fn begin_attempt(&mut self, restored: Vec<Counts>) {
         self.restored = restored;
         self.instances = Vec::new();
         self.remote = RemoteMetrics::default();
@@ -202,20 +202,20 @@ impl Totals {
     }
 
     /// Records a checkpoint that wrote `bytes`, and that paused a worker for `pause` at most.
-    pub fn took(&mut self, id: u64, bytes: u64, pause: Duration) {
-        self.checkpoints.took(id, bytes, pause);
-        self.checkpoint_list.drain(
+    pub fn record_checkpoint(&mut self, id: u64, bytes: u64, pause: Duration) {
+        self.checkpoints.record_checkpoint(id, bytes, pause);
+        self.recent_checkpoints.drain(
             ..self
-                .checkpoint_list
+                .recent_checkpoints
                 .len()
                 .saturating_sub(MAX_HISTORY_ENTRIES - 1),
         );
-        self.checkpoint_list
+        self.recent_checkpoints
             .push_back((id, SystemTime::now().into(), bytes));
     }
 
     /// Records an error that the job survives.
-    pub fn failed(&mut self, error: &Error) {
+    pub fn record_failure(&mut self, error: &Error) {
         let step = error.step().map(|step| step.name.clone());
         let kind = format!("{:?}", error.kind());
         self.failures
@@ -229,8 +229,8 @@ impl Totals {
     }
 
     /// Returns the counts of every step. `steps` is the number of steps in the graph.
-    pub fn all(&self, steps: usize) -> Vec<Counts> {
-        let mut counts: Vec<_> = (0..steps).map(|step| self.restored(step)).collect();
+    pub fn all_counts(&self, steps: usize) -> Vec<Counts> {
+        let mut counts: Vec<_> = (0..steps).map(|step| self.restored_counts(step)).collect();
         for (&step, remote) in &self.remote.steps {
             counts[step] += remote.counts;
         }
@@ -253,7 +253,7 @@ impl Totals {
     }
 
     /// Records a notice for the user, and drops the oldest notice if there are too many.
-    pub fn note(&mut self, notice: &str) {
+    pub fn record_notice(&mut self, notice: &str) {
         self.notices
             .drain(..self.notices.len().saturating_sub(MAX_NOTICES - 1));
         self.notices.push(notice.into());
@@ -291,7 +291,7 @@ impl Totals {
     }
 
     /// Returns a step's counts from the checkpoint that the attempt started from.
-    pub fn restored(&self, step: usize) -> Counts {
+    pub fn restored_counts(&self, step: usize) -> Counts {
         self.restored.get(step).copied().unwrap_or_default()
     }
 
@@ -304,8 +304,8 @@ impl Totals {
     }
 
     /// Returns the counts of one step.
-    pub fn of(&self, step: usize) -> Counts {
-        let mut counts = self.restored(step);
+    pub fn step_counts(&self, step: usize) -> Counts {
+        let mut counts = self.restored_counts(step);
         if let Some(remote) = self.remote.steps.get(&step) {
             counts += remote.counts;
         }
@@ -325,7 +325,7 @@ impl Totals {
     }
 
     /// Returns the elements that were dropped as too late, if `records_dropped_elements` is set.
-    pub fn missed(&self) -> Vec<DroppedElement> {
+    pub fn dropped_elements(&self) -> Vec<DroppedElement> {
         self.instances
             .iter()
             .filter_map(|instance| instance.counters.dropped_elements.get())

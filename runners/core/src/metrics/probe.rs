@@ -22,7 +22,7 @@ pub const BLOCKED: usize = usize::MAX - 1;
 pub struct StageProbe {
     /// The stage's activity: the position of the operator that it is running or waiting for,
     /// [`BLOCKED`], or `usize::MAX` while it waits for input.
-    pub doing: AtomicUsize,
+    pub activity: AtomicUsize,
     /// Whether an observer has asked the stage to publish its operators' statuses.
     pub wants_status: AtomicBool,
     /// The probe of each operator, by position in the stage.
@@ -62,7 +62,7 @@ impl OperatorProbe {
 impl StageProbe {
     pub(crate) fn new(nodes: Vec<OperatorProbe>, tap: Option<Arc<dyn GroupingTap>>) -> Arc<Self> {
         Arc::new(Self {
-            doing: IDLE.into(),
+            activity: IDLE.into(),
             wants_status: false.into(),
             nodes,
             tap,

@@ -9,7 +9,7 @@ use panewise_sdk::graph::{Graph, OperatorFactory, OperatorSetup, Port, Step, Ste
 use panewise_sdk::source::SplitRequest;
 use panewise_sdk::{Error, KEY_GROUPS, Result};
 
-use super::{Node, NodeOutput, Placement, StagePlan};
+use super::{NodeOutput, Placement, PlannedOperator, StagePlan};
 use crate::options::RunOptions;
 
 /// The step at which a stage begins.
@@ -142,11 +142,11 @@ fn fuse(graph: &Graph, root: &StageRoot, roots: &[StageRoot]) -> StagePlan {
     // By step: its position in the stage, if it is in the stage.
     let mut node_of = vec![None; graph.steps().len()];
     node_of[root.step] = Some(0);
-    let mut nodes = vec![Node {
+    let mut nodes = vec![PlannedOperator {
         step: root.step,
         factory: Arc::clone(&root.factory),
         inputs: Vec::new(),
-        exit: None,
+        target_stage: None,
         side: 0,
     }];
     for (index, step) in graph.steps().iter().enumerate() {
@@ -161,11 +161,11 @@ fn fuse(graph: &Graph, root: &StageRoot, roots: &[StageRoot]) -> StagePlan {
                 let inputs: Vec<_> = step.inputs.iter().filter_map(output_in_stage).collect();
                 if !inputs.is_empty() {
                     node_of[index] = Some(nodes.len());
-                    nodes.push(Node {
+                    nodes.push(PlannedOperator {
                         step: index,
                         factory: Arc::clone(factory),
                         inputs,
-                        exit: None,
+                        target_stage: None,
                         side: 0,
                     });
                 }
@@ -173,11 +173,11 @@ fn fuse(graph: &Graph, root: &StageRoot, roots: &[StageRoot]) -> StagePlan {
             StepBody::Shuffled { router, .. } => {
                 for (side, port) in step.inputs.iter().enumerate() {
                     if let Some(input) = output_in_stage(port) {
-                        nodes.push(Node {
+                        nodes.push(PlannedOperator {
                             step: index,
                             factory: Arc::clone(router),
                             inputs: vec![input],
-                            exit: roots.iter().position(|root| root.step == index),
+                            target_stage: roots.iter().position(|root| root.step == index),
                             side,
                         });
                     }

@@ -26,7 +26,7 @@ pub struct Promise {
     /// The position of the sink's step in the graph.
     pub index: usize,
     /// The guarantee that the sink is run for, which decides when it writes and commits.
-    pub aim: Guarantee,
+    pub target_guarantee: Guarantee,
     /// Whether the sink commits its own output without waiting for a checkpoint. Such a sink must
     /// be told to finish when the job stops.
     pub commits_early: bool,
@@ -68,7 +68,7 @@ fn sink_guarantee(
     let step = graph.steps()[index].label.clone();
     let options = &run.checkpoints;
     let requested = sink.guarantee.unwrap_or(options.guarantee);
-    let mut aim = sink.aim(options.guarantee);
+    let mut aim = sink.effective_guarantee(options.guarantee);
     let mut reasons = Vec::new();
     if !is_durable
         && requested != Guarantee::AtMostOnce
@@ -107,13 +107,13 @@ fn sink_guarantee(
     }
     if aim == Guarantee::AtMostOnce
         && !is_durable
-        && upstream_source(&|source| !source.forgets(false)).is_some()
+        && upstream_source(&|source| !source.cannot_replay(false)).is_some()
     {
         may_repeat = true;
         reasons.push("without --checkpoint-dir each run reads its input from the start".into());
     }
     let mut may_lose = aim == Guarantee::AtMostOnce && !may_repeat;
-    if let Some(Step { label, .. }) = upstream_source(&|source| source.forgets(is_durable)) {
+    if let Some(Step { label, .. }) = upstream_source(&|source| source.cannot_replay(is_durable)) {
         may_lose = true;
         reasons.push(format!("{label} cannot read its input again"));
     }
@@ -143,7 +143,7 @@ fn sink_guarantee(
         guarantee,
         reasons,
         index,
-        aim,
+        target_guarantee: aim,
         commits_early,
     })
 }

@@ -90,11 +90,11 @@ pub struct StagePlan {
     pub instances: usize,
     /// The stage's operators. The first is the root, and each comes after the operators that feed
     /// it.
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<PlannedOperator>,
 }
 
 /// One operator of a stage: a step, or the router of a later stage's root.
-pub struct Node {
+pub struct PlannedOperator {
     /// The position of the operator's step in the graph. A router has the step that this stage
     /// sends to.
     pub step: usize,
@@ -102,7 +102,7 @@ pub struct Node {
     /// The output that feeds each of the operator's inputs in this stage.
     pub(crate) inputs: Vec<NodeOutput>,
     /// The stage that a router sends to, or `None` if the operator is not a router.
-    pub exit: Option<usize>,
+    pub target_stage: Option<usize>,
     /// The input of the target stage's root that a router feeds. The value is 0 for other
     /// operators.
     pub(crate) side: usize,
@@ -249,13 +249,16 @@ impl Plan {
     /// Returns the plan as plain data.
     pub fn describe(&self) -> PlanDescription {
         let stages = self.stages.iter().map(|stage| {
-            let fused = stage.nodes.iter().filter(|node| node.exit.is_none());
+            let fused = stage
+                .nodes
+                .iter()
+                .filter(|node| node.target_stage.is_none());
             StageDescription {
                 parallelism: stage.instances,
                 steps: fused
                     .map(|node| self.graph.steps()[node.step].label.name.clone())
                     .collect(),
-                feeds: stage.exits().collect(),
+                feeds: stage.target_stages().collect(),
             }
         });
         PlanDescription {
@@ -298,7 +301,7 @@ impl Plan {
             .flat_map(|other| std::iter::repeat_n(&other.nodes, other.instances));
         instances
             .flatten()
-            .filter(|node| node.exit == Some(stage))
+            .filter(|node| node.target_stage == Some(stage))
             .map(|node| node.side)
             .collect()
     }
@@ -308,10 +311,15 @@ impl Plan {
     /// Returns 0 if the operator is not a router.
     pub fn sender_number(&self, stage: usize, index: usize, position: usize) -> usize {
         let nodes = &self.stages[stage].nodes;
-        let Some(exit) = nodes[position].exit else {
+        let Some(exit) = nodes[position].target_stage else {
             return 0;
         };
-        let routers = |nodes: &[Node]| nodes.iter().filter(|node| node.exit == Some(exit)).count();
+        let routers = |nodes: &[PlannedOperator]| {
+            nodes
+                .iter()
+                .filter(|node| node.target_stage == Some(exit))
+                .count()
+        };
         let earlier: usize = self.stages[..stage]
             .iter()
             .map(|other| other.instances * routers(&other.nodes))
@@ -344,7 +352,7 @@ impl Plan {
             .steps()
             .iter()
             .filter_map(Step::source)
-            .any(|source| source.forgets(self.is_durable()))
+            .any(|source| source.cannot_replay(self.is_durable()))
     }
 
     /// Returns whether a stop sends a last barrier through the job, instead of halting the tasks at
@@ -370,7 +378,7 @@ impl Plan {
 
     /// Returns the result of a job that was halted before its last barrier had passed. The result
     /// is an error if the job had something to save.
-    pub fn halted(&self) -> Result<Ending> {
+    pub fn result_after_halt(&self) -> Result<Ending> {
         if !self.saves_at_stop() {
             return Ok(Ending::Stopped);
         }
@@ -387,7 +395,7 @@ impl Plan {
     }
 
     /// Tells the sources and the sinks that the job has ended.
-    pub fn close(&self) {
+    pub fn close_connectors(&self) {
         for step in self.graph.steps() {
             // An error here is ignored, since the job already has its result.
             _ = Error::catch(|| {
@@ -404,7 +412,7 @@ impl Plan {
 
 impl StagePlan {
     /// Returns the stage that each of this stage's routers sends to.
-    pub fn exits(&self) -> impl Iterator<Item = usize> {
-        self.nodes.iter().filter_map(|node| node.exit)
+    pub fn target_stages(&self) -> impl Iterator<Item = usize> {
+        self.nodes.iter().filter_map(|node| node.target_stage)
     }
 }

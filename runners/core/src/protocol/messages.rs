@@ -181,7 +181,10 @@ impl JobInfo {
             });
         }
         if storage != StorageOwner::Nobody {
-            for (index, identity) in identity::of(plan.graph()).into_iter().enumerate() {
+            for (index, identity) in identity::step_identities(plan.graph())
+                .into_iter()
+                .enumerate()
+            {
                 steps[index].identity = identity;
                 steps[index].definition = Some(finished::definition(&plan.graph().steps()[index]));
             }

@@ -38,7 +38,7 @@ impl Stage {
         attempt: &Attempt,
     ) -> Result<Vec<(usize, OperatorStatus)>> {
         let mut built = Self::build(plan, stage, 0, attempt)?;
-        built.look();
+        built.publish_status();
         Ok(built
             .probe
             .nodes
@@ -81,7 +81,7 @@ impl Stage {
             operators[0].flow = Flow::More;
         }
         let links = stage_plan
-            .exits()
+            .target_stages()
             .map(|target| plan.stages[target].instances)
             .sum();
         let probes = stage_plan
@@ -90,7 +90,7 @@ impl Stage {
             .map(|node| {
                 OperatorProbe::new(
                     node.step,
-                    node.exit.is_some(),
+                    node.target_stage.is_some(),
                     plan.graph.steps()[node.step].peek,
                 )
             })
@@ -153,16 +153,18 @@ fn build_operators(
             .iter()
             .find(|promise| promise.index == node.step);
         let attempt = Attempt {
-            guarantee: promise.map_or(attempt.guarantee, |promise| promise.aim),
+            guarantee: promise.map_or(attempt.guarantee, |promise| promise.target_guarantee),
             ..rejects::attempt_for(&plan.graph, node.step, plan.tuning, attempt)
         };
         // A router is told how many instances it sends to. Any other operator is told how many its
         // own stage has.
-        let count = plan.stages[node.exit.unwrap_or(stage)].instances;
+        let count = plan.stages[node.target_stage.unwrap_or(stage)].instances;
         let instance = OperatorInstance {
             index,
             count,
-            senders: node.exit.map_or(0, |target| plan.senders(target).len()),
+            senders: node
+                .target_stage
+                .map_or(0, |target| plan.senders(target).len()),
             sender: plan.sender_number(stage, index, position),
             step: node.step,
             tuning: plan.tuning,
@@ -180,7 +182,7 @@ fn build_operators(
                     .push(OperatorInput { position, input });
             }
         }
-        let destination = if node.exit.is_some() {
+        let destination = if node.target_stage.is_some() {
             let first = next_link;
             next_link += count;
             let round_trip = match step.body {

@@ -23,7 +23,7 @@ impl Stage {
         waker: &Waker,
         draining: bool,
     ) -> Result<(Flow, bool)> {
-        self.probe.doing.store(position, Relaxed);
+        self.probe.activity.store(position, Relaxed);
         let (upstream, downstream) = self.operators.split_at_mut(position + 1);
         let running = &mut upstream[position];
         let mut notices = Vec::new();

@@ -285,7 +285,9 @@ impl Stage {
             .iter()
             .rposition(|running| running.flow == Flow::Pending)
             .filter(|&position| position > 0);
-        self.probe.doing.store(waits_for.unwrap_or(IDLE), Relaxed);
+        self.probe
+            .activity
+            .store(waits_for.unwrap_or(IDLE), Relaxed);
         activity
     }
 
@@ -415,8 +417,8 @@ impl RunningOperator {
 
 impl Drop for Stage {
     fn drop(&mut self) {
-        self.look();
-        self.probe.doing.store(IDLE, Relaxed);
+        self.publish_status();
+        self.probe.activity.store(IDLE, Relaxed);
         for (position, mut running) in self.operators.drain(..).enumerate() {
             // User code may panic again here. The error is ignored, since the job already has its
             // result.

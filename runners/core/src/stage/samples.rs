@@ -58,7 +58,8 @@ impl PaneSampler {
             .iter()
             .map(|node| {
                 let step = &plan.graph.steps()[node.step];
-                let routes_retractions = node.exit.is_some() && step.input.has_retractions();
+                let routes_retractions =
+                    node.target_stage.is_some() && step.input.has_retractions();
                 if routes_retractions {
                     sampler(step)
                 } else {

@@ -12,7 +12,7 @@ use crate::sync::lock;
 impl Stage {
     /// Records that the stage cannot send, because a receiver is behind.
     pub(crate) fn record_blocked(&self) {
-        self.probe.doing.store(BLOCKED, Relaxed);
+        self.probe.activity.store(BLOCKED, Relaxed);
     }
 
     /// Publishes the operators' statuses if an observer has asked for them. Call this whenever the
@@ -20,12 +20,12 @@ impl Stage {
     pub(crate) fn publish_status_if_requested(&mut self) {
         if self.probe.wants_status.load(Relaxed) {
             self.probe.wants_status.store(false, Relaxed);
-            self.look();
+            self.publish_status();
         }
     }
 
     /// Publishes each operator's current status to its probe.
-    pub fn look(&mut self) {
+    pub fn publish_status(&mut self) {
         for (running, operator) in self.operators.iter_mut().zip(&self.probe.nodes) {
             let mut status = OperatorStatus::default();
             // A source's summary is user code, and a panic there must not end the job.

@@ -343,7 +343,7 @@ pub fn connect(
         let mut tasks = Vec::new();
         for (index, stage) in instances.into_iter().enumerate() {
             let mut outbound = Vec::new();
-            for exit in layout.exits() {
+            for exit in layout.target_stages() {
                 for queues in &mut inbound[exit] {
                     // A channel holds one message for its sender on top of its capacity.
                     let (sender, receiver) = channel(plan.buffer() - 1);
@@ -395,7 +395,7 @@ fn align_watermarks(plan: &Plan, stages: &mut [Vec<Task>]) {
     let mut downstream = vec![BTreeSet::new(); stages.len()];
     for stage in (0..stages.len()).rev() {
         let aligned_targets = plan.stages[stage].nodes.iter().filter_map(|node| {
-            node.exit
+            node.target_stage
                 .filter(|&target| plan.root(target).keeps_pace_with(node.side))
         });
         downstream[stage] = aligned_targets

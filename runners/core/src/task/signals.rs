@@ -58,7 +58,7 @@ impl JobSignals {
     pub fn fail(&self, error: Error) {
         lock(&self.failure).get_or_insert(error);
         self.halt();
-        self.control.ring();
+        self.control.wake_driver();
     }
 
     /// Removes and returns the attempt's error, if there is one.
@@ -76,7 +76,7 @@ impl JobSignals {
             self.fail(error);
         }
         self.has_returned.store(true, SeqCst);
-        self.control.ring();
+        self.control.wake_driver();
     }
 
     pub(crate) fn has_returned(&self) -> bool {
@@ -102,13 +102,13 @@ impl JobSignals {
     /// Gives a task's snapshot to the coordinator.
     pub(crate) fn report(&self, task: usize, snapshot: StageSnapshot) {
         lock(&self.snapshots).push((task, snapshot));
-        self.control.ring();
+        self.control.wake_driver();
     }
 
     /// Gives the coordinator a notice for the user.
     pub(crate) fn notify(&self, notice: String) {
         lock(&self.notices).push(notice);
-        self.control.ring();
+        self.control.wake_driver();
     }
 
     pub(crate) fn take_notices(&self) -> Vec<String> {

@@ -293,7 +293,7 @@ pub struct OutputFiles {
 
 impl SinkInfo {
     /// Returns the guarantee that the sink runs with in a job whose guarantee is `job`.
-    pub fn aim(&self, job: Guarantee) -> Guarantee {
+    pub fn effective_guarantee(&self, job: Guarantee) -> Guarantee {
         match (self.delivery, self.guarantee.unwrap_or(job)) {
             (Delivery::Whole, _) => Guarantee::ExactlyOnce,
             (Delivery::Immediate, Guarantee::ExactlyOnce) => Guarantee::AtLeastOnce,

@@ -281,7 +281,7 @@ impl GraphBuilder {
     }
 
     /// Infers the properties of one collection, for a transform whose expansion depends on them.
-    pub(crate) fn shape(&self, port: Port) -> CollectionInfo {
+    pub(crate) fn info(&self, port: Port) -> CollectionInfo {
         collection_info::output(&self.infer(&mut Vec::new()).steps[port.step], port.output)
     }
 

@@ -64,8 +64,8 @@ impl<T> PCollection<T> {
     }
 
     /// Returns the properties of this collection, as inferred from the steps added so far.
-    pub fn shape(&self) -> CollectionInfo {
-        self.pipeline.builder().shape(self.port)
+    pub fn info(&self) -> CollectionInfo {
+        self.pipeline.builder().info(self.port)
     }
 
     /// Names the step or composite that produced this collection. Errors, reports and checkpoints

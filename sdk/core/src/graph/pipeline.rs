@@ -37,7 +37,7 @@ impl Pipeline {
     /// Calls `add`, and uses `place`, such as `job.yaml:7`, as the source location of the added
     /// steps in errors and reports. This method is for programs that build a pipeline from a
     /// description.
-    pub fn at_place<R>(&self, place: impl Into<String>, add: impl FnOnce() -> R) -> R {
+    pub fn at_location<R>(&self, place: impl Into<String>, add: impl FnOnce() -> R) -> R {
         let outer = self.builder().place.replace(place.into());
         let added = add();
         self.builder().place = outer;

@@ -83,7 +83,7 @@ impl OperatorStatus {
             .max_by_key(|[merged, _]| window_micros(*merged));
         self.keys += other.keys;
         self.bytes += other.bytes;
-        self.delays.judged += other.delays.judged;
+        self.delays.measured += other.delays.measured;
         self.delays.late += other.delays.late;
         self.delays.needs.merge(&other.delays.needs);
         self.fast_paths.extend(other.fast_paths.iter().cloned());
@@ -118,7 +118,7 @@ pub(crate) fn window_micros(window: Interval) -> u64 {
 #[non_exhaustive]
 pub struct LatenessStats {
     /// The number of elements that were measured.
-    pub judged: u64,
+    pub measured: u64,
     /// The number of measured elements that would be too late without an allowed lateness.
     pub late: u64,
     /// The allowed lateness, in microseconds, that each late element needed.
@@ -130,7 +130,7 @@ impl LatenessStats {
     /// result is at most 2% more than the smallest such lateness.
     pub fn lateness_for(&self, fraction: f64) -> Duration {
         // This is the number of late elements that must be kept besides the on-time elements.
-        let to_keep = (self.judged as f64 * fraction).ceil() - (self.judged - self.late) as f64;
+        let to_keep = (self.measured as f64 * fraction).ceil() - (self.measured - self.late) as f64;
         let micros = if to_keep > 0.0 {
             self.needs.quantile((to_keep - 0.5) / self.late as f64)
         } else {

@@ -47,7 +47,7 @@ impl LatenessTracker {
             }
         }
         self.observe_rows(columns, first..columns.times.len());
-        self.delays.judged += columns.times.len() as u64;
+        self.delays.measured += columns.times.len() as u64;
     }
 
     /// Measures the lateness of some rows that all arrived at the current watermark.

@@ -125,7 +125,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// Returns the order in which values are counted: by event time if the input has event times
     /// and a watermark, and otherwise by arrival.
     pub(super) fn counting_order(&self) -> Order {
-        let input = self.shape();
+        let input = self.info();
         if input.timed && input.watermark != Watermark::None {
             Order::EventTime
         } else {

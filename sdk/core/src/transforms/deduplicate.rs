@@ -97,7 +97,7 @@ impl<T: Data> PCollection<T> {
         id: impl Fn(&T) -> K + Send + Sync + 'static,
     ) -> Self {
         let _nesting = self.pipeline.nest("deduplicate");
-        let input = self.shape();
+        let input = self.info();
         let domain = if input.timed && input.watermark != Watermark::None {
             Some(TimeDomain::Event)
         } else if !input.bounded {

@@ -45,7 +45,7 @@ impl<T: Element> PCollection<T> {
     #[doc(hidden)]
     #[track_caller]
     pub fn closing_panes(self) -> Self {
-        let is_grouped = !self.shape().origins.is_empty();
+        let is_grouped = !self.info().origins.is_empty();
         self.each_batch("final_values", Kind::FinalValues, move |mut batch| {
             if is_grouped {
                 batch.columns.times = (0..batch.values.len())
@@ -166,7 +166,7 @@ impl<T: Data> PCollection<T> {
     /// fire only when the window expires, so no other step may read that grouping's panes.
     #[track_caller]
     pub fn final_values(self) -> Self {
-        if !self.shape().has_retractions() {
+        if !self.info().has_retractions() {
             return self.closing_panes();
         }
         let _nesting = self.pipeline.nest("final_values");

@@ -15,11 +15,11 @@ use crate::context::Context;
 use crate::errors::invalid_job;
 use crate::reading::{Input, Item};
 use crate::record::{Decimals, Record, TextRow, to_json};
-use crate::row::Row;
 use crate::row_schema::RowSchema;
 use crate::rows::Rows;
 use crate::steps::{Reader, Writer};
 use crate::value::Value;
+use crate::value::row::Row;
 
 /// The value of the `mode` option, which says how files are read.
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]

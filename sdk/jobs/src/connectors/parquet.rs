@@ -9,10 +9,10 @@ use super::files::write_files;
 use crate::context::Context;
 use crate::reading::Input;
 use crate::record::{Decimals, Record};
-use crate::row::Row;
 use crate::rows::Rows;
 use crate::steps::{Reader, Writer};
 use crate::value::Value;
+use crate::value::row::Row;
 
 /// The options for reading Parquet.
 #[derive(Deserialize)]

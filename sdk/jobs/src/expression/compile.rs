@@ -14,8 +14,8 @@ use cel::common::ast::{
 use super::EvalError;
 use super::functions;
 use super::operators::{self, TextHint, get_field, get_member};
-use crate::row::Row;
 use crate::value::Value;
+use crate::value::row::Row;
 
 /// The depth of the deepest syntax tree. Each operator of a chain such as `1+1+1` adds one level.
 const MAX_TREE_DEPTH: usize = 100;

@@ -18,8 +18,8 @@ use std::sync::Arc;
 use panewise::{Error, Result};
 use serde::de::{self, Deserialize, Deserializer};
 
-use crate::row::Row;
 use crate::value::Value;
+use crate::value::row::Row;
 use crate::yaml::{EXPRESSION_NEWTYPE, unclosed_quote};
 use compile::{Compiler, Evaluator, Frame};
 pub(crate) use named_fields::{FromBareName, NamedFields};

@@ -14,8 +14,8 @@ use rust_decimal::Decimal;
 
 use super::EvalError;
 use crate::errors::unknown_name;
-use crate::row::Row;
 use crate::value::Value::{Bool, Duration, List, Map, Null, Number, Text, Time};
+use crate::value::row::Row;
 use crate::value::{Value, has_leading_zero};
 
 /// The evidence in an expression's syntax that an operand is text, from weakest to strongest.

@@ -11,8 +11,8 @@ use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
 
 use crate::expression::{Expression, FromBareName};
-use crate::row::Row;
 use crate::value::Value;
+use crate::value::row::Row;
 
 /// The number of bits in the mantissa of a [`Decimal`].
 const MANTISSA_BITS: u32 = 96;

@@ -13,10 +13,10 @@ use super::aggregate::{Accumulator, Aggregate, ValueCounts};
 use crate::context::Context;
 use crate::errors::invalid_job;
 use crate::expression::{Expression, NamedFields};
-use crate::row::{Row, WINDOW_FIELDS, key_parts};
 use crate::row_schema::RowSchema;
 use crate::rows::{Rows, WindowStatus};
 use crate::value::Value;
+use crate::value::row::{Row, WINDOW_FIELDS, key_parts};
 
 /// The options of a `combine` step. This type is also the step's [`CombineFn`].
 #[derive(Clone, Deserialize)]

@@ -13,8 +13,8 @@ use crate::context::Context;
 use crate::duration::FixedDuration;
 use crate::errors::invalid_job;
 use crate::expression::Expression;
-use crate::row::Row;
 use crate::rows::{Rows, WindowStatus};
+use crate::value::row::Row;
 use crate::value::{Value, has_leading_zero};
 
 /// The options of a `join` step.

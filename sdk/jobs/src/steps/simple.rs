@@ -8,10 +8,10 @@ use super::Transform;
 use crate::context::Context;
 use crate::errors::invalid_job;
 use crate::expression::{Expression, NamedFields};
-use crate::row::Row;
 use crate::row_schema::RowSchema;
 use crate::rows::{Rows, WindowStatus};
 use crate::value::Value;
+use crate::value::row::Row;
 
 /// The `filter` step, which keeps the rows for which its expression is true.
 #[derive(Deserialize)]

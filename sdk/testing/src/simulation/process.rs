@@ -182,7 +182,7 @@ impl Process {
         self.is_dead.store(true, SeqCst);
         // The tasks hold handles on the process, so they are dropped to break the cycle.
         *lock(&self.running) = None;
-        self.plan.close();
+        self.plan.close_connectors();
         self.stop_taking_turns();
         outcome
     }
@@ -213,7 +213,7 @@ impl Process {
     }
 
     /// Returns a random number below `limit`.
-    pub(super) fn below(&self, limit: usize) -> usize {
+    pub(super) fn random_below(&self, limit: usize) -> usize {
         self.world.state().random.random_range(0..limit)
     }
 
@@ -230,7 +230,7 @@ impl Process {
             if tasks.is_empty() || !self.is_alive() {
                 break;
             }
-            let chosen = self.below(tasks.len());
+            let chosen = self.random_below(tasks.len());
             let may_run = match &self.task_gate {
                 Some(gate) => gate(self, &tasks[chosen]),
                 None => true,
@@ -252,7 +252,7 @@ impl Process {
     /// Randomly lets another process run, lets the reader take a file, and injects a fault.
     ///
     /// Returns whether the next call to the disk must fail, or an error if the process is dead.
-    pub(super) fn interfere(&self) -> io::Result<bool> {
+    pub(super) fn inject_faults(&self) -> io::Result<bool> {
         let mut state = self.world.state();
         if state.run_queue.len() > 1 && state.random.random_ratio(1, 30) {
             state.run_queue.rotate_left(1);
@@ -277,7 +277,7 @@ impl Process {
                 3..5 => self.crash(),
                 5 => self.control.stop(),
                 6 => {
-                    let path = format!("{CHECKPOINTS}/savepoint-{}", self.below(1 << 30));
+                    let path = format!("{CHECKPOINTS}/savepoint-{}", self.random_below(1 << 30));
                     // Nothing waits for the savepoint's result.
                     drop(self.control.request_savepoint(Some(path)));
                 }
@@ -299,9 +299,9 @@ impl Process {
         operation: impl FnOnce(&mut WorldState, bool) -> io::Result<T>,
     ) -> io::Result<T> {
         // The disk is slow, so tasks may run during the call.
-        let turns = [0, 0, 0, 1, 2, 20][self.below(6)];
+        let turns = [0, 0, 0, 1, 2, 20][self.random_below(6)];
         self.run_tasks(turns);
-        let fails = self.interfere()?;
+        let fails = self.inject_faults()?;
         let mut state = self.world.state();
         (self.token, name, path, fails).hash(&mut state.trace);
         if !fails {
@@ -377,10 +377,10 @@ impl Host for Process {
                     .help("give the job finite inputs that wait for nothing"),
             );
         }
-        self.run_tasks(1 + self.below(8));
+        self.run_tasks(1 + self.random_below(8));
         self.world.pass_time(TURN_MICROS);
         // A wait makes no call to the disk, so a disk fault has no effect here.
-        self.interfere().map_err(Error::failed)?;
+        self.inject_faults().map_err(Error::failed)?;
         Ok(())
     }
 

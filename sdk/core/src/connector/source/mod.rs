@@ -269,7 +269,7 @@ impl SourceInfo {
 
     /// Returns whether input is gone for good once it has been read. `is_durable` is whether the
     /// job takes checkpoints.
-    pub fn forgets(&self, is_durable: bool) -> bool {
+    pub fn cannot_replay(&self, is_durable: bool) -> bool {
         self.rereading == Rereading::Never
             || (self.rereading == Rereading::Redelivery && !is_durable)
     }

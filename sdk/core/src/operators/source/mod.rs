@@ -193,7 +193,7 @@ impl<S: Source> SourceOperator<S> {
     /// readers have already fetched must then go into the last checkpoint.
     fn must_drain_for_stop(&self) -> bool {
         let attempt = &self.instance.attempt;
-        self.info.forgets(attempt.is_durable) && attempt.is_stopping()
+        self.info.cannot_replay(attempt.is_durable) && attempt.is_stopping()
     }
 
     /// Closes the reader at `position` in `readers`, and records its split's final position.

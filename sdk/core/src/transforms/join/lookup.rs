@@ -70,7 +70,7 @@ impl<K: Key, L: Data, R: Data> Lookup<K, L, R> {
     #[track_caller]
     pub fn left_outer(self) -> PCollection<(K, (L, Option<R>))> {
         let _nesting = self.join.left.pipeline.nest("join");
-        let table = self.join.right.shape();
+        let table = self.join.right.info();
         let table_retracts = table.has_retractions();
         let keyed_fn = LookupJoin {
             table_retracts,

@@ -87,7 +87,7 @@ pub(super) fn join<K: Key, L: Data, R: Data, T: Data>(
     let keeps_too_late = too_late_senders.iter().any(Option::is_some);
     let [left, right] = join.tag_inputs();
     let both = left.flatten_with(right);
-    let input = both.shape();
+    let input = both.info();
     let groups = both.grouping("match", ToValues, None, keeps_too_late);
     let step = groups.port.step;
     if keeps_too_late {

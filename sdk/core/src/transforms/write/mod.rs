@@ -102,7 +102,7 @@ fn operator_factory<T: Element>(sink: Arc<dyn Sink<T>>) -> OperatorFactory {
         let sink = Arc::clone(&sink);
         let instance = &setup.instance;
         let info = setup.sink.cloned().unwrap_or_default();
-        let guarantee = info.aim(instance.attempt.guarantee);
+        let guarantee = info.effective_guarantee(instance.attempt.guarantee);
         if guarantee == Guarantee::AtMostOnce && instance.attempt.is_durable && !info.discards {
             let inner = SinkOperator::new(sink, instance, true);
             let is_on_cluster = instance.attempt.remote.is_some();

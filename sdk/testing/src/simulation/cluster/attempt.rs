@@ -153,7 +153,7 @@ impl<'a> Attempt<'a> {
             );
             let senders = (0..ids.len()).filter(|&other| {
                 stages[ids[other].stage]
-                    .exits()
+                    .target_stages()
                     .any(|exit| exit == id.stage)
             });
             let inbox = Inbox::new(senders);
@@ -211,18 +211,18 @@ impl<'a> Attempt<'a> {
                 return Ok(Outcome::Other);
             }
             self.machine.world.pass_time(500);
-            match self.machine.below(20) {
+            match self.machine.random_below(20) {
                 0 => {
                     if let Some(outcome) = self.advance_checkpoint()? {
                         return Ok(outcome);
                     }
                 }
                 1 => self.deliver_notice()?,
-                2 if self.machine.interfere()? => return Ok(self.replace_leader()),
+                2 if self.machine.inject_faults()? => return Ok(self.replace_leader()),
                 2 => self.wake_zombie(),
                 3..8 => self.run_leader()?,
                 _ if self.workers.is_empty() => {}
-                _ => self.run_worker(self.machine.below(self.workers.len()))?,
+                _ => self.run_worker(self.machine.random_below(self.workers.len()))?,
             }
         }
         self.machine.world.state().faults_left = 0;
@@ -275,7 +275,7 @@ impl<'a> Attempt<'a> {
     }
 
     fn run_worker(&mut self, number: usize) -> Result<()> {
-        let choice = self.machine.below(64);
+        let choice = self.machine.random_below(64);
         let live_barrier = self.live_barrier();
         let is_stop = self
             .in_progress
@@ -325,7 +325,10 @@ impl<'a> Attempt<'a> {
 
     fn run_leader(&mut self) -> Result<()> {
         let live_barrier = self.live_barrier();
-        match self.leader_inbox.pop(self.machine.below(64), live_barrier) {
+        match self
+            .leader_inbox
+            .pop(self.machine.random_below(64), live_barrier)
+        {
             Some(Packet::Record(record)) => self.leader.receive(record)?,
             Some(Packet::Barrier(id)) => {
                 if let Some(in_progress) = &mut self.in_progress {
@@ -351,7 +354,7 @@ impl<'a> Attempt<'a> {
             self.trigger_if_due()?;
             return Ok(None);
         };
-        if in_progress.is_doomed && (in_progress.is_complete || self.machine.below(8) == 0) {
+        if in_progress.is_doomed && (in_progress.is_complete || self.machine.random_below(8) == 0) {
             return Ok(None);
         }
         if !in_progress.is_complete {
@@ -410,7 +413,7 @@ impl<'a> Attempt<'a> {
             return Ok(());
         };
         // The engine's own tools stop a job without telling the leader first.
-        if kind == BarrierKind::Stop && self.machine.below(2) == 0 {
+        if kind == BarrierKind::Stop && self.machine.random_below(2) == 0 {
             self.leader.prepare_stop()?;
             self.route(None);
         }
@@ -437,7 +440,7 @@ impl<'a> Attempt<'a> {
         }
         let notice = self
             .notices
-            .swap_remove(self.machine.below(self.notices.len()));
+            .swap_remove(self.machine.random_below(self.notices.len()));
         self.notify(&notice)?;
         if self.is_unlucky() {
             self.notices.push(notice);
@@ -472,7 +475,7 @@ impl<'a> Attempt<'a> {
     }
 
     fn wake_zombie(&mut self) {
-        if self.machine.below(4) == 0
+        if self.machine.random_below(4) == 0
             && let Some(mut zombie) = self.engine.zombie.take()
         {
             // Nobody hears of a zombie's errors.

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use panewise_cluster::Leader;
 use panewise_runner::options::RunOptions;
-use panewise_sdk::{ErrorKind, Result};
+use panewise_sdk::Result;
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
@@ -55,13 +55,7 @@ pub(super) fn run_to_end(world: &Arc<World>, build: BuildJob<'_>) -> Result<u32>
         match outcome {
             Ok(Outcome::AlreadyFinished) if was_calm => return Ok(zombies),
             Ok(Outcome::LeaderReplaced) => zombies += 1,
-            Err(error)
-                if was_calm
-                    || matches!(
-                        error.kind(),
-                        ErrorKind::Panicked | ErrorKind::Refused("never_ends")
-                    ) =>
-            {
+            Err(error) if was_calm || super::is_always_a_bug(&error) => {
                 return Err(error);
             }
             _ => {}

@@ -17,7 +17,7 @@ use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
 use panewise_sdk::checkpoint::Disk;
 use panewise_sdk::{Error, Result};
 
-use super::{PART, run, upload};
+use crate::bucket::{PART_BYTES, connect, run, upload};
 use crate::files::stored::{Remote, Stamp, Stored};
 use crate::service::lock;
 
@@ -71,7 +71,7 @@ pub(crate) fn of(path: &Path) -> Result<Arc<dyn Remote>> {
         return Ok(bucket.clone());
     }
     let bucket = Bucket {
-        store: super::connect(&url)?.0,
+        store: connect(&url)?.0,
         root: root.clone(),
         open: Mutex::default(),
     };
@@ -164,8 +164,8 @@ impl Disk for Bucket {
             .get(file)
             .cloned()
             .ok_or(io::ErrorKind::NotFound)?;
-        let share = (MAX_BUFFERED_BYTES / lock(&self.open).len().max(1)).min(PART / 2);
-        for piece in bytes.chunks(PART / 2) {
+        let share = (MAX_BUFFERED_BYTES / lock(&self.open).len().max(1)).min(PART_BYTES / 2);
+        for piece in bytes.chunks(PART_BYTES / 2) {
             lock(&open_file).buffer.extend_from_slice(piece);
             if lock(&open_file).buffer.len() >= share {
                 self.sync(file)?;
@@ -284,7 +284,7 @@ impl Read for ObjectReader {
             let length = self
                 .next_fetch_bytes
                 .max(buffer.len() as u64)
-                .min(PART as u64);
+                .min(PART_BYTES as u64);
             let range = Some((self.position..self.object.size.min(self.position + length)).into());
             let options = GetOptions {
                 range,

@@ -4,6 +4,8 @@
 //! the conversion uses the *locale* of the text's input: that input's decimal separator, order of
 //! day and month, and time zone. A failed conversion returns a message for the job's author.
 
+pub(crate) mod row;
+
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
@@ -14,7 +16,7 @@ use panewise::io::{LocalMeaning, Locale};
 use panewise::time::{Spelling, Timestamp};
 use rust_decimal::Decimal;
 
-use crate::row::Row;
+use crate::value::row::Row;
 
 /// The most characters of a value that an error message quotes.
 const MAX_QUOTED_CHARS: usize = 64;

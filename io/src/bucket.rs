@@ -1,8 +1,6 @@
 //! The client for object stores (Amazon S3 and compatible stores, Google Cloud Storage and Azure
 //! Blob Storage). File connectors and checkpoint storage both use it.
 
-pub(crate) mod files;
-
 use std::io;
 use std::time::Duration;
 
@@ -19,7 +17,7 @@ use url::Url;
 const RETRY_TIMEOUT: Duration = Duration::from_secs(15);
 /// The bytes in one part of a large upload or download. Parts are needed because a request times
 /// out after 30 seconds by default.
-pub const PART: usize = 16 << 20;
+pub const PART_BYTES: usize = 16 << 20;
 
 /// Returns the store that a URL names, and the path within the store. Credentials, region and
 /// endpoint come from the environment variables that each service's own tools use.
@@ -76,7 +74,7 @@ pub fn run<T: Send>(
 /// Returns the size of the parts in which an object is uploaded. S3 takes at most 10,000 parts, so
 /// a huge object has larger parts.
 fn part_size(object_size: u64) -> usize {
-    PART.max(usize::try_from(object_size.div_ceil(10_000)).unwrap_or(usize::MAX))
+    PART_BYTES.max(usize::try_from(object_size.div_ceil(10_000)).unwrap_or(usize::MAX))
 }
 
 /// Writes one object from the pieces that `next` returns, which have `size` bytes in all. A failed
@@ -89,7 +87,7 @@ pub async fn upload(
 ) -> object_store::Result<()> {
     // An object that fits in one part is sent in a single request.
     let mut start = Vec::new();
-    while start.len() <= PART {
+    while start.len() <= PART_BYTES {
         let Some(piece) = next().await? else {
             return store.put(path, start.into()).await.map(drop);
         };
@@ -104,7 +102,7 @@ pub async fn upload(
     let sent = async {
         let mut piece = Some(start);
         while let Some(bytes) = piece {
-            for part in bytes.chunks(PART) {
+            for part in bytes.chunks(PART_BYTES) {
                 upload.wait_for_capacity(2).await?;
                 upload.write(part);
             }
@@ -127,7 +125,7 @@ mod tests {
 
     #[test]
     fn an_object_of_any_size_has_at_most_ten_thousand_parts() {
-        assert_eq!(part_size(1 << 30), PART);
+        assert_eq!(part_size(1 << 30), PART_BYTES);
         for size in [156 << 30, (157 << 30) + 1, 5 << 40] {
             assert!(u64::div_ceil(size, part_size(size) as u64) <= 10_000);
         }
