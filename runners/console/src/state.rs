@@ -59,7 +59,7 @@ pub(crate) fn to_json(monitor: &Monitor, control: &ControlHandle) -> Value {
         .iter()
         .map(|(name, reading)| json!({ "name": name, "value": reading.to_string() }))
         .collect();
-    let edges: Vec<_> = plan.edges().into_iter().collect();
+    let edges: Vec<_> = plan.edges().collect();
     let trace = if is_sampling {
         monitor.tracer.diagram()
     } else {

@@ -1,6 +1,7 @@
 //! Parses the `Debug` text of users' values, to show the values readably, and compares texts.
 
 use panewise_diagram::short_time;
+use panewise_sdk::time::Timestamp;
 
 /// One character of `Debug` text.
 struct ScannedChar {
@@ -121,8 +122,6 @@ pub(super) fn diff(left: &str, right: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use panewise_sdk::time::Timestamp;
-
     use super::*;
 
     #[test]

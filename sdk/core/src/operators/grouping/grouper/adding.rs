@@ -174,7 +174,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             element: Cow::Borrowed(element),
             window,
             time,
-            is_retraction: is_retraction,
+            is_retraction,
         };
         self.too_late
             .handle(element, self.policy, self.windows.now.watermark)
