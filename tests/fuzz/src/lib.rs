@@ -148,11 +148,11 @@ fn decode_manifest(input: &[u8]) -> bool {
 }
 
 fn batch_codec() -> BatchCodec {
-    let codecs = GRAPH.steps().iter().filter_map(|step| match step.body {
+    let mut codecs = GRAPH.steps().iter().filter_map(|step| match step.body {
         StepBody::Shuffled { batch_codec, .. } => batch_codec,
         _ => None,
     });
-    codecs.last().unwrap()
+    codecs.next().unwrap()
 }
 
 /// Decodes the input as a frame of each direction, and as each kind of content that a record can have.

@@ -307,3 +307,6 @@ impl Protocol {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;
