@@ -17,7 +17,7 @@ pub(super) struct Names<'f> {
 struct LooseName {
     text: String,
     /// Whether symbols have been kept in the text.
-    has_symbols: bool,
+    keeps_symbols: bool,
 }
 
 /// Returns whether a character is a symbol such as `$` or `%`, which can distinguish two columns.
@@ -25,13 +25,13 @@ fn is_symbol(letter: char) -> bool {
     !letter.is_alphanumeric() && !letter.is_whitespace() && !"_-.()".contains(letter)
 }
 
-fn loose_name(name: &str, has_symbols: bool) -> LooseName {
+fn loose_name(name: &str, keeps_symbols: bool) -> LooseName {
     let kept = name
         .chars()
-        .filter(|&letter| letter.is_alphanumeric() || (has_symbols && is_symbol(letter)));
+        .filter(|&letter| letter.is_alphanumeric() || (keeps_symbols && is_symbol(letter)));
     LooseName {
         text: kept.flat_map(char::to_lowercase).collect(),
-        has_symbols,
+        keeps_symbols,
     }
 }
 
@@ -69,7 +69,7 @@ impl<'f> Names<'f> {
     fn field_for(&self, title: &str, titles: &HashSet<&str>) -> Option<&'f str> {
         self.exact.get(title.trim()).copied().or_else(|| {
             let by_loose_name = [false, true]
-                .map(|has_symbols| self.by_loose_name.get(&loose_name(title, has_symbols)));
+                .map(|keeps_symbols| self.by_loose_name.get(&loose_name(title, keeps_symbols)));
             let unclaimed = by_loose_name
                 .into_iter()
                 .flatten()

@@ -18,7 +18,6 @@ use crate::service::permanent_error;
 
 /// The position in each partition at which a source starts or ends.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Bound {
     /// The oldest record that Kafka still has.
     Earliest,

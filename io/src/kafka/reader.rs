@@ -151,7 +151,7 @@ impl<T> PartitionReader<T> {
     fn check_status(&mut self, chunk: &mut Chunk<'_, T>) -> Result<()> {
         self.next_status_check = chunk.now() + STATUS_INTERVAL;
         for notice in self.consumer.poll_events()? {
-            chunk.notify(notice);
+            chunk.say(notice);
         }
         if let Some(cause) = self.consumer.background.check_topic_id(&self.split)? {
             return Err(data_loss_error(cause, chunk));

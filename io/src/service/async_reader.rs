@@ -204,7 +204,7 @@ impl<T: Send, S: Clone + Send> Reader<T, S> for AsyncReader<T, S> {
                     self.position = position;
                     self.is_at_position = true;
                 }
-                Item::Notice(notice) => chunk.notify(notice),
+                Item::Notice(notice) => chunk.say(notice),
                 Item::Lag(lag) => self.lag = Some(lag),
                 Item::RequestCheckpoint => chunk.attempt().ask_for_checkpoint(),
                 Item::CaughtUp => self.is_caught_up = true,

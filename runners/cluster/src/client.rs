@@ -97,12 +97,7 @@ impl Client {
         method: impl Fn(&dyn Publish, &Epoch<'_>) -> Result<()>,
     ) -> Result<()> {
         let attempt = lock(&self.attempt).clone();
-        let epoch = Epoch {
-            attempt: &attempt,
-            receipts: &[],
-            items: &[],
-            is_last,
-        };
+        let epoch = Epoch::new(&attempt, &[], &[], is_last);
         for step in self.plan.graph().steps() {
             if let StepBody::Sink(_, sink) = &step.body
                 && step

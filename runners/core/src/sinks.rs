@@ -97,12 +97,7 @@ impl Sinks<'_> {
                 write_rejects(rejects)
             }));
         }
-        let epoch = Epoch {
-            attempt: &attempt,
-            receipts: &state.receipts,
-            items: &state.items,
-            is_last,
-        };
+        let epoch = Epoch::new(&attempt, &state.receipts, &state.items, is_last);
         Error::catch(|| method(&**sink, &epoch)).map_err(|error| error.in_step(&step.label))
     }
 
@@ -177,12 +172,7 @@ impl Sinks<'_> {
             if let StepBody::Sink(_, sink) = &step.body
                 && let Some(state) = savepoint.steps.get_mut(&step.label.name)
             {
-                let epoch = Epoch {
-                    attempt: self.attempt,
-                    receipts: &[],
-                    items: &state.items,
-                    is_last,
-                };
+                let epoch = Epoch::new(self.attempt, &[], &state.items, is_last);
                 state.items = Error::catch(|| sink.detach(&epoch))
                     .map_err(|error| error.in_step(&step.label))?;
             }

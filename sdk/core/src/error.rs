@@ -13,9 +13,12 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// The reason why a pipeline failed validation or a job failed.
+#[derive(thiserror::Error)]
+#[error(transparent)]
 pub struct Error(Box<Details>);
 
 /// The content of an [`Error`], which is boxed to keep a `Result` small.
+#[derive(Debug, thiserror::Error)]
 struct Details {
     kind: ErrorKind,
     step: Option<StepLabel>,
@@ -224,16 +227,16 @@ impl From<std::io::Error> for Error {
     }
 }
 
-impl fmt::Display for Error {
+impl fmt::Display for Details {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(step) = &self.0.step {
+        if let Some(step) = &self.step {
             write!(f, "step {step}: ")?;
         }
-        f.write_str(&self.0.cause)?;
-        if let Some(help) = &self.0.help {
+        f.write_str(&self.cause)?;
+        if let Some(help) = &self.help {
             write!(f, "\n  help: {help}")?;
         }
-        for other in &self.0.others {
+        for other in &self.others {
             write!(f, "\n{other}")?;
         }
         Ok(())
@@ -244,11 +247,5 @@ impl fmt::Display for Error {
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
-    }
-}
-
-impl std::error::Error for Error {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(self.0.source.as_deref()?)
     }
 }

@@ -126,7 +126,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
             chunk.report_loss(format_args!("{loss}"))?;
         }
         for notice in survey.notices {
-            chunk.notify(notice);
+            chunk.say(notice);
         }
 
         let had_input = self.has_input();
@@ -147,7 +147,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         }
         if !self.has_input() && !self.has_reported_no_match {
             self.has_reported_no_match = true;
-            chunk.notify(format!("no file matches {} yet", self.files.path.display()));
+            chunk.say(format!("no file matches {} yet", self.files.path.display()));
         }
         // After a crash, only a checkpoint can tell that the log has been rotated since.
         if self.follows() && !had_input && self.has_input() {
@@ -189,7 +189,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         {
             seen.checked_size = found.size;
             if found.lacks_line_break() {
-                chunk.notify(format!(
+                chunk.say(format!(
                     "the last line of {} waits for its line break; if files appear whole, call \
                      `whole_files`, or in a job file give `mode: watch_whole_files`",
                     found.path.display()

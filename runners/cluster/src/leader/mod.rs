@@ -376,19 +376,14 @@ fn leader_attempt(
         Arc::new(move |notice| _ = notices.send(JobEvent::Notice(notice.into())));
     // The leader itself writes only the rejects that a commit finds. They must have arrived before that commit ends.
     let output = Arc::clone(events);
-    let send = Arc::new(move |step, bytes| {
+    let send = move |step, bytes| {
         output.send(JobEvent::Output {
             step,
             bytes: Encoded(bytes),
         })?;
         output.flush()
-    });
-    Attempt {
-        remote: Some(Remote {
-            process: 0,
-            step: 0,
-            send,
-        }),
-        ..plan.new_attempt(environment, &notify)
-    }
+    };
+    let mut attempt = plan.new_attempt(environment, &notify);
+    attempt.remote = Some(Remote::new(0, send));
+    attempt
 }

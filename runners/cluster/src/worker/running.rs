@@ -263,12 +263,7 @@ impl RunningStage {
             if let StepBody::Sink(_, sink) = &step.body
                 && !(items.is_empty() && receipts.is_empty())
             {
-                let epoch = Epoch {
-                    attempt: &self.attempt,
-                    receipts,
-                    items,
-                    is_last: false,
-                };
+                let epoch = Epoch::new(&self.attempt, receipts, items, false);
                 Error::catch(|| sink.seal(&epoch)).map_err(|error| error.in_step(&step.label))?;
             }
         }
@@ -290,23 +285,18 @@ fn worker_attempt(context: &WorkerContext, ids: AttemptIds) -> Attempt {
         _ = WorkerReport::Event(JobEvent::Notice(notice.into())).send(&*transport)
     });
     let transport = Arc::clone(&context.transport);
-    let send = Arc::new(move |step, bytes| {
+    let send = move |step, bytes| {
         WorkerReport::Event(JobEvent::Output {
             step,
             bytes: Encoded(bytes),
         })
         .send(&*transport)
-    });
-    Attempt {
-        number: ids.attempt,
-        token: ids.token,
-        restored: ids.restored,
-        // The leader is process 0.
-        remote: Some(Remote {
-            process: context.number() as u32 + 1,
-            step: 0,
-            send,
-        }),
-        ..context.plan.new_attempt(&*context.environment, &notify)
-    }
+    };
+    let mut attempt = context.plan.new_attempt(&*context.environment, &notify);
+    attempt.number = ids.attempt;
+    attempt.token = ids.token;
+    attempt.restored = ids.restored;
+    // The leader is process 0.
+    attempt.remote = Some(Remote::new(context.number() as u32 + 1, send));
+    attempt
 }

@@ -94,7 +94,7 @@ fn describe(step: &Step) -> Option<StateDescription<'_>> {
     if let Some(state) = &step.state {
         let mut settings = state.settings.to_vec();
         if state.has_windows {
-            for (side, name) in step.sides.iter().zip(["window", "second window"]) {
+            for (side, name) in step.input_infos.iter().zip(["window", "second window"]) {
                 settings.push((name, json!(side.strategy.window).to_string()));
             }
         }

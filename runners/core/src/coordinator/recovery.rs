@@ -148,12 +148,11 @@ impl Coordinator<'_> {
             Some(_) if manifest.phase.is_last() && savepoint_store.is_none() => latest,
             Some(_) => floor.max(latest + 1),
         };
-        let attempt = Attempt {
-            number,
-            restored: manifest.taken,
-            stopping: self.control.stop_flag(),
-            ..self.plan.new_attempt(self.host, &self.host.notifier())
-        };
+        let mut attempt = self.plan.new_attempt(self.host, &self.host.notifier());
+        attempt.number = number;
+        attempt.restored = manifest.taken;
+        attempt.stopping = self.control.stop_flag();
+
         let is_committed = is_committed || !manifest.publishes();
         Ok(Recovery {
             attempt,

@@ -267,6 +267,7 @@ impl RunOptions {
 
 /// The format in which [`Plan::explain`](crate::plan::Plan::explain) writes a plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
 pub enum Explain {
     /// A list of stages and their steps
     Text,

@@ -118,12 +118,11 @@ pub(super) fn split_request(
     options: &RunOptions,
     placement: Placement,
 ) -> SplitRequest {
-    SplitRequest {
-        parallelism,
-        ordered: source.needs.order,
-        is_durable: placement.is_durable(options),
-        allows_data_loss: options.checkpoints.allow_data_loss,
-    }
+    let mut request = SplitRequest::new(parallelism);
+    request.ordered = source.needs.order;
+    request.is_durable = placement.is_durable(options);
+    request.allows_data_loss = options.checkpoints.allow_data_loss;
+    request
 }
 
 /// Returns whether a source's elements should be spread over more workers than read them. That

@@ -269,22 +269,14 @@ impl Plan {
 
     /// Returns an attempt in this process, with no number yet.
     pub fn new_attempt(&self, environment: &dyn Environment, notify: &Notifier) -> Attempt {
-        Attempt {
-            number: 0,
-            token: environment.token(),
-            restored: 0,
-            is_durable: self.is_durable(),
-            guarantee: self.options.checkpoints.guarantee,
-            disk: environment.disk(),
-            budget: environment.budget(&self.options, notify),
-            wakeup_replies: Arc::default(),
-            allows_duplicates: self.options.checkpoints.allow_duplicates,
-            allows_data_loss: self.options.checkpoints.allow_data_loss,
-            stopping: Arc::default(),
-            rejects: None,
-            notify: Arc::clone(notify),
-            remote: None,
-        }
+        let budget = environment.budget(&self.options, notify);
+        let mut attempt = Attempt::new(environment.disk(), budget, Arc::clone(notify));
+        attempt.token = environment.token();
+        attempt.is_durable = self.is_durable();
+        attempt.guarantee = self.options.checkpoints.guarantee;
+        attempt.allows_duplicates = self.options.checkpoints.allow_duplicates;
+        attempt.allows_data_loss = self.options.checkpoints.allow_data_loss;
+        attempt
     }
 
     /// Returns the first step of a stage.

@@ -65,7 +65,7 @@ impl Stage {
         }
         let mergers = plan
             .root(stage)
-            .sides
+            .input_infos
             .iter()
             .enumerate()
             .map(|(input, collection)| {
@@ -152,10 +152,9 @@ fn build_operators(
             .promises()
             .iter()
             .find(|promise| promise.index == node.step);
-        let attempt = Attempt {
-            guarantee: promise.map_or(attempt.guarantee, |promise| promise.target_guarantee),
-            ..rejects::attempt_for(&plan.graph, node.step, plan.tuning, attempt)
-        };
+        let mut attempt = rejects::attempt_for(&plan.graph, node.step, plan.tuning, attempt);
+        attempt.guarantee = promise.map_or(attempt.guarantee, |promise| promise.target_guarantee);
+
         // A router is told how many instances it sends to. Any other operator is told how many its
         // own stage has.
         let count = plan.stages[node.target_stage.unwrap_or(stage)].instances;

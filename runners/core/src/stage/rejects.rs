@@ -13,7 +13,7 @@ use std::time::SystemTime;
 
 use futures::executor::block_on;
 use panewise_sdk::batch::{AnyBatch, Batch};
-use panewise_sdk::checkpoint::{Attempt, Barrier, Guarantee, RejectHandler, Remote, Snapshot};
+use panewise_sdk::checkpoint::{Attempt, Barrier, Guarantee, RejectHandler, Snapshot};
 use panewise_sdk::graph::{Graph, Port, StepBody};
 use panewise_sdk::operator::{Context, Flow, Operator, OperatorInstance, Tuning};
 use panewise_sdk::sink::{Epoch, SinkInfo};
@@ -52,14 +52,12 @@ pub(crate) fn attempt_for(
             branch.send(Port { step, output: 0 }, batch.into())
         }));
     }
-    Attempt {
-        rejects,
-        remote: attempt
-            .remote
-            .clone()
-            .map(|remote| Remote { step, ..remote }),
-        ..attempt.clone()
+    let mut attempt = attempt.clone();
+    attempt.rejects = rejects;
+    if let Some(remote) = &mut attempt.remote {
+        remote.step = step;
     }
+    attempt
 }
 
 /// Runs the steps downstream of a sink's rejects.
@@ -102,11 +100,9 @@ impl RejectBranch {
         let (StepBody::Fused(factory) | StepBody::Sink(factory, _)) = &step.body else {
             return Err(Error::failed("this step cannot take the rejects of a sink"));
         };
-        let attempt = attempt_for(&self.graph, index, self.tuning, &self.attempt);
-        let attempt = Attempt {
-            guarantee: Guarantee::AtLeastOnce,
-            ..attempt
-        };
+        let mut attempt = attempt_for(&self.graph, index, self.tuning, &self.attempt);
+        attempt.guarantee = Guarantee::AtLeastOnce;
+
         let instance = OperatorInstance {
             index: 0,
             count: 1,
@@ -134,12 +130,7 @@ impl RejectBranch {
         if let StepBody::Sink(_, sink) = &step.body
             && !snapshot.items.is_empty()
         {
-            sink.append(&Epoch {
-                attempt: &attempt,
-                receipts: &[],
-                items: &snapshot.items,
-                is_last: false,
-            })?;
+            sink.append(&Epoch::new(&attempt, &[], &snapshot.items, false))?;
         }
         Ok(emitted)
     }

@@ -61,6 +61,7 @@ impl fmt::Display for Guarantee {
 
 /// One run of a job, from its start or a restore until it ends or fails.
 #[derive(Clone)]
+#[non_exhaustive]
 pub struct Attempt {
     /// The attempt's number, which is greater than the number of every earlier attempt on the same
     /// checkpoints. The attempt's own checkpoints are numbered from `number + 1`.
@@ -100,6 +101,7 @@ pub struct Attempt {
 /// The context of an [`Attempt`] in one process of a cluster.
 #[derive(Clone)]
 #[allow(clippy::type_complexity)]
+#[non_exhaustive]
 pub struct Remote {
     /// A number that no other process of the attempt has.
     pub process: u32,
@@ -110,6 +112,18 @@ pub struct Remote {
 }
 
 impl Remote {
+    /// For runners: returns the value for one process. `send` takes a step's position and its bytes.
+    pub fn new(
+        process: u32,
+        send: impl Fn(usize, Vec<u8>) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            process,
+            step: 0,
+            send: Arc::new(send),
+        }
+    }
+
     /// Sends `bytes` to the application that submitted the job, which passes them to
     /// [`Publish::receive`](crate::sink::Publish::receive).
     pub fn relay(&self, bytes: Vec<u8>) -> Result<()> {
@@ -124,6 +138,26 @@ pub type Notifier = Arc<dyn Fn(&str) + Send + Sync>;
 pub type RejectHandler = Arc<dyn Fn(Vec<Reject>) -> Result<()> + Send + Sync>;
 
 impl Attempt {
+    /// For runners: returns a first attempt of a job without checkpoints, whose fields can then be set.
+    pub fn new(disk: Arc<dyn Disk>, budget: Arc<MemoryBudget>, notify: Notifier) -> Self {
+        Self {
+            number: 0,
+            token: 0,
+            restored: 0,
+            is_durable: false,
+            guarantee: Guarantee::default(),
+            disk,
+            budget,
+            wakeup_replies: Arc::default(),
+            allows_duplicates: false,
+            allows_data_loss: false,
+            stopping: Arc::default(),
+            rejects: None,
+            notify,
+            remote: None,
+        }
+    }
+
     /// Reports records that a sink cannot write, or that the sink's server will never accept.
     ///
     /// If the pipeline does not read the sink's rejects, this method returns an error that names

@@ -9,6 +9,18 @@ use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 
 use super::{CodecError, MAX_DEPTH, tag};
 
+/// The depth of nesting from which the decoder makes sure that it has enough stack.
+const STACK_CHECK_DEPTH: usize = 32;
+
+/// Calls `read`, on a new stack segment if the thread's stack is nearly full.
+#[cold]
+#[inline(never)]
+fn with_enough_stack<T>(read: impl FnOnce() -> T) -> T {
+    const MIN_FREE_BYTES: usize = 256 << 10;
+    const SEGMENT_BYTES: usize = 4 << 20;
+    stacker::maybe_grow(MIN_FREE_BYTES, SEGMENT_BYTES, read)
+}
+
 /// A deserializer that reads values from the front of a byte slice.
 pub(super) struct Decoder<'de> {
     /// The bytes that have not been read yet.
@@ -77,7 +89,11 @@ impl<'de> Decoder<'de> {
             return Err(CodecError::too_deep());
         }
         self.depth += 1;
-        let result = read(self);
+        let result = if self.depth < STACK_CHECK_DEPTH {
+            read(self)
+        } else {
+            with_enough_stack(|| read(self))
+        };
         self.depth -= 1;
         result
     }

@@ -39,8 +39,8 @@ pub use encoded::Encoded;
 pub const KEY_GROUPS: usize = 128;
 
 /// The most levels of options, sequences and maps in one value. Decoding is recursive, so without a
-/// limit damaged input could overflow the stack.
-const MAX_DEPTH: usize = 512;
+/// limit damaged input could use any amount of stack.
+const MAX_DEPTH: usize = 10_000;
 
 /// The tag bytes. Checkpoints store these numbers.
 mod tag {
@@ -340,6 +340,11 @@ mod tests {
 
     #[test]
     fn the_encoder_and_the_decoder_have_the_same_depth_limit() {
+        // The test's own values are encoded, compared and dropped recursively.
+        stacker::grow(256 << 20, check_depth_limit);
+    }
+
+    fn check_depth_limit() {
         #[derive(Debug, PartialEq, Serialize, Deserialize)]
         enum Tree {
             Leaf,

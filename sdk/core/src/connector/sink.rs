@@ -210,6 +210,7 @@ pub trait Publish: Send + Sync + 'static {
 
 /// The data that the writers of one sink gave to one checkpoint.
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct Epoch<'a> {
     /// The attempt that makes the call.
     pub attempt: &'a Attempt,
@@ -219,6 +220,23 @@ pub struct Epoch<'a> {
     pub items: &'a [Encoded],
     /// Whether the job finishes for good with this checkpoint.
     pub is_last: bool,
+}
+
+impl<'a> Epoch<'a> {
+    /// For runners: returns an epoch with these fields.
+    pub fn new(
+        attempt: &'a Attempt,
+        receipts: &'a [Encoded],
+        items: &'a [Encoded],
+        is_last: bool,
+    ) -> Self {
+        Self {
+            attempt,
+            receipts,
+            items,
+            is_last,
+        }
+    }
 }
 
 /// Writes one worker's share of an output.
@@ -307,6 +325,7 @@ impl SinkInfo {
 /// For `Console` and `Memory`, the writers relay their output to the program that submitted the
 /// job, and [`Publish`] runs in that program.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Reach {
     /// Any process can write the output.
     #[default]

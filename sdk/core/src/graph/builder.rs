@@ -260,7 +260,7 @@ impl GraphBuilder {
             outputs: step.outputs.clone(),
             body: step.body.clone(),
             input: CollectionInfo::default(),
-            sides: Vec::new(),
+            input_infos: Vec::new(),
             parallelism: step.parallelism,
             state: step.state.clone(),
             peek: step.peek,

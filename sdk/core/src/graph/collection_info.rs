@@ -60,7 +60,7 @@ pub(crate) struct Origin {
     /// panes into plain records.
     pub(crate) multi_pane: Option<Mode>,
     /// Whether the order of the elements matters, even as plain records.
-    pub(crate) is_ordered: bool,
+    pub(crate) order_matters: bool,
     /// Whether a later step has given the panes new event times.
     pub(crate) retimed: bool,
     /// Whether there is still one element for each key and window.
@@ -137,7 +137,7 @@ impl CollectionInfo {
     /// Returns whether the collection can hold several panes of one window, or records made from
     /// such panes. The order of the elements then matters.
     pub(crate) fn has_several_panes(&self) -> bool {
-        self.origins.iter().any(|origin| origin.is_ordered)
+        self.origins.iter().any(|origin| origin.order_matters)
     }
 
     /// Returns whether a grouping of the collection merges windows.
@@ -242,7 +242,7 @@ impl CollectionInfo {
     }
 }
 
-/// Fills in `input` and `sides` of each step. The steps' `needs` must already be inferred.
+/// Fills in `input` and `input_infos` of each step. The steps' `needs` must already be inferred.
 pub(super) fn infer(steps: &mut [Step]) {
     for index in 0..steps.len() {
         let Step {
@@ -251,19 +251,19 @@ pub(super) fn infer(steps: &mut [Step]) {
             inputs,
             ..
         } = &steps[index];
-        let sides: Vec<_> = inputs
+        let input_infos: Vec<_> = inputs
             .iter()
             .map(|port| output(&steps[port.step], port.output))
             .collect();
         let mut input = match kind {
             Kind::Source(info) => CollectionInfo::of_source(info),
-            Kind::Flatten => sides
+            Kind::Flatten => input_infos
                 .iter()
                 .cloned()
                 .reduce(CollectionInfo::flatten)
                 .unwrap_or_default(),
-            Kind::Side { .. } => sides[0].clone(),
-            _ => sides
+            Kind::Side { .. } => input_infos[0].clone(),
+            _ => input_infos
                 .iter()
                 .cloned()
                 .reduce(CollectionInfo::join)
@@ -277,7 +277,7 @@ pub(super) fn infer(steps: &mut [Step]) {
             strategy.trigger = Trigger::Never;
         }
         steps[index].input = input;
-        steps[index].sides = sides;
+        steps[index].input_infos = input_infos;
     }
 }
 
@@ -323,19 +323,19 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
             }
             info.set_retimed();
         }
-        Kind::Changelog | Kind::Upserts => {
+        Kind::ToChangelog | Kind::Upserts => {
             for origin in &mut info.origins {
                 origin.multi_pane = None;
             }
         }
-        Kind::Changes => {
+        Kind::FromChanges => {
             info.strategy.mode = Some(Mode::Retracting);
             info.origins.push(Origin {
                 step: step.label.clone(),
                 strategy: Strategy::default(),
                 bounded: false,
                 multi_pane: Some(Mode::Retracting),
-                is_ordered: true,
+                order_matters: true,
                 retimed: true,
                 uniqueness: Uniqueness::Reshaped,
             });
@@ -346,7 +346,7 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
             info.trigger_is_implied = true;
             for origin in &mut info.origins {
                 origin.multi_pane = None;
-                origin.is_ordered = false;
+                origin.order_matters = false;
                 origin.retimed = false;
                 origin.strategy.timestamp = PaneTime::End;
             }
@@ -379,13 +379,13 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
             } else {
                 None
             };
-            let is_ordered = multi_pane.is_some() && !bounded;
+            let order_matters = multi_pane.is_some() && !bounded;
             info.origins = vec![Origin {
                 step: step.label.clone(),
                 strategy,
                 bounded,
                 multi_pane,
-                is_ordered,
+                order_matters,
                 retimed: false,
                 uniqueness: Uniqueness::Intact,
             }];
@@ -405,8 +405,8 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
         Kind::Side { .. } => {
             // The step cannot end before its side input is ready. An unbounded side input becomes
             // ready only as it runs, so it makes the output unbounded too.
-            info.wall_clock |= info.bounded && !step.sides[1].bounded;
-            info.bounded &= step.sides[1].bounded;
+            info.wall_clock |= info.bounded && !step.input_infos[1].bounded;
+            info.bounded &= step.input_infos[1].bounded;
         }
         Kind::ProcessingTimeStamps => {
             info.watermark = Watermark::Exact;
@@ -437,8 +437,8 @@ fn apply_keyed_step(info: &mut CollectionInfo, spec: &KeyedSpec, step: &Step) {
         info.strategy.window = Arc::new(Global);
         info.conflicts.remove("window");
     }
-    if spec.waits_for_table {
-        info.watermark = step.sides[0].watermark;
+    if spec.waits_for_lookup_side {
+        info.watermark = step.input_infos[0].watermark;
     } else if spec.order != Order::Arrival || spec.retracts {
         info.watermark = Watermark::Exact;
     }
@@ -449,7 +449,7 @@ fn apply_keyed_step(info: &mut CollectionInfo, spec: &KeyedSpec, step: &Step) {
     });
     for origin in &mut info.origins {
         origin.multi_pane = None;
-        origin.is_ordered = false;
+        origin.order_matters = false;
     }
     // Output that is emitted when the global window's state expires also has the end of time as its
     // event time.
@@ -459,7 +459,7 @@ fn apply_keyed_step(info: &mut CollectionInfo, spec: &KeyedSpec, step: &Step) {
             strategy: Strategy::default(),
             bounded: true,
             multi_pane: None,
-            is_ordered: false,
+            order_matters: false,
             retimed: false,
             uniqueness: Uniqueness::Reshaped,
         });
@@ -474,7 +474,7 @@ fn apply_keyed_step(info: &mut CollectionInfo, spec: &KeyedSpec, step: &Step) {
             strategy: Strategy::default(),
             bounded: false,
             multi_pane: Some(Mode::Retracting),
-            is_ordered: true,
+            order_matters: true,
             retimed: false,
             uniqueness: Uniqueness::Reshaped,
         }];

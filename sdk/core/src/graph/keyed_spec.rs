@@ -60,7 +60,7 @@ pub(crate) struct KeyedSpec {
     pub(crate) has_user_timers: bool,
     /// Whether the second input is a lookup table. The first input then waits until the table has
     /// been loaded, but never waits for the table's watermark.
-    pub(crate) waits_for_table: bool,
+    pub(crate) waits_for_lookup_side: bool,
     /// Whether the result depends on the arrival order of each input, so that a bounded input must
     /// be read in order.
     pub(crate) needs_order: [bool; 2],

@@ -54,8 +54,8 @@ pub struct OperatorSetup<'a> {
     /// The properties of the step's inputs, combined.
     pub input: &'a CollectionInfo,
     /// The properties of each input, for a step that tells its inputs apart.
-    pub sides: &'a [CollectionInfo],
-    /// For a router, the index in `sides` of the input that it routes.
+    pub input_infos: &'a [CollectionInfo],
+    /// For a router, the index in `input_infos` of the input that it routes.
     pub side: usize,
     /// The requirements of later steps on this step's output.
     pub needs: DownstreamNeeds,
@@ -89,11 +89,11 @@ pub(crate) enum Kind {
     /// Gives elements new times, at most `bound` earlier than their old ones.
     Retime { bound: Option<Duration> },
     /// Turns panes and retractions into plain records.
-    Changelog,
+    ToChangelog,
     /// Turns panes and retractions into upserts and deletes by key and window.
     Upserts,
     /// Turns plain records into insertions and retractions.
-    Changes,
+    FromChanges,
     /// Passes on an input that has no retractions, and needs only each window's last pane.
     FinalValues,
     /// Merges several collections into one.
@@ -176,7 +176,7 @@ pub struct Step {
     /// The properties of the step's inputs, combined.
     pub input: CollectionInfo,
     /// The properties of each input. A flatten does not use them.
-    pub sides: Vec<CollectionInfo>,
+    pub input_infos: Vec<CollectionInfo>,
     /// The number of instances that the user has asked for.
     pub parallelism: Option<usize>,
     /// A description of the step's state, if the step has state and is not a source, a grouping or
@@ -234,7 +234,7 @@ impl Step {
     ) -> OperatorSetup<'_> {
         OperatorSetup {
             input: &self.input,
-            sides: &self.sides,
+            input_infos: &self.input_infos,
             side,
             needs: self.needs,
             inputs,
@@ -261,8 +261,8 @@ impl Step {
     pub fn keeps_pace_with(&self, side: usize) -> bool {
         side == 0
             || match &self.kind {
-                Kind::Keyed { spec, .. } => !spec.waits_for_table && !spec.retracts,
-                _ => !self.sides[side].strategy.window.is_global(),
+                Kind::Keyed { spec, .. } => !spec.waits_for_lookup_side && !spec.retracts,
+                _ => !self.input_infos[side].strategy.window.is_global(),
             }
     }
 
@@ -388,7 +388,7 @@ impl Graph {
             kind: Kind::Reshuffle,
             ..self.steps[source].clone()
         };
-        step.sides = vec![step.input.clone()];
+        step.input_infos = vec![step.input.clone()];
         step.parallelism = None;
         step.label.name.push_str("/spread");
         step.outputs.truncate(1);

@@ -38,7 +38,7 @@ fn of_input(kind: &Kind, side: usize, output: DownstreamNeeds) -> DownstreamNeed
             greatest_time: output.greatest_time,
             ..DownstreamNeeds::default()
         },
-        Kind::Changelog | Kind::Upserts | Kind::Sink(_) | Kind::Source(_) => observes_all,
+        Kind::ToChangelog | Kind::Upserts | Kind::Sink(_) | Kind::Source(_) => observes_all,
         Kind::Keyed { spec, .. } => DownstreamNeeds {
             order: spec.needs_order[side],
             progress: true,
@@ -51,7 +51,7 @@ fn of_input(kind: &Kind, side: usize, output: DownstreamNeeds) -> DownstreamNeed
             ..observes_all
         },
         Kind::Async | Kind::ProcessingTimeStamps => observes_all,
-        Kind::Changes => DownstreamNeeds {
+        Kind::FromChanges => DownstreamNeeds {
             order: true,
             ..observes_all
         },

@@ -16,6 +16,7 @@ use crate::time::Timestamp;
 
 /// An event that travels between the elements of a batch, such as an advance of the watermark.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ControlMessage {
     /// The watermark advances to this time. At the end of the input, the watermark advances to
     /// [`Timestamp::MAX`].

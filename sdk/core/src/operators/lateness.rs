@@ -24,7 +24,7 @@ impl LatenessTracker {
     /// Returns a tracker, or `None` if no element can be late. `by_window` is whether lateness is
     /// measured from the end of an element's window.
     pub(crate) fn new(setup: &OperatorSetup<'_>, by_window: bool) -> Option<Self> {
-        let input = setup.sides.get(setup.side).unwrap_or(setup.input);
+        let input = setup.input_infos.get(setup.side).unwrap_or(setup.input);
         if !input.has_late_elements() || (by_window && input.strategy.window.is_global()) {
             return None;
         }

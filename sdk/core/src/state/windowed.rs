@@ -2,7 +2,7 @@
 //!
 //! Each key has a *wake time*. When the watermark reaches a key's wake time, the owner *visits* the
 //! key to fire or expire its windows. The owner calls [`Windowed::advance`], and then alternates
-//! [`Windowed::visiting`] and [`Windowed::sleep`] until no key is due.
+//! [`Windowed::current_due_key`] and [`Windowed::sleep`] until no key is due.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -150,7 +150,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         }
         let (slot, cold_info) = self.store.admit(lookup, key.clone())?;
         if let Some(cold_info) = cold_info {
-            self.wake_by(slot, cold_info.due[EVENT_TIME]);
+            self.set_timer_no_later_than(slot, cold_info.due[EVENT_TIME]);
         }
         Ok((slot, cold_info.is_some()))
     }
@@ -165,7 +165,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
             None => self.store.thaw_due(EVENT_TIME, self.watermark)?,
         };
         for (slot, cold_info) in &thawed {
-            self.wake_by(*slot, cold_info.due[EVENT_TIME]);
+            self.set_timer_no_later_than(*slot, cold_info.due[EVENT_TIME]);
         }
         let slots: Vec<_> = thawed.into_iter().map(|(slot, _)| slot).collect();
         if processing_time.is_none() {
@@ -211,7 +211,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
 
     /// Makes sure that a key is visited once the watermark reaches `time`.
     #[inline]
-    pub(crate) fn wake_by(&mut self, slot: Slot, time: Timestamp) {
+    pub(crate) fn set_timer_no_later_than(&mut self, slot: Slot, time: Timestamp) {
         if let Some((_, state)) = self.store.table.get_mut(slot)
             && time < state.wake
         {
@@ -288,7 +288,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
                 for &slot in slots {
                     if let Some((_, state)) = this.store.table.get_mut(slot) {
                         let time = wake(owner, slot, &mut state.windows);
-                        this.wake_by(slot, time);
+                        this.set_timer_no_later_than(slot, time);
                     }
                 }
                 this.spill_if_needed(|slot, windows| release(owner, slot, windows))
@@ -299,7 +299,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
     /// Returns the key to visit now. The same key is returned until [`Self::sleep`] is called for
     /// it.
     #[inline]
-    pub(crate) fn visiting(&mut self) -> Option<(Slot, &K, &mut KeyWindows<T>)> {
+    pub(crate) fn current_due_key(&mut self) -> Option<(Slot, &K, &mut KeyWindows<T>)> {
         loop {
             let slot = *self.due.last()?;
             if self.due.len() <= self.not_prefetched {
@@ -334,7 +334,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         match self.store.table.get_mut(slot) {
             Some((_, state)) if state.windows.first().is_some() => {
                 state.wake = Timestamp::MAX;
-                self.wake_by(slot, time);
+                self.set_timer_no_later_than(slot, time);
             }
             _ => self.store.table.remove(slot),
         }
@@ -371,12 +371,12 @@ mod tests {
         windows.remove(window(end));
         windows.insert(window(end), value);
         state.store.note_change(slot, window(end).end);
-        state.wake_by(slot, window(end).end);
+        state.set_timer_no_later_than(slot, window(end).end);
     }
 
     fn expire(state: &mut Windowed<u32, u64>, time: Timestamp) {
         state.advance(time);
-        while let Some((slot, _, key)) = state.visiting() {
+        while let Some((slot, _, key)) = state.current_due_key() {
             while let Some(first) = key.windows.first().filter(|first| first.end <= time) {
                 key.windows.remove(first);
             }

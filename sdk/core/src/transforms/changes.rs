@@ -47,7 +47,7 @@ impl<T: Element> PCollection<Change<T>> {
     /// goes to the [too-late output](Self::with_too_late).
     #[track_caller]
     pub fn apply_changes(self) -> PCollection<T> {
-        self.each_batch("apply_changes", Kind::Changes, |batch| {
+        self.each_batch("apply_changes", Kind::FromChanges, |batch| {
             let Batch {
                 values,
                 mut columns,

@@ -24,7 +24,7 @@ impl<T: Element> PCollection<T> {
     /// [`map_with`](Self::map_with).
     #[track_caller]
     pub fn with_panes(self) -> PCollection<Pane<T>> {
-        self.each_batch("with_panes", Kind::Changelog, |batch| {
+        self.each_batch("with_panes", Kind::ToChangelog, |batch| {
             let Batch {
                 values,
                 mut columns,

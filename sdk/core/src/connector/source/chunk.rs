@@ -104,7 +104,7 @@ impl<T> Chunk<'_, T> {
     }
 
     /// Sends a notice to the person who operates the job. The runner adds the step's name.
-    pub fn notify(&mut self, notice: impl Into<String>) {
+    pub fn say(&mut self, notice: impl Into<String>) {
         self.notices.push(notice.into());
     }
 

@@ -186,6 +186,7 @@ pub enum Read {
 
 /// The parameters for dividing a source into splits.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct SplitRequest {
     /// The number of workers. The splits of a stream with an estimated watermark must not depend on
     /// this number.
@@ -196,6 +197,18 @@ pub struct SplitRequest {
     pub is_durable: bool,
     /// Whether [`Source::resume`] may skip input that no longer exists.
     pub allows_data_loss: bool,
+}
+
+impl SplitRequest {
+    /// Returns a request for this many workers, with every other field false.
+    pub fn new(parallelism: usize) -> Self {
+        Self {
+            parallelism,
+            ordered: false,
+            is_durable: false,
+            allows_data_loss: false,
+        }
+    }
 }
 
 /// The properties of a source that the planner needs.

@@ -82,7 +82,7 @@ pub(super) fn check_keyed_step(
     let combined = &step.input;
     let is_windowed = !spec.ignores_windows && !combined.strategy.window.is_global();
     let by_time = spec.order != Order::Arrival || is_windowed;
-    for (side, input) in step.sides.iter().enumerate() {
+    for (side, input) in step.input_infos.iter().enumerate() {
         if !spec.takes_retractions[side] {
             check_no_retractions(input)?;
         }
@@ -152,7 +152,7 @@ pub(super) fn check_keyed_step(
 /// Checks a step with a side input. `is_list` is whether the view keeps every element of the side
 /// input, so that none replaces another.
 pub(super) fn check_side_input(is_list: bool, step: &Step) -> Result<()> {
-    let [main, side] = &step.sides[..] else {
+    let [main, side] = &step.input_infos[..] else {
         return Ok(());
     };
     let is_windowed = !side.strategy.window.is_global();

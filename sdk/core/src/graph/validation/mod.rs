@@ -79,7 +79,7 @@ fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
         Kind::Async | Kind::ProcessingTimeStamps => keyed::check_no_retractions(&step.input)?,
         Kind::FinalValues => views::check_final_values(&step.input)?,
         Kind::Upserts => views::check_upserts(&step.input)?,
-        Kind::Changes => views::check_changes(&step.input)?,
+        Kind::FromChanges => views::check_changes(&step.input)?,
         Kind::Sink(info) => {
             views::check_sink(info, &step.input, &graph.steps[..index])?;
             if let Some(files) = &info.files {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Grid, Interval, MAX_WINDOWS_PER_ELEMENT, WindowFn};
+use super::{Interval, MAX_WINDOWS_PER_ELEMENT, WindowFn, WindowGrid};
 use crate::time::{Timestamp, in_micros};
 
 /// One window for all of time. The watermark reaches the window's end only when the input ends.
@@ -17,8 +17,8 @@ impl WindowFn for Global {
         windows.push(Interval::GLOBAL);
     }
 
-    fn grid(&self) -> Option<Grid> {
-        Some(Grid::GLOBAL)
+    fn grid(&self) -> Option<WindowGrid> {
+        Some(WindowGrid::GLOBAL)
     }
 }
 
@@ -39,8 +39,8 @@ impl WindowFn for Fixed {
         windows.extend(self.grid().map(|grid| grid.slice_of(time)));
     }
 
-    fn grid(&self) -> Option<Grid> {
-        Grid::new(self.size, self.size, self.offset)
+    fn grid(&self) -> Option<WindowGrid> {
+        WindowGrid::new(self.size, self.size, self.offset)
     }
 
     fn validate(&self) -> Result<(), String> {
@@ -71,8 +71,8 @@ impl WindowFn for Sliding {
         }
     }
 
-    fn grid(&self) -> Option<Grid> {
-        Grid::new(self.size, self.period, self.offset)
+    fn grid(&self) -> Option<WindowGrid> {
+        WindowGrid::new(self.size, self.period, self.offset)
     }
 
     fn validate(&self) -> Result<(), String> {

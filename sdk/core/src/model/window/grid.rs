@@ -10,7 +10,7 @@ use crate::time::{Timestamp, in_micros};
 /// A grid cuts time into equal *slices*, such that each slice lies wholly inside or wholly outside
 /// any window. All lengths are in microseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Grid {
+pub struct WindowGrid {
     size: i64,
     period: i64,
     offset: i64,
@@ -18,7 +18,7 @@ pub struct Grid {
     slice: i64,
 }
 
-impl Grid {
+impl WindowGrid {
     /// The grid of the global window, which has one window and one slice.
     pub(crate) const GLOBAL: Self = Self {
         size: 0,
@@ -97,7 +97,7 @@ impl Grid {
 
     /// Returns the first window that ends after `time`.
     #[inline]
-    pub(crate) fn next_to_end(&self, time: Timestamp) -> Interval {
+    pub(crate) fn first_window_ending_after(&self, time: Timestamp) -> Interval {
         if self.period == 0 {
             return Interval::GLOBAL;
         }
@@ -133,7 +133,7 @@ mod tests {
             (7, 5, 1),
         ] {
             let micros = |count: i64| Duration::from_micros(count as u64);
-            let grid = Grid::new(micros(size), micros(period), micros(offset)).unwrap();
+            let grid = WindowGrid::new(micros(size), micros(period), micros(offset)).unwrap();
             let starts = (-80..80).map(|n| offset + n * period);
             let all: Vec<_> = starts
                 .map(|start| Interval::new(at(start), at(start + size)))
@@ -142,11 +142,14 @@ mod tests {
                 let containing: Vec<_> = all.iter().copied().filter(|w| w.contains(time)).collect();
                 assert_eq!(grid.windows_of(time).collect::<Vec<_>>(), containing);
                 assert_eq!(
-                    Some(&grid.next_to_end(time)),
+                    Some(&grid.first_window_ending_after(time)),
                     all.iter().find(|w| w.end > time)
                 );
-                let next = grid.next_to_end(time);
-                assert_eq!(grid.ending_at(next.end), [next, grid.next_to_end(next.end)]);
+                let next = grid.first_window_ending_after(time);
+                assert_eq!(
+                    grid.ending_at(next.end),
+                    [next, grid.first_window_ending_after(next.end)]
+                );
                 let slice = grid.slice_of(time);
                 assert!(slice.contains(time));
                 assert!(
@@ -160,12 +163,12 @@ mod tests {
     #[test]
     fn the_ends_of_time_do_not_overflow() {
         for size in [Duration::from_secs(7), Duration::MAX] {
-            let grid = Grid::new(size, size, Duration::from_secs(3)).unwrap();
+            let grid = WindowGrid::new(size, size, Duration::from_secs(3)).unwrap();
             for time in [Timestamp::MIN, Timestamp::EPOCH, Timestamp::END] {
                 assert!(grid.slice_of(time).contains(time));
                 assert_eq!(
                     grid.windows_of(time).collect::<Vec<_>>(),
-                    [grid.next_to_end(time)]
+                    [grid.first_window_ending_after(time)]
                 );
             }
         }

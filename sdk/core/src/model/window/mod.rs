@@ -17,7 +17,7 @@ use crate::time::Timestamp;
 pub(crate) use builtin::ByElement;
 pub use builtin::{Fixed, Global, Sessions, Sliding};
 pub use calendar::Calendar;
-pub use grid::Grid;
+pub use grid::WindowGrid;
 pub use settings::{Emit, Mode, PaneTime, TooLate, Window};
 pub use strategy::Strategy;
 
@@ -137,7 +137,7 @@ pub trait WindowFn: fmt::Debug + Send + Sync + 'static {
 
     /// Returns the regular grid that the windows form, if they form one. A grid enables
     /// pre-combining and slicing.
-    fn grid(&self) -> Option<Grid> {
+    fn grid(&self) -> Option<WindowGrid> {
         None
     }
 
@@ -150,7 +150,7 @@ pub trait WindowFn: fmt::Debug + Send + Sync + 'static {
 impl dyn WindowFn {
     /// Returns whether all elements fall into the global window.
     pub fn is_global(&self) -> bool {
-        self.grid() == Some(Grid::GLOBAL)
+        self.grid() == Some(WindowGrid::GLOBAL)
     }
 
     /// Replaces the content of `windows` with the windows of an element at `time`, and checks that

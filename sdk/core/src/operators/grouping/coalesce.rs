@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::graph::OperatorSetup;
 use crate::model::batch::ControlMessage;
 use crate::model::trigger::machine::TriggerMachine;
-use crate::model::window::Grid;
+use crate::model::window::WindowGrid;
 use crate::time::{Timestamp, in_micros};
 
 /// The interval between heartbeats, which are watermarks that are kept only to show that this
@@ -16,7 +16,7 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(20);
 /// A filter for the control messages that one router sends.
 pub(super) struct WatermarkCoalescer {
     /// The regular layout of the windows. Without one, every watermark may matter.
-    grid: Option<Grid>,
+    grid: Option<WindowGrid>,
     /// The allowed lateness in microseconds.
     lateness: i64,
     /// The next watermark at which a window ends or expires.
@@ -101,10 +101,10 @@ impl WatermarkCoalescer {
         let crosses_boundary = watermark >= self.boundary;
         if crosses_boundary {
             let expiry = grid
-                .next_to_end(watermark.plus(-self.lateness))
+                .first_window_ending_after(watermark.plus(-self.lateness))
                 .end
                 .plus(self.lateness);
-            self.boundary = grid.next_to_end(watermark).end.min(expiry);
+            self.boundary = grid.first_window_ending_after(watermark).end.min(expiry);
         }
         crosses_boundary
     }

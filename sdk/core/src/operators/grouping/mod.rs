@@ -38,7 +38,7 @@ use crate::graph::{BatchCodec, OperatorFactory, OperatorSetup, StepBody};
 use crate::model::combine::CombineFn;
 use crate::model::combine::retained::Retained;
 use crate::model::trigger::Trigger;
-use crate::model::window::{Grid, PaneTime, Strategy};
+use crate::model::window::{PaneTime, Strategy, WindowGrid};
 use grouper::Grouper;
 use router::Router;
 pub(crate) use router::scatter;
@@ -111,7 +111,7 @@ fn effective_strategy(setup: &OperatorSetup<'_>) -> Strategy {
 
 /// Returns the grid of the windows, if fast paths are on and the watermark matters only when it
 /// crosses a window's end or expiry.
-fn fast_grid(setup: &OperatorSetup<'_>) -> Option<Grid> {
+fn fast_grid(setup: &OperatorSetup<'_>) -> Option<WindowGrid> {
     let strategy = &setup.input.strategy;
     let fast = !setup.instance.tuning.checked
         && strategy.timestamp == PaneTime::End
@@ -121,7 +121,7 @@ fn fast_grid(setup: &OperatorSetup<'_>) -> Option<Grid> {
 
 /// Returns the [`fast_grid`], if the output also cannot depend on when an on-time element was added
 /// to its window.
-fn on_time_grid(setup: &OperatorSetup<'_>) -> Option<Grid> {
+fn on_time_grid(setup: &OperatorSetup<'_>) -> Option<WindowGrid> {
     let grid = fast_grid(setup)?;
     let applies = !setup.input.has_retractions() && effective_strategy(setup).first_fires_on_time();
     applies.then_some(grid)

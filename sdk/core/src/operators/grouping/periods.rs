@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::graph::OperatorSetup;
 use crate::model::batch::{Batch, ControlMessage};
 use crate::model::trigger::Trigger;
-use crate::model::window::Grid;
+use crate::model::window::WindowGrid;
 use crate::time::Timestamp;
 
 /// The lower bound on how long partial aggregates are held, when processing time is the wall clock.
@@ -22,7 +22,7 @@ const LONGEST_WAIT: Duration = Duration::from_millis(500);
 /// The schedule on which partial aggregates are sent.
 pub(super) struct PeriodicFlush {
     /// The trigger's periods.
-    grid: Grid,
+    grid: WindowGrid,
     /// The shortest time for which partial aggregates are held, or `None` if processing time comes
     /// from the input.
     wait: Option<Duration>,
@@ -50,7 +50,7 @@ impl PeriodicFlush {
             return None;
         }
         Some(Self {
-            grid: Grid::new(period, period, offset)?,
+            grid: WindowGrid::new(period, period, offset)?,
             wait,
             due: None,
         })
@@ -69,7 +69,7 @@ impl PeriodicFlush {
         let due = *self.due.get_or_insert_with(|| {
             let left = self
                 .grid
-                .next_to_end(now)
+                .first_window_ending_after(now)
                 .end
                 .as_micros()
                 .abs_diff(now.as_micros());
@@ -92,7 +92,7 @@ impl PeriodicFlush {
                 && self.wait.is_none()
                 && self.due.is_none_or(|due| due <= clock)
             {
-                self.due = Some(self.grid.next_to_end(clock).end);
+                self.due = Some(self.grid.first_window_ending_after(clock).end);
                 cuts.push(position);
             }
         }

@@ -27,7 +27,7 @@ use crate::graph::operator::OperatorInstance;
 use crate::graph::status::OperatorStatus;
 use crate::model::batch::{Batch, ControlMessage, Cursor};
 use crate::model::combine::CombineFn;
-use crate::model::window::{Grid, Interval};
+use crate::model::window::{Interval, WindowGrid};
 use crate::spill::{sampled_weight, weight};
 use crate::state::LOOK_AHEAD;
 use crate::time::Timestamp;
@@ -71,7 +71,7 @@ struct Trial {
 /// The partial aggregates that one router has not sent yet.
 pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
     combiner: Arc<C>,
-    grid: Grid,
+    grid: WindowGrid,
     watermark: Timestamp,
     slices: Vec<OpenSlice<K, C::Accumulator>>,
     /// The index in `slices` of each slice, by its start.
@@ -111,7 +111,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
         }
     }
 
-    pub(super) fn new(combiner: Arc<C>, grid: Grid, instance: &OperatorInstance) -> Self {
+    pub(super) fn new(combiner: Arc<C>, grid: WindowGrid, instance: &OperatorInstance) -> Self {
         Self {
             combiner,
             grid,
@@ -363,7 +363,12 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
     fn open(&mut self, slice: Interval) -> Option<usize> {
         let is_clipped = slice != Interval::GLOBAL
             && (slice.start == Timestamp::MIN || slice.end == Timestamp::MAX);
-        if is_clipped || !self.grid.next_to_end(slice.start).contains(slice.start) {
+        if is_clipped
+            || !self
+                .grid
+                .first_window_ending_after(slice.start)
+                .contains(slice.start)
+        {
             return None;
         }
         self.earliest_end = self.earliest_end.min(slice.end);

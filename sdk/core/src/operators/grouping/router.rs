@@ -17,7 +17,7 @@ use crate::graph::operator::{Context, Flow, Operator, OperatorInstance};
 use crate::graph::status::OperatorStatus;
 use crate::model::batch::{AnyBatch, Batch, ControlMessage};
 use crate::model::combine::CombineFn;
-use crate::model::window::Grid;
+use crate::model::window::WindowGrid;
 use crate::operators::lateness::LatenessTracker;
 use crate::time::Timestamp;
 
@@ -49,7 +49,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
         let mut grid =
             super::on_time_grid(setup).filter(|grid| combiner.shrinks() || grid.is_tumbling());
         let mut periods = None;
-        if let Some(tumbling) = super::fast_grid(setup).filter(Grid::is_tumbling)
+        if let Some(tumbling) = super::fast_grid(setup).filter(WindowGrid::is_tumbling)
             && let Some(schedule) = PeriodicFlush::of(setup)
         {
             grid = Some(tumbling);

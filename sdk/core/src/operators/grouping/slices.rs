@@ -6,7 +6,7 @@
 use crate::element::{Data, Key};
 use crate::error::Result;
 use crate::model::combine::CombineFn;
-use crate::model::window::{Grid, Interval};
+use crate::model::window::{Interval, WindowGrid};
 use crate::state::{Slot, StoreConfig, Windowed};
 use crate::time::Timestamp;
 
@@ -20,12 +20,12 @@ pub(super) struct AssembledWindow<K, A> {
 /// The accumulators of each key, by slice. A key's event-time timer is set for the end of the next
 /// window that contains one of its slices.
 pub(super) struct Slices<K, A> {
-    grid: Grid,
+    grid: WindowGrid,
     pub(super) state: Windowed<K, A>,
 }
 
 impl<K: Key, A: Data> Slices<K, A> {
-    pub(super) fn new(grid: Grid, config: StoreConfig<'_>) -> Self {
+    pub(super) fn new(grid: WindowGrid, config: StoreConfig<'_>) -> Self {
         Self {
             grid,
             state: Windowed::new(config),
@@ -38,13 +38,17 @@ impl<K: Key, A: Data> Slices<K, A> {
         if watermark == Timestamp::MAX {
             watermark
         } else {
-            self.grid.next_to_end(watermark).start
+            self.grid.first_window_ending_after(watermark).start
         }
     }
 
     /// Sets the keys' timers after the slices have been loaded from a checkpoint.
     pub(super) fn restored(&mut self, watermark: Timestamp) -> Result<()> {
-        let wake = |oldest: Interval| self.grid.next_to_end(oldest.start.max(watermark)).end;
+        let wake = |oldest: Interval| {
+            self.grid
+                .first_window_ending_after(oldest.start.max(watermark))
+                .end
+        };
         self.state.restored(
             &mut (),
             |(), _, slices| slices.first().map_or(Timestamp::MAX, wake),
@@ -83,8 +87,10 @@ impl<K: Key, A: Data> Slices<K, A> {
         state.windows.insert(slice, partial);
         // A key whose timer fires by the end of this slice needs no new timer.
         if state.wake > slice.end {
-            self.state
-                .wake_by(slot, self.grid.next_to_end(slice.start).end);
+            self.state.set_timer_no_later_than(
+                slot,
+                self.grid.first_window_ending_after(slice.start).end,
+            );
         }
     }
 
@@ -94,7 +100,7 @@ impl<K: Key, A: Data> Slices<K, A> {
         &mut self,
         combiner: &impl CombineFn<V, Accumulator = A>,
     ) -> Option<AssembledWindow<K, A>> {
-        let (slot, key, state) = self.state.visiting()?;
+        let (slot, key, state) = self.state.current_due_key()?;
         let key = key.clone();
         let [window, mut next] = self.grid.ending_at(state.wake);
         let mut total = combiner.empty();
@@ -106,7 +112,7 @@ impl<K: Key, A: Data> Slices<K, A> {
         while let Some(oldest) = state.windows.first() {
             if oldest.start >= next.start && window.end != Timestamp::MAX {
                 if oldest.start >= next.end {
-                    next = self.grid.next_to_end(oldest.start);
+                    next = self.grid.first_window_ending_after(oldest.start);
                 }
                 break;
             }

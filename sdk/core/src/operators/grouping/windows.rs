@@ -321,7 +321,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
             } else {
                 window.end
             };
-            self.window_states.wake_by(slot, wake);
+            self.window_states.set_timer_no_later_than(slot, wake);
         }
         self.is_settled = !self.defers_evaluation;
         if ready {
@@ -483,7 +483,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
     pub(super) fn visit_next(&mut self) -> Result<bool> {
         let rules = &self.machine.rules;
         let watermark = self.now.watermark;
-        let Some((slot, key, state)) = self.window_states.visiting() else {
+        let Some((slot, key, state)) = self.window_states.current_due_key() else {
             if self.thaw_due(None)? {
                 return Ok(true);
             }

@@ -42,7 +42,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
         } else {
             self.horizon
         };
-        if self.spec.waits_for_table {
+        if self.spec.waits_for_lookup_side {
             event = if self.is_loaded {
                 event.max(TABLE_LOADED)
             } else {
@@ -124,7 +124,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
     /// Thaws some cold entries that are due. Returns false if there are none.
     #[cold]
     fn thaw_due(&mut self, [event, clock]: [Timestamp; 2]) -> Result<bool> {
-        let event = if self.spec.waits_for_table {
+        let event = if self.spec.waits_for_lookup_side {
             event.min(Timestamp::END)
         } else {
             event
@@ -162,7 +162,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             let [event_ttl, clock_ttl] = expiry.ttl;
             let mut event_due = event_ttl.min(expiry.window);
             if let Some(micros) = first {
-                if self.spec.waits_for_table {
+                if self.spec.waits_for_lookup_side {
                     // An element that waits for a table is due as soon as the table is loaded, and
                     // holds the watermark until then.
                     event_due = event_due.min(TABLE_LOADED);
@@ -379,7 +379,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             .map(|(&(micros, ..), _)| due_time_of(micros));
         let next_timer = event_timer.map_or(Timestamp::MAX, |(_, time)| time);
 
-        let has_waited = self.spec.waits_for_table && self.is_loaded;
+        let has_waited = self.spec.waits_for_lookup_side && self.is_loaded;
         if queue_due.is_some_and(|queue_due| {
             has_waited || queue_due.min(expiry.window) <= now.min(next_timer).min(event_ttl)
         }) {
@@ -395,7 +395,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
 
         // A lookup table never expires, even after the stream that reads it ends, because the table
         // may still receive retractions.
-        if self.spec.waits_for_table {
+        if self.spec.waits_for_lookup_side {
             self.reschedule(slot);
             return Ok(());
         }

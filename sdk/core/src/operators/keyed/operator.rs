@@ -123,11 +123,11 @@ impl<L: KeyedFn> KeyedOperator<L> {
     ) -> Self {
         let input = setup.input;
         let strategy = &input.strategy;
-        let mut merger = WatermarkMerger::new(setup.sides.len(), input.idle_after);
-        if setup.sides.len() > 1 {
+        let mut merger = WatermarkMerger::new(setup.input_infos.len(), input.idle_after);
+        if setup.input_infos.len() > 1 {
             merger.ignore_clock(1);
         }
-        if spec.waits_for_table {
+        if spec.waits_for_lookup_side {
             merger.ignore_watermark(1);
         }
         let clock_kind = if input.bounded {
@@ -152,7 +152,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             is_firing_last_timers: false,
             clock: Timestamp::MIN,
             clock_kind,
-            is_loaded: !spec.waits_for_table,
+            is_loaded: !spec.waits_for_lookup_side,
             is_loading_done: false,
             merger,
             progress: OutputProgress::new(setup),
@@ -163,7 +163,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             assigned: Vec::new(),
             policies: [0, 1].map(|side| {
                 let policy = setup
-                    .sides
+                    .input_infos
                     .get(side)
                     .and_then(|info| info.strategy.too_late)
                     .or(strategy.too_late);
@@ -175,7 +175,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             counters: Arc::clone(&setup.instance.counters),
             counts_late: [0, 1].map(|side| {
                 setup
-                    .sides
+                    .input_infos
                     .get(side)
                     .is_some_and(CollectionInfo::has_late_elements)
             }),
@@ -213,7 +213,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
     /// Queues all entries to be closed, if the input has ended. A lookup table's entries are never
     /// closed.
     pub(super) fn begin_closing(&mut self) {
-        if self.watermark == Timestamp::MAX && !self.spec.waits_for_table {
+        if self.watermark == Timestamp::MAX && !self.spec.waits_for_lookup_side {
             self.closing = self.entries.slots().rev().collect();
         }
     }

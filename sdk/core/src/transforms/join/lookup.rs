@@ -92,7 +92,7 @@ impl<K: Key, L: Data, R: Data> Lookup<K, L, R> {
         }
 
         let spec = KeyedSpec {
-            waits_for_table: true,
+            waits_for_lookup_side: true,
             takes_retractions: [false, true],
             takes_panes: [false, true],
             ..common_spec

@@ -186,7 +186,7 @@ impl DrainProgress {
             self.queued_items.max(MIN_DRAINED_ITEMS)
         };
         if chunk.now >= started_at + MAX_DRAIN_TIME && self.items_read >= min_items {
-            chunk.notify(
+            chunk.say(
                 "the stream was still giving items, and is not read any further; a channel's \
                  receiver would have been closed",
             );

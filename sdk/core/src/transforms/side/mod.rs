@@ -112,7 +112,7 @@ fn router_factory<T: Data, V: SideView>() -> OperatorFactory {
         // A pane may be stored in a checkpoint while it waits for the side input. Its retraction
         // must reach the same instance, even after a restore with a different parallelism, so
         // such an input goes entirely to instance 0.
-        if setup.sides[MAIN_INPUT].has_several_panes() && setup.instance.attempt.is_durable {
+        if setup.input_infos[MAIN_INPUT].has_several_panes() && setup.instance.attempt.is_durable {
             return Ok(Box::new(EachBatch::new(Ok)));
         }
         Ok(reshuffle::round_robin::<T>(setup, true))

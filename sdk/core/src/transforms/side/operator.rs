@@ -147,7 +147,7 @@ fn smallest_key_in(groups: KeyGroups) -> u32 {
 
 impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I> {
     pub(super) fn new(setup: &OperatorSetup<'_>, function: MapFunction<T, V, I>) -> Self {
-        let side = &setup.sides[SIDE_INPUT];
+        let side = &setup.input_infos[SIDE_INPUT];
         let instance = setup.instance.clone();
         let is_first_instance = instance.index == 0;
 
@@ -174,7 +174,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
         };
         Self {
             function,
-            main: InputState::new(setup.sides[MAIN_INPUT].strategy.clone()),
+            main: InputState::new(setup.input_infos[MAIN_INPUT].strategy.clone()),
             side: InputState::new(side.strategy.clone()),
             side_windows: SideWindows::new(
                 smallest_key_in(KEY_GROUP_ZERO),

@@ -24,7 +24,7 @@ use crate::graph::operator::OperatorInstance;
 use crate::graph::status::OperatorStatus;
 use crate::model::batch::{Batch, Cursor};
 use crate::model::combine::CombineFn;
-use crate::model::window::{Grid, Interval};
+use crate::model::window::{Interval, WindowGrid};
 use crate::spill::{MemoryMeter, SpillExtent, SpillWriter, sampled_weight, weight};
 use crate::time::{Timestamp, least};
 use log::{Log, LogEntry};
@@ -93,7 +93,7 @@ enum Uncombined<K, V, A> {
 /// The on-time elements and partial aggregates of all open windows.
 pub(super) struct WindowBuffer<K, V, C: CombineFn<V>> {
     combiner: Arc<C>,
-    grid: Grid,
+    grid: WindowGrid,
     hasher: SeedableRandomState,
     windows: BTreeMap<Interval, WindowEntries<K, V, C::Accumulator>>,
     /// The window that is leaving the buffer.
@@ -115,7 +115,7 @@ pub(super) struct WindowBuffer<K, V, C: CombineFn<V>> {
 }
 
 impl<K: Key, V: Data, C: CombineFn<V>> WindowBuffer<K, V, C> {
-    pub(super) fn new(combiner: Arc<C>, grid: Grid, instance: &OperatorInstance) -> Self {
+    pub(super) fn new(combiner: Arc<C>, grid: WindowGrid, instance: &OperatorInstance) -> Self {
         Self {
             combiner,
             grid,

@@ -27,7 +27,7 @@ use crate::graph::status::OperatorStatus;
 use crate::model::batch::{AnyBatch, Batch, ControlMessage, Cursor};
 use crate::model::combine::CombineFn;
 use crate::model::pane::machine::{PaneMachine, PaneRules};
-use crate::model::window::{Grid, Interval, TooLate, WindowFn};
+use crate::model::window::{Interval, TooLate, WindowFn, WindowGrid};
 use crate::operators::progress::OutputProgress;
 use crate::operators::too_late::TooLateHandler;
 use crate::state::{Lookup, StoreConfig};
@@ -55,7 +55,7 @@ enum Phase {
 
 /// A shortcut for assigning windows that do not overlap, without calling the window function.
 struct TumblingWindows {
-    grid: Grid,
+    grid: WindowGrid,
     /// The window of the previous element, which is likely to hold the next element too.
     last_window: Interval,
 }
@@ -106,7 +106,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         let merges = input.merges();
         let wall_clock = input.wall_clock && rules.trigger.uses_processing_time();
         let buffer = super::on_time_grid(setup)
-            .filter(Grid::is_tumbling)
+            .filter(WindowGrid::is_tumbling)
             .map(|grid| WindowBuffer::new(Arc::clone(&combiner), grid, &setup.instance));
         let machine = PaneMachine { rules, combiner };
         let merging = merges.then(|| Arc::clone(&strategy.window));
@@ -131,10 +131,12 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                 .map(|grid| Slices::new(grid, StoreConfig::of(attempt, SLICES_TABLE))),
             buffer,
             window_fn: strategy.window,
-            tumbling: grid.filter(Grid::is_tumbling).map(|grid| TumblingWindows {
-                grid,
-                last_window: grid.slice_of(Timestamp::EPOCH),
-            }),
+            tumbling: grid
+                .filter(WindowGrid::is_tumbling)
+                .map(|grid| TumblingWindows {
+                    grid,
+                    last_window: grid.slice_of(Timestamp::EPOCH),
+                }),
             merges,
             counts_late: input.has_late_elements(),
             policy: (setup.outputs == 1).then_some(strategy.too_late.unwrap_or(TooLate::Fail)),
