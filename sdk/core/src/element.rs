@@ -24,7 +24,7 @@ pub trait Data: Element + Clone + Serialize + DeserializeOwned {}
 impl<T: Element + Clone + Serialize + DeserializeOwned> Data for T {}
 
 /// A type to group by. Equal keys must serialise identically, because the serialised form decides
-/// which worker owns a key.
+/// which worker (parallel instance of a transform) owns a key.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a key",
     note = "derive Clone, PartialEq, Eq, Hash, Serialize and Deserialize, and use `String` in place of `&str`"

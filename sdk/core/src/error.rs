@@ -1,4 +1,6 @@
 //! The SDK's error type. An error names the step, the user's source line, the cause and a remedy.
+//!
+//! A *step* is one transform in a pipeline's graph.
 
 use std::any::Any;
 use std::fmt;
@@ -34,12 +36,14 @@ struct Details {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The pipeline failed validation before it read any input. The variant holds an error code,
-    /// and the manual's page on errors lists the codes.
+    /// A validation error: the pipeline, an option, a checkpoint or a changed input would give
+    /// wrong results. Most such errors are reported before any input is read. The variant holds an
+    /// error code, and the manual's page on errors lists the codes.
     Refused(&'static str),
-    /// An input record could not be decoded, or an output rejected a record.
+    /// An input record could not be decoded, or a sink could not write a record.
     BadRecord,
-    /// An element arrived after its window had expired, and the too-late policy is to fail.
+    /// An element arrived after its window had expired, and the window's policy for such elements
+    /// is to fail the job.
     TooLate,
     /// User code panicked.
     Panicked,
@@ -47,7 +51,7 @@ pub enum ErrorKind {
     OutputClosed,
     /// A stored value does not fit the type that it is read as.
     Undecodable,
-    /// Another copy of the job has taken over the job's checkpoints.
+    /// Another process that runs the same job has taken over the job's checkpoints.
     Superseded,
     /// User code, an input or an output failed.
     Failed,
@@ -70,7 +74,7 @@ impl fmt::Display for StepLabel {
 }
 
 impl Error {
-    /// Creates an error of the given kind. The engine adds the step in which the error occurs.
+    /// Creates an error of the given kind. The runner adds the step in which the error occurs.
     pub fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
         let cause = cause.to_string();
         Self(Box::new(Details {

@@ -1,8 +1,8 @@
-//! The model behind [Panewise](https://docs.rs/panewise): time, windows, triggers, panes, transforms and
-//! their operators, and the traits for sources and sinks.
+//! The Apache Beam model behind [Panewise](https://docs.rs/panewise): time, windows, triggers,
+//! panes, transforms and their operators, and the traits for sources and sinks.
 //!
-//! Programs depend on the `panewise` crate, which re-exports this one. Nothing here has a runtime, a
-//! thread or I/O of its own.
+//! Programs depend on the `panewise` crate, which re-exports this one. This crate has no async
+//! runtime, starts no thread and does no I/O: the runners and connectors provide those.
 //!
 //! Each module imports only those before it in this list:
 //!
@@ -31,6 +31,7 @@ pub use error::{BoxError, Error, ErrorKind, Result, StepLabel};
 pub use graph::{PCollection, Pipeline, operator, status};
 pub use model::{batch, combine, pane, trigger, window};
 pub use operators::watermark_merger::WatermarkMerger;
+// `pattern` matches sequences of events, and `side` provides side inputs.
 pub use transforms::{join, pattern, side, stateful};
 
 /// The traits for sources, and the sources that need no I/O.
@@ -39,7 +40,7 @@ pub mod source {
     pub use crate::transforms::read::*;
 }
 
-/// The traits for sinks, and the sinks that hand elements to the host program.
+/// The traits for sinks, and the sinks that hand elements to the application that embeds the job.
 pub mod sink {
     pub use crate::connector::sink::*;
     pub use crate::transforms::write::*;

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use crate::time::Timestamp;
 
-/// A file system, either the machine's or the simulator's.
+/// A file system, either the machine's or the in-memory one with which `testing::simulate` injects
+/// failures.
 ///
 /// A power cut may undo any write to a file until [`sync`](Self::sync) has returned. It may undo
 /// any creation, renaming or removal until [`sync_folder`](Self::sync_folder) has returned.
@@ -14,6 +15,7 @@ pub trait Disk: Send + Sync {
     fn create_folder(&self, folder: &Path) -> Result<()>;
 
     /// Returns whether a folder is missing, or is known to have been created after the given time.
+    /// A sink uses this to detect that its output folder has been removed since a checkpoint.
     fn is_created_after(&self, _folder: &Path, _time: Timestamp) -> bool {
         false
     }

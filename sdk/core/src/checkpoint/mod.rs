@@ -1,11 +1,16 @@
 //! The types through which operators and sinks write their state to a checkpoint and restore it.
 //!
-//! A step's state has two parts. Neither part depends on the runner or the parallelism.
+//! The state of a step (transform) has two parts. Neither part depends on the runner or the
+//! parallelism.
 //!
 //! - **List-state items** are small, and every checkpoint writes all of them. Examples are source
 //!   positions and unfinished files.
 //! - **Keyed-state records** are changes to keyed state. The records form a log for each key group,
 //!   and a restore replays the log.
+//!
+//! The *application* is the program that submitted the job. A sink's *rejects* (dead letters) are
+//! the records that it cannot write. A *committable* describes output that a sink has staged but
+//! not yet made visible.
 
 mod disk;
 mod records;
@@ -44,8 +49,8 @@ pub enum Guarantee {
     /// Output appears immediately. After a crash, the output since the last checkpoint appears
     /// again.
     AtLeastOnce,
-    /// Output triggers a checkpoint immediately, and appears after that checkpoint. A crash between
-    /// the two loses the output.
+    /// New output triggers a checkpoint immediately, and appears after that checkpoint. A crash
+    /// after the checkpoint, but before the output appears, loses the output.
     AtMostOnce,
 }
 
@@ -66,7 +71,8 @@ pub struct Attempt {
     /// The attempt's number, which is greater than the number of every earlier attempt on the same
     /// checkpoints. The attempt's own checkpoints are numbered from `number + 1`.
     pub number: u64,
-    /// A random number that distinguishes the attempt from attempts on other checkpoints.
+    /// A random number that distinguishes the attempt from attempts that have the same number but
+    /// use another checkpoint directory.
     pub token: u32,
     /// The id of the checkpoint that the attempt resumes from, or 0 for a fresh start.
     pub restored: u64,
@@ -80,7 +86,8 @@ pub struct Attempt {
     pub disk: Arc<dyn Disk>,
     /// The memory budget that the attempt's steps share, and the storage to which they spill.
     pub budget: Arc<MemoryBudget>,
-    /// The watermarks that receivers have reported to senders that stopped being idle.
+    /// The watermarks that downstream instances have reported to upstream instances that stopped
+    /// being idle. An upstream instance needs them before it combines ahead of the shuffle again.
     pub wakeup_replies: Arc<WakeupReplies>,
     /// Whether the user accepts that output which was already published is written again.
     pub allows_duplicates: bool,
@@ -112,7 +119,8 @@ pub struct Remote {
 }
 
 impl Remote {
-    /// For runners: returns the value for one process. `send` takes a step's position and its bytes.
+    /// Creates the context for one process. Only runners call this function. `send` takes a step's
+    /// position in the graph and the bytes to relay.
     pub fn new(
         process: u32,
         send: impl Fn(usize, Vec<u8>) -> Result<()> + Send + Sync + 'static,
@@ -134,11 +142,12 @@ impl Remote {
 /// A function that shows a notice to the person who operates the job.
 pub type Notifier = Arc<dyn Fn(&str) + Send + Sync>;
 
-/// A function that receives the records that a sink has rejected.
+/// A function that receives the records that a sink cannot write.
 pub type RejectHandler = Arc<dyn Fn(Vec<Reject>) -> Result<()> + Send + Sync>;
 
 impl Attempt {
-    /// For runners: returns a first attempt of a job without checkpoints, whose fields can then be set.
+    /// Creates the first attempt of a job without checkpoints. Only runners call this function, and
+    /// they then set the fields that differ.
     pub fn new(disk: Arc<dyn Disk>, budget: Arc<MemoryBudget>, notify: Notifier) -> Self {
         Self {
             number: 0,
@@ -208,13 +217,14 @@ impl Attempt {
     }
 }
 
-/// A checkpoint barrier, which separates the batches that one checkpoint covers from the batches
-/// that the next covers. The barrier follows the batches through the pipeline.
+/// A checkpoint barrier, which separates the elements that one checkpoint covers from the elements
+/// that the next covers. As in Flink, the barrier flows through the pipeline with the elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Barrier {
     /// The number of the checkpoint.
     pub id: u64,
-    /// Whether sinks should finish all output that they could publish, such as open files.
+    /// Whether sinks should close their unfinished output, such as open files, so that this
+    /// checkpoint publishes it. This is set for a stop or a savepoint, for example.
     pub closes: bool,
     /// Whether the job stops after this checkpoint, leaving its windows open.
     pub stops: bool,
@@ -224,7 +234,7 @@ pub struct Barrier {
 /// first.
 pub type CommitCallback = Box<dyn FnOnce() -> Result<()> + Send>;
 
-/// The state that one instance of a step contributes to one checkpoint.
+/// The state that one parallel instance of a step contributes to one checkpoint.
 #[non_exhaustive]
 pub struct Snapshot {
     /// The barrier of the checkpoint.
@@ -243,8 +253,9 @@ pub struct Snapshot {
     /// The id of the oldest checkpoint whose records are still needed for the instance's key
     /// groups.
     pub needs_since: u64,
-    /// The *floor* of each of the instance's tables. A window that ends at or before the floor has
-    /// expired. No record deletes an expired window; a restore skips it.
+    /// The *floor* of each of the instance's tables (its numbered maps of keyed state). A window
+    /// that ends at or before the floor has expired. No record deletes an expired window; a restore
+    /// skips it.
     pub floors: Vec<Timestamp>,
     /// The instance's watermark, if the instance has one.
     pub watermark: Option<Timestamp>,
@@ -272,15 +283,16 @@ impl Snapshot {
         Ok(())
     }
 
-    /// Stores a committable, which describes staged output. The sink is asked to commit the output
-    /// once the checkpoint is durable. If this attempt fails first, a later attempt asks.
+    /// Stores a committable, which describes staged output. The runner passes the committable to
+    /// `Publish::commit` once the checkpoint is durable. If this attempt fails before that commit,
+    /// the attempt that restores the checkpoint commits it.
     pub fn commit<T: Serialize + DeserializeOwned>(&mut self, committable: &T) -> Result<()> {
         self.receipts.push(Encoded::checked(committable)?);
         Ok(())
     }
 
-    /// Runs `callback` once the checkpoint is durable and committed. The callback does not run on a
-    /// worker.
+    /// Runs `callback` once the checkpoint is durable and committed. The callback does not run on
+    /// the threads that process elements.
     pub fn then(&mut self, callback: impl FnOnce() -> Result<()> + Send + 'static) {
         self.callbacks.push(Box::new(callback));
     }
@@ -293,7 +305,8 @@ pub type Replay<'a> = &'a mut dyn FnMut(Record<'_>) -> Result<()>;
 pub struct RestoredState<'a> {
     /// The list-state items of all the step's instances.
     pub items: &'a [Encoded],
-    /// Whether this instance is the one that takes over the items that need a single owner.
+    /// Whether this instance is the one that takes over the items that only one instance may have,
+    /// such as a sink's unfinished files.
     pub owns_shared_items: bool,
     /// The step's watermark.
     pub watermark: Timestamp,

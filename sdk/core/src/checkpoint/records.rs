@@ -1,18 +1,23 @@
 //! Reads and writes the keyed-state records of a checkpoint.
 //!
-//! A record replaces some of one key's windows in one table: all the windows that end at or after
-//! the time `from`.
+//! A *table* is one numbered map of keyed state in a step (transform), and a *snapshot* is what one
+//! parallel instance of a step contributes to one checkpoint. Key groups are as in Flink. A record
+//! replaces some of one key's windows in one table: all the windows that end at or after the time
+//! `from`.
 //!
 //! ```text
 //! record = key group (1 byte), table (1 byte), length of the body (4 bytes, little-endian), body
 //! body   = key, from, (end, width, content)*
 //! ```
 //!
-//! Each part of a body is an encoded value. Times are in microseconds, and `from` is `None` if the
-//! record replaces all of the key's windows.
+//! Each part of a body is an encoded value. `width` is a window's end minus its start, and
+//! `content` is the window's state. Times are in microseconds, and `from` is `None` if the record
+//! replaces all of the key's windows.
 //!
-//! In tables numbered 2 or higher, a record holds one window and does not affect the key's other
-//! windows. The content of such a record is a patch, as `state::entries` describes.
+//! Tables 0 and 1 belong to steps that group by key and window. In tables numbered 2 or higher,
+//! which belong to other stateful steps, a record holds one window and does not affect the key's
+//! other windows. The content of such a record is a patch that holds only what has changed, as
+//! `state::entries` describes.
 
 use std::any::type_name;
 
@@ -121,7 +126,7 @@ impl<'a> Record<'a> {
     }
 
     /// Reads the key as [`Self::key`] does, and checks that the key still hashes to the record's
-    /// key group. An operator must use this method for a key that it will own.
+    /// key group. An operator must use this method for a key that it loads into its own state.
     pub(crate) fn checked_key<K: Serialize + DeserializeOwned>(
         &mut self,
     ) -> Result<(K, Timestamp)> {
@@ -142,8 +147,8 @@ impl<'a> Record<'a> {
         take_window(&mut body)
     }
 
-    /// Reads the next window that ends after `floor`, with its content. The key must have been
-    /// read.
+    /// Reads the next window that ends after `floor`, with its content. Windows that end at or
+    /// before `floor` have expired, and are skipped. The key must have been read.
     pub fn next_window<T: Serialize + DeserializeOwned>(
         &mut self,
         floor: Timestamp,
@@ -194,7 +199,7 @@ pub(crate) struct RecordWriter<'a> {
 
 impl<'a> RecordWriter<'a> {
     /// Creates a writer. If `verifies_all` is set, the writer verifies every record, and not only
-    /// the first records and a sample of the rest.
+    /// the first records and one in every `VERIFY_EVERY` of the rest.
     pub(crate) fn new(bytes: &'a mut Vec<u8>, table: u8, verifies_all: bool) -> Self {
         let verify_until = if verifies_all {
             usize::MAX
@@ -209,8 +214,8 @@ impl<'a> RecordWriter<'a> {
         }
     }
 
-    /// Creates a writer that verifies only a sample. Use this for records that reach a checkpoint
-    /// only together with records that are verified.
+    /// Creates a writer that verifies only one record in every `VERIFY_EVERY`. Use this for records
+    /// that reach a checkpoint only together with records that are verified.
     pub(crate) fn unchecked(bytes: &'a mut Vec<u8>, table: u8) -> Self {
         Self {
             bytes,

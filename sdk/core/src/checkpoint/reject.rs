@@ -1,14 +1,14 @@
-//! A record that a source cannot decode or a sink cannot write.
+//! A *reject* (dead letter): a record that a source cannot decode or a sink cannot write.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// An input record that could not be decoded, or a record that an output has rejected.
+/// An input record that could not be decoded, or an output record that could not be written.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub struct Reject {
     /// The origin of an input record, such as its file, or its topic, partition and offset. For an
-    /// output record, the table, topic or file that rejected the record.
+    /// output record, the table, topic or file that the record could not be written to.
     pub input: String,
     /// The line on which the record starts, counted from 1, if the input has lines.
     pub line: Option<u64>,

@@ -1,9 +1,11 @@
 //! Tells a sender that was idle how far its receivers' watermarks have advanced without it.
 //!
-//! A sender may combine an element before the shuffle only if the element is on time at the
-//! receiver. While a sender is idle, the receivers' watermarks can pass the sender's watermark.
-//! When the sender wakes up, it holds those watermarks back again, and each receiver replies with
-//! its current watermark. The sender resumes combining once it has every reply.
+//! A *sender* is a parallel instance before a shuffle, and its *receivers* are the instances of the
+//! step after the shuffle. As in Flink, an *idle* sender has no input, and is left out of its
+//! receivers' watermarks. A sender may combine an element before the shuffle only if the element is
+//! on time at the receiver. While a sender is idle, the receivers' watermarks can pass the sender's
+//! watermark. When the sender wakes up, it holds those watermarks back again, and each receiver
+//! replies with its current watermark. The sender resumes combining once it has every reply.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -23,7 +25,8 @@ pub struct WakeupReply {
     pub watermark: Timestamp,
 }
 
-/// The replies that have reached one process during one attempt. The runner delivers the replies.
+/// The replies that have reached one process during one attempt (one run of the job, from a start
+/// or a restore). The runner delivers the replies.
 #[derive(Debug, Default)]
 pub struct WakeupReplies(Mutex<HashMap<SenderId, Replies>>);
 

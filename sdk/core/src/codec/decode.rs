@@ -1,8 +1,11 @@
 //! The serde deserializer for the encoding that the parent module describes.
 //!
-//! The decoder accepts damaged input. It does not panic, it limits the depth of nesting, every
-//! element of a sequence consumes input, and no length in the input decides the size of an
+//! The decoder is safe to run on damaged input. It does not panic, it limits the depth of nesting,
+//! every element of a sequence consumes input, and no length in the input decides the size of an
 //! allocation.
+//!
+//! Each value is a *tag* byte, which gives the value's type, followed by a payload. The *end* tag
+//! closes a sequence or map.
 
 use serde::de::value::{BorrowedStrDeserializer, MapAccessDeserializer};
 use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};

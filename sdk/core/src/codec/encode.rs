@@ -1,5 +1,7 @@
 //! The serde serializer for the encoding that the parent module describes. The serializer writes
 //! either to a byte vector or straight into a hash.
+//!
+//! Each value is written as a *tag* byte, which gives the value's type, followed by a payload.
 
 use serde::ser::{self, Serialize, Serializer};
 
@@ -9,7 +11,8 @@ use crate::time::Timestamp;
 /// The result of encoding one value.
 type EncodeResult = Result<(), CodecError>;
 
-/// The destination of an encoding: a byte vector, or the hasher that computes key groups.
+/// The destination of an encoding: a byte vector, or the hasher that assigns a key to its key group
+/// (as in Flink).
 pub(super) trait Output {
     /// Writes a tag byte.
     fn tag(&mut self, tag: u8);
@@ -48,6 +51,7 @@ impl Output for &mut Vec<u8> {
     #[inline]
     fn integer(&mut self, tag: u8, bits: u64) {
         self.push(tag);
+        // A negative number `n` is stored as `-1 - n`. The loop writes LEB128.
         let mut rest = if tag == tag::NEGATIVE { !bits } else { bits };
         while rest >= 0x80 {
             self.push(rest as u8 | 0x80);
@@ -79,7 +83,7 @@ impl<O: Output> Encoder<O> {
     }
 
     /// Writes a tag that starts a level of nesting. Fails beyond [`MAX_DEPTH`], so that nothing is
-    /// stored that the decoder would reject.
+    /// stored that the decoder could not read.
     #[inline]
     fn begin(&mut self, tag: u8) -> EncodeResult {
         if self.depth == MAX_DEPTH {
@@ -232,8 +236,9 @@ impl<'a, O: Output> Serializer for &'a mut Encoder<O> {
         name: &str,
         value: &T,
     ) -> EncodeResult {
-        // Checkpoint format 1 stores a time whose year is outside 0 to 9999 as its microseconds.
-        // That form must stay, because keys are hashed and compared by their encoding.
+        // Version 1 of the checkpoint format stores a time whose year is outside 0 to 9999 as its
+        // microseconds. That form must stay, because keys are hashed and compared by their
+        // encoding.
         if name == Timestamp::EXTENDED_YEAR_SERDE_NAME
             && let Ok(time) =
                 serde_json::to_value(value).and_then(serde_json::from_value::<Timestamp>)

@@ -27,8 +27,8 @@ impl Encoded {
         values.iter().map(Self::decode).collect()
     }
 
-    /// Encodes a value and decodes it again, so that a value that a restore could not read fails
-    /// now.
+    /// Encodes a value and decodes it again, and returns the encoding. A value that a restore could
+    /// not read thus fails when it is written.
     pub(crate) fn checked<T: Serialize + DeserializeOwned>(value: &T) -> Result<Self> {
         let encoded = Self::new(value)?;
         encoded.decode::<T>()?;

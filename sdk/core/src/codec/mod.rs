@@ -10,7 +10,7 @@
 //! | --- | --- |
 //! | unit, none, false, true | nothing |
 //! | unsigned, negative | the number `n`, or `-1 - n` if `n` is negative, as LEB128 |
-//! | wide unsigned, wide negative | 16 bytes, little-endian, for integers that 8 do not hold |
+//! | wide unsigned, wide negative | 16 bytes, little-endian, for integers wider than 8 bytes |
 //! | f32, f64 | 8 bytes, little-endian |
 //! | text, bytes | the length as LEB128, then that many bytes |
 //! | some | a value |
@@ -35,7 +35,8 @@ use decode::Decoder;
 use encode::{Encoder, Output};
 pub use encoded::Encoded;
 
-/// The number of key groups into which keys are hashed, which is also the maximum parallelism.
+/// The number of key groups into which keys are hashed, which is also the maximum parallelism. As
+/// in Flink, a key group is the unit in which keyed state is divided among parallel instances.
 pub const KEY_GROUPS: usize = 128;
 
 /// The most levels of options, sequences and maps in one value. Decoding is recursive, so without a
@@ -142,7 +143,8 @@ pub(crate) fn key_group<K: Serialize>(key: &K) -> Result<usize> {
     Ok((encoder.output.hash % KEY_GROUPS as u64) as usize)
 }
 
-/// Returns which of a step's `instances` owns a key group. Each instance owns a contiguous range.
+/// Returns which of a transform's parallel `instances` owns a key group. Each instance owns a
+/// contiguous range.
 #[inline]
 pub(crate) fn owner(group: usize, instances: usize) -> usize {
     group * instances / KEY_GROUPS

@@ -1,18 +1,24 @@
 //! The traits that a sink implements.
 //!
-//! A [`Sink`] creates a [`Writer`] for each worker. Exactly-once output uses a two-phase commit at
-//! each checkpoint. The end of the job counts as the last checkpoint, or the only one:
+//! A [`Sink`] creates a [`Writer`] for each worker (parallel instance). Exactly-once output uses a
+//! two-phase commit at each checkpoint. The end of the job counts as the last checkpoint, or the
+//! only one:
 //!
 //! ```text
 //! Writer::stage -> Publish::seal -> the checkpoint becomes durable -> Publish::commit
 //! ```
 //!
-//! A sink that implements these steps also supports the weaker guarantees, because the engine can
-//! take the same steps without waiting for a checkpoint.
+//! A sink that implements these steps also supports the weaker guarantees (at least once and at
+//! most once), because the runner can take the same steps without waiting for a checkpoint.
 //!
 //! A writer hands two kinds of data to a checkpoint. A *committable* describes staged output that
 //! is committed when the checkpoint is durable. A *list-state item* is writer state that the
 //! checkpoint stores for a restore. An *attempt* is one run of the job, from a start or a restore.
+//!
+//! An *epoch* is all the committables and list-state items that a sink's writers gave to one
+//! checkpoint. The *planner* validates a pipeline and prepares it for a runner. The *application*
+//! is the program that embeds or submitted the job. A *retraction* is an element that cancels an
+//! earlier, equal element.
 
 use std::path::PathBuf;
 use std::task::{Poll, Waker};
@@ -134,7 +140,7 @@ pub trait Sink<T>: Publish {
 /// commit may contain the committables of several checkpoints, oldest first.
 pub trait Publish: Send + Sync + 'static {
     /// Returns the number of the latest checkpoint whose output is visible, or 0 if there is none
-    /// or the sink cannot tell. A job that would start from an earlier checkpoint is rejected,
+    /// or the sink cannot tell. A job that would start from an earlier checkpoint fails validation,
     /// unless the user accepts duplicates.
     fn published(&self, _disk: &dyn Disk) -> Result<u64> {
         Ok(0)
@@ -172,24 +178,26 @@ pub trait Publish: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Returns the list-state items for a savepoint. They must not depend on anything that the job
-    /// may remove later.
+    /// Returns the list-state items for a savepoint, which is a self-contained copy of a
+    /// checkpoint. They must not depend on anything that the job may remove later.
     fn detach(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
         Ok(epoch.items.into())
     }
 
-    /// Describes any output that was committed by `taken_at` and has since disappeared, as far as
-    /// the sink can tell such a loss from what the output's consumers are allowed to do. This
-    /// method is called before an attempt resumes a job that has already written to the same path
-    /// or URL.
+    /// Returns a description of committed output that has disappeared, or `None` if none has.
+    /// `taken_at` is the time of the restored checkpoint. Do not report what the output's consumers
+    /// may legitimately have removed, such as single files of a folder. This method is called
+    /// before an attempt resumes a job that has already written to the same path or URL.
     fn vanished(&self, _epoch: &Epoch<'_>, _taken_at: Timestamp) -> Option<String> {
         None
     }
 
     /// Durably adds a writer's list-state items, which are in no checkpoint, to the output that the
     /// last commit publishes. A sink with [`Delivery::Whole`] implements this method to accept the
-    /// [rejects](crate::sink::Written::rejects) that another sink finds during its commit.
+    /// [rejects](crate::sink::Written::rejects) (dead letters) that another sink finds during its
+    /// commit, when the checkpoint has already been taken.
     fn append(&self, _epoch: &Epoch<'_>) -> Result<()> {
+        // `refused` creates a validation error with a code.
         Err(Error::refused(
             "rejects_need_sink",
             "it cannot take records between checkpoints",
@@ -223,7 +231,7 @@ pub struct Epoch<'a> {
 }
 
 impl<'a> Epoch<'a> {
-    /// For runners: returns an epoch with these fields.
+    /// Creates an epoch with these fields. Only runners call this function.
     pub fn new(
         attempt: &'a Attempt,
         receipts: &'a [Encoded],
@@ -241,7 +249,8 @@ impl<'a> Epoch<'a> {
 
 /// Writes one worker's share of an output.
 pub trait Writer<T>: Send {
-    /// Writes a batch. The batch may hold only control messages and no elements.
+    /// Writes a batch. The batch may hold no elements and only control messages, such as watermark
+    /// advances.
     fn write(&mut self, batch: Batch<T>) -> Result<()>;
 
     /// Returns whether the writer can take another batch, or finish. The upstream steps wait until
@@ -275,22 +284,25 @@ pub struct SinkInfo {
     /// Whether the writers tell retractions from insertions. If not, an input with retractions
     /// fails validation.
     pub applies_retractions: bool,
-    /// Whether the sink keeps every pane that has not been retracted. If so, an input with several
-    /// panes per window fails validation unless it retracts.
+    /// Whether the sink keeps every pane until the pane is retracted. If so, an input with several
+    /// panes per window fails validation unless it is in retracting mode, because old panes would
+    /// stay beside their replacements.
     pub needs_retractions: bool,
-    /// Whether the job waits for the application to read the sink. An application that is blocked
-    /// waiting for the job cannot do that.
+    /// Whether the job waits for the application to read the sink. Such a job cannot be started
+    /// with a call that blocks until the job ends, because each would wait for the other.
     pub waits_for_host: bool,
     /// The path or URL that the sink overwrites. No other sink may have the same target.
     pub target: Option<String>,
-    /// The full address that the sink writes to on a server, without secrets. A finished job does
-    /// not count as having written to a different address.
+    /// The full address that the sink writes to on a server, without secrets. If a finished job is
+    /// run again on its checkpoints with a different address, it fails validation instead of
+    /// appearing to have written to that address.
     pub address: Option<String>,
     /// The files that the sink writes. No source of the pipeline may read them.
     pub files: Option<OutputFiles>,
     /// Whether the sink discards its elements, so that nothing is lost if the job ends early.
     pub discards: bool,
-    /// Whether the output is unacknowledged, so that a lost connection can lose some of it.
+    /// Whether the server does not acknowledge the output, so that a lost connection can lose some
+    /// of it.
     pub may_lose: bool,
     /// The point at which the output becomes visible.
     pub delivery: Delivery,
@@ -334,8 +346,8 @@ pub enum Reach {
     Console,
     /// The output is in the program's memory. Writers relay to it.
     Memory,
-    /// The output is in the program's memory, and the writers must run there too. A cluster rejects
-    /// the sink.
+    /// The output is in the program's memory, and the writers must run there too. On a cluster, the
+    /// sink fails validation.
     Local,
 }
 

@@ -1,4 +1,7 @@
-//! The built-in counters that every step keeps of its elements.
+//! The built-in counters that every step (transform) keeps of its elements.
+//!
+//! An element is *too late* for a window that has expired, because the watermark has passed the
+//! window's end plus the allowed lateness.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock};
@@ -10,7 +13,7 @@ use crate::error::Result;
 use crate::model::window::Interval;
 use crate::time::Timestamp;
 
-/// The running totals of one instance of a step.
+/// The running totals of one parallel instance of a step.
 #[derive(Debug, Default)]
 pub struct Counters {
     /// The elements that the step has received.
@@ -22,17 +25,18 @@ pub struct Counters {
     pub late: Counter,
     /// The elements that were dropped as too late, counted once for each window that they missed.
     pub dropped: Counter,
-    /// The elements that were kept in a merging window, although they may belong to a window that
-    /// had already expired.
+    /// The elements that were kept in a session (or other merging) window, although they might have
+    /// merged with a window that had already expired.
     pub stragglers: Counter,
-    /// The input records that were sent to a rejects output.
+    /// The input records that could not be decoded and were sent to a rejects (dead-letter) output.
     pub rejected: Counter,
     /// The elements that did not advance the watermark, because their event times were too far
     /// ahead of the wall clock or of neighbouring elements.
     pub premature: Counter,
-    /// The timers that never fired, because they were set while their state was closing.
+    /// The timers that never fired, because they were set while their key's state was expiring.
     pub discarded_timers: Counter,
-    /// A source's lag behind the end of its input, once the source has reported it.
+    /// The size of a source's unread backlog, once the source has reported it. The unit is records,
+    /// unless the source documents another.
     pub lag: Mutex<Option<u64>>,
     /// The elements that were dropped as too late. They are recorded only if a test has initialised
     /// this field.
@@ -42,7 +46,8 @@ pub struct Counters {
 /// An element that came too late for a window.
 #[derive(Clone, Debug)]
 pub struct DroppedElement {
-    /// The step of the test script during which the element was dropped.
+    /// The number of the entry of the test script (a list of input events, such as a `TestStream`)
+    /// during which the element was dropped.
     pub step: usize,
     /// The window that the element missed.
     pub window: Interval,

@@ -1,7 +1,8 @@
 //! User-defined counters, gauges and distributions.
 //!
 //! Metrics measure what this process has done, including work that is repeated after a restart.
-//! Metrics are not results, and checkpoints do not store them.
+//! Checkpoints do not store metrics, so metrics are not exactly once, as a pipeline's output can
+//! be.
 
 pub(crate) mod counters;
 
@@ -18,7 +19,7 @@ use crate::model::combine::Histogram;
 const SHARD_COUNT: usize = 16;
 
 /// The part of a metric that some of the threads update. Each shard has its own cache line, so that
-/// workers do not wait for each other.
+/// threads do not wait for each other.
 #[derive(Debug, Default)]
 #[repr(align(128))]
 struct Shard<T>(T);
@@ -56,7 +57,7 @@ impl Counter {
     }
 }
 
-/// A metric that is the most recently set number.
+/// A metric that is the most recently set number. It stores the bits of an `f64`.
 #[derive(Clone, Debug)]
 pub struct Gauge(Arc<AtomicU64>);
 

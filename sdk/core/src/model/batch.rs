@@ -2,6 +2,10 @@
 //!
 //! A batch has a vector of values, columns that hold each element's metadata, and the control
 //! messages that fall between the elements. An element's index in its batch is its *row*.
+//!
+//! A *grouping* is a step that groups by key and window, such as `group_by_key`. A *retraction* is
+//! an element that cancels an earlier, equal element. A *sender* is an upstream parallel instance,
+//! and its *receivers* are the instances that it sends batches to.
 
 use std::any::{Any, type_name};
 use std::ops::Range;
@@ -23,11 +27,11 @@ pub enum ControlMessage {
     Watermark(Timestamp),
     /// Processing time advances to this time.
     Clock(Timestamp),
-    /// This step of a test script causes everything that follows. The first step, 0, has no
-    /// message.
+    /// Everything that follows is caused by the entry with this number in a test script (a list of
+    /// input events, such as a `TestStream`). No message is sent for the first entry, number 0.
     Step(u64),
-    /// Everything that a source or grouping emitted in one firing has passed, so each retraction
-    /// has been followed by its replacement.
+    /// The end of a group of changes that a source, grouping or stateful step emitted together.
+    /// Each retraction before this message has been followed by its replacement.
     Settled,
     /// The sender becomes idle (`true`) or active again (`false`). An idle sender does not hold
     /// back its receivers' watermarks.
@@ -35,7 +39,8 @@ pub enum ControlMessage {
     /// The sources have emitted all the input that existed when they were opened.
     CaughtUp,
     /// The input has had an element with this event time. When the input ends, timers up to the
-    /// greatest such time fire as usual, whichever worker or branch that element went to.
+    /// greatest such time fire as if the watermark had advanced to that time. The message makes
+    /// this independent of the worker or branch that the element went to.
     GreatestTime(Timestamp),
 }
 
@@ -124,7 +129,8 @@ impl Columns {
         self.times = times;
         self.control_messages
             .retain(|(_, message)| !matches!(message, ControlMessage::GreatestTime(_)));
-        // The panes of the global window have the time `END`, which is not a time from the input.
+        // The panes of the global window have the time `END`, that window's last instant, which is
+        // not a time from the input.
         self.insert_greatest_time(Timestamp::END);
     }
 

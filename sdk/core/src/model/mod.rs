@@ -1,5 +1,5 @@
-//! The Dataflow model: windows, triggers, panes, combiners and the batches in which elements
-//! travel.
+//! The Dataflow model: windows, triggers, panes, combiners and the batches (like Beam's bundles) in
+//! which elements travel.
 //!
 //! The code in this module is pure: it contains no operator, reads no clock and does no I/O.
 

@@ -1,4 +1,5 @@
-//! A buffer of byte blocks that stay in memory, and move to disk once the job is over its budget.
+//! A buffer of byte blocks that stay in memory, and move to disk once the job is over its memory
+//! budget.
 
 use std::sync::Arc;
 
@@ -9,10 +10,13 @@ use crate::error::Result;
 /// A list of byte blocks that stays within a job's [`MemoryBudget`]. One use is output that must
 /// wait until the job has succeeded.
 pub struct SpillBuffer {
-    /// The older blocks, which are on disk.
+    /// The older blocks, which are on disk. Each extent (a range of a temporary file) holds one
+    /// block.
     spilled: Vec<SpillExtent>,
-    /// The newer blocks, which are still in memory.
+    /// The newer blocks, which are still in memory. `Encoded` serves here only to serialise a block
+    /// as raw bytes.
     in_memory: Vec<Encoded>,
+    /// The meter that charges `in_memory` to the budget, and says when to spill.
     meter: MemoryMeter,
     writer: SpillWriter,
 }

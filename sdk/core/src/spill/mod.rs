@@ -1,8 +1,8 @@
-//! Lets a job's state grow larger than memory. Steps share a [`MemoryBudget`], and spill the state
-//! that exceeds the budget to a [`SpillStorage`].
+//! Lets a job's state grow larger than memory. The job's steps (transforms) share a
+//! [`MemoryBudget`], and spill the state that exceeds the budget to a [`SpillStorage`].
 //!
-//! Each step estimates how much memory its state takes. While the total is within the budget, steps
-//! do nothing more, and no file is created.
+//! Each step estimates how much memory its state takes. While the total is within the budget,
+//! nothing is spilled and no file is created.
 
 mod buffer;
 pub(crate) mod sorted;
@@ -41,7 +41,8 @@ pub struct MemoryBudget {
     used: AtomicUsize,
     /// The number of live [`MemoryMeter`]s.
     meter_count: AtomicUsize,
-    /// The bytes of evicted state that stay in memory until the next checkpoint.
+    /// The bytes of state that has been evicted to disk, but whose encoded copy stays in memory
+    /// until the next checkpoint writes it.
     unsaved: AtomicUsize,
     /// Whether a source or sink has requested an early checkpoint.
     is_checkpoint_demanded: AtomicBool,
@@ -50,7 +51,8 @@ pub struct MemoryBudget {
 
 impl MemoryBudget {
     /// Creates the budget for a job that should stay within `memory` bytes. State gets two thirds
-    /// of the memory, because estimates are rough, and batches and growing tables need room too.
+    /// of the memory, because estimates are rough, and because elements in flight and growing hash
+    /// tables need room too.
     pub fn new(memory: usize, storage: Box<dyn SpillStorage>) -> Arc<Self> {
         Arc::new(Self {
             limit: memory / 3 * 2,
@@ -95,7 +97,8 @@ impl MemoryBudget {
         self.is_checkpoint_demanded.store(true, Relaxed);
     }
 
-    /// Notes that a checkpoint has begun.
+    /// Notes that a checkpoint has begun, which clears the count of unsaved bytes and any request
+    /// for a checkpoint.
     pub fn note_checkpoint(&self) {
         self.unsaved.store(0, Relaxed);
         self.is_checkpoint_demanded.store(false, Relaxed);
@@ -146,8 +149,8 @@ impl MemoryMeter {
         self.budget.unsaved.fetch_add(bytes, Relaxed);
     }
 
-    /// Returns whether this container should spill. A small container need not spill, because that
-    /// would be slow and free little memory.
+    /// Returns whether this container should spill, which it should if the job is over its budget.
+    /// A small container need not spill, because that would be slow and free little memory.
     pub(crate) fn is_over(&self) -> bool {
         self.bytes > self.share() / 4 && self.budget.used.load(Relaxed) > self.budget.limit
     }

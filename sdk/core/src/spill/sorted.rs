@@ -1,4 +1,5 @@
-//! Sorted, immutable sections of a spill file.
+//! Sorted, immutable sections of a spill file, which is a temporary file for state that does not
+//! fit in memory.
 //!
 //! A section holds entries in the order of a numeric sort key. It is written once, and can then be
 //! read from any sort key on. The entries are grouped into *blocks*, which an in-memory index
@@ -24,7 +25,8 @@ const ENTRY_HEADER_BYTES: usize = size_of::<[u64; 3]>();
 pub(crate) struct Entry<'a> {
     /// The key by which the section is sorted.
     pub(crate) sort_key: u64,
-    /// A number that the section's owner uses to identify the entry.
+    /// A number that identifies the entry to the code that wrote the section. This module only
+    /// stores the number.
     pub(crate) serial: u64,
     /// The payload.
     pub(crate) bytes: &'a [u8],

@@ -18,8 +18,8 @@ pub(crate) fn weight<T: Serialize>(value: &T) -> usize {
     weigh(value).max(size_of::<T>())
 }
 
-/// Estimates the total weight of `values` from a sample. `seed` chooses the sample, and should
-/// differ from call to call.
+/// Estimates the total weight of `values` from a sample of evenly spaced values. `seed` chooses the
+/// first sampled value, and should differ from call to call.
 pub(crate) fn sampled_weight<T>(values: &[T], seed: usize, weight: impl Fn(&T) -> usize) -> usize {
     let stride = values.len().div_ceil(4 * SAMPLE_SIZE) | 1;
     values
@@ -152,6 +152,7 @@ impl Serializer for Weigher {
         _: &str,
         value: &T,
     ) -> Result<usize, fmt::Error> {
+        // The 4 bytes stand for the enum's discriminant.
         Ok(4 + weigh(value))
     }
 }

@@ -1,4 +1,7 @@
 //! Writes sequences of values to spill files, and reads them back.
+//!
+//! A *spill file* is a temporary file for state that exceeds the job's memory budget. An *extent*
+//! is the range of such a file that holds one sequence.
 
 use std::ops::Range;
 use std::sync::{Arc, Weak};

@@ -1,9 +1,11 @@
-//! The *cold* keys of one table, which are the keys that have been evicted from memory to disk.
+//! The *cold* keys of one table of keyed state, which are the keys that have been evicted from
+//! memory to disk.
 //!
-//! A cold key is read once and never changed, so cold keys are kept in a small log-structured merge
-//! tree without tombstones. Each eviction writes a *run*, and each key in the run gets a serial
-//! number. Taking a key back into memory writes nothing: it clears the serial number's bit in
-//! memory, and the next merge of runs leaves the key's entries out.
+//! A cold key is never changed on disk, and is *taken* back into memory at most once, so cold keys
+//! are kept in a small log-structured merge tree without tombstones. Each eviction writes a *run*,
+//! and each key in the run gets a serial number. Taking a key back into memory writes nothing: it
+//! clears the serial number's bit in memory, and the next merge of runs leaves the key's entries
+//! out.
 //!
 //! A run is one file with three [`SortedSection`]s:
 //!
@@ -12,6 +14,9 @@
 //! | The event time at which the key is due | The key's hash |
 //! | The processing time at which the key is due | The key's hash |
 //! | The key's hash | The [`ColdKeyInfo`], the key's length, the key, and its checkpoint record |
+//!
+//! A key is *due* at the time at which its operator must next process it, for example to fire a
+//! window or a timer. A key is *live* until it is taken.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -41,10 +46,11 @@ const KEYS_PER_FILTER_WORD: usize = 5;
 /// stands for "none".
 #[derive(Clone, Copy)]
 pub(crate) struct ColdKeyInfo {
-    /// The times at which the key's owner must process the key, indexed by time domain:
+    /// The times at which the key's operator must process the key, indexed by time domain:
     /// [`EVENT_TIME`] and then [`PROCESSING_TIME`].
     pub(crate) due: [Timestamp; 2],
-    /// The key's watermark hold.
+    /// The key's watermark hold: the time beyond which the operator's output watermark may not
+    /// advance.
     pub(crate) hold: Timestamp,
 }
 
@@ -180,6 +186,7 @@ impl Run {
 
     /// Returns the index of a hash's word in the Bloom filter, and the hash's bits in that word.
     fn filter_bits(&self, hash: u64) -> (usize, u64) {
+        // The hash's high half selects the word, and five 6-bit fields of its low half select bits.
         let word = ((hash >> 32) * self.filter.len() as u64) >> 32;
         let bits = [0, 6, 12, 18, 24]
             .iter()
@@ -286,6 +293,7 @@ impl ColdKeys {
             live: LiveSerials::default(),
             next_due: [Timestamp::MAX; 2],
             buffer: WriteBuffer::default(),
+            // `share` is this table's equal share of the job's memory budget, in bytes.
             max_buffer_bytes: (meter.share() / 6).clamp(1 << 16, 1 << 30),
         }
     }
@@ -300,7 +308,8 @@ impl ColdKeys {
         self.next_due[domain]
     }
 
-    /// Adds a key that is not cold yet. Call [`Self::flush`] after the last key.
+    /// Adds a key that is not cold yet. `key` is the encoded key, and `record` is its state as a
+    /// checkpoint record. Call [`Self::flush`] after the last key.
     pub(super) fn put(&mut self, key: &[u8], cold_info: ColdKeyInfo, record: &[u8]) -> Result<()> {
         let hash = xxh3_64(key);
         let serial = self.live.issue();
@@ -342,7 +351,8 @@ impl ColdKeys {
         Ok(())
     }
 
-    /// Writes the buffered keys as a new run, and merges runs if that is due.
+    /// Writes the buffered keys as a new run, and merges runs if the later runs have grown large
+    /// enough.
     pub(super) fn flush(&mut self) -> Result<()> {
         if self.buffer.bytes.is_empty() {
             return Ok(());

@@ -1,7 +1,11 @@
-//! The state of the keyed operator, with one *entry* for each key and window.
+//! The state of the keyed operator, with one *entry* for each key and window. That operator runs
+//! user state and timers, joins, event patterns and count windows.
 //!
 //! An entry has a small head, a sorted map of rows, and a queue of waiting elements. A checkpoint
-//! stores the head and only the rows that have changed.
+//! stores the head and a *patch*: only the rows that have changed.
+//!
+//! A *slot* is an entry's position in the in-memory hash table. A *cold* entry has been evicted to
+//! disk. A window that ends at or before the *floor* has expired.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,8 +22,9 @@ use crate::model::window::Interval;
 use crate::spill::weight;
 use crate::time::Timestamp;
 
-/// A position in an entry's queue: the event time in microseconds, a rank among equal times, and a
-/// sequence number of arrival. Checkpoints store this tuple.
+/// A position in an entry's queue: the event time in microseconds, a rank that orders elements with
+/// equal times by the input that they came from, and a sequence number of arrival. Checkpoints
+/// store this tuple.
 pub(crate) type QueuePosition = (i64, u8, u64);
 
 /// The state of one key and window. `H` is the type of the head, `P` of a row's key, `R` of a row's
@@ -116,8 +121,9 @@ pub(crate) type Entries<K, E> = Store<(K, Interval), E>;
 impl<K: Key, H: Default + Serialize + DeserializeOwned, P: Data + Ord, R: Data, W: Data>
     Entries<K, Entry<H, P, R, W>>
 {
-    /// Returns the slot of an entry, and adds the entry if it is new. If the entry was cold, also
-    /// returns its ticket.
+    /// Returns the slot of an entry, and adds the entry if it is new, or reads it back from disk if
+    /// it is cold. If the entry was cold, also returns the due times and watermark hold that were
+    /// recorded when the entry was evicted.
     #[inline]
     pub(crate) fn slot(&mut self, key: (K, Interval)) -> Result<(Slot, Option<ColdKeyInfo>)> {
         let lookup = self.table.look_up(&key);
@@ -153,12 +159,15 @@ impl<K: Key, H: Default + Serialize + DeserializeOwned, P: Data + Ord, R: Data, 
         &mut self,
         slot: Slot,
     ) -> Option<(&(K, Interval), &mut Entry<H, P, R, W>)> {
+        // The time names the first changed window of a key. An entry has only one window, so
+        // `write` ignores the time's value.
         self.note_change(slot, Timestamp::MAX);
         self.table.get_mut(slot)
     }
 
     /// Removes an entry, and records the removal for the next checkpoint.
     pub(crate) fn remove(&mut self, slot: Slot) {
+        // `write_removal` ignores the time.
         self.note_removal(slot, Timestamp::MIN);
         self.table.remove(slot);
     }
@@ -167,6 +176,7 @@ impl<K: Key, H: Default + Serialize + DeserializeOwned, P: Data + Ord, R: Data, 
     pub(crate) fn load_entry(&mut self, mut record: Record<'_>) -> Result<()> {
         let (key, _) = record.checked_key::<K>()?;
         let window = record.peek_window()?;
+        // An entry ignores the first time, `from`. The second time is a floor that skips no window.
         self.load((key, window), record, Timestamp::MIN, Timestamp::MIN)
     }
 }

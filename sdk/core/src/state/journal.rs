@@ -5,6 +5,11 @@
 //! keys in full, continuing where the previous snapshot stopped. One pass over the whole table is a
 //! *round*. When a round is complete, the records from before the round are no longer needed. So
 //! each checkpoint compacts the log a little, and no pause is long unless much has changed.
+//!
+//! A *table* maps keys to their state, and a *slot* is a key's position in the table. A *cold* key
+//! has been evicted from memory to disk, and has no slot. A *snapshot* is the table's contribution
+//! to one checkpoint. A snapshot's *quota* is the number of bytes of unchanged keys that it should
+//! rewrite.
 
 use std::hash::Hash;
 
@@ -18,8 +23,8 @@ use crate::time::Timestamp;
 /// The approximate maximum ratio of the log's size to the state's size. The bound holds because a
 /// snapshot rewrites as many bytes as have changed.
 pub(super) const MAX_LOG_RATIO: usize = 4;
-/// The assumed size of an element. However little has changed, a snapshot rewrites about as many
-/// bytes as one batch of such elements has.
+/// The assumed size of an element. However little has changed, a snapshot's quota is at least this
+/// size times the job's batch size (the number of elements that move between operators as a unit).
 const ELEMENT_BYTES: usize = 16;
 /// The most snapshots that a round may take.
 const MAX_ROUND_SNAPSHOTS: usize = 128;
@@ -27,7 +32,7 @@ const MAX_ROUND_SNAPSHOTS: usize = 128;
 const MIN_REMEMBERED_REMOVALS: usize = 4096;
 
 /// The state that a table holds for one key, which can be written to and read from checkpoint
-/// records. The state consists of *parts*, which are windows or rows.
+/// records. The state consists of *parts*, which are windows, or rows of a sorted map.
 pub(crate) trait KeyState<K>: Sized {
     /// Returns the state of a new key.
     fn empty() -> Self;
@@ -115,8 +120,9 @@ pub(super) struct Journal<K> {
     /// The bytes that were rewritten beyond a snapshot's quota, as happens for one large key. Later
     /// snapshots rewrite that much less.
     debt: usize,
-    /// The minimum quota of a snapshot. It uses up `debt` within a bounded number of snapshots, so
-    /// that the log has a bounded number of files.
+    /// The minimum quota of a snapshot. The minimum pays off `debt` within a bounded number of
+    /// snapshots, so that the round finishes and the log spans a bounded number of checkpoint
+    /// files.
     min_quota: usize,
 }
 
@@ -174,8 +180,9 @@ impl<K> Journal<K> {
         }
     }
 
-    /// Keeps the complete record of an evicted key for the next snapshot. The round could otherwise
-    /// miss the key, by having passed the cold keys but not the key's slot.
+    /// Keeps the complete record of an evicted key for the next snapshot. The round would otherwise
+    /// miss the key, if the round has already rewritten the cold keys but has not yet reached the
+    /// key's slot.
     pub(super) fn evict<V: KeyState<K>>(&mut self, record: &[u8], table: u8) -> Result<()> {
         let mut records = RecordWriter::unchecked(&mut self.evicted, table);
         for removal in self.removed.drain(..) {

@@ -1,8 +1,9 @@
 //! The containers in which operators keep keyed state and timers.
 //!
 //! A [`Store`] combines a hash table of the keys in memory, a journal of changes for checkpoints,
-//! and the *cold* keys that have been evicted to disk. Groupings use a store through [`Windowed`],
-//! and the keyed operator uses one through [`Entries`].
+//! and the *cold* keys that have been evicted to disk. Groupings (steps that group by key and
+//! window) use a store through [`Windowed`], and the keyed operator (which runs user state, joins
+//! and event patterns) uses one through [`Entries`].
 
 mod cold;
 mod entries;
@@ -22,6 +23,7 @@ pub(crate) use table::{Lookup, Slot};
 pub(crate) use window_map::WindowMap;
 pub(crate) use windowed::Windowed;
 
-/// The number of keys that are looked up ahead of their use. The number is small enough that the
-/// keys' entries are still in the CPU cache when they are used.
+/// The number of keys that are looked up together ahead of their use, so that their cache misses
+/// overlap. The number is small enough that the keys' entries are still in the CPU cache when they
+/// are used.
 pub(crate) const LOOK_AHEAD: usize = 256;

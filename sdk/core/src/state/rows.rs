@@ -8,11 +8,13 @@ use serde::{Serialize, Serializer};
 
 use crate::spill::weight;
 
-/// An ordered map from paths of the type `P` to values. A *row* is one path with its value.
+/// An ordered map from *paths* of the type `P` to values. The map belongs to one key and window of
+/// a pipeline's state, so its own keys are called paths. A *row* is one path with its value.
 pub(crate) struct Rows<P, V> {
     map: BTreeMap<P, V>,
     /// The paths that have changed since the last checkpoint, or `None` if the next checkpoint must
-    /// write every row. Rows that are never stored therefore cost nothing to track.
+    /// write every row. A map starts with `None`, so changes cost nothing to track until the map is
+    /// first checkpointed.
     changed: Option<BTreeSet<P>>,
 }
 

@@ -2,8 +2,14 @@
 //! the cold keys on disk.
 //!
 //! A key is either in memory or *cold*, never both. A cold key that is needed is *thawed*, which
-//! moves the key back into memory. The operator that owns the store decides when keys may be
-//! evicted, because eviction invalidates their slots.
+//! moves the key back into memory. A *slot* is a key's position in the in-memory table. The
+//! *owner*, the operator that uses the store, decides when keys may be evicted, because eviction
+//! invalidates their slots.
+//!
+//! A cold key's `ColdKeyInfo` holds its watermark hold and the times at which the key is *due*,
+//! which means that the owner must process it. The *log* is the sequence of records that successive
+//! checkpoints have written. The journal compacts the log in *rounds*, each of which rewrites every
+//! key once, over several checkpoints.
 
 use std::sync::Arc;
 
@@ -25,18 +31,18 @@ use crate::time::Timestamp;
 const KEY_OVERHEAD_BYTES: usize = 80;
 /// The most changes between two estimates of the store's memory.
 const MAX_CHANGES_PER_ESTIMATE: usize = 1 << 14;
-/// The number of keys that an estimate weighs.
+/// The number of keys whose size is measured (*weighed*) for one estimate.
 const SAMPLE_SIZE: usize = 64;
-/// The processing time in the ticket of a key that was evicted during a restore, before the store's
+/// The due processing time that marks a key that was evicted during a restore, before the store's
 /// owner had seen the key.
 const UNSEEN: Timestamp = Timestamp::MIN;
-/// The earliest processing time in the ticket of any other key.
+/// The earliest due processing time of any other cold key.
 const EARLIEST_SEEN: Timestamp = Timestamp::from_micros(i64::MIN + 1);
 
 /// The settings that connect a store to its job's checkpoints and memory budget.
 #[derive(Clone, Copy)]
 pub(crate) struct StoreConfig<'a> {
-    /// The number of the store's table among the tables of its step.
+    /// The number of the store's table among the tables of its step (transform).
     pub(crate) table: u8,
     /// Whether the job has checkpoints.
     pub(crate) is_durable: bool,
@@ -44,7 +50,7 @@ pub(crate) struct StoreConfig<'a> {
 }
 
 impl<'a> StoreConfig<'a> {
-    /// Returns the settings for the table with the given number in an attempt.
+    /// Returns the settings for the table with the given number in an attempt (one run of the job).
     pub(crate) fn of(attempt: &'a Attempt, table: u8) -> Self {
         Self {
             table,
@@ -74,7 +80,7 @@ pub(crate) struct Store<K, V> {
     meter: MemoryMeter,
     /// The number of changes since the last estimate of the memory.
     recent_changes: usize,
-    /// The number of changes before the last estimate, which seeds the choice of the sample.
+    /// The number of changes before the last estimate, which seeds the choice of the keys to weigh.
     earlier_changes: usize,
     /// The number of recent changes above which the next estimate is due.
     check_after: usize,
@@ -155,7 +161,9 @@ impl<K, V> Store<K, V> {
 impl<K: Key, V: KeyState<K>> Store<K, V> {
     /// Records that a key is about to lose a window that has not expired.
     pub(super) fn note_removal(&mut self, slot: Slot, end: Timestamp) {
-        // A journal must not start over while there are cold keys.
+        // The journal starts over, and writes every key, once it has more removals than
+        // `key_count`. It must not do so while there are cold keys, so the count is then
+        // unreachable.
         let key_count = if self.has_cold() {
             usize::MAX
         } else {
@@ -169,7 +177,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
     }
 
     /// Brings a key that is not in memory into the table, by thawing the key or by adding it as a
-    /// new key. Returns the key's slot, and the key's ticket if the key was cold.
+    /// new key. Returns the key's slot, and its `ColdKeyInfo` if the key was cold.
     #[inline]
     pub(super) fn admit(&mut self, lookup: Lookup, key: K) -> Result<(Slot, Option<ColdKeyInfo>)> {
         if let Some(cold) = &mut self.cold
@@ -193,6 +201,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         Record::each(&taken.record, KeyGroups::ALL, |record| {
             let mut record = record.dropping_unknown_fields();
             record.key::<serde::de::IgnoredAny>()?;
+            // The two times mean that the record replaces all windows, and that none has expired.
             state.read(&mut record, Timestamp::MIN, Timestamp::MIN)?;
             Ok(())
         })?;
@@ -212,6 +221,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         time: Timestamp,
     ) -> Result<Vec<(Slot, ColdKeyInfo)>> {
         let mut thawed = Vec::new();
+        // One call thaws about an eighth of the store's equal share of the memory budget.
         let mut bytes_left = self.meter.share() / 8 + 1;
         while bytes_left > 0
             && thawed.len() < LOOK_AHEAD
@@ -252,14 +262,15 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
     /// whether keys were evicted.
     ///
     /// `release` is called for each evicted key. It must drop the owner's references to the key's
-    /// slot, and return the key's ticket.
+    /// slot, and return the key's due times and watermark hold.
     pub(crate) fn spill_if_needed(
         &mut self,
         release: impl FnMut(Slot, &mut V) -> ColdKeyInfo,
     ) -> Result<bool> {
         self.earlier_changes = self.earlier_changes.wrapping_add(self.recent_changes);
         self.recent_changes = 0;
-        // The next estimate is due after one change for each 16 KiB of the store's share.
+        // The next estimate is due after one change for each 16 KiB of the store's share of the
+        // budget.
         self.check_after = (self.meter.share() >> 14).min(MAX_CHANGES_PER_ESTIMATE);
         self.meter.set(self.estimate_bytes());
         // One huge key in the sample would count for many, so weigh every key before evicting.
@@ -356,7 +367,8 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
     }
 
     /// Applies a record, whose key has already been read, during a restore. The record replaces the
-    /// windows that end at or after `from`. Windows that end at or before `floor` are skipped.
+    /// windows that end at or after `from`. Windows that end at or before `floor` have expired, and
+    /// are skipped.
     pub(super) fn load(
         &mut self,
         key: K,
@@ -364,8 +376,8 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         from: Timestamp,
         floor: Timestamp,
     ) -> Result<()> {
-        // If fields are being dropped, the log must be rewritten without them. Otherwise the next
-        // restore would reject the log.
+        // A lenient restore drops the stored fields that the types no longer have. The log must
+        // then be rewritten without those fields, or the next restore would fail on them.
         if record.is_lenient {
             self.rewrite_all_at_next_checkpoint();
         }
@@ -413,7 +425,8 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         mut show: impl FnMut(&mut O, &[Slot]) -> Result<()>,
     ) -> Result<()> {
         let journal = store(owner).journal.take();
-        // The number of keys and their parts, for comparison with the number that was loaded.
+        // The number of keys and their parts (windows or rows), for comparison with the number that
+        // was loaded.
         let mut live = 0;
         let mut slots: Vec<_> = store(owner).table.slots().collect();
         loop {

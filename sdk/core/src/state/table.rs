@@ -1,8 +1,8 @@
 //! The hash table that holds the keyed state that is in memory.
 //!
 //! Entries live in a slab, and a hash index points into the slab. A [`Slot`] therefore stays valid
-//! until its key is removed. As a result, timers need no copy of the key, and the order of
-//! iteration does not depend on the hasher's seed.
+//! until its key is removed. As a result, a timer can refer to a slot and needs no copy of the key,
+//! and the order of iteration does not depend on the hasher's seed.
 //!
 //! With many keys, cache misses dominate the cost. The index uses plain linear probing instead of
 //! hashbrown, so that a branch-free pass can prefetch the buckets and entries of many keys and
@@ -54,7 +54,7 @@ const EMPTY_BUCKET: Lookup = Lookup {
 
 /// A hash table whose entries have stable [`Slot`]s.
 pub(crate) struct Table<K, V> {
-    /// The buckets. Their number is a power of two, and at most three eighths of them are full.
+    /// The buckets. Their number is a power of two, and at most three eighths of them are occupied.
     index: Vec<Lookup>,
     /// The slab of entries, indexed by slot.
     entries: Vec<Option<(K, V)>>,
@@ -86,8 +86,8 @@ impl<K: Hash + Eq, V> Table<K, V> {
         bucket & (self.index.len() - 1)
     }
 
-    /// Probes from the home bucket of `hash`, and returns the first bucket that is empty or
-    /// satisfies `is_wanted`.
+    /// Probes from the *home* bucket of `hash`, which is the bucket that the hash wraps to, and
+    /// returns the first bucket that is empty or satisfies `is_wanted`.
     #[inline]
     fn seek(&self, hash: u32, is_wanted: impl Fn(Lookup) -> bool) -> usize {
         let mut bucket = self.wrap(hash as usize);
@@ -219,6 +219,7 @@ impl<K: Hash + Eq, V> Table<K, V> {
 
     /// Puts a hash and slot into the first empty bucket from the hash's home bucket on.
     fn place(&mut self, lookup: Lookup) {
+        // No occupied bucket is wanted, so the search stops only at an empty bucket.
         let bucket = self.seek(lookup.hash, |_| false);
         self.index[bucket] = lookup;
     }
@@ -243,8 +244,8 @@ impl<K: Hash + Eq, V> Table<K, V> {
         };
         self.free.push(slot);
         let mut hole = self.seek(self.hash(&key), |bucket| bucket.slot == slot);
-        // Backward-shift deletion: each following full bucket moves back into the hole, unless the
-        // hole lies before that bucket's home.
+        // Backward-shift deletion: each following occupied bucket moves back into the hole, unless
+        // the hole lies before that bucket's home.
         let mut next = self.wrap(hole + 1);
         while self.index[hole].slot != NO_SLOT && self.index[next].slot != NO_SLOT {
             let distance_from_home = self.wrap(next.wrapping_sub(self.index[next].hash as usize));

@@ -5,8 +5,8 @@
 //! bucket for the value of that digit. Advancing the wheel empties whole buckets, and redistributes
 //! only the bucket that contains the new current time.
 //!
-//! Timers are never cancelled. The wheel's owner checks whether each timer is still wanted when the
-//! timer is due.
+//! Timers are never cancelled. The code that uses the wheel checks whether each timer is still
+//! wanted when the timer is due.
 
 use crate::time::Timestamp;
 

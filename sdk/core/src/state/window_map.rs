@@ -13,7 +13,7 @@ const MAX_VECTOR_WINDOWS: usize = 32;
 
 /// A map from windows to values, ordered by the windows' ends and then by their starts.
 pub(crate) enum WindowMap<T> {
-    /// A sorted vector. Most keys have one live window, which is stored inline.
+    /// A sorted vector. Most keys have one unexpired window, which is stored inline.
     Few(SmallVec<[(Interval, T); 1]>),
     /// A tree, in which an operation costs O(log n) even for a key with millions of windows.
     Many(BTreeMap<SortKey, T>),
@@ -155,8 +155,8 @@ impl<T> WindowMap<T> {
         }
     }
 
-    /// Reads the windows of the sorted vector, to prefetch them into the CPU cache. The result only
-    /// keeps the compiler from removing the reads.
+    /// Reads the windows of the sorted vector, to prefetch them into the CPU cache. The returned
+    /// number has no meaning, and only keeps the compiler from removing the reads.
     #[inline]
     pub(super) fn prefetch(&self) -> i64 {
         match self {

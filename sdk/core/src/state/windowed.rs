@@ -1,8 +1,14 @@
-//! The state of a grouping, by key and window, with an event-time timer for each key.
+//! The state of a grouping (such as `group_by_key` or a combine), by key and window, with an
+//! event-time timer for each key.
 //!
-//! Each key has a *wake time*. When the watermark reaches a key's wake time, the owner *visits* the
-//! key to fire or expire its windows. The owner calls [`Windowed::advance`], and then alternates
-//! [`Windowed::current_due_key`] and [`Windowed::sleep`] until no key is due.
+//! Each key has a *wake time*. When the watermark reaches a key's wake time, the key is *due*, and
+//! the *owner* (the grouping's operator) *visits* the key to fire or expire its windows. The owner
+//! calls [`Windowed::advance`], and then alternates [`Windowed::current_due_key`] and
+//! [`Windowed::sleep`] until no key is due.
+//!
+//! A *slot* is a key's position in the in-memory hash table. A *cold* key has been evicted to disk,
+//! and *thawing* moves it back into memory. A checkpoint *record* replaces a key's windows that end
+//! at or after the time `from`. A window that ends at or before the *floor* has expired.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -20,15 +26,15 @@ use crate::model::window::Interval;
 use crate::spill::weight;
 use crate::time::{Timestamp, least};
 
-/// The number of a key's windows that are weighed to estimate the key's memory.
+/// The number of a key's windows whose size is measured to estimate the key's memory.
 const WEIGHED_WINDOWS: usize = 8;
 
 /// The state of one key.
 pub(crate) struct KeyWindows<T> {
     pub(crate) windows: WindowMap<T>,
-    /// The watermark before which none of the key's windows needs a visit. When a session grows,
-    /// the wake time stays too early. That costs one needless visit instead of a new timer for each
-    /// element.
+    /// The watermark before which none of the key's windows needs a visit. When a session window
+    /// grows, the wake time is not moved later. That costs one needless visit instead of a new
+    /// timer for each element.
     pub(crate) wake: Timestamp,
 }
 
@@ -174,7 +180,8 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         Ok(slots)
     }
 
-    /// Evicts keys if the job is over its budget, unless keys are waiting for a visit.
+    /// Evicts keys to disk if the job is over its memory budget, unless keys are waiting for a
+    /// visit.
     ///
     /// `release` is called for each evicted key. It must drop the owner's references to the key's
     /// slot, and return the processing time at which the key is due.
@@ -238,6 +245,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
             .is_some_and(|due| due <= watermark);
         let is_any_due = !self.due.is_empty() || is_cold_due;
         if is_any_due && let Some(journal) = &mut self.store.journal {
+            // Windows may now expire, so compacting the checkpointed records becomes worthwhile.
             journal.expire();
         }
     }
@@ -273,8 +281,8 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         self.store.spill_during_restore()
     }
 
-    /// Finishes a restore. Calls `wake` with each key, which must return the key's wake time.
-    /// `release` has the same role as in [`Self::spill_if_needed`].
+    /// Finishes a restore. Calls `wake` with each key's slot and windows, and `wake` must return
+    /// the key's wake time. `release` has the same role as in [`Self::spill_if_needed`].
     pub(crate) fn restored<O>(
         &mut self,
         owner: &mut O,

@@ -53,7 +53,8 @@ pub enum DateOrder {
     MonthFirst,
 }
 
-/// A time zone of the IANA database. Parse a zone from its name, such as `Europe/Berlin`.
+/// A time zone of the IANA database. Parse a zone from its name, such as `Europe/Berlin`. An
+/// unknown name gives a validation error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Zone(pub(crate) Tz);
@@ -153,10 +154,13 @@ impl Spelling {
             has_date_order: self.dates.is_some(),
             ambiguous_in_zone,
         };
+        // The named timestamps are `-inf`, `+inf` and `end`. An extended year is a year outside 0
+        // to 9999, written with a sign.
         let named = NAMED_TIMESTAMPS
             .iter()
             .find(|(_, name)| *name == text)
             .map(|&(time, _)| time);
+        // A count of microseconds since the Unix epoch, such as `1359642600000000us`.
         let micros = || text.strip_suffix("us")?.parse().ok().map(Timestamp);
         if let Some(time) = named.or_else(micros).or_else(|| parse_extended_year(text)) {
             return Ok(time);

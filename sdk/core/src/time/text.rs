@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{ParseTimestampError, Spelling, Timestamp};
 
-/// The timestamps that are written as names.
+/// The timestamps that are written as names. `END` is the last instant of the global window.
 pub(super) const NAMED_TIMESTAMPS: [(Timestamp, &str); 3] = [
     (Timestamp::MIN, "-inf"),
     (Timestamp::MAX, "+inf"),
@@ -25,7 +25,8 @@ const CYCLE_MICROS: i64 = 146_097 * 86_400_000_000;
 const DAYS_IN_MONTH: [u32; 12] = [31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31];
 
 /// Parses RFC 3339, and the other common formats that start with the year or name the month. A time
-/// without a zone is in UTC, and a date without a time means midnight.
+/// without a zone is in UTC, and a date without a time means midnight. The general parser for those
+/// formats is `Spelling::parse`.
 impl FromStr for Timestamp {
     type Err = ParseTimestampError;
 
@@ -54,8 +55,8 @@ fn digit_pairs(chars: u64, pattern: &[u8; 8]) -> Option<u64> {
     is_valid.then(|| digits * 10 + (digits >> 8))
 }
 
-/// Parses the format that programs write, such as `2013-01-31T14:30:00.5Z`. Returns `None` for any
-/// other text, which is left to the much slower general parser.
+/// Parses RFC 3339 in UTC, such as `2013-01-31T14:30:00.5Z`. Returns `None` for any other text,
+/// which is left to the much slower general parser.
 #[inline]
 fn parse_utc(text: &[u8]) -> Option<Timestamp> {
     let number = |digits: &[u8]| {
@@ -108,7 +109,8 @@ fn days_since_epoch(year: u32, month: u32, day: u32) -> i64 {
 
 impl Timestamp {
     /// The name of the newtype struct that wraps the text of a serialised timestamp with an
-    /// extended year.
+    /// extended year. The checkpoint encoder recognises this name, and stores such a timestamp as
+    /// its microseconds.
     pub(crate) const EXTENDED_YEAR_SERDE_NAME: &str = "$panewise::FarTimestamp";
 
     /// Returns whether the year does not fit in the four digits of RFC 3339. The timestamps that
@@ -206,6 +208,8 @@ impl<'de> Deserialize<'de> for Timestamp {
             }
         }
 
+        // A file format recognises a timestamp by this name, and can then apply the date order and
+        // time zone (the `Spelling`) that the user has configured.
         deserializer.deserialize_newtype_struct(Spelling::SERDE_NAME, TimestampVisitor)
     }
 }

@@ -1,4 +1,7 @@
 //! The buffer that a source's reader fills.
+//!
+//! A reader reads one *split*, which is a part of the source's input, such as a Kafka partition or
+//! a range of a file.
 
 use std::task::Waker;
 
@@ -16,10 +19,11 @@ use crate::time::Timestamp;
 /// A source with event times adds elements with the `_at` methods. Any other source uses `push` and
 /// `extend`.
 pub struct Chunk<'a, T> {
+    /// The elements and updates that have been added, which go downstream as one batch.
     pub(crate) batch: &'a mut Batch<T>,
     /// The records that could not be decoded, or `None` if a bad record fails the job.
     pub(crate) rejects: Option<&'a mut Vec<Reject>>,
-    /// The length that the batch should not exceed.
+    /// The number of elements that `batch` should not exceed.
     pub(crate) limit: usize,
     /// The state from which the split's watermark is estimated.
     pub(crate) estimator: &'a mut WatermarkEstimator,
@@ -74,14 +78,14 @@ impl<T> Chunk<'_, T> {
             .push_control_message(ControlMessage::Watermark(time));
     }
 
-    /// Advances processing time, for a source whose processing time is
-    /// [recorded](super::Clock::Recorded).
+    /// Advances processing time. This is only for a source that supplies its own,
+    /// [recorded](super::Clock::Recorded) processing time in place of the wall clock.
     pub fn clock(&mut self, time: Timestamp) {
         self.batch.push_control_message(ControlMessage::Clock(time));
     }
 
     /// Reports a record that could not be decoded. Returns an error if the pipeline does not read
-    /// this source's rejects. The reader must pass that error on.
+    /// this source's rejects (its dead-letter output). The reader must pass that error on.
     pub fn reject(&mut self, reject: Reject) -> Result<()> {
         let Some(rejects) = &mut self.rejects else {
             return Err(Error::new(ErrorKind::BadRecord, reject).help(
@@ -92,8 +96,8 @@ impl<T> Chunk<'_, T> {
         Ok(())
     }
 
-    /// Returns the waker to wake when more input arrives after
-    /// [`Read::Pending`](super::Read::Pending).
+    /// Returns the waker. A reader that has returned [`Read::Pending`](super::Read::Pending),
+    /// because it had no input, must wake the waker when more input arrives.
     pub fn waker(&self) -> &Waker {
         self.waker
     }
@@ -109,7 +113,7 @@ impl<T> Chunk<'_, T> {
     }
 
     /// Reports that some input was lost before it was read. Returns an error if the user has not
-    /// accepted data loss. The reader must pass that error on.
+    /// accepted data loss with `--allow-data-loss`. The reader must pass that error on.
     pub fn report_loss(&mut self, cause: impl std::fmt::Display) -> Result<()> {
         self.attempt.report_loss(cause)
     }

@@ -1,10 +1,11 @@
-//! Tracks the greatest event time of one split, ignoring outliers. The split's watermark is
-//! estimated from that time.
+//! Tracks the greatest event time of one split (a part of a source's input, such as a Kafka
+//! partition), ignoring outliers. The split's watermark is that time minus the *lag*, a duration
+//! that the user sets.
 //!
 //! One mistyped date would otherwise move the watermark months ahead and make all later elements
 //! late. So a *jump*, an event time far ahead of the greatest, counts only when the next element
-//! confirms it. The watermark then moves just before the confirming element, so that element is
-//! exactly as late as if the jump had counted at once.
+//! confirms it, by not being far behind it. The watermark then moves just before the confirming
+//! element, so that element is exactly as late as if the jump had counted at once.
 
 use std::time::Duration;
 
@@ -70,7 +71,7 @@ impl WatermarkEstimator {
     }
 
     /// Records a time that [is beyond](Self::is_beyond) the accepted times. Returns true if the
-    /// time is accepted at once, and false if it needs confirmation.
+    /// time is accepted at once, and false if it needs confirmation. `now` is the wall-clock time.
     #[inline]
     pub(crate) fn accept(&mut self, time: Timestamp, lag: Duration, now: Timestamp) -> bool {
         let is_jump = self.greatest == Timestamp::MIN || time >= self.greatest + MIN_JUMP.max(lag);

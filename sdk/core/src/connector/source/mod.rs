@@ -2,8 +2,13 @@
 //!
 //! A [`Source`] divides its input into *splits*, which are serializable descriptions of parts of
 //! the input, and opens a [`Reader`] on each. A split's watermark must depend only on that split's
-//! data, so that a replay gives the same panes. A read position is also a split: the unread rest of
-//! the split that was opened.
+//! data, so that reading the same data again gives the same panes. A read position is also a split:
+//! the unread rest of the split that was opened.
+//!
+//! The *planner* validates a pipeline and prepares it for a runner, before the job starts. The
+//! *engine* is the runner's code that calls these traits, and a *worker* is one of the parallel
+//! instances that read. The *application* is the program that embeds the job. A *replay* reads a
+//! bounded input in order, with a watermark, as if it were a stream.
 
 mod chunk;
 pub(crate) mod estimator;
@@ -77,7 +82,8 @@ pub trait Source: Send + Sync + 'static {
     fn info(&self) -> SourceInfo;
 
     /// Returns the names of the fields that all records have, if the input declares them in a
-    /// header or a schema. A job file's steps are checked against these names before the job runs.
+    /// header or a schema. The steps of a job file (a pipeline written in YAML) are checked against
+    /// these names before the job runs.
     fn fields(&self) -> Result<Option<Vec<String>>> {
         Ok(None)
     }
@@ -104,21 +110,22 @@ pub trait Source: Send + Sync + 'static {
     }
 
     /// Returns the splits that are not among the `known` ones, for a stream that
-    /// [grows](SourceInfo::grows). The positions in `known` may be out of date. One worker calls
-    /// this method every second and whenever one of its splits ends, and that worker reads the new
-    /// splits. The method should not block.
+    /// [grows](SourceInfo::grows) new splits while it is read. The positions in `known` may be out
+    /// of date. One worker calls this method every second and whenever one of its splits ends, and
+    /// that worker reads the new splits. The method should not block.
     fn discover(&self, _known: &[Position<Self::Split>]) -> Result<Vec<Self::Split>> {
         Ok(Vec::new())
     }
 
-    /// Describes a position in a few words for `panewise inspect`, if its serialized form is too
-    /// long to read.
+    /// Describes a position in a few words for `panewise inspect`, the command that prints a
+    /// checkpoint, if its serialized form is too long to read.
     fn summary(&self, _rest: &Self::Split) -> Option<String> {
         None
     }
 
-    /// Acknowledges the input before one worker's positions. A checkpoint with these positions is
-    /// durable, so that input will not be read again.
+    /// Acknowledges input to the server that it came from. `rests` are one worker's read positions
+    /// in a checkpoint that is now durable, so the input before those positions will not be read
+    /// again.
     fn acknowledge(&self, _rests: &[Self::Split]) -> Result<()> {
         Ok(())
     }
@@ -140,7 +147,8 @@ pub struct Position<S> {
 /// Reads one split, of type `S`.
 pub trait Reader<T, S>: Send {
     /// Adds the available elements to `chunk`, up to its [room](Chunk::room). This method should
-    /// not block for long, because a checkpoint or a stop may have to wait for sixteen calls.
+    /// not block for long, because the engine may call it up to sixteen times in a row before it
+    /// handles a checkpoint or a stop.
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read>;
 
     /// Returns a split that holds exactly the elements that this reader has not yet produced.
@@ -159,9 +167,9 @@ pub trait Reader<T, S>: Send {
         None
     }
 
-    /// Tells the reader that the job is being drained or stopped. A reader that holds input which
-    /// cannot be read again should stop fetching and return true. The engine then keeps reading
-    /// until [`Read::Done`], which must come soon.
+    /// Tells the reader that the job is being drained (finished for good) or stopped (to resume
+    /// later). A reader that holds input which cannot be read again should stop fetching and return
+    /// true. The engine then keeps reading until [`Read::Done`], which must come soon.
     fn drain(&mut self) -> bool {
         false
     }
@@ -178,7 +186,8 @@ pub enum Read {
     /// Like `Pending`, but the reader is also called again at this wall-clock time.
     PendingUntil(Timestamp),
     /// Input exists that the reader cannot produce yet, so the reader is neither caught up nor
-    /// idle. It is called again when it wakes the waker, or at this time.
+    /// idle. It is called again when it wakes the waker, or at this wall-clock time if one is
+    /// given.
     Fetching(Option<Timestamp>),
     /// The split has ended.
     Done,
@@ -191,7 +200,7 @@ pub struct SplitRequest {
     /// The number of workers. The splits of a stream with an estimated watermark must not depend on
     /// this number.
     pub parallelism: usize,
-    /// Whether the splits will be read one after another, as the recording of a stream.
+    /// Whether the splits will be read one after another, in order, as in a replay.
     pub ordered: bool,
     /// Whether checkpoints will store the splits' positions.
     pub is_durable: bool,
@@ -215,7 +224,7 @@ impl SplitRequest {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SourceInfo {
-    /// Whether the source ends by itself and is processed as a batch.
+    /// Whether the source ends by itself and is processed in batch mode, as opposed to streaming.
     pub bounded: bool,
     /// Whether the elements have event times.
     pub timed: bool,
@@ -228,18 +237,19 @@ pub struct SourceInfo {
     /// Whether the splits were written concurrently. A replay then reads them concurrently, even
     /// though the source is bounded.
     pub is_partitioned: bool,
-    /// Whether the source is known to end, as the recording of a stream does.
+    /// Whether the source is known to end, even if it is processed as a stream, as a replay is.
     pub finite: bool,
     /// Whether the source may [discover](Source::discover) more splits while it is read. The source
     /// still ends when all its known splits have ended.
     pub grows: bool,
-    /// Whether only the process that built the source can read it, as with standard input. A
-    /// cluster rejects such a source.
+    /// Whether only the process that built the source can read it, as with standard input. On a
+    /// cluster, such a source fails validation.
     pub is_local: bool,
     /// The conditions under which the source can be read again from a position.
     pub rereading: Rereading,
-    /// The time for which a split may be caught up and silent before the watermark advances without
-    /// it. The default is ten seconds. `None` waits forever.
+    /// The time for which a split may be caught up and produce no elements before it becomes
+    /// *idle*, so that the watermark advances without it. The default is ten seconds. `None` waits
+    /// forever.
     pub idle_after: Option<Duration>,
     /// Whether an idle split's watermark advances by the length of its silence. Otherwise an idle
     /// split is left out of the watermark.
@@ -247,10 +257,11 @@ pub struct SourceInfo {
     /// The name of the input, such as a file's path. A checkpoint uses it to tell this source from
     /// others.
     pub target: Option<String>,
-    /// The full address that the source reads on a server, without secrets. A finished job does not
-    /// count as having read a different address.
+    /// The full address that the source reads on a server, without secrets. If a finished job is
+    /// run again on its checkpoints with a different address, it fails validation instead of
+    /// appearing to have read that address.
     pub address: Option<String>,
-    /// For a file source, a function that returns whether the path or pattern in `target` matches a
+    /// For a file source, a function that returns whether the path or glob in `target` matches a
     /// sink's files. If it does, the pipeline fails validation.
     pub would_read: Option<fn(&str, &OutputFiles) -> bool>,
 }
@@ -325,11 +336,11 @@ pub enum Watermark {
     /// The watermark does not move until the input ends.
     #[default]
     None,
-    /// Elements may arrive behind the watermark, so a grouping must say what happens to too-late
-    /// elements.
+    /// Elements may arrive behind the watermark, so a step that groups by key and window must say
+    /// what happens to *too-late* elements, whose window has expired.
     Estimated,
     /// No element should arrive behind the watermark. A too-late element fails the job, unless the
-    /// grouping sets another policy.
+    /// window's settings give another policy.
     Exact,
 }
 
@@ -338,6 +349,7 @@ pub enum Watermark {
 pub enum Clock {
     /// The machine's wall clock.
     Wall,
-    /// The source, through [`Chunk::clock`].
+    /// Times that the source supplies through [`Chunk::clock`], so that a test or a replay is
+    /// repeatable.
     Recorded,
 }

@@ -1,5 +1,7 @@
 //! Computes several results in one pass, with combiners over parts of a value and tuples of
 //! combiners.
+//!
+//! A *part* of a value is whatever a user's closure extracts from it, such as one field.
 
 use std::marker::PhantomData;
 
@@ -10,8 +12,8 @@ use super::{
 use crate::error::{BoxError, Result};
 use crate::spill::SpillWriter;
 
-/// A builder of combiners over values of the type `V`, which spares their closures type
-/// annotations. See [`aggregate_per_key`](crate::PCollection::aggregate_per_key).
+/// A builder of combiners over values of the type `V`, which fixes `V` so that the closures need no
+/// type annotations. See [`aggregate_per_key`](crate::PCollection::aggregate_per_key).
 #[derive(Debug)]
 pub struct Aggregates<V>(PhantomData<fn(V)>);
 

@@ -12,7 +12,8 @@ use crate::model::pane::machine::unmatched_retraction;
 pub struct Distinct;
 
 impl<V: Data + Ord> CombineFn<V> for Distinct {
-    /// The number of occurrences of each value.
+    /// The number of occurrences of each value. With the counts, `retract` can remove one
+    /// occurrence that was added earlier.
     type Accumulator = BTreeMap<V, u64>;
     type Output = Vec<V>;
 

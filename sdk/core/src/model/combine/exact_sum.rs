@@ -1,5 +1,5 @@
 //! Sums floats without rounding, so that the result depends neither on the order of the values nor
-//! on values that were retracted.
+//! on values that were added and later removed (retracted).
 //!
 //! Every finite `f64` is a whole multiple of 2^-1074. The sum is kept as that multiple, in digits
 //! of base 2^64. Each digit is an `i128`, which is wide enough to defer all carries until the
@@ -102,6 +102,7 @@ impl ExactSum {
         let Some(top) = magnitude.iter().rposition(|&digit| digit != 0) else {
             return 0.0;
         };
+        // `next` is the digit just under the top digit, and `below` is all the lower digits.
         let (next, below) = magnitude[..top]
             .split_last()
             .map_or((0, &[][..]), |(&next, below)| (next, below));

@@ -12,8 +12,8 @@ use crate::spill::{SpillExtent, SpillWriter};
 
 /// The values of one key and window, in no particular order.
 ///
-/// A group is an iterable and not a slice, because under the memory limit a large group stays on
-/// disk and is read during iteration. If that read fails, the job fails.
+/// A group is an iterable and not a slice, because, if the job exceeds its memory limit, a large
+/// group is spilled to disk and is read during iteration. If that read fails, the job fails.
 #[derive(Clone)]
 pub struct Group<V> {
     /// The values on disk, which come before `values`.
@@ -25,6 +25,7 @@ pub struct Group<V> {
 /// The values of a [`Group`] that have been spilled to disk.
 #[derive(Clone)]
 struct SpilledValues<V> {
+    /// The ranges of temporary files that hold the values, in order. Each is read block by block.
     extents: VecDeque<SpillExtent>,
     /// The number of values in `extents`.
     len: usize,
@@ -168,7 +169,8 @@ impl<V> GroupIter<V> {
         let Remainder { spilled, values } = self.rest.as_deref_mut()?;
         while let Some(extent) = spilled.extents.front_mut() {
             // An iterator cannot return an error, and must not end early. So a read error becomes a
-            // panic, which the step that iterates turns back into the error.
+            // panic, which the pipeline step that runs the iterating code catches and turns back
+            // into the error.
             let block = (spilled.next_block)(extent)
                 .unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error)));
             spilled.len -= block.len();
@@ -212,7 +214,8 @@ impl<V> fmt::Debug for GroupIter<V> {
     }
 }
 
-/// A combiner that collects all the values into a [`Group`].
+/// A combiner that collects all the values into a [`Group`]. Its accumulator is as large as its
+/// values, so `shrinks` is false. The order of the values varies, so `is_exact` is false.
 #[derive(Clone, Copy, Debug)]
 pub struct ToGroup;
 

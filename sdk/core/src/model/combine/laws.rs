@@ -1,4 +1,4 @@
-//! Tests a combiner against the laws that the engine relies on.
+//! Tests a combiner against the algebraic laws that the runners rely on.
 
 use std::any::type_name;
 
@@ -8,10 +8,11 @@ use crate::error::{Error, Result};
 
 /// Checks a combiner on the given values. The result must not depend on the order of the values, on
 /// how they are split and merged, on whether an accumulator is stored and restored, or on whether a
-/// value is added and retracted.
+/// value is added and then retracted (removed again).
 ///
-/// If the combiner is not [exact](CombineFn::is_exact), only the encoding is checked. The running
-/// time grows with the square of the number of values.
+/// If the combiner is not [exact](CombineFn::is_exact), meaning that order may affect its rounding
+/// or ties, the only check is that an accumulator survives encoding and decoding. The running time
+/// grows with the square of the number of values.
 ///
 /// ```
 /// use panewise::combine::{Mean, check_laws};

@@ -1,5 +1,8 @@
 //! Combiners, which define what a grouping computes: the [`CombineFn`] trait and its built-in
 //! implementations.
+//!
+//! A *grouping* is a step that groups by key and window. A *retraction* is an input element that
+//! cancels an earlier, equal element.
 
 mod aggregate;
 mod distinct;
@@ -26,9 +29,9 @@ pub use sketches::{ApproxDistinct, ApproxQuantiles, Cardinality, Histogram, Samp
 /// A combiner, which incrementally reduces the values of one key and window to a result.
 ///
 /// # Laws
-/// The engine adds values and merges accumulators in any order and grouping, so the result must
-/// depend on neither. Merging an [`empty`](Self::empty) accumulator must change nothing. Both
-/// [`check_laws`] and the `direct` runner test these laws.
+/// A runner may add values in any order, and may divide them among accumulators and merge those in
+/// any way. The result must not depend on these choices. Merging an [`empty`](Self::empty)
+/// accumulator must change nothing. Both [`check_laws`] and the `direct` runner test these laws.
 ///
 /// ```
 /// use panewise::prelude::*;
@@ -116,8 +119,8 @@ pub trait CombineFn<V>: Send + Sync + 'static {
         Err("the combiner says that it has an inverse, but does not implement `retract`".into())
     }
 
-    /// Returns whether an accumulator is smaller than its values, so that combining early saves
-    /// memory.
+    /// Returns whether an accumulator is smaller than its values, so that combining values as they
+    /// arrive takes less memory than keeping them.
     fn shrinks(&self) -> bool {
         true
     }
@@ -128,8 +131,8 @@ pub trait CombineFn<V>: Send + Sync + 'static {
         true
     }
 
-    /// Returns the name that identifies the combiner in a checkpoint. A restore rejects
-    /// accumulators that were stored under another name. The default is the name of the type.
+    /// Returns the name that identifies the combiner in a checkpoint. A restore fails validation if
+    /// the accumulators were stored under another name. The default is the name of the type.
     fn name(&self) -> String {
         let path = std::any::type_name::<Self>();
         path.split('<')

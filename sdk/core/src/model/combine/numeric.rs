@@ -1,5 +1,7 @@
 //! The combiners for counts, sums and means. Their results do not depend on the order of the
 //! values.
+//!
+//! Each combiner here has an *inverse*: `retract` removes a value that was added earlier.
 
 use std::any::type_name;
 
@@ -32,7 +34,7 @@ pub trait Number: Data + Copy {
 }
 
 /// A sum of integers. The struct is packed, because an `i128` is aligned to 16 bytes, which would
-/// add padding to every table entry.
+/// add padding to every entry of the hash table that holds the accumulators.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[repr(Rust, packed(8))]
 pub struct WideSum(i128);
@@ -89,6 +91,7 @@ macro_rules! floats {
 
             #[inline]
             fn add_to(self, total: &mut ExactSum) {
+                // The second argument is the sign: 1 adds the value, and -1 removes it.
                 total.add(self.into(), 1);
             }
 
@@ -101,6 +104,8 @@ macro_rules! floats {
             }
 
             fn from_total(total: &ExactSum) -> Result<Self, BoxError> {
+                // `round` passes the sum's leading 64 bits to the closure, which rounds them to
+                // this type's precision.
                 Ok(total.round(|digits| (digits as Self).into()) as Self)
             }
 

@@ -1,7 +1,8 @@
 //! The combiners that find the least and the greatest values.
 //!
-//! If values compare as equal but differ, any of them may be kept. NaN counts as both the least and
-//! the greatest value, so that a NaN is never lost.
+//! If values compare as equal but differ, any of them may be kept. The result can thus depend on
+//! the order of the values, which is why `is_exact` is false. NaN counts as both the least and the
+//! greatest value, so that a NaN is never lost.
 
 use std::cmp::Ordering;
 

@@ -1,8 +1,9 @@
 //! Adds support for retractions to any combiner, at the cost of keeping all the values.
 //!
-//! A retraction is matched with its value by their canonical encodings, so values need no `Eq`. The
-//! values are the leaves of a tree of cached accumulators, so a result after one change costs O(log
-//! n) merges instead of n additions.
+//! A *retraction* removes a value that was added earlier. It is matched with that value by their
+//! canonical encodings (equal values encode to equal bytes), so values need no `Eq`. The values are
+//! the leaves of a tree of cached accumulators, so a result after one change costs O(log n) merges
+//! instead of n additions.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -176,6 +177,8 @@ impl<V: Data, C: CombineFn<V>> CombineFn<V> for Retained<C> {
     }
 
     fn result(&self, set: &Self::Accumulator) -> Result<C::Output, BoxError> {
+        // `shrinks` is false if an accumulator is as large as its values. Cached accumulators would
+        // then only copy the values.
         if !self.0.shrinks() {
             return self.0.finish(self.fold(&set.values));
         }

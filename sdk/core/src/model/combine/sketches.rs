@@ -3,6 +3,10 @@
 //! The sketches for distinct counts and quantiles are implemented here because the usual
 //! implementations depend on the order of adding and merging. Panewise must give the same result on
 //! every runner.
+//!
+//! A combiner's `has_inverse` says that `retract` can remove a value that was added. `is_exact`
+//! says that the result is independent of the order of the values, and not that the result is free
+//! of approximation.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
@@ -38,8 +42,9 @@ pub struct Cardinality(CardinalityState);
 enum CardinalityState {
     /// The hashes of all the values so far, which give an exact count.
     Hashes(BTreeSet<u64>),
-    /// The HyperLogLog registers, one byte each. A register holds one more than the greatest number
-    /// of leading zeros among its hashes.
+    /// The HyperLogLog registers, one byte each (`Encoded` only makes serde write them as raw
+    /// bytes). A register holds one more than the greatest number of leading zeros among its
+    /// hashes.
     Registers(Encoded),
     /// The error message for a value that could not be encoded.
     Failed(String),
@@ -77,8 +82,8 @@ impl CardinalityState {
 }
 
 /// Estimates the number of distinct values with Ertl's estimator, which needs no table of
-/// corrections. The correction for full registers is left out, because with 64-bit hashes no
-/// register fills up.
+/// corrections. The correction for registers at their maximum value is left out, because with
+/// 64-bit hashes no register reaches it in practice.
 fn estimate(registers: &[u8]) -> f64 {
     let size = registers.len() as f64;
     let empty_registers = registers.iter().filter(|&&rank| rank == 0).count();
@@ -195,8 +200,8 @@ impl Histogram {
 /// greatest.
 ///
 /// Each estimate is within 0.8% of the true quantile. NaN is ignored. The result is empty only if
-/// there are no values. An accumulator has at most 64 counts for each doubling of the values'
-/// range.
+/// there are no values. An accumulator has at most 64 buckets between each power of two and the
+/// next.
 #[derive(Clone, Debug)]
 pub struct ApproxQuantiles(pub Vec<f64>);
 

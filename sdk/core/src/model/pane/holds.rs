@@ -1,4 +1,6 @@
-//! Watermark holds: the times beyond which a grouping's output watermark may not advance.
+//! Watermark holds: the times beyond which the output watermark of a grouping (a step that groups
+//! by key and window) may not advance. A window sets a hold so that the output that it has yet to
+//! emit is not late.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;

@@ -3,6 +3,14 @@
 //! This module is the only code that decides what a pane holds and how the pane is labelled. The
 //! code is a pure state machine: the caller passes the current times in, and carries out the
 //! [`Effects`].
+//!
+//! A *grouping* is a step that groups by key and window. A window *expires*, and is *closed* with a
+//! last firing, when the watermark passes its end plus the allowed lateness. A *retraction* cancels
+//! an earlier element or pane, and a window's *current* panes are those that it has emitted and not
+//! retracted. A *hold* is a time beyond which the output watermark may not advance.
+//!
+//! A window's `History` is all its state except the accumulator: the trigger's state, the pane
+//! index, the current panes and the hold. It is allocated only when needed.
 
 use std::sync::Arc;
 
@@ -58,7 +66,9 @@ pub(crate) struct PaneRules {
     pub(crate) lateness: i64,
     mode: Mode,
     pane_time: PaneTime,
+    /// Whether the on-time firing emits a pane if no element has arrived since the previous firing.
     on_time: Emit,
+    /// Whether the closing firing emits a pane if no element has arrived since the previous firing.
     closing: Emit,
     /// Whether windows track the time of their next pane, in `History::pending_time`.
     tracks_pending: bool,
@@ -83,6 +93,7 @@ impl PaneRules {
             needs_history: tracks_pending || has_retractions || trigger.observes(),
             trigger,
             lateness: in_micros(strategy.lateness),
+            // The mode may be unset only if a window has one pane, for which all modes agree.
             mode: strategy.mode.unwrap_or(Mode::Discarding),
             pane_time: strategy.timestamp,
             on_time: strategy.on_time,
@@ -192,7 +203,8 @@ pub(crate) enum PaneInput<V, A> {
     Value(V),
     /// A value to remove.
     Retraction(V),
-    /// A partial aggregate of on-time values, which a fast path has already combined.
+    /// An accumulator of on-time values that have already been combined, for example before the
+    /// shuffle.
     Partial(A),
 }
 
@@ -214,14 +226,14 @@ impl<C> PaneMachine<C> {
         &self,
         window_state: &mut WindowStateOf<C, V>,
         window: Interval,
-        (arrival, time): (PaneInput<V, C::Accumulator>, Timestamp),
+        (input, time): (PaneInput<V, C::Accumulator>, Timestamp),
         now: CurrentTimes,
         effects: &mut Effects<C::Output>,
     ) -> Result<()>
     where
         C: CombineFn<V>,
     {
-        let is_retraction = matches!(arrival, PaneInput::Retraction(_));
+        let is_retraction = matches!(input, PaneInput::Retraction(_));
         if self.rules.needs_history || window_state.history.is_some() {
             let history = window_state.history.get_or_insert_default();
             let change = if is_retraction { -1 } else { 1 };
@@ -229,7 +241,7 @@ impl<C> PaneMachine<C> {
             history.value_count = value_count.ok_or_else(unmatched_retraction)?;
             self.rules.observe(history, window, time, now, effects);
         }
-        match arrival {
+        match input {
             PaneInput::Value(value) => self
                 .combiner
                 .add_owned(&mut window_state.accumulator, value),
@@ -243,7 +255,8 @@ impl<C> PaneMachine<C> {
         Ok(())
     }
 
-    /// Merges the window state `other` into `window_state`. Call [`Self::merged`] after the last merge.
+    /// Merges the state `other` of another window into `window_state`. Call [`Self::merged`] after
+    /// the last merge.
     pub(crate) fn merge<V>(
         &self,
         window_state: &mut WindowStateOf<C, V>,
@@ -275,8 +288,8 @@ impl<C> PaneMachine<C> {
         history.current_panes.append(&mut other.current_panes);
     }
 
-    /// Finishes a merge: makes `window_state` the state of the new window `window`, which replaces one or
-    /// more other windows.
+    /// Finishes a merge: makes `window_state` the state of the new window `window`, which replaces
+    /// one or more other windows.
     #[inline]
     pub(crate) fn merged<A, O>(
         &self,
@@ -398,6 +411,7 @@ impl<C> PaneMachine<C> {
         C: CombineFn<V>,
     {
         let rules = &self.rules;
+        // The watermark has passed the window's end, so `MAX` can stand for the current watermark.
         let timing = timing(window, previous_watermark, Timestamp::MAX);
         let mut index = 0;
         let mut pending_time = None;

@@ -1,5 +1,8 @@
-//! Panes. A pane is the result that a grouping emits for one key and window each time the window
-//! fires.
+//! Panes. A pane is the result that a grouping (such as `group_by_key` or a combine) emits for one
+//! key and window each time the window fires.
+//!
+//! A *retraction* is a negated copy of an earlier pane, which it cancels. A window *expires* when
+//! the watermark passes its end plus the allowed lateness.
 
 pub(crate) mod holds;
 pub(crate) mod machine;
@@ -46,7 +49,8 @@ pub struct PaneInfo {
     pub last: bool,
 }
 
-/// A value together with its window, pane and retraction flag, as a plain record.
+/// A value together with its window, pane and retraction flag, as one struct that a pipeline can
+/// inspect or write.
 ///
 /// An element that has not passed through a grouping counts as the only pane of its window, and as
 /// on time.
@@ -70,7 +74,8 @@ pub struct Pane<T> {
 }
 
 impl<T> Pane<T> {
-    /// Creates the record for the element at `row` of a batch.
+    /// Creates the record for the element at the index `row` of a batch, whose metadata is in
+    /// `columns`.
     pub fn of(value: T, columns: &Columns, row: usize) -> Self {
         let info = columns.info(row);
         let PaneInfo {

@@ -1,6 +1,9 @@
-//! The state that a grouping keeps for one key and window, and its form in a checkpoint.
+//! The state that a grouping (a step that groups by key and window) keeps for one key and window,
+//! and its form in a checkpoint.
 //!
-//! Each field's comment says what happens to the field when windows merge.
+//! In a field's comment, "Merge:" says what happens to the field when windows merge. `A` is the
+//! type of the combiner's accumulator, and `O` is the type of its output. A *retraction* cancels an
+//! earlier element or pane. A *hold* is a time beyond which the output watermark may not advance.
 
 use serde::{Deserialize, Serialize, Serializer};
 use smallvec::SmallVec;
@@ -11,13 +14,14 @@ use crate::time::Timestamp;
 
 /// The state of one key's window. All of the state is freed when the window expires.
 ///
-/// A checkpoint stores a cell as a sequence of the accumulator and, if there is one, the history.
+/// A checkpoint stores this state as a sequence of the accumulator and, if there is one, the
+/// history.
 #[derive(Deserialize)]
 pub(crate) struct WindowState<A, O> {
     /// The combined elements of the next pane. Merge: by the combiner.
     pub(super) accumulator: A,
-    /// The firing state, which is allocated when first needed. Most windows receive elements, close
-    /// once and never need a history.
+    /// The firing state, which is allocated when first needed. Most windows receive elements, emit
+    /// a single pane when they expire, and never need a history.
     #[serde(default = "Option::default")]
     pub(super) history: Option<Box<History<O>>>,
 }
@@ -34,8 +38,9 @@ pub(super) struct History<O> {
     pub(super) has_new_elements: bool,
     /// The number of panes emitted, which is the index of the next pane. Merge: back to 0.
     pub(super) index: u64,
-    /// The candidate for the next pane's event time, from the on-time elements since the previous
-    /// firing. Merge: by [`PaneTime`](crate::window::PaneTime). Freed: at each firing.
+    /// The candidate for the next pane's event time, from the elements that arrived since the
+    /// previous firing and were not behind the watermark. Merge: by
+    /// [`PaneTime`](crate::window::PaneTime). Each firing clears the time.
     #[serde(rename = "pending")]
     pub(super) pending_time: Option<Timestamp>,
     /// The panes that have been emitted and not yet retracted. Merge: concatenate.
@@ -51,8 +56,8 @@ pub(super) struct History<O> {
     /// afresh.
     #[serde(skip, default = "never")]
     pub(super) hold: Timestamp,
-    /// The processing time at which the caller will evaluate the window. Merge: cancelled, and set
-    /// afresh.
+    /// The processing time at which the grouping's operator will next evaluate the window's
+    /// trigger. Merge: cancelled, and set afresh.
     #[serde(skip, default = "never")]
     pub(super) alarm: Timestamp,
 }

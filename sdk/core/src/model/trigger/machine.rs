@@ -4,6 +4,9 @@
 //! The trigger's tree is flattened in pre-order, so each subtree is a range of nodes. A window's
 //! trigger state has one [`Slot`] for each node. A node is *done* once it can never fire again,
 //! unless an enclosing `Repeat` resets it.
+//!
+//! A node's *deadline* is the processing time at which the node becomes ready. In a field's
+//! comment, "Merge:" says how the field is combined when windows merge.
 
 use std::ops::Range;
 
@@ -68,7 +71,7 @@ pub(crate) struct TriggerState(SmallVec<[Slot; 3]>);
     into = "(u64, Option<Timestamp>, bool)"
 )]
 struct Slot {
-    /// The number of elements observed since the slot was cleared. Merge: add.
+    /// The number of elements observed since the node's progress was last reset. Merge: add.
     count: u64,
     /// The processing time at which the node becomes ready. Merge: the earliest.
     deadline: Option<Timestamp>,
@@ -130,6 +133,7 @@ impl TriggerMachine {
         let mut children = trigger.children();
         let kind = match trigger {
             Trigger::Default => {
+                // The default trigger is a repeated watermark trigger.
                 children = vec![&Trigger::Watermark {
                     early: None,
                     late: None,
@@ -235,6 +239,7 @@ impl TriggerMachine {
             NodeKind::Delay(_) | NodeKind::Aligned { .. } => {
                 slot.deadline.is_some_and(|at| now.processing_time >= at)
             }
+            // Child 0 is the early trigger, and child 1 is the late trigger.
             NodeKind::Watermark { .. } if slot.has_fired => is_node_ready(&children[1]),
             NodeKind::Watermark { .. } => now.is_past_end || is_node_ready(&children[0]),
             NodeKind::Any | NodeKind::Repeat | NodeKind::Until => {

@@ -2,6 +2,9 @@
 //!
 //! A trigger is a tree of plain data. Write its leaves as [`AtWatermark`], [`AtCount`],
 //! [`AtPeriod`], [`AfterDelay`] and [`Never`], and combine them with the methods of [`Compose`].
+//!
+//! A trigger is *ready* when its condition holds, and *done* when it can never fire again. A window
+//! *expires* when the watermark passes its end plus the allowed lateness.
 
 pub(crate) mod machine;
 mod syntax;
@@ -25,7 +28,7 @@ pub enum Trigger {
     /// Fires when the watermark passes the window's end, and then for each late element.
     #[default]
     Default,
-    /// Never fires, which leaves only the closing firing when the window expires.
+    /// Never fires, so the window emits only one pane, when it expires.
     Never,
     /// Fires once, after this many elements.
     Count(u64),
@@ -143,8 +146,8 @@ impl Trigger {
         matches!(self, Self::Default | Self::Watermark { early: None, .. })
     }
 
-    /// Returns the continuation trigger. This is the default trigger of the next grouping, and
-    /// passes on each pane of this trigger without further waiting.
+    /// Returns the continuation trigger. This is the default trigger of the next step that groups
+    /// by key and window, and passes on each pane of this trigger without further waiting.
     pub(crate) fn continuation(&self) -> Self {
         let one = |child: &Self| Box::new(child.continuation());
         let each = |children: &[Self]| children.iter().map(Self::continuation).collect();

@@ -1,4 +1,6 @@
 //! The builder types with which users write a [`Trigger`].
+//!
+//! A trigger is *ready* when its condition holds, and *done* when it can never fire again.
 
 use std::time::Duration;
 
@@ -14,20 +16,21 @@ use super::Trigger;
 #[derive(Clone, Copy, Debug)]
 pub struct AtWatermark;
 
-/// Fires once the window has had this many elements.
+/// Fires once, when the window has had this many elements.
 #[derive(Clone, Copy, Debug)]
 pub struct AtCount(pub u64);
 
-/// Fires when processing time next reaches a multiple of this period, once the window has had an
-/// element.
+/// Fires once, when processing time first reaches a multiple of this period after the window's
+/// first element. Multiples are counted from the Unix epoch.
 #[derive(Clone, Copy, Debug)]
 pub struct AtPeriod(pub Duration);
 
-/// Fires this long in processing time after the window's first element.
+/// Fires once, this long in processing time after the window's first element.
 #[derive(Clone, Copy, Debug)]
 pub struct AfterDelay(pub Duration);
 
-/// Never fires, so a window emits only one pane, when the window expires.
+/// Never fires, so a window emits only one pane, when the watermark passes the window's end plus
+/// the allowed lateness.
 #[derive(Clone, Copy, Debug)]
 pub struct Never;
 

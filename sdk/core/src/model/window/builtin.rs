@@ -1,4 +1,8 @@
 //! The built-in window functions.
+//!
+//! A window function's *grid* describes windows of one size that start at regular intervals. The
+//! grid cuts time into *slices* that no window boundary crosses, so a fixed window is exactly one
+//! slice.
 
 use std::time::Duration;
 
@@ -111,8 +115,9 @@ impl WindowFn for Sessions {
     }
 }
 
-/// Session windows in which each element gives its own gap. The step that sets this window function
-/// assigns the windows itself.
+/// Session windows in which each element gives its own gap. `sessions_by` sets this window function
+/// and assigns the windows itself, because `assign` sees only an element's time. The
+/// one-microsecond window that `assign` gives is a placeholder.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct ByElement;
 

@@ -60,7 +60,7 @@ fn first_instant(zone: Tz, date: NaiveDate) -> Option<Timestamp> {
 
 impl Calendar {
     /// Returns the window that contains `time`, or `None` if the zone is unknown or `time` is
-    /// beyond the calendar's range.
+    /// beyond the calendar's range of 200,000 years either way.
     fn window_of(&self, time: Timestamp) -> Option<Interval> {
         let ZoneSetting(Ok(Zone(zone))) = self.zone else {
             return None;
@@ -93,8 +93,8 @@ impl Calendar {
 
 #[typetag::serde(name = "calendar")]
 impl WindowFn for Calendar {
-    /// Assigns the calendar window. A time beyond the calendar's range gets a window of its own, so
-    /// that the element is not lost.
+    /// Assigns the calendar window. A time beyond the calendar's range gets a window of one
+    /// microsecond, so that the element is not lost.
     fn assign(&self, time: Timestamp, windows: &mut Vec<Interval>) {
         windows.push(
             self.window_of(time)

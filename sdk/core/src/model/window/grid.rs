@@ -1,4 +1,5 @@
-//! The arithmetic of windows of one size that start at regular intervals.
+//! The arithmetic of a *grid*: windows of one size that start at regular intervals, as fixed and
+//! sliding windows do.
 
 use std::time::Duration;
 
@@ -19,7 +20,8 @@ pub struct WindowGrid {
 }
 
 impl WindowGrid {
-    /// The grid of the global window, which has one window and one slice.
+    /// The grid of the global window, which has one window and one slice. Its zero lengths mark it
+    /// as a special case.
     pub(crate) const GLOBAL: Self = Self {
         size: 0,
         period: 0,
@@ -48,7 +50,7 @@ impl WindowGrid {
         self.size == self.period
     }
 
-    /// Returns the maximum number of windows that contain one instant.
+    /// Returns the maximum number of windows that any single instant lies in.
     pub fn overlap(&self) -> u64 {
         self.size
             .unsigned_abs()

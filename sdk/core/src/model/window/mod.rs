@@ -88,7 +88,7 @@ impl fmt::Debug for Interval {
 /// A window function, which assigns elements to windows by their event time.
 ///
 /// A window function is serialisable data. `#[typetag::serde]` registers the function under a name,
-/// so that a plan can be stored and read back.
+/// so that a description of the pipeline can be stored and read back.
 ///
 /// ```
 /// use panewise::prelude::*;
@@ -127,16 +127,17 @@ pub trait WindowFn: fmt::Debug + Send + Sync + 'static {
 
     /// Returns whether two windows of one key merge into one window, their [span](Interval::span).
     ///
-    /// A new window is compared with the live windows just before and after it, in the order of
-    /// their ends. If the new window merges, the merged window is compared in the same way, until
-    /// neither neighbour merges. The final windows are independent of the order of arrival only if
-    /// this rule is independent of that order.
+    /// A new window is compared with the key's unexpired windows just before and after it, in the
+    /// order of their ends. If the new window merges, the merged window is compared in the same
+    /// way, until neither neighbour merges. The final windows are independent of the order of
+    /// arrival only if this rule is independent of that order.
     fn should_merge(&self, a: Interval, b: Interval) -> bool {
         a.overlaps(b)
     }
 
-    /// Returns the regular grid that the windows form, if they form one. A grid enables
-    /// pre-combining and slicing.
+    /// Returns the windows' grid, if they all have one size and start at regular intervals. A grid
+    /// enables two optimisations: combining before the shuffle, and combining each slice of time
+    /// once for all the overlapping windows that share it.
     fn grid(&self) -> Option<WindowGrid> {
         None
     }

@@ -1,4 +1,8 @@
 //! The settings that a user gives for windows, triggers and panes.
+//!
+//! A *grouping* is a step that groups by key and window, such as `group_by_key`. A window *expires*
+//! when the watermark passes its end plus the allowed lateness, and an element for an expired
+//! window is *too late*.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,8 +20,8 @@ pub enum Mode {
     Discarding,
     /// Each pane holds all the window's elements so far.
     Accumulating,
-    /// Each pane holds all the window's elements so far, and is preceded by retractions of the
-    /// panes that it replaces.
+    /// Each pane holds all the window's elements so far, and is preceded by retractions (negated
+    /// copies) of the panes that it replaces.
     Retracting,
 }
 
@@ -26,7 +30,7 @@ pub enum Mode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TooLate {
-    /// The element is dropped, and counted in the job's report.
+    /// The element is dropped, and counted in the report that running the job returns.
     Drop,
     /// The element fails the job.
     Fail,
@@ -181,7 +185,7 @@ impl Window {
     }
 
     /// Sets the policy for elements that arrive after the allowed lateness. The policy is required
-    /// if the input's watermark is an estimate.
+    /// if the input's watermark is an estimate, so that elements may arrive behind it.
     pub fn too_late(self, policy: TooLate) -> Self {
         Self {
             too_late: Some(policy),
@@ -240,9 +244,10 @@ impl Window {
         }
     }
 
-    /// Accepts that the next grouping's result may depend on when an earlier grouping fired. Also
-    /// use this to declare that the result does not depend on the timing, as for a sum of
-    /// discarding sums. This setting is not inherited.
+    /// Turns off the validation error for a grouping whose result may depend on when an earlier
+    /// grouping fired. Use this setting either to accept that dependence, or when you know that
+    /// there is none, as for a sum of the discarding panes of an earlier sum. The setting applies
+    /// to the next grouping. Later groupings do not inherit it.
     pub fn timing_dependent(self) -> Self {
         Self {
             timing_dependent: true,
@@ -250,9 +255,9 @@ impl Window {
         }
     }
 
-    /// Accepts input that is still in sliding windows. Each element then arrives once for each
-    /// sliding window that it was in, as in Apache Beam. Without this setting, such a pipeline
-    /// fails validation.
+    /// Allows assigning new windows to input that is still in sliding windows. Each element then
+    /// arrives once for each sliding window that it was in, as in Apache Beam. Without this
+    /// setting, such a pipeline fails validation.
     pub fn keeping_copies(self) -> Self {
         Self {
             keeps_copies: true,

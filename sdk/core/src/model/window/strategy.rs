@@ -1,5 +1,8 @@
 //! A collection's windowing strategy: its window settings after inheritance and defaults are
 //! applied.
+//!
+//! A *grouping* is a step that groups by key and window, such as `group_by_key`. A `Window` holds
+//! the settings that the user passed to one `window_into`, each of which is optional.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,18 +22,21 @@ pub struct Strategy {
     pub window: Arc<dyn WindowFn>,
     /// The trigger.
     pub trigger: Trigger,
-    /// The accumulation mode, which has no default.
+    /// The accumulation mode, or `None` if the user has not chosen one. A mode is required only if
+    /// a window can have more than one pane.
     pub mode: Option<Mode>,
     /// The allowed lateness.
     #[serde(with = "humantime_serde")]
     pub lateness: Duration,
-    /// The policy for too-late elements. If there is no policy, a too-late element fails the job.
+    /// The policy for too-late elements, whose window has already expired. If there is no policy, a
+    /// too-late element fails the job.
     pub too_late: Option<TooLate>,
     /// The rule for a pane's event time.
     pub timestamp: PaneTime,
-    /// Whether an empty on-time pane is emitted.
+    /// Whether the on-time firing emits a pane if no element has arrived since the previous firing.
     pub on_time: Emit,
-    /// Whether an empty closing pane is emitted.
+    /// Whether the firing at the window's expiry emits a pane if no element has arrived since the
+    /// previous firing.
     pub closing: Emit,
 }
 
@@ -122,7 +128,9 @@ impl Strategy {
             && (self.allows_lateness() || !self.trigger.waits_for_watermark())
     }
 
-    /// Returns whether every window fires when the watermark passes its end, and never before.
+    /// Returns whether every window fires when the watermark passes its end, and never before. The
+    /// trigger `Never` qualifies if no lateness is allowed, because the window then expires, and
+    /// emits its pane, at that moment.
     pub(crate) fn first_fires_on_time(&self) -> bool {
         self.trigger.waits_for_watermark()
             || (self.trigger == Trigger::Never && !self.allows_lateness())
