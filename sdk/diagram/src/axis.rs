@@ -39,6 +39,7 @@ fn decimal_intervals(unit: i128) -> impl Iterator<Item = i128> {
 fn tick_intervals(style: TimeStyle) -> Vec<i128> {
     match style {
         TimeStyle::Millis => decimal_intervals(MICROS_PER_MILLI).collect(),
+        // This style writes times of day, so its intervals are round seconds, minutes and hours.
         TimeStyle::Clock => decimal_intervals(1)
             .take_while(|&interval| interval < MICROS_PER_SECOND)
             .chain(TICK_INTERVAL_SECONDS.map(|seconds| seconds * MICROS_PER_SECOND))
@@ -48,7 +49,8 @@ fn tick_intervals(style: TimeStyle) -> Vec<i128> {
 }
 
 impl Axis {
-    /// Returns an axis that covers the finite times among `times`, with a margin on both sides.
+    /// Returns an axis that covers `times`, with a margin on both sides. The start and the end of
+    /// time are ignored.
     pub(crate) fn covering(times: impl Iterator<Item = Timestamp>) -> Self {
         let micros: Vec<_> = times
             .filter(|&time| is_finite(time))

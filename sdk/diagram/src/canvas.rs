@@ -1,6 +1,9 @@
 //! Writes the SVG shapes that a picture of panes is made of.
 //!
 //! Coordinates are pixels from the top left. Colour only repeats what a word or a shape also says.
+//!
+//! A *panel* is the rectangle in which one key is drawn. A *retraction* cancels an earlier pane. An
+//! element is *too late* if its window had expired.
 
 use std::fmt::{Display, Write};
 
@@ -121,6 +124,7 @@ impl Canvas {
 
     /// Draws text that is vertically centred on `y`. `anchor` is SVG's `text-anchor`.
     pub(crate) fn text(&mut self, x: f64, y: f64, anchor: &str, class: &str, text: &str) {
+        // The baseline of 12-pixel text is about 4 pixels below its middle.
         let baseline = y + 4.0;
         self.push_markup(format_args!(
             r#"<text x="{x:.0}" y="{baseline:.0}" text-anchor="{anchor}" class="{class}">{}</text>"#,

@@ -1,8 +1,10 @@
 //! Decides where the parts of a [`Sheet`] go in its picture.
 //!
-//! The picture has a *panel* for each key, in which event time runs from left to right. The steps
-//! of the script run upwards. Each step gets as many *lanes* (rows of equal height) as it needs for
-//! its panes not to overlap. Lanes are numbered from the bottom.
+//! A sheet lists the *steps* of a pipeline's scripted input (elements, watermarks and advances of
+//! processing time) as its `causes`. Its *lines* are the panes and too-late elements that each step
+//! caused. The picture has a *panel* for each key, in which event time runs from left to right. The
+//! steps of the script run upwards. Each step gets as many *lanes* (rows of equal height) as it
+//! needs for its panes not to overlap. Lanes are numbered from the bottom.
 
 use std::collections::BTreeSet;
 
@@ -14,11 +16,11 @@ use crate::axis::Axis;
 use crate::canvas::{CHARACTER_WIDTH, Label, Span, clipped};
 use crate::sheet::{Cause, Entry, Line, Sheet};
 
-/// The number of keys that are drawn.
+/// The greatest number of keys that are drawn.
 const MAX_KEYS: usize = 4;
-/// The number of script steps that are drawn.
+/// The greatest number of script steps that are drawn.
 const MAX_STEPS: usize = 300;
-/// The number of panes and too-late elements that are drawn for one step.
+/// The greatest number of panes and too-late elements that are drawn for one step.
 const MAX_LINES_PER_STEP: usize = 300;
 
 /// The space to the left of the first panel, in pixels.
@@ -165,6 +167,7 @@ impl<'a> Layout<'a> {
     /// Returns how many characters of a value are shown. With the timing that follows the value,
     /// a label takes less than half of a panel.
     pub(crate) fn max_value_chars(&self) -> usize {
+        // Nine characters are left for the timing, such as " on time".
         (self.panel_width() / 2.0 / CHARACTER_WIDTH) as usize - 9
     }
 

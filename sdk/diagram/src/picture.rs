@@ -2,6 +2,10 @@
 //!
 //! Event time runs from left to right. Processing time, which is the order of the script's steps,
 //! runs upwards. Each step is drawn in one or more *lanes* (rows), which the [`Layout`] assigns.
+//!
+//! A sheet lists the *steps* of a pipeline's scripted input (elements, watermarks and advances of
+//! processing time) as its `causes`. Its *lines* are the panes and too-late elements that each step
+//! caused. Strings such as `head`, `note` and `mark` are CSS classes, which `canvas` defines.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
@@ -43,6 +47,8 @@ impl Sheet {
     }
 }
 
+/// Draws the legend, and then each sheet under its title. If `has_input_ended`, each sheet gets a
+/// last row for the end of the input.
 fn draw_sheets<'a>(
     sheets: impl IntoIterator<Item = (&'a str, &'a Sheet)>,
     has_input_ended: bool,

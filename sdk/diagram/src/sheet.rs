@@ -2,6 +2,9 @@
 //!
 //! A *script* is a pipeline's input as a list of *steps*. Each step is an element, a watermark or
 //! an advance of processing time. A sheet lists the steps, and the panes that each step caused.
+//!
+//! A *retraction* is a negated copy of an earlier pane, which cancels that pane. An element is *too
+//! late* if its window had expired. `ScriptStep::Clock` is an advance of processing time.
 
 use std::fmt;
 
@@ -38,7 +41,7 @@ pub struct Cause {
     pub step: ScriptStep<(String, String)>,
 }
 
-/// One row of the table: a pane or a too-late element.
+/// One row of the table, holding a pane or a too-late element.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Line {
     /// The index of the line's cause in [`Sheet::causes`]. The index after the last cause means

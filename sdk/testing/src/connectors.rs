@@ -3,6 +3,11 @@
 //! The checks use the wall clock, real files and real servers. A check runs one job several times,
 //! and each run resumes from the checkpoint of the run before. The job's sink is wrapped in a
 //! [`CrashingSink`], which makes the run fail at a chosen point of the checkpoint protocol.
+//!
+//! In that protocol, each writer *stages* its output, which yields *committables* (`receipts`) that
+//! describe it. The sink *seals* the output, the checkpoint is stored, and the sink *commits* the
+//! output. An `Epoch` holds the committables of one checkpoint. The *local runners* are those that
+//! use one process.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -90,6 +95,7 @@ pub fn check_source<S: Source<Item: Debug>>(
     let expected = count_debug_texts(expected);
     let info = source().info();
     let sink = MemorySink::default();
+    // A finite source ends by itself, so its job is never stopped early.
     let is_complete = || {
         let found = sink.committed_rows();
         !info.finite
@@ -144,6 +150,7 @@ pub fn check_sink<T: Element + Clone + Debug + Sync, K: Sink<T>, R: IntoIterator
     read_back: impl FnOnce() -> R,
 ) {
     let input = |pipeline: &Pipeline| pipeline.read(FromIter::repeatable(items.clone()));
+    // The input is finite, so the job never has to be stopped early.
     run_with_crashes(input, &sink, items.len(), &CRASH_SCHEDULE, || false);
 
     let found = count_debug_texts(read_back());
@@ -233,8 +240,8 @@ fn run_with_crashes<T: Element, K: Sink<T>>(
     }
 }
 
-/// Runs a job until it ends, times out, or has been complete for two checkpoints. Those two
-/// checkpoints give unexpected elements a chance to appear.
+/// Runs a job until it ends, times out, or has had all its expected output (`is_complete`) for two
+/// checkpoints. Those two checkpoints give unexpected elements a chance to appear.
 fn run_once(
     pipeline: &Pipeline,
     options: &RunOptions,
@@ -242,6 +249,7 @@ fn run_once(
 ) -> Result<()> {
     let started_at = Instant::now();
     let planned = PlannedJob::new(pipeline, options)?;
+    // The job does not handle the process's signals (`false`), and has no observer.
     let job = job::start(planned, false, |_| Ok(None))?;
     let mut checkpoints_when_complete = None;
     while !job.status().has_ended() {

@@ -2,6 +2,10 @@
 //!
 //! The *net result* is the set of values that are current when the input ends, after retractions
 //! have cancelled their panes.
+//!
+//! A *batch* here is a run with bounded input. A *script* is a stream's input as a list of *steps*:
+//! elements, watermarks and advances of processing time (`Clock`). The *sample* is the user's list
+//! of elements with their event times.
 
 use std::fmt::{self, Debug, Display};
 use std::time::Duration;
@@ -213,6 +217,7 @@ impl<'a, T: Element + Clone + Debug + Sync, U: Element + Debug> TransformUnderTe
                     "- as a batch\n+ as this stream\n{difference}"
                 )))
             }
+            // `Refused` is the kind of a validation error.
             Err(error) if matches!(error.kind(), ErrorKind::Refused(_)) => Err(error),
             Err(error) => Ok(Some(format!("the stream fails: {error}"))),
         }
@@ -253,6 +258,7 @@ fn random_script<T>(
     let mut watermark = Timestamp::MIN;
     let mut processing_time = Timestamp::EPOCH;
     for ((value, time), earliest) in sample.into_iter().zip(earliest_remaining) {
+        // An overshoot is how far the watermark passes the earliest element that is still to come.
         let overshoots = [Duration::ZERO, lateness / 2, lateness, lateness];
         let next_watermark = earliest + overshoots[random.random_range(0..4_usize)];
         if next_watermark > watermark && random.random() {

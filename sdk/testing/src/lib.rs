@@ -1,7 +1,8 @@
 //! The test kit: runs a script through a transform on every local runner, and shows its panes.
 //!
 //! A *script* is a pipeline's input as a list of elements, watermarks and advances of processing
-//! time. All time comes from the script, so no test sleeps.
+//! time. All time comes from the script, so no test sleeps. The *local runners* are `direct`,
+//! `microbatch` and `streaming`, which each use one process.
 //!
 //! ```
 //! use panewise::prelude::*;

@@ -2,6 +2,11 @@
 //!
 //! Runs are compared pane by pane if the transform's panes are deterministic. Otherwise they are
 //! compared by their *net result*: the values that are current (not retracted) at the end.
+//!
+//! A *script* is a test input: a list of elements, watermarks and advances of processing time, each
+//! called a *step* or a *cause*. The *local runners* are `direct`, `microbatch` and `streaming`. A
+//! *trial* is one run. A *sheet* holds a run's panes as text, and a *transcript* is a sheet with
+//! the panes themselves.
 
 use std::fmt::Debug;
 
@@ -114,7 +119,8 @@ impl<T: Element + Clone + Debug + Sync> PanesOf for TestStream<T> {
 
     fn reader_and_causes(&self) -> (impl Fn(&Pipeline) -> PCollection<T>, Vec<Cause>) {
         let script = if self.is_bounded() {
-            // A batch ignores watermarks and processing time, so the transcript leaves them out.
+            // A bounded input ignores watermarks and processing time, so the transcript leaves them
+            // out.
             let elements = self
                 .steps()
                 .iter()
@@ -213,6 +219,7 @@ fn too_late_line(dropped: &DroppedElement, is_keyed: bool) -> Line {
 
 /// Returns the options of the run with which all other runs are compared.
 fn reference_options() -> RunOptions {
+    // The numbers are the parallelism and the batch size.
     run_options("direct", 1, 1)
 }
 
@@ -222,6 +229,7 @@ fn compare_with_crashes<U: Element + Debug>(
     causes: &[Cause],
 ) -> Result<()> {
     let mut unbroken = Trial::run(build, &reference_options())?;
+    // `stepwise::run` crashes and restores the job after every step.
     let crashed = stepwise::run(build)?;
     let unbroken_net = NetResult::run(build, &reference_options());
 
@@ -280,13 +288,14 @@ fn compare_runners<U: Element + Debug>(
         }
     }
 
-    // A validation error only means that the output has no net result. Any other error, such as a
-    // retraction that matches no pane, is a bug in the transform.
+    // A validation error (`Refused`) only means that the output has no net result. Any other error,
+    // such as a retraction that matches no pane, is a bug in the transform.
     let net = match net {
         Err(error) if !matches!(error.kind(), ErrorKind::Refused(_)) => return Err(error),
         net => net,
     };
-    // The records of a changelog are not retractions, so sorting could not restore their order.
+    // Sorting puts each retraction before its replacement. A changelog turns both into ordinary
+    // records, which sorting cannot tell apart, so they keep the order in which they were emitted.
     let order = if is_deterministic && reference.count_steps(&["changelog"]) == 0 {
         LineOrder::Canonical
     } else {

@@ -1,4 +1,8 @@
 //! [`Transcript`]: the panes that a transform emitted for a script, for snapshots and assertions.
+//!
+//! A *script* is a test input that lists elements, watermarks and advances of processing time. A
+//! *retraction* is a negated copy of an earlier pane, which cancels that pane. An element is *too
+//! late* if its window had expired.
 
 use std::fmt::{self, Debug, Display};
 use std::ops::Range;
@@ -44,8 +48,8 @@ impl<U> Transcript<U> {
     /// discarding panes, the net result is the transform's result for a window's whole content.
     ///
     /// # Panics
-    /// If the output has no net result, because it is a log of changes or because `final_values`
-    /// would reject it.
+    /// If the output has no net result, because it is a log of changes or because `final_values` on
+    /// it would fail validation.
     #[track_caller]
     pub fn net(&self) -> &[(Interval, U)] {
         match &self.net {

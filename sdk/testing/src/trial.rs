@@ -1,4 +1,8 @@
 //! Runs a transform under test once, and computes its net result.
+//!
+//! A *script* is a test input that lists elements, watermarks and advances of processing time. A
+//! *retraction* is a negated copy of an earlier pane, which cancels that pane. The *net result* is
+//! the values that remain at the end. `Error::refused` creates a validation error.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -58,13 +62,17 @@ impl<U: Element + Debug> Trial<U> {
         let records = build(&pipeline).record_local();
         let mut planned = PlannedJob::new(&pipeline, options)?;
         planned.plan.metrics().lock().records_dropped_elements = true;
+        // In lockstep, each stage takes the script's steps in order, whichever senders they come
+        // from.
         if options.batch_size == 1 {
             planned.plan.run_in_lockstep();
         }
+        // The job does not handle the process's signals (`false`), and has no observer.
         let job = job::start(planned, false, |_| Ok(None))?;
         let plan = Arc::clone(job.plan());
         let report = job.wait()?;
         let dropped = plan.metrics().lock().dropped_elements();
+        // A straggler was kept in a session, although it may belong to a session that had expired.
         let exceeded_lateness =
             !dropped.is_empty() || report.steps.iter().any(|step| step.stragglers > 0);
         Ok(Self {
@@ -126,7 +134,8 @@ impl<U: Element + Debug> NetResult<U> {
             )
             .help("make every grouping `retracting()`"));
         }
-        // The unchanged transform always runs, because `closing_panes` hides bugs in its trigger.
+        // `closing_panes` makes each window fire only once, which would hide bugs in the
+        // transform's trigger. So the unchanged transform always runs first.
         let mut trial = run_trial(build)?;
         if output_info.has_unretracted_panes() {
             trial = run_trial(&|pipeline: &Pipeline| build(pipeline).closing_panes())?;

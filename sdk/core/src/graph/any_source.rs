@@ -1,4 +1,9 @@
 //! The type-erased interface through which a planner uses a source.
+//!
+//! The *planner* is the code that turns a graph into the parallel operator instances that a runner
+//! executes. A *split* is a part of the input that one reader reads. A *list-state item* is a value
+//! that a checkpoint stores for a step and not for a key, as in Flink's operator list state. A
+//! source stores one item for each split.
 
 use std::sync::Arc;
 
@@ -10,7 +15,8 @@ use crate::error::Result;
 /// A [`Source`](crate::source::Source) whose types are erased, as a planner uses it.
 pub trait AnySource: Send + Sync {
     /// Divides the input among at most `request.parallelism` operator instances. Returns the number
-    /// of instances and their factory. An `ordered` bounded input is read by one instance.
+    /// of instances and their factory. If `request.ordered` is set, a bounded input is read by one
+    /// instance.
     fn divide(self: Arc<Self>, request: SplitRequest) -> Result<(usize, OperatorFactory)>;
 
     /// Returns the initial splits as a checkpoint's list-state items. Instances in several
@@ -20,7 +26,8 @@ pub trait AnySource: Send + Sync {
     /// Updates the splits in a checkpoint's list-state items to match the current input.
     fn update(&self, items: &[Encoded], request: SplitRequest) -> Result<Vec<Encoded>>;
 
-    /// Returns the body of a step that reshuffles the source's elements.
+    /// Returns the operator factories of a step that spreads the source's elements over parallel
+    /// instances.
     fn reshuffle(&self) -> StepBody;
 
     /// Calls [`Source::close`](crate::source::Source::close).

@@ -1,6 +1,10 @@
 //! Encodes batches as bytes for a shuffle between processes.
 //!
 //! Both ends run the same program, so the format does not have to be stable.
+//!
+//! A batch consists of values and `Columns`. The columns hold each value's metadata, and the
+//! *control messages*, such as watermarks, that lie between the values. A *router* is the operator
+//! on the sending side of a shuffle.
 
 use crate::codec;
 use crate::element::Data;
@@ -20,6 +24,7 @@ pub struct BatchCodec {
 
 impl BatchCodec {
     /// Returns a codec for batches that each hold either values of type `A` or values of type `B`.
+    /// A grouping, for example, shuffles both elements and pre-combined accumulators.
     pub(crate) fn of<A: Data, B: Data>() -> Self {
         Self {
             encode: |batch, bytes| {
@@ -113,7 +118,8 @@ fn put_columns(
             .map(|window| [window.start.as_micros(), window.end.as_micros()]),
         bytes,
     );
-    // Each control message is encoded as its row, its kind and its payload.
+    // Each control message is encoded as the row that it precedes, a tag for its kind, and its
+    // payload. `take_columns` must use the same tags.
     let numbers = |&(row, message): &(usize, ControlMessage)| match message {
         ControlMessage::Watermark(time) => [row as i64, 0, time.as_micros()],
         ControlMessage::Clock(time) => [row as i64, 1, time.as_micros()],

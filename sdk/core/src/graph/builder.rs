@@ -2,6 +2,9 @@
 //!
 //! A *composite* is a named transform that expands into several steps. Its name is a prefix of the
 //! names of those steps.
+//!
+//! A sink's *rejects* are the records that it could not write (dead letters). `Error::refused`
+//! creates a validation error from a code and a cause.
 
 use std::panic::Location;
 
@@ -25,7 +28,7 @@ pub(crate) struct GraphBuilder {
     /// The index in `names` of the composite that is being expanded.
     scope: Option<usize>,
     /// The source location to report for new steps, if they are defined outside the program, as in
-    /// a job file.
+    /// a YAML job file.
     pub(crate) place: Option<String>,
     /// A hash of the text that defines the new steps, if they are defined outside the program.
     pub(crate) description: Option<u64>,
@@ -46,11 +49,13 @@ struct Misuse {
 pub(crate) struct UnvalidatedStep {
     /// The index of the step's name in [`GraphBuilder::names`].
     name: usize,
+    /// Whether the step is downstream of a sink's rejects.
     takes_rejects: bool,
     description: Option<u64>,
     pub(crate) kind: Kind,
     pub(crate) grouping: Option<GroupingInfo>,
     pub(crate) state: Option<StateInfo>,
+    /// The functions that inspect the step's data, if its input is keyed.
     pub(crate) peek: Option<KeyInspector>,
     pub(crate) parallelism: Option<usize>,
     inputs: Vec<Port>,
@@ -103,8 +108,8 @@ impl GraphBuilder {
             let producer = &self.steps[port.step];
             producer.takes_rejects || matches!(producer.kind, Kind::Sink(_))
         });
-        // Steps that read rejects are numbered separately, so that adding them to a stuck job does
-        // not rename any step that has state.
+        // Steps that read rejects are numbered separately. A user can then add them to a job that
+        // keeps failing on a bad record, without renaming any step that has state in a checkpoint.
         let name = if takes_rejects {
             self.add_name(&format!("{name}_rejects"))
         } else {
@@ -185,6 +190,7 @@ impl GraphBuilder {
         // first, so that no default name takes one of them.
         let mut uses = HashMap::<(Option<usize>, String), usize>::default();
         let user_names = self.names.iter().filter(|name| name.is_user_chosen);
+        // `unclaimed` lists the user's names that no label has taken yet.
         let mut unclaimed: Vec<_> = user_names
             .map(|name| (name.scope, name.text.clone()))
             .collect();
@@ -232,7 +238,8 @@ impl GraphBuilder {
         labels
     }
 
-    /// Returns the [`Step::family`] of the name with this index.
+    /// Returns the [`Step::family`] of the name with this index: its path without the numbers that
+    /// tell repeated default names apart, and with the user's names in quotes.
     fn family(&self, name: usize) -> String {
         let Name {
             text,

@@ -16,14 +16,16 @@ use crate::model::batch::AnyBatch;
 pub struct PCollection<T> {
     pub(crate) pipeline: Pipeline,
     pub(crate) port: Port,
-    /// The channel on which the next grouping sends the port of its too-late output, if the user
-    /// has asked for that output.
+    /// The channel on which the next grouping or stateful step sends the port (step and output
+    /// number) of its output for elements beyond the allowed lateness, if the user has asked for
+    /// that output.
     pub(crate) too_late: Option<Sender<Port>>,
     elements: PhantomData<fn() -> T>,
 }
 
 impl<T: Element + Clone> Clone for PCollection<T> {
     fn clone(&self) -> Self {
+        // The collection may now have several consumers, so record how to copy its batches.
         self.pipeline.builder().steps[self.port.step].outputs[self.port.output] =
             Some(AnyBatch::clone_as::<T>);
         Self {
@@ -68,8 +70,8 @@ impl<T> PCollection<T> {
         self.pipeline.builder().info(self.port)
     }
 
-    /// Names the step or composite that produced this collection. Errors, reports and checkpoints
-    /// use the name.
+    /// Names the step or composite transform that produced this collection. Errors, reports and
+    /// checkpoints use the name.
     ///
     /// ```
     /// # use panewise::prelude::*;

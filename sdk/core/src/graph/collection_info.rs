@@ -1,4 +1,11 @@
 //! Infers the properties of each collection before the job runs, from the sources forwards.
+//!
+//! A *grouping* is a step that groups or combines by key and window, and emits panes. A *keyed
+//! step* runs a function with state and timers for each key, as a stateful `DoFn` or a join does.
+//! In retracting mode, a *retraction* is a negated copy of an earlier pane, which cancels that
+//! pane. *Plain records* are elements that later steps treat as independent data, and not as
+//! versions of a window's result. An element is *too late* if it arrives after its window has
+//! expired.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -23,9 +30,11 @@ pub struct CollectionInfo {
     pub idle_after: Option<Duration>,
     /// Whether the elements have event times.
     pub(crate) timed: bool,
-    /// The weakest kind of watermark among the collection's unbounded sources.
+    /// The guarantee that the collection's watermark gives: `None` (it does not move until the
+    /// input ends), `Estimated` (elements may arrive behind it) or `Exact` (none should). Where
+    /// inputs meet, the earliest in that list applies. A bounded source counts as `Exact`.
     pub(crate) watermark: Watermark,
-    /// Whether processing time is the wall clock, and is not recorded in the data.
+    /// Whether processing time is the wall clock, as opposed to times that the source supplies.
     pub(crate) wall_clock: bool,
     /// Whether elements keep the windows that an earlier grouping gave them.
     pub(crate) keeps_windows: bool,
@@ -34,16 +43,19 @@ pub struct CollectionInfo {
     /// Whether each element has a copy in each of several overlapping windows, which no step has
     /// grouped yet.
     pub(crate) has_sliding_copies: bool,
-    /// Whether the trigger was left by `final_values`, and was not chosen by the user.
+    /// Whether the trigger is the `Never` that the `final_values` transform sets on its output, and
+    /// the user has not set another since. That transform keeps only each window's final result.
     pub(crate) trigger_is_implied: bool,
-    /// The names of the nearest sources, groupings and keyed steps upstream.
+    /// The name of the first source, grouping or keyed step on each path upstream from the
+    /// collection.
     producers: BTreeSet<String>,
     /// Whether two branches of one of those steps have been flattened together, which loses the
     /// order of the elements.
     pub(crate) is_rejoined: bool,
     /// The window settings that differ between flattened inputs and have not been set again since.
     pub(crate) conflicts: BTreeSet<&'static str>,
-    /// The nearest groupings upstream.
+    /// The steps whose panes the collection holds: usually the first grouping on each path
+    /// upstream. The list is empty if the elements do not come from panes.
     pub(crate) origins: Vec<Origin>,
 }
 
@@ -59,7 +71,8 @@ pub(crate) struct Origin {
     /// The accumulation mode, if a window can have several panes and no later step has turned the
     /// panes into plain records.
     pub(crate) multi_pane: Option<Mode>,
-    /// Whether the order of the elements matters, even as plain records.
+    /// Whether later elements update earlier ones, so that their order must be kept. This stays
+    /// true when the panes are turned into a changelog of plain records.
     pub(crate) order_matters: bool,
     /// Whether a later step has given the panes new event times.
     pub(crate) retimed: bool,
@@ -128,8 +141,9 @@ impl CollectionInfo {
         !self.bounded && can_be_late && !self.arrives_in_firings()
     }
 
-    /// Returns whether the elements arrive as the firings of an upstream grouping. A downstream
-    /// grouping must add a whole firing before it evaluates its trigger.
+    /// Returns whether the elements arrive as the firings of an upstream grouping. A firing is a
+    /// new pane together with the retractions of the panes that it replaces. A downstream grouping
+    /// must add a whole firing before it evaluates its trigger.
     pub(crate) fn arrives_in_firings(&self) -> bool {
         self.origins.iter().any(|origin| !origin.bounded)
     }
@@ -242,7 +256,8 @@ impl CollectionInfo {
     }
 }
 
-/// Fills in `input` and `input_infos` of each step. The steps' `needs` must already be inferred.
+/// Fills in `input` and `input_infos` of each step. The steps' `needs`, which say what later steps
+/// require of their output, must already be inferred.
 pub(super) fn infer(steps: &mut [Step]) {
     for index in 0..steps.len() {
         let Step {
@@ -293,7 +308,7 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
         _ => Uniqueness::Reshaped,
     });
     match &step.kind {
-        // Rejected records have no time.
+        // A source's output 1 holds the records that it could not decode, which have no time.
         Kind::Source(source) if output == 1 => {
             info = CollectionInfo::of_source(&SourceInfo {
                 timed: false,
@@ -302,7 +317,7 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
                 ..source.clone()
             });
         }
-        // A sink's output holds its rejects.
+        // A sink's output holds the records that it could not write.
         Kind::Sink(_) => {
             info = CollectionInfo {
                 bounded: info.bounded,
@@ -323,11 +338,13 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
             }
             info.set_retimed();
         }
+        // These steps turn panes and retractions into plain records that describe changes.
         Kind::ToChangelog | Kind::Upserts => {
             for origin in &mut info.origins {
                 origin.multi_pane = None;
             }
         }
+        // This step turns plain records into insertions and retractions.
         Kind::FromChanges => {
             info.strategy.mode = Some(Mode::Retracting);
             info.origins.push(Origin {
@@ -357,14 +374,15 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
             }
             info.keeps_windows &= window.function.is_none();
             if let Some(function) = &window.function {
+                // `overlap` is the greatest number of windows that contain one instant.
                 info.has_sliding_copies = function.grid().is_some_and(|grid| grid.overlap() > 1);
             }
             info.trigger_is_implied &= window.trigger.is_none();
             info.timing_dependent |= window.timing_dependent;
             info.strategy = info.strategy.overridden_by(window.clone());
         }
-        // Too-late elements are plain records behind the watermark. They are in the global window,
-        // which never expires.
+        // Output 1 holds the too-late elements, which are plain records behind the watermark. They
+        // are in the global window, which never expires.
         Kind::Grouping | Kind::Keyed { .. } if output == 1 => {
             info.strategy = Strategy::default();
             info.origins.clear();
@@ -408,6 +426,7 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
             info.wall_clock |= info.bounded && !step.input_infos[1].bounded;
             info.bounded &= step.input_infos[1].bounded;
         }
+        // This step gives each element the processing time as its event time.
         Kind::ProcessingTimeStamps => {
             info.watermark = Watermark::Exact;
             info.set_retimed();
@@ -431,12 +450,13 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
 }
 
 /// Turns the properties of a keyed step's input into the properties of its results, which are plain
-/// elements.
+/// records unless the step emits retractions.
 fn apply_keyed_step(info: &mut CollectionInfo, spec: &KeyedSpec, step: &Step) {
     if spec.ignores_windows {
         info.strategy.window = Arc::new(Global);
         info.conflicts.remove("window");
     }
+    // The step never waits for the watermark of a lookup table, which is its second input.
     if spec.waits_for_lookup_side {
         info.watermark = step.input_infos[0].watermark;
     } else if spec.order != Order::Arrival || spec.retracts {

@@ -1,5 +1,9 @@
 //! The properties of a keyed step, which is a step that runs a keyed function (`KeyedFn`) with
 //! state and timers for each key. Validation and the keyed operator both use them.
+//!
+//! A keyed step has one or two inputs. An element is *too late* if it arrives after the allowed
+//! lateness has passed. A *retraction* is a negated copy of an earlier element, which cancels that
+//! element.
 
 use std::time::Duration;
 
@@ -26,8 +30,8 @@ pub(crate) enum Order {
     /// Arrival order, but an element is too late if it is more than the allowed lateness behind the
     /// watermark. Event-time timers are delayed by the allowed lateness.
     ArrivalWithinLateness,
-    /// Event-time order, with the same lateness rules as `ArrivalWithinLateness`. For equal times, the second
-    /// input comes first, and then arrival order decides.
+    /// Event-time order, with the same lateness rules as `ArrivalWithinLateness`. For equal times,
+    /// the second input comes first, and then arrival order decides.
     EventTime,
 }
 
@@ -39,8 +43,8 @@ pub(crate) struct StateTtl {
     pub(crate) duration: Duration,
 }
 
-/// The properties of a keyed function that the operator and the planner need. The arrays are
-/// indexed by input number.
+/// The properties of a keyed function that are needed to validate, plan and run its step. The
+/// arrays are indexed by input number.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct KeyedSpec {
     pub(crate) order: Order,
@@ -49,8 +53,8 @@ pub(crate) struct KeyedSpec {
     pub(crate) ignores_windows: bool,
     /// Whether the function applies the retractions of each input.
     pub(crate) takes_retractions: [bool; 2],
-    /// Whether the function accepts, as plain elements, several non-retracting panes of one window
-    /// on each input.
+    /// Whether each input may have several accumulating or discarding panes of one window. The
+    /// function then treats each pane as an independent element.
     pub(crate) takes_panes: [bool; 2],
     /// Whether the function emits a key's remaining state when that state expires.
     pub(crate) emits_on_expiry: bool,

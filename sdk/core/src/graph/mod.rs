@@ -3,6 +3,12 @@
 //!
 //! A *stage* is a chain of operators between two shuffles. A *router* is the operator on the
 //! sending side of a shuffle, which picks the receiving instance for each element.
+//!
+//! The *planner* divides the graph into stages. A *grouping* is a step that groups or combines by
+//! key and window. A *retraction* is a negated copy of an earlier pane, which cancels that pane,
+//! and a *firing* is a new pane together with the retractions of the panes that it replaces. *Plain
+//! records* are elements that later steps treat as independent data. *Rejects* are records that a
+//! source cannot decode or a sink cannot write (dead letters).
 
 mod any_source;
 mod batch_codec;
@@ -185,8 +191,8 @@ pub struct Step {
     /// The requirements of later steps on this step's output.
     pub needs: DownstreamNeeds,
     /// The step's name without the numbers that tell unnamed steps apart, and with the parts that
-    /// the user chose in quotes. Steps of the same family may swap names when the program is
-    /// edited.
+    /// the user chose in quotes. Steps of the same family differ only in those numbers, so they may
+    /// swap names when the program is edited.
     pub family: String,
     /// The details of the grouping, if the step is a grouping.
     pub grouping: Option<GroupingInfo>,
@@ -209,8 +215,8 @@ pub struct StateInfo {
     pub settings: Vec<(&'static str, String)>,
     /// Whether the windows of the step's inputs must also be unchanged.
     pub has_windows: bool,
-    /// The number of the state table that every instance restores in full. Its records are in key
-    /// group 0.
+    /// The number of the state table that every instance restores in full, if the step has one.
+    /// Checkpoints store that table's records in key group 0.
     pub shared_table: Option<usize>,
 }
 
@@ -244,9 +250,9 @@ impl Step {
         }
     }
 
-    /// Returns whether an upstream firing must reach each instance of this step in one piece.
-    /// Otherwise a retraction could be seen without its replacement, and a result would briefly
-    /// dip.
+    /// Returns whether an upstream firing must reach each instance of this step in one piece. If it
+    /// did not, a retraction could be seen without its replacement, and a result such as a sum
+    /// would briefly lack that pane's value.
     pub fn takes_whole_firings(&self) -> bool {
         match self.kind {
             Kind::Grouping => {
@@ -280,6 +286,7 @@ impl Step {
     /// Returns whether the step sets a window function but leaves window assignment to the next
     /// grouping.
     pub fn defers_windows(&self) -> bool {
+        // `sessions_by` is the session window whose gap depends on the element.
         let is_stated = |window: &Window| {
             window.function.as_ref().is_some_and(|function| {
                 !function.is_global() && function.typetag_name() != "sessions_by"

@@ -1,4 +1,7 @@
 //! Infers what later steps require of each step's output, from the sinks backwards.
+//!
+//! A *grouping* is a step that groups or combines by key and window. A `side` is the number of one
+//! of a step's inputs.
 
 use super::{Kind, Mapping, Step};
 
@@ -11,8 +14,9 @@ pub struct DownstreamNeeds {
     /// Whether a later step, such as a grouping, uses the watermark. The watermark must then be
     /// held back for panes that are still to come.
     pub progress: bool,
-    /// Whether a later step has user timers, which need the greatest event time when the input
-    /// ends.
+    /// Whether a later step has user timers, which are timers set by user code. When the input
+    /// ends, they fire as usual up to the greatest event time of any element, so that time must be
+    /// reported.
     pub(crate) greatest_time: bool,
     /// Whether a later step other than a grouping can observe the elements' windows.
     pub(crate) windows: bool,
@@ -45,12 +49,14 @@ fn of_input(kind: &Kind, side: usize, output: DownstreamNeeds) -> DownstreamNeed
             greatest_time: output.greatest_time || spec.has_user_timers,
             ..observes_all
         },
+        // Input 0 is the main input, and input 1 is the side input.
         Kind::Side { .. } => DownstreamNeeds {
             order: output.order && side == 0,
             progress: true,
             ..observes_all
         },
         Kind::Async | Kind::ProcessingTimeStamps => observes_all,
+        // This step turns records into insertions and retractions, which must stay in order.
         Kind::FromChanges => DownstreamNeeds {
             order: true,
             ..observes_all
@@ -60,6 +66,7 @@ fn of_input(kind: &Kind, side: usize, output: DownstreamNeeds) -> DownstreamNeed
             last_pane: true,
             ..observes_all
         },
+        // The next two arms are element-wise steps that can read an element's window or time.
         Kind::Map(Mapping::InOrder) => DownstreamNeeds {
             order: true,
             windows: true,
@@ -85,6 +92,7 @@ pub(super) fn infer(steps: &mut [Step]) {
         for (side, port) in steps[index].inputs.clone().into_iter().enumerate() {
             let needed = of_input(&steps[index].kind, side, steps[index].needs);
             let Step { kind, needs, .. } = &mut steps[port.step];
+            // A grouping's output 1 holds its too-late elements, which are not panes.
             let carries_panes = !matches!(kind, Kind::Grouping) || port.output == 0;
             needs.order |= needed.order;
             needs.progress |= needed.progress;

@@ -8,6 +8,10 @@
 //! ```text
 //! restore? open (push resume* | resume | flush+ snapshot)* (finish snapshot | abandon)
 //! ```
+//!
+//! `flush+ snapshot` takes a checkpoint. A *stage* is a chain of operators between two shuffles,
+//! and a *router* is the operator on the sending side of a shuffle. A batch holds elements and
+//! *control messages*, such as watermarks.
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -28,7 +32,8 @@ pub enum Flow {
     Ready,
     /// The operator has more to emit, once the runner has passed on the batches emitted so far.
     More,
-    /// The operator can continue when the context's waker is woken, or at its deadline.
+    /// The operator can continue when the context's waker is woken, or at the time that
+    /// `Operator::deadline` returns.
     Pending,
 }
 
@@ -40,7 +45,7 @@ pub trait Operator: Send {
         Ok(())
     }
 
-    /// Prepares the operator before any input. This method runs on the thread pool.
+    /// Prepares the operator before any input. This method runs on the runner's thread pool.
     fn open(&mut self) -> Result<()> {
         Ok(())
     }
@@ -53,7 +58,8 @@ pub trait Operator: Send {
         Ok(Flow::Ready)
     }
 
-    /// Returns the earliest processing time at which the operator has work to do.
+    /// Returns the earliest wall-clock time at which the operator has work to do, and must be
+    /// resumed even without input.
     fn deadline(&self) -> Option<Timestamp> {
         None
     }
@@ -92,7 +98,7 @@ pub struct Context<'a> {
     /// Whether sources should end now, as if their input had ended.
     pub draining: bool,
     /// Whether a grouping's next batch is wanted as a [sample](crate::graph::Sampler), and should
-    /// be small.
+    /// be small. A checkpoint stores such samples to detect changes to the user's closures.
     pub sampling: bool,
     /// Notices for the person who operates the job. The runner adds the step's name.
     pub notices: &'a mut Vec<String>,
@@ -118,8 +124,8 @@ pub struct Tuning {
     pub batch_size: usize,
     /// The time for which a source holds a batch that is not full, waiting for more input.
     pub linger: Duration,
-    /// Whether operators skip all fast paths, and check the user's keys, values and combiners as
-    /// they run.
+    /// Whether operators skip all fast paths (optimisations such as combining before the shuffle),
+    /// and check the user's keys, values and combiners as they run.
     pub checked: bool,
     /// Whether operators avoid random seeds that affect the order of work, so that a simulation
     /// replays exactly.

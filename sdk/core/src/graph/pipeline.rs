@@ -44,9 +44,9 @@ impl Pipeline {
         added
     }
 
-    /// Calls `add`, and declares that `text` fully defines the added steps, as the text of a job
-    /// file's step does. When a finished job is run again, it is then compared by that text and not
-    /// by its executable.
+    /// Calls `add`, and declares that `text` fully defines the added steps, as the text of a step
+    /// in a YAML job file does. When a finished job is run again, the check for whether the job has
+    /// changed then compares that text and not the executable.
     pub fn described_by<R>(&self, text: &str, add: impl FnOnce() -> R) -> R {
         let outer = self
             .builder()
@@ -96,7 +96,8 @@ impl Pipeline {
     }
 }
 
-/// A guard that ends the current composite when it is dropped.
+/// A guard that ends the current composite when it is dropped. A composite is a named transform
+/// that expands into several steps.
 pub(crate) struct CompositeGuard(Pipeline);
 
 impl Drop for CompositeGuard {

@@ -1,10 +1,13 @@
-//! The typed functions behind the check that the user's closures between two groupings have not
-//! changed since a checkpoint.
+//! The functions behind the check that the user's closures between two groupings have not changed
+//! since a checkpoint.
 //!
 //! A pane that was emitted before a restore can be retracted after the restore, and the closures
 //! must map the retraction to the same elements as they mapped the pane. So a checkpoint stores a
 //! few sample panes, with digests of what reached the next grouping. A restore runs the samples
 //! through the closures again and compares the digests.
+//!
+//! A *grouping* is a step that groups or combines by key and window. A *retraction* is a negated
+//! copy of an earlier pane, which cancels that pane downstream.
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -23,7 +26,7 @@ pub(crate) const SAMPLE_PANES: usize = 16;
 pub struct Sampler {
     /// Encodes a batch of the grouping's output.
     pub encode: fn(&AnyBatch) -> Result<Encoded>,
-    /// Decodes a batch that `encode` wrote. Control messages are not kept.
+    /// Decodes a batch that `encode` wrote. Control messages, such as watermarks, are not kept.
     pub decode: fn(&Encoded) -> Result<AnyBatch>,
     /// Returns the wrapping sum of the hashes of each element and its time, for a batch of the
     /// grouping's input.

@@ -1,4 +1,8 @@
 //! The status that operators report, which a runner uses to diagnose a slow or stuck job.
+//!
+//! A *split* is a part of a source's input that one reader reads. A *watermark hold* keeps a step's
+//! output watermark back for output that is still to come. A *fast path* is an optimisation of a
+//! grouping, such as combining before the shuffle.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -33,7 +37,8 @@ pub struct OperatorStatus {
     pub lead: Option<Timestamp>,
     /// For an unbounded source, whether a split has produced input after it had become idle.
     pub has_left_idleness: bool,
-    /// The longest open merged window, followed by the window of the element that last extended it.
+    /// The longest open merged window, such as a session, followed by the window of the element
+    /// that last extended it.
     pub session: Option<[Interval; 2]>,
     /// The number of keys that have state.
     pub keys: u64,
@@ -119,7 +124,8 @@ pub(crate) fn window_micros(window: Interval) -> u64 {
 pub struct LatenessStats {
     /// The number of elements that were measured.
     pub measured: u64,
-    /// The number of measured elements that would be too late without an allowed lateness.
+    /// The number of measured elements that would be too late (dropped or set aside) without an
+    /// allowed lateness.
     pub late: u64,
     /// The allowed lateness, in microseconds, that each late element needed.
     pub(crate) needs: Histogram,
@@ -136,6 +142,7 @@ impl LatenessStats {
         } else {
             None
         };
+        // The histogram's quantiles are approximate, so 1% is added to stay on the safe side.
         Duration::from_micros((micros.unwrap_or(0.0) * 1.01).ceil() as u64)
     }
 }

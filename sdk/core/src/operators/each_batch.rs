@@ -19,7 +19,8 @@ impl EachBatch {
         Self(Arc::new(function))
     }
 
-    /// Returns the body of a step that runs this operator in the same stage as its input.
+    /// Returns the body of a step that runs this operator fused with the step before it, without a
+    /// shuffle.
     pub(crate) fn into_body(self) -> StepBody {
         StepBody::Fused(Arc::new(move |_| Ok(Box::new(self.clone()))))
     }

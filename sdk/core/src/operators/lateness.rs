@@ -1,4 +1,5 @@
-//! Measures how late a step's input is, so that the diagnosis can suggest an allowed lateness.
+//! Measures how late a step's input is, so that the job's status report can suggest an allowed
+//! lateness.
 
 use std::sync::Arc;
 
@@ -8,8 +9,8 @@ use crate::model::batch::{Columns, ControlMessage};
 use crate::model::window::{Interval, WindowFn};
 use crate::time::Timestamp;
 
-/// A collector of [`LatenessStats`]. It runs before the shuffle, where watermark coalescing has not
-/// yet dropped any watermark.
+/// A collector of [`LatenessStats`]. It runs before the shuffle, where it sees every watermark. The
+/// shuffle drops those that cannot affect the output.
 pub(crate) struct LatenessTracker {
     /// The window function, if lateness is measured from the end of an element's window. Otherwise
     /// it is measured from the element's own time.
@@ -24,6 +25,7 @@ impl LatenessTracker {
     /// Returns a tracker, or `None` if no element can be late. `by_window` is whether lateness is
     /// measured from the end of an element's window.
     pub(crate) fn new(setup: &OperatorSetup<'_>, by_window: bool) -> Option<Self> {
+        // `side` is the number of the step's input that this tracker measures.
         let input = setup.input_infos.get(setup.side).unwrap_or(setup.input);
         if !input.has_late_elements() || (by_window && input.strategy.window.is_global()) {
             return None;
@@ -72,6 +74,8 @@ impl LatenessTracker {
                 }
             };
             if end <= watermark {
+                // `needs` is a histogram of the allowed lateness, in microseconds, that would have
+                // kept each late element.
                 self.delays.late += 1;
                 self.delays
                     .needs

@@ -1,5 +1,9 @@
 //! Produces the control messages with which a stateful operator tells later steps how far it has
 //! come: its output watermark, processing time and idleness.
+//!
+//! A *control message* travels between a batch's elements. An *idle* sender does not hold back the
+//! watermarks of later steps. The sources have *caught up* when they have emitted all the input
+//! that existed when they were opened. `clock` means processing time.
 
 use std::time::Duration;
 
@@ -27,7 +31,7 @@ pub(crate) struct OutputProgress {
     has_output_caught_up: bool,
     /// Whether a later step waits for this operator's watermark.
     is_awaited: bool,
-    /// The notice that explains why the operator is waiting, if it is.
+    /// The message that tells the user why the operator is waiting, if it is.
     notice: Option<WaitNotice>,
 }
 

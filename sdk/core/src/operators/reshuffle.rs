@@ -1,4 +1,7 @@
 //! The routers that spread batches over the instances of the next stage, regardless of keys.
+//!
+//! A *router* is the operator on the sending side of a shuffle. It has one output for each
+//! receiving instance. A step's *body* holds the factories of its operators.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -27,6 +30,8 @@ impl<T: Element> Operator for RoundRobinRouter<T> {
             values,
             mut columns,
         } = batch.typed::<T>()?;
+        // `Settled` marks the end of an upstream firing (a pane and its retractions). It is
+        // dropped, because the firing may be divided among the receivers.
         columns
             .control_messages
             .retain(|&(_, message)| message != ControlMessage::Settled);
@@ -74,6 +79,7 @@ pub(crate) fn round_robin<T: Element>(
 pub(crate) fn routed_by(router: OperatorFactory, batch_codec: Option<BatchCodec>) -> StepBody {
     StepBody::Shuffled {
         router,
+        // The receiving operator applies `Ok`, which is the identity, to each batch.
         operator: Arc::new(|_| Ok(Box::new(EachBatch::new(Ok)))),
         batch_codec,
     }

@@ -1,4 +1,5 @@
-//! Handles too-late elements for groupings and keyed steps.
+//! Handles too-late elements for groupings, which group or combine by key and window, and for keyed
+//! steps, which run a function with state and timers for each key.
 //!
 //! An element is *too late* if it arrives after the allowed lateness has passed. The operator
 //! decides that. The code here counts the element, records it for the test kit, and then drops it,
@@ -27,9 +28,10 @@ pub(super) struct TooLateElement<'a, T: Clone> {
 
 /// The too-late handling of one operator instance, whose input elements have the type `T`.
 pub(super) struct TooLateHandler<T> {
-    /// The next batch of the too-late output. The operator adds control messages and emits it.
+    /// The next batch of the too-late output. The operator adds control messages, such as
+    /// watermarks, and emits it.
     pub(super) output: Batch<Pane<T>>,
-    /// The step of the test script that the operator has reached.
+    /// The position that the operator has reached in a test's scripted input.
     pub(super) script_step: usize,
     /// Whether an error names the element's window.
     names_window: bool,
@@ -59,7 +61,8 @@ impl<T: Data> TooLateHandler<T> {
     /// Counts and records a too-late element, and applies `policy` to it. A policy of `None` adds
     /// the element to the too-late output. `watermark` is the operator's input watermark.
     ///
-    /// A retraction is never dropped, because the pane that it retracts would stay current.
+    /// A retraction (a negated copy of an earlier pane) is never dropped, because that pane would
+    /// then stay in the results. Under `TooLate::Drop`, a too-late retraction fails the job.
     #[cold]
     pub(super) fn handle(
         &mut self,

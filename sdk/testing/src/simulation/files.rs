@@ -2,7 +2,8 @@
 //!
 //! The file system also plays a *reader*: another program that watches the job's output. The reader
 //! sees every file outside the checkpoint folder whose name does not start with `.` or `_`, and may
-//! take part files away.
+//! take away (delete) *part files*, which are the output files that a sink publishes while the job
+//! runs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{ErrorKind, Result};
@@ -73,7 +74,7 @@ pub(super) struct FileSystem {
     inodes: Vec<Inode>,
     /// The files that exist now.
     names: Names,
-    /// The files that exist without the changes in `unsynced_changes`.
+    /// The files that would exist if every change in `unsynced_changes` were lost.
     durable_names: Names,
     /// The changes whose folder has not been synced, oldest first.
     unsynced_changes: Vec<NameChange>,

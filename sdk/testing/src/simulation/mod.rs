@@ -4,6 +4,11 @@
 //! slow, fails, and loses unsynced data. A *fault* is any event that the simulation injects, such
 //! as a crash, a failed disk call or a second copy of the job. Each simulation has a limited number
 //! of faults, so that the job can finish in the end.
+//!
+//! The *coordinator* starts the job and drives its checkpoints. A *power cut* kills every process
+//! and loses unsynced data. The *reader* is a simulated consumer of the job's output. It sees every
+//! output file whose name does not start with `.` or `_`, and may remove the files that it has
+//! seen.
 
 mod cluster;
 mod files;
@@ -83,9 +88,10 @@ pub fn simulate(seed: u64, build: impl Fn(&Pipeline)) -> Result<Simulated> {
 
 /// Does the same as [`simulate`], with the job on a simulated cluster.
 ///
-/// Each worker and the leader build the pipeline for themselves. Besides the faults of the disk,
-/// the cluster aborts checkpoints and takes savepoints. It loses, delays and repeats its notices
-/// that a checkpoint is stored, and it replaces the leader while the old leader may still commit.
+/// Each worker and the leader, which drives the checkpoints and commits the sinks, build the
+/// pipeline for themselves. Besides the faults of the disk, the cluster aborts checkpoints and
+/// takes savepoints. It loses, delays and repeats its notices that a checkpoint is stored, and it
+/// replaces the leader while the old leader may still commit.
 pub fn simulate_cluster(seed: u64, build: impl Fn(&Pipeline)) -> Result<Simulated> {
     simulate_with(seed, &build, cluster::run_to_end)
 }
@@ -105,6 +111,7 @@ fn simulate_with(
     let max_faults = state.random.random_range(1..=12);
     state.faults_left = max_faults;
     state.reader_takes_files = state.random.random_ratio(1, 3);
+    // The rate is between 0.001 and 0.1, and is uniform on a logarithmic scale.
     state.fault_rate = 0.1_f64.powf(state.random.random_range(1.0..3.0));
     drop(state);
     let overlaps = run_to_end(&world, build)
@@ -128,13 +135,14 @@ fn has_sink_that_commits_early(build: BuildJob<'_>) -> Result<bool> {
     build(&pipeline);
     let options = RunOptions::default().with_checkpoint_dir(CHECKPOINTS);
     let plan = PlannedJob::new(&pipeline, &options)?.plan;
+    // A promise is the guarantee that one sink gives after a crash.
     Ok(plan.promises().iter().any(|promise| promise.commits_early))
 }
 
 /// Checks the files of a finished job. Cuts the power once more, to check that they are durable.
 ///
-/// If a sink `commits_early`, files may be lost or appear again. No checkpoint holds the
-/// committable of such a file, so a power cut may undo the commit.
+/// If a sink `commits_early`, files may be lost or appear again. No checkpoint records the commit
+/// of such a file, so a restore cannot repeat a commit that a power cut has undone.
 fn check_files(state: &mut WorldState, seed: u64, commits_early: bool) -> Result<()> {
     let fail = |file: &Path, problem: &str| {
         Err(Error::failed(format_args!(
@@ -185,6 +193,7 @@ fn new_process(world: &Arc<World>, build: BuildJob<'_>) -> Result<Process> {
     let pipeline = Pipeline::new();
     build(&pipeline);
     let planned = match PlannedJob::new(&pipeline, &options) {
+        // This job fails validation with automatic restarts, so it runs without them.
         Err(error) if matches!(error.kind(), ErrorKind::Refused("cannot_restart")) => {
             PlannedJob::new(&pipeline, &options.with_restarts(0))?
         }

@@ -4,6 +4,10 @@
 //! Each call to the disk, and each wait of the coordinator, is a *scheduling point*. At such a
 //! point, the seeded random generator decides whether tasks take turns, another process runs, or a
 //! fault is injected.
+//!
+//! The *coordinator* starts the job and drives its checkpoints. A *task* runs a part of the job in
+//! short *turns*. An *attempt* is one run of the job, from a start or restore. A *fault* is a
+//! crash, a power cut (which also loses unsynced data), a stop, a savepoint or a failed disk call.
 
 use std::hash::{DefaultHasher, Hash};
 use std::io::{self, Cursor, Read};
@@ -60,12 +64,13 @@ pub(super) struct WorldState {
     pub(super) faults_left: u32,
     /// The probability of a fault at each scheduling point.
     pub(super) fault_rate: f64,
-    /// Whether a reader takes part files away as they appear.
+    /// Whether a simulated consumer of the job's output (the *reader*) removes the sink's part
+    /// files as they appear.
     pub(super) reader_takes_files: bool,
     /// The number of crashes so far, with or without a power cut.
     pub(super) crashes: u32,
     power_cuts: u32,
-    /// The tokens of the processes that take turns. Only the first process runs.
+    /// The identifiers (`token`) of the processes that take turns. Only the first process runs.
     run_queue: Vec<u32>,
 }
 
@@ -119,7 +124,8 @@ impl WorldState {
 /// A function that is called before each turn of a task, and returns whether the task may run.
 pub(super) type TaskGate = Box<dyn Fn(&Process, &Task) -> bool + Send + Sync>;
 
-/// A handle on a simulated process. The handle is also the job's environment, host and disk.
+/// A handle on a simulated process. The handle also gives the job its clock and memory budget
+/// (`Environment`), runs its tasks (`Host`), and is its `Disk`.
 #[derive(Clone)]
 pub(super) struct Process(Arc<ProcessState>);
 
@@ -281,6 +287,7 @@ impl Process {
                     // Nothing waits for the savepoint's result.
                     drop(self.control.request_savepoint(Some(path)));
                 }
+                // The remaining three in ten faults fail the disk call.
                 _ => return Ok(true),
             }
         }
@@ -384,6 +391,7 @@ impl Host for Process {
         Ok(())
     }
 
+    /// Returns a notifier that discards the job's notices to the user.
     fn notifier(&self) -> Notifier {
         Arc::new(|_| ())
     }

@@ -1,4 +1,5 @@
-//! The storage to which a simulated process spills. It is in memory, and is lost with the process.
+//! The storage to which a simulated process spills the state that exceeds its memory budget. It is
+//! in memory, and is lost with the process.
 
 use std::sync::{Arc, Mutex};
 

@@ -2,6 +2,11 @@
 //!
 //! Each simulated process restores the latest checkpoint, plays one more step of the script, takes
 //! a checkpoint, and crashes.
+//!
+//! A *script* is a test input, whose *steps* are elements, watermarks and advances of processing
+//! time. A *task* runs a part of the job in short *turns*, and the *coordinator* starts the
+//! checkpoints. A *power cut* is a crash that also loses data that was not synced to the simulated
+//! disk.
 
 use std::fmt::Debug;
 use std::time::Duration;
@@ -31,6 +36,7 @@ pub(crate) fn run<U: Element + Debug>(build: BuildTest<'_, U>) -> Result<Trial<U
         let pipeline = Pipeline::new();
         let recorded = build(&pipeline).record_local();
         let mut plan = PlannedJob::new(&pipeline, &options_for_step(step))?.plan;
+        // Each stage takes the script's steps in order, whichever senders they come from.
         plan.run_in_lockstep();
         let gate: TaskGate =
             Box::new(move |process, task| crash_after_step(step as u64, process, task));
@@ -63,6 +69,7 @@ pub(crate) fn run<U: Element + Debug>(build: BuildTest<'_, U>) -> Result<Trial<U
 /// Returns options whose runner, parallelism and memory limit change from one step to the next.
 fn options_for_step(step: usize) -> RunOptions {
     let workers = [1, 3, 2, 5][step % 4];
+    // The limits are in bytes. The small ones force state to spill.
     let memory_limit = [1, u64::MAX, 1, 2000, u64::MAX][step % 5];
     run_options(RUNNERS[step % 3], workers, 1)
         .with_memory_limit(memory_limit)
@@ -74,6 +81,7 @@ fn options_for_step(step: usize) -> RunOptions {
 /// the power. Returns whether `task` may take its turn.
 fn crash_after_step(step: u64, process: &Process, task: &Task) -> bool {
     let has_checkpoint = process.plan.metrics().lock().checkpoints.count > 0;
+    // A halted task belongs to a run that is already ending, which is left to end.
     if has_checkpoint && !task.is_halted() {
         process.crash_with_power_cut();
         return false;

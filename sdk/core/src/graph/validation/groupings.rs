@@ -1,4 +1,11 @@
 //! The validation rules for groupings, including a grouping that reads the panes of another.
+//!
+//! A *grouping* is a step that groups or combines by key and window. In retracting mode, a grouping
+//! cancels each outdated pane with a negated copy, called a *retraction*. The `final_values`
+//! transform keeps only each window's final result.
+//!
+//! `Error::refused` and `refuse_if` create validation errors, in which "it" means the grouping that
+//! is checked. The `Watermark` enum is the kind of watermark that an input has, and not a time.
 
 use super::refuse_if;
 use crate::connector::source::Watermark;
@@ -67,6 +74,7 @@ pub(super) fn check_strategy(input: &CollectionInfo) -> Result<()> {
 pub(super) fn check_chained(first: &Origin, input: &CollectionInfo) -> Result<()> {
     let second = &input.strategy;
     let name = &first.step;
+    // The panes go into new windows by the event times that the first grouping gave them.
     let rewindowed = !input.keeps_windows && !second.window.is_global() && !first.retimed;
     let retracts = first.multi_pane == Some(Mode::Retracting);
     refuse_if(
@@ -137,7 +145,7 @@ pub(super) fn check_chained(first: &Origin, input: &CollectionInfo) -> Result<()
 }
 
 /// Checks that the user has made the settings that have no safe default. `keeps_too_late` is
-/// whether the grouping has a too-late output.
+/// whether the grouping has an output for the elements that arrive after their window has expired.
 pub(super) fn check_required_settings(input: &CollectionInfo, keeps_too_late: bool) -> Result<()> {
     let strategy = &input.strategy;
     refuse_if(

@@ -1,4 +1,11 @@
 //! The validation rules for keyed steps, side inputs, and steps that cannot take retractions.
+//!
+//! A *keyed step* runs a function with state and timers for each key. A *retraction* is a negated
+//! copy of an earlier pane, which cancels that pane. An *origin* is an upstream step, usually a
+//! grouping, whose panes a collection holds.
+//!
+//! `Error::refused` and `refuse_if` create validation errors, in which "it" means the step that is
+//! checked. The `Watermark` enum is the kind of watermark that an input has, and not a time.
 
 use super::refuse_if;
 use crate::connector::source::Watermark;
@@ -19,8 +26,9 @@ pub(super) fn check_no_retractions(input: &CollectionInfo) -> Result<()> {
     Err(Error::refused("retractions_ignored", cause).help(help))
 }
 
-/// Checks the input of a step that needs event time to advance. `keeps_too_late` is true if
-/// too-late elements are already provided for.
+/// Checks the input of a step that needs event time to advance. `keeps_too_late` is true if the
+/// step needs no further policy for elements beyond the allowed lateness, such as when it has one
+/// or sends them to an output.
 fn check_event_time(input: &CollectionInfo, keeps_too_late: bool) -> Result<()> {
     refuse_if(
         !input.timed,
@@ -40,6 +48,8 @@ fn check_event_time(input: &CollectionInfo, keeps_too_late: bool) -> Result<()> 
         "its watermark is an estimate, and nothing says what happens to elements that come too late for it",
         "before it, call `window_into(Window::inherited().too_late(TooLate::Drop))` or `TooLate::Fail`, or keep them with `with_too_late`",
     )?;
+    // Panes of the global window have the end of time as their event time, until they get new
+    // times.
     let is_timeless = |origin: &&Origin| origin.strategy.window.is_global() && !origin.retimed;
     let Some(Origin { step, .. }) = input.origins.iter().find(is_timeless) else {
         return Ok(());
@@ -53,7 +63,8 @@ fn check_event_time(input: &CollectionInfo, keeps_too_late: bool) -> Result<()> 
     .help("give them new times with `with_timestamps` or `with_timestamps_within`"))
 }
 
-/// Checks that `allowed` allows at least as much lateness as every grouping upstream of `input`.
+/// Checks that the windowing strategy of `allowed` allows at least as much lateness as every
+/// grouping upstream of `input`.
 fn check_lateness(input: &CollectionInfo, allowed: &CollectionInfo) -> Result<()> {
     let Some(origin) = input
         .origins
@@ -122,7 +133,7 @@ pub(super) fn check_keyed_step(
             )
             .help("restate that with `window_into` after the flatten"));
         }
-        // A bounded table without times is valid at every time.
+        // The second input is a table. A bounded table without times is valid at every time.
         let is_timeless_table =
             side == 1 && input.bounded && !input.timed && spec.order == Order::EventTime;
         if by_time && !is_timeless_table {
@@ -196,6 +207,7 @@ pub(super) fn check_side_input(is_list: bool, step: &Step) -> Result<()> {
             "make that grouping `retracting()`",
         )?;
     }
+    // `changes` is whether a window of the side input can change after it is first read.
     if side.changes() {
         check_no_retractions(main).map_err(|error| {
             error.context("its side input can change between a pane and its retraction")

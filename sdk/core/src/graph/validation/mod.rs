@@ -3,6 +3,10 @@
 //!
 //! Each error says what would go wrong and how to fix it. An error is printed after the name of its
 //! step, so "it" in a message means that step.
+//!
+//! `Error::refused` creates a validation error from a code and a cause. A *grouping* is a step that
+//! groups or combines by key and window. A sink's *rejects* are the records that it could not
+//! write.
 
 mod groupings;
 mod keyed;
@@ -62,8 +66,10 @@ fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
             for origin in &step.input.origins {
                 groupings::check_chained(origin, &step.input)?;
             }
+            // A grouping's second output, if it has one, holds its too-late elements.
             groupings::check_required_settings(&step.input, step.outputs.len() > 1)?;
         }
+        // `bound` is how far back the step may move an element's event time.
         Kind::Retime { bound } => refuse_if(
             bound.is_none() && !step.input.bounded,
             "unbounded_time_shift",
@@ -117,6 +123,7 @@ fn check_outputs_are_read(graph: &Graph, index: usize, step: &Step) -> Result<()
 
 /// Checks that a sink's files are not among the job's inputs, and would not be on the next run.
 fn check_output_is_not_input(graph: &Graph, files: &OutputFiles) -> Result<()> {
+    // `pattern` is the path or glob that a source reads.
     for step in &graph.steps {
         if let Some(SourceInfo {
             target: Some(pattern),

@@ -1,4 +1,12 @@
 //! The validation rules for sinks, and for the steps that convert between panes and plain records.
+//!
+//! A *retraction* is a negated copy of an earlier pane, which cancels that pane. A pane is
+//! *current* until it is retracted or replaced. *Plain records* are elements that later steps treat
+//! as independent data. An *origin* is an upstream step, usually a grouping, whose panes a
+//! collection holds.
+//!
+//! `Error::refused` and `refuse_if` create validation errors, in which "it" means the step that is
+//! checked.
 
 use super::refuse_if;
 use crate::connector::sink::SinkInfo;
@@ -7,7 +15,7 @@ use crate::graph::collection_info::{Origin, Uniqueness};
 use crate::graph::{CollectionInfo, Step};
 use crate::model::window::Mode;
 
-/// Checks the input of `final_values`.
+/// Checks the input of `final_values`, which keeps only each window's final result.
 pub(super) fn check_final_values(input: &CollectionInfo) -> Result<()> {
     if let Some(Origin { step, .. }) = input.unretracting_origin() {
         let cause = format!(
@@ -73,7 +81,7 @@ pub(super) fn check_upserts(input: &CollectionInfo) -> Result<()> {
 }
 
 /// Checks that a sink can handle the panes of its input, and that no `earlier` step writes to the
-/// same target.
+/// same path or URL.
 pub(super) fn check_sink(info: &SinkInfo, input: &CollectionInfo, earlier: &[Step]) -> Result<()> {
     if !info.applies_retractions
         && let Some(origin) = input.retracting_origin()

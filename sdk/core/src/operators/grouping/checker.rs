@@ -2,6 +2,9 @@
 //!
 //! These checks find, on one thread, bugs that would otherwise show only with several workers or
 //! with checkpoints.
+//!
+//! The `direct` runner is the single-threaded runner for tests. A *grouping* groups or combines by
+//! key and window. A *key group* is a hash bucket of encoded keys, which decides a key's worker.
 
 use std::any::type_name;
 use std::collections::VecDeque;
@@ -17,7 +20,8 @@ const MAX_SAMPLED_KEYS: usize = 32;
 /// The number of values of one key that make a full sample.
 const VALUES_PER_SAMPLE: usize = 6;
 
-/// Checks that keys and values survive serialization, and that the combiner obeys its laws.
+/// Checks that keys and values survive serialization, and that the combiner obeys its laws: its
+/// result must not depend on how the values are divided among accumulators.
 pub(super) struct InputChecker<K, V, C> {
     combiner: Arc<C>,
     /// The samples, oldest first.

@@ -1,5 +1,10 @@
 //! The watermark coalescing fast path: drops the control messages that cannot affect a grouping's
 //! output, before they are shuffled.
+//!
+//! A *grouping* groups or combines by key and window, and a *router* is its operator before the
+//! shuffle. A *control message* is an event between a batch's elements, such as a watermark or an
+//! advance of processing time (`Clock`). A *test-script step* is one event of a test's scripted
+//! input.
 
 use std::time::Duration;
 
@@ -15,7 +20,8 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(20);
 
 /// A filter for the control messages that one router sends.
 pub(super) struct WatermarkCoalescer {
-    /// The regular layout of the windows. Without one, every watermark may matter.
+    /// The size and period of the windows, if they are regular and this optimisation applies.
+    /// Without a grid, every watermark may matter.
     grid: Option<WindowGrid>,
     /// The allowed lateness in microseconds.
     lateness: i64,
@@ -44,6 +50,7 @@ impl WatermarkCoalescer {
             boundary: Timestamp::MIN,
             keeps_clock: setup.instance.tuning.checked
                 || TriggerMachine::new(&strategy.trigger).uses_processing_time(),
+            // `needs` says what later steps require of this step's output.
             keeps_last: setup.needs.progress,
             keeps_greatest_time: setup.needs.greatest_time,
             next_heartbeat: if setup.instance.senders > 1 && !setup.input.bounded {
@@ -86,6 +93,8 @@ impl WatermarkCoalescer {
                 ControlMessage::Step(_) | ControlMessage::Idle(_) | ControlMessage::CaughtUp => {
                     true
                 }
+                // `Settled` says nothing about the other senders, so the receiver has no use for
+                // it.
                 ControlMessage::Settled => false,
             };
             let is_last = last_messages.pop_if(|last| *last == position).is_some();

@@ -14,6 +14,12 @@
 //! A *grid* describes windows of a fixed size at a fixed period. *Slices* are equal stretches of
 //! event time, each wholly inside or outside any window. If windows do not overlap, each slice is a
 //! window.
+//!
+//! The *pane machine* applies the trigger and the accumulation mode to one key and window. A *fast
+//! path* is an optimisation. `coalesce` drops watermarks that cannot affect the output.
+//! `precombine` combines values before the shuffle, into accumulators called *partial aggregates*.
+//! `buffer` delays grouping by key until a window ends. `slices` shares accumulators among
+//! overlapping windows. *Control messages*, such as watermarks, travel between a batch's elements.
 
 mod buffer;
 mod checker;
@@ -73,8 +79,11 @@ pub(crate) fn body<K: Key, V: Data, C: CombineFn<V>>(
         {
             seed = None;
         }
-        // Retaining the values lets the grouper check each retraction. A job with checkpoints skips
-        // that check, because stored state must have the same form on every runner.
+        // `Retained` keeps every value, so that a retraction (a negated copy of an earlier element)
+        // can remove its value. A combiner without an inverse needs that. It also lets the `direct`
+        // runner, which sets `checked`, check that each retraction matches a value. A job with
+        // checkpoints skips that check, because stored state must have the same form on every
+        // runner.
         let checks_retractions =
             setup.instance.tuning.checked && !setup.instance.attempt.is_durable;
         if input.has_retractions() && (checks_retractions || !combiner.has_inverse()) {

@@ -3,6 +3,10 @@
 //!
 //! Such a trigger cannot tell when an element was added within a period, or how many elements there
 //! were. So elements can be pre-combined within a period.
+//!
+//! The *pre-combiner* combines each key's values before the shuffle, into accumulators called
+//! *partial aggregates*. Processing time is either the wall clock, or is *recorded*: supplied by
+//! the source, in `Clock` messages between the elements.
 
 use std::time::Duration;
 
@@ -21,7 +25,7 @@ const LONGEST_WAIT: Duration = Duration::from_millis(500);
 
 /// The schedule on which partial aggregates are sent.
 pub(super) struct PeriodicFlush {
-    /// The trigger's periods.
+    /// The trigger's periods, as tumbling windows of processing time.
     grid: WindowGrid,
     /// The shortest time for which partial aggregates are held, or `None` if processing time comes
     /// from the input.

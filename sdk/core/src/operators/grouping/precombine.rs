@@ -1,4 +1,5 @@
-//! The pre-combining fast path: combines on-time elements by key and slice before the shuffle.
+//! The pre-combining fast path: combines on-time elements by key and slice before the shuffle. The
+//! resulting accumulators are called *partial aggregates*.
 //!
 //! *Slices* are equal stretches of event time, each wholly inside or outside any window.
 //! Pre-combining applies when no pane can fire before the watermark passes its window, so the
@@ -10,7 +11,12 @@
 //! on time at the receiver too.
 //!
 //! If keys rarely repeat, pre-combining costs more than it saves. The pre-combiner measures this in
-//! *trials*, and bypasses itself for a while after a bad trial.
+//! *trials*, each of a fixed number of elements. After a bad trial, in which too few keys repeated,
+//! it passes elements on uncombined for a while, which is a *bypass*.
+//!
+//! A *router* is the operator that owns the pre-combiner and sends to the shuffle. *Control
+//! messages*, such as watermarks, travel between a batch's elements. A combiner `shrinks` if its
+//! accumulator is smaller than the values in it. `weight` estimates a size in bytes.
 
 use std::hash::BuildHasher;
 use std::hint::black_box;
@@ -71,6 +77,7 @@ struct Trial {
 /// The partial aggregates that one router has not sent yet.
 pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
     combiner: Arc<C>,
+    /// The size and period of the windows, which determine the slices.
     grid: WindowGrid,
     watermark: Timestamp,
     slices: Vec<OpenSlice<K, C::Accumulator>>,
@@ -121,6 +128,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             spare_table: HashTable::new(),
             earliest_end: Timestamp::MAX,
             held: 0,
+            // The step's routers together may use a 32nd of the job's memory budget.
             memory_limit: (instance.attempt.budget.limit() / 32 / instance.senders.max(1))
                 .clamp(MIN_MEMORY_LIMIT, MAX_MEMORY_LIMIT),
             hasher: super::hasher(instance.tuning),
@@ -147,6 +155,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
         }
         let count = batch.values.len();
         let held = self.held;
+        // Only an accumulator that owns heap memory can grow. The second argument of
+        // `sampled_weight` only seeds the choice of the sample.
         if std::mem::needs_drop::<C::Accumulator>() {
             self.bytes += sampled_weight(
                 &batch.values,
@@ -394,6 +404,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
         };
         if self.trial.elements_seen >= length {
             let trial = std::mem::take(&mut self.trial);
+            // A trial is bad if more than this many quarters of its elements created a partial
+            // aggregate.
             let quarters = if shrinks { 3 } else { 2 };
             let max_partials = trial.elements_seen / 4 * quarters;
             if trial.partials_created > max_partials && self.grid.is_tumbling() {
@@ -492,8 +504,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
     }
 }
 
-/// Loads a table's key into the CPU cache. A key that owns heap memory is only measured, because
-/// comparing it is slow.
+/// Loads a table's key into the CPU cache. A key that owns heap memory is read by computing its
+/// size, because comparing it is slow.
 #[inline(always)]
 fn prefetch_key<K: Key>(held: &K, wanted: &K) -> bool {
     if std::mem::needs_drop::<K>() {

@@ -1,5 +1,11 @@
 //! The router, which is the sending side of a grouping. It has one output for each instance of the
 //! grouper.
+//!
+//! A *grouping* groups or combines by key and window, and the *grouper* is its operator after the
+//! shuffle. To *coalesce* watermarks is to drop those that cannot affect the output. To
+//! *pre-combine* is to combine a key's values before the shuffle, into an accumulator called a
+//! *partial aggregate*. A *grid* describes windows of a fixed size at a fixed period. *Control
+//! messages*, such as watermarks and changes of idleness, travel between a batch's elements.
 
 use std::sync::Arc;
 
@@ -29,6 +35,7 @@ pub(super) struct Router<K, V, C: CombineFn<V>> {
     instance: OperatorInstance,
     batch_size: usize,
     coalescer: WatermarkCoalescer,
+    /// The checks of keys, values and the combiner, which only the `direct` runner makes.
     checker: Option<InputChecker<K, V, C>>,
     precombiner: Option<Precombiner<K, V, C>>,
     /// The pre-combiner while it is suspended: from when this sender becomes idle until it is
@@ -45,7 +52,8 @@ pub(super) struct Router<K, V, C: CombineFn<V>> {
 impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
     pub(super) fn new(setup: &OperatorSetup<'_>, combiner: &Arc<C>) -> Self {
         let tuning = setup.instance.tuning;
-        // Slicing would reorder the values of a combiner that keeps all its values.
+        // Overlapping windows are pre-combined in slices of event time. That would reorder the
+        // values of a combiner that keeps all its values, for which `shrinks` is false.
         let mut grid =
             super::on_time_grid(setup).filter(|grid| combiner.shrinks() || grid.is_tumbling());
         let mut periods = None;
@@ -85,6 +93,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
             sender,
             ..
         } = &self.instance;
+        // Each receiver replies once each time that this sender stops being idle.
         if let Some(watermark) =
             attempt
                 .wakeup_replies
@@ -121,6 +130,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
 impl<K: Key, V: Data, C: CombineFn<V>> Operator for Router<K, V, C> {
     fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
         let mut batch = batch.typed::<(K, V)>()?;
+        // The grouper does not need the pane metadata of an upstream grouping.
         batch.columns.panes = Vec::new();
         if let Some(tracker) = &mut self.lateness_tracker {
             tracker.observe(&batch.columns);
@@ -211,6 +221,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Router<K, V, C> {
 
     fn finish(&mut self) -> Result<()> {
         if let Some(checker) = &mut self.checker {
+            // Check all the sampled values that are left.
             checker.check_samples(0)?;
         }
         Ok(())

@@ -1,7 +1,13 @@
-//! The slicing fast path for overlapping windows: keeps one partial aggregate for each key and
-//! slice, and assembles a window from its slices when the watermark passes the window's end.
+//! The slicing optimisation for overlapping windows: keeps one partial aggregate (an accumulator)
+//! for each key and slice, and assembles a window from its slices when the watermark passes the
+//! window's end.
 //!
 //! *Slices* are equal stretches of event time, each wholly inside or outside any window.
+//!
+//! The slices are kept in `Windowed`, the same state table that holds a grouping's windows, so a
+//! key's `windows` field holds slices here. A *slot* is a key's index in that table. Each key has
+//! one event-time timer, whose time is its `wake` field. A key is *due* when the watermark has
+//! reached that time. A key that was evicted to disk is *thawed* when it is loaded again.
 
 use crate::element::{Data, Key};
 use crate::error::Result;
@@ -20,6 +26,7 @@ pub(super) struct AssembledWindow<K, A> {
 /// The accumulators of each key, by slice. A key's event-time timer is set for the end of the next
 /// window that contains one of its slices.
 pub(super) struct Slices<K, A> {
+    /// The size and period of the windows.
     grid: WindowGrid,
     pub(super) state: Windowed<K, A>,
 }
@@ -49,6 +56,9 @@ impl<K: Key, A: Data> Slices<K, A> {
                 .first_window_ending_after(oldest.start.max(watermark))
                 .end
         };
+        // The first closure returns a key's event-time timer, and the second its processing-time
+        // timer, which slices never have. `Timestamp::MAX` means no timer. The closures share no
+        // state, hence the `()`.
         self.state.restored(
             &mut (),
             |(), _, slices| slices.first().map_or(Timestamp::MAX, wake),
@@ -58,6 +68,7 @@ impl<K: Key, A: Data> Slices<K, A> {
 
     /// Evicts keys to disk if the job is over its memory budget.
     pub(super) fn spill_if_needed(&mut self) -> Result<()> {
+        // The closure returns an evicted key's processing-time timer. Slices have none.
         self.state.spill_if_needed(|_, _| Timestamp::MAX)
     }
 
@@ -65,6 +76,7 @@ impl<K: Key, A: Data> Slices<K, A> {
     /// Returns false if there are no such keys.
     pub(super) fn thaw_due(&mut self) -> Result<bool> {
         self.spill_if_needed()?;
+        // `None` selects the keys that are due by the watermark, and not by processing time.
         Ok(!self.state.thaw_due(None)?.is_empty())
     }
 
@@ -76,6 +88,7 @@ impl<K: Key, A: Data> Slices<K, A> {
         slice: Interval,
         partial: A,
     ) {
+        // Mark the slice as changed for the next incremental checkpoint.
         self.state.store.note_change(slot, slice.end);
         let Some((_, state)) = self.state.store.table.get_mut(slot) else {
             return;
@@ -102,6 +115,7 @@ impl<K: Key, A: Data> Slices<K, A> {
     ) -> Option<AssembledWindow<K, A>> {
         let (slot, key, state) = self.state.current_due_key()?;
         let key = key.clone();
+        // The key's timer is at the end of the window to assemble. `next` is the following window.
         let [window, mut next] = self.grid.ending_at(state.wake);
         let mut total = combiner.empty();
         state.windows.visit_until(window.end, |partial| {
@@ -118,6 +132,8 @@ impl<K: Key, A: Data> Slices<K, A> {
             }
             state.windows.remove(oldest);
         }
+        // Set the key's timer for the end of the next window, or remove the key if it has no slices
+        // left.
         self.state.sleep(slot, next.end);
         Some(AssembledWindow { key, window, total })
     }

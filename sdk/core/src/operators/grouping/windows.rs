@@ -1,10 +1,17 @@
-//! The live windows of one grouper. This code finds or merges each element's window, keeps the
-//! timers, and calls the pane machine when a timer is due.
+//! The unexpired windows of one grouper, the operator that groups by key and window after the
+//! shuffle. This code finds or merges each element's window, keeps the timers, and calls the pane
+//! machine when a timer is due.
 //!
-//! A *cell* is the state of one key and window, and a *slot* is a key's index in the state table. A
-//! *cold* key has been evicted to disk, and is *thawed* when it is loaded again. To *visit* a key
-//! is to handle its event-time timer, by firing its windows that have ended and closing those that
-//! have expired.
+//! The *pane machine* applies the trigger and the accumulation mode to one key and window. A *slot*
+//! is a key's index in the state table. A *cold* key has been evicted to disk, and is *thawed* when
+//! it is loaded again. To *visit* a key is to handle its event-time timer, by firing its windows
+//! that have ended and closing those that have expired.
+//!
+//! A key's event-time timer is called its *wake* time. An upstream *firing* is a new pane from an
+//! earlier grouping, with the retractions of the panes that it replaces. A *partial aggregate* is
+//! an accumulator of values that were combined earlier. The grouper may keep on-time values outside
+//! this table, in its *buffer* or its *slices*, and adds them here as one *assembled* accumulator.
+//! `clock` means processing time.
 
 use std::sync::Arc;
 
@@ -99,7 +106,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         }
     }
 
-    /// Sets the timers and holds of the cells that were loaded from a checkpoint. The caller must
+    /// Sets the timers and holds of the windows that were loaded from a checkpoint. The caller must
     /// then advance the watermark to the same value, which closes the windows that a reduced
     /// allowed lateness has expired.
     pub(super) fn restored(&mut self, now: CurrentTimes, expired: Timestamp) -> Result<()> {
@@ -108,6 +115,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         self.timers_fired_until = now.clock;
         self.expired = expired;
         let rules = &self.machine.rules;
+        // The first closure returns a key's wake time. The second is called if the key is evicted,
+        // and returns its earliest processing-time timer.
         self.window_states.restored(
             &mut (&mut self.timers, &mut self.effects.holds),
             |(timers, holds), slot, windows| {
@@ -226,6 +235,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
     /// Returns whether a session still exists with the same bounds, and has not ended.
     fn is_open(&self, session: LongestSession) -> bool {
         let LongestSession { slot, window, .. } = session;
+        // `around(window)[1]` is the first of the key's windows that does not sort before `window`.
         let entry = self.window_states.store.table.get(slot);
         window.end > self.now.watermark
             && entry.is_some_and(|(_, state)| state.windows.around(window)[1] == Some(window))
@@ -313,6 +323,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         } else {
             window.end
         };
+        // Mark the windows as changed for the next incremental checkpoint.
         self.window_states.store.note_change(slot, changed_from);
         if is_new {
             let has_ended = now.watermark >= window.end;
@@ -440,7 +451,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         !self.evaluation_queue.is_empty()
     }
 
-    /// Returns whether no upstream firing can be partly added.
+    /// Returns whether every upstream firing that has been added is known to be complete.
     pub(super) fn is_settled(&self) -> bool {
         self.is_settled
     }
@@ -489,6 +500,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
             }
             self.completed_watermark = watermark;
             self.is_settled = true;
+            // Shrinking the state table moves keys to different slots.
             if self.deferred.is_empty() && self.window_states.shrink() {
                 self.timers.rebuild(&mut self.window_states, self.now.clock);
             }
@@ -520,6 +532,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
                     self.last_visited = Some(window);
                 }
             }
+            // The key has nothing more that is due, so `sleep` sets its next wake time.
             ahead => self
                 .window_states
                 .sleep(slot, next_visit(rules, first, ahead)),
@@ -553,6 +566,7 @@ fn merge_overlapping<T>(
 ) -> Option<T> {
     let mut content = None;
     loop {
+        // These are the last window that sorts before `window`, and the first that does not.
         let neighbours = live.around(*window);
         let same = neighbours[1].filter(|other| other == window);
         let merges = |&other: &Interval| function.should_merge(other, *window);

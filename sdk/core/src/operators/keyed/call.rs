@@ -1,5 +1,9 @@
 //! The operations available to a keyed function during one call: emitting elements and setting
 //! timers.
+//!
+//! A *keyed function* is the code of a stateful transform, which is called for one key and window
+//! at a time. A timer's *hold* is its output timestamp, as in Beam. A *retraction* is a negated
+//! copy of an earlier element. `TimeDomain::Clock` is processing time.
 
 use std::borrow::Cow;
 
@@ -105,8 +109,8 @@ impl<K, O> Call<'_, K, O> {
             .help("hold the watermark from when the element arrives, with a timer and `hold`"))
     }
 
-    /// Returns whether the output batch is full. A call with more to emit should then return, and
-    /// will be resumed.
+    /// Returns whether the output batch has reached the batch size. A call with more to emit should
+    /// then return, and will be resumed.
     pub(crate) fn is_full(&self) -> bool {
         self.output.values.len() >= self.batch_size
     }
@@ -167,6 +171,7 @@ impl<K, O> Call<'_, K, O> {
         let hold = match (domain, self.invocation.firing) {
             (TimeDomain::Event, _) => time.min(self.window.last()),
             (TimeDomain::Clock, Some(_)) => self.watermark.min(self.window.last()),
+            // The `max` below raises this to the call's event time.
             (TimeDomain::Clock, None) => Timestamp::MIN,
         };
         self.timers.push(Timer {

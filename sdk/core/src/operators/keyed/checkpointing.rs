@@ -1,7 +1,8 @@
 //! Saves the keyed operator's state to a checkpoint, and restores it.
 //!
-//! The entries are stored as keyed-state records. The schedule is not stored, because it is derived
-//! from the entries.
+//! An *entry* is the state of one key and window. The entries are stored as keyed-state records,
+//! which a restore distributes by key group. The schedule of timers and watermark holds is not
+//! stored, because it is derived from the entries.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,14 +13,17 @@ use crate::error::Result;
 use crate::state::Store;
 use crate::time::Timestamp;
 
-/// The list-state item that each instance stores. The operator's fields of the same names describe
-/// its contents.
+/// The state that each instance stores apart from its keys, as in Flink's operator list state. A
+/// restore gives every instance the items of all instances.
 #[derive(Serialize, Deserialize)]
 struct SavedProgress {
+    /// The watermark minus the allowed lateness.
     horizon: Timestamp,
     /// The processing time, if it comes from the input and not from the wall clock.
     clock: Option<Timestamp>,
+    /// Whether the lookup table on the second input has been loaded, or the step waits for none.
     is_loaded: bool,
+    /// The greatest event time of the whole input.
     #[serde(default)]
     greatest_time: Option<Timestamp>,
 }
@@ -28,6 +32,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
     /// Writes the operator's state to a checkpoint.
     pub(super) fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
         let records = RecordWriter::new(&mut snapshot.records, ENTRIES_TABLE, self.tuning.checked);
+        // Checkpoints are incremental. `needs_since` is the oldest one whose records are still
+        // needed.
         snapshot.needs_since =
             self.entries
                 .save(snapshot.barrier.id, self.tuning.batch_size, records)?;
@@ -43,6 +49,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
 
     /// Restores the operator's state from a checkpoint.
     pub(super) fn load(&mut self, saved: &RestoredState<'_>) -> Result<()> {
+        // `replay` passes each stored record of this instance's key groups to the closure.
         (saved.replay)(saved.groups, &mut |record| {
             self.entries.load_entry(record)?;
             self.entries.spill_during_restore()
@@ -62,6 +69,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             self.clock = self.clock.max(clock.unwrap_or(Timestamp::MIN));
         }
         self.advance(saved.watermark);
+        // Schedule the restored entries, and evict some to disk if memory is short.
         Store::restored(
             self,
             |this| &mut this.entries,
@@ -72,6 +80,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
                 this.spill_if_needed()
             },
         )?;
+        // If the input had already ended, the remaining entries must still expire.
         self.begin_closing();
         Ok(())
     }

@@ -3,6 +3,14 @@
 //! An *entry* is the state of one key and window. Its *queue* holds the elements that wait for the
 //! watermark, or for a lookup table to load. To *visit* an entry is to make the call that is due
 //! for it. A *cold* entry has been evicted to disk, and is *thawed* when it is loaded again.
+//!
+//! The *keyed function* is the code of a stateful transform. A *slot* is an entry's index in the
+//! state table. An entry's *head* has its small state and timers, and its *rows* are the state that
+//! may be large. A `ColdKeyInfo` has the times at which an entry, cold or not, is next due, and its
+//! watermark hold.
+//!
+//! `clock` means processing time. The *horizon* is the watermark minus the allowed lateness. A
+//! *lookup table* is a second input that must be loaded before the first input is processed.
 
 use super::call::{Call, FiringTimer, Invocation, TimeDomain};
 use super::operator::{ClockKind, KeyedOperator, UnfinishedCall};
@@ -205,8 +213,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
         }
     }
 
-    /// Makes one call to the keyed function through `act`, and then reschedules the entry. If
-    /// `expires` is set, the entry's state is cleared when the call completes.
+    /// Makes one call to the keyed function through the closure `act`, and then reschedules the
+    /// entry. If `expires` is set, the entry's state is cleared when the call completes.
     #[inline]
     fn call(
         &mut self,
@@ -217,6 +225,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
     ) -> Result<()> {
         let watermark = self.now()[EVENT_TIME];
         let output_watermark = self.progress.watermark();
+        // `change` returns the entry, and marks it as changed for the next checkpoint.
         let Some(((key, window), entry)) = self.entries.change(slot) else {
             return Ok(());
         };
@@ -332,10 +341,12 @@ impl<L: KeyedFn> KeyedOperator<L> {
                 .next(domain)
                 .filter(|&(time, _)| time <= now[domain as usize])
         };
+        // Event-time work comes before processing-time work.
         if let Some((_, slot)) = due(TimeDomain::Event).or_else(|| due(TimeDomain::Clock)) {
             self.visit(slot)?;
             return Ok(true);
         }
+        // At the end of the input, each remaining entry is visited until it has been removed.
         while let Some(&slot) = self.closing.last() {
             if self.entries.get(slot).is_some() {
                 self.visit(slot)?;
@@ -354,6 +365,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
         }
         let has_advanced = self.done_until < now[EVENT_TIME];
         self.done_until = now[EVENT_TIME];
+        // Shrinking the state table moves entries to different slots.
         if has_advanced && self.entries.shrink() {
             self.rebuild_schedule();
         }
@@ -380,6 +392,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
         let next_timer = event_timer.map_or(Timestamp::MAX, |(_, time)| time);
 
         let has_waited = self.spec.waits_for_lookup_side && self.is_loaded;
+        // The first queued element goes first if its lookup table is loaded, or if it is due no
+        // later than the next timer and the end of the time to live.
         if queue_due.is_some_and(|queue_due| {
             has_waited || queue_due.min(expiry.window) <= now.min(next_timer).min(event_ttl)
         }) {

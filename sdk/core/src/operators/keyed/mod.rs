@@ -1,9 +1,14 @@
 //! The operator behind every step that keeps state by key and is not a grouping: user state and
-//! timers, time-based joins, table joins, patterns and count windows.
+//! timers, time-based joins, table joins, event-sequence patterns (as in Flink's CEP) and count
+//! windows.
 //!
 //! Each such step is a keyed function ([`KeyedFn`]), which sees one key and window at a time. The
 //! operator does the work that they share: routing, ordering by event time, too-late elements,
-//! timers, watermark holds, state expiry, bounded output and checkpoints.
+//! timers, watermark holds, state expiry, limiting the output of one call, and checkpoints.
+//!
+//! A *grouping* is a step that groups or combines by key and window. An element is *too late* if it
+//! arrives after the allowed lateness has passed. A *router* is the operator on the sending side of
+//! a shuffle.
 
 mod call;
 mod checkpointing;
@@ -43,7 +48,7 @@ pub(crate) trait KeyedFn: Send + Sync + Sized + 'static {
     type RowKey: Data + Ord;
     /// The value of a row.
     type Row: Data;
-    /// The position at which a call stopped because the output batch was full.
+    /// The position at which a call stopped because the output batch had reached the batch size.
     type Continuation: Send;
 
     /// Processes one element.
@@ -130,8 +135,8 @@ pub(crate) type TooLateOutput<L> = PCollection<Pane<(<L as KeyedFn>::Key, <L as 
 /// Adds a keyed step with one or two inputs. Returns its results, and its too-late elements if
 /// `keeps_too_late` is set for any input.
 ///
-/// `form` describes the step's state, so that a restore can reject the state of a different
-/// transform.
+/// `form` is a text that identifies the transform and is stored in checkpoints, so that a restore
+/// can reject the state of a different transform.
 #[track_caller]
 pub(crate) fn add<L: KeyedFn>(
     pipeline: &Pipeline,
@@ -152,6 +157,7 @@ pub(crate) fn add<L: KeyedFn>(
             keeps_too_late,
         )))
     });
+    // Only one type of batch is shuffled, so the codec's second type is `()`.
     let batch_codec = Some(BatchCodec::of::<(L::Key, L::Input), ()>());
     let body = StepBody::Shuffled {
         router: KeyRouter::<L::Key, L::Input>::factory(Some(spec)),

@@ -1,11 +1,17 @@
-//! The keyed operator. It processes elements and control messages in order, and does a bounded
-//! amount of work in each call.
+//! The keyed operator, which runs a function with state and timers for each key (a *keyed
+//! function*). It processes elements and control messages, such as watermarks, in order, and does a
+//! bounded amount of work in each call.
 //!
-//! Output 0 carries the results, and output 1 carries the too-late elements. Progress messages are
+//! Output 0 carries the results, and output 1 carries the too-late elements, which arrived after
+//! the allowed lateness. Progress messages (the output watermark, processing time and idleness) are
 //! emitted at the end of each batch.
 //!
 //! An *entry* is the state of one key and window, and a *slot* is an entry's index in the state
 //! table. To *visit* an entry is to handle its queued element, timer or expiry that is due.
+//!
+//! To *close* an entry is to fire its remaining timers and expire its state. A *lookup table* is a
+//! second input that must be loaded before the first input is processed. `clock` means processing
+//! time. A call that returns `Flow::More` is resumed once its output has been passed on.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -51,7 +57,7 @@ pub(super) enum ClockKind {
     Bounded,
 }
 
-/// A call that stopped because the output batch was full, and must be resumed.
+/// A call that stopped because the output batch had reached the batch size, and must be resumed.
 pub(super) struct UnfinishedCall<R> {
     pub(super) slot: Slot,
     pub(super) invocation: Invocation,
@@ -93,6 +99,7 @@ pub(super) struct KeyedOperator<L: KeyedFn> {
     pub(super) is_loaded: bool,
     /// Whether the current input batch completes the loading of the table.
     is_loading_done: bool,
+    /// The merger of the inputs' watermarks.
     merger: WatermarkMerger,
     pub(super) progress: OutputProgress,
 
@@ -124,6 +131,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
         let input = setup.input;
         let strategy = &input.strategy;
         let mut merger = WatermarkMerger::new(setup.input_infos.len(), input.idle_after);
+        // Processing time comes from the first input only.
         if setup.input_infos.len() > 1 {
             merger.ignore_clock(1);
         }
@@ -256,6 +264,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             self.counters.late.add(1);
         }
         let (slot, cold_info) = self.entries.slot((element.0, window))?;
+        // `cold_info` is set if the entry had been evicted to disk, and has just been loaded.
         if let Some(cold_info) = cold_info {
             self.restore_schedule(slot, cold_info);
         }
@@ -301,6 +310,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
         let held = self.schedule.holds.earliest();
         let has_elements =
             !self.output.values.is_empty() || !self.too_late.output.values.is_empty();
+        // An output that was idle must be declared active before its first element.
         if let Some(message) = self.progress.wake(has_elements) {
             self.output.columns.control_messages.push((0, message));
             self.too_late
@@ -311,6 +321,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
         }
         let clock = (self.clock_kind == ClockKind::Recorded).then_some(self.clock);
         let holds = held != Timestamp::MAX || self.next_visit(TimeDomain::Event).is_some();
+        // Below, `Settled` tells later steps that each retraction so far has its replacement.
         let control_messages =
             self.progress
                 .control_messages(self.done_until.min(held), clock, holds, cx);
@@ -332,6 +343,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
 
 impl<L: KeyedFn> Operator for KeyedOperator<L> {
     fn push(&mut self, input: usize, mut batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
+        // The table is loaded when its sources have ended or emitted all their initial input.
         let is_loaded = |&(_, message): &(usize, ControlMessage)| {
             matches!(
                 message,
@@ -360,6 +372,7 @@ impl<L: KeyedFn> Operator for KeyedOperator<L> {
             if self.do_next_due_work()? {
                 continue;
             }
+            // `run` is the range of elements before the next control message.
             if !self.input.run().is_empty() {
                 self.take_element()?;
                 continue;

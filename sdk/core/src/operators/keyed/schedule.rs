@@ -1,7 +1,12 @@
 //! Tracks when each entry (the state of one key and window) next needs a visit, and the entries'
 //! watermark holds.
 //!
-//! A [`ColdKeyInfo`] holds an entry's due time in each time domain, and its watermark hold.
+//! A [`ColdKeyInfo`] holds an entry's due time in each time domain (event time and processing
+//! time), and its watermark hold. `Timestamp::MAX` means none. The type is used for entries in
+//! memory as well as for *cold* entries, which have been evicted to disk.
+//!
+//! A *visit* handles an entry's queued element, timer or expiry that is due. A *slot* is an entry's
+//! index in the state table.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +17,8 @@ use crate::model::pane::holds::Holds;
 use crate::state::{ColdKeyInfo, Slot};
 use crate::time::Timestamp;
 
-/// The part of an entry that checkpoints store whole, as opposed to row by row.
+/// The part of an entry that checkpoints store whole, as opposed to the entry's large collections,
+/// which are stored row by row.
 #[derive(Serialize, Deserialize)]
 pub(super) struct EntryHead<S> {
     /// The keyed function's state.
@@ -112,8 +118,8 @@ impl Schedule {
         self.holds.replace(&mut scheduled.hold, wanted.hold);
     }
 
-    /// Cancels the visits of an entry that is evicted from memory, and returns its ticket. The
-    /// entry's watermark hold stays in force.
+    /// Cancels the visits of an entry that is evicted from memory, and returns its due times and
+    /// hold, for the state table to keep. The entry's watermark hold stays in force.
     pub(super) fn release(&mut self, slot: Slot, scheduled: ColdKeyInfo) -> ColdKeyInfo {
         for (visits, due) in self.visits.iter_mut().zip(scheduled.due) {
             visits.remove(&(due, slot));

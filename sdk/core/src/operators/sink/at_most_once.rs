@@ -3,6 +3,8 @@
 //!
 //! A restore never computes those batches again, so they cannot be repeated. A crash before they
 //! are written loses them.
+//!
+//! A *commit callback* is a function that runs once a checkpoint is durable.
 
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -18,8 +20,8 @@ use crate::error::Result;
 use crate::graph::operator::{Context, Flow, Operator};
 use crate::model::batch::AnyBatch;
 
-/// The number of full batches that may be held while an earlier checkpoint's batches are still
-/// unwritten.
+/// The number of batches of the full batch size that may be held while an earlier checkpoint's
+/// batches are still unwritten.
 const MAX_HELD_BATCHES: usize = 64;
 
 /// An operator that holds batches, and passes them to a [`SinkOperator`] in a checkpoint's commit
@@ -93,6 +95,7 @@ impl<T: Element> Operator for AtMostOnceSink<T> {
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
         self.shared.waker.register(cx.waker);
         if self.size > self.limit && self.shared.unwritten_checkpoints.load(SeqCst) > 0 {
+            // The runner sends no more input until the waker is woken.
             Ok(Flow::Pending)
         } else {
             Ok(Flow::Ready)
@@ -111,6 +114,7 @@ impl<T: Element> Operator for AtMostOnceSink<T> {
         if !is_remote {
             shared.unwritten_checkpoints.fetch_add(1, SeqCst);
         }
+        // This closure is the commit callback.
         snapshot.then(move || {
             if is_remote {
                 shared.unwritten_checkpoints.fetch_add(1, SeqCst);
@@ -123,6 +127,7 @@ impl<T: Element> Operator for AtMostOnceSink<T> {
             if is_finished {
                 operator.finish()?;
             }
+            // The wrapped operator commits its output when it is asked for a snapshot.
             operator.snapshot(&mut commit_snapshot)?;
             shared.unwritten_checkpoints.fetch_sub(1, SeqCst);
             shared.waker.wake();

@@ -1,6 +1,13 @@
 //! The operator that drives one sink writer, for exactly-once or at-least-once delivery.
 //!
-//! The operator's output, if it has one, carries the records that the writer rejects.
+//! The operator's output, if it has one, carries the records that the writer could not write,
+//! called *rejects*.
+//!
+//! Output is published in three steps. The writer *stages* it, which yields committables
+//! (`receipts`) that describe it. The sink then *seals* it before the checkpoint is stored, and
+//! *commits* it afterwards. An `Epoch` holds the committables of one checkpoint. An *attempt* is
+//! one run of the job, from a start or restore. *List-state items* are the state that a writer
+//! stores in a checkpoint.
 
 mod at_most_once;
 
@@ -24,8 +31,8 @@ use crate::time::Timestamp;
 const EARLY_COMMIT_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The rejects of the batch that is being written, which are emitted as the operator's output. The
-/// value is `None` at any other time, when the operator cannot emit, and rejects are then written
-/// immediately.
+/// value is `None` at any other time, when the operator cannot emit, and rejects then go straight
+/// to the attempt's reject handler.
 type PendingRejects = Arc<Mutex<Option<Vec<Reject>>>>;
 
 fn lock(rejected: &PendingRejects) -> MutexGuard<'_, Option<Vec<Reject>>> {
@@ -126,6 +133,7 @@ impl<T: Element> SinkOperator<T> {
 
 impl<T: Element> Operator for SinkOperator<T> {
     fn restore(&mut self, saved: &RestoredState<'_>) -> Result<()> {
+        // Only one instance takes over the items of all earlier writers.
         self.restored_items = if saved.owns_shared_items {
             saved.items.into()
         } else {
@@ -171,6 +179,7 @@ impl<T: Element> Operator for SinkOperator<T> {
                 cx.now,
             )?;
         }
+        // `Pending` applies backpressure until the writer can take another batch.
         Ok(if self.poll_ready(cx.waker)?.is_ready() {
             Flow::Ready
         } else {
@@ -189,6 +198,7 @@ impl<T: Element> Operator for SinkOperator<T> {
             // early commit would remove.
             return self.commit_early(
                 Barrier {
+                    // The writer must finish all output that it can, such as open files.
                     closes: true,
                     ..snapshot.barrier
                 },

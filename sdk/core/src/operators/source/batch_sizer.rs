@@ -1,12 +1,13 @@
 //! Sizes a source's batches by how long the later steps take to process them.
 //!
-//! A stop gives up when no batch has moved for `--stop-timeout`. With a slow step, one large batch
-//! can take longer than that, and a stream that cannot be read again would lose the elements that
-//! it has accepted. So such a stream starts with small batches, which grow only while the later
-//! steps keep up.
+//! A job that is asked to stop first processes the batches in flight, but gives up when no batch
+//! has moved for `--stop-timeout`. With a slow step, one large batch can take longer than that, and
+//! a stream that cannot be read again would lose the elements that it has accepted. So such a
+//! stream starts with small batches, which grow only while the later steps keep up.
 //!
-//! The measure is a full batch's *delay*: the wall-clock time from emitting the batch to the
-//! source's next read. Backpressure from any later step lengthens that delay.
+//! A batch is *full* when it has reached the current size. The measure is a full batch's *delay*:
+//! the wall-clock time from emitting the batch to the source's next read. Backpressure from any
+//! later step lengthens that delay.
 
 use std::time::Duration;
 

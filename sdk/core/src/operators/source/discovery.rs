@@ -1,4 +1,7 @@
 //! Discovers the splits that a stream gains while it is being read.
+//!
+//! A *split* is a part of the input that one reader reads, such as a Kafka partition. `S` is the
+//! source's description of a split. A `due` time of `Timestamp::MIN` means at once.
 
 use std::time::Duration;
 

@@ -1,4 +1,6 @@
-//! Decides what the silence of a stream's split means.
+//! Decides when a silent split of an unbounded source has caught up or become idle. A *split* is a
+//! part of the input that one reader reads, such as a Kafka partition. Later steps learn of these
+//! changes through *control messages*, which travel between the elements.
 //!
 //! A split that has produced all the input that was there when it was opened has *caught up*. A
 //! split that stays silent for the source's idle timeout becomes *idle*, and no longer holds the
@@ -103,6 +105,7 @@ impl SplitIdleness {
             control_messages.push(ControlMessage::CaughtUp);
         }
         let catch_up_deadline = (!self.has_caught_up).then_some(caught_up_at);
+        // `Watermark::None` means that the source has no watermark, so idleness does not apply.
         if self.is_idle || info.watermark == Watermark::None {
             return catch_up_deadline;
         }
@@ -114,6 +117,7 @@ impl SplitIdleness {
         // input, so the silence starts again.
         let tick = (timeout / 4).clamp(Duration::from_millis(1), MAX_POLL_INTERVAL);
         let silence = match self.silence {
+            // The gap may be two poll intervals, plus a little slack.
             Some(silence) if now <= silence.last_polled + tick * 2 + WARM_UP_TIME / 10 => Silence {
                 last_polled: now,
                 ..silence
@@ -126,6 +130,7 @@ impl SplitIdleness {
         };
         self.silence = Some(silence);
         if now >= silence.began + timeout {
+            // Such a source's watermark follows the wall clock, and the split does not become idle.
             if info.advances_when_idle && silence.watermark > Timestamp::MIN {
                 let elapsed = now.as_micros() - silence.began.as_micros();
                 let advanced = silence.watermark.plus(elapsed).min(Timestamp::END);

@@ -1,11 +1,17 @@
 //! The operator that reads one instance's share of a source's splits, and cuts their elements into
 //! batches.
 //!
-//! Output 0 carries the elements. Output 1, if present, carries the rejects.
+//! Output 0 carries the elements. Output 1, if present, carries the rejects, which are the records
+//! that could not be decoded.
 //!
-//! A split's *index* is its position in this instance's share, and its *number* is its position
-//! among all the source's splits. To *wind down* is to stop fetching input, and to read only what
-//! the readers have already fetched and could not read again.
+//! A *split* is a part of the input that one reader reads. A split's *index* is its position in
+//! this instance's share, and its *number* is its position among all the source's splits. To *wind
+//! down* is to stop fetching input, and to read only what the readers have already fetched and
+//! could not read again.
+//!
+//! A *drain* ends the input and finishes the job for good. A *stop* takes a last checkpoint from
+//! which the job can resume. *Control messages*, such as watermarks, travel between a batch's
+//! elements.
 
 mod batch_sizer;
 mod discovery;
@@ -182,6 +188,7 @@ impl<S: Source> SourceOperator<S> {
             self.splits[index].status = status;
         }
         for position in (0..self.readers.len()).rev() {
+            // `drain` returns whether the reader still has fetched input to produce.
             if !self.readers[position].reader.drain() {
                 self.close(position);
             }
@@ -239,6 +246,7 @@ impl<S: Source> SourceOperator<S> {
             ..Batch::default()
         };
         if !self.batch.values.is_empty() || !rejects.values.is_empty() {
+            // `Settled` tells later steps that no retraction is still waiting for its replacement.
             self.batch.push_control_message(ControlMessage::Settled);
             rejects.push_control_message(ControlMessage::Settled);
         }
@@ -261,8 +269,8 @@ impl<S: Source> SourceOperator<S> {
     }
 }
 
-/// Returns the flow of a source that has finished reading, or whose readers are all waiting, or
-/// neither.
+/// Tells the runner what to do next: `Ready` if reading has finished, `Pending` to wait until a
+/// reader has input, or `More` to call the operator again at once.
 fn flow_after_reading(is_finished: bool, are_all_waiting: bool) -> Flow {
     if is_finished {
         Flow::Ready
@@ -321,6 +329,7 @@ impl<S: Source> Operator for SourceOperator<S> {
     }
 
     fn deadline(&self) -> Option<Timestamp> {
+        // The merger must be called when idle splits have used up their grace period to return.
         let grace = if self.readers.is_empty() {
             None
         } else {
@@ -368,6 +377,7 @@ impl<S: Source> Operator for SourceOperator<S> {
     }
 
     fn flush(&mut self, barrier: Barrier, cx: &mut Context<'_>) -> Result<Flow> {
+        // Usually the readers only need to reach positions that a checkpoint can store.
         if !(self.must_drain_for_stop() && barrier.closes) {
             let flow = self.reach_pause(cx)?;
             self.emit_batch(false, cx);
@@ -385,6 +395,7 @@ impl<S: Source> Operator for SourceOperator<S> {
         for open in &self.readers {
             self.splits[open.index].rest = open.reader.rest();
         }
+        // `is_durable` is whether the job stores its checkpoints.
         if self.instance.attempt.is_durable {
             for (index, split) in self.splits.iter_mut().enumerate() {
                 split.clock = self.merger.clock_of(index).unwrap_or(split.clock);
@@ -400,6 +411,7 @@ impl<S: Source> Operator for SourceOperator<S> {
         snapshot.watermark = self.splits.iter().map(|split| split.watermark).min();
         let source = Arc::clone(&self.source);
         let rests: Vec<_> = self.splits.iter().map(|split| split.rest.clone()).collect();
+        // Once the checkpoint is durable, the source may acknowledge the input that it covers.
         snapshot.then(move || source.acknowledge(&rests));
         Ok(())
     }

@@ -1,5 +1,10 @@
 //! Calls a source's readers to fill the operator's batch, and turns each split's watermarks and
 //! silences into control messages for all the instance's splits.
+//!
+//! A *split* is a part of the input that one reader reads. A *control message* is an event between
+//! a batch's elements, such as a watermark or a change of idleness. A split that has no input for
+//! the source's idle timeout becomes *idle*, and stops holding the watermark back. A batch is
+//! *full* when it has reached the batch size.
 
 use std::time::Duration;
 
@@ -11,8 +16,8 @@ use crate::graph::operator::{Context, Flow};
 use crate::model::batch::ControlMessage;
 use crate::time::least;
 
-/// The maximum number of productive reads in one call to the operator. A checkpoint barrier has to
-/// wait for that many.
+/// The maximum number of reads that add to the batch in one call to the operator. A checkpoint
+/// barrier may have to wait for that many.
 const MAX_READS_PER_CALL: usize = 16;
 
 /// The minimum time between two idleness notices of the same kind.
@@ -36,8 +41,8 @@ impl<S: Source> SourceOperator<S> {
             attempt: &self.instance.attempt,
             notices: cx.notices,
         })?;
-        // The application may close its sender just after it has asked for a stop. That must not
-        // finish the job for good.
+        // An application that feeds the job through a channel may close that channel just after it
+        // has asked for a stop. The split then stays open, so that the job can be resumed.
         let is_stop = read == Read::Done && self.must_drain_for_stop();
         let expected_times = if self.info.timed {
             self.batch.values.len()
@@ -101,8 +106,8 @@ impl<S: Source> SourceOperator<S> {
         Ok(read)
     }
 
-    /// Handles a split that has caught up and has no input. Returns the control messages that
-    /// result.
+    /// Handles a split whose reader has read all available input and is waiting for more. Returns
+    /// the control messages that result.
     fn handle_silence(
         &mut self,
         split: usize,
@@ -192,6 +197,7 @@ impl<S: Source> SourceOperator<S> {
                 Read::More if self.filled() == filled => break,
                 Read::More => {
                     reads += 1;
+                    // `checked` is set by the `direct` runner, which skips optimisations.
                     if reads == MAX_READS_PER_CALL && !self.instance.tuning.checked {
                         // The batch stays open a little longer, so that a reader that produces one
                         // element for each call can still fill it.
@@ -217,7 +223,9 @@ impl<S: Source> SourceOperator<S> {
     }
 
     /// Before a checkpoint, reads one element at a time from each reader that cannot pause, until
-    /// all can pause or the batch is full.
+    /// all can pause or the batch is full. A reader can pause if a checkpoint can store its current
+    /// position. Returns `Ready` if all can pause, `More` if the batch must be emitted first, and
+    /// `Pending` if a reader is waiting.
     pub(super) fn reach_pause(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
         self.batch_sizer.adjust(cx.now);
         self.wake_at = None;

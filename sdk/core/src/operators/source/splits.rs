@@ -1,5 +1,8 @@
 //! Prepares a source's splits for reading: divides a new input among instances, or updates the
 //! splits from a checkpoint.
+//!
+//! A *split* is a part of the input that one reader reads, such as a Kafka partition or a range of
+//! a file. A *list-state item* is a value that a checkpoint stores for a step and not for a key.
 
 use std::sync::Arc;
 
@@ -27,8 +30,9 @@ pub(super) struct Split<S> {
     pub(super) summary: Option<String>,
     pub(super) status: SplitStatus,
     pub(super) watermark: Timestamp,
-    /// The split's recorded processing time.
+    /// The split's processing time, if the source supplies that time in place of the wall clock.
     pub(super) clock: Timestamp,
+    /// The state from which the split's watermark is estimated.
     #[serde(default)]
     pub(super) estimator: WatermarkEstimator,
 }
@@ -41,7 +45,8 @@ pub(super) enum SplitStatus {
     Open,
     /// The split has been read to its end.
     Done,
-    /// A drain ended the split before it was read to its end.
+    /// The split was not read to its end, because the job was drained: told to stop reading and to
+    /// finish for good.
     Drained,
 }
 
@@ -118,6 +123,7 @@ impl<S: Source> AnySource for S {
         let mut splits = Encoded::decode_all::<Split<S::Split>>(items)?;
         splits.sort_by_key(|split| split.number);
         let mut positions = splits.iter().map(Split::position).collect();
+        // The source updates the positions to match its current input, and may append new splits.
         self.resume(&mut positions, with_ordering(self, request))?;
         if positions.len() > splits.len()
             && splits.iter().all(|split| split.status != SplitStatus::Open)
@@ -139,6 +145,7 @@ impl<S: Source> AnySource for S {
                 None => splits.push(Split::new(number, rest)),
             }
         }
+        // A source that `grows` gains splits while it is being read.
         if self.info().grows {
             // The first instance takes the splits that appear later, so it needs an open split that
             // holds its watermark back.
@@ -151,6 +158,7 @@ impl<S: Source> AnySource for S {
     }
 
     fn reshuffle(&self) -> StepBody {
+        // A reshuffle that the planner adds has no codec for its batches.
         reshuffle::body::<S::Item>(None)
     }
 

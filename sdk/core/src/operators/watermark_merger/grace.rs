@@ -1,4 +1,6 @@
-//! The grace period that idle senders get after an outage.
+//! The grace period that idle senders get after an outage. A *sender* is one of the inputs whose
+//! watermarks are merged. It becomes *idle* after the idle timeout without input, and the merged
+//! watermark can then advance without it.
 //!
 //! When all senders have been silent together, the first one to return says nothing about the
 //! others, whose backlogs may be only moments behind. So for one idle timeout after such a return,
@@ -49,8 +51,8 @@ impl GracePeriods {
     }
 
     /// Records the wall-clock time, and counts down the running periods. A long gap between two
-    /// calls means that the job was blocked and read nothing from the idle senders, so little of
-    /// the gap counts.
+    /// calls means that the job was blocked and read nothing from the idle senders, so at most two
+    /// ticks of the gap count.
     pub(super) fn observe(&mut self, now: Timestamp) {
         if self.now == Timestamp::MIN {
             self.last_rise = now;

@@ -1,4 +1,10 @@
 //! Merges the watermarks and other progress of several senders into the progress of one input.
+//!
+//! A *sender* is an upstream instance, an input of a step, or a split of a source. Progress arrives
+//! as *control messages*, each paired with the row of the batch that it precedes. `Clock` advances
+//! processing time. `Step` begins a step of a test's scripted input. `CaughtUp` says that all
+//! initial input has been emitted. `GreatestTime` reports the greatest event time so far. `Settled`
+//! says that each of the sender's retractions has been followed by its replacement.
 
 mod grace;
 
@@ -189,6 +195,7 @@ impl WatermarkMerger {
         if to <= previous {
             return None;
         }
+        // `moves_on` is whether an active sender makes progress, as opposed to ending.
         let moves_on = activity == Activity::Active && to != Timestamp::MAX;
         if moves_on
             && self.senders.len() > 1

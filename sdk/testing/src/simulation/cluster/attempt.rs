@@ -1,4 +1,10 @@
 //! One attempt on the simulated cluster. Each step lets one randomly chosen thing happen.
+//!
+//! An *attempt* is one run of the job, from a start or restore. The *engine* stands for a system
+//! such as Flink, which carries records, aligns barriers and stores checkpoints. A *worker* runs
+//! one instance of a *stage*, which is the steps between two shuffles. The *leader* drives the
+//! checkpoint protocol and commits the sinks. The *client* is the program that submitted the job. A
+//! *zombie* is a leader that has been replaced but is still running.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -38,10 +44,11 @@ pub(super) enum Outcome {
     Other,
 }
 
+/// The purpose of a barrier.
 #[derive(Clone, Copy, PartialEq)]
 enum BarrierKind {
     Checkpoint,
-    /// A savepoint, of which nobody is told that it is stored.
+    /// A savepoint. The workers and the leader get no notice that it is stored.
     Savepoint,
     /// A savepoint at which the job stops.
     Stop,
@@ -59,6 +66,7 @@ struct InProgress {
     is_after_end: bool,
 }
 
+/// A worker, with the channels and the state that the engine keeps for it.
 struct WorkerNode {
     id: WorkerId,
     worker: Worker,
@@ -78,6 +86,7 @@ struct Notice {
     checkpoint: u64,
 }
 
+/// The leader, the workers and the engine's bookkeeping for one attempt.
 pub(super) struct Attempt<'a> {
     engine: &'a mut Engine,
     /// The clock, the disk and the faults of all the attempt's processes.
@@ -99,6 +108,8 @@ fn plan_in_new_process(build: BuildJob<'_>, options: &RunOptions) -> Result<Plan
     build(&pipeline);
     let placement = Placement::Cluster(Submission::Attached);
     let tuning = panewise_cluster::tuning(options);
+    // The parallelism of 1 is replaced when a `Layout` is applied. The empty map defers asking the
+    // sources for their splits until they are read.
     let mut plan = Plan::new(
         pipeline.graph()?,
         1,
@@ -123,6 +134,7 @@ impl<'a> Attempt<'a> {
         panewise_cluster::check_plan(&submitted)?;
         let layout = Layout::new(&submitted, options.parallelism.unwrap_or(1))?;
         let machine = Process::new(world, layout.apply(&submitted)?, None);
+        // The whole cluster runs on this thread, so it needs no place in the world's run queue.
         machine.stop_taking_turns();
         let environment: Arc<dyn Environment> = Arc::new(machine.clone());
         let new_plan = || {
@@ -141,6 +153,7 @@ impl<'a> Attempt<'a> {
                 .as_ref()
                 .and_then(|checkpoint| checkpoint.stages.get(&id.stage));
             let mut entries = stored.cloned().unwrap_or_default();
+            // Keep the key groups that this worker owns. `groups` has one bit for each.
             entries.retain(|&(group, _), _| (groups.0 >> group) & 1 == 1);
             let state = KeyedState(Rc::new(RefCell::new(entries)));
             let outbox = Arc::new(Outbox::default());
@@ -168,6 +181,7 @@ impl<'a> Attempt<'a> {
             });
         }
 
+        // The closure discards the job's notices to the user.
         let client = Arc::new(Client::new(
             submitted,
             machine.control.clone(),
@@ -205,6 +219,7 @@ impl<'a> Attempt<'a> {
         Ok(attempt)
     }
 
+    /// Takes random steps until the attempt ends. Each step takes 500 simulated microseconds.
     pub(super) fn run(mut self) -> Result<Outcome> {
         for _ in 0..MAX_STEPS {
             if !self.machine.is_alive() {
@@ -218,6 +233,7 @@ impl<'a> Attempt<'a> {
                     }
                 }
                 1 => self.deliver_notice()?,
+                // A fault that would fail a disk call replaces the leader here.
                 2 if self.machine.inject_faults()? => return Ok(self.replace_leader()),
                 2 => self.wake_zombie(),
                 3..8 => self.run_leader()?,
@@ -232,6 +248,7 @@ impl<'a> Attempt<'a> {
         )
     }
 
+    /// Returns true at random, with the probability of the engine's `unreliability`.
     fn is_unlucky(&self) -> bool {
         self.machine
             .world
@@ -240,6 +257,7 @@ impl<'a> Attempt<'a> {
             .random_bool(self.engine.unreliability)
     }
 
+    /// Returns the number of the checkpoint in progress. Any other barrier has been aborted.
     fn live_barrier(&self) -> Option<u64> {
         self.in_progress
             .as_ref()
@@ -275,6 +293,7 @@ impl<'a> Attempt<'a> {
     }
 
     fn run_worker(&mut self, number: usize) -> Result<()> {
+        // `choice` picks the channel that the inbox tries first.
         let choice = self.machine.random_below(64);
         let live_barrier = self.live_barrier();
         let is_stop = self
@@ -398,6 +417,7 @@ impl<'a> Attempt<'a> {
         Ok(None)
     }
 
+    /// Starts a checkpoint, a savepoint or a stop, if one is due or has been requested.
     fn trigger_if_due(&mut self) -> Result<()> {
         let now = self.machine.now();
         let is_due = now >= self.next_checkpoint_at
@@ -474,6 +494,7 @@ impl<'a> Attempt<'a> {
         Outcome::LeaderReplaced
     }
 
+    /// Gives the replaced leader its last notice, one time in four, so that it tries to commit.
     fn wake_zombie(&mut self) {
         if self.machine.random_below(4) == 0
             && let Some(mut zombie) = self.engine.zombie.take()

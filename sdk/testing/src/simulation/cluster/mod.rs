@@ -1,5 +1,10 @@
-//! A simulated cluster: the real workers and leader on one thread, under an engine that takes every liberty
-//! that `panewise-cluster` allows it.
+//! A simulated cluster: the real workers and leader on one thread, under an engine that is as
+//! unreliable as the contract in `panewise-cluster` allows.
+//!
+//! The *engine* stands for a system such as Flink, which carries records, stores checkpoints and
+//! restarts the job. The *leader* drives the checkpoint protocol and commits the sinks. An
+//! *attempt* is one run of the job, from a start or restore. A *notice* tells a worker or the
+//! leader that a checkpoint is stored. A *fault* is a failure that the simulation injects.
 
 mod attempt;
 mod network;
@@ -19,7 +24,7 @@ use super::process::World;
 use attempt::{Attempt, Outcome};
 use storage::StoredCheckpoint;
 
-/// What the engine keeps from one attempt to the next.
+/// The state that the engine keeps from one attempt to the next.
 struct Engine {
     /// The number of the latest checkpoint that has been triggered.
     last_id: u64,
@@ -30,14 +35,15 @@ struct Engine {
     unreliability: f64,
 }
 
+/// A leader that has been replaced, but may still try to commit.
 struct Zombie {
     leader: Leader,
-    /// The checkpoint of which it has yet to get the notice.
+    /// The stored checkpoint whose notice the leader has yet to receive.
     stored_checkpoint: u64,
 }
 
-/// Starts attempts until one that meets no fault finds the job finished. Returns how often two leaders were
-/// alive at once.
+/// Starts attempts until an attempt without faults finds that the job has already finished. Returns
+/// how often two leaders were alive at once.
 pub(super) fn run_to_end(world: &Arc<World>, build: BuildJob<'_>) -> Result<u32> {
     let unreliability = world.state().random.random_range(0.0..0.5);
     let mut engine = Engine {

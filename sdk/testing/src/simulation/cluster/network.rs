@@ -1,4 +1,8 @@
 //! The channels of a simulated cluster, and the alignment of barriers across them.
+//!
+//! A *worker* runs a part of the job, and the *leader* drives the checkpoint protocol. Besides its
+//! channels from workers, each receiver has a *control channel*. That channel carries the leader's
+//! commands, and the barriers and the end of input that the cluster injects.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -8,7 +12,8 @@ use panewise_cluster::{Destination, Transport};
 use panewise_runner::sync::lock;
 use panewise_sdk::Result;
 
-/// What travels through a channel.
+/// A message in a channel: an encoded record, the barrier of the checkpoint with this number, or
+/// the end of the input.
 #[derive(Clone)]
 pub(super) enum Packet {
     Record(Vec<u8>),
@@ -16,7 +21,8 @@ pub(super) enum Packet {
     End,
 }
 
-/// Holds what a worker or the leader has sent, until the cluster puts it into channels.
+/// The records that a worker or the leader has sent, and that the cluster has yet to put into
+/// channels.
 #[derive(Default)]
 pub(super) struct Outbox(Mutex<Vec<(Destination, Vec<u8>)>>);
 
@@ -35,7 +41,7 @@ impl Transport for Outbox {
 
 /// An ordered channel from one sender.
 struct Channel {
-    /// The number of the sending worker, or `None` for the channel that enters ahead of the sources.
+    /// The number of the sending worker, or `None` for the control channel.
     sender: Option<usize>,
     queue: VecDeque<Packet>,
     /// The barrier at which the channel waits for the other channels.
@@ -47,7 +53,7 @@ struct Channel {
 pub(super) struct Inbox(Vec<Channel>);
 
 impl Inbox {
-    /// Returns an inbox with a channel from each of these workers, and one from ahead of the sources.
+    /// Returns an inbox with a channel from each of these workers, and the control channel.
     pub(super) fn new(workers: impl Iterator<Item = usize>) -> Self {
         let senders = workers.map(Some).chain([None]);
         Self(
@@ -71,7 +77,8 @@ impl Inbox {
 
     /// Returns the next record, or a barrier or the end once that has come on every channel.
     ///
-    /// `choice` picks the channel to try first. Barriers other than `live_barrier` have been aborted.
+    /// `choice` picks the channel to try first. `live_barrier` is the checkpoint in progress. Other
+    /// barriers have been aborted, and are dropped.
     pub(super) fn pop(&mut self, choice: usize, live_barrier: Option<u64>) -> Option<Packet> {
         let count = self.0.len();
         for position in (choice..choice + count).map(|position| position % count) {

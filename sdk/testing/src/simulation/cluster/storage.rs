@@ -1,4 +1,6 @@
-//! What a simulated cluster engine stores. It survives every fault.
+//! The checkpoints and keyed state that a simulated cluster engine stores. The *engine* stands for
+//! a system such as Flink, on which the job's workers run. Its checkpoints survive every injected
+//! failure.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -7,13 +9,15 @@ use std::rc::Rc;
 use panewise_cluster::KeyedStateStore;
 use panewise_sdk::Result;
 
-/// The entries of one stage's keyed state, by key group and number.
+/// The keyed state of one stage (the steps between two shuffles), as opaque entries by key group
+/// and entry number.
 pub(super) type Entries = BTreeMap<(usize, u64), Vec<u8>>;
 
 /// One of the engine's checkpoints.
 #[derive(Clone, Default)]
 pub(super) struct StoredCheckpoint {
     pub(super) id: u64,
+    /// The snapshot of the leader, which drives the checkpoint protocol and commits the sinks.
     pub(super) leader_state: Vec<u8>,
     /// The keyed state of each stage.
     pub(super) stages: BTreeMap<usize, Entries>,

@@ -1,4 +1,10 @@
-//! A log holds some of one buffered window's elements and partial aggregates, in order of arrival.
+//! A *log* is an in-memory list of some of one window's elements and partial aggregates, in order
+//! of arrival. A grouping buffers its input in logs until the window ends.
+//!
+//! A *partial aggregate* is an accumulator of values that were combined earlier. To *compact* a log
+//! is to combine its entries into one accumulator for each key. A *sorted run* is the form in which
+//! logs are spilled to disk, ordered by a hash of the key called its *rank*. `weight` estimates a
+//! size in bytes.
 
 use std::hash::BuildHasher;
 
@@ -11,8 +17,8 @@ use crate::element::{Data, Key};
 use crate::model::combine::CombineFn;
 use crate::spill::{sampled_weight, weight};
 
-/// A log is compacted once it has this many entries more than twice the number of keys that it had
-/// after its last compaction.
+/// A log is compacted once its length exceeds `2 * keys + COMPACTION_SLACK`, where `keys` is the
+/// number of keys after its last compaction.
 const COMPACTION_SLACK: usize = 4096;
 
 /// An append-only list of elements and partial aggregates. `A` is the accumulator type.
@@ -103,6 +109,8 @@ impl<K: Key, V: Data, A: Data> Log<K, V, A> {
         let count = self.elements.len();
         let mut elements = self.elements.into_iter();
         let mut partials = self.partials.into_iter();
+        // A partial aggregate is next once all the elements that arrived before it have been
+        // returned.
         std::iter::from_fn(move || match partials.as_slice().first() {
             Some(next) if next.elements_before + elements.len() == count => partials
                 .next()

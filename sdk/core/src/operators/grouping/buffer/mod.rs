@@ -7,6 +7,10 @@
 //! A window's entries are held in *logs*, which are append-only lists. When the job is over its
 //! memory budget, the logs are spilled to disk as sorted *runs*, which are merged when the window
 //! ends.
+//!
+//! An *entry* is an element or a *partial aggregate*, which is an accumulator of values that were
+//! combined before the shuffle. The *grouper* is the operator that owns this buffer. A combiner
+//! `shrinks` if its accumulator is smaller than the values in it.
 
 mod log;
 mod runs;
@@ -93,6 +97,8 @@ enum Uncombined<K, V, A> {
 /// The on-time elements and partial aggregates of all open windows.
 pub(super) struct WindowBuffer<K, V, C: CombineFn<V>> {
     combiner: Arc<C>,
+    /// The size and offset of the windows. They do not overlap, so `slice_of` returns a time's
+    /// window.
     grid: WindowGrid,
     hasher: SeedableRandomState,
     windows: BTreeMap<Interval, WindowEntries<K, V, C::Accumulator>>,
@@ -147,13 +153,15 @@ impl<K: Key, V: Data, C: CombineFn<V>> WindowBuffer<K, V, C> {
 
     /// Estimates the size of a new batch's elements. Call this before [`Self::add_elements`].
     pub(super) fn estimate_size(&mut self, elements: &[(K, V)]) {
+        // `weight` estimates a size in bytes. The second argument only seeds the choice of the
+        // sample.
         self.entry_bytes = sampled_weight(elements, self.bytes >> 7, weight)
             .div_ceil(elements.len().max(1))
             .max(1);
     }
 
-    /// Takes elements from `input`, up to the next control message or the first element that is not
-    /// on time.
+    /// Takes elements from `input`, up to the next control message (such as a watermark) or the
+    /// first element that is not on time.
     pub(super) fn add_elements(&mut self, input: &mut Cursor<(K, V)>, watermark: Timestamp) {
         let end = input.run().end;
         while input.row() < end {

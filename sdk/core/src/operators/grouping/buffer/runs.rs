@@ -1,6 +1,8 @@
 //! Merges the sorted runs of one window, one key at a time.
 //!
-//! A run is a sequence of entries on disk, sorted by the [`rank`] of their keys.
+//! A run is a sequence of entries on disk, sorted by the [`rank`] of their keys, which is a hash. A
+//! grouping writes a run when its buffered elements exceed the memory budget. A *partial aggregate*
+//! is an accumulator of values that were combined earlier.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -100,6 +102,7 @@ impl<K: Key, V: Data, A: Data> RunMerger<K, V, A> {
             let Reverse(head) = &mut *top;
             let run = &mut self.runs[head.run];
             if let Some(entry) = run.block.next() {
+                // `weight` estimates a size in bytes.
                 bytes += weight(&entry);
                 let (key, value, partial) = entry;
                 let position = match totals.iter().position(|(other, _)| *other == key) {

@@ -1,5 +1,12 @@
 //! Adds elements and partial aggregates to a grouper's windows, and detects the elements that are
 //! too late.
+//!
+//! The *grouper* is the operator that groups by key and window after the shuffle. A *partial
+//! aggregate* is an accumulator of values that were combined before the shuffle. An element is *too
+//! late* if its window has expired. A *slot* is a key's index in the state table.
+//!
+//! On-time input may first go to the *buffer*, which holds it ungrouped until its window ends, or
+//! to *slices*, which are stretches of event time whose accumulators overlapping windows share.
 
 use std::borrow::Cow;
 
@@ -54,8 +61,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         Ok(())
     }
 
-    /// Adds some of the elements before the next control message. Keys are only borrowed from the
-    /// batch, because moving a key out costs more than looking it up.
+    /// Adds some of the elements before the next control message, such as a watermark. Keys are
+    /// only borrowed from the batch, because moving a key out costs more than looking it up.
     pub(super) fn add_elements(&mut self, input: &mut Cursor<(K, V)>) -> Result<()> {
         if let Some(buffer) = &mut self.buffer {
             buffer.add_elements(input, self.windows.now.watermark);
@@ -121,6 +128,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             {
                 self.windows.add(slot, window, arrival(value), time)?;
             }
+            // The output has reached the batch size, and must be emitted first.
             if self.is_full() {
                 break;
             }
@@ -146,6 +154,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         if window.end <= self.windows.now.watermark && self.counts_late {
             self.counters.late.add(1);
         }
+        // The element's own window is open, but it might have merged with a session that has
+        // expired. Unless the policy is to fail, it is kept and counted as a straggler.
         if self.merges && time < self.windows.expired {
             if self.policy == Some(TooLate::Fail) {
                 let problem = "may belong to a session that has expired";

@@ -3,6 +3,10 @@
 //! The windows and the slices are stored as keyed-state records, in one table each. Timers and
 //! watermark holds are not stored, because they are derived from the windows. Each table has a
 //! *floor*: the event time up to which its windows or slices have expired.
+//!
+//! The *grouper* is the operator that groups by key and window after the shuffle. *Slices* are
+//! stretches of event time whose accumulators overlapping windows share. A restore distributes
+//! *keyed-state records* by key group, but gives every instance all the *list-state items*.
 
 use serde::{Deserialize, Serialize};
 
@@ -26,10 +30,13 @@ struct SavedProgress {
 impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     /// Writes the grouper's state to a checkpoint.
     pub(super) fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        // Elements that are buffered by window must move into the state table to be stored.
         self.empty_buffer()?;
         let CurrentTimes { watermark, clock } = self.windows.now;
         let id = snapshot.barrier.id;
         let records = RecordWriter::new(&mut snapshot.records, WINDOWS_TABLE, self.tuning.checked);
+        // Checkpoints are incremental. `needs_since` is the oldest one whose records are still
+        // needed.
         snapshot.needs_since =
             self.windows
                 .window_states
@@ -55,6 +62,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
 
     /// Restores the grouper's state from a checkpoint.
     pub(super) fn load(&mut self, saved: &RestoredState<'_>) -> Result<()> {
+        // `replay` passes each stored record of this instance's key groups to the closure.
         (saved.replay)(saved.groups, &mut |record| {
             let floor = saved.floors.get(record.table);
             match (u8::try_from(record.table), floor, &mut self.slices) {
@@ -86,6 +94,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         if let Some(slices) = &mut self.slices {
             slices.restored(saved.watermark)?;
         }
+        // This closes the windows that have expired because the allowed lateness was reduced.
         self.begin_watermark_advance(saved.watermark);
         Ok(())
     }

@@ -1,12 +1,22 @@
-//! The grouper, which is the receiving side of a grouping. It processes elements and control
-//! messages in order, and emits a bounded amount in each call.
+//! The grouper, which is the receiving side of the shuffle in a step that groups by key and window.
+//! It processes elements and control messages, such as watermarks, in order, and emits a bounded
+//! amount in each call.
 //!
-//! Output 0 carries the panes, and output 1 carries the too-late elements. An output batch holds
-//! whole firings, with the progress messages at its end. That layout lets a later grouping take in
-//! a firing all at once.
+//! Output 0 carries the panes, and output 1 carries the elements that arrived after their window
+//! expired (*too late*). An output batch holds whole *firings*, each a new pane with the
+//! retractions of the panes that it replaces. The output watermark and other progress messages are
+//! at the batch's end. That layout lets a later grouping take in a firing all at once.
 //!
 //! Each advance of the watermark or of processing time can fire any number of panes, so it is
 //! processed in resumable [phases](Phase).
+//!
+//! Two optimisations (*fast paths*) hold on-time input until its window ends. The *buffer* holds it
+//! ungrouped, for windows that do not overlap. *Slices* are stretches of event time whose
+//! accumulators overlapping windows share. A *partial aggregate* is an accumulator of values that
+//! were combined before the shuffle. A *grid* describes windows of a fixed size at a fixed period.
+//!
+//! `clock` means processing time. A call that returns `Flow::More` is resumed once its output has
+//! been passed on.
 
 mod adding;
 mod checkpointing;
@@ -67,7 +77,8 @@ pub(super) struct Grouper<K, V, C: CombineFn<V>> {
     slices: Option<Slices<K, C::Accumulator>>,
     /// The state of the buffering fast path, if that path applies.
     buffer: Option<WindowBuffer<K, V, C>>,
-    /// The key that gets an empty pane at the end of the input, unless an element arrives.
+    /// For a global combine, the key that gets a pane of the empty accumulator at the end of the
+    /// input, unless an element arrives.
     seed: Option<K>,
     window_fn: Arc<dyn WindowFn>,
     /// The shortcut for window assignment, if it applies.
@@ -269,6 +280,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     /// Does the next piece of work in [`Phase::Reading`]. Returns a flow if it has emitted a batch
     /// and the current call must end.
     fn read_next(&mut self, cx: &mut Context<'_>) -> Result<Option<Flow>> {
+        // `is_settled` is whether no upstream firing is partly added, and `run` is the range of
+        // elements before the next control message.
         if self.wall_clock && cx.now > self.windows.now.clock && self.windows.is_settled() {
             self.begin_clock_advance(cx.now);
         } else if let Some(partials) = self.partials.take() {
@@ -320,6 +333,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     fn emit(&mut self, step: Option<ControlMessage>, cx: &mut Context<'_>) {
         let has_elements =
             !self.windows.panes.values.is_empty() || !self.too_late.output.values.is_empty();
+        // An output that was idle must be declared active before its first element.
         if let Some(message) = self.progress.wake(has_elements) {
             self.windows
                 .panes
@@ -333,6 +347,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                 .push((0, message));
         }
         let clock = (!self.wall_clock).then_some(self.windows.now.clock);
+        // The output must not become idle while it has watermark holds or open windows.
         let holds = self.windows.holds() || self.has_open_windows();
         let control_messages =
             self.progress
@@ -364,6 +379,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
         if !batch.is_empty() {
             self.seed = None;
         }
+        // A batch has either elements or partial aggregates, and `holds` tests its type.
         if batch.holds::<Partial<K, C::Accumulator>>() {
             // The partial aggregates are set aside, and the batch's control messages become the
             // input.
@@ -387,6 +403,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
 
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
         self.batch_size = self.tuning.batch_size;
+        // A checkpoint will store the next batch as a sample of the panes, so it must be small.
         if cx.sampling {
             self.batch_size = self.batch_size.min(sampler::SAMPLE_PANES);
         }
