@@ -60,6 +60,7 @@ fn events(commands: PCollection<Command>) -> PCollection<Event> {
 }
 
 fn main() -> ExitCode {
+    // Each entry is (command ID, account, time, cents), in order of arrival.
     let log = [
         (1, "rent", "09:00", 5000),
         (3, "rent", "09:02", -7000),
@@ -80,8 +81,10 @@ fn main() -> ExitCode {
         .read(
             FromIter::repeatable(log)
                 .event_time(|command| command.at)
+                // Read the commands as a stream whose watermark lags by five minutes.
                 .replay(mins(5)),
         )
+        // Fail the job if a command arrives behind the watermark, instead of dropping it.
         .window_into(Window::global().too_late(TooLate::Fail))
         .apply(events)
         .write(Csv::stdout());

@@ -38,6 +38,7 @@ fn main() -> ExitCode {
             args.database,
             "pgbench_accounts",
         ))
+        // Turn the table's changes into elements and retractions, which cancel earlier elements.
         .apply_changes()
         .map(|account| (account.bid, account.abalance))
         .window_into(
@@ -46,6 +47,7 @@ fn main() -> ExitCode {
                 .retracting(),
         )
         .sum_per_key()
+        // Combine the retraction of each old sum with the new sum into one update.
         .upserts()
         // A branch that has no accounts left is printed with an empty balance.
         .map(|row| (row.key, if row.delete { None } else { Some(row.value) }))

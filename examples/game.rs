@@ -6,6 +6,7 @@
 //!
 //! The main input (the scores) and the side input (the suspect players) come from the same source.
 //! A score waits in state until its hour's side input is ready, so the source is never blocked.
+//! `--buffer 1` shows this, by letting only one batch queue between two workers.
 
 use std::collections::HashMap;
 use std::process::ExitCode;
@@ -64,6 +65,7 @@ fn main() -> ExitCode {
         .read(
             FromIter::repeatable((0..10_000).map(generate_score))
                 .event_time(|score| score.at)
+                // Read the scores as a stream whose watermark lags by one minute.
                 .replay(mins(1)),
         )
         .window_into(Window::fixed(hours(1)).too_late(TooLate::Fail));

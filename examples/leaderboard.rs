@@ -41,6 +41,7 @@ struct Score {
 fn main() -> ExitCode {
     let args = Args::parse();
     let pipeline = Pipeline::new();
+    // Fire early each second, and again for each late score. Each pane retracts the previous one.
     let hourly = Window::fixed(hours(1))
         .trigger(AtWatermark.early(AtPeriod(secs(1))).late(AtCount(1)))
         .allowed_lateness(days(1))
@@ -55,6 +56,7 @@ fn main() -> ExitCode {
         .map(|score| (score.team, score.points))
         .window_into(hourly)
         .sum_per_key()
+        // Combine each retraction and its replacement into one update of the table's row.
         .upserts()
         .write(PostgresSink::upserts(args.database, "leaderboard"));
     pipeline.run_main(&args.run)

@@ -42,6 +42,7 @@ fn main() -> ExitCode {
     let pipeline = Pipeline::new();
     // Each reading is the topic of a sensor and a temperature.
     let source = MqttSource::<(String, f64)>::new(format!("{url}/sensors/+"), WithTopic(Json));
+    // `rejects` are the messages that cannot be decoded.
     let (readings, rejects) = pipeline.read_with_rejects(source);
     rejects.for_each(|reject| eprintln!("skipped {reject}"));
     readings

@@ -1,5 +1,5 @@
 //! An HTTP service that embeds a job. POST requests feed the job, and GET requests are answered
-//! from a live view of the job's results.
+//! from a *live view*, an in-memory table of the job's current results.
 //!
 //! SIGTERM or Ctrl-C stops the service at a checkpoint that includes every accepted vote. Running
 //! the same command again resumes from that checkpoint.
@@ -62,6 +62,7 @@ async fn count(
     State(service): State<Service>,
     Path(choice): Path<String>,
 ) -> Result<String, StatusCode> {
+    // The view is not live before it has been restored from the checkpoint, or after the job ends.
     if !service.counts.is_live() {
         return Err(StatusCode::SERVICE_UNAVAILABLE);
     }
@@ -113,6 +114,7 @@ async fn main() -> Result<(), BoxError> {
     let pipeline = Pipeline::new();
     let counts = pipeline
         .read(FromStream::new(received))
+        // Each vote fires a new count, which retracts (replaces) the previous count in the view.
         .window_into(Window::global().trigger(AtCount(1).repeat()).retracting())
         .count_per_element()
         .named("counts")

@@ -19,12 +19,12 @@ pub use panewise_testing as testing;
 pub use program::main;
 pub use {chrono, clap, futures, serde, typetag};
 
-/// The batches in which a sink receives its elements.
+/// The batches (groups of elements that move as a unit) in which a sink receives its elements.
 pub mod batch {
     pub use panewise_sdk::batch::{Batch, Columns, ControlMessage, ElementInfo};
 }
 
-/// What sources and sinks give to a checkpoint, and get back from one.
+/// The types with which sources and sinks save state in a checkpoint and restore it.
 pub mod checkpoint {
     pub use panewise_sdk::checkpoint::{
         Attempt, Barrier, Disk, Encoded, Guarantee, Remote, Snapshot, help_for,
@@ -36,15 +36,15 @@ pub mod metrics {
     pub use panewise_sdk::metrics::{Counter, Distribution, Gauge, Reading, Summary};
 }
 
-/// The types that go with the methods of [`PCollection`].
+/// The argument and result types of the methods of [`PCollection`].
 pub mod transforms {
     pub use panewise_sdk::transforms::{
         Calls, Change, DeadLetter, DoFn, Emitter, Emitters, PTransform, Upsert,
     };
 }
 
-/// Running a pipeline, controlling its job and inspecting its checkpoints. A local [`Runner`](runner::Runner)
-/// of your own needs only this module too.
+/// The types for running a pipeline, controlling its job and inspecting its checkpoints. This
+/// module is also all that you need to write a [`Runner`](runner::Runner) that uses one process.
 pub mod runner {
     pub use panewise_runner::checkpoint::{
         CheckpointSummary, FORMAT_VERSION, Inspector, KeyState, StepSummary, WindowState,
@@ -66,8 +66,8 @@ pub mod runner {
     pub use crate::run::Run;
 }
 
-/// For authors of cluster runners. Pipelines and connectors need nothing from this module, and it may change
-/// in any release.
+/// The API for authors of cluster runners. Pipelines and connectors need nothing from this module,
+/// and it may change in any release.
 pub mod runner_api {
     pub use inventory;
     pub use panewise_cluster as cluster;

@@ -1,4 +1,5 @@
-//! The shape of a program's `main` that is safe on every runner.
+//! A helper for a program's `main`, which keeps one-time preparation from being repeated when a job
+//! resumes or runs on a cluster.
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -14,11 +15,14 @@ use panewise_runner::worker_process::worker_payload;
 
 use crate::run::Run;
 
-/// The whole of a program after its arguments are parsed. It builds the pipeline and runs it as [`Run::run_main`] does.
+/// Builds a pipeline, calls `prepare` if the job is new, and runs the pipeline as [`Run::run_main`]
+/// does.
 ///
-/// `main` runs again each time a job is resumed, and on a cluster in every worker. So anything with an effect, such as
-/// removing old output, belongs in `prepare`. That runs only in the program that you start, and only when the job starts
-/// from scratch. `build` runs everywhere, and must give the same pipeline each time.
+/// A program's `main` runs again each time a job is resumed, and on a cluster in every worker
+/// process. So anything with a side effect, such as removing old output, belongs in `prepare`.
+/// `prepare` runs only in the process that you start, and only when the job starts without a
+/// checkpoint or savepoint. `build` runs in every process, and must give the same pipeline each
+/// time.
 ///
 /// ```no_run
 /// use panewise::prelude::*;
@@ -46,7 +50,8 @@ pub fn main(
 ) -> ExitCode {
     let pipeline = Pipeline::new();
     build(&pipeline);
-    // A job that is refused must leave everything as it was.
+    // A job that fails validation (`ErrorKind::Refused`) must have no side effects, so it is not
+    // prepared.
     if starts_from_scratch(options)
         && !pipeline
             .plan(options)
@@ -62,12 +67,15 @@ pub fn main(
     pipeline.run_main(options)
 }
 
-/// Whether this process is about to start a job that has no state yet.
+/// Returns whether this process is about to start a job that has no state yet.
 fn starts_from_scratch(options: &RunOptions) -> bool {
+    // `PackageOnly` writes the job to a file, for another tool to start.
     let only_packages = matches!(
         options.placement(),
         Ok(Placement::Cluster(Submission::PackageOnly))
     );
+    // Only a cluster's worker process has a payload. `--explain` prints the plan without running
+    // it.
     let starts_a_job = worker_payload().is_none() && options.explain.is_none() && !only_packages;
     if !starts_a_job || options.checkpoints.from_savepoint.is_some() {
         return false;
@@ -81,7 +89,8 @@ fn starts_from_scratch(options: &RunOptions) -> bool {
         );
         return false;
     };
-    // Any fault of the store is left for the job to report.
+    // The job is new if the store has no checkpoint, no leftover state files, and no checkpoints of
+    // a cluster. If the store cannot be read, the job reports that error when it starts.
     store
         .listing()
         .is_ok_and(|listing| listing.latest().is_none())

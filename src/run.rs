@@ -1,4 +1,8 @@
 //! The ways to run a pipeline.
+//!
+//! A *stop* ends a job with its windows open, so that it can resume from its checkpoint. A *drain*
+//! fires every open window and finishes the job for good. `Error::refused` creates a validation
+//! error with the given code.
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -25,19 +29,23 @@ pub trait Run {
     /// Runs the pipeline to its end.
     fn run(&self, options: &RunOptions) -> Result<Report>;
 
-    /// Starts the pipeline in the background. It is an error if the job has an endless input, and its
-    /// checkpoints show that it has finished already.
+    /// Starts the pipeline in the background. Fails if the job has a source that never ends, but
+    /// its checkpoints show that the job has already finished, because nothing would read that
+    /// source.
     fn spawn(&self, options: &RunOptions) -> Result<Job>;
 
-    /// Runs the pipeline as the whole of a program, and returns the exit status for `main`.
+    /// Runs the pipeline as the main work of a command-line program, and returns the exit status
+    /// for `main`.
     ///
-    /// Errors, the job's guarantee, its metrics, lasting problems and a closing summary go to standard error.
-    /// A long run shows its progress on a terminal. Ctrl-C or SIGTERM stops the job, SIGUSR1 takes a savepoint
-    /// and SIGUSR2 drains the job. The status is 0 on success, 1 on failure and 130 when stopped.
+    /// Errors, the job's delivery guarantee, its metrics, warnings about problems that persist, and
+    /// a closing summary go to standard error. A long run shows its progress on a terminal. Ctrl-C
+    /// or SIGTERM stops the job, SIGUSR1 takes a savepoint and SIGUSR2 drains the job. The status
+    /// is 0 on success, 1 on failure and 130 when stopped.
     #[must_use = "return it from `main`"]
     fn run_main(&self, options: &RunOptions) -> ExitCode;
 
-    /// Returns the stages that the pipeline would run as.
+    /// Returns the plan without running the pipeline. The plan lists the *stages*, which are the
+    /// chains of steps between shuffles.
     fn plan(&self, options: &RunOptions) -> Result<Plan>;
 }
 
@@ -77,10 +85,13 @@ impl Run for Pipeline {
     }
 }
 
+/// Starts a job in the background. If the job `owns_process`, as under `run_main`, it handles the
+/// process's signals and logs to standard error.
 fn start(planned: PlannedJob, owns_process: bool) -> Result<Job> {
     job::start(planned, owns_process, |plan| console(plan, owns_process))
 }
 
+/// Returns the console, which watches the running job and serves `--ui`.
 #[cfg(feature = "console")]
 fn console(plan: &Arc<Plan>, owns_process: bool) -> Result<Option<Box<dyn Observer>>> {
     Ok(Some(Box::new(panewise_console::Console::new(
@@ -89,6 +100,7 @@ fn console(plan: &Arc<Plan>, owns_process: bool) -> Result<Option<Box<dyn Observ
     )?)))
 }
 
+/// Returns no console, because this build has none. Fails if `--ui` is given.
 #[cfg(not(feature = "console"))]
 fn console(plan: &Arc<Plan>, _owns_process: bool) -> Result<Option<Box<dyn Observer>>> {
     if plan.options().ui.is_some() {
@@ -98,9 +110,11 @@ fn console(plan: &Arc<Plan>, _owns_process: bool) -> Result<Option<Box<dyn Obser
     Ok(None)
 }
 
+/// Starts a job, and waits until it ends.
 fn run_to_end(pipeline: &Pipeline, options: &RunOptions, owns_process: bool) -> Result<Report> {
     let planned = PlannedJob::new(pipeline, options)?;
     for step in planned.plan.graph().steps() {
+        // A sink such as `into_stream` waits for this program to read its output.
         if step.sink().is_some_and(|sink| sink.waits_for_host) {
             let cause =
                 "the job would wait for its stream to be read, while the program waits for the job";
@@ -112,8 +126,11 @@ fn run_to_end(pipeline: &Pipeline, options: &RunOptions, owns_process: bool) -> 
     start(planned, owns_process)?.wait()
 }
 
-/// Fails if the job would end at once, while the program takes it to be reading an endless input.
+/// Fails if the job has a source that never ends, but its checkpoints show that it has finished.
+/// Such a job would end at once, while the program expects it to keep reading.
 fn check_unfinished(plan: &Plan) -> Result<()> {
+    // This call only prepares the error, if any source never ends. The error is returned below if
+    // the job has really finished.
     let Err(error) = finished::check_live_input(plan.graph(), |source| !source.finite) else {
         return Ok(());
     };
@@ -138,7 +155,7 @@ fn check_unfinished(plan: &Plan) -> Result<()> {
     Ok(())
 }
 
-/// Prints the counts and metrics of a job that has run.
+/// Prints the notes, metrics, advice about late data and summary of a job that has run.
 fn print_results(report: &Report) {
     if matches!(
         report.ending,
@@ -166,7 +183,7 @@ fn print_ending(report: &Report, options: &RunOptions) {
         .placement()
         .is_ok_and(|placement| placement.is_cluster());
     match (report.ending, report.checkpoints.latest) {
-        // The cluster's runner has said where its savepoint is.
+        // The cluster's runner has already printed where its savepoint is.
         (Ending::Stopped, _) if is_on_cluster => {}
         (Ending::Stopped, Some(id)) => print_line(&format!(
             "stopped at checkpoint {id}, with its windows open: run the same command to resume"

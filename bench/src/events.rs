@@ -3,6 +3,11 @@
 //!
 //! The events are divided into *blocks* of consecutive indices, and the splits take the blocks in
 //! turn.
+//!
+//! A *split* is the part of a source's input that one reader reads. A reader's `rest` is the unread
+//! part of its split, which checkpoints store. A reader writes its output into a `Chunk`, which is
+//! the batch that is being filled. With `Clock::Recorded`, the source supplies processing time
+//! instead of the wall clock.
 
 use std::ops::Range;
 

@@ -1,7 +1,8 @@
 //! The code that the throughput benchmark and the stress benchmark share: the generated stream, the
 //! checksum, and the command line.
 //!
-//! bench/peers/README.md defines the workloads and the protocol.
+//! bench/peers/README.md defines the workloads, and the arguments and output of a benchmark
+//! program.
 
 mod digest;
 mod events;
@@ -70,6 +71,7 @@ impl Args {
         }
         let events = self.events;
         let Digest { rows, checksum } = Digest::from_report(&report);
+        // `start_up` is the time that a cluster takes to start the job, which is not counted.
         let seconds = (began.elapsed() - report.start_up).as_secs_f64();
         println!(
             r#"{{"events":{events},"seconds":{seconds:.6},"rows":{rows},"checksum":"{checksum:016x}"}}"#

@@ -1,5 +1,7 @@
 //! The throughput workloads, written as a user would write them. Each workload returns the hash of
 //! each row of its result. Its argument `count` is the number of events to generate.
+//!
+//! `hash_row` hashes a row's fields, which `fnv` makes from text and `ms` from a time.
 
 use std::path::Path;
 
@@ -45,6 +47,7 @@ pub(crate) fn tumble(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
 
 /// Runs [`tumble`] on input in which half of all events have the key 0.
 pub(crate) fn skewed(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
+    // The generator gives twice as many keys, and the lower half of them all become 0.
     let element = |_, key: u64, value| (key.saturating_sub(KEYS), value);
     hash_sums(windowed_sums(
         pipeline.read(Events::new(count, 2 * KEYS, element)),
@@ -56,7 +59,8 @@ pub(crate) fn skewed(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
 ///
 /// Each window has an early pane for each second of processing time. One event in twenty is late,
 /// and fires a pane of its own. All panes retract, and feed a second sum over groups of a hundred
-/// keys. The result is the panes of that second sum that are still current at the end.
+/// keys. The result is the panes of that second sum that have not been retracted at the end.
+/// `clock` says whether processing time is the wall clock or follows the events' times.
 pub(crate) fn rich(pipeline: &Pipeline, count: u64, clock: Clock) -> PCollection<u64> {
     let window = Window::fixed(secs(10))
         .trigger(AtWatermark.early(AtPeriod(secs(1))).late(AtCount(1)))

@@ -1,4 +1,7 @@
 //! `panewise inspect`, which shows what a job's checkpoints contain.
+//!
+//! A checkpoint's *manifest* is the file that lists its contents. A *split* is the part of a
+//! source's input that one reader reads.
 
 use std::fmt::Write;
 
@@ -91,6 +94,8 @@ fn write_step_table(text: &mut String, checkpoint: &CheckpointSummary) {
     );
     for step in &checkpoint.steps {
         let size = format_size(step.bytes);
+        // `new` is the part of the step's state that this checkpoint wrote, instead of reusing it
+        // from earlier checkpoints.
         let new = format_size(step.new_bytes);
         let elements = step.elements.to_string();
         let watermark = step

@@ -168,6 +168,7 @@ pub(crate) fn delay_streaks(flights: PCollection<Flight>) -> PCollection<(String
         .times(3)
         .consecutive()
         .within(hours(48))
+        // After a match, discard the partial matches that overlap it.
         .skip(Skip::PastLast);
     flights
         .map(|flight| (flight.tailnum, (flight.scheduled, flight.dep_delay)))

@@ -13,6 +13,9 @@
 //!
 //! A flight's event time is its scheduled departure, and the flight arrives in the stream at its
 //! actual departure. So a delayed flight is out of order, and may be a late element.
+//!
+//! A *retraction* cancels an earlier pane that a new pane replaces. The *net result* is what
+//! remains after all panes and retractions.
 
 mod jobs;
 
@@ -93,7 +96,8 @@ fn file_or_sample(file: &Option<PathBuf>, sample: &str) -> PathBuf {
 }
 
 /// Reads the flights, and sets the trigger, mode and lateness that each job inherits. A batch
-/// ignores the trigger.
+/// ignores the trigger. The actual departures serve as processing time (`clock`), and `replay(lag)`
+/// reads the file as a stream whose watermark is `lag` behind the greatest event time.
 fn read_flights(pipeline: &Pipeline, args: &Args) -> PCollection<Flight> {
     let mut source = Csv::new(file_or_sample(&args.input, "flights-week.csv.gz"))
         .event_time(|flight: &Flight| flight.scheduled)

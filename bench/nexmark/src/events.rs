@@ -1,5 +1,10 @@
 //! The Nexmark generator as a source. It gives 10,000 events for each second of event time, in
 //! order of event time.
+//!
+//! A *split* is the part of a source's input that one reader reads. A reader's `rest` is the unread
+//! part of its split, which checkpoints store. A reader writes its output into a `Chunk`, which is
+//! the batch that is being filled. *Recorded* processing time is supplied by the source instead of
+//! the wall clock.
 
 use nexmark::EventGenerator;
 use nexmark::config::NexmarkConfig;

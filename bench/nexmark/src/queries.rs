@@ -98,6 +98,7 @@ pub(crate) fn hot_items(events: Events, size: Duration) -> PCollection<(i64, Id,
         .window_into(Window::sliding(size, size / 2))
         .count_per_element()
         .aggregate_globally(|a| a.all_max_by(|&(_, count)| count))
+        // `all_max_by` gives a list of all the auctions that tie for the most bids.
         .flat_map(|hottest| hottest)
         .map_with(|(auction, count), info| (window_start_ms(info), auction, count))
 }
@@ -107,6 +108,7 @@ pub(crate) fn average_selling_price_by_seller(events: Events) -> PCollection<(Id
     events
         .apply(winning_bids)
         .map(|(auction, bid)| (auction.seller, (auction.id, bid.price)))
+        // Order the auctions that close at the same time by ID, so that the result is repeatable.
         .break_ties_by(|&(auction, _)| auction)
         .trailing_count(10, |a| a.mean(|&(_, price)| price as u64))
         .map_values(|(_, mean)| mean.unwrap_or(0.0).round() as Cents)
@@ -200,6 +202,7 @@ pub(crate) fn log_to_sharded_files(
     size: Duration,
 ) -> PCollection<(i64, Vec<LogFile>)> {
     const SHARDS: u64 = 10;
+    // A file is complete when it has 4,000 events.
     let file_is_full = || AtCount(4_000);
     let trigger = AtWatermark
         .early(file_is_full())
@@ -231,6 +234,7 @@ pub(crate) fn log_to_sharded_files(
         .window_into(
             Window::inherited()
                 .trigger(Trigger::Default)
+                // Accept that the index depends on when the first grouping fired.
                 .timing_dependent(),
         )
         .group_by_key()

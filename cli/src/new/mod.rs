@@ -1,6 +1,7 @@
 //! `panewise new`, which creates a crate with one job and its test.
 //!
-//! The new crate depends on the same source of Panewise that this program was built from.
+//! The new crate depends on the same copy of Panewise (a Git commit, a registry version or a local
+//! checkout) that this program was built from.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};

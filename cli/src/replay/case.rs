@@ -1,5 +1,8 @@
 //! The JSON format of a case, and its translation into a window and a script of the public API.
 //! All times and durations in a case are milliseconds.
+//!
+//! A *case* is one input line of `panewise replay`: a windowing strategy, an aggregate, and a
+//! *script* of elements, watermarks and advances of processing time.
 
 use std::collections::HashMap;
 
@@ -36,7 +39,8 @@ pub(super) struct Case {
     pub(super) rekey: Option<Rekey>,
     /// The next grouping, whose input is this grouping's panes.
     pub(super) then: Option<Box<Case>>,
-    /// Whether the script runs as a batch, which ignores its watermarks and processing times.
+    /// Whether the script runs as a bounded input, which ignores its watermarks and processing
+    /// times.
     #[serde(default)]
     bounded: bool,
     #[serde(default)]

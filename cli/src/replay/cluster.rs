@@ -1,5 +1,8 @@
-//! Runs cases on a cluster. A cluster job takes seconds to start, so many cases share one job. The JSON
-//! of those cases reaches the workers as a payload in the job's jar.
+//! Runs cases on a cluster, such as Flink's. A cluster job takes seconds to start, so many cases
+//! share one job. The JSON of those cases reaches the workers as a payload in the job's jar.
+//!
+//! A *case* is one input line of `panewise replay`: a windowing strategy, an aggregate, and a
+//! *script* of elements, watermarks and advances of processing time.
 
 use panewise::prelude::*;
 use panewise::{Error, Result};
@@ -37,8 +40,8 @@ pub(super) fn run(cases: &[Case], texts: &[Value], options: &RunOptions) -> Resu
     let cases_per_job = MAX_CASES_PER_JOB.div_ceil(options.parallelism.unwrap_or(1));
     let mut options = options.clone();
     let mut outcomes = Vec::new();
-    // A case has very little state. Opening a database for each grouping would take longer than
-    // running the case, so the state is kept in memory.
+    // A case has very little state. Opening an on-disk state store for each grouping would take
+    // longer than running the case, so the state is kept in memory.
     options.workers.has_small_state = true;
     for (cases, texts) in cases.chunks(cases_per_job).zip(texts.chunks(cases_per_job)) {
         options.workers.payload = Some(json!(texts).to_string().into());

@@ -85,6 +85,7 @@ fn write_text(text: &str, output: &Path) -> Result<()> {
 
 /// Runs the subcommand.
 pub(crate) fn run(args: &Args) -> Result<()> {
+    // A cluster starts this same program as each of its workers, and passes the cases as a payload.
     if let Some(payload) = panewise::runner::worker_payload() {
         return cluster::run_worker(payload, &args.run);
     }
@@ -115,6 +116,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     // Without `texts` there are no outcomes here, and each case runs locally in the loop below.
     let mut cluster_outcomes = cluster::run(&cases, &texts, &args.run)?.into_iter();
     let mut failures = Vec::new();
+    // A sheet is a case's script and panes, laid out for a table or a picture.
     let mut titled_sheets = Vec::new();
     for (number, case) in (1..).zip(&cases) {
         let title = match &case.name {

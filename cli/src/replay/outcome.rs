@@ -1,4 +1,7 @@
 //! The outcome of running a case, and the JSON that `--json` prints for the outcome.
+//!
+//! A *case* is one input line of `panewise replay`: a windowing strategy, an aggregate, and a
+//! *script* of elements, watermarks and advances of processing time.
 
 use panewise::Error;
 use panewise::prelude::*;
@@ -126,6 +129,7 @@ fn window_json(window: Interval) -> Value {
     }
 }
 
+/// Returns a time in milliseconds, or `"end"` for the last instant of the global window.
 fn time_json(time: Timestamp) -> Value {
     if time == Timestamp::END {
         json!("end")

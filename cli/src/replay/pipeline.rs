@@ -1,5 +1,8 @@
 //! Builds and runs the pipeline of a case: the script as a source, followed by one or more
 //! groupings.
+//!
+//! A *case* is one input line of `panewise replay`: a windowing strategy, an aggregate, and a
+//! *script* of elements, watermarks and advances of processing time.
 
 use panewise::prelude::*;
 use panewise::{Error, ErrorKind, Result};
@@ -83,6 +86,7 @@ fn add_case(
             next.aggregate,
         );
     }
+    // `record` keeps each output in memory, with the script step that caused it.
     let panes = panes.record();
     let too_late = pipeline.flatten(too_late_outputs).record();
     Ok(move || Outcome::ran(panes.take(), too_late.take()))
@@ -91,6 +95,7 @@ fn add_case(
 /// Turns a validation error into an outcome. Any other error stays an error.
 fn outcome_of_error(error: Error) -> Result<Outcome> {
     match error.kind() {
+        // `Refused` is the kind of a validation error.
         ErrorKind::Refused(code) => Ok(Outcome::Invalid { code, error }),
         _ => Err(error),
     }

@@ -1,6 +1,9 @@
 //! Converts the output of a case into a [`Sheet`], which can be printed as a table or drawn as a
 //! picture. A sheet's *causes* are the steps of the script, and its *lines* are the panes and
 //! too-late elements that those steps caused.
+//!
+//! A *case* is one input line of `panewise replay`: a windowing strategy, an aggregate, and a
+//! *script* of elements, watermarks and advances of processing time.
 
 use panewise::diagram::{Cause, Entry, Line, Sheet, TimeStyle};
 use panewise::source::ScriptStep;
@@ -24,7 +27,8 @@ pub(super) fn build(case: &Case, records: &Records) -> Sheet {
         times: TimeStyle::Millis,
     };
     if script.is_bounded() {
-        // A batch ignores watermarks and processing time, and emits all of its panes at the end.
+        // A bounded input ignores watermarks and processing time, and emits all of its panes at the
+        // end.
         sheet
             .causes
             .retain(|cause| matches!(cause.step, ScriptStep::Element(..)));
@@ -32,6 +36,8 @@ pub(super) fn build(case: &Case, records: &Records) -> Sheet {
             line.step = sheet.causes.len();
         }
     }
+    // A full sort is right only if no window fires twice in one step. That can happen in a second
+    // grouping (`then`), whose lines are therefore sorted only by step.
     if case.then.is_none() {
         sheet.sort();
     } else {

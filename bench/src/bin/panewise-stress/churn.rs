@@ -9,6 +9,7 @@ const EVENTS_PER_KEY: u64 = 4;
 
 /// Applies the transform that has this name to `count` events. Returns `None` for an unknown name.
 pub(crate) fn build(pipeline: &Pipeline, name: &str, count: u64) -> Option<PCollection<u64>> {
+    // The generator's own key is ignored, so it is given just one. Values are below 1,024.
     let events = pipeline.read(Events::new(count, 1, |index, _, value| {
         (index / EVENTS_PER_KEY, value)
     }));

@@ -1,10 +1,11 @@
 //! The workloads that hold a large state, either over many keys or in one key. Each returns the
-//! hash of each row of its result.
+//! hash of each row of its result. `mix` hashes a number, and serves as a repeatable random number.
+//! `fnv` hashes text, and `ms` converts a time to milliseconds.
 
 use panewise::prelude::*;
 use panewise_bench::{Events, fnv, hash_row, mix, ms};
 
-/// Groups a batch of `count` rows of 168 bytes by one of `keys` keys.
+/// Groups a bounded input of `count` rows of 168 bytes by one of `keys` keys.
 pub(crate) fn big_group(pipeline: &Pipeline, count: u64, keys: u64) -> PCollection<u64> {
     // A row is a key of 8 bytes, and text that repeats 16 hexadecimal digits ten times.
     let row = move |index: u64| {
@@ -14,6 +15,8 @@ pub(crate) fn big_group(pipeline: &Pipeline, count: u64, keys: u64) -> PCollecti
         )
     };
     pipeline
+        // Create only the first index of each block of 1,024 rows, and expand the blocks in the
+        // job.
         .create((0..count).step_by(1024))
         .flat_map(move |first| (first..count.min(first + 1024)).map(row))
         .group_by_key()

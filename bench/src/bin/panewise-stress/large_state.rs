@@ -1,5 +1,9 @@
 //! The workload `large-state`, which measures checkpoints. It builds a large keyed state, changes a
 //! hundredth of the keys before each of many incremental checkpoints, and restores the state.
+//!
+//! An incremental checkpoint writes only the changed keys. The *log* is the chain of such
+//! checkpoints that a restore reads. A *round* is one set of changes and the checkpoint after it. A
+//! *pause* is the time for which taking a snapshot keeps a worker from its input.
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -21,7 +25,8 @@ const ROUNDS: u64 = 250;
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// A source that gives a row for every key once, and then rows for random keys. It is also its own
-/// reader, and its split is the index of the next row.
+/// reader, and the position that checkpoints store (its `Split` and `rest`) is the index of the
+/// next row.
 #[derive(Clone)]
 struct Updates {
     keys: u64,

@@ -1,5 +1,6 @@
-//! The workload `latency`, which measures the time from when an event is due until its pane reaches
-//! the sink. As a baseline, it measures the same for a bare hand-off between two threads.
+//! The workload `latency`, which measures the time from when an event is due (scheduled to be sent)
+//! until its pane reaches the sink. As a baseline, it measures the same for a bare hand-off between
+//! two threads.
 
 use std::process::ExitCode;
 use std::sync::{Arc, LazyLock, Mutex, mpsc};

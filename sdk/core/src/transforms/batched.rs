@@ -1,5 +1,9 @@
 //! The `batched` transform, which collects each key's values into batches, like Beam's
 //! `GroupIntoBatches`.
+//!
+//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key and window:
+//! `cell.state` is its state, and `cell.call` gives access to times, timers and the output. A call
+//! returns `Ok(None)` when it has no work left.
 
 use std::marker::PhantomData;
 use std::time::Duration;
@@ -12,7 +16,8 @@ use crate::time::Timestamp;
 /// The name of the processing-time timer that emits an incomplete batch.
 const FLUSH_TIMER: &str = "wait";
 
-/// The keyed function that buffers values until the batch is full or has waited too long.
+/// The keyed function that buffers values until the batch has `max_size` values or has waited too
+/// long.
 struct GroupIntoBatches<K, V> {
     max_size: usize,
     max_wait: Duration,
@@ -22,6 +27,7 @@ struct GroupIntoBatches<K, V> {
 impl<K: Key, V: Data> GroupIntoBatches<K, V> {
     /// Emits the buffered values, if there are any, and clears the state.
     fn flush(cell: &mut KeyedContext<'_, Self>) {
+        // The last argument of `emit_signed` says whether the output is a retraction.
         if let Some((batch, time)) = cell.state.take() {
             cell.call
                 .emit_signed((cell.call.key.clone(), batch), time, false);
@@ -47,6 +53,7 @@ impl<K: Key, V: Data> KeyedFn for GroupIntoBatches<K, V> {
             cell.call.clear_timer(FLUSH_TIMER);
             Self::flush(cell);
         } else if batch.len() == 1 {
+            // `clock` and `TimeDomain::Clock` mean processing time.
             let flush_at = cell.call.clock + self.max_wait;
             cell.call
                 .set_timer(FLUSH_TIMER, TimeDomain::Clock, flush_at)?;

@@ -1,4 +1,10 @@
 //! The `break_ties_by` transform, which sorts a key's values that have the same event time.
+//!
+//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key and window:
+//! `cell.state` is a small state value, `cell.rows` is a sorted map for state that may be large,
+//! and `cell.call` gives access to times, timers and the output. A call returns `Ok(None)` when it
+//! has no work left. Once the output batch has reached its size limit, the call returns
+//! `Ok(Some(..))` instead, and is continued by `resume`.
 
 use std::marker::PhantomData;
 
@@ -11,7 +17,7 @@ use crate::time::Timestamp;
 const FLUSH_TIMER: &str = "next";
 
 /// The keyed function that buffers the values of one event time and emits them in order of rank.
-/// The keyed operator already delivers values in event-time order.
+/// The operator that calls the function already delivers values in event-time order.
 struct BreakTies<K, V, R> {
     rank: Box<dyn Fn(&V) -> R + Send + Sync>,
     key_type: PhantomData<fn(K)>,
@@ -35,7 +41,8 @@ impl<K: Key, V: Data, R: Data + Ord> KeyedFn for BreakTies<K, V, R> {
             // The timer fires after all values with this event time, and before any later value.
             cell.call
                 .set_timer(FLUSH_TIMER, TimeDomain::Event, time.plus(1))?;
-            // The hold makes the timer emit the values at their own event time.
+            // The hold sets the timer's output time, and keeps the output watermark back, so that
+            // the values are emitted at their own event time.
             cell.call.hold(FLUSH_TIMER, time)?;
         }
         let rank = (self.rank)(&value);
@@ -91,6 +98,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     ) -> Self {
         let spec = KeyedSpec {
             order: Order::EventTime,
+            // The result depends on arrival order, so a bounded input must be read in order.
             needs_order: [true; 2],
             ..KeyedSpec::default()
         };

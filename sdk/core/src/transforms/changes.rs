@@ -1,5 +1,7 @@
 //! Transforms that turn ordinary records into a collection with retractions: `apply_changes` for
 //! explicit inserts and deletes, and `latest_per_key` for updates that replace a key's value.
+//!
+//! A *retraction* is an element that cancels an equal, earlier element.
 
 use serde::{Deserialize, Serialize};
 
@@ -40,8 +42,8 @@ impl<T: Element> PCollection<Change<T>> {
     /// assert_eq!(highest.take(), [Some(7)]);
     /// ```
     ///
-    /// A retraction must come after its insertion, in the same source and split. For that reason a
-    /// bounded input is read in order.
+    /// A retraction must come after its insertion, in the same source and split (the part of a
+    /// source that one reader reads). For that reason a bounded input is read in order.
     ///
     /// A retraction that is too late for its window is never dropped. It either fails the job or
     /// goes to the [too-late output](Self::with_too_late).
@@ -100,6 +102,7 @@ impl<V: Data> CombineFn<(Timestamp, V)> for Latest {
         Ok(value.clone())
     }
 
+    /// Returns false, because the order of the values decides a tie.
     fn is_exact(&self) -> bool {
         false
     }
@@ -133,12 +136,15 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     #[track_caller]
     pub fn latest_per_key(self) -> Self {
         let _nesting = self.pipeline.nest("latest_per_key");
+        // Every update fires a pane. The firings at the end of the input emit only if a value has
+        // arrived since the last pane.
         let window = Window::global()
             .trigger(AtCount(1).repeat())
             .retracting()
             .pane_time(PaneTime::End)
             .on_time_pane(Emit::IfNonempty)
             .closing_pane(Emit::IfNonempty);
+        // Pair each value with its event time, which a combiner cannot otherwise see.
         let timestamped = self.each_batch("stamp", Kind::Map(Mapping::InOrder), |batch| {
             let Batch { values, columns } = batch;
             let values = values

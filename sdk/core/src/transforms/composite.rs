@@ -76,6 +76,7 @@ impl Pipeline {
     /// Applies a [`PTransform`] to any input, such as a tuple of collections.
     #[track_caller]
     pub fn apply<Input, P: PTransform<Input>>(&self, input: Input, transform: P) -> P::Output {
+        // Steps are nested under the transform's name until this guard is dropped.
         let _nesting = self.nest(&transform.name());
         transform.expand(input)
     }

@@ -2,6 +2,11 @@
 //!
 //! A count window is emitted as a `Vec`. It is separate from the event-time window that
 //! `window_into` assigns: values are counted per key and event-time window.
+//!
+//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key and window:
+//! `cell.state` is a small state value, `cell.rows` is a sorted map for state that may be large,
+//! and `cell.call` gives access to times, timers and the output. A call returns `Ok(None)` when it
+//! has no work left.
 
 use std::marker::PhantomData;
 
@@ -10,7 +15,7 @@ use crate::element::{Data, Key};
 use crate::graph::PCollection;
 use crate::operators::keyed::{CallResult, KeyedContext, KeyedFn, KeyedSpec, Order};
 
-/// The keyed function that buffers values and emits each count window when it is full.
+/// The keyed function that buffers values and emits each count window when it has `size` values.
 struct CountWindows<K, V> {
     /// The number of values in a full window.
     size: u64,
@@ -73,7 +78,8 @@ impl<K: Key, V: Data> KeyedFn for CountWindows<K, V> {
         Ok(None)
     }
 
-    /// Emits the first incomplete window, if it has a value that has not been emitted yet.
+    /// Runs when the input or the event-time window ends. Emits the first incomplete count window,
+    /// if it has a value that has not been emitted yet.
     fn expire(&self, cell: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
         if let Some((_, seen_at_last_emit)) = *cell.state
             && cell.rows.range(seen_at_last_emit..).next().is_some()
@@ -139,6 +145,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         let spec = KeyedSpec {
             order: self.counting_order(),
             emits_on_expiry: true,
+            // The result depends on arrival order, so a bounded input must be read in order.
             needs_order: [true; 2],
             ..KeyedSpec::default()
         };

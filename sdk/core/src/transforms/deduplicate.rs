@@ -2,6 +2,10 @@
 //!
 //! The *horizon* is the greatest distance in time at which two elements with the same id count as
 //! duplicates.
+//!
+//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key and window:
+//! `cell.state` is its state, and `cell.call` gives access to times, timers and the output. A call
+//! returns `Ok(None)` when it has no work left.
 
 use std::marker::PhantomData;
 use std::sync::mpsc;
@@ -16,8 +20,8 @@ use crate::time::{Timestamp, in_micros};
 
 /// The keyed function that drops duplicates. Its key is the element's id.
 struct Deduplicate<K, T> {
-    /// The time domain in which the horizon is measured. If it is `None`, all elements count as
-    /// having the same time, so ids are never forgotten.
+    /// The time domain in which the horizon is measured: event time, or processing time (`Clock`).
+    /// If it is `None`, all elements count as having the same time, so ids are never forgotten.
     domain: Option<TimeDomain>,
     horizon_micros: i64,
     allowed_lateness_micros: i64,
@@ -108,6 +112,7 @@ impl<T: Data> PCollection<T> {
         // The extra microsecond lets a duplicate that is exactly one horizon away find its id.
         let time_to_live = horizon.saturating_add(Duration::from_micros(1));
         let spec = KeyedSpec {
+            // The result depends on arrival order, so a bounded input must be read in order.
             needs_order: [true; 2],
             lifetime: domain.map(|domain| StateTtl {
                 domain,
@@ -123,7 +128,9 @@ impl<T: Data> PCollection<T> {
         };
 
         // The keyed step's too-late elements are (id, element) pairs, but `with_too_late` expects
-        // plain elements. Intercept that output here, and remove the ids before passing it on.
+        // the elements without ids. It asks for them through the channel sender in `too_late`, on
+        // which a step sends the port (address) of its too-late output. Intercept that port here,
+        // and answer with the port of a step that removes the ids.
         let too_late_sender = self.too_late.take();
         let (keyed_sender, keyed_receiver) = mpsc::channel();
         let mut by_id = self.key_by(id);

@@ -1,5 +1,9 @@
 //! The [`DoFn`] trait for user code with setup, teardown and several outputs, and the transforms
 //! that are built on it.
+//!
+//! Elements move between steps in *batches*. A batch's `columns` hold the event time, window and
+//! pane of each element (or *row*), and the *control messages*, such as watermarks, between the
+//! elements.
 
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -86,7 +90,8 @@ pub trait DoFn: Clone + Send + 'static {
     }
 }
 
-/// The operator that runs a [`DoFn`]. It pauses whenever its output batch is full.
+/// The operator that runs a [`DoFn`]. It returns to the runner whenever it has buffered
+/// `batch_size` outputs, and continues in `resume`.
 struct ParDoOperator<D: DoFn> {
     function: D,
     input: Cursor<D::Input>,
@@ -116,6 +121,7 @@ impl<D: DoFn> Operator for ParDoOperator<D> {
         let control_messages = self.input.take_control_messages(self.input.row());
         self.output
             .flush(&self.input.columns, control_messages, 0, cx);
+        // `Flow::More` asks the runner to call `resume` again. `Flow::Ready` asks for new input.
         Ok(if self.input.values.len() == 0 {
             Flow::Ready
         } else {
@@ -172,6 +178,7 @@ impl<T: Element> PCollection<T> {
     ) -> <D::Output as Emitters>::Collections {
         // The operator factory must be `Sync`, but a `DoFn` only has to be `Send`.
         let function = Mutex::new(function);
+        // A fused step runs on the same thread as the step before it, with no shuffle.
         let body = StepBody::Fused(Arc::new(move |setup| {
             let function = function
                 .lock()

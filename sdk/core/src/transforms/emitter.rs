@@ -2,6 +2,10 @@
 //!
 //! An emitter records which input row produced each value. When the emitter is flushed, each value
 //! gets the event time, window and pane of that row.
+//!
+//! A *row* is an element's index in its batch, the group of elements that moves between steps as a
+//! unit. A batch's `Columns` hold each row's event time, window and pane, and the *control
+//! messages*, such as watermarks, between the rows.
 
 use std::ops::Range;
 

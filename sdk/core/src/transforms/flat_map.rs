@@ -1,6 +1,10 @@
 //! The `flat_map` transform, which replaces each element with the items of an iterator.
 //!
 //! The output is emitted in batches of bounded size, however many items an iterator yields.
+//!
+//! Elements move between steps in *batches*. A batch's `columns` hold the event time, window and
+//! pane of each element (or *row*), and the *control messages*, such as watermarks, between the
+//! elements.
 
 use std::sync::Arc;
 
@@ -11,7 +15,8 @@ use crate::graph::operator::{Context, Flow, Operator};
 use crate::graph::{Kind, Mapping, PCollection, StepBody};
 use crate::model::batch::{AnyBatch, Cursor};
 
-/// The operator that expands each element. It pauses whenever its output batch is full.
+/// The operator that expands each element. It returns to the runner whenever it has buffered
+/// `batch_size` outputs, and continues in `resume`.
 struct FlatMapOperator<T, I: Iterator, F> {
     expand: Arc<F>,
     input: Cursor<T>,
@@ -62,6 +67,7 @@ where
         let control_messages = self.input.take_control_messages(finished_rows);
         self.output
             .flush(&self.input.columns, control_messages, 0, cx);
+        // `Flow::More` asks the runner to call `resume` again. `Flow::Ready` asks for new input.
         Ok(if self.unfinished.is_some() {
             Flow::More
         } else {

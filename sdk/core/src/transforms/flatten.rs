@@ -3,6 +3,9 @@
 //! Flattening does not shuffle. The steps that follow it run in the stage of each input. The
 //! operator merges watermarks and other control messages only for inputs that are in the same
 //! stage. For inputs in different stages, the next shuffle merges them.
+//!
+//! A *stage* is the chain of steps between two shuffles, which run on one thread. A *control
+//! message* is a signal, such as a watermark, that travels between the elements of a batch.
 
 use std::sync::Arc;
 
@@ -52,11 +55,13 @@ impl Operator for FlattenOperator {
         self.resume(cx)
     }
 
+    /// Emits a new watermark, if the merger has stopped waiting for an idle input.
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
         cx.emit(0, AnyBatch::of_control_messages(self.merger.tick(cx.now)));
         Ok(Flow::Ready)
     }
 
+    /// Returns the time at which the runner calls `resume` even without input.
     fn deadline(&self) -> Option<Timestamp> {
         self.merger.deadline()
     }

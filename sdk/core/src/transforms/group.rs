@@ -4,7 +4,8 @@
 //! *too late* for a grouping if its window has already expired.
 //!
 //! `with_too_late` asks for those elements by putting a channel sender in the input collection's
-//! `too_late` field. The grouping then adds a second output, and sends that output's port back.
+//! `too_late` field. The grouping then adds a second output, and sends back that output's *port*:
+//! the step's index and the output's number.
 
 use std::sync::mpsc;
 
@@ -38,6 +39,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         let outputs = if keeps_too_late { 2 } else { 1 };
         let step = self.add_step(name, Kind::Grouping, outputs, body);
         self.pipeline.builder().steps[step].grouping = Some(info);
+        // `peek` holds the functions with which tools inspect the step's keys and state.
         self.pipeline.builder().steps[step].peek =
             Some(KeyInspector::of_grouping::<K, V, C::Output>());
         PCollection::at(&self.pipeline, step, 0)
@@ -191,6 +193,7 @@ impl<T: Data> PCollection<T> {
             |value| ((), value),
             |((), value)| value,
             combiner,
+            // The seed key, which gives the global window a result even for an empty input.
             Some(|| ()),
         )
         .values()

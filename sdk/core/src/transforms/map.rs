@@ -1,5 +1,9 @@
 //! Element-wise transforms that produce at most one output per input, such as `map` and `filter`.
 //! Each transform runs as a tight loop over a whole batch.
+//!
+//! Elements move between steps in *batches*. A batch's `columns` hold the event time, window and
+//! pane of each element (or *row*), and the *control messages*, such as watermarks, between the
+//! elements.
 
 use crate::element::Element;
 use crate::error::{BoxError, Result};
@@ -232,7 +236,8 @@ impl<K: Element, V: Element> PCollection<(K, V)> {
     /// Works like [`map_values`](Self::map_values), but the closure also receives the key and the
     /// window.
     ///
-    /// [`upserts`](Self::upserts) may follow this step, whereas it may not follow `map_with`.
+    /// [`upserts`](Self::upserts) may follow this step, because the keys cannot change. It may not
+    /// follow `map_with`.
     #[track_caller]
     pub fn map_values_with<U: Element>(
         self,

@@ -1,5 +1,5 @@
-//! Transforms that turn the panes of a grouping into plain records: a changelog, upserts, or each
-//! window's final value.
+//! Transforms that turn the panes of a grouping into records that retract nothing: a changelog,
+//! upserts, or each window's final value.
 //!
 //! A *pane* is the output of one trigger firing for a key and window. In retracting mode, each new
 //! pane is preceded by a *retraction* that cancels the pane that it replaces.
@@ -41,10 +41,13 @@ impl<T: Element> PCollection<T> {
 
     /// Implements [`final_values`](Self::final_values) for a collection without retractions.
     ///
-    /// The test kit calls this method directly, because it cannot require serializable elements.
+    /// The crate `panewise-testing` calls this method directly, because it cannot require
+    /// serializable elements.
     #[doc(hidden)]
     #[track_caller]
     pub fn closing_panes(self) -> Self {
+        // `origins` are the nearest groupings upstream. `Kind::FinalValues` makes them fire only
+        // when a window expires, so this step only has to set the event times.
         let is_grouped = !self.info().origins.is_empty();
         self.each_batch("final_values", Kind::FinalValues, move |mut batch| {
             if is_grouped {

@@ -2,7 +2,11 @@
 //! ordinary windows act as processing-time windows.
 //!
 //! Processing time is normally the wall clock. A test script or a replay can instead supply
-//! *recorded* processing time, which arrives as [`ControlMessage::Clock`] messages.
+//! *recorded* processing time, which is taken from the input itself and arrives as
+//! [`ControlMessage::Clock`] messages.
+//!
+//! A *control message* is a signal, such as a watermark, that travels between the elements of a
+//! batch. Its `row` is the number of elements before it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -57,6 +61,7 @@ impl Operator for ProcessingTimeOperator {
                         .control_messages
                         .push((row, ControlMessage::Watermark(self.time)));
                 }
+                // The maximum watermark signals the end of the input.
                 ControlMessage::Watermark(Timestamp::MAX) => {
                     self.is_streaming = false;
                     columns.control_messages.push((row, message));
@@ -83,6 +88,7 @@ impl Operator for ProcessingTimeOperator {
         self.push(0, AnyBatch::of_control_messages([]), cx)
     }
 
+    /// Returns the time at which the runner calls `resume` even without input.
     fn deadline(&self) -> Option<Timestamp> {
         self.follows_wall_clock()
             .then(|| self.time + WATERMARK_INTERVAL)
@@ -92,6 +98,8 @@ impl Operator for ProcessingTimeOperator {
         snapshot.keep(&self.time)
     }
 
+    /// Restores the greatest of the saved times, since a restore may give this worker the saved
+    /// times of several workers.
     fn restore(&mut self, saved: &RestoredState<'_>) -> Result<()> {
         let saved_times = Encoded::decode_all(saved.items)?;
         self.time = saved_times.into_iter().fold(self.time, Timestamp::max);

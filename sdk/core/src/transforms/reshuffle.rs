@@ -1,7 +1,7 @@
 //! Methods that redistribute elements among workers, and that set the parallelism of a stage.
 //!
-//! A *stage* is a chain of steps that run together. Each source, grouping or reshuffle starts a
-//! new stage.
+//! A *stage* is a chain of steps that run together on one thread. A *worker* is one of a stage's
+//! parallel instances. Each source, grouping or reshuffle starts a new stage.
 
 use std::sync::Arc;
 
@@ -30,13 +30,13 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
 impl<T: Data> PCollection<T> {
     /// Spreads the elements evenly over the workers, so that the following steps run in parallel.
     ///
-    /// Use it after a stream that has one split, or after a step that expands a few elements into
-    /// many.
+    /// Use it after a stream that has one split (such as one Kafka partition), or after a step that
+    /// expands a few elements into many.
     ///
-    /// The order of the elements is lost. A later grouping still has a deterministic net result,
-    /// but its individual panes can differ between runs. If the input comes from a grouping that
-    /// emits several panes per window, the panes are already spread by key, so they stay together
-    /// and in order.
+    /// The order of the elements is lost. A later grouping still has a deterministic net result
+    /// (what remains after all panes and retractions), but its individual panes can differ between
+    /// runs. If the input comes from a grouping that emits several panes per window, the panes are
+    /// already spread by key, so they stay together and in order.
     #[track_caller]
     pub fn reshuffle(self) -> Self {
         let codec = BatchCodec::of::<T, ()>();
@@ -50,6 +50,7 @@ impl<T: Data> PCollection<T> {
     /// [fewer workers](Self::parallelism). Batches of elements are passed on whole.
     #[track_caller]
     pub fn reshuffle_locally(self) -> Self {
+        // `true` keeps the order, by sending all of a worker's batches to one receiver.
         let router: OperatorFactory = Arc::new(|setup| Ok(round_robin::<T>(setup, true)));
         let codec = BatchCodec::of::<T, ()>();
         self.then(

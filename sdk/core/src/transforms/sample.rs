@@ -16,7 +16,8 @@ impl<T: Data> PCollection<T> {
     /// Keeps approximately `fraction` of the elements, where `fraction` is between 0 and 1.
     ///
     /// A hash of the element decides whether it is kept. The decision is therefore the same in
-    /// every run, for equal elements, and for an element and its retraction.
+    /// every run, for equal elements, and for an element and its retraction (the copy that later
+    /// cancels it).
     ///
     /// To keep a fixed number of elements, use the [`Sample`](crate::combine::Sample) combiner.
     #[track_caller]

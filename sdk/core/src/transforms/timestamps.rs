@@ -53,6 +53,7 @@ impl<T: Element> PCollection<T> {
             let new_times: Vec<Timestamp> = batch.values.iter().map(&time).collect();
             check_bound(&batch.columns.times, &new_times, bound)?;
             batch.columns.retime(new_times);
+            // Hold back each watermark, except `MAX`, which signals the end of the input.
             for (_, message) in &mut batch.columns.control_messages {
                 if let ControlMessage::Watermark(watermark) = message
                     && *watermark != Timestamp::MAX

@@ -11,6 +11,11 @@
 //! The window's aggregate is the first value's suffix aggregate merged with the running aggregate.
 //! When a newer value leaves the window, the running aggregate is out of date. The queue is then
 //! rebuilt, which turns all remaining values into older values.
+//!
+//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key and window:
+//! `cell.state` is a small state value, `cell.rows` is a sorted map for state that may be large,
+//! and `cell.call` gives access to times, timers and the output. A call returns `Ok(None)` when it
+//! has no work left.
 
 use std::marker::PhantomData;
 use std::time::Duration;
@@ -177,6 +182,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         );
         let spec = KeyedSpec {
             order: Order::EventTime,
+            // The result depends on arrival order, so a bounded input must be read in order.
             needs_order: [true; 2],
             lifetime: Some(StateTtl {
                 domain: TimeDomain::Event,

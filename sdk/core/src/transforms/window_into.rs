@@ -3,6 +3,10 @@
 //! A window function depends only on an element's event time. So unless a step before the next
 //! grouping needs the windows, `window_into` leaves the assignment to the grouping. An element in
 //! sliding windows is then shuffled once, instead of once per window.
+//!
+//! Elements move between steps in *batches*. A batch's `columns` hold the event time, window and
+//! pane of each element (or *row*), and the *control messages*, such as watermarks, between the
+//! elements.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -49,6 +53,7 @@ impl<T: Element + Clone> Operator for AssignWindows<T> {
         let mut columns = self.input.columns.select_with(&input_rows, messages);
         columns.windows = windows;
         cx.emit(0, Batch { values, columns });
+        // `Flow::More` asks the runner to call `resume` again. `Flow::Ready` asks for new input.
         Ok(if self.input.values.len() == 0 {
             Flow::Ready
         } else {
@@ -79,6 +84,7 @@ impl<T: Element + Clone> PCollection<T> {
             Ok(match &function {
                 // Only the trigger or other settings change, so the elements keep their windows.
                 None => Box::new(EachBatch::new(Ok)),
+                // A step before the next grouping reads the windows, so assign them here.
                 Some(function) if setup.needs.windows && !function.is_global() => {
                     Box::new(AssignWindows::<T> {
                         function: Arc::clone(function),

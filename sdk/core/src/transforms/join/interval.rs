@@ -3,6 +3,16 @@
 //! The values of both inputs are stored in event-time order. A new value is matched against the
 //! other input's stored values. A timer evicts each value when the watermark passes the time of its
 //! last possible match, and an outer join then emits the value if it never matched.
+//!
+//! An *input number* is 0 for the left input and 1 for the right input. A value's *partners* are
+//! the values of the other input that it matches.
+//!
+//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key: `cell.state` is
+//! a small state value, `cell.rows` is a sorted map for state that may be large, and `cell.call`
+//! gives access to times, timers and the output. A call returns `Ok(None)` when it has no work
+//! left. Once the output batch has reached its size limit, the call returns `Ok(Some(..))` instead,
+//! and is continued by `resume`. The last argument of `emit_signed` says whether the output is a
+//! retraction.
 
 use std::marker::PhantomData;
 
@@ -35,7 +45,7 @@ struct IntervalJoin<K, L, R> {
     types: PhantomData<fn(K, L, R)>,
 }
 
-/// The work that is left when a call stops because its output batch is full.
+/// The work that is left when a call stops because its output batch has reached its size limit.
 enum RemainingWork {
     /// Matching a new value with the other input's values, starting at `next_partner`.
     Matching { value: RowKey, next_partner: RowKey },
@@ -62,6 +72,8 @@ pub(super) fn join<K: Key, L: Data, R: Data>(
         types: PhantomData,
     };
     let spec = KeyedSpec {
+        // Values are processed as they arrive. A value is too late if it is more than the allowed
+        // lateness behind the watermark.
         order: Order::ArrivalWithinLateness,
         ..KeyedSpec::default()
     };

@@ -1,5 +1,9 @@
 //! Lookup joins, which join a stream (the left input) to a table (the right input). Each left value
 //! matches at most one right value.
+//!
+//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key: `cell.state` is
+//! its state, and `cell.call` gives access to times and the output. A call returns `Ok(None)` when
+//! it has no work left.
 
 use std::marker::PhantomData;
 
@@ -51,8 +55,8 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
     /// depends on timing.
     ///
     /// Left values wait in state until the table has been loaded, which is when its sources have
-    /// ended or have caught up for the first time. Left values never wait for the table's
-    /// watermark, and no value is late. The table stays in state forever.
+    /// ended or have delivered all the input that existed when they were opened. Left values never
+    /// wait for the table's watermark, and no value is late. The table stays in state forever.
     ///
     /// The table may have retractions, but the left input may not. If a retraction equals several
     /// right values, it removes the last value that has the retraction's event time, or else the
@@ -76,7 +80,8 @@ impl<K: Key, L: Data, R: Data> Lookup<K, L, R> {
             table_retracts,
             types: PhantomData,
         };
-        // The arrays in a `KeyedSpec` are indexed by input number: left, then right.
+        // The arrays in a `KeyedSpec` are indexed by input number: left, then right. Arrival order
+        // decides ties in the table, so a bounded table must be read in order.
         let common_spec = KeyedSpec {
             needs_order: [false, true],
             ..KeyedSpec::default()
@@ -94,16 +99,19 @@ impl<K: Key, L: Data, R: Data> Lookup<K, L, R> {
         let spec = KeyedSpec {
             waits_for_lookup_side: true,
             takes_retractions: [false, true],
+            // The table may have several panes per window, even if they do not retract.
             takes_panes: [false, true],
             ..common_spec
         };
-        // Checkpoints store this description, so its wording must not change.
+        // Checkpoints store this description, so its wording must not change. "Standing" means not
+        // retracted.
         let description = if table_retracts {
             "a join to the latest standing value"
         } else {
             "a join to the latest value"
         };
         let rows = self.join.add_keyed_step(description.into(), spec, keyed_fn);
+        // An *origin* is the nearest grouping upstream.
         let table_has_discarding_panes = !table.bounded
             && table
                 .unretracting_origin()

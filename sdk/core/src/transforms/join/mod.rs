@@ -47,7 +47,8 @@ type JoinedRow<L, R> = (Option<L>, Option<R>);
 type Tagged<K, L, R> = PCollection<(K, Either<L, R>)>;
 
 /// The senders of the inputs' `with_too_late` requests, indexed by input number. A join answers a
-/// request by sending the port of the collection that has the input's too-late elements.
+/// request by sending the port (the step and output number) of the collection that has the input's
+/// too-late elements.
 type TooLateSenders = [Option<Sender<Port>>; 2];
 
 impl<L: Clone, R: Clone> Either<L, R> {
@@ -244,8 +245,8 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
         left.flatten_with(right)
     }
 
-    /// Adds a keyed step that reads both inputs. Checkpoints store `description`, to detect that
-    /// the join has changed.
+    /// Adds a step that shuffles both inputs by key, and calls `keyed_fn` with each value and its
+    /// key's state. Checkpoints store `description`, to detect that the join has changed.
     #[track_caller]
     fn add_keyed_step<J: KeyedFn<Key = K, Input = Either<L, R>>>(
         self,
@@ -311,7 +312,8 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
     }
 }
 
-/// Unwraps the tagged value of a too-late record, or returns `None` if `select` rejects the value.
+/// Unwraps the tagged value of a too-late record, or returns `None` if the value is from the input
+/// that `select` does not pick.
 fn untag<K, V, L, R>(
     pane: Pane<(K, Either<L, R>)>,
     select: fn(Either<L, R>) -> Option<V>,

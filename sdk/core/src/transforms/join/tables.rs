@@ -3,8 +3,17 @@
 //! Each input is a table whose rows are its values that have not been retracted. When either table
 //! changes, the join retracts the output rows that are no longer valid and emits the new rows.
 //!
-//! Every output row has the event time [`Timestamp::END`], so that a retraction is an exact copy of
-//! the row that it cancels.
+//! Every output row has the event time [`Timestamp::END`], the last instant of the global window,
+//! so that a retraction is an exact copy of the row that it cancels.
+//!
+//! An *input number* is 0 for the left input and 1 for the right input. A value's *partners* are
+//! the other input's values with the same key.
+//!
+//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key: `cell.state` is
+//! a small state value, `cell.rows` is a sorted map for state that may be large, and `cell.call`
+//! gives access to times, timers and the output. A call returns `Ok(None)` when it has no work
+//! left. Once the output batch has reached its size limit, the call returns `Ok(Some(..))` instead,
+//! and is continued by `resume`.
 
 use std::marker::PhantomData;
 
@@ -95,6 +104,7 @@ impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
             } else {
                 counts[input] == 1
             };
+            // This is the smallest possible row key of the other input.
             let next_partner = (other_input, Encoded(Vec::new()), 0);
             return self.resume(
                 cell,

@@ -2,6 +2,8 @@
 //!
 //! Both inputs are tagged, flattened and grouped. Each group is then expanded into the cross
 //! product of its left and right values.
+//!
+//! An *input number* is 0 for the left input and 1 for the right input.
 
 use smallvec::SmallVec;
 
@@ -59,10 +61,12 @@ impl<V: Data> CombineFn<V> for ToValues {
         Ok(values)
     }
 
+    /// Returns false, because the accumulator is as large as its values.
     fn shrinks(&self) -> bool {
         false
     }
 
+    /// Returns false, because the result depends on the order of the values.
     fn is_exact(&self) -> bool {
         false
     }
@@ -91,6 +95,7 @@ pub(super) fn join<K: Key, L: Data, R: Data, T: Data>(
     let groups = both.grouping("match", ToValues, None, keeps_too_late);
     let step = groups.port.step;
     if keeps_too_late {
+        // A grouping's output 1 carries the elements whose window has expired.
         let too_late = PCollection::<Pane<_>>::at(&pipeline, step, 1);
         Join::<K, L, R>::split_too_late(too_late, &too_late_senders);
     }

@@ -98,6 +98,7 @@ impl<T: Element + Clone> PCollection<T> {
     {
         let function: AsyncFunction<T, U> =
             Arc::new(move |element| call(element).map_err(E::into).boxed());
+        // A fused step runs on the same thread as the step before it, with no shuffle.
         let body = StepBody::Fused(Arc::new(move |setup| {
             Ok(Box::new(AsyncMapOperator::new(
                 Arc::clone(&function),

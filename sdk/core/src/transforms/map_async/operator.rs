@@ -5,8 +5,10 @@
 //! messages (such as watermarks) wait in one queue, in input order. A control message is emitted
 //! only after everything before it in the queue has been emitted.
 //!
-//! When a try finishes, its future wakes the stage. The stage then sees that this operator's
-//! deadline has passed, and resumes the operator.
+//! When a try finishes, its future wakes the *stage*, the task that runs this operator and the
+//! steps chained to it. The stage asks for the operator's `deadline`, which is the time at which to
+//! resume the operator and not a timeout. After a wake-up that time is in the past, so the stage
+//! calls `resume`.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -111,7 +113,7 @@ pub(super) struct AsyncMapOperator<T, U> {
     timers: BTreeSet<CallTimer>,
     running_tries: FuturesUnordered<Abortable<BoxFuture<'static, FinishedTry<U>>>>,
     wake_signal: Arc<WakeSignal>,
-    /// The wall-clock time at which the operator was last resumed.
+    /// The wall-clock time at which the operator was last resumed, or `MAX` before the first time.
     last_resumed: Timestamp,
     /// The total time for which the job was stalled while calls were pending.
     stalled_micros: i64,
@@ -164,6 +166,7 @@ impl<T: Element + Clone, U: Element> AsyncMapOperator<T, U> {
         let length_before = self.queue.len();
         while self.queue.len() < self.settings.concurrency * QUEUE_ENTRIES_PER_CALL {
             if let Some(message) = self.input.take_control_message() {
+                // The maximum watermark signals the end of the input.
                 if message == ControlMessage::Watermark(Timestamp::MAX) {
                     self.input_has_ended = true;
                 }
@@ -365,7 +368,7 @@ impl<T: Element + Clone, U: Element> AsyncMapOperator<T, U> {
         made_progress
     }
 
-    /// Does one round of the work that needs no waiting. Returns whether there was any.
+    /// Makes one pass over the work that needs no waiting. Returns whether there was any.
     fn make_progress(&mut self, cx: &mut Context<'_>) -> Result<bool> {
         let enqueued = self.enqueue_input();
         // Poll before firing timers: a finished try's timeout may be due only because the job was
@@ -407,6 +410,8 @@ impl<T: Element + Clone, U: Element> Operator for AsyncMapOperator<T, U> {
 
         let has_unqueued_input = self.input.values.len() > 0 || self.input.at_control_message();
         let awaits_last_calls = self.input_has_ended && !self.queue.is_empty();
+        // `More` asks to be resumed once the output has been passed on, `Pending` asks to be
+        // resumed at a wake-up or at the deadline, and `Ready` asks for new input.
         if output_is_full {
             Ok(Flow::More)
         } else if has_unqueued_input || awaits_last_calls {
@@ -416,6 +421,7 @@ impl<T: Element + Clone, U: Element> Operator for AsyncMapOperator<T, U> {
         }
     }
 
+    /// Returns the wall-clock time at which to resume the operator. `MIN` means immediately.
     fn deadline(&self) -> Option<Timestamp> {
         if self.wake_signal.was_woken.load(SeqCst) {
             return Some(Timestamp::MIN);

@@ -6,6 +6,16 @@
 //! target takes an event, the run forks into one new run for each step that could come next.
 //!
 //! Runs refer to events by sequence number. Each event is stored once, as a row of the key's state.
+//!
+//! A *negated* step (`not_next` or `not_followed_by`) takes no event. An event that satisfies its
+//! condition *violates* the step, which ends the run. *Contiguity* says which events may come
+//! between two taken events: none (`Strict`), those that do not satisfy the step (`Relaxed`), or
+//! any. The *skip rule* is Flink's after-match skip strategy.
+//!
+//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key and window:
+//! `cell.state` is a small state value, `cell.rows` is a sorted map for state that may be large,
+//! and `cell.call` gives access to times, timers and the output. A call returns `Ok(None)` when it
+//! has no work left. The last argument of `emit_signed` says whether the output is a retraction.
 
 use std::collections::BTreeSet;
 use std::marker::PhantomData;

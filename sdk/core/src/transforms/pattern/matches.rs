@@ -1,4 +1,7 @@
 //! The types that give user code the events of a complete or partial pattern match.
+//!
+//! A pattern is a sequence of named *steps*, as in Flink's CEP library. A step *takes* an event by
+//! adding the event to the match.
 
 use std::cmp::Ordering;
 use std::fmt;

@@ -396,7 +396,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// Each value is buffered until the watermark passes its event time plus the allowed lateness.
     /// A value that arrives after that is [too late](Self::with_too_late).
     ///
-    /// A partial match stays in state until it fails or times out. Without
+    /// A partial match stays in state until an event rules it out or it times out. Without
     /// [`within`](Pattern::within), that may never happen.
     ///
     /// The pipeline fails validation if the input has retractions or merging windows.
@@ -413,15 +413,16 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// as its event time. It also times out when its window or the input ends, and then has the
     /// last instant of its window as its event time.
     ///
-    /// The second collection excludes partial matches that failed, that the skip rule discarded, or
-    /// whose events already form a complete match.
+    /// The second collection excludes partial matches that an event ruled out, that the skip rule
+    /// discarded, or whose events already form a complete match.
     #[track_caller]
     pub fn find_with_timeouts(self, pattern: Pattern<V>) -> (Matches<K, V>, Matches<K, V>) {
         let _nesting = self.pipeline.nest("find");
         self.add_matcher(pattern, true).split_results()
     }
 
-    /// Adds the keyed step that runs a pattern, and validates the pattern.
+    /// Adds the pipeline step that runs a pattern for each key and window, and validates the
+    /// pattern.
     #[track_caller]
     fn add_matcher(
         self,
@@ -433,6 +434,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         let validation = pattern.validate();
         let spec = KeyedSpec {
             order: Order::EventTime,
+            // The result depends on arrival order, so a bounded input must be read in order.
             needs_order: [true; 2],
             ..KeyedSpec::default()
         };

@@ -1,5 +1,10 @@
 //! A source that reads a finite *history* from one source, and then switches to a *live* stream
 //! from another source, like Flink's `HybridSource`.
+//!
+//! A *split* is the part of a source's input that one reader reads. A reader's `rest` is the unread
+//! part of its split, which checkpoints store. A reader writes its output into a `Chunk`, which is
+//! the batch that is being filled. A `Position` pairs a split's `rest` with whether the split has
+//! ended.
 
 use serde::{Deserialize, Serialize};
 
@@ -82,13 +87,15 @@ impl<H: Source, L: Source<Item = H::Item>> Source for Backfill<H, L> {
     fn info(&self) -> SourceInfo {
         let history = self.history.info();
         let live = self.live.info();
-        // If the live source can always be reread, the history limits rereading.
+        // `rereading` says whether a source can go back to a checkpoint's position. If the live
+        // source always can, the history limits rereading.
         let rereading = if live.rereading == Rereading::Always {
             history.rereading
         } else {
             live.rereading
         };
         SourceInfo {
+            // The source gains splits while it is read, through `discover`.
             grows: true,
             is_local: history.is_local || live.is_local,
             rereading,
@@ -165,6 +172,7 @@ impl<H: Source, L: Source<Item = H::Item>> Source for Backfill<H, L> {
         Ok(())
     }
 
+    /// Returns the splits to add to the `known` ones.
     fn discover(&self, known: &[Position<Self::Split>]) -> Result<Vec<Self::Split>> {
         let found = match known {
             [only] => match &only.rest {
@@ -206,6 +214,7 @@ impl<H: Source, L: Source<Item = H::Item>> Source for Backfill<H, L> {
 
 /// Checks that a history and a live stream can be combined.
 fn validate(history: &SourceInfo, live: &SourceInfo) -> Result<()> {
+    // `Error::refused` creates a validation error with the given code.
     let invalid = |cause, help| Err(Error::refused("invalid", cause).help(help));
     if !history.finite {
         return invalid("the history never ends", "read the history from files");

@@ -1,4 +1,8 @@
 //! A bounded source that reads an iterator, and a holder for inputs that can be read only once.
+//!
+//! A *split* is the part of a source's input that one reader reads. A reader's `rest` is the unread
+//! part of its split, which checkpoints store. A reader writes its output into a `Chunk`, which is
+//! the batch that is being filled. This source has a single split.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -54,8 +58,8 @@ impl<I: Iterator> FromIter<I> {
         }
     }
 
-    /// Creates a source that clones the iterator each time it is read. The `--restarts` option
-    /// requires this.
+    /// Creates a source that clones the iterator each time it is read. The `--restarts` option,
+    /// which restarts a failed job within the same process, requires this.
     pub fn repeatable(items: impl IntoIterator<IntoIter = I>) -> Self
     where
         I: Clone,
@@ -94,6 +98,8 @@ impl<I: Iterator<Item: Element> + Send + 'static> Source for FromIter<I> {
     type Split = usize;
 
     fn info(&self) -> SourceInfo {
+        // Without a clone of the iterator, going back to a checkpoint needs a new run of the
+        // program.
         let rereading = if self.clone_iterator.is_some() {
             Rereading::Always
         } else {
@@ -136,7 +142,7 @@ impl<I: Iterator<Item: Element> + Send + 'static> Source for FromIter<I> {
     }
 }
 
-/// Returns the error for an iterator whose number of items contradicts the checkpoint.
+/// Returns the validation error for an iterator whose number of items contradicts the checkpoint.
 fn input_changed_error(item_count: std::fmt::Arguments<'_>) -> Error {
     Error::refused(
         "input_changed",

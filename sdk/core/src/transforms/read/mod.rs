@@ -24,7 +24,7 @@ pub use timed::{SourceExt, Timed};
 
 impl Pipeline {
     /// Adds a source step and returns its index. `outputs` is 2 if the step has an output for
-    /// rejects, and 1 otherwise.
+    /// rejects (records that cannot be decoded), and 1 otherwise.
     #[track_caller]
     fn add_source<S: Source>(&self, name: &str, source: S, outputs: usize) -> usize {
         let kind = Kind::Source(source.info());

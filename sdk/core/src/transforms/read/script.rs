@@ -38,7 +38,8 @@ pub struct Input<T> {
 }
 
 impl<T> Input<T> {
-    /// Creates an input. The name appears in transcripts, and must be unique within a script.
+    /// Creates an input. The name appears in transcripts (the tables of panes that `panes_of`
+    /// returns), and must be unique within a script.
     pub const fn named(name: &'static str) -> Self {
         Self {
             name,
@@ -172,7 +173,8 @@ impl Inputs {
     }
 }
 
-/// Converts a batch of script steps into the elements and control messages of the named input.
+/// Converts a batch of script steps into the elements, watermarks and processing-time advances of
+/// the named input.
 fn play_steps<T: Element + Clone>(batch: Batch<InputStep>, input_name: &str) -> Result<Batch<T>> {
     let mut steps = Cursor::from(batch);
     let mut output = Batch::default();

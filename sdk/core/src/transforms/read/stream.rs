@@ -4,6 +4,10 @@
 //! items that are already queued. If the stream is a channel's receiver, the reader closes the
 //! channel and reads to its end. For any other stream, the reader has to estimate when the queue is
 //! empty.
+//!
+//! A *stop* ends the job with its windows open, so that it can resume. A *drain* fires all windows
+//! and finishes the job for good. Both call the reader's `drain` method. A reader writes its output
+//! into a `Chunk`, which is the batch that is being filled.
 
 use std::any::Any;
 use std::pin::Pin;
@@ -22,7 +26,8 @@ use crate::element::Element;
 use crate::error::Result;
 use crate::time::Timestamp;
 
-/// The time without an item after which a stream that cannot be closed is assumed to be empty.
+/// During a stop or drain, the time without an item after which a stream that cannot be closed is
+/// assumed to be empty.
 const QUIET_PERIOD: Duration = Duration::from_secs(1);
 /// The time after which the reader gives up on a stream that cannot be closed and keeps yielding
 /// items, so that the job can end.
@@ -78,6 +83,7 @@ impl<S: Stream<Item: Element> + Send + 'static> Source for FromStream<S> {
     fn info(&self) -> SourceInfo {
         SourceInfo {
             rereading: Rereading::Never,
+            // The stream exists only in this process.
             is_local: true,
             ..SourceInfo::unbounded(Watermark::None)
         }
@@ -186,6 +192,7 @@ impl DrainProgress {
             self.queued_items.max(MIN_DRAINED_ITEMS)
         };
         if chunk.now >= started_at + MAX_DRAIN_TIME && self.items_read >= min_items {
+            // `say` shows a notice to the person who operates the job.
             chunk.say(
                 "the stream was still giving items, and is not read any further; a channel's \
                  receiver would have been closed",
@@ -197,6 +204,7 @@ impl DrainProgress {
         }
         let quiet_deadline = *self.quiet_since.get_or_insert(chunk.now) + QUIET_PERIOD;
         if chunk.now < quiet_deadline {
+            // Read again when an item arrives, or at the end of the quiet period.
             Read::Fetching(Some(quiet_deadline))
         } else {
             Read::Done

@@ -1,4 +1,8 @@
 //! A source that emits the wall-clock time periodically, like Beam's `PeriodicImpulse`.
+//!
+//! A *split* is the part of a source's input that one reader reads. A reader's `rest` is the unread
+//! part of its split, which checkpoints store. A reader writes its output into a `Chunk`, which is
+//! the batch that is being filled. `Ticks` has a single split, and is also its own reader.
 
 use std::time::Duration;
 
@@ -45,6 +49,7 @@ impl Source for Ticks {
 
     fn info(&self) -> SourceInfo {
         SourceInfo {
+            // The source never counts as idle, so later steps wait for its watermark between ticks.
             idle_after: None,
             ..SourceInfo::unbounded(Watermark::Exact)
         }

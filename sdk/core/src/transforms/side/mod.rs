@@ -1,5 +1,8 @@
 //! Side inputs. A *side input* is a collection that is broadcast to every worker, so that a closure
 //! can read it while processing each element of another collection, the *main input*.
+//!
+//! A *router* is the operator on the sending side of a shuffle. It chooses which of the step's
+//! parallel *instances* receive each batch.
 
 mod operator;
 mod views;
@@ -34,7 +37,8 @@ pub use views::SideView;
 /// | A windowed stream | When its watermark passes the window | Later elements see its late panes |
 /// | A stream in the global window | When its sources catch up | Later elements see changes |
 ///
-/// With `as_value`, a stream in the global window must also have a value before it is ready.
+/// A source *catches up* when it has emitted all the input that existed when it was opened. With
+/// `as_value`, a stream in the global window must also have a value before it is ready.
 ///
 /// # State and lateness
 /// Every worker holds a copy of the side input. A side input window is kept until it is ready and
@@ -103,6 +107,7 @@ impl Operator for BroadcastRouter {
 /// of the main input sends all its elements to one instance.
 fn router_factory<T: Data, V: SideView>() -> OperatorFactory {
     Arc::new(|setup| {
+        // `setup.side` is the number of the input that this router routes.
         if setup.side != MAIN_INPUT {
             return Ok(Box::new(BroadcastRouter {
                 receivers: setup.instance.count,
@@ -110,11 +115,13 @@ fn router_factory<T: Data, V: SideView>() -> OperatorFactory {
             }));
         }
         // A pane may be stored in a checkpoint while it waits for the side input. Its retraction
-        // must reach the same instance, even after a restore with a different parallelism, so
-        // such an input goes entirely to instance 0.
+        // must reach the same instance, even after a restore with a different parallelism, so such
+        // an input goes entirely to instance 0 if the job has checkpoints (`is_durable`).
         if setup.input_infos[MAIN_INPUT].has_several_panes() && setup.instance.attempt.is_durable {
+            // This operator passes each batch unchanged to receiver 0.
             return Ok(Box::new(EachBatch::new(Ok)));
         }
+        // `true` keeps the order, by sending everything to one receiver.
         Ok(reshuffle::round_robin::<T>(setup, true))
     })
 }

@@ -6,6 +6,11 @@
 //!
 //! The side input is broadcast, so every instance of the operator has all of it. Only instance 0
 //! writes the side input to checkpoints, and every instance restores from that copy.
+//!
+//! State is divided among the parallel instances by *key group*, as in Flink. `Entries` is a
+//! checkpointed map from a key and window to an *entry*, which has a small `head` value and a
+//! sorted `queue`. A `Slot` is the index of an entry. A *control message* is a signal, such as a
+//! watermark, that travels between the elements of a batch.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -51,7 +56,8 @@ type MapFunction<T, V, I> = Arc<dyn Fn(T, &V) -> Result<I, BoxError> + Send + Sy
 /// entry's queue holds each element with its metadata.
 type WaitingElements<T> = Entry<(u64, Option<Timestamp>), (), (), (T, ElementMetadata)>;
 
-/// The list-state item that each instance stores in a checkpoint.
+/// The state that each instance stores in a checkpoint outside its keyed state, like an item of
+/// Flink's operator list state.
 #[derive(Serialize, Deserialize)]
 struct SavedProgress {
     /// The watermark and the expiry watermark of each input, indexed by input number.
@@ -120,7 +126,9 @@ pub(super) struct SideInputOperator<T, V: SideView, I: Iterator> {
     /// The watermark holds, one for each entry of `waiting`.
     holds: Holds,
 
+    /// The merger of the two inputs' control messages.
     merger: WatermarkMerger,
+    /// The tracker of the watermark, processing time and idleness that the output has announced.
     progress: OutputProgress,
     /// The latest processing time that the main input has reported.
     processing_time: Option<Timestamp>,
@@ -391,7 +399,8 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
         false
     }
 
-    /// Emits the output batch, followed by the progress messages and then by `last_message`.
+    /// Emits the output batch, followed by any new watermark, processing time or idleness, and then
+    /// by `last_message`.
     fn emit(&mut self, last_message: Option<ControlMessage>, cx: &mut Context<'_>) {
         self.side_windows
             .remove_until(self.garbage_collection_time());
@@ -420,6 +429,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
         let reason = "elements wait for its side input, which is idle or has not been loaded";
         self.progress.explain(is_blocked.then_some(reason), cx);
         self.progress.finish_input();
+        // `Settled` tells later steps that each retraction has been followed by its replacement.
         self.emit(Some(ControlMessage::Settled), cx);
     }
 
@@ -486,6 +496,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator
             match self.input.take_control_message() {
                 Some(ControlMessage::Watermark(watermark)) => self.main.advance(watermark),
                 Some(ControlMessage::Clock(time)) => self.processing_time = Some(time),
+                // A test script starts its next step. Emit the output of the previous step first.
                 Some(script_step @ ControlMessage::Step(_)) => {
                     self.emit(Some(script_step), cx);
                     return Ok(Flow::More);
@@ -497,6 +508,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator
                 }
             }
         }
+        // `Flow::More` asks the runner to pass on the output and call `resume` again.
         self.emit(None, cx);
         Ok(Flow::More)
     }
@@ -554,6 +566,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator
         }
         self.index_restored_elements();
         self.side_windows.finish_restore()?;
+        // Finish the restore. No key needs further work, so the last closure does nothing.
         Store::restored(&mut self.waiting, |waiting| waiting, |_, _| Ok(()))
     }
 }

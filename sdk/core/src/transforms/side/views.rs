@@ -7,6 +7,10 @@
 //! An element's *view key* says which other elements it replaces: all elements of an `Option` have
 //! the same view key, and the elements of a `HashMap` use their map key. In a `Vec` no element
 //! replaces another, and the view key is the whole element, so that a retraction can find it.
+//!
+//! `Entries` is a checkpointed map from a key and window to an *entry*, which has a small `head`
+//! value and sorted `rows`. A `Slot` is the index of an entry. A *retraction* cancels an equal,
+//! earlier element.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -141,7 +145,8 @@ struct CachedView<V> {
 pub(super) struct SideWindows<V: SideView> {
     /// The stored elements, by `state_key` and window.
     entries: Entries<u32, StoredWindow<V::Item>>,
-    /// The artificial key under which all windows are stored. It is in key group 0.
+    /// The artificial key under which all windows are stored. It is in key group 0, the partition
+    /// of keyed state that every instance restores for a side input.
     state_key: u32,
     views: BTreeMap<WindowKey, CachedView<V>>,
     duplicate_policy: DuplicatePolicy,
@@ -308,6 +313,7 @@ impl<V: SideView> SideWindows<V> {
             Some((WindowKey::of(*window), CachedView { slot, view: None }))
         });
         self.views = windows.collect();
+        // Finish the restore. No key needs further work, so the last closure does nothing.
         Store::restored(&mut self.entries, |entries| entries, |_, _| Ok(()))
     }
 }

@@ -13,6 +13,7 @@ use crate::time::Timestamp;
 /// The context of one call to a stateful closure, for one key and window. It gives access to times,
 /// timers, [bags](super::Bag), [maps](super::StateMap) and the output.
 pub struct StateContext<'a, 'b, K, O> {
+    /// The key, window, times, timers and output of the current call.
     pub(super) call: &'a mut Call<'b, K, O>,
     /// The entries of all bags and maps.
     pub(super) rows: &'a mut Rows<RowKey, Encoded>,
@@ -48,8 +49,8 @@ impl<K, O> StateContext<'_, '_, K, O> {
         self.call.clock
     }
 
-    /// Returns whether the state is about to expire. If so, the remaining timers fire early, and no
-    /// new timers can be set.
+    /// Returns whether the state is about to expire, as when its window or the input ends. If so,
+    /// the remaining timers fire early, and no new timers can be set.
     pub fn is_closing(&self) -> bool {
         self.call.invocation.is_closing
     }
@@ -65,6 +66,7 @@ impl<K, O> StateContext<'_, '_, K, O> {
     /// keep the watermark back.
     pub fn emit_at(&mut self, value: O, time: Timestamp) -> Result<(), BoxError> {
         self.call.check_time(time)?;
+        // `false` means that the value is not a retraction.
         self.call.emit_signed(value, time, false);
         Ok(())
     }

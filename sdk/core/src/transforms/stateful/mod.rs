@@ -1,5 +1,10 @@
 //! User-defined state and timers for each key and window, like a stateful `DoFn` in Beam or a
 //! `KeyedProcessFunction` in Flink. Start with [`PCollection::stateful`].
+//!
+//! The user's closures run inside a keyed function. A *keyed function* (`KeyedFn`) is called with a
+//! `cell`, the context of one key and window: `cell.state` is a small state value, `cell.rows` is a
+//! sorted map for state that may be large, and `cell.call` gives access to times, timers and the
+//! output. A call returns `Ok(None)` when it has no work left.
 
 mod collections;
 mod context;
@@ -92,7 +97,9 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         + 'static,
     ) -> Stateful<K, V, S, O> {
         let spec = KeyedSpec {
+            // Several non-retracting panes of one window are accepted, as separate values.
             takes_panes: [true; 2],
+            // The result depends on arrival order, so a bounded input must be read in order.
             needs_order: [true; 2],
             ..KeyedSpec::default()
         };
@@ -114,8 +121,9 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> Stateful<K, V, S, O> {
     /// Sets the closure that is called with the name of each timer that fires. Timers with the same
     /// time fire in the order in which they were set.
     ///
-    /// When the state expires, the input ends or the job is drained, each remaining timer fires
-    /// once, event-time timers first. These last calls cannot set new timers.
+    /// When the state expires, the input ends or the job is drained (told to fire everything and
+    /// finish), each remaining timer fires once, event-time timers first. These last calls cannot
+    /// set new timers.
     pub fn on_timer(
         mut self,
         fire: impl Fn(&mut S, &str, &mut StateContext<'_, '_, K, O>) -> Result<(), BoxError>

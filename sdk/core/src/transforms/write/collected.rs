@@ -3,6 +3,10 @@
 //! A checkpoint *covers* the elements that were produced since the previous checkpoint. Elements
 //! are kept with the number of that checkpoint, so that a restart can remove the elements that the
 //! job will produce again.
+//!
+//! The *application* is the program that started the job. A sink has one `Writer` for each worker,
+//! and implements `Publish` for the work that is done once for the whole sink. An *attempt* is one
+//! run of the job, from a start or a restore until it ends or fails.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -115,6 +119,7 @@ impl<U> Copy for RelayCodec<U> {}
 /// the sink and as each of its writers.
 struct CollectSink<U, F> {
     collected: Collected<U>,
+    /// Whether the sink accepts an input with retractions.
     applies_retractions: bool,
     convert: F,
     /// The codec, or `None` if the elements cannot be serialized, so the sink only runs locally.
@@ -126,7 +131,8 @@ struct CollectSink<U, F> {
 }
 
 impl<U: Element, F: Send + Sync + 'static> Publish for CollectSink<U, F> {
-    /// Removes the elements that were produced after the checkpoint that the job restores.
+    /// Runs at the start of each attempt. Removes the elements that were produced after the
+    /// checkpoint that the job restores.
     fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
         self.collected
             .lock()
@@ -148,6 +154,8 @@ impl<T, U: Element, F: FnMut(Batch<T>) -> Vec<U> + Clone + Send + Sync + 'static
     for CollectSink<U, F>
 {
     fn info(&self) -> SinkInfo {
+        // `Memory` lets a cluster's writers send elements to the application. `Local` makes the
+        // pipeline fail validation on a cluster.
         let reach = if self.codec.is_some() {
             Reach::Memory
         } else {
@@ -166,6 +174,7 @@ impl<T, U: Element, F: FnMut(Batch<T>) -> Vec<U> + Clone + Send + Sync + 'static
             applies_retractions: self.applies_retractions,
             convert: self.convert.clone(),
             codec: self.codec,
+            // This is the number of the attempt's first checkpoint.
             checkpoint: attempt.number + 1,
             remote: attempt.remote.clone(),
         }))
@@ -189,6 +198,8 @@ impl<T, U: Element, F: FnMut(Batch<T>) -> Vec<U> + Send> Writer<T> for CollectSi
         Ok(())
     }
 
+    /// Runs when a checkpoint's barrier reaches the writer. The next checkpoint covers what
+    /// follows.
     fn stage(&mut self, snapshot: &mut Snapshot) -> Result<()> {
         self.checkpoint = snapshot.barrier.id + 1;
         Ok(())

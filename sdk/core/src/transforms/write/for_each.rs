@@ -1,4 +1,7 @@
 //! The `for_each` and `discard` sinks, which call a closure on the workers.
+//!
+//! A sink has one `Writer` for each worker, and implements `Publish` for the work that is done once
+//! for the whole sink. These sinks have no such work.
 
 use std::sync::Arc;
 

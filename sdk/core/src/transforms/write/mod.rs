@@ -47,7 +47,7 @@ impl Written {
     }
 
     /// Returns the sink's rejects (dead letters): the records that the sink cannot write or that
-    /// its server rejects, each with the cause.
+    /// its server reports as invalid, each with the cause.
     ///
     /// ```no_run
     /// # use panewise::prelude::*;
@@ -103,7 +103,10 @@ fn operator_factory<T: Element>(sink: Arc<dyn Sink<T>>) -> OperatorFactory {
         let instance = &setup.instance;
         let info = setup.sink.cloned().unwrap_or_default();
         let guarantee = info.effective_guarantee(instance.attempt.guarantee);
+        // `is_durable` means that the job has checkpoints, and `discards` that the sink drops its
+        // input.
         if guarantee == Guarantee::AtMostOnce && instance.attempt.is_durable && !info.discards {
+            // `true` is `commits_itself`, which is explained below.
             let inner = SinkOperator::new(sink, instance, true);
             let is_on_cluster = instance.attempt.remote.is_some();
             return Ok(Box::new(AtMostOnceSink::new(
@@ -112,8 +115,8 @@ fn operator_factory<T: Element>(sink: Arc<dyn Sink<T>>) -> OperatorFactory {
                 is_on_cluster,
             )));
         }
-        // Without exactly-once, a writer commits its staged output itself, instead of waiting for a
-        // checkpoint to complete.
+        // Without exactly-once, a writer commits its staged output (written but not yet visible)
+        // itself, instead of waiting for a checkpoint to complete.
         let commits_itself =
             guarantee != Guarantee::ExactlyOnce && info.delivery == Delivery::Staged;
         Ok(Box::new(SinkOperator::new(sink, instance, commits_itself)))

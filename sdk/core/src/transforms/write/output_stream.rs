@@ -1,4 +1,7 @@
 //! The `into_stream` sink, which passes elements to the embedding application as a [`Stream`].
+//!
+//! A sink has one `Writer` for each worker, and implements `Publish` for the work that is done once
+//! for the whole sink.
 
 use std::pin::Pin;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -51,7 +54,11 @@ impl<T: Element> Publish for ChannelSink<T> {
 impl<T: Element> Sink<T> for ChannelSink<T> {
     fn info(&self) -> SinkInfo {
         SinkInfo {
+            // The job waits for the application to read the stream, so it must be started with
+            // `spawn`.
             waits_for_host: true,
+            // The writers must run in the application's process, so the sink cannot run on a
+            // cluster.
             reach: Reach::Local,
             ..SinkInfo::default()
         }

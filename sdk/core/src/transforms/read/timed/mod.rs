@@ -4,6 +4,11 @@
 //! Each split of the wrapper is a list of the inner source's splits, which one reader reads in
 //! sequence. The list has several entries only if the source must be read in order, as for a
 //! replay.
+//!
+//! A *split* is the part of a source's input that one reader reads. A `Position` pairs the unread
+//! part of a split (`rest`) with whether the split has ended. A *replay* reads a bounded source in
+//! order, as if it were a stream. *Recorded* processing time is taken from the elements instead of
+//! the wall clock.
 
 mod reader;
 
@@ -147,8 +152,8 @@ impl<S: Source> Timed<S> {
     /// bounded-out-of-orderness strategy. The watermark is updated after every element.
     ///
     /// To guard against mistyped dates, a forward jump of at least 12 hours (or `lag`, if that is
-    /// longer) counts only if the next element confirms it, unless the new time is close to the
-    /// wall clock.
+    /// longer) advances the watermark only if the next element's time confirms the jump, unless the
+    /// new time is close to the wall clock.
     ///
     /// On a bounded source, this method is the same as [`replay`](Self::replay).
     pub fn watermark_lag(mut self, lag: Duration) -> Self {
@@ -201,7 +206,7 @@ impl<S: Source> Timed<S> {
         self
     }
 
-    /// Sets how long a split may be caught up and without new elements before it counts as idle.
+    /// Sets how long a split may have no unread input and no new elements before it counts as idle.
     /// The watermark does not wait for an idle split.
     ///
     /// The default is ten seconds. With `None`, the watermark waits for every split indefinitely.
@@ -247,6 +252,7 @@ impl<S: Source> Source for Timed<S> {
             } else {
                 Clock::Wall
             },
+            // Inner splits that must be read in sequence are already combined into one split.
             sequential: false,
             ..self.info.clone()
         }

@@ -1,5 +1,14 @@
 //! The reader of a [`Timed`] source. It reads the inner source's splits in sequence, applies the
 //! rate limit, and adds event times, watermarks and recorded processing time.
+//!
+//! A *split* is the part of a source's input that one reader reads. A reader's `rest` is the unread
+//! part of its split, which checkpoints store. A reader writes its output into a `Chunk`, which is
+//! the batch that is being filled. *Recorded* processing time is taken from the elements instead of
+//! the wall clock.
+//!
+//! The chunk's `estimator` tracks the greatest event time, from which the watermark follows. A
+//! large forward *jump* in event time may be a mistyped date, so it moves the watermark only once
+//! the next element has confirmed it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -143,7 +152,8 @@ impl<S: Source> TimedReader<S> {
         if let Some(clock) = &self.timing.clock {
             clock(&chunk.batch.values[first_row..], &mut processing_times)?;
         }
-        // An event time beyond this limit is counted as premature, and does not move the watermark.
+        // An event time beyond this limit is too far ahead of the wall clock. It is counted in the
+        // metric `premature`, and does not move the watermark.
         let max_event_time = chunk.now + self.timing.max_ahead;
         let columns = &mut chunk.batch.columns;
         let mut estimator = *chunk.estimator;
@@ -206,6 +216,7 @@ impl<S: Source> Reader<S::Item, Vec<Position<S::Split>>> for TimedReader<S> {
                 .get_or_insert(RateLimiter::starting_at(chunk.now));
             let allowance = limiter.allowance(rate, chunk.now);
             if allowance == 0 {
+                // `Fetching` asks to be called again at that time, without counting as idle.
                 return Ok(Read::Fetching(Some(limiter.next_read_time(rate))));
             }
             chunk.limit = chunk.limit.min(first_row.saturating_add(allowance));

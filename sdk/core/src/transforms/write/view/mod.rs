@@ -1,7 +1,8 @@
 //! The `view` sink: an in-memory materialized view of a collection, which the application can query
 //! while the job runs.
 //!
-//! The view contains the *current* pairs: those that have been emitted and not retracted.
+//! The view contains the *current* pairs: those that have been emitted and not retracted (cancelled
+//! by a later, equal pair that is marked as a retraction).
 
 mod sink;
 

@@ -1,4 +1,8 @@
 //! The sink that keeps a [`View`] up to date, saves it in checkpoints, and restores it.
+//!
+//! A sink has one `Writer` for each worker, and implements `Publish` for the work that is done once
+//! for the whole sink. A *pair* is a key and its value. An *attempt* is one run of the job, from a
+//! start or a restore until it ends or fails.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -22,7 +26,7 @@ use crate::time::Timestamp;
 #[derive(Default)]
 struct WriterCounts(BTreeMap<(Interval, Encoded), i64>);
 
-/// The list-state item that each writer stores in a checkpoint.
+/// The state that each writer stores in a checkpoint, like an item of Flink's operator list state.
 #[derive(Serialize, Deserialize)]
 struct SavedCounts {
     /// The time up to which [`View::forget_until`] has removed windows.
@@ -140,7 +144,8 @@ impl<K: Key, V: Data> Writer<(K, V)> for ViewWriter<K, V> {
 pub(super) struct ViewSink<K, V>(pub(super) View<K, V>);
 
 impl<K: Key, V: Data> Publish for ViewSink<K, V> {
-    /// Replaces the view's contents with those of the checkpoint that the job starts from.
+    /// Replaces the view's contents with those of the checkpoint that the attempt starts from.
+    /// `epoch.items` has the saved counts of all writers.
     fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
         let saved = Encoded::decode_all::<SavedCounts>(epoch.items)?;
         let forgotten = saved
@@ -180,8 +185,12 @@ impl<K: Key, V: Data> Sink<(K, V)> for ViewSink<K, V> {
     fn info(&self) -> SinkInfo {
         SinkInfo {
             applies_retractions: true,
+            // Several panes of one window must retract each other, or the view would keep them all.
             needs_retractions: true,
+            // Checkpoints store the whole output, as they do for a sink that writes a single file.
             delivery: Delivery::Whole,
+            // The writers must run in the application's process, so the sink cannot run on a
+            // cluster.
             reach: Reach::Local,
             ..SinkInfo::default()
         }
