@@ -1,5 +1,8 @@
 //! The client for object stores (Amazon S3 and compatible stores, Google Cloud Storage and Azure
 //! Blob Storage). File connectors and checkpoint storage both use it.
+//!
+//! An *object* is one stored file. A large object is transferred in *parts*, one request for each
+//! (a multipart upload, or ranged downloads). These parts are unrelated to a sink's part files.
 
 use std::io;
 use std::time::Duration;
@@ -12,16 +15,17 @@ use object_store::{ObjectStore, ObjectStoreExt, ObjectStoreScheme, RetryConfig, 
 use panewise_sdk::{Error, Result};
 use url::Url;
 
-/// How long a request is retried. After that the job fails, and `--restarts` decides whether it
-/// restarts.
+/// How long a request is retried. After that the job fails, and restarts if the command-line option
+/// `--restarts` allows that.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(15);
-/// The bytes in one part of a large upload or download. Parts are needed because a request times
-/// out after 30 seconds by default.
+/// The bytes in one part of a large upload or download. One request for a whole large object could
+/// exceed the HTTP client's timeout, which is 30 seconds by default.
 pub const PART_BYTES: usize = 16 << 20;
 
 /// Returns the store that a URL names, and the path within the store. Credentials, region and
 /// endpoint come from the environment variables that each service's own tools use.
 pub fn connect(url: &Url) -> Result<(Box<dyn ObjectStore>, Path)> {
+    // `Error::refused` creates a validation error with a code. The store is not contacted here.
     let invalid = |cause: &dyn std::fmt::Display| {
         Error::refused("invalid_option", format_args!("cannot use {url}: {cause}")).help(
             "give a path, or an s3://, gs:// or az:// URL with its settings in the environment",
@@ -47,6 +51,8 @@ pub fn connect(url: &Url) -> Result<(Box<dyn ObjectStore>, Path)> {
         ObjectStoreScheme::AmazonS3 => build!(AmazonS3Builder),
         ObjectStoreScheme::GoogleCloudStorage => build!(GoogleCloudStorageBuilder),
         ObjectStoreScheme::MicrosoftAzure => build!(MicrosoftAzureBuilder),
+        // The remaining schemes, such as `memory://` and `http://`, are not supported. Checkpoints
+        // need a store that is durable and has an atomic create-if-absent.
         _ => {
             return Err(invalid(
                 &"it is not a store that outlives the job and can create a file if it is absent",
@@ -56,10 +62,12 @@ pub fn connect(url: &Url) -> Result<(Box<dyn ObjectStore>, Path)> {
     Ok((store, prefix))
 }
 
-/// Runs some requests to completion, and converts their error to an I/O error.
+/// Blocks the calling thread until the asynchronous `requests` have finished, and converts their
+/// error to an I/O error.
 pub fn run<T: Send>(
     requests: impl AsyncFnOnce() -> object_store::Result<T> + Send,
 ) -> io::Result<T> {
+    // The outer error is a failure to run the requests at all. The inner error is the store's.
     crate::service::block_on(async || Ok(requests().await))
         .map_err(io::Error::other)?
         .map_err(|error| match error {
@@ -77,8 +85,9 @@ fn part_size(object_size: u64) -> usize {
     PART_BYTES.max(usize::try_from(object_size.div_ceil(10_000)).unwrap_or(usize::MAX))
 }
 
-/// Writes one object from the pieces that `next` returns, which have `size` bytes in all. A failed
-/// upload is aborted, because the store would otherwise keep its parts.
+/// Writes one object from the byte buffers that `next` returns, until it returns `None`. The
+/// buffers may have any length. `size` is their total length, and is used only to choose the part
+/// size. A failed upload is aborted, because the store would otherwise keep its parts.
 pub async fn upload(
     store: &dyn ObjectStore,
     path: &Path,
@@ -103,6 +112,7 @@ pub async fn upload(
         let mut piece = Some(start);
         while let Some(bytes) = piece {
             for part in bytes.chunks(PART_BYTES) {
+                // Limit the parts that are being uploaded at once, and so the memory that they use.
                 upload.wait_for_capacity(2).await?;
                 upload.write(part);
             }

@@ -1,5 +1,5 @@
-//! Helpers for a thread that reads blocking input and feeds it through a channel to a stage, which
-//! must not block.
+//! Helpers for a thread that reads blocking input and feeds it through a channel to a stage. A
+//! *stage* is a chain of fused steps that runs on one thread, and must not block.
 
 use std::future::poll_fn;
 

@@ -57,6 +57,7 @@ fn is_similar(one: &str, other: &str) -> bool {
     };
     let one_letters = keep(one, |letter| letter.is_alphabetic());
     let other_letters = keep(other, |letter| letter.is_alphabetic());
+    // The edit distance that still counts as a typo grows with the number of letters.
     let max_typos = match one_letters.len().max(other_letters.len()) {
         0..4 => return false,
         4..10 => 1,

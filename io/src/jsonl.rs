@@ -9,8 +9,9 @@ use crate::files::Files;
 use crate::files::blocks::{Block, Blocks};
 use crate::files::format::{BadRecord, Decode, Decoded, Decoder, Encode, NOT_UTF8};
 
-/// JSON Lines files, read and written through serde. Blank lines are skipped, and a value nested
-/// 128 deep is a bad record. See [`Files`] for the constructors and options.
+/// JSON Lines files, read and written through serde. Blank lines are skipped, and a line whose
+/// arrays or objects are nested 128 levels deep is a bad record, like one that is not valid JSON.
+/// See [`Files`] for the constructors and options.
 ///
 /// ```no_run
 /// # use panewise::prelude::*;
@@ -91,6 +92,7 @@ impl<T: Serialize> Encode<T> for JsonlFormat {
 
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
         for record in records {
+            // The first argument names a topic for codecs that need one. JSON does not use it.
             Json.encode("", record, bytes)?;
             bytes.push(b'\n');
         }

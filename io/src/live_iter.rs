@@ -25,9 +25,10 @@ const CLOSE_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 /// An unbounded source of the items of an iterator that may block or never end. The iterator runs
 /// on its own thread, and each item enters the job as it arrives.
 ///
-/// Pass a [`Receiver`] directly, without adapters. A stop or a drain then processes everything that
-/// was sent before it, and drops the receiver. Any other iterator is read until it has nothing
-/// more, as [`FromStream`] reads a stream.
+/// Pass a [`Receiver`] directly, without adapters. When the job is stopped (to resume later) or
+/// drained (to finish for good), it then processes everything that was sent until then, and drops
+/// the receiver. Any other iterator cannot be closed, so a stop or a drain reads it until it has no
+/// more items ready, as [`FromStream`] does with a stream.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -43,7 +44,8 @@ const CLOSE_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 /// ```
 pub struct LiveIter<I: Iterator>(TakeOnce<Items<I>>);
 
-/// The input. A channel is kept apart because it can be drained without blocking.
+/// The input. A channel has its own variant, because its queued items can be taken without
+/// blocking.
 enum Items<I: Iterator> {
     Channel(Receiver<I::Item>),
     Other(I),
@@ -79,6 +81,8 @@ impl<I: Iterator<Item: Element> + Send + 'static> Source for LiveIter<I> {
     type Split = ();
 
     fn info(&self) -> SourceInfo {
+        // The watermark does not move until the input ends, and the items cannot be read again
+        // after a crash. `is_local` says that only this process can read them.
         let mut info = SourceInfo::unbounded(Watermark::None);
         info.rereading = Rereading::Never;
         info.is_local = true;
@@ -104,6 +108,7 @@ impl<I: Iterator<Item: Element> + Send + 'static> Source for LiveIter<I> {
     }
 
     fn close(&self) {
+        // Drop the iterator or the receiver, if no reader has taken it.
         _ = self.0.take();
     }
 }
@@ -123,8 +128,8 @@ fn read_ahead<T: Element>(
             }
         }
     })?;
-    // A panic in the iterator is resumed on the stage's thread, which reports it with the step's
-    // name.
+    // A panic in the iterator is resumed on the job's thread that reads this source, which reports
+    // it with the step's name.
     FromStream::new(receiver.map(|item| item.unwrap_or_else(|panic| resume_unwind(panic)))).open(())
 }
 
@@ -160,8 +165,10 @@ impl<T> Reader<T, ()> for ChannelReader<T> {
         self.reader.read(chunk)
     }
 
+    /// Returns the position for a checkpoint, which is `()` because the items cannot be read again.
     fn rest(&self) {}
 
+    /// Starts to close the channel. Returns true, which asks to be read until the queued items end.
     fn drain(&mut self) -> bool {
         self.is_closing.store(true, SeqCst);
         true

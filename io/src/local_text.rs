@@ -1,9 +1,13 @@
 //! Marks text whose meaning depends on the locale of its input, such as `1.234,50` or `03/04/2013`.
 //! A sink with typed columns would misread such text.
+//!
+//! The messages here are for job files (pipelines written in YAML). `decimal_comma`, `dates` and
+//! `zone` are options of a CSV source, and `compute` is a step that evaluates expressions.
 
 use serde::{Serialize, Serializer};
 
-/// The cause and the remedy for a time that is written to a column of dates.
+/// The error's cause, and the advice on mending it, for a time that is written to a column of
+/// dates.
 #[cfg(any(feature = "parquet", feature = "postgres"))]
 pub(crate) const TIME_AS_DATE: (&str, &str) = (
     "is a time, whose day depends on a time zone, and the column holds dates",
@@ -59,8 +63,8 @@ impl LocalMeaning {
     }
 }
 
-/// Text with a locale-dependent meaning. The text serializes unchanged, but a PostgreSQL sink
-/// rejects it for a column that would misread it.
+/// Text with a locale-dependent meaning. The text serializes unchanged, but a PostgreSQL sink does
+/// not write it to a column that would misread it, and gives an error for the record.
 #[derive(Clone, Copy, Debug)]
 pub struct LocalText<'a>(pub &'a str, pub LocalMeaning);
 

@@ -7,10 +7,13 @@ use serde::Serialize;
 
 /// A buffer of records that an output cannot take, until they are reported as the sink's rejects.
 pub(crate) struct Rejects {
+    /// The context of the current run of the job. Its `rejects` field is the handler that takes the
+    /// records, and is `None` if the pipeline does not read the sink's rejects.
     attempt: Attempt,
     records: Vec<Reject>,
-    /// The records of a commit that have been rejected, each as its block and its position in the
-    /// block.
+    /// The records that have been set aside during one commit to PostgreSQL. A commit is written in
+    /// numbered blocks of encoded records, so a record is identified by its block's number and its
+    /// position in the block.
     #[cfg(feature = "postgres")]
     known: std::collections::HashSet<(usize, usize)>,
 }
@@ -34,6 +37,7 @@ impl Rejects {
         error: &Error,
     ) -> Result<()> {
         let reject = Reject {
+            // Sources use `Reject` too. For a sink, its `input` field names the output.
             input: output.into(),
             line: None,
             column: None,
@@ -44,6 +48,7 @@ impl Rejects {
             self.records.push(reject);
             return Ok(());
         }
+        // Without a handler, `reject` returns the error that names the record.
         self.attempt
             .reject(vec![reject])
             .map_err(|named| match error.remedy() {
@@ -90,8 +95,8 @@ pub(crate) fn json_text(record: &impl Serialize) -> String {
         .unwrap_or_else(|error| format!("(it cannot be shown as JSON: {error})"))
 }
 
-/// Returns a message as text. A message that is not UTF-8 is given in hexadecimal after `\x`, so
-/// that no byte is lost.
+/// Returns the payload of a broker's message as text. A message that is not UTF-8 is given in
+/// hexadecimal after `\x`, so that no byte is lost.
 #[cfg(any(feature = "amqp", feature = "kafka", feature = "mqtt", feature = "tcp"))]
 pub(crate) fn message_text(bytes: &[u8]) -> String {
     str::from_utf8(bytes).map_or_else(|_| format!("\\x{}", hex::encode(bytes)), String::from)

@@ -1,5 +1,8 @@
 //! Tests of the serialized forms that connectors have stored in checkpoints and on servers. Every
 //! later release must still read each of these forms.
+//!
+//! Each JSON value below spells out one such form. The numbers in it are arbitrary, and the field
+//! names are those of the connector's stored types.
 
 use panewise_sdk::checkpoint::Encoded;
 use panewise_sdk::source::Source;
@@ -20,7 +23,8 @@ fn assert_round_trips<T: Serialize + DeserializeOwned>(form: Value) {
     );
 }
 
-/// Asserts the same round trip for the position of the source `S`.
+/// Asserts the same round trip for the read position that a checkpoint stores for the source `S`,
+/// which is a value of its `Split` type.
 #[track_caller]
 fn assert_position_round_trips<S: Source>(form: Value) {
     assert_round_trips::<S::Split>(form);
@@ -80,6 +84,8 @@ fn brokers() {
     assert_position_round_trips::<crate::mqtt::MqttSource<u8>>(json!({"name": 77, "count": 3}));
 }
 
+/// The outbox is the commit protocol that the Kafka and PostgreSQL sinks share. A commit marker is
+/// stored on the server. A committable describes staged output, and is stored in a checkpoint.
 #[cfg(any(feature = "kafka", feature = "postgres"))]
 #[test]
 fn outbox() {

@@ -34,7 +34,8 @@ impl Decode<String> for TextFormat {
 
 impl Decoder<String> for TextFormat {
     fn decode(&self, block: &Block, decoded: &mut Decoded<String>) -> Result<()> {
-        // Checking a whole block is several times faster than checking each of its lines.
+        // A block is a run of whole lines. Validating a whole block as UTF-8 is several times
+        // faster than validating each of its lines.
         let block_text = str::from_utf8(&block.bytes);
         for line in block.lines() {
             let text = match block_text {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::RecordError;
 
-/// How an input spells times and numbers, where their text is ambiguous.
+/// How an input writes times and numbers, where their text is ambiguous.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
@@ -192,8 +192,8 @@ impl<'de> Deserializer<'de> for Field<'de> {
         name: &str,
         visitor: V,
     ) -> Result<V::Value, RecordError> {
-        // A timestamp announces itself by this name, and is given its text in the standard
-        // spelling.
+        // `Timestamp` deserializes as a newtype with this reserved name. Its text is parsed by the
+        // input's locale here, and passed on in RFC 3339 form.
         if let Some(locale) = self.locale()
             && name == Spelling::SERDE_NAME
         {

@@ -1,4 +1,7 @@
 //! A serde serializer that flattens a nested record into one row of named columns.
+//!
+//! For example, `{id: 1, shop: {city: "Oslo"}}` becomes the columns `id` and `shop_city`. The CSV
+//! and PostgreSQL sinks both use this serializer.
 
 use std::fmt::{Display, Write};
 use std::ops::Range;
@@ -20,6 +23,7 @@ pub(crate) enum ValueKind {
     Null,
     /// Bytes, as two hexadecimal digits each.
     Bytes,
+    /// A nested value as JSON text. See `FlatRecord::whole`.
     Json,
 }
 
@@ -30,13 +34,14 @@ pub(crate) struct FlatRecord {
     text: String,
     /// The columns, as ranges of `text`.
     columns: Vec<Column>,
-    /// The index and the meaning of each column that holds [`LocalText`](crate::LocalText).
+    /// The index and the meaning of each column that holds [`LocalText`](crate::LocalText), which
+    /// is text such as `1.234,50` whose meaning depends on the input's locale.
     pub(crate) local: Vec<(usize, LocalMeaning)>,
     /// The names of the fields that hold lists or empty objects. List items have become unnamed
     /// columns.
     pub(crate) lists: Vec<String>,
     /// The names of the fields whose values are written as one JSON column instead of being
-    /// flattened.
+    /// flattened. The caller sets this list.
     pub(crate) whole: Vec<String>,
     /// The names of the fields that enclose the current value, joined by `_`.
     path: String,

@@ -1,7 +1,9 @@
 //! Finds a file's header and separator, guided by the fields that the record type asks for.
 //!
 //! A *title* is the name of a column as the file spells it. A *caption* is a line above the header,
-//! such as the name of a report.
+//! such as the name of a report. A title *matches* a field of the record type if the two are equal
+//! apart from letter case, spaces and punctuation. The file is read through `Blocks`, whose `head`
+//! returns the whole lines that have been buffered and whose `take` consumes bytes.
 
 use std::cmp::Reverse;
 
@@ -47,9 +49,9 @@ struct Candidate {
     titles: Vec<String>,
     /// The offset of the byte after the row.
     end: usize,
-    /// How many of the record type's fields the row names.
+    /// How many of the record type's fields have a matching title in the row.
     matches: usize,
-    /// How many of those fields the row spells exactly.
+    /// How many of those fields have a title that is identical to the field's name.
     exact: usize,
 }
 
@@ -62,7 +64,7 @@ struct Choice<'c> {
 }
 
 /// Returns the first `count` rows that are not blank when split at `separator`. Stops early after a
-/// row that names every field.
+/// row that matches every field.
 fn candidates(head: &[u8], separator: u8, fields: &Names<'_>, count: usize) -> Vec<Candidate> {
     let mut rows = tokenizer(head, separator);
     let mut row = ByteRecord::new();
@@ -120,9 +122,10 @@ fn column_values(rows: &[Candidate], column: usize) -> impl Iterator<Item = &str
 
 /// Returns whether the supposed header may be a caption, with the real header below it in `rest`.
 ///
-/// The real header has only words. If the supposed header names some fields, the real header must
-/// be the next row and name as many. Otherwise it must come soon, and start a column of numbers or
-/// dates.
+/// A row counts as the real header only if none of its cells is a number, a date or a missing
+/// value. If the supposed header matches some fields, the real header must be the next row and
+/// match at least as many. Otherwise it must be among the next `MAX_CAPTION_ROWS` rows, and have a
+/// column with only numbers or dates below it and none above it.
 fn has_header_below(header: &Candidate, rest: &[u8], fields: &Names<'_>) -> bool {
     let rows = candidates(rest, header.separator, &Names::default(), MAX_SEARCHED_ROWS);
     let is_header = |index: usize| {
@@ -146,7 +149,8 @@ fn has_header_below(header: &Candidate, rest: &[u8], fields: &Names<'_>) -> bool
     (0..rows.len().min(MAX_CAPTION_ROWS)).any(is_header)
 }
 
-/// Chooses the likeliest header. `candidates` has one list of rows for each separator.
+/// Chooses the likeliest header: the row with the most matches, then the most exact matches, then
+/// the most columns, and then the earliest. `candidates` has one list of rows for each separator.
 fn choose<'c>(candidates: &'c [Vec<Candidate>], fields: &Names<'_>) -> Option<Choice<'c>> {
     let searched_rows = if fields.is_empty() {
         1
@@ -168,6 +172,8 @@ fn choose<'c>(candidates: &'c [Vec<Candidate>], fields: &Names<'_>) -> Option<Ch
         });
     }
     let is_as_wide = |row: &Candidate| row.titles.len() >= best.titles.len();
+    // The first row wins over a better match below it, if it has as many columns and an exact
+    // title.
     if let Some(first) = rows.first()
         && is_as_wide(first)
         && first.exact > 0
@@ -177,6 +183,8 @@ fn choose<'c>(candidates: &'c [Vec<Candidate>], fields: &Names<'_>) -> Option<Ch
             is_doubtful: false,
         });
     }
+    // An earlier row with as many columns could be the header instead, unless it matches no field
+    // and the chosen row matches them all.
     let mut rows_above = rows.iter().take_while(|row| row.end < best.end);
     let is_doubtful =
         rows_above.any(|row| is_as_wide(row) && (row.matches > 0 || best.matches < fields.len()));
@@ -186,10 +194,13 @@ fn choose<'c>(candidates: &'c [Vec<Candidate>], fields: &Names<'_>) -> Option<Ch
     })
 }
 
-/// Revises the choice of header for records that are not structs. A map need not have the expected
-/// columns, so a single match may be a value in a row of data.
+/// Revises the choice of header for records that are not structs. A map's "fields" are the column
+/// names given to `expecting`. The file need not have those columns, so a single match may be a
+/// value in a row of data.
 fn revise_for_map<'c>(candidates: &'c [Vec<Candidate>], choice: Choice<'c>) -> Option<Choice<'c>> {
     let best = choice.row;
+    // Without field names, `choose` returns the first row, split at the separator that gives the
+    // most columns.
     let first = choose(candidates, &Names::default());
     if best.matches == 0 {
         return first;
@@ -231,7 +242,8 @@ fn read_candidates(
             .iter()
             .map(|&separator| candidates(blocks.head(), separator, fields, count))
             .collect();
-        // A live input must not wait for rows that could only confirm a good match.
+        // More rows may be slow to arrive, as on a pipe. So reading stops once the choice is good
+        // enough, such as a row that matches more than half of the fields.
         let is_good = choose(&rows, fields).is_some_and(|choice| {
             is_position_known
                 || choice.row.matches * 2 > fields.len()

@@ -1,7 +1,8 @@
 //! The CSV format, with any separator.
 //!
 //! The `csv` crate splits and quotes fields. The mapping to serde is implemented here, so that
-//! every error names its column, headers match loosely, and nested records can be written.
+//! every error names its column, header names match regardless of letter case and punctuation, and
+//! nested records can be written.
 
 pub(crate) mod field;
 pub(crate) mod flatten;
@@ -92,7 +93,7 @@ impl<T> Files<CsvFormat, T> {
         self
     }
 
-    /// Reads dates such as 03/04/2013 in this order.
+    /// States whether the day or the month comes first in dates such as 03/04/2013.
     pub fn dates(mut self, order: DateOrder) -> Self {
         self.format.locale.times.dates = Some(order);
         self
@@ -104,7 +105,8 @@ impl<T> Files<CsvFormat, T> {
         self
     }
 
-    /// Reads numbers such as 1.234,50.
+    /// Reads numbers with a comma before the decimals, and a dot or a space between thousands, such
+    /// as 1.234,50.
     pub fn decimal_comma(mut self) -> Self {
         self.format.locale.decimal_comma = true;
         self
@@ -120,7 +122,8 @@ impl<T> Files<CsvFormat, T> {
     }
 
     /// Writes text so that a spreadsheet does not take it for a formula. A `'` is put before a `=`,
-    /// `+`, `-` or `@` that starts the text, or that follows another separator or a line break.
+    /// `+`, `-` or `@` that starts the text, or that follows a line break or a comma, semicolon or
+    /// tab that is not the file's separator, since a spreadsheet may start a new cell there.
     /// Numbers stay as they are, and so does text that is just a negative number.
     pub fn for_spreadsheet(mut self) -> Self {
         self.format.is_for_spreadsheet = true;

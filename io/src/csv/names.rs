@@ -1,4 +1,8 @@
 //! Matches the titles of a file's columns to the fields that the record type asks for.
+//!
+//! A *title* is the name of a column as the file spells it. A title *matches* a field exactly if
+//! the two are identical apart from spaces around the title. It matches loosely if they have the
+//! same loose name: `Unit Price` and `unit_price` both have the loose name `unitprice`.
 
 use std::collections::{HashMap, HashSet};
 
@@ -7,6 +11,7 @@ use panewise_sdk::{Error, ErrorKind, Result};
 /// The names of the record type's fields.
 #[derive(Default)]
 pub(super) struct Names<'f> {
+    /// The fields as the record type spells them.
     exact: HashSet<&'f str>,
     /// The fields by their loose names. Each field comes with its position in the record type.
     by_loose_name: HashMap<LooseName, Vec<(usize, &'f str)>>,
@@ -16,7 +21,8 @@ pub(super) struct Names<'f> {
 #[derive(PartialEq, Eq, Hash)]
 struct LooseName {
     text: String,
-    /// Whether symbols have been kept in the text.
+    /// Whether symbols such as `$` have been kept in the text. A field's loose name keeps them if
+    /// the field has any, so a title is looked up both with and without its symbols.
     keeps_symbols: bool,
 }
 
@@ -64,8 +70,9 @@ impl<'f> Names<'f> {
     }
 
     /// Returns the field that a column is read into: the field with exactly that name, or else the
-    /// first field that differs only in letter case and punctuation and has no exact column of its
-    /// own. If a field's name has a symbol such as `$`, the title must have that symbol too.
+    /// first field that matches loosely and has no exact match among `titles`, which are all the
+    /// titles of the row. If a field's name has a symbol such as `$`, the title must have that
+    /// symbol too.
     fn field_for(&self, title: &str, titles: &HashSet<&str>) -> Option<&'f str> {
         self.exact.get(title.trim()).copied().or_else(|| {
             let by_loose_name = [false, true]
@@ -79,7 +86,8 @@ impl<'f> Names<'f> {
         })
     }
 
-    /// Returns how many fields a row names, and how many of those it spells exactly.
+    /// Scores a row as a possible header. Returns how many of the record type's fields are matched
+    /// by one of the row's titles, exactly or loosely, and how many are matched exactly.
     pub(super) fn count_in(&self, titles: &[String]) -> (usize, usize) {
         let titles = trimmed(titles);
         let named: HashSet<&str> = titles
@@ -89,10 +97,17 @@ impl<'f> Names<'f> {
         (named.len(), titles.intersection(&self.exact).count())
     }
 
-    /// Returns the name under which each column is presented to the record type. A column without a
-    /// title, or with a repeated title, gets its number as a suffix. A repeated title is an error
-    /// instead if the record type may read that column. `reads_only_listed_fields` says that the
-    /// record type reads no fields other than these.
+    /// Returns the name under which each column is presented to the record type: the field that its
+    /// title matches, or else the title itself. Columns are numbered from 1, and a third column
+    /// without a title is named `column_3`.
+    ///
+    /// If two columns get the same name, such as `price`, the first keeps the name. If the repeat
+    /// is the third column, it is renamed `price_3` when the record type has no field `price` (so
+    /// neither column is read), or when it has a field `price_3` (so it asks for the repeat).
+    /// Otherwise the header is an error, because it is not clear which column is meant.
+    ///
+    /// `reads_only_listed_fields` is false for a map that takes every column. A repeated name is
+    /// then always an error.
     pub(super) fn of_columns(
         &self,
         titles: &[String],
@@ -110,8 +125,9 @@ impl<'f> Names<'f> {
                 "{}_{number}",
                 if name.is_empty() { "column" } else { &name }
             );
-            let is_read = self.exact.contains(&*name) && !self.exact.contains(&*numbered);
-            if !is_read && (name.is_empty() || (taken.contains(&name) && reads_only_listed_fields))
+            // The record type reads this name, and has no separate field for a repeat of it.
+            let must_be_unique = self.exact.contains(&*name) && !self.exact.contains(&*numbered);
+            if !must_be_unique && (name.is_empty() || (taken.contains(&name) && reads_only_listed_fields))
             {
                 name = numbered;
             }

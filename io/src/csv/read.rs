@@ -1,4 +1,6 @@
-//! Decodes blocks of CSV.
+//! Decodes blocks of CSV. A *block* is a run of whole rows, and a *title* is the name of a column
+//! as the file's header spells it. A row that cannot be decoded becomes a *bad record*, which fails
+//! the job unless the pipeline sets such records aside.
 #![allow(unreachable_pub)]
 
 use std::ops::Range;
@@ -148,6 +150,8 @@ impl CsvDecoder {
             let line = first..end - bytes[first..end].iter().rev().take_while(is_break).count();
             start = end;
             if let Some((column, cause)) = find_bad_quoting(&bytes[line.clone()], &self.layout) {
+                // A badly quoted row that spans several lines may have swallowed good rows, so it
+                // always fails the job.
                 let is_fatal = memchr(b'\n', &bytes[line.clone()]).is_some();
                 decoded.bad.push(BadRecord {
                     bytes: line,
@@ -225,13 +229,15 @@ impl CsvDecoder {
 }
 
 /// Returns whether a row is blank or repeats the header, as happens where files have been
-/// concatenated. In a file with one column, a header cannot be told from a value, and `""` is how
-/// an empty value is written.
+/// concatenated. A file with one column is an exception in two ways. A repeated header cannot be
+/// told from a value, so it is kept. A row that is just `""` is kept too, since that is how an
+/// empty value is written.
 #[inline]
 fn holds_no_record(fields: Fields<'_>, layout: &Layout) -> bool {
     let count = fields.bounds.len();
     let titles = &layout.titles;
-    // The first byte alone shows that most rows hold a record.
+    // A row whose first byte is neither whitespace nor the header's first byte holds a record. This
+    // decides most rows.
     if let Some(first) = fields.iter().next().and_then(<[u8]>::first)
         && !first.is_ascii_whitespace()
         && titles.first().and_then(|title| title.as_bytes().first()) != Some(first)

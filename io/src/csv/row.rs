@@ -1,4 +1,8 @@
 //! A serde deserializer for one row, which tracks its column so that an error can name it.
+//!
+//! `Layout` describes the file. Its `titles` are the cells of the header, and its `names` are the
+//! same columns as the record type spells them, or empty if columns are read by position. It is
+//! `padded` if the file has spaces around its values, which are then removed.
 
 use std::ops::Range;
 
@@ -138,7 +142,7 @@ impl<'a> Row<'a> {
     }
 }
 
-/// Validates one field of a block that is not all UTF-8.
+/// Validates one field as UTF-8. This is needed only if the buffer around it is not all valid.
 #[cold]
 fn checked_utf8(field: &[u8]) -> Result<&str, RecordError> {
     str::from_utf8(field).map_err(|_| {
@@ -191,6 +195,7 @@ impl<'de> Deserializer<'de> for &mut Row<'de> {
         name: &'static str,
         visitor: V,
     ) -> Result<V::Value, RecordError> {
+        // A newtype with this reserved name is a `Timestamp`, which reads one column.
         if name == Spelling::SERDE_NAME {
             return self.decode_field(|field| field.deserialize_newtype_struct(name, visitor));
         }

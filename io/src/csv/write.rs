@@ -1,4 +1,8 @@
 //! Encodes records as CSV.
+//!
+//! `FlatRecord` flattens each record into named columns. In `CsvFormat`, `header` and `expected`
+//! hold the names that the user gave to the options `header` and `expecting`, and `columns` holds
+//! the file's columns, which the first record fixes.
 
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
@@ -37,8 +41,9 @@ impl CsvFormat {
             .from_writer(bytes)
     }
 
-    /// Returns the file's columns, given the first record. If the record has the expected columns,
-    /// the expected order is used, since any record may come first.
+    /// Returns the file's columns, given the first record. If the record has the same columns as
+    /// `expected`, the order of `expected` is used. Maps can list their columns in different
+    /// orders, and the file's order should not depend on which record arrives first.
     fn column_order(&self, first: &FlatRecord) -> Vec<String> {
         let names: Vec<String> = first.names().map(String::from).collect();
         let are_alike = |expected: &&Vec<String>| {
@@ -52,9 +57,9 @@ impl CsvFormat {
             .clone()
     }
 
-    /// Returns a field's bytes, with formulas escaped if the file is for a spreadsheet. A
-    /// spreadsheet may split at another separator than the file's, so each possible cell within the
-    /// field is escaped.
+    /// Returns a field's bytes, with a `'` before text that looks like a formula if the option
+    /// `for_spreadsheet` is set. A spreadsheet may split at another separator than the file's, so
+    /// each possible cell within the field is escaped.
     fn escaped_field<'a>(&self, (text, sort): (&'a str, ValueKind)) -> Cow<'a, [u8]> {
         if !self.is_for_spreadsheet || sort != ValueKind::Text {
             return text.as_bytes().into();

@@ -1,4 +1,7 @@
 //! Cuts a stream of bytes into blocks of whole records, without decoding them.
+//!
+//! One `Blocks` reads one *piece*, which is a whole file or a range of one. A `Place` is a position
+//! between two records: a byte offset, a line count and a CRC of the text before it.
 #![allow(unreachable_pub)]
 
 use std::io::{self, Read};
@@ -61,11 +64,11 @@ pub struct Blocks {
     pub(crate) place: Place,
     /// Whether positions are stored in checkpoints.
     is_durable: bool,
-    /// The position at which the next block must end, because a checkpoint counts the records of
-    /// that block.
+    /// The position at which the next block must end, after a restore. The checkpoint says how many
+    /// records of that block were emitted, so the block must be cut exactly as it was before.
     pub(super) forced_end: Option<Place>,
-    /// Whether the input may grow, so that the bytes after the last whole record are left for
-    /// later.
+    /// Whether the input may grow, so that the bytes after the last whole record are not returned.
+    /// They are read again when the file has grown.
     pub(super) is_growing: bool,
     /// Whether a record has exceeded the limit.
     pub(crate) overflowed: bool,
@@ -210,7 +213,7 @@ impl Blocks {
         }
     }
 
-    /// Reads up to a position that an earlier run reached, and passes the bytes to `take`. Fails
+    /// Reads up to a position that a checkpoint has stored, and passes the bytes to `take`. Fails
     /// unless the input is unchanged up to that position.
     pub(super) fn read_until(&mut self, place: Place, mut take: impl FnMut(Vec<u8>)) -> Result<()> {
         while self.place.offset < place.offset && (!self.buffer.is_empty() || self.read_more()?) {

@@ -1,5 +1,6 @@
-//! Implements [`Disk`] for an object store, so that files are read, staged and committed there in
-//! the same way as local files.
+//! Implements [`Disk`] for an object store, so that sources and sinks handle files there in the
+//! same way as local files. `Disk` is the trait for the file operations that a sink needs: it
+//! writes a hidden file, syncs it, and publishes it by renaming it.
 //!
 //! An object cannot be appended to or renamed. So a file that is being written is a folder of
 //! numbered objects, called *chunks*. Renaming the file joins the chunks into one object and then
@@ -49,6 +50,7 @@ struct Bucket {
 pub(crate) fn of(path: &Path) -> Result<Arc<dyn Remote>> {
     static BUCKETS: LazyLock<Mutex<HashMap<String, Arc<Bucket>>>> = LazyLock::new(Mutex::default);
     let text = path.to_string_lossy();
+    // The root is the text before the third slash, such as `s3://bucket`.
     let root = text.splitn(4, '/').take(3).collect::<Vec<_>>().join("/");
     // A question mark may be a wildcard, so only one with `name=value` after it starts a query.
     let has_query = text.split('?').skip(1).any(|rest| {
@@ -164,6 +166,7 @@ impl Disk for Bucket {
             .get(file)
             .cloned()
             .ok_or(io::ErrorKind::NotFound)?;
+        // Each open file may buffer an equal share of the memory budget.
         let share = (MAX_BUFFERED_BYTES / lock(&self.open).len().max(1)).min(PART_BYTES / 2);
         for piece in bytes.chunks(PART_BYTES / 2) {
             lock(&open_file).buffer.extend_from_slice(piece);
@@ -185,8 +188,9 @@ impl Disk for Bucket {
         }))
     }
 
-    /// Uploads the buffered bytes as the next chunk. The file's lock is held throughout, so a chunk
-    /// that a worker has begun to send exists when the coordinator's call returns.
+    /// Uploads the buffered bytes as the next chunk. The file's lock is held throughout, because
+    /// two threads may sync one file: the worker that writes it, and the thread that completes a
+    /// checkpoint. When either call returns, any upload that the other had begun has finished.
     fn sync(&self, file: &Path) -> io::Result<()> {
         let Some(open_file) = lock(&self.open).get(file).cloned() else {
             return Ok(());
@@ -211,8 +215,8 @@ impl Disk for Bucket {
     }
 
     /// Joins the chunks into the object `to`, unless that object exists. Chunks are removed only
-    /// after their object exists. So if the object does not exist after the chunks have been
-    /// listed, the list is complete.
+    /// after their object exists. So if the object still does not exist after the chunks have been
+    /// listed, no concurrent rename has removed a chunk from that list.
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         let chunks = self.chunks(from)?;
         let key = self.key(to)?;

@@ -1,5 +1,10 @@
 //! The traits that a file format implements. They are `pub` but not exported, so other crates
 //! cannot add formats.
+//!
+//! Input is decoded in *blocks*, which are runs of whole records. *Rejects* are records that cannot
+//! be decoded or encoded and are set aside (dead letters). A *packed* format, such as Parquet,
+//! cannot be appended to. Its encoded records are *staged* in a hidden file, and later packed,
+//! which converts them to the real format.
 #![allow(unreachable_pub)]
 
 use std::io;
@@ -43,7 +48,8 @@ pub trait Decoder<T>: Send + Sync + 'static {
 
 /// A file format that can be written.
 pub trait Encode<T>: Clone + Send + Sync + 'static {
-    /// The extension of part files.
+    /// The extension of part files, which are the files that a sink publishes in a folder while the
+    /// job runs.
     const EXTENSION: &'static str;
 
     /// Whether the encoded records must be [packed](Self::packer) to become a file.
@@ -84,6 +90,8 @@ pub(super) fn encode_or_reject<T, F: Encode<T>>(
     let start = bytes.len();
     match format.encode(records, bytes) {
         Ok(()) => return Ok(Vec::new()),
+        // `Failed` is the kind of error that a single record causes. Any other kind, such as a
+        // validation error for the schema, applies to all records.
         Err(error) if error.kind() == ErrorKind::Failed => bytes.truncate(start),
         Err(error) => return Err(error),
     }
@@ -113,7 +121,8 @@ pub trait Pack {
 /// The decoded content of one block.
 pub struct Decoded<T> {
     pub(super) records: Vec<T>,
-    /// The offset of each record in the block, if origins are wanted.
+    /// The offset of each record in the block, if the user has asked for each record's file and
+    /// line with `with_origin`.
     pub(super) starts: Option<Vec<usize>>,
     pub(crate) bad: Vec<BadRecord>,
 }
@@ -135,7 +144,8 @@ pub(crate) struct BadRecord {
     pub(crate) bytes: std::ops::Range<usize>,
     pub(crate) column: Option<String>,
     pub(crate) cause: String,
-    /// Whether the record may have swallowed good records, so that it cannot be set aside.
+    /// Whether the record may have swallowed good records, as an unclosed quote does. Such a record
+    /// always fails the job.
     pub(crate) is_fatal: bool,
 }
 

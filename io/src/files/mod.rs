@@ -4,9 +4,10 @@
 //! pattern -> pieces -> bytes (decompressed, UTF-8) -> blocks of whole records -> decoder
 //! ```
 //!
-//! A *piece* is a range of one file, and is the source's split. Large uncompressed files are cut
-//! into pieces that workers read in parallel. If a piece cannot be cut, or must stay in order, its
-//! blocks are decoded on several threads and put back in order.
+//! A *piece* is a range of one file, and is the source's split: the unit of input that one reader
+//! reads. A *pattern* is a glob. Large uncompressed files are cut into pieces that workers read in
+//! parallel. If a piece cannot be cut, or must stay in order, its blocks are decoded on several
+//! threads and put back in order.
 
 pub(crate) mod blocks;
 #[cfg(feature = "object-store")]
@@ -58,7 +59,7 @@ pub struct Files<F, T> {
 }
 
 impl<F: Default, T> Files<F, T> {
-    /// Names the file at `path`. For reading, the path may be a pattern such as
+    /// Names the file at `path`. For reading, the path may be a glob pattern such as
     /// `logs/2013-*.csv.gz`.
     pub fn new(path: impl AsRef<Path>) -> Self {
         Self {
@@ -72,7 +73,7 @@ impl<F: Default, T> Files<F, T> {
     }
 
     /// Names standard input. The input is bounded unless it is made [`unbounded`](Self::unbounded)
-    /// or replayed.
+    /// or replayed, which reads it in order as a stream with a watermark.
     pub fn stdin() -> Self {
         Self::new("-")
     }
@@ -93,8 +94,8 @@ impl<F, T> Files<F, T> {
         }
     }
 
-    /// Calls `note` with each record that is read and its file and line, so that a later step can
-    /// name them.
+    /// Calls `note` with each record that is read and its file and line, so that `note` can store
+    /// the origin in the record for a later step's error messages.
     pub fn with_origin(self, note: fn(&mut T, Origin)) -> Self {
         Self {
             note_origin: Some(note),

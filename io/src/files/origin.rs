@@ -1,4 +1,7 @@
 //! The file and line that a record came from.
+//!
+//! A *piece* is the range of a file that one reader reads. A reader counts lines only from the
+//! start of its piece.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};

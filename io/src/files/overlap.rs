@@ -8,13 +8,15 @@ use panewise_sdk::sink::OutputFiles;
 use super::is_standard;
 use super::stored::{MATCH_OPTIONS, is_pattern, is_remote, walk};
 
-/// Returns whether an input path or pattern includes a sink's files, now or on the next run.
+/// Returns whether an input path or glob pattern includes a sink's files, now or on the next run.
 pub fn would_read(input: &str, output: &OutputFiles) -> bool {
     let input = Path::new(input);
     let path = &output.path;
     let name = Path::new(input.file_name().unwrap_or_default());
     if output.is_folder {
-        // Part files have so many possible names that no pattern may match within their folder.
+        // The sink fills a folder with part files, whose names cannot be listed in advance. So any
+        // wildcard that applies to that folder counts as matching them. `part` is a stand-in for
+        // such a name.
         let part_file = path.join("part");
         if name == Path::new("**") {
             return would_match(input, &part_file) == Some(true);
@@ -22,7 +24,7 @@ pub fn would_read(input: &str, output: &OutputFiles) -> bool {
         return is_pattern(name)
             && would_match(&input.with_file_name("*"), &part_file) == Some(true);
     }
-    // A device can be both read and written.
+    // Standard output (the path `-`), a pipe or a device can safely be both read and written.
     if is_standard(path) || (path.exists() && !path.is_file()) {
         return false;
     }

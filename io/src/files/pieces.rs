@@ -1,5 +1,8 @@
-//! Divides the files of a pattern into pieces that can be read in parallel. A piece is the split of
-//! a file source.
+//! Divides the files that match a glob pattern into pieces that can be read in parallel. A *piece*
+//! is a range of one file, and is a file source's split: the unit of input that one reader reads.
+//!
+//! A piece is read in *blocks*, which are runs of whole records. A file's *stamp* is its size and
+//! modification time. A parameter named `limit` is the maximum size of a record, in bytes.
 #![allow(unreachable_pub)]
 
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
@@ -31,8 +34,8 @@ pub struct Piece {
     start: u64,
     /// `None` is the end of the file.
     end: Option<u64>,
-    /// How many threads read and decode ahead of the stage. With 0, the stage reads and decodes by
-    /// itself.
+    /// How many extra threads read and decode ahead of the worker that runs the source. With 0,
+    /// that worker reads and decodes by itself.
     pub(super) threads: usize,
     /// The read position, if checkpoints store one. The piece is then a whole file.
     pub(super) progress: Option<Progress>,
@@ -49,8 +52,9 @@ pub(super) struct Division {
     pub(super) workers: usize,
     /// Whether the pieces are read one after another, so that cutting files gains nothing.
     pub(super) ordered: bool,
-    /// Whether checkpoints store positions in the pieces. Files are then not cut, since a cut
-    /// depends on the parallelism and would move if an unread record were corrected.
+    /// Whether checkpoints store positions in the pieces. Files are then not cut, because a resumed
+    /// job must get the same pieces. A cut depends on the parallelism and on the file's size, which
+    /// changes if the user corrects a bad record that has not been read yet.
     pub(super) is_durable: bool,
     pub(super) min_piece_bytes: u64,
     pub(super) max_record_bytes: usize,
@@ -138,7 +142,8 @@ impl Piece {
         }
     }
 
-    /// Returns the unread part of the first `size` bytes of a file that may grow.
+    /// Returns the unread part of the first `size` bytes of a file that may grow. Unless
+    /// `is_complete` is set, a last line without a line break is left unread.
     pub(super) fn up_to(&self, size: u64, is_complete: bool) -> Self {
         let progress = Some(Progress {
             stamp: Some(Stamp::new(size, None)),
@@ -169,8 +174,9 @@ impl Piece {
         }
     }
 
-    /// Returns a reader from the offset `start` to the end of the piece. Bytes that are read from
-    /// the start of the file are converted to UTF-8.
+    /// Returns a reader from the offset `start` to the end of the piece. With a `start` of 0, the
+    /// bytes are converted to UTF-8. Any other `start` is used only for files that are UTF-8
+    /// already.
     fn bytes(
         &self,
         start: u64,
@@ -226,6 +232,8 @@ impl Piece {
             } else {
                 blocks.read_until(progress.start, drop)?;
             }
+            // If the checkpoint was taken partway through a block, that block must end where it did
+            // before.
             blocks.forced_end = (progress.end != progress.start).then_some(progress.end);
         }
         blocks.separator = separator;
@@ -250,6 +258,7 @@ impl Piece {
             return Ok(None);
         }
         Ok(match head {
+            // These are the byte-order marks of UTF-16, and then that of UTF-8.
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => None,
             [0xef, 0xbb, 0xbf, ..] => Some(3),
             _ => Some(0),
@@ -257,7 +266,8 @@ impl Piece {
     }
 
     /// Takes over the read position of a checkpoint's piece. Fails unless this piece starts with
-    /// the text that the earlier piece had read. The file may have moved.
+    /// the text that the earlier piece had read. The file may have moved. `is_done` says that the
+    /// earlier piece was read to its end, and the file must then have no further records.
     pub(super) fn resume<T>(
         &mut self,
         earlier: &Self,
@@ -268,8 +278,9 @@ impl Piece {
         let (Some(fresh), Some(progress)) = (self.progress.clone(), &earlier.progress) else {
             return Ok(());
         };
-        // A pipe can be read only once, so its reader does the check. A finished pipe gets no
-        // reader, and is checked here.
+        // The check reads the text again and compares its CRC. A file with the same path and stamp
+        // needs no check. A pipe can be read only once, so its reader does the check. A finished
+        // pipe gets no reader, and is checked here.
         let can_skip_check = if fresh.stamp.is_none() {
             !is_done
         } else {

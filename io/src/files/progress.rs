@@ -2,6 +2,9 @@
 //!
 //! Offsets count the text after decompression and conversion to UTF-8, so one form of position
 //! serves every kind of file.
+//!
+//! A file is decoded in *blocks*, which are runs of whole records. A checkpoint can fall within a
+//! block, so it stores the block's bounds and a count of its records.
 
 use panewise_sdk::Error;
 use serde::{Deserialize, Serialize};
@@ -27,14 +30,14 @@ pub(super) struct Progress {
     pub(super) start: Place,
     /// The end of that block.
     pub(super) end: Place,
-    /// How many of the block's records have been emitted. All of the block's rejects have been
-    /// reported.
+    /// How many of the block's records have been emitted. The block's rejects (records that could
+    /// not be decoded) are reported before any of its records, so they need no count.
     pub(super) given: usize,
     /// The file's size and modification time, or `None` for a pipe.
     pub(super) stamp: Option<Stamp>,
 }
 
-/// Returns the error for an input that differs from what a checkpoint has read.
+/// Returns the validation error for an input that differs from what a checkpoint has read.
 pub(super) fn changed() -> Error {
     let cause = "it has changed in the part that was read before the checkpoint";
     Error::refused("input_changed", cause).help(

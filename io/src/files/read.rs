@@ -1,4 +1,6 @@
-//! Implements [`Source`] for [`Files`]. Each split is a [`Piece`] of a file.
+//! Implements [`Source`] for [`Files`]. Each split (the unit of input that one reader reads) is a
+//! [`Piece`]: a whole file or a range of one. A piece is decoded in *blocks*, which are runs of
+//! whole records. *Rejects* are records that cannot be decoded (dead letters).
 
 use std::task::{Context, Poll};
 
@@ -20,8 +22,9 @@ impl<F, T> Files<F, T> {
         super::is_standard(&self.path) || self.path.metadata().is_ok_and(|file| !file.is_file())
     }
 
-    /// Returns whether the input gives new data each time it is opened. A bounded pipe is assumed
-    /// to give the same data again.
+    /// Returns whether the input gives new data each time it is opened. A pipe that is read as
+    /// bounded input is assumed to give the same data when the program is run again, as with
+    /// `cat file | program`.
     fn is_live(&self) -> bool {
         !self.bounded && self.is_pipe()
     }
@@ -35,12 +38,15 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
         let mut info = if self.bounded {
             SourceInfo::bounded()
         } else {
+            // The watermark does not move until the input ends.
             SourceInfo::unbounded(Watermark::None)
         };
         info.sequential = !self.bounded;
         info.finite = !self.is_live();
         info.target = Some(self.path.display().to_string());
+        // This function lets validation check that no sink writes files that this source reads.
         info.would_read = Some(super::would_read);
+        // Only this process can read a pipe.
         info.is_local = self.is_pipe() && !self.path.is_dir();
         if self.is_live() {
             info.rereading = Rereading::Never;
@@ -128,17 +134,21 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
 /// The reader of one piece.
 struct PieceReader<T, D> {
     piece: Piece,
+    /// The piece's decoded blocks, in order.
     supply: Supply<T, D>,
     /// The records of the current block that have not been emitted.
     records: std::vec::IntoIter<T>,
     /// Whether an earlier run has already emitted part of the next block.
     is_resuming: bool,
-    /// Whether the input is a pipe, so that waiting for it means that no input is available.
+    /// Whether the input is a pipe, so that a reader which waits for bytes has caught up with its
+    /// input.
     is_pipe: bool,
 }
 
 impl<T: Element, D: Decoder<T>> Reader<T, Piece> for PieceReader<T, D> {
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read> {
+        // Without checkpoints the piece has no position, so updates go to a throwaway value.
+        // `given` counts the emitted records of the block from `start` to `end`.
         let mut unused = Progress::default();
         let progress = self.piece.progress.as_mut().unwrap_or(&mut unused);
         if self.records.len() == 0 {
@@ -153,6 +163,8 @@ impl<T: Element, D: Decoder<T>> Reader<T, Piece> for PieceReader<T, D> {
             {
                 Poll::Ready(Some(parsed)) => parsed?,
                 Poll::Ready(None) => return Ok(Read::Done),
+                // `Read::Pending` says that the reader has caught up, so it may count as idle.
+                // `Read::Fetching` says that input exists but is not ready yet.
                 Poll::Pending if self.is_pipe && !self.supply.is_decoding() => {
                     return Ok(Read::Pending);
                 }
@@ -184,10 +196,13 @@ impl<T: Element, D: Decoder<T>> Reader<T, Piece> for PieceReader<T, D> {
         Ok(Read::More)
     }
 
+    /// Returns the piece with its current position, for a checkpoint.
     fn rest(&self) -> Piece {
         self.piece.clone()
     }
 
+    /// Stops reading a pipe when the job stops or drains. Returns true if blocks that were read
+    /// ahead must still be emitted, since a pipe cannot give them again.
     fn drain(&mut self) -> bool {
         self.is_pipe && self.supply.close()
     }

@@ -1,4 +1,6 @@
 //! Finds and opens files, either on this machine or, if a path is a URL, in an object store.
+//!
+//! A *pattern* is a glob, such as `logs/**/*.csv`. The path `-` is standard input or output.
 #![allow(unreachable_pub)]
 
 use std::fs::File;
@@ -27,8 +29,8 @@ pub trait Seekable: Read + Seek + Send {}
 
 impl<F: Read + Seek + Send> Seekable for F {}
 
-/// A file's size and modification time. While the stamp is unchanged, the file is assumed to be
-/// unchanged without being read.
+/// A file's size and modification time. If a file has the stamp that a checkpoint stored, a resumed
+/// job assumes that the file is unchanged, and does not read it again to check.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Stamp {
     pub(crate) bytes: u64,
@@ -54,7 +56,8 @@ pub(crate) struct Stored {
     pub(crate) open: Box<dyn Fn() -> io::Result<Box<dyn Seekable>> + Send + Sync>,
 }
 
-/// The operations that reading files needs from an object store.
+/// The operations that reading files needs from an object store. `Disk` has the operations for
+/// writing.
 pub(crate) trait Remote: Disk {
     /// Looks up a file.
     fn find(self: Arc<Self>, file: &Path) -> io::Result<Stored>;

@@ -1,5 +1,9 @@
 //! Decodes a piece's blocks into records, either on the stage's thread or ahead of the stage on
 //! other threads.
+//!
+//! A *piece* is the range of a file that one reader reads, and a *block* is a run of whole records.
+//! The *stage* is the chain of fused steps that starts with this source and runs on one thread.
+//! *Rejects* are records that cannot be decoded (dead letters).
 
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
@@ -29,8 +33,10 @@ pub(super) struct Parsed<T> {
 
 /// Decodes the blocks of one piece, and adds the file name and line to each error.
 pub(super) struct Parser<T, D> {
+    /// The piece, with the means to turn its line counts into line numbers of the file.
     file: Arc<Lines>,
     decoder: D,
+    /// The user's function that stores a record's file and line in the record, if there is one.
     note_origin: Option<NoteOrigin<T>>,
 }
 
@@ -47,6 +53,7 @@ impl<T, D: Decoder<T>> Parser<T, D> {
     }
 
     fn parse(&self, block: &Block) -> Result<Parsed<T>> {
+        // Expect one record for each line, but reserve no more than one for every 8 bytes.
         let capacity =
             ((block.end.lines - block.start.lines) as usize + 1).min(block.bytes.len() / 8);
         let starts = self
@@ -131,6 +138,7 @@ fn read_ahead<T: Element, D: Decoder<T>>(
     threads: usize,
 ) -> Result<mpsc::Receiver<PendingBlock<T>>> {
     let (mut queue, pending_blocks) = mpsc::channel(2 * threads);
+    // `Error::catch` turns a panic into an error.
     feed::spawn(move || match Error::catch(open) {
         Err(error) => {
             let (result_sender, pending) = oneshot::channel();
@@ -273,8 +281,8 @@ mod tests {
     use crate::files::pieces::{self, Division};
     use crate::{Csv, Text};
 
-    /// Reads a file in as many pieces as it allows, with blocks no larger than `limit`. Returns the
-    /// number of pieces, and all records and rejects.
+    /// Reads a file in as many pieces as it allows, with a record size limit of `limit`, which also
+    /// keeps the blocks that small. Returns the number of pieces, and all records and rejects.
     fn read_in_pieces<T, F: Decode<T>>(
         format: &F,
         content: &[u8],

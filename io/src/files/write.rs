@@ -2,8 +2,14 @@
 //!
 //! Workers encode in parallel and append whole records to a hidden file beside the target. When the
 //! job succeeds, the hidden file is synced and renamed, so a reader sees the old file or the new
-//! file and never a partial one. With checkpoints, the records must outlive the process, so the
-//! module `staged` stores them instead.
+//! file and never a partial one. With checkpoints, the records must outlive the process, so
+//! `StagedFile` stores them instead, in hidden files called *segments*. It is also used for an
+//! object store, and for a *packed* format such as Parquet, which cannot be appended to.
+//!
+//! An *attempt* is one run of the job, from a start or a restore. An *epoch* is what this sink's
+//! writers gave to one checkpoint, and the end of the job counts as the last checkpoint. `prepare`
+//! is called before each attempt. At each checkpoint, `seal` makes the output durable and then
+//! `commit` makes it visible.
 
 use std::fmt;
 use std::fs::File;
@@ -30,8 +36,8 @@ use crate::rejects::Rejects;
 /// The state that all writers of one sink share.
 #[derive(Clone, Default)]
 pub(super) struct Output {
-    /// The hidden file. It has its own lock, so that closing the sink never waits for a blocked
-    /// writer.
+    /// The hidden file of a job without checkpoints. It has its own lock, so that closing the sink
+    /// never waits for a blocked writer.
     staged: Arc<Mutex<Option<Partial>>>,
     open: Arc<Mutex<OpenOutput>>,
     /// The next serial number for a staged segment.
@@ -154,8 +160,8 @@ impl Output {
 }
 
 impl<F, T> Files<F, T> {
-    /// Returns the staged form of the output, if its records must outlive the process or cannot be
-    /// written as they arrive.
+    /// Returns the `StagedFile` that handles the output, if its records must outlive the process or
+    /// cannot be written as they arrive.
     fn staged_file(&self, attempt: &Attempt) -> Result<Option<StagedFile>>
     where
         F: Encode<T>,
@@ -266,6 +272,7 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
         }
     }
 
+    /// Returns a message if a finished job's output file has since been removed.
     fn vanished(&self, epoch: &Epoch<'_>, _: Timestamp) -> Option<String> {
         if !epoch.is_last {
             return None;
@@ -287,6 +294,8 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
         })
     }
 
+    /// Writes the header and the records that a `FileWriter` in another process of a cluster has
+    /// sent.
     fn receive(&self, bytes: Vec<u8>) -> Result<()> {
         let [Encoded(header), Encoded(records)] = Encoded(bytes).decode()?;
         self.output.append(&self.path, || Ok(header), &records)
@@ -311,8 +320,10 @@ impl<T: Element, F: Encode<T>> Sink<T> for Files<F, T> {
                 path: self.path.clone(),
                 is_folder: false,
             });
+            // The file becomes visible all at once, when the job ends.
             info.delivery = Delivery::Whole;
         } else {
+            // On a cluster, the writers send their output to the program that submitted the job.
             info.reach = Reach::Console;
         }
         info
@@ -334,7 +345,7 @@ impl<T: Element, F: Encode<T>> Sink<T> for Files<F, T> {
     }
 }
 
-/// One worker's writer for an output that is not staged.
+/// One worker's writer for an output that does not use `StagedFile`.
 struct FileWriter<F, T> {
     format: F,
     path: PathBuf,
@@ -343,6 +354,7 @@ struct FileWriter<F, T> {
     remote: Option<Remote>,
     /// A reused buffer for the encoded batch.
     bytes: Vec<u8>,
+    /// The records that the format cannot represent (dead letters).
     rejects: Rejects,
     records: PhantomData<fn(T)>,
 }

@@ -1,4 +1,9 @@
 //! A serde deserializer that assembles one row's nested values from their columns.
+//!
+//! Parquet stores each *leaf* of the schema's tree as one column, and a node's `leaves` are the
+//! columns under it. Each entry of a column has a *definition level*, which counts its optional and
+//! repeated ancestors that are present. A level below a node's `definition_level` means that the
+//! node is null, and a list has elements if the level is above the list's own.
 
 use std::fmt;
 
@@ -48,8 +53,8 @@ pub(super) struct ValueDeserializer<'a, 'b> {
     pub(super) columns: &'a mut Columns<'b>,
 }
 
-/// Formats a decimal, which is stored as an integer or as big-endian bytes. Returns `None` if it is
-/// out of range.
+/// Formats a decimal, which is stored as an integer or as big-endian bytes. `scale` is the number
+/// of digits after the point. Returns `None` if the decimal is out of range.
 fn decimal_text(value: &Value, scale: i32) -> Option<String> {
     let number = match value {
         Value::Int32(number) => i128::from(*number),

@@ -1,5 +1,9 @@
-//! Cursors over the columns of one row group. A column is fetched only when it is first needed. The
-//! module `schema` explains definition and repetition levels.
+//! Cursors over the columns of one row group. A column is fetched only when it is first needed. A
+//! `leaf` is the index of a column, since each leaf of the schema's tree is one column.
+//!
+//! Every entry of a column has two *levels*. The definition level counts the optional and repeated
+//! ancestors that are present, and so encodes nulls and empty lists. The repetition level is the
+//! depth of the list that the entry continues, and is 0 at the start of a row.
 
 use parquet::column::reader::ColumnReader;
 use parquet::data_type::ByteArray;
@@ -33,7 +37,8 @@ struct Column {
     reader: ColumnReader,
     /// The definition level of an entry that has a value.
     max_definition: i16,
-    /// The decoded entries that have not been taken, in reverse order. They end with a whole row.
+    /// The decoded entries that have not been taken, in reverse order. They never stop in the
+    /// middle of a row.
     entries: Vec<Entry>,
     /// How many rows have had an entry taken.
     rows_started: u64,
@@ -202,7 +207,7 @@ impl Columns<'_> {
     }
 
     /// Skips one value that is enclosed by `list_depth` lists. A value outside any list needs no
-    /// skipping, because the next row skips what is left of this row.
+    /// skipping, because `column` discards the unread entries of earlier rows.
     pub(super) fn skip(&mut self, leaves: std::ops::Range<usize>, list_depth: i16) -> Result<()> {
         if list_depth == 0 {
             return Ok(());

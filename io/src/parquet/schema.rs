@@ -38,6 +38,7 @@ pub(super) enum NodeKind {
 /// How a leaf's physical values are interpreted.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum LeafType {
+    /// The physical value as it is: a signed number, a boolean or bytes.
     Plain,
     Unsigned,
     Text,
@@ -52,7 +53,8 @@ pub(super) enum LeafType {
         precision: i32,
         /// The number of digits after the point.
         scale: i32,
-        /// The number of bytes, if that is fixed and so positive.
+        /// The number of bytes in each value of a fixed-length byte array. It is not positive for
+        /// other physical types.
         length: i32,
     },
 }
@@ -231,7 +233,8 @@ impl TreeBuilder {
     }
 
     /// Builds the node for the elements of a list. The list's `repeated` field normally wraps the
-    /// element. By the format's backward-compatibility rules, it is the element in older files.
+    /// element. In older files, which Parquet's backward-compatibility rules describe, the
+    /// `repeated` field is itself the element.
     fn list_element(
         &mut self,
         list: &Type,

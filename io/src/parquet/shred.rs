@@ -1,6 +1,10 @@
-//! Splits nested rows into columns, which Parquet calls shredding. A value that does not fit the
-//! schema fails here, and so never reaches a checkpoint. The module `schema` explains definition
-//! and repetition levels.
+//! Splits nested rows into columns, which Parquet calls shredding. Shredded rows are *staged* in
+//! hidden files, which checkpoints refer to, until the Parquet file is written. A value that does
+//! not fit the schema fails here, before it is staged.
+//!
+//! Every entry of a column has two *levels*. The definition level counts the optional and repeated
+//! ancestors that are present, and so encodes nulls and empty lists. The repetition level is the
+//! depth of the list that the entry continues, and is 0 at the start of a row.
 
 use panewise_sdk::checkpoint::Encoded;
 use panewise_sdk::time::Timestamp;
@@ -23,7 +27,7 @@ pub(super) struct ColumnBuffer {
     /// The bits of each value if values have a fixed size, and otherwise the length of each value
     /// in `bytes`.
     pub(super) numbers: Vec<i64>,
-    /// The concatenated values, if they are byte arrays.
+    /// The concatenated values, if they are byte arrays. `Encoded` wraps a `Vec<u8>`.
     pub(super) bytes: Encoded,
 }
 
@@ -144,8 +148,8 @@ fn has_ambiguous_day(text: &str) -> bool {
     text.ends_with('Z') || written_date.is_some_and(|date| day(date) != day(time))
 }
 
-/// Returns a decimal's digits as an integer, without the point. Returns `None` if the value is no
-/// number or would lose digits.
+/// Returns a decimal's digits as an integer, without the point. For example, 1.5 with a `scale` of
+/// 2 gives 150. Returns `None` if the value is no number or would lose digits.
 fn unscaled(value: Value, precision: i32, scale: i32) -> Option<i128> {
     let text = match value {
         Value::String(text) => text,

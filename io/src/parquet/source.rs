@@ -1,4 +1,5 @@
-//! The Parquet source. A split is a range of one file's row groups.
+//! The Parquet source. A *split*, which is the part of the input that one reader reads, is a range
+//! of one file's row groups.
 
 use std::collections::BTreeSet;
 use std::io::{BufReader, Read as _, Seek, SeekFrom};
@@ -38,7 +39,8 @@ pub struct ParquetSource<T> {
 }
 
 impl<T> ParquetSource<T> {
-    /// Reads the file at `path`, or the files that match a pattern such as `sales/**/*.parquet`.
+    /// Reads the file at `path`, or the files that match a glob pattern such as
+    /// `sales/**/*.parquet`.
     pub fn new(path: impl AsRef<Path>) -> Self {
         Self {
             path: path.as_ref().into(),
@@ -58,8 +60,8 @@ pub struct RowGroups {
     given: u64,
 }
 
-/// An open file whose clones each have their own position. It remains the same file if another file
-/// takes its name.
+/// An open file whose clones each have their own position. Reading continues from the original file
+/// even if another file is renamed to its path.
 #[derive(Clone)]
 struct SharedFile {
     file: Arc<Mutex<Box<dyn Seekable>>>,
@@ -140,7 +142,7 @@ fn open(path: &Path) -> Result<(SerializedFileReader<SharedFile>, Fingerprint)> 
     open().map_err(|error| damaged(path, error))
 }
 
-/// Returns the error for a file that has changed since the splits were made.
+/// Returns the validation error for a file that has changed since the splits were made.
 fn changed(path: &Path) -> Error {
     Error::refused(
         "input_changed",
@@ -156,6 +158,7 @@ impl<T: Element + DeserializeOwned> Source for ParquetSource<T> {
     fn info(&self) -> SourceInfo {
         let mut info = SourceInfo::bounded();
         info.target = Some(self.path.display().to_string());
+        // This function lets validation check that no sink writes files that this source reads.
         info.would_read = Some(crate::would_read);
         info
     }
@@ -178,6 +181,7 @@ impl<T: Element + DeserializeOwned> Source for ParquetSource<T> {
         for path in stored::expand(&self.path)? {
             let (file, stamp) = open(&path)?;
             let count = file.num_row_groups();
+            // Splits that are read one after another gain nothing from cutting a file.
             let parts = if request.ordered {
                 1
             } else {
@@ -194,6 +198,7 @@ impl<T: Element + DeserializeOwned> Source for ParquetSource<T> {
         Ok(splits)
     }
 
+    /// Fails unless the pattern matches the same, unchanged files as when the checkpoint was taken.
     fn resume(&self, splits: &mut Vec<Position<RowGroups>>, request: SplitRequest) -> Result<()> {
         let file_of = |split: &RowGroups| (split.path.clone(), split.stamp);
         let current: BTreeSet<_> = self.splits(request)?.iter().map(file_of).collect();
@@ -248,6 +253,7 @@ struct RowReader {
 }
 
 impl<T: DeserializeOwned> Reader<T, RowGroups> for RowReader {
+    /// Adds rows to `chunk`, the buffer for the source's output, as far as it has room.
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read> {
         let RowGroups {
             path,
@@ -278,6 +284,8 @@ impl<T: DeserializeOwned> Reader<T, RowGroups> for RowReader {
                     let rows_before: i64 =
                         earlier_groups.iter().map(|group| group.num_rows()).sum();
                     let row_number = rows_before.unsigned_abs() + row + 1;
+                    // The row becomes a dead letter, or fails the job if the pipeline does not set
+                    // such rows aside.
                     chunk.reject(Reject {
                         input: format!("{}, row {row_number}", path.display()),
                         line: None,
@@ -287,6 +295,8 @@ impl<T: DeserializeOwned> Reader<T, RowGroups> for RowReader {
                     })?;
                 }
                 Err(error @ AssembleError::MissingColumn(field)) => {
+                    // The field may be a Hive partition, which is stored only in a folder name:
+                    // `field=value`.
                     let is_partition = path.to_string_lossy().contains(&format!("{field}="));
                     let help = if is_partition {
                         "a folder's name is not read as a column, so write that column into the \

@@ -1,8 +1,8 @@
 //! Derives a record type's schema by deserializing one made-up value, and noting what the type asks
-//! for.
+//! for. This process is called a *trace*.
 //!
-//! If a type asks for text and rejects the empty string, the trace is repeated with a time and then
-//! with a number. A type that accepts the time is a timestamp.
+//! If a type asks for text and rejects the empty string, the trace is repeated with the text of a
+//! time and then with the text of a number. A type that accepts the time gets a timestamp column.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -48,7 +48,7 @@ struct Trace {
     /// The column that has just rejected its text.
     rejected_by: Option<String>,
     decimals: Decimals,
-    /// The decimals that no column has matched yet.
+    /// The entries of `decimals` whose paths the trace has not met yet.
     unused_decimals: Decimals,
     /// The current nesting depth.
     depth: usize,
@@ -202,6 +202,7 @@ impl Probe<'_> {
         visitor: V,
     ) -> Result<V::Value, TraceError> {
         let (value, fields) = self.children(names, true, |children| visitor.visit_seq(children))?;
+        // Serde lists a field's aliases among the names, so there are then more names than fields.
         if fields.len() != names.len() {
             return Err(TraceError::custom(format_args!(
                 "a field of `{}` has an alias, so its name is not known",
@@ -401,7 +402,8 @@ impl<'de> SeqAccess<'de> for Children<'_> {
         let Some(&name) = self.names.split_off_first() else {
             return Ok(None);
         };
-        // A map's key gets its own path, so that the map's path means the map's values.
+        // A list's elements and a map's values have the path of the list or map itself. A map's
+        // keys get `.key` added, so that declaring the map a decimal affects only its values.
         let path = if !self.is_named && name != "key" {
             self.path.into()
         } else if self.path.is_empty() {

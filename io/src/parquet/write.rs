@@ -1,6 +1,7 @@
-//! The Parquet format for writing. A Parquet file cannot be appended to, so its rows are staged as
-//! *frames* and packed into a file when they are complete. A frame is a length followed by one
-//! encoded [`ColumnBuffer`] for each column.
+//! The Parquet format for writing. A Parquet file cannot be appended to, so its rows are first
+//! *staged*: appended to a hidden file as *frames*. When the output file has all its rows, the
+//! frames are *packed*, which converts them to Parquet. A frame holds one batch of rows, as a
+//! length followed by one encoded [`ColumnBuffer`] for each column.
 
 use std::io;
 use std::sync::{Arc, OnceLock};
@@ -44,14 +45,15 @@ pub struct ParquetFormat {
 struct ResolvedSchema {
     root: Node,
     fields: Arc<Type>,
-    /// A checksum of the schema's text, which checkpoints store with staged rows.
+    /// A checksum of the schema's text, which checkpoints store with staged rows, so that a resumed
+    /// job can detect that the schema has changed.
     checksum: u32,
 }
 
 impl<T> Files<ParquetFormat, T> {
     /// Writes a text or number field as a decimal with `digits` digits, of which `scale` follow the
-    /// point. A value that would have to be rounded fails the job. Name a nested field with dots,
-    /// as in `order.price`.
+    /// point. A value that would have to be rounded fails the job, unless the pipeline reads the
+    /// sink's rejects (dead letters). Name a nested field with dots, as in `order.price`.
     pub fn decimal(mut self, field: impl Into<String>, digits: u8, scale: u8) -> Self {
         self.format
             .decimals

@@ -1,5 +1,6 @@
 //! Names the partition folders (`field=value/`) that a record's part file goes into, by Hive's
-//! convention.
+//! convention. A *part file* is one of the files that a sink publishes in its folder while the job
+//! runs.
 
 use std::fmt::{self, Write};
 use std::sync::Arc;

@@ -1,6 +1,13 @@
 //! File output that commits with checkpoints. Each worker appends to its own hidden files, called
 //! *segments*, and a checkpoint records how long each segment was at the barrier. A segment that is
-//! still open is stored as a list-state item, and a closed segment is a committable.
+//! still open is stored as a list-state item (writer state that a restore gives back). A closed
+//! segment is a *committable*: once the checkpoint is durable, it is renamed to a visible *part
+//! file*. For a single output file, all segments stay list-state items, and are joined when the job
+//! ends.
+//!
+//! An *attempt* is one run of the job, from a start or a restore. An *epoch* is what the sink's
+//! writers gave to one checkpoint: its `receipts` are the committables, and its `items` are the
+//! list-state items.
 //!
 //! A segment that an earlier attempt left open may be longer than the checkpoint records, and may
 //! still be growing if that attempt is alive. So such a segment is never renamed or truncated. Its
@@ -39,7 +46,7 @@ const SERIALS_PER_PROCESS: u64 = 10_000_000_000;
 struct SegmentId {
     /// The number of the attempt that created the file.
     attempt: u64,
-    /// That attempt's random token.
+    /// That attempt's random number, which tells it from an attempt of another job.
     token: u32,
     serial: u64,
 }
@@ -48,7 +55,8 @@ struct SegmentId {
 #[derive(Clone, Serialize, Deserialize)]
 struct Segment {
     id: SegmentId,
-    /// The first hidden file that held the segment's rows. The part file is named after that file.
+    /// The first hidden file that held the segment's rows, which differs from `id` once the rows
+    /// have been copied. The part file is named after that file.
     origin: SegmentId,
     /// How many bytes of the file the checkpoint covers.
     length: u64,
@@ -64,7 +72,7 @@ struct Segment {
     within: String,
     /// The part file's extension, which gives the format and the compression.
     extension: String,
-    /// See [`Encode::schema`].
+    /// The checksum of the rows' schema, for a format such as Parquet. See [`Encode::schema`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     schema: Option<u32>,
     /// The header that must precede the records, if the segment does not start with it.
@@ -99,6 +107,8 @@ impl Staging {
     }
 
     fn new_id(&self, attempt: &Attempt) -> SegmentId {
+        // `remote` is set only on a cluster, where each process has its own range of serial
+        // numbers.
         let first = attempt
             .remote
             .as_ref()
@@ -247,7 +257,8 @@ impl Staging {
     }
 
     /// Creates a hidden file that holds `start` and then the recorded bytes of each segment. With a
-    /// packer, the segments' bytes are packed first.
+    /// packer, the segments' bytes are first converted to a format that cannot be appended to, such
+    /// as Parquet.
     fn join(
         &self,
         attempt: &Attempt,

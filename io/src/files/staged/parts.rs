@@ -1,5 +1,10 @@
 //! A sink that writes a folder of part files. Each part file appears whole when a checkpoint covers
 //! it.
+//!
+//! Workers write rows to hidden files, called *segments*. A closed segment is a *committable*: it
+//! is renamed to a part file once its checkpoint is durable. An *attempt* is one run of the job,
+//! from a start or a restore, and has a random *token*. An *epoch* is what the sink's writers gave
+//! to one checkpoint: its `receipts` are the committables, and its `items` are the open segments.
 
 use std::collections::{BTreeSet, HashSet};
 use std::io;
@@ -22,9 +27,9 @@ use crate::files::{Files, is_standard};
 /// incomplete file, or a row twice.
 ///
 /// Each worker writes its own part files, each with the format's header. By default, every
-/// checkpoint publishes them all. With one of the rules below, a part file stays hidden until a
-/// checkpoint at which a rule closes it, or until the job stops or ends. Files whose names start
-/// with a dot are unfinished.
+/// checkpoint publishes them all. With `by_window`, `max_bytes` or `max_age`, a part file stays
+/// hidden until a checkpoint at which one of those rules closes it, or until the job stops or ends.
+/// Files whose names start with a dot are unfinished.
 ///
 /// ```no_run
 /// # use panewise::prelude::*;
@@ -212,6 +217,7 @@ impl<F, T> Parts<F, T> {
 }
 
 impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
+    /// Returns the number of the latest checkpoint that has a part file, or 0 if there is none.
     fn published(&self, disk: &dyn Disk) -> Result<u64> {
         let remote = remote(&self.staging.folder)?;
         Ok(self
@@ -240,8 +246,9 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
     }
 
     /// Checks that the open segments exist. A committable's hidden file disappears only by being
-    /// published, and a reader may then have taken the part file. So a missing committable is an
-    /// error only if the sink's folder has changed.
+    /// published, and a consumer may then have moved or deleted the part file. So a missing
+    /// committable is an error only if the sink now has another folder than the one that the
+    /// segment was written in.
     fn check(&self, epoch: &Epoch<'_>) -> Result<()> {
         self.staging.check_schema(&self.format, epoch)?;
         let mut needed = Encoded::decode_all::<Segment>(epoch.receipts)?;
@@ -252,8 +259,8 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
         )
     }
 
-    /// Reports a folder that has been removed. Readers may take every part file, but they have no
-    /// reason to remove the folder.
+    /// Reports a folder that has been removed. Consumers may move or delete every part file, but
+    /// they have no reason to remove the folder.
     fn vanished(&self, epoch: &Epoch<'_>, taken_at: Timestamp) -> Option<String> {
         let folder = &self.staging.folder;
         if is_remote(folder) || !epoch.attempt.disk.is_created_after(folder, taken_at) {
@@ -330,6 +337,7 @@ impl<F: Encode<T>, T: Element> Sink<T> for Parts<F, T> {
             path: self.staging.folder.clone(),
             is_folder: true,
         });
+        // The output becomes visible as each checkpoint is committed.
         info.delivery = Delivery::Staged;
         info
     }

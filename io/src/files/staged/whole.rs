@@ -1,9 +1,12 @@
-//! A single output file in a job with checkpoints. The file's segments outlive crashes, and are
-//! joined when the job ends.
+//! A single output file in a job with checkpoints. Workers write rows to hidden files, called
+//! *segments*, which outlive crashes and are joined when the job ends. An *epoch* is what the
+//! sink's writers gave to one checkpoint, and its `items` describe the segments. An *attempt* is
+//! one run of the job, from a start or a restore.
 //!
 //! Rows that are [appended](StagedFile::append) between checkpoints are not listed in any
-//! checkpoint. Each group of such rows is a hidden file that holds both the rows and their
-//! description, and is found by its name.
+//! checkpoint. They are the rejects (dead letters) that another sink finds during its commit, when
+//! the checkpoint has already been written. Each group of such rows is a hidden file that holds
+//! both the rows and their `Segment` records, and is found by its name.
 
 use std::io::{Read, Write};
 use std::path::PathBuf;
@@ -61,6 +64,7 @@ impl StagedFile {
             format,
             &self.staging,
             self.compression,
+            // There is no rolling policy, so the segments never become separate output files.
             None,
             PartitionFields::new(),
             attempt,
@@ -74,6 +78,7 @@ impl StagedFile {
         format: &impl Encode<T>,
         epoch: &Epoch<'_>,
     ) -> Result<()> {
+        // `restored` is the checkpoint that the attempt resumes from, or 0 for a fresh start.
         if epoch.attempt.restored == 0 {
             self.remove_appended(epoch.attempt)?;
         }
@@ -137,7 +142,8 @@ impl StagedFile {
         );
         let path = self.staging.folder.join(name);
         // In an object store the file is written under its final name. The write is atomic there,
-        // and a renamed file could not be read back through `Disk`.
+        // and `Disk` can read a file back only in the chunked form that it has before it is
+        // renamed.
         let unfinished = if is_remote(&path) {
             path.clone()
         } else {

@@ -1,4 +1,9 @@
 //! The writer that fills one worker's segments, and closes them by size, age or window.
+//!
+//! A *segment* is a hidden file of encoded records. A closed segment is handed to a checkpoint as a
+//! *committable*, and is renamed to a visible *part file* once that checkpoint is durable. A
+//! segment that is not committed yet is stored as writer state. An *attempt* is one run of the job,
+//! from a start or a restore.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -66,8 +71,10 @@ pub(super) struct SegmentWriter<F, T> {
     /// The segments that take no more records and have not become committables.
     closed: Vec<Segment>,
     watermark: Timestamp,
+    /// The wall-clock time of this writer's latest checkpoint.
     last_checkpoint: Option<Timestamp>,
     fields: PartitionFields<T>,
+    /// The records that the format cannot represent (dead letters).
     rejects: Rejects,
 }
 
@@ -162,6 +169,8 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
             .policy
             .and_then(|policy| policy.max_bytes)
             .unwrap_or(u64::MAX);
+        // The records do not fit. Halve them until they do, and start a new segment when even a
+        // single record does not.
         if open.size + bytes.len() as u64 > limit && !(is_new && records.len() == 1) {
             if records.len() == 1 {
                 self.close(open)?;
@@ -185,8 +194,8 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
         Ok(())
     }
 
-    /// Writes a segment's buffer to its file. Each flush writes one complete archive, so a
-    /// compressed segment is valid up to any flushed length.
+    /// Writes a segment's buffer to its file. Each flush writes one complete gzip member or zstd
+    /// frame, so a compressed segment is valid up to any flushed length.
     fn flush(&self, open: &mut OpenSegment) -> Result<()> {
         let OpenSegment {
             segment, buffer, ..
@@ -231,6 +240,8 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
 }
 
 impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
+    /// Adds a batch of records. The batch's `columns` hold each record's window, and control
+    /// messages such as watermarks.
     fn write(&mut self, Batch { values, columns }: Batch<T>) -> Result<()> {
         for (_, message) in &columns.control_messages {
             if let ControlMessage::Watermark(watermark) = *message {
@@ -263,12 +274,15 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
         Ok(())
     }
 
+    /// Hands the segments to a checkpoint. `snapshot.keep` stores a segment as writer state, and
+    /// `snapshot.commit` stores it as a committable.
     fn stage(&mut self, snapshot: &mut Snapshot) -> Result<()> {
         self.flush_all()?;
         self.last_checkpoint = Some(snapshot.now);
         for (partition, mut open) in std::mem::take(&mut self.open_segments) {
             let opened_at = *open.opened_at.get_or_insert(snapshot.now);
             let is_due = |policy: RollingPolicy| {
+                // The barrier asks for all files to be closed, as when the job stops or ends.
                 snapshot.barrier.closes
                     || policy == RollingPolicy::default()
                     || policy
@@ -296,6 +310,8 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
             return Ok(());
         }
         for mut segment in self.closed.drain(..) {
+            // A format such as Parquet cannot be appended to, so the rows are converted to it
+            // (packed) only now.
             if let Some(packer) = self.format.packer()? {
                 let disk = self.staging.disk(&self.attempt.disk)?;
                 let unpacked = self.staging.path(segment.id);
@@ -304,7 +320,7 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
                     .staging
                     .join(&self.attempt, &[], segments, Some(packer))?;
                 // The previous checkpoint may need the unpacked rows until this checkpoint is
-                // durable.
+                // durable, which is when `then` runs its callback.
                 snapshot.then(move || Ok(disk.remove(&unpacked)?));
             }
             if segment.checkpoint == 0 {
@@ -315,6 +331,9 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
         Ok(())
     }
 
+    /// Takes over the segments that the restored checkpoint kept as writer state, and treats them
+    /// as closed. The earlier attempt may have written past the recorded length, so only the
+    /// recorded bytes are ever copied.
     fn inherit(&mut self, items: &[Encoded]) -> Result<()> {
         let segments = Encoded::decode_all::<Segment>(items)?;
         let names = if segments.is_empty() {

@@ -1,4 +1,9 @@
-//! Compares the text of log files, whether they are compressed or not.
+//! Compares the text of log files, such as `app.log` and its rotated copies, whether they are
+//! compressed or not.
+//!
+//! An *archive* is a compressed file, and its *text* is its decompressed content. The *sample* of a
+//! text is a checksum of its first and last few kilobytes. A *poll* is one of the source's periodic
+//! scans of the files, and a `Found` is a file as the current poll has found it.
 
 use std::collections::HashMap;
 use std::io::{self, Read};
@@ -32,7 +37,9 @@ struct Archive {
     text_size: Option<u64>,
     /// The samples of the text, by the length of the prefix that each covers.
     samples: HashMap<u64, Option<u32>>,
+    /// The time of the first poll that saw the archive at this compressed size.
     first_used: Option<Timestamp>,
+    /// The time of the latest poll that asked about the archive.
     last_used: Option<Timestamp>,
 }
 
@@ -44,6 +51,8 @@ impl Contents {
         self.now = Some(now);
     }
 
+    /// Returns the cached facts about an archive. The archive is decompressed again if its size has
+    /// changed.
     fn archive(&mut self, file: &Found) -> io::Result<&mut Archive> {
         let cached = self.archives.remove(&file.identity);
         let mut archive = match cached {
@@ -61,7 +70,7 @@ impl Contents {
     }
 
     /// Returns whether a file is an archive that is still being written. An incomplete archive that
-    /// has stopped growing is damaged instead, which its reader reports.
+    /// has not grown for `SETTLE_TIME` is damaged instead, which its reader reports.
     pub(super) fn is_unfinished_archive(&mut self, file: &Found) -> io::Result<bool> {
         if !file.is_compressed() {
             return Ok(false);
@@ -134,7 +143,8 @@ pub(super) fn head(file: &Found) -> io::Result<Vec<u8>> {
     Ok(head)
 }
 
-/// Returns whether a file starts with the same lines over and over, as a heartbeat log does.
+/// Returns whether a file starts with the same lines over and over, as a log of identical heartbeat
+/// messages does.
 pub(super) fn repeats_itself(file: &Found) -> io::Result<bool> {
     let head = head(file)?;
     let mut line_ends = memchr::memchr_iter(b'\n', &head[..head.len() / 2]);

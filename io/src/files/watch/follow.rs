@@ -1,4 +1,11 @@
-//! Polls the logs of a followed source.
+//! Polls the logs of a followed source, which reads log files through their rotations, like
+//! `tail -F`.
+//!
+//! A *log* is a path that matches the source's path or glob, such as `app.log`. Its *live* file is
+//! the file at that path now, and its *numbered* files have names such as `app.log.1`. An *entry*
+//! (`Seen`) is what the source stores about one file, and the entry is an *input* if that file is
+//! to be read. A *poll* matches the entries to the present files, and its result is a `Survey`. A
+//! file's `Identity` is its inode and creation time.
 //!
 //! Listing a folder and reading its files is not atomic, and rotation may happen meanwhile. So a
 //! poll works on a copy of the entries, and counts only if no log was rotated while it ran.
@@ -17,7 +24,7 @@ use super::seen::{Found, Identity, Seen};
 use super::{Survey, Tracked, live_files, unreadable_at};
 use crate::files::stored::is_pattern;
 
-/// How often a poll is tried before the source waits for the next poll.
+/// How many times a poll is tried before the source waits for the next poll.
 const MAX_ATTEMPTS: usize = 3;
 
 /// What a followed source keeps between polls, apart from its entries.
@@ -28,12 +35,13 @@ pub(super) struct Follower {
     has_polled: bool,
 }
 
-/// The files of a source at one moment.
+/// The files of a source at one moment. This is unrelated to checkpoints.
 struct Snapshot {
     /// The files that match the source's path.
     live: HashMap<Identity, Found>,
     /// The files with numbered names, by the path of their log.
     numbered: BTreeMap<PathBuf, Vec<Found>>,
+    /// The cached file names of the logs' folders.
     listing: Listing,
 }
 
@@ -98,6 +106,7 @@ impl Follower {
         }
     }
 
+    /// Polls each log in turn, and combines the results.
     fn survey(
         &mut self,
         path: &Path,
@@ -114,6 +123,8 @@ impl Follower {
             let inputs = entries.iter().filter(|seen| seen.role.is_input());
             inputs.map(|seen| seen.identity).collect()
         };
+        // A log must not claim a live file or another log's input as one of its rotated files.
+        // Those files are reserved, and a log's own rotated files are released when its turn comes.
         let mut reserved: HashSet<Identity> = snapshot.live.keys().copied().collect();
         reserved.extend(logs.values().flat_map(|entries| inputs(entries)));
 
@@ -124,7 +135,9 @@ impl Follower {
                     reserved.remove(&own);
                 }
             }
-            // A source that has already waited for its only log has not missed any rotation.
+            // The numbered files of a new log were rotated earlier, and are not read. A source
+            // without wildcards that has polled before is an exception: it was already waiting for
+            // this log, so the numbered files are new input.
             let is_new_log = entries.is_empty() && !(self.has_polled && log == path);
             let mut unclaimed = snapshot.numbered[&log].clone();
             unclaimed.retain(|file| !reserved.contains(&file.identity));
@@ -155,8 +168,8 @@ impl Follower {
     }
 }
 
-/// Samples each live file at the size that it was found with. A sample changes only if the file is
-/// truncated or replaced.
+/// Samples each live file: computes a checksum of both ends of the bytes that it had when it was
+/// found. A sample changes only if the file is truncated or replaced.
 fn samples(live: &HashMap<Identity, Found>) -> io::Result<HashMap<Identity, Option<u32>>> {
     live.values()
         .map(|file| Ok((file.identity, file.sample(file.size)?)))

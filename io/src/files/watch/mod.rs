@@ -1,8 +1,12 @@
 //! A source for files that appear and grow while the job runs.
 //!
-//! The source has one split, which is a list of entries, one for each file that it has seen. Its
-//! reader *polls* four times a second: it finds each entry's file again, adds entries for new
-//! files, and then reads whatever is new.
+//! The source has one split (the unit of input whose position a checkpoint stores), which is a list
+//! of entries (`Seen`), one for each file that it has seen. Its reader *polls* four times a second:
+//! it finds each entry's file again, adds entries for new files, and then reads whatever is new.
+//!
+//! A *log* is a log file that the source follows through its rotations, such as `app.log`. A file
+//! is *live* if it matches the source's path or glob pattern. An *archive* is a compressed copy of
+//! a rotated file.
 
 mod content;
 mod follow;
@@ -32,7 +36,8 @@ use seen::{Found, Identity, Seen, find_live};
 const SETTLE_TIME: Duration = Duration::from_secs(2);
 
 /// How many of a log's latest files are remembered even after they have gone, since an archive of
-/// one may still turn up. A file that has been moved to another folder is held open for as long.
+/// one may still turn up. A file that has been moved to another folder is held open while it is
+/// among those latest files.
 const RECENT_LOGS: usize = 4;
 
 /// An unbounded source of the records of files that appear and grow. [`Files::watch`] and
@@ -48,10 +53,10 @@ pub struct Watch<F, T> {
 }
 
 impl<F, T> Files<F, T> {
-    /// Reads each file that matches the pattern, now or later, as a stream. A compressed file is
-    /// read when it has not changed for two seconds. A last line without a line break may be half
-    /// written, so the line waits and the job gives a notice, unless the files
-    /// [appear whole](Watch::whole_files).
+    /// Reads each file that matches the glob pattern, now or later, as a stream. A compressed file
+    /// is read when it has not changed for two seconds. A last line without a line break may be
+    /// half written, so the line is not read until its line break arrives, and the job prints a
+    /// notice, unless the files [appear whole](Watch::whole_files).
     pub fn watch(self) -> Watch<F, T> {
         Watch {
             files: self,
@@ -88,8 +93,10 @@ impl<T: Element, F: Decode<T>> Source for Watch<F, T> {
     type Split = Vec<Seen>;
 
     fn info(&self) -> SourceInfo {
+        // The source itself has no watermark.
         let mut info = SourceInfo::unbounded(Watermark::None);
         info.target = Some(self.files.path.display().to_string());
+        // This function lets validation check that no sink writes files that this source reads.
         info.would_read = Some(super::would_read);
         info
     }
@@ -153,9 +160,10 @@ impl Tracked {
 struct Survey {
     /// The entries that replace those of the previous poll.
     entries: Vec<Tracked>,
-    /// Descriptions of input that may have been lost. Each fails the job unless data loss is
-    /// allowed.
+    /// Descriptions of input that may have been lost. Each fails the job unless the job runs with
+    /// `--allow-data-loss`.
     losses: Vec<String>,
+    /// Messages for the person who operates the job.
     notices: Vec<String>,
     /// The followed logs whose live files must not be read yet.
     paused_logs: Vec<PathBuf>,

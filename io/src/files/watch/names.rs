@@ -1,4 +1,7 @@
 //! Recognizes the names that rotation gives to a log, and lists the files that have such names.
+//!
+//! A *log* is a log file that the source follows, such as `app.log`. A *numbered name* is the log's
+//! name with a counter or a date added, or a compression extension, or both.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
@@ -74,8 +77,9 @@ fn file_name(path: &Path) -> String {
     name.to_string_lossy().into_owned()
 }
 
-/// Returns whether a file may be a job's output. The output of a job that copies a log starts just
-/// as the log does, and must not be mistaken for a rotated copy.
+/// Returns whether a file may be a job's output. Output is a hidden file, a sink's published part
+/// file, or the file that standard output is redirected to. The output of a job that copies a log
+/// starts with the same bytes as the log, and must not be mistaken for a rotated copy.
 pub(super) fn may_be_output(found: &Found) -> bool {
     let name = file_name(&found.path);
     name.starts_with('.') || is_part(&name) || standard_output() == Some(found.identity)
@@ -126,5 +130,6 @@ impl Listing {
 
 fn regular_file(path: PathBuf) -> Option<Found> {
     let file = path.metadata().ok()?;
+    // `false` says that the file is not live, which means not matched by the source's own path.
     file.is_file().then(|| Found::new(path, &file, false))
 }

@@ -1,5 +1,12 @@
 //! The reader of a watched or followed source. It polls for changes, queues the files that have
 //! something new, and reads those files one at a time.
+//!
+//! A *watched* source reads each file that matches a glob. A *followed* source also tracks each log
+//! file through its rotations. An *entry* (`Seen`) is what checkpoints store about one file, and is
+//! an *input* if that file is to be read. A *poll* matches the entries to the present files
+//! (`Found`). A file is *live* if it matches the source's path, and *settled* once it has not
+//! changed for `SETTLE_TIME`. An *archive* is a compressed file. A *sample* is a checksum of both
+//! ends of a file's bytes.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -122,6 +129,8 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         if survey.must_wait {
             return Ok(());
         }
+        // `report_loss` fails the job unless data loss is allowed. `say` shows a notice to the
+        // person who operates the job.
         for loss in &survey.losses {
             chunk.report_loss(format_args!("{loss}"))?;
         }
@@ -149,7 +158,8 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
             self.has_reported_no_match = true;
             chunk.say(format!("no file matches {} yet", self.files.path.display()));
         }
-        // After a crash, only a checkpoint can tell that the log has been rotated since.
+        // Checkpoint as soon as the first log is found. A job that restarted without a checkpoint
+        // could not tell that the log had been rotated in the meantime.
         if self.follows() && !had_input && self.has_input() {
             chunk.attempt().ask_for_checkpoint();
         }
@@ -204,6 +214,8 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         let has_new_input = found.size > seen.size
             || !seen.is_read.whole_lines
             || (is_complete && !seen.is_read.to_end);
+        // A recent file that has been moved to another folder may still be written to, and can be
+        // reached only through its open handle.
         let is_moved_away = is_recent && found.handle.as_ref().is_some_and(is_linked);
         if is_complete && !has_new_input && !is_moved_away {
             seen.piece.handle = None;
@@ -250,6 +262,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
                  under a name that starts with a dot, or do not say that files appear whole",
             ));
         }
+        // The header may be only partly written, so an error counts only once the file has settled.
         if reader.is_err() && now < seen.observe(Some(found), now) + SETTLE_TIME {
             self.is_unsettled = true;
             return Ok(());
@@ -308,6 +321,8 @@ impl<T: Element, F: Decode<T>> Reader<T, Vec<Seen>> for Watcher<F, T> {
             self.poll(chunk)?;
         }
 
+        // `More` says that input is ready. `Fetching` says that input exists but must wait, so the
+        // source is not idle. `PendingUntil` says that the source has caught up.
         if self.current.is_some() || !self.queue.is_empty() {
             Ok(Read::More)
         } else if self.is_unsettled {
@@ -317,6 +332,7 @@ impl<T: Element, F: Decode<T>> Reader<T, Vec<Seen>> for Watcher<F, T> {
         }
     }
 
+    /// Returns the entries with their current read positions, for a checkpoint.
     fn rest(&self) -> Vec<Seen> {
         let mut entries = self.entries.clone();
         if let Some((file, reader)) = &self.current {

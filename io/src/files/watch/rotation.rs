@@ -1,10 +1,17 @@
 //! Accounts for the files of one followed log, which rotation renames, copies, truncates,
 //! compresses and removes.
 //!
-//! The *live file* is the file at the log's path. Every poll applies one rule. Each stored entry
-//! claims the one file that now has its content, first by identity and then by text. Any file with
-//! a numbered name that is left over, and is no older than the log was at the previous poll, has
-//! been rotated out between the two polls and is read from its start.
+//! A *log* is a log file's path, such as `app.log`, and the *live file* is the file at that path. A
+//! *numbered name* is one such as `app.log.1`. An *archive* is a compressed file, and a file's
+//! *text* is its decompressed content. A file's *identity* is its inode and creation time. An
+//! *entry* (`Seen`) is what the source stores about one file, and the entry's `Role` says whether
+//! the file is input to read, a copy of such input, or ignored. An entry *claims* a file when it is
+//! matched to that file. A *poll* is one scan of the files.
+//!
+//! Every poll applies one rule. Each stored entry claims the one file that now has its content,
+//! first by identity and then by text. Any file with a numbered name that is left over, and is no
+//! older than the log was at the previous poll, has been rotated out between the two polls and is
+//! read from its start.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -28,8 +35,12 @@ pub(super) struct LogPoll<'a> {
     pub(super) unclaimed: Vec<Found>,
     /// The files that belong to the source's other logs, or match the source's path.
     pub(super) reserved: &'a HashSet<Identity>,
+    /// The cached file names of the log's folder.
     pub(super) listing: &'a mut Listing,
+    /// The cache through which the texts of files are compared.
     pub(super) contents: &'a mut Contents,
+    /// The poll's result. Its `losses` describe input that may have been lost, and fail the job
+    /// unless data loss is allowed.
     pub(super) survey: &'a mut Survey,
     pub(super) now: Timestamp,
 }
@@ -38,10 +49,12 @@ pub(super) struct LogPoll<'a> {
 struct Before {
     /// The entry of the live file.
     live: Option<Seen>,
-    /// The time before which every file of the log is accounted for.
+    /// The log's latest known modification time. An unclaimed file that was last written before
+    /// this time is not new, and is left alone.
     horizon: Timestamp,
     /// The files that had entries.
     identities: HashSet<Identity>,
+    /// Whether any entry was for a file to read.
     has_input: bool,
 }
 
@@ -63,7 +76,8 @@ fn is_created_before(file: &Found, seen: &Seen) -> bool {
     }
 }
 
-/// Returns the text that an entry's file had when it was last opened.
+/// Returns the length and the checksum of the text that an entry's file had when it was last
+/// opened.
 fn known_text(seen: &Seen) -> Prefix {
     Prefix {
         size: seen.size,
@@ -78,7 +92,8 @@ impl LogPoll<'_> {
         let files = std::mem::take(&mut self.unclaimed);
         let first_recent = files.len().saturating_sub(RECENT_LOGS);
         for (index, file) in files.into_iter().enumerate() {
-            // The horizon excludes an older file, so it needs no entry.
+            // Later polls skip files that are older than the live file (see `Before::horizon`). So
+            // only the newest files need an entry that marks them as ignored.
             let live_file = self.live_file.as_ref();
             let is_new = live_file.is_some_and(|live| is_written_since(&file, live.modified));
             let is_empty_rotation = file.size == 0 && self.is_rotated_name(&file);
@@ -155,7 +170,8 @@ impl LogPoll<'_> {
     fn claim_by_identity(&mut self) -> io::Result<()> {
         for index in 0..self.entries.len() {
             let seen = &self.entries[index].seen;
-            // A copy is claimed last, because its original may need it.
+            // A copy's entry claims its file later. If the original has been truncated or removed,
+            // the original's entry must be able to claim the copy first.
             if seen.role == Role::Copy || seen.is_gone {
                 continue;
             }
@@ -209,7 +225,8 @@ impl LogPoll<'_> {
     }
 
     /// Returns whether a file's name shows that it has been rotated out of this log. An ambiguous
-    /// name does so once the log itself has been found under a name with the same template.
+    /// name, such as `app-2.log`, could be another log's. It counts once a file of this log has
+    /// been found under a name that differs only in its digits, such as `app-1.log`.
     fn is_rotated_name(&self, file: &Found) -> bool {
         let own = numbering(self.log, &file.path);
         let has_same_template = |entry: &Tracked| {
@@ -264,6 +281,8 @@ impl LogPoll<'_> {
         self.claim_matches(Match::Any, |seen| seen.role.is_input() && seen.has_unread())
     }
 
+    /// Looks for a copy of the given kind for each entry that has no file and that `applies_to`
+    /// selects.
     fn claim_matches(&mut self, kind: Match, applies_to: fn(&Seen) -> bool) -> io::Result<()> {
         for index in 0..self.entries.len() {
             let Tracked { seen, found } = &self.entries[index];
@@ -383,9 +402,11 @@ impl LogPoll<'_> {
             && !self.contents.starts_with_file(live_file, copy)?)
     }
 
-    /// Checks a copy that the live file still started with when the copy was made. If the log
-    /// repeats itself, the log would start with the copy after a truncation too. Reading then waits
-    /// for a visible truncation, and without one the job reports that lines may have been lost.
+    /// Checks whether the live file may have been truncated after it was copied, although it still
+    /// starts with all of the copy's text. That can happen if the log repeats the same lines,
+    /// because it refills with the same text. Reading of such a log pauses for `SETTLE_TIME`, in
+    /// case a poll sees the truncation. If none does, the job reports that lines may have been
+    /// lost.
     fn check_copy(&mut self, index: usize) -> io::Result<()> {
         let (Some(copy), Some(live_file)) = (self.entries[index].found.clone(), &self.live_file)
         else {
@@ -444,6 +465,8 @@ impl LogPoll<'_> {
         }
 
         // The file may be another log. It certainly is, if this log could not have produced it.
+        // `is_in_place` says that an existing entry has claimed the live file, so the live file has
+        // not been replaced.
         let is_in_place = self.live_index().is_some();
         let could_be_rotation = match (&before.live, &self.live_file) {
             (Some(seen), _) if is_created_before(file, seen) => false,
@@ -519,8 +542,8 @@ impl LogPoll<'_> {
         Ok(())
     }
 
-    /// Adds the live file if it is new, reports the files that have gone, and hands the entries to
-    /// the survey.
+    /// Adds the live file if it is new, reports the files that have gone, and adds the entries to
+    /// the poll's result.
     fn finish(mut self) -> io::Result<()> {
         let is_replaced = self.live_index().is_none();
         if is_replaced && let Some(live_file) = self.live_file.take() {
@@ -551,6 +574,8 @@ impl LogPoll<'_> {
         Ok(())
     }
 
+    /// Reports an entry whose file cannot be found: as a loss if the file may have had unread
+    /// lines, and as a notice if it was a live file that had been read in full.
     fn report_gone(&mut self, seen: &Seen) {
         let name = seen.piece.name();
         let had_lines = seen.is_live && seen.size > 0;
@@ -580,6 +605,7 @@ enum Match {
     Whole,
     /// The file starts with the entry's text.
     Start,
-    /// Nothing has been read of the entry's file, so any rotated file that is young enough matches.
+    /// Nothing has been read of the entry's file, so any rotated file matches that was last written
+    /// no earlier than the entry's file.
     Any,
 }

@@ -3,6 +3,10 @@
 //! A file is recognized by its *identity* (inode and creation time) and by a *sample*: a checksum
 //! of both ends of what the file held when it was last opened. So a renamed file is still known,
 //! and a file that only takes over another's name or inode is new.
+//!
+//! A *watched* source reads each file that matches a glob. A *followed* source also tracks each
+//! *log* (a log file such as `app.log`) through its rotations. A *poll* is one of the source's
+//! periodic scans of the files. An *archive* is a compressed file.
 
 use std::collections::HashMap;
 use std::fs::Metadata;
@@ -147,6 +151,7 @@ impl Seen {
             size: 0,
             sample: checksum(&[], 0),
             modified: found.modified,
+            // All of the zero bytes that the entry knows of have been read.
             is_read: ReadExtent::ALL,
             is_live: found.is_live,
             log: None,
@@ -158,8 +163,9 @@ impl Seen {
         }
     }
 
-    /// Returns when the file was last written, as far as that is known. Checkpoint format 1 has no
-    /// modification time for a file that was empty.
+    /// Returns when the file was last written, as far as that is known. Version 1 of the checkpoint
+    /// format stored `Timestamp::MIN` for a file that was empty. The creation time is used then or,
+    /// if that is unknown too, the latest possible time.
     pub(super) fn date(&self) -> Timestamp {
         let (_, created) = self.identity;
         if self.modified == Timestamp::MIN {
@@ -219,6 +225,7 @@ impl Seen {
     pub(super) fn mark_gone(&mut self) {
         let (_, created) = self.identity;
         // A truncated log keeps its inode, which now belongs to the entry for the new content.
+        // `u64::MAX` matches no file's inode.
         self.identity = (u64::MAX, created);
         self.piece.handle = None;
         self.is_live = false;
