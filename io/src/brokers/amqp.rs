@@ -47,7 +47,8 @@ use crate::service::{Address, UrlSyntax, permanent_error, runtime};
 /// A source of the messages in a queue. Its lag is the number of messages that are ready there.
 pub type AmqpSource<T> = Subscription<Amqp, T>;
 /// A sink that publishes persistent messages, and waits for the broker to confirm them. A message
-/// that is routed to no queue is rejected.
+/// that is routed to no queue goes to the sink's rejects (dead letters). If the routing key is the
+/// URL's, and so the same for all messages, the job fails instead.
 pub type AmqpSink<T> = Publication<Amqp, T>;
 
 /// The syntax of AMQP URLs.
@@ -71,7 +72,8 @@ pub struct Amqp {
     channel: Channel,
     /// A source's tasks, which are aborted when this is dropped.
     tasks: JoinSet<()>,
-    /// A signal that is given after each acknowledgement.
+    /// A signal that is given after each acknowledgement that a source sends. `consume` may wait
+    /// for it.
     acknowledged: Arc<Notify>,
     connection: Arc<Connection>,
 }
@@ -87,7 +89,8 @@ impl Drop for Amqp {
     }
 }
 
-/// Converts an error of `lapin` into a transient or a permanent error.
+/// Converts an error of `lapin` into a transient error, which is retried, or a permanent error,
+/// which is not.
 fn amqp_error(address: &Address, error: lapin::Error) -> Error {
     let cause = error.to_string();
     let mentions_any = |phrases: &[&str]| phrases.iter().any(|phrase| cause.contains(phrase));
@@ -134,6 +137,7 @@ fn amqp_uri(address: &Address) -> AMQPUri {
     };
     uri.authority.host = host.into();
     uri.authority.port = port;
+    // The heartbeat interval is in seconds.
     uri.query.heartbeat = Some(30);
     if let Some(user) = &address.user {
         uri.authority.userinfo.username = user.clone();
@@ -172,7 +176,8 @@ impl Amqp {
     }
 
     /// Fetches a queue's first message without starting a consumer. That message's delivery count
-    /// decides the first prefetch limit.
+    /// decides the first *prefetch limit*, which is the number of unacknowledged messages at which
+    /// the broker stops sending.
     async fn get_first(
         &mut self,
         address: &Address,
@@ -181,7 +186,7 @@ impl Amqp {
         let to_error = |error| amqp_error(address, error);
         match self.channel.basic_get(queue.clone(), Default::default()).await {
             Ok(first) => Ok(first.map(|message| message.delivery)),
-            // A stream is the only kind of queue that has no `basic.get`.
+            // A RabbitMQ stream is the only kind of queue that has no `basic.get`.
             Err(error) if error.to_string().contains("NOT_IMPLEMENTED") => Err(permanent_error(format_args!(
                 "`{queue}` is a stream, from which the job would miss all that arrives while it is stopped"
             ))
@@ -256,7 +261,7 @@ async fn report_lag(channel: Channel, queue: ShortString, events: WeakSender<Res
     }
 }
 
-/// Returns the number of messages to prefetch after this one.
+/// Returns the prefetch limit that is safe once `delivery` has arrived.
 ///
 /// When a job fails, a quorum queue counts one delivery for each message that the job has fetched,
 /// and it drops a message after 20 deliveries. So the more often a message has been delivered, the
@@ -287,8 +292,8 @@ fn message_event(delivery: Delivery) -> Event<u64> {
     }
 }
 
-/// Sends a queue's messages to `events`, starting with `first`. Raises the prefetch limit as soon
-/// as [`prefetch_after`] allows that.
+/// Sends a queue's messages to `events`, starting with `first`, which `get_first` has fetched.
+/// Raises the prefetch limit as soon as [`prefetch_after`] allows that.
 async fn consume(
     channel: Channel,
     queue: ShortString,
@@ -456,6 +461,8 @@ impl Publisher for Amqp {
                 let Some(limit) = size_limit(&error) else {
                     return Err(amqp_error(address, error));
                 };
+                // The broker has closed the channel. The oversized messages are rejected, and the
+                // error below makes the caller send the others again on a new connection.
                 for message in messages.extract_if(.., |message| message.payload.len() > limit) {
                     let size = message.payload.len();
                     let error = permanent_error(format_args!(

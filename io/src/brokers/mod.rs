@@ -27,18 +27,20 @@ pub use subscription::Subscription;
 /// The largest number of unacknowledged messages that a source asks its broker for.
 const MAX_PREFETCH: u16 = 8192;
 
-/// An event from a subscriber's connection. A `Tag` is what acknowledges a message.
+/// An event from a subscriber's connection. A `Tag` is the handle with which the source later
+/// acknowledges a message.
 #[allow(dead_code, reason = "each protocol uses only some of the variants")]
 pub enum Event<Tag> {
     /// A message to decode and emit.
     Message { message: Message, tag: Tag },
-    /// A message that is acknowledged without being emitted.
+    /// A message that is acknowledged without being emitted, because it is left over from a topic
+    /// that the job no longer reads.
     Skipped(Tag),
     /// The number of unacknowledged messages at which the broker now stops sending.
     Prefetch(usize),
     /// The number of messages that wait at the broker.
     Lag(u64),
-    /// A message for the user.
+    /// A notice for the person who operates the job.
     Notice(String),
 }
 
@@ -86,9 +88,11 @@ impl Rejection {
 pub struct SessionHistory {
     /// The random number that identifies the job at the broker, if the job has checkpoints.
     session_id: Option<u64>,
-    /// Whether the job has been resumed, or has lost a connection.
+    /// Whether the job may have connected before, because it has been resumed from a checkpoint or
+    /// has lost a connection.
     may_have_connected: bool,
-    /// The path of the URL that the job last subscribed with, if that is known.
+    /// The path of the URL that the job last subscribed with (for MQTT, the topic filter), if that
+    /// is known.
     previous_path: Option<Arc<str>>,
     /// Whether the job runs with `--allow-data-loss`.
     allows_data_loss: bool,
@@ -103,6 +107,8 @@ pub trait Subscriber: Sized + 'static {
     /// Whether the server sends unacknowledged messages again.
     const REREADING: Rereading;
     /// The number of unacknowledged messages at which the source asks for an early checkpoint.
+    /// Messages are acknowledged only after a checkpoint, and a broker stops sending when too many
+    /// are unacknowledged.
     const CHECKPOINT_THRESHOLD: usize;
     /// The handle that acknowledges a message, which is valid only on the message's connection.
     type Tag: 'static;
@@ -118,7 +124,8 @@ pub trait Subscriber: Sized + 'static {
     fn acknowledge(&mut self, tags: Vec<Self::Tag>) -> impl Future<Output = Result<()>>;
 
     /// Makes the connection pass on the messages that have arrived, and then close its channel of
-    /// events. Returns whether the protocol does so, which it must if its server cannot resend.
+    /// events. This is called when the job is stopped or drained. Returns `false` if the protocol
+    /// does not support it. A protocol whose server cannot resend messages must support it.
     fn begin_drain(&mut self) -> bool {
         false
     }

@@ -4,7 +4,8 @@
 //! `cert` and `key`. A source's topic may have the wildcards `+` and `#`.
 //!
 //! If the job has checkpoints, the broker keeps the source's session under the option `client_id`,
-//! or else under a random id that the checkpoints store. A message that was published with QoS 0
+//! or else under a random id that the checkpoints store. The session holds the subscription and the
+//! unacknowledged messages while the job is not running. A message that was published with QoS 0
 //! can be lost.
 //!
 //! ```no_run
@@ -77,7 +78,7 @@ pub struct Mqtt {
     published_count: usize,
     /// The largest packet that the broker accepts.
     max_packet_bytes: usize,
-    /// The [`ConnectionTask`], which is aborted when this is dropped.
+    /// The [`ConnectionTask`], which is aborted when this struct is dropped.
     _task: JoinSet<()>,
 }
 
@@ -89,7 +90,8 @@ struct Ack {
     reason: PubAckReason,
 }
 
-/// Converts an error of `rumqttc` into a transient or a permanent error.
+/// Converts an error of `rumqttc` into a transient error, which is retried, or a permanent error,
+/// which is not.
 fn mqtt_error(address: &Address, error: ConnectionError) -> Error {
     use ConnectReturnCode::{
         BadUserNamePassword, Banned, NotAuthorized, RefusedProtocolVersion,
@@ -161,6 +163,7 @@ impl NewConnection {
         } else {
             host.into()
         };
+        // A persistent session gets the expiry interval `u32::MAX`, which in MQTT means never.
         let is_persistent = session_id.is_some();
         let client_id = session_id.unwrap_or_else(|| {
             format!("{}-{:016x}", client_name(), RandomState::new().hash_one(()))
@@ -228,8 +231,8 @@ struct SourceState {
     events: EventSender<Publish>,
     /// The job's previous topic filter, for which the session may still hold messages.
     old_filter: Option<Arc<str>>,
-    /// The error for a lost session. It is reported only once the new subscription is in place, so
-    /// that the broker keeps messages for the next run.
+    /// The error to report if the broker no longer had the job's session. It is reported only once
+    /// the new subscription is in place, so that the broker keeps messages for the next run.
     lost_session_error: Option<Error>,
 }
 
@@ -289,7 +292,8 @@ impl ConnectionTask {
         Ok(())
     }
 
-    /// Passes a received message to the source. The packet, without its payload, is the tag.
+    /// Passes a received message to the source. The packet, without its payload, is the tag. The
+    /// source later acknowledges the message with that tag.
     async fn handle_message(&mut self, mut packet: Publish) {
         let Some(source) = &self.source else {
             return;
@@ -406,6 +410,7 @@ impl Mqtt {
         messages: &[Message],
         answers: &mut [Option<PubAckReason>],
     ) -> Result<()> {
+        // The argument `false` below is MQTT's retain flag.
         for Message { topic, payload } in messages {
             // If the connection has ended, `next_ack` returns the reason.
             _ = self
@@ -446,7 +451,8 @@ impl Subscriber for Mqtt {
             .session_id
             .map(|id| match address.option("client_id") {
                 Some(client_id) => client_id.to_owned(),
-                // This has 23 characters, which is the most that every broker must accept.
+                // Without its lowest four bits, the id has 15 digits. The client id then has 23
+                // characters, which is the most that every broker must accept.
                 None => format!("panewise{:015x}", id >> 4),
             });
         let connection = NewConnection::open(address, session_id).await?;
@@ -478,6 +484,7 @@ impl Subscriber for Mqtt {
             );
             _ = events.send(Ok(Event::Notice(notice))).await;
         }
+        // Retained messages are sent only for a new subscription, and not at each reconnection.
         let filter = Filter {
             retain_forward_rule: RetainForwardRule::OnNewSubscribe,
             ..Filter::new(&address.path, QoS::AtLeastOnce)

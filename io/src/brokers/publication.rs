@@ -1,5 +1,10 @@
-//! The sink for brokers and sockets. It waits until the server has accepted each batch, so that a
-//! checkpoint never covers a message that could still be lost.
+//! The sink for brokers and sockets. It sends each batch of elements, and waits until the server
+//! has accepted the batch, so that a checkpoint never covers a message that could still be lost.
+//! TCP is the exception, because it has no confirmations.
+//!
+//! A message that cannot be encoded, or that the server will never accept, goes to the sink's
+//! *rejects* (dead letters). An *attempt* is one run of the job, from a start or a restore until it
+//! ends or fails.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -50,6 +55,7 @@ impl<P: Publisher, T> Publication<P, T> {
     }
 }
 
+// `Publish` is the SDK's trait for committing staged output. This sink stages nothing.
 impl<P: Publisher, T: 'static> Publish for Publication<P, T> {}
 
 impl<P: Publisher, T: Element> Sink<T> for Publication<P, T> {
@@ -81,6 +87,7 @@ struct PublicationWriter<P, T> {
     publisher: Option<P>,
     codec: Arc<dyn Encode<T>>,
     topic: Option<TopicFn<T>>,
+    /// The function that shows a notice to the person who operates the job.
     notify: Notifier,
     rejects: Rejects,
 }
@@ -136,6 +143,8 @@ impl<P: Publisher, T> PublicationWriter<P, T> {
                         Some(publisher) => publisher,
                         None => address.with_timeout(P::connect(address)).await?,
                     };
+                    // A slow server first causes a notice, and counts as unreachable `MAX_OUTAGE`
+                    // later.
                     let timeout = async {
                         tokio::time::sleep(REQUEST_TIMEOUT * 2).await;
                         notify(&format!("messages wait for {address}"));

@@ -4,6 +4,12 @@
 //! reader does not resume from that count, because the broker itself resends every unacknowledged
 //! message. The connection outlives the reader, because the last checkpoint completes after the
 //! reader has ended.
+//!
+//! A *split* is the part of the input that one reader reads. This source has a single split, the
+//! `Session`. A *tag* is the handle that acknowledges a message on its connection. The receiving
+//! loop passes records, positions and requests to the reader by pushing them into a `Feeder`.
+//! `Feeder::wait` awaits a future, and fails if the reader is closed first. Its flag says whether
+//! having to wait means that the source has caught up with its input.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -33,9 +39,11 @@ const MAX_ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_secs(1);
 const STABLE_CONNECTION_TIME: Duration = Duration::from_secs(5);
 /// The total payload size above which messages are passed to the reader, however few they are.
 const MAX_UNFLUSHED_BYTES: usize = 1 << 20;
-/// The capacity of the channel of events, for a server that cannot resend messages.
+/// The capacity of the channel of events, for a server that cannot resend messages. It is small
+/// because a crash loses the messages in the channel.
 const SMALL_CHANNEL_CAPACITY: usize = 256;
-/// The number of messages after which the lag is reported while there is a backlog.
+/// The number of messages between two reports of the lag, while there is a backlog. The lag is the
+/// number of messages that wait at the broker or in this process.
 const LAG_REPORT_INTERVAL: u64 = 256;
 
 /// The source's position, which checkpoints store.
@@ -46,8 +54,8 @@ pub struct Session {
     id: u64,
     /// The number of messages that the current reader has received.
     count: u64,
-    /// The path of the URL, once the job has subscribed with it. A checkpoint of format 1 may lack
-    /// the path.
+    /// The path of the URL, once the job has subscribed with it. A checkpoint in version 1 of the
+    /// checkpoint format may lack the path.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     path: Option<Arc<str>>,
 }
@@ -68,13 +76,15 @@ struct AckRequest {
 pub struct Subscription<P, T> {
     url: Url,
     codec: Arc<dyn Decode<T>>,
-    /// Whether the job has checkpoints. `splits` and `resume` set these three flags for `open`.
+    /// Whether the job has checkpoints. `splits` and `resume` set this flag and the next two for
+    /// `open`.
     is_durable: AtomicBool,
     /// Whether the job has been restored from a checkpoint.
     is_resumed: AtomicBool,
     /// Whether the job runs with `--allow-data-loss`.
     allows_data_loss: AtomicBool,
-    /// The channel to the current receiver, unless that acknowledges messages as they arrive.
+    /// The channel to the current `MessageReceiver`. It is `None` if the receiver acknowledges
+    /// messages without waiting for checkpoints.
     ack_requests: Mutex<Option<UnboundedSender<AckRequest>>>,
     protocol: PhantomData<fn() -> P>,
 }
@@ -99,6 +109,7 @@ impl<P: Subscriber, T: Element> Source for Subscription<P, T> {
     type Split = Session;
 
     fn info(&self) -> SourceInfo {
+        // `Watermark::None` says that the source has no watermark of its own.
         let mut info = SourceInfo::unbounded(Watermark::None);
         info.rereading = P::REREADING;
         info.target = Some(self.url.path());
@@ -124,6 +135,7 @@ impl<P: Subscriber, T: Element> Source for Subscription<P, T> {
             .store(request.allows_data_loss, SeqCst);
         self.is_resumed.store(true, SeqCst);
         for split in splits {
+            // `rest` is the stored session. Each reader counts its messages from zero.
             split.rest.count = 0;
         }
         Ok(())
@@ -194,7 +206,8 @@ struct MessageReceiver<'a, P: Subscriber, T> {
     checkpoint_threshold: usize,
     /// The number of messages that the broker last said were waiting there.
     broker_backlog: u64,
-    /// The total payload size since the last flush for [`MAX_UNFLUSHED_BYTES`].
+    /// The total size of the payloads that have been emitted since this count last exceeded
+    /// [`MAX_UNFLUSHED_BYTES`].
     unflushed_bytes: usize,
     /// The tags of the unacknowledged messages on the current connection, oldest first.
     unacknowledged: VecDeque<P::Tag>,
@@ -315,6 +328,7 @@ impl<P: Subscriber, T: 'static> MessageReceiver<'_, P, T> {
         };
         // The last lag included the local backlog, which is discarded with the connection.
         self.feeder.push(Item::Lag(self.broker_backlog));
+        // `OutputClosed` means that the reader has been closed, or that the job is stopping.
         if error.kind() == ErrorKind::OutputClosed {
             if connection.subscriber.begin_drain() {
                 self.feeder.ignore_stop_signal();
@@ -334,7 +348,8 @@ impl<P: Subscriber, T: 'static> MessageReceiver<'_, P, T> {
             self.unflushed_bytes = 0;
             self.feeder.flush().await?;
         }
-        // Without checkpoints, messages are acknowledged when there is a pause, or else in bulk.
+        // If messages do not wait for a checkpoint, they are acknowledged whenever no event is
+        // queued, or else once `checkpoint_threshold` of them have accumulated.
         let min_count = if connection.events.is_empty() {
             1
         } else {
@@ -403,7 +418,8 @@ impl<P: Subscriber, T: 'static> MessageReceiver<'_, P, T> {
         Ok(())
     }
 
-    /// Decodes a message, and emits it as a record or as a reject.
+    /// Decodes a message, and emits it as a record or, if it cannot be decoded, as a reject (a dead
+    /// letter).
     fn emit(&mut self, message: &Message) -> Result<()> {
         let Message { topic, payload } = message;
         match self.codec.decode(topic, payload) {
@@ -414,7 +430,8 @@ impl<P: Subscriber, T: 'static> MessageReceiver<'_, P, T> {
                     self.session.count + 1,
                     self.address.hosts
                 );
-                // The codec's own error must be permanent, or the source would reconnect and retry.
+                // `reject_message` fails if the message did not cause the error. `into_refusal`
+                // makes that error permanent, since the source would otherwise reconnect and retry.
                 let reject = reject_message(error, input, payload)
                     .map_err(|error| error.into_refusal("refused_by_server"))?;
                 self.feeder.push(Item::Reject(reject.into()));

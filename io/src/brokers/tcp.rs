@@ -49,10 +49,12 @@ const MAX_LINE_BYTES: usize = 1 << 20;
 const MAX_CLIENTS: usize = 512;
 /// The pause after a failure to accept a connection.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
-/// The total time that a connection may be silent after a stop or a drain, before it is closed.
+/// The total time that a connection may be silent while the source is *draining*, before it is
+/// closed. The source drains when the job is stopped or drained: it emits the lines that have
+/// already arrived, since the peer will not send them again.
 const MAX_DRAIN_WAIT: Duration = Duration::from_millis(100);
-/// The bytes that are read from a connection after a stop or a drain. This is more than the
-/// operating system buffers for one connection.
+/// The most bytes that are read from a connection while the source is draining. This is more than
+/// the operating system buffers for one connection.
 const MAX_DRAIN_BYTES: usize = 16 << 20;
 
 /// A flag that becomes true when the source is stopped or drained.
@@ -102,8 +104,9 @@ async fn connect_to_server(address: &Address) -> Result<Box<dyn Socket>> {
     Ok(Box::new(socket))
 }
 
-/// Sends each line to `events`, until the peer closes the connection, or until the source is
-/// draining and everything that has arrived has been read.
+/// Sends each line to `events`, with the peer's address as its topic and with no acknowledgement
+/// tag, until the peer closes the connection, or until the source is draining and everything that
+/// has arrived has been read.
 async fn read_lines(
     socket: Box<dyn Socket>,
     peer: &str,
@@ -208,7 +211,8 @@ async fn accept_clients(
     mut drain_signal: DrainSignal,
 ) {
     let mut clients = JoinSet::new();
-    // Clients that may already have been waiting are still accepted after the drain has begun.
+    // After the drain has begun, clients that are waiting in the listen queue are still accepted,
+    // up to this number.
     let mut drain_accepts_left = MAX_CLIENTS;
     loop {
         let is_draining = *drain_signal.borrow();
@@ -277,6 +281,7 @@ fn tls_acceptor(address: &Address) -> Result<Option<TlsAcceptor>> {
 impl Subscriber for Tcp {
     const URL_SYNTAX: &'static UrlSyntax = &TCP;
     const REREADING: Rereading = Rereading::Never;
+    /// Lines never wait for a checkpoint, so this only limits how many empty tags accumulate.
     const CHECKPOINT_THRESHOLD: usize = 1024;
     type Tag = ();
 

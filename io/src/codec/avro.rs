@@ -33,8 +33,8 @@ const REGISTRATION_RETRIES: usize = 3;
 /// A codec for Avro values whose schemas are in a registry with Confluent's API.
 ///
 /// A record is decoded with the schema that it was written with, and is then deserialized by serde,
-/// so fields are matched by name. A time is read as its number. Schemas that refer to other schemas
-/// are not supported.
+/// so fields are matched by name. A date or a timestamp is read as the integer that Avro stores for
+/// it. Schemas that refer to other schemas are not supported.
 ///
 /// ```no_run
 /// # use panewise::io::codec::Avro;
@@ -50,7 +50,8 @@ pub struct Avro {
     schema: Option<String>,
     /// The schemas that have been fetched from the registry.
     schemas_by_id: Arc<RwLock<HashMap<u32, Arc<Schema>>>>,
-    /// The id that `schema` has been given under each subject.
+    /// The id that `schema` has been given under each subject. A *subject* is the name under which
+    /// the registry keeps the versions of a schema.
     ids_by_subject: Arc<RwLock<HashMap<String, u32>>>,
 }
 
@@ -109,8 +110,9 @@ impl Avro {
         }
     }
 
-    /// Calls [`Self::request_once`], with retries. An outage is waited out only once the registry
-    /// has supplied a schema, so that a wrong URL is reported at once.
+    /// Calls [`Self::request_once`], with retries. Once the registry has supplied a schema,
+    /// transient errors are retried for up to `MAX_OUTAGE`. Before that, only a registration is
+    /// retried, a few times, so that a wrong URL is reported at once.
     fn request(&self, path: &str, body: Option<&str>) -> Result<Option<RegistryResponse>> {
         let mut back_off = BackOff::default();
         let mut retries_left = if body.is_some() {
@@ -130,6 +132,7 @@ impl Avro {
                 }
                 retries_left -= 1;
             }
+            // A codec has no way to show a notice, so the closure discards the notice of the retry.
             std::thread::sleep(back_off.next_delay_within_limit(error, &|_| ())?);
         }
     }
@@ -164,7 +167,8 @@ impl Avro {
             200 => serde_json::from_str(&text)
                 .map(Some)
                 .map_err(|_| permanent_error(cause).help("check the registry's URL")),
-            // This 404 is the registry's own "not found". Any other 404 comes from a wrong URL, and
+            // This 404 is the registry's own answer that it lacks the schema or the subject. Any
+            // other 404, such as one from the registry's web framework, comes from a wrong URL and
             // says nothing about the record.
             404 if text.contains("error_code")
                 && !text.contains("RESTEASY")
@@ -172,6 +176,7 @@ impl Avro {
             {
                 Ok(None)
             }
+            // `Error::failed` makes a transient error, which may be retried.
             429 | 500.. => Err(Error::failed(cause)),
             _ => Err(permanent_error(cause)
                 .help("check the registry's URL, the password, and that the schema is compatible")),

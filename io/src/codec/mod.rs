@@ -45,8 +45,8 @@ pub trait Encode<T>: Send + Sync + 'static {
         self.encode(topic, key, bytes)
     }
 
-    /// Formats a value as text. If this returns text, a value for which `encode` fails with a
-    /// [`bad_record`] error can go to the sink's rejects (dead letters).
+    /// Formats a value as text for a dead letter. If this returns text, a value for which `encode`
+    /// fails with a [`bad_record`] error can go to the sink's rejects (dead letters).
     fn show(&self, _value: &T) -> Option<String> {
         None
     }

@@ -1,6 +1,9 @@
 //! The Kafka source's work other than reading: discovering partitions, checking topic ids, and
 //! committing offsets to the consumer group. Each request runs on a short-lived thread, so that an
 //! unreachable cluster does not block the job.
+//!
+//! A *split* is the part of the input that one reader reads, here one partition. An *attempt* is
+//! one run of the job, from a start or a restore until it ends or fails.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -62,7 +65,7 @@ struct GroupOffset {
 /// The state of one source's background requests.
 pub(super) struct BackgroundTasks {
     pub(super) cluster: Cluster,
-    /// Messages for the user, which the next reader that checks its status passes on.
+    /// Notices for the user. Each reader periodically takes them and passes them to the runner.
     pub(super) notices: Mutex<Vec<String>>,
     /// The splits for partitions that have been discovered and not yet handed to the runner.
     new_splits: Mutex<Polled<Vec<PartitionSplit>>>,
@@ -97,7 +100,8 @@ impl BackgroundTasks {
     }
 
     /// Returns splits for the partitions that the last search found and that are not `known`.
-    /// Starts the next search if it is due, without waiting for it.
+    /// Starts the next search if it is due, without waiting for it. A search covers the URL's
+    /// topics and those that match the regular expression `pattern`.
     pub(super) fn discover(
         self: &Arc<Self>,
         pattern: Option<String>,
@@ -123,7 +127,8 @@ impl BackgroundTasks {
     }
 
     /// Returns a message for the user if the last answer shows the split's topic with another id.
-    /// Starts the next request if it is due, without waiting for it.
+    /// That means that the topic has been deleted and created again. Starts the next request if it
+    /// is due, without waiting for it.
     pub(super) fn check_topic_id(
         self: &Arc<Self>,
         split: &PartitionSplit,
@@ -145,6 +150,7 @@ impl BackgroundTasks {
     /// Commits the splits' offsets to the consumer group, waiting at most [`MAX_COMMIT_WAIT`].
     pub(super) fn commit_offsets(self: &Arc<Self>, splits: &[PartitionSplit]) {
         let mut offsets = lock(&self.group_offsets);
+        // `is_gone` marks a partition that has left the input, and `next` is the offset to read.
         for split in splits.iter().filter(|split| !split.is_gone) {
             let Some(offset) = split.next else { continue };
             let has_moved = offsets
@@ -168,7 +174,8 @@ impl BackgroundTasks {
         }
     }
 
-    /// Runs the thread that commits offsets, and reports its first failure to the user.
+    /// Commits the uncommitted offsets, on the thread that `commit_offsets` starts. Only the
+    /// source's first failure is reported to the user.
     fn run_commit(&self) {
         if let Err(error) = self.commit_uncommitted()
             && !self.has_reported_commit_failure.swap(true, SeqCst)

@@ -1,4 +1,8 @@
 //! Creates librdkafka's clients, collects their events, and queries the cluster's metadata.
+//!
+//! A *client* here is a librdkafka consumer, producer or admin client. `Error::failed` and
+//! `Address::unreachable` make transient errors, which may be retried. `permanent_error` and
+//! `Error::refused` make errors that are never retried.
 
 use std::collections::HashMap;
 use std::ops::Deref;
@@ -44,7 +48,8 @@ pub(super) struct ClientEvents {
     pub(super) broker_error: Mutex<Option<BrokerError>>,
     /// The first delivery error that was not caused by the content of the records.
     pub(super) delivery_error: Mutex<Option<KafkaError>>,
-    /// The records in batches that were rejected for their content: the reason, by record id.
+    /// The error code for each record in a Kafka batch that the cluster or the client rejected for
+    /// its content. The key is the id that the sink attached to the record when sending it.
     pub(super) rejected: Mutex<HashMap<usize, Code>>,
     /// The last stable offset of each partition whose broker is up, from the latest statistics.
     pub(super) stable_offsets: Mutex<Option<HashMap<TopicPartition, i64>>>,
@@ -85,7 +90,8 @@ impl ClientContext for ClientEvents {
 impl ConsumerContext for ClientEvents {}
 
 impl ClientEvents {
-    /// Notes that the record with this id has not been delivered.
+    /// Notes that the record with this id has not been delivered. An error that a record's content
+    /// has caused goes to `rejected`, and any other to `delivery_error`.
     pub(super) fn add_delivery_failure(&self, record_id: usize, error: &KafkaError) {
         match error.rdkafka_error_code() {
             Some(
@@ -221,8 +227,8 @@ pub(super) fn create_consumer(
     let group_id = client_name();
     let defaults = [
         ("group.id", group_id.as_str()),
-        // These three apply to each partition. They keep a partition with a full queue from
-        // waiting long for a partition that is idle.
+        // The next three settings apply to each partition. They keep a partition with a full queue
+        // from waiting long for a partition that is idle.
         ("queued.max.messages.kbytes", "8192"),
         ("fetch.queue.backoff.ms", "5"),
         ("fetch.wait.max.ms", "100"),
@@ -237,7 +243,8 @@ pub(super) fn create_consumer(
     create_client(address, &defaults, &[&always_fixed, fixed].concat())
 }
 
-/// A client for the cluster's metadata, offsets and commit markers, as opposed to the job's data.
+/// A client for the cluster's metadata, offsets and commit markers, as opposed to the job's data. A
+/// *commit marker* records how much of a sink's output has been written.
 pub(super) struct Cluster {
     pub(super) address: Address,
     pub(super) client: DropInBackground<BaseConsumer<ClientEvents>>,
@@ -335,7 +342,7 @@ impl Cluster {
             match look_up(request.clone()) {
                 Ok(found) => break found,
                 // The cluster has just listed these partitions, so the likely cause of an error is
-                // a leader election. Refresh the metadata and try again.
+                // the election of a partition's leader. Refresh the metadata and try again.
                 Err(_) if start.elapsed() < timeout => {
                     std::thread::sleep(Duration::from_millis(200));
                     self.partitions(None)?;

@@ -1,6 +1,7 @@
 //! The compacted topic that holds each Kafka sink's commit marker, with the sink's id as the key.
 //!
-//! A commit marker says how much of a sink's output has been written. See
+//! A commit marker says how much of a sink's output has been written. It is written in the same
+//! transaction as that output, and is unrelated to Kafka's own transaction markers. See
 //! [`crate::service::outbox`].
 
 use std::time::{Duration, Instant};
@@ -29,8 +30,8 @@ pub(super) fn ensure_topic(cluster: &Cluster) -> Result<()> {
         return Ok(());
     }
     let admin = create_admin_client(&cluster.address)?;
-    // A replication factor of -1 is the cluster's default. Short segments keep the topic quick to
-    // read, because the active segment is never compacted.
+    // A replication factor of -1 is the cluster's default. Segments of one hour keep the topic
+    // quick to read, because the active segment is never compacted.
     let topic = NewTopic::new(MARKER_TOPIC, 1, TopicReplication::Fixed(-1))
         .set("cleanup.policy", "compact")
         .set("segment.ms", "3600000");
@@ -63,16 +64,19 @@ pub(super) fn ensure_topic(cluster: &Cluster) -> Result<()> {
 
 /// Returns the last marker of a sink that can be read without waiting for open transactions.
 pub(super) fn peek(address: &Address, sink_id: &str) -> Result<Option<CommitMarker>> {
+    // A minimum end offset of 0 never waits, so there is no notice to show.
     read_marker(address, sink_id, 0, &|_| ())
 }
 
-/// Returns a sink's last marker. Another sink's open transaction can hide that marker, so this
-/// waits for all transactions that have begun.
+/// Returns a sink's last marker. Another sink's open transaction can hide that marker, because a
+/// `read_committed` consumer stops at the first open transaction. So this waits for all
+/// transactions that have begun, and tells the user through `notify` if that takes long.
 pub(super) fn latest(
     address: &Address,
     sink_id: &str,
     notify: &dyn Fn(&str),
 ) -> Result<Option<CommitMarker>> {
+    // Under `read_uncommitted`, the end offset includes the records of open transactions.
     let cluster = Cluster::new(address.clone(), &[("isolation.level", "read_uncommitted")])?;
     read_marker(address, sink_id, end_offset(&cluster)?, notify)
 }

@@ -1,5 +1,8 @@
 //! The source's splits, one for each Kafka partition: which partitions exist, where each starts and
 //! ends, and whether each still matches what a checkpoint says about it.
+//!
+//! A *split* is the part of the input that one reader reads. A checkpoint stores a `Position` for
+//! each split, whose field `rest` is the split's unread part.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -34,19 +37,21 @@ pub enum Bound {
 pub struct PartitionSplit {
     #[serde(rename = "place")]
     pub(super) partition: TopicPartition,
-    /// The next offset to read. A checkpoint of format 1 may lack it if no record had been read.
+    /// The next offset to read. A checkpoint in version 1 of the checkpoint format may lack it if
+    /// no record had been read.
     pub(super) next: Option<i64>,
     /// The offset before which a bounded source stops.
     pub(super) end: Option<i64>,
     /// The topic's id, unless the cluster has no ids.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) topic_id: Option<TopicId>,
-    /// Whether the user has accepted the loss of the partition. A partition that later has the same
-    /// topic and number then counts as a new one.
+    /// Whether the partition has left the input, and the user has accepted that with
+    /// `--allow-data-loss`. A partition that later has the same topic and number then counts as a
+    /// new one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_gone: bool,
     /// Whether the partition has just been discovered. It is then read from whatever its first
-    /// offset is when it is opened, even if `next` has expired by then.
+    /// offset is when it is opened, even if retention has deleted the record at `next` by then.
     #[serde(skip)]
     pub(super) is_new: bool,
 }
@@ -64,7 +69,8 @@ impl PartitionSplit {
         topic
     }
 
-    /// Returns a message for the user if the split's topic has a different id in `current_ids`.
+    /// Returns a message for the user if the split's topic has a different id in `current_ids`,
+    /// which means that the topic has been deleted and created again.
     pub(super) fn recreated_topic_message(
         &self,
         current_ids: &BTreeMap<String, TopicId>,
@@ -85,7 +91,7 @@ impl PartitionSplit {
     }
 }
 
-/// Returns the partitions that these splits read or have read.
+/// Returns the partitions that these splits read or have read, except those that are gone.
 pub(super) fn known_partitions(splits: &[Position<PartitionSplit>]) -> BTreeSet<TopicPartition> {
     splits
         .iter()
@@ -104,8 +110,8 @@ impl Cluster {
             .filter(|topic| !topic.is_empty())
     }
 
-    /// Returns the sorted partitions of the existing topics that the URL names or that match
-    /// `pattern`. The pattern never matches an internal topic.
+    /// Returns the sorted partitions of the existing topics that the URL names or that match the
+    /// regular expression `pattern`. The pattern never matches an internal topic.
     pub(super) fn input_partitions(&self, pattern: Option<&str>) -> Result<Vec<TopicPartition>> {
         let mut partitions = BTreeSet::new();
         for topic in self.named_topics() {
@@ -193,7 +199,9 @@ impl Cluster {
                 split.next = first;
             } else if next < first || next > end {
                 losses.push(split.missing_offset_message());
-                // If the partition has lost its last records, the remaining ones have been read.
+                // If the partition has been truncated at its end, the job has already read all that
+                // remains, and continues at the new end. Otherwise it continues at the first
+                // offset.
                 let is_truncated = is_same_topic && next > end;
                 split.next = if is_truncated { end } else { first };
             } else {

@@ -1,8 +1,15 @@
 //! Sends the Kafka sink's blocks of records, with or without transactions.
 //!
-//! [`crate::service::outbox`] explains blocks and commit markers. The cluster rejects a whole batch
-//! if one of its records is bad. That record is found by sending the batch's records again in
-//! halves.
+//! A *block* is about 1 MiB of encoded records. A sink's *commit marker* is a record on the server
+//! of how much of the sink's output has been written. [`crate::service::outbox`] explains both. A
+//! *batch* here is a Kafka record batch. The cluster rejects a whole batch if one of its records is
+//! bad. That record is found by sending the batch's records again in halves, and goes to the sink's
+//! *rejects* (dead letters).
+//!
+//! An *attempt* is one run of the job, from a start or a restore until it ends or fails.
+//! `Attempt::is_durable` says whether the job has checkpoints, and `Attempt::token` is a random
+//! number. `Error::failed` and `Address::unreachable` make transient errors, which may be retried.
+//! `permanent_error` and `Error::into_refusal` make errors that are never retried.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -87,7 +94,8 @@ impl Destination for KafkaDestination {
         let topic = self.url.path();
         let cluster = self.cluster()?;
         if topic.is_empty() {
-            // The topics are not known yet, so this checks only the connection.
+            // The sink chooses a topic for each record. Those topics are not known yet, so this
+            // checks only the connection.
             cluster.partitions(None)?;
             return Ok(());
         }
@@ -102,6 +110,8 @@ impl Destination for KafkaDestination {
         }
     }
 
+    /// Creates the transactional producer, which takes over from any earlier copy of the job, and
+    /// reads the sink's marker.
     fn claim(&self, sink_id: &str, attempt: &Attempt) -> Result<Claim<Producer>> {
         let transactional_id = if attempt.is_durable {
             format!("panewise-{sink_id}")
@@ -302,13 +312,15 @@ impl Producer {
             marker: Some(marker),
         } = ending
         {
+            // The marker has the record id 0. Other records' ids are their addresses in memory.
             let record = BaseRecord::with_opaque_to(MARKER_TOPIC, 0).partition(0);
             self.enqueue(record.key(self.sink_id.as_bytes()).payload(marker))?;
         }
         self.wait_for_delivery()
     }
 
-    /// Aborts the open transaction. The result is that of [`Self::retry_until_decided`].
+    /// Aborts the open transaction. The inner result says whether the abort succeeded, and an outer
+    /// error means that its outcome is unknown.
     fn abort(&self) -> Result<KafkaResult<()>> {
         self.retry_until_decided(|| {
             // An abort waits until the delivery report of each record has been polled, including
@@ -333,7 +345,8 @@ impl Producer {
         retry(&*self.notify, || self.try_transaction(groups, ending))?
     }
 
-    /// Runs a transaction once.
+    /// Runs a transaction once. A successful result holds the error code if the cluster has
+    /// rejected a record, and `None` otherwise.
     ///
     /// The outer error goes to [`retry`], which repeats the transaction if that error is transient.
     /// The inner result is final. An unknown outcome is an inner error, because such a transaction
@@ -377,7 +390,9 @@ impl Producer {
     }
 
     /// Finds the bad records by bisecting the blocks in transactions that are aborted, and adds
-    /// those records to `rejects`. Returns the other records in order, grouped as they were tested.
+    /// those records to `rejects`. Returns the other records in order, with one group for each
+    /// piece that passed a test. Records then share a batch only with those that they were tested
+    /// with.
     fn remove_bad_records<'a>(
         &self,
         blocks: &[&'a [u8]],

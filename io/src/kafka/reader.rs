@@ -2,6 +2,10 @@
 //!
 //! A source's readers share one consumer. Each partition has its own queue in that consumer, so
 //! that one partition can be paused while the others are read.
+//!
+//! A *split* is the part of the input that one reader reads, here one partition. The runner passes
+//! the reader a `Chunk`, which collects the elements of one call to `read`, the rejects (dead
+//! letters), and the notices for the user (`Chunk::say`).
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -21,7 +25,8 @@ use super::client::{ClientEvents, DropInBackground, create_consumer, offset_list
 use super::partitions::PartitionSplit;
 use crate::service::{Address, lock, permanent_error, reject_message};
 
-/// The interval at which a reader checks its broker's health and its partition's end.
+/// The interval between a reader's *status checks*, which look at its broker's health and its
+/// partition's end.
 const STATUS_INTERVAL: Duration = Duration::from_millis(500);
 /// The shortest time between two notices about broker errors.
 const MIN_NOTICE_INTERVAL: Duration = Duration::from_secs(10);
@@ -103,7 +108,8 @@ pub(super) struct PartitionReader<T> {
     /// The partition's last stable offset, up to which committed records can be read.
     stable_offset: Option<i64>,
     next_status_check: Timestamp,
-    /// Whether the next status check asks for a checkpoint.
+    /// Whether the next status check asks for a checkpoint. A source that starts at the latest
+    /// offsets needs one early, to store those offsets.
     wants_checkpoint: bool,
 }
 
@@ -193,7 +199,8 @@ impl<T> PartitionReader<T> {
 }
 
 /// Returns the error for records that have been lost. Under `--allow-data-loss` the error is
-/// transient, so the job restarts and then skips the lost records.
+/// transient, so the job restarts from its last checkpoint and then skips the lost records.
+/// Otherwise the error stops the job.
 fn data_loss_error<T>(cause: String, chunk: &Chunk<'_, T>) -> Error {
     if chunk.attempt().allows_data_loss {
         Error::failed(cause)
@@ -234,15 +241,20 @@ impl<T> Reader<T, PartitionSplit> for PartitionReader<T> {
                 }
                 Some(Err(KafkaError::PartitionEOF(_))) => self.is_at_end = true,
                 Some(Err(error)) => return Err(self.read_error(error, chunk)),
+                // `PendingUntil` says that the reader has caught up, so the partition may count as
+                // idle. `Fetching` says that records may still be on their way. After either, the
+                // reader is called again at the given time, or when the waker is woken.
                 None if self.is_at_end && self.is_broker_up => {
                     return Ok(Read::PendingUntil(self.next_status_check));
                 }
                 None => return Ok(Read::Fetching(Some(self.next_status_check))),
             }
         }
+        // The chunk has no more room, and further records may be ready.
         Ok(Read::More)
     }
 
+    /// Returns the unread part of the split, for a checkpoint.
     fn rest(&self) -> PartitionSplit {
         self.split.clone()
     }

@@ -1,8 +1,9 @@
 //! The format of the Kafka sink's blocks of records, which checkpoints store.
 //!
-//! A record is a sequence of fields: its topic, its key, its value, a name and a value for each
-//! header, and a null field that ends the headers. Each field is a 32-bit little-endian length
-//! followed by that many bytes. Any sequence of whole records is a valid block.
+//! A *block* is a buffer of encoded records that wait to be sent. A record is a sequence of fields:
+//! its topic, its key, its value, a name and a value for each header, and a null field that ends
+//! the headers. Each field is a 32-bit little-endian length followed by that many bytes. Any
+//! sequence of whole records is a valid block.
 
 use panewise_sdk::{Error, Result};
 
@@ -18,7 +19,8 @@ pub(super) fn write_field(block: &mut Vec<u8>, field: Option<&[u8]>) {
     block.extend_from_slice(field.unwrap_or_default());
 }
 
-/// Removes one field from the front of `block`. Returns `None` for a null field, and at the end.
+/// Removes one field from the front of `block`. Returns `None` for a null field, and at the end of
+/// the block.
 fn read_field<'a>(block: &mut &'a [u8]) -> Option<&'a [u8]> {
     let length = u32::from_le_bytes(*block.split_off(..4)?.first_chunk()?);
     if length == NULL_LENGTH {
@@ -79,7 +81,8 @@ impl Record<'_> {
         self.bytes.as_ptr().addr()
     }
 
-    /// Adds the record's value to the sink's rejects, labelled with its topic, key and headers.
+    /// Adds the record's value to the sink's rejects (dead letters), labelled with its topic, key
+    /// and headers.
     pub(super) fn reject(&self, error: &Error, rejects: &mut Rejects) -> Result<()> {
         let mut label = format!("topic `{}`", self.topic);
         if let Some(key) = self.key {

@@ -1,5 +1,9 @@
 //! The Kafka sink, and the encoding of its elements into blocks of records. [`super::producer`]
 //! sends the blocks.
+//!
+//! A *block* is about 1 MiB of encoded records. The `Outbox` stores the blocks in checkpoints, and
+//! has them written once the checkpoint is durable. *Rejects* are the records that are set aside as
+//! dead letters.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -46,8 +50,9 @@ pub struct KafkaSink<T> {
 }
 
 impl<T: 'static> KafkaSink<T> {
-    /// Creates a sink that writes a record without a key for each element. To write a changelog,
-    /// call `with_panes()` on the collection first.
+    /// Creates a sink that writes a record without a key for each element. To write every pane and
+    /// every retraction as a record of its own (a changelog), call `with_panes()` on the collection
+    /// first.
     pub fn new(url: impl Into<String>, codec: impl Encode<T>) -> Self {
         let codec = Arc::new(codec);
         let show_codec = Arc::clone(&codec);
@@ -118,8 +123,9 @@ impl<T: 'static> KafkaSink<T> {
         }
     }
 
-    /// Sets the name of the sink's transactions and of its entry in `panewise-commits`, which is
-    /// the URL's topic by default. Jobs that write to the same topic need different ids.
+    /// Sets the sink's id, which names its transactions and its entry in `panewise-commits`. The
+    /// default is the URL's topic, or `panewise-PROGRAM` if the URL has no topic. Jobs that write
+    /// to the same topic need different ids.
     pub fn id(mut self, id: impl Into<String>) -> Self {
         self.outbox.id = id.into();
         self
@@ -220,7 +226,8 @@ struct RecordEncoder<T> {
     show: ElementFn<T, Option<String>>,
     topic: Option<ElementFn<T, String>>,
     headers: Option<ElementFn<T, Vec<Header>>>,
-    /// The rules of each topic that has been used, or `None` if the topic does not exist.
+    /// The rules (the size limit, and whether keys are required) of each topic that has been used,
+    /// or `None` if the topic does not exist.
     rules: HashMap<String, Option<TopicRules>>,
     /// A reusable buffer for one key or value.
     scratch: Vec<u8>,
@@ -247,6 +254,7 @@ impl<T> RecordEncoder<T> {
         };
         let block = &mut buffer.open;
         let start = block.len();
+        // A record is its topic, key, value and headers, and a null field that ends the headers.
         write_field(block, Some(topic.as_bytes()));
         for encode in [self.encode_key.as_ref(), Some(&self.encode_value)] {
             let Some(encode) = encode else {
@@ -280,6 +288,7 @@ impl<T> RecordEncoder<T> {
         };
         if let Err(error) = checked {
             // A problem that every record would have is a mistake in the job, and not a reject.
+            // `into_refusal` makes the error permanent, so that it is not retried.
             let affects_every_record = element_topic.is_none()
                 && rules.is_none_or(|rules| rules.is_compacted && record.key.is_none());
             if affects_every_record {

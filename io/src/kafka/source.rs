@@ -1,4 +1,5 @@
-//! The Kafka source. Each partition is a split.
+//! The Kafka source. Each partition is a *split*: a part of the input that one reader reads. A
+//! checkpoint stores a `Position` for each split, whose field `rest` is the split's unread part.
 
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -44,7 +45,8 @@ pub struct Message<T> {
 ///
 /// Each partition has its own watermark, and a partition that is added later is read from its
 /// start. The offsets are stored in checkpoints. They are also committed to the consumer group in
-/// the URL's `group.id`, or else to `panewise-PROGRAM`, but are never read from there.
+/// the URL's `group.id`, or else to `panewise-PROGRAM`, where `PROGRAM` is the executable's name,
+/// but are never read from there.
 #[must_use = "pass it to `read`"]
 pub struct KafkaSource<T> {
     url: Url,
@@ -60,7 +62,8 @@ pub struct KafkaSource<T> {
 }
 
 impl<T: 'static> KafkaSource<T> {
-    /// Creates a source of the records' values. A tombstone is a bad record.
+    /// Creates a source of the records' values. A tombstone is a bad record, which fails the job
+    /// unless the source's rejects (dead letters) are collected.
     pub fn new(url: impl Into<String>, codec: impl Decode<T>) -> Self {
         Self::with_decoder(url, move |topic, message| {
             let Some(payload) = message.payload() else {
@@ -156,8 +159,10 @@ impl<T: Element> Source for KafkaSource<T> {
         let mut info = if self.end.is_some() {
             SourceInfo::bounded()
         } else {
+            // The source has no watermark of its own. The user adds one with `watermark_lag`.
             SourceInfo::unbounded(Watermark::None)
         };
+        // `grows` says that the source may discover more splits while it is read.
         info.grows = self.end.is_none();
         info.is_partitioned = true;
         let pattern = self.pattern.as_deref().unwrap_or("");
@@ -173,6 +178,8 @@ impl<T: Element> Source for KafkaSource<T> {
                 cluster
                     .require_topic(topic)
                     .map_err(|error| match error.kind() {
+                        // `Refused` is a permanent error, such as a missing topic. `is_durable`
+                        // says that the job has checkpoints.
                         ErrorKind::Refused(_) if request.is_durable => error.help(
                             "check the topic's name and the user's rights, or create it; if it has \
                          been deleted on purpose, take it out of the URL and run the job once \
@@ -196,6 +203,7 @@ impl<T: Element> Source for KafkaSource<T> {
             let starts = cluster.resolve_bound(&self.start, &partitions, &end_offsets)?;
             for (split, start) in splits.iter_mut().zip(starts) {
                 split.next = start.or(split.next);
+                // A new split starts at the partition's first offset, whatever `next` is.
                 split.is_new = start.is_none();
             }
         }
@@ -268,7 +276,9 @@ impl<T: Element> Source for KafkaSource<T> {
             None => SharedConsumer::new(Arc::clone(background))?,
         };
         *shared = Arc::downgrade(&consumer);
-        // Without an early checkpoint, a job that crashed would start again at a later end.
+        // `Bound::Latest` is looked up anew until a checkpoint has stored the offsets. Without an
+        // early checkpoint, a job that crashed would skip the records that had arrived since its
+        // start.
         let wants_checkpoint = self.start == Bound::Latest;
         let reader =
             PartitionReader::new(consumer, split, Arc::clone(&self.decode), wants_checkpoint)?;
@@ -279,6 +289,7 @@ impl<T: Element> Source for KafkaSource<T> {
         Some(format!("{split}, offset {}", split.next?))
     }
 
+    /// Commits the offsets of a completed checkpoint to the consumer group.
     fn acknowledge(&self, splits: &[PartitionSplit]) -> Result<()> {
         self.background()?.commit_offsets(splits);
         Ok(())

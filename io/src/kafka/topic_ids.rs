@@ -81,6 +81,7 @@ unsafe fn ids_from_event(event: *mut sys::rd_kafka_event_t) -> Option<BTreeMap<S
                 sys::rd_kafka_Uuid_least_significant_bits(uuid),
             ];
             let name = CStr::from_ptr(sys::rd_kafka_TopicDescription_name(description));
+            // The id is zero if the broker has no topic ids.
             if id != [0, 0] {
                 ids.insert(name.to_string_lossy().into_owned(), id);
             }

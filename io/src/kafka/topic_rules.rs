@@ -1,5 +1,6 @@
 //! The rules that a topic sets for its records: a size limit and, if it is compacted, a key. The
-//! sink rejects a record that breaks a rule before the record goes into a checkpoint.
+//! sink checks each record before it goes into a checkpoint, so that a record which breaks a rule
+//! can be set aside as a dead letter.
 
 use panewise_sdk::{Error, Result};
 use rdkafka::admin::{AdminOptions, ResourceSpecifier};
@@ -20,7 +21,7 @@ pub(super) const TOO_LARGE_HELP: &str = "make the record smaller, or raise max.m
 /// The rules of one topic.
 #[derive(Clone, Copy)]
 pub(super) struct TopicRules {
-    /// The largest record that the client accepts, in bytes before compression.
+    /// The largest record that the client (librdkafka) accepts, in bytes before compression.
     client_limit: usize,
     /// The largest batch that the topic accepts, in bytes after compression.
     topic_limit: usize,
@@ -67,7 +68,8 @@ impl TopicRules {
                     .help("give the records keys"),
             );
         }
-        // The topic and its length are in the block, but are not part of the Kafka record.
+        // `record.bytes` is the sink's own encoding. The topic and its length are in there, but are
+        // not part of the Kafka record.
         let size = record.bytes.len() - record.topic.len() - size_of::<u32>() + RECORD_OVERHEAD;
         let limit = if size > self.client_limit {
             self.client_limit
@@ -86,5 +88,6 @@ impl TopicRules {
 /// Returns a size that none of Kafka's compression codecs is likely to get below. The cluster
 /// decides about a record that is closer to the limit than this estimate can tell.
 fn min_compressed_size(bytes: &[u8]) -> usize {
+    // The estimate is three quarters of the size under zstd at level 3.
     zstd::bulk::compress(bytes, 3).map_or(0, |compressed| compressed.len() / 4 * 3)
 }

@@ -1,12 +1,17 @@
 //! Change data capture: emits a table's rows from a snapshot, and then the table's changes from
 //! PostgreSQL's write-ahead log ("the log").
 //!
-//! The source's position is the end of a transaction in the log. The replication slot is confirmed
-//! only up to a position that is in a completed checkpoint.
+//! The source's position is the end of a transaction in the log. To *confirm* a position is to tell
+//! the server that the replication slot no longer needs the log before it. A job with checkpoints
+//! confirms only a position that is in a completed checkpoint.
 //!
 //! A snapshot cannot be resumed after a crash, so no checkpoint is taken while it is read, and the
 //! next run creates the slot again. That run may drop the old slot, because a checkpoint from
 //! before the snapshot records that the slot's name belongs to this job.
+//!
+//! The `Feeder` carries rows, positions and notices to the source's reader. `Feeder::wait` awaits a
+//! future, and fails if the reader is closed first. Its flag says whether having to wait means that
+//! the source has caught up with its input.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -84,10 +89,12 @@ pub(super) struct Capture<'a, T> {
     /// The progress in the latest completed checkpoint.
     pub(super) checkpointed: watch::Receiver<Progress>,
     pub(super) progress: Progress,
+    /// The columns that the job reads.
     pub(super) selection: Selection,
+    /// The places of those columns in a row of the log.
     pub(super) projection: Projection,
     /// Whether the next check of the catalog assumes that no rewrite of the table has changed a
-    /// value. It applies to the first check only.
+    /// value. `--allow-data-loss` sets this, and it applies to the first check only.
     pub(super) accepts_rewrites: bool,
     /// The columns that the user has already been told are not captured.
     pub(super) reported_columns: Vec<String>,
@@ -124,6 +131,7 @@ impl<T: DeserializeOwned> Capture<'_, T> {
         let mut back_off = BackOff::default();
         loop {
             let Err(error) = self.stream_changes(replication.take(), &mut back_off).await;
+            // `Failed` is the kind of a transient error, after which the source would reconnect.
             if !self.is_durable && error.kind() == ErrorKind::Failed {
                 return Err(error
                     .context("the temporary slot has been lost with the connection")
@@ -141,6 +149,7 @@ impl<T: DeserializeOwned> Capture<'_, T> {
         }
     }
 
+    /// Returns a handle for the publication. `Slot` has the methods for publications too.
     fn publication(&self) -> Slot<'_> {
         Slot {
             name: &self.publication_name,
@@ -167,8 +176,8 @@ impl<T: DeserializeOwned> Capture<'_, T> {
         }
     }
 
-    /// Fails if the table has changed in a way that leaves no rows in the log. Also tells the user
-    /// about columns that are not captured.
+    /// Fails if the table has changed in a way that the log has no row changes for, as when a
+    /// column's type is altered. Also tells the user about columns that are not captured.
     async fn check_table(&mut self) -> Result<()> {
         let Progress::At(position, schema) = &self.progress else {
             return Ok(());
@@ -236,6 +245,7 @@ impl<T: DeserializeOwned> Capture<'_, T> {
             .await
             .map_err(|error| replication_error(&self.address, error))?;
         self.set_progress(Progress::At(slot.start.0, schema.into()));
+        // The sooner a checkpoint is taken, the less likely a crash is to repeat the snapshot.
         self.feeder.push(Item::RequestCheckpoint);
         Ok(slot.replication)
     }
@@ -423,6 +433,7 @@ impl<T: DeserializeOwned> Capture<'_, T> {
                 }
             };
             let is_idle = is_caught_up && !is_in_transaction;
+            // `None` means that the status timer has fired.
             let Some(event) = self.feeder.wait(is_idle, next_event).await? else {
                 self.update_status(&mut replication).await?;
                 reply_requests = 0;
@@ -529,7 +540,7 @@ impl<T: DeserializeOwned> Capture<'_, T> {
         if let Some(values) = new
             && let Some(row) = self.decode_or_reject(values, position)?
         {
-            // The two halves of an update stay in one batch.
+            // `PairedRecord` keeps the insertion in the same batch of elements as its retraction.
             if has_retraction {
                 self.feeder.push(Item::PairedRecord(Change::Insert(row)));
             } else {
@@ -539,12 +550,14 @@ impl<T: DeserializeOwned> Capture<'_, T> {
         Ok(())
     }
 
-    /// Decodes a row of the log. If the row cannot be decoded, emits a reject and returns `None`.
+    /// Decodes a row of the log. If the row cannot be decoded, emits it as a reject (a dead letter)
+    /// and returns `None`.
     fn decode_or_reject(&mut self, values: &[Option<&str>], position: Lsn) -> Result<Option<T>> {
         let indexes = self.projection.log_indexes.iter();
         let selected: Vec<_> = indexes
             .map(|&index| values.get(index).copied().flatten())
             .collect();
+        // The reject's origin is left empty here, and is formatted below only if it is needed.
         match decode_row("", &self.projection.columns, &selected)? {
             Ok(row) => Ok(Some(row)),
             Err(mut reject) => {

@@ -1,6 +1,6 @@
-//! Detects schema changes that alter a captured table's values without leaving rows in the
-//! write-ahead log, such as `ALTER COLUMN … TYPE`. It does so by comparing the table's entries in
-//! the system catalog over time.
+//! Detects schema changes that alter the values of a table under change data capture without
+//! leaving rows in the write-ahead log, such as `ALTER COLUMN … TYPE`. It does so by comparing the
+//! table's entries in the system catalog over time.
 
 use panewise_sdk::Result;
 use serde::{Deserialize, Serialize};
@@ -48,7 +48,8 @@ pub(super) struct Attribute {
     default: Option<u32>,
     /// The oid and the label of each of the enum's values, if the column holds an enum.
     labels: Vec<String>,
-    /// The reason why the column's values differ from those in the snapshot and the log, if any.
+    /// The reason why the column's values differ from those in the initial snapshot of the table
+    /// and in the write-ahead log, if any.
     #[serde(rename = "change")]
     pub(super) alteration: Option<Alteration>,
 }
@@ -57,9 +58,14 @@ pub(super) struct Attribute {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Alteration {
+    /// The column has been dropped or renamed.
     Dropped,
+    /// The column has been given a type whose values may have different text.
     Retyped,
+    /// The column's definition has changed and the table has been rewritten, as by
+    /// `ALTER COLUMN … TYPE … USING`.
     Rewritten,
+    /// A value of the column's enum has been renamed.
     Relabelled,
 }
 
@@ -86,7 +92,8 @@ pub(super) fn has_same_text_format(old: SqlType, new: SqlType, decoded_as: &Type
 impl Attribute {
     /// Returns how the column has been altered between this entry and the `current` one.
     fn compare(&self, current: &Self, is_table_rewritten: bool) -> Option<Alteration> {
-        // Such a rewrite changes the version, but no value.
+        // A rewrite that only stores the catalog's value in the older rows (see
+        // `has_missing_values`) changes `version`, but no value.
         let only_stored_missing_values = self.has_missing_values
             && !current.has_missing_values
             && self.default.is_some()
@@ -168,7 +175,8 @@ impl Catalog {
         }
     }
 
-    /// Forgets the recorded rewrites, because the user has confirmed that they changed no value.
+    /// Forgets the recorded rewrites, because the user has confirmed with `--allow-data-loss` that
+    /// they changed no value.
     pub(super) fn accept_rewrites(&mut self) {
         for attribute in &mut self.attributes {
             if attribute.alteration == Some(Alteration::Rewritten) {

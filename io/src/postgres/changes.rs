@@ -1,4 +1,8 @@
 //! The source that captures a table's changes. [`super::capture`] does the reading.
+//!
+//! A *split* is the part of the input that one reader reads. This source has a single split, a
+//! `Progress`, which says how far the table has been read. "The snapshot" is the initial read of
+//! the table's rows.
 
 use std::hash::{BuildHasher, RandomState};
 use std::marker::PhantomData;
@@ -21,7 +25,8 @@ use crate::fields::RequestedFields;
 use crate::service::{Url, async_reader, block_on, lock};
 
 /// An unbounded source that emits a table's rows as insertions, and then the table's changes in
-/// commit order. Follow it with `apply_changes`.
+/// commit order. Follow it with `apply_changes`, which turns each `Change` into an element or the
+/// retraction of an element.
 ///
 /// An update is a retraction followed by an insertion. The table needs `REPLICA IDENTITY FULL`, the
 /// server needs `wal_level = logical`, and the user needs the right to replicate.
@@ -114,6 +119,7 @@ impl<T> PostgresChanges<T> {
             RequestedFields::Fields(fields) => {
                 Selection::Named(fields.iter().map(|&field| field.into()).collect())
             }
+            // `T` is not a struct with a fixed list of fields.
             _ => Selection::All,
         }
     }
@@ -124,6 +130,7 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
     type Split = Progress;
 
     fn info(&self) -> SourceInfo {
+        // `Watermark::None` says that the source has no watermark of its own.
         let mut info = SourceInfo::unbounded(Watermark::None);
         info.target = Some(self.table.clone());
         info.address = Some(format!("{} {}", self.url.resource_name(), self.table));
@@ -157,7 +164,8 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
         let table_name = self.table.clone();
         let publication_name = self.slot.clone();
         let is_durable = self.is_durable.load(SeqCst);
-        // `--allow-data-loss` applies only to the first reader after the job is resumed.
+        // `--allow-data-loss` tells the reader that a rewrite of the table has changed no value.
+        // That applies only to the first reader after the job is resumed.
         let accepts_rewrites = self.allows_data_loss.swap(false, SeqCst);
         let selection = self.selection();
         let slot_name = if is_durable {
@@ -170,6 +178,8 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
                 RandomState::new().hash_one(()) as u32
             )
         };
+        // The argument `cannot_replay` is false, so a stop need not emit the changes that have been
+        // fetched but not yet read.
         async_reader::spawn(progress.clone(), false, async move |feeder| {
             let client = connect(&address).await?;
             let slot = Slot {

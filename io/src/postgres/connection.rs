@@ -1,5 +1,9 @@
 //! Opens SQL and replication connections, and classifies the server's errors as transient,
 //! permanent or caused by one row.
+//!
+//! A transient error (`Error::failed`, `Address::unreachable`) is retried, and a permanent error
+//! (`permanent_error`, `Error::refused`) is not. A row that causes an error can be set aside as a
+//! dead letter.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -45,7 +49,8 @@ const BAD_ROW_STATES: [&str; 5] = [
     "P0001", // A trigger has raised an exception.
 ];
 
-/// The advice for a row that violates a foreign key. The loader recognizes such rows by this text.
+/// The advice for a row that violates a foreign key. The sink's `Loader` recognizes such rows by
+/// this text, and tries them again after the other rows.
 pub(super) const FOREIGN_KEY_HELP: &str = "add the row that it refers to, or drop the foreign key";
 
 /// Returns the TLS settings that the URL asks for.
@@ -119,6 +124,7 @@ async fn connect_without_timeout(address: &Address) -> Result<Client> {
     let socket = maybe_upgrade_to_tls(socket, &tls_config(address)?, host)
         .await
         .map_err(|error| replication_error(address, error))?;
+    // The socket already has any TLS, so `tokio_postgres` must not set up its own.
     let mut config = Config::new();
     config
         .user(login.user)
@@ -178,6 +184,8 @@ fn error_for_state(address: &Address, state: &str, message: &str) -> Error {
     if has_prefix(state, &TRANSIENT_STATES) {
         return Error::failed(cause).help("check that the server is running");
     }
+    // 28P01 and 28000 are failed logins, 3D000 is an unknown database, and 42501 is a missing
+    // privilege.
     permanent_error(cause).help(match state {
         "28P01" | "28000" | "3D000" => "check the user, the password and the database in the URL",
         "42501" => "give the user that right",
@@ -218,6 +226,7 @@ pub(super) fn write_error(address: &Address, error: tokio_postgres::Error) -> Er
         Some(&context[start..])
     });
     let message = join_message(&[Some(reported.message()), reported.detail(), column]);
+    // 23505 is the violation of a unique index, and 23503 that of a foreign key.
     Error::new(ErrorKind::BadRecord, message).help(match state {
         "23505" => {
             "delete the row that is in the way or drop the index, or for keys that repeat use `upserts`"

@@ -1,9 +1,13 @@
 //! Encodes elements as rows for PostgreSQL's `COPY`, in the format of [`super::copy_format`].
 //!
-//! An element is first flattened into *fields*: single values, each with a name such as
-//! `outer_inner`, or with an empty name if it comes from a tuple or a list. Each field is then
-//! mapped to a column, checked and written. For an upsert, the first fields are the key and the
-//! window.
+//! An element is first flattened into *fields*, which are single values. The field `inner` of a
+//! nested struct `outer` is named `outer_inner`. An item of a tuple or a list has an empty name.
+//! Each field is then mapped to a column, checked and written. For an upsert, the first fields are
+//! the key and the window.
+//!
+//! Rows are appended to a *block*, a buffer of about 1 MiB whose header, the `Layout`, names the
+//! columns of all its rows. A row that the server is sure to reject goes to the sink's *rejects*
+//! (dead letters). A value that the server would silently change (a `Misreading`) fails the job.
 
 use std::sync::Arc;
 
@@ -131,6 +135,7 @@ impl RowEncoder {
                 continue;
             }
             has_window_column = true;
+            // `part` appends one named field to the flattened element.
             let result = if time == Timestamp::MIN {
                 self.flat.part(Some(name), "-infinity")
             } else if window == Interval::GLOBAL || time == Timestamp::MAX {
@@ -196,8 +201,8 @@ impl RowEncoder {
         if let Some(index) = self.table.column_index(name) {
             return vec![index];
         }
-        let (_, sort) = self.flat.value(field);
-        if name.is_empty() || sort != ValueKind::Null {
+        let (_, kind) = self.flat.value(field);
+        if name.is_empty() || kind != ValueKind::Null {
             return Vec::new();
         }
         // A nested struct that is `None` is a single null field, which fills all of its columns.
@@ -210,7 +215,8 @@ impl RowEncoder {
     }
 
     /// Finds the columns for the fields with these `names`. A named field goes to the column of its
-    /// name. An unnamed field goes to the next column that no name and no sequence fills.
+    /// name. An unnamed field goes to the next column that neither a named field nor an SQL
+    /// sequence fills.
     fn bind_fields(&self, names: &[&str]) -> Result<Vec<Binding>> {
         let columns = &self.table.columns;
         let named_columns: Vec<_> = (0..names.len())
@@ -310,6 +316,7 @@ impl RowEncoder {
                 }
                 Err(error) => return Err(error),
             };
+            // A block has a single layout, so a new layout starts a new block.
             if layout != self.layout {
                 buffer.close_block();
             }
@@ -336,6 +343,7 @@ impl RowEncoder {
         if self.layout.has_spellings {
             self.write_spelling(key_count, block);
         }
+        // The last value of an upsert's line says whether the line deletes its row.
         block.extend_from_slice(match operation {
             Operation::Append => b"\n",
             Operation::Delete => b"\tt\n",
@@ -345,7 +353,8 @@ impl RowEncoder {
         Ok(())
     }
 
-    /// Formats the current element's fields as a JSON object, for an element that has no layout.
+    /// Formats the current element's fields as a JSON object, for the reject of an element whose
+    /// fields could not be bound to columns.
     fn fields_to_json(&self, is_deleted: bool) -> String {
         let layout = Layout {
             columns: self.flat.names().map(String::from).collect(),
@@ -389,6 +398,8 @@ impl RowEncoder {
                 continue;
             }
             let column_type = self.types[binding.column];
+            // `flat.local` lists the fields whose meaning depends on their input's locale, such as
+            // a number with a decimal comma.
             let meaning = self
                 .flat
                 .local
@@ -413,7 +424,8 @@ impl RowEncoder {
         Ok(())
     }
 
-    /// Applies the checks of the element type to each string in a list, which is given as JSON.
+    /// Applies the checks for the array's item type to each string in a list, which is given as
+    /// JSON.
     fn check_array(&self, column: &Column, list: &str) -> Result<()> {
         let element_type = ColumnType::base_of(column);
         let can_be_misread = element_type.has_date()
@@ -441,7 +453,8 @@ impl RowEncoder {
         text: &str,
         meaning: Option<LocalMeaning>,
     ) -> Result<()> {
-        // The text of a named field is JSON here, so it starts with a quote and is escaped.
+        // A named field for a `bytea` column has been kept whole as JSON, so there the prefix `\x`
+        // follows a quote and has its backslash escaped.
         if column.is_bytes && (text.starts_with(r#""\\x"#) || text.starts_with(r"\x")) {
             let misreading = Misreading {
                 cause: "is text in the form that PostgreSQL shows bytes in, and would be encoded \
@@ -488,15 +501,16 @@ impl RowEncoder {
             if column_type.has_date() {
                 text = text.trim_start_matches('+');
             }
-            let (_, sort) = self.flat.value(binding.field);
-            write_value(column, text, sort, block)
+            let (_, kind) = self.flat.value(binding.field);
+            write_value(column, text, kind, block)
                 .map_err(|cause| format!("its `{}` {cause}", column.name))?;
         }
         Ok(())
     }
 
-    /// Appends the key's text as the job has it, or null if that text is canonical. The loader
-    /// compares these texts to find different keys that have become one row.
+    /// Appends the key's *spelling*: its text as the job has it, or null if that text is known to
+    /// be the only canonical text for the column's value. The `Loader` compares these texts to find
+    /// different keys that have become one row.
     fn write_spelling(&self, key_count: usize, block: &mut Vec<u8>) {
         let key_bindings = self
             .bindings

@@ -1,7 +1,8 @@
 //! The format of the sink's blocks, which checkpoints store.
 //!
-//! A block starts with its [`Layout`], as one line of JSON. Each further line is a row in the text
-//! format of PostgreSQL's `COPY`: values are separated by tabs, and `\N` is null.
+//! A *block* is a buffer of encoded rows that wait to be written. It starts with its [`Layout`], as
+//! one line of JSON. Each further line is a row in the text format of PostgreSQL's `COPY`: values
+//! are separated by tabs, and `\N` is null.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -25,13 +26,15 @@ pub(super) struct Layout {
     /// upserts, and each line ends in `t` if it deletes its row and in `f` otherwise.
     pub(super) keys: Vec<String>,
     /// Whether each line has the key's *spelling* before that flag. The spelling is the key's text
-    /// as the job has it, or null if that text is canonical.
+    /// as the job has it, or null if that text is known to be the canonical text for the column's
+    /// value. Comparing spellings reveals keys that differ in the job but are equal in the table,
+    /// such as `1` and `01`.
     #[serde(default)]
     pub(super) has_spellings: bool,
 }
 
 impl Layout {
-    /// Formats a row as a JSON object, for the sink's rejects.
+    /// Formats a row as a JSON object, for the sink's rejects (dead letters).
     pub(super) fn row_to_json(
         &self,
         table: &Table,
@@ -76,15 +79,15 @@ fn is_valid_json(text: &str) -> bool {
     serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
 }
 
-/// Appends a value that is not null, in the form that its column takes. `sort` says what the
-/// value's `text` represents.
+/// Appends a value that is not null, in the form that its column takes. `kind` says what the
+/// value's `text` represents: `Plain` is a number or a boolean, and `Bytes` is hexadecimal digits.
 pub(super) fn write_value(
     column: &Column,
     text: &str,
-    sort: ValueKind,
+    kind: ValueKind,
     block: &mut Vec<u8>,
 ) -> Result<(), Cause> {
-    match sort {
+    match kind {
         ValueKind::Plain | ValueKind::Text if column.is_array && !text.starts_with('{') => {
             return Err("is an array, which takes a list in a named field");
         }
@@ -104,7 +107,8 @@ pub(super) fn write_value(
     Ok(())
 }
 
-/// Appends a `bytea` value, given its hexadecimal digits.
+/// Appends a `bytea` value, given its hexadecimal digits. The backslash of the prefix `\x` is
+/// doubled for `COPY`.
 fn write_bytes(digits: &str, block: &mut Vec<u8>) {
     block.extend(b"\\\\x");
     block.extend(digits.as_bytes());

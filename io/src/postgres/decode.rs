@@ -18,8 +18,8 @@ pub(super) struct RowColumn {
     pub(super) sql_type: Type,
 }
 
-/// Decodes a row into an element, or into a reject that names `input` as its origin. A missing
-/// column affects every row, so it is an error and not a reject.
+/// Decodes a row into an element, or into a reject (a dead letter) that names `input` as its
+/// origin. A missing column affects every row, so it is an error and not a reject.
 pub(super) fn decode_row<T: DeserializeOwned>(
     input: &str,
     columns: &[RowColumn],
@@ -164,6 +164,7 @@ fn split_array(array: &str) -> Option<Vec<Option<String>>> {
     if content.is_empty() {
         return Some(elements);
     }
+    // Only an unquoted `NULL` is null.
     let finish = |text: String, has_quotes: bool| (has_quotes || text != "NULL").then_some(text);
     let mut element = String::new();
     let mut has_quotes = false;
@@ -204,7 +205,8 @@ fn split_array(array: &str) -> Option<Vec<Option<String>>> {
     Some(elements)
 }
 
-/// Defines `deserialize_*` methods that parse a number in the same way as for a CSV field.
+/// Defines `deserialize_*` methods that parse a number in the same way as for a CSV field. The
+/// `None` in `Field` selects the default locale.
 macro_rules! deserialize_numbers {
     ($($method:ident $visit:ident $type:ty),*) => {$(
         fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
@@ -263,6 +265,7 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
             (text, &(Type::TIMESTAMP | Type::TIMESTAMPTZ)) => {
                 visitor.visit_string(text.replacen(' ', "T", 1).replace("+00", "Z"))
             }
+            // A JSON string is presented without its quotes and escapes.
             (text, &(Type::JSON | Type::JSONB)) if text.starts_with('"') => {
                 self.deserialize_any(visitor)
             }

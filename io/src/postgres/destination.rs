@@ -1,7 +1,12 @@
 //! The sink's transactions, each of which writes blocks of rows and updates the commit marker.
 //!
-//! [`crate::service::outbox`] explains blocks and markers. The markers are rows of the table
-//! `panewise_commits`, in the same schema as the sink's table.
+//! A *block* is about 1 MiB of encoded rows. A sink's *commit marker* is a record on the server of
+//! how much of the sink's output has been written. [`crate::service::outbox`] explains both. The
+//! markers are rows of the table `panewise_commits`, in the same schema as the sink's table.
+//!
+//! An *attempt* is one run of the job, from a start or a restore until it ends or fails.
+//! `Attempt::is_durable` says whether the job has checkpoints. *Rejects* are the records that are
+//! set aside as dead letters.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -43,7 +48,8 @@ pub(super) struct TableDestination {
 impl TableDestination {
     /// Returns the table's description, reading it from the server on first use.
     pub(super) fn table(&self) -> Result<Arc<Table>> {
-        // On a cluster each worker has its own copy of the sink, which has not been prepared.
+        // On a cluster each worker has its own copy of the sink, on which `check` has not been
+        // called.
         if lock(&self.table).is_none() {
             self.check()?;
         }
@@ -53,7 +59,8 @@ impl TableDestination {
     }
 }
 
-/// Returns whether a job's rows are spread over several transactions.
+/// Returns whether a job's rows are spread over several transactions. Only an exactly-once job
+/// without checkpoints writes all of its rows in one.
 pub(super) fn commits_repeatedly(attempt: &Attempt) -> bool {
     attempt.is_durable || attempt.guarantee != Guarantee::ExactlyOnce
 }
@@ -115,7 +122,8 @@ async fn create_and_read_marker(
     }
     let insert = format!("INSERT INTO {markers} VALUES ($1, 0, 0, 0) ON CONFLICT DO NOTHING");
     client.execute(&insert, &[&sink_id]).await?;
-    // Locking the row waits for the transaction of a copy of the job that has just died.
+    // A copy of the job that has just died may still have a transaction open. Locking the row waits
+    // until that transaction has ended.
     read_marker(client, table, sink_id, "FOR UPDATE").await
 }
 
@@ -162,6 +170,8 @@ impl Destination for TableDestination {
         })
     }
 
+    /// Returns a connection, and the sink's marker if the job has checkpoints. Every transaction
+    /// checks the marker, and so notices if another copy of the job has written in the meantime.
     fn claim(&self, sink_id: &str, attempt: &Attempt) -> Result<Claim<TableConnection>> {
         let connection = self.connect(attempt)?;
         if !attempt.is_durable {
@@ -235,6 +245,7 @@ impl TableConnection {
                 // An earlier try has committed, although its answer was lost.
                 return Ok(());
             }
+            // Any marker but the expected one means that another job or copy has written.
             if found != update.from {
                 return Err(
                     fenced_error(update.sink_id).context("unless the server has lost a commit")
@@ -256,8 +267,8 @@ impl TableConnection {
                 // within this runtime, so the report runs on another thread.
                 let reported = std::thread::scope(|scope| scope.spawn(|| rejects.report()).join())
                     .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-                // The error must be permanent. A retry would consider these rows reported, and
-                // would commit without them.
+                // `into_refusal` makes the error permanent. A retry would consider these rows
+                // reported, and would commit without them.
                 reported.map_err(|error| error.into_refusal("rejects_not_written"))?;
             }
         }

@@ -3,6 +3,14 @@
 //! Appended rows are copied straight into the table. Upserts are copied to a temporary table, and
 //! applied from there. When the server rejects a row, the blocks are loaded again in halves under
 //! savepoints, until each rejected row has been isolated.
+//!
+//! A *block* is about 1 MiB of rows in the text format of `COPY`, after a header (its `Layout`)
+//! that names the columns and any key columns. Rows without key columns are appended, and the
+//! others are upserts. *Rejects* are the records that are set aside as dead letters.
+//!
+//! An upsert's *spelling* (`panewise_spelling`) is its key's text as the job has it, or null if
+//! that text is canonical. Spellings reveal keys that differ in the job but are equal in the table,
+//! such as `1` and `01`.
 
 use std::iter::Peekable;
 use std::ops::Range;
@@ -22,7 +30,8 @@ use crate::service::{Address, permanent_error};
 
 /// The temporary table that upserts are copied to.
 const CHANGES: &str = "pg_temp.panewise_changes";
-/// The temporary table that collects the upserts which have been applied in pieces.
+/// The temporary table that collects the upserts which have been applied while the blocks are
+/// loaded in halves, so that their keys can be checked together at the end.
 const APPLIED: &str = "pg_temp.panewise_applied";
 
 /// A block, split into its header and its rows.
@@ -226,6 +235,7 @@ impl Loader<'_> {
                 .await?;
             }
             let mut reject = |row: RejectedRow| {
+                // A transaction that is retried must not report the same row again.
                 if rejects.is_new(row.block_number, row.line_number) {
                     let record = layout.line_to_json(self.table, &row.line);
                     rejects.add(&self.table.name, record, &row.error)?;
@@ -274,6 +284,7 @@ impl Loader<'_> {
                 pending.extend([middle..lines.end, lines.start..middle]);
                 continue;
             }
+            // `remedy` is the error's help text, which identifies a foreign key violation.
             let is_orphan =
                 block.layout.keys.is_empty() && error.remedy() == Some(FOREIGN_KEY_HELP);
             let row = RejectedRow {
@@ -291,8 +302,8 @@ impl Loader<'_> {
         Ok(orphans)
     }
 
-    /// Tries the orphans again, last first, in rounds until the server accepts no more of them.
-    /// Returns the rest, in their original order.
+    /// Tries the orphans again, last first, and repeats that until the server accepts no more of
+    /// them. Returns the rest, in their original order.
     async fn retry_orphans(
         &self,
         statements: &Statements,
@@ -328,7 +339,8 @@ impl Loader<'_> {
                     .execute(&format!("{apply}; INSERT INTO {APPLIED} TABLE {CHANGES}"))
                     .await;
             }
-            // Outside a savepoint, emptying the table needs neither a new file nor a further lock.
+            // The table is emptied after the savepoint's release. Within the savepoint, each
+            // `TRUNCATE` would make the server create a new file and take a further lock.
             release += &format!("; TRUNCATE {CHANGES}");
         }
         match result {

@@ -10,7 +10,7 @@ use crate::service::permanent_error;
 /// The text of each column in a row, with `None` for NULL.
 pub(super) type RowValues<'a> = Vec<Option<&'a str>>;
 
-/// What a message says about the captured table.
+/// What a message says about the table whose changes are captured.
 pub(super) enum Message<'a> {
     /// The columns of the rows in the following messages.
     Relation(Vec<LoggedColumn<'a>>),
@@ -63,6 +63,7 @@ impl<'a> Parser<'a> {
         let column_count = self.number(2)? as usize;
         let mut values = Vec::new();
         for column in 0..column_count {
+            // Each value starts with its kind: `n` for NULL, `u` for unchanged, or `t` for text.
             values.push(match self.bytes(1)? {
                 b"n" => None,
                 b"u" => *old?.get(column)?,
@@ -126,7 +127,8 @@ impl<'a> Parser<'a> {
 }
 
 /// Parses a message, as far as it concerns the table with this oid. Fails if rows have been removed
-/// without the log saying which.
+/// without the write-ahead log saying which. That error is permanent, and `NEW_SNAPSHOT_HELP` tells
+/// the user how to start the job afresh.
 pub(super) fn parse(message: &[u8], table_oid: u32) -> Result<Message<'_>> {
     let missing_old_rows = |cause: &str| {
         Error::refused(
@@ -139,6 +141,7 @@ pub(super) fn parse(message: &[u8], table_oid: u32) -> Result<Message<'_>> {
     let kind = parser.bytes(1).unwrap_or_default();
     // In a Truncate message this number is not an oid but the number of tables.
     let is_our_table = parser.number(4) == Some(table_oid);
+    // The kinds are Truncate, Relation, Insert, Update and Delete, each by its first letter.
     let parsed = match kind {
         b"T" if parser.truncates(table_oid) => {
             return Err(missing_old_rows("the table has been truncated"));

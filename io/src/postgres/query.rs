@@ -1,4 +1,8 @@
 //! The source that reads the rows of an SQL query.
+//!
+//! The `Feeder` carries rows and rejects (dead letters) from the async code here to the source's
+//! reader. `Feeder::wait` awaits a future, and fails if the reader is closed first. Its flag says
+//! whether having to wait means that the source has caught up with its input.
 
 use std::marker::PhantomData;
 use std::pin::pin;
@@ -93,7 +97,7 @@ pub(super) async fn feed_rows<R: DeserializeOwned, T, S>(
 
 impl<T: Element + DeserializeOwned> Source for PostgresQuery<T> {
     type Item = T;
-    /// Whether the query has been read to its end.
+    /// The position of the source's only reader: whether the query has been read to its end.
     type Split = bool;
 
     fn info(&self) -> SourceInfo {
@@ -125,11 +129,12 @@ impl<T: Element + DeserializeOwned> Source for PostgresQuery<T> {
         Ok(vec![false])
     }
 
-    fn open(&self, is_read: bool) -> Result<Box<dyn Reader<T, bool>>> {
+    fn open(&self, is_finished: bool) -> Result<Box<dyn Reader<T, bool>>> {
         let address = self.url.parse()?;
         let sql = self.sql.clone();
-        async_reader::spawn(is_read, false, async move |feeder| {
-            if is_read {
+        // The argument `cannot_replay` is false, because the query can be run again.
+        async_reader::spawn(is_finished, false, async move |feeder| {
+            if is_finished {
                 return Ok(());
             }
             let client = connect(&address).await?;

@@ -11,7 +11,7 @@ use super::decode::RowColumn;
 use super::pgoutput::LoggedColumn;
 use super::table::{SqlType, Table};
 
-/// The advice for a job whose changes from the log no longer add up to its table.
+/// The advice for a job whose changes from the log can no longer reproduce the table's contents.
 pub(super) const NEW_SNAPSHOT_HELP: &str = "take a new snapshot: drop the slot if it exists, \
     empty the job's outputs, and start it with a new --checkpoint-dir and --allow-duplicates";
 
@@ -27,7 +27,8 @@ pub struct SnapshotSchema {
     /// For each column: its name, its declared type, and the oid of the type that it is decoded
     /// as, which for a domain is the base type.
     pub(super) columns: Vec<(String, SqlType, u32)>,
-    /// The latest state of the catalog. A checkpoint of format 1 may lack it.
+    /// The table's entries in PostgreSQL's system catalog, as last read. A checkpoint in version 1
+    /// of the checkpoint format may lack them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) catalog: Option<Catalog>,
 }
@@ -118,7 +119,8 @@ impl SnapshotSchema {
     }
 
     /// Updates the stored catalog from the `current` one. Fails if a selected column has been
-    /// altered. With `accepts_rewrites`, a rewrite of the table does not count as an alteration.
+    /// altered. With `accepts_rewrites`, which `--allow-data-loss` sets, a rewrite of the table's
+    /// file on the server does not count as an alteration.
     pub(super) fn update_catalog(
         &mut self,
         table: &Table,
@@ -128,6 +130,7 @@ impl SnapshotSchema {
     ) -> Result<()> {
         let mut catalog = self.catalog.as_ref().unwrap_or(current).updated(current);
         if accepts_rewrites {
+            // A column that was marked as altered has kept its old entry, so update once more.
             catalog.accept_rewrites();
             catalog = catalog.updated(current);
         }

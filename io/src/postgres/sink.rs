@@ -1,4 +1,9 @@
 //! The sink that writes to a PostgreSQL table.
+//!
+//! The sink encodes elements into *blocks* of rows. The `Outbox` stores the blocks in checkpoints,
+//! and has them written once the checkpoint is durable. *Rejects* are the records that are set
+//! aside as dead letters. An *attempt* is one run of the job, from a start or a restore until it
+//! ends or fails.
 
 use std::fmt;
 use std::sync::Mutex;
@@ -56,8 +61,9 @@ impl<T> PostgresSink<T> {
         Self::with_encoding(url, table.into(), RowEncoder::append)
     }
 
-    /// Sets the name of the sink's entry in `panewise_commits`, which is the table's name by
-    /// default. Jobs that write to the same table need different ids.
+    /// Sets the sink's id, which names the entry in `panewise_commits` that records how much output
+    /// has been written. The default is the name of the sink's table. Jobs that write to the same
+    /// table need different ids.
     pub fn id(mut self, id: impl Into<String>) -> Self {
         self.outbox.id = id.into();
         self

@@ -13,8 +13,8 @@ use super::schema::NEW_SNAPSHOT_HELP;
 use super::table::Table;
 use crate::service::{Address, permanent_error};
 
-/// The oldest supported server, PostgreSQL 14. The client library asks for logical messages, which
-/// older servers do not have.
+/// The oldest supported server, PostgreSQL 14. The client library sets the `pgoutput` option for
+/// logical decoding messages, which older servers do not have.
 const MIN_SERVER_VERSION: i32 = 140_000;
 /// The longest name for a slot. PostgreSQL allows 63 bytes, and a temporary slot's suffix takes 9.
 const MAX_SLOT_NAME_LENGTH: usize = 54;
@@ -37,6 +37,8 @@ const CHILD_QUERY: &str =
 
 /// The query for whether the publication `$1` has every kind of change, every row and every column
 /// of the table with the name `$2` and the oid `$3`. It gives no row if there is no publication.
+/// `prqual` is a row filter and `prattrs` a column list. They are read through JSON because older
+/// servers lack those columns.
 const IS_PUBLISHED_QUERY: &str = "SELECT pubinsert AND pubupdate AND pubdelete AND pubtruncate \
     AND EXISTS (SELECT FROM pg_publication_tables t \
         WHERE t.pubname = p.pubname AND format('%I.%I', schemaname, tablename) = $2) \
@@ -55,6 +57,7 @@ pub(super) struct Slot<'a> {
 pub(super) struct SlotPositions {
     /// The position up to which the job has confirmed the changes.
     pub(super) confirmed: u64,
+    /// The current end of the log.
     pub(super) log_end: u64,
 }
 

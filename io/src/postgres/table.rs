@@ -6,7 +6,7 @@ use tokio_postgres::{Client, Row};
 use super::connection::sql_error;
 use crate::service::{Address, permanent_error};
 
-/// A table, with the facts that the sink and change capture need.
+/// A table, with the facts that the sink and change data capture need.
 pub(super) struct Table {
     pub(super) oid: u32,
     /// The schema's name, quoted for SQL.
@@ -33,7 +33,8 @@ pub(super) struct Column {
     pub(super) declared_type: SqlType,
     /// The declared type as SQL spells it.
     pub(super) type_name: String,
-    /// The type beneath all domains. For an array, this is the type of the elements.
+    /// The type that remains once every SQL domain has been replaced by its underlying type. For an
+    /// array, this is the type of the elements.
     pub(super) base_type: SqlType,
     pub(super) is_array: bool,
     /// Whether the base type is `json` or `jsonb`.
@@ -42,9 +43,9 @@ pub(super) struct Column {
     pub(super) is_bytes: bool,
     /// Whether the base type holds text, as opposed to values that are parsed from text.
     pub(super) is_text: bool,
-    /// Whether a sequence fills the column.
+    /// Whether an SQL sequence fills the column, as for `serial` and identity columns.
     pub(super) is_serial: bool,
-    /// Whether every row must give the column a value.
+    /// Whether every row must give the column a value, because it is `NOT NULL` and has no default.
     pub(super) is_required: bool,
     pub(super) is_nullable: bool,
     /// Whether different texts are always different values. That is not so in `citext`, or under a

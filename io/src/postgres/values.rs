@@ -1,4 +1,5 @@
-//! Checks that predict what a column would do with a value: reject it, misread it or round it.
+//! Predicts what a PostgreSQL column would do with a value: reject it with an error, *misread* it
+//! (accept it but store something that the job does not mean), or round it.
 //!
 //! The sink runs these checks before a row goes into a checkpoint, without asking the server.
 
@@ -71,7 +72,8 @@ impl ColumnType {
     /// Returns the type of a column or, for an array, the type of its elements.
     pub(super) fn base_of(column: &Column) -> Self {
         let (oid, modifier) = column.base_type;
-        // A type without a modifier has -1.
+        // A type without a modifier has -1, which gives no size and a timestamp's default of six
+        // decimals. A `numeric` has its precision in the size's upper 16 bits, and its scale below.
         let size = usize::try_from(modifier - MODIFIER_OFFSET).ok();
         let decimals = usize::try_from(modifier).unwrap_or(6);
         match Type::from_oid(oid).unwrap_or(Type::UNKNOWN) {
@@ -151,8 +153,9 @@ impl ColumnType {
         }
     }
 
-    /// Returns the reason if the server could accept the value and store a different one.
-    /// `meaning` is set if the text was read under a locale that affects what it means.
+    /// Returns the reason if the server could accept the value and store a different one. `meaning`
+    /// is set if the text's meaning depends on its input's locale (the decimal separator, the order
+    /// of day and month, or the time zone), which the server does not know.
     pub(super) fn misreading(
         self,
         text: &str,
@@ -168,6 +171,7 @@ impl ColumnType {
                 if has_zone_other_than_utc(text)
                     || (text.ends_with('Z') && has_time_of_day(text)) =>
             {
+                // `TIME_AS_DATE` is the cause and the remedy for an instant in a column of dates.
                 Some(TIME_AS_DATE.into())
             }
             Self::Date if has_time_of_day(text) => Some(Misreading {
@@ -235,8 +239,8 @@ impl ColumnType {
         }
     }
 
-    /// Returns whether a key is known to be the canonical text for its value. Two different
-    /// canonical keys are never equal in the column.
+    /// Returns whether the text of an upsert's key is known to be the one standard (*canonical*)
+    /// way to write its value. Two different canonical keys are never equal in the column.
     pub(super) fn is_canonical(self, column: &Column, text: &str) -> bool {
         match self {
             Self::Boolean | Self::Integer { .. } => !self.alters_key(text),
@@ -345,6 +349,7 @@ fn has_ambiguous_date(text: &str) -> bool {
         .map(|part| part.parse::<u16>().ok());
     match (parts.next(), parts.next(), parts.next()) {
         (Some(Some(first @ 1..=12)), Some(Some(second @ 1..=12)), Some(Some(_))) => {
+            // A first part such as `0003` is a year.
             first != second && !date.starts_with("00")
         }
         _ => false,

@@ -1,5 +1,7 @@
 //! The URL of a server, as given and as parsed. Neither form is ever displayed with its user,
 //! password or options.
+//!
+//! `Error::refused` makes a validation error with a code, which is never retried.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -85,7 +87,8 @@ impl Url {
             let (_, port) = split_port(host);
             port.is_some_and(|port| port.parse::<u16>().is_err())
         };
-        // Both are signs of an unescaped password, which must not be displayed as the host.
+        // An `@` after the host and a bad port are both signs of an unescaped password, which must
+        // not be displayed as the host.
         if rest.contains('@') || hosts.split(',').any(has_bad_port) {
             return Err(invalid_url("has a port that is not a number, or an `@` after its host").help(
                 "within a password or an option, write `@` as %40, `/` as %2F, `?` as %3F and `&` as %26",
@@ -124,7 +127,8 @@ impl Url {
         Ok(options)
     }
 
-    /// Returns the path together with the options that name an input or output. This text stays
+    /// Returns the path together with AMQP's options that name an input or output. A job that is
+    /// run again uses this text to tell whether it has the same inputs and outputs. This text stays
     /// the same when the server moves to another host. It is empty if the URL is invalid.
     pub(crate) fn resource_name(&self) -> String {
         let Ok(address) = self.parse() else {
@@ -189,7 +193,8 @@ impl Address {
         })
     }
 
-    /// Returns the transient error for a server that cannot be reached.
+    /// Returns the error for a server that cannot be reached. The error is transient, so callers
+    /// may retry.
     pub(crate) fn unreachable(&self, cause: impl fmt::Display) -> Error {
         Error::failed(format_args!("cannot reach {self}: {cause}"))
             .help("check the host, the port and the TLS settings, and that the server is running")

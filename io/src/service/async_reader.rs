@@ -3,6 +3,10 @@
 //! The loop runs on its own thread and pushes [`Item`]s into a [`Feeder`]. The items travel in
 //! batches through a bounded channel to an [`AsyncReader`], which is the [`Reader`] that the runner
 //! polls. Throughout, `T` is the type of the records and `S` is the type of the source's position.
+//!
+//! A *batch* here is a vector of items in that channel. A *chunk* is the runner's buffer for the
+//! output of one call to `Reader::read`. A job that is *stopped* can resume later, and a job that
+//! is *drained* finishes for good.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -26,6 +30,7 @@ pub(crate) enum Item<T, S> {
     Record(T),
     /// A record that must be emitted in the same chunk as the record before it.
     PairedRecord(T),
+    /// A record that could not be decoded (a dead letter).
     Reject(Box<Reject>),
     /// The position after all earlier items. The reader can pause for a checkpoint only here.
     Position(S),
@@ -171,6 +176,7 @@ struct AsyncReader<T, S> {
     lag: Option<u64>,
     /// Whether fetched records would be lost unless they are emitted.
     cannot_replay: bool,
+    /// Whether the runner has asked the reader to end, for a stop or a drain.
     is_draining: bool,
     /// The sender for [`Feeder::stop_signal`].
     stop_signal: watch::Sender<()>,
@@ -181,6 +187,9 @@ impl<T: Send, S: Clone + Send> Reader<T, S> for AsyncReader<T, S> {
         if self.items.len() == 0 {
             let next = pin!(tokio::task::unconstrained(self.receiver.recv()))
                 .poll_unpin(&mut Context::from_waker(chunk.waker()));
+            // `Read::Pending` says that the reader has caught up with its input, and
+            // `Read::Fetching` that more input is on its way. After either, the runner waits for
+            // the waker.
             self.items = match next {
                 Poll::Ready(Some(batch)) => batch.into_iter(),
                 Poll::Ready(None) => return Ok(Read::Done),
@@ -191,7 +200,8 @@ impl<T: Send, S: Clone + Send> Reader<T, S> for AsyncReader<T, S> {
             };
             self.is_caught_up = false;
         }
-        // A full chunk still takes every item up to the next `Item::Record`.
+        // A chunk that has no room left still takes every item up to the next `Item::Record`, so
+        // that a paired record or a position stays with the record before it.
         while chunk.room() > 0 || !matches!(self.items.as_slice(), [Item::Record(_), ..]) {
             let Some(item) = self.items.next() else { break };
             if matches!(item, Item::Record(_) | Item::Reject(_)) {
@@ -219,9 +229,11 @@ impl<T: Send, S: Clone + Send> Reader<T, S> for AsyncReader<T, S> {
                 return Ok(Read::Done);
             }
         }
+        // More items may be ready, so the runner calls again without waiting.
         Ok(Read::More)
     }
 
+    /// Returns the position from which a restored job resumes.
     fn rest(&self) -> S {
         self.position.clone()
     }
@@ -234,6 +246,8 @@ impl<T: Send, S: Clone + Send> Reader<T, S> for AsyncReader<T, S> {
         self.lag
     }
 
+    /// Asks the reader to end, and returns whether it must still be read: to emit records that
+    /// would be lost, or to reach a position.
     fn drain(&mut self) -> bool {
         self.is_draining = true;
         if self.cannot_replay {

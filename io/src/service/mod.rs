@@ -21,17 +21,18 @@ use tokio::runtime::{Builder, Runtime};
 
 pub(crate) use address::{Address, Url, UrlSyntax};
 
-/// The time that a server has to answer a request that needs no work.
+/// The time that a server has to answer a simple request, such as a login or a query for metadata.
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// The longest time that a sink waits for an unreachable server. A source waits indefinitely,
-/// because it blocks nothing else.
+/// because its waiting does not block the rest of the job.
 pub(crate) const MAX_OUTAGE: Duration = Duration::from_secs(300);
 /// The delay before the first retry.
 const MIN_RETRY_DELAY: Duration = Duration::from_millis(100);
 /// The longest delay between two retries.
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(10);
 
-/// Returns an error with the code `refused_by_server`, which is never retried.
+/// Returns an error with the code `refused_by_server`, which is never retried. The code covers any
+/// permanent problem with a server, and not only a refused connection.
 pub(crate) fn permanent_error(cause: impl Display) -> Error {
     Error::refused("refused_by_server", cause)
 }
@@ -143,6 +144,7 @@ impl BackOff {
 }
 
 /// Calls `operation` until it succeeds, fails permanently, or has failed for [`MAX_OUTAGE`].
+/// `notify` is given a notice for the user before each retry.
 pub(crate) fn retry<T>(
     notify: &dyn Fn(&str),
     mut operation: impl FnMut() -> Result<T>,

@@ -11,6 +11,12 @@
 //!
 //! A record that the server rejects is left out of the transaction, and is reported to the sink's
 //! rejects (dead letters) before the transaction commits.
+//!
+//! An *attempt* is one run of the job, from a start or a restore until it ends or fails. Its
+//! *token* is a random number, and `Attempt::is_durable` says whether the job has checkpoints. To
+//! *claim* the marker is to read it in such a way that no earlier copy of the job can then update
+//! it unnoticed. An `Epoch` is what a checkpoint holds for the sink: `receipts` are the writers'
+//! `Committable`s, and `items` are their list state.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -218,11 +224,13 @@ impl<D: Destination> Outbox<D> {
         Ok(checkpoint_id(marker))
     }
 
-    /// Starts an attempt: checks the destination and, if the restored checkpoint says that there
-    /// has been output, the marker.
+    /// Starts an attempt, and checks the destination. Also checks the marker if the restored
+    /// checkpoint says that there has been output.
     pub(crate) fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
         *lock(&self.shared) = SharedState::new();
         self.destination.check()?;
+        // The restored committables may not have been written yet. Any checkpoint with output that
+        // is older than all of them must have been.
         let first_pending = Encoded::decode_all::<Committable>(epoch.receipts)?
             .iter()
             .map(|committable| committable.checkpoint)
@@ -281,6 +289,7 @@ impl<D: Destination> Outbox<D> {
     /// Writes the blocks of a completed checkpoint, skipping any that the server already has. At
     /// the end of a job without checkpoints, writes all of the job's blocks.
     pub(crate) fn commit(&self, epoch: &Epoch<'_>) -> Result<()> {
+        // `is_last` says that the job finishes with this checkpoint.
         if epoch.is_last {
             let spilled_blocks = lock(&self.shared).spilled_blocks.take();
             if let Some(blocks) = spilled_blocks {
@@ -299,8 +308,9 @@ impl<D: Destination> Outbox<D> {
             .flat_map(|committable| &committable.blocks)
             .collect();
         self.with_claim(epoch.attempt, |claim| {
-            // The marker may be that of any of these committables, because an earlier commit may
-            // have covered only the first few.
+            // A restored job may commit the committables of several checkpoints together. An
+            // earlier commit may have covered only the first few of them, so the marker may name
+            // any.
             let is_from_committables = |marker: &CommitMarker| {
                 committables.iter().any(|committable| {
                     committable.checkpoint == marker.checkpoint && committable.token == marker.token
@@ -349,7 +359,8 @@ impl<D: Destination> Outbox<D> {
         encode: impl FnMut(Batch<T>, &mut BlockBuffer, &mut Rejects) -> Result<()> + Send + 'static,
     ) -> Result<Box<dyn Writer<T>>> {
         let is_exactly_once = attempt.guarantee == Guarantee::ExactlyOnce;
-        // On a cluster, only the one process that commits may claim the marker.
+        // On a cluster, where `remote` is set, only the one process that commits may claim the
+        // marker. The 0 means that no earlier checkpoint is known to have been committed.
         if is_exactly_once && attempt.remote.is_none() && lock(&self.shared).claim.is_none() {
             self.check_marker(attempt, 0)?;
         }
@@ -437,7 +448,7 @@ where
         self.forward_closed_blocks()
     }
 
-    /// Applies backpressure while the buffer is full.
+    /// Applies backpressure while the writer holds `MAX_BUFFERED_BLOCKS` or more.
     ///
     /// The writer waits only for a checkpoint whose barrier it has passed, because any other
     /// checkpoint would be waiting for the writer. A cluster may never complete that checkpoint, so
@@ -454,6 +465,8 @@ where
         }
     }
 
+    /// Handles a checkpoint's barrier. Under exactly-once, moves the buffered blocks into the
+    /// checkpoint. Under the other guarantees, waits until the server has taken them.
     fn stage(&mut self, snapshot: &mut Snapshot) -> Result<()> {
         self.buffer.close_block();
         self.forward_closed_blocks()?;
@@ -473,14 +486,17 @@ where
         }
         let uncommitted = Arc::clone(&self.uncommitted);
         uncommitted.count.fetch_add(1, SeqCst);
+        // The callback runs once the checkpoint has been committed.
         snapshot.then(move || {
             uncommitted.count.fetch_sub(1, SeqCst);
             uncommitted.waker.wake();
             Ok(())
         });
+        // `keep` stores the writer's list state.
         snapshot.keep(&self.recent_checkpoints)
     }
 
+    /// Restores the writer from the list state that earlier writers stored.
     fn inherit(&mut self, items: &[Encoded]) -> Result<()> {
         let latest = Encoded::decode_all::<RecentCheckpoints>(items)?
             .into_iter()

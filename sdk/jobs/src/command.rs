@@ -1,4 +1,8 @@
 //! The subcommands that work on job files: `run`, `check`, `test` and `schema`.
+//!
+//! A *job file* is a pipeline that is written in YAML. For `test`, a *script* lists rows,
+//! watermarks and advances of processing time, which stand in for the job's inputs. A *transcript*
+//! is the table of the panes that reach each `write` step.
 
 use std::fs;
 use std::io::{Write, stderr, stdout};

@@ -79,8 +79,8 @@ impl Context<'_> {
         path
     }
 
-    /// Writes a step's rejects (dead letters) as CSV. They go to one file, or to a folder of part
-    /// files if the input never ends.
+    /// Writes a step's rejects (dead letters) as CSV. They go to one file or, if the input never
+    /// ends, to a folder in which files are published while the job runs.
     pub(crate) fn write_rejects(&self, rejects: PCollection<Reject>, path: &str, is_endless: bool) {
         let is_folder = is_endless && path != "-";
         let file = Csv::new(self.output(path, is_folder));
@@ -91,7 +91,8 @@ impl Context<'_> {
         }
     }
 
-    /// Returns the output of the earlier step that has this name.
+    /// Returns the output of the earlier step that has this name. All of its fields are marked as
+    /// used, so that no source leaves any of them out.
     pub fn rows(&self, name: &str) -> Result<Rows> {
         let rows = self.find_rows(name)?;
         rows.schema.use_all_fields();
@@ -135,8 +136,8 @@ impl Context<'_> {
         Error::all(errors)
     }
 
-    /// Returns the error for an unknown field in an expression. The error has help if the name may
-    /// be text whose quotes were left out.
+    /// Returns the error for an unknown field in an expression. If the author may have meant the
+    /// name as a text literal, the error's help says to add quotes.
     fn unknown_field_error(&self, expression: &Expression, cause: &str) -> Error {
         let text = &expression.text;
         let is_bare_field = expression.bare_path.is_some();
@@ -178,7 +179,8 @@ fn use_fields_of(expression: &Expression, schema: &RowSchema) -> Result<(), Stri
         schema.use_field(path)?;
     }
     for path in &expression.optional_paths {
-        // An optional field may be absent, so it is an error only if it looks like a misspelling.
+        // An optional field, which is one within `has` or `coalesce`, may be absent, so it is an
+        // error only if it looks like a misspelling.
         if let Err(cause) = schema.use_field(path)
             && suggests_a_name(&cause)
         {

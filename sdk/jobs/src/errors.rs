@@ -9,7 +9,7 @@ const MAX_COMPARED_CHARS: usize = 64;
 /// The least [`similarity`] at which a known name is suggested in place of an unknown name.
 const MIN_SIMILARITY: f64 = 0.6;
 
-/// Returns a validation error with the code `invalid_job`.
+/// Returns a validation error with the code `invalid_job`. The SDK calls such an error `Refused`.
 pub(crate) fn invalid_job(cause: impl std::fmt::Display) -> Error {
     Error::refused("invalid_job", cause)
 }
@@ -50,7 +50,7 @@ pub(crate) fn suggests_a_name(message: &str) -> bool {
 }
 
 /// Scores how alike two names are: from 0 to 1 by edit distance, plus 0.5 if one name contains the
-/// other and neither is very short.
+/// other and both are longer than three bytes.
 fn similarity(left: &str, right: &str) -> f64 {
     let score = strsim::normalized_damerau_levenshtein(left, right);
     let are_long_enough = left.len().min(right.len()) > 3;

@@ -1,4 +1,7 @@
 //! Reads a job file into steps, and builds a pipeline from those steps.
+//!
+//! A *job file* is a pipeline that is written in YAML, as a list of steps such as `read`, `filter`
+//! and `write`. One such step may add several transforms to the pipeline.
 
 use std::cell::{Cell, RefCell};
 use std::path::Path;
@@ -115,9 +118,10 @@ impl JobFile {
     /// Builds and validates the pipeline for a run with these options. The job is named after its
     /// file unless the options already name it.
     ///
-    /// For a run on a cluster, the fields of the inputs are put into the options, and the workers
-    /// take the fields from there. So all workers build the same pipeline, and an unreachable input
-    /// does not keep a worker from starting.
+    /// For a run on a cluster, the process that starts the job looks up the field names of each
+    /// input, and puts them in `options.workers.payload`. Each worker process runs this function
+    /// too, and takes the names from that payload. So all workers build the same pipeline, and an
+    /// unreachable input does not keep a worker from starting.
     pub(crate) fn pipeline_for(&self, options: &mut RunOptions) -> Result<Pipeline> {
         if options.job_name.is_none() {
             let file_stem = self.document.path.file_stem();
@@ -127,31 +131,34 @@ impl JobFile {
             return self.pipeline();
         }
         if let Some(payload) = worker_payload() {
-            let all: Vec<_> = Encoded(payload.into()).decode()?;
-            for (step, fields) in self.steps.iter().zip(all) {
+            let fields_by_step: Vec<_> = Encoded(payload.into()).decode()?;
+            for (step, fields) in self.steps.iter().zip(fields_by_step) {
                 _ = step.declared_fields.set(fields);
             }
         }
         let pipeline = self.build_validated(FieldLookup::IfReachable)?;
-        // The fields of each step's input, or `None` for a step that has no such fields.
-        let all: Vec<_> = self
+        // The field names that each step's source declares, or `None` if the step is not a `read`
+        // or the names are not known.
+        let fields_by_step: Vec<_> = self
             .steps
             .iter()
             .map(|step| step.declared_fields.get().cloned().flatten())
             .collect();
-        options.workers.payload = Some(Encoded::new(&all)?.0);
+        options.workers.payload = Some(Encoded::new(&fields_by_step)?.0);
         Ok(pipeline)
     }
 
     /// Builds the pipeline in three passes, and validates the last result.
     fn build_validated(&self, lookup: FieldLookup) -> Result<Pipeline> {
-        // The first pass records which fields the steps use of each input.
+        // The first pass records which of each input's fields the steps use. `BuildMode::Real`
+        // means the job's own sources and sinks, as opposed to a test's stand-ins.
         self.build(&Pipeline::new(), BuildMode::Real(FieldLookup::Skip))?;
         // The second pass looks up which fields each input has.
         self.build(&Pipeline::new(), BuildMode::Real(lookup))?;
         // The third pass configures the sources with what the first two have found.
         let pipeline = Pipeline::new();
         self.build(&pipeline, BuildMode::Real(lookup))?;
+        // Building the graph validates the pipeline.
         pipeline.graph().map_err(with_job_file_help)?;
         Ok(pipeline)
     }
@@ -176,6 +183,9 @@ impl JobFile {
                 name: step.name(),
                 add_steps: || step.add_to(pipeline, previous_output.as_ref(), &context, mode),
             };
+            // `at_location` gives the transforms the step's line, for errors. `described_by` gives
+            // them the step's text, by which a finished job that is run again can tell if it has
+            // changed.
             let rows = pipeline
                 .at_location(self.document.location(step.node.line), || {
                     pipeline.described_by(&step.definition(), || pipeline.apply((), composite))

@@ -22,7 +22,8 @@ pub(crate) struct OutputPath {
 }
 
 impl JobPaths {
-    /// Returns the first output that is also an input, or that would be an input on the next run.
+    /// Returns the first output that is also an input, or that an input's path or glob pattern
+    /// would match once the output has been written.
     pub(crate) fn first_output_that_is_read(&self) -> Option<&OutputPath> {
         self.outputs.iter().find(|output| {
             self.inputs

@@ -3,6 +3,9 @@
 //!
 //! A *locale* says how an input spells numbers and times: its decimal separator, its order of day
 //! and month, and its time zone.
+//!
+//! The pipeline is *built* several times: first to record which fields the steps use, then to look
+//! up which fields each source has, and last to configure the sources with both.
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -96,14 +99,17 @@ impl<T: Item> Item for Change<T> {
 pub(crate) struct ReadSettings {
     /// The expression that gives each row's event time.
     event_time: Option<Expression>,
-    /// How far the watermark trails the latest event time.
+    /// How far the watermark trails the latest event time. `replay` is another name for this
+    /// option, for a bounded input that the lag turns into a stream.
     #[serde(alias = "replay")]
     watermark_lag: Option<FixedDuration>,
-    /// The expression that gives each row's recorded processing time.
+    /// The expression that gives the time at which each row originally arrived. Processing time
+    /// then follows those times instead of the wall clock.
     clock: Option<Expression>,
     /// The most rows to read in a second.
     rate: Option<f64>,
-    /// How long a split may be silent before it stops holding the watermark back.
+    /// How long a split (a part of the input, such as a Kafka partition) may be silent before it
+    /// stops holding the watermark back.
     idle_after: Option<FixedDuration>,
     /// Whether the watermark advances with the wall clock while the input is idle.
     #[serde(default)]
@@ -197,8 +203,9 @@ impl ReadSettings {
 
     /// Returns a function that computes a time from an item with `expression`.
     ///
-    /// An item without a valid time is a bad record. If the step has `rejects`, the function also
-    /// evaluates `clock`, so that an item without a valid processing time is set aside too.
+    /// An item without a valid time gives a `Reject`, which fails the job unless the step has
+    /// `rejects`. With `rejects`, the function also evaluates `clock`, so that an item without a
+    /// valid processing time is set aside too.
     fn time_extractor<T: Item>(
         &self,
         expression: &Expression,
@@ -220,7 +227,8 @@ impl ReadSettings {
         }
     }
 
-    /// Returns a row of a test script with this step's locale, as later steps should see the row.
+    /// Returns a row of a test script (the input of `panewise test`) with this step's locale, as
+    /// later steps should see the row.
     pub(crate) fn localize_scripted_row(&self, row: &Row) -> Row {
         localize_row(Cow::Borrowed(row), self.locale()).into_owned()
     }
@@ -291,8 +299,8 @@ impl Input<'_> {
         undeclared.chain(declared).cloned().collect()
     }
 
-    /// Returns the only fields that the job's steps use of this input. Returns `None` if some step
-    /// uses whole rows.
+    /// Returns the fields of this input that the job's steps use, so that a source can leave out
+    /// the others. Returns `None` if some step uses whole rows.
     pub fn only_wanted(&self) -> Option<Vec<String>> {
         if self.usage.uses_whole_rows.get() {
             return None;
@@ -340,8 +348,8 @@ impl Input<'_> {
         Ok(self.add_to_pipeline(source))
     }
 
-    /// Restricts the schema to the fields that `source` declares, if it declares any. The source is
-    /// asked only once, and later builds reuse the answer.
+    /// Restricts the rows' schema to the fields that `source` declares, if it declares any. The
+    /// source is asked only once, and later builds reuse the answer.
     fn look_up_fields(&mut self, source: &impl Source) -> Result<()> {
         if self.lookup == FieldLookup::Skip {
             return Ok(());

@@ -13,7 +13,8 @@ use serde::ser::{Error as _, Serialize, Serializer};
 use crate::value::Value;
 use crate::value::row::Row;
 
-/// The way to serialize a decimal number that is not an `i64`.
+/// The way to serialize a decimal number that has digits after its point, or that does not fit in
+/// an `i64`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Decimals {
     /// As text that has all of the digits, which suits CSV and SQL.
@@ -41,8 +42,9 @@ impl Serialize for Record {
 
 /// A row for a database table with typed columns.
 ///
-/// Text whose meaning depends on the locale of its input, such as `1,5`, is serialized as
-/// [`LocalText`]. The sink can then fail instead of letting a column misread the text.
+/// Text whose meaning depends on the locale of its input (the decimal separator, the order of day
+/// and month, or the time zone), such as `1,5`, is serialized as [`LocalText`]. The sink can then
+/// fail instead of letting a column misread the text.
 #[cfg(feature = "postgres")]
 #[derive(Clone)]
 pub(crate) struct TableRow(pub(crate) Row);
@@ -103,8 +105,9 @@ fn serialize_number<S: Serializer>(
     {
         return serializer.serialize_i64(integer);
     }
-    // JSON input also has exact integers above `i64::MAX`. As text, such an integer would become a
-    // string in a JSON column. Other formats keep to `decimals`, since some have no `u64`.
+    // A JSON input can give an integer above `i64::MAX`. As text, such an integer would become a
+    // string in a table's JSON column. Outputs other than tables follow `style.decimals`, since
+    // some formats have no `u64`.
     if style.is_for_table
         && number.scale() == 0
         && let Ok(integer) = u64::try_from(number.mantissa())

@@ -3,6 +3,9 @@
 //! Information flows in both directions. Going downstream, a schema lets a step report a field name
 //! that does not exist. Going upstream, the schema records which fields the steps use, so that a
 //! source can look for those columns or leave the other columns out.
+//!
+//! `flatten`, `join` and `select` are steps of a job file. A field's *path* is its name followed by
+//! the names of any nested fields.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -17,8 +20,9 @@ use crate::value::row::Row;
 /// The most fields in a schema, counting nested fields. Joins of joins can double the number of
 /// fields with each step.
 const MAX_FIELDS: usize = 100_000;
-/// The number of inputs at which a `flatten` of a `flatten` stops tracking the inner inputs. Nested
-/// `flatten` steps could otherwise double the work with each step.
+/// The number of inputs at which a `flatten` of a `flatten` stops tracking the inner inputs. It
+/// then allows any field of theirs, and counts all as used. Nested `flatten` steps could otherwise
+/// double the work with each step.
 const MAX_FLATTENED_SCHEMAS: usize = 64;
 
 /// The fields of one source that later steps use.
@@ -188,7 +192,7 @@ impl RowSchema {
         row.into()
     }
 
-    /// Returns the padding for the fields that have known nested fields.
+    /// Returns the `NullPadding` that fills in the nested fields of a join's unmatched rows.
     pub(crate) fn null_padding(&self) -> NullPadding {
         let flattened_fields = self
             .flattened_inputs()
@@ -210,8 +214,8 @@ impl RowSchema {
         }
     }
 
-    /// Returns the columns that the rows have in CSV, where a nested field is named `outer_inner`.
-    /// Returns `None` if the schema is not closed.
+    /// Returns the columns that the rows have in CSV, where the field `outer.inner` is named
+    /// `outer_inner`. Returns `None` if the schema is not closed.
     pub(crate) fn csv_columns(&self) -> Option<Vec<String>> {
         if !self.is_closed() {
             return None;

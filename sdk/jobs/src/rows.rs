@@ -1,4 +1,7 @@
 //! The collection that passes from one step of a job file to the next.
+//!
+//! `combine`, `join`, `flatten`, `window` and `write` are steps of a job file. A `combine` groups
+//! rows by key and window, and aggregates each group.
 
 use panewise::prelude::*;
 use panewise::{BoxError, Result};
@@ -23,12 +26,13 @@ pub struct Rows {
 
 /// The effect that steps have had on the windows of rows since the rows were last grouped.
 ///
-/// The order matters: a `flatten` takes the greatest status of its inputs.
+/// The order of the variants matters: a `flatten` takes the greatest status of its inputs.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum WindowStatus {
     /// Each row is in one window.
     Normal,
-    /// A join has taken the rows out of their windows, and no `window` step has followed.
+    /// A join has moved windowed rows to the global window, as every rule but `by_window` does, and
+    /// no `window` step has followed.
     RemovedByJoin,
     /// Each row has a copy in each of several sliding windows.
     Overlapping,
@@ -92,6 +96,8 @@ impl Rows {
     /// Returns the rows as plain maps, for a sink that serializes its elements with serde.
     pub fn into_records(self, decimals: Decimals) -> PCollection<Record> {
         // The formats that take decimals as text (CSV and SQL) need the same columns in each row.
+        // The padding gives a row that a join left unmatched a null for each of the other side's
+        // fields.
         let padding = if decimals == Decimals::Text {
             self.schema.null_padding()
         } else {

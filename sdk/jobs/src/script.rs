@@ -37,8 +37,8 @@ struct ScriptEntry {
 
 /// A row as a transcript shows it.
 ///
-/// The test kit takes `Debug` text of the form `(key, value)` apart into a key column and a value
-/// column, so a row that has a key is formatted as such a pair.
+/// `Script::try_panes_of` splits `Debug` text of the form `(key, value)` into a key column and a
+/// value column, so a row that has a key is formatted as such a pair.
 struct TranscriptRow {
     /// The fields of the grouping key.
     key: Row,
@@ -83,7 +83,8 @@ fn find_read<'r, 'a>(
     }
 }
 
-/// Returns `script` with one more entry.
+/// Returns `script` with one more entry. `is_batch` says that the job's real inputs are all
+/// bounded, so that the job has no watermarks or processing time to script.
 fn append_entry(
     script: Script,
     entry: ScriptEntry,
@@ -144,9 +145,12 @@ fn read_script(path: &Path, reads: &[ScriptedRead<'_>], is_batch: bool) -> Resul
 
 impl JobFile {
     /// Runs the job with a script in place of its inputs, and returns a table of the panes that
-    /// reach each `write`. All local runners must give the same panes. The job's own inputs and
+    /// reach each `write`. The script runs on each of the runners that use one process (`direct`,
+    /// `microbatch` and `streaming`), and all must give the same panes. The job's own inputs and
     /// outputs are not touched.
     pub fn transcript(&self, script: impl AsRef<Path>) -> Result<String> {
+        // The real pipeline is never run. It is built to validate the job and to see if it is
+        // bounded.
         let real_pipeline = Pipeline::new();
         self.build(&real_pipeline, BuildMode::Real(FieldLookup::Skip))?;
         let is_batch = real_pipeline
@@ -219,6 +223,7 @@ impl JobFile {
                 key: row.key_fields(&key_names, &key),
                 value: row.without_key_and_window(&key_names),
             });
+            // An unused collection would fail validation, so the other outputs are discarded.
             for other_output in written {
                 other_output.keyed.discard();
             }

@@ -24,7 +24,8 @@ use crate::yaml::{Document, Entry, Node};
 /// The keywords of the steps that are not registered [`Transform`]s.
 const BUILT_IN_KEYWORDS: &[&str] = &["read", "write", "window"];
 
-/// The steps that mark each field that they use, and that store no other field. Any other step is
+/// The steps that record in the rows' schema each field that they use, and that keep no other field
+/// in state. A source may leave out the fields that no step uses. Any step that is not listed is
 /// assumed to use all fields of its input.
 const STEPS_THAT_MARK_FIELDS: &[&str] = &[
     "window",
@@ -49,7 +50,8 @@ pub(crate) struct Step {
     pub(crate) keyword: String,
     pub(crate) links: Links,
     pub(crate) action: Action,
-    /// The fields of the step's source. Only a `read` sets them.
+    /// The field names that the step's source declares in a header or a schema. Only a `read` sets
+    /// them.
     pub(crate) declared_fields: DeclaredFields,
 }
 
@@ -72,7 +74,8 @@ pub(crate) enum Action {
     Read {
         reader: Box<dyn Reader>,
         settings: Box<ReadSettings>,
-        /// The fields that later steps use. They accumulate over all builds of the pipeline.
+        /// The fields that later steps use. The pipeline is built several times, and the fields
+        /// accumulate over all builds.
         usage: Rc<FieldUsage>,
     },
     Window(WindowStep),
@@ -86,7 +89,7 @@ pub(crate) enum Action {
 /// The options that every `write` has, whatever its `type`.
 #[derive(Deserialize)]
 pub(crate) struct WriteSettings {
-    /// The path for the records that the sink rejects.
+    /// The path of the CSV output for the records that the sink cannot write (dead letters).
     rejects: Option<String>,
 }
 
@@ -98,7 +101,8 @@ impl WriteSettings {
 /// The choice between a job's real sources and sinks, and stand-ins for a test.
 #[derive(Clone, Copy)]
 pub(crate) enum BuildMode<'a> {
-    /// The pipeline uses the sources and sinks that the job file names.
+    /// The pipeline uses the sources and sinks that the job file names. The value says whether the
+    /// sources are asked for their field names.
     Real(FieldLookup),
     /// The function gives the rows of each `read`, and a `write` adds no sink.
     Scripted(&'a dyn Fn(&Step) -> Rows),
@@ -124,7 +128,8 @@ fn decode_connector<T: DeserializeOwned>(
         let help = format!("install the program again with `--features {feature}`");
         return Err(document.error_at(line, cause).help(help));
     }
-    // A registered type is decoded from `{csv: {path: …}}`, and not from `{type: csv, path: …}`.
+    // `typetag` decodes a registered type from `{csv: {path: …}}`, so the job file's form,
+    // `{type: csv, path: …}`, is rearranged into that.
     let entry = Entry {
         key: type_node,
         value: node.without(&["type"]),
@@ -135,7 +140,7 @@ fn decode_connector<T: DeserializeOwned>(
 }
 
 /// Decodes the registered transform that a step names. Returns `None` if the step names none.
-/// `body` is the step without its links.
+/// `body` is the step without its keys `name` and `from`.
 fn decode_transform(document: &Document, body: &Node) -> Result<Option<Box<dyn Transform>>> {
     let other_keys = [BUILT_IN_KEYWORDS, Links::KEYS].concat();
     document

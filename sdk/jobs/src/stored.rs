@@ -3,6 +3,9 @@
 //! Null, booleans, whole numbers, text without a locale and lists are stored as themselves, so that
 //! a key in a checkpoint looks as it does in the data. Any other value is stored as a map with one
 //! entry, from the name of its type to its content.
+//!
+//! A *locale* is the way an input spells numbers and times: its decimal separator, its order of day
+//! and month, and its time zone. Text is "without a locale" if it has the default one.
 
 use std::fmt;
 use std::sync::Arc;

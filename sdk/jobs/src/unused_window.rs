@@ -1,4 +1,5 @@
-//! Detects a common mistake: a `window` step that is below the `combine` that it was meant for.
+//! Detects a common mistake: a job file's `window` step that comes after the `combine` (the
+//! aggregation) that it was meant for, and so has no effect on it.
 //!
 //! Steps are identified here by their index in the job file's list.
 
@@ -6,7 +7,8 @@ use std::collections::BTreeSet;
 
 use crate::step::Step;
 
-/// The steps that give the same rows whatever windows the rows are in.
+/// The keywords of the job file's steps that give the same rows whatever windows the rows are in.
+/// Any other step counts as using windows.
 const STEPS_THAT_IGNORE_WINDOWS: &[&str] = &[
     "read",
     "write",

@@ -1,4 +1,5 @@
-//! The types `amqp`, `mqtt` and `tcp`, which all have the same options.
+//! The connectors that a job file's `read` or `write` step selects with the `type` `amqp`, `mqtt`
+//! or `tcp`, which all have the same options.
 
 /// Defines a module with the reader and writer of one protocol. `$name` is both the `type` in a job
 /// file and the Cargo feature. `$module` is the protocol's module in `panewise::io`.

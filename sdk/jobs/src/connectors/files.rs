@@ -1,5 +1,10 @@
 //! The types `csv`, `jsonl` and `text`, which read and write files and standard streams, and the
 //! type `discard`, which writes nothing.
+//!
+//! `typetag` registers each `Reader` and `Writer` under the name that a `read` or `write` step
+//! gives as its `type`. *Part files* are the files that a sink publishes in a folder, one after
+//! another, while the job runs. `Rows::keyed` pairs each row with the key of the `combine` that
+//! produced it, or with null.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -28,14 +33,15 @@ enum ReadMode {
     /// The existing files are read as a bounded input.
     #[default]
     Batch,
-    /// The existing files are read in order as a stream, so that triggers fire before the end.
+    /// The existing files are read in order as a stream, so that triggers fire before the input
+    /// ends.
     Stream,
-    /// Each file that matches the pattern is read, including files that appear later.
+    /// Each file that matches the path's glob pattern is read, including files that appear later.
     Watch,
     /// The same as `Watch`, for files that are complete when they appear. The last line of such a
     /// file needs no line break.
     WatchWholeFiles,
-    /// A log is read as it grows, and across rotations.
+    /// A log file is read as it grows, and across rotations, as with `tail -F`.
     Follow,
 }
 
@@ -111,6 +117,7 @@ struct CsvInput {
 impl Reader for CsvInput {
     fn read(&self, input: Input<'_>) -> Result<Rows> {
         let path = input.context.pattern(&self.path);
+        // The names of the fields that the job uses help the source to recognize the header.
         let mut files = Csv::<TextRow>::new(path).expecting(input.wanted());
         if let Some(Separator(separator)) = self.separator {
             files = files.separator(separator);
@@ -121,6 +128,7 @@ impl Reader for CsvInput {
         if let Some(encoding) = &self.encoding {
             files = files.encoding(encoding);
         }
+        // A row's origin is its file and line, for error messages.
         let files = files.with_origin(|TextRow(row), origin| row.origin = Some(origin));
         read_files(input, files, self.mode, self.max_record_bytes)
     }
@@ -174,7 +182,8 @@ struct CsvOutput {
     /// Whether to escape text that a spreadsheet would take for a formula.
     #[serde(default)]
     for_spreadsheet: bool,
-    /// Whether to write computed numbers as in `1234,50`.
+    /// Whether to write numbers with a decimal comma, as in `1234,50`. Text, which includes every
+    /// unconverted field of a CSV input, keeps its spelling.
     #[serde(default)]
     decimal_comma: bool,
 }
@@ -223,6 +232,7 @@ impl Writer for CsvOutput {
         if self.for_spreadsheet {
             files = files.for_spreadsheet();
         }
+        // The padding gives a row that a join left unmatched the same columns as a matched row.
         let padding = rows.schema.null_padding();
         let decimal_comma = self.decimal_comma;
         let records = rows.keyed.try_map(move |(_, mut row)| {

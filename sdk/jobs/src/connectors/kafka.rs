@@ -1,4 +1,8 @@
 //! The type `kafka`, for reading and writing topics.
+//!
+//! `typetag` registers each `Reader` and `Writer` under the name that a `read` or `write` step
+//! gives as its `type`. `Rows::keyed` pairs each row with the key of the `combine` that produced
+//! it, or with null.
 
 use panewise::Result;
 use panewise::io::codec::{self, Encode};
@@ -74,7 +78,8 @@ struct KafkaOutput {
     format: MessageFormat,
     /// The expression whose text is the key of each message.
     key: Option<Expression>,
-    /// Whether to write the results of a `combine` as upserts, under their key and window.
+    /// Whether to write the results of a `combine` as upserts: the message's key is the result's
+    /// key and window, and a deleted result is a tombstone.
     #[serde(default)]
     upserts: bool,
     /// The name of the sink's transactions. Jobs that write to one topic need different names.
@@ -88,7 +93,8 @@ struct KeyedRecord {
     record: Record,
 }
 
-/// Encodes only the record, as the value of the message.
+/// Encodes only the record, as the value of the message. `show` formats the record for a dead
+/// letter.
 impl Encode<KeyedRecord> for MessageCodec {
     fn encode(&self, topic: &str, keyed: &KeyedRecord, bytes: &mut Vec<u8>) -> Result<()> {
         self.encode(topic, &keyed.record, bytes)
@@ -149,6 +155,7 @@ impl KafkaOutput {
 #[typetag::deserialize(name = "kafka")]
 impl Writer for KafkaOutput {
     fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
+        // This fails if the expression `key` reads a field that the rows lack.
         context.check(&rows, &self.key)?;
         match &self.key {
             Some(_) if self.upserts => {

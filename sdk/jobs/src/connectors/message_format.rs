@@ -23,7 +23,7 @@ pub(super) enum MessageFormat {
     Avro {
         /// The URL of the schema registry.
         registry: String,
-        /// The schema to write with.
+        /// The Avro schema to write with, as JSON. Reading needs none.
         schema: Option<String>,
     },
 }
@@ -88,7 +88,8 @@ impl Encode<Record> for MessageCodec {
         }
     }
 
-    /// Shows a record as JSON, whatever the format of the messages is.
+    /// Formats a record as JSON for the sink's rejects (dead letters), whatever the format of the
+    /// messages is.
     fn show(&self, record: &Record) -> Option<String> {
         codec::Json.show(&Record {
             row: record.row.clone(),

@@ -1,4 +1,8 @@
 //! The type `parquet`, for reading and writing Parquet files.
+//!
+//! `typetag` registers each `Reader` and `Writer` under the name that a `read` or `write` step
+//! gives as its `type`. *Part files* are the files that a sink publishes in a folder, one after
+//! another, while the job runs.
 
 use panewise::io::LocalMeaning;
 use panewise::io::parquet::{ParquetSink, ParquetSource};
@@ -35,7 +39,7 @@ struct ParquetOutput {
     /// Whether `path` is a folder, into which part files are written as the job runs.
     #[serde(default)]
     parts: bool,
-    /// The schema of the files, in Parquet's own notation.
+    /// The schema of the files, in Parquet's own notation, `message NAME { … }`.
     schema: String,
 }
 
@@ -56,8 +60,9 @@ impl Writer for ParquetOutput {
     }
 }
 
-/// Fails if a typed column would misread the field at `field_path`. That happens to text whose
-/// meaning depends on the locale of its input, such as `1,5`, since the column knows no locale. A
+/// Fails if a column of timestamps, dates or decimals would misread the field at `field_path`. That
+/// happens to text whose meaning depends on the locale of its input (the decimal separator, the
+/// order of day and month, or the time zone), such as `1,5`, since the column knows no locale. A
 /// time zone matters only if the column `holds_times`.
 fn check_not_misread(row: &Row, field_path: &[String], holds_times: bool) -> Result<()> {
     let Some((name, nested_path)) = field_path.split_first() else {

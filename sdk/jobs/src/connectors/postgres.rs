@@ -1,5 +1,9 @@
 //! The types `postgres`, which reads a query or writes a table, and `postgres_changes`, which reads
 //! a table by change data capture.
+//!
+//! `typetag` registers each `Reader` and `Writer` under the name that a `read` or `write` step
+//! gives as its `type`. `Rows::keyed` pairs each row with the key of the `combine` that produced
+//! it, or with null.
 
 use panewise::Result;
 use panewise::io::postgres::{PostgresChanges, PostgresQuery, PostgresSink};
@@ -42,6 +46,7 @@ impl Reader for ChangesInput {
         if let Some(slot) = &self.slot {
             changes = changes.slot(slot);
         }
+        // If the job uses only some fields, the table's other columns may be dropped or altered.
         if let Some(fields) = input.only_wanted() {
             changes = changes.columns(fields);
         }
@@ -58,8 +63,8 @@ struct TableOutput {
     /// window.
     #[serde(default)]
     upserts: bool,
-    /// The name under which the sink records its commits. Jobs that write to one table need
-    /// different names.
+    /// The name under which the sink records its commits in the table `panewise_commits`. Jobs that
+    /// write to one table need different names.
     id: Option<String>,
 }
 

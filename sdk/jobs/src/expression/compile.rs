@@ -3,6 +3,9 @@
 //! CEL's *macros* (`all`, `exists`, `exists_one`, `map` and `filter`) loop over a list. The parser
 //! turns each into a *comprehension*, which has two local variables: the current item and an
 //! accumulator.
+//!
+//! A field's *path* is its name followed by the names of any nested fields. A value is *empty* if
+//! it is null or empty text.
 
 use std::sync::Arc;
 
@@ -84,8 +87,8 @@ fn text_literal(tree: &IdedExpr) -> Option<&str> {
     }
 }
 
-/// Returns the text of a node that is a text literal or a job file's variable. A variable has been
-/// substituted as `dyn('value')`.
+/// Returns the text of a node that is a text literal or a job file's variable. A variable,
+/// `${NAME}`, has been replaced with `dyn('value')` before parsing.
 fn constant_text(tree: &IdedExpr) -> Option<&str> {
     match &tree.expr {
         Expr::Call(call) if call.func_name == "dyn" => text_literal(call.args.first()?),
@@ -93,7 +96,8 @@ fn constant_text(tree: &IdedExpr) -> Option<&str> {
     }
 }
 
-/// Returns the strongest sign, among the operands of an operator, that an operand is text.
+/// Returns the strongest evidence in the syntax that one of an operator's operands is text. The
+/// operator needs that to decide whether to treat a value such as `12` as text or as a number.
 fn text_hint<'a>(operands: impl IntoIterator<Item = &'a IdedExpr>) -> TextHint {
     let hints = operands.into_iter().map(|operand| match &operand.expr {
         Expr::Call(call) if call.func_name == names::ADD => text_hint(&call.args),
@@ -123,6 +127,7 @@ impl Compiler {
             Expr::Ident(name) if self.locals.contains(name) => None,
             Expr::Ident(name) if name == WHOLE_ROW => Some(Vec::new()),
             Expr::Ident(name) => Some(vec![name.clone()]),
+            // A selection with the flag `test` is `has(…)`, which does not give the field's value.
             Expr::Select(select) if !select.test => {
                 self.member_path(&select.operand, &select.field)
             }
@@ -283,7 +288,8 @@ impl Compiler {
         self.locals.truncate(self.locals.len() - 2);
 
         // The step of `map` and `filter` appends to the accumulator, which would copy the list each
-        // time. To keep the cost linear, the accumulator stays empty and the items are kept apart.
+        // time. To keep the cost linear, the accumulator stays empty during the loop, and the items
+        // are collected in `appended`.
         let builds_list = matches!(tree.accu_init.expr, Expr::List(_));
         Ok(evaluator(move |frame| {
             let mut accumulator = initial(frame)?;

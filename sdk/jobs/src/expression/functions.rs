@@ -2,6 +2,10 @@
 //!
 //! `a.f(b)` is the same as `f(a, b)`, so a value before a dot is a function's first argument. A
 //! function that needs a number or a time gives null for an empty value.
+//!
+//! A value is *empty* if it is null or empty text. Text carries the locale of its input. A *locale*
+//! is the way an input spells numbers and times: its decimal separator, its order of day and month,
+//! and its time zone.
 
 use std::fmt::Write;
 use std::ops::RangeInclusive;
@@ -22,7 +26,8 @@ type CallResult = Result<Value, String>;
 /// The implementation of a function. The caller has already checked the number of arguments.
 type Implementation = fn(&[Value]) -> CallResult;
 
-/// The functions that always give text, apart from `string`.
+/// The functions that always give text, which tells an operator that its operand is text. `string`
+/// is not listed, because the compiler treats it as stronger evidence.
 pub(super) const TEXT_FUNCTIONS: [&str; 6] = [
     "lowerAscii",
     "upperAscii",
@@ -72,7 +77,8 @@ const FUNCTIONS: &[Function] = &[
     function(names::NOT_STRICTLY_FALSE, 1..=1, |args| {
         Ok((args[0] != Value::Bool(false)).into())
     }),
-    // A job file's variables are substituted as `dyn('value')`.
+    // A job file's variable, `${NAME}`, is replaced with `dyn('value')`. Unlike a plain text
+    // literal, that does not make an operator treat its operands as text.
     function("dyn", 1..=1, |args| Ok(args[0].clone())),
     // Conversions and numbers.
     function("string", 1..=1, |args| text_result(args, &*args[0].text())),
@@ -105,6 +111,7 @@ const FUNCTIONS: &[Function] = &[
     function("getFullYear", 1..=2, |args| {
         date_part(args, |time| time.year().into())
     }),
+    // As in CEL, months count from 0, days of the month from 1, and weekdays from Sunday as 0.
     function("getMonth", 1..=2, |args| {
         date_part(args, |time| time.month0().into())
     }),
@@ -172,8 +179,8 @@ pub(super) fn find(name: &str, argument_count: usize) -> Result<Implementation, 
     Ok(function.implementation)
 }
 
-/// Checks a constant time zone, time pattern or duration by calling the function once. A mistake in
-/// such a constant is then reported before the job runs, and is not blamed on a row.
+/// Checks a constant time zone, `formatTime` pattern or duration by calling the function once. A
+/// mistake in such a constant is then reported before the job runs, and is not blamed on a row.
 ///
 /// `constants` has the text of each constant argument. A valid placeholder stands in for each other
 /// argument.
@@ -219,6 +226,7 @@ fn to_unsigned(value: &Value) -> Result<u32, String> {
 
 /// Evaluates `int(value)`: a number without its decimals, or a time as seconds since the epoch.
 fn int(args: &[Value]) -> CallResult {
+    // `to_quantity` reads text as a number or, failing that, as a time.
     match args[0].to_quantity()? {
         Value::Time(time) => Ok(time.as_micros().div_euclid(MICROS_PER_SECOND).into()),
         other => map_number(&other, |number| Ok(number.trunc().normalize().into())),
@@ -251,6 +259,7 @@ fn timestamp(args: &[Value]) -> CallResult {
             value.quoted()
         )),
         Ok(seconds) => {
+            // A number such as 20130131 is more likely a date than a count of seconds.
             value.check_not_compact_date()?;
             time_since_epoch(seconds, MICROS_PER_SECOND)
         }
@@ -323,8 +332,8 @@ fn time_part(
     }
 }
 
-/// Evaluates `formatTime(time, pattern, zone)`. The text keeps the zone in its locale, so that a
-/// later step reads the text as a time in that zone.
+/// Evaluates `formatTime(time, pattern, zone)`, where the pattern is as for `strftime`. The text
+/// keeps the zone in its locale, so that a later step reads the text as a time in that zone.
 fn format_time(args: &[Value]) -> CallResult {
     let time = &args[0];
     let pattern = &args[1];

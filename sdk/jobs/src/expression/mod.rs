@@ -40,7 +40,7 @@ const PARSER_STACK_BYTES: usize = 256 << 20;
 /// exist is reported before the job runs.
 #[derive(Clone)]
 pub struct Expression {
-    /// The expression as it is written, before its variables are substituted.
+    /// The expression as it is written, before its variables (`${NAME}`) are substituted.
     pub(crate) text: Arc<str>,
     evaluator: Evaluator,
     /// The paths of the fields that a row must have.
@@ -165,7 +165,8 @@ impl Expression {
             .map_err(|error| self.error_for_row(&error, row))
     }
 
-    /// Evaluates the expression and converts the value. An error has only its cause.
+    /// Evaluates the expression and converts the value. An error has only its cause, and names
+    /// neither the expression nor the row.
     pub(crate) fn try_evaluate<T>(
         &self,
         row: &Row,
@@ -200,7 +201,8 @@ impl Expression {
     }
 }
 
-/// Writes the expression's text. The name of a `combine` in a checkpoint includes this output.
+/// Writes the expression's text. Checkpoints store this output as part of the name of a `combine`,
+/// so it must not change.
 impl fmt::Debug for Expression {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.text)
@@ -209,7 +211,8 @@ impl fmt::Debug for Expression {
 
 impl<'de> Deserialize<'de> for Expression {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        /// The two texts that the YAML deserializer gives to a struct named `EXPRESSION_NEWTYPE`.
+        /// The two texts that the YAML deserializer gives to a struct whose serde name is the value
+        /// of `EXPRESSION_NEWTYPE`: the expression with its variables substituted, and as written.
         #[derive(serde::Deserialize)]
         #[serde(rename = "Expression")]
         struct Texts((String, String));

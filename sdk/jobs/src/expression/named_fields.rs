@@ -10,7 +10,8 @@ use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
 use super::Expression;
 
-/// An ordered list of fields that have distinct names. A `T` defines each field's value.
+/// An ordered list of fields that have distinct names. A `T` defines each field's value: it is an
+/// expression, or an aggregate in the `fields` of a `combine`.
 #[derive(Clone, Debug)]
 pub(crate) struct NamedFields<T> {
     fields: Vec<NamedField<T>>,
@@ -78,6 +79,7 @@ impl<T: FromBareName> NamedFields<T> {
     /// Adds the field that a bare name stands for. A path such as `shop.city` gives a field that is
     /// named after the path's last part.
     fn push_bare_name<E: de::Error>(&mut self, bare: Expression) -> Result<(), E> {
+        // `bare_path` is set only if the expression is just a field, such as `shop.city`.
         let name = bare
             .bare_path
             .as_ref()

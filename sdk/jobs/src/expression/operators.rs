@@ -3,6 +3,10 @@
 //! Every field of a CSV file is text, so an operator must decide whether text stands for itself, a
 //! number or a time. A [`TextHint`] from the expression's syntax guides that decision. A *quantity*
 //! is a number, a time or a duration.
+//!
+//! A value is *empty* if it is null or empty text. Text carries the locale of its input. A *locale*
+//! is the way an input spells numbers and times: its decimal separator, its order of day and month,
+//! and its time zone.
 
 use std::cmp::Ordering;
 use std::mem::discriminant;
@@ -23,8 +27,9 @@ use crate::value::{Value, has_leading_zero};
 pub(super) enum TextHint {
     /// The syntax gives no evidence, as when both operands are fields.
     None,
-    /// An operand is a text literal, or the result of a text function such as `trim`. The text may
-    /// still be compared as a time, and `<` and the like may still compare it as a number.
+    /// An operand is a text literal, or the result of a text function such as `trim`. `+` then
+    /// joins text, and `==` does not compare two texts as numbers. Two texts may still be compared
+    /// as times, and `<`, `<=`, `>` and `>=` may still compare them as numbers.
     Implicit,
     /// An operand is the result of `string(…)`, so two texts are compared only as text.
     Explicit,
@@ -85,7 +90,8 @@ fn get_by_index(container: &Value, index: &Value) -> Result<Value, EvalError> {
 }
 
 /// Evaluates `wanted in container`. The items count as text literals, so two texts are not compared
-/// as numbers. Every item is compared, so that an error does not depend on the order of the items.
+/// as numbers. Every item is compared, even after a match, so that whether there is an error does
+/// not depend on the order of the items.
 fn is_in(wanted: &Value, container: &Value, hint: TextHint) -> Result<Value, EvalError> {
     let hint = hint.max(TextHint::Implicit);
     let mut is_found = false;
@@ -109,6 +115,8 @@ fn equal(a: &Value, b: &Value, hint: TextHint) -> Result<bool, String> {
         // Different texts can still be two spellings of one number or one time.
         (Text(..), Text(..)) => {
             let are_numbers = hint == TextHint::None && spells_number(a) && spells_number(b);
+            // If one text is a time and the other only looks like a date, comparing them as times
+            // reports why the other cannot be read.
             let are_times = match (spells_time(a), spells_time(b)) {
                 (true, true) => true,
                 (true, false) => b.looks_like_date(),
@@ -120,6 +128,7 @@ fn equal(a: &Value, b: &Value, hint: TextHint) -> Result<bool, String> {
         (Bool(_), _) | (_, Bool(_)) => Ok(a.to_bool()? == b.to_bool()?),
         (List(a_items), List(b_items)) => lists_equal(a_items, b_items, hint),
         (List(_) | Map(_), _) | (_, List(_) | Map(_)) => {
+            // These values are equal if a `combine` would put them in the same group.
             let as_key = |value: &Value| value.clone().into_canonical().to_group_key();
             Ok(as_key(a) == as_key(b))
         }

@@ -2,6 +2,9 @@
 //!
 //! A value is added to an accumulator with a *weight*. The weight is 1 for a new value, and -1 for
 //! a value that is retracted.
+//!
+//! `combine` is the step of a job file that groups rows by key and window. A value is *empty* if it
+//! is null or empty text.
 
 use std::collections::BTreeMap;
 use std::mem::discriminant;
@@ -21,7 +24,8 @@ const MANTISSA_BITS: u32 = 96;
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Aggregate {
-    /// The number of rows, or the number of rows for which the expression is not empty or false.
+    /// The number of rows, or the number of rows for which the expression is neither empty nor
+    /// false.
     Count(Option<Expression>),
     Sum(Expression),
     Mean(Expression),
@@ -30,6 +34,7 @@ pub(super) enum Aggregate {
     CountDistinct(Expression),
 }
 
+/// Lets a job file write just `count` in a list of fields, for a count of rows with that name.
 impl FromBareName for Aggregate {
     fn from_bare_name(name: Expression) -> Option<Self> {
         match &*name.text {
@@ -80,6 +85,8 @@ impl Aggregate {
         let Some(expression) = self.expression() else {
             return Ok(true.into());
         };
+        // `to_quantity` gives a number, a time or a duration. Distinct values are compared by the
+        // text of their canonical form, as the keys of a `combine` are.
         expression.evaluate_as(row, |value| match self {
             _ if value.is_empty() => Ok(Value::Null),
             Self::Count(_) if value.text().eq_ignore_ascii_case("false") => Ok(Value::Null),
@@ -96,9 +103,9 @@ impl Aggregate {
 #[serde(rename_all = "snake_case")]
 pub(super) enum Accumulator {
     Count(i64),
-    /// The state of `sum` or `mean`: one subtotal for each scale, in order of scale. Keeping the
-    /// scales apart means that nothing is rounded, and that retracting 0.125 does not leave the sum
-    /// with three decimals.
+    /// The state of `sum` or `mean`: one subtotal for each scale (number of digits after the
+    /// point), in order of scale. Keeping the scales apart means that nothing is rounded, and that
+    /// retracting 0.125 does not leave the sum with three decimals.
     Sum(Vec<Subtotal>),
     /// The least value for `min`, or the greatest value for `max`. Null before the first value.
     Best(Value),
@@ -114,7 +121,8 @@ pub(super) enum Accumulator {
 /// mantissas. A mantissa is all of a number's digits, as an integer.
 type Subtotal = (u32, i64, i128);
 
-/// Adds a subtotal to the subtotal of the same scale, and removes that if no number is left in it.
+/// Adds a subtotal to the subtotal of the same scale, and removes the latter if retractions have
+/// brought its count to zero.
 fn add_subtotal(subtotals: &mut Vec<Subtotal>, added: Subtotal) {
     let (scale, added_count, added_mantissas) = added;
     match subtotals.binary_search_by_key(&scale, |&(scale, ..)| scale) {

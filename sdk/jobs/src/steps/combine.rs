@@ -38,7 +38,8 @@ type AggregateValues = Vec<Value>;
 struct GroupAccumulator {
     /// One accumulator for each aggregate.
     fields: Vec<Accumulator>,
-    /// The typed keys of the group's rows. The least of these is the key in the output.
+    /// The typed keys of the group's rows. Rows of one group can have different typed keys, so the
+    /// least is chosen for the output, whatever the order of arrival.
     keys: ValueCounts,
 }
 
@@ -54,7 +55,8 @@ impl Combine {
         }
     }
 
-    /// Returns a row's group key, and the row's input to the combiner.
+    /// Returns a row's group key, and the row's input to the combiner. `Value::into_key` gives
+    /// equal values, such as 1.5 and 1.50, the same form.
     fn key_and_values(&self, row: &Row) -> Result<(Value, AggregateValues)> {
         let mut values: AggregateValues = self
             .fields
@@ -148,8 +150,8 @@ impl CombineFn<AggregateValues> for Combine {
         Ok(())
     }
 
-    /// Returns a name that lists the aggregates and the key. Checkpoints store the name, so that a
-    /// checkpoint of other aggregates or another key is rejected.
+    /// Returns a name that lists the aggregates and the key. Checkpoints store the name, so that
+    /// restoring a checkpoint that has other aggregates or another key fails validation.
     fn name(&self) -> String {
         let aggregates: Vec<String> = self.fields.definitions().map(Aggregate::describe).collect();
         let key: Vec<&Expression> = self.by.definitions().collect();
@@ -190,6 +192,7 @@ impl Transform for Combine {
                 None
             };
             let key = key_parts(typed_key.as_ref().unwrap_or(group_key), key_part_count);
+            // In the global window, `window_fields` is empty and the window's bounds are left out.
             let values = [Value::Time(window.start), Value::Time(window.end)]
                 .into_iter()
                 .take(window_fields.len())

@@ -33,7 +33,7 @@ struct Join {
     keep_unmatched: bool,
 }
 
-/// The rule that says which of the rows with one key match.
+/// The rule that says which left and right rows with the same key match.
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum JoinRule {
@@ -50,18 +50,19 @@ enum JoinRule {
         before: FixedDuration,
         after: FixedDuration,
     },
-    /// A left row matches the right row that was current at the left row's event time.
+    /// A left row matches the key's latest right row as of the left row's event time.
     AsOf,
-    /// A left row matches the right row that is current when the left row is processed.
+    /// A left row matches the key's latest right row at the moment when the left row is processed.
     Latest,
-    /// Both sides are tables, and all current rows match, whatever their event times.
+    /// Both sides are tables that change over time, and all rows that have not been retracted
+    /// match, whatever their event times.
     Tables,
 }
 
 /// The key of a row: the text of each part, and a tag. Checkpoints store this tuple.
 ///
-/// A key that has an empty part must match nothing, so such a key gets a tag that only its own side
-/// uses. Every other key has [`MATCHABLE_TAG`].
+/// A key that has an empty part (null or empty text) must match nothing, so such a key gets a tag
+/// that only its own side uses. Every other key has [`MATCHABLE_TAG`].
 type JoinKey = (Vec<String>, u8);
 
 const MATCHABLE_TAG: u8 = 0;
@@ -114,6 +115,8 @@ impl Transform for Join {
         let mut schema = left.schema.clone();
         schema.try_add(&right_name, right.schema.clone())?;
 
+        // `RemovedByJoin` makes a later step that groups by window fail validation, unless a
+        // `window` step comes first.
         let window_status = match self.rule {
             JoinRule::ByWindow => {
                 left.check_has_windows()?;

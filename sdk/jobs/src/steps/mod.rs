@@ -20,7 +20,8 @@ use crate::rows::Rows;
 #[typetag::deserialize]
 pub trait Reader {
     /// Creates a source, and passes the source to [`Input::read`]. This method is called more than
-    /// once, so it should not open any file or connection.
+    /// once, because the pipeline is built several times, so it should not open any file or
+    /// connection.
     fn read(&self, input: Input<'_>) -> Result<Rows>;
 }
 

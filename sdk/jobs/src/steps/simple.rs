@@ -1,5 +1,9 @@
 //! The built-in steps that need no key: `filter`, `compute`, `select`, `explode`, `flatten`,
 //! `final_values` and `with_panes`.
+//!
+//! These are steps of a job file, and `typetag` registers each under its keyword. `Rows::keyed`
+//! pairs each row with the key of the `combine` that produced it, or with null. `Context::check`
+//! fails if an expression reads a field that the rows are known to lack.
 
 use panewise::{Error, Result};
 use serde::Deserialize;
@@ -40,9 +44,12 @@ impl Transform for Compute {
         let fields = self.0.clone();
         for (name, expression) in fields.iter() {
             context.check(&rows, [expression])?;
+            // An expression that is just a field (its `bare_path`) keeps that field's nested
+            // schema.
             let nested = rows.schema.schema_at(expression.bare_path.as_deref());
             rows.schema.try_add(name, nested)?;
         }
+        // The list of added fields is empty, because the loop above has added them to the schema.
         Ok(rows.try_map([], move |mut row| {
             for (name, expression) in fields.iter() {
                 row.set(name, expression.evaluate(&row)?);
@@ -139,7 +146,8 @@ impl Transform for Flatten {
     }
 }
 
-/// The `final_values` step, which gives each window's net result once, after all retractions.
+/// The `final_values` step, which gives each window's *net result* once: the rows that remain after
+/// all of its panes and retractions have been applied.
 #[derive(Deserialize)]
 struct FinalValues;
 
@@ -158,7 +166,8 @@ impl Transform for FinalValues {
 #[derive(Deserialize)]
 struct WithPanes;
 
-/// The fields that `with_panes` adds.
+/// The fields that `with_panes` adds: the pane's timing, such as `on_time`, its index among its
+/// window's panes, and whether the row is a retraction.
 const PANE_FIELDS: [&str; 3] = ["timing", "index", "retraction"];
 
 #[typetag::deserialize(name = "with_panes")]

@@ -23,11 +23,13 @@ struct WindowSettings {
     too_late: Option<TooLate>,
     /// The event time that each pane gets.
     timestamp: Option<PaneTime>,
-    /// Whether the on-time firing emits a pane that has nothing new.
+    /// Whether the on-time firing emits a pane even if no row has arrived since the last pane.
     on_time: Option<Emit>,
-    /// Whether the firing at the window's expiry emits a pane that has nothing new.
+    /// Whether the firing at the window's expiry emits a pane even if no row has arrived since the
+    /// last pane.
     closing: Option<Emit>,
-    /// Whether to accept that the next grouping may depend on when an earlier grouping fired.
+    /// Whether to accept that the results of the next grouping may depend on when an earlier
+    /// grouping fired. Such a job otherwise fails validation.
     #[serde(default)]
     timing_dependent: bool,
 }
@@ -79,7 +81,8 @@ impl WindowSettings {
 /// A decoded `window` step.
 pub(crate) struct WindowStep {
     window: Window,
-    /// The status that the window function gives to rows, or `None` if the step has only settings.
+    /// The status that the window function gives to rows, which says whether each row is then in
+    /// several windows, or `None` if the step has only settings.
     new_status: Option<WindowStatus>,
 }
 
@@ -95,6 +98,8 @@ impl WindowStep {
             WindowSettings::KEYS,
             &[],
         )?;
+        // A *grid* describes fixed or sliding windows. Its overlap is the largest number of windows
+        // that contain one instant.
         let new_status = function.as_ref().map(|function| match function.grid() {
             Some(grid) if grid.overlap() > 1 => WindowStatus::Overlapping,
             _ => WindowStatus::Normal,

@@ -36,7 +36,8 @@ pub enum Value {
     Bool(bool),
     /// An exact decimal number of up to 28 digits.
     Number(Decimal),
-    /// The bits of an `f64`. Arithmetic uses the shortest decimal that converts to this float.
+    /// The bits of an `f64`. They are kept as an integer so that values can be ordered and hashed.
+    /// Arithmetic uses the shortest decimal that converts to this float.
     Float(u64),
     /// Text, with the locale of its input. Every field of a CSV file is text. The text keeps its
     /// spelling, and is read as a number or a time, in its locale, only where a step needs that.
@@ -125,6 +126,7 @@ impl Value {
                 let float = f64::from_bits(*bits);
                 parse_number(&float.to_compact_string()).or_else(|| Decimal::try_from(float).ok())
             }
+            // `plain_number` rewrites a number such as `1.234,5` as `1234.5`.
             Self::Text(text, locale) if locale.decimal_comma => {
                 locale.plain_number(text).as_deref().and_then(parse_number)
             }
@@ -224,6 +226,8 @@ impl Value {
         if locale.times == Spelling::default() || !has_digit(text) {
             return None;
         }
+        // `locale.times` is a `Spelling`: the order of day and month, and the time zone. The text
+        // is parsed with and without each, to see which of them changes the result.
         let time = locale.times.parse(text).ok()?;
         let zoneless_spelling = Spelling {
             zone: None,

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::value::Value;
 
-/// The fields in which a `combine` gives the bounds of each result's window.
+/// The fields in which a `combine` step, which aggregates rows by key and window, gives the bounds
+/// of each result's window.
 pub(crate) const WINDOW_FIELDS: [&str; 2] = ["window_start", "window_end"];
 
 /// An ordered list of fields, each of which has a name and a value.
@@ -58,7 +59,8 @@ impl Row {
         self.fields.iter_mut().map(|(_, value)| value)
     }
 
-    /// Returns the grouping key of this result row as a row with the fields `key_names`.
+    /// Returns `key`, the key under which a `combine` produced this row, as a row with the fields
+    /// `key_names`.
     ///
     /// The parts of `key` are text, because rows are grouped by the text of their keys. If this row
     /// still has a key field with that text, the field's value is used instead, so that a number

@@ -3,6 +3,10 @@
 //! It differs from the usual YAML deserializers in two ways. A scalar is read as the type that the
 //! caller asks for, so `00123` and `no` can be text. And a key that a struct has no field for is
 //! always an error.
+//!
+//! A *variable* is `${NAME}` in a scalar. An *expression* is a formula over a row's fields, such as
+//! `price * count`. `typetag` registers the types that implement a job file's steps and connectors,
+//! each under its name.
 
 use std::cell::Cell;
 
@@ -115,7 +119,8 @@ impl<'a> NodeDeserializer<'a> {
     }
 
     /// Returns the text of a scalar, with its variables substituted. `expected` describes the
-    /// wanted value for an error message.
+    /// wanted value for an error message. With `is_expression`, each variable is substituted as a
+    /// text literal, so that it cannot inject code.
     fn scalar_text(self, expected: &str, is_expression: bool) -> Result<String, DecodeError> {
         self.record_line();
         match &self.node.content {
@@ -241,8 +246,9 @@ impl<'de> Deserializer<'de> for NodeDeserializer<'_> {
         SeqDeserializer::new(items.iter().map(|item| self.for_node(item))).deserialize_any(visitor)
     }
 
-    /// Reads a map. A scalar counts as one key without a value, which is how a choice that has no
-    /// options is written. A list is passed on, for the visitors that accept a list or a map.
+    /// Reads a map. A scalar counts as one key without a value, which is how a registered type that
+    /// has no options, such as the step `final_values`, is written. A list is passed on, for the
+    /// visitors that accept a list or a map.
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
         self.record_line();
         if matches!(self.node.content, Content::List(_)) {

@@ -10,7 +10,8 @@ use crate::errors::unknown_name;
 /// The reason why a YAML node cannot be decoded as the wanted type.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum DecodeError {
-    /// A name is not an enum variant, or is not the name of a registered type.
+    /// A name is not an enum variant, or is not the name under which a type, such as a step, is
+    /// registered with `typetag`.
     #[error("{}", unknown_choice_message(.name, .known))]
     UnknownChoice {
         name: String,

@@ -29,7 +29,7 @@ pub(crate) struct Node {
 #[derive(Clone)]
 pub(crate) enum Content {
     Scalar {
-        /// The text as it is written, before any variable is substituted.
+        /// The text as it is written, before any variable (`${NAME}`) is substituted.
         text: Rc<str>,
         /// Whether the scalar has no quotes. Only such a scalar can be null.
         is_plain: bool,
@@ -124,8 +124,9 @@ impl Node {
         Some(entry.value)
     }
 
-    /// Appends the node to `output`, in a form that does not depend on the layout of the file. The
-    /// form is compared across runs, so it must not change.
+    /// Appends the node to `output`, in a form that does not depend on the layout of the file. A
+    /// finished job that is run again compares this form with the stored one, so the form must not
+    /// change.
     pub(crate) fn write_canonical(&self, output: &mut String) {
         output.push('(');
         match &self.content {
@@ -165,7 +166,7 @@ pub(crate) struct Document {
 }
 
 impl Document {
-    /// Reads and parses the file at `path`. Fails if the file does not use one of `variables`.
+    /// Reads and parses the file at `path`. Fails if any of `variables` is unused in the file.
     pub(crate) fn read(path: &Path, variables: &[(String, String)]) -> Result<Self> {
         let mut text = String::new();
         std::fs::File::open(path)

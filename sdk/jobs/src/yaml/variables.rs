@@ -1,7 +1,8 @@
 //! Substitutes the variables `${NAME}` and `${NAME:-DEFAULT}` in the values of a job file.
 //!
 //! Variables are substituted after the YAML has been parsed, so they cannot change the structure of
-//! the file. In an expression a variable becomes a text literal, so it cannot inject code either.
+//! the file. In an expression (a formula in CEL's syntax, such as that of a `filter`), a variable
+//! becomes a text literal, so it cannot inject code either.
 
 use panewise::Result;
 
@@ -75,7 +76,8 @@ impl Document {
     }
 }
 
-/// Appends the value of a variable to the start of an expression, as data and never as code.
+/// Appends the value of a variable to `expression`, the part of an expression that precedes the
+/// variable. The value is appended as data and never as code.
 fn append_to_expression(
     expression: &mut String,
     reference: &str,
