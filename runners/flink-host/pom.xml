@@ -44,6 +44,27 @@
             <arg>-Werror</arg>
           </compilerArgs>
         </configuration>
+        <!-- The package panewise.cluster, which all JVM engines share, is compiled into this jar. -->
+        <executions>
+          <execution>
+            <id>default-compile</id>
+            <configuration>
+              <compileSourceRoots>
+                <root>${project.basedir}/src/main/java</root>
+                <root>${project.basedir}/../cluster/java/src/main/java</root>
+              </compileSourceRoots>
+            </configuration>
+          </execution>
+          <execution>
+            <id>default-testCompile</id>
+            <configuration>
+              <compileSourceRoots>
+                <root>${project.basedir}/src/test/java</root>
+                <root>${project.basedir}/../cluster/java/src/test/java</root>
+              </compileSourceRoots>
+            </configuration>
+          </execution>
+        </executions>
       </plugin>
       <plugin>
         <artifactId>maven-surefire-plugin</artifactId>

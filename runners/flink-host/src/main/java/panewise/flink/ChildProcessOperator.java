@@ -16,6 +16,9 @@ import org.apache.flink.streaming.api.operators.OneInputStreamOperator;
 import org.apache.flink.streaming.api.operators.StreamOperatorParameters;
 import org.apache.flink.streaming.api.watermark.Watermark;
 import org.apache.flink.streaming.runtime.streamrecord.StreamRecord;
+import panewise.cluster.ChildProcess;
+import panewise.cluster.Frame;
+import panewise.cluster.ProgramException;
 
 /**
  * The base of the operators whose work a {@link ChildProcess} does.
@@ -72,7 +75,11 @@ abstract class ChildProcessOperator extends AbstractStreamOperator<byte[]>
     void startChild(int role, byte[] jobLayout) throws Exception {
         Path temporaryDirectory = environment.getTaskManagerInfo().getTmpWorkingDirectory().toPath();
         boolean inheritsStdout = role == Frame.LEADER;
-        child = ChildProcess.startFromJar(temporaryDirectory, inheritsStdout);
+        try {
+            child = ChildProcess.startFromJar(temporaryDirectory, inheritsStdout);
+        } catch (ProgramException error) {
+            throw Failure.from(error);
+        }
         int instance = environment.getTaskInfo().getIndexOfThisSubtask();
         outgoing.add(new Frame(Frame.Tag.OPEN, role, instance, jobLayout));
         Thread reader = ChildProcess.startDaemonThread("reader", this::readFrames);
@@ -90,6 +97,8 @@ abstract class ChildProcessOperator extends AbstractStreamOperator<byte[]>
                     inbox.put(frame);
                 }
             }
+        } catch (ProgramException error) {
+            inbox.fail(Failure.from(error));
         } catch (RuntimeException error) {
             inbox.fail(error);
         } catch (Error error) {

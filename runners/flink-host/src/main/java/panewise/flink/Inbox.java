@@ -11,6 +11,7 @@ import java.util.concurrent.atomic.AtomicBoolean;
 import java.util.function.Supplier;
 import org.apache.flink.api.common.operators.MailboxExecutor;
 import org.apache.flink.util.function.ThrowingConsumer;
+import panewise.cluster.Frame;
 
 /**
  * A queue that brings a child's frames from the reader thread to the task's thread. The inbox posts

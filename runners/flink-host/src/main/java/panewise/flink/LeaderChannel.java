@@ -6,6 +6,7 @@ import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.ConcurrentLinkedQueue;
 import org.apache.flink.metrics.MetricGroup;
+import panewise.cluster.Frame;
 
 /**
  * The in-memory path from the {@link LeaderOperator} back to the {@link HeadOperator} and the

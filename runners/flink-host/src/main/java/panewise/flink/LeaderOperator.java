@@ -11,6 +11,9 @@ import org.apache.flink.runtime.state.StateInitializationContext;
 import org.apache.flink.streaming.api.operators.OperatorSnapshotFutures;
 import org.apache.flink.streaming.api.operators.StreamOperatorParameters;
 import org.apache.flink.util.SerializedValue;
+import panewise.cluster.Frame;
+import panewise.cluster.JobJar;
+import panewise.cluster.ProgramException;
 
 /**
  * The operator after all stages, which has one instance. Its child is the job's <em>leader</em>,
@@ -109,7 +112,11 @@ final class LeaderOperator extends ChildProcessOperator {
         byte[] answer = request(Frame.Tag.STORED, checkpoint, Frame.EMPTY);
         boolean hasFinished = answer.length > 0;
         if (hasFinished) {
-            SnapshotFinder.markFinished(JobJar.readList("roots"), JobJar.readMap("settings").get("lineage"));
+            try {
+                SnapshotFinder.markFinished(JobJar.readList("roots"), JobJar.readMap("settings").get("lineage"));
+            } catch (ProgramException error) {
+                throw Failure.from(error);
+            }
         }
     }
 

@@ -17,6 +17,10 @@ import org.apache.flink.streaming.api.datastream.DataStream;
 import org.apache.flink.streaming.api.datastream.SingleOutputStreamOperator;
 import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
 import org.apache.flink.util.OutputTag;
+import panewise.cluster.ChildProcess;
+import panewise.cluster.Frame;
+import panewise.cluster.JobJar;
+import panewise.cluster.ProgramException;
 
 /**
  * The entry point of a job's jar. It runs the user's program as the <em>planner</em>, which
@@ -43,6 +47,14 @@ public final class Main {
      * The arguments of the user's program are in the jar instead.
      */
     public static void main(String[] ignored) throws Exception {
+        try {
+            planAndExecute();
+        } catch (ProgramException error) {
+            throw Failure.from(error);
+        }
+    }
+
+    private static void planAndExecute() throws Exception {
         StreamExecutionEnvironment flink = StreamExecutionEnvironment.getExecutionEnvironment();
         Map<String, String> settings = JobJar.readMap("settings");
         configure(flink, settings);
@@ -61,7 +73,8 @@ public final class Main {
     /**
      * Applies the job's options to Flink, and chooses the checkpoint or savepoint to start from.
      */
-    private static void configure(StreamExecutionEnvironment flink, Map<String, String> settings) throws IOException {
+    private static void configure(StreamExecutionEnvironment flink, Map<String, String> settings)
+            throws IOException, ProgramException {
         Map<String, String> options = new HashMap<>(JobJar.readMap("defaults"));
         // A default applies only if the cluster does not set the option.
         options.keySet().removeAll(flink.getConfiguration().toMap().keySet());

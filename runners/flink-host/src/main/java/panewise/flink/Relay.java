@@ -9,6 +9,7 @@ import org.apache.flink.runtime.operators.coordination.CoordinationRequestHandle
 import org.apache.flink.runtime.operators.coordination.CoordinationResponse;
 import org.apache.flink.runtime.operators.coordination.OperatorCoordinator;
 import org.apache.flink.runtime.operators.coordination.OperatorEvent;
+import panewise.cluster.Frame;
 
 /**
  * The go-between for the job's leader and its <em>client</em>, which is the submitting program.

@@ -17,6 +17,7 @@ import org.apache.flink.streaming.api.operators.OperatorSnapshotFutures;
 import org.apache.flink.streaming.api.operators.StreamOperatorParameters;
 import org.apache.flink.streaming.api.watermark.Watermark;
 import org.apache.flink.streaming.runtime.tasks.StreamTask;
+import panewise.cluster.Frame;
 
 /**
  * One instance of a stage, whose steps run in a child process called a <em>worker</em>.

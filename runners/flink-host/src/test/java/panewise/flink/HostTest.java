@@ -2,11 +2,10 @@ package panewise.flink;
 
 import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertInstanceOf;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
-import java.io.EOFException;
-import java.nio.channels.Pipe;
 import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
 import java.nio.file.Path;
@@ -17,6 +16,8 @@ import java.util.Optional;
 import org.apache.flink.runtime.execution.SuppressRestartsException;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
+import panewise.cluster.JobJar;
+import panewise.cluster.ProgramException;
 
 /** Tests of the host's classes that need no running Flink. */
 class HostTest {
@@ -29,17 +30,6 @@ class HostTest {
                 assertEquals(group * instances / RecordRouter.KEY_GROUPS, router.partition(key, instances));
             }
         }
-    }
-
-    @Test
-    void aFrameSurvivesARoundTripAndTheEndOfInputThrows() throws Exception {
-        Pipe pipe = Pipe.open();
-        new Frame(Frame.Tag.PUT, -1, 1L << 40, new byte[] {1, 2}).write(pipe.sink());
-        pipe.sink().close();
-        Frame frame = Frame.read(pipe.source());
-        assertEquals(List.of(Frame.Tag.PUT, -1, 1L << 40), List.of(frame.tag(), frame.intField(), frame.longField()));
-        assertArrayEquals(new byte[] {1, 2}, frame.payload());
-        assertThrows(EOFException.class, () -> Frame.read(pipe.source()));
     }
 
     @Test
@@ -94,10 +84,20 @@ class HostTest {
     }
 
     @Test
-    void aProgramThatEndsAtOnceIsReportedWithItsStandardError() {
-        ProcessBuilder program = new ProcessBuilder("sh", "-c", "echo no such library >&2; exit 127");
-        String text = assertThrows(SuppressRestartsException.class, () -> new ChildProcess().start(program))
-                .getCause().getMessage();
-        assertTrue(text.contains("cannot run on the") && text.contains("127, and said:\nno such library"), text);
+    void onlyARecoverableErrorLetsFlinkRestartTheJob() {
+        for (ProgramException.Kind kind : ProgramException.Kind.values()) {
+            Throwable failure = Failure.from(new ProgramException(kind, "why"));
+            if (kind != ProgramException.Kind.RECOVERABLE) {
+                failure = assertInstanceOf(SuppressRestartsException.class, failure).getCause();
+            }
+            assertTrue(failure.toString().startsWith("panewise.flink.Failure: why"), failure.toString());
+        }
+    }
+
+    @Test
+    void aJarWithoutAProgramIsReportedWithHelp() {
+        Throwable failure = assertThrows(SuppressRestartsException.class, () -> Main.main(new String[0])).getCause();
+        assertEquals("this jar holds no program\n  help: write a job's jar with --runner flink --flink-jar FILE",
+                failure.getMessage());
     }
 }

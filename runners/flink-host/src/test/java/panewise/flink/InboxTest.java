@@ -12,6 +12,7 @@ import org.apache.flink.streaming.runtime.tasks.mailbox.MailboxExecutorImpl;
 import org.apache.flink.streaming.runtime.tasks.mailbox.TaskMailboxImpl;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.Timeout;
+import panewise.cluster.Frame;
 
 /** Tests of the {@link Inbox}, with an open mailbox and with the closed one of an ending task. */
 @Timeout(60)

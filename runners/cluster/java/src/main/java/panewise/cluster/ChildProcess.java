@@ -1,4 +1,4 @@
-package panewise.flink;
+package panewise.cluster;
 
 import java.io.BufferedReader;
 import java.io.File;
@@ -16,10 +16,9 @@ import java.util.ArrayList;
 import java.util.Deque;
 import java.util.List;
 import java.util.concurrent.TimeUnit;
-import org.apache.flink.util.FileUtils;
-import org.apache.flink.util.IOUtils;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
+import panewise.cluster.ProgramException.Kind;
 
 /**
  * A process that runs the user's program as the planner, the leader or a worker.
@@ -28,7 +27,7 @@ import org.slf4j.LoggerFactory;
  * The <em>control socket</em> carries the frames that must not wait behind input. The child exits
  * when the sockets close, so it cannot outlive this JVM.
  */
-final class ChildProcess implements AutoCloseable {
+public final class ChildProcess implements AutoCloseable {
     private static final Logger LOG = LoggerFactory.getLogger(ChildProcess.class);
     /** The number of lines of standard error that an error message quotes. */
     private static final int MAX_STDERR_LINES = 20;
@@ -54,8 +53,8 @@ final class ChildProcess implements AutoCloseable {
      * Starts the program that is in the job's jar. The child's standard output goes to this JVM's
      * if {@code inheritsStdout}, and is otherwise discarded.
      */
-    static ChildProcess startFromJar(Path temporaryDirectory, boolean inheritsStdout)
-            throws IOException, InterruptedException {
+    public static ChildProcess startFromJar(Path temporaryDirectory, boolean inheritsStdout)
+            throws IOException, InterruptedException, ProgramException {
         Path unpacked = JobJar.unpack(temporaryDirectory);
         List<String> command = new ArrayList<>();
         command.add(unpacked.resolve("program").toString());
@@ -71,7 +70,7 @@ final class ChildProcess implements AutoCloseable {
     }
 
     /** Starts a thread that does not keep the JVM alive. */
-    static Thread startDaemonThread(String name, Runnable work) {
+    public static Thread startDaemonThread(String name, Runnable work) {
         Thread thread = new Thread(work, "panewise-" + name);
         thread.setDaemon(true);
         thread.start();
@@ -79,7 +78,7 @@ final class ChildProcess implements AutoCloseable {
     }
 
     /** Starts the process, and waits until it has connected both sockets. Closes it on failure. */
-    void start(ProcessBuilder builder) throws IOException, InterruptedException {
+    void start(ProcessBuilder builder) throws IOException, InterruptedException, ProgramException {
         Path socketDirectory = Files.createTempDirectory("panewise");
         Path socketPath = socketDirectory.resolve("socket");
         try (ServerSocketChannel server = ServerSocketChannel.open(StandardProtocolFamily.UNIX)) {
@@ -102,7 +101,7 @@ final class ChildProcess implements AutoCloseable {
             dataSocket = accept(server);
             controlSocket = accept(server);
         } finally {
-            FileUtils.deleteDirectoryQuietly(socketDirectory.toFile());
+            Cleanup.deleteDirectoryQuietly(socketDirectory);
             boolean isConnected = controlSocket != null;
             if (!isConnected) {
                 close();
@@ -111,7 +110,8 @@ final class ChildProcess implements AutoCloseable {
     }
 
     /** Waits for the child's next connection. Fails if the child exits or takes too long. */
-    private SocketChannel accept(ServerSocketChannel server) throws IOException, InterruptedException {
+    private SocketChannel accept(ServerSocketChannel server)
+            throws IOException, InterruptedException, ProgramException {
         long deadline = System.nanoTime() + TimeUnit.MINUTES.toNanos(CONNECT_TIMEOUT_MINUTES);
         while (System.nanoTime() < deadline) {
             SocketChannel socket = server.accept();
@@ -120,9 +120,9 @@ final class ChildProcess implements AutoCloseable {
             }
             boolean hasExited = process.waitFor(2, TimeUnit.MILLISECONDS);
             if (hasExited) {
-                // A kill is not the program's fault, so Flink may restart the job.
+                // A kill is not the program's fault, so the engine may restart the job.
                 if (process.exitValue() == KILLED_STATUS) {
-                    throw new Failure("a worker " + describeExit());
+                    throw new ProgramException(Kind.RECOVERABLE, "a worker " + describeExit());
                 }
                 throw cannotRun("before it ran the pipeline, it " + describeExit());
             }
@@ -131,11 +131,10 @@ final class ChildProcess implements AutoCloseable {
     }
 
     /** Returns the fatal error for a program that does not work on this machine. */
-    private static RuntimeException cannotRun(String cause) {
+    private static ProgramException cannotRun(String cause) {
         String machine = System.getProperty("os.name") + " on " + System.getProperty("os.arch");
-        return Failure.fatal("the program cannot run on the cluster, which has " + machine + ": " + cause
-                + "\n  help: build the program for that system and its libraries, and pass that build with"
-                + " --flink-binary; given only its arguments, the program must reach the same `run` there");
+        return new ProgramException(Kind.CANNOT_RUN,
+                "the program cannot run on the cluster, which has " + machine + ": " + cause);
     }
 
     /** Copies the child's standard error to the log until it closes, and keeps the last lines. */
@@ -166,27 +165,28 @@ final class ChildProcess implements AutoCloseable {
     }
 
     /** Returns the child's next frame. Throws the reason if the child has failed or exited. */
-    Frame read() throws InterruptedException {
+    public Frame read() throws InterruptedException, ProgramException {
         Frame frame;
         try {
             frame = Frame.read(dataSocket);
         } catch (IOException error) {
-            throw new Failure("a worker " + describeExit() + "\n  help: status 137 means that the process"
+            throw new ProgramException(Kind.RECOVERABLE, "a worker " + describeExit()
+                    + "\n  help: status 137 means that the process"
                     + " was killed, often for lack of memory; see --memory-limit");
         }
         if (frame.tag() == Frame.Tag.FAIL) {
-            throw frame.isFatal() ? Failure.fatal(frame.text()) : new Failure(frame.text());
+            throw new ProgramException(frame.isFatal() ? Kind.FATAL : Kind.RECOVERABLE, frame.text());
         }
         return frame;
     }
 
     /** Writes a frame to the data socket. Blocks while the child takes no input. */
-    void writeData(Frame frame) {
+    public void writeData(Frame frame) {
         write(frame, dataSocket);
     }
 
     /** Writes a frame to the control socket. Any thread may call this method. */
-    void writeControl(Frame frame) {
+    public void writeControl(Frame frame) {
         synchronized (controlLock) {
             write(frame, controlSocket);
         }
@@ -197,7 +197,7 @@ final class ChildProcess implements AutoCloseable {
             frame.write(socket);
         } catch (IOException error) {
             // The thread that calls read() finds out why the child has gone, and reports that.
-            IOUtils.closeQuietly(socket::shutdownOutput);
+            Cleanup.closeQuietly(socket::shutdownOutput);
         }
     }
 
@@ -205,7 +205,8 @@ final class ChildProcess implements AutoCloseable {
     @Override
     public void close() {
         List<ProcessHandle> descendants = process == null ? List.of() : process.descendants().toList();
-        IOUtils.closeAllQuietly(controlSocket, dataSocket);
+        Cleanup.closeQuietly(controlSocket);
+        Cleanup.closeQuietly(dataSocket);
         try {
             if (process != null) {
                 process.waitFor(1, TimeUnit.SECONDS);

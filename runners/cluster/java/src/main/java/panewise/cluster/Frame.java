@@ -1,4 +1,4 @@
-package panewise.flink;
+package panewise.cluster;
 
 import java.io.EOFException;
 import java.io.IOException;
@@ -18,22 +18,22 @@ import java.nio.charset.StandardCharsets;
  * <p>The tag says what the two numbers and the payload mean. The methods of this class name those
  * meanings.
  */
-record Frame(Tag tag, int intField, long longField, byte[] payload) {
+public record Frame(Tag tag, int intField, long longField, byte[] payload) {
     /** The payload of a frame that has none. */
-    static final byte[] EMPTY = {};
+    public static final byte[] EMPTY = {};
     /** The number that stands for the leader, as a role or a destination. A stage has its index. */
-    static final int LEADER = -1;
+    public static final int LEADER = -1;
     /** The number that stands for the planner, as a role. */
-    static final int PLANNER = -2;
+    public static final int PLANNER = -2;
     private static final int HEADER_BYTES = 17;
 
     /** The kind of a frame. A tag's ordinal is its byte in the protocol, so the order is fixed. */
-    enum Tag {
+    public enum Tag {
         /** To the child: its role, and the job's layout. */
         OPEN,
-        /** To the leader: its state in the checkpoint that Flink has restored. */
+        /** To the leader: its state in the checkpoint that the engine has restored. */
         RESTORE,
-        /** In either direction: a record that Flink carries between two children. */
+        /** In either direction: a record that the engine carries between two children. */
         RECORD,
         /** To the child: an aligned checkpoint barrier. */
         BARRIER,
@@ -41,7 +41,7 @@ record Frame(Tag tag, int intField, long longField, byte[] payload) {
         END,
         /** To the child: a checkpoint is complete. */
         STORED,
-        /** To a worker: Flink has its snapshot, so the worker may go on. */
+        /** To a worker: the engine has its snapshot, so the worker may go on. */
         RESUME,
         /** To a worker: one entry in answer to {@link #FETCH}, or the end of those entries. */
         ENTRY,
@@ -59,7 +59,7 @@ record Frame(Tag tag, int intField, long longField, byte[] payload) {
         WATERMARK,
         /** From a worker: the name and value of a metric, for display. */
         GAUGE,
-        /** From the leader: a message for the {@link Relay}. */
+        /** From the leader: a message for the submitting program, which the engine relays. */
         RELAY,
         /** From the leader: the job's input is to end. */
         FINISH,
@@ -68,62 +68,62 @@ record Frame(Tag tag, int intField, long longField, byte[] payload) {
     }
 
     /** Returns a frame that has only a payload. */
-    static Frame of(Tag tag, byte[] payload) {
+    public static Frame of(Tag tag, byte[] payload) {
         return new Frame(tag, 0, 0, payload);
     }
 
     /** Returns the frame for one entry of a key group's state log. */
-    static Frame entry(long entryNumber, byte[] entry) {
+    public static Frame entry(long entryNumber, byte[] entry) {
         return new Frame(Tag.ENTRY, 1, entryNumber, entry);
     }
 
     /** Returns the frame that follows the last entry of a key group's state log. */
-    static Frame endOfEntries() {
+    public static Frame endOfEntries() {
         return new Frame(Tag.ENTRY, 0, 0, EMPTY);
     }
 
     /** Returns the payload of a barrier, which is one byte that says whether it is a savepoint. */
-    static byte[] barrierPayload(boolean isSavepoint) {
+    public static byte[] barrierPayload(boolean isSavepoint) {
         return new byte[] {(byte) (isSavepoint ? 1 : 0)};
     }
 
     /** Returns the number of a request, which the request's DONE frame repeats. */
-    int request() {
+    public int request() {
         return intField;
     }
 
     /** Returns the destination of a child's RECORD: the index of a stage, or {@link #LEADER}. */
-    int destination() {
+    public int destination() {
         return intField;
     }
 
     /** Returns the key group of a PUT, TRIM or FETCH frame. */
-    int keyGroup() {
+    public int keyGroup() {
         return intField;
     }
 
     /** Returns whether a restart would not fix the error of a FAIL frame. */
-    boolean isFatal() {
+    public boolean isFatal() {
         return intField == 1;
     }
 
     /** Returns the entry number of a PUT or TRIM frame. */
-    long entryNumber() {
+    public long entryNumber() {
         return longField;
     }
 
     /** Returns the time of a WATERMARK frame. */
-    long watermarkMillis() {
+    public long watermarkMillis() {
         return longField;
     }
 
     /** Returns the value of a GAUGE frame. */
-    long gaugeValue() {
+    public long gaugeValue() {
         return longField;
     }
 
     /** Returns the payload as text: the name in a GAUGE frame, or the message in a FAIL frame. */
-    String text() {
+    public String text() {
         return new String(payload, StandardCharsets.UTF_8);
     }
 

@@ -1,4 +1,4 @@
-package panewise.flink;
+package panewise.cluster;
 
 import java.io.IOException;
 import java.io.InputStream;
@@ -11,16 +11,15 @@ import java.util.Arrays;
 import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
-import org.apache.flink.util.FileUtils;
 
 /**
  * Reads the entries that the submitting program has added to the jar: the user's program, its
- * arguments and the job's settings. They travel in the jar because Flink's web interface shows a
- * job's graph and configuration, and the arguments may be secret.
+ * arguments and the job's settings. They travel in the jar because an engine's web interface shows
+ * a job's graph and configuration, and the arguments may be secret.
  *
- * <p>{@code runners/cluster/src/jar.rs} and {@code runners/flink/src/settings.rs} write them.
+ * <p>{@code runners/cluster/src/jar.rs} and the engine's runner write them.
  */
-final class JobJar {
+public final class JobJar {
     /** The directory with the unpacked program, which all tasks of the job in this JVM share. */
     private static Path unpackedDirectory;
     /** The number of calls to {@link #unpack} that have not been released. */
@@ -30,13 +29,13 @@ final class JobJar {
     }
 
     /** Splits a sequence of strings that each end in a zero byte. */
-    static List<String> splitZeroTerminated(byte[] bytes) {
+    public static List<String> splitZeroTerminated(byte[] bytes) {
         String[] strings = new String(bytes, StandardCharsets.UTF_8).split("\0", -1);
         return Arrays.asList(strings).subList(0, strings.length - 1);
     }
 
     /** Reads an entry that holds a list of strings. */
-    static List<String> readList(String entry) {
+    public static List<String> readList(String entry) throws ProgramException {
         try (InputStream stream = open(entry)) {
             return splitZeroTerminated(stream.readAllBytes());
         } catch (IOException error) {
@@ -45,7 +44,7 @@ final class JobJar {
     }
 
     /** Reads an entry in which keys and values alternate. The last value of a key wins. */
-    static Map<String, String> readMap(String entry) {
+    public static Map<String, String> readMap(String entry) throws ProgramException {
         List<String> strings = readList(entry);
         Map<String, String> map = new LinkedHashMap<>();
         for (int index = 0; index < strings.size(); index += 2) {
@@ -58,7 +57,7 @@ final class JobJar {
      * Returns a private directory with the files {@code program} and {@code manifest}. The
      * directory exists until each caller has called {@link #release}.
      */
-    static synchronized Path unpack(Path temporaryDirectory) throws IOException {
+    static synchronized Path unpack(Path temporaryDirectory) throws IOException, ProgramException {
         if (referenceCount == 0) {
             unpackedDirectory = Files.createTempDirectory(temporaryDirectory, "panewise");
             for (String entry : List.of("program", "manifest")) {
@@ -66,7 +65,7 @@ final class JobJar {
                 try (InputStream stream = open(entry)) {
                     Files.copy(stream, file);
                 } catch (IOException error) {
-                    FileUtils.deleteDirectoryQuietly(unpackedDirectory.toFile());
+                    Cleanup.deleteDirectoryQuietly(unpackedDirectory);
                     throw error;
                 }
                 Files.setPosixFilePermissions(file, PosixFilePermissions.fromString("r-x------"));
@@ -80,15 +79,14 @@ final class JobJar {
     static synchronized void release() {
         referenceCount--;
         if (referenceCount == 0) {
-            FileUtils.deleteDirectoryQuietly(unpackedDirectory.toFile());
+            Cleanup.deleteDirectoryQuietly(unpackedDirectory);
         }
     }
 
-    private static InputStream open(String entry) {
+    private static InputStream open(String entry) throws ProgramException {
         InputStream stream = JobJar.class.getResourceAsStream("/panewise/" + entry);
         if (stream == null) {
-            throw Failure.fatal("this jar holds no program"
-                    + "\n  help: write a job's jar with --runner flink --flink-jar FILE");
+            throw new ProgramException(ProgramException.Kind.NO_PROGRAM, "this jar holds no program");
         }
         return stream;
     }
