@@ -1,5 +1,9 @@
-//! The submitting program's side of a cluster job. It writes the sinks whose output comes back, such as
-//! `collect` and standard output, and keeps the job's report.
+//! The submitting program's side of a cluster job. It writes the sinks whose output comes back,
+//! such as `collect` and standard output, and keeps the job's report.
+//!
+//! That side is called the *client*. The *leader* is the one process of a cluster job that starts
+//! the workers and commits the sinks. A *worker* runs one parallel instance of a stage. An
+//! *attempt* is one run of the job, from a start or a restore until the job ends or fails.
 
 use std::io::{ErrorKind::BrokenPipe, Write};
 use std::sync::{Arc, Mutex};
@@ -27,7 +31,7 @@ pub enum JobEvent {
         /// The counts of each step in that checkpoint.
         counts: Vec<Counts>,
     },
-    /// A sink's writer has relayed output.
+    /// A sink's writer has sent output that only the client can write.
     Output {
         /// The position of the sink's step.
         step: usize,
@@ -74,7 +78,8 @@ pub struct Client {
 }
 
 impl Client {
-    /// Returns a client that publishes to this plan's metrics, and sets this status.
+    /// Returns a client that publishes to this plan's metrics, and sets the job's status in
+    /// `control`.
     pub fn new(plan: Arc<Plan>, control: ControlHandle, notify: &Notifier) -> Self {
         let attempt = plan.new_attempt(&LocalEnvironment::default(), notify);
         Self {
@@ -90,7 +95,8 @@ impl Client {
         *lock(&self.ending)
     }
 
-    /// Calls each sink that writes in the submitting program.
+    /// Calls each sink that writes in the submitting program, which are those whose `Reach` is not
+    /// `Anywhere`. The `Epoch` that the sink gets lists no staged output.
     fn call_sinks(
         &self,
         is_last: bool,

@@ -4,8 +4,17 @@
 //! frame = tag (1 byte), int (4 bytes), long (8 bytes), length (4 bytes), payload
 //! ```
 //!
-//! Numbers are big-endian. The tag says what the two numbers and the payload mean. A frame with a `request`
-//! number is answered by a [`ChildFrame::Done`] with the same number.
+//! Numbers are big-endian. The tag says what the two numbers and the payload mean. A frame with a
+//! `request` number is answered by a [`ChildFrame::Done`] with the same number.
+//!
+//! The *engine* is the cluster system that runs the job, such as Flink. The *host* is Panewise's
+//! code inside the engine, which starts the user's program as child processes. A *worker* runs one
+//! parallel instance of a stage. The *leader* is the one process of a cluster job that starts the
+//! workers and commits the sinks. The *planner* is a short run of the program that decides how many
+//! instances each stage has. The *layout* is the planner's decision.
+//!
+//! A child has two sockets. The *data socket* carries its input and all that it sends. The *control
+//! socket* carries the host's frames that must not wait behind input.
 
 use std::borrow::Cow;
 use std::io::{self, ErrorKind, Read, Write};
@@ -45,14 +54,15 @@ mod tag {
 /// What a child process is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// It decides the job's [`Layout`](crate::Layout), answers with that, and exits.
+    /// The planner, which decides the job's [`Layout`](crate::Layout), answers with that, and
+    /// exits.
     Planner {
         /// The engine's parallelism.
         parallelism: usize,
     },
-    /// It is the job's leader.
+    /// The job's leader.
     Leader,
-    /// It is a worker.
+    /// A worker.
     Worker(WorkerId),
 }
 
@@ -60,7 +70,8 @@ pub enum Role {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "each variant's comment explains its fields")]
 pub enum HostFrame {
-    /// The first frame on the data socket. `layout` is the job's layout as JSON, or empty for the planner.
+    /// The first frame on the data socket. `layout` is the job's layout as JSON, or empty for the
+    /// planner.
     Open { role: Role, layout: Vec<u8> },
     /// Gives the leader its `state` in the engine's `checkpoint`, which is 0 if none was restored.
     Restore {
@@ -70,8 +81,9 @@ pub enum HostFrame {
     },
     /// A record that another process has sent.
     Record(Vec<u8>),
-    /// An aligned barrier. For a worker, `is_savepoint` is set only if the job stops there. The leader
-    /// answers with its state, and a worker waits for [`Resume`](Self::Resume) after its answer.
+    /// An aligned barrier. For a worker, `is_savepoint` is set only if the job stops there. The
+    /// leader answers with its state, and a worker waits for [`Resume`](Self::Resume) after its
+    /// answer.
     Barrier {
         request: i32,
         checkpoint: u64,
@@ -79,14 +91,14 @@ pub enum HostFrame {
     },
     /// There is no more input.
     End { request: i32 },
-    /// A checkpoint is stored. A worker gets this on the control socket. The leader's answer has a byte if
-    /// the job has ended for good.
+    /// A checkpoint is stored. A worker gets this on the control socket. The leader's answer is one
+    /// byte, and not empty, if the job has ended for good.
     Stored { request: i32, checkpoint: u64 },
     /// On the control socket: the engine has its snapshot, and the worker may go on.
     Resume,
     /// On the control socket: one entry in answer to [`ChildFrame::Fetch`].
     Entry { number: u64, entry: Vec<u8> },
-    /// On the control socket: there are no more such entries.
+    /// On the control socket: all the entries in answer to a `Fetch` have been sent.
     EndOfEntries,
     /// On the control socket: the answer to [`ChildFrame::Relay`].
     RelayAnswer(Vec<u8>),
@@ -113,9 +125,9 @@ pub enum ChildFrame<'a> {
     Trim { key_group: usize, number: u64 },
     /// See [`KeyedStateStore::fetch`](crate::KeyedStateStore::fetch).
     Fetch { key_group: usize },
-    /// The worker's watermark, for display.
+    /// The worker's watermark, which only the engine's monitoring uses.
     Watermark { millis: i64 },
-    /// The value of a metric, for display.
+    /// The value of a metric, for the engine's monitoring.
     Gauge { name: Cow<'a, str>, value: u64 },
     /// A message from the leader, for the engine to pass on to the submitting program.
     Relay(Cow<'a, [u8]>),

@@ -1,6 +1,10 @@
 //! Packs the program into a jar, together with an engine's host.
 //!
 //! The program's arguments go into the jar too, where the engine's web pages do not show them.
+//!
+//! The *engine* is the cluster system that runs the job, such as Flink. The *host* is Panewise's
+//! code inside the engine, which starts the user's program as child processes. The entry `manifest`
+//! tells each child which of the program's jobs to run.
 
 use std::ffi::OsString;
 use std::io::{Cursor, Write};
@@ -13,8 +17,8 @@ use zip::{CompressionMethod, ZipWriter};
 
 use crate::frame::zero_terminated;
 
-/// The size from which an entry is compressed. Compressing takes longer than sending, so it is done only
-/// for a program that is near the 100 MiB that engines accept in a request.
+/// The size from which an entry is compressed. Compressing takes longer than sending, so it is done
+/// only for a program that is near the 100 MiB that engines accept in a request.
 const COMPRESSED_FROM_BYTES: usize = 80 << 20;
 
 /// A jar that is being built. All that is added to it goes into the folder `panewise`.

@@ -1,8 +1,8 @@
 //! What every cluster runner of [Panewise](https://docs.rs/panewise) needs.
 //!
-//! A cluster runner puts a job on an *engine*, such as a stream or batch processor. The engine starts
-//! processes, carries opaque records between them, aligns barriers, stores checkpoints and restarts the
-//! job. Its own windows and watermarks are not used.
+//! A cluster runner puts a job on an *engine*, such as a stream or batch processor. The engine
+//! starts processes, carries opaque records between them, aligns barriers, stores checkpoints and
+//! restarts the job. Its own windows and watermarks are not used.
 //!
 //! ```text
 //! Worker (one for each instance of a stage) -> Worker -> ... -> Leader -> Client (the submitting program)
@@ -14,8 +14,9 @@
 //!   manifest and commits the sinks.
 //! - The [`Client`] takes the job's metrics, and the output that comes back to the program.
 //!
-//! All three are passive, and have no thread or socket. The [`process`] module runs them in a child
-//! process of the engine's *host*, with which they exchange [frames](frame).
+//! All three are passive, and have no thread or socket. The [`process`] module runs a worker or the
+//! leader in a child process of the *host*, which is Panewise's code inside the engine. The two
+//! exchange messages called [frames](frame).
 //!
 //! # What an engine must do
 //!
@@ -29,6 +30,8 @@
 //! 5. When the leader [is finishing](Leader::is_finishing), end every input, and take checkpoints until
 //!    the leader [has ended](Leader::has_ended).
 //! 6. After any failure, start all workers and the leader again from the latest stored checkpoint.
+//!
+//! A *stage* is the steps between two shuffles. A *manifest* describes one checkpoint.
 
 mod client;
 pub mod frame;

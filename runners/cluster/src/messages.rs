@@ -4,8 +4,13 @@
 //! record = key group of the receiver (1 byte), number of elements (4 bytes), sender (4 bytes), content
 //! ```
 //!
-//! A data record's content is a sequence of batches, or nothing if its sender has ended. A control record
-//! has no sender, and its content is a [`Command`] or a [`WorkerReport`].
+//! A data record's content is a sequence of batches, or nothing if its sender has ended. A control
+//! record has no sender, and its content is a [`Command`] or a [`WorkerReport`].
+//!
+//! The *engine* is the cluster system that runs the job, such as Flink. A *worker* runs one
+//! parallel instance of a stage. The *leader* is the one process of a cluster job that starts the
+//! workers and commits the sinks. The *client* is the program that submitted the job. An *attempt*
+//! is one run of the job, from a start or a restore until the job ends or fails.
 
 use panewise_runner::checkpoint::matching::MatchedState;
 use panewise_runner::metrics::RemoteMetrics;
@@ -36,11 +41,11 @@ pub enum Destination {
 
 /// The engine, as a worker or the leader sends to it.
 pub trait Transport: Send + Sync {
-    /// Sends a record. It must arrive after this process's earlier records to the same receiver, and before
-    /// this process's next barrier.
+    /// Sends a record. It must arrive after this process's earlier records to the same receiver,
+    /// and before this process's next barrier.
     ///
-    /// The leader's records enter ahead of the sources, and those that it has sent at the start must arrive
-    /// before any barrier.
+    /// The leader's records enter ahead of the sources, and those that it has sent at the start
+    /// must arrive before any barrier.
     fn send(&self, destination: Destination, record: &[u8]) -> Result<()>;
 
     /// Shows a worker's watermark in the engine's own monitoring.
@@ -54,9 +59,10 @@ pub trait Transport: Send + Sync {
     }
 }
 
-/// Returns the instance that a record is for, among this many instances of its stage. That is the owner
-/// of the key group in the record's first byte.
+/// Returns the instance that a record is for, among this many instances of its stage. That is the
+/// owner of the key group in the record's first byte.
 pub fn receiver_of(record: &[u8], instances: usize) -> Option<usize> {
+    // `KeyGroups` is a bit mask, with one bit for each key group.
     let group = 1_u128.checked_shl((*record.first()?).into())?;
     (0..instances).find(|&index| KeyGroups::of_instance(index, instances).0 & group != 0)
 }
@@ -70,10 +76,10 @@ pub(crate) enum Command {
     StayIdle,
     /// The sources are to end.
     Drain,
-    /// The job is about to stop. From now on, a barrier leaves nothing unprocessed or unpublished that the
-    /// stop would lose.
+    /// The job is about to stop. From now on, a barrier leaves nothing unprocessed or unpublished
+    /// that the stop would lose.
     PrepareStop,
-    /// A receiver's answer to a sender that has stopped being idle.
+    /// A receiver's watermark, for a sender that has stopped being idle.
     Wakeup(WakeupReply),
 }
 
@@ -92,7 +98,9 @@ pub(crate) struct WorkerStart {
 /// Identifies one run of the job, and the checkpoint that it was restored from.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct AttemptIds {
+    /// The attempt's number. Its checkpoints are numbered above this.
     pub(crate) attempt: u64,
+    /// The random number that identifies the attempt.
     pub(crate) token: u32,
     /// Panewise's number for the restored checkpoint, or 0.
     pub(crate) restored: u64,
@@ -101,14 +109,15 @@ pub(crate) struct AttemptIds {
 }
 
 impl AttemptIds {
-    /// Returns Panewise's number for one of the engine's checkpoints. Sinks see Panewise's numbers, which
-    /// continue from those of any earlier runner.
+    /// Returns Panewise's number for one of the engine's checkpoints. Sinks see Panewise's numbers,
+    /// which continue from those of any earlier runner.
     pub(crate) fn checkpoint_id(self, engine_checkpoint: u64) -> u64 {
         self.attempt + engine_checkpoint.saturating_sub(self.restored_by_engine)
     }
 }
 
-/// A message from a worker to the leader. `worker` is the sender's number among all the job's workers.
+/// A message from a worker to the leader. `worker` is the sender's number among all the job's
+/// workers.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum WorkerReport {
     Snapshot {
@@ -188,7 +197,8 @@ pub(crate) fn links(plan: &Plan, stage: usize, index: usize) -> Result<Vec<Link>
 }
 
 impl Link {
-    /// Sends a stage's message as a data record. Barriers are left out, since the engine sends its own.
+    /// Sends a stage's message as a data record. Barriers are left out, since the engine sends its
+    /// own.
     pub(crate) fn send(
         &self,
         plan: &Plan,

@@ -1,4 +1,8 @@
 //! Checks that a plan can run on a cluster, and lets all processes agree on its layout.
+//!
+//! A sink's `Reach` says where its output can be written: in any process (`Anywhere`), in the
+//! submitting program's standard output or memory (`Console`, `Memory`), or only in memory that its
+//! writers share (`Local`). `Error::refused` makes a validation error.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,7 +19,8 @@ use serde::{Deserialize, Serialize};
 /// How long a source waits for a batch to fill, since a small batch costs more between processes.
 const MAX_LINGER: Duration = Duration::from_millis(10);
 
-/// Returns how operators should behave on a cluster.
+/// Returns how operators should batch on a cluster. The checks and the fixed order of work that
+/// tests use are off.
 pub fn tuning(options: &RunOptions) -> Tuning {
     let linger = options.batch_interval.min(MAX_LINGER);
     Tuning {
@@ -38,6 +43,7 @@ pub fn check_plan(plan: &Plan) -> Result<()> {
 
 /// Returns the reason why a step cannot run on a cluster, if there is one.
 fn check_step(step: &Step, plan: &Plan) -> Option<Error> {
+    // An at-most-once sink holds its output back until a checkpoint.
     let is_deferred = step.sink().is_some_and(|sink| {
         sink.effective_guarantee(plan.options().checkpoints.guarantee) == Guarantee::AtMostOnce
     });
@@ -67,8 +73,8 @@ fn check_step(step: &Step, plan: &Plan) -> Option<Error> {
     )
 }
 
-/// How many instances each stage has. One process decides that, because it depends on the inputs, and
-/// every process of the job then makes its plan from the layout.
+/// How many instances each stage has. One process decides that, because it depends on the inputs,
+/// and every process of the job then makes its plan from the layout.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Layout {
     parallelism: usize,

@@ -1,7 +1,14 @@
-//! The log of a worker's keyed state, as numbered entries for each key group in the engine's storage.
+//! The log of a worker's keyed state, as numbered entries for each key group in the engine's
+//! storage.
 //!
-//! An entry's number is its checkpoint's, followed by a count. The manifest lists the checkpoints that have
-//! entries as log segments, so a missing entry is noticed.
+//! An entry holds records of changed state. Its number has its checkpoint's number in the high
+//! bits, and a count in the low bits. A *segment* stands for the entries that one worker wrote for
+//! one checkpoint. The checkpoint's description (its *manifest*) lists the segments, so a missing
+//! entry is noticed.
+//!
+//! The *engine* is the cluster system that runs the job, such as Flink. A *worker* runs one
+//! parallel instance of a stage. The *leader* is the process that builds the manifests. `KeyGroups`
+//! is a bit mask, with one bit for each key group.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -17,10 +24,11 @@ const COUNT_BITS: u32 = 20;
 /// The size at which an entry is full.
 const ENTRY_BYTES: usize = 1 << 20;
 
-/// The engine's storage for one stage's keyed state: a map from numbers to bytes for each key group.
+/// The engine's storage for one stage's keyed state: a map from numbers to bytes for each key
+/// group.
 ///
-/// A worker uses only the key groups that it owns. The engine includes the maps in its checkpoints, and
-/// after a restore gives each map to the group's new owner.
+/// A worker uses only the key groups that it owns. The engine includes the maps in its checkpoints,
+/// and after a restore gives each map to the group's new owner.
 pub trait KeyedStateStore {
     /// Adds an entry to a key group's map.
     fn put(&self, key_group: usize, number: u64, entry: &[u8]) -> Result<()>;
@@ -36,7 +44,7 @@ pub(crate) struct StateLog {
     store: Box<dyn KeyedStateStore>,
     /// The name of the step whose state this is.
     step_name: String,
-    /// The step's table that every instance restores, if it has one.
+    /// The number of the step's state table that every instance restores in full, if it has one.
     shared_table: Option<usize>,
     /// The key groups that the worker owns.
     groups: KeyGroups,
@@ -151,8 +159,8 @@ impl StateLog {
         Ok(())
     }
 
-    /// Visits the records of some key groups, each group's oldest first. Of the groups that other workers
-    /// own, it visits only the records of the shared table, which the manifest holds.
+    /// Visits the records of some key groups, each group's oldest first. Of the groups that other
+    /// workers own, it visits only the records of the shared table, which the manifest holds.
     pub(crate) fn replay(
         &self,
         segments: &[LogSegment],

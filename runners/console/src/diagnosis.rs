@@ -2,6 +2,10 @@
 //!
 //! Each rule looks for one symptom in the job's statistics, and returns a [`Finding`] about one
 //! step. A finding is a *problem* if it delays or loses output, and otherwise only informs.
+//!
+//! A *split* is the part of a source's input that one reader reads. A watermark *hold* is state,
+//! such as a timer, that keeps a step's output watermark back. A *grouping* is a step that groups
+//! by key and window.
 
 use std::time::Duration;
 
@@ -25,14 +29,14 @@ const DROP_PROBLEM_PERIOD: Duration = Duration::from_secs(300);
 /// How many times longer than its gap a session must be before it is reported.
 const MIN_SESSION_TO_GAP_RATIO: u32 = 20;
 
-/// The number of sampled keys below which no key counts as hot.
+/// The number of keys sampled from a step's input, below which no key counts as hot.
 const HOT_KEY_MIN_SAMPLES: usize = 100;
 /// The least share of the sampled keys that a hot key has.
 const HOT_KEY_MIN_SHARE: f64 = 0.25;
 /// The least ratio of a hot key's share to the mean share of the other keys.
 const HOT_KEY_MIN_RATIO: f64 = 4.0;
 
-/// The load from which a job is saturated.
+/// The load (the share of time for which the workers are busy) from which a job is saturated.
 const SATURATED_LOAD: f64 = 0.8;
 /// The share of time under back pressure, in any step, from which a job is saturated.
 const SATURATED_BACK_PRESSURE: f64 = 0.5;
@@ -83,6 +87,7 @@ pub(crate) fn diagnose(plan: &Plan, job: &JobStats) -> Vec<Finding> {
 fn is_watermark_awaited(plan: &Plan, job: &JobStats, source: usize) -> bool {
     let graph = plan.graph();
     (source..job.steps.len()).any(|later| {
+        // `next` is the watermark at which the step's next window or timer is due.
         let is_waiting = job.steps[later]
             .status
             .next
@@ -112,6 +117,8 @@ fn silent_split(step: &Step, stats: &StepStats, is_awaited: bool) -> Option<Find
 
     let mut help = None;
     let mut is_problem = false;
+    // `lead` is the highest watermark of any split. `Watermark::None` marks a source whose
+    // watermark does not move until its input ends.
     let text = if !split.is_caught_up {
         help = Some(
             "check that the source's server can be reached, or raise the source's `rate`".into(),

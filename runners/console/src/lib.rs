@@ -8,6 +8,9 @@
 //!
 //! The console only observes. The job's stages publish to the plan's metrics, and do not depend on
 //! the console.
+//!
+//! The *diagnosis* explains what delays the job's output or drops its input. A *sample* records
+//! which step a stage is running at one moment.
 
 mod diagnosis;
 mod live;
@@ -69,7 +72,8 @@ impl Console {
         let Some(server) = self.server.clone() else {
             return pending().await;
         };
-        // The token is only for whoever has started the job, and stays out of the log.
+        // The page's access token is only for whoever has started the job, and stays out of the
+        // log.
         tracing::info!("the job's page is at http://{}/", server.address);
         if self.owns_process {
             terminal::print_line(&format!("the job's page is at {}", server.url()));

@@ -3,6 +3,9 @@
 //! Each instance of a stage has a *probe*, in which the stage stores what it is doing. The monitor
 //! *samples* the probes often, and from time to time *updates* the statistics from those samples
 //! and from the job's counters.
+//!
+//! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
+//! watermark *hold* is state, such as a timer, that keeps a step's output watermark back.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
@@ -164,8 +167,8 @@ impl StepStats {
         upstream_watermark: Option<Timestamp>,
         updated_at: Instant,
     ) {
-        // Because of watermark coalescing, a grouping receives only the watermarks that fire or
-        // expire a window. Up to the next such watermark, the upstream watermark is more recent.
+        // A grouping receives only the watermarks that fire or expire a window. Up to the next such
+        // watermark (`status.next`), the upstream watermark is more recent.
         self.input_watermark = upstream_watermark
             .filter(|&watermark| status.next.is_none_or(|next| watermark < next))
             .max(status.input_watermark);
@@ -174,6 +177,8 @@ impl StepStats {
             .hold
             .as_ref()
             .is_some_and(|&(hold, _)| Some(hold) < self.input_watermark);
+        // `needs.progress` says that a later step uses the watermark, so this step holds it back
+        // for panes that are still to come.
         let output_may_lag = is_held || step.grouping.is_none() || step.needs.progress;
         self.output_watermark = if output_may_lag {
             status.watermark.or(self.input_watermark)

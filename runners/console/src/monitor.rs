@@ -1,4 +1,7 @@
 //! Samples a running job, and keeps its statistics and its diagnosis up to date.
+//!
+//! A *sample* records which step each stage is running. The *diagnosis* is a list of findings, and
+//! a *problem* is a finding about something that delays or loses output.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -25,7 +28,8 @@ const FIRST_LOG_DELAY: Duration = Duration::from_secs(10);
 /// How often a lasting problem is logged again.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(300);
 
-/// The console's view of one job: its plan, its statistics and the trace of one key.
+/// The console's view of one job: its plan, its statistics and the latest elements and panes of a
+/// key that the user has chosen.
 pub(crate) struct Monitor {
     pub(crate) plan: Arc<Plan>,
     /// The job's statistics. Code that also locks the plan's metrics must take this lock first.

@@ -1,8 +1,8 @@
 //! The HTTP server of `--ui`, which serves the web page, the page's data and the metrics.
 //!
-//! The job's data and all actions need a token. If the user has not chosen a token, the server
-//! generates one. The server then listens only on loopback, answers only requests that name a
-//! loopback host, and serves `/metrics` without the token.
+//! The job's data and all *actions* (POST requests, such as to stop the job) need a token. If the
+//! user has not chosen a token, the server generates one. The server then listens only on loopback,
+//! answers only requests that name a loopback host, and serves `/metrics` without the token.
 //!
 //! An action also needs the header `X-Panewise`. A browser sends a custom header across sites only
 //! with CORS permission, which this server never gives. The server uses no cookies.
@@ -292,10 +292,12 @@ async fn perform_action(uri: &Uri, monitor: &Monitor, control: &ControlHandle) -
                 Err(_) => Err(Error::failed("the job has ended")),
             };
         }
+        // Sampling is the page's switch "Sample data", which lets the user's data be shown.
         "/api/sampling" => {
             let is_on = query.get("on").is_some_and(|on| on == "true");
             monitor.tracer.set_sampling(is_on);
         }
+        // A trace records the latest elements and panes of one key in one grouping.
         "/api/trace" => {
             let grouping = query
                 .get("step")

@@ -154,6 +154,7 @@ fn watermark_json(watermark: Option<Timestamp>) -> Value {
 }
 
 fn trace_json(TraceDiagram { step, key, sheet }: TraceDiagram) -> Value {
+    // The sheet's `causes` are the elements and watermarks that the trace has recorded.
     let svg = if sheet.causes.is_empty() {
         None
     } else {

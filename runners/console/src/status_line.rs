@@ -46,7 +46,8 @@ pub(crate) async fn show(monitor: &Monitor) -> Infallible {
     }
 }
 
-/// Returns the job's counts, its largest source lag and its first finding, on one line.
+/// Returns the job's counts, the largest backlog of any source, and the first finding of its
+/// diagnosis, on one line.
 fn status_text(monitor: &Monitor, elapsed: Duration) -> String {
     let report = Report::new(&monitor.plan, Ending::Running);
     let latest = lock(&monitor.stats).latest();

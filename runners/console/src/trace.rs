@@ -1,6 +1,11 @@
 //! Records the latest elements and panes of one key in one grouping, for the page's pane diagram.
 //!
 //! Until the user chooses a key, tracing costs one atomic load for each batch.
+//!
+//! A *grouping* is a step that groups by key and window. A *sender* is one upstream instance that
+//! feeds the grouping. A *control message* is a marker between a batch's elements, such as a
+//! watermark. A `Sheet` is the diagram's data: the elements and watermarks (its `causes`), and the
+//! panes that they fired (its `lines`).
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Mutex;

@@ -1,5 +1,9 @@
 //! The requests that a job can be given from outside: stop, drain, halt and savepoint. They bypass
 //! the tasks' queues.
+//!
+//! A *task* is one running instance of a stage. An *attempt* is one run of the job, from a start or
+//! a restore until the job ends or fails. The *coordinator* is the thread that calls `wait`. In a
+//! local job, that thread takes the checkpoints.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -59,8 +63,8 @@ impl ControlHandle {
         }
     }
 
-    /// Waits until the job has restored its state and its views, and takes input. Returns an error
-    /// if the job has failed.
+    /// Waits until the job has restored its state and its live views (the tables that the
+    /// application queries), and takes input. Returns an error if the job has failed.
     pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         let status = self.0.status.clone();
         async move {

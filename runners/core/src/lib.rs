@@ -7,6 +7,9 @@
 //!
 //! The operators in a stage hold all the semantics. A runner only decides where and when each stage
 //! works. Programs depend on the `panewise` crate, which re-exports this one.
+//!
+//! A *stage* is the steps between two shuffles, fused like an operator chain in Flink. A *runner*
+//! schedules the stages, in this process or on a cluster.
 
 pub mod checkpoint;
 pub mod control;

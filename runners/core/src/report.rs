@@ -1,4 +1,7 @@
 //! The report of what a job has done.
+//!
+//! *Rejects* are dead letters: records that a source cannot decode or a sink cannot write. To
+//! *reject* a record is to set it aside in that way.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -33,7 +36,8 @@ pub struct Report {
     pub metrics: BTreeMap<String, Reading>,
     /// On a cluster, how long it took from submitting until the workers were told to start.
     pub start_up: Duration,
-    /// The job's diagnosis, at most a second old, with problems first.
+    /// The job's own explanation of what delays its output, at most a second old, with problems
+    /// first.
     pub findings: Vec<Finding>,
     /// The address at which `--ui` listens.
     pub page: Option<SocketAddr>,
@@ -65,7 +69,8 @@ pub struct StepReport {
     /// Elements that were kept, but were stamped too far ahead, of the wall clock or of their
     /// neighbours, to move the watermark.
     pub premature: u64,
-    /// Timers that never fired, because they were set while their state was closing.
+    /// Timers that never fired, because they were set while the input was ending or their state was
+    /// expiring.
     pub discarded_timers: u64,
     /// How much input waits to be read, if the step is a source that knows. The unit is records,
     /// unless the source says otherwise.

@@ -1,5 +1,9 @@
 //! Checks that a job can continue from a checkpoint, and gives each operator its share of the
 //! state.
+//!
+//! The *matched state* is a checkpoint's state after it has been assigned to the pipeline's steps.
+//! `items` is a step's list state, and keyed state is stored as a *log* of changes. `floors` are
+//! the times up to which windows have expired.
 
 use panewise_sdk::checkpoint::{Attempt, KeyGroups, Replay, RestoredState};
 use panewise_sdk::graph::{Step, StepBody};
@@ -124,6 +128,8 @@ pub fn restore_stage(
             .restore(position, &saved)
             .map_err(|error| explain_error(error, node.step))?;
     }
+    // A retracting grouping stores samples of its panes. The first instance runs those through the
+    // new code, to check that later steps would still get the same elements.
     let root = stage_plan.nodes[0].step;
     let needs_same_input = |step: usize| {
         matched.steps[step].holds_state() && !matched.kept_by_flag.contains(&steps[step].label.name)

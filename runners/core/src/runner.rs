@@ -1,4 +1,8 @@
 //! The interface that every runner implements, and how a runner is found by name.
+//!
+//! A *stage* is the steps between two shuffles, fused like an operator chain in Flink. A *task* is
+//! one running instance of a stage. An *attempt* is one run of the job, from a start or a restore
+//! until the job ends or fails.
 
 use std::collections::BTreeMap;
 use std::num::NonZero;
@@ -22,7 +26,8 @@ use crate::stage::Stage;
 use crate::status::Ending;
 use crate::task::{self, Clock, JobSignals, Task, time_until};
 
-/// A way of executing a plan. `#[typetag::serde]` registers a runner under the name that `--runner` takes.
+/// A way of executing a plan. `#[typetag::serde]` registers a runner under the name that `--runner`
+/// takes.
 ///
 /// A **local runner** implements [`run`](Self::run), and only schedules tasks. Panewise takes the
 /// checkpoints, commits the output and restarts the job.
@@ -61,22 +66,23 @@ use crate::task::{self, Clock, JobSignals, Task, time_until};
 /// ```
 #[typetag::serde(tag = "name")]
 pub trait Runner: Send + Sync {
-    /// Runs every task of one attempt in this process, until all are done. A task reports its own failure
-    /// to the job, which then stops the other tasks.
+    /// Runs every task of one attempt in this process, until all are done. A task reports its own
+    /// failure to the job, which then stops the other tasks.
     fn run(&self, _execution: Execution) -> Result<()> {
         Err(Error::failed(
             "the runner implements neither `run` nor `run_job`",
         ))
     }
 
-    /// Runs a job to its end, on a thread of its own, and obeys the job's [`ControlHandle`]. By default
-    /// the job is coordinated in this process, and [`run`](Self::run) is called for each attempt.
+    /// Runs a job to its end, on a thread of its own, and obeys the job's [`ControlHandle`]. By
+    /// default the job is coordinated in this process, and [`run`](Self::run) is called for each
+    /// attempt.
     fn run_job(&self, job: &JobContext) -> Result<Ending> {
         job.coordinate()
     }
 
-    /// Runs in place of [`run_job`](Self::run_job) in a process that the cluster has started for the job.
-    /// The process exits when this returns, with the status 1 after an error.
+    /// Runs in place of [`run_job`](Self::run_job) in a process that the cluster has started for
+    /// the job. The process exits when this returns, with the status 1 after an error.
     fn run_worker(&self, _plan: &Plan) -> Result<()> {
         Err(Error::failed("the runner has no worker processes"))
     }
@@ -86,7 +92,8 @@ pub trait Runner: Send + Sync {
         Placement::InProcess
     }
 
-    /// Returns how operators should behave under this runner.
+    /// Returns how operators should form batches under this runner, and whether they check the
+    /// user's code.
     fn tuning(&self, options: &RunOptions) -> Tuning {
         Tuning {
             batch_size: options.batch_size,
@@ -150,7 +157,8 @@ pub struct PlannedJob {
 }
 
 impl PlannedJob {
-    /// Validates a pipeline and its options, and plans the pipeline for the runner that they choose.
+    /// Validates a pipeline and its options, and plans the pipeline for the runner that they
+    /// choose.
     pub fn new(pipeline: &Pipeline, options: &RunOptions) -> Result<Self> {
         let placement = options.placement()?;
         options.validate(placement.is_durable(options))?;
@@ -164,7 +172,8 @@ impl PlannedJob {
         let parallelism = options
             .parallelism
             .unwrap_or_else(|| runner.default_parallelism());
-        // A cluster asks the sources for their splits itself, since they may be out of reach from here.
+        // A cluster asks the sources for their splits itself, since they may be out of reach from
+        // here.
         let unknown_readers = BTreeMap::new();
         let readers = placement.is_cluster().then_some(&unknown_readers);
         let plan = Plan::new(
@@ -187,7 +196,7 @@ pub struct JobContext {
     pub plan: Arc<Plan>,
     /// The requests to stop, drain or save the job, and its status.
     pub control: ControlHandle,
-    /// Tells whoever operates the job.
+    /// The function that shows a notice to whoever operates the job.
     pub notify: Notifier,
     /// For a cluster runner: the bytes from which workers recognize this job. See
     /// [`worker_process`](crate::worker_process).
@@ -208,7 +217,8 @@ impl JobContext {
     }
 }
 
-/// Gives a coordinator this machine, and runs its tasks on a local runner.
+/// The adapter through which the coordinator, which takes a local job's checkpoints, uses this
+/// machine and starts its tasks on a local runner.
 struct LocalHost<'a> {
     job: &'a JobContext,
     environment: LocalEnvironment,
@@ -283,7 +293,8 @@ impl Execution {
         &self.plan
     }
 
-    /// The tasks of each stage, connected by their queues. Every stage comes after those that feed it.
+    /// The tasks of each stage, connected by their queues. Every stage comes after those that feed
+    /// it.
     pub fn into_tasks(self) -> Result<Vec<Vec<Task>>> {
         Ok(task::connect(
             &self.plan,

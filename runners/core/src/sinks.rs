@@ -1,4 +1,13 @@
 //! The calls that a driver of the checkpoint protocol makes to a job's sinks.
+//!
+//! The *driver* is the code that carries out the protocol's actions. A sink *stages* its output,
+//! *seals* it (makes it durable), *commits* it (makes it visible), and *sweeps* away staged output
+//! that is no longer needed. Each call gets an `Epoch`, which holds the sink's state in one
+//! checkpoint.
+//!
+//! An *attempt* is one run of the job, from a start or a restore until the job ends or fails.
+//! *Rejects* are dead letters: records that a source cannot decode or a sink cannot write.
+//! `Plan::promises` gives the delivery guarantee of each sink.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -30,7 +39,8 @@ pub struct Sinks<'a> {
 
 impl Sinks<'_> {
     /// Carries out an action if it is a call to the sinks, and otherwise does nothing.
-    /// `published_at_start` is what [`published`] returned once the restored checkpoint was committed.
+    /// `published_at_start` is what [`published`] returned once the restored checkpoint was
+    /// committed.
     pub fn execute(&self, action: &Action, published_at_start: &[u64]) -> Result<()> {
         match action {
             Action::PrepareSinks(checkpoint) => {
@@ -69,7 +79,8 @@ impl Sinks<'_> {
         Ok(())
     }
 
-    /// Calls a step if it is a sink. On a cluster, sinks that write in the submitting program are skipped.
+    /// Calls a step if it is a sink. On a cluster, sinks that write in the submitting program are
+    /// skipped.
     fn call(
         &self,
         index: usize,
@@ -101,8 +112,9 @@ impl Sinks<'_> {
         Error::catch(|| method(&**sink, &epoch)).map_err(|error| error.in_step(&step.label))
     }
 
-    /// Returns whether a sink is sealed only just before its own commit. Without checkpoints, sealing
-    /// ends a sink's output, and an output for rejects must stay open while the sink before it commits.
+    /// Returns whether a sink is sealed only just before its own commit. Without checkpoints,
+    /// sealing ends a sink's output, and an output for rejects must stay open while the sink before
+    /// it commits.
     fn is_sealed_late(&self, index: usize) -> bool {
         self.plan.graph.steps()[index].takes_rejects && !self.attempt.is_durable
     }
@@ -133,7 +145,7 @@ impl Sinks<'_> {
         Ok(())
     }
 
-    /// Fails if output has vanished that a restored checkpoint takes to be committed.
+    /// Fails if output has vanished that a restored checkpoint records as committed.
     pub(crate) fn check_committed_output(
         &self,
         manifest: &Manifest,
@@ -165,7 +177,8 @@ impl Sinks<'_> {
         Ok(())
     }
 
-    /// Makes the sinks' state in a savepoint independent of staged output that the job may yet remove.
+    /// Makes the sinks' state in a savepoint independent of staged output that the job may yet
+    /// remove.
     pub(crate) fn detach(&self, savepoint: &mut Manifest) -> Result<()> {
         let is_last = savepoint.phase.is_last();
         for step in self.plan.graph.steps() {

@@ -14,7 +14,8 @@ pub enum Ending {
     Running,
     /// The job's inputs ended, and its outputs are complete.
     Completed,
-    /// The job was drained. Its outputs are published, and are complete for the input that it read.
+    /// The job was drained: it stopped reading, and fired every window. Its outputs are published,
+    /// and are complete for the input that it read.
     Drained,
     /// The job was stopped with its windows open. A job with checkpoints can be resumed. A job
     /// without them has discarded the output that was waiting to be published.

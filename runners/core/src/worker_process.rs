@@ -1,9 +1,12 @@
 //! How a program learns that a cluster has started it as a worker, and for which of its jobs.
 //!
-//! Closures cannot be serialized, so each worker runs the program's `main` again until it reaches the
-//! job. The *host*, which is the cluster's process that starts the worker, writes the job's
-//! [`worker_manifest`](crate::runner::JobContext::worker_manifest) to a file. It then sets two environment
-//! variables for the worker: [`MANIFEST_VARIABLE`] and [`PARENT_VARIABLE`].
+//! Closures cannot be serialized, so each worker runs the program's `main` again until it reaches
+//! the job. The *host*, which is the cluster's process that starts the worker, writes the job's
+//! [`worker_manifest`](crate::runner::JobContext::worker_manifest) to a file. It then sets two
+//! environment variables for the worker: [`MANIFEST_VARIABLE`] and [`PARENT_VARIABLE`].
+//!
+//! The *worker manifest* identifies the job among those that the program runs. It is unrelated to a
+//! checkpoint's manifest.
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -19,8 +22,8 @@ use crate::plan::Plan;
 
 /// The environment variable that holds the path of the worker manifest.
 pub const MANIFEST_VARIABLE: &str = "PANEWISE_WORKER_MANIFEST";
-/// The environment variable that holds the host's process id. A process that a worker starts inherits the
-/// variables, and knows from its parent's id that it is not a worker.
+/// The environment variable that holds the host's process id. A process that a worker starts
+/// inherits the variables, and knows from its parent's id that it is not a worker.
 pub const PARENT_VARIABLE: &str = "PANEWISE_WORKER_PARENT";
 
 /// What the submitting program tells its workers.
@@ -59,12 +62,13 @@ fn parent_id() -> Option<u32> {
     None
 }
 
-/// In a worker of a cluster job, returns the job's [`payload`](crate::options::WorkerOptions::payload),
-/// which is empty if none was set. In any other process it returns `None`.
+/// In a worker of a cluster job, returns the job's
+/// [`payload`](crate::options::WorkerOptions::payload), which is empty if none was set. In any
+/// other process it returns `None`.
 ///
 /// Each worker runs `main` from its start until the job's `run`, which does not return there.
-/// `panewise::main` keeps workers from doing what should happen only once. A program that cannot use
-/// `panewise::main` calls this function instead.
+/// `panewise::main` keeps workers from repeating setup that should happen only once. A program that
+/// cannot use `panewise::main` calls this function instead.
 pub fn worker_payload() -> Option<&'static [u8]> {
     MANIFEST.as_ref().map(|manifest| &*manifest.payload.0)
 }
@@ -94,20 +98,21 @@ fn fingerprint(plan: &Plan) -> u64 {
 
 /// What this process does with a job that the program has reached.
 pub(crate) enum Role {
-    /// It runs or submits the job. The worker manifest is empty for a local job.
+    /// This process runs or submits the job. The worker manifest is empty for a local job.
     Run { worker_manifest: Vec<u8> },
-    /// It is one of the job's workers.
+    /// This process is one of the job's workers.
     Work,
-    /// It is a worker of a later job, and passes over this one.
+    /// This process is a worker of a later job, and passes over this one.
     Skip,
 }
 
-/// Returns what this process does with a job. It must be called once for each job, in the program's order.
+/// Returns what this process does with a job. It must be called once for each job, in the program's
+/// order.
 pub(crate) fn role_in(plan: &Plan) -> Result<Role> {
     static CLUSTER_JOBS: AtomicU64 = AtomicU64::new(0);
     if !plan.placement().is_cluster() {
-        // A worker must not repeat a local job's output. A job that only collects is run again, since
-        // the worker's own pipeline may depend on the result.
+        // A worker must not repeat a local job's output. A job that only collects is run again,
+        // since the worker's own pipeline may depend on the result.
         let mut sinks = plan.graph.steps().iter().filter_map(Step::sink);
         let writes = sinks
             .any(|sink| !sink.discards && matches!(sink.reach, Reach::Anywhere | Reach::Console));

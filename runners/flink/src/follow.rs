@@ -5,6 +5,12 @@
 //! requests to stop, drain or save the job. A second thread decodes the leader's events and writes
 //! the job's output. Standard output may block, and meanwhile the leader must still get heartbeats
 //! and the user must still be able to stop the job.
+//!
+//! The *leader* is the one process of a cluster job that starts the workers and commits the sinks.
+//! The *relay* is an operator coordinator on the JobManager, which passes messages between the
+//! leader and the client. A *chunk* is a piece of the byte stream in which the leader sends its
+//! events. An *attempt* is one run of the job, from a start or a restore until the job ends or
+//! fails.
 
 use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
 use std::thread;

@@ -2,6 +2,11 @@
 //!
 //! The host's frames bring the leader its records, barriers and checkpoint notices. The relay
 //! brings the requests of the client, which is the submitting program.
+//!
+//! The *leader* is the one process of a cluster job that starts the workers and commits the sinks.
+//! The *host* is Panewise's Java code inside Flink, which starts the user's program as child
+//! processes. A *frame* is one message between the two. The *relay* is an operator coordinator on
+//! the JobManager, which passes messages between the leader and the client.
 
 use std::sync::Arc;
 use std::sync::mpsc::RecvTimeoutError;

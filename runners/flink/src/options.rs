@@ -52,7 +52,8 @@ fn parse_key_value(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Flink {
-    /// Returns whether the job is only packed, is submitted and left, or is submitted and followed.
+    /// Returns whether the job is only packed, is submitted and left, or is submitted and watched
+    /// until it ends.
     pub(crate) fn submission(&self) -> Submission {
         if self.jar.is_some() {
             Submission::PackageOnly

@@ -4,6 +4,11 @@
 //! The leader queues its events here. A background thread sends the queue to the relay in chunks,
 //! and reads the client's acknowledgements and requests from the answers. [`crate::relay_message`]
 //! describes the messages.
+//!
+//! The *leader* is the one process of a cluster job that starts the workers and commits the sinks.
+//! The *relay* is an operator coordinator on the JobManager, which passes messages between the
+//! leader and the client. The *host* is Panewise's Java code inside Flink, which starts the user's
+//! program as child processes.
 
 use std::collections::VecDeque;
 use std::sync::mpsc::Receiver;

@@ -10,6 +10,11 @@
 //!
 //! The leader encodes its [`JobEvent`]s as one stream of bytes, and cuts that stream into *chunks*.
 //! The leader repeats each chunk until the client acknowledges it.
+//!
+//! The *leader* is the one process of a cluster job that starts the workers and commits the sinks.
+//! The *host* is Panewise's Java code inside Flink, which starts the user's program as child
+//! processes. An *attempt* is one run of the job, from a start or a restore until the job ends or
+//! fails.
 
 use std::time::Duration;
 

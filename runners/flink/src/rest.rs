@@ -1,4 +1,9 @@
 //! A client for Flink's REST API, and the translation of Flink's stack traces into errors.
+//!
+//! The *host* is Panewise's Java code inside Flink, which starts the user's program as child
+//! processes. The *leader* is the one process of a cluster job that starts the workers and commits
+//! the sinks. The *relay* is an operator coordinator on the JobManager, which passes messages
+//! between the leader and the submitting program.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -233,8 +238,8 @@ impl RestClient {
         Ok(file_name.to_owned())
     }
 
-    /// Sends the client's encoded message to the job's relay, and returns the leader's latest
-    /// message. The relay is the coordinator of the operator with the uid `panewise`.
+    /// Sends the submitting program's encoded message to the job's relay, and returns the leader's
+    /// latest message. The relay is the coordinator of the operator with the uid `panewise`.
     pub(crate) fn call_relay(&self, job_id: &str, message: &[u8]) -> Result<Vec<u8>> {
         let length = (message.len() as u32).to_be_bytes();
         let request = [

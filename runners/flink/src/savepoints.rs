@@ -1,8 +1,8 @@
 //! Takes the savepoints of a running job through Flink's REST API, including the savepoint with
 //! which the job stops.
 //!
-//! A savepoint is asynchronous. Flink answers the request with a *trigger id*, and the client polls
-//! for the result under that id.
+//! A savepoint is asynchronous. Flink answers the request with a *trigger id*, and this program
+//! polls for the result under that id.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -179,7 +179,8 @@ impl<'a> Savepoints<'a> {
     }
 }
 
-/// Explains an error that kept the job from stopping. The follower then cancels the job.
+/// Explains an error that kept the job from stopping. The polling loop in `follow.rs` then cancels
+/// the job.
 fn stop_failed(error: Error) -> Error {
     error
         .context("the job could not be stopped with a savepoint, so it has been cancelled")

@@ -39,7 +39,8 @@ const REQUIRED_CONFIG: [(&str, &str); 6] = [
         "execution.checkpointing.checkpoints-after-tasks-finish",
         "true",
     ),
-    // The leader, and not Flink, decides what happens to the state of a step that was removed.
+    // Panewise's own restore, and not Flink, decides what happens to the state of a step that was
+    // removed.
     ("execution.state-recovery.ignore-unclaimed-state", "true"),
 ];
 

@@ -16,8 +16,8 @@ use crate::settings::JobSettings;
 /// The Java host in `runners/flink-host`, as Maven builds it.
 const HOST_JAR: &[u8] = include_bytes!("host.jar");
 
-/// Submits the job, and follows it until it ends. Returns at once with `--flink-detach`, and only
-/// writes the jar with `--flink-jar`.
+/// Submits the job, and polls Flink until the job ends. Returns at once with `--flink-detach`, and
+/// only writes the jar with `--flink-jar`.
 pub(crate) fn run_job(flink: &Flink, context: &JobContext) -> Result<Ending> {
     let JobContext { plan, notify, .. } = context;
     let started_at = Instant::now();
@@ -38,6 +38,7 @@ pub(crate) fn run_job(flink: &Flink, context: &JobContext) -> Result<Ending> {
     };
     notify(&format!("submitted the job {job_id} to {}", rest.address()));
     if options.checkpoints.checkpoint_dir.is_some() {
+        // Each promise is a sentence that states one sink's delivery guarantee.
         for promise in plan.promises() {
             notify(&promise.to_string());
         }

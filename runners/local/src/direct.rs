@@ -1,5 +1,5 @@
-//! The runner `direct`, for tests and debugging. It uses one thread, works in a fixed order, takes
-//! no fast paths, and checks the user's code.
+//! The runner `direct`, for tests and debugging. It uses one thread, works in a fixed order, skips
+//! the optimisations of groupings, and checks the user's keys, values and combiners as it runs.
 
 use std::time::Duration;
 
@@ -20,6 +20,7 @@ struct Direct;
 impl Runner for Direct {
     fn run(&self, execution: Execution) -> Result<()> {
         let workers = 1;
+        // Each source reads one batch, and all later stages process that before the next is read.
         let source_batches = 1;
         // The calling thread is the only worker, and has the index 0.
         rounds::run(execution.into_tasks()?, workers, source_batches, |work| {

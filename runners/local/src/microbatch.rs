@@ -19,6 +19,7 @@ struct Microbatch;
 impl Runner for Microbatch {
     fn run(&self, execution: Execution) -> Result<()> {
         let workers = execution.plan().parallelism();
+        // A source reads up to this many batches before the later stages process them.
         let source_batches = execution.plan().buffer();
         let pool = ThreadPoolBuilder::new()
             .num_threads(workers)

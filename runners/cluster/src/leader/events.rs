@@ -1,4 +1,8 @@
 //! Sends the leader's events to the client, or logs them if there is none.
+//!
+//! The *leader* is the one process of a cluster job that starts the workers and commits the sinks.
+//! The *client* is the program that submitted the job. A sink's `Reach` says which processes can
+//! write its output: any (`Anywhere`), or only the submitting program.
 
 use std::sync::Arc;
 
@@ -14,7 +18,8 @@ use crate::client::{Client, ClientLink, JobEvent};
 pub(super) struct EventSender {
     plan: Arc<Plan>,
     client: Arc<dyn ClientLink>,
-    /// Takes the events while no client is connected, and writes to this process's output and log.
+    /// The stand-in that takes the events while no client is connected, and writes to this
+    /// process's output and log.
     fallback: Client,
 }
 

@@ -1,5 +1,13 @@
-//! The cluster's driver of the checkpoint protocol. It does what the coordinator does for a local job,
-//! except that the engine triggers and stores the checkpoints.
+//! The *leader* of a cluster job, which feeds events to the checkpoint protocol and carries out its
+//! actions. The *engine* (the cluster system, such as Flink) triggers and stores the checkpoints.
+//!
+//! A *worker* runs one parallel instance of a stage. The *client* is the program that submitted the
+//! job. An *attempt* is one run of the job, from a start or a restore until the job ends or fails.
+//! A *manifest* describes one checkpoint. To *drain* a job is to end its sources, fire every window
+//! and finish for good.
+//!
+//! A step's keyed state is stored as a log of changes, and `pieces` lists the *segments* of that
+//! log.
 
 mod events;
 mod recovery;
@@ -30,7 +38,8 @@ use recovery::{LeaderState, Recovery};
 /// How long the leader gathers the workers' metrics before it sends them to the client.
 const METRICS_DELAY: Duration = Duration::from_millis(250);
 
-/// The one process of a cluster job that starts the workers, builds the manifests and commits the sinks.
+/// The one process of a cluster job that starts the workers, builds the manifests and commits the
+/// sinks.
 ///
 /// The checkpoint numbers that its methods take are the engine's.
 pub struct Leader {
@@ -45,25 +54,29 @@ pub struct Leader {
     published_at_start: Vec<u64>,
     /// The leader's state for the checkpoint that is being taken.
     state_to_store: Vec<u8>,
-    /// The latest metrics of each worker, and when their sum is due to be sent.
+    /// The latest metrics of each worker.
     worker_metrics: BTreeMap<usize, RemoteMetrics>,
+    /// When the sum of the workers' metrics is due to be sent, or `None` if nothing has changed.
     metrics_due: Option<Timestamp>,
-    /// Whether the workers have been told to drain, by the leader or by the end of the engine's input.
+    /// Whether the workers have been told to drain, by the leader or by the end of the engine's
+    /// input.
     is_draining: bool,
     is_stop_prepared: bool,
     wants_checkpoint: bool,
     is_finishing: bool,
     has_input_ended: bool,
-    /// The engine's first checkpoint after the input has ended. That one records the job's last commit.
+    /// The engine's first checkpoint after the input has ended. That one records the job's last
+    /// commit.
     closing_checkpoint: Option<u64>,
     has_ended: bool,
 }
 
 impl Leader {
-    /// Restores the job, commits what the restored checkpoint may not have, and starts the workers.
+    /// Restores the job, commits the restored checkpoint's output in case that is still
+    /// unpublished, and starts the workers.
     ///
-    /// Without a checkpoint of the engine's, the job starts from a local runner's checkpoint if the options
-    /// name one, and otherwise from scratch.
+    /// Without a checkpoint of the engine's, the job starts from a local runner's checkpoint if the
+    /// options name one, and otherwise from scratch.
     pub fn start(
         plan: Arc<Plan>,
         environment: Arc<dyn Environment>,
@@ -154,7 +167,8 @@ impl Leader {
         self.wants_checkpoint
     }
 
-    /// Returns whether the job's last output is committed, so that the engine should end every input.
+    /// Returns whether the job's last output is committed, so that the engine should end every
+    /// input.
     pub fn is_finishing(&self) -> bool {
         self.is_finishing
     }
@@ -199,7 +213,8 @@ impl Leader {
         Ok(())
     }
 
-    /// Takes a record that a worker has sent to [`Destination::Leader`](crate::Destination::Leader).
+    /// Takes a record that a worker has sent to
+    /// [`Destination::Leader`](crate::Destination::Leader).
     pub fn receive(&mut self, record: Vec<u8>) -> Result<()> {
         match messages::decode_control(record)? {
             WorkerReport::Event(event) => self.events.send(event)?,
@@ -228,16 +243,18 @@ impl Leader {
         Ok(())
     }
 
-    /// Takes a barrier that has come from every worker, and returns the state for the engine to store.
+    /// Takes a barrier that has come from every worker, and returns the state for the engine to
+    /// store.
     pub fn snapshot(&mut self, checkpoint: u64, is_savepoint: bool) -> Result<Vec<u8>> {
-        // A restore does not repeat the output before the barrier, so the client must have that first.
+        // A restore does not repeat the output before the barrier, so the client must have that
+        // first.
         self.send_metrics()?;
         self.events.flush()?;
         if self.has_input_ended {
             self.closing_checkpoint.get_or_insert(checkpoint);
         }
-        // An engine need not say when a savepoint is stored, unless the job stops there. So the next
-        // checkpoint commits the savepoint's output.
+        // An engine need not say when a savepoint is stored, unless the job stops there. So the
+        // next checkpoint commits the savepoint's output.
         self.wants_checkpoint = is_savepoint && !self.has_input_ended && !self.is_stop_prepared;
         let commit_counts = self
             .plan
@@ -289,7 +306,8 @@ impl Leader {
                     }
                     .encode()?;
                 }
-                // Any later checkpoint records the commit. After the job's last, the end of the input brings one.
+                // Any later checkpoint records the commit. After the job's last, the end of the
+                // input brings one.
                 Action::RecordCommit(checkpoint) => self.is_finishing = checkpoint.is_last(),
                 // The engine tells the workers itself, and they run their own commit callbacks.
                 Action::Acknowledge(checkpoint) => {
@@ -299,7 +317,8 @@ impl Leader {
                         .segments()
                         .filter(|segment| segment.checkpoint == id);
                     let bytes = new_segments.map(|segment| segment.bytes).sum();
-                    // The commit may have counted rejects.
+                    // The commit may have counted rejects (dead letters), so the metrics are made
+                    // due now.
                     self.metrics_due = Some(Timestamp::MIN);
                     self.send_metrics()?;
                     self.events
@@ -330,7 +349,8 @@ impl Leader {
         Ok(())
     }
 
-    /// Passes a reply on to every stage that sends to the reply's step.
+    /// Passes a wakeup reply on to every stage that sends to the reply's step. The reply tells a
+    /// sender that has stopped being idle which watermark its receiver has reached.
     fn forward_wakeup(&self, reply: WakeupReply) -> Result<()> {
         for (stage, layout) in self.plan.stages().iter().enumerate() {
             if layout
@@ -374,7 +394,8 @@ fn leader_attempt(
     let notices = Arc::clone(events);
     let notify: Notifier =
         Arc::new(move |notice| _ = notices.send(JobEvent::Notice(notice.into())));
-    // The leader itself writes only the rejects that a commit finds. They must have arrived before that commit ends.
+    // The leader itself writes only the dead letters of a commit. Those must have arrived before
+    // that commit ends.
     let output = Arc::clone(events);
     let send = move |step, bytes| {
         output.send(JobEvent::Output {
@@ -384,6 +405,7 @@ fn leader_attempt(
         output.flush()
     };
     let mut attempt = plan.new_attempt(environment, &notify);
+    // The leader is process 0.
     attempt.remote = Some(Remote::new(0, send));
     attempt
 }

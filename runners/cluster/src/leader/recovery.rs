@@ -1,4 +1,12 @@
-//! Finds where an attempt on a cluster starts: at the engine's checkpoint, at a local runner's, or from scratch.
+//! Finds where an attempt on a cluster starts: at the engine's checkpoint, at a local runner's, or
+//! from scratch.
+//!
+//! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. The
+//! *engine* is the cluster system that runs the job, such as Flink. The *leader* is the one process
+//! of a cluster job that starts the workers and commits the sinks. A *manifest* describes one
+//! checkpoint. A *committable* (`receipts` in the code) describes output that a sink has staged but
+//! not yet published. A step's keyed state is stored as a log of changes, and `pieces` lists the
+//! *segments* of that log.
 
 use std::sync::Arc;
 
@@ -25,7 +33,8 @@ pub struct EngineCheckpoint<'a> {
     pub leader_state: &'a [u8],
 }
 
-/// The leader's state, as the engine stores it. The names of its fields are part of the checkpoint format.
+/// The leader's state, as the engine stores it. The names of its fields are part of the checkpoint
+/// format.
 #[derive(Serialize, Deserialize)]
 pub(super) struct LeaderState<M = Manifest> {
     pub(super) manifest: M,
@@ -64,7 +73,8 @@ pub(super) struct Recovery {
 }
 
 impl Recovery {
-    /// Chooses the checkpoint, checks it against the pipeline, and sets the numbers of the attempt.
+    /// Chooses the checkpoint, checks it against the pipeline, and sets the attempt's own number
+    /// and that of its restored checkpoint.
     pub(super) fn new(
         plan: &Plan,
         attempt: &mut Attempt,
@@ -110,7 +120,8 @@ impl Recovery {
             restored.is_committed,
             &mut matched.steps,
         )?;
-        // The leader lists a new source's splits, so that all of the source's workers have the same list.
+        // The leader lists a new source's splits, so that all of the source's workers have the same
+        // list.
         for &index in &new_sources {
             let step = &plan.graph().steps()[index];
             if let StepBody::Source(source) = &step.body {
@@ -123,7 +134,8 @@ impl Recovery {
             && options.from_savepoint.is_none()
             && !manifest.phase.is_last()
         {
-            // The new manifest fences off a local copy of the job that is still running.
+            // The new manifest takes the next checkpoint number, so a local copy of the job that is
+            // still running fails at its next checkpoint.
             store.append(&Manifest {
                 id: manifest.id + 1,
                 token: attempt.token,
@@ -189,7 +201,7 @@ fn find_local_checkpoint(
         return Ok(None);
     };
     let (store, id) = match CheckpointStore::open_at(location, Arc::clone(&attempt.disk)) {
-        // Only the engine knows this kind of URL.
+        // A validation error means that only the engine can open this kind of URL.
         Err(error) if !is_savepoint_named && matches!(error.kind(), ErrorKind::Refused(_)) => {
             return Ok(None);
         }
@@ -215,7 +227,8 @@ fn find_local_checkpoint(
     )))
 }
 
-/// Fails if keyed state has been matched to a step with another name. The engine stores it by that name.
+/// Fails if keyed state has been matched to a step with another name. The engine stores it by that
+/// name.
 fn check_no_state_moved(plan: &Plan, steps: &[StepState]) -> Result<()> {
     for (step, state) in plan.graph().steps().iter().zip(steps) {
         if let Some(segment) = state

@@ -1,7 +1,11 @@
 //! A child process's two connections to its host.
 //!
-//! The *data socket* carries the frames that must keep their order among the records. The *control socket*
-//! carries the frames from the host that must not wait behind records.
+//! The *data socket* carries the frames that must keep their order among the records. The *control
+//! socket* carries the frames from the host that must not wait behind records.
+//!
+//! The *host* is Panewise's code inside the engine, which starts the user's program as child
+//! processes. The *engine* is the cluster system that runs the job, such as Flink. A *frame* is one
+//! message to or from the host.
 
 use std::io::{self, BufReader};
 use std::os::unix::net::UnixStream;
@@ -18,8 +22,8 @@ use panewise_sdk::{Error, ErrorKind, Result};
 use crate::frame::{ChildFrame, HostFrame};
 use crate::messages::{Destination, Transport};
 
-/// The environment variable that holds the path of the host's Unix socket. A child connects to it twice:
-/// first for the data socket, and then for the control socket.
+/// The environment variable that holds the path of the host's Unix socket. A child connects to it
+/// twice: first for the data socket, and then for the control socket.
 pub const SOCKET_VARIABLE: &str = "PANEWISE_WORKER_SOCKET";
 /// How long the process may take to end once the host has gone.
 const EXIT_GRACE: Duration = Duration::from_millis(800);
@@ -30,7 +34,7 @@ const QUEUED_FRAMES: usize = 8;
 #[derive(Clone)]
 pub struct HostSender {
     socket: Arc<Mutex<UnixStream>>,
-    /// Whether the user has asked for restarts after a step's error.
+    /// Whether the user has asked for restarts after a step's error, with `--restarts`.
     restarts_after_errors: bool,
 }
 

@@ -1,8 +1,14 @@
 //! The program as a child process of an engine's host: the planner, a worker or the leader.
 //!
 //! A host starts the program with its original arguments, with the variables that
-//! [`worker_process`] describes, and with [`SOCKET_VARIABLE`]. Its first frame gives the child a role. The child
-//! exits when the host closes the control socket.
+//! [`worker_process`] describes, and with [`SOCKET_VARIABLE`]. The host's first frame (message)
+//! gives the child a role. The child exits when the host closes the control socket.
+//!
+//! The *engine* is the cluster system that runs the job, such as Flink. The *host* is Panewise's
+//! code inside the engine, which starts the user's program as child processes. The *planner* is a
+//! short run of the program that decides how many instances each stage has. A *worker* runs one
+//! parallel instance of a stage. The *leader* is the one process of a cluster job that starts the
+//! workers and commits the sinks. The *client* is the program that submitted the job.
 
 mod connection;
 mod worker;
@@ -55,9 +61,9 @@ fn take_role(
     result
 }
 
-/// Returns the planner's answer, which is a list of texts that each end in a zero byte. The first is the
-/// layout as JSON. Five follow for each stage: its name, its steps, its number of instances, whether it has
-/// keyed state, and the stages that it sends to.
+/// Returns the planner's answer, which is a list of texts that each end in a zero byte. The first
+/// is the layout as JSON. Five follow for each stage: its name, its steps, its number of instances,
+/// whether it has keyed state, and the stages that it sends to.
 fn describe(plan: &Plan, layout: &Layout) -> Result<Vec<u8>> {
     let plan = layout.apply(plan)?;
     let mut texts = vec![serde_json::json!(layout).to_string()];

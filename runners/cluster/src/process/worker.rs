@@ -1,4 +1,8 @@
-//! Runs a [`Worker`] by the host's frames.
+//! Runs a [`Worker`], which is one instance of a stage, on the frames (messages) from the host.
+//!
+//! The *host* is Panewise's code inside the engine, which starts the user's program as child
+//! processes. The *engine* is the cluster system that runs the job, such as Flink. The *client* is
+//! the program that submitted the job.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -97,7 +101,8 @@ pub(super) fn run(
     Ok(())
 }
 
-/// Runs the commit callbacks away from the worker, which may be waiting at a barrier.
+/// Runs the commit callbacks, such as acknowledgements to a broker, on a thread of their own,
+/// because the worker may be waiting at a barrier.
 fn start_callback_thread(
     callbacks: CommitCallbacks,
     notices: Receiver<HostFrame>,
@@ -162,8 +167,8 @@ impl KeyedStateStore for HostStateStore {
     }
 }
 
-/// A temporary file that takes this process's standard output, so that what closures print can be sent to
-/// the client in its place among the records.
+/// A temporary file that takes this process's standard output, so that what closures print can be
+/// sent to the client in its place among the records.
 struct CapturedStdout(File);
 
 impl CapturedStdout {

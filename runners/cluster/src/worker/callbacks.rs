@@ -1,4 +1,7 @@
 //! A worker's commit callbacks, such as acknowledgements to a message broker.
+//!
+//! A *worker* runs one parallel instance of a stage. The *engine* is the cluster system that runs
+//! the job, such as Flink.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -7,8 +10,8 @@ use panewise_runner::sync::lock;
 use panewise_sdk::checkpoint::CommitCallback;
 use panewise_sdk::{Error, Result, StepLabel};
 
-/// The callbacks that wait for a checkpoint to be stored. Clones share them, so another thread can run
-/// them while the worker goes on.
+/// The callbacks that wait for a checkpoint to be stored. Clones share them, so another thread can
+/// run them while the worker goes on.
 #[derive(Clone, Default)]
 pub struct CommitCallbacks(Arc<Mutex<VecDeque<Waiting>>>);
 
@@ -28,7 +31,8 @@ impl CommitCallbacks {
         });
     }
 
-    /// Takes the engine's notice that a checkpoint is stored, and runs the callbacks that it covers.
+    /// Takes the engine's notice that a checkpoint is stored, and runs the callbacks that it
+    /// covers.
     pub fn checkpoint_stored(&self, checkpoint: u64) -> Result<()> {
         let mut waiting = lock(&self.0);
         let count = waiting

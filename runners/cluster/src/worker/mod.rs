@@ -1,4 +1,8 @@
 //! Drives one instance of a stage by the records and barriers that an engine delivers.
+//!
+//! That instance is called a *worker*. The *engine* is the cluster system that runs the job, such
+//! as Flink. The *leader* is the one process of a cluster job that starts the workers and commits
+//! the sinks.
 
 mod callbacks;
 mod reporting;
@@ -51,7 +55,8 @@ pub enum Input {
         /// Whether the engine stops the job at this checkpoint.
         stops: bool,
     },
-    /// The engine has ended the input, which drains a source. The worker answers with [`Progress::Ended`].
+    /// The engine has ended the input, which makes a source stop reading, so that every window
+    /// fires. The worker answers with [`Progress::Ended`].
     End,
 }
 
@@ -88,8 +93,8 @@ impl WorkerContext {
     }
 }
 
-/// One instance of a stage on a cluster. Call [`work`](Self::work) in a loop, and give the worker one input
-/// whenever it [accepts one](Self::accepts_input).
+/// One instance of a stage on a cluster. Call [`work`](Self::work) in a loop, and give the worker
+/// one input whenever it [accepts one](Self::accepts_input).
 pub struct Worker {
     context: WorkerContext,
     /// The store, until the stage starts and takes it.
@@ -177,7 +182,7 @@ impl Worker {
         Ok(())
     }
 
-    /// Works on about one batch, and sends what that gives.
+    /// Works on about one batch, and sends the resulting records.
     pub fn work(&mut self, waker: &Waker) -> Result<Progress> {
         let Some(stage) = &mut self.stage else {
             return Ok(self.answer.take().unwrap_or(Progress::Idle));

@@ -1,4 +1,8 @@
 //! Reports a worker's metrics to the leader, and shows them to the engine.
+//!
+//! A *worker* runs one parallel instance of a stage. The *leader* is the one process of a cluster
+//! job that starts the workers and commits the sinks. The *engine* is the cluster system that runs
+//! the job, such as Flink.
 
 use std::time::Duration;
 
@@ -32,13 +36,13 @@ impl Reporter {
         }
     }
 
-    /// Returns whether the interval has passed, or the wall clock has been set back.
+    /// Returns whether `REPORT_INTERVAL` has passed, or the wall clock has been set back.
     pub(super) fn is_due(&self, now: Timestamp) -> bool {
         now < self.reported_at || now >= self.reported_at + REPORT_INTERVAL
     }
 
-    /// Reports the metrics if they have changed. Returns whether an at-most-once sink has received more
-    /// output, which waits for a checkpoint.
+    /// Reports the metrics if they have changed. Returns whether an at-most-once sink has received
+    /// more output, which waits for a checkpoint.
     pub(super) fn report(
         &mut self,
         context: &WorkerContext,

@@ -1,7 +1,16 @@
 //! A worker's stage once the leader has started it.
 //!
-//! At a barrier the stage flushes, puts its keyed-state records into the engine's store, and sends the rest
-//! of its snapshot to the leader, ahead of the barrier.
+//! At a barrier the stage flushes, puts its keyed-state records into the engine's store, and sends
+//! the rest of its snapshot to the leader, ahead of the barrier.
+//!
+//! A *worker* runs one parallel instance of a stage. The *leader* is the one process of a cluster
+//! job that starts the workers and commits the sinks. The *engine* is the cluster system that runs
+//! the job, such as Flink. The *client* is the program that submitted the job. An *attempt* is one
+//! run of the job, from a start or a restore until the job ends or fails.
+//!
+//! A step's keyed state is stored as a log of changes, and `pieces` lists the *segments* of that
+//! log. A sink's `receipts` describe the output that it has staged, and `items` is a step's list
+//! state.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -87,7 +96,8 @@ impl RunningStage {
         if start.is_resumed
             && let StepBody::Source(source) = &root.body
         {
-            // The leader has updated the positions. This call only lets the source know that it resumes.
+            // The leader has updated the positions. This call only lets the source know that it
+            // resumes.
             Error::catch(|| source.update(&state.items, plan.split_request(root_step)))
                 .map_err(|error| error.in_step(&root.label))?;
         }
@@ -152,6 +162,8 @@ impl RunningStage {
                 if stops {
                     self.obey(Command::PrepareStop);
                 }
+                // A barrier that `closes` makes sinks finish all that they could publish, such as
+                // open files.
                 let closes = self.attempt.stopping.load(SeqCst);
                 // The engine stops the job itself, so the stage is not told to.
                 self.stage.begin_checkpoint(Barrier {
@@ -179,7 +191,8 @@ impl RunningStage {
         }
     }
 
-    /// Does a piece of work, sends what that gives, and answers the engine's request if that is possible.
+    /// Works on about one batch, sends the resulting records, and answers the engine's request if
+    /// that is possible.
     pub(super) fn work(&mut self, context: &WorkerContext, waker: &Waker) -> Result<Progress> {
         let now = context.environment.now();
         let mut activity = Activity::Finished;
@@ -197,6 +210,7 @@ impl RunningStage {
         } else if self.reporter.is_due(now) {
             wants_checkpoint = self.reporter.report(context, &mut self.stage, now)?;
         }
+        // The memory budget asks for a checkpoint when one would free enough memory.
         if (wants_checkpoint || self.attempt.budget.wants_checkpoint())
             && !self.has_asked_for_checkpoint
         {
@@ -252,6 +266,7 @@ impl RunningStage {
             ..
         } = snapshot;
         self.log.append(checkpoint, &records, task.groups)?;
+        // `needs_since` is the oldest checkpoint whose records the step still needs.
         self.log.trim(task.steps[0].needs_since)?;
         task.steps[0].state.pieces = self.log.take_new_segments();
         // Only this process can make durable what its writers have staged.
@@ -278,7 +293,8 @@ impl RunningStage {
     }
 }
 
-/// Returns a worker's attempt, whose notices and relayed output go through the leader to the client.
+/// Returns a worker's attempt, whose notices and relayed output go through the leader to the
+/// client.
 fn worker_attempt(context: &WorkerContext, ids: AttemptIds) -> Attempt {
     let transport = Arc::clone(&context.transport);
     let notify: Notifier = Arc::new(move |notice| {

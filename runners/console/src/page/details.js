@@ -1,4 +1,6 @@
 // Shows the selected step: its statistics, its most frequent keys, and the panes of one key.
+// To "trace" a key is to record its latest elements and panes. "Sampling" is the page's switch
+// "Sample data", which lets the job send keys and values to the page.
 
 import { byId, createElement, setText, showStatistics, updateList } from "./dom.js";
 import { formatBytes, formatCount, formatPercent, formatRate } from "./format.js";

@@ -1,4 +1,6 @@
 // Polls the job's state, shows the state on the page, and sends the user's actions to the job.
+// The diagnosis is a list of findings about what delays the job. "Sampling" is the switch "Sample
+// data", which lets the job send the user's keys, values and error messages to the page.
 
 import { showCharts } from "./charts.js";
 import { showStep } from "./details.js";
@@ -25,7 +27,7 @@ let latestState;
 /** The index of the selected step, or -1 before the first state arrives. */
 let selectedStep = -1;
 
-// The token from the printed URL is kept for this tab, and removed from the address bar.
+// The access token from the printed URL is kept for this tab, and removed from the address bar.
 const urlToken = new URLSearchParams(location.search).get("token");
 if (urlToken) {
   sessionStorage.setItem("token", urlToken);

@@ -1,7 +1,7 @@
 // The response to `/api/state` is a `State`. Numeric times are milliseconds since the epoch, rates
 // are elements per second, and shares run from 0 to 1.
 
-/** One step of the pipeline. */
+/** One step of the pipeline. `rejected` counts its dead letters. */
 interface Step {
   name: string;
   /** The source location of the step, as file and line. */
@@ -33,6 +33,7 @@ interface Step {
   watermark: string | null;
   state_keys: number;
   state_bytes: number;
+  /** The optimisations that apply to the step, such as combining before the shuffle. */
   fast_paths: string[];
   /** The most frequent keys. `text` is null while sampling is off, or if the key is too long. */
   keys: { share: number; text: string | null }[];

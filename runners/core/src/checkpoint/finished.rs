@@ -1,5 +1,8 @@
 //! Validates a job that is started on the checkpoints of a finished job. Only that same job is
 //! accepted, and it has nothing left to do.
+//!
+//! A *manifest* describes one checkpoint, and a finished job's manifest has a *definition* (a hash)
+//! of each step. `Error::refused` makes a validation error with the given code.
 
 use panewise_sdk::graph::{Graph, Step};
 use panewise_sdk::source::SourceInfo;
@@ -26,7 +29,7 @@ pub(crate) fn definition(step: &Step) -> u64 {
     ]))
 }
 
-/// Returns whether the named step is a reshuffle that the planner adds for some parallelisms only.
+/// Returns whether the named step is a reshuffle that planning adds for some parallelisms only.
 fn is_added_by_planner(name: &str) -> bool {
     name.ends_with("/spread")
 }

@@ -22,10 +22,10 @@ pub struct Identity {
     pub kind: String,
     /// The settings that give the step's state its meaning, and so may not change.
     pub settings: BTreeMap<String, String>,
-    /// The family of the step's name. See [`Step::family`].
+    /// The step's name without the numbers that tell unnamed steps apart. See [`Step::family`].
     pub family: String,
-    /// A hash of the step's kind, settings and target, and of this hash of each upstream step that
-    /// can have state.
+    /// A hash of the step's kind, its settings, what it reads or writes, and the `settings_hash` of
+    /// each upstream step that can have state.
     #[serde(rename = "look")]
     pub settings_hash: u64,
     /// A hash of `settings_hash`, the source locations of the step and its upstream steps, and the
@@ -80,6 +80,7 @@ fn describe(step: &Step) -> Option<StateDescription<'_>> {
     if let Some(sink) = step.sink()
         && sink.delivery != Delivery::Immediate
     {
+        // Staged output is published at each checkpoint, and whole output when the job ends.
         let output = if sink.delivery == Delivery::Staged {
             "in parts"
         } else {
@@ -164,7 +165,7 @@ pub fn step_identities(graph: &Graph) -> Vec<Option<Identity>> {
             .upstream(index)
             .map(|step| &graph.steps()[step].label.place)
             .collect();
-        // A reshuffle that the planner adds has the location of its source, and must not count.
+        // A reshuffle that planning adds has the location of its source, and must not count.
         locations.dedup();
         let program_hash = hash_json(&json!([
             settings_hash,

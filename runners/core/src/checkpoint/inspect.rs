@@ -1,4 +1,8 @@
 //! Reads checkpoints without the program that wrote them, and without disturbing a running job.
+//!
+//! A *manifest* is the file that describes one checkpoint. A step's keyed state is stored as a log
+//! of changes, and `pieces` lists the *segments* of that log. `items` is a step's list state, and
+//! `receipts` describe the output that a sink has staged.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -1,4 +1,9 @@
 //! Shows one key's state, by replaying the keyed-state records of a checkpoint.
+//!
+//! A step's keyed state is stored as a log of changes, and `pieces` lists the *segments* of that
+//! log. Each record belongs to one numbered *table* of its step. A *slice* is a span of time that
+//! overlapping windows share. A *row* is one separately stored entry, such as an item of a user's
+//! bag or map.
 
 use std::collections::BTreeMap;
 
@@ -43,7 +48,7 @@ pub struct WindowState {
     pub window: Interval,
     /// The state, by name. A grouping has an `accumulator` and, once there is anything to record, a
     /// `history` of the trigger's progress and of the current (not retracted) panes. Any other step
-    /// has a `state`, `timers`, `rows`, and the elements that are `waiting` for their turn.
+    /// has a `state`, `timers`, `rows`, and the elements that are `waiting` to be processed.
     #[serde(flatten)]
     pub held: Map<String, Value>,
 }
@@ -103,6 +108,7 @@ impl KeyState {
             .iter_mut()
             .filter_map(|window| window.held.get_mut("rows")?.as_array_mut());
         for row in rows.flatten() {
+            // These JSON pointers lead to the map key inside the row's key, and to the row's value.
             for pointer in ["/0/1/key", "/1"] {
                 let Some(bytes) = row.pointer_mut(pointer) else {
                     continue;
@@ -174,6 +180,7 @@ impl Inspector {
                 };
                 // The record replaces all the windows that end at `from` or later.
                 table.retain(|held| held.window.end < from);
+                // A window that ends at or before the floor has expired, and is skipped.
                 let floor = step
                     .floors
                     .get(record.table)

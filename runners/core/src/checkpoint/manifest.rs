@@ -2,6 +2,9 @@
 //! been written.
 //!
 //! The fields of these types are stored by name, so their names are part of the checkpoint format.
+//!
+//! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
+//! step's keyed state is stored as a *log* of changes, which consists of files called *segments*.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,7 +22,7 @@ pub struct Manifest {
     pub id: u64,
     /// The number of the checkpoint at which the state was taken, or 0 for no state. This is below
     /// `id` if the manifest is a *claim*: the copy of a manifest with which an attempt begins, and
-    /// which fences other copies of the job.
+    /// which makes any other running copy of the job fail at its next checkpoint.
     pub taken: u64,
     /// The random number that identifies the process that wrote the manifest.
     pub token: u32,
@@ -105,7 +108,8 @@ pub struct LogSegment {
     pub shared: Option<Encoded>,
 }
 
-/// A few of a retracting grouping's panes, with digests of what they became at each later grouping.
+/// A few of a retracting grouping's panes, with digests (hashes) of the elements that they became
+/// at each later grouping.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PaneSample {
     /// One batch of panes, encoded.

@@ -1,5 +1,9 @@
 //! Assigns the state in a checkpoint to the steps of a pipeline, by name. Validation fails if there
 //! is any doubt that a state belongs to its step.
+//!
+//! A *manifest* describes one checkpoint. An `Identity` is a step's kind and the settings that give
+//! its state a meaning. A step's *family* is its name without the numbers that tell unnamed steps
+//! apart. `Error::refused` makes a validation error with the given code.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -71,6 +75,7 @@ fn pending_flags<'a>(
     });
     let mut flags = Vec::new();
     for (text, (old_name, new_name)) in state_flags(options).zip(drops.chain(keeps)) {
+        // `taken` is 0 if there is no state, and `orders` has the flags that have already acted.
         if manifest.taken == 0 || manifest.orders.contains(&text) {
             continue;
         }
@@ -116,6 +121,7 @@ fn apply_flags(
             continue;
         };
         let mut state = state.clone();
+        // Samples of panes refer to later steps by name, so those names change too.
         for sample in &mut state.samples {
             sample.digests = sample
                 .digests

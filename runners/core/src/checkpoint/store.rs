@@ -5,6 +5,10 @@
 //! checkpoints/00000007.committed    the commit marker: the output has been published
 //! state/00000007-5f3a90c1-0.state   keyed-state records, which later manifests may name too
 //! ```
+//!
+//! A *manifest* describes one checkpoint. A *log segment* is a manifest's reference to one state
+//! file. The middle part of a state file's name is the *token*, a random number that identifies the
+//! writing process.
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind::AlreadyExists, ErrorKind::NotFound};
@@ -21,7 +25,7 @@ use super::storage::{self, Storage};
 const CHECKPOINTS_FOLDER: &str = "checkpoints";
 /// The folder of state files.
 const STATE_FOLDER: &str = "state";
-/// The folder in which a cluster engine keeps its own checkpoints.
+/// The folder in which a cluster engine, such as Flink, keeps its own checkpoints.
 pub const CLUSTER_RUNS: &str = "runs";
 /// The file name suffix of a manifest.
 const MANIFEST_SUFFIX: &str = ".manifest";

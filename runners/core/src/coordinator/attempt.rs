@@ -1,6 +1,12 @@
 //! One attempt: starts the tasks, and decides when each checkpoint begins and when it is complete.
 //!
-//! One checkpoint is in progress at a time, and the next begins only when that one has been committed.
+//! One checkpoint is in progress at a time, and the next begins only when that one has been
+//! committed.
+//!
+//! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
+//! *task* is one running instance of a stage. The *coordinator* takes the checkpoints of a job that
+//! runs in one process, and restarts that job. `Plan::promises` gives the delivery guarantee of
+//! each sink.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -55,6 +61,7 @@ impl Coordinator<'_> {
                 self.run_tasks(stages, &mut checkpointer, history)
             }
             Ok(Some(ending)) => {
+                // The job had finished already, so input that can be read only once would be lost.
                 finished::check_live_input(&self.plan.graph, |source| {
                     source.rereading == Rereading::Never
                 })?;
@@ -125,8 +132,8 @@ impl Coordinator<'_> {
         Ok(ending)
     }
 
-    /// Returns how many elements have gone to at-most-once sinks, which hold them until a checkpoint.
-    /// It is `None` if the job has no such sink.
+    /// Returns how many elements have gone to at-most-once sinks, which hold them until a
+    /// checkpoint. It is `None` if the job has no such sink.
     fn held_for_at_most_once(&self) -> Option<u64> {
         let sinks = self
             .plan
@@ -142,9 +149,11 @@ impl Coordinator<'_> {
 /// The snapshots of one task that no checkpoint has used yet.
 #[derive(Default)]
 struct TaskSnapshots {
-    /// A task that finishes during a checkpoint queues its final snapshot behind that of the barrier.
+    /// A task that finishes during a checkpoint queues its final snapshot behind that of the
+    /// barrier.
     queue: VecDeque<StageSnapshot>,
-    /// Whether a checkpoint has used the task's final snapshot, which stands for it from then on.
+    /// Whether a checkpoint has used the task's final snapshot, which all later checkpoints use
+    /// too.
     has_finished: bool,
 }
 
@@ -187,7 +196,8 @@ impl Scheduler<'_, '_> {
             ..
         } = *self.coordinator;
         loop {
-            // A task reports before it ends, so if the runner has returned, no more snapshots will come.
+            // A task reports before it ends, so if the runner has returned, no more snapshots will
+            // come.
             let has_returned = self.signals.has_returned();
             for (task, snapshot) in self.signals.take_snapshots() {
                 self.tasks[task].queue.push_back(snapshot);
@@ -220,7 +230,8 @@ impl Scheduler<'_, '_> {
         }
     }
 
-    /// Makes a checkpoint of one snapshot from each task, and writes the savepoints that wait for it.
+    /// Makes a checkpoint of one snapshot from each task, and writes the savepoints that wait for
+    /// it.
     fn complete_checkpoint(&mut self, is_last: bool) -> Result<Option<Ending>> {
         if is_last {
             self.savepoints
@@ -270,6 +281,7 @@ impl Scheduler<'_, '_> {
         self.last_began = self.last_began.min(now);
         let scheduled = self.last_began + plan.options.checkpoints.checkpoint_interval;
         let earliest = self.last_began + MIN_CHECKPOINT_GAP;
+        // An early checkpoint releases at-most-once output, or frees memory.
         let is_wanted = || {
             self.coordinator.held_for_at_most_once() > self.held_at_last
                 || self.checkpointer.sinks.attempt.budget.wants_checkpoint()
@@ -284,9 +296,11 @@ impl Scheduler<'_, '_> {
         Ok(scheduled.min(next_look))
     }
 
-    /// Sends a barrier from the sources. Returns the time at which to look again, which is never, since
-    /// each snapshot wakes the coordinator.
+    /// Sends a barrier from the sources. Returns the time at which to look again, which is never,
+    /// since each snapshot wakes the coordinator.
     fn trigger(&mut self, now: Timestamp, stops: bool) -> Timestamp {
+        // A barrier that `closes` makes sinks finish all that they could publish, such as open
+        // files.
         let closes = stops || !self.savepoints.is_empty();
         let barrier = Barrier {
             id: self.checkpointer.next_id(),

@@ -1,4 +1,10 @@
-//! The local driver of the checkpoint protocol. It stores checkpoints in the job's checkpoint store.
+//! The local driver of the checkpoint protocol. It stores checkpoints in the job's checkpoint
+//! store.
+//!
+//! The protocol is a state machine, and its *driver* feeds it events and carries out its actions.
+//! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
+//! *task* is one running instance of a stage. A *manifest* describes one checkpoint. A *commit
+//! callback* runs once a checkpoint is committed, for example to acknowledge messages to a broker.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
@@ -27,7 +33,7 @@ pub(super) struct Checkpointer<'a> {
     state_files: BTreeSet<String>,
     /// The store's manifests just after the latest was written, until they have been pruned.
     listing: Option<Listing>,
-    /// What the snapshots have given to the next checkpoint, besides what the protocol holds.
+    /// The state files and commit callbacks that the snapshots have given to the next checkpoint.
     next: NextCheckpoint,
 }
 
@@ -76,7 +82,8 @@ impl<'a> Checkpointer<'a> {
         (checkpointer, actions)
     }
 
-    /// Finishes the restored checkpoint. Returns how the job has ended, if that checkpoint was its last.
+    /// Prepares the sinks, and commits the restored checkpoint if that is still needed. Returns how
+    /// the job has ended, if that checkpoint was its last.
     pub(super) fn resume(&mut self, actions: Vec<Action>) -> Result<Option<Ending>> {
         if let Some(store) = &self.coordinator.store {
             self.state_files = store.state_files()?;
@@ -129,8 +136,8 @@ impl<'a> Checkpointer<'a> {
         Ok(())
     }
 
-    /// Stores and commits the next checkpoint, once every task has given a snapshot. Returns how the job
-    /// has ended, if it ends there.
+    /// Stores and commits the next checkpoint, once every task has given a snapshot. Returns how
+    /// the job has ended, if it ends there.
     pub(super) fn complete(&mut self, stops: bool) -> Result<Option<Ending>> {
         let _span = tracing::info_span!("checkpoint", id = self.next_id()).entered();
         let plan = self.coordinator.plan;
@@ -191,7 +198,8 @@ impl<'a> Checkpointer<'a> {
         Ok(None)
     }
 
-    /// Writes a checkpoint's state files, and then its manifest, which makes the checkpoint real.
+    /// Writes a checkpoint's state files, and then its manifest, without which a restore does not
+    /// see the checkpoint.
     fn store(&mut self, manifest: &Manifest) -> Result<()> {
         let Some(store) = &self.coordinator.store else {
             return Ok(());

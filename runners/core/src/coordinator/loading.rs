@@ -1,4 +1,8 @@
 //! Builds an attempt's stages, and restores them from the checkpoint store.
+//!
+//! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
+//! *stage* is the steps between two shuffles, fused like an operator chain in Flink. A step's keyed
+//! state is stored as a log of changes, and `pieces` lists the *segments* of that log.
 
 use std::thread;
 

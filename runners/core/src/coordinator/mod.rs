@@ -5,6 +5,9 @@
 //! The coordinator is plain blocking code whose only contact with the world is a [`Host`], so the
 //! simulator runs it unchanged. A job without `--checkpoint-dir` takes the same steps, with one
 //! checkpoint at its end that is stored nowhere.
+//!
+//! A *task* is one running instance of a stage. The *simulator* is the test harness that runs jobs
+//! with a simulated clock, disk and crashes.
 
 mod attempt;
 mod checkpointer;
@@ -65,7 +68,8 @@ struct Coordinator<'a> {
 /// What the attempts so far have done, which decides what may follow a failure.
 #[derive(Default)]
 struct AttemptHistory {
-    /// Whether any attempt of this process has claimed the checkpoint store.
+    /// Whether any attempt of this process has claimed the checkpoint store, by writing a
+    /// checkpoint that makes any other running copy of the job fail.
     has_claimed: bool,
     /// Whether tasks of the latest attempt may still be running.
     has_unfinished_tasks: bool,
@@ -113,6 +117,7 @@ pub fn run(plan: &Plan, control: &ControlHandle, host: &dyn Host) -> Result<Endi
         } else {
             failures + 1
         };
+        // `Refused` is a validation error, and `Superseded` means that another copy has taken over.
         let is_permanent = matches!(error.kind(), ErrorKind::Refused(_) | ErrorKind::Superseded)
             || history.has_unfinished_tasks;
         if is_permanent || failures > options.restarts || control.is_stopping() {

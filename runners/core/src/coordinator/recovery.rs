@@ -4,6 +4,11 @@
 //! checkpoint number. That fences any other running copy of the job, which then fails to write that
 //! number. Nothing is written until validation has passed and the state has been loaded, so a
 //! program that is rejected does not disturb a running copy.
+//!
+//! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
+//! *manifest* describes one checkpoint. Its `orders` are the one-time flags that have been applied,
+//! its `taken` is the checkpoint that its state comes from, and its `token` identifies the process
+//! that wrote it.
 
 use std::collections::BTreeSet;
 
@@ -141,7 +146,8 @@ impl Coordinator<'_> {
         let matched = matching::match_state(&manifest, graph, &identities, options)?;
         sinks::check_not_behind(self.plan, &manifest, &published)?;
 
-        // New part files must be numbered above all that exist.
+        // Sinks number their output files by checkpoint, so new numbers must be above all that have
+        // been published.
         let floor = published.into_iter().fold(manifest.taken, u64::max);
         let number = match &self.store {
             None => floor,

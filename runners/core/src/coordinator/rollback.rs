@@ -1,5 +1,8 @@
 //! Starts a job from a savepoint. If the job has published output since the savepoint, that is a
 //! *rollback*, which needs `--allow-duplicates`.
+//!
+//! A *manifest* describes one checkpoint. Its `orders` are the one-time flags that have been
+//! applied, and `written` counts the elements that have gone to sinks.
 
 use panewise_sdk::{Error, ErrorKind, Result};
 
@@ -28,6 +31,7 @@ impl Coordinator<'_> {
             return Ok((latest?, None));
         };
         let location_flag = format!("{SAVEPOINT_FLAG} {}", location.trim_end_matches('/'));
+        // A savepoint is identified by its checkpoint's number and its writer's random token.
         let number_flag = |manifest: &Manifest| {
             format!(
                 "{SAVEPOINT_FLAG} number {}-{:08x}",

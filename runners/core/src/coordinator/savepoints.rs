@@ -23,6 +23,7 @@ impl Checkpointer<'_> {
         requests.retain(|request| !is_automatic || request.location.is_some());
         requests.dedup_by(|a, b| a.location.is_none() && b.location.is_none());
         for SavepointRequest { location, reply } in requests {
+            // The send fails if the requester is not waiting, and an error then becomes a notice.
             if let Err(Err(error)) = reply.send(self.export(location)) {
                 self.coordinator
                     .notify(&format!("error: no savepoint was written: {error}"));
@@ -68,6 +69,7 @@ impl Checkpointer<'_> {
             is_savepoint: true,
             ..self.protocol.latest().manifest.clone()
         };
+        // The checkpoint's output is already published, so a restore has nothing to commit.
         savepoint.clear_committables();
         self.sinks.detach(&mut savepoint)?;
         target.import(&mut savepoint, store)?;

@@ -1,4 +1,5 @@
-//! What a job uses of its machine. The simulator replaces all of it.
+//! What a job uses of its machine. The simulator, which tests jobs under crashes, replaces all of
+//! it.
 
 mod disk;
 mod spill;
@@ -22,7 +23,8 @@ pub trait Environment: Send + Sync {
     /// Returns the local file system.
     fn disk(&self) -> Arc<dyn Disk>;
 
-    /// Returns a memory budget for one attempt. The budget calls `notify` when it first spills.
+    /// Returns a memory budget for one attempt (one run of the job between restarts). The budget
+    /// calls `notify` when it first spills.
     fn budget(&self, options: &RunOptions, notify: &Notifier) -> Arc<MemoryBudget>;
 
     /// Returns a random number that tells this run of the job from any other.

@@ -14,8 +14,8 @@ use panewise_sdk::{Error, Result};
 use crate::options::RunOptions;
 use crate::sync::lock;
 
-/// Returns the memory budget of one attempt in this process, which calls `notify` when it first
-/// spills.
+/// Returns the memory budget of one attempt (one run of the job between restarts) in this process.
+/// The budget calls `notify` when it first spills.
 pub(crate) fn budget(options: &RunOptions, notify: Notifier) -> Arc<MemoryBudget> {
     let memory = options
         .memory_limit

@@ -1,4 +1,8 @@
 //! `--explain`: the fused plan as text, DOT or SVG.
+//!
+//! A *stage* is the steps between two shuffles, fused like an operator chain in Flink. A *fast
+//! path* is an optimisation of a grouping, such as combining before the shuffle. A stage's node
+//! that has a `target_stage` only sends elements to that later stage.
 
 pub mod layout;
 
@@ -68,6 +72,7 @@ pub fn windowing(step: &Step) -> String {
         .into();
     }
     let has_state = !step.input.bounded && (step.grouping.is_some() || step.state.is_some());
+    // Only a grouping on a stream has a trigger that fires.
     let fires = has_state && step.grouping.is_some();
     let mut settings = vec![format!(
         "window {}",

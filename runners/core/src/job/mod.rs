@@ -135,8 +135,9 @@ impl Drop for Job {
 /// Starts a planned job in the background.
 ///
 /// If the job `owns_process`, it obeys the process's signals and logs to standard error. `observer`
-/// is called only if the job really runs here. In a worker of the job, this function does not
-/// return.
+/// creates what watches the job, such as the console, and is called only if this process runs or
+/// submits the job. In a process that a cluster has started as one of the job's workers, this
+/// function does not return.
 pub fn start(
     PlannedJob { plan, runner }: PlannedJob,
     owns_process: bool,

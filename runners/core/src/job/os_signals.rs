@@ -1,6 +1,9 @@
 //! Handles the operating system's signals for a job that is the whole program.
 //!
 //! SIGINT and SIGTERM stop the job, SIGUSR1 asks for a savepoint, and SIGUSR2 drains the job.
+//!
+//! To *drain* a job is to end its sources, fire every window and finish for good. A stop leaves the
+//! windows open, so that the job can resume.
 
 use std::convert::Infallible;
 use std::io;

@@ -1,8 +1,9 @@
-//! Runs a job in the background: gives its runner a thread, and attends to signals, observers and the
-//! stop timeout.
+//! Runs a job in the background: gives its runner a thread, and attends to signals, observers and
+//! the stop timeout.
 //!
-//! The supervisor has a runtime of its own, for timers, signals and the I/O of users' streams. Nothing that
-//! can block runs there, so no closure, sink or store can keep the job from being stopped.
+//! The supervisor has a runtime of its own, for timers, signals and the I/O of users' streams.
+//! Nothing that can block runs there, so no closure, sink or store can keep the job from being
+//! stopped.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -26,10 +27,11 @@ use crate::runner::{JobContext, Runner, cannot_start};
 use crate::status::{Ending, JobStatus};
 use crate::terminal;
 
-/// Watches a running job, as the console does. An observer reads the plan's metrics, and may publish
-/// findings there.
+/// Watches a running job, as the console does. An observer reads the plan's metrics, and may store
+/// its diagnosis of the job there.
 pub trait Observer: Send {
-    /// Watches the job for as long as the future is polled. The future must not block. An error ends the job.
+    /// Watches the job for as long as the future is polled. The future must not block. An error
+    /// ends the job.
     fn observe<'a>(
         &'a self,
         control: &'a ControlHandle,
@@ -44,6 +46,7 @@ pub trait Observer: Send {
 pub(super) enum Assignment {
     Run {
         runner: Arc<dyn Runner>,
+        /// The bytes from which a cluster's workers recognize the job. Empty for a local job.
         worker_manifest: Vec<u8>,
     },
     /// The job is not run, and ends in this way at once.
@@ -151,7 +154,8 @@ impl Supervisor {
         }
     }
 
-    /// Ends only if the job has been told to stop, and has not ended in time.
+    /// Halts the job, without a checkpoint, if it has been told to stop and has not ended in time.
+    /// Otherwise the future never completes.
     async fn halt_if_stop_times_out(&self) {
         self.control.stopped().await;
         let mut halted = pin!(async {
@@ -173,7 +177,8 @@ impl Supervisor {
             moved = moved_now;
         }
         self.control.halt();
-        // The coordinator waits for its tasks for the grace period, and needs a moment after that.
+        // The thread that runs the job waits up to `TASK_EXIT_TIMEOUT` for its tasks, and needs a
+        // moment after that.
         sleep(TASK_EXIT_TIMEOUT + TASK_EXIT_TIMEOUT / 4).await;
     }
 

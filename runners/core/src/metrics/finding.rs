@@ -1,4 +1,6 @@
-//! The results of a job's diagnosis, which an observer publishes.
+//! The results of a job's *diagnosis*, which explains what delays the job's output or drops its
+//! input. The crate `panewise-console` computes the findings while the job runs, and stores them in
+//! the job's metrics, from where they reach the report, the log and the web page.
 
 use std::fmt;
 
@@ -16,11 +18,11 @@ pub enum Symptom {
     Bottleneck,
     /// A checkpoint or its commit takes long, so exactly-once output waits.
     SlowCheckpoint,
-    /// A split of a source gives no elements.
+    /// A split of a source, such as a Kafka partition, gives no elements.
     SilentSplit,
     /// A step's state, such as a timer, holds the step's watermark behind its input watermark.
     HeldWatermark,
-    /// A session keeps growing.
+    /// A session window keeps growing, and so does not close.
     OpenSession,
     /// Elements arrive behind the watermark.
     LateData,

@@ -1,5 +1,10 @@
 //! A job's metrics. A step's counts are the sum of the counts restored from a checkpoint, and of
 //! what each instance of the step has counted since.
+//!
+//! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. An
+//! *observer* is code that watches a running job, such as the console behind `--ui`. A *probe* is
+//! the shared memory in which a stage shows what it is doing. *Rejects* are dead letters: records
+//! that a source cannot decode or a sink cannot write.
 
 mod checkpoints;
 mod finding;
@@ -47,7 +52,8 @@ pub struct Counts {
     pub rejected: u64,
     /// Elements stamped too far ahead to move the watermark.
     pub premature: u64,
-    /// Timers that never fired, because they were set while their state was closing.
+    /// Timers that never fired, because they were set while the input was ending or their state was
+    /// expiring.
     pub discarded_timers: u64,
 }
 
@@ -79,7 +85,7 @@ impl AddAssign for Counts {
     }
 }
 
-/// A job's metrics, behind a lock that its stages, coordinator and observers share.
+/// A job's metrics, behind a lock that all the job's threads share.
 #[derive(Default)]
 pub struct JobMetrics(Mutex<MetricsState>);
 
@@ -104,7 +110,8 @@ pub struct MetricsState {
     pub start_up: Duration,
     /// The probe of each stage instance.
     pub probes: Vec<Arc<StageProbe>>,
-    /// The tap that stages built from now on show their groupings' batches to.
+    /// The listener that sees the batches which enter and leave each grouping. Only stages that are
+    /// built after this field is set use the listener.
     pub tap: Option<Arc<dyn GroupingTap>>,
     /// How many attempts have begun. The probes and the instances' counters belong to the latest
     /// attempt.

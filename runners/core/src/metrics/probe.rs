@@ -2,6 +2,10 @@
 //!
 //! A stage always records which operator it is in. It publishes statuses and samples keys only when
 //! the observer asks. A *router* is the operator that sends a stage's elements into a shuffle.
+//!
+//! A *probe* is the shared memory in which a stage shows what it is doing. An *observer* is code
+//! that watches a running job, such as the console behind `--ui`. The *tap* is the observer's
+//! listener for the batches that enter and leave each grouping.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -92,6 +96,7 @@ impl StageProbe {
                 keys.extend((key_inspector.key)(batch, row).ok());
             }
         }
+        // The probe's address serves as a number that is unique to this sender.
         let sender = std::ptr::from_ref(operator).addr();
         if let Some([elements, _]) = key_inspector.find
             && let Some(tap) = &self.tap
@@ -113,8 +118,8 @@ impl StageProbe {
     }
 }
 
-/// Sees the batches that enter and leave each grouping, on the workers' threads. Its methods must
-/// be quick.
+/// A listener that sees the batches that enter and leave each grouping, on the workers' threads.
+/// Its methods must be quick.
 pub trait GroupingTap: Send + Sync {
     /// Sees a batch that one sender is about to route to the grouping `step`.
     fn see_elements(&self, step: usize, sender: usize, find: FindKey, batch: &AnyBatch);

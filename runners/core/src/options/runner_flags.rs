@@ -1,7 +1,7 @@
 //! Lets a runner in another crate add its own flags to [`RunOptions`](super::RunOptions).
 //!
-//! A runner's options are the serde fields of its type. The flags are parsed into that type and kept
-//! as JSON, from which typetag builds the runner that `--runner` names.
+//! A runner's options are the serde fields of its type. The flags are parsed into that type and
+//! kept as JSON, from which typetag builds the runner that `--runner` names.
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -1,6 +1,8 @@
 //! Divides a graph into stages, and decides how many instances each stage has.
 //!
-//! The [parent module](super) defines *stage*, *root* and *router*.
+//! A *stage* is the steps between two shuffles, and its *root* is its first step. A *router* is the
+//! operator that sends a stage's elements into a shuffle. `needs.order` says that a later step
+//! depends on the order of arrival.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

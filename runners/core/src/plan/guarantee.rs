@@ -1,4 +1,9 @@
 //! Works out the delivery guarantee of each sink, from the job's sources, sinks and options.
+//!
+//! A source's `Rereading` says whether it can read its input again: `Always`, `InNewRun` (only when
+//! the program is run again), by `Redelivery` of unacknowledged messages, or `Never`. A sink with
+//! `Delivery::Staged` publishes its output only when it commits. `Error::refused` makes a
+//! validation error with the given code.
 
 use std::fmt;
 
@@ -25,7 +30,7 @@ pub struct Promise {
     pub reasons: Vec<String>,
     /// The position of the sink's step in the graph.
     pub index: usize,
-    /// The guarantee that the sink is run for, which decides when it writes and commits.
+    /// The guarantee that the sink tries to give, which decides when it writes and commits.
     pub target_guarantee: Guarantee,
     /// Whether the sink commits its own output without waiting for a checkpoint. Such a sink must
     /// be told to finish when the job stops.
@@ -68,7 +73,7 @@ fn sink_guarantee(
     let step = graph.steps()[index].label.clone();
     let options = &run.checkpoints;
     let requested = sink.guarantee.unwrap_or(options.guarantee);
-    let mut aim = sink.effective_guarantee(options.guarantee);
+    let mut target = sink.effective_guarantee(options.guarantee);
     let mut reasons = Vec::new();
     if !is_durable
         && requested != Guarantee::AtMostOnce
@@ -84,7 +89,7 @@ fn sink_guarantee(
             .help(help)
             .in_step(&step));
     }
-    if !is_durable && aim == Guarantee::ExactlyOnce && sink.delivery == Delivery::Staged {
+    if !is_durable && target == Guarantee::ExactlyOnce && sink.delivery == Delivery::Staged {
         if let Some(Step { label, .. }) =
             upstream_source(&|source| !source.finite && source.rereading != Rereading::Never)
         {
@@ -97,22 +102,22 @@ fn sink_guarantee(
                 .help(help)
                 .in_step(&step));
         } else if upstream_source(&|source| !source.finite).is_some() {
-            aim = Guarantee::AtMostOnce;
+            target = Guarantee::AtMostOnce;
         }
     }
 
-    let mut may_repeat = aim == Guarantee::AtLeastOnce;
+    let mut may_repeat = target == Guarantee::AtLeastOnce;
     if may_repeat && requested == Guarantee::ExactlyOnce {
         reasons.push("it cannot hold its output back for a checkpoint".into());
     }
-    if aim == Guarantee::AtMostOnce
+    if target == Guarantee::AtMostOnce
         && !is_durable
         && upstream_source(&|source| !source.cannot_replay(false)).is_some()
     {
         may_repeat = true;
         reasons.push("without --checkpoint-dir each run reads its input from the start".into());
     }
-    let mut may_lose = aim == Guarantee::AtMostOnce && !may_repeat;
+    let mut may_lose = target == Guarantee::AtMostOnce && !may_repeat;
     if let Some(Step { label, .. }) = upstream_source(&|source| source.cannot_replay(is_durable)) {
         may_lose = true;
         reasons.push(format!("{label} cannot read its input again"));
@@ -137,13 +142,13 @@ fn sink_guarantee(
         (true, false) => Some(Guarantee::AtMostOnce),
         (true, true) => None,
     };
-    let commits_early = aim != Guarantee::ExactlyOnce && sink.delivery == Delivery::Staged;
+    let commits_early = target != Guarantee::ExactlyOnce && sink.delivery == Delivery::Staged;
     Ok(Promise {
         step,
         guarantee,
         reasons,
         index,
-        target_guarantee: aim,
+        target_guarantee: target,
         commits_early,
     })
 }

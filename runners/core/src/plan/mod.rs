@@ -4,6 +4,8 @@
 //! reached from there without crossing another shuffle. A step after a flatten is therefore copied
 //! into the stage of each input. A stage's first step is its *root*. A *router* is the operator
 //! that sends a stage's elements into a shuffle, and so to the root of a later stage.
+//!
+//! A *test script* is a test input that lists elements and watermark advances in order.
 
 mod fusion;
 mod guarantee;
@@ -78,7 +80,7 @@ pub struct Plan {
     /// Whether a stage takes the steps of a test script in their order, whichever senders they come
     /// from.
     pub(crate) in_lockstep: bool,
-    /// The delivery guarantee of each sink that keeps its elements.
+    /// The delivery guarantee of each sink that does not discard its elements.
     promises: Vec<Promise>,
     /// The parallelism of the steps that do not state their own.
     parallelism: usize,
@@ -267,7 +269,8 @@ impl Plan {
         }
     }
 
-    /// Returns an attempt in this process, with no number yet.
+    /// Returns the context of an attempt (one run of the job between restarts) in this process. The
+    /// caller must set the attempt's number.
     pub fn new_attempt(&self, environment: &dyn Environment, notify: &Notifier) -> Attempt {
         let budget = environment.budget(&self.options, notify);
         let mut attempt = Attempt::new(environment.disk(), budget, Arc::clone(notify));
@@ -356,6 +359,7 @@ impl Plan {
     /// Returns how long a stop waits for its barrier while no element moves.
     pub fn stop_timeout(&self) -> Duration {
         let mut sinks = self.graph.steps().iter().filter_map(Step::sink);
+        // `waits_for_host` marks a sink that the application itself reads.
         let waits_for_reader =
             sinks.any(|sink| sink.waits_for_host || sink.reach == Reach::Console);
         if self.saves_at_stop() || (self.has_unrepeatable_input() && !waits_for_reader) {

@@ -1,4 +1,10 @@
 //! What a driver gives to the checkpoint protocol, and what it gets back.
+//!
+//! The protocol is a state machine, and its *driver* is the code that feeds it events and carries
+//! out its actions. An *attempt* is one run of the job, from a start or a restore until the job
+//! ends or fails. A *task* is one running instance of a stage. A *manifest* describes one
+//! checkpoint. A *committable* (`receipts` in the code) describes output that a sink has staged but
+//! not yet published. A *log segment* is one stored piece of a step's keyed state.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -38,9 +44,10 @@ pub enum Event {
 
 /// Something that a driver must do.
 pub enum Action {
-    /// Call `Publish::prepare` of every sink, with the restored checkpoint.
+    /// Call `Publish::prepare` of every sink, with the restored checkpoint, before any input is
+    /// read.
     PrepareSinks(Arc<Checkpoint>),
-    /// Call `Publish::seal` of every sink.
+    /// Call `Publish::seal` of every sink, which makes its staged output durable but not visible.
     SealSinks(Arc<Checkpoint>),
     /// Fail if another job has published to the same outputs since this attempt started.
     CheckSoleWriter,
@@ -51,13 +58,14 @@ pub enum Action {
         /// Whether its output has been published, which happens only if it has been stored before.
         is_committed: bool,
     },
-    /// Call `Publish::commit` of every sink.
+    /// Call `Publish::commit` of every sink, which publishes its staged output.
     CommitSinks(Arc<Checkpoint>),
     /// Record durably that the checkpoint is committed, and then report [`Event::CommitRecorded`].
     RecordCommit(Arc<Checkpoint>),
-    /// Run the checkpoint's commit callbacks, and report the checkpoint to the user.
+    /// Run the checkpoint's commit callbacks, such as acknowledgements to a broker, and report the
+    /// checkpoint to the user.
     Acknowledge(Arc<Checkpoint>),
-    /// Call `Publish::sweep` of some sinks.
+    /// Call `Publish::sweep` of some sinks, which removes the output that earlier attempts staged.
     SweepSinks {
         /// The checkpoint whose staged output must be kept.
         checkpoint: Arc<Checkpoint>,
@@ -129,11 +137,13 @@ pub struct StepSnapshot {
 /// Who stores a job's checkpoints.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StorageOwner {
-    /// Nobody does. The job's only checkpoint is its end, where it commits all its output.
+    /// Nobody stores checkpoints. The job's only checkpoint is its end, where it commits all its
+    /// output.
     Nobody,
-    /// The driver does, and makes savepoints as independent copies.
+    /// The driver stores the checkpoints, and makes savepoints as independent copies.
     Driver,
-    /// A cluster engine does, and makes savepoints without asking the driver.
+    /// A cluster engine, such as Flink, stores the checkpoints, and makes savepoints without asking
+    /// the driver.
     Engine,
 }
 
@@ -159,7 +169,7 @@ pub struct StepInfo {
     pub identity: Option<Identity>,
     /// A hash of what the step does, for the job's last manifest.
     pub definition: Option<u64>,
-    /// Whether the step is a sink that keeps its elements.
+    /// Whether the step is a sink that does not discard its elements.
     pub is_output: bool,
 }
 

@@ -1,7 +1,8 @@
 //! The checkpoint protocol, as a pure state machine: events go in, and actions come out.
 //!
-//! The local coordinator and each cluster's leader are *drivers*. A driver feeds the machine events, and
-//! carries out the returned actions in order. If an action fails, the attempt fails.
+//! Each job has one *driver*: the coordinator of a local job, or the leader process of a cluster
+//! job. The driver feeds the machine events, and carries out the returned actions in order. If an
+//! action fails, the attempt fails.
 //!
 //! ```text
 //! start              -> PrepareSinks, and CommitSinks if the restored checkpoint may not be committed
@@ -11,13 +12,20 @@
 //! CommitRecorded     -> for the job's last checkpoint: SweepSinks, Prune, End
 //! ```
 //!
-//! A crash before `Store` has taken effect leaves only staged output that no checkpoint names. After
-//! that point, a restore commits the same committables again.
+//! A crash before `Store` has taken effect leaves only staged output that no checkpoint names.
+//! After that point, a restore commits the same committables again.
 //!
-//! A cluster engine may abort a checkpoint, and may lose, delay or repeat the notice that one is stored.
-//! So a checkpoint takes over the committables of its predecessor if that was never committed, and only
-//! the latest checkpoint is ever committed. Each stored manifest therefore has exactly the committables
-//! of one commit, which a restore can repeat.
+//! A cluster engine may abort a checkpoint, and may lose, delay or repeat the notice that one is
+//! stored. So a checkpoint takes over the committables of its predecessor if that was never
+//! committed, and only the latest checkpoint is ever committed. Each stored manifest therefore has
+//! exactly the committables of one commit, which a restore can repeat.
+//!
+//! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
+//! *task* is one running instance of a stage. A *manifest* describes one checkpoint. A
+//! *committable* (`receipts` in the code) describes output that a sink has staged but not yet
+//! published. To *seal* a sink is to make its staged output durable, and to *sweep* it is to remove
+//! staged output that is no longer needed. A step's keyed state is stored as a log of changes, and
+//! `pieces` lists the *segments* of that log.
 
 mod messages;
 
@@ -45,12 +53,13 @@ pub struct Protocol {
     is_latest_committed: bool,
     /// The newest checkpoint that is known to be stored.
     latest_stored: Arc<Checkpoint>,
-    /// Whether the job stops at `latest`.
+    /// Whether the job stops at the checkpoint `latest`.
     is_stopping: bool,
     /// Whether an earlier attempt had already committed the job's last checkpoint.
     was_finished: bool,
     has_ended: bool,
-    /// The newest snapshot of each task. A final snapshot stands for its task in all later checkpoints.
+    /// The newest snapshot of each task. A final snapshot stands for its task in all later
+    /// checkpoints.
     tasks: Vec<Option<TaskSnapshot>>,
     /// By step: its keyed-state log, and the committables that no checkpoint has yet.
     pending: Vec<StepState>,
@@ -125,8 +134,8 @@ impl Protocol {
         }
     }
 
-    /// Keeps a task's log segments and committables apart from the rest of its snapshot, because they
-    /// still count if the snapshot's checkpoint is aborted.
+    /// Keeps a task's log segments and committables apart from the rest of its snapshot, because
+    /// they still count if the snapshot's checkpoint is aborted.
     fn add_snapshot(&mut self, task: usize, mut snapshot: TaskSnapshot) {
         for StepSnapshot {
             step,
@@ -144,7 +153,8 @@ impl Protocol {
 
     fn on_barrier(&mut self, barrier: &AlignedBarrier) -> Vec<Action> {
         if self.latest.is_last() {
-            // A cluster engine goes on taking checkpoints after the job's last. Each stores that one again.
+            // A cluster engine goes on taking checkpoints after the job's last. Each stores that
+            // one again.
             let checkpoint = Arc::clone(&self.latest);
             return vec![Action::Store {
                 checkpoint,
@@ -152,7 +162,8 @@ impl Protocol {
             }];
         }
         if self.job.storage == StorageOwner::Nobody && !self.have_all_tasks_finished() {
-            // A job without checkpoints has a barrier only in order to stop, and publishes nothing there.
+            // A job without checkpoints has a barrier only in order to stop, and publishes nothing
+            // there.
             return vec![Action::End(Ending::Stopped)];
         }
         let checkpoint = Arc::new(self.assemble(barrier));
@@ -229,7 +240,8 @@ impl Protocol {
     }
 
     fn on_stored(&mut self, id: u64) -> Vec<Action> {
-        // A notice of an older checkpoint is ignored, since the latest has taken over its committables.
+        // A notice of an older checkpoint is ignored, since the latest has taken over its
+        // committables.
         if id < self.latest.manifest.id || self.is_latest_committed {
             return Vec::new();
         }
@@ -257,8 +269,8 @@ impl Protocol {
     /// Returns the action that removes what earlier attempts staged, if any sink is due for that.
     fn sweep_after_commit(&mut self) -> Option<Action> {
         let is_due = |step: &usize| match self.job.storage {
-            // An engine's savepoint refers to staged output. It may be restored until this attempt has
-            // published output to the same sink, which makes the savepoint too old to use.
+            // An engine's savepoint refers to staged output. It may be restored until this attempt
+            // has published output to the same sink, which makes the savepoint too old to use.
             StorageOwner::Engine => {
                 !self.swept.contains(step) && !self.latest.steps[*step].receipts.is_empty()
             }
@@ -276,8 +288,8 @@ impl Protocol {
         })
     }
 
-    /// Ends the job if its last checkpoint is committed. Staged output is removed only now, because a
-    /// restore that did not know of the commit would need it.
+    /// Ends the job if its last checkpoint is committed. Staged output is removed only now, because
+    /// a restore that did not know of the commit would need it.
     fn on_commit_recorded(&mut self) -> Vec<Action> {
         if !self.latest.is_last() || !self.is_latest_committed || self.has_ended {
             return Vec::new();

@@ -1,4 +1,8 @@
-//! Scripts of events, with the actions that they must give. The simulator tests the rest.
+//! Scripts of events, with the actions that they must give. Crashes and restores are tested with
+//! the simulator.
+//!
+//! A *committable* (`receipts` in the code) describes output that a sink has staged but not yet
+//! published.
 
 use panewise_sdk::checkpoint::KeyGroups;
 use panewise_sdk::time::Timestamp;
@@ -6,7 +10,7 @@ use panewise_sdk::time::Timestamp;
 use super::*;
 use crate::metrics::Counts;
 
-/// Starts a job with one task and one sink, whose checkpoints an engine stores.
+/// Starts a job with one task and one sink, whose checkpoints a cluster engine stores.
 fn start() -> Protocol {
     let sink = StepInfo {
         name: "write".into(),
@@ -28,7 +32,8 @@ fn start() -> Protocol {
     Protocol::start(job, restored, true).0
 }
 
-/// Passes a barrier, before which the sink has staged one committable that holds the checkpoint's number.
+/// Passes a barrier, before which the sink has staged one committable that holds the checkpoint's
+/// number.
 fn barrier(protocol: &mut Protocol, id: u8, is_final: bool) -> Vec<String> {
     let state = StepState {
         receipts: vec![Encoded(vec![id])],

@@ -3,6 +3,10 @@
 //! Once a sender's barrier has arrived, nothing more is taken from that sender until every sender
 //! has sent its barrier or ended. Then each operator is flushed in turn, all operators are
 //! snapshotted, and the barrier is sent on.
+//!
+//! A *sender* is one upstream instance that feeds the stage. A *manifest* describes one checkpoint,
+//! and a *log segment* is one stored file of keyed-state records. An *attempt* is one run of the
+//! job, from a start or a restore until the job ends or fails.
 
 use std::time::Duration;
 
@@ -28,7 +32,8 @@ pub struct StageSnapshot {
     pub records: Vec<u8>,
     /// The callbacks to run once the checkpoint is committed, each with the position of its step.
     pub callbacks: Vec<(usize, CommitCallback)>,
-    /// The duration of the turn in which the snapshot was taken.
+    /// The duration of the piece of work in which the snapshot was taken, during which the stage
+    /// took no input.
     pub pause: Duration,
 }
 
@@ -127,6 +132,7 @@ impl Stage {
     pub fn restore(&mut self, position: usize, saved: &RestoredState<'_>) -> Result<()> {
         let running = &mut self.operators[position];
         if position == 0 {
+            // `Flow::More` has the operator resumed without input, to act on its restored state.
             running.flow = Flow::More;
         }
         Error::catch(|| running.operator.restore(saved))
@@ -154,6 +160,7 @@ impl Stage {
     /// which the next checkpoint is the first to use.
     pub(super) fn snapshot(&mut self, barrier: Option<Barrier>, now: Timestamp) -> Result<()> {
         let is_final = barrier.is_none();
+        // `closes` makes sinks finish all that they could publish, such as open files.
         let barrier = barrier.unwrap_or(Barrier {
             id: self.alignment.passed + 1,
             closes: true,

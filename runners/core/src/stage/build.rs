@@ -1,4 +1,9 @@
 //! Builds one instance of a stage from the plan: creates its operators, and connects their outputs.
+//!
+//! A *stage* is the steps between two shuffles, fused like an operator chain in Flink. A *sender*
+//! is one upstream instance that feeds the stage, and a *link* is the stage's way to one downstream
+//! instance. A *router* is the operator that sends a stage's elements into a shuffle. A *probe* is
+//! the shared memory in which a stage shows what it is doing.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -77,7 +82,8 @@ impl Stage {
 
         let mut operators = build_operators(plan, stage, index, attempt)?;
         if reads_source {
-            // A source has work to do without being given a batch.
+            // `Flow::More` has the source resumed, since it has work to do without being given a
+            // batch.
             operators[0].flow = Flow::More;
         }
         let links = stage_plan
@@ -181,6 +187,9 @@ fn build_operators(
                     .push(OperatorInput { position, input });
             }
         }
+        // A router may hold batches back to send a window's retractions and new pane together
+        // (`whole_firings`). In a checked run, it also encodes and decodes each batch
+        // (`round_trip`), to show what serde loses.
         let destination = if node.target_stage.is_some() {
             let first = next_link;
             next_link += count;

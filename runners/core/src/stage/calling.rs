@@ -1,4 +1,12 @@
 //! One call of one operator, and the delivery of what it emits.
+//!
+//! An operator answers each call with a `Flow`: `Ready` if it has processed all its input, `More`
+//! if it must be resumed to emit more, and `Pending` if it waits for its waker or its deadline.
+//!
+//! A *router* is the operator that sends a stage's elements into a shuffle. A *link* is its way to
+//! one downstream instance. A *firing* is the retractions and the new pane that a window emits
+//! together. The `PaneSampler` keeps a few panes, with which a restore detects changed closures. A
+//! *script step* is one action of a test script, such as an element or a watermark advance.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;

@@ -8,6 +8,12 @@
 //!
 //! A *router* is an operator that sends elements to a later stage. A *script step* is one action of
 //! a test script, which a test source marks with a control message.
+//!
+//! An operator answers each call with a `Flow`: `Ready` if it has processed all its input, `More`
+//! if it must be resumed to emit more, and `Pending` if it waits for its waker or its deadline. A
+//! *deadline* is the wall-clock time at which an operator wants to be resumed. A *control message*
+//! is a marker between a batch's elements, such as a watermark. A *watermark merger* combines the
+//! watermarks of all the senders to one input.
 
 mod barriers;
 mod build;
@@ -70,7 +76,7 @@ pub struct Stage {
     /// The input that each sender feeds, by sender.
     sender_inputs: Vec<SenderInput>,
     /// The script step that each sender has reached, or `None` once the sender has ended. The list
-    /// is empty unless the plan runs in lockstep.
+    /// is empty unless the plan runs in lockstep, which keeps all senders in the script's order.
     sender_script_steps: Vec<Option<u64>>,
     notices: Vec<String>,
     wakeup_replies: Vec<WakeupReply>,
@@ -94,7 +100,8 @@ pub struct Stage {
     /// The positions of the operators that have been opened and not finished.
     live: std::ops::Range<usize>,
     alignment: BarrierAlignment,
-    /// The pane sampler, if the job has checkpoints and the stage has anything to sample.
+    /// The keeper of a few panes, with which a restore detects changed closures, if the job has
+    /// checkpoints and the stage has anything to sample.
     sampling: Option<PaneSampler>,
     attempt: Attempt,
     probe: Arc<StageProbe>,
@@ -148,8 +155,8 @@ enum Destination {
         first: usize,
         /// Whether batches are held until their whole firing can be sent as one message.
         whole_firings: bool,
-        /// The codec with which elements are encoded and decoded on their way, if the plan is
-        /// checked. Tests then show whatever serde loses.
+        /// The codec with which elements are encoded and decoded on their way, if the runner checks
+        /// the user's code. Tests then show whatever serde loses.
         round_trip: Option<BatchCodec>,
     },
 }
@@ -363,7 +370,7 @@ impl Stage {
     }
 
     /// Queues the watermarks that the end of a grace period has raised, and returns whether there
-    /// are any.
+    /// are any. A merger gives idle senders that period to come back after an outage.
     fn tick_mergers(&mut self, now: Timestamp) -> bool {
         let queue = &mut self.operators[0].queue;
         for (input, merger) in self.mergers.iter_mut().enumerate() {

@@ -5,6 +5,9 @@
 //! workers may have finished. So the steps that read the rejects are run on the caller's thread,
 //! and their sinks commit before the rejecting sink does. A crash between the two commits repeats
 //! those rejects, and loses none.
+//!
+//! An operator answers each call with a `Flow`: `Ready` if it has processed all its input, `More`
+//! if it must be resumed to emit more, and `Pending` if it waits for its waker or its deadline.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -27,8 +30,8 @@ const REJECTS_BARRIER: Barrier = Barrier {
     stops: false,
 };
 
-/// Returns the attempt as one step sees it. A sink with an output for rejects gets a handler that
-/// writes them.
+/// Returns the context of the attempt (the current run of the job) as one step sees it. A sink with
+/// an output for rejects gets a handler that writes them.
 pub(crate) fn attempt_for(
     graph: &Graph,
     step: usize,
@@ -127,6 +130,7 @@ impl RejectBranch {
         operator.finish()?;
         let mut snapshot = Snapshot::new(REJECTS_BARRIER, SystemTime::now().into());
         operator.snapshot(&mut snapshot)?;
+        // `append` adds what the sink has staged to the output that its last commit publishes.
         if let StepBody::Sink(_, sink) = &step.body
             && !snapshot.items.is_empty()
         {

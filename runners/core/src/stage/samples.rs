@@ -4,6 +4,10 @@
 //! While the job runs, a stage samples a few of its grouping's batches of panes, with a digest of
 //! what each batch has become when it reaches each later grouping. A restore sends the same batches
 //! through the new code, in a *trial* copy of the stage, and compares the digests.
+//!
+//! A *retracting grouping* cancels each earlier pane with a *retraction* (a negated copy) before it
+//! emits the next. A *digest* is a hash of elements. A *router* is the operator that sends a
+//! stage's elements into a shuffle.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::task::Waker;

@@ -1,4 +1,7 @@
 //! How a stage publishes its status to its probe.
+//!
+//! A *probe* is the shared memory in which a stage shows what it is doing. An *observer* is code
+//! that watches a running job, such as the console behind `--ui`.
 
 use std::sync::atomic::Ordering::Relaxed;
 

@@ -15,8 +15,8 @@ use panewise_sdk::time::Timestamp;
 
 /// The progress that a reader publishes to the other readers.
 pub(crate) struct ReaderProgress {
-    /// The reader's watermark in microseconds. The value is `i64::MIN` until the reader's first
-    /// turn, so that all others wait for it, and `i64::MAX` while none should.
+    /// The reader's watermark in microseconds. The value is `i64::MIN` until the reader first runs,
+    /// so that all others wait for it, and `i64::MAX` while no other reader should wait for it.
     watermark: AtomicI64,
     /// Whether the reader waits to be woken when another reader advances.
     paused: AtomicBool,

@@ -3,6 +3,11 @@
 //!
 //! Each sender has a bounded queue of its own to each receiver. A task takes no input while it has
 //! an unsent message, which is how a slow step applies backpressure to the sources.
+//!
+//! A *turn* is one bounded piece of a task's work. A *reader* is a task that reads a source. A
+//! stage's *deadline* is the wall-clock time at which it has work to do even without input. The
+//! *coordinator* takes the checkpoints of a job that runs in one process, and restarts that job. An
+//! *attempt* is one run of the job, from a start or a restore until the job ends or fails.
 
 mod alignment;
 mod signals;

@@ -1,4 +1,8 @@
 //! The signals between the coordinator and the tasks of one attempt. They bypass the tasks' queues.
+//!
+//! The *coordinator* takes the checkpoints of a job that runs in one process, and restarts that
+//! job. A *task* is one running instance of a stage. An *attempt* is one run of the job, from a
+//! start or a restore until the job ends or fails.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};

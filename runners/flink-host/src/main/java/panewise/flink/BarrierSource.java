@@ -16,10 +16,10 @@ import panewise.cluster.Frame;
 
 /**
  * The only source that Flink knows of. It emits checkpoint barriers and no records, since the
- * pipeline's own sources run in workers.
+ * pipeline's own sources run in workers, which are the child processes of later operators.
  *
- * <p>This source ends only when the leader has committed the last output. So no task ends early,
- * which would take the task's state out of later checkpoints.
+ * <p>This source ends only when the leader (the process that commits the sinks) has committed the
+ * last output. So no task ends early, which would take the task's state out of later checkpoints.
  *
  * <p>Flink requires an enumerator state that is not null, so that state is always {@code true}.
  */

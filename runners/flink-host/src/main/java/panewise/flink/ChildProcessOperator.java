@@ -21,11 +21,16 @@ import panewise.cluster.Frame;
 import panewise.cluster.ProgramException;
 
 /**
- * The base of the operators whose work a {@link ChildProcess} does.
+ * The base of the operators whose work a {@link ChildProcess} does. The child runs the user's
+ * program, either as a <em>worker</em> for one instance of a stage, or as the job's one
+ * <em>leader</em>, which starts the workers and commits the sinks.
  *
  * <p>One thread reads the child's frames and another writes frames to the child. The task's thread
  * acts on the frames, which reach it through an {@link Inbox}. The task's thread waits only by
  * yielding to its mailbox, so the child's output keeps draining while the child's input is blocked.
+ *
+ * <p>A <em>frame</em> is one message to or from the child. Each Flink record is a batch of encoded
+ * elements, or a message between the leader and a worker.
  */
 abstract class ChildProcessOperator extends AbstractStreamOperator<byte[]>
         implements OneInputStreamOperator<byte[], byte[]>, BoundedOneInput {
@@ -71,7 +76,11 @@ abstract class ChildProcessOperator extends AbstractStreamOperator<byte[]>
         return false;
     }
 
-    /** Starts the child. Its {@code role} is the index of a stage, or {@link Frame#LEADER}. */
+    /**
+     * Starts the child. Its {@code role} is the index of a worker's stage, or {@link Frame#LEADER}
+     * for the leader. {@code jobLayout} is JSON from which the child learns each stage's
+     * parallelism.
+     */
     void startChild(int role, byte[] jobLayout) throws Exception {
         Path temporaryDirectory = environment.getTaskManagerInfo().getTmpWorkingDirectory().toPath();
         boolean inheritsStdout = role == Frame.LEADER;
@@ -114,6 +123,7 @@ abstract class ChildProcessOperator extends AbstractStreamOperator<byte[]>
             while (true) {
                 child.writeData(outgoing.take());
                 if (isInputPaused && outgoing.size() <= RESUME_AT_FRAMES) {
+                    // The task's thread is yielding in processElement, and needs a mail to go on.
                     inbox.wake();
                 }
             }
@@ -123,7 +133,8 @@ abstract class ChildProcessOperator extends AbstractStreamOperator<byte[]>
     }
 
     /**
-     * Returns a future for the first full output of the task, or a completed one if none is full.
+     * Returns a future that completes when the task's first back-pressured output has room again.
+     * The future is already complete if no output is back-pressured.
      */
     private CompletableFuture<?> outputAvailability() {
         for (ResultPartitionWriter writer : environment.getAllWriters()) {
@@ -159,7 +170,7 @@ abstract class ChildProcessOperator extends AbstractStreamOperator<byte[]>
     @Override
     public void processElement(StreamRecord<byte[]> element) throws InterruptedException {
         byte[] record = element.getValue();
-        // Flink has counted the batch as one record, so this adds the batch's other elements.
+        // The record is a batch of elements. Flink has counted one, so this adds the others.
         environment.getMetricGroup().getIOMetricGroup().getNumRecordsInCounter()
                 .inc(RecordRouter.elementCount(record) - 1);
         outgoing.add(Frame.of(Frame.Tag.RECORD, record));
@@ -173,7 +184,8 @@ abstract class ChildProcessOperator extends AbstractStreamOperator<byte[]>
     }
 
     /**
-     * Ignores Flink's watermarks, which are for display. The real watermarks are in the records.
+     * Ignores Flink's watermarks, which only Flink's monitoring uses. The watermarks that fire
+     * windows travel inside the records.
      */
     @Override
     public void processWatermark(Watermark watermark) {

@@ -13,6 +13,10 @@ import panewise.cluster.Frame;
 /**
  * The operator before all stages, which passes the leader's commands on to them. It has one
  * instance, so all stages get a command before the same barrier.
+ *
+ * <p>The <em>leader</em> is the child process of the {@link LeaderOperator}, at the end of the
+ * job's graph. Its <em>commands</em> tell the workers (the processes that run the stages) to start,
+ * to drain or to prepare for a stop.
  */
 final class HeadOperator extends AbstractStreamOperator<byte[]>
         implements OneInputStreamOperator<byte[], byte[]>, BoundedOneInput {

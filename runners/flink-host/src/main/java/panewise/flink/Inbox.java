@@ -16,6 +16,9 @@ import panewise.cluster.Frame;
 /**
  * A queue that brings a child's frames from the reader thread to the task's thread. The inbox posts
  * a mail (an action) to the task's mailbox, and that mail handles the queued frames in order.
+ *
+ * <p>The <em>child</em> is the process that does an operator's work, and a <em>frame</em> is one
+ * message from that process. The <em>reader thread</em> reads the child's socket.
  */
 final class Inbox {
     /** The number of queued frames at which the reader thread blocks. */
@@ -108,9 +111,10 @@ final class Inbox {
         }
     }
 
-    /** Handles the frames that are queued now, or postpones that while the output is full. */
+    /** Handles the frames that are queued now, or postpones that under back pressure. */
     private void drain() throws Exception {
-        // Blocking on a full output would keep barriers out, and hide the back pressure from Flink.
+        // Blocking on a back-pressured output would keep barriers out, and hide the back pressure
+        // from Flink.
         CompletableFuture<?> available = outputAvailability.get();
         if (!available.isDone()) {
             available.thenRun(this::postDrain);

@@ -12,6 +12,10 @@ import panewise.cluster.Frame;
  * The in-memory path from the {@link LeaderOperator} back to the {@link HeadOperator} and the
  * {@link BarrierSource}. A Flink job's graph cannot have a cycle, so these operators share a slot
  * and find their channel in a static map.
+ *
+ * <p>The <em>leader</em> is the child process of the {@link LeaderOperator}. Its <em>commands</em>
+ * go to the workers, which are the processes that run the stages. An <em>attempt</em> is one run of
+ * the job between restarts.
  */
 final class LeaderChannel {
     /** The channels in this JVM, by job and attempt. */

@@ -18,12 +18,18 @@ import panewise.cluster.ProgramException;
 /**
  * The operator after all stages, which has one instance. Its child is the job's <em>leader</em>,
  * which starts the workers, builds the manifest of each checkpoint and commits the sinks.
+ *
+ * <p>The <em>workers</em> are the processes that run the stages. A <em>manifest</em> describes one
+ * checkpoint, and holds all state except keyed state.
  */
 final class LeaderOperator extends ChildProcessOperator {
-    /** The operator's uid, under which savepoints store its state and clients find the relay. */
+    /**
+     * The operator's uid, under which savepoints store its state and by which the submitting
+     * program finds the {@link Relay}.
+     */
     static final String UID = "panewise";
 
-    /** The job's layout as the planner's JSON, which only the child reads. */
+    /** The parallelism of the job's stages as JSON, which only the child reads. */
     private final byte[] jobLayout;
     /** The leader's state, as a list of at most one item. */
     private ListState<byte[]> manifest;

@@ -32,6 +32,9 @@ import panewise.cluster.ProgramException;
  * </pre>
  *
  * <p>Savepoints store state under the operators' uids, so the uids here must never change.
+ *
+ * <p>The <em>leader</em> is the child process of the {@link LeaderOperator}. It commits the sinks,
+ * and sends commands such as "start" and "drain" to the processes that run the stages.
  */
 public final class Main {
     private static final String BARRIER_SOURCE_UID = "panewise barriers";
@@ -61,7 +64,8 @@ public final class Main {
         Path temporaryDirectory = Path.of(System.getProperty("java.io.tmpdir"));
         try (ChildProcess planner = ChildProcess.startFromJar(temporaryDirectory, false)) {
             planner.writeData(new Frame(Frame.Tag.OPEN, Frame.PLANNER, flink.getParallelism(), Frame.EMPTY));
-            // The answer is the job's layout as JSON, followed by the descriptions of the stages.
+            // The answer is the job's layout (its parallelism) as JSON, followed by the
+            // descriptions of the stages.
             List<String> answer = JobJar.splitZeroTerminated(planner.read().payload());
             byte[] jobLayout = answer.get(0).getBytes(StandardCharsets.UTF_8);
             List<StageLayout> stages = StageLayout.parse(answer.subList(1, answer.size()));

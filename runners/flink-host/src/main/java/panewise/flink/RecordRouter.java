@@ -14,7 +14,8 @@ import org.apache.flink.util.OutputTag;
 import panewise.cluster.Frame;
 
 /**
- * Routes each record to one instance of a stage. A record is a batch of elements or a command.
+ * Routes each record to one instance of a stage. A record is a batch of elements, or a message to
+ * or from the <em>leader</em>, which is the process that starts the stages and commits the sinks.
  *
  * <pre>
  * record = a key group that the receiver owns (1 byte), number of elements (4 bytes), opaque bytes
@@ -57,7 +58,10 @@ final class RecordRouter implements KeySelector<byte[], Integer>, Partitioner<In
         return new OutputTag<>(Integer.toString(stage), BYTES);
     }
 
-    /** Emits the record in a child's frame to the frame's destination, and counts its elements. */
+    /**
+     * Emits the record in a child process's frame to the frame's destination, and counts its
+     * elements.
+     */
     static void emit(Frame frame, Output<StreamRecord<byte[]>> output, Environment environment) {
         byte[] record = frame.payload();
         if (frame.destination() == Frame.LEADER) {
@@ -65,7 +69,7 @@ final class RecordRouter implements KeySelector<byte[], Integer>, Partitioner<In
         } else {
             output.collect(outputTo(frame.destination()), new StreamRecord<>(record));
         }
-        // Flink has counted the batch as one record, so this adds the batch's other elements.
+        // The record is a batch of elements. Flink has counted one, so this adds the others.
         environment.getMetricGroup().getIOMetricGroup().getNumRecordsOutCounter().inc(elementCount(record) - 1);
     }
 

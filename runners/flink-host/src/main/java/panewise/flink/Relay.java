@@ -12,12 +12,14 @@ import org.apache.flink.runtime.operators.coordination.OperatorEvent;
 import panewise.cluster.Frame;
 
 /**
- * The go-between for the job's leader and its <em>client</em>, which is the submitting program.
- * Neither can connect to the other, but both can reach this operator coordinator on the JobManager.
+ * The go-between for the job's <em>leader</em>, which is the process that commits the sinks, and
+ * the <em>client</em>, which is the submitting program. Neither can connect to the other, but both
+ * can reach this operator coordinator on the JobManager.
  *
  * <p>The relay keeps the latest message of each side, and answers each message with the other
- * side's latest. The leader's messages carry <em>chunks</em> of its output, which the client
- * acknowledges by id. {@code runners/flink/src/relay_message.rs} describes the messages.
+ * side's latest. The leader's messages carry <em>chunks</em> of a byte stream with the job's
+ * metrics, notices and results, which the client acknowledges by id.
+ * {@code runners/flink/src/relay_message.rs} describes the messages.
  */
 final class Relay implements OperatorCoordinator, CoordinationRequestHandler {
     // These are the positions of the fields in a message.
@@ -42,7 +44,10 @@ final class Relay implements OperatorCoordinator, CoordinationRequestHandler {
         this.context = context;
     }
 
-    /** The provider that creates the relay. Its component implements {@code getOperatorId()}. */
+    /**
+     * The provider that creates the relay. The accessor of the record's component implements
+     * {@code getOperatorId()}.
+     */
     record RelayProvider(OperatorID getOperatorId) implements Provider {
         @Override
         public OperatorCoordinator create(Context context) {

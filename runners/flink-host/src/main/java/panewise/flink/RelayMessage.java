@@ -10,7 +10,8 @@ import org.apache.flink.runtime.operators.coordination.CoordinationResponse;
 import org.apache.flink.streaming.api.operators.collect.CollectCoordinationResponse;
 
 /**
- * A message for the {@link Relay}, from the leader or from the submitting program.
+ * A message for the {@link Relay}, from the job's leader (the process that commits the sinks) or
+ * from the submitting program.
  *
  * <p>{@code runners/flink/src/rest.rs} writes the Java serialization of this class by hand, so it
  * must change with this class's name, fields or {@code serialVersionUID}.

@@ -6,11 +6,12 @@ import java.util.Arrays;
 import java.util.List;
 
 /**
- * One stage of the job, as the planner describes it.
+ * One stage of the job, as the planner describes it. The <em>planner</em> is a short run of the
+ * user's program, before the Flink job is built.
  *
  * @param index the position of the stage in the plan
  * @param name the name of the stage's first step
- * @param steps the names of the stage's steps, for display
+ * @param steps the names of the stage's steps, for Flink's web interface
  * @param instances the stage's parallelism
  * @param isKeyed whether the stage has keyed state
  * @param receivers the indexes of the stages that this stage sends to, each listed once

@@ -28,7 +28,7 @@ import panewise.cluster.Frame;
  */
 final class StageOperator extends ChildProcessOperator {
     private final StageLayout stage;
-    /** The job's layout as the planner's JSON, which only the child reads. */
+    /** The parallelism of the job's stages as JSON, which only the child reads. */
     private final byte[] jobLayout;
     /** The latest value of each of the worker's metrics, by name. */
     private final Map<String, AtomicLong> gauges = new HashMap<>();
@@ -151,7 +151,10 @@ final class StageOperator extends ChildProcessOperator {
         return super.snapshotState(checkpoint, time, options, streams);
     }
 
-    /** Tells the worker that a checkpoint is stored, so that it runs its commit callbacks. */
+    /**
+     * Tells the worker that a checkpoint is stored, so that it runs its commit callbacks, such as
+     * acknowledgements to a message broker.
+     */
     @Override
     public void notifyCheckpointComplete(long checkpoint) throws Exception {
         super.notifyCheckpointComplete(checkpoint);

@@ -21,7 +21,10 @@ import org.slf4j.LoggerFactory;
 import panewise.cluster.ProgramException.Kind;
 
 /**
- * A process that runs the user's program as the planner, the leader or a worker.
+ * A process that runs the user's program in one of three roles. The <em>planner</em> describes the
+ * job's stages and exits. A <em>worker</em> runs one instance of a stage. The <em>leader</em>
+ * starts the workers and commits the sinks. The <em>engine</em> is the cluster system that owns
+ * this JVM.
  *
  * <p>The child has two sockets. The <em>data socket</em> carries its input and all that it sends.
  * The <em>control socket</em> carries the frames that must not wait behind input. The child exits
@@ -60,6 +63,7 @@ public final class ChildProcess implements AutoCloseable {
         command.add(unpacked.resolve("program").toString());
         command.addAll(JobJar.readList("arguments"));
         ProcessBuilder builder = new ProcessBuilder(command);
+        // The setting "folder" is the working directory of the program that submitted the job.
         builder.directory(new File(JobJar.readMap("settings").get("folder")));
         builder.environment().put("PANEWISE_WORKER_MANIFEST", unpacked.resolve("manifest").toString());
         builder.redirectOutput(inheritsStdout ? Redirect.INHERIT : Redirect.DISCARD);

@@ -17,6 +17,11 @@ import java.nio.charset.StandardCharsets;
  *
  * <p>The tag says what the two numbers and the payload mean. The methods of this class name those
  * meanings.
+ *
+ * <p>The <em>engine</em> is the cluster system that owns this JVM. A child is the <em>planner</em>,
+ * which describes the job's stages, a <em>worker</em>, which runs one instance of a stage, or the
+ * <em>leader</em>, which starts the workers and commits the sinks. A <em>state log</em> is the
+ * numbered entries in which the engine stores the keyed state of one key group.
  */
 public record Frame(Tag tag, int intField, long longField, byte[] payload) {
     /** The payload of a frame that has none. */
@@ -29,7 +34,7 @@ public record Frame(Tag tag, int intField, long longField, byte[] payload) {
 
     /** The kind of a frame. A tag's ordinal is its byte in the protocol, so the order is fixed. */
     public enum Tag {
-        /** To the child: its role, and the job's layout. */
+        /** To the child: its role, and the job's layout (the parallelism of each stage). */
         OPEN,
         /** To the leader: its state in the checkpoint that the engine has restored. */
         RESTORE,
@@ -55,9 +60,9 @@ public record Frame(Tag tag, int intField, long longField, byte[] payload) {
         TRIM,
         /** From a worker: a request for all the entries of a key group. */
         FETCH,
-        /** From a worker: its watermark, for display. */
+        /** From a worker: its watermark, which only the engine's monitoring uses. */
         WATERMARK,
-        /** From a worker: the name and value of a metric, for display. */
+        /** From a worker: the name and value of a metric, for the engine's monitoring. */
         GAUGE,
         /** From the leader: a message for the submitting program, which the engine relays. */
         RELAY,

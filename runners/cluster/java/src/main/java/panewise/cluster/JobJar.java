@@ -54,8 +54,9 @@ public final class JobJar {
     }
 
     /**
-     * Returns a private directory with the files {@code program} and {@code manifest}. The
-     * directory exists until each caller has called {@link #release}.
+     * Returns a private directory with the files {@code program} and {@code manifest}. The manifest
+     * tells the program which of its jobs to run. The directory exists until each caller has called
+     * {@link #release}.
      */
     static synchronized Path unpack(Path temporaryDirectory) throws IOException, ProgramException {
         if (referenceCount == 0) {
