@@ -17,6 +17,10 @@ import org.apache.flink.streaming.api.datastream.DataStream;
 import org.apache.flink.streaming.api.datastream.SingleOutputStreamOperator;
 import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
 import org.apache.flink.util.OutputTag;
+import panewise.cluster.ChildProcess;
+import panewise.cluster.Frame;
+import panewise.cluster.JobJar;
+import panewise.cluster.ProgramException;
 
 /**
  * The entry point of a job's jar. It runs the user's program as the <em>planner</em>, which
@@ -28,6 +32,9 @@ import org.apache.flink.util.OutputTag;
  * </pre>
  *
  * <p>Savepoints store state under the operators' uids, so the uids here must never change.
+ *
+ * <p>The <em>leader</em> is the child process of the {@link LeaderOperator}. It commits the sinks,
+ * and sends commands such as "start" and "drain" to the processes that run the stages.
  */
 public final class Main {
     private static final String BARRIER_SOURCE_UID = "panewise barriers";
@@ -43,13 +50,22 @@ public final class Main {
      * The arguments of the user's program are in the jar instead.
      */
     public static void main(String[] ignored) throws Exception {
+        try {
+            planAndExecute();
+        } catch (ProgramException error) {
+            throw Failure.from(error);
+        }
+    }
+
+    private static void planAndExecute() throws Exception {
         StreamExecutionEnvironment flink = StreamExecutionEnvironment.getExecutionEnvironment();
         Map<String, String> settings = JobJar.readMap("settings");
         configure(flink, settings);
         Path temporaryDirectory = Path.of(System.getProperty("java.io.tmpdir"));
         try (ChildProcess planner = ChildProcess.startFromJar(temporaryDirectory, false)) {
             planner.writeData(new Frame(Frame.Tag.OPEN, Frame.PLANNER, flink.getParallelism(), Frame.EMPTY));
-            // The answer is the job's layout as JSON, followed by the descriptions of the stages.
+            // The answer is the job's layout (its parallelism) as JSON, followed by the
+            // descriptions of the stages.
             List<String> answer = JobJar.splitZeroTerminated(planner.read().payload());
             byte[] jobLayout = answer.get(0).getBytes(StandardCharsets.UTF_8);
             List<StageLayout> stages = StageLayout.parse(answer.subList(1, answer.size()));
@@ -61,7 +77,8 @@ public final class Main {
     /**
      * Applies the job's options to Flink, and chooses the checkpoint or savepoint to start from.
      */
-    private static void configure(StreamExecutionEnvironment flink, Map<String, String> settings) throws IOException {
+    private static void configure(StreamExecutionEnvironment flink, Map<String, String> settings)
+            throws IOException, ProgramException {
         Map<String, String> options = new HashMap<>(JobJar.readMap("defaults"));
         // A default applies only if the cluster does not set the option.
         options.keySet().removeAll(flink.getConfiguration().toMap().keySet());

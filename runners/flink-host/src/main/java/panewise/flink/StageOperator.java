@@ -17,6 +17,7 @@ import org.apache.flink.streaming.api.operators.OperatorSnapshotFutures;
 import org.apache.flink.streaming.api.operators.StreamOperatorParameters;
 import org.apache.flink.streaming.api.watermark.Watermark;
 import org.apache.flink.streaming.runtime.tasks.StreamTask;
+import panewise.cluster.Frame;
 
 /**
  * One instance of a stage, whose steps run in a child process called a <em>worker</em>.
@@ -27,7 +28,7 @@ import org.apache.flink.streaming.runtime.tasks.StreamTask;
  */
 final class StageOperator extends ChildProcessOperator {
     private final StageLayout stage;
-    /** The job's layout as the planner's JSON, which only the child reads. */
+    /** The parallelism of the job's stages as JSON, which only the child reads. */
     private final byte[] jobLayout;
     /** The latest value of each of the worker's metrics, by name. */
     private final Map<String, AtomicLong> gauges = new HashMap<>();
@@ -150,7 +151,10 @@ final class StageOperator extends ChildProcessOperator {
         return super.snapshotState(checkpoint, time, options, streams);
     }
 
-    /** Tells the worker that a checkpoint is stored, so that it runs its commit callbacks. */
+    /**
+     * Tells the worker that a checkpoint is stored, so that it runs its commit callbacks, such as
+     * acknowledgements to a message broker.
+     */
     @Override
     public void notifyCheckpointComplete(long checkpoint) throws Exception {
         super.notifyCheckpointComplete(checkpoint);
