@@ -85,7 +85,7 @@ fn starts_from_scratch(options: &RunOptions) -> bool {
     };
     let Ok(store) = CheckpointStore::open(location, Arc::new(LocalDisk)) else {
         print_line(
-            "the job is not prepared, since this program cannot tell whether --checkpoint-dir has checkpoints",
+            "`prepare` is skipped, since this program cannot tell whether --checkpoint-dir has checkpoints",
         );
         return false;
     };

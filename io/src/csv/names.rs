@@ -127,7 +127,8 @@ impl<'f> Names<'f> {
             );
             // The record type reads this name, and has no separate field for a repeat of it.
             let must_be_unique = self.exact.contains(&*name) && !self.exact.contains(&*numbered);
-            if !must_be_unique && (name.is_empty() || (taken.contains(&name) && reads_only_listed_fields))
+            if !must_be_unique
+                && (name.is_empty() || (taken.contains(&name) && reads_only_listed_fields))
             {
                 name = numbered;
             }

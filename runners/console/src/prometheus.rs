@@ -64,7 +64,7 @@ const STEP_METRICS: [StepMetric; 11] = [
     },
     StepMetric {
         name: "step_rejected_total",
-        help: "Records that could not be decoded.",
+        help: "Records that a source could not decode, or a sink could not write.",
         value: |step, _| Some(step.rejected as f64),
     },
     StepMetric {

@@ -112,7 +112,7 @@ impl<T: Element + Clone> PCollection<T> {
                 step,
                 "invalid",
                 format!("the step cannot make {} calls at once", calls.concurrency),
-                "use a concurrency from 1 to a million",
+                "use a concurrency from 1 to 1,048,576",
             );
         }
         step
