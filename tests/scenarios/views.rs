@@ -138,6 +138,15 @@ fn a_users_retraction_that_comes_too_late_is_never_dropped() {
         too_late.map(|missed| (missed.value, missed.retraction))
     });
     assert_eq!(kept, [(3, true)]);
+
+    let message = failure(|pipeline| {
+        let table = windowed(pipeline).key_by(|_| 'k');
+        table.clone().join(table).tables().inner().discard();
+    });
+    assert!(
+        message.contains("a retraction, which is never dropped,"),
+        "{message}"
+    );
 }
 
 #[test]

@@ -254,7 +254,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
         };
         let has_expired = window.end <= self.horizon && window != Interval::GLOBAL;
         if has_expired || (self.spec.order != Order::Arrival && time < self.horizon) {
-            return self.handle_too_late(element, window, time);
+            return self.handle_too_late(element, window, time, is_retraction);
         }
         let is_late = match self.spec.order {
             Order::Arrival => window.end <= self.watermark && window != Interval::GLOBAL,
@@ -282,12 +282,13 @@ impl<L: KeyedFn> KeyedOperator<L> {
         value: KeyedElement<L>,
         window: Interval,
         time: Timestamp,
+        is_retraction: bool,
     ) -> Result<()> {
         let element = TooLateElement {
             element: Cow::Owned(value),
             window,
             time,
-            is_retraction: false,
+            is_retraction,
         };
         self.too_late
             .handle(element, self.policies[self.input_number], self.watermark)
