@@ -54,7 +54,7 @@ pub mod runner {
     pub use panewise_runner::options::{
         CheckpointOptions, Explain, RunOptions, RunnerOptions, WorkerOptions,
     };
-    pub use panewise_runner::plan::{Plan, PlanDescription, Promise, StageDescription};
+    pub use panewise_runner::plan::{Plan, PlanDescription, SinkGuarantee, StageDescription};
     pub use panewise_runner::report::{Report, StepReport};
     pub use panewise_runner::runner::{Execution, Runner};
     pub use panewise_runner::status::{Ending, JobStatus};

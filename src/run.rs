@@ -23,8 +23,8 @@ use panewise_sdk::{Error, Pipeline, Result};
 /// The exit status of a program whose job has been stopped, as after Ctrl-C.
 const STOPPED_STATUS: u8 = 130;
 
-/// Runs a [`Pipeline`]. Each method first validates the pipeline and reports every error in it, before any
-/// input is read.
+/// Runs a [`Pipeline`]. Each method first validates the pipeline and reports every error in it,
+/// before any input is read.
 pub trait Run {
     /// Runs the pipeline to its end.
     fn run(&self, options: &RunOptions) -> Result<Report>;

@@ -1,4 +1,5 @@
-//! The examples as processes: their output, and how they end. A plain `cargo test` builds them first.
+//! The examples as processes: their output, and how they end. A plain `cargo test` builds them
+//! first.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};

@@ -1,4 +1,5 @@
-//! The `flights` example as a process that is killed and signalled. A plain `cargo test` builds it first.
+//! The `flights` example as a process that is killed and signalled. A plain `cargo test` builds it
+//! first.
 //!
 //! For the long form: `cargo build --profile checked --examples`, and then
 //! `KILLS=50 KILLS_INPUT=/path/to/flights.csv cargo test --profile checked --test kills`.

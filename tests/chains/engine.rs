@@ -30,7 +30,8 @@ pub(crate) fn run(recipe: &Recipe, options: &RunOptions) -> panewise::Result<Out
             Event::Watermark(time) => script.watermark(Timestamp::from_micros(time)),
             Event::Clock(time) => script.clock(Timestamp::from_micros(time)),
         });
-    // A probe is a further reader, which changes how the graph is planned, so only one runner has them.
+    // A probe is a further reader, which changes how the graph is planned, so only one runner has
+    // them.
     let mut probes = (options.runner.as_deref() == Some("direct")).then(Vec::new);
     let pipeline = Pipeline::new();
     let panes = group(
@@ -137,7 +138,8 @@ fn group(pairs: PCollection<Pair>, aggregate: Aggregate) -> PCollection<Output> 
     })
 }
 
-/// What the panes come to. If windows `merge`, a pane also succeeds those of the windows that it covers.
+/// What the panes come to. If windows `merge`, a pane also succeeds those of the windows that it
+/// covers.
 pub(crate) fn net(
     panes: Vec<Pane<Output>>,
     recipe: &Recipe,

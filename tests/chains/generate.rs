@@ -1,5 +1,5 @@
-//! Random recipes. The generator follows the refusal rules only roughly: it need not be right, since the
-//! engine decides what is accepted.
+//! Random recipes. The generator follows the refusal rules only roughly: it need not be right,
+//! since the engine decides what is accepted.
 
 use panewise::prelude::*;
 use rand::Rng;
@@ -18,7 +18,8 @@ struct Flow {
     mode: Mode,
     lateness: i64,
     pane_time: PaneTime,
-    /// Whether the other settings must be stated, as at the start and after a flatten of unlike branches.
+    /// Whether the other settings must be stated, as at the start and after a flatten of unlike
+    /// branches.
     unsettled: bool,
     grouped: bool,
     retracts: bool,
@@ -42,7 +43,8 @@ pub(crate) fn recipe(rng: &mut SmallRng) -> Recipe {
     let mut steps = vec![settings(rng, &mut flow)];
     let groupings = pick(rng, &[0, 1, 1, 2, 2, 3, 3]);
     steps.extend(chain(rng, &mut flow, groupings));
-    // `max` and `top` retract from a tree of cached results, which has inner nodes only in a crowded window.
+    // `max` and `top` retract from a tree of cached results, which has inner nodes only in a
+    // crowded window.
     let crowded = flow.retracts && rng.random_bool(0.3);
     steps.extend(crowded.then_some(Step::Each(Each::Rekey(1))));
     lead_in(rng, &mut flow, &mut steps);
@@ -235,7 +237,8 @@ fn windows(rng: &mut SmallRng, flow: &Flow) -> Windows {
     match rng.random_range(0..10) {
         _ if !flow.can_rewindow => Windows::Global,
         0 => Windows::Global,
-        // Only a session that grows retracts a pane after that pane's own window would have expired.
+        // Only a session that grows retracts a pane after that pane's own window would have
+        // expired.
         1..5 if !flow.retracts => Windows::Sessions {
             gap: rng.random_range(1..=12),
         },

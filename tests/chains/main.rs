@@ -1,7 +1,8 @@
-//! Random chains of groupings: the net result of every accepted pipeline, on every runner, must equal a
-//! recomputation from scratch, whenever its triggers fire.
+//! Random chains of groupings: the net result of every accepted pipeline, on every runner, must
+//! equal a recomputation from scratch, whenever its triggers fire.
 //!
-//! `CHAIN_SEEDS=5000 cargo test --test chains` tries more pipelines, and `CHAIN_SEEDS=71..72` only seed 71.
+//! `CHAIN_SEEDS=5000 cargo test --test chains` tries more pipelines, and `CHAIN_SEEDS=71..72` only
+//! seed 71.
 
 mod engine;
 mod generate;

@@ -1,5 +1,5 @@
-//! What a recipe should give, computed over the whole input at once. It uses nothing of Panewise, and knows
-//! no watermarks, triggers, modes or retractions.
+//! What a recipe should give, computed over the whole input at once. It uses nothing of Panewise,
+//! and knows no watermarks, triggers, modes or retractions.
 
 use std::collections::BTreeMap;
 

@@ -1,5 +1,5 @@
-//! A pipeline and its input as plain data, with the user's closures. Times are in microseconds and small,
-//! so that elements and watermarks often fall exactly on a window's edge.
+//! A pipeline and its input as plain data, with the user's closures. Times are in microseconds and
+//! small, so that elements and watermarks often fall exactly on a window's edge.
 
 use std::fmt;
 
@@ -93,7 +93,8 @@ impl Each {
     }
 }
 
-/// Turns a result into the next step's elements: at most three, or chained groups would grow without bound.
+/// Turns a result into the next step's elements: at most three, or chained groups would grow
+/// without bound.
 pub(crate) fn spread(((key, _), values): (GroupKey, Vec<i64>)) -> Vec<Pair> {
     values
         .chunks(values.len().div_ceil(3).max(1))

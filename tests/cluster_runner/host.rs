@@ -1,6 +1,8 @@
-//! A small cluster engine: one child process for each instance of a stage, with the leader in this process.
+//! A small cluster engine: one child process for each instance of a stage, with the leader in this
+//! process.
 //!
-//! It aligns a barrier by pausing the stages one after another, and stores each checkpoint as one file.
+//! It aligns a barrier by pausing the stages one after another, and stores each checkpoint as one
+//! file.
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -20,7 +20,8 @@ struct Args {
     run: RunOptions,
 }
 
-/// Sums sessions of numbers, and counts the sessions of each sum. The first grouping retracts into the second.
+/// Sums sessions of numbers, and counts the sessions of each sum. The first grouping retracts into
+/// the second.
 fn session_sizes(numbers: PCollection<i64>) -> PCollection<(i64, u64)> {
     let sessions = Window::sessions(secs(150)).trigger(AtWatermark.early(AtPeriod(mins(5))));
     numbers

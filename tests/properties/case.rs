@@ -1,6 +1,7 @@
 //! A random script, and the check of a transform's net result on it.
 //!
-//! Times are a few microseconds apart, so that ties are common and each boundary is hit from both sides.
+//! Times are a few microseconds apart, so that ties are common and each boundary is hit from both
+//! sides.
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Debug, Display};
@@ -94,8 +95,9 @@ impl Case {
         self.fill(inputs, may_be_too_late, inputs == 1);
     }
 
-    /// The same, for a step that goes by the least watermark of its inputs. Where elements may be too late the inputs
-    /// share a watermark, since what is too late otherwise depends on how far one input has got ahead of another.
+    /// The same, for a step that goes by the least watermark of its inputs. Where elements may be
+    /// too late the inputs share a watermark, since what is too late otherwise depends on how far
+    /// one input has got ahead of another.
     pub(crate) fn generate_for_merge(&mut self, inputs: usize) {
         let may_be_too_late = self.rng.random_bool(0.5);
         self.fill(inputs, may_be_too_late, may_be_too_late);
@@ -146,7 +148,8 @@ impl Case {
         (self.inputs, self.is_one_stream) = (inputs, is_one_stream);
     }
 
-    /// Turns some events of an input into retractions of earlier ones, with the same key, value and time.
+    /// Turns some events of an input into retractions of earlier ones, with the same key, value and
+    /// time.
     pub(crate) fn retract_some(&mut self, input: usize) {
         let mut standing = Vec::new();
         for event in self.events(input) {
@@ -258,7 +261,8 @@ impl Case {
         clocks.max().unwrap_or(0)
     }
 
-    /// The events that are no more than the lateness behind the watermark of all inputs, by time and then by arrival.
+    /// The events that are no more than the lateness behind the watermark of all inputs, by time
+    /// and then by arrival.
     pub(crate) fn timely_events(&mut self) -> Vec<Event> {
         let inputs = Vec::from_iter(0..self.inputs);
         let (mut timely, too_late): (Vec<Event>, Vec<Event>) = self

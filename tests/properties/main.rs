@@ -1,8 +1,9 @@
-//! Joins, side inputs, windows, patterns and state against answers that are worked out by brute force from their
-//! documentation. Each seed makes a disordered script, which is played as a stream and as a batch, on every runner, and
-//! with a crash after every step.
+//! Joins, side inputs, windows, patterns and state against answers that are worked out by brute
+//! force from their documentation. Each seed makes a disordered script, which is played as a stream
+//! and as a batch, on every runner, and with a crash after every step.
 //!
-//! `PROPERTY_SEEDS=2000 cargo test --test properties` tries more scripts, and `PROPERTY_SEEDS=71..72` only seed 71.
+//! `PROPERTY_SEEDS=2000 cargo test --test properties` tries more scripts, and
+//! `PROPERTY_SEEDS=71..72` only seed 71.
 
 mod case;
 mod changes;
@@ -18,8 +19,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use case::Case;
 
-/// Tries a property on `count` seeds. Most of its answers must have rows, and each of `traits` must be
-/// [noted](Case::note) for some seed.
+/// Tries a property on `count` seeds. Most of its answers must have rows, and each of `traits` must
+/// be [noted](Case::note) for some seed.
 fn for_seeds(count: u64, traits: &[&str], property: impl Fn(&mut Case)) {
     let asked = std::env::var("PROPERTY_SEEDS").unwrap_or(count.to_string());
     let (start, end) = asked.split_once("..").unwrap_or(("0", &asked));

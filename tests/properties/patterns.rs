@@ -175,7 +175,8 @@ impl Recipe {
     }
 }
 
-/// A subsequence: for each of its events, the position of the step that takes it and its own position.
+/// A subsequence: for each of its events, the position of the step that takes it and its own
+/// position.
 type Picks = [(usize, usize)];
 
 /// A match, or a partial one that times out. They sort in the order in which they are settled.
@@ -205,7 +206,8 @@ impl Search<'_> {
         values >> value & 1 == 1 && last.is_none_or(|last| self.events[last.1].value != value)
     }
 
-    /// Whether the next event that is taken may be the one at `event`, for `step`, if it passes. Either may be the end.
+    /// Whether the next event that is taken may be the one at `event`, for `step`, if it passes.
+    /// Either may be the end.
     fn may_follow(&self, picks: &Picks, step: usize, event: usize) -> bool {
         let (last_step, last_event) = picks[picks.len() - 1];
         let (count, last) = (

@@ -166,7 +166,8 @@ fn a_batch_leaves_when_it_is_full_or_has_waited() {
             case.check(|[events]| batches(events), expected.clone());
         }
 
-        // The sizes are fixed in any case, each value is in one batch, and none is too late for a later grouping.
+        // The sizes are fixed in any case, each value is in one batch, and none is too late for a
+        // later grouping.
         if case.is_batch || shape != Shape::Global {
             let strict = Window::inherited().too_late(TooLate::Fail).retracting();
             let summaries = groups.iter().map(|(window, key, events)| {

@@ -70,8 +70,8 @@ fn pairs(events: PCollection<Event>, is_summed: bool) -> PCollection<(u8, i64)> 
     }
 }
 
-/// Each window of each main event, with the side input's window for it. One that has expired is left out, unless the
-/// side input is in the global window.
+/// Each window of each main event, with the side input's window for it. One that has expired is
+/// left out, unless the side input is in the global window.
 fn readers(case: &mut Case, main: Shape, side: Shape) -> Vec<(Event, Interval, Interval)> {
     let mut readers = Vec::new();
     for event in case.events(0) {

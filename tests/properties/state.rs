@@ -1,4 +1,5 @@
-//! A stateful step that uses timers, a bag and a map, against the same program on plain collections.
+//! A stateful step that uses timers, a bag and a map, against the same program on plain
+//! collections.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -198,7 +199,8 @@ fn elements_timers_and_expiry_come_in_order_of_time() {
             case.generate(1);
             let (shape, actions) = (case.draw("windows", Shape::unmerging), actions(case));
             let lifetime = case.rotate("time to live", &[None, Some(1), None, Some(3), Some(5)]);
-            // After a key's last element, time runs on to the watermark or to the greatest time of the whole input.
+            // After a key's last element, time runs on to the watermark or to the greatest time of
+            // the whole input.
             let times = case.all_events().into_iter().map(|event| event.time);
             let last_time = times.fold(case.horizon(&[0], case.end()), i64::max);
             let mut expected = Vec::new();

@@ -1,4 +1,5 @@
-//! Calendar windows, sessions with a gap for each element, and windows by the clock. Also the oracle for all groupings.
+//! Calendar windows, sessions with a gap for each element, and windows by the clock. Also the
+//! oracle for all groupings.
 
 use chrono::{DateTime, Datelike, NaiveDate};
 use chrono_tz::Tz;
@@ -58,7 +59,8 @@ impl Shape {
         starts.map(|start| interval(start, start + size)).collect()
     }
 
-    /// The events of each window and key, in the order in which they are given. None counts as too late.
+    /// The events of each window and key, in the order in which they are given. None counts as too
+    /// late.
     pub(crate) fn partition(self, events: &[Event]) -> Vec<Content> {
         let places = events.iter().flat_map(|event| {
             self.windows_at(event.time)
@@ -92,7 +94,8 @@ fn interval(start: i64, end: i64) -> Interval {
     Interval::new(instant(start), instant(end))
 }
 
-/// The events of each window and key, in order of arrival. A window that has expired takes no event and merges with none.
+/// The events of each window and key, in order of arrival. A window that has expired takes no event
+/// and merges with none.
 fn groups(
     case: &mut Case,
     inputs: &[usize],
@@ -188,7 +191,8 @@ const CHANGES: [(&str, &str); 10] = [
 
 const HOUR: i64 = 3_600_000_000;
 
-/// The instants at which a wall clock first shows a new period, found by looking at it every quarter of an hour.
+/// The instants at which a wall clock first shows a new period, found by looking at it every
+/// quarter of an hour.
 fn period_starts(
     zone: Tz,
     times: std::ops::Range<i64>,
@@ -241,7 +245,8 @@ fn calendar_windows_follow_the_wall_clock() {
                 period,
             );
 
-            // The script's times are moved to the edges of the windows around the change, and to the hours near those.
+            // The script's times are moved to the edges of the windows around the change, and to
+            // the hours near those.
             let (edges, lateness) = (
                 &starts[starts.len() / 2 - 2..][..4],
                 case.lateness * HOUR / 2,

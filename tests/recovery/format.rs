@@ -1,4 +1,5 @@
-//! Checkpoints that earlier releases wrote. Each version of the format has one, which is never rewritten.
+//! Checkpoints that earlier releases wrote. Each version of the format has one, which is never
+//! rewritten.
 //!
 //! When the version rises, `NEW_FIXTURE=1 cargo test --test recovery format` writes the next.
 

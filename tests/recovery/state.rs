@@ -144,7 +144,8 @@ fn a_record_for_a_window_that_fired_before_the_restart_is_late_as_in_an_unbroken
     }
 }
 
-/// Seven splits, each of the numbers below 300 with one remainder. A run gives those below its limit.
+/// Seven splits, each of the numbers below 300 with one remainder. A run gives those below its
+/// limit.
 struct Sevenths(u64);
 struct Counting(u64, u64);
 

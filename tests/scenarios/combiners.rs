@@ -100,7 +100,8 @@ fn nan_is_not_lost_among_the_extremes() {
     assert_eq!(extremes, ["(Some(NaN), Some(NaN), [NaN, 2.0])"]);
 }
 
-/// Holds a combiner that allows for ties to the laws all the same, on values where ties cannot show.
+/// Holds a combiner that allows for ties to the laws all the same, on values where ties cannot
+/// show.
 struct Strictly<C>(C);
 
 impl<V, C: CombineFn<V>> CombineFn<V> for Strictly<C> {

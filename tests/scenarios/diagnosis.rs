@@ -8,7 +8,8 @@ use panewise::source::{Chunk, Read, Reader, Source, SourceInfo, SplitRequest, Wa
 
 use crate::support::{RUNNERS, message};
 
-/// Partitions that each give a number for every second of a range, a thousand a second, and then fall silent.
+/// Partitions that each give a number for every second of a range, a thousand a second, and then
+/// fall silent.
 pub(crate) struct Partitions(pub(crate) Vec<Range<i64>>);
 struct Giving(Range<i64>, Timestamp);
 
@@ -58,8 +59,8 @@ fn seconds(pipeline: &Pipeline) -> PCollection<i64> {
     pipeline.read(Partitions(vec![ENDLESS]))
 }
 
-/// The findings of a job on each runner, once one has this symptom and says this. It must then be the job's only
-/// problem, apart from the bottleneck that a hot key makes.
+/// The findings of a job on each runner, once one has this symptom and says this. It must then be
+/// the job's only problem, apart from the bottleneck that a hot key makes.
 fn diagnose(
     symptom: Symptom,
     step: &str,

@@ -295,7 +295,8 @@ fn an_unbounded_pattern_is_read_one_file_after_another() {
     }
 }
 
-/// Large enough to be cut into pieces and blocks. Every row holds a line break, and one in a thousand is bad.
+/// Large enough to be cut into pieces and blocks. Every row holds a line break, and one in a
+/// thousand is bad.
 fn large_csv(rows: u64) -> String {
     let row = |id: u64| {
         format!(

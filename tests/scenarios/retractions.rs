@@ -77,7 +77,8 @@ fn an_update_shows_no_dip_although_it_is_forked_expanded_and_reshuffled() {
             .reshuffle()
             .sum_globally()
     });
-    // Evaluation may wait for the rest of a batch, so totals can be skipped, but none is a part of one.
+    // Evaluation may wait for the rest of a batch, so totals can be skipped, but none is a part of
+    // one.
     let is_whole = |totals: &Vec<i64>| {
         totals.is_sorted_by(|a, b| a < b) && totals.iter().all(|total| total % 5 == 0)
     };

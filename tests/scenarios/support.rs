@@ -56,8 +56,8 @@ pub(crate) fn failure_on(options: &RunOptions, build: impl Fn(&Pipeline)) -> Str
     message(&pipeline.run(options).unwrap_err())
 }
 
-/// An error's text with its source lines blanked, so that editing a test leaves snapshots alone. A place
-/// outside the tests stays, and shows up as a difference.
+/// An error's text with its source lines blanked, so that editing a test leaves snapshots alone. A
+/// place outside the tests stays, and shows up as a difference.
 pub(crate) fn message(error: &impl ToString) -> String {
     let text = error.to_string().replace('\\', "/");
     let mut parts = text.split("(tests/scenarios/");

@@ -1,4 +1,5 @@
-//! What silent splits, blocked sinks and wrong clocks do to the watermark. Each test waits for an outcome.
+//! What silent splits, blocked sinks and wrong clocks do to the watermark. Each test waits for an
+//! outcome.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, mpsc};
@@ -156,7 +157,8 @@ fn a_blocked_sink_makes_no_split_idle_and_no_record_late() {
     for options in setups() {
         let (pipeline, topic, (open, gate)) =
             (Pipeline::new(), Topic::default(), mpsc::channel::<()>());
-        // The first partition is far ahead, so it is paused, and would make the others late if they were left out.
+        // The first partition is far ahead, so it is paused, and would make the others late if they
+        // were left out.
         topic.write(0, 5000..6000);
         (1..3).for_each(|partition| topic.write(partition, 0..6000));
         let (gate, (blocked, is_blocked)) = (Mutex::new(gate), mpsc::channel());
@@ -338,7 +340,8 @@ fn a_jump_that_the_next_element_confirms_moves_the_watermark_before_that_element
     }
 }
 
-/// Feeds the first partition alone, until the watermark has gone on without the others. Returns the next second.
+/// Feeds the first partition alone, until the watermark has gone on without the others. Returns the
+/// next second.
 fn leave_partitions_behind(topic: &Topic, job: &Job) -> i64 {
     (0..3).for_each(|partition| topic.write(partition, [1]));
     let next = std::cell::Cell::new(100);

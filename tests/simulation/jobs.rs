@@ -17,7 +17,8 @@ enum Shape {
     Sliding,
     /// Composite triggers in discarding mode, and pane times that hold the watermark.
     Counting,
-    /// A pane that is owed even without elements, from a bounded input that is spread over the workers.
+    /// A pane that is owed even without elements, from a bounded input that is spread over the
+    /// workers.
     Batch,
     /// Retractions into combiners with and without an inverse, which empty windows.
     Chain,

@@ -1,6 +1,7 @@
 //! Puts random jobs through simulated faults, and compares what they publish with an unbroken run.
 //!
-//! `SIMULATION_SEEDS=0..100000 cargo test --profile checked --test simulation` runs more seeds than the default.
+//! `SIMULATION_SEEDS=0..100000 cargo test --profile checked --test simulation` runs more seeds than
+//! the default.
 
 mod jobs;
 mod outages;

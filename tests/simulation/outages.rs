@@ -1,6 +1,7 @@
 //! Streams whose splits fall silent together, return with uneven backlogs, and have mistyped times.
 //!
-//! Each split is in order but for its outliers, and the watermark has no lag. So no element may be late.
+//! Each split is in order but for its outliers, and the watermark has no lag. So no element may be
+//! late.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;

@@ -122,7 +122,8 @@ fn no_crate_has_an_import_cycle_between_its_top_level_modules() {
     assert!(imports("sdk/core")["transforms"].contains("operators"));
     for name in CRATES {
         let mut imports = imports(name);
-        // What is left after removing the modules that import nothing that is left is part of a cycle, or imports one.
+        // What is left after removing the modules that import nothing that is left is part of a
+        // cycle, or imports one.
         while let Some(leaf) = imports
             .iter()
             .find(|(_, imported)| imported.iter().all(|other| !imports.contains_key(other)))
@@ -142,7 +143,8 @@ fn outside_its_crate_and_the_prelude_no_code_names_flink() {
     for name in CRATES.into_iter().filter(|&name| name != "runners/flink") {
         for file in rust_files(&source_folder(name)) {
             let text = fs::read_to_string(&file).unwrap();
-            // A comment may compare a term with Flink's, and the root crate has Flink's feature and its manual page.
+            // A comment may compare a term with Flink's, and the root crate has Flink's feature and
+            // its manual page.
             let mut code = text
                 .lines()
                 .filter(|line| !line.trim_start().starts_with("//"));

@@ -1,7 +1,7 @@
 //! Keeps a snapshot of each library's public items, so that a change to them shows in review.
 //!
-//! The lint `unreachable_pub` ensures that an item is `pub` only if other crates can reach it. The root crate's
-//! snapshot has the re-exports, which say what programs can name.
+//! The lint `unreachable_pub` ensures that an item is `pub` only if other crates can reach it. The
+//! root crate's snapshot has the re-exports, which say what programs can name.
 
 use std::fs;
 

@@ -50,7 +50,8 @@ pub(super) fn run(cases: &[Case], texts: &[Value], options: &RunOptions) -> Resu
     Ok(outcomes)
 }
 
-/// Runs this process as a worker of the cluster. The worker rebuilds its job from the cases in `payload`.
+/// Runs this process as a worker of the cluster. The worker rebuilds its job from the cases in
+/// `payload`.
 pub(super) fn run_worker(payload: &[u8], options: &RunOptions) -> Result<()> {
     let cases: Vec<Case> = serde_json::from_slice(payload).map_err(Error::failed)?;
     run_together(&cases, options)?;

@@ -1,4 +1,5 @@
-//! Jobs that must not succeed with less than all their output, and advice that a job file can follow.
+//! Jobs that must not succeed with less than all their output, and advice that a job file can
+//! follow.
 
 use std::fs;
 

@@ -15,7 +15,8 @@ struct Flight {
     dep_delay: f64,
 }
 
-/// Its columns are `scheduled`, `origin` and `dep_delay`. The delays have decimals, and one airport an accent.
+/// Its columns are `scheduled`, `origin` and `dep_delay`. The delays have decimals, and one airport
+/// an accent.
 fn sample() -> Vec<(DateTime<Utc>, String, String)> {
     let mut text = String::new();
     flate2::read::GzDecoder::new(&include_bytes!("../../../examples/data/flights-week.csv.gz")[..])

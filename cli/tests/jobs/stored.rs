@@ -1,4 +1,5 @@
-//! Checkpoints of a job file that earlier releases wrote. Each version of the format has one, which is never rewritten.
+//! Checkpoints of a job file that earlier releases wrote. Each version of the format has one, which
+//! is never rewritten.
 //!
 //! Each was left by `panewise run job.yaml --var RATE=2 --checkpoint-dir state --checkpoint-interval 100ms`, which failed at the
 //! last row of its input.

@@ -1,7 +1,7 @@
 //! Cuts a stream of bytes into blocks of whole records, without decoding them.
 //!
-//! One `Blocks` reads one *piece*, which is a whole file or a range of one. A `Place` is a position
-//! between two records: a byte offset, a line count and a CRC of the text before it.
+//! One `Blocks` reads one *piece*, which is a whole file or a range of one. A `FilePosition` is a
+//! position between two records: a byte offset, a line count and a CRC of the text before it.
 #![allow(unreachable_pub)]
 
 use std::io::{self, Read};
@@ -10,7 +10,7 @@ use std::ops::Range;
 use memchr::{memchr, memchr_iter, memrchr, memrchr2};
 use panewise_sdk::{Error, ErrorKind, Result};
 
-use super::progress::{Place, changed};
+use super::progress::{FilePosition, changed};
 
 /// How many bytes are read at a time. A block and its records should fit in a core's cache.
 const BLOCK_BYTES: usize = 128 << 10;
@@ -19,9 +19,9 @@ const BLOCK_BYTES: usize = 128 << 10;
 pub struct Block {
     pub(crate) bytes: Vec<u8>,
     /// The block's start within its piece.
-    pub(crate) start: Place,
+    pub(crate) start: FilePosition,
     /// The block's end within its piece.
-    pub(crate) end: Place,
+    pub(crate) end: FilePosition,
 }
 
 impl Block {
@@ -61,12 +61,12 @@ pub struct Blocks {
     pub(crate) separator: Option<u8>,
     /// The position after all that has been returned or skipped. Its CRC is maintained only if
     /// `is_durable` is set.
-    pub(crate) place: Place,
+    pub(crate) place: FilePosition,
     /// Whether positions are stored in checkpoints.
     is_durable: bool,
     /// The position at which the next block must end, after a restore. The checkpoint says how many
     /// records of that block were emitted, so the block must be cut exactly as it was before.
-    pub(super) forced_end: Option<Place>,
+    pub(super) forced_end: Option<FilePosition>,
     /// Whether the input may grow, so that the bytes after the last whole record are not returned.
     /// They are read again when the file has grown.
     pub(super) is_growing: bool,
@@ -138,7 +138,7 @@ impl Blocks {
             ended: false,
             scan: Scan::default(),
             separator: None,
-            place: Place::default(),
+            place: FilePosition::default(),
             is_durable,
             forced_end: None,
             is_growing: false,
@@ -215,7 +215,11 @@ impl Blocks {
 
     /// Reads up to a position that a checkpoint has stored, and passes the bytes to `take`. Fails
     /// unless the input is unchanged up to that position.
-    pub(super) fn read_until(&mut self, place: Place, mut take: impl FnMut(Vec<u8>)) -> Result<()> {
+    pub(super) fn read_until(
+        &mut self,
+        place: FilePosition,
+        mut take: impl FnMut(Vec<u8>),
+    ) -> Result<()> {
         while self.place.offset < place.offset && (!self.buffer.is_empty() || self.read_more()?) {
             let left = usize::try_from(place.offset - self.place.offset).unwrap_or(usize::MAX);
             take(self.take(left.min(self.buffer.len())).bytes);

@@ -19,7 +19,7 @@ use panewise_sdk::checkpoint::Disk;
 use panewise_sdk::{Error, Result};
 
 use crate::bucket::{PART_BYTES, connect, run, upload};
-use crate::files::stored::{Remote, Stamp, Stored};
+use crate::files::stored::{FileVersion, Remote, Stored};
 use crate::service::lock;
 
 /// The size of a reader's first request. Each further sequential request is twice as large.
@@ -247,7 +247,10 @@ impl Remote for Bucket {
     fn find(self: Arc<Self>, file: &Path) -> io::Result<Stored> {
         let key = self.key(file)?;
         let object = run(async || self.store.head(&key).await)?;
-        let stamp = Some(Stamp::new(object.size, Some(object.last_modified.into())));
+        let stamp = Some(FileVersion::new(
+            object.size,
+            Some(object.last_modified.into()),
+        ));
         let open = move || ObjectReader {
             bucket: Arc::clone(&self),
             object: object.clone(),

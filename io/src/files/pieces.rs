@@ -22,7 +22,7 @@ use super::format::Decode;
 use super::handle::Handle;
 use super::is_standard;
 use super::progress::{Progress, changed};
-use super::stored::{self, Seekable, Stamp, Stored, expand};
+use super::stored::{self, FileVersion, Seekable, Stored, expand};
 
 /// Below this many bytes, a second worker costs more than it saves.
 pub(super) const MIN_PIECE_BYTES: u64 = 256 << 10;
@@ -146,7 +146,7 @@ impl Piece {
     /// `is_complete` is set, a last line without a line break is left unread.
     pub(super) fn up_to(&self, size: u64, is_complete: bool) -> Self {
         let progress = Some(Progress {
-            stamp: Some(Stamp::new(size, None)),
+            stamp: Some(FileVersion::new(size, None)),
             ..self.progress.clone().unwrap_or_default()
         });
         Self {

@@ -9,11 +9,11 @@
 use panewise_sdk::Error;
 use serde::{Deserialize, Serialize};
 
-use super::stored::Stamp;
+use super::stored::FileVersion;
 
 /// A position between two records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Place {
+pub(crate) struct FilePosition {
     pub(crate) offset: u64,
     /// The number of line breaks before the position.
     pub(crate) lines: u64,
@@ -27,14 +27,14 @@ pub(crate) struct Place {
 pub(super) struct Progress {
     /// The start of the block whose records are being emitted. Between blocks, `start` equals
     /// `end`.
-    pub(super) start: Place,
+    pub(super) start: FilePosition,
     /// The end of that block.
-    pub(super) end: Place,
+    pub(super) end: FilePosition,
     /// How many of the block's records have been emitted. The block's rejects (records that could
     /// not be decoded) are reported before any of its records, so they need no count.
     pub(super) given: usize,
     /// The file's size and modification time, or `None` for a pipe.
-    pub(super) stamp: Option<Stamp>,
+    pub(super) stamp: Option<FileVersion>,
 }
 
 /// Returns the validation error for an input that differs from what a checkpoint has read.

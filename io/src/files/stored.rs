@@ -32,13 +32,13 @@ impl<F: Read + Seek + Send> Seekable for F {}
 /// A file's size and modification time. If a file has the stamp that a checkpoint stored, a resumed
 /// job assumes that the file is unchanged, and does not read it again to check.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Stamp {
+pub(crate) struct FileVersion {
     pub(crate) bytes: u64,
     /// Seconds and nanoseconds since the Unix epoch. Checkpoints store this tuple.
     modified: Option<(u64, u32)>,
 }
 
-impl Stamp {
+impl FileVersion {
     pub(crate) fn new(bytes: u64, modified: Option<SystemTime>) -> Self {
         let modified = modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
         Self {
@@ -51,7 +51,7 @@ impl Stamp {
 /// A file that exists.
 pub(crate) struct Stored {
     /// The file's stamp, or `None` for a pipe.
-    pub(crate) stamp: Option<Stamp>,
+    pub(crate) stamp: Option<FileVersion>,
     /// Opens the file.
     pub(crate) open: Box<dyn Fn() -> io::Result<Box<dyn Seekable>> + Send + Sync>,
 }
@@ -96,7 +96,7 @@ impl Stored {
         if !is_standard(path) {
             let file = path.metadata()?;
             if file.is_file() {
-                stamp = Some(Stamp::new(file.len(), file.modified().ok()));
+                stamp = Some(FileVersion::new(file.len(), file.modified().ok()));
             }
         }
         let path = path.to_owned();

@@ -17,7 +17,7 @@ use super::blocks::{Block, Blocks, count_lines};
 use super::format::{Decode, Decoded, Decoder};
 use super::origin::{Lines, Origin};
 use super::pieces::Piece;
-use super::progress::Place;
+use super::progress::FilePosition;
 use super::{Files, NoteOrigin};
 use crate::feed;
 
@@ -26,9 +26,9 @@ pub(super) struct Parsed<T> {
     pub(super) records: Vec<T>,
     pub(super) rejects: Vec<Reject>,
     /// The block's start within its piece.
-    pub(super) start: Place,
+    pub(super) start: FilePosition,
     /// The block's end within its piece.
-    pub(super) end: Place,
+    pub(super) end: FilePosition,
 }
 
 /// Decodes the blocks of one piece, and adds the file name and line to each error.

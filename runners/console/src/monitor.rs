@@ -41,7 +41,7 @@ impl Monitor {
     /// Creates a monitor, and registers its tracer with the plan.
     pub(crate) fn new(plan: &Arc<Plan>) -> Self {
         let tracer = Arc::new(Tracer::default());
-        plan.metrics().lock().tap = Some(tracer.clone());
+        plan.metrics().lock().grouping_listener = Some(tracer.clone());
         Self {
             plan: Arc::clone(plan),
             stats: Mutex::default(),

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use panewise_diagram::{Cause, Entry, Line, Sheet, TimeStyle};
 use panewise_runner::checkpoint::json::Json;
-use panewise_runner::metrics::probe::GroupingTap;
+use panewise_runner::metrics::probe::GroupingListener;
 use panewise_runner::sync::lock;
 use panewise_sdk::batch::{AnyBatch, ControlMessage};
 use panewise_sdk::checkpoint::Encoded;
@@ -211,7 +211,7 @@ impl Tracer {
     }
 }
 
-impl GroupingTap for Tracer {
+impl GroupingListener for Tracer {
     fn see_elements(&self, step: usize, sender: usize, find: FindKey, batch: &AnyBatch) {
         if !self.is_tracing(step) {
             return;

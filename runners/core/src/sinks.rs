@@ -100,7 +100,7 @@ impl Sinks<'_> {
             return Ok(());
         }
         let mut attempt =
-            rejects::attempt_for(&self.plan.graph, index, self.plan.tuning, self.attempt);
+            rejects::attempt_for_step(&self.plan.graph, index, self.plan.tuning, self.attempt);
         if let Some(write_rejects) = attempt.rejects.take() {
             let counters = self.plan.metrics.lock().commit_counters(index);
             attempt.rejects = Some(Arc::new(move |rejects| {

@@ -39,8 +39,8 @@ pub(crate) fn run_job(flink: &Flink, context: &JobContext) -> Result<Ending> {
     notify(&format!("submitted the job {job_id} to {}", rest.address()));
     if options.checkpoints.checkpoint_dir.is_some() {
         // Each promise is a sentence that states one sink's delivery guarantee.
-        for promise in plan.promises() {
-            notify(&promise.to_string());
+        for sink_guarantee in plan.promises() {
+            notify(&sink_guarantee.to_string());
         }
     }
     if flink.detach {

@@ -19,8 +19,8 @@ use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
+use crate::script_run::{NetResult, RUNNERS, as_flags, run_options};
 use crate::text::{as_expression, diff};
-use crate::trial::{NetResult, RUNNERS, as_flags, run_options};
 
 /// The number of random scripts that are tried.
 const SEED_COUNT: u64 = 100;

@@ -24,10 +24,10 @@
 mod connectors;
 mod late_data;
 mod panes_of;
+mod script_run;
 mod simulation;
 mod text;
 mod transcript;
-mod trial;
 
 // Linking this crate registers the local runners.
 use panewise_local as _;
@@ -35,6 +35,8 @@ use panewise_local as _;
 pub use connectors::{check_sink, check_source};
 pub use late_data::{Counterexample, assert_survives_late_data, find_late_data_failure};
 pub use panes_of::PanesOf;
+// A `Sheet` is the data of a pane diagram. It has a `Cause` for each step of the script, and a
+// `Line` for each `Entry`, which is a pane or a too-late element.
 pub use panewise_diagram::{Cause, Entry, Line, Sheet, TimeStyle, picture};
 pub use panewise_sdk::combine::check_laws;
 pub use panewise_sdk::source::{Input, Inputs, Script, ScriptStep, TestStream, at};

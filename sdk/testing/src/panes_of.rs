@@ -17,10 +17,10 @@ use panewise_sdk::source::{Inputs, Script, ScriptStep, TestStream};
 use panewise_sdk::{Element, Error, ErrorKind, PCollection, Pipeline, Result};
 use serde_json::Value;
 
+use crate::script_run::{BuildTest, NetResult, ScriptRun, as_flags, run_options};
 use crate::simulation::stepwise;
 use crate::text::{diff, key_and_value, unquoted};
 use crate::transcript::Transcript;
-use crate::trial::{BuildTest, NetResult, Trial, as_flags, run_options};
 
 /// The methods that run a script through a transform.
 pub trait PanesOf {
@@ -158,9 +158,9 @@ enum LineOrder {
 }
 
 /// Returns the panes and the too-late elements of a run as a sheet.
-fn to_sheet<U: Debug>(trial: &Trial<U>, causes: &[Cause], order: LineOrder) -> Sheet {
+fn to_sheet<U: Debug>(script_run: &ScriptRun<U>, causes: &[Cause], order: LineOrder) -> Sheet {
     let mut pane_lines = Vec::new();
-    for record in &trial.records {
+    for record in &script_run.records {
         let (key, value) = key_and_value(&format!("{:?}", record.pane.value));
         let entry = Entry::Pane(record.pane.as_ref().map(|_| value));
         pane_lines.push(Line {
@@ -170,7 +170,7 @@ fn to_sheet<U: Debug>(trial: &Trial<U>, causes: &[Cause], order: LineOrder) -> S
         });
     }
     let is_keyed = pane_lines.iter().all(|line| !line.key.is_empty());
-    let too_late_lines = trial
+    let too_late_lines = script_run
         .dropped
         .iter()
         .map(|dropped| too_late_line(dropped, is_keyed));
@@ -228,7 +228,7 @@ fn compare_with_crashes<U: Element + Debug>(
     build: BuildTest<'_, U>,
     causes: &[Cause],
 ) -> Result<()> {
-    let mut unbroken = Trial::run(build, &reference_options())?;
+    let mut unbroken = ScriptRun::run(build, &reference_options())?;
     // `stepwise::run` crashes and restores the job after every step.
     let crashed = stepwise::run(build)?;
     let unbroken_net = NetResult::run(build, &reference_options());
@@ -236,7 +236,7 @@ fn compare_with_crashes<U: Element + Debug>(
     if unbroken.has_deterministic_panes() {
         // The run with crashes does not list its too-late elements.
         unbroken.dropped.clear();
-        let table = |trial| to_sheet(trial, causes, LineOrder::Canonical).to_string();
+        let table = |script_run| to_sheet(script_run, causes, LineOrder::Canonical).to_string();
         return check_unchanged_by_crashes("panes", &table(&unbroken), &table(&crashed));
     }
     let unbroken_net = unbroken_net.map_err(|error| {
@@ -267,7 +267,7 @@ fn compare_runners<U: Element + Debug>(
     build: BuildTest<'_, U>,
     causes: &[Cause],
 ) -> Result<Transcript<U>> {
-    let reference = Trial::run(build, &reference_options())?;
+    let reference = ScriptRun::run(build, &reference_options())?;
     let is_deterministic = reference.has_deterministic_panes();
     let expected_table = to_sheet(&reference, causes, LineOrder::Canonical).to_string();
     let net = NetResult::run(build, &reference_options());
@@ -276,15 +276,15 @@ fn compare_runners<U: Element + Debug>(
         let add_flags =
             |error: Error| error.context(format_args!("under {} only", as_flags(&options)));
         if is_deterministic {
-            let trial = Trial::run(build, &options).map_err(add_flags)?;
-            let table = to_sheet(&trial, causes, LineOrder::Canonical).to_string();
+            let script_run = ScriptRun::run(build, &options).map_err(add_flags)?;
+            let table = to_sheet(&script_run, causes, LineOrder::Canonical).to_string();
             check_runner_agrees("panes", &options, &expected_table, &table)?;
         } else if let Ok(expected) = &net {
             let actual = NetResult::run(build, &options).map_err(add_flags)?;
             check_runner_agrees("net results", &options, &expected.text(), &actual.text())?;
         } else {
             // There is nothing to compare, so the run must only succeed.
-            Trial::run(build, &options).map_err(add_flags)?;
+            ScriptRun::run(build, &options).map_err(add_flags)?;
         }
     }
 
@@ -309,7 +309,7 @@ fn compare_runners<U: Element + Debug>(
 }
 
 /// Returns the options of the runs that are compared with the reference run.
-fn other_runner_options<U>(reference: &Trial<U>) -> [RunOptions; 4] {
+fn other_runner_options<U>(reference: &ScriptRun<U>) -> [RunOptions; 4] {
     // Large batches change how inputs interleave. That matters to a step with two inputs. After a
     // flatten, it could also let a too-late element arrive before the watermark.
     let has_flatten = reference.count_steps(&["flatten"]) > 0;

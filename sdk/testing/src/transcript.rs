@@ -14,7 +14,7 @@ use panewise_sdk::sink::Recorded;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::window::Interval;
 
-use crate::trial::NetResult;
+use crate::script_run::NetResult;
 
 /// The panes that a transform emitted. A transcript prints as a table with one pane on each line,
 /// which suits `insta::assert_snapshot!`.

@@ -1,5 +1,5 @@
-//! Fuzz targets for the decoders that Panewise has written. No input may make one panic, hang or allocate
-//! without bound.
+//! Fuzz targets for the decoders that Panewise has written. No input may make one panic, hang or
+//! allocate without bound.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -74,7 +74,8 @@ static GRAPH: LazyLock<Graph> = LazyLock::new(|| {
     pipeline.graph().unwrap()
 });
 
-/// Returns the contents of the files in one folder of the stored checkpoint, without their trailers.
+/// Returns the contents of the files in one folder of the stored checkpoint, without their
+/// trailers.
 fn stored_files(folder: &str) -> Vec<Vec<u8>> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("../recovery/fixtures/v1/state")
@@ -155,7 +156,8 @@ fn batch_codec() -> BatchCodec {
     codecs.next().unwrap()
 }
 
-/// Decodes the input as a frame of each direction, and as each kind of content that a record can have.
+/// Decodes the input as a frame of each direction, and as each kind of content that a record can
+/// have.
 fn decode_frames(input: &[u8]) -> bool {
     let encoded = Encoded(input.into());
     let accepted = [

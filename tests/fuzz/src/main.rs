@@ -1,4 +1,5 @@
-//! Runs the target that `FUZZ_TARGET` names under libFuzzer. The script `tests/fuzz/run` builds and starts it.
+//! Runs the target that `FUZZ_TARGET` names under libFuzzer. The script `tests/fuzz/run` builds and
+//! starts it.
 
 #![cfg_attr(fuzzing, no_main)]
 
@@ -16,7 +17,8 @@ mod fuzzer {
     /// Fails large allocations. libFuzzer's own limit needs a sanitizer, which stable Rust lacks.
     struct LimitedAllocator;
 
-    // SAFETY: The allocator passes each call on to the system's, or reports a failure with a null pointer.
+    // SAFETY: The allocator passes each call on to the system's, or reports a failure with a null
+    // pointer.
     unsafe impl GlobalAlloc for LimitedAllocator {
         unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
             if layout.size() > MAX_ALLOCATION {

@@ -1,4 +1,5 @@
-//! The servers that `servers` starts, as their own clients reach them. Whatever needs one that is missing fails.
+//! The servers that `servers` starts, as their own clients reach them. Whatever needs one that is
+//! missing fails.
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};

@@ -1,4 +1,5 @@
-//! Sets the connectors against their bare clients, in runs that take turns. It needs the servers `kafka` and `postgres`.
+//! Sets the connectors against their bare clients, in runs that take turns. It needs the servers
+//! `kafka` and `postgres`.
 
 use std::pin::pin;
 use std::time::{Instant, SystemTime};

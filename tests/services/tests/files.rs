@@ -1,4 +1,5 @@
-//! Parquet against DuckDB, whose Python package must be installed, and each format in a real S3 server.
+//! Parquet against DuckDB, whose Python package must be installed, and each format in a real S3
+//! server.
 
 use std::collections::BTreeMap;
 use std::path::Path;

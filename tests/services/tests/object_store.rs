@@ -1,4 +1,5 @@
-//! Checkpoints in a real S3 server: `tests/services/servers run cargo test -p panewise-service-tests`.
+//! Checkpoints in a real S3 server: `tests/services/servers run cargo test -p
+//! panewise-service-tests`.
 
 #[allow(dead_code)]
 #[path = "../../recovery/support.rs"]

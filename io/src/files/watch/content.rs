@@ -3,7 +3,7 @@
 //!
 //! An *archive* is a compressed file, and its *text* is its decompressed content. The *sample* of a
 //! text is a checksum of its first and last few kilobytes. A *poll* is one of the source's periodic
-//! scans of the files, and a `Found` is a file as the current poll has found it.
+//! scans of the files, and a `FoundFile` is a file as the current poll has found it.
 
 use std::collections::HashMap;
 use std::io::{self, Read};
@@ -11,7 +11,7 @@ use std::io::{self, Read};
 use panewise_sdk::time::Timestamp;
 
 use super::SETTLE_TIME;
-use super::seen::{Found, Identity, SAMPLE_BYTES, checksum};
+use super::seen::{FoundFile, Identity, SAMPLE_BYTES, checksum};
 use crate::files::compression::Compression;
 
 /// The length and the sample of a text, which identify it as the start of a file.
@@ -24,7 +24,7 @@ pub(super) struct Prefix {
 /// Reads the text of files, and caches what it learns so that no poll decompresses an archive
 /// again.
 #[derive(Default)]
-pub(super) struct Contents {
+pub(super) struct ContentCache {
     archives: HashMap<Identity, Archive>,
     /// The processing time of the current poll.
     now: Option<Timestamp>,
@@ -43,7 +43,7 @@ struct Archive {
     last_used: Option<Timestamp>,
 }
 
-impl Contents {
+impl ContentCache {
     /// Starts a poll, and forgets the archives that the previous poll did not ask about.
     pub(super) fn start_poll(&mut self, now: Timestamp) {
         self.archives
@@ -53,7 +53,7 @@ impl Contents {
 
     /// Returns the cached facts about an archive. The archive is decompressed again if its size has
     /// changed.
-    fn archive(&mut self, file: &Found) -> io::Result<&mut Archive> {
+    fn archive(&mut self, file: &FoundFile) -> io::Result<&mut Archive> {
         let cached = self.archives.remove(&file.identity);
         let mut archive = match cached {
             Some(archive) if archive.compressed_size == file.size => archive,
@@ -71,7 +71,7 @@ impl Contents {
 
     /// Returns whether a file is an archive that is still being written. An incomplete archive that
     /// has not grown for `SETTLE_TIME` is damaged instead, which its reader reports.
-    pub(super) fn is_unfinished_archive(&mut self, file: &Found) -> io::Result<bool> {
+    pub(super) fn is_unfinished_archive(&mut self, file: &FoundFile) -> io::Result<bool> {
         if !file.is_compressed() {
             return Ok(false);
         }
@@ -82,7 +82,7 @@ impl Contents {
     }
 
     /// Returns the length of a file's text, or `None` for a damaged archive.
-    pub(super) fn text_size(&mut self, file: &Found) -> io::Result<Option<u64>> {
+    pub(super) fn text_size(&mut self, file: &FoundFile) -> io::Result<Option<u64>> {
         if file.is_compressed() {
             Ok(self.archive(file)?.text_size)
         } else {
@@ -91,24 +91,28 @@ impl Contents {
     }
 
     /// Returns the prefix that covers all of a file's text.
-    pub(super) fn whole_text(&mut self, file: &Found) -> io::Result<Prefix> {
+    pub(super) fn whole_text(&mut self, file: &FoundFile) -> io::Result<Prefix> {
         let size = self.text_size(file)?.unwrap_or(u64::MAX);
         let sample = self.sample(file, size)?;
         Ok(Prefix { size, sample })
     }
 
-    pub(super) fn starts_with(&mut self, file: &Found, prefix: Prefix) -> io::Result<bool> {
+    pub(super) fn starts_with(&mut self, file: &FoundFile, prefix: Prefix) -> io::Result<bool> {
         Ok(prefix.sample.is_some() && self.sample(file, prefix.size)? == prefix.sample)
     }
 
     /// Returns whether `file` starts with all of the text of `copy`.
-    pub(super) fn starts_with_file(&mut self, file: &Found, copy: &Found) -> io::Result<bool> {
+    pub(super) fn starts_with_file(
+        &mut self,
+        file: &FoundFile,
+        copy: &FoundFile,
+    ) -> io::Result<bool> {
         let prefix = self.whole_text(copy)?;
         self.starts_with(file, prefix)
     }
 
     /// Returns the sample of the first `size` bytes of a file's text, if the text is that long.
-    fn sample(&mut self, file: &Found, size: u64) -> io::Result<Option<u32>> {
+    fn sample(&mut self, file: &FoundFile, size: u64) -> io::Result<Option<u32>> {
         if !file.is_compressed() {
             return file.sample(size);
         }
@@ -131,12 +135,12 @@ impl Contents {
     }
 }
 
-fn open_text(file: &Found) -> io::Result<Box<dyn Read + Send>> {
+fn open_text(file: &FoundFile) -> io::Result<Box<dyn Read + Send>> {
     Compression::of(&file.path).reader(file.open()?)
 }
 
 /// Returns the first few kilobytes of a file's text.
-pub(super) fn head(file: &Found) -> io::Result<Vec<u8>> {
+pub(super) fn head(file: &FoundFile) -> io::Result<Vec<u8>> {
     let mut head = Vec::new();
     // An archive that is still being written ends with an error, after the text that it has so far.
     _ = open_text(file)?.take(SAMPLE_BYTES).read_to_end(&mut head);
@@ -145,7 +149,7 @@ pub(super) fn head(file: &Found) -> io::Result<Vec<u8>> {
 
 /// Returns whether a file starts with the same lines over and over, as a log of identical heartbeat
 /// messages does.
-pub(super) fn repeats_itself(file: &Found) -> io::Result<bool> {
+pub(super) fn repeats_itself(file: &FoundFile) -> io::Result<bool> {
     let head = head(file)?;
     let mut line_ends = memchr::memchr_iter(b'\n', &head[..head.len() / 2]);
     Ok(line_ends.any(|end| head.starts_with(&head[end + 1..])))

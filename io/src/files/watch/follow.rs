@@ -4,8 +4,8 @@
 //! A *log* is a path that matches the source's path or glob, such as `app.log`. Its *live* file is
 //! the file at that path now, and its *numbered* files have names such as `app.log.1`. An *entry*
 //! (`Seen`) is what the source stores about one file, and the entry is an *input* if that file is
-//! to be read. A *poll* matches the entries to the present files, and its result is a `Survey`. A
-//! file's `Identity` is its inode and creation time.
+//! to be read. A *poll* matches the entries to the present files, and its result is a `PollResult`.
+//! A file's `Identity` is its inode and creation time.
 //!
 //! Listing a folder and reading its files is not atomic, and rotation may happen meanwhile. So a
 //! poll works on a copy of the entries, and counts only if no log was rotated while it ran.
@@ -17,11 +17,11 @@ use std::path::{Path, PathBuf};
 use panewise_sdk::Result;
 use panewise_sdk::time::Timestamp;
 
-use super::content::Contents;
+use super::content::ContentCache;
 use super::names::{Listing, numbering};
 use super::rotation::LogPoll;
-use super::seen::{Found, Identity, Seen};
-use super::{Survey, Tracked, live_files, unreadable_at};
+use super::seen::{FoundFile, Identity, Seen};
+use super::{PollResult, Tracked, live_files, unreadable_at};
 use crate::files::stored::is_pattern;
 
 /// How many times a poll is tried before the source waits for the next poll.
@@ -30,7 +30,7 @@ const MAX_ATTEMPTS: usize = 3;
 /// What a followed source keeps between polls, apart from its entries.
 #[derive(Default)]
 pub(super) struct Follower {
-    contents: Contents,
+    contents: ContentCache,
     /// Whether a poll of this run has succeeded.
     has_polled: bool,
 }
@@ -38,15 +38,15 @@ pub(super) struct Follower {
 /// The files of a source at one moment. This is unrelated to checkpoints.
 struct Snapshot {
     /// The files that match the source's path.
-    live: HashMap<Identity, Found>,
+    live: HashMap<Identity, FoundFile>,
     /// The files with numbered names, by the path of their log.
-    numbered: BTreeMap<PathBuf, Vec<Found>>,
+    numbered: BTreeMap<PathBuf, Vec<FoundFile>>,
     /// The cached file names of the logs' folders.
     listing: Listing,
 }
 
 impl Snapshot {
-    fn new(live: HashMap<Identity, Found>, logs: impl Iterator<Item = PathBuf>) -> Self {
+    fn new(live: HashMap<Identity, FoundFile>, logs: impl Iterator<Item = PathBuf>) -> Self {
         let mut listing = Listing::default();
         let mut numbered = BTreeMap::new();
         for log in logs {
@@ -69,29 +69,39 @@ impl Snapshot {
 
 impl Follower {
     /// Finds out where the entries' files are now, and which files are new.
-    pub(super) fn poll(&mut self, path: &Path, entries: &[Seen], now: Timestamp) -> Result<Survey> {
+    pub(super) fn poll(
+        &mut self,
+        path: &Path,
+        entries: &[Seen],
+        now: Timestamp,
+    ) -> Result<PollResult> {
         self.contents.start_poll(now);
         for _ in 0..MAX_ATTEMPTS {
-            if let Some(survey) = self.try_poll(path, entries, now)? {
-                self.has_polled |= !survey.must_wait;
-                return Ok(survey);
+            if let Some(poll_result) = self.try_poll(path, entries, now)? {
+                self.has_polled |= !poll_result.is_inconclusive;
+                return Ok(poll_result);
             }
         }
-        Ok(Survey {
-            must_wait: true,
-            ..Survey::default()
+        Ok(PollResult {
+            is_inconclusive: true,
+            ..PollResult::default()
         })
     }
 
     /// Polls once. Returns `None` if a log was rotated meanwhile.
-    fn try_poll(&mut self, path: &Path, all: &[Seen], now: Timestamp) -> Result<Option<Survey>> {
+    fn try_poll(
+        &mut self,
+        path: &Path,
+        all: &[Seen],
+        now: Timestamp,
+    ) -> Result<Option<PollResult>> {
         let unreadable = |error| unreadable_at(path, error);
         let live = live_files(path)?;
         let samples_before = samples(&live).map_err(unreadable)?;
         let logs = group_by_log(path, all, &live);
         let mut snapshot = Snapshot::new(live, logs.keys().cloned());
 
-        let survey = self.survey(path, logs, &mut snapshot, now);
+        let poll_result = self.poll_logs(path, logs, &mut snapshot, now);
 
         let after = Snapshot::new(live_files(path)?, snapshot.numbered.keys().cloned());
         let is_truncated = samples(&snapshot.live).map_err(unreadable)? != samples_before
@@ -99,22 +109,22 @@ impl Follower {
         if is_truncated || after.names() != snapshot.names() {
             return Ok(None);
         }
-        match survey {
-            Ok(survey) => Ok(Some(survey)),
+        match poll_result {
+            Ok(poll_result) => Ok(Some(poll_result)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(unreadable(error)),
         }
     }
 
     /// Polls each log in turn, and combines the results.
-    fn survey(
+    fn poll_logs(
         &mut self,
         path: &Path,
         logs: BTreeMap<PathBuf, Vec<Seen>>,
         snapshot: &mut Snapshot,
         now: Timestamp,
-    ) -> io::Result<Survey> {
-        let live_by_path: HashMap<&Path, &Found> = snapshot
+    ) -> io::Result<PollResult> {
+        let live_by_path: HashMap<&Path, &FoundFile> = snapshot
             .live
             .values()
             .map(|file| (&*file.path, file))
@@ -128,7 +138,7 @@ impl Follower {
         let mut reserved: HashSet<Identity> = snapshot.live.keys().copied().collect();
         reserved.extend(logs.values().flat_map(|entries| inputs(entries)));
 
-        let mut survey = Survey::default();
+        let mut poll_result = PollResult::default();
         for (log, entries) in logs {
             for own in inputs(&entries) {
                 if !snapshot.live.contains_key(&own) {
@@ -141,16 +151,16 @@ impl Follower {
             let is_new_log = entries.is_empty() && !(self.has_polled && log == path);
             let mut unclaimed = snapshot.numbered[&log].clone();
             unclaimed.retain(|file| !reserved.contains(&file.identity));
-            let first_entry = survey.entries.len();
+            let first_entry = poll_result.entries.len();
             let poll = LogPoll {
                 log: &log,
-                entries: entries.into_iter().map(Tracked::missing).collect(),
+                entries: entries.into_iter().map(Tracked::not_yet_found).collect(),
                 live_file: live_by_path.get(&*log).map(|&file| file.clone()),
                 unclaimed,
                 reserved: &reserved,
                 listing: &mut snapshot.listing,
                 contents: &mut self.contents,
-                survey: &mut survey,
+                poll_result: &mut poll_result,
                 now,
             };
             if is_new_log {
@@ -158,19 +168,19 @@ impl Follower {
             } else {
                 poll.update()?;
             }
-            let claimed = survey.entries[first_entry..]
+            let claimed = poll_result.entries[first_entry..]
                 .iter()
                 .map(|entry| &entry.seen);
             let claimed = claimed.filter(|seen| seen.role.is_input());
             reserved.extend(claimed.map(|seen| seen.identity));
         }
-        Ok(survey)
+        Ok(poll_result)
     }
 }
 
 /// Samples each live file: computes a checksum of both ends of the bytes that it had when it was
 /// found. A sample changes only if the file is truncated or replaced.
-fn samples(live: &HashMap<Identity, Found>) -> io::Result<HashMap<Identity, Option<u32>>> {
+fn samples(live: &HashMap<Identity, FoundFile>) -> io::Result<HashMap<Identity, Option<u32>>> {
     live.values()
         .map(|file| Ok((file.identity, file.sample(file.size)?)))
         .collect()
@@ -180,7 +190,7 @@ fn samples(live: &HashMap<Identity, Found>) -> io::Result<HashMap<Identity, Opti
 fn group_by_log(
     path: &Path,
     entries: &[Seen],
-    live: &HashMap<Identity, Found>,
+    live: &HashMap<Identity, FoundFile>,
 ) -> BTreeMap<PathBuf, Vec<Seen>> {
     let mut logs: BTreeMap<PathBuf, Vec<Seen>> = BTreeMap::new();
     for file in live.values() {

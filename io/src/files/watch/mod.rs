@@ -29,7 +29,7 @@ use super::format::Decode;
 use super::handle::Handle;
 use super::stored::{expand, is_pattern, matches};
 use reader::Watcher;
-use seen::{Found, Identity, Seen, find_live};
+use seen::{FoundFile, Identity, Seen, find_live};
 
 /// How long a file must be unchanged before it counts as complete. This applies to files that are
 /// compressed, rotated or declared to appear whole.
@@ -145,19 +145,19 @@ impl<T: Element, F: Decode<T>> Source for Watch<F, T> {
 /// An entry, with the file that the current poll has found for it.
 struct Tracked {
     seen: Seen,
-    found: Option<Found>,
+    found: Option<FoundFile>,
 }
 
 impl Tracked {
     /// Wraps an entry whose file has not been found.
-    fn missing(seen: Seen) -> Self {
+    fn not_yet_found(seen: Seen) -> Self {
         Self { seen, found: None }
     }
 }
 
 /// The result of one poll.
 #[derive(Default)]
-struct Survey {
+struct PollResult {
     /// The entries that replace those of the previous poll.
     entries: Vec<Tracked>,
     /// Descriptions of input that may have been lost. Each fails the job unless the job runs with
@@ -168,11 +168,11 @@ struct Survey {
     /// The followed logs whose live files must not be read yet.
     paused_logs: Vec<PathBuf>,
     /// Whether a rotation is under way, so that this result must be discarded.
-    must_wait: bool,
+    is_inconclusive: bool,
 }
 
 /// Returns the files that match a source's path.
-fn live_files(path: &Path) -> Result<HashMap<Identity, Found>> {
+fn live_files(path: &Path) -> Result<HashMap<Identity, FoundFile>> {
     find_live(matches(path)?).map_err(|error| unreadable_at(path, error))
 }
 

@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
-use super::seen::{Found, standard_output};
+use super::seen::{FoundFile, standard_output};
 use crate::files::compression::Compression;
 use crate::files::folder_of;
 use crate::files::staged::is_part;
@@ -80,7 +80,7 @@ fn file_name(path: &Path) -> String {
 /// Returns whether a file may be a job's output. Output is a hidden file, a sink's published part
 /// file, or the file that standard output is redirected to. The output of a job that copies a log
 /// starts with the same bytes as the log, and must not be mistaken for a rotated copy.
-pub(super) fn may_be_output(found: &Found) -> bool {
+pub(super) fn may_be_output(found: &FoundFile) -> bool {
     let name = file_name(&found.path);
     name.starts_with('.') || is_part(&name) || standard_output() == Some(found.identity)
 }
@@ -93,7 +93,7 @@ pub(super) struct Listing {
 
 impl Listing {
     /// Returns the files that have a numbered name of `log`, in order of their names.
-    pub(super) fn numbered_files(&mut self, log: &Path) -> Vec<Found> {
+    pub(super) fn numbered_files(&mut self, log: &Path) -> Vec<FoundFile> {
         let stem = log.file_stem().unwrap_or_default().to_string_lossy();
         self.names(log)
             .range(stem.to_string()..)
@@ -105,7 +105,7 @@ impl Listing {
     }
 
     /// Returns the files in the folder of `log` that do not have a numbered name.
-    pub(super) fn other_files(&mut self, log: &Path) -> Vec<Found> {
+    pub(super) fn other_files(&mut self, log: &Path) -> Vec<FoundFile> {
         self.names(log)
             .iter()
             .map(|name| log.with_file_name(name))
@@ -128,8 +128,8 @@ impl Listing {
     }
 }
 
-fn regular_file(path: PathBuf) -> Option<Found> {
+fn regular_file(path: PathBuf) -> Option<FoundFile> {
     let file = path.metadata().ok()?;
     // `false` says that the file is not live, which means not matched by the source's own path.
-    file.is_file().then(|| Found::new(path, &file, false))
+    file.is_file().then(|| FoundFile::new(path, &file, false))
 }

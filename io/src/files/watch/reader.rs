@@ -4,7 +4,7 @@
 //! A *watched* source reads each file that matches a glob. A *followed* source also tracks each log
 //! file through its rotations. An *entry* (`Seen`) is what checkpoints store about one file, and is
 //! an *input* if that file is to be read. A *poll* matches the entries to the present files
-//! (`Found`). A file is *live* if it matches the source's path, and *settled* once it has not
+//! (`FoundFile`). A file is *live* if it matches the source's path, and *settled* once it has not
 //! changed for `SETTLE_TIME`. An *archive* is a compressed file. A *sample* is a checksum of both
 //! ends of a file's bytes.
 
@@ -16,8 +16,8 @@ use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Element, Error, Result};
 
 use super::follow::Follower;
-use super::seen::{Found, ReadExtent, Seen};
-use super::{RECENT_LOGS, SETTLE_TIME, Survey, Tracked, is_linked, live_files, unreadable_at};
+use super::seen::{FoundFile, ReadExtent, Seen};
+use super::{PollResult, RECENT_LOGS, SETTLE_TIME, Tracked, is_linked, live_files, unreadable_at};
 use crate::files::Files;
 use crate::files::format::Decode;
 use crate::files::pieces::Piece;
@@ -50,7 +50,7 @@ pub(super) struct Watcher<F, T> {
 struct QueuedFile {
     /// The index of the file's entry.
     index: usize,
-    found: Found,
+    found: FoundFile,
     /// Whether the file has stopped growing, so that a last line without a line break is read too.
     is_complete: bool,
 }
@@ -84,10 +84,10 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
     }
 
     /// Finds each watched file again, and adds the new files in order of their names.
-    fn poll_watched_files(&self, now: Timestamp) -> Result<Survey> {
+    fn poll_watched_files(&self, now: Timestamp) -> Result<PollResult> {
         let path = &self.files.path;
         let mut unclaimed = live_files(path)?;
-        let mut survey = Survey::default();
+        let mut poll_result = PollResult::default();
         for mut seen in self.entries.iter().cloned() {
             let is_gone = match unclaimed.get(&seen.identity) {
                 Some(file) => !seen
@@ -100,55 +100,55 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
                 if let Some(file) = &found {
                     seen.move_to(file);
                 }
-                survey.entries.push(Tracked { seen, found });
+                poll_result.entries.push(Tracked { seen, found });
             } else if seen.has_unread() {
-                survey.losses.push(format!(
+                poll_result.losses.push(format!(
                     "{} has gone or been replaced before all of it was read",
                     seen.piece.name()
                 ));
             }
         }
-        let mut new_files: Vec<Found> = unclaimed.into_values().collect();
+        let mut new_files: Vec<FoundFile> = unclaimed.into_values().collect();
         new_files.sort_by(|left, right| left.path.cmp(&right.path));
-        survey
+        poll_result
             .entries
             .extend(new_files.into_iter().map(|file| Tracked {
                 seen: Seen::new(&file),
                 found: Some(file),
             }));
-        Ok(survey)
+        Ok(poll_result)
     }
 
     /// Updates the entries, and queues the files that have something new.
     fn poll(&mut self, chunk: &mut Chunk<'_, T>) -> Result<()> {
-        let survey = match &mut self.follower {
+        let poll_result = match &mut self.follower {
             Some(follower) => follower.poll(&self.files.path, &self.entries, chunk.now())?,
             None => self.poll_watched_files(chunk.now())?,
         };
-        self.is_unsettled = survey.must_wait || !survey.paused_logs.is_empty();
-        if survey.must_wait {
+        self.is_unsettled = poll_result.is_inconclusive || !poll_result.paused_logs.is_empty();
+        if poll_result.is_inconclusive {
             return Ok(());
         }
         // `report_loss` fails the job unless data loss is allowed. `say` shows a notice to the
         // person who operates the job.
-        for loss in &survey.losses {
+        for loss in &poll_result.losses {
             chunk.report_loss(format_args!("{loss}"))?;
         }
-        for notice in survey.notices {
+        for notice in poll_result.notices {
             chunk.say(notice);
         }
 
         let had_input = self.has_input();
-        let recent_since = recent_since(&survey.entries);
+        let recent_since = recent_since(&poll_result.entries);
         let mut present = Vec::new();
         self.entries.clear();
-        for Tracked { seen, found } in survey.entries {
+        for Tracked { seen, found } in poll_result.entries {
             if seen.is_gone && seen.date() < recent_since {
                 continue;
             }
             if let Some(file) = found
                 && seen.role.is_input()
-                && !survey.paused_logs.contains(&file.path)
+                && !poll_result.paused_logs.contains(&file.path)
             {
                 present.push((self.entries.len(), file));
             }
@@ -177,7 +177,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
     fn schedule(
         &mut self,
         index: usize,
-        mut found: Found,
+        mut found: FoundFile,
         is_recent: bool,
         chunk: &mut Chunk<'_, T>,
     ) {
@@ -277,7 +277,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
 }
 
 /// Returns whether a file still starts with the bytes that its entry has sampled.
-fn has_same_start(seen: &Seen, found: &Found) -> bool {
+fn has_same_start(seen: &Seen, found: &FoundFile) -> bool {
     found
         .sample(seen.size)
         .is_ok_and(|sample| sample == seen.sample)

@@ -19,10 +19,10 @@ use std::path::Path;
 
 use panewise_sdk::time::Timestamp;
 
-use super::content::{Contents, Prefix, head, repeats_itself};
+use super::content::{ContentCache, Prefix, head, repeats_itself};
 use super::names::{Listing, Numbering, may_be_output, numbering, without_compression};
-use super::seen::{Found, Identity, Role, Seen};
-use super::{RECENT_LOGS, SETTLE_TIME, Survey, Tracked, is_linked};
+use super::seen::{FoundFile, Identity, Role, Seen};
+use super::{PollResult, RECENT_LOGS, SETTLE_TIME, Tracked, is_linked};
 use crate::files::folder_of;
 
 /// The state of one poll of one log.
@@ -30,18 +30,18 @@ pub(super) struct LogPoll<'a> {
     pub(super) log: &'a Path,
     /// The log's entries, oldest first, each with the file that it has claimed.
     pub(super) entries: Vec<Tracked>,
-    pub(super) live_file: Option<Found>,
+    pub(super) live_file: Option<FoundFile>,
     /// The files with numbered names that no entry has claimed.
-    pub(super) unclaimed: Vec<Found>,
+    pub(super) unclaimed: Vec<FoundFile>,
     /// The files that belong to the source's other logs, or match the source's path.
     pub(super) reserved: &'a HashSet<Identity>,
     /// The cached file names of the log's folder.
     pub(super) listing: &'a mut Listing,
     /// The cache through which the texts of files are compared.
-    pub(super) contents: &'a mut Contents,
+    pub(super) contents: &'a mut ContentCache,
     /// The poll's result. Its `losses` describe input that may have been lost, and fail the job
     /// unless data loss is allowed.
-    pub(super) survey: &'a mut Survey,
+    pub(super) poll_result: &'a mut PollResult,
     pub(super) now: Timestamp,
 }
 
@@ -60,7 +60,7 @@ struct Before {
 
 /// Returns whether a file was last written at or after a time. Some tools give an archive its log's
 /// modification time rounded down to the second.
-fn is_written_since(file: &Found, time: Timestamp) -> bool {
+fn is_written_since(file: &FoundFile, time: Timestamp) -> bool {
     const MICROS_PER_SECOND: i64 = 1_000_000;
     let modified = file.modified.as_micros();
     let is_rounded = modified % MICROS_PER_SECOND == 0;
@@ -69,7 +69,7 @@ fn is_written_since(file: &Found, time: Timestamp) -> bool {
 }
 
 /// Returns whether a file is known to have been created before an entry's file.
-fn is_created_before(file: &Found, seen: &Seen) -> bool {
+fn is_created_before(file: &FoundFile, seen: &Seen) -> bool {
     match (file.identity, seen.identity) {
         ((_, Some(file_created)), (_, Some(entry_created))) => file_created < entry_created,
         _ => false,
@@ -114,7 +114,7 @@ impl LogPoll<'_> {
             if is_written_since(file, before.horizon)
                 && self.contents.is_unfinished_archive(file)?
             {
-                self.survey.must_wait = true;
+                self.poll_result.is_inconclusive = true;
                 return Ok(());
             }
         }
@@ -152,7 +152,8 @@ impl LogPoll<'_> {
     /// Leaves out each archive that is being made from a file that is still there.
     fn drop_archives_of_present_files(&mut self) -> io::Result<()> {
         let files = self.unclaimed.iter().chain(&self.live_file);
-        let files_by_path: HashMap<&Path, &Found> = files.map(|file| (&*file.path, file)).collect();
+        let files_by_path: HashMap<&Path, &FoundFile> =
+            files.map(|file| (&*file.path, file)).collect();
         let mut redundant = Vec::new();
         for archive in self.unclaimed.iter().filter(|file| file.is_compressed()) {
             if let Some(original) = files_by_path.get(&*without_compression(&archive.path))
@@ -175,7 +176,7 @@ impl LogPoll<'_> {
             if seen.role == Role::Copy || seen.is_gone {
                 continue;
             }
-            let is_own = |file: &&Found| file.identity == seen.identity;
+            let is_own = |file: &&FoundFile| file.identity == seen.identity;
             let mut own = self.unclaimed.iter().find(is_own).cloned();
             if own.is_none() && seen.role.is_input() {
                 own = self.live_file.iter().find(is_own).cloned();
@@ -193,7 +194,7 @@ impl LogPoll<'_> {
         Ok(())
     }
 
-    fn claim(&mut self, index: usize, file: Found) {
+    fn claim(&mut self, index: usize, file: FoundFile) {
         self.unclaimed
             .retain(|other| other.identity != file.identity);
         let entry = &mut self.entries[index];
@@ -202,7 +203,7 @@ impl LogPoll<'_> {
     }
 
     /// Gives an entry a copy or an archive of its file.
-    fn claim_copy(&mut self, index: usize, file: Found) -> io::Result<()> {
+    fn claim_copy(&mut self, index: usize, file: FoundFile) -> io::Result<()> {
         let seen = &mut self.entries[index].seen;
         if file.is_compressed() {
             let is_all_read =
@@ -227,7 +228,7 @@ impl LogPoll<'_> {
     /// Returns whether a file's name shows that it has been rotated out of this log. An ambiguous
     /// name, such as `app-2.log`, could be another log's. It counts once a file of this log has
     /// been found under a name that differs only in its digits, such as `app-1.log`.
-    fn is_rotated_name(&self, file: &Found) -> bool {
+    fn is_rotated_name(&self, file: &FoundFile) -> bool {
         let own = numbering(self.log, &file.path);
         let has_same_template = |entry: &Tracked| {
             entry.seen.role.is_input() && numbering(self.log, &entry.seen.piece.path) == own
@@ -302,7 +303,12 @@ impl LogPoll<'_> {
     }
 
     /// Returns the oldest unclaimed file that can be a copy of an entry's file and matches `text`.
-    fn find_copy(&mut self, index: usize, text: Prefix, kind: Match) -> io::Result<Option<Found>> {
+    fn find_copy(
+        &mut self,
+        index: usize,
+        text: Prefix,
+        kind: Match,
+    ) -> io::Result<Option<FoundFile>> {
         let seen = &self.entries[index].seen;
         let mut files = self.unclaimed.clone();
         let is_truncated = self
@@ -311,7 +317,7 @@ impl LogPoll<'_> {
             .is_some_and(|live| live.identity == seen.identity);
         if is_truncated {
             // The copy of a truncated log may have any name.
-            let is_claimed = |file: &Found| {
+            let is_claimed = |file: &FoundFile| {
                 self.reserved.contains(&file.identity)
                     || self
                         .entries
@@ -344,7 +350,7 @@ impl LogPoll<'_> {
             let (None, Some(handle)) = (found, &seen.piece.handle) else {
                 continue;
             };
-            let mut held = Found::new(seen.piece.path.clone(), &handle.metadata()?, false);
+            let mut held = FoundFile::new(seen.piece.path.clone(), &handle.metadata()?, false);
             held.handle = Some(handle.clone());
             if self.reserved.contains(&held.identity) || !seen.is_start_of(&held)? {
                 continue;
@@ -369,7 +375,8 @@ impl LogPoll<'_> {
             if seen.role != Role::Copy {
                 continue;
             }
-            let is_own = |file: &&Found| file.identity == seen.identity && file.size == seen.size;
+            let is_own =
+                |file: &&FoundFile| file.identity == seen.identity && file.size == seen.size;
             let file = match self.unclaimed.iter().find(is_own) {
                 Some(file) if seen.is_start_of(file)? => Some(file.clone()),
                 _ if seen.size == 0 || seen.is_compressed() => None,
@@ -392,7 +399,7 @@ impl LogPoll<'_> {
     }
 
     /// Returns whether a copy holds lines that the live file lost before any of it was read.
-    fn has_lines_of_unread_log(&mut self, copy: &Found) -> io::Result<bool> {
+    fn has_lines_of_unread_log(&mut self, copy: &FoundFile) -> io::Result<bool> {
         let (Some(index), Some(live_file)) = (self.live_index(), &self.live_file) else {
             return Ok(false);
         };
@@ -426,7 +433,7 @@ impl LogPoll<'_> {
         }
         if !repeats_itself(live_file)? {
             if !live.has_been_found() {
-                self.survey.notices.push(format!(
+                self.poll_result.notices.push(format!(
                     "{} still starts with all of its copy {}, so it is taken not to have been \
                      emptied",
                     self.log.display(),
@@ -437,11 +444,11 @@ impl LogPoll<'_> {
         }
         let seen = &mut self.entries[index].seen;
         if self.now < seen.observe(Some(&copy), self.now) + SETTLE_TIME {
-            self.survey.paused_logs.push(self.log.into());
+            self.poll_result.paused_logs.push(self.log.into());
             return Ok(());
         }
         seen.role = Role::Ignored;
-        self.survey.losses.push(format!(
+        self.poll_result.losses.push(format!(
             "{log} has been copied to {copy} and still starts with the same lines, which repeat, \
              so it cannot be told whether {log} has been emptied and refilled since (if it has \
              not, move {copy} to another folder)",
@@ -452,7 +459,7 @@ impl LogPoll<'_> {
     }
 
     /// Decides what a new file with a numbered name is. Returns `None` if it is too early to tell.
-    fn role_of(&mut self, file: &Found, before: &Before) -> io::Result<Option<Role>> {
+    fn role_of(&mut self, file: &FoundFile, before: &Before) -> io::Result<Option<Role>> {
         let is_certain = numbering(self.log, &file.path) == Some(Numbering::Certain);
         if file.size == 0 {
             return Ok((!is_certain).then_some(Role::Copy));
@@ -480,7 +487,7 @@ impl LogPoll<'_> {
             return Ok(Some(Role::Ignored));
         }
         let is_in_doubt = if self.is_rotated_name(file) {
-            let is_newer_than_log = |live_file: &Found| file.modified > live_file.modified;
+            let is_newer_than_log = |live_file: &FoundFile| file.modified > live_file.modified;
             if file.is_compressed() || !self.live_file.as_ref().is_some_and(is_newer_than_log) {
                 return Ok(Some(Role::Input));
             }
@@ -499,7 +506,7 @@ impl LogPoll<'_> {
                 && !before.identities.contains(&file.identity)
         };
         if is_in_doubt {
-            self.survey.losses.push(format!(
+            self.poll_result.losses.push(format!(
                 "it cannot be told whether {file} has been rotated out of {log} or is another log \
                  (to have it read, rename it to {log}.NUMBER)",
                 file = file.path.display(),
@@ -511,7 +518,7 @@ impl LogPoll<'_> {
 
     /// Returns whether a file is a copy of the start of the live file, or of a rotated file that
     /// has no numbered name. The archive of a numbered file is recognized by its name instead.
-    fn is_copy_of_input(&mut self, file: &Found) -> io::Result<bool> {
+    fn is_copy_of_input(&mut self, file: &FoundFile) -> io::Result<bool> {
         for Tracked { seen, found } in &self.entries {
             if let Some(original) = found
                 && seen.role.is_input()
@@ -526,7 +533,7 @@ impl LogPoll<'_> {
     }
 
     /// Adds an entry for a new file.
-    fn add(&mut self, file: Found, role: Role) -> io::Result<()> {
+    fn add(&mut self, file: FoundFile, role: Role) -> io::Result<()> {
         let mut seen = Seen::new(&file);
         seen.role = role;
         if !role.is_input() {
@@ -569,7 +576,7 @@ impl LogPoll<'_> {
                 Some(file) if file.is_live && file.size == 0 => seen.modified = file.modified,
                 Some(_) => {}
             }
-            self.survey.entries.push(entry);
+            self.poll_result.entries.push(entry);
         }
         Ok(())
     }
@@ -583,7 +590,7 @@ impl LogPoll<'_> {
         if seen.has_unread() || (had_lines && !seen.has_been_found()) {
             let folder = folder_of(self.log);
             let folder = std::path::absolute(folder).unwrap_or_else(|_| folder.into());
-            self.survey.losses.push(format!(
+            self.poll_result.losses.push(format!(
                 "{name} has been rotated out of reach, and may have had lines that were not read: \
                  the file that had this name and was last written at {} or later is not in {}, \
                  and neither is a copy or an archive of it",
@@ -591,7 +598,7 @@ impl LogPoll<'_> {
                 folder.display(),
             ));
         } else if had_lines {
-            self.survey.notices.push(format!(
+            self.poll_result.notices.push(format!(
                 "{name} has been emptied, and is read from its start"
             ));
         }

@@ -144,7 +144,7 @@ struct Change {
 
 impl Seen {
     /// Creates the entry for a file of which nothing has been read.
-    pub(super) fn new(found: &Found) -> Self {
+    pub(super) fn new(found: &FoundFile) -> Self {
         Self {
             piece: Piece::whole(found.path.clone()),
             identity: found.identity,
@@ -176,7 +176,7 @@ impl Seen {
     }
 
     /// Records the file's present state, and returns since when the file has been in that state.
-    pub(super) fn observe(&mut self, found: Option<&Found>, now: Timestamp) -> Timestamp {
+    pub(super) fn observe(&mut self, found: Option<&FoundFile>, now: Timestamp) -> Timestamp {
         if let Some(found) = found {
             self.found_size = Some(found.size);
         }
@@ -194,7 +194,7 @@ impl Seen {
     }
 
     /// Points the entry at the file where its content is now.
-    pub(super) fn move_to(&mut self, found: &Found) {
+    pub(super) fn move_to(&mut self, found: &FoundFile) {
         if found.identity != self.identity {
             self.piece.handle = None;
         }
@@ -213,7 +213,7 @@ impl Seen {
     }
 
     /// Records that nothing in a file is left to read.
-    pub(super) fn skip_to_end(&mut self, found: &Found) -> io::Result<()> {
+    pub(super) fn skip_to_end(&mut self, found: &FoundFile) -> io::Result<()> {
         self.size = found.size;
         self.sample = found.sample(found.size)?;
         self.modified = found.modified;
@@ -249,7 +249,7 @@ impl Seen {
     }
 
     /// Returns whether `found` starts with the bytes that this entry's file held.
-    pub(super) fn is_start_of(&self, found: &Found) -> io::Result<bool> {
+    pub(super) fn is_start_of(&self, found: &FoundFile) -> io::Result<bool> {
         let is_unchanged = found.size == self.size && found.modified == self.modified;
         Ok(is_unchanged || found.sample(self.size)? == self.sample)
     }
@@ -257,7 +257,7 @@ impl Seen {
 
 /// A file as the current poll has found it.
 #[derive(Clone)]
-pub(super) struct Found {
+pub(super) struct FoundFile {
     pub(super) path: PathBuf,
     pub(super) identity: Identity,
     /// The open file, if it is held open. The file may then have left its path.
@@ -268,7 +268,7 @@ pub(super) struct Found {
     pub(super) is_live: bool,
 }
 
-impl Found {
+impl FoundFile {
     pub(super) fn new(path: PathBuf, file: &Metadata, is_live: bool) -> Self {
         Self {
             path,
@@ -348,12 +348,12 @@ fn ends_line(byte: u8) -> bool {
 
 /// Returns the regular files among the paths that match the source's pattern, except the file that
 /// the job prints to.
-pub(super) fn find_live(paths: Vec<PathBuf>) -> io::Result<HashMap<Identity, Found>> {
+pub(super) fn find_live(paths: Vec<PathBuf>) -> io::Result<HashMap<Identity, FoundFile>> {
     let mut files = HashMap::new();
     for path in paths {
         match path.metadata() {
             Ok(file) if file.is_file() => {
-                files.insert(identity(&file), Found::new(path, &file, true));
+                files.insert(identity(&file), FoundFile::new(path, &file, true));
             }
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => {}

@@ -92,9 +92,9 @@ impl Coordinator<'_> {
         // A job that was asked for no guarantee, and has nothing to resume from, starts quietly.
         let is_asked = self.store.is_some()
             || self.plan.options.checkpoints.guarantee != Guarantee::ExactlyOnce;
-        for promise in self.plan.promises() {
-            if is_asked || promise.commits_early {
-                self.notify(&promise.to_string());
+        for sink_guarantee in self.plan.promises() {
+            if is_asked || sink_guarantee.commits_early {
+                self.notify(&sink_guarantee.to_string());
             }
         }
     }
@@ -139,9 +139,15 @@ impl Coordinator<'_> {
             .plan
             .promises()
             .iter()
-            .filter(|promise| promise.target_guarantee == Guarantee::AtMostOnce);
+            .filter(|sink_guarantee| sink_guarantee.target_guarantee == Guarantee::AtMostOnce);
         sinks
-            .map(|promise| self.plan.metrics.lock().step_counts(promise.index).received)
+            .map(|sink_guarantee| {
+                self.plan
+                    .metrics
+                    .lock()
+                    .step_counts(sink_guarantee.index)
+                    .received
+            })
             .reduce(|a, b| a + b)
     }
 }

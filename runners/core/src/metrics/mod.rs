@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 use crate::sync::lock;
 pub use checkpoints::CheckpointReport;
 pub use finding::{Finding, Symptom};
-use probe::{GroupingTap, StageProbe};
+use probe::{GroupingListener, StageProbe};
 
 /// How many of the latest notices are kept.
 const MAX_NOTICES: usize = 100;
@@ -112,7 +112,7 @@ pub struct MetricsState {
     pub probes: Vec<Arc<StageProbe>>,
     /// The listener that sees the batches which enter and leave each grouping. Only stages that are
     /// built after this field is set use the listener.
-    pub tap: Option<Arc<dyn GroupingTap>>,
+    pub grouping_listener: Option<Arc<dyn GroupingListener>>,
     /// How many attempts have begun. The probes and the instances' counters belong to the latest
     /// attempt.
     pub attempts: u64,

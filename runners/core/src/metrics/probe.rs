@@ -31,7 +31,7 @@ pub struct StageProbe {
     pub wants_status: AtomicBool,
     /// The probe of each operator, by position in the stage.
     pub nodes: Vec<OperatorProbe>,
-    tap: Option<Arc<dyn GroupingTap>>,
+    grouping_listener: Option<Arc<dyn GroupingListener>>,
 }
 
 /// What one operator instance publishes to observers.
@@ -64,12 +64,15 @@ impl OperatorProbe {
 }
 
 impl StageProbe {
-    pub(crate) fn new(nodes: Vec<OperatorProbe>, tap: Option<Arc<dyn GroupingTap>>) -> Arc<Self> {
+    pub(crate) fn new(
+        nodes: Vec<OperatorProbe>,
+        grouping_listener: Option<Arc<dyn GroupingListener>>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             activity: IDLE.into(),
             wants_status: false.into(),
             nodes,
-            tap,
+            grouping_listener,
         })
     }
 
@@ -99,9 +102,9 @@ impl StageProbe {
         // The probe's address serves as a number that is unique to this sender.
         let sender = std::ptr::from_ref(operator).addr();
         if let Some([elements, _]) = key_inspector.find
-            && let Some(tap) = &self.tap
+            && let Some(grouping_listener) = &self.grouping_listener
         {
-            tap.see_elements(operator.step, sender, elements, batch);
+            grouping_listener.see_elements(operator.step, sender, elements, batch);
         }
     }
 
@@ -111,16 +114,16 @@ impl StageProbe {
         if let Some([_, panes]) = self.nodes[0]
             .key_inspector
             .and_then(|key_inspector| key_inspector.find)
-            && let Some(tap) = &self.tap
+            && let Some(grouping_listener) = &self.grouping_listener
         {
-            tap.see_panes(self.nodes[0].step, panes, batch);
+            grouping_listener.see_panes(self.nodes[0].step, panes, batch);
         }
     }
 }
 
 /// A listener that sees the batches that enter and leave each grouping, on the workers' threads.
 /// Its methods must be quick.
-pub trait GroupingTap: Send + Sync {
+pub trait GroupingListener: Send + Sync {
     /// Sees a batch that one sender is about to route to the grouping `step`.
     fn see_elements(&self, step: usize, sender: usize, find: FindKey, batch: &AnyBatch);
 

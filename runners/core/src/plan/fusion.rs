@@ -148,7 +148,7 @@ fn fuse(graph: &Graph, root: &StageRoot, roots: &[StageRoot]) -> StagePlan {
         factory: Arc::clone(&root.factory),
         inputs: Vec::new(),
         target_stage: None,
-        side: 0,
+        target_input: 0,
     }];
     for (index, step) in graph.steps().iter().enumerate() {
         let output_in_stage = |port: &Port| {
@@ -167,7 +167,7 @@ fn fuse(graph: &Graph, root: &StageRoot, roots: &[StageRoot]) -> StagePlan {
                         factory: Arc::clone(factory),
                         inputs,
                         target_stage: None,
-                        side: 0,
+                        target_input: 0,
                     });
                 }
             }
@@ -179,7 +179,7 @@ fn fuse(graph: &Graph, root: &StageRoot, roots: &[StageRoot]) -> StagePlan {
                             factory: Arc::clone(router),
                             inputs: vec![input],
                             target_stage: roots.iter().position(|root| root.step == index),
-                            side,
+                            target_input: side,
                         });
                     }
                 }

@@ -20,7 +20,7 @@ use crate::options::RunOptions;
 /// the job prints when it starts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Promise {
+pub struct SinkGuarantee {
     /// The sink.
     pub step: StepLabel,
     /// The guarantee that the sink really gives. `None` means that a crash may both lose and repeat
@@ -37,7 +37,7 @@ pub struct Promise {
     pub commits_early: bool,
 }
 
-impl fmt::Display for Promise {
+impl fmt::Display for SinkGuarantee {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.guarantee {
             Some(guarantee) => write!(f, "step {} writes {guarantee}", self.step)?,
@@ -63,7 +63,7 @@ fn sink_guarantee(
     sink: &SinkInfo,
     run: &RunOptions,
     is_durable: bool,
-) -> Result<Promise> {
+) -> Result<SinkGuarantee> {
     let upstream_source = |predicate: &dyn Fn(&SourceInfo) -> bool| {
         graph
             .upstream(index)
@@ -143,7 +143,7 @@ fn sink_guarantee(
         (true, true) => None,
     };
     let commits_early = target != Guarantee::ExactlyOnce && sink.delivery == Delivery::Staged;
-    Ok(Promise {
+    Ok(SinkGuarantee {
         step,
         guarantee,
         reasons,
@@ -159,7 +159,7 @@ pub(super) fn promises(
     graph: &Graph,
     options: &RunOptions,
     placement: Placement,
-) -> Result<Vec<Promise>> {
+) -> Result<Vec<SinkGuarantee>> {
     let mut promises = Vec::new();
     let mut errors = Vec::new();
     for (index, step) in graph.steps().iter().enumerate() {

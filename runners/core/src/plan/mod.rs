@@ -26,7 +26,7 @@ use crate::environment::Environment;
 use crate::metrics::JobMetrics;
 use crate::options::RunOptions;
 use crate::status::Ending;
-pub use guarantee::Promise;
+pub use guarantee::SinkGuarantee;
 
 /// How long a stop waits for a sink whose reader, the application or the console, may have stopped
 /// reading.
@@ -79,9 +79,9 @@ pub struct Plan {
     placement: Placement,
     /// Whether a stage takes the steps of a test script in their order, whichever senders they come
     /// from.
-    pub(crate) in_lockstep: bool,
+    pub(crate) follows_script_order: bool,
     /// The delivery guarantee of each sink that does not discard its elements.
-    promises: Vec<Promise>,
+    promises: Vec<SinkGuarantee>,
     /// The parallelism of the steps that do not state their own.
     parallelism: usize,
 }
@@ -107,7 +107,7 @@ pub struct PlannedOperator {
     pub target_stage: Option<usize>,
     /// The input of the target stage's root that a router feeds. The value is 0 for other
     /// operators.
-    pub(crate) side: usize,
+    pub(crate) target_input: usize,
 }
 
 /// One output of one operator of a stage.
@@ -166,7 +166,7 @@ impl Plan {
             options,
             metrics: JobMetrics::default(),
             placement,
-            in_lockstep: false,
+            follows_script_order: false,
             promises,
             parallelism,
         })
@@ -225,8 +225,8 @@ impl Plan {
     }
 
     /// Makes each stage take the steps of a test script in order, whichever senders they come from.
-    pub fn run_in_lockstep(&mut self) {
-        self.in_lockstep = true;
+    pub fn follow_script_order(&mut self) {
+        self.follows_script_order = true;
     }
 
     /// Returns how many workers the job needs, which is the highest parallelism of the job or of
@@ -244,7 +244,7 @@ impl Plan {
     }
 
     /// Returns the guarantee that each output has after a crash.
-    pub fn promises(&self) -> &[Promise] {
+    pub fn promises(&self) -> &[SinkGuarantee] {
         &self.promises
     }
 
@@ -297,7 +297,7 @@ impl Plan {
         instances
             .flatten()
             .filter(|node| node.target_stage == Some(stage))
-            .map(|node| node.side)
+            .map(|node| node.target_input)
             .collect()
     }
 
@@ -337,7 +337,11 @@ impl Plan {
 
     /// Returns whether the job has state to save, or output to publish, before it stops.
     fn saves_at_stop(&self) -> bool {
-        self.is_durable() || self.promises.iter().any(|promise| promise.commits_early)
+        self.is_durable()
+            || self
+                .promises
+                .iter()
+                .any(|sink_guarantee| sink_guarantee.commits_early)
     }
 
     /// Returns whether a source holds input that cannot be read again, which the job processes

@@ -114,13 +114,16 @@ impl Stage {
     /// test script.
     pub(crate) fn takes_from(&self, sender: usize) -> bool {
         let is_ahead = |reached: &Option<u64>| {
-            self.sender_script_steps
+            self.sender_script_positions
                 .iter()
                 .any(|other| other.is_some() && other < reached)
         };
         !self.alignment.arrived.contains(&sender)
             && (self.is_checkpointing()
-                || !self.sender_script_steps.get(sender).is_some_and(is_ahead))
+                || !self
+                    .sender_script_positions
+                    .get(sender)
+                    .is_some_and(is_ahead))
     }
 
     /// Returns the snapshot that the stage's last piece of work has taken, if it took one.
@@ -145,7 +148,7 @@ impl Stage {
         self.release_held();
         self.snapshot(Some(barrier), now)?;
         self.outbox
-            .extend((0..self.held.len()).map(|link| (link, Message::Barrier(barrier))));
+            .extend((0..self.delayed_batches.len()).map(|link| (link, Message::Barrier(barrier))));
         let alignment = &mut self.alignment;
         alignment.barrier = None;
         alignment.flushed = 0;

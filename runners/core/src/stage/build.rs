@@ -3,7 +3,8 @@
 //! A *stage* is the steps between two shuffles, fused like an operator chain in Flink. A *sender*
 //! is one upstream instance that feeds the stage, and a *link* is the stage's way to one downstream
 //! instance. A *router* is the operator that sends a stage's elements into a shuffle. A *probe* is
-//! the shared memory in which a stage shows what it is doing.
+//! the shared memory in which a stage shows what it is doing. A *node* is the plan for one
+//! operator. The fields of [`Stage`] are explained where the type is defined.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -97,29 +98,36 @@ impl Stage {
                 OperatorProbe::new(
                     node.step,
                     node.target_stage.is_some(),
-                    plan.graph.steps()[node.step].peek,
+                    plan.graph.steps()[node.step].key_inspector,
                 )
             })
             .collect();
-        let tap = plan.metrics.lock().tap.clone();
+        let grouping_listener = plan.metrics.lock().grouping_listener.clone();
         Ok(Self {
-            probe: StageProbe::new(probes, tap),
+            probe: StageProbe::new(probes, grouping_listener),
             operators,
             mergers,
             sender_inputs,
-            sender_script_steps: vec![Some(0); if plan.in_lockstep { senders } else { 0 }],
+            sender_script_positions: vec![
+                Some(0);
+                if plan.follows_script_order {
+                    senders
+                } else {
+                    0
+                }
+            ],
             notices: Vec::new(),
             wakeup_replies: Vec::new(),
             now: Timestamp::MIN,
             reads_source,
             open_senders: senders,
-            held: std::iter::repeat_with(Vec::new).take(links).collect(),
-            holding: false,
+            delayed_batches: std::iter::repeat_with(Vec::new).take(links).collect(),
+            is_delaying: false,
             outbox: VecDeque::new(),
             emitted: Vec::new(),
             watermark: Timestamp::MIN,
             script_step: 0,
-            live: 0..0,
+            open_operators: 0..0,
             alignment: BarrierAlignment::new(
                 attempt.number,
                 KeyGroups::of_instance(index, stage_plan.instances),
@@ -154,12 +162,14 @@ fn build_operators(
     for (position, node) in plan.stages[stage].nodes.iter().enumerate() {
         let step = &plan.graph.steps()[node.step];
         let counters = Arc::default();
-        let promise = plan
+        let sink_guarantee = plan
             .promises()
             .iter()
-            .find(|promise| promise.index == node.step);
-        let mut attempt = rejects::attempt_for(&plan.graph, node.step, plan.tuning, attempt);
-        attempt.guarantee = promise.map_or(attempt.guarantee, |promise| promise.target_guarantee);
+            .find(|sink_guarantee| sink_guarantee.index == node.step);
+        let mut attempt = rejects::attempt_for_step(&plan.graph, node.step, plan.tuning, attempt);
+        attempt.guarantee = sink_guarantee.map_or(attempt.guarantee, |sink_guarantee| {
+            sink_guarantee.target_guarantee
+        });
 
         // A router is told how many instances it sends to. Any other operator is told how many its
         // own stage has.
@@ -176,7 +186,7 @@ fn build_operators(
             counters: Arc::clone(&counters),
             attempt,
         };
-        let setup = step.setup(node.inputs.len(), node.side, instance);
+        let setup = step.setup(node.inputs.len(), node.target_input, instance);
         let operator =
             Error::catch(|| (node.factory)(&setup)).map_err(|error| error.in_step(&step.label))?;
 
@@ -188,8 +198,8 @@ fn build_operators(
             }
         }
         // A router may hold batches back to send a window's retractions and new pane together
-        // (`whole_firings`). In a checked run, it also encodes and decodes each batch
-        // (`round_trip`), to show what serde loses.
+        // (`whole_firings`). When extra checks are on (`Tuning::checked`), it also encodes and
+        // decodes each batch (`round_trip`), to show what serde loses.
         let destination = if node.target_stage.is_some() {
             let first = next_link;
             next_link += count;

@@ -95,8 +95,8 @@ impl Stage {
                         whole_firings: true,
                         ..
                     } => {
-                        self.held[first + output].push(batch);
-                        self.holding = true;
+                        self.delayed_batches[first + output].push(batch);
+                        self.is_delaying = true;
                     }
                     Destination::Links { first, .. } => self
                         .outbox

@@ -77,7 +77,7 @@ pub struct Stage {
     sender_inputs: Vec<SenderInput>,
     /// The script step that each sender has reached, or `None` once the sender has ended. The list
     /// is empty unless the plan runs in lockstep, which keeps all senders in the script's order.
-    sender_script_steps: Vec<Option<u64>>,
+    sender_script_positions: Vec<Option<u64>>,
     notices: Vec<String>,
     wakeup_replies: Vec<WakeupReply>,
     /// The wall-clock time of the latest piece of work.
@@ -86,9 +86,9 @@ pub struct Stage {
     /// How many senders have not ended.
     open_senders: usize,
     /// The batches that wait for the rest of their firing, by link.
-    held: Vec<Vec<AnyBatch>>,
-    /// Whether `held` has any batch.
-    holding: bool,
+    delayed_batches: Vec<Vec<AnyBatch>>,
+    /// Whether `delayed_batches` has any batch.
+    is_delaying: bool,
     /// The messages to send, each with its link.
     outbox: VecDeque<(usize, Message)>,
     /// A reused buffer for the batches of one operator call, each with the number of its output.
@@ -98,7 +98,7 @@ pub struct Stage {
     /// The last script step that the first operator has emitted.
     pub(crate) script_step: u64,
     /// The positions of the operators that have been opened and not finished.
-    live: std::ops::Range<usize>,
+    open_operators: std::ops::Range<usize>,
     alignment: BarrierAlignment,
     /// The keeper of a few panes, with which a restore detects changed closures, if the job has
     /// checkpoints and the stage has anything to sample.
@@ -175,7 +175,7 @@ impl Stage {
             Message::Barrier(barrier) => self.alignment.arrive(sender, barrier),
             Message::End => {
                 self.open_senders -= 1;
-                if let Some(reached) = self.sender_script_steps.get_mut(sender) {
+                if let Some(reached) = self.sender_script_positions.get_mut(sender) {
                     *reached = None;
                 }
                 let SenderInput {
@@ -198,7 +198,7 @@ impl Stage {
         } = self.sender_inputs[sender];
         let has_elements = batches.iter().any(|batch| !batch.is_empty());
         for mut batch in batches {
-            if let Some(reached) = self.sender_script_steps.get_mut(sender) {
+            if let Some(reached) = self.sender_script_positions.get_mut(sender) {
                 *reached = last_script_step(&batch).or(*reached);
             }
             // Each time that the sender stops being idle, it is told the merged watermark.
@@ -301,10 +301,10 @@ impl Stage {
     /// Opens the operators if they are new, and calls them, furthest downstream first, until about
     /// one batch has passed through or the stage must wait.
     fn advance(&mut self, now: Timestamp, waker: &Waker, draining: bool) -> Result<Activity> {
-        while let Some(running) = self.operators.get_mut(self.live.end) {
+        while let Some(running) = self.operators.get_mut(self.open_operators.end) {
             Error::catch(|| running.operator.open())
                 .map_err(|error| error.in_step(&running.label))?;
-            self.live.end += 1;
+            self.open_operators.end += 1;
         }
         if self.alignment.is_stopped {
             return Ok(Activity::Finished);
@@ -384,11 +384,11 @@ impl Stage {
     /// Moves to the outbox the batches that were held until their firing had passed through every
     /// step.
     fn release_held(&mut self) {
-        if !self.holding {
+        if !self.is_delaying {
             return;
         }
-        self.holding = false;
-        for (link, batches) in self.held.iter_mut().enumerate() {
+        self.is_delaying = false;
+        for (link, batches) in self.delayed_batches.iter_mut().enumerate() {
             if !batches.is_empty() {
                 self.outbox
                     .push_back((link, Message::Batches(std::mem::take(batches))));
@@ -399,15 +399,15 @@ impl Stage {
     /// Finishes each operator, takes the final snapshot, and sends [`Message::End`] on every link.
     /// Later calls do nothing.
     fn finish(&mut self, now: Timestamp) -> Result<Activity> {
-        if !self.live.is_empty() {
-            for position in &mut self.live {
+        if !self.open_operators.is_empty() {
+            for position in &mut self.open_operators {
                 let running = &mut self.operators[position];
                 Error::catch(|| running.operator.finish())
                     .map_err(|error| error.in_step(&running.label))?;
             }
             self.snapshot(None, now)?;
             self.outbox
-                .extend((0..self.held.len()).map(|link| (link, Message::End)));
+                .extend((0..self.delayed_batches.len()).map(|link| (link, Message::End)));
         }
         Ok(Activity::Finished)
     }
@@ -430,7 +430,7 @@ impl Drop for Stage {
             // User code may panic again here. The error is ignored, since the job already has its
             // result.
             _ = Error::catch(|| {
-                if self.live.contains(&position) {
+                if self.open_operators.contains(&position) {
                     running.operator.abandon();
                 }
                 drop(running);

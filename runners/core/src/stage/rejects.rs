@@ -32,7 +32,7 @@ const REJECTS_BARRIER: Barrier = Barrier {
 
 /// Returns the context of the attempt (the current run of the job) as one step sees it. A sink with
 /// an output for rejects gets a handler that writes them.
-pub(crate) fn attempt_for(
+pub(crate) fn attempt_for_step(
     graph: &Graph,
     step: usize,
     tuning: Tuning,
@@ -103,7 +103,7 @@ impl RejectBranch {
         let (StepBody::Fused(factory) | StepBody::Sink(factory, _)) = &step.body else {
             return Err(Error::failed("this step cannot take the rejects of a sink"));
         };
-        let mut attempt = attempt_for(&self.graph, index, self.tuning, &self.attempt);
+        let mut attempt = attempt_for_step(&self.graph, index, self.tuning, &self.attempt);
         attempt.guarantee = Guarantee::AtLeastOnce;
 
         let instance = OperatorInstance {

@@ -401,7 +401,7 @@ fn align_watermarks(plan: &Plan, stages: &mut [Vec<Task>]) {
     for stage in (0..stages.len()).rev() {
         let aligned_targets = plan.stages[stage].nodes.iter().filter_map(|node| {
             node.target_stage
-                .filter(|&target| plan.root(target).keeps_pace_with(node.side))
+                .filter(|&target| plan.root(target).keeps_pace_with(node.target_input))
         });
         downstream[stage] = aligned_targets
             .flat_map(|target| downstream[target].iter().copied().chain([target]))

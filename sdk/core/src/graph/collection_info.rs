@@ -37,7 +37,7 @@ pub struct CollectionInfo {
     /// Whether processing time is the wall clock, as opposed to times that the source supplies.
     pub(crate) wall_clock: bool,
     /// Whether elements keep the windows that an earlier grouping gave them.
-    pub(crate) keeps_windows: bool,
+    pub(crate) has_assigned_windows: bool,
     /// Whether the user has accepted, with `timing_dependent()`, that results may depend on timing.
     pub(crate) timing_dependent: bool,
     /// Whether each element has a copy in each of several overlapping windows, which no step has
@@ -70,7 +70,7 @@ pub(crate) struct Origin {
     pub(crate) bounded: bool,
     /// The accumulation mode, if a window can have several panes and no later step has turned the
     /// panes into plain records.
-    pub(crate) multi_pane: Option<Mode>,
+    pub(crate) multi_pane_mode: Option<Mode>,
     /// Whether later elements update earlier ones, so that their order must be kept. This stays
     /// true when the panes are turned into a changelog of plain records.
     pub(crate) order_matters: bool,
@@ -83,7 +83,7 @@ pub(crate) struct Origin {
 impl Origin {
     /// Returns whether the panes can include retractions.
     fn retracts(&self) -> bool {
-        self.multi_pane == Some(Mode::Retracting) && !self.bounded
+        self.multi_pane_mode == Some(Mode::Retracting) && !self.bounded
     }
 }
 
@@ -116,14 +116,14 @@ impl CollectionInfo {
     /// Returns whether the collection can hold several panes of one window that do not retract each
     /// other.
     pub fn has_unretracted_panes(&self) -> bool {
-        self.unretracting_origin().is_some()
+        self.multi_pane_origin_without_retractions().is_some()
     }
 
     /// Returns the first origin that emits several panes per window without retractions.
-    pub(crate) fn unretracting_origin(&self) -> Option<&Origin> {
+    pub(crate) fn multi_pane_origin_without_retractions(&self) -> Option<&Origin> {
         self.origins.iter().find(|origin| {
             matches!(
-                origin.multi_pane,
+                origin.multi_pane_mode,
                 Some(Mode::Accumulating | Mode::Discarding)
             )
         })
@@ -156,7 +156,7 @@ impl CollectionInfo {
 
     /// Returns whether a grouping of the collection merges windows.
     pub fn merges(&self) -> bool {
-        self.strategy.window.is_merging() && !self.keeps_windows
+        self.strategy.window.is_merging() && !self.has_assigned_windows
     }
 
     /// Lowers the [`Uniqueness`] of every origin to at most `uniqueness`.
@@ -203,7 +203,7 @@ impl CollectionInfo {
             conflicts,
             timed,
             wall_clock,
-            keeps_windows,
+            has_assigned_windows,
             bounded,
             ..
         } = self.clone();
@@ -215,7 +215,7 @@ impl CollectionInfo {
             conflicts,
             timed,
             wall_clock,
-            keeps_windows,
+            has_assigned_windows,
             ..self.flatten(other)
         }
     }
@@ -227,15 +227,17 @@ impl CollectionInfo {
                 .differences(&other.strategy)
                 .chain(other.conflicts),
         );
-        if self.strategy.window.is_merging() && self.keeps_windows != other.keeps_windows {
+        if self.strategy.window.is_merging()
+            && self.has_assigned_windows != other.has_assigned_windows
+        {
             self.conflicts.insert("window");
         }
         self.is_rejoined |= other.is_rejoined || !self.producers.is_disjoint(&other.producers);
         self.producers.extend(other.producers);
         for origin in other.origins {
             let same = |known: &Origin| {
-                (&known.step, known.multi_pane, known.retimed)
-                    == (&origin.step, origin.multi_pane, origin.retimed)
+                (&known.step, known.multi_pane_mode, known.retimed)
+                    == (&origin.step, origin.multi_pane_mode, origin.retimed)
             };
             if !self.origins.iter().any(same) {
                 self.origins.push(origin);
@@ -247,7 +249,7 @@ impl CollectionInfo {
             timed: self.timed && other.timed,
             watermark: self.watermark.min(other.watermark),
             wall_clock: self.wall_clock || other.wall_clock,
-            keeps_windows: self.keeps_windows && other.keeps_windows,
+            has_assigned_windows: self.has_assigned_windows && other.has_assigned_windows,
             has_sliding_copies: self.has_sliding_copies || other.has_sliding_copies,
             timing_dependent: self.timing_dependent && other.timing_dependent,
             trigger_is_implied: self.trigger_is_implied || other.trigger_is_implied,
@@ -341,7 +343,7 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
         // These steps turn panes and retractions into plain records that describe changes.
         Kind::ToChangelog | Kind::Upserts => {
             for origin in &mut info.origins {
-                origin.multi_pane = None;
+                origin.multi_pane_mode = None;
             }
         }
         // This step turns plain records into insertions and retractions.
@@ -351,7 +353,7 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
                 step: step.label.clone(),
                 strategy: Strategy::default(),
                 bounded: false,
-                multi_pane: Some(Mode::Retracting),
+                multi_pane_mode: Some(Mode::Retracting),
                 order_matters: true,
                 retimed: true,
                 uniqueness: Uniqueness::Reshaped,
@@ -362,7 +364,7 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
             info.strategy.timestamp = PaneTime::End;
             info.trigger_is_implied = true;
             for origin in &mut info.origins {
-                origin.multi_pane = None;
+                origin.multi_pane_mode = None;
                 origin.order_matters = false;
                 origin.retimed = false;
                 origin.strategy.timestamp = PaneTime::End;
@@ -372,10 +374,12 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
             for setting in window.explicit_settings() {
                 info.conflicts.remove(setting);
             }
-            info.keeps_windows &= window.function.is_none();
+            info.has_assigned_windows &= window.function.is_none();
             if let Some(function) = &window.function {
                 // `overlap` is the greatest number of windows that contain one instant.
-                info.has_sliding_copies = function.grid().is_some_and(|grid| grid.overlap() > 1);
+                info.has_sliding_copies = function
+                    .grid()
+                    .is_some_and(|grid| grid.windows_per_element() > 1);
             }
             info.trigger_is_implied &= window.trigger.is_none();
             info.timing_dependent |= window.timing_dependent;
@@ -387,22 +391,22 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
             info.strategy = Strategy::default();
             info.origins.clear();
             info.watermark = info.watermark.min(Watermark::Estimated);
-            info.keeps_windows = false;
+            info.has_assigned_windows = false;
         }
         Kind::Grouping => {
             let strategy = info.strategy.clone();
             let bounded = info.bounded;
-            let multi_pane = if strategy.is_multi_pane() {
+            let multi_pane_mode = if strategy.is_multi_pane() {
                 strategy.mode
             } else {
                 None
             };
-            let order_matters = multi_pane.is_some() && !bounded;
+            let order_matters = multi_pane_mode.is_some() && !bounded;
             info.origins = vec![Origin {
                 step: step.label.clone(),
                 strategy,
                 bounded,
-                multi_pane,
+                multi_pane_mode,
                 order_matters,
                 retimed: false,
                 uniqueness: Uniqueness::Intact,
@@ -415,7 +419,7 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
                 info.watermark = Watermark::Exact;
             }
             info.timed = true;
-            info.keeps_windows = true;
+            info.has_assigned_windows = true;
             info.timing_dependent = false;
             info.conflicts.clear();
         }
@@ -468,7 +472,7 @@ fn apply_keyed_step(info: &mut CollectionInfo, spec: &KeyedSpec, step: &Step) {
         origin.strategy.window.is_global() && !origin.retimed && !spec.ignores_windows
     });
     for origin in &mut info.origins {
-        origin.multi_pane = None;
+        origin.multi_pane_mode = None;
         origin.order_matters = false;
     }
     // Output that is emitted when the global window's state expires also has the end of time as its
@@ -478,22 +482,22 @@ fn apply_keyed_step(info: &mut CollectionInfo, spec: &KeyedSpec, step: &Step) {
             step: step.label.clone(),
             strategy: Strategy::default(),
             bounded: true,
-            multi_pane: None,
+            multi_pane_mode: None,
             order_matters: false,
             retimed: false,
             uniqueness: Uniqueness::Reshaped,
         });
     }
-    info.keeps_windows = !info.strategy.window.is_global() || !info.origins.is_empty();
+    info.has_assigned_windows = !info.strategy.window.is_global() || !info.origins.is_empty();
     if spec.retracts {
         info.strategy.mode = Some(Mode::Retracting);
         info.timed = true;
-        info.keeps_windows = true;
+        info.has_assigned_windows = true;
         info.origins = vec![Origin {
             step: step.label.clone(),
             strategy: Strategy::default(),
             bounded: false,
-            multi_pane: Some(Mode::Retracting),
+            multi_pane_mode: Some(Mode::Retracting),
             order_matters: true,
             retimed: false,
             uniqueness: Uniqueness::Reshaped,

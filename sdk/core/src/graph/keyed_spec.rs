@@ -52,10 +52,10 @@ pub(crate) struct KeyedSpec {
     /// window.
     pub(crate) ignores_windows: bool,
     /// Whether the function applies the retractions of each input.
-    pub(crate) takes_retractions: [bool; 2],
+    pub(crate) accepts_retractions: [bool; 2],
     /// Whether each input may have several accumulating or discarding panes of one window. The
     /// function then treats each pane as an independent element.
-    pub(crate) takes_panes: [bool; 2],
+    pub(crate) accepts_multiple_panes: [bool; 2],
     /// Whether the function emits a key's remaining state when that state expires.
     pub(crate) emits_on_expiry: bool,
     /// Whether the function emits retractions.

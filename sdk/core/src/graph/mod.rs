@@ -197,7 +197,7 @@ pub struct Step {
     /// The details of the grouping, if the step is a grouping.
     pub grouping: Option<GroupingInfo>,
     /// The functions that inspect the step's data, if its input is keyed.
-    pub peek: Option<KeyInspector>,
+    pub key_inspector: Option<KeyInspector>,
     /// Whether the step's input comes from a sink's [rejects](crate::sink::Written::rejects).
     pub takes_rejects: bool,
     /// A hash of the text that [describes](crate::Pipeline::described_by) the step, if there is

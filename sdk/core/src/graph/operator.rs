@@ -2,8 +2,8 @@
 //!
 //! An operator is typed inside and object-safe outside, so type erasure costs one virtual call and
 //! one checked downcast for each batch. An operator has no clock, thread or channel. The runner's
-//! calls follow this grammar, in which a call that does not return [`Flow::Ready`] is followed by
-//! `resume`:
+//! calls follow this grammar. After a `push` or `resume` that does not return [`Flow::Ready`], the
+//! runner calls `resume`. It repeats `flush` instead:
 //!
 //! ```text
 //! restore? open (push resume* | resume | flush+ snapshot)* (finish snapshot | abandon)
@@ -39,8 +39,8 @@ pub enum Flow {
 
 /// One running instance of a step.
 pub trait Operator: Send {
-    /// Restores the step's state from a checkpoint. The runner then resumes an operator that begins
-    /// a stage.
+    /// Restores the step's state from a checkpoint. After `open`, the first operator of each stage
+    /// gets a `resume` call, so that it can emit what was due when the checkpoint was taken.
     fn restore(&mut self, _saved: &RestoredState<'_>) -> Result<()> {
         Ok(())
     }
@@ -97,8 +97,9 @@ pub struct Context<'a> {
     pub waker: &'a Waker,
     /// Whether sources should end now, as if their input had ended.
     pub draining: bool,
-    /// Whether a grouping's next batch is wanted as a [sample](crate::graph::Sampler), and should
-    /// be small. A checkpoint stores such samples to detect changes to the user's closures.
+    /// Whether a grouping should keep its next output batch small, because the checkpoint stores
+    /// that batch as a [sample](crate::graph::Sampler). A restore sends the sample through the
+    /// user's closures again, to detect that their behaviour has changed.
     pub sampling: bool,
     /// Notices for the person who operates the job. The runner adds the step's name.
     pub notices: &'a mut Vec<String>,

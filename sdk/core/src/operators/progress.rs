@@ -66,7 +66,7 @@ impl OutputProgress {
 
     /// Records why elements are waiting, or with `None` that they are not. The reason is sent as a
     /// notice once the wait has lasted long enough.
-    pub(crate) fn explain(&mut self, reason: Option<&'static str>, cx: &mut Context<'_>) {
+    pub(crate) fn explain_wait(&mut self, reason: Option<&'static str>, cx: &mut Context<'_>) {
         let current = self.notice.as_ref().map(|notice| notice.reason);
         let Some(reason) = reason else {
             // The idle notice is kept, so that it is not repeated sooner than its interval.
@@ -105,7 +105,7 @@ impl OutputProgress {
     }
 
     /// Records an input control message that advances neither the watermark nor processing time.
-    pub(crate) fn note(&mut self, message: ControlMessage) {
+    pub(crate) fn observe_control_message(&mut self, message: ControlMessage) {
         match message {
             ControlMessage::Idle(is_idle) => self.is_input_idle = is_idle,
             ControlMessage::CaughtUp => self.has_input_caught_up = true,
@@ -118,7 +118,7 @@ impl OutputProgress {
 
     /// Returns the message that makes an idle output active again, if one is needed. The message
     /// must precede every element of the batch.
-    pub(crate) fn wake(&mut self, has_elements: bool) -> Option<ControlMessage> {
+    pub(crate) fn leave_idleness(&mut self, has_elements: bool) -> Option<ControlMessage> {
         let becomes_active = self.is_output_idle && (has_elements || !self.is_input_idle);
         if !becomes_active {
             return None;
@@ -146,7 +146,7 @@ impl OutputProgress {
                 falls_idle = true;
                 self.is_output_idle = true;
             } else if self.is_awaited {
-                self.explain(Some(IDLE_NOTICE), cx);
+                self.explain_wait(Some(IDLE_NOTICE), cx);
             }
         }
         let mut clock_message = None;

@@ -402,7 +402,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
     }
 
     /// Evicts keys if the job is over its budget during a restore, before the owner has seen any
-    /// key. The evicted keys are marked [`UNSEEN`], so that [`Self::restored`] finds them.
+    /// key. The evicted keys are marked [`UNSEEN`], so that [`Self::finish_restore`] finds them.
     pub(crate) fn spill_during_restore(&mut self) -> Result<()> {
         if self.needs_memory_check() {
             let journal = self.journal.take();
@@ -419,7 +419,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
 
     /// Finishes a restore by showing each key to the store's owner once. `store` returns the store
     /// from `owner`. `show` receives the keys in groups, and may evict them.
-    pub(crate) fn restored<O>(
+    pub(crate) fn finish_restore<O>(
         owner: &mut O,
         store: fn(&mut O) -> &mut Self,
         mut show: impl FnMut(&mut O, &[Slot]) -> Result<()>,

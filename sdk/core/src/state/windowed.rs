@@ -4,7 +4,7 @@
 //! Each key has a *wake time*. When the watermark reaches a key's wake time, the key is *due*, and
 //! the *owner* (the grouping's operator) *visits* the key to fire or expire its windows. The owner
 //! calls [`Windowed::advance`], and then alternates [`Windowed::current_due_key`] and
-//! [`Windowed::sleep`] until no key is due.
+//! [`Windowed::set_timer`] until no key is due.
 //!
 //! A *slot* is a key's position in the in-memory hash table. A *cold* key has been evicted to disk,
 //! and *thawing* moves it back into memory. A checkpoint *record* replaces a key's windows that end
@@ -35,7 +35,7 @@ pub(crate) struct KeyWindows<T> {
     /// The watermark before which none of the key's windows needs a visit. When a session window
     /// grows, the wake time is not moved later. That costs one needless visit instead of a new
     /// timer for each element.
-    pub(crate) wake: Timestamp,
+    pub(crate) timer: Timestamp,
 }
 
 impl<K: Key, T: Serialize + DeserializeOwned> KeyState<K> for KeyWindows<T> {
@@ -43,7 +43,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> KeyState<K> for KeyWindows<T> {
     fn empty() -> Self {
         Self {
             windows: WindowMap::default(),
-            wake: Timestamp::MAX,
+            timer: Timestamp::MAX,
         }
     }
 
@@ -99,7 +99,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> KeyState<K> for KeyWindows<T> {
 }
 
 /// A store of state by key and window, with a timer for each key. A key is removed as soon as
-/// [`Self::sleep`] finds that the key has no windows.
+/// [`Self::set_timer`] finds that the key has no windows.
 ///
 /// Code that changes a window must call [`Store::note_change`]. Removing an expired window needs no
 /// such call, because a checkpoint stores the time up to which windows have expired.
@@ -190,7 +190,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         mut release: impl FnMut(Slot, &mut WindowMap<T>) -> Timestamp,
     ) -> Result<()> {
         let cold_info = |slot, state: &mut KeyWindows<T>| ColdKeyInfo {
-            due: [state.wake, release(slot, &mut state.windows)],
+            due: [state.timer, release(slot, &mut state.windows)],
             ..ColdKeyInfo::default()
         };
         if !self.store.needs_memory_check() || !self.due.is_empty() {
@@ -209,9 +209,9 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         self.due = Vec::new();
         for slot in self.store.table.slots() {
             if let Some((_, state)) = self.store.table.get(slot)
-                && state.wake != Timestamp::MAX
+                && state.timer != Timestamp::MAX
             {
-                self.timers.set(state.wake, slot);
+                self.timers.set(state.timer, slot);
             }
         }
     }
@@ -220,9 +220,9 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
     #[inline]
     pub(crate) fn set_timer_no_later_than(&mut self, slot: Slot, time: Timestamp) {
         if let Some((_, state)) = self.store.table.get_mut(slot)
-            && time < state.wake
+            && time < state.timer
         {
-            state.wake = time;
+            state.timer = time;
             self.timers.set(time, slot);
         }
     }
@@ -251,7 +251,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
     }
 
     /// Removes a window before it expires. Also removes the key if the key has no other window.
-    pub(crate) fn forget(&mut self, slot: Slot, window: Interval) {
+    pub(crate) fn remove_window(&mut self, slot: Slot, window: Interval) {
         self.store.note_removal(slot, window.end);
         self.store.note_change(slot, window.end);
         let Some((_, state)) = self.store.table.get_mut(slot) else {
@@ -281,21 +281,21 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         self.store.spill_during_restore()
     }
 
-    /// Finishes a restore. Calls `wake` with each key's slot and windows, and `wake` must return
+    /// Finishes a restore. Calls `timer` with each key's slot and windows, and `timer` must return
     /// the key's wake time. `release` has the same role as in [`Self::spill_if_needed`].
     pub(crate) fn restored<O>(
         &mut self,
         owner: &mut O,
-        wake: impl Fn(&mut O, Slot, &mut WindowMap<T>) -> Timestamp,
+        timer: impl Fn(&mut O, Slot, &mut WindowMap<T>) -> Timestamp,
         release: impl Fn(&mut O, Slot, &mut WindowMap<T>) -> Timestamp,
     ) -> Result<()> {
-        Store::restored(
+        Store::finish_restore(
             self,
             |this| &mut this.store,
             |this, slots| {
                 for &slot in slots {
                     if let Some((_, state)) = this.store.table.get_mut(slot) {
-                        let time = wake(owner, slot, &mut state.windows);
+                        let time = timer(owner, slot, &mut state.windows);
                         this.set_timer_no_later_than(slot, time);
                     }
                 }
@@ -304,8 +304,8 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         )
     }
 
-    /// Returns the key to visit now. The same key is returned until [`Self::sleep`] is called for
-    /// it.
+    /// Returns the key to visit now. The same key is returned until [`Self::set_timer`] is called
+    /// for it.
     #[inline]
     pub(crate) fn current_due_key(&mut self) -> Option<(Slot, &K, &mut KeyWindows<T>)> {
         loop {
@@ -322,7 +322,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
                 .store
                 .table
                 .get(slot)
-                .is_some_and(|(_, state)| state.wake <= self.watermark)
+                .is_some_and(|(_, state)| state.timer <= self.watermark)
             {
                 return self
                     .store
@@ -338,10 +338,10 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
     /// Ends a key's visit, and sets the key's wake time to `time`. Removes the key if it has no
     /// windows left.
     #[inline]
-    pub(crate) fn sleep(&mut self, slot: Slot, time: Timestamp) {
+    pub(crate) fn set_timer(&mut self, slot: Slot, time: Timestamp) {
         match self.store.table.get_mut(slot) {
             Some((_, state)) if state.windows.first().is_some() => {
-                state.wake = Timestamp::MAX;
+                state.timer = Timestamp::MAX;
                 self.set_timer_no_later_than(slot, time);
             }
             _ => self.store.table.remove(slot),
@@ -388,11 +388,11 @@ mod tests {
             while let Some(first) = key.windows.first().filter(|first| first.end <= time) {
                 key.windows.remove(first);
             }
-            let wake = key
+            let timer = key
                 .windows
                 .first()
                 .map_or(Timestamp::MAX, |first| first.end);
-            state.sleep(slot, wake);
+            state.set_timer(slot, timer);
         }
     }
 
@@ -437,7 +437,8 @@ mod tests {
                             .windows
                             .first()
                             .unwrap();
-                        state.forget(slot, if random.random() { first } else { window(end) });
+                        state
+                            .remove_window(slot, if random.random() { first } else { window(end) });
                     }
                 }
                 now += random.random_range(0..2);

@@ -1,9 +1,9 @@
 //! The `batched` transform, which collects each key's values into batches, like Beam's
 //! `GroupIntoBatches`.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key and window:
-//! `cell.state` is its state, and `cell.call` gives access to times, timers and the output. A call
-//! returns `Ok(None)` when it has no work left.
+//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
+//! window: `key_context.state` is its state, and `key_context.call` gives access to times, timers
+//! and the output. A call returns `Ok(None)` when it has no work left.
 
 use std::marker::PhantomData;
 use std::time::Duration;
@@ -26,11 +26,12 @@ struct GroupIntoBatches<K, V> {
 
 impl<K: Key, V: Data> GroupIntoBatches<K, V> {
     /// Emits the buffered values, if there are any, and clears the state.
-    fn flush(cell: &mut KeyedContext<'_, Self>) {
-        // The last argument of `emit_signed` says whether the output is a retraction.
-        if let Some((batch, time)) = cell.state.take() {
-            cell.call
-                .emit_signed((cell.call.key.clone(), batch), time, false);
+    fn flush(key_context: &mut KeyedContext<'_, Self>) {
+        // The last argument of `emit_with_sign` says whether the output is a retraction.
+        if let Some((batch, time)) = key_context.state.take() {
+            key_context
+                .call
+                .emit_with_sign((key_context.call.key.clone(), batch), time, false);
         }
     }
 }
@@ -45,24 +46,27 @@ impl<K: Key, V: Data> KeyedFn for GroupIntoBatches<K, V> {
     type Row = ();
     type Continuation = ();
 
-    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
-        let (batch, greatest_time) = cell.state.get_or_insert((Vec::new(), Timestamp::MIN));
-        *greatest_time = cell.call.invocation.time.max(*greatest_time);
+    fn element(&self, key_context: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
+        let (batch, greatest_time) = key_context
+            .state
+            .get_or_insert((Vec::new(), Timestamp::MIN));
+        *greatest_time = key_context.call.invocation.time.max(*greatest_time);
         batch.push(value);
         if batch.len() >= self.max_size {
-            cell.call.clear_timer(FLUSH_TIMER);
-            Self::flush(cell);
+            key_context.call.clear_timer(FLUSH_TIMER);
+            Self::flush(key_context);
         } else if batch.len() == 1 {
             // `clock` and `TimeDomain::Clock` mean processing time.
-            let flush_at = cell.call.clock + self.max_wait;
-            cell.call
+            let flush_at = key_context.call.clock + self.max_wait;
+            key_context
+                .call
                 .set_timer(FLUSH_TIMER, TimeDomain::Clock, flush_at)?;
         }
         Ok(None)
     }
 
-    fn timer(&self, cell: &mut KeyedContext<'_, Self>, _: &str) -> CallResult<Self> {
-        Self::flush(cell);
+    fn timer(&self, key_context: &mut KeyedContext<'_, Self>, _: &str) -> CallResult<Self> {
+        Self::flush(key_context);
         Ok(None)
     }
 }

@@ -1,10 +1,10 @@
 //! The `break_ties_by` transform, which sorts a key's values that have the same event time.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key and window:
-//! `cell.state` is a small state value, `cell.rows` is a sorted map for state that may be large,
-//! and `cell.call` gives access to times, timers and the output. A call returns `Ok(None)` when it
-//! has no work left. Once the output batch has reached its size limit, the call returns
-//! `Ok(Some(..))` instead, and is continued by `resume`.
+//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
+//! window: `key_context.state` is a small state value, `key_context.rows` is a sorted map for state
+//! that may be large, and `key_context.call` gives access to times, timers and the output. A call
+//! returns `Ok(None)` when it has no work left. Once the output batch has reached its size limit,
+//! the call returns `Ok(Some(..))` instead, and is continued by `resume`.
 
 use std::marker::PhantomData;
 
@@ -34,36 +34,37 @@ impl<K: Key, V: Data, R: Data + Ord> KeyedFn for BreakTies<K, V, R> {
     type Row = V;
     type Continuation = ();
 
-    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
-        if cell.state.is_none() {
-            let time = cell.call.invocation.time;
-            *cell.state = Some(time);
+    fn element(&self, key_context: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
+        if key_context.state.is_none() {
+            let time = key_context.call.invocation.time;
+            *key_context.state = Some(time);
             // The timer fires after all values with this event time, and before any later value.
-            cell.call
+            key_context
+                .call
                 .set_timer(FLUSH_TIMER, TimeDomain::Event, time.plus(1))?;
             // The hold sets the timer's output time, and keeps the output watermark back, so that
             // the values are emitted at their own event time.
-            cell.call.hold(FLUSH_TIMER, time)?;
+            key_context.call.hold(FLUSH_TIMER, time)?;
         }
         let rank = (self.rank)(&value);
-        let sequence = cell.call.next_number();
-        cell.rows.insert((rank, sequence), value);
+        let sequence = key_context.call.next_number();
+        key_context.rows.insert((rank, sequence), value);
         Ok(None)
     }
 
-    fn timer(&self, cell: &mut KeyedContext<'_, Self>, _: &str) -> CallResult<Self> {
-        self.resume(cell, ())
+    fn timer(&self, key_context: &mut KeyedContext<'_, Self>, _: &str) -> CallResult<Self> {
+        self.resume(key_context, ())
     }
 
     /// Emits the buffered values. Returns `Some` to be called again if the output batch fills up.
-    fn resume(&self, cell: &mut KeyedContext<'_, Self>, (): ()) -> CallResult<Self> {
-        while let Some((_, value)) = cell.rows.pop_first() {
-            cell.call.emit((cell.call.key.clone(), value));
-            if cell.call.is_full() {
+    fn resume(&self, key_context: &mut KeyedContext<'_, Self>, (): ()) -> CallResult<Self> {
+        while let Some((_, value)) = key_context.rows.pop_first() {
+            key_context.call.emit((key_context.call.key.clone(), value));
+            if key_context.call.is_full() {
                 return Ok(Some(()));
             }
         }
-        *cell.state = None;
+        *key_context.state = None;
         Ok(None)
     }
 }

@@ -3,10 +3,10 @@
 //! A count window is emitted as a `Vec`. It is separate from the event-time window that
 //! `window_into` assigns: values are counted per key and event-time window.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key and window:
-//! `cell.state` is a small state value, `cell.rows` is a sorted map for state that may be large,
-//! and `cell.call` gives access to times, timers and the output. A call returns `Ok(None)` when it
-//! has no work left.
+//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
+//! window: `key_context.state` is a small state value, `key_context.rows` is a sorted map for state
+//! that may be large, and `key_context.call` gives access to times, timers and the output. A call
+//! returns `Ok(None)` when it has no work left.
 
 use std::marker::PhantomData;
 
@@ -26,14 +26,14 @@ struct CountWindows<K, V> {
 
 impl<K: Key, V: Data> CountWindows<K, V> {
     /// Emits all buffered values as one window.
-    fn emit_window(cell: &mut KeyedContext<'_, Self>) {
-        let key = cell.call.key.clone();
-        let values = cell
+    fn emit_window(key_context: &mut KeyedContext<'_, Self>) {
+        let key = key_context.call.key.clone();
+        let values = key_context
             .rows
             .range(..)
             .map(|(_, value)| value.clone())
             .collect();
-        cell.call.emit((key, values));
+        key_context.call.emit((key, values));
     }
 }
 
@@ -48,29 +48,29 @@ impl<K: Key, V: Data> KeyedFn for CountWindows<K, V> {
     type Row = V;
     type Continuation = ();
 
-    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
-        let (index, mut seen_at_last_emit) = cell.state.unwrap_or_default();
+    fn element(&self, key_context: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
+        let (index, mut seen_at_last_emit) = key_context.state.unwrap_or_default();
         // If the step is larger than the size, values between two windows are skipped.
         if index % self.step < self.size {
-            cell.rows.insert(index, value);
+            key_context.rows.insert(index, value);
         }
         let seen = index + 1;
         if let Some(window_start) = seen.checked_sub(self.size)
             && window_start % self.step == 0
         {
-            Self::emit_window(cell);
+            Self::emit_window(key_context);
             // Remove the values that come before the start of the next window.
-            while let Some((&oldest, _)) = cell.rows.first()
+            while let Some((&oldest, _)) = key_context.rows.first()
                 && oldest - window_start < self.step
             {
-                cell.rows.pop_first();
+                key_context.rows.pop_first();
             }
             seen_at_last_emit = seen;
         }
         // If nothing is buffered and the next value starts a window, counting can restart from
         // zero, so the key needs no state.
         let next_starts_window = seen % self.step == 0;
-        *cell.state = if cell.rows.is_empty() && next_starts_window {
+        *key_context.state = if key_context.rows.is_empty() && next_starts_window {
             None
         } else {
             Some((seen, seen_at_last_emit))
@@ -80,11 +80,11 @@ impl<K: Key, V: Data> KeyedFn for CountWindows<K, V> {
 
     /// Runs when the input or the event-time window ends. Emits the first incomplete count window,
     /// if it has a value that has not been emitted yet.
-    fn expire(&self, cell: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
-        if let Some((_, seen_at_last_emit)) = *cell.state
-            && cell.rows.range(seen_at_last_emit..).next().is_some()
+    fn expire(&self, key_context: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
+        if let Some((_, seen_at_last_emit)) = *key_context.state
+            && key_context.rows.range(seen_at_last_emit..).next().is_some()
         {
-            Self::emit_window(cell);
+            Self::emit_window(key_context);
         }
         Ok(None)
     }

@@ -3,9 +3,9 @@
 //! The *horizon* is the greatest distance in time at which two elements with the same id count as
 //! duplicates.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key and window:
-//! `cell.state` is its state, and `cell.call` gives access to times, timers and the output. A call
-//! returns `Ok(None)` when it has no work left.
+//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
+//! window: `key_context.state` is its state, and `key_context.call` gives access to times, timers
+//! and the output. A call returns `Ok(None)` when it has no work left.
 
 use std::marker::PhantomData;
 use std::sync::mpsc;
@@ -38,18 +38,21 @@ impl<K: Key, T: Data> KeyedFn for Deduplicate<K, T> {
     type Row = ();
     type Continuation = ();
 
-    fn element(&self, cell: &mut KeyedContext<'_, Self>, element: T) -> CallResult<Self> {
+    fn element(&self, key_context: &mut KeyedContext<'_, Self>, element: T) -> CallResult<Self> {
         let time = match self.domain {
-            Some(TimeDomain::Event) => cell.call.invocation.time,
-            Some(TimeDomain::Clock) => cell.call.clock,
+            Some(TimeDomain::Event) => key_context.call.invocation.time,
+            Some(TimeDomain::Clock) => key_context.call.clock,
             None => Timestamp::EPOCH,
         };
         let earliest_expected = match self.domain {
-            Some(TimeDomain::Event) => cell.call.watermark.plus(-self.allowed_lateness_micros),
-            Some(TimeDomain::Clock) => cell.call.clock,
+            Some(TimeDomain::Event) => key_context
+                .call
+                .watermark
+                .plus(-self.allowed_lateness_micros),
+            Some(TimeDomain::Clock) => key_context.call.clock,
             None => Timestamp::MIN,
         };
-        let kept_times = cell.state.get_or_insert_default();
+        let kept_times = key_context.state.get_or_insert_default();
 
         // Forget the times that are too old to match any element that is still expected.
         let forget_before = earliest_expected.plus(-self.horizon_micros).as_micros();
@@ -64,7 +67,7 @@ impl<K: Key, T: Data> KeyedFn for Deduplicate<K, T> {
             .is_some_and(|&kept| kept <= range_end);
         if !is_duplicate {
             kept_times.insert(position, time.as_micros());
-            cell.call.emit(element);
+            key_context.call.emit(element);
         }
         Ok(None)
     }

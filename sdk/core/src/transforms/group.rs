@@ -40,7 +40,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         let step = self.add_step(name, Kind::Grouping, outputs, body);
         self.pipeline.builder().steps[step].grouping = Some(info);
         // `peek` holds the functions with which tools inspect the step's keys and state.
-        self.pipeline.builder().steps[step].peek =
+        self.pipeline.builder().steps[step].key_inspector =
             Some(KeyInspector::of_grouping::<K, V, C::Output>());
         PCollection::at(&self.pipeline, step, 0)
     }

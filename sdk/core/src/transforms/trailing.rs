@@ -12,10 +12,10 @@
 //! When a newer value leaves the window, the running aggregate is out of date. The queue is then
 //! rebuilt, which turns all remaining values into older values.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key and window:
-//! `cell.state` is a small state value, `cell.rows` is a sorted map for state that may be large,
-//! and `cell.call` gives access to times, timers and the output. A call returns `Ok(None)` when it
-//! has no work left.
+//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
+//! window: `key_context.state` is a small state value, `key_context.rows` is a sorted map for state
+//! that may be large, and `key_context.call` gives access to times, timers and the output. A call
+//! returns `Ok(None)` when it has no work left.
 
 use std::marker::PhantomData;
 use std::time::Duration;
@@ -48,40 +48,44 @@ struct TrailingAggregate<K, V, C> {
 
 impl<K: Key, V: Data, C: CombineFn<V>> TrailingAggregate<K, V, C> {
     /// Returns the position of the value that is being processed.
-    fn current_position(&self, cell: &KeyedContext<'_, Self>) -> i64 {
+    fn current_position(&self, key_context: &KeyedContext<'_, Self>) -> i64 {
         match self.unit {
-            Unit::Values => match cell.rows.range(..).next_back() {
+            Unit::Values => match key_context.rows.range(..).next_back() {
                 Some((_, (last_position, _, _))) => last_position + 1,
                 None => 0,
             },
-            Unit::Microseconds => cell.call.invocation.time.as_micros(),
+            Unit::Microseconds => key_context.call.invocation.time.as_micros(),
         }
     }
 
     /// Removes the values that are outside the window that ends at `window_end`. Returns whether
     /// any removed value was part of the running aggregate.
-    fn evict(&self, cell: &mut KeyedContext<'_, Self>, window_end: i64) -> bool {
+    fn evict(&self, key_context: &mut KeyedContext<'_, Self>, window_end: i64) -> bool {
         let cutoff = window_end.saturating_sub(self.length);
         let mut evicted_newer_value = false;
-        while let Some((_, (position, _, suffix))) = cell.rows.first()
+        while let Some((_, (position, _, suffix))) = key_context.rows.first()
             && *position <= cutoff
         {
             evicted_newer_value |= suffix.is_none();
-            cell.rows.pop_first();
+            key_context.rows.pop_first();
         }
         evicted_newer_value
     }
 
     /// Recomputes the suffix aggregates and the running aggregate from the remaining values.
-    fn rebuild(&self, cell: &mut KeyedContext<'_, Self>) {
+    fn rebuild(&self, key_context: &mut KeyedContext<'_, Self>) {
         let combiner = &self.combiner;
         // If an accumulator is as large as the values in it, suffix aggregates would take quadratic
         // space. Such a combiner gets none, and only its running aggregate is recomputed.
         if combiner.shrinks() {
-            let sequences: Vec<u64> = cell.rows.range(..).map(|(&sequence, _)| sequence).collect();
+            let sequences: Vec<u64> = key_context
+                .rows
+                .range(..)
+                .map(|(&sequence, _)| sequence)
+                .collect();
             let mut total = combiner.empty();
             for sequence in sequences.iter().rev() {
-                let Some((_, accumulator, suffix)) = cell.rows.get_mut(sequence) else {
+                let Some((_, accumulator, suffix)) = key_context.rows.get_mut(sequence) else {
                     continue;
                 };
                 let later_values = total;
@@ -91,12 +95,12 @@ impl<K: Key, V: Data, C: CombineFn<V>> TrailingAggregate<K, V, C> {
             }
         }
         let mut running = combiner.empty();
-        for (_, (_, accumulator, suffix)) in cell.rows.range(..) {
+        for (_, (_, accumulator, suffix)) in key_context.rows.range(..) {
             if suffix.is_none() {
                 combiner.merge(&mut running, accumulator.clone());
             }
         }
-        *cell.state = Some(running);
+        *key_context.state = Some(running);
     }
 }
 
@@ -113,29 +117,33 @@ impl<K: Key, V: Data, C: CombineFn<V>> KeyedFn for TrailingAggregate<K, V, C> {
     type Row = (i64, C::Accumulator, Option<C::Accumulator>);
     type Continuation = ();
 
-    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
+    fn element(&self, key_context: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
         let combiner = &self.combiner;
-        let position = self.current_position(cell);
-        let needs_rebuild = self.evict(cell, position);
+        let position = self.current_position(key_context);
+        let needs_rebuild = self.evict(key_context, position);
         if needs_rebuild {
-            self.rebuild(cell);
+            self.rebuild(key_context);
         }
 
         let mut accumulator = combiner.empty();
-        let running = cell.state.get_or_insert_with(|| combiner.empty());
+        let running = key_context.state.get_or_insert_with(|| combiner.empty());
         combiner.add(&mut accumulator, &value);
         combiner.add(running, &value);
 
-        let mut total = match cell.rows.first() {
+        let mut total = match key_context.rows.first() {
             Some((_, (_, _, Some(suffix)))) => suffix.clone(),
             _ => combiner.empty(),
         };
         combiner.merge(&mut total, running.clone());
 
-        let sequence = cell.call.next_number();
-        cell.rows.insert(sequence, (position, accumulator, None));
+        let sequence = key_context.call.next_number();
+        key_context
+            .rows
+            .insert(sequence, (position, accumulator, None));
         let result = combiner.finish(total)?;
-        cell.call.emit((cell.call.key.clone(), (value, result)));
+        key_context
+            .call
+            .emit((key_context.call.key.clone(), (value, result)));
         Ok(None)
     }
 }

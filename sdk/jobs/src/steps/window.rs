@@ -101,7 +101,7 @@ impl WindowStep {
         // A *grid* describes fixed or sliding windows. Its overlap is the largest number of windows
         // that contain one instant.
         let new_status = function.as_ref().map(|function| match function.grid() {
-            Some(grid) if grid.overlap() > 1 => WindowStatus::Overlapping,
+            Some(grid) if grid.windows_per_element() > 1 => WindowStatus::Overlapping,
             _ => WindowStatus::Normal,
         });
         let window = match function {

@@ -31,8 +31,8 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
-use crate::trial::{RUNNERS, run_options};
-use process::{Process, World, WorldState};
+use crate::script_run::{RUNNERS, run_options};
+use process::{Process, SharedSimulation, WorldState};
 
 /// The checkpoint folder on the simulated disk.
 const CHECKPOINTS: &str = "simulated checkpoints";
@@ -104,21 +104,21 @@ type BuildJob<'a> = &'a dyn Fn(&Pipeline);
 fn simulate_with(
     seed: u64,
     build: BuildJob<'_>,
-    run_to_end: fn(&Arc<World>, BuildJob<'_>) -> Result<u32>,
+    run_to_end: fn(&Arc<SharedSimulation>, BuildJob<'_>) -> Result<u32>,
 ) -> Result<Simulated> {
-    let world = World::new(SmallRng::seed_from_u64(seed));
-    let mut state = world.state();
+    let simulation = SharedSimulation::new(SmallRng::seed_from_u64(seed));
+    let mut state = simulation.state();
     let max_faults = state.random.random_range(1..=12);
     state.faults_left = max_faults;
     state.reader_takes_files = state.random.random_ratio(1, 3);
     // The rate is between 0.001 and 0.1, and is uniform on a logarithmic scale.
     state.fault_rate = 0.1_f64.powf(state.random.random_range(1.0..3.0));
     drop(state);
-    let overlaps = run_to_end(&world, build)
+    let overlaps = run_to_end(&simulation, build)
         .map_err(|error| error.context(format_args!("with the seed {seed}")))?;
 
     let commits_early = has_sink_that_commits_early(build)?;
-    let mut state = world.state();
+    let mut state = simulation.state();
     check_files(&mut state, seed, commits_early)?;
     Ok(Simulated {
         files: state.files.seen.clone(),
@@ -136,7 +136,10 @@ fn has_sink_that_commits_early(build: BuildJob<'_>) -> Result<bool> {
     let options = RunOptions::default().with_checkpoint_dir(CHECKPOINTS);
     let plan = PlannedJob::new(&pipeline, &options)?.plan;
     // A promise is the guarantee that one sink gives after a crash.
-    Ok(plan.promises().iter().any(|promise| promise.commits_early))
+    Ok(plan
+        .promises()
+        .iter()
+        .any(|sink_guarantee| sink_guarantee.commits_early))
 }
 
 /// Checks the files of a finished job. Cuts the power once more, to check that they are durable.
@@ -188,8 +191,8 @@ fn random_options(random: &mut SmallRng) -> RunOptions {
 }
 
 /// Builds the pipeline, and returns a process that will run it with random options.
-fn new_process(world: &Arc<World>, build: BuildJob<'_>) -> Result<Process> {
-    let options = random_options(&mut world.state().random);
+fn new_process(simulation: &Arc<SharedSimulation>, build: BuildJob<'_>) -> Result<Process> {
+    let options = random_options(&mut simulation.state().random);
     let pipeline = Pipeline::new();
     build(&pipeline);
     let planned = match PlannedJob::new(&pipeline, &options) {
@@ -199,15 +202,15 @@ fn new_process(world: &Arc<World>, build: BuildJob<'_>) -> Result<Process> {
         }
         result => result?,
     };
-    Ok(Process::new(world, planned.plan, None))
+    Ok(Process::new(simulation, planned.plan, None))
 }
 
 /// Starts processes until a process without faults finds that the job has already finished.
 /// Returns the number of times that two processes ran at once.
-fn run_to_end(world: &Arc<World>, build: BuildJob<'_>) -> Result<u32> {
+fn run_to_end(simulation: &Arc<SharedSimulation>, build: BuildJob<'_>) -> Result<u32> {
     let mut overlaps = 0;
     loop {
-        let mut state = world.state();
+        let mut state = simulation.state();
         let faults_before = state.faults_left;
         let starts_second_copy = state.faults_left > 0 && state.random.random_ratio(1, 4);
         if starts_second_copy {
@@ -216,9 +219,9 @@ fn run_to_end(world: &Arc<World>, build: BuildJob<'_>) -> Result<u32> {
         }
         drop(state);
 
-        let first = new_process(world, build)?;
+        let first = new_process(simulation, build)?;
         let outcomes = if starts_second_copy {
-            let second = new_process(world, build)?;
+            let second = new_process(simulation, build)?;
             thread::scope(|scope| {
                 let second_thread = scope.spawn(|| second.run());
                 let first_outcome = first.run();
@@ -229,7 +232,7 @@ fn run_to_end(world: &Arc<World>, build: BuildJob<'_>) -> Result<u32> {
             vec![first.run()]
         };
 
-        let had_fault = world.state().faults_left != faults_before;
+        let had_fault = simulation.state().faults_left != faults_before;
         // The outcome of a process that has crashed is `None`.
         for outcome in outcomes.into_iter().flatten() {
             match outcome {

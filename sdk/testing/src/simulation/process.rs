@@ -1,5 +1,5 @@
-//! A simulated process, which runs the real coordinator and tasks on one thread, and the [`World`]
-//! that all processes of a simulation share.
+//! A simulated process, which runs the real coordinator and tasks on one thread, and the
+//! [`SharedSimulation`] that all processes of a simulation share.
 //!
 //! Each call to the disk, and each wait of the coordinator, is a *scheduling point*. At such a
 //! point, the seeded random generator decides whether tasks take turns, another process runs, or a
@@ -46,7 +46,7 @@ const START_MICROS: i64 = 4_102_444_800_000_000;
 const TURN_MICROS: i64 = 1_000;
 
 /// The disk, the clock and the random generator that the processes of one simulation share.
-pub(super) struct World {
+pub(super) struct SharedSimulation {
     state: Mutex<WorldState>,
     /// The condition that is signalled when [`WorldState::run_queue`] changes.
     run_queue_changed: Condvar,
@@ -54,7 +54,7 @@ pub(super) struct World {
     now_micros: Arc<AtomicI64>,
 }
 
-/// The part of a [`World`] that is behind its lock.
+/// The part of a [`SharedSimulation`] that is behind its lock.
 pub(super) struct WorldState {
     pub(super) random: SmallRng,
     pub(super) files: FileSystem,
@@ -74,7 +74,7 @@ pub(super) struct WorldState {
     run_queue: Vec<u32>,
 }
 
-impl World {
+impl SharedSimulation {
     /// Returns a world with an empty disk and no faults.
     pub(super) fn new(random: SmallRng) -> Arc<Self> {
         let state = WorldState {
@@ -131,7 +131,7 @@ pub(super) struct Process(Arc<ProcessState>);
 
 /// The state that the handles on one [`Process`] share.
 pub(super) struct ProcessState {
-    pub(super) world: Arc<World>,
+    pub(super) simulation: Arc<SharedSimulation>,
     pub(super) plan: Plan,
     /// A random number that identifies the process.
     token: u32,
@@ -162,13 +162,17 @@ impl std::ops::Deref for Process {
 
 impl Process {
     /// Creates a process, and adds it to the end of the run queue.
-    pub(super) fn new(world: &Arc<World>, mut plan: Plan, task_gate: Option<TaskGate>) -> Self {
-        let mut state = world.state();
+    pub(super) fn new(
+        simulation: &Arc<SharedSimulation>,
+        mut plan: Plan,
+        task_gate: Option<TaskGate>,
+    ) -> Self {
+        let mut state = simulation.state();
         let token = state.random.random();
         state.run_queue.push(token);
         plan.make_repeatable();
         Self(Arc::new(ProcessState {
-            world: Arc::clone(world),
+            simulation: Arc::clone(simulation),
             plan,
             token,
             control: ControlHandle::default(),
@@ -182,7 +186,7 @@ impl Process {
 
     /// Runs the job, and returns how it ended. Returns `None` if the process crashed.
     pub(super) fn run(&self) -> Option<Result<Ending>> {
-        self.world.wait_for_turn(self.token);
+        self.simulation.wait_for_turn(self.token);
         let result = Error::catch(|| coordinator::run(&self.plan, &self.control, self));
         let outcome = self.is_alive().then_some(result);
         self.is_dead.store(true, SeqCst);
@@ -195,32 +199,32 @@ impl Process {
 
     /// Removes this process from the run queue, so that other processes do not wait for it.
     pub(super) fn stop_taking_turns(&self) {
-        self.world
+        self.simulation
             .state()
             .run_queue
             .retain(|&token| token != self.token);
-        self.world.run_queue_changed.notify_all();
+        self.simulation.run_queue_changed.notify_all();
     }
 
     pub(super) fn is_alive(&self) -> bool {
-        !self.is_dead.load(SeqCst) && self.world.state().power_cuts == self.power_cuts_at_start
+        !self.is_dead.load(SeqCst) && self.simulation.state().power_cuts == self.power_cuts_at_start
     }
 
     /// Kills this process. The disk keeps all its data.
     fn crash(&self) {
         self.is_dead.store(true, SeqCst);
-        self.world.state().crashes += 1;
+        self.simulation.state().crashes += 1;
     }
 
     /// Kills every process. The disk loses some of the data that was not synced.
     pub(super) fn crash_with_power_cut(&self) {
         self.crash();
-        self.world.state().cut_power();
+        self.simulation.state().cut_power();
     }
 
     /// Returns a random number below `limit`.
     pub(super) fn random_below(&self, limit: usize) -> usize {
-        self.world.state().random.random_range(0..limit)
+        self.simulation.state().random.random_range(0..limit)
     }
 
     /// Gives up to `turns` turns to random tasks. Does nothing if the caller is itself a task.
@@ -247,7 +251,7 @@ impl Process {
                     tasks.remove(chosen);
                 }
             }
-            self.world.pass_time(TURN_MICROS);
+            self.simulation.pass_time(TURN_MICROS);
         }
         if tasks.is_empty() {
             signals.runner_returned(Ok(()));
@@ -259,12 +263,12 @@ impl Process {
     ///
     /// Returns whether the next call to the disk must fail, or an error if the process is dead.
     pub(super) fn inject_faults(&self) -> io::Result<bool> {
-        let mut state = self.world.state();
+        let mut state = self.simulation.state();
         if state.run_queue.len() > 1 && state.random.random_ratio(1, 30) {
             state.run_queue.rotate_left(1);
             drop(state);
-            self.world.wait_for_turn(self.token);
-            state = self.world.state();
+            self.simulation.wait_for_turn(self.token);
+            state = self.simulation.state();
         }
         if state.reader_takes_files && state.random.random_ratio(1, 4) {
             state.files.take_part_file();
@@ -309,7 +313,7 @@ impl Process {
         let turns = [0, 0, 0, 1, 2, 20][self.random_below(6)];
         self.run_tasks(turns);
         let fails = self.inject_faults()?;
-        let mut state = self.world.state();
+        let mut state = self.simulation.state();
         (self.token, name, path, fails).hash(&mut state.trace);
         if !fails {
             return operation(&mut state, true);
@@ -343,7 +347,7 @@ impl Process {
 
 impl Environment for Process {
     fn now(&self) -> Timestamp {
-        Timestamp::from_micros(self.world.now_micros.load(SeqCst))
+        Timestamp::from_micros(self.simulation.now_micros.load(SeqCst))
     }
 
     fn disk(&self) -> Arc<dyn Disk> {
@@ -368,7 +372,7 @@ impl Host for Process {
     }
 
     fn start(&self, stages: Vec<Vec<Stage>>, signals: Arc<JobSignals>) -> Result<()> {
-        let clock = Clock::Simulated(Arc::clone(&self.world.now_micros));
+        let clock = Clock::Simulated(Arc::clone(&self.simulation.now_micros));
         let tasks_by_stage = task::connect(&self.plan, stages, &signals, &clock);
         let tasks = tasks_by_stage.into_iter().flatten().collect();
         *lock(&self.running) = Some(RunningTasks { tasks, signals });
@@ -378,14 +382,14 @@ impl Host for Process {
     fn wait(&self, _: Timestamp) -> Result<()> {
         let earlier_waits = self.wait_count.fetch_add(1, SeqCst);
         if earlier_waits > MAX_WAITS {
-            self.world.state().faults_left = 0;
+            self.simulation.state().faults_left = 0;
             return Err(
                 Error::refused("never_ends", "the simulated job does not end")
                     .help("give the job finite inputs that wait for nothing"),
             );
         }
         self.run_tasks(1 + self.random_below(8));
-        self.world.pass_time(TURN_MICROS);
+        self.simulation.pass_time(TURN_MICROS);
         // A wait makes no call to the disk, so a disk fault has no effect here.
         self.inject_faults().map_err(Error::failed)?;
         Ok(())

@@ -19,16 +19,16 @@ use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
 use super::CHECKPOINTS;
-use super::process::{Process, TaskGate, World};
-use crate::trial::{BuildTest, RUNNERS, Trial, run_options};
+use super::process::{Process, SharedSimulation, TaskGate};
+use crate::script_run::{BuildTest, RUNNERS, ScriptRun, run_options};
 
 /// An interval so long that no checkpoint starts by itself. To start a checkpoint, the simulation
 /// advances time by this much.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1 << 16);
 
 /// Runs the transform to its end. The returned trial does not list too-late elements.
-pub(crate) fn run<U: Element + Debug>(build: BuildTest<'_, U>) -> Result<Trial<U>> {
-    let world = World::new(SmallRng::seed_from_u64(0));
+pub(crate) fn run<U: Element + Debug>(build: BuildTest<'_, U>) -> Result<ScriptRun<U>> {
+    let simulation = SharedSimulation::new(SmallRng::seed_from_u64(0));
     let mut records = Vec::new();
     let mut step = 0;
     loop {
@@ -37,10 +37,10 @@ pub(crate) fn run<U: Element + Debug>(build: BuildTest<'_, U>) -> Result<Trial<U
         let recorded = build(&pipeline).record_local();
         let mut plan = PlannedJob::new(&pipeline, &options_for_step(step))?.plan;
         // Each stage takes the script's steps in order, whichever senders they come from.
-        plan.run_in_lockstep();
+        plan.follow_script_order();
         let gate: TaskGate =
             Box::new(move |process, task| crash_after_step(step as u64, process, task));
-        let process = Process::new(&world, plan, Some(gate));
+        let process = Process::new(&simulation, plan, Some(gate));
         let outcome = process.run();
 
         // The next process emits the panes after the latest checkpoint again.
@@ -55,7 +55,7 @@ pub(crate) fn run<U: Element + Debug>(build: BuildTest<'_, U>) -> Result<Trial<U
                 )));
             }
             Some(Ok(_)) => {
-                return Ok(Trial {
+                return Ok(ScriptRun {
                     records,
                     dropped: Vec::new(),
                     exceeded_lateness: false,
@@ -91,7 +91,7 @@ fn crash_after_step(step: u64, process: &Process, task: &Task) -> bool {
     }
     // The source has reached the step, so make the coordinator start a checkpoint.
     process
-        .world
+        .simulation
         .pass_time(CHECKPOINT_INTERVAL.as_micros() as i64);
     false
 }

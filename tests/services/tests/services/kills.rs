@@ -1,6 +1,7 @@
 //! Jobs that are killed while their servers restart.
 //!
-//! For the long form of the first, set `FLIGHTS` to a file of flights and `ROTATION_SIZES` to its expected answer.
+//! For the long form of the first, set `FLIGHTS` to a file of flights and `ROTATION_SIZES` to its
+//! expected answer.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -248,7 +249,8 @@ fn each_record_is_written_once_wherever_the_kills_fall() {
         Victim::new(&["copy", &input, &rows, &output]),
         format!("SELECT count(*), count(DISTINCT n) FROM {rows}"),
     );
-    // The table is committed just before the topic, so the shortest waits fall within the topic's transaction.
+    // The table is committed just before the topic, so the shortest waits fall within the topic's
+    // transaction.
     for wait in [0, 0, 0, 5, 10, 20, 60, 110] {
         let before = psql(&count);
         job.start(&["--rate=2000"]);
@@ -310,7 +312,8 @@ fn change_capture_under_pgbench_ends_equal_to_the_database() {
     assert!(pgbench(&["-c2", "-t100", "-n"]).wait().unwrap().success());
     job.until(|_| psql(&kept) == psql(truth));
 
-    // The rows of one COPY share places in the log. The job is slowed, so that the kill falls among them.
+    // The rows of one COPY share places in the log. The job is slowed, so that the kill falls among
+    // them.
     job.start(&["--rate=10000"]);
     psql(
         "\\copy pgbench_accounts (aid, bid, abalance) FROM PROGRAM 'seq -f %.0f,3,1 300001 350000' CSV",

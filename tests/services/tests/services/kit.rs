@@ -15,7 +15,8 @@ use panewise::testing::{check_sink, check_source};
 use crate::brokers::{amqp, declare, mqtt, publish};
 use crate::support::*;
 
-/// The kit's first crash falls between a checkpoint and its acknowledgement, and with these the broker's window is full then.
+/// The kit's first crash falls between a checkpoint and its acknowledgement, and with these the
+/// broker's window is full then.
 const OVER_A_WINDOW: std::ops::Range<u32> = 0..10_000;
 
 fn numbers() -> Vec<u32> {

@@ -1,4 +1,5 @@
-//! The connectors against real servers: `tests/services/servers run cargo test -p panewise-service-tests`.
+//! The connectors against real servers: `tests/services/servers run cargo test -p
+//! panewise-service-tests`.
 
 mod brokers;
 mod capture;

@@ -1,4 +1,5 @@
-//! Records that a server rejects: they fail the job by name, or go to the sink's rejects while the rest are written.
+//! Records that a server rejects: they fail the job by name, or go to the sink's rejects while the
+//! rest are written.
 
 use std::fs;
 use std::sync::{Arc, Mutex};

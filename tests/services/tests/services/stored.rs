@@ -1,8 +1,9 @@
 //! Checkpoints of each connector that format 1's release wrote, by `panewise run job.yaml --checkpoint-dir state`. They are never
 //! rewritten.
 //!
-//! A position may name something that no test can make again: a place in a server's log, or a file's inode. The readers here
-//! put the present number in its place, and leave the rest as it was stored.
+//! A position may name something that no test can make again: a place in a server's log, or a
+//! file's inode. The readers here put the present number in its place, and leave the rest as it was
+//! stored.
 
 use std::fs;
 use std::path::Path;
@@ -131,7 +132,8 @@ fn resume(folder: &TempDir, url: Option<&str>) -> Job {
         .unwrap()
 }
 
-/// Drains the job when it has read so many elements since its very start, and returns all its output.
+/// Drains the job when it has read so many elements since its very start, and returns all its
+/// output.
 fn finish(job: Job, folder: &TempDir, read: u64) -> Vec<String> {
     until(|| job.report().read >= read || job.status().has_ended());
     job.drain();

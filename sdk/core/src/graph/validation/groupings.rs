@@ -75,10 +75,10 @@ pub(super) fn check_chained(first: &Origin, input: &CollectionInfo) -> Result<()
     let second = &input.strategy;
     let name = &first.step;
     // The panes go into new windows by the event times that the first grouping gave them.
-    let rewindowed = !input.keeps_windows && !second.window.is_global() && !first.retimed;
-    let retracts = first.multi_pane == Some(Mode::Retracting);
+    let rewindowed = !input.has_assigned_windows && !second.window.is_global() && !first.retimed;
+    let retracts = first.multi_pane_mode == Some(Mode::Retracting);
     refuse_if(
-        first.multi_pane == Some(Mode::Accumulating),
+        first.multi_pane_mode == Some(Mode::Accumulating),
         "accumulating_input",
         &format!(
             "each accumulating pane of {name} repeats the one before, so values would be counted twice"
@@ -123,7 +123,7 @@ pub(super) fn check_chained(first: &Origin, input: &CollectionInfo) -> Result<()
         "put `final_values()` before the merging window, or use windows that do not merge",
     )?;
     refuse_if(
-        first.multi_pane == Some(Mode::Discarding) && !input.timing_dependent,
+        first.multi_pane_mode == Some(Mode::Discarding) && !input.timing_dependent,
         "partial_input",
         &format!(
             "the discarding panes of {name} are parts of its results, cut wherever its trigger happened to fire"

@@ -20,16 +20,16 @@ pub(super) fn check_no_retractions(input: &CollectionInfo) -> Result<()> {
     let Some(Origin { step, .. }) = input.retracting_origin() else {
         return Ok(());
     };
-    let cause = format!("it would take the retractions of {step} for data");
+    let cause = format!("it would treat the retractions of {step} as ordinary elements");
     let help = "before it, call `final_values()` for the net result, or `with_panes()` to see each \
                 change as a record";
     Err(Error::refused("retractions_ignored", cause).help(help))
 }
 
-/// Checks the input of a step that needs event time to advance. `keeps_too_late` is true if the
+/// Checks the input of a step that needs event time to advance. `handles_too_late` is true if the
 /// step needs no further policy for elements beyond the allowed lateness, such as when it has one
 /// or sends them to an output.
-fn check_event_time(input: &CollectionInfo, keeps_too_late: bool) -> Result<()> {
+fn check_event_time(input: &CollectionInfo, handles_too_late: bool) -> Result<()> {
     refuse_if(
         !input.timed,
         "no_event_time",
@@ -43,7 +43,7 @@ fn check_event_time(input: &CollectionInfo, keeps_too_late: bool) -> Result<()> 
         "call `event_time` and `watermark_lag` on the source",
     )?;
     refuse_if(
-        input.watermark == Watermark::Estimated && !keeps_too_late,
+        input.watermark == Watermark::Estimated && !handles_too_late,
         "missing_too_late",
         "its watermark is an estimate, and nothing says what happens to elements that come too late for it",
         "before it, call `window_into(Window::inherited().too_late(TooLate::Drop))` or `TooLate::Fail`, or keep them with `with_too_late`",
@@ -63,13 +63,13 @@ fn check_event_time(input: &CollectionInfo, keeps_too_late: bool) -> Result<()> 
     .help("give them new times with `with_timestamps` or `with_timestamps_within`"))
 }
 
-/// Checks that the windowing strategy of `allowed` allows at least as much lateness as every
-/// grouping upstream of `input`.
-fn check_lateness(input: &CollectionInfo, allowed: &CollectionInfo) -> Result<()> {
+/// Checks that the windowing strategy of `lateness_source` allows at least as much lateness as
+/// every grouping upstream of `input`.
+fn check_lateness(input: &CollectionInfo, lateness_source: &CollectionInfo) -> Result<()> {
     let Some(origin) = input
         .origins
         .iter()
-        .find(|origin| allowed.strategy.lateness < origin.strategy.lateness)
+        .find(|origin| lateness_source.strategy.lateness < origin.strategy.lateness)
     else {
         return Ok(());
     };
@@ -94,28 +94,28 @@ pub(super) fn check_keyed_step(
     let is_windowed = !spec.ignores_windows && !combined.strategy.window.is_global();
     let by_time = spec.order != Order::Arrival || is_windowed;
     for (side, input) in step.input_infos.iter().enumerate() {
-        if !spec.takes_retractions[side] {
+        if !spec.accepts_retractions[side] {
             check_no_retractions(input)?;
         }
-        if !spec.takes_panes[side]
+        if !spec.accepts_multiple_panes[side]
             && !input.bounded
-            && let Some(Origin { step, .. }) = input.unretracting_origin()
+            && let Some(Origin { step, .. }) = input.multi_pane_origin_without_retractions()
         {
             let cause = format!(
-                "{step} gives several panes for a window, and it would take each for an element of its own"
+                "{step} gives several panes for a window, and this step would treat each pane as a separate element"
             );
             let help = "put `final_values()` between them, or make that grouping `retracting()` \
-                        where this step takes that";
+                        if this step accepts retractions";
             return Err(Error::refused("partial_input", cause).help(help));
         }
         refuse_if(
             spec.ignores_windows
-                && !input.keeps_windows
+                && !input.has_assigned_windows
                 && input
                     .strategy
                     .window
                     .grid()
-                    .is_some_and(|grid| grid.overlap() > 1),
+                    .is_some_and(|grid| grid.windows_per_element() > 1),
             "overlapping_windows",
             "it ignores windows, and would take each element once for every sliding window that it is in",
             "call `window_into` after the join, and not before it",
@@ -131,9 +131,10 @@ pub(super) fn check_keyed_step(
                 "flatten_conflict",
                 format_args!("its flattened inputs differ in `{setting}`"),
             )
-            .help("restate that with `window_into` after the flatten"));
+            .help("set that option again with `window_into` after the flatten"));
         }
-        // The second input is a table. A bounded table without times is valid at every time.
+        // In an as-of join, the second input is a lookup table. A bounded table without times is
+        // valid at every time.
         let is_timeless_table =
             side == 1 && input.bounded && !input.timed && spec.order == Order::EventTime;
         if by_time && !is_timeless_table {
@@ -155,7 +156,7 @@ pub(super) fn check_keyed_step(
     refuse_if(
         !spec.ignores_windows && combined.merges(),
         "merging_state",
-        "its windows merge, and nothing says how their states would",
+        "its windows merge, but its state cannot be merged",
         "use windows that do not merge, or the global window with `time_to_live` in place of a session's gap",
     )
 }
@@ -183,12 +184,14 @@ pub(super) fn check_side_input(is_list: bool, step: &Step) -> Result<()> {
         side.conflicts.contains("window"),
         "flatten_conflict",
         "its side input's flattened parts differ in `window`",
-        "restate that with `window_into`",
+        "set the window again with `window_into`",
     )?;
     if !side.bounded
         && let Some(Origin {
-            step, multi_pane, ..
-        }) = side.unretracting_origin()
+            step,
+            multi_pane_mode,
+            ..
+        }) = side.multi_pane_origin_without_retractions()
     {
         let required_mode = if is_list {
             Mode::Discarding
@@ -196,12 +199,12 @@ pub(super) fn check_side_input(is_list: bool, step: &Step) -> Result<()> {
             Mode::Accumulating
         };
         let problem = if is_list {
-            "each pane would be listed beside those that it repeats"
+            "the list would hold each new pane and the earlier panes that it includes"
         } else {
             "each pane is only a part, and would replace the parts before it"
         };
         refuse_if(
-            *multi_pane != Some(required_mode),
+            *multi_pane_mode != Some(required_mode),
             "side_panes",
             &format!("{step} does not retract, so {problem}"),
             "make that grouping `retracting()`",

@@ -17,7 +17,7 @@ use crate::model::window::Mode;
 
 /// Checks the input of `final_values`, which keeps only each window's final result.
 pub(super) fn check_final_values(input: &CollectionInfo) -> Result<()> {
-    if let Some(Origin { step, .. }) = input.unretracting_origin() {
+    if let Some(Origin { step, .. }) = input.multi_pane_origin_without_retractions() {
         let cause = format!(
             "other steps read every pane of {step}, and without retractions its final values cannot be told from them"
         );
@@ -26,7 +26,7 @@ pub(super) fn check_final_values(input: &CollectionInfo) -> Result<()> {
         );
     }
     refuse_if(
-        !input.origins.is_empty() && !input.keeps_windows,
+        !input.origins.is_empty() && !input.has_assigned_windows,
         "final_values_rewindowed",
         "not all its elements are still in the windows of a grouping, whose final values they would be",
         "call it before `window_into`, and before flattening with elements that were not grouped",
@@ -54,7 +54,7 @@ pub(super) fn check_upserts(input: &CollectionInfo) -> Result<()> {
         Origin {
             step: name,
             strategy,
-            multi_pane,
+            multi_pane_mode,
             uniqueness: uniqueness @ (Uniqueness::Intact | Uniqueness::Filtered),
             ..
         },
@@ -66,8 +66,8 @@ pub(super) fn check_upserts(input: &CollectionInfo) -> Result<()> {
              `filter` between, and reshape the upserts afterwards",
         ));
     };
-    let accumulates = *multi_pane == Some(Mode::Accumulating);
-    let problem = if *multi_pane == Some(Mode::Discarding) {
+    let accumulates = *multi_pane_mode == Some(Mode::Accumulating);
+    let problem = if *multi_pane_mode == Some(Mode::Discarding) {
         "each discarding pane is only a part, and would overwrite the parts before it"
     } else if accumulates && strategy.window.is_merging() {
         "a window that merges into another would never be deleted"
@@ -95,7 +95,7 @@ pub(super) fn check_sink(info: &SinkInfo, input: &CollectionInfo, earlier: &[Ste
         ));
     }
     if info.needs_retractions
-        && let Some(origin) = input.unretracting_origin()
+        && let Some(origin) = input.multi_pane_origin_without_retractions()
     {
         let cause = format!(
             "{} does not retract, so its outdated panes would stay beside the new ones",

@@ -30,7 +30,7 @@ pub(crate) struct WindowState<A, O> {
 /// process retractions. [`Timestamp::MAX`] stands for "none" in the time fields.
 #[derive(Serialize, Deserialize)]
 pub(super) struct History<O> {
-    /// The trigger's state. Merge: node by node.
+    /// The trigger's state. Merge: each sub-trigger's state separately.
     pub(super) trigger: TriggerState,
     /// Whether an element was added since the previous firing. Merge: true, because a new element
     /// caused the merge.
@@ -39,7 +39,7 @@ pub(super) struct History<O> {
     /// The number of panes emitted, which is the index of the next pane. Merge: back to 0.
     pub(super) index: u64,
     /// The candidate for the next pane's event time, from the elements that arrived since the
-    /// previous firing and were not behind the watermark. Merge: by
+    /// previous firing and were not behind the input watermark. Merge: by
     /// [`PaneTime`](crate::window::PaneTime). Each firing clears the time.
     #[serde(rename = "pending")]
     pub(super) pending_time: Option<Timestamp>,

@@ -82,7 +82,7 @@ impl WindowFn for Sliding {
     fn validate(&self) -> Result<(), String> {
         check_positive("size", self.size)?;
         check_positive("period", self.period)?;
-        match self.grid().map(|grid| grid.overlap()) {
+        match self.grid().map(|grid| grid.windows_per_element()) {
             Some(overlap) if overlap > MAX_WINDOWS_PER_ELEMENT as u64 => Err(format!(
                 "each element would be in {overlap} windows, and the limit is \
                  {MAX_WINDOWS_PER_ELEMENT}; lengthen the period"

@@ -51,7 +51,7 @@ impl WindowGrid {
     }
 
     /// Returns the maximum number of windows that any single instant lies in.
-    pub fn overlap(&self) -> u64 {
+    pub fn windows_per_element(&self) -> u64 {
         self.size
             .unsigned_abs()
             .div_ceil(self.period.unsigned_abs().max(1))

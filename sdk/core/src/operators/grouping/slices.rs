@@ -6,7 +6,7 @@
 //!
 //! The slices are kept in `Windowed`, the same state table that holds a grouping's windows, so a
 //! key's `windows` field holds slices here. A *slot* is a key's index in that table. Each key has
-//! one event-time timer, whose time is its `wake` field. A key is *due* when the watermark has
+//! one event-time timer, whose time is its `timer` field. A key is *due* when the watermark has
 //! reached that time. A key that was evicted to disk is *thawed* when it is loaded again.
 
 use crate::element::{Data, Key};
@@ -51,7 +51,7 @@ impl<K: Key, A: Data> Slices<K, A> {
 
     /// Sets the keys' timers after the slices have been loaded from a checkpoint.
     pub(super) fn restored(&mut self, watermark: Timestamp) -> Result<()> {
-        let wake = |oldest: Interval| {
+        let timer = |oldest: Interval| {
             self.grid
                 .first_window_ending_after(oldest.start.max(watermark))
                 .end
@@ -61,7 +61,7 @@ impl<K: Key, A: Data> Slices<K, A> {
         // state, hence the `()`.
         self.state.restored(
             &mut (),
-            |(), _, slices| slices.first().map_or(Timestamp::MAX, wake),
+            |(), _, slices| slices.first().map_or(Timestamp::MAX, timer),
             |(), _, _| Timestamp::MAX,
         )
     }
@@ -99,7 +99,7 @@ impl<K: Key, A: Data> Slices<K, A> {
         }
         state.windows.insert(slice, partial);
         // A key whose timer fires by the end of this slice needs no new timer.
-        if state.wake > slice.end {
+        if state.timer > slice.end {
             self.state.set_timer_no_later_than(
                 slot,
                 self.grid.first_window_ending_after(slice.start).end,
@@ -116,7 +116,7 @@ impl<K: Key, A: Data> Slices<K, A> {
         let (slot, key, state) = self.state.current_due_key()?;
         let key = key.clone();
         // The key's timer is at the end of the window to assemble. `next` is the following window.
-        let [window, mut next] = self.grid.ending_at(state.wake);
+        let [window, mut next] = self.grid.ending_at(state.timer);
         let mut total = combiner.empty();
         state.windows.visit_until(window.end, |partial| {
             combiner.merge(&mut total, partial.clone())
@@ -134,7 +134,7 @@ impl<K: Key, A: Data> Slices<K, A> {
         }
         // Set the key's timer for the end of the next window, or remove the key if it has no slices
         // left.
-        self.state.sleep(slot, next.end);
+        self.state.set_timer(slot, next.end);
         Some(AssembledWindow { key, window, total })
     }
 }

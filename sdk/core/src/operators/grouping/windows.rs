@@ -327,12 +327,12 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         self.window_states.store.note_change(slot, changed_from);
         if is_new {
             let has_ended = now.watermark >= window.end;
-            let wake = if has_ended {
+            let timer = if has_ended {
                 machine.rules.expiry(window)
             } else {
                 window.end
             };
-            self.window_states.set_timer_no_later_than(slot, wake);
+            self.window_states.set_timer_no_later_than(slot, timer);
         }
         self.is_settled = !self.defers_evaluation;
         if ready {
@@ -435,7 +435,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
             .reset(slot, window, window_state, self.now.clock);
         if outcome == WindowStatus::Emptied {
             self.timers.cancel(slot, window, window_state);
-            self.window_states.forget(slot, window);
+            self.window_states.remove_window(slot, window);
         } else {
             self.window_states.store.note_change(slot, window.end);
         }
@@ -535,7 +535,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
             // The key has nothing more that is due, so `sleep` sets its next wake time.
             ahead => self
                 .window_states
-                .sleep(slot, next_visit(rules, first, ahead)),
+                .set_timer(slot, next_visit(rules, first, ahead)),
         }
         Ok(true)
     }

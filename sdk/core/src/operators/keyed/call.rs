@@ -75,12 +75,12 @@ impl<K, O> Call<'_, K, O> {
     /// Emits an element at the call's event time.
     #[inline]
     pub(crate) fn emit(&mut self, value: O) {
-        self.emit_signed(value, self.invocation.time, false);
+        self.emit_with_sign(value, self.invocation.time, false);
     }
 
     /// Emits an element or a retraction at the event time `time`.
     #[inline]
-    pub(crate) fn emit_signed(&mut self, value: O, time: Timestamp, is_retraction: bool) {
+    pub(crate) fn emit_with_sign(&mut self, value: O, time: Timestamp, is_retraction: bool) {
         let Batch { values, columns } = &mut *self.output;
         // These columns stay empty until some element has a value other than the default.
         if is_retraction || !columns.retractions.is_empty() {

@@ -23,7 +23,8 @@ struct SavedProgress {
     clock: Option<Timestamp>,
     /// Whether the lookup table on the second input has been loaded, or the step waits for none.
     is_loaded: bool,
-    /// The greatest event time of the whole input.
+    /// The greatest event time so far in the input of all instances. When the input ends, timers
+    /// that are set by other timers fire up to this time.
     #[serde(default)]
     greatest_time: Option<Timestamp>,
 }
@@ -70,7 +71,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
         }
         self.advance(saved.watermark);
         // Schedule the restored entries, and evict some to disk if memory is short.
-        Store::restored(
+        Store::finish_restore(
             self,
             |this| &mut this.entries,
             |this, slots| {
@@ -81,7 +82,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             },
         )?;
         // If the input had already ended, the remaining entries must still expire.
-        self.begin_closing();
+        self.close_all_if_input_ended();
         Ok(())
     }
 }

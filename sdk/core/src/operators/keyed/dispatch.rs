@@ -252,12 +252,12 @@ impl<L: KeyedFn> KeyedOperator<L> {
                 .has_user_timers
                 .then_some(&self.counters.discarded_timers),
         };
-        let mut cell = KeyedContext {
+        let mut key_context = KeyedContext {
             state,
             rows: &mut entry.rows,
             call,
         };
-        if let Some(rest) = act(&self.keyed_fn, &mut cell)? {
+        if let Some(rest) = act(&self.keyed_fn, &mut key_context)? {
             // The entry's visits and its hold stay unchanged until the call completes.
             self.unfinished = Some(UnfinishedCall {
                 slot,
@@ -314,8 +314,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
             is_closing: false,
             firing: None,
         };
-        self.call(slot, invocation, false, |keyed_fn, cell| {
-            keyed_fn.element(cell, input)
+        self.call(slot, invocation, false, |keyed_fn, key_context| {
+            keyed_fn.element(key_context, input)
         })
     }
 
@@ -330,8 +330,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
             expires,
         }) = self.unfinished.take()
         {
-            self.call(slot, invocation, expires, |keyed_fn, cell| {
-                keyed_fn.resume(cell, rest)
+            self.call(slot, invocation, expires, |keyed_fn, key_context| {
+                keyed_fn.resume(key_context, rest)
             })?;
             return Ok(true);
         }
@@ -444,8 +444,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
                     time: timer.time,
                 }),
             };
-            self.call(slot, invocation, false, |keyed_fn, cell| {
-                keyed_fn.timer(cell, &timer.name)
+            self.call(slot, invocation, false, |keyed_fn, key_context| {
+                keyed_fn.timer(key_context, &timer.name)
             })
         } else if is_expiring {
             let time = self.time_of_expiry(head, window);
@@ -455,8 +455,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
                 is_closing: true,
                 firing: None,
             };
-            self.call(slot, invocation, true, |keyed_fn, cell| {
-                keyed_fn.expire(cell)
+            self.call(slot, invocation, true, |keyed_fn, key_context| {
+                keyed_fn.expire(key_context)
             })
         } else {
             self.reschedule(slot);

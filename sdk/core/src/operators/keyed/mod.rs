@@ -52,7 +52,11 @@ pub(crate) trait KeyedFn: Send + Sync + Sized + 'static {
     type Continuation: Send;
 
     /// Processes one element.
-    fn element(&self, cell: &mut KeyedContext<'_, Self>, input: Self::Input) -> CallResult<Self>;
+    fn element(
+        &self,
+        key_context: &mut KeyedContext<'_, Self>,
+        input: Self::Input,
+    ) -> CallResult<Self>;
 
     /// Handles the firing of a timer.
     fn timer(&self, _cell: &mut KeyedContext<'_, Self>, _name: &str) -> CallResult<Self> {
@@ -181,7 +185,7 @@ pub(crate) fn add<L: KeyedFn>(
         "by arrival"
     };
     let settings = vec![("transform", form), ("order", order.into())];
-    builder.steps[step].peek = Some(KeyInspector::of_keys::<L::Key, L::Input>());
+    builder.steps[step].key_inspector = Some(KeyInspector::of_keys::<L::Key, L::Input>());
     builder.steps[step].state = Some(StateInfo {
         kind: "keyed",
         settings,

@@ -199,7 +199,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
         };
         self.watermark = self.watermark.max(watermark);
         self.horizon = self.horizon.max(watermark.plus(-lateness));
-        self.begin_closing();
+        self.close_all_if_input_ended();
     }
 
     /// Handles a watermark from the input. At the end of the input, time first advances only to the
@@ -220,7 +220,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
 
     /// Queues all entries to be closed, if the input has ended. A lookup table's entries are never
     /// closed.
-    pub(super) fn begin_closing(&mut self) {
+    pub(super) fn close_all_if_input_ended(&mut self) {
         if self.watermark == Timestamp::MAX && !self.spec.waits_for_lookup_side {
             self.closing = self.entries.slots().rev().collect();
         }
@@ -312,7 +312,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
         let has_elements =
             !self.output.values.is_empty() || !self.too_late.output.values.is_empty();
         // An output that was idle must be declared active before its first element.
-        if let Some(message) = self.progress.wake(has_elements) {
+        if let Some(message) = self.progress.leave_idleness(has_elements) {
             self.output.columns.control_messages.push((0, message));
             self.too_late
                 .output
@@ -388,7 +388,7 @@ impl<L: KeyedFn> Operator for KeyedOperator<L> {
                     if time < crate::model::batch::greatest_time_limit(cx.now) {
                         self.greatest_time = self.greatest_time.max(time);
                     }
-                    self.progress.note(message);
+                    self.progress.observe_control_message(message);
                 }
                 Some(ControlMessage::Clock(clock)) if self.clock_kind == ClockKind::Recorded => {
                     self.clock = self.clock.max(clock)
@@ -398,7 +398,7 @@ impl<L: KeyedFn> Operator for KeyedOperator<L> {
                     self.emit(step, cx);
                     return Ok(Flow::More);
                 }
-                Some(message) => self.progress.note(message),
+                Some(message) => self.progress.observe_control_message(message),
                 None if self.is_loading_done => {
                     self.is_loading_done = false;
                     self.is_loaded = true;
@@ -406,7 +406,7 @@ impl<L: KeyedFn> Operator for KeyedOperator<L> {
                 None => {
                     let waits = !self.is_loaded && self.schedule.holds.earliest() != Timestamp::MAX;
                     let reason = "elements wait for its table, whose sources have neither ended nor caught up";
-                    self.progress.explain(waits.then_some(reason), cx);
+                    self.progress.explain_wait(waits.then_some(reason), cx);
                     self.progress.finish_input();
                     self.emit(None, cx);
                     return Ok(Flow::Ready);

@@ -7,12 +7,12 @@
 //! An *input number* is 0 for the left input and 1 for the right input. A value's *partners* are
 //! the values of the other input that it matches.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key: `cell.state` is
-//! a small state value, `cell.rows` is a sorted map for state that may be large, and `cell.call`
-//! gives access to times, timers and the output. A call returns `Ok(None)` when it has no work
-//! left. Once the output batch has reached its size limit, the call returns `Ok(Some(..))` instead,
-//! and is continued by `resume`. The last argument of `emit_signed` says whether the output is a
-//! retraction.
+//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key:
+//! `key_context.state` is a small state value, `key_context.rows` is a sorted map for state that
+//! may be large, and `key_context.call` gives access to times, timers and the output. A call
+//! returns `Ok(None)` when it has no work left. Once the output batch has reached its size limit,
+//! the call returns `Ok(Some(..))` instead, and is continued by `resume`. The last argument of
+//! `emit_with_sign` says whether the output is a retraction.
 
 use std::marker::PhantomData;
 
@@ -93,10 +93,10 @@ pub(super) fn join<K: Key, L: Data, R: Data>(
 impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
     /// Finds the value that is next to be evicted. Returns the event time of its last possible
     /// match, and its row key.
-    fn next_eviction(&self, cell: &KeyedContext<'_, Self>) -> Option<(Timestamp, RowKey)> {
+    fn next_eviction(&self, key_context: &KeyedContext<'_, Self>) -> Option<(Timestamp, RowKey)> {
         let oldest_of_input = |input: usize| {
             let all_values = (input, i64::MIN, 0)..(input + 1, i64::MIN, 0);
-            let (&row_key, _) = cell.rows.range(all_values).next()?;
+            let (&row_key, _) = key_context.rows.range(all_values).next()?;
             let (_, micros, _) = row_key;
             let last_match_time = Timestamp::from_micros(micros).plus(self.bounds[input].upper);
             Some((last_match_time, row_key))
@@ -105,24 +105,27 @@ impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
     }
 
     /// Sets the timer for the next eviction, if any values are stored.
-    fn set_eviction_timer(&self, cell: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
-        if let Some((last_match_time, _)) = self.next_eviction(cell) {
-            cell.call
-                .set_timer(EVICTION_TIMER, TimeDomain::Event, last_match_time.plus(1))?;
+    fn set_eviction_timer(&self, key_context: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
+        if let Some((last_match_time, _)) = self.next_eviction(key_context) {
+            key_context.call.set_timer(
+                EVICTION_TIMER,
+                TimeDomain::Event,
+                last_match_time.plus(1),
+            )?;
         }
         Ok(None)
     }
 
     /// Removes the values that can no longer match. An outer join emits the unmatched values.
-    fn evict(&self, cell: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
-        while let Some((last_match_time, row_key)) = self.next_eviction(cell)
-            && last_match_time.plus(1) <= cell.call.watermark
+    fn evict(&self, key_context: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
+        while let Some((last_match_time, row_key)) = self.next_eviction(key_context)
+            && last_match_time.plus(1) <= key_context.call.watermark
         {
-            if cell.call.is_full() {
+            if key_context.call.is_full() {
                 return Ok(Some(RemainingWork::Evicting));
             }
             let (input, micros, _) = row_key;
-            let removed = cell.rows.remove(&row_key);
+            let removed = key_context.rows.remove(&row_key);
             if let Some((value, has_matched)) = removed
                 && !has_matched
                 && self.keeps_unmatched[input]
@@ -130,22 +133,22 @@ impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
                 let time = last_match_time
                     .max(Timestamp::from_micros(micros))
                     .min(Timestamp::END);
-                let row = (cell.call.key.clone(), value.into_unmatched_row());
-                cell.call.emit_signed(row, time, false);
+                let row = (key_context.call.key.clone(), value.into_unmatched_row());
+                key_context.call.emit_with_sign(row, time, false);
             }
         }
-        self.set_eviction_timer(cell)
+        self.set_eviction_timer(key_context)
     }
 
     /// Emits the pairs of the value at `row_key` with its matches in the other input, starting at
     /// `first_partner`.
     fn emit_matches(
         &self,
-        cell: &mut KeyedContext<'_, Self>,
+        key_context: &mut KeyedContext<'_, Self>,
         row_key: RowKey,
         first_partner: RowKey,
     ) -> CallResult<Self> {
-        let Some((value, _)) = cell.rows.get(&row_key) else {
+        let Some((value, _)) = key_context.rows.get(&row_key) else {
             return Ok(None);
         };
         let (input, micros, _) = row_key;
@@ -159,9 +162,9 @@ impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
         let mut rows_to_flag = Vec::new();
         let mut remaining = None;
         for (&partner_key, (partner, partner_has_matched)) in
-            cell.rows.range(first_partner..=last_partner)
+            key_context.rows.range(first_partner..=last_partner)
         {
-            if cell.call.is_full() {
+            if key_context.call.is_full() {
                 remaining = Some(RemainingWork::Matching {
                     value: row_key,
                     next_partner: partner_key,
@@ -170,8 +173,8 @@ impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
             }
             let (_, partner_micros, _) = partner_key;
             let time = Timestamp::from_micros(micros.max(partner_micros));
-            cell.call.emit_signed(
-                (cell.call.key.clone(), value.joined_with(partner)),
+            key_context.call.emit_with_sign(
+                (key_context.call.key.clone(), value.joined_with(partner)),
                 time,
                 false,
             );
@@ -183,14 +186,14 @@ impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
             }
         }
         for matched_key in &rows_to_flag {
-            if let Some((_, has_matched)) = cell.rows.get_mut(matched_key) {
+            if let Some((_, has_matched)) = key_context.rows.get_mut(matched_key) {
                 *has_matched = true;
             }
         }
         if remaining.is_some() {
             return Ok(remaining);
         }
-        self.set_eviction_timer(cell)
+        self.set_eviction_timer(key_context)
     }
 }
 
@@ -204,34 +207,38 @@ impl<K: Key, L: Data, R: Data> KeyedFn for IntervalJoin<K, L, R> {
     type Row = (Either<L, R>, bool);
     type Continuation = RemainingWork;
 
-    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: Either<L, R>) -> CallResult<Self> {
+    fn element(
+        &self,
+        key_context: &mut KeyedContext<'_, Self>,
+        value: Either<L, R>,
+    ) -> CallResult<Self> {
         let input = value.input_number();
-        let micros = cell.call.invocation.time.as_micros();
-        let row_key = (input, micros, cell.call.next_number());
-        cell.rows.insert(row_key, (value, false));
+        let micros = key_context.call.invocation.time.as_micros();
+        let row_key = (input, micros, key_context.call.next_number());
+        key_context.rows.insert(row_key, (value, false));
         let first_partner = (
             1 - input,
             micros.saturating_add(self.bounds[input].lower),
             0,
         );
-        self.emit_matches(cell, row_key, first_partner)
+        self.emit_matches(key_context, row_key, first_partner)
     }
 
-    fn timer(&self, cell: &mut KeyedContext<'_, Self>, _: &str) -> CallResult<Self> {
-        self.evict(cell)
+    fn timer(&self, key_context: &mut KeyedContext<'_, Self>, _: &str) -> CallResult<Self> {
+        self.evict(key_context)
     }
 
     fn resume(
         &self,
-        cell: &mut KeyedContext<'_, Self>,
+        key_context: &mut KeyedContext<'_, Self>,
         remaining: RemainingWork,
     ) -> CallResult<Self> {
         match remaining {
             RemainingWork::Matching {
                 value,
                 next_partner,
-            } => self.emit_matches(cell, value, next_partner),
-            RemainingWork::Evicting => self.evict(cell),
+            } => self.emit_matches(key_context, value, next_partner),
+            RemainingWork::Evicting => self.evict(key_context),
         }
     }
 }

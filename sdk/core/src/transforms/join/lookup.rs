@@ -1,9 +1,9 @@
 //! Lookup joins, which join a stream (the left input) to a table (the right input). Each left value
 //! matches at most one right value.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key: `cell.state` is
-//! its state, and `cell.call` gives access to times and the output. A call returns `Ok(None)` when
-//! it has no work left.
+//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key:
+//! `key_context.state` is its state, and `key_context.call` gives access to times and the output. A
+//! call returns `Ok(None)` when it has no work left.
 
 use std::marker::PhantomData;
 
@@ -98,9 +98,9 @@ impl<K: Key, L: Data, R: Data> Lookup<K, L, R> {
 
         let spec = KeyedSpec {
             waits_for_lookup_side: true,
-            takes_retractions: [false, true],
+            accepts_retractions: [false, true],
             // The table may have several panes per window, even if they do not retract.
-            takes_panes: [false, true],
+            accepts_multiple_panes: [false, true],
             ..common_spec
         };
         // Checkpoints store this description, so its wording must not change. "Standing" means not
@@ -114,8 +114,8 @@ impl<K: Key, L: Data, R: Data> Lookup<K, L, R> {
         // An *origin* is the nearest grouping upstream.
         let table_has_discarding_panes = !table.bounded
             && table
-                .unretracting_origin()
-                .is_some_and(|origin| origin.multi_pane == Some(Mode::Discarding));
+                .multi_pane_origin_without_retractions()
+                .is_some_and(|origin| origin.multi_pane_mode == Some(Mode::Discarding));
         if table_has_discarding_panes {
             rows.pipeline.builder().add_validation_error(
                 rows.port.step,
@@ -148,10 +148,10 @@ struct LookupJoin<K, L, R> {
 
 impl<K: Key, L: Data, R: Data> LookupJoin<K, L, R> {
     /// Inserts or retracts a right value.
-    fn update_table(&self, cell: &mut KeyedContext<'_, Self>, right: R) -> Result<()> {
-        let versions = cell.state.get_or_insert_default();
-        let time = cell.call.invocation.time.as_micros();
-        if cell.call.invocation.is_retraction {
+    fn update_table(&self, key_context: &mut KeyedContext<'_, Self>, right: R) -> Result<()> {
+        let versions = key_context.state.get_or_insert_default();
+        let time = key_context.call.invocation.time.as_micros();
+        if key_context.call.invocation.is_retraction {
             let encoding = codec::encode(&right)?;
             // Prefer a version with the same event time. On a tie, `max_by_key` returns the last.
             let (index, _) = versions
@@ -170,7 +170,7 @@ impl<K: Key, L: Data, R: Data> LookupJoin<K, L, R> {
             }
         }
         if versions.is_empty() {
-            *cell.state = None;
+            *key_context.state = None;
         }
         Ok(())
     }
@@ -187,14 +187,23 @@ impl<K: Key, L: Data, R: Data> KeyedFn for LookupJoin<K, L, R> {
     type Row = ();
     type Continuation = ();
 
-    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: Either<L, R>) -> CallResult<Self> {
+    fn element(
+        &self,
+        key_context: &mut KeyedContext<'_, Self>,
+        value: Either<L, R>,
+    ) -> CallResult<Self> {
         match value {
             Either::Left(left) => {
-                let latest = cell.state.as_ref().and_then(|versions| versions.last());
+                let latest = key_context
+                    .state
+                    .as_ref()
+                    .and_then(|versions| versions.last());
                 let right = latest.map(|(_, right)| right.clone());
-                cell.call.emit((cell.call.key.clone(), (left, right)));
+                key_context
+                    .call
+                    .emit((key_context.call.key.clone(), (left, right)));
             }
-            Either::Right(right) => self.update_table(cell, right)?,
+            Either::Right(right) => self.update_table(key_context, right)?,
         }
         Ok(None)
     }

@@ -9,11 +9,11 @@
 //! An *input number* is 0 for the left input and 1 for the right input. A value's *partners* are
 //! the other input's values with the same key.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key: `cell.state` is
-//! a small state value, `cell.rows` is a sorted map for state that may be large, and `cell.call`
-//! gives access to times, timers and the output. A call returns `Ok(None)` when it has no work
-//! left. Once the output batch has reached its size limit, the call returns `Ok(Some(..))` instead,
-//! and is continued by `resume`.
+//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key:
+//! `key_context.state` is a small state value, `key_context.rows` is a sorted map for state that
+//! may be large, and `key_context.call` gives access to times, timers and the output. A call
+//! returns `Ok(None)` when it has no work left. Once the output batch has reached its size limit,
+//! the call returns `Ok(Some(..))` instead, and is continued by `resume`.
 
 use std::marker::PhantomData;
 
@@ -54,7 +54,7 @@ pub(super) fn join<K: Key, L: Data, R: Data>(
 ) -> PCollection<(K, JoinedRow<L, R>)> {
     let description = format!("a join of tables that keeps {keeps_unmatched:?}");
     let spec = KeyedSpec {
-        takes_retractions: [true; 2],
+        accepts_retractions: [true; 2],
         retracts: true,
         ..KeyedSpec::default()
     };
@@ -75,28 +75,34 @@ impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
     type Row = Either<L, R>;
     type Continuation = PendingChange<L, R>;
 
-    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: Either<L, R>) -> CallResult<Self> {
+    fn element(
+        &self,
+        key_context: &mut KeyedContext<'_, Self>,
+        value: Either<L, R>,
+    ) -> CallResult<Self> {
         let input = value.input_number();
         let other_input = 1 - input;
         let encoding = Encoded::new(&value)?;
-        let is_retraction = cell.call.invocation.is_retraction;
-        let mut counts = cell.state.unwrap_or_default();
+        let is_retraction = key_context.call.invocation.is_retraction;
+        let mut counts = key_context.state.unwrap_or_default();
         if is_retraction {
             let equal_values = (input, encoding.clone(), 0)..=(input, encoding, u64::MAX);
-            let (row_key, _) = cell
+            let (row_key, _) = key_context
                 .rows
                 .range(equal_values)
                 .next()
                 .ok_or_else(unmatched_retraction)?;
             let row_key = row_key.clone();
-            cell.rows.remove(&row_key);
+            key_context.rows.remove(&row_key);
             counts[input] -= 1;
         } else {
-            let sequence = cell.call.next_number();
-            cell.rows.insert((input, encoding, sequence), value.clone());
+            let sequence = key_context.call.next_number();
+            key_context
+                .rows
+                .insert((input, encoding, sequence), value.clone());
             counts[input] += 1;
         }
-        *cell.state = if counts == [0, 0] { None } else { Some(counts) };
+        *key_context.state = if counts == [0, 0] { None } else { Some(counts) };
 
         if counts[other_input] > 0 {
             let toggles_matched = if is_retraction {
@@ -107,7 +113,7 @@ impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
             // This is the smallest possible row key of the other input.
             let next_partner = (other_input, Encoded(Vec::new()), 0);
             return self.resume(
-                cell,
+                key_context,
                 PendingChange {
                     value,
                     toggles_matched,
@@ -116,8 +122,10 @@ impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
             );
         }
         if self.keeps_unmatched[input] {
-            let row = (cell.call.key.clone(), value.into_unmatched_row());
-            cell.call.emit_signed(row, Timestamp::END, is_retraction);
+            let row = (key_context.call.key.clone(), value.into_unmatched_row());
+            key_context
+                .call
+                .emit_with_sign(row, Timestamp::END, is_retraction);
         }
         Ok(None)
     }
@@ -126,7 +134,7 @@ impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
     /// fills up.
     fn resume(
         &self,
-        cell: &mut KeyedContext<'_, Self>,
+        key_context: &mut KeyedContext<'_, Self>,
         change: PendingChange<L, R>,
     ) -> CallResult<Self> {
         let PendingChange {
@@ -135,10 +143,10 @@ impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
             next_partner,
         } = change;
         let (other_input, _, _) = next_partner;
-        let is_retraction = cell.call.invocation.is_retraction;
+        let is_retraction = key_context.call.invocation.is_retraction;
         let updates_unmatched_rows = toggles_matched && self.keeps_unmatched[other_input];
-        let call = &mut cell.call;
-        let partners = cell
+        let call = &mut key_context.call;
+        let partners = key_context
             .rows
             .range(next_partner..)
             .take_while(|((input, _, _), _)| *input == other_input);
@@ -151,7 +159,7 @@ impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
                 }));
             }
             let mut emit = |row, is_retraction| {
-                call.emit_signed((call.key.clone(), row), Timestamp::END, is_retraction);
+                call.emit_with_sign((call.key.clone(), row), Timestamp::END, is_retraction);
             };
             // A retraction is always emitted before the row that replaces it.
             if is_retraction {

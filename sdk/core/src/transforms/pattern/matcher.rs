@@ -12,10 +12,11 @@
 //! between two taken events: none (`Strict`), those that do not satisfy the step (`Relaxed`), or
 //! any. The *skip rule* is Flink's after-match skip strategy.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `cell`, the context of one key and window:
-//! `cell.state` is a small state value, `cell.rows` is a sorted map for state that may be large,
-//! and `cell.call` gives access to times, timers and the output. A call returns `Ok(None)` when it
-//! has no work left. The last argument of `emit_signed` says whether the output is a retraction.
+//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
+//! window: `key_context.state` is a small state value, `key_context.rows` is a sorted map for state
+//! that may be large, and `key_context.call` gives access to times, timers and the output. A call
+//! returns `Ok(None)` when it has no work left. The last argument of `emit_with_sign` says whether
+//! the output is a retraction.
 
 use std::collections::BTreeSet;
 use std::marker::PhantomData;
@@ -120,14 +121,14 @@ impl<K: Key, V: Data> Matcher<K, V> {
     /// Returns a view of the `taken` events that resolves them to their stored values.
     fn partial_match<'a>(
         &'a self,
-        cell: &'a KeyedContext<'_, Self>,
+        key_context: &'a KeyedContext<'_, Self>,
         taken: &'a [TakenEvent],
     ) -> PartialMatch<'a, V> {
         PartialMatch {
             steps: &self.pattern.steps,
             step_names: &self.step_names,
             taken,
-            events: cell.rows,
+            events: key_context.rows,
         }
     }
 
@@ -207,7 +208,7 @@ impl<K: Key, V: Data> Matcher<K, V> {
     /// runs that the skip rule excludes.
     fn emit_matches(
         &self,
-        cell: &mut KeyedContext<'_, Self>,
+        key_context: &mut KeyedContext<'_, Self>,
         mut matches: Vec<Vec<TakenEvent>>,
         runs: &mut Vec<Run>,
         time: Timestamp,
@@ -221,9 +222,10 @@ impl<K: Key, V: Data> Matcher<K, V> {
                 .then_with(|| b.cmp(a))
         });
         while let Some(taken) = matches.pop() {
-            let found = self.partial_match(cell, &taken).to_match();
-            cell.call
-                .emit_signed(Ok((cell.call.key.clone(), found)), time, false);
+            let found = self.partial_match(key_context, &taken).to_match();
+            key_context
+                .call
+                .emit_with_sign(Ok((key_context.call.key.clone(), found)), time, false);
             if let Some(skipped) = self.skipped_range(&taken) {
                 matches.retain(|other| !skipped.contains(&first_event(other)));
                 runs.retain(|run| !skipped.contains(&run.first_event()));
@@ -232,27 +234,33 @@ impl<K: Key, V: Data> Matcher<K, V> {
     }
 
     /// Returns the event time at which a run times out, if the pattern has a time limit.
-    fn deadline(&self, cell: &KeyedContext<'_, Self>, run: &Run) -> Option<Timestamp> {
-        let (start_time, _) = cell.rows.get(&run.first_event())?;
+    fn deadline(&self, key_context: &KeyedContext<'_, Self>, run: &Run) -> Option<Timestamp> {
+        let (start_time, _) = key_context.rows.get(&run.first_event())?;
         Some(*start_time + self.pattern.within?)
     }
 
     /// Returns the earliest deadline of any run.
-    fn earliest_deadline(&self, cell: &KeyedContext<'_, Self>, runs: &[Run]) -> Option<Timestamp> {
-        runs.iter().filter_map(|run| self.deadline(cell, run)).min()
+    fn earliest_deadline(
+        &self,
+        key_context: &KeyedContext<'_, Self>,
+        runs: &[Run],
+    ) -> Option<Timestamp> {
+        runs.iter()
+            .filter_map(|run| self.deadline(key_context, run))
+            .min()
     }
 
     /// Ends all runs that began with the earliest event. A run that was waiting only on negated
     /// steps becomes a match. The other runs time out.
-    fn time_out_oldest(&self, cell: &mut KeyedContext<'_, Self>, runs: &mut Vec<Run>) {
+    fn time_out_oldest(&self, key_context: &mut KeyedContext<'_, Self>, runs: &mut Vec<Run>) {
         let Some(oldest) = oldest_run(runs) else {
             return;
         };
         let start = oldest.first_event();
         let time = self
-            .deadline(cell, oldest)
+            .deadline(key_context, oldest)
             .unwrap_or(Timestamp::END)
-            .min(cell.call.window.last());
+            .min(key_context.call.window.last());
 
         let mut matches = Vec::new();
         let mut incomplete = Vec::new();
@@ -274,18 +282,21 @@ impl<K: Key, V: Data> Matcher<K, V> {
                 .map(|run| &run.taken)
                 .collect();
             for taken in timed_out {
-                let partial = self.partial_match(cell, taken).to_match();
-                cell.call
-                    .emit_signed(Err((cell.call.key.clone(), partial)), time, false);
+                let partial = self.partial_match(key_context, taken).to_match();
+                key_context.call.emit_with_sign(
+                    Err((key_context.call.key.clone(), partial)),
+                    time,
+                    false,
+                );
             }
         }
-        self.emit_matches(cell, matches, runs, time);
+        self.emit_matches(key_context, matches, runs, time);
     }
 
     /// Removes the stored events that no run refers to, once most of the events may be unused.
-    fn remove_unused_events(cell: &mut KeyedContext<'_, Self>, runs: &[Run]) {
+    fn remove_unused_events(key_context: &mut KeyedContext<'_, Self>, runs: &[Run]) {
         let references: usize = runs.iter().map(|run| run.taken.len()).sum();
-        if cell.rows.len() <= 2 * references {
+        if key_context.rows.len() <= 2 * references {
             return;
         }
         let used: BTreeSet<u64> = runs
@@ -293,20 +304,24 @@ impl<K: Key, V: Data> Matcher<K, V> {
             .flat_map(|run| &run.taken)
             .map(|&(_, sequence)| sequence)
             .collect();
-        let unused: Vec<u64> = cell
+        let unused: Vec<u64> = key_context
             .rows
             .range(..)
             .map(|(&sequence, _)| sequence)
             .filter(|sequence| !used.contains(sequence))
             .collect();
         for sequence in &unused {
-            cell.rows.remove(sequence);
+            key_context.rows.remove(sequence);
         }
     }
 
     /// Stores the runs as the key's state, and sets the timer for the oldest run. Fails if the runs
     /// exceed the pattern's limit.
-    fn store_runs(&self, cell: &mut KeyedContext<'_, Self>, runs: Vec<Run>) -> CallResult<Self> {
+    fn store_runs(
+        &self,
+        key_context: &mut KeyedContext<'_, Self>,
+        runs: Vec<Run>,
+    ) -> CallResult<Self> {
         let limit = self.pattern.max_partial_matches;
         let longest = runs.iter().map(|run| run.taken.len()).max().unwrap_or(0);
         if runs.len() > limit || longest > limit {
@@ -318,14 +333,16 @@ impl<K: Key, V: Data> Matcher<K, V> {
                         `max_partial_matches`";
             return Err(Error::failed(cause).help(help));
         }
-        Self::remove_unused_events(cell, &runs);
-        match oldest_run(&runs).and_then(|oldest| self.deadline(cell, oldest)) {
-            Some(deadline) => cell
-                .call
-                .set_timer(TIMEOUT_TIMER, TimeDomain::Event, deadline)?,
-            None => cell.call.clear_timer(TIMEOUT_TIMER),
+        Self::remove_unused_events(key_context, &runs);
+        match oldest_run(&runs).and_then(|oldest| self.deadline(key_context, oldest)) {
+            Some(deadline) => {
+                key_context
+                    .call
+                    .set_timer(TIMEOUT_TIMER, TimeDomain::Event, deadline)?
+            }
+            None => key_context.call.clear_timer(TIMEOUT_TIMER),
         }
-        *cell.state = if runs.is_empty() { None } else { Some(runs) };
+        *key_context.state = if runs.is_empty() { None } else { Some(runs) };
         Ok(None)
     }
 }
@@ -341,10 +358,10 @@ impl<K: Key, V: Data> KeyedFn for Matcher<K, V> {
     type Row = (Timestamp, V);
     type Continuation = ();
 
-    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
-        let sequence = cell.call.next_number();
-        let time = cell.call.invocation.time;
-        let old_runs = cell.state.take().unwrap_or_default();
+    fn element(&self, key_context: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
+        let sequence = key_context.call.next_number();
+        let time = key_context.call.invocation.time;
+        let old_runs = key_context.state.take().unwrap_or_default();
         let mut runs = Vec::new();
         let mut matches = Vec::new();
         let mut event_is_taken = false;
@@ -353,7 +370,7 @@ impl<K: Key, V: Data> KeyedFn for Matcher<K, V> {
             .into_iter()
             .chain(self.initial_runs.iter().cloned())
         {
-            let partial = self.partial_match(cell, &run.taken);
+            let partial = self.partial_match(key_context, &run.taken);
             let satisfies = |step: &Step<V>| {
                 step.conditions
                     .iter()
@@ -400,7 +417,7 @@ impl<K: Key, V: Data> KeyedFn for Matcher<K, V> {
             }
         }
         if event_is_taken {
-            cell.rows.insert(sequence, (time, value));
+            key_context.rows.insert(sequence, (time, value));
         }
         // A match that this event confirmed, by not violating `not_next`, can have the same events
         // as a run that still waits. That run must not report the events as timed out later.
@@ -409,26 +426,26 @@ impl<K: Key, V: Data> KeyedFn for Matcher<K, V> {
                 run.has_matched = true;
             }
         }
-        self.emit_matches(cell, matches, &mut runs, time);
-        self.store_runs(cell, runs)
+        self.emit_matches(key_context, matches, &mut runs, time);
+        self.store_runs(key_context, runs)
     }
 
     /// Times out all runs that have the earliest deadline.
-    fn timer(&self, cell: &mut KeyedContext<'_, Self>, _: &str) -> CallResult<Self> {
-        let mut runs = cell.state.take().unwrap_or_default();
-        if let Some(due) = self.earliest_deadline(cell, &runs) {
-            while self.earliest_deadline(cell, &runs) == Some(due) {
-                self.time_out_oldest(cell, &mut runs);
+    fn timer(&self, key_context: &mut KeyedContext<'_, Self>, _: &str) -> CallResult<Self> {
+        let mut runs = key_context.state.take().unwrap_or_default();
+        if let Some(due) = self.earliest_deadline(key_context, &runs) {
+            while self.earliest_deadline(key_context, &runs) == Some(due) {
+                self.time_out_oldest(key_context, &mut runs);
             }
         }
-        self.store_runs(cell, runs)
+        self.store_runs(key_context, runs)
     }
 
     /// Times out all remaining runs.
-    fn expire(&self, cell: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
-        let mut runs = cell.state.take().unwrap_or_default();
+    fn expire(&self, key_context: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
+        let mut runs = key_context.state.take().unwrap_or_default();
         while !runs.is_empty() {
-            self.time_out_oldest(cell, &mut runs);
+            self.time_out_oldest(key_context, &mut runs);
         }
         Ok(None)
     }

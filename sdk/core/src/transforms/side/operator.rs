@@ -406,7 +406,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
             .remove_until(self.garbage_collection_time());
         let has_elements = !self.output.values.is_empty();
         // If the output was idle, announce that it is active before the first element.
-        if let Some(message) = self.progress.wake(has_elements) {
+        if let Some(message) = self.progress.leave_idleness(has_elements) {
             self.output.columns.control_messages.push((0, message));
         }
         let hold = self.holds.earliest();
@@ -427,7 +427,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
         let is_blocked = !self.waiting_by_end.is_empty()
             && (self.side.strategy.window.is_global() || self.side_is_idle);
         let reason = "elements wait for its side input, which is idle or has not been loaded";
-        self.progress.explain(is_blocked.then_some(reason), cx);
+        self.progress.explain_wait(is_blocked.then_some(reason), cx);
         self.progress.finish_input();
         // `Settled` tells later steps that each retraction has been followed by its replacement.
         self.emit(Some(ControlMessage::Settled), cx);
@@ -501,7 +501,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator
                     self.emit(Some(script_step), cx);
                     return Ok(Flow::More);
                 }
-                Some(message) => self.progress.note(message),
+                Some(message) => self.progress.observe_control_message(message),
                 None => {
                     self.finish_batch(cx);
                     return Ok(Flow::Ready);
@@ -567,6 +567,6 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator
         self.index_restored_elements();
         self.side_windows.finish_restore()?;
         // Finish the restore. No key needs further work, so the last closure does nothing.
-        Store::restored(&mut self.waiting, |waiting| waiting, |_, _| Ok(()))
+        Store::finish_restore(&mut self.waiting, |waiting| waiting, |_, _| Ok(()))
     }
 }

@@ -314,6 +314,6 @@ impl<V: SideView> SideWindows<V> {
         });
         self.views = windows.collect();
         // Finish the restore. No key needs further work, so the last closure does nothing.
-        Store::restored(&mut self.entries, |entries| entries, |_, _| Ok(()))
+        Store::finish_restore(&mut self.entries, |entries| entries, |_, _| Ok(()))
     }
 }

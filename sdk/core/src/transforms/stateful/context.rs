@@ -67,7 +67,7 @@ impl<K, O> StateContext<'_, '_, K, O> {
     pub fn emit_at(&mut self, value: O, time: Timestamp) -> Result<(), BoxError> {
         self.call.check_time(time)?;
         // `false` means that the value is not a retraction.
-        self.call.emit_signed(value, time, false);
+        self.call.emit_with_sign(value, time, false);
         Ok(())
     }
 

@@ -2,9 +2,9 @@
 //! `KeyedProcessFunction` in Flink. Start with [`PCollection::stateful`].
 //!
 //! The user's closures run inside a keyed function. A *keyed function* (`KeyedFn`) is called with a
-//! `cell`, the context of one key and window: `cell.state` is a small state value, `cell.rows` is a
-//! sorted map for state that may be large, and `cell.call` gives access to times, timers and the
-//! output. A call returns `Ok(None)` when it has no work left.
+//! `key_context`, the context of one key and window: `key_context.state` is a small state value,
+//! `key_context.rows` is a sorted map for state that may be large, and `key_context.call` gives
+//! access to times, timers and the output. A call returns `Ok(None)` when it has no work left.
 
 mod collections;
 mod context;
@@ -98,7 +98,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     ) -> Stateful<K, V, S, O> {
         let spec = KeyedSpec {
             // Several non-retracting panes of one window are accepted, as separate values.
-            takes_panes: [true; 2],
+            accepts_multiple_panes: [true; 2],
             // The result depends on arrival order, so a bounded input must be read in order.
             needs_order: [true; 2],
             ..KeyedSpec::default()
@@ -204,17 +204,17 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> Stateful<K, V, S, O> {
 impl<K: Key, V: Data, S: Data + Default, O: Element> Callbacks<K, V, S, O> {
     /// Calls a user closure with the state and a context, and removes the state if it was cleared.
     fn run_callback(
-        cell: &mut KeyedContext<'_, Self>,
+        key_context: &mut KeyedContext<'_, Self>,
         callback: impl FnOnce(&mut S, &mut StateContext<'_, '_, K, O>) -> Result<(), BoxError>,
     ) -> CallResult<Self> {
         let mut context = StateContext {
-            call: &mut cell.call,
-            rows: cell.rows,
+            call: &mut key_context.call,
+            rows: key_context.rows,
             is_cleared: false,
         };
-        callback(cell.state.get_or_insert_default(), &mut context)?;
+        callback(key_context.state.get_or_insert_default(), &mut context)?;
         if context.is_cleared {
-            *cell.state = None;
+            *key_context.state = None;
         }
         Ok(None)
     }
@@ -229,23 +229,23 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> KeyedFn for Callbacks<K, V,
     type Row = Encoded;
     type Continuation = ();
 
-    fn element(&self, cell: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
-        Self::run_callback(cell, |state, cx| (self.element)(state, value, cx))
+    fn element(&self, key_context: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
+        Self::run_callback(key_context, |state, cx| (self.element)(state, value, cx))
     }
 
-    fn timer(&self, cell: &mut KeyedContext<'_, Self>, name: &str) -> CallResult<Self> {
+    fn timer(&self, key_context: &mut KeyedContext<'_, Self>, name: &str) -> CallResult<Self> {
         let Some(timer) = &self.timer else {
             let cause = format!("the timer `{name}` has fired, but the step has no timer callback");
             return Err(Error::failed(cause).help("add `on_timer`"));
         };
-        Self::run_callback(cell, |state, cx| timer(state, name, cx))
+        Self::run_callback(key_context, |state, cx| timer(state, name, cx))
     }
 
-    fn expire(&self, cell: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
-        let has_state = cell.state.is_some() || !cell.rows.is_empty();
+    fn expire(&self, key_context: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
+        let has_state = key_context.state.is_some() || !key_context.rows.is_empty();
         match &self.expiry {
             Some(expiry) if has_state => {
-                Self::run_callback(cell, |state, cx| expiry(state, (), cx))
+                Self::run_callback(key_context, |state, cx| expiry(state, (), cx))
             }
             _ => Ok(None),
         }

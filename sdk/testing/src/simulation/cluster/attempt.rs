@@ -29,7 +29,7 @@ use super::network::{Inbox, Outbox, Packet};
 use super::storage::{KeyedState, StoredCheckpoint};
 use super::{Engine, Zombie};
 use crate::simulation::BuildJob;
-use crate::simulation::process::{Process, World};
+use crate::simulation::process::{Process, SharedSimulation};
 
 /// An attempt that takes more steps than this is taken to hang.
 const MAX_STEPS: u32 = 5_000_000;
@@ -125,7 +125,7 @@ fn plan_in_new_process(build: BuildJob<'_>, options: &RunOptions) -> Result<Plan
 impl<'a> Attempt<'a> {
     /// Starts the leader and the workers from the engine's latest checkpoint.
     pub(super) fn start(
-        world: &Arc<World>,
+        simulation: &Arc<SharedSimulation>,
         engine: &'a mut Engine,
         build: BuildJob<'_>,
         options: &RunOptions,
@@ -133,7 +133,7 @@ impl<'a> Attempt<'a> {
         let submitted = Arc::new(plan_in_new_process(build, options)?);
         panewise_cluster::check_plan(&submitted)?;
         let layout = Layout::new(&submitted, options.parallelism.unwrap_or(1))?;
-        let machine = Process::new(world, layout.apply(&submitted)?, None);
+        let machine = Process::new(simulation, layout.apply(&submitted)?, None);
         // The whole cluster runs on this thread, so it needs no place in the world's run queue.
         machine.stop_taking_turns();
         let environment: Arc<dyn Environment> = Arc::new(machine.clone());
@@ -225,7 +225,7 @@ impl<'a> Attempt<'a> {
             if !self.machine.is_alive() {
                 return Ok(Outcome::Other);
             }
-            self.machine.world.pass_time(500);
+            self.machine.simulation.pass_time(500);
             match self.machine.random_below(20) {
                 0 => {
                     if let Some(outcome) = self.advance_checkpoint()? {
@@ -241,7 +241,7 @@ impl<'a> Attempt<'a> {
                 _ => self.run_worker(self.machine.random_below(self.workers.len()))?,
             }
         }
-        self.machine.world.state().faults_left = 0;
+        self.machine.simulation.state().faults_left = 0;
         Err(
             Error::refused("never_ends", "the simulated job does not end")
                 .help("give it finite inputs that wait for nothing"),
@@ -251,7 +251,7 @@ impl<'a> Attempt<'a> {
     /// Returns true at random, with the probability of the engine's `unreliability`.
     fn is_unlucky(&self) -> bool {
         self.machine
-            .world
+            .simulation
             .state()
             .random
             .random_bool(self.engine.unreliability)

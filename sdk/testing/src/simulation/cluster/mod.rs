@@ -20,7 +20,7 @@ use rand::Rng;
 use rand::seq::IndexedRandom;
 
 use super::BuildJob;
-use super::process::World;
+use super::process::SharedSimulation;
 use attempt::{Attempt, Outcome};
 use storage::StoredCheckpoint;
 
@@ -44,8 +44,8 @@ struct Zombie {
 
 /// Starts attempts until an attempt without faults finds that the job has already finished. Returns
 /// how often two leaders were alive at once.
-pub(super) fn run_to_end(world: &Arc<World>, build: BuildJob<'_>) -> Result<u32> {
-    let unreliability = world.state().random.random_range(0.0..0.5);
+pub(super) fn run_to_end(simulation: &Arc<SharedSimulation>, build: BuildJob<'_>) -> Result<u32> {
+    let unreliability = simulation.state().random.random_range(0.0..0.5);
     let mut engine = Engine {
         last_id: 0,
         latest_stored: None,
@@ -54,10 +54,10 @@ pub(super) fn run_to_end(world: &Arc<World>, build: BuildJob<'_>) -> Result<u32>
     };
     let mut zombies = 0;
     loop {
-        let faults_before = world.state().faults_left;
-        let outcome = Attempt::start(world, &mut engine, build, &random_options(world))
+        let faults_before = simulation.state().faults_left;
+        let outcome = Attempt::start(simulation, &mut engine, build, &random_options(simulation))
             .and_then(Attempt::run);
-        let was_calm = world.state().faults_left == faults_before;
+        let was_calm = simulation.state().faults_left == faults_before;
         match outcome {
             Ok(Outcome::AlreadyFinished) if was_calm => return Ok(zombies),
             Ok(Outcome::LeaderReplaced) => zombies += 1,
@@ -69,8 +69,8 @@ pub(super) fn run_to_end(world: &Arc<World>, build: BuildJob<'_>) -> Result<u32>
     }
 }
 
-fn random_options(world: &World) -> RunOptions {
-    let random = &mut world.state().random;
+fn random_options(simulation: &SharedSimulation) -> RunOptions {
+    let random = &mut simulation.state().random;
     let mut pick = |choices: &[usize]| choices.choose(random).copied().unwrap_or(1);
     RunOptions::default()
         .with_parallelism(pick(&[1, 2, 3]))

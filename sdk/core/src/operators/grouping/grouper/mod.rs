@@ -318,7 +318,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                 self.emit(step, cx);
                 return Some(Flow::More);
             }
-            Some(message) => self.progress.note(message),
+            Some(message) => self.progress.observe_control_message(message),
             None => {
                 self.progress.finish_input();
                 self.emit(None, cx);
@@ -334,7 +334,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         let has_elements =
             !self.windows.panes.values.is_empty() || !self.too_late.output.values.is_empty();
         // An output that was idle must be declared active before its first element.
-        if let Some(message) = self.progress.wake(has_elements) {
+        if let Some(message) = self.progress.leave_idleness(has_elements) {
             self.windows
                 .panes
                 .columns

@@ -43,7 +43,7 @@ pub(super) fn as_flags(options: &RunOptions) -> String {
 }
 
 /// The outcome of one run of a transform.
-pub(super) struct Trial<U> {
+pub(super) struct ScriptRun<U> {
     /// The panes and retractions, each with the script step that caused it.
     pub(super) records: Vec<Recorded<U>>,
     /// The elements that were dropped as too late.
@@ -55,7 +55,7 @@ pub(super) struct Trial<U> {
     pub(super) description: Description,
 }
 
-impl<U: Element + Debug> Trial<U> {
+impl<U: Element + Debug> ScriptRun<U> {
     /// Builds the pipeline, and runs it to its end.
     pub(super) fn run(build: BuildTest<'_, U>, options: &RunOptions) -> Result<Self> {
         let pipeline = Pipeline::new();
@@ -65,7 +65,7 @@ impl<U: Element + Debug> Trial<U> {
         // In lockstep, each stage takes the script's steps in order, whichever senders they come
         // from.
         if options.batch_size == 1 {
-            planned.plan.run_in_lockstep();
+            planned.plan.follow_script_order();
         }
         // The job does not handle the process's signals (`false`), and has no observer.
         let job = job::start(planned, false, |_| Ok(None))?;
@@ -84,7 +84,7 @@ impl<U: Element + Debug> Trial<U> {
     }
 }
 
-impl<U> Trial<U> {
+impl<U> ScriptRun<U> {
     /// Returns the number of the pipeline's steps that have one of these kinds.
     pub(super) fn count_steps(&self, kinds: &[&str]) -> usize {
         let steps = self.description.steps.iter();
@@ -118,13 +118,13 @@ impl<U: Element + Debug> NetResult<U> {
     /// Runs the transform, and returns its net result. Retractions cancel their panes. If later
     /// panes replace earlier panes without retractions, only each window's closing pane counts.
     pub(super) fn run(build: BuildTest<'_, U>, options: &RunOptions) -> Result<Self> {
-        Self::run_with(build, &|build| Trial::run(build, options))
+        Self::run_with(build, &|build| ScriptRun::run(build, options))
     }
 
     /// Does the same as [`run`](Self::run), but runs each pipeline with `run_trial`.
     pub(super) fn run_with(
         build: BuildTest<'_, U>,
-        run_trial: &dyn Fn(BuildTest<'_, U>) -> Result<Trial<U>>,
+        run_trial: &dyn Fn(BuildTest<'_, U>) -> Result<ScriptRun<U>>,
     ) -> Result<Self> {
         let output_info = build(&Pipeline::new()).info();
         if output_info.has_retractions() && output_info.has_unretracted_panes() {
@@ -136,11 +136,11 @@ impl<U: Element + Debug> NetResult<U> {
         }
         // `closing_panes` makes each window fire only once, which would hide bugs in the
         // transform's trigger. So the unchanged transform always runs first.
-        let mut trial = run_trial(build)?;
+        let mut script_run = run_trial(build)?;
         if output_info.has_unretracted_panes() {
-            trial = run_trial(&|pipeline: &Pipeline| build(pipeline).closing_panes())?;
+            script_run = run_trial(&|pipeline: &Pipeline| build(pipeline).closing_panes())?;
         }
-        let steps = &trial.description.steps;
+        let steps = &script_run.description.steps;
         if let Some(step) = steps.iter().find(|step| step.kind == "changelog") {
             return Err(Error::refused(
                 "no_net_result",
@@ -149,7 +149,7 @@ impl<U: Element + Debug> NetResult<U> {
             .help("test the transform without this step")
             .in_step(&step.label));
         }
-        Self::cancel_retractions(trial.records)
+        Self::cancel_retractions(script_run.records)
     }
 
     /// Returns the panes that no retraction cancels. Panes match by window and `Debug` text.
