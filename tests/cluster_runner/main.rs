@@ -96,6 +96,9 @@ fn a_job_survives_a_kill_and_a_stop_in_child_processes() {
     }
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();
+    // A crashed attempt with a high number has left a file, and a reader has taken all that it published.
+    fs::create_dir(folder.join("numbers")).unwrap();
+    fs::write(folder.join("numbers/.part-90000-00000000-0"), "").unwrap();
 
     let (pipeline, options) = job(
         folder,

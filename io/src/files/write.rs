@@ -20,7 +20,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use panewise_sdk::batch::Batch;
-use panewise_sdk::checkpoint::{Attempt, Encoded, Remote, help_for};
+use panewise_sdk::checkpoint::{Attempt, Disk, Encoded, Remote, help_for};
 use panewise_sdk::sink::{Delivery, Epoch, OutputFiles, Publish, Reach, Sink, SinkInfo, Writer};
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Element, Error, ErrorKind, Result};
@@ -186,6 +186,14 @@ impl<F, T> Files<F, T> {
 }
 
 impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
+    fn latest_staging_attempt(&self, disk: &dyn Disk) -> Result<u64> {
+        if !is_replaced(&self.path) {
+            return Ok(0);
+        }
+        let target = resolve(&self.path).map_err(|error| unwritable(&self.path, error))?;
+        StagedFile::new(target, Compression::of(&self.path), Arc::default()).latest_attempt(disk)
+    }
+
     fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
         if let Some(staged) = self.staged_file(epoch.attempt)? {
             return staged.prepare(&self.format, epoch);

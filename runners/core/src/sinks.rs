@@ -205,6 +205,18 @@ pub fn published(plan: &Plan, disk: &dyn Disk) -> Result<Vec<u64>> {
     steps.collect()
 }
 
+/// Returns the greatest number of an attempt that has left staged output in any sink, or 0.
+pub fn latest_staging_attempt(plan: &Plan, disk: &dyn Disk) -> Result<u64> {
+    let mut latest = 0;
+    for step in plan.graph.steps() {
+        if let StepBody::Sink(_, sink) = &step.body {
+            let attempt = Error::catch(|| sink.latest_staging_attempt(disk));
+            latest = latest.max(attempt.map_err(|error| error.in_step(&step.label))?);
+        }
+    }
+    Ok(latest)
+}
+
 /// Fails if starting from `manifest` would repeat output that a sink has [`published`], unless
 /// duplicates are expected of that sink.
 pub fn check_not_behind(plan: &Plan, manifest: &Manifest, published: &[u64]) -> Result<()> {

@@ -306,6 +306,18 @@ impl Staging {
         Ok(())
     }
 
+    /// Returns the greatest number of an attempt that has left a hidden file, or 0.
+    fn latest_attempt(&self, local_disk: &dyn Disk) -> Result<u64> {
+        let remote = remote(&self.folder)?;
+        let disk = remote.as_deref().map_or(local_disk, |remote| remote);
+        let names = names_in(disk, &self.folder).map_err(|error| self.failed(error))?;
+        let numbers = names
+            .iter()
+            .filter_map(|name| self.creator(name))
+            .map(|(number, _)| number);
+        Ok(numbers.max().unwrap_or(0))
+    }
+
     /// Returns the number and the token of the attempt that created a hidden file, or `None` if
     /// the name is not that of a hidden file of this sink.
     fn creator(&self, name: &str) -> Option<(u64, u32)> {

@@ -229,6 +229,10 @@ impl<F: Encode<T>, T: Element> Publish for Parts<F, T> {
             .unwrap_or(0))
     }
 
+    fn latest_staging_attempt(&self, disk: &dyn Disk) -> Result<u64> {
+        self.staging.latest_attempt(disk)
+    }
+
     fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
         if is_standard(&self.staging.folder) {
             return Err(

@@ -264,6 +264,11 @@ impl StagedFile {
         disk.sync_folder(&self.staging.folder).map_err(failed)
     }
 
+    /// Returns the greatest number of an attempt that has left a hidden file, or 0.
+    pub(in crate::files) fn latest_attempt(&self, disk: &dyn Disk) -> Result<u64> {
+        self.staging.latest_attempt(disk)
+    }
+
     /// Removes the hidden files that are no longer needed.
     pub(in crate::files) fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
         if epoch.is_last {

@@ -107,7 +107,11 @@ impl Recovery {
             check_no_state_moved(plan, &matched.steps)?;
         }
         sinks::check_not_behind(plan, manifest, &published)?;
-        attempt.number = published.into_iter().fold(manifest.id, u64::max) + 1;
+        // A reader may have taken published files away, so those alone do not show every earlier attempt.
+        let latest_attempt = manifest
+            .id
+            .max(sinks::latest_staging_attempt(plan, &*attempt.disk)?);
+        attempt.number = published.into_iter().fold(latest_attempt, u64::max) + 1;
         attempt.restored = manifest.taken;
 
         let is_new_source = |&step: &usize| {

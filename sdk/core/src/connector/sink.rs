@@ -146,6 +146,13 @@ pub trait Publish: Send + Sync + 'static {
         Ok(0)
     }
 
+    /// Returns the greatest [attempt number](Attempt::number) among the output that is staged now, or
+    /// 0. A cluster cannot remember the attempts that stored no checkpoint, so it numbers each new
+    /// attempt above this, and that attempt's [`sweep`](Self::sweep) then removes such output.
+    fn latest_staging_attempt(&self, _disk: &dyn Disk) -> Result<u64> {
+        Ok(0)
+    }
+
     /// Fails if the job cannot resume from the checkpoint's staged output. This method must change
     /// nothing, because another copy of the job may still be running.
     fn check(&self, _epoch: &Epoch<'_>) -> Result<()> {
