@@ -43,10 +43,24 @@ pub(crate) struct FlatRecord {
     /// The names of the fields whose values are written as one JSON column instead of being
     /// flattened. The caller sets this list.
     pub(crate) whole: Vec<String>,
+    /// The names among `whole` whose items are searched for locale-dependent text. The caller sets
+    /// this list.
+    pub(crate) typed_lists: Vec<String>,
+    /// The locale-dependent items of the fields in `typed_lists`.
+    pub(crate) local_items: Vec<LocalItem>,
     /// The names of the fields that enclose the current value, joined by `_`.
     path: String,
     /// Whether the current value is an item of a tuple or a list, and so has no name.
     in_tuple: bool,
+}
+
+/// An item of a list whose meaning depends on the input's locale.
+#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+pub(crate) struct LocalItem {
+    /// The index of the column that holds the list.
+    pub(crate) column: usize,
+    pub(crate) text: String,
+    pub(crate) meaning: LocalMeaning,
 }
 
 /// The location of one column in [`FlatRecord::text`].
@@ -62,6 +76,7 @@ impl FlatRecord {
         self.text.clear();
         self.columns.clear();
         self.local.clear();
+        self.local_items.clear();
         self.lists.clear();
         self.append(record)
     }
@@ -100,6 +115,25 @@ impl FlatRecord {
         Ok(())
     }
 
+    /// Adds a column that holds a whole value as JSON.
+    fn json_column<T: Serialize + ?Sized>(&mut self, value: &T) -> SerializeResult {
+        let json = to_json(value)?;
+        // JSON does not keep the markers of locale-dependent text, so a second pass finds them.
+        if self.typed_lists.contains(&self.path) && json.contains('"') {
+            let mut items = Self::default();
+            // An item with no flat form is neither a number nor a time, and the server rejects it.
+            _ = items.fill(&value);
+            for &(index, meaning) in &items.local {
+                self.local_items.push(LocalItem {
+                    column: self.columns.len(),
+                    text: items.value(index).0.to_owned(),
+                    meaning,
+                });
+            }
+        }
+        self.column(json, ValueKind::Json)
+    }
+
     /// Flattens one part of the record: a named field, or an unnamed item.
     pub(crate) fn part<T: Serialize + ?Sized>(
         &mut self,
@@ -117,7 +151,7 @@ impl FlatRecord {
         }
         let column_count = self.columns.len();
         let done = if name.is_some() && self.whole.contains(&self.path) {
-            to_json(value).and_then(|json| self.column(json, ValueKind::Json))
+            self.json_column(value)
         } else {
             value.serialize(&mut *self)
         };

@@ -20,6 +20,7 @@ use serde_json::Value;
 
 use super::copy_format::{Layout, write_escaped, write_value};
 use super::table::{Column, Table};
+use super::time_text::literal_items;
 use super::values::{ColumnType, Misreading};
 use crate::csv::flatten::{FlatRecord, ValueKind};
 use crate::local_text::LocalMeaning;
@@ -70,6 +71,15 @@ impl RowEncoder {
             .columns
             .iter()
             .filter(|column| column.is_json || column.is_array || column.is_bytes)
+            .map(|column| column.name.clone())
+            .collect();
+        flat.typed_lists = table
+            .columns
+            .iter()
+            .filter(|column| {
+                let element_type = ColumnType::base_of(column);
+                column.is_array && (element_type.is_number() || element_type.is_temporal())
+            })
             .map(|column| column.name.clone())
             .collect();
         Self {
@@ -379,7 +389,10 @@ impl RowEncoder {
     fn column_text(&self, binding: Binding) -> Option<&str> {
         let takes_empty_text = matches!(
             self.types[binding.column],
-            ColumnType::Text(_) | ColumnType::Other
+            ColumnType::Text(_)
+                | ColumnType::DateRange
+                | ColumnType::TimestampRange { .. }
+                | ColumnType::Other
         );
         self.field_text(binding.field)
             .filter(|text| !text.is_empty() || takes_empty_text)
@@ -394,7 +407,7 @@ impl RowEncoder {
             };
             let column = &self.table.columns[binding.column];
             if column.is_array {
-                self.check_array(column, text)?;
+                self.check_array(column, binding.field)?;
                 continue;
             }
             let column_type = self.types[binding.column];
@@ -424,21 +437,34 @@ impl RowEncoder {
         Ok(())
     }
 
-    /// Applies the checks for the array's item type to each string in a list, which is given as
-    /// JSON.
-    fn check_array(&self, column: &Column, list: &str) -> Result<()> {
+    /// Applies the checks for the array's item type to each item of a field, which is a list or an
+    /// array literal.
+    fn check_array(&self, column: &Column, field: usize) -> Result<()> {
         let element_type = ColumnType::base_of(column);
-        let can_be_misread = element_type.has_date()
-            || matches!(element_type, ColumnType::Time { .. })
-            || column.is_bytes;
-        if !can_be_misread {
-            return Ok(());
+        for item in &self.flat.local_items {
+            if item.column == field {
+                self.check_value(column, element_type, &item.text, Some(item.meaning))?;
+            }
         }
-        let mut pending = vec![serde_json::from_str(list).unwrap_or(Value::Null)];
+        let is_temporal = element_type.is_temporal();
+        let mut pending: Vec<Value> = match self.flat.value(field) {
+            (list, ValueKind::Json) if is_temporal || column.is_bytes => {
+                serde_json::from_str(list).unwrap_or_default()
+            }
+            (literal, ValueKind::Text) if is_temporal => literal_items(literal)
+                .into_iter()
+                .map(Value::String)
+                .collect(),
+            _ => return Ok(()),
+        };
+        pending.reverse();
         while let Some(value) = pending.pop() {
             match value {
                 Value::Array(items) => pending.extend(items.into_iter().rev()),
                 Value::String(text) => self.check_value(column, element_type, &text, None)?,
+                Value::Number(number) if is_temporal => {
+                    self.check_value(column, element_type, &number.to_string(), None)?;
+                }
                 _ => {}
             }
         }

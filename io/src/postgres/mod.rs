@@ -43,6 +43,7 @@ mod schema;
 mod sink;
 mod slot;
 mod table;
+mod time_text;
 mod values;
 
 pub use changes::PostgresChanges;

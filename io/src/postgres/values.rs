@@ -6,6 +6,7 @@
 use tokio_postgres::types::Type;
 
 use super::table::Column;
+use super::time_text::{is_unambiguous, literal_items, split_at_time};
 use crate::local_text::{LocalMeaning, TIME_AS_DATE};
 
 /// The amount that PostgreSQL adds to a type's length or precision to form the type's modifier.
@@ -32,6 +33,12 @@ pub(super) enum ColumnType {
         has_zone: bool,
         /// The number of digits in the fraction of a second.
         decimals: usize,
+    },
+    /// A range or a multirange of dates.
+    DateRange,
+    /// A range or a multirange of timestamps.
+    TimestampRange {
+        has_zone: bool,
     },
     Uuid,
     Other,
@@ -102,6 +109,9 @@ impl ColumnType {
                 has_zone: true,
                 decimals,
             },
+            Type::DATE_RANGE | Type::DATEMULTI_RANGE => Self::DateRange,
+            Type::TS_RANGE | Type::TSMULTI_RANGE => Self::TimestampRange { has_zone: false },
+            Type::TSTZ_RANGE | Type::TSTZMULTI_RANGE => Self::TimestampRange { has_zone: true },
             Type::UUID => Self::Uuid,
             _ if column.is_text => Self::Text(None),
             _ => Self::Other,
@@ -118,6 +128,23 @@ impl ColumnType {
     /// Returns whether the type is a date or a timestamp.
     pub(super) fn has_date(self) -> bool {
         matches!(self, Self::Date | Self::Timestamp { .. })
+    }
+
+    /// Returns whether the type is made of dates or times.
+    pub(super) fn is_temporal(self) -> bool {
+        self.has_date() || matches!(self, Self::Time { .. }) || self.bound_type().is_some()
+    }
+
+    /// Returns the type of the bounds, for a range of dates or timestamps.
+    fn bound_type(self) -> Option<Self> {
+        match self {
+            Self::DateRange => Some(Self::Date),
+            Self::TimestampRange { has_zone } => Some(Self::Timestamp {
+                has_zone,
+                decimals: 6,
+            }),
+            _ => None,
+        }
     }
 
     /// Returns the reason if the server is sure to reject the value. The reason is the rest of a
@@ -166,6 +193,11 @@ impl ColumnType {
         {
             return Some(meaning.cause_and_remedy().into());
         }
+        if let Some(bound_type) = self.bound_type() {
+            return literal_items(text)
+                .iter()
+                .find_map(|bound| bound_type.misreading(bound, meaning));
+        }
         match self {
             Self::Date
                 if has_zone_other_than_utc(text)
@@ -195,6 +227,12 @@ impl ColumnType {
                 remedy: "write dates with the year first; in a job file, state `dates` on the \
                          `read` and convert the field with `timestamp(…)`",
             }),
+            _ if self.is_temporal() && !is_unambiguous(text, self.has_date()) => Some(Misreading {
+                cause: "is not a date or a time in a spelling that PostgreSQL is sure to read as \
+                        it is meant",
+                remedy: "write it as in ISO 8601, such as 2026-04-01T10:00:00+02:00, with no name \
+                         before the offset; in a job file, convert the field with `timestamp(…)`",
+            }),
             _ => None,
         }
     }
@@ -204,7 +242,10 @@ impl ColumnType {
         match meaning {
             LocalMeaning::Number => self.is_number(),
             LocalMeaning::Date => self.has_date(),
-            LocalMeaning::Zone => matches!(self, Self::Timestamp { has_zone: true, .. }),
+            LocalMeaning::Zone => matches!(
+                self,
+                Self::Timestamp { has_zone: true, .. } | Self::Time { has_zone: true }
+            ),
         }
     }
 
@@ -296,24 +337,6 @@ fn second_decimals(text: &str) -> usize {
         .next()
         .unwrap_or_default();
     digits.trim_end_matches('0').len()
-}
-
-/// Returns the digits of the time of day in a text, if it has one, and the text that follows them.
-fn split_at_time(text: &str) -> Option<(&str, &str)> {
-    let time = match text.find(':') {
-        Some(colon) => {
-            let separator = text[..colon].rfind(['T', 't', ' ']);
-            &text[separator.map_or(0, |index| index + 1)..]
-        }
-        // ISO 8601's basic format, such as 20260101T2330, has no colon.
-        None => {
-            let (date, time) = text.split_once('T')?;
-            date.ends_with(|letter: char| letter.is_ascii_digit())
-                .then_some(time)?
-        }
-    };
-    let end = time.find(|letter| !matches!(letter, '0'..='9' | ':' | '.'));
-    Some(time.split_at(end.unwrap_or(time.len())))
 }
 
 /// Returns whether a text has a time other than midnight.

@@ -200,6 +200,35 @@ fn text_in_a_locale_reaches_a_typed_column_only_when_it_is_converted() {
 }
 
 #[test]
+fn text_in_a_locale_is_checked_in_a_list_too() {
+    let _servers = shared();
+    for (sql_type, text, option, setting) in [
+        (
+            "timestamptz[]",
+            "2027-01-02 10:00",
+            "zone: Europe/Berlin",
+            "`zone`",
+        ),
+        ("date[]", "03/04/2013", "dates: day_first", "`dates`"),
+        (
+            "numeric[]",
+            "1.234",
+            "decimal_comma: true",
+            "`decimal_comma`",
+        ),
+    ] {
+        let folder = TempDir::new().unwrap();
+        let record = json!({"v": [null, text]});
+        fs::write(folder.path().join("in.jsonl"), format!("{record}\n")).unwrap();
+        let read = format!("read: {{type: jsonl, path: in.jsonl, {option}}}");
+        let write = to_table(&table(&format!("v {sql_type}")), "");
+        assert_fails(&format!("read with {setting}"), || {
+            spawn_job_file(&folder, &[&read, &write])?.wait()
+        });
+    }
+}
+
+#[test]
 fn a_local_day_is_not_stored_as_the_day_before() {
     let _servers = shared();
     for write in [to_table(&table("x date"), ""), to_parquet("int32 x (DATE)")] {
@@ -270,6 +299,21 @@ fn a_value_is_checked_alike_in_a_column_and_in_an_array() {
         ("timestamp", "20260101T233000+1000", "would drop"),
         ("timestamp", "2026-01-01 11:30 PM EST", "would drop"),
         ("time", "23:30:00-05:00", "would drop"),
+        (
+            "timestamptz",
+            "Sat Jan 02 2027 23:30:00 GMT+0100",
+            "sure to read",
+        ),
+        ("timestamptz", "2027-01-02 23:30 UTC+02:00", "sure to read"),
+        ("timetz", "23:30 UTC+2", "sure to read"),
+        ("tsrange", "[2027-01-02T23:30:00-05:00,)", "would drop"),
+        ("tstzrange", "(,\"2027-01-02 23:30 UTC+2\")", "sure to read"),
+        (
+            "daterange",
+            "[03/04/2013,05/06/2013)",
+            "the day or the month",
+        ),
+        ("datemultirange", "{[03/04/2013,)}", "the day or the month"),
         ("bytea", "\\x41", "a second time"),
     ] {
         let array = format!("{sql_type}[]");
@@ -282,6 +326,12 @@ fn a_value_is_checked_alike_in_a_column_and_in_an_array() {
         ("timestamp", "2026-01-01 23:30+00:00", "2026-01-01T23:30:00"),
         ("timestamp", "2026-01-01 11:30 PM", "2026-01-01T23:30:00"),
         ("timetz", "23:30:00-05", "23:30:00-05"),
+        ("date", "January 2, 2027", "2027-01-02"),
+        (
+            "daterange",
+            "[2027-01-02,2027-01-03]",
+            "[2027-01-02,2027-01-04)",
+        ),
         ("bytea", "A", "\\x41"),
     ] {
         let array = format!("{sql_type}[]");
