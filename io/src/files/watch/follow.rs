@@ -18,6 +18,7 @@ use panewise_sdk::Result;
 use panewise_sdk::time::Timestamp;
 
 use super::content::ContentCache;
+use super::gaps::PendingGap;
 use super::names::{Listing, numbering};
 use super::rotation::LogPoll;
 use super::seen::{FoundFile, Identity, Seen};
@@ -31,6 +32,8 @@ const MAX_ATTEMPTS: usize = 3;
 #[derive(Default)]
 pub(super) struct Follower {
     contents: ContentCache,
+    /// The gaps in rotation counters that may still close, by the path of their log.
+    pending_gaps: HashMap<PathBuf, PendingGap>,
     /// Whether a poll of this run has succeeded.
     has_polled: bool,
 }
@@ -156,10 +159,12 @@ impl Follower {
                 log: &log,
                 entries: entries.into_iter().map(Tracked::not_yet_found).collect(),
                 live_file: live_by_path.get(&*log).map(|&file| file.clone()),
+                numbered: &snapshot.numbered[&log],
                 unclaimed,
                 reserved: &reserved,
                 listing: &mut snapshot.listing,
                 contents: &mut self.contents,
+                pending_gaps: &mut self.pending_gaps,
                 poll_result: &mut poll_result,
                 now,
             };

@@ -10,6 +10,7 @@
 
 mod content;
 mod follow;
+mod gaps;
 mod names;
 mod reader;
 mod rotation;

@@ -14,6 +14,30 @@ use crate::files::staged::is_part;
 /// A run of at least this many digits is a date, and a shorter run is a counter or part of a date.
 const MIN_DATE_DIGITS: usize = 6;
 
+/// The most digits that a counter has. A longer number may be a year.
+const MAX_COUNTER_DIGITS: usize = 3;
+
+/// The English month names. A date may shorten one to three or more letters.
+const MONTHS: [&str; 12] = [
+    "january",
+    "february",
+    "march",
+    "april",
+    "may",
+    "june",
+    "july",
+    "august",
+    "september",
+    "october",
+    "november",
+    "december",
+];
+
+/// The extensions of the compression formats that the source recognizes but cannot read.
+const UNREADABLE_FORMATS: [&str; 10] = [
+    "7z", "Z", "br", "bz2", "lz", "lz4", "lzma", "lzo", "xz", "zip",
+];
+
 /// How a file's name adds a number or a date to a log's name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Numbering {
@@ -26,28 +50,72 @@ pub(super) enum Numbering {
 
 /// Returns how the name of `file` is numbered, or `None` if it is no numbered name of `log`.
 pub(super) fn numbering(log: &Path, file: &Path) -> Option<Numbering> {
+    split_name(log, file).map(|(numbering, _)| numbering)
+}
+
+/// Returns the counter in a numbered name, such as 2 for `app.log.2.gz`. A number with a leading
+/// zero is taken to be part of a date.
+pub(super) fn counter(log: &Path, file: &Path) -> Option<u32> {
+    let (_, added) = split_name(log, file)?;
+    let digits = added.trim_matches(['.', '-', '_']);
+    let is_padded = digits.len() > 1 && digits.starts_with('0');
+    if is_padded || digits.len() > MAX_COUNTER_DIGITS {
+        return None;
+    }
+    digits.parse().ok()
+}
+
+/// Returns how the name of `file` is numbered, and the text that the name adds to the log's name.
+fn split_name(log: &Path, file: &Path) -> Option<(Numbering, String)> {
+    if file == log || unreadable_format(file).is_some() {
+        return None;
+    }
     let name = file_name(&without_compression(file));
     let log_name = file_name(log);
+    let ambiguous = |added: &str| Numbering::Ambiguous(template(&mask_months(added)));
     if let Some(added) = name.strip_prefix(&log_name)
         && is_number(added)
-        && file != log
     {
         if log.extension().is_some() || added.is_empty() || added.starts_with('.') {
-            return Some(Numbering::Certain);
+            return Some((Numbering::Certain, added.into()));
         }
-        return Some(Numbering::Ambiguous(template(added)));
+        return Some((ambiguous(added), added.into()));
     }
     let stem = log.file_stem()?.to_string_lossy();
     let extension = &log_name[stem.len()..];
     let added = name.strip_prefix(&*stem)?.strip_suffix(extension)?;
-    let has_digit = added.contains(|letter: char| letter.is_ascii_digit());
-    (has_digit && is_number(added)).then(|| Numbering::Ambiguous(template(added)))
+    (has_digit(added) && is_number(added)).then(|| (ambiguous(added), added.into()))
 }
 
-/// Returns whether a text has only the characters of a counter, a date or a time.
+/// Returns a file's extension, if that names a compression format that the source cannot read.
+pub(super) fn unreadable_format(file: &Path) -> Option<&str> {
+    let extension = file.extension()?.to_str()?;
+    UNREADABLE_FORMATS.contains(&extension).then_some(extension)
+}
+
+fn has_digit(text: &str) -> bool {
+    text.contains(|letter: char| letter.is_ascii_digit())
+}
+
+/// Returns whether a text has only the characters and month names of a counter, a date or a time.
 fn is_number(text: &str) -> bool {
-    text.chars()
+    mask_months(text)
+        .chars()
         .all(|letter| letter.is_ascii_digit() || ".-_:TZ".contains(letter))
+}
+
+/// Replaces each English month name with `00`. A text without digits is no date, and is unchanged.
+fn mask_months(text: &str) -> String {
+    let mut masked = text.to_string();
+    if has_digit(text) {
+        for word in text.split(|letter: char| !letter.is_ascii_alphabetic()) {
+            let lowercase = word.to_ascii_lowercase();
+            if word.len() >= 3 && MONTHS.iter().any(|month| month.starts_with(&lowercase)) {
+                masked = masked.replacen(word, "00", 1);
+            }
+        }
+    }
+    masked
 }
 
 /// Replaces each run of digits with `D` if it is a date, and otherwise with `#`.
@@ -110,6 +178,17 @@ impl Listing {
             .iter()
             .map(|name| log.with_file_name(name))
             .filter(|path| numbering(log, path).is_none())
+            .filter_map(regular_file)
+            .collect()
+    }
+
+    /// Returns the files that have been rotated out of `log` into a format that cannot be read.
+    pub(super) fn unreadable_archives(&mut self, log: &Path) -> Vec<FoundFile> {
+        self.names(log)
+            .iter()
+            .map(|name| log.with_file_name(name))
+            .filter(|path| unreadable_format(path).is_some())
+            .filter(|path| numbering(log, &path.with_extension("")).is_some())
             .filter_map(regular_file)
             .collect()
     }

@@ -15,12 +15,15 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use panewise_sdk::time::Timestamp;
 
 use super::content::{ContentCache, Prefix, head, repeats_itself};
-use super::names::{Listing, Numbering, may_be_output, numbering, without_compression};
+use super::gaps::{PendingGap, find_gap};
+use super::names::{
+    Listing, Numbering, counter, may_be_output, numbering, unreadable_format, without_compression,
+};
 use super::seen::{FoundFile, Identity, Role, Seen};
 use super::{PollResult, RECENT_LOGS, SETTLE_TIME, Tracked, is_linked};
 use crate::files::folder_of;
@@ -31,6 +34,8 @@ pub(super) struct LogPoll<'a> {
     /// The log's entries, oldest first, each with the file that it has claimed.
     pub(super) entries: Vec<Tracked>,
     pub(super) live_file: Option<FoundFile>,
+    /// All of the files with numbered names.
+    pub(super) numbered: &'a [FoundFile],
     /// The files with numbered names that no entry has claimed.
     pub(super) unclaimed: Vec<FoundFile>,
     /// The files that belong to the source's other logs, or match the source's path.
@@ -39,6 +44,8 @@ pub(super) struct LogPoll<'a> {
     pub(super) listing: &'a mut Listing,
     /// The cache through which the texts of files are compared.
     pub(super) contents: &'a mut ContentCache,
+    /// The gaps in rotation counters that may still close, by the path of their log.
+    pub(super) pending_gaps: &'a mut HashMap<PathBuf, PendingGap>,
     /// The poll's result. Its `losses` describe input that may have been lost, and fail the job
     /// unless data loss is allowed.
     pub(super) poll_result: &'a mut PollResult,
@@ -85,6 +92,17 @@ fn known_text(seen: &Seen) -> Prefix {
     }
 }
 
+/// Describes the loss of the lines in an archive whose format the source cannot read.
+fn unreadable_archive_loss(log: &Path, archive: &FoundFile) -> String {
+    format!(
+        "{} has been rotated to {}, which may have lines that were not read, but the {} format \
+         cannot be read (decompress the file, and have rotation compress with gzip or zstd)",
+        log.display(),
+        archive.path.display(),
+        unreadable_format(&archive.path).unwrap_or_default(),
+    )
+}
+
 impl LogPoll<'_> {
     /// Starts to follow a log. The files that were rotated earlier are never read.
     pub(super) fn start(mut self) -> io::Result<()> {
@@ -107,6 +125,8 @@ impl LogPoll<'_> {
     /// Finds each entry's file again, and adds the files that are new.
     pub(super) fn update(mut self) -> io::Result<()> {
         let before = self.before();
+        let previous_live = self.entries.iter().position(|entry| entry.seen.is_live);
+        let first_new = self.entries.len();
         self.sort_unclaimed();
         self.drop_archives_of_present_files()?;
         self.claim_by_identity()?;
@@ -126,7 +146,45 @@ impl LogPoll<'_> {
                 self.add(file, role)?;
             }
         }
+        self.check_counters(previous_live, first_new);
         self.finish()
+    }
+
+    /// Reports a loss if the counters of the newly rotated files have a gap. A rotation that shifts
+    /// the files one by one leaves a gap too, so polls are inconclusive until the gap has stayed
+    /// the same for `SETTLE_TIME`.
+    fn check_counters(&mut self, previous_live: Option<usize>, first_new: usize) {
+        let log = self.log;
+        let pending = self.pending_gaps.remove(log);
+        let Some(gap) = find_gap(log, &self.entries, previous_live, first_new, self.numbered)
+        else {
+            return;
+        };
+        let since = match pending {
+            Some(pending) if pending.gap == gap => pending.since,
+            _ => self.now,
+        };
+        if self.now < since + SETTLE_TIME {
+            self.poll_result.is_inconclusive = true;
+        } else {
+            let archives = self.listing.unreadable_archives(log);
+            let fills_gap = |archive: &&FoundFile| {
+                counter(log, &archive.path.with_extension("")) == Some(gap.missing)
+            };
+            let loss = match archives.iter().find(fills_gap) {
+                Some(archive) => unreadable_archive_loss(log, archive),
+                None => format!(
+                    "{} has been rotated to {}, but the later rotated file with the number {} is \
+                     missing, and may have had lines that were not read",
+                    log.display(),
+                    gap.oldest.display(),
+                    gap.missing,
+                ),
+            };
+            self.poll_result.losses.push(loss);
+        }
+        self.pending_gaps
+            .insert(log.into(), PendingGap { gap, since });
     }
 
     fn before(&self) -> Before {
@@ -587,7 +645,21 @@ impl LogPoll<'_> {
         let name = seen.piece.name();
         let had_lines = seen.is_live && seen.size > 0;
         // Lines may have been added to the live file while the job was stopped.
-        if seen.has_unread() || (had_lines && !seen.has_been_found()) {
+        let is_lost = seen.has_unread() || (had_lines && !seen.has_been_found());
+        if is_lost || (seen.is_live && !seen.has_been_found()) {
+            // A log that was empty has had lines only if it has been written to since.
+            let archives = self.listing.unreadable_archives(self.log).into_iter();
+            let oldest = archives
+                .filter(|file| is_written_since(file, seen.date()))
+                .filter(|file| is_lost || file.modified > seen.date())
+                .min_by_key(|file| file.modified);
+            if let Some(archive) = oldest {
+                let loss = unreadable_archive_loss(self.log, &archive);
+                self.poll_result.losses.push(loss);
+                return;
+            }
+        }
+        if is_lost {
             let folder = folder_of(self.log);
             let folder = std::path::absolute(folder).unwrap_or_else(|_| folder.into());
             self.poll_result.losses.push(format!(
