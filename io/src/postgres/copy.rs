@@ -332,14 +332,17 @@ impl RowEncoder {
             }
             self.layout = layout;
         }
-        self.check_values(key_count)?;
+        let checked = match self.check_values(key_count) {
+            Err(error) if error.kind() != ErrorKind::BadRecord => return Err(error),
+            checked => checked.map_err(|error| error.cause_text().to_owned()),
+        };
         let block = &mut buffer.open;
         let start = block.len();
         if block.is_empty() {
             serde_json::to_writer(&mut *block, &self.layout).map_err(Error::failed)?;
             block.push(b'\n');
         }
-        if let Err(cause) = self.write_values(key_count, block) {
+        if let Err(cause) = checked.and_then(|()| self.write_values(key_count, block)) {
             block.truncate(start);
             let values: Vec<_> = self
                 .bindings
@@ -399,7 +402,8 @@ impl RowEncoder {
     }
 
     /// Fails with `value_would_change` if the server would accept a value and store a different
-    /// one. That is a mistake in the job, so the row does not go to the rejects.
+    /// one. That is a mistake in the job, so the row does not go to the rejects. A date or a time
+    /// in an unknown spelling may be one bad row, and gives an error of the kind `BadRecord`.
     fn check_values(&self, key_count: usize) -> Result<()> {
         for &binding in &self.bindings {
             let Some(text) = self.column_text(binding) else {
@@ -490,10 +494,18 @@ impl RowEncoder {
             };
             return Err(self.misreading_error(column, text, &misreading));
         }
-        match column_type.misreading(text, meaning) {
-            Some(misreading) => Err(self.misreading_error(column, text, &misreading)),
-            None => Ok(()),
+        if let Some(misreading) = column_type.misreading(text, meaning) {
+            return Err(self.misreading_error(column, text, &misreading));
         }
+        if column_type.has_unknown_spelling(text) {
+            let cause = format!(
+                "its `{}` is not a date or a time in a spelling that PostgreSQL is sure to read as it \
+                 is meant, such as 2026-04-01T10:00:00+02:00",
+                column.name
+            );
+            return Err(Error::new(ErrorKind::BadRecord, cause));
+        }
+        Ok(())
     }
 
     fn misreading_error(&self, column: &Column, text: &str, misreading: &Misreading) -> Error {

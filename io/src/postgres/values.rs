@@ -227,13 +227,18 @@ impl ColumnType {
                 remedy: "write dates with the year first; in a job file, state `dates` on the \
                          `read` and convert the field with `timestamp(…)`",
             }),
-            _ if self.is_temporal() && !is_unambiguous(text, self.has_date()) => Some(Misreading {
-                cause: "is not a date or a time in a spelling that PostgreSQL is sure to read as \
-                        it is meant",
-                remedy: "write it as in ISO 8601, such as 2026-04-01T10:00:00+02:00, with no name \
-                         before the offset; in a job file, convert the field with `timestamp(…)`",
-            }),
             _ => None,
+        }
+    }
+
+    /// Returns whether a date or a time, or a bound of a range of those, is malformed or has a
+    /// spelling that the server might misread.
+    pub(super) fn has_unknown_spelling(self, text: &str) -> bool {
+        match self.bound_type() {
+            Some(bound_type) => literal_items(text)
+                .iter()
+                .any(|bound| bound_type.has_unknown_spelling(bound)),
+            None => self.is_temporal() && !is_unambiguous(text, self.has_date()),
         }
     }
 

@@ -226,6 +226,13 @@ impl Value {
         if locale.times == Spelling::default() || !has_digit(text) {
             return None;
         }
+        if text.starts_with(['[', '(', '{']) {
+            // The text may be a range or an array as PostgreSQL writes them.
+            let mut bounds = text
+                .split(',')
+                .map(|bound| bound.trim_matches(['[', ']', '(', ')', '{', '}', '"', ' ']));
+            return bounds.find_map(|bound| Self::Text(bound.into(), *locale).local_meaning());
+        }
         // `locale.times` is a `Spelling`: the order of day and month, and the time zone. The text
         // is parsed with and without each, to see which of them changes the result.
         let time = locale.times.parse(text).ok()?;

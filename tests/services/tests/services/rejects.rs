@@ -108,6 +108,29 @@ fn postgres_takes_every_row_but_those_that_break_a_rule() {
 }
 
 #[test]
+fn a_malformed_time_is_one_rejected_row() {
+    let (_servers, name) = (shared(), table("id int, at timestamptz"));
+    let rows = vec![
+        (1, "2027-01-02 10:00+01"),
+        (2, "abc123"),
+        (3, "2027-01-02 10:00 UTC+2"),
+    ];
+    let rejects = rejects_of(
+        rows,
+        PostgresSink::new(DATABASE, &name),
+        &RunOptions::default().with_parallelism(1),
+    );
+    assert_eq!(rejects.len(), 2);
+    assert!(
+        rejects
+            .iter()
+            .all(|reject| reject.cause.contains("sure to read")),
+        "{rejects:?}"
+    );
+    assert_eq!(psql(&format!("SELECT id FROM {name}")), "1");
+}
+
+#[test]
 fn a_row_is_not_rejected_for_coming_before_the_row_that_it_refers_to() {
     let (_servers, name) = (
         shared(),

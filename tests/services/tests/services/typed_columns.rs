@@ -209,6 +209,12 @@ fn text_in_a_locale_is_checked_in_a_list_too() {
             "zone: Europe/Berlin",
             "`zone`",
         ),
+        (
+            "tstzrange",
+            "[2027-01-02 10:00,)",
+            "zone: Europe/Berlin",
+            "`zone`",
+        ),
         ("date[]", "03/04/2013", "dates: day_first", "`dates`"),
         (
             "numeric[]",
@@ -218,7 +224,12 @@ fn text_in_a_locale_is_checked_in_a_list_too() {
         ),
     ] {
         let folder = TempDir::new().unwrap();
-        let record = json!({"v": [null, text]});
+        let value = if sql_type.ends_with("[]") {
+            json!([null, text])
+        } else {
+            json!(text)
+        };
+        let record = json!({"v": value});
         fs::write(folder.path().join("in.jsonl"), format!("{record}\n")).unwrap();
         let read = format!("read: {{type: jsonl, path: in.jsonl, {option}}}");
         let write = to_table(&table(&format!("v {sql_type}")), "");
