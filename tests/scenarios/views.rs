@@ -139,14 +139,15 @@ fn a_users_retraction_that_comes_too_late_is_never_dropped() {
     });
     assert_eq!(kept, [(3, true)]);
 
-    let message = failure(|pipeline| {
-        let table = windowed(pipeline).key_by(|_| 'k');
-        table.clone().join(table).tables().inner().discard();
+    // A join of tables ignores windows, so it applies the retraction however late that comes.
+    let joined = script.panes_of(|changes| {
+        let table = changes
+            .apply_changes()
+            .window_into(Window::fixed(mins(1)).too_late(TooLate::Drop))
+            .key_by(|_| 'k');
+        table.clone().join(table).tables().inner()
     });
-    assert!(
-        message.contains("a retraction, which is never dropped,"),
-        "{message}"
-    );
+    joined.assert_net([]);
 }
 
 #[test]

@@ -209,14 +209,7 @@ impl CodecError {
             .split_inclusive(|letter: char| !letter.is_alphanumeric() && !"_:".contains(letter))
             .filter_map(|path| path.rsplit("::").next())
             .collect();
-        // The name of a type that Panewise wraps around the user's values would not help the user.
-        let is_internal = type_path.starts_with("panewise_sdk::");
-        let subject = if is_internal {
-            "value".into()
-        } else {
-            format!("`{name}`")
-        };
-        Error::new(kind, format_args!("a {subject} cannot be {verb}: {self}")).help(
+        Error::new(kind, format_args!("a `{name}` cannot be {verb}: {self}")).help(
             "keys and values that are grouped or stored must survive Serialize followed by \
              Deserialize",
         )
