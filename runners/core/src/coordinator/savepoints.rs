@@ -9,8 +9,8 @@ use crate::checkpoint::store::CheckpointStore;
 use crate::control::SavepointRequest;
 
 impl Checkpointer<'_> {
-    /// Writes a savepoint for each request, and one into `--savepoint-dir` if the job `stops`. Only
-    /// a failure of that last savepoint fails the job.
+    /// Writes a savepoint for each request. A job that is stopping also writes one into
+    /// `--savepoint-dir`, and only a failure of that savepoint fails the job.
     pub(super) fn save(&self, mut requests: Vec<SavepointRequest>, stops: bool) -> Result<()> {
         let is_automatic = stops
             && self
@@ -20,6 +20,7 @@ impl Checkpointer<'_> {
                 .checkpoints
                 .savepoint_dir
                 .is_some();
+        // Requests without a location all ask for the same folder, which is written only once.
         requests.retain(|request| !is_automatic || request.location.is_some());
         requests.dedup_by(|a, b| a.location.is_none() && b.location.is_none());
         for SavepointRequest { location, reply } in requests {
