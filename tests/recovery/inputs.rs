@@ -501,6 +501,48 @@ mod rotation {
     }
 
     #[test]
+    fn a_dated_backup_beside_a_rotated_file_is_not_read_again() {
+        let rotations: [fn(&LogFolder); 3] = [
+            |folder| folder.rename_log("app.log.1"),
+            |folder| folder.copy_and_truncate("app.log.1"),
+            |folder| {
+                folder.rename_log("app.log.1");
+                folder.gzip("app.log.1");
+            },
+        ];
+        for rotate in rotations {
+            for after_backup in ["", "c\n"] {
+                let folder = LogFolder::already_read("a\n");
+                folder.append("app.log", "b\n");
+                fs::copy(folder.path("app.log"), folder.path("app.log.20270102")).unwrap();
+                // Dates order the files, and the file system's clock is coarse.
+                std::thread::sleep(millis(15));
+                folder.append("app.log", after_backup);
+                rotate(&folder);
+                folder.append("app.log", "d\n");
+                let following = folder.follow().expect(["b"]).expect(after_backup.lines());
+                following.expect(["d"]).stop();
+                folder.append("app.log", "e\n");
+                folder.follow().expect(["e"]).stop();
+            }
+        }
+    }
+
+    #[test]
+    fn a_backup_of_a_log_that_the_job_never_saw_is_not_read_again() {
+        let folder = LogFolder::already_read("a\n");
+        folder.rename_log("app.log.2");
+        std::thread::sleep(millis(15));
+        folder.append("app.log", "b\n");
+        fs::copy(folder.path("app.log"), folder.path("app.log.20270102")).unwrap();
+        std::thread::sleep(millis(15));
+        folder.rotate_to(&["app.log.1"]);
+        fs::copy(folder.path("app.log.2"), folder.path("app.log.20270103")).unwrap();
+        folder.append("app.log", "c\n");
+        folder.follow().expect(["b", "app.log.1", "c"]).stop();
+    }
+
+    #[test]
     fn a_copy_of_a_repetitive_log_that_may_hide_a_truncation_is_an_error() {
         let folder = LogFolder::already_read(&"ping\n".repeat(2));
         folder.append("app.log", "ping\n");

@@ -22,7 +22,8 @@ use panewise_sdk::time::Timestamp;
 use super::content::{ContentCache, Prefix, head, repeats_itself};
 use super::gaps::{PendingGap, find_gap};
 use super::names::{
-    Listing, Numbering, counter, may_be_output, numbering, unreadable_format, without_compression,
+    Listing, Numbering, counter, is_named_alike, may_be_output, numbering, unreadable_format,
+    without_compression,
 };
 use super::seen::{FoundFile, Identity, Role, Seen};
 use super::{PollResult, RECENT_LOGS, SETTLE_TIME, Tracked, is_linked};
@@ -139,7 +140,8 @@ impl LogPoll<'_> {
             }
         }
         self.claim_by_text()?;
-        for file in std::mem::take(&mut self.unclaimed) {
+        self.unclaimed.reverse();
+        while let Some(file) = self.unclaimed.pop() {
             if is_written_since(&file, before.horizon)
                 && let Some(role) = self.role_of(&file, &before)?
             {
@@ -390,11 +392,37 @@ impl LogPoll<'_> {
             is_written_since(file, seen.date()) && (self.is_rotated_name(file) || !may_be_other_log)
         });
         files.sort_by_key(|file| !self.is_rotated_name(file));
-        for file in files {
-            if (kind != Match::Whole || self.contents.text_size(&file)? == Some(text.size))
-                && self.contents.starts_with(&file, text)?
+        for file in &files {
+            if (kind != Match::Whole || self.contents.text_size(file)? == Some(text.size))
+                && self.contents.starts_with(file, text)?
             {
-                return Ok(Some(file));
+                // A backup that was made before the rotation may lack the log's last lines.
+                let original = match kind {
+                    Match::Whole => None,
+                    Match::Start | Match::Any => self.original_of_backup(file, &files)?,
+                };
+                return Ok(original.or_else(|| Some(file.clone())));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Returns the rotated file among `candidates` of which `file` is a backup: a copy that was not
+    /// made by rotation, such as `app.log.20270102` beside `app.log.1`. Files that are named alike
+    /// are separate rotations even if they have the same text, and so are the files of a log that
+    /// only repeats the same lines.
+    fn original_of_backup(
+        &mut self,
+        file: &FoundFile,
+        candidates: &[FoundFile],
+    ) -> io::Result<Option<FoundFile>> {
+        for candidate in candidates {
+            if self.is_rotated_name(candidate)
+                && !is_named_alike(self.log, &candidate.path, &file.path)
+                && self.contents.starts_with_file(candidate, file)?
+                && !repeats_itself(candidate)?
+            {
+                return Ok(Some(candidate.clone()));
             }
         }
         Ok(None)
@@ -574,8 +602,8 @@ impl LogPoll<'_> {
         Ok(Some(Role::Ignored))
     }
 
-    /// Returns whether a file is a copy of the start of the live file, or of a rotated file that
-    /// has no numbered name. The archive of a numbered file is recognized by its name instead.
+    /// Returns whether a file is a copy of the start of the live file or of a rotated file. The
+    /// archive of a numbered file is recognized by its name instead.
     fn is_copy_of_input(&mut self, file: &FoundFile) -> io::Result<bool> {
         for Tracked { seen, found } in &self.entries {
             if let Some(original) = found
@@ -587,7 +615,15 @@ impl LogPoll<'_> {
                 return Ok(true);
             }
         }
-        Ok(false)
+        // The files that are still unclaimed are newer than this one, and are added after it.
+        let originals: Vec<_> = self
+            .entries
+            .iter()
+            .filter(|entry| entry.seen.role != Role::Copy)
+            .filter_map(|entry| entry.found.clone())
+            .chain(self.unclaimed.iter().cloned())
+            .collect();
+        Ok(self.original_of_backup(file, &originals)?.is_some())
     }
 
     /// Adds an entry for a new file.
