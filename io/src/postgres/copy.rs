@@ -21,7 +21,7 @@ use serde_json::Value;
 use super::copy_format::{Layout, write_escaped, write_value};
 use super::table::{Column, Table};
 use super::time_text::literal_items;
-use super::values::{ColumnType, Misreading};
+use super::values::{ColumnType, Misreading, is_quoted_document};
 use crate::csv::flatten::{FlatRecord, ValueKind};
 use crate::local_text::LocalMeaning;
 use crate::rejects::{Rejects, json_text};
@@ -263,6 +263,10 @@ impl RowEncoder {
             }
             bindings.extend(targets.into_iter().map(|column| Binding { column, field }));
         }
+        if bindings.is_empty() {
+            return Err(Error::new(ErrorKind::BadRecord, "the record has no fields")
+                .help("give the record a value, or filter it out"));
+        }
         bindings.sort_unstable_by_key(|binding| binding.column);
         for (index, column) in columns.iter().enumerate() {
             if column.is_required && !bindings.iter().any(|binding| binding.column == index) {
@@ -413,6 +417,16 @@ impl RowEncoder {
             if column.is_array {
                 self.check_array(column, binding.field)?;
                 continue;
+            }
+            let (_, kind) = self.flat.value(binding.field);
+            if column.is_json && kind == ValueKind::Json && is_quoted_document(text) {
+                let misreading = Misreading {
+                    cause: "is text that holds a JSON object or array, and would be stored as one \
+                            JSON string",
+                    remedy: "parse it into a `serde_json::Value`, or write it to a text column \
+                             and cast that in SQL",
+                };
+                return Err(self.misreading_error(column, text, &misreading));
             }
             let column_type = self.types[binding.column];
             // `flat.local` lists the fields whose meaning depends on their input's locale, such as

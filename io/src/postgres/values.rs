@@ -214,7 +214,7 @@ impl ColumnType {
                 has_zone: false, ..
             }
             | Self::Time { has_zone: false }
-                if has_zone_other_than_utc(text) =>
+                if has_zone_other_than_utc(text) && !self.has_unknown_spelling(text) =>
             {
                 Some(Misreading {
                     cause: "has a time zone or an offset, which the column would drop",
@@ -298,6 +298,14 @@ impl ColumnType {
             _ => false,
         }
     }
+}
+
+/// Returns whether a JSON value is a string whose text is itself a JSON object or array.
+pub(super) fn is_quoted_document(json: &str) -> bool {
+    serde_json::from_str::<String>(json).is_ok_and(|text| {
+        text.trim_start().starts_with(['{', '['])
+            && serde_json::from_str::<serde::de::IgnoredAny>(&text).is_ok()
+    })
 }
 
 /// Returns whether a number starts with a plus sign, a space or a needless zero.

@@ -131,6 +131,36 @@ fn a_malformed_time_is_one_rejected_row() {
 }
 
 #[test]
+fn an_empty_record_and_a_time_with_stray_text_are_rejected_rows() {
+    let (_servers, name) = (shared(), table("at timestamp"));
+    let rows = vec![
+        serde_json::json!({"at": "2027-01-02 10:00"}),
+        serde_json::json!({}),
+        serde_json::json!({"at": "2027-01-02 10:00:00,123"}),
+        serde_json::json!({"at": "2027-01-02 10:00 approx"}),
+    ];
+    let rejects = rejects_of(
+        rows,
+        PostgresSink::new(DATABASE, &name),
+        &RunOptions::default().with_parallelism(1),
+    );
+    assert_eq!(rejects.len(), 3);
+    for reject in &rejects {
+        let is_empty = reject.record == "{}";
+        let cause = if is_empty {
+            "no fields"
+        } else {
+            "sure to read"
+        };
+        assert!(reject.cause.contains(cause), "{reject:?}");
+    }
+    assert_eq!(
+        psql(&format!("SELECT at FROM {name}")),
+        "2027-01-02 10:00:00"
+    );
+}
+
+#[test]
 fn a_row_is_not_rejected_for_coming_before_the_row_that_it_refers_to() {
     let (_servers, name) = (
         shared(),

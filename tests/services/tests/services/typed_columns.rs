@@ -361,6 +361,17 @@ fn each_item_of_a_list_is_one_json_value_or_one_string_of_bytes() {
 }
 
 #[test]
+fn json_text_is_not_stored_as_a_json_string() {
+    let _servers = shared();
+    for text in [r#"{"k": 1}"#, " [1, 2]"] {
+        assert_fails("as one JSON string", || store("jsonb", &json!(text)));
+    }
+    for text in ["[draft] report", "1", ""] {
+        assert_eq!(store("jsonb", &json!(text)).unwrap(), json!(text));
+    }
+}
+
+#[test]
 fn a_domain_acts_as_its_base_type() {
     let _servers = shared();
     let domain_over = |base: &str| {
