@@ -525,6 +525,17 @@ mod rotation {
                 folder.append("app.log", "e\n");
                 folder.follow().expect(["e"]).stop();
             }
+
+            // Here the backup is made after the rotation, of the new live file.
+            let folder = LogFolder::already_read("a\n");
+            rotate(&folder);
+            std::thread::sleep(millis(15));
+            folder.append("app.log", "b\n");
+            fs::copy(folder.path("app.log"), folder.path("app.log.20270102")).unwrap();
+            folder.append("app.log", "c\n");
+            folder.follow().expect(["b", "c"]).stop();
+            folder.append("app.log", "d\n");
+            folder.follow().expect(["d"]).stop();
         }
     }
 

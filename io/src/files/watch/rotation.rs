@@ -623,7 +623,25 @@ impl LogPoll<'_> {
             .filter_map(|entry| entry.found.clone())
             .chain(self.unclaimed.iter().cloned())
             .collect();
-        Ok(self.original_of_backup(file, &originals)?.is_some())
+        Ok(self.original_of_backup(file, &originals)?.is_some()
+            || self.is_backup_of_new_live_file(file)?)
+    }
+
+    /// Returns whether a file is a backup of a live file that has no entry yet. The name that
+    /// rotation gave to an earlier file shows that this file's name is not a rotated one.
+    fn is_backup_of_new_live_file(&mut self, file: &FoundFile) -> io::Result<bool> {
+        let (None, Some(live_file)) = (self.live_index(), &self.live_file) else {
+            return Ok(false);
+        };
+        let rotation_names_differently = self
+            .entries
+            .iter()
+            .filter(|entry| entry.seen.role.is_input())
+            .filter_map(|entry| entry.found.as_ref())
+            .any(|rotated| !is_named_alike(self.log, &rotated.path, &file.path));
+        Ok(rotation_names_differently
+            && self.contents.starts_with_file(live_file, file)?
+            && !repeats_itself(live_file)?)
     }
 
     /// Adds an entry for a new file.
