@@ -21,7 +21,7 @@ pub(super) enum ColumnType {
     },
     Real,
     Double,
-    /// `numeric`, with its limits if the type states them.
+    /// `numeric`, with its limits if the type states them, or `money`.
     Numeric(Option<NumericLimits>),
     /// Text, with the maximum number of characters if the type states it.
     Text(Option<usize>),
@@ -97,6 +97,7 @@ impl ColumnType {
                 });
                 Self::Numeric(limits.filter(|limits| limits.scale <= limits.precision))
             }
+            Type::MONEY => Self::Numeric(None),
             Type::VARCHAR | Type::BPCHAR => Self::Text(size),
             Type::DATE => Self::Date,
             Type::TIME => Self::Time { has_zone: false },

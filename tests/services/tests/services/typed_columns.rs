@@ -405,6 +405,18 @@ fn an_empty_object_is_not_stored_as_null() {
 }
 
 #[test]
+fn a_decimal_comma_is_not_read_as_a_thousands_separator_in_money() {
+    let (_servers, name, folder) = (shared(), table("v money"), TempDir::new().unwrap());
+    let path = folder.path().join("in.csv");
+    std::fs::write(&path, "v\n\"1,50\"\n").unwrap();
+    let read = format!("read: {{type: csv, path: {path:?}, decimal_comma: true}}");
+    assert_fails("decimal", || {
+        spawn_job_file(&folder, &[&read, &to_table(&name, "")])?.wait()
+    });
+    assert_eq!(psql(&format!("SELECT count(*) FROM {name}")), "0");
+}
+
+#[test]
 fn bytes_are_not_encoded_twice() {
     let (_servers, copy, folder) = (shared(), table("b bytea"), TempDir::new().unwrap());
     let read =
