@@ -9,6 +9,7 @@ mod guarantees;
 mod inputs;
 mod kit;
 mod parts;
+mod rotation;
 mod savepoints;
 mod state;
 mod support;

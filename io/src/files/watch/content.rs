@@ -6,7 +6,7 @@
 //! scans of the files, and a `FoundFile` is a file as the current poll has found it.
 
 use std::collections::HashMap;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 use panewise_sdk::time::Timestamp;
 
@@ -145,6 +145,16 @@ pub(super) fn head(file: &FoundFile) -> io::Result<Vec<u8>> {
     // An archive that is still being written ends with an error, after the text that it has so far.
     _ = open_text(file)?.take(SAMPLE_BYTES).read_to_end(&mut head);
     Ok(head)
+}
+
+/// Returns whether a file's text is at most one line.
+pub(super) fn is_single_line(file: &FoundFile) -> io::Result<bool> {
+    let mut text = BufReader::new(open_text(file)?);
+    text.skip_until(b'\n')?;
+    let mut rest = Vec::new();
+    text.take(2).read_to_end(&mut rest)?;
+    // A zero byte is the second half of a line break in UTF-16.
+    Ok(matches!(rest[..], [] | [0]))
 }
 
 /// Returns whether a file starts with the same lines over and over, as a log of identical heartbeat

@@ -20,7 +20,7 @@ use panewise_sdk::time::Timestamp;
 use super::content::ContentCache;
 use super::gaps::PendingGap;
 use super::names::{Listing, numbering};
-use super::rotation::LogPoll;
+use super::rotation::{Before, LogPoll};
 use super::seen::{FoundFile, Identity, Seen};
 use super::{PollResult, Tracked, live_files, unreadable_at};
 use crate::files::stored::is_pattern;
@@ -36,6 +36,8 @@ pub(super) struct Follower {
     pending_gaps: HashMap<PathBuf, PendingGap>,
     /// Whether a poll of this run has succeeded.
     has_polled: bool,
+    /// Whether the user accepts that a file which may be a backup is read.
+    pub(super) allows_duplicates: bool,
 }
 
 /// The files of a source at one moment. This is unrelated to checkpoints.
@@ -157,6 +159,7 @@ impl Follower {
             let first_entry = poll_result.entries.len();
             let poll = LogPoll {
                 log: &log,
+                before: Before::new(&entries),
                 entries: entries.into_iter().map(Tracked::not_yet_found).collect(),
                 live_file: live_by_path.get(&*log).map(|&file| file.clone()),
                 numbered: &snapshot.numbered[&log],
@@ -166,6 +169,7 @@ impl Follower {
                 contents: &mut self.contents,
                 pending_gaps: &mut self.pending_gaps,
                 poll_result: &mut poll_result,
+                allows_duplicates: self.allows_duplicates,
                 now,
             };
             if is_new_log {

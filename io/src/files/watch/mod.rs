@@ -164,6 +164,9 @@ struct PollResult {
     /// Descriptions of input that may have been lost. Each fails the job unless the job runs with
     /// `--allow-data-loss`.
     losses: Vec<String>,
+    /// Descriptions of files that may be backups or rotated files. Each fails the job unless the
+    /// job runs with `--allow-data-loss`.
+    possible_backups: Vec<String>,
     /// Messages for the person who operates the job.
     notices: Vec<String>,
     /// The followed logs whose live files must not be read yet.

@@ -145,18 +145,6 @@ fn file_name(path: &Path) -> String {
     name.to_string_lossy().into_owned()
 }
 
-/// Returns whether two files could have been named by the same rotation rule: both names or neither
-/// have a counter, and the names have the same punctuation.
-pub(super) fn is_named_alike(log: &Path, first: &Path, second: &Path) -> bool {
-    let form = |path: &Path| {
-        let uncompressed = without_compression(path);
-        let name = uncompressed.file_name().unwrap_or_default();
-        let punctuation = name.to_string_lossy().replace(char::is_alphanumeric, "");
-        (counter(log, path).is_some(), punctuation)
-    };
-    form(first) == form(second)
-}
-
 /// Returns whether a file may be a job's output. Output is a hidden file, a sink's published part
 /// file, or the file that standard output is redirected to. The output of a job that copies a log
 /// starts with the same bytes as the log, and must not be mistaken for a rotated copy.

@@ -122,7 +122,10 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
     /// Updates the entries, and queues the files that have something new.
     fn poll(&mut self, chunk: &mut Chunk<'_, T>) -> Result<()> {
         let poll_result = match &mut self.follower {
-            Some(follower) => follower.poll(&self.files.path, &self.entries, chunk.now())?,
+            Some(follower) => {
+                follower.allows_duplicates = chunk.attempt().allows_duplicates;
+                follower.poll(&self.files.path, &self.entries, chunk.now())?
+            }
             None => self.poll_watched_files(chunk.now())?,
         };
         self.is_unsettled = poll_result.is_inconclusive || !poll_result.paused_logs.is_empty();
@@ -131,6 +134,14 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         }
         // `report_loss` fails the job unless data loss is allowed. `say` shows a notice to the
         // person who operates the job.
+        for doubt in &poll_result.possible_backups {
+            chunk.report_loss(doubt).map_err(|error| {
+                error.help(
+                    "if either file is a backup, move it to another folder and run the job again; \
+                     if both are rotated files, run the job once with --allow-duplicates",
+                )
+            })?;
+        }
         for loss in &poll_result.losses {
             chunk.report_loss(format_args!("{loss}"))?;
         }

@@ -1,0 +1,99 @@
+//! Reports the lines that rotation may have put out of the source's reach.
+//!
+//! The [parent module](super) defines the terms.
+
+use std::path::Path;
+
+use super::{LogPoll, is_written_since};
+use crate::files::folder_of;
+use crate::files::watch::SETTLE_TIME;
+use crate::files::watch::gaps::{PendingGap, find_gap};
+use crate::files::watch::names::{counter, unreadable_format};
+use crate::files::watch::seen::{FoundFile, Seen};
+
+impl LogPoll<'_> {
+    /// Reports a loss if the counters of the newly rotated files have a gap. A rotation that shifts
+    /// the files one by one leaves a gap too, so polls are inconclusive until the gap has stayed
+    /// the same for `SETTLE_TIME`.
+    pub(super) fn check_counters(&mut self, previous_live: Option<usize>, first_new: usize) {
+        let log = self.log;
+        let pending = self.pending_gaps.remove(log);
+        let Some(gap) = find_gap(log, &self.entries, previous_live, first_new, self.numbered)
+        else {
+            return;
+        };
+        let since = match pending {
+            Some(pending) if pending.gap == gap => pending.since,
+            _ => self.now,
+        };
+        if self.now < since + SETTLE_TIME {
+            self.poll_result.is_inconclusive = true;
+        } else {
+            let archives = self.listing.unreadable_archives(log);
+            let fills_gap = |archive: &&FoundFile| {
+                counter(log, &archive.path.with_extension("")) == Some(gap.missing)
+            };
+            let loss = match archives.iter().find(fills_gap) {
+                Some(archive) => unreadable_archive_loss(log, archive),
+                None => format!(
+                    "{} has been rotated to {}, but the later rotated file with the number {} is \
+                     missing, and may have had lines that were not read",
+                    log.display(),
+                    gap.oldest.display(),
+                    gap.missing,
+                ),
+            };
+            self.poll_result.losses.push(loss);
+        }
+        self.pending_gaps
+            .insert(log.into(), PendingGap { gap, since });
+    }
+
+    /// Reports an entry whose file cannot be found: as a loss if the file may have had unread
+    /// lines, and as a notice if it was a live file that had been read in full.
+    pub(super) fn report_gone(&mut self, seen: &Seen) {
+        let name = seen.piece.name();
+        let had_lines = seen.is_live && seen.size > 0;
+        // Lines may have been added to the live file while the job was stopped.
+        let is_lost = seen.has_unread() || (had_lines && !seen.has_been_found());
+        if is_lost || (seen.is_live && !seen.has_been_found()) {
+            // A log that was empty has had lines only if it has been written to since.
+            let archives = self.listing.unreadable_archives(self.log).into_iter();
+            let oldest = archives
+                .filter(|file| is_written_since(file, seen.date()))
+                .filter(|file| is_lost || file.modified > seen.date())
+                .min_by_key(|file| file.modified);
+            if let Some(archive) = oldest {
+                let loss = unreadable_archive_loss(self.log, &archive);
+                self.poll_result.losses.push(loss);
+                return;
+            }
+        }
+        if is_lost {
+            let folder = folder_of(self.log);
+            let folder = std::path::absolute(folder).unwrap_or_else(|_| folder.into());
+            self.poll_result.losses.push(format!(
+                "{name} has been rotated out of reach, and may have had lines that were not read: \
+                 the file that had this name and was last written at {} or later is not in {}, \
+                 and neither is a copy or an archive of it",
+                seen.date(),
+                folder.display(),
+            ));
+        } else if had_lines {
+            self.poll_result.notices.push(format!(
+                "{name} has been emptied, and is read from its start"
+            ));
+        }
+    }
+}
+
+/// Describes the loss of the lines in an archive whose format the source cannot read.
+fn unreadable_archive_loss(log: &Path, archive: &FoundFile) -> String {
+    format!(
+        "{} has been rotated to {}, which may have lines that were not read, but the {} format \
+         cannot be read (decompress the file, and have rotation compress with gzip or zstd)",
+        log.display(),
+        archive.path.display(),
+        unreadable_format(&archive.path).unwrap_or_default(),
+    )
+}
