@@ -1,6 +1,7 @@
 //! Checkpoints as a user meets them: on the real disk, across runners, edits and failures.
 
 mod connectors;
+mod counts;
 mod damage;
 mod edits;
 mod embedded;

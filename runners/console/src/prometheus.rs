@@ -125,7 +125,7 @@ fn write_job_metrics(text: &mut String, report: &Report, last_checkpoint: Option
     let checkpoints = &report.checkpoints;
     write_metric(
         "read_total",
-        "Elements that the sources have emitted.",
+        "Records that the sources have read, including those that they rejected.",
         Some(report.read as f64),
     );
     write_metric(

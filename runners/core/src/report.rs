@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use panewise_sdk::StepLabel;
-use panewise_sdk::graph::StepBody;
+use panewise_sdk::graph::{Graph, Port, StepBody};
 use panewise_sdk::metrics::Reading;
 
 use crate::metrics::{CheckpointReport, Counts, Finding};
@@ -21,9 +21,10 @@ use crate::status::Ending;
 pub struct Report {
     /// How the job ended.
     pub ending: Ending,
-    /// The number of elements that the job's sources gave.
+    /// The number of records that the job's sources read, including those that they rejected.
     pub read: u64,
     /// The number of elements that the job's sinks took, without the elements that they rejected.
+    /// A sink that writes only rejects is not counted.
     pub written: u64,
     /// The counts of each step.
     pub steps: Vec<StepReport>,
@@ -95,6 +96,7 @@ impl Report {
             page_url: totals.page_url.clone(),
         };
         report.metrics.extend(totals.remote.metrics.clone());
+        let takes_only_rejects = takes_only_rejects(&plan.graph);
         for (index, step) in plan.graph.steps().iter().enumerate() {
             let Counts {
                 received,
@@ -107,9 +109,9 @@ impl Report {
                 discarded_timers,
             } = totals.step_counts(index);
             if matches!(step.body, StepBody::Source(_)) {
-                report.read += emitted;
+                report.read += emitted + rejected;
             }
-            if step.sink().is_some_and(|sink| !sink.discards) && !step.takes_rejects {
+            if step.sink().is_some_and(|sink| !sink.discards) && !takes_only_rejects[index] {
                 report.written += received.saturating_sub(rejected);
             }
             report.steps.push(StepReport {
@@ -197,6 +199,22 @@ impl StepReport {
         add(self.rejected, "rejected", "bad record", "");
         notes
     }
+}
+
+/// Returns, for each step, whether all of its input comes from the rejects of sources and sinks.
+fn takes_only_rejects(graph: &Graph) -> Vec<bool> {
+    let mut by_step: Vec<bool> = Vec::new();
+    for step in graph.steps() {
+        let has_rejects = |port: &Port| match graph.steps()[port.step].body {
+            // A source's first output has its elements, and its second has its rejects.
+            StepBody::Source(_) => port.output == 1,
+            StepBody::Sink(..) => true,
+            StepBody::Fused(_) | StepBody::Shuffled { .. } => by_step[port.step],
+        };
+        let has_only_rejects = !step.inputs.is_empty() && step.inputs.iter().all(has_rejects);
+        by_step.push(has_only_rejects);
+    }
+    by_step
 }
 
 /// Formats a number with commas between its thousands.

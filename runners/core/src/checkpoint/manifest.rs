@@ -41,6 +41,9 @@ pub struct Manifest {
     pub steps: BTreeMap<String, StepState>,
 }
 
+/// Numbers of rejected records, by the name of the sink's step.
+pub(crate) type RejectedByStep = BTreeMap<String, u64>;
+
 /// How far a job had come at a checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -146,6 +149,15 @@ impl Manifest {
     /// commits the checkpoint again.
     pub(crate) fn publishes(&self) -> bool {
         self.phase.is_last() || self.steps.values().any(|step| !step.receipts.is_empty())
+    }
+
+    /// Adds the records that sinks rejected after the manifest was made to the sinks' counts.
+    pub(crate) fn add_rejected(&mut self, rejected: &RejectedByStep) {
+        for (name, count) in rejected {
+            if let Some(step) = self.steps.get_mut(name) {
+                step.counts.rejected += count;
+            }
+        }
     }
 
     /// Removes the committables of all steps, once they have been committed.

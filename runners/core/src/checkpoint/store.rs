@@ -18,7 +18,7 @@ use panewise_sdk::checkpoint::{Disk, Encoded, KeyGroups, Record, Replay};
 use panewise_sdk::{Error, ErrorKind, Result};
 
 use super::frame::{self, damaged};
-use super::manifest::{LogSegment, Manifest};
+use super::manifest::{LogSegment, Manifest, RejectedByStep};
 use super::storage::{self, Storage};
 
 /// The folder of manifests and commit markers.
@@ -242,19 +242,36 @@ impl CheckpointStore {
         Ok((bytes, checksum))
     }
 
-    /// Reads the manifest of a checkpoint.
+    /// Reads the manifest of a checkpoint. Its counts include the records that the checkpoint's
+    /// commit has rejected.
     pub fn manifest(&self, id: u64) -> Result<Manifest> {
         let (bytes, _) = self.read(CHECKPOINTS_FOLDER, &format!("{id:08}{MANIFEST_SUFFIX}"))?;
         let manifest = Encoded(bytes)
             .decode::<Manifest>()
             .ok()
             .filter(|manifest| manifest.id == id);
-        manifest.ok_or_else(|| {
+        let mut manifest = manifest.ok_or_else(|| {
             damaged(
                 &self.manifest_path(id),
                 "is not the manifest that its name says",
             )
-        })
+        })?;
+        manifest.add_rejected(&self.rejected_by_commit(id)?);
+        Ok(manifest)
+    }
+
+    /// Reads the counts in a checkpoint's commit marker. There are none if the marker is missing or
+    /// empty, or if a crash has cut it short.
+    fn rejected_by_commit(&self, id: u64) -> Result<RejectedByStep> {
+        let name = format!("{id:08}{COMMITTED_SUFFIX}");
+        let bytes = match self.storage.get(CHECKPOINTS_FOLDER, &name) {
+            Ok(bytes) => bytes,
+            Err(error) if error.kind() == NotFound => return Ok(RejectedByStep::new()),
+            Err(error) => return Err(self.failed("read", error)),
+        };
+        let counts =
+            frame::open(&bytes, &name).and_then(|(content, _)| Encoded(content.into()).decode());
+        Ok(counts.unwrap_or_default())
     }
 
     /// Reads the keyed-state records of a log segment.
@@ -368,9 +385,13 @@ impl CheckpointStore {
             .map_err(|error| self.failed("write", error))
     }
 
-    /// Writes the commit marker of a checkpoint, unless the marker exists.
-    pub(crate) fn mark_committed(&self, id: u64) -> Result<()> {
+    /// Writes the commit marker of a checkpoint, unless the marker exists. The marker holds the
+    /// numbers of records that the commit has rejected, since the manifest was written before that.
+    pub(crate) fn mark_committed(&self, id: u64, rejected: &RejectedByStep) -> Result<()> {
         let mut bytes = Vec::new();
+        if !rejected.is_empty() {
+            bytes = Encoded::new(rejected)?.0;
+        }
         frame::seal(&mut bytes);
         let marker = NewFile {
             name: format!("{id:08}{COMMITTED_SUFFIX}"),

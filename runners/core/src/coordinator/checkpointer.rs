@@ -15,7 +15,7 @@ use panewise_sdk::{Error, Result};
 
 use super::Coordinator;
 use super::recovery::Recovery;
-use crate::checkpoint::manifest::{LogSegment, Manifest};
+use crate::checkpoint::manifest::{LogSegment, Manifest, RejectedByStep};
 use crate::checkpoint::store::{Listing, NewFile};
 use crate::protocol::{Action, AlignedBarrier, Checkpoint, Event, JobInfo, Protocol, StorageOwner};
 use crate::sinks::{self, Sinks};
@@ -104,6 +104,13 @@ impl<'a> Checkpointer<'a> {
         self.protocol.latest().manifest.id + 1
     }
 
+    /// Returns the numbers of rejected records that the latest checkpoint's counts lack.
+    pub(super) fn rejected_since_latest(&self) -> RejectedByStep {
+        let plan = self.coordinator.plan;
+        let commit_counts = plan.metrics.lock().commit_counts(plan.graph.steps().len());
+        self.protocol.rejected_since_latest(&commit_counts)
+    }
+
     /// Adds a task's snapshot to the next checkpoint.
     pub(super) fn add_snapshot(&mut self, task: usize, snapshot: StageSnapshot) -> Result<()> {
         let StageSnapshot {
@@ -170,7 +177,10 @@ impl<'a> Checkpointer<'a> {
                 }
                 Action::RecordCommit(checkpoint) => {
                     if let Some(store) = store {
-                        store.mark_committed(checkpoint.manifest.id)?;
+                        store.mark_committed(
+                            checkpoint.manifest.id,
+                            &self.rejected_since_latest(),
+                        )?;
                     }
                     actions.extend(self.protocol.handle(Event::CommitRecorded));
                 }

@@ -18,7 +18,7 @@ use panewise_sdk::{Error, ErrorKind, Result};
 use super::rollback::SAVEPOINT_FLAG;
 use super::{AttemptHistory, Coordinator};
 use crate::checkpoint::identity::{self, Identity};
-use crate::checkpoint::manifest::Manifest;
+use crate::checkpoint::manifest::{Manifest, RejectedByStep};
 use crate::checkpoint::matching::{self, MatchedState};
 use crate::checkpoint::store::CheckpointStore;
 use crate::sinks;
@@ -214,7 +214,7 @@ impl Coordinator<'_> {
             store.append(manifest)?;
         }
         if manifest.phase.is_last() && recovery.is_committed {
-            store.mark_committed(manifest.id)
+            store.mark_committed(manifest.id, &RejectedByStep::new())
         } else {
             Ok(())
         }

@@ -72,6 +72,7 @@ impl Checkpointer<'_> {
         };
         // The checkpoint's output is already published, so a restore has nothing to commit.
         savepoint.clear_committables();
+        savepoint.add_rejected(&self.rejected_since_latest());
         self.sinks.detach(&mut savepoint)?;
         target.import(&mut savepoint, store)?;
         target.append(&savepoint)?;

@@ -35,7 +35,8 @@ use std::sync::Arc;
 
 use panewise_sdk::checkpoint::Encoded;
 
-use crate::checkpoint::manifest::{Manifest, Phase, StepState};
+use crate::checkpoint::manifest::{Manifest, Phase, RejectedByStep, StepState};
+use crate::metrics::Counts;
 use crate::status::Ending;
 pub use messages::{
     Action, AlignedBarrier, Checkpoint, Event, JobInfo, StepInfo, StepSnapshot, StorageOwner,
@@ -49,6 +50,8 @@ pub struct Protocol {
     restored: Arc<Checkpoint>,
     /// The newest checkpoint, which is the restored one until a barrier has passed.
     latest: Arc<Checkpoint>,
+    /// By step: the part of this attempt's commit counts that the counts of `latest` include.
+    latest_commit_counts: Vec<Counts>,
     /// Whether the output of `latest` has been committed.
     is_latest_committed: bool,
     /// The newest checkpoint that is known to be stored.
@@ -89,6 +92,7 @@ impl Protocol {
             .collect();
         let protocol = Self {
             latest: Arc::clone(&restored),
+            latest_commit_counts: vec![Counts::default(); job.steps.len()],
             is_latest_committed: true,
             latest_stored: Arc::clone(&restored),
             is_stopping: false,
@@ -107,6 +111,19 @@ impl Protocol {
     /// Returns the newest checkpoint, which may not be stored yet.
     pub fn latest(&self) -> &Checkpoint {
         &self.latest
+    }
+
+    /// Returns the numbers of records that commits have rejected since the newest checkpoint was
+    /// made. `commit_counts` has, by step, all that this attempt's commits have counted.
+    pub(crate) fn rejected_since_latest(&self, commit_counts: &[Counts]) -> RejectedByStep {
+        let mut rejected = RejectedByStep::new();
+        for (index, step) in self.job.steps.iter().enumerate() {
+            let count = commit_counts[index].rejected - self.latest_commit_counts[index].rejected;
+            if count > 0 {
+                rejected.insert(step.name.clone(), count);
+            }
+        }
+        rejected
     }
 
     /// Returns whether every task has given its final snapshot.
@@ -154,8 +171,11 @@ impl Protocol {
     fn on_barrier(&mut self, barrier: &AlignedBarrier) -> Vec<Action> {
         if self.latest.is_last() {
             // A cluster engine goes on taking checkpoints after the job's last. Each stores that
-            // one again.
-            let checkpoint = Arc::clone(&self.latest);
+            // one again, with the records that its commit has rejected.
+            let mut manifest = self.latest.manifest.clone();
+            manifest.add_rejected(&self.rejected_since_latest(&barrier.commit_counts));
+            let steps = self.latest.steps.clone();
+            let checkpoint = Arc::new(Checkpoint { manifest, steps });
             return vec![Action::Store {
                 checkpoint,
                 is_committed: self.is_latest_committed,
@@ -168,6 +188,7 @@ impl Protocol {
         }
         let checkpoint = Arc::new(self.assemble(barrier));
         self.latest = Arc::clone(&checkpoint);
+        self.latest_commit_counts.clone_from(&barrier.commit_counts);
         self.is_latest_committed = false;
         self.is_stopping = barrier.stops;
 

@@ -113,3 +113,27 @@ fn staged_output_is_removed_only_once_the_last_commit_is_recorded() {
     );
     assert!(protocol.handle(Event::CommitRecorded).is_empty());
 }
+
+#[test]
+fn the_last_checkpoint_is_stored_again_with_the_records_that_its_commit_has_rejected() {
+    let mut protocol = start();
+    barrier(&mut protocol, 1, true);
+    stored(&mut protocol, 1);
+    for id in [2, 3] {
+        let counts = Counts {
+            rejected: 5,
+            ..Counts::default()
+        };
+        let actions = protocol.handle(Event::BarrierAligned(AlignedBarrier {
+            id,
+            time: Timestamp::EPOCH,
+            is_draining: false,
+            stops: false,
+            commit_counts: vec![counts],
+        }));
+        let [Action::Store { checkpoint, .. }] = &actions[..] else {
+            panic!("the checkpoint is not stored");
+        };
+        assert_eq!(checkpoint.manifest.steps["write"].counts.rejected, 5);
+    }
+}
