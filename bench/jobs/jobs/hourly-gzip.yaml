@@ -1,0 +1,7 @@
+# This job sums the prices of paid events by hour and country, from gzipped CSV.
+steps:
+  - read: {type: csv, path: "${DATA}/events.csv.gz", event_time: ts}
+  - filter: status == "paid"
+  - window: {fixed: {size: 1h}}
+  - combine: {by: [country], fields: {total: {sum: price}}}
+  - write: {type: csv, path: "${OUT}/result.csv"}
