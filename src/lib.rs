@@ -21,7 +21,7 @@ pub use {chrono, clap, futures, serde, typetag};
 
 /// The batches (groups of elements that move as a unit) in which a sink receives its elements.
 pub mod batch {
-    pub use panewise_sdk::batch::{Batch, Columns, ControlMessage, ElementInfo};
+    pub use panewise_sdk::batch::{Batch, Columns, ControlMessage, ElementInfo, Mapping, RowRef};
 }
 
 /// The types with which sources and sinks save state in a checkpoint and restore it.

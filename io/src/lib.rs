@@ -32,6 +32,7 @@ mod service;
 #[cfg(test)]
 mod stored_forms;
 mod text;
+mod text_type;
 
 #[cfg(feature = "amqp")]
 pub use brokers::amqp;
@@ -47,3 +48,4 @@ pub use jsonl::{Jsonl, JsonlFormat};
 pub use live_iter::LiveIter;
 pub use local_text::{LocalMeaning, LocalText};
 pub use text::{Text, TextFormat};
+pub use text_type::TextType;

@@ -137,7 +137,7 @@ impl Serialize for OutputValue<'_> {
             Value::Bool(boolean) => serializer.serialize_bool(*boolean),
             Value::Number(number) => serialize_number(*number, style, serializer),
             Value::Float(bits) => serializer.serialize_f64(f64::from_bits(*bits)),
-            Value::Text(text, _) if style.is_for_table => match value.local_meaning() {
+            Value::Text(text, _, _) if style.is_for_table => match value.local_meaning() {
                 Some(meaning) => LocalText(text, meaning).serialize(serializer),
                 None => serializer.serialize_str(text),
             },

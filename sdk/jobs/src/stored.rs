@@ -11,7 +11,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use compact_str::CompactString;
-use panewise::io::Locale;
+use panewise::io::{Locale, TextType};
 use panewise::time::Timestamp;
 use rust_decimal::Decimal;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
@@ -31,6 +31,8 @@ enum Tagged {
     Float(u64),
     /// Text whose locale is not the default.
     Text(CompactString, Locale),
+    /// Text that has a declared type.
+    Typed(CompactString, Locale, TextType),
     Time(Timestamp),
     /// A number of microseconds.
     Duration(i64),
@@ -42,10 +44,11 @@ impl Serialize for Value {
         let tagged = match self {
             Self::Null => return serializer.serialize_unit(),
             Self::Bool(boolean) => return serializer.serialize_bool(*boolean),
-            Self::Text(text, locale) if *locale == Locale::default() => {
+            Self::Text(text, locale, TextType::Plain) if *locale == Locale::default() => {
                 return serializer.serialize_str(text);
             }
-            Self::Text(text, locale) => Tagged::Text(text.clone(), *locale),
+            Self::Text(text, locale, TextType::Plain) => Tagged::Text(text.clone(), *locale),
+            Self::Text(text, locale, text_type) => Tagged::Typed(text.clone(), *locale, *text_type),
             Self::List(items) => return items.serialize(serializer),
             Self::Number(number) => {
                 if number.scale() == 0
@@ -104,7 +107,8 @@ impl<'de> Visitor<'de> for StoredValueVisitor {
                 .map_err(A::Error::custom)?
                 .into(),
             Tagged::Float(bits) => Value::Float(bits),
-            Tagged::Text(text, locale) => Value::Text(text, locale),
+            Tagged::Text(text, locale) => Value::Text(text, locale, TextType::Plain),
+            Tagged::Typed(text, locale, text_type) => Value::Text(text, locale, text_type),
             Tagged::Time(time) => time.into(),
             Tagged::Duration(micros) => Value::Duration(micros),
             Tagged::Map(row) => Value::Map(row),

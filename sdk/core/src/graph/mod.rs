@@ -39,6 +39,7 @@ use crate::metrics::Metrics;
 use crate::model::batch::AnyBatch;
 use crate::model::window::{Mode, Window, WindowFn};
 
+pub(crate) use crate::model::batch::Mapping;
 pub use any_source::AnySource;
 pub use batch_codec::BatchCodec;
 pub use collection::PCollection;
@@ -127,23 +128,6 @@ pub(crate) enum Kind {
     ProcessingTimeStamps,
     /// Writes to a sink. The output, if present, holds the rejects.
     Sink(SinkInfo),
-}
-
-/// The most that an element-wise step can do to its elements. The planner assumes nothing more.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Mapping {
-    /// Changes only the value of each key-value pair.
-    Values,
-    /// Like `Values`, but also reads the window.
-    ValuesByWindow,
-    /// Removes some elements.
-    Filter,
-    /// Computes any result from the element alone.
-    Any,
-    /// Computes any result from the element, its time, window and pane.
-    WithInfo,
-    /// Like `WithInfo`, and feeds a later step that depends on the order of arrival.
-    InOrder,
 }
 
 /// The way that a step runs.

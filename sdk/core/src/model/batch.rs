@@ -18,6 +18,8 @@ use crate::model::pane::PaneInfo;
 use crate::model::window::Interval;
 use crate::time::Timestamp;
 
+pub use crate::model::row_ref::RowRef;
+
 /// An event that travels between the elements of a batch, such as an advance of the watermark.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -308,6 +310,24 @@ impl<T> Batch<T> {
     pub fn is_blank(&self) -> bool {
         self.values.is_empty() && self.columns.control_messages.is_empty()
     }
+}
+
+/// The most that an element-wise step can do to its elements. The planner assumes nothing more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mapping {
+    /// Changes only the value of each key-value pair.
+    Values,
+    /// Like `Values`, but also reads the window.
+    ValuesByWindow,
+    /// Removes some elements.
+    Filter,
+    /// Computes any result from the element alone.
+    Any,
+    /// Computes any result from the element, its time, window and pane.
+    WithInfo,
+    /// Like `WithInfo`, and feeds a later step that depends on the order of arrival.
+    InOrder,
 }
 
 /// A batch whose element type is erased, which is the form in which batches travel between

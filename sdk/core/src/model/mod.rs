@@ -6,5 +6,6 @@
 pub mod batch;
 pub mod combine;
 pub mod pane;
+pub(crate) mod row_ref;
 pub mod trigger;
 pub mod window;

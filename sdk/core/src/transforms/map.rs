@@ -53,6 +53,24 @@ impl<T: Element> PCollection<T> {
         self.then(name, kind, operator.into_body())
     }
 
+    /// Applies a function to each whole batch, for a transform that works by column. The step has
+    /// the given name, and `mapping` tells the planner the most that the function does.
+    ///
+    /// The function must return columns that match its values: the input's columns if there is one
+    /// output for each input, and otherwise those that [`Columns::select`] gives. How elements are
+    /// divided into batches varies, so an element's result must not depend on the other elements.
+    ///
+    /// [`Columns::select`]: crate::batch::Columns::select
+    #[track_caller]
+    pub fn map_batches<U: Element>(
+        self,
+        name: &str,
+        mapping: Mapping,
+        function: impl Fn(Batch<T>) -> Result<Batch<U>> + Send + Sync + 'static,
+    ) -> PCollection<U> {
+        self.each_batch(name, Kind::Map(mapping), function)
+    }
+
     /// Adds a `map` step with the given name.
     #[track_caller]
     pub(super) fn map_as<U: Element>(

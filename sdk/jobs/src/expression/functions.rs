@@ -13,7 +13,7 @@ use std::ops::RangeInclusive;
 use cel::common::ast::operators as names;
 use chrono::{DateTime, Datelike, FixedOffset, Timelike};
 use compact_str::CompactString;
-use panewise::io::Locale;
+use panewise::io::{Locale, TextType};
 use panewise::time::{Spelling, Timestamp, Zone};
 use rust_decimal::{Decimal, RoundingStrategy};
 
@@ -356,7 +356,7 @@ fn format_time(args: &[Value]) -> CallResult {
         },
         decimal_comma: false,
     };
-    Ok(Value::Text(text, locale))
+    Ok(Value::Text(text, locale, TextType::Plain))
 }
 
 /// Returns text that a function has computed, in the locale of the function's arguments.
@@ -382,7 +382,7 @@ fn replace(args: &[Value]) -> CallResult {
     let mut replaced = Value::from(text.replace(&*old, &new)).with_locale_of(args);
     // Once a decimal comma has been replaced with a point, the point marks the decimals.
     let comma_became_point = old == "," && new == "." && text.contains(',');
-    if comma_became_point && let Value::Text(_, locale) = &mut replaced {
+    if comma_became_point && let Value::Text(_, locale, _) = &mut replaced {
         locale.decimal_comma = false;
     }
     Ok(replaced)

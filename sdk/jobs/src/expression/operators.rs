@@ -12,7 +12,7 @@ use std::cmp::Ordering;
 use std::mem::discriminant;
 
 use cel::common::ast::operators as names;
-use panewise::io::Locale;
+use panewise::io::{Locale, TextType};
 use panewise::time::Timestamp;
 use rust_decimal::Decimal;
 
@@ -110,7 +110,7 @@ fn is_in(wanted: &Value, container: &Value, hint: TextHint) -> Result<Value, Eva
 fn equal(a: &Value, b: &Value, hint: TextHint) -> Result<bool, String> {
     match (a, b) {
         _ if a.is_empty() || b.is_empty() => Ok(a.is_empty() && b.is_empty()),
-        (Text(a_text, _), Text(b_text, _)) if a_text == b_text => Ok(true),
+        (Text(a_text, _, _), Text(b_text, _, _)) if a_text == b_text => Ok(true),
         (Text(..), Text(..)) if hint == TextHint::Explicit => Ok(false),
         // Different texts can still be two spellings of one number or one time.
         (Text(..), Text(..)) => {
@@ -171,12 +171,12 @@ fn spells_time(value: &Value) -> bool {
 /// such as a literal, takes the time zone and the date order of `other`.
 fn quantity_to_compare(value: &Value, other: &Value) -> Result<Value, String> {
     match value {
-        Text(text, locale) if *locale == Locale::default() => {
+        Text(text, locale, _) if *locale == Locale::default() => {
             let borrowed_locale = Locale {
                 decimal_comma: false,
                 ..other.locale()
             };
-            Text(text.clone(), borrowed_locale).to_quantity()
+            Text(text.clone(), borrowed_locale, TextType::Plain).to_quantity()
         }
         _ => value.to_quantity(),
     }
@@ -205,8 +205,8 @@ fn compare(
 ) -> Result<Value, EvalError> {
     let order = match (a, b, hint) {
         _ if a.is_empty() || b.is_empty() => None,
-        (Text(a_text, _), Text(b_text, _), TextHint::Explicit) => Some(a_text.cmp(b_text)),
-        (Text(a_text, _), Text(b_text, _), TextHint::Implicit)
+        (Text(a_text, _, _), Text(b_text, _, _), TextHint::Explicit) => Some(a_text.cmp(b_text)),
+        (Text(a_text, _, _), Text(b_text, _, _), TextHint::Implicit)
             if quantity_to_compare(a, b).is_err() && quantity_to_compare(b, a).is_err() =>
         {
             Some(a_text.cmp(b_text))

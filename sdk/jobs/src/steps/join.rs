@@ -72,7 +72,7 @@ const RIGHT_ONLY_TAG: u8 = 2;
 /// Converts one part of a key to text, so that a number from JSON matches the same number from CSV.
 /// As with `==`, 1.50 matches 1.5, and 007 does not match 7.
 fn key_part_text(mut part: Value) -> Result<String, String> {
-    if let Value::Text(text, _) = &part
+    if let Value::Text(text, _, _) = &part
         && text.contains(['.', ','])
         && !has_leading_zero(text)
         && let Ok(number) = part.number()

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use chrono::{Datelike, NaiveDate};
 use compact_str::{CompactString, ToCompactString};
-use panewise::io::{LocalMeaning, Locale};
+use panewise::io::{LocalMeaning, Locale, TextType};
 use panewise::time::{Spelling, Timestamp};
 use rust_decimal::Decimal;
 
@@ -41,7 +41,8 @@ pub enum Value {
     Float(u64),
     /// Text, with the locale of its input. Every field of a CSV file is text. The text keeps its
     /// spelling, and is read as a number or a time, in its locale, only where a step needs that.
-    Text(CompactString, Locale),
+    /// Values of some other types, such as dates, are held as text too, with their [`TextType`].
+    Text(CompactString, Locale, TextType),
     /// An instant.
     Time(Timestamp),
     /// A duration, in microseconds.
@@ -69,7 +70,7 @@ impl_from! {
     i64 => |number: i64| Self::Number(number.into()),
     u64 => |number: u64| Self::Number(number.into()),
     f64 => |number: f64| Self::Float(number.to_bits()),
-    CompactString => |text| Self::Text(text, Locale::default()),
+    CompactString => |text| Self::Text(text, Locale::default(), TextType::Plain),
     &str => |text: &str| CompactString::from(text).into(),
     String => |text: String| CompactString::from(text).into(),
     Timestamp => Self::Time,
@@ -113,7 +114,7 @@ impl Value {
     pub fn is_empty(&self) -> bool {
         match self {
             Self::Null => true,
-            Self::Text(text, _) => text.is_empty(),
+            Self::Text(text, _, _) => text.is_empty(),
             _ => false,
         }
     }
@@ -127,10 +128,10 @@ impl Value {
                 parse_number(&float.to_compact_string()).or_else(|| Decimal::try_from(float).ok())
             }
             // `plain_number` rewrites a number such as `1.234,5` as `1234.5`.
-            Self::Text(text, locale) if locale.decimal_comma => {
+            Self::Text(text, locale, _) if locale.decimal_comma => {
                 locale.plain_number(text).as_deref().and_then(parse_number)
             }
-            Self::Text(text, _) => parse_number(text),
+            Self::Text(text, _, _) => parse_number(text),
             _ => None,
         };
         number.ok_or_else(|| self.not_a_number_message())
@@ -157,7 +158,7 @@ impl Value {
             Self::Time(time) => return Ok(*time),
             // The parser of `Timestamp` would also accept the names of the ends of time, such as
             // `+inf`, and a count of microseconds, such as `100us`. Neither is a time in data.
-            Self::Text(text, locale) if has_digit(text) && !text.ends_with("us") => {
+            Self::Text(text, locale, _) if has_digit(text) && !text.ends_with("us") => {
                 let parsed = if locale.times.zone.is_none() && locale.times.dates.is_none() {
                     text.parse()
                 } else {
@@ -203,7 +204,7 @@ impl Value {
 
     /// Returns whether the value is text that starts with three numbers, as `03/04/2013` does.
     pub(crate) fn looks_like_date(&self) -> bool {
-        let Self::Text(text, _) = self else {
+        let Self::Text(text, _, _) = self else {
             return false;
         };
         let date = text.split([' ', 'T']).next().unwrap_or_default();
@@ -214,7 +215,7 @@ impl Value {
     /// Returns the way in which the locale changes the meaning of this text. Returns `None` if the
     /// text would mean the same in the default locale, or if the value is not text.
     pub(crate) fn local_meaning(&self) -> Option<LocalMeaning> {
-        let Self::Text(text, locale) = self else {
+        let Self::Text(text, locale, _) = self else {
             return None;
         };
         if locale
@@ -231,7 +232,9 @@ impl Value {
             let mut bounds = text
                 .split(',')
                 .map(|bound| bound.trim_matches(['[', ']', '(', ')', '{', '}', '"', ' ']));
-            return bounds.find_map(|bound| Self::Text(bound.into(), *locale).local_meaning());
+            return bounds.find_map(|bound| {
+                Self::Text(bound.into(), *locale, TextType::Plain).local_meaning()
+            });
         }
         // `locale.times` is a `Spelling`: the order of day and month, and the time zone. The text
         // is parsed with and without each, to see which of them changes the result.
@@ -253,7 +256,7 @@ impl Value {
     /// Returns the locale of text, or the default locale for any other value.
     pub(crate) fn locale(&self) -> Locale {
         match self {
-            Self::Text(_, locale) => *locale,
+            Self::Text(_, locale, _) => *locale,
             _ => Locale::default(),
         }
     }
@@ -287,7 +290,7 @@ impl Value {
     /// Converts the value to text. Null becomes empty text.
     pub fn text(&self) -> Cow<'_, str> {
         match self {
-            Self::Text(text, _) => text.as_str().into(),
+            Self::Text(text, _, _) => text.as_str().into(),
             Self::Null => "".into(),
             _ => format!("{self:?}").into(),
         }
@@ -348,7 +351,7 @@ impl Value {
                     item.localize(locale);
                 }
             }
-            Self::Text(text, current) if *current == Locale::default() && has_digit(text) => {
+            Self::Text(text, current, _) if *current == Locale::default() && has_digit(text) => {
                 *current = locale;
             }
             _ => {}
@@ -419,8 +422,8 @@ impl fmt::Debug for Value {
             Self::Bool(boolean) => write!(f, "{boolean}"),
             Self::Number(number) => write!(f, "{number}"),
             Self::Float(bits) => write!(f, "{}", f64::from_bits(*bits)),
-            Self::Text(text, _) if parse_number(text).is_some() => f.write_str(text),
-            Self::Text(text, _) => write!(f, "{text:?}"),
+            Self::Text(text, _, _) if parse_number(text).is_some() => f.write_str(text),
+            Self::Text(text, _, _) => write!(f, "{text:?}"),
             Self::Time(time) => write!(f, "{time}"),
             Self::Duration(micros) => write!(f, "{}s", Decimal::new(*micros, 6).normalize()),
             Self::List(items) => write!(f, "{items:?}"),
