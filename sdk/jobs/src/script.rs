@@ -52,7 +52,7 @@ impl fmt::Debug for TranscriptRow {
         let key_parts: Vec<&Value> = key.fields.iter().map(|(_, part)| part).collect();
         match &key_parts[..] {
             [] => write!(f, "{value:?}"),
-            [Value::Text(text, _)] if !text.is_empty() => write!(f, "({text:?}, {value:?})"),
+            [Value::Text(text, ..)] if !text.is_empty() => write!(f, "({text:?}, {value:?})"),
             [key] => write!(f, "({key:?}, {value:?})"),
             parts => write!(f, "({parts:?}, {value:?})"),
         }
