@@ -27,7 +27,7 @@ pub mod batch {
 /// The types with which sources and sinks save state in a checkpoint and restore it.
 pub mod checkpoint {
     pub use panewise_sdk::checkpoint::{
-        Attempt, Barrier, Disk, Encoded, Guarantee, Remote, Snapshot, help_for,
+        Attempt, Barrier, Disk, Encoded, Guarantee, Remote, Snapshot, StateRevision, help_for,
     };
 }
 

@@ -212,10 +212,11 @@ impl Tracer {
 }
 
 impl GroupingListener for Tracer {
-    fn see_elements(&self, step: usize, sender: usize, find: FindKey, batch: &AnyBatch) {
-        if !self.is_tracing(step) {
-            return;
-        }
+    fn is_listening(&self, step: usize) -> bool {
+        self.is_tracing(step)
+    }
+
+    fn see_elements(&self, sender: usize, find: FindKey, batch: &AnyBatch) {
         let keys = lock(&self.trace).candidate_keys.clone();
         let elements = find(batch, &keys, MAX_EVENTS_PER_KIND);
         let mut messages = batch.columns.control_messages.iter().peekable();

@@ -84,6 +84,7 @@ pub fn restore_stage(
     attempt: &Attempt,
     replay: LogReader<'_>,
 ) -> Result<()> {
+    plan.graph.state_revision().set(matched.revision);
     let stage_plan = &plan.stages[stage];
     let steps = plan.graph.steps();
     // Errors other than a failure to decode already say what to do.

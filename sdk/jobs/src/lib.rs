@@ -1,5 +1,6 @@
 //! Job files for [Panewise](https://docs.rs/panewise): pipelines that are written in YAML. Their
-//! elements are [`Row`]s, whose fields are known only at run time.
+//! elements are rows whose fields are known only at run time. The built-in steps work on those rows
+//! by column, and an extension sees each as a [`Row`].
 //!
 //! The `panewise` command runs job files. Depend on this crate to add a [`Reader`], [`Writer`] or
 //! [`Transform`] of your own, and call [`main`] to get a program that runs job files with your
@@ -12,6 +13,7 @@ mod duration;
 mod errors;
 mod expression;
 mod job;
+mod json;
 mod paths;
 mod reading;
 mod record;
@@ -21,6 +23,7 @@ mod script;
 mod step;
 mod steps;
 mod stored;
+mod table;
 mod unused_window;
 mod value;
 mod yaml;

@@ -62,7 +62,7 @@ impl Serialize for TableRow {
 
 /// The settings for serializing the values of a row.
 #[derive(Clone, Copy)]
-struct OutputStyle {
+pub(crate) struct OutputStyle {
     decimals: Decimals,
     /// Whether the row is a `TableRow`.
     is_for_table: bool,
@@ -78,9 +78,9 @@ impl From<Decimals> for OutputStyle {
 }
 
 /// A value that serializes as plain data, without the type tags that a checkpoint has.
-struct OutputValue<'a> {
-    value: &'a Value,
-    style: OutputStyle,
+pub(crate) struct OutputValue<'a> {
+    pub(crate) value: &'a Value,
+    pub(crate) style: OutputStyle,
 }
 
 fn serialize_row<S: Serializer>(
@@ -142,7 +142,7 @@ impl Serialize for OutputValue<'_> {
                 None => serializer.serialize_str(text),
             },
             Value::Text(..) | Value::Duration(_) => serializer.serialize_str(&value.text()),
-            Value::Time(time) => time.serialize(serializer),
+            Value::Time(time, _) => time.serialize(serializer),
             Value::List(items) => {
                 serializer.collect_seq(items.iter().map(|value| OutputValue { value, style }))
             }

@@ -3,25 +3,73 @@
 //! `combine`, `join`, `flatten`, `window` and `write` are steps of a job file. A `combine` groups
 //! rows by key and window, and aggregates each group.
 
+use panewise::batch::{Batch, Mapping};
+use panewise::checkpoint::StateRevision;
 use panewise::prelude::*;
+use panewise::time::Zone;
 use panewise::{BoxError, Result};
 
 use crate::errors::invalid_job;
 use crate::record::{Decimals, Record};
 use crate::row_schema::{NullPadding, RowSchema};
+use crate::table::{Column, RowBatch, Selection, TableRow};
 use crate::value::Value;
+use crate::value::key::is_first_revision;
 use crate::value::row::Row;
 
 /// A collection of rows, together with what is known about their fields before the job runs.
 #[derive(Clone)]
 pub struct Rows {
-    /// Each row, paired with the key of the `combine` that produced it, so that a `write` can turn
-    /// the row into an upsert. The key is null if the row is not the result of a `combine`.
-    pub(crate) keyed: PCollection<(Value, Row)>,
+    pub(crate) table: PCollection<TableRow>,
     /// The names of the key's parts, which are the `by` fields of the `combine`.
     pub(crate) key_names: Vec<String>,
     pub(crate) schema: RowSchema,
     pub(crate) window_status: WindowStatus,
+    /// The time zone of the rows' windows, if those are calendar windows.
+    pub(crate) window_zone: Option<Zone>,
+    /// What is known of the input, if the rows come from one bounded input through steps that keep
+    /// no state and add no rows.
+    pub(crate) plain_input: Option<PlainInput>,
+}
+
+/// The properties of a bounded input, by which a `join` chooses its method.
+#[derive(Clone, Copy)]
+pub(crate) struct PlainInput {
+    /// The size of the input's files, if it is known.
+    pub(crate) bytes: Option<u64>,
+    pub(crate) has_event_times: bool,
+}
+
+/// Replaces each run of rows that share a batch with the batch that `convert` gives, which must have
+/// as many rows.
+fn map_runs(input: Batch<TableRow>, convert: impl Fn(&Selection<'_>) -> Result<RowBatch>) -> Result<Batch<TableRow>> {
+    let mut values = Vec::with_capacity(input.values.len());
+    for rows in Selection::runs(&input.values) {
+        values.extend(convert(&rows)?.into_rows());
+    }
+    Ok(Batch { values, columns: input.columns })
+}
+
+/// Returns a row in the form in which a step may keep it in state.
+pub(crate) fn stored_row(row: &TableRow, revision: &StateRevision) -> Row {
+    let row = row.batch().row(row.index());
+    if is_first_revision(revision) { row.map_values(Value::to_first_revision) } else { row }
+}
+
+/// Converts rows that are paired with the keys of their `combine` to a table.
+fn from_keyed(keyed: PCollection<(Value, Row)>) -> PCollection<TableRow> {
+    keyed.map_batches("to_table", Mapping::Values, |Batch { values, columns }| {
+        let (keys, rows): (Vec<_>, Vec<_>) = values.into_iter().unzip();
+        let batch = RowBatch { keys: Some(Column::Values(keys.into())), ..RowBatch::from_rows(rows) };
+        Ok(Batch { values: batch.into_rows().collect(), columns })
+    })
+}
+
+/// Converts rows that have no key to a table.
+pub(crate) fn to_table(rows: PCollection<Row>) -> PCollection<TableRow> {
+    rows.map_batches("to_table", Mapping::Any, |Batch { values, columns }| {
+        Ok(Batch { values: RowBatch::from_rows(values).into_rows().collect(), columns })
+    })
 }
 
 /// The effect that steps have had on the windows of rows since the rows were last grouped.
@@ -41,19 +89,36 @@ pub(crate) enum WindowStatus {
 /// Wraps a collection whose rows may have any fields.
 impl From<PCollection<Row>> for Rows {
     fn from(rows: PCollection<Row>) -> Self {
-        Self::new(rows, RowSchema::default())
+        Self::new(to_table(rows), RowSchema::default())
     }
 }
 
 impl Rows {
     /// Wraps a collection whose rows have no grouping key.
-    pub(crate) fn new(rows: PCollection<Row>, schema: RowSchema) -> Self {
-        Self {
-            keyed: rows.key_by(|_| Value::Null),
-            key_names: Vec::new(),
-            schema,
-            window_status: WindowStatus::Normal,
-        }
+    pub(crate) fn new(table: PCollection<TableRow>, schema: RowSchema) -> Self {
+        Self { table, key_names: Vec::new(), schema, window_status: WindowStatus::Normal, window_zone: None, plain_input: None }
+    }
+
+    /// Adds a step that replaces each run of rows with the batch that `convert` gives, which must
+    /// have as many rows, and the same keys.
+    pub(crate) fn map_columns(self, name: &str, convert: impl Fn(&Selection<'_>) -> Result<RowBatch> + Send + Sync + 'static) -> Self {
+        Self { table: self.table.map_batches(name, Mapping::Values, move |input| map_runs(input, &convert)), ..self }
+    }
+
+    /// Applies transforms to the result of [`Self::into_keyed`]. They may keep the rows in state.
+    pub(crate) fn map_keyed(self, apply: impl FnOnce(PCollection<(Value, Row)>) -> PCollection<(Value, Row)>) -> Self {
+        let Self { table, key_names, schema, window_status, window_zone, .. } = self;
+        let keyed = Self::new(table, RowSchema::default()).into_keyed();
+        Self { table: from_keyed(apply(keyed)), key_names, schema, window_status, window_zone, plain_input: None }
+    }
+
+    /// Returns each row with the key of the `combine` that produced it, or with null.
+    pub(crate) fn into_keyed(self) -> PCollection<(Value, Row)> {
+        let revision = self.table.pipeline().state_revision();
+        self.table.map_batches("to_rows", Mapping::Values, move |input| {
+            let pair = |row: &TableRow| (row.batch().key(row.index()), stored_row(row, &revision));
+            Ok(Batch { values: input.values.iter().map(pair).collect(), columns: input.columns })
+        })
     }
 
     /// Fails if a join has removed the rows' windows. A step that groups by window calls this.
@@ -69,7 +134,7 @@ impl Rows {
 
     /// Returns whether the rows are in the global window.
     pub(crate) fn is_in_global_window(&self) -> bool {
-        self.keyed.info().strategy.window.is_global()
+        self.table.info().strategy.window.is_global()
     }
 
     /// Applies `change` to each row. `added` names the fields that `change` adds, so that later
@@ -82,15 +147,19 @@ impl Rows {
         for name in added {
             self.schema.add(name, RowSchema::default());
         }
-        Self {
-            keyed: self.keyed.try_map_values(change),
-            ..self
-        }
+        self.map_columns("try_map", move |rows| {
+            let mut changed = Vec::with_capacity(rows.len());
+            for row in 0..rows.len() {
+                changed.push(change(rows.row(row).to_row()).map_err(Into::into)?);
+            }
+            Ok(RowBatch { keys: rows.without_fields().keys, ..RowBatch::from_rows(changed) })
+        })
     }
 
     /// Returns the rows as an ordinary collection, to which any transform can be applied.
     pub fn into_collection(self) -> PCollection<Row> {
-        self.keyed.values()
+        let revision = self.table.pipeline().state_revision();
+        self.table.map(move |row| stored_row(&row, &revision))
     }
 
     /// Returns the rows as plain maps, for a sink that serializes its elements with serde.
@@ -103,7 +172,8 @@ impl Rows {
         } else {
             NullPadding::default()
         };
-        self.keyed.map(move |(_, mut row)| {
+        self.table.map(move |row| {
+ let mut row = row.batch().row(row.index());
             padding.apply(&mut row);
             Record { row, decimals }
         })

@@ -216,16 +216,15 @@ impl JobFile {
                     vec![Rows::from(collections[0].clone()); write_index + 1]
                 }
             };
-            let Rows {
-                keyed, key_names, ..
-            } = written.remove(write_index);
-            let shown = keyed.map(move |(key, row)| TranscriptRow {
+            let rows = written.remove(write_index);
+            let key_names = rows.key_names.clone();
+            let shown = rows.into_keyed().map(move |(key, row)| TranscriptRow {
                 key: row.key_fields(&key_names, &key),
                 value: row.without_key_and_window(&key_names),
             });
             // An unused collection would fail validation, so the other outputs are discarded.
             for other_output in written {
-                other_output.keyed.discard();
+                other_output.table.discard();
             }
             shown
         });

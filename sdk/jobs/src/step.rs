@@ -24,8 +24,8 @@ use crate::yaml::{Document, Entry, Node};
 /// The keywords of the steps that are not registered [`Transform`]s.
 const BUILT_IN_KEYWORDS: &[&str] = &["read", "write", "window"];
 
-/// The steps that record in the rows' schema each field that they use, and that keep no other field
-/// in state. A source may leave out the fields that no step uses. Any step that is not listed is
+/// The steps that record in the rows' schema each field that they use or keep in
+/// state. A source may leave out the fields that no step uses. Any step that is not listed is
 /// assumed to use all fields of its input.
 const STEPS_THAT_MARK_FIELDS: &[&str] = &[
     "window",
@@ -35,6 +35,7 @@ const STEPS_THAT_MARK_FIELDS: &[&str] = &[
     "explode",
     "flatten",
     "combine",
+    "join",
     "with_panes",
 ];
 

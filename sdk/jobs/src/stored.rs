@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use compact_str::CompactString;
 use panewise::io::{Locale, TextType};
-use panewise::time::Timestamp;
+use panewise::time::{Timestamp, Zone};
 use rust_decimal::Decimal;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Error, MapAccess, SeqAccess, Visitor};
@@ -34,6 +34,8 @@ enum Tagged {
     /// Text that has a declared type.
     Typed(CompactString, Locale, TextType),
     Time(Timestamp),
+    /// A time that has the zone of its input.
+    ZonedTime(Timestamp, Zone),
     /// A number of microseconds.
     Duration(i64),
     Map(Arc<Row>),
@@ -59,7 +61,8 @@ impl Serialize for Value {
                 Tagged::Decimal(number.mantissa(), number.scale())
             }
             Self::Float(bits) => Tagged::Float(*bits),
-            Self::Time(time) => Tagged::Time(*time),
+            Self::Time(time, None) => Tagged::Time(*time),
+Self::Time(time, Some(zone)) => Tagged::ZonedTime(*time, *zone),
             Self::Duration(micros) => Tagged::Duration(*micros),
             Self::Map(row) => Tagged::Map(Arc::clone(row)),
         };
@@ -110,6 +113,7 @@ impl<'de> Visitor<'de> for StoredValueVisitor {
             Tagged::Text(text, locale) => Value::Text(text, locale, TextType::Plain),
             Tagged::Typed(text, locale, text_type) => Value::Text(text, locale, text_type),
             Tagged::Time(time) => time.into(),
+Tagged::ZonedTime(time, zone) => Value::Time(time, Some(zone)),
             Tagged::Duration(micros) => Value::Duration(micros),
             Tagged::Map(row) => Value::Map(row),
         };

@@ -180,6 +180,7 @@ impl Recovery {
             state: MatchedState {
                 steps,
                 kept_by_flag: self.matched.kept_by_flag.clone(),
+                revision: self.matched.revision,
             },
             is_resumed: !self.new_sources.contains(&nodes[0].step),
             import_from: self

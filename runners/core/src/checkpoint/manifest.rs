@@ -8,7 +8,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use panewise_sdk::checkpoint::{Encoded, KeyGroups};
+use panewise_sdk::checkpoint::{Encoded, KeyGroups, StateRevision};
 use panewise_sdk::time::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +37,9 @@ pub struct Manifest {
     /// How many elements have ever gone to sinks, which shows whether a rollback would repeat
     /// output.
     pub written: u64,
+    /// The [`StateRevision`] that the job first started with.
+    #[serde(default)]
+    pub revision: u32,
     /// The state of each step, by name.
     pub steps: BTreeMap<String, StepState>,
 }
@@ -136,6 +139,7 @@ impl Manifest {
             is_savepoint: false,
             orders: BTreeSet::new(),
             written: 0,
+            revision: StateRevision::CURRENT,
             steps: BTreeMap::new(),
         }
     }

@@ -23,6 +23,8 @@ pub struct MatchedState {
     /// The steps that `--keep-state` has told to keep their own state, although a check might doubt
     /// that it fits.
     pub kept_by_flag: BTreeSet<String>,
+    /// The revision of the state.
+    pub revision: u32,
 }
 
 /// Returns the rest of a step's name after `outer`, if `outer` names the step or a composite around
@@ -371,7 +373,9 @@ pub fn match_state(
     let mut matched = MatchedState {
         steps: Vec::new(),
         kept_by_flag: BTreeSet::new(),
+        revision: manifest.revision,
     };
+    graph.state_revision().set(manifest.revision);
     let mut errors = Vec::new();
     // The steps that can have state, and get none.
     let mut empty_steps = Vec::new();

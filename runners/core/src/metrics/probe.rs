@@ -83,10 +83,28 @@ impl StageProbe {
         if !operator.is_router {
             return;
         }
-        let Some(key_inspector) = operator.key_inspector else {
+        let Some(key_inspector) = &operator.key_inspector else {
             return;
         };
         let count = operator.wanted.load(Relaxed).min(batch.len());
+        let listener = self
+            .grouping_listener
+            .as_ref()
+            .filter(|listener| listener.is_listening(operator.step));
+        if count == 0 && listener.is_none() {
+            return;
+        }
+        let pairs = match key_inspector
+            .to_pairs
+            .as_ref()
+            .map(|to_pairs| to_pairs(batch))
+        {
+            // The router meets the same error, and reports it.
+            Some(Err(_)) => return,
+            Some(Ok(pairs)) => Some(pairs),
+            None => None,
+        };
+        let batch = pairs.as_ref().unwrap_or(batch);
         if count > 0 {
             operator.wanted.fetch_sub(count, Relaxed);
             let mut keys = lock(&operator.keys);
@@ -102,9 +120,9 @@ impl StageProbe {
         // The probe's address serves as a number that is unique to this sender.
         let sender = std::ptr::from_ref(operator).addr();
         if let Some([elements, _]) = key_inspector.find
-            && let Some(grouping_listener) = &self.grouping_listener
+            && let Some(listener) = listener
         {
-            grouping_listener.see_elements(operator.step, sender, elements, batch);
+            listener.see_elements(sender, elements, batch);
         }
     }
 
@@ -113,6 +131,7 @@ impl StageProbe {
     pub(crate) fn observe_output(&self, batch: &AnyBatch) {
         if let Some([_, panes]) = self.nodes[0]
             .key_inspector
+            .as_ref()
             .and_then(|key_inspector| key_inspector.find)
             && let Some(grouping_listener) = &self.grouping_listener
         {
@@ -124,8 +143,11 @@ impl StageProbe {
 /// A listener that sees the batches that enter and leave each grouping, on the workers' threads.
 /// Its methods must be quick.
 pub trait GroupingListener: Send + Sync {
+    /// Returns whether the listener wants the elements that enter the grouping `step`.
+    fn is_listening(&self, step: usize) -> bool;
+
     /// Sees a batch that one sender is about to route to the grouping `step`.
-    fn see_elements(&self, step: usize, sender: usize, find: FindKey, batch: &AnyBatch);
+    fn see_elements(&self, sender: usize, find: FindKey, batch: &AnyBatch);
 
     /// Sees a batch of panes that the grouping `step` has emitted.
     fn see_panes(&self, step: usize, find: FindKey, batch: &AnyBatch);

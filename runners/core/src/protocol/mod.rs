@@ -237,6 +237,7 @@ impl Protocol {
             phase,
             orders: self.job.applied_flags.clone(),
             written: self.restored.manifest.written,
+            revision: self.restored.manifest.revision,
             ..Manifest::empty()
         };
         for (index, info) in self.job.steps.iter().enumerate() {

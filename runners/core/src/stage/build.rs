@@ -98,7 +98,7 @@ impl Stage {
                 OperatorProbe::new(
                     node.step,
                     node.target_stage.is_some(),
-                    plan.graph.steps()[node.step].key_inspector,
+                    plan.graph.steps()[node.step].key_inspector.clone(),
                 )
             })
             .collect();

@@ -15,6 +15,7 @@
 mod disk;
 mod records;
 mod reject;
+mod revision;
 mod wakeup;
 
 use std::fmt;
@@ -32,6 +33,7 @@ pub use disk::{Disk, help_for};
 pub(crate) use records::RecordWriter;
 pub use records::{KeyGroups, Record};
 pub use reject::Reject;
+pub use revision::StateRevision;
 pub use wakeup::{WakeupReplies, WakeupReply};
 
 pub use crate::codec::Encoded;

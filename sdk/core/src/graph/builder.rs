@@ -14,6 +14,7 @@ use super::{
     Cloner, CollectionInfo, DownstreamNeeds, Graph, GroupingInfo, Kind, Port, StateInfo, Step,
     StepBody, collection_info, needs, validation,
 };
+use crate::checkpoint::StateRevision;
 use crate::error::{Error, Result, StepLabel};
 use crate::graph::status::KeyInspector;
 use crate::metrics::Metrics;
@@ -25,6 +26,7 @@ pub(crate) struct GraphBuilder {
     /// The names of steps and of the composites around them.
     names: Vec<Name>,
     pub(crate) metrics: Metrics,
+    pub(crate) state_revision: StateRevision,
     /// The index in `names` of the composite that is being expanded.
     scope: Option<usize>,
     /// The source location to report for new steps, if they are defined outside the program, as in
@@ -270,7 +272,7 @@ impl GraphBuilder {
             input_infos: Vec::new(),
             parallelism: step.parallelism,
             state: step.state.clone(),
-            key_inspector: step.key_inspector,
+            key_inspector: step.key_inspector.clone(),
             needs: DownstreamNeeds::default(),
             family: self.family(step.name),
             grouping: step.grouping.clone(),
@@ -281,6 +283,7 @@ impl GraphBuilder {
         let mut graph = Graph {
             steps: steps.collect(),
             metrics: self.metrics.clone(),
+            state_revision: self.state_revision.clone(),
         };
         needs::infer(&mut graph.steps);
         collection_info::infer(&mut graph.steps);

@@ -29,6 +29,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::checkpoint::StateRevision;
 use crate::connector::sink::{Publish, SinkInfo};
 use crate::connector::source::SourceInfo;
 use crate::error::{Result, StepLabel};
@@ -121,6 +122,8 @@ pub(crate) enum Kind {
     Side {
         /// Whether the view keeps every element of the side input, so that none replaces another.
         is_list: bool,
+        /// Whether the side input must be read in order.
+        needs_order: bool,
     },
     /// Like `Map`, but results may come later and out of order, and may differ between runs.
     Async,
@@ -312,12 +315,18 @@ impl Step {
 pub struct Graph {
     steps: Vec<Step>,
     metrics: Metrics,
+    state_revision: StateRevision,
 }
 
 impl Graph {
     /// Returns the steps in topological order.
     pub fn steps(&self) -> &[Step] {
         &self.steps
+    }
+
+    /// Returns the revision of the job's state, which a restore must set.
+    pub fn state_revision(&self) -> &StateRevision {
+        &self.state_revision
     }
 
     /// Returns the user-defined metrics.

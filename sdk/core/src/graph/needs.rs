@@ -50,8 +50,12 @@ fn of_input(kind: &Kind, side: usize, output: DownstreamNeeds) -> DownstreamNeed
             ..observes_all
         },
         // Input 0 is the main input, and input 1 is the side input.
-        Kind::Side { .. } => DownstreamNeeds {
-            order: output.order && side == 0,
+        Kind::Side { needs_order, .. } => DownstreamNeeds {
+            order: if side == 0 {
+                output.order
+            } else {
+                *needs_order
+            },
             progress: true,
             ..observes_all
         },

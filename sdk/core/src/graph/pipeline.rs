@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::Graph;
 use super::builder::GraphBuilder;
+use crate::checkpoint::StateRevision;
 use crate::error::Result;
 use crate::metrics::{Counter, Distribution, Gauge};
 
@@ -70,6 +71,12 @@ impl Pipeline {
     /// Returns the distribution with this name, which the job's report shows.
     pub fn distribution(&self, name: &str) -> Distribution {
         self.builder().metrics.distribution(name)
+    }
+
+    /// Returns a handle to the revision of the job's state, for a step whose keys have changed
+    /// between releases.
+    pub fn state_revision(&self) -> StateRevision {
+        self.builder().state_revision.clone()
     }
 
     /// Locks and returns the graph builder.

@@ -155,14 +155,20 @@ impl LatenessStats {
 pub type FindKey = fn(&AnyBatch, &[Encoded], usize) -> Vec<(usize, Pane<String>)>;
 
 /// The type-erased functions that inspect the data of a step with keyed input.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct KeyInspector {
     /// Encodes the key in one row of a batch of the step's input.
     pub key: fn(&AnyBatch, usize) -> Result<Encoded>,
     /// For a grouping, the function that searches its input, followed by the function that searches
     /// its output panes.
     pub find: Option<[FindKey; 2]>,
+    /// For a step whose input elements are not key-value pairs, the function that converts a batch
+    /// of its input to the pairs that `key` and `find` take.
+    pub to_pairs: Option<ToPairs>,
 }
+
+/// A function that returns the key-value pairs of a batch's elements.
+pub type ToPairs = std::sync::Arc<dyn Fn(&AnyBatch) -> Result<AnyBatch> + Send + Sync>;
 
 impl KeyInspector {
     /// Returns the inspector for a step whose input elements are `(K, V)`.
@@ -173,7 +179,11 @@ impl KeyInspector {
                 .get(row)
                 .map_or(Encoded::new(&()), |(key, _): &(K, V)| Encoded::new(key))
         };
-        Self { key, find: None }
+        Self {
+            key,
+            find: None,
+            to_pairs: None,
+        }
     }
 
     /// Returns the inspector for a grouping of `(K, V)` into `(K, Output)`.

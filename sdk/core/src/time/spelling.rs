@@ -5,22 +5,23 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
 
-use chrono::{DateTime, Datelike, FixedOffset, NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
+use chrono::{DateTime, Datelike, FixedOffset, NaiveDate, NaiveTime, TimeDelta, TimeZone};
 use chrono_tz::Tz;
 use serde::{Deserialize, Serialize};
 
 use super::Timestamp;
-use super::text::{NAMED_TIMESTAMPS, parse_extended_year};
+use super::text::{NAMED_TIMESTAMPS, parse_extended_year, parse_utc};
 use crate::error::Error;
 
 /// The date formats that have only one reading. A date that starts with a numeric day and month is
 /// ambiguous, and needs a [`DateOrder`].
-const UNAMBIGUOUS_DATE_FORMATS: [&str; 10] = [
+const UNAMBIGUOUS_DATE_FORMATS: [&str; 11] = [
     "%Y-%m-%d",
     "%Y/%m/%d",
     "%Y.%m.%d",
     "%d %B %Y",
     "%d-%B-%Y",
+    "%d/%B/%Y",
     "%B %d, %Y",
     "%B %d %Y",
     "%a, %d %B %Y",
@@ -107,6 +108,16 @@ impl Zone {
         format!("there is no time zone `{name}`; give a name such as America/New_York or UTC")
     }
 
+    /// Returns the first instant of a date in the zone. That is later than midnight if the clocks
+    /// skip midnight, and is in the next day if they skip the whole date.
+    pub fn start_of_day(self, date: NaiveDate) -> Option<Timestamp> {
+        let midnight = date.and_time(NaiveTime::MIN);
+        (0..=48 * 60)
+            .filter_map(|minutes| midnight.checked_add_signed(TimeDelta::minutes(minutes)))
+            .find_map(|local| self.0.from_local_datetime(&local).earliest())
+            .map(Timestamp::from)
+    }
+
     /// Returns the zone's local time at `time`, or `None` if `time` is beyond the calendar's range.
     pub fn local(self, time: Timestamp) -> Option<DateTime<FixedOffset>> {
         let utc = time.to_calendar_time()?;
@@ -142,9 +153,12 @@ impl Spelling {
     /// format recognises timestamps by this name, and can then apply a `Spelling`.
     pub const SERDE_NAME: &str = "Timestamp";
 
-    /// Parses a time. A date without a time of day means midnight at the start of that date.
+    /// Parses a time. A date without a time of day means the start of that date.
     #[inline(never)]
     pub fn parse(self, text: &str) -> Result<Timestamp, ParseTimestampError> {
+        if let Some(time) = self.parse_common_form(text) {
+            return Ok(time);
+        }
         if let Ok(time) = DateTime::parse_from_rfc3339(text) {
             return Ok(time.into());
         }
@@ -165,8 +179,13 @@ impl Spelling {
         if let Some(time) = named.or_else(micros).or_else(|| parse_extended_year(text)) {
             return Ok(time);
         }
-        let (local, offset) = self.split_date_time(text).ok_or_else(|| error(None))?;
+        let (date, time, offset) = self.split_date_time(text).ok_or_else(|| error(None))?;
+        let local = date.and_time(time.unwrap_or(NaiveTime::MIN));
         match (offset.trim(), self.zone) {
+            // A date exists even if the clocks skip its midnight, or show that midnight twice.
+            ("", Some(zone)) if time.is_none() => {
+                zone.start_of_day(date).ok_or_else(|| error(None))
+            }
             ("", Some(Zone(zone))) => zone
                 .from_local_datetime(&local)
                 .single()
@@ -181,8 +200,22 @@ impl Spelling {
         }
     }
 
+    /// Parses the forms that `parse_utc` knows. Returns `None` for any other text, and for a local
+    /// time that the zone's clocks skip or show twice.
+    #[inline]
+    fn parse_common_form(self, text: &str) -> Option<Timestamp> {
+        let as_if_utc = parse_utc(text.as_bytes())?;
+        match self.zone {
+            Some(Zone(zone)) if !text.ends_with('Z') => {
+                let local = as_if_utc.to_chrono()?.naive_utc();
+                zone.from_local_datetime(&local).single().map(Timestamp::from)
+            }
+            _ => Some(as_if_utc),
+        }
+    }
+
     /// Parses the date and time at the start of `text`, and returns them with the rest of the text.
-    fn split_date_time(self, text: &str) -> Option<(NaiveDateTime, &str)> {
+    fn split_date_time(self, text: &str) -> Option<(NaiveDate, Option<NaiveTime>, &str)> {
         // A bare number could be a date or a count of any unit of time.
         if text.bytes().all(|byte| byte.is_ascii_digit()) {
             return None;
@@ -205,14 +238,14 @@ impl Spelling {
                     .ok()
                     .filter(|(date, _)| date.year() >= 1000)
             })?;
-        let (time, offset) = match rest.strip_prefix(['T', 't', ' ', ',']) {
-            Some(rest) => TIME_FORMATS
-                .iter()
-                .find_map(|format| NaiveTime::parse_and_remainder(rest, format).ok())?,
-            None if rest.is_empty() => (NaiveTime::MIN, ""),
-            None => return None,
-        };
-        Some((date.and_time(time), offset))
+        if rest.is_empty() {
+            return Some((date, None, ""));
+        }
+        let rest = rest.strip_prefix(['T', 't', ' ', ',', ':'])?;
+        let (time, offset) = TIME_FORMATS
+            .iter()
+            .find_map(|format| NaiveTime::parse_and_remainder(rest, format).ok())?;
+        Some((date, Some(time), offset))
     }
 }
 
@@ -283,6 +316,7 @@ mod tests {
             "31 Jan 2013 2:30 PM",
             "January 31, 2013 14:30",
             "Thu, 31 Jan 2013 14:30:00 GMT",
+            "31/Jan/2013:20:00:00 +0530",
         ] {
             assert_eq!(
                 text.parse(),
@@ -294,6 +328,19 @@ mod tests {
             "2013-01-31".parse(),
             Ok(Timestamp::from_secs(1_359_590_400))
         );
+    }
+
+    #[test]
+    fn a_date_whose_midnight_is_skipped_starts_when_the_clocks_resume() {
+        let chile = Spelling {
+            dates: None,
+            zone: "America/Santiago".parse().ok(),
+        };
+        assert_eq!(
+            chile.parse("2023-09-03").unwrap().to_string(),
+            "2023-09-03T04:00:00Z"
+        );
+        assert!(chile.parse("2023-09-03 00:00").is_err());
     }
 
     #[test]

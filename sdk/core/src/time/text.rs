@@ -5,7 +5,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use chrono::{DateTime, Datelike, SecondsFormat};
+use chrono::{DateTime, Datelike, NaiveDate, SecondsFormat};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{ParseTimestampError, Spelling, Timestamp};
@@ -19,8 +19,9 @@ pub(super) const NAMED_TIMESTAMPS: [(Timestamp, &str); 3] = [
 
 /// The microseconds from the start of the year 0 to the end of 9999.
 const FOUR_DIGIT_YEARS: std::ops::Range<i64> = -62_167_219_200_000_000..253_402_300_800_000_000;
+const MICROS_PER_DAY: i64 = 86_400_000_000;
 /// The microseconds in one cycle of 400 years, after which the calendar repeats.
-const CYCLE_MICROS: i64 = 146_097 * 86_400_000_000;
+const CYCLE_MICROS: i64 = 146_097 * MICROS_PER_DAY;
 /// The days in each month of a year that is not a leap year.
 const DAYS_IN_MONTH: [u32; 12] = [31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31];
 
@@ -55,10 +56,11 @@ fn digit_pairs(chars: u64, pattern: &[u8; 8]) -> Option<u64> {
     is_valid.then(|| digits * 10 + (digits >> 8))
 }
 
-/// Parses RFC 3339 in UTC, such as `2013-01-31T14:30:00.5Z`. Returns `None` for any other text,
-/// which is left to the much slower general parser.
+/// Parses the commonest forms of a time in UTC: `2013-01-31T14:30:00.5Z`, also with a space for the
+/// `T` and without the `Z`. Returns `None` for any other text, which is left to the much slower
+/// general parser.
 #[inline]
-fn parse_utc(text: &[u8]) -> Option<Timestamp> {
+pub(super) fn parse_utc(text: &[u8]) -> Option<Timestamp> {
     let number = |digits: &[u8]| {
         digits.iter().try_fold(0, |sum, digit| {
             digit
@@ -67,16 +69,17 @@ fn parse_utc(text: &[u8]) -> Option<Timestamp> {
         })
     };
     let (head, rest) = text.split_first_chunk::<19>()?;
-    let micros = match rest {
-        [b'Z'] => 0,
-        [b'.', digits @ .., b'Z'] if (1..=6).contains(&digits.len()) => {
+    let micros = match rest.strip_suffix(b"Z").unwrap_or(rest) {
+        [] => 0,
+        [b'.', digits @ ..] if (1..=6).contains(&digits.len()) => {
             number(digits)? * [100_000, 10_000, 1000, 100, 10, 1][digits.len() - 1]
         }
         _ => return None,
     };
     let word = |at: usize| head[at..].first_chunk().copied().map(u64::from_le_bytes);
     let date_pairs = digit_pairs(word(0)?, b"0000-00-")?;
-    let day_pairs = digit_pairs(word(8)?, b"00T00:00")?;
+    let day_pairs =
+        digit_pairs(word(8)?, b"00T00:00").or_else(|| digit_pairs(word(8)?, b"00 00:00"))?;
     let time_pairs = digit_pairs(word(11)?, b"00:00:00")?;
     let pair = |pairs: u64, at: usize| (pairs >> (8 * at)) as u32 & 0xff;
     let year = pair(date_pairs, 0) * 100 + pair(date_pairs, 2);
@@ -136,25 +139,74 @@ pub(super) fn parse_extended_year(text: &str) -> Option<Timestamp> {
         .map(Timestamp)
 }
 
+/// The text of a time with a four-digit year, which needs no allocation.
+struct UtcText {
+    bytes: [u8; 27],
+    length: usize,
+}
+
+impl UtcText {
+    fn as_str(&self) -> &str {
+        str::from_utf8(&self.bytes[..self.length]).unwrap_or_default()
+    }
+}
+
+/// Formats a time as RFC 3339 in UTC, with no, three or six decimals. Returns `None` if the year
+/// does not have four digits.
+#[inline]
+fn format_utc(time: Timestamp) -> Option<UtcText> {
+    if !FOUR_DIGIT_YEARS.contains(&time.0) {
+        return None;
+    }
+    let date = NaiveDate::from_epoch_days(time.0.div_euclid(MICROS_PER_DAY) as i32)?;
+    let micros_of_day = time.0.rem_euclid(MICROS_PER_DAY);
+    let seconds = (micros_of_day / 1_000_000) as u32;
+    let micros = (micros_of_day % 1_000_000) as u32;
+    let year = date.year().unsigned_abs();
+    let mut bytes = *b"0000-00-00T00:00:00.000000Z";
+    let pairs = [
+        (0, year / 100),
+        (2, year % 100),
+        (5, date.month()),
+        (8, date.day()),
+        (11, seconds / 3600),
+        (14, seconds / 60 % 60),
+        (17, seconds % 60),
+        (20, micros / 10_000),
+        (22, micros / 100 % 100),
+        (24, micros % 100),
+    ];
+    for (at, number) in pairs {
+        bytes[at] += (number / 10) as u8;
+        bytes[at + 1] += (number % 10) as u8;
+    }
+    let zone_at = match micros {
+        0 => 19,
+        _ if micros.is_multiple_of(1000) => 23,
+        _ => 26,
+    };
+    bytes[zone_at] = b'Z';
+    Some(UtcText {
+        bytes,
+        length: zone_at + 1,
+    })
+}
+
 impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some((_, name)) = NAMED_TIMESTAMPS.iter().find(|(time, _)| time == self) {
             return f.pad(name);
         }
+        if let Some(text) = format_utc(*self) {
+            return f.pad(text.as_str());
+        }
         // chrono does not cover every year, so an extended year is shifted by whole cycles towards
         // 1970, formatted, and shifted back.
-        let cycles = if self.has_extended_year() {
-            self.0 / CYCLE_MICROS
-        } else {
-            0
-        };
+        let cycles = self.0 / CYCLE_MICROS;
         let time = Self(self.0 - cycles * CYCLE_MICROS)
             .to_chrono()
             .ok_or(fmt::Error)?;
         let text = time.to_rfc3339_opts(SecondsFormat::AutoSi, true);
-        if cycles == 0 {
-            return f.pad(&text);
-        }
         f.pad(&format!(
             "{:+05}{}",
             i64::from(time.year()) + cycles * 400,
@@ -266,6 +318,7 @@ mod tests {
             {
                 let text = format!("{}{letter}{}", &text[..at], &text[at + 1..]);
                 let general = DateTime::parse_from_rfc3339(&text)
+                    .or_else(|_| DateTime::parse_from_rfc3339(&format!("{text}Z")))
                     .ok()
                     .map(Timestamp::from);
                 assert!(

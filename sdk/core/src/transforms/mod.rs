@@ -15,6 +15,7 @@
 mod batched;
 mod break_ties;
 mod changes;
+mod combine_batches;
 mod composite;
 mod count_windows;
 mod deduplicate;

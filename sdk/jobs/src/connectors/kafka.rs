@@ -1,8 +1,7 @@
 //! The type `kafka`, for reading and writing topics.
 //!
 //! `typetag` registers each `Reader` and `Writer` under the name that a `read` or `write` step
-//! gives as its `type`. `Rows::keyed` pairs each row with the key of the `combine` that produced
-//! it, or with null.
+//! gives as its `type`.
 
 use panewise::Result;
 use panewise::io::codec::{self, Encode};
@@ -115,9 +114,9 @@ impl KafkaOutput {
     }
 
     fn write_upserts(&self, rows: Rows) {
-        let key_names = rows.key_names;
+        let key_names = rows.key_names.clone();
         let decimals = self.format.decimals();
-        let upserts = rows.keyed.upserts().map(move |upsert| Upsert {
+        let upserts = rows.into_keyed().upserts().map(move |upsert| Upsert {
             // The sink always encodes an upsert's key as JSON.
             key: Record {
                 row: upsert.value.key_fields(&key_names, &upsert.key),

@@ -2,8 +2,7 @@
 //! a table by change data capture.
 //!
 //! `typetag` registers each `Reader` and `Writer` under the name that a `read` or `write` step
-//! gives as its `type`. `Rows::keyed` pairs each row with the key of the `combine` that produced
-//! it, or with null.
+//! gives as its `type`.
 
 use panewise::Result;
 use panewise::io::postgres::{PostgresChanges, PostgresQuery, PostgresSink};
@@ -70,8 +69,8 @@ struct TableOutput {
 
 impl TableOutput {
     fn write_upserts(&self, rows: Rows) {
-        let key_names = rows.key_names;
-        let upserts = rows.keyed.upserts().map(move |upsert| Upsert {
+        let key_names = rows.key_names.clone();
+        let upserts = rows.into_keyed().upserts().map(move |upsert| Upsert {
             key: TableRow(upsert.value.key_fields(&key_names, &upsert.key)),
             value: TableRow(upsert.value.without_key_and_window(&key_names)),
             window: upsert.window,

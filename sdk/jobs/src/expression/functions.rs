@@ -11,15 +11,16 @@ use std::fmt::Write;
 use std::ops::RangeInclusive;
 
 use cel::common::ast::operators as names;
+use chrono::format::{Parsed, StrftimeItems};
 use chrono::{DateTime, Datelike, FixedOffset, Timelike};
 use compact_str::CompactString;
-use panewise::io::{Locale, TextType};
-use panewise::time::{Spelling, Timestamp, Zone};
+use panewise::io::TextType;
+use panewise::time::{Timestamp, Zone};
 use rust_decimal::{Decimal, RoundingStrategy};
 
 use crate::duration::FixedDuration;
 use crate::errors::unknown_name;
-use crate::value::Value;
+use crate::value::{Value, zone_locale};
 
 /// A function's value, or a message that says why the function has no value.
 type CallResult = Result<Value, String>;
@@ -38,16 +39,16 @@ pub(super) const TEXT_FUNCTIONS: [&str; 6] = [
 ];
 
 /// The last second of the year 9999, in seconds since the Unix epoch.
-const MAX_EPOCH_SECONDS: i64 = 253_402_300_799;
-const MICROS_PER_SECOND: i64 = 1_000_000;
-const MICROS_PER_MILLI: i64 = 1000;
+pub(super) const MAX_EPOCH_SECONDS: i64 = 253_402_300_799;
+pub(super) const MICROS_PER_SECOND: i64 = 1_000_000;
+pub(super) const MICROS_PER_MILLI: i64 = 1000;
 
 /// An entry of [`FUNCTIONS`].
-struct Function {
-    name: &'static str,
+pub(super) struct Function {
+    pub(super) name: &'static str,
     /// The allowed numbers of arguments.
     arity: RangeInclusive<usize>,
-    implementation: Implementation,
+    pub(super) implementation: Implementation,
 }
 
 const fn function(
@@ -62,7 +63,7 @@ const fn function(
     }
 }
 
-/// All functions but `coalesce` and `matches`, which the compiler handles itself.
+/// All functions but `coalesce`, `matches` and `capture`, which the compiler handles itself.
 const FUNCTIONS: &[Function] = &[
     // Unary operators.
     function(names::LOGICAL_NOT, 1..=1, |args| {
@@ -71,7 +72,7 @@ const FUNCTIONS: &[Function] = &[
             .map_or(Value::Null, |boolean| (!boolean).into()))
     }),
     function(names::NEGATE, 1..=1, |args| {
-        map_number(&args[0], |number| Ok((Decimal::ZERO - number).into()))
+        map_numeric(&args[0], |number| Decimal::ZERO - number, |float| -float)
     }),
     // The parser uses this operator in the loop conditions of `all` and `exists`.
     function(names::NOT_STRICTLY_FALSE, 1..=1, |args| {
@@ -83,28 +84,29 @@ const FUNCTIONS: &[Function] = &[
     // Conversions and numbers.
     function("string", 1..=1, |args| text_result(args, &*args[0].text())),
     function("isNumber", 1..=1, |args| {
-        Ok(args[0].number().is_ok().into())
+        Ok(match args[0].to_numeric() { Ok(Value::Float(bits)) => f64::from_bits(bits).is_finite(), number => number.is_ok() }.into())
     }),
     function("isTime", 1..=1, |args| Ok(args[0].time().is_ok().into())),
     function("bool", 1..=1, |args| {
         Ok(args[0].to_bool()?.map_or(Value::Null, Value::Bool))
     }),
     function("decimal", 1..=1, |args| {
-        map_number(&args[0], |number| Ok(number.into()))
+        map_numeric(&args[0], |number| number, |float| float)
     }),
     function("double", 1..=1, |args| {
-        map_number(&args[0], |number| Ok(Value::nearest_float(number)))
+        if args[0].is_empty() { return Ok(Value::Null); }
+ args[0].float().map(Value::from)
     }),
     function("int", 1..=1, int),
     function("abs", 1..=1, |args| {
-        map_number(&args[0], |number| Ok(number.abs().into()))
+        map_numeric(&args[0], |number| number.abs(), f64::abs)
     }),
     function("round", 1..=2, round),
     // Times and durations.
     function("timestamp", 1..=1, timestamp),
     function("timestamp_ms", 1..=1, |args| {
         map_number(&args[0], |millis| {
-            time_since_epoch(millis, MICROS_PER_MILLI)
+            time_since_epoch(millis, MICROS_PER_MILLI, &args[0])
         })
     }),
     function("duration", 1..=1, duration),
@@ -130,6 +132,7 @@ const FUNCTIONS: &[Function] = &[
     function("getSeconds", 1..=2, |args| {
         time_part(args, 1, |time| time.second().into())
     }),
+    function("parseTime", 2..=3, parse_time),
     function("formatTime", 2..=3, format_time),
     // Text and lists.
     function("size", 1..=1, size),
@@ -152,20 +155,21 @@ const FUNCTIONS: &[Function] = &[
         text_result(args, args[0].text().trim())
     }),
     function("replace", 3..=3, replace),
+    function("parseJson", 1..=1, parse_json),
     function("split", 2..=2, split),
     function("substring", 2..=3, substring),
 ];
 
 /// Returns the function that has this name. Fails if there is no such function, or if the function
 /// does not take `argument_count` arguments.
-pub(super) fn find(name: &str, argument_count: usize) -> Result<Implementation, String> {
+pub(super) fn find(name: &str, argument_count: usize) -> Result<&'static Function, String> {
     let Some(function) = FUNCTIONS.iter().find(|function| function.name == name) else {
         // Operators and `dyn` are not suggested, since nobody calls them by name.
         let known = FUNCTIONS
             .iter()
             .map(|function| function.name)
             .filter(|name| name.starts_with(char::is_alphabetic) && *name != "dyn")
-            .chain(["coalesce", "matches"]);
+            .chain(["coalesce", "matches", "capture"]);
         return Err(unknown_name("function", name, known));
     };
     if !function.arity.contains(&argument_count) {
@@ -176,23 +180,23 @@ pub(super) fn find(name: &str, argument_count: usize) -> Result<Implementation, 
             function.arity.end()
         ));
     }
-    Ok(function.implementation)
+    Ok(function)
 }
 
+impl Function {
 /// Checks a constant time zone, `formatTime` pattern or duration by calling the function once. A
 /// mistake in such a constant is then reported before the job runs, and is not blamed on a row.
 ///
 /// `constants` has the text of each constant argument. A valid placeholder stands in for each other
 /// argument.
 pub(super) fn check_constant_arguments(
-    name: &str,
-    implementation: Implementation,
+    &self,
     constants: &[Option<&str>],
 ) -> Result<(), String> {
-    let placeholders: &[Value] = match name {
+    let placeholders: &[Value] = match self.name {
         "duration" => &[Value::Null],
         "formatTime" => &[Timestamp::EPOCH.into(), "".into(), "UTC".into()],
-        _ if name.starts_with("get") => &[Timestamp::EPOCH.into(), "UTC".into()],
+        _ if self.name.starts_with("get") => &[Timestamp::EPOCH.into(), "UTC".into()],
         _ => return Ok(()),
     };
     let args: Vec<Value> = constants
@@ -200,11 +204,24 @@ pub(super) fn check_constant_arguments(
         .zip(placeholders)
         .map(|(constant, placeholder)| constant.map_or(placeholder.clone(), Value::from))
         .collect();
-    implementation(&args)?;
+    (self.implementation)(&args)?;
     Ok(())
 }
 
-/// Converts a value to a number and applies a function to the number. An empty value gives null.
+}
+
+/// Applies a function to a number, which may be a float. An empty value gives null.
+fn map_numeric(value: &Value, on_decimal: fn(Decimal) -> Decimal, on_float: fn(f64) -> f64) -> CallResult {
+    if value.is_empty() {
+        return Ok(Value::Null);
+    }
+    match value.to_numeric()? {
+        Value::Number(number) => Ok(on_decimal(number).into()),
+        float => Ok(on_float(float.float()?).into()),
+    }
+}
+
+/// Converts a value to a decimal and applies a function to the decimal. An empty value gives null.
 fn map_number(value: &Value, apply: impl FnOnce(Decimal) -> CallResult) -> CallResult {
     if value.is_empty() {
         return Ok(Value::Null);
@@ -228,7 +245,7 @@ fn to_unsigned(value: &Value) -> Result<u32, String> {
 fn int(args: &[Value]) -> CallResult {
     // `to_quantity` reads text as a number or, failing that, as a time.
     match args[0].to_quantity()? {
-        Value::Time(time) => Ok(time.as_micros().div_euclid(MICROS_PER_SECOND).into()),
+        Value::Time(time, _) => Ok(time.as_micros().div_euclid(MICROS_PER_SECOND).into()),
         other => map_number(&other, |number| Ok(number.trunc().normalize().into())),
     }
 }
@@ -261,20 +278,21 @@ fn timestamp(args: &[Value]) -> CallResult {
         Ok(seconds) => {
             // A number such as 20130131 is more likely a date than a count of seconds.
             value.check_not_compact_date()?;
-            time_since_epoch(seconds, MICROS_PER_SECOND)
+            time_since_epoch(seconds, MICROS_PER_SECOND, value)
         }
         Err(_) if value.is_empty() => Ok(Value::Null),
-        Err(_) => value.time().map(Value::Time),
+        Err(_) => Ok(Value::Time(value.time()?, value.locale().times.zone)),
     }
 }
 
-/// Returns the time that is `count` units after the Unix epoch, rounded down to a microsecond.
-fn time_since_epoch(count: Decimal, micros_per_unit: i64) -> CallResult {
+/// Returns the time that is `count` units after the Unix epoch, rounded down to a microsecond. The
+/// time has the zone of the function's argument.
+fn time_since_epoch(count: Decimal, micros_per_unit: i64, argument: &Value) -> CallResult {
     let micros = count
         .checked_mul(micros_per_unit.into())
         .and_then(|micros| micros.floor().try_into().ok())
         .ok_or_else(|| format!("`{count}` is too large for a time"))?;
-    Ok(Timestamp::from_micros(micros).into())
+    Ok(Value::Time(Timestamp::from_micros(micros), argument.locale().times.zone))
 }
 
 /// Evaluates `duration(text)`, where the text is such as `90s` or `-1h`.
@@ -349,14 +367,46 @@ fn format_time(args: &[Value]) -> CallResult {
             pattern.quoted()
         )
     })?;
-    let locale = Locale {
-        times: Spelling {
-            dates: None,
-            zone: Some(zone),
-        },
-        decimal_comma: false,
+    Ok(Value::Text(text, zone_locale(Some(zone)), TextType::Plain))
+}
+
+/// Evaluates `parseTime(text, pattern, zone)`, where the pattern is as for `strftime`. The zone
+/// applies if the pattern has no offset, and a pattern without a time of day gives the day's start.
+fn parse_time(args: &[Value]) -> CallResult {
+    let value = &args[0];
+    if value.is_empty() {
+        return Ok(Value::Null);
+    }
+    let mut parsed = Parsed::new();
+    let pattern = args[1].text();
+    let mismatch = |error: chrono::ParseError| format!("{} is not a time in the format {}: {error}", value.quoted(), args[1].quoted());
+    chrono::format::parse(&mut parsed, value.text().trim(), StrftimeItems::new(&pattern)).map_err(mismatch)?;
+    let zone = resolve_zone(value, args.get(2))?;
+    // Where a pattern leaves out the minutes, as in `3 PM`, they are zero.
+    _ = parsed.set_minute(0);
+    let time = if parsed.offset().is_some() || parsed.timestamp().is_some() {
+        parsed.to_datetime().map_err(mismatch)?.into()
+    } else {
+        let mut local = parsed.to_naive_date().map_err(mismatch)?.to_string();
+        if parsed.hour_mod_12().is_some() {
+            _ = write!(local, "T{}", parsed.to_naive_time().map_err(mismatch)?);
+        }
+        zone_locale(Some(zone)).times.parse(&local).map_err(|error| error.to_string())?
     };
-    Ok(Value::Text(text, locale, TextType::Plain))
+    let has_stated_zone = args.len() > 2 || value.locale().times.zone.is_some();
+    Ok(Value::Time(time, has_stated_zone.then_some(zone)))
+}
+
+/// Evaluates `parseJson(text)`.
+fn parse_json(args: &[Value]) -> CallResult {
+    match &args[0] {
+        value if value.is_empty() => Ok(Value::Null),
+        value @ Value::Text(text, ..) => match crate::json::parse(text) {
+            Some(parsed) => Ok(parsed.with_locale_of(args)),
+            None => Err(format!("{} is not valid JSON", value.quoted())),
+        },
+        other => Ok(other.clone()),
+    }
 }
 
 /// Returns text that a function has computed, in the locale of the function's arguments.
@@ -390,11 +440,10 @@ fn replace(args: &[Value]) -> CallResult {
 
 /// Evaluates `split(text, separator)`.
 fn split(args: &[Value]) -> CallResult {
-    let pieces = args[0]
-        .text()
-        .split(&*args[1].text())
-        .map(Value::from)
-        .collect();
+    let text = args[0].text();
+    let separator = args[1].text();
+    // As in CEL, an empty separator gives the characters, with no empty text around them.
+    let pieces = text.split(&*separator).filter(|piece| !(separator.is_empty() && piece.is_empty())).map(Value::from).collect();
     text_result(args, Value::List(pieces))
 }
 

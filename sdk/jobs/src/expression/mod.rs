@@ -7,10 +7,17 @@
 //! A *path* is a field's name followed by the names of any nested fields, so `shop.city` has the
 //! path `["shop", "city"]`.
 
+mod by_column;
+mod by_row;
 mod compile;
 mod functions;
+mod kernels;
 mod named_fields;
 mod operators;
+mod patterns;
+#[cfg(test)]
+mod tests;
+mod tree;
 
 use std::fmt;
 use std::sync::Arc;
@@ -18,16 +25,23 @@ use std::sync::Arc;
 use panewise::{Error, Result};
 use serde::de::{self, Deserialize, Deserializer};
 
+use crate::table::{Column, RowView, Selection};
 use crate::value::Value;
+use crate::value::key::KeyRule;
 use crate::value::row::Row;
 use crate::yaml::{EXPRESSION_NEWTYPE, unclosed_quote};
-use compile::{Compiler, Evaluator, Frame};
+use by_column::ColumnFrame;
+use by_row::Frame;
+use compile::Compiler;
+use tree::Node;
 pub(crate) use named_fields::{FromBareName, NamedFields};
 
 /// The most characters of a row that an error message shows.
 const MAX_SHOWN_ROW_CHARS: usize = 200;
 /// The length of the longest expression.
 const MAX_EXPRESSION_BYTES: usize = 4000;
+/// The length of the longest name of a field that can stand for that field without quotes.
+const MAX_NAME_BYTES: usize = 200;
 /// The recursion limit of the `cel` parser.
 const MAX_PARSER_DEPTH: u16 = 64;
 /// The stack size of the thread that parses. The parser recurses for each operator in a chain such
@@ -42,7 +56,10 @@ const PARSER_STACK_BYTES: usize = 256 << 20;
 pub struct Expression {
     /// The expression as it is written, before its variables (`${NAME}`) are substituted.
     pub(crate) text: Arc<str>,
-    evaluator: Evaluator,
+    root: Arc<Node>,
+    /// The reason why the text is not a valid expression, if it has been taken for a field's name
+    /// instead, as `Order Date` is.
+    pub(crate) syntax_error: Option<Arc<str>>,
     /// The paths of the fields that a row must have.
     pub(crate) required_paths: Vec<Vec<String>>,
     /// The paths of the fields that a row may lack, because they are in `has` or `coalesce`.
@@ -79,6 +96,19 @@ fn syntax_advice(text: &str) -> &'static str {
     }
 }
 
+/// Returns whether text that is not a valid expression looks like the title of a column, such as
+/// `Net Total $` or `Price (EUR)`, and not like a mistake in an expression.
+fn could_be_name(text: &str) -> bool {
+    let is_keyword = |word: &str| ["and", "or", "not", "is", "like"].contains(&&*word.to_lowercase());
+    let has_call = text.match_indices('(').any(|(at, _)| !text[..at].ends_with(' '));
+    text.len() <= MAX_NAME_BYTES
+        && text.contains(char::is_alphabetic)
+        && !text.contains(['=', '&', '|', '<', '>', '"', '\\', '*', '+', '{', '!'])
+        && text.matches('(').count() == text.matches(')').count()
+        && !has_call
+        && !text.split(' ').any(is_keyword)
+}
+
 /// Returns the first date that has no quotes, such as `2013-01-01`, which would be a subtraction.
 fn find_unquoted_date(text: &str) -> Option<&str> {
     let date = regex_lite::Regex::new(r"\b(19|20)\d\d[-/]\d\d[-/]\d\d\b").ok()?;
@@ -91,6 +121,23 @@ impl Expression {
     /// Parses and compiles `substituted`, which is `as_written` with its variables substituted.
     /// Messages quote `as_written`, since the values of variables may be secrets.
     fn parse(substituted: &str, as_written: &str) -> Result<Self, String> {
+        Self::parse_cel(substituted, as_written).or_else(|error| {
+            if substituted != as_written || !could_be_name(as_written) {
+                return Err(error);
+            }
+            let path = vec![as_written.to_owned()];
+            Ok(Self {
+                text: as_written.into(),
+                root: Node::Field(path.clone()).into(),
+                syntax_error: Some(error.into()),
+                required_paths: vec![path.clone()],
+                optional_paths: Vec::new(),
+                bare_path: Some(path),
+            })
+        })
+    }
+
+    fn parse_cel(substituted: &str, as_written: &str) -> Result<Self, String> {
         if substituted.len() > MAX_EXPRESSION_BYTES {
             return Err(format!(
                 "the expression is longer than the limit of {MAX_EXPRESSION_BYTES} bytes; compute \
@@ -137,12 +184,13 @@ impl Expression {
             )
         })?;
         let mut compiler = Compiler::default();
-        let evaluator = compiler
+        let root = compiler
             .compile(&tree)
             .map_err(|cause| format!("in `{as_written}`: {cause}"))?;
         Ok(Self {
             text: as_written.into(),
-            evaluator,
+            root: root.into(),
+            syntax_error: None,
             bare_path: compiler.field_path(&tree),
             required_paths: compiler.required_paths,
             optional_paths: compiler.optional_paths,
@@ -151,33 +199,60 @@ impl Expression {
 
     /// Returns the value of the expression for a row.
     pub fn evaluate(&self, row: &Row) -> Result<Value> {
-        self.evaluate_as(row, Ok)
+        self.evaluate_as(row.into(), Ok)
     }
 
     /// Evaluates the expression and converts the value. An error from either part names the
     /// expression and the row.
-    pub(crate) fn evaluate_as<T>(
-        &self,
-        row: &Row,
-        convert: impl FnOnce(Value) -> Result<T, String>,
-    ) -> Result<T> {
-        self.try_evaluate(row, convert)
-            .map_err(|error| self.error_for_row(&error, row))
+    pub(crate) fn evaluate_as<T>(&self, row: RowView<'_>, convert: impl FnOnce(Value) -> Result<T, String>) -> Result<T> {
+        self.try_evaluate(row, convert).map_err(|error| self.error_for_row(&error, row))
     }
 
     /// Evaluates the expression and converts the value. An error has only its cause, and names
     /// neither the expression nor the row.
-    pub(crate) fn try_evaluate<T>(
-        &self,
-        row: &Row,
-        convert: impl FnOnce(Value) -> Result<T, String>,
-    ) -> Result<T, EvalError> {
-        let value = (self.evaluator)(&Frame::new(row))?;
+    pub(crate) fn try_evaluate<T>(&self, row: RowView<'_>, convert: impl FnOnce(Value) -> Result<T, String>) -> Result<T, EvalError> {
+        let value = match Frame::new(row).evaluate(&self.root) {
+            // The text may be the name of a field, such as `net-total`.
+            Err(error @ EvalError::Missing(_)) => row.get(&self.text).ok_or(error)?,
+            result => result?,
+        };
         Ok(convert(value)?)
     }
 
+    /// Returns the values of the expression for some rows, or `None` if that may take an error.
+    pub(crate) fn try_column(&self, rows: &Selection<'_>) -> Option<Column> {
+        ColumnFrame::new(rows).evaluate(&self.root)
+    }
+
+    /// Returns the values of the expression for some rows.
+    pub(crate) fn column(&self, rows: &Selection<'_>) -> Result<Column> {
+        if let Some(column) = self.try_column(rows) {
+            return Ok(column);
+        }
+        let values = (0..rows.len()).map(|row| self.evaluate_as(rows.row(row), Ok));
+        Ok(Column::from_values(values.collect::<Result<_>>()?))
+    }
+
+    /// Converts one value of the expression's [column](Self::column) for `rows`. An error names the
+    /// expression and the row.
+    #[inline]
+    pub(crate) fn convert<T>(&self, rows: &Selection<'_>, column: &Column, row: usize, convert: impl FnOnce(Value) -> Result<T, String>) -> Result<T> {
+        convert(column.value(row)).map_err(|cause| self.error_for_row(&cause.into(), rows.row(row)))
+    }
+
+    /// Returns the rule by which the expression's values are compared as part of a key.
+    pub(crate) fn key_rule(&self, is_first_revision: bool) -> KeyRule {
+        match &*self.root {
+            _ if is_first_revision => KeyRule::FirstRevision,
+            Node::Call(function, _) if function.name == "string" => KeyRule::BySpelling,
+            _ => KeyRule::ByMeaning,
+        }
+    }
+
     /// Returns an error that identifies the row by its file and line, or else by its content.
-    fn error_for_row(&self, error: &EvalError, row: &Row) -> Error {
+    #[cold]
+    fn error_for_row(&self, error: &EvalError, row: RowView<'_>) -> Error {
+        let row = row.to_row();
         let help = match error {
             EvalError::Missing(_) => {
                 "if only some rows have the field, write `coalesce(FIELD, DEFAULT)`"

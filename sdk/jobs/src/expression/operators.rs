@@ -9,7 +9,6 @@
 //! and its time zone.
 
 use std::cmp::Ordering;
-use std::mem::discriminant;
 
 use cel::common::ast::operators as names;
 use panewise::io::{Locale, TextType};
@@ -18,9 +17,10 @@ use rust_decimal::Decimal;
 
 use super::EvalError;
 use crate::errors::unknown_name;
-use crate::value::Value::{Bool, Duration, List, Map, Null, Number, Text, Time};
-use crate::value::row::Row;
-use crate::value::{Value, has_leading_zero};
+use crate::value::Value::{Bool, Duration, Float, List, Map, Null, Number, Text, Time};
+use crate::value::Value;
+use crate::value::key::KeyRule;
+use crate::value::quantity::{MIN_PRECISE_DECIMAL, to_float};
 
 /// The evidence in an expression's syntax that an operand is text, from weakest to strongest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,40 +35,81 @@ pub(super) enum TextHint {
     Explicit,
 }
 
-/// The implementation of a binary operator.
-type BinaryOperator = fn(&Value, &Value, TextHint) -> Result<Value, EvalError>;
-
-/// Returns the binary operator that the parser calls `name`, if there is such an operator.
-pub(super) fn find_binary(name: &str) -> Option<BinaryOperator> {
-    Some(match name {
-        names::EQUALS => |a, b, hint| Ok(equal(a, b, hint)?.into()),
-        names::NOT_EQUALS => |a, b, hint| Ok((!equal(a, b, hint)?).into()),
-        names::LESS => |a, b, hint| compare(a, b, hint, Ordering::is_lt),
-        names::LESS_EQUALS => |a, b, hint| compare(a, b, hint, Ordering::is_le),
-        names::GREATER => |a, b, hint| compare(a, b, hint, Ordering::is_gt),
-        names::GREATER_EQUALS => |a, b, hint| compare(a, b, hint, Ordering::is_ge),
-        names::ADD => plus,
-        names::SUBSTRACT => |a, b, _| Ok(add_quantities(a, b, -1)?),
-        names::MULTIPLY => |a, b, _| arithmetic(a, b, Decimal::checked_mul),
-        names::DIVIDE => |a, b, _| arithmetic(a, b, |a, b| Some(a.checked_div(b)?.normalize())),
-        names::MODULO => |a, b, _| arithmetic(a, b, Decimal::checked_rem),
-        names::IN => is_in,
-        names::INDEX => |container, index, _| get_by_index(container, index),
-        _ => return None,
-    })
+/// The orders of two operands for which a comparison is true.
+#[derive(Clone, Copy)]
+pub(super) struct AcceptedOrders {
+    strict: Ordering,
+    or_equal: bool,
 }
 
-/// Returns a field of a row.
-pub(super) fn get_field<'a>(row: &'a Row, name: &str) -> Result<&'a Value, EvalError> {
-    row.get(name)
-        .ok_or_else(|| EvalError::Missing(unknown_name("field", name, row.names())))
+impl AcceptedOrders {
+    #[inline]
+    pub(super) fn contains(self, order: Ordering) -> bool {
+        order == self.strict || (self.or_equal && order.is_eq())
+    }
+}
+
+/// A binary operator.
+#[derive(Clone, Copy)]
+pub(super) enum Operator {
+    Equals,
+    NotEquals,
+    /// `<`, `<=`, `>` or `>=`.
+    Order(AcceptedOrders),
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    Remainder,
+    In,
+    /// `container[index]`.
+    Index,
+}
+
+impl Operator {
+    /// Returns the operator that the parser calls `name`, if there is such an operator.
+    pub(super) fn named(name: &str) -> Option<Self> {
+        let order = |strict, or_equal| Self::Order(AcceptedOrders { strict, or_equal });
+        Some(match name {
+            names::EQUALS => Self::Equals,
+            names::NOT_EQUALS => Self::NotEquals,
+            names::LESS => order(Ordering::Less, false),
+            names::LESS_EQUALS => order(Ordering::Less, true),
+            names::GREATER => order(Ordering::Greater, false),
+            names::GREATER_EQUALS => order(Ordering::Greater, true),
+            names::ADD => Self::Add,
+            names::SUBSTRACT => Self::Subtract,
+            names::MULTIPLY => Self::Multiply,
+            names::DIVIDE => Self::Divide,
+            names::MODULO => Self::Remainder,
+            names::IN => Self::In,
+            names::INDEX => Self::Index,
+            _ => return None,
+        })
+    }
+
+    pub(super) fn apply(self, a: &Value, b: &Value, hint: TextHint) -> Result<Value, EvalError> {
+        match self {
+            Self::Equals => Ok(equal(a, b, hint)?.into()),
+            Self::NotEquals => Ok((!equal(a, b, hint)?).into()),
+            Self::Order(accepted) => compare(a, b, hint, accepted),
+            Self::Add => plus(a, b, hint),
+            Self::Subtract => Ok(add_quantities(a, b, -1)?),
+            Self::Multiply => arithmetic(a, b, Decimal::checked_mul, |a, b| a * b),
+            Self::Divide => arithmetic(a, b, |a, b| Some(a.checked_div(b)?.normalize()), |a, b| a / b),
+            Self::Remainder => arithmetic(a, b, Decimal::checked_rem, |a, b| a % b),
+            Self::In => is_in(a, b, hint),
+            Self::Index => get_by_index(a, b),
+        }
+    }
 }
 
 /// Evaluates `parent.name`. Any field of null is null.
 pub(super) fn get_member<'a>(parent: &'a Value, name: &str) -> Result<&'a Value, EvalError> {
     match parent {
-        Map(row) => get_field(row, name),
+        Map(row) => row.get(name).ok_or_else(|| EvalError::Missing(unknown_name("field", name, row.names()))),
         Null => Ok(parent),
+        Text(text, ..) if text.trim_start().starts_with('{') => Err(format!("{} is text, and so has no field `{name}`; read it with `parseJson(FIELD)`", parent.quoted()).into()),
         _ => Err(format!("{} has no fields, and so no `{name}`", parent.quoted()).into()),
     }
 }
@@ -114,22 +155,26 @@ fn equal(a: &Value, b: &Value, hint: TextHint) -> Result<bool, String> {
         (Text(..), Text(..)) if hint == TextHint::Explicit => Ok(false),
         // Different texts can still be two spellings of one number or one time.
         (Text(..), Text(..)) => {
-            let are_numbers = hint == TextHint::None && spells_number(a) && spells_number(b);
+            if hint == TextHint::None
+                && let (Some(a), Some(b)) = (a.spelled_number(), b.spelled_number())
+            {
+                return Ok(a == b);
+            }
             // If one text is a time and the other only looks like a date, comparing them as times
             // reports why the other cannot be read.
-            let are_times = match (spells_time(a), spells_time(b)) {
+            let are_times = match (a.spelled_time().is_some(), b.spelled_time().is_some()) {
                 (true, true) => true,
-                (true, false) => b.looks_like_date(),
-                (false, true) => a.looks_like_date(),
+                (true, false) => b.looks_like_date() && b.time().is_err(),
+                (false, true) => a.looks_like_date() && a.time().is_err(),
                 (false, false) => false,
             };
-            Ok((are_numbers || are_times) && order_quantities(a, b)? == Some(Ordering::Equal))
+            Ok(are_times && order_quantities(a, b)? == Some(Ordering::Equal))
         }
         (Bool(_), _) | (_, Bool(_)) => Ok(a.to_bool()? == b.to_bool()?),
         (List(a_items), List(b_items)) => lists_equal(a_items, b_items, hint),
         (List(_) | Map(_), _) | (_, List(_) | Map(_)) => {
             // These values are equal if a `combine` would put them in the same group.
-            let as_key = |value: &Value| value.clone().into_canonical().to_group_key();
+            let as_key = |value: &Value| value.clone().into_canonical().to_group_key(KeyRule::ByMeaning);
             Ok(as_key(a) == as_key(b))
         }
         _ => Ok(order_quantities(a, b)? == Some(Ordering::Equal)),
@@ -151,25 +196,9 @@ fn lists_equal(a_items: &[Value], b_items: &[Value], hint: TextHint) -> Result<b
     Ok(are_equal)
 }
 
-/// Returns whether text is a number, and is not likely to be an identifier such as `007` or `1e5`.
-fn spells_number(value: &Value) -> bool {
-    let text = value.text();
-    !has_leading_zero(&text) && !text.contains(['e', 'E']) && value.number().is_ok()
-}
-
-/// Returns whether text is a time that has a four-digit year.
-fn spells_time(value: &Value) -> bool {
-    let text = value.text();
-    let has_year = text
-        .as_bytes()
-        .windows(4)
-        .any(|run| run.iter().all(u8::is_ascii_digit));
-    has_year && value.time().is_ok()
-}
-
 /// Converts `value` to a quantity in order to compare it with `other`. Text that has no locale,
 /// such as a literal, takes the time zone and the date order of `other`.
-fn quantity_to_compare(value: &Value, other: &Value) -> Result<Value, String> {
+pub(super) fn quantity_to_compare(value: &Value, other: &Value) -> Result<Value, String> {
     match value {
         Text(text, locale, _) if *locale == Locale::default() => {
             let borrowed_locale = Locale {
@@ -186,22 +215,19 @@ fn quantity_to_compare(value: &Value, other: &Value) -> Result<Value, String> {
 fn order_quantities(a: &Value, b: &Value) -> Result<Option<Ordering>, String> {
     match (quantity_to_compare(a, b)?, quantity_to_compare(b, a)?) {
         (Null, _) | (_, Null) => Ok(None),
-        (a, b) if discriminant(&a) == discriminant(&b) => Ok(Some(a.cmp(&b))),
-        _ => Err(format!(
-            "{} cannot be compared with {}",
-            a.quoted(),
-            b.quoted()
-        )),
+        (a_quantity, b_quantity) => match a_quantity.compare_quantity(&b_quantity) {
+            Some(order) => Ok(Some(order)),
+            None => Err(format!("{} cannot be compared with {}", a.quoted(), b.quoted())),
+        },
     }
 }
 
-/// Evaluates `<`, `<=`, `>` or `>=`, by applying `test` to the order of the operands. The result is
-/// null if either operand is empty.
+/// Evaluates `<`, `<=`, `>` or `>=`, whose result is null if either operand is empty.
 fn compare(
     a: &Value,
     b: &Value,
     hint: TextHint,
-    test: fn(Ordering) -> bool,
+    accepted: AcceptedOrders,
 ) -> Result<Value, EvalError> {
     let order = match (a, b, hint) {
         _ if a.is_empty() || b.is_empty() => None,
@@ -213,7 +239,7 @@ fn compare(
         }
         _ => order_quantities(a, b)?,
     };
-    Ok(order.map_or(Null, |order| test(order).into()))
+    Ok(order.map_or(Null, |order| accepted.contains(order).into()))
 }
 
 /// Evaluates `a + b`, which joins two lists, joins text if the syntax hints at text, and otherwise
@@ -238,10 +264,13 @@ fn add_quantities(a: &Value, b: &Value, sign: i64) -> Result<Value, String> {
         (Null, ..) | (_, Null, _) => Some(Null),
         (Number(a), Number(b), 1) => a.checked_add(b).map(Number),
         (Number(a), Number(b), _) => a.checked_sub(b).map(Number),
-        (Time(time), Duration(length), _) | (Duration(length), Time(time), 1) => {
-            add_micros(time.as_micros(), length).map(|sum| Timestamp::from_micros(sum).into())
+        (a @ (Number(_) | Float(_)), b @ (Number(_) | Float(_)), _) => {
+            finite(a.float()? + b.float()? * sign as f64)
         }
-        (Time(a), Time(b), -1) => add_micros(a.as_micros(), b.as_micros()).map(Duration),
+        (Time(time, zone), Duration(length), _) | (Duration(length), Time(time, zone), 1) => {
+            add_micros(time.as_micros(), length).map(|sum| Time(Timestamp::from_micros(sum), zone))
+        }
+        (Time(a, _), Time(b, _), -1) => add_micros(a.as_micros(), b.as_micros()).map(Duration),
         (Duration(a), Duration(b), _) => add_micros(a, b).map(Duration),
         _ => None,
     };
@@ -251,26 +280,40 @@ fn add_quantities(a: &Value, b: &Value, sign: i64) -> Result<Value, String> {
     })
 }
 
-/// Evaluates `*`, `/` or `%` with `apply`, which returns `None` on overflow or division by zero.
-/// The result is null if either operand is empty.
+fn finite(float: f64) -> Option<Value> {
+    float.is_finite().then(|| float.into())
+}
+
+/// Evaluates `*`, `/` or `%`, whose result is null if either operand is empty.
+///
+/// `on_decimals` returns `None` on overflow or division by zero. `on_floats` is used instead if an
+/// operand or the result is too small or too large for a decimal.
 fn arithmetic(
     a: &Value,
     b: &Value,
-    apply: fn(Decimal, Decimal) -> Option<Decimal>,
+    on_decimals: fn(Decimal, Decimal) -> Option<Decimal>,
+    on_floats: fn(f64, f64) -> f64,
 ) -> Result<Value, EvalError> {
     if a.is_empty() || b.is_empty() {
         return Ok(Null);
     }
-    let a_number = a.number()?;
-    let b_number = b.number()?;
-    let cause = match apply(a_number, b_number) {
-        Some(result) => return Ok(result.into()),
-        None if b_number.is_zero() => format!("{} is divided by zero", a.quoted()),
-        None => format!(
-            "the result of {} and {} has over 28 digits",
-            a.quoted(),
-            b.quoted()
-        ),
+    let result = match (a.to_numeric()?, b.to_numeric()?) {
+        (Number(a), Number(b)) => match on_decimals(a, b) {
+            // Only a result that has the most decimals possible can have been rounded. A product of
+            // two long decimals can even have been rounded to zero.
+            Some(result) if result.scale() == Decimal::MAX_SCALE || (result.is_zero() && a.scale() + b.scale() > Decimal::MAX_SCALE) => {
+                let float = on_floats(to_float(a), to_float(b));
+                let is_rounded = float.abs() < MIN_PRECISE_DECIMAL && float != to_float(result);
+                Some(if is_rounded { float.into() } else { result.into() })
+            }
+            result => result.map(Number),
+        },
+        (a, b) => finite(on_floats(a.float()?, b.float()?)),
+    };
+    let cause = match result {
+        Some(result) => return Ok(result),
+        None if b.float() == Ok(0.0) => format!("{} is divided by zero", a.quoted()),
+        None => format!("the result of {} and {} has over 28 digits", a.quoted(), b.quoted()),
     };
     Err(cause.into())
 }

@@ -1,7 +1,6 @@
 //! The traits that the steps of a job file implement, and the built-in steps that transform rows.
 //! Built-in steps are registered with `typetag`, in the same way as a user's steps.
 
-mod aggregate;
 mod combine;
 mod join;
 mod simple;

@@ -1,10 +1,11 @@
 //! The built-in steps that need no key: `filter`, `compute`, `select`, `explode`, `flatten`,
 //! `final_values` and `with_panes`.
 //!
-//! These are steps of a job file, and `typetag` registers each under its keyword. `Rows::keyed`
-//! pairs each row with the key of the `combine` that produced it, or with null. `Context::check`
+//! These are steps of a job file, and `typetag` registers each under its keyword. `Context::check`
 //! fails if an expression reads a field that the rows are known to lack.
 
+use arrow_array::Array;
+use panewise::batch::{Batch, Mapping};
 use panewise::{Error, Result};
 use serde::Deserialize;
 
@@ -13,9 +14,9 @@ use crate::context::Context;
 use crate::errors::invalid_job;
 use crate::expression::{Expression, NamedFields};
 use crate::row_schema::RowSchema;
-use crate::rows::{Rows, WindowStatus};
+use crate::rows::{Rows, WindowStatus, to_table};
+use crate::table::{Selection, TableRow};
 use crate::value::Value;
-use crate::value::row::Row;
 
 /// The `filter` step, which keeps the rows for which its expression is true.
 #[derive(Deserialize)]
@@ -26,11 +27,35 @@ impl Transform for Filter {
     fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
         let condition = self.0.clone();
         context.check(&rows, [&condition])?;
-        let keyed = rows.keyed.try_filter(move |(_, row)| {
-            condition.evaluate_as(row, |value| Ok(value.to_bool()? == Some(true)))
-        });
-        Ok(Rows { keyed, ..rows })
+        let table = rows.table.map_batches("filter", Mapping::Filter, move |input| keep_if(&condition, input));
+        Ok(Rows { table, ..rows })
     }
+}
+
+/// Removes the rows for which `condition` is not true.
+fn keep_if(condition: &Expression, input: Batch<TableRow>) -> Result<Batch<TableRow>> {
+    let Batch { mut values, columns } = input;
+    let mut kept = Vec::with_capacity(values.len());
+    let mut first = 0;
+    for rows in Selection::runs(&values) {
+        let results = condition.column(&rows)?;
+        if let Some(booleans) = results.to_booleans(rows.len()) {
+            let true_rows = booleans.values().set_indices().filter(|&row| booleans.is_valid(row));
+            kept.extend(true_rows.map(|row| (first + row) as u32));
+        } else {
+            for row in 0..rows.len() {
+                if condition.convert(&rows, &results, row, |value| value.to_bool())? == Some(true) {
+                    kept.push((first + row) as u32);
+                }
+            }
+        }
+        first += rows.len();
+    }
+    for (position, &row) in kept.iter().enumerate() {
+        values.swap(position, row as usize);
+    }
+    values.truncate(kept.len());
+    Ok(Batch { values, columns: columns.select(&kept) })
 }
 
 /// The `compute` step, which adds or replaces fields. Each expression can read the fields that the
@@ -49,12 +74,13 @@ impl Transform for Compute {
             let nested = rows.schema.schema_at(expression.bare_path.as_deref());
             rows.schema.try_add(name, nested)?;
         }
-        // The list of added fields is empty, because the loop above has added them to the schema.
-        Ok(rows.try_map([], move |mut row| {
+        Ok(rows.map_columns("compute", move |rows| {
+            let mut batch = rows.to_batch();
             for (name, expression) in fields.iter() {
-                row.set(name, expression.evaluate(&row)?);
+                let column = expression.column(&Selection::all(&batch))?;
+                batch.set(name, column);
             }
-            Ok::<_, Error>(row)
+            Ok(batch)
         }))
     }
 }
@@ -72,13 +98,12 @@ impl Transform for Select {
         for (name, expression) in fields.iter() {
             schema.try_add(name, rows.schema.schema_at(expression.bare_path.as_deref()))?;
         }
-        let selected = rows.try_map([], move |row| {
-            let mut selected: Row = fields
-                .iter()
-                .map(|(name, expression)| Ok((name, expression.evaluate(&row)?)))
-                .collect::<Result<_>>()?;
-            selected.origin = row.origin;
-            Ok::<_, Error>(selected)
+        let selected = rows.map_columns("select", move |rows| {
+            let mut batch = rows.without_fields();
+            for (name, expression) in fields.iter() {
+                batch.columns.push((name.into(), expression.column(rows)?));
+            }
+            Ok(batch)
         });
         Ok(Rows { schema, ..selected })
     }
@@ -98,13 +123,14 @@ impl Transform for Explode {
         };
         context.check(&rows, [list])?;
         let window_status = rows.window_status;
+        let window_zone = rows.window_zone;
         let mut schema = rows.schema.clone();
         schema.add(name, RowSchema::default());
 
         let name = name.to_owned();
         let list = list.clone();
         let exploded = rows.into_collection().try_flat_map(move |row| {
-            let items = list.evaluate_as(&row, |list| list.items())?;
+            let items = list.evaluate_as((&row).into(), |list| list.items())?;
             let name = name.clone();
             Ok::<_, Error>((0..items.len()).map(move |index| {
                 let mut row = row.clone();
@@ -114,7 +140,8 @@ impl Transform for Explode {
         });
         Ok(Rows {
             window_status,
-            ..Rows::new(exploded, schema)
+window_zone,
+            ..Rows::new(to_table(exploded), schema)
         })
     }
 }
@@ -126,7 +153,8 @@ struct Flatten(Vec<String>);
 #[typetag::deserialize(name = "flatten")]
 impl Transform for Flatten {
     fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
-        let pipeline = rows.keyed.pipeline().clone();
+        let pipeline = rows.table.pipeline().clone();
+        let window_zone = rows.window_zone;
         let mut inputs = vec![rows];
         for name in &self.0 {
             inputs.push(context.find_rows(name)?);
@@ -138,10 +166,9 @@ impl Transform for Flatten {
             .max()
             .unwrap_or(WindowStatus::Normal);
         Ok(Rows {
-            keyed: pipeline.flatten(inputs.into_iter().map(|input| input.keyed)),
-            key_names: Vec::new(),
-            schema,
             window_status,
+            window_zone,
+            ..Rows::new(pipeline.flatten(inputs.into_iter().map(|input| input.table)), schema)
         })
     }
 }
@@ -154,10 +181,7 @@ struct FinalValues;
 #[typetag::deserialize(name = "final_values")]
 impl Transform for FinalValues {
     fn apply(&self, rows: Rows, _: &Context<'_>) -> Result<Rows> {
-        Ok(Rows {
-            keyed: rows.keyed.final_values(),
-            ..rows
-        })
+        Ok(rows.map_keyed(|keyed| keyed.final_values()))
     }
 }
 
@@ -176,7 +200,7 @@ impl Transform for WithPanes {
         for name in PANE_FIELDS {
             rows.schema.add(name, RowSchema::default());
         }
-        let keyed = rows.keyed.with_panes().try_map(|pane| {
+        Ok(rows.map_keyed(|keyed| keyed.with_panes().try_map(|pane| {
             let (key, mut row) = pane.value;
             if let Some(name) = PANE_FIELDS.iter().find(|name| row.get(name).is_some()) {
                 return Err(
@@ -193,7 +217,6 @@ impl Transform for WithPanes {
                 row.set(name, value);
             }
             Ok((key, row))
-        });
-        Ok(Rows { keyed, ..rows })
+        })))
     }
 }

@@ -3,6 +3,7 @@
 
 use panewise::Result;
 use panewise::prelude::*;
+use panewise::time::Zone;
 use panewise::window::WindowFn;
 use serde::Deserialize;
 
@@ -84,6 +85,8 @@ pub(crate) struct WindowStep {
     /// The status that the window function gives to rows, which says whether each row is then in
     /// several windows, or `None` if the step has only settings.
     new_status: Option<WindowStatus>,
+    /// The time zone of a calendar window.
+    zone: Option<Zone>,
 }
 
 impl WindowStep {
@@ -117,6 +120,7 @@ impl WindowStep {
         Ok(Self {
             window: settings.apply_to(window),
             new_status,
+            zone: function_node.get("calendar").and_then(|calendar| calendar.get("zone")).and_then(|zone| document.decode(zone).ok()),
         })
     }
 
@@ -130,7 +134,9 @@ impl WindowStep {
             return Err(invalid_job(cause).help(help));
         }
         Ok(Rows {
-            keyed: rows.keyed.window_into(self.window.clone()),
+            table: rows.table.window_into(self.window.clone()),
+ window_zone: if self.new_status.is_some() { self.zone } else { rows.window_zone },
+plain_input: None,
             window_status: self.new_status.unwrap_or(rows.window_status),
             ..rows
         })

@@ -4,30 +4,31 @@
 //! the conversion uses the *locale* of the text's input: that input's decimal separator, order of
 //! day and month, and time zone. A failed conversion returns a message for the job's author.
 
+pub(crate) mod key;
+pub(crate) mod quantity;
 pub(crate) mod row;
 
 use std::borrow::Cow;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use chrono::{Datelike, NaiveDate};
 use compact_str::{CompactString, ToCompactString};
 use panewise::io::{LocalMeaning, Locale, TextType};
-use panewise::time::{Spelling, Timestamp};
+use panewise::time::{Spelling, Timestamp, Zone};
 use rust_decimal::Decimal;
 
 use crate::value::row::Row;
 
 /// The most characters of a value that an error message quotes.
 const MAX_QUOTED_CHARS: usize = 64;
-/// The magnitude from which an `f64` can no longer tell neighbouring integers apart.
-const MIN_INEXACT_FLOAT: f64 = (1_u64 << 53) as f64;
 
 /// The value of a field.
 ///
 /// The serde form of a `Value` is meant for checkpoints. [`Record`](crate::Record) has the form for
 /// inputs and outputs.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Value {
     /// The absence of a value.
@@ -43,8 +44,9 @@ pub enum Value {
     /// spelling, and is read as a number or a time, in its locale, only where a step needs that.
     /// Values of some other types, such as dates, are held as text too, with their [`TextType`].
     Text(CompactString, Locale, TextType),
-    /// An instant.
-    Time(Timestamp),
+    /// An instant, with the time zone of its input if that has one. Functions such as `formatTime`
+    /// use the zone by default, and it has no effect on comparisons.
+    Time(Timestamp, Option<Zone>),
     /// A duration, in microseconds.
     Duration(i64),
     /// A list of values.
@@ -73,12 +75,12 @@ impl_from! {
     CompactString => |text| Self::Text(text, Locale::default(), TextType::Plain),
     &str => |text: &str| CompactString::from(text).into(),
     String => |text: String| CompactString::from(text).into(),
-    Timestamp => Self::Time,
+    Timestamp => |time| Self::Time(time, None),
     Row => |row: Row| Self::Map(row.into()),
 }
 
 /// Parses digits with an optional sign, decimal point and exponent.
-fn parse_number(text: &str) -> Option<Decimal> {
+pub(super) fn parse_number(text: &str) -> Option<Decimal> {
     if let Ok(integer) = text.parse::<i64>() {
         return Some(integer.into());
     }
@@ -94,6 +96,41 @@ fn parse_number(text: &str) -> Option<Decimal> {
     }
 }
 
+/// Returns the part of an input's locale that applies to text of a type. Text that has a declared
+/// type is in a standard form, which leaves only the time zone open.
+pub(crate) fn locale_for(text_type: TextType, locale: Locale) -> Locale {
+    match text_type {
+        TextType::Plain => locale,
+        _ => zone_locale(locale.times.zone),
+    }
+}
+
+/// Returns the locale that states only a time zone.
+pub(crate) fn zone_locale(zone: Option<Zone>) -> Locale {
+    Locale {
+        times: Spelling { dates: None, zone },
+        decimal_comma: false,
+    }
+}
+
+/// Reads text as a time, or returns `None` if [`Value::time`] would fail for that text.
+#[inline]
+pub(crate) fn parse_time(text: &str, locale: Locale) -> Option<Timestamp> {
+    if is_time_name(text) {
+        return None;
+    }
+    locale.times.parse(text).ok()
+}
+
+/// Returns whether text could be the name of an end of time, such as `+inf`, or a count of
+/// microseconds, such as `100us`. The parser of `Timestamp` accepts those, but neither is a time in
+/// data.
+#[inline]
+fn is_time_name(text: &str) -> bool {
+    !has_digit(text) || text.ends_with("us")
+}
+
+#[inline]
 fn has_digit(text: &str) -> bool {
     text.contains(|character: char| character.is_ascii_digit())
 }
@@ -107,7 +144,7 @@ pub(crate) fn has_leading_zero(text: &str) -> bool {
 impl Value {
     /// Returns the float that is nearest to a decimal number.
     pub(crate) fn nearest_float(number: Decimal) -> Self {
-        number.to_string().parse().unwrap_or(f64::NAN).into()
+        quantity::to_float(number).into()
     }
 
     /// Returns whether the value is null or empty text.
@@ -144,6 +181,8 @@ impl Value {
         } else if text.contains(',') && parse_number(&text.replace([',', '.'], "")).is_some() {
             "; a comma could mark decimals or thousands, so state `decimal_comma` or write numbers \
              without one"
+        } else if ["na", "n/a", "#n/a", "null", "none", "-", "?", "\\n"].contains(&&*text.trim().to_lowercase()) {
+            "; if it stands for a missing value, list it in the `missing` option of the `read`"
         } else if text.parse::<f64>().is_ok() {
             " that fits in 28 digits"
         } else {
@@ -155,20 +194,11 @@ impl Value {
     /// Converts the value to a time, or returns a message that says why it is not a time.
     pub fn time(&self) -> Result<Timestamp, String> {
         let cause = match self {
-            Self::Time(time) => return Ok(*time),
-            // The parser of `Timestamp` would also accept the names of the ends of time, such as
-            // `+inf`, and a count of microseconds, such as `100us`. Neither is a time in data.
-            Self::Text(text, locale, _) if has_digit(text) && !text.ends_with("us") => {
-                let parsed = if locale.times.zone.is_none() && locale.times.dates.is_none() {
-                    text.parse()
-                } else {
-                    locale.times.parse(text)
-                };
-                match parsed {
-                    Ok(time) => return Ok(time),
-                    Err(error) => error.to_string(),
-                }
-            }
+            Self::Time(time, _) => return Ok(*time),
+            Self::Text(text, locale, _) if !is_time_name(text) => match locale.times.parse(text) {
+                Ok(time) => return Ok(time),
+                Err(error) => format!("{error}, or state its format with `parseTime(FIELD, PATTERN)`"),
+            },
             _ => format!("{} is not a time", self.quoted()),
         };
         self.check_not_compact_date()?;
@@ -180,26 +210,6 @@ impl Value {
             ));
         }
         Err(cause)
-    }
-
-    /// Converts the value to a *quantity*, which can be ordered and added: a number, a time or a
-    /// duration. An empty value becomes null.
-    pub(crate) fn to_quantity(&self) -> Result<Self, String> {
-        if self.is_empty() {
-            return Ok(Self::Null);
-        }
-        if matches!(self, Self::Time(_) | Self::Duration(_)) {
-            return Ok(self.clone());
-        }
-        let number_error = match self.number() {
-            Ok(number) => return Ok(Self::Number(number)),
-            Err(error) => error,
-        };
-        match self.time() {
-            Ok(time) => Ok(Self::Time(time)),
-            Err(time_error) if self.looks_like_date() => Err(time_error),
-            Err(_) => Err(number_error),
-        }
     }
 
     /// Returns whether the value is text that starts with three numbers, as `03/04/2013` does.
@@ -253,10 +263,12 @@ impl Value {
         }
     }
 
-    /// Returns the locale of text, or the default locale for any other value.
+    /// Returns the locale of text, or a locale with just the zone of a time. Any other value has
+    /// the default locale.
     pub(crate) fn locale(&self) -> Locale {
         match self {
             Self::Text(_, locale, _) => *locale,
+            Self::Time(_, zone) => zone_locale(*zone),
             _ => Locale::default(),
         }
     }
@@ -305,38 +317,6 @@ impl Value {
         format!("`{start}`")
     }
 
-    /// Returns the [canonical](Self::into_canonical) form of the value, for use as a key.
-    ///
-    /// Fails for a float so large that the JSON parser may have rounded it, because two different
-    /// keys could then have become equal.
-    pub(crate) fn into_key(self) -> Result<Self, String> {
-        match self {
-            Self::Float(bits) if f64::from_bits(bits).abs() >= MIN_INEXACT_FLOAT => Err(format!(
-                "{} is too long to be exact as a key; have the input give it as text",
-                self.quoted()
-            )),
-            _ => Ok(self.into_canonical()),
-        }
-    }
-
-    /// Returns the value with every scalar but null converted to text. Rows are grouped by this
-    /// form, so that a number from JSON is in the same group as the same number from CSV.
-    pub(crate) fn to_group_key(&self) -> Self {
-        match self {
-            Self::Null => Self::Null,
-            Self::List(items) => Self::List(items.iter().map(Self::to_group_key).collect()),
-            Self::Map(row) => {
-                let converted: Row = row
-                    .fields
-                    .iter()
-                    .map(|(name, value)| (name.clone(), value.to_group_key()))
-                    .collect();
-                converted.into()
-            }
-            _ => Self::from(&*self.text()),
-        }
-    }
-
     /// Attaches `locale` to all text in the value that has no locale yet. Text without digits is
     /// skipped, since a locale cannot change its meaning.
     pub(crate) fn localize(&mut self, locale: Locale) {
@@ -351,11 +331,23 @@ impl Value {
                     item.localize(locale);
                 }
             }
-            Self::Text(text, current, _) if *current == Locale::default() && has_digit(text) => {
-                *current = locale;
+            Self::Text(text, current, text_type) if *current == Locale::default() && has_digit(text) => {
+                *current = locale_for(*text_type, locale);
             }
+            Self::Time(_, zone @ None) => *zone = locale.times.zone,
             _ => {}
         }
+    }
+
+    /// Returns text of the given type in an input's locale.
+    #[inline]
+    pub(crate) fn typed_text(text: &str, text_type: TextType, locale: Locale) -> Self {
+        let locale = if locale != Locale::default() && has_digit(text) {
+            locale_for(text_type, locale)
+        } else {
+            Locale::default()
+        };
+        Self::Text(text.into(), locale, text_type)
     }
 
     /// Returns the value with the first locale among `operands` that is not the default. This lets
@@ -387,30 +379,22 @@ impl Value {
         }
         Ok(())
     }
+}
 
-    /// Returns the one form that all equal values share, since equal keys must serialize to the
-    /// same bytes. Empty text becomes null, numbers lose trailing zeros, and fields are sorted.
-    pub(crate) fn into_canonical(self) -> Self {
+/// Hashes only the content, because most values have no locale, type or zone.
+impl Hash for Value {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
         match self {
-            _ if self.is_empty() => Self::Null,
-            Self::Number(number) => number.normalize().into(),
-            Self::Float(bits) => match Decimal::from_str_exact(&f64::from_bits(bits).to_string()) {
-                Ok(number) => number.normalize().into(),
-                Err(_) => self,
-            },
-            Self::List(items) => {
-                Self::List(items.iter().cloned().map(Self::into_canonical).collect())
-            }
-            Self::Map(row) => {
-                let mut canonical: Row = row
-                    .fields
-                    .iter()
-                    .map(|(name, value)| (name.clone(), value.clone().into_canonical()))
-                    .collect();
-                canonical.fields.sort();
-                canonical.into()
-            }
-            _ => self,
+            Self::Null => {}
+            Self::Bool(boolean) => boolean.hash(state),
+            Self::Number(number) => number.hash(state),
+            Self::Float(bits) => bits.hash(state),
+            Self::Text(text, ..) => state.write(text.as_bytes()),
+            Self::Time(time, _) => time.hash(state),
+            Self::Duration(micros) => micros.hash(state),
+            Self::List(items) => items.hash(state),
+            Self::Map(row) => row.hash(state),
         }
     }
 }
@@ -424,7 +408,7 @@ impl fmt::Debug for Value {
             Self::Float(bits) => write!(f, "{}", f64::from_bits(*bits)),
             Self::Text(text, _, _) if parse_number(text).is_some() => f.write_str(text),
             Self::Text(text, _, _) => write!(f, "{text:?}"),
-            Self::Time(time) => write!(f, "{time}"),
+            Self::Time(time, _) => write!(f, "{time}"),
             Self::Duration(micros) => write!(f, "{}s", Decimal::new(*micros, 6).normalize()),
             Self::List(items) => write!(f, "{items:?}"),
             Self::Map(row) => write!(f, "{row:?}"),

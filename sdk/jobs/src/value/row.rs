@@ -1,8 +1,11 @@
-//! The [`Row`], which is the element type of every collection in a job file.
+//! The [`Row`], which is the form in which one row of a job file is stored in state, nested in a
+//! value, or given to an extension.
 
 use std::cmp::Ordering;
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::path::Path;
+use std::sync::Arc;
 
 use compact_str::CompactString;
 use panewise::io::Origin;
@@ -14,16 +17,45 @@ use crate::value::Value;
 /// of each result's window.
 pub(crate) const WINDOW_FIELDS: [&str; 2] = ["window_start", "window_end"];
 
+/// The place in an input that a row was read from.
+#[derive(Clone)]
+pub(crate) enum RowOrigin {
+    /// A line of a text file.
+    Line(Origin),
+    /// A row of a Parquet file, with the number of rows before it.
+    #[cfg_attr(not(feature = "parquet"), allow(dead_code))]
+    Row(Arc<Path>, u64),
+}
+
+impl RowOrigin {
+    /// Returns the place that is `count` lines or rows further on.
+    pub(crate) fn plus(&self, count: u64) -> Self {
+        match self {
+            Self::Line(origin) => Self::Line(origin.plus_lines(count)),
+            Self::Row(path, rows_before) => Self::Row(Arc::clone(path), rows_before + count),
+        }
+    }
+}
+
+impl fmt::Display for RowOrigin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Line(origin) => origin.fmt(f),
+            Self::Row(path, rows_before) => write!(f, "{}, row {}", path.display(), rows_before + 1),
+        }
+    }
+}
+
 /// An ordered list of fields, each of which has a name and a value.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Row {
     /// The name and value of each field. Checkpoints store these pairs.
     pub(crate) fields: Vec<(CompactString, Value)>,
-    /// The file and line that the row was read from, for error messages. The origin is not
+    /// The place that the row was read from, for error messages. The origin is not
     /// compared, hashed or stored.
     #[serde(skip)]
-    pub(crate) origin: Option<Origin>,
+    pub(crate) origin: Option<RowOrigin>,
 }
 
 impl Row {
@@ -55,6 +87,12 @@ impl Row {
         self.fields.iter().map(|(name, _)| name.as_str())
     }
 
+    /// Returns a row that has the same names, and the values that `convert` gives.
+    pub(crate) fn map_values(&self, convert: impl Fn(&Value) -> Value) -> Self {
+        let fields = self.fields.iter().map(|(name, value)| (name.clone(), convert(value)));
+        Self { fields: fields.collect(), origin: self.origin.clone() }
+    }
+
     pub(crate) fn values_mut(&mut self) -> impl Iterator<Item = &mut Value> {
         self.fields.iter_mut().map(|(_, value)| value)
     }
@@ -69,7 +107,7 @@ impl Row {
         let parts = key_parts(key, key_names.len());
         let fields = key_names.iter().zip(parts).map(|(name, part)| {
             let value = match self.get(name) {
-                Some(typed) if typed.to_group_key() == *part => typed,
+                Some(typed) if typed.to_spelling() == *part => typed,
                 _ => part,
             };
             (name.clone(), value.clone())

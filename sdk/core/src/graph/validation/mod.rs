@@ -81,7 +81,7 @@ fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
             spec,
             keeps_too_late,
         } => keyed::check_keyed_step(spec, *keeps_too_late, step)?,
-        Kind::Side { is_list } => keyed::check_side_input(*is_list, step)?,
+        Kind::Side { is_list, .. } => keyed::check_side_input(*is_list, step)?,
         Kind::Async | Kind::ProcessingTimeStamps => keyed::check_no_retractions(&step.input)?,
         Kind::FinalValues => views::check_final_values(&step.input)?,
         Kind::Upserts => views::check_upserts(&step.input)?,

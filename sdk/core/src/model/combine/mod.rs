@@ -5,6 +5,7 @@
 //! cancels an earlier, equal element.
 
 mod aggregate;
+mod by_batch;
 mod distinct;
 mod exact_sum;
 mod group;
@@ -19,6 +20,7 @@ use crate::error::{BoxError, Result};
 use crate::spill::SpillWriter;
 
 pub use aggregate::{Aggregates, Over};
+pub use by_batch::{BatchGrouping, PartialAggregates};
 pub use distinct::Distinct;
 pub use group::{Group, GroupIter, ToGroup};
 pub use laws::check_laws;

@@ -1,7 +1,6 @@
 //! Windows that follow the days, weeks or months of a time zone's calendar.
 
-use chrono::{Datelike, Days, Months, NaiveDate, NaiveTime, TimeDelta, TimeZone};
-use chrono_tz::Tz;
+use chrono::{Datelike, Days, Months};
 use serde::{Deserialize, Serialize};
 
 use super::{Interval, Window, WindowFn};
@@ -45,19 +44,6 @@ impl From<ZoneSetting> for String {
     }
 }
 
-/// Returns the first instant of `date` in `zone`. If a clock change skips midnight or the whole
-/// date, returns the first minute within two days that exists.
-fn first_instant(zone: Tz, date: NaiveDate) -> Option<Timestamp> {
-    let minutes = (0..=48 * 60).map(|minutes| {
-        date.and_time(NaiveTime::MIN)
-            .checked_add_signed(TimeDelta::minutes(minutes))
-    });
-    minutes
-        .flatten()
-        .find_map(|local| zone.from_local_datetime(&local).earliest())
-        .map(Timestamp::from)
-}
-
 impl Calendar {
     /// Returns the window that contains `time`, or `None` if the zone is unknown or `time` is
     /// beyond the calendar's range of 200,000 years either way.
@@ -82,9 +68,9 @@ impl Calendar {
                 Unit::Week => first.checked_add_days(Days::new(7)),
                 Unit::Month => first.checked_add_months(Months::new(1)),
             }?;
-            let end = first_instant(zone, next)?;
+            let end = Zone(zone).start_of_day(next)?;
             if time < end {
-                return Some(Interval::new(first_instant(zone, first)?, end));
+                return Some(Interval::new(Zone(zone).start_of_day(first)?, end));
             }
             first = next;
         }

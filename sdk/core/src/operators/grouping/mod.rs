@@ -27,6 +27,7 @@ mod coalesce;
 mod grouper;
 mod periods;
 mod precombine;
+mod precombine_batches;
 mod router;
 mod slices;
 mod timers;
@@ -38,16 +39,18 @@ use foldhash::fast::SeedableRandomState;
 use serde::{Deserialize, Serialize};
 
 use crate::codec;
-use crate::element::{Data, Key};
+use crate::element::{Data, Element, Key};
 use crate::graph::operator::Tuning;
 use crate::graph::{BatchCodec, OperatorFactory, OperatorSetup, StepBody};
-use crate::model::combine::CombineFn;
 use crate::model::combine::retained::Retained;
+use crate::model::combine::{BatchGrouping, CombineFn};
 use crate::model::trigger::Trigger;
 use crate::model::window::{PaneTime, Strategy, WindowGrid};
 use grouper::Grouper;
-use router::Router;
+use precombine::Precombiner;
+use precombine_batches::BatchPrecombiner;
 pub(crate) use router::scatter;
+use router::{Router, RouterInput};
 
 /// A key and its partial aggregate: the accumulator of some on-time values that were combined
 /// before the shuffle. The batch's window column holds the values' slice. It is serialized as a
@@ -64,9 +67,43 @@ pub(crate) fn body<K: Key, V: Data, C: CombineFn<V>>(
     seed: Option<fn() -> K>,
 ) -> StepBody {
     let combiner = Arc::new(combiner);
+    let shared = Arc::clone(&combiner);
+    let input = RouterInput {
+        to_pairs: Box::new(Ok),
+        precombiner: Box::new(move |grid, instance| {
+            Box::new(Precombiner::<K, V, C>::new(
+                Arc::clone(&shared),
+                grid,
+                instance,
+            ))
+        }),
+    };
+    body_with_input(combiner, input, seed)
+}
+
+/// Returns the body of a grouping step whose router computes keys and partial aggregates a batch at
+/// a time.
+pub(crate) fn batch_body<T: Element, G: BatchGrouping<T>>(grouping: Arc<G>) -> StepBody {
+    let combiner = Arc::new(grouping.combiner());
+    let shared = Arc::clone(&grouping);
+    let input = RouterInput {
+        to_pairs: Box::new(move |elements: Vec<T>| grouping.pairs(&elements)),
+        precombiner: Box::new(move |grid, instance| {
+            Box::new(BatchPrecombiner::new(shared.partials(), grid, instance))
+        }),
+    };
+    body_with_input(combiner, input, None)
+}
+
+fn body_with_input<T: Element, K: Key, V: Data, C: CombineFn<V>>(
+    combiner: Arc<C>,
+    input: RouterInput<T, K, V, C::Accumulator>,
+    seed: Option<fn() -> K>,
+) -> StepBody {
+    let input = Arc::new(input);
     let router_combiner = Arc::clone(&combiner);
     let router: OperatorFactory =
-        Arc::new(move |setup| Ok(Box::new(Router::<K, V, C>::new(setup, &router_combiner))));
+        Arc::new(move |setup| Ok(Box::new(Router::new(setup, &router_combiner, &input))));
     let grouper: OperatorFactory = Arc::new(move |setup| {
         let input = setup.input;
         let mut seed = match seed {

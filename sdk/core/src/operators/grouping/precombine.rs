@@ -29,6 +29,7 @@ use hashbrown::HashTable;
 
 use super::Partial;
 use crate::element::{Data, Key};
+use crate::error::Result;
 use crate::graph::operator::OperatorInstance;
 use crate::graph::status::OperatorStatus;
 use crate::model::batch::{Batch, ControlMessage, Cursor};
@@ -57,6 +58,47 @@ const MAX_NEARBY_SLICES: usize = 32;
 /// The size in bytes beyond which a table is assumed not to fit in the CPU cache, and is
 /// prefetched.
 const CACHE_BYTES: usize = 1 << 20;
+
+/// A router's partial aggregates of type `P`, which it computes from elements of type `T`.
+pub(super) trait Precombine<T, P>: Send {
+    /// Combines the on-time elements of a batch, and returns the other elements with the control
+    /// messages. The caller must send the result of [`Self::release`] before the returned batch.
+    fn combine(&mut self, batch: Batch<T>) -> Result<Batch<T>>;
+
+    /// Raises the known watermark if the message is a watermark.
+    fn observe(&mut self, message: ControlMessage);
+
+    /// Removes and returns the partial aggregates of the slices that the watermark has completed,
+    /// or of `all` slices, in batches of at most `size`.
+    fn release(&mut self, all: bool, size: usize) -> Vec<Batch<P>>;
+
+    fn report_status(&self, status: &mut OperatorStatus);
+}
+
+/// Returns the number of bytes beyond which a router sends all of its partial aggregates. The
+/// step's routers together may use a 32nd of the job's memory budget.
+pub(super) fn memory_limit(instance: &OperatorInstance) -> usize {
+    (instance.attempt.budget.limit() / 32 / instance.senders.max(1))
+        .clamp(MIN_MEMORY_LIMIT, MAX_MEMORY_LIMIT)
+}
+
+/// Returns false for a slice that is cut off by the start or the end of time, or that lies in a gap
+/// between windows.
+pub(super) fn can_precombine(grid: WindowGrid, slice: Interval) -> bool {
+    let is_clipped =
+        slice != Interval::GLOBAL && (slice.start == Timestamp::MIN || slice.end == Timestamp::MAX);
+    !is_clipped
+        && grid
+            .first_window_ending_after(slice.start)
+            .contains(slice.start)
+}
+
+pub(super) fn report_fast_paths(grid: WindowGrid, status: &mut OperatorStatus) {
+    status.add_fast_path("pre-combining");
+    if !grid.is_tumbling() {
+        status.add_fast_path("slicing");
+    }
+}
 
 /// The partial aggregates of one slice, by key.
 type Partials<K, A> = HashTable<Partial<K, A>>;
@@ -107,17 +149,6 @@ pub(super) struct Precombiner<K, V, C: CombineFn<V>> {
 }
 
 impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
-    pub(super) fn report_status(&self, status: &mut OperatorStatus) {
-        status.next = (self.held > 0).then_some(self.earliest_end);
-        status.add_state((0, self.held * size_of::<Partial<K, C::Accumulator>>()));
-        if self.bypass_remaining == 0 {
-            status.add_fast_path("pre-combining");
-            if !self.grid.is_tumbling() {
-                status.add_fast_path("slicing");
-            }
-        }
-    }
-
     pub(super) fn new(combiner: Arc<C>, grid: WindowGrid, instance: &OperatorInstance) -> Self {
         Self {
             combiner,
@@ -128,9 +159,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             spare_table: HashTable::new(),
             earliest_end: Timestamp::MAX,
             held: 0,
-            // The step's routers together may use a 32nd of the job's memory budget.
-            memory_limit: (instance.attempt.budget.limit() / 32 / instance.senders.max(1))
-                .clamp(MIN_MEMORY_LIMIT, MAX_MEMORY_LIMIT),
+            memory_limit: memory_limit(instance),
             hasher: super::hasher(instance.tuning),
             bytes: 0,
             hashes: Vec::new(),
@@ -138,64 +167,6 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             trial: Trial::default(),
             bypass_remaining: 0,
             values: PhantomData,
-        }
-    }
-
-    /// Combines the on-time elements of a batch, and returns the other elements with the control
-    /// messages. The caller must send the result of [`Self::release`] before the returned batch.
-    pub(super) fn combine(&mut self, batch: Batch<(K, V)>) -> Batch<(K, V)> {
-        if self.bypass_remaining > 0
-            || (!batch.columns.windows.is_empty() && !self.grid.is_tumbling())
-        {
-            self.bypass_remaining = self.bypass_remaining.saturating_sub(batch.values.len());
-            for &(_, message) in &batch.columns.control_messages {
-                self.observe(message);
-            }
-            return batch;
-        }
-        let count = batch.values.len();
-        let held = self.held;
-        // Only an accumulator that owns heap memory can grow. The second argument of
-        // `sampled_weight` only seeds the choice of the sample.
-        if std::mem::needs_drop::<C::Accumulator>() {
-            self.bytes += sampled_weight(
-                &batch.values,
-                self.trial.elements_seen >> 3,
-                |(_, value)| weight(value),
-            );
-        }
-        self.hashes.clear();
-        self.hashes.extend(
-            batch
-                .values
-                .iter()
-                .map(|(key, _)| self.hasher.hash_one(key)),
-        );
-
-        let mut input = Cursor::from(batch);
-        let mut values = Vec::new();
-        let mut rows = Vec::new();
-        loop {
-            self.combine_run(&mut input, |row, element| {
-                rows.push(row as u32);
-                values.push(element);
-            });
-            let Some(message) = input.take_control_message() else {
-                break;
-            };
-            self.observe(message);
-        }
-        self.update_trial(count, self.held - held);
-        Batch {
-            values,
-            columns: input.columns.select(&rows),
-        }
-    }
-
-    /// Raises the known watermark if the message is a watermark.
-    pub(super) fn observe(&mut self, message: ControlMessage) {
-        if let ControlMessage::Watermark(time) = message {
-            self.watermark = self.watermark.max(time);
         }
     }
 
@@ -367,18 +338,10 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             .or_else(|| self.open(slice))
     }
 
-    /// Opens a slice and returns its index. Returns `None` for a slice that is cut off by the start
-    /// or the end of time, or that lies in a gap between windows.
+    /// Opens a slice and returns its index. Returns `None` if the slice cannot be pre-combined.
     #[cold]
     fn open(&mut self, slice: Interval) -> Option<usize> {
-        let is_clipped = slice != Interval::GLOBAL
-            && (slice.start == Timestamp::MIN || slice.end == Timestamp::MAX);
-        if is_clipped
-            || !self
-                .grid
-                .first_window_ending_after(slice.start)
-                .contains(slice.start)
-        {
+        if !can_precombine(self.grid, slice) {
             return None;
         }
         self.earliest_end = self.earliest_end.min(slice.end);
@@ -439,14 +402,67 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
                 });
         weights.sum::<usize>() * stride > self.memory_limit
     }
+}
 
-    /// Removes and returns the partial aggregates of the slices that the watermark has completed,
-    /// or of `all` slices, in batches of at most `size`.
-    pub(super) fn release(
-        &mut self,
-        all: bool,
-        size: usize,
-    ) -> Vec<Batch<Partial<K, C::Accumulator>>> {
+impl<K: Key, V: Data, C: CombineFn<V>> Precombine<(K, V), Partial<K, C::Accumulator>>
+    for Precombiner<K, V, C>
+{
+    fn combine(&mut self, batch: Batch<(K, V)>) -> Result<Batch<(K, V)>> {
+        if self.bypass_remaining > 0
+            || (!batch.columns.windows.is_empty() && !self.grid.is_tumbling())
+        {
+            self.bypass_remaining = self.bypass_remaining.saturating_sub(batch.values.len());
+            for &(_, message) in &batch.columns.control_messages {
+                self.observe(message);
+            }
+            return Ok(batch);
+        }
+        let count = batch.values.len();
+        let held = self.held;
+        // Only an accumulator that owns heap memory can grow. The second argument of
+        // `sampled_weight` only seeds the choice of the sample.
+        if std::mem::needs_drop::<C::Accumulator>() {
+            self.bytes += sampled_weight(
+                &batch.values,
+                self.trial.elements_seen >> 3,
+                |(_, value)| weight(value),
+            );
+        }
+        self.hashes.clear();
+        self.hashes.extend(
+            batch
+                .values
+                .iter()
+                .map(|(key, _)| self.hasher.hash_one(key)),
+        );
+
+        let mut input = Cursor::from(batch);
+        let mut values = Vec::new();
+        let mut rows = Vec::new();
+        loop {
+            self.combine_run(&mut input, |row, element| {
+                rows.push(row as u32);
+                values.push(element);
+            });
+            let Some(message) = input.take_control_message() else {
+                break;
+            };
+            self.observe(message);
+        }
+        self.update_trial(count, self.held - held);
+        Ok(Batch {
+            values,
+            columns: input.columns.select(&rows),
+        })
+    }
+
+    fn observe(&mut self, message: ControlMessage) {
+        if let ControlMessage::Watermark(time) = message {
+            self.watermark = self.watermark.max(time);
+        }
+    }
+
+    fn release(&mut self, all: bool, size: usize) -> Vec<Batch<Partial<K, C::Accumulator>>> {
         // During a bypass, forwarded elements must not overtake any partial aggregate.
         let all = all || self.is_over_memory_limit() || self.bypass_remaining > 0;
         let until = if all { Timestamp::MAX } else { self.watermark };
@@ -501,6 +517,14 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             .min()
             .unwrap_or(Timestamp::MAX);
         batches
+    }
+
+    fn report_status(&self, status: &mut OperatorStatus) {
+        status.next = (self.held > 0).then_some(self.earliest_end);
+        status.add_state((0, self.held * size_of::<Partial<K, C::Accumulator>>()));
+        if self.bypass_remaining == 0 {
+            report_fast_paths(self.grid, status);
+        }
     }
 }
 

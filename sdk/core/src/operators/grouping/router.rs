@@ -13,7 +13,7 @@ use super::Partial;
 use super::checker::InputChecker;
 use super::coalesce::WatermarkCoalescer;
 use super::periods::PeriodicFlush;
-use super::precombine::Precombiner;
+use super::precombine::Precombine;
 use crate::checkpoint::{Barrier, RestoredState};
 use crate::codec;
 use crate::element::{Data, Element, Key};
@@ -27,9 +27,21 @@ use crate::model::window::WindowGrid;
 use crate::operators::lateness::LatenessTracker;
 use crate::time::Timestamp;
 
+type AnyPrecombiner<T, K, A> = Box<dyn Precombine<T, Partial<K, A>>>;
+
+/// The functions with which a router turns its input, of type `T`, into key-value pairs and into
+/// partial aggregates of type `A`.
+#[allow(clippy::type_complexity)]
+pub(super) struct RouterInput<T, K, V, A> {
+    pub(super) to_pairs: Box<dyn Fn(Vec<T>) -> Result<Vec<(K, V)>> + Send + Sync>,
+    pub(super) precombiner:
+        Box<dyn Fn(WindowGrid, &OperatorInstance) -> AnyPrecombiner<T, K, A> + Send + Sync>,
+}
+
 /// The operator that coalesces watermarks, pre-combines elements, and sends each element to the
 /// grouper that owns its key.
-pub(super) struct Router<K, V, C: CombineFn<V>> {
+pub(super) struct Router<T, K, V, C: CombineFn<V>> {
+    input: Arc<RouterInput<T, K, V, C::Accumulator>>,
     /// The number of grouper instances.
     receivers: usize,
     instance: OperatorInstance,
@@ -37,10 +49,10 @@ pub(super) struct Router<K, V, C: CombineFn<V>> {
     coalescer: WatermarkCoalescer,
     /// The checks of keys, values and the combiner, which only the `direct` runner makes.
     checker: Option<InputChecker<K, V, C>>,
-    precombiner: Option<Precombiner<K, V, C>>,
+    precombiner: Option<AnyPrecombiner<T, K, C::Accumulator>>,
     /// The pre-combiner while it is suspended: from when this sender becomes idle until it is
     /// active again and every receiver has replied with its watermark.
-    suspended: Option<Precombiner<K, V, C>>,
+    suspended: Option<AnyPrecombiner<T, K, C::Accumulator>>,
     is_idle: bool,
     /// The number of times that this sender has stopped being idle.
     wakeups: usize,
@@ -49,8 +61,12 @@ pub(super) struct Router<K, V, C: CombineFn<V>> {
     lateness_tracker: Option<LatenessTracker>,
 }
 
-impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
-    pub(super) fn new(setup: &OperatorSetup<'_>, combiner: &Arc<C>) -> Self {
+impl<T: Element, K: Key, V: Data, C: CombineFn<V>> Router<T, K, V, C> {
+    pub(super) fn new(
+        setup: &OperatorSetup<'_>,
+        combiner: &Arc<C>,
+        input: &Arc<RouterInput<T, K, V, C::Accumulator>>,
+    ) -> Self {
         let tuning = setup.instance.tuning;
         // Overlapping windows are pre-combined in slices of event time. That would reorder the
         // values of a combiner that keeps all its values, for which `shrinks` is false.
@@ -64,6 +80,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
             periods = Some(schedule);
         }
         Self {
+            input: Arc::clone(input),
             periods,
             lateness_tracker: LatenessTracker::new(setup, true),
             receivers: setup.instance.count,
@@ -76,8 +93,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
             checker: tuning
                 .checked
                 .then(|| InputChecker::new(Arc::clone(combiner))),
-            precombiner: grid
-                .map(|grid| Precombiner::new(Arc::clone(combiner), grid, &setup.instance)),
+            precombiner: grid.map(|grid| (input.precombiner)(grid, &setup.instance)),
         }
     }
 
@@ -107,10 +123,19 @@ impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
 
     /// Pre-combines a batch, sends the partial aggregates that are due (or `all` of them), and then
     /// sends the rest of the batch.
-    fn route(&mut self, mut batch: Batch<(K, V)>, all: bool, cx: &mut Context<'_>) -> Result<()> {
+    fn route(&mut self, mut batch: Batch<T>, all: bool, cx: &mut Context<'_>) -> Result<()> {
         if let Some(precombiner) = &mut self.precombiner {
-            batch = precombiner.combine(batch);
+            batch = precombiner.combine(batch)?;
             self.release(all, cx)?;
+        }
+        let batch = Batch {
+            values: (self.input.to_pairs)(batch.values)?,
+            columns: batch.columns,
+        };
+        if let Some(checker) = &mut self.checker {
+            for element in &batch.values {
+                checker.check(element)?;
+            }
         }
         scatter(batch, |(key, _)| key, self.receivers, cx)
     }
@@ -127,9 +152,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Router<K, V, C> {
     }
 }
 
-impl<K: Key, V: Data, C: CombineFn<V>> Operator for Router<K, V, C> {
+impl<T: Element, K: Key, V: Data, C: CombineFn<V>> Operator for Router<T, K, V, C> {
     fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
-        let mut batch = batch.typed::<(K, V)>()?;
+        let mut batch = batch.typed::<T>()?;
         // The grouper does not need the pane metadata of an upstream grouping.
         batch.columns.panes = Vec::new();
         if let Some(tracker) = &mut self.lateness_tracker {
@@ -137,11 +162,6 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Router<K, V, C> {
         }
         self.coalescer
             .coalesce(&mut batch.columns.control_messages, cx.now);
-        if let Some(checker) = &mut self.checker {
-            for element in &batch.values {
-                checker.check(element)?;
-            }
-        }
         self.resume_precombining();
         // The grouper must learn of its open windows before it becomes idle, so all partial
         // aggregates are sent before an idle message.

@@ -5,6 +5,7 @@
 //! parallel *instances* receive each batch.
 
 mod operator;
+mod table;
 mod views;
 
 use std::collections::HashMap;
@@ -153,6 +154,7 @@ impl<T: Data> PCollection<T> {
         };
         let kind = Kind::Side {
             is_list: V::FORM == "list",
+            needs_order: false,
         };
         let mut builder = self.pipeline.builder();
         let step = builder.add(name, kind, vec![self.port, side.port], 1, body);

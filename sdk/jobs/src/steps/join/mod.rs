@@ -4,8 +4,10 @@
 //! output row is a left row with one more field, which holds the right row and is named after the
 //! right step.
 
-use panewise::prelude::*;
-use panewise::{Error, Result};
+mod broadcast;
+mod keys;
+
+use panewise::Result;
 use serde::Deserialize;
 
 use super::Transform;
@@ -13,9 +15,12 @@ use crate::context::Context;
 use crate::duration::FixedDuration;
 use crate::errors::invalid_job;
 use crate::expression::Expression;
-use crate::rows::{Rows, WindowStatus};
-use crate::value::row::Row;
-use crate::value::{Value, has_leading_zero};
+use crate::rows::{PlainInput, Rows, WindowStatus, to_table};
+use crate::value::Value;
+use keys::{LEFT_ONLY_TAG, RIGHT_ONLY_TAG, check_spellings, key_rows};
+
+/// The size of the largest files whose rows a join copies to every worker.
+const MAX_BROADCAST_BYTES: u64 = 32 << 20;
 
 /// The options of a `join` step.
 #[derive(Deserialize)]
@@ -59,49 +64,26 @@ enum JoinRule {
     Tables,
 }
 
-/// The key of a row: the text of each part, and a tag. Checkpoints store this tuple.
-///
-/// A key that has an empty part (null or empty text) must match nothing, so such a key gets a tag
-/// that only its own side uses. Every other key has [`MATCHABLE_TAG`].
-type JoinKey = (Vec<String>, u8);
-
-const MATCHABLE_TAG: u8 = 0;
-const LEFT_ONLY_TAG: u8 = 1;
-const RIGHT_ONLY_TAG: u8 = 2;
-
-/// Converts one part of a key to text, so that a number from JSON matches the same number from CSV.
-/// As with `==`, 1.50 matches 1.5, and 007 does not match 7.
-fn key_part_text(mut part: Value) -> Result<String, String> {
-    if let Value::Text(text, _, _) = &part
-        && text.contains(['.', ','])
-        && !has_leading_zero(text)
-        && let Ok(number) = part.number()
-    {
-        part = Value::Number(number);
-    }
-    Ok(part.into_key()?.text().into_owned())
-}
-
-/// Keys the rows of one side by `key_parts`. A key that has an empty part gets `side_tag`.
-fn key_rows(rows: Rows, key_parts: Vec<Expression>, side_tag: u8) -> PCollection<(JoinKey, Row)> {
-    rows.keyed.try_map(move |(_, row)| {
-        let parts = key_parts
-            .iter()
-            .map(|part| part.evaluate_as(&row, key_part_text))
-            .collect::<Result<Vec<_>>>()?;
-        let tag = if parts.iter().any(String::is_empty) {
-            side_tag
-        } else {
-            MATCHABLE_TAG
+impl Join {
+    /// Returns whether the right side is a small table that every worker can hold, and whether looking
+    /// the left rows up in that table gives the same output as the join's rule.
+    fn can_broadcast(&self, left: &Rows, right: &Rows) -> bool {
+        let (Some(left), Some(right)) = (left.plain_input, right.plain_input) else {
+            return false;
         };
-        Ok::<_, Error>(((parts, tag), row))
-    })
+        let has_same_output = match self.rule {
+            JoinRule::Latest => true,
+            JoinRule::ByWindow => !left.has_event_times && !right.has_event_times,
+            _ => false,
+        };
+        has_same_output && right.bytes.is_some_and(|bytes| bytes <= MAX_BROADCAST_BYTES)
+    }
 }
 
 #[typetag::deserialize(name = "join")]
 impl Transform for Join {
     fn apply(&self, left: Rows, context: &Context<'_>) -> Result<Rows> {
-        let right = context.rows(&self.with)?;
+        let right = context.find_rows(&self.with)?;
         let right_on = self.other_on.as_ref().unwrap_or(&self.on);
         context.check(&left, &self.on)?;
         context.check(&right, right_on)?;
@@ -114,6 +96,29 @@ impl Transform for Join {
         let right_name = self.with.clone();
         let mut schema = left.schema.clone();
         schema.try_add(&right_name, right.schema.clone())?;
+
+        if context.may_hold_tables && self.can_broadcast(&left, &right) {
+            let lookup = broadcast::Lookup {
+                left_on: self.on.clone(),
+                right_on: right_on.clone(),
+                right_name,
+                keeps_only_latest: matches!(self.rule, JoinRule::Latest),
+                keeps_unmatched: self.keep_unmatched,
+            };
+            // A table is small, so it keeps all of its fields.
+            right.schema.use_all_fields();
+            return Ok(Rows {
+                plain_input: left.plain_input.map(|input| PlainInput { bytes: None, ..input }),
+                ..Rows::new(lookup.apply(left.table, right.table), schema)
+            });
+        }
+        // The rows are kept in state, where an upgraded job may need any of their fields.
+        left.schema.use_all_fields();
+        right.schema.use_all_fields();
+        if right.plain_input.is_some() {
+            check_spellings(right.table.clone(), right_on.clone());
+        }
+        let window_zone = left.window_zone.filter(|_| matches!(self.rule, JoinRule::ByWindow));
 
         // `RemovedByJoin` makes a later step that groups by window fail validation, unless a
         // `window` step comes first.
@@ -128,8 +133,8 @@ impl Transform for Join {
             _ => WindowStatus::RemovedByJoin,
         };
 
-        let left = key_rows(left, self.on.clone(), LEFT_ONLY_TAG);
-        let right = key_rows(right, right_on.clone(), RIGHT_ONLY_TAG);
+        let left = key_rows(left.table, self.on.clone(), LEFT_ONLY_TAG);
+        let right = key_rows(right.table, right_on.clone(), RIGHT_ONLY_TAG);
         let join = left.join(right);
         // Completes the join as a left outer join or an inner join. This is a macro because the
         // rules give builders of different types.
@@ -155,17 +160,15 @@ impl Transform for Join {
 
         let joined = pairs.try_map(move |(_, (mut row, right_row))| {
             if row.get(&right_name).is_some() {
-                return Err(
-                    invalid_job(format_args!("a row has a field `{right_name}` already"))
-                        .help("give the other step another name"),
-                );
+                return Err(broadcast::name_is_taken(&right_name));
             }
             row.set(&right_name, right_row.map_or(Value::Null, Value::from));
             Ok(row)
         });
         Ok(Rows {
             window_status,
-            ..Rows::new(joined, schema)
+            window_zone,
+..Rows::new(to_table(joined), schema)
         })
     }
 }

@@ -1,0 +1,131 @@
+//! A side input that is loaded once into a table of the user's own form, for a broadcast hash join
+//! that works a batch at a time.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::BroadcastRouter;
+use super::operator::MAIN_INPUT;
+use crate::element::Element;
+use crate::error::{Error, Result};
+use crate::graph::operator::{Context, Flow, Operator};
+use crate::graph::{Kind, OperatorFactory, PCollection, StepBody};
+use crate::model::batch::{AnyBatch, Batch, ControlMessage};
+use crate::operators::reshuffle;
+use crate::time::Timestamp;
+
+/// The user's functions, which build a table of type `L` from the side elements of type `S`, and
+/// map a batch of main elements from `T` to `U`.
+#[allow(clippy::type_complexity)]
+struct TableFunctions<S, L, T, U> {
+    build: Box<dyn Fn(Vec<(S, Timestamp)>) -> Result<L> + Send + Sync>,
+    map: Box<dyn Fn(Batch<T>, &L) -> Result<Batch<U>> + Send + Sync>,
+}
+
+/// The operator that holds main batches back until the side input has ended, and then maps them.
+struct TableOperator<S, L, T, U> {
+    functions: Arc<TableFunctions<S, L, T, U>>,
+    /// The side elements so far, with their event times.
+    side: Vec<(S, Timestamp)>,
+    table: Option<L>,
+    waiting: VecDeque<Batch<T>>,
+}
+
+impl<S: Element, L: Send, T: Element, U: Element> Operator for TableOperator<S, L, T, U> {
+    fn push(&mut self, input: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
+        if input == MAIN_INPUT {
+            self.waiting.push_back(batch.typed()?);
+            return self.resume(cx);
+        }
+        let Batch { values, columns } = batch.typed::<S>()?;
+        let times = (0..).map(|row| columns.time(row));
+        self.side.extend(values.into_iter().zip(times));
+        let end = ControlMessage::Watermark(Timestamp::MAX);
+        if self.table.is_none()
+            && columns
+                .control_messages
+                .iter()
+                .any(|&(_, message)| message == end)
+        {
+            self.table = Some((self.functions.build)(std::mem::take(&mut self.side))?);
+        }
+        self.resume(cx)
+    }
+
+    fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
+        let Some(table) = &self.table else {
+            return Ok(Flow::Ready);
+        };
+        if let Some(batch) = self.waiting.pop_front() {
+            cx.emit(0, (self.functions.map)(batch, table)?);
+        }
+        Ok(if self.waiting.is_empty() {
+            Flow::Ready
+        } else {
+            Flow::More
+        })
+    }
+}
+
+impl<T: Element> PCollection<T> {
+    /// Builds a table from all of a small collection, and then maps each batch of this collection
+    /// with that table, as [`map_batches`](Self::map_batches) does. Every worker builds its own
+    /// table, from the side elements in their order and with their event times.
+    ///
+    /// The table and the batches that wait for it are only held in memory. So both collections must
+    /// be bounded and without retractions, and the job must run in one process without checkpoints.
+    /// [`map_with_side`](PCollection::map_with_side) and the joins have no such limits.
+    #[track_caller]
+    pub fn map_batches_with_table<S: Element + Clone, L: Send + 'static, U: Element>(
+        self,
+        side: PCollection<S>,
+        build: impl Fn(Vec<(S, Timestamp)>) -> Result<L> + Send + Sync + 'static,
+        map: impl Fn(Batch<T>, &L) -> Result<Batch<U>> + Send + Sync + 'static,
+    ) -> PCollection<U> {
+        let side = self.pipeline.check_same_pipeline(side);
+        let functions = Arc::new(TableFunctions {
+            build: Box::new(build),
+            map: Box::new(map),
+        });
+        let router: OperatorFactory = Arc::new(|setup| {
+            if setup.side == MAIN_INPUT {
+                return Ok(reshuffle::round_robin::<T>(setup, true));
+            }
+            Ok(Box::new(BroadcastRouter {
+                receivers: setup.instance.count,
+                clone_batch: AnyBatch::clone_as::<S>,
+            }))
+        });
+        let operator: OperatorFactory = Arc::new(move |setup| {
+            let are_final = setup
+                .input_infos
+                .iter()
+                .all(|input| input.bounded && !input.has_retractions());
+            if !are_final || setup.instance.attempt.is_durable {
+                let cause = "a table in memory needs bounded inputs without retractions, and a job without checkpoints";
+                return Err(Error::refused("invalid", cause).help("use `map_with_side` or a join"));
+            }
+            Ok(Box::new(TableOperator {
+                functions: Arc::clone(&functions),
+                side: Vec::new(),
+                table: None,
+                waiting: VecDeque::new(),
+            }))
+        });
+        let body = StepBody::Shuffled {
+            router,
+            operator,
+            batch_codec: None,
+        };
+        let kind = Kind::Side {
+            is_list: false,
+            needs_order: true,
+        };
+        let inputs = vec![self.port, side.port];
+        let step = self
+            .pipeline
+            .builder()
+            .add("map_batches_with_table", kind, inputs, 1, body);
+        PCollection::at(&self.pipeline, step, 0)
+    }
+}

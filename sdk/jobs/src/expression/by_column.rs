@@ -1,0 +1,129 @@
+//! Evaluates an expression for many rows at once, a column at a time.
+//!
+//! Every part of the expression is evaluated for every row. If any row gives an error, the result is
+//! `None`, and the caller evaluates the rows [one at a time](super::by_row) to find out whether that
+//! error counts. A part that has no [kernel](super::kernels) for its columns applies the same
+//! function as a single row would, to each row in turn.
+
+use smallvec::SmallVec;
+
+use super::by_row::Frame;
+use super::kernels;
+use super::operators::get_member;
+use super::tree::Node;
+use crate::table::{Column, Selection};
+use crate::value::Value;
+
+/// The evaluation of an expression for some rows.
+#[derive(Clone, Copy)]
+pub(super) struct ColumnFrame<'a> {
+    rows: &'a Selection<'a>,
+    /// Whether the node is a field that may be missing, and is null if it is.
+    allows_missing: bool,
+}
+
+impl<'a> ColumnFrame<'a> {
+    pub(super) fn new(rows: &'a Selection<'a>) -> Self {
+        Self { rows, allows_missing: false }
+    }
+
+    pub(super) fn evaluate(self, node: &Node) -> Option<Column> {
+        let len = self.rows.len();
+        let inner = Self::new(self.rows);
+        match node {
+            Node::Constant(value) => Some(Column::Constant(value.clone())),
+            Node::Field(path) => self.field(path).or_else(|| self.each_row(node)),
+            Node::Member(parent, name) => self.member(&inner.evaluate(parent)?, name),
+            Node::List(items) => self.apply(&inner.evaluate_all(items)?, |items| Some(Value::List(items.into()))),
+            Node::Binary(operator, hint, operands) => {
+                let [left, right] = &**operands;
+                let operands = [inner.evaluate(left)?, inner.evaluate(right)?];
+                kernels::binary(*operator, *hint, &operands, len)
+                    .or_else(|| self.apply(&operands, |values| operator.apply(&values[0], &values[1], *hint).ok()))
+            }
+            Node::Conditional(operands) => self.apply(&inner.evaluate_all(&**operands)?, |values| {
+                let is_true = values[0].to_bool().ok()? == Some(true);
+                Some(values[if is_true { 1 } else { 2 }].clone())
+            }),
+            Node::Logical { deciding_value, operands } => kernels::logical(*deciding_value, &inner.evaluate_all(operands)?, len),
+            Node::Coalesce(arguments) => {
+                let optional = Self { allows_missing: true, ..self };
+                self.apply(&optional.evaluate_all(arguments)?, |values| {
+                    Some(values.iter().find(|value| !value.is_empty()).cloned().unwrap_or(Value::Null))
+                })
+            }
+            Node::Matches(text, pattern) => Some(kernels::test_text(&inner.evaluate(text)?, len, |text| pattern.is_match(text))),
+            Node::Capture(text, pattern) => self.apply(&[inner.evaluate(text)?], |values| Some(pattern.capture(&values[0]))),
+            Node::Call(function, arguments) => {
+                let arguments = inner.evaluate_all(arguments)?;
+                kernels::call(function.name, &arguments, len)
+                    .or_else(|| self.apply(&arguments, |values| (function.implementation)(values).ok()))
+            }
+            Node::Has(..) | Node::Map(_) | Node::Comprehension(_) | Node::Local(_) => self.each_row(node),
+        }
+    }
+
+    fn evaluate_all(self, nodes: &[Node]) -> Option<Vec<Column>> {
+        nodes.iter().map(|node| self.evaluate(node)).collect()
+    }
+
+    /// Evaluates a node for one row after another.
+    fn each_row(self, node: &Node) -> Option<Column> {
+        let values = (0..self.rows.len()).map(|row| Frame::new(self.rows.row(row)).evaluate(node).ok());
+        Some(Column::from_values(values.collect::<Option<_>>()?))
+    }
+
+    /// Applies a function to the values that the columns have in each row.
+    fn apply(self, columns: &[Column], function: impl Fn(&[Value]) -> Option<Value>) -> Option<Column> {
+        let mut arguments: SmallVec<[Value; 3]> = SmallVec::new();
+        let mut result_at = |row: usize| {
+            arguments.clear();
+            arguments.extend(columns.iter().map(|column| column.value(row)));
+            function(&arguments)
+        };
+        if columns.iter().all(|column| matches!(column, Column::Constant(_))) {
+            return result_at(0).map(Column::Constant);
+        }
+        let mut results = Vec::with_capacity(self.rows.len());
+        for row in 0..self.rows.len() {
+            results.push(result_at(row)?);
+        }
+        Some(Column::from_values(results))
+    }
+
+    /// Returns the column of the field at `path`.
+    fn field(self, path: &[String]) -> Option<Column> {
+        let (first, nested_names) = path.split_first()?;
+        let batch = self.rows.batch;
+        let mut column = match (batch.column(first), &batch.records) {
+            (Some(column), _) => self.present(self.rows.pick(column))?,
+            (None, Some(records)) => self.member(&self.rows.pick(records), first)?,
+            (None, None) => return self.allows_missing.then_some(Column::Constant(Value::Null)),
+        };
+        for name in nested_names {
+            column = self.member(&column, name)?;
+        }
+        Some(column)
+    }
+
+    /// Returns the column of a field, unless a row lacks the field and that is an error.
+    fn present(self, column: Column) -> Option<Column> {
+        match &column {
+            Column::Json(..) if column.nulls().is_some_and(|absent| absent.null_count() > 0) => self.allows_missing.then_some(column),
+            _ => Some(column),
+        }
+    }
+
+    /// Returns the column of the field `name` within `parent`.
+    fn member(self, parent: &Column, name: &str) -> Option<Column> {
+        if let Column::Nested(batch, positions) = parent
+            && let Some(column) = batch.column(name).filter(|column| !matches!(column, Column::Json(..)))
+        {
+            return Some(column.take(positions));
+        }
+        self.apply(std::slice::from_ref(parent), |values| match &values[0] {
+            Value::Map(row) => row.get(name).cloned().or(self.allows_missing.then_some(Value::Null)),
+            other => get_member(other, name).ok().cloned(),
+        })
+    }
+}

@@ -1,0 +1,56 @@
+//! The compiled form of an expression.
+//!
+//! CEL's *macros* (`all`, `exists`, `exists_one`, `map` and `filter`) loop over a list. The parser
+//! turns each into a *comprehension*, which has two local variables: the current item and an
+//! accumulator.
+
+use super::functions::Function;
+use super::operators::{Operator, TextHint};
+use super::patterns::Pattern;
+use crate::value::Value;
+
+/// An expression, or a part of an expression.
+pub(super) enum Node {
+    Constant(Value),
+    /// The field at a path, which is a field's name followed by the names of any nested fields. The
+    /// empty path is the whole row.
+    Field(Vec<String>),
+    /// The local variable that has this many other variables within it.
+    Local(usize),
+    /// `parent.name`, where the parent is not just a field.
+    Member(Box<Node>, String),
+    /// `has(parent.name)`.
+    Has(Box<Node>, String),
+    List(Vec<Node>),
+    /// A map literal, with the key and the value of each entry.
+    Map(Vec<[Node; 2]>),
+    Comprehension(Box<Comprehension>),
+    Binary(Operator, TextHint, Box<[Node; 2]>),
+    /// `condition ? if_true : if_false`.
+    Conditional(Box<[Node; 3]>),
+    /// `&&` or `||`.
+    Logical {
+        /// The value of an operand that decides the result: false for `&&`, and true for `||`.
+        deciding_value: bool,
+        operands: Vec<Node>,
+    },
+    Coalesce(Vec<Node>),
+    /// `text.matches(pattern)`.
+    Matches(Box<Node>, Pattern),
+    /// `text.capture(pattern)`.
+    Capture(Box<Node>, Pattern),
+    /// A call of an ordinary function, which evaluates all of its arguments.
+    Call(&'static Function, Vec<Node>),
+}
+
+/// The loop that a macro has been turned into.
+pub(super) struct Comprehension {
+    pub(super) list: Node,
+    /// The first value of the accumulator.
+    pub(super) initial: Node,
+    /// The test of whether the loop goes on.
+    pub(super) condition: Node,
+    /// The next value of the accumulator.
+    pub(super) step: Node,
+    pub(super) result: Node,
+}

@@ -1,0 +1,231 @@
+//! The aggregates of a `combine` step, such as `count` and `sum`, and their accumulators.
+//!
+//! A value is added to an accumulator with a *weight*. The weight is 1 for a new value, and -1 for
+//! a value that is retracted.
+//!
+//! `combine` is the step of a job file that groups rows by key and window. A value is *empty* if it
+//! is null or empty text.
+
+use std::collections::hash_map::Entry;
+
+use foldhash::HashMap;
+use panewise::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use super::sum::ExactSum;
+use crate::expression::{Expression, FromBareName};
+use crate::value::Value;
+
+/// One of the `fields` of a `combine`. Every aggregate skips empty values.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Aggregate {
+    /// The number of rows, or the number of rows for which the expression is neither empty nor
+    /// false.
+    Count(Option<Expression>),
+    Sum(Expression),
+    Mean(Expression),
+    Min(Expression),
+    Max(Expression),
+    CountDistinct(Expression),
+}
+
+/// Lets a job file write just `count` in a list of fields, for a count of rows with that name.
+impl FromBareName for Aggregate {
+    fn from_bare_name(name: Expression) -> Option<Self> {
+        match &*name.text {
+            "count" => Some(Self::Count(None)),
+            _ => None,
+        }
+    }
+}
+
+impl Aggregate {
+    /// Returns the expression whose values are aggregated. A count of rows has none.
+    pub(super) fn expression(&self) -> Option<&Expression> {
+        match self {
+            Self::Count(expression) => expression.as_ref(),
+            Self::Sum(expression)
+            | Self::Mean(expression)
+            | Self::Min(expression)
+            | Self::Max(expression)
+            | Self::CountDistinct(expression) => Some(expression),
+        }
+    }
+
+    /// Returns text such as `sum(price)`. Checkpoints store this text, so it must not change.
+    pub(super) fn describe(&self) -> String {
+        let function = match self {
+            Self::Count(_) => "count",
+            Self::Sum(_) => "sum",
+            Self::Mean(_) => "mean",
+            Self::Min(_) => "min",
+            Self::Max(_) => "max",
+            Self::CountDistinct(_) => "count_distinct",
+        };
+        let argument = self.expression().map_or("", |expression| &expression.text);
+        format!("{function}({argument})")
+    }
+
+    pub(super) fn empty_accumulator(&self) -> Accumulator {
+        match self {
+            Self::Count(_) => Accumulator::Count(0),
+            Self::Sum(_) | Self::Mean(_) => Accumulator::Sum(ExactSum::default()),
+            Self::Min(_) | Self::Max(_) => Accumulator::Best(Value::Null),
+            Self::CountDistinct(_) => Accumulator::Distinct(ValueCounts::default()),
+        }
+    }
+
+    /// Converts the value of the aggregate's expression to the value that the row contributes, or to
+    /// null if the aggregate skips the row.
+    pub(super) fn input(&self, value: Value) -> Result<Value, String> {
+        match self {
+            _ if value.is_empty() => Ok(Value::Null),
+            Self::Count(_) => match value {
+                Value::Bool(false) => Ok(Value::Null),
+                Value::Text(text, ..) if text.eq_ignore_ascii_case("false") => Ok(Value::Null),
+                _ => Ok(true.into()),
+            },
+            Self::Sum(_) | Self::Mean(_) => match value.to_numeric()? {
+                Value::Float(bits) if !f64::from_bits(bits).is_finite() => Err(format!("{} is not a finite number", value.quoted())),
+                number => Ok(number),
+            },
+            Self::Min(_) | Self::Max(_) => value.to_quantity(),
+            // Distinct values are told apart by their spelling.
+            Self::CountDistinct(_) => value.into_key().map(|key| key.to_spelling()),
+        }
+    }
+}
+
+/// The accumulator of one aggregate, for one key and window. Checkpoints store it.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Accumulator {
+    Count(i64),
+    /// The state of `sum` or `mean`.
+    Sum(ExactSum),
+    /// The least value for `min`, or the greatest value for `max`. Null before the first value.
+    Best(Value),
+    /// The state of `min` or `max` after values that cannot be ordered, such as a number and a
+    /// time. Asking for the result is an error.
+    Mixed,
+    Distinct(ValueCounts),
+}
+
+/// Returns whether `candidate` should replace `best` as the result of `min` or `max`, or `None` if
+/// the two cannot be ordered.
+fn is_better(aggregate: &Aggregate, candidate: &Value, best: &Value) -> Option<bool> {
+    let order = match aggregate {
+        Aggregate::Max(_) => candidate.compare_quantity(best)?,
+        _ => best.compare_quantity(candidate)?,
+    };
+    // Of equal numbers such as 1.5 and 1.50, the one with more decimals wins, and other ties are
+    // broken too. The result then does not depend on the order of arrival.
+    let scale = |value: &Value| match value {
+        Value::Number(number) => number.scale(),
+        _ => 0,
+    };
+    Some(order.then_with(|| scale(candidate).cmp(&scale(best)).then(candidate.cmp(best))).is_gt())
+}
+
+impl Accumulator {
+    /// Adds a value from [`Aggregate::input`]. `min` and `max` cannot retract, and ignore `weight`.
+    pub(super) fn add(&mut self, aggregate: &Aggregate, value: &Value, weight: i64) {
+        match (&mut *self, value) {
+            (_, Value::Null) | (Self::Mixed, _) => {}
+            (Self::Count(count), _) => *count += weight,
+            (Self::Sum(sum), _) => sum.add(value, weight),
+            (Self::Best(best @ Value::Null), _) => *best = value.clone(),
+            (Self::Best(best), _) => match is_better(aggregate, value, best) {
+                Some(true) => *best = value.clone(),
+                Some(false) => {}
+                None => *self = Self::Mixed,
+            },
+            (Self::Distinct(counts), _) => counts.add(value.clone(), weight),
+        }
+    }
+
+    /// Merges another accumulator of the same aggregate into this accumulator.
+    pub(super) fn merge(&mut self, aggregate: &Aggregate, other: Self) {
+        match (self, other) {
+            (Self::Sum(sum), Self::Sum(other)) => sum.merge(other),
+            (Self::Distinct(counts), Self::Distinct(other)) => counts.merge(other),
+            (accumulator, Self::Count(count)) => accumulator.add(aggregate, &true.into(), count),
+            (accumulator, Self::Best(best)) => accumulator.add(aggregate, &best, 1),
+            (accumulator, Self::Mixed) => *accumulator = Self::Mixed,
+            // Two accumulators of one aggregate never differ in this way.
+            (_, Self::Sum(_) | Self::Distinct(_)) => {}
+        }
+    }
+
+    /// Returns the value of the aggregate. The `mean`, `min` or `max` of no values is null.
+    pub(super) fn result(&self, aggregate: &Aggregate) -> Result<Value> {
+        match (aggregate, self) {
+            (_, Self::Count(count)) => Ok((*count).into()),
+            (Aggregate::Mean(_), Self::Sum(sum)) => sum.mean(),
+            (_, Self::Sum(sum)) => sum.total(),
+            (_, Self::Best(best)) => Ok(best.clone()),
+            (_, Self::Distinct(counts)) => Ok((counts.len() as u64).into()),
+            (_, Self::Mixed) => {
+                let cause = format!(
+                    "`{}` has met more than one of numbers, times and durations",
+                    aggregate.describe()
+                );
+                let help = "correct the input, or first remove the odd rows with a `filter`";
+                Err(Error::failed(cause).help(help))
+            }
+        }
+    }
+}
+
+/// The total weight of each distinct value. A value whose total is zero is removed. Checkpoints
+/// store this as a map.
+///
+/// Most groups have no such values, so the table is allocated only for the first.
+#[derive(Clone, Default, Deserialize)]
+#[serde(from = "HashMap<Value, i64>")]
+#[allow(clippy::box_collection)]
+pub(super) struct ValueCounts(Option<Box<HashMap<Value, i64>>>);
+
+impl From<HashMap<Value, i64>> for ValueCounts {
+    fn from(counts: HashMap<Value, i64>) -> Self {
+        Self((!counts.is_empty()).then(|| counts.into()))
+    }
+}
+
+impl Serialize for ValueCounts {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match &self.0 {
+            Some(counts) => counts.serialize(serializer),
+            None => serializer.collect_map(std::iter::empty::<(Value, i64)>()),
+        }
+    }
+}
+
+impl ValueCounts {
+    #[inline]
+    pub(super) fn add(&mut self, value: Value, weight: i64) {
+        match self.0.get_or_insert_default().entry(value) {
+            Entry::Occupied(entry) if entry.get() + weight == 0 => _ = entry.remove(),
+            entry => *entry.or_default() += weight,
+        }
+    }
+
+    pub(super) fn merge(&mut self, mut other: Self) {
+        if other.len() > self.len() {
+            std::mem::swap(self, &mut other);
+        }
+        for (value, count) in other.0.into_iter().flat_map(|counts| *counts) {
+            self.add(value, count);
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.0.as_ref().map_or(0, |counts| counts.len())
+    }
+
+    /// Returns the values, in no particular order.
+    pub(super) fn values(&self) -> impl Iterator<Item = &Value> {
+        self.0.iter().flat_map(|counts| counts.keys())
+    }
+}

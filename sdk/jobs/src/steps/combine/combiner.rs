@@ -1,0 +1,162 @@
+//! The combiner of a `combine` step, whose accumulators checkpoints store.
+//!
+//! Rows are grouped by the canonical text of their key, the *group key*, so that `1` from JSON is in
+//! the same group as `1` from CSV. A key that is not just that text is carried along as the *typed
+//! key*, so that in the output a number is still a number, and text keeps its spelling.
+
+use panewise::Result;
+use panewise::checkpoint::StateRevision;
+use panewise::prelude::*;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::aggregate::{Accumulator, Aggregate, ValueCounts};
+use crate::expression::{Expression, NamedFields};
+use crate::value::Value;
+use crate::value::key::{KeyRule, ambiguous_keys, is_first_revision};
+use crate::value::row::key_parts;
+
+/// The input or output of the combiner: one value for each aggregate, followed by the typed key if
+/// there is one.
+pub(super) type AggregateValues = SmallVec<[Value; 1]>;
+
+/// The keys and aggregates of one `combine`.
+#[derive(Clone)]
+pub(super) struct Combiner {
+    pub(super) by: NamedFields<Expression>,
+    pub(super) fields: NamedFields<Aggregate>,
+    pub(super) revision: StateRevision,
+}
+
+/// The accumulator for one key and window.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct GroupAccumulator {
+    /// One accumulator for each aggregate.
+    pub(super) fields: SmallVec<[Accumulator; 1]>,
+    /// The typed keys of the group's rows. Rows of one group can have different typed keys, so the
+    /// least is chosen for the output, whatever the order of arrival.
+    pub(super) keys: ValueCounts,
+}
+
+/// The key of a row.
+pub(super) struct RowKey {
+    pub(super) group_key: Value,
+    pub(super) typed_key: Option<Value>,
+}
+
+impl Combiner {
+    /// Returns a row's key, given the result of [`Value::into_key`] for each of its parts.
+    pub(super) fn row_key(&self, mut parts: SmallVec<[Value; 2]>) -> RowKey {
+        let is_first_revision = is_first_revision(&self.revision);
+        let mut group_parts: SmallVec<[Value; 2]> = SmallVec::new();
+        let mut needs_typed_key = false;
+        for (part, expression) in parts.iter_mut().zip(self.by.definitions()) {
+            let rule = expression.key_rule(is_first_revision);
+            if is_first_revision {
+                *part = part.to_first_revision();
+            }
+            let group_part = part.to_group_key(rule);
+            needs_typed_key |= *part != group_part || (rule == KeyRule::ByMeaning && part.may_be_version());
+            group_parts.push(group_part);
+        }
+        // A key of one part is that part itself.
+        let join = |mut parts: SmallVec<[Value; 2]>| match parts.len() {
+            1 => parts.swap_remove(0),
+            _ => Value::List(parts.into_iter().collect()),
+        };
+        RowKey { group_key: join(group_parts), typed_key: needs_typed_key.then(|| join(parts)) }
+    }
+
+    /// Fails if a group's rows spell a part of their key in two ways that may mean different things.
+    fn check_spellings(&self, typed_keys: &ValueCounts) -> Result<()> {
+        if typed_keys.len() < 2 || is_first_revision(&self.revision) {
+            return Ok(());
+        }
+        for (position, expression) in self.by.definitions().enumerate() {
+            let parts = typed_keys.values().filter_map(|key| key_parts(key, self.by.len()).get(position));
+            let mut spellings: Vec<_> = parts.filter(|part| part.may_be_version()).map(Value::text).collect();
+            spellings.sort();
+            spellings.dedup();
+            if let [first, second, ..] = &spellings[..] {
+                return Err(ambiguous_keys(first, second, &expression.text));
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the values of one row if `weight` is 1, and retracts the values if `weight` is -1.
+    fn add_weighted(&self, group: &mut GroupAccumulator, values: &[Value], weight: i64) {
+        let accumulators = self.fields.definitions().zip(&mut group.fields);
+        for ((aggregate, accumulator), value) in accumulators.zip(values) {
+            accumulator.add(aggregate, value, weight);
+        }
+        if let Some(typed_key) = values.get(group.fields.len()) {
+            group.keys.add(typed_key.clone(), weight);
+        }
+    }
+}
+
+impl CombineFn<AggregateValues> for Combiner {
+    type Accumulator = GroupAccumulator;
+    type Output = AggregateValues;
+
+    fn empty(&self) -> GroupAccumulator {
+        GroupAccumulator {
+            fields: self
+                .fields
+                .definitions()
+                .map(Aggregate::empty_accumulator)
+                .collect(),
+            keys: ValueCounts::default(),
+        }
+    }
+
+    fn add(&self, group: &mut GroupAccumulator, values: &AggregateValues) {
+        self.add_weighted(group, values, 1);
+    }
+
+    fn merge(&self, group: &mut GroupAccumulator, other: GroupAccumulator) {
+        let accumulators = self.fields.definitions().zip(&mut group.fields);
+        for ((aggregate, accumulator), other) in accumulators.zip(other.fields) {
+            accumulator.merge(aggregate, other);
+        }
+        group.keys.merge(other.keys);
+    }
+
+    fn result(&self, group: &GroupAccumulator) -> Result<AggregateValues, BoxError> {
+        self.check_spellings(&group.keys)?;
+let mut results = AggregateValues::new();
+        for (aggregate, accumulator) in self.fields.definitions().zip(&group.fields) {
+            results.push(accumulator.result(aggregate)?);
+        }
+        if let Some(typed_key) = group.keys.values().min() {
+            results.push(typed_key.clone());
+        }
+        Ok(results)
+    }
+
+    fn has_inverse(&self) -> bool {
+        !self
+            .fields
+            .definitions()
+            .any(|aggregate| matches!(aggregate, Aggregate::Min(_) | Aggregate::Max(_)))
+    }
+
+    fn retract(
+        &self,
+        group: &mut GroupAccumulator,
+        values: &AggregateValues,
+    ) -> Result<(), BoxError> {
+        self.add_weighted(group, values, -1);
+        Ok(())
+    }
+
+    /// Returns a name that lists the aggregates and the key. Checkpoints store the name, so that
+    /// restoring a checkpoint that has other aggregates or another key fails validation.
+    fn name(&self) -> String {
+        let aggregates: Vec<String> = self.fields.definitions().map(Aggregate::describe).collect();
+        let key: Vec<&Expression> = self.by.definitions().collect();
+        format!("{} by {key:?}", aggregates.join(", "))
+    }
+}
+

@@ -1,0 +1,93 @@
+//! The keys of some rows, and the values that those rows contribute to a `combine`.
+
+use arrow_array::Array;
+use panewise::Result;
+use panewise::io::Locale;
+
+use super::aggregate::Aggregate;
+use super::combiner::{AggregateValues, Combiner, RowKey};
+use crate::table::{Column, Selection};
+use crate::value::Value;
+use crate::value::key::{is_first_revision, is_plain_key};
+
+/// The columns of a `combine`'s expressions for some rows.
+pub(super) struct Inputs<'a> {
+    combiner: &'a Combiner,
+    rows: &'a Selection<'a>,
+    pub(super) key_parts: Vec<Column>,
+    /// The argument of each aggregate. A count of rows has the constant `true`.
+    pub(super) arguments: Vec<Column>,
+}
+
+impl<'a> Inputs<'a> {
+    pub(super) fn evaluate(combiner: &'a Combiner, rows: &'a Selection<'a>) -> Result<Self> {
+        let argument = |aggregate: &Aggregate| match aggregate.expression() {
+            Some(expression) => expression.column(rows),
+            None => Ok(Column::Constant(true.into())),
+        };
+        Ok(Self {
+            combiner,
+            rows,
+            arguments: combiner.fields.definitions().map(argument).collect::<Result<_>>()?,
+            key_parts: combiner.by.definitions().map(|part| part.column(rows)).collect::<Result<_>>()?,
+        })
+    }
+
+    /// Returns the key of a row.
+    #[inline]
+    pub(super) fn key(&self, row: usize) -> Result<RowKey> {
+        if let [Column::Text(texts, locale)] = &self.key_parts[..]
+            && *locale == Locale::default()
+            && texts.is_valid(row)
+            && let text = texts.value(row)
+            && !text.is_empty()
+            && is_plain_key(text)
+        {
+            return Ok(RowKey { group_key: text.into(), typed_key: None });
+        }
+        let parts = self.combiner.by.definitions().zip(&self.key_parts);
+        let parts = parts.map(|(expression, column)| expression.convert(self.rows, column, row, Value::into_key));
+        Ok(self.combiner.row_key(parts.collect::<Result<_>>()?))
+    }
+
+    /// Returns the value that a row contributes to `aggregate`, which is at `position`.
+    #[inline]
+    pub(super) fn argument(&self, position: usize, aggregate: &Aggregate, row: usize) -> Result<Value> {
+        let Some(expression) = aggregate.expression() else {
+            return Ok(true.into());
+        };
+        let value = expression.convert(self.rows, &self.arguments[position], row, |value| aggregate.input(value))?;
+        if matches!(value, Value::Time(_, Some(_))) && is_first_revision(&self.combiner.revision) {
+            return Ok(value.to_first_revision());
+        }
+        Ok(value)
+    }
+
+    /// Appends the group key of each row, with the row's input to the combiner.
+    pub(super) fn append_pairs(&self, pairs: &mut Vec<(Value, AggregateValues)>) -> Result<()> {
+        let len = self.rows.len();
+        let first = pairs.len();
+        let mut typed_keys = Vec::new();
+        for row in 0..len {
+            let key = self.key(row)?;
+            pairs.push((key.group_key, AggregateValues::new()));
+            typed_keys.extend(key.typed_key.map(|typed_key| (row, typed_key)));
+        }
+        for (position, aggregate) in self.combiner.fields.definitions().enumerate() {
+            let numbers = match aggregate {
+                Aggregate::Count(_) | Aggregate::CountDistinct(_) => None,
+                _ => self.arguments[position].to_numbers(len),
+            };
+            for (row, (_, values)) in pairs[first..].iter_mut().enumerate() {
+                values.push(match &numbers {
+                    Some(numbers) => numbers.get(row).map_or(Value::Null, |number| number.to_decimal().into()),
+                    None => self.argument(position, aggregate, row)?,
+                });
+            }
+        }
+        for (row, typed_key) in typed_keys {
+            pairs[first + row].1.push(typed_key);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,187 @@
+//! The `combine` step, which groups rows by key and window, and computes aggregates for each group.
+
+mod aggregate;
+mod combiner;
+mod inputs;
+mod partials;
+mod sum;
+
+use std::sync::Arc;
+
+use arrow_array::Int64Array;
+use panewise::Result;
+use panewise::batch::{Batch, Mapping};
+use panewise::combine::BatchGrouping;
+use panewise::prelude::*;
+use panewise::time::Zone;
+use serde::Deserialize;
+
+use super::Transform;
+use crate::context::Context;
+use crate::errors::invalid_job;
+use crate::expression::{Expression, NamedFields};
+use crate::row_schema::RowSchema;
+use crate::rows::Rows;
+use crate::table::{Column, RowBatch, Selection, TableRow};
+use crate::value::Value;
+use crate::value::row::{WINDOW_FIELDS, key_parts};
+use aggregate::Aggregate;
+use combiner::{AggregateValues, Combiner};
+use inputs::Inputs;
+use partials::Partials;
+
+/// The options of a `combine` step.
+#[derive(Deserialize)]
+struct Combine {
+    /// The parts of the key.
+    #[serde(default)]
+    by: NamedFields<Expression>,
+    /// The aggregates to compute.
+    #[serde(default)]
+    fields: NamedFields<Aggregate>,
+}
+
+impl Combine {
+    /// Returns the names of the output fields: `window_fields`, then the key, then the aggregates.
+    /// Fails if two names are the same.
+    fn output_names(&self, window_fields: &[&str]) -> Result<Vec<String>> {
+        let mut names: Vec<String> = Vec::new();
+        let window_fields = window_fields.iter().copied();
+        for name in window_fields
+            .chain(self.by.names())
+            .chain(self.fields.names())
+        {
+            if names.iter().any(|earlier| earlier == name) {
+                return Err(
+                    invalid_job(format_args!("the rows would have two fields `{name}`"))
+                        .help("rename one of the two, as in `by: {NAME: FIELD}`"),
+                );
+            }
+            names.push(name.into());
+        }
+        Ok(names)
+    }
+}
+
+/// The grouping of a `combine` step.
+struct Grouping(Arc<Combiner>);
+
+impl BatchGrouping<TableRow> for Grouping {
+    type Key = Value;
+    type Value = AggregateValues;
+    type Combiner = Combiner;
+    type Partials = Partials;
+
+    fn combiner(&self) -> Combiner {
+        Combiner::clone(&self.0)
+    }
+
+    fn pairs(&self, elements: &[TableRow]) -> Result<Vec<(Value, AggregateValues)>> {
+        let mut pairs = Vec::with_capacity(elements.len());
+        for rows in Selection::runs(elements) {
+            Inputs::evaluate(&self.0, &rows)?.append_pairs(&mut pairs)?;
+        }
+        Ok(pairs)
+    }
+
+    fn partials(&self) -> Partials {
+        Partials::new(Arc::clone(&self.0))
+    }
+}
+
+/// The shape of a `combine` step's output.
+struct Output {
+    combiner: Arc<Combiner>,
+    names: Vec<String>,
+    /// Whether the rows start with the bounds of their windows.
+    has_window_fields: bool,
+    window_zone: Option<Zone>,
+}
+
+impl Output {
+    /// Converts the grouping's panes to rows.
+    fn to_table(&self, panes: Batch<(Value, AggregateValues)>) -> Batch<TableRow> {
+        let len = panes.values.len();
+        let part_count = self.combiner.by.len();
+        let aggregate_count = self.combiner.fields.len();
+        let mut keys = Vec::with_capacity(len);
+        let mut parts = vec![Vec::with_capacity(len); part_count];
+        let mut results = vec![Vec::with_capacity(len); aggregate_count];
+        for (group_key, mut values) in panes.values {
+            let typed_key = if values.len() > aggregate_count { values.pop() } else { None };
+            for (column, part) in parts.iter_mut().zip(key_parts(typed_key.as_ref().unwrap_or(&group_key), part_count)) {
+                column.push(part.clone());
+            }
+            for (column, value) in results.iter_mut().zip(values) {
+                column.push(value);
+            }
+            // An upsert is identified by the key as it is written.
+            keys.push(typed_key.map_or(group_key, |typed_key| typed_key.to_spelling()));
+        }
+
+        let mut columns = Vec::new();
+        if self.has_window_fields {
+            let windows = (0..len).map(|row| panes.columns.info(row).window);
+            let starts = windows.clone().map(|window| window.start.as_micros());
+            let ends = windows.map(|window| window.end.as_micros());
+            columns.push(Column::Times(Int64Array::from_iter_values(starts), self.window_zone));
+            columns.push(Column::Times(Int64Array::from_iter_values(ends), self.window_zone));
+        }
+        columns.extend(parts.into_iter().map(|values| Column::Values(values.into())));
+        for (aggregate, values) in self.combiner.fields.definitions().zip(results) {
+            columns.push(match aggregate {
+                Aggregate::Count(_) | Aggregate::CountDistinct(_) => {
+                    let count = |value: &Value| value.number().map_or(0, |count| count.mantissa() as i64);
+                    Column::Integers(Int64Array::from_iter_values(values.iter().map(count)))
+                }
+                _ => Column::from_values(values),
+            });
+        }
+        let batch = RowBatch {
+            len,
+            columns: self.names.iter().map(Into::into).zip(columns).collect(),
+            keys: Some(Column::Values(keys.into())),
+            ..RowBatch::default()
+        };
+        Batch { values: batch.into_rows().collect(), columns: panes.columns }
+    }
+}
+
+#[typetag::deserialize(name = "combine")]
+impl Transform for Combine {
+    fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
+        let aggregated = self.fields.definitions().filter_map(Aggregate::expression);
+        context.check(&rows, self.by.definitions().chain(aggregated))?;
+        rows.check_has_windows()?;
+        let window_fields: &[&str] = if rows.is_in_global_window() {
+            &[]
+        } else {
+            &WINDOW_FIELDS
+        };
+        let output_names = self.output_names(window_fields)?;
+        if self.by.is_empty() && self.fields.is_empty() {
+            return Err(invalid_job("the `combine` has nothing to compute")
+                .help("write `combine: {by: [KEY], fields: {rows: count}}`, for example"));
+        }
+        let schema = RowSchema::closed(output_names.iter().map(String::as_str));
+
+        let combiner = Arc::new(Combiner {
+            by: self.by.clone(),
+            fields: self.fields.clone(),
+            revision: rows.table.pipeline().state_revision(),
+        });
+        let output = Output {
+            combiner: Arc::clone(&combiner),
+            names: output_names,
+            has_window_fields: !window_fields.is_empty(),
+            window_zone: rows.window_zone,
+        };
+        let panes = rows.table.combine_batches(Grouping(combiner));
+        let table = panes.map_batches("to_table", Mapping::ValuesByWindow, move |panes| Ok(output.to_table(panes)));
+        Ok(Rows {
+            key_names: self.by.names().map(String::from).collect(),
+            window_zone: rows.window_zone,
+            ..Rows::new(table, schema)
+        })
+    }
+}

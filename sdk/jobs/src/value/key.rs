@@ -1,0 +1,206 @@
+//! The rule by which `combine` and `join` tell whether two keys are equal, which agrees with `==`.
+//!
+//! A key is compared by its *canonical text*. That is the same for all spellings of one number, such
+//! as `1.50` and `1.5`, and for all spellings of one instant. Text that is likely to be an
+//! identifier, such as `007` or `1e5`, is not taken for a number.
+//!
+//! State cannot be moved to other keys, so a job that first started under revision 0 of the state
+//! (see [`StateRevision`]) keeps that revision's rule: `combine` compares the spelling, and `join`
+//! also ignores trailing zeros.
+
+use compact_str::{CompactString, ToCompactString};
+use panewise::checkpoint::StateRevision;
+use panewise::io::TextType;
+use rust_decimal::Decimal;
+
+use super::{Value, has_leading_zero, parse_time};
+
+/// The magnitude from which an `f64` can no longer tell neighbouring integers apart.
+const MIN_INEXACT_FLOAT: f64 = (1_u64 << 53) as f64;
+
+/// The first three letters of the names of months and weekdays, with which a date can start.
+const DATE_WORDS: [&[u8; 3]; 19] = [
+    b"jan", b"feb", b"mar", b"apr", b"may", b"jun", b"jul", b"aug", b"sep", b"oct", b"nov", b"dec",
+    b"mon", b"tue", b"wed", b"thu", b"fri", b"sat", b"sun",
+];
+
+/// The way in which one part of a key is compared.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum KeyRule {
+    /// The part is compared by its canonical text.
+    ByMeaning,
+    /// The part is the result of `string(…)`, and is compared character by character.
+    BySpelling,
+    /// The part is compared as under revision 0.
+    FirstRevision,
+}
+
+/// Returns whether the job's state has the form of revision 0.
+pub(crate) fn is_first_revision(revision: &StateRevision) -> bool {
+    revision.get() == 0
+}
+
+/// Returns whether text is certainly its own canonical text. This test decides most keys quickly.
+#[inline]
+pub(crate) fn is_plain_key(text: &str) -> bool {
+    match text.as_bytes() {
+        [first, ..] if first.is_ascii_digit() => text.bytes().all(|byte| byte.is_ascii_digit()),
+        [first, second, third, _, _, _, _, _, ..] if first.is_ascii_alphabetic() => {
+            let start = [first, second, third].map(u8::to_ascii_lowercase);
+            !DATE_WORDS.contains(&&start)
+        }
+        [first, ..] => first.is_ascii_alphabetic(),
+        [] => true,
+    }
+}
+
+impl Value {
+    /// Returns the number that text spells, unless the text is likely to be an identifier.
+    pub(crate) fn spelled_number(&self) -> Option<Decimal> {
+        let text = self.text();
+        let is_numeric = |letter: char| letter.is_ascii_digit() || letter.is_whitespace() || "+-.,".contains(letter);
+        if has_leading_zero(&text) || !text.chars().all(is_numeric) {
+            return None;
+        }
+        // A number that has been rounded to 28 digits could equal a different number.
+        let digits = text.bytes().filter(u8::is_ascii_digit).count();
+        self.number().ok().filter(|_| digits <= Decimal::MAX_SCALE as usize)
+    }
+
+    /// Returns the time that text spells with a four-digit year.
+    pub(crate) fn spelled_time(&self) -> Option<panewise::time::Timestamp> {
+        let Self::Text(text, locale, _) = self else {
+            return None;
+        };
+        let has_year = text.as_bytes().windows(4).any(|run| run.iter().all(u8::is_ascii_digit));
+        // A time has microseconds, so texts that differ in later decimals would become equal.
+        let decimals = text.rsplit_once('.').filter(|(before, _)| before.contains(':')).map_or("", |(_, after)| after);
+        let has_nanos = decimals.bytes().take_while(u8::is_ascii_digit).skip(6).any(|digit| digit != b'0');
+        if !has_year || has_nanos {
+            return None;
+        }
+        parse_time(text, *locale)
+    }
+
+    /// Returns the [canonical](Self::into_canonical) form of the value, for use as a key.
+    ///
+    /// Fails for a float so large that it may have been rounded, because two different keys could
+    /// then have become equal.
+    pub(crate) fn into_key(self) -> Result<Self, String> {
+        match self {
+            Self::Float(bits) if f64::from_bits(bits).abs() >= MIN_INEXACT_FLOAT => Err(format!(
+                "{} is too long to be exact as a key; have the input give it as text",
+                self.quoted()
+            )),
+            _ => Ok(self.into_canonical()),
+        }
+    }
+
+    /// Returns the one form that all equal values share, apart from the spelling of text. Empty text
+    /// becomes null, numbers lose trailing zeros, and fields are sorted.
+    pub(crate) fn into_canonical(self) -> Self {
+        match self {
+            _ if self.is_empty() => Self::Null,
+            Self::Number(number) => number.normalize().into(),
+            Self::Float(bits) => match Decimal::from_str_exact(&f64::from_bits(bits).to_string()) {
+                Ok(number) => number.normalize().into(),
+                Err(_) => self,
+            },
+            Self::List(items) => Self::List(items.iter().cloned().map(Self::into_canonical).collect()),
+            Self::Map(row) => {
+                let mut canonical = row.map_values(|value| value.clone().into_canonical());
+                canonical.fields.sort();
+                canonical.into()
+            }
+            _ => self,
+        }
+    }
+
+    /// Returns the value with `convert` applied to each value in it that is not a list or a map.
+    fn map_scalars(&self, convert: &impl Fn(&Self) -> Self) -> Self {
+        match self {
+            Self::List(items) => Self::List(items.iter().map(|item| item.map_scalars(convert)).collect()),
+            Self::Map(row) => row.map_values(|value| value.map_scalars(convert)).into(),
+            _ => convert(self),
+        }
+    }
+
+    /// Returns the value with every scalar but null converted to its spelling, as plain text.
+    pub(crate) fn to_spelling(&self) -> Self {
+        self.map_scalars(&|scalar| match scalar {
+            Self::Null => Self::Null,
+            _ => Self::from(&*scalar.text()),
+        })
+    }
+
+    /// Returns the form by which a value from [`Self::into_key`] is grouped. Every scalar but null is
+    /// text in that form, so that a number from JSON is in the same group as that number from CSV.
+    pub(crate) fn to_group_key(&self, rule: KeyRule) -> Self {
+        if rule != KeyRule::ByMeaning {
+            return self.to_spelling();
+        }
+        self.map_scalars(&|scalar| match scalar {
+            Self::Null => Self::Null,
+            _ => scalar.canonical_text().into(),
+        })
+    }
+
+    fn canonical_text(&self) -> CompactString {
+        if let Self::Text(text, ..) = self
+            && !is_plain_key(text)
+        {
+            if let Some(number) = self.spelled_number() {
+                return number.normalize().to_compact_string();
+            }
+            if let Some(time) = self.spelled_time() {
+                return time.to_compact_string();
+            }
+        }
+        self.text().into()
+    }
+
+    /// Returns the text by which a `join` compares one part of a key.
+    pub(crate) fn into_join_key(mut self, rule: KeyRule) -> Result<String, String> {
+        if rule == KeyRule::FirstRevision {
+            if let Self::Text(text, ..) = &self
+                && text.contains(['.', ','])
+                && !has_leading_zero(text)
+                && let Ok(number) = self.number()
+            {
+                self = Self::Number(number);
+            }
+            return Ok(self.into_key()?.text().into_owned());
+        }
+        Ok(self.into_key()?.to_group_key(rule).text().into_owned())
+    }
+
+    /// Returns whether the value is untyped text that spells a number with decimals. Two such
+    /// spellings of one number may be different things, as the versions 1.1 and 1.10 are.
+    pub(crate) fn may_be_version(&self) -> bool {
+        match self {
+            Self::Text(text, locale, TextType::Plain) => {
+                !locale.decimal_comma && !is_plain_key(text) && text.contains('.') && self.spelled_number().is_some()
+            }
+            _ => false,
+        }
+    }
+
+    /// Returns the value as revision 0 stored it: without the types of text and the zones of times.
+    pub(crate) fn to_first_revision(&self) -> Self {
+        self.map_scalars(&|scalar| match scalar {
+            Self::Text(text, locale, _) => Self::Text(text.clone(), *locale, TextType::Plain),
+            Self::Time(time, _) => Self::Time(*time, None),
+            _ => scalar.clone(),
+        })
+    }
+}
+
+/// Returns the error for two spellings of a key that [may be versions](Value::may_be_version).
+pub(crate) fn ambiguous_keys(first: &str, second: &str, expression: &str) -> panewise::Error {
+    panewise::Error::failed(format_args!(
+        "the keys `{first}` and `{second}` are equal as numbers, but different as text"
+    ))
+    .help(format_args!(
+        "write `string({expression})` to keep such keys apart, or `decimal({expression})` to treat them as one"
+    ))
+}

@@ -1,0 +1,102 @@
+//! Values as *quantities*, which can be ordered and added: numbers, times and durations.
+//!
+//! A number is an exact decimal wherever 28 digits can hold it. A number that is too small or too
+//! large for that, such as 1e-300 or an infinity, is a 64-bit float.
+
+use std::cmp::Ordering;
+
+use compact_str::ToCompactString;
+use rust_decimal::Decimal;
+
+use super::Value;
+
+/// The magnitude below which a decimal, which has at most 28 digits after its point, is less precise
+/// than a float.
+pub(crate) const MIN_PRECISE_DECIMAL: f64 = 1e-11;
+
+/// Returns the float that is nearest to a decimal number.
+pub(crate) fn to_float(number: Decimal) -> f64 {
+    number.to_compact_string().parse().unwrap_or(f64::NAN)
+}
+
+impl Value {
+    /// Converts the value to a `Number` or, if a decimal cannot hold the value, to a `Float`.
+    pub(crate) fn to_numeric(&self) -> Result<Self, String> {
+        let decimal = self.number();
+        if let Ok(number) = decimal
+            && (matches!(self, Self::Number(_)) || (number.scale() < Decimal::MAX_SCALE && !number.is_zero()))
+        {
+            return Ok(Self::Number(number));
+        }
+        match (decimal, self.nearest_f64()) {
+            (Ok(number), Some(float)) if float.abs() < MIN_PRECISE_DECIMAL && to_float(number) != float => Ok(float.into()),
+            (Ok(number), _) => Ok(Self::Number(number)),
+            // A long run of digits is more likely an identifier, which a float would change.
+            (Err(_), Some(float)) if matches!(self, Self::Float(_)) || self.text().contains(['e', 'E', '.']) => Ok(float.into()),
+            (Err(error), _) => Err(error),
+        }
+    }
+
+    /// Returns the float that is nearest to the value. Text must spell a finite number, and a NaN
+    /// gives `None`.
+    fn nearest_f64(&self) -> Option<f64> {
+        match self {
+            Self::Number(number) => Some(to_float(*number)),
+            Self::Float(bits) => Some(f64::from_bits(*bits)).filter(|float| !float.is_nan()),
+            Self::Text(text, locale, _) => {
+                let float: f64 = if locale.decimal_comma {
+                    locale.plain_number(text)?.parse().ok()?
+                } else {
+                    text.trim().parse().ok()?
+                };
+                float.is_finite().then_some(float)
+            }
+            _ => None,
+        }
+    }
+
+    /// Returns the value as a float, or a message that says why it is not a number.
+    pub(crate) fn float(&self) -> Result<f64, String> {
+        Ok(self.to_numeric()?.nearest_f64().unwrap_or(f64::NAN))
+    }
+
+    /// Converts the value to a quantity. An empty value becomes null.
+    pub(crate) fn to_quantity(&self) -> Result<Self, String> {
+        if self.is_empty() {
+            return Ok(Self::Null);
+        }
+        if matches!(self, Self::Time(..) | Self::Duration(_)) {
+            return Ok(self.clone());
+        }
+        let zone = self.locale().times.zone;
+        // No text is both a time and a number, and only a time can have a colon.
+        if let Self::Text(text, locale, _) = self
+            && text.contains(':')
+            && let Some(time) = super::parse_time(text, *locale)
+        {
+            return Ok(Self::Time(time, zone));
+        }
+        let number_error = match self.to_numeric() {
+            Ok(number) => return Ok(number),
+            Err(error) => error,
+        };
+        match self.time() {
+            Ok(time) => Ok(Self::Time(time, zone)),
+            Err(time_error) if self.looks_like_date() => Err(time_error),
+            Err(_) => Err(number_error),
+        }
+    }
+
+    /// Orders two quantities. Returns `None` unless both are numbers, times or durations.
+    pub(crate) fn compare_quantity(&self, other: &Self) -> Option<Ordering> {
+        match (self, other) {
+            (Self::Number(a), Self::Number(b)) => Some(a.cmp(b)),
+            (Self::Number(_) | Self::Float(_), Self::Number(_) | Self::Float(_)) => {
+                self.nearest_f64()?.partial_cmp(&other.nearest_f64()?)
+            }
+            (Self::Time(a, _), Self::Time(b, _)) => Some(a.cmp(b)),
+            (Self::Duration(a), Self::Duration(b)) => Some(a.cmp(b)),
+            _ => None,
+        }
+    }
+}
