@@ -146,13 +146,13 @@ pub(crate) fn expand(path: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// Returns whether a path has wildcards.
-pub(super) fn is_pattern(path: &Path) -> bool {
+pub(crate) fn is_pattern(path: &Path) -> bool {
     path.to_string_lossy().contains(['*', '?', '['])
 }
 
 /// Returns the files that a pattern matches. A path that is not a pattern is returned as it is,
 /// whether or not it exists.
-pub(super) fn matches(path: &Path) -> Result<Vec<PathBuf>> {
+pub(crate) fn matches(path: &Path) -> Result<Vec<PathBuf>> {
     let remote = remote(path)?;
     let with_path = |error: Error| error.context(path.display());
     let pattern = match path.to_str() {

@@ -25,12 +25,19 @@
 //! ```
 
 mod assemble;
+mod batches;
 mod columns;
+mod file;
+mod listing;
+mod scan;
 mod schema;
 mod shred;
 mod source;
 mod trace;
+mod types;
 mod write;
 
+pub use batches::ParquetBatches;
+pub use scan::{ParquetBatch, RowGroups};
 pub use source::ParquetSource;
 pub use write::{ParquetFormat, ParquetSink};

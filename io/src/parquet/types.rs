@@ -1,0 +1,126 @@
+//! The mapping between Parquet's types and Arrow's, where it differs from that of the `parquet`
+//! crate.
+
+use std::sync::Arc;
+
+use arrow_schema::extension::EXTENSION_TYPE_NAME_KEY;
+use arrow_schema::{DataType, Field, FieldRef, Schema, TimeUnit};
+use parquet::arrow::parquet_to_arrow_schema;
+use parquet::basic::{ConvertedType, LogicalType, Type as Physical};
+use parquet::errors::{ParquetError, Result};
+use parquet::schema::types::{ColumnDescriptor, SchemaDescriptor, Type, TypePtr};
+
+/// The deepest nesting that a schema may have.
+pub(super) const MAX_NESTING: usize = 64;
+
+/// The name of Arrow's extension type for UUIDs, which are stored as 16 bytes.
+pub(super) const UUID: &str = "arrow.uuid";
+
+/// The name of Arrow's extension type for text that holds JSON.
+pub(super) const JSON: &str = "arrow.json";
+
+/// Returns the Arrow schema in which a file's rows are read. It depends only on the Parquet schema,
+/// and not on any Arrow schema that the file's writer has stored.
+pub(super) fn to_arrow(schema: &SchemaDescriptor) -> Result<Schema> {
+    let columns = schema.columns();
+    if columns
+        .iter()
+        .any(|column| column.path().parts().len() > MAX_NESTING)
+    {
+        let cause = format!("its schema is nested more than {MAX_NESTING} deep");
+        return Err(ParquetError::General(cause));
+    }
+    let mut columns = columns.iter();
+    let mut convert = |field: &Field| match columns.next() {
+        Some(column) => leaf_to_arrow(field, column),
+        None => field.clone(),
+    };
+    let plain = parquet_to_arrow_schema(schema, None)?;
+    let fields = plain.fields().iter();
+    let fields = fields.map(|field| map_arrow_leaves(field, &mut convert));
+    Ok(Schema::new(fields.collect::<Vec<_>>()))
+}
+
+fn leaf_to_arrow(field: &Field, column: &ColumnDescriptor) -> Field {
+    let data_type = match field.data_type() {
+        DataType::Utf8 => DataType::Utf8View,
+        DataType::Binary if column.converted_type() == ConvertedType::ENUM => DataType::Utf8View,
+        DataType::Binary => DataType::BinaryView,
+        // Nanoseconds would overflow outside the years 1677 to 2262.
+        DataType::Timestamp(..) if column.physical_type() == Physical::INT96 => {
+            DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into()))
+        }
+        other => other.clone(),
+    };
+    let field = field.clone().with_data_type(data_type);
+    if column.logical_type_ref() == Some(&LogicalType::Uuid) {
+        with_extension(field, UUID)
+    } else if column.converted_type() == ConvertedType::JSON {
+        with_extension(field, JSON)
+    } else {
+        field
+    }
+}
+
+fn with_extension(mut field: Field, name: &str) -> Field {
+    let metadata = field.metadata_mut();
+    metadata.insert(EXTENSION_TYPE_NAME_KEY.to_owned(), name.to_owned());
+    field
+}
+
+/// Replaces each field that is not a struct, a list or a map, in the order of Parquet's columns.
+pub(super) fn map_arrow_leaves(
+    field: &Field,
+    convert: &mut impl FnMut(&Field) -> Field,
+) -> FieldRef {
+    let data_type = match field.data_type() {
+        DataType::Struct(fields) => {
+            let fields = fields.iter().map(|field| map_arrow_leaves(field, convert));
+            DataType::Struct(fields.collect())
+        }
+        DataType::List(element) => DataType::List(map_arrow_leaves(element, convert)),
+        DataType::Map(entry, is_sorted) => {
+            DataType::Map(map_arrow_leaves(entry, convert), *is_sorted)
+        }
+        _ => return Arc::new(convert(field)),
+    };
+    Arc::new(field.clone().with_data_type(data_type))
+}
+
+/// Returns the schema with its `INTERVAL` columns as plain bytes, or `None` if it has no such
+/// column. The `parquet` crate would drop an interval's months.
+pub(super) fn with_raw_intervals(schema: &SchemaDescriptor) -> Result<Option<TypePtr>> {
+    let is_interval =
+        |leaf: &Type| leaf.get_basic_info().converted_type() == ConvertedType::INTERVAL;
+    let mut columns = schema.columns().iter();
+    if !columns.any(|column| is_interval(column.self_type())) {
+        return Ok(None);
+    }
+    let root = map_parquet_leaves(&schema.root_schema_ptr(), &mut |leaf| {
+        if !is_interval(leaf) {
+            return Ok(leaf.clone());
+        }
+        Type::primitive_type_builder(leaf.name(), Physical::FIXED_LEN_BYTE_ARRAY)
+            .with_repetition(leaf.get_basic_info().repetition())
+            .with_length(12)
+            .build()
+    });
+    root.map(Some)
+}
+
+/// Replaces each column of a Parquet type, in order.
+fn map_parquet_leaves(
+    node: &Type,
+    convert: &mut impl FnMut(&Type) -> Result<Type>,
+) -> Result<TypePtr> {
+    let Type::GroupType { basic_info, fields } = node else {
+        return convert(node).map(Arc::new);
+    };
+    let fields = fields
+        .iter()
+        .map(|field| map_parquet_leaves(field, convert));
+    Ok(Arc::new(Type::GroupType {
+        basic_info: basic_info.clone(),
+        fields: fields.collect::<Result<_>>()?,
+    }))
+}
