@@ -86,7 +86,7 @@ fn describe(error: &serde_json::Error, line: &[u8]) -> String {
 impl<T: Serialize> Encode<T> for JsonlFormat {
     const EXTENSION: &'static str = "jsonl";
 
-    fn show(record: &T) -> String {
+    fn show(&self, record: &T) -> String {
         crate::rejects::json_text(record)
     }
 

@@ -59,7 +59,7 @@ impl Decoder<String> for TextFormat {
 impl<T: Display> Encode<T> for TextFormat {
     const EXTENSION: &'static str = "txt";
 
-    fn show(record: &T) -> String {
+    fn show(&self, record: &T) -> String {
         let mut text = String::new();
         // Unlike `to_string`, this does not panic if the record's `Display` fails.
         _ = std::fmt::Write::write_fmt(&mut text, format_args!("{record}"));

@@ -84,7 +84,7 @@ impl CsvFormat {
 impl<T: Serialize> Encode<T> for CsvFormat {
     const EXTENSION: &'static str = "csv";
 
-    fn show(record: &T) -> String {
+    fn show(&self, record: &T) -> String {
         crate::rejects::json_text(record)
     }
 

@@ -59,7 +59,7 @@ pub trait Encode<T>: Clone + Send + Sync + 'static {
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()>;
 
     /// Returns a record as text, for the sink's rejects.
-    fn show(record: &T) -> String;
+    fn show(&self, record: &T) -> String;
 
     /// Returns the bytes that precede the records. If there are records, this is called after the
     /// first have been encoded.
@@ -101,7 +101,7 @@ pub(super) fn encode_or_reject<T, F: Encode<T>>(
         let start = bytes.len();
         if let Err(error) = format.encode(std::slice::from_ref(record), bytes) {
             bytes.truncate(start);
-            rejects.add(output_name(path), F::show(record), &error)?;
+            rejects.add(output_name(path), format.show(record), &error)?;
             positions.push(position);
         }
     }
@@ -112,11 +112,23 @@ pub(super) fn encode_or_reject<T, F: Encode<T>>(
 /// Converts staged records to a file in a format that cannot be appended to, such as Parquet. Each
 /// call returns the file's next bytes.
 pub trait Pack {
+    /// Returns whether all the staged bytes must pass through [`survey`](Self::survey) before the
+    /// first is pushed.
+    fn needs_survey(&self) -> bool;
+
+    /// Looks at the next staged bytes, to learn the schema of the file.
+    fn survey(&mut self, staged: &[u8]) -> io::Result<()>;
+
     /// Takes the next staged bytes, which may be cut anywhere.
     fn push(&mut self, staged: &[u8]) -> io::Result<Vec<u8>>;
 
     fn finish(self: Box<Self>) -> io::Result<Vec<u8>>;
 }
+
+/// The content of a packer's `io::Error` if the staged rows cannot be put into one file.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct PackError(pub(crate) panewise_sdk::Error);
 
 /// The decoded content of one block.
 pub struct Decoded<T> {

@@ -62,14 +62,7 @@ impl<F: Default, T> Files<F, T> {
     /// Names the file at `path`. For reading, the path may be a glob pattern such as
     /// `logs/2013-*.csv.gz`.
     pub fn new(path: impl AsRef<Path>) -> Self {
-        Self {
-            format: F::default(),
-            path: path.as_ref().into(),
-            max_record_bytes: MAX_RECORD_BYTES,
-            bounded: true,
-            output: write::Output::default(),
-            note_origin: None,
-        }
+        Self::with_format(path.as_ref(), F::default())
     }
 
     /// Names standard input. The input is bounded unless it is made [`unbounded`](Self::unbounded)
@@ -85,6 +78,17 @@ impl<F: Default, T> Files<F, T> {
 }
 
 impl<F, T> Files<F, T> {
+    pub(crate) fn with_format(path: &Path, format: F) -> Self {
+        Self {
+            format,
+            path: path.into(),
+            max_record_bytes: MAX_RECORD_BYTES,
+            bounded: true,
+            output: write::Output::default(),
+            note_origin: None,
+        }
+    }
+
     /// Reads the input in order as an unbounded stream, so that triggers fire before the input
     /// ends.
     pub fn unbounded(self) -> Self {

@@ -89,7 +89,7 @@ impl<B: Send + Sync + 'static> Source for ParquetBatches<B> {
 
     fn open(&self, rest: RowGroups) -> Result<Box<dyn Reader<RowRef<B>, RowGroups>>> {
         let names = self.columns.as_ref();
-        let split = self.scan.open(rest, |schema| {
+        let split = self.scan.open(rest, |schema, _| {
             let fields = schema.fields().iter();
             Ok(fields
                 .map(|field| names.is_none_or(|names| names.contains(field.name())))

@@ -1,4 +1,5 @@
-//! Apache Parquet files, read and written through serde.
+//! Apache Parquet files. [`ParquetSource`] and [`ParquetSink`] read and write serde types, and
+//! [`ParquetBatches`] and [`ParquetBatchSink`] read and write Arrow record batches.
 //!
 //! | Rust | Parquet |
 //! | --- | --- |
@@ -24,20 +25,24 @@
 //! tagged.write(ParquetSink::new("tagged.parquet").decimal("price", 12, 2));
 //! ```
 
-mod assemble;
+#[doc(hidden)]
+pub mod arrow;
+mod batch_sink;
 mod batches;
-mod columns;
 mod file;
+mod frames;
 mod listing;
+mod old_frames;
+mod pack;
 mod scan;
-mod schema;
-mod shred;
 mod source;
 mod trace;
 mod types;
 mod write;
 
+pub use batch_sink::{ParquetBatchFormat, ParquetBatchSink};
 pub use batches::ParquetBatches;
 pub use scan::{ParquetBatch, RowGroups};
 pub use source::ParquetSource;
 pub use write::{ParquetFormat, ParquetSink};
+pub use {arrow_array, arrow_schema};

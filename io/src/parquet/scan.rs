@@ -164,19 +164,21 @@ impl Scan {
         }
     }
 
-    /// Opens a split. `select` is given all the columns, and returns whether to read each one.
+    /// Opens a split. `select` is given all the columns and the number of those that are in the
+    /// file itself, and returns whether to read each column.
     pub(super) fn open(
         &self,
         rest: RowGroups,
-        select: impl FnOnce(&Schema) -> Result<Vec<bool>>,
+        select: impl FnOnce(&Schema, usize) -> Result<Vec<bool>>,
     ) -> Result<SplitReader> {
         let file = ParquetFile::open(&rest.path)?;
         if file.fingerprint != rest.stamp {
             return Err(changed(&rest.path));
         }
         let (schema, partition_values) = self.columns(&rest.path, &file);
-        let is_selected = select(&schema).map_err(|error| error.context(rest.path.display()))?;
         let file_column_count = file.schema().fields().len();
+        let is_selected = select(&schema, file_column_count)
+            .map_err(|error| error.context(rest.path.display()))?;
         let mut fields = Vec::new();
         let mut file_columns = Vec::new();
         let mut partitions = Vec::new();

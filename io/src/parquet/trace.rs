@@ -17,7 +17,7 @@ use serde::de::{
     Visitor,
 };
 
-use super::schema::MAX_NESTING;
+use super::types::MAX_NESTING;
 
 /// The texts that are offered, in turn, to a type that asks for text.
 const TRIAL_TEXTS: [&str; 3] = ["", "2000-01-01T00:00:00Z", "0"];

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow_schema::extension::EXTENSION_TYPE_NAME_KEY;
 use arrow_schema::{DataType, Field, FieldRef, Schema, TimeUnit};
-use parquet::arrow::parquet_to_arrow_schema;
+use parquet::arrow::{ArrowSchemaConverter, parquet_to_arrow_schema};
 use parquet::basic::{ConvertedType, LogicalType, Type as Physical};
 use parquet::errors::{ParquetError, Result};
 use parquet::schema::types::{ColumnDescriptor, SchemaDescriptor, Type, TypePtr};
@@ -62,7 +62,7 @@ fn leaf_to_arrow(field: &Field, column: &ColumnDescriptor) -> Field {
     }
 }
 
-fn with_extension(mut field: Field, name: &str) -> Field {
+pub(super) fn with_extension(mut field: Field, name: &str) -> Field {
     let metadata = field.metadata_mut();
     metadata.insert(EXTENSION_TYPE_NAME_KEY.to_owned(), name.to_owned());
     field
@@ -106,6 +106,63 @@ pub(super) fn with_raw_intervals(schema: &SchemaDescriptor) -> Result<Option<Typ
             .build()
     });
     root.map(Some)
+}
+
+/// Returns the Parquet schema for an Arrow schema, with its UUID and JSON columns annotated.
+pub(super) fn from_arrow(schema: &Schema) -> Result<TypePtr> {
+    let mut annotations = Vec::new();
+    for field in schema.fields() {
+        map_arrow_leaves(field, &mut |leaf| {
+            annotations.push(match leaf.extension_type_name() {
+                Some(UUID) => Some((LogicalType::Uuid, 16)),
+                Some(JSON) => Some((LogicalType::Json, -1)),
+                _ => None,
+            });
+            leaf.clone()
+        });
+    }
+    let mut annotations = annotations.into_iter();
+    let plain = ArrowSchemaConverter::new()
+        .schema_root("row")
+        .convert(schema)?;
+    map_parquet_leaves(plain.root_schema(), &mut |leaf| {
+        let Some((logical_type, length)) = annotations.next().flatten() else {
+            return Ok(leaf.clone());
+        };
+        Type::primitive_type_builder(leaf.name(), leaf.get_physical_type())
+            .with_repetition(leaf.get_basic_info().repetition())
+            .with_logical_type(Some(logical_type))
+            .with_length(length)
+            .build()
+    })
+}
+
+/// Returns a schema with the same logical types that the `parquet` crate's Arrow writer can write.
+/// That writer chooses the number of bytes in a decimal itself.
+pub(super) fn writable(root: &Type) -> Result<TypePtr> {
+    map_parquet_leaves(root, &mut |leaf| {
+        let info = leaf.get_basic_info();
+        match (leaf.get_physical_type(), info.converted_type()) {
+            (Physical::INT96, _) | (_, ConvertedType::INTERVAL) => Err(ParquetError::General(
+                format!("the type of `{}` cannot be written", leaf.name()),
+            )),
+            (Physical::BYTE_ARRAY | Physical::FIXED_LEN_BYTE_ARRAY, ConvertedType::DECIMAL) => {
+                let (digits, scale) = (leaf.get_precision(), leaf.get_scale());
+                let decimal = DataType::Decimal128(digits.try_into()?, scale.try_into()?);
+                let schema = Schema::new(vec![Field::new(leaf.name(), decimal, false)]);
+                let chosen = ArrowSchemaConverter::new().convert(&schema)?.column(0);
+                Type::primitive_type_builder(leaf.name(), chosen.physical_type())
+                    .with_repetition(info.repetition())
+                    .with_logical_type(chosen.logical_type_ref().cloned())
+                    .with_length(chosen.type_length())
+                    .with_precision(digits)
+                    .with_scale(scale)
+                    .with_id(info.has_id().then(|| info.id()))
+                    .build()
+            }
+            _ => Ok(leaf.clone()),
+        }
+    })
 }
 
 /// Replaces each column of a Parquet type, in order.

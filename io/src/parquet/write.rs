@@ -1,31 +1,18 @@
-//! The Parquet format for writing. A Parquet file cannot be appended to, so its rows are first
-//! *staged*: appended to a hidden file as *frames*. When the output file has all its rows, the
-//! frames are *packed*, which converts them to Parquet. A frame holds one batch of rows, as a
-//! length followed by one encoded [`ColumnBuffer`] for each column.
+//! The Parquet sink for serde types.
 
-use std::io;
 use std::sync::{Arc, OnceLock};
 
-use bytes::Bytes;
-use panewise_sdk::checkpoint::Encoded;
+use arrow_schema::{DataType, Fields};
 use panewise_sdk::{Error, Result};
-use parquet::basic::Compression;
-use parquet::column::writer::ColumnWriter;
-use parquet::data_type::ByteArray;
-use parquet::file::properties::WriterProperties;
-use parquet::file::writer::SerializedFileWriter;
-use parquet::schema::types::Type;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::schema::{LeafType, Node, NodeKind};
-use super::shred::{ColumnBuffer, shred};
+use super::arrow::to_batch;
+use super::frames;
+use super::pack::{FixedSchema, Packer};
 use super::trace::{self, DecimalType, Decimals};
 use crate::Files;
 use crate::files::format::{Encode, Pack};
-
-/// The number of buffered bytes at which a row group is written.
-const ROW_GROUP_BYTES: usize = 64 << 20;
 
 /// A sink that writes a Parquet file or, with [`parts`](Files::parts), a folder of them. The schema
 /// is derived from the record type, and pages are compressed with zstd.
@@ -38,16 +25,7 @@ pub struct ParquetFormat {
     /// The schema that [`Files::schema`] has stated.
     stated: Option<String>,
     /// The schema, or the reason why there is none. It is resolved on first use.
-    schema: Arc<OnceLock<Result<ResolvedSchema, String>>>,
-}
-
-/// A schema in the forms that writing needs.
-struct ResolvedSchema {
-    root: Node,
-    fields: Arc<Type>,
-    /// A checksum of the schema's text, which checkpoints store with staged rows, so that a resumed
-    /// job can detect that the schema has changed.
-    checksum: u32,
+    schema: Arc<OnceLock<Result<FixedSchema, String>>>,
 }
 
 impl<T> Files<ParquetFormat, T> {
@@ -73,52 +51,32 @@ impl<T> Files<ParquetFormat, T> {
     #[doc(hidden)]
     pub fn typed_columns(&self) -> Vec<(Vec<String>, bool)> {
         let mut columns = Vec::new();
-        if let Some(message) = &self.format.stated
-            && let Ok(fields) = parquet::schema::parser::parse_message_type(message)
-            && let Ok(root) = Node::of(&fields)
-        {
-            add_typed_columns(&root, &[], &mut columns);
+        if let Some(Ok(schema)) = self.format.stated.as_deref().map(FixedSchema::parse) {
+            add_typed_columns(schema.arrow.fields(), &[], &mut columns);
         }
         columns
     }
 }
 
-/// Adds the [typed columns](Files::typed_columns) under a node, which is at `path`.
-fn add_typed_columns(node: &Node, path: &[String], columns: &mut Vec<(Vec<String>, bool)>) {
-    match &node.kind {
-        NodeKind::Leaf(_, LeafType::Time { .. }) => columns.push((path.into(), true)),
-        NodeKind::Leaf(_, LeafType::Date | LeafType::Decimal { .. }) => {
-            columns.push((path.into(), false))
+/// Adds the [typed columns](Files::typed_columns) of a group, which is at `path`.
+fn add_typed_columns(fields: &Fields, path: &[String], columns: &mut Vec<(Vec<String>, bool)>) {
+    for field in fields {
+        let path = [path, std::slice::from_ref(field.name())].concat();
+        match field.data_type() {
+            DataType::Timestamp(..) => columns.push((path, true)),
+            DataType::Date32 | DataType::Decimal128(..) => columns.push((path, false)),
+            DataType::Struct(fields) => add_typed_columns(fields, &path, columns),
+            _ => {}
         }
-        NodeKind::Group(nodes) => {
-            for node in nodes {
-                add_typed_columns(
-                    node,
-                    &[path, std::slice::from_ref(&node.name)].concat(),
-                    columns,
-                );
-            }
-        }
-        _ => {}
     }
 }
 
 impl ParquetFormat {
     /// Returns the stated schema, or else the schema derived from `T`.
-    fn resolve_schema<T: DeserializeOwned>(&self) -> Result<&ResolvedSchema> {
-        let schema = self.schema.get_or_init(|| {
-            let fields = match &self.stated {
-                Some(message) => parquet::schema::parser::parse_message_type(message)
-                    .map_err(|error| error.to_string())?,
-                None => trace::schema::<T>(&self.decimals)?,
-            };
-            let mut text = Vec::new();
-            parquet::schema::printer::print_schema(&mut text, &fields);
-            Ok(ResolvedSchema {
-                root: Node::of(&fields)?,
-                fields: fields.into(),
-                checksum: crc32fast::hash(&text),
-            })
+    fn resolve_schema<T: DeserializeOwned>(&self) -> Result<&FixedSchema> {
+        let schema = self.schema.get_or_init(|| match &self.stated {
+            Some(message) => FixedSchema::parse(message),
+            None => FixedSchema::new(trace::schema::<T>(&self.decimals)?),
         });
         schema.as_ref().map_err(|cause| {
             Error::refused(
@@ -137,26 +95,16 @@ impl<T: Serialize + DeserializeOwned> Encode<T> for ParquetFormat {
     const EXTENSION: &'static str = "parquet";
     const IS_PACKED: bool = true;
 
-    fn show(record: &T) -> String {
+    fn show(&self, record: &T) -> String {
         crate::rejects::json_text(record)
     }
 
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
-        let ResolvedSchema { root, .. } = self.resolve_schema::<T>()?;
-        let mut columns = vec![ColumnBuffer::default(); root.leaves.len()];
-        for record in records {
-            let value = serde_value::to_value(record).map_err(|error| error.to_string());
-            value
-                .and_then(|value| shred(root, value, 0, &mut columns))
-                .map_err(|cause| {
-                    Error::failed(format_args!("cannot write a record as Parquet: {cause}"))
-                        .help("change the value, or the column with `decimal` or `schema`")
-                })?;
-        }
-        let Encoded(frame) = Encoded::new(&columns)?;
-        bytes.extend((frame.len() as u64).to_le_bytes());
-        bytes.extend(frame);
-        Ok(())
+        let batch = to_batch(records, &self.resolve_schema::<T>()?.arrow).map_err(|misfit| {
+            Error::failed(format_args!("cannot write a record as Parquet: {misfit}"))
+                .help("change the value, or the column with `decimal` or `schema`")
+        })?;
+        frames::append(&batch, bytes)
     }
 
     fn schema(&self) -> Result<Option<u32>> {
@@ -164,108 +112,8 @@ impl<T: Serialize + DeserializeOwned> Encode<T> for ParquetFormat {
     }
 
     fn packer(&self) -> Result<Option<Box<dyn Pack>>> {
-        let ResolvedSchema { root, fields, .. } = self.resolve_schema::<T>()?;
-        let properties = WriterProperties::builder()
-            .set_compression(Compression::ZSTD(Default::default()))
-            .build();
-        let file = SerializedFileWriter::new(Vec::new(), Arc::clone(fields), properties.into())
-            .map_err(Error::failed)?;
-        Ok(Some(Box::new(Packer {
-            file,
-            unread: Vec::new(),
-            columns: vec![ColumnBuffer::default(); root.leaves.len()],
-        })))
-    }
-}
-
-/// Converts staged frames to a Parquet file.
-struct Packer {
-    file: SerializedFileWriter<Vec<u8>>,
-    /// The bytes of an incomplete frame.
-    unread: Vec<u8>,
-    /// The rows of the next row group.
-    columns: Vec<ColumnBuffer>,
-}
-
-impl Packer {
-    /// Writes the buffered rows as one row group.
-    fn write_row_group(&mut self) -> parquet::errors::Result<()> {
-        let mut group = self.file.next_row_group()?;
-        for ColumnBuffer {
-            definitions,
-            repetitions,
-            numbers,
-            bytes,
-        } in self.columns.iter_mut().map(std::mem::take)
-        {
-            let Some(mut column) = group.next_column()? else {
-                break;
-            };
-            let mut bytes = Bytes::from(bytes.0);
-            let mut next_bytes = |length: i64| ByteArray::from(bytes.split_to(length as usize));
-            macro_rules! write {
-                ($writer:ident, $value:expr) => {
-                    $writer.write_batch(
-                        &numbers.into_iter().map($value).collect::<Vec<_>>(),
-                        Some(&definitions),
-                        Some(&repetitions),
-                    )?
-                };
-            }
-            match column.untyped() {
-                ColumnWriter::BoolColumnWriter(writer) => write!(writer, |number| number != 0),
-                ColumnWriter::Int32ColumnWriter(writer) => write!(writer, |number| number as i32),
-                ColumnWriter::Int64ColumnWriter(writer) => write!(writer, |number| number),
-                ColumnWriter::Int96ColumnWriter(writer) => write!(writer, |_| Default::default()),
-                ColumnWriter::FloatColumnWriter(writer) => {
-                    write!(writer, |bits| f64::from_bits(bits.cast_unsigned()) as f32)
-                }
-                ColumnWriter::DoubleColumnWriter(writer) => {
-                    write!(writer, |bits| f64::from_bits(bits.cast_unsigned()))
-                }
-                ColumnWriter::ByteArrayColumnWriter(writer) => write!(writer, next_bytes),
-                ColumnWriter::FixedLenByteArrayColumnWriter(writer) => {
-                    write!(writer, |length| next_bytes(length).into())
-                }
-            };
-            column.close()?;
-        }
-        group.close().map(drop)
-    }
-}
-
-impl Pack for Packer {
-    fn push(&mut self, staged: &[u8]) -> io::Result<Vec<u8>> {
-        let mut unread = std::mem::take(&mut self.unread);
-        unread.extend_from_slice(staged);
-        let mut rest = &unread[..];
-        while let Some((frame, after)) = rest
-            .split_first_chunk()
-            .and_then(|(length, rest)| rest.split_at_checked(u64::from_le_bytes(*length) as usize))
-        {
-            let columns: Vec<ColumnBuffer> =
-                Encoded(frame.into()).decode().map_err(io::Error::other)?;
-            for (buffered, more) in self.columns.iter_mut().zip(columns) {
-                buffered.append(more);
-            }
-            if self.columns.iter().map(ColumnBuffer::size).sum::<usize>() >= ROW_GROUP_BYTES {
-                self.write_row_group()?;
-            }
-            rest = after;
-        }
-        unread.drain(..unread.len() - rest.len());
-        self.unread = unread;
-        Ok(std::mem::take(self.file.inner_mut()))
-    }
-
-    fn finish(mut self: Box<Self>) -> io::Result<Vec<u8>> {
-        if !self.unread.is_empty() {
-            return Err(io::Error::other("the rows that are staged are cut short"));
-        }
-        if self.columns.iter().any(|column| column.size() > 0) {
-            self.write_row_group()?;
-        }
-        Ok(self.file.into_inner()?)
+        let schema = self.resolve_schema::<T>()?.clone();
+        Ok(Some(Box::new(Packer::with_schema(schema))))
     }
 }
 

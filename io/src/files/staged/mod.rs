@@ -30,7 +30,7 @@ use panewise_sdk::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::compression::Compression;
-use super::format::{Encode, Pack};
+use super::format::{Encode, Pack, PackError};
 use super::stored::{explain, is_remote, remote};
 pub use parts::Parts;
 pub(super) use parts::is_part;
@@ -133,6 +133,11 @@ impl Staging {
 
     /// Converts a write error to an error with the folder's name and advice.
     fn failed(&self, error: io::Error) -> Error {
+        // A packer's error about the rows has its own advice.
+        let error = match error.downcast::<PackError>() {
+            Ok(PackError(error)) => return error.context(self.output.display()),
+            Err(error) => error,
+        };
         let help = help_for(
             &error,
             "check that it is a folder that may be written to and has space",
@@ -271,6 +276,11 @@ impl Staging {
         let append = |bytes: &[u8]| disk.append(&self.path(id), bytes);
         disk.create(&self.path(id), start)
             .map_err(|error| self.failed(error))?;
+        if let Some(packer) = packer.as_mut().filter(|packer| packer.needs_survey()) {
+            for segment in segments {
+                self.read(disk, segment, |bytes| packer.survey(bytes))?;
+            }
+        }
         for segment in segments {
             self.read(disk, segment, |bytes| match &mut packer {
                 Some(packer) => append(&packer.push(bytes)?),

@@ -1,0 +1,125 @@
+//! Conversions between Arrow's types, and between Arrow and serde types. Parquet files and tables
+//! share them.
+
+mod adapter;
+mod cast;
+mod deserialize;
+mod fit;
+mod number;
+mod scalar;
+mod serialize;
+mod widen;
+
+use arrow_schema::{DataType, Field, Schema};
+use panewise_sdk::{Error, Result};
+use serde::de::DeserializeOwned;
+
+pub(super) use cast::cast_batch;
+pub use deserialize::{RowDecoder, RowError, columns_read_by};
+pub(super) use fit::Rounding;
+pub use serialize::to_batch;
+pub(super) use widen::{stored_form, widen};
+
+use super::{trace, types};
+
+/// Returns the Arrow schema of a serde type, which is the schema in which a Parquet file of that
+/// type is read.
+pub fn schema_of<T: DeserializeOwned>() -> Result<Schema> {
+    let schema = trace::schema::<T>(&trace::Decimals::new()).and_then(|root| {
+        let descriptor = parquet::schema::types::SchemaDescriptor::new(root.into());
+        types::to_arrow(&descriptor).map_err(|error| error.to_string())
+    });
+    schema.map_err(|cause| {
+        let name = std::any::type_name::<T>();
+        Error::refused(
+            "invalid",
+            format_args!("there is no schema for `{name}`: {cause}"),
+        )
+        .help("map it to a struct of plain fields")
+    })
+}
+
+/// The reason why a value cannot be stored in a column.
+#[derive(Debug)]
+pub struct Misfit {
+    /// The names that lead to the column, from the innermost.
+    path: Vec<String>,
+    /// The rest of a sentence that starts with the column's name.
+    cause: String,
+}
+
+impl Misfit {
+    fn new(cause: impl Into<String>) -> Self {
+        Self {
+            path: Vec::new(),
+            cause: cause.into(),
+        }
+    }
+
+    fn missing() -> Self {
+        Self::new("has no value, and its column is required")
+    }
+
+    /// Returns the misfit of a value that has a field for which there is no column.
+    fn no_column(name: &str) -> Self {
+        Self::new("has no column in the schema").within(name)
+    }
+
+    fn of_library(error: impl std::fmt::Display) -> Self {
+        Self::new(format!("cannot be converted: {error}"))
+    }
+
+    /// Notes that the value is in the struct field with this name.
+    fn within(mut self, name: &str) -> Self {
+        self.path.push(name.into());
+        self
+    }
+}
+
+impl std::fmt::Display for Misfit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if self.path.is_empty() {
+            return write!(f, "the row {}", self.cause);
+        }
+        write!(f, "`{}` {}", dotted(&self.path), self.cause)
+    }
+}
+
+impl std::error::Error for Misfit {}
+
+/// Joins names that are listed from the innermost, as in `order.price`.
+fn dotted(path: &[String]) -> String {
+    let names: Vec<&str> = path.iter().rev().map(String::as_str).collect();
+    names.join(".")
+}
+
+/// Returns the name of a column's type, for messages.
+fn type_name(field: &Field) -> String {
+    let name = match field.data_type() {
+        _ if is_uuid(field) => "UUID",
+        DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => "text",
+        DataType::Binary | DataType::LargeBinary | DataType::BinaryView => "binary",
+        DataType::Decimal128(digits, scale) => return format!("decimal({digits}, {scale})"),
+        DataType::Date32 => "date",
+        DataType::Time32(_) | DataType::Time64(_) => "time of day",
+        DataType::Timestamp(_, Some(_)) => "timestamp",
+        DataType::Timestamp(_, None) => "local timestamp",
+        DataType::List(_) => "list",
+        DataType::Struct(_) => "group",
+        DataType::Map(..) => "map",
+        other => return other.to_string().to_lowercase(),
+    };
+    name.into()
+}
+
+fn is_uuid(field: &Field) -> bool {
+    field.extension_type_name() == Some(types::UUID)
+}
+
+/// Returns the key and the value of a map's entry.
+fn key_and_value(entry: &Field) -> Option<(&Field, &Field)> {
+    match entry.data_type() {
+        DataType::Struct(fields) if fields.len() == 2 => Some((&fields[0], &fields[1])),
+        _ => None,
+    }
+}

@@ -1,0 +1,150 @@
+//! The columnar Parquet sink.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use arrow_schema::Schema;
+use panewise_sdk::{Error, Result};
+
+use super::arrow::{Rounding, RowDecoder, cast_batch, stored_form};
+use super::frames;
+use super::pack::{FixedSchema, Packer};
+use crate::Files;
+use crate::files::format::{Encode, Pack};
+
+/// A sink that writes a Parquet file or, with [`parts`](Files::parts), a folder of them, from
+/// elements that a function converts to Arrow record batches.
+///
+/// Each batch may have its own columns and types. Unless a schema is stated, a file has all the
+/// columns of its batches in order of first appearance, with types that hold every value:
+///
+/// | Types in the batches | Type in the file |
+/// | --- | --- |
+/// | `Null` and any type | That type |
+/// | Different integers and decimals | A 64-bit integer, or a decimal of 38 digits with the largest scale |
+/// | Floats and other numbers | A double, if the shortest text of each double spells the number |
+/// | Timestamps, or times of day, in different units | The finest unit |
+///
+/// Any other mixture fails the job when the file is written.
+pub type ParquetBatchSink<T> = Files<ParquetBatchFormat<T>, T>;
+
+type ToBatch<T> = Arc<dyn Fn(&[T]) -> Result<RecordBatch> + Send + Sync>;
+
+/// The format of [`ParquetBatchSink`].
+pub struct ParquetBatchFormat<T> {
+    to_batch: ToBatch<T>,
+    /// The stated schema, or the reason why it is invalid.
+    stated: Option<Result<FixedSchema, String>>,
+}
+
+impl<T> Files<ParquetBatchFormat<T>, T> {
+    /// Names the file at `path`. `to_batch` returns one row for each element.
+    ///
+    /// If `to_batch` returns an error of the kind `Failed`, it is called for each element alone, and
+    /// the elements for which it fails are the sink's rejects. Its result for no elements gives the
+    /// columns of a file without rows.
+    pub fn new(
+        path: impl AsRef<Path>,
+        to_batch: impl Fn(&[T]) -> Result<RecordBatch> + Send + Sync + 'static,
+    ) -> Self {
+        let format = ParquetBatchFormat {
+            to_batch: Arc::new(to_batch),
+            stated: None,
+        };
+        Self::with_format(path.as_ref(), format)
+    }
+
+    /// States the schema in Parquet's own notation, such as `message row { required int32 day
+    /// (DATE); }`. Each value is converted to the type of its column. A row with a value that does
+    /// not fit fails the job, unless the pipeline reads the sink's rejects.
+    ///
+    /// Text is parsed by the [`Locale`](crate::Locale) whose JSON is in its field's metadata under
+    /// `panewise:locale`. Empty text is null, except in a text or binary column. A timestamp in a
+    /// zone other than UTC gives a date column its day in that zone.
+    pub fn schema(mut self, message: impl AsRef<str>) -> Self {
+        self.format.stated = Some(FixedSchema::parse(message.as_ref()));
+        self
+    }
+}
+
+impl<T> ParquetBatchFormat<T> {
+    fn stated(&self) -> Result<Option<&FixedSchema>> {
+        let stated = self.stated.as_ref().map(Result::as_ref).transpose();
+        stated.map_err(|cause| {
+            Error::refused(
+                "invalid",
+                format_args!("its Parquet schema is invalid: {cause}"),
+            )
+            .help("write it as in `message row { required int64 id; }`")
+        })
+    }
+}
+
+impl<T: 'static> Encode<T> for ParquetBatchFormat<T> {
+    const EXTENSION: &'static str = "parquet";
+    const IS_PACKED: bool = true;
+
+    fn show(&self, record: &T) -> String {
+        let row = || -> Result<serde_value::Value> {
+            let batch = RowDecoder::in_utc(&(self.to_batch)(std::slice::from_ref(record))?)?;
+            RowDecoder::new(&batch)?.decode(0).map_err(Error::failed)
+        };
+        match row() {
+            Ok(row) => crate::rejects::json_text(&row),
+            Err(error) => format!("(it cannot be shown as JSON: {})", error.cause_text()),
+        }
+    }
+
+    fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
+        let stated = self.stated()?;
+        if records.is_empty() {
+            return Ok(());
+        }
+        let batch = (self.to_batch)(records)?;
+        let converted = match stated {
+            Some(stated) => cast_batch(&batch, &stated.arrow, Rounding::Usual),
+            None => {
+                let schema = Schema::new(stored_form(batch.schema_ref().fields()));
+                cast_batch(&batch, &Arc::new(schema), Rounding::Never)
+            }
+        };
+        let batch = converted.map_err(|misfit| {
+            Error::failed(format_args!("cannot write a record as Parquet: {misfit}"))
+                .help("change the value, or the column with `schema`")
+        })?;
+        frames::append(&batch, bytes)
+    }
+
+    fn schema(&self) -> Result<Option<u32>> {
+        Ok(self.stated()?.map(|stated| stated.checksum))
+    }
+
+    fn packer(&self) -> Result<Option<Box<dyn Pack>>> {
+        let packer = match self.stated()? {
+            Some(stated) => Packer::with_schema(stated.clone()),
+            None => {
+                let empty = (self.to_batch)(&[]);
+                let fields = empty.map(|batch| stored_form(batch.schema_ref().fields()));
+                Packer::widening(fields.unwrap_or_default())
+            }
+        };
+        Ok(Some(Box::new(packer)))
+    }
+}
+
+// A derived implementation would require `T: Clone`.
+impl<T> Clone for ParquetBatchFormat<T> {
+    fn clone(&self) -> Self {
+        Self {
+            to_batch: Arc::clone(&self.to_batch),
+            stated: self.stated.clone(),
+        }
+    }
+}
+
+impl<T> std::fmt::Debug for ParquetBatchFormat<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ParquetBatchFormat").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,202 @@
+//! *Packs* staged [frames](super::frames), which converts them to one Parquet file.
+
+use std::io;
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use arrow_schema::{Fields, Schema, SchemaRef};
+use panewise_sdk::Error;
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::basic::Compression;
+use parquet::errors::ParquetError;
+use parquet::file::properties::WriterProperties;
+use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
+
+use super::arrow::{Rounding, cast_batch, widen};
+use super::frames::{Frame, FrameSplitter};
+use super::{old_frames, types};
+use crate::files::format::{Pack, PackError};
+
+/// The size in bytes at which a row group ends.
+const ROW_GROUP_BYTES: usize = 64 << 20;
+
+/// A schema that is known before any row is.
+#[derive(Clone)]
+pub(super) struct FixedSchema {
+    /// The schema as it was stated or derived.
+    given: TypePtr,
+    written: TypePtr,
+    pub(super) arrow: SchemaRef,
+    /// A checksum of the schema's text, which checkpoints store with staged rows, so that a resumed
+    /// job can detect that the schema has changed.
+    pub(super) checksum: u32,
+}
+
+impl FixedSchema {
+    /// Parses a schema in Parquet's own notation.
+    pub(super) fn parse(message: &str) -> Result<Self, String> {
+        let root = parquet::schema::parser::parse_message_type(message);
+        Self::new(root.map_err(|error| error.to_string())?)
+    }
+
+    pub(super) fn new(root: Type) -> Result<Self, String> {
+        check_groups(&root)?;
+        let mut text = Vec::new();
+        parquet::schema::printer::print_schema(&mut text, &root);
+        let written = types::writable(&root).map_err(|error| error.to_string())?;
+        let arrow = types::to_arrow(&SchemaDescriptor::new(Arc::clone(&written)));
+        Ok(Self {
+            given: Arc::new(root),
+            written,
+            arrow: Arc::new(arrow.map_err(|error| error.to_string())?),
+            checksum: crc32fast::hash(&text),
+        })
+    }
+}
+
+/// Fails if a group has no fields.
+fn check_groups(node: &Type) -> Result<(), String> {
+    match node {
+        Type::GroupType { fields, .. } if fields.is_empty() => {
+            Err(format!("`{}` has no fields", node.name()))
+        }
+        Type::GroupType { fields, .. } => fields.iter().try_for_each(|field| check_groups(field)),
+        Type::PrimitiveType { .. } => Ok(()),
+    }
+}
+
+/// Converts staged frames to a Parquet file.
+pub(super) struct Packer {
+    frames: FrameSplitter,
+    output: Output,
+}
+
+/// The file that is being written.
+struct Output {
+    fixed: Option<FixedSchema>,
+    /// The union of the frames' columns, or `None` before the first frame is surveyed.
+    surveyed: Option<Fields>,
+    /// The columns of a file that has neither a fixed schema nor rows.
+    fields_if_empty: Fields,
+    /// The writer and its schema, from the first row on.
+    writer: Option<(ArrowWriter<Vec<u8>>, SchemaRef)>,
+}
+
+impl Packer {
+    pub(super) fn with_schema(schema: FixedSchema) -> Self {
+        let mut packer = Self::widening(Fields::empty());
+        packer.output.fixed = Some(schema);
+        packer
+    }
+
+    /// Returns a packer that gives the file the union of the frames' columns.
+    pub(super) fn widening(fields_if_empty: Fields) -> Self {
+        Self {
+            frames: FrameSplitter::default(),
+            output: Output {
+                fixed: None,
+                surveyed: None,
+                fields_if_empty,
+                writer: None,
+            },
+        }
+    }
+}
+
+/// Returns the error for rows that no derived schema can hold.
+fn no_schema(cause: impl std::fmt::Display) -> io::Error {
+    let error = Error::failed(format_args!("cannot write the rows as Parquet: {cause}"))
+        .help("state the type of each column with `schema`, or convert the values to one type");
+    io::Error::other(PackError(error))
+}
+
+impl Output {
+    fn open(&self) -> Result<(ArrowWriter<Vec<u8>>, SchemaRef), ParquetError> {
+        let (arrow, root) = match &self.fixed {
+            Some(fixed) => (Arc::clone(&fixed.arrow), Arc::clone(&fixed.written)),
+            None => {
+                let fields = self.surveyed.as_ref().unwrap_or(&self.fields_if_empty);
+                let arrow = Schema::new(fields.clone());
+                let root = types::from_arrow(&arrow)?;
+                (Arc::new(arrow), root)
+            }
+        };
+        let properties = WriterProperties::builder()
+            .set_compression(Compression::ZSTD(Default::default()))
+            .set_max_row_group_bytes(Some(ROW_GROUP_BYTES))
+            .build();
+        let options = ArrowWriterOptions::new()
+            .with_properties(properties)
+            .with_parquet_schema(SchemaDescriptor::new(root))
+            .with_skip_arrow_metadata(true);
+        let writer = ArrowWriter::try_new_with_options(Vec::new(), Arc::clone(&arrow), options)?;
+        Ok((writer, arrow))
+    }
+
+    fn write(&mut self, mut batch: RecordBatch) -> io::Result<()> {
+        let (writer, schema) = match &mut self.writer {
+            Some(open) => open,
+            None => self.writer.insert(self.open().map_err(no_schema)?),
+        };
+        if schema.fields().is_empty() {
+            return Err(no_schema("they have no fields"));
+        }
+        if batch.schema_ref() != schema {
+            batch = cast_batch(&batch, schema, Rounding::Never).map_err(|misfit| {
+                no_schema(format_args!(
+                    "a column's type differs between rows, and {misfit}"
+                ))
+            })?;
+        }
+        Ok(writer.write(&batch)?)
+    }
+
+    fn write_frame(&mut self, frame: Frame<'_>) -> io::Result<()> {
+        let batches: Box<dyn Iterator<Item = _>> = match (frame, &self.fixed) {
+            (Frame::Arrow(stream), _) => stream,
+            (Frame::Old(bytes), Some(fixed)) => Box::new(old_frames::read(bytes, &fixed.given)?),
+            (Frame::Old(_), None) => {
+                return Err(io::Error::other("the staged rows have no schema"));
+            }
+        };
+        for batch in batches {
+            self.write(batch.map_err(io::Error::other)?)?;
+        }
+        Ok(())
+    }
+}
+
+impl Pack for Packer {
+    fn needs_survey(&self) -> bool {
+        self.output.fixed.is_none()
+    }
+
+    fn survey(&mut self, staged: &[u8]) -> io::Result<()> {
+        self.frames.push(staged, |frame| {
+            if let Frame::Arrow(stream) = frame {
+                let fields = self.output.surveyed.get_or_insert_default();
+                *fields = widen(fields, stream.schema().fields()).map_err(no_schema)?;
+            }
+            Ok(())
+        })
+    }
+
+    fn push(&mut self, staged: &[u8]) -> io::Result<Vec<u8>> {
+        self.frames
+            .push(staged, |frame| self.output.write_frame(frame))?;
+        Ok(match &mut self.output.writer {
+            Some((writer, _)) => std::mem::take(writer.inner_mut()),
+            None => Vec::new(),
+        })
+    }
+
+    fn finish(mut self: Box<Self>) -> io::Result<Vec<u8>> {
+        self.frames.finish()?;
+        let (writer, _) = match self.output.writer.take() {
+            Some(open) => open,
+            None => self.output.open().map_err(no_schema)?,
+        };
+        Ok(writer.into_inner()?)
+    }
+}
