@@ -86,7 +86,7 @@ pub mod prelude {
 
     #[cfg(feature = "flink")]
     pub use panewise_flink::FlinkRunOptions;
-    pub use panewise_io::{Csv, Jsonl, LiveIter, Text};
+    pub use panewise_io::{Csv, JsonArray, Jsonl, LiveIter, Text};
     #[cfg(feature = "testing")]
     pub use panewise_testing::PanesOf;
 

@@ -191,6 +191,9 @@ fn print_ending(report: &Report, options: &RunOptions) {
         (Ending::Stopped, None) => print_line(
             "stopped before the end of the input: open windows did not fire, and no unfinished file was published",
         ),
+        (Ending::CaughtUp, _) => print_line(
+            "caught up: run the same command to process the input that arrives from now on",
+        ),
         (Ending::Drained, _) => {
             print_line("drained: every window has fired, and the job is finished")
         }

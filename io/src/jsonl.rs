@@ -1,10 +1,10 @@
 //! The JSON Lines format, in which each line is one JSON value.
 
-use panewise_sdk::Result;
+use panewise_sdk::{ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::codec::{Encode as _, Json};
+use crate::codec::write_json;
 use crate::files::Files;
 use crate::files::blocks::{Block, Blocks};
 use crate::files::format::{BadRecord, Decode, Decoded, Decoder, Encode, NOT_UTF8};
@@ -64,22 +64,28 @@ impl<T: DeserializeOwned> Decoder<T> for JsonlFormat {
     }
 }
 
-/// Returns serde_json's message, with advice for common mistakes. The position is left out, because
-/// serde_json counts it as if the record were the whole file.
-fn describe(error: &serde_json::Error, line: &[u8]) -> String {
+/// Returns serde_json's message without its position, which serde_json counts as if the record were
+/// the whole file.
+pub(crate) fn without_position(error: &serde_json::Error) -> String {
     let message = error.to_string();
-    let cause = message
-        .rsplit_once(" at line ")
-        .map_or(&*message, |(cause, _)| cause);
+    match message.rsplit_once(" at line ") {
+        Some((cause, _)) => cause.into(),
+        None => message,
+    }
+}
+
+/// Returns serde_json's message, with advice for common mistakes.
+fn describe(error: &serde_json::Error, line: &[u8]) -> String {
+    let cause = without_position(error);
     match line.trim_ascii_start() {
         [b'[', rest @ ..] if matches!(rest.trim_ascii_start(), [] | [b'{', ..]) => {
             format!(
-                "{cause}; if the file is one JSON array, write each item on a line, as `jq -c \
-                 '.[]'` does"
+                "{cause}; if the file is one JSON array, read it with `JsonArray`, or `type: json` \
+                 in a job file"
             )
         }
         _ if error.is_eof() => format!("{cause}; each line must hold one whole JSON value"),
-        _ => cause.into(),
+        _ => cause,
     }
 }
 
@@ -92,8 +98,7 @@ impl<T: Serialize> Encode<T> for JsonlFormat {
 
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()> {
         for record in records {
-            // The first argument names a topic for codecs that need one. JSON does not use it.
-            Json.encode("", record, bytes)?;
+            write_json(record, bytes, ErrorKind::Failed)?;
             bytes.push(b'\n');
         }
         Ok(())

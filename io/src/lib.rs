@@ -12,6 +12,7 @@ mod csv;
 mod feed;
 mod fields;
 mod files;
+mod json_array;
 mod jsonl;
 #[cfg(feature = "kafka")]
 pub mod kafka;
@@ -43,7 +44,11 @@ pub use brokers::tcp;
 #[cfg(any(feature = "amqp", feature = "mqtt", feature = "tcp"))]
 pub use brokers::{Publication, Subscription};
 pub use csv::{Csv, CsvFormat, Locale};
-pub use files::{Files, MAX_RECORD_BYTES, Origin, Parts, Watch, would_read};
+pub use files::{
+    Files, MAX_RECORD_BYTES, Origin, PartitionValues, Parts, PerWindow, Watch, partition_of,
+    would_read,
+};
+pub use json_array::{JsonArray, JsonArrayFormat};
 pub use jsonl::{Jsonl, JsonlFormat};
 pub use live_iter::LiveIter;
 pub use local_text::{LocalMeaning, LocalText};

@@ -3,6 +3,7 @@
 //! `SIMULATION_SEEDS=0..100000 cargo test --profile checked --test simulation` runs more seeds than
 //! the default.
 
+mod folders;
 mod jobs;
 mod outages;
 

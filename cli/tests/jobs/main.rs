@@ -2,8 +2,11 @@
 
 mod commands;
 mod extending;
+mod folders;
+mod json_arrays;
 mod losses;
 mod mistakes;
+mod new_files;
 mod saved;
 mod steps;
 mod stored;
@@ -24,8 +27,34 @@ impl Folder {
     }
 
     fn with(self, name: &str, content: impl AsRef<[u8]>) -> Self {
-        fs::write(self.0.path().join(name), content).unwrap();
+        self.write(name, content);
         self
+    }
+
+    fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        let path = self.0.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, content).unwrap();
+    }
+
+    /// Returns the visible files under a folder, as sorted lines of the form `PATH: LINE`. The
+    /// numbers in the name of a part file are left out.
+    fn lines_under(&self, folder: &str) -> Vec<String> {
+        let mut lines = Vec::new();
+        for entry in self.0.path().join(folder).read_dir().into_iter().flatten() {
+            let path = entry.unwrap().path();
+            let name = path.file_name().unwrap().to_str().unwrap();
+            if path.is_dir() {
+                let inner = self.lines_under(&format!("{folder}/{name}"));
+                lines.extend(inner.iter().map(|line| format!("{name}/{line}")));
+            } else if !name.starts_with('.') {
+                let name = name.split_inclusive("part").next().unwrap();
+                let text = fs::read_to_string(&path).unwrap();
+                lines.extend(text.lines().map(|line| format!("{name}: {line}")));
+            }
+        }
+        lines.sort();
+        lines
     }
 
     /// Adds `job.yaml`, whose first step is on line 2.

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "avro")]
 mod avro;
+mod finite;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -57,8 +58,8 @@ pub fn bad_record(cause: impl Display) -> Error {
     Error::new(ErrorKind::BadRecord, cause)
 }
 
-/// A codec for one JSON value per message, which uses serde. A float that is not finite is written
-/// as `null`.
+/// A codec for one JSON value per message, which uses serde. A float that is not finite cannot be
+/// written.
 #[derive(Clone, Copy, Debug)]
 pub struct Json;
 
@@ -70,15 +71,24 @@ impl<T: DeserializeOwned> Decode<T> for Json {
 
 impl<T: Serialize> Encode<T> for Json {
     fn encode(&self, _: &str, value: &T, bytes: &mut Vec<u8>) -> Result<()> {
-        serde_json::to_writer(bytes, value).map_err(|error| {
-            Error::failed(format_args!("cannot write a record as JSON: {error}"))
-                .help("map it to a type that JSON can hold")
-        })
+        write_json(value, bytes, ErrorKind::BadRecord)
     }
 
     fn show(&self, value: &T) -> Option<String> {
         serde_json::to_string(value).ok()
     }
+}
+
+/// Appends a value as JSON. If JSON cannot hold the value, returns an error of the given kind.
+pub(crate) fn write_json(
+    value: &impl Serialize,
+    bytes: &mut Vec<u8>,
+    kind: ErrorKind,
+) -> Result<()> {
+    serde_json::to_writer(bytes, &finite::Finite(value)).map_err(|error| {
+        Error::new(kind, format_args!("cannot write a record as JSON: {error}"))
+            .help("map it to a value that JSON can hold, such as null or text")
+    })
 }
 
 /// A codec that passes the bytes through unchanged.

@@ -10,6 +10,7 @@ use std::ops::Range;
 use memchr::{memchr, memchr_iter, memrchr, memrchr2};
 use panewise_sdk::{Error, ErrorKind, Result};
 
+use super::json_items::{Fault, JsonLayout, JsonScan};
 use super::progress::{FilePosition, changed};
 
 /// How many bytes are read at a time. A block and its records should fit in a core's cache.
@@ -70,8 +71,13 @@ pub struct Blocks {
     /// Whether the input may grow, so that the bytes after the last whole record are not returned.
     /// They are read again when the file has grown.
     pub(super) is_growing: bool,
-    /// Whether a record has exceeded the limit.
-    pub(crate) overflowed: bool,
+    /// The layout of the file, if its records are JSON values that may span or share lines.
+    pub(super) json_layout: Option<JsonLayout>,
+    /// The state of the search for the ends of such values.
+    json_scan: Option<JsonScan>,
+    /// The number of the piece's lines before the record that could not be cut out, after such an
+    /// error.
+    pub(super) lines_before_error: Option<u64>,
 }
 
 /// The state of the search for the last end of a record in the buffer.
@@ -142,7 +148,9 @@ impl Blocks {
             is_durable,
             forced_end: None,
             is_growing: false,
-            overflowed: false,
+            json_layout: None,
+            json_scan: None,
+            lines_before_error: None,
         }
     }
 
@@ -169,10 +177,18 @@ impl Blocks {
         Ok(!self.ended)
     }
 
+    /// Notes the line of an error at an offset in the buffer.
+    fn note_error_at(&mut self, offset: usize) {
+        self.lines_before_error = Some(self.place.lines + count_lines(&self.buffer[..offset]));
+    }
+
     /// Notes that a record exceeds the limit, and returns the error.
     fn overflow(&mut self) -> Error {
-        self.overflowed = true;
-        let help = if self.scan.quoted {
+        self.note_error_at(self.json_scan.as_ref().map_or(0, JsonScan::item_start));
+        let help = if self.json_layout == Some(JsonLayout::Objects) {
+            "if the rows are a list inside one object, make that list the whole file, as `jq \
+             .FIELD` does"
+        } else if self.scan.quoted || self.json_layout.is_some() {
             "look for a quote that is never closed"
         } else {
             "check the file's format and line endings"
@@ -199,6 +215,7 @@ impl Blocks {
         let bytes = std::mem::replace(&mut self.buffer, rest);
         let start = self.place;
         self.scan = Scan::default();
+        self.json_scan = None;
         self.place.offset += count as u64;
         self.place.lines += count_lines(&bytes);
         if self.is_durable {
@@ -242,6 +259,9 @@ impl Blocks {
             self.read_until(end, |bytes| block.bytes.extend(bytes))?;
             return Ok(Some(block));
         }
+        if let Some(layout) = self.json_layout {
+            return self.next_json(layout);
+        }
         loop {
             self.scan.advance(&self.buffer, self.separator);
             if self.scan.boundary > 0 {
@@ -254,6 +274,47 @@ impl Blocks {
                 return Ok(Some(self.take(self.buffer.len())));
             }
         }
+    }
+
+    /// Makes the blocks end between the items of a JSON array, or between JSON objects, instead of
+    /// at line breaks. [`json_items`](super::json_items::json_items) finds the items of a block.
+    pub(crate) fn cut_between_json_items(&mut self) -> Result<()> {
+        while self.buffer.trim_ascii_start().is_empty() && self.read_more()? {}
+        self.json_layout = Some(JsonLayout::of(&self.buffer));
+        Ok(())
+    }
+
+    /// Returns the next block of a JSON file, or `None` at the end of the input.
+    fn next_json(&mut self, layout: JsonLayout) -> Result<Option<Block>> {
+        loop {
+            let is_file_start = self.place.offset == 0;
+            let scan = self
+                .json_scan
+                .get_or_insert_with(|| JsonScan::new(layout, is_file_start));
+            // The items before a fault are returned first, and the next call finds the fault again.
+            let scanned = scan.advance(&self.buffer);
+            let boundary = scan.boundary();
+            if boundary > 0 {
+                return Ok(Some(self.take(boundary)));
+            }
+            let is_blank = scan.is_blank();
+            let ending = scan.check_ended();
+            scanned.map_err(|fault| self.json_error(fault))?;
+            if self.read_more()? {
+                continue;
+            }
+            if self.buffer.is_empty() || (self.is_growing && (is_blank || ending.is_err())) {
+                return Ok(None);
+            }
+            ending.map_err(|fault| self.json_error(fault))?;
+            return Ok(Some(self.take(self.buffer.len())));
+        }
+    }
+
+    /// Notes the line of a fault in a JSON file, and returns the error.
+    fn json_error(&mut self, fault: Fault) -> Error {
+        self.note_error_at(fault.offset);
+        Error::new(ErrorKind::BadRecord, fault.cause).help(fault.help)
     }
 }
 

@@ -22,6 +22,10 @@ pub trait Decode<T>: Clone + Send + Sync + 'static {
     /// Whether a record can contain a line break, so that a file cannot be cut at every line break.
     const MULTILINE: bool = false;
 
+    /// Whether each record ends with a line break. If not, only a scan from the start of a file can
+    /// find its records.
+    const HAS_LINES: bool = true;
+
     type Decoder: Decoder<T>;
 
     /// Returns the encoding of a file without a byte-order mark, if that is not UTF-8.

@@ -13,14 +13,18 @@ pub(crate) mod blocks;
 #[cfg(feature = "object-store")]
 mod bucket_files;
 mod compression;
+mod extensions;
 pub(crate) mod format;
 mod handle;
+mod hive;
+pub(crate) mod json_items;
 mod origin;
 mod overlap;
 mod partial;
 mod pieces;
 mod progress;
 mod read;
+mod selection;
 mod staged;
 pub(crate) mod stored;
 mod supply;
@@ -29,9 +33,10 @@ mod write;
 
 use std::path::{Path, PathBuf};
 
+pub use hive::{PartitionValues, partition_of};
 pub use origin::Origin;
 pub use overlap::would_read;
-pub use staged::Parts;
+pub use staged::{Parts, PerWindow};
 pub use watch::Watch;
 
 /// The default limit on the size of one record: 16 MiB.
@@ -41,8 +46,8 @@ pub const MAX_RECORD_BYTES: usize = 16 << 20;
 type NoteOrigin<T> = fn(&mut T, Origin);
 
 /// Files of records of type `T` in the format `F`, to read or to write. Use this type through its
-/// aliases [`Text`](crate::Text), [`Csv`](crate::Csv) and [`Jsonl`](crate::Jsonl). With the feature
-/// `object-store`, a path may be `s3://bucket/path`.
+/// aliases [`Text`](crate::Text), [`Csv`](crate::Csv), [`Jsonl`](crate::Jsonl) and
+/// [`JsonArray`](crate::JsonArray). With the feature `object-store`, a path may be `s3://bucket/path`.
 ///
 /// A file whose name ends in `.gz` or `.zst` is compressed, and `-` is standard input or output.
 /// Input is UTF-8, or UTF-16 with a byte-order mark. An output file appears, whole, only when the
@@ -52,6 +57,10 @@ type NoteOrigin<T> = fn(&mut T, Origin);
 pub struct Files<F, T> {
     pub(crate) format: F,
     path: PathBuf,
+    /// The rules for which of a pattern's matches are read.
+    selection: selection::Selection,
+    /// Whether the source's fields include the names of the partition folders.
+    has_partition_fields: bool,
     max_record_bytes: usize,
     bounded: bool,
     output: write::Output,
@@ -65,6 +74,8 @@ impl<F: Default, T> Files<F, T> {
         Self {
             format: F::default(),
             path: path.as_ref().into(),
+            selection: selection::Selection::new(path.as_ref()),
+            has_partition_fields: false,
             max_record_bytes: MAX_RECORD_BYTES,
             bounded: true,
             output: write::Output::default(),
@@ -101,6 +112,39 @@ impl<F, T> Files<F, T> {
             note_origin: Some(note),
             ..self
         }
+    }
+
+    /// Reads only the files for whose [partition](partition_of) `keep` returns true. The other
+    /// files are not opened. A resumed job still reads the files that its checkpoint lists.
+    pub fn partition_filter(
+        mut self,
+        keep: impl Fn(&[(String, Option<String>)]) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.selection.add_filter(keep);
+        self
+    }
+
+    /// Adds the [names of the partitions](Self::partition_names) to the source's
+    /// [fields](panewise_sdk::source::Source::fields), if the files state their fields. The caller
+    /// must add the values to each record, from [`Origin::partition`].
+    pub fn with_partition_fields(self) -> Self {
+        Self {
+            has_partition_fields: true,
+            ..self
+        }
+    }
+
+    /// Returns the distinct field names of the `field=value` folders that the input files are in.
+    pub fn partition_names(&self) -> panewise_sdk::Result<Vec<String>> {
+        let mut names = Vec::new();
+        for path in self.selection.files()? {
+            for (name, _) in partition_of(&self.path, &path) {
+                if !names.contains(&name) {
+                    names.push(name);
+                }
+            }
+        }
+        Ok(names)
     }
 
     /// Sets the size above which a record fails the job. The default is [`MAX_RECORD_BYTES`].

@@ -10,20 +10,24 @@ use panewise_sdk::Result;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::blocks::unreadable;
+use super::hive::PartitionValues;
 use super::pieces::Piece;
 
 /// Converts line counts within one piece to line numbers in the file. The lines before the piece
 /// are counted only when a number is first needed.
 pub(super) struct Lines {
     pub(super) piece: Piece,
+    /// The partition folders that the piece's file is in.
+    partition: PartitionValues,
     /// The number of lines before the piece.
     before: OnceLock<u64>,
 }
 
 impl Lines {
-    pub(super) fn new(piece: Piece) -> Arc<Self> {
+    pub(super) fn new(piece: Piece, partition: PartitionValues) -> Arc<Self> {
         Arc::new(Self {
             piece,
+            partition,
             before: OnceLock::new(),
         })
     }
@@ -75,6 +79,15 @@ impl Origin {
         match &self.0 {
             Location::InPiece { lines, .. } => lines.piece.name(),
             Location::Decoded { file, .. } => file.to_string(),
+        }
+    }
+
+    /// Returns the fields and values of the [partition folders](super::partition_of) that the file
+    /// is in. They are not serialized, so copy them into the record when it is read.
+    pub fn partition(&self) -> &[(String, Option<String>)] {
+        match &self.0 {
+            Location::InPiece { lines, .. } => &lines.partition,
+            Location::Decoded { .. } => &[],
         }
     }
 

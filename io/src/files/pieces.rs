@@ -7,7 +7,7 @@
 
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::thread;
 
 use encoding_rs::Encoding;
@@ -22,7 +22,7 @@ use super::format::Decode;
 use super::handle::Handle;
 use super::is_standard;
 use super::progress::{Progress, changed};
-use super::stored::{self, FileVersion, Seekable, Stored, expand};
+use super::stored::{self, FileVersion, Seekable, Stored};
 
 /// Below this many bytes, a second worker costs more than it saves.
 pub(super) const MIN_PIECE_BYTES: u64 = 256 << 10;
@@ -60,15 +60,15 @@ pub(super) struct Division {
     pub(super) max_record_bytes: usize,
 }
 
-/// Returns the pieces of all files that a path or pattern names.
+/// Returns the pieces of all files at these paths.
 pub(super) fn divide<T, F: Decode<T>>(
-    path: &Path,
+    paths: Vec<PathBuf>,
     format: &F,
     division: &Division,
 ) -> Result<Vec<Piece>> {
     // Pipes and devices have no stamp and so no size, and can be opened only once.
     let mut files = Vec::new();
-    for path in expand(path)? {
+    for path in paths {
         let file = Stored::at(&path).map_err(|error| unreadable(error).context(path.display()))?;
         files.push((file.stamp, path));
     }
@@ -82,9 +82,10 @@ pub(super) fn divide<T, F: Decode<T>>(
     let threads_per_file = if division.ordered {
         division.workers
     } else {
-        division.workers / files.len()
+        division.workers / files.len().max(1)
     };
 
+    let may_cut = F::HAS_LINES && !division.ordered && !division.is_durable;
     let mut pieces = Vec::new();
     for (stamp, path) in files {
         let size = stamp.as_ref().map(|stamp| stamp.bytes);
@@ -97,7 +98,7 @@ pub(super) fn divide<T, F: Decode<T>>(
             ..Piece::whole(path)
         };
         let cuts = match size {
-            Some(size) if size > bytes_each && !division.ordered && !division.is_durable => {
+            Some(size) if size > bytes_each && may_cut => {
                 let parts = size.div_ceil(bytes_each);
                 let targets = (1..parts)
                     .map(|part| size / parts * part)
@@ -216,6 +217,7 @@ impl Piece {
         let mut blocks = self.blocks(format, 0, limit)?;
         let decoder = format.begin(&mut blocks)?;
         let separator = blocks.separator;
+        let json_layout = blocks.json_layout;
         if self.start > 0 {
             blocks = self.blocks(format, self.start, limit)?;
         } else if let Some(progress) = &self.progress
@@ -237,6 +239,7 @@ impl Piece {
             blocks.forced_end = (progress.end != progress.start).then_some(progress.end);
         }
         blocks.separator = separator;
+        blocks.json_layout = json_layout;
         blocks.is_growing = self.is_growing;
         Ok((blocks, decoder))
     }

@@ -2,6 +2,7 @@
 //! [`Piece`]: a whole file or a range of one. A piece is decoded in *blocks*, which are runs of
 //! whole records. *Rejects* are records that cannot be decoded (dead letters).
 
+use std::path::PathBuf;
 use std::task::{Context, Poll};
 
 use panewise_sdk::source::{
@@ -13,7 +14,6 @@ use super::Files;
 use super::format::{Decode, Decoder};
 use super::pieces::{self, Division, MIN_PIECE_BYTES, Piece};
 use super::progress::Progress;
-use super::stored::expand;
 use super::supply::{Parsed, Supply};
 
 impl<F, T> Files<F, T> {
@@ -27,6 +27,21 @@ impl<F, T> Files<F, T> {
     /// `cat file | program`.
     fn is_live(&self) -> bool {
         !self.bounded && self.is_pipe()
+    }
+
+    /// Divides the files at these paths into pieces.
+    fn divide(&self, paths: Vec<PathBuf>, request: SplitRequest) -> Result<Vec<Piece>>
+    where
+        F: Decode<T>,
+    {
+        let division = Division {
+            workers: request.parallelism,
+            ordered: request.ordered || !self.bounded,
+            is_durable: request.is_durable && !self.is_live(),
+            min_piece_bytes: MIN_PIECE_BYTES,
+            max_record_bytes: self.max_record_bytes,
+        };
+        pieces::divide(paths, &self.format, &division)
     }
 }
 
@@ -62,27 +77,26 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
         if self.info().is_local {
             return Ok(None);
         }
-        for path in expand(&self.path)? {
+        for path in self.selection.files()? {
             let piece = Piece::whole(path);
             let (_, decoder) = piece
                 .open(&self.format, self.max_record_bytes)
                 .map_err(|error| error.context(piece.name()))?;
-            if let Some(fields) = decoder.fields() {
-                return Ok(Some(fields));
+            let Some(mut fields) = decoder.fields() else {
+                continue;
+            };
+            if self.has_partition_fields {
+                let mut names = self.partition_names()?;
+                names.retain(|name| !fields.contains(name));
+                fields.append(&mut names);
             }
+            return Ok(Some(fields));
         }
         Ok(None)
     }
 
     fn splits(&self, request: SplitRequest) -> Result<Vec<Piece>> {
-        let division = Division {
-            workers: request.parallelism,
-            ordered: request.ordered || !self.bounded,
-            is_durable: request.is_durable && !self.is_live(),
-            min_piece_bytes: MIN_PIECE_BYTES,
-            max_record_bytes: self.max_record_bytes,
-        };
-        pieces::divide(&self.path, &self.format, &division)
+        self.divide(self.selection.files()?, request)
     }
 
     fn open(&self, piece: Piece) -> Result<Box<dyn Reader<T, Piece>>> {
@@ -110,7 +124,8 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
     }
 
     fn resume(&self, splits: &mut Vec<Position<Piece>>, request: SplitRequest) -> Result<()> {
-        let pieces = self.splits(request)?;
+        let listed = splits.iter().map(|split| split.rest.path.as_path());
+        let pieces = self.divide(self.selection.files_resuming(listed)?, request)?;
         if pieces.len() != splits.len() {
             let cause = format!(
                 "the number of files that match {} has changed from {} to {}",

@@ -5,7 +5,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -148,6 +148,27 @@ pub(crate) fn expand(path: &Path) -> Result<Vec<PathBuf>> {
 /// Returns whether a path has wildcards.
 pub(super) fn is_pattern(path: &Path) -> bool {
     path.to_string_lossy().contains(['*', '?', '['])
+}
+
+/// Returns the names in a file's path from the position of the first wildcard of the pattern that
+/// has matched the file. An escaped character, such as `[*]`, is no wildcard.
+pub(super) fn names_from_first_wildcard<'a>(pattern: &Path, file: &'a Path) -> Vec<&'a str> {
+    fn names(path: &Path) -> impl Iterator<Item = &str> {
+        path.components()
+            .filter(|component| *component != Component::CurDir)
+            .map(|component| component.as_os_str().to_str().unwrap_or_default())
+    }
+    let has_wildcard = |name: &str| {
+        let escapes = ["[[]", "[]]", "[*]", "[?]"];
+        let rest = escapes
+            .iter()
+            .fold(name.to_owned(), |rest, escape| rest.replace(escape, ""));
+        is_pattern(Path::new(&rest))
+    };
+    match names(pattern).position(has_wildcard) {
+        Some(first) => names(file).skip(first).collect(),
+        None => Vec::new(),
+    }
 }
 
 /// Returns the files that a pattern matches. A path that is not a pattern is returned as it is,

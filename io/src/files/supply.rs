@@ -15,6 +15,7 @@ use panewise_sdk::{Element, Error, ErrorKind, Result};
 
 use super::blocks::{Block, Blocks, count_lines};
 use super::format::{Decode, Decoded, Decoder};
+use super::hive::partition_of;
 use super::origin::{Lines, Origin};
 use super::pieces::Piece;
 use super::progress::FilePosition;
@@ -43,10 +44,9 @@ pub(super) struct Parser<T, D> {
 impl<T, D: Decoder<T>> Parser<T, D> {
     fn next_block(&self, blocks: &mut Blocks) -> Result<Option<Block>> {
         blocks.next().or_else(|error| {
-            let line = if blocks.overflowed {
-                format!(", line {}", self.file.number(blocks.place.lines)?)
-            } else {
-                String::new()
+            let line = match blocks.lines_before_error {
+                Some(lines) => format!(", line {}", self.file.number(lines)?),
+                None => String::new(),
             };
             Err(error.context(format_args!("{}{line}", self.file.piece.name())))
         })
@@ -201,12 +201,13 @@ impl<T: Element, D: Decoder<T>> Supply<T, D> {
         let format = files.format.clone();
         let limit = files.max_record_bytes;
         let note_origin = files.note_origin;
+        let partition = partition_of(&files.path, &piece.path);
         let open = move || {
             let (blocks, decoder) = piece
                 .open(&format, limit)
                 .map_err(|error| error.context(piece.name()))?;
             let parser = Parser {
-                file: Lines::new(piece),
+                file: Lines::new(piece, partition),
                 decoder,
                 note_origin,
             };
@@ -298,14 +299,14 @@ mod tests {
             min_piece_bytes: 1,
             max_record_bytes: limit,
         };
-        let pieces = pieces::divide(file.path(), format, &division).unwrap();
+        let pieces = pieces::divide(vec![file.path().into()], format, &division).unwrap();
         let count = pieces.len();
         let mut records = Vec::new();
         let mut rejects = Vec::new();
         for piece in pieces {
             let (mut blocks, decoder) = piece.open(format, limit).unwrap();
             let parser = Parser {
-                file: Lines::new(piece),
+                file: Lines::new(piece, Vec::new()),
                 decoder,
                 note_origin: None,
             };

@@ -26,6 +26,7 @@ use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Element, Error, ErrorKind, Result};
 
 use super::compression::{Compression, Finish};
+use super::extensions::check_extension;
 use super::format::{Encode, encode_or_reject};
 use super::partial::Partial;
 use super::staged::StagedFile;
@@ -195,6 +196,10 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
     }
 
     fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
+        // A resumed job must keep its path, after which its staged rows are named.
+        if epoch.attempt.restored == 0 && is_replaced(&self.path) {
+            check_extension(&self.path, F::EXTENSION)?;
+        }
         if let Some(staged) = self.staged_file(epoch.attempt)? {
             return staged.prepare(&self.format, epoch);
         }

@@ -32,6 +32,9 @@ pub enum Ending {
     Failed,
     /// The job's plan was printed, and the job was not run.
     Explained,
+    /// The job has read all the input that was new since its last run, and has stopped with a
+    /// checkpoint and with its windows open.
+    CaughtUp,
 }
 
 /// What a job is doing. See [`Job::status`](crate::job::Job::status).

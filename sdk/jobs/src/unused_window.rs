@@ -27,7 +27,9 @@ pub(crate) fn find_unused_window(steps: &[Step]) -> Option<&Step> {
     // The steps that use windows, and all steps upstream of those.
     let mut reach_window_user = BTreeSet::new();
     for (index, step) in steps.iter().enumerate() {
-        if STEPS_THAT_IGNORE_WINDOWS.contains(&step.keyword.as_str()) {
+        let options = step.node.get(&step.keyword);
+        let writes_windows = options.is_some_and(|options| options.get("per_window").is_some());
+        if STEPS_THAT_IGNORE_WINDOWS.contains(&step.keyword.as_str()) && !writes_windows {
             continue;
         }
         let further_inputs = (0..index).filter(|&earlier| mentions(step, &steps[earlier]));

@@ -1,80 +1,91 @@
-//! Names the partition folders (`field=value/`) that a record's part file goes into, by Hive's
-//! convention. A *part file* is one of the files that a sink publishes in its folder while the job
-//! runs.
+//! Names the partition folders (`field=value/`) that an element's part file goes into. A *part file*
+//! is one of the files that a sink publishes in its folder.
 
-use std::fmt::{self, Write};
+use std::fmt;
 use std::sync::Arc;
 
 use panewise_sdk::{Error, Result};
 
+use crate::files::hive::push_folder_name;
+
 /// The maximum length of a file name on common file systems.
 const MAX_NAME_BYTES: usize = 255;
-/// Hive's folder name for an empty value.
-const EMPTY_VALUE_NAME: &str = "__HIVE_DEFAULT_PARTITION__";
 
 /// A field by which output is partitioned.
-struct PartitionField<T> {
+struct PartitionField<E> {
     name: String,
-    /// Returns the field's value in a record.
-    value: Arc<dyn Fn(&T) -> String + Send + Sync>,
+    /// Returns the field's value in an element, or `None` if the element lacks the field.
+    value: Arc<dyn Fn(&E) -> Option<String> + Send + Sync>,
 }
 
-/// The fields by which output is partitioned, outermost first.
-pub(super) struct PartitionFields<T>(Vec<PartitionField<T>>);
-
-/// Appends a text to a name, with ASCII punctuation percent-encoded.
-fn escape(text: &str, name: &mut String) {
-    for letter in text.chars() {
-        if letter.is_ascii() && !letter.is_ascii_alphanumeric() && !"-_.".contains(letter) {
-            _ = write!(name, "%{:02X}", u32::from(letter));
-        } else {
-            name.push(letter);
-        }
-    }
+/// The way to divide a sink's elements, of type `E`, into their folders and their records, of type
+/// `T`.
+pub(super) struct PartitionFields<T, E = T> {
+    /// The fields by which output is partitioned, outermost first.
+    fields: Vec<PartitionField<E>>,
+    /// Returns the part of each element that is written.
+    pub(super) into_records: fn(Vec<E>) -> Vec<T>,
 }
 
 impl<T> PartitionFields<T> {
     pub(super) fn new() -> Self {
-        Self(Vec::new())
+        Self {
+            fields: Vec::new(),
+            into_records: |records| records,
+        }
     }
+}
 
+impl<T: 'static> PartitionFields<T> {
+    /// Adds a level of folders for each name. Each element is then a pair of the values for those
+    /// levels and a record.
+    pub(super) fn with_key(self, names: Vec<String>) -> PartitionFields<T, (Vec<String>, T)> {
+        let mut keyed = PartitionFields::<T, (Vec<String>, T)> {
+            fields: Vec::new(),
+            into_records: |pairs| pairs.into_iter().map(|(_, record)| record).collect(),
+        };
+        for PartitionField { name, value } in self.fields {
+            keyed.push(&name, move |(_, record)| value(record));
+        }
+        for (position, name) in names.iter().enumerate() {
+            keyed.push(name, move |(key, _)| key.get(position).cloned());
+        }
+        keyed
+    }
+}
+
+impl<T, E> PartitionFields<T, E> {
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.fields.is_empty()
     }
 
     /// Adds a level of folders.
     pub(super) fn push(
         &mut self,
         name: &str,
-        value: impl Fn(&T) -> String + Send + Sync + 'static,
+        value: impl Fn(&E) -> Option<String> + Send + Sync + 'static,
     ) {
-        self.0.push(PartitionField {
+        self.fields.push(PartitionField {
             name: name.into(),
             value: Arc::new(value),
         });
     }
 
-    /// Returns a record's partition folders, each followed by a slash.
-    pub(super) fn folders(&self, record: &T) -> Result<String> {
+    /// Returns an element's partition folders, each followed by a slash.
+    pub(super) fn folders(&self, element: &E) -> Result<String> {
         let mut path = String::new();
-        for PartitionField { name, value } in &self.0 {
+        for PartitionField { name, value } in &self.fields {
             let start = path.len();
-            let value = value(record);
-            escape(name, &mut path);
-            path.push('=');
-            escape(
-                if value.is_empty() {
-                    EMPTY_VALUE_NAME
-                } else {
-                    &value
-                },
-                &mut path,
-            );
+            let value = value(element).ok_or_else(|| {
+                Error::failed(format_args!("an element's key has no value for `{name}`"))
+                    .help("give each key one value for each name of `partition_by_key`")
+            })?;
+            push_folder_name(name, &value, &mut path);
             if path.len() - start > MAX_NAME_BYTES {
                 return Err(Error::failed(format_args!(
                     "the {name} `{value:.40}…` is too long for the name of a folder"
                 ))
-                .help("shorten the values that `folder_by` gives"));
+                .help("partition by a shorter value"));
             }
             path.push('/');
         }
@@ -82,20 +93,23 @@ impl<T> PartitionFields<T> {
     }
 }
 
-impl<T> Clone for PartitionFields<T> {
+impl<T, E> Clone for PartitionFields<T, E> {
     fn clone(&self) -> Self {
-        let clone = |field: &PartitionField<T>| PartitionField {
+        let clone = |field: &PartitionField<E>| PartitionField {
             name: field.name.clone(),
             value: Arc::clone(&field.value),
         };
-        Self(self.0.iter().map(clone).collect())
+        Self {
+            fields: self.fields.iter().map(clone).collect(),
+            into_records: self.into_records,
+        }
     }
 }
 
-impl<T> fmt::Debug for PartitionFields<T> {
+impl<T, E> fmt::Debug for PartitionFields<T, E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list()
-            .entries(self.0.iter().map(|field| &field.name))
+            .entries(self.fields.iter().map(|field| &field.name))
             .finish()
     }
 }

@@ -14,26 +14,31 @@
 //! recorded bytes are copied, and the copy is committed.
 
 mod fields;
+mod names;
 mod parts;
+mod per_window;
+mod publish;
+mod segment;
 mod whole;
 mod writer;
 
-use std::io::{self, Read};
+use std::collections::HashSet;
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use panewise_sdk::checkpoint::{Attempt, Disk, Encoded, help_for};
 use panewise_sdk::sink::Epoch;
-use panewise_sdk::window::Interval;
 use panewise_sdk::{Error, Result};
-use serde::{Deserialize, Serialize};
 
 use super::compression::Compression;
 use super::format::{Encode, Pack};
 use super::stored::{explain, is_remote, remote};
+pub(super) use names::is_part;
 pub use parts::Parts;
-pub(super) use parts::is_part;
+pub use per_window::PerWindow;
+use segment::{Segment, SegmentId, segments_among};
 pub(super) use whole::StagedFile;
 
 /// How many bytes of a segment are copied at a time.
@@ -41,47 +46,11 @@ const COPY_BYTES: u64 = 4 << 20;
 /// How many serial numbers each process of a cluster has.
 const SERIALS_PER_PROCESS: u64 = 10_000_000_000;
 
-/// The unique identifier of a hidden file.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct SegmentId {
-    /// The number of the attempt that created the file.
-    attempt: u64,
-    /// That attempt's random number, which tells it from an attempt of another job.
-    token: u32,
-    serial: u64,
-}
-
-/// A checkpoint's record of one segment.
-#[derive(Clone, Serialize, Deserialize)]
-struct Segment {
+/// A hidden file that has been made from segments.
+struct JoinedFile {
     id: SegmentId,
-    /// The first hidden file that held the segment's rows, which differs from `id` once the rows
-    /// have been copied. The part file is named after that file.
-    origin: SegmentId,
-    /// How many bytes of the file the checkpoint covers.
     length: u64,
-    /// The CRC-32 of those bytes.
-    crc: u32,
-    /// The checkpoint that the part file is named after, or 0 for whichever checkpoint commits the
-    /// segment.
-    checkpoint: u64,
-    /// The window of the segment's records, if part files are cut by window.
-    window: Option<Interval>,
-    /// The partition folders that the part file goes into, each followed by a slash.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    within: String,
-    /// The part file's extension, which gives the format and the compression.
-    extension: String,
-    /// The checksum of the rows' schema, for a format such as Parquet. See [`Encode::schema`].
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    schema: Option<u32>,
-    /// The header that must precede the records, if the segment does not start with it.
-    header: String,
-    /// The sink's folder, as the pipeline gave it.
-    folder: String,
-    /// The segment's bytes, if they are stored inline, as in a savepoint.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    content: Option<Encoded>,
+    crc: crc32fast::Hasher,
 }
 
 /// The hidden files of one sink.
@@ -160,7 +129,7 @@ impl Staging {
     /// Fails unless the staged rows have the schema that this format writes.
     fn check_schema<T>(&self, format: &impl Encode<T>, epoch: &Epoch<'_>) -> Result<()> {
         let schema = format.schema()?;
-        if Encoded::decode_all::<Segment>(epoch.items)?
+        if segments_among(epoch.items)?
             .iter()
             .all(|segment| segment.schema == schema)
         {
@@ -204,7 +173,7 @@ impl Staging {
     /// Syncs the segments that this attempt has written, before a checkpoint refers to them.
     fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
         let disk = self.disk(&epoch.attempt.disk)?;
-        let mut segments = Encoded::decode_all::<Segment>(&[epoch.receipts, epoch.items].concat())?;
+        let mut segments = segments_among(&[epoch.receipts, epoch.items].concat())?;
         segments.retain(|segment| segment.id.attempt == epoch.attempt.number);
         if segments.is_empty() {
             return Ok(());
@@ -256,6 +225,44 @@ impl Staging {
         }
     }
 
+    /// Returns a checkpoint's list-state items with the bytes of each segment inline, so that they
+    /// do not depend on the hidden files.
+    fn with_content(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
+        let disk = self.disk(&epoch.attempt.disk)?;
+        let detach = |item: &Encoded| {
+            let Some(segment) = segments_among(std::slice::from_ref(item))?.pop() else {
+                return Ok(item.clone());
+            };
+            let mut content = Vec::new();
+            self.read(&*disk, &segment, |bytes| content.write_all(bytes))?;
+            Encoded::new(&Segment {
+                content: Some(Encoded(content)),
+                ..segment
+            })
+        };
+        let items = if epoch.is_last { &[] } else { epoch.items };
+        items.iter().map(detach).collect()
+    }
+
+    /// Copies a segment's recorded bytes to a new hidden file, and returns the copy. With a packer,
+    /// the bytes are converted on the way.
+    fn copy(
+        &self,
+        attempt: &Attempt,
+        segment: Segment,
+        packer: Option<Box<dyn Pack>>,
+    ) -> Result<Segment> {
+        let joined = self.join(attempt, &[], std::slice::from_ref(&segment), packer)?;
+        Ok(Segment {
+            id: joined.id,
+            length: joined.length,
+            crc: joined.crc.finalize(),
+            folder: self.folder.display().to_string(),
+            content: None,
+            ..segment
+        })
+    }
+
     /// Creates a hidden file that holds `start` and then the recorded bytes of each segment. With a
     /// packer, the segments' bytes are first converted to a format that cannot be appended to, such
     /// as Parquet.
@@ -265,10 +272,17 @@ impl Staging {
         start: &[u8],
         segments: &[Segment],
         mut packer: Option<Box<dyn Pack>>,
-    ) -> Result<SegmentId> {
+    ) -> Result<JoinedFile> {
         let disk = &*self.disk(&attempt.disk)?;
         let id = self.new_id(attempt);
-        let append = |bytes: &[u8]| disk.append(&self.path(id), bytes);
+        let mut length = start.len() as u64;
+        let mut crc = crc32fast::Hasher::new();
+        crc.update(start);
+        let mut append = |bytes: &[u8]| {
+            length += bytes.len() as u64;
+            crc.update(bytes);
+            disk.append(&self.path(id), bytes)
+        };
         disk.create(&self.path(id), start)
             .map_err(|error| self.failed(error))?;
         for segment in segments {
@@ -281,7 +295,7 @@ impl Staging {
             let rest = packer.finish().map_err(|error| self.failed(error))?;
             append(&rest).map_err(|error| self.failed(error))?;
         }
-        Ok(id)
+        Ok(JoinedFile { id, length, crc })
     }
 
     /// Removes the hidden files that no checkpoint needs. See
@@ -289,8 +303,8 @@ impl Staging {
     fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
         let attempt = epoch.attempt;
         let disk = self.disk(&attempt.disk)?;
-        let kept = Encoded::decode_all::<Segment>(if epoch.is_last { &[] } else { epoch.items })?;
-        let kept: Vec<PathBuf> = kept.iter().map(|segment| self.path(segment.id)).collect();
+        let kept = segments_among(if epoch.is_last { &[] } else { epoch.items })?;
+        let kept: HashSet<PathBuf> = kept.iter().map(|segment| self.path(segment.id)).collect();
         let failed = |error| self.failed(error);
         for name in names_in(&*disk, &self.folder).map_err(failed)? {
             let Some((number, token)) = self.creator(&name) else {

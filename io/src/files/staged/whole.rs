@@ -8,7 +8,7 @@
 //! the checkpoint has already been written. Each group of such rows is a hidden file that holds
 //! both the rows and their `Segment` records, and is found by its name.
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -130,7 +130,7 @@ impl StagedFile {
     /// Stores rows outside any checkpoint. See
     /// [`Publish::append`](panewise_sdk::sink::Publish::append).
     pub(in crate::files) fn append(&self, epoch: &Epoch<'_>) -> Result<()> {
-        let Encoded(bytes) = Encoded::new(&self.with_content(epoch)?)?;
+        let Encoded(bytes) = Encoded::new(&self.staging.with_content(epoch)?)?;
         let disk = self.staging.disk(&epoch.attempt.disk)?;
         let id = self.staging.new_id(epoch.attempt);
         let name = format!(
@@ -194,26 +194,11 @@ impl StagedFile {
     /// Returns all segments with their bytes inline, so that a savepoint does not depend on the
     /// hidden files.
     pub(in crate::files) fn detach(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
-        Ok([self.with_content(epoch)?, self.appended(epoch.attempt)?].concat())
-    }
-
-    /// Returns the checkpoint's segments, each with its bytes inline.
-    fn with_content(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
-        let segments =
-            Encoded::decode_all::<Segment>(if epoch.is_last { &[] } else { epoch.items })?;
-        let detach = |segment: Segment| {
-            let mut content = Vec::new();
-            self.staging.read(
-                &*self.staging.disk(&epoch.attempt.disk)?,
-                &segment,
-                |bytes| content.write_all(bytes),
-            )?;
-            Encoded::new(&Segment {
-                content: Some(Encoded(content)),
-                ..segment
-            })
-        };
-        segments.into_iter().map(detach).collect()
+        Ok([
+            self.staging.with_content(epoch)?,
+            self.appended(epoch.attempt)?,
+        ]
+        .concat())
     }
 
     /// Checks that all segments have the same header, and syncs them.
@@ -254,10 +239,10 @@ impl StagedFile {
             .compression
             .compress(header)
             .map_err(|error| self.staging.failed(error))?;
-        let id = self
+        let joined = self
             .staging
             .join(epoch.attempt, &header, &segments, format.packer()?)?;
-        let joined = self.staging.path(id);
+        let joined = self.staging.path(joined.id);
         let failed = |error| self.staging.failed(error);
         disk.sync(&joined).map_err(failed)?;
         disk.replace(&joined, &self.target).map_err(failed)?;

@@ -8,23 +8,30 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use panewise_sdk::Result;
 use panewise_sdk::batch::{Batch, ControlMessage};
-use panewise_sdk::checkpoint::{Attempt, Encoded, Snapshot};
+use panewise_sdk::checkpoint::{Attempt, Encoded, Guarantee, Snapshot};
 use panewise_sdk::sink::Writer;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::window::Interval;
+use panewise_sdk::{Error, Result};
 
 use super::fields::PartitionFields;
-use super::parts::parts_among;
-use super::{Segment, Staging, names_under};
+use super::names::parts_among;
+use super::per_window::no_window;
+use super::segment::ClosedWindows;
+use super::{Segment, Staging, names_under, segments_among};
 use crate::files::compression::Compression;
 use crate::files::format::{Encode, encode_or_reject};
 use crate::rejects::Rejects;
 
-/// The maximum number of bytes that wait in memory, over all of a writer's segments. No file handle
-/// stays open, so a writer can have many segments.
-const MAX_BUFFERED_BYTES: usize = 1 << 20;
+/// How many bytes may wait in memory for each of a writer's open segments, on average.
+const BUFFERED_BYTES_EACH: usize = 16 << 10;
+/// The least and the greatest limit on those bytes over all of a writer's segments.
+const MIN_BUFFERED_BYTES: usize = 1 << 20;
+const MAX_BUFFERED_BYTES: usize = 32 << 20;
+/// The most segments that a writer has open. No file handle stays open, so the limit only stops a
+/// job that partitions by a field such as an id before it has filled the file system.
+const MAX_OPEN_SEGMENTS: usize = 100_000;
 
 /// The rules that say when a segment closes and becomes a part file. Without any rule, a segment
 /// closes at every checkpoint.
@@ -33,6 +40,10 @@ pub(super) struct RollingPolicy {
     pub(super) by_window: bool,
     pub(super) max_bytes: Option<u64>,
     pub(super) max_age: Option<Duration>,
+    /// The allowed lateness of the windows, if each window gets exactly one file.
+    pub(super) window_lateness: Option<Duration>,
+    /// Whether a batch publishes nothing until it has succeeded.
+    pub(super) waits_for_batch: bool,
 }
 
 /// What the records of one segment have in common.
@@ -54,10 +65,12 @@ struct OpenSegment {
     /// The time from which the segment's age is counted: that of the checkpoint before its first
     /// record or, if there was none, of the checkpoint after.
     opened_at: Option<Timestamp>,
+    /// Whether an earlier attempt wrote the header, which this attempt's records may not fit.
+    has_older_header: bool,
 }
 
 /// One worker's writer for a staged output.
-pub(super) struct SegmentWriter<F, T> {
+pub(super) struct SegmentWriter<F, T, E = T> {
     format: F,
     staging: Staging,
     compression: Compression,
@@ -73,18 +86,22 @@ pub(super) struct SegmentWriter<F, T> {
     watermark: Timestamp,
     /// The wall-clock time of this writer's latest checkpoint.
     last_checkpoint: Option<Timestamp>,
-    fields: PartitionFields<T>,
+    /// The watermark of this writer's latest checkpoint, at which it closed the expired windows.
+    closed_at: Timestamp,
+    /// Whether the input has ended.
+    is_finished: bool,
+    fields: PartitionFields<T, E>,
     /// The records that the format cannot represent (dead letters).
     rejects: Rejects,
 }
 
-impl<F: Encode<T>, T> SegmentWriter<F, T> {
+impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
     pub(super) fn new(
         format: &F,
         staging: &Staging,
         compression: Compression,
         policy: Option<RollingPolicy>,
-        fields: PartitionFields<T>,
+        fields: PartitionFields<T, E>,
         attempt: &Attempt,
     ) -> Self {
         Self {
@@ -98,6 +115,8 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
             closed: Vec::new(),
             watermark: Timestamp::MIN,
             last_checkpoint: None,
+            closed_at: Timestamp::MIN,
+            is_finished: false,
             fields,
             rejects: Rejects::new(attempt),
         }
@@ -105,7 +124,21 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
 
     /// Starts a segment. Its file is created by the first flush.
     fn open_segment(&self, partition: Partition) -> Result<OpenSegment> {
+        if self.open_segments.len() >= MAX_OPEN_SEGMENTS {
+            return Err(Error::failed(format_args!(
+                "it would write more than {MAX_OPEN_SEGMENTS} partitions or windows at once"
+            ))
+            .help("partition by a field that has fewer values, such as a day in place of a time"));
+        }
         let format_header = self.format.header()?;
+        // Records that arrive after their window's file has been closed go into a part file.
+        let window_file_header = match (self.window_lateness(), partition.window) {
+            (Some(_), None) => return Err(no_window()),
+            (Some(lateness), Some(window)) if window.end + lateness > self.closed_at => {
+                Some(crc32fast::hash(&format_header))
+            }
+            _ => None,
+        };
         let id = self.staging.new_id(&self.attempt);
         // Each part file starts with the header. Segments that are joined get one header at the
         // end.
@@ -129,13 +162,90 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
             header,
             folder: self.staging.folder.display().to_string(),
             content: None,
+            is_complete: false,
+            window_file_header,
         };
         Ok(OpenSegment {
             segment,
             size: buffer.len() as u64,
             buffer,
             opened_at: self.last_checkpoint,
+            has_older_header: false,
         })
+    }
+
+    /// Returns the allowed lateness of the windows, if each window gets exactly one file.
+    fn window_lateness(&self) -> Option<Duration> {
+        self.policy?.window_lateness
+    }
+
+    /// Returns whether closed segments stay writer state until the job's last checkpoint. Without
+    /// checkpoints, nothing is committed before the end anyway.
+    fn waits_for_job(&self) -> bool {
+        let attempt = &self.attempt;
+        self.policy.is_some_and(|policy| policy.waits_for_batch)
+            && attempt.is_batch
+            && attempt.is_durable
+            && attempt.guarantee == Guarantee::ExactlyOnce
+    }
+
+    /// Returns whether a checkpoint closes a segment.
+    fn is_due(&self, open: &OpenSegment, snapshot: &Snapshot) -> bool {
+        let Some(policy) = self.policy else {
+            return false;
+        };
+        if self.is_finished || self.waits_for_job() {
+            return self.is_finished;
+        }
+        let has_passed = |lateness: Duration| {
+            let window = open.segment.window;
+            window.is_none_or(|window| window.end + lateness <= self.watermark)
+        };
+        if let Some(lateness) = policy.window_lateness {
+            return has_passed(lateness);
+        }
+        let has_rule = policy.by_window || policy.max_bytes.is_some() || policy.max_age.is_some();
+        let age = policy.max_age.zip(open.opened_at);
+        // The barrier asks for all files to be closed, as when the job stops.
+        snapshot.barrier.closes
+            || !has_rule
+            || age.is_some_and(|(age, opened_at)| opened_at + age <= snapshot.now)
+            || (policy.by_window && has_passed(Duration::ZERO))
+    }
+
+    /// Fails unless this attempt's records fit the header of a segment that it has taken over.
+    fn check_header(&self, segment: &Segment) -> Result<()> {
+        if segment.window_file_header == Some(crc32fast::hash(&self.format.header()?)) {
+            return Ok(());
+        }
+        let cause = format!(
+            "the rows that are staged in {} for an open window have other columns",
+            self.staging.folder.display()
+        );
+        Err(Error::refused("state_mismatch", cause)
+            .help("write the same columns in the same order, or use a new --checkpoint-dir"))
+    }
+
+    /// Gives a closed segment its final format and the number of its checkpoint.
+    fn complete(&self, mut segment: Segment, snapshot: &mut Snapshot) -> Result<Segment> {
+        if segment.is_complete {
+            return Ok(segment);
+        }
+        // A format such as Parquet cannot be appended to, so the rows are converted to it (packed)
+        // only now.
+        if let Some(packer) = self.format.packer()? {
+            let disk = self.staging.disk(&self.attempt.disk)?;
+            let unpacked = self.staging.path(segment.id);
+            segment = self.staging.copy(&self.attempt, segment, Some(packer))?;
+            // The previous checkpoint may need the unpacked rows until this checkpoint is durable,
+            // which is when `then` runs its callback.
+            snapshot.then(move || Ok(disk.remove(&unpacked)?));
+        }
+        if segment.checkpoint == 0 {
+            segment.checkpoint = snapshot.barrier.id;
+        }
+        segment.is_complete = self.waits_for_job();
+        Ok(segment)
     }
 
     /// Adds records of one partition. A part file exceeds its maximum size only if a single record
@@ -165,6 +275,10 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
             Some(open) => (open, false),
             None => (self.open_segment(partition.clone())?, true),
         };
+        if open.has_older_header {
+            self.check_header(&open.segment)?;
+            open.has_older_header = false;
+        }
         let limit = self
             .policy
             .and_then(|policy| policy.max_bytes)
@@ -188,7 +302,8 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
         self.buffered += bytes.len();
         open.buffer.append(&mut bytes);
         self.open_segments.insert(partition.clone(), open);
-        if self.buffered > MAX_BUFFERED_BYTES {
+        let max_buffered = self.open_segments.len() * BUFFERED_BYTES_EACH;
+        if self.buffered > max_buffered.clamp(MIN_BUFFERED_BYTES, MAX_BUFFERED_BYTES) {
             self.flush_all()?;
         }
         Ok(())
@@ -239,13 +354,13 @@ impl<F: Encode<T>, T> SegmentWriter<F, T> {
     }
 }
 
-impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
+impl<F: Encode<T>, T, E> Writer<E> for SegmentWriter<F, T, E> {
     /// Adds a batch of records. The batch's `columns` hold each record's window, and control
     /// messages such as watermarks.
-    fn write(&mut self, Batch { values, columns }: Batch<T>) -> Result<()> {
+    fn write(&mut self, Batch { values, columns }: Batch<E>) -> Result<()> {
         for (_, message) in &columns.control_messages {
             if let ControlMessage::Watermark(watermark) = *message {
-                self.watermark = watermark;
+                self.watermark = self.watermark.max(watermark);
             }
         }
         let by_window = self.policy.is_some_and(|policy| policy.by_window);
@@ -253,10 +368,10 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
             return if values.is_empty() {
                 Ok(())
             } else {
-                self.add(&Partition::default(), &values)
+                self.add(&Partition::default(), &(self.fields.into_records)(values))
             };
         }
-        let mut partitions = BTreeMap::<Partition, Vec<T>>::new();
+        let mut partitions = BTreeMap::<Partition, Vec<E>>::new();
         for (row, value) in values.into_iter().enumerate() {
             let window = match columns.windows.get(row) {
                 Some(&window) if by_window && window != Interval::GLOBAL => Some(window),
@@ -268,8 +383,8 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
                 .or_default()
                 .push(value);
         }
-        for (partition, values) in &partitions {
-            self.add(partition, values)?;
+        for (partition, values) in partitions {
+            self.add(&partition, &(self.fields.into_records)(values))?;
         }
         Ok(())
     }
@@ -280,20 +395,8 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
         self.flush_all()?;
         self.last_checkpoint = Some(snapshot.now);
         for (partition, mut open) in std::mem::take(&mut self.open_segments) {
-            let opened_at = *open.opened_at.get_or_insert(snapshot.now);
-            let is_due = |policy: RollingPolicy| {
-                // The barrier asks for all files to be closed, as when the job stops or ends.
-                snapshot.barrier.closes
-                    || policy == RollingPolicy::default()
-                    || policy
-                        .max_age
-                        .is_some_and(|age| opened_at + age <= snapshot.now)
-                    || (policy.by_window
-                        && partition
-                            .window
-                            .is_none_or(|window| window.end <= self.watermark))
-            };
-            if self.policy.is_some_and(is_due) {
+            open.opened_at.get_or_insert(snapshot.now);
+            if self.is_due(&open, snapshot) {
                 self.close(open)?;
             } else {
                 snapshot.keep(&Segment {
@@ -309,33 +412,41 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
             }
             return Ok(());
         }
-        for mut segment in self.closed.drain(..) {
-            // A format such as Parquet cannot be appended to, so the rows are converted to it
-            // (packed) only now.
-            if let Some(packer) = self.format.packer()? {
-                let disk = self.staging.disk(&self.attempt.disk)?;
-                let unpacked = self.staging.path(segment.id);
-                let segments = std::slice::from_ref(&segment);
-                segment.id = self
-                    .staging
-                    .join(&self.attempt, &[], segments, Some(packer))?;
-                // The previous checkpoint may need the unpacked rows until this checkpoint is
-                // durable, which is when `then` runs its callback.
-                snapshot.then(move || Ok(disk.remove(&unpacked)?));
+        if !self.waits_for_job() {
+            self.closed_at = self.watermark;
+        }
+        if self.window_lateness().is_some() && self.attempt.is_durable {
+            snapshot.keep(&ClosedWindows {
+                closed_at: self.closed_at,
+            })?;
+        }
+        for segment in std::mem::take(&mut self.closed) {
+            let segment = self.complete(segment, snapshot)?;
+            if self.waits_for_job() {
+                snapshot.keep(&segment)?;
+                self.closed.push(segment);
+            } else {
+                snapshot.commit(&segment)?;
             }
-            if segment.checkpoint == 0 {
-                segment.checkpoint = snapshot.barrier.id;
-            }
-            snapshot.commit(&segment)?;
         }
         Ok(())
     }
 
+    fn finish(&mut self) -> Result<()> {
+        self.is_finished = true;
+        Ok(())
+    }
+
     /// Takes over the segments that the restored checkpoint kept as writer state, and treats them
-    /// as closed. The earlier attempt may have written past the recorded length, so only the
-    /// recorded bytes are ever copied.
+    /// as closed, except for the files of open windows. The earlier attempt may have written past
+    /// the recorded length, so only the recorded bytes are ever copied.
     fn inherit(&mut self, items: &[Encoded]) -> Result<()> {
-        let segments = Encoded::decode_all::<Segment>(items)?;
+        let segments = segments_among(items)?;
+        if let Some(ClosedWindows { closed_at }) = items.iter().find_map(|item| item.decode().ok())
+        {
+            self.closed_at = closed_at;
+            self.watermark = closed_at;
+        }
         let names = if segments.is_empty() {
             Vec::new()
         } else {
@@ -357,14 +468,29 @@ impl<F: Encode<T>, T> Writer<T> for SegmentWriter<F, T> {
             if self.policy.is_some() && published.contains(&(origin.token, origin.serial)) {
                 continue;
             }
-            let segments = std::slice::from_ref(&segment);
-            let id = self.staging.join(&self.attempt, &[], segments, None)?;
-            self.closed.push(Segment {
-                id,
-                folder: self.staging.folder.display().to_string(),
-                content: None,
-                ..segment
-            });
+            if segment.is_complete && segment.content.is_none() {
+                // No attempt writes to this file any more.
+                self.closed.push(segment);
+                continue;
+            }
+            let segment = self.staging.copy(&self.attempt, segment, None)?;
+            let is_window_file = segment.window_file_header.is_some();
+            if !is_window_file || segment.is_complete || self.window_lateness().is_none() {
+                self.closed.push(segment);
+                continue;
+            }
+            let partition = Partition {
+                window: segment.window,
+                folders: segment.within.clone(),
+            };
+            let open = OpenSegment {
+                size: segment.length,
+                segment,
+                buffer: Vec::new(),
+                opened_at: None,
+                has_older_header: true,
+            };
+            self.open_segments.insert(partition, open);
         }
         Ok(())
     }

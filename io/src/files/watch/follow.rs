@@ -23,6 +23,7 @@ use super::names::{Listing, numbering};
 use super::rotation::{Before, LogPoll};
 use super::seen::{FoundFile, Identity, Seen};
 use super::{PollResult, Tracked, live_files, unreadable_at};
+use crate::files::selection::Selection;
 use crate::files::stored::is_pattern;
 
 /// How many times a poll is tried before the source waits for the next poll.
@@ -31,6 +32,8 @@ const MAX_ATTEMPTS: usize = 3;
 /// What a followed source keeps between polls, apart from its entries.
 #[derive(Default)]
 pub(super) struct Follower {
+    /// The rules for which of a pattern's matches are followed.
+    pub(super) selection: Selection,
     contents: ContentCache,
     /// The gaps in rotation counters that may still close, by the path of their log.
     pending_gaps: HashMap<PathBuf, PendingGap>,
@@ -101,14 +104,15 @@ impl Follower {
         now: Timestamp,
     ) -> Result<Option<PollResult>> {
         let unreadable = |error| unreadable_at(path, error);
-        let live = live_files(path)?;
+        let live = live_files(path, &self.selection, all)?;
         let samples_before = samples(&live).map_err(unreadable)?;
         let logs = group_by_log(path, all, &live);
         let mut snapshot = Snapshot::new(live, logs.keys().cloned());
 
         let poll_result = self.poll_logs(path, logs, &mut snapshot, now);
 
-        let after = Snapshot::new(live_files(path)?, snapshot.numbered.keys().cloned());
+        let live_after = live_files(path, &self.selection, all)?;
+        let after = Snapshot::new(live_after, snapshot.numbered.keys().cloned());
         let is_truncated = samples(&snapshot.live).map_err(unreadable)? != samples_before
             || samples_before.values().any(Option::is_none);
         if is_truncated || after.names() != snapshot.names() {

@@ -8,6 +8,7 @@
 //! is *live* if it matches the source's path or glob pattern. An *archive* is a compressed copy of
 //! a rotated file.
 
+mod catch_up;
 mod content;
 mod follow;
 mod gaps;
@@ -16,7 +17,7 @@ mod reader;
 mod rotation;
 mod seen;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -28,6 +29,7 @@ use super::Files;
 use super::blocks::unreadable;
 use super::format::Decode;
 use super::handle::Handle;
+use super::selection::Selection;
 use super::stored::{expand, is_pattern, matches};
 use reader::Watcher;
 use seen::{FoundFile, Identity, Seen, find_live};
@@ -51,6 +53,8 @@ pub struct Watch<F, T> {
     follows: bool,
     /// Whether each file is complete when it appears.
     are_whole: bool,
+    /// Whether the job stops once the source has read what is new.
+    stops_when_caught_up: bool,
 }
 
 impl<F, T> Files<F, T> {
@@ -62,6 +66,7 @@ impl<F, T> Files<F, T> {
         Watch {
             files: self,
             follows: false,
+            stops_when_caught_up: false,
             are_whole: false,
         }
     }
@@ -73,6 +78,7 @@ impl<F, T> Files<F, T> {
         Watch {
             files: self,
             follows: true,
+            stops_when_caught_up: false,
             are_whole: false,
         }
     }
@@ -87,6 +93,16 @@ impl<F, T> Watch<F, T> {
             ..self
         }
     }
+
+    /// Reads only the files and lines that have appeared since the job's last run, and then stops
+    /// the job, which suits a run from cron. The job commits its output, keeps its open windows for
+    /// the next run, and ends as `Ending::CaughtUp`. The job must have checkpoints.
+    pub fn until_caught_up(self) -> Self {
+        Self {
+            stops_when_caught_up: true,
+            ..self
+        }
+    }
 }
 
 impl<T: Element, F: Decode<T>> Source for Watch<F, T> {
@@ -96,6 +112,7 @@ impl<T: Element, F: Decode<T>> Source for Watch<F, T> {
     fn info(&self) -> SourceInfo {
         // The source itself has no watermark.
         let mut info = SourceInfo::unbounded(Watermark::None);
+        info.stops_when_caught_up = self.stops_when_caught_up;
         info.target = Some(self.files.path.display().to_string());
         // This function lets validation check that no sink writes files that this source reads.
         info.would_read = Some(super::would_read);
@@ -130,10 +147,11 @@ impl<T: Element, F: Decode<T>> Source for Watch<F, T> {
         let files = Files {
             format: self.files.format.clone(),
             path: self.files.path.clone(),
+            selection: self.files.selection.clone(),
             output: Default::default(),
             ..self.files
         };
-        let reader = Watcher::new(files, seen, self.follows, self.are_whole);
+        let reader = Watcher::new(Self { files, ..*self }, seen);
         Ok(Box::new(reader))
     }
 
@@ -175,9 +193,16 @@ struct PollResult {
     is_inconclusive: bool,
 }
 
-/// Returns the files that match a source's path.
-fn live_files(path: &Path) -> Result<HashMap<Identity, FoundFile>> {
-    find_live(matches(path)?).map_err(|error| unreadable_at(path, error))
+/// Returns the files that match a source's path, and either are selected or have an entry.
+fn live_files(
+    path: &Path,
+    selection: &Selection,
+    entries: &[Seen],
+) -> Result<HashMap<Identity, FoundFile>> {
+    let known: HashSet<&PathBuf> = entries.iter().map(|seen| &seen.piece.path).collect();
+    let mut paths = matches(path)?;
+    paths.retain(|file| known.contains(file) || selection.includes(file));
+    find_live(paths).map_err(|error| unreadable_at(path, error))
 }
 
 fn unreadable_at(path: &Path, error: io::Error) -> Error {

@@ -15,9 +15,12 @@ use panewise_sdk::source::{Chunk, Read, Reader, Source};
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Element, Error, Result};
 
+use super::catch_up::CatchUp;
 use super::follow::Follower;
 use super::seen::{FoundFile, ReadExtent, Seen};
-use super::{PollResult, RECENT_LOGS, SETTLE_TIME, Tracked, is_linked, live_files, unreadable_at};
+use super::{
+    PollResult, RECENT_LOGS, SETTLE_TIME, Tracked, Watch, is_linked, live_files, unreadable_at,
+};
 use crate::files::Files;
 use crate::files::format::Decode;
 use crate::files::pieces::Piece;
@@ -34,6 +37,8 @@ pub(super) struct Watcher<F, T> {
     follower: Option<Follower>,
     /// Whether each file is complete when it appears.
     are_whole: bool,
+    /// The state of a single run that reads only what is new, or `None` if the source keeps polling.
+    catch_up: Option<CatchUp>,
     entries: Vec<Seen>,
     /// The files that have something to read, in reading order.
     queue: VecDeque<QueuedFile>,
@@ -56,22 +61,50 @@ struct QueuedFile {
 }
 
 impl<T: Element, F: Decode<T>> Watcher<F, T> {
-    pub(super) fn new(
-        files: Files<F, T>,
-        entries: Vec<Seen>,
-        follows: bool,
-        are_whole: bool,
-    ) -> Self {
+    pub(super) fn new(source: Watch<F, T>, entries: Vec<Seen>) -> Self {
+        let mut follower = Follower::default();
+        follower.selection = source.files.selection.clone();
         Self {
-            files,
-            follower: follows.then(Follower::default),
-            are_whole,
+            files: source.files,
+            follower: source.follows.then_some(follower),
+            are_whole: source.are_whole,
+            catch_up: source.stops_when_caught_up.then(CatchUp::default),
             entries,
             queue: VecDeque::new(),
             current: None,
             next_poll: Timestamp::MIN,
             is_unsettled: false,
             has_reported_no_match: false,
+        }
+    }
+
+    /// Returns whether the source reads only what is new since the last run, and has done so.
+    fn has_caught_up(&self) -> bool {
+        let is_done = |catch_up: &CatchUp| catch_up.is_done(self.is_unsettled);
+        self.current.is_none()
+            && self.queue.is_empty()
+            && self.catch_up.as_ref().is_some_and(is_done)
+    }
+
+    /// Drops the queued files, which the next poll finds again.
+    fn abandon_queue(&mut self) {
+        self.queue.clear();
+        self.is_unsettled |= self.catch_up.is_some();
+    }
+
+    /// Gives a notice if a watched file's last line lacks its line break, once for each size.
+    fn report_unfinished_line(seen: &mut Seen, found: &FoundFile, chunk: &mut Chunk<'_, T>) {
+        if !F::HAS_LINES || seen.checked_size == found.size {
+            return;
+        }
+        seen.checked_size = found.size;
+        if found.lacks_line_break() {
+            chunk.say(format!(
+                "the last line of {} waits for its line break; if files appear whole, call \
+                 `whole_files`, or in a job file give `mode: watch_whole_files` or \
+                 `new_whole_files`",
+                found.path.display()
+            ));
         }
     }
 
@@ -86,14 +119,19 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
     /// Finds each watched file again, and adds the new files in order of their names.
     fn poll_watched_files(&self, now: Timestamp) -> Result<PollResult> {
         let path = &self.files.path;
-        let mut unclaimed = live_files(path)?;
+        let mut unclaimed = live_files(path, &self.files.selection, &self.entries)?;
+        // A single run is too short for the usual timeout, and would never forget a file.
+        let missing_file_timeout = match self.catch_up {
+            Some(_) => SETTLE_TIME,
+            None => MISSING_FILE_TIMEOUT,
+        };
         let mut poll_result = PollResult::default();
         for mut seen in self.entries.iter().cloned() {
             let is_gone = match unclaimed.get(&seen.identity) {
                 Some(file) => !seen
                     .is_start_of(file)
                     .map_err(|error| unreadable_at(path, error))?,
-                None => now >= seen.observe(None, now) + MISSING_FILE_TIMEOUT,
+                None => now >= seen.observe(None, now) + missing_file_timeout,
             };
             if !is_gone {
                 let found = unclaimed.remove(&seen.identity);
@@ -129,6 +167,11 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
             None => self.poll_watched_files(chunk.now())?,
         };
         self.is_unsettled = poll_result.is_inconclusive || !poll_result.paused_logs.is_empty();
+        if let Some(catch_up) = &mut self.catch_up {
+            catch_up.record_poll(chunk.now());
+            let is_missing = |entry: &Tracked| entry.found.is_none();
+            self.is_unsettled |= !self.follows() && poll_result.entries.iter().any(is_missing);
+        }
         if poll_result.is_inconclusive {
             return Ok(());
         }
@@ -195,27 +238,22 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         let follows = self.follows();
         let seen = &mut self.entries[index];
         let now = chunk.now();
-        let unchanged_since = seen.observe(Some(&found), now);
+        let is_single_run = self.catch_up.is_some();
+        let mut unchanged_since = seen.observe(Some(&found), now);
+        if is_single_run {
+            // The run has not watched the file, so it goes by the modification time.
+            unchanged_since = unchanged_since.min(found.modified);
+        }
         // A poll accepts a rotated archive only when it has been written in full.
         let is_rotated_archive = !found.is_live && found.is_compressed();
         let is_settled = is_rotated_archive || now >= unchanged_since + SETTLE_TIME;
         let may_grow = found.is_live && !self.are_whole && !found.is_compressed();
         let is_complete = is_settled && !may_grow;
 
-        if is_settled
-            && may_grow
-            && !follows
-            && seen.is_read.whole_lines
-            && seen.checked_size != found.size
-        {
-            seen.checked_size = found.size;
-            if found.lacks_line_break() {
-                chunk.say(format!(
-                    "the last line of {} waits for its line break; if files appear whole, call \
-                     `whole_files`, or in a job file give `mode: watch_whole_files`",
-                    found.path.display()
-                ));
-            }
+        // A single run may have no later poll at which to give the notice.
+        let is_time_to_report = is_single_run || (is_settled && seen.is_read.whole_lines);
+        if is_time_to_report && may_grow && !follows {
+            Self::report_unfinished_line(seen, &found, chunk);
         }
 
         if follows && found.size > seen.size {
@@ -237,6 +275,8 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         }
         found.handle = seen.piece.handle.clone();
 
+        // A single run waits for the last line of a file that has only just appeared whole.
+        self.is_unsettled |= is_single_run && !may_grow && !is_settled;
         if has_new_input && !is_settled && found.is_compressed() {
             self.is_unsettled = true;
         } else if has_new_input {
@@ -260,7 +300,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         let sample = sample.map_err(|error| unreadable_at(&seen.piece.path, error))?;
         if sample.is_none() || !has_same_start(seen, found) {
             // The next poll finds out what has happened. Later files wait, to keep lines in order.
-            self.queue.clear();
+            self.abandon_queue();
             return Ok(());
         }
         if seen.is_read.to_end && found.is_cut_at(seen.size) {
@@ -316,7 +356,7 @@ impl<T: Element, F: Decode<T>> Reader<T, Vec<Seen>> for Watcher<F, T> {
                 // The log has been truncated. The next poll finds the rest in the log's copy.
                 seen.piece = reader.rest();
                 self.current = None;
-                self.queue.clear();
+                self.abandon_queue();
             } else if reader.read(chunk)? == Read::Done {
                 seen.piece = reader.rest();
                 seen.is_read = ReadExtent {
@@ -327,7 +367,7 @@ impl<T: Element, F: Decode<T>> Reader<T, Vec<Seen>> for Watcher<F, T> {
             }
         } else if let Some(file) = self.queue.pop_front() {
             self.open(file, chunk.now())?;
-        } else if chunk.now() >= self.next_poll {
+        } else if chunk.now() >= self.next_poll && !self.has_caught_up() {
             self.next_poll = chunk.now() + POLL_INTERVAL;
             self.poll(chunk)?;
         }
@@ -336,6 +376,8 @@ impl<T: Element, F: Decode<T>> Reader<T, Vec<Seen>> for Watcher<F, T> {
         // source is not idle. `PendingUntil` says that the source has caught up.
         if self.current.is_some() || !self.queue.is_empty() {
             Ok(Read::More)
+        } else if self.has_caught_up() {
+            Ok(Read::Pending)
         } else if self.is_unsettled {
             Ok(Read::Fetching(Some(self.next_poll)))
         } else {

@@ -117,6 +117,7 @@ fn read_metrics(plan: &Plan, stage: usize) -> RemoteMetrics {
             StepMetrics {
                 counts: totals.step_counts(node.step),
                 lag: totals.lag(node.step),
+                finished_readers: totals.finished_readers(node.step),
             },
         )
     });

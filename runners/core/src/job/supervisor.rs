@@ -5,11 +5,13 @@
 //! Nothing that can block runs there, so no closure, sink or store can keep the job from being
 //! stopped.
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::future::pending;
 use std::pin::pin;
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use futures::future::LocalBoxFuture;
 use panewise_sdk::checkpoint::Notifier;
@@ -26,6 +28,9 @@ use crate::report::Report;
 use crate::runner::{JobContext, Runner, cannot_start};
 use crate::status::{Ending, JobStatus};
 use crate::terminal;
+
+/// How often the supervisor looks whether a job's sources have caught up.
+const CATCH_UP_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Watches a running job, as the console does. An observer reads the plan's metrics, and may store
 /// its diagnosis of the job there.
@@ -143,8 +148,13 @@ impl Supervisor {
                 None => pending().await,
             }
         };
+        let has_caught_up = Cell::new(false);
         tokio::select! {
-            ending = ending => ending.map_err(Error::failed)?,
+            ending = ending => match ending.map_err(Error::failed)?? {
+                Ending::Stopped if has_caught_up.get() => Ok(Ending::CaughtUp),
+                ending => Ok(ending),
+            },
+            never = self.stop_when_caught_up(&has_caught_up) => match never {},
             () = self.halt_if_stop_times_out() => self.plan.result_after_halt(),
             Err(error) = observe => {
                 self.control.halt();
@@ -152,6 +162,18 @@ impl Supervisor {
             }
             never = obey_signals => match never {},
         }
+    }
+
+    /// Stops the job and sets `has_caught_up`, once the sources that ask for that have caught up.
+    async fn stop_when_caught_up(&self, has_caught_up: &Cell<bool>) -> Infallible {
+        if self.plan.stops_when_caught_up() {
+            while self.control.status() != JobStatus::Running || !self.plan.has_caught_up() {
+                sleep(CATCH_UP_POLL_INTERVAL).await;
+            }
+            has_caught_up.set(true);
+            self.control.stop();
+        }
+        pending().await
     }
 
     /// Halts the job, without a checkpoint, if it has been told to stop and has not ended in time.

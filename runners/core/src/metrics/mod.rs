@@ -13,6 +13,7 @@ pub mod probe;
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::ops::AddAssign;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -168,14 +169,18 @@ pub struct StepMetrics {
     pub counts: Counts,
     /// How much input waits to be read, if the step is a source that knows.
     pub lag: Option<u64>,
+    /// How many of a source's instances have read all the input of this run.
+    pub finished_readers: usize,
 }
 
 impl AddAssign<&Self> for RemoteMetrics {
     fn add_assign(&mut self, other: &Self) {
-        for (&step, &StepMetrics { counts, lag }) in &other.steps {
+        for (&step, metrics) in &other.steps {
             let total = self.steps.entry(step).or_default();
-            total.counts += counts;
-            total.lag = total.lag.into_iter().chain(lag).reduce(u64::saturating_add);
+            total.counts += metrics.counts;
+            let lags = total.lag.into_iter().chain(metrics.lag);
+            total.lag = lags.reduce(u64::saturating_add);
+            total.finished_readers += metrics.finished_readers;
         }
         for (&step, status) in &other.statuses {
             self.statuses.entry(step).or_default().merge(status);
@@ -329,6 +334,15 @@ impl MetricsState {
             .filter_map(|counters| *counters.lag.lock().ok()?)
             .chain(remote)
             .reduce(u64::saturating_add)
+    }
+
+    /// Returns how many of a source's instances have read all the input of this run.
+    pub fn finished_readers(&self, step: usize) -> usize {
+        let remote = self.remote.steps.get(&step);
+        let local = self
+            .local_counters(step)
+            .filter(|counters| counters.has_read_all.load(SeqCst));
+        local.count() + remote.map_or(0, |remote| remote.finished_readers)
     }
 
     /// Returns the elements that were dropped as too late, if `records_dropped_elements` is set.

@@ -153,6 +153,39 @@ fn sink_guarantee(
     })
 }
 
+/// Fails if a job that stops when it has caught up could not resume, or has an output file that
+/// would appear only when the job ends for good.
+fn check_resumable_runs(graph: &Graph, is_durable: bool) -> Result<()> {
+    let stops_job = |step: &&Step| step.source().is_some_and(|info| info.stops_when_caught_up);
+    let Some(source) = graph.steps().iter().find(stops_job) else {
+        return Ok(());
+    };
+    if !is_durable {
+        let cause = "it reads what is new since the last run, which only a checkpoint can record";
+        return Err(Error::refused("needs_checkpoints", cause)
+            .help("give the same --checkpoint-dir to every run")
+            .in_step(&source.label));
+    }
+    let is_single_file = |sink: &SinkInfo| sink.delivery == Delivery::Whole && sink.files.is_some();
+    let mut errors = Vec::new();
+    for step in graph.steps() {
+        if step.sink().is_some_and(is_single_file) {
+            let cause = format!(
+                "a single file appears when the job ends for good, and with {} each run only stops",
+                source.label
+            );
+            let help =
+                "write a folder of part files with `parts()`, or `parts: true` in a job file";
+            errors.push(
+                Error::refused("invalid", cause)
+                    .help(help)
+                    .in_step(&step.label),
+            );
+        }
+    }
+    Error::all(errors)
+}
+
 /// Returns the guarantee of each sink that keeps its elements, or an error that lists every reason
 /// why the job cannot run with these options.
 pub(super) fn promises(
@@ -160,6 +193,7 @@ pub(super) fn promises(
     options: &RunOptions,
     placement: Placement,
 ) -> Result<Vec<SinkGuarantee>> {
+    check_resumable_runs(graph, placement.is_durable(options))?;
     let mut promises = Vec::new();
     let mut errors = Vec::new();
     for (index, step) in graph.steps().iter().enumerate() {

@@ -276,6 +276,8 @@ impl Plan {
         let mut attempt = Attempt::new(environment.disk(), budget, Arc::clone(notify));
         attempt.token = environment.token();
         attempt.is_durable = self.is_durable();
+        let mut sources = self.graph.steps().iter().filter_map(Step::source);
+        attempt.is_batch = sources.all(|source| source.bounded);
         attempt.guarantee = self.options.checkpoints.guarantee;
         attempt.allows_duplicates = self.options.checkpoints.allow_duplicates;
         attempt.allows_data_loss = self.options.checkpoints.allow_data_loss;
@@ -333,6 +335,24 @@ impl Plan {
             &self.options,
             self.placement,
         )
+    }
+
+    /// Returns whether the job stops by itself once its sources have caught up.
+    pub(crate) fn stops_when_caught_up(&self) -> bool {
+        let mut sources = self.graph.steps().iter().filter_map(Step::source);
+        sources.any(|source| source.stops_when_caught_up)
+    }
+
+    /// Returns whether all finite sources have ended, and all sources that stop the job when they
+    /// have caught up have done so.
+    pub(crate) fn has_caught_up(&self) -> bool {
+        let metrics = self.metrics.lock();
+        self.stages.iter().all(|stage| {
+            let root = stage.nodes[0].step;
+            let source = self.graph.steps()[root].source();
+            let is_awaited = source.is_some_and(|info| info.finite || info.stops_when_caught_up);
+            !is_awaited || metrics.finished_readers(root) >= stage.instances
+        })
     }
 
     /// Returns whether the job has state to save, or output to publish, before it stops.

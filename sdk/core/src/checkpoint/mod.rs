@@ -79,6 +79,8 @@ pub struct Attempt {
     /// Whether the job's state is stored or restored. If not, the job takes only one checkpoint,
     /// when it ends.
     pub is_durable: bool,
+    /// Whether all of the job's sources are bounded.
+    pub is_batch: bool,
     /// The delivery guarantee of the sinks that do not set their own.
     pub guarantee: Guarantee,
     /// The local file system. A sink that writes through this field can be tested with simulated
@@ -154,6 +156,7 @@ impl Attempt {
             token: 0,
             restored: 0,
             is_durable: false,
+            is_batch: false,
             guarantee: Guarantee::default(),
             disk,
             budget,

@@ -3,7 +3,7 @@
 //! An element is *too late* for a window that has expired, because the watermark has passed the
 //! window's end plus the allowed lateness.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use serde::de::DeserializeOwned;
@@ -38,6 +38,8 @@ pub struct Counters {
     /// The size of a source's unread backlog, once the source has reported it. The unit is records,
     /// unless the source documents another.
     pub lag: Mutex<Option<u64>>,
+    /// Whether a source has ended, or has caught up with its input and asks the job to stop.
+    pub has_read_all: AtomicBool,
     /// The elements that were dropped as too late. They are recorded only if a test has initialised
     /// this field.
     pub dropped_elements: OnceLock<Mutex<Vec<DroppedElement>>>,

@@ -9,15 +9,16 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use panewise::io::{Files, MAX_RECORD_BYTES, Parts, Watch};
+use panewise::io::{Files, MAX_RECORD_BYTES, Watch};
 use panewise::prelude::*;
-use panewise::sink::Sink;
 use panewise::source::Source;
-use panewise::{Element, Error, Result};
+use panewise::{Error, Result};
 use serde::Deserialize;
 
+use super::file_layout::layout_of;
 use crate::context::Context;
 use crate::errors::invalid_job;
+use crate::expression::{Expression, NamedFields};
 use crate::reading::{Input, Item};
 use crate::record::{Decimals, Record, TextRow, to_json};
 use crate::row_schema::RowSchema;
@@ -29,7 +30,7 @@ use crate::value::row::Row;
 /// The value of the `mode` option, which says how files are read.
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum ReadMode {
+pub(super) enum ReadMode {
     /// The existing files are read as a bounded input.
     #[default]
     Batch,
@@ -43,10 +44,14 @@ enum ReadMode {
     WatchWholeFiles,
     /// A log file is read as it grows, and across rotations, as with `tail -F`.
     Follow,
+    /// The same as `Watch`, but the job stops when it has read what is new since its last run.
+    NewFiles,
+    /// The same as `NewFiles`, for files that are complete when they appear.
+    NewWholeFiles,
 }
 
 /// Reads `files` in the given mode.
-fn read_files<F, T: Item>(
+pub(super) fn read_files<F, T: Item>(
     input: Input<'_>,
     files: Files<F, T>,
     mode: ReadMode,
@@ -63,22 +68,8 @@ where
         ReadMode::Watch => input.read(files.watch()),
         ReadMode::WatchWholeFiles => input.read(files.watch().whole_files()),
         ReadMode::Follow => input.read(files.follow()),
-    }
-}
-
-/// Writes `records` to one file, or to a folder of part files.
-pub(super) fn write_files<F, T: Element>(
-    records: PCollection<T>,
-    files: Files<F, T>,
-    as_part_files: bool,
-) where
-    Files<F, T>: Sink<T>,
-    Parts<F, T>: Sink<T>,
-{
-    if as_part_files {
-        records.write(files.parts());
-    } else {
-        records.write(files);
+        ReadMode::NewFiles => input.read(files.watch().until_caught_up()),
+        ReadMode::NewWholeFiles => input.read(files.watch().whole_files().until_caught_up()),
     }
 }
 
@@ -136,11 +127,11 @@ impl Reader for CsvInput {
 
 /// The options for reading a format that has one record on each line.
 #[derive(Deserialize)]
-struct LineInputOptions {
-    path: String,
+pub(super) struct LineInputOptions {
+    pub(super) path: String,
     #[serde(default)]
-    mode: ReadMode,
-    max_record_bytes: Option<usize>,
+    pub(super) mode: ReadMode,
+    pub(super) max_record_bytes: Option<usize>,
 }
 
 /// The reader of JSON Lines.
@@ -178,6 +169,10 @@ struct CsvOutput {
     /// Whether `path` is a folder, into which part files are written as the job runs.
     #[serde(default)]
     parts: bool,
+    #[serde(default)]
+    partition_by: NamedFields<Expression>,
+    #[serde(default)]
+    per_window: bool,
     separator: Option<Separator>,
     /// Whether to escape text that a spreadsheet would take for a formula.
     #[serde(default)]
@@ -221,8 +216,10 @@ fn check_distinct_columns(columns: &[String]) -> Result<()> {
 #[typetag::deserialize(name = "csv")]
 impl Writer for CsvOutput {
     fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
-        let mut files = Csv::new(context.output(&self.path, self.parts));
-        if let Some(columns) = rows.schema.csv_columns() {
+        let layout = layout_of!(self);
+        let mut files = Csv::new(layout.output(&self.path, &rows, context)?);
+        if let Some(mut columns) = rows.schema.csv_columns() {
+            columns.retain(|column| !layout.leaves_out(column));
             check_distinct_columns(&columns)?;
             files = files.expecting(columns);
         }
@@ -232,18 +229,11 @@ impl Writer for CsvOutput {
         if self.for_spreadsheet {
             files = files.for_spreadsheet();
         }
-        // The padding gives a row that a join left unmatched the same columns as a matched row.
-        let padding = rows.schema.null_padding();
         let decimal_comma = self.decimal_comma;
-        let records = rows.keyed.try_map(move |(_, mut row)| {
-            padding.apply(&mut row);
-            prepare_for_csv(&mut row, decimal_comma)?;
-            Ok::<_, Error>(Record {
-                row,
-                decimals: Decimals::Text,
-            })
+        layout.write(rows, Decimals::Text, files, move |mut record| {
+            prepare_for_csv(&mut record.row, decimal_comma)?;
+            Ok(record)
         });
-        write_files(records, files, self.parts);
         Ok(())
     }
 }
@@ -255,6 +245,10 @@ struct LineOutputOptions {
     /// Whether `path` is a folder, into which part files are written as the job runs.
     #[serde(default)]
     parts: bool,
+    #[serde(default)]
+    partition_by: NamedFields<Expression>,
+    #[serde(default)]
+    per_window: bool,
 }
 
 /// The writer of JSON Lines.
@@ -265,12 +259,9 @@ struct JsonlOutput(LineOutputOptions);
 impl Writer for JsonlOutput {
     fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
         let Self(options) = self;
-        let path = context.output(&options.path, options.parts);
-        write_files(
-            rows.into_records(Decimals::Json),
-            Jsonl::new(path),
-            options.parts,
-        );
+        let layout = layout_of!(options);
+        let path = layout.output(&options.path, &rows, context)?;
+        layout.write(rows, Decimals::Json, Jsonl::new(path), Ok);
         Ok(())
     }
 }
@@ -293,9 +284,11 @@ struct TextOutput(LineOutputOptions);
 impl Writer for TextOutput {
     fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
         let Self(options) = self;
-        let path = context.output(&options.path, options.parts);
-        let lines = rows.keyed.try_map(|(_, row)| text_of_only_field(&row));
-        write_files(lines, Text::new(path), options.parts);
+        let layout = layout_of!(options);
+        let path = layout.output(&options.path, &rows, context)?;
+        layout.write(rows, Decimals::Json, Text::new(path), |record| {
+            text_of_only_field(&record.row)
+        });
         Ok(())
     }
 }

@@ -2,7 +2,9 @@
 
 #[cfg(any(feature = "amqp", feature = "mqtt", feature = "tcp"))]
 mod brokers;
+mod file_layout;
 mod files;
+mod json_array;
 #[cfg(feature = "kafka")]
 mod kafka;
 #[cfg(any(feature = "amqp", feature = "kafka", feature = "mqtt", feature = "tcp"))]

@@ -9,8 +9,9 @@ use panewise::io::parquet::{ParquetSink, ParquetSource};
 use panewise::{Error, Result};
 use serde::Deserialize;
 
-use super::files::write_files;
+use super::file_layout::layout_of;
 use crate::context::Context;
+use crate::expression::{Expression, NamedFields};
 use crate::reading::Input;
 use crate::record::{Decimals, Record};
 use crate::rows::Rows;
@@ -39,6 +40,10 @@ struct ParquetOutput {
     /// Whether `path` is a folder, into which part files are written as the job runs.
     #[serde(default)]
     parts: bool,
+    #[serde(default)]
+    partition_by: NamedFields<Expression>,
+    #[serde(default)]
+    per_window: bool,
     /// The schema of the files, in Parquet's own notation, `message NAME { … }`.
     schema: String,
 }
@@ -46,16 +51,16 @@ struct ParquetOutput {
 #[typetag::deserialize(name = "parquet")]
 impl Writer for ParquetOutput {
     fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
-        let path = context.output(&self.path, self.parts);
+        let layout = layout_of!(self);
+        let path = layout.output(&self.path, &rows, context)?;
         let files = ParquetSink::new(path).schema(&self.schema);
         let typed_columns = files.typed_columns();
-        let records = rows.into_records(Decimals::Float).try_map(move |record| {
+        layout.write(rows, Decimals::Float, files, move |record| {
             for (field_path, holds_times) in &typed_columns {
                 check_not_misread(&record.row, field_path, *holds_times)?;
             }
-            Ok::<_, Error>(record)
+            Ok(record)
         });
-        write_files(records, files, self.parts);
         Ok(())
     }
 }

@@ -239,6 +239,9 @@ pub struct SourceInfo {
     pub is_partitioned: bool,
     /// Whether the source is known to end, even if it is processed as a stream, as a replay is.
     pub finite: bool,
+    /// Whether the job stops, ready to resume, once this stream has caught up with its input. The
+    /// job first waits for all other such streams, and for all finite sources.
+    pub stops_when_caught_up: bool,
     /// Whether the source may [discover](Source::discover) more splits while it is read. The source
     /// still ends when all its known splits have ended.
     pub grows: bool,
@@ -317,6 +320,7 @@ impl SourceInfo {
             clock: Clock::Wall,
             sequential: false,
             finite: false,
+            stops_when_caught_up: false,
             grows: false,
             is_local: false,
             is_partitioned: false,

@@ -21,6 +21,7 @@ mod splits;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use crate::checkpoint::{Barrier, Encoded, RestoredState, Snapshot};
 use crate::connector::source::{Reader, Reject, Source, SourceInfo};
@@ -203,6 +204,14 @@ impl<S: Source> SourceOperator<S> {
         self.info.cannot_replay(attempt.is_durable) && attempt.is_stopping()
     }
 
+    /// Returns whether every open split has read all the input that is available.
+    fn is_caught_up(&self) -> bool {
+        self.readers.iter().all(|open| {
+            let wait = self.idleness[open.index].wait;
+            wait.is_some_and(|wait| wait.is_caught_up)
+        })
+    }
+
     /// Closes the reader at `position` in `readers`, and records its split's final position.
     fn close(&mut self, position: usize) {
         if let Some(OpenSplit { index, reader }) = self.readers.remove(position) {
@@ -324,6 +333,9 @@ impl<S: Source> Operator for SourceOperator<S> {
             || self.emit_at.is_some_and(|at| cx.now >= at)
         {
             self.emit_batch(ended, cx);
+        }
+        if ended || (self.info.stops_when_caught_up && waiting && self.is_caught_up()) {
+            self.instance.counters.has_read_all.store(true, SeqCst);
         }
         Ok(flow_after_reading(ended, waiting))
     }

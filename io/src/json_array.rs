@@ -1,0 +1,62 @@
+//! The format of a file that is one JSON array, in which each item is a record.
+
+use panewise_sdk::Result;
+use serde::de::DeserializeOwned;
+
+use crate::files::Files;
+use crate::files::blocks::{Block, Blocks};
+use crate::files::format::{BadRecord, Decode, Decoded, Decoder, NOT_UTF8};
+use crate::files::json_items::json_items;
+use crate::jsonl::without_position;
+
+/// Files that each hold one JSON array of any size, whose items are read through serde. In a file
+/// that holds one or more objects instead, each object is an item. See [`Files`] for the
+/// constructors and options.
+///
+/// ```no_run
+/// # use panewise::prelude::*;
+/// # let pipeline = Pipeline::new();
+/// let numbers = pipeline.read(JsonArray::<i64>::new("numbers.json"));
+/// numbers.sum_globally().write(Text::stdout());
+/// ```
+pub type JsonArray<T> = Files<JsonArrayFormat, T>;
+
+/// The format of [`JsonArray`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct JsonArrayFormat;
+
+impl<T: DeserializeOwned> Decode<T> for JsonArrayFormat {
+    const HAS_LINES: bool = false;
+
+    type Decoder = Self;
+
+    fn begin(&self, blocks: &mut Blocks) -> Result<Self> {
+        blocks.cut_between_json_items()?;
+        Ok(Self)
+    }
+}
+
+impl<T: DeserializeOwned> Decoder<T> for JsonArrayFormat {
+    fn decode(&self, block: &Block, decoded: &mut Decoded<T>) -> Result<()> {
+        for item in json_items(block) {
+            let cause = match str::from_utf8(&block.bytes[item.clone()]).map(serde_json::from_str) {
+                Ok(Ok(record)) => {
+                    decoded.push(record, item.start);
+                    continue;
+                }
+                Ok(Err(_)) if item.is_empty() => "a comma has no item beside it".into(),
+                Ok(Err(error)) => without_position(&error),
+                Err(_) => NOT_UTF8.into(),
+            };
+            // The line does not identify an item in a file that has only one line.
+            let offset = block.start.offset + item.start as u64;
+            decoded.bad.push(BadRecord {
+                bytes: item,
+                column: None,
+                cause: format!("in the item at byte {offset}: {cause}"),
+                is_fatal: false,
+            });
+        }
+        Ok(())
+    }
+}
