@@ -95,7 +95,7 @@ fn a_batch_writes_one_file_for_each_window() {
             )
             .job(&[
                 "- read: {type: csv, path: in.csv, event_time: t}",
-                "- window: {fixed: 1h}",
+                "- window: {fixed: {size: 1h}}",
                 "- combine: {by: [k], fields: {n: count}}",
                 "- select: [k]",
                 "- write: {type: csv, path: out, per_window: true}",

@@ -63,7 +63,7 @@ fn a_window_stays_open_between_runs_and_its_file_has_its_late_panes() {
     for runner in RUNNERS {
         let folder = Folder::new().job(&[
             "- read: {type: csv, path: in/*, mode: new_files, event_time: t, watermark_lag: 0s}",
-            "- window: {fixed: 1h, lateness: 30m, mode: accumulating, too_late: drop}",
+            "- window: {fixed: {size: 1h}, lateness: 30m, mode: accumulating, too_late: drop}",
             "- {name: rows, select: [n]}",
             "- write: {type: text, path: rows, per_window: true}",
             "- combine: {fields: {total: {sum: n}}}",
