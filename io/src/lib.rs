@@ -9,6 +9,9 @@ mod brokers;
 pub mod bucket;
 pub mod codec;
 mod csv;
+mod datum;
+#[cfg(any(feature = "avro", feature = "postgres"))]
+mod exact_number;
 mod feed;
 mod fields;
 mod files;
@@ -48,4 +51,4 @@ pub use jsonl::{Jsonl, JsonlFormat};
 pub use live_iter::LiveIter;
 pub use local_text::{LocalMeaning, LocalText};
 pub use text::{Text, TextFormat};
-pub use text_type::TextType;
+pub use text_type::{DeclaredValue, TextType, TypedText};

@@ -1,10 +1,14 @@
-//! Marks text whose meaning depends on the locale of its input, such as `1.234,50` or `03/04/2013`.
-//! A sink with typed columns would misread such text.
+//! Carries text whose meaning depends on the locale of its input, such as `1.234,50` or
+//! `03/04/2013`, to the sinks that convert text by the type of its destination.
 //!
 //! The messages here are for job files (pipelines written in YAML). `decimal_comma`, `dates` and
 //! `zone` are options of a CSV source, and `compute` is a step that evaluates expressions.
 
+use serde::ser::Error;
 use serde::{Serialize, Serializer};
+
+use crate::csv::{Locale, RecordError};
+use crate::text_type::{TextType, TypedText};
 
 /// The error's cause, and the advice on mending it, for a time that is written to a column of
 /// dates.
@@ -27,22 +31,6 @@ pub enum LocalMeaning {
 }
 
 impl LocalMeaning {
-    /// Returns the name of the serde newtype that marks text with this meaning.
-    fn marker(self) -> &'static str {
-        match self {
-            Self::Number => "$panewise::LocalNumber",
-            Self::Date => "$panewise::LocalDate",
-            Self::Zone => "$panewise::LocalZone",
-        }
-    }
-
-    /// Returns the meaning that the name of a serde newtype marks, if any.
-    pub(crate) fn of_marker(name: &str) -> Option<Self> {
-        [Self::Number, Self::Date, Self::Zone]
-            .into_iter()
-            .find(|meaning| meaning.marker() == name)
-    }
-
     /// Returns why such text is not written to a typed column, and what to do instead.
     pub fn cause_and_remedy(self) -> (&'static str, &'static str) {
         match self {
@@ -63,14 +51,54 @@ impl LocalMeaning {
     }
 }
 
-/// Text with a locale-dependent meaning. The text serializes unchanged, but a PostgreSQL sink does
-/// not write it to a column that would misread it, and gives an error for the record.
+/// Text with its type and the locale of its input, for a PostgreSQL sink or the Avro codec. They
+/// read the text under that locale if its destination holds numbers or times.
+///
+/// Unless the locale is the default, any other serializer sees a tuple of the three parts.
 #[derive(Clone, Copy, Debug)]
-pub struct LocalText<'a>(pub &'a str, pub LocalMeaning);
+pub struct LocalText<'a>(pub &'a str, pub TextType, pub Locale);
+
+impl LocalText<'_> {
+    /// The name of the serde newtype around the parts.
+    pub(crate) const MARKER: &'static str = "$panewise::LocalText";
+
+    /// Returns the parts within a newtype that has the name [`Self::MARKER`].
+    pub(crate) fn content<T: Serialize + ?Sized>(
+        parts: &T,
+    ) -> Result<(String, TextType, Locale), RecordError> {
+        let json = serde_json::to_string(parts).map_err(RecordError::custom)?;
+        serde_json::from_str(&json).map_err(RecordError::custom)
+    }
+}
 
 impl Serialize for LocalText<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Self(text, meaning) = *self;
-        serializer.serialize_newtype_struct(meaning.marker(), text)
+        let Self(text, text_type, locale) = *self;
+        // A declared number has a decimal point under any locale.
+        if locale == Locale::default() || text_type == TextType::Number {
+            return TypedText(text, text_type).serialize(serializer);
+        }
+        serializer.serialize_newtype_struct(Self::MARKER, &(text, text_type, locale))
+    }
+}
+
+/// Rewrites a number with a decimal point and without thousands separators. Fails with the rest of
+/// a sentence about the text if a separator has no meaning under the locale.
+#[cfg(any(feature = "avro", feature = "postgres"))]
+pub(crate) fn number_text(
+    text: &str,
+    locale: Locale,
+) -> Result<std::borrow::Cow<'_, str>, &'static str> {
+    if let Some(plain) = locale.plain_number(text) {
+        Ok(plain.into())
+    } else if locale.decimal_comma && text.contains([',', '.']) {
+        Err("is not a number under `decimal_comma`")
+    } else if text.contains(',') {
+        Err(
+            "has a comma, which could mark decimals or thousands, so state `decimal_comma` or \
+             write numbers without one",
+        )
+    } else {
+        Ok(text.into())
     }
 }

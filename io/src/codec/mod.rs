@@ -10,6 +10,8 @@ use panewise_sdk::{Error, ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::datum::Datum;
+
 #[cfg(feature = "avro")]
 pub use avro::Avro;
 
@@ -57,8 +59,8 @@ pub fn bad_record(cause: impl Display) -> Error {
     Error::new(ErrorKind::BadRecord, cause)
 }
 
-/// A codec for one JSON value per message, which uses serde. A float that is not finite is written
-/// as `null`.
+/// A codec for one JSON value per message, which uses serde. A float that is not finite cannot be
+/// written.
 #[derive(Clone, Copy, Debug)]
 pub struct Json;
 
@@ -70,10 +72,19 @@ impl<T: DeserializeOwned> Decode<T> for Json {
 
 impl<T: Serialize> Encode<T> for Json {
     fn encode(&self, _: &str, value: &T, bytes: &mut Vec<u8>) -> Result<()> {
-        serde_json::to_writer(bytes, value).map_err(|error| {
-            Error::failed(format_args!("cannot write a record as JSON: {error}"))
-                .help("map it to a type that JSON can hold")
-        })
+        let to_error = |cause: &dyn Display| {
+            bad_record(format_args!("cannot write a record as JSON: {cause}"))
+                .help("map it to a value that JSON can hold")
+        };
+        let start = bytes.len();
+        serde_json::to_writer(&mut *bytes, value).map_err(|error| to_error(&error))?;
+        // `serde_json` writes a float that is not finite as `null`.
+        if memchr::memmem::find(&bytes[start..], b"null").is_some()
+            && Datum::of(value).is_ok_and(|datum| !datum.is_finite())
+        {
+            return Err(to_error(&"it has a number that is not finite"));
+        }
+        Ok(())
     }
 
     fn show(&self, value: &T) -> Option<String> {

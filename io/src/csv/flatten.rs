@@ -8,8 +8,9 @@ use std::ops::Range;
 
 use serde::ser::{self, Error, Impossible, Serialize, Serializer};
 
-use super::RecordError;
-use crate::local_text::LocalMeaning;
+use super::{Locale, RecordError};
+use crate::datum::Datum;
+use crate::local_text::LocalText;
 
 type SerializeResult = Result<(), RecordError>;
 
@@ -23,7 +24,7 @@ pub(crate) enum ValueKind {
     Null,
     /// Bytes, as two hexadecimal digits each.
     Bytes,
-    /// A nested value as JSON text. See `FlatRecord::whole`.
+    /// A value that has not been flattened, shown as JSON text. See `FlatRecord::whole`.
     Json,
 }
 
@@ -34,33 +35,21 @@ pub(crate) struct FlatRecord {
     text: String,
     /// The columns, as ranges of `text`.
     columns: Vec<Column>,
-    /// The index and the meaning of each column that holds [`LocalText`](crate::LocalText), which
-    /// is text such as `1.234,50` whose meaning depends on the input's locale.
-    pub(crate) local: Vec<(usize, LocalMeaning)>,
+    /// The index and the locale of each column that holds [`LocalText`], which is text such as
+    /// `1.234,50` whose meaning depends on the input's locale.
+    pub(crate) locales: Vec<(usize, Locale)>,
     /// The names of the fields that hold lists or empty objects. List items have become unnamed
     /// columns.
     pub(crate) lists: Vec<String>,
     /// The names of the fields whose values are written as one JSON column instead of being
     /// flattened. The caller sets this list.
     pub(crate) whole: Vec<String>,
-    /// The names among `whole` whose items are searched for locale-dependent text. The caller sets
-    /// this list.
-    pub(crate) typed_lists: Vec<String>,
-    /// The locale-dependent items of the fields in `typed_lists`.
-    pub(crate) local_items: Vec<LocalItem>,
+    /// The index and the value of each column whose name is in `whole`.
+    pub(crate) whole_values: Vec<(usize, Datum)>,
     /// The names of the fields that enclose the current value, joined by `_`.
     path: String,
     /// Whether the current value is an item of a tuple or a list, and so has no name.
     in_tuple: bool,
-}
-
-/// An item of a list whose meaning depends on the input's locale.
-#[cfg_attr(not(feature = "postgres"), allow(dead_code))]
-pub(crate) struct LocalItem {
-    /// The index of the column that holds the list.
-    pub(crate) column: usize,
-    pub(crate) text: String,
-    pub(crate) meaning: LocalMeaning,
 }
 
 /// The location of one column in [`FlatRecord::text`].
@@ -75,8 +64,8 @@ impl FlatRecord {
     pub(crate) fn fill(&mut self, record: &impl Serialize) -> SerializeResult {
         self.text.clear();
         self.columns.clear();
-        self.local.clear();
-        self.local_items.clear();
+        self.locales.clear();
+        self.whole_values.clear();
         self.lists.clear();
         self.append(record)
     }
@@ -117,20 +106,9 @@ impl FlatRecord {
 
     /// Adds a column that holds a whole value as JSON.
     fn json_column<T: Serialize + ?Sized>(&mut self, value: &T) -> SerializeResult {
-        let json = to_json(value)?;
-        // JSON does not keep the markers of locale-dependent text, so a second pass finds them.
-        if self.typed_lists.contains(&self.path) && json.contains('"') {
-            let mut items = Self::default();
-            // An item with no flat form is neither a number nor a time, and the server rejects it.
-            _ = items.fill(&value);
-            for &(index, meaning) in &items.local {
-                self.local_items.push(LocalItem {
-                    column: self.columns.len(),
-                    text: items.value(index).0.to_owned(),
-                    meaning,
-                });
-            }
-        }
+        let datum = Datum::of(value)?;
+        let json = serde_json::to_string(&datum).map_err(RecordError::custom)?;
+        self.whole_values.push((self.columns.len(), datum));
         self.column(json, ValueKind::Json)
     }
 
@@ -163,28 +141,6 @@ impl FlatRecord {
         self.in_tuple = outer_in_tuple;
         done
     }
-}
-
-/// Returns a value as JSON. Fails if the value has a float that is not finite, which JSON would
-/// turn into `null`.
-fn to_json<T: Serialize + ?Sized>(value: &T) -> Result<String, RecordError> {
-    let json = serde_json::to_string(value).map_err(RecordError::custom)?;
-    if json.contains("null") {
-        let mut flat = FlatRecord::default();
-        _ = flat.fill(&value);
-        let is_not_finite = |column| {
-            matches!(
-                flat.value(column),
-                ("NaN" | "inf" | "-inf", ValueKind::Plain)
-            )
-        };
-        if (0..flat.columns.len()).any(is_not_finite) {
-            return Err(RecordError::custom(
-                "a list or a JSON value has a number that is not finite",
-            ));
-        }
-    }
-    Ok(json)
 }
 
 /// Returns the error for an enum variant with fields, which has no flat form.
@@ -263,8 +219,10 @@ impl<'a> Serializer for &'a mut FlatRecord {
         name: &str,
         value: &T,
     ) -> SerializeResult {
-        if let Some(meaning) = LocalMeaning::of_marker(name) {
-            self.local.push((self.columns.len(), meaning));
+        if name == LocalText::MARKER {
+            let (text, _, locale) = LocalText::content(value)?;
+            self.locales.push((self.columns.len(), locale));
+            return self.column(text, ValueKind::Text);
         }
         value.serialize(self)
     }

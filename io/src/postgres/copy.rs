@@ -2,7 +2,7 @@
 //!
 //! An element is first flattened into *fields*, which are single values. The field `inner` of a
 //! nested struct `outer` is named `outer_inner`. An item of a tuple or a list has an empty name.
-//! Each field is then mapped to a column, checked and written. For an upsert, the first fields are
+//! Each field is then mapped to a column, converted and written. For an upsert, the first fields are
 //! the key and the window.
 //!
 //! Rows are appended to a *block*, a buffer of about 1 MiB whose header, the `Layout`, names the
@@ -16,16 +16,16 @@ use panewise_sdk::transforms::Upsert;
 use panewise_sdk::window::Interval;
 use panewise_sdk::{Error, ErrorKind, Result};
 use serde::Serialize;
-use serde_json::Value;
 
-use super::copy_format::{Layout, write_escaped, write_value};
-use super::table::{Column, Table};
-use super::time_text::literal_items;
-use super::values::{ColumnType, Misreading, is_quoted_document};
+use super::convert::{Converted, Fault, convert_text, convert_whole, is_valid_json};
+use super::copy_format::{Layout, write_escaped};
+use super::table::Table;
+use super::values::{ColumnType, Misreading};
 use crate::csv::flatten::{FlatRecord, ValueKind};
-use crate::local_text::LocalMeaning;
+use crate::datum::Datum;
 use crate::rejects::{Rejects, json_text};
 use crate::service::outbox::BlockBuffer;
+use crate::text_type::TextType;
 
 /// What a row does to the table.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,15 +73,6 @@ impl RowEncoder {
             .filter(|column| column.is_json || column.is_array || column.is_bytes)
             .map(|column| column.name.clone())
             .collect();
-        flat.typed_lists = table
-            .columns
-            .iter()
-            .filter(|column| {
-                let element_type = ColumnType::base_of(column);
-                column.is_array && (element_type.is_number() || element_type.is_temporal())
-            })
-            .map(|column| column.name.clone())
-            .collect();
         Self {
             types: table.columns.iter().map(ColumnType::of).collect(),
             table,
@@ -105,7 +96,7 @@ impl RowEncoder {
             .fill(element)
             .map_err(|error| self.mismatch_error(error))?;
         if let Err(error) = self.check_lists() {
-            return rejects.add(&self.table.name, json_text(element), &error);
+            return rejects.add(&self.table.name, element_to_json(element), &error);
         }
         self.write_row(0, Operation::Append, buffer, rejects)
     }
@@ -126,7 +117,11 @@ impl RowEncoder {
             .append(&row.value)
             .map_err(|error| self.mismatch_error(error))?;
         if let Err(error) = self.check_lists() {
-            return rejects.add(&self.table.name, json_text(&(&row.key, &row.value)), &error);
+            return rejects.add(
+                &self.table.name,
+                element_to_json(&(&row.key, &row.value)),
+                &error,
+            );
         }
         let operation = if row.delete {
             Operation::Delete
@@ -336,25 +331,25 @@ impl RowEncoder {
             }
             self.layout = layout;
         }
-        let checked = match self.check_values(key_count) {
-            Err(error) if error.kind() != ErrorKind::BadRecord => return Err(error),
-            checked => checked.map_err(|error| error.cause_text().to_owned()),
-        };
         let block = &mut buffer.open;
         let start = block.len();
         if block.is_empty() {
             serde_json::to_writer(&mut *block, &self.layout).map_err(Error::failed)?;
             block.push(b'\n');
         }
-        if let Err(cause) = checked.and_then(|()| self.write_values(key_count, block)) {
+        if let Err(error) = self.write_values(key_count, block) {
             block.truncate(start);
+            if error.kind() != ErrorKind::BadRecord {
+                return Err(error);
+            }
             let values: Vec<_> = self
                 .bindings
                 .iter()
                 .map(|binding| self.field_text(binding.field))
                 .collect();
             let record = self.layout.row_to_json(&self.table, &values, is_deleted);
-            let error = Error::failed(cause).help("correct the value or change the column");
+            let error =
+                Error::failed(error.cause_text()).help("correct the value or change the column");
             return rejects.add(&self.table.name, record, &error);
         }
         if self.layout.has_spellings {
@@ -391,171 +386,86 @@ impl RowEncoder {
         }
     }
 
-    /// Returns the text for a column, or `None` for null. Empty text, which is how a CSV file shows
-    /// a missing value, is null in a column of numbers, times, truth values or UUIDs.
-    fn column_text(&self, binding: Binding) -> Option<&str> {
-        let takes_empty_text = matches!(
-            self.types[binding.column],
-            ColumnType::Text(_)
-                | ColumnType::DateRange
-                | ColumnType::TimestampRange { .. }
-                | ColumnType::Other
-        );
-        self.field_text(binding.field)
-            .filter(|text| !text.is_empty() || takes_empty_text)
+    /// Converts a field to the text for its column.
+    fn convert(&self, binding: Binding) -> Converted<'_> {
+        let column = &self.table.columns[binding.column];
+        let (text, kind) = self.flat.value(binding.field);
+        if let Some(value) = entry_of(&self.flat.whole_values, binding.field) {
+            return convert_whole(column, value);
+        }
+        let locale = entry_of(&self.flat.locales, binding.field).copied();
+        let locale = locale.unwrap_or_default();
+        // A value without a name has been flattened whatever its column is.
+        match kind {
+            ValueKind::Null => Ok(None),
+            ValueKind::Bytes => Ok(Some(format!("\\x{text}").into())),
+            ValueKind::Text if column.is_array || column.is_bytes => {
+                convert_whole(column, &Datum::Text(text.into(), TextType::Plain, locale))
+            }
+            _ if column.is_array => Err("is an array, which takes a list in a named field".into()),
+            ValueKind::Text if column.is_json && !text.is_empty() && !is_valid_json(text) => {
+                Err("is JSON, which takes a named field".into())
+            }
+            _ => convert_text(self.types[binding.column], text, locale),
+        }
     }
 
-    /// Fails with `value_would_change` if the server would accept a value and store a different
-    /// one. That is a mistake in the job, so the row does not go to the rejects. A date or a time
-    /// in an unknown spelling may be one bad row, and gives an error of the kind `BadRecord`.
-    fn check_values(&self, key_count: usize) -> Result<()> {
-        for &binding in &self.bindings {
-            let Some(text) = self.column_text(binding) else {
-                continue;
-            };
-            let column = &self.table.columns[binding.column];
-            if column.is_array {
-                self.check_array(column, binding.field)?;
-                continue;
+    /// Appends one value of the row.
+    fn write_value(
+        &self,
+        binding: Binding,
+        is_key: bool,
+        block: &mut Vec<u8>,
+    ) -> Result<(), Fault> {
+        let Some(text) = self.convert(binding)? else {
+            if is_key || !self.table.columns[binding.column].is_nullable {
+                return Err("is null".into());
             }
-            let (_, kind) = self.flat.value(binding.field);
-            if column.is_json && kind == ValueKind::Json && is_quoted_document(text) {
-                let misreading = Misreading {
-                    cause: "is text that holds a JSON object or array, and would be stored as one \
-                            JSON string",
-                    remedy: "parse it into a `serde_json::Value`, or write it to a text column \
-                             and cast that in SQL",
-                };
-                return Err(self.misreading_error(column, text, &misreading));
-            }
+            block.extend(b"\\N");
+            return Ok(());
+        };
+        if is_key && self.commits_repeatedly {
             let column_type = self.types[binding.column];
-            // `flat.local` lists the fields whose meaning depends on their input's locale, such as
-            // a number with a decimal comma.
-            let meaning = self
-                .flat
-                .local
-                .iter()
-                .find(|(field, _)| *field == binding.field)
-                .map(|&(_, meaning)| meaning);
-            self.check_value(column, column_type, text, meaning)?;
-            if binding.field < key_count
-                && self.commits_repeatedly
-                && column_type.alters_key(text)
-                && column_type.rejection(text).is_none()
-            {
+            // An integer's conversion would hide that `1.0` and `1` are different keys.
+            let key = match column_type {
+                ColumnType::Integer { .. } => self.flat.value(binding.field).0,
+                _ => &text,
+            };
+            if column_type.alters_key(key) {
                 let misreading = Misreading {
                     cause: "is part of the key, and the column would round or respell it, so that \
                             two keys could become one row",
                     remedy: "convert it to the column's type before grouping, or use a column \
                              that holds it as it is",
                 };
-                return Err(self.misreading_error(column, text, &misreading));
+                return Err(Fault::Misread(key.into(), misreading));
             }
         }
-        Ok(())
+        Ok(write_escaped(&text, block)?)
     }
 
-    /// Applies the checks for the array's item type to each item of a field, which is a list or an
-    /// array literal.
-    fn check_array(&self, column: &Column, field: usize) -> Result<()> {
-        let element_type = ColumnType::base_of(column);
-        for item in &self.flat.local_items {
-            if item.column == field {
-                self.check_value(column, element_type, &item.text, Some(item.meaning))?;
-            }
-        }
-        let is_temporal = element_type.is_temporal();
-        let mut pending: Vec<Value> = match self.flat.value(field) {
-            (list, ValueKind::Json) if is_temporal || column.is_bytes => {
-                serde_json::from_str(list).unwrap_or_default()
-            }
-            (literal, ValueKind::Text) if is_temporal => literal_items(literal)
-                .into_iter()
-                .map(Value::String)
-                .collect(),
-            _ => return Ok(()),
-        };
-        pending.reverse();
-        while let Some(value) = pending.pop() {
-            match value {
-                Value::Array(items) => pending.extend(items.into_iter().rev()),
-                Value::String(text) => self.check_value(column, element_type, &text, None)?,
-                Value::Number(number) if is_temporal => {
-                    self.check_value(column, element_type, &number.to_string(), None)?;
-                }
-                _ => {}
-            }
-        }
-        Ok(())
-    }
-
-    /// Fails if the server would misread a column's value, or an element of an array.
-    fn check_value(
-        &self,
-        column: &Column,
-        column_type: ColumnType,
-        text: &str,
-        meaning: Option<LocalMeaning>,
-    ) -> Result<()> {
-        // A named field for a `bytea` column has been kept whole as JSON, so there the prefix `\x`
-        // follows a quote and has its backslash escaped.
-        if column.is_bytes && (text.starts_with(r#""\\x"#) || text.starts_with(r"\x")) {
-            let misreading = Misreading {
-                cause: "is text in the form that PostgreSQL shows bytes in, and would be encoded \
-                        a second time",
-                remedy: "read the column as `Vec<u8>`, or select `encode(column, 'hex')` and \
-                         write that to a text column",
-            };
-            return Err(self.misreading_error(column, text, &misreading));
-        }
-        if let Some(misreading) = column_type.misreading(text, meaning) {
-            return Err(self.misreading_error(column, text, &misreading));
-        }
-        if column_type.has_unknown_spelling(text) {
-            let cause = format!(
-                "its `{}` is not a date or a time in a spelling that PostgreSQL is sure to read as it \
-                 is meant, such as 2026-04-01T10:00:00+02:00",
-                column.name
-            );
-            return Err(Error::new(ErrorKind::BadRecord, cause));
-        }
-        Ok(())
-    }
-
-    fn misreading_error(&self, column: &Column, text: &str, misreading: &Misreading) -> Error {
-        let cause = format!(
-            "cannot write to {}: `{text:.64}` in `{}` {}",
-            self.table.name, column.name, misreading.cause
-        );
-        Error::refused("value_would_change", cause).help(misreading.remedy)
-    }
-
-    /// Appends the row's values. Fails with the reason if the server is sure to reject the row,
-    /// so that such a row never reaches a checkpoint.
-    fn write_values(&self, key_count: usize, block: &mut Vec<u8>) -> Result<(), String> {
+    /// Appends the row's values. If the server is sure to reject the row, this fails with an error
+    /// of the kind `BadRecord`, so that the row never reaches a checkpoint. If the server would
+    /// store a different value, which is a mistake in the job, this fails with `value_would_change`.
+    fn write_values(&self, key_count: usize, block: &mut Vec<u8>) -> Result<()> {
         for (index, &binding) in self.bindings.iter().enumerate() {
-            let column = &self.table.columns[binding.column];
-            let column_type = self.types[binding.column];
             if index > 0 {
                 block.push(b'\t');
             }
-            let Some(mut text) = self.column_text(binding) else {
-                if binding.field < key_count || !column.is_nullable {
-                    return Err(format!("its `{}` is null", column.name));
+            let name = &self.table.columns[binding.column].name;
+            match self.write_value(binding, binding.field < key_count, block) {
+                Ok(()) => {}
+                Err(Fault::Unfit(cause)) => {
+                    let cause = format!("its `{name}` {cause}");
+                    return Err(Error::new(ErrorKind::BadRecord, cause));
                 }
-                block.extend(b"\\N");
-                continue;
-            };
-            if let Some(cause) = column_type.rejection(text) {
-                return Err(format!("its `{}` {cause}", column.name));
+                Err(Fault::Misread(text, Misreading { cause, remedy })) => {
+                    let table = &self.table.name;
+                    let cause =
+                        format!("cannot write to {table}: `{text:.64}` in `{name}` {cause}");
+                    return Err(Error::refused("value_would_change", cause).help(remedy));
+                }
             }
-            // The server accepts a year beyond 9999 only without its sign.
-            if column_type.has_date() {
-                text = text.trim_start_matches('+');
-            }
-            let (_, kind) = self.flat.value(binding.field);
-            write_value(column, text, kind, block)
-                .map_err(|cause| format!("its `{}` {cause}", column.name))?;
         }
         Ok(())
     }
@@ -584,5 +494,20 @@ impl RowEncoder {
             _ = write_escaped(text, block);
             block.push(b'"');
         }
+    }
+}
+
+/// Returns the entry for a field, from a list that is sorted by the fields' indexes.
+fn entry_of<T>(entries: &[(usize, T)], field: usize) -> Option<&T> {
+    let position = entries.binary_search_by_key(&field, |(index, _)| *index);
+    let (_, entry) = &entries[position.ok()?];
+    Some(entry)
+}
+
+/// Formats an element as JSON for its reject, without the locales of its text.
+fn element_to_json(element: &impl Serialize) -> String {
+    match Datum::of(element) {
+        Ok(datum) => json_text(&datum),
+        Err(_) => json_text(element),
     }
 }

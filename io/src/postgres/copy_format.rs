@@ -6,16 +6,10 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use serde_json::value::RawValue;
 
-use super::table::{Column, Table};
+use super::convert::{HAS_NUL, is_valid_json};
+use super::table::Table;
 use super::values::ColumnType;
-use crate::csv::flatten::ValueKind;
-
-/// The reason why a value cannot be written, as the rest of a sentence whose subject is the value.
-type Cause = &'static str;
-
-const HAS_NUL: Cause = "has the character NUL, which PostgreSQL cannot store";
 
 /// The header of a block, which says what each of the block's lines holds.
 #[derive(Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,47 +69,9 @@ impl Layout {
     }
 }
 
-fn is_valid_json(text: &str) -> bool {
-    serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
-}
-
-/// Appends a value that is not null, in the form that its column takes. `kind` says what the
-/// value's `text` represents: `Plain` is a number or a boolean, and `Bytes` is hexadecimal digits.
-pub(super) fn write_value(
-    column: &Column,
-    text: &str,
-    kind: ValueKind,
-    block: &mut Vec<u8>,
-) -> Result<(), Cause> {
-    match kind {
-        ValueKind::Plain | ValueKind::Text if column.is_array && !text.starts_with('{') => {
-            return Err("is an array, which takes a list in a named field");
-        }
-        // The text is an array literal already.
-        ValueKind::Text if column.is_array => write_escaped(text, block)?,
-        ValueKind::Text if column.is_json && !is_valid_json(text) => {
-            return Err("is JSON, which takes a named field");
-        }
-        ValueKind::Text if column.is_bytes => write_bytes(&hex::encode(text), block),
-        ValueKind::Plain => block.extend(text.as_bytes()),
-        ValueKind::Bytes => write_bytes(text, block),
-        ValueKind::Json if !column.is_bytes && json_has_nul(text) => return Err(HAS_NUL),
-        ValueKind::Json if column.is_array => write_escaped(&array_literal(column, text)?, block)?,
-        ValueKind::Json if column.is_bytes => write_bytes(&json_to_hex(text)?, block),
-        _ => write_escaped(text, block)?,
-    }
-    Ok(())
-}
-
-/// Appends a `bytea` value, given its hexadecimal digits. The backslash of the prefix `\x` is
-/// doubled for `COPY`.
-fn write_bytes(digits: &str, block: &mut Vec<u8>) {
-    block.extend(b"\\\\x");
-    block.extend(digits.as_bytes());
-}
-
-/// Appends text with the escapes that `COPY` needs.
-pub(super) fn write_escaped(text: &str, block: &mut Vec<u8>) -> Result<(), Cause> {
+/// Appends text with the escapes that `COPY` needs. Fails with the rest of a sentence whose subject
+/// is the text.
+pub(super) fn write_escaped(text: &str, block: &mut Vec<u8>) -> Result<(), &'static str> {
     let is_special = |byte: &u8| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r' | 0);
     for piece in text.as_bytes().split_inclusive(is_special) {
         let (plain, escape): (_, &[u8]) = match piece.split_last() {
@@ -144,38 +100,4 @@ fn unescape(field: &str) -> String {
         })
         .collect();
     pieces.join("\\")
-}
-
-/// Returns whether JSON text has the escape for NUL. Escaped backslashes are removed first, because
-/// `\\u0000` is not that escape.
-fn json_has_nul(json: &str) -> bool {
-    json.replace("\\\\", "").contains("\\u0000")
-}
-
-/// Returns the hexadecimal digits for a JSON string or a JSON list of bytes.
-fn json_to_hex(json: &str) -> Result<String, Cause> {
-    let bytes = serde_json::from_str::<Vec<u8>>(json)
-        .or_else(|_| serde_json::from_str::<String>(json).map(Vec::from));
-    bytes.map(hex::encode).map_err(|_| "is not bytes")
-}
-
-/// Converts a JSON list to an array literal. A list within the list is a further dimension, unless
-/// the element type is JSON or `bytea`, in which case it is one element.
-fn array_literal(column: &Column, list: &str) -> Result<String, Cause> {
-    let quoted = |text: &str| format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""));
-    let items: Vec<&RawValue> = serde_json::from_str(list).map_err(|_| "is not a list")?;
-    let mut elements = Vec::new();
-    for item in items {
-        elements.push(match item.get() {
-            "null" => "NULL".into(),
-            json if column.is_json => quoted(json),
-            json if column.is_bytes => quoted(&format!("\\x{}", json_to_hex(json)?)),
-            json if json.starts_with('[') => array_literal(column, json)?,
-            json if json.starts_with('"') => {
-                quoted(&serde_json::from_str::<String>(json).map_err(|_| "is not text")?)
-            }
-            json => quoted(json),
-        });
-    }
-    Ok(format!("{{{}}}", elements.join(",")))
 }

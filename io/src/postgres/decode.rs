@@ -8,9 +8,12 @@ use serde::de::value::{MapDeserializer, SeqDeserializer};
 use serde::de::{DeserializeOwned, Deserializer, Error, IntoDeserializer, Visitor};
 use tokio_postgres::types::{Kind, Type};
 
+use super::json::ExactJson;
+use super::literal::split_array;
 use crate::csv::RecordError;
 use crate::csv::field::Field;
 use crate::service::permanent_error;
+use crate::text_type::{DeclaredValue, TextType};
 
 /// A column of the rows that are decoded.
 pub(super) struct RowColumn {
@@ -138,6 +141,36 @@ impl ValueDeserializer<'_> {
             .map_err(RecordError::custom)
     }
 
+    /// Returns the text, with a timestamp converted to RFC 3339.
+    fn standard_text(&self) -> Result<Cow<'_, str>, RecordError> {
+        let text = self.text()?;
+        Ok(match *self.sql_type {
+            Type::TIMESTAMP | Type::TIMESTAMPTZ => {
+                text.replacen(' ', "T", 1).replace("+00", "Z").into()
+            }
+            _ => text.into(),
+        })
+    }
+
+    /// Returns the type of the value's text. A value that the type's standard form cannot express,
+    /// such as `NaN`, `infinity`, `24:00:00` or a year outside 1 to 9999, is plain text.
+    fn text_type(&self) -> TextType {
+        let Some(text) = &self.text else {
+            return TextType::Plain;
+        };
+        let has_usual_year = text.find('-') == Some(4) && !text.ends_with("BC");
+        match *self.sql_type {
+            Type::NUMERIC if text.ends_with(|last: char| last.is_ascii_digit()) => TextType::Number,
+            Type::DATE if has_usual_year => TextType::Date,
+            Type::TIME if !text.starts_with("24") => TextType::TimeOfDay,
+            Type::TIMESTAMP if has_usual_year => TextType::LocalDateTime,
+            Type::TIMESTAMPTZ if has_usual_year => TextType::Instant,
+            Type::UUID => TextType::Uuid,
+            Type::BYTEA => TextType::Bytes,
+            _ => TextType::Plain,
+        }
+    }
+
     /// Returns the bytes of a `bytea` value, or the UTF-8 text of any other value.
     fn bytes(&self) -> Result<Vec<u8>, RecordError> {
         let text = self.text()?;
@@ -148,61 +181,6 @@ impl ValueDeserializer<'_> {
             _ => Ok(text.into()),
         }
     }
-}
-
-/// Splits an array such as `{a,"b \"c\"",NULL,{1,2}}` into its elements, with `None` for NULL. An
-/// inner array is one element, which keeps its quotes and escapes. Returns `None` if the text is
-/// not an array.
-fn split_array(array: &str) -> Option<Vec<Option<String>>> {
-    // An array whose indexes do not start at 1 has its bounds in front, as in `[0:1]={a,b}`.
-    let after_brace = match array.split_once("]={") {
-        Some((_, rest)) if array.starts_with('[') => rest,
-        _ => array.strip_prefix('{')?,
-    };
-    let content = after_brace.strip_suffix('}')?;
-    let mut elements = Vec::new();
-    if content.is_empty() {
-        return Some(elements);
-    }
-    // Only an unquoted `NULL` is null.
-    let finish = |text: String, has_quotes: bool| (has_quotes || text != "NULL").then_some(text);
-    let mut element = String::new();
-    let mut has_quotes = false;
-    let mut is_in_quotes = false;
-    let mut depth = 0;
-    let mut letters = content.chars();
-    while let Some(letter) = letters.next() {
-        match letter {
-            ',' if depth == 0 && !is_in_quotes => {
-                elements.push(finish(std::mem::take(&mut element), has_quotes));
-                has_quotes = false;
-            }
-            '\\' => {
-                if depth > 0 {
-                    element.push('\\');
-                }
-                element.extend(letters.next());
-            }
-            '"' => {
-                is_in_quotes = !is_in_quotes;
-                has_quotes = true;
-                if depth > 0 {
-                    element.push('"');
-                }
-            }
-            '{' if !is_in_quotes => {
-                depth += 1;
-                element.push(letter);
-            }
-            '}' if !is_in_quotes => {
-                depth -= 1;
-                element.push(letter);
-            }
-            _ => element.push(letter),
-        }
-    }
-    elements.push(finish(element, has_quotes));
-    Some(elements)
 }
 
 /// Defines `deserialize_*` methods that parse a number in the same way as for a CSV field. The
@@ -261,16 +239,11 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
 
     /// Presents the text, with timestamps converted to RFC 3339.
     fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
-        match (self.text()?, self.sql_type) {
-            (text, &(Type::TIMESTAMP | Type::TIMESTAMPTZ)) => {
-                visitor.visit_string(text.replacen(' ', "T", 1).replace("+00", "Z"))
-            }
-            // A JSON string is presented without its quotes and escapes.
-            (text, &(Type::JSON | Type::JSONB)) if text.starts_with('"') => {
-                self.deserialize_any(visitor)
-            }
-            (text, _) => visitor.visit_str(text),
+        // A JSON string is presented without its quotes and escapes.
+        if matches!(*self.sql_type, Type::JSON | Type::JSONB) && self.text()?.starts_with('"') {
+            return self.deserialize_any(visitor);
         }
+        visitor.visit_str(&self.standard_text()?)
     }
 
     fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
@@ -317,10 +290,21 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
 
     fn deserialize_newtype_struct<V: Visitor<'de>>(
         self,
-        _: &str,
+        name: &str,
         visitor: V,
     ) -> Result<V::Value, RecordError> {
-        visitor.visit_newtype_struct(self)
+        if name != DeclaredValue::SERDE_NAME || self.text.is_none() {
+            return visitor.visit_newtype_struct(self);
+        }
+        if matches!(*self.sql_type, Type::JSON | Type::JSONB) {
+            return ExactJson::new(self.text()?).deserialize_any(visitor);
+        }
+        match self.text_type() {
+            TextType::Plain => self.deserialize_any(visitor),
+            text_type => {
+                DeclaredValue::Text(self.standard_text()?.into(), text_type).visit(visitor)
+            }
+        }
     }
 
     fn deserialize_enum<V: Visitor<'de>>(

@@ -43,6 +43,8 @@ pub(super) struct Column {
     pub(super) is_bytes: bool,
     /// Whether the base type holds text, as opposed to values that are parsed from text.
     pub(super) is_text: bool,
+    /// Whether the base type is an enum.
+    pub(super) is_enum: bool,
     /// Whether an SQL sequence fills the column, as for `serial` and identity columns.
     pub(super) is_serial: bool,
     /// Whether every row must give the column a value, because it is `NOT NULL` and has no default.
@@ -65,7 +67,7 @@ const COLUMNS_QUERY: &str = "SELECT attname::text AS name, \
     b.oid AS base_oid, base.modifier AS base_modifier, base.is_array, \
     b.typname IN ('json', 'jsonb') AS is_json, \
     b.typname = 'bytea' AS is_bytes, \
-    b.typcategory IN ('S', 'E') AS is_text, \
+    b.typcategory = 'S' AS is_text, b.typcategory = 'E' AS is_enum, \
     attidentity <> '' OR coalesce(pg_get_expr(adbin, adrelid) LIKE 'nextval(%', false) AS is_serial, \
     attnotnull AND NOT atthasdef AND attidentity = '' AS is_required, \
     NOT attnotnull AS is_nullable, \
@@ -103,6 +105,7 @@ impl Column {
             is_json: row.get("is_json"),
             is_bytes: row.get("is_bytes"),
             is_text: row.get("is_text"),
+            is_enum: row.get("is_enum"),
             is_serial: row.get("is_serial"),
             is_required: row.get("is_required"),
             is_nullable: row.get("is_nullable"),

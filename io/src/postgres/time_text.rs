@@ -174,25 +174,17 @@ pub(super) fn split_at_time(text: &str) -> Option<(&str, &str)> {
     Some(time.split_at(end.unwrap_or(time.len())))
 }
 
-/// Returns the values in the literal of a range, a multirange or an array, without their quotes and
-/// escapes.
-pub(super) fn literal_items(literal: &str) -> Vec<String> {
-    let mut items = Vec::new();
-    let mut item = String::new();
-    let mut is_quoted = false;
-    let mut letters = literal.chars();
-    while let Some(letter) = letters.next() {
-        match letter {
-            '\\' => item.extend(letters.next()),
-            '"' => is_quoted = !is_quoted,
-            '[' | ']' | '(' | ')' | '{' | '}' | ',' if !is_quoted => {
-                items.push(std::mem::take(&mut item));
-            }
-            _ => item.push(letter),
-        }
-    }
-    items.retain(|item| !item.trim().is_empty());
-    items
+/// Returns whether a date or a time has an offset, or the name of a zone or of UTC.
+pub(super) fn names_zone(text: &str) -> bool {
+    let Some((_, suffix)) = split_at_time(text) else {
+        return text.ends_with('Z');
+    };
+    suffix.split_whitespace().any(|word| {
+        let is_other_word = ["AM", "PM", "AD", "BC"]
+            .iter()
+            .any(|other| other.eq_ignore_ascii_case(word));
+        !is_digits(word) && !is_other_word
+    })
 }
 
 #[cfg(test)]
@@ -250,11 +242,5 @@ mod tests {
             assert!(!is_unambiguous(text, true), "{text}");
             assert!(!is_unambiguous(text, false), "{text}");
         }
-    }
-
-    #[test]
-    fn a_literal_is_split_outside_its_quotes() {
-        let items = literal_items(r#"{["Jan 2, 2027",2027\-01-03), (,infinity]}"#);
-        assert_eq!(items, ["Jan 2, 2027", "2027-01-03", "infinity"]);
     }
 }

@@ -6,8 +6,9 @@
 use tokio_postgres::types::Type;
 
 use super::table::Column;
-use super::time_text::{is_unambiguous, literal_items, split_at_time};
-use crate::local_text::{LocalMeaning, TIME_AS_DATE};
+use super::time_text::{is_unambiguous, split_at_time};
+use crate::exact_number::ExactNumber;
+use crate::local_text::TIME_AS_DATE;
 
 /// The amount that PostgreSQL adds to a type's length or precision to form the type's modifier.
 const MODIFIER_OFFSET: i32 = 4;
@@ -21,8 +22,10 @@ pub(super) enum ColumnType {
     },
     Real,
     Double,
-    /// `numeric`, with its limits if the type states them, or `money`.
+    /// `numeric`, with its limits if the type states them.
     Numeric(Option<NumericLimits>),
+    Money,
+    Enum,
     /// Text, with the maximum number of characters if the type states it.
     Text(Option<usize>),
     Date,
@@ -34,6 +37,12 @@ pub(super) enum ColumnType {
         /// The number of digits in the fraction of a second.
         decimals: usize,
     },
+    /// A range or a multirange of integers.
+    IntegerRange {
+        bits: u32,
+    },
+    /// A range or a multirange of `numeric` values.
+    NumericRange,
     /// A range or a multirange of dates.
     DateRange,
     /// A range or a multirange of timestamps.
@@ -97,7 +106,7 @@ impl ColumnType {
                 });
                 Self::Numeric(limits.filter(|limits| limits.scale <= limits.precision))
             }
-            Type::MONEY => Self::Numeric(None),
+            Type::MONEY => Self::Money,
             Type::VARCHAR | Type::BPCHAR => Self::Text(size),
             Type::DATE => Self::Date,
             Type::TIME => Self::Time { has_zone: false },
@@ -110,10 +119,14 @@ impl ColumnType {
                 has_zone: true,
                 decimals,
             },
+            Type::INT4_RANGE | Type::INT4MULTI_RANGE => Self::IntegerRange { bits: 32 },
+            Type::INT8_RANGE | Type::INT8MULTI_RANGE => Self::IntegerRange { bits: 64 },
+            Type::NUM_RANGE | Type::NUMMULTI_RANGE => Self::NumericRange,
             Type::DATE_RANGE | Type::DATEMULTI_RANGE => Self::DateRange,
             Type::TS_RANGE | Type::TSMULTI_RANGE => Self::TimestampRange { has_zone: false },
             Type::TSTZ_RANGE | Type::TSTZMULTI_RANGE => Self::TimestampRange { has_zone: true },
             Type::UUID => Self::Uuid,
+            _ if column.is_enum => Self::Enum,
             _ if column.is_text => Self::Text(None),
             _ => Self::Other,
         }
@@ -122,7 +135,7 @@ impl ColumnType {
     pub(super) fn is_number(self) -> bool {
         matches!(
             self,
-            Self::Integer { .. } | Self::Real | Self::Double | Self::Numeric(_)
+            Self::Integer { .. } | Self::Real | Self::Double | Self::Numeric(_) | Self::Money
         )
     }
 
@@ -131,14 +144,16 @@ impl ColumnType {
         matches!(self, Self::Date | Self::Timestamp { .. })
     }
 
-    /// Returns whether the type is made of dates or times.
+    /// Returns whether the type is a date, a time or a timestamp.
     pub(super) fn is_temporal(self) -> bool {
-        self.has_date() || matches!(self, Self::Time { .. }) || self.bound_type().is_some()
+        self.has_date() || matches!(self, Self::Time { .. })
     }
 
-    /// Returns the type of the bounds, for a range of dates or timestamps.
-    fn bound_type(self) -> Option<Self> {
+    /// Returns the type of the bounds, for a range.
+    pub(super) fn bound_type(self) -> Option<Self> {
         match self {
+            Self::IntegerRange { bits } => Some(Self::Integer { bits }),
+            Self::NumericRange => Some(Self::Numeric(None)),
             Self::DateRange => Some(Self::Date),
             Self::TimestampRange { has_zone } => Some(Self::Timestamp {
                 has_zone,
@@ -166,7 +181,8 @@ impl ColumnType {
                 _ => None,
             },
             Self::Numeric(Some(NumericLimits { precision, scale })) => {
-                let is_too_large = significant_digits(text)?.before_point > precision - scale;
+                let is_too_large =
+                    ExactNumber::parse(text)?.digits_before_point() > precision - scale;
                 is_too_large.then(|| format!("is too large for numeric({precision}, {scale})"))
             }
             Self::Text(Some(max_length))
@@ -181,24 +197,8 @@ impl ColumnType {
         }
     }
 
-    /// Returns the reason if the server could accept the value and store a different one. `meaning`
-    /// is set if the text's meaning depends on its input's locale (the decimal separator, the order
-    /// of day and month, or the time zone), which the server does not know.
-    pub(super) fn misreading(
-        self,
-        text: &str,
-        meaning: Option<LocalMeaning>,
-    ) -> Option<Misreading> {
-        if let Some(meaning) = meaning
-            && self.is_affected_by(meaning)
-        {
-            return Some(meaning.cause_and_remedy().into());
-        }
-        if let Some(bound_type) = self.bound_type() {
-            return literal_items(text)
-                .iter()
-                .find_map(|bound| bound_type.misreading(bound, meaning));
-        }
+    /// Returns the reason if the server could accept a date or a time and store a different one.
+    pub(super) fn misreading(self, text: &str) -> Option<Misreading> {
         match self {
             Self::Date
                 if has_zone_other_than_utc(text)
@@ -226,33 +226,16 @@ impl ColumnType {
             Self::Date | Self::Timestamp { .. } if has_ambiguous_date(text) => Some(Misreading {
                 cause: "does not say whether the day or the month comes first",
                 remedy: "write dates with the year first; in a job file, state `dates` on the \
-                         `read` and convert the field with `timestamp(…)`",
+                         `read`",
             }),
             _ => None,
         }
     }
 
-    /// Returns whether a date or a time, or a bound of a range of those, is malformed or has a
-    /// spelling that the server might misread.
+    /// Returns whether a date or a time is malformed or has a spelling that the server might
+    /// misread.
     pub(super) fn has_unknown_spelling(self, text: &str) -> bool {
-        match self.bound_type() {
-            Some(bound_type) => literal_items(text)
-                .iter()
-                .any(|bound| bound_type.has_unknown_spelling(bound)),
-            None => self.is_temporal() && !is_unambiguous(text, self.has_date()),
-        }
-    }
-
-    /// Returns whether the server would parse the part of a text that depends on the locale.
-    fn is_affected_by(self, meaning: LocalMeaning) -> bool {
-        match meaning {
-            LocalMeaning::Number => self.is_number(),
-            LocalMeaning::Date => self.has_date(),
-            LocalMeaning::Zone => matches!(
-                self,
-                Self::Timestamp { has_zone: true, .. } | Self::Time { has_zone: true }
-            ),
-        }
+        self.is_temporal() && !is_unambiguous(text, self.has_date())
     }
 
     /// Returns whether the column would round or normalize a key, so that the key could become
@@ -261,9 +244,9 @@ impl ColumnType {
         match self {
             Self::Boolean => !matches!(text, "true" | "false"),
             Self::Integer { .. } => is_padded(text) || text == "-0" || text.parse::<i64>().is_err(),
-            Self::Numeric(_) | Self::Real | Self::Double if is_padded(text) => true,
+            _ if self.is_number() && is_padded(text) => true,
             Self::Numeric(Some(limits)) => {
-                significant_digits(text).is_some_and(|digits| digits.after_point > limits.scale)
+                ExactNumber::parse(text).is_some_and(|it| it.digits_after_point() > limits.scale)
             }
             Self::Real => {
                 let stored = text
@@ -291,7 +274,7 @@ impl ColumnType {
     pub(super) fn is_canonical(self, column: &Column, text: &str) -> bool {
         match self {
             Self::Boolean | Self::Integer { .. } => !self.alters_key(text),
-            Self::Text(_) => column.compares_bytewise && !text.ends_with(' '),
+            Self::Text(_) | Self::Enum => column.compares_bytewise && !text.ends_with(' '),
             Self::Timestamp { .. } => {
                 text.ends_with("infinity")
                     || (text.len() == "2026-01-01T00:00:00Z".len() && text.ends_with('Z'))
@@ -301,40 +284,12 @@ impl ColumnType {
     }
 }
 
-/// Returns whether a JSON value is a string whose text is itself a JSON object or array.
-pub(super) fn is_quoted_document(json: &str) -> bool {
-    serde_json::from_str::<String>(json).is_ok_and(|text| {
-        text.trim_start().starts_with(['{', '['])
-            && serde_json::from_str::<serde::de::IgnoredAny>(&text).is_ok()
-    })
-}
-
 /// Returns whether a number starts with a plus sign, a space or a needless zero.
 fn is_padded(number: &str) -> bool {
     matches!(
         number.trim_start_matches('-').as_bytes(),
         [b'+' | b' ', ..] | [b'0', b'0'..=b'9', ..]
     )
-}
-
-/// The numbers of digits in a decimal, without leading and trailing zeros.
-struct DigitCounts {
-    before_point: usize,
-    after_point: usize,
-}
-
-/// Counts the digits of a decimal. Returns `None` for other text, such as `1e5`.
-fn significant_digits(text: &str) -> Option<DigitCounts> {
-    let unsigned = text.trim().trim_start_matches(['-', '+']);
-    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
-    let is_decimal = whole
-        .bytes()
-        .chain(fraction.bytes())
-        .all(|letter| letter.is_ascii_digit());
-    is_decimal.then(|| DigitCounts {
-        before_point: whole.trim_start_matches('0').len(),
-        after_point: fraction.trim_end_matches('0').len(),
-    })
 }
 
 /// Returns whether a timestamp has a numeric offset, even a zero one.

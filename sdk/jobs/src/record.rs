@@ -5,10 +5,11 @@
 use std::fmt;
 
 use compact_str::CompactString;
-use panewise::io::LocalText;
+use panewise::io::{DeclaredValue, LocalText, Locale, TextType, TypedText};
 use rust_decimal::Decimal;
-use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{Deserialize, Deserializer, EnumAccess, MapAccess, SeqAccess, Visitor};
 use serde::ser::{Error as _, Serialize, Serializer};
+use serde_json::value::RawValue;
 
 use crate::value::Value;
 use crate::value::row::Row;
@@ -40,23 +41,22 @@ impl Serialize for Record {
     }
 }
 
-/// A row for a database table with typed columns.
+/// A row for a sink that converts each value by the type of its column, as PostgreSQL and Avro do.
 ///
-/// Text whose meaning depends on the locale of its input (the decimal separator, the order of day
-/// and month, or the time zone), such as `1,5`, is serialized as [`LocalText`]. The sink can then
-/// fail instead of letting a column misread the text.
-#[cfg(feature = "postgres")]
+/// Text is serialized as [`LocalText`], with the locale of its input (the decimal separator, the
+/// order of day and month, and the time zone). A decimal is text of the type `Number`.
+#[cfg(any(feature = "avro", feature = "postgres"))]
 #[derive(Clone)]
-pub(crate) struct TableRow(pub(crate) Row);
+pub(crate) struct TableRow<R = Row>(pub(crate) R);
 
-#[cfg(feature = "postgres")]
-impl Serialize for TableRow {
+#[cfg(any(feature = "avro", feature = "postgres"))]
+impl<R: std::borrow::Borrow<Row>> Serialize for TableRow<R> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let style = OutputStyle {
             decimals: Decimals::Text,
             is_for_table: true,
         };
-        serialize_row(&self.0, style, serializer)
+        serialize_row(self.0.borrow(), style, serializer)
     }
 }
 
@@ -105,28 +105,28 @@ fn serialize_number<S: Serializer>(
     {
         return serializer.serialize_i64(integer);
     }
-    // A JSON input can give an integer above `i64::MAX`. As text, such an integer would become a
-    // string in a table's JSON column. Outputs other than tables follow `style.decimals`, since
-    // some formats have no `u64`.
-    if style.is_for_table
-        && number.scale() == 0
-        && let Ok(integer) = u64::try_from(number.mantissa())
-    {
-        return serializer.serialize_u64(integer);
-    }
     let text = number.to_string();
-    match style.decimals {
-        Decimals::Json => serde_json::value::RawValue::from_string(text)
-            .map_err(S::Error::custom)?
-            .serialize(serializer),
-        Decimals::Float => match text.parse::<f64>() {
-            Ok(float) if Value::from(float).number() == Ok(number) => {
-                serializer.serialize_f64(float)
-            }
-            _ => serializer.serialize_str(&text),
-        },
-        Decimals::Text => serializer.serialize_str(&text),
+    if style.decimals == Decimals::Float
+        && let Ok(float) = text.parse::<f64>()
+        && Value::from(float).number() == Ok(number)
+    {
+        return serializer.serialize_f64(float);
     }
+    serialize_text(&text, TextType::Number, style, serializer)
+}
+
+fn serialize_text<S: Serializer>(
+    text: &str,
+    text_type: TextType,
+    style: OutputStyle,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    if text_type == TextType::Number && style.decimals == Decimals::Json {
+        return serde_json::from_str::<&RawValue>(text)
+            .map_err(S::Error::custom)?
+            .serialize(serializer);
+    }
+    TypedText(text, text_type).serialize(serializer)
 }
 
 impl Serialize for OutputValue<'_> {
@@ -136,12 +136,21 @@ impl Serialize for OutputValue<'_> {
             Value::Null => serializer.serialize_none(),
             Value::Bool(boolean) => serializer.serialize_bool(*boolean),
             Value::Number(number) => serialize_number(*number, style, serializer),
-            Value::Float(bits) => serializer.serialize_f64(f64::from_bits(*bits)),
-            Value::Text(text, _, _) if style.is_for_table => match value.local_meaning() {
-                Some(meaning) => LocalText(text, meaning).serialize(serializer),
-                None => serializer.serialize_str(text),
-            },
-            Value::Text(..) | Value::Duration(_) => serializer.serialize_str(&value.text()),
+            Value::Float(bits) => {
+                let float = f64::from_bits(*bits);
+                if style.decimals == Decimals::Json && !float.is_finite() {
+                    return Err(S::Error::custom(format_args!(
+                        "the number {float} is not finite; filter it out, or write it as text \
+                         with `string(…)`"
+                    )));
+                }
+                serializer.serialize_f64(float)
+            }
+            Value::Text(text, locale, text_type) if style.is_for_table => {
+                LocalText(text, *text_type, *locale).serialize(serializer)
+            }
+            Value::Text(text, _, text_type) => serialize_text(text, *text_type, style, serializer),
+            Value::Duration(_) => serializer.serialize_str(&value.text()),
             Value::Time(time) => time.serialize(serializer),
             Value::List(items) => {
                 serializer.collect_seq(items.iter().map(|value| OutputValue { value, style }))
@@ -197,6 +206,22 @@ impl<'de> Visitor<'de> for InputValueVisitor {
         Ok(InputValue(Value::List(numbers.collect())))
     }
 
+    fn visit_enum<A: EnumAccess<'de>>(self, declared: A) -> Result<InputValue, A::Error> {
+        let typed =
+            |text: String, text_type| Value::Text(text.into(), Locale::default(), text_type);
+        Ok(InputValue(match DeclaredValue::from_enum(declared)? {
+            DeclaredValue::Text(text, text_type) => typed(text, text_type),
+            DeclaredValue::JsonNumber(text) => match exact_decimal(&text) {
+                Some(number) => number.into(),
+                None => typed(text, TextType::Number),
+            },
+        }))
+    }
+
+    fn visit_newtype_struct<D: Deserializer<'de>>(self, value: D) -> Result<InputValue, D::Error> {
+        value.deserialize_any(self)
+    }
+
     fn visit_some<D: Deserializer<'de>>(self, value: D) -> Result<InputValue, D::Error> {
         InputValue::deserialize(value)
     }
@@ -217,8 +242,18 @@ impl<'de> Visitor<'de> for InputValueVisitor {
 
 impl<'de> Deserialize<'de> for InputValue {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(InputValueVisitor)
+        deserializer.deserialize_newtype_struct(DeclaredValue::SERDE_NAME, InputValueVisitor)
     }
+}
+
+/// Returns a JSON number as a decimal, if a decimal holds all of its digits.
+fn exact_decimal(number: &str) -> Option<Decimal> {
+    let (mantissa, exponent) = number.split_once(['e', 'E']).unwrap_or((number, "0"));
+    let mantissa = Decimal::from_str_exact(mantissa).ok()?;
+    let scale = i64::from(mantissa.scale()) - i64::from(exponent.parse::<i32>().ok()?);
+    let factor = 10_i128.checked_pow(u32::try_from(-scale).unwrap_or(0))?;
+    let digits = mantissa.mantissa().checked_mul(factor)?;
+    Decimal::try_from_i128_with_scale(digits, u32::try_from(scale).unwrap_or(0)).ok()
 }
 
 /// A visitor that reads a map as a row. Each field is deserialized as a `V`, and then converted.
@@ -272,11 +307,15 @@ impl<'de> Deserialize<'de> for TextRow {
     }
 }
 
-/// The PostgreSQL sink fills a JSON column by serializing the field with `serde_json`.
-#[cfg(feature = "postgres")]
 #[test]
-fn a_large_integer_stays_a_number_in_a_json_column() {
-    let json = r#"{"v":{"a":12345678901234567890,"b":[18446744073709551615,-1]}}"#;
-    let record: Record = serde_json::from_str(json).unwrap();
-    assert_eq!(serde_json::to_string(&TableRow(record.row)).unwrap(), json);
+fn json_has_bare_numbers_and_strings_for_other_types() {
+    let typed = |text: &str, text_type| Value::Text(text.into(), Locale::default(), text_type);
+    let values = [
+        typed("1.50e-400", TextType::Number),
+        typed("2026-05-01", TextType::Date),
+        typed("1.50", TextType::Plain),
+    ];
+    let json = to_json(&Value::List(values.into())).unwrap();
+    assert_eq!(json, r#"[1.50e-400,"2026-05-01","1.50"]"#);
+    assert!(to_json(&f64::NAN.into()).is_err());
 }

@@ -6,6 +6,8 @@ use serde::Deserialize;
 
 use super::files::text_of_only_field;
 use crate::reading::line_row;
+#[cfg(feature = "avro")]
+use crate::record::TableRow;
 use crate::record::{Decimals, Record};
 
 /// The value of the `format` option.
@@ -84,16 +86,18 @@ impl Encode<Record> for MessageCodec {
             Self::Json => codec::Json.encode(topic, record, bytes),
             Self::Text => codec::Utf8.encode(topic, &text_of_only_field(&record.row)?, bytes),
             #[cfg(feature = "avro")]
-            Self::Avro(avro) => avro.encode(topic, record, bytes),
+            Self::Avro(avro) => avro.encode(topic, &TableRow(&record.row), bytes),
         }
     }
 
     /// Formats a record as JSON for the sink's rejects (dead letters), whatever the format of the
     /// messages is.
     fn show(&self, record: &Record) -> Option<String> {
-        codec::Json.show(&Record {
-            row: record.row.clone(),
-            decimals: Decimals::Json,
-        })
+        let show = |decimals| {
+            let row = record.row.clone();
+            codec::Json.show(&Record { row, decimals })
+        };
+        // A record with a number that is not finite is shown with null in its place.
+        show(Decimals::Json).or_else(|| show(Decimals::Text))
     }
 }

@@ -1,13 +1,16 @@
 //! Avro in Confluent's wire format: a zero byte, the schema's id as four big-endian bytes, and then
 //! the value. The schemas are in a schema registry.
 
+mod read;
+mod schema;
+mod time;
+mod write;
+
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::io::{self, Read};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use apache_avro::Schema;
-use apache_avro::types::Value;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use panewise_sdk::{Error, Result};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -16,7 +19,10 @@ use serde::{Deserialize, Serialize};
 use ureq::Agent;
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 
+use self::read::ValueDeserializer;
+use self::schema::ParsedSchema;
 use super::{Decode, Encode, bad_record};
+use crate::datum::Datum;
 use crate::service::{BackOff, REQUEST_TIMEOUT, Url, UrlSyntax, permanent_error};
 
 /// The syntax of a registry's URL. The HTTP client chooses the default port.
@@ -33,8 +39,9 @@ const REGISTRATION_RETRIES: usize = 3;
 /// A codec for Avro values whose schemas are in a registry with Confluent's API.
 ///
 /// A record is decoded with the schema that it was written with, and is then deserialized by serde,
-/// so fields are matched by name. A date or a timestamp is read as the integer that Avro stores for
-/// it. Schemas that refer to other schemas are not supported.
+/// so fields, symbols and the branches of unions are matched by name. A date, a time or a timestamp
+/// is read as text by a type that asks for text, such as `Timestamp` or `String`, and otherwise as
+/// the integer that Avro stores. Schemas that refer to other schemas are not supported.
 ///
 /// ```no_run
 /// # use panewise::io::codec::Avro;
@@ -49,7 +56,7 @@ pub struct Avro {
     /// The schema for encoding, as JSON.
     schema: Option<String>,
     /// The schemas that have been fetched from the registry.
-    schemas_by_id: Arc<RwLock<HashMap<u32, Arc<Schema>>>>,
+    schemas_by_id: Arc<RwLock<HashMap<u32, Arc<ParsedSchema>>>>,
     /// The id that `schema` has been given under each subject. A *subject* is the name under which
     /// the registry keeps the versions of a schema.
     ids_by_subject: Arc<RwLock<HashMap<String, u32>>>,
@@ -184,7 +191,7 @@ impl Avro {
     }
 
     /// Returns the schema with this id, fetching it on first use.
-    fn schema_by_id(&self, id: u32) -> Result<Arc<Schema>> {
+    fn schema_by_id(&self, id: u32) -> Result<Arc<ParsedSchema>> {
         if let Some(schema) = read_lock(&self.schemas_by_id).get(&id) {
             return Ok(Arc::clone(schema));
         }
@@ -192,10 +199,11 @@ impl Avro {
         let Some(text) = response.and_then(|response| response.schema) else {
             return Err(bad_record(format_args!("the registry has no schema {id}")));
         };
-        let schema = Schema::parse_str(&text).map_err(|error| {
-            bad_record(format_args!(
+        let schema = ParsedSchema::parse(&text).map_err(|error| {
+            permanent_error(format_args!(
                 "the schema {id} cannot be read as Avro: {error}"
             ))
+            .help("check that the topic holds Avro, and that the schema refers to no others")
         })?;
         let mut schemas = write_lock(&self.schemas_by_id);
         Ok(Arc::clone(schemas.entry(id).or_insert(schema.into())))
@@ -215,8 +223,9 @@ impl Avro {
         let Some(schema) = &self.schema else {
             return Err(permanent_error("Avro needs a schema to write").help("call `with_schema`"));
         };
-        Schema::parse_str(schema).map_err(|error| {
+        let parsed = ParsedSchema::parse_for_writing(schema).map_err(|error| {
             permanent_error(format_args!("the Avro schema is not valid: {error}"))
+                .help("correct the schema")
         })?;
         let encoded_subject = utf8_percent_encode(subject, NON_ALPHANUMERIC);
         let body = serde_json::json!({ "schema": schema }).to_string();
@@ -226,6 +235,7 @@ impl Avro {
             return Err(permanent_error("the registry gave the schema no id")
                 .help("check the registry's URL"));
         };
+        write_lock(&self.schemas_by_id).insert(id, parsed.into());
         ids.insert(subject.into(), id);
         Ok(id)
     }
@@ -239,12 +249,9 @@ impl Avro {
     ) -> Result<()> {
         let id = self.register(subject)?;
         let schema = self.schema_by_id(id)?;
-        let value = apache_avro::to_value(value).map_err(mismatch_error)?;
-        let resolved = value.clone().resolve(&schema).map_err(mismatch_error)?;
-        if let Some(cause) = find_loss(&value, &resolved) {
-            return Err(mismatch_error(cause));
-        }
-        let datum = apache_avro::to_avro_datum(&schema, resolved).map_err(mismatch_error)?;
+        let value = Datum::of(value).map_err(mismatch_error)?;
+        let value = write::convert(&schema, &schema.root, &value).map_err(mismatch_error)?;
+        let datum = apache_avro::to_avro_datum(&schema.root, value).map_err(mismatch_error)?;
         bytes.push(0);
         bytes.extend(id.to_be_bytes());
         bytes.extend(datum);
@@ -263,11 +270,12 @@ impl<T: DeserializeOwned> Decode<T> for Avro {
         // Without this limit, a damaged length could ask for more memory than there is.
         apache_avro::util::max_allocation_bytes(crate::MAX_RECORD_BYTES);
         let mut reader = (&mut datum).chain(FailAtEnd);
-        let value = apache_avro::from_avro_datum(&schema, &mut reader, None).map_err(bad_record)?;
+        let value =
+            apache_avro::from_avro_datum(&schema.root, &mut reader, None).map_err(bad_record)?;
         if !datum.is_empty() {
             return Err(bad_record("the message is longer than its schema allows"));
         }
-        apache_avro::from_value(&value).map_err(bad_record)
+        T::deserialize(ValueDeserializer::new(&schema, &schema.root, &value)).map_err(bad_record)
     }
 }
 
@@ -302,50 +310,5 @@ fn mismatch_error(cause: impl Display) -> Error {
     bad_record(format_args!(
         "a record does not fit the Avro schema: {cause}"
     ))
-    .help("give the record the schema's fields and symbols, and no others")
-}
-
-/// Compares a value with the result of resolving it against a schema, and describes the first thing
-/// that was lost. `apache_avro` silently drops or replaces whatever does not fit the schema.
-fn find_loss(value: &Value, resolved: &Value) -> Option<String> {
-    match (value, resolved) {
-        (Value::Union(_, value), _) => find_loss(value, resolved),
-        (_, Value::Union(_, resolved)) => find_loss(value, resolved),
-        (Value::Long(wide), Value::Int(narrow)) if *wide != i64::from(*narrow) => {
-            Some("a number is too large for an `int`".into())
-        }
-        (Value::String(given) | Value::Enum(_, given), Value::Enum(_, symbol))
-            if given != symbol =>
-        {
-            Some(format!("the schema has no symbol `{given}`"))
-        }
-        (Value::Array(items), Value::Array(resolved_items)) => items
-            .iter()
-            .zip(resolved_items)
-            .find_map(|(item, resolved)| find_loss(item, resolved)),
-        (Value::Record(fields), _) => fields
-            .iter()
-            .find_map(|(name, value)| find_field_loss(name, value, resolved)),
-        (Value::Map(entries), _) => entries
-            .iter()
-            .find_map(|(name, value)| find_field_loss(name, value, resolved)),
-        _ => None,
-    }
-}
-
-/// Describes what was lost from the field `name` of a record or a map. `resolved_parent` is what
-/// that whole record or map has been resolved to.
-fn find_field_loss(name: &str, value: &Value, resolved_parent: &Value) -> Option<String> {
-    let resolved = match resolved_parent {
-        Value::Record(fields) => fields
-            .iter()
-            .find(|(field_name, _)| field_name == name)
-            .map(|(_, resolved)| resolved),
-        Value::Map(entries) => entries.get(name),
-        _ => return None,
-    };
-    match resolved {
-        Some(resolved) => find_loss(value, resolved),
-        None => Some(format!("the schema has no field `{name}`")),
-    }
+    .help("correct the record, or change the schema")
 }
