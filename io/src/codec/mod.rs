@@ -11,6 +11,8 @@ use panewise_sdk::{Error, ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::datum::Datum;
+
 #[cfg(feature = "avro")]
 pub use avro::Avro;
 
